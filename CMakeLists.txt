@@ -1,0 +1,17 @@
+cmake_minimum_required(VERSION 3.20)
+project(firstfault_python LANGUAGES CXX)
+
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_subdirectory(engine)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
+# NOMINSIZE: the tape's per-call path lives here, and nanobind would otherwise compile it for size.
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+target_compile_features(_native PRIVATE cxx_std_20)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_include_directories(_native PRIVATE bindings)
+target_link_libraries(_native PRIVATE firstfault::engine)
+install(TARGETS _native LIBRARY DESTINATION firstfault)

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+CXX_FILES = $(shell find engine bindings -name '*.cpp' -o -name '*.h')
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo install test test-engine test-python lint tidy format bench clean
+
+demo: install
+	$(BIN)/firstfault run examples/digits.py; test $$? = 3
+
+$(VENV)/.ready: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+install: $(VENV)/.ready
+	$(BIN)/python -m pip install --quiet --no-build-isolation --config-settings=build-dir=build/python --editable .
+
+test: test-engine test-python
+
+test-engine: $(VENV)/.ready
+	cmake -S engine -B build/engine -G Ninja -DCMAKE_BUILD_TYPE=Release -DFIRSTFAULT_TESTS=ON \
+		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON --log-level=WARNING
+	cmake --build build/engine
+	ctest --test-dir build/engine --output-on-failure -j $(JOBS)
+
+test-python: install
+	$(BIN)/python -m pytest -q -n $(JOBS)
+
+lint: install
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+
+tidy: install test-engine
+	find engine -name '*.cpp' | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p build/engine
+	find bindings -name '*.cpp' | xargs -P $(JOBS) -n 2 clang-tidy --quiet -p build/python
+
+format: $(VENV)/.ready
+	ruff check --quiet --fix-only .
+	ruff format --quiet .
+	clang-format -i $(CXX_FILES)
+
+bench: install
+	for benchmark in benchmarks/bench_*.py; do $(BIN)/python $$benchmark || exit; done
+
+clean:
+	rm -rf build $(VENV)

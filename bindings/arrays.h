@@ -1,0 +1,25 @@
+// Python arrays as engine views, without a copy.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+
+#include "firstfault/array.h"
+
+namespace firstfault::python {
+
+// A PyTorch tensor that is dense, real and in host memory; nothing, and no Python error, for any other. The view
+// lasts while the tensor is alive and not resized. This is on the path of every watched step.
+std::optional<ArrayView> view_tensor(PyObject* tensor);
+
+// A view of any host array, with whatever must stay alive for it to be read.
+struct Borrowed {
+  ArrayView view;
+  nanobind::object owner;
+};
+
+// NumPy, PyTorch, JAX, DLPack or the buffer protocol. Throws nanobind::type_error for what the engine cannot read.
+Borrowed borrow(nanobind::handle array);
+
+}  // namespace firstfault::python

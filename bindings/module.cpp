@@ -1,0 +1,14 @@
+#include <nanobind/nanobind.h>
+
+namespace firstfault::python {
+
+void bind_scan(nanobind::module_& module);
+
+}  // namespace firstfault::python
+
+NB_MODULE(_native, module) {
+  using namespace firstfault::python;
+  // Hooks stay installed until the interpreter is gone, which nanobind would report on the user's stderr.
+  nanobind::set_leak_warnings(false);
+  bind_scan(module);
+}

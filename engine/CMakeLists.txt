@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.20)
+project(firstfault_engine VERSION 0.1.0 LANGUAGES CXX)
+
+option(FIRSTFAULT_TESTS "Build the engine's tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+add_compile_options(-Wall -Wextra)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(firstfault_engine STATIC ${engine_sources})
+add_library(firstfault::engine ALIAS firstfault_engine)
+target_compile_features(firstfault_engine PUBLIC cxx_std_20)
+target_include_directories(firstfault_engine PUBLIC include PRIVATE src)
+target_link_libraries(firstfault_engine PUBLIC Threads::Threads)
+
+if(FIRSTFAULT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,1 @@
+"""The compiled part of firstfault: the engine and the tape."""

@@ -1,0 +1,54 @@
+"""What an adapter hands to the session. Fields keep their names in the record and in report.json."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Kind = Literal["nan", "inf", "divergence", "silent", "crash", "hang", "dropped"]
+Phase = Literal["input", "forward", "backward", "clip", "optimizer", "aggregate", "state"]
+Confidence = Literal["reproduced", "observed", "inferred"]
+Context = dict[str, int | float | str | bool]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A place in the source. Columns count UTF-8 bytes from 0, and are known from Python 3.11 on."""
+
+    function: str
+    file: str
+    line: int
+    column: int | None = None
+    end_column: int | None = None
+
+
+@dataclass
+class Finding:
+    """One fault. Whatever is not known stays None: a wrong accusation is worse than none."""
+
+    code: str
+    kind: Kind
+    cause: str
+    fix: str
+    confidence: Confidence
+    step: int | None = None
+    phase: Phase | None = None
+    op: str | None = None
+    module: str | None = None
+    tensor: str | None = None
+    location: Frame | None = None
+    stack: list[Frame] = field(default_factory=list)  # innermost first
+    context: Context = field(default_factory=dict)
+    sample: int | None = None
+    data_file: str | None = None
+    rank: int | None = None
+    round: int | None = None
+    client: str | None = None
+    signal: str | None = None
+    native_function: str | None = None
+    native_stack: list[dict[str, Any]] = field(default_factory=list)
+
+    label: str | None = None  # shown under the marked source: "196 of 3,136 values are NaN"
+    sample_test: str | None = None  # what the test of the records showed: "301 of Reviews; the same batch without ..."
+    operands: list[dict[str, Any]] = field(default_factory=list)  # name, dtype, shape, nan, inf, min, max
+    path: list[str] = field(default_factory=list)  # from the origin to the symptom
+    notes: list[str] = field(default_factory=list)
+    weights_intact: bool | None = None  # whether the fault was caught before it changed the weights
