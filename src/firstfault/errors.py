@@ -1,0 +1,19 @@
+"""Exceptions that reach the user."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False  # importing typing would slow the start of every watched process
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class UsageError(Exception):
+    """Wrong usage or unreadable input. The command line prints its text as one line and exits with status 2."""
+
+
+class Fault(Exception):
+    """A fault stopped the work. Its text is the diagnostic, and `report` holds what report.json does."""
+
+    def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.report: dict[str, Any] = report or {}
