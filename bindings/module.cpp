@@ -3,6 +3,7 @@
 namespace firstfault::python {
 
 void bind_scan(nanobind::module_& module);
+void bind_state(nanobind::module_& module);
 
 }  // namespace firstfault::python
 
@@ -11,4 +12,5 @@ NB_MODULE(_native, module) {
   // Hooks stay installed until the interpreter is gone, which nanobind would report on the user's stderr.
   nanobind::set_leak_warnings(false);
   bind_scan(module);
+  bind_state(module);
 }

@@ -1,0 +1,22 @@
+// What a tensor's name says about the values that it may hold.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace firstfault::state {
+
+enum class Purpose : std::uint8_t {
+  unknown,
+  learned,     // weights, statistics and optimizer state, where no infinity is ever written on purpose
+  bias,        // learned, but -inf is the usual way to forbid an output
+  log_domain,  // log-probabilities and transition scores, in which -inf means zero
+  mask,
+  bound,        // limits and best-so-far values, which start at an infinity
+  running_min,  // a quantization observer's, which a reset sets to +inf
+  running_max,
+};
+
+Purpose purpose_of(std::string_view name);
+
+}  // namespace firstfault::state
