@@ -13,6 +13,12 @@ namespace firstfault::python {
 // lasts while the tensor is alive and not resized. This is on the path of every watched step.
 std::optional<ArrayView> view_tensor(PyObject* tensor);
 
+// Whether this is a torch.Tensor of any kind. Never imports PyTorch.
+bool is_tensor(PyObject* object);
+
+// Makes `view_tensor` work as it does with a PyTorch that has no DLPack exchange API, or stops that. For tests.
+void force_tensor_fallback(bool forced);
+
 // A view of any host array, with whatever must stay alive for it to be read.
 struct Borrowed {
   ArrayView view;

@@ -13,7 +13,37 @@ add_compile_options(-Wall -Wextra)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(firstfault_engine STATIC ${engine_sources})
+set(kernel_sources ${engine_sources})
+list(FILTER kernel_sources INCLUDE REGEX "\\.isa\\.cpp$")
+list(FILTER engine_sources EXCLUDE REGEX "\\.isa\\.cpp$")
+
+# Every *.isa.cpp is compiled once per instruction set. The list must agree with `with_isa` in src/simd/dispatch.h.
+function(add_kernel_build isa)
+  add_library(kernels_${isa} OBJECT ${kernel_sources})
+  string(TOUPPER ${isa} upper)
+  target_compile_definitions(kernels_${isa} PRIVATE FIRSTFAULT_BUILD=${isa} FIRSTFAULT_${upper})
+  target_compile_options(kernels_${isa} PRIVATE -O2 -ffp-contract=fast -Wno-psabi ${ARGN})
+  target_include_directories(kernels_${isa} PRIVATE include src)
+  set(kernel_objects ${kernel_objects} $<TARGET_OBJECTS:kernels_${isa}> PARENT_SCOPE)
+endfunction()
+
+add_kernel_build(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_kernel_build(avx2 -mavx2 -mfma -mf16c)
+  add_kernel_build(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_kernel_build(neon)
+endif()
+
+# What the kernels need and nothing else, so that their tests cross-compile in seconds.
+set(array_sources ${engine_sources})
+list(FILTER array_sources INCLUDE REGEX "/src/(array\\.cpp|(simd|scan|clip)/[^/]*)$")
+list(REMOVE_ITEM engine_sources ${array_sources})
+add_library(firstfault_arrays OBJECT ${array_sources})
+target_include_directories(firstfault_arrays PRIVATE include src)
+set(array_objects $<TARGET_OBJECTS:firstfault_arrays> ${kernel_objects})
+
+add_library(firstfault_engine STATIC ${engine_sources} ${array_objects})
 add_library(firstfault::engine ALIAS firstfault_engine)
 target_compile_features(firstfault_engine PUBLIC cxx_std_20)
 target_include_directories(firstfault_engine PUBLIC include PRIVATE src)

@@ -1,0 +1,124 @@
+// The float types as kernels see them: `read` gives a vector of exact values, NaN and Inf included, and `write` rounds
+// finite values that are in range to the nearest. For *.isa.cpp files only.
+#pragma once
+
+#include <type_traits>
+
+#include "simd/vector.h"
+
+namespace firstfault {
+namespace {
+
+template <class RealType, class BitsType, BitsType bad>
+struct Format {
+  using Real = RealType;
+  using Reals = Vector<Real>;
+  using Bits = BitsType;
+  static constexpr std::size_t kSize = sizeof(Bits);
+  static constexpr std::size_t kLanes = kWidth / sizeof(Real);
+  static constexpr std::size_t kStep = kLanes * kSize;  // the bytes of one `read`
+  static constexpr Bits kBad = bad;                     // all set in a NaN or an Inf, and in nothing else
+};
+
+template <class Real, class Bits, Bits bad>
+struct NativeFloat : Format<Real, Bits, bad> {
+  FIRSTFAULT_INLINE static Vector<Real> read(const std::byte* data) { return load<Vector<Real>>(data); }
+  FIRSTFAULT_INLINE static void write(std::byte* data, Vector<Real> values) { store(data, values); }
+};
+
+using Float64 = NativeFloat<double, std::uint64_t, 0x7ff0000000000000>;
+using Float32 = NativeFloat<float, std::uint32_t, 0x7f800000>;
+
+// Drops the low bits, rounding to the nearest and to even.
+template <int bits>
+FIRSTFAULT_INLINE Words round_off(Words words) {
+  return (words + ((1U << (bits - 1)) - 1) + ((words >> bits) & 1U)) >> bits;
+}
+
+struct BFloat16 : Format<float, std::uint16_t, 0x7f80> {
+  FIRSTFAULT_INLINE static Floats read(const std::byte* data) {
+    return bits_as<Floats>(load_widened<Bits>(data) << 16);
+  }
+  FIRSTFAULT_INLINE static void write(std::byte* data, Floats values) {
+    store_narrowed<Bits>(data, round_off<16>(bits_as<Words>(values)));
+  }
+};
+
+// No step here makes a subnormal float, which some processors take a hundred times as long over.
+template <class Bits, int fraction_bits, Bits bad>
+struct SmallFloat : Format<float, Bits, bad> {
+  static constexpr int kSignBit = 8 * sizeof(Bits) - 1;
+  static constexpr int kShift = 23 - fraction_bits;
+  static constexpr std::uint32_t kBias = (1U << (kSignBit - fraction_bits - 1)) - 1;
+  static constexpr std::uint32_t kRebias = (127 - kBias) << 23;
+  static constexpr std::uint32_t kLeastNormal = kRebias + (1U << 23);
+
+  FIRSTFAULT_INLINE static Floats read(const std::byte* data) {
+    const Words raw = load_widened<Bits>(data);
+    const auto size = bits_as<Vector<std::int32_t>>(raw & ((1U << kSignBit) - 1));
+    const Words moved = bits_as<Words>(size) << kShift;
+    const Floats subnormal = bits_as<Floats>(moved + kLeastNormal) - bits_as<float>(kLeastNormal);
+    const Words finite = size < (1 << fraction_bits) ? bits_as<Words>(subnormal) : moved + kRebias;
+    const Words positive = size >= bad ? moved | 0x7f800000U : finite;
+    return bits_as<Floats>(positive | (raw >> kSignBit << 31));
+  }
+
+  FIRSTFAULT_INLINE static void write(std::byte* data, Floats values) {
+    // Adding a number whose last place is this type's least value makes the processor round there.
+    constexpr std::uint32_t kAligner = kLeastNormal + (kShift << 23);
+    const Floats size = magnitude(values);
+    const Words subnormal = bits_as<Words>(size + bits_as<float>(kAligner)) - kAligner;
+    const Words normal = round_off<kShift>(bits_as<Words>(size) - kRebias);
+    const Words sign = bits_as<Words>(values) >> 31 << kSignBit;
+    store_narrowed<Bits>(data, (size < bits_as<float>(kLeastNormal) ? subnormal : normal) | sign);
+  }
+};
+
+using Float8E4M3 = SmallFloat<std::uint8_t, 3, 0x7f>;
+using Float8E5M2 = SmallFloat<std::uint8_t, 2, 0x7c>;
+
+struct Float16 : SmallFloat<std::uint16_t, 10, 0x7c00> {
+#if defined(FIRSTFAULT_AVX512)
+  FIRSTFAULT_INLINE static Floats read(const std::byte* data) { return _mm512_cvtph_ps(load<__m256i>(data)); }
+  FIRSTFAULT_INLINE static void write(std::byte* data, Floats values) { store(data, _mm512_cvtps_ph(values, 0)); }
+#elif defined(FIRSTFAULT_AVX2)
+  FIRSTFAULT_INLINE static Floats read(const std::byte* data) { return _mm256_cvtph_ps(load<__m128i>(data)); }
+  FIRSTFAULT_INLINE static void write(std::byte* data, Floats values) { store(data, _mm256_cvtps_ph(values, 0)); }
+#elif defined(FIRSTFAULT_NEON)
+  FIRSTFAULT_INLINE static Floats read(const std::byte* data) { return vcvt_f32_f16(load<float16x4_t>(data)); }
+  FIRSTFAULT_INLINE static void write(std::byte* data, Floats values) { store(data, vcvt_f16_f32(values)); }
+#endif
+};
+
+// Two vectors of values in no particular order, which is cheaper for bfloat16.
+template <class F>
+FIRSTFAULT_INLINE void read_two(const std::byte* data, typename F::Reals& first, typename F::Reals& second) {
+  if constexpr (std::is_same_v<F, BFloat16>) {
+    const auto pairs = load<Words>(data);
+    first = bits_as<Floats>(pairs << 16);
+    second = bits_as<Floats>(pairs & 0xffff0000U);
+  } else {
+    first = F::read(data);
+    second = F::read(data + F::kStep);
+  }
+}
+
+// Calls `body` with every value, a vector at a time. Lanes past the end hold `filler`.
+template <class F, class Body>
+FIRSTFAULT_INLINE void for_each_vector(const std::byte* data, std::size_t count, typename F::Real filler, Body body) {
+  for (; count >= F::kLanes; count -= F::kLanes, data += F::kStep) body(F::read(data));
+  if (count == 0) return;
+  typename F::Reals lane{};
+#pragma GCC unroll 16
+  for (std::size_t i = 0; i < F::kLanes; ++i) lane[i] = static_cast<typename F::Real>(i);
+  const auto values = F::read(Tail(data, count * F::kSize).data());
+  body(lane < static_cast<typename F::Real>(count) ? values : filler - typename F::Reals{});
+}
+
+// One entry per float type, in the order of `DType`.
+template <class Entry, template <class> class Make>
+constexpr Entry kPerFloatType[] = {Make<Float64>::kEntry,  Make<Float32>::kEntry,    Make<Float16>::kEntry,
+                                   Make<BFloat16>::kEntry, Make<Float8E4M3>::kEntry, Make<Float8E5M2>::kEntry};
+
+}  // namespace
+}  // namespace firstfault
