@@ -1,3 +1,28 @@
 """Names the first fault of a training run, with its cause and fix."""
 
+# Every watched process imports this package, so it loads nothing, not even `typing`, until a name is used.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from firstfault._native import Stats as Stats
+    from firstfault.arrays import scan as scan
+
 __version__ = "0.1.0"
+
+_HOMES = {
+    "Stats": "firstfault._native",
+    "scan": "firstfault.arrays",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'firstfault' has no attribute {name!r}")
+    from importlib import import_module
+
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})
