@@ -1,0 +1,43 @@
+// Experiments that test a suspicion before it becomes an accusation. The adapter runs each trial as a replay.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+namespace firstfault {
+
+// Names one bad value in a way that holds from one replay to the next.
+using Birth = std::int64_t;
+
+// Replays with these births made finite, and gives the origin that the walk then finds: none if the symptom is gone.
+using HealingTrial = std::function<std::optional<Birth>(const std::vector<Birth>& healed)>;
+
+struct Isolated {
+  Birth origin = 0;
+  std::vector<Birth> bystanders;  // bad values to keep healed, so that the origin is seen alone
+  bool confirmed = false;         // with them all healed, the symptom was gone
+};
+
+// The walk follows whole tensors, and one tensor can carry both a harmless NaN that is masked later and the harmful
+// one. This finds the first birth that gives the symptom with no help from the others.
+Isolated isolate_origin(Birth first, const HealingTrial& trial);
+
+enum class Outcome : std::uint8_t { faulty, healthy, unknown };
+
+// Replays with position i of the batch holding record `rows[i]`. Rows past the batch's end are the spare records.
+using BatchTrial = std::function<Outcome(const std::vector<int>& rows)>;
+
+struct BatchSearch {
+  int count = 0;           // records in the batch
+  int spare = 0;           // records from outside it that may stand in
+  std::vector<int> hints;  // rows to try first
+  int max_trials = 120;
+};
+
+// The few records without which the batch is healthy, when the same change to other records cures nothing.
+// Empty when the fault belongs to the batch as a whole, or to the weights.
+std::vector<int> find_guilty_records(const BatchSearch& search, const BatchTrial& trial);
+
+}  // namespace firstfault
