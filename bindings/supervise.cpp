@@ -1,0 +1,43 @@
+#include "firstfault/supervise.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+
+#include "os.h"
+
+namespace nb = nanobind;
+
+namespace firstfault::python {
+namespace {
+
+std::vector<std::string> texts_of(const nb::list& words) {
+  std::vector<std::string> texts;
+  texts.reserve(words.size());
+  for (const nb::handle word : words) texts.push_back(text_of(nb::cast<nb::bytes>(word)));
+  return texts;
+}
+
+}  // namespace
+
+void bind_supervise(nb::module_& module) {
+  nb::class_<Supervisor>(module, "Supervisor")
+      .def("__init__",
+           [](Supervisor* self, const nb::list& command, const nb::list& environment) {
+             try {
+               new (self) Supervisor(texts_of(command), texts_of(environment));
+             } catch (const std::system_error& error) {
+               raise_os_error(error);
+             }
+           })
+      .def("wait",
+           [](Supervisor& self, int milliseconds) -> std::optional<int> {
+             const std::optional<Exit> exit = self.wait(std::chrono::milliseconds(milliseconds));
+             if (!exit) return std::nullopt;
+             return exit->signal != 0 ? -exit->signal : exit->status;
+           })
+      .def("signal_all", &Supervisor::signal_all)
+      .def("bytes_written", &Supervisor::bytes_written);
+  module.def("die_by", &die_by);
+}
+
+}  // namespace firstfault::python

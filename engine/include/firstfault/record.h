@@ -1,0 +1,96 @@
+// The record of one process: a bounded, memory-mapped file of counters and events that outlives any death of its
+// writer. docs/formats.md gives the layout.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace firstfault {
+
+// Each lane has room of its own, so that no number of warnings or skips can crowd out a fault.
+enum class Lane : std::uint8_t { kFault, kFact, kWarning, kSkip };
+inline constexpr std::size_t kLanes = 4;
+
+struct Counters {
+  std::atomic<std::uint64_t> steps;    // parameter updates completed
+  std::atomic<std::uint64_t> calls;    // outermost model calls
+  std::atomic<std::uint64_t> ignored;  // faults that the user's rules accepted
+};
+
+class RecordWriter {
+ public:
+  static constexpr std::size_t kMostSkipBytes = std::size_t{64} << 20;
+
+  // Claims all the disk space now, because a store to a mapped page that has none is a SIGBUS. Readers see the file
+  // only once it is whole. Throws std::system_error, also if `path` exists.
+  explicit RecordWriter(const std::string& path, std::size_t skip_bytes = 0);
+  ~RecordWriter();
+  RecordWriter(const RecordWriter&) = delete;
+  RecordWriter& operator=(const RecordWriter&) = delete;
+
+  // Valid while the writer lives.
+  Counters& counters() { return *counters_; }
+
+  // False if the event does not fit in its lane, which then counts it as dropped. Thread-safe.
+  bool append(Lane lane, std::string_view payload);
+
+  // For the child of a fork. Swaps the file for private memory, so that whoever still holds counters() cannot
+  // write to the parent's record.
+  void detach() noexcept;
+
+ private:
+  std::byte* base_ = nullptr;
+  std::size_t size_ = 0;
+  Counters* counters_ = nullptr;
+  bool detached_ = false;
+  std::mutex mutex_;
+};
+
+enum class Damage : std::uint8_t {
+  kUnreadable,
+  kNotARecord,
+  kUnknownVersion,
+  kTruncated,
+  kHeaderChecksum,
+  kBadLayout,
+  kEventLength,
+  kEventChecksum,
+};
+
+class RecordError : public std::runtime_error {
+ public:
+  RecordError(Damage damage, const std::string& message) : std::runtime_error(message), damage_(damage) {}
+  [[nodiscard]] Damage damage() const { return damage_; }
+
+ private:
+  Damage damage_;
+};
+
+struct RecordEvent {
+  Lane lane;
+  std::uint64_t time_ns;  // since the Unix epoch
+  std::string payload;
+};
+
+struct RecordContents {
+  std::uint64_t pid = 0;
+  std::uint64_t steps = 0;
+  std::uint64_t calls = 0;
+  std::uint64_t ignored = 0;
+  std::array<std::uint64_t, kLanes> dropped{};
+  std::vector<RecordEvent> events;  // lane by lane, oldest first
+};
+
+// Both may be called while the record is being written, and throw RecordError.
+RecordContents read_record(const std::string& path);
+// Reads the header alone, so it is cheap enough to poll. The value grows with every event in the lane.
+std::uint64_t lane_bytes(const std::string& path, Lane lane);
+
+}  // namespace firstfault

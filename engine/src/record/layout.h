@@ -1,0 +1,85 @@
+// The bytes of a record, shared by its writer and its reader.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "firstfault/record.h"
+
+namespace firstfault::record {
+
+static_assert(std::endian::native == std::endian::little);
+static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
+
+inline constexpr std::array<char, 8> kMagic{'F', 'F', 'R', 'E', 'C', 'O', 'R', 'D'};
+inline constexpr std::uint32_t kVersion = 1;
+inline constexpr std::size_t kHeaderBytes = 4096;
+inline constexpr std::size_t kSections = 12;
+
+// The first sections are the lanes. These follow, reserved and all zero; the rest of the table is empty.
+enum Reserved : std::uint8_t { kInFlight = kLanes, kCrash, kHistory };
+
+struct Section {
+  std::uint64_t offset;
+  std::uint64_t size;
+};
+
+// Written once, before the file gets its name.
+struct Header {
+  std::array<char, 8> magic;
+  std::uint32_t version;
+  std::uint32_t checksum;  // of the rest of this struct
+  std::uint64_t file_size;
+  std::uint64_t pid;
+  std::array<Section, kSections> sections;
+};
+
+struct LaneState {
+  std::uint64_t used;  // raised only once an event is whole, so a death in mid-write leaves no trace
+  std::uint64_t dropped;
+};
+
+inline constexpr std::size_t kCountersOffset = 512;
+inline constexpr std::size_t kLaneStatesOffset = 1024;
+static_assert(sizeof(Header) <= kCountersOffset);
+
+// Followed by the payload, padded to a multiple of 8 bytes.
+struct EventHeader {
+  std::uint32_t checksum;  // of the rest of this struct and the payload
+  std::uint32_t length;
+  std::uint64_t time_ns;
+};
+
+constexpr std::uint64_t event_bytes(std::uint64_t length) { return sizeof(EventHeader) + (length + 7) / 8 * 8; }
+
+// The CRC-32 of zlib, so that other tools can check a record.
+inline std::uint32_t crc32(std::string_view bytes, std::uint32_t crc = 0) {
+  static constexpr auto kTable = [] {
+    std::array<std::uint32_t, 256> table{};
+    for (std::uint32_t byte = 0; byte < table.size(); ++byte) {
+      std::uint32_t value = byte;
+      for (int bit = 0; bit < 8; ++bit) value = (value >> 1) ^ ((value & 1) != 0 ? 0xEDB88320U : 0U);
+      table[byte] = value;
+    }
+    return table;
+  }();
+  crc = ~crc;
+  for (const char byte : bytes) crc = kTable[(crc ^ static_cast<unsigned char>(byte)) & 0xFF] ^ (crc >> 8);
+  return ~crc;
+}
+
+template <class T>
+std::string_view bytes_from(const T& value, std::size_t offset) {
+  return {reinterpret_cast<const char*>(&value) + offset, sizeof(T) - offset};
+}
+
+inline std::uint32_t checksum(const Header& header) { return crc32(bytes_from(header, offsetof(Header, file_size))); }
+
+inline std::uint32_t checksum(const EventHeader& event, std::string_view payload) {
+  return crc32(payload, crc32(bytes_from(event, offsetof(EventHeader, length))));
+}
+
+}  // namespace firstfault::record

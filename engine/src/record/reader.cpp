@@ -1,0 +1,132 @@
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+
+#include "descriptor.h"
+#include "firstfault/record.h"
+#include "record/layout.h"
+
+namespace firstfault {
+namespace {
+
+using record::EventHeader;
+using record::Header;
+using record::LaneState;
+
+// Reads with pread: a mapping would turn a file that shrinks into a SIGBUS.
+class Reader {
+ public:
+  explicit Reader(const std::string& path) : file_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+    struct stat status{};
+    if (file_.get() < 0 || fstat(file_.get(), &status) != 0) unreadable();
+    if (!S_ISREG(status.st_mode) || value<decltype(Header::magic)>(0) != record::kMagic) {
+      throw RecordError(Damage::kNotARecord, "it is not a firstfault record");
+    }
+    header_ = value<Header>(0);
+    if (header_.version != record::kVersion) {
+      throw RecordError(Damage::kUnknownVersion, "it has format version " + std::to_string(header_.version) +
+                                                     ", and this firstfault reads " + std::to_string(record::kVersion));
+    }
+    if (header_.checksum != record::checksum(header_)) {
+      throw RecordError(Damage::kHeaderChecksum, "its header fails its checksum");
+    }
+    if (static_cast<std::uint64_t>(status.st_size) < header_.file_size) truncated();
+  }
+
+  [[nodiscard]] std::uint64_t pid() const { return header_.pid; }
+
+  [[nodiscard]] std::uint64_t counter(std::size_t offset) const { return live(record::kCountersOffset + offset); }
+
+  [[nodiscard]] LaneState state(std::size_t lane) const {
+    const std::size_t offset = record::kLaneStatesOffset + lane * sizeof(LaneState);
+    const LaneState state{live(offset), live(offset + offsetof(LaneState, dropped))};
+    const auto [start, size] = header_.sections.at(lane);
+    if (start > header_.file_size || size > header_.file_size - start || size > RecordWriter::kMostSkipBytes ||
+        state.used > size) {
+      throw RecordError(Damage::kBadLayout, "its events lie outside the room set aside for them");
+    }
+    return state;
+  }
+
+  void read_events(std::size_t lane, std::uint64_t used, std::vector<RecordEvent>& events) const {
+    std::string bytes(used, '\0');
+    read(header_.sections.at(lane).offset, bytes.data(), bytes.size());
+    for (std::string_view rest = bytes; !rest.empty();) {
+      EventHeader event{};
+      if (rest.size() >= sizeof event) std::memcpy(&event, rest.data(), sizeof event);
+      if (record::event_bytes(event.length) > rest.size()) {
+        throw RecordError(Damage::kEventLength, "an event runs past the end of what was written");
+      }
+      const std::string_view payload = rest.substr(sizeof event, event.length);
+      if (event.checksum != record::checksum(event, payload)) {
+        throw RecordError(Damage::kEventChecksum, "an event fails its checksum");
+      }
+      events.push_back({static_cast<Lane>(lane), event.time_ns, std::string(payload)});
+      rest.remove_prefix(record::event_bytes(event.length));
+    }
+  }
+
+ private:
+  [[noreturn]] static void unreadable() {
+    throw RecordError(Damage::kUnreadable, std::generic_category().message(errno));
+  }
+  [[noreturn]] static void truncated() { throw RecordError(Damage::kTruncated, "it is cut short"); }
+
+  void read(std::uint64_t offset, char* into, std::size_t size) const {
+    for (std::size_t done = 0; done < size;) {
+      const ssize_t got = pread(file_.get(), into + done, size - done, static_cast<off_t>(offset + done));
+      if (got == 0) truncated();
+      if (got < 0 && errno != EINTR) unreadable();
+      if (got > 0) done += static_cast<std::size_t>(got);
+    }
+  }
+
+  template <class T>
+  [[nodiscard]] T value(std::uint64_t offset) const {
+    T result{};
+    read(offset, reinterpret_cast<char*>(&result), sizeof result);
+    return result;
+  }
+
+  // The kernel may copy a word byte by byte while the writer changes it. Two reads that agree were not torn.
+  [[nodiscard]] std::uint64_t live(std::uint64_t offset) const {
+    constexpr int kTries = 100;
+    auto last = value<std::uint64_t>(offset);
+    for (int attempt = 0; attempt < kTries; ++attempt) {
+      const auto again = value<std::uint64_t>(offset);
+      if (again == std::exchange(last, again)) break;
+    }
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return last;
+  }
+
+  Descriptor file_;
+  Header header_{};
+};
+
+}  // namespace
+
+RecordContents read_record(const std::string& path) {
+  const Reader reader(path);
+  RecordContents contents;
+  contents.pid = reader.pid();
+  contents.steps = reader.counter(offsetof(Counters, steps));
+  contents.calls = reader.counter(offsetof(Counters, calls));
+  contents.ignored = reader.counter(offsetof(Counters, ignored));
+  for (std::size_t lane = 0; lane < kLanes; ++lane) {
+    const LaneState state = reader.state(lane);
+    contents.dropped[lane] = state.dropped;
+    reader.read_events(lane, state.used, contents.events);
+  }
+  return contents;
+}
+
+std::uint64_t lane_bytes(const std::string& path, Lane lane) {
+  return Reader(path).state(static_cast<std::size_t>(lane)).used;
+}
+
+}  // namespace firstfault

@@ -1,0 +1,113 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cstring>
+#include <new>
+#include <system_error>
+
+#include "descriptor.h"
+#include "firstfault/record.h"
+#include "record/layout.h"
+
+namespace firstfault {
+namespace {
+
+using record::Header;
+
+constexpr std::size_t kKiB = 1024;
+
+Header plan(std::size_t skip_bytes) {
+  std::array<std::uint64_t, record::kSections> sizes{};
+  sizes[static_cast<std::size_t>(Lane::kFault)] = 256 * kKiB;
+  sizes[static_cast<std::size_t>(Lane::kFact)] = 64 * kKiB;
+  sizes[static_cast<std::size_t>(Lane::kWarning)] = 64 * kKiB;
+  sizes[static_cast<std::size_t>(Lane::kSkip)] = (std::min(skip_bytes, RecordWriter::kMostSkipBytes) + 7) / 8 * 8;
+  sizes[record::kInFlight] = 8 * kKiB;
+  sizes[record::kCrash] = 8 * kKiB;
+  sizes[record::kHistory] = 108 * kKiB;
+
+  Header header{record::kMagic, record::kVersion, 0, record::kHeaderBytes, static_cast<std::uint64_t>(getpid()), {}};
+  for (std::size_t index = 0; index < sizes.size(); ++index) {
+    header.sections[index] = {header.file_size, sizes[index]};
+    header.file_size += sizes[index];
+  }
+  header.checksum = record::checksum(header);
+  return header;
+}
+
+[[noreturn]] void fail(const std::string& path) { throw std::system_error(errno, std::generic_category(), path); }
+
+// Writing zeros claims the space on every file system, also on those without fallocate.
+bool fill(int fd, std::size_t size) {
+  const std::vector<char> zeros(64 * kKiB);
+  while (size > 0) {
+    const ssize_t written = write(fd, zeros.data(), std::min(size, zeros.size()));
+    if (written < 0 && errno != EINTR) return false;
+    if (written > 0) size -= static_cast<std::size_t>(written);
+  }
+  return true;
+}
+
+std::uint64_t now_ns() {
+  const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
+  return static_cast<std::uint64_t>(std::chrono::duration_cast<std::chrono::nanoseconds>(since_epoch).count());
+}
+
+}  // namespace
+
+RecordWriter::RecordWriter(const std::string& path, std::size_t skip_bytes) {
+  const Header header = plan(skip_bytes);
+  size_ = header.file_size;
+  const std::string draft = path + ".part";
+  const Descriptor file(open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  if (file.get() < 0) fail(path);
+  try {
+    // Only the holder of the draft can create `path`, so this check does not race.
+    if (access(path.c_str(), F_OK) == 0) throw std::system_error(EEXIST, std::generic_category(), path);
+    if (!fill(file.get(), size_)) fail(path);
+    void* mapping = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+    if (mapping == MAP_FAILED) fail(path);
+    base_ = static_cast<std::byte*>(mapping);
+    std::memcpy(base_, &header, sizeof header);
+    counters_ = new (base_ + record::kCountersOffset) Counters{};
+    if (rename(draft.c_str(), path.c_str()) != 0) fail(path);
+  } catch (...) {
+    if (base_ != nullptr) munmap(base_, size_);
+    unlink(draft.c_str());
+    throw;
+  }
+}
+
+RecordWriter::~RecordWriter() { munmap(base_, size_); }
+
+bool RecordWriter::append(Lane lane, std::string_view payload) {
+  if (detached_) return false;
+  const auto index = static_cast<std::size_t>(lane);
+  const record::Section section = reinterpret_cast<const Header*>(base_)->sections.at(index);
+  record::LaneState& state = reinterpret_cast<record::LaneState*>(base_ + record::kLaneStatesOffset)[index];
+  const std::uint64_t needed = record::event_bytes(payload.size());
+
+  const std::scoped_lock lock(mutex_);
+  if (state.used + needed > section.size) {
+    ++state.dropped;
+    return false;
+  }
+  record::EventHeader event{0, static_cast<std::uint32_t>(payload.size()), now_ns()};
+  event.checksum = record::checksum(event, payload);
+  std::byte* place = base_ + section.offset + state.used;
+  std::memcpy(place, &event, sizeof event);
+  std::ranges::copy(payload, reinterpret_cast<char*>(place + sizeof event));
+  std::atomic_ref(state.used).store(state.used + needed, std::memory_order_release);
+  return true;
+}
+
+void RecordWriter::detach() noexcept {
+  detached_ = true;
+  static_cast<void>(mmap(base_, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0));
+}
+
+}  // namespace firstfault

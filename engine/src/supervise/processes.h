@@ -1,0 +1,26 @@
+// What /proc says about processes. Where there is no /proc, these find nothing.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace firstfault::supervise {
+
+struct Process {
+  pid_t pid;
+  std::uint64_t started;  // tells it from a later process with the same id
+  bool operator==(const Process&) const = default;
+};
+
+// Those of `known` that are still there, `root` unless it is 0, and all their descendants.
+std::vector<Process> family(pid_t root, const std::vector<Process>& known = {});
+
+std::uint64_t bytes_written(pid_t pid);
+
+// The memory that `ps` shows as this process's command line.
+std::span<char> own_command_line();
+
+}  // namespace firstfault::supervise

@@ -1,0 +1,63 @@
+// Signals as bytes on a socket, in the supervisor and in its witness.
+#pragma once
+
+#include <sys/types.h>
+
+#include <csignal>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "descriptor.h"
+
+namespace firstfault::supervise {
+
+// Two connected sockets that close on exec.
+std::pair<Descriptor, Descriptor> socket_pair();
+
+// What has arrived on a socket, without waiting. Closes it if the other end has gone.
+std::string receive(Descriptor& socket);
+
+// Catches SIGCHLD and every signal that one process may send another to tell it something. They stay blocked until
+// open(), so that none is lost or handled in the wrong process while children are forked.
+class Inbox {
+ public:
+  Inbox();
+  ~Inbox();
+  Inbox(const Inbox&) = delete;
+  Inbox& operator=(const Inbox&) = delete;
+
+  void open() const;
+  // Between fork and exec: back to what this process inherited.
+  void restore_for_program() const;
+  [[nodiscard]] int fd() const { return reader_.get(); }
+  std::string take() { return receive(reader_); }
+
+ private:
+  Descriptor reader_, writer_;
+  sigset_t old_mask_{};
+  std::vector<std::pair<int, struct sigaction>> old_actions_;
+};
+
+// An idle process in our group. Nothing in a signal says whether it went to one process or to all, but only one
+// that went to all reaches the witness too.
+class Witness {
+ public:
+  Witness(const Inbox& inbox, const std::vector<std::string>& command);
+  ~Witness();
+  Witness(const Witness&) = delete;
+  Witness& operator=(const Witness&) = delete;
+
+  [[nodiscard]] int fd() const { return socket_.get(); }
+  // The signals that it has told of since the last call.
+  std::string take();
+  // The same, after making sure that it has told of all that were sent to it so far.
+  std::string take_all();
+  void resume() const;
+
+ private:
+  pid_t pid_ = 0;
+  Descriptor socket_;
+};
+
+}  // namespace firstfault::supervise
