@@ -2,6 +2,8 @@
 
 namespace firstfault::python {
 
+void bind_record(nanobind::module_& module);
+void bind_supervise(nanobind::module_& module);
 void bind_scan(nanobind::module_& module);
 void bind_state(nanobind::module_& module);
 
@@ -11,6 +13,8 @@ NB_MODULE(_native, module) {
   using namespace firstfault::python;
   // Hooks stay installed until the interpreter is gone, which nanobind would report on the user's stderr.
   nanobind::set_leak_warnings(false);
+  bind_record(module);
+  bind_supervise(module);
   bind_scan(module);
   bind_state(module);
 }

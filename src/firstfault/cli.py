@@ -7,15 +7,16 @@ import importlib
 import os
 import sys
 
+import firstfault
 from firstfault import __version__, commands
-from firstfault.errors import UsageError
+from firstfault.errors import USAGE_STATUS, UsageError
 from firstfault.terminal import say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import ModuleType
     from typing import NoReturn
 
-USAGE_STATUS = 2
 SIGINT_STATUS = 130
 SIGPIPE_STATUS = 141
 
@@ -25,16 +26,16 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
-def command_names() -> list[str]:
-    files = os.listdir(os.path.dirname(commands.__file__))
+def public_modules(package: ModuleType) -> list[str]:
+    files = os.listdir(os.path.dirname(package.__file__ or ""))
     return sorted(name[:-3] for name in files if name.endswith(".py") and not name.startswith("_"))
 
 
 def build_parser(argv: list[str]) -> Parser:
-    parser = Parser(prog="firstfault", description="Names the first fault of a training run, with its cause and fix.")
+    parser = Parser(prog="firstfault", description=firstfault.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"firstfault {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    names = command_names()
+    names = public_modules(commands)
     for name in argv[:1] if argv and argv[0] in names else names:
         module = importlib.import_module(f"{commands.__name__}.{name}")
         summary = (module.__doc__ or "").partition("\n")[0]

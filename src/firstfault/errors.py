@@ -6,6 +6,9 @@ TYPE_CHECKING = False  # importing typing would slow the start of every watched 
 if TYPE_CHECKING:
     from typing import Any
 
+USAGE_STATUS = 2
+FAULT_STATUS = 3
+
 
 class UsageError(Exception):
     """Wrong usage or unreadable input. The command line prints its text as one line and exits with status 2."""

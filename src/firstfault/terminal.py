@@ -21,6 +21,13 @@ def wants_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
+def stderr_colour() -> bool:
+    try:
+        return wants_colour(sys.stderr)
+    except (AttributeError, ValueError):  # missing, closed, or replaced by the program
+        return False
+
+
 def write_stderr(text: str) -> None:
     """A closed or full stderr must not change how the program ends."""
     try:

@@ -1,0 +1,69 @@
+"""One package per framework, loaded when the program has imported that framework.
+
+An adapter offers `start(session)`; `examine(error)`, for an exception that nothing caught; and `stop()`, after which
+it may be started again with another session.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    from firstfault.session import Session
+
+ADAPTERS = {"torch": "firstfault.adapters.torch"}
+
+
+class Adapters:
+    """The adapters of one session. One that fails is listed as unwatched, and the program goes on."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._frameworks: list[str] = []
+        self._running: dict[str, ModuleType] = {}
+        self._paused = False
+
+    def attach(self, framework: str) -> None:
+        if framework not in self._frameworks:
+            self._frameworks.append(framework)
+            if not self._paused:
+                self._start(framework)
+
+    def examine(self, error: BaseException) -> None:
+        for framework, adapter in list(self._running.items()):
+            try:
+                adapter.examine(error)
+            except Exception as failure:
+                self._failed(f"the cause of an exception in {framework}", failure)
+
+    def stop(self) -> None:
+        self._paused = True
+        while self._running:
+            framework, adapter = self._running.popitem()
+            try:
+                adapter.stop()
+            except Exception as failure:
+                self._failed(f"the last step of {framework}", failure)
+
+    def resume(self) -> None:
+        self._paused = False
+        for framework in self._frameworks:
+            self._start(framework)
+
+    def _start(self, framework: str) -> None:
+        if framework not in ADAPTERS:
+            self._session.unwatched(f"{framework} (there is no adapter for it)")
+            return
+        try:
+            adapter = importlib.import_module(ADAPTERS[framework])
+            adapter.start(self._session)
+        except Exception as failure:
+            self._failed(framework, failure)
+        else:
+            self._running[framework] = adapter
+
+    def _failed(self, what: str, failure: Exception) -> None:
+        self._session.unwatched(f"{what} (firstfault failed: {type(failure).__name__}: {failure})")

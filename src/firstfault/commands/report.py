@@ -1,0 +1,26 @@
+"""Render a run, also one that is still going or was killed."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+
+from firstfault import report, reporters
+from firstfault.cli import public_modules
+from firstfault.runs import DEFAULT_PARENT
+from firstfault.terminal import wants_colour
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    latest = os.path.join(DEFAULT_PARENT, "latest")
+    parser.add_argument("folder", metavar="DIR", nargs="?", default=latest, help="a run folder (default: %(default)s)")
+    parser.add_argument("--format", choices=public_modules(reporters), default="text", help="default: text")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    reporter = importlib.import_module(f"{reporters.__name__}.{arguments.format}")
+    rendered = reporter.render(report.load(arguments.folder), wants_colour(sys.stdout))
+    sys.stdout.buffer.write(rendered.encode(sys.stdout.encoding, "backslashreplace"))
+    return 0

@@ -1,0 +1,103 @@
+"""Run an unmodified program, and watch every Python process that it starts."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import signal
+import sys
+
+from firstfault import settings
+from firstfault.errors import UsageError
+from firstfault.launcher import GRACE_SECONDS, Launcher
+from firstfault.runs import Attempt
+
+LONGEST_GRACE_SECONDS = 1_000_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] (script.py | -m module | -- command) [ARGS]"
+    add = parser.add_argument
+    add("--out", metavar="DIR", help="where to record the run (default: a new folder under firstfault-runs/)")
+    add("--on-fault", choices=settings.POLICIES, default="stop", help="what to do at a fault (default: stop)")
+    add(
+        "--max-skips",
+        metavar="N",
+        type=int,
+        default=settings.MAX_SKIPS,
+        help="under skip, stop after this many (default: %(default)s)",
+    )
+    add("--ignore", metavar="RULE", action="append", default=[], help="accept faults by code, location or tensor")
+    add("--notify", metavar="COMMAND", help="run this on a fault, with the run folder as its last argument")
+    add(
+        "--capsule-limit",
+        metavar="SIZE",
+        default=settings.CAPSULE_LIMIT,
+        help="the most to save at a fault; 0 saves nothing (default: %(default)s)",
+    )
+    add("--inspect", metavar="STEP", type=int, help="inspect every operation of this step as it runs")
+    add(
+        "--grace",
+        metavar="SECONDS",
+        type=float,
+        default=GRACE_SECONDS,
+        help="how long the program may outlive the fault that stops it (default: %(default)g)",
+    )
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.program if arguments.module is None else ["-m", *arguments.module, *arguments.program]
+    argv = _argv(command)
+    if settings.disabled():
+        _become(argv)
+    if not 0 <= arguments.grace <= LONGEST_GRACE_SECONDS:
+        raise UsageError(f"--grace must be from 0 to {LONGEST_GRACE_SECONDS:,} seconds")
+    try:
+        rules = settings.project_rules(os.getcwd(), os.path.dirname(command[0]))
+    except FileNotFoundError:
+        raise UsageError("the working directory no longer exists") from None
+    chosen = settings.Settings(
+        arguments.on_fault, arguments.max_skips, arguments.ignore + rules, arguments.capsule_limit, arguments.inspect
+    )
+    attempt = Attempt(arguments.out, command, chosen.policy)
+    if outer := os.environ.get("FIRSTFAULT_RUN"):
+        from firstfault.records import leave_word
+
+        leave_word(outer, f"a nested run, which is recorded in {attempt.run_folder}")
+    return Launcher(attempt, chosen, arguments.notify, arguments.grace).run(argv)
+
+
+def _argv(command: list[str]) -> list[str]:
+    if command in ([], ["--"], ["-m"]):
+        raise UsageError("nothing to run: give a script, -m and a module, or -- and a command")
+    first = command[0]
+    if first == "--":
+        if not shutil.which(command[1]):
+            reason = "it is not executable" if os.path.exists(command[1]) else "no such command"
+            raise UsageError(f"cannot run {command[1]}: {reason}")
+        return command[1:]
+    if first not in ("-m", "-") and not os.access(first, os.R_OK):
+        reason = "Permission denied" if os.path.exists(first) else "no such file"
+        hint = f"; for a command, write `firstfault run -- {first} ...`" if shutil.which(first) else ""
+        raise UsageError(f"cannot open the script {first}: {reason}{hint}")
+    return [sys.executable, *_interpreter_options(), *command]
+
+
+def _interpreter_options() -> list[str]:
+    """Those of `python -u -m firstfault run ...`, less the ones that would keep us out of the program."""
+    before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    if before[-2:] != ["-m", "firstfault"]:
+        return []
+    return [option for option in before[:-2] if option not in ("-I", "-E", "-S")]
+
+
+def _become(argv: list[str]) -> None:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        raise UsageError(f"cannot run {argv[0]}: {error.strerror}") from None

@@ -1,0 +1,59 @@
+"""Writing this process's record."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+import time
+from typing import Any
+
+from firstfault import _native, records
+from firstfault._native import Lane
+from firstfault.terminal import say
+
+
+class Journal:
+    """Creates the record on first use. What it could not record, it keeps, so that it can still be shown."""
+
+    def __init__(self, folder: str, skip_bytes: int) -> None:
+        self._folder = folder
+        self._skip_bytes = skip_bytes
+        self._path = os.path.join(folder, f"process-{os.getpid()}-{os.urandom(4).hex()}{records.SUFFIX}")
+        self._lock = threading.RLock()
+        self._record: _native.Record | None = None
+        self._failed = False
+        self.log = records.Log(os.getpid())
+
+    def record(self) -> _native.Record | None:
+        with self._lock:
+            if self._record is None and not self._failed:
+                self._create()
+            return self._record
+
+    def write(self, lane: Lane, event: dict[str, Any]) -> None:
+        record = self.record()
+        if record is None or record.append(lane, json.dumps(event, separators=(",", ":"), allow_nan=False).encode()):
+            self.log.events.append({**event, "time": time.time_ns()})
+
+    @property
+    def lost(self) -> bool:
+        """Whether nobody else can read what was written here."""
+        return self._failed or (self._record is not None and not os.path.exists(self._path))
+
+    def for_child(self) -> Journal:
+        """Call after a fork, in the child."""
+        if self._record is not None:
+            self._record.detach()
+        return Journal(self._folder, self._skip_bytes)
+
+    def _create(self) -> None:
+        try:
+            with contextlib.suppress(OSError):  # the program may have cleared its output folder
+                os.makedirs(self._folder, 0o700, exist_ok=True)
+            self._record = _native.Record(os.fsencode(self._path), self._skip_bytes)
+        except OSError as error:
+            self._failed = True
+            say(f"cannot write a record in {self._folder}: {error.strerror}. A fault will only be printed")
+            records.leave_word(self._folder, f"a process that could not write its record ({error.strerror})")

@@ -1,0 +1,140 @@
+"""Runs the user's program as a child, follows its records, and ends as it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+
+from firstfault import __version__, _native, records, report
+from firstfault.errors import FAULT_STATUS, USAGE_STATUS, UsageError
+from firstfault.notify import Notifier
+from firstfault.reporters import json, text
+from firstfault.terminal import say, stderr_colour, write_stderr
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from firstfault.runs import Attempt
+    from firstfault.settings import Settings
+
+POLL_MS = 200
+GRACE_SECONDS = 10.0
+SAVING_BYTES = 256 * 1024  # more than logs grow by in one grace period
+LONGEST_SAVE_SECONDS = 600
+_BOOT = os.path.join("firstfault", "boot")
+
+
+class Launcher:
+    def __init__(self, attempt: Attempt, settings: Settings, notify: str | None, grace: float) -> None:
+        self._attempt = attempt
+        self._settings = settings
+        self._notifier = Notifier(notify, attempt.run_folder)
+        self._grace = grace
+        self._shown: object = None
+
+    def run(self, argv: list[str]) -> int:
+        """Returns the exit status, or dies by the signal that ended the program."""
+        self._publish()
+        program = self._start(argv)
+        _release_inherited_descriptors()
+        status = self._follow(program)
+        self._attempt.finish({"status": status} if status >= 0 else {"signal": _signal_name(-status)})
+        final, damage = self._publish()
+        del program  # gives our signals back, so that a slow notify command can be interrupted
+        if final["fault"]:
+            self._notifier.send()
+        self._notifier.wait()
+        if damage and not final["fault"]:
+            say(f"error: {damage[0]}")
+        else:
+            self._show(final)
+            write_stderr(text.closing(final, stderr_colour()))
+        if final["stopped"]:
+            return FAULT_STATUS
+        if status < 0:
+            _native.die_by(-status)
+        return status or (USAGE_STATUS if damage else 0)
+
+    def _start(self, argv: list[str]) -> _native.Supervisor:
+        inherited = os.environ.get("PYTHONPATH")
+        others = [entry for entry in inherited.split(os.pathsep) if not entry.endswith(_BOOT)] if inherited else []
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join([os.path.join(os.path.dirname(__file__), "boot"), *others]),
+            "FIRSTFAULT_RUN": self._attempt.folder,
+            "FIRSTFAULT_SETTINGS": self._settings.encode(),
+            "FIRSTFAULT_STARTED": str(time.time()),
+            "FIRSTFAULT_VERSION": __version__,
+        }
+        variables = [os.fsencode(f"{name}={value}") for name, value in environment.items()]
+        try:
+            return _native.Supervisor([os.fsencode(word) for word in argv], variables)
+        except OSError as error:
+            self._attempt.finish({"status": USAGE_STATUS})
+            self._publish()
+            raise UsageError(f"cannot run {argv[0]}: {error.strerror}") from None
+
+    def _follow(self, program: _native.Supervisor) -> int:
+        known = 0
+        while (status := program.wait(POLL_MS)) is None:
+            if (news := records.fault_news(self._attempt.folder)) == known:
+                continue
+            known = news
+            current, _ = self._publish()
+            if current["fault"]:
+                self._notifier.send()
+            if current["stopped"]:
+                return self._end(program)
+            if self._settings.policy != "stop":
+                self._show(current)
+        return status
+
+    def _end(self, program: _native.Supervisor) -> int:
+        """A fault stops only its own thread or process, and the rest of the program may never notice."""
+        status = self._wait_while_saving(program)
+        if status is None:
+            say("the program is still running after its fault, so it is being ended")
+            program.signal_all(signal.SIGTERM)
+            status = self._wait_while_saving(program)
+            program.signal_all(signal.SIGKILL)
+        while status is None:
+            status = program.wait(POLL_MS)
+        return status
+
+    def _wait_while_saving(self, program: _native.Supervisor) -> int | None:
+        give_up = time.monotonic() + LONGEST_SAVE_SECONDS
+        written = program.bytes_written()
+        while (status := program.wait(round(self._grace * 1000))) is None:
+            before, written = written, program.bytes_written()
+            if written - before < SAVING_BYTES or time.monotonic() > give_up:
+                break
+        return status
+
+    def _publish(self) -> tuple[report.Report, list[str]]:
+        current, damage = report.gather(self._attempt)
+        self._attempt.publish(json.render(current))
+        return current, damage
+
+    def _show(self, current: report.Report) -> None:
+        if current["fault"] and current["fault"] != self._shown:
+            self._shown = current["fault"]
+            write_stderr(text.diagnostic(current["fault"], stderr_colour()))
+
+
+def _release_inherited_descriptors() -> None:
+    """When the program closes a pipe, whoever holds the other end must see it closed."""
+    null = os.open(os.devnull, os.O_RDWR)
+    with contextlib.suppress(OSError):
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):
+                if descriptor != 2 and os.get_inheritable(descriptor):
+                    os.dup2(null, descriptor)
+    os.close(null)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

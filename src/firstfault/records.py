@@ -1,0 +1,81 @@
+"""Reading what the watched processes left in an attempt's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+
+from firstfault import _native
+from firstfault._native import Lane
+from firstfault.errors import UsageError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+SUFFIX = ".ffrec"
+
+
+class Log:
+    """What one process recorded. Each event is a mapping with a `type` and a `time`."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.steps = self.calls = self.ignored = 0
+        self.events: list[dict[str, Any]] = []
+        self.dropped: dict[str, int] = {}
+
+
+def paths(attempt: str) -> list[str]:
+    return _files(attempt, "process-", SUFFIX)
+
+
+def load(path: str) -> Log:
+    try:
+        contents = _native.read_record(os.fsencode(path))
+        log = Log(contents.pid)
+        log.events = [{**json.loads(payload), "time": time} for _, time, payload in contents.events]
+    except _native.RecordError as error:
+        raise UsageError(f"cannot read the record {path}: {error}") from None
+    except (ValueError, TypeError):
+        raise UsageError(f"cannot read the record {path}: an event is not a JSON object") from None
+    log.steps, log.calls, log.ignored = contents.steps, contents.calls, contents.ignored
+    log.dropped = {f"{lane.name.lower()}s": contents.dropped(lane) for lane in Lane}
+    return log
+
+
+def fault_news(attempt: str) -> int:
+    """A number that changes whenever some process records a fault or a skip, and is 0 until one does."""
+    total = 0
+    for path in paths(attempt):
+        with contextlib.suppress(_native.RecordError):
+            if faults := _native.lane_bytes(os.fsencode(path), Lane.FAULT):
+                total += faults + _native.lane_bytes(os.fsencode(path), Lane.SKIP)
+    return total
+
+
+def leave_word(attempt: str, what: str) -> None:
+    """List something as unwatched, without a record."""
+    path = os.path.join(attempt, f"unwatched-{os.getpid()}.txt")
+    with contextlib.suppress(OSError), open(path, "a", encoding="utf-8", errors="replace") as file:
+        file.write(f"{what}\n")
+
+
+def unrecorded(attempt: str) -> list[str]:
+    """The word left by processes that could not keep a record."""
+    lines = []
+    for path in _files(attempt, "unwatched-", ".txt"):
+        text = ""
+        with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
+            text = file.read(10_000)
+        lines += text.splitlines() or ["a process that could not write its record"]
+    return lines
+
+
+def _files(attempt: str, prefix: str, suffix: str) -> list[str]:
+    try:
+        names = sorted(os.listdir(attempt))
+    except OSError:
+        return []
+    return [os.path.join(attempt, name) for name in names if name.startswith(prefix) and name.endswith(suffix)]

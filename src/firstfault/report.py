@@ -1,0 +1,134 @@
+"""The report model: what report.json holds, and what every reporter renders. docs/formats.md lists its fields."""
+
+from __future__ import annotations
+
+import os
+
+from firstfault import records, runs
+from firstfault.errors import UsageError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+    Report = dict[str, Any]
+
+SCHEMA = 1
+
+
+def load(path: str) -> Report:
+    """The report of a run folder or an attempt, as it stands. Raises UsageError if anything in it is damaged."""
+    attempt = runs.find_attempt(path)
+    alive = runs.has_owner(attempt)  # first, or a run that ends just now would seem killed
+    info = runs.read_info(attempt)
+    if info["exit"] is None and not alive:
+        info["exit"] = {"killed": True}
+    return assemble(attempt, info, [records.load(record) for record in records.paths(attempt)])
+
+
+def gather(attempt: runs.Attempt, unrecorded: Sequence[records.Log] = ()) -> tuple[Report, list[str]]:
+    """For the owner of an attempt: the report of all that can be read, and what could not be."""
+    logs, damage = list(unrecorded), []
+    for path in records.paths(attempt.folder):
+        try:
+            logs.append(records.load(path))
+        except UsageError as error:
+            damage.append(str(error))
+    return assemble(attempt.folder, attempt.info, logs, damage), damage
+
+
+def assemble(attempt: str, info: dict[str, Any], logs: list[records.Log], damage: Sequence[str] = ()) -> Report:
+    directory = info["directory"]
+    events: dict[str, list[dict[str, Any]]] = {}
+    for event, pid in sorted(((e, log.pid) for log in logs for e in log.events), key=lambda pair: pair[0]["time"]):
+        if "fault" in event:
+            event = {**event, "fault": {**with_short_paths(event["fault"], directory), "pid": pid}}
+        events.setdefault(event.get("type", ""), []).append(event)
+
+    def distinct(sort: str, *fields: str) -> list[dict[str, Any]]:
+        entries = [with_short_paths({name: event[name] for name in fields}, directory) for event in events.get(sort, [])]
+        return list({repr(entry): entry for entry in entries}.values())
+
+    run = _run(attempt, info)
+    faults = events.get("fault", [])
+    failed = run["state"] not in ("running", "succeeded")
+    # An exception in one thread or child, which the program survived, did not end the run.
+    final = next((e for e in faults if e["outcome"] == "stopped" or (e["outcome"] == "raised" and failed)), None)
+    unwatched = [entry["what"] for entry in distinct("unwatched", "what")]
+    coverage = {
+        "processes": sum(any(event.get("type") == "framework" for event in log.events) for log in logs),
+        "steps": sum(log.steps for log in logs),
+        "model_calls": sum(log.calls for log in logs),
+        "frameworks": sorted(entry["name"] for entry in distinct("framework", "name")),
+        "unwatched": list(dict.fromkeys([*unwatched, *records.unrecorded(attempt), *damage])),
+    }
+    trained = bool(coverage["steps"] or coverage["model_calls"]) and not damage
+    return {
+        "schema": SCHEMA,
+        "verdict": "fault" if faults else _verdict(run["state"], trained),
+        "fault": faults[0]["fault"] if faults else None,
+        "stopped": final is not None,
+        "stopped_by": final["fault"] if final and final is not faults[0] else None,
+        "skips": [event["fault"] for event in events.get("skip", [])],
+        "warnings": distinct("warning", "code", "message", "step", "location"),
+        "ignored": {
+            "count": sum(log.ignored for log in logs),
+            "faults": distinct("ignored", "rule", "code", "step", "location"),
+        },
+        "saved": [{**entry, "path": _short(entry["path"], directory)} for entry in distinct("saved", *_SAVED)],
+        "coverage": coverage,
+        "dropped": {lane: sum(log.dropped.get(lane, 0) for log in logs) for lane in _LANES},
+        "truncated": sorted(entry["sort"] for entry in distinct("overflow", "sort")),
+        "run": run,
+    }
+
+
+_SAVED = ("kind", "path", "lines")
+_LANES = ("faults", "facts", "warnings", "skips")
+
+
+def with_short_paths(entry: dict[str, Any], directory: str) -> dict[str, Any]:
+    """A copy of a fault or a warning in which paths inside `directory` are relative to it."""
+
+    def shorten(frame: dict[str, Any]) -> dict[str, Any]:
+        return {**frame, "file": _short(frame["file"], directory)}
+
+    entry = dict(entry)
+    if entry.get("location"):
+        entry["location"] = shorten(entry["location"])
+    if entry.get("stack"):
+        entry["stack"] = [shorten(frame) for frame in entry["stack"]]
+    if entry.get("data_file"):
+        entry["data_file"] = _short(entry["data_file"], directory)
+    return entry
+
+
+def _short(path: str, directory: str) -> str:
+    return path.removeprefix(os.path.join(directory, ""))
+
+
+def _verdict(state: str, trained: bool) -> str | None:
+    if state == "running":
+        return None
+    if state != "succeeded":
+        return "error"
+    return "healthy" if trained else "unwatched"
+
+
+def _run(attempt: str, info: dict[str, Any]) -> dict[str, Any]:
+    ending = info["exit"] or {}
+    if info["exit"] is None:
+        state = "running"
+    elif ending.get("killed"):
+        state = "killed"
+    elif ending.get("signal") == "SIGINT" or ending.get("exception") == "KeyboardInterrupt":
+        state = "interrupted"
+    else:
+        state = "succeeded" if ending.get("status") == 0 else "failed"
+    return {
+        "state": state,
+        **{name: ending.get(name) for name in ("status", "signal", "exception")},
+        **{name: info[name] for name in ("command", "directory", "policy", "started")},
+        "folder": _short(runs.address(attempt), info["directory"]),
+    }

@@ -1,0 +1,1 @@
+"""One module per format, named after it. Each defines `render(report, colour=False) -> str`."""

@@ -1,0 +1,134 @@
+"""The sentences of a report, as plain text that each format escapes in its own way."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from firstfault.report import Report
+
+_VALUES = {"nan": "NaN", "inf": "Inf"}
+_EVENTS = {
+    "divergence": "training diverged",
+    "silent": "training was silently damaged",
+    "crash": "the process crashed",
+    "hang": "the process hung",
+    "dropped": "a client's work never arrived",
+}
+_PHASES = {
+    "input": "the input",
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "clip": "gradient clipping",
+    "optimizer": "the update",
+    "aggregate": "the aggregation",
+    "state": "the stored state",
+}
+_MOST_CALLERS = 3
+_MOST_STEPS = 12
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def place(frame: dict[str, Any]) -> str:
+    return f"{frame['file']}:{frame['line']}"
+
+
+def headline(fault: dict[str, Any]) -> str:
+    op, phase, value = fault["op"], fault["phase"], _VALUES.get(fault["kind"])
+    if value and op:
+        text = f"the gradient of {op} became {value}" if phase == "backward" else f"{op} made {value}"
+    elif value:
+        text = f"{value} appeared"
+    elif fault["kind"] == "silent" and op:
+        text = f"{op} silently damaged training"
+    else:
+        text = _EVENTS.get(fault["kind"], fault["kind"]) + (f" with {fault['signal']}" if fault["signal"] else "")
+    if fault["step"] is not None:
+        text += f" at step {fault['step']}"
+    module, tensor = fault["module"], fault["tensor"]
+    subject = (module or tensor) if phase in ("forward", "backward") else (tensor or module)
+    if where := " of ".join(filter(None, (_PHASES.get(phase), subject))):
+        text += f", in {where}"
+    return text
+
+
+def context(fault: dict[str, Any]) -> str:
+    known = {name: fault[name] for name in ("rank", "round", "client") if fault[name] is not None}
+    return ", ".join(f"{name}={value}" for name, value in {**known, **fault["context"]}.items())
+
+
+def details(fault: dict[str, Any]) -> list[tuple[str, str]]:
+    """The labelled lines under the source, in the order in which they are shown."""
+    record = fault["sample_test"] or ("" if fault["sample"] is None else str(fault["sample"]))
+    if fault["data_file"] and fault["data_file"] not in record:
+        record = f"{record} ({fault['data_file']})" if record else fault["data_file"]
+    stack = fault["stack"]
+    places = [place(frame) for frame in stack]
+    here = place(fault["location"]) if fault["location"] else None
+    callers = places[places.index(here) + 1 :] if here in places else []
+    lines = [
+        ("cause", fault["cause"]),
+        ("tensor", "" if (fault["tensor"] or "") in headline(fault) else fault["tensor"]),
+        ("record", record),
+        ("path", " -> ".join(fault["path"])),
+        ("from", " <- ".join(callers[:_MOST_CALLERS])),
+        ("native", fault["native_function"]),
+        *(("note", note) for note in fault["notes"]),
+        ("note", "this is inferred, not seen directly" if fault["confidence"] == "inferred" else ""),
+        ("fix", fault["fix"]),
+    ]
+    return [(label, text) for label, text in lines if text]
+
+
+def watched(report: Report) -> str:
+    coverage = report["coverage"]
+    if not coverage["steps"] and not coverage["model_calls"]:
+        return "no training was seen"
+    work = count(coverage["steps"], "step") if coverage["steps"] else count(coverage["model_calls"], "model call")
+    return f"watched {work} of {' and '.join(coverage['frameworks'])} in {count(coverage['processes'], 'process')}"
+
+
+def skips(report: Report) -> str:
+    steps = [str(skip["step"]) for skip in report["skips"] if skip["step"] is not None]
+    total = len(report["skips"]) + report["dropped"]["skips"]
+    listed = ", ".join(steps[:_MOST_STEPS]) + (", ..." if total > _MOST_STEPS else "")
+    return f"skipped {count(total, 'bad step')}" + (f" (at {listed})" if steps else "")
+
+
+def ending(run: dict[str, Any]) -> str:
+    if run["state"] == "running":
+        return "the program is still running"
+    if run["state"] == "killed":
+        return "the run was killed before it could record how it ended"
+    if run["state"] == "interrupted":
+        return "the program was interrupted"
+    if run["signal"]:
+        return f"the program was ended by {run['signal']}"
+    if run["exception"]:
+        return f"the block raised {run['exception']}"
+    return f"the program exited with status {run['status']}" if run["status"] else "the program ran to its end"
+
+
+def summary(report: Report) -> str:
+    """One line for a run that no fault stopped."""
+    verdict, fault = report["verdict"], report["fault"]
+    if verdict == "healthy":
+        parts = [f"healthy: {watched(report)}"]
+    elif verdict == "unwatched":
+        parts = [f"unwatched: {watched(report)}"]
+    else:
+        found = f"fault {fault['code']}" if fault else "no fault found"
+        parts = [f"{found}: {ending(report['run'])}", watched(report)]
+    if report["skips"]:
+        parts.append(skips(report))
+    if report["warnings"]:
+        parts.append(count(len(report["warnings"]), "warning"))
+    if report["ignored"]["count"]:
+        parts.append(f"{count(report['ignored']['count'], 'fault')} ignored")
+    if report["coverage"]["unwatched"]:
+        parts.append(f"not watched: {', '.join(report['coverage']['unwatched'])}")
+    return "; ".join(parts)

@@ -1,0 +1,105 @@
+"""The diagnostic for a terminal."""
+
+from __future__ import annotations
+
+from firstfault.reporters import _wording as wording
+from firstfault.terminal import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from firstfault.report import Report
+
+_RED, _YELLOW, _BLUE, _BOLD = "1;31", "1;33", "1;34", "1"
+
+
+def render(report: Report, colour: bool = False) -> str:
+    warnings = "".join(warning(entry, colour) for entry in report["warnings"])
+    return warnings + (diagnostic(report["fault"], colour) if report["fault"] else "") + closing(report, colour)
+
+
+def warning(entry: dict[str, Any], colour: bool = False) -> str:
+    where = [wording.place(entry["location"])] if entry["location"] else []
+    where += [] if entry["step"] is None else [f"step {entry['step']}"]
+    message = entry["message"] + (f" ({', '.join(where)})" if where else "")
+    title = printable(f"warning[{entry['code']}]")
+    return f"{_paint(title, _YELLOW, colour)}: {printable(message)}\n"
+
+
+def diagnostic(fault: dict[str, Any], colour: bool = False) -> str:
+    location, source = fault["location"], fault["source"]
+    margin = " " * max(2, len(str(location["line"])) if location else 0)
+    bar = _paint(f"{margin} |", _BLUE, colour)
+    title = printable(f"fault[{fault['code']}]")
+    lines = [_paint(title, _RED, colour) + _paint(f": {printable(wording.headline(fault))}", _BOLD, colour)]
+    context = wording.context(fault)
+    if where := "  ".join(filter(None, (location and wording.place(location), context and f"({context})"))):
+        lines.append(f"{margin}{_paint('-->', _BLUE, colour)} {printable(where)}")
+    details = wording.details(fault)
+    if source:
+        lines.append(bar)
+        for number, line in enumerate(source["lines"], source["first_line"]):
+            lines.append(f"{_paint(f'{number:>{len(margin)}} |', _BLUE, colour)} {_shown(line)}")
+        start, width = _span(source["lines"][-1], location)
+        mark = f"{'^' * width} {printable(fault['label'] or '')}".rstrip()
+        lines += [f"{bar} {' ' * start}{_paint(mark, _RED, colour)}", bar]
+    elif fault["label"]:
+        details.insert(0, ("seen", fault["label"]))
+    for label, text in details:
+        heading = _paint(f"{label}:".ljust(7), _BOLD, colour)
+        lines.append(f"{margin} {_paint('=', _BLUE, colour)} {heading} {printable(text)}")
+    return "\n".join(lines) + "\n\n"
+
+
+def closing(report: Report, colour: bool = False) -> str:
+    """All that follows the diagnostic of the first fault."""
+    lines = []
+    opening = ""
+    if report["stopped"]:
+        final = report["stopped_by"] or report["fault"]
+        if report["stopped_by"]:
+            reason = f"{wording.skips(report).capitalize()}. Then" if report["skips"] else "Later,"
+            opening = f"{reason} this fault ended the run:\n\n{diagnostic(final, colour)}"
+        lines.append("Stopped before the weights changed." if final["weights_intact"] else "The run ended at this fault.")
+    else:
+        lines.append(f"firstfault: {wording.summary(report)}")
+    if report["fault"]:
+        import shlex
+
+        folder = shlex.quote(report["run"]["folder"])
+        replayable = any(entry["kind"] == "capsule" for entry in report["saved"])
+        advice = f"To reproduce: firstfault replay {folder}" if replayable else f"Recorded in {folder}"
+        lines[-1] += f" {advice}" if report["stopped"] else f". {advice}"
+    for entry in report["saved"]:
+        if entry["lines"]:
+            if entry["kind"] == "checkpoint":
+                lines.append("To load the last good weights:")
+            lines += [f"    {line}" for line in entry["lines"]]
+    return opening + "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _paint(text: str, style: str, colour: bool) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m" if colour else text
+
+
+def _shown(source: str) -> str:
+    return printable(source.replace("\t", "    "))
+
+
+def _span(line: str, location: dict[str, Any]) -> tuple[int, int]:
+    """The first screen column of the mark, and its width. Without good columns, the whole line is marked."""
+    encoded = line.encode(errors="replace")
+    start, end = location["column"], location["end_column"]
+    if start is None or not 0 <= start < len(encoded):
+        start, end = len(encoded) - len(encoded.lstrip()), None
+    if end is None or end <= start:
+        end = len(encoded)
+    before, marked = (_width(_shown(part.decode(errors="ignore"))) for part in (encoded[:start], encoded[start:end]))
+    return before, max(marked, 1)
+
+
+def _width(text: str) -> int:
+    import unicodedata
+
+    return sum(0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF") for char in text)

@@ -1,0 +1,191 @@
+"""What an adapter reports to: one process's part in a run, or in a `watch` block."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+from firstfault import _native, report, runs
+from firstfault._native import Lane
+from firstfault.adapters import Adapters
+from firstfault.describe import describe, place, plain
+from firstfault.errors import FAULT_STATUS, UsageError
+from firstfault.findings import Finding, Frame
+from firstfault.ignore import matching_rule
+from firstfault.journal import Journal
+from firstfault.reporters import text
+from firstfault.settings import Settings
+from firstfault.terminal import say, stderr_colour, write_stderr
+
+MOST_REMARKS = 50  # of each sort: warnings, unwatched things, accepted faults
+SKIP_BYTES = 8 * 1024
+
+
+class Stop(SystemExit):
+    """Ends a program at a fault. `except Exception` lets it through, and `finally` blocks run."""
+
+    def __init__(self, code: int = FAULT_STATUS) -> None:
+        super().__init__(code)
+
+
+class Session:
+    Stop = Stop
+
+    def __init__(self, folder: str, settings: Settings, started: float | None = None) -> None:
+        self.folder = Path(folder)
+        self.policy = settings.policy
+        self.max_skips = settings.max_skips
+        self.capsule_limit = settings.capsule_limit
+        self.inspect_step = settings.inspect_step
+        self.adapters = Adapters(self)
+        self._rules = settings.ignore
+        self._started = time.time() if started is None else started
+        self._remarks: dict[str, set[object]] = {}
+        self._journal = Journal(folder, settings.max_skips * SKIP_BYTES if self.policy == "skip" else 0)
+        self._begin()
+
+    def _begin(self) -> None:
+        self.stopped = False
+        self.skips = 0
+        self._lock = threading.RLock()
+        self._frameworks: set[str] = set()
+        self._outcomes: set[str] = set()
+        self._told_to_stop: set[threading.Thread] = set()
+
+    def after_fork(self) -> None:
+        self._journal = self._journal.for_child()
+        self._begin()
+
+    @property
+    def command(self) -> list[str]:
+        return list(self._info()["command"])
+
+    def record(self, framework: str) -> _native.Record | None:
+        if framework not in self._frameworks:
+            self._frameworks.add(framework)
+            self._journal.write(Lane.FACT, {"type": "framework", "name": framework})
+        return self._journal.record()
+
+    def ignores(self, finding: Finding) -> bool:
+        rule = matching_rule(self._rules, finding.code, finding.location, (finding.tensor, finding.module))
+        if rule is None:
+            return False
+        with self._lock:
+            if record := self._journal.record():
+                record.ignored += 1
+            if self._is_new("ignored", (rule, finding.code, finding.location)):
+                event = {"rule": rule, "code": finding.code, "step": finding.step, "location": place(finding.location)}
+                self._journal.write(Lane.WARNING, {"type": "ignored", **plain(event)})
+        return True
+
+    def fault(self, finding: Finding, *, fatal: bool = False, ending: bool = False) -> None:
+        """Record a fault. Unless the policy is warn, or the program is ending anyway, this raises."""
+        stops = self.policy != "warn"
+        if fatal or stops or not self._outcomes:
+            self._write_fault(describe(finding, self._started), "stopped" if stops else "raised" if fatal else "warned")
+        if stops and not fatal and not ending:
+            self.stopped = True
+            self._raise()
+
+    def skipped(self, finding: Finding) -> None:
+        with self._lock:
+            self.skips += 1
+            brief = describe(finding, self._started, SKIP_BYTES - 64)
+            self._journal.write(Lane.SKIP, {"type": "skip", "fault": brief})
+            if not self._outcomes:
+                self._write_fault(describe(finding, self._started), "skipped")
+
+    def insist(self) -> None:
+        """For a hook that runs although the session has stopped: the program has not taken the hint."""
+        if threading.current_thread() not in self._told_to_stop:
+            self._raise()
+        if not _handling_stop():  # else it is cleaning up, and may be saving a checkpoint
+            _exit_now()
+
+    def warn(self, code: str, message: str, *, step: int | None = None, location: Frame | None = None) -> None:
+        if matching_rule(self._rules, code, location) or not self._is_new("warning", (code, location or message)):
+            return
+        warning = plain({"code": code, "message": message, "step": step, "location": place(location)})
+        self._journal.write(Lane.WARNING, {"type": "warning", **warning})
+        write_stderr(text.warning(report.with_short_paths(warning, self._info()["directory"]), stderr_colour()))
+
+    def unwatched(self, what: str) -> None:
+        if self._is_new("unwatched", what):
+            self._journal.write(Lane.WARNING, {"type": "unwatched", "what": plain(what)})
+            say(f"not watching {what}")
+
+    def saved(self, kind: str, path: Path, lines: list[str]) -> None:
+        event = {"type": "saved", "kind": kind, "path": os.path.abspath(path), "lines": list(lines)}
+        self._journal.write(Lane.FACT, event)
+
+    def adopt(self, inner: dict[str, Any]) -> None:
+        """Count in the report of a `watch` block that ran inside this session."""
+        coverage = inner["coverage"]
+        for framework in coverage["frameworks"]:
+            self.record(framework)
+        if coverage["frameworks"] and (record := self._journal.record()):
+            record.steps += coverage["steps"]
+            record.calls += coverage["model_calls"]
+        if inner["fault"]:
+            self._write_fault(inner["fault"], "raised" if inner["stopped"] else "warned")
+
+    def finish(self) -> None:
+        """Call when the process ends."""
+        self.adapters.stop()
+        if "stopped" in self._outcomes and self._journal.lost:
+            _exit_now()  # the status is the only way left to tell the launcher
+
+    def _write_fault(self, fault: dict[str, Any], outcome: str) -> None:
+        """Keep the first fault, the first that raised an exception, and the first that stops the run."""
+        with self._lock:
+            if self._outcomes & {"stopped", outcome} or (self._outcomes and outcome not in ("stopped", "raised")):
+                return
+            self._outcomes.add(outcome)
+            self._journal.write(Lane.FAULT, {"type": "fault", "outcome": outcome, "fault": fault})
+            self._announce()
+
+    def _announce(self) -> None:
+        """The launcher prints the diagnostic, if it can read the record."""
+        if self._journal.lost:
+            own = report.assemble(str(self.folder), self._info(), [self._journal.log])
+            write_stderr(text.diagnostic(own["stopped_by"] or own["fault"], stderr_colour()))
+
+    def _raise(self) -> NoReturn:
+        self._told_to_stop.add(threading.current_thread())
+        raise Stop
+
+    def _is_new(self, sort: str, key: object) -> bool:
+        with self._lock:
+            seen = self._remarks.setdefault(sort, set())
+            if key in seen or len(seen) > MOST_REMARKS:
+                return False
+            seen.add(key)
+            if len(seen) > MOST_REMARKS:
+                self._journal.write(Lane.FACT, {"type": "overflow", "sort": sort})
+            return len(seen) <= MOST_REMARKS
+
+    def _info(self) -> dict[str, Any]:
+        try:
+            return runs.read_info(str(self.folder))
+        except UsageError:
+            return {"command": [], "directory": os.getcwd(), "policy": self.policy, "started": "", "exit": None}
+
+
+def _handling_stop() -> bool:
+    error = sys.exc_info()[1]
+    while error is not None and not isinstance(error, Stop):
+        error = error.__context__
+    return error is not None
+
+
+def _exit_now() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+        with contextlib.suppress(Exception):
+            if stream is not None:
+                stream.flush()
+    os._exit(FAULT_STATUS)

@@ -1,0 +1,141 @@
+"""`watch`: what `firstfault run` does, for one block of code."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn
+
+from firstfault import process, report, settings
+from firstfault.boot._firstfault_imports import FrameworkImports
+from firstfault.errors import Fault, UsageError
+from firstfault.notify import Notifier
+from firstfault.reporters import json, text
+from firstfault.runs import Attempt
+from firstfault.session import Session
+from firstfault.terminal import stderr_colour, write_stderr
+
+
+def watch(
+    on_fault: str = "stop",
+    out: str | os.PathLike[str] | None = None,
+    *,
+    max_skips: int = settings.MAX_SKIPS,
+    ignore: str | Iterable[str] = (),
+    notify: str | None = None,
+    capsule_limit: int | str = settings.CAPSULE_LIMIT,
+    inspect: int | None = None,
+) -> Watch:
+    """Watch the training inside a `with` block. A fault that stops it is raised as `firstfault.Fault`.
+
+    The options are those of `firstfault run`. Raises ValueError for a bad one, and OSError if `out` cannot be written.
+    """
+    rules = [ignore] if isinstance(ignore, str) else list(ignore)
+    try:
+        rules += [] if settings.disabled() else settings.project_rules(".")
+        chosen = settings.Settings(on_fault, max_skips, rules, capsule_limit, inspect)
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+    return Watch(None if out is None else os.fspath(out), chosen, notify)
+
+
+class Watch:
+    """After the block, `report` holds what report.json does, in `folder`. Both are None if watching is disabled."""
+
+    def __init__(self, out: str | None, chosen: settings.Settings, notify: str | None) -> None:
+        self.report: dict[str, Any] | None = None
+        self.folder: Path | None = None
+        self._out, self._settings, self._notify = out, chosen, notify
+        self._session: _BlockSession | None = None
+
+    def __enter__(self) -> Watch:
+        if self._session is not None:
+            raise RuntimeError("this watch is already open")
+        if settings.disabled():
+            return self
+        try:
+            attempt = Attempt(self._out, [], self._settings.policy)
+        except UsageError as error:
+            raise OSError(str(error)) from None
+        self.folder = Path(attempt.run_folder)
+        self._session = _BlockSession(attempt, self._settings, self._notify)
+        self._session.publish()
+        process.enter(self._session)
+        self._imports = FrameworkImports(self._session.adapters.attach)
+        self._imports.install()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        session, self._session = self._session, None
+        if session is None:
+            return
+        self.report = None
+        try:
+            self._imports.remove()
+            process.examine(error)
+            session.adapters.stop()
+            self.report = session.close(error)
+        finally:
+            process.leave(session, self.report)
+        if self.report is None:
+            return
+        if not self.report["stopped"] or session.policy == "warn":
+            session.show(self.report)
+            write_stderr(text.closing(self.report, stderr_colour()))
+        elif isinstance(error, Fault) and session.stopped:
+            error.report, error.args = self.report, _as_fault(self.report).args
+        elif not isinstance(error, KeyboardInterrupt):
+            raise _as_fault(self.report) from error
+
+
+class _BlockSession(Session):
+    """With no launcher to do it, this session publishes its own report."""
+
+    def __init__(self, attempt: Attempt, chosen: settings.Settings, notify: str | None) -> None:
+        super().__init__(attempt.folder, chosen)
+        self._attempt = attempt
+        self._notifier = Notifier(notify, attempt.run_folder)
+        self._owner = os.getpid()
+        self._shown = False
+
+    def publish(self) -> report.Report:
+        current, _ = report.gather(self._attempt, [self._journal.log] if self._journal.lost else [])
+        if os.getpid() == self._owner:
+            self._attempt.publish(json.render(current))
+            if current["fault"]:
+                self._notifier.send()
+        return current
+
+    def show(self, current: report.Report) -> None:
+        if current["fault"] and not self._shown and os.getpid() == self._owner:
+            self._shown = True
+            write_stderr(text.diagnostic(current["fault"], stderr_colour()))
+
+    def close(self, error: BaseException | None) -> report.Report | None:
+        if os.getpid() != self._owner:
+            return None
+        clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._attempt.finish({"status": 0} if clean else {"exception": type(error).__name__})
+        final = self.publish()
+        self._notifier.wait()
+        return final
+
+    def insist(self) -> None:
+        self._raise()
+
+    def finish(self) -> None:
+        self.adapters.stop()
+
+    def _announce(self) -> None:
+        current = self.publish()
+        if not current["stopped"]:
+            self.show(current)
+
+    def _raise(self) -> NoReturn:
+        raise _as_fault(self.publish())
+
+
+def _as_fault(current: report.Report) -> Fault:
+    return Fault((text.diagnostic(current["fault"]) + text.closing(current)).rstrip(), current)
