@@ -46,10 +46,8 @@ void bind_record(nb::module_& module) {
             }
           },
           "path"_a, "skip_bytes"_a = 0)
-      .def("append",
-           [](RecordWriter& self, Lane lane, const nb::bytes& payload) {
-             return self.append(lane, {payload.c_str(), payload.size()});
-           })
+      .def("append", [](RecordWriter& self, Lane lane,
+                        const nb::bytes& payload) { return self.append(lane, {payload.c_str(), payload.size()}); })
       .def("detach", &RecordWriter::detach);
   bind_counter(record, "steps", &Counters::steps);
   bind_counter(record, "calls", &Counters::calls);

@@ -5,12 +5,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from firstfault._native import Stats as Stats
     from firstfault.arrays import scan as scan
+    from firstfault.errors import Fault as Fault
+    from firstfault.notes import note as note
+    from firstfault.watching import watch as watch
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Fault": "firstfault.errors",
     "Stats": "firstfault._native",
+    "note": "firstfault.notes",
     "scan": "firstfault.arrays",
+    "watch": "firstfault.watching",
 }
 __all__ = list(_HOMES)
 

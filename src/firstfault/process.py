@@ -40,6 +40,10 @@ def join_run(environment: Mapping[str, str] = os.environ) -> Session:
         return _run
 
 
+def current() -> Session | None:
+    return _sessions[-1] if _sessions else None
+
+
 def enter(session: Session) -> None:
     with _lock:
         if _sessions:

@@ -24,7 +24,9 @@ def load(path: str) -> Report:
     info = runs.read_info(attempt)
     if info["exit"] is None and not alive:
         info["exit"] = {"killed": True}
-    return assemble(attempt, info, [records.load(record) for record in records.paths(attempt)])
+    loaded = assemble(attempt, info, [records.load(record) for record in records.paths(attempt)])
+    loaded["run"]["folder"] = _short(runs.address(attempt), os.path.realpath("."))  # the reader may be elsewhere
+    return loaded
 
 
 def gather(attempt: runs.Attempt, unrecorded: Sequence[records.Log] = ()) -> tuple[Report, list[str]]:
@@ -47,7 +49,9 @@ def assemble(attempt: str, info: dict[str, Any], logs: list[records.Log], damage
         events.setdefault(event.get("type", ""), []).append(event)
 
     def distinct(sort: str, *fields: str) -> list[dict[str, Any]]:
-        entries = [with_short_paths({name: event[name] for name in fields}, directory) for event in events.get(sort, [])]
+        entries = [
+            with_short_paths({name: event[name] for name in fields}, directory) for event in events.get(sort, [])
+        ]
         return list({repr(entry): entry for entry in entries}.values())
 
     run = _run(attempt, info)

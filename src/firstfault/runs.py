@@ -97,7 +97,7 @@ def find_attempt(path: str | os.PathLike[str]) -> str:
 
 def address(attempt: str) -> str:
     """The simplest folder that `find_attempt` takes to this attempt."""
-    attempt = os.path.abspath(attempt)
+    attempt = os.path.realpath(attempt)
     parent = os.path.dirname(attempt)
     return parent if _newest(parent) == attempt else attempt
 
@@ -144,7 +144,9 @@ def _numbers(run_folder: str) -> list[int]:
         names = os.listdir(run_folder)
     except OSError:
         return []
-    return [int(name[len(_PREFIX) :]) for name in names if name.startswith(_PREFIX) and name[len(_PREFIX) :].isdecimal()]
+    return [
+        int(name[len(_PREFIX) :]) for name in names if name.startswith(_PREFIX) and name[len(_PREFIX) :].isdecimal()
+    ]
 
 
 def _newest(run_folder: str) -> str | None:

@@ -61,7 +61,9 @@ def closing(report: Report, colour: bool = False) -> str:
         if report["stopped_by"]:
             reason = f"{wording.skips(report).capitalize()}. Then" if report["skips"] else "Later,"
             opening = f"{reason} this fault ended the run:\n\n{diagnostic(final, colour)}"
-        lines.append("Stopped before the weights changed." if final["weights_intact"] else "The run ended at this fault.")
+        lines.append(
+            "Stopped before the weights changed." if final["weights_intact"] else "The run ended at this fault."
+        )
     else:
         lines.append(f"firstfault: {wording.summary(report)}")
     if report["fault"]:
