@@ -3,6 +3,7 @@
 namespace firstfault::python {
 
 void bind_record(nanobind::module_& module);
+void bind_rules(nanobind::module_& module);
 void bind_supervise(nanobind::module_& module);
 void bind_scan(nanobind::module_& module);
 void bind_state(nanobind::module_& module);
@@ -14,6 +15,7 @@ NB_MODULE(_native, module) {
   // Hooks stay installed until the interpreter is gone, which nanobind would report on the user's stderr.
   nanobind::set_leak_warnings(false);
   bind_record(module);
+  bind_rules(module);
   bind_supervise(module);
   bind_scan(module);
   bind_state(module);

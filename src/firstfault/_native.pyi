@@ -91,3 +91,40 @@ def force_tensor_fallback(forced: bool) -> None: ...
 def active_isa() -> str: ...
 def force_isa(name: str) -> None: ...
 def supported_isas() -> list[str]: ...
+
+class Operand:
+    """An argument or a result of a kernel. `value` is a host array, a number or a list of numbers."""
+
+    def __init__(self, name: str, value: object, mask: bool = False, made_at: str = "") -> None: ...
+
+class Call:
+    def __init__(self, op: str, kernel: str, inputs: list[Operand], outputs: list[Operand]) -> None: ...
+
+class Explanation:
+    def __init__(self, code: str, cause: str, fix: str) -> None: ...
+    @property
+    def code(self) -> str: ...
+    @property
+    def cause(self) -> str: ...
+    @property
+    def fix(self) -> str: ...
+
+def explain(
+    *,
+    phase: str,
+    call: Call,
+    source: str = "operation",
+    tensor: str = "",
+    forward: Call | None = None,
+    hidden_by: str = "",
+    hidden_at: str = "",
+    optimizer: str = "",
+    settings: dict[str, float] = ...,
+) -> Explanation:
+    """The cause and the fix of the bad value that `call` made. The arguments are the engine's `Evidence`."""
+
+def explain_clip(norm: float, dtype: str, tensors: list[tuple[str, float]], zeroed: bool) -> Explanation:
+    """A clip's norm overflowed. `tensors` has each gradient's name and norm; the dominant ones are named."""
+
+def explain_frozen(parameter: str, state: str, largest_gradient: float, dtype: str) -> Explanation: ...
+def explain_skipping(count: int, scale: float, gradient: Explanation | None = None) -> Explanation: ...
