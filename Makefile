@@ -5,7 +5,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CXX_FILES = $(shell find engine bindings -name '*.cpp' -o -name '*.h')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo install test test-engine test-python lint tidy format bench clean
+.PHONY: demo install test test-engine test-neon test-python lint tidy format bench clean
 
 demo: install
 	$(BIN)/firstfault run examples/digits.py; test $$? = 3
@@ -19,13 +19,16 @@ $(VENV)/.ready: requirements-dev.txt
 install: $(VENV)/.ready
 	$(BIN)/python -m pip install --quiet --no-build-isolation --config-settings=build-dir=build/python --editable .
 
-test: test-engine test-python
+test: test-engine test-neon test-python
 
 test-engine: $(VENV)/.ready
 	cmake -S engine -B build/engine -G Ninja -DCMAKE_BUILD_TYPE=Release -DFIRSTFAULT_TESTS=ON \
 		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON --log-level=WARNING
 	cmake --build build/engine
 	ctest --test-dir build/engine --output-on-failure -j $(JOBS)
+
+test-neon: $(VENV)/.ready
+	engine/tests/neon.sh build/neon
 
 test-python: install
 	$(BIN)/python -m pytest -q -n $(JOBS)

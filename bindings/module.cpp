@@ -5,6 +5,7 @@ namespace firstfault::python {
 void bind_record(nanobind::module_& module);
 void bind_rules(nanobind::module_& module);
 void bind_supervise(nanobind::module_& module);
+void bind_clip(nanobind::module_& module);
 void bind_scan(nanobind::module_& module);
 void bind_state(nanobind::module_& module);
 
@@ -18,5 +19,6 @@ NB_MODULE(_native, module) {
   bind_rules(module);
   bind_supervise(module);
   bind_scan(module);
+  bind_clip(module);
   bind_state(module);
 }

@@ -5,6 +5,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from firstfault._native import Stats as Stats
     from firstfault.arrays import scan as scan
+    from firstfault.clip import clip_grad_norm_ as clip_grad_norm_
+    from firstfault.clip import clip_norm_ as clip_norm_
     from firstfault.errors import Fault as Fault
     from firstfault.notes import note as note
     from firstfault.watching import watch as watch
@@ -15,6 +17,8 @@ _HOMES = {
     "Fault": "firstfault.errors",
     "Stats": "firstfault._native",
     "note": "firstfault.notes",
+    "clip_grad_norm_": "firstfault.clip",
+    "clip_norm_": "firstfault.clip",
     "scan": "firstfault.arrays",
     "watch": "firstfault.watching",
 }

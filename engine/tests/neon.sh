@@ -1,0 +1,30 @@
+#!/bin/sh
+# Cross-compiles the kernels' tests for 64-bit Arm and runs them under qemu. The argument is the build folder.
+set -eu
+engine=$(dirname "$0")/..
+build=$1
+
+case $(uname -m) in aarch64 | arm64)
+  echo "test-neon: this machine runs NEON itself, in test-engine"
+  exit 0
+  ;;
+esac
+
+have_tools() { command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null; }
+
+if ! have_tools && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+  echo "test-neon: installing g++-aarch64-linux-gnu and qemu-user"
+  apt-get update -qq || true
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends g++-aarch64-linux-gnu qemu-user >/dev/null || true
+fi
+if ! have_tools; then
+  echo "test-neon: SKIPPED, so the NEON kernels are untested. It needs the packages g++-aarch64-linux-gnu and qemu-user." >&2
+  [ "${CI:-}" != true ]
+  exit
+fi
+
+cmake -S "$engine" -B "$build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DFIRSTFAULT_TESTS=ON \
+  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+  -DCMAKE_EXE_LINKER_FLAGS=-static -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64
+cmake --build "$build" --target scan_test clip_test
+ctest --test-dir "$build" --label-regex kernels --no-tests=error --output-on-failure -j 2
