@@ -10,18 +10,26 @@ import sys
 import firstfault
 from firstfault import __version__, commands
 from firstfault.errors import USAGE_STATUS, UsageError
-from firstfault.terminal import say
+from firstfault.terminal import discard_stdout, say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
-    from typing import NoReturn
+    from typing import Any, NoReturn
 
 SIGINT_STATUS = 130
 SIGPIPE_STATUS = 141
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # argparse makes a formatter for every argument, and to learn the width it imports shutil, with its compressors.
+        super().__init__(formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80), **options)
+
+    def format_help(self) -> str:
+        self.formatter_class = argparse.HelpFormatter
+        return super().format_help()
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
@@ -41,14 +49,16 @@ def build_parser(argv: list[str]) -> Parser:
         summary = (module.__doc__ or "").partition("\n")[0]
         subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(subparser)
-        subparser.set_defaults(handler=module.run)
+        subparser.set_defaults(handler=module.run, refuse=subparser.error)
     return parser
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
-        arguments = build_parser(argv).parse_args(argv)
+        arguments, unknown = build_parser(argv).parse_known_args(argv)
+        if unknown:
+            arguments.refuse(f"unrecognized arguments: {' '.join(unknown)}")
         status: int = arguments.handler(arguments)
         if sys.stdout is not None:
             sys.stdout.flush()
@@ -57,8 +67,7 @@ def main(argv: list[str] | None = None) -> int:
         return USAGE_STATUS
     except KeyboardInterrupt:
         return SIGINT_STATUS
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python flushes stdout again at exit, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    except BrokenPipeError:  # the reader has left, as `head` does
+        discard_stdout()
         return SIGPIPE_STATUS
     return status

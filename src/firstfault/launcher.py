@@ -44,17 +44,18 @@ class Launcher:
         del program  # gives our signals back, so that a slow notify command can be interrupted
         if final["fault"]:
             self._notifier.send()
-        self._notifier.wait()
         if damage and not final["fault"]:
             say(f"error: {damage[0]}")
         else:
             self._show(final)
             write_stderr(text.closing(final, stderr_colour()))
+        with contextlib.suppress(KeyboardInterrupt):
+            self._notifier.wait()
         if final["stopped"]:
             return FAULT_STATUS
         if status < 0:
             _native.die_by(-status)
-        return status or (USAGE_STATUS if damage else 0)
+        return status
 
     def _start(self, argv: list[str]) -> _native.Supervisor:
         inherited = os.environ.get("PYTHONPATH")

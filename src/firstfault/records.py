@@ -45,6 +45,17 @@ def load(path: str) -> Log:
     return log
 
 
+def load_all(attempt: str) -> tuple[list[Log], list[str]]:
+    """The records that can be read, and a message for each of the others."""
+    logs, damage = [], []
+    for path in paths(attempt):
+        try:
+            logs.append(load(path))
+        except UsageError as error:
+            damage.append(str(error))
+    return logs, damage
+
+
 def fault_news(attempt: str) -> int:
     """A number that changes whenever some process records a fault or a skip, and is 0 until one does."""
     total = 0

@@ -19,25 +19,29 @@ SCHEMA = 1
 
 def load(path: str) -> Report:
     """The report of a run folder or an attempt, as it stands. Raises UsageError if anything in it is damaged."""
+    loaded, damage = salvage(path)
+    if damage:
+        raise UsageError(damage[0])
+    return loaded
+
+
+def salvage(path: str) -> tuple[Report, list[str]]:
+    """The report of all the records that can be read, and what is wrong with the others."""
     attempt = runs.find_attempt(path)
     alive = runs.has_owner(attempt)  # first, or a run that ends just now would seem killed
     info = runs.read_info(attempt)
     if info["exit"] is None and not alive:
         info["exit"] = {"killed": True}
-    loaded = assemble(attempt, info, [records.load(record) for record in records.paths(attempt)])
+    logs, damage = records.load_all(attempt)
+    loaded = assemble(attempt, info, logs, damage)
     loaded["run"]["folder"] = _short(runs.address(attempt), os.path.realpath("."))  # the reader may be elsewhere
-    return loaded
+    return loaded, damage
 
 
 def gather(attempt: runs.Attempt, unrecorded: Sequence[records.Log] = ()) -> tuple[Report, list[str]]:
-    """For the owner of an attempt: the report of all that can be read, and what could not be."""
-    logs, damage = list(unrecorded), []
-    for path in records.paths(attempt.folder):
-        try:
-            logs.append(records.load(path))
-        except UsageError as error:
-            damage.append(str(error))
-    return assemble(attempt.folder, attempt.info, logs, damage), damage
+    """What `salvage` gives, for the owner of an attempt."""
+    logs, damage = records.load_all(attempt.folder)
+    return assemble(attempt.folder, attempt.info, [*unrecorded, *logs], damage), damage
 
 
 def assemble(attempt: str, info: dict[str, Any], logs: list[records.Log], damage: Sequence[str] = ()) -> Report:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 SCHEMA = 1
 DEFAULT_PARENT = "firstfault-runs"
+LATEST = "latest"
 PRIVATE = 0o700
 _PREFIX = "attempt-"
 _INFO_TYPES: dict[str, type | tuple[type, ...]] = {
@@ -92,6 +93,8 @@ def find_attempt(path: str | os.PathLike[str]) -> str:
         return attempt
     if os.path.exists(os.path.join(path, "run.json")):
         return path
+    if attempt := _newest(os.path.join(path, LATEST)):
+        return attempt
     raise UsageError(f"{path} holds no firstfault run")
 
 
@@ -164,6 +167,8 @@ def _claim(candidates: Iterator[str]) -> str:
 
 
 def _open_run_folder(out: str) -> str:
+    if not out:
+        raise UsageError("the name of the run folder is empty")
     if os.path.exists(out) and not os.path.isdir(out):
         raise UsageError(f"cannot record the run in {out}: it is not a folder")
     os.makedirs(out, PRIVATE, exist_ok=True)
@@ -182,7 +187,7 @@ def _new_default_folder() -> str:
     with contextlib.suppress(OSError):  # some file systems have no links
         os.symlink(os.path.basename(folder), f"{folder}.link")
         try:
-            os.replace(f"{folder}.link", os.path.join(parent, "latest"))
+            os.replace(f"{folder}.link", os.path.join(parent, LATEST))
         except OSError:
             os.unlink(f"{folder}.link")
     return folder

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from firstfault.errors import UsageError
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import TextIO
@@ -17,15 +19,35 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def wants_colour(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+def wants_colour(stream: TextIO | None) -> bool:
+    try:
+        on_screen = stream is not None and stream.isatty()
+    except (AttributeError, ValueError):  # closed, or replaced by the program
+        return False
+    return on_screen and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def stderr_colour() -> bool:
+    return wants_colour(sys.stderr)
+
+
+def write_stdout(text: str) -> None:
+    """For the result of a command. Raises UsageError if it cannot be delivered."""
+    if sys.stdout is None:
+        raise UsageError("cannot write the output: stdout is closed")
     try:
-        return wants_colour(sys.stderr)
-    except (AttributeError, ValueError):  # missing, closed, or replaced by the program
-        return False
+        sys.stdout.write(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        discard_stdout()
+        raise UsageError(f"cannot write the output: {error.strerror}") from None
+
+
+def discard_stdout() -> None:
+    """Python flushes stdout again at exit, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def write_stderr(text: str) -> None:

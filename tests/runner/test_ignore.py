@@ -12,16 +12,20 @@ def matches(rule):
     return matching_rule([rule], "FF0203", location, ("heads[0].weight", "block.attention")) == rule
 
 
-@pytest.mark.parametrize(
-    "rule",
-    "FF0203 ff0203 FF02* train.py train.py:45 ./train.py:45 models/train.py models/*.py:45 models/ tr*.py "
-    "/home/me/models/train.py block block.attention *.attention heads[0].weight heads[0] *.weight".split(),
-)
+CODES = ["FF0203", "ff0203", "FF02*"]
+FILES = ["train.py", "models/train.py", "/home/me/models/train.py", "models/", "tr*.py"]
+LINES = ["train.py:45", "./train.py:45", "models/*.py:45"]
+NAMES = ["block", "block.attention", "*.attention", "heads[0].weight", "heads[0]", "*.weight"]
+
+
+@pytest.mark.parametrize("rule", CODES + FILES + LINES + NAMES)
 def test_rules_that_match(rule):
     assert matches(rule)
 
 
-@pytest.mark.parametrize("rule", "FF0204 FF020 train.py:4 rain.py other/train.py mod*.py model* bloc attention".split())
+@pytest.mark.parametrize(
+    "rule", ["FF0204", "FF020", "train.py:4", "rain.py", "other/train.py", "mod*.py", "model*", "bloc", "attention"]
+)
 def test_rules_that_do_not(rule):
     assert not matches(rule)
 

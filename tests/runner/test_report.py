@@ -30,6 +30,13 @@ def shown(location=None, **fields):
     return text.diagnostic(describe(Finding(**{**usual, **fields}, location=location), float("inf")))
 
 
+def test_the_manual_names_every_field():
+    manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    report = json.loads((SAMPLE / "report.json").read_text())
+    fields = [*report, *report["fault"], *report["coverage"], *report["run"]]
+    assert [name for name in fields if f"`{name}`" not in manual] == []
+
+
 def test_the_sample_run_reads_as_it_always_has(cwd, sample):
     assert firstfault("report", "out", cwd=cwd).stdout == (SAMPLE / "report.txt").read_text()
     report = json.loads(firstfault("report", "out", "--format", "json", cwd=cwd).stdout)
@@ -56,9 +63,23 @@ def test_damage_gets_one_line(cwd, sample, pattern, harm, words):
     assert words in result.stderr and path.name in result.stderr
 
 
-def test_a_run_with_a_damaged_record_is_not_healthy(cwd):
+def test_a_run_with_a_damaged_record_keeps_its_status_but_is_not_healthy(cwd):
     result = run("from reporting import *; train(); (session().folder / 'process-1.ffrec').touch()", cwd=cwd)
-    assert (result.status, result.report["verdict"], result.stderr.count("\n")) == (2, "unwatched", 1)
+    assert (result.status, result.report["verdict"], result.stderr.count("\n")) == (0, "unwatched", 1)
+
+
+def test_one_damaged_record_does_not_hide_the_fault_in_another(cwd, sample):
+    (sample / "process-1.ffrec").write_text("something else entirely")
+    result = firstfault("report", "out", cwd=cwd)
+    assert (result.status, result.stdout) == (2, (SAMPLE / "report.txt").read_text())
+    assert result.stderr.count("\n") == result.stderr.count("process-1.ffrec") == 1
+
+
+@pytest.mark.parametrize(("redirection", "words"), [(">/dev/full", "No space left"), (">&-", "stdout is closed")])
+def test_output_that_cannot_be_written_gets_one_line(cwd, sample, redirection, words):
+    result = execute(["sh", "-c", f'"$@" {redirection}', "sh", *FIRSTFAULT, "report", "out"], cwd=cwd)
+    assert (result.status, result.stderr.count("\n")) == (2, 1)
+    assert words in result.stderr
 
 
 def test_a_run_that_is_going_and_then_killed(cwd):

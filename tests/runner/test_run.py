@@ -64,6 +64,20 @@ def test_options_of_the_interpreter_are_passed_on(cwd):
     assert execute(command, cwd=cwd).stdout == "1 ['error']\n"
 
 
+def test_the_projects_modules_do_not_replace_the_launchers(cwd):
+    for name in ("json.py", "signal.py", "argparse.py"):
+        script("NAME = 'theirs'", cwd, name)
+    result = run("import json; print(json.NAME)", cwd=cwd)
+    assert (result.status, result.stdout) == (0, "theirs\n")
+
+
+def test_a_python_that_shuts_us_out_is_explained(cwd):
+    result = firstfault("run", "--out", "out", "--", sys.executable, "-I", script("", cwd), cwd=cwd)
+    assert (result.status, result.report["verdict"]) == (0, "unwatched")
+    assert "started with -I" in result.stderr
+    assert "started with -I" not in run("", cwd=cwd).stderr
+
+
 def test_options_reach_the_session(cwd):
     source = "from reporting import *; s = session(); print(s.policy, s.max_skips, s.capsule_limit, s.inspect_step)"
     assert run(source, cwd=cwd).stdout == "stop 10 2000000000 None\n"
@@ -99,7 +113,8 @@ def test_default_folders_are_new_private_and_linked(cwd):
     assert [read_report(folder)["verdict"] for folder in (first, second)] == ["fault", "healthy"]
     assert (cwd / "firstfault-runs/latest").resolve() == second
     assert stat.S_IMODE(second.stat().st_mode) == 0o700
-    assert "healthy" in firstfault("report", cwd=cwd).stdout
+    for folder in ([], ["firstfault-runs"]):
+        assert "healthy" in firstfault("report", *folder, cwd=cwd).stdout
 
 
 def test_a_requeued_job_adds_an_attempt(cwd):
@@ -147,6 +162,14 @@ def test_notify_is_quiet_without_a_fault_and_cannot_change_the_status(cwd):
     assert "the notify command failed with status 1" in result.stderr
 
 
+def test_a_slow_notify_does_not_hold_back_the_diagnostic(cwd):
+    os.mkfifo(cwd / "gate")
+    with started([*FIRSTFAULT, "run", "--notify", "cat gate; true", script(FAULTY, cwd)], cwd=cwd) as launcher:
+        assert launcher.stderr.readline().startswith("fault[FF0201]")
+        (cwd / "gate").write_text("notified")
+        assert (launcher.stderr.read().endswith("notified"), launcher.wait()) == (True, 3)
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -159,6 +182,9 @@ def test_notify_is_quiet_without_a_fault_and_cannot_change_the_status(cwd):
         (["run", "sh"], "firstfault run -- sh"),
         (["run", "--", "no-such-command"], "no such command"),
         (["run", "--", "./train.py"], "not executable"),
+        (["run", "--", "train.py"], "leave out the --"),
+        (["run", "-u", "train.py"], "unrecognized arguments: -u (see `firstfault run --help`)"),
+        (["run", "--out", "", "train.py"], "is empty"),
         (["run", "--out", "train.py", "train.py"], "not a folder"),
         (["run", "--out", "train.py/below", "train.py"], "cannot record the run in train.py/below"),
         (["run", "--out", "mine", "train.py"], "would be overwritten"),
@@ -193,4 +219,13 @@ def test_the_launcher_imports_nothing_heavy(cwd):
     log = subprocess.run([sys.executable, "-X", "importtime", "-c", source], cwd=cwd, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in log.stderr.splitlines()}
     assert "firstfault.launcher" in imported
-    assert not imported & {"dataclasses", "numpy", "torch", "tomllib", "firstfault.session"}
+    assert not imported & {
+        "dataclasses",
+        "shutil",
+        "subprocess",
+        "typing",
+        "numpy",
+        "torch",
+        "tomllib",
+        "firstfault.session",
+    }

@@ -1,1 +1,1 @@
-"""The launcher puts this folder first on PYTHONPATH, so any Python of any age may import what is in it."""
+"""The launcher puts this folder first on PYTHONPATH, so any Python 3, however old, may import what is in it."""

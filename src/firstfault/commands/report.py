@@ -9,18 +9,22 @@ import sys
 
 from firstfault import report, reporters
 from firstfault.cli import public_modules
-from firstfault.runs import DEFAULT_PARENT
-from firstfault.terminal import wants_colour
+from firstfault.errors import UsageError
+from firstfault.runs import DEFAULT_PARENT, LATEST
+from firstfault.terminal import wants_colour, write_stdout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    latest = os.path.join(DEFAULT_PARENT, "latest")
+    latest = os.path.join(DEFAULT_PARENT, LATEST)
     parser.add_argument("folder", metavar="DIR", nargs="?", default=latest, help="a run folder (default: %(default)s)")
     parser.add_argument("--format", choices=public_modules(reporters), default="text", help="default: text")
 
 
 def run(arguments: argparse.Namespace) -> int:
     reporter = importlib.import_module(f"{reporters.__name__}.{arguments.format}")
-    rendered = reporter.render(report.load(arguments.folder), wants_colour(sys.stdout))
-    sys.stdout.buffer.write(rendered.encode(sys.stdout.encoding, "backslashreplace"))
+    loaded, damage = report.salvage(arguments.folder)
+    if loaded["fault"] or not damage:
+        write_stdout(reporter.render(loaded, wants_colour(sys.stdout)))
+    if damage:
+        raise UsageError(damage[0])
     return 0

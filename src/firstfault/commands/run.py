@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import shutil
 import signal
 import sys
 
@@ -75,15 +74,22 @@ def _argv(command: list[str]) -> list[str]:
         raise UsageError("nothing to run: give a script, -m and a module, or -- and a command")
     first = command[0]
     if first == "--":
-        if not shutil.which(command[1]):
+        if not _is_command(command[1]):
             reason = "it is not executable" if os.path.exists(command[1]) else "no such command"
-            raise UsageError(f"cannot run {command[1]}: {reason}")
+            hint = "; for a script, leave out the --" if command[1].endswith(".py") else ""
+            raise UsageError(f"cannot run {command[1]}: {reason}{hint}")
         return command[1:]
     if first not in ("-m", "-") and not os.access(first, os.R_OK):
         reason = "Permission denied" if os.path.exists(first) else "no such file"
-        hint = f"; for a command, write `firstfault run -- {first} ...`" if shutil.which(first) else ""
+        hint = f"; for a command, write `firstfault run -- {first} ...`" if _is_command(first) else ""
         raise UsageError(f"cannot open the script {first}: {reason}{hint}")
     return [sys.executable, *_interpreter_options(), *command]
+
+
+def _is_command(name: str) -> bool:
+    import shutil  # slow to import, and a script that exists does not need it
+
+    return shutil.which(name) is not None
 
 
 def _interpreter_options() -> list[str]:

@@ -113,6 +113,12 @@ def ending(run: dict[str, Any]) -> str:
     return f"the program exited with status {run['status']}" if run["status"] else "the program ran to its end"
 
 
+def _may_have_been_shut_out(report: Report) -> bool:
+    """A command starts Python in its own way, and no process has said that it imported a framework."""
+    coverage = report["coverage"]
+    return report["run"]["command"][:1] == ["--"] and not coverage["frameworks"] and not coverage["unwatched"]
+
+
 def summary(report: Report) -> str:
     """One line for a run that no fault stopped."""
     verdict, fault = report["verdict"], report["fault"]
@@ -120,6 +126,8 @@ def summary(report: Report) -> str:
         parts = [f"healthy: {watched(report)}"]
     elif verdict == "unwatched":
         parts = [f"unwatched: {watched(report)}"]
+        if _may_have_been_shut_out(report):
+            parts.append("a Python started with -I, -E or -S, or with PYTHONPATH replaced, cannot be watched")
     else:
         found = f"fault {fault['code']}" if fault else "no fault found"
         parts = [f"{found}: {ending(report['run'])}", watched(report)]
