@@ -119,7 +119,7 @@ TEST(warnings_and_skips_cannot_crowd_out_a_fault) {
 
 TEST(threads_lose_no_event) {
   const Scratch scratch;
-  RecordWriter writer(scratch.path, 1 << 20);
+  RecordWriter writer(scratch.path, 1U << 20U);
   std::vector<std::thread> threads;
   for (const char name : std::string("abcd")) {
     threads.emplace_back([&writer, name] {
@@ -134,7 +134,7 @@ TEST(a_record_is_whole_while_it_is_written_and_after_sigkill) {
   for (std::size_t round = 1; round <= 8; ++round) {
     const Scratch scratch;
     const pid_t child = in_child([&] {
-      RecordWriter writer(scratch.path, 8 << 20);
+      RecordWriter writer(scratch.path, 8U << 20U);
       for (std::size_t number = 0; writer.append(Lane::kSkip, numbered(number)); ++number) ++writer.counters().steps;
       return pause();
     });
@@ -211,6 +211,7 @@ TEST(each_kind_of_damage_has_its_name) {
   CHECK(damage_after_writing(offsetof(Header, sections), 1) == Damage::kHeaderChecksum);
   CHECK(damage_after_writing(record::kLaneStatesOffset, ~std::uint64_t{0}) == Damage::kBadLayout);
   CHECK(damage_after_writing(record::kLaneStatesOffset, std::uint64_t{3}) == Damage::kEventLength);
-  CHECK(damage_after_writing(record::kHeaderBytes + offsetof(record::EventHeader, length), ~0U) == Damage::kEventLength);
+  CHECK(damage_after_writing(record::kHeaderBytes + offsetof(record::EventHeader, length), ~0U) ==
+        Damage::kEventLength);
   CHECK(damage_after_writing(record::kHeaderBytes + sizeof(record::EventHeader), 'x') == Damage::kEventChecksum);
 }

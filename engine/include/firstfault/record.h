@@ -26,7 +26,7 @@ struct Counters {
 
 class RecordWriter {
  public:
-  static constexpr std::size_t kMostSkipBytes = std::size_t{64} << 20;
+  static constexpr std::size_t kMostSkipBytes = std::size_t{64} << 20U;
 
   // Claims all the disk space now, because a store to a mapped page that has none is a SIGBUS. Readers see the file
   // only once it is whole. Throws std::system_error, also if `path` exists.

@@ -107,6 +107,7 @@ bool RecordWriter::append(Lane lane, std::string_view payload) {
 
 void RecordWriter::detach() noexcept {
   detached_ = true;
+  // NOLINTNEXTLINE(bugprone-unused-return-value): if this fails, the worst that follows is a miscount of steps
   static_cast<void>(mmap(base_, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0));
 }
 
