@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import signal
 import time
@@ -35,6 +36,7 @@ class Launcher:
 
     def run(self, argv: list[str]) -> int:
         """Returns the exit status, or dies by the signal that ended the program."""
+        gc.freeze()  # collecting our modules at exit would take a sixth of all the time that we add
         self._publish()
         program = self._start(argv)
         _release_inherited_descriptors()
