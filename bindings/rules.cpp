@@ -11,6 +11,7 @@
 
 #include "arrays.h"
 #include "firstfault/silent.h"
+#include "text.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -29,12 +30,6 @@ struct OwnedCall {
   Call call;
   std::vector<OwnedOperand> owners;
 };
-
-// Paths and names may hold lone surrogates, which have no UTF-8 form.
-std::string utf8(const nb::str& text) {
-  const auto bytes = nb::borrow<nb::bytes>(text.attr("encode")("utf-8", "backslashreplace"));
-  return {bytes.c_str(), bytes.size()};
-}
 
 double to_double(nb::handle number) {
   const double value = PyFloat_AsDouble(number.ptr());

@@ -100,6 +100,41 @@ class Operand:
 class Call:
     def __init__(self, op: str, kernel: str, inputs: list[Operand], outputs: list[Operand]) -> None: ...
 
+class Divergence:
+    @property
+    def onset(self) -> int: ...
+    @property
+    def steps(self) -> int: ...
+    @property
+    def growth(self) -> float: ...
+    @property
+    def layer(self) -> str | None: ...
+    @property
+    def change(self) -> str | None: ...
+    @property
+    def code(self) -> str: ...
+    @property
+    def cause(self) -> str: ...
+    @property
+    def fix(self) -> str: ...
+
+class History:
+    """One optimizer's steps, in bounded memory. Unknown numbers are NaN."""
+
+    def add(
+        self,
+        step: int,
+        loss: float,
+        lr: float,
+        input_scale: float,
+        input_shape: tuple[int, ...] | int | None,
+        norms: bytes,
+    ) -> bool:
+        """True, once at most, when a finite run is blowing up. The shape may be a hash; `norms` are float64."""
+
+    def diverged(self, names: list[str]) -> Divergence | None:
+        """The first call after `add` returned True gives the warning. Any other means that a NaN or Inf appeared."""
+
 class Explanation:
     def __init__(self, code: str, cause: str, fix: str) -> None: ...
     @property

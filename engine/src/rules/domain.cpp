@@ -83,7 +83,8 @@ Answer domain(const Site& site) {
     if (!site.is(rule.kernels) || !rule.test(*at)) continue;
     const double value = (*at).*rule.shown;
     const std::string given = words::apart_from(value, std::copysign(rule.edge, value));
-    const std::string did = site.is("pow") ? text(" raises ", given, " to the power ", at->y) : text(" is given ", given);
+    const std::string did =
+        site.is("pow") ? text(" raises ", given, " to the power ", at->y) : text(" is given ", given);
     return Explanation{rule.code, text(site.subject(), did, site.place(*at, rule.test), "; ", rule.why, "."), rule.fix};
   }
   return std::nullopt;

@@ -9,8 +9,8 @@ using namespace rules;
 
 // The first that answers wins, so the rules that know one kernel come before those that fit many.
 constexpr std::array kKernelRules{
-    matrices,      plain_nan, masked_rows,     losses,   reductions, normalization,
-    division,      domain,    undefined_forms, overflow, plain_inf,  masked_values,
+    matrices, plain_nan, masked_rows,     losses,   reductions, normalization,
+    division, domain,    undefined_forms, overflow, plain_inf,  masked_values,
 };
 
 Explanation general(const Site& site) {

@@ -69,11 +69,11 @@ Answer singular_result(const Site& forward) {
   const Operand& output = forward.call().outputs[0];
   const Stats& stats = forward.stats(output);
   if (forward.is("logsumexp logcumsumexp") && stats.negative_inf > 0) {
-    return Explanation{"FF0203",
-                       text("Every score in ", stats.negative_inf, " of ", counted(stats.count, "row"), " of ",
-                            forward.name(), " is -inf", mask_note(forward.call().inputs[0]),
-                            ", so its gradient, a softmax, divides 0 by 0."),
-                       "Keep at least one position of each row unmasked, or mask with a large finite value."};
+    return Explanation{
+        "FF0203",
+        text("Every score in ", stats.negative_inf, " of ", counted(stats.count, "row"), " of ", forward.name(),
+             " is -inf", mask_note(forward.call().inputs[0]), ", so its gradient, a softmax, divides 0 by 0."),
+        "Keep at least one position of each row unmasked, or mask with a large finite value."};
   }
   const bool spread = forward.is("std std_mean");
   if (!spread && !forward.is("norm vector_norm dist cdist_forward pdist_forward euclidean_dist")) return std::nullopt;
@@ -100,16 +100,18 @@ Answer repeated_values(const Site& forward) {
   const char* kind = forward.is("svd") ? "Singular value" : "Eigenvalue";
   const auto answer = [&](std::int64_t index, const std::string& what, const char* divisor) {
     const std::string batch = array.count() > n ? text(" of matrix ", index / n) : "";
-    return Explanation{"FF0303", text(kind, what, batch, " ", divisor),
-                       "If only the values are needed, use eigvalsh or svdvals. Otherwise separate them by adding a small "
-                       "diagonal of distinct entries; a multiple of the identity leaves them equal."};
+    return Explanation{
+        "FF0303", text(kind, what, batch, " ", divisor),
+        "If only the values are needed, use eigvalsh or svdvals. Otherwise separate them by adding a small "
+        "diagonal of distinct entries; a multiple of the identity leaves them equal."};
   };
   // An exact tie is the surer cause, so look for one before settling for values that differ by rounding.
   for (const double tolerance : {0.0, 4 * epsilon(array.dtype)}) {
     for (std::int64_t i = 1, count = array.count(); i < count; ++i) {
       const double value = array.at(i);
       if (i % n == 0 || !(std::abs(value - array.at(i - 1)) <= tolerance * std::abs(value))) continue;
-      const std::string why = text("are both ", value, ", and the gradient of ", forward.name(), " divides by their difference.");
+      const std::string why =
+          text("are both ", value, ", and the gradient of ", forward.name(), " divides by their difference.");
       return answer(i, text("s ", i % n - 1, " and ", i % n), why.c_str());
     }
   }
@@ -128,13 +130,15 @@ Explanation in_gradient(const Site& forward, const Site& site, const Explanation
             text("Change ", forward.name(), ".backward. ", inner.fix)};
   }
   if (among(inner.code, "FF0211 FF0212")) return inner;
-  const std::string given = forward.call().inputs.empty() ? "" : text(" Its forward operands: ", forward.operands(), ".");
+  const std::string given =
+      forward.call().inputs.empty() ? "" : text(" Its forward operands: ", forward.operands(), ".");
   if (is_overflow(inner)) {
-    return {"FF0304", text("The gradient of ", forward.name(), " overflows: ", inner.cause, given),
-            is_narrow(site.dtype())
-                ? "Use a GradScaler or lower the loss scale, or run this part in float32 or bfloat16."
-                : "Keep this operation's operands away from extremes, and scale the loss down. Clipping comes too late, "
-                  "as the overflow is inside the backward pass."};
+    return {
+        "FF0304", text("The gradient of ", forward.name(), " overflows: ", inner.cause, given),
+        is_narrow(site.dtype())
+            ? "Use a GradScaler or lower the loss scale, or run this part in float32 or bfloat16."
+            : "Keep this operation's operands away from extremes, and scale the loss down. Clipping comes too late, "
+              "as the overflow is inside the backward pass."};
   }
   for (const auto rule : {repeated_values, singular_point, singular_result}) {
     if (Answer answer = rule(forward)) return *answer;
@@ -151,10 +155,11 @@ Explanation in_hidden_branch(const Evidence& evidence, const Explanation& inner)
           text(inner.cause, " ", evidence.hidden_by, at,
                " keeps the bad value out of the loss, but not out of the backward pass, where a gradient of 0 meets it "
                "and becomes NaN."),
-          computed ? "Mask before the operation, not only after it: safe = where(ok, x, 1), then where(ok, f(safe), 0). "
-                     "Or select first: f(x[ok])."
-                   : "Replace the bad values before anything is computed from them, with nan_to_num, or select the good "
-                     "entries first; keep the mask as well."};
+          computed
+              ? "Mask before the operation, not only after it: safe = where(ok, x, 1), then where(ok, f(safe), 0). "
+                "Or select first: f(x[ok])."
+              : "Replace the bad values before anything is computed from them, with nan_to_num, or select the good "
+                "entries first; keep the mask as well."};
 }
 
 }  // namespace firstfault::rules

@@ -36,9 +36,11 @@ Rows rows_filled_with(const ArrayView& array, int axis, double value) {
 
 Answer fully_masked(const Operand& operand, const Rows& rows, const char* what, const std::string& who) {
   if (rows.masked == 0) return std::nullopt;
-  const std::string which = rows.masked == 1 ? text("row ", rows.first)
-                                             : text(rows.masked, " of ", rows.total, " rows, starting with ", rows.first, ",");
-  return Explanation{"FF0203", text("Every score in ", which, " is ", what, mask_note(operand), ", so ", who, " divides 0 by 0."),
+  const std::string which = rows.masked == 1
+                                ? text("row ", rows.first)
+                                : text(rows.masked, " of ", rows.total, " rows, starting with ", rows.first, ",");
+  return Explanation{"FF0203",
+                     text("Every score in ", which, " is ", what, mask_note(operand), ", so ", who, " divides 0 by 0."),
                      "Keep at least one position of each sequence unmasked, or drop empty sequences."};
 }
 
@@ -66,15 +68,15 @@ Answer masked_values(const Site& site) {
   const Operand* mask = site.with_inf();
   if (mask == nullptr || !mask->mask || site.result() == nullptr || site.with_nan() != nullptr) return std::nullopt;
   const Stats& stats = site.stats(*mask);
-  const std::string cause =
-      text(site.name(), " takes in values that are ", stats.negative_inf > 0 ? "-inf" : "inf", mask_note(*mask), ": ",
-           stats.inf, " of the ", stats.count, " in its operand.");
+  const std::string cause = text(site.name(), " takes in values that are ", stats.negative_inf > 0 ? "-inf" : "inf",
+                                 mask_note(*mask), ": ", stats.inf, " of the ", stats.count, " in its operand.");
   if (site.name().starts_with("cross_entropy") && site.is("sum")) {
     return Explanation{"FF0208", text(cause, " Label smoothing gives every class a share, the masked ones too."),
                        "Turn label smoothing off, or spread it by hand over the classes that are not masked."};
   }
-  return Explanation{"FF0208", cause,
-                     "Select the unmasked entries first, or set the masked ones to 0 with masked_fill before they are used."};
+  return Explanation{
+      "FF0208", cause,
+      "Select the unmasked entries first, or set the masked ones to 0 with masked_fill before they are used."};
 }
 
 }  // namespace firstfault::rules

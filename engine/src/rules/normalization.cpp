@@ -17,15 +17,17 @@ Answer negative_variance(const Site& site) {
     if (variance->array.at(channel) + eps < 0 && count++ == 0) first = channel;
   }
   if (count == 0) return std::nullopt;
-  return Explanation{"FF0110",
-                     text(site.name(), " takes the square root of a negative running variance: ",
-                          variance->array.at(first), " in channel ", first, " (", count, " of ", channels, " channels)."),
-                     "Find what wrote the buffer. Average running statistics plainly: keep them out of momentum, "
-                     "added noise and weight differences."};
+  return Explanation{
+      "FF0110",
+      text(site.name(), " takes the square root of a negative running variance: ", variance->array.at(first),
+           " in channel ", first, " (", count, " of ", channels, " channels)."),
+      "Find what wrote the buffer. Average running statistics plainly: keep them out of momentum, "
+      "added noise and weight differences."};
 }
 
 Answer zero_variance(const Site& site) {
-  if (site.number("eps epsilon") != 0.0 || site.with_nan() != nullptr || site.with_inf() != nullptr) return std::nullopt;
+  if (site.number("eps epsilon") != 0.0 || site.with_nan() != nullptr || site.with_inf() != nullptr)
+    return std::nullopt;
   // The kernels also return 1 / sqrt(variance + eps), after the normalized values.
   const std::vector<Operand>& outputs = site.call().outputs;
   const bool infinite_scale = outputs.size() > 1 && std::any_of(outputs.begin() + 1, outputs.end(), [&](auto& output) {

@@ -15,7 +15,8 @@ constexpr std::string_view kSums =
     "sum nansum cumsum mean trace index_add scatter_add scatter_reduce index_put embedding_dense_backward "
     "embedding_bag nll_loss_forward nll_loss2d_forward log_softmax smooth_l1_loss huber_loss "
     "binary_cross_entropy_with_logits";
-constexpr std::string_view kSquares = "var std var_mean std_mean mse_loss cdist_forward pdist_forward euclidean_dist dist";
+constexpr std::string_view kSquares =
+    "var std var_mean std_mean mse_loss cdist_forward pdist_forward euclidean_dist dist";
 
 // Rounding can take a result that is just inside the range over the edge.
 bool exceeds(double size, DType dtype) { return size >= info(dtype).max * (1 - epsilon(dtype)); }
@@ -24,9 +25,10 @@ Explanation too_large(const Site& site, const std::string& what) {
   const DType dtype = site.dtype();
   const std::string cause = text(what, "; ", limit_of(dtype), ".");
   if (is_narrow(dtype)) {
-    return {"FF0202", cause,
-            "Do this operation in float32 (call .float() on its operands, outside autocast), use bfloat16, or scale the "
-            "operands down first."};
+    return {
+        "FF0202", cause,
+        "Do this operation in float32 (call .float() on its operands, outside autocast), use bfloat16, or scale the "
+        "operands down first."};
   }
   return {"FF0204", cause,
           "Find out why the operands are so large: look for unscaled inputs, placeholder values and growing weights. "
@@ -48,11 +50,12 @@ Answer exponential(const Site& site, const Point& at) {
   const double edge = site.is("exp2") ? log_max / std::numbers::ln2 : even ? log_max + std::numbers::ln2 : log_max;
   // Some builds compute sinh and cosh through exp, and overflow where it does.
   if ((even ? std::abs(at.x) + 1 : at.x) < edge * (1 - epsilon(dtype))) return std::nullopt;
-  return Explanation{"FF0201",
-                     text(site.subject(), " is given ", at.x, site.place(at, nullptr), ", and overflows ",
-                          info(dtype).name, " beyond ", edge, "."),
-                     "Clamp the argument, or use a form that cannot overflow: logsumexp, softplus, log_softmax or tanh. "
-                     "If the argument is far too large, look for an unscaled input."};
+  return Explanation{
+      "FF0201",
+      text(site.subject(), " is given ", at.x, site.place(at, nullptr), ", and overflows ", info(dtype).name,
+           " beyond ", edge, "."),
+      "Clamp the argument, or use a form that cannot overflow: logsumexp, softplus, log_softmax or tanh. "
+      "If the argument is far too large, look for an unscaled input."};
 }
 
 Answer element_wise(const Site& site, const Point& at) {
@@ -66,7 +69,8 @@ Answer element_wise(const Site& site, const Point& at) {
   const auto scaled = [&](double value) { return factor == 1 ? text(value) : text(factor, " * ", value); };
   if (site.is(kCasts)) {
     if (!exceeds(std::abs(at.x), site.dtype())) return std::nullopt;
-    return too_large(site, text(site.name(), " converts ", at.x, site.place(at, nullptr), " to ", info(site.dtype()).name));
+    return too_large(site,
+                     text(site.name(), " converts ", at.x, site.place(at, nullptr), " to ", info(site.dtype()).name));
   }
   if (site.is("add")) return formula(std::abs(at.x) + std::abs(factor * at.y), text(at.x, " + ", scaled(at.y)));
   if (site.is("sub")) return formula(std::abs(at.x) + std::abs(factor * at.y), text(at.x, " - ", scaled(at.y)));
@@ -129,8 +133,8 @@ Answer accumulated(const Site& site) {
     sizes += text(shown++ > 0 ? ", " : "", operand.name, " has ", counted(stats.count, "value"), " of size up to ",
                   peak(stats));
   }
-  const std::string did = exact && exceeds(std::abs(terms->sum), site.dtype()) ? text(" should give ", terms->sum)
-                                                                              : " overflows";
+  const std::string did =
+      exact && exceeds(std::abs(terms->sum), site.dtype()) ? text(" should give ", terms->sum) : " overflows";
   const std::string what = text(site.name(), did, " (", sizes, ")");
   if (!site.is("prod cumprod det")) return too_large(site, what);
   return Explanation{"FF0201", text(what, "; ", limit_of(site.dtype()), "."),

@@ -20,10 +20,11 @@ Explanation explain_clip(const ClipOverflow& clip) {
     dominant += text(i == 0 ? " Most of it is in " : ", ", tensors[i].first, " (", tensors[i].second, ")");
   }
   const char* part = clip.norm > info(clip.dtype).max ? "which overflows" : "and computing it overflows";
-  return {"FF0601",
-          text("The gradients' true norm is ", clip.norm, ", ", part, " (", limit_of(clip.dtype), "), so the clip ",
-               clip.zeroed ? "set every gradient to 0." : "failed to limit them.", dominant, dominant.empty() ? "" : "."),
-          "Use firstfault.clip_grad_norm_, whose norm cannot overflow, and find out why the gradients are so large."};
+  return {
+      "FF0601",
+      text("The gradients' true norm is ", clip.norm, ", ", part, " (", limit_of(clip.dtype), "), so the clip ",
+           clip.zeroed ? "set every gradient to 0." : "failed to limit them.", dominant, dominant.empty() ? "" : "."),
+      "Use firstfault.clip_grad_norm_, whose norm cannot overflow, and find out why the gradients are so large."};
 }
 
 Explanation explain_frozen(const FrozenParameter& frozen) {

@@ -17,10 +17,11 @@ std::string contents(const Site& site) {
 
 Answer plain_number(const Site& site, const Operand* operand) {
   if (operand == nullptr || !operand->literal || site.result() == nullptr) return std::nullopt;
-  return Explanation{"FF0504",
-                     text(site.name(), " is passed ", operand->array.at(site.stats(*operand).first_bad),
-                          " as a plain number (its argument '", operand->name, "')."),
-                     "Check the Python or NumPy code that computes this number, such as a weight, a schedule or a statistic."};
+  return Explanation{
+      "FF0504",
+      text(site.name(), " is passed ", operand->array.at(site.stats(*operand).first_bad),
+           " as a plain number (its argument '", operand->name, "')."),
+      "Check the Python or NumPy code that computes this number, such as a weight, a schedule or a statistic."};
 }
 
 }  // namespace
@@ -46,13 +47,15 @@ Explanation already_bad(const Evidence& evidence, const Site& site) {
     case Source::parameter:
     case Source::buffer: {
       const bool parameter = evidence.source == Source::parameter;
-      return {"FF0503", text(parameter ? holds("The parameter ", "A parameter") : holds("The buffer ", "A buffer"), "."),
+      return {"FF0503",
+              text(parameter ? holds("The parameter ", "A parameter") : holds("The buffer ", "A buffer"), "."),
               "Check how it was initialised, loaded or last written. torch.empty leaves memory as it finds it, and a "
               "checkpoint can be damaged."};
     }
     default:
-      return {"FF0502", text(holds("The tensor ", "A tensor from outside this step"), "."),
-              "Check the code that makes this tensor: loading, NumPy preprocessing, or a value kept from an earlier step."};
+      return {
+          "FF0502", text(holds("The tensor ", "A tensor from outside this step"), "."),
+          "Check the code that makes this tensor: loading, NumPy preprocessing, or a value kept from an earlier step."};
   }
 }
 

@@ -76,7 +76,8 @@ Answer combined(const Site& site) {
   }
   const bool positive = stats.inf > stats.negative_inf;
   if ((site.is("sum mean cumsum") && positive && stats.negative_inf > 0) || site.mentions("conv")) {
-    return difference(site, text(site.mentions("conv") ? "multiplies an infinity by 0 or " : "", "adds inf to -inf", holds));
+    return difference(site,
+                      text(site.mentions("conv") ? "multiplies an infinity by 0 or " : "", "adds inf to -inf", holds));
   }
   if (site.is("softmax log_softmax safe_softmax") && positive) {
     return difference(site, text("subtracts a row's largest score, inf, from itself", holds));
