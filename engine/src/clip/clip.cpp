@@ -1,5 +1,6 @@
 #include "firstfault/clip.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <stdexcept>
@@ -208,6 +209,7 @@ Magnitude clip_norm(std::span<const ArrayView> arrays, double max_norm, double p
   std::vector<Magnitude> norms(filled.size());
   p_norms(filled, p, norms, threads);
   const Magnitude norm = total_norm(norms, p);
+  std::ranges::reverse(filled);  // the last to be read are still in the cache
   if (const auto factor = clip_factor(norm, max_norm)) scale(filled, *factor, threads);
   return norm;
 }

@@ -8,24 +8,27 @@ namespace {
 template <class F, int power>
 double sum_powers(const std::byte* data, std::size_t count) {
   // Short batches keep the rounding of float64 terms from adding up.
-  constexpr std::size_t kBatch = 32 * 4 * F::kLanes;
-  const auto add = [](Doubles(&sums)[2], typename F::Reals values) {
+  constexpr std::size_t kBatch = 32;
+  constexpr std::size_t kBlock = 4 * F::kLanes;
+  const auto add = [](Doubles(&sums)[2], typename F::Reals values) FIRSTFAULT_INLINE_LAMBDA {
     as_doubles(values, [&](Doubles part, int half) { sums[half] += power == 2 ? part * part : magnitude(part); });
   };
   Doubles total{};
-  while (count > 0) {
-    std::size_t batch = lesser(count, kBatch);
-    count -= batch;
-    Doubles sums[4][2]{};
-    for (; batch >= 4 * F::kLanes; batch -= 4 * F::kLanes, data += 4 * F::kStep) {
-      prefetch_ahead<4 * F::kStep>(data);
+  Doubles sums[4][2]{};
+  for_each_vector<F>(data + count / kBlock * kBlock * F::kSize, count % kBlock, 0,
+                     [&](typename F::Reals values) { add(sums[0], values); });
+  for_each_block<4 * F::kStep, kBatch>(
+      data, count / kBlock,
+      [&](const std::byte* block) FIRSTFAULT_INLINE_LAMBDA {
 #pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) add(sums[i], F::read(data + i * F::kStep));
-    }
-    for_each_vector<F>(data, batch, 0, [&](typename F::Reals values) { add(sums[0], values); });
-    total += ((sums[0][0] + sums[1][0]) + (sums[2][0] + sums[3][0])) +
-             ((sums[0][1] + sums[1][1]) + (sums[2][1] + sums[3][1]));
-  }
+        for (int i = 0; i < 4; ++i) add(sums[i], F::read(block + i * F::kStep));
+      },
+      [&]() FIRSTFAULT_INLINE_LAMBDA {
+        total += ((sums[0][0] + sums[1][0]) + (sums[2][0] + sums[3][0])) +
+                 ((sums[0][1] + sums[1][1]) + (sums[2][1] + sums[3][1]));
+#pragma GCC unroll 4
+        for (auto& pair : sums) pair[0] = pair[1] = Doubles{};
+      });
   return sum_of<double>(total);
 }
 
@@ -63,13 +66,14 @@ void scale(std::byte* data, std::size_t count, const SplitFactor& factor) {
   const auto a = static_cast<Real>(factor.parts[0]);
   const auto b = static_cast<Real>(factor.parts[1]);
   const auto c = static_cast<Real>(factor.parts[2]);
-  for (; count >= F::kLanes; count -= F::kLanes, data += F::kStep) {
-    prefetch_ahead<F::kStep>(data);
-    F::write(data, F::read(data) * a * b * c);
-  }
+  const auto multiply = [=](std::byte* values)
+                            FIRSTFAULT_INLINE_LAMBDA { F::write(values, F::read(values) * a * b * c); };
+  for_each_block<F::kStep, 1024>(data, count / F::kLanes, multiply, [] {});
+  data += count / F::kLanes * F::kStep;
+  count %= F::kLanes;
   if (count == 0) return;
   Tail tail(data, count * F::kSize);
-  F::write(tail.data(), F::read(tail.data()) * a * b * c);
+  multiply(tail.data());
   __builtin_memcpy(data, tail.data(), count * F::kSize);
 }
 

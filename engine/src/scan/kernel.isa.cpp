@@ -72,24 +72,24 @@ template <class F>
 RunStats measure_hopefully(const std::byte* data, std::size_t count) {
   using Reals = typename F::Reals;
   // So few terms go into a float before it moves to a double that the norm is good to about one float's rounding.
-  constexpr std::size_t kBatch = 8 * 4 * F::kLanes;
+  constexpr std::size_t kBatch = 8;
   std::conditional_t<(F::kSize < 4), BitRange<F>, ComparedRange<F>> range;
   Doubles total{};
-  while (count > 0) {
-    const std::size_t batch = lesser(count, kBatch);
-    Reals sums[4]{};
-    for (const std::byte* end = data + batch * F::kSize; data != end; data += 4 * F::kStep) {
-      prefetch_ahead<4 * F::kStep>(data);
-      Reals values[4];
-      read_two<F>(data, values[0], values[1]);
-      read_two<F>(data + 2 * F::kStep, values[2], values[3]);
-      range.add(data, values);
+  Reals sums[4]{};
+  for_each_block<4 * F::kStep, kBatch>(
+      data, count / (4 * F::kLanes),
+      [&](const std::byte* block) FIRSTFAULT_INLINE_LAMBDA {
+        Reals values[4];
+        read_two<F>(block, values[0], values[1]);
+        read_two<F>(block + 2 * F::kStep, values[2], values[3]);
+        range.add(block, values);
 #pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) sums[i] += values[i] * values[i];
-    }
-    as_doubles((sums[0] + sums[1]) + (sums[2] + sums[3]), [&](Doubles part, int) { total += part; });
-    count -= batch;
-  }
+        for (int i = 0; i < 4; ++i) sums[i] += values[i] * values[i];
+      },
+      [&]() FIRSTFAULT_INLINE_LAMBDA {
+        as_doubles((sums[0] + sums[1]) + (sums[2] + sums[3]), [&](Doubles part, int) { total += part; });
+        sums[0] = sums[1] = sums[2] = sums[3] = Reals{};
+      });
   RunStats stats{};
   range.finish(stats);
   stats.squares = sum_of<double>(total);
@@ -169,18 +169,22 @@ RunStats measure(const std::byte* data, std::size_t count) {
 template <class F>
 double rough_squares(const std::byte* data, std::size_t count) {
   using Reals = typename F::Reals;
-  constexpr int kSums = 8;  // enough to hide the latency of two multiply-add units
-  constexpr std::size_t kStride = kSums * F::kStep;
+  constexpr std::size_t kSums = 8;  // enough to hide the latency of two multiply-add units
+  constexpr std::size_t kPair = 2 * F::kStep;
   Reals sums[kSums]{};
-  for (; count >= kSums * F::kLanes; count -= kSums * F::kLanes, data += kStride) {
+  // Four streams, as in `for_each_block`, each with two sums of its own.
+  const std::size_t apart = count / (kSums * F::kLanes) * kPair;
+  for (std::size_t offset = 0; offset < apart; offset += kPair) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kSums; i += 2) {
+    for (std::size_t stream = 0; stream < kSums / 2; ++stream) {
       Reals first, second;
-      read_two<F>(data + i * F::kStep, first, second);
-      sums[i] += first * first;
-      sums[i + 1] += second * second;
+      read_two<F>(data + stream * apart + offset, first, second);
+      sums[2 * stream] += first * first;
+      sums[2 * stream + 1] += second * second;
     }
   }
+  data += kSums / 2 * apart;
+  count %= kSums * F::kLanes;
   Reals rest{};
   for (; count >= F::kLanes; count -= F::kLanes, data += F::kStep) rest += F::read(data) * F::read(data);
   if (count > 0) {

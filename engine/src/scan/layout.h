@@ -13,7 +13,7 @@ namespace firstfault {
 class Layout {
  public:
   // The most values that a kernel gets at once: few enough to stay in the cache, and to count in a float.
-  static constexpr std::int64_t kRun = 16384;
+  static constexpr std::int64_t kRun = 65536;
 
   explicit Layout(const ArrayView& array);
 

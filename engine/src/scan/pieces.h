@@ -22,7 +22,7 @@ void run_tasks(std::size_t count, unsigned threads, const std::function<void(std
 // each array's Parts, on the calling thread. `array` is a position in `arrays`.
 template <class Part, class Work, class Finish>
 void reduce_pieces(std::span<const ArrayView> arrays, unsigned threads, Work work, Finish finish) {
-  constexpr std::int64_t kPiece = 16 * Layout::kRun;
+  constexpr std::int64_t kPiece = 4 * Layout::kRun;
   const DefaultFloatMode mode;
   const auto work_from = [&](std::size_t array, const Layout& layout, std::int64_t begin) {
     return work(array, layout, begin, std::min(begin + kPiece, layout.count()));

@@ -24,13 +24,13 @@
 #endif
 
 #define FIRSTFAULT_INLINE [[gnu::always_inline]] inline
+#define FIRSTFAULT_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace firstfault {
 namespace {
 
 constexpr Isa kBuild = Isa::FIRSTFAULT_BUILD;
 constexpr std::size_t kWidth = kBuild == Isa::avx512 ? 64 : kBuild == Isa::avx2 ? 32 : 16;
-constexpr std::size_t kCacheLine = 64;
 
 template <class T, std::size_t bytes>
 struct VectorOf {
@@ -165,11 +165,31 @@ class Tail {
 // Asks for memory that a loop over `bytes` at a time will reach soon. The processor's own prefetch stops at each page.
 template <std::size_t bytes>
 FIRSTFAULT_INLINE void prefetch_ahead(const std::byte* data) {
-  constexpr std::size_t kDistance = 2048;
-#pragma GCC unroll 8
+  constexpr std::size_t kDistance = 512, kCacheLine = 64;
+#pragma GCC unroll 4
   for (std::size_t offset = 0; offset < bytes; offset += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(data) + kDistance + offset));
   }
+}
+
+// Calls `body` with each of some adjacent blocks, out of order, and `flush` after at most `batch` of them and at the
+// end. One thread gets a third more from memory by reading four distant places in turn than by reading one.
+template <std::size_t bytes, std::size_t batch, class Byte, class Body, class Flush>
+FIRSTFAULT_INLINE void for_each_block(Byte* data, std::size_t blocks, Body body, Flush flush) {
+  constexpr std::size_t kStreams = 4;
+  const std::size_t apart = blocks / kStreams * bytes;
+  for (std::size_t offset = 0; offset < apart;) {
+    for (const std::size_t end = lesser(offset + batch / kStreams * bytes, apart); offset < end; offset += bytes) {
+#pragma GCC unroll 4
+      for (std::size_t stream = 0; stream < kStreams; ++stream) {
+        prefetch_ahead<bytes>(data + stream * apart + offset);
+        body(data + stream * apart + offset);
+      }
+    }
+    flush();
+  }
+  for (std::size_t offset = kStreams * apart; offset < blocks * bytes; offset += bytes) body(data + offset);
+  flush();
 }
 
 }  // namespace
