@@ -11,16 +11,17 @@ case $(uname -m) in aarch64 | arm64)
 esac
 
 have_tools() { command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null; }
+can_install() { [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; }
 
-if ! have_tools && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+if ! have_tools && can_install; then
   echo "test-neon: installing g++-aarch64-linux-gnu and qemu-user"
   apt-get update -qq || true
   DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends g++-aarch64-linux-gnu qemu-user >/dev/null || true
 fi
 if ! have_tools; then
   echo "test-neon: SKIPPED, so the NEON kernels are untested. It needs the packages g++-aarch64-linux-gnu and qemu-user." >&2
-  [ "${CI:-}" != true ]
-  exit
+  if [ "${CI:-}" = true ] && can_install; then exit 1; fi
+  exit 0
 fi
 
 cmake -S "$engine" -B "$build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DFIRSTFAULT_TESTS=ON \

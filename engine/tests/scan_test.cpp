@@ -107,16 +107,16 @@ TEST(every_value_of_the_small_types_alone_among_zeros) {
 TEST(runs_of_very_different_sizes) {
   std::mt19937_64 random(2);
   for (const DType dtype : kFloatTypes) {
-    for (int round = 0; round < 3; ++round) {
+    for (int round = 0; round < 2; ++round) {
       std::vector<std::byte> bytes;
       for (int part = 0; part < 3; ++part) {
-        Buffer buffer(dtype, 17000);
+        Buffer buffer(dtype, 66000);
         buffer.fill(random);
         buffer.poison(random, round == 0 ? part : 0);
         const auto* data = static_cast<const std::byte*>(buffer.view().data);
-        bytes.insert(bytes.end(), data, data + 17000 * buffer.size());
+        bytes.insert(bytes.end(), data, data + 66000 * buffer.size());
       }
-      check_against_reference(ArrayView::flat(bytes.data(), dtype, 3 * 17000));
+      check_against_reference(ArrayView::flat(bytes.data(), dtype, 3 * 66000));
     }
   }
 }
