@@ -12,8 +12,15 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._native import Magnitude, is_viewable
 
+# The types whose squares cannot leave the range of float64.
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+# Over any norm of those types, this gives a factor that is the product of two normal float32 numbers.
+_LEAST_QUEUED_LIMIT = 2.0**-64
+
 
 def norms(grads: list[Tensor], p: float, foreach: bool | None) -> list[Magnitude]:
+    if all(map(is_viewable, grads)):
+        return _native.p_norms(grads, p, torch.get_num_threads())
     measured = [(grad, 0) if is_viewable(grad) else _sizes(grad, p) for grad in grads]
     tensors = [tensor for tensor, _ in measured]
     host, groups = _by_place(tensors)
@@ -22,14 +29,11 @@ def norms(grads: list[Tensor], p: float, foreach: bool | None) -> list[Magnitude
     started = [_start_norms([tensors[i] for i in group], p, foreach) for group in groups]
     for group, rows in zip(groups, started, strict=True):
         found.update(zip(group, (_finish_norm(row, p) for row in rows.tolist()), strict=True))
-    return [
-        Magnitude(found[i].fraction, found[i].exponent + shift) if shift else found[i]
-        for i, (_, shift) in enumerate(measured)
-    ]
+    return [Magnitude(found[i].fraction, found[i].exponent + shift) for i, (_, shift) in enumerate(measured)]
 
 
 def scale(grads: list[Tensor], factor: Magnitude, foreach: bool | None) -> None:
-    grads = list({id(grad): grad for grad in grads}.values())  # parameters can share one
+    grads = _distinct(grads)[::-1]  # the last to be read are still in the cache
     tensors = [grad if is_viewable(grad) else _real_view(_stored(grad)) for grad in grads]
     host, groups = _by_place(tensors)
     _native.scale([tensors[i] for i in host], factor, torch.get_num_threads())
@@ -37,6 +41,45 @@ def scale(grads: list[Tensor], factor: Magnitude, foreach: bool | None) -> None:
         _scale_alike([tensors[i] for i in group], factor, foreach)
     for grad in grads:
         torch.autograd.graph.increment_version(grad)
+
+
+def can_queue(grads: list[Tensor], max_norm: float, p: float) -> bool:
+    """Whether all are on devices that can do the whole clip in float64, so that the host need not wait for the norm."""
+    return (
+        bool(grads)
+        and p in (1, 2, math.inf)
+        and max_norm >= _LEAST_QUEUED_LIMIT
+        and all(
+            not grad.is_cpu
+            and type(grad) is Tensor
+            and grad.layout == torch.strided
+            and grad.dtype in _NARROW
+            and _widest(grad.device) == torch.float64
+            for grad in grads
+        )
+    )
+
+
+def queue_clip(grads: list[Tensor], max_norm: float, p: float, foreach: bool | None) -> Tensor:
+    """The norm stays in float64, as only waiting for it would tell whether a narrower type can hold it."""
+    parts = [_wide_norms([grads[i] for i in group], p, foreach).to(grads[0].device) for group in _by_place(grads)[1]]
+    norm: Tensor = torch.linalg.vector_norm(torch.cat(parts), p)
+    factor = torch.where(norm.isfinite() & (norm > max_norm), max_norm / norm, 1.0)
+    grads = _distinct(grads)
+    for group in _by_place(grads)[1]:
+        tensors = [grads[i] for i in group]
+        here = factor.to(tensors[0].device)
+        if tensors[0].dtype == torch.float32 and foreach is not False:
+            # One fast kernel takes only a factor of the tensors' own type, and this one may need two.
+            first = here.clamp(min=2.0**-120)
+            torch._foreach_mul_(tensors, first.float())
+            torch._foreach_mul_(tensors, (here / first).float())
+        else:
+            # With a dimension, the factor is not rounded to the tensor's type.
+            here = here[None]
+            for tensor in tensors:
+                torch.atleast_1d(tensor).mul_(here)
+    return norm
 
 
 def norm_as_tensor(norm: float, grads: list[Tensor]) -> Tensor:
@@ -58,8 +101,14 @@ def _common_type(dtypes: frozenset[torch.dtype]) -> torch.dtype:
     return functools.reduce(torch.promote_types, reals)
 
 
+def _distinct(grads: list[Tensor]) -> list[Tensor]:
+    """Parameters can share a gradient, which must be scaled once."""
+    return list({id(grad): grad for grad in grads}.values())
+
+
 def _widest(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    """Other kinds of device may lack float64, or narrow it in silence."""
+    return torch.float64 if device.type in ("cpu", "cuda", "meta") else torch.float32
 
 
 def _by_place(tensors: list[Tensor]) -> tuple[list[int], list[list[int]]]:
@@ -112,21 +161,24 @@ def _sizes(grad: Tensor, p: float) -> tuple[Tensor, int]:
     return sizes_of(stored * 2.0**-shift), shift
 
 
-def _whole(result: Tensor) -> Tensor:
-    """A reduction of a DTensor covers only this rank's shard until it is asked for in full."""
-    return result.full_tensor() if hasattr(result, "full_tensor") else result
+def _whole(tensor: Tensor) -> Tensor:
+    """A DTensor, or a reduction of one, covers only this rank's shard until it is asked for in full."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def _wide_norms(tensors: list[Tensor], p: float, foreach: bool | None) -> Tensor:
+    if foreach is False:
+        return torch.stack([torch.linalg.vector_norm(tensor, p, dtype=torch.float64) for tensor in tensors])
+    return torch.stack(torch._foreach_norm(tensors, p, dtype=torch.float64))
 
 
 def _start_norms(tensors: list[Tensor], p: float, foreach: bool | None) -> Tensor:
     """A row for each of some tensors of one type: its norm, or what `_finish_norm` needs to find that."""
-    dtype, wide = tensors[0].dtype, _widest(tensors[0].device)
-    if p in (1, 2) and wide == torch.float64 and dtype.itemsize in (2, 4):
-        if foreach is False:
-            results = [torch.linalg.vector_norm(tensor, p, dtype=wide) for tensor in tensors]
-        else:
-            results = list(torch._foreach_norm(tensors, p, dtype=wide))
-        return _whole(torch.stack(results))[:, None]
-    return torch.stack([_whole(part) for tensor in tensors for part in _powers(tensor.to(wide).abs(), p)]).view(-1, 3)
+    wide = _widest(tensors[0].device)
+    if p in (1, 2) and wide == torch.float64 and tensors[0].dtype in _NARROW:
+        return _whole(_wide_norms(tensors, p, foreach))[:, None]
+    # Gathered, as a rank may have an empty shard, and a maximum across ranks may drop a NaN.
+    return torch.stack([part for tensor in tensors for part in _powers(_whole(tensor).to(wide).abs(), p)]).view(-1, 3)
 
 
 def _powers(sizes: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -167,7 +219,7 @@ def _scale_alike(tensors: list[Tensor], factor: Magnitude, foreach: bool | None)
     while fraction != 1 or left:
         taken = max(left, step)
         multiplier = math.ldexp(fraction, taken)
-        if foreach is False:
+        if foreach is False or dtype.itemsize == 2:  # foreach may round the multiplier to the tensors' type
             for tensor in tensors:
                 tensor.mul_(multiplier)
         else:

@@ -48,6 +48,8 @@ def clip_grad_norm_(
             found.append((label, grad))
     grads = [grad for _, grad in found]
     with torch.no_grad():
+        if not error_if_nonfinite and _gradients.can_queue(grads, max_norm, p):
+            return _gradients.queue_clip(grads, max_norm, p, foreach)
         norms = _gradients.norms(grads, p, foreach)
         if error_if_nonfinite:
             _require_finite("the gradient of parameter", found, norms)
@@ -104,13 +106,10 @@ def _checked_settings(max_norm: float, norm_type: float) -> tuple[float, float]:
 def _label(items: Iterable[Any]) -> list[_Labelled]:
     """Each item once, as one that was passed twice would be counted twice and scaled twice."""
     unique: dict[int, _Labelled] = {}
-    for position, item in enumerate(items):
-        if isinstance(items, Mapping):
-            label, value = item, items[item]
-        elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str):
-            label, value = item
-        else:
-            label, value = position, item
+    pairs: Iterable[_Labelled] = items.items() if isinstance(items, Mapping) else enumerate(items)
+    for label, value in pairs:
+        if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str):
+            label, value = value
         unique.setdefault(id(value), (label, value))
     return list(unique.values())
 
