@@ -9,6 +9,9 @@ void bind_supervise(nanobind::module_& module);
 void bind_clip(nanobind::module_& module);
 void bind_scan(nanobind::module_& module);
 void bind_state(nanobind::module_& module);
+void bind_graph(nanobind::module_& module);
+void bind_tape(nanobind::module_& module);
+void bind_sentinel(nanobind::module_& module);
 
 }  // namespace firstfault::python
 
@@ -23,4 +26,7 @@ NB_MODULE(_native, module) {
   bind_scan(module);
   bind_clip(module);
   bind_state(module);
+  bind_graph(module);
+  bind_tape(module);
+  bind_sentinel(module);
 }

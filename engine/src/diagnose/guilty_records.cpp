@@ -93,6 +93,9 @@ class Searcher {
   // A sum that only just overflows is cured by replacing almost anything, and no one record is to blame for it.
   bool controls_stay_faulty(const Rows& guilty) {
     const auto [front, back] = halves(without(all_, guilty));
+    // A batch that lacks something, such as any label at all, is cured by the same donor in whichever row it stands.
+    const Rows others = without(all_, guilty);
+    if (!others.empty() && donors_.front() >= search_.count && replace(others, donors_) != Outcome::faulty) return false;
     if (front.empty()) return true;
     return replace(front, back) == Outcome::faulty && replace(back, front) == Outcome::faulty;
   }

@@ -1,0 +1,142 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "tape/gates.h"
+#include "tape/structure.h"
+#include "tape/tape.h"
+
+using namespace nanobind::literals;
+
+namespace firstfault::python {
+namespace {
+
+nb::object or_none(const nb::object& object) { return object.is_valid() ? object : nb::none(); }
+
+nb::object strong(const nb::object& object, bool weak) { return weak ? referent(object) : or_none(object); }
+
+void bind_entries(nb::module_& module) {
+  nb::enum_<Kind>(module, "Kind")
+      .value("function", Kind::function)
+      .value("module", Kind::module)
+      .value("compound", Kind::compound)
+      .value("backward", Kind::backward);
+  nb::enum_<Trait>(module, "Trait", nb::is_arithmetic(), nb::is_flag())
+      .value("IGNORED", kIgnored)
+      .value("WRITES", kWrites)
+      .value("MARKS", kMarks)
+      .value("RANDOM", kRandom)
+      .value("ALIASES", kAliases)
+      .value("READS_OUT", kReadsOut)
+      .value("INSPECTS", kInspects)
+      .value("LOSS", kLoss)
+      .value("BACKWARD", kBackward)
+      .value("DIFFERENTIATES", kDifferentiates)
+      .value("GETS_GRADIENT", kGetsGradient)
+      .value("SETS_GRADIENT", kSetsGradient)
+      .value("ZEROES", kZeroes);
+  nb::class_<Stack>(module, "Stack").def_static("capture", &Stack::capture).def("frames", &Stack::frames);
+  nb::class_<Argument>(module, "Argument")
+      .def_ro("producer", &Argument::producer)
+      .def_ro("output", &Argument::output)
+      .def_ro("after", &Argument::after)
+      .def_ro("version", &Argument::version)
+      .def_ro("needs_grad", &Argument::needs_grad)
+      .def_ro("written", &Argument::written)
+      .def_ro("foreign", &Argument::foreign)
+      .def_prop_ro("value", [](const Argument& argument) { return strong(argument.value, argument.weak); })
+      .def_prop_ro("before", [](const Argument& argument) { return or_none(argument.before); })
+      .def_prop_ro("batch", [](const Argument& argument) { return or_none(argument.batch); });
+  nb::class_<Entry>(module, "Entry")
+      .def_ro("id", &Entry::id)
+      .def_ro("kind", &Entry::kind)
+      .def_ro("traits", &Entry::traits)
+      .def_ro("holes", &Entry::holes)
+      .def_ro("neighbours", &Entry::neighbours)
+      .def_ro("stack", &Entry::stack)
+      .def_ro("step", &Entry::step)
+      .def_ro("error", &Entry::error)
+      .def_ro("grad_enabled", &Entry::grad_enabled)
+      .def_ro("training", &Entry::training)
+      .def_ro("constant", &Entry::constant)
+      .def_ro("pinned", &Entry::pinned)
+      .def_ro("cleared", &Entry::cleared)
+      .def_prop_ro("arguments", [](const Entry& entry) { return entry.arguments; }, nb::rv_policy::move)
+      .def_prop_ro("from_model", [](const Entry& entry) { return (entry.lineage & kFromModel) != 0; })
+      .def_prop_ro("from_gradient", [](const Entry& entry) { return (entry.lineage & kFromGradient) != 0; })
+      .def_prop_ro("callable", [](const Entry& entry) { return strong(entry.callable, entry.weak); })
+      .def_prop_ro("args", [](const Entry& entry) { return or_none(entry.args); })
+      .def_prop_ro("kwargs", [](const Entry& entry) { return or_none(entry.kwargs); })
+      .def_prop_ro("rng", [](const Entry& entry) { return or_none(entry.rng); })
+      .def_prop_ro("autocast", [](const Entry& entry) { return or_none(entry.autocast); })
+      .def_prop_ro("notes", [](const Entry& entry) { return or_none(entry.notes); });
+}
+
+void bind_context(nb::module_& module) {
+  nb::class_<Context>(module, "TapeContext")
+      .def(nb::init<nb::handle, nb::handle>(), "torch"_a, "adapter"_a)
+      .def("install", [](nb::pointer_and_handle<Context> self) {
+        self.h.inc_ref();  // gates may be called until the interpreter ends
+        Tape::set_context(self.p);
+      })
+      .def_rw("enabled", &Context::enabled)
+      .def_rw("steps", &Context::steps)
+      .def_rw("has_optimizer", &Context::has_optimizer)
+      .def_rw("optimizer_stepped", &Context::optimizer_stepped)
+      .def_rw("has_backward", &Context::has_backward)
+      .def_rw("generators", &Context::generators)
+      .def_rw("regions", &Context::regions)
+      .def("forget_record", [](Context& context) {
+        context.counters = nullptr;
+        context.record = nb::object();
+      })
+      .def("tag_batch", [](Context& context, nb::handle data, nb::handle batch) {
+        std::vector<nb::object> tensors;
+        collect_tensors(context.torch, data.ptr(), tensors);
+        for (std::size_t i = 0; i < tensors.size(); ++i) context.batches.set(tensors[i].ptr(), nb::make_tuple(batch, i));
+      }, "data"_a.none(), "batch"_a);
+  module.def("tensors_in", [](nb::handle object) {
+    static const Torch& torch = *new Torch(nb::module_::import_("torch"));  // must outlive the interpreter
+    std::vector<nb::object> tensors;
+    collect_tensors(torch, object.ptr(), tensors);
+    return tensors;
+  }, "object"_a.none());
+}
+
+}  // namespace
+
+void bind_tape(nb::module_& module) {
+  bind_entries(module);
+  bind_context(module);
+  nb::class_<Tape>(module, "Tape")
+      .def(nb::init<Context&, nb::object>(), "context"_a, "mode"_a)
+      .def_prop_rw("hooks", [](const Tape& tape) { return or_none(tape.hooks); },
+                   [](Tape& tape, nb::object hooks) { tape.hooks = std::move(hooks); })
+      .def_rw("alert", &Tape::alert)
+      .def_rw("following", &Tape::following)
+      .def_rw("skipping", &Tape::skipping)
+      .def_ro("gradients_written", &Tape::gradients_written)
+      .def_ro("loss", &Tape::loss)
+      .def_ro("input_scale", &Tape::input_scale)
+      .def_ro("input_shape", &Tape::input_shape)
+      .def("pause", &Tape::pause)
+      .def("resume", &Tape::resume)
+      .def("close", &Tape::close)
+      .def("updating", &Tape::updating)
+      .def("updated", &Tape::updated)
+      .def("finish_manual_update", &Tape::finish_manual_update)
+      .def("gradients_zeroed", &Tape::gradients_zeroed)
+      .def("release_backward_passes", &Tape::release_backward_passes)
+      .def("entries", [](Tape& tape) { return tape.entries().all(); })
+      .def("clear", [](Tape& tape) { tape.entries().clear(); })
+      .def("call", [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
+        return checked(tape.call({Kind::compound, function.ptr(), function.ptr(), args.ptr(), kwargs.ptr()}));
+      });
+  module.def("outermost_tape", &Tape::outermost, nb::rv_policy::reference);
+  module.def("surface_tape", &Tape::surface, nb::rv_policy::reference);
+  module.def("make_gate", &make_gate, "kind"_a, "original"_a.none());
+  module.def("make_function_handler", &make_function_handler);
+}
+
+}  // namespace firstfault::python

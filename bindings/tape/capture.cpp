@@ -1,0 +1,212 @@
+// Turning one call into an entry.
+#include <algorithm>
+
+#include "tape/structure.h"
+#include "tape/tape.h"
+
+namespace firstfault::python {
+namespace {
+
+constexpr std::int64_t kEntryBytes = 600;
+constexpr std::int64_t kTensorBytes = 400;
+constexpr std::int64_t kRandomStateBytes = 5500;
+constexpr std::size_t kMostArguments = 4096;
+constexpr std::size_t kMostNeighbours = 8;
+constexpr std::uint8_t kInherited = kFromBatch | kFromModel | kFromGradient;
+constexpr std::uint8_t kShared = kIsParameter | kIsGradient;
+
+PyObject* keyword(PyObject* kwargs, const char* name) {
+  PyObject* value = kwargs == nullptr || PyDict_GET_SIZE(kwargs) == 0 ? nullptr : PyDict_GetItemString(kwargs, name);
+  return value == Py_None ? nullptr : value;
+}
+
+// The tensors that a function changes in place.
+std::vector<nb::object> targets_of(const Torch& torch, const Invocation& call, unsigned traits,
+                                   const std::vector<nb::object>& inputs) {
+  std::vector<nb::object> targets;
+  if (PyObject* out = keyword(call.kwargs, "out")) {
+    collect_tensors(torch, out, targets);
+  } else if ((traits & (kWrites | kMarks)) != 0 || keyword(call.kwargs, "inplace") == Py_True) {
+    if (PyTuple_GET_SIZE(call.args) > 0) collect_tensors(torch, PyTuple_GET_ITEM(call.args, 0), targets);
+    if (targets.empty() && !inputs.empty()) targets.push_back(inputs.front());
+  }
+  return targets;
+}
+
+}  // namespace
+
+void Tape::capture(const Invocation& call, Pending& pending) {
+  const Torch& torch = context_.torch;
+  const bool function = call.kind == Kind::function;
+  const unsigned traits = function ? context_.traits_of(call.subject, call.args) : 0;
+  // The tensors inside torch.func's transforms mean nothing once the transform has returned.
+  if ((traits & kIgnored) != 0 || torch.transforming()) return;
+  if (call.kind == Kind::module || (traits & (kBackward | kDifferentiates)) != 0) finish_manual_update();
+  if (entries_.over_budget()) entries_.relieve(context_.steps);
+
+  const Torch::Unobserved unobserved(torch);
+  auto entry = std::make_shared<Entry>();
+  pending.entry = entry;
+  entry->kind = (traits & kBackward) != 0 ? Kind::backward : call.kind;
+  entry->traits = traits;
+  entry->grad_enabled = torch.grad_enabled();
+  entry->bytes = kEntryBytes;
+  // The program must be able to free a model by deleting it. A loss made on the spot has no other owner.
+  entry->weak = call.kind == Kind::module && !torch.is_light(call.subject);
+  entry->callable = entry->weak ? checked(PyWeakref_NewRef(call.subject, nullptr)) : nb::borrow(call.subject);
+  if (call.kind == Kind::module) entry->training = torch.training(call.subject);
+  if (entry->weak) entry->lineage = kFromModel;
+
+  Frozen frozen;
+  entry->args = freeze(torch, call.args, context_.hole, frozen);
+  if (call.kwargs != nullptr) entry->kwargs = freeze(torch, call.kwargs, context_.hole, frozen);
+  entry->holes = frozen.holes.size();
+  pending.inputs = std::move(frozen.holes);
+  pending.inputs.insert(pending.inputs.end(), frozen.enclosed.begin(), frozen.enclosed.end());
+  entry->arguments.reserve(pending.inputs.size());
+  for (std::size_t i = 0; i < pending.inputs.size(); ++i) {
+    entry->arguments.push_back(describe(pending.inputs[i].ptr(), i >= entry->holes, pending));
+    entry->lineage |= entry->arguments.back().lineage & kInherited;
+  }
+
+  if (function) {
+    const std::vector<nb::object> targets = targets_of(torch, call, traits, pending.inputs);
+    for (std::size_t i = 0, next = 0; i < pending.inputs.size() && next < targets.size(); ++i) {
+      entry->arguments[i].written = pending.inputs[i].is(targets[next]);
+      if (entry->arguments[i].written) ++next;
+    }
+    if (!targets.empty() && (traits & kMarks) == 0) entry->traits |= kWrites;
+    // These cannot be run again with the same result, or need not be: their outputs are simply held.
+    entry->constant = pending.inputs.empty() || pending.inputs.size() > kMostArguments ||
+                      keyword(call.kwargs, "generator") != nullptr;
+  }
+  if (!function || (traits & kRandom) != 0) {
+    entry->rng = context_.random_state();
+    entry->bytes += kRandomStateBytes;
+  }
+  if (torch.autocast_enabled()) entry->autocast = context_.adapter.attr("autocast_state")();
+}
+
+Argument Tape::describe(PyObject* tensor, bool enclosed, Pending& pending) {
+  const Torch& torch = context_.torch;
+  Argument argument;
+  argument.needs_grad = torch.requires_grad(tensor);
+  argument.version = torch.version(tensor);
+
+  bool hold = true;
+  const Slot* slot = entries_.slot(tensor);
+  const Entry* producer = slot == nullptr ? nullptr : entries_.find(slot->producer);
+  if (producer != nullptr) {
+    argument.lineage = slot->lineage;
+    const bool awaits_backward = argument.needs_grad && !producer->consumed;
+    const bool same_step = producer->step == context_.steps;
+    bool reproducible = same_step || awaits_backward || (slot->lineage & (kFromModel | kFromGradient)) == 0;
+    if (slot->version != argument.version) {
+      argument.after = entries_.last_write(torch.storage(tensor));
+      const Entry* write = entries_.find(argument.after);
+      if (write == nullptr || write->id < producer->id || write->generation != entries_.generation()) {
+        argument.after = -1;
+        reproducible = false;
+      }
+    }
+    if (reproducible) {
+      argument.producer = producer->id;
+      argument.output = slot->output;
+      const bool kept = producer->generation == entries_.generation() || (same_step && awaits_backward);
+      hold = enclosed || producer->constant || !kept;
+    }
+  } else if (torch.is_parameter(tensor) || (argument.needs_grad && torch.is_leaf(tensor))) {
+    argument.lineage = kFromModel | kIsParameter;
+  } else if (argument.needs_grad) {
+    argument.lineage = kFromModel;
+    argument.foreign = true;
+  }
+  if (producer == nullptr) {
+    argument.batch = context_.batches.get(tensor);
+    if (argument.batch.is_valid()) argument.lineage |= kFromBatch;
+  }
+  if (!hold) return argument;
+
+  argument.weak = torch.is_parameter(tensor);
+  argument.value = argument.weak ? checked(PyWeakref_NewRef(tensor, nullptr)) : nb::borrow(tensor);
+  if ((argument.lineage & kIsParameter) == 0) {
+    const std::int64_t bytes = torch.bytes(tensor) + kTensorBytes;
+    pending.entry->bytes += bytes;
+    if ((argument.lineage & kFromBatch) == 0) pending.held += bytes;
+  }
+  return argument;
+}
+
+void Tape::commit(Pending& pending) {
+  Entry& entry = *pending.entry;
+  if (entry.id >= 0) return;
+  if (entry.constant) {
+    entry.make_constant();
+    entry.bytes = kEntryBytes;
+  }
+  if (std::ranges::any_of(entry.arguments, &Argument::foreign)) {
+    const auto& all = entries_.all();
+    for (auto other = all.rbegin(); other != all.rend() && entry.neighbours.size() < kMostNeighbours; ++other) {
+      if ((*other)->step != context_.steps || (*other)->kind == Kind::backward) break;
+      if ((*other)->kind == Kind::module && (*other)->grad_enabled) entry.neighbours.push_back((*other)->id);
+    }
+  }
+  entry.step = context_.steps;
+  entry.notes = context_.notes();
+  entry.stack = Stack::capture(context_.loop_variables);
+  entries_.add(pending.entry);
+}
+
+// The outputs of a call are the tensors in its result, then the arguments that it wrote to.
+void Tape::assign_outputs(Pending& pending, PyObject* result) {
+  const Torch& torch = context_.torch;
+  Entry& entry = *pending.entry;
+  const Torch::Unobserved unobserved(torch);
+  collect_tensors(torch, result, pending.outputs);
+  const std::size_t returned = pending.outputs.size();
+  std::uint8_t shared = 0;
+  for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
+    const Argument& argument = entry.arguments[i];
+    if (argument.written || (i == 0 && (entry.traits & kAliases) != 0)) shared |= argument.lineage & kShared;
+    if (argument.written && (entry.traits & kSetsGradient) == 0) pending.outputs.push_back(pending.inputs[i]);
+  }
+  if (pending.outputs.empty() && entry.kind == Kind::function && !entry.pinned) return;
+
+  std::vector<bool> needs_grad;
+  for (const nb::object& output : pending.outputs) needs_grad.push_back(torch.requires_grad(output.ptr()));
+  const bool differentiable = std::ranges::count(needs_grad, true) > 0;
+  if ((entry.traits & kGetsGradient) != 0) shared = kIsGradient;
+  if ((entry.traits & (kGetsGradient | kDifferentiates)) != 0) entry.lineage |= kFromGradient;
+  if (differentiable && (entry.traits & (kWrites | kMarks)) == 0 && entry.grad_enabled) {
+    // The next forward pass has begun. This call was described before we knew, so it cannot rely on the old step.
+    if ((entry.lineage & kFromGradient) == 0) finish_manual_update();
+    entry.lineage &= ~kFromGradient;
+  }
+  // Holding a whole dataset for the sake of one slice would keep it alive after the program has let it go.
+  if (entry.kind == Kind::function && !differentiable && pending.held > Entries::kBudget) entry.constant = true;
+  const bool writes = (entry.traits & kWrites) != 0;
+  commit(pending);
+
+  for (std::size_t i = 0; i < pending.outputs.size(); ++i) {
+    PyObject* output = pending.outputs[i].ptr();
+    const auto is_output = [&](const nb::object& input) { return input.is(output); };
+    if (writes && i >= returned) entries_.note_write(torch.storage(output), entry.id);
+    if (torch.is_parameter(output)) continue;
+    if (needs_grad[i] && (entry.lineage & kFromBatch) == 0 && torch.is_leaf(output)) {
+      entries_.unassign(output);
+      continue;
+    }
+    // `x.to(device)` and `x.float()` often give back x itself.
+    const bool passed_through = i < returned && entry.kind == Kind::function && pending.inputs.size() <= 2 &&
+                                std::ranges::any_of(pending.inputs, is_output);
+    if (passed_through) continue;
+    entries_.assign(output, {.tensor = {},
+                             .producer = entry.id,
+                             .output = static_cast<int>(i),
+                             .version = torch.version(output),
+                             .lineage = static_cast<std::uint8_t>(entry.lineage | shared),
+                             .needs_grad = needs_grad[i]});
+  }
+}
+
+}  // namespace firstfault::python

@@ -1,0 +1,210 @@
+// The checks that ride on taped calls. Each is a few comparisons, or one pass over values that are in cache.
+#include <nanobind/stl/shared_ptr.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "arrays.h"
+#include "firstfault/scan.h"
+#include "tape/tape.h"
+
+namespace firstfault::python {
+namespace {
+
+constexpr int kMostBackwardPasses = 32;
+constexpr std::int64_t kMostMeasured = 1 << 18;
+
+nb::list as_list(const std::vector<nb::object>& objects) {
+  nb::list list;
+  for (const nb::object& object : objects) list.append(object);
+  return list;
+}
+
+double norm_of(const ArrayView& view) {
+  double norm = 0;
+  checked_norms({&view, 1}, {&norm, 1});
+  return norm;
+}
+
+std::optional<double> number_in(PyObject* tensor) {
+  const std::optional<ArrayView> view = view_tensor(tensor);
+  if (!view || !is_float(view->dtype) || view->count() != 1) return std::nullopt;
+  return view->at(0);
+}
+
+}  // namespace
+
+bool Tape::any_bad(const std::vector<nb::object>& tensors, bool allow_negative_infinity) {
+  std::vector<nb::object> elsewhere;
+  for (const nb::object& tensor : tensors) {
+    const std::optional<ArrayView> view = view_tensor(tensor.ptr());
+    if (!view) {
+      elsewhere.push_back(tensor);
+    } else if (is_float(view->dtype) && std::isnan(norm_of(*view))) {
+      const Stats stats = scan(*view);
+      if (!allow_negative_infinity || stats.nan > 0 || stats.inf > stats.negative_inf) return true;
+    }
+  }
+  return !elsewhere.empty() && hooks.attr("any_bad")(as_list(elsewhere), allow_negative_infinity).is(Py_True);
+}
+
+void Tape::check_before(const Invocation& call, Pending& pending) {
+  const Entry& entry = *pending.entry;
+  if (entry.kind == Kind::module) before_module(call, pending);
+  if (entry.kind == Kind::backward) before_backward(pending);
+  if ((entry.traits & (kWrites | kMarks)) != 0) before_write(pending);
+}
+
+void Tape::before_module(const Invocation& call, Pending& pending) {
+  const Entry& entry = *pending.entry;
+  context_.count_call();
+  pending.watcher = watchers_.get(call.subject);
+  if (!pending.watcher.is_valid()) {
+    pending.watcher = hooks.attr("meet")(nb::handle(call.subject));
+    watchers_.set(call.subject, pending.watcher);
+  }
+  if (!pending.watcher.is_none()) hooks.attr("before_buffers")(pending.watcher, entry.training);
+
+  if (input_measured_ || !entry.grad_enabled || !entry.weak || pending.inputs.empty()) return;
+  input_measured_ = true;
+  std::optional<ArrayView> view = view_tensor(pending.inputs.front().ptr());
+  input_scale = std::numeric_limits<double>::quiet_NaN();
+  if (!view) return;
+  nb::list shape;
+  for (int axis = 0; axis < view->rank; ++axis) shape.append(view->shape[axis]);
+  input_shape = nb::tuple(shape);
+  if (!is_float(view->dtype) || view->count() == 0) return;
+  if (view->count() > kMostMeasured) {
+    view->shape[0] = std::max<std::int64_t>(1, view->shape[0] * kMostMeasured / view->count());
+  }
+  input_scale = norm_of(*view) / std::sqrt(static_cast<double>(view->count()));
+}
+
+void Tape::before_backward(Pending& pending) {
+  context_.has_backward = true;
+  if (alert) hooks.attr("before_backward")();
+  // Accumulation would pin every micro-batch. Once the gradients so far are seen to be finite, none is needed.
+  if (backward_passes_ > 0) {
+    std::int64_t bytes = 0;
+    for (const auto& entry : entries_.all()) bytes += entry->bytes;
+    if (bytes > Entries::kBudget || backward_passes_ % kMostBackwardPasses == 0) hooks.attr("accumulated")();
+  }
+  ++backward_passes_;
+  overflowed_ = false;
+  pending.entry->pinned = true;
+  commit(pending);
+}
+
+void Tape::before_write(Pending& pending) {
+  Entry& entry = *pending.entry;
+  const bool marks = (entry.traits & kMarks) != 0;
+  std::vector<nb::object> operands;
+  bool parameter = false;
+  bool declared = false;
+  for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
+    Argument& argument = entry.arguments[i];
+    if (!argument.written) {
+      operands.push_back(pending.inputs[i]);
+    } else if ((entry.traits & kSetsGradient) != 0 || (argument.lineage & kIsGradient) != 0) {
+      if ((entry.traits & kZeroes) != 0 || ((entry.traits & kSetsGradient) != 0 && entry.arguments.size() == 1)) {
+        gradients_zeroed();
+      } else if (backward_passes_ > 0 && !marks && !manual_update_) {
+        gradients_written = entry.pinned = true;
+      }
+    } else if (marks) {
+      // `w = (w - lr * gradient).requires_grad_()` makes a new parameter in place of writing to the old one.
+      parameter = (argument.lineage & kFromGradient) != 0 && !argument.needs_grad;
+      operands.push_back(pending.inputs[i]);
+    } else if ((argument.lineage & kIsParameter) != 0) {
+      parameter = true;
+      declared = declared || !argument.value.is_valid() || argument.weak;
+    } else if (argument.value.is_valid() && !entry.constant) {
+      argument.before = hooks.attr("copy")(pending.inputs[i]);
+      entry.constant = argument.before.is_none();
+    }
+  }
+  if (!parameter) return;
+  if (backward_passes_ == 0) {
+    pending.entry.reset();  // initialisation, loading or a moving average: not a step
+    return;
+  }
+
+  pending.updates_parameter = true;
+  commit(pending);
+  if (alert || any_bad(operands, false)) hooks.attr("before_update")(pending.entry, as_list(pending.inputs));
+  if (!manual_update_) manual_update_counts_ = false;
+  manual_update_ = true;
+  // Beside an optimizer, such a write is more likely an attack on the input, or a weight decay.
+  if (manual_update_counts_ || context_.optimizer_stepped || (!declared && context_.has_optimizer)) return;
+  manual_update_counts_ = true;
+  hooks.attr("updating_by_hand")();
+}
+
+void Tape::check_after(const Invocation& call, Pending& pending, PyObject* result) {
+  Entry& entry = *pending.entry;
+  if (entry.kind == Kind::backward) return after_backward(pending);
+  if (pending.updates_parameter) {
+    std::vector<nb::object> targets;
+    for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
+      if (entry.arguments[i].written) targets.push_back(pending.inputs[i]);
+    }
+    if ((entry.traits & kMarks) != 0) {
+      entries_.unassign(targets.front().ptr());
+    } else if (any_bad(targets, false)) {
+      hooks.attr("after_bad_update")(pending.entry, as_list(pending.inputs));
+    }
+    return;
+  }
+
+  assign_outputs(pending, result);
+  if ((entry.traits & kDifferentiates) != 0) {
+    context_.has_backward = true;
+    backward_passes_ = std::max(backward_passes_, 1);
+    if (!pending.inputs.empty()) loss = number_in(pending.inputs.front().ptr()).value_or(loss);
+  }
+  if (following) {
+    hooks.attr("follow")(pending.entry, as_list(pending.inputs), as_list(pending.outputs));
+  }
+  if ((entry.traits & (kReadsOut | kInspects)) != 0) after_reading(pending, result);
+  if ((entry.lineage & kFromGradient) != 0) after_gradient_arithmetic(pending);
+  if (pending.watcher.is_valid() && !pending.watcher.is_none()) {
+    hooks.attr("after_buffers")(pending.watcher, pending.entry, as_list(pending.outputs));
+  }
+
+  const bool evaluates = (call.kind == Kind::module || (entry.traits & kLoss) != 0) && !entry.grad_enabled &&
+                         (entry.lineage & kFromModel) != 0;
+  if (!evaluates) return;
+  if (any_bad(pending.outputs, call.kind == Kind::module)) {
+    hooks.attr("bad_output")(pending.entry, as_list(pending.outputs));
+  } else if (pending.held > Entries::kBudget) {
+    entry.make_constant();
+  }
+}
+
+void Tape::after_backward(Pending& pending) {
+  entries_.consume(pending.entry->id);
+  if (pending.inputs.empty()) return;
+  const nb::object& root = pending.inputs.front();
+  const std::optional<double> value = number_in(root.ptr());
+  loss = value.value_or(std::numeric_limits<double>::quiet_NaN());
+  if (!value || !std::isfinite(*value) || skipping) hooks.attr("after_backward")(pending.entry, root);
+}
+
+void Tape::after_reading(Pending& pending, PyObject* result) {
+  if ((pending.entry->lineage & kFromModel) == 0 || pending.inputs.empty()) return;
+  const std::optional<double> number =
+      PyFloat_Check(result) ? PyFloat_AS_DOUBLE(result) : number_in(pending.inputs.front().ptr());
+  const bool only_evaluates = !context_.has_backward && !context_.has_optimizer;
+  if (number ? std::isfinite(*number) : !only_evaluates || !any_bad({pending.inputs.front()}, true)) return;
+  commit(pending);
+  hooks.attr("bad_reading")(pending.entry, pending.inputs.front());
+}
+
+void Tape::after_gradient_arithmetic(Pending& pending) {
+  if (overflowed_ || backward_passes_ == 0 || pending.outputs.size() != 1) return;
+  if (!std::isinf(number_in(pending.outputs.front().ptr()).value_or(0))) return;
+  overflowed_ = true;
+  hooks.attr("overflowed")(pending.entry, pending.outputs.front());
+}
+
+}  // namespace firstfault::python

@@ -1,0 +1,70 @@
+#include "tape/context.h"
+
+#include <cstring>
+#include <string>
+#include <string_view>
+
+namespace firstfault::python {
+
+Context::Context(nb::handle torch_module, nb::handle adapter_object)
+    : torch(torch_module),
+      adapter(nb::borrow(adapter_object)),
+      hole(adapter.attr("hole")),
+      loop_variables(adapter.attr("loop_variables")),
+      fault_type(adapter.attr("fault_type")),
+      notes_module_(adapter.attr("notes")) {}
+
+unsigned Context::traits_of(PyObject* function, PyObject* args) {
+  constexpr std::size_t kMostFunctions = 8192;
+  // A property arrives as a new `descriptor.__get__` or `.__set__` each time: the descriptor is what stays.
+  const bool property = std::string_view(Py_TYPE(function)->tp_name) == "method-wrapper";
+  const nb::object identity = property ? nb::getattr(function, self_) : nb::borrow(function);
+  const auto key = reinterpret_cast<std::uintptr_t>(identity.ptr()) + (property && PyTuple_GET_SIZE(args) > 1 ? 1 : 0);
+  if (const auto known = traits_.find(key); known != traits_.end()) return known->second.second;
+  const auto traits = nb::cast<unsigned>(adapter.attr("traits_of")(nb::handle(function)));
+  if (traits_.size() < kMostFunctions) traits_.try_emplace(key, identity, traits);
+  return traits;
+}
+
+nb::object Context::random_state() {
+  const nb::list states;
+  for (const nb::handle generator : generators) {
+    // A CUDA generator refuses while a graph is being captured.
+    const nb::object state = nb::steal(PyObject_CallMethodNoArgs(generator.ptr(), get_state_.ptr()));
+    if (!state.is_valid()) PyErr_Clear();
+    PyList_Append(states.ptr(), state.is_valid() ? state.ptr() : Py_None);
+  }
+
+  std::size_t total = 0;
+  for (const auto& [address, size] : regions) total += size;
+  bool same = last_regions_.is_valid() && static_cast<std::size_t>(PyBytes_GET_SIZE(last_regions_.ptr())) == total;
+  std::size_t offset = 0;
+  for (const auto& [address, size] : regions) {
+    same = same && std::memcmp(PyBytes_AS_STRING(last_regions_.ptr()) + offset, reinterpret_cast<void*>(address), size) == 0;
+    offset += size;
+  }
+  if (!same) {
+    std::string bytes;
+    for (const auto& [address, size] : regions) bytes.append(reinterpret_cast<const char*>(address), size);
+    last_regions_ = nb::bytes(bytes.data(), bytes.size());
+  }
+  return nb::make_tuple(states, last_regions_);
+}
+
+void Context::open_record() {
+  record = adapter.attr("open_record")();
+  counters = record.is_none() ? nullptr : &nb::cast<RecordWriter&>(record).counters();
+}
+
+void Context::count_call() {
+  if (!record.is_valid()) open_record();
+  if (counters != nullptr) counters->calls.fetch_add(1, std::memory_order_relaxed);
+}
+
+void Context::count_step() {
+  ++steps;
+  if (!record.is_valid()) open_record();
+  if (counters != nullptr) counters->steps.fetch_add(1, std::memory_order_relaxed);
+}
+
+}  // namespace firstfault::python

@@ -1,0 +1,66 @@
+// What the tapes of all threads in a process share.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "firstfault/record.h"
+#include "tape/torch_api.h"
+#include "tape/weak_map.h"
+
+namespace firstfault::python {
+
+// How the tape treats a PyTorch function. The adapter decides, once for each.
+enum Trait : std::uint16_t {
+  kIgnored = 1,
+  kWrites = 2,       // it changes its first argument in place
+  kMarks = 4,        // it changes only how autograd treats its first argument
+  kRandom = 8,
+  kAliases = 16,     // its result shares its first argument's memory
+  kReadsOut = 32,    // the value leaves PyTorch
+  kInspects = 64,    // the program is looking for NaN itself
+  kLoss = 128,
+  kBackward = 256,
+  kDifferentiates = 512,  // it returns gradients
+  kGetsGradient = 1024,
+  kSetsGradient = 2048,
+  kZeroes = 4096,
+};
+
+struct Context {
+  Context(nb::handle torch_module, nb::handle adapter_object);
+
+  [[nodiscard]] unsigned traits_of(PyObject* function, PyObject* args);
+  // (states of `generators`, bytes of `regions`). Python's and NumPy's own getters would take 14 and 70 microseconds.
+  [[nodiscard]] nb::object random_state();
+  [[nodiscard]] nb::object notes() const { return nb::getattr(notes_module_, current_); }
+  void count_call();
+  void count_step();
+
+  Torch torch;
+  nb::object adapter, hole, loop_variables, fault_type;
+  nb::list generators;
+  std::vector<std::pair<std::uintptr_t, std::size_t>> regions;
+  WeakMap batches;  // tensor -> (Batch, position)
+  std::int64_t steps = 0;
+  bool enabled = false;
+  bool has_optimizer = false;
+  bool optimizer_stepped = false;
+  bool has_backward = false;
+
+  // Null until this process first trains, and again after a fork.
+  nb::object record;
+  Counters* counters = nullptr;
+
+ private:
+  void open_record();
+
+  std::unordered_map<std::uintptr_t, std::pair<nb::object, unsigned>> traits_;
+  nb::object notes_module_, last_regions_;
+  nb::object current_ = intern("current"), self_ = intern("__self__"), get_state_ = intern("get_state");
+};
+
+}  // namespace firstfault::python

@@ -1,0 +1,123 @@
+#include "tape/entries.h"
+
+#include <algorithm>
+
+namespace firstfault::python {
+namespace {
+
+// With two optimizers, a value made before one update is used after it.
+constexpr std::int64_t kGenerationsKept = 2;
+// A forward pass that no backward pass has reached is kept for this many updates.
+constexpr std::int64_t kStepsAwaitingBackward = 8;
+// The last calls are kept whether or not anything refers to them: they explain an exception.
+constexpr std::size_t kRecent = 32;
+
+}  // namespace
+
+void Entry::make_constant() {
+  constant = true;
+  arguments.clear();
+  holes = 0;
+  args = kwargs = rng = nb::object();
+}
+
+void Entries::add(const std::shared_ptr<Entry>& entry) {
+  entry->id = next_id_++;
+  entry->generation = generation_;
+  bytes_ += entry->bytes;
+  entries_.push_back(entry);
+}
+
+Entry* Entries::find(EntryId id) const {
+  if (id < 0) return nullptr;
+  const auto at = std::ranges::lower_bound(entries_, id, {}, [](const auto& entry) { return entry->id; });
+  return at != entries_.end() && (*at)->id == id ? at->get() : nullptr;
+}
+
+const Slot* Entries::slot(PyObject* tensor) const {
+  const auto at = slots_.find(tensor);
+  return at != slots_.end() && referent(at->second.tensor).is(tensor) ? &at->second : nullptr;
+}
+
+void Entries::assign(PyObject* tensor, Slot slot) {
+  slot.tensor = checked(PyWeakref_NewRef(tensor, nullptr));
+  slots_[tensor] = std::move(slot);
+}
+
+EntryId Entries::last_write(std::int64_t storage) const {
+  const auto at = writes_.find(storage);
+  return at == writes_.end() ? -1 : at->second;
+}
+
+void Entries::relieve(std::int64_t step) {
+  sweep(generation_, step, true);
+  ++generation_;
+  limit_ = bytes_ + kBudget;
+}
+
+void Entries::updated(std::int64_t step) {
+  ++generation_;
+  for (const auto& entry : entries_) entry->pinned = false;
+  sweep(generation_ - kGenerationsKept, step, false);
+  limit_ = kBudget;
+}
+
+void Entries::consume(EntryId root) {
+  std::vector<EntryId> waiting{root};
+  while (!waiting.empty()) {
+    Entry* entry = find(waiting.back());
+    waiting.pop_back();
+    if (entry == nullptr || entry->consumed) continue;
+    entry->consumed = true;
+    for (const Argument& argument : entry->arguments) {
+      if (argument.needs_grad) waiting.push_back(argument.producer);
+    }
+  }
+}
+
+void Entries::clear() {
+  entries_.clear();
+  slots_.clear();
+  writes_.clear();
+  bytes_ = 0;
+  limit_ = kBudget;
+}
+
+void Entries::sweep(std::int64_t oldest, std::int64_t step, bool only_reachable) {
+  std::erase_if(slots_, [](const auto& item) { return referent(item.second.tensor).is_none(); });
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    Entry& entry = *entries_[i];
+    entry.marked = entry.pinned || (entry.generation >= oldest && (!only_reachable || i + kRecent >= entries_.size()));
+  }
+  const auto mark = [&](EntryId id, bool however_old) {
+    Entry* entry = find(id);
+    if (entry != nullptr && (however_old || entry->generation >= oldest)) entry->marked = true;
+  };
+  for (const auto& [tensor, slot] : slots_) {
+    const Entry* entry = find(slot.producer);
+    if (entry == nullptr) continue;
+    mark(entry->id, slot.needs_grad && !entry->consumed && step - entry->step < kStepsAwaitingBackward);
+  }
+  for (const auto& [storage, id] : writes_) mark(id, false);
+
+  // A call comes after those that it reads, so one pass from the end marks every ancestor.
+  for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
+    if (!(*entry)->marked) continue;
+    for (const Argument& argument : (*entry)->arguments) {
+      const Entry* producer = find(argument.producer);
+      const bool awaits_backward = producer != nullptr && argument.needs_grad && !producer->consumed &&
+                                   step - producer->step < kStepsAwaitingBackward;
+      mark(argument.producer, !argument.value.is_valid() || awaits_backward);
+      mark(argument.after, true);
+    }
+    for (const EntryId neighbour : (*entry)->neighbours) mark(neighbour, false);
+  }
+
+  std::erase_if(entries_, [](const auto& entry) { return !entry->marked; });
+  std::erase_if(slots_, [&](const auto& item) { return find(item.second.producer) == nullptr; });
+  std::erase_if(writes_, [&](const auto& item) { return find(item.second) == nullptr; });
+  bytes_ = 0;
+  for (const auto& entry : entries_) bytes_ += entry->bytes;
+}
+
+}  // namespace firstfault::python

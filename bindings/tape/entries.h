@@ -1,0 +1,114 @@
+// The tape's memory: recent calls, which live tensor came from which call, and when each is forgotten.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "tape/stack.h"
+#include "tape/torch_api.h"
+
+namespace firstfault::python {
+
+using EntryId = std::int64_t;
+
+enum class Kind : std::uint8_t { function, module, compound, backward };
+
+// What a value descends from. Outputs inherit these from arguments.
+enum Lineage : std::uint8_t {
+  kFromBatch = 1,
+  kFromModel = 2,
+  kFromGradient = 4,
+  kIsParameter = 8,  // it shares a parameter's memory
+  kIsGradient = 16,  // it shares a gradient's memory
+};
+
+struct Argument {
+  EntryId producer = -1;
+  int output = 0;
+  EntryId after = -1;    // a write, through another view, that must be replayed first
+  nb::object value;      // held only if the producer cannot be relied on; a weak reference for a parameter
+  nb::object before;     // a copy from before this call wrote to it
+  nb::object batch;      // (Batch, position), for a tensor that a DataLoader gave
+  std::int64_t version = -1;
+  std::uint8_t lineage = 0;
+  bool weak = false;
+  bool needs_grad = false;
+  bool written = false;
+  bool foreign = false;  // it has a history that the tape did not see, such as a loss that a module stored on itself
+};
+
+struct Entry {
+  EntryId id = -1;
+  Kind kind = Kind::function;
+  unsigned traits = 0;
+  nb::object callable;  // a weak reference if `weak`
+  nb::object args, kwargs;
+  std::vector<Argument> arguments;  // the holes of `args` and `kwargs` in order, then the enclosed tensors
+  std::vector<EntryId> neighbours;  // module calls that may have made a foreign argument
+  std::size_t holes = 0;
+  nb::object rng, autocast, notes;
+  Stack stack;
+  std::int64_t step = 0;
+  std::int64_t generation = 0;
+  std::int64_t bytes = 0;
+  std::uintptr_t error = 0;  // the address of the exception that it raised
+  std::uint8_t lineage = 0;
+  bool weak = false;
+  bool grad_enabled = false;
+  bool training = false;
+  bool constant = false;  // only its place is kept, and whoever reads its output holds the value
+  bool consumed = false;  // a backward pass has been through it
+  bool pinned = false;    // kept until the update, although no tensor refers to it
+  bool cleared = false;   // a backward pass, after which gradients were zeroed
+  bool marked = false;
+
+  void make_constant();
+};
+
+struct Slot {
+  nb::object tensor;  // a weak reference: the address alone may have been reused
+  EntryId producer = -1;
+  int output = 0;
+  std::int64_t version = -1;
+  std::uint8_t lineage = 0;
+  bool needs_grad = false;
+};
+
+class Entries {
+ public:
+  // Tensors that only the tape keeps alive may come to about this much before older calls are forgotten.
+  static constexpr std::int64_t kBudget = 8 << 20;
+
+  void add(const std::shared_ptr<Entry>& entry);
+  [[nodiscard]] Entry* find(EntryId id) const;
+  [[nodiscard]] const std::vector<std::shared_ptr<Entry>>& all() const { return entries_; }
+
+  [[nodiscard]] const Slot* slot(PyObject* tensor) const;
+  void assign(PyObject* tensor, Slot slot);
+  void unassign(PyObject* tensor) { slots_.erase(tensor); }
+  void note_write(std::int64_t storage, EntryId entry) { writes_[storage] = entry; }
+  [[nodiscard]] EntryId last_write(std::int64_t storage) const;
+
+  // A call holds the values that it takes from an earlier generation, so no chain of calls grows for ever.
+  [[nodiscard]] std::int64_t generation() const { return generation_; }
+  [[nodiscard]] bool over_budget() const { return bytes_ > limit_; }
+  void relieve(std::int64_t step);
+  void updated(std::int64_t step);
+  void consume(EntryId root);
+  void clear();
+
+ private:
+  void sweep(std::int64_t oldest, std::int64_t step, bool only_reachable);
+
+  std::vector<std::shared_ptr<Entry>> entries_;
+  std::unordered_map<PyObject*, Slot> slots_;
+  std::unordered_map<std::int64_t, EntryId> writes_;
+  EntryId next_id_ = 0;
+  std::int64_t generation_ = 0;
+  std::int64_t bytes_ = 0;
+  std::int64_t limit_ = kBudget;
+};
+
+}  // namespace firstfault::python

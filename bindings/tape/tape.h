@@ -1,0 +1,107 @@
+// One thread's tape: it runs each outermost call, remembers enough to run it again, and makes the cheap checks.
+// Whatever a check finds goes to the adapter's `hooks`, which decide whether it is a fault.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "tape/context.h"
+#include "tape/entries.h"
+
+namespace firstfault::python {
+
+struct Invocation {
+  Kind kind;
+  PyObject* run;      // what to call
+  PyObject* subject;  // what to remember: the module, the function or the autograd class
+  PyObject* args;
+  PyObject* kwargs;  // may be null
+};
+
+class Tape {
+ public:
+  Tape(Context& context, nb::object mode) : context_(context), mode_(std::move(mode)) {}
+
+  // The calling thread's tape, made on first use. Null inside a taped call, and wherever taping is off.
+  static Tape* outermost();
+  static void set_context(Context* context);
+  static Context* context();
+
+  // Returns a new reference, or null with the Python error set. No failure of ours gets in the program's way.
+  PyObject* call(const Invocation& call);
+
+  // Between these, nothing is taped and the function mode is off: for modules, optimizers and loaders.
+  void pause();
+  void resume();
+  void close();
+  // A module that trains inside its own `forward` is a program, not a model: this gives up its entry, and tapes the
+  // calls that it makes from here on. Null if the calling thread is not directly inside a module's call.
+  static Tape* surface();
+
+  // An optimizer is about to step; then it has, or its step was dropped.
+  void updating();
+  void updated(bool counts);
+  void finish_manual_update();
+  void gradients_zeroed();
+  void release_backward_passes();
+  Entries& entries() { return entries_; }
+
+  nb::object hooks;
+  bool alert = false;        // the hooks have a suspicion, and want to hear of the next backward pass or write
+  bool following = false;    // the hooks are following a bad evaluation output through every call
+  bool skipping = false;     // the hooks may have to undo a step
+  bool gradients_written = false;
+  double loss = std::numeric_limits<double>::quiet_NaN();
+  double input_scale = std::numeric_limits<double>::quiet_NaN();
+  nb::object input_shape = nb::tuple();
+
+ private:
+  struct Pending {
+    std::shared_ptr<Entry> entry;
+    std::vector<nb::object> inputs;
+    std::vector<nb::object> outputs;
+    nb::object watcher;
+    std::int64_t held = 0;
+    bool updates_parameter = false;
+  };
+
+  template <class Body>
+  bool safely(Body body);
+  void turn_off(nb::handle error);
+
+  // capture.cpp
+  void capture(const Invocation& call, Pending& pending);
+  Argument describe(PyObject* tensor, bool enclosed, Pending& pending);
+  void commit(Pending& pending);
+  void assign_outputs(Pending& pending, PyObject* result);
+
+  // checks.cpp
+  void check_before(const Invocation& call, Pending& pending);
+  void check_after(const Invocation& call, Pending& pending, PyObject* result);
+  void before_write(Pending& pending);
+  void before_backward(Pending& pending);
+  void before_module(const Invocation& call, Pending& pending);
+  void after_backward(Pending& pending);
+  void after_reading(Pending& pending, PyObject* result);
+  void after_gradient_arithmetic(Pending& pending);
+  bool any_bad(const std::vector<nb::object>& tensors, bool allow_negative_infinity);
+
+  Context& context_;
+  nb::object mode_;
+  Entries entries_;
+  WeakMap watchers_;  // module -> what checks its buffers, or None
+  int depth_ = 0;
+  std::optional<int> mode_position_ = 0;  // where the mode goes back into the stack; nothing if it was not there
+  bool mode_on_ = false;
+  int backward_passes_ = 0;  // since the last update
+  bool manual_update_ = false;
+  bool manual_update_counts_ = false;
+  bool input_measured_ = false;
+  bool overflowed_ = false;  // since the last backward pass, a number computed from gradients came out infinite
+  bool in_module_ = false;   // the outermost call is a module's, and is still running
+};
+
+}  // namespace firstfault::python

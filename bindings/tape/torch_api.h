@@ -1,0 +1,78 @@
+// What the tape asks of PyTorch, through its Python objects: nothing links against libtorch.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace firstfault::python {
+
+namespace nb = nanobind;
+
+// Owns a new reference, or throws the Python error that came in its place.
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+inline nb::object intern(const char* text) { return checked(PyUnicode_InternFromString(text)); }
+
+// The referent, or None once it is gone.
+inline nb::object referent(nb::handle weak) { return checked(PyObject_CallNoArgs(weak.ptr())); }
+
+class Torch {
+ public:
+  explicit Torch(nb::handle torch);
+
+  [[nodiscard]] bool is_tensor(PyObject* object) const { return is_a(object, tensor_type_); }
+  [[nodiscard]] bool is_parameter(PyObject* object) const { return is_a(object, parameter_type_); }
+  [[nodiscard]] bool is_module(PyObject* object) const { return is_a(object, module_type_); }
+  [[nodiscard]] bool is_light(PyObject* module) const;  // it has no parameters and no children
+
+  [[nodiscard]] bool grad_enabled() const { return ask(grad_enabled_); }
+  [[nodiscard]] bool autocast_enabled() const { return ask(autocast_enabled_); }
+  [[nodiscard]] bool transforming() const { return ask(transforming_); }
+
+  [[nodiscard]] bool requires_grad(PyObject* tensor) const { return get(tensor, requires_grad_).is(Py_True); }
+  [[nodiscard]] bool is_leaf(PyObject* tensor) const { return get(tensor, is_leaf_).is(Py_True); }
+  [[nodiscard]] bool training(PyObject* module) const;
+  [[nodiscard]] nb::object grad(PyObject* tensor) const { return get(tensor, grad_); }
+  [[nodiscard]] std::int64_t version(PyObject* tensor) const;  // -1 where PyTorch keeps none
+  [[nodiscard]] std::int64_t bytes(PyObject* tensor) const;
+  [[nodiscard]] std::int64_t storage(PyObject* tensor) const;  // 0 where there is none
+
+  // Takes `mode` off this thread's stack of function modes, wherever it is, and gives its position.
+  [[nodiscard]] std::optional<int> remove_mode(nb::handle mode) const;
+  void insert_mode(nb::handle mode, int position) const;
+
+  // While it lives, the program's own modes and tensor subclasses do not see our questions.
+  class Unobserved {
+   public:
+    explicit Unobserved(const Torch& torch);
+    ~Unobserved();
+    Unobserved(const Unobserved&) = delete;
+    Unobserved& operator=(const Unobserved&) = delete;
+
+   private:
+    const Torch& torch_;
+    nb::object guard_;
+  };
+
+ private:
+  static bool is_a(PyObject* object, nb::handle type) {
+    return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+  }
+  static bool ask(nb::handle function) { return checked(PyObject_CallNoArgs(function.ptr())).is(Py_True); }
+  static nb::object get(PyObject* object, nb::handle name) { return checked(PyObject_GetAttr(object, name.ptr())); }
+
+  nb::object tensor_type_, parameter_type_, module_type_;
+  nb::object grad_enabled_, autocast_enabled_, transforming_, is_inference_, storage_address_;
+  nb::object mode_count_, pop_mode_, push_mode_, disable_overrides_;
+  nb::object requires_grad_ = intern("requires_grad"), is_leaf_ = intern("is_leaf"), grad_ = intern("grad");
+  nb::object version_ = intern("_version"), nbytes_ = intern("nbytes"), training_ = intern("training");
+  nb::object parameters_ = intern("_parameters"), modules_ = intern("_modules");
+  nb::object enter_ = intern("__enter__"), exit_ = intern("__exit__");
+};
+
+}  // namespace firstfault::python

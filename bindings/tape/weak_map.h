@@ -1,0 +1,48 @@
+// Facts about Python objects, kept by identity, without keeping the objects alive or putting attributes on them.
+#pragma once
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "tape/torch_api.h"
+
+namespace firstfault::python {
+
+// Dropping a reference can let another thread run, so nothing is dropped while the table is being changed.
+class WeakMap {
+ public:
+  // Null if there is none.
+  [[nodiscard]] nb::object get(PyObject* key) const {
+    const auto at = items_.find(key);
+    return at != items_.end() && referent(at->second.first).is(key) ? at->second.second : nb::object();
+  }
+
+  void set(PyObject* key, nb::object value) {
+    Item item{checked(PyWeakref_NewRef(key, nullptr)), std::move(value)};
+    std::swap(items_[key], item);
+    if (items_.size() < purge_at_) return;
+    std::vector<Item> dead;
+    for (auto at = items_.begin(); at != items_.end();) {
+      if (referent(at->second.first).is_none()) {
+        dead.push_back(std::move(at->second));
+        at = items_.erase(at);
+      } else {
+        ++at;
+      }
+    }
+    purge_at_ = std::max(kFewest, 2 * items_.size());
+  }
+
+  void clear() { const auto dropped = std::exchange(items_, {}); }
+
+ private:
+  using Item = std::pair<nb::object, nb::object>;
+  static constexpr std::size_t kFewest = 32;
+
+  std::unordered_map<PyObject*, Item> items_;
+  std::size_t purge_at_ = kFewest;
+};
+
+}  // namespace firstfault::python
