@@ -62,7 +62,8 @@ void bind_entries(nb::module_& module) {
       .def_ro("constant", &Entry::constant)
       .def_ro("pinned", &Entry::pinned)
       .def_ro("cleared", &Entry::cleared)
-      .def_prop_ro("arguments", [](const Entry& entry) { return entry.arguments; }, nb::rv_policy::move)
+      .def_prop_ro(
+          "arguments", [](const Entry& entry) { return entry.arguments; }, nb::rv_policy::move)
       .def_prop_ro("from_model", [](const Entry& entry) { return (entry.lineage & kFromModel) != 0; })
       .def_prop_ro("from_gradient", [](const Entry& entry) { return (entry.lineage & kFromGradient) != 0; })
       .def_prop_ro("callable", [](const Entry& entry) { return strong(entry.callable, entry.weak); })
@@ -76,10 +77,11 @@ void bind_entries(nb::module_& module) {
 void bind_context(nb::module_& module) {
   nb::class_<Context>(module, "TapeContext")
       .def(nb::init<nb::handle, nb::handle>(), "torch"_a, "adapter"_a)
-      .def("install", [](nb::pointer_and_handle<Context> self) {
-        self.h.inc_ref();  // gates may be called until the interpreter ends
-        Tape::set_context(self.p);
-      })
+      .def("install",
+           [](nb::pointer_and_handle<Context> self) {
+             self.h.inc_ref();  // gates may be called until the interpreter ends
+             Tape::set_context(self.p);
+           })
       .def_rw("enabled", &Context::enabled)
       .def_rw("steps", &Context::steps)
       .def_rw("has_optimizer", &Context::has_optimizer)
@@ -87,21 +89,29 @@ void bind_context(nb::module_& module) {
       .def_rw("has_backward", &Context::has_backward)
       .def_rw("generators", &Context::generators)
       .def_rw("regions", &Context::regions)
-      .def("forget_record", [](Context& context) {
-        context.counters = nullptr;
-        context.record = nb::object();
-      })
-      .def("tag_batch", [](Context& context, nb::handle data, nb::handle batch) {
+      .def("forget_record",
+           [](Context& context) {
+             context.counters = nullptr;
+             context.record = nb::object();
+           })
+      .def(
+          "tag_batch",
+          [](Context& context, nb::handle data, nb::handle batch) {
+            std::vector<nb::object> tensors;
+            collect_tensors(context.torch, data.ptr(), tensors);
+            for (std::size_t i = 0; i < tensors.size(); ++i)
+              context.batches.set(tensors[i].ptr(), nb::make_tuple(batch, i));
+          },
+          "data"_a.none(), "batch"_a);
+  module.def(
+      "tensors_in",
+      [](nb::handle object) {
+        static const Torch& torch = *new Torch(nb::module_::import_("torch"));  // must outlive the interpreter
         std::vector<nb::object> tensors;
-        collect_tensors(context.torch, data.ptr(), tensors);
-        for (std::size_t i = 0; i < tensors.size(); ++i) context.batches.set(tensors[i].ptr(), nb::make_tuple(batch, i));
-      }, "data"_a.none(), "batch"_a);
-  module.def("tensors_in", [](nb::handle object) {
-    static const Torch& torch = *new Torch(nb::module_::import_("torch"));  // must outlive the interpreter
-    std::vector<nb::object> tensors;
-    collect_tensors(torch, object.ptr(), tensors);
-    return tensors;
-  }, "object"_a.none());
+        collect_tensors(torch, object.ptr(), tensors);
+        return tensors;
+      },
+      "object"_a.none());
 }
 
 }  // namespace
@@ -111,12 +121,15 @@ void bind_tape(nb::module_& module) {
   bind_context(module);
   nb::class_<Tape>(module, "Tape")
       .def(nb::init<Context&, nb::object>(), "context"_a, "mode"_a)
-      .def_prop_rw("hooks", [](const Tape& tape) { return or_none(tape.hooks); },
-                   [](Tape& tape, nb::object hooks) { tape.hooks = std::move(hooks); })
+      .def_prop_rw(
+          "hooks", [](const Tape& tape) { return or_none(tape.hooks); },
+          [](Tape& tape, nb::object hooks) { tape.hooks = std::move(hooks); })
       .def_rw("alert", &Tape::alert)
       .def_rw("following", &Tape::following)
       .def_rw("skipping", &Tape::skipping)
-      .def_ro("gradients_written", &Tape::gradients_written)
+      .def_ro("resets", &Tape::resets)
+      .def_prop_ro("updating_by_hand", &Tape::updating_by_hand)
+      .def_rw("gradients_written", &Tape::gradients_written)
       .def_ro("loss", &Tape::loss)
       .def_ro("input_scale", &Tape::input_scale)
       .def_ro("input_shape", &Tape::input_shape)

@@ -40,7 +40,8 @@ nb::object Context::random_state() {
   bool same = last_regions_.is_valid() && static_cast<std::size_t>(PyBytes_GET_SIZE(last_regions_.ptr())) == total;
   std::size_t offset = 0;
   for (const auto& [address, size] : regions) {
-    same = same && std::memcmp(PyBytes_AS_STRING(last_regions_.ptr()) + offset, reinterpret_cast<void*>(address), size) == 0;
+    same = same &&
+           std::memcmp(PyBytes_AS_STRING(last_regions_.ptr()) + offset, reinterpret_cast<void*>(address), size) == 0;
     offset += size;
   }
   if (!same) {

@@ -16,12 +16,12 @@ namespace firstfault::python {
 // How the tape treats a PyTorch function. The adapter decides, once for each.
 enum Trait : std::uint16_t {
   kIgnored = 1,
-  kWrites = 2,       // it changes its first argument in place
-  kMarks = 4,        // it changes only how autograd treats its first argument
+  kWrites = 2,  // it changes its first argument in place
+  kMarks = 4,   // it changes only how autograd treats its first argument
   kRandom = 8,
-  kAliases = 16,     // its result shares its first argument's memory
-  kReadsOut = 32,    // the value leaves PyTorch
-  kInspects = 64,    // the program is looking for NaN itself
+  kAliases = 16,   // its result shares its first argument's memory
+  kReadsOut = 32,  // the value leaves PyTorch
+  kInspects = 64,  // the program is looking for NaN itself
   kLoss = 128,
   kBackward = 256,
   kDifferentiates = 512,  // it returns gradients

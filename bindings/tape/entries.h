@@ -27,10 +27,10 @@ enum Lineage : std::uint8_t {
 struct Argument {
   EntryId producer = -1;
   int output = 0;
-  EntryId after = -1;    // a write, through another view, that must be replayed first
-  nb::object value;      // held only if the producer cannot be relied on; a weak reference for a parameter
-  nb::object before;     // a copy from before this call wrote to it
-  nb::object batch;      // (Batch, position), for a tensor that a DataLoader gave
+  EntryId after = -1;  // a write, through another view, that must be replayed first
+  nb::object value;    // held only if the producer cannot be relied on; a weak reference for a parameter
+  nb::object before;   // a copy from before this call wrote to it
+  nb::object batch;    // (Batch, position), for a tensor that a DataLoader gave
   std::int64_t version = -1;
   std::uint8_t lineage = 0;
   bool weak = false;

@@ -53,7 +53,8 @@ PyObject* gate_get(PyObject* self, PyObject* instance, PyObject* type) {
     return PyCFunction_New(&module_method, instance);
   }
   nb::object bound = nb::steal(Py_TYPE(gate->original)->tp_descr_get(gate->original, instance, type));
-  if (!bound.is_valid() || !PyCFunction_Check(bound.ptr()) || Tape::outermost() == nullptr) return bound.release().ptr();
+  if (!bound.is_valid() || !PyCFunction_Check(bound.ptr()) || Tape::outermost() == nullptr)
+    return bound.release().ptr();
   return PyCFunction_New(&apply_method, bound.ptr());
 }
 

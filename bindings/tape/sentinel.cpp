@@ -15,9 +15,9 @@ namespace firstfault::python {
 namespace {
 
 struct Survey {
-  nb::bytes norms;     // one double for each tensor: 0 where there is none, NaN where it is not finite
-  nb::list elsewhere;  // (position, tensor) for what the engine cannot read: on a device, sparse or complex
-  double largest = 0;  // of the norms; NaN if any is
+  nb::bytes norms;             // one double for each tensor: 0 where there is none, NaN where it is not finite
+  nb::list elsewhere;          // (position, tensor) for what the engine cannot read: on a device, sparse or complex
+  double largest = 0;          // of the norms; NaN if any is
   bool near_overflow = false;  // some norm's square is beyond its type
 };
 

@@ -154,6 +154,7 @@ void Tape::finish_manual_update() {
 }
 
 void Tape::gradients_zeroed() {
+  ++resets;
   const auto& all = entries_.all();
   for (auto entry = all.rbegin(); entry != all.rend() && !(*entry)->cleared; ++entry) {
     if ((*entry)->kind == Kind::backward) (*entry)->cleared = true;

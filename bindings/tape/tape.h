@@ -45,14 +45,16 @@ class Tape {
   void updating();
   void updated(bool counts);
   void finish_manual_update();
+  [[nodiscard]] bool updating_by_hand() const { return manual_update_; }
   void gradients_zeroed();
   void release_backward_passes();
   Entries& entries() { return entries_; }
 
   nb::object hooks;
-  bool alert = false;        // the hooks have a suspicion, and want to hear of the next backward pass or write
-  bool following = false;    // the hooks are following a bad evaluation output through every call
-  bool skipping = false;     // the hooks may have to undo a step
+  bool alert = false;       // the hooks have a suspicion, and want to hear of the next backward pass or write
+  bool following = false;   // the hooks are following a bad evaluation output through every call
+  bool skipping = false;    // the hooks may have to undo a step
+  std::int64_t resets = 0;  // times that the program has zeroed gradients
   bool gradients_written = false;
   double loss = std::numeric_limits<double>::quiet_NaN();
   double input_scale = std::numeric_limits<double>::quiet_NaN();

@@ -78,3 +78,10 @@ TEST(nobody_is_blamed_when_any_change_cures) {
 TEST(nobody_is_blamed_when_the_trials_run_out) {
   CHECK(find_guilty_records({.count = 64, .hints = {}, .max_trials = 4}, poisoned({40})).empty());
 }
+
+TEST(nobody_is_blamed_when_one_outside_record_cures_wherever_it_stands) {
+  const auto lacks_a_label = [](const Rows& rows) {
+    return std::ranges::max(rows) < 16 ? Outcome::faulty : Outcome::healthy;
+  };
+  CHECK(find_guilty_records({.count = 16, .spare = 2, .hints = {}}, lacks_a_label).empty());
+}

@@ -1,6 +1,8 @@
 """The compiled part of firstfault: the engine and the tape."""
 
 import enum
+from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any, NoReturn
 
 class Lane(enum.Enum):
@@ -183,3 +185,163 @@ def total_norm(norms: list[Magnitude], p: float) -> Magnitude: ...
 def clip_factor(norm: Magnitude, max_norm: float) -> Magnitude | None: ...
 def scale(arrays: list[Any], factor: Magnitude, threads: int) -> None:
     """Writes in place. The caller checks that the arrays may be written."""
+
+class Source(enum.Enum):
+    batch = 1
+    tensor = 2
+    parameter = 3
+    buffer = 4
+
+class Value:
+    stats: Stats
+    producer: int
+    mask: bool
+    masked_by: int
+
+class Trace:
+    origin: int
+    path: list[int]
+    hidden_by: int
+
+class Graph:
+    def add_source(self, stats: Stats, source: Source, /) -> int: ...
+    def add_op(
+        self,
+        inputs: list[int],
+        outputs: list[Stats],
+        *,
+        backward: bool = False,
+        keeps_masks: bool = False,
+        writes_infinity: bool = False,
+        selects: bool = False,
+        scratch_outputs: bool = False,
+        forward: int = -1,
+    ) -> int: ...
+    def value(self, value: int, /) -> Value: ...
+    def first_output(self, op: int, /) -> int: ...
+    def is_birth(self, op: int, /) -> bool: ...
+    def last_read(self, window: int, /) -> int | None: ...
+    def trace(self, symptom: int, /) -> Trace | None: ...
+
+class Isolated:
+    origin: int
+    bystanders: list[int]
+    confirmed: bool
+
+def isolate_origin(first: int, trial: Callable[[list[int]], int | None], /) -> Isolated: ...
+def find_guilty_records(
+    count: int, spare: int, hints: list[int], faulty: Callable[[list[int]], bool | None]
+) -> list[int]: ...
+
+class Kind(enum.Enum):
+    function = 0
+    module = 1
+    compound = 2
+    backward = 3
+
+class Trait(enum.IntFlag):
+    IGNORED = 1
+    WRITES = 2
+    MARKS = 4
+    RANDOM = 8
+    ALIASES = 16
+    READS_OUT = 32
+    INSPECTS = 64
+    LOSS = 128
+    BACKWARD = 256
+    DIFFERENTIATES = 512
+    GETS_GRADIENT = 1024
+    SETS_GRADIENT = 2048
+    ZEROES = 4096
+
+class Stack:
+    @staticmethod
+    def capture(loop_variables: Callable[[CodeType, int], list[tuple[str, int]]], /) -> Stack: ...
+    def frames(self) -> list[tuple[CodeType, int, dict[str, object]]]: ...
+
+class Argument:
+    producer: int
+    output: int
+    after: int
+    version: int
+    needs_grad: bool
+    written: bool
+    foreign: bool
+    value: Any
+    before: Any
+    batch: Any
+
+class Entry:
+    id: int
+    kind: Kind
+    traits: int
+    holes: int
+    neighbours: list[int]
+    stack: Stack
+    step: int
+    error: int
+    grad_enabled: bool
+    training: bool
+    constant: bool
+    pinned: bool
+    cleared: bool
+    arguments: list[Argument]
+    from_model: bool
+    from_gradient: bool
+    callable: Any
+    args: Any
+    kwargs: Any
+    rng: tuple[list[Any], bytes] | None
+    autocast: dict[str, Any] | None
+    notes: dict[str, int | float | str | bool] | None
+
+class TapeContext:
+    enabled: bool
+    steps: int
+    has_optimizer: bool
+    optimizer_stepped: bool
+    has_backward: bool
+    generators: list[Any]
+    regions: list[tuple[int, int]]
+    def __init__(self, torch: object, adapter: object) -> None: ...
+    def install(self) -> None: ...
+    def forget_record(self) -> None: ...
+    def tag_batch(self, data: object, batch: object) -> None: ...
+
+class Tape:
+    hooks: Any
+    alert: bool
+    following: bool
+    skipping: bool
+    resets: int
+    updating_by_hand: bool
+    gradients_written: bool
+    loss: float
+    input_scale: float
+    input_shape: tuple[int, ...]
+    def __init__(self, context: TapeContext, mode: object) -> None: ...
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+    def close(self) -> None: ...
+    def updating(self) -> None: ...
+    def updated(self, counts: bool, /) -> None: ...
+    def finish_manual_update(self) -> None: ...
+    def gradients_zeroed(self) -> None: ...
+    def release_backward_passes(self) -> None: ...
+    def entries(self) -> list[Entry]: ...
+    def clear(self) -> None: ...
+    def call(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any: ...
+
+class Survey:
+    norms: bytes
+    elsewhere: list[tuple[int, Any]]
+    largest: float
+    near_overflow: bool
+
+def outermost_tape() -> Tape | None: ...
+def surface_tape() -> Tape | None: ...
+def make_gate(kind: Kind, original: object) -> Any: ...
+def make_function_handler() -> Callable[..., Any]: ...
+def tensors_in(object: object) -> list[Any]: ...
+def survey_groups(groups: object, gradients: bool, threads: int) -> Survey: ...
+def survey_tensors(tensors: Iterable[Any], threads: int) -> Survey: ...

@@ -21,11 +21,11 @@ def note(**values: object) -> None:
             if value is None:
                 merged.pop(name, None)
             else:
-                merged[name] = _plain(value)
+                merged[name] = plain_value(value)
         current = merged
 
 
-def _plain(value: object) -> int | float | str | bool:
+def plain_value(value: object) -> int | float | str | bool:
     """Keeping the object itself could keep a whole autograd graph alive."""
     if type(value) not in (int, float, str, bool) and getattr(value, "shape", None) == ():
         value = getattr(value, "item", lambda: value)()

@@ -71,9 +71,11 @@ class Session:
             self._journal.write(Lane.FACT, {"type": "framework", "name": framework})
         return self._journal.record()
 
+    def rule_for(self, finding: Finding) -> str | None:
+        return matching_rule(self._rules, finding.code, finding.location, (finding.tensor, finding.module))
+
     def ignores(self, finding: Finding) -> bool:
-        rule = matching_rule(self._rules, finding.code, finding.location, (finding.tensor, finding.module))
-        if rule is None:
+        if (rule := self.rule_for(finding)) is None:
             return False
         with self._lock:
             if record := self._journal.record():
@@ -99,6 +101,19 @@ class Session:
             self._journal.write(Lane.SKIP, {"type": "skip", "fault": brief})
             if not self._outcomes:
                 self._write_fault(describe(finding, self._started), "skipped")
+
+    def repaired(self, finding: Finding) -> None:
+        """Under skip, a fault that was put right so that its step could be taken. It does not count as a skip."""
+        finding.notes.append("it was repaired, and the step was taken")
+        with self._lock:
+            if not self._outcomes:
+                self._write_fault(describe(finding, self._started), "skipped")
+        self.warn(
+            finding.code,
+            f"Repaired, here and whenever it recurs. {finding.cause}",
+            step=finding.step,
+            location=finding.location,
+        )
 
     def insist(self) -> None:
         """For a hook that runs although the session has stopped: the program has not taken the hint."""

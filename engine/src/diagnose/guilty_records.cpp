@@ -95,7 +95,8 @@ class Searcher {
     const auto [front, back] = halves(without(all_, guilty));
     // A batch that lacks something, such as any label at all, is cured by the same donor in whichever row it stands.
     const Rows others = without(all_, guilty);
-    if (!others.empty() && donors_.front() >= search_.count && replace(others, donors_) != Outcome::faulty) return false;
+    if (!others.empty() && donors_.front() >= search_.count && replace(others, donors_) != Outcome::faulty)
+      return false;
     if (front.empty()) return true;
     return replace(front, back) == Outcome::faulty && replace(back, front) == Outcome::faulty;
   }

@@ -1,0 +1,30 @@
+"""PyTorch. `hooks` reach into the framework, `watch` decides what is a fault, and `diagnose` finds its origin."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.adapter import Adapter
+    from firstfault.session import Session
+
+_adapter: Adapter | None = None
+
+
+def start(session: Session) -> None:
+    global _adapter
+    if _adapter is None:
+        from firstfault.adapters.torch.adapter import Adapter
+
+        _adapter = Adapter()
+    _adapter.start(session)
+
+
+def examine(error: BaseException) -> None:
+    if _adapter is not None:
+        _adapter.examine(error)
+
+
+def stop() -> None:
+    if _adapter is not None:
+        _adapter.stop()

@@ -1,0 +1,153 @@
+"""The one object per process that the native tape calls back, and that gives each thread its tape."""
+
+from __future__ import annotations
+
+import os
+import threading
+import types
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from firstfault import _native, apart, notes, source
+from firstfault.adapters.torch import hooks, traits
+from firstfault.adapters.torch.diagnose.plan import Hole
+from firstfault.adapters.torch.watch.judge import Judge
+from firstfault.adapters.torch.watch.sentinel import Sentinel
+from firstfault.errors import Fault
+from firstfault.randomness import HostGenerators
+
+if TYPE_CHECKING:
+    from firstfault.session import Session
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+class TapeMode(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.__torch_function__ = types.MethodType(_native.make_function_handler(), self)  # type: ignore[method-assign]
+
+
+class _Attachment:
+    """Lives in a thread's local storage, so that the thread's tape is closed when the thread ends."""
+
+    def __init__(self, tape: _native.Tape) -> None:
+        self.tape = tape
+
+    def __del__(self) -> None:
+        self.tape.close()
+
+
+class Adapter:
+    hole = Hole
+    fault_type = Fault
+    notes = notes
+    loop_variables = staticmethod(source.loop_variables)
+    traits_of = staticmethod(traits.traits_of)
+
+    def __init__(self) -> None:
+        self.judge: Judge
+        self.generators = HostGenerators()
+        self.context = _native.TapeContext(torch, self)
+        self.context.generators = [torch.default_generator]
+        self.context.regions = self.generators.regions
+        self.context.install()
+        self._local = threading.local()
+        self._sentinels: weakref.WeakSet[Sentinel] = weakref.WeakSet()
+        self._installed = False
+
+    def start(self, session: Session) -> None:
+        self.judge = Judge(session)
+        if not self._installed:
+            self._installed = True
+            hooks.install(self)
+            os.register_at_fork(after_in_child=self._after_fork)
+        self._forget_run()
+        self.context.enabled = True
+        self.find_generators()
+        _native.outermost_tape()
+
+    def examine(self, error: BaseException) -> None:
+        if (tape := _native.outermost_tape()) is not None:
+            tape.pause()
+            try:
+                tape.hooks.examine(error)
+            finally:
+                tape.resume()
+
+    def stop(self) -> None:
+        watching, self.context.enabled = self.context.enabled, False
+        try:
+            for sentinel in list(self._sentinels) if watching else ():
+                sentinel.finish()
+        finally:
+            self._local.__dict__.clear()
+            for sentinel in self._sentinels:
+                sentinel.tape.clear()
+
+    def let_go(self) -> None:
+        """Drop every reference to the program's tensors, weak ones too."""
+        for sentinel in self._sentinels:
+            sentinel.tape.clear()
+        for progress in (*self.judge.optimizers.values(), self.judge.by_hand):
+            progress.let_go()
+
+    def nested_step(self) -> None:
+        """An optimizer steps where the tape is paused. That is in order only inside another optimizer's step."""
+        attachment = getattr(self._local, "attachment", None)
+        if self.context.enabled and not (attachment and attachment.tape.hooks.steps.running):
+            if not isinstance(threading.current_thread(), apart.Bench):
+                self.judge.session.unwatched("optimizer steps inside a backward pass or a compiled function")
+
+    def rest(self) -> None:
+        """Watch nothing more in this process."""
+        self.context.enabled = False
+        self._local.__dict__.clear()
+
+    def broke(self, error: object) -> None:
+        self.context.enabled = False
+        reason = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else error
+        self.judge.session.unwatched(f"torch from step {self.context.steps} on (firstfault failed: {reason})")
+
+    def attach_thread(self) -> _native.Tape | None:
+        # Autograd's own threads inherit the modes of whichever thread they are working for.
+        if isinstance(threading.current_thread(), apart.Bench) or torch._C._current_graph_task_id() != -1:
+            return None
+        tape = _native.Tape(self.context, TapeMode())
+        tape.pause()
+        tape.hooks = sentinel = Sentinel(self, tape)
+        self._sentinels.add(sentinel)
+        self._local.attachment = _Attachment(tape)
+        tape.resume()
+        return tape
+
+    def open_record(self) -> _native.Record | None:
+        return self.judge.session.record("torch")
+
+    def find_generators(self) -> None:
+        if self.generators.refresh():
+            self.context.regions = self.generators.regions
+        if len(self.context.generators) == 1 and torch.cuda.is_initialized():
+            self.context.generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+
+    @staticmethod
+    def autocast_state() -> dict[str, Any]:
+        return {each: torch.get_autocast_dtype(each) for each in _AUTOCAST_DEVICES if torch.is_autocast_enabled(each)}
+
+    def _forget_run(self) -> None:
+        context = self.context
+        context.forget_record()
+        context.steps = 0
+        context.has_optimizer = context.optimizer_stepped = context.has_backward = False
+        for sentinel in self._sentinels:
+            sentinel.reset()
+
+    def _after_fork(self) -> None:
+        if apart.is_forking():
+            self.context.enabled = False
+        elif self.context.enabled:
+            self.judge = Judge(self.judge.session)
+            self._forget_run()

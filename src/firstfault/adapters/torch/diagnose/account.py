@@ -1,0 +1,177 @@
+"""A trace through recorded operations, told as a finding."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firstfault import _native, notes
+from firstfault._native import Explanation, Kind, Source, Stats
+from firstfault.adapters.torch import tensors, traits
+from firstfault.adapters.torch.diagnose.plan import Call
+from firstfault.adapters.torch.diagnose.recorder import Arrival, Key, Op, Recorder
+from firstfault.adapters.torch.diagnose.replay import invoke
+from firstfault.adapters.torch.names import Names
+from firstfault.findings import Confidence, Finding, Phase
+from firstfault.source import Place
+
+_MOST_OPERANDS = 8
+_LONGEST_PATH = 7
+_SLICES = ("slice", "select", "index", "index_select", "split", "split_with_sizes", "narrow", "unbind")
+_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+def finding_of(explanation: Explanation, kind: Any, confidence: Confidence, place: Place, **fields: Any) -> Finding:
+    where = {"location": place.location, "stack": place.stack, "context": place.context}
+    return Finding(explanation.code, kind, explanation.cause, explanation.fix, confidence, **where, **fields)
+
+
+def kind_of(stats: Stats) -> str:
+    return "nan" if stats.nan else "inf"
+
+
+def operand(name: str, value: Any, *, mask: bool = False, made_at: str = "") -> _native.Operand:
+    if isinstance(value, Tensor) and not _native.is_viewable(value):
+        values = tensors.values_of(value)
+        value = (value.detach() if values is None else values).cpu().resolve_neg()
+        value = value if _native.is_viewable(value) else []
+    return _native.Operand(name, value, mask, made_at)
+
+
+def already_bad(value: Tensor, origin: str, name: str | None = None, **evidence: Any) -> Explanation:
+    call = _native.Call("", "", [], [operand("", value)])
+    return _native.explain(**{"phase": "input", **evidence}, call=call, source=origin, tensor=name or "")
+
+
+class Account:
+    """`calls` are the taped calls that the operations ran in; there are none when a step is inspected live."""
+
+    def __init__(self, recorder: Recorder, trace: _native.Trace, names: Names, calls: Mapping[int, Call]) -> None:
+        self._recorder, self._trace, self._names, self._calls = recorder, trace, names, calls
+        self._value = recorder.graph.value(trace.origin)
+        self.arrival: Arrival | None = recorder.arrivals.get(trace.origin)
+        self.op: Op = self.arrival.reader if self.arrival else recorder.ops[self._value.producer]
+        self.call: Call | None = calls.get(self.op.key[0])
+
+    def operations(self) -> set[Key]:
+        """Those whose operands the cause rules need."""
+        return {op.key for op in (self.op, self.op.forward) if op is not None}
+
+    def finding(self, ending: str, maker: Call | None = None, **evidence: Any) -> Finding:
+        """`ending` names the symptom. `maker` made the tensor in which the bad value arrived."""
+        if self._trace.hidden_by >= 0:
+            hider = self._recorder.ops[self._trace.hidden_by]
+            evidence |= {"hidden_by": hider.name, "hidden_at": str(self.place(hider))}
+        finding = self._arrived(self.arrival, maker, evidence) if self.arrival else self._computed(evidence)
+        finding.label = finding.label or tensors.label(self._value.stats)
+        finding.step = finding.step if self.call is None else (maker or self.call).step
+        finding.path = self._path(ending)
+        if finding.stack and finding.stack[0] != finding.location:
+            inner = finding.stack[0]
+            finding.notes.append(f"the operation is in {inner.function}, at {inner.file}:{inner.line}")
+        return finding
+
+    def place(self, op: Op, *, outside_function: bool = False) -> Place:
+        frames = [] if op.stack is None else op.stack.frames()
+        frames = list(itertools.takewhile(lambda frame: frame[0] is not invoke.__code__, frames))
+        if outside_function:
+            frames = list(itertools.dropwhile(lambda frame: frame[0] is not _APPLY, frames)) or frames
+        call = self._calls.get(op.key[0])
+        return Place.of(frames).inside(call.place) if call else Place.of(frames, notes.current)
+
+    def _computed(self, evidence: dict[str, Any]) -> Finding:
+        op, named = self.op, self.op.forward or self.op
+        name = op.custom_function.lower() or named.name
+        phase = evidence.pop("phase", None) or self._phase()
+        if op.custom_function:
+            evidence["forward"] = _native.Call(op.custom_function, "custom_function", [], [])
+        elif op.forward is not None:
+            evidence["forward"] = self._kernel_call(op.forward)
+        explanation = _native.explain(phase=phase, call=self._kernel_call(op), **evidence)
+        place = self.place(named, outside_function=bool(op.custom_function))
+        finding = finding_of(explanation, kind_of(self._value.stats), "reproduced", place, phase=phase, op=name)
+        finding.module = self._names.module(named.module)
+        held = [] if named.operands is None else named.operands.inputs
+        described = [tensors.describe(name, value) for name, value, _ in held if isinstance(value, Tensor)]
+        finding.operands = described[:_MOST_OPERANDS]
+        if op.backward:
+            finding.label = f"in its gradient, {tensors.label(self._value.stats)}"
+        if op.custom_function:
+            finding.notes.append(f"the line in its backward method is {self.place(op)}")
+        return finding
+
+    def _arrived(self, arrival: Arrival, maker: Call | None, evidence: dict[str, Any]) -> Finding:
+        stored = arrival.source in (Source.parameter, Source.buffer)
+        name = self._names.tensor(arrival.tensor) if stored else None
+        phase = "state" if stored else "input" if self._is_data(arrival) else self._phase()
+        value, reader = arrival.tensor, arrival.reader
+        # A batch cut from a table by hand: the table's other rows are not this step's concern.
+        if phase == "input" and reader.key[1] in _SLICES and reader.operands is not None:
+            value = next((each for each in reader.operands.outputs if tensors.any_bad([each])), value)
+        explanation = already_bad(value, arrival.source.name, name, **{**evidence, "phase": phase})
+        place = maker.place if maker else self.place(reader)
+        finding = finding_of(explanation, kind_of(self._value.stats), "reproduced", place, phase=phase, tensor=name)
+        finding.op = traits.op_name(maker.target) if maker and maker.kind == Kind.function.name else None
+        finding.module = self._names.module(reader.module) if phase != "input" else None
+        finding.operands = [tensors.describe(name or "value", value)]
+        if (stats := tensors.stats_if_bad(value)) is not None:
+            finding.label = tensors.label(stats) if maker else f"reads a tensor in which {tensors.label(stats)}"
+        return finding
+
+    def _is_data(self, arrival: Arrival) -> bool:
+        return arrival.source is Source.batch or (arrival.given and not arrival.tensor.requires_grad)
+
+    def _phase(self) -> Phase:
+        if self.op.backward:
+            return "backward"
+        call, later = self.call, [self._calls.get(self._recorder.ops[op].key[0]) for op in self._trace.path]
+        if call is None or call.kind == Kind.module.name:
+            return "forward"
+        if call.from_gradient:
+            return "optimizer" if any(each and each.updates for each in self._calls.values()) else "clip"
+        feeds_model = any(each and each.kind == Kind.module.name and not each.is_loss for each in later)
+        return "input" if feeds_model and not call.from_model else "forward"
+
+    def _kernel_call(self, op: Op) -> _native.Call:
+        if op.operands is None:
+            return _native.Call(op.name, op.key[1], [], [])
+        inputs, outputs = op.operands.inputs, op.operands.outputs
+        names = [name for name, _, _ in inputs]
+        if op is self.op and 1 < len(outputs) == names.count(names[0]):  # one kernel for a list of tensors
+            position = self._trace.origin - self._recorder.graph.first_output(op.id)
+            inputs = [
+                each
+                for at, each in enumerate(inputs)
+                if names.count(each[0]) != len(outputs) or at - names.index(each[0]) == position
+            ]
+            outputs = [outputs[position]]
+        given = [self._operand(*each) for each in inputs[: _MOST_OPERANDS * 4]]
+        return _native.Call(op.name, op.key[1], given, [operand("", each) for each in outputs[:_MOST_OPERANDS]])
+
+    def _operand(self, name: str, value: Any, value_id: int) -> _native.Operand:
+        known = self._recorder.graph.value(value_id) if value_id >= 0 else None
+        if known is None or not known.mask:
+            return operand(name, value)
+        made_at = str(self.place(self._recorder.ops[known.masked_by])) if known.masked_by >= 0 else ""
+        return operand(name, value, mask=True, made_at=made_at)
+
+    def _path(self, ending: str) -> list[str]:
+        steps = (
+            []
+            if self.arrival is None
+            else ["batch" if self.arrival.source is Source.batch else self.arrival.source.name]
+        )
+        home = (self.op.forward or self.op).module
+        for op in (self._recorder.ops[each] for each in self._trace.path):
+            named = op.forward or op
+            step = (named.module is not home and self._names.module(named.module)) or named.name
+            step = op.custom_function.lower() or (f"{type(named.module).__name__} {step}" if step.isdigit() else step)
+            if step and (op is self.op or not op.moves) and step not in steps[-1:]:
+                steps.append(step)
+        if len(steps) >= _LONGEST_PATH:
+            steps[_LONGEST_PATH - 3 : -2] = ["..."]
+        return [*steps, ending]

@@ -1,0 +1,128 @@
+"""The whole diagnosis of one symptom: reproduce it, isolate its origin, then look for the record and try float64."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from firstfault import _native
+from firstfault._native import Kind, Source, Trait
+from firstfault.adapters.torch import tensors
+from firstfault.adapters.torch.diagnose import records
+from firstfault.adapters.torch.diagnose.account import Account
+from firstfault.adapters.torch.diagnose.plan import Plan, Sign
+from firstfault.adapters.torch.diagnose.precision import verdict_in_float64
+from firstfault.adapters.torch.diagnose.recorder import Key
+from firstfault.adapters.torch.diagnose.refetch import trace_record
+from firstfault.adapters.torch.diagnose.replay import Replay, Result
+from firstfault.adapters.torch.names import Names
+from firstfault.findings import Finding
+
+_MOST_BATCHES = 4
+
+
+class NotReproduced(Exception):
+    pass
+
+
+@dataclass
+class Diagnosis:
+    finding: Finding
+    plan: int = 0  # the position of the one that reproduced it
+    in_model: bool = True  # as opposed to arithmetic on a model's finite results, such as a metric
+
+
+def investigate(plans: list[Plan], ending: str, worth_more: Callable[[Finding], bool]) -> Iterator[Diagnosis]:
+    """Yields ever fuller answers. `ending` names the symptom."""
+    reason = "the same calls gave finite values"
+    for position, plan in enumerate(plans):
+        investigation = Investigation(plan)
+        if (first := investigation.reproduce()).trace is None:
+            reason = reason if first.error is None else f"the same calls raised {first.error!r}"
+            continue
+        finding = investigation.isolate(first, ending)
+        call = investigation.account.call
+        computes_metric = call is not None and call.kind == Kind.function.name and call.from_model
+        in_model = call is None or not computes_metric or bool(call.traits & Trait.LOSS)
+        yield Diagnosis(finding, position, in_model)
+        if worth_more(finding):
+            for fuller in investigation.experiments(finding):
+                yield Diagnosis(fuller, position, in_model)
+        return
+    raise NotReproduced(reason)
+
+
+class Investigation:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.names = Names()
+        self.account: Account
+        self.result: Result
+        self.bystanders: list[Key] = []
+        self.naming = True
+
+    def reproduce(self) -> Result:
+        result = self._replay()
+        if result.trace is None and not all(call.grad_enabled for call in self.plan.calls):
+            self.naming = False
+            return self._replay()
+        return result
+
+    def isolate(self, first: Result, ending: str) -> Finding:
+        births: list[Key] = [first.origin] if first.origin else []
+
+        def trial(healed: list[int]) -> int | None:
+            result = self._replay(healed=[births[each] for each in healed], places=False)
+            if result.origin is None and result.message and result.message == first.message:
+                raise NotReproduced("the exception does not depend on the bad value")
+            if result.origin is not None and result.origin not in births:
+                births.append(result.origin)
+            return None if result.origin is None else births.index(result.origin)
+
+        self.bystanders = [births[each] for each in _native.isolate_origin(0, trial).bystanders]
+        alone = self._replay(healed=self.bystanders) if self.bystanders else first
+        self._adopt(alone if alone.trace else first)
+        again = self._replay(healed=self.bystanders, kept=self.account.operations())
+        if again.origin == self.result.origin:
+            self._adopt(again)
+
+        arrival, bearer = self.account.arrival, self.result.bearer
+        given = arrival and self.result.inputs.get(tensors.address(arrival.tensor))
+        if bearer is not None:
+            name = self.names.parameter(bearer)
+            ending = f"the gradient of {name}" if self.plan.sign is Sign.GRADIENT else name
+        return self.account.finding(ending, self.plan.makers.get(given.maker) if given else None)
+
+    def experiments(self, finding: Finding) -> Iterator[Finding]:
+        arrival = self.account.arrival
+        given = arrival and self.result.inputs.get(tensors.address(arrival.tensor))
+        if arrival is None or arrival.source is Source.batch:
+            suspects = [given.batch[0]] if given and given.batch else records.batches_in(self.plan)[-_MOST_BATCHES:]
+            for batch in suspects:
+                if guilty := records.RecordSearch(self.plan, batch, self._faulty).guilty():
+                    records.accuse(finding := dataclasses.replace(finding), batch, guilty)
+                    yield finding
+                    break
+            if given and given.batch and (indices := guilty[:1] or batch.indices()):
+                yield trace_record(finding, batch, indices, given.batch[1], self.names)
+        if arrival is None and (verdict := verdict_in_float64(self.plan, self.bystanders, self.naming)):
+            yield dataclasses.replace(finding, notes=[*finding.notes, verdict])
+
+    def _faulty(self, substitutes: Mapping[int, Tensor]) -> bool | None:
+        result = self._replay(healed=self.bystanders, substitutes=substitutes, places=False)
+        if not result.present:
+            return None if result.error else False
+        same = result.origin and self.result.origin and result.origin[:2] == self.result.origin[:2]
+        return True if same else None
+
+    def _adopt(self, result: Result) -> None:
+        assert result.trace is not None
+        self.result = result
+        self.account = Account(result.recorder, result.trace, self.names, {call.id: call for call in self.plan.calls})
+
+    def _replay(self, **options: Any) -> Result:
+        return Replay(self.plan, naming=self.naming, **options).run()

@@ -1,0 +1,74 @@
+"""What the provenance walk needs to know about each of PyTorch's kernels."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_KEEPS_MASKS = """
+    clone to_copy copy cat stack index index_select index_put index_put_impl index_fill index_copy gather scatter take
+    masked_fill masked_scatter masked_select where fill full full_like new_full scalar_tensor lift_fresh lift_fresh_copy
+    triu tril diag_embed fill_diagonal constant_pad_nd repeat flip roll unsafe_view unsafe_split slice_scatter
+    select_scatter embedding add sub rsub neg abs mul div addmm baddbmm cumsum cummax cummin sort topk max min amax amin
+    maximum minimum clamp clamp_min clamp_max log_softmax logsumexp logaddexp logcumsumexp max_pool2d_with_indices
+    max_pool3d_with_indices adaptive_max_pool2d scatter_reduce
+"""
+_SELECTS = """
+    where masked_fill masked_select masked_scatter index index_select index_put index_put_impl gather nan_to_num nansum
+    slice select
+"""
+# They replace what `self` held, or read only its shape.
+_IGNORES_SELF = """
+    copy fill zero normal uniform random exponential cauchy log_normal geometric resize empty_like zeros_like ones_like
+    full_like rand_like randn_like randint_like new_empty new_empty_strided new_zeros new_ones new_full
+"""
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    arguments: tuple[tuple[str, Any], ...]  # with their defaults
+    written: frozenset[str]
+    unread: frozenset[str]
+    moves: bool
+    keeps_masks: bool
+    selects: bool
+    scratch_outputs: bool
+    draws: bool
+    collective: bool
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        bound = {name: kwargs.get(name, default) for name, default in self.arguments}
+        bound.update(zip(bound, args, strict=False))
+        return bound
+
+    def statistics(self, bound: dict[str, Any]) -> tuple[str, ...]:
+        """In training, batch normalization writes these without declaring it, and its result does not read them."""
+        trains = "running_var" in bound and bound.get("training", bound.get("train", "no_" not in self.name))
+        return _RUNNING_STATISTICS if trains else ()
+
+
+@functools.cache
+def kernel_of(function: Any) -> Kernel:
+    schema = function._schema
+    namespace, _, full_name = schema.name.partition("::")
+    name = full_name.strip("_").removeprefix("foreach_").removeprefix("linalg_").removeprefix("special_")
+    written = {each.name for each in schema.arguments if each.alias_info is not None and each.alias_info.is_write}
+    unread = {each.name for each in schema.arguments if each.kwarg_only and each.name in written}
+    reshapes = torch.Tag.inplace_view in function.tags
+    return Kernel(
+        name=name,
+        arguments=tuple((each.name, each.default_value) for each in schema.arguments),
+        written=frozenset(() if reshapes else written),
+        unread=frozenset(unread | ({"self"} if name in _IGNORES_SELF.split() else set())),
+        moves=function.is_view or reshapes or name in ("clone", "to_copy", "unsafe_view"),
+        keeps_masks=function.is_view or reshapes or name in _KEEPS_MASKS.split(),
+        selects=name in _SELECTS.split(),
+        scratch_outputs=("ctc_loss" in name or "attention" in name) and "backward" not in name,
+        draws=torch.Tag.nondeterministic_seeded in function.tags and "attention" not in name,
+        collective="c10d" in namespace,
+    )

@@ -1,0 +1,59 @@
+"""An optimizer's step, run again on a copy of the one parameter that it damaged."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from firstfault.adapters.torch.diagnose.account import Account
+from firstfault.adapters.torch.diagnose.recorder import HEALED
+from firstfault.adapters.torch.diagnose.replay import Functions, invoke
+from firstfault.adapters.torch.diagnose.sandbox import GuardedRecorder, Sandbox
+from firstfault.adapters.torch.names import Names
+from firstfault.findings import Finding
+
+
+def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
+    return next(group for group in optimizer.param_groups if any(each is parameter for each in group["params"]))
+
+
+def evidence_of(optimizer: Optimizer, parameter: Tensor, name: str) -> dict[str, Any]:
+    settings = {
+        key: float(value)
+        for key, value in group_of(optimizer, parameter).items()
+        if type(value) is not bool and (isinstance(value, int | float) or getattr(value, "shape", None) == ())
+    }
+    return {"phase": "optimizer", "optimizer": type(optimizer).__name__, "settings": settings, "tensor": name}
+
+
+def rerun_update(optimizer: Optimizer, parameter: Tensor, name: str, names: Names) -> Iterator[Finding]:
+    """The weights and state from before the step are gone, so their bad entries are given ordinary values."""
+    stand_in = torch.nn.Parameter(parameter.detach().nan_to_num(HEALED, HEALED, HEALED))
+    stand_in.grad = None if parameter.grad is None else parameter.grad.clone()
+    twin = object.__new__(type(optimizer))
+    vars(twin).update({key: {} if key.endswith("_hooks") else value for key, value in vars(optimizer).items()})
+    twin.param_groups = [{**group_of(optimizer, parameter), "params": [stand_in]}]
+    twin.state = copy.copy(optimizer.state)
+    twin.state.clear()
+    twin.state[stand_in] = {key: _finite(value) for key, value in optimizer.state.get(parameter, {}).items()}
+    step = inspect.unwrap(type(optimizer).step, stop=lambda each: not getattr(each, "hooked", False))
+    with Sandbox() as sandbox:
+        sandbox.keep_random_state()
+        recorder = GuardedRecorder(sandbox, kept=None)
+        with Functions(recorder), recorder:
+            invoke(step, (twin,), {})
+        value = recorder.value_of(stand_in)
+        if value is not None and (trace := recorder.graph.trace(value)) is not None:
+            account = Account(recorder, trace, names, {})
+            if account.arrival is None:
+                yield account.finding(name, **evidence_of(optimizer, parameter, name))
+
+
+def _finite(value: Any) -> Any:
+    return value.nan_to_num(0, 0, 0) if isinstance(value, Tensor) else copy.deepcopy(value)

@@ -1,0 +1,15 @@
+"""The changes made to PyTorch. They are made once, and pass every call through while nothing is watching."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.adapter import Adapter
+
+
+def install(adapter: Adapter) -> None:
+    from firstfault.adapters.torch.hooks import loaders, modules, optimizers, tracers
+
+    for part in (modules, optimizers, loaders, tracers):
+        part.install(adapter)

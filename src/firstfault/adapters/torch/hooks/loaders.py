@@ -1,0 +1,111 @@
+"""DataLoader: each batch's tensors are tagged with the records that they hold."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data import dataloader
+from torch.utils.data._utils import fetch, worker
+
+from firstfault._native import outermost_tape
+from firstfault.adapters.torch.hooks.wrapping import Function, replace, untaped
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.adapter import Adapter
+
+
+@dataclass(eq=False)
+class Batch:
+    dataset: Callable[[], Any]  # a weak reference: a batch that the program keeps must not keep its dataset
+    index: Any  # what the sampler gave; None for an iterable dataset
+    collate: Function
+    batched: bool
+
+    def indices(self) -> list[Any]:
+        if self.index is None:
+            return []
+        single = not self.batched and not isinstance(self.index, list)
+        return [
+            each.item() if getattr(each, "shape", None) == () else each
+            for each in ([self.index] if single else self.index)
+        ]
+
+    def fetch(self, indices: list[Any]) -> Any:
+        index = indices if self.batched or isinstance(self.index, list) else indices[0]
+        return fetch._MapDatasetFetcher(self.dataset(), self.batched, self.collate, False).fetch(index)  # type: ignore[no-untyped-call]
+
+
+# For each iterator, by task: the indices that it has asked for and not yet handed out.
+_sent: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+
+
+def install(adapter: Adapter) -> None:
+    iterator = dataloader._BaseDataLoaderIter
+    replace(dataloader.DataLoader, "__iter__", untaped())
+    replace(iterator, "_next_index", functools.partial(_noting, adapter))
+    replace(iterator, "__next__", functools.partial(_tagging, adapter))
+    replace(worker, "_worker_loop", functools.partial(_resting, adapter))
+
+
+def _noting(adapter: Adapter, next_index: Function) -> Function:
+    def wrapper(self: Any) -> Any:
+        index = next_index(self)
+        if adapter.context.enabled:
+            sent = _sent.setdefault(self, {})
+            if (task := getattr(self, "_send_idx", 0)) == 0:
+                sent.clear()
+            sent[task] = index
+        return index
+
+    return wrapper
+
+
+def _tagging(adapter: Adapter, next_batch: Function) -> Function:
+    def wrapper(self: Any) -> Any:
+        if is_dynamo_compiling() or (tape := outermost_tape()) is None:
+            data = next_batch(self)
+            _handed_out(self)
+            return data
+        tape.pause()
+        try:
+            data = next_batch(self)
+            tape.hooks.safely(_tag, adapter, self, data)
+            return data
+        finally:
+            tape.resume()
+
+    return wrapper
+
+
+def _handed_out(iterator: Any) -> Any:
+    """The index of the batch that was just returned: the one task that the iterator no longer waits for."""
+    sent = _sent.get(iterator, {})
+    done = [sent.pop(task) for task in list(sent) if task not in getattr(iterator, "_task_info", ())]
+    return done[0] if len(done) == 1 else None
+
+
+def _tag(adapter: Adapter, iterator: Any, data: Any) -> None:
+    index = _handed_out(iterator)
+    try:
+        dataset: Callable[[], Any] = weakref.ref(iterator._dataset)
+    except TypeError:  # a list
+        dataset = functools.partial(_dataset_of, weakref.ref(iterator))
+    index = index if iterator._dataset_kind == dataloader._DatasetKind.Map else None
+    adapter.context.tag_batch(data, Batch(dataset, index, iterator._collate_fn, iterator._auto_collation))
+
+
+def _dataset_of(iterator: weakref.ref[Any]) -> Any:
+    return getattr(iterator(), "_dataset", None)
+
+
+def _resting(adapter: Adapter, loop: Function) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        adapter.rest()
+        return loop(*args, **kwargs)
+
+    return wrapper

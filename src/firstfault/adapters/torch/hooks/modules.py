@@ -1,0 +1,68 @@
+"""Modules and custom autograd functions: their calls are taped, and their housekeeping is not."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn import Module
+
+from firstfault import _native
+from firstfault._native import Kind
+from firstfault.adapters.torch.hooks.wrapping import Function, replace, taped_whole, untaped
+from firstfault.adapters.torch.watch import damage, exceptions
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.adapter import Adapter
+    from firstfault.adapters.torch.watch.sentinel import Sentinel
+
+
+def install(adapter: Adapter) -> None:
+    # A module calls this attribute in place of its own `_call_impl` whenever it is not None.
+    Module._compiled_call_impl = _native.make_gate(Kind.module, None)
+    apply = vars(torch._C._FunctionBase)["apply"]
+    torch.autograd.function._SingleLevelFunction.apply = _native.make_gate(Kind.compound, apply)  # type: ignore[method-assign]
+    replace(torch.nn.utils.stateless, "_functional_call", taped_whole)
+    replace(Module, "state_dict", untaped())
+    replace(Module, "zero_grad", untaped(lambda sentinel, _: sentinel.tape.gradients_zeroed()))
+    replace(Module, "_apply", untaped())
+    replace(Module, "load_state_dict", untaped(_loaded))
+    replace(torch.utils, "swap_tensors", lambda original: _letting_go(adapter, untaped()(original)))
+    replace(sys, "exit", _exit)
+
+
+def _letting_go(adapter: Adapter, swap: Function) -> Function:
+    """PyTorch refuses to swap a tensor that anything else refers to, even weakly."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        adapter.let_go()
+        return swap(*args, **kwargs)
+
+    return wrapper
+
+
+def _loaded(sentinel: Sentinel, model: Module) -> None:
+    sentinel.evaluation.forget()
+    for watch in sentinel.touched:
+        watch.release()
+    sentinel.touched = set()
+    buffers = [
+        (f"{prefix}.{key}".lstrip("."), buffer)
+        for prefix, module in model.named_modules()
+        for key, buffer in module.named_buffers(recurse=False)
+        if key not in module._non_persistent_buffers_set
+    ]
+    named = [
+        (name, each) for name, each in (*model.named_parameters(), *buffers) if not torch.nn.parameter.is_lazy(each)
+    ]
+    damage.in_loaded(sentinel, named)
+
+
+def _exit(original: Function) -> Function:
+    def exit(status: Any = None, /) -> Any:
+        if status and (tape := _native.outermost_tape()) is not None and tape.hooks.evaluation.reading is not None:
+            untaped(lambda sentinel, _: exceptions.examine_exit(sentinel))(lambda: None)()
+        return original(status)
+
+    return exit

@@ -1,0 +1,37 @@
+"""The compiler and the exporters, which must not meet the tape's function mode: they would trace it."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstfault.adapters.torch.hooks.wrapping import Function, replace, taped_whole, untaped
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.adapter import Adapter
+
+
+def install(adapter: Adapter) -> None:
+    replace(torch, "compile", _compiling)
+    for owner, names in (
+        (torch.export, "export export_for_training"),
+        (torch.jit, "trace trace_module _get_trace_graph"),
+        (torch.fx.Tracer, "trace"),
+        (torch, "save load"),
+    ):
+        for name in names.split():
+            replace(owner, name, untaped())
+
+
+def _compiling(compile_: Function) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        compiled = untaped()(compile_)(*args, **kwargs)
+        given = args[0] if args else kwargs.get("model")
+        # A compiled module is taped as any other. With no function yet, the decorator comes back to torch.compile.
+        if given is None or compiled is given or isinstance(compiled, torch.nn.Module | type):
+            return compiled
+        return functools.wraps(compiled)(taped_whole(compiled))
+
+    return wrapper

@@ -1,0 +1,60 @@
+"""What the program calls its modules and tensors. Looking is slow, so it is done only when there is a fault to tell."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from firstfault.adapters.torch import tensors
+
+
+def unwrap(module: Module) -> Module:
+    while True:
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            module = module.module
+        elif "_orig_mod" in vars(module).get("_modules", ()):
+            module = module.get_submodule("_orig_mod")
+        else:
+            return module
+
+
+class Names:
+    @functools.cached_property
+    def models(self) -> list[Module]:
+        """The modules that are not part of another, largest first."""
+        alive = [each for each in gc.get_objects() if issubclass(type(each), Module) and _is_built(each)]
+        plain = [each for each in alive if unwrap(each) is each]
+        parts = {id(unwrap(child)) for each in plain for child in each.children()}
+        return sorted((each for each in plain if id(each) not in parts), key=lambda each: -len([*each.modules()]))
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        names = {}
+        for name, value in list(vars(sys.modules["__main__"]).items()):
+            if issubclass(type(value), Tensor) and value.requires_grad and value.is_leaf:
+                names.setdefault(id(value), name)  # a later name for it is a loop variable
+        for model in reversed(self.models):
+            for name, member in (*model.named_modules(), *model.named_parameters(), *model.named_buffers()):
+                names[id(member)] = name = name.replace("_orig_mod.", "").removesuffix("._orig_mod")
+                if isinstance(member, Tensor) and not torch.nn.parameter.is_lazy(member):
+                    names[tensors.address(member)] = name
+        return names
+
+    def module(self, module: Module | None) -> str | None:
+        """None for a whole model."""
+        return None if module is None else self._names.get(id(module)) or None
+
+    def tensor(self, tensor: Tensor) -> str | None:
+        return self._names.get(id(tensor)) or self._names.get(tensors.address(tensor))
+
+    def parameter(self, tensor: Tensor) -> str:
+        return self.tensor(tensor) or f"the parameter of shape {list(tensor.shape)}"
+
+
+def _is_built(module: Module) -> bool:
+    return "_modules" in vars(module)

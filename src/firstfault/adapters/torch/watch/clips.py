@@ -1,0 +1,150 @@
+"""Gradient clips whose norm overflows: PyTorch's own, and those written by hand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from firstfault import _native
+from firstfault._native import Entry
+from firstfault.adapters.torch import tensors, traits
+from firstfault.adapters.torch.diagnose.account import finding_of
+from firstfault.adapters.torch.diagnose.plan import place_of
+from firstfault.adapters.torch.names import Names
+from firstfault.adapters.torch.watch.gradients import parameters_on
+from firstfault.adapters.torch.watch.judge import Verdict
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.watch.sentinel import Sentinel
+
+# No clip has a limit like this, so gradients that are still this large were not limited.
+_UNLIMITED = 1e6
+
+
+@dataclass
+class _Overflow:
+    parameters: list[Tensor]
+    norms: list[float]  # before the clip
+    dtype: str
+    op: str
+    place: Place
+    resets: int
+    by_hand: bool
+
+
+class Clips:
+    def __init__(self, sentinel: Sentinel) -> None:
+        self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
+        self._overflow: _Overflow | None = None
+        self._norms = b""
+
+    def clip(
+        self, clip: Callable[..., Tensor], parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor:
+        survey = (
+            None if self._judge.resting else self._sentinel.safely(tensors.survey, (each.grad for each in parameters))
+        )
+        if survey is None or math.isnan(survey.largest):
+            return clip(parameters, *args, **kwargs)
+        self._norms = survey.norms
+        if self._tape.skipping and self._sentinel.safely(self._is_repaired, parameters, survey, args, kwargs):
+            from firstfault.clip import clip_grad_norm_
+
+            return clip_grad_norm_(parameters, *args, **kwargs)
+        try:
+            total = clip(parameters, *args, **kwargs)
+        except RuntimeError:  # error_if_nonfinite
+            self._sentinel.safely(self._suspect, parameters, survey, None)
+            raise
+        # On a device, reading the total would mean waiting again: do so only if it can have overflowed.
+        if _native.is_viewable(total) or survey.largest * len(parameters) > 256:
+            self._sentinel.safely(self._suspect, parameters, survey, total)
+        return total
+
+    def overflowed(self, entry: Entry, number: Tensor) -> None:
+        """A number computed from the gradients is infinite. It may be only for a log: the update will tell."""
+        if self._judge.resting or self._standing():
+            return
+        parameters = parameters_on(self._tape)
+        norms = tensors.norms_in(tensors.survey(each.grad for each in parameters))
+        if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(number) / 2:
+            op, resets = traits.op_name(entry.callable), self._tape.resets
+            self._overflow = _Overflow(parameters, norms, tensors.dtype_name(number), op, place_of(entry), resets, True)
+            self._tape.alert = True
+
+    def verdict(self, *, raised: bool = False) -> Verdict | None:
+        """For an update that is about to use the clipped gradients."""
+        if (overflow := self._standing()) is None:
+            return None
+        after = tensors.norms_in(tensors.survey(each.grad for each in overflow.parameters))
+        largest = overflow.norms.index(max(overflow.norms))
+        zeroed = after[largest] == 0
+        if (
+            overflow.by_hand
+            and not (self._tape.gradients_written and (zeroed or after[largest] > _UNLIMITED))
+            and not raised
+        ):
+            return None
+        return self._verdict(overflow, zeroed)
+
+    def norms_before(self, norms: bytes) -> bytes:
+        """A run that blows up shows it in the gradients as they were before the clip."""
+        before, self._norms = self._norms, b""
+        return before if len(before) == len(norms) else norms
+
+    def forget(self) -> None:
+        self._overflow = None
+
+    def _standing(self) -> _Overflow | None:
+        return self._overflow if self._overflow and self._overflow.resets == self._tape.resets else None
+
+    def _suspect(self, parameters: list[Tensor], survey: _native.Survey, total: Tensor | None) -> None:
+        if survey.near_overflow if total is None else tensors.any_bad([total]):
+            self._overflow = self._of_torch(parameters, survey)
+            self._tape.alert = True
+
+    def _of_torch(self, parameters: list[Tensor], survey: _native.Survey) -> _Overflow:
+        norms = tensors.norms_in(survey)
+        dtype = tensors.dtype_name(parameters[norms.index(max(norms))].real)
+        return _Overflow(parameters, norms, dtype, "clip_grad_norm", Place.here(), self._tape.resets, False)
+
+    def _is_repaired(
+        self, parameters: list[Tensor], survey: _native.Survey, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        order = float(kwargs.get("norm_type", args[1] if len(args) > 1 else 2))
+        if survey.largest == 0 or (order == 2 and survey.largest * len(parameters) < 256):
+            return False
+        gradients = [
+            values
+            for each in parameters
+            if each.grad is not None and (values := tensors.values_of(each.grad)) is not None
+        ]
+        total = torch.linalg.vector_norm(torch.stack([each.norm(order).cpu() for each in gradients]), order)
+        if total.isfinite():
+            return False
+        finding = self._verdict(self._of_torch(parameters, survey), zeroed=True).finding
+        if self._sentinel.session.ignores(finding):
+            return False
+        self._sentinel.session.repaired(finding)
+        return True
+
+    def _verdict(self, overflow: _Overflow, zeroed: bool) -> Verdict:
+        names = Names()
+        named = [(names.parameter(each), norm) for each, norm in zip(overflow.parameters, overflow.norms, strict=True)]
+        norm = math.hypot(*overflow.norms)
+        explanation = _native.explain_clip(norm, overflow.dtype, named, zeroed)
+        finding = finding_of(explanation, "silent", "observed", overflow.place, phase="clip", op=overflow.op)
+        finding.step, finding.label = self._sentinel.context.steps, f"gives Inf for a norm of {norm:.3g}"
+        finding.tensor = names.tensor(overflow.parameters[overflow.norms.index(max(overflow.norms))])
+        return Verdict(finding)
+
+
+def _root_of_largest(number: Tensor) -> float:
+    """The least norm that can overflow: float16 sums its squares in float32, but may be asked to hold them."""
+    return math.sqrt(torch.finfo(number.dtype).max)

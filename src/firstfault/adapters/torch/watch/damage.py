@@ -1,0 +1,117 @@
+"""Weights and optimizer state that a step, or a checkpoint, has left invalid."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from firstfault import _native
+from firstfault.adapters.torch import tensors
+from firstfault.adapters.torch.diagnose.account import already_bad, finding_of, kind_of
+from firstfault.adapters.torch.diagnose.update import evidence_of, rerun_update
+from firstfault.adapters.torch.names import Names
+from firstfault.adapters.torch.watch.judge import Verdict
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.watch.progress import Progress
+    from firstfault.adapters.torch.watch.sentinel import Sentinel
+
+
+def rests_after_ignored(sentinel: Sentinel) -> bool:
+    """Once a fault that the user accepted has reached the weights, every later one is only its echo."""
+    if sentinel.judge.has_ignored:
+        sentinel.judge.resting = True
+        sentinel.session.unwatched(f"torch after step {sentinel.context.steps} (an ignored fault reached the weights)")
+    return sentinel.judge.has_ignored
+
+
+def in_weights(sentinel: Sentinel, optimizer: Optimizer, progress: Progress, trial: Verdict | None) -> Verdict | None:
+    for parameter in progress.parameters():
+        if parameter is None or parameter.grad is None or (stats := tensors.stats_if_bad(parameter)) is None:
+            continue
+        known = progress.known_bad.get(id(parameter), _native.Stats())
+        if stats.nan <= known.nan and stats.inf <= known.inf:
+            continue
+        if trial is not None:
+            return trial
+        if tensors.any_bad([parameter.grad]) and rests_after_ignored(sentinel):
+            return None
+        if (verdict := _explain_update(sentinel, optimizer, parameter, stats)) is not None:
+            return verdict
+        progress.known_bad[id(parameter)] = stats
+    return None
+
+
+def _explain_update(
+    sentinel: Sentinel, optimizer: Optimizer, parameter: Tensor, stats: _native.Stats
+) -> Verdict | None:
+    names, place = Names(), Place.here()
+    name = names.parameter(parameter)
+    finding = sentinel.judge.apart(lambda: rerun_update(optimizer, parameter, name, names)).result
+    if finding is not None:
+        place = Place(finding.stack).inside(place)
+        finding = dataclasses.replace(finding, location=place.location, stack=place.stack, context=place.context)
+    elif stats.nan or stats.inf == stats.count or stats.negative_inf < stats.inf:
+        evidence = evidence_of(optimizer, parameter, name)
+        explanation = already_bad(parameter, "parameter", evidence.pop("tensor"), **evidence)
+        finding = finding_of(explanation, kind_of(stats), "observed", place, phase="optimizer")
+    else:
+        return None  # the program wrote -inf there itself, as into a table of forbidden transitions
+    finding.step, finding.tensor = sentinel.context.steps, names.tensor(parameter)
+    finding.label = f"in {name}, {tensors.label(stats)}"
+    return Verdict(finding)
+
+
+def state_of(optimizer: Optimizer) -> Iterator[tuple[Tensor, str, Tensor]]:
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, Tensor) and isinstance(state, dict):
+            yield from ((parameter, key, value) for key, value in state.items() if isinstance(value, Tensor))
+
+
+def in_state(sentinel: Sentinel, optimizer: Optimizer, step: int | None) -> Verdict | None:
+    """`step` is the one that did it, if that is known."""
+    for parameter, key, value in state_of(optimizer):
+        if value.shape != parameter.shape or (stats := tensors.stats_if_bad(value)) is None:
+            continue
+        if _native.judge_state(f"optimizer.parameter.{key}", stats) is None or tensors.any_bad([parameter]):
+            continue
+        name = Names().parameter(parameter)
+        gradient = _native.Stats() if parameter.grad is None else tensors.stats_of(parameter.grad)
+        largest = max(abs(gradient.min), abs(gradient.max)) if gradient.count else 0.0
+        explanation = _native.explain_frozen(name, key, largest, tensors.dtype_name(value.real))
+        place = Place.here() if step is not None else sentinel.judge.optimizers[optimizer].place
+        finding = finding_of(
+            explanation, "silent", "observed", place, phase="optimizer", step=step, tensor=f"{name}.{key}"
+        )
+        finding.label = f"in {key}, {tensors.label(stats)}"
+        if step is None:
+            finding.notes.append(f"it grew slowly, and was found at step {sentinel.context.steps}")
+        return Verdict(finding)
+    return None
+
+
+def is_invalid(name: str, tensor: Tensor) -> _native.Explanation | None:
+    """A large tensor on a device is brought to the host only if it is not finite."""
+    stats = tensors.stats_of(tensor) if tensor.numel() < 1 << 16 or tensor.is_cpu else tensors.stats_if_bad(tensor)
+    return None if stats is None else _native.judge_state(name, stats)
+
+
+def in_loaded(sentinel: Sentinel, named: Iterable[tuple[str, Tensor]]) -> None:
+    for name, tensor in () if sentinel.judge.resting else named:
+        if (explanation := is_invalid(name, tensor)) is None:
+            continue
+        stats = tensors.stats_of(tensor)
+        is_weight = stats.bad and isinstance(tensor, Parameter)
+        finding = finding_of(explanation, kind_of(stats) if is_weight else "silent", "observed", Place.here())
+        finding.phase, finding.step, finding.tensor = "state", sentinel.context.steps, name
+        finding.label = "the state that this line loads is invalid"
+        finding.operands = [tensors.describe(name, tensor)]
+        sentinel.judge.convict(Verdict(finding), intact=False)
+        if sentinel.judge.resting:
+            return

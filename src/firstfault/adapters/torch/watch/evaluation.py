@@ -1,0 +1,119 @@
+"""Bad values outside training. A model's output may hold NaN in rows that nobody reads, so it is followed to its use."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from firstfault import source
+from firstfault._native import Entry, Kind, Trait
+from firstfault.adapters.torch import tensors, traits
+from firstfault.adapters.torch.diagnose.account import kind_of
+from firstfault.adapters.torch.diagnose.plan import Sign, place_of
+from firstfault.adapters.torch.watch.judge import Case, Verdict, observed
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.watch.sentinel import Sentinel
+
+_SELECTS = ("index", "where", "masked_fill", "masked_select", "gather", "index_select", "mul", "and", "logical_and")
+_DECIDES = ("argmax", "argmin", "argsort", "max", "min", "topk", "sort", "gt", "lt", "ge", "le", "round")
+
+
+class Evaluation:
+    def __init__(self, sentinel: Sentinel) -> None:
+        self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
+        self._output: Case | None = None
+        self._handled = False  # the program has got rid of the bad part
+        self._tainted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._metric: Verdict | None = None
+        self.reading: Case | None = None  # a bad training loss that the program has looked at, since the last update
+        self.suspicious = False
+
+    def bad_output(self, entry: Entry, outputs: list[Tensor]) -> None:
+        bad = [each for each in outputs if tensors.any_bad([each], entry.kind is Kind.module)]
+        if self._judge.resting or all(id(each) in self._tainted for each in bad):
+            return
+        if self._output is None or self._handled:
+            self._output, self._handled = self._case(entry, bad[0], Sign.OUTPUT, "output"), False
+            self._tainted.clear()
+        self._tainted.update({id(each): each for each in bad})
+        self._tape.following = self.suspicious = True
+
+    def follow(self, entry: Entry, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        tainted = [each for each in inputs if id(each) in self._tainted]
+        if not tainted or self._output is None:
+            return
+        name = "" if entry.kind is Kind.module else traits.op_name(entry.callable)
+        if entry.traits & Trait.INSPECTS or (name in ("eq", "ne") and len(inputs) == 2 and inputs[0] is inputs[1]):
+            self._clear()
+        elif entry.traits & Trait.READS_OUT:
+            self._escaped(entry)
+        else:
+            # A choice made among NaNs, such as an argmax, looks like any other: only a selection can clear it.
+            disguised = not all(tensors.any_bad([each]) for each in tainted) and name not in _SELECTS
+            carriers = (
+                outputs if disguised or name in _DECIDES else [each for each in outputs if tensors.any_bad([each])]
+            )
+            self._tainted.update({id(each): each for each in carriers})
+            self._handled = self._handled or (bool(outputs) and not carriers)
+
+    def bad_reading(self, entry: Entry, tensor: Tensor) -> None:
+        judge, context = self._judge, self._sentinel.context
+        if judge.resting or id(tensor) in self._tainted:
+            return
+        trains = context.has_optimizer or context.has_backward
+        if (
+            entry.traits & Trait.INSPECTS
+            or (trains and entry.grad_enabled)
+            or source.tests_for_nan(entry.stack.frames())
+        ):
+            self.reading, self.suspicious = self._case(entry, tensor, Sign.INPUT, "loss"), True
+        elif judge.may_warn_at(entry.stack.frames()[0][:2]):
+            verdict = judge.diagnose(self._case(entry, tensor, Sign.INPUT, "result"))
+            if not trains and verdict.explained and verdict.in_model:
+                judge.convict(verdict)
+            elif not trains and verdict.explained and verdict.finding.kind == "nan":
+                self._metric = self._metric or verdict  # a metric of 0/0 is no reason to cut an evaluation short
+            elif verdict.explained:
+                judge.warn(verdict, "A result that the program reads is not finite.")
+
+    def forget(self) -> None:
+        """The weights have changed, and with them what a replay would show."""
+        self._clear()
+        self.reading, self.suspicious = None, False
+
+    def finish(self) -> None:
+        judge, trained = self._judge, bool(self._sentinel.context.steps)
+        unread = self._output if not self._handled else None
+        if (verdict := judge.diagnose(unread) if unread else self._metric) is not None:
+            if trained:
+                judge.warn(verdict, "A result of the model is not finite.")
+            else:
+                judge.convict(verdict, ending=True)
+        elif self.reading is not None and (verdict := judge.diagnose(self.reading)).explained:
+            judge.warn(verdict, "The last value that the program looked at was not finite.")
+
+    def _escaped(self, entry: Entry) -> None:
+        case, judge = self._output, self._judge
+        assert case is not None
+        tainted = list(self._tainted.values())
+        self._clear()
+        if not source.tests_for_nan(entry.stack.frames()):
+            judge.convict(judge.diagnose(case), droppable=True)
+        elif judge.may_warn_at(case.seen.location):
+            judge.warn(judge.diagnose(case), "A result of the model is not finite, in code that tests for that.")
+        self._tainted.update({id(each): each for each in tainted})  # so that reading them is no new finding
+
+    def _clear(self) -> None:
+        self._output = None
+        self._tainted.clear()
+        self._tape.following = False
+
+    def _case(self, entry: Entry, tensor: Tensor, sign: Sign, ending: str) -> Case:
+        stats = tensors.stats_of(tensor)
+        seen = observed(
+            f"In the {ending}, {tensors.label(stats)}.", kind_of(stats), "forward", place_of(entry), entry.step
+        )
+        return Case(seen, ending, self._sentinel.plans(sign, [entry]), [tensor.detach()])

@@ -1,0 +1,164 @@
+"""Losses and gradients. A bad one is only a suspect until the program is about to update its weights with it."""
+
+from __future__ import annotations
+
+import collections
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from firstfault import _native
+from firstfault._native import Entry, Kind
+from firstfault.adapters.torch import tensors
+from firstfault.adapters.torch.diagnose.account import kind_of
+from firstfault.adapters.torch.diagnose.plan import Sign, place_of
+from firstfault.adapters.torch.names import Names
+from firstfault.adapters.torch.watch.judge import Case, observed
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.watch.sentinel import Sentinel
+
+_MOST_UNREAD = 64
+
+
+@dataclass
+class _Suspect:
+    case: Case
+    entry: int  # the backward pass
+    resets: int  # it is void once the gradients have been zeroed again
+
+
+def parameters_on(tape: _native.Tape) -> list[Tensor]:
+    """Those of the modules that were called lately, and the tensors that are trained without a module."""
+    found: dict[int, Tensor] = {}
+    entries = tape.entries()
+    for module in {id(entry.callable): entry.callable for entry in entries if entry.kind is Kind.module}.values():
+        found |= {id(each): each for each in (() if module is None else module.parameters())}
+    for entry in entries:
+        held = (argument.value for argument in entry.arguments if argument.needs_grad and argument.batch is None)
+        found |= {id(each): each for each in held if each is not None and each.is_leaf}
+    return list(found.values())
+
+
+def zero_gradients(parameters: list[Tensor]) -> None:
+    """They stay tensors, because the program may yet read them."""
+    with torch.no_grad():
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.zero_()
+
+
+class Gradients:
+    def __init__(self, sentinel: Sentinel) -> None:
+        self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
+        self._loss: _Suspect | None = None
+        self._accumulated: _Suspect | None = None
+        # Reading a loss on a device would make the host wait, so it is read with the gradients.
+        self._unread: collections.deque[tuple[Entry, Tensor, int]] = collections.deque(maxlen=_MOST_UNREAD)
+        self.dropping = False  # every update is dropped until the next backward pass
+        self.doomed: set[int] = set()  # calls that are already reported, and whose step is to be dropped
+
+    def before_backward(self) -> None:
+        self.dropping = False
+
+    def after_backward(self, entry: Entry, root: Tensor) -> None:
+        if self._judge.resting:
+            return
+        if root.numel() == 1 and _native.is_viewable(root):
+            self._check_loss(entry, root, self._tape.resets)
+        elif root.numel() == 1:
+            self._unread.append((entry, root.detach(), self._tape.resets))
+            self._tape.alert = True
+        if self.doomed:
+            calls = [call.id for plan in self._sentinel.plans(Sign.INPUT, [entry]) for call in plan.calls]
+            if not self.doomed.isdisjoint(calls):
+                self._tape.alert = self.dropping = True
+        if self._tape.skipping and not self._sentinel.context.has_optimizer:
+            self._sentinel.by_hand.drop_if_bad()
+
+    def accumulated(self) -> None:
+        """The tape is about to forget the backward passes so far."""
+        if not self._judge.resting and self._standing(self._accumulated) is None:
+            self._read_losses()
+            if (case := self.gradient_case(parameters_on(self._tape))) is not None:
+                self._accumulated = _Suspect(case, -1, self._tape.resets)
+        self._tape.release_backward_passes()
+
+    def bad_loss(self) -> Case | None:
+        self._read_losses()
+        return self._standing(self._loss)
+
+    def case(self, parameters: list[Tensor]) -> Case | None:
+        """The first thing that is wrong with the step that these parameters are about to take."""
+        loss = self.bad_loss()
+        if (gradient := self.gradient_case(parameters)) is not None:
+            return self._standing(self._accumulated) or gradient
+        if loss is not None and (self._tape.gradients_written or any(each._backward_hooks for each in parameters)):
+            if self._judge.may_warn_at(loss.seen.location):
+                self._judge.warn(
+                    self._judge.diagnose(loss), "The loss is not finite, but the program mended its gradients."
+                )
+            return None
+        return loss
+
+    def gradient_case(self, parameters: list[Tensor]) -> Case | None:
+        norms = tensors.norms_in(tensors.survey(each.grad for each in parameters))
+        bad = [each for each, norm in zip(parameters, norms, strict=True) if math.isnan(norm)]
+        if not bad:
+            return None
+        entries = self._tape.entries()
+        passes = [entry for entry in entries if entry.kind is Kind.backward and entry.pinned]
+        passes = [entry for entry in passes if not entry.cleared] or passes
+        # With several optimizers, one backward pass serves them all, and the first update has released it.
+        passes = passes or [entry for entry in entries if entry.kind is Kind.backward][-1:]
+        writes = [entry for entry in entries if entry.pinned and entry.kind is not Kind.backward]
+        loss, spoiled = self._standing(self._loss), self._loss.entry if self._loss else -1
+        alternatives = [[entry] for entry in passes if loss is None or entry.id < spoiled]
+        plans = self._sentinel.plans(Sign.GRADIENT, *alternatives)
+        together = self._sentinel.plans(Sign.GRADIENT, passes + writes) if writes or len(passes) > 1 else []
+        for plan in plans + together:
+            plan.suspects, plan.parameters = bad, parameters
+        if loss is not None:
+            return Case(loss.seen, loss.ending, [*plans, *loss.plans, *together], loss.symptoms)
+
+        gradients = [each.grad for each in bad if each.grad is not None]
+        stats, name = tensors.stats_of(gradients[-1]), Names().parameter(bad[-1])
+        place = place_of(passes[-1]) if passes else Place.here()
+        what = f"In the gradient of {name}, {tensors.label(stats)}; {len(bad)} of {len(parameters)} gradients are not finite."
+        seen = observed(what, kind_of(stats), "backward", place, self._sentinel.context.steps)
+        return Case(seen, "gradient", plans + together, gradients)
+
+    def forget(self) -> None:
+        self._loss = self._accumulated = None
+        self._unread.clear()
+        self.doomed.clear()
+        self._tape.alert = self.dropping
+
+    def finish(self) -> None:
+        """A program that only differentiates never comes to an update."""
+        if (case := self.bad_loss()) is None:
+            return
+        if self._sentinel.context.steps:
+            self._judge.warn(self._judge.diagnose(case), "The last loss was not finite, and no update used it.")
+        else:
+            self._judge.convict(self._judge.diagnose(case), ending=True)
+
+    def _read_losses(self) -> None:
+        while self._unread:
+            self._check_loss(*self._unread.popleft())
+
+    def _check_loss(self, entry: Entry, loss: Tensor, resets: int) -> None:
+        if resets != self._tape.resets or self._standing(self._loss) or (stats := tensors.stats_if_bad(loss)) is None:
+            return
+        what = f"The loss is {'NaN' if stats.nan else 'infinite'}."
+        seen = observed(what, kind_of(stats), "forward", place_of(entry), entry.step)
+        case = Case(seen, "loss", self._sentinel.plans(Sign.INPUT, [entry]), [loss.detach()])
+        self._loss = _Suspect(case, entry.id, resets)
+        self._tape.alert = True
+
+    def _standing(self, suspect: _Suspect | None) -> Case | None:
+        return suspect.case if suspect is not None and suspect.resets == self._tape.resets else None

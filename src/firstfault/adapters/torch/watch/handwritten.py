@@ -1,0 +1,133 @@
+"""Updates that a program writes into its parameters itself, with no optimizer."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from firstfault import _native
+from firstfault._native import Entry
+from firstfault.adapters.torch import tensors
+from firstfault.adapters.torch.diagnose.account import kind_of
+from firstfault.adapters.torch.diagnose.plan import Input, Plan, Sign, place_of
+from firstfault.adapters.torch.diagnose.recorder import HEALED
+from firstfault.adapters.torch.names import Names
+from firstfault.adapters.torch.watch import damage
+from firstfault.adapters.torch.watch.gradients import parameters_on, zero_gradients
+from firstfault.adapters.torch.watch.judge import Case, Verdict, observed
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.watch.sentinel import Sentinel
+
+
+class HandwrittenUpdates:
+    def __init__(self, sentinel: Sentinel) -> None:
+        self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
+        self._harmless: set[tuple[object, int]] = set()  # lines whose infinities are deliberate
+
+    def updating(self) -> None:
+        """The first write of a step is about to happen."""
+        sentinel, progress = self._sentinel, self._judge.by_hand
+        if sentinel.session.stopped:
+            sentinel.session.insist()
+        if not self._judge.resting:
+            parameters = progress.parameters()
+            if not parameters or any(each is None for each in parameters):
+                progress.follow(parameters_on(self._tape))
+                parameters = progress.parameters()
+            survey = tensors.survey([None if each is None else each.grad for each in parameters])
+            if not math.isnan(survey.largest):
+                progress.add(
+                    sentinel.session,
+                    self._tape,
+                    sentinel.context.steps,
+                    sentinel.clips.norms_before(survey.norms),
+                    None,
+                    False,
+                )
+            progress.steps += 1
+        sentinel.updated(sentinel.context.steps + 1)
+
+    def before_write(self, entry: Entry, inputs: list[Tensor]) -> None:
+        sentinel, judge = self._sentinel, self._judge
+        if judge.resting or _line(entry) in self._harmless:
+            return
+        operands = [tensor for argument, tensor in zip(entry.arguments, inputs, strict=True) if not argument.written]
+        verdict: Verdict | None = None
+        if tensors.any_bad(operands or inputs):
+            case = sentinel.gradients.case(parameters_on(self._tape))
+            verdict = judge.diagnose(case) if case else None
+            if verdict is None or not verdict.explained:
+                verdict = (
+                    self._diagnose(entry, inputs, operands or inputs, sentinel.plans(Sign.INPUT, [entry])) or verdict
+                )
+        elif (case := sentinel.gradients.bad_loss()) is not None and not tensors.any_bad(_gradients(self._tape)):
+            verdict = judge.diagnose(case) if sentinel.gradients.case(parameters_on(self._tape)) else None
+        else:
+            verdict = sentinel.clips.verdict()
+        if sentinel.gradients.bad_loss() is None or verdict is not None:
+            sentinel.gradients.dropping = False
+            sentinel.gradients.forget()
+            sentinel.clips.forget()
+        if verdict is not None:
+            judge.convict(verdict, intact=not self._tape.updating_by_hand)
+
+    def after_bad_write(self, entry: Entry, inputs: list[Tensor]) -> None:
+        if self._judge.resting or _line(entry) in self._harmless or damage.rests_after_ignored(self._sentinel):
+            return
+        plans = self._sentinel.plans(Sign.OUTPUT, [entry])
+        targets = []
+        for position, (argument, tensor) in enumerate(zip(entry.arguments, inputs, strict=True)):
+            targets += [tensor] if argument.written else []
+            for plan in plans if argument.written else ():
+                plan.calls[-1].inputs[position] = Input(
+                    tensor.detach().nan_to_num(HEALED, HEALED, HEALED), written=True
+                )
+        if (verdict := self._diagnose(entry, inputs, targets, plans)) is not None:
+            self._judge.convict(verdict, intact=False)
+
+    def drop_if_bad(self) -> None:
+        """The program's own update cannot be left out, but it can be given gradients of zero."""
+        sentinel, parameters = self._sentinel, parameters_on(self._tape)
+        if not sentinel.gradients.dropping:
+            case = sentinel.gradients.case(parameters)
+            if case is None or not self._judge.convict(self._judge.diagnose(case), droppable=True):
+                return
+        zero_gradients(parameters)
+        for watch in sentinel.touched:
+            watch.restore()
+        sentinel.gradients.dropping = False
+        sentinel.gradients.forget()
+
+    def _diagnose(
+        self, entry: Entry, inputs: list[Tensor], symptoms: list[Tensor], plans: list[Plan]
+    ) -> Verdict | None:
+        stats = next(filter(None, map(tensors.stats_if_bad, symptoms)))
+        target = next(tensor for argument, tensor in zip(entry.arguments, inputs, strict=True) if argument.written)
+        names = Names()
+        name = names.parameter(target)
+        seen = observed(
+            f"In the update of {name}, {tensors.label(stats)}.",
+            kind_of(stats),
+            "optimizer",
+            place_of(entry),
+            entry.step,
+        )
+        for plan in plans:
+            plan.calls[-1].updates = True
+        verdict = self._judge.diagnose(Case(seen, name, plans, symptoms))
+        if not verdict.explained and not stats.nan:
+            self._harmless.add(_line(entry))
+            return None
+        verdict.finding.tensor = verdict.finding.tensor or names.tensor(target)
+        return verdict
+
+
+def _line(entry: Entry) -> tuple[object, int]:
+    return entry.stack.frames()[0][:2]
+
+
+def _gradients(tape: _native.Tape) -> list[Tensor]:
+    return [each.grad for each in parameters_on(tape) if each.grad is not None]

@@ -1,0 +1,162 @@
+"""What happens once a check has failed: the diagnosis, and then whatever the run's policy says."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from firstfault import apart
+from firstfault._native import Explanation
+from firstfault.adapters.torch.diagnose.account import finding_of
+from firstfault.adapters.torch.diagnose.investigation import investigate
+from firstfault.adapters.torch.diagnose.live import Inspection
+from firstfault.adapters.torch.diagnose.plan import Plan
+from firstfault.adapters.torch.watch.checkpoint import save_last_good
+from firstfault.adapters.torch.watch.progress import Progress
+from firstfault.findings import Finding, Phase
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.watch.buffers import BufferWatch
+    from firstfault.session import Session
+
+Result = TypeVar("Result")
+_MOST_DIAGNOSED_WARNINGS = 5
+
+
+@dataclass
+class Case:
+    """A symptom, with the plans that may reproduce it and what to say if none does."""
+
+    seen: Finding
+    ending: str
+    plans: list[Plan] = field(default_factory=list)
+    symptoms: list[Tensor] = field(default_factory=list)
+
+
+@dataclass
+class Verdict:
+    finding: Finding
+    plan: Plan | None = None
+    explained: bool = True
+    in_model: bool = True
+
+
+def observed(what: str, kind: str, phase: Phase, place: Place, step: int) -> Finding:
+    return finding_of(Explanation("FF0002", what, ""), kind, "observed", place, phase=phase, step=step)
+
+
+class Judge:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.resting = False  # nothing more is to be reported
+        self.has_ignored = False
+        self.inspection: Inspection | None = None
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, Progress] = weakref.WeakKeyDictionary()
+        self.by_hand = Progress()
+        self.models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self.buffers: weakref.WeakSet[BufferWatch] = weakref.WeakSet()
+        self._warned_at: set[object] = set()
+
+    def diagnose(self, case: Case, *, thorough: bool = True) -> Verdict:
+        if self.inspection is not None and (live := self.inspection.finding(case.symptoms, case.ending)):
+            return Verdict(live)
+        earlier = [pair for watch in self.buffers for pair in watch.earlier()]
+        for plan in case.plans:
+            buffers = {id(each) for module in plan.modules() for each in module.buffers()}
+            plan.earlier = plan.earlier or [pair for pair in earlier if id(pair[0]) in buffers]
+
+        def worth_more(finding: Finding) -> bool:
+            return thorough and self.session.rule_for(finding) is None
+
+        if not case.plans:
+            return Verdict(self._unexplained(case, "its calls were not taped"), explained=False)
+        outcome = self.apart(lambda: investigate(case.plans, case.ending, worth_more))
+        if (diagnosis := outcome.result) is None:
+            reason = (outcome.failure or "").removeprefix("NotReproduced: ")
+            return Verdict(self._unexplained(case, reason), explained=False)
+        if outcome.failure:
+            diagnosis.finding.notes.append(f"the experiments did not finish: {outcome.failure}")
+        return Verdict(diagnosis.finding, case.plans[diagnosis.plan], in_model=diagnosis.in_model)
+
+    def apart(self, work: Callable[[], Iterator[Result]]) -> apart.Outcome[Result]:
+        """A device's context does not survive a fork."""
+        if torch.cuda.is_initialized():
+            return apart.run(_on_device(work, torch.cuda.current_device()), fork=False)
+        return apart.run(work, fork=not any(getattr(torch, each).is_available() for each in ("mps", "xpu")))
+
+    def convict(
+        self,
+        verdict: Verdict,
+        *,
+        droppable: bool = False,
+        intact: bool = True,
+        fatal: bool = False,
+        ending: bool = False,
+    ) -> bool:
+        """True if the caller is to drop the step. Raises if the run is to stop."""
+        finding, session = self._with_history(verdict.finding), self.session
+        if session.ignores(finding):
+            self.has_ignored = True
+            return False
+        diverged = finding.kind == "divergence"
+        finding.weights_intact = intact and not diverged and finding.phase != "state"
+        if session.policy == "skip" and droppable and session.skips < session.max_skips:
+            session.skipped(finding)
+            return True
+        self.resting = True
+        if session.policy != "warn" and not diverged:
+            save_last_good(self)
+        session.fault(finding, fatal=fatal, ending=ending)
+        return False
+
+    def may_warn_at(self, place: object) -> bool:
+        """A warning that needs a diagnosis is given once for each place, and only a few times in all."""
+        if place in self._warned_at or len(self._warned_at) >= _MOST_DIAGNOSED_WARNINGS:
+            return False
+        self._warned_at.add(place)
+        return True
+
+    def warn(self, verdict: Verdict, why: str) -> None:
+        finding = verdict.finding
+        if self.session.rule_for(finding) is None:
+            record = f" Record {finding.sample_test}." if finding.sample_test else ""
+            message = f"{why} {finding.cause}{record}"
+            self.session.warn(finding.code, message, step=finding.step, location=finding.location)
+
+    def _unexplained(self, case: Case, reason: str) -> Finding:
+        seen, command = case.seen, self.session.command
+        notes = [*seen.notes, f"a replay of the step did not reproduce it: {reason}"]
+        if seen.fix or self.inspection is not None:
+            return dataclasses.replace(seen, notes=notes, fix=seen.fix or "Check the values that reach this line.")
+        rerun = (
+            f"firstfault run --inspect {seen.step} -- {shlex.join(command)}"
+            if command
+            else f"watch(inspect={seen.step})"
+        )
+        return dataclasses.replace(seen, notes=notes, fix=f"Run again with that step inspected live: {rerun}")
+
+    def _with_history(self, finding: Finding) -> Finding:
+        if finding.phase in ("input", "state"):
+            return finding
+        accounts = (progress.divergence(finding) for progress in (*self.optimizers.values(), self.by_hand))
+        return min(filter(None, accounts), key=lambda each: each.step or 0, default=finding)
+
+
+def _on_device(work: Callable[[], Iterator[Result]], device: int) -> Callable[[], Iterator[Result]]:
+    torch.cuda.synchronize(device)
+
+    def there() -> Iterator[Result]:
+        with torch.cuda.device(device):
+            yield from work()
+            torch.cuda.synchronize(device)
+
+    return there

@@ -1,0 +1,60 @@
+"""The history of one optimizer's steps, and what it says about a run that blows up."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from firstfault import _native
+from firstfault.adapters.torch.names import Names
+from firstfault.findings import Finding
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.session import Session
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.history = _native.History()
+        self.steps = 0
+        self.place = Place()  # of the update
+        self.known_bad: dict[int, _native.Stats] = {}  # parameters that were not finite before the optimizer had them
+        self._parameters: list[weakref.ref[Tensor]] = []
+
+    def follow(self, parameters: Iterable[Tensor]) -> None:
+        self._parameters = [weakref.ref(each) for each in parameters]
+        self.place = Place(Place.here().stack)
+
+    def let_go(self) -> None:
+        self._parameters = []
+
+    def parameters(self) -> list[Tensor | None]:
+        return [reference() for reference in self._parameters]
+
+    def follows(self, count: int) -> bool:
+        return count == len(self._parameters)
+
+    def add(self, session: Session, tape: _native.Tape, step: int, norms: bytes, rate: object, scaled: bool) -> None:
+        loss = math.nan if scaled else tape.loss
+        rate = rate if isinstance(rate, float | int) else math.nan
+        if self.history.add(step, loss, rate, tape.input_scale, tape.input_shape, norms) and (found := self._ask()):
+            session.warn(found.code, found.cause, step=found.onset, location=self.place.location)
+
+    def divergence(self, fault: Finding) -> Finding | None:
+        """The finding to give in place of this one, if the run was already blowing up."""
+        if not self.steps or (found := self._ask()) is None:
+            return None
+        ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
+        finding = Finding(found.code, "divergence", found.cause, found.fix, "observed", found.onset, "optimizer")
+        finding.module, finding.location, finding.stack = found.layer or None, self.place.location, self.place.stack
+        finding.notes = [f"{ending}: {fault.cause}"]
+        return finding
+
+    def _ask(self) -> _native.Divergence | None:
+        names = Names()
+        return self.history.diverged([(each is not None and names.tensor(each)) or "" for each in self.parameters()])

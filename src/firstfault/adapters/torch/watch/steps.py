@@ -1,0 +1,180 @@
+"""An optimizer's step: the gradients are checked before it, and the weights and its own state after."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from firstfault import _native
+from firstfault.adapters.torch import tensors
+from firstfault.adapters.torch.watch import damage
+from firstfault.adapters.torch.watch.gradients import zero_gradients
+from firstfault.adapters.torch.watch.judge import Verdict
+from firstfault.adapters.torch.watch.progress import Progress
+
+if TYPE_CHECKING:
+    from firstfault.adapters.torch.watch.sentinel import Sentinel
+
+# State overflows at once when a gradient's square does, which every step checks, or slowly, as a sum.
+_STATE_PERIOD = 256
+
+
+class _Dropped(BaseException):
+    """Leaves an optimizer's step from inside its closure, with the loss."""
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Steps:
+    def __init__(self, sentinel: Sentinel) -> None:
+        self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
+        self._near_overflow = False
+        self._trial: Verdict | None = None
+        self.running = False
+        self.reached = 0  # steps that were taken, or that this process chose to drop
+
+    def step(
+        self, step: Callable[..., Any], optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        sentinel = self._sentinel
+        if sentinel.session.stopped:
+            sentinel.session.insist()
+        self._tape.updating()
+        closure = kwargs.get("closure", args[0] if args else None)
+        if callable(closure):
+            watched = self._watched(closure, optimizer)
+            args, kwargs = (
+                (args, {**kwargs, "closure": watched}) if "closure" in kwargs else ((watched, *args[1:]), kwargs)
+            )
+        elif (found_inf := getattr(optimizer, "found_inf", None)) is not None and found_inf:
+            return step(optimizer, *args, **kwargs)  # a fused optimizer, told by its GradScaler to do nothing
+        elif sentinel.safely(self._before, optimizer):
+            return None
+        self.running = True
+        try:
+            result = step(optimizer, *args, **kwargs)
+        except _Dropped as dropped:
+            return dropped.args[0]
+        finally:
+            self.running = False
+        sentinel.safely(self._after, optimizer)
+        return result
+
+    def finish(self) -> None:
+        for optimizer, progress in list(self._judge.optimizers.items()):
+            if (
+                progress.steps
+                and not self._judge.resting
+                and (verdict := damage.in_state(self._sentinel, optimizer, None))
+            ):
+                self._judge.convict(verdict, ending=True)
+
+    def drop(self, parameters: list[Tensor]) -> None:
+        zero_gradients(parameters)
+        for watch in self._sentinel.touched:
+            watch.restore()
+        self._sentinel.gradients.dropping = True
+        self.reached += 1
+        self.close(counts=False)
+
+    def close(self, *, counts: bool) -> None:
+        sentinel = self._sentinel
+        if self._tape.alert:
+            sentinel.gradients.forget()
+            sentinel.clips.forget()
+        self._tape.updated(counts)
+        sentinel.updated(sentinel.context.steps)
+
+    def _watched(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
+        evaluations = 0
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            nonlocal evaluations
+            evaluations += 1
+            if evaluations > 1:
+                self._tape.release_backward_passes()
+            self._tape.resume()
+            try:
+                loss = closure(*args, **kwargs)
+            finally:
+                self._tape.pause()
+            if evaluations > 1:
+                self._sentinel.safely(self._check_trial, optimizer)
+            elif self._sentinel.safely(self._before, optimizer):
+                raise _Dropped(loss)
+            return loss
+
+        return watched
+
+    def _check_trial(self, optimizer: Optimizer) -> None:
+        """A line search may step back from a bad point, but the weights that gave it will be gone by then."""
+        if self._trial is None and not self._judge.resting:
+            case = self._sentinel.gradients.case(parameters_of(optimizer))
+            self._trial = case and self._judge.diagnose(case)
+
+    def _before(self, optimizer: Optimizer) -> bool:
+        """True if the step is to be dropped."""
+        sentinel, judge = self._sentinel, self._judge
+        self._trial = None
+        if judge.resting:
+            return False
+        survey = tensors.completed(_native.survey_groups(optimizer.param_groups, True, torch.get_num_threads()))
+        progress = judge.optimizers.get(optimizer)
+        if progress is None or not progress.follows(len(survey.norms) // 8):
+            progress = self._meet(optimizer)
+        finite = not math.isnan(survey.largest)
+        if (not finite or self._tape.alert or self._tape.skipping) and self._is_dropped(optimizer, finite):
+            return True
+        self._near_overflow = survey.near_overflow
+        if finite and getattr(optimizer, "grad_scale", None) is None:
+            norms = sentinel.clips.norms_before(survey.norms)
+            rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+            progress.add(sentinel.session, self._tape, sentinel.context.steps, norms, rate, sentinel.scaling.active)
+        progress.steps += 1
+        return False
+
+    def _meet(self, optimizer: Optimizer) -> Progress:
+        progress = self._judge.optimizers.setdefault(optimizer, Progress())
+        progress.follow(parameters := parameters_of(optimizer))
+        progress.known_bad = {id(each): stats for each in parameters if (stats := tensors.stats_if_bad(each))}
+        self._sentinel.context.has_optimizer = True
+        return progress
+
+    def _is_dropped(self, optimizer: Optimizer, finite: bool) -> bool:
+        sentinel, judge = self._sentinel, self._judge
+        # A step is dropped whole: also by an optimizer that comes before the one whose gradients are bad.
+        others = [each for each in judge.optimizers if each is not optimizer] if self._tape.skipping else []
+        if finite and not others and not self._tape.alert:
+            return False
+        parameters = [parameter for each in (optimizer, *others) for parameter in parameters_of(each)]
+        dropped = sentinel.gradients.dropping
+        if not dropped:
+            case = sentinel.gradients.case(parameters)
+            verdict = judge.diagnose(case) if case else sentinel.clips.verdict()
+            dropped = verdict is not None and judge.convict(verdict, droppable=True)
+        if dropped:
+            self.drop(parameters)
+        return dropped
+
+    def _after(self, optimizer: Optimizer) -> None:
+        sentinel, judge = self._sentinel, self._judge
+        verdict = None
+        if not judge.resting and (progress := judge.optimizers.get(optimizer)) is not None and progress.steps:
+            survey = tensors.completed(_native.survey_groups(optimizer.param_groups, False, torch.get_num_threads()))
+            if math.isnan(survey.largest):
+                verdict = damage.in_weights(sentinel, optimizer, progress, self._trial)
+            if verdict is None and (self._near_overflow or progress.steps % _STATE_PERIOD == 1):
+                verdict = damage.in_state(sentinel, optimizer, sentinel.context.steps if self._near_overflow else None)
+        try:
+            if verdict is not None:
+                judge.convict(verdict, intact=False)
+        finally:
+            self.reached += 1
+            self.close(counts=True)

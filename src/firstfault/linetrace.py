@@ -1,0 +1,132 @@
+"""Finds the line of plain Python or NumPy code at which the bad value in a function's result first appeared."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from firstfault import source
+from firstfault.arrays import scan
+from firstfault.findings import Frame
+
+_MOST_LINES = 100_000
+_MOST_ITEMS = 64
+_NUMPY_NAMES = {"divide": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "power": "pow"}
+
+
+@dataclass
+class Birth:
+    stack: list[Frame]
+    complaint: str = ""  # NumPy's, about this line: "invalid value encountered in log"
+
+    @property
+    def op(self) -> str | None:
+        name = self.complaint.rpartition(" ")[2]
+        return _NUMPY_NAMES.get(name, name) or None
+
+
+@dataclass
+class _Activation:
+    line: int = 0
+    complaint: str = ""
+    returned: Birth | None = None  # of a bad value that a call on this line returned
+    bad: dict[str, tuple[object, Birth]] = field(default_factory=dict)
+
+
+def is_bad(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, float):
+        return not math.isfinite(value)
+    if isinstance(value, dict | list | tuple):
+        items = list(value.values() if isinstance(value, dict) else value)[:_MOST_ITEMS]
+        return depth > 0 and any(is_bad(item, depth - 1) for item in items)
+    with contextlib.suppress(Exception):
+        return hasattr(type(value), "__array__") and scan(value, threads=1).bad
+    return False
+
+
+class LineTracer:
+    def __init__(self) -> None:
+        self.birth: Birth | None = None
+        self._active: list[_Activation] = []
+        self._lines_left = _MOST_LINES
+
+    def run(self, action: Callable[[], object]) -> object:
+        previous = sys.gettrace()
+        with self._hearing_numpy():
+            sys.settrace(self._enter)
+            try:
+                return action()
+            finally:
+                sys.settrace(previous)
+
+    def write(self, message: str) -> None:
+        if self._active and not self._active[-1].complaint:
+            self._active[-1].complaint = re.sub(r"^Warning: |scalar |\s+$", "", message)
+
+    @contextlib.contextmanager
+    def _hearing_numpy(self) -> Iterator[None]:
+        numpy = sys.modules.get("numpy")
+        with numpy.errstate(call=self, divide="log", over="log", invalid="log") if numpy else contextlib.nullcontext():
+            yield
+
+    def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if not source.is_users(frame.f_code.co_filename):
+            return None
+        self._active.append(_Activation())
+        return self._step
+
+    def _step(self, frame: FrameType, event: str, argument: Any) -> Any:
+        self._lines_left -= 1
+        now = self._active[-1]
+        if self._lines_left > 0 and event in ("line", "return"):
+            bad = {name: value for name, value in frame.f_locals.items() if is_bad(value)}
+            result_is_bad = event == "return" and is_bad(argument)
+            fresh = [name for name, value in bad.items() if name not in now.bad or now.bad[name][0] is not value]
+            if fresh or result_is_bad:
+                birth = self._birth(frame, now)
+                now.bad.update({name: (bad[name], birth) for name in fresh})
+                if result_is_bad:
+                    self.birth = birth
+                    for caller in self._active[-2:-1]:
+                        caller.returned = caller.returned or birth
+            now.bad = {name: now.bad[name] for name in bad}
+            now.line, now.complaint, now.returned = frame.f_lineno, "", None
+        if event == "return":
+            self._active.pop()
+        return self._step
+
+    def _birth(self, frame: FrameType, now: _Activation) -> Birth:
+        """Of a bad value that the line which has just run gave: that of a bad value which it read, or else its own."""
+        if not now.line and len(self._active) > 1:  # an argument
+            caller = frame.f_back
+            while caller is not None and not source.is_users(caller.f_code.co_filename):
+                caller = caller.f_back
+            if caller is not None:
+                outer = self._active.pop()
+                try:
+                    return self._birth(caller, self._active[-1])
+                finally:
+                    self._active.append(outer)
+        inherited = [now.bad[name][1] for name in _names_read(frame, now.line) if name in now.bad]
+        if now.returned or (inherited and not now.complaint):
+            return now.returned or inherited[0]
+        stack = [Frame(frame.f_code.co_name, frame.f_code.co_filename, now.line or frame.f_lineno)]
+        while (frame := frame.f_back) is not None and len(stack) < len(self._active):  # type: ignore[assignment]
+            if source.is_users(frame.f_code.co_filename):
+                stack.append(source.frame_at(frame.f_code, frame.f_lasti))
+        return Birth(stack, now.complaint)
+
+
+def _names_read(frame: FrameType, line: int) -> Iterator[str]:
+    spans = [(start, end) for start, end, number in frame.f_code.co_lines() if number == line]
+    for instruction in dis.get_instructions(frame.f_code):
+        reads = "LOAD_FAST" in instruction.opname or instruction.opname == "LOAD_DEREF"
+        if reads and any(start <= instruction.offset < end for start, end in spans):
+            yield from instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]

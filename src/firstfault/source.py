@@ -1,0 +1,141 @@
+"""The program's source: whose code a frame is, where in a file it stands, and which loops enclose it."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from types import CodeType
+
+from firstfault import _native, notes
+from firstfault.findings import Context, Frame
+
+StackFrame = tuple[CodeType, int, dict[str, object]]  # code, offset, loop variables
+
+_FRAMEWORKS = ("firstfault", "torch")
+_GLOBAL = -1
+_NAN_TESTS = frozenset(
+    {"isnan", "isinf", "isfinite", "isna", "notna", "nan_to_num", "nanmean", "nansum", "nanmedian", "nanmax", "nanmin"}
+)
+
+
+@functools.cache
+def is_plumbing(file: str) -> bool:
+    """Whether this is the framework's code, Python's or ours, which a report leaves out of its stack."""
+    homes = [getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS]
+    if file.startswith(("<frozen", *(os.path.dirname(home) + os.sep for home in homes if home))):
+        return True
+    return not _is_installed(file) and file.startswith(os.path.dirname(os.__file__) + os.sep)
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    scripts = sysconfig.get_path("scripts") + os.sep
+    return not is_plumbing(file) and not _is_installed(file) and not file.startswith(scripts)
+
+
+def _is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def frame_at(code: CodeType, offset: int) -> Frame:
+    line = column = end_column = None
+    if sys.version_info >= (3, 11):
+        positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
+        line, end_line, column, end_column = next(positions, (None,) * 4)
+        end_column = end_column if end_line == line else None
+    else:
+        line = next((number for start, end, number in code.co_lines() if start <= offset < end), None)
+    return Frame(code.co_name, code.co_filename, line or code.co_firstlineno, column, end_column)
+
+
+def loop_variables(code: CodeType, offset: int) -> list[tuple[str, int]]:
+    """The targets of the user's `for` loops whose bodies hold this instruction, each with its index among the locals."""
+    if not is_users(code.co_filename):
+        return []
+    return [target for start, end, targets in _loops(code) if start <= offset < end for target in targets]
+
+
+@functools.lru_cache(maxsize=256)
+def _loops(code: CodeType) -> list[tuple[int, int, list[tuple[str, int]]]]:
+    """A body starts after the targets are bound: inside the iterator they still hold the last round's values."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "NOT_TAKEN")]
+    loops = []
+    for position, head in enumerate(instructions):
+        if head.opname != "FOR_ITER":
+            continue
+        targets: list[tuple[str, int]] = []
+        unbound = 1
+        for instruction in instructions[position + 1 :]:
+            if unbound > 0 and instruction.opname == "UNPACK_SEQUENCE":
+                unbound += instruction.argval - 1
+            elif unbound > 0 and (stored := _stored(code, instruction)):
+                targets += stored[:unbound]
+                unbound -= len(stored)
+            else:
+                loops.append((instruction.offset, head.argval, [each for each in targets if each[0].strip("_")]))
+                break
+    return loops
+
+
+def _stored(code: CodeType, instruction: dis.Instruction) -> list[tuple[str, int]]:
+    name, index = instruction.argval, instruction.arg or 0
+    match instruction.opname:
+        case "STORE_NAME" | "STORE_GLOBAL":
+            return [(name, _GLOBAL)]
+        case "STORE_FAST":
+            return [(name, index)]
+        case "STORE_DEREF":
+            return [(name, index + (code.co_nlocals if sys.version_info < (3, 11) else 0))]
+        case "STORE_FAST_LOAD_FAST":
+            return [(name[0], index >> 4)]
+        case "STORE_FAST_STORE_FAST":
+            return [(name[0], index >> 4), (name[1], index & 15)]
+    return []
+
+
+@dataclass
+class Place:
+    """Where something happened: the frames, innermost first and without plumbing, and the loop variables."""
+
+    stack: list[Frame] = field(default_factory=list)
+    context: Context = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, frames: Iterable[StackFrame], noted: Context | None = None) -> Place:
+        place = cls()
+        for code, offset, variables in reversed(list(frames)):
+            if not is_plumbing(code.co_filename):
+                place.stack.insert(0, frame_at(code, offset))
+                place.context.update(_numbers(variables))
+        place.context.update(noted or {})
+        return place
+
+    @classmethod
+    def here(cls) -> Place:
+        return cls.of(_native.Stack.capture(loop_variables).frames(), notes.current)
+
+    @property
+    def location(self) -> Frame | None:
+        """The innermost line of the user's own code, or of a library's if the user has none."""
+        return next((frame for frame in self.stack if is_users(frame.file)), self.stack[0] if self.stack else None)
+
+    def inside(self, outer: Place) -> Place:
+        return Place([*self.stack, *outer.stack], {**outer.context, **self.context})
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.location.file)}:{self.location.line}" if self.location else ""
+
+
+def _numbers(variables: Mapping[str, object]) -> Context:
+    return {name: notes.plain_value(value) for name, value in variables.items()}
+
+
+def tests_for_nan(frames: Iterable[StackFrame]) -> bool:
+    """Whether a function of the user's on this stack looks for NaN itself, and so may be about to deal with one."""
+    return any(is_users(code.co_filename) and not _NAN_TESTS.isdisjoint(code.co_names) for code, _, _ in frames)
