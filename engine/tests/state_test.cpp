@@ -44,12 +44,13 @@ TEST(variances_are_known_by_name) {
 }
 
 TEST(second_moments_are_known_by_name) {
-  CHECK_EQ(misjudged({"exp_avg_sq", "optimizer.state.0.max_exp_avg_sq", "fc.weight.square_avg", "state.3.sum",
-                      "optimizer_states.0.state.1.sum", "Adagrad.fc.weight.sum", "opt_state[0].nu['fc']['kernel']",
-                      "opt_state/1/inner_state/0/nu/w", "ScaleByAdamState.nu", "adam_1/dense_kernel_velocity",
-                      "rmsprop/dense_bias_velocity", "adagrad/dense_kernel_accumulator"},
-                     Role::second_moment),
-           "");
+  CHECK_EQ(
+      misjudged({"exp_avg_sq", "optimizer.state.0.max_exp_avg_sq", "fc.weight.square_avg", "state.3.sum",
+                 "optimizer_states.0.state.1.sum", "Adagrad.fc.weight.sum", "opt_state[0].nu['fc']['kernel']",
+                 "opt_state/1/inner_state/0/nu/w", "ScaleByAdamState.nu", "adam_1/dense_kernel_velocity",
+                 "rmsprop/dense_bias_velocity", "adagrad/dense_kernel_accumulator", "optimizer/vars/5 (Adam velocity)"},
+                Role::second_moment),
+      "");
 }
 
 TEST(lookalikes_are_ordinary) {

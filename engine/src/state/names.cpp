@@ -27,7 +27,7 @@ std::vector<std::string> split(std::string_view text, std::string_view separator
 
 std::vector<std::string> parts_of(std::string_view name) {
   if (name.ends_with(":0")) name.remove_suffix(2);  // TensorFlow's output number
-  return split(name, "./[]'\": ");
+  return split(name, "./[]()'\": ");
 }
 
 bool among(std::string_view word, std::initializer_list<std::string_view> words) {
@@ -80,7 +80,8 @@ bool is_keras_second_moment(Parts parts) {
   });
   if (optimizer == parts.end() || optimizer + 1 == parts.end()) return false;
   const std::string& leaf = parts.back();
-  return leaf.ends_with("_velocity") || leaf.ends_with("_velocity_hat") || leaf.ends_with("_accumulator");
+  return leaf == "velocity" || leaf.ends_with("_velocity") || leaf.ends_with("_velocity_hat") ||
+         leaf.ends_with("_accumulator");
 }
 
 Role role_of_parts(Parts parts) {
