@@ -3,6 +3,7 @@
 namespace firstfault::python {
 
 void bind_history(nanobind::module_& module);
+void bind_files(nanobind::module_& module);
 void bind_record(nanobind::module_& module);
 void bind_rules(nanobind::module_& module);
 void bind_supervise(nanobind::module_& module);
@@ -20,6 +21,7 @@ NB_MODULE(_native, module) {
   // Hooks stay installed until the interpreter is gone, which nanobind would report on the user's stderr.
   nanobind::set_leak_warnings(false);
   bind_history(module);
+  bind_files(module);
   bind_record(module);
   bind_rules(module);
   bind_supervise(module);

@@ -37,6 +37,40 @@ class RecordContents:
 def read_record(path: bytes, /) -> RecordContents: ...
 def lane_bytes(path: bytes, lane: Lane, /) -> int: ...
 
+class Tally:
+    count: int
+    lines: list[int]
+    row: int
+    text: str
+    path: str
+
+class Column:
+    name: str
+    numbers: int
+    quoted_numbers: int
+    literal: Tally
+    non_finite: Tally
+    missing: Tally
+    text: Tally
+
+class Table:
+    rows: int
+    items: int
+    columns: list[Column]
+    damage: Tally
+    empty_rows: Tally
+    remarks: Tally
+
+class TableReader:
+    def feed(self, text: str, /) -> None: ...
+    def finish(self) -> Table: ...
+
+def csv_reader(delimiter: str, width: int, first_line: int, /) -> TableReader: ...
+def json_reader(lines: bool, /) -> TableReader: ...
+def cell_kind(cell: str, /) -> str: ...
+def scan_strided(data: memoryview, dtype_name: str, shape: list[int], strides: list[int], /) -> Stats:
+    """Strides are in elements. Raises ValueError if the view reaches outside `data`."""
+
 class Supervisor:
     def __init__(self, command: list[bytes], environment: list[bytes], /) -> None: ...
     def wait(self, milliseconds: int, /) -> int | None:
