@@ -28,22 +28,24 @@ struct ExchangeApi {
 
 constexpr std::int32_t kHost = 1;
 
+constexpr int type_key(int code, int bits) { return code * 256 + bits; }
+
 inline std::optional<DType> dtype_of(const Tensor& tensor) {
   enum Code : std::uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBFloat = 4, kBool = 6, kE4M3 = 10, kE5M2 = 12 };
   if (tensor.type_lanes != 1) return std::nullopt;
-  switch (tensor.type_code << 8 | tensor.type_bits) {
-    case kFloat << 8 | 64: return DType::float64;
-    case kFloat << 8 | 32: return DType::float32;
-    case kFloat << 8 | 16: return DType::float16;
-    case kBFloat << 8 | 16: return DType::bfloat16;
-    case kE4M3 << 8 | 8: return DType::float8_e4m3fn;
-    case kE5M2 << 8 | 8: return DType::float8_e5m2;
-    case kInt << 8 | 64: return DType::int64;
-    case kInt << 8 | 32: return DType::int32;
-    case kInt << 8 | 16: return DType::int16;
-    case kInt << 8 | 8: return DType::int8;
-    case kUnsigned << 8 | 8: return DType::uint8;
-    case kBool << 8 | 8: return DType::boolean;
+  switch (type_key(tensor.type_code, tensor.type_bits)) {
+    case type_key(kFloat, 64): return DType::float64;
+    case type_key(kFloat, 32): return DType::float32;
+    case type_key(kFloat, 16): return DType::float16;
+    case type_key(kBFloat, 16): return DType::bfloat16;
+    case type_key(kE4M3, 8): return DType::float8_e4m3fn;
+    case type_key(kE5M2, 8): return DType::float8_e5m2;
+    case type_key(kInt, 64): return DType::int64;
+    case type_key(kInt, 32): return DType::int32;
+    case type_key(kInt, 16): return DType::int16;
+    case type_key(kInt, 8): return DType::int8;
+    case type_key(kUnsigned, 8): return DType::uint8;
+    case type_key(kBool, 8): return DType::boolean;
     default: return std::nullopt;
   }
 }

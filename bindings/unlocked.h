@@ -13,7 +13,7 @@ namespace firstfault::python {
 class UnlockedIfLarge {
  public:
   explicit UnlockedIfLarge(std::span<const ArrayView> arrays) {
-    constexpr std::int64_t kLarge = 1 << 18;
+    constexpr std::int64_t kLarge = 1U << 18U;
     std::int64_t count = 0;
     for (const ArrayView& array : arrays) count += array.count();
     if (count >= kLarge) released_.emplace();

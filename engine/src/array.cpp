@@ -30,7 +30,7 @@ T load(const std::byte* address) {
   return value;
 }
 
-double decode_small_float(unsigned bits, int exponent_bits, int fraction_bits, bool has_infinity) {
+double decode_small_float(unsigned bits, unsigned exponent_bits, unsigned fraction_bits, bool has_infinity) {
   const unsigned top_fraction = (1U << fraction_bits) - 1;
   const unsigned top_exponent = (1U << exponent_bits) - 1;
   const unsigned fraction = bits & top_fraction;
@@ -40,7 +40,7 @@ double decode_small_float(unsigned bits, int exponent_bits, int fraction_bits, b
     if (has_infinity && fraction == 0) return sign * std::numeric_limits<double>::infinity();
     if (has_infinity || fraction == top_fraction) return std::numeric_limits<double>::quiet_NaN();
   }
-  const int shift = static_cast<int>(top_exponent / 2) + fraction_bits;
+  const int shift = static_cast<int>(top_exponent / 2 + fraction_bits);
   if (exponent == 0) return sign * std::ldexp(fraction, 1 - shift);
   return sign * std::ldexp(fraction + top_fraction + 1, static_cast<int>(exponent) - shift);
 }

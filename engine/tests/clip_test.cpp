@@ -31,7 +31,7 @@ std::vector<double> values_of(std::span<const ArrayView> arrays) {
 }
 
 long double reference_norm(const std::vector<double>& values, long double p) {
-  long double pivot = p < 0 ? kInfinity : 0;
+  long double pivot = p < 0 ? HUGE_VALL : 0;
   for (const long double value : values)
     pivot = p < 0 ? std::min(pivot, std::abs(value)) : std::max(pivot, std::abs(value));
   if (pivot == 0 || std::isinf(p)) return pivot;
@@ -58,7 +58,7 @@ bool refused(Body body) {
 
 TEST(agrees_with_long_double_for_any_types_order_and_strides) {
   on_every_isa([] {
-    std::mt19937_64 random(1);
+    auto random = seeded(1);
     int clipped = 0;
     for (int round = 0; round < 360; ++round) {
       std::vector<Buffer> buffers;
@@ -66,6 +66,7 @@ TEST(agrees_with_long_double_for_any_types_order_and_strides) {
       for (std::uint64_t left = random() % 3 + 1; left > 0; --left) {
         buffers.emplace_back(kFloatTypes[random() % 6], random() % (round % 61 == 0 ? 5000 : 150) + 1).fill(random);
       }
+      arrays.reserve(buffers.size());
       for (const Buffer& buffer : buffers) {
         arrays.push_back(random() % 3 == 0 ? scrambled(buffer.view(), random) : buffer.view());
       }
@@ -93,7 +94,7 @@ TEST(agrees_with_long_double_for_any_types_order_and_strides) {
 
 TEST(a_bad_value_changes_nothing) {
   on_every_isa([] {
-    std::mt19937_64 random(2);
+    auto random = seeded(2);
     for (const DType dtype : kFloatTypes) {
       for (const double p : {2.0, 1.0, 0.0, 0.5, -1.0, kInfinity, -kInfinity}) {
         std::array buffers{Buffer(DType::float32, 90), Buffer(dtype, static_cast<std::int64_t>(random() % 200 + 1))};
@@ -128,7 +129,7 @@ TEST(scaling_by_one_keeps_every_value_of_the_small_types) {
     for (const DType dtype : {DType::float16, DType::bfloat16, DType::float8_e4m3fn, DType::float8_e5m2}) {
       const auto count = static_cast<std::int64_t>(Buffer(dtype, 0).largest_bits() + 1);
       Buffer buffer(dtype, 2 * count);
-      for (std::int64_t i = 0; i < 2 * count; ++i) buffer.set_bits(i, i / 2 | (i % 2 == 0 ? 0 : buffer.sign_bit()));
+      for (std::int64_t i = 0; i < 2 * count; ++i) buffer.set_bits(i, i / 2 + (i % 2 == 0 ? 0 : buffer.sign_bit()));
       const Buffer before = buffer;
       scale(std::array{buffer.view()}, Magnitude(1));
       CHECK(buffer == before);
@@ -140,7 +141,7 @@ TEST(an_order_near_zero_has_a_norm_beyond_any_float) {
   std::vector<double> values(1024, 1.0);
   const std::array arrays{ArrayView::flat(values.data(), DType::float64, 1024)};
   const Magnitude norm = clip_norm(arrays, kInfinity, 0x1p-20);
-  CHECK_EQ(norm.exponent(), (10 << 20) + 1);
+  CHECK_EQ(norm.exponent(), 10 * 1024 * 1024 + 1);
   CHECK_EQ(norm.value(), DBL_MAX);
   CHECK_EQ(values[0], 1);
   clip_norm(arrays, DBL_MAX, 1e-300);

@@ -27,6 +27,8 @@ void on_every_isa(Body body) {
   }
 }
 
+inline std::mt19937_64 seeded(std::uint64_t seed) { return std::mt19937_64(seed); }
+
 inline bool close(long double got, long double wanted, double tolerance, long double slack = 0) {
   return std::abs(got - wanted) <= tolerance * std::abs(wanted) + slack;
 }
@@ -38,7 +40,7 @@ class Buffer {
 
   [[nodiscard]] std::int64_t size() const { return static_cast<std::int64_t>(info(dtype_).size); }
   [[nodiscard]] ArrayView view() const { return ArrayView::flat(bytes_.data() + 1, dtype_, count_); }
-  [[nodiscard]] std::uint64_t sign_bit() const { return std::uint64_t{1} << (8 * size() - 1); }
+  [[nodiscard]] std::uint64_t sign_bit() const { return std::uint64_t{1} << (8 * info(dtype_).size - 1); }
   // The bits of the largest finite value. The next is Inf, or NaN in a type without one.
   [[nodiscard]] std::uint64_t largest_bits() const {
     constexpr std::array<std::uint64_t, 6> kLargest{0x7fefffffffffffff, 0x7f7fffff, 0x7bff, 0x7f7f, 0x7e, 0x7b};

@@ -69,7 +69,7 @@ constexpr std::uint64_t kFlushToZero = 0x8040;
 std::uint64_t control_bits() { return __builtin_ia32_stmxcsr() & ~0x3fU; }
 void set_control_bits(std::uint64_t bits) { __builtin_ia32_ldmxcsr(bits); }
 #elif defined(__aarch64__)
-constexpr std::uint64_t kFlushToZero = 1U << 24;
+constexpr std::uint64_t kFlushToZero = 1U << 24U;
 std::uint64_t control_bits() {
   std::uint64_t bits = 0;
   asm volatile("mrs %0, fpcr" : "=r"(bits));
@@ -81,7 +81,7 @@ void set_control_bits(std::uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(
 }  // namespace
 
 TEST(every_length_around_the_vector_widths) {
-  std::mt19937_64 random(1);
+  auto random = seeded(1);
   for (const DType dtype : kFloatTypes) {
     for (std::int64_t count = 0; count < 280; ++count) {
       Buffer buffer(dtype, count);
@@ -105,7 +105,7 @@ TEST(every_value_of_the_small_types_alone_among_zeros) {
 }
 
 TEST(runs_of_very_different_sizes) {
-  std::mt19937_64 random(2);
+  auto random = seeded(2);
   for (const DType dtype : kFloatTypes) {
     for (int round = 0; round < 2; ++round) {
       std::vector<std::byte> bytes;
@@ -122,7 +122,7 @@ TEST(runs_of_very_different_sizes) {
 }
 
 TEST(any_strides) {
-  std::mt19937_64 random(3);
+  auto random = seeded(3);
   for (int round = 0; round < 360; ++round) {
     Buffer buffer(kFloatTypes[round % 6], static_cast<std::int64_t>(random() % (round % 7 == 0 ? 12000 : 600) + 1));
     buffer.fill(random);
@@ -132,7 +132,7 @@ TEST(any_strides) {
 }
 
 TEST(nothing_finite) {
-  std::mt19937_64 random(4);
+  auto random = seeded(4);
   for (const DType dtype : kFloatTypes) {
     Buffer buffer(dtype, 70);
     buffer.poison(random, 3000);
@@ -142,7 +142,7 @@ TEST(nothing_finite) {
 }
 
 TEST(integers) {
-  std::mt19937_64 random(5);
+  auto random = seeded(5);
   for (const DType dtype : {DType::int64, DType::int32, DType::int16, DType::int8, DType::uint8, DType::boolean}) {
     Buffer buffer(dtype, 500);
     for (int i = 0; i < 500; ++i) buffer.set_bits(i, dtype == DType::boolean ? random() % 2 : random());
@@ -188,7 +188,7 @@ TEST(threads_change_no_bit_and_work_after_a_fork) {
 }
 
 TEST(merged_chunks_equal_the_whole) {
-  std::mt19937_64 random(6);
+  auto random = seeded(6);
   for (int round = 0; round < 50; ++round) {
     Buffer buffer(DType::float64, 20);
     buffer.fill(random);

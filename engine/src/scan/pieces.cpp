@@ -20,7 +20,7 @@ unsigned usable_processors() {
 }  // namespace
 
 unsigned useful_threads(std::span<const ArrayView> arrays, unsigned allowed) {
-  constexpr std::int64_t kBytesPerThread = 8 << 20;
+  constexpr std::int64_t kBytesPerThread = 8U << 20U;
   std::int64_t bytes = 0;
   for (const ArrayView& array : arrays) bytes += Layout(array).bytes();
   const std::int64_t wanted = bytes / kBytesPerThread;

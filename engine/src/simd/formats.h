@@ -30,7 +30,7 @@ using Float64 = NativeFloat<double, std::uint64_t, 0x7ff0000000000000>;
 using Float32 = NativeFloat<float, std::uint32_t, 0x7f800000>;
 
 // Drops the low bits, rounding to the nearest and to even.
-template <int bits>
+template <unsigned bits>
 FIRSTFAULT_INLINE Words round_off(Words words) {
   return (words + ((1U << (bits - 1)) - 1) + ((words >> bits) & 1U)) >> bits;
 }
@@ -45,27 +45,28 @@ struct BFloat16 : Format<float, std::uint16_t, 0x7f80> {
 };
 
 // No step here makes a subnormal float, which some processors take a hundred times as long over.
-template <class Bits, int fraction_bits, Bits bad>
+template <class Bits, unsigned fraction_bits, Bits bad>
 struct SmallFloat : Format<float, Bits, bad> {
-  static constexpr int kSignBit = 8 * sizeof(Bits) - 1;
-  static constexpr int kShift = 23 - fraction_bits;
+  static constexpr unsigned kSignBit = 8 * sizeof(Bits) - 1;
+  static constexpr unsigned kShift = 23 - fraction_bits;
   static constexpr std::uint32_t kBias = (1U << (kSignBit - fraction_bits - 1)) - 1;
-  static constexpr std::uint32_t kRebias = (127 - kBias) << 23;
-  static constexpr std::uint32_t kLeastNormal = kRebias + (1U << 23);
+  static constexpr std::uint32_t kRebias = (127 - kBias) << 23U;
+  static constexpr std::uint32_t kLeastNormal = kRebias + (1U << 23U);
 
   FIRSTFAULT_INLINE static Floats read(const std::byte* data) {
     const Words raw = load_widened<Bits>(data);
     const auto size = bits_as<Vector<std::int32_t>>(raw & ((1U << kSignBit) - 1));
     const Words moved = bits_as<Words>(size) << kShift;
     const Floats subnormal = bits_as<Floats>(moved + kLeastNormal) - bits_as<float>(kLeastNormal);
-    const Words finite = size < (1 << fraction_bits) ? bits_as<Words>(subnormal) : moved + kRebias;
+    const Words finite =
+        size < static_cast<std::int32_t>(1U << fraction_bits) ? bits_as<Words>(subnormal) : moved + kRebias;
     const Words positive = size >= bad ? moved | 0x7f800000U : finite;
     return bits_as<Floats>(positive | (raw >> kSignBit << 31));
   }
 
   FIRSTFAULT_INLINE static void write(std::byte* data, Floats values) {
     // Adding a number whose last place is this type's least value makes the processor round there.
-    constexpr std::uint32_t kAligner = kLeastNormal + (kShift << 23);
+    constexpr std::uint32_t kAligner = kLeastNormal + (kShift << 23U);
     const Floats size = magnitude(values);
     const Words subnormal = bits_as<Words>(size + bits_as<float>(kAligner)) - kAligner;
     const Words normal = round_off<kShift>(bits_as<Words>(size) - kRebias);
