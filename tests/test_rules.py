@@ -277,6 +277,26 @@ def test_optimizers(name, dtype, settings, code, words, rerun):
     assert words in found.cause
 
 
+def test_a_fused_update_that_no_setting_explains():
+    weight = t(1, 1)
+    optimizer = torch.optim.Adam([weight], fused=True)
+    weight.grad = torch.ones(2)
+    optimizer.step()
+    optimizer.state[weight]["exp_avg_sq"].fill_(-1)
+    optimizer.step()
+    call = _native.Call("", "", [], [_native.Operand("", weight.detach())])
+    found = _native.explain(phase="optimizer", call=call, source="parameter", optimizer="Adam", settings={"eps": 1e-8})
+    assert (found.code, "wrote NaN into a float32 parameter" in found.cause) == ("FF0403", True)
+
+
+@pytest.mark.parametrize(("source", "code"), [("batch", "FF0501"), ("tensor", "FF0502"), ("parameter", "FF0503")])
+def test_a_value_that_was_already_bad(source, code):
+    call = _native.Call("", "", [], [_native.Operand("", tensor([[1, inf], [2, 3]], dtype=torch.bfloat16).T)])
+    found = _native.explain(phase="input", source=source, tensor="table", call=call)
+    assert found.code == code
+    assert "table already holds 1 Inf among its 4 values, at [1, 0]" in found.cause
+
+
 def test_a_call_keeps_its_arrays_alive():
     call = _native.Call("", "", [], [_native.Operand("", np.array([[1.0, 2.0], [np.nan, 4.0]]).repeat(50_000, 1))])
     gc.collect()

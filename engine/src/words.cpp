@@ -9,7 +9,7 @@ namespace firstfault::words {
 std::string integer(std::int64_t value) {
   std::string out = std::to_string(value);
   const std::size_t sign = value < 0 ? 1 : 0;
-  for (std::size_t end = out.size(); end > sign + 3; end -= 3) out.insert(end - 3, ",");
+  for (std::size_t end = out.size(); end > sign + 3; end -= 3) out.insert(end - 3, 1, ',');
   return out;
 }
 

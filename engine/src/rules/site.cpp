@@ -159,12 +159,13 @@ std::optional<Terms> Site::terms() const {
   if (result_ == nullptr || !is("mm bmm addmm baddbmm") || call_->inputs.size() < first + 2) return std::nullopt;
   const ArrayView& left = call_->inputs[first].array;
   const ArrayView& right = call_->inputs[first + 1].array;
-  if (left.rank < 2 || right.rank != left.rank) return std::nullopt;
+  if (left.rank < 2 || right.rank != left.rank || left.count() == 0) return std::nullopt;
   const std::int64_t rows = left.shape[left.rank - 2];
   const std::int64_t inner = left.shape[left.rank - 1];
   const std::int64_t columns = right.shape[right.rank - 1];
   const ArrayView& product = result_->array;
   if (right.shape[right.rank - 2] != inner || product.count() * inner != left.count() * columns) return std::nullopt;
+  if (right.count() * rows != left.count() * columns) return std::nullopt;
 
   std::int64_t index = stats(*result_).first_bad;
   while (made_nan() && !std::isnan(product.at(index))) ++index;
