@@ -1,0 +1,17 @@
+// Copies of this process, made without running the fork handlers of its libraries, which stop and start threads.
+// The price falls on the copy alone: a lock that another thread held stays held there. Both return as fork() does.
+#pragma once
+
+#include <sys/types.h>
+
+namespace firstfault::crash {
+
+// A copy that the process cannot notice: it is no child, and no SIGCHLD comes. It has every signal blocked, and shares
+// no pipe, socket, device, file lock or file position.
+pid_t copy_aside();
+
+// A child that dies with the calling thread, has every signal at its default and a process group of its own, and
+// shares no file position.
+pid_t copy_as_child();
+
+}  // namespace firstfault::crash

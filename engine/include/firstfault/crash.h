@@ -1,0 +1,116 @@
+// A black box for one process: a small mapped file that says which record was in flight and, after a crash, why and
+// where the process died. Another process reads it, so it also serves after SIGKILL.
+//
+//   // in the worker                               // in its parent, once the worker has died
+//   crash::open_box(path);                         crash::Box box(path);
+//   crash::arm();                                  std::cerr << crash::describe(box);
+//   for (int i = 0; i < count; ++i) {
+//     crash::RecordScope scope(i, files[i]);
+//     load(files[i]);
+//   }
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "firstfault/symbols.h"
+
+namespace firstfault::crash {
+
+struct Layout;
+struct Slot;
+
+// Gives this process a box, in place of any that it had. The child of a fork starts with none. With an `attendant`, a
+// crashed process waits until that process calls Box::release, dies or deletes the box. Throws std::system_error.
+void open_box(const std::string& path, pid_t attendant = 0);
+
+// Handles SIGSEGV, SIGBUS, SIGFPE, SIGILL and SIGABRT: fills the box, then does what would have been done before.
+// Call it again after a library has replaced the handlers. A stack overflow is caught in each thread that has called
+// this or opened a RecordScope.
+void arm();
+
+// Adds the stack of an interpreter to the evidence. It runs in the signal handler, and returns the bytes written.
+using StackWriter = std::size_t (*)(std::span<char> room);
+void set_script_stack_writer(StackWriter writer);
+
+// Names what this thread is working on, while it lives. Scopes nest, and do nothing in a process with no box.
+class RecordScope {
+ public:
+  static constexpr std::int64_t kNoIndex = INT64_MIN;
+
+  explicit RecordScope(std::int64_t index = kNoIndex, std::string_view name = {}) noexcept;
+  ~RecordScope();
+  RecordScope(const RecordScope&) = delete;
+  RecordScope& operator=(const RecordScope&) = delete;
+
+  // Goes on to another record, for less than a new scope costs.
+  void move_to(std::int64_t index, std::string_view name = {}) noexcept;
+
+ private:
+  Layout* box_;
+  Slot* slot_ = nullptr;
+};
+
+// Tells whoever watches for hangs that work has been done. Each record counts by itself.
+void count_progress() noexcept;
+
+// Room for whatever else the reader should know. A note that is too long is left empty.
+inline constexpr std::size_t kNotes = 6;
+inline constexpr std::size_t kNoteBytes = 8184;
+void write_note(std::size_t number, std::string_view bytes) noexcept;
+
+struct InFlight {
+  std::optional<std::int64_t> index;
+  std::string name;
+  pid_t thread = 0;
+};
+
+struct Evidence {
+  int signal = 0;
+  pid_t thread = 0;
+  std::uint64_t time_ns = 0;       // since the Unix epoch
+  std::string reason;              // "integer division by zero"
+  std::string mapped_file;         // the file that is mapped at the faulting address, if any
+  bool fatal = false;              // false if another handler comes next, which might recover
+  std::vector<CodeAddress> stack;  // innermost first
+  std::string script_stack;
+};
+
+// The box of another process, living or dead.
+class Box {
+ public:
+  explicit Box(const std::string& path);  // throws std::system_error
+  ~Box();
+  Box(const Box&) = delete;
+  Box& operator=(const Box&) = delete;
+
+  [[nodiscard]] pid_t pid() const;
+  [[nodiscard]] std::uint64_t progress() const;
+  [[nodiscard]] std::string note(std::size_t number) const;
+
+  // The innermost scope of a thread, or by default the newest of any thread.
+  [[nodiscard]] std::optional<InFlight> in_flight(pid_t thread = 0) const;
+
+  [[nodiscard]] std::optional<Evidence> crash() const;
+  [[nodiscard]] bool is_held() const;
+  void release();
+
+  // Where a living process is: the thread with a record in flight, or else its first. The process goes on unharmed.
+  std::optional<Evidence> sample(std::chrono::milliseconds limit);
+
+ private:
+  Layout* layout_;
+};
+
+// The signal, its reason, the record in flight and the native stack, as lines of text.
+std::string describe(const Box& box);
+
+}  // namespace firstfault::crash

@@ -1,0 +1,13 @@
+// Lists the files that a process opens, whatever language opens them. It cannot be undone, and a program that this
+// process then starts will die, so it is for a child that exists only to be observed.
+#pragma once
+
+#include <string>
+
+namespace firstfault::crash {
+
+// From now on, each path that this thread or a new one opens for reading is written to `log`, followed by a zero byte.
+// If the path is `original`, the file `substitute` is opened in its place. False where seccomp is not available.
+bool trace_opens(int log, const std::string& original = {}, const std::string& substitute = {});
+
+}  // namespace firstfault::crash

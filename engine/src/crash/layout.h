@@ -1,0 +1,71 @@
+// The bytes of a black box. It lasts no longer than its run, so writer and reader are always the same build.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <cstdint>
+
+#include "firstfault/crash.h"
+
+namespace firstfault::crash {
+
+inline constexpr std::uint64_t kMagic = 0x01'584F'4246'46;  // "FFBOX", and version 1
+inline constexpr std::size_t kDeepest = 128;
+inline constexpr std::size_t kSlots = 32;
+
+// Asks a process for a sample. Its value is the system call that the thread is blocked in, or -1.
+inline int sample_signal() { return SIGRTMAX - 3; }
+
+struct Slot {
+  std::atomic<pid_t> thread;  // 0 while it is free
+  std::uint32_t name_bytes;
+  std::uint64_t order;
+  std::atomic<std::int64_t> index;
+  std::array<char, 488> name;
+};
+
+struct Place {
+  std::uint64_t offset;  // in the file, or the address itself where no file is mapped
+  std::uint32_t path;    // where the file's name starts in Capture::paths; 0 is the empty name
+};
+
+struct Capture {
+  std::atomic<std::uint32_t> finished;  // how many times it has been filled
+  int signal, code;
+  pid_t thread, sender;
+  bool fatal;
+  std::uint64_t time_ns, address, stack_pointer, program_counter;
+  Place target;
+  std::uint32_t depth, script_bytes;
+  std::array<Place, kDeepest> stack;
+  std::array<char, 4096> paths;
+  std::array<char, 1024> message;
+  std::array<char, 8192> script;
+};
+
+struct Note {
+  std::atomic<std::uint64_t> size;
+  std::array<char, kNoteBytes> bytes;
+};
+
+struct Layout {
+  std::uint64_t magic;
+  pid_t pid;
+  std::atomic<bool> released;
+  std::atomic<std::uint64_t> progress;
+  std::array<Slot, kSlots> slots;
+  std::array<Note, kNotes> notes;
+  Capture crash, sample;
+};
+
+// These are safe in a signal handler.
+Layout* own_box() noexcept;
+pid_t own_thread() noexcept;
+void wait_for_release(const Layout& box) noexcept;
+
+void ensure_signal_stack() noexcept;
+// For a child that was made without fork(), which would have done this.
+void forget_box() noexcept;
+
+}  // namespace firstfault::crash

@@ -1,0 +1,24 @@
+// Asks addr2line for what the debug information says.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace firstfault::crash {
+
+struct SourceLine {
+  std::string function;  // mangled
+  std::string file;
+  int line = 0;
+};
+
+// For each address that was resolved in time, the calls inlined there, innermost first, and then their function.
+std::map<std::uint64_t, std::vector<SourceLine>> source_lines(const std::string& module,
+                                                              const std::set<std::uint64_t>& addresses,
+                                                              std::chrono::steady_clock::time_point deadline);
+
+}  // namespace firstfault::crash
