@@ -44,7 +44,7 @@ class Session:
         self.inspect_step = settings.inspect_step
         self.adapters = Adapters(self)
         self._rules = settings.ignore
-        self._started = time.time() if started is None else started
+        self.started = time.time() if started is None else started
         self._remarks: dict[str, set[object]] = {}
         self._journal = Journal(folder, settings.max_skips * SKIP_BYTES if self.policy == "skip" else 0)
         self._begin()
@@ -89,7 +89,7 @@ class Session:
         """Record a fault. Unless the policy is warn, or the program is ending anyway, this raises."""
         stops = self.policy != "warn"
         if fatal or stops or not self._outcomes:
-            self._write_fault(describe(finding, self._started), "stopped" if stops else "raised" if fatal else "warned")
+            self._write_fault(describe(finding, self.started), "stopped" if stops else "raised" if fatal else "warned")
         if stops and not fatal and not ending:
             self.stopped = True
             self._raise()
@@ -97,17 +97,17 @@ class Session:
     def skipped(self, finding: Finding) -> None:
         with self._lock:
             self.skips += 1
-            brief = describe(finding, self._started, SKIP_BYTES - 64)
+            brief = describe(finding, self.started, SKIP_BYTES - 64)
             self._journal.write(Lane.SKIP, {"type": "skip", "fault": brief})
             if not self._outcomes:
-                self._write_fault(describe(finding, self._started), "skipped")
+                self._write_fault(describe(finding, self.started), "skipped")
 
     def repaired(self, finding: Finding) -> None:
         """Under skip, a fault that was put right so that its step could be taken. It does not count as a skip."""
         finding.notes.append("it was repaired, and the step was taken")
         with self._lock:
             if not self._outcomes:
-                self._write_fault(describe(finding, self._started), "skipped")
+                self._write_fault(describe(finding, self.started), "skipped")
         self.warn(
             finding.code,
             f"Repaired, here and whenever it recurs. {finding.cause}",

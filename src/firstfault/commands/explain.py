@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from firstfault import codes
 from firstfault.errors import UsageError
+from firstfault.terminal import write_stdout
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,11 +15,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     if arguments.code is None:
-        for code, title in codes.titles().items():
-            print(f"{code}  {title}")
+        write_stdout("".join(f"{code}  {title}\n" for code, title in codes.titles().items()))
         return 0
     page = codes.page("FF" + arguments.code.strip().upper().removeprefix("FF").zfill(4))
     if page is None:
         raise UsageError(f"there is no code {arguments.code!r}; `firstfault explain` lists them all")
-    print(page, end="")
+    write_stdout(page)
     return 0

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
 
 
 def install(adapter: Adapter) -> None:
+    from firstfault.adapters.torch.capsule import constructors
     from firstfault.adapters.torch.hooks import loaders, modules, optimizers, tracers
 
-    for part in (modules, optimizers, loaders, tracers):
+    for part in (modules, optimizers, loaders, tracers, constructors):
         part.install(adapter)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from firstfault import _native
-from firstfault._native import Entry
+from firstfault._native import Entry, Kind
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.account import finding_of
-from firstfault.adapters.torch.diagnose.plan import place_of
+from firstfault.adapters.torch.diagnose.plan import Sign, place_of
 from firstfault.adapters.torch.names import Names
 from firstfault.adapters.torch.watch.gradients import parameters_on
 from firstfault.adapters.torch.watch.judge import Verdict
@@ -142,6 +142,10 @@ class Clips:
         finding = finding_of(explanation, "silent", "observed", overflow.place, phase="clip", op=overflow.op)
         finding.step, finding.label = self._sentinel.context.steps, f"gives Inf for a norm of {norm:.3g}"
         finding.tensor = names.tensor(overflow.parameters[overflow.norms.index(max(overflow.norms))])
+        passes = [each for each in self._tape.entries() if each.kind is Kind.backward and each.pinned]
+        for plan in self._sentinel.plans(Sign.GRADIENT, [each for each in passes if not each.cleared] or passes):
+            plan.parameters = overflow.parameters
+            return Verdict(finding, plan, norm=norm)
         return Verdict(finding)
 
 

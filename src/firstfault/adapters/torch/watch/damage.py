@@ -54,6 +54,7 @@ def _explain_update(
     names, place = Names(), Place.here()
     name = names.parameter(parameter)
     finding = sentinel.judge.apart(lambda: rerun_update(optimizer, parameter, name, names)).result
+    update = None if finding is None else (optimizer, parameter, place)
     if finding is not None:
         place = Place(finding.stack).inside(place)
         finding = dataclasses.replace(finding, location=place.location, stack=place.stack, context=place.context)
@@ -65,7 +66,7 @@ def _explain_update(
         return None  # the program wrote -inf there itself, as into a table of forbidden transitions
     finding.step, finding.tensor = sentinel.context.steps, names.tensor(parameter)
     finding.label = f"in {name}, {tensors.label(stats)}"
-    return Verdict(finding)
+    return Verdict(finding, update=update)
 
 
 def state_of(optimizer: Optimizer) -> Iterator[tuple[Tensor, str, Tensor]]:

@@ -48,6 +48,9 @@ class Verdict:
     plan: Plan | None = None
     explained: bool = True
     in_model: bool = True
+    # For the capsule: the true norm of an overflowing clip, or the update that a fault was born in.
+    norm: float | None = None
+    update: tuple[Optimizer, Tensor, Place] | None = None
 
 
 def observed(what: str, kind: str, phase: Phase, place: Place, step: int) -> Finding:
@@ -58,7 +61,7 @@ class Judge:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.resting = False  # nothing more is to be reported
-        self.has_ignored = False
+        self.has_ignored = self.has_reported = False
         self.inspection: Inspection | None = None
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, Progress] = weakref.WeakKeyDictionary()
         self.by_hand = Progress()
@@ -109,6 +112,11 @@ class Judge:
             return False
         diverged = finding.kind == "divergence"
         finding.weights_intact = intact and not diverged and finding.phase != "state"
+        if not self.has_reported:
+            from firstfault.adapters.torch.capsule.keep import keep_capsule
+
+            self.has_reported = True
+            keep_capsule(self, verdict, diverged)
         if session.policy == "skip" and droppable and session.skips < session.max_skips:
             session.skipped(finding)
             return True

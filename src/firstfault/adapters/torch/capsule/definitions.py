@@ -1,0 +1,208 @@
+"""The part of a source file that only defines things. Running it trains nothing and loads no data."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import builtins
+import dis
+import enum
+import logging
+import pathlib
+import re
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+IMPORTS = (ast.Import, ast.ImportFrom)
+_PURE = re.compile(
+    r"bool|int|float|complex|str|tuple|list|dict|set|frozenset|len|min|max|abs|round|sum|pow|range|sorted|slice"
+    r"|math\.\w+|(np|numpy)\.(log|log2|log10|exp|sqrt|finfo|float\d+)|(os\.)?(environ\.get|getenv)"
+    r"|os\.path\.(join|dirname|abspath|expanduser)|(pathlib\.)?Path|(logging\.)?getLogger|re\.compile"
+    r"|(collections\.)?namedtuple|(typing\.)?(TypeVar|NewType)|(functools\.)?partial"
+    r"|torch\.(device|finfo|iinfo|[\w.]+\.is_available)|.+\)\.(lower|upper|strip|split|resolve)"
+)
+_PLAIN = (type(None), int, float, complex, str, bytes, range, slice, enum.Enum, pathlib.PurePath, re.Pattern)
+
+
+class Source:
+    def __init__(self, file: str, text: str) -> None:
+        self.file, self.text = file, text
+        self.tree = ast.parse(text, file)
+        futures = [each for each in self.tree.body if isinstance(each, ast.ImportFrom) and each.module == "__future__"]
+        postponed = any(alias.name == "annotations" for each in futures for alias in each.names)
+        self._flags = __future__.annotations.compiler_flag if postponed else 0
+
+    def compiled(self, statement: ast.stmt) -> types.CodeType:
+        code: types.CodeType = compile(ast.Module([statement], []), self.file, "exec", self._flags, dont_inherit=True)
+        return code
+
+    def definitions(self) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef]:
+        return (each for each in flattened(self.tree.body) if isinstance(each, DEFINITIONS))
+
+
+class Walk:
+    """Goes through a file's top level, and runs its imports, its definitions and its assignments of constants."""
+
+    def __init__(self, source: Source, name: str, namespace: dict[str, Any]) -> None:
+        self.source, self.name, self.namespace = source, name, namespace
+        self.failures: dict[str, Exception] = {}  # by the name that was not bound
+        self.computed: set[str] = set()  # names whose values come from statements that are not run
+        self.assigned: set[str] = set()
+        self._failed = 0
+
+    def run(self) -> None:
+        self._block(self.source.tree.body, certain=True)
+
+    def define(self, statement: ast.stmt) -> None:
+        exec(self.source.compiled(statement), self.namespace)
+
+    def can_evaluate(self, expression: ast.expr) -> bool:
+        return is_pure(expression) and self.computed.isdisjoint(names_in(expression))
+
+    def bound(self, names: list[str], fresh: bool) -> None:
+        """Called after each statement. `fresh` if the statement gave these names their values."""
+
+    def _block(self, statements: list[ast.stmt], certain: bool) -> None:
+        for statement in statements:
+            if isinstance(statement, IMPORTS):
+                for single in one_by_one(statement):
+                    self._attempt(single)
+            elif isinstance(statement, DEFINITIONS):
+                self._attempt(statement)
+            elif isinstance(statement, ast.If) and (truth := self._truth(statement.test)) is not None:
+                self._block(statement.body if truth else statement.orelse, certain)
+            elif isinstance(statement, ast.Try):
+                before = self._failed
+                self._block(statement.body, certain)
+                handler = statement.handlers[0].body if statement.handlers else []
+                self._block([*(handler if self._failed > before else statement.orelse), *statement.finalbody], certain)
+            elif blocks := blocks_of(statement):
+                self._skip(stored_in(statement.target) if isinstance(statement, ast.For) else [])
+                for block in reversed(blocks):
+                    self._block(block, certain=False)
+            elif certain and (value := assigned_value(statement)) is not None and self.can_evaluate(value):
+                self._attempt(statement)
+            else:
+                self._skip(stored_in(statement))
+
+    def _attempt(self, statement: ast.stmt) -> None:
+        names, assigns = names_bound(statement), assigned_value(statement) is not None
+        try:
+            if assigns:
+                exec(self.source.compiled(statement), self.namespace)
+            else:
+                self.define(statement)
+        except Exception as error:  # it matters only if the step needs the name
+            self.failures.update(dict.fromkeys(names, error))
+            self._failed += 1
+            self._skip(names)
+        else:
+            self.computed.difference_update(names)
+            (self.assigned.update if assigns else self.assigned.difference_update)(names)
+            self.bound(names, True)
+
+    def _skip(self, names: list[str]) -> None:
+        self.computed.update(names)
+        self.bound(names, False)
+
+    def _truth(self, test: ast.expr) -> bool | None:
+        if not self.can_evaluate(test):
+            return None
+        try:
+            code = compile(ast.Expression(test), self.source.file, "eval", dont_inherit=True)
+            return bool(eval(code, self.namespace, {"__name__": self.name}))
+        except Exception:
+            return None
+
+
+def is_pure(node: ast.AST) -> bool:
+    if isinstance(node, ast.Lambda):
+        return is_pure(node.args)
+    if isinstance(node, ast.Call) and not _PURE.fullmatch(ast.unparse(node.func)):
+        return False
+    return not isinstance(node, ast.comprehension | ast.NamedExpr) and all(map(is_pure, ast.iter_child_nodes(node)))
+
+
+def assigned_value(statement: ast.stmt) -> ast.expr | None:
+    """The right-hand side, if the statement only binds names."""
+    if not isinstance(statement, ast.Assign | ast.AnnAssign):
+        return None
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    mutates = any(isinstance(node, ast.Attribute | ast.Subscript) for each in targets for node in ast.walk(each))
+    return None if mutates else statement.value
+
+
+def blocks_of(statement: ast.stmt) -> list[list[ast.stmt]]:
+    if isinstance(statement, DEFINITIONS):
+        return []
+    clauses = (*getattr(statement, "handlers", ()), *getattr(statement, "cases", ()))
+    own = [getattr(statement, name, []) for name in ("body", "orelse", "finalbody")]
+    return [block for block in (*own, *(clause.body for clause in clauses)) if block]
+
+
+def flattened(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for statement in statements:
+        yield statement
+        for block in blocks_of(statement):
+            yield from flattened(block)
+
+
+def one_by_one(statement: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
+    fields = dict(ast.iter_fields(statement))
+    return [ast.copy_location(type(statement)(**{**fields, "names": [each]}), statement) for each in statement.names]
+
+
+def names_bound(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, IMPORTS):
+        return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
+    return [statement.name] if isinstance(statement, DEFINITIONS) else stored_in(statement)
+
+
+def stored_in(node: ast.AST) -> list[str]:
+    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
+
+
+def names_in(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def strings_in(node: ast.AST) -> set[str]:
+    return {each.value for each in ast.walk(node) if isinstance(each, ast.Constant) and isinstance(each.value, str)}
+
+
+def reads_environment(node: ast.AST) -> bool:
+    return re.search(r"\b(environ|getenv)\b", ast.unparse(node)) is not None
+
+
+def globals_read(code: types.CodeType, *, nested: bool = True) -> Iterator[list[str]]:
+    """Each global that the code loads, followed by the attributes that it takes from it."""
+    chain: list[str] = []
+    for instruction in dis.get_instructions(code):
+        if chain and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(instruction.argval)
+        elif instruction.opname != "EXTENDED_ARG":
+            if chain:
+                yield chain
+            chain = [instruction.argval] if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME") else []
+    for constant in code.co_consts if nested else ():
+        if isinstance(constant, types.CodeType):
+            yield from globals_read(constant)
+
+
+def constant_text(value: Any) -> str | None:
+    """Equal for equal constants, in any process. None for anything else."""
+    if isinstance(value, (*_PLAIN, torch.dtype, torch.device)) or type(value).__module__ in ("typing", "numpy"):
+        return None if getattr(value, "shape", ()) else repr(value)
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.MethodType):
+        return value.__qualname__
+    if isinstance(value, logging.Logger):
+        return value.name
+    if type(value).__name__ not in vars(builtins) or not isinstance(value, tuple | list | set | frozenset | dict):
+        return None
+    parts = [constant_text(each) for each in (value.items() if isinstance(value, dict) else value)]
+    ordered = sorted(map(str, parts)) if isinstance(value, set | frozenset) else parts
+    return None if None in parts else f"{type(value).__name__}{ordered}"
