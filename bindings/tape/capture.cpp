@@ -180,7 +180,13 @@ void Tape::assign_outputs(Pending& pending, PyObject* result) {
   if (differentiable && (entry.traits & (kWrites | kMarks)) == 0 && entry.grad_enabled) {
     // The next forward pass has begun. This call was described before we knew, so it cannot rely on the old step.
     if ((entry.lineage & kFromGradient) == 0) finish_manual_update();
-    entry.lineage &= ~kFromGradient;
+    // `w - lr * w.grad` is part of an update, although it has a history.
+    const auto is_constant_or_parameter = [](const Argument& argument) {
+      return !argument.needs_grad || (argument.lineage & kIsParameter) != 0;
+    };
+    if (entry.kind != Kind::function || !std::ranges::all_of(entry.arguments, is_constant_or_parameter)) {
+      entry.lineage &= ~kFromGradient;
+    }
   }
   // Holding a whole dataset for the sake of one slice would keep it alive after the program has let it go.
   if (entry.kind == Kind::function && !differentiable && pending.held > Entries::kBudget) entry.constant = true;

@@ -38,6 +38,10 @@ def can_fork() -> bool:
     return sys.platform == "linux"
 
 
+def is_diagnosing() -> bool:
+    return isinstance(threading.current_thread(), Bench)
+
+
 def is_forking() -> bool:
     """For a handler that runs after a fork: whether the new process is one of ours."""
     return getattr(_forking, "now", False)
@@ -170,7 +174,7 @@ class _Mute:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        return len(text) if isinstance(threading.current_thread(), Bench) else int(self.__getattr__("write")(text) or 0)
+        return len(text) if is_diagnosing() else int(self.__getattr__("write")(text) or 0)
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         return getattr(self._stream, name)  # type: ignore[no-any-return]

@@ -55,7 +55,7 @@ def frame_at(code: CodeType, offset: int) -> Frame:
 
 
 def loop_variables(code: CodeType, offset: int) -> list[tuple[str, int]]:
-    """The targets of the user's `for` loops whose bodies hold this instruction, each with its index among the locals."""
+    """The targets of the user's `for` loops around this instruction, with their indices among the locals."""
     if not is_users(code.co_filename):
         return []
     return [target for start, end, targets in _loops(code) if start <= offset < end for target in targets]

@@ -98,9 +98,9 @@ class Adapter:
     def nested_step(self) -> None:
         """An optimizer steps where the tape is paused. That is in order only inside another optimizer's step."""
         attachment = getattr(self._local, "attachment", None)
-        if self.context.enabled and not (attachment and attachment.tape.hooks.steps.running):
-            if not isinstance(threading.current_thread(), apart.Bench):
-                self.judge.session.unwatched("optimizer steps inside a backward pass or a compiled function")
+        in_order = attachment.tape.hooks.steps.running if attachment else apart.is_diagnosing()
+        if self.context.enabled and not in_order:
+            self.judge.session.unwatched("optimizer steps inside a backward pass or a compiled function")
 
     def rest(self) -> None:
         """Watch nothing more in this process."""
@@ -114,7 +114,7 @@ class Adapter:
 
     def attach_thread(self) -> _native.Tape | None:
         # Autograd's own threads inherit the modes of whichever thread they are working for.
-        if isinstance(threading.current_thread(), apart.Bench) or torch._C._current_graph_task_id() != -1:
+        if apart.is_diagnosing() or torch._C._current_graph_task_id() != -1:
             return None
         tape = _native.Tape(self.context, TapeMode())
         tape.pause()

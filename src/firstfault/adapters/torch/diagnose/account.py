@@ -69,6 +69,9 @@ class Account:
         finding = self._arrived(self.arrival, maker, evidence) if self.arrival else self._computed(evidence)
         finding.label = finding.label or tensors.label(self._value.stats)
         finding.step = finding.step if self.call is None else (maker or self.call).step
+        if finding.phase == "input" and (consumer := self._consumer()) is not None:
+            own = finding.context if consumer.step == finding.step else {}
+            finding.step, finding.context = consumer.step, consumer.place.context | own
         finding.path = self._path(ending)
         if finding.stack and finding.stack[0] != finding.location:
             inner = finding.stack[0]
@@ -128,13 +131,20 @@ class Account:
     def _phase(self) -> Phase:
         if self.op.backward:
             return "backward"
-        call, later = self.call, [self._calls.get(self._recorder.ops[op].key[0]) for op in self._trace.path]
+        call, consumer = self.call, self._consumer()
         if call is None or call.kind == Kind.module.name:
             return "forward"
         if call.from_gradient:
-            return "optimizer" if any(each and each.updates for each in self._calls.values()) else "clip"
-        feeds_model = any(each and each.kind == Kind.module.name and not each.is_loss for each in later)
-        return "input" if feeds_model and not call.from_model else "forward"
+            return "optimizer" if any(each.updates for each in self._calls.values()) else "clip"
+        if call.from_model or consumer is None:
+            return "forward"
+        is_model = consumer.kind == Kind.module.name and not consumer.is_loss
+        return "input" if is_model or consumer.step != call.step else "forward"
+
+    def _consumer(self) -> Call | None:
+        """The call at which the bad value first met the model or its results."""
+        calls = (self._calls.get(self._recorder.ops[op].key[0]) for op in self._trace.path)
+        return next((call for call in calls if call is not None and call.from_model), None)
 
     def _kernel_call(self, op: Op) -> _native.Call:
         if op.operands is None:

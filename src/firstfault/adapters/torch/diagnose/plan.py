@@ -83,6 +83,7 @@ class Plan:
     parameters: list[Tensor] = field(default_factory=list)  # any that the optimizer has, besides the modules' own
     error: str = ""  # the type of the exception
     earlier: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # buffers, each with what it held before
+    datasets: list[Any] = field(default_factory=list)  # kept alive, as its batches refer to them weakly
 
     def modules(self) -> list[Module]:
         """Those that are called, and those that are passed to a call, as to `checkpoint`."""
@@ -127,7 +128,9 @@ class Planner:
                     makers[each.maker] = _bare_call(self._entries[each.maker])
                 needed = (each.producer, argument.after, *(call.neighbours if each.foreign else ()))
                 waiting += [self._entries[other] for other in needed if _can_run(self._entries.get(other))]
-        return Plan([calls[key] for key in sorted(calls)], sign, makers) if calls else None
+        plan = Plan([calls[key] for key in sorted(calls)], sign, makers)
+        plan.datasets = [each.batch[0].dataset() for each in plan.held() if each.batch]
+        return plan if calls else None
 
     def _input(self, argument: Argument, enclosed: bool) -> Input:
         each = Input(needs_grad=argument.needs_grad, written=argument.written, foreign=argument.foreign)

@@ -1,4 +1,4 @@
-"""Bad values outside training. A model's output may hold NaN in rows that nobody reads, so it is followed to its use."""
+"""Bad values outside training. An output may hold NaN in rows that nobody reads, so it is followed to its use."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class Evaluation:
                 judge.warn(verdict, "A result of the model is not finite.")
             else:
                 judge.convict(verdict, ending=True)
-        elif self.reading is not None and (verdict := judge.diagnose(self.reading)).explained:
+        elif trained and self.reading is not None and (verdict := judge.diagnose(self.reading)).explained:
             judge.warn(verdict, "The last value that the program looked at was not finite.")
 
     def _escaped(self, entry: Entry) -> None:

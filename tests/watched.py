@@ -1,0 +1,116 @@
+"""Runs a training function under `firstfault.watch`, in the tests' own process: importing PyTorch takes seconds."""
+
+import linecache
+import random
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import firstfault
+
+
+def seed():
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+
+
+def outcome(program, **options):
+    """What the program returned, and the report."""
+    seed()
+    with tempfile.TemporaryDirectory() as out, firstfault.watch(out=out, **options) as watch:
+        result = program()
+    assert watch.report["coverage"]["unwatched"] == []
+    return result, watch.report
+
+
+def report_of(program, out=None, **options):
+    """The report of a run that a fault must stop."""
+    seed()
+    with tempfile.TemporaryDirectory() as scratch, pytest.raises(firstfault.Fault) as caught:
+        with firstfault.watch(out=out or scratch, **options):
+            program()
+    assert caught.value.report["coverage"]["unwatched"] == []
+    return caught.value.report
+
+
+def fault_of(program, **options):
+    return report_of(program, **options)["fault"]
+
+
+def check(fault, **expected):
+    """`line` is a piece of the source line that must be blamed."""
+    location = fault["location"] or {"file": "", "line": 0}
+    line = linecache.getline(location["file"], location["line"]).strip()
+    found = {name: fault[name] for name in expected if name != "line"}
+    if "line" in expected:
+        found["line"] = expected["line"] if expected["line"] in line else line
+    assert found == expected, fault
+
+
+def identical(one, other):
+    def bits(result):
+        parts = result.state_dict().values() if isinstance(result, nn.Module) else result
+        return [part.detach().flatten().contiguous().view(torch.uint8).tolist() for part in parts]
+
+    return bits(one) == bits(other) != []
+
+
+def unharmed(program, steps=None, warnings=()):
+    """The program returns a module or a list of tensors, which watching must not change by one bit."""
+    seed()
+    plain = program()
+    after = (torch.rand(1).item(), random.random(), np.random.rand())
+    result, report = outcome(program)
+    assert (report["verdict"], [each["code"] for each in report["warnings"]]) == ("healthy", list(warnings)), report
+    assert identical(result, plain)
+    assert (torch.rand(1).item(), random.random(), np.random.rand()) == after
+    assert steps is None or report["coverage"]["steps"] == steps
+    return report
+
+
+def table(rows=64, **poison):
+    """Features in (1, 2) and a target. `r13=0.0` puts that value into the first feature of row 13."""
+    generator = torch.Generator().manual_seed(1)
+    x = 1 + torch.rand(rows, 4, generator=generator)
+    y = x.sum(1, keepdim=True) / 6
+    for row, value in poison.items():
+        x[int(row[1:]), 0] = value
+    return TensorDataset(x, y)
+
+
+def batches(size=8, **poison):
+    x, y = table(**poison).tensors
+    return list(zip(x.split(size), y.split(size), strict=True))
+
+
+class Log(nn.Module):
+    def forward(self, x):
+        return torch.log(x)
+
+
+class Net(nn.Module):
+    """Fails in `features` for a feature of 0 or less."""
+
+    def __init__(self, *middle):
+        super().__init__()
+        self.features = Log()
+        self.body = nn.Sequential(nn.Linear(4, 8), *middle, nn.Tanh())
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.body(self.features(x)))
+
+
+def train(model, loader, optimizer=None, loss=nn.functional.mse_loss, epochs=1):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.05)
+    for epoch in range(epochs):  # noqa: B007
+        for x, y in loader:
+            optimizer.zero_grad()
+            loss(model(x), y).backward()
+            optimizer.step()
+    return model
