@@ -31,9 +31,12 @@ def outcome(program, **options):
 def report_of(program, out=None, **options):
     """The report of a run that a fault must stop."""
     seed()
-    with tempfile.TemporaryDirectory() as scratch, pytest.raises(firstfault.Fault) as caught:
-        with firstfault.watch(out=out or scratch, **options):
-            program()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        pytest.raises(firstfault.Fault) as caught,
+        firstfault.watch(out=out or scratch, **options),
+    ):
+        program()
     assert caught.value.report["coverage"]["unwatched"] == []
     return caught.value.report
 

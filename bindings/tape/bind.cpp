@@ -3,6 +3,8 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "tape/gates.h"
 #include "tape/structure.h"
 #include "tape/tape.h"
@@ -141,7 +143,13 @@ void bind_tape(nb::module_& module) {
       .def("finish_manual_update", &Tape::finish_manual_update)
       .def("gradients_zeroed", &Tape::gradients_zeroed)
       .def("release_backward_passes", &Tape::release_backward_passes)
-      .def("entries", [](Tape& tape) { return tape.entries().all(); })
+      .def(
+          "entries",
+          [](Tape& tape, EntryId after) {
+            const auto& all = tape.entries().all();
+            return std::vector(std::ranges::upper_bound(all, after, {}, &Entry::id), all.end());
+          },
+          "after"_a = -1)
       .def("clear", [](Tape& tape) { tape.entries().clear(); })
       .def("call", [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
         return checked(tape.call({Kind::compound, function.ptr(), function.ptr(), args.ptr(), kwargs.ptr()}));

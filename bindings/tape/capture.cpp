@@ -7,7 +7,7 @@
 namespace firstfault::python {
 namespace {
 
-constexpr std::int64_t kEntryBytes = 600;
+constexpr std::int64_t kEntryBytes = 2000;
 constexpr std::int64_t kTensorBytes = 400;
 constexpr std::int64_t kRandomStateBytes = 5500;
 constexpr std::size_t kMostArguments = 4096;
@@ -151,7 +151,11 @@ void Tape::commit(Pending& pending) {
       if ((*other)->kind == Kind::module && (*other)->grad_enabled) entry.neighbours.push_back((*other)->id);
     }
   }
-  entry.step = context_.steps;
+  // A hand-written update has no end of its own, but work on fresh data belongs to the next step.
+  const bool after_update =
+      manual_update_ && manual_update_counts_ && (entry.lineage & (kFromModel | kFromGradient)) == 0;
+  entry.step = context_.steps + (after_update ? 1 : 0);
+  unreleased_bytes_ += entry.bytes;
   entry.notes = context_.notes();
   entry.stack = Stack::capture(context_.loop_variables);
   entries_.add(pending.entry);

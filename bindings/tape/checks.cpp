@@ -84,10 +84,8 @@ void Tape::before_backward(Pending& pending) {
   context_.has_backward = true;
   if (alert) hooks.attr("before_backward")();
   // Accumulation would pin every micro-batch. Once the gradients so far are seen to be finite, none is needed.
-  if (backward_passes_ > 0) {
-    std::int64_t bytes = 0;
-    for (const auto& entry : entries_.all()) bytes += entry->bytes;
-    if (bytes > Entries::kBudget || backward_passes_ % kMostBackwardPasses == 0) hooks.attr("accumulated")();
+  if (backward_passes_ > 0 && (unreleased_bytes_ > Entries::kBudget || backward_passes_ % kMostBackwardPasses == 0)) {
+    hooks.attr("accumulated")();
   }
   ++backward_passes_;
   overflowed_ = false;

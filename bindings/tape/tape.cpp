@@ -145,6 +145,7 @@ void Tape::updating() {
 void Tape::updated(bool counts) {
   if (counts) context_.count_step();
   backward_passes_ = 0;
+  unreleased_bytes_ = 0;
   manual_update_ = input_measured_ = gradients_written = overflowed_ = false;
   entries_.updated(context_.steps);
 }
@@ -162,6 +163,7 @@ void Tape::gradients_zeroed() {
 }
 
 void Tape::release_backward_passes() {
+  unreleased_bytes_ = 0;
   for (const auto& entry : entries_.all()) entry->pinned = false;
 }
 

@@ -98,7 +98,8 @@ class Tape {
   int depth_ = 0;
   std::optional<int> mode_position_ = 0;  // where the mode goes back into the stack; nothing if it was not there
   bool mode_on_ = false;
-  int backward_passes_ = 0;  // since the last update
+  int backward_passes_ = 0;            // since the last update
+  std::int64_t unreleased_bytes_ = 0;  // what the calls behind those passes may be holding
   bool manual_update_ = false;
   bool manual_update_counts_ = false;
   bool input_measured_ = false;

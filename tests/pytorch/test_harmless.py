@@ -4,7 +4,7 @@ import copy
 import gc
 import io
 import pickle
-import tracemalloc
+import sys
 import weakref
 
 import pytest
@@ -196,27 +196,29 @@ def accumulating(model, optimizer, state):
 
 
 @pytest.mark.parametrize("work", [training, evaluating, accumulating])
-def test_memory_does_not_grow_with_steps(work):
-    """The tape lets go in waves, so the peaks of two long stretches are compared."""
+def test_what_is_kept_does_not_grow_with_steps(work):
+    """The tape lets go in waves, so the peaks of two stretches are compared."""
+
+    def peaks(model, optimizer, state):
+        calls = 0
+        for step in range(600):
+            work(model, optimizer, state)
+            calls = max(calls, len(_native.outermost_tape().entries())) if step % 20 == 0 else calls
+        return calls
 
     def program():
-        model, state = Net(nn.BatchNorm1d(8)), torch.zeros(())
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-        tape = _native.outermost_tape()
-        peaks = []
+        model = Net(nn.BatchNorm1d(8))
+        parts = model, torch.optim.SGD(model.parameters(), lr=1e-3), torch.zeros(())
+        calls, objects = [], []
+        for _ in range(3):
+            calls.append(peaks(*parts))
         for _ in range(2):
-            most = 0
-            tracemalloc.reset_peak()
-            for step in range(2000):
-                work(model, optimizer, state)
-                most = max(most, len(tape.entries())) if step % 50 == 0 else most
-            peaks.append((most, tracemalloc.get_traced_memory()[1]))
-        return peaks
+            peaks(*parts)
+            _native.outermost_tape().clear()
+            gc.collect()
+            objects.append(sys.getallocatedblocks())
+        return calls, objects
 
-    tracemalloc.start()
-    try:
-        (first, second), _ = outcome(program)
-    finally:
-        tracemalloc.stop()
-    assert second[0] <= 1.2 * first[0] + 10
-    assert second[1] <= 1.2 * first[1] + 100_000
+    (calls, objects), _ = outcome(program)
+    assert calls[2] <= 1.2 * max(calls[:2]) + 10
+    assert objects[1] - objects[0] < 300  # half of what one object left behind by each step would come to

@@ -34,7 +34,7 @@ def test_a_forward_fault_is_named_whole():
 
 def test_a_finished_loop_leaves_no_context():
     def program():
-        for client in ("a", "b"):
+        for client in ("a", "b"):  # noqa: B007
             model = Net()
         for round_number, (name, weight) in enumerate([("x", 0.5)], 7):  # noqa: B007
             train(model, batches(r1=-1.0))

@@ -3,7 +3,6 @@
 import shlex
 from pathlib import Path
 
-
 from support import firstfault, line_of, plain, run
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits.py"
@@ -28,11 +27,11 @@ class Squares(Dataset):
         return 32
 
     def __getitem__(self, index):
-        return torch.tensor([index - 21.0]).abs().log()
+        return torch.tensor([index - 21.0, 2]).abs().log()
 
 if __name__ == "__main__":
-    model = torch.nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     for step, x in enumerate(DataLoader(Squares(), 4, num_workers=1, multiprocessing_context="spawn")):
         try:
             model(x).square().mean().backward()

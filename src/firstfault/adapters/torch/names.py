@@ -34,7 +34,7 @@ class Names:
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
-        names = {}
+        names: dict[int, str] = {}
         for name, value in list(vars(sys.modules["__main__"]).items()):
             if issubclass(type(value), Tensor) and value.requires_grad and value.is_leaf:
                 names.setdefault(id(value), name)  # a later name for it is a loop variable

@@ -26,8 +26,8 @@ _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-de
 
 
 def finding_of(explanation: Explanation, kind: Any, confidence: Confidence, place: Place, **fields: Any) -> Finding:
-    where = {"location": place.location, "stack": place.stack, "context": place.context}
-    return Finding(explanation.code, kind, explanation.cause, explanation.fix, confidence, **where, **fields)
+    fields |= {"location": place.location, "stack": place.stack, "context": place.context}
+    return Finding(explanation.code, kind, explanation.cause, explanation.fix, confidence, **fields)
 
 
 def kind_of(stats: Stats) -> str:

@@ -42,7 +42,7 @@ def _filled(item: Any, holes: Iterator[Tensor], enclosed: dict[int, Tensor], dep
         return item
     if isinstance(item, tuple | list):
         parts = [fill(part) for part in item]
-        return tuple.__new__(type(item), parts) if hasattr(item, "_fields") else type(item)(parts)
+        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
     clone = copy.copy(item)
     if isinstance(item, dict):
         for key, part in item.items():

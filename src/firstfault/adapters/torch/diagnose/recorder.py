@@ -143,7 +143,7 @@ class Recorder(TorchDispatchMode):
     def _begin(self, kernel: str) -> Op:
         self._occurrences[self.call, kernel] += 1
         op = Op((self.call, kernel, self._occurrences[self.call, kernel], ""), self.function or kernel)
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        node = torch._C._current_autograd_node()
         # Checkpointing runs the forward pass again from inside the backward pass.
         if node is not None and not (torch.is_grad_enabled() and _is_recomputing()):
             op.backward, op.name, op.forward = True, kernel, self._by_node.get(node._sequence_nr())

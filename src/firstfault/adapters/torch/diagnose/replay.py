@@ -215,7 +215,8 @@ class Replay:
             self._result.present = self._result.trace is not None
         elif sign is not Sign.EXCEPTION:
             bearers = self.suspects() or self.sandbox.leaves
-            shown = {Sign.GRADIENT: [each.grad for each in bearers], Sign.BUFFER: bearers}.get(sign, last)
+            shown: list[Any] = bearers if sign is Sign.BUFFER else last
+            shown = [each.grad for each in bearers] if sign is Sign.GRADIENT else shown
             values = [None if tensor is None else self.recorder.value_of(tensor) for tensor in shown]
             self._result.present = any(
                 value is not None and not self.recorder.graph.value(value).mask for value in values

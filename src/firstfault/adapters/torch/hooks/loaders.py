@@ -37,7 +37,7 @@ class Batch:
 
     def fetch(self, indices: list[Any]) -> Any:
         index = indices if self.batched or isinstance(self.index, list) else indices[0]
-        return fetch._MapDatasetFetcher(self.dataset(), self.batched, self.collate, False).fetch(index)  # type: ignore[no-untyped-call]
+        return fetch._MapDatasetFetcher(self.dataset(), self.batched, self.collate, False).fetch(index)
 
 
 # For each iterator, by task: the indices that it has asked for and not yet handed out.

@@ -22,7 +22,7 @@ def install(adapter: Adapter) -> None:
     # A module calls this attribute in place of its own `_call_impl` whenever it is not None.
     Module._compiled_call_impl = _native.make_gate(Kind.module, None)
     apply = vars(torch._C._FunctionBase)["apply"]
-    torch.autograd.function._SingleLevelFunction.apply = _native.make_gate(Kind.compound, apply)  # type: ignore[method-assign]
+    torch.autograd.function._SingleLevelFunction.apply = _native.make_gate(Kind.compound, apply)  # type: ignore[attr-defined]
     replace(torch.nn.utils.stateless, "_functional_call", taped_whole)
     replace(Module, "state_dict", untaped())
     replace(Module, "zero_grad", untaped(lambda sentinel, _: sentinel.tape.gradients_zeroed()))

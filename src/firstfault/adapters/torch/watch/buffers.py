@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -21,91 +22,75 @@ from firstfault.adapters.torch.watch.judge import Case, Verdict
 if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel
 
-# Batch normalization writes its statistics without touching their version, so small buffers are always read.
-# A larger one is read only when its version changes, and is copied only under `skip`.
-_SMALL = 1 << 14
 
-
-@dataclass(eq=False)
+@dataclass
 class _Slot:
-    owner: weakref.ref[torch.nn.Module]
-    key: str
     name: str
-    is_variance: bool
-    before: str = "unknown"
-    settled: bool = False  # what is wrong with it has been told, or is as the program made it
-    checked: tuple[int, int] | None = None
-    copied: tuple[int, int] | None = None
-    copy: Tensor | None = None
-
-    def get(self) -> Tensor | None:
-        return None if (owner := self.owner()) is None else owner._buffers.get(self.key)
+    before: str  # what it held when it was last seen valid: "unknown", "finite" or "infinite"
+    settled: bool  # what is wrong with it has been told, or is as the program made it
+    stamp: tuple[int, int] | None = None  # of a large buffer on a device, when it was last read
 
 
 class BufferWatch:
     def __init__(self, sentinel: Sentinel, model: torch.nn.Module) -> None:
         self._sentinel = weakref.ref(sentinel)
-        self._undoes = sentinel.session.policy == "skip"
-        self._kept = False
-        negative = Stats(count=1, min=-1.0, max=-1.0)
-        self._slots = [
-            _Slot(weakref.ref(module), key, name, _native.judge_state(name, negative) is not None)
-            for prefix, module in model.named_modules()
-            for key in (module._buffers if isinstance(module._buffers, dict) else ())
-            for name in [f"{prefix}.{key}".lstrip(".")]
-        ]
+        self._copies_all = sentinel.session.policy == "skip"
+        self._buffers = _native.Buffers(self._copies_all)
+        self._slots: list[_Slot] = []
+        self._copies: dict[int, Tensor] | None = None  # those that the engine could not make; None between steps
+        for prefix, module in model.named_modules():
+            for key in module._buffers if isinstance(module._buffers, dict) else ():
+                self._add(module, key, f"{prefix}.{key}".lstrip("."))
         self.has_buffers = bool(self._slots)
-        for slot in self._slots:
-            stats = Stats() if (buffer := slot.get()) is None else tensors.stats_of(buffer)
-            slot.before = (
-                "unknown" if not stats.count else "infinite" if stats.inf and not slot.is_variance else "finite"
-            )
-            if stats.nan == stats.count > 0 and not slot.is_variance:  # a placeholder for a value to come
-                slot.settled = True
 
     def keep(self) -> None:
-        with torch._C.DisableTorchFunction(), torch.no_grad():
-            for slot in self._slots:
-                buffer = slot.get()
-                if type(buffer) is not Tensor or buffer.is_meta:
-                    slot.copy = None
-                elif buffer.numel() <= _SMALL:
-                    slot.copy = buffer.clone()
-                elif self._undoes and slot.copied != (stamp := _stamp(buffer)):
-                    slot.copy, slot.copied = buffer.clone(), stamp
-        self._kept = True
+        self._copies = {}
+        for position in self._buffers.keep():
+            with torch._C.DisableTorchFunction():
+                buffer = self._buffers.get(position)
+                if type(buffer) is Tensor and not buffer.is_meta and (self._copies_all or _is_small(buffer)):
+                    self._copies[position] = buffer.detach().clone()
 
     def release(self) -> None:
-        self._kept = False
+        self._copies = None
 
     def earlier(self) -> list[tuple[Tensor, Tensor]]:
         """Each buffer, with what it held before this step."""
-        pairs = ((slot.get(), slot.copy) for slot in self._slots if self._kept)
-        return [(now, then) for now, then in pairs if now is not None and then is not None and now.shape == then.shape]
+        pairs = []
+        for position in range(len(self._slots)) if self._copies is not None else ():
+            now, then = self._buffers.get(position), (self._copies or {}).get(position)
+            if now is not None and (copy := self._buffers.copy(position)) and len(copy) == now.nbytes:
+                then = torch.frombuffer(copy, dtype=now.dtype).view(now.shape)
+            if now is not None and then is not None and now.shape == then.shape:
+                pairs.append((now, then))
+        return pairs
 
     def restore(self) -> None:
         for buffer, values in self.earlier():
             buffer.data.copy_(values)
 
     def check(self, entry: Entry, outputs: list[Tensor]) -> None:
-        on_devices = []
-        for slot in self._slots:
-            if (buffer := slot.get()) is None:
-                continue
-            if not _native.is_viewable(buffer):
-                on_devices += [(slot, buffer)] if _is_due(slot, buffer) else []
-            elif _is_due(slot, buffer):
-                stats = _native.scan(buffer)
-                if stats.bad or (slot.is_variance and stats.min < 0):
-                    self._judge(slot, buffer, stats, entry, outputs)
-                else:
+        if not (positions := self._buffers.check()):
+            return
+        with torch._C.DisableTorchFunction():
+            doubtful = [(self._slots[position], self._buffers.get(position)) for position in positions]
+            doubtful = [(slot, buffer) for slot, buffer in doubtful if _is_due(slot, buffer)]
+            norms = tensors.norms_in(tensors.survey(buffer for _, buffer in doubtful))
+            for (slot, buffer), norm in zip(doubtful, norms, strict=True):
+                stats = tensors.stats_of(buffer) if math.isnan(norm) or buffer.is_cpu else Stats()
+                if not stats.bad and not stats.min < 0:
                     slot.before, slot.settled = "finite", False
-        if on_devices:
-            for (slot, buffer), norm in zip(
-                on_devices, tensors.norms_of([each for _, each in on_devices]), strict=True
-            ):
-                if norm != norm:
-                    self._judge(slot, buffer, tensors.stats_of(buffer), entry, outputs)
+                else:
+                    self._judge(slot, buffer, stats, entry, outputs)
+
+    def _add(self, module: torch.nn.Module, key: str, name: str) -> None:
+        is_variance = _native.judge_state(name, Stats(count=1, min=-1.0, max=-1.0)) is not None
+        self._buffers.add(module, key, is_variance)
+        with torch._C.DisableTorchFunction():
+            stats = Stats() if (buffer := module._buffers[key]) is None else tensors.stats_of(buffer)
+        before = "unknown" if not stats.count else "infinite" if stats.inf and not is_variance else "finite"
+        is_placeholder = stats.nan == stats.count > 0 and not is_variance
+        self._slots.append(_Slot(name, before, settled=is_placeholder))
 
     def _judge(self, slot: _Slot, buffer: Tensor, stats: Stats, entry: Entry, outputs: list[Tensor]) -> None:
         sentinel = self._sentinel()
@@ -125,17 +110,17 @@ class BufferWatch:
             slot.settled = True
 
 
-def _stamp(buffer: Tensor) -> tuple[int, int]:
-    return (id(buffer), -1 if buffer.is_inference() else buffer._version)
+def _is_small(buffer: Tensor) -> bool:
+    return buffer.numel() <= _native.Buffers.SMALL
 
 
 def _is_due(slot: _Slot, buffer: Tensor) -> bool:
-    if torch.nn.parameter.is_lazy(buffer) or not buffer.is_floating_point():
+    if torch.nn.parameter.is_lazy(buffer) or not (buffer.is_floating_point() or buffer.is_complex()):
         return False
-    if buffer.numel() <= _SMALL or slot.is_variance:
+    if _is_small(buffer) or _native.is_viewable(buffer):
         return True
-    before, slot.checked = slot.checked, _stamp(buffer)
-    return before != slot.checked
+    before, slot.stamp = slot.stamp, (id(buffer), -1 if buffer.is_inference() else buffer._version)
+    return before != slot.stamp
 
 
 def _diagnose(

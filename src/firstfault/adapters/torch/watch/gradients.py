@@ -32,10 +32,10 @@ class _Suspect:
     resets: int  # it is void once the gradients have been zeroed again
 
 
-def parameters_on(tape: _native.Tape) -> list[Tensor]:
+def parameters_on(tape: _native.Tape, after: int = -1) -> list[Tensor]:
     """Those of the modules that were called lately, and the tensors that are trained without a module."""
     found: dict[int, Tensor] = {}
-    entries = tape.entries()
+    entries = tape.entries(after)
     for module in {id(entry.callable): entry.callable for entry in entries if entry.kind is Kind.module}.values():
         found |= {id(each): each for each in (() if module is None else module.parameters())}
     for entry in entries:
@@ -59,6 +59,7 @@ class Gradients:
         self._accumulated: _Suspect | None = None
         # Reading a loss on a device would make the host wait, so it is read with the gradients.
         self._unread: collections.deque[tuple[Entry, Tensor, int]] = collections.deque(maxlen=_MOST_UNREAD)
+        self._checked = -1  # the last backward pass that `accumulated` has seen
         self.dropping = False  # every update is dropped until the next backward pass
         self.doomed: set[int] = set()  # calls that are already reported, and whose step is to be dropped
 
@@ -84,8 +85,10 @@ class Gradients:
         """The tape is about to forget the backward passes so far."""
         if not self._judge.resting and self._standing(self._accumulated) is None:
             self._read_losses()
-            if (case := self.gradient_case(parameters_on(self._tape))) is not None:
+            if (case := self.gradient_case(parameters_on(self._tape, self._checked))) is not None:
                 self._accumulated = _Suspect(case, -1, self._tape.resets)
+        passes = [entry.id for entry in self._tape.entries(self._checked) if entry.kind is Kind.backward]
+        self._checked = max(passes, default=self._checked)
         self._tape.release_backward_passes()
 
     def bad_loss(self) -> Case | None:

@@ -146,9 +146,7 @@ class Judge:
         if seen.fix or self.inspection is not None:
             return dataclasses.replace(seen, notes=notes, fix=seen.fix or "Check the values that reach this line.")
         rerun = (
-            f"firstfault run --inspect {seen.step} -- {shlex.join(command)}"
-            if command
-            else f"watch(inspect={seen.step})"
+            f"firstfault run --inspect {seen.step} {shlex.join(command)}" if command else f"watch(inspect={seen.step})"
         )
         return dataclasses.replace(seen, notes=notes, fix=f"Run again with that step inspected live: {rerun}")
 

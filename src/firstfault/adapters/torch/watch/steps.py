@@ -117,7 +117,7 @@ class Steps:
         """A line search may step back from a bad point, but the weights that gave it will be gone by then."""
         if self._trial is None and not self._judge.resting:
             case = self._sentinel.gradients.case(parameters_of(optimizer))
-            self._trial = case and self._judge.diagnose(case)
+            self._trial = None if case is None else self._judge.diagnose(case)
 
     def _before(self, optimizer: Optimizer) -> bool:
         """True if the step is to be dropped."""
