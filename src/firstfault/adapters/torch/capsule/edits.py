@@ -43,9 +43,11 @@ class Edits:
             if old.text != new.text:
                 matcher = difflib.SequenceMatcher(None, old.text.split("\n"), new.text.split("\n"), autojunk=False)
                 self._moves[old.file] = list(matcher.get_opcodes())
-            self._old |= _units(old, set(recorded[name]["constants"]))
-            added = _assigned(new).keys() - _assigned(old).keys()
-            self._new |= _units(new, set(recorded[name]["constants"]) | added)
+            # A constant that can no longer be worked out has its old value, so its edit is one of the top level.
+            computed = program.walks[name].computed if name in program.walks else set()
+            constants = set(recorded[name]["constants"]) - (computed & self.constants)
+            self._old |= _units(old, constants)
+            self._new |= _units(new, constants | (_assigned(new).keys() - _assigned(old).keys()))
         self.changed = {
             key
             for key, unit in self._new.items()
@@ -175,7 +177,8 @@ def _parts(body: list[ast.stmt], prefix: str) -> Iterator[tuple[str, ast.stmt, i
 def _without_definitions(body: list[ast.stmt], constants: set[str]) -> list[ast.stmt]:
     kept: list[ast.stmt] = []
     for statement in body:
-        names = definitions.names_bound(statement) if definitions.assigned_value(statement) else None
+        value = definitions.assigned_value(statement)
+        names = definitions.names_bound(statement) if value and definitions.is_pure(value) else None
         if isinstance(statement, (*DEFINITIONS, *IMPORTS)) or _is_comment(statement):
             continue
         if names is None or not constants.issuperset(names):

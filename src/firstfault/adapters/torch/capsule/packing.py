@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import io
+import os
 import sys
 import types
 import weakref
@@ -19,6 +20,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler, dataloader
 
+from firstfault import source
 from firstfault.adapters.torch import traits
 from firstfault.adapters.torch.diagnose.plan import Hole
 from firstfault.adapters.torch.names import unwrap
@@ -194,7 +196,8 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def _is_called(value: Any, module: str, name: str) -> bool:
     """Whether another process finds it under this name, perhaps decorated. A notebook has no file to look in."""
-    if not getattr(home := sys.modules.get(module), "__file__", None):
+    file = getattr(home := sys.modules.get(module), "__file__", None)
+    if not file or (module == "__main__" and not (os.path.isfile(file) and source.is_users(file))):
         return False
     with contextlib.suppress(Exception):
         found = functools.reduce(getattr, name.split("."), home)

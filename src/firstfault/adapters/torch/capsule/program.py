@@ -58,14 +58,16 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 sys.modules.pop(name, None)
 
     def load(self) -> None:
-        """Only the script and what it imports are sure to be wanted. The others are loaded if something names them."""
+        """The script and what it imports. Other modules are loaded when something names them."""
         if "__main__" in self.sources:
             self._import("__main__")
-        for name, facts in self.facts["modules"].items():
-            if facts["globals"]:
-                self._import(name)
+
+    def complete(self) -> None:
         for walk in list(self.walks.values()):
-            walk.fill(list(walk.facts.get("globals", ())))
+            walk.fill(kept := list(walk.facts.get("globals", ())))
+            # The program had changed these, and their first values would pass for the ones at the fault.
+            for name in set(walk.facts.get("variables", ())).difference(kept):
+                walk.namespace.pop(name, None)
 
     def find(self, module: str, name: str) -> Any:
         home = self._import(module)

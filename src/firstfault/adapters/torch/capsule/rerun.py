@@ -53,6 +53,7 @@ class _Run:
             warnings.simplefilter("ignore")
             self.program.load()
             main = self.program.unpacker.unpack(objects["main"])
+            self.program.complete()
         self.scene, self._named = scenes.DECODERS[manifest["scene"]](main["scene"]), main["names"]
 
     def play(self) -> Outcome:

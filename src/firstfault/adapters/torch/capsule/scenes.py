@@ -6,6 +6,7 @@ Each is stored as plain data, and knows how to look for its fault and how to sto
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -72,6 +73,7 @@ class Step:
     def __init__(self, plan: Plan, ending: str) -> None:
         self.plan, self.ending = plan, ending
         self._investigation = Investigation(plan)
+        self._further: list[tuple[Sign, str]] = []  # other symptoms to look for
 
     def encode(self) -> dict[str, Any]:
         plan = self.plan
@@ -105,19 +107,33 @@ class Step:
         return [call.place for call in (*self.plan.calls, *self.plan.makers.values())]
 
     def after_edit(self) -> None:
-        """The fault may have moved to a weight that was healthy, or to a new one."""
-        if self.plan.sign is Sign.GRADIENT:
-            self.plan.suspects = []
-        elif self.plan.sign is Sign.BUFFER:
-            self.plan.suspects = [each for module in self.plan.modules() for each in module.buffers()]
+        """An edit may only move the symptom: from the loss to a gradient, or from an exception to an output."""
+        plan = self.plan
+        if plan.sign is Sign.BUFFER:
+            buffers = [each for module in plan.modules() for each in module.buffers()]
+            plan.suspects += [each for each in buffers if not tensors.any_bad([each])]
+        elif plan.sign is Sign.EXCEPTION:
+            self._further = [(Sign.OUTPUT, "output")]
+        elif plan.calls[-1].traits & Trait.BACKWARD:
+            self._further = [(Sign.INPUT, "loss"), (Sign.GRADIENT, "gradient")]
+        elif plan.sign is Sign.GRADIENT:
+            self._further = [(Sign.GRADIENT, "gradient")]
 
     def run(self, names: Names) -> Outcome:
+        outcome = self._look(self.plan, self.ending, names)
+        for sign, ending in self._further:
+            if outcome == Outcome():
+                outcome = self._look(dataclasses.replace(self.plan, sign=sign, suspects=[]), ending, names)
+        return outcome
+
+    def _look(self, plan: Plan, ending: str, names: Names) -> Outcome:
+        self._investigation = Investigation(plan)
         self._investigation.names = names
         first = self._investigation.reproduce()
         if first.trace is None:
             return Outcome(None, first.error, first.present)
         try:
-            return Outcome(self._investigation.isolate(first, self.ending))
+            return Outcome(self._investigation.isolate(first, ending))
         except NotReproduced:
             return Outcome(unclear=True)
 

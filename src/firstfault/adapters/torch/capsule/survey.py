@@ -58,7 +58,7 @@ class Survey:
         self._tried: set[int] = set()
         for name, module in list(sys.modules.items()):
             file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-            if isinstance(file, str) and file.endswith(".py") and source.is_users(file) and module.__name__ == name:
+            if isinstance(file, str) and source.is_users(file) and module.__name__ == name:
                 with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(file) as stream:
                     self._sources[name] = Source(os.path.abspath(file), stream.read())
                     self._modules[name], self._globals[name] = module, {}
@@ -84,7 +84,11 @@ class Survey:
         return {
             "python": list(sys.version_info[:2]),
             "directory": os.getcwd(),
-            "path": [os.path.abspath(entry) for entry in sys.path if source.is_users(os.path.join(entry, "_"))],
+            "path": [
+                each
+                for each in map(os.path.abspath, sys.path)
+                if os.path.isdir(each) and source.is_users(each + os.sep)
+            ],
             "by_value": sorted(set(self._packer.by_value)),
             "modules": {name: self._describe(name) for name in self._modules},
         }
@@ -104,6 +108,7 @@ class Survey:
             "source": text.text,
             "stale": os.path.getmtime(text.file) > self._started,
             "constants": {key: value for key, value in digests.items() if value and value == digest(live[key])},
+            "variables": [key for key, value in digests.items() if value and value != digest(live[key])],
             "environment": sorted(variables & set(os.environ)),
             "globals": self._globals[name],
         }

@@ -73,9 +73,12 @@ class Unpacker:
         if layout == torch.strided:
             (values,) = parts
         elif layout == torch.sparse_coo:
-            values = torch.sparse_coo_tensor(parts[0], parts[1], entry["shape"], is_coalesced=entry["coalesced"])
+            values = torch.sparse_coo_tensor(parts[0], parts[1], entry["shape"], check_invariants=False)
+            values._coalesced_(entry["coalesced"])
         else:
-            values = torch.sparse_compressed_tensor(parts[0], parts[1], parts[2], entry["shape"], layout=layout)
+            values = torch.sparse_compressed_tensor(
+                parts[0], parts[1], parts[2], entry["shape"], layout=layout, check_invariants=False
+            )
         tensor = Tensor._make_subclass(self.unpack(entry["class"]), values, entry["requires_grad"])
         self.made[number] = tensor = tensor if entry["leaf"] else tensor.clone()
         vars(tensor).update(self._state(entry))
@@ -86,7 +89,13 @@ class Unpacker:
             tensor.register_hook(hook)
 
     def _module(self, number: int, entry: dict[str, Any]) -> None:
-        self.made[number] = module = object.__new__(self.unpack(entry["class"]))
+        # It exists before its class does, because a class made for one module may refer to that module.
+        self.made[number] = module = object.__new__(Module)
+        kind = self.unpack(entry["class"])
+        try:
+            object.__setattr__(module, "__class__", kind)
+        except TypeError:  # it has slots, or a built-in base
+            self.made[number] = module = kind.__new__(kind)
         Module.__setstate__(module, self._state(entry))
 
     def _script(self, number: int, entry: dict[str, Any]) -> None:
