@@ -195,6 +195,30 @@ def test_an_overflowing_clip_in_a_program_with_no_file(tmp_path):
     assert result.status == 3 and run.fault["cause"] in result.stderr and "\nReproduced." in result.stderr
 
 
+def test_silencing_an_exception_in_a_spawned_process_is_no_cure(tmp_path):
+    source = """
+        import multiprocessing
+
+        def work():
+            global OFFSET
+            OFFSET = 1
+            Policy(2, 1)(torch.zeros(2))
+
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process(target=work).start()
+        else:
+            import torch
+
+            class Policy(torch.nn.Linear):
+                def forward(self, x):
+                    return torch.distributions.Normal(super().forward((x - OFFSET).log()), 1.0)
+    """
+    assert support.run(source, cwd=tmp_path).fault["op"] == "log"
+    support.script(source.replace("1.0)", "1.0, validate_args=False)"), tmp_path)
+    result = support.firstfault("replay", "out", cwd=tmp_path)
+    assert result.status == 3 and "still there after the change to Policy.forward" in result.stderr, result.stderr
+
+
 def test_over_the_limit_nothing_is_written_and_replay_says_why(tmp_path):
     source = """
         import torch

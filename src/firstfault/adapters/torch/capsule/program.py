@@ -46,6 +46,7 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         path = sys.path[:]
         sys.path[:0] = self.facts["path"]
         sys.meta_path.insert(0, self)
+        sys.modules.pop("__mp_main__", None)  # here it is ours, and in a spawned process it was the script
         sys.modules.update(self._modules)
         for text in self.sources.values():
             linecache.cache[text.file] = (len(text.text), None, text.text.splitlines(keepends=True), text.file)

@@ -52,7 +52,7 @@ class Survey:
         self.values: list[bytes] = []
         self.constructors: dict[int, bytes] = {}  # by the module's number
         self._packer, self._started = packer, started
-        self._modules: dict[str, types.ModuleType] = {}
+        self._modules: dict[str, dict[str, Any]] = {}  # their globals
         self._sources: dict[str, Source] = {}
         self._globals: dict[str, dict[str, int]] = {}  # positions in `values`
         self._tried: set[int] = set()
@@ -61,9 +61,11 @@ class Survey:
             if isinstance(file, str) and source.is_users(file) and module.__name__ == name:
                 with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(file) as stream:
                     self._sources[name] = Source(os.path.abspath(file), stream.read())
-                    self._modules[name], self._globals[name] = module, {}
+                    self._modules[name], self._globals[name] = vars(module), {}
 
     def collect(self, ran: dict[types.CodeType, dict[str, Any]]) -> None:
+        # In a spawned process, the script's module has only a copy of the globals that its functions use.
+        self._modules |= {each["__name__"]: each for each in ran.values() if each.get("__name__") == "__mp_main__"}
         for code, namespace in ran.items():
             self._keep(globals_read(code, nested=False), namespace, float("inf"))
         # Keeping one thing may name more classes and modules, so both lists grow as they are walked.
@@ -94,7 +96,7 @@ class Survey:
         }
 
     def _describe(self, name: str) -> dict[str, Any]:
-        text, live = self._sources[name], vars(self._modules[name])
+        text, live = self._sources[name], self._modules[name]
         walk = _Constants(text, name, dict(live))
         walk.run()
         digests = {key: digest(walk.namespace[key]) for key in sorted(walk.assigned) if key in live}
@@ -117,7 +119,7 @@ class Survey:
         text = self._sources[module]
         for statement in text.definitions():
             if statement.name == name:
-                self._keep(globals_read(text.compiled(statement)), vars(self._modules[module]), _SPARE_BYTES)
+                self._keep(globals_read(text.compiled(statement)), self._modules[module], _SPARE_BYTES)
 
     def _keep(self, chains: Iterable[list[str]], namespace: dict[str, Any], room: float) -> None:
         for chain in chains:
@@ -140,7 +142,7 @@ class Survey:
             return
         self.values.append(packed)
         for module, kept in self._globals.items():
-            for key, each in list(vars(self._modules[module]).items()):
+            for key, each in list(self._modules[module].items()):
                 if each is value and (key == name or not is_shared):
                     kept[key] = len(self.values) - 1
 
