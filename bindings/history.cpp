@@ -1,4 +1,4 @@
-#include "firstfault/history.h"
+#include "history.h"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
@@ -16,36 +16,26 @@ using namespace nb::literals;
 namespace firstfault::python {
 namespace {
 
-class Steps {
- public:
-  bool add(std::int64_t step, double loss, double rate, double scale, nb::handle shape, const nb::bytes& norms) {
-    if (norms.size() % sizeof(double) != 0) throw nb::value_error("norms must hold float64 values");
-    norms_.resize(norms.size() / sizeof(double));
-    if (!norms_.empty()) std::memcpy(norms_.data(), norms.data(), norms.size());
-    warning_due_ = history_.add({step, loss, rate, scale, read_shape(shape)}, norms_);
-    return warning_due_;
-  }
+InputShape shape_of(nb::handle shape) {
+  if (shape.is_none()) return {};
+  if (PyLong_Check(shape.ptr())) return {.id = PyLong_AsUnsignedLongLongMask(shape.ptr())};
+  std::vector<std::int64_t> sizes;
+  for (const nb::handle size : shape) sizes.push_back(nb::cast<std::int64_t>(size));
+  return sizes.empty() ? InputShape{} : InputShape::of(sizes);
+}
 
-  std::optional<Divergence> diverged(const nb::list& names) {
-    std::vector<std::string> spelled;
-    for (const nb::handle name : names) spelled.push_back(utf8(nb::str(name)));
-    return history_.diverged(spelled, !std::exchange(warning_due_, false));
-  }
+bool add(StepHistory& self, std::int64_t step, double loss, double rate, double scale, nb::handle shape, const nb::bytes& norms) {
+  if (norms.size() % sizeof(double) != 0) throw nb::value_error("norms must hold float64 values");
+  std::vector<double> values(norms.size() / sizeof(double));
+  if (!values.empty()) std::memcpy(values.data(), norms.data(), norms.size());
+  return self.add({step, loss, rate, scale, shape_of(shape)}, values);
+}
 
- private:
-  InputShape read_shape(nb::handle shape) {
-    if (shape.is_none()) return {};
-    if (PyLong_Check(shape.ptr())) return {.id = PyLong_AsUnsignedLongLongMask(shape.ptr())};
-    sizes_.clear();
-    for (const nb::handle size : shape) sizes_.push_back(nb::cast<std::int64_t>(size));
-    return sizes_.empty() ? InputShape{} : InputShape::of(sizes_);
-  }
-
-  History history_;
-  bool warning_due_ = false;
-  std::vector<double> norms_;
-  std::vector<std::int64_t> sizes_;
-};
+std::optional<Divergence> diverged(StepHistory& self, const nb::list& names) {
+  std::vector<std::string> spelled;
+  for (const nb::handle name : names) spelled.push_back(utf8(nb::str(name)));
+  return self.history.diverged(spelled, !std::exchange(self.warning_due, false));
+}
 
 std::optional<std::string> change_of(const Divergence& found) {
   switch (found.change) {
@@ -70,10 +60,11 @@ void bind_history(nb::module_& module) {
       .def_prop_ro("code", [](const Divergence& found) { return found.explanation.code; })
       .def_prop_ro("cause", [](const Divergence& found) { return found.explanation.cause; })
       .def_prop_ro("fix", [](const Divergence& found) { return found.explanation.fix; });
-  nb::class_<Steps>(module, "History")
+  nb::class_<StepHistory>(module, "History")
       .def(nb::init<>())
-      .def("add", &Steps::add, "step"_a, "loss"_a, "lr"_a, "input_scale"_a, "input_shape"_a.none(), "norms"_a)
-      .def("diverged", &Steps::diverged, "names"_a);
+      .def("add", &add, "step"_a, "loss"_a, "lr"_a, "input_scale"_a, "input_shape"_a.none(), "norms"_a)
+      .def_ro("steps", &StepHistory::steps)
+      .def("diverged", &diverged, "names"_a);
 }
 
 }  // namespace firstfault::python

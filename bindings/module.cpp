@@ -12,7 +12,7 @@ void bind_scan(nanobind::module_& module);
 void bind_state(nanobind::module_& module);
 void bind_graph(nanobind::module_& module);
 void bind_tape(nanobind::module_& module);
-void bind_sentinel(nanobind::module_& module);
+void bind_survey(nanobind::module_& module);
 void bind_buffers(nanobind::module_& module);
 
 }  // namespace firstfault::python
@@ -31,6 +31,6 @@ NB_MODULE(_native, module) {
   bind_state(module);
   bind_graph(module);
   bind_tape(module);
-  bind_sentinel(module);
+  bind_survey(module);
   bind_buffers(module);
 }

@@ -78,21 +78,28 @@ void bind_entries(nb::module_& module) {
 
 void bind_context(nb::module_& module) {
   nb::class_<Context>(module, "TapeContext")
-      .def(nb::init<nb::handle, nb::handle>(), "torch"_a, "adapter"_a)
+      .def(nb::init<nb::handle>(), "adapter"_a)
       .def("install",
            [](nb::pointer_and_handle<Context> self) {
              self.h.inc_ref();  // gates may be called until the interpreter ends
              Tape::set_context(self.p);
            })
       .def_rw("enabled", &Context::enabled)
+      .def_rw("calm", &Context::calm)
+      .def_rw("epoch", &Context::epoch)
+      .def("follow",
+           [](Context& context, nb::handle optimizer, nb::pointer_and_handle<StepHistory> history) {
+             context.histories.set(optimizer.ptr(), nb::borrow(history.h));
+           })
       .def_rw("steps", &Context::steps)
       .def_rw("has_optimizer", &Context::has_optimizer)
       .def_rw("optimizer_stepped", &Context::optimizer_stepped)
       .def_rw("has_backward", &Context::has_backward)
       .def_rw("generators", &Context::generators)
       .def_rw("regions", &Context::regions)
-      .def("forget_record",
+      .def("forget_run",
            [](Context& context) {
+             context.histories.clear();
              context.counters = nullptr;
              context.record = nb::object();
            })
@@ -108,9 +115,8 @@ void bind_context(nb::module_& module) {
   module.def(
       "tensors_in",
       [](nb::handle object) {
-        static const Torch& torch = *new Torch(nb::module_::import_("torch"));  // must outlive the interpreter
         std::vector<nb::object> tensors;
-        collect_tensors(torch, object.ptr(), tensors);
+        collect_tensors(Torch::shared(), object.ptr(), tensors);
         return tensors;
       },
       "object"_a.none());
@@ -132,13 +138,17 @@ void bind_tape(nb::module_& module) {
       .def_ro("resets", &Tape::resets)
       .def_prop_ro("updating_by_hand", &Tape::updating_by_hand)
       .def_rw("gradients_written", &Tape::gradients_written)
-      .def_ro("loss", &Tape::loss)
-      .def_ro("input_scale", &Tape::input_scale)
-      .def_ro("input_shape", &Tape::input_shape)
+      .def_ro("stepping", &Tape::stepping)
+      .def_rw("scaled", &Tape::scaled)
+      .def_rw("fused_scaling", &Tape::fused_scaling)
+      .def_rw("unclipped_norms", &Tape::unclipped_norms)
+      .def_ro_static("STATE_PERIOD", &Tape::kStatePeriod)
       .def("pause", &Tape::pause)
       .def("resume", &Tape::resume)
       .def("close", &Tape::close)
-      .def("updating", &Tape::updating)
+      .def("step", &Tape::step)
+      .def("remember_step", [](Tape& tape, StepHistory& history, const std::vector<double>& norms,
+                               nb::handle groups) { return tape.remember_step(history, norms, groups); })
       .def("updated", &Tape::updated)
       .def("finish_manual_update", &Tape::finish_manual_update)
       .def("gradients_zeroed", &Tape::gradients_zeroed)
@@ -157,6 +167,7 @@ void bind_tape(nb::module_& module) {
   module.def("outermost_tape", &Tape::outermost, nb::rv_policy::reference);
   module.def("surface_tape", &Tape::surface, nb::rv_policy::reference);
   module.def("make_gate", &make_gate, "kind"_a, "original"_a.none());
+  module.def("make_function_dispatcher", &make_function_dispatcher);
   module.def("make_function_handler", &make_function_handler);
 }
 

@@ -40,11 +40,10 @@ void Tape::capture(const Invocation& call, Pending& pending) {
   const bool function = call.kind == Kind::function;
   const unsigned traits = function ? context_.traits_of(call.subject, call.args) : 0;
   // The tensors inside torch.func's transforms mean nothing once the transform has returned.
-  if ((traits & kIgnored) != 0 || torch.transforming()) return;
+  if ((traits & kIgnored) != 0 || reads_finite_number(call, traits) || torch.transforming()) return;
   if (call.kind == Kind::module || (traits & (kBackward | kDifferentiates)) != 0) finish_manual_update();
   if (entries_.over_budget()) entries_.relieve(context_.steps);
 
-  const Torch::Unobserved unobserved(torch);
   auto entry = std::make_shared<Entry>();
   pending.entry = entry;
   entry->kind = (traits & kBackward) != 0 ? Kind::backward : call.kind;
@@ -63,6 +62,9 @@ void Tape::capture(const Invocation& call, Pending& pending) {
   entry->holes = frozen.holes.size();
   pending.inputs = std::move(frozen.holes);
   pending.inputs.insert(pending.inputs.end(), frozen.enclosed.begin(), frozen.enclosed.end());
+  const auto is_subclass = [&](const nb::object& tensor) { return torch.is_subclass(tensor.ptr()); };
+  pending.observable = torch.modes() > 0;
+  const Torch::Unobserved unobserved(torch, pending.observable || std::ranges::any_of(pending.inputs, is_subclass));
   entry->arguments.reserve(pending.inputs.size());
   for (std::size_t i = 0; i < pending.inputs.size(); ++i) {
     entry->arguments.push_back(describe(pending.inputs[i].ptr(), i >= entry->holes, pending));
@@ -165,7 +167,6 @@ void Tape::commit(Pending& pending) {
 void Tape::assign_outputs(Pending& pending, PyObject* result) {
   const Torch& torch = context_.torch;
   Entry& entry = *pending.entry;
-  const Torch::Unobserved unobserved(torch);
   collect_tensors(torch, result, pending.outputs);
   const std::size_t returned = pending.outputs.size();
   std::uint8_t shared = 0;
@@ -176,6 +177,8 @@ void Tape::assign_outputs(Pending& pending, PyObject* result) {
   }
   if (pending.outputs.empty() && entry.kind == Kind::function && !entry.pinned) return;
 
+  const auto is_subclass = [&](const nb::object& tensor) { return torch.is_subclass(tensor.ptr()); };
+  const Torch::Unobserved unobserved(torch, pending.observable || std::ranges::any_of(pending.outputs, is_subclass));
   std::vector<bool> needs_grad;
   for (const nb::object& output : pending.outputs) needs_grad.push_back(torch.requires_grad(output.ptr()));
   const bool differentiable = std::ranges::count(needs_grad, true) > 0;

@@ -1,5 +1,6 @@
 // The checks that ride on taped calls. Each is a few comparisons, or one pass over values that are in cache.
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <cmath>
@@ -19,6 +20,8 @@ nb::list as_list(const std::vector<nb::object>& objects) {
   for (const nb::object& object : objects) list.append(object);
   return list;
 }
+
+Buffers& buffers_of(nb::handle watcher) { return nb::cast<Buffers&>(nb::handle(PyTuple_GET_ITEM(watcher.ptr(), 0))); }
 
 double norm_of(const ArrayView& view) {
   double norm = 0;
@@ -48,6 +51,12 @@ bool Tape::any_bad(const std::vector<nb::object>& tensors, bool allow_negative_i
   return !elsewhere.empty() && hooks.attr("any_bad")(as_list(elsewhere), allow_negative_infinity).is(Py_True);
 }
 
+bool Tape::reads_finite_number(const Invocation& call, unsigned traits) const {
+  if ((traits & kReadsOut) == 0 || following || PyTuple_GET_SIZE(call.args) == 0) return false;
+  const std::optional<ArrayView> view = view_tensor(PyTuple_GET_ITEM(call.args, 0));
+  return view && (!is_float(view->dtype) || (view->count() == 1 && std::isfinite(view->at(0))));
+}
+
 void Tape::check_before(const Invocation& call, Pending& pending) {
   const Entry& entry = *pending.entry;
   if (entry.kind == Kind::module) before_module(call, pending);
@@ -63,21 +72,24 @@ void Tape::before_module(const Invocation& call, Pending& pending) {
     pending.watcher = hooks.attr("meet")(nb::handle(call.subject));
     watchers_.set(call.subject, pending.watcher);
   }
-  if (!pending.watcher.is_none()) hooks.attr("before_buffers")(pending.watcher, entry.training);
+  if (entry.training && !pending.watcher.is_none()) {
+    Buffers& buffers = buffers_of(pending.watcher);
+    if (std::exchange(buffers.kept_in, context_.epoch) != context_.epoch) {
+      if (const auto left = buffers.keep(); !left.empty()) pending.watcher[1].attr("keep")(left);
+    }
+  }
 
   if (input_measured_ || !entry.grad_enabled || !entry.weak || pending.inputs.empty()) return;
   input_measured_ = true;
   std::optional<ArrayView> view = view_tensor(pending.inputs.front().ptr());
-  input_scale = std::numeric_limits<double>::quiet_NaN();
+  input_scale_ = Observation::kUnknown;
   if (!view) return;
-  nb::list shape;
-  for (int axis = 0; axis < view->rank; ++axis) shape.append(view->shape[axis]);
-  input_shape = nb::tuple(shape);
+  input_shape_ = InputShape::of(std::span(view->shape).first(view->rank));
   if (!is_float(view->dtype) || view->count() == 0) return;
   if (view->count() > kMostMeasured) {
     view->shape[0] = std::max<std::int64_t>(1, view->shape[0] * kMostMeasured / view->count());
   }
-  input_scale = norm_of(*view) / std::sqrt(static_cast<double>(view->count()));
+  input_scale_ = norm_of(*view) / std::sqrt(static_cast<double>(view->count()));
 }
 
 void Tape::before_backward(Pending& pending) {
@@ -158,7 +170,7 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
   if ((entry.traits & kDifferentiates) != 0) {
     context_.has_backward = true;
     backward_passes_ = std::max(backward_passes_, 1);
-    if (!pending.inputs.empty()) loss = number_in(pending.inputs.front().ptr()).value_or(loss);
+    if (!pending.inputs.empty()) loss_ = number_in(pending.inputs.front().ptr()).value_or(loss_);
   }
   if (following) {
     hooks.attr("follow")(pending.entry, as_list(pending.inputs), as_list(pending.outputs));
@@ -166,7 +178,8 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
   if ((entry.traits & (kReadsOut | kInspects)) != 0) after_reading(pending, result);
   if ((entry.lineage & kFromGradient) != 0) after_gradient_arithmetic(pending);
   if (pending.watcher.is_valid() && !pending.watcher.is_none()) {
-    hooks.attr("after_buffers")(pending.watcher, pending.entry, as_list(pending.outputs));
+    const std::vector<std::size_t> doubtful = buffers_of(pending.watcher).check();
+    if (!doubtful.empty()) pending.watcher[1].attr("check")(doubtful, pending.entry, as_list(pending.outputs));
   }
 
   const bool evaluates = (call.kind == Kind::module || (entry.traits & kLoss) != 0) && !entry.grad_enabled &&
@@ -184,7 +197,7 @@ void Tape::after_backward(Pending& pending) {
   if (pending.inputs.empty()) return;
   const nb::object& root = pending.inputs.front();
   const std::optional<double> value = number_in(root.ptr());
-  loss = value.value_or(std::numeric_limits<double>::quiet_NaN());
+  loss_ = value.value_or(Observation::kUnknown);
   if (!value || !std::isfinite(*value) || skipping) hooks.attr("after_backward")(pending.entry, root);
 }
 

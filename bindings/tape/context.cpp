@@ -6,9 +6,8 @@
 
 namespace firstfault::python {
 
-Context::Context(nb::handle torch_module, nb::handle adapter_object)
-    : torch(torch_module),
-      adapter(nb::borrow(adapter_object)),
+Context::Context(nb::handle adapter_object)
+    : adapter(nb::borrow(adapter_object)),
       hole(adapter.attr("hole")),
       loop_variables(adapter.attr("loop_variables")),
       fault_type(adapter.attr("fault_type")),

@@ -31,7 +31,7 @@ enum Trait : std::uint16_t {
 };
 
 struct Context {
-  Context(nb::handle torch_module, nb::handle adapter_object);
+  explicit Context(nb::handle adapter_object);
 
   [[nodiscard]] unsigned traits_of(PyObject* function, PyObject* args);
   // (states of `generators`, bytes of `regions`). Python's and NumPy's own getters would take 14 and 70 microseconds.
@@ -40,12 +40,15 @@ struct Context {
   void count_call();
   void count_step();
 
-  Torch torch;
+  const Torch& torch = Torch::shared();
   nb::object adapter, hole, loop_variables, fault_type;
   nb::list generators;
   std::vector<std::pair<std::uintptr_t, std::size_t>> regions;
-  WeakMap batches;  // tensor -> (Batch, position)
+  WeakMap batches;    // tensor -> (Batch, position)
+  WeakMap histories;  // optimizer -> StepHistory
   std::int64_t steps = 0;
+  std::int64_t epoch = 0;  // changes whenever copies of buffers stop being those from before the current step
+  bool calm = true;        // the policy and the options leave the hooks nothing to do in a healthy step
   bool enabled = false;
   bool has_optimizer = false;
   bool optimizer_stepped = false;

@@ -37,6 +37,20 @@ PyObject* handle_function(PyObject* /*unused*/, PyObject* const* arguments, Py_s
   return run_taped(Kind::function, arguments[1], arguments[1], args.ptr(), kwargs);
 }
 
+// Takes (function, relevant arguments, *args, **kwargs), as `original` does, which costs ten times as much.
+PyObject* dispatch_function(PyObject* original, PyObject* args, PyObject* kwargs) try {
+  Tape* tape = PyTuple_GET_SIZE(args) < 2 ? nullptr : Tape::outermost();
+  if (tape != nullptr) {
+    const nb::object rest = checked(PyTuple_GetSlice(args, 2, PyTuple_GET_SIZE(args)));
+    if (auto result = tape->call_from_python(PyTuple_GET_ITEM(args, 0), rest.ptr(), kwargs))
+      return result->release().ptr();
+  }
+  return PyObject_Call(original, args, kwargs);
+} catch (nb::python_error& error) {
+  error.restore();
+  return nullptr;
+}
+
 template <class Function>
 PyMethodDef method(const char* name, Function* function, int flags) noexcept {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), flags, nullptr};
@@ -44,6 +58,7 @@ PyMethodDef method(const char* name, Function* function, int flags) noexcept {
 
 PyMethodDef module_method = method("_call_impl", call_module, METH_VARARGS | METH_KEYWORDS);
 PyMethodDef apply_method = method("apply", call_function_class, METH_VARARGS | METH_KEYWORDS);
+PyMethodDef dispatch_method = method("handle_torch_function", dispatch_function, METH_VARARGS | METH_KEYWORDS);
 PyMethodDef handler_method = method("__torch_function__", handle_function, METH_FASTCALL);
 
 PyObject* gate_get(PyObject* self, PyObject* instance, PyObject* type) {
@@ -69,6 +84,10 @@ nb::object make_gate(Kind kind, nb::handle original) {
   reinterpret_cast<Gate*>(gate.ptr())->kind = kind;
   reinterpret_cast<Gate*>(gate.ptr())->original = Py_NewRef(original.ptr());
   return gate;
+}
+
+nb::object make_function_dispatcher(nb::handle original) {
+  return checked(PyCFunction_New(&dispatch_method, original.ptr()));
 }
 
 nb::object make_function_handler() { return checked(PyCFunction_New(&handler_method, nullptr)); }

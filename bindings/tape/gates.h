@@ -14,4 +14,7 @@ nanobind::object make_gate(Kind kind, nanobind::handle original);
 // `__torch_function__` for the tape's function mode, once it is bound as a method.
 nanobind::object make_function_handler();
 
+// Stands in for torch.overrides.handle_torch_function, by which PyTorch's Python functions reach a mode.
+nanobind::object make_function_dispatcher(nanobind::handle original);
+
 }  // namespace firstfault::python

@@ -2,7 +2,6 @@
 
 #include <nanobind/stl/shared_ptr.h>
 
-#include <exception>
 #include <utility>
 
 namespace firstfault::python {
@@ -76,24 +75,6 @@ void Tape::turn_off(nb::handle error) {
   Py_XDECREF(result);
 }
 
-// False, with the Python error set, only for what must reach the program: a stop at a fault, or Ctrl-C.
-template <class Body>
-bool Tape::safely(Body body) {
-  try {
-    body();
-  } catch (nb::python_error& error) {
-    if (!error.matches(PyExc_Exception) || error.matches(context_.fault_type)) {
-      error.restore();
-      return false;
-    }
-    // The program ran out of stack, in our frames as it happens: it will find that out for itself.
-    if (!error.matches(PyExc_RecursionError)) turn_off(error.value());
-  } catch (const std::exception& error) {
-    turn_off(nb::str(error.what()));
-  }
-  return true;
-}
-
 PyObject* Tape::call(const Invocation& call) {
   const nb::object keep_alive = nb::borrow(thread_tape_object);
   // PyTorch itself takes the mode off while the mode handles a function.
@@ -137,15 +118,28 @@ PyObject* Tape::call(const Invocation& call) {
   return nullptr;
 }
 
-void Tape::updating() {
-  manual_update_ = false;
-  context_.optimizer_stepped = true;
+std::optional<nb::object> Tape::call_from_python(PyObject* function, PyObject* args, PyObject* kwargs) {
+  const Torch& torch = context_.torch;
+  if (torch.modes() == 0) return std::nullopt;
+  const nb::object top = torch.pop_mode();
+  if (!top.is(mode_)) {
+    torch.push_mode(top);
+    return std::nullopt;
+  }
+  nb::object result = nb::steal(call({Kind::function, function, function, args, kwargs}));
+  std::optional<nb::python_error> error;
+  if (!result.is_valid()) error.emplace();
+  torch.push_mode(top);
+  if (error) throw std::move(*error);
+  return result;
 }
 
 void Tape::updated(bool counts) {
   if (counts) context_.count_step();
   backward_passes_ = 0;
   unreleased_bytes_ = 0;
+  unclipped_norms.clear();
+  ++context_.epoch;
   manual_update_ = input_measured_ = gradients_written = overflowed_ = false;
   entries_.updated(context_.steps);
 }

@@ -3,11 +3,13 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
+#include <exception>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "history.h"
+#include "tape/buffers.h"
 #include "tape/context.h"
 #include "tape/entries.h"
 
@@ -41,8 +43,17 @@ class Tape {
   // calls that it makes from here on. Null if the calling thread is not directly inside a module's call.
   static Tape* surface();
 
-  // An optimizer is about to step; then it has, or its step was dropped.
-  void updating();
+  // What torch.overrides.handle_torch_function comes to when the tape's mode is the first to hear of a function.
+  // Nothing if it is not.
+  std::optional<nb::object> call_from_python(PyObject* function, PyObject* args, PyObject* kwargs);
+
+  // An optimizer's state can overflow slowly, as a sum, so every so many steps are left to the hooks.
+  static constexpr std::int64_t kStatePeriod = 256;
+  // `args` begins with the optimizer.
+  nb::object step(nb::handle run, const nb::tuple& args, const nb::dict& kwargs);
+  // True if the run is blowing up.
+  bool remember_step(StepHistory& history, std::span<const double> norms, nb::handle groups);
+  // The weights have been updated, or the step was dropped.
   void updated(bool counts);
   void finish_manual_update();
   [[nodiscard]] bool updating_by_hand() const { return manual_update_; }
@@ -56,16 +67,18 @@ class Tape {
   bool skipping = false;    // the hooks may have to undo a step
   std::int64_t resets = 0;  // times that the program has zeroed gradients
   bool gradients_written = false;
-  double loss = std::numeric_limits<double>::quiet_NaN();
-  double input_scale = std::numeric_limits<double>::quiet_NaN();
-  nb::object input_shape = nb::tuple();
+  bool stepping = false;
+  bool scaled = false;         // the losses are a GradScaler's
+  bool fused_scaling = false;  // and it has left the optimizer to unscale the gradients, or to skip
+  std::vector<double> unclipped_norms;
 
  private:
   struct Pending {
     std::shared_ptr<Entry> entry;
     std::vector<nb::object> inputs;
     std::vector<nb::object> outputs;
-    nb::object watcher;
+    nb::object watcher;      // (Buffers, what the hooks know them by), or None
+    bool observable = true;  // by the program's own modes or tensor subclasses
     std::int64_t held = 0;
     bool updates_parameter = false;
   };
@@ -80,7 +93,10 @@ class Tape {
   void commit(Pending& pending);
   void assign_outputs(Pending& pending, PyObject* result);
 
+  std::optional<std::vector<nb::object>> begin_ordinary_step(PyObject* optimizer);
+
   // checks.cpp
+  [[nodiscard]] bool reads_finite_number(const Invocation& call, unsigned traits) const;
   void check_before(const Invocation& call, Pending& pending);
   void check_after(const Invocation& call, Pending& pending, PyObject* result);
   void before_write(Pending& pending);
@@ -102,9 +118,30 @@ class Tape {
   std::int64_t unreleased_bytes_ = 0;  // what the calls behind those passes may be holding
   bool manual_update_ = false;
   bool manual_update_counts_ = false;
+  double loss_ = Observation::kUnknown;
+  double input_scale_ = Observation::kUnknown;
+  InputShape input_shape_;
   bool input_measured_ = false;
   bool overflowed_ = false;  // since the last backward pass, a number computed from gradients came out infinite
   bool in_module_ = false;   // the outermost call is a module's, and is still running
 };
+
+// False, with the Python error set, only for what must reach the program: a stop at a fault, or Ctrl-C.
+template <class Body>
+bool Tape::safely(Body body) {
+  try {
+    body();
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_Exception) || error.matches(context_.fault_type)) {
+      error.restore();
+      return false;
+    }
+    // The program ran out of stack, in our frames as it happens: it will find that out for itself.
+    if (!error.matches(PyExc_RecursionError)) turn_off(error.value());
+  } catch (const std::exception& error) {
+    turn_off(nb::str(error.what()));
+  }
+  return true;
+}
 
 }  // namespace firstfault::python

@@ -17,6 +17,12 @@ std::int64_t integer_or(PyObject* result, std::int64_t fallback) {
 
 }  // namespace
 
+const Torch& Torch::shared() {
+  static const Torch* torch = nullptr;
+  if (torch == nullptr) torch = new Torch(nb::module_::import_("torch"));
+  return *torch;
+}
+
 Torch::Torch(nb::handle torch) {
   const nb::object core = torch.attr("_C");
   tensor_type_ = torch.attr("Tensor");
@@ -25,6 +31,7 @@ Torch::Torch(nb::handle torch) {
   grad_enabled_ = core.attr("is_grad_enabled");
   autocast_enabled_ = core.attr("_is_any_autocast_enabled");
   transforming_ = core.attr("_are_functorch_transforms_active");
+  threads_ = core.attr("get_num_threads");
   is_inference_ = tensor_type_.attr("is_inference");
   storage_address_ = core.attr("_storage_address");
   mode_count_ = core.attr("_len_torch_function_stack");
@@ -60,35 +67,38 @@ std::int64_t Torch::storage(PyObject* tensor) const {
 std::optional<int> Torch::remove_mode(nb::handle mode) const {
   std::vector<nb::object> above;
   std::optional<int> position;
-  for (int left = nb::cast<int>(mode_count_()); left > 0 && !position; --left) {
-    nb::object top = pop_mode_();
+  for (auto left = static_cast<int>(modes()); left > 0 && !position; --left) {
+    nb::object top = pop_mode();
     if (top.is(mode)) {
       position = left - 1;
     } else {
       above.push_back(std::move(top));
     }
   }
-  for (auto other = above.rbegin(); other != above.rend(); ++other) push_mode_(*other);
+  for (auto other = above.rbegin(); other != above.rend(); ++other) push_mode(*other);
   return position;
 }
 
 void Torch::insert_mode(nb::handle mode, int position) const {
   std::vector<nb::object> above;
-  for (int count = nb::cast<int>(mode_count_()); count > position; --count) above.push_back(pop_mode_());
+  for (long count = modes(); count > position; --count) above.push_back(pop_mode());
   // torch.set_default_device insists on the bottom of the stack, and may have been called while we were away.
   while (!above.empty() && nb::hasattr(above.back(), "old_device")) {
-    push_mode_(above.back());
+    push_mode(above.back());
     above.pop_back();
   }
-  push_mode_(mode);
-  for (auto other = above.rbegin(); other != above.rend(); ++other) push_mode_(*other);
+  push_mode(mode);
+  for (auto other = above.rbegin(); other != above.rend(); ++other) push_mode(*other);
 }
 
-Torch::Unobserved::Unobserved(const Torch& torch) : torch_(torch), guard_(torch.disable_overrides_()) {
+Torch::Unobserved::Unobserved(const Torch& torch, bool needed) : torch_(torch) {
+  if (!needed) return;
+  guard_ = torch.disable_overrides_();
   checked(PyObject_CallMethodNoArgs(guard_.ptr(), torch.enter_.ptr()));
 }
 
 Torch::Unobserved::~Unobserved() {
+  if (!guard_.is_valid()) return;
   const std::array<PyObject*, 4> arguments{guard_.ptr(), Py_None, Py_None, Py_None};
   PyObject* result = PyObject_VectorcallMethod(torch_.exit_.ptr(), arguments.data(), arguments.size(), nullptr);
   if (result == nullptr) PyErr_Clear();

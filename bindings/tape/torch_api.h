@@ -23,16 +23,23 @@ inline nb::object referent(nb::handle weak) { return checked(PyObject_CallNoArgs
 
 class Torch {
  public:
-  explicit Torch(nb::handle torch);
+  // Never destroyed, as it must outlive the interpreter. PyTorch must have been imported.
+  static const Torch& shared();
 
   [[nodiscard]] bool is_tensor(PyObject* object) const { return is_a(object, tensor_type_); }
   [[nodiscard]] bool is_parameter(PyObject* object) const { return is_a(object, parameter_type_); }
   [[nodiscard]] bool is_module(PyObject* object) const { return is_a(object, module_type_); }
+  [[nodiscard]] bool is_subclass(PyObject* tensor) const {
+    const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+    return type != tensor_type_.ptr() && type != parameter_type_.ptr();
+  }
   [[nodiscard]] bool is_light(PyObject* module) const;  // it has no parameters and no children
 
   [[nodiscard]] bool grad_enabled() const { return ask(grad_enabled_); }
   [[nodiscard]] bool autocast_enabled() const { return ask(autocast_enabled_); }
   [[nodiscard]] bool transforming() const { return ask(transforming_); }
+  [[nodiscard]] unsigned threads() const { return nb::cast<unsigned>(threads_()); }
+  [[nodiscard]] long modes() const { return PyLong_AsLong(checked(PyObject_CallNoArgs(mode_count_.ptr())).ptr()); }
 
   [[nodiscard]] bool requires_grad(PyObject* tensor) const { return get(tensor, requires_grad_).is(Py_True); }
   [[nodiscard]] bool is_leaf(PyObject* tensor) const { return get(tensor, is_leaf_).is(Py_True); }
@@ -45,11 +52,13 @@ class Torch {
   // Takes `mode` off this thread's stack of function modes, wherever it is, and gives its position.
   [[nodiscard]] std::optional<int> remove_mode(nb::handle mode) const;
   void insert_mode(nb::handle mode, int position) const;
+  [[nodiscard]] nb::object pop_mode() const { return checked(PyObject_CallNoArgs(pop_mode_.ptr())); }
+  void push_mode(nb::handle mode) const { checked(PyObject_CallOneArg(push_mode_.ptr(), mode.ptr())); }
 
   // While it lives, the program's own modes and tensor subclasses do not see our questions.
   class Unobserved {
    public:
-    explicit Unobserved(const Torch& torch);
+    explicit Unobserved(const Torch& torch, bool needed = true);
     ~Unobserved();
     Unobserved(const Unobserved&) = delete;
     Unobserved& operator=(const Unobserved&) = delete;
@@ -60,6 +69,8 @@ class Torch {
   };
 
  private:
+  explicit Torch(nb::handle torch);
+
   static bool is_a(PyObject* object, nb::handle type) {
     return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
   }
@@ -67,7 +78,7 @@ class Torch {
   static nb::object get(PyObject* object, nb::handle name) { return checked(PyObject_GetAttr(object, name.ptr())); }
 
   nb::object tensor_type_, parameter_type_, module_type_;
-  nb::object grad_enabled_, autocast_enabled_, transforming_, is_inference_, storage_address_;
+  nb::object grad_enabled_, autocast_enabled_, transforming_, threads_, is_inference_, storage_address_;
   nb::object mode_count_, pop_mode_, push_mode_, disable_overrides_;
   nb::object requires_grad_ = intern("requires_grad"), is_leaf_ = intern("is_leaf"), grad_ = intern("grad");
   nb::object version_ = intern("_version"), nbytes_ = intern("nbytes"), training_ = intern("training");

@@ -6,7 +6,8 @@ import os
 from types import TracebackType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_DISPATCHER_FILE = os.path.join("torch", "overrides.py")
+_DISPATCHER = "handle_torch_function"  # the tape has a native one, which leaves no frame
+_TORCH_FOLDER = f"{os.sep}torch{os.sep}"
 _LONGEST_DETOUR = 3  # frames from a public torch function to its call of the dispatcher
 
 
@@ -41,9 +42,9 @@ def _drop_detour(kept: list[TracebackType], entry: TracebackType) -> None:
     if not kept:
         return
     code = kept[-1].tb_frame.f_code
-    if code.co_name != "handle_torch_function" or not code.co_filename.endswith(_DISPATCHER_FILE):
+    if _DISPATCHER not in (code.co_name, *code.co_names) or _TORCH_FOLDER not in code.co_filename:
         return
-    for back in range(2, min(len(kept), _LONGEST_DETOUR + 1) + 1):
+    for back in range(1, min(len(kept), _LONGEST_DETOUR + 1) + 1):
         if kept[-back].tb_frame.f_code is entry.tb_frame.f_code:
             del kept[-back:]
             return

@@ -51,7 +51,7 @@ class Adapter:
     def __init__(self) -> None:
         self.judge: Judge
         self.generators = HostGenerators()
-        self.context = _native.TapeContext(torch, self)
+        self.context = _native.TapeContext(self)
         self.context.generators = [torch.default_generator]
         self.context.regions = self.generators.regions
         self.context.install()
@@ -60,7 +60,7 @@ class Adapter:
         self._installed = False
 
     def start(self, session: Session) -> None:
-        self.judge = Judge(session)
+        self.judge = Judge(session, self.context)
         if not self._installed:
             self._installed = True
             hooks.install(self)
@@ -98,7 +98,7 @@ class Adapter:
     def nested_step(self) -> None:
         """An optimizer steps where the tape is paused. That is in order only inside another optimizer's step."""
         attachment = getattr(self._local, "attachment", None)
-        in_order = attachment.tape.hooks.steps.running if attachment else apart.is_diagnosing()
+        in_order = attachment.tape.stepping if attachment else apart.is_diagnosing()
         if self.context.enabled and not in_order:
             self.judge.session.unwatched("optimizer steps inside a backward pass or a compiled function")
 
@@ -139,7 +139,8 @@ class Adapter:
 
     def _forget_run(self) -> None:
         context = self.context
-        context.forget_record()
+        context.forget_run()
+        context.calm = self.judge.session.policy != "skip" and self.judge.session.inspect_step is None
         context.steps = 0
         context.has_optimizer = context.optimizer_stepped = context.has_backward = False
         for sentinel in self._sentinels:
@@ -149,5 +150,5 @@ class Adapter:
         if apart.is_forking():
             self.context.enabled = False
         elif self.context.enabled:
-            self.judge = Judge(self.judge.session)
+            self.judge = Judge(self.judge.session, self.context)
             self._forget_run()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,8 +12,6 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._native import Stats
 from firstfault.arrays import scan
-
-_DOUBLE = struct.Struct("d")
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
@@ -80,23 +77,19 @@ def completed(survey: _native.Survey) -> _native.Survey:
     """Fill in the tensors that the engine could not read."""
     if not (elsewhere := survey.elsewhere):
         return survey
-    norms = bytearray(survey.norms)
+    norms = survey.norms
     for (position, tensor), norm in zip(elsewhere, norms_of([tensor for _, tensor in elsewhere]), strict=True):
-        _DOUBLE.pack_into(norms, position * _DOUBLE.size, norm)
+        norms[position] = norm
         if math.isnan(norm) or norm > survey.largest:
             survey.largest = norm
         if norm > 0 and norm * norm > torch.finfo(tensor.dtype).max:
             survey.near_overflow = True
-    survey.norms = bytes(norms)
+    survey.norms = norms
     return survey
 
 
 def survey(tensors: Iterable[Tensor | None]) -> _native.Survey:
-    return completed(_native.survey_tensors(tensors, torch.get_num_threads()))
-
-
-def norms_in(found: _native.Survey) -> list[float]:
-    return memoryview(found.norms).cast("d").tolist()  # type: ignore[return-value]
+    return completed(_native.survey_tensors(tensors))
 
 
 def any_bad(tensors: Iterable[Tensor], allow_negative_infinity: bool = False) -> bool:

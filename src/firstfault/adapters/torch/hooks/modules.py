@@ -23,6 +23,9 @@ def install(adapter: Adapter) -> None:
     Module._compiled_call_impl = _native.make_gate(Kind.module, None)
     apply = vars(torch._C._FunctionBase)["apply"]
     torch.autograd.function._SingleLevelFunction.apply = _native.make_gate(Kind.compound, apply)  # type: ignore[attr-defined]
+    dispatcher = _native.make_function_dispatcher(torch.overrides.handle_torch_function)
+    for users in (torch.nn.functional, torch._tensor):
+        users.handle_torch_function = dispatcher  # type: ignore[attr-defined]
     replace(torch.nn.utils.stateless, "_functional_call", taped_whole)
     replace(Module, "state_dict", untaped())
     replace(Module, "zero_grad", untaped(lambda sentinel, _: sentinel.tape.gradients_zeroed()))
@@ -44,9 +47,7 @@ def _letting_go(adapter: Adapter, swap: Function) -> Function:
 
 def _loaded(sentinel: Sentinel, model: Module) -> None:
     sentinel.evaluation.forget()
-    for watch in sentinel.touched:
-        watch.release()
-    sentinel.touched = set()
+    sentinel.context.epoch += 1
     buffers = [
         (f"{prefix}.{key}".lstrip("."), buffer)
         for prefix, module in model.named_modules()

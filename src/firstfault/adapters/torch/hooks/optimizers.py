@@ -75,17 +75,13 @@ def _adopt(adapter: Adapter, optimizer: Optimizer) -> None:
 
 
 def _stepping(adapter: Adapter, step: Function) -> Function:
-    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return step(self, *args, **kwargs)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not args:
+            return step(*args, **kwargs)
         if (tape := outermost_tape() or surface_tape()) is None:
             adapter.nested_step()
-            return step(self, *args, **kwargs)
-        tape.pause()
-        try:
-            return tape.hooks.steps.step(step, self, args, kwargs)
-        finally:
-            tape.resume()
+            return step(*args, **kwargs)
+        return tape.step(step, args, kwargs)
 
     setattr(wrapper, _MARK, True)
     return wrapper
@@ -117,11 +113,15 @@ def _scaled_step(step: Function) -> Function:
         if is_dynamo_compiling() or (tape := outermost_tape()) is None or not self.is_enabled():
             return step(self, optimizer, *args, **kwargs)
         sentinel = tape.hooks
-        sentinel.scaling.active, reached = True, sentinel.steps.reached
-        result = step(self, optimizer, *args, **kwargs)
+        tape.scaled, tape.fused_scaling = True, getattr(optimizer, "_step_supports_amp_scaling", False)
+        epoch = sentinel.context.epoch
+        try:
+            result = step(self, optimizer, *args, **kwargs)
+        finally:
+            tape.fused_scaling = False
         tape.pause()
         try:
-            sentinel.safely(sentinel.scaling.stepped, self, optimizer, sentinel.steps.reached != reached)
+            sentinel.safely(sentinel.scaling.stepped, self, optimizer, sentinel.context.epoch != epoch)
         finally:
             tape.resume()
         return result

@@ -35,31 +35,29 @@ class BufferWatch:
     def __init__(self, sentinel: Sentinel, model: torch.nn.Module) -> None:
         self._sentinel = weakref.ref(sentinel)
         self._copies_all = sentinel.session.policy == "skip"
-        self._buffers = _native.Buffers(self._copies_all)
+        self.buffers = _native.Buffers(self._copies_all)
         self._slots: list[_Slot] = []
-        self._copies: dict[int, Tensor] | None = None  # those that the engine could not make; None between steps
+        self._copies: dict[int, Tensor] = {}  # those that the engine could not make
+        self._context = sentinel.context
         for prefix, module in model.named_modules():
             for key in module._buffers if isinstance(module._buffers, dict) else ():
                 self._add(module, key, f"{prefix}.{key}".lstrip("."))
         self.has_buffers = bool(self._slots)
 
-    def keep(self) -> None:
+    def keep(self, positions: list[int]) -> None:
         self._copies = {}
-        for position in self._buffers.keep():
+        for position in positions:
             with torch._C.DisableTorchFunction():
-                buffer = self._buffers.get(position)
+                buffer = self.buffers.get(position)
                 if type(buffer) is Tensor and not buffer.is_meta and (self._copies_all or _is_small(buffer)):
                     self._copies[position] = buffer.detach().clone()
-
-    def release(self) -> None:
-        self._copies = None
 
     def earlier(self) -> list[tuple[Tensor, Tensor]]:
         """Each buffer, with what it held before this step."""
         pairs = []
-        for position in range(len(self._slots)) if self._copies is not None else ():
-            now, then = self._buffers.get(position), (self._copies or {}).get(position)
-            if now is not None and (copy := self._buffers.copy(position)) and len(copy) == now.nbytes:
+        for position in range(len(self._slots)) if self.buffers.kept_in == self._context.epoch else ():
+            now, then = self.buffers.get(position), self._copies.get(position)
+            if now is not None and (copy := self.buffers.copy(position)) and len(copy) == now.nbytes:
                 then = torch.frombuffer(copy, dtype=now.dtype).view(now.shape)
             if now is not None and then is not None and now.shape == then.shape:
                 pairs.append((now, then))
@@ -69,13 +67,13 @@ class BufferWatch:
         for buffer, values in self.earlier():
             buffer.data.copy_(values)
 
-    def check(self, entry: Entry, outputs: list[Tensor]) -> None:
-        if not (positions := self._buffers.check()):
+    def check(self, positions: list[int], entry: Entry, outputs: list[Tensor]) -> None:
+        if (sentinel := self._sentinel()) is None or sentinel.judge.resting:
             return
         with torch._C.DisableTorchFunction():
-            doubtful = [(self._slots[position], self._buffers.get(position)) for position in positions]
+            doubtful = [(self._slots[position], self.buffers.get(position)) for position in positions]
             doubtful = [(slot, buffer) for slot, buffer in doubtful if _is_due(slot, buffer)]
-            norms = tensors.norms_in(tensors.survey(buffer for _, buffer in doubtful))
+            norms = tensors.survey(buffer for _, buffer in doubtful).norms
             for (slot, buffer), norm in zip(doubtful, norms, strict=True):
                 stats = tensors.stats_of(buffer) if math.isnan(norm) or buffer.is_cpu else Stats()
                 if not stats.bad and not stats.min < 0:
@@ -85,7 +83,7 @@ class BufferWatch:
 
     def _add(self, module: torch.nn.Module, key: str, name: str) -> None:
         is_variance = _native.judge_state(name, Stats(count=1, min=-1.0, max=-1.0)) is not None
-        self._buffers.add(module, key, is_variance)
+        self.buffers.add(module, key, is_variance)
         with torch._C.DisableTorchFunction():
             stats = Stats() if (buffer := module._buffers[key]) is None else tensors.stats_of(buffer)
         before = "unknown" if not stats.count else "infinite" if stats.inf and not is_variance else "finite"

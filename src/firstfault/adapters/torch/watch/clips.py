@@ -42,7 +42,6 @@ class Clips:
     def __init__(self, sentinel: Sentinel) -> None:
         self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
         self._overflow: _Overflow | None = None
-        self._norms = b""
 
     def clip(
         self, clip: Callable[..., Tensor], parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -52,7 +51,7 @@ class Clips:
         )
         if survey is None or math.isnan(survey.largest):
             return clip(parameters, *args, **kwargs)
-        self._norms = survey.norms
+        self._tape.unclipped_norms = survey.norms
         if self._tape.skipping and self._sentinel.safely(self._is_repaired, parameters, survey, args, kwargs):
             from firstfault.clip import clip_grad_norm_
 
@@ -72,7 +71,7 @@ class Clips:
         if self._judge.resting or self._standing():
             return
         parameters = parameters_on(self._tape)
-        norms = tensors.norms_in(tensors.survey(each.grad for each in parameters))
+        norms = tensors.survey(each.grad for each in parameters).norms
         if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(number) / 2:
             op, resets = traits.op_name(entry.callable), self._tape.resets
             self._overflow = _Overflow(parameters, norms, tensors.dtype_name(number), op, place_of(entry), resets, True)
@@ -82,7 +81,7 @@ class Clips:
         """For an update that is about to use the clipped gradients."""
         if (overflow := self._standing()) is None:
             return None
-        after = tensors.norms_in(tensors.survey(each.grad for each in overflow.parameters))
+        after = tensors.survey(each.grad for each in overflow.parameters).norms
         largest = overflow.norms.index(max(overflow.norms))
         zeroed = after[largest] == 0
         if (
@@ -92,11 +91,6 @@ class Clips:
         ):
             return None
         return self._verdict(overflow, zeroed)
-
-    def norms_before(self, norms: bytes) -> bytes:
-        """A run that blows up shows it in the gradients as they were before the clip."""
-        before, self._norms = self._norms, b""
-        return before if len(before) == len(norms) else norms
 
     def forget(self) -> None:
         self._overflow = None
@@ -110,7 +104,7 @@ class Clips:
             self._tape.alert = True
 
     def _of_torch(self, parameters: list[Tensor], survey: _native.Survey) -> _Overflow:
-        norms = tensors.norms_in(survey)
+        norms = survey.norms
         dtype = tensors.dtype_name(parameters[norms.index(max(norms))].real)
         return _Overflow(parameters, norms, dtype, "clip_grad_norm", Place.here(), self._tape.resets, False)
 

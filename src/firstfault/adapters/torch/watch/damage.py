@@ -15,6 +15,7 @@ from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.diagnose.account import already_bad, finding_of, kind_of
 from firstfault.adapters.torch.diagnose.update import evidence_of, rerun_update
 from firstfault.adapters.torch.names import Names
+from firstfault.adapters.torch.watch.gradients import parameters_of
 from firstfault.adapters.torch.watch.judge import Verdict
 from firstfault.source import Place
 
@@ -32,8 +33,8 @@ def rests_after_ignored(sentinel: Sentinel) -> bool:
 
 
 def in_weights(sentinel: Sentinel, optimizer: Optimizer, progress: Progress, trial: Verdict | None) -> Verdict | None:
-    for parameter in progress.parameters():
-        if parameter is None or parameter.grad is None or (stats := tensors.stats_if_bad(parameter)) is None:
+    for parameter in parameters_of(optimizer):
+        if parameter.grad is None or (stats := tensors.stats_if_bad(parameter)) is None:
             continue
         known = progress.known_bad.get(id(parameter), _native.Stats())
         if stats.nan <= known.nan and stats.inf <= known.inf:

@@ -39,7 +39,7 @@ class Evaluation:
             self._output, self._handled = self._case(entry, bad[0], Sign.OUTPUT, "output"), False
             self._tainted.clear()
         self._tainted.update({id(each): each for each in bad})
-        self._tape.following = self.suspicious = True
+        self._tape.following = self._tape.alert = self.suspicious = True
 
     def follow(self, entry: Entry, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         tainted = [each for each in inputs if id(each) in self._tainted]
@@ -69,7 +69,8 @@ class Evaluation:
             or (trains and entry.grad_enabled)
             or source.tests_for_nan(entry.stack.frames())
         ):
-            self.reading, self.suspicious = self._case(entry, tensor, Sign.INPUT, "loss"), True
+            self.reading = self._case(entry, tensor, Sign.INPUT, "loss")
+            self._tape.alert = self.suspicious = True
         elif judge.may_warn_at(entry.stack.frames()[0][:2]):
             verdict = judge.diagnose(self._case(entry, tensor, Sign.INPUT, "result"))
             if not trains and verdict.explained and verdict.in_model:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault._native import Entry, Kind
@@ -30,6 +31,10 @@ class _Suspect:
     case: Case
     entry: int  # the backward pass
     resets: int  # it is void once the gradients have been zeroed again
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def parameters_on(tape: _native.Tape, after: int = -1) -> list[Tensor]:
@@ -109,7 +114,7 @@ class Gradients:
         return loss
 
     def gradient_case(self, parameters: list[Tensor]) -> Case | None:
-        norms = tensors.norms_in(tensors.survey(each.grad for each in parameters))
+        norms = tensors.survey(each.grad for each in parameters).norms
         bad = [each for each, norm in zip(parameters, norms, strict=True) if math.isnan(norm)]
         if not bad:
             return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -38,16 +37,8 @@ class HandwrittenUpdates:
                 progress.follow(parameters_on(self._tape))
                 parameters = progress.parameters()
             survey = tensors.survey([None if each is None else each.grad for each in parameters])
-            if not math.isnan(survey.largest):
-                progress.add(
-                    sentinel.session,
-                    self._tape,
-                    sentinel.context.steps,
-                    sentinel.clips.norms_before(survey.norms),
-                    None,
-                    False,
-                )
-            progress.steps += 1
+            if self._tape.remember_step(progress.history, survey.norms, ()):
+                progress.warn(sentinel.session)
         sentinel.updated(sentinel.context.steps + 1)
 
     def before_write(self, entry: Entry, inputs: list[Tensor]) -> None:
@@ -96,7 +87,7 @@ class HandwrittenUpdates:
             if case is None or not self._judge.convict(self._judge.diagnose(case), droppable=True):
                 return
         zero_gradients(parameters)
-        for watch in sentinel.touched:
+        for watch in self._judge.buffers:
             watch.restore()
         sentinel.gradients.dropping = False
         sentinel.gradients.forget()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from firstfault import apart
+from firstfault import _native, apart
 from firstfault._native import Explanation
 from firstfault.adapters.torch.diagnose.account import finding_of
 from firstfault.adapters.torch.diagnose.investigation import investigate
@@ -58,8 +58,8 @@ def observed(what: str, kind: str, phase: Phase, place: Place, step: int) -> Fin
 
 
 class Judge:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, context: _native.TapeContext) -> None:
+        self.session, self._context = session, context
         self.resting = False  # nothing more is to be reported
         self.has_ignored = self.has_reported = False
         self.inspection: Inspection | None = None
@@ -120,7 +120,7 @@ class Judge:
         if session.policy == "skip" and droppable and session.skips < session.max_skips:
             session.skipped(finding)
             return True
-        self.resting = True
+        self.resting, self._context.calm = True, False
         if session.policy != "warn" and not diverged:
             save_last_good(self)
         session.fault(finding, fatal=fatal, ending=ending)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 class Progress:
     def __init__(self) -> None:
         self.history = _native.History()
-        self.steps = 0
         self.place = Place()  # of the update
         self.known_bad: dict[int, _native.Stats] = {}  # parameters that were not finite before the optimizer had them
         self._parameters: list[weakref.ref[Tensor]] = []
@@ -39,10 +37,13 @@ class Progress:
     def follows(self, count: int) -> bool:
         return count == len(self._parameters)
 
-    def add(self, session: Session, tape: _native.Tape, step: int, norms: bytes, rate: object, scaled: bool) -> None:
-        loss = math.nan if scaled else tape.loss
-        rate = rate if isinstance(rate, float | int) else math.nan
-        if self.history.add(step, loss, rate, tape.input_scale, tape.input_shape, norms) and (found := self._ask()):
+    @property
+    def steps(self) -> int:
+        return self.history.steps
+
+    def warn(self, session: Session) -> None:
+        """For when the history has just said that the run is blowing up."""
+        if (found := self._ask()) is not None:
             session.warn(found.code, found.cause, step=found.onset, location=self.place.location)
 
     def divergence(self, fault: Finding) -> Finding | None:

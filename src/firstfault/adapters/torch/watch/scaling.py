@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import Optimizer
 
 from firstfault import _native
+from firstfault.adapters.torch.watch.gradients import parameters_of
 from firstfault.adapters.torch.watch.judge import Case, Verdict
-from firstfault.adapters.torch.watch.steps import parameters_of
 from firstfault.source import Place
 
 if TYPE_CHECKING:
@@ -35,7 +35,6 @@ class Scaling:
     def __init__(self, sentinel: Sentinel) -> None:
         self._sentinel, self._judge = sentinel, sentinel.judge
         self._streaks: dict[int, _Streak] = {}  # by optimizer
-        self.active = False
 
     def stepped(self, scaler: Any, optimizer: Optimizer, reached: bool) -> None:
         sentinel, judge = self._sentinel, self._judge

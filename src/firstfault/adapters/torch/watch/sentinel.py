@@ -53,10 +53,10 @@ class Sentinel:
         self.before_update, self.after_bad_update = self.by_hand.before_write, self.by_hand.after_bad_write
         self.bad_output, self.bad_reading = self.evaluation.bad_output, self.evaluation.bad_reading
         self.follow = self.evaluation.follow
-        self.touched: set[BufferWatch] = set()  # since the last update
+        self.step, self.after_step, self.blowing_up = self.steps.step, self.steps.after, self.steps.blowing_up
         self._inspection: Inspection | None = None
         self.tape.clear()
-        self.tape.alert = self.tape.following = False
+        self.tape.alert = self.tape.following = self.tape.scaled = False
         self.tape.skipping = self.session.policy == "skip"
         if self.session.inspect_step == 0 and self.judge.inspection is None:
             self.judge.inspection = self._inspection = Inspection(0)
@@ -78,32 +78,19 @@ class Sentinel:
         return [plan for roots in alternatives if (plan := planner.plan(roots, sign)) is not None]
 
     def updated(self, next_step: int) -> None:
-        if self.touched:
-            for watch in self.touched:
-                watch.release()
-            self.touched = set()
         if self.evaluation.suspicious:
             self.evaluation.forget()
         if self.session.inspect_step is not None:
             self._inspect(next_step)
 
-    def meet(self, module: torch.nn.Module) -> BufferWatch | None:
+    def meet(self, module: torch.nn.Module) -> tuple[_native.Buffers, BufferWatch] | None:
         self.adapter.find_generators()
         self.judge.models[id(module)] = module
         watch = BufferWatch(self, module)
         if not watch.has_buffers:
             return None
         self.judge.buffers.add(watch)
-        return watch
-
-    def before_buffers(self, watch: BufferWatch, training: bool) -> None:
-        if training and watch not in self.touched:
-            watch.keep()
-            self.touched.add(watch)
-
-    def after_buffers(self, watch: BufferWatch, entry: Entry, outputs: list[Tensor]) -> None:
-        if not self.judge.resting:
-            watch.check(entry, outputs)
+        return watch.buffers, watch
 
     @staticmethod
     def copy(tensor: Tensor) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""An optimizer's step: the gradients are checked before it, and the weights and its own state after."""
+"""An optimizer's step that the tape found out of the ordinary: checks before it, and of what it leaves behind."""
 
 from __future__ import annotations
 
@@ -6,30 +6,22 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.watch import damage
-from firstfault.adapters.torch.watch.gradients import zero_gradients
+from firstfault.adapters.torch.watch.gradients import parameters_of, zero_gradients
 from firstfault.adapters.torch.watch.judge import Verdict
 from firstfault.adapters.torch.watch.progress import Progress
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel
 
-# State overflows at once when a gradient's square does, which every step checks, or slowly, as a sum.
-_STATE_PERIOD = 256
-
 
 class _Dropped(BaseException):
     """Leaves an optimizer's step from inside its closure, with the loss."""
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Steps:
@@ -37,16 +29,11 @@ class Steps:
         self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
         self._near_overflow = False
         self._trial: Verdict | None = None
-        self.running = False
-        self.reached = 0  # steps that were taken, or that this process chose to drop
 
-    def step(
-        self, step: Callable[..., Any], optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        sentinel = self._sentinel
+    def step(self, step: Callable[..., Any], given: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        sentinel, optimizer, args = self._sentinel, given[0], given[1:]
         if sentinel.session.stopped:
             sentinel.session.insist()
-        self._tape.updating()
         closure = kwargs.get("closure", args[0] if args else None)
         if callable(closure):
             watched = self._watched(closure, optimizer)
@@ -57,14 +44,11 @@ class Steps:
             return step(optimizer, *args, **kwargs)  # a fused optimizer, told by its GradScaler to do nothing
         elif sentinel.safely(self._before, optimizer):
             return None
-        self.running = True
         try:
             result = step(optimizer, *args, **kwargs)
         except _Dropped as dropped:
             return dropped.args[0]
-        finally:
-            self.running = False
-        sentinel.safely(self._after, optimizer)
+        sentinel.safely(self.after, optimizer)
         return result
 
     def finish(self) -> None:
@@ -76,12 +60,14 @@ class Steps:
             ):
                 self._judge.convict(verdict, ending=True)
 
+    def blowing_up(self, optimizer: Optimizer) -> None:
+        self._judge.optimizers[optimizer].warn(self._sentinel.session)
+
     def drop(self, parameters: list[Tensor]) -> None:
         zero_gradients(parameters)
-        for watch in self._sentinel.touched:
+        for watch in self._judge.buffers:
             watch.restore()
         self._sentinel.gradients.dropping = True
-        self.reached += 1
         self.close(counts=False)
 
     def close(self, *, counts: bool) -> None:
@@ -125,19 +111,17 @@ class Steps:
         self._trial = None
         if judge.resting:
             return False
-        survey = tensors.completed(_native.survey_groups(optimizer.param_groups, True, torch.get_num_threads()))
+        survey = tensors.completed(_native.survey_groups(optimizer.param_groups, True))
         progress = judge.optimizers.get(optimizer)
-        if progress is None or not progress.follows(len(survey.norms) // 8):
+        if progress is None or not progress.follows(len(survey.norms)):
             progress = self._meet(optimizer)
         finite = not math.isnan(survey.largest)
         if (not finite or self._tape.alert or self._tape.skipping) and self._is_dropped(optimizer, finite):
             return True
         self._near_overflow = survey.near_overflow
-        if finite and getattr(optimizer, "grad_scale", None) is None:
-            norms = sentinel.clips.norms_before(survey.norms)
-            rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
-            progress.add(sentinel.session, self._tape, sentinel.context.steps, norms, rate, sentinel.scaling.active)
-        progress.steps += 1
+        norms = [math.nan] * len(survey.norms) if self._tape.fused_scaling else survey.norms
+        if self._tape.remember_step(progress.history, norms, optimizer.param_groups):
+            progress.warn(sentinel.session)
         return False
 
     def _meet(self, optimizer: Optimizer) -> Progress:
@@ -145,6 +129,7 @@ class Steps:
         progress.follow(parameters := parameters_of(optimizer))
         progress.known_bad = {id(each): stats for each in parameters if (stats := tensors.stats_if_bad(each))}
         self._sentinel.context.has_optimizer = True
+        self._sentinel.context.follow(optimizer, progress.history)
         return progress
 
     def _is_dropped(self, optimizer: Optimizer, finite: bool) -> bool:
@@ -163,18 +148,18 @@ class Steps:
             self.drop(parameters)
         return dropped
 
-    def _after(self, optimizer: Optimizer) -> None:
+    def after(self, optimizer: Optimizer) -> None:
         sentinel, judge = self._sentinel, self._judge
         verdict = None
         if not judge.resting and (progress := judge.optimizers.get(optimizer)) is not None and progress.steps:
-            survey = tensors.completed(_native.survey_groups(optimizer.param_groups, False, torch.get_num_threads()))
+            survey = tensors.completed(_native.survey_groups(optimizer.param_groups, False))
             if math.isnan(survey.largest):
                 verdict = damage.in_weights(sentinel, optimizer, progress, self._trial)
-            if verdict is None and (self._near_overflow or progress.steps % _STATE_PERIOD == 1):
+            if verdict is None and (self._near_overflow or progress.steps % _native.Tape.STATE_PERIOD == 1):
                 verdict = damage.in_state(sentinel, optimizer, sentinel.context.steps if self._near_overflow else None)
         try:
             if verdict is not None:
                 judge.convict(verdict, intact=False)
         finally:
-            self.reached += 1
+            self._near_overflow, self._trial = False, None
             self.close(counts=True)
