@@ -97,6 +97,11 @@ def any_bad(tensors: Iterable[Tensor], allow_negative_infinity: bool = False) ->
     return any(not allow_negative_infinity or stats.nan or stats.inf > stats.negative_inf for stats in found)
 
 
+def healed(tensor: Tensor) -> Tensor:
+    """A copy in which each bad value is 0.5, which lies inside the domain of nearly every operation."""
+    return tensor.detach().nan_to_num(0.5, 0.5, 0.5)
+
+
 def address(tensor: Tensor) -> int:
     """The same for all tensors that share memory."""
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import math
 import os
 import pickle
@@ -26,7 +25,6 @@ from firstfault.adapters.torch.capsule.program import Program
 from firstfault.adapters.torch.capsule.rebuild import Rebuild
 from firstfault.adapters.torch.capsule.scenes import Outcome, StoredNames
 from firstfault.adapters.torch.capsule.survey import noting_calls
-from firstfault.adapters.torch.diagnose.recorder import Recorder
 from firstfault.describe import describe
 from firstfault.errors import FAULT_STATUS, UsageError
 from firstfault.findings import Finding, Frame
@@ -67,8 +65,6 @@ class Rerun:
         if facts["by_value"] and tuple(facts["python"]) != sys.version_info[:2]:
             version = ".".join(map(str, facts["python"]))
             raise UsageError(f"this capsule holds compiled code ({facts['by_value'][0]}), and needs Python {version}")
-        # PyTorch hides a dispatch mode from its compiler, which takes seconds to import. A replay compiles nothing.
-        Recorder.__torch_dispatch__ = inspect.unwrap(Recorder.__torch_dispatch__)  # type: ignore[method-assign]
         with contextlib.suppress(OSError):
             os.chdir(facts["directory"])
         try:

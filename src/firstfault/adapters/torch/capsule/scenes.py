@@ -24,13 +24,13 @@ from firstfault._native import Trait
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.capsule import debugger
 from firstfault.adapters.torch.capsule.arrays import available
-from firstfault.adapters.torch.diagnose.account import finding_of
 from firstfault.adapters.torch.diagnose.investigation import Investigation, NotReproduced
 from firstfault.adapters.torch.diagnose.plan import Call, Input, Plan, Sign
 from firstfault.adapters.torch.diagnose.replay import Replay
 from firstfault.adapters.torch.diagnose.update import group_of, rerun_update
 from firstfault.adapters.torch.hooks.loaders import Batch
 from firstfault.adapters.torch.names import Names, unwrap
+from firstfault.adapters.torch.telling import finding_of
 from firstfault.findings import Finding, Frame
 from firstfault.randomness import HostState
 from firstfault.source import Place

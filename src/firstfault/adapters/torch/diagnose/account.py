@@ -10,41 +10,20 @@ import torch
 from torch import Tensor
 
 from firstfault import _native, notes
-from firstfault._native import Explanation, Kind, Source, Stats
+from firstfault._native import Kind, Source
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Call
 from firstfault.adapters.torch.diagnose.recorder import Arrival, Key, Op, Recorder
 from firstfault.adapters.torch.diagnose.replay import invoke
 from firstfault.adapters.torch.names import Names
-from firstfault.findings import Confidence, Finding, Phase
+from firstfault.adapters.torch.telling import already_bad, finding_of, kind_of, operand
+from firstfault.findings import Finding, Phase
 from firstfault.source import Place
 
 _MOST_OPERANDS = 8
 _LONGEST_PATH = 7
 _SLICES = ("slice", "select", "index", "index_select", "split", "split_with_sizes", "narrow", "unbind")
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
-
-
-def finding_of(explanation: Explanation, kind: Any, confidence: Confidence, place: Place, **fields: Any) -> Finding:
-    fields |= {"location": place.location, "stack": place.stack, "context": place.context}
-    return Finding(explanation.code, kind, explanation.cause, explanation.fix, confidence, **fields)
-
-
-def kind_of(stats: Stats) -> str:
-    return "nan" if stats.nan else "inf"
-
-
-def operand(name: str, value: Any, *, mask: bool = False, made_at: str = "") -> _native.Operand:
-    if isinstance(value, Tensor) and not _native.is_viewable(value):
-        values = tensors.values_of(value)
-        value = (value.detach() if values is None else values).cpu().resolve_neg()
-        value = value if _native.is_viewable(value) else []
-    return _native.Operand(name, value, mask, made_at)
-
-
-def already_bad(value: Tensor, origin: str, name: str | None = None, **evidence: Any) -> Explanation:
-    call = _native.Call("", "", [], [operand("", value)])
-    return _native.explain(**{"phase": "input", **evidence}, call=call, source=origin, tensor=name or "")
 
 
 class Account:

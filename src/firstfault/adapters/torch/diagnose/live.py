@@ -30,6 +30,10 @@ class Inspection(Recorder):
         self.open = True
         self.__enter__()  # type: ignore[no-untyped-call]
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self.open or len(self.ops) > _MOST_OPERATIONS:
             return func(*args, **(kwargs or {}))

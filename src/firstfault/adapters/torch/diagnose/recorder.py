@@ -23,7 +23,6 @@ from firstfault.adapters.torch.diagnose.kernels import Kernel, kernel_of
 # Names an operation, or a value that it was the first to read, in a way that holds from one replay to the next:
 # (call, kernel, occurrence, argument or "").
 Key = tuple[int, str, int, str]
-HEALED = 0.5
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _BOOKKEEPING = ("clone", "detach")
 
@@ -86,6 +85,11 @@ class Recorder(TorchDispatchMode):
         self._by_node: dict[int, Op] = {}
         self.running: list[int] = []  # the bad inputs of a kernel that has not returned
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """PyTorch would import its compiler, which takes seconds, to hide us from it. A replay compiles nothing."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kernel = kernel_of(func)
         bound = kernel.bind(args, kwargs or {})
@@ -109,7 +113,7 @@ class Recorder(TorchDispatchMode):
         if (values := tensors.values_of(tensor)) is not None:
             for dimension, stride in enumerate(values.stride()):
                 values = values.narrow(dimension, 0, 1) if stride == 0 and values.numel() else values
-            values.data.nan_to_num_(HEALED, HEALED, HEALED)
+            values.data.copy_(tensors.healed(values))
 
     def value_of(self, tensor: Tensor, reader: Op | None = None, argument: str = "value") -> int | None:
         """The graph's id for what this tensor holds now; None if that is finite."""

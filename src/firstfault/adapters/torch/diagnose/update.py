@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.diagnose.account import Account
-from firstfault.adapters.torch.diagnose.recorder import HEALED
 from firstfault.adapters.torch.diagnose.replay import Functions, invoke
 from firstfault.adapters.torch.diagnose.sandbox import GuardedRecorder, Sandbox
 from firstfault.adapters.torch.names import Names
@@ -34,7 +34,7 @@ def evidence_of(optimizer: Optimizer, parameter: Tensor, name: str) -> dict[str,
 
 def rerun_update(optimizer: Optimizer, parameter: Tensor, name: str, names: Names) -> Iterator[Finding]:
     """The weights and state from before the step are gone, so their bad entries are given ordinary values."""
-    stand_in = torch.nn.Parameter(parameter.detach().nan_to_num(HEALED, HEALED, HEALED))
+    stand_in = torch.nn.Parameter(tensors.healed(parameter))
     stand_in.grad = None if parameter.grad is None else parameter.grad.clone()
     twin = object.__new__(type(optimizer))
     vars(twin).update({key: {} if key.endswith("_hooks") else value for key, value in vars(optimizer).items()})

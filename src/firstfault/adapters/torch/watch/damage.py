@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault.adapters.torch import tensors
-from firstfault.adapters.torch.diagnose.account import already_bad, finding_of, kind_of
-from firstfault.adapters.torch.diagnose.update import evidence_of, rerun_update
 from firstfault.adapters.torch.names import Names
+from firstfault.adapters.torch.telling import already_bad, finding_of, kind_of
 from firstfault.adapters.torch.watch.gradients import parameters_of
 from firstfault.adapters.torch.watch.judge import Verdict
 from firstfault.source import Place
@@ -52,6 +51,8 @@ def in_weights(sentinel: Sentinel, optimizer: Optimizer, progress: Progress, tri
 def _explain_update(
     sentinel: Sentinel, optimizer: Optimizer, parameter: Tensor, stats: _native.Stats
 ) -> Verdict | None:
+    from firstfault.adapters.torch.diagnose.update import evidence_of, rerun_update
+
     names, place = Names(), Place.here()
     name = names.parameter(parameter)
     finding = sentinel.judge.apart(lambda: rerun_update(optimizer, parameter, name, names)).result

@@ -10,8 +10,8 @@ from torch import Tensor
 from firstfault import source
 from firstfault._native import Entry, Kind, Trait
 from firstfault.adapters.torch import tensors, traits
-from firstfault.adapters.torch.diagnose.account import kind_of
 from firstfault.adapters.torch.diagnose.plan import Sign, place_of
+from firstfault.adapters.torch.telling import kind_of
 from firstfault.adapters.torch.watch.judge import Case, Verdict, observed
 
 if TYPE_CHECKING:

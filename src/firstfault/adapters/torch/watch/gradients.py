@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from firstfault import _native
 from firstfault._native import Entry, Kind
 from firstfault.adapters.torch import tensors
-from firstfault.adapters.torch.diagnose.account import kind_of
 from firstfault.adapters.torch.diagnose.plan import Sign, place_of
 from firstfault.adapters.torch.names import Names
+from firstfault.adapters.torch.telling import kind_of
 from firstfault.adapters.torch.watch.judge import Case, observed
 from firstfault.source import Place
 

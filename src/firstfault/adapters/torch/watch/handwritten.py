@@ -9,10 +9,9 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._native import Entry
 from firstfault.adapters.torch import tensors
-from firstfault.adapters.torch.diagnose.account import kind_of
 from firstfault.adapters.torch.diagnose.plan import Input, Plan, Sign, place_of
-from firstfault.adapters.torch.diagnose.recorder import HEALED
 from firstfault.adapters.torch.names import Names
+from firstfault.adapters.torch.telling import kind_of
 from firstfault.adapters.torch.watch import damage
 from firstfault.adapters.torch.watch.gradients import parameters_on, zero_gradients
 from firstfault.adapters.torch.watch.judge import Case, Verdict, observed
@@ -73,9 +72,7 @@ class HandwrittenUpdates:
         for position, (argument, tensor) in enumerate(zip(entry.arguments, inputs, strict=True)):
             targets += [tensor] if argument.written else []
             for plan in plans if argument.written else ():
-                plan.calls[-1].inputs[position] = Input(
-                    tensor.detach().nan_to_num(HEALED, HEALED, HEALED), written=True
-                )
+                plan.calls[-1].inputs[position] = Input(tensors.healed(tensor), written=True)
         if (verdict := self._diagnose(entry, inputs, targets, plans)) is not None:
             self._judge.convict(verdict, intact=False)
 

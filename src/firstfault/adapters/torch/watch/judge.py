@@ -1,4 +1,7 @@
-"""What happens once a check has failed: the diagnosis, and then whatever the run's policy says."""
+"""What happens once a check has failed: the diagnosis, and then whatever the run's policy says.
+
+The code for either is imported at the first fault, so that a healthy run does not wait for it.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +18,14 @@ from torch.optim import Optimizer
 
 from firstfault import _native, apart
 from firstfault._native import Explanation
-from firstfault.adapters.torch.diagnose.account import finding_of
-from firstfault.adapters.torch.diagnose.investigation import investigate
-from firstfault.adapters.torch.diagnose.live import Inspection
 from firstfault.adapters.torch.diagnose.plan import Plan
-from firstfault.adapters.torch.watch.checkpoint import save_last_good
+from firstfault.adapters.torch.telling import finding_of
 from firstfault.adapters.torch.watch.progress import Progress
 from firstfault.findings import Finding, Phase
 from firstfault.source import Place
 
 if TYPE_CHECKING:
+    from firstfault.adapters.torch.diagnose.live import Inspection
     from firstfault.adapters.torch.watch.buffers import BufferWatch
     from firstfault.session import Session
 
@@ -82,6 +83,8 @@ class Judge:
 
         if not case.plans:
             return Verdict(self._unexplained(case, "its calls were not taped"), explained=False)
+        from firstfault.adapters.torch.diagnose.investigation import investigate
+
         outcome = self.apart(lambda: investigate(case.plans, case.ending, worth_more))
         if (diagnosis := outcome.result) is None:
             reason = (outcome.failure or "").removeprefix("NotReproduced: ")
@@ -122,6 +125,8 @@ class Judge:
             return True
         self.resting, self._context.calm = True, False
         if session.policy != "warn" and not diverged:
+            from firstfault.adapters.torch.watch.checkpoint import save_last_good
+
             save_last_good(self)
         session.fault(finding, fatal=fatal, ending=ending)
         return False

@@ -11,7 +11,6 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._native import Entry
 from firstfault.adapters.torch import tensors
-from firstfault.adapters.torch.diagnose.live import Inspection
 from firstfault.adapters.torch.diagnose.plan import Plan, Planner, Sign
 from firstfault.adapters.torch.watch import exceptions
 from firstfault.adapters.torch.watch.buffers import BufferWatch
@@ -25,6 +24,7 @@ from firstfault.errors import Fault
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.adapter import Adapter
+    from firstfault.adapters.torch.diagnose.live import Inspection
 
 Result = TypeVar("Result")
 _LARGEST_COPY = 8 << 20
@@ -58,8 +58,7 @@ class Sentinel:
         self.tape.clear()
         self.tape.alert = self.tape.following = self.tape.scaled = False
         self.tape.skipping = self.session.policy == "skip"
-        if self.session.inspect_step == 0 and self.judge.inspection is None:
-            self.judge.inspection = self._inspection = Inspection(0)
+        self._inspect(0)
 
     def safely(self, check: Callable[..., Result], *arguments: Any) -> Result | None:
         """For checks that Python wrappers make: the tape does the same for its own."""
@@ -116,6 +115,8 @@ class Sentinel:
 
     def _inspect(self, step: int) -> None:
         if step == self.session.inspect_step and self.judge.inspection is None:
+            from firstfault.adapters.torch.diagnose.live import Inspection
+
             self.judge.inspection = self._inspection = Inspection(step)
         elif step != self.session.inspect_step and self._inspection is not None:
             self._inspection.close()
