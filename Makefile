@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
-CXX_FILES = $(shell find engine bindings -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find engine bindings examples -name '*.cpp' -o -name '*.h')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo install test test-engine test-neon test-python lint tidy format bench clean

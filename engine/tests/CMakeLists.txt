@@ -23,6 +23,12 @@ add_test(NAME kernel_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECT
   -P ${CMAKE_CURRENT_SOURCE_DIR}/kernel_symbols.cmake)
 set_tests_properties(${kernel_tests} kernel_symbols PROPERTIES LABELS kernels)
 
+if(NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME package COMMAND ${CMAKE_COMMAND} -DENGINE=${PROJECT_BINARY_DIR} -DCOMPILER=${CMAKE_CXX_COMPILER}
+    -DEXAMPLE=${PROJECT_SOURCE_DIR}/../examples/cpp "-DGENERATOR=${CMAKE_GENERATOR}"
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/package.cmake)
+endif()
+
 if(TARGET kernels_avx512 AND NOT CMAKE_CROSSCOMPILING)
   include(CheckCXXSourceRuns)
   check_cxx_source_runs([[int main() { return !__builtin_cpu_supports("avx2") || __builtin_cpu_supports("avx512vl"); }]]
