@@ -1,0 +1,186 @@
+#include "firstfault/sweep.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <stdexcept>
+#include <system_error>
+
+#include "descriptor.h"
+#include "sweep/board.h"
+#include "sweep/worker.h"
+
+namespace firstfault {
+namespace {
+
+using namespace std::chrono_literals;
+using sweep::Seat;
+using sweep::Stage;
+using Clock = std::chrono::steady_clock;
+using Ending = Mishap::Ending;
+
+constexpr int kTickMs = 50;
+constexpr auto kLongestTick = 250ms;  // a longer gap is time for which the machine, or this job, was suspended
+constexpr auto kLongestStart = 60s;
+constexpr unsigned kMostFalseStarts = 5;
+
+struct Worker {
+  pid_t pid = 0;
+  Descriptor lifeline;  // reads as closed once the worker is on its way out
+  std::uint64_t position = 0;
+  Stage stage = Stage::starting;
+  Clock::duration still{};  // for how long those two have not changed
+  std::optional<Ending> killed_for;
+  std::optional<FailedRecord> suspect;
+  unsigned false_starts = 0;
+};
+
+void kill_group(pid_t leader) {
+  kill(-leader, SIGKILL);
+  kill(leader, SIGKILL);
+}
+
+// The group is ended before its leader is reaped, while the id can belong to nothing else.
+std::optional<Mishap> reap(pid_t pid) {
+  siginfo_t info{};
+  if (waitid(P_PID, static_cast<id_t>(pid), &info, WEXITED | WNOHANG | WNOWAIT) != 0) {
+    return errno == ECHILD ? std::optional(Mishap{Ending::exited, -1, {}}) : std::nullopt;  // SIGCHLD is ignored
+  }
+  if (info.si_pid == 0) return std::nullopt;
+  kill_group(pid);
+  waitpid(pid, nullptr, 0);
+  return Mishap{info.si_code == CLD_EXITED ? Ending::exited : Ending::signalled, info.si_status, {}};
+}
+
+}  // namespace
+
+struct Sweep::State {
+  SweepTask& task;
+  SweepOptions options;
+  sweep::Board board;
+  std::vector<Worker> workers;
+  pid_t supervisor = getpid();
+  std::uint64_t serial = 0;
+  Clock::time_point ticked = Clock::now();
+
+  State(SweepTask& given, std::vector<IndexRange> records, const SweepOptions& chosen)
+      : task(given), options(chosen), board(std::move(records), chosen.workers), workers(chosen.workers) {}
+
+  void start(Worker& worker, Seat& seat) {
+    std::array<int, 2> ends{};
+    if (pipe(ends.data()) != 0) throw std::system_error(errno, std::generic_category(), "cannot start a worker");
+    Descriptor reader(ends[0]);
+    const Descriptor writer(ends[1]);
+    for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
+    seat.stage = worker.stage = Stage::starting;
+    std::fflush(nullptr);
+    const pid_t pid = task.fork();
+    if (pid < 0) throw std::system_error(errno, std::generic_category(), "cannot start a worker");
+    if (pid == 0) sweep::work(task, board, seat, supervisor, serial, worker.suspect.has_value());
+    ++serial;
+    worker.pid = pid;
+    worker.lifeline = std::move(reader);
+    worker.still = {};
+    worker.killed_for.reset();
+  }
+
+  void watch(Worker& worker, const Seat& seat, Clock::duration elapsed) {
+    const auto now = std::pair(seat.next.load(), seat.stage.load());
+    worker.still = now == std::pair(worker.position, worker.stage) ? worker.still + elapsed : Clock::duration{};
+    std::tie(worker.position, worker.stage) = now;
+    if (worker.killed_for) return;
+    if (worker.still > (worker.stage == Stage::loading ? options.timeout : kLongestStart)) {
+      worker.killed_for = Ending::timed_out;
+    } else if (options.memory_limit != 0 && worker.stage == Stage::loading &&
+               sweep::memory_of(worker.pid) > sweep::memory_of(supervisor) + options.memory_limit) {
+      worker.killed_for = Ending::out_of_memory;
+    } else {
+      return;
+    }
+    task.interrupt(worker.pid);
+    kill_group(worker.pid);
+  }
+
+  std::optional<FailedRecord> judge(Worker& worker, Seat& seat, Mishap mishap) {
+    const Stage stage = seat.stage;
+    // One that got on to another record just as it was killed did not die of that record.
+    const bool died = stage == Stage::loading && (!worker.killed_for || worker.position == seat.next);
+    worker.lifeline.reset();
+    mishap.text = task.examine(std::exchange(worker.pid, 0), died);
+    mishap.ending = worker.killed_for.value_or(mishap.ending);
+    if (stage == Stage::complained) {
+      mishap = {Ending::complained, 0, {seat.complaint.data(), std::min(seat.complaint_size, seat.complaint.size())}};
+    }
+    worker.false_starts = stage == Stage::starting ? worker.false_starts + 1 : 0;
+    if (worker.false_starts == kMostFalseStarts) throw std::runtime_error("the workers die before they load a record");
+
+    const bool failed = died || stage == Stage::complained;
+    if (failed && !worker.suspect) worker.suspect = FailedRecord{board.index_at(seat.next), 0, {}};
+    if (!worker.suspect || (!failed && stage != Stage::finished)) return std::nullopt;
+    if (failed) worker.suspect->mishaps.push_back(std::move(mishap));
+    if (++worker.suspect->tries <= options.retries) return std::nullopt;
+    ++seat.next;
+    return std::exchange(worker.suspect, std::nullopt);
+  }
+};
+
+pid_t SweepTask::fork() { return ::fork(); }
+
+Sweep::Sweep(SweepTask& task, std::vector<IndexRange> records, const SweepOptions& options) {
+  if (options.workers == 0) throw std::invalid_argument("a sweep needs a worker");
+  state_ = std::make_unique<State>(task, std::move(records), options);
+}
+
+Sweep::~Sweep() {
+  if (getpid() != state_->supervisor) return;
+  std::erase_if(state_->workers, [](const Worker& worker) { return worker.pid == 0; });
+  for (const Worker& worker : state_->workers) kill_group(worker.pid);
+  for (const Worker& worker : state_->workers) {
+    while (waitpid(worker.pid, nullptr, 0) < 0 && errno == EINTR) continue;
+  }
+}
+
+std::vector<FailedRecord> Sweep::advance() {
+  State& state = *state_;
+  const auto now = Clock::now();
+  const auto elapsed = std::min<Clock::duration>(now - std::exchange(state.ticked, now), kLongestTick);
+  std::vector<FailedRecord> failed;
+  for (std::size_t place = 0; place < state.workers.size(); ++place) {
+    Worker& worker = state.workers[place];
+    Seat& seat = state.board.seats()[place];
+    if (worker.pid != 0) {
+      if (auto mishap = reap(worker.pid); !mishap) {
+        state.watch(worker, seat, elapsed);
+      } else if (auto record = state.judge(worker, seat, std::move(*mishap))) {
+        failed.push_back(std::move(*record));
+      }
+    }
+    if (worker.pid == 0 && state.board.has_work(seat)) state.start(worker, seat);
+  }
+  return failed;
+}
+
+void Sweep::wait() const {
+  std::vector<pollfd> lifelines;
+  for (const Worker& worker : state_->workers) {
+    if (worker.pid != 0) lifelines.push_back({worker.lifeline.get(), POLLIN, 0});
+  }
+  if (lifelines.empty()) return;
+  // A process closes its descriptors a moment before it can be reaped.
+  if (poll(lifelines.data(), lifelines.size(), kTickMs) > 0) poll(nullptr, 0, 1);
+}
+
+bool Sweep::finished() const {
+  return std::ranges::all_of(state_->workers, [](const Worker& worker) { return worker.pid == 0; }) &&
+         std::ranges::none_of(state_->board.seats(), [&](const Seat& seat) { return state_->board.has_work(seat); });
+}
+
+std::vector<IndexRange> Sweep::settled() const { return state_->board.settled(); }
+
+}  // namespace firstfault

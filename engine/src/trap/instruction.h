@@ -1,0 +1,24 @@
+// As much of x86-64 as it takes to tell what a trapped instruction does, and to reach its result.
+#pragma once
+
+#include <ucontext.h>
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace firstfault::trap {
+
+struct Arithmetic {
+  std::string_view operation;
+  unsigned destination = 0;  // the number of a vector register
+  bool doubles = false;
+};
+
+// Nothing for comparisons, conversions and the like, which trap on a NaN but do not make one.
+std::optional<Arithmetic> decode(const std::uint8_t* code);
+
+// Puts 1 in each element of the result that holds a new NaN: one with no payload.
+void heal(const Arithmetic& instruction, ucontext_t& context);
+
+}  // namespace firstfault::trap
