@@ -85,6 +85,8 @@ std::optional<Borrowed> from_dlpack(nb::handle array) try {
   return std::nullopt;
 }
 
+}  // namespace
+
 std::optional<Borrowed> try_borrow(nb::handle array) {
   if (is_tensor(array.ptr())) {
     const auto view = view_tensor(array.ptr());
@@ -94,8 +96,6 @@ std::optional<Borrowed> try_borrow(nb::handle array) {
   if (auto borrowed = from_buffer(array)) return borrowed;
   return is_ndarray(array) ? from_numpy(array) : from_dlpack(array);
 }
-
-}  // namespace
 
 Borrowed borrow(nb::handle array) {
   if (auto borrowed = try_borrow(array)) return std::move(*borrowed);

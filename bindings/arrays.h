@@ -27,5 +27,6 @@ struct Borrowed {
 
 // NumPy, PyTorch, JAX, DLPack or the buffer protocol. Throws nanobind::type_error for what the engine cannot read.
 Borrowed borrow(nanobind::handle array);
+std::optional<Borrowed> try_borrow(nanobind::handle array);
 
 }  // namespace firstfault::python

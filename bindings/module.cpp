@@ -7,6 +7,8 @@ void bind_files(nanobind::module_& module);
 void bind_record(nanobind::module_& module);
 void bind_rules(nanobind::module_& module);
 void bind_supervise(nanobind::module_& module);
+void bind_sweep(nanobind::module_& module);
+void bind_trap(nanobind::module_& module);
 void bind_clip(nanobind::module_& module);
 void bind_scan(nanobind::module_& module);
 void bind_state(nanobind::module_& module);
@@ -27,6 +29,8 @@ NB_MODULE(_native, module) {
   bind_rules(module);
   bind_supervise(module);
   bind_scan(module);
+  bind_sweep(module);
+  bind_trap(module);
   bind_clip(module);
   bind_state(module);
   bind_graph(module);

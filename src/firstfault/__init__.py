@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from firstfault.clip import clip_norm_ as clip_norm_
     from firstfault.errors import Fault as Fault
     from firstfault.notes import note as note
+    from firstfault.sweep.wrapper import quarantined as quarantined
     from firstfault.watching import watch as watch
 
 __version__ = "0.1.0"
@@ -19,6 +20,7 @@ _HOMES = {
     "note": "firstfault.notes",
     "clip_grad_norm_": "firstfault.clip",
     "clip_norm_": "firstfault.clip",
+    "quarantined": "firstfault.sweep.wrapper",
     "scan": "firstfault.arrays",
     "watch": "firstfault.watching",
 }

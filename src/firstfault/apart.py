@@ -47,6 +47,15 @@ def is_forking() -> bool:
     return getattr(_forking, "now", False)
 
 
+@contextlib.contextmanager
+def forking() -> Iterator[None]:
+    _forking.now = True
+    try:
+        yield
+    finally:
+        _forking.now = False
+
+
 def run(work: Callable[[], Iterator[Result]], *, fork: bool) -> Outcome[Result]:
     """`work` yields ever better results, so that one is left if it runs out of time or memory."""
     outcome: Outcome[Result] = Outcome()

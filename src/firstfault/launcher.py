@@ -43,6 +43,10 @@ class Launcher:
         status = self._follow(program)
         self._attempt.finish({"status": status} if status >= 0 else {"signal": _signal_name(-status)})
         final, damage = self._publish()
+        if self._settings.quarantine and status == 0:
+            from firstfault.sweep.applied import warn_of_unused
+
+            warn_of_unused(self._settings.quarantine, self._attempt.folder)
         del program  # gives our signals back, so that a slow notify command can be interrupted
         if final["fault"]:
             self._notifier.send()

@@ -42,6 +42,8 @@ class Session:
         self.max_skips = settings.max_skips
         self.capsule_limit = settings.capsule_limit
         self.inspect_step = settings.inspect_step
+        self.quarantine = settings.quarantine
+        self.trap = settings.trap
         self.adapters = Adapters(self)
         self._rules = settings.ignore
         self.started = time.time() if started is None else started

@@ -26,6 +26,8 @@ class Settings:
         ignore: Iterable[str] = (),
         capsule_limit: int | str = CAPSULE_LIMIT,
         inspect_step: int | None = None,
+        quarantine: Iterable[str] = (),
+        trap: bool = False,
     ) -> None:
         if policy not in POLICIES:
             raise UsageError(f"on_fault must be stop, warn or skip, not {policy!r}")
@@ -36,6 +38,8 @@ class Settings:
             raise UsageError("a rule to ignore must be a code, a location or a name")
         self.capsule_limit = parse_size(str(capsule_limit))
         self.inspect_step = None if inspect_step is None else _count(inspect_step, "the step to inspect")
+        self.quarantine = list(quarantine)
+        self.trap = trap
 
     def encode(self) -> str:
         return json.dumps(vars(self))

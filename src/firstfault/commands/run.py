@@ -11,6 +11,7 @@ from firstfault import settings
 from firstfault.errors import UsageError
 from firstfault.launcher import GRACE_SECONDS, Launcher
 from firstfault.runs import Attempt
+from firstfault.terminal import say
 
 LONGEST_GRACE_SECONDS = 1_000_000
 
@@ -36,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most to save at a fault; 0 saves nothing (default: %(default)s)",
     )
     add("--inspect", metavar="STEP", type=int, help="inspect every operation of this step as it runs")
+    add("--quarantine", metavar="FILE", action="append", default=[], help="leave out the records that sweep listed")
+    add("--trap", action="store_true", help="find the line of a C or C++ extension that makes a NaN (x86-64 Linux)")
     add(
         "--grace",
         metavar="SECONDS",
@@ -51,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     command = arguments.program if arguments.module is None else ["-m", *arguments.module, *arguments.program]
     argv = _argv(command)
     if settings.disabled():
+        if arguments.quarantine:
+            say("warning: FIRSTFAULT_DISABLE is set, so --quarantine leaves nothing out")
         _become(argv)
     if not 0 <= arguments.grace <= LONGEST_GRACE_SECONDS:
         raise UsageError(f"--grace must be from 0 to {LONGEST_GRACE_SECONDS:,} seconds")
@@ -61,7 +66,16 @@ def run(arguments: argparse.Namespace) -> int:
     chosen = settings.Settings(
         arguments.on_fault, arguments.max_skips, arguments.ignore + rules, arguments.capsule_limit, arguments.inspect
     )
+    chosen.quarantine, chosen.trap = arguments.quarantine, arguments.trap
+    if chosen.trap and (sys.platform, os.uname().machine) != ("linux", "x86_64"):
+        raise UsageError("--trap works only on x86-64 Linux")
+    if chosen.quarantine:
+        from firstfault.sweep import applied
+
+        lists = applied.read_lists(chosen.quarantine)
     attempt = Attempt(arguments.out, command, chosen.policy)
+    if chosen.quarantine:
+        applied.keep_copies(lists, attempt.folder)
     if outer := os.environ.get("FIRSTFAULT_RUN"):
         from firstfault.records import leave_word
 

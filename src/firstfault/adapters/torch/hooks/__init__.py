@@ -14,3 +14,12 @@ def install(adapter: Adapter) -> None:
 
     for part in (modules, optimizers, loaders, tracers, constructors):
         part.install(adapter)
+    session = adapter.judge.session
+    if session.quarantine:
+        from firstfault.sweep import loaders as quarantine
+
+        quarantine.install(session.quarantine, str(session.folder))
+    if session.trap:
+        from firstfault.trap import live
+
+        live.install(session)

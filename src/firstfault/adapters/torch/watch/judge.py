@@ -110,6 +110,10 @@ class Judge:
     ) -> bool:
         """True if the caller is to drop the step. Raises if the run is to stop."""
         finding, session = self._with_history(verdict.finding), self.session
+        if session.trap:
+            from firstfault.trap.blame import refine
+
+            finding = refine(self, finding, verdict.plan)
         if session.ignores(finding):
             self.has_ignored = True
             return False

@@ -1,0 +1,115 @@
+#include "firstfault/sweep.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "os.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace firstfault::python {
+
+void bind_values(nb::module_& module);
+void bind_witness(nb::module_& module);
+
+namespace {
+
+using Pairs = std::vector<std::pair<std::uint64_t, std::uint64_t>>;
+
+// An object with the methods of SweepTask, whose texts are bytes.
+class PythonTask final : public SweepTask {
+ public:
+  explicit PythonTask(nb::object task) : task_(std::move(task)), load_(task_.attr("load")) {}
+
+  std::optional<std::string> load(std::uint64_t index) override {
+    const nb::object complaint = load_(index);
+    return complaint.is_none() ? std::nullopt : std::optional(text_of(nb::cast<nb::bytes>(complaint)));
+  }
+  void start(std::uint64_t /*serial*/) override { std::srand(nb::cast<unsigned>(task_.attr("start")())); }
+  void finish() override { task_.attr("finish")(); }
+  pid_t fork() override {
+    PyOS_BeforeFork();
+    const pid_t pid = ::fork();
+    const int error = errno;
+    pid == 0 ? PyOS_AfterFork_Child() : PyOS_AfterFork_Parent();
+    errno = error;
+    return pid;
+  }
+  void interrupt(pid_t worker) override { task_.attr("interrupt")(worker); }
+  std::string examine(pid_t worker, bool died) override {
+    return text_of(nb::cast<nb::bytes>(task_.attr("examine")(worker, died)));
+  }
+
+ private:
+  nb::object task_, load_;
+};
+
+struct PythonSweep {
+  PythonTask task;
+  std::unique_ptr<Sweep> sweep;
+
+  PythonSweep(nb::object given, const Pairs& records, unsigned workers, unsigned retries, std::int64_t timeout_ms,
+              std::uint64_t memory_limit)
+      : task(std::move(given)) {
+    std::vector<IndexRange> ranges;
+    for (const auto& [begin, end] : records) ranges.push_back({begin, end});
+    const SweepOptions options{workers, retries, std::chrono::milliseconds(timeout_ms), memory_limit};
+    sweep = std::make_unique<Sweep>(task, std::move(ranges), options);
+  }
+
+  [[nodiscard]] Sweep& open() const {
+    if (!sweep) throw nb::value_error("the sweep is closed");
+    return *sweep;
+  }
+};
+
+nb::list advance(const PythonSweep& self) {
+  nb::list failed;
+  for (const FailedRecord& record : self.open().advance()) {
+    nb::list mishaps;
+    for (const Mishap& each : record.mishaps) {
+      mishaps.append(nb::make_tuple(each.ending, each.code, nb::bytes(each.text.data(), each.text.size())));
+    }
+    failed.append(nb::make_tuple(record.index, record.tries, mishaps));
+  }
+  return failed;
+}
+
+Pairs settled(const PythonSweep& self) {
+  Pairs pairs;
+  for (const IndexRange& range : self.open().settled()) pairs.emplace_back(range.begin, range.end);
+  return pairs;
+}
+
+}  // namespace
+
+void bind_sweep(nb::module_& module) {
+  nb::enum_<Mishap::Ending>(module, "SweepEnding")
+      .value("complained", Mishap::Ending::complained)
+      .value("signalled", Mishap::Ending::signalled)
+      .value("exited", Mishap::Ending::exited)
+      .value("timed_out", Mishap::Ending::timed_out)
+      .value("out_of_memory", Mishap::Ending::out_of_memory);
+  nb::class_<PythonSweep>(module, "Sweep")
+      .def(nb::init<nb::object, const Pairs&, unsigned, unsigned, std::int64_t, std::uint64_t>(), "task"_a, "records"_a,
+           "workers"_a, "retries"_a, "timeout_ms"_a, "memory_limit"_a)
+      .def("advance", advance)
+      .def("wait",
+           [](const PythonSweep& self) {
+             const Sweep& sweep = self.open();
+             const nb::gil_scoped_release unlocked;
+             sweep.wait();
+           })
+      .def("finished", [](const PythonSweep& self) { return self.open().finished(); })
+      .def("settled", settled)
+      .def("close", [](PythonSweep& self) { self.sweep.reset(); });
+  bind_values(module);
+  bind_witness(module);
+}
+
+}  // namespace firstfault::python

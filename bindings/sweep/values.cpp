@@ -1,0 +1,72 @@
+// The check of every record in a sweep: whether anything in it is not finite.
+#include <nanobind/nanobind.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "arrays.h"
+#include "firstfault/scan.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace firstfault::python {
+namespace {
+
+// Knows the types that most records are made of, and asks `other` about the rest.
+struct Search {
+  static constexpr std::size_t kDeepest = 32;
+
+  bool nan, inf;
+  nb::handle other;
+  std::vector<PyObject*> enclosing;
+
+  [[nodiscard]] bool in_array(const ArrayView& view) const {
+    if (!is_float(view.dtype)) return false;
+    double norm = 0;
+    checked_norms({&view, 1}, {&norm, 1});
+    if (!std::isnan(norm)) return false;
+    const Stats stats = scan(view);
+    return (nan && stats.nan > 0) || (inf && stats.inf > 0);
+  }
+
+  bool in_container(nb::handle container) {
+    if (enclosing.size() == kDeepest || std::ranges::find(enclosing, container.ptr()) != enclosing.end()) return false;
+    enclosing.push_back(container.ptr());
+    const nb::object items =
+        PyDict_Check(container.ptr()) ? nb::borrow<nb::dict>(container).values() : nb::borrow(container);
+    for (const nb::handle item : items) {
+      if (in(item)) return true;
+    }
+    enclosing.pop_back();
+    return false;
+  }
+
+  bool in(nb::handle value) {
+    PyObject* object = value.ptr();
+    if (PyLong_Check(object) || PyUnicode_Check(object) || PyBytes_Check(object) || value.is_none()) return false;
+    if (PyFloat_Check(object)) {
+      const double number = PyFloat_AS_DOUBLE(object);
+      return (nan && std::isnan(number)) || (inf && std::isinf(number));
+    }
+    if (PyTuple_Check(object) || PyList_Check(object) || PyDict_Check(object)) return in_container(value);
+    if (const auto view = view_tensor(object)) return in_array(*view);
+    // Not a subclass, such as a masked array, which may hide some of its values.
+    if (std::string_view(Py_TYPE(object)->tp_name).starts_with("numpy.") && PyObject_CheckBuffer(object) != 0) {
+      if (const auto borrowed = try_borrow(value)) return in_array(borrowed->view);
+    }
+    return nb::cast<bool>(other(value));
+  }
+};
+
+}  // namespace
+
+void bind_values(nb::module_& module) {
+  module.def(
+      "holds_bad_value",
+      [](nb::handle record, bool nan, bool inf, nb::handle other) { return Search{nan, inf, other, {}}.in(record); },
+      "record"_a.none(), "nan"_a, "inf"_a, "other"_a);
+}
+
+}  // namespace firstfault::python

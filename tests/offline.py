@@ -1,0 +1,49 @@
+"""Runs a command where nothing but loopback can be reached, or else does not run it.
+
+Ray asks cloud providers' metadata addresses where it is as it starts, so the tests start it only through this.
+The command also gets process ids of its own, so that none of Ray's daemons outlives it.
+"""
+
+import fcntl
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+UNAVAILABLE = 77
+_SET_FLAGS, _UP_LOOPBACK_RUNNING = 0x8914, 0x49
+
+
+def wrapped(command):
+    user = [] if os.geteuid() == 0 else ["--map-root-user"]
+    apart = ["unshare", *user, "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    return [*apart, sys.executable, __file__, os.readlink("/proc/self/ns/net"), *command]
+
+
+def is_available():
+    if sys.platform != "linux" or not shutil.which("unshare"):
+        return False
+    return subprocess.run(wrapped(["true"]), capture_output=True).returncode == 0
+
+
+def _inside(outer_network, command):
+    if os.readlink("/proc/self/ns/net") == outer_network:
+        return UNAVAILABLE
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP_LOOPBACK_RUNNING))
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]
+    if any(route.split()[0] != "lo" for route in routes):
+        return UNAVAILABLE
+    with tempfile.TemporaryDirectory(prefix="ray") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # with this, Ray does not even ask
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        settings = {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0"}
+        return subprocess.run(command, env={**inherited, **settings}).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(_inside(sys.argv[1], sys.argv[2:]))
