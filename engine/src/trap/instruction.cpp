@@ -85,7 +85,7 @@ std::optional<Arithmetic> decode(const std::uint8_t* code) {
   if (operation.empty()) return std::nullopt;
   const bool pairwise = opcode == 0x7C || opcode == 0x7D || opcode == 0xD0;
   const bool doubles = encoding.map == 2 ? encoding.wide : encoding.prefix == 1 || (encoding.prefix == 3 && !pairwise);
-  return Arithmetic{operation, encoding.high_register + ((encoding.opcode[1] >> 3U) & 7U), doubles};
+  return Arithmetic{operation, encoding.high_register + encoding.opcode[1] / 8U % 8U, doubles};
 }
 
 void heal(const Arithmetic& instruction, ucontext_t& context) {

@@ -132,7 +132,8 @@ void guard_libraries() {
   std::uint64_t loads = 0;
   dl_iterate_phdr(
       [](dl_phdr_info* library, std::size_t, void* raw) {
-        if ((*static_cast<std::uint64_t*>(raw) = library->dlpi_adds) == guarded_loads) return 1;
+        *static_cast<std::uint64_t*>(raw) = library->dlpi_adds;
+        if (library->dlpi_adds == guarded_loads) return 1;
         if (owner_of(*library) == Owner::user) guard(*library);
         return 0;
       },

@@ -23,7 +23,7 @@ namespace firstfault::trap {
 namespace {
 
 constexpr unsigned kMasked = _MM_MASK_INVALID;
-constexpr greg_t kSingleStep = 0x100;
+constexpr std::uint64_t kSingleStep = 0x100;
 constexpr greg_t kVectorFault = 19;
 // What one arming may spend. A foreign kernel that meets NaNs meets thousands, and none of them is of interest.
 constexpr int kBudget = 2048, kForeignCost = 128;
@@ -81,7 +81,7 @@ void pass_on(int signal, siginfo_t* info, void* context, Displaced& displaced) {
   sigaction(signal, &next, nullptr);
   if (next.sa_handler == SIG_DFL || next.sa_handler == SIG_IGN) {
     raise(signal);
-  } else if ((next.sa_flags & SA_SIGINFO) != 0) {
+  } else if ((static_cast<unsigned>(next.sa_flags) & SA_SIGINFO) != 0) {
     next.sa_sigaction(signal, info, context);
   } else {
     next.sa_handler(signal);
@@ -137,6 +137,11 @@ bool note(std::uintptr_t address) {
   return key != 0;
 }
 
+void set_single_step(mcontext_t& machine, bool on) {
+  const auto flags = static_cast<std::uint64_t>(machine.gregs[REG_EFL]);
+  machine.gregs[REG_EFL] = static_cast<greg_t>(on ? flags | kSingleStep : flags & ~kSingleStep);
+}
+
 void on_step(int signal, siginfo_t* info, void* raw) {
   if (!state.stepping) return pass_on(signal, info, raw, displaced_step);
   auto& context = *static_cast<ucontext_t*>(raw);
@@ -150,7 +155,7 @@ void on_step(int signal, siginfo_t* info, void* raw) {
     }
   }
   state.stepping = false;
-  context.uc_mcontext.gregs[REG_EFL] &= ~kSingleStep;
+  set_single_step(context.uc_mcontext, false);
   context.uc_mcontext.fpregs->mxcsr &= ~kMasked;
 }
 
@@ -167,7 +172,7 @@ void on_fault(int signal, siginfo_t* info, void* raw) {
   if ((state.spent < kBudget || state.to_heal) && sigismember(&context.uc_sigmask, SIGTRAP) == 0) {
     take(SIGTRAP, on_step, displaced_step);
     state.stepping = true;
-    machine.gregs[REG_EFL] |= kSingleStep;
+    set_single_step(machine, true);
   }
   errno = error;
 }
