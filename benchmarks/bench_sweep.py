@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import tempfile
 import zlib
@@ -26,7 +25,7 @@ class Rows(Dataset):
         self.table = torch.randn(1000, 32)
 
     def __len__(self) -> int:
-        return 300_000
+        return 50_000
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         return self.table[index % 1000], index % 10
@@ -39,7 +38,7 @@ class Images(Dataset):
         self.packed = zlib.compress(np.random.default_rng(0).integers(0, 32, 3 * 224 * 224, np.uint8).tobytes())
 
     def __len__(self) -> int:
-        return 2000
+        return 4000
 
     def __getitem__(self, index: int) -> dict[str, object]:
         pixels = np.frombuffer(zlib.decompress(self.packed), np.uint8).reshape(3, 224, 224)
@@ -52,7 +51,7 @@ def load(kind: type[Dataset], workers: int) -> None:
 
 
 def sweep(kind: type[Dataset], workers: int) -> None:
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as null, contextlib.redirect_stdout(null):
         out = os.path.join(folder, "quarantine.txt")
         status = cli.main(["sweep", f"__main__:{kind.__name__}", "--workers", str(workers), "--out", out])
     assert status == 0
