@@ -4,6 +4,7 @@ namespace firstfault::python {
 
 void bind_history(nanobind::module_& module);
 void bind_files(nanobind::module_& module);
+void bind_crash(nanobind::module_& module);
 void bind_record(nanobind::module_& module);
 void bind_rules(nanobind::module_& module);
 void bind_supervise(nanobind::module_& module);
@@ -25,6 +26,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   bind_history(module);
   bind_files(module);
+  bind_crash(module);
   bind_record(module);
   bind_rules(module);
   bind_supervise(module);

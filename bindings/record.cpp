@@ -62,6 +62,10 @@ void bind_record(nb::module_& module) {
       .def("dropped",
            [](const RecordContents& self, Lane lane) { return self.dropped.at(static_cast<std::size_t>(lane)); });
   module.def("read_record", [](const nb::bytes& path) { return read_record(text_of(path)); });
+  module.def("record_progress", [](const nb::bytes& path) {
+    const auto [pid, steps, calls] = record_progress(text_of(path));
+    return nb::make_tuple(pid, steps, calls);
+  });
   module.def("lane_bytes", [](const nb::bytes& path, Lane lane) { return lane_bytes(text_of(path), lane); });
 }
 

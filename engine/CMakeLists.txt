@@ -47,7 +47,7 @@ add_library(firstfault_engine STATIC ${engine_sources} ${array_objects})
 add_library(firstfault::engine ALIAS firstfault_engine)
 target_compile_features(firstfault_engine PUBLIC cxx_std_20)
 target_include_directories(firstfault_engine PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE src)
-target_link_libraries(firstfault_engine PUBLIC Threads::Threads)
+target_link_libraries(firstfault_engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # Not as a part of the Python package, or of another project.
 if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)

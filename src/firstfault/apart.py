@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from firstfault.crashes.flight import Excused
+
 Result = TypeVar("Result")
 
 TIME_LIMIT = 900.0
@@ -59,11 +61,12 @@ def forking() -> Iterator[None]:
 def run(work: Callable[[], Iterator[Result]], *, fork: bool) -> Outcome[Result]:
     """`work` yields ever better results, so that one is left if it runs out of time or memory."""
     outcome: Outcome[Result] = Outcome()
-    if fork and can_fork():
-        with contextlib.suppress(_NoChild):
-            _run_in_child(work, outcome)
-            return outcome
-    _run_on_thread(work, lambda name, value: setattr(outcome, name, value))
+    with Excused():
+        if fork and can_fork():
+            with contextlib.suppress(_NoChild):
+                _run_in_child(work, outcome)
+                return outcome
+        _run_on_thread(work, lambda name, value: setattr(outcome, name, value))
     return outcome
 
 
@@ -96,16 +99,13 @@ def _run_in_child(work: Callable[[], Iterator[Result]], outcome: Outcome[Result]
     except OSError:
         raise _NoChild from None
     try:
-        _forking.now = True
-        with warnings.catch_warnings():
+        with forking(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which STALL_LIMIT answers
             child = os.fork()
     except (OSError, RuntimeError):
         os.close(reader)
         os.close(writer)
         raise _NoChild from None
-    finally:
-        _forking.now = False
     if child == 0:
         try:
             _be_child(work, writer)

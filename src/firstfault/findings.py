@@ -51,4 +51,9 @@ class Finding:
     operands: list[dict[str, Any]] = field(default_factory=list)  # name, dtype, shape, nan, inf, min, max
     path: list[str] = field(default_factory=list)  # from the origin to the symptom
     notes: list[str] = field(default_factory=list)
+    pid: int | None = None  # only if it is not the process that reports
+    worker: dict[str, int] | None = None  # id, seed
+    in_flight: dict[str, Any] | None = None  # dataset, sample, data_file, batch, position
+    memory: dict[str, Any] | None = None  # history, limit, oom_kills
+    processes: list[dict[str, Any]] = field(default_factory=list)  # in a hang, where each one stands
     weights_intact: bool | None = None  # whether the fault was caught before it changed the weights

@@ -9,6 +9,7 @@ import signal
 import time
 
 from firstfault import __version__, _native, records, report
+from firstfault.crashes.attendant import Attendant
 from firstfault.errors import FAULT_STATUS, USAGE_STATUS, UsageError
 from firstfault.notify import Notifier
 from firstfault.reporters import json, text
@@ -33,6 +34,7 @@ class Launcher:
         self._notifier = Notifier(notify, attempt.run_folder)
         self._grace = grace
         self._shown: object = None
+        self._attendant = Attendant(attempt.folder, settings)
 
     def run(self, argv: list[str]) -> int:
         """Returns the exit status, or dies by the signal that ended the program."""
@@ -41,6 +43,7 @@ class Launcher:
         program = self._start(argv)
         _release_inherited_descriptors()
         status = self._follow(program)
+        self._attendant.close()
         self._attempt.finish({"status": status} if status >= 0 else {"signal": _signal_name(-status)})
         final, damage = self._publish()
         if self._settings.quarantine and status == 0:
@@ -69,6 +72,7 @@ class Launcher:
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join([os.path.join(os.path.dirname(__file__), "boot"), *others]),
+            "FIRSTFAULT_LAUNCHER": self._attendant.identity,
             "FIRSTFAULT_RUN": self._attempt.folder,
             "FIRSTFAULT_SETTINGS": self._settings.encode(),
             "FIRSTFAULT_STARTED": str(time.time()),
@@ -78,6 +82,7 @@ class Launcher:
         try:
             return _native.Supervisor([os.fsencode(word) for word in argv], variables)
         except OSError as error:
+            self._attendant.close()
             self._attempt.finish({"status": USAGE_STATUS})
             self._publish()
             raise UsageError(f"cannot run {argv[0]}: {error.strerror}") from None
@@ -85,6 +90,7 @@ class Launcher:
     def _follow(self, program: _native.Supervisor) -> int:
         known = 0
         while (status := program.wait(POLL_MS)) is None:
+            self._attendant.poll(program)
             if (news := records.fault_news(self._attempt.folder)) == known:
                 continue
             known = news
@@ -92,9 +98,11 @@ class Launcher:
             if current["fault"]:
                 self._notifier.send()
             if current["stopped"]:
+                self._attendant.close()
                 return self._end(program)
             if self._settings.policy != "stop":
                 self._show(current)
+        self._attendant.poll(program, status)
         return status
 
     def _end(self, program: _native.Supervisor) -> int:

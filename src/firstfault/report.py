@@ -49,7 +49,8 @@ def assemble(attempt: str, info: dict[str, Any], logs: list[records.Log], damage
     events: dict[str, list[dict[str, Any]]] = {}
     for event, pid in sorted(((e, log.pid) for log in logs for e in log.events), key=lambda pair: pair[0]["time"]):
         if "fault" in event:
-            event = {**event, "fault": {**with_short_paths(event["fault"], directory), "pid": pid}}
+            fault = with_short_paths(event["fault"], directory)
+            event = {**event, "fault": {**fault, "pid": fault.get("pid") or pid}}
         events.setdefault(event.get("type", ""), []).append(event)
 
     def distinct(sort: str, *fields: str) -> list[dict[str, Any]]:

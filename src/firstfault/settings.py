@@ -28,6 +28,7 @@ class Settings:
         inspect_step: int | None = None,
         quarantine: Iterable[str] = (),
         trap: bool = False,
+        hang_after: float | None = None,
     ) -> None:
         if policy not in POLICIES:
             raise UsageError(f"on_fault must be stop, warn or skip, not {policy!r}")
@@ -40,6 +41,9 @@ class Settings:
         self.inspect_step = None if inspect_step is None else _count(inspect_step, "the step to inspect")
         self.quarantine = list(quarantine)
         self.trap = trap
+        if hang_after is not None and not 0 < hang_after < float("inf"):
+            raise UsageError(f"--hang-after must be a number of seconds above 0, not {hang_after:g}")
+        self.hang_after = hang_after
 
     def encode(self) -> str:
         return json.dumps(vars(self))

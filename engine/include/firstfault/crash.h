@@ -37,6 +37,9 @@ void open_box(const std::string& path, pid_t attendant = 0);
 // this or opened a RecordScope.
 void arm();
 
+// Kills this process when its parent process dies, even if it is stuck by then. Call it after `arm`.
+void die_with_parent();
+
 // Adds the stack of an interpreter to the evidence. It runs in the signal handler, and returns the bytes written.
 using StackWriter = std::size_t (*)(std::span<char> room);
 void set_script_stack_writer(StackWriter writer);
@@ -58,9 +61,6 @@ class RecordScope {
   Layout* box_;
   Slot* slot_ = nullptr;
 };
-
-// Tells whoever watches for hangs that work has been done. Each record counts by itself.
-void count_progress() noexcept;
 
 // Room for whatever else the reader should know. A note that is too long is left empty.
 inline constexpr std::size_t kNotes = 6;

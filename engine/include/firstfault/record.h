@@ -88,9 +88,11 @@ struct RecordContents {
   std::vector<RecordEvent> events;  // lane by lane, oldest first
 };
 
-// Both may be called while the record is being written, and throw RecordError.
+// These may be called while the record is being written, and throw RecordError.
 RecordContents read_record(const std::string& path);
 // Reads the header alone, so it is cheap enough to poll. The value grows with every event in the lane.
 std::uint64_t lane_bytes(const std::string& path, Lane lane);
+// The process id, and its steps and model calls so far. It is as cheap.
+std::array<std::uint64_t, 3> record_progress(const std::string& path);
 
 }  // namespace firstfault

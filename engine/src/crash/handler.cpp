@@ -1,5 +1,6 @@
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -25,6 +26,7 @@ std::array<Displaced, NSIG> displaced;
 std::atomic<pid_t> crashed_process;  // a process id, so that the child of a fork starts afresh
 std::atomic<pid_t> crashed_thread;
 std::atomic<pid_t> chaining_thread;
+std::atomic<pid_t> fatal_parent;
 
 class SignalStack {
  public:
@@ -96,6 +98,8 @@ void on_crash(int signal, siginfo_t* info, void* context) {
 void on_sample(int /*signal*/, siginfo_t* info, void* raw_context) {
   const int error = errno;
   auto& context = *static_cast<ucontext_t*>(raw_context);
+  // The kernel also sends this when only the thread that forked us ends.
+  if (info->si_code == SI_USER && fatal_parent != 0 && getppid() != fatal_parent) raise(SIGKILL);
   if (Layout* box = own_box()) capture(box->sample, *info, context);
   if (info->si_code == SI_QUEUE) restart_system_call(context, info->si_value.sival_int);
   errno = error;
@@ -112,6 +116,13 @@ void install(int signal, void (*handler)(int, siginfo_t*, void*), int flags) {
 }  // namespace
 
 void ensure_signal_stack() noexcept { thread_local const SignalStack stack; }
+
+void die_with_parent() {
+  struct sigaction current{};
+  if (sigaction(sample_signal(), nullptr, &current) != 0 || current.sa_sigaction != on_sample) return;
+  fatal_parent = getppid();
+  prctl(PR_SET_PDEATHSIG, sample_signal());
+}
 
 void arm() {
   static std::once_flag once;

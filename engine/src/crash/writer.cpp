@@ -99,10 +99,6 @@ void RecordScope::move_to(std::int64_t index, std::string_view name) noexcept {
   slot_->index.store(index, std::memory_order_release);
 }
 
-void count_progress() noexcept {
-  if (Layout* box = own_box()) box->progress.fetch_add(1, std::memory_order_relaxed);
-}
-
 void write_note(std::size_t number, std::string_view bytes) noexcept {
   Layout* box = own_box();
   if (box == nullptr || number >= kNotes) return;

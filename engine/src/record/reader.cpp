@@ -129,4 +129,9 @@ std::uint64_t lane_bytes(const std::string& path, Lane lane) {
   return Reader(path).state(static_cast<std::size_t>(lane)).used;
 }
 
+std::array<std::uint64_t, 3> record_progress(const std::string& path) {
+  const Reader reader(path);
+  return {reader.pid(), reader.counter(offsetof(Counters, steps)), reader.counter(offsetof(Counters, calls))};
+}
+
 }  // namespace firstfault

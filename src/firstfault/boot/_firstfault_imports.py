@@ -10,18 +10,21 @@ if TYPE_CHECKING:
     from typing import Any
 
 FRAMEWORKS = ("torch", "tensorflow", "keras", "jax")
+# A program that has imported none of these, and no framework, is hardly running native code of its own.
+NATIVE = ("ctypes", "cffi", "numpy")
 
 
 class FrameworkImports:
     """A finder that finds nothing itself: it asks the others, and wraps the loader of the one that answers."""
 
-    def __init__(self, imported: "Callable[[str], None]") -> None:
+    def __init__(self, imported: "Callable[[str], None]", names: "tuple[str, ...]" = FRAMEWORKS) -> None:
         self.imported = imported
+        self._names = names
         self._asking = False
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
-        for name in FRAMEWORKS:
+        for name in self._names:
             if sys.modules.get(name) is not None:
                 self.imported(name)
 
@@ -31,7 +34,7 @@ class FrameworkImports:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name not in FRAMEWORKS or self._asking:
+        if name not in self._names or self._asking:
             return None
         self._asking = True  # other import hooks delegate just as this one does
         try:

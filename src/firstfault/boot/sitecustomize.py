@@ -3,7 +3,7 @@
 import os
 import sys
 
-from _firstfault_imports import FrameworkImports  # type: ignore[import-not-found]
+from _firstfault_imports import FRAMEWORKS, NATIVE, FrameworkImports  # type: ignore[import-not-found]
 
 # Read now, because the program may clear its environment before it imports a framework.
 _environment = {name: value for name, value in os.environ.items() if name.startswith("FIRSTFAULT_")}
@@ -15,11 +15,17 @@ def _imported(framework: str) -> None:
 
         if firstfault.__version__ != _environment["FIRSTFAULT_VERSION"]:
             raise ImportError("it has firstfault " + firstfault.__version__)
-        from firstfault import process
+        from firstfault.crashes import flight
 
-        process.join_run(_environment).adapters.attach(framework)
+        flight.start(_environment)
+        if framework in FRAMEWORKS:
+            from firstfault import process
+
+            process.join_run(_environment).adapters.attach(framework)
     except Exception as error:
-        _leave_word(framework + " in " + sys.executable + ", which cannot load this firstfault (" + str(error) + ")")
+        if framework in FRAMEWORKS:
+            what = framework + " in " + sys.executable
+            _leave_word(what + ", which cannot load this firstfault (" + str(error) + ")")
 
 
 def _leave_word(what: str) -> None:
@@ -40,7 +46,7 @@ def _step_aside() -> None:
 
 _step_aside()
 if "FIRSTFAULT_RUN" in _environment and _environment.get("FIRSTFAULT_DISABLE", "") in ("", "0"):
-    FrameworkImports(_imported).install()
+    FrameworkImports(_imported, FRAMEWORKS + NATIVE).install()
 
 # The one that this file hides. If there is none, `site` expects the ImportError and ignores it.
 __import__("sitecustomize")

@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--ignore", metavar="RULE", action="append", default=[], help="accept faults by code, location or tensor")
     add("--notify", metavar="COMMAND", help="run this on a fault, with the run folder as its last argument")
+    add("--hang-after", metavar="SECONDS", type=float, help="no progress for this long is a fault")
     add(
         "--capsule-limit",
         metavar="SIZE",
@@ -64,7 +65,12 @@ def run(arguments: argparse.Namespace) -> int:
     except FileNotFoundError:
         raise UsageError("the working directory no longer exists") from None
     chosen = settings.Settings(
-        arguments.on_fault, arguments.max_skips, arguments.ignore + rules, arguments.capsule_limit, arguments.inspect
+        arguments.on_fault,
+        arguments.max_skips,
+        arguments.ignore + rules,
+        arguments.capsule_limit,
+        arguments.inspect,
+        hang_after=arguments.hang_after,
     )
     chosen.quarantine, chosen.trap = arguments.quarantine, arguments.trap
     if chosen.trap and (sys.platform, os.uname().machine) != ("linux", "x86_64"):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from firstfault.reporters import _crashes
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -76,7 +78,7 @@ def details(fault: dict[str, Any]) -> list[tuple[str, str]]:
         ("record", record),
         ("path", " -> ".join(fault["path"])),
         ("from", " <- ".join(callers[:_MOST_CALLERS])),
-        ("native", fault["native_function"]),
+        *_crashes.details(fault),
         *(("note", note) for note in fault["notes"]),
         ("note", "this is inferred, not seen directly" if fault["confidence"] == "inferred" else ""),
         ("fix", fault["fix"]),
@@ -96,7 +98,9 @@ def skips(report: Report) -> str:
     steps = [str(skip["step"]) for skip in report["skips"] if skip["step"] is not None]
     total = len(report["skips"]) + report["dropped"]["skips"]
     listed = ", ".join(steps[:_MOST_STEPS]) + (", ..." if total > _MOST_STEPS else "")
-    return f"skipped {count(total, 'bad step')}" + (f" (at {listed})" if steps else "")
+    dead = [skip["kind"] in ("crash", "hang") for skip in report["skips"]]
+    noun = "bad step" if not any(dead) else "bad record" if all(dead) else "fault"
+    return f"skipped {count(total, noun)}" + (f" (at {listed})" if steps else "")
 
 
 def ending(run: dict[str, Any]) -> str:

@@ -47,8 +47,8 @@ def diagnostic(fault: dict[str, Any], colour: bool = False) -> str:
     elif fault["label"]:
         details.insert(0, ("seen", fault["label"]))
     for label, text in details:
-        heading = _paint(f"{label}:".ljust(7), _BOLD, colour)
-        lines.append(f"{margin} {_paint('=', _BLUE, colour)} {heading} {printable(text)}")
+        heading = _paint((f"{label}:" if label else "").ljust(7), _BOLD, colour)
+        lines.append(f"{margin} {_paint('=' if label else ' ', _BLUE, colour)} {heading} {printable(text)}")
     return "\n".join(lines) + "\n\n"
 
 

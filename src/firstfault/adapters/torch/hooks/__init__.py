@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from firstfault.crashes import flight
+
 if TYPE_CHECKING:
     from firstfault.adapters.torch.adapter import Adapter
 
@@ -12,6 +14,13 @@ def install(adapter: Adapter) -> None:
     from firstfault.adapters.torch.capsule import constructors
     from firstfault.adapters.torch.hooks import loaders, modules, optimizers, tracers
 
+    if flight.folder:  # first, so that the others see a batch as it is after records were dropped
+        from firstfault.adapters.torch.hooks import fetches, restarts, workers
+
+        fetches.install()
+        workers.install()
+        if adapter.judge.session.policy == "skip":
+            restarts.install()
     for part in (modules, optimizers, loaders, tracers, constructors):
         part.install(adapter)
     session = adapter.judge.session

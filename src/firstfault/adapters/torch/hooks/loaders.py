@@ -71,6 +71,7 @@ def _tagging(adapter: Adapter, next_batch: Function) -> Function:
             data = next_batch(self)
             _handed_out(self)
             return data
+        tape.finish_manual_update()  # so that a crash in the dataset finds the step counted
         tape.pause()
         try:
             data = next_batch(self)

@@ -21,6 +21,7 @@ from firstfault._native import Explanation
 from firstfault.adapters.torch.diagnose.plan import Plan
 from firstfault.adapters.torch.telling import finding_of
 from firstfault.adapters.torch.watch.progress import Progress
+from firstfault.crashes.flight import Excused
 from firstfault.findings import Finding, Phase
 from firstfault.source import Place
 
@@ -123,7 +124,8 @@ class Judge:
             from firstfault.adapters.torch.capsule.keep import keep_capsule
 
             self.has_reported = True
-            keep_capsule(self, verdict, diverged)
+            with Excused():
+                keep_capsule(self, verdict, diverged)
         if session.policy == "skip" and droppable and session.skips < session.max_skips:
             session.skipped(finding)
             return True
@@ -131,7 +133,8 @@ class Judge:
         if session.policy != "warn" and not diverged:
             from firstfault.adapters.torch.watch.checkpoint import save_last_good
 
-            save_last_good(self)
+            with Excused():
+                save_last_good(self)
         session.fault(finding, fatal=fatal, ending=ending)
         return False
 

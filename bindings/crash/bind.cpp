@@ -1,0 +1,113 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+
+#include "crash/python_stack.h"
+#include "firstfault/copies.h"
+#include "firstfault/crash.h"
+#include "firstfault/opens.h"
+#include "os.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace firstfault::python {
+namespace {
+
+using crash::Box;
+using crash::Evidence;
+using crash::InFlight;
+
+nb::object decoded(const std::string& text) {
+  return nb::steal(PyUnicode_DecodeFSDefaultAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
+}
+
+nb::object decoded_or_none(const std::string& text) { return text.empty() ? nb::none() : decoded(text); }
+
+nb::bytes bytes_of(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+nb::list native_stack(const Evidence& evidence) {
+  nb::list stack;
+  for (const NativeFrame& frame : symbolize(evidence.stack)) {
+    const nb::dict entry;
+    entry["function"] = decoded_or_none(frame.function);
+    entry["file"] = decoded_or_none(frame.file);
+    entry["line"] = frame.line > 0 ? nb::cast(frame.line) : nb::none();
+    entry["module"] = decoded_or_none(frame.address.module);
+    entry["offset"] = frame.address.offset;
+    entry["inlined"] = frame.inlined;
+    entry["runtime"] = frame.runtime;
+    stack.append(entry);
+  }
+  return stack;
+}
+
+// The program's own fork hooks run in the copy alone.
+pid_t copy_interpreter(pid_t (*copy)()) {
+  const pid_t pid = copy();
+  if (pid == 0) {
+    PyOS_BeforeFork();
+    PyOS_AfterFork_Child();
+  }
+  return pid;
+}
+
+void bind_box(nb::module_& module) {
+  nb::class_<InFlight>(module, "InFlight")
+      .def_ro("index", &InFlight::index)
+      .def_prop_ro("name", [](const InFlight& self) { return decoded(self.name); });
+  nb::class_<Evidence>(module, "Evidence")
+      .def_ro("signal", &Evidence::signal)
+      .def_ro("thread", &Evidence::thread)
+      .def_ro("time_ns", &Evidence::time_ns)
+      .def_ro("fatal", &Evidence::fatal)
+      .def_prop_ro("reason", [](const Evidence& self) { return decoded(self.reason); })
+      .def_prop_ro("mapped_file", [](const Evidence& self) { return decoded_or_none(self.mapped_file); })
+      .def_prop_ro("python_stack", [](const Evidence& self) { return bytes_of(self.script_stack); })
+      .def("native_stack", native_stack);
+  nb::class_<Box>(module, "Box")
+      .def("__init__",
+           [](Box* self, const nb::bytes& path) {
+             try {
+               new (self) Box(text_of(path));
+             } catch (const std::system_error& error) {
+               raise_os_error(error);
+             }
+           })
+      .def_prop_ro("pid", &Box::pid)
+      .def_prop_ro("progress", &Box::progress)
+      .def_prop_ro("held", &Box::is_held)
+      .def("note", [](const Box& self, std::size_t number) { return bytes_of(self.note(number)); })
+      .def("in_flight", &Box::in_flight, "thread"_a = 0)
+      .def("crash", &Box::crash)
+      .def("release", &Box::release)
+      .def("sample", [](Box& self, int milliseconds) { return self.sample(std::chrono::milliseconds(milliseconds)); });
+}
+
+}  // namespace
+
+void bind_flight(nb::module_& module);
+
+void bind_crash(nb::module_& module) {
+  bind_box(module);
+  bind_flight(module);
+  module.def("open_box", [](const nb::bytes& path, pid_t attendant) {
+    try {
+      crash::open_box(text_of(path), attendant);
+    } catch (const std::system_error& error) {
+      raise_os_error(error);
+    }
+    remember_main_thread();
+    crash::set_script_stack_writer(write_python_stack);
+  });
+  module.def("die_with_parent", &crash::die_with_parent);
+  module.def("arm", &crash::arm);
+  module.def("write_note",
+             [](std::size_t number, const nb::bytes& note) { crash::write_note(number, {note.c_str(), note.size()}); });
+  module.def("trace_opens", [](int log, const nb::bytes& original, const nb::bytes& substitute) {
+    return crash::trace_opens(log, text_of(original), text_of(substitute));
+  });
+  module.def("copy_aside", [] { return copy_interpreter(crash::copy_aside); });
+  module.def("copy_as_child", [] { return copy_interpreter(crash::copy_as_child); });
+}
+
+}  // namespace firstfault::python

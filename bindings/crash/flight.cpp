@@ -1,0 +1,88 @@
+// The fetch of one batch: the per-record path of a watched DataLoader.
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "firstfault/crash.h"
+
+namespace nb = nanobind;
+
+namespace firstfault::python {
+namespace {
+
+using crash::RecordScope;
+
+constexpr std::size_t kBatchNote = 1;
+
+// Only types whose __index__ is known to run none of the program's code.
+std::int64_t index_of(PyObject* key) {
+  if (!PyLong_Check(key) && !std::string_view(Py_TYPE(key)->tp_name).starts_with("numpy.int")) {
+    return RecordScope::kNoIndex;
+  }
+  const std::int64_t index = PyLong_AsLongLong(key);
+  if (index != -1 || PyErr_Occurred() == nullptr) return index;
+  PyErr_Clear();
+  return RecordScope::kNoIndex;
+}
+
+// As an iterator over the batch's keys, it knows which record the fetcher has come to.
+class Flight {
+ public:
+  explicit Flight(nb::object keys) : keys_(std::move(keys)) {}
+
+  // Notes a list of indices as 64-bit integers. False if there is something else in it.
+  [[nodiscard]] bool note_indices() const {
+    if (!PyList_CheckExact(keys_.ptr())) return false;
+    std::array<std::int64_t, crash::kNoteBytes / sizeof(std::int64_t)> indices;
+    const std::size_t count = std::min<std::size_t>(PyList_GET_SIZE(keys_.ptr()), indices.size() - 1);
+    indices[0] = 0;  // which no pickle starts with
+    for (std::size_t position = 0; position < count; ++position) {
+      indices[position + 1] = index_of(PyList_GET_ITEM(keys_.ptr(), position));
+      if (indices[position + 1] == RecordScope::kNoIndex) return false;
+    }
+    crash::write_note(kBatchNote, {reinterpret_cast<const char*>(indices.data()), (count + 1) * sizeof(std::int64_t)});
+    return true;
+  }
+
+  bool begin(const nb::bytes& loader) {
+    loader_ = loader;
+    const std::int64_t index = index_of(keys_.ptr());
+    scope_.emplace(index, name());
+    return index != RecordScope::kNoIndex || note_indices();
+  }
+
+  void end() { scope_.reset(); }
+
+  static PyObject* next(PyObject* object) {
+    Flight& self = *nb::inst_ptr<Flight>(object);
+    PyObject* keys = self.keys_.ptr();
+    const bool more = PyList_CheckExact(keys) && self.position_ < PyList_GET_SIZE(keys);
+    PyObject* key = more ? Py_NewRef(PyList_GET_ITEM(keys, self.position_++)) : nullptr;
+    if (self.scope_) self.scope_->move_to(more ? index_of(key) : RecordScope::kNoIndex, self.name());
+    return key;
+  }
+
+ private:
+  [[nodiscard]] std::string_view name() const { return {loader_.c_str(), loader_.size()}; }
+
+  nb::object keys_;
+  nb::bytes loader_;
+  Py_ssize_t position_ = 0;
+  std::optional<RecordScope> scope_;
+};
+
+}  // namespace
+
+void bind_flight(nb::module_& module) {
+  static std::array<PyType_Slot, 3> slots{{{Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
+                                           {Py_tp_iternext, reinterpret_cast<void*>(Flight::next)},
+                                           {0, nullptr}}};
+  nb::class_<Flight>(module, "Flight", nb::type_slots(slots.data()))
+      .def(nb::init<nb::object>(), nb::arg().none())
+      .def("begin", &Flight::begin)
+      .def("end", &Flight::end);
+}
+
+}  // namespace firstfault::python

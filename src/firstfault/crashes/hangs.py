@@ -1,0 +1,82 @@
+"""Where every process stands when nothing moves, and which one the others wait for."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from firstfault.crashes.account import name_of
+from firstfault.crashes.stacks import Stacks
+from firstfault.reporters._crashes import native_frame
+
+if TYPE_CHECKING:
+    from firstfault.crashes.processes import Process
+
+_SAMPLE_MS = 1000
+_MOST_FRAMES = 12
+_WAITING = (
+    "/multiprocessing/connection.py",
+    "/multiprocessing/queues.py",
+    "/multiprocessing/pool.py",
+    "/multiprocessing/popen_fork.py",
+    "/multiprocessing/forkserver.py",
+    "/concurrent/futures/_base.py",
+    "/subprocess.py",
+    "/torch/utils/data/dataloader.py",
+    "/torch/distributed/distributed_c10d.py",
+)
+
+
+def sample(process: Process) -> Stacks:
+    return Stacks.of(process.box.sample(_SAMPLE_MS))
+
+
+class Survey:
+    def __init__(self, processes: list[Process]) -> None:
+        self.stacks = {process: sample(process) for process in processes}
+        parents = {process.about.get("parent") for process in processes if not process.is_worker}
+
+        def innocence(process: Process) -> tuple[object, ...]:
+            loading = process.box.in_flight() is not None
+            waits = not loading and self._waits(process)
+            return not loading, waits, waits and process.is_worker, process.pid in parents, process.moved, process.pid
+
+        self.culprit = min(processes, key=innocence)
+
+    def _waits(self, process: Process) -> bool:
+        stacks = self.stacks[process]
+        in_collective = any("c10d::" in (frame["function"] or "") for frame in stacks.native)
+        return in_collective or stacks.waits_in(*_WAITING)
+
+    def summary(self) -> str:
+        culprit = self.culprit
+        who, where = name_of(culprit), str(self.stacks[culprit].place)
+        at = f" at {where}" if where else ""
+        if culprit.box.in_flight():
+            text = f"{who} is still loading{at}"
+        elif self._waits(culprit):
+            return f"every process is waiting, {who}{at}"
+        else:
+            text = f"{who} is stuck{at}"
+        others = len(self.stacks) - 1
+        waiting = others and all(self._waits(each) for each in self.stacks if each is not culprit)
+        return text + (", and the others wait for it" if waiting else "")
+
+    def entries(self) -> list[dict[str, Any]]:
+        """The one that the others wait for comes first."""
+        return [
+            self._entry(each) for each in sorted(self.stacks, key=lambda each: (each is not self.culprit, each.pid))
+        ]
+
+    def _entry(self, process: Process) -> dict[str, Any]:
+        stacks = self.stacks[process]
+        frames = stacks.frames[:_MOST_FRAMES]
+        frames += [frame for frame in stacks.place.stack[:_MOST_FRAMES] if frame not in frames]
+        state = "loading" if process.box.in_flight() else "waiting" if self._waits(process) else "busy or blocked"
+        return {
+            "pid": process.pid,
+            "name": name_of(process),
+            "state": state if frames or stacks.native else "not answering",
+            "location": str(stacks.place) or None,
+            "python_stack": [f"{frame.function} at {frame.file}:{frame.line}" for frame in frames],
+            "native_stack": [native_frame(frame) for frame in stacks.native[:_MOST_FRAMES]],
+        }

@@ -1,0 +1,47 @@
+"""Messages between the launcher and the program, as files beside the boxes. Each is about one process.
+
+The launcher asks a `question`, and a copy of the process that holds the dataset gives the `answer`. The parent of a
+dead worker tells of its `death`, and waits for the `verdict`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+
+from firstfault.runs import write_atomically
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Message = dict[str, Any]
+
+
+def _path(folder: str, sort: str, pid: int) -> str:
+    return os.path.join(folder, f"{sort}-{pid}.json")
+
+
+def post(folder: str, sort: str, pid: int, message: Message) -> None:
+    with contextlib.suppress(OSError):  # the run is over
+        write_atomically(_path(folder, sort, pid), json.dumps(message))
+
+
+def is_waiting(folder: str, sort: str, pid: int) -> bool:
+    return os.path.exists(_path(folder, sort, pid))
+
+
+def take(folder: str, sort: str, pid: int) -> Message | None:
+    """Of several processes that try, one gets it."""
+    try:
+        with open(_path(folder, sort, pid), encoding="utf-8") as file:
+            os.unlink(file.name)
+            return dict(json.load(file))
+    except (OSError, ValueError):
+        return None
+
+
+def subjects(names: list[str], sort: str) -> list[int]:
+    """The processes that the messages among these file names are about."""
+    return [int(name[len(sort) + 1 : -5]) for name in names if name.startswith(f"{sort}-") and name.endswith(".json")]

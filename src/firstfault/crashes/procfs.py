@@ -1,0 +1,105 @@
+"""What /proc and the control group say about a process. Whatever cannot be read is None."""
+
+import os
+
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_GROUPS = "/sys/fs/cgroup"
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def _number_after(text: str, name: str) -> int | None:
+    words = text.split()
+    return int(words[words.index(name) + 1]) if name in words[:-1] else None
+
+
+def vitals(pid: int) -> tuple[int, int] | None:
+    """When a living process started, which tells it from a later one with the same id, and its resident bytes."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return (int(fields[19]), int(fields[21]) * _PAGE) if fields and fields[0] not in "ZX" else None
+
+
+def is_alive(pid: int, started: int | None) -> bool:
+    return (vitals(pid) or (-1,))[0] == started
+
+
+def is_dumping_core(pid: int) -> bool:
+    return _number_after(_read(f"/proc/{pid}/status"), "CoreDumping:") == 1
+
+
+def anonymous_bytes() -> int:
+    return 1024 * (_number_after(_read("/proc/self/status"), "RssAnon:") or 0)
+
+
+def unshared_bytes() -> int:
+    return 1024 * (_number_after(_read("/proc/self/smaps_rollup"), "Private_Dirty:") or 0)
+
+
+def volunteer_for_oom() -> None:
+    """If memory runs out, the kernel is to take this process and not the program."""
+    try:
+        with open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")
+    except OSError:
+        pass
+
+
+def files_being_read(pid: int) -> list[str]:
+    """The regular files that are open, other than for writing only, in the order of their descriptors."""
+    try:
+        descriptors = sorted(map(int, os.listdir(f"/proc/{pid}/fd")))
+    except OSError:
+        return []
+    paths = []
+    for descriptor in descriptors:
+        link = f"/proc/{pid}/fd/{descriptor}"
+        try:
+            if descriptor > 2 and os.lstat(link).st_mode & 0o400 and os.path.isfile(path := os.readlink(link)):
+                paths.append(path)
+        except OSError:
+            continue
+    return paths
+
+
+def _memory_groups() -> list[str]:
+    """Ours and those above it, innermost first, in either version of the hierarchy."""
+    folders = []
+    for line in _read("/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):
+            parts = path.strip("/").split("/")
+            folders += [os.path.join(_GROUPS, controllers, *parts[:depth]) for depth in range(len(parts), -1, -1)]
+    return folders
+
+
+def _group_value(folder: str, *names: str) -> int | None:
+    texts = (_read(os.path.join(folder, name)).strip() for name in names)
+    return next((int(text) for text in texts if text.isdecimal() and int(text) < 1 << 60), None)
+
+
+def oom_kills() -> int | None:
+    for folder in _memory_groups():
+        for name in ("memory.events", "memory.oom_control"):
+            if (count := _number_after(_read(os.path.join(folder, name)), "oom_kill")) is not None:
+                return count
+    return None
+
+
+def memory_limit() -> int | None:
+    limits = (_group_value(folder, "memory.max", "memory.limit_in_bytes") for folder in _memory_groups())
+    return min(filter(None, limits), default=None)
+
+
+def available_bytes() -> int:
+    room = 1024 * (_number_after(_read("/proc/meminfo"), "MemAvailable:") or 0)
+    for folder in _memory_groups():
+        if limit := _group_value(folder, "memory.max", "memory.limit_in_bytes"):
+            usage = _read(os.path.join(folder, "memory.stat"))  # the page cache can be given back
+            room = min(room, limit - (_number_after(usage, "anon") or _number_after(usage, "total_rss") or 0))
+    return room

@@ -1,0 +1,35 @@
+"""How long the program has gone without progress, and how long it usually does."""
+
+from __future__ import annotations
+
+import time
+
+LEAST_WARNING_SECONDS = 30.0
+WARNING_FACTOR = 20
+_LONGEST_TICK = 2.0  # after a longer one, the whole job was suspended, or we were busy
+
+
+class StallClock:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.reported = False
+        self._progress: object = None
+        self._longest = 0.0  # between two steps
+        self._training = False
+        self._ticked = time.monotonic()
+
+    def tick(self, progress: object, *, training: bool, excused: bool) -> None:
+        now = time.monotonic()
+        passed, self._ticked = min(now - self._ticked, _LONGEST_TICK), now
+        if excused:
+            self.seconds = 0.0
+        elif progress == self._progress:
+            self.seconds += passed
+        else:
+            if self._training:
+                self._longest = max(self._longest, self.seconds)
+            self._progress, self._training, self.seconds, self.reported = progress, training, 0.0, False
+
+    @property
+    def is_unusual(self) -> bool:
+        return self._training and self.seconds > max(LEAST_WARNING_SECONDS, WARNING_FACTOR * self._longest)

@@ -1,0 +1,67 @@
+"""Trains on files that native code reads. Its argument is JSON: `bad` maps records to the letters in their files."""
+
+import ctypes
+import json
+import os
+import resource
+import shutil
+import sys
+import tempfile
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+
+OPTIONS = json.loads(sys.argv[1])
+COUNT = 24
+
+
+class Bones(Dataset):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        reader = ctypes.CDLL(f"{self.folder}/libreader.so")
+        size = reader.read_bone(f"{self.folder}/{index:02}.bone".encode(), OPTIONS.get("fatal_call", 0))
+        return torch.tensor([size / 100]), index
+
+
+class Shelves(Bones):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+class Dig(IterableDataset):
+    def __init__(self, folder):
+        self.bones = Bones(folder)
+
+    def __iter__(self):
+        return (self.bones[index] for index in range(COUNT))
+
+
+def train(folder):
+    shutil.copy(os.environ["READER"], f"{folder}/libreader.so")
+    for index in range(COUNT):
+        with open(f"{folder}/{index:02}.bone", "w") as file:
+            file.write(OPTIONS.get("bad", {}).get(str(index), "b"))
+    dataset = {"bones": Bones, "shelves": Shelves, "dig": Dig}[OPTIONS.get("dataset", "bones")](folder)
+    if OPTIONS.get("reversed"):
+        dataset = Subset(dataset, range(COUNT - 1, -1, -1))
+    loader = DataLoader(dataset, batch_size=4, **OPTIONS.get("loader", {}))
+    model = torch.nn.Linear(1, 1)
+    for epoch in range(2):
+        seen = []
+        for sizes, indices in loader:
+            model(sizes).sum().backward()
+            with torch.no_grad():
+                model.weight -= 0.01 * model.weight.grad
+            seen += indices.tolist()
+        print(epoch, seen, flush=True)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with tempfile.TemporaryDirectory() as scratch:
+        train(scratch)
