@@ -124,6 +124,7 @@ class Evidence:
     thread: int
     time_ns: int
     fatal: bool
+    depth: int
     reason: str
     mapped_file: str | None
     python_stack: bytes

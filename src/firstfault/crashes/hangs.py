@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from firstfault.crashes import procfs
 from firstfault.crashes.account import name_of
 from firstfault.crashes.stacks import Stacks
 from firstfault.reporters._crashes import native_frame
 
 if TYPE_CHECKING:
+    from firstfault._native import Evidence
     from firstfault.crashes.processes import Process
 
+_SAMPLES = 32
 _SAMPLE_MS = 1000
 _MOST_FRAMES = 12
 _WAITING = (
@@ -26,13 +29,20 @@ _WAITING = (
 )
 
 
-def sample(process: Process) -> Stacks:
-    return Stacks.of(process.box.sample(_SAMPLE_MS))
+def sample(process: Process, times: int = 1) -> Stacks:
+    """Of a running process, the shallowest of several samples: it is in the loop itself, not in what the loop calls."""
+    samples: list[Evidence] = []
+    while len(samples) < times and (evidence := process.box.sample(_SAMPLE_MS)):
+        samples.append(evidence)
+        if not procfs.is_running(evidence.thread):
+            break
+    return Stacks.of(min(samples, key=lambda each: each.depth, default=None))
 
 
 class Survey:
-    def __init__(self, processes: list[Process]) -> None:
-        self.stacks = {process: sample(process) for process in processes}
+    def __init__(self, processes: list[Process], *, goes_on: bool) -> None:
+        """A program that goes on is interrupted as little as possible."""
+        self.stacks = {process: sample(process, 1 if goes_on else _SAMPLES) for process in processes}
         parents = {process.about.get("parent") for process in processes if not process.is_worker}
 
         def innocence(process: Process) -> tuple[object, ...]:

@@ -59,6 +59,7 @@ class Inquest:
             with contextlib.suppress(OSError):
                 os.kill(owner, signal.SIGCHLD)  # it is about to get one anyway, and its handler looks at the mail
         role = "tester" if process.is_worker else "standby"
+        was_alive = process.is_alive()
         start = hopeful = time.monotonic()
         while (answer := mail.take(folder, "answer", pid)) is None:
             now = time.monotonic()
@@ -66,8 +67,10 @@ class Inquest:
             copies = [each for each in everyone if (each.about.get("role"), each.about.get("parent")) == (role, owner)]
             if mail.is_waiting(folder, "question", pid):
                 hopeful = now
-                # A copy that was made a moment ago has no box yet.
-                may_come = procfs.vitals(owner) if process.is_worker else copies or now - start < 1
+                if process.is_worker:  # a parent that has ended it has also forgotten it
+                    may_come = procfs.vitals(owner) is not None and process.is_alive() == was_alive
+                else:  # a copy that was made a moment ago has no box yet
+                    may_come = bool(copies) or now - start < 1
                 if not may_come or now - start > PICK_UP_SECONDS:
                     mail.take(folder, "question", pid)
                     return {"failure": "no process that holds the dataset was ready"}

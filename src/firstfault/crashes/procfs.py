@@ -29,6 +29,10 @@ def is_alive(pid: int, started: int | None) -> bool:
     return (vitals(pid) or (-1,))[0] == started
 
 
+def is_running(thread: int) -> bool:
+    return _read(f"/proc/{thread}/stat").rpartition(")")[2].startswith(" R")
+
+
 def is_dumping_core(pid: int) -> bool:
     return _number_after(_read(f"/proc/{pid}/status"), "CoreDumping:") == 1
 

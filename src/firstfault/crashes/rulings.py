@@ -52,9 +52,12 @@ class Rulings:
     def crashed(self, process: Process) -> None:
         evidence = process.box.crash()
         assert evidence is not None
+        if self._was_replaced(process):
+            process.box.release()
+            return
         case = self._inquest.examine(process, ending_of(-evidence.signal), evidence)
         finding = self._finding(case)
-        replaced = process.is_worker and self._session.skips and not process.is_alive()
+        replaced = self._was_replaced(process)
         process.box.release()
         if replaced or not (evidence.fatal or self._dies(process)):
             return
@@ -82,7 +85,7 @@ class Rulings:
     def hung(self, programs: list[Process]) -> None:
         if any(self._is_awaited(aside, programs) for aside in list(self._asides)):
             return
-        survey = hangs.Survey(programs)
+        survey = hangs.Survey(programs, goes_on=self._session.policy == "warn")
         culprit = survey.culprit
         summary = survey.summary()
         case = self._inquest.examine(culprit, HUNG, None, survey.stacks[culprit])
@@ -105,7 +108,7 @@ class Rulings:
         self._stalls += 1
         if self._stalls > _MOST_STALLS or self._session.rule_for(Finding("FF0905", "hang", "", "", "observed")):
             return
-        survey = hangs.Survey(programs)
+        survey = hangs.Survey(programs, goes_on=True)
         stacks = "".join(f"{printable(line)}\n" for line in _crashes.all_stacks(survey.entries()))
         path = os.path.join(self._watcher.attempt, f"stall-{self._stalls}.txt")
         with contextlib.suppress(OSError), open(path, "w", encoding="utf-8") as file:
@@ -192,6 +195,10 @@ class Rulings:
 
     def _steps(self) -> int:
         return sum(log.steps for log in records.load_all(self._watcher.attempt)[0])
+
+    def _was_replaced(self, process: Process) -> bool:
+        """Its parent has started new workers after another's crash, and one of them will meet the same record."""
+        return process.is_worker and self._session.skips > 0 and not process.is_alive()
 
     def _dies(self, process: Process) -> bool:
         """The handler that comes after ours may recover, as a Java machine's does."""

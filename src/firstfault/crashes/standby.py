@@ -52,9 +52,9 @@ class Standby:
 
 def answer_for(pid: int, subject: Callable[[], Subject], context: dict[str, Any]) -> None:
     """Answer the launcher's question about a worker, if there is one."""
-    if question := mail.take(flight.folder, "question", pid):
-        if not _in_copy("tester", lambda: _answer(pid, question, subject(), {"context": context})):
-            mail.post(flight.folder, "answer", pid, {"context": context, "failure": "no process could be started"})
+    question = mail.take(flight.folder, "question", pid)
+    if question and not _in_copy("tester", lambda: _answer(pid, question, subject(), {"context": context})):
+        mail.post(flight.folder, "answer", pid, {"context": context, "failure": "no process could be started"})
 
 
 def _in_copy(role: str, work: Callable[[], None]) -> bool:

@@ -69,7 +69,8 @@ class Loading:
     def underlying(self, key: Any) -> Any:
         dataset = self.dataset
         while isinstance(dataset, Subset):
-            dataset, key = dataset.dataset, dataset.indices[key]
+            key = dataset.indices[key]
+            dataset = dataset.dataset
         return plain_key(key)
 
 

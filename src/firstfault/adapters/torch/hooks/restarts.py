@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.utils.data import dataloader
-from torch.utils.data._utils import signal_handling
 
 from firstfault.adapters.torch.hooks.wrapping import Function, replace
 from firstfault.adapters.torch.subject import plain_key
@@ -109,7 +108,7 @@ def _restart(iterator: Any, indices: Any, yielded: int) -> None:
     state, sampler = _states[iterator], iterator._index_sampler
     iterator._shutdown = True
     if iterator._worker_pids_set:
-        signal_handling._remove_worker_pids(id(iterator))
+        torch._C._remove_worker_pids(id(iterator))
     if hasattr(iterator, "_pin_memory_thread_done_event"):
         iterator._pin_memory_thread_done_event.set()
     for child, queue in zip(iterator._workers, iterator._index_queues, strict=True):
@@ -117,5 +116,5 @@ def _restart(iterator: Any, indices: Any, yielded: int) -> None:
         child.join()
         queue.close()
     state.due = False
-    dataloader._MultiProcessingDataLoaderIter.__init__(iterator, _Resumed(state.loader, indices, iterator._base_seed))  # type: ignore[arg-type]
+    dataloader._MultiProcessingDataLoaderIter.__init__(iterator, _Resumed(state.loader, indices, iterator._base_seed))
     iterator._index_sampler, iterator._num_yielded = sampler, yielded
