@@ -39,8 +39,8 @@ def blamed(fault):
     return fault["sample"], fault["data_file"] and os.path.basename(fault["data_file"]), fault["location"]["line"]
 
 
-def test_a_worker_that_crashes_on_a_record(train):
-    result = train(bad={"5": "s"}, reversed=True, loader={"num_workers": 2})
+def test_of_two_workers_that_crash_the_earlier_batch_is_reported(train):
+    result = train(bad={"5": "s", "3": "a"}, reversed=True, loader={"num_workers": 2})
     fault = result.fault
     assert (result.status, fault["code"], fault["signal"], fault["phase"]) == (3, "FF0901", "SIGSEGV", "input")
     assert blamed(fault) == (5, "05.bone", CALL)

@@ -119,7 +119,8 @@ def _state_record(finding: Finding, case: Case) -> None:
     answer, question = case.answer, case.question
     record, dataset = answer.get("record"), answer.get("dataset", "the dataset")
     is_stream = question["stream"]
-    file = answer.get("file") or question["mapped_file"] or next(reversed(data_files(question["files"])), None)
+    still_open = [] if "files" in answer else data_files(question["files"])
+    file = answer.get("file") or question["mapped_file"] or next(reversed(still_open), None)
     finding.in_flight = {
         "dataset": answer.get("dataset"),
         "sample": record,
@@ -167,6 +168,8 @@ def _doubt(answer: dict[str, Any], event: str, is_stream: bool) -> str:
 
 def _fix(finding: Finding, case: Case) -> str:
     own = case.stacks.own if finding.native_function and not case.stacks.in_interpreter else None
+    if own and finding.location and "-packages/" in (own["module"] or ""):
+        own = None  # a library that the user did not write
     code = own["function"] if own else "the marked line" if finding.location else "the code that loads it"
     if case.blamed:
         return f"Repair or remove the record, and make {code} reject such input. `firstfault sweep` finds any others."

@@ -48,7 +48,7 @@ class Survey:
         def innocence(process: Process) -> tuple[object, ...]:
             loading = process.box.in_flight() is not None
             waits = not loading and self._waits(process)
-            return not loading, waits, waits and process.is_worker, process.pid in parents, process.moved, process.pid
+            return not loading, waits, waits and process.is_worker, process.pid in parents, process.turn, process.moved
 
         self.culprit = min(processes, key=innocence)
 

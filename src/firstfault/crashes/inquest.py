@@ -36,7 +36,7 @@ class Inquest:
         case.question = {
             "ending": ending,
             "hang_after": self._hang_after,
-            "loader": record.name if record else None,
+            "loader": record.name.rpartition(" ")[0] if record else None,
             "stream": bool(record and record.name.startswith("stream")),
             "index": record.index if record else None,
             "batch": process.box.note(flight.BATCH).hex(),

@@ -50,6 +50,12 @@ class Process:
     def is_ours(self) -> bool:
         return self.about.get("role") in ("standby", "tester")
 
+    @property
+    def turn(self) -> tuple[float, int]:
+        """Orders a loader's workers by when the program would receive the batches that they have in flight."""
+        number = record.name.rpartition(" ")[2] if (record := self.box.in_flight()) else ""
+        return int(number) if number.isdecimal() else float("inf"), self.about.get("id", 0)
+
     def is_alive(self) -> bool:
         return procfs.is_alive(self.pid, self.about.get("started"))
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from firstfault.settings import Settings
 
 _MOST_DEAD = 64  # kept, because a parent may tell of a death some time after it
+_RACE_SECONDS = 1.0
 _LEAST_WORK = 6  # the first steps compile and tune, and say nothing of what is usual
 
 
@@ -43,7 +44,7 @@ class Watcher:
         self._update(names)
         crashed = [each for each in (*self.living, *self.dead) if each.box.held and not each.is_ours]
         if crashed:
-            self.rulings.crashed(min(crashed, key=lambda each: getattr(each.box.crash(), "time_ns", 0)))
+            self.rulings.crashed(self._first(crashed))
             return
         for pid in mail.subjects(names, "death"):
             self.rulings.died(pid)
@@ -73,6 +74,17 @@ class Watcher:
         give_up = time.monotonic() + 2
         while any(each.is_alive() for each in doomed) and time.monotonic() < give_up:
             time.sleep(0.001)
+
+    def _first(self, crashed: list[Process]) -> Process:
+        """Workers race. Of those that crash together, the one with the earliest batch is chosen, in every run."""
+        first = min(crashed, key=lambda each: getattr(each.box.crash(), "time_ns", 0))
+        if not first.is_worker:
+            return first
+        peers = [each for each in self.living if each.is_worker and each.about["parent"] == first.about["parent"]]
+        give_up = time.monotonic() + _RACE_SECONDS
+        while any(each.turn < first.turn and not each.box.held for each in peers) and time.monotonic() < give_up:
+            time.sleep(0.01)
+        return min([first, *(each for each in peers if each.box.held)], key=lambda each: each.turn)
 
     def _update(self, names: list[str]) -> None:
         known = {os.path.basename(each.path) for each in self.living}

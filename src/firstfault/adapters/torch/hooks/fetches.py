@@ -34,10 +34,11 @@ class Watch:
     """Kept on a fetcher."""
 
     def __init__(self, fetcher: Any, loader: str, *, trains: bool) -> None:
-        self.loader = loader.encode()
+        self.name = loader.encode() + b" %d"  # with the batch's number
         self.trains = trains
-        self.batches = itertools.count() if isinstance(fetcher.dataset, IterableDataset) else None
-        self.one_by_one = self.batches is None and fetcher.auto_collation and _loads_one_by_one(fetcher.dataset)
+        self.batches = itertools.count()
+        self.is_stream = isinstance(fetcher.dataset, IterableDataset)
+        self.one_by_one = not self.is_stream and fetcher.auto_collation and _loads_one_by_one(fetcher.dataset)
 
 
 def install() -> None:
@@ -66,9 +67,10 @@ def _watching(original: Function) -> Function:
             return original(self, keys)
         if watch.trains:
             _note_context()
-        scope = _native.Flight(keys if watch.batches is None else next(watch.batches))
+        number = next(watch.batches)
+        scope = _native.Flight(number if watch.is_stream else keys)
         try:
-            if not scope.begin(watch.loader):
+            if not scope.begin(watch.name % number):
                 _note_keys(keys)
             return original(self, scope if watch.one_by_one and type(keys) is list else keys)
         except BaseException as error:  # a worker sends its traceback as text, which cannot be cleaned later
