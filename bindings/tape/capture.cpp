@@ -180,6 +180,7 @@ void Tape::assign_outputs(Pending& pending, PyObject* result) {
   const auto is_subclass = [&](const nb::object& tensor) { return torch.is_subclass(tensor.ptr()); };
   const Torch::Unobserved unobserved(torch, pending.observable || std::ranges::any_of(pending.outputs, is_subclass));
   std::vector<bool> needs_grad;
+  needs_grad.reserve(pending.outputs.size());
   for (const nb::object& output : pending.outputs) needs_grad.push_back(torch.requires_grad(output.ptr()));
   const bool differentiable = std::ranges::count(needs_grad, true) > 0;
   if ((entry.traits & kGetsGradient) != 0) shared = kIsGradient;

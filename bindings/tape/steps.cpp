@@ -52,8 +52,7 @@ nb::object Tape::step(nb::handle run, const nb::tuple& args, const nb::dict& kwa
   };
   const auto take_step = [&] {
     std::optional<std::vector<nb::object>> weights;
-    if (args.size() == 1 && kwargs.size() == 0 && !fused_scaling)
-      ours([&] { weights = begin_ordinary_step(optimizer); });
+    if (args.size() == 1 && kwargs.empty() && !fused_scaling) ours([&] { weights = begin_ordinary_step(optimizer); });
     if (!weights) return listener.attr("step")(run, args, kwargs);
     nb::object result = checked(PyObject_Call(run.ptr(), args.ptr(), nullptr));
     ours([&] {

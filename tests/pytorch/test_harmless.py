@@ -13,8 +13,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
-from watched import Net, batches, check, fault_of, outcome, table, train, unharmed
+from watched import Net, batches, check, fault_of, identical, outcome, seed, table, train, unharmed
 
+import firstfault
 from firstfault import _native
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -165,6 +166,34 @@ def test_compiling_adds_no_graph_and_keeps_the_diagnosis(what):
     check(fault_of(lambda: program(batches(r20=-1.0))), step=2, op="log", module="features", line="torch.log(x)")
 
 
+@pytest.mark.parametrize("where", ["compiled", "backward hook"])
+def test_steps_that_cannot_be_seen_are_unchanged_and_admitted_to(where, tmp_path):
+    def program():
+        torch._dynamo.reset()
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def step(x, y):
+            F.mse_loss(model(x), y).backward()
+            if where == "compiled":
+                optimizer.step()
+
+        if where == "compiled":
+            step = torch.compile(step, backend="eager")
+        else:
+            model.body[0].weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        for x, y in batches():
+            step(x, y)
+        return model
+
+    seed()
+    with firstfault.watch(out=tmp_path) as watch:
+        watched = program()
+    seed()
+    assert identical(watched, program())
+    assert watch.report["coverage"]["unwatched"] == ["optimizer steps inside a backward pass or a compiled function"]
+
+
 def test_what_the_program_deletes_is_freed():
     def program():
         data, model = table(rows=512), Net(nn.BatchNorm1d(8))
@@ -222,3 +251,13 @@ def test_what_is_kept_does_not_grow_with_steps(work):
     (calls, objects), _ = outcome(program)
     assert calls[2] <= 1.2 * max(calls[:2]) + 10
     assert objects[1] - objects[0] < 300  # half of what one object left behind by each step would come to
+
+
+def test_a_failure_of_ours_turns_watching_off_and_the_program_goes_on(monkeypatch, tmp_path):
+    monkeypatch.setattr("firstfault.adapters.torch.watch.steps.Steps._meet", lambda *_: 1 / 0)
+    seed()
+    with firstfault.watch(out=tmp_path) as watch:
+        watched = train(Net(), batches())
+    seed()
+    assert identical(watched, train(Net(), batches()))
+    assert "ZeroDivisionError" in watch.report["coverage"]["unwatched"][0]

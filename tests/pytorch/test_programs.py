@@ -15,6 +15,8 @@ def test_the_example_is_diagnosed(tmp_path):
     assert (fault["op"], fault["module"], fault["sample"], fault["context"]) == ("div", "scale", 1203, {"epoch": 0})
     assert fault["location"]["line"] == line_of(DIGITS, "images / ink")
     assert "Traceback" not in result.stderr
+    assert fault["label"] == "45 of 2,048 values are NaN"
+    assert "(45 of 2,048 values)" in fault["cause"]
 
 
 WORKERS = """

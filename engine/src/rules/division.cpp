@@ -4,7 +4,7 @@
 namespace firstfault::rules {
 namespace {
 
-Explanation by_zero(const Site& site, const Point& at, double numerator, Test divisor_is_zero) {
+Explanation by_zero(const Site& site, const Point& at, double numerator, Test alike) {
   const bool undefined = numerator == 0;
   std::string fix = undefined ? "Keep the divisor away from 0, as in x / d.clamp(min=eps), or handle the all-zero case "
                                 "before dividing."
@@ -14,7 +14,7 @@ Explanation by_zero(const Site& site, const Point& at, double numerator, Test di
     const DTypeInfo& type = info(site.dtype());
     fix += text(" In ", type.name, " an epsilon must be at least ", type.smallest, ", or it rounds to 0.");
   }
-  const std::string place = site.place(at, divisor_is_zero);
+  const std::string place = site.place(at, alike);
   return {undefined ? "FF0107" : "FF0108", text(site.subject(), " divides ", numerator, " by 0", place, "."), fix};
 }
 
@@ -32,10 +32,14 @@ Answer division(const Site& site) {
     return found;
   }
   if (site.is("div true_divide floor_divide fmod remainder") && site.call().inputs.size() > 1 && at->y == 0) {
-    return by_zero(site, *at, at->x, [](const Point& p) { return p.y == 0; });
+    const Test both_zero = [](const Point& p) { return p.x == 0 && p.y == 0; };
+    const Test divisor_zero = [](const Point& p) { return p.y == 0; };
+    return by_zero(site, *at, at->x, at->x == 0 ? both_zero : divisor_zero);
   }
   if (site.is("addcdiv") && site.call().inputs.size() > 2 && at->z == 0) {
-    return by_zero(site, *at, at->y, [](const Point& p) { return p.z == 0; });
+    const Test both_zero = [](const Point& p) { return p.y == 0 && p.z == 0; };
+    const Test divisor_zero = [](const Point& p) { return p.z == 0; };
+    return by_zero(site, *at, at->y, at->y == 0 ? both_zero : divisor_zero);
   }
   return std::nullopt;
 }

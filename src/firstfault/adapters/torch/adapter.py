@@ -22,6 +22,7 @@ from firstfault.randomness import HostGenerators
 if TYPE_CHECKING:
     from firstfault.session import Session
 
+_HIDDEN_STEPS = "optimizer steps inside a backward pass or a compiled function"
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -83,6 +84,13 @@ class Adapter:
         try:
             for sentinel in list(self._sentinels) if watching else ():
                 sentinel.finish()
+            if (
+                watching
+                and self.judge.has_compiled
+                and self.context.has_optimizer
+                and not self.context.optimizer_stepped
+            ):
+                self.judge.session.unwatched(_HIDDEN_STEPS)
         finally:
             self._local.__dict__.clear()
             for sentinel in self._sentinels:
@@ -100,7 +108,7 @@ class Adapter:
         attachment = getattr(self._local, "attachment", None)
         in_order = attachment.tape.stepping if attachment else apart.is_diagnosing()
         if self.context.enabled and not in_order:
-            self.judge.session.unwatched("optimizer steps inside a backward pass or a compiled function")
+            self.judge.session.unwatched(_HIDDEN_STEPS)
 
     def rest(self) -> None:
         """Watch nothing more in this process."""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def install(adapter: Adapter) -> None:
-    replace(torch, "compile", _compiling)
+    replace(torch, "compile", functools.partial(_compiling, adapter))
     for owner, names in (
         (torch.export, "export export_for_training"),
         (torch.jit, "trace trace_module _get_trace_graph"),
@@ -25,13 +25,14 @@ def install(adapter: Adapter) -> None:
             replace(owner, name, untaped())
 
 
-def _compiling(compile_: Function) -> Function:
+def _compiling(adapter: Adapter, compile_: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         compiled = untaped()(compile_)(*args, **kwargs)
         given = args[0] if args else kwargs.get("model")
         # A compiled module is taped as any other. With no function yet, the decorator comes back to torch.compile.
         if given is None or compiled is given or isinstance(compiled, torch.nn.Module | type):
             return compiled
+        adapter.judge.has_compiled = True
         return functools.wraps(compiled)(taped_whole(compiled))
 
     return wrapper

@@ -64,6 +64,7 @@ class Judge:
         self.session, self._context = session, context
         self.resting = False  # nothing more is to be reported
         self.has_ignored = self.has_reported = False
+        self.has_compiled = False  # the program has compiled a function, which may hold a whole step
         self.inspection: Inspection | None = None
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, Progress] = weakref.WeakKeyDictionary()
         self.by_hand = Progress()
