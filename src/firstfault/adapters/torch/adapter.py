@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from firstfault.session import Session
 
 _HIDDEN_STEPS = "optimizer steps inside a backward pass or a compiled function"
-_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_AUTOCAST_DEVICES = [each for each in ("cpu", "cuda", "mps", "xpu") if torch.amp.is_autocast_available(each)]
 
 
 class TapeMode(TorchFunctionMode):

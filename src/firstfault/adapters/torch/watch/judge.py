@@ -99,7 +99,7 @@ class Judge:
         """A device's context does not survive a fork."""
         if torch.cuda.is_initialized():
             return apart.run(_on_device(work, torch.cuda.current_device()), fork=False)
-        return apart.run(work, fork=not any(getattr(torch, each).is_available() for each in ("mps", "xpu")))
+        return apart.run(work, fork=not torch.xpu.is_initialized())
 
     def convict(
         self,
