@@ -49,7 +49,7 @@ class Writer {
   void text(PyObject* string) {
     for (Py_ssize_t index = 0; index < PyUnicode_GET_LENGTH(string) && used_ <= room_.size(); ++index) {
       const Py_UCS4 letter = PyUnicode_READ_CHAR(string, index);
-      int more = (letter >= 0x80 ? 1 : 0) + (letter >= 0x800 ? 1 : 0) + (letter >= 0x10000 ? 1 : 0);
+      unsigned more = (letter >= 0x80 ? 1 : 0) + (letter >= 0x800 ? 1 : 0) + (letter >= 0x10000 ? 1 : 0);
       put(more == 0 ? letter : (0xFF80U >> more) | (letter >> (6 * more)));
       while (more-- > 0) put(0x80U | ((letter >> (6 * more)) & 0x3FU));
     }

@@ -133,7 +133,7 @@ TEST(a_mapped_file_that_is_cut_short_is_named) {
   const std::string path = scratch("short");
   std::ofstream(path) << "abc";
   const Child child([&] {
-    void* bytes = mmap(nullptr, 1 << 20, PROT_READ, MAP_SHARED, open(path.c_str(), O_RDONLY), 0);
+    void* bytes = mmap(nullptr, 1U << 20U, PROT_READ, MAP_SHARED, open(path.c_str(), O_RDONLY), 0);
     _exit(static_cast<volatile char*>(bytes)[100000]);
   });
   CHECK_EQ(child.end(), SIGBUS);

@@ -34,7 +34,8 @@ pid_t bare_fork() {
 void detach(int listing, const char* name, int fd, int null) {
   struct stat status{};
   const bool is_file = fstat(fd, &status) == 0 && (S_ISREG(status.st_mode) || S_ISDIR(status.st_mode));
-  const bool keep = fd > STDERR_FILENO && is_file && (fcntl(fd, F_GETFL) & O_ACCMODE) != O_WRONLY;
+  const bool keep =
+      fd > STDERR_FILENO && is_file && (static_cast<unsigned>(fcntl(fd, F_GETFL)) & unsigned{O_ACCMODE}) != O_WRONLY;
   const Descriptor own(keep ? openat(listing, name, O_RDONLY | O_NONBLOCK) : -1);
   if (own.get() >= 0) lseek(own.get(), lseek(fd, 0, SEEK_CUR), SEEK_SET);
   dup2(own.get() >= 0 ? own.get() : null, fd);

@@ -28,10 +28,12 @@ std::atomic<pid_t> crashed_thread;
 std::atomic<pid_t> chaining_thread;
 std::atomic<pid_t> fatal_parent;
 
+bool has(int flags, unsigned flag) { return (static_cast<unsigned>(flags) & flag) != 0; }
+
 class SignalStack {
  public:
   SignalStack() noexcept {
-    if (stack_t old{}; sigaltstack(nullptr, &old) != 0 || (old.ss_flags & SS_DISABLE) == 0) return;
+    if (stack_t old{}; sigaltstack(nullptr, &old) != 0 || !has(old.ss_flags, SS_DISABLE)) return;
     memory_ = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
     const stack_t stack{memory_, 0, kStackBytes};
     if (memory_ != MAP_FAILED) sigaltstack(&stack, nullptr);
@@ -80,9 +82,9 @@ void on_crash(int signal, siginfo_t* info, void* context) {
     record(*box, *info, *static_cast<ucontext_t*>(context), !is_function(next));
   }
   if (is_function(next)) {
-    if ((next.sa_flags & SA_RESETHAND) != 0) std::signal(signal, SIG_DFL);
+    if (has(next.sa_flags, SA_RESETHAND)) std::signal(signal, SIG_DFL);
     chaining_thread = own_thread();
-    if ((next.sa_flags & SA_SIGINFO) != 0) {
+    if (has(next.sa_flags, SA_SIGINFO)) {
       next.sa_sigaction(signal, info, context);
     } else {
       next.sa_handler(signal);

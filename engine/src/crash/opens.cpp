@@ -51,7 +51,7 @@ void on_open(int /*signal*/, siginfo_t* /*info*/, void* context) {
   mcontext_t& machine = static_cast<ucontext_t*>(context)->uc_mcontext;
   const auto [folder, name, flags, mode] = arguments_of(machine);
   const char* path = reinterpret_cast<const char*>(name);
-  const bool reads = path != nullptr && (flags & O_ACCMODE) != O_WRONLY;
+  const bool reads = path != nullptr && (static_cast<unsigned>(flags) & unsigned{O_ACCMODE}) != O_WRONLY;
   const bool swapped = reads && !tracing->original.empty() && tracing->original == path;
   const long opened =
       syscall(SYS_openat, folder, swapped ? tracing->substitute.c_str() : path, flags, mode, 0L, long{kPass});

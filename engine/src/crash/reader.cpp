@@ -45,7 +45,7 @@ bool handles_sample_signal(const std::string& task) {
   std::ifstream status(task + "/status");
   for (std::string word; status >> word;) {
     if (std::uint64_t caught = 0; word == "SigCgt:" && status >> std::hex >> caught) {
-      return ((caught >> (sample_signal() - 1)) & 1U) != 0;
+      return ((caught >> static_cast<unsigned>(sample_signal() - 1)) & 1U) != 0;
     }
   }
   return false;

@@ -69,8 +69,8 @@ class Inquest:
                 hopeful = now
                 if process.is_worker:  # a parent that has ended it has also forgotten it
                     may_come = procfs.vitals(owner) is not None and process.is_alive() == was_alive
-                else:  # a copy that was made a moment ago has no box yet
-                    may_come = bool(copies) or now - start < 1
+                else:  # a copy that was made a moment ago may have no box yet
+                    may_come = now - start < START_SECONDS
                 if not may_come or now - start > PICK_UP_SECONDS:
                     mail.take(folder, "question", pid)
                     return {"failure": "no process that holds the dataset was ready"}

@@ -14,6 +14,7 @@ from firstfault.runs import write_atomically
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     Message = dict[str, Any]
@@ -32,12 +33,14 @@ def is_waiting(folder: str, sort: str, pid: int) -> bool:
     return os.path.exists(_path(folder, sort, pid))
 
 
-def take(folder: str, sort: str, pid: int) -> Message | None:
+def take(folder: str, sort: str, pid: int, wanted: Callable[[Message], bool] = lambda _: True) -> Message | None:
     """Of several processes that try, one gets it."""
     try:
         with open(_path(folder, sort, pid), encoding="utf-8") as file:
+            if not wanted(message := dict(json.load(file))):
+                return None
             os.unlink(file.name)
-            return dict(json.load(file))
+            return message
     except (OSError, ValueError):
         return None
 

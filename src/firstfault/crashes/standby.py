@@ -79,8 +79,8 @@ def _in_copy(role: str, work: Callable[[], None]) -> bool:
 def _stand_by(owner: int, subjects: dict[str, Subject]) -> None:
     weigh_at = 0.0
     while flight.is_attended():
-        if question := mail.take(flight.folder, "question", owner):
-            _answer(owner, question, subjects.get(question["loader"]), {})
+        if question := mail.take(flight.folder, "question", owner, lambda asked: asked["loader"] in subjects):
+            _answer(owner, question, subjects[question["loader"]], {})
         if (now := time.monotonic()) > weigh_at:
             if procfs.unshared_bytes() > MOST_UNSHARED_BYTES:
                 return
@@ -88,13 +88,11 @@ def _stand_by(owner: int, subjects: dict[str, Subject]) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _answer(pid: int, question: dict[str, Any], subject: Subject | None, answer: dict[str, Any]) -> None:
+def _answer(pid: int, question: dict[str, Any], subject: Subject, answer: dict[str, Any]) -> None:
     import signal
 
     try:
-        if subject is None:
-            answer["failure"] = "its loader is newer than the copy of the process that was kept ready"
-        elif question["loader"] is not None:
+        if question["loader"] is not None:
             from firstfault.crashes.experiment import Experiment
 
             with contextlib.suppress(ValueError):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import marshal
+import math
 import os
 import pickle
+import time
 import weakref
 from typing import Any
 
@@ -23,6 +25,7 @@ from firstfault.crashes.standby import Standby
 _IN_MEMORY = (TensorDataset, list, tuple, range)
 _PLAIN_COLLATES = (collate.default_collate, collate.default_convert)
 _MOST_PICKLED_KEYS = 1024
+_UNBATCHED_SECONDS = 0.0002  # reading the loop variables costs more than a single record may
 
 _loaders: weakref.WeakKeyDictionary[DataLoader[Any], str] = weakref.WeakKeyDictionary()
 _numbers = itertools.count()
@@ -35,7 +38,8 @@ class Watch:
 
     def __init__(self, fetcher: Any, loader: str, *, trains: bool) -> None:
         self.name = loader.encode() + b" %d"  # with the batch's number
-        self.trains = trains
+        self.context_due = 0.0 if trains else math.inf  # a worker's context is its parent's
+        self.context_interval = 0.0 if fetcher.auto_collation else _UNBATCHED_SECONDS
         self.batches = itertools.count()
         self.is_stream = isinstance(fetcher.dataset, IterableDataset)
         self.one_by_one = not self.is_stream and fetcher.auto_collation and _loads_one_by_one(fetcher.dataset)
@@ -65,7 +69,8 @@ def _watching(original: Function) -> Function:
     def wrapper(self: Any, keys: Any) -> Any:
         if is_dynamo_compiling() or (watch := self.__dict__.get("_firstfault")) is None:
             return original(self, keys)
-        if watch.trains:
+        if (now := time.monotonic()) >= watch.context_due:
+            watch.context_due = now + watch.context_interval
             _note_context()
         number = next(watch.batches)
         scope = _native.Flight(number if watch.is_stream else keys)
