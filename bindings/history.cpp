@@ -24,7 +24,8 @@ InputShape shape_of(nb::handle shape) {
   return sizes.empty() ? InputShape{} : InputShape::of(sizes);
 }
 
-bool add(StepHistory& self, std::int64_t step, double loss, double rate, double scale, nb::handle shape, const nb::bytes& norms) {
+bool add(StepHistory& self, std::int64_t step, double loss, double rate, double scale, nb::handle shape,
+         const nb::bytes& norms) {
   if (norms.size() % sizeof(double) != 0) throw nb::value_error("norms must hold float64 values");
   std::vector<double> values(norms.size() / sizeof(double));
   if (!values.empty()) std::memcpy(values.data(), norms.data(), norms.size());

@@ -137,7 +137,7 @@ void bind_tape(nb::module_& module) {
       .def_rw("skipping", &Tape::skipping)
       .def_ro("resets", &Tape::resets)
       .def_prop_ro("updating_by_hand", &Tape::updating_by_hand)
-      .def_rw("gradients_written", &Tape::gradients_written)
+      .def_ro("gradients_written", &Tape::gradients_written)
       .def_ro("stepping", &Tape::stepping)
       .def_rw("scaled", &Tape::scaled)
       .def_rw("fused_scaling", &Tape::fused_scaling)

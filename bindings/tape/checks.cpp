@@ -134,14 +134,21 @@ void Tape::before_write(Pending& pending) {
     }
   }
   if (!parameter) return;
-  if (backward_passes_ == 0) {
-    pending.entry.reset();  // initialisation, loading or a moving average: not a step
+  if (backward_passes_ == 0 && (marks || !context_.has_backward)) {
+    pending.entry.reset();  // initialisation
     return;
   }
 
   pending.updates_parameter = true;
   commit(pending);
-  if (alert || any_bad(operands, false)) hooks.attr("before_update")(pending.entry, as_list(pending.inputs));
+  // Between steps it is a constraint or a moving average. Operands that are parameters themselves have been checked.
+  const bool in_step = backward_passes_ > 0;
+  const auto is_fresh = [](const Argument& each) { return each.producer >= 0 && (each.lineage & kIsParameter) == 0; };
+  if (in_step ? alert || any_bad(operands, false)
+              : std::ranges::any_of(entry.arguments, is_fresh) && any_bad(operands, false)) {
+    hooks.attr("before_update")(pending.entry, as_list(pending.inputs));
+  }
+  if (!in_step) return;
   if (!manual_update_) manual_update_counts_ = false;
   manual_update_ = true;
   // Beside an optimizer, such a write is more likely an attack on the input, or a weight decay.
@@ -186,7 +193,7 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
                          (entry.lineage & kFromModel) != 0;
   if (!evaluates) return;
   if (any_bad(pending.outputs, call.kind == Kind::module)) {
-    hooks.attr("bad_output")(pending.entry, as_list(pending.outputs));
+    hooks.attr("bad_output")(pending.entry, as_list(pending.inputs), as_list(pending.outputs));
   } else if (pending.held > Entries::kBudget) {
     entry.make_constant();
   }

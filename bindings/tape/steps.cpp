@@ -39,6 +39,7 @@ std::optional<std::vector<nb::object>> Tape::begin_ordinary_step(PyObject* optim
   Trained trained = trained_in(context_.torch, groups);
   const Survey found = survey(context_.torch, trained.gradients);
   if (!is_ordinary(found) || found.near_overflow || found.norms.size() != history.parameters) return std::nullopt;
+  if (found.largest == 0 && gradients_written) return std::nullopt;  // a clip may have wiped them
   if (remember_step(history, found.norms, groups)) hooks.attr("blowing_up")(nb::handle(optimizer));
   return std::move(trained.weights);
 }

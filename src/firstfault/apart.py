@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import pickle
 import select
@@ -123,6 +124,7 @@ def _run_in_child(work: Callable[[], Iterator[Result]], outcome: Outcome[Result]
 
 
 def _be_child(work: Callable[[], Iterator[Result]], writer: int) -> None:
+    gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)  # a full collection would copy the program's whole heap
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
         os.dup2(null, descriptor)

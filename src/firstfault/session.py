@@ -117,6 +117,12 @@ class Session:
             location=finding.location,
         )
 
+    def wait_for_peers(self, seconds: float) -> None:
+        """For a fault that another process may have handed to this one: that process is to tell of it first."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not report.salvage(str(self.folder))[0]["fault"]:
+            time.sleep(0.2)
+
     def insist(self) -> None:
         """For a hook that runs although the session has stopped: the program has not taken the hint."""
         if threading.current_thread() not in self._told_to_stop:

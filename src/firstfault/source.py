@@ -5,7 +5,9 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
@@ -20,7 +22,22 @@ StackFrame = tuple[CodeType, int, dict[str, object]]  # code, offset, loop varia
 _FRAMEWORKS = ("firstfault", "torch")
 _GLOBAL = -1
 _NAN_TESTS = frozenset(
-    {"isnan", "isinf", "isfinite", "isna", "notna", "nan_to_num", "nanmean", "nansum", "nanmedian", "nanmax", "nanmin"}
+    {
+        "isnan",
+        "isinf",
+        "isfinite",
+        "isna",
+        "notna",
+        "nan_to_num",
+        "nanmean",
+        "nansum",
+        "nanmedian",
+        "nanmax",
+        "nanmin",
+        "dropna",
+        "fillna",
+        "masked_invalid",
+    }
 )
 
 
@@ -139,3 +156,9 @@ def _numbers(variables: Mapping[str, object]) -> Context:
 def tests_for_nan(frames: Iterable[StackFrame]) -> bool:
     """Whether a function of the user's on this stack looks for NaN itself, and so may be about to deal with one."""
     return any(is_users(code.co_filename) and not _NAN_TESTS.isdisjoint(code.co_names) for code, _, _ in frames)
+
+
+def file_tests_for_nan(frames: Iterable[StackFrame]) -> bool:
+    """The same of the whole files: an array that leaves the framework may be dealt with anywhere."""
+    files = {code.co_filename for code, _, _ in frames if is_users(code.co_filename)}
+    return any(not _NAN_TESTS.isdisjoint(re.findall(r"\w+", "".join(linecache.getlines(file)))) for file in files)

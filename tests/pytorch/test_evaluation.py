@@ -89,6 +89,19 @@ def test_a_metric_of_zero_over_zero_warns_in_training_and_stops_nothing():
     unharmed(program, steps=16, warnings=["FF0107"])
 
 
+@pytest.mark.parametrize("where", ["labels", "inputs"])
+def test_missing_values_that_leave_for_numpy_after_training_only_warn(where):
+    def program():
+        model = train(Net(), batches())
+        x, y = batches()[0]
+        (y if where == "labels" else x)[3] = math.nan
+        with torch.no_grad():
+            nn.L1Loss(reduction="none")(model(x), y).numpy()
+        return model
+
+    unharmed(program, warnings=["FF0502"])
+
+
 def sample(out):
     return torch.distributions.Normal(out, 1.0).sample()
 

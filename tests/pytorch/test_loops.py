@@ -277,3 +277,55 @@ def test_an_optimizer_and_a_scheduler_made_before_the_watch_are_seen():
             scheduler.step()
 
     assert outcome(program)[1]["coverage"]["steps"] == 8
+
+
+def stepping(
+    between=lambda model: None, loss=F.mse_loss, after=lambda model, step: None, kind=torch.optim.SGD, **poison
+):
+    model = Net()
+    optimizer = kind(model.parameters(), lr=0.1)
+    for step, (x, y) in enumerate(batches(**poison)):
+        optimizer.zero_grad()
+        loss(model(x), y).backward()
+        between(model)
+        optimizer.step()
+        after(model, step)
+    return model
+
+
+@pytest.mark.parametrize("between", [lambda model: Net().zero_grad(), lambda model: model.head.weight.grad.div_(2)])
+def test_a_bad_loss_with_finite_gradients_is_not_excused_by_other_work_on_gradients(between):
+    fault = fault_of(lambda: stepping(between, loss=lambda out, y: F.mse_loss(out, y) + y.sum() / 0))
+    check(fault, step=0, op="div")
+
+
+def test_an_optimizer_that_skips_bad_gradients_itself_is_healthy():
+    class Careful(torch.optim.SGD):
+        def step(self):
+            if all(each.grad.isfinite().all() for each in self.param_groups[0]["params"]):
+                super().step()
+
+    unharmed(lambda: stepping(kind=Careful, r20=-1.0))
+
+
+def test_an_infinite_bound_on_a_weight_is_healthy():
+    unharmed(lambda: stepping(after=lambda model, _: model.head.weight.data.clamp_(max=1 / torch.zeros(1))), steps=8)
+
+
+def test_a_constraint_after_the_step_is_blamed_for_its_own_nan():
+    def constrain(model, step):
+        model.head.weight.data = model.head.weight.data * (step != 3) / (step != 3)
+
+    check(fault_of(lambda: stepping(after=constrain)), step=4, phase="optimizer", op="div", tensor="head.weight")
+
+
+def test_a_program_that_discards_every_step_is_warned():
+    def program():
+        model = stepping()
+        for _ in range(60):
+            model.zero_grad()
+            (model(torch.ones(4)) * 0).abs().sqrt().backward()
+            assert not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite()
+        return model
+
+    unharmed(program, steps=8, warnings=["FF0301"])

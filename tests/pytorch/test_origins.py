@@ -250,3 +250,25 @@ def test_a_stateful_module_is_admitted_to_and_then_inspected_live():
     assert "inspect=3" in fault["fix"]
     fault = fault_of(lambda: train(Net(Counting(), nn.LayerNorm(8)), batches()), inspect=3)
     check(fault, code="FF0108", step=3, op="div", module="body.1", line="self.calls - 4", confidence="observed")
+
+
+def test_a_second_derivative_is_given_its_forward_line():
+    def loss(out, y):
+        bump = (out - out.detach()).abs() ** 1.5
+        (slope,) = torch.autograd.grad(bump.sum(), out, create_graph=True)
+        return slope.sum()
+
+    check(fault_of(lambda: train(Net(), batches(), loss=loss)), phase="backward", op="pow", line="bump = ")
+
+
+def test_what_a_module_has_cached_from_the_real_step_is_not_blamed():
+    class Caching(Net):
+        def forward(self, x):
+            self.cache = [*getattr(self, "cache", []), torch.sqrt(x).mean(0)]
+            return self.head(self.body(torch.stack(self.cache).mean(0) + x))
+
+    check(fault_of(lambda: train(Caching(), batches(r20=-1.0))), step=2, op="sqrt", line="self.cache = ")
+
+
+def test_a_loss_weight_that_python_made_infinite_is_no_mask():
+    check(fault_of(lambda: train(Net(), batches(), loss=lambda out, y: math.inf * F.mse_loss(out, y))), code="FF0504")

@@ -107,3 +107,27 @@ for step in range(4):
 def test_a_program_with_a_pool_of_threads_is_diagnosed(tmp_path):
     fault = run(THREADS, cwd=tmp_path, env={"OMP_NUM_THREADS": "2"}).fault
     assert (fault["op"], fault["confidence"], fault["context"]) == ("div", "reproduced", {"step": 2})
+
+
+RANKS = """
+import os
+import torch
+import torch.distributed as dist
+
+def work(rank):
+    dist.init_process_group("gloo", f"file://{os.path.abspath('meeting')}", rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(4):
+        optimizer.zero_grad()
+        model(torch.tensor([1.0, 1.5 - rank * step]).sqrt()).sum().backward()
+        optimizer.step()
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+"""
+
+
+def test_the_rank_that_only_received_a_nan_leaves_the_telling_to_the_one_that_made_it(tmp_path):
+    fault = run(RANKS, cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"}).fault
+    assert (fault["op"], fault["rank"], fault["step"]) == ("sqrt", 1, 2)

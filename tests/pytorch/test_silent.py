@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -33,6 +34,13 @@ def capped(parameters, limit):
         gradient.mul_((limit / norm).clamp(max=1))
 
 
+def in_numpy(parameters, limit):
+    gradients = [each.grad for each in parameters]
+    norm = float(np.sqrt(sum(np.square(each.numpy()).sum() for each in gradients)))
+    for gradient in gradients:
+        gradient.mul_(min(1, limit / norm))
+
+
 def by_value(parameters, limit):
     gradients = [each.grad for each in parameters]
     print(torch.stack([each.norm() for each in gradients]).norm())
@@ -62,9 +70,11 @@ def torch_clip(parameters, limit, **options):
         (lambda *given: torch_clip(*given, error_if_nonfinite=True), "clip_grad_norm_", "overflows"),
         (by_hand, "each.norm()", "to 0"),
         (in_floats, "each.norm()", "to 0"),
+        (in_numpy, "gradient.mul_", "to 0"),
         (capped, "each.norm()", "failed to limit"),
     ],
 )
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_clip_whose_norm_overflows(clip, line, effect):
     fault = fault_of(lambda: clipped(clip))
     check(fault, code="FF0601", kind="silent", step=3, phase="clip", line=line)
@@ -80,6 +90,17 @@ def test_a_clip_that_works_is_healthy(clip):
 
 def test_gradients_that_are_simply_zero_are_healthy():
     unharmed(lambda: clipped(by_hand, factor=0.0), steps=8)
+
+
+def test_a_clip_inside_the_optimizer():
+    class Clipping(torch.optim.SGD):
+        def step(self):
+            by_hand(self.param_groups[0]["params"], 1.0)
+            super().step()
+
+    check(
+        fault_of(lambda: clipped(lambda *_: None, optimizer=Clipping)), code="FF0601", step=3, line="optimizer.step()"
+    )
 
 
 def test_skip_repairs_the_clip():
@@ -117,6 +138,20 @@ def test_statistics_that_a_discarded_batch_has_poisoned():
     fault = fault_of(program)
     check(fault, step=2, op="log")
     assert "body.1.running_mean" in " ".join(fault["notes"])
+
+
+def test_a_buffer_that_a_module_replaces():
+    class Tracking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("level", torch.zeros(()))
+
+        def forward(self, x):
+            self.level = 0.9 * self.level + x.detach().square().mean()
+            return x
+
+    fault = fault_of(lambda: train(nn.Sequential(Tracking(), nn.Tanh(), nn.Linear(4, 1)), batches(r21=1e24)))
+    check(fault, kind="silent", step=2, op="square", tensor="0.level", line="self.level = 0.9")
 
 
 def test_a_buffer_that_the_program_writes():
@@ -159,17 +194,20 @@ def test_buffers_with_deliberate_infinities_are_healthy():
             self.register_buffer("future", torch.full((8, 8), -math.inf).triu(1))
             self.register_buffer("lowest", torch.tensor(math.inf))
             self.register_buffer("lazy", torch.zeros(8, 8))
-            self.register_buffer("unset", torch.tensor(math.nan), persistent=False)
+            self.register_buffer("unset", torch.tensor(math.nan))
+            self.register_buffer("prior", torch.zeros(2))
+            self.transitions = nn.Parameter(torch.tensor([0, -math.inf]))
 
         def forward(self, x):
             self.lowest = torch.minimum(self.lowest, x.detach().min())
+            self.prior.copy_(torch.arange(2.0).log())
             self.lazy.masked_fill_(self.future < 0, -math.inf)
             return (x @ x.T + self.future + self.lazy).softmax(1) @ x
 
     def program():
         model = Net(Deliberate())
-        model.load_state_dict(model.state_dict())
-        return train(model, batches())
+        model.load_state_dict(train(model, batches()).state_dict())
+        return model
 
     unharmed(program, steps=8)
 
@@ -226,6 +264,16 @@ def test_a_divergence_is_dated(by_hand, change):
     check(fault, code="FF0701", kind="divergence", op=None, module="0")
     assert 50 <= fault["step"] <= 53
     assert change in fault["cause"]
+
+
+def test_a_divergence_is_followed_from_one_optimizer_to_the_next():
+    def program():
+        model = nn.Linear(4, 1)
+        for stage in range(40):
+            data = [(x, x.sum(1, keepdim=True) + torch.randn(32, 1)) for x in torch.randn(10, 32, 4)]
+            train(model, data, torch.optim.SGD(model.parameters(), lr=2.0 if stage >= 5 else 0.02))
+
+    check(fault_of(program), kind="divergence", step=50)
 
 
 def test_a_divergence_only_warns_while_it_is_finite():

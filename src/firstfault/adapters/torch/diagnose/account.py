@@ -34,11 +34,14 @@ class Account:
         self._value = recorder.graph.value(trace.origin)
         self.arrival: Arrival | None = recorder.arrivals.get(trace.origin)
         self.op: Op = self.arrival.reader if self.arrival else recorder.ops[self._value.producer]
+        self.forward = self.op.forward
+        while self.forward is not None and self.forward.forward is not None:  # the gradient of a gradient
+            self.forward = self.forward.forward
         self.call: Call | None = calls.get(self.op.key[0])
 
     def operations(self) -> set[Key]:
         """Those whose operands the cause rules need."""
-        return {op.key for op in (self.op, self.op.forward) if op is not None}
+        return {op.key for op in (self.op, self.forward) if op is not None}
 
     def finding(self, ending: str, maker: Call | None = None, **evidence: Any) -> Finding:
         """`ending` names the symptom. `maker` made the tensor in which the bad value arrived."""
@@ -66,13 +69,13 @@ class Account:
         return Place.of(frames).inside(call.place) if call else Place.of(frames, notes.current)
 
     def _computed(self, evidence: dict[str, Any]) -> Finding:
-        op, named = self.op, self.op.forward or self.op
+        op, named = self.op, self.forward or self.op
         name = op.custom_function.lower() or named.name
         phase = evidence.pop("phase", None) or self._phase()
         if op.custom_function:
             evidence["forward"] = _native.Call(op.custom_function, "custom_function", [], [])
-        elif op.forward is not None:
-            evidence["forward"] = self._kernel_call(op.forward)
+        elif self.forward is not None:
+            evidence["forward"] = self._kernel_call(self.forward)
         explanation = _native.explain(phase=phase, call=self._kernel_call(op), **evidence)
         place = self.place(named, outside_function=bool(op.custom_function))
         finding = finding_of(explanation, kind_of(self._value.stats), "reproduced", place, phase=phase, op=name)
@@ -113,8 +116,9 @@ class Account:
         call, consumer = self.call, self._consumer()
         if call is None or call.kind == Kind.module.name:
             return "forward"
-        if call.from_gradient:
-            return "optimizer" if any(each.updates for each in self._calls.values()) else "clip"
+        updates = any(each.updates for each in self._calls.values())
+        if call.from_gradient or (updates and all(each.kind == Kind.function.name for each in self._calls.values())):
+            return "optimizer" if updates else "clip"
         if call.from_model or consumer is None:
             return "forward"
         is_model = consumer.kind == Kind.module.name and not consumer.is_loss
@@ -154,7 +158,7 @@ class Account:
             if self.arrival is None
             else ["batch" if self.arrival.source is Source.batch else self.arrival.source.name]
         )
-        home = (self.op.forward or self.op).module
+        home = (self.forward or self.op).module
         for op in (self._recorder.ops[each] for each in self._trace.path):
             named = op.forward or op
             step = (named.module is not home and self._names.module(named.module)) or named.name

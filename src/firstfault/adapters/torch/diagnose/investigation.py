@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,8 @@ from firstfault.adapters.torch.diagnose.replay import Replay, Result
 from firstfault.adapters.torch.names import Names
 from firstfault.findings import Finding
 
-_MOST_BATCHES = 4
+_MOST_BATCHES = _MOST_LEFTOVERS = 4
+_SECONDS_TO_ISOLATE, _SECONDS_TO_EXPERIMENT = 60, 180
 
 
 class NotReproduced(Exception):
@@ -64,6 +66,7 @@ class Investigation:
         self.result: Result
         self.bystanders: list[Key] = []
         self.naming = True
+        self._began = time.monotonic()
 
     def reproduce(self) -> Result:
         result = self._replay()
@@ -73,17 +76,20 @@ class Investigation:
         return result
 
     def isolate(self, first: Result, ending: str) -> Finding:
+        first, leftovers = self._without_leftovers(first)
         births: list[Key] = [first.origin] if first.origin else []
 
         def trial(healed: list[int]) -> int | None:
-            result = self._replay(healed=[births[each] for each in healed], places=False)
+            if time.monotonic() - self._began > _SECONDS_TO_ISOLATE and not first.message:
+                return None
+            result = self._replay(healed=[*leftovers, *(births[each] for each in healed)], places=False)
             if result.origin is None and result.message and result.message == first.message:
                 raise NotReproduced("the exception does not depend on the bad value")
             if result.origin is not None and result.origin not in births:
                 births.append(result.origin)
             return None if result.origin is None else births.index(result.origin)
 
-        self.bystanders = [births[each] for each in _native.isolate_origin(0, trial).bystanders]
+        self.bystanders = leftovers + [births[each] for each in _native.isolate_origin(0, trial).bystanders]
         alone = self._replay(healed=self.bystanders) if self.bystanders else first
         self._adopt(alone if alone.trace else first)
         again = self._replay(healed=self.bystanders, kept=self.account.operations())
@@ -112,7 +118,20 @@ class Investigation:
         if arrival is None and (verdict := verdict_in_float64(self.plan, self.bystanders, self.naming)):
             yield dataclasses.replace(finding, notes=[*finding.notes, verdict])
 
+    def _without_leftovers(self, first: Result) -> tuple[Result, list[Key]]:
+        """A module that keeps what it computes, as in a cache, still holds the bad value from the real step."""
+        result, leftovers = first, list[Key]()
+        while result.trace is not None and len(leftovers) < _MOST_LEFTOVERS:
+            arrival = result.recorder.arrivals.get(result.trace.origin)
+            if arrival is None or arrival.given or arrival.source not in (Source.tensor, Source.buffer):
+                return result, leftovers
+            leftovers.append(arrival.key)
+            result = self._replay(healed=leftovers)
+        return first, []
+
     def _faulty(self, substitutes: Mapping[int, Tensor]) -> bool | None:
+        if time.monotonic() - self._began > _SECONDS_TO_EXPERIMENT:
+            raise TimeoutError("the step is too slow to replay once for each test of its records")
         result = self._replay(healed=self.bystanders, substitutes=substitutes, places=False)
         if not result.present:
             return None if result.error else False

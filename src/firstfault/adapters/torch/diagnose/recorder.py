@@ -195,13 +195,16 @@ class Recorder(TorchDispatchMode):
             for output in outputs:
                 self.heal(output)
         found = [tensors.stats_if_bad(output) for output in outputs]
+        # `ones * -inf` makes a mask; a learnt value times an infinity is a weight that has gone wrong.
+        scales = kernel.name in ("mul", "div") and any(each.requires_grad for each in _flattened(bound.values()))
         first = self.graph.first_output(
             self._add(
                 op,
                 inputs,
                 [stats or Stats() for stats in found],
                 keeps_masks=kernel.keeps_masks,
-                writes_infinity=any(isinstance(each, float) and math.isinf(each) for each in bound.values()),
+                writes_infinity=not scales
+                and any(isinstance(each, float) and math.isinf(each) for each in bound.values()),
                 selects=kernel.selects,
                 scratch_outputs=kernel.scratch_outputs,
             )

@@ -83,7 +83,9 @@ class Replay:
         self._substitutes = substitutes or {}
         self._copies: dict[int, Tensor] = {}
         self._outputs: dict[int, list[Tensor]] = {}
+        self._modules = plan.modules()
         self._buffers: set[int] = set()
+        self._homes: dict[int, tuple[torch.nn.Module, str]] = {}  # of buffers, which a module may replace
 
     def make_recorder(self, healed: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
         return GuardedRecorder(self.sandbox, healed, kept, places=places)
@@ -95,7 +97,7 @@ class Replay:
             sandbox.enter_context(uncompiled())
             sandbox.enter_context(torch.autograd.set_multithreading_enabled(False))
             sandbox.keep_random_state()
-            sandbox.keep_modules(self.plan.modules())
+            sandbox.keep_modules(self._modules)
             self.prepare()
             try:
                 self._look(self._run_calls())
@@ -107,7 +109,9 @@ class Replay:
         for buffer, values in self.plan.earlier:
             self.sandbox.keep_values(buffer)
             buffer.data.copy_(values)
-        self._buffers = {tensors.address(each) for module in self.plan.modules() for each in module.buffers()}
+        modules = [each for root in self._modules for each in root.modules()]
+        self._buffers = {tensors.address(each) for module in modules for each in module.buffers(recurse=False)}
+        self._homes = {id(buffer): (each, key) for each in modules for key, buffer in each._buffers.items()}
 
     def copy_of(self, each: Input, value: Tensor) -> Tensor:
         """Parameters are used as they are, as modules will use them too. The rest may be written to freely."""
@@ -123,7 +127,7 @@ class Replay:
         return self.plan.suspects
 
     def parameters(self) -> list[Tensor]:
-        return [*(each for module in self.plan.modules() for each in module.parameters()), *self.plan.parameters]
+        return [*(each for module in self._modules for each in module.parameters()), *self.plan.parameters]
 
     def _run_calls(self) -> list[Tensor]:
         for call in self.plan.calls:
@@ -215,7 +219,10 @@ class Replay:
             self._result.present = self._result.trace is not None
         elif sign is not Sign.EXCEPTION:
             bearers = self.suspects() or self.sandbox.leaves
-            shown: list[Any] = bearers if sign is Sign.BUFFER else last
+            homes = [self._homes.get(id(each)) for each in self.plan.suspects] if sign is Sign.BUFFER else []
+            shown: list[Any] = [
+                home[0]._buffers[home[1]] if home else each for home, each in zip(homes, bearers, strict=False)
+            ] or last
             shown = [each.grad for each in bearers] if sign is Sign.GRADIENT else shown
             values = [None if tensor is None else self.recorder.value_of(tensor) for tensor in shown]
             self._result.present = any(
@@ -243,6 +250,18 @@ class Replay:
         position = min(traces, key=lambda at: traces[at].origin, default=None)
         self._result.trace = None if position is None else traces[position]
         return position
+
+
+def gradient_norms(plan: Plan) -> Iterator[list[float]]:
+    """Those of the plan's suspects, once it has run."""
+    found = []
+
+    class Measuring(Replay):
+        def _look(self, last: list[Tensor]) -> None:
+            found.append(tensors.survey(each.grad for each in self.suspects()).norms)
+
+    Measuring(plan, naming=False, places=False).run()
+    yield from found
 
 
 def invoke(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from firstfault import _native
@@ -15,7 +16,6 @@ from firstfault.adapters.torch.watch import damage, exceptions
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.adapter import Adapter
-    from firstfault.adapters.torch.watch.sentinel import Sentinel
 
 
 def install(adapter: Adapter) -> None:
@@ -28,9 +28,9 @@ def install(adapter: Adapter) -> None:
         users.handle_torch_function = dispatcher  # type: ignore[attr-defined]
     replace(torch.nn.utils.stateless, "_functional_call", taped_whole)
     replace(Module, "state_dict", untaped())
-    replace(Module, "zero_grad", untaped(lambda sentinel, _: sentinel.tape.gradients_zeroed()))
+    replace(Module, "zero_grad", untaped(lambda sentinel, model: sentinel.gradients.zeroed(model.parameters)))
     replace(Module, "_apply", untaped())
-    replace(Module, "load_state_dict", untaped(_loaded))
+    replace(Module, "load_state_dict", _loading)
     replace(torch.utils, "swap_tensors", lambda original: _letting_go(adapter, untaped()(original)))
     replace(sys, "exit", _exit)
 
@@ -45,19 +45,21 @@ def _letting_go(adapter: Adapter, swap: Function) -> Function:
     return wrapper
 
 
-def _loaded(sentinel: Sentinel, model: Module) -> None:
-    sentinel.evaluation.forget()
-    sentinel.context.epoch += 1
-    buffers = [
-        (f"{prefix}.{key}".lstrip("."), buffer)
-        for prefix, module in model.named_modules()
-        for key, buffer in module.named_buffers(recurse=False)
-        if key not in module._non_persistent_buffers_set
-    ]
-    named = [
-        (name, each) for name, each in (*model.named_parameters(), *buffers) if not torch.nn.parameter.is_lazy(each)
-    ]
-    damage.in_loaded(sentinel, named)
+def _loading(load: Function) -> Function:
+    def wrapper(self: Module, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or (tape := _native.outermost_tape()) is None:
+            return load(self, *args, **kwargs)
+        sentinel = tape.hooks
+        tape.pause()
+        try:
+            before = sentinel.safely(damage.bad_state_of, self)
+            result = load(self, *args, **kwargs)
+            sentinel.safely(damage.in_loaded_model, sentinel, self, before)
+            return result
+        finally:
+            tape.resume()
+
+    return wrapper
 
 
 def _exit(original: Function) -> Function:

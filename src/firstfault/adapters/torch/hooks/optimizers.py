@@ -18,6 +18,7 @@ from firstfault._native import outermost_tape, surface_tape
 from firstfault.adapters.torch.hooks.wrapping import Function, replace, untaped
 from firstfault.adapters.torch.names import Names
 from firstfault.adapters.torch.watch import damage
+from firstfault.adapters.torch.watch.gradients import parameters_of
 from firstfault.adapters.torch.watch.progress import Progress
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def install(adapter: Adapter) -> None:
     replace(GradScaler, "step", _scaled_step)
     for name in ("unscale_", "update", "_check_inf_per_device"):
         replace(GradScaler, name, untaped())
-    for name, wrap in (("clip_grad_norm_", _clipping), ("clip_grad_value_", _mending)):
+    for name, wrap in (("clip_grad_norm_", _clipping), ("clip_grad_value_", untaped())):
         replace(torch.nn.utils.clip_grad, name, wrap)
         setattr(torch.nn.utils, name, getattr(torch.nn.utils.clip_grad, name))
     if any(getattr(each.step, "hooked", False) for each in _subclasses(Optimizer)):
@@ -93,7 +94,10 @@ def _zeroing(zero_grad: Function) -> Function:
             return zero_grad(self, *args, **kwargs)
         tape.pause()
         try:
-            tape.gradients_zeroed()
+            if tape.alert:
+                tape.hooks.safely(tape.hooks.gradients.zeroed, lambda: parameters_of(self))
+            else:
+                tape.gradients_zeroed()
             return zero_grad(self, *args, **kwargs)
         finally:
             tape.resume()
@@ -143,8 +147,3 @@ def _clipping(clip: Function) -> Function:
             tape.resume()
 
     return wrapper
-
-
-def _mending(clip: Function) -> Function:
-    """Clipping by value turns an infinite gradient into a finite one, on purpose."""
-    return untaped(lambda sentinel, _: setattr(sentinel.tape, "gradients_written", True))(clip)

@@ -28,6 +28,7 @@ class _Slot:
     name: str
     before: str  # what it held when it was last seen valid: "unknown", "finite" or "infinite"
     settled: bool  # what is wrong with it has been told, or is as the program made it
+    began_as_nan: bool  # which stands for "not set yet"
     stamp: tuple[int, int] | None = None  # of a large buffer on a device, when it was last read
 
 
@@ -63,6 +64,9 @@ class BufferWatch:
                 pairs.append((now, then))
         return pairs
 
+    def was_placeholder(self, buffer: Tensor) -> bool:
+        return any(slot.began_as_nan and self.buffers.get(at) is buffer for at, slot in enumerate(self._slots))
+
     def restore(self) -> None:
         for buffer, values in self.earlier():
             buffer.data.copy_(values)
@@ -88,11 +92,12 @@ class BufferWatch:
             stats = Stats() if (buffer := module._buffers[key]) is None else tensors.stats_of(buffer)
         before = "unknown" if not stats.count else "infinite" if stats.inf and not is_variance else "finite"
         is_placeholder = stats.nan == stats.count > 0 and not is_variance
-        self._slots.append(_Slot(name, before, settled=is_placeholder))
+        self._slots.append(_Slot(name, before, settled=is_placeholder, began_as_nan=is_placeholder))
 
     def _judge(self, slot: _Slot, buffer: Tensor, stats: Stats, entry: Entry, outputs: list[Tensor]) -> None:
         sentinel = self._sentinel()
-        explanation = None if slot.settled else _native.judge_state(slot.name, stats, slot.before)
+        is_unset = slot.began_as_nan and stats.nan == stats.count and not tensors.any_bad(outputs)
+        explanation = None if slot.settled or is_unset else _native.judge_state(slot.name, stats, slot.before)
         if sentinel is None or explanation is None or sentinel.judge.resting:
             return
         copy = next((then for now, then in self.earlier() if now is buffer), None)
@@ -147,6 +152,8 @@ def _diagnose(
     found = verdict.finding
     if not stats.nan and (not verdict.explained or found.phase == "state") and _is_written_as_mask(stats):
         return None
+    if found.code == "FF0101" and not stats.nan and not tensors.any_bad(outputs, allow_negative_infinity=True):
+        return None  # the logarithm of a probability of 0, as in a table of priors
     if not verdict.explained or found.phase == "state":
         return Verdict(seen)
     if tensors.any_bad(outputs, allow_negative_infinity=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class Clips:
     def __init__(self, sentinel: Sentinel) -> None:
         self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
         self._overflow: _Overflow | None = None
+        self._wipes = 0
 
     def clip(
         self, clip: Callable[..., Tensor], parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -50,6 +52,8 @@ class Clips:
             None if self._judge.resting else self._sentinel.safely(tensors.survey, (each.grad for each in parameters))
         )
         if survey is None or math.isnan(survey.largest):
+            if survey is not None:
+                self._sentinel.safely(self._sentinel.gradients.discarded)
             return clip(parameters, *args, **kwargs)
         self._tape.unclipped_norms = survey.norms
         if self._tape.skipping and self._sentinel.safely(self._is_repaired, parameters, survey, args, kwargs):
@@ -91,6 +95,33 @@ class Clips:
         ):
             return None
         return self._verdict(overflow, zeroed)
+
+    def wiped(self, parameters: list[Tensor]) -> None:
+        """The program has written gradients of zero. Dead units give those too, so only a replay can blame its clip."""
+        self._wipes += 1
+        if self._standing() or self._wipes & (self._wipes - 1):  # ever more rarely
+            return
+        entries = [each for each in self._tape.entries() if each.pinned]
+        passes = [each for each in entries if each.kind is Kind.backward and not each.cleared]
+        writes = [each for each in entries if each.kind is not Kind.backward]
+        for plan in self._sentinel.plans(Sign.GRADIENT, passes) if writes else ():
+            from firstfault.adapters.torch.diagnose.replay import gradient_norms
+
+            plan.suspects = plan.parameters = parameters
+            norms = self._judge.apart(functools.partial(gradient_norms, plan)).result or [0.0]
+            largest = parameters[norms.index(max(norms))].real
+            if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(largest):
+                op, dtype, place = traits.op_name(writes[0].callable), tensors.dtype_name(largest), place_of(writes[0])
+                self._overflow = _Overflow(parameters, norms, dtype, op, place, self._tape.resets, True)
+                self._tape.alert = True
+
+    def inside_optimizer(self, parameters: list[Tensor], norms: list[float]) -> Verdict | None:
+        """A step was given gradients whose squares overflow. If it has left them zero, it has a clip of its own."""
+        largest = parameters[norms.index(max(norms))]
+        if largest.grad is None or tensors.survey([largest.grad]).largest != 0:
+            return None
+        dtype = tensors.dtype_name(largest.real)
+        return self._verdict(_Overflow(parameters, norms, dtype, "step", Place.here(), self._tape.resets, True), True)
 
     def forget(self) -> None:
         self._overflow = None

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from firstfault import _native
@@ -103,6 +104,32 @@ def is_invalid(name: str, tensor: Tensor) -> _native.Explanation | None:
     """A large tensor on a device is brought to the host only if it is not finite."""
     stats = tensors.stats_of(tensor) if tensor.numel() < 1 << 16 or tensor.is_cpu else tensors.stats_if_bad(tensor)
     return None if stats is None else _native.judge_state(name, stats)
+
+
+def _stored(model: Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in model.named_modules():
+        for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if key not in module._non_persistent_buffers_set and not is_lazy(tensor):
+                yield f"{prefix}.{key}".lstrip("."), tensor
+
+
+def bad_state_of(model: Module) -> dict[str, tuple[int, int]]:
+    found = ((name, tensors.stats_if_bad(tensor)) for name, tensor in _stored(model))
+    return {name: (stats.nan, stats.inf) for name, stats in found if stats is not None}
+
+
+def in_loaded_model(sentinel: Sentinel, model: Module, before: dict[str, tuple[int, int]]) -> None:
+    """What the model held in the same number before, it holds on purpose."""
+    sentinel.evaluation.forget()
+    sentinel.context.epoch += 1
+
+    def is_deliberate(name: str, tensor: Tensor) -> bool:
+        if (stats := tensors.stats_if_bad(tensor)) is None:
+            return False
+        is_unset = stats.nan == stats.count and any(watch.was_placeholder(tensor) for watch in sentinel.judge.buffers)
+        return is_unset or before.get(name) == (stats.nan, stats.inf)
+
+    in_loaded(sentinel, (each for each in _stored(model) if not is_deliberate(*each)))
 
 
 def in_loaded(sentinel: Sentinel, named: Iterable[tuple[str, Tensor]]) -> None:

@@ -25,18 +25,21 @@ class Evaluation:
     def __init__(self, sentinel: Sentinel) -> None:
         self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
         self._output: Case | None = None
+        self._of_model = self._had_bad_input = False
         self._handled = False  # the program has got rid of the bad part
         self._tainted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._metric: Verdict | None = None
         self.reading: Case | None = None  # a bad training loss that the program has looked at, since the last update
         self.suspicious = False
 
-    def bad_output(self, entry: Entry, outputs: list[Tensor]) -> None:
+    def bad_output(self, entry: Entry, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         bad = [each for each in outputs if tensors.any_bad([each], entry.kind is Kind.module)]
         if self._judge.resting or all(id(each) in self._tainted for each in bad):
             return
         if self._output is None or self._handled:
             self._output, self._handled = self._case(entry, bad[0], Sign.OUTPUT, "output"), False
+            self._of_model = entry.kind is Kind.module and any(True for _ in entry.callable.parameters())
+            self._had_bad_input = tensors.any_bad(inputs)
             self._tainted.clear()
         self._tainted.update({id(each): each for each in bad})
         self._tape.following = self._tape.alert = self.suspicious = True
@@ -49,7 +52,7 @@ class Evaluation:
         if entry.traits & Trait.INSPECTS or (name in ("eq", "ne") and len(inputs) == 2 and inputs[0] is inputs[1]):
             self._clear()
         elif entry.traits & Trait.READS_OUT:
-            self._escaped(entry)
+            self._escaped(entry, tainted[0])
         else:
             # A choice made among NaNs, such as an argmax, looks like any other: only a selection can clear it.
             disguised = not all(tensors.any_bad([each]) for each in tainted) and name not in _SELECTS
@@ -71,6 +74,8 @@ class Evaluation:
         ):
             self.reading = self._case(entry, tensor, Sign.INPUT, "loss")
             self._tape.alert = self.suspicious = True
+            if trains and entry.grad_enabled:
+                self._sentinel.gradients.discarded(self.reading)
         elif judge.may_warn_at(entry.stack.frames()[0][:2]):
             verdict = judge.diagnose(self._case(entry, tensor, Sign.INPUT, "result"))
             if not trains and verdict.explained and verdict.in_model:
@@ -89,22 +94,36 @@ class Evaluation:
         judge, trained = self._judge, bool(self._sentinel.context.steps)
         unread = self._output if not self._handled else None
         if (verdict := judge.diagnose(unread) if unread else self._metric) is not None:
-            if trained:
+            if trained or (unread and not self._of_model):
                 judge.warn(verdict, "A result of the model is not finite.")
             else:
                 judge.convict(verdict, ending=True)
-        elif trained and self.reading is not None and (verdict := judge.diagnose(self.reading)).explained:
+        elif (
+            trained
+            and (last := self.reading)
+            and last.symptoms[0].numel() == 1
+            and (verdict := judge.diagnose(last)).explained
+        ):
             judge.warn(verdict, "The last value that the program looked at was not finite.")
 
-    def _escaped(self, entry: Entry) -> None:
-        case, judge = self._output, self._judge
+    def _escaped(self, entry: Entry, value: Tensor) -> None:
+        case, judge, context = self._output, self._judge, self._sentinel.context
         assert case is not None
-        tainted = list(self._tainted.values())
+        tainted, frames = list(self._tainted.values()), entry.stack.frames()
         self._clear()
-        if not source.tests_for_nan(entry.stack.frames()):
+        trains = context.has_optimizer or context.has_backward
+        is_part = value.numel() > 1 and tensors.stats_of(value).nan < value.numel()
+        if source.tests_for_nan(frames) or ((is_part or not self._of_model) and source.file_tests_for_nan(frames)):
+            excuse = "A result is not finite, in a program that tests for that."
+        elif not self._of_model and (trains or is_part):
+            excuse = "A loss or a metric is not finite, although the model's output is."
+        elif trains and is_part and self._had_bad_input:
+            excuse = "Some rows of an output are not finite, as their inputs were not."
+        else:
+            excuse = ""
             judge.convict(judge.diagnose(case), droppable=True)
-        elif judge.may_warn_at(case.seen.location):
-            judge.warn(judge.diagnose(case), "A result of the model is not finite, in code that tests for that.")
+        if excuse and judge.may_warn_at(case.seen.location):
+            judge.warn(judge.diagnose(case), excuse)
         self._tainted.update({id(each): each for each in tainted})  # so that reading them is no new finding
 
     def _clear(self) -> None:

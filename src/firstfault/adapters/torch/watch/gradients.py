@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel
 
 _MOST_UNREAD = 64
+_ENDLESS = 50
 
 
 @dataclass
@@ -31,6 +33,9 @@ class _Suspect:
     case: Case
     entry: int  # the backward pass
     resets: int  # it is void once the gradients have been zeroed again
+    reached: set[int] = field(default_factory=set)  # the parameters that still hold its gradients, if known
+    partly_zeroed: bool = False
+    spoiled: bool = True  # its gradients were bad as well
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -64,6 +69,7 @@ class Gradients:
         self._accumulated: _Suspect | None = None
         # Reading a loss on a device would make the host wait, so it is read with the gradients.
         self._unread: collections.deque[tuple[Entry, Tensor, int]] = collections.deque(maxlen=_MOST_UNREAD)
+        self._discards = (0, 0)  # the epoch, and how many there have been in it
         self._checked = -1  # the last backward pass that `accumulated` has seen
         self.dropping = False  # every update is dropped until the next backward pass
         self.doomed: set[int] = set()  # calls that are already reported, and whose step is to be dropped
@@ -86,6 +92,26 @@ class Gradients:
         if self._tape.skipping and not self._sentinel.context.has_optimizer:
             self._sentinel.by_hand.drop_if_bad()
 
+    def zeroed(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
+        """Zeroing one model's gradients does not discard a loss that another's are about to use."""
+        stood = self._tape.alert and self._standing(self._loss)
+        self._tape.gradients_zeroed()
+        if stood and (loss := self._loss) is not None:
+            loss.reached -= set(map(id, parameters()))
+            loss.resets, loss.partly_zeroed = self._tape.resets if loss.reached else loss.resets, True
+
+    def discarded(self, case: Case | None = None) -> None:
+        """The program has seen a bad loss or gradient. Discarding a few steps is healthy, and all of them is not."""
+        epoch, count = self._discards
+        self._discards = (self._sentinel.context.epoch, 1 + (count if epoch == self._sentinel.context.epoch else 0))
+        if (
+            self._discards[1] == _ENDLESS
+            and self._judge.may_warn_at("endless")
+            and (case := case or self.case(parameters_on(self._tape)))
+        ):
+            why = f"The program has met {_ENDLESS} bad values since its last update, and may be discarding every step."
+            self._judge.warn(self._judge.diagnose(case), why)
+
     def accumulated(self) -> None:
         """The tape is about to forget the backward passes so far."""
         if not self._judge.resting and self._standing(self._accumulated) is None:
@@ -105,7 +131,11 @@ class Gradients:
         loss = self.bad_loss()
         if (gradient := self.gradient_case(parameters)) is not None:
             return self._standing(self._accumulated) or gradient
-        if loss is not None and (self._tape.gradients_written or any(each._backward_hooks for each in parameters)):
+        if (suspect := self._loss) is None or (
+            suspect.partly_zeroed and suspect.reached.isdisjoint(map(id, parameters))
+        ):
+            return None
+        if loss is not None and (suspect.spoiled or any(each._backward_hooks for each in parameters)):
             if self._judge.may_warn_at(loss.seen.location):
                 self._judge.warn(
                     self._judge.diagnose(loss), "The loss is not finite, but the program mended its gradients."
@@ -160,12 +190,17 @@ class Gradients:
             self._check_loss(*self._unread.popleft())
 
     def _check_loss(self, entry: Entry, loss: Tensor, resets: int) -> None:
-        if resets != self._tape.resets or self._standing(self._loss) or (stats := tensors.stats_if_bad(loss)) is None:
+        earlier = self._loss is not None and self._standing(self._loss) and not self._loss.partly_zeroed
+        if resets != self._tape.resets or earlier or (stats := tensors.stats_if_bad(loss)) is None:
             return
         what = f"The loss is {'NaN' if stats.nan else 'infinite'}."
         seen = observed(what, kind_of(stats), "forward", place_of(entry), entry.step)
         case = Case(seen, "loss", self._sentinel.plans(Sign.INPUT, [entry]), [loss.detach()])
-        self._loss = _Suspect(case, entry.id, resets)
+        held = [each.value for plan in case.plans for each in plan.held() if each.needs_grad]
+        owned = [each for plan in case.plans for module in plan.modules() for each in module.parameters()]
+        reached = [each for each in (*held, *owned) if each is not None and each.is_leaf and each.grad is not None]
+        spoiled = math.isnan(tensors.survey(each.grad for each in reached).largest)
+        self._loss = _Suspect(case, entry.id, resets, set(map(id, reached)), spoiled=spoiled)
         self._tape.alert = True
 
     def _standing(self, suspect: _Suspect | None) -> Case | None:

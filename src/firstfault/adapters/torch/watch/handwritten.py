@@ -8,7 +8,7 @@ from torch import Tensor
 
 from firstfault import _native
 from firstfault._native import Entry
-from firstfault.adapters.torch import tensors
+from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Input, Plan, Sign, place_of
 from firstfault.adapters.torch.names import Names
 from firstfault.adapters.torch.telling import kind_of
@@ -18,6 +18,8 @@ from firstfault.adapters.torch.watch.judge import Case, Verdict, observed
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel
+
+_TAME = ("clamp", "clip", "div", "addcdiv", "masked_", "where", "min", "max")
 
 
 class HandwrittenUpdates:
@@ -46,7 +48,9 @@ class HandwrittenUpdates:
             return
         operands = [tensor for argument, tensor in zip(entry.arguments, inputs, strict=True) if not argument.written]
         verdict: Verdict | None = None
-        if tensors.any_bad(operands or inputs):
+        bad = [stats for stats in map(tensors.stats_if_bad, operands or inputs) if stats is not None]
+        # An infinite bound or divisor leaves a finite result, and that is checked after the write.
+        if bad and (any(stats.nan for stats in bad) or not traits.op_name(entry.callable).startswith(_TAME)):
             case = sentinel.gradients.case(parameters_on(self._tape))
             verdict = judge.diagnose(case) if case else None
             if verdict is None or not verdict.explained:

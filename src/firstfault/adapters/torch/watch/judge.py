@@ -5,6 +5,7 @@ The code for either is imported at the first fault, so that a healthy run does n
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import shlex
 import weakref
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 _MOST_DIAGNOSED_WARNINGS = 5
+_SECONDS_FOR_PEERS = 60
 
 
 @dataclass
@@ -68,6 +70,7 @@ class Judge:
         self.inspection: Inspection | None = None
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, Progress] = weakref.WeakKeyDictionary()
         self.by_hand = Progress()
+        self.recent: collections.deque[Progress] = collections.deque(maxlen=4)  # also of optimizers that are gone
         self.models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.buffers: weakref.WeakSet[BufferWatch] = weakref.WeakSet()
         self._warned_at: set[object] = set()
@@ -121,6 +124,10 @@ class Judge:
             return False
         diverged = finding.kind == "divergence"
         finding.weights_intact = intact and not diverged and finding.phase != "state"
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            finding.rank = torch.distributed.get_rank() if verdict.explained else None
+            if not verdict.explained and not self.has_reported and torch.distributed.get_world_size() > 1:
+                session.wait_for_peers(_SECONDS_FOR_PEERS)
         if not self.has_reported:
             from firstfault.adapters.torch.capsule.keep import keep_capsule
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from firstfault import _native
+from firstfault import _native, source
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.watch import damage
 from firstfault.adapters.torch.watch.gradients import parameters_of, zero_gradients
@@ -24,10 +25,18 @@ class _Dropped(BaseException):
     """Leaves an optimizer's step from inside its closure, with the loss."""
 
 
+def _guards_itself(optimizer: Optimizer) -> bool:
+    """Its own `step` looks for NaN, so only the weights that it leaves can tell whether it let one through."""
+    code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
+    inner = [each for each in getattr(code, "co_consts", ()) if inspect.iscode(each)]
+    return code is not None and source.tests_for_nan((each, 0, {}) for each in (code, *inner))
+
+
 class Steps:
     def __init__(self, sentinel: Sentinel) -> None:
         self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
         self._near_overflow = False
+        self._norms: list[float] = []
         self._trial: Verdict | None = None
 
     def step(self, step: Callable[..., Any], given: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -116,9 +125,11 @@ class Steps:
         if progress is None or not progress.follows(len(survey.norms)):
             progress = self._meet(optimizer)
         finite = not math.isnan(survey.largest)
+        if survey.largest == 0 and self._tape.gradients_written:
+            sentinel.clips.wiped(parameters_of(optimizer))
         if (not finite or self._tape.alert or self._tape.skipping) and self._is_dropped(optimizer, finite):
             return True
-        self._near_overflow = survey.near_overflow
+        self._near_overflow, self._norms = survey.near_overflow, survey.norms
         norms = [math.nan] * len(survey.norms) if self._tape.fused_scaling else survey.norms
         if self._tape.remember_step(progress.history, norms, optimizer.param_groups):
             progress.warn(sentinel.session)
@@ -126,7 +137,13 @@ class Steps:
 
     def _meet(self, optimizer: Optimizer) -> Progress:
         progress = self._judge.optimizers.setdefault(optimizer, Progress())
-        progress.follow(parameters := parameters_of(optimizer))
+        parameters = parameters_of(optimizer)
+        # A program that makes a new optimizer for each round is still training the same weights.
+        for earlier in self._judge.recent if not progress.steps else ():
+            if list(map(id, earlier.parameters())) == list(map(id, parameters)):
+                progress.history = earlier.history
+        self._judge.recent.append(progress)
+        progress.follow(parameters)
         progress.known_bad = {id(each): stats for each in parameters if (stats := tensors.stats_if_bad(each))}
         self._sentinel.context.has_optimizer = True
         self._sentinel.context.follow(optimizer, progress.history)
@@ -143,6 +160,8 @@ class Steps:
         if not dropped:
             case = sentinel.gradients.case(parameters)
             verdict = judge.diagnose(case) if case else sentinel.clips.verdict()
+            if case and _guards_itself(optimizer):
+                self._trial, verdict = verdict, None
             dropped = verdict is not None and judge.convict(verdict, droppable=True)
         if dropped:
             self.drop(parameters)
@@ -155,6 +174,8 @@ class Steps:
             survey = tensors.completed(_native.survey_groups(optimizer.param_groups, False))
             if math.isnan(survey.largest):
                 verdict = damage.in_weights(sentinel, optimizer, progress, self._trial)
+            if verdict is None and self._near_overflow:
+                verdict = sentinel.clips.inside_optimizer(parameters_of(optimizer), self._norms)
             if verdict is None and (self._near_overflow or progress.steps % _native.Tape.STATE_PERIOD == 1):
                 verdict = damage.in_state(sentinel, optimizer, sentinel.context.steps if self._near_overflow else None)
         try:
