@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from firstfault import _native, notes
@@ -23,7 +22,6 @@ from firstfault.source import Place
 _MOST_OPERANDS = 8
 _LONGEST_PATH = 7
 _SLICES = ("slice", "select", "index", "index_select", "split", "split_with_sizes", "narrow", "unbind")
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 class Account:
@@ -60,11 +58,12 @@ class Account:
             finding.notes.append(f"the operation is in {inner.function}, at {inner.file}:{inner.line}")
         return finding
 
-    def place(self, op: Op, *, outside_function: bool = False) -> Place:
+    def place(self, op: Op, *, outside: object = None) -> Place:
         frames = [] if op.stack is None else op.stack.frames()
         frames = list(itertools.takewhile(lambda frame: frame[0] is not invoke.__code__, frames))
-        if outside_function:
-            frames = list(itertools.dropwhile(lambda frame: frame[0] is not _APPLY, frames)) or frames
+        codes = [frame[0] for frame in frames]
+        if outside in codes:  # the code of a custom function, which is known by the line that applies it
+            frames = frames[codes.index(outside) + 1 :]
         call = self._calls.get(op.key[0])
         return Place.of(frames).inside(call.place) if call else Place.of(frames, notes.current)
 
@@ -77,7 +76,7 @@ class Account:
         elif self.forward is not None:
             evidence["forward"] = self._kernel_call(self.forward)
         explanation = _native.explain(phase=phase, call=self._kernel_call(op), **evidence)
-        place = self.place(named, outside_function=bool(op.custom_function))
+        place = self.place(named, outside=op.custom_forward)
         finding = finding_of(explanation, kind_of(self._value.stats), "reproduced", place, phase=phase, op=name)
         finding.module = self._names.module(named.module)
         held = [] if named.operands is None else named.operands.inputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import inspect
 import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -40,6 +41,7 @@ class Op:
     backward: bool = False
     forward: Op | None = None
     custom_function: str = ""  # whose backward method ran it
+    custom_forward: Any = None  # the code of that function's forward method
     stack: _native.Stack | None = None
     module: torch.nn.Module | None = None
     operands: Operands | None = None
@@ -151,7 +153,9 @@ class Recorder(TorchDispatchMode):
         # Checkpointing runs the forward pass again from inside the backward pass.
         if node is not None and not (torch.is_grad_enabled() and _is_recomputing()):
             op.backward, op.name, op.forward = True, kernel, self._by_node.get(node._sequence_nr())
-            op.custom_function = getattr(getattr(node, "_forward_cls", None), "__name__", "")
+            if (custom := getattr(node, "_forward_cls", None)) is not None:
+                op.custom_function = custom.__name__
+                op.custom_forward = getattr(inspect.unwrap(custom.forward), "__code__", None)
         if kernel and (not op.backward or torch.is_grad_enabled()):
             # Autograd makes a node before it runs the kernel, so the newest node is this operation's.
             number = torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]

@@ -22,7 +22,10 @@ def install(adapter: Adapter) -> None:
     # A module calls this attribute in place of its own `_call_impl` whenever it is not None.
     Module._compiled_call_impl = _native.make_gate(Kind.module, None)
     apply = vars(torch._C._FunctionBase)["apply"]
-    torch.autograd.function._SingleLevelFunction.apply = _native.make_gate(Kind.compound, apply)  # type: ignore[attr-defined]
+    # From PyTorch 2.14 on, this native method is itself `Function.apply`; before, that calls it through `super`.
+    function = torch.autograd.Function
+    owner: Any = function if vars(function)["apply"] is apply else torch.autograd.function._SingleLevelFunction
+    owner.apply = _native.make_gate(Kind.compound, apply)
     dispatcher = _native.make_function_dispatcher(torch.overrides.handle_torch_function)
     for users in (torch.nn.functional, torch._tensor):
         users.handle_torch_function = dispatcher  # type: ignore[attr-defined]
