@@ -49,7 +49,7 @@ format: $(VENV)/.ready
 	clang-format -i $(CXX_FILES)
 
 bench: install
-	for benchmark in benchmarks/bench_*.py; do $(BIN)/python $$benchmark || exit; done
+	status=0; for benchmark in benchmarks/bench_*.py; do $(BIN)/python $$benchmark || status=1; done; exit $$status
 
 clean:
 	rm -rf build $(VENV)
