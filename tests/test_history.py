@@ -74,6 +74,7 @@ def from_step_80(before, after):
     [
         ({"rate": from_step_80(0.02, 2)}, "learning rate", "from 0.02 to 2."),
         ({"rate": from_step_80(0.02, 4), "momentum": 0.9}, "learning rate", "from 0.02 to 4."),
+        ({"rate": from_step_80(0.02, 2e4)}, "learning rate", "from 0.02 to 20,000."),
         ({"scale": from_step_80(1, 30)}, "input scale", "root mean square"),
         ({"batch": from_step_80(32, 4096)}, "input shape", "from [32, 8] to [4096, 8]"),
     ],

@@ -79,6 +79,46 @@ TEST(a_small_rise_and_a_huge_one_are_a_blow_up_but_one_spike_is_not) {
   CHECK(ending(1).quiet());
 }
 
+namespace {
+
+// The losses are those of the steps after step 50, which is the first to have the new rate.
+Run after_leap(const std::vector<double>& losses, double rate = 10, double early_rate = 0.1) {
+  return {51 + std::ssize(losses), [&](Step& step) {
+            if (step.step < 10) step.learning_rate = early_rate;
+            if (step.step >= 50) step.learning_rate = rate;
+            if (step.step > 50) step.loss = losses[step.step - 51];
+          }};
+}
+
+}  // namespace
+
+TEST(a_leap_in_the_rate_explains_a_short_or_ragged_climb) {
+  for (const auto& losses : std::vector<std::vector<double>>{{1e15}, {4, 1e3}, {3e10, 300}, {60, 6, 4e5, 50}}) {
+    const Run run = after_leap(losses);
+    CHECK_EQ(run.fault().onset, 50);
+    CHECK(run.says("learning rate rose from 0.1 to 10"));
+    CHECK(!run.history.diverged({}, false));
+  }
+}
+
+TEST(a_leap_that_the_loss_bore_explains_nothing) {
+  for (const auto& losses : std::vector<std::vector<double>>{{}, {1}, {4, 5}, {1e3, 30, 1}, {1, 1, 1, 1e15}}) {
+    CHECK(after_leap(losses).quiet());
+  }
+  CHECK(after_leap(std::vector<double>(20, 100)).quiet());
+}
+
+TEST(a_small_rise_a_restart_and_a_warm_up_are_no_leaps) {
+  CHECK(after_leap({1e15}, 0.3).quiet());
+  CHECK(after_leap({1e15}, 10, 10).quiet());
+  for (std::int64_t spike = 1; spike < 12; ++spike) {
+    CHECK(Run(spike + 1, [&](Step& step) {
+            step.learning_rate = 1e-9 + 0.01 * static_cast<double>(step.step);
+            if (step.step == spike) step.loss = 1e15;
+          }).quiet());
+  }
+}
+
 TEST(a_blow_up_from_the_first_update) {
   const Run run(5, [](Step& step) { step.loss = growing(step, 1, 100); });
   CHECK_EQ(run.fault().onset, 0);

@@ -14,6 +14,11 @@ constexpr std::int64_t kSlowSteps = 100;
 // Only a climb shorter than this may consist of two jumps.
 constexpr std::int64_t kBriefSteps = 8;
 
+// A leap takes the learning rate this many times past any that the run has had, and then the loss past its usual sizes.
+constexpr double kLeap = 10;
+// A warm-up that starts near 0 multiplies the rate by any factor in its first steps.
+constexpr std::size_t kPointsBeforeLeap = 4;
+
 using Heights = std::vector<double>;
 
 // The highest of each point and the two before it, so that a climb which oscillates is still one climb.
@@ -98,7 +103,34 @@ bool explodes(const Heights& upper, double edge) {
   return before >= edge + kRung && upper.back() >= before + 4;
 }
 
+std::optional<std::size_t> recent_leap(Points points) {
+  double highest = 0;
+  for (std::size_t i = 0; i < points.size(); ++i) {
+    const bool recent = i >= kPointsBeforeLeap && points.back()->step - points[i]->step <= kBriefSteps;
+    if (recent && highest > 0 && points[i]->learning_rate >= highest * kLeap) return i;
+    highest = std::fmax(highest, points[i]->learning_rate);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+std::optional<Climb> find_climb_after_leap(Points points, double first_loss) {
+  const std::optional<std::size_t> leap = recent_leap(points);
+  if (!leap || *leap + 1 == points.size()) return std::nullopt;
+  const std::size_t start = *leap + 1;  // a step's loss comes before its update
+  std::vector<double> before;
+  for (const Point* point : points.first(start).last(std::min(start, kUsualPoints))) before.push_back(point->loss);
+  const double edge = std::max(std::ranges::max(before), kSmallest);
+  const auto highest = [](Points some) { return std::ranges::max(some, {}, &Point::loss)->loss; };
+  const Points after = points.subspan(start);
+  const double top = highest(after);
+  const double healthy = std::max({edge, first_loss, 1.0});
+  const bool at_once = highest(after.first(std::min<std::size_t>(after.size(), 2))) >= 3 * edge;
+  const bool lasts = after.back()->loss >= 3 * healthy;
+  if (!at_once || !lasts || top < kLeap * healthy) return std::nullopt;
+  return Climb{.start = start, .usual = std::max(median(before), kSmallest), .top = top};
+}
 
 std::optional<Climb> find_climb(Points points, Signal signal, double first_size, const Bar& bar) {
   if (points.empty()) return std::nullopt;

@@ -46,6 +46,9 @@ constexpr Bar kWhileFinite{.growth = 1e6, .over_first = 1e3, .size = 1e6, .point
 
 std::optional<Climb> find_climb(Points points, Signal signal, double first_size, const Bar& bar);
 
+// A blow-up that overflowed too soon to show its shape, known by the leap in the learning rate that set it off.
+std::optional<Climb> find_climb_after_leap(Points points, double first_loss);
+
 Divergence describe(Points points, Signal signal, const Climb& climb, std::int64_t last_step,
                     std::span<const std::string> names, bool overflowed);
 

@@ -175,8 +175,9 @@ std::optional<Divergence> History::diverged(std::span<const std::string> names, 
   }
   points = state.known_points();
   const Signal signal = state.signal();
-  const std::optional<Climb> climb =
+  std::optional<Climb> climb =
       find_climb(points, signal, size_of(state.first, signal), overflowed ? kAfterOverflow : kWhileFinite);
+  if (!climb && overflowed && signal == Signal::loss) climb = find_climb_after_leap(points, state.first.loss);
   if (!climb) return std::nullopt;
   return describe(points, signal, *climb, state.last_step, names, overflowed);
 }
