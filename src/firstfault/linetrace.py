@@ -32,6 +32,9 @@ class Birth:
         return _NUMPY_NAMES.get(name, name) or None
 
 
+_STORED = Birth([])  # of a value that was bad before any line of the program had it
+
+
 @dataclass
 class _Activation:
     line: int = 0
@@ -93,7 +96,7 @@ class LineTracer:
                 birth = self._birth(frame, now)
                 now.bad.update({name: (bad[name], birth) for name in fresh})
                 if result_is_bad:
-                    self.birth = birth
+                    self.birth = None if birth is _STORED else birth
                     for caller in self._active[-2:-1]:
                         caller.returned = caller.returned or birth
             now.bad = {name: now.bad[name] for name in bad}
@@ -104,17 +107,18 @@ class LineTracer:
 
     def _birth(self, frame: FrameType, now: _Activation) -> Birth:
         """Of a bad value that the line which has just run gave: that of a bad value which it read, or else its own."""
-        if not now.line and len(self._active) > 1:  # an argument
-            caller = frame.f_back
-            while caller is not None and not source.is_users(caller.f_code.co_filename):
-                caller = caller.f_back
-            if caller is not None:
-                outer = self._active.pop()
-                try:
-                    return self._birth(caller, self._active[-1])
-                finally:
-                    self._active.append(outer)
-        inherited = [now.bad[name][1] for name in _names_read(frame, now.line) if name in now.bad]
+        caller = _users_caller(frame) if len(self._active) > 1 else None
+        if not now.line:  # an argument
+            if caller is None:
+                return self.birth or _STORED
+            outer = self._active.pop()
+            try:
+                return self._birth(caller, self._active[-1])
+            finally:
+                self._active.append(outer)
+        inherited = _births_read(frame, now)
+        if caller is not None and ".0" in frame.f_code.co_varnames:  # a comprehension, whose iterator hides its items
+            inherited += _births_read(caller, self._active[-2])
         if now.returned or (inherited and not now.complaint):
             return now.returned or inherited[0]
         stack = [Frame(frame.f_code.co_name, frame.f_code.co_filename, now.line or frame.f_lineno)]
@@ -122,6 +126,17 @@ class LineTracer:
             if source.is_users(frame.f_code.co_filename):
                 stack.append(source.frame_at(frame.f_code, frame.f_lasti))
         return Birth(stack, now.complaint)
+
+
+def _users_caller(frame: FrameType) -> FrameType | None:
+    caller = frame.f_back
+    while caller is not None and not source.is_users(caller.f_code.co_filename):
+        caller = caller.f_back
+    return caller
+
+
+def _births_read(frame: FrameType, now: _Activation) -> list[Birth]:
+    return [now.bad[name][1] for name in _names_read(frame, now.line) if name in now.bad]
 
 
 def _names_read(frame: FrameType, line: int) -> Iterator[str]:

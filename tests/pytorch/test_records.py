@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate
 from watched import Net, check, fault_of, table, train, unharmed
 
 
@@ -33,6 +34,47 @@ def test_the_record_is_found_through_the_loader(options):
         train(Net(), DataLoader(data, **{"batch_size": 8, **options}))
 
     check(fault_of(program), op="log", sample=37)
+
+
+class Doubled(Dataset):
+    def __init__(self, inner, partners=None):
+        self.inner, self.partners = inner, partners
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        x, y = self.inner[index]
+        return 2 * x, y if self.partners is None else self.partners[0][1]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "sample"),
+    [
+        (lambda data: ConcatDataset([Subset(data, range(8)), Subset(data, torch.arange(32, 64))]), 37),
+        (lambda data: Doubled(Subset(data, range(3, 59))), 37),
+        (lambda data: Subset(Doubled(Subset(Doubled(data), range(3, 64))), range(5, 61)), 37),
+        (lambda data: ConcatDataset([table(), data]), 64 + 37),
+        (lambda data: Doubled(data, partners=Subset(data, [5])), 37),
+    ],
+    ids=["joined subsets", "wrapped subset", "nested", "joined datasets", "a subset on the side"],
+)
+def test_the_index_is_followed_through_wrapped_subsets(wrap, sample):
+    check(fault_of(lambda: train(Net(), DataLoader(wrap(table(r37=-1.0)), 8))), op="log", sample=sample)
+
+
+def test_the_longest_record_of_a_padded_batch_is_found():
+    class Flat(nn.Linear):
+        def forward(self, x):
+            rows, length, _ = x.shape
+            return super().forward(x.log().view(rows * length, 4)).view(rows, length).mean(1, keepdim=True)
+
+    def pad(records):
+        return pad_sequence(records, batch_first=True, padding_value=1.0), torch.ones(len(records), 1)
+
+    records = [torch.rand(3 + index % 4, 4) + 1 for index in range(32)]
+    records[19] = -torch.ones(12, 4)
+    check(fault_of(lambda: train(Flat(4, 1), DataLoader(records, 8, collate_fn=pad))), op="log", sample=19)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -113,7 +155,25 @@ def test_the_datasets_line_is_found(load, op, line, workers):
     check(fault_of(program), step=3, phase="input", sample=29, op=op, line=line, context={"epoch": 0})
 
 
-def test_the_file_of_the_record_is_named(tmp_path):
+def restacked(records):
+    x = torch.stack([record[0] for record in records])
+    return x, torch.stack([record[1] for record in records])
+
+
+def test_a_collate_function_is_not_blamed_for_a_stored_value():
+    fault = fault_of(lambda: train(nn.Linear(4, 1), DataLoader(table(r12=math.nan), 8, collate_fn=restacked)))
+    assert fault["sample"] == 12
+    assert any("stored in the dataset" in note for note in fault["notes"])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_collate_function_is_not_blamed_for_the_datasets_line():
+    fault = fault_of(lambda: train(nn.Linear(4, 1), DataLoader(Rows(in_numpy), 8, collate_fn=restacked)))
+    check(fault, sample=29, op="log", line="np.log(filled)")
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Doubled(Subset(data, range(8, 16)))])
+def test_the_file_of_the_record_is_named(tmp_path, wrap):
     for index, (x, _) in enumerate(table(rows=16, r11=math.inf)):
         np.save(tmp_path / f"{index}.npy", x.numpy())
 
@@ -125,5 +185,5 @@ def test_the_file_of_the_record_is_named(tmp_path):
             x = np.load(tmp_path / f"{index}.npy")
             return x, np.ones(1, "float32")
 
-    fault = fault_of(lambda: train(nn.Linear(4, 1), DataLoader(Files(), 8)))
+    fault = fault_of(lambda: train(nn.Linear(4, 1), DataLoader(wrap(Files()), 8)))
     check(fault, kind="inf", sample=11, data_file=str(tmp_path / "11.npy"), line="np.load(")

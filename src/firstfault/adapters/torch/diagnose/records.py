@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import os
+import sys
 from collections.abc import Callable, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import Dataset, Subset, default_collate
 
 from firstfault import _native
 from firstfault.adapters.torch import tensors
@@ -37,13 +41,32 @@ class RecordSearch:
         }
         self._spares = self._choose_spares()
         count = len(self._indices)
-        # Any other collate function may sort the records, or lay them along another axis.
-        self._by_rows = batch.collate is default_collate and all(
-            tensor.layout == torch.strided and tensor.shape[:1] == (count,) for tensor in self._held.values()
-        )
+        self._has_rows = all(t.layout == torch.strided and t.shape[:1] == (count,) for t in self._held.values())
+        # Any other collate function may sort the records, mix them, or lay them along another axis.
+        self._by_rows = self._has_rows and batch.collate is default_collate
 
     def guilty(self) -> list[Any]:
         """The loader's indices of the records without which the step is healthy."""
+        found = self._search()
+        # Collating without the longest record changes the padded length, which the recorded step may have built in.
+        if not found and self._has_rows and not self._by_rows and self._keeps_rows_in_order():
+            self._by_rows = True
+            return self._search()
+        return found
+
+    def _keeps_rows_in_order(self) -> bool:
+        """Tries two orders, as a batch that is mixed with its own rotation or reversal passes for one of them."""
+        rows = list(range(len(self._indices)))
+        try:
+            return len(rows) > 1 and all(map(self._collates_as_held, (rows[::-1], [*rows[1:], 0])))
+        except Exception:  # the dataset's own code
+            return False
+
+    def _collates_as_held(self, rows: list[int]) -> bool:
+        fetched = _native.tensors_in(self._batch.fetch([self._indices[row] for row in rows]))
+        return all(_same(fetched[position], tensor.detach()[rows]) for position, tensor in self._held.items())
+
+    def _search(self) -> list[Any]:
         count = len(self._indices)
         if not count or self._faulty(list(range(count))) is not True:
             return []
@@ -69,6 +92,10 @@ class RecordSearch:
             return None
 
 
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
 def accuse(finding: Finding, batch: Batch, guilty: list[Any]) -> None:
     found = [_underlying(batch.dataset(), index) for index in guilty]
     dataset, index = found[0]
@@ -76,14 +103,57 @@ def accuse(finding: Finding, batch: Batch, guilty: list[Any]) -> None:
         return
     finding.sample = index if isinstance(index, int) else None
     finding.data_file = _file_of(dataset, index)
-    listed, them = ", ".join(repr(index) for _, index in found), "it" if len(found) == 1 else "them"
+    if all(owner is dataset for owner, _ in found):
+        listed = f"{', '.join(repr(each) for _, each in found)} of {type(dataset).__name__}"
+    else:
+        listed = ", ".join(f"{each!r} of {type(owner).__name__}" for owner, each in found)
+    them = "it" if len(found) == 1 else "them"
     test = (
         f"the same batch without {them} is healthy" if len(batch.indices()) > 1 else "another in its place is healthy"
     )
-    finding.sample_test = f"{listed} of {type(dataset).__name__}; {test}"
+    finding.sample_test = f"{listed}; {test}"
 
 
 def _underlying(dataset: Any, index: Any) -> tuple[Any, Any]:
+    dataset, index = _through_subsets(dataset, index)
+    inner = _subset_behind(dataset, index)
+    again = inner and _subset_behind(dataset, index)  # a wrapper may draw its record at random
+    if inner and again and inner[0] is again[0] and inner[1] == again[1]:
+        return _through_subsets(*inner)
+    return dataset, index
+
+
+def _subset_behind(dataset: Any, index: Any) -> tuple[Any, int] | None:
+    """The innermost Subset that loading this record asks, and for which index, as far as each dataset asks just one."""
+    asked: dict[FrameType | None, list[tuple[FrameType, Any, Any]]] = {None: []}
+
+    def note(frame: FrameType, event: str, argument: Any) -> None:
+        if frame.f_code.co_name == "__getitem__" and frame.f_code.co_argcount >= 2:
+            owner, key = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[:2])
+            if isinstance(owner, Dataset):
+                asker = frame.f_back
+                while asker is not None and asker not in asked:
+                    asker = asker.f_back
+                asked[asker].append((frame, owner, key))
+                asked[frame] = []
+
+    found, previous = None, sys.gettrace()
+    with contextlib.suppress(Exception):  # the dataset's own code, or a key that is no single index
+        sys.settrace(note)
+        try:
+            dataset[index]
+        finally:
+            sys.settrace(previous)
+        calls = asked[None]
+        while len(calls) == 1:
+            frame, owner, key = calls[0]
+            if isinstance(owner, Subset):
+                found = owner, operator.index(key)
+            calls = asked[frame]
+    return found
+
+
+def _through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
     while isinstance(dataset, Subset):
         dataset, index = dataset.dataset, dataset.indices[index]
         index = index.item() if hasattr(index, "item") else index
