@@ -1,7 +1,7 @@
 """A watched training step against an unwatched one, on one thread, and the peak memory of each.
 
 Each side is a process of its own, so the unwatched one has never loaded firstfault. They take turns on one processor.
-Where a process's memory happens to lie moves its speed by a percent or two, so every side is started several times.
+Where a process's memory happens to lie moves its speed by a few percent, so every side is started several times.
 """
 
 from __future__ import annotations
@@ -20,9 +20,11 @@ from functools import partial
 from timing import Targets, Times, alternate_measured
 
 # For each model: the steps in one turn, the rounds, and the target.
-PLANS = {"MLP": (40, 30, 1.10), "LeNet": (5, 30, 1.02), "transformer": (1, 16, 1.02)}
+PLANS = {"MLP": (20, 30, 1.10), "LeNet": (2, 24, 1.02), "transformer": (1, 6, 1.02)}
 SIDES = ("unwatched", "watched", "unwatched again")
-STARTS = 3
+STARTS = 6
+# Whether glibc hands a step's memory back to the kernel each time is a matter of luck, and worth 10% of LeNet's step.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def serve() -> None:
@@ -53,7 +55,12 @@ def started() -> Iterator[dict[str, subprocess.Popen[str]]]:
         prefixes = {"watched": ["-m", "firstfault", "run", "--out", folder]}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         commands = {side: [sys.executable, *prefixes.get(side, []), __file__, "serve"] for side in SIDES}
-        servers = {side: stack.enter_context(subprocess.Popen(commands[side], text=True, **pipes)) for side in SIDES}
+        servers = {
+            side: stack.enter_context(
+                subprocess.Popen(commands[side], text=True, env=os.environ | STEADY_HEAP, **pipes)
+            )
+            for side in SIDES
+        }
         yield servers
         stack.close()
         report = subprocess.check_output([sys.executable, "-m", "firstfault", "report", folder], text=True)

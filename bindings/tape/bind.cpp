@@ -96,6 +96,7 @@ void bind_context(nb::module_& module) {
       .def_rw("optimizer_stepped", &Context::optimizer_stepped)
       .def_rw("has_backward", &Context::has_backward)
       .def_rw("generators", &Context::generators)
+      .def_rw("generator_region", &Context::generator_region)
       .def_rw("regions", &Context::regions)
       .def("forget_run",
            [](Context& context) {

@@ -15,18 +15,29 @@ constexpr std::size_t kMostNeighbours = 8;
 constexpr std::uint8_t kInherited = kFromBatch | kFromModel | kFromGradient;
 constexpr std::uint8_t kShared = kIsParameter | kIsGradient;
 
-PyObject* keyword(PyObject* kwargs, const char* name) {
-  PyObject* value = kwargs == nullptr || PyDict_GET_SIZE(kwargs) == 0 ? nullptr : PyDict_GetItemString(kwargs, name);
+PyObject* keyword(PyObject* kwargs, PyObject* name) {
+  PyObject* value = kwargs == nullptr || PyDict_GET_SIZE(kwargs) == 0 ? nullptr : PyDict_GetItem(kwargs, name);
   return value == Py_None ? nullptr : value;
+}
+
+struct Keywords {
+  PyObject* out = PyUnicode_InternFromString("out");
+  PyObject* inplace = PyUnicode_InternFromString("inplace");
+  PyObject* generator = PyUnicode_InternFromString("generator");
+};
+
+const Keywords& keywords() {
+  static const Keywords names;
+  return names;
 }
 
 // The tensors that a function changes in place.
 std::vector<nb::object> targets_of(const Torch& torch, const Invocation& call, unsigned traits,
                                    const std::vector<nb::object>& inputs) {
   std::vector<nb::object> targets;
-  if (PyObject* out = keyword(call.kwargs, "out")) {
+  if (PyObject* out = keyword(call.kwargs, keywords().out)) {
     collect_tensors(torch, out, targets);
-  } else if ((traits & (kWrites | kMarks)) != 0 || keyword(call.kwargs, "inplace") == Py_True) {
+  } else if ((traits & (kWrites | kMarks)) != 0 || keyword(call.kwargs, keywords().inplace) == Py_True) {
     if (PyTuple_GET_SIZE(call.args) > 0) collect_tensors(torch, PyTuple_GET_ITEM(call.args, 0), targets);
     if (targets.empty() && !inputs.empty()) targets.push_back(inputs.front());
   }
@@ -63,7 +74,7 @@ void Tape::capture(const Invocation& call, Pending& pending) {
   pending.inputs = std::move(frozen.holes);
   pending.inputs.insert(pending.inputs.end(), frozen.enclosed.begin(), frozen.enclosed.end());
   const auto is_subclass = [&](const nb::object& tensor) { return torch.is_subclass(tensor.ptr()); };
-  pending.observable = torch.modes() > 0;
+  pending.observable = call.other_modes ? *call.other_modes : torch.modes() > 0;
   const Torch::Unobserved unobserved(torch, pending.observable || std::ranges::any_of(pending.inputs, is_subclass));
   entry->arguments.reserve(pending.inputs.size());
   for (std::size_t i = 0; i < pending.inputs.size(); ++i) {
@@ -71,7 +82,7 @@ void Tape::capture(const Invocation& call, Pending& pending) {
     entry->lineage |= entry->arguments.back().lineage & kInherited;
   }
 
-  if (function) {
+  if (function && entry->kind != Kind::backward) {
     const std::vector<nb::object> targets = targets_of(torch, call, traits, pending.inputs);
     for (std::size_t i = 0, next = 0; i < pending.inputs.size() && next < targets.size(); ++i) {
       entry->arguments[i].written = pending.inputs[i].is(targets[next]);
@@ -80,20 +91,21 @@ void Tape::capture(const Invocation& call, Pending& pending) {
     if (!targets.empty() && (traits & kMarks) == 0) entry->traits |= kWrites;
     // These cannot be run again with the same result, or need not be: their outputs are simply held.
     entry->constant = pending.inputs.empty() || pending.inputs.size() > kMostArguments ||
-                      keyword(call.kwargs, "generator") != nullptr;
+                      keyword(call.kwargs, keywords().generator) != nullptr;
   }
   if (!function || (traits & kRandom) != 0) {
     entry->rng = context_.random_state();
     entry->bytes += kRandomStateBytes;
   }
-  if (torch.autocast_enabled()) entry->autocast = context_.adapter.attr("autocast_state")();
+  if (entry->kind != Kind::backward && torch.autocast_enabled())
+    entry->autocast = context_.adapter.attr("autocast_state")();
 }
 
 Argument Tape::describe(PyObject* tensor, bool enclosed, Pending& pending) {
   const Torch& torch = context_.torch;
   Argument argument;
   argument.needs_grad = torch.requires_grad(tensor);
-  argument.version = torch.version(tensor);
+  argument.version = torch.version(tensor, pending.entry->grad_enabled);
 
   bool hold = true;
   const Slot* slot = entries_.slot(tensor);
@@ -217,7 +229,7 @@ void Tape::assign_outputs(Pending& pending, PyObject* result) {
     entries_.assign(output, {.tensor = {},
                              .producer = entry.id,
                              .output = static_cast<int>(i),
-                             .version = torch.version(output),
+                             .version = torch.version(output, entry.grad_enabled),
                              .lineage = static_cast<std::uint8_t>(entry.lineage | shared),
                              .needs_grad = needs_grad[i]});
   }

@@ -1,6 +1,5 @@
 #include "tape/context.h"
 
-#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -26,6 +25,19 @@ unsigned Context::traits_of(PyObject* function, PyObject* args) {
 }
 
 nb::object Context::random_state() {
+  const auto bytes_of = [](const Region& region) {
+    return std::string_view(reinterpret_cast<const char*>(region.first), region.second);
+  };
+  bool host_same = last_state_.is_valid();
+  std::string_view last = last_host_;
+  for (const Region& region : regions) {
+    host_same = host_same && last.starts_with(bytes_of(region));
+    if (host_same) last.remove_prefix(region.second);
+  }
+  const bool torch_same =
+      generator_region.second > 0 && generators.size() == 1 && bytes_of(generator_region) == last_generator_;
+  if (host_same && torch_same) return last_state_;
+
   const nb::list states;
   for (const nb::handle generator : generators) {
     // A CUDA generator refuses while a graph is being captured.
@@ -33,22 +45,13 @@ nb::object Context::random_state() {
     if (!state.is_valid()) PyErr_Clear();
     PyList_Append(states.ptr(), state.is_valid() ? state.ptr() : Py_None);
   }
-
-  std::size_t total = 0;
-  for (const auto& [address, size] : regions) total += size;
-  bool same = last_regions_.is_valid() && static_cast<std::size_t>(PyBytes_GET_SIZE(last_regions_.ptr())) == total;
-  std::size_t offset = 0;
-  for (const auto& [address, size] : regions) {
-    same = same &&
-           std::memcmp(PyBytes_AS_STRING(last_regions_.ptr()) + offset, reinterpret_cast<void*>(address), size) == 0;
-    offset += size;
+  last_generator_ = bytes_of(generator_region);
+  if (!host_same) {
+    last_host_.clear();
+    for (const Region& region : regions) last_host_ += bytes_of(region);
   }
-  if (!same) {
-    std::string bytes;
-    for (const auto& [address, size] : regions) bytes.append(reinterpret_cast<const char*>(address), size);
-    last_regions_ = nb::bytes(bytes.data(), bytes.size());
-  }
-  return nb::make_tuple(states, last_regions_);
+  const nb::object host = host_same ? nb::object(last_state_[1]) : nb::bytes(last_host_.data(), last_host_.size());
+  return last_state_ = nb::make_tuple(states, host);
 }
 
 void Context::open_record() {

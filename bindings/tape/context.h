@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -31,6 +32,8 @@ enum Trait : std::uint16_t {
 };
 
 struct Context {
+  using Region = std::pair<std::uintptr_t, std::size_t>;
+
   explicit Context(nb::handle adapter_object);
 
   [[nodiscard]] unsigned traits_of(PyObject* function, PyObject* args);
@@ -43,9 +46,10 @@ struct Context {
   const Torch& torch = Torch::shared();
   nb::object adapter, hole, loop_variables, fault_type;
   nb::list generators;
-  std::vector<std::pair<std::uintptr_t, std::size_t>> regions;
-  WeakMap batches;    // tensor -> (Batch, position)
-  WeakMap histories;  // optimizer -> StepHistory
+  std::vector<Region> regions;
+  Region generator_region{};  // of the first generator, if known: while it is unchanged, so is its state
+  WeakMap batches;            // tensor -> (Batch, position)
+  WeakMap histories;          // optimizer -> StepHistory
   std::int64_t steps = 0;
   std::int64_t epoch = 0;  // changes whenever copies of buffers stop being those from before the current step
   bool calm = true;        // the policy and the options leave the hooks nothing to do in a healthy step
@@ -62,7 +66,8 @@ struct Context {
   void open_record();
 
   std::unordered_map<std::uintptr_t, std::pair<nb::object, unsigned>> traits_;
-  nb::object notes_module_, last_regions_;
+  nb::object notes_module_, last_state_;
+  std::string last_host_, last_generator_;
   nb::object current_ = intern("current"), self_ = intern("__self__"), get_state_ = intern("get_state");
 };
 

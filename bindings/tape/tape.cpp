@@ -120,13 +120,14 @@ PyObject* Tape::call(const Invocation& call) {
 
 std::optional<nb::object> Tape::call_from_python(PyObject* function, PyObject* args, PyObject* kwargs) {
   const Torch& torch = context_.torch;
-  if (torch.modes() == 0) return std::nullopt;
+  const long modes = torch.modes();
+  if (modes == 0) return std::nullopt;
   const nb::object top = torch.pop_mode();
   if (!top.is(mode_)) {
     torch.push_mode(top);
     return std::nullopt;
   }
-  nb::object result = nb::steal(call({Kind::function, function, function, args, kwargs}));
+  nb::object result = nb::steal(call({Kind::function, function, function, args, kwargs, modes > 1}));
   std::optional<nb::python_error> error;
   if (!result.is_valid()) error.emplace();
   torch.push_mode(top);

@@ -20,7 +20,8 @@ struct Invocation {
   PyObject* run;      // what to call
   PyObject* subject;  // what to remember: the module, the function or the autograd class
   PyObject* args;
-  PyObject* kwargs;  // may be null
+  PyObject* kwargs;                   // may be null
+  std::optional<bool> other_modes{};  // whether the program has function modes of its own, if the caller knows
 };
 
 class Tape {

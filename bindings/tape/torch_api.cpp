@@ -50,8 +50,9 @@ bool Torch::is_light(PyObject* module) const {
 
 bool Torch::training(PyObject* module) const { return nb::getattr(module, training_, nb::none()).is(Py_True); }
 
-std::int64_t Torch::version(PyObject* tensor) const {
-  if (checked(PyObject_CallOneArg(is_inference_.ptr(), tensor)).is(Py_True)) return -1;
+std::int64_t Torch::version(PyObject* tensor, bool trains) const {
+  // An inference tensor refuses, slowly. In training there is hardly ever one, so asking first would cost more.
+  if (!trains && checked(PyObject_CallOneArg(is_inference_.ptr(), tensor)).is(Py_True)) return -1;
   return integer_or(PyObject_GetAttr(tensor, version_.ptr()), -1);
 }
 

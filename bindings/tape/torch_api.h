@@ -45,7 +45,7 @@ class Torch {
   [[nodiscard]] bool is_leaf(PyObject* tensor) const { return get(tensor, is_leaf_).is(Py_True); }
   [[nodiscard]] bool training(PyObject* module) const;
   [[nodiscard]] nb::object grad(PyObject* tensor) const { return get(tensor, grad_); }
-  [[nodiscard]] std::int64_t version(PyObject* tensor) const;  // -1 where PyTorch keeps none
+  [[nodiscard]] std::int64_t version(PyObject* tensor, bool trains = false) const;  // -1 where PyTorch keeps none
   [[nodiscard]] std::int64_t bytes(PyObject* tensor) const;
   [[nodiscard]] std::int64_t storage(PyObject* tensor) const;  // 0 where there is none
 

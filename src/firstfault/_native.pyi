@@ -421,6 +421,7 @@ class TapeContext:
     optimizer_stepped: bool
     has_backward: bool
     generators: list[Any]
+    generator_region: tuple[int, int]
     regions: list[tuple[int, int]]
     calm: bool
     epoch: int

@@ -127,7 +127,14 @@ def test_activation_checkpointing(reentrant, phase, in_module):
 
 
 @pytest.mark.parametrize(
-    "draw", [lambda: torch.rand(()).item(), random.random, np.random.rand, lambda: abs(np.random.randn()) / 4]
+    "draw",
+    [
+        lambda: torch.rand(()).item(),
+        lambda: abs(torch.randn(()).item()) / 4,
+        random.random,
+        np.random.rand,
+        lambda: abs(np.random.randn()) / 4,
+    ],
 )
 def test_a_replay_draws_the_same_random_numbers(draw):
     class Noisy(nn.Module):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import struct
 import threading
 import types
 import weakref
@@ -55,6 +57,7 @@ class Adapter:
         self.context = _native.TapeContext(self)
         self.context.generators = [torch.default_generator]
         self.context.regions = self.generators.regions
+        self.context.generator_region = _region_of_default_generator()
         self.context.install()
         self._local = threading.local()
         self._sentinels: weakref.WeakSet[Sentinel] = weakref.WeakSet()
@@ -160,3 +163,13 @@ class Adapter:
         elif self.context.enabled:
             self.judge = Judge(self.judge.session, self.context)
             self._forget_run()
+
+
+def _region_of_default_generator() -> tuple[int, int]:
+    """Its Mersenne Twister, with the position before it and the cached normal samples after. Empty if not found."""
+    seed, words, before, after = 0x5EED1234, 624 * 4, 24, 28
+    probe = torch.Generator().manual_seed(seed)
+    start = struct.pack("=II", seed, (1812433253 * (seed ^ (seed >> 30)) + 1) % 2**32)
+    offset = ctypes.string_at(probe._cdata, 256).find(start)  # type: ignore[attr-defined]
+    address = torch.default_generator._cdata + offset - before  # type: ignore[attr-defined]
+    return (address, before + words + after) if offset >= before else (0, 0)

@@ -58,7 +58,7 @@ class Account:
             finding.notes.append(f"the operation is in {inner.function}, at {inner.file}:{inner.line}")
         return finding
 
-    def place(self, op: Op, *, outside: object = None) -> Place:
+    def place(self, op: Op, *, outside: Any = None) -> Place:
         frames = [] if op.stack is None else op.stack.frames()
         frames = list(itertools.takewhile(lambda frame: frame[0] is not invoke.__code__, frames))
         codes = [frame[0] for frame in frames]
