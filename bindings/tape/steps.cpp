@@ -1,6 +1,7 @@
 // An optimizer's step. The ordinary one, with finite values and nothing under suspicion, runs no Python of ours.
 #include <cmath>
 
+#include "arrays.h"
 #include "history.h"
 #include "tape/survey.h"
 #include "tape/tape.h"
@@ -15,7 +16,11 @@ double learning_rate(nb::handle groups) {
   PyObject* group =
       PyList_Check(groups.ptr()) && PyList_GET_SIZE(groups.ptr()) > 0 ? PyList_GET_ITEM(groups.ptr(), 0) : nullptr;
   PyObject* rate = group != nullptr && PyDict_Check(group) ? PyDict_GetItem(group, key) : nullptr;
-  return rate != nullptr && PyFloat_Check(rate) ? PyFloat_AS_DOUBLE(rate) : Observation::kUnknown;
+  if (rate == nullptr) return Observation::kUnknown;
+  if (PyFloat_Check(rate)) return PyFloat_AS_DOUBLE(rate);
+  if (PyLong_Check(rate)) return nb::cast<double>(nb::handle(rate));
+  const std::optional<ArrayView> view = view_tensor(rate);
+  return view && view->count() == 1 ? view->at(0) : Observation::kUnknown;
 }
 
 }  // namespace

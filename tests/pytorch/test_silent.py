@@ -253,7 +253,7 @@ def diverging(steps, by_hand=False):
             for parameter in model.parameters():
                 parameter.data -= 0.02 * parameter.grad
         else:
-            optimizer.param_groups[0]["lr"] = 2.0 if step >= 50 else 0.02
+            optimizer.param_groups[0]["lr"] = 2 if step >= 50 else 0.02
             optimizer.step()
     return model
 
