@@ -31,7 +31,7 @@ test-neon: $(VENV)/.ready
 	engine/tests/neon.sh build/neon
 
 test-python: install
-	$(BIN)/python -m pytest -q -n $(JOBS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS)
 
 lint: install
 	ruff check .

@@ -139,7 +139,7 @@ def test_an_ambiguous_table_asks_for_the_delimiter(tmp_path):
         ("t.csv", 'a,b\n1,2\n3,4\n5,"6\n7,8\n', "line 4: a quote opens"),
         ("t.csv", "a,b\n1,2\n3,4,5\n6,7\n", "line 3: this row has 3 cells"),
         ("t.csv", "a,b\n1,2\n" + "\0" * 50, "zero bytes"),
-        ("t.csv.gz", gzip.compress(b"a,b\n1,2\n")[:-6], "truncated"),
+        ("t.csv.gz", gzip.compress(b"a,b\n1,2\n", mtime=0)[:-6], "truncated"),
         ("t.json", '{"a": [1,\n2', "line 2: the file ends in the middle"),
         ("t.json", '{"a": 1,\n}', "line 2: '}' stands where a name"),
         ("t.json", "[" * 1000, "nested more than 200"),

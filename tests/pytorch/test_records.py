@@ -26,7 +26,7 @@ def backwards(records):
         {"batch_size": 1},
         {"batch_size": None},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_the_record_is_found_through_the_loader(options):
     def program():

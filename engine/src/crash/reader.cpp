@@ -138,7 +138,7 @@ std::string describe(const Box& box) {
                    : " recorded no crash\n";
   if (const std::optional<InFlight> record = box.in_flight(evidence ? evidence->thread : 0)) {
     text += "in flight: record";
-    if (record->index) text += " " + std::to_string(*record->index);
+    if (record->index) text.append(" ").append(std::to_string(*record->index));
     text += record->name.empty() ? "\n" : " (" + record->name + ")\n";
   }
   if (evidence) {
