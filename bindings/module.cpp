@@ -12,6 +12,7 @@ void bind_sweep(nanobind::module_& module);
 void bind_trap(nanobind::module_& module);
 void bind_clip(nanobind::module_& module);
 void bind_scan(nanobind::module_& module);
+void bind_aggregate(nanobind::module_& module);
 void bind_state(nanobind::module_& module);
 void bind_graph(nanobind::module_& module);
 void bind_tape(nanobind::module_& module);
@@ -34,6 +35,7 @@ NB_MODULE(_native, module) {
   bind_sweep(module);
   bind_trap(module);
   bind_clip(module);
+  bind_aggregate(module);
   bind_state(module);
   bind_graph(module);
   bind_tape(module);

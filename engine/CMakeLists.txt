@@ -37,7 +37,7 @@ endif()
 
 # What the kernels need and nothing else, so that their tests cross-compile in seconds.
 set(array_sources ${engine_sources})
-list(FILTER array_sources INCLUDE REGEX "/src/(array\\.cpp|(simd|scan|clip)/[^/]*)$")
+list(FILTER array_sources INCLUDE REGEX "/src/((array|words)\\.cpp|(simd|scan|clip|state|aggregate)/[^/]*)$")
 list(REMOVE_ITEM engine_sources ${array_sources})
 add_library(firstfault_arrays OBJECT ${array_sources})
 target_include_directories(firstfault_arrays PRIVATE include src)

@@ -1,7 +1,7 @@
 add_library(check STATIC check.cpp)
 
 # These link the kernels alone, so that `make test-neon` cross-compiles nothing else.
-set(kernel_tests scan_test clip_test)
+set(kernel_tests scan_test clip_test aggregate_test)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 foreach(source IN LISTS test_sources)

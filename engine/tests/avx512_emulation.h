@@ -37,6 +37,7 @@ inline __m512i masked_bytes(unsigned long long mask, const void* data) {
 #define BY_HALVES(To, From, convert, v) joined<To>(convert(half_of<From>(v, 0)), convert(half_of<From>(v, 1)))
 #define _mm512_cvtph_ps(v) BY_HALVES(__m512, __m128i, _mm256_cvtph_ps, v)
 #define _mm512_cvtps_pd(v) BY_HALVES(__m512d, __m128, _mm256_cvtps_pd, v)
+#define _mm512_sqrt_pd(v) BY_HALVES(__m512d, __m256d, _mm256_sqrt_pd, v)
 #define _mm512_cvtepu16_epi32(v) BY_HALVES(__m512i, __m128i, _mm256_cvtepu16_epi32, v)
 #define _mm512_cvtepu8_epi32(v) joined<__m512i>(_mm256_cvtepu8_epi32(v), _mm256_cvtepu8_epi32(_mm_srli_si128(v, 8)))
 #define _mm512_cvtps_ph(v, mode) \

@@ -27,5 +27,5 @@ fi
 cmake -S "$engine" -B "$build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DFIRSTFAULT_TESTS=ON \
   -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
   -DCMAKE_EXE_LINKER_FLAGS=-static -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64
-cmake --build "$build" --target scan_test clip_test
+cmake --build "$build" --target scan_test clip_test aggregate_test
 ctest --test-dir "$build" --label-regex kernels --no-tests=error --output-on-failure -j 2

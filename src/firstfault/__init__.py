@@ -4,6 +4,7 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from firstfault._native import Stats as Stats
+    from firstfault.aggregation import aggregate as aggregate
     from firstfault.arrays import scan as scan
     from firstfault.clip import clip_grad_norm_ as clip_grad_norm_
     from firstfault.clip import clip_norm_ as clip_norm_
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Fault": "firstfault.errors",
     "Stats": "firstfault._native",
+    "aggregate": "firstfault.aggregation",
     "note": "firstfault.notes",
     "clip_grad_norm_": "firstfault.clip",
     "clip_norm_": "firstfault.clip",

@@ -72,6 +72,82 @@ def cell_kind(cell: str, /) -> str: ...
 def scan_strided(data: memoryview, dtype_name: str, shape: list[int], strides: list[int], /) -> Stats:
     """Strides are in elements. Raises ValueError if the view reaches outside `data`."""
 
+class TensorRole(enum.Enum):
+    unknown = 0
+    parameter = 1
+    statistic = 2
+    variance = 3
+
+class UpdateDefect(enum.Enum):
+    nan = 0
+    inf = 1
+    state = 2
+    weight = 3
+
+class AggregationMethod(enum.Enum):
+    mean = 0
+    median = 1
+    trimmed_mean = 2
+    krum = 3
+    similarity = 4
+
+class ServerOptimizer(enum.Enum):
+    momentum = 0
+    adam = 1
+    yogi = 2
+    adagrad = 3
+
+class Schema:
+    def __init__(self, names: list[str], roles: list[TensorRole], model: list[Any] | None) -> None: ...
+
+class UpdateProblem:
+    defect: UpdateDefect
+    tensor: int | None
+    text: str
+
+class UpdateRejection:
+    update: int
+    problem: UpdateProblem
+
+class UpdateOutlier:
+    update: int
+    text: str
+
+class AggregationOptions:
+    def __init__(
+        self, method: AggregationMethod, trim: float, malicious: int, select: int, threads: int, /
+    ) -> None: ...
+
+class AggregationOutcome:
+    rejected: list[UpdateRejection]
+    outliers: list[UpdateOutlier]
+    used: list[int]
+    invalid: UpdateProblem | None
+
+class RunningMean:
+    empty: bool
+    def __init__(self, schema: Schema, threads: int, /) -> None: ...
+    def add(self, arrays: list[Any], weight: float, /) -> UpdateProblem | None: ...
+    def finish(self, results: list[Any], /) -> UpdateProblem | None: ...
+
+class ServerSettings:
+    def __init__(
+        self, kind: ServerOptimizer, rate: float, beta1: float, beta2: float, tau: float, round: int, threads: int, /
+    ) -> None: ...
+
+def role_from_name(name: str, /) -> TensorRole: ...
+def aggregate(
+    schema: Schema, updates: list[list[Any]], weights: list[float], options: AggregationOptions, results: list[Any], /
+) -> AggregationOutcome: ...
+def inspect_update(
+    schema: Schema, arrays: list[Any], weight: float, threads: int, /
+) -> tuple[UpdateProblem | None, Stats]: ...
+def copy_array(source: Any, target: Any, /) -> None: ...
+def server_state_sizes(schema: Schema, kind: ServerOptimizer, /) -> list[int]: ...
+def server_step(
+    schema: Schema, settings: ServerSettings, results: list[Any], state: list[Any], /
+) -> tuple[UpdateProblem | None, list[int]]: ...
+
 class SweepEnding(enum.Enum):
     complained = 0
     signalled = 1

@@ -98,6 +98,17 @@ Role role_of_parts(Parts parts) {
 
 Role role_of(std::string_view name) { return role_of_parts(parts_of(name)); }
 
+bool state::is_statistic(std::string_view name) {
+  std::vector<std::string> parts = parts_of(name);
+  if (!parts.empty() && parts.back() == "value") parts.pop_back();  // Flax NNX wraps each array in a variable
+  if (parts.empty()) return false;
+  const std::string_view leaf = unnumbered(parts.back());
+  return any_among(parts, {"batch_stats"}) || leaf.ends_with("num_batches_tracked") ||
+         any_among(split(leaf, "_"), {"running", "moving", "ema", "counter"}) ||
+         among(leaf, {"mean", "var", "variance", "std", "count", "step", "steps", "global_step", "iteration",
+                      "iterations", "n_averaged", "min_val", "max_val", "weight_u", "exp_avg", "momentum_buffer"});
+}
+
 state::Purpose state::purpose_of(std::string_view name) {
   std::vector<std::string> parts = parts_of(name);
   while (!parts.empty() && is_number(parts.back())) parts.pop_back();  // an item of a list is named by the list

@@ -19,4 +19,7 @@ enum class Purpose : std::uint8_t {
 
 Purpose purpose_of(std::string_view name);
 
+// Whether it is measured or counted, and not learned.
+bool is_statistic(std::string_view name);
+
 }  // namespace firstfault::state

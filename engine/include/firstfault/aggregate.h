@@ -1,0 +1,86 @@
+// Federated aggregation that checks every update, leaves out the bad ones, and cannot overflow.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "firstfault/array.h"
+#include "firstfault/scan.h"
+
+namespace firstfault::aggregation {
+
+// A statistic is averaged but never extrapolated, and a variance is a statistic that cannot be negative. Integers are
+// treated as statistics whatever their role.
+enum class TensorRole : std::uint8_t { unknown, parameter, statistic, variance };
+
+// From a PyTorch, Keras or Flax name. Never `unknown`.
+TensorRole role_from_name(std::string_view name);
+
+struct Tensor {
+  std::string name;
+  TensorRole role = TensorRole::unknown;
+  std::optional<ArrayView> model;  // its values in the global model, which tell a mask from an overflow
+};
+
+// One array for each `Tensor`, in their order. Functions throw std::invalid_argument if shapes or types disagree.
+struct Update {
+  std::vector<ArrayView> arrays;
+  double weight = 1;
+};
+
+enum class Defect : std::uint8_t { nan, inf, state, weight };
+
+struct Problem {
+  Defect defect;
+  std::optional<std::size_t> tensor;
+  std::string text;
+};
+
+struct Inspection {
+  std::optional<Problem> problem;
+  Stats stats;
+};
+
+// `threads` is everywhere the most that may be used, with 0 for no limit, and never changes a result.
+Inspection inspect(std::span<const Tensor> tensors, const Update& update, unsigned threads = 1);
+
+enum class Method : std::uint8_t { mean, median, trimmed_mean, krum, similarity };
+
+struct Options {
+  Method method = Method::mean;
+  double trim = 0.2;          // the share that a trimmed mean cuts from each end
+  std::size_t malicious = 0;  // how many updates Krum should withstand
+  std::size_t select = 1;     // how many it averages
+  unsigned threads = 1;
+};
+
+struct Rejection {
+  std::size_t update;
+  Problem problem;
+};
+
+struct Outlier {
+  std::size_t update;
+  std::string text;
+};
+
+struct Outcome {
+  std::vector<Rejection> rejected;
+  std::vector<Outlier> outliers;
+  std::vector<std::size_t> used;   // empty, with no result, if no update is valid or their weights are all zero
+  std::optional<Problem> invalid;  // what is wrong with the result
+};
+
+// `results` are writable, row-major, and of the updates' shapes and types. With none, the updates are only judged.
+Outcome aggregate(std::span<const Tensor> tensors, std::span<const Update> updates, const Options& options,
+                  std::span<const ArrayView> results);
+
+// `to` is writable, row-major, and of the same shape and type.
+void copy_array(const ArrayView& from, const ArrayView& to);
+
+}  // namespace firstfault::aggregation

@@ -1,0 +1,34 @@
+// Squared distances between updates, which neither overflow nor underflow, and leave out infinities.
+#pragma once
+
+#include <vector>
+
+#include "aggregate/rule.h"
+#include "scan/wide_sum.h"
+
+namespace firstfault::aggregation {
+
+// The base-2 logarithm of the root, in which any two distances can be compared. -inf for 0.
+double log_distance(const WideSum& squares);
+
+// For each tensor, the squared distance of each row from a centre, and last that of the centre from zero.
+using Spread = std::vector<std::vector<WideSum>>;
+Spread spread_about(const Table& table, const Rule& centre, const Table::Filter& wanted);
+
+// For one tensor's spread about its mean: half by nearness to it, and half by `weights`.
+std::vector<double> similarity_weights(std::span<const WideSum> spread, std::span<const double> weights);
+
+class Krum {
+ public:
+  explicit Krum(const Table& table);
+  void measure(const Block& block);
+  // The rows with the best scores, in ascending order.
+  [[nodiscard]] std::vector<std::size_t> select(std::size_t malicious, std::size_t count) const;
+
+ private:
+  std::size_t rows_;
+  bool has_floats_ = false;
+  std::vector<std::vector<WideSum>> pairs_;  // for each group, the lower triangle
+};
+
+}  // namespace firstfault::aggregation
