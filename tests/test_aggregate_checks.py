@@ -173,6 +173,7 @@ def test_a_list_gets_its_roles_from_a_model_or_from_names():
         assert (outcome.rejected[2].tensor, outcome.notes, type(outcome.result)) == ("running_var", [], list)
     for roles in ({3: "variance"}, ["parameter", "parameter", "statistic", "variance", "counter"]):
         assert run([good, good, bad], roles=roles).rejected[2].tensor == "3"
+    assert inspect_update(good[:4], roles=net).reason.kind == "names"
     assert "lists 4 tensors, against 5" in run([good, good[:4]], like=net).rejected[1]
 
 
@@ -193,6 +194,16 @@ def test_far_updates_are_named_whatever_their_place_and_weight(drift, method):
         assert outcome.outliers == find_outliers([None, *updates], weights=[1, *weights])
         assert outcome.warnings[0].startswith(f"update {far[0] + 1} is far from its peers")
         assert outcome.warnings[0].endswith("above all in fc.weight")
+
+
+def test_statistics_are_far_only_by_orders_of_magnitude():
+    updates = [client(seed) for seed in range(5)]
+    updates[1]["bn.running_var"] *= 50
+    updates[3]["bn.running_var"] *= 255**2
+    updates[4]["bn.num_batches_tracked"] *= 10**6
+    outliers = find_outliers(updates)
+    assert list(outliers) == [3]
+    assert outliers[3].endswith("above all in bn.running_var")
 
 
 def test_among_few_or_equal_values_only_a_gross_difference_counts():
@@ -240,6 +251,13 @@ def test_a_running_mean_answers_at_once_and_can_go_on():
     assert (list(mean.finish().rejected), mean.finish().result[0].tolist()) == ([0, 3], [2, 2])
     mean.add([np.full(2, 6.0)], 3)
     assert mean.finish().result[0].tolist() == [4, 4]
+
+
+def test_a_running_mean_outlives_the_memory_of_its_model():
+    mask = torch.nn.Parameter(torch.full((10_000_000,), -INF), requires_grad=False)
+    mean, update = RunningMean({"w": mask}), {"w": torch.tensor(-INF).expand(len(mask))}
+    mask.data = torch.zeros(1)
+    assert mean.add(update, 0) is None
 
 
 def test_a_running_mean_takes_updates_from_many_threads():

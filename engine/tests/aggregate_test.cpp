@@ -198,7 +198,7 @@ TEST(one_bad_value_anywhere_rejects_its_update_and_no_other) {
 TEST(a_mask_passes_through_every_type_that_can_hold_one) {
   on_random_rounds([](Round& round, int count, std::mt19937_64& random) {
     if (round.result.view().dtype == DType::float8_e4m3fn) return;
-    round.tensors[0].name = "mask";
+    round.tensors[0].name = std::string("mask");
     for (Buffer& buffer : round.buffers) buffer.set_bits(count - 1, (buffer.largest_bits() + 1) | buffer.sign_bit());
     const Outcome outcome = round.run({.method = kMethods[random() % kMethods.size()]});
     CHECK(outcome.rejected.empty() && !outcome.invalid);

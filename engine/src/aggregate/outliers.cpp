@@ -1,5 +1,5 @@
 // An update is an outlier if it lies many times as far from the median of the updates as they usually do. Statistics
-// do not count: they describe each client's data, which may well be unlike any other's.
+// are judged apart, and far more loosely: they describe each client's data, which may well be unlike any other's.
 #include <algorithm>
 #include <limits>
 
@@ -11,6 +11,7 @@ namespace firstfault::aggregation {
 namespace {
 
 constexpr double kFar = 10;
+constexpr double kFartherForStatistics = 100;
 // Among a handful of numbers, chance alone often makes one gap ten times another.
 constexpr double kFarAmongFew = 30;
 constexpr std::int64_t kFewValues = 32;
@@ -59,13 +60,9 @@ std::string describe(std::span<const Tensor> tensors, const Spread& spread, std:
   return words::text(text, ", above all in ", tensors[worst - spread.begin()].name);
 }
 
-}  // namespace
-
-std::vector<Outlier> find_outliers(std::span<const Tensor> tensors, const Table& table, const Survey& survey,
-                                   std::span<const double> weights) {
+std::vector<Outlier> far_rows(std::span<const Tensor> tensors, const Table& table, const Survey& survey,
+                              std::span<const double> weights, const std::vector<bool>& ignored, double leeway) {
   const std::size_t rows = table.rows();
-  if (rows < 3) return {};
-  const std::vector<bool> ignored = find_statistics(tensors, table);
   const Rule median = Rule::median(rows);
   if (!ring_is_uneven(table, survey, ignored, median)) return {};
 
@@ -80,12 +77,12 @@ std::vector<Outlier> find_outliers(std::span<const Tensor> tensors, const Table&
   distances.pop_back();
   std::int64_t values = 0;
   for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
-    if (!ignored[tensor]) values += table.at(tensor).count();
+    if (!ignored[tensor] && is_float(table.at(tensor).dtype)) values += table.at(tensor).count();
   }
   const bool few = values * static_cast<std::int64_t>(rows - 2) < kFewValues;
   const double usual = upper_median(distances), usual_weight = upper_median({weights.begin(), weights.end()});
   // Where most updates are equal, only their own size gives a scale.
-  const double limit = std::isinf(usual) ? size : usual + std::log2(few ? kFarAmongFew : kFar);
+  const double limit = std::log2(leeway) + (std::isinf(usual) ? size : usual + std::log2(few ? kFarAmongFew : kFar));
 
   std::vector<Outlier> outliers;
   for (std::size_t row = 0; row < rows; ++row) {
@@ -94,6 +91,21 @@ std::vector<Outlier> find_outliers(std::span<const Tensor> tensors, const Table&
     if (distances[row] > limit + more / 2) {
       outliers.push_back({row, describe(tensors, spread, row, distances[row], usual)});
     }
+  }
+  return outliers;
+}
+
+}  // namespace
+
+std::vector<Outlier> find_outliers(std::span<const Tensor> tensors, const Table& table, const Survey& survey,
+                                   std::span<const double> weights) {
+  if (table.rows() < 3) return {};
+  std::vector<bool> ignored = find_statistics(tensors, table);
+  std::vector<Outlier> outliers = far_rows(tensors, table, survey, weights, ignored, 1);
+  ignored.flip();
+  for (Outlier& outlier : far_rows(tensors, table, survey, weights, ignored, kFartherForStatistics)) {
+    const auto place = std::ranges::lower_bound(outliers, outlier.update, {}, &Outlier::update);
+    if (place == outliers.end() || place->update != outlier.update) outliers.insert(place, std::move(outlier));
   }
   return outliers;
 }

@@ -17,10 +17,33 @@ FIRSTFAULT_INLINE Doubles get(const double* values) {
 }
 FIRSTFAULT_INLINE void put(double* values, Doubles v) { store(reinterpret_cast<std::byte*>(values), v); }
 
+// The place may lie past the end of the array, where a pointer may not.
+FIRSTFAULT_INLINE void prefetch(const std::byte* data, std::size_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(data) + ahead));
+}
+
 // A NaN stays one, and so does the sign of a zero.
 template <class V>
 FIRSTFAULT_INLINE V held(V value, V low, V high) {
   return greater(low, lesser(high, value));
+}
+
+// Out of line: GCC 12 keeps a vector in memory all through its loop if it sees it taken apart afterwards.
+template <class F>
+[[gnu::noinline]] double sum_lanes(typename F::Reals v) {
+  return sum_of<typename F::Real>(v);
+}
+
+// As `as_doubles`, for the vector that was read at `data`. Converting from memory saves a shuffle.
+template <class F, class Body>
+FIRSTFAULT_INLINE void reread_as_doubles([[maybe_unused]] const std::byte* data, typename F::Reals v, Body body) {
+#if defined(FIRSTFAULT_AVX2)
+  if constexpr (std::is_same_v<F, Float32>) {
+    body(Doubles(_mm256_cvtps_pd(load<__m128>(data))), 0);
+    return body(Doubles(_mm256_cvtps_pd(load<__m128>(data + kWidth / 2))), 1);
+  }
+#endif
+  as_doubles(v, body);
 }
 
 template <class F>
@@ -33,7 +56,7 @@ void widen(const std::byte* row, std::size_t count, double* values) {
 template <class F>
 bool narrow(const double* values, std::size_t count, std::byte* row) {
   using Reals = typename F::Reals;
-  Reals zeros{};
+  Words zeros{};
   for (std::size_t at = 0; at < count; at += F::kLanes) {
     using Wide = Vector<double, F::kLanes * sizeof(double)>;
     Reals v = __builtin_convertvector(load<Wide>(reinterpret_cast<const std::byte*>(values + at)), Reals);
@@ -43,9 +66,9 @@ bool narrow(const double* values, std::size_t count, std::byte* row) {
       v = greater(lesser(v, beyond), -beyond);
     }
     F::write(row + at * F::kSize, v);
-    zeros += F::read(row + at * F::kSize) * 0;
+    zeros |= bits_as<Words>(F::read(row + at * F::kSize) * 0);
   }
-  return sum_of<typename F::Real>(zeros) == 0;
+  return sum_lanes<F>(bits_as<Reals>(zeros)) == 0;
 }
 
 template <class F, std::size_t size>
@@ -55,38 +78,39 @@ FIRSTFAULT_INLINE void add_rows(const std::byte* const* data, const std::byte* p
   const std::byte* rows[size];
   Doubles share[size];
   Reals gaps[size]{};
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (std::size_t i = 0; i < size; ++i) {
     rows[i] = data[i];
     share[i] = Doubles{} + shares[i];
   }
   for (std::size_t at = 0; at < count; at += F::kLanes) {
+    const std::size_t offset = at * F::kSize;
     Doubles sum[2]{get(sums + at), get(sums + at + F::kLanes - kDoubles)};
-    Reals last = F::read(previous + at * F::kSize);
-#pragma GCC unroll 4
+    Reals last = F::read(previous + offset);
+#pragma GCC unroll 8
     for (std::size_t i = 0; i < size; ++i) {
-      prefetch_ahead<1>(rows[i] + at * F::kSize);
-      const Reals v = F::read(rows[i] + at * F::kSize);
+      prefetch(rows[i], offset + 4 * kCacheLine);
+      const Reals v = F::read(rows[i] + offset);
       gaps[i] += (v - last) * (v - last);
       last = v;
-      as_doubles(v, [&](Doubles part, int half) FIRSTFAULT_INLINE_LAMBDA { sum[half] += part * share[i]; });
+      reread_as_doubles<F>(rows[i] + offset, v,
+                           [&](Doubles part, int half) FIRSTFAULT_INLINE_LAMBDA { sum[half] += part * share[i]; });
     }
     put(sums + at, sum[0]);
     if constexpr (!kIsDouble<F>) put(sums + at + kDoubles, sum[1]);
   }
-#pragma GCC unroll 4
-  for (std::size_t i = 0; i < size; ++i) ring[i] += sum_of<typename F::Real>(gaps[i]);
+#pragma GCC unroll 8
+  for (std::size_t i = 0; i < size; ++i) ring[i] += sum_lanes<F>(gaps[i]);
 }
 
 template <class F>
 void mean(Rows rows, const double* shares, double total, double* values, double* ring) {
-  constexpr std::size_t kStreams = 4;
   for (std::size_t at = 0; at < rows.count; at += kDoubles) put(values + at, -Doubles{});
   const auto before = [&](std::size_t i) { return rows.data[(i == 0 ? rows.size : i) - 1]; };
+  // Memory gives most to eight rows at once. More would push each other out of the first-level cache.
   std::size_t i = 0;
-  for (; i + kStreams <= rows.size; i += kStreams) {
-    add_rows<F, kStreams>(rows.data + i, before(i), shares + i, rows.count, values, ring + i);
-  }
+  for (; i + 8 <= rows.size; i += 8) add_rows<F, 8>(rows.data + i, before(i), shares + i, rows.count, values, ring + i);
+  for (; i + 3 <= rows.size; i += 3) add_rows<F, 3>(rows.data + i, before(i), shares + i, rows.count, values, ring + i);
   for (; i < rows.size; ++i) add_rows<F, 1>(rows.data + i, before(i), shares + i, rows.count, values, ring + i);
   for (std::size_t at = 0; at < rows.count; at += kDoubles) {
     Doubles result = get(values + at) / total;
@@ -125,9 +149,8 @@ void middle(Rows rows, const Network& network, std::byte* room, double* values) 
     for (std::size_t i = 0; i < rows.size; ++i) {
       const std::byte* row = rows.data[i] + at * F::kSize;
       // The next block comes from memory while this one is sorted.
-      const std::uintptr_t next = reinterpret_cast<std::uintptr_t>(row) + rows.count * F::kSize;
       for (std::size_t offset = 0; offset < kGrain * F::kSize; offset += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(next + offset), 0, 2);
+        prefetch(row, rows.count * F::kSize + offset);
       }
 #pragma GCC unroll 8
       for (std::size_t v = 0; v < kGrain / F::kLanes; ++v) {
@@ -169,7 +192,7 @@ FIRSTFAULT_INLINE void gaps_to(const std::byte* row, const std::byte* const* oth
     }
   }
 #pragma GCC unroll 4
-  for (std::size_t i = 0; i < size; ++i) gaps[i] = sum_of<typename F::Real>(sums[i][0] + sums[i][1]);
+  for (std::size_t i = 0; i < size; ++i) gaps[i] = sum_lanes<F>(sums[i][0] + sums[i][1]);
 }
 
 template <class F>

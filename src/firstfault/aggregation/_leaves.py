@@ -11,9 +11,8 @@ from firstfault import _native
 
 Shape = tuple[int, ...]
 
-_NATIVE = frozenset(
-    ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int64", "int32", "int16", "int8", "uint8", "bool"]
-)
+_FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+_NATIVE = frozenset((*_FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool"))
 # Types that the engine lacks, with one that holds their values. A complex number is two, and uint64 is moved down.
 _STAND_INS = {"uint16": "int32", "uint32": "int64", "uint64": "int64", "complex64": "float32", "complex128": "float64"}
 _TOP_BIT = -(1 << 63)
@@ -99,7 +98,9 @@ class Mould:
         if torch is not None and isinstance(leaf, torch.Tensor):
             return cls("torch", leaf.dtype, tuple(leaf.shape), *engine, leaf.device)
         if jax is not None and isinstance(leaf, jax.Array):
-            return cls("jax", leaf.dtype, leaf.shape, *engine, leaf.sharding if leaf.committed else None)
+            return cls(
+                "jax", leaf.dtype, leaf.shape, *engine, leaf.sharding if getattr(leaf, "committed", False) else None
+            )
         import numpy
 
         plain = numpy.asarray(leaf)

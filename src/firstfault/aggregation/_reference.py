@@ -65,7 +65,8 @@ class Reference:
         entries = roles.guess(self.keys) if tentative else roles.assign(self.keys)
         self.names = [name for name, _ in entries]
         self.roles = [role for _, role in entries]
-        model = list(flat.arrays.values()) if is_model else None
+        # Detached, as a parameter's memory is freed when the program gives it other data.
+        model = [a.detach() if hasattr(a, "detach") else a for a in flat.arrays.values()] if is_model else None
         self.schema = _native.Schema([label(name) for name in self.names], self.roles, model)
 
     def align(self, flat: Flat) -> list[str] | Reason:
@@ -110,7 +111,8 @@ class Reference:
             return []
         return [
             f"The roles of unnamed tensors are unknown ({unknown:,} here): running statistics cannot be told from "
-            "parameters for certain, and a negative variance would not be noticed. Pass the model or its names as roles=."
+            "parameters for certain, and a negative variance would not be noticed. "
+            "Pass the model, or its names, as roles=."
         ]
 
 

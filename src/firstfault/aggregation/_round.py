@@ -72,17 +72,23 @@ def inspect_update(
     if isinstance(flat, Reason):
         reason, stats = flat, _native.Stats()
     else:
-        reference = reference or Reference(flat, known, is_model=False)
-        order = reference.align(flat)
-        if isinstance(order, Reason):
-            reason, stats = order, own_problem(flat, 1, known, limit)[1]
-        else:
-            arrays = [flat.arrays[key] for key in order]
-            problem, stats = _native.inspect_update(
-                reference.schema, arrays, 1 if isinstance(number, Reason) else number, limit
-            )
-            reason = number if isinstance(number, Reason) else None if problem is None else reference.reason(problem)
+        reason, stats = _inspect(flat, 1 if isinstance(number, Reason) else number, reference, known, limit)
+        reason = number if isinstance(number, Reason) else reason
     return Inspection(reason, stats.count, stats.nan, stats.inf, stats.min, stats.max, stats.norm)
+
+
+def _inspect(
+    flat: Flat, weight: float, model: Reference | None, roles: Roles, threads: int
+) -> tuple[Reason | None, _native.Stats]:
+    try:
+        reference = model or Reference(flat, roles, is_model=False)
+        order = reference.align(flat)
+    except ValueError as error:  # with no peers to ask, a client must not be able to make the server raise
+        order = Reason(str(error), "names")
+    if isinstance(order, Reason):
+        return order, own_problem(flat, weight, roles, threads)[1]
+    problem, stats = _native.inspect_update(reference.schema, [flat.arrays[key] for key in order], weight, threads)
+    return None if problem is None else reference.reason(problem), stats
 
 
 def _model(like: Any, roles: Roles) -> Reference | None:
