@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CXX_FILES = $(shell find engine bindings examples -name '*.cpp' -o -name '*.h')
+# Each has an environment of its own, because their pins conflict. OpenFL stops at Python 3.12.
+FRAMEWORKS = nvflare $(shell $(PYTHON) -c 'import sys; print("openfl" * (sys.version_info < (3, 13)))')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo install test test-engine test-neon test-python lint tidy format bench clean
@@ -30,7 +32,14 @@ test-engine: $(VENV)/.ready
 test-neon: $(VENV)/.ready
 	engine/tests/neon.sh build/neon
 
-test-python: install
+# uv takes an eighth of the time, but knows nothing of a mirror that is set up for pip.
+build/frameworks/%/.ready: tests/guards/requirements-%.txt | $(VENV)/.ready
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --no-deps -r $< || \
+		$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-compile -r $<
+	touch $@
+
+test-python: install $(FRAMEWORKS:%=build/frameworks/%/.ready)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS)
 
 lint: install

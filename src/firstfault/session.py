@@ -117,6 +117,14 @@ class Session:
             location=finding.location,
         )
 
+    def averted(self, finding: Finding, *, repeated: bool = False) -> None:
+        """A fault that a guard in the program has dealt with. It stops nothing, and does not count as a skip."""
+        with self._lock:
+            if not self._outcomes:
+                self._write_fault(describe(finding, self.started), "skipped")
+        if not repeated:
+            self.warn(finding.code, finding.cause)
+
     def wait_for_peers(self, seconds: float) -> None:
         """For a fault that another process may have handed to this one: that process is to tell of it first."""
         deadline = time.monotonic() + seconds

@@ -1,0 +1,1 @@
+collaborators: [north, east, south, west]

@@ -1,0 +1,1 @@
+"""Drop-in guards for federated frameworks, one module for each. See docs/guards.md."""

@@ -1,0 +1,103 @@
+"""What the guards read from NVFlare's messages and contexts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from typing import Any
+
+from nvflare.apis.dxo import DXO, DataKind, MetaKey, from_shareable
+from nvflare.apis.fl_constant import FilterKey, FLContextKey, ReservedKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.app_common.abstract.model import ModelLearnableKey
+from nvflare.app_common.app_constant import AppConstants
+
+from firstfault.aggregation import Reason, inspect_update
+from firstfault.guards import _tensors
+
+UPDATES = [DataKind.WEIGHTS, DataKind.WEIGHT_DIFF]
+_TASK = "firstfault_task"
+WITHHELD = "firstfault_withheld"  # in the meta of an emptied update: why, until a server has told of it
+_WITHHELD_FOR = {
+    "nan": "{} holds NaN",
+    "inf": "{} holds Inf",
+    "state": "{} is invalid",
+    "shape": "{} has another shape than in the model",
+    "weight": "its weight is negative or not finite",
+}
+
+
+def remember_task(fl_ctx: FLContext) -> None:
+    """A client drops its task before the result is filtered. Only the round and the model's masks are worth keeping."""
+    task = fl_ctx.get_prop(FLContextKey.TASK_DATA)
+    if not isinstance(task, Shareable):
+        return
+    whole = dxo_of(task)
+    sent = whole.data if whole and whole.data_kind == DataKind.WEIGHTS else {}
+    masks = {name: value for name, value in sent.items() if _tensors.is_tensor(value) and inspect_update([value]).inf}
+    fl_ctx.set_prop(_TASK, (task.get_header(AppConstants.CURRENT_ROUND), deepcopy(masks)), private=True, sticky=False)
+
+
+def masks_of_task(fl_ctx: FLContext) -> Mapping[str, Any]:
+    return dict(fl_ctx.get_prop(_TASK, (None, {}))[1])
+
+
+def global_model(fl_ctx: FLContext | None) -> Mapping[str, Any]:
+    learnable = fl_ctx and fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)
+    weights = learnable.get(ModelLearnableKey.WEIGHTS) if isinstance(learnable, Mapping) else None
+    return weights if isinstance(weights, Mapping) else {}
+
+
+def dxo_of(shareable: Any) -> DXO | None:
+    try:
+        return from_shareable(shareable) if isinstance(shareable, Shareable) else None
+    except (TypeError, ValueError):
+        return None
+
+
+def is_incoming(fl_ctx: FLContext) -> bool:
+    return bool(fl_ctx.get_prop(FLContextKey.FILTER_DIRECTION) == FilterKey.IN)
+
+
+def sender(shareable: Shareable, fl_ctx: FLContext) -> tuple[int | None, str]:
+    """The round and the client."""
+    if is_incoming(fl_ctx):
+        client = shareable.get_peer_prop(ReservedKey.IDENTITY_NAME, "?")
+        return shareable.get_cookie(AppConstants.CONTRIBUTION_ROUND), client
+    return fl_ctx.get_prop(_TASK, (None, {}))[0], fl_ctx.get_identity_name("?")
+
+
+def updates_in(dxo: DXO) -> Iterator[DXO]:
+    if dxo.data_kind in UPDATES:
+        yield dxo
+    elif dxo.data_kind == DataKind.COLLECTION:
+        for part in dxo.data.values() if isinstance(dxo.data, Mapping) else dxo.data:
+            if isinstance(part, DXO):
+                yield from updates_in(part)
+
+
+def is_empty(result: Any) -> bool:
+    parts = list(updates_in(whole)) if (whole := dxo_of(result)) else []
+    return bool(parts) and not any(part.data for part in parts)
+
+
+def why_withheld(meta: Mapping[str, Any]) -> Reason | None:
+    note = meta[WITHHELD]
+    if not isinstance(note, Mapping) or str(note.get("kind")) not in _WITHHELD_FOR:
+        return None
+    tensor = None if note.get("tensor") is None else str(note["tensor"])
+    return Reason(f"its own filter found that {_WITHHELD_FOR[note['kind']].format(tensor)}", note["kind"], tensor)
+
+
+def steps(meta: Mapping[str, Any]) -> float:
+    count = meta.get(MetaKey.NUM_STEPS_CURRENT_ROUND)
+    return 1.0 if count is None else number(count)
+
+
+def number(value: Any) -> float:
+    try:
+        return float(value)
+    except (OverflowError, RuntimeError, TypeError, ValueError):
+        return math.nan

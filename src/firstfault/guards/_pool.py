@@ -1,0 +1,162 @@
+"""One round's updates, as a framework hands them over.
+
+The frameworks accept more than `aggregate` does: a part of the model, tensors that it lacks, and mixed precisions. So
+which tensors belong in an update is settled only when all are in.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from firstfault.aggregation import Reason, RunningMean, aggregate, inspect_update
+from firstfault.errors import Fault
+from firstfault.guards import _tensors
+from firstfault.guards._account import Account
+from firstfault.guards._tensors import Tensors
+
+
+def recipe(method: str, trim: float | None, malicious: int | None, select: int | None) -> dict[str, Any]:
+    """Arguments for `aggregate`. A wrong one is to fail as the job is built, and not after a round of training."""
+    arguments: dict[str, Any] = {"method": method, "trim": trim, "malicious": malicious, "select": select}
+    aggregate([[np.zeros(1)]], **arguments)
+    return arguments
+
+
+@dataclass(frozen=True)
+class _Form:
+    shapes: frozenset[tuple[str, tuple[int, ...]]]
+    difference: bool
+
+    @property
+    def names(self) -> set[str]:
+        return {name for name, _ in self.shapes}
+
+
+@dataclass
+class _Party:
+    """The clients whose updates have one form and the same types."""
+
+    form: _Form
+    mean: RunningMean | None
+    votes: int = 0  # a client that sends NaN still knows what the model looks like
+    weights: dict[str, float] = field(default_factory=dict)
+    updates: list[Tensors] = field(default_factory=list)
+
+
+class Pool:
+    def __init__(
+        self, account: Account, round: int | None, model: Tensors, recipe: dict[str, Any], *, streaming: bool
+    ) -> None:
+        """With `streaming`, a mean keeps no update, and so names no outliers."""
+        self.used: dict[str, float] = {}  # the weight of each client in the result
+        self.difference = False
+        self.round = round
+        self._account, self._recipe = account, recipe
+        self._model = {name: tensor for name, tensor in model.items() if _tensors.is_tensor(tensor)}
+        self._streaming = streaming and recipe["method"] == "mean"
+        self._parties: dict[object, _Party] = {}
+
+    def add(self, client: str, update: Tensors, weight: Any, *, difference: bool = False) -> bool:
+        reason = self._misfit(update, difference) or self._place(client, update, weight, difference)
+        if reason is not None:
+            self._account.reject(self.round, client, reason)
+        return reason is None
+
+    def finish(self) -> Tensors | None:
+        """None if the previous model is to be kept."""
+        parties = self._agreeing()
+        weights = {client: weight for party in parties for client, weight in party.weights.items()}
+        if not any(weights.values()):
+            why = "every valid update has a weight of 0" if weights else "no valid update arrived"
+            self._account.keep_model(self.round, "FF1105", why)
+            return None
+        self.difference = parties[0].form.difference
+        try:
+            result = self._combine(parties, weights)
+        except Fault as fault:
+            found = fault.report["fault"]
+            self._account.keep_model(self.round, found["code"], f"{found['tensor'] or 'the result'} came out invalid")
+            return None
+        self.used = weights
+        return result
+
+    def _misfit(self, update: Tensors, difference: bool) -> Reason | None:
+        if not update:
+            return Reason("it holds no tensor", "names")
+        for name, value in update.items():
+            if not _tensors.is_tensor(value):
+                return Reason(f"{name} is not an array of numbers", "type", name)
+            if difference and self._model and name not in self._model:
+                return Reason(f"it has a difference for {name}, which is not in the model", "names", name)
+        if reason := _tensors.misfit(update, self._model):
+            return reason
+        return _tensors.invalid_state(update, self._model) if difference else None
+
+    def _place(self, client: str, update: Tensors, weight: Any, difference: bool) -> Reason | None:
+        form = _Form(frozenset((name, tuple(tensor.shape)) for name, tensor in update.items()), difference)
+        key = form, frozenset((name, _tensors.type_name(tensor)) for name, tensor in update.items())
+        party = self._parties.setdefault(key, _Party(form, None))
+        party.votes += 1
+        if self._streaming:
+            party.mean = party.mean or RunningMean(**self._context(update, difference))
+            reason = party.mean.add(update, weight)
+        elif (reason := inspect_update(update, weight, **self._context(update, difference)).reason) is None:
+            party.updates.append(update)
+        if reason is None:
+            party.weights[client] = float(weight)
+        return reason
+
+    def _context(self, update: Tensors, difference: bool) -> dict[str, Any]:
+        return {"like": _tensors.reference(update, self._model), "roles": _tensors.roles(update, difference=difference)}
+
+    def _agreeing(self) -> list[_Party]:
+        """Those with the usual form: of the forms that cover the model, if any does, the one that most clients sent."""
+        parties = list(self._parties.values())
+
+        def standing(form: _Form) -> tuple[bool, int, bool]:
+            votes = sum(party.votes for party in parties if party.form == form)
+            return form.names >= self._model.keys(), votes, form.names == self._model.keys()
+
+        usual = max((party.form for party in parties), key=standing, default=None)
+        for party in parties:
+            if usual is not None and party.form != usual:
+                for client in party.weights:
+                    self._account.reject(self.round, client, _departure(party.form, usual))
+        return [party for party in parties if party.form == usual and party.weights]
+
+    def _combine(self, parties: list[_Party], weights: dict[str, float]) -> Tensors:
+        if self._streaming:
+            means = [(party.mean, total) for party in parties if (total := sum(party.weights.values()))]
+            updates: list[Tensors] = [mean.finish().result for mean, _ in means if mean is not None]
+            if len(updates) == 1:
+                return updates[0]
+            shares = [total for _, total in means]
+        else:
+            updates, shares = [update for party in parties for update in party.updates], list(weights.values())
+        updates = _tensors.in_common_types(updates)
+        outcome = aggregate(updates, shares, **self._recipe, **self._context(updates[0], self.difference))
+        if not self._streaming:
+            clients = list(weights)
+            for position, reason in outcome.rejected.items():
+                self._account.reject(self.round, clients[position], reason)
+                del weights[clients[position]]
+            for position, text in outcome.outliers.items():
+                self._account.outlier(self.round, clients[position], text)
+        for note in outcome.notes:
+            self._account.remark(note)
+        return dict(outcome.result)
+
+
+def _departure(form: _Form, usual: _Form) -> Reason:
+    if form.difference != usual.difference:
+        kinds = ("differences", "weights") if form.difference else ("weights", "differences")
+        return Reason("it holds {}, where the other updates hold {}".format(*kinds), "type")
+    if missing := usual.names - form.names:
+        return Reason(f"it lacks {min(missing)}", "names", min(missing))
+    if extra := form.names - usual.names:
+        return Reason(f"it has {min(extra)}, which the other updates lack", "names", min(extra))
+    name, shape = min(form.shapes - usual.shapes)
+    return Reason(f"{name} has shape {shape}, against {dict(usual.shapes)[name]} in the other updates", "shape", name)

@@ -1,0 +1,124 @@
+"""A framework's tensors beside the global model's, which may have other types or come from another library."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from firstfault.aggregation import Reason, inspect_update, is_statistic
+
+Tensors = dict[str, Any]
+# A client that trains in bfloat16 takes its difference from a rounded copy of the model.
+_ROUNDING = 1 + 2**-7
+
+
+def read(params: Mapping[Any, Any]) -> Tensors:
+    """Numbers and lists of them become arrays. Whatever is neither that nor a tensor is left as it is."""
+    return {name: _read(value) for name, value in params.items()}
+
+
+def _read(value: Any) -> Any:
+    if callable(getattr(value, "materialize", None)):  # NVFlare can keep a tensor on disk until it is needed
+        value = value.materialize()
+    if isinstance(value, int | float | list | tuple | np.generic):
+        try:
+            return np.asarray(value)
+        except (RuntimeError, TypeError, ValueError):
+            pass
+    return value
+
+
+def is_tensor(value: Any) -> bool:
+    return (_is_torch(value) or isinstance(value, np.ndarray)) and _can_aggregate(value.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _can_aggregate(dtype: Any) -> bool:
+    library = np if isinstance(dtype, np.dtype) else sys.modules["torch"]
+    return inspect_update([library.empty(0, dtype=dtype)]).reason is None
+
+
+def _is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def type_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _as_numpy(tensor: Any) -> Any:
+    if not _is_torch(tensor):
+        return tensor
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+
+
+def _like(tensor: Any, other: Any) -> Any:
+    """The values of `tensor`, in the type of `other`."""
+    if type_name(tensor) == type_name(other):
+        return tensor
+    if _is_torch(other):
+        return sys.modules["torch"].tensor(_as_numpy(tensor)).to(other.dtype)
+    with np.errstate(all="ignore"):
+        return _as_numpy(tensor).astype(other.dtype)
+
+
+def _zeros(other: Any) -> Any:
+    if _is_torch(other):
+        return other.new_zeros(()).expand(other.shape)
+    return np.broadcast_to(np.zeros((), other.dtype), other.shape)
+
+
+def reference(update: Tensors, model: Tensors) -> Tensors | None:
+    """The model in an update's own form, which tells the masks that it has always held from new infinities."""
+    if not model:
+        return None
+    return {
+        name: _like(model[name], tensor) if name in model and model[name].shape == tensor.shape else _zeros(tensor)
+        for name, tensor in update.items()
+    }
+
+
+def roles(update: Tensors, *, difference: bool) -> dict[str, str] | None:
+    """A variance that shrinks has a negative difference."""
+    return dict.fromkeys(update, "statistic") if difference else None
+
+
+def misfit(update: Tensors, model: Tensors) -> Reason | None:
+    for name, tensor in update.items():
+        if name in model and model[name].shape != tensor.shape:
+            shapes = f"{tuple(tensor.shape)}, against {tuple(model[name].shape)}"
+            return Reason(f"{name} has shape {shapes} in the model", "shape", name)
+    return None
+
+
+def invalid_state(difference: Tensors, model: Tensors) -> Reason | None:
+    """Whether a difference takes a variance of the model below 0."""
+    with np.errstate(all="ignore"):
+        sums = {
+            name: _as_numpy(model[name]) * _ROUNDING + _as_numpy(tensor)
+            for name, tensor in difference.items()
+            if is_statistic(str(name)) and name in model and model[name].shape == tensor.shape
+        }
+    reason = inspect_update(sums).reason if sums else None
+    return reason if reason is not None and reason.kind == "state" else None
+
+
+def in_common_types(updates: list[Tensors]) -> list[Tensors]:
+    """The frameworks let clients differ in precision, and widen as they add."""
+    widest = {name: _widest(update[name] for update in updates) for name in updates[0]}
+    return [{name: _like(tensor, widest[name]) for name, tensor in update.items()} for update in updates]
+
+
+def _widest(tensors: Iterable[Any]) -> Any:
+    first, *others = {type_name(tensor): tensor for tensor in tensors}.values()
+    if not others:
+        return first
+    dtypes = [_as_numpy(tensor[None][:0]).dtype for tensor in (first, *others)]
+    empty = np.empty(0, np.result_type(*(np.float32 if dtype.kind == "V" else dtype for dtype in dtypes)))
+    return sys.modules["torch"].from_numpy(empty) if _is_torch(first) else empty

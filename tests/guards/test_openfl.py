@@ -1,0 +1,25 @@
+import ast
+import re
+
+import pytest
+
+REJECTION = "The update of client south was left out of round 1: weight holds NaN in all 3 of its values."
+
+
+def test_a_federation_survives_a_nan_client_and_names_it(openfl):
+    openfl.copy_example()
+    result = openfl.run("run.py", watched=True)
+
+    starts = re.findall(r"north starts round (\d) from (\{.*\})", result.stdout)
+    models = {int(round): ast.literal_eval(model) for round, model in starts}
+    assert models[1]["steps"] == models[2]["steps"] == [118.0]
+    assert models[2]["weight"] + models[2]["bias"] == pytest.approx([2, -1, 0.5, 3], abs=0.05)
+    assert re.findall(r"firstfault\[(\w+)\]: (.*\.)  ", result.stdout) == [("FF1101", REJECTION)]
+
+    fault = result.fault
+    assert [fault[name] for name in ("code", "round", "client", "tensor")] == ["FF1101", 1, "south", "weight"]
+    assert not result.report["stopped"]
+
+
+def test_the_guard_inside_openfls_aggregator(openfl):
+    openfl.check()
