@@ -116,19 +116,21 @@ def show_other_rounds(targets: Targets, updates: list[Update], weights: list[int
 
 
 def stream(targets: Targets, updates: list[Update], size: int) -> None:
-    def run(clients: int) -> None:
-        mean = RunningMean()
-        for client in range(clients):
+    mean, peaks = RunningMean(), []
+
+    def run() -> None:
+        before = resident("VmRSS")
+        for client in range(STREAMED):
             # New arrays each time, as from a network: any that were kept would show.
             mean.add({name: array.copy() for name, array in updates[client % CLIENTS].items()}, 1 + client % 7)
+            peaks.append(resident("VmHWM") - before)
         mean.finish()
 
-    few = peak_growth(lambda: run(10))
     start = time.perf_counter()
-    many = peak_growth(lambda: run(STREAMED))
+    most = peak_growth(run)
     each = (time.perf_counter() - start) / STREAMED
-    targets.show(f"{STREAMED:,} clients streamed", f"{each * 1e3:.0f} ms each, with its copy; {many / size:.2f} models")
-    targets.at_most(f"memory for {STREAMED:,} clients over that for 10", many / few, 1.05)
+    targets.show(f"{STREAMED:,} clients streamed", f"{each * 1e3:.0f} ms each, with its copy; {most / size:.2f} models")
+    targets.at_most(f"peak memory after {STREAMED:,} clients over that after 10", peaks[-1] / peaks[9], 1.05)
 
 
 def main() -> None:

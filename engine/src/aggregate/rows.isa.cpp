@@ -83,21 +83,26 @@ FIRSTFAULT_INLINE void add_rows(const std::byte* const* data, const std::byte* p
     rows[i] = data[i];
     share[i] = Doubles{} + shares[i];
   }
-  for (std::size_t at = 0; at < count; at += F::kLanes) {
-    const std::size_t offset = at * F::kSize;
-    Doubles sum[2]{get(sums + at), get(sums + at + F::kLanes - kDoubles)};
+  const auto add_vector = [&](std::size_t offset) FIRSTFAULT_INLINE_LAMBDA {
+    double* place = sums + offset / F::kSize;
+    Doubles sum[2]{get(place), get(place + F::kLanes - kDoubles)};
     Reals last = F::read(previous + offset);
 #pragma GCC unroll 8
     for (std::size_t i = 0; i < size; ++i) {
-      prefetch(rows[i], offset + 4 * kCacheLine);
       const Reals v = F::read(rows[i] + offset);
       gaps[i] += (v - last) * (v - last);
       last = v;
       reread_as_doubles<F>(rows[i] + offset, v,
                            [&](Doubles part, int half) FIRSTFAULT_INLINE_LAMBDA { sum[half] += part * share[i]; });
     }
-    put(sums + at, sum[0]);
-    if constexpr (!kIsDouble<F>) put(sums + at + kDoubles, sum[1]);
+    put(place, sum[0]);
+    if constexpr (!kIsDouble<F>) put(place + kDoubles, sum[1]);
+  };
+  for (std::size_t line = 0; line < count * F::kSize; line += kCacheLine) {
+#pragma GCC unroll 8
+    for (std::size_t i = 0; i < size; ++i) prefetch(rows[i], line + 4 * kCacheLine);
+#pragma GCC unroll 2
+    for (std::size_t offset = 0; offset < kCacheLine; offset += F::kStep) add_vector(line + offset);
   }
 #pragma GCC unroll 8
   for (std::size_t i = 0; i < size; ++i) ring[i] += sum_lanes<F>(gaps[i]);
@@ -105,6 +110,7 @@ FIRSTFAULT_INLINE void add_rows(const std::byte* const* data, const std::byte* p
 
 template <class F>
 void mean(Rows rows, const double* shares, double total, double* values, double* ring) {
+#pragma GCC unroll 4
   for (std::size_t at = 0; at < rows.count; at += kDoubles) put(values + at, -Doubles{});
   const auto before = [&](std::size_t i) { return rows.data[(i == 0 ? rows.size : i) - 1]; };
   // Memory gives most to eight rows at once. More would push each other out of the first-level cache.
@@ -112,8 +118,11 @@ void mean(Rows rows, const double* shares, double total, double* values, double*
   for (; i + 8 <= rows.size; i += 8) add_rows<F, 8>(rows.data + i, before(i), shares + i, rows.count, values, ring + i);
   for (; i + 3 <= rows.size; i += 3) add_rows<F, 3>(rows.data + i, before(i), shares + i, rows.count, values, ring + i);
   for (; i < rows.size; ++i) add_rows<F, 1>(rows.data + i, before(i), shares + i, rows.count, values, ring + i);
+  const double reciprocal = 1 / total;
+#pragma GCC unroll 4
   for (std::size_t at = 0; at < rows.count; at += kDoubles) {
-    Doubles result = get(values + at) / total;
+    // The reciprocal's rounding is lost in that of a narrower type.
+    Doubles result = kIsDouble<F> ? get(values + at) / total : get(values + at) * reciprocal;
     if constexpr (kIsDouble<F>) {
       Doubles low = F::read(rows.data[0] + at * F::kSize), high = low;
       for (i = 1; i < rows.size; ++i) {
