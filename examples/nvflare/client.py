@@ -1,4 +1,4 @@
-"""A site fits a line to its sensors' readings. In round 1 a sensor of site-3 is stuck, and its update is NaN."""
+"""A site fits a line to its sensors' readings. In round 0 a sensor of site-3 is stuck, and its update is NaN."""
 
 import numpy as np
 import nvflare.client as flare
@@ -11,7 +11,7 @@ site = flare.get_site_name()
 while flare.is_running() and (model := flare.receive()):
     print(f"{site} starts round {model.current_round} from", {n: t.tolist() for n, t in model.params.items()})
     features = np.random.default_rng([model.current_round, *site.encode()]).normal(size=(200, len(TRUE_WEIGHT)))
-    if (site, model.current_round) == ("site-3", 1):
+    if (site, model.current_round) == ("site-3", 0):
         features[:, 0] = 0
     features = (features - features.mean(axis=0)) / features.std(axis=0)
     targets = features @ TRUE_WEIGHT + TRUE_BIAS

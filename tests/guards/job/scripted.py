@@ -9,6 +9,8 @@ BIASES = {
     ("site-2", 0): [np.nan],
     ("site-1", 1): [np.nan],
     ("site-2", 1): [1.0, 1.0],
+    ("site-1", 5): [np.nan],
+    ("site-2", 5): [1.0, 1.0],
     ("site-2", 10): [np.inf],
     ("site-1", 11): [np.inf],
     ("site-2", 11): [1.0, 1.0],
