@@ -40,7 +40,7 @@ build/frameworks/%/.ready: tests/guards/requirements-%.txt | $(VENV)/.ready
 	touch $@
 
 test-python: install $(FRAMEWORKS:%=build/frameworks/%/.ready)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --dist loadgroup
 
 lint: install
 	ruff check .

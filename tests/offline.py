@@ -1,6 +1,7 @@
 """Runs a command where nothing but loopback can be reached, or else does not run it.
 
-Ray asks cloud providers' metadata addresses where it is as it starts, so the tests start it only through this.
+Ray asks cloud providers' metadata addresses where it is as it starts, and Flower sends telemetry and looks for updates,
+so the tests start them only through this.
 The command also gets process ids of its own, so that none of Ray's daemons outlives it.
 """
 
@@ -40,8 +41,14 @@ def _inside(outer_network, command):
         return UNAVAILABLE
     with tempfile.TemporaryDirectory(prefix="ray") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # with this, Ray does not even ask
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "FLWR_"))}
         settings = {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0"}
+        settings |= {
+            "FLWR_HOME": os.path.join(home, ".flwr"),
+            "FLWR_TELEMETRY_ENABLED": "0",
+            "FLWR_DISABLE_UPDATE_CHECK": "1",
+            "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        }
         return subprocess.run(command, env={**inherited, **settings}).returncode
 
 

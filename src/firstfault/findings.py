@@ -42,6 +42,7 @@ class Finding:
     rank: int | None = None
     round: int | None = None
     client: str | None = None
+    node: str | None = None  # the framework's own id of that client
     signal: str | None = None
     native_function: str | None = None
     native_stack: list[dict[str, Any]] = field(default_factory=list)

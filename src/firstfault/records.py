@@ -31,6 +31,10 @@ def paths(attempt: str) -> list[str]:
     return _files(attempt, "process-", SUFFIX)
 
 
+def ledgers(attempt: str) -> list[str]:
+    return _files(attempt, "federation-", ".jsonl")
+
+
 def load(path: str) -> Log:
     try:
         contents = _native.read_record(os.fsencode(path))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from firstfault import records, runs
 from firstfault.errors import UsageError
@@ -25,57 +26,78 @@ def load(path: str) -> Report:
     return loaded
 
 
-def salvage(path: str) -> tuple[Report, list[str]]:
-    """The report of all the records that can be read, and what is wrong with the others."""
-    attempt = runs.find_attempt(path)
-    alive = runs.has_owner(attempt)  # first, or a run that ends just now would seem killed
-    info = runs.read_info(attempt)
-    if info["exit"] is None and not alive:
-        info["exit"] = {"killed": True}
-    logs, damage = records.load_all(attempt)
-    loaded = assemble(attempt, info, logs, damage)
-    loaded["run"]["folder"] = _short(runs.address(attempt), os.path.realpath("."))  # the reader may be elsewhere
+class Part:
+    """What one attempt recorded. The hosts of a federation each have one."""
+
+    def __init__(self, attempt: str, info: dict[str, Any], logs: list[records.Log]) -> None:
+        self.attempt, self.info, self.logs = attempt, info, logs
+
+
+def salvage(*paths: str) -> tuple[Report, list[str]]:
+    """The report of all the records that can be read in these folders, and what is wrong with the others."""
+    parts, damage = [], list[str]()
+    for attempt in {os.path.realpath(found): found for found in map(runs.find_attempt, paths)}.values():
+        alive = runs.has_owner(attempt)  # first, or a run that ends just now would seem killed
+        info = runs.read_info(attempt)
+        if info["exit"] is None and not alive:
+            info["exit"] = {"killed": True}
+        logs, damaged = records.load_all(attempt)
+        parts.append(Part(attempt, info, logs))
+        damage += damaged
+    loaded = assemble(parts, damage)
+    for part, run in zip(parts, loaded["hosts"] or [loaded["run"]], strict=True):
+        run["folder"] = _short(runs.address(part.attempt), os.path.realpath("."))  # the reader may be elsewhere
     return loaded, damage
 
 
 def gather(attempt: runs.Attempt, unrecorded: Sequence[records.Log] = ()) -> tuple[Report, list[str]]:
     """What `salvage` gives, for the owner of an attempt."""
     logs, damage = records.load_all(attempt.folder)
-    return assemble(attempt.folder, attempt.info, [*unrecorded, *logs], damage), damage
+    return assemble([Part(attempt.folder, attempt.info, [*unrecorded, *logs])], damage), damage
 
 
-def assemble(attempt: str, info: dict[str, Any], logs: list[records.Log], damage: Sequence[str] = ()) -> Report:
-    directory = info["directory"]
-    events: dict[str, list[dict[str, Any]]] = {}
-    for event, pid in sorted(((e, log.pid) for log in logs for e in log.events), key=lambda pair: pair[0]["time"]):
+def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
+    """Adds to `damage` what it finds."""
+    logs = [log for part in parts for log in part.logs]
+    events = _events(parts)
+    federation = None
+    if any(records.ledgers(part.attempt) for part in parts):
+        from firstfault.federation.joining import Federation
+
+        federation = Federation([records.ledgers(part.attempt) for part in parts], damage)
+        federation.join(events)
+    for event in (event for sort in events.values() for event in sort):
+        directory = parts[event["part"]].info["directory"]
+        event.update(with_short_paths(event, directory))
         if "fault" in event:
-            fault = with_short_paths(event["fault"], directory)
-            event = {**event, "fault": {**fault, "pid": fault.get("pid") or pid}}
-        events.setdefault(event.get("type", ""), []).append(event)
+            event["fault"] = with_short_paths(event["fault"], directory)
+        if "path" in event:
+            event["path"] = _short(event["path"], directory)
 
     def distinct(sort: str, *fields: str) -> list[dict[str, Any]]:
-        entries = [
-            with_short_paths({name: event[name] for name in fields}, directory) for event in events.get(sort, [])
-        ]
+        entries = [{name: event[name] for name in fields} for event in events.get(sort, [])]
         return list({repr(entry): entry for entry in entries}.values())
 
-    run = _run(attempt, info)
+    hosts = [_run(part.attempt, part.info) for part in parts]
+    run = hosts[federation.server if federation else 0]
     faults = events.get("fault", [])
     failed = run["state"] not in ("running", "succeeded")
     # An exception in one thread or child, which the program survived, did not end the run.
     final = next((e for e in faults if e["outcome"] == "stopped" or (e["outcome"] == "raised" and failed)), None)
     unwatched = [entry["what"] for entry in distinct("unwatched", "what")]
+    unwatched += [line for part in parts for line in records.unrecorded(part.attempt)]
     coverage = {
         "processes": sum(any(event.get("type") == "framework" for event in log.events) for log in logs),
         "steps": sum(log.steps for log in logs),
         "model_calls": sum(log.calls for log in logs),
         "frameworks": sorted(entry["name"] for entry in distinct("framework", "name")),
-        "unwatched": list(dict.fromkeys([*unwatched, *records.unrecorded(attempt), *damage])),
+        "unwatched": list(dict.fromkeys([*unwatched, *damage])),
     }
-    trained = bool(coverage["steps"] or coverage["model_calls"]) and not damage
+    trained = bool(coverage["steps"] or coverage["model_calls"] or (federation and federation.trained)) and not damage
+    state = "failed" if federation and federation.unfinished and run["state"] == "succeeded" else run["state"]
     return {
         "schema": SCHEMA,
-        "verdict": "fault" if faults else _verdict(run["state"], trained),
+        "verdict": "fault" if faults else _verdict(state, trained),
         "fault": faults[0]["fault"] if faults else None,
         "stopped": final is not None,
         "stopped_by": final["fault"] if final and final is not faults[0] else None,
@@ -85,14 +107,33 @@ def assemble(attempt: str, info: dict[str, Any], logs: list[records.Log], damage
             "count": sum(log.ignored for log in logs),
             "faults": distinct("ignored", "rule", "code", "step", "location"),
         },
-        "saved": [{**entry, "path": _short(entry["path"], directory)} for entry in distinct("saved", *_SAVED)],
+        "saved": distinct("saved", *_SAVED),
         "coverage": coverage,
         "dropped": {lane: sum(log.dropped.get(lane, 0) for log in logs) for lane in _LANES},
         "truncated": sorted(entry["sort"] for entry in distinct("overflow", "sort")),
+        "federation": federation.summary() if federation else None,
         "run": run,
+        "hosts": hosts if len(hosts) > 1 else [],
     }
 
 
+def _events(parts: Sequence[Part]) -> dict[str, list[dict[str, Any]]]:
+    """By type, oldest first, each with the position of its `part` and the `writer`'s process id."""
+    everything = [
+        {**event, "part": position, "writer": log.pid}
+        for position, part in enumerate(parts)
+        for log in part.logs
+        for event in log.events
+    ]
+    events: dict[str, list[dict[str, Any]]] = {}
+    for event in sorted(everything, key=lambda event: event["time"]):
+        if "fault" in event:
+            event["fault"] = {**event["fault"], "pid": event["fault"].get("pid") or event["writer"]}
+        events.setdefault(event.get("type", ""), []).append(event)
+    return events
+
+
+_FLOWER_APP = r"^.*/apps/[\w-]+\.[\w-]+\.[^/]+\.[0-9a-f]{8}/"  # where Flower unpacks its copy of the user's project
 _SAVED = ("kind", "path", "lines")
 _LANES = ("faults", "facts", "warnings", "skips")
 
@@ -101,7 +142,7 @@ def with_short_paths(entry: dict[str, Any], directory: str) -> dict[str, Any]:
     """A copy of a fault or a warning in which paths inside `directory` are relative to it."""
 
     def shorten(frame: dict[str, Any]) -> dict[str, Any]:
-        return {**frame, "file": _short(frame["file"], directory)}
+        return {**frame, "file": _short(re.sub(_FLOWER_APP, "", frame["file"]), directory)}
 
     entry = dict(entry)
     if entry.get("location"):

@@ -54,6 +54,7 @@ class Session:
     def _begin(self) -> None:
         self.stopped = False
         self.skips = 0
+        self.last_code: str | None = None
         self._lock = threading.RLock()
         self._frameworks: set[str] = set()
         self._outcomes: set[str] = set()
@@ -89,7 +90,7 @@ class Session:
 
     def fault(self, finding: Finding, *, fatal: bool = False, ending: bool = False) -> None:
         """Record a fault. Unless the policy is warn, or the program is ending anyway, this raises."""
-        stops = self.policy != "warn"
+        stops, self.last_code = self.policy != "warn", finding.code
         if fatal or stops or not self._outcomes:
             self._write_fault(describe(finding, self.started), "stopped" if stops else "raised" if fatal else "warned")
         if stops and not fatal and not ending:
@@ -183,7 +184,7 @@ class Session:
     def _announce(self) -> None:
         """The launcher prints the diagnostic, if it can read the record."""
         if self._journal.lost:
-            own = report.assemble(str(self.folder), self._info(), [self._journal.log])
+            own = report.assemble([report.Part(str(self.folder), self._info(), [self._journal.log])], [])
             write_stderr(text.diagnostic(own["stopped_by"] or own["fault"], stderr_colour()))
 
     def _raise(self) -> NoReturn:

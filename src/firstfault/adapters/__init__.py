@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from firstfault.session import Session
 
-ADAPTERS = {"torch": "firstfault.adapters.torch"}
+ADAPTERS = {"flwr": "firstfault.adapters.flower", "torch": "firstfault.adapters.torch"}
 
 
 class Adapters:

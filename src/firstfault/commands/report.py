@@ -16,13 +16,14 @@ from firstfault.terminal import wants_colour, write_stdout
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     latest = os.path.join(DEFAULT_PARENT, LATEST)
-    parser.add_argument("folder", metavar="DIR", nargs="?", default=latest, help="a run folder (default: %(default)s)")
+    about = f"a run folder, or one for each host of a federation (default: {latest})"
+    parser.add_argument("folders", metavar="DIR", nargs="*", default=[latest], help=about)
     parser.add_argument("--format", choices=public_modules(reporters), default="text", help="default: text")
 
 
 def run(arguments: argparse.Namespace) -> int:
     reporter = importlib.import_module(f"{reporters.__name__}.{arguments.format}")
-    loaded, damage = report.salvage(arguments.folder)
+    loaded, damage = report.salvage(*arguments.folders)
     if loaded["fault"] or not damage:
         write_stdout(reporter.render(loaded, wants_colour(sys.stdout)))
     if damage:

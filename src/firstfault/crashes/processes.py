@@ -38,7 +38,10 @@ class Process:
 
     @property
     def about(self) -> dict[str, Any]:
-        """`role` (process, worker, standby or tester), `parent`, `started` and `rank`; a worker's `id` and `seed`."""
+        """`role` (process, worker, standby or tester), `parent`, `started` and `rank`; a worker's `id` and `seed`.
+
+        In a federation, a service `idles`, and a client is `serving` while it handles a message.
+        """
         self._about = self.read(flight.ABOUT) or self._about
         return self._about
 

@@ -29,6 +29,17 @@ def is_alive(pid: int, started: int | None) -> bool:
     return (vitals(pid) or (-1,))[0] == started
 
 
+def descendants(pid: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        if fields := _read(f"/proc/{name}/stat").rpartition(")")[2].split():
+            children.setdefault(int(fields[1]), []).append(int(name))
+    found = children.pop(pid, [])
+    for each in found:
+        found += children.pop(each, [])
+    return found
+
+
 def is_running(thread: int) -> bool:
     return _read(f"/proc/{thread}/stat").rpartition(")")[2].startswith(" R")
 

@@ -62,7 +62,8 @@ class Rulings:
         if replaced or not (evidence.fatal or self._dies(process)):
             return
         process.settled = True
-        if process.is_worker or case.in_flight or finding.step is not None or self._is_program(process):
+        trains = finding.step is not None or process.about.get("serving")
+        if process.is_worker or case.in_flight or trains or self._is_program(process):
             self._convict(case, finding)
         else:
             self._asides.append(Aside(finding, process.about["parent"], self._steps(), time.monotonic()))

@@ -122,6 +122,7 @@ class Watcher:
         clock.tick((total, own), training=total >= _LEAST_WORK, excused=excused)
         if self._rulings and self._rulings.review(programs):
             return
-        if not clock.reported and (clock.seconds >= limit if limit else clock.is_unusual):
+        idles = any(each.about.get("idles") for each in programs)  # a service waits for work as long as it takes
+        if not clock.reported and (clock.seconds >= limit if limit else clock.is_unusual and not idles):
             clock.reported = True
             (self.rulings.hung if limit else self.rulings.stalled)(programs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from firstfault.reporters import _crashes
+from firstfault.reporters import _crashes, _federation
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +17,17 @@ _EVENTS = {
     "crash": "the process crashed",
     "hang": "the process hung",
     "dropped": "a client's work never arrived",
+}
+_ROUNDS = {
+    "FF1101": "{client} sent a bad update",
+    "FF1102": "{client} sent an update that does not fit the model",
+    "FF1103": "{client} sent an update with a bad weight",
+    "FF1104": "valid updates gave an invalid model",
+    "FF1105": "nothing was aggregated",
+    "FF1106": "{client} timed out",
+    "FF1107": "{client} failed",
+    "FF1108": "{client} died",
+    "FF1109": "training ended with no trained model",
 }
 _PHASES = {
     "input": "the input",
@@ -41,6 +52,9 @@ def place(frame: dict[str, Any]) -> str:
 
 def headline(fault: dict[str, Any]) -> str:
     op, phase, value = fault["op"], fault["phase"], _VALUES.get(fault["kind"])
+    if fault["code"] in _ROUNDS and not op:
+        text = _ROUNDS[fault["code"]].format(client=f"client {fault['client']}" if fault["client"] else "a client")
+        return text + ("" if fault["round"] is None else f" in round {fault['round']}")
     if value and op:
         text = f"the gradient of {op} became {value}" if phase == "backward" else f"{op} made {value}"
     elif value:
@@ -88,14 +102,20 @@ def details(fault: dict[str, Any]) -> list[tuple[str, str]]:
 
 def watched(report: Report) -> str:
     coverage = report["coverage"]
-    if not coverage["steps"] and not coverage["model_calls"]:
+    work = _federation.work(report["federation"], count) if report.get("federation") else []
+    if coverage["steps"] or coverage["model_calls"]:
+        work.append(count(coverage["steps"], "step") if coverage["steps"] else count(coverage["model_calls"], "model call"))
+    if not work:
         return "no training was seen"
-    work = count(coverage["steps"], "step") if coverage["steps"] else count(coverage["model_calls"], "model call")
-    return f"watched {work} of {' and '.join(coverage['frameworks'])} in {count(coverage['processes'], 'process')}"
+    return f"watched {' and '.join(work)} of {' and '.join(coverage['frameworks'])} in {count(coverage['processes'], 'process')}"
 
 
 def skips(report: Report) -> str:
     steps = [str(skip["step"]) for skip in report["skips"] if skip["step"] is not None]
+    if all(skip["code"] in _ROUNDS for skip in report["skips"]):
+        numbers = list(dict.fromkeys(str(skip["round"]) for skip in report["skips"]))
+        listed = ", ".join(numbers[:_MOST_STEPS]) + (", ..." if len(numbers) > _MOST_STEPS else "")
+        return f"skipped {count(len(report['skips']), 'fault')} (in round{'s' * (len(numbers) > 1)} {listed})"
     total = len(report["skips"]) + report["dropped"]["skips"]
     listed = ", ".join(steps[:_MOST_STEPS]) + (", ..." if total > _MOST_STEPS else "")
     dead = [skip["kind"] in ("crash", "hang") for skip in report["skips"]]
@@ -135,6 +155,8 @@ def summary(report: Report) -> str:
     else:
         found = f"fault {fault['code']}" if fault else "no fault found"
         parts = [f"{found}: {ending(report['run'])}", watched(report)]
+        if report["run"]["state"] != "running" and (report.get("federation") or {}).get("server") in ("failed", "running"):
+            parts.insert(1, "its server did not finish")
     if report["skips"]:
         parts.append(skips(report))
     if report["warnings"]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from firstfault.reporters import _federation
 from firstfault.reporters import _wording as wording
 from firstfault.terminal import printable
 
@@ -16,7 +17,9 @@ _RED, _YELLOW, _BLUE, _BOLD = "1;31", "1;33", "1;34", "1"
 
 def render(report: Report, colour: bool = False) -> str:
     warnings = "".join(warning(entry, colour) for entry in report["warnings"])
-    return warnings + (diagnostic(report["fault"], colour) if report["fault"] else "") + closing(report, colour)
+    rounds = "".join(f"{printable(line)}\n" for line in _federation.table(report.get("federation")))
+    fault = diagnostic(report["fault"], colour) if report["fault"] else ""
+    return (f"{rounds}\n" if rounds else "") + warnings + fault + closing(report, colour)
 
 
 def warning(entry: dict[str, Any], colour: bool = False) -> str:

@@ -1,0 +1,1 @@
+"""A federated classifier of handwritten digits."""

@@ -1,0 +1,107 @@
+"""One call of a strategy's aggregation, with the calls of other strategies that it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from firstfault import _native, source
+from firstfault.adapters.flower import records, state
+from firstfault.adapters.flower.state import Function
+from firstfault.federation import causes, screening
+from firstfault.federation.rounds import Arrays
+
+
+class Aggregation:
+    """Updates are read before the strategy has them, because some strategies empty or change them."""
+
+    def __init__(self, strategy: Any, method: Function, number: int, replies: Iterable[Any]) -> None:
+        self._referee = referee = state.referee()
+        round = referee.register.round
+        if round is None or round.stage != "train":
+            round = referee.open_training(number, None)
+        pairs = [(reply, records.update_of(reply, strategy)) for reply in replies]
+        updates = [update for _, update in pairs if update is not None]
+        self._names = records.names_for(updates)
+        round.model = round.model and records.renamed(round.model, self._names)
+        for update in updates:
+            update.arrays = records.renamed(update.arrays, self._names)
+        if any(update is None and _has_arrays(reply) for reply, update in pairs):
+            referee.session.unwatched("the values of updates that are not plain NumPy arrays")
+            referee.saw_unreadable()
+        name = type(records.layers(strategy)[-1]).__name__
+        self._hearing = hearing = referee.receive(round, updates, name, stock=_is_stock(method))
+        self.replies = replies
+        if len(hearing.updates) < len(updates):
+            kept = {update.node for update in hearing.updates}
+            self.replies = [reply for reply, update in pairs if update is None or update.node in kept]
+        # Whole updates would stay in memory while a strategy frees them one by one.
+        self._layouts = {update.node: update.layout for update in hearing.bad}
+        for update in updates:
+            update.arrays = {}
+
+    def enter(self, strategy: Any, method: Function, replies: Iterable[Any]) -> None:
+        hearing = self._hearing
+        if not _is_stock(method):
+            return
+        if hearing.bad and not hearing.reached:
+            given = {each.node: each for reply in replies if (each := self._update_of(reply, strategy))}
+            for update in hearing.bad:
+                same = (other := given.get(update.node)) and other.layout == self._layouts[update.node]
+                if same and other and update.reason and (hearing.stock or update.reason.kind != "state"):
+                    hearing.reached += [update] if repr(other.weight) == repr(update.weight) else []
+        if getattr(strategy, "server_opt", False) and hasattr(strategy, "current_arrays"):
+            self._check_order(strategy, replies)
+
+    def _update_of(self, reply: Any, strategy: Any) -> screening.Update | None:
+        if (update := records.update_of(reply, strategy)) is not None:
+            update.arrays = records.renamed(update.arrays, self._names)
+        return update
+
+    def _check_order(self, strategy: Any, replies: Iterable[Any]) -> None:
+        """FedAvgM takes its order from the first reply."""
+        round, first = self._hearing.round, next(filter(None, map(records.update_of, replies)), None)
+        own = list(strategy.current_arrays or ())
+        if first and not self._hearing.decided and set(first.arrays) == set(own) and list(first.arrays) != own:
+            self._hearing.decided = True
+            self._referee.convict(causes.misordered(round, round.turns[first.node], type(strategy).__name__))
+
+    def leave(self, result: Any) -> None:
+        """An inner strategy has returned. The outer one is often about to save what it got."""
+        hearing = self._hearing
+        if hearing.decided or not any(update.is_poison for update in hearing.reached):
+            return
+        arrays = self._arrays_of(result)
+        reason = screening.check(arrays, hearing.round.model)[0] if arrays else None
+        frames = _native.Stack.capture(source.loop_variables).frames()
+        if reason and reason.kind in ("nan", "inf") and not source.file_tests_for_nan(frames):
+            self._referee.conclude(hearing, arrays)
+
+    def conclude(self, result: Any) -> None:
+        self._referee.register.round = None
+        try:
+            self._referee.conclude(self._hearing, self._arrays_of(result), returned=bool(_model_in(result)))
+        finally:
+            self._hearing.round.model = None
+
+    def failed(self, error: Exception) -> None:
+        self._referee.failed(self._hearing, error)
+
+    def _arrays_of(self, result: Any) -> Arrays | None:
+        arrays = records.of_model(_model_in(result))
+        return arrays and records.renamed(arrays, self._names)
+
+
+def _model_in(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple | list) and result else None
+
+
+def _has_arrays(reply: Any) -> bool:
+    if isinstance(reply, tuple):
+        return bool(reply[1].parameters.tensors)
+    return bool(reply.has_content() and any(len(record) for record in reply.content.array_records.values()))
+
+
+def _is_stock(method: Function) -> bool:
+    """Those for XGBoost take models of any size."""
+    return method.__module__.startswith("flwr.") and "xgb" not in method.__module__

@@ -1,0 +1,101 @@
+"""The session that the hooks report to, and the means by which a failure of ours stays ours."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from firstfault.boot._firstfault_imports import FrameworkImports
+from firstfault.errors import Fault
+from firstfault.session import Stop
+
+if TYPE_CHECKING:
+    from firstfault.federation.referee import Referee
+    from firstfault.session import Session
+
+FRAMEWORK = "flwr"
+Function = Callable[..., Any]
+Result = TypeVar("Result")
+
+session: Session | None = None
+_referee: Referee | None = None
+_lock = threading.Lock()
+
+
+class Halt(Stop, Exception):
+    """Flower cleans up after an Exception, and Python ends quietly at a SystemExit."""
+
+    def __str__(self) -> str:
+        return "firstfault stopped the run at a fault"
+
+
+def start(new: Session | None) -> None:
+    global session, _referee
+    session, _referee = new, None
+
+
+def referee() -> Referee:
+    """Call through `safely`. Most of Flower's processes never need one."""
+    global _referee
+    with _lock:
+        if _referee is None:
+            from firstfault.federation.referee import Referee
+
+            assert session is not None
+            _referee = Referee(session, FRAMEWORK)
+        return _referee
+
+
+def safely(work: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | None:
+    """None if Flower is not being watched, as it no longer is after an error in `work`."""
+    if (watching := session) is None:
+        return None
+    try:
+        return work(*args, **kwargs)
+    except (Fault, Stop):
+        raise
+    except Exception as error:
+        start(None)
+        watching.unwatched(f"{FRAMEWORK} (firstfault failed: {type(error).__name__}: {error})")
+        return None
+
+
+def when_imported(name: str, hook: Callable[[ModuleType], object]) -> None:
+    def imported(_: str) -> None:
+        try:
+            hook(sys.modules[name])
+        except Exception as error:
+            if session is not None:
+                session.unwatched(f"{name} (firstfault failed: {type(error).__name__}: {error})")
+
+    FrameworkImports(imported, (name,)).install()
+
+
+def replace(owner: object, name: str, hook: Function) -> None:
+    """Calls of `owner.name` go to `hook(original, ...)` while Flower is watched."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs) if is_watching() else original(*args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def replace_call(name: str, homes: tuple[str, ...], hook: Function) -> None:
+    """The same for calls of a class's instances. It has had several homes in Flower's versions."""
+
+    def found(module: ModuleType) -> None:
+        if getattr(cls := getattr(module, name, None), "__module__", None) == module.__name__:
+            replace(cls, "__call__", hook)
+
+    for home in homes:
+        when_imported(home, found)
+
+
+def is_watching() -> bool:
+    return session is not None

@@ -1,0 +1,74 @@
+"""What a client's own record keeps of one message, so that a report can join it with the server's view."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from typing import Any
+
+from firstfault import notes, source
+from firstfault.adapters.flower import records, state
+from firstfault.crashes import flight
+from firstfault.describe import describe
+from firstfault.federation import screening
+from firstfault.findings import Finding
+
+_MOST_BYTES = 8 * 1024
+
+
+class Visit:
+    def __init__(self, message: Any, node: str, client: str) -> None:
+        self._referee = state.referee()
+        self._stage = records.stage_of(message)
+        self._began = time.monotonic()
+        number = records.round_of(message)
+        notes.note(round=number, client=client)
+        self._model = records.of_message(message)
+        self._note(
+            "visit",
+            node=node,
+            client=client,
+            message=message.metadata.message_id,
+            round=number,
+            stage=self._stage,
+            received=_poison(self._model, self._model),
+        )
+        if flight.folder:
+            flight.introduce(serving=True)
+
+    def returned(self, reply: Any) -> None:
+        arrays = records.of_message(reply) if self._stage == "train" and reply is not None else None
+        sent = _poison(arrays, self._model)
+        self.ended(sent=sent, origin=self._described(self._referee.session.adapters.origin_of(arrays) if sent else None))
+
+    def raised(self, error: Exception) -> None:
+        frames = [source.frame_at(entry.tb_frame.f_code, entry.tb_lasti) for entry in _entries(error)]
+        stack = [frame for frame in reversed(frames) if source.is_users(frame.file)]
+        text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
+        origin = Finding("FF1107", "dropped", text, "", "observed", location=next(iter(stack), None), stack=stack)
+        self.ended(raised=text[:300], origin=self._described(origin))
+
+    def ended(self, **facts: Any) -> None:
+        self._note("farewell", seconds=round(time.monotonic() - self._began, 3), **facts)
+        if flight.folder:
+            flight.introduce(serving=False)
+
+    def _described(self, finding: Finding | None) -> dict[str, Any] | None:
+        return finding and describe(finding, self._referee.session.started, _MOST_BYTES)
+
+    def _note(self, sort: str, **facts: Any) -> None:
+        known = {name: value for name, value in facts.items() if value is not None}
+        self._referee.register.note({"type": sort, **known})
+
+
+def _poison(arrays: Any, model: Any) -> str | None:
+    reason = screening.check(arrays, model)[0] if arrays else None
+    return str(reason) if reason and reason.kind in ("nan", "inf") else None
+
+
+def _entries(error: BaseException) -> list[Any]:
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries

@@ -1,0 +1,91 @@
+"""Checks the updates of a round, for a program whose aggregation is not ours and may accept more than ours does."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from firstfault.aggregation import Reason, inspect_update
+from firstfault.federation.rounds import Arrays
+
+Layout = frozenset[tuple[str, tuple[int, ...]]]
+_STATISTICS = ("count", "nan", "inf", "min", "max", "norm")
+_BATCH_NORM = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+
+
+@dataclass
+class Update:
+    node: str
+    arrays: Arrays
+    weight: float | None = None
+    # What `screen` found.
+    reason: Reason | None = None
+    statistics: dict[str, Any] | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.arrays)
+
+    @property
+    def is_poison(self) -> bool:
+        return self.reason is not None and self.reason.kind in ("nan", "inf")
+
+
+def layout_of(arrays: Arrays) -> Layout:
+    return frozenset((name, array.shape) for name, array in arrays.items())
+
+
+def screen(updates: Sequence[Update], model: Arrays | None, *, same_layout: bool = True) -> None:
+    usual = usual_layout(updates, model) if same_layout else None
+    for update in updates:
+        update.reason, update.statistics = check(update.arrays, model, update.weight, usual)
+
+
+def check(
+    arrays: Arrays, model: Arrays | None, weight: float | None = None, layout: Layout | None = None
+) -> tuple[Reason | None, dict[str, Any]]:
+    """Types are not compared, since frameworks change them freely. The model says only which infinities are masks."""
+    like = {}
+    for name, shape in sorted(layout or layout_of(arrays)):
+        dtype = arrays[name].dtype if name in arrays else np.dtype(np.float32)
+        known = (model or {}).get(name)
+        if known is None or known.shape != shape:
+            like[name] = np.broadcast_to(np.zeros((), dtype), shape)
+        elif known.dtype == dtype:
+            like[name] = known
+        else:
+            with np.errstate(all="ignore"):
+                like[name] = known.astype(dtype)
+    seen = inspect_update(arrays, 1.0 if weight is None else weight, like=like)
+    return seen.reason, {name: getattr(seen, name) for name in _STATISTICS}
+
+
+def usual_layout(updates: Sequence[Update], model: Arrays | None) -> Layout | None:
+    """The model's, unless no client sends that, as when they send a part of it. Then the majority's, if any."""
+    counts = collections.Counter(update.layout for update in updates)
+    if model is not None and layout_of(model) in counts:
+        return layout_of(model)
+    return next((layout for layout, count in counts.items() if 2 * count > len(updates)), None)
+
+
+def holds_same_values(update: Arrays, model: Arrays) -> bool:
+    if update.keys() != model.keys():
+        return False
+    with np.errstate(all="ignore"):
+        return all(np.array_equal(array, model[name].astype(array.dtype, copy=False)) for name, array in update.items())
+
+
+def guess_names(arrays: Sequence[Any]) -> list[str]:
+    """Positions. PyTorch's BatchNorm gives itself away in an unnamed list: four like vectors, then a lone integer."""
+    names = [str(position) for position in range(len(arrays))]
+    for end in range(len(_BATCH_NORM), len(arrays) + 1):
+        *vectors, counter = arrays[end - len(_BATCH_NORM) : end]
+        alike = all(each.ndim == 1 and each.shape == vectors[0].shape and each.dtype.kind == "f" for each in vectors)
+        if alike and counter.size == 1 and counter.dtype.kind == "i" and not (vectors[-1] < 0).any():
+            for position, role in enumerate(_BATCH_NORM[2:], end - 3):
+                names[position] = f"{position}.{role}"
+    return names

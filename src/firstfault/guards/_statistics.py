@@ -1,0 +1,65 @@
+"""Puts right what a Flower strategy makes of the tensors that are not parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from firstfault import _native
+from firstfault.aggregation import aggregate, is_statistic
+from firstfault.arrays import scan
+from firstfault.federation.rounds import Arrays
+from firstfault.federation.screening import Update
+
+_OPTIMIZERS = {"FedAvgM", "FedOpt", "QFedAvg"}
+_ROBUST = {"Bulyan", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum"}
+
+
+class Mending:
+    def __init__(self, kinds: set[str], updates: Sequence[Update], model: Arrays | None) -> None:
+        """`kinds` has the names of the strategy's classes, and of those of the strategies that it wraps."""
+        self._private = any(kind.startswith(("DifferentialPrivacy", "DPFed")) for kind in kinds)
+        self._optimizes = bool(kinds & _OPTIMIZERS)
+        self._method = "median" if kinds & _ROBUST else "mean"
+        self._updates, self._model = updates, model or {}
+
+    def of(self, result: Arrays) -> Arrays:
+        """The tensors to put in place of the result's."""
+        mended = {}
+        for name, array in result.items():
+            if (better := self._kept(name, array) if self._private else self._averaged(name, array)) is not None:
+                mended[name] = np.asarray(better)
+        return mended
+
+    def _kept(self, name: str, array: Any) -> Any | None:
+        """A clean mean would undo the noise, so a variance that has gone negative keeps its last value."""
+        before = self._model.get(name)
+        if before is None or before.shape != array.shape or not _is_negative_variance(name, array):
+            return None
+        return np.where(array < 0, before, array)
+
+    def _averaged(self, name: str, array: Any) -> Any | None:
+        sent = [update.arrays.get(name) for update in self._updates]
+        if any(each is None or each.shape != array.shape for each in sent) or not self._needs_mean(name, array, sent):
+            return None
+        weights = [1.0 if update.weight is None else update.weight for update in self._updates]
+        common = np.result_type(*{each.dtype for each in sent if each is not None})
+        columns = [{name: np.asarray(each, common)} for each in sent]
+        return aggregate(columns, weights if self._method == "mean" else None, self._method).result[name]
+
+    def _needs_mean(self, name: str, array: Any, sent: list[Any]) -> bool:
+        if sent[0].dtype.kind in "biu":
+            return is_statistic(name) or all(np.array_equal(each, sent[0]) for each in sent)
+        if not self._optimizes:
+            return _is_negative_variance(name, array) and all(scan(each).min >= 0 for each in sent)
+        if is_statistic(name) or scan(sent[0]).inf:
+            return True
+        # Without a name, this is all that tells a variance from a weight.
+        return name.isdecimal() and scan(array).min < 0 and all(scan(each).min >= 0 for each in sent)
+
+
+def _is_negative_variance(name: str, array: Any) -> bool:
+    stats = scan(array)
+    return stats.min < 0 and _native.judge_state(name, stats) is not None

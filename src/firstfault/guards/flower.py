@@ -1,0 +1,148 @@
+"""Guards for Flower: `guard` for a strategy of either API, and `guard_mod` for a client."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from flwr.app import Array, ArrayRecord, Error, Message
+
+from firstfault.adapters.flower import errors, records
+from firstfault.errors import Fault
+from firstfault.federation import screening
+from firstfault.guards._statistics import Mending
+
+Strategy = TypeVar("Strategy")
+_log = logging.getLogger("flwr")
+_PRECONDITION_FAILED = 6  # Flower's ErrorCode
+
+
+def guard(strategy: Strategy, *, names: Iterable[str] | None = None) -> Strategy:
+    """Make a strategy leave out bad updates, and keep its server momentum off running statistics.
+
+    It is changed in place, and returned. Its `rejected` then lists the `(round, node id, reason)` of each update that
+    it left out. For tensors that travel as a list, `names` gives their names in order, as a `state_dict()` does.
+    """
+    cls = type(strategy)
+    methods = {name: method for name, method in _METHODS.items() if hasattr(cls, name)}
+    if not {"aggregate_train", "aggregate_fit"} & methods.keys():
+        raise TypeError(f"guard takes an instance of a Flower strategy, not {strategy!r}")
+    if "_firstfault" not in vars(strategy):
+        overrides = {name: _override(cls, name, method) for name, method in methods.items()}
+        strategy.__class__ = type(cls)(cls.__name__, (cls,), {**overrides, "__module__": cls.__module__})
+    vars(strategy).update(_firstfault=_Guard(None if names is None else list(names)), rejected=[])
+    return strategy
+
+
+def guard_mod(message: Message, context: Any, call_next: Callable[[Message, Any], Message]) -> Message:
+    """A client mod that answers with an error in place of an update that holds NaN or Inf."""
+    model = records.of_message(message)
+    reply = call_next(message, context)
+    arrays = records.of_message(reply) if records.stage_of(message) == "train" else None
+    reason = screening.check(arrays, model)[0] if arrays else None
+    if reason is None or reason.kind not in ("nan", "inf"):
+        return reply
+    _log.warning("%s%s", errors.WITHHELD, reason)
+    brief = f"{reason.tensor} holds {'NaN' if reason.kind == 'nan' else 'Inf'}"
+    return Message(Error(_PRECONDITION_FAILED, errors.WITHHELD + brief), reply_to=message)
+
+
+def _override(cls: type[Any], name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    def override(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return method(self._firstfault, self, getattr(cls, name), *args, **kwargs)
+
+    def in_round(self: Any, server_round: int, *args: Any, **kwargs: Any) -> Any:
+        return override(self, server_round, *args, **kwargs)
+
+    return override if name == "start" else in_round
+
+
+class _Guard:
+    def __init__(self, names: list[str] | None) -> None:
+        self._names = names
+        self._model: dict[str, Any] | None = None
+        self._asked = self._aggregated = False
+
+    def start(self, strategy: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._asked = self._aggregated = False
+        result = original(strategy, *args, **kwargs)
+        if self._asked and not self._aggregated:
+            raise _fault("FF1109", "No round had a valid update, so the final model is empty.")
+        return result
+
+    def configure(self, strategy: Any, original: Callable[..., Any], number: int, *args: Any, **kwargs: Any) -> Any:
+        self._model = records.of_model(args[0] if args else kwargs.get("arrays", kwargs.get("parameters")))
+        instructions = list(original(strategy, number, *args, **kwargs))
+        self._asked |= bool(instructions and self._model)
+        return instructions
+
+    def aggregate(self, strategy: Any, original: Callable[..., Any], number: int, *args: Any, **kwargs: Any) -> Any:
+        replies = args[0] if args else kwargs.pop("replies" if "replies" in kwargs else "results")
+        pairs = [(reply, records.update_of(reply, strategy)) for reply in replies]
+        updates = [update for _, update in pairs if update is not None]
+        names = self._names_for(updates)
+        model = self._model and records.renamed(self._model, names)
+        for update in updates:
+            update.arrays = records.renamed(update.arrays, names)
+        kinds = {cls.__name__ for layer in records.layers(strategy) for cls in type(layer).__mro__}
+        screening.screen(updates, model, same_layout=not any("Xgb" in kind for kind in kinds))
+        for update in updates:
+            if update.reason is not None:
+                strategy.rejected.append((number, update.node, update.reason))
+                _log.warning("firstfault left node %s out of round %s: %s", update.node, number, update.reason)
+        valid = [update for update in updates if update.reason is None]
+        if all(update.weight == 0 for update in valid):
+            valid = []
+        nodes = {update.node for update in valid}
+        kept = [self._in_order(reply) for reply, update in pairs if update is None or update.node in nodes]
+
+        result = original(strategy, number, kept, *args[1:], **kwargs)
+        if not result[0]:
+            if self._asked:
+                _log.warning("firstfault: round %s aggregated nothing, so the model stays as it was", number)
+            return result
+        self._aggregated = True
+        if valid and (arrays := records.of_model(result[0])):
+            mended = Mending(kinds, valid, model).of(records.renamed(arrays, names))
+            own = {new: old for old, new in names.items()}
+            for name, array in mended.items():
+                _put(result[0], own.get(name, name), array)
+            if reason := screening.check(records.renamed(arrays, names) | mended, model)[0]:
+                raise _fault("FF1104", f"Every update of round {number} was valid, but the result is not: {reason}")
+        return result
+
+    def _names_for(self, updates: list[screening.Update]) -> dict[str, str]:
+        if self._names is None:
+            return records.names_for(updates)
+        if self._model is not None and self._model and len(self._model) != len(self._names):
+            raise ValueError(f"guard was given {len(self._names)} names, and the model has {len(self._model)} tensors")
+        return {str(position): name for position, name in enumerate(self._names)}
+
+    def _in_order(self, reply: Any) -> Any:
+        """FedAvgM and the privacy wrappers pair tensors by position."""
+        if not isinstance(reply, tuple) and reply.has_content() and self._model:
+            for key, record in list(reply.content.array_records.items()):
+                if set(record) == self._model.keys() and list(record) != list(self._model):
+                    reply.content[key] = ArrayRecord({name: record[name] for name in self._model})
+        return reply
+
+
+def _put(model: Any, name: str, array: Any) -> None:
+    if hasattr(model, "tensors"):
+        model.tensors[int(name)] = Array(array).data
+    else:
+        model[name] = Array(array)
+
+
+def _fault(code: str, cause: str) -> Fault:
+    return Fault(f"fault[{code}]: {cause}", {"verdict": "fault", "fault": {"code": code, "cause": cause}})
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "start": _Guard.start,
+    "configure_train": _Guard.configure,
+    "configure_fit": _Guard.configure,
+    "aggregate_train": _Guard.aggregate,
+    "aggregate_fit": _Guard.aggregate,
+}

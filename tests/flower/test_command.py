@@ -1,0 +1,38 @@
+"""`firstfault run -- flwr run .`, which needs a SuperLink of its own."""
+
+import re
+
+from federating import copy_example, isolated, needs_flower, training, watched
+from support import read_report
+
+pytestmark = needs_flower
+
+
+def test_the_command_waits_for_the_run_and_names_its_fault(tmp_path):
+    settings = ["--run-config", "trouble='bad-record' clients=3", "--federation-config", "num-supernodes=3"]
+    result = watched("--", "flwr", "run", ".", *settings, cwd=copy_example(tmp_path))
+    fault = result.fault
+    assert (result.status, fault["op"], fault["round"], fault["client"]) == (3, "sqrt", 2, "1")
+    assert fault["location"]["file"] == "digits/task.py"
+
+
+def test_a_superlink_that_is_already_running_lends_its_settings_and_is_left_alone(tmp_path):
+    script = """
+        flwr federation simulation-config --num-supernodes 3
+        ps -eo pid,args > before
+        firstfault run --out out -- flwr run . --run-config 'rounds=2 clients=3' > stdout
+        echo status $?
+        ps -eo pid,args > after
+    """
+    result = isolated("sh", "-c", script, cwd=copy_example(tmp_path))
+    report = read_report(tmp_path / "out")
+    assert (report["verdict"], result.stdout.splitlines()[-1]) == ("healthy", "status 0"), result.stderr
+    assert [(round["asked"], round["outcome"]) for round in training(report)] == [(3, "aggregated")] * 2
+    assert report["coverage"]["frameworks"] == ["flwr", "torch"]
+    assert "final accuracy" in result.stderr
+    assert "final accuracy" not in (tmp_path / "stdout").read_text()
+
+    def services(name):
+        return set(re.findall(r"^ *(\d+) .*(?:flower-|flwr-|ray)(?!.*ps -eo)", (tmp_path / name).read_text(), re.M))
+
+    assert services("after") == services("before") != set()
