@@ -103,7 +103,7 @@ class Adapter:
         """Drop every reference to the program's tensors, weak ones too."""
         for sentinel in self._sentinels:
             sentinel.tape.clear()
-        for progress in (*self.judge.optimizers.values(), self.judge.by_hand):
+        for progress in (*self.judge.optimizers.values(), *self.judge.recent, self.judge.by_hand):
             progress.let_go()
 
     def nested_step(self) -> None:
