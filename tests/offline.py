@@ -44,6 +44,7 @@ def _inside(outer_network, command):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "FLWR_"))}
         settings = {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0"}
         settings |= {
+            "RAY_worker_niceness": "0",  # else the other tests starve its workers
             "FLWR_HOME": os.path.join(home, ".flwr"),
             "FLWR_TELEMETRY_ENABLED": "0",
             "FLWR_DISABLE_UPDATE_CHECK": "1",

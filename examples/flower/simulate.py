@@ -1,9 +1,9 @@
 """Runs the app from Python, with settings as in pyproject.toml: python simulate.py trouble=nan clients=48"""
 
 import sys
-import tomllib
 from pathlib import Path
 
+import tomllib
 from digits import client_app, server_app
 from flwr.serverapp import ServerApp
 from flwr.simulation import run_simulation

@@ -37,7 +37,9 @@ sites = [
 ]
 home = Path(os.environ["FLWR_HOME"])
 home.mkdir(exist_ok=True)
-(home / "config.toml").write_text('[superlink]\ndefault = "own"\n[superlink.own]\naddress = "127.0.0.1:9091"\ninsecure = true\n')
+(home / "config.toml").write_text(
+    '[superlink]\ndefault = "own"\n[superlink.own]\naddress = "127.0.0.1:9091"\ninsecure = true\n'
+)
 subprocess.run(["flwr", "run", ".", "--stream", "--run-config", "trouble='bad-record'"], check=True)
 for each in (*sites, server):
     each.terminate()

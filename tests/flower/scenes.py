@@ -218,7 +218,10 @@ server = ServerApp()
 
 def play(name, grid):
     policy = name.partition(":")[0]
-    options = {"on_fault": policy if policy in ("warn", "skip") else "stop", "ignore": "FF1107" if policy == "ignore" else ()}
+    options = {
+        "on_fault": policy if policy in ("warn", "skip") else "stop",
+        "ignore": "FF1107" if policy == "ignore" else (),
+    }
     outcome = {"final": None, "error": None}
     watch = firstfault.watch(out=f"runs/{name}", **options)
     try:

@@ -76,8 +76,7 @@ def test_the_client_is_named(scenes, name, code, round, tensor):
     report = scenes[name]["report"]
     fault = report["fault"]
     assert (fault["code"], fault["round"], fault["tensor"], report["stopped"]) == (code, round, tensor, True)
-    nodes = scenes["nodes"]
-    assert nodes[fault["node"]] == 2
+    assert (fault["client"], scenes["nodes"][fault["node"]]) == ("2", 2)
 
 
 @pytest.mark.parametrize(

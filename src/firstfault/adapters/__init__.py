@@ -7,11 +7,12 @@ it may be started again with another session.
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from types import ModuleType
 
+    from firstfault.findings import Finding
     from firstfault.session import Session
 
 ADAPTERS = {"flwr": "firstfault.adapters.flower", "torch": "firstfault.adapters.torch"}
@@ -38,6 +39,11 @@ class Adapters:
                 adapter.examine(error)
             except Exception as failure:
                 self._failed(f"the cause of an exception in {framework}", failure)
+
+    def origin_of(self, arrays: Any) -> Finding | None:
+        """Where the bad values in these arrays, which are leaving the process, were made."""
+        adapters = [each for each in self._running.values() if hasattr(each, "origin_of")]
+        return next(filter(None, (each.origin_of(arrays) for each in adapters)), None)
 
     def stop(self) -> None:
         self._paused = True

@@ -32,7 +32,10 @@ class Federation:
                 damage.append(f"{path} is damaged")
         self._rounds.sort(key=lambda round: round["time"])
         self._turns = {
-            turn["message"]: (round, turn) for round in self._rounds for turn in round["turns"].values() if turn["message"]
+            turn["message"]: (round, turn)
+            for round in self._rounds
+            for turn in round["turns"].values()
+            if turn["message"]
         }
         for visit in self._visits:
             if visit["message"] in self._turns:
@@ -49,7 +52,9 @@ class Federation:
             if sort == "round":
                 round = rounds.setdefault(event["serial"], {"time": time, "turns": {}})
                 round |= {name: event[name] for name in _HEADING}
-                round["turns"] |= {row["node"]: {name: row.get(name) for name in TURN_FIELDS} for row in event["clients"]}
+                round["turns"] |= {
+                    row["node"]: {name: row.get(name) for name in TURN_FIELDS} for row in event["clients"]
+                }
             elif sort == "server":
                 states = [*states[: None if event["state"] == "running" else -1], event["state"]]
             elif sort == "visit":
@@ -111,6 +116,11 @@ class Federation:
         fault, event["visit"] = event["fault"], visit
         fault["round"] = fault["round"] if visit["round"] is None else visit["round"]
         fault["client"], fault["node"] = fault["client"] or visit["client"], visit["node"]
+        if fault["step"] and visit.get("steps"):
+            fault["notes"] = [
+                *fault["notes"],
+                f"of this client's work in the round, it is step {fault['step'] - visit['steps']}",
+            ]
         if visit.get("received") and fault["kind"] not in ("crash", "hang"):
             fault["client"] = fault["node"] = None
             fault["context"] = {name: value for name, value in fault["context"].items() if name != "client"}

@@ -43,6 +43,9 @@ def screen(updates: Sequence[Update], model: Arrays | None, *, same_layout: bool
     usual = usual_layout(updates, model) if same_layout else None
     for update in updates:
         update.reason, update.statistics = check(update.arrays, model, update.weight, usual)
+        if update.reason and not update.is_poison and (update.statistics["nan"] or update.statistics["inf"]):
+            own = check(update.arrays, model)[0]  # another layout may be harmless, and NaN never is
+            update.reason = own if own and own.kind in ("nan", "inf") else update.reason
 
 
 def check(

@@ -47,7 +47,8 @@ class Mending:
         weights = [1.0 if update.weight is None else update.weight for update in self._updates]
         common = np.result_type(*{each.dtype for each in sent if each is not None})
         columns = [{name: np.asarray(each, common)} for each in sent]
-        return aggregate(columns, weights if self._method == "mean" else None, self._method).result[name]
+        masked = columns[0] if scan(columns[0][name]).inf else None  # these updates have passed their checks
+        return aggregate(columns, weights if self._method == "mean" else None, self._method, like=masked).result[name]
 
     def _needs_mean(self, name: str, array: Any, sent: list[Any]) -> bool:
         if sent[0].dtype.kind in "biu":

@@ -39,10 +39,11 @@ def _row(round: dict[str, Any]) -> tuple[str, ...]:
 
 def _trouble(round: dict[str, Any]) -> str:
     names: dict[str, list[str]] = {}
-    for turn in round["clients"]:
+    for turn in sorted(round["clients"], key=lambda turn: (turn["status"], len(turn["client"]), turn["client"])):
         if turn["status"] != "answered":
             names.setdefault(turn["status"], []).append(turn["client"])
     return "; ".join(
-        f"{status}: {', '.join(each[:_MOST_NAMED])}" + (f" and {len(each) - _MOST_NAMED:,} more" * (len(each) > _MOST_NAMED))
+        f"{status}: {', '.join(each[:_MOST_NAMED])}"
+        + (f" and {len(each) - _MOST_NAMED:,} more" * (len(each) > _MOST_NAMED))
         for status, each in names.items()
     )

@@ -104,10 +104,13 @@ def watched(report: Report) -> str:
     coverage = report["coverage"]
     work = _federation.work(report["federation"], count) if report.get("federation") else []
     if coverage["steps"] or coverage["model_calls"]:
-        work.append(count(coverage["steps"], "step") if coverage["steps"] else count(coverage["model_calls"], "model call"))
+        work.append(
+            count(coverage["steps"], "step") if coverage["steps"] else count(coverage["model_calls"], "model call")
+        )
     if not work:
         return "no training was seen"
-    return f"watched {' and '.join(work)} of {' and '.join(coverage['frameworks'])} in {count(coverage['processes'], 'process')}"
+    frameworks = " and ".join(coverage["frameworks"])
+    return f"watched {' and '.join(work)} of {frameworks} in {count(coverage['processes'], 'process')}"
 
 
 def skips(report: Report) -> str:
@@ -155,7 +158,10 @@ def summary(report: Report) -> str:
     else:
         found = f"fault {fault['code']}" if fault else "no fault found"
         parts = [f"{found}: {ending(report['run'])}", watched(report)]
-        if report["run"]["state"] != "running" and (report.get("federation") or {}).get("server") in ("failed", "running"):
+        if report["run"]["state"] != "running" and (report.get("federation") or {}).get("server") in (
+            "failed",
+            "running",
+        ):
             parts.insert(1, "its server did not finish")
     if report["skips"]:
         parts.append(skips(report))

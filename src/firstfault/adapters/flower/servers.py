@@ -19,6 +19,7 @@ ROUND_TIMEOUT = "round_timeout in ServerConfig"
 
 def install() -> None:
     state.replace_call("ServerApp", ("flwr.serverapp.server_app", "flwr.server.server_app"), _serve)
+    state.when_imported("flwr.serverapp", lambda module: state.for_each_subclass(module.Grid, _hook_grid))
     state.when_imported("flwr.server.server", _hook_older_server)
 
 
@@ -28,8 +29,6 @@ def _hook_older_server(module: ModuleType) -> None:
 
 
 def _serve(original: Function, app: Any, grid: Any, context: Any) -> Any:
-    if "send_and_receive" not in vars(grid):
-        safely(_hook_grid, grid)
     safely(_mark, "running")
     try:
         result = original(app, grid, context)
@@ -50,28 +49,29 @@ def _mark(now: str) -> None:
     state.referee().register.note({"type": "server", "state": now})
 
 
-def _hook_grid(grid: Any) -> None:
-    state.replace(grid, "push_messages", _push)
-    state.replace(grid, "pull_messages", _pull)
-    state.replace(grid, "send_and_receive", _send_and_receive)
+def _hook_grid(cls: type[Any]) -> None:
+    if cls.__module__.startswith("flwr."):  # a Grid of the user's passes its messages on to one of these
+        state.replace_methods(
+            cls, {"push_messages": _push, "pull_messages": _pull, "send_and_receive": _send_and_receive}
+        )
 
 
-def _push(original: Function, messages: Iterable[Any]) -> Any:
+def _push(original: Function, grid: Any, messages: Iterable[Any]) -> Any:
     from firstfault.adapters.flower import exchanges
 
     messages = list(messages)
     asked = safely(exchanges.sending, messages)
-    identifiers = original(messages)
+    identifiers = original(grid, messages)
     if asked:
         safely(exchanges.sent, asked)
         getattr(_local, "awaited", []).extend(asked)
     return identifiers
 
 
-def _pull(original: Function, message_ids: Iterable[str]) -> Any:
+def _pull(original: Function, grid: Any, message_ids: Iterable[str]) -> Any:
     from firstfault.adapters.flower import exchanges
 
-    replies = original(message_ids)
+    replies = original(grid, message_ids)
     if replies and isinstance(replies, list):
         rounds = safely(exchanges.arrived, replies)
         if rounds and not hasattr(_local, "awaited"):
@@ -80,12 +80,12 @@ def _pull(original: Function, message_ids: Iterable[str]) -> Any:
     return replies
 
 
-def _send_and_receive(original: Function, messages: Iterable[Any], *, timeout: float | None = None) -> Any:
+def _send_and_receive(original: Function, grid: Any, messages: Iterable[Any], *, timeout: float | None = None) -> Any:
     from firstfault.adapters.flower import exchanges
 
     _local.awaited = awaited = []
     try:
-        replies = original(messages, timeout=timeout)
+        replies = original(grid, messages, timeout=timeout)
     finally:
         del _local.awaited
     rounds = safely(exchanges.gave_up, awaited, timeout)

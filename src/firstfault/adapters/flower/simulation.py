@@ -53,7 +53,7 @@ def _start_ray(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _process(original: Function, backend: Any, message: Any, context: Any) -> Any:
-    turn = safely(_begin, message)
+    turn = safely(_begin, message, context)
     try:
         return original(backend, message, context)
     except Exception as error:
@@ -62,7 +62,7 @@ def _process(original: Function, backend: Any, message: Any, context: Any) -> An
         raise
 
 
-def _begin(message: Any) -> Any:
+def _begin(message: Any, context: Any) -> Any:
     register = state.referee().register
     with register.lock:
         node = str(message.metadata.dst_node_id)
@@ -72,6 +72,7 @@ def _begin(message: Any) -> Any:
             turn = early
         if turn is not None:
             turn.began = time.monotonic()
+            turn.client = register.partitions.setdefault(node, str(context.node_config.get("partition-id", node)))
         return turn
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Mapping
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from firstfault.boot._firstfault_imports import FrameworkImports
@@ -95,6 +95,30 @@ def replace_call(name: str, homes: tuple[str, ...], hook: Function) -> None:
 
     for home in homes:
         when_imported(home, found)
+
+
+def for_each_subclass(base: type[Any], hook: Callable[[type[Any]], None]) -> None:
+    """The class itself, those that derive from it, and those that will."""
+
+    def init_subclass(cls: type[Any], **options: Any) -> None:
+        super(base, cls).__init_subclass__(**options)
+        hook(cls)
+
+    pending, seen = [base], set()
+    while pending:
+        if (cls := pending.pop()) not in seen:
+            seen.add(cls)
+            hook(cls)
+            pending += cls.__subclasses__()
+    base.__init_subclass__ = classmethod(init_subclass)
+
+
+def replace_methods(cls: type[Any], hooks: Mapping[str, Function]) -> None:
+    """Those that this class itself implements."""
+    for name, hook in hooks.items():
+        method = vars(cls).get(name)
+        if isinstance(method, FunctionType) and not getattr(method, "__isabstractmethod__", False):
+            replace(cls, name, hook)
 
 
 def is_watching() -> bool:

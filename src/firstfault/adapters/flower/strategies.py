@@ -1,10 +1,9 @@
-"""Every strategy of both of Flower's APIs, the user's own included: where a round begins, and where it is aggregated."""
+"""Every strategy of both of Flower's APIs, the user's own too: where a round begins, and where it is aggregated."""
 
 from __future__ import annotations
 
-import inspect
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +11,7 @@ from firstfault.adapters.flower import state
 from firstfault.adapters.flower.state import Function, safely
 
 _local = threading.local()  # one strategy may call another, and only the outermost call of each method counts
+_SUBJECTS = ("arrays", "parameters", "replies", "results")
 _loops = {"start": 0, "fit": 0}
 
 
@@ -30,31 +30,16 @@ def in_older_server() -> bool:
 
 
 def _hook_family(module: ModuleType) -> None:
-    base = module.Strategy
-
-    def init_subclass(cls: type[Any], **options: Any) -> None:
-        super(base, cls).__init_subclass__(**options)
-        _hook_class(cls)
-
-    pending, seen = [base], set()
-    while pending:
-        if (cls := pending.pop()) not in seen:
-            seen.add(cls)
-            _hook_class(cls)
-            pending += cls.__subclasses__()
-    base.__init_subclass__ = classmethod(init_subclass)
+    state.for_each_subclass(module.Strategy, lambda cls: state.replace_methods(cls, _HOOKS))
 
 
-def _hook_class(cls: type[Any]) -> None:
-    for name, hook in _HOOKS.items():
-        method = vars(cls).get(name)
-        if inspect.isfunction(method) and not getattr(method, "__isabstractmethod__", False):
-            state.replace(cls, name, hook)
-
-
-def _arguments(original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The strategy, the round, and the model or the replies, however the caller named them."""
-    return list(inspect.signature(original).bind(*args, **kwargs).arguments.values())[:3]
+def _subject(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[int, Any, str | None] | None:
+    """The round, and the model or the replies, with their keyword if they came by one."""
+    number = args[1] if len(args) > 1 else kwargs.get("server_round")
+    keyword = None if len(args) > 2 else next((name for name in _SUBJECTS if name in kwargs), None)
+    if not isinstance(number, int) or (keyword is None and len(args) <= 2):
+        return None
+    return number, kwargs[keyword] if keyword else args[2], keyword
 
 
 def _start(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -80,9 +65,9 @@ def _train(loop: str, original: Function, args: tuple[Any, ...], kwargs: Mapping
 
 
 def _configure(stage: str, original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    if getattr(_local, "configuring", False):
+    if getattr(_local, "configuring", False) or (subject := _subject(args, kwargs)) is None:
         return original(*args, **kwargs)
-    safely(_open, stage, original, args, kwargs)
+    safely(_open, stage, *subject[:2])
     _local.configuring = True
     try:
         return original(*args, **kwargs)
@@ -90,10 +75,9 @@ def _configure(stage: str, original: Function, args: tuple[Any, ...], kwargs: Ma
         _local.configuring = False
 
 
-def _open(stage: str, original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+def _open(stage: str, number: int, model: Any) -> None:
     from firstfault.adapters.flower import records
 
-    _, number, model = _arguments(original, args, kwargs)
     if stage == "train":
         state.referee().open_training(number, records.of_model(model))
     else:
@@ -124,23 +108,23 @@ def _aggregate(original: Function, *args: Any, **kwargs: Any) -> Any:
     from firstfault.adapters.flower.aggregating import Aggregation
 
     outer: Aggregation | None = getattr(_local, "aggregation", None)
-    try:
-        bound = inspect.signature(original).bind(*args, **kwargs)
-        strategy, number, replies = list(bound.arguments.values())[:3]
-    except (TypeError, ValueError):
+    if (subject := _subject(args, kwargs)) is None or not isinstance(subject[1], Iterable):
         return original(*args, **kwargs)
-    if iter(replies) is replies:
-        replies = list(replies)
-    aggregation = outer or safely(Aggregation, strategy, original, number, replies)
+    number, replies, keyword = subject
+    replies = list(replies) if isinstance(replies, Iterator) else replies
+    aggregation = outer or safely(Aggregation, args[0], original, number, replies)
     if aggregation is not None and outer is None:
         replies = aggregation.replies
-    bound.arguments[list(bound.arguments)[2]] = replies
+    if keyword:
+        kwargs[keyword] = replies
+    else:
+        args = (*args[:2], replies, *args[3:])
     if aggregation is None:
-        return original(*bound.args, **bound.kwargs)
-    safely(aggregation.enter, strategy, original, replies)
+        return original(*args, **kwargs)
+    safely(aggregation.enter, args[0], original, replies)
     _local.aggregation = aggregation
     try:
-        result = original(*bound.args, **bound.kwargs)
+        result = original(*args, **kwargs)
     except Exception as error:
         if outer is None:
             safely(aggregation.failed, error)

@@ -31,6 +31,7 @@ class Visit:
             message=message.metadata.message_id,
             round=number,
             stage=self._stage,
+            steps=record.steps if (record := self._referee.session.record(state.FRAMEWORK)) else None,
             received=_poison(self._model, self._model),
         )
         if flight.folder:
@@ -39,7 +40,9 @@ class Visit:
     def returned(self, reply: Any) -> None:
         arrays = records.of_message(reply) if self._stage == "train" and reply is not None else None
         sent = _poison(arrays, self._model)
-        self.ended(sent=sent, origin=self._described(self._referee.session.adapters.origin_of(arrays) if sent else None))
+        self.ended(
+            sent=sent, origin=self._described(self._referee.session.adapters.origin_of(arrays) if sent else None)
+        )
 
     def raised(self, error: Exception) -> None:
         frames = [source.frame_at(entry.tb_frame.f_code, entry.tb_lasti) for entry in _entries(error)]
