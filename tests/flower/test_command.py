@@ -18,7 +18,7 @@ def test_the_command_waits_for_the_run_and_names_its_fault(tmp_path):
 
 def test_a_superlink_that_is_already_running_lends_its_settings_and_is_left_alone(tmp_path):
     script = """
-        flwr federation simulation-config --num-supernodes 3
+        for try in 1 2 3; do flwr federation simulation-config --num-supernodes 3 && break; done
         ps -eo pid,args > before
         firstfault run --out out -- flwr run . --run-config 'rounds=2 clients=3' > stdout
         echo status $?
@@ -33,6 +33,7 @@ def test_a_superlink_that_is_already_running_lends_its_settings_and_is_left_alon
     assert "final accuracy" not in (tmp_path / "stdout").read_text()
 
     def services(name):
-        return set(re.findall(r"^ *(\d+) .*(?:flower-|flwr-|ray)(?!.*ps -eo)", (tmp_path / name).read_text(), re.M))
+        lines = [line for line in (tmp_path / name).read_text().splitlines() if not re.search("ps -eo|defunct", line)]
+        return {line.split()[0] for line in lines[1:]}
 
     assert services("after") == services("before") != set()

@@ -157,7 +157,7 @@ def _is_behind(inside: Event, view: Event) -> bool:
 
 def _seen_from_server(fault: Event) -> list[str]:
     said = [] if "its own firstfault" in fault["cause"] else [f"on the server: {fault['cause']}"]
-    return said + fault["notes"]
+    return [*said, *fault["notes"]]
 
 
 def _enrich(view: Event, visit: Event) -> None:

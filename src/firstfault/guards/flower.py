@@ -24,7 +24,7 @@ def guard(strategy: Strategy, *, names: Iterable[str] | None = None) -> Strategy
     It is changed in place, and returned. Its `rejected` then lists the `(round, node id, reason)` of each update that
     it left out. For tensors that travel as a list, `names` gives their names in order, as a `state_dict()` does.
     """
-    cls = type(strategy)
+    cls: Any = type(strategy)
     methods = {name: method for name, method in _METHODS.items() if hasattr(cls, name)}
     if not {"aggregate_train", "aggregate_fit"} & methods.keys():
         raise TypeError(f"guard takes an instance of a Flower strategy, not {strategy!r}")

@@ -6,6 +6,8 @@ A watched run gets a SuperLink of its own, and the command waits for the run and
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import inspect
 import os
 import signal
 import socket
@@ -26,7 +28,9 @@ _PORTS = {
     "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": "LOCAL_SUPERLINK_HTTP_API_PORT",
     "FLWR_LOCAL_CONTROL_API_PORT": "LOCAL_CONTROL_API_ADDRESS",
 }
+_STARTING_SECONDS = 120.0  # it has a database to create
 _ENDING_SECONDS = 8.0
+_ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
 
 
 def install() -> None:
@@ -48,8 +52,6 @@ def _hook_run(module: ModuleType) -> None:
 
 
 def _run(original: Function, *args: Any, **kwargs: Any) -> Any:
-    import inspect
-
     call = inspect.signature(original).bind(*args, **kwargs)
     module, local = sys.modules["flwr.cli.run.run"], sys.modules["flwr.cli.local_superlink"]
     if not safely(_prepare, module, local, call.arguments):
@@ -81,7 +83,9 @@ def _prepare(module: Any, local: Any, arguments: dict[str, Any]) -> bool:
     folder = Path(state.session.folder, f"superlink-{os.getpid()}")
     folder.mkdir(0o700, parents=True, exist_ok=True)
     local._get_local_superlink_paths = lambda: (folder / "state.db", folder / "superlink.log")
+    local.LOCAL_SUPERLINK_STARTUP_TIMEOUT = _STARTING_SECONDS
     os.environ[_OWNED] = "1"
+    ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)  # Ray's workers outlive their parents
     if flight.folder:
         flight.introduce(idles=True)
     return True

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import Error, Message
+from flwr.app import Error
 
 from firstfault import _native, source
 from firstfault.adapters.flower import errors, records, state, strategies
@@ -131,4 +131,4 @@ def review(rounds: list[Round], replies: list[Any], *, mark: bool) -> list[Any] 
     passed = [reply for reply in replies if reply.metadata.reply_to_message_id not in dropped]
     left_out = [reply for reply in replies if mark and reply.metadata.reply_to_message_id in dropped]
     error = Error(0, "firstfault left out this bad update")
-    return [*passed, *(Message(error=error, metadata=reply.metadata) for reply in left_out)]
+    return [*passed, *(type(reply)(error=error, metadata=reply.metadata) for reply in left_out)]

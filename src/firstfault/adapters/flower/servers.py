@@ -83,7 +83,8 @@ def _pull(original: Function, grid: Any, message_ids: Iterable[str]) -> Any:
 def _send_and_receive(original: Function, grid: Any, messages: Iterable[Any], *, timeout: float | None = None) -> Any:
     from firstfault.adapters.flower import exchanges
 
-    _local.awaited = awaited = []
+    awaited: list[exchanges.Asked] = []
+    _local.awaited = awaited
     try:
         replies = original(grid, messages, timeout=timeout)
     finally:

@@ -100,7 +100,7 @@ def replace_call(name: str, homes: tuple[str, ...], hook: Function) -> None:
 def for_each_subclass(base: type[Any], hook: Callable[[type[Any]], None]) -> None:
     """The class itself, those that derive from it, and those that will."""
 
-    def init_subclass(cls: type[Any], **options: Any) -> None:
+    def init_subclass(cls: type[Any], /, **options: Any) -> None:
         super(base, cls).__init_subclass__(**options)
         hook(cls)
 
@@ -110,7 +110,7 @@ def for_each_subclass(base: type[Any], hook: Callable[[type[Any]], None]) -> Non
             seen.add(cls)
             hook(cls)
             pending += cls.__subclasses__()
-    base.__init_subclass__ = classmethod(init_subclass)
+    base.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
 
 
 def replace_methods(cls: type[Any], hooks: Mapping[str, Function]) -> None:

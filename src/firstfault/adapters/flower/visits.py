@@ -57,7 +57,7 @@ class Visit:
             flight.introduce(serving=False)
 
     def _described(self, finding: Finding | None) -> dict[str, Any] | None:
-        return finding and describe(finding, self._referee.session.started, _MOST_BYTES)
+        return describe(finding, self._referee.session.started, _MOST_BYTES) if finding else None
 
     def _note(self, sort: str, **facts: Any) -> None:
         known = {name: value for name, value in facts.items() if value is not None}
