@@ -9,7 +9,7 @@ import math
 import os
 from typing import Any
 
-from firstfault import notes
+from firstfault import notes, runs
 from firstfault.findings import Finding, Frame
 
 MOST_BYTES = 80 * 1024  # a record holds three faults of this size
@@ -84,6 +84,6 @@ def _source(frame: Frame | None) -> dict[str, Any] | None:
 
 def _edited(file: str, since: float) -> bool:
     try:
-        return os.path.getmtime(file) > since
+        return os.path.getmtime(file) > since and runs.original_of(file) == file
     except OSError:
         return False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 
 from firstfault import records, runs
 from firstfault.errors import UsageError
@@ -73,6 +72,7 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
             event["fault"] = with_short_paths(event["fault"], directory)
         if "path" in event:
             event["path"] = _short(event["path"], directory)
+            event["host"] = event["part"]
 
     def distinct(sort: str, *fields: str) -> list[dict[str, Any]]:
         entries = [{name: event[name] for name in fields} for event in events.get(sort, [])]
@@ -107,7 +107,7 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
             "count": sum(log.ignored for log in logs),
             "faults": distinct("ignored", "rule", "code", "step", "location"),
         },
-        "saved": distinct("saved", *_SAVED),
+        "saved": distinct("saved", *_SAVED, *(["host"] if len(parts) > 1 else [])),
         "coverage": coverage,
         "dropped": {lane: sum(log.dropped.get(lane, 0) for log in logs) for lane in _LANES},
         "truncated": sorted(entry["sort"] for entry in distinct("overflow", "sort")),
@@ -133,7 +133,6 @@ def _events(parts: Sequence[Part]) -> dict[str, list[dict[str, Any]]]:
     return events
 
 
-_FLOWER_APP = r"^.*/apps/[\w-]+\.[\w-]+\.[^/]+\.[0-9a-f]{8}/"  # where Flower unpacks its copy of the user's project
 _SAVED = ("kind", "path", "lines")
 _LANES = ("faults", "facts", "warnings", "skips")
 
@@ -142,7 +141,7 @@ def with_short_paths(entry: dict[str, Any], directory: str) -> dict[str, Any]:
     """A copy of a fault or a warning in which paths inside `directory` are relative to it."""
 
     def shorten(frame: dict[str, Any]) -> dict[str, Any]:
-        return {**frame, "file": _short(re.sub(_FLOWER_APP, "", frame["file"]), directory)}
+        return {**frame, "file": _short(runs.original_of(frame["file"]), directory)}
 
     entry = dict(entry)
     if entry.get("location"):

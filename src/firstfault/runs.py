@@ -8,6 +8,7 @@ import fcntl
 import itertools
 import json
 import os
+import re
 import time
 
 from firstfault import __version__
@@ -119,6 +120,11 @@ def read_info(attempt: str) -> dict[str, Any]:
     if not isinstance(info, dict) or not all(isinstance(info.get(key, ...), kind) for key, kind in _INFO_TYPES.items()):
         raise UsageError(f"{path} is damaged")
     return info
+
+
+def original_of(file: str) -> str:
+    """Flower runs a copy of the user's project, which it unpacks. This is the file's path within that project."""
+    return re.sub(r"^.*/apps/[\w-]+\.[\w-]+\.[^/]+\.[0-9a-f]{8}/", "", file)
 
 
 def has_owner(attempt: str) -> bool:

@@ -33,7 +33,11 @@ def test_a_superlink_that_is_already_running_lends_its_settings_and_is_left_alon
     assert "final accuracy" not in (tmp_path / "stdout").read_text()
 
     def services(name):
-        lines = [line for line in (tmp_path / name).read_text().splitlines() if not re.search("ps -eo|defunct|superexec.*:39091", line)]
+        lines = [
+            line
+            for line in (tmp_path / name).read_text().splitlines()
+            if not re.search("ps -eo|defunct|superexec.*:39091", line)
+        ]
         return {line.split()[0] for line in lines[1:]}
 
     assert services("after") == services("before") != set()

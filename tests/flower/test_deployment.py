@@ -31,5 +31,7 @@ def test_three_hosts_give_one_fault_and_the_server_learns_nothing_of_the_data(tm
     assert (fault["code"], fault["round"], fault["client"], fault["sample"]) == ("FF0103", 2, node, 7)
     assert "1 of the 2 clients answered in round 2" in fault["notes"]
     assert (merged["stopped"], merged["stopped_by"], merged["run"]["folder"]) == (True, None, "server")
+    assert "firstfault replay site-1" in firstfault("report", "server", "site-1", cwd=tmp_path).stdout
+    assert not any("changed" in note for note in fault["notes"])
     assert [host["folder"] for host in merged["hosts"]] == ["site-0", "server", "site-1"]
     assert all(turn["ran"] < turn["seconds"] for turn in training(merged)[0]["clients"])

@@ -95,8 +95,13 @@ def clean_accuracy(tmp_path_factory):
 
 def test_with_the_guard_a_nan_client_costs_under_a_point(tmp_path, clean_accuracy):
     result = simulate(tmp_path, "trouble=nan", "clients=48", "culprit=17", "guard=true")
-    assert (result.status, result.report["verdict"]) == (0, "healthy")
-    assert [(each["code"], "Client 17" in each["message"]) for each in result.report["warnings"]] == [("FF1101", True)]
+    assert (result.status, result.fault["code"], result.fault["round"], result.fault["client"]) == (
+        0,
+        "FF1101",
+        2,
+        "17",
+    )
+    assert len(result.report["warnings"]) == 1
     assert accuracy(result) >= clean_accuracy - 0.01 > 0.85
 
 

@@ -35,7 +35,6 @@ def warned(scene):
         ("no evaluate function", ["FF1107"]),
         ("far", ["FF1110"]),
         ("careful", ["FF1101"]),
-        ("mod", ["FF1101"]),
     ],
 )
 def test_healthy_runs_go_to_their_end(scenes, name, warnings):
@@ -135,7 +134,8 @@ def test_skipping_every_round_ends_in_an_empty_model(scenes):
 @pytest.mark.parametrize("name", ["nan", "shape", "missing", "negative", "variance", "older"])
 def test_the_guard_gives_what_the_others_give_alone(scenes, name):
     scene = scenes[f"guard: {name}"]
-    assert (scene["error"], scene["report"]["verdict"]) == (None, "healthy")
+    fault = scene["report"]["fault"]
+    assert (scene["error"], scene["report"]["stopped"], fault["round"], fault["client"]) == (None, False, 2, "2")
     np.testing.assert_allclose(moved_by(scene), 0.012 + OTHERS / 2, atol=1e-6)
     assert repr(scene["final"]["bn.num_batches_tracked"]) == "118"
 
@@ -143,7 +143,7 @@ def test_the_guard_gives_what_the_others_give_alone(scenes, name):
 @pytest.mark.parametrize("name", ["momentum", "older momentum", "order", "adam", "mask"])
 def test_the_guard_keeps_server_momentum_off_statistics(scenes, name):
     scene = scenes[f"guard: {name}"]
-    assert (scene["error"], scene["report"]["verdict"]) == (None, "healthy")
+    assert (scene["error"], warned(scene)) == (None, ["FF1101"] if name == "adam" else [])
     np.testing.assert_allclose(scene["final"]["bn.running_var"], 1 / 25, rtol=1e-5)
     if "momentum" in name or name == "order":
         np.testing.assert_allclose(moved_by(scene), 0.012 * 2.9, atol=1e-6)
@@ -159,3 +159,11 @@ def test_the_guard_keeps_the_noise_of_a_private_strategy(scenes):
 
 def test_the_guard_returns_no_empty_model(scenes):
     assert scenes["off: guard with nothing"]["error"].startswith("Fault: fault[FF1109]")
+
+
+def test_the_client_mod_withholds_a_bad_update(scenes):
+    scene = scenes["mod"]
+    fault = scene["report"]["fault"]
+    assert (scene["error"], fault["code"], fault["client"], fault["tensor"]) == (None, "FF1101", "2", "fc.weight")
+    assert "withheld" in fault["cause"]
+    np.testing.assert_allclose(moved_by(scene), 0.012 + OTHERS / 2, atol=1e-6)

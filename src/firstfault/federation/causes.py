@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from firstfault.federation.rounds import Round, Turn
 
 _MOST_NAMED = 8
+_GO_ON = " To train on without such updates, use firstfault.guards.flower.guard(strategy) or --on-fault skip."
 _FIXES = {
-    "FF1101": "Find the cause in that client's training, which its own record shows if it runs under firstfault. To "
-    "train on without such updates, wrap the strategy in firstfault.guards.flower.guard, or use --on-fault skip.",
+    "FF1101": f"Find what makes that value in the client's code or data.{_GO_ON}",
     "FF1102": "Have every client build the same model as the server, and send its tensors under the same names.",
     "FF1103": "Have the client report how many examples it trained on: a finite number of 0 or more.",
 }
@@ -73,6 +73,21 @@ def bad_update(round: Round, turn: Turn, reason: Reason, others: Sequence[Turn] 
     if others and len(others) + 1 == len(round.having("answered", "rejected")):
         finding.notes.append("every update was bad, so look for a cause that they share, such as the learning rate")
     return finding
+
+
+def left_out(round: Round, turn: Turn, reason: Reason) -> Finding:
+    finding = bad_update(round, turn, reason)
+    finding.cause = f"The guard left client {turn.client} out of round {round.number}: {_sentence(reason)}"
+    finding.fix = finding.fix.removesuffix(_GO_ON)
+    return finding
+
+
+def withheld(round: Round, turn: Turn) -> Finding:
+    tensor, _, value = (turn.reason or "").rpartition(" holds ")
+    cause = f"Client {turn.client} withheld its update of round {round.number}: {turn.reason}."
+    fix = _FIXES["FF1101"].removesuffix(_GO_ON)
+    kind: Kind = "inf" if value == "Inf" else "nan"
+    return _finding(round, turn, "FF1101", kind, cause, fix, phase="aggregate", tensor=tensor or None)
 
 
 def misordered(round: Round, turn: Turn, strategy: str) -> Finding:

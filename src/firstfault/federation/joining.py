@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -116,6 +117,7 @@ class Federation:
         fault, event["visit"] = event["fault"], visit
         fault["round"] = fault["round"] if visit["round"] is None else visit["round"]
         fault["client"], fault["node"] = fault["client"] or visit["client"], visit["node"]
+        fault["stack"] = list(itertools.takewhile(lambda frame: "/flwr/" not in frame["file"], fault["stack"]))
         if fault["step"] and visit.get("steps"):
             fault["notes"] = [
                 *fault["notes"],

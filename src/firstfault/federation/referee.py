@@ -5,12 +5,12 @@ A program may deal with a bad update itself, so one is a fault only once it has 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from firstfault import notes
-from firstfault.aggregation import find_outliers
+from firstfault.aggregation import Reason, find_outliers
 from firstfault.federation import causes, screening
 from firstfault.federation.register import Register
 from firstfault.federation.rounds import ABSENT, Arrays, Round, Stage, Turn
@@ -83,10 +83,11 @@ class Referee:
         for turn in round.having("rejected"):
             if not turn.told:
                 turn.told = True
-                message = f"Client {turn.client} withheld its update of round {round.number}: {turn.reason}"
-                self._warn_once("FF1101", turn, message)
+                self._avert(causes.withheld(round, turn), turn)
 
-    def receive(self, round: Round, updates: list[Update], strategy: str | None, *, stock: bool) -> Hearing:
+    def receive(
+        self, round: Round, updates: list[Update], strategy: str | None, *, stock: bool, guarded: bool = False
+    ) -> Hearing:
         """Under skip, the hearing's updates are those that are to be aggregated."""
         hearing = Hearing(round, updates, strategy, stock)
         screening.screen(updates, round.model)
@@ -100,7 +101,7 @@ class Referee:
         self.register.write(round, turns)
         self.call_roll(round)
         self._name_outliers(hearing)
-        if self.session.policy == "skip" and self._sound:
+        if self.session.policy == "skip" and self._sound and not guarded:
             dropped = [each for each in hearing.bad if self._is_clearly_bad(each, hearing) and self._drop(round, each)]
             hearing.updates = [each for each in updates if not any(each is other for other in dropped)]
         return hearing
@@ -154,6 +155,16 @@ class Referee:
         if not hearing.decided and (finding := self._blame(hearing, hearing.reached)):
             finding.notes.insert(0, f"it made the aggregation raise {type(error).__name__}: {str(error)[:200]}")
             self.convict(finding, fatal=True)
+
+    def left_out(self, hearing: Hearing, reasons: Mapping[str, Reason]) -> None:
+        """By the program's guard. `reasons` is by node."""
+        round = hearing.round
+        hearing.updates = [update for update in hearing.updates if update.node not in reasons]
+        turns = [self.register.turn_of(round, node) for node in reasons]
+        for turn in turns:
+            turn.status, turn.reason, turn.told = "rejected", str(reasons[turn.node]), True
+            self._avert(causes.left_out(round, turn, reasons[turn.node]), turn)
+        self.register.write(round, turns)
 
     def excuse(self, hearing: Hearing) -> None:
         round = hearing.round
@@ -214,6 +225,11 @@ class Referee:
             for position, text in find_outliers([update.arrays for update in good]).items():
                 turn = round.turns[good[position].node]
                 self._warn_once("FF1110", turn, f"Client {turn.client}, in round {round.number}: {text}")
+
+    def _avert(self, finding: Finding, turn: Turn) -> None:
+        if not self.session.ignores(finding):
+            self.session.averted(finding, repeated=(finding.code, turn.node) in self._warned)
+            self._warned.add((finding.code, turn.node))
 
     def _warn_once(self, code: str, turn: Turn | None, message: str) -> None:
         if (key := (code, turn.node if turn else None)) not in self._warned:

@@ -11,6 +11,7 @@ from flwr.app import Array, ArrayRecord, Error, Message
 from firstfault.adapters.flower import errors, records
 from firstfault.errors import Fault
 from firstfault.federation import screening
+from firstfault.guards._account import Rejection
 from firstfault.guards._statistics import Mending
 
 Strategy = TypeVar("Strategy")
@@ -89,8 +90,9 @@ class _Guard:
         screening.screen(updates, model, same_layout=not any("Xgb" in kind for kind in kinds))
         for update in updates:
             if update.reason is not None:
-                strategy.rejected.append((number, update.node, update.reason))
-                _log.warning("firstfault left node %s out of round %s: %s", update.node, number, update.reason)
+                strategy.rejected.append(Rejection(number, update.node, update.reason))
+                message = f"The update of node {update.node} was left out of round {number}: {update.reason}."
+                _log.warning("firstfault[%s]: %s", update.reason.code, message)
         valid = [update for update in updates if update.reason is None]
         if all(update.weight == 0 for update in valid):
             valid = []
@@ -100,7 +102,7 @@ class _Guard:
         result = original(strategy, number, kept, *args[1:], **kwargs)
         if not result[0]:
             if self._asked:
-                _log.warning("firstfault: round %s aggregated nothing, so the model stays as it was", number)
+                _log.warning("firstfault[FF1105]: Round %s aggregated nothing, so the model stays as it was", number)
             return result
         self._aggregated = True
         if valid and (arrays := records.of_model(result[0])):

@@ -72,9 +72,9 @@ def closing(report: Report, colour: bool = False) -> str:
     if report["fault"]:
         import shlex
 
-        folder = shlex.quote(report["run"]["folder"])
-        replayable = any(entry["kind"] == "capsule" for entry in report["saved"])
-        advice = f"To reproduce: firstfault replay {folder}" if replayable else f"Recorded in {folder}"
+        capsule = next((entry for entry in report["saved"] if entry["kind"] == "capsule"), {})
+        folder = shlex.quote((report["hosts"][capsule["host"]] if "host" in capsule else report["run"])["folder"])
+        advice = f"To reproduce: firstfault replay {folder}" if capsule else f"Recorded in {folder}"
         lines[-1] += f" {advice}" if report["stopped"] else f". {advice}"
     for entry in report["saved"]:
         if entry["lines"]:

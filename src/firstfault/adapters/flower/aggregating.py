@@ -30,7 +30,11 @@ class Aggregation:
             referee.session.unwatched("the values of updates that are not plain NumPy arrays")
             referee.saw_unreadable()
         name = type(records.layers(strategy)[-1]).__name__
-        self._hearing = hearing = referee.receive(round, updates, name, stock=_is_stock(method))
+        self._guards = [(each, len(each.rejected)) for each in records.layers(strategy) if hasattr(each, "_firstfault")]
+        hearing = referee.receive(
+            round, updates, name, stock=_is_stock(method) and not self._guards, guarded=bool(self._guards)
+        )
+        self._hearing = hearing
         self.replies = replies
         if len(hearing.updates) < len(updates):
             kept = {update.node for update in hearing.updates}
@@ -42,7 +46,7 @@ class Aggregation:
 
     def enter(self, strategy: Any, method: Function, replies: Iterable[Any]) -> None:
         hearing = self._hearing
-        if not _is_stock(method):
+        if not _is_stock(method) or (self._guards and not hasattr(strategy, "_firstfault")):
             return
         if hearing.bad and not hearing.reached:
             given = {each.node: each for reply in replies if (each := self._update_of(reply, strategy))}
@@ -80,6 +84,8 @@ class Aggregation:
     def conclude(self, result: Any) -> None:
         self._referee.register.round = None
         try:
+            if reasons := {node: reason for guard, old in self._guards for _, node, reason in guard.rejected[old:]}:
+                self._referee.left_out(self._hearing, reasons)
             self._referee.conclude(self._hearing, self._arrays_of(result), returned=bool(_model_in(result)))
         finally:
             self._hearing.round.model = None
