@@ -19,6 +19,12 @@ def test_a_federation_survives_a_nan_client_and_names_it(openfl):
     fault = result.fault
     assert [fault[name] for name in ("code", "round", "client", "tensor")] == ["FF1101", 1, "south", "weight"]
     assert not result.report["stopped"]
+    rounds = result.report["federation"]["rounds"]
+    assert [(each["round"], each["answered"], each["outcome"]) for each in rounds] == [
+        (round, 4, "aggregated") for round in range(3)
+    ]
+    left_out = [[turn["client"] for turn in each["clients"] if turn["status"] == "rejected"] for each in rounds]
+    assert left_out == [[], ["south"], []]
 
 
 def test_the_guard_inside_openfls_aggregator(openfl):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from firstfault.aggregation import Reason
+from firstfault.federation.register import Register
 from firstfault.findings import Finding, Kind
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ class Account:
         self.rejected: list[Rejection] = []
         self._framework, self._log = framework, log
         self._remarks: set[tuple[str, str | None]] = set()
+        self._register: tuple[Session, Register] | None = None
+        self._recorded = 0  # how many of the rejections the history has
 
     def reject(self, round: int | None, client: str, reason: Reason) -> None:
         if reason.kind == "state":  # the engine's text quotes one of the client's values
@@ -51,6 +55,23 @@ class Account:
         self._log.warning("firstfault[FF1110]: %s", message)
         if (session := self._session()) and self._is_new("FF1110", client):
             session.warn("FF1110", message)
+
+    def close_round(self, round: int | None, valid: Mapping[str, float], *, invalid: bool = False) -> None:
+        """Add the round to the report's history. `valid` has the weight of each update that was not rejected."""
+        rejected, self._recorded = self.rejected[self._recorded :], len(self.rejected)
+        if round is None or (session := self._session()) is None:
+            return
+        if self._register is None or self._register[0] is not session:
+            self._register = session, Register(session, self._framework)
+        register = self._register[1]
+        entry = register.open(round, "train")
+        entry.outcome = "invalid" if invalid else "aggregated" if any(valid.values()) else "nothing"
+        for client, weight in valid.items():
+            register.turn_of(entry, client).weight = weight
+        for _, client, reason in rejected:
+            turn = register.turn_of(entry, client)
+            turn.status, turn.reason = "rejected", str(reason)
+        register.write(entry, entry.turns.values())
 
     def remark(self, text: str) -> None:
         if self._is_new(text, None):

@@ -72,6 +72,7 @@ class Pool:
         if not any(weights.values()):
             why = "every valid update has a weight of 0" if weights else "no valid update arrived"
             self._account.keep_model(self.round, "FF1105", why)
+            self._account.close_round(self.round, weights)
             return None
         self.difference = parties[0].form.difference
         try:
@@ -79,8 +80,10 @@ class Pool:
         except Fault as fault:
             found = fault.report["fault"]
             self._account.keep_model(self.round, found["code"], f"{found['tensor'] or 'the result'} came out invalid")
+            self._account.close_round(self.round, weights, invalid=True)
             return None
         self.used = weights
+        self._account.close_round(self.round, weights)
         return result
 
     def _misfit(self, update: Tensors, difference: bool) -> Reason | None:

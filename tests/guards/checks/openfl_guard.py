@@ -117,6 +117,24 @@ def test_a_mask_of_the_model_is_no_fault():
     assert federation.round({"table": [-np.inf, 2]}, {"table": [-np.inf, 4]}) == {"table": [-np.inf, 3]}
 
 
+def test_a_watched_federation_is_healthy_until_it_is_not_and_goes_on():
+    federation = Federation("ab")
+    with firstfault.watch(out="healthy") as block:
+        federation.round(update([1, 1]), update([3, 3]))
+    assert (block.report["verdict"], block.report["coverage"]["frameworks"]) == ("healthy", ["openfl"])
+
+    with firstfault.watch(out="faulty") as block:
+        federation.round(update([1, 1]), update([np.inf, 3]))
+        federation.round(update([np.nan, 1]), update([np.inf, 3]))
+    assert [block.report["fault"][name] for name in ("kind", "round", "client")] == ["inf", 1, "b"]
+    assert [each["outcome"] for each in block.report["federation"]["rounds"]] == ["aggregated", "nothing"]
+    assert [warning["code"] for warning in block.report["warnings"]] == ["FF1101", "FF1101", "FF1105"]
+
+    with firstfault.watch(out="ignoring", ignore=["FF1101"]) as block:
+        assert federation.round(update([5, 5]), update([np.nan, 3]))["w"] == [5, 5]
+    assert block.report["fault"] is None
+
+
 def test_metrics_pass_through():
     federation = Federation("ab")
     federation.round(update([np.nan, 1], loss=1.0), update([1, 1], loss=3.0))
