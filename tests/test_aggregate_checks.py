@@ -51,11 +51,13 @@ BAD = [
     ({**client(9), "bn.running_var": np.ones(50)}, 1, "FF1102", "type", "bn.running_var", "float64, against float32"),
     ({**client(9), "fc.weight": np.array(["1"])}, 1, "FF1102", "type", "fc.weight", "cannot be aggregated"),
     ({**client(9), "fc.weight": torch.ones(1, device="meta")}, 1, "FF1102", "type", "fc.weight", "cannot be read"),
+    ({**client(9), "fc.weight": torch.nn.UninitializedParameter()}, 1, "FF1102", "type", "fc.weight", "cannot be read"),
     (None, 1, "FF1102", "type", None, "NoneType"),
     ({}, 1, "FF1102", "names", None, "no tensor"),
     (client(9), -1, "FF1103", "weight", None, "negative"),
     (client(9), np.nan, "FF1103", "weight", None, "not finite"),
     (client(9), 10**400, "FF1103", "weight", None, "not finite"),
+    (client(9), np.complex64(1), "FF1103", "weight", None, "not a number"),
     (client(9), "3", "FF1103", "weight", None, "not a number"),
 ]
 
@@ -175,6 +177,15 @@ def test_a_list_gets_its_roles_from_a_model_or_from_names():
         assert run([good, good, bad], roles=roles).rejected[2].tensor == "3"
     assert inspect_update(good[:4], roles=net).reason.kind == "names"
     assert "lists 4 tensors, against 5" in run([good, good[:4]], like=net).rejected[1]
+
+
+@pytest.mark.parametrize("method", ["mean", "running"])
+def test_the_change_of_a_variance_may_be_negative(method):
+    updates = [{"bn.running_var": np.array([-0.5])}, {"bn.running_var": np.array([-0.25])}]
+    with pytest.raises(firstfault.Fault, match="pass deltas=True"):
+        run(updates, method=method)
+    assert run(updates, method=method, deltas=True).result == {"bn.running_var": -0.375}
+    assert inspect_update(updates[0], deltas=True).reason is None
 
 
 def test_statistics_are_known_by_name():

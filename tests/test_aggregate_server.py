@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import pickle
 import sys
 
 import numpy as np
@@ -158,9 +159,12 @@ def test_a_saved_state_goes_on_to_the_same_bits(optimizer):
     result["0.weight"].zero_()  # the caller's to change
     file.seek(0)
     resumed.load_state_dict(torch.load(file, weights_only=True))
-    wanted = server.step(updates, method="median").result
-    torch.testing.assert_close(resumed.step(updates, method="median").result, wanted, rtol=0, atol=0)
-    assert resumed.rounds == 2
+    unpickled = pickle.loads(pickle.dumps(server))
+    for _ in range(2):
+        wanted = server.step(updates, method="median").result
+        for other in (resumed, unpickled):
+            torch.testing.assert_close(other.step(updates, method="median").result, wanted, rtol=0, atol=0)
+    assert resumed.rounds == 3
 
 
 def test_the_model_can_be_replaced():

@@ -232,7 +232,9 @@ TEST(server_steps_agree_with_long_double) {
         Column first(kCount), second(kCount);
         for (int round = 1; round <= 3; ++round) {
           result.fill(random);
-          const Buffer old = model, mean = result;
+          const Buffer old(dtype, kCount), mean(dtype, kCount);
+          copy_array(model.view(), old.view());
+          copy_array(result.view(), mean.view());
           const ServerSettings settings{optimizer, 0.125, 0.5, 0.75, 1e-3, round};
           CHECK(!server_step(tensors, settings, std::array{result.view()}, std::array{state.view()}).invalid);
           CHECK(model == result);

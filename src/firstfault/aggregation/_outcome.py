@@ -15,6 +15,11 @@ _CODES = {
     **dict.fromkeys(("names", "shape", "type"), "FF1102"),
     "weight": "FF1103",
 }
+_CHECKS = {
+    "FF1101": "check that the model sent to the clients was itself valid",
+    "FF1102": "check that the server and the clients build the same one, in the same types",
+    "FF1103": "check that each client reports how many examples it trained on",
+}
 _SHOWN = 3
 
 
@@ -74,10 +79,12 @@ def nothing_to_aggregate(count: int, rejected: Mapping[int, Reason]) -> Fault:
         cause, fix = "There is no update to aggregate.", "Keep the previous model, and find out why no client answered."
     elif len(rejected) == count:
         cause = f"No valid update is left{listed}."
-        fix = "Keep the previous model, and check that the model sent to the clients was itself valid."
+        fix = f"Keep the previous model, and {_CHECKS[rejected[0].code]}."
+        if all(reason.kind == "state" for reason in rejected.values()):
+            fix += " If the updates are changes to a model, pass deltas=True."
     else:
         cause = f"The weights of the valid updates add up to zero{listed}."
-        fix = "Keep the previous model, and check that each client reports how many examples it trained on."
+        fix = f"Keep the previous model, and {_CHECKS['FF1103']}."
     return _fault(Finding("FF1105", "dropped", cause, fix, "observed", phase="aggregate"), rejected)
 
 

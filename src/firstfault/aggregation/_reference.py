@@ -32,8 +32,9 @@ def read_model(model: Any, argument: str) -> Flat:
 def read_weight(weight: Any) -> float | Reason:
     """A weight comes from a client, so a bad one is a reason, and not an error."""
     try:
-        if not isinstance(weight, str | bytes | bytearray):
-            return float(weight)
+        number = weight.item() if hasattr(weight, "item") else weight
+        if not isinstance(number, str | bytes | bytearray):
+            return float(number)
     except OverflowError:
         return math.inf if weight > 0 else -math.inf
     except (RuntimeError, TypeError, ValueError):
@@ -64,7 +65,9 @@ class Reference:
         self.is_model = is_model
         entries = roles.guess(self.keys) if tentative else roles.assign(self.keys)
         self.names = [name for name, _ in entries]
-        self.roles = [role for _, role in entries]
+        self.roles = [
+            TensorRole.statistic if roles.deltas and role == TensorRole.variance else role for _, role in entries
+        ]
         # Detached, as a parameter's memory is freed when the program gives it other data.
         model = [a.detach() if hasattr(a, "detach") else a for a in flat.arrays.values()] if is_model else None
         self.schema = _native.Schema([label(name) for name in self.names], self.roles, model)

@@ -53,7 +53,8 @@ def is_model(value: object) -> bool:
 class Roles:
     """What the caller said about the tensors: by `roles`, and by passing a model as `like`."""
 
-    def __init__(self, roles: Any, like: Any) -> None:
+    def __init__(self, roles: Any, like: Any, deltas: bool = False) -> None:
+        self.deltas = deltas  # the change of a variance may be negative
         self._by_name: dict[str, TensorRole] = {}
         self._listed: list[tuple[str | None, TensorRole]] = list(_from_model(like)) if is_model(like) else []
         self._required = False

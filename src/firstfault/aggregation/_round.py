@@ -28,6 +28,7 @@ def aggregate(
     *,
     like: Any = None,
     roles: Any = None,
+    deltas: bool = False,
     trim: float | None = None,
     malicious: int | None = None,
     select: int | None = None,
@@ -37,10 +38,11 @@ def aggregate(
 
     An update is a mapping or a list of NumPy, PyTorch or JAX arrays. It must match `like`, the global model, or else
     most of the updates. `method` is "mean", "median", "trimmed_mean" (with `trim`, 0.2 from each end), "krum" (with
-    `malicious`, 0, and `select`, 1) or "similarity". Raises `Fault` if there is nothing valid to aggregate.
+    `malicious`, 0, and `select`, 1) or "similarity". `deltas` says that the updates are changes to a model, and not
+    models. Raises `Fault` if there is nothing valid to aggregate.
     """
     recipe = Recipe(method, trim, malicious, select, threads)
-    known = Roles(roles, like)
+    known = Roles(roles, like, deltas)
     outcome, template, arrays = Round(updates, weights, _model(like, known), known, recipe.threads).combine(recipe)
     outcome.result = template.fill(arrays)
     return outcome
@@ -52,20 +54,27 @@ def find_outliers(
     *,
     weights: Iterable[Any] | None = None,
     roles: Any = None,
+    deltas: bool = False,
     threads: int | None = None,
 ) -> dict[int, str]:
     """The `outliers` that `aggregate` would give: the valid updates that are far from their peers."""
     recipe = Recipe("mean", None, None, None, threads)
-    known = Roles(roles, like)
+    known = Roles(roles, like, deltas)
     round_ = Round(updates, weights, _model(like, known), known, recipe.threads)
     return round_.outliers(round_.run(recipe, [])) if round_.orders else {}
 
 
 def inspect_update(
-    update: Any, weight: Any = 1.0, like: Any = None, roles: Any = None, *, threads: int | None = None
+    update: Any,
+    weight: Any = 1.0,
+    like: Any = None,
+    roles: Any = None,
+    *,
+    deltas: bool = False,
+    threads: int | None = None,
 ) -> Inspection:
     """Check one update as `aggregate` would, in one pass, and measure it."""
-    limit, known = read_threads(threads), Roles(roles, like)
+    limit, known = read_threads(threads), Roles(roles, like, deltas)
     reference = _model(like, known)
     flat, number = flatten(update), read_weight(weight)
     reason: Reason | None

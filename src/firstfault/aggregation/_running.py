@@ -42,8 +42,10 @@ class RunningMean:
     far, and `finish` has the last word.
     """
 
-    def __init__(self, like: Any = None, *, roles: Any = None, threads: int | None = None) -> None:
-        self._roles = Roles(roles, like)
+    def __init__(
+        self, like: Any = None, *, roles: Any = None, deltas: bool = False, threads: int | None = None
+    ) -> None:
+        self._roles = Roles(roles, like, deltas)
         self._threads = read_threads(threads)
         self._lock = threading.Lock()
         self._count = 0

@@ -48,10 +48,17 @@ class ServerOptimizer:
         flat = read_model(model, "model")
         self._template = Template(flat, list(flat.arrays))
         self._arrays = self._template.copies(list(flat.arrays.values()))
-        own = Flat(None, dict(zip(flat.arrays, self._arrays, strict=True)), flat.forms)
-        self._reference = Reference(own, self._roles, is_model=True)
+        self._own = Flat(None, dict(zip(flat.arrays, self._arrays, strict=True)), flat.forms)
+        self._reference = Reference(self._own, self._roles, is_model=True)
         sizes = _native.server_state_sizes(self._reference.schema, kind)
         self._state = [mould.zeros(size) for mould, size in zip(self._template.moulds, sizes, strict=True)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_reference"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reference = Reference(self._own, self._roles, is_model=True)
 
     @property
     def model(self) -> Any:

@@ -35,7 +35,7 @@ def tree_of(model: Any) -> Any:
 def _children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(tree, list | tuple):
         return zip(tree._fields, tree, strict=True) if hasattr(tree, "_fields") else enumerate(tree)
-    return tree.items() if not hasattr(tree, "shape") and isinstance(tree, Mapping) else None
+    return tree.items() if not hasattr(type(tree), "shape") and isinstance(tree, Mapping) else None
 
 
 def _collect(children: Iterable[tuple[Any, Any]], prefix: str, found: list[tuple[str, Any]]) -> None:
