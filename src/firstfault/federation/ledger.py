@@ -15,6 +15,13 @@ VERSION = 1
 PREFIX, SUFFIX = "federation-", ".jsonl"
 ROUTINE_BYTES = 16 << 20  # past this, what went well is no longer written
 MOST_BYTES = 32 << 20
+_TYPES: tuple[tuple[Any, tuple[str, ...]], ...] = (
+    (str, ("type", "stage", "state", "outcome", "node", "client", "message", "status", "sent", "raised", "received")),
+    (int, ("time", "pid", "serial", "round", "asked", "answered", "steps")),
+    (int | float, ("seconds", "ran")),
+    (list, ("clients",)),
+    (dict, ("origin",)),
+)
 
 
 class Ledger:
@@ -56,4 +63,13 @@ def read(path: str) -> tuple[int | None, list[dict[str, Any]]]:
         raise UsageError(f"{path} is damaged")
     if lines and lines[0].get("format") != VERSION:
         raise UsageError(f"{path} has format {lines[0].get('format')}, and this firstfault reads {VERSION}")
+    if not all(map(_is_sound, lines)):
+        raise UsageError(f"{path} is damaged")
     return (lines[0].get("pid"), lines[1:]) if lines else (None, [])
+
+
+def _is_sound(entry: object) -> bool:
+    if not isinstance(entry, dict):
+        return False
+    typed = all(entry.get(name) is None or isinstance(entry[name], kind) for kind, names in _TYPES for name in names)
+    return typed and all(map(_is_sound, entry.get("clients") or ()))

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from firstfault import notes
 from firstfault.aggregation import Reason, find_outliers
 from firstfault.federation import causes, screening
 from firstfault.federation.register import Register
@@ -188,9 +187,8 @@ class Referee:
             self.convict(causes.untrained(last, empty=empty, echoed=echoed))
 
     def end(self) -> None:
-        self.register.close()
+        self.register.finish()
         self.begin()
-        notes.note(round=None)
 
     def convict(self, finding: Finding, *, droppable: bool = False, fatal: bool = False) -> bool:
         """True if it is skipped. Raises if the run is to stop."""

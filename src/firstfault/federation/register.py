@@ -37,6 +37,10 @@ class Register:
         if self.round is not None:
             self.round.model, self.round = None, None
 
+    def finish(self) -> None:
+        self.close()
+        notes.note(round=None)
+
     def ask(self, round: Round, node: str, message: str | None = None) -> Turn:
         round.simulated = node in self.partitions
         turn = round.turns[node] = Turn(node, self.partitions.get(node, node), message)

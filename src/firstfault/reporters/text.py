@@ -72,7 +72,7 @@ def closing(report: Report, colour: bool = False) -> str:
     if report["fault"]:
         import shlex
 
-        capsule = next((entry for entry in report["saved"] if entry["kind"] == "capsule"), {})
+        capsule: dict[str, Any] = next((entry for entry in report["saved"] if entry["kind"] == "capsule"), {})
         folder = shlex.quote((report["hosts"][capsule["host"]] if "host" in capsule else report["run"])["folder"])
         advice = f"To reproduce: firstfault replay {folder}" if capsule else f"Recorded in {folder}"
         lines[-1] += f" {advice}" if report["stopped"] else f". {advice}"

@@ -1,0 +1,86 @@
+"""What a client's own record adds to the server's view, and the simulation that has no Grid."""
+
+import pytest
+from federating import needs_flower, watched
+from support import line_of, script
+
+pytestmark = needs_flower
+
+APP = """
+import ctypes, sys
+import numpy as np
+import flwr
+from flwr.common import ndarrays_to_parameters
+from flwr.server import ServerApp, ServerAppComponents, ServerConfig
+from flwr.server.strategy import FedAvg
+
+trouble, way = sys.argv[1:]
+
+class Site(flwr.client.NumPyClient):
+    def __init__(self, number):
+        self.number = int(number)
+
+    def fit(self, parameters, config):
+        mine = trouble if self.number == 1 and config["round"] == 2 else ""
+        if mine == "raise":
+            raise KeyError("age")
+        if mine == "crash":
+            ctypes.string_at(0)
+        step = np.zeros(4) if mine == "nan" else np.ones(4)
+        step = step / np.linalg.norm(step)
+        return [parameters[0] + step], 10, {}
+
+def evaluate(round, parameters, config):
+    if trouble == "server" and round == 2:
+        raise ValueError("the server's own mistake")
+
+strategy = FedAvg(
+    min_fit_clients=3, min_available_clients=3, fraction_evaluate=0, evaluate_fn=evaluate,
+    initial_parameters=ndarrays_to_parameters([np.zeros(4)]), on_fit_config_fn=lambda round: {"round": round},
+)
+config = ServerConfig(num_rounds=3)
+def client_fn(context):
+    return Site(context.node_config["partition-id"]).to_client()
+
+if way == "app":
+    server = ServerApp(server_fn=lambda context: ServerAppComponents(strategy=strategy, config=config))
+    backend = {"init_args": {"num_cpus": 2}}
+    try:
+        flwr.simulation.run_simulation(server, flwr.client.ClientApp(client_fn), 3, backend_config=backend)
+    except ValueError:
+        pass
+else:
+    flwr.simulation.start_simulation(
+        client_fn=client_fn, num_clients=3, strategy=strategy, config=config,
+        ray_init_args={"num_cpus": 1, "include_dashboard": False},
+    )
+print("went on")
+"""
+
+
+def run(folder, trouble, way="app"):
+    return watched(script(APP, folder), trouble, way, cwd=folder)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "way", "code", "fragment"),
+    [
+        ("raise", "app", "FF1107", "raise KeyError"),
+        ("crash", "app", "FF0901", "ctypes.string_at"),
+        ("nan", "app", "FF0107", "step / np.linalg"),
+        ("raise", "simulation", "FF1107", "raise KeyError"),
+    ],
+)
+def test_the_line_in_the_client_is_given(tmp_path, trouble, way, code, fragment):
+    result = run(tmp_path, trouble, way)
+    fault = result.fault
+    assert (result.status, fault["code"], fault["round"], fault["client"]) == (3, code, 2, "1"), result.stderr[-3000:]
+    assert fault["location"]["line"] == line_of(APP, fragment)
+    assert result.report["stopped_by"] is None
+    assert "went on" not in result.stdout
+
+
+def test_a_server_that_fails_is_not_healthy_whatever_the_exit_status(tmp_path):
+    result = run(tmp_path, "server")
+    assert (result.status, result.report["verdict"], result.report["fault"]) == (0, "error", None)
+    assert "its server did not finish" in result.stderr
