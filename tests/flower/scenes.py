@@ -160,6 +160,17 @@ class Saving(newer.FedAvg):
         return result
 
 
+class Personal(newer.FedAvg):
+    def aggregate_train(self, server_round, replies):
+        self.models = {each.metadata.src_node_id: each.content["arrays"] for each in replies}
+        return None, None
+
+
+def personal(grid):
+    start(grid, strategy := Personal(**sampling()))
+    return {name: each.numpy().tolist() for name, each in next(iter(strategy.models.values())).items()}
+
+
 def fedavg(deed="", cls=newer.FedAvg, wrap=lambda each: each, options=None, **how):
     return lambda grid: start(grid, wrap(cls(**sampling(), **(options or {}))), deed, **how)
 
@@ -173,6 +184,7 @@ MASKED = {"initial": model() | {"fc.weight": np.append(np.zeros(63, np.float32),
 SCENES = {
     "healthy": fedavg(),
     "mask": fedavg(**MASKED),
+    "personal models": personal,
     "part of the model": fedavg("part", everyone=True),
     "no evaluate function": lambda grid: start(grid, newer.FedAvg(min_train_nodes=CLIENTS)),
     **{deed: fedavg(deed) for deed in ("nan at weight 0", "inf", "missing", "negative", "variance", "raise", "far")},

@@ -29,6 +29,7 @@ def warned(scene):
     [
         ("healthy", []),
         ("mask", []),
+        ("personal models", []),
         ("part of the model", []),
         ("by hand", []),
         ("older", []),

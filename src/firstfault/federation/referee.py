@@ -29,6 +29,8 @@ class Hearing:
     strategy: str | None
     stock: bool  # the aggregation is the framework's own, so what it requires of an update is known
     reached: list[Update] = field(default_factory=list)  # the bad updates that a stock aggregation was given
+    delegated: bool = False  # a stock aggregation was called
+    echoed: bool = False  # every update is the model that was sent
     decided: bool = False
 
     @property
@@ -46,12 +48,10 @@ class Referee:
     def begin(self) -> None:
         self._last: Round | None = None
         self._sound = True  # whether the model that the clients are given is valid
-        self._aggregated = self._had_arrays = False
-        self._echoed = True
+        self._had_arrays = False
+        # Rounds in all; those known to have left the model as it was; and of them, those in which no client changed it.
+        self._rounds = self._idle = self._echoes = 0
         self._adjourned: Hearing | None = None
-
-    def saw_unreadable(self) -> None:
-        self._echoed = False
 
     def next_number(self, stage: Stage) -> int:
         return (self._last.number if self._last else 0) + (stage == "train")
@@ -60,6 +60,7 @@ class Referee:
         first = self._last is None
         self._last = round = self.register.open(number, "train", model, managed=managed)
         self._had_arrays |= bool(model)
+        self._rounds += 1
         if first and model and (reason := screening.check(model, model)[0]):
             self._sound = False
             self.convict(causes.bad_start(round, reason))
@@ -93,10 +94,11 @@ class Referee:
         turns = [self.register.turn_of(round, update.node) for update in updates]
         for update, turn in zip(updates, turns, strict=True):
             turn.weight, turn.update = update.weight, update.statistics
-            if self._is_clearly_bad(update, hearing):
+            if self._sound and self._is_clearly_bad(update, hearing):
                 turn.status, turn.reason, turn.told = "rejected", str(update.reason), True
             self._had_arrays |= bool(update.arrays)
-            self._echoed = self._echoed and screening.holds_same_values(update.arrays, round.model or {})
+        if self._idle == self._rounds - 1 and len(updates) == len(round.having("answered")):
+            hearing.echoed = all(screening.holds_same_values(each.arrays, round.model or {}) for each in updates)
         self.register.write(round, turns)
         self.call_roll(round)
         self._name_outliers(hearing)
@@ -110,14 +112,17 @@ class Referee:
         round = hearing.round
         reason, round.result = screening.check(result, round.model) if result else (None, None)
         round.outcome = "invalid" if reason else "aggregated" if returned else "nothing"
-        self._aggregated |= returned
+        known = hearing.delegated or not round.having("answered")  # a strategy of the user's may keep a model elsewhere
+        if not hearing.decided and round.turns and known and (hearing.echoed or not returned):
+            self._idle, self._echoes = self._idle + 1, self._echoes + returned
         self.register.write(round)
         if hearing.decided or not self._sound:
             return
         hearing.decided, self._sound = True, reason is None
         if reason:
             culprits = [each for each in hearing.bad if each.is_poison] or hearing.reached
-            culprits = culprits or [each for each in hearing.bad if each.reason and each.reason.kind != "names"]
+            odd = [each for each in hearing.bad if each.reason and each.reason.kind != "names"]
+            culprits = culprits or (odd if 2 * len(odd) < len(hearing.updates) else [])  # else they are differences
             self.convict(self._blame(hearing, culprits) or causes.bad_result(round, reason, hearing.strategy))
         elif returned and (culprits := [each for each in hearing.reached if not each.is_poison]):
             self.convict(self.accuse(round, culprits))
@@ -132,7 +137,6 @@ class Referee:
         if earlier is not None and earlier.round is hearing.round:
             hearing.updates = [*earlier.updates, *hearing.updates]
         self._adjourned = hearing
-        self._aggregated |= bool(hearing.updates)
         for update in hearing.updates:
             update.arrays = {}
         if (poison := [each for each in hearing.bad if each.is_poison]) and self._sound and not careful:
@@ -179,9 +183,7 @@ class Referee:
 
     def finish(self, *, empty: bool) -> None:
         """A training has run all its rounds."""
-        last, echoed = self._last, self._aggregated and self._echoed
-        asked = last is not None and bool(last.turns) and self._had_arrays
-        untrained = asked and (empty or echoed or not self._aggregated)
+        last, echoed, untrained = self._last, self._echoes > 0, self._had_arrays and self._idle == self._rounds
         self.end()
         if last is not None and untrained:
             self.convict(causes.untrained(last, empty=empty, echoed=echoed))

@@ -28,7 +28,6 @@ class Aggregation:
             update.arrays = records.renamed(update.arrays, self._names)
         if any(update is None and _has_arrays(reply) for reply, update in pairs):
             referee.session.unwatched("the values of updates that are not plain NumPy arrays")
-            referee.saw_unreadable()
         name = type(records.layers(strategy)[-1]).__name__
         self._guards = [(each, len(each.rejected)) for each in records.layers(strategy) if hasattr(each, "_firstfault")]
         hearing = referee.receive(
@@ -46,6 +45,7 @@ class Aggregation:
 
     def enter(self, strategy: Any, method: Function, replies: Iterable[Any]) -> None:
         hearing = self._hearing
+        hearing.delegated |= _is_stock(method)
         if not _is_stock(method) or (self._guards and not hasattr(strategy, "_firstfault")):
             return
         if hearing.bad and not hearing.reached:
