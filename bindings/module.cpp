@@ -18,6 +18,8 @@ void bind_graph(nanobind::module_& module);
 void bind_tape(nanobind::module_& module);
 void bind_survey(nanobind::module_& module);
 void bind_buffers(nanobind::module_& module);
+void bind_hearing(nanobind::module_& module);
+void bind_holdings(nanobind::module_& module);
 
 }  // namespace firstfault::python
 
@@ -41,4 +43,6 @@ NB_MODULE(_native, module) {
   bind_tape(module);
   bind_survey(module);
   bind_buffers(module);
+  bind_hearing(module);
+  bind_holdings(module);
 }

@@ -37,7 +37,8 @@ void bind_entries(nb::module_& module) {
       .value("DIFFERENTIATES", kDifferentiates)
       .value("GETS_GRADIENT", kGetsGradient)
       .value("SETS_GRADIENT", kSetsGradient)
-      .value("ZEROES", kZeroes);
+      .value("ZEROES", kZeroes)
+      .value("MOVES", kMoves);
   nb::class_<Stack>(module, "Stack").def_static("capture", &Stack::capture).def("frames", &Stack::frames);
   nb::class_<Argument>(module, "Argument")
       .def_ro("producer", &Argument::producer)
@@ -98,8 +99,15 @@ void bind_context(nb::module_& module) {
       .def_rw("generators", &Context::generators)
       .def_rw("generator_region", &Context::generator_region)
       .def_rw("regions", &Context::regions)
+      .def("watch_signs", [](Context& context) { context.origins.negatives_matter = true; })
+      .def("origin_of_bad",
+           [](const Context& context, nb::handle tensor) { return or_none(context.origins.of_bad(tensor.ptr())); })
+      .def("origin_of_negative",
+           [](const Context& context, nb::handle tensor) { return or_none(context.origins.of_negative(tensor.ptr())); })
+      .def("forget_origins", [](Context& context) { context.origins.clear(); })
       .def("forget_run",
            [](Context& context) {
+             context.origins.clear();
              context.histories.clear();
              context.counters = nullptr;
              context.record = nb::object();

@@ -174,6 +174,7 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
   }
 
   assign_outputs(pending, result);
+  if (call.kind == Kind::function) note_origins(pending, result);
   if ((entry.traits & kDifferentiates) != 0) {
     context_.has_backward = true;
     backward_passes_ = std::max(backward_passes_, 1);
@@ -197,6 +198,20 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
   } else if (pending.held > Entries::kBudget) {
     entry.make_constant();
   }
+}
+
+// The arithmetic of a training step is left to that step's own checks, and costs nothing here.
+void Tape::note_origins(const Pending& pending, PyObject* result) {
+  const Entry& entry = *pending.entry;
+  if ((entry.traits & kReadsOut) != 0 && !pending.inputs.empty() && !PyUnicode_Check(result) &&
+      context_.origins.of_bad(pending.inputs.front().ptr()).is_valid() && any_bad({pending.inputs.front()}, false)) {
+    hooks.attr("bad_value_leaves")(pending.inputs.front(), nb::handle(result));
+  }
+  if (pending.outputs.empty() || (entry.traits & (kMarks | kSetsGradient | kDifferentiates)) != 0) return;
+  if ((entry.lineage & (kFromBatch | kFromModel)) == kFromBatch) return;
+  if (backward_passes_ > 0 && (entry.lineage & kFromGradient) != 0) return;
+  if (entry.grad_enabled && std::ranges::any_of(entry.arguments, &Argument::needs_grad)) return;
+  context_.origins.note(entry, pending.inputs, pending.outputs);
 }
 
 void Tape::after_backward(Pending& pending) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "firstfault/record.h"
+#include "tape/origins.h"
 #include "tape/torch_api.h"
 #include "tape/weak_map.h"
 
@@ -29,6 +30,7 @@ enum Trait : std::uint16_t {
   kGetsGradient = 1024,
   kSetsGradient = 2048,
   kZeroes = 4096,
+  kMoves = 8192,  // it copies or scales its values
 };
 
 struct Context {
@@ -50,6 +52,7 @@ struct Context {
   Region generator_region{};  // of the first generator, if known: while it is unchanged, so is its state
   WeakMap batches;            // tensor -> (Batch, position)
   WeakMap histories;          // optimizer -> StepHistory
+  Origins origins;
   std::int64_t steps = 0;
   std::int64_t epoch = 0;  // changes whenever copies of buffers stop being those from before the current step
   bool calm = true;        // the policy and the options leave the hooks nothing to do in a healthy step

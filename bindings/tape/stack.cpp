@@ -38,6 +38,29 @@ struct PlaceHash {
   }
 };
 
+bool is_plain(PyObject* value) {
+  if (PyLong_Check(value) || PyFloat_Check(value)) return true;
+  if (PyUnicode_Check(value)) return PyUnicode_GET_LENGTH(value) <= kLongestText;
+  const std::string_view type = Py_TYPE(value)->tp_name;
+  return type.starts_with("numpy.int") || type.starts_with("numpy.uint") || type.starts_with("numpy.float");
+}
+
+const Site* site_of(PyFrameObject* frame, nb::handle loop_variables) {
+  // Never freed: stacks point into it, and it must not drop references after the interpreter has gone.
+  static auto& sites = *new std::unordered_map<Place, Site, PlaceHash>;
+  const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  const Place place{code.ptr(), offset_of(frame)};
+  if (const auto known = sites.find(place); known != sites.end()) return &known->second;
+  if (sites.size() >= kMostSites) return nullptr;
+  Site site{.code = code, .offset = place.second, .variables = {}};
+  for (const nb::handle item : loop_variables(code, place.second)) {
+    site.variables.emplace_back(nb::object(item[0]), nb::cast<int>(item[1]));
+  }
+  return &sites.emplace(place, std::move(site)).first->second;
+}
+
+}  // namespace
+
 int offset_of(PyFrameObject* frame) {
 #if PY_VERSION_HEX >= 0x030B0000
   return PyFrame_GetLasti(frame);
@@ -64,29 +87,6 @@ nb::object variable(PyFrameObject* frame, nb::handle name, int index) {
   return nb::borrow(value != nullptr && PyCell_Check(value) ? PyCell_GET(value) : value);
 #endif
 }
-
-bool is_plain(PyObject* value) {
-  if (PyLong_Check(value) || PyFloat_Check(value)) return true;
-  if (PyUnicode_Check(value)) return PyUnicode_GET_LENGTH(value) <= kLongestText;
-  const std::string_view type = Py_TYPE(value)->tp_name;
-  return type.starts_with("numpy.int") || type.starts_with("numpy.uint") || type.starts_with("numpy.float");
-}
-
-const Site* site_of(PyFrameObject* frame, nb::handle loop_variables) {
-  // Never freed: stacks point into it, and it must not drop references after the interpreter has gone.
-  static auto& sites = *new std::unordered_map<Place, Site, PlaceHash>;
-  const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-  const Place place{code.ptr(), offset_of(frame)};
-  if (const auto known = sites.find(place); known != sites.end()) return &known->second;
-  if (sites.size() >= kMostSites) return nullptr;
-  Site site{.code = code, .offset = place.second, .variables = {}};
-  for (const nb::handle item : loop_variables(code, place.second)) {
-    site.variables.emplace_back(nb::object(item[0]), nb::cast<int>(item[1]));
-  }
-  return &sites.emplace(place, std::move(site)).first->second;
-}
-
-}  // namespace
 
 Stack Stack::capture(nb::handle loop_variables) {
   Stack stack;

@@ -9,6 +9,10 @@ namespace firstfault::python {
 
 struct Site;
 
+int offset_of(PyFrameObject* frame);
+// Null if it is not bound. `index` is its place among the frame's locals, or -1 for a global.
+nanobind::object variable(PyFrameObject* frame, nanobind::handle name, int index);
+
 class Stack {
  public:
   // `loop_variables(code, offset)` lists (name, index among the frame's locals or -1 for a global). It is asked

@@ -99,6 +99,10 @@ PyObject* Tape::call(const Invocation& call) {
   if (ready && result.is_valid() && context_.enabled) {
     go_on = safely([&] { check_after(call, pending, result.ptr()); });
     if (!go_on) result.reset();
+  } else if (in_mode && result.is_valid() && !context_.origins.empty() && PyTuple_GET_SIZE(call.args) == 2 &&
+             PyDict_Check(PyTuple_GET_ITEM(call.args, 1))) {  // __deepcopy__, with its memo
+    go_on = safely([&] { context_.origins.pass_on(PyTuple_GET_ITEM(call.args, 0), result.ptr()); });
+    if (!go_on) result.reset();
   }
 
   std::optional<nb::python_error> error;

@@ -106,6 +106,7 @@ class Tape {
   void after_backward(Pending& pending);
   void after_reading(Pending& pending, PyObject* result);
   void after_gradient_arithmetic(Pending& pending);
+  void note_origins(const Pending& pending, PyObject* result);
   bool any_bad(const std::vector<nb::object>& tensors, bool allow_negative_infinity);
 
   Context& context_;

@@ -35,6 +35,8 @@ class WeakMap {
     purge_at_ = std::max(kFewest, 2 * items_.size());
   }
 
+  void erase(PyObject* key) { const auto dropped = items_.extract(key); }
+  [[nodiscard]] bool empty() const { return items_.empty(); }
   void clear() { const auto dropped = std::exchange(items_, {}); }
 
  private:

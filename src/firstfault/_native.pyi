@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 class Lane(enum.Enum):
@@ -448,6 +448,7 @@ class Trait(enum.IntFlag):
     GETS_GRADIENT = 1024
     SETS_GRADIENT = 2048
     ZEROES = 4096
+    MOVES = 8192
 
 class Stack:
     @staticmethod
@@ -504,6 +505,11 @@ class TapeContext:
     def __init__(self, adapter: object) -> None: ...
     def follow(self, optimizer: object, history: History, /) -> None: ...
     def install(self) -> None: ...
+    def watch_signs(self) -> None: ...
+    def origin_of_bad(self, tensor: object, /) -> tuple[Entry, list[Any] | None] | None:
+        """The call that made this tensor's NaN or Inf, and its tensors if kept. One that it overwrote may be None."""
+    def origin_of_negative(self, tensor: object, /) -> tuple[Entry, None] | None: ...
+    def forget_origins(self) -> None: ...
     def forget_run(self) -> None: ...
     def tag_batch(self, data: object, batch: object) -> None: ...
 
@@ -548,6 +554,27 @@ class Buffers:
     def get(self, position: int, /) -> Any: ...
     def copy(self, position: int, /) -> bytearray: ...
 
+class LineEvent(enum.Enum):
+    call = 0
+    line = 1
+    leave = 2
+    tired = 3
+
+def hear_numpy(array_type: type, listener: Callable[[str, int], float] | None) -> bool:
+    """The listener gets each floating-point warning and its site, and gives the seconds for which that is muted."""
+
+def follow_lines(
+    follower: Callable[[LineEvent, FrameType, Any], FrameType | None], skip: FrameType | None, events: int
+) -> bool:
+    """In this thread, unless it has a tracer. `skip`, like a frame that the follower gives, is passed over."""
+
+def stop_following() -> None: ...
+def call_in_main_thread(callback: Callable[[], object], /) -> None: ...
+def frame_variable(frame: FrameType, name: str, index: int, /) -> Any: ...
+def values_in(object: object) -> list[Any]:
+    """The arrays and tensors that can be reached from it, and the numbers that may not be finite."""
+
+def bad_values_in(object: object) -> list[tuple[Any, Stats]]: ...
 def outermost_tape() -> Tape | None: ...
 def surface_tape() -> Tape | None: ...
 def make_gate(kind: Kind, original: object) -> Any: ...

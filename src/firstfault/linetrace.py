@@ -28,8 +28,13 @@ class Birth:
 
     @property
     def op(self) -> str | None:
-        name = self.complaint.rpartition(" ")[2]
-        return _NUMPY_NAMES.get(name, name) or None
+        return op_named(self.complaint) or None
+
+
+def op_named(complaint: str) -> str:
+    """NumPy 1.23 names no operation for scalars, but a type such as double_scalars."""
+    name = complaint.rpartition(" ")[2]
+    return _NUMPY_NAMES.get(name, name)
 
 
 _STORED = Birth([])  # of a value that was bad before any line of the program had it

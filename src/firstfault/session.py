@@ -35,6 +35,7 @@ class Stop(SystemExit):
 
 class Session:
     Stop = Stop
+    is_block = False  # it ends before the program does
 
     def __init__(self, folder: str, settings: Settings, started: float | None = None) -> None:
         self.folder = Path(folder)
@@ -67,6 +68,15 @@ class Session:
     @property
     def command(self) -> list[str]:
         return list(self._info()["command"])
+
+    @property
+    def frameworks(self) -> frozenset[str]:
+        """Those in which this process has been seen to call a model."""
+        return frozenset(self._frameworks)
+
+    @property
+    def has_fault(self) -> bool:
+        return bool(self._outcomes)
 
     def record(self, framework: str) -> _native.Record | None:
         if framework not in self._frameworks:

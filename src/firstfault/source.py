@@ -10,9 +10,9 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 
 from firstfault import _native, notes
 from firstfault.findings import Context, Frame
@@ -54,6 +54,14 @@ def is_plumbing(file: str) -> bool:
 def is_users(file: str) -> bool:
     scripts = sysconfig.get_path("scripts") + os.sep
     return not is_plumbing(file) and not _is_installed(file) and not file.startswith(scripts)
+
+
+def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """From this one outwards."""
+    while frame is not None:
+        if is_users(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
 
 
 def _is_installed(file: str) -> bool:

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from firstfault import process, report, settings
-from firstfault.boot._firstfault_imports import FrameworkImports
+from firstfault.boot._firstfault_imports import FRAMEWORKS, FrameworkImports
 from firstfault.errors import Fault, UsageError
 from firstfault.notify import Notifier
 from firstfault.reporters import json, text
@@ -63,7 +63,7 @@ class Watch:
         self._session = _BlockSession(attempt, self._settings, self._notify)
         self._session.publish()
         process.enter(self._session)
-        self._imports = FrameworkImports(self._session.adapters.attach)
+        self._imports = FrameworkImports(self._session.adapters.attach, (*FRAMEWORKS, "numpy"))
         self._imports.install()
         return self
 
@@ -92,6 +92,8 @@ class Watch:
 
 class _BlockSession(Session):
     """With no launcher to do it, this session publishes its own report."""
+
+    is_block = True
 
     def __init__(self, attempt: Attempt, chosen: settings.Settings, notify: str | None) -> None:
         super().__init__(attempt.folder, chosen)

@@ -15,7 +15,11 @@ if TYPE_CHECKING:
     from firstfault.findings import Finding
     from firstfault.session import Session
 
-ADAPTERS = {"flwr": "firstfault.adapters.flower", "torch": "firstfault.adapters.torch"}
+ADAPTERS = {
+    "flwr": "firstfault.adapters.flower",
+    "numpy": "firstfault.adapters.numpy",
+    "torch": "firstfault.adapters.torch",
+}
 
 
 class Adapters:

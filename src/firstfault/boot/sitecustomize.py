@@ -19,13 +19,21 @@ def _imported(framework: str) -> None:
 
         flight.start(_environment)
         if framework in FRAMEWORKS:
-            from firstfault import process
+            _attach(framework)
+        elif framework == "numpy":
+            from firstfault.adapters import numpy
 
-            process.join_run(_environment).adapters.attach(framework)
+            numpy.listen(lambda: _attach(framework))
     except Exception as error:
         if framework in FRAMEWORKS:
             what = framework + " in " + sys.executable
             _leave_word(what + ", which cannot load this firstfault (" + str(error) + ")")
+
+
+def _attach(framework: str) -> None:
+    from firstfault import process
+
+    process.join_run(_environment).adapters.attach(framework)
 
 
 def _leave_word(what: str) -> None:

@@ -20,6 +20,11 @@ def start(session: Session) -> None:
     _adapter.start(session)
 
 
+def steps() -> int | None:
+    """The updates so far, if PyTorch is being watched."""
+    return _adapter.context.steps if _adapter is not None and _adapter.context.enabled else None
+
+
 def examine(error: BaseException) -> None:
     if _adapter is not None:
         _adapter.examine(error)

@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from firstfault import _native, apart, notes, source
+from firstfault.adapters import numpy
 from firstfault.adapters.torch import hooks, traits
 from firstfault.adapters.torch.diagnose.plan import Hole
 from firstfault.adapters.torch.watch.judge import Judge
@@ -96,6 +97,7 @@ class Adapter:
                 self.judge.session.unwatched(_HIDDEN_STEPS)
         finally:
             self._local.__dict__.clear()
+            self.context.forget_origins()
             for sentinel in self._sentinels:
                 sentinel.tape.clear()
 
@@ -105,6 +107,8 @@ class Adapter:
             sentinel.tape.clear()
         for progress in (*self.judge.optimizers.values(), *self.judge.recent, self.judge.by_hand):
             progress.let_go()
+        self.context.forget_origins()
+        numpy.let_go()
 
     def nested_step(self) -> None:
         """An optimizer steps where the tape is paused. That is in order only inside another optimizer's step."""

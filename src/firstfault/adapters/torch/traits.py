@@ -28,11 +28,16 @@ _IN_PLACE = """
     __setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__
     __ixor__ __ilshift__ __irshift__
 """
+_MOVES = """
+    clone copy_ to type type_as float double half bfloat16 cpu contiguous cat concat as_tensor tensor __setitem__
+    mul mul_ __mul__ __rmul__ __imul__ div div_ __truediv__ __itruediv__ __idiv__
+"""
 _BY_NAME = {
     Trait.IGNORED: _IGNORED,
     Trait.ALIASES: _ALIASES,
     Trait.RANDOM: _RANDOM,
     Trait.WRITES: _IN_PLACE,
+    Trait.MOVES: _MOVES,
     Trait.MARKS: "requires_grad_ detach_",
     Trait.ZEROES: "zero_ _foreach_zero_",
     Trait.READS_OUT: "item tolist numpy __array__ __float__ __int__ __bool__ __index__ __format__ __repr__",
@@ -47,7 +52,7 @@ _GETTERS = {"grad": Trait.GETS_GRADIENT, "_grad": Trait.GETS_GRADIENT} | dict.fr
 _SETTERS = {
     "grad": Trait.WRITES | Trait.SETS_GRADIENT,
     "_grad": Trait.WRITES | Trait.SETS_GRADIENT,
-    "data": Trait.WRITES,
+    "data": Trait.WRITES | Trait.MOVES,
     "requires_grad": Trait.MARKS,
 }
 _OPERATORS = {"truediv": "div", "getitem": "index", "setitem": "index_put"}

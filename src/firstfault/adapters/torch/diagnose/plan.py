@@ -153,6 +153,16 @@ class Planner:
         return call
 
 
+def plan_alone(entry: Entry, tensors: list[Tensor]) -> Plan:
+    """For a function's call that the tape has forgotten, and that is known with the tensors that it was given."""
+    call = _bare_call(entry)
+    call.traits, call.args, call.kwargs, call.holes = entry.traits, entry.args, entry.kwargs, entry.holes
+    call.autocast = entry.autocast or {}
+    for position, (argument, tensor) in enumerate(zip(entry.arguments, tensors, strict=True)):
+        call.inputs.append(Input(tensor, written=argument.written, original=id(tensor) * (position >= entry.holes)))
+    return Plan([call], Sign.OUTPUT)
+
+
 def _bare_call(entry: Entry) -> Call:
     return Call(entry.id, entry.kind.name, entry.callable, entry.step, place_of(entry), from_model=entry.from_model)
 

@@ -12,7 +12,7 @@ from torch.nn import Module
 from firstfault import _native
 from firstfault._native import Kind
 from firstfault.adapters.torch.hooks.wrapping import Function, replace, taped_whole, untaped
-from firstfault.adapters.torch.watch import damage, exceptions
+from firstfault.adapters.torch.watch import damage, exceptions, loading
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.adapter import Adapter
@@ -56,6 +56,9 @@ def _loading(load: Function) -> Function:
         tape.pause()
         try:
             before = sentinel.safely(damage.bad_state_of, self)
+            state = args[0] if args else kwargs.get("state_dict")
+            if sentinel.safely(loading.is_refused, sentinel, self, state, before):
+                return torch.nn.modules.module._IncompatibleKeys([], [])
             result = load(self, *args, **kwargs)
             sentinel.safely(damage.in_loaded_model, sentinel, self, before)
             return result

@@ -88,6 +88,8 @@ class BufferWatch:
     def _add(self, module: torch.nn.Module, key: str, name: str) -> None:
         is_variance = _native.judge_state(name, Stats(count=1, min=-1.0, max=-1.0)) is not None
         self.buffers.add(module, key, is_variance)
+        if is_variance:
+            self._context.watch_signs()
         with torch._C.DisableTorchFunction():
             stats = Stats() if (buffer := module._buffers[key]) is None else tensors.stats_of(buffer)
         before = "unknown" if not stats.count else "infinite" if stats.inf and not is_variance else "finite"
@@ -144,7 +146,7 @@ def _diagnose(
     )
     seen.operands = [tensors.describe(name, buffer)]
     if not stats.bad:
-        return Verdict(seen)
+        return Verdict(seen, stored=[buffer])
     plans = sentinel.plans(Sign.BUFFER if culprit is entry else Sign.OUTPUT, [culprit])
     for plan in plans:
         plan.suspects = [buffer]
@@ -155,7 +157,7 @@ def _diagnose(
     if found.code == "FF0101" and not stats.nan and not tensors.any_bad(outputs, allow_negative_infinity=True):
         return None  # the logarithm of a probability of 0, as in a table of priors
     if not verdict.explained or found.phase == "state":
-        return Verdict(seen)
+        return Verdict(seen, stored=[buffer])
     if tensors.any_bad(outputs, allow_negative_infinity=True):
         found.notes.append(f"it has also reached {name}, which would outlast a discarded step")
         return verdict

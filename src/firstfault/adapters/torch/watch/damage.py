@@ -17,6 +17,7 @@ from firstfault.adapters.torch.names import Names
 from firstfault.adapters.torch.telling import already_bad, finding_of, kind_of
 from firstfault.adapters.torch.watch.gradients import parameters_of
 from firstfault.adapters.torch.watch.judge import Verdict
+from firstfault.findings import Finding
 from firstfault.source import Place
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ def is_invalid(name: str, tensor: Tensor) -> _native.Explanation | None:
     return None if stats is None else _native.judge_state(name, stats)
 
 
-def _stored(model: Module) -> Iterator[tuple[str, Tensor]]:
+def stored_in(model: Module) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in model.named_modules():
         for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if key not in module._non_persistent_buffers_set and not is_lazy(tensor):
@@ -114,34 +115,42 @@ def _stored(model: Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def bad_state_of(model: Module) -> dict[str, tuple[int, int]]:
-    found = ((name, tensors.stats_if_bad(tensor)) for name, tensor in _stored(model))
+    found = ((name, tensors.stats_if_bad(tensor)) for name, tensor in stored_in(model))
     return {name: (stats.nan, stats.inf) for name, stats in found if stats is not None}
 
 
-def in_loaded_model(sentinel: Sentinel, model: Module, before: dict[str, tuple[int, int]]) -> None:
+def is_deliberate(sentinel: Sentinel, values: Tensor, before: tuple[int, int] | None, home: Tensor) -> bool:
     """What the model held in the same number before, it holds on purpose."""
+    if (stats := tensors.stats_if_bad(values)) is None:
+        return False
+    is_unset = stats.nan == stats.count and any(watch.was_placeholder(home) for watch in sentinel.judge.buffers)
+    return is_unset or before == (stats.nan, stats.inf)
+
+
+def in_loaded_model(sentinel: Sentinel, model: Module, before: dict[str, tuple[int, int]]) -> None:
     sentinel.evaluation.forget()
     sentinel.context.epoch += 1
+    named = stored_in(model)
+    in_loaded(
+        sentinel, ((name, each) for name, each in named if not is_deliberate(sentinel, each, before.get(name), each))
+    )
 
-    def is_deliberate(name: str, tensor: Tensor) -> bool:
-        if (stats := tensors.stats_if_bad(tensor)) is None:
-            return False
-        is_unset = stats.nan == stats.count and any(watch.was_placeholder(tensor) for watch in sentinel.judge.buffers)
-        return is_unset or before.get(name) == (stats.nan, stats.inf)
 
-    in_loaded(sentinel, (each for each in _stored(model) if not is_deliberate(*each)))
+def of_loaded(sentinel: Sentinel, name: str, tensor: Tensor, *, is_weight: bool) -> Finding:
+    explanation, stats = is_invalid(name, tensor), tensors.stats_of(tensor)
+    assert explanation is not None
+    finding = finding_of(explanation, kind_of(stats) if is_weight and stats.bad else "silent", "observed", Place.here())
+    finding.phase, finding.step, finding.tensor = "state", sentinel.context.steps, name
+    finding.label = "the state that this line loads is invalid"
+    finding.operands = [tensors.describe(name, tensor)]
+    return finding
 
 
 def in_loaded(sentinel: Sentinel, named: Iterable[tuple[str, Tensor]]) -> None:
     for name, tensor in () if sentinel.judge.resting else named:
-        if (explanation := is_invalid(name, tensor)) is None:
+        if is_invalid(name, tensor) is None:
             continue
-        stats = tensors.stats_of(tensor)
-        is_weight = stats.bad and isinstance(tensor, Parameter)
-        finding = finding_of(explanation, kind_of(stats) if is_weight else "silent", "observed", Place.here())
-        finding.phase, finding.step, finding.tensor = "state", sentinel.context.steps, name
-        finding.label = "the state that this line loads is invalid"
-        finding.operands = [tensors.describe(name, tensor)]
+        finding = of_loaded(sentinel, name, tensor, is_weight=isinstance(tensor, Parameter))
         sentinel.judge.convict(Verdict(finding), intact=False)
         if sentinel.judge.resting:
             return

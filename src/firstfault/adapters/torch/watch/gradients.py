@@ -165,7 +165,7 @@ class Gradients:
 
         gradients = [each.grad for each in bad if each.grad is not None]
         stats, name = tensors.stats_of(gradients[-1]), Names().parameter(bad[-1])
-        place = place_of(passes[-1]) if passes else Place.here()
+        place = place_of(passes[-1]) if passes and passes[-1].pinned else Place.here()
         what = f"{len(bad)} of {len(parameters)} gradients are not finite; in that of {name}, {tensors.label(stats)}."
         seen = observed(what, kind_of(stats), "backward", place, self._sentinel.context.steps)
         return Case(seen, "gradient", plans + together, gradients)

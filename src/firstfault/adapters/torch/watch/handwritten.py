@@ -37,6 +37,7 @@ class HandwrittenUpdates:
             if not parameters or any(each is None for each in parameters):
                 progress.follow(parameters_on(self._tape))
                 parameters = progress.parameters()
+                self._judge.landmarks.add(sentinel.context.steps)
             survey = tensors.survey([None if each is None else each.grad for each in parameters])
             if self._tape.remember_step(progress.history, survey.norms, ()):
                 progress.warn(sentinel.session)
@@ -76,7 +77,7 @@ class HandwrittenUpdates:
         for position, (argument, tensor) in enumerate(zip(entry.arguments, inputs, strict=True)):
             targets += [tensor] if argument.written else []
             for plan in plans if argument.written else ():
-                plan.calls[-1].inputs[position] = Input(tensors.healed(tensor), written=True)
+                plan.calls[-1].inputs[position] = Input(_as_before(entry, tensor), written=True)
         if (verdict := self._diagnose(entry, inputs, targets, plans)) is not None:
             self._judge.convict(verdict, intact=False)
 
@@ -114,7 +115,14 @@ class HandwrittenUpdates:
             self._harmless.add(_line(entry))
             return None
         verdict.finding.tensor = verdict.finding.tensor or names.tensor(target)
+        verdict.stored = [*symptoms, *inputs]
         return verdict
+
+
+def _as_before(entry: Entry, target: Tensor) -> Tensor:
+    """A stand-in for what a write has overwritten. A division leaves NaN only where it found 0."""
+    divides = traits.op_name(entry.callable) == "div"
+    return target.detach().nan_to_num(0.0, 0.5, 0.5) if divides else tensors.healed(target)
 
 
 def _line(entry: Entry) -> tuple[object, int]:

@@ -6,6 +6,7 @@ The code for either is imported at the first fault, so that a healthy run does n
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import shlex
 import weakref
@@ -21,6 +22,7 @@ from firstfault import _native, apart
 from firstfault._native import Explanation
 from firstfault.adapters.torch.diagnose.plan import Plan
 from firstfault.adapters.torch.telling import finding_of
+from firstfault.adapters.torch.watch.landmarks import Landmarks
 from firstfault.adapters.torch.watch.progress import Progress
 from firstfault.crashes.flight import Excused
 from firstfault.findings import Finding, Phase
@@ -29,6 +31,7 @@ from firstfault.source import Place
 if TYPE_CHECKING:
     from firstfault.adapters.torch.diagnose.live import Inspection
     from firstfault.adapters.torch.watch.buffers import BufferWatch
+    from firstfault.adapters.torch.watch.sentinel import Sentinel
     from firstfault.session import Session
 
 Result = TypeVar("Result")
@@ -55,6 +58,8 @@ class Verdict:
     # For the capsule: the true norm of an overflowing clip, or the update that a fault was born in.
     norm: float | None = None
     update: tuple[Optimizer, Tensor, Place] | None = None
+    stored: list[Tensor] = field(default_factory=list)  # the bad tensors, if they are the model's or about to be
+    refined: bool = False  # their origin has been looked for outside the step
 
 
 def observed(what: str, kind: str, phase: Phase, place: Place, step: int) -> Finding:
@@ -63,16 +68,18 @@ def observed(what: str, kind: str, phase: Phase, place: Place, step: int) -> Fin
 
 class Judge:
     def __init__(self, session: Session, context: _native.TapeContext) -> None:
-        self.session, self._context = session, context
+        self.session, self.context = session, context
         self.resting = False  # nothing more is to be reported
         self.has_ignored = self.has_reported = False
         self.has_compiled = False  # the program has compiled a function, which may hold a whole step
         self.inspection: Inspection | None = None
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, Progress] = weakref.WeakKeyDictionary()
         self.by_hand = Progress()
+        self.landmarks = Landmarks()
         self.recent: collections.deque[Progress] = collections.deque(maxlen=4)  # also of optimizers that are gone
         self.models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.buffers: weakref.WeakSet[BufferWatch] = weakref.WeakSet()
+        self.sentinels: weakref.WeakSet[Sentinel] = weakref.WeakSet()
         self._warned_at: set[object] = set()
 
     def diagnose(self, case: Case, *, thorough: bool = True) -> Verdict:
@@ -87,13 +94,13 @@ class Judge:
             return thorough and self.session.rule_for(finding) is None
 
         if not case.plans:
-            return Verdict(self._unexplained(case, "its calls were not taped"), explained=False)
+            return self._unexplained(case, "its calls were not taped")
         from firstfault.adapters.torch.diagnose.investigation import investigate
 
         outcome = self.apart(lambda: investigate(case.plans, case.ending, worth_more))
         if (diagnosis := outcome.result) is None:
             reason = (outcome.failure or "").removeprefix("NotReproduced: ")
-            return Verdict(self._unexplained(case, reason), explained=False)
+            return self._unexplained(case, reason)
         if outcome.failure:
             diagnosis.finding.notes.append(f"the experiments did not finish: {outcome.failure}")
         return Verdict(diagnosis.finding, case.plans[diagnosis.plan], in_model=diagnosis.in_model)
@@ -114,7 +121,14 @@ class Judge:
         ending: bool = False,
     ) -> bool:
         """True if the caller is to drop the step. Raises if the run is to stop."""
+        from firstfault.adapters.torch.watch import origins
+        from firstfault.handwritten.rounds import identify
+
+        with contextlib.suppress(Exception):  # what is known so far must be told in any case
+            verdict = origins.refine(self, verdict)
         finding, session = self._with_history(verdict.finding), self.session
+        with contextlib.suppress(Exception):
+            identify(finding)
         if session.trap:
             from firstfault.trap.blame import refine
 
@@ -137,7 +151,7 @@ class Judge:
         if session.policy == "skip" and droppable and session.skips < session.max_skips:
             session.skipped(finding)
             return True
-        self.resting, self._context.calm = True, False
+        self.resting, self.context.calm = True, False
         if session.policy != "warn" and not diverged:
             from firstfault.adapters.torch.watch.checkpoint import save_last_good
 
@@ -160,7 +174,12 @@ class Judge:
             message = f"{why} {finding.cause}{record}"
             self.session.warn(finding.code, message, step=finding.step, location=finding.location)
 
-    def _unexplained(self, case: Case, reason: str) -> Finding:
+    def _unexplained(self, case: Case, reason: str) -> Verdict:
+        """A gradient that no backward pass explains may have been assigned, as by a server with an optimizer."""
+        assigned = case.symptoms if case.seen.phase == "backward" else []
+        return Verdict(self._as_seen(case, reason), explained=False, stored=assigned)
+
+    def _as_seen(self, case: Case, reason: str) -> Finding:
         seen, command = case.seen, self.session.command
         notes = [*seen.notes, f"a replay of the step did not reproduce it: {reason}"]
         if seen.fix or self.inspection is not None:
@@ -174,7 +193,10 @@ class Judge:
         if finding.phase in ("input", "state"):
             return finding
         accounts = (progress.divergence(finding) for progress in (*self.optimizers.values(), self.by_hand))
-        return min(filter(None, accounts), key=lambda each: each.step or 0, default=finding)
+        first = min(filter(None, accounts), key=lambda each: each.step or 0, default=finding)
+        if first is not finding and first.step is not None:
+            first.context = self.landmarks.context_at(first.step, finding.context)
+        return first
 
 
 def _on_device(work: Callable[[], Iterator[Result]], device: int) -> Callable[[], Iterator[Result]]:

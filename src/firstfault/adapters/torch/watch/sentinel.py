@@ -40,6 +40,7 @@ class Sentinel:
     def reset(self) -> None:
         self.judge = self.adapter.judge
         self.session = self.judge.session
+        self.judge.sentinels.add(self)
         self.gradients = Gradients(self)
         self.clips = Clips(self)
         self.steps = Steps(self)
@@ -96,6 +97,13 @@ class Sentinel:
         with torch._C.DisableTorchFunction():
             plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
             return tensor.detach().clone() if plain and tensor.nbytes <= _LARGEST_COPY else None
+
+    def bad_value_leaves(self, tensor: Tensor, value: object) -> None:
+        """It may come back from Python or NumPy, as a weight in an average or as an update."""
+        from firstfault.adapters.torch.watch import origins
+
+        if not self.judge.resting:
+            origins.follow_outside(self.judge, tensor, value)
 
     def examine(self, error: BaseException) -> None:
         if not self.judge.resting:

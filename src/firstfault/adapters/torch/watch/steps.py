@@ -144,6 +144,7 @@ class Steps:
                 progress.history = earlier.history
         self._judge.recent.append(progress)
         progress.follow(parameters)
+        self._judge.landmarks.add(self._sentinel.context.steps)
         progress.known_bad = {id(each): stats for each in parameters if (stats := tensors.stats_if_bad(each))}
         self._sentinel.context.has_optimizer = True
         self._sentinel.context.follow(optimizer, progress.history)

@@ -1,0 +1,42 @@
+// Which call made the bad values in a tensor. In a federation they reach the model long after the tape has forgotten
+// that call, when other clients have trained.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "tape/entries.h"
+#include "tape/weak_map.h"
+
+namespace firstfault::python {
+
+// Facts are kept by storage, so that they hold for every view, and for the parameter behind a state_dict's tensor.
+class Origins {
+ public:
+  // After a call of a function. `inputs` are the tensors of the entry's arguments.
+  void note(const Entry& entry, const std::vector<nb::object>& inputs, const std::vector<nb::object>& outputs);
+  // After a call that is not taped, and that gave a tensor for a tensor, as `deepcopy` does.
+  void pass_on(PyObject* from, PyObject* to);
+
+  // [the entry without its arguments, its tensors or None]. Null if none is known.
+  [[nodiscard]] nb::object of_bad(PyObject* tensor) const { return find(bad_, tensor); }
+  [[nodiscard]] nb::object of_negative(PyObject* tensor) const { return find(negative_, tensor); }
+  [[nodiscard]] bool empty() const { return bad_.empty() && negative_.empty(); }
+  void clear();
+
+  bool negatives_matter = false;  // some model has a running variance
+
+ private:
+  static nb::object find(const WeakMap& facts, PyObject* tensor);
+  [[nodiscard]] nb::object inherited(const std::vector<nb::object>& inputs) const;
+  void note_negative(const Entry& entry, const std::vector<nb::object>& inputs, PyObject* output);
+  nb::object born(const Entry& entry, const std::vector<nb::object>& inputs);
+
+  WeakMap bad_, negative_;
+  std::deque<std::pair<nb::object, std::int64_t>> holding_;  // origins that still have their tensors, and the bytes
+  std::int64_t held_ = 0;
+};
+
+}  // namespace firstfault::python

@@ -1,0 +1,199 @@
+"""With no framework, a bad value is a fault only if the model still holds it when the training is over."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+import multiprocessing
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from firstfault import _native, source
+from firstfault.adapters.numpy import causes
+from firstfault.adapters.numpy.follower import statement_frames
+from firstfault.adapters.numpy.marks import Birth, Marks, earliest
+from firstfault.adapters.numpy.models import Variables, variables_of
+from firstfault.adapters.numpy.statements import locals_of, statement_at, statement_in, variable
+from firstfault.findings import Finding, Frame
+from firstfault.handwritten import shapes, syntax
+from firstfault.handwritten.names import is_metric_name
+from firstfault.handwritten.syntax import Script
+
+_MOST_LOST = 8
+_UNFOLLOWED = "it was not followed all the way, but the source leads from there to the model with no test for NaN"
+_UNHEARD_FIX = (
+    "Look for NaN in the clients' data and updates. NumPy gives no warning for a value that is NaN already, nor "
+    "under np.errstate or np.seterr with 'ignore'. firstfault.aggregate checks each update, and names a bad one."
+)
+
+
+@dataclass
+class Infection:
+    birth: Birth
+    model: str
+    certain: bool = True
+    values: tuple[int, ...] = ()  # the ids of its bad arrays
+
+    def finding(self) -> Finding:
+        finding = causes.finding_of(self.birth)
+        finding.tensor = self.model or None
+        if self.model:
+            finding.path = [*itertools.takewhile(self.model.__ne__, finding.path), self.model]
+        if not self.certain:
+            finding.confidence, finding.notes = "inferred", [_UNFOLLOWED]
+        return finding
+
+
+@dataclass
+class _Lost:
+    """A frame that held a marked value when the following ended. It keeps its variables after it has returned."""
+
+    frame: FrameType
+    variables: Variables
+    birth: Birth
+    reach: set[str]
+    certain: bool  # the model had it by then
+
+
+class Endings:
+    def __init__(self, marks: Marks) -> None:
+        self._marks = marks
+        self._lost: list[_Lost] = []
+        self._ended: list[Infection] = []
+
+    def in_frame(self, frame: FrameType) -> Infection | None:
+        if (variables := _variables_if_last_word(frame)) is None:
+            return None
+        own = locals_of(frame.f_code)
+        for name, label, values in variables.bad_models(functools.partial(variable, frame)):
+            birth = self._marks.within(values) or self._certain_in(frame)
+            if birth and (birth.looped or variables.has_loop) and (not own or variables.is_changed(name)):
+                return Infection(birth, label, values=tuple(map(id, values)))
+        return None
+
+    def in_saved(self, saved: object, frames: list[FrameType]) -> Infection | None:
+        """`frames` are those that save it. A table of results may hold NaN without being the model."""
+        bad = {id(value) for value, _ in _native.bad_values_in(saved)}
+        for frame in frames if bad else ():
+            if (infection := self.in_frame(frame)) is not None and not bad.isdisjoint(infection.values):
+                return infection
+        return None
+
+    def left(self, frame: FrameType) -> None:
+        if len(self._ended) < _MOST_LOST and (infection := self.in_frame(frame)) is not None:
+            infection.birth.settled = False
+            self._ended.append(infection)
+
+    def lose(self, frames: list[FrameType]) -> None:
+        """The following ends here, although a model has a marked value or may yet get one."""
+        for frame in frames:
+            if (variables := _variables_if_last_word(frame)) is None or self._certain_in(frame):
+                continue
+            value_of = functools.partial(variable, frame)
+            held = {name: birth for name in variables.names() if (birth := self._marks.within(value_of(name)))}
+            models = {name for name, _, _ in variables.models(value_of)}
+            leads = [name for name in held if variables.reach([name]) & models]
+            infection = self.in_frame(frame)
+            if birth := infection.birth if infection else earliest(held[name] for name in leads):
+                self._lost.append(_Lost(frame, variables, birth, variables.reach(leads), infection is not None))
+        del self._lost[:-_MOST_LOST]
+
+    def review(self) -> None:
+        """The following begins again. Meanwhile a model has either been repaired, or passed its bad values on."""
+        for lost in [each for each in self._lost if each.certain]:
+            bad = [values for _, _, values in lost.variables.bad_models(functools.partial(variable, lost.frame))]
+            for value, _ in _native.bad_values_in(bad):
+                self._marks.put(value, lost.birth)
+            if not bad:
+                self._lost.remove(lost)
+
+    def verdict(self) -> Infection | None:
+        found = [each for each in self._ended if not each.birth.settled]
+        for lost in reversed(self._lost):
+            for name, label, values in lost.variables.bad_models(functools.partial(variable, lost.frame)):
+                marked = self._marks.within(values)
+                if lost.certain or marked:
+                    found.append(Infection(lost.birth if lost.certain else marked or lost.birth, label))
+                elif name in lost.reach and not lost.birth.settled and not found:
+                    found.append(Infection(lost.birth, label, certain=False))
+        for _, label, values in _main_models():
+            if (birth := self._marks.within(values)) is not None and birth.looped:
+                found.append(Infection(birth, label))
+        return min(found, key=lambda each: (not each.certain, each.birth.serial), default=None)
+
+    def _certain_in(self, frame: FrameType) -> Birth | None:
+        return next((each.birth for each in self._lost if each.frame is frame and each.certain), None)
+
+
+def leading_to(stack: list[Frame], running: list[FrameType], marks: Marks) -> Infection | None:
+    """For values that were not followed: a marked variable from which the source leads to what these lines read."""
+    for place in stack:
+        frame = next(
+            (f for f in running if (f.f_code.co_filename, f.f_code.co_name) == (place.file, place.function)), None
+        )
+        if frame is None or (statement := statement_at(frame.f_code, place.file, place.line)) is None:
+            continue
+        variables, value_of = variables_of(statement.script, statement.scope), functools.partial(variable, frame)
+        read = {path.root for path in statement.paths if path.read and not path.guarded}
+        read = {name for name in read if _native.bad_values_in(value_of(name))}
+        names = [name for name in variables.names() if read & {name, *variables.reach([name])}]
+        if birth := earliest(marks.within(value_of(name)) for name in names if not is_metric_name(name)):
+            return Infection(birth, "", certain=False)
+    return None
+
+
+def unheard() -> Finding | None:
+    """The script of a federation has ended with a model that is not finite, and no warning explains that."""
+    script, value_of = _main()
+    if script is None or not (models := _main_models()) or not shapes.is_federation(script):
+        return None
+    name, label, values = models[0]
+    variables = variables_of(script, script.tree)
+    if not any(stats.nan for _, stats in _native.bad_values_in(values)) or not variables.is_changed(name):
+        return None  # an infinity may be a mask
+    cause = f"The program ended with NaN in {label}, and no warning of NumPy's was seen to lead there."
+    finding = Finding("FF0002", "nan", cause, _UNHEARD_FIX, "observed", phase="state", tensor=label)
+    stored = [name for name in variables.unchanged_in_loops() if _native.bad_values_in(value_of(name))]
+    finding.notes = [f"{_first_bad(name, value_of(name))} holds NaN or Inf too" for name in stored[:3]]
+    return finding
+
+
+def _first_bad(label: str, value: Any) -> str:
+    while type(value) in (dict, list, tuple):
+        items = value.items() if type(value) is dict else enumerate(value)
+        key, value = next(((key, each) for key, each in items if _native.bad_values_in(each)), ("...", None))
+        label += f"[{key!r}]"
+    return label
+
+
+def _main() -> tuple[Script | None, Callable[[str], Any]]:
+    """Python takes `__file__` away when a script ends."""
+    scope = getattr(sys.modules.get("__main__"), "__dict__", {})
+    file = scope.get("__file__") or getattr(scope.get("__loader__"), "path", None)
+    return syntax.script_of(file) if isinstance(file, str) and source.is_users(file) else None, scope.get
+
+
+def _main_models() -> list[tuple[str, str, list[Any]]]:
+    script, value_of = _main()
+    if script is None or multiprocessing.parent_process() is not None:
+        return []
+    models = list(variables_of(script, script.tree).bad_models(value_of))
+    return models if models and shapes.is_training_script(script) else []
+
+
+def _variables_if_last_word(frame: FrameType) -> Variables | None:
+    """A function that runs once for each client does not have the last word: the server may yet refuse its result."""
+    if (statement := statement_in(frame)) is None or not shapes.is_training_script(statement.script):
+        return None
+    variables = variables_of(statement.script, statement.scope)
+    if isinstance(statement.scope, ast.Module) or shapes.runs_rounds(statement.script, statement.scope):
+        return variables
+    if threading.current_thread() is not threading.main_thread() or multiprocessing.parent_process() is not None:
+        return None
+    callers = map(statement_in, statement_frames(frame.f_back))
+    return variables if variables.has_loop and not any(each and each.repeats for each in callers) else None

@@ -1,0 +1,125 @@
+"""Which variables hold the model, in a program with no framework to say so.
+
+A model lasts from one iteration to the next. It has a model's name, or else each iteration computes it from itself.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from firstfault import _native
+from firstfault.adapters.numpy.statements import REPAIRS, TESTS, attributes_of
+from firstfault.handwritten import syntax
+from firstfault.handwritten.names import is_metric_name, is_model_name
+from firstfault.handwritten.syntax import Script
+
+_MOST_DEPTH = 3
+
+
+class Variables:
+    """Those of one function or module."""
+
+    def __init__(self, script: Script, scope: ast.AST) -> None:
+        statements = [each for each in syntax.inside(scope) if isinstance(each, ast.stmt)]
+        self.has_loop = any(isinstance(each, syntax.Loop) for each in statements)
+        self._flows: dict[str, set[str]] = {}
+        self._born: dict[str, int] = {}  # in how many loops it is first bound
+        self._changed: dict[str, int] = {}  # in how many, at most, it is changed
+        self._rebound: set[str] = set()  # as a whole, in a loop
+        self._tolerated: set[str] = set()
+        self._names: set[str] = set()
+        for statement in statements:
+            depth = sum(isinstance(each, syntax.Loop) for each in script.around(statement))
+            self._add(statement, depth)
+        self._lasting = self._born_at(0)
+        if not any(map(self.is_changed, self._models())):  # the outer loop may be over seeds
+            self._lasting += [name for name in self._born_at(1) if self._changed.get(name, 0) > 1]
+        self._whole = self._models()
+
+    def is_changed(self, name: str) -> bool:
+        return name in self._changed
+
+    def unchanged_in_loops(self) -> list[str]:
+        return [name for name in self.names() if not self._changed.get(name) and name not in self._whole]
+
+    def reach(self, names: Iterable[str]) -> set[str]:
+        """The variables that are computed from these, by statements that do not look for NaN."""
+        found: set[str] = set()
+        waiting = list(names)
+        while waiting:
+            fresh = self._flows.get(waiting.pop(), set()) - found
+            found |= fresh
+            waiting += fresh
+        return found
+
+    def names(self) -> list[str]:
+        return sorted(self._names)
+
+    def models(self, value_of: Callable[[str], Any]) -> Iterator[tuple[str, str, Any]]:
+        """The variable, the name to show, and the array or the collection of arrays."""
+        for name in self._lasting:
+            if name not in self._tolerated and not is_metric_name(name):
+                for label, value in _parts(name, value_of(name), name in self._whole, _MOST_DEPTH):
+                    yield name, label, value
+
+    def bad_models(self, value_of: Callable[[str], Any]) -> Iterator[tuple[str, str, list[Any]]]:
+        for name, label, value in self.models(value_of):
+            named = label != name or is_model_name(name)
+            bad = [each for each, stats in _native.bad_values_in(value) if stats.count > 1 or named]
+            if bad:
+                yield name, label, bad
+
+    def _born_at(self, depth: int) -> list[str]:
+        return [name for name in self.names() if self._born.get(name, 0) == depth]
+
+    def _models(self) -> list[str]:
+        named = [name for name in self._lasting if is_model_name(name)]
+        if any(self._changed.get(name) for name in named):
+            return named
+        others = (name for name in self._lasting if name in self._rebound and not is_metric_name(name))
+        return named + [name for name in others if name in self.reach(self._flows.get(name, set()) - {name})]
+
+    def _add(self, statement: ast.stmt, depth: int) -> None:
+        nodes = [each for part in syntax.header_of(statement) for each in ast.walk(part)]
+        targets = syntax.targets_of(statement)
+        written = {syntax.root_of(each) for each in targets} - {""}
+        read = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
+        self._names |= read | written
+        in_place = isinstance(statement, ast.AugAssign)
+        for name in read | (written if in_place else set()):
+            self._born.setdefault(name, 0)  # a global, an argument, or from an earlier cell of a notebook
+        for name in written:
+            self._born.setdefault(name, depth)
+            self._changed[name] = max(depth, self._changed.get(name, 0))
+        if depth and not isinstance(statement, ast.For | ast.Expr):
+            self._rebound |= {each.id for each in targets if isinstance(each, ast.Name)}
+        calls = [each for each in nodes if isinstance(each, ast.Call)]
+        repairs = [each for each in calls if (name := syntax.name_of(each)) in REPAIRS or name.startswith("nan")]
+        for call in repairs:
+            given = call.args if syntax.name_of(call) != "where" else ()
+            self._tolerated |= {each.id for each in given if isinstance(each, ast.Name)} - written
+        if not repairs and TESTS.isdisjoint(map(syntax.name_of, calls)):
+            for name in read:
+                self._flows.setdefault(name, set()).update(written)
+
+
+variables_of = functools.lru_cache(maxsize=256)(Variables)
+
+
+def _parts(label: str, value: Any, is_model: bool, depth: int) -> Iterator[tuple[str, Any]]:
+    """A server holds its model beside other things, and a model may hold its own history."""
+    if type(value) is dict and depth:
+        children = {f"{label}[{key!r}]": (str(key), each) for key, each in list(value.items())[:256]}
+    elif depth and not isinstance(value, type) and type(value).__name__ not in ("module", "function", "Tensor"):
+        children = {f"{label}.{key}": (key, each) for key, each in list(attributes_of(value).items())}
+    else:
+        children = {}
+    if not children and is_model:
+        yield label, value
+    for inner, (key, each) in children.items():
+        if not is_metric_name(key):
+            is_part = is_model or (is_model_name(key) and (type(value) is not dict or "server" in label))
+            yield from _parts(inner, each, is_part, depth - 1)

@@ -1,0 +1,128 @@
+"""A file of the program's as a syntax tree, with ways to get from a line to what surrounds it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import re
+from collections.abc import Iterator
+
+Loop = ast.For | ast.AsyncFor | ast.While
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+Scope = ast.Module | Function
+
+_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
+
+
+class Script:
+    def __init__(self, text: str) -> None:
+        # Python would warn again of a bad escape, and a change of filters would make it repeat other warnings.
+        self.tree = ast.parse(re.sub(r"\\(?=[^\n\r\\'\"])|(\\.)", lambda match: match[1] or "_", text))
+        self.words = frozenset(words(text))
+        self.parents: dict[ast.AST, ast.AST] = {}
+        self.functions: dict[str, list[Function]] = {}
+        # All that is written on one line runs between two events of a tracer, so it counts as one statement.
+        self.parts: dict[ast.stmt, list[ast.AST]] = {}
+        self._by_line: dict[int, ast.stmt] = {}
+        for node in ast.walk(self.tree):
+            self.parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
+            if isinstance(node, Function):
+                self.functions.setdefault(node.name, []).append(node)
+            elif isinstance(node, ast.stmt) and not isinstance(node, ast.ClassDef):
+                self._add(node)
+
+    def statement_at(self, line: int | None) -> ast.stmt | None:
+        return self._by_line.get(line or 0)
+
+    def around(self, node: ast.AST) -> list[ast.AST]:
+        """From the node's function, or the module, down to the node itself."""
+        chain = [node]
+        while not isinstance(chain[0], Scope):
+            chain.insert(0, self.parents[chain[0]])
+        return chain
+
+    def block_of(self, node: ast.AST) -> list[ast.AST]:
+        blocks = (getattr(self.parents.get(node), name, None) for name in _BLOCKS)
+        return next((block for block in blocks if isinstance(block, list) and node in block), [node])
+
+    def _add(self, statement: ast.stmt) -> None:
+        parts = header_of(statement)
+        first = self._by_line.get(statement.lineno, statement)
+        self.parts.setdefault(first, []).extend(parts)
+        ends = [getattr(each, "end_lineno", None) or 0 for part in parts for each in ast.walk(part)]
+        for line in range(statement.lineno, max([statement.lineno, *ends]) + 1):
+            self._by_line.setdefault(line, first)
+
+
+def script_of(file: str) -> Script | None:
+    """None if there is no source, as under `python -c`."""
+    return _parsed("".join(linecache.getlines(file)))
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(text: str) -> Script | None:
+    try:
+        return Script(text) if text else None
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+def header_of(statement: ast.stmt) -> list[ast.AST]:
+    """What runs when the statement's own lines do."""
+    if not any(hasattr(statement, name) for name in _BLOCKS):
+        return [statement]
+    children = ast.iter_child_nodes(statement)
+    return [each for each in children if not isinstance(each, ast.stmt | ast.ExceptHandler | ast.match_case)]
+
+
+def inside(node: ast.AST) -> Iterator[ast.AST]:
+    """In the order of the source, without the functions and classes that it defines."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, Function | ast.ClassDef):
+            yield child
+            yield from inside(child)
+
+
+def words(name: str) -> list[str]:
+    """`numClients_2` has the words num and clients."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def name_of(node: ast.AST) -> str:
+    """The last name in `a.b`, `a.b[i]` or `a.b()`."""
+    while isinstance(node, ast.Subscript | ast.Call):
+        node = node.value if isinstance(node, ast.Subscript) else node.func
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def root_of(node: ast.AST) -> str:
+    """The first name in `a.b[i]`."""
+    while isinstance(node, ast.Subscript | ast.Attribute):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def words_in(node: ast.AST) -> set[str]:
+    named = (each for each in (node, *inside(node)) if isinstance(each, ast.Name | ast.Attribute))
+    return {word for each in named for word in words(name_of(each))}
+
+
+def targets_of(node: ast.AST) -> list[ast.expr]:
+    """What a statement assigns to, or adds an item to."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and isinstance(node.value.func, ast.Attribute):
+        return [node.value.func.value]
+    if isinstance(node, ast.Assign):
+        targets = list(node.targets)
+    else:
+        targets = [node.target] if isinstance(node, ast.AugAssign | ast.AnnAssign | ast.For) else []
+    return [each for target in targets for each in _unpacked(target)]
+
+
+def _unpacked(target: ast.expr) -> Iterator[ast.expr]:
+    if isinstance(target, ast.Tuple | ast.List):
+        for each in target.elts:
+            yield from _unpacked(each)
+    else:
+        yield target.value if isinstance(target, ast.Starred) else target
