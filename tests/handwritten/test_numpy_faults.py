@@ -2,6 +2,7 @@
 
 import textwrap
 
+import numpy as np
 import pytest
 from support import line_of, plain, run
 
@@ -257,8 +258,6 @@ SAVED = federation(SERVERS["weights"][0] + "\nnp.save('model.npy', w_global)", a
 
 @pytest.mark.parametrize("policy", ["stop", "skip"])
 def test_the_run_stops_before_the_model_is_saved(tmp_path, policy):
-    import numpy as np
-
     result = check(SAVED, tmp_path, "--on-fault", policy, round=3)
     assert (result.status, result.stdout) == (3, "")
     assert np.isfinite(np.load(tmp_path / "model.npy")).all()

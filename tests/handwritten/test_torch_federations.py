@@ -4,10 +4,14 @@ import runpy
 import textwrap
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from support import line_of, script
 from watched import fault_of, identical, outcome, unharmed
+
+import firstfault
+from firstfault import process
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -280,11 +284,24 @@ def test_warn_lets_the_value_through(tmp_path):
 
 
 def test_an_accepted_fault_is_not_told_again_as_its_echo(tmp_path):
-    import firstfault
-
     with firstfault.watch(out=tmp_path / "out", ignore="FF0107") as watch:
         program(federation(SERVERS["a comprehension"]), tmp_path)()
     assert (watch.report["fault"], watch.report["ignored"]["count"]) == (None, 1)
+
+
+def test_the_origin_of_an_update_that_leaves_in_a_message(tmp_path):
+    source = """
+        import numpy as np
+        def fit():
+            update = np.arange(5.0) / np.arange(5.0)  # here
+            recall = np.zeros(4) / 0
+            return update.tobytes()
+        shared = fit()
+    """
+    with firstfault.watch(out=tmp_path / "out"):
+        sent = np.frombuffer(program(source, tmp_path)())
+        origin, stranger = (process.current().adapters.origin_of([each]) for each in (sent, np.full(4, np.nan)))
+    assert (origin.location.line, origin.code, stranger) == (line_of(source, "# here"), "FF0107", None)
 
 
 def test_numpy_alone_under_watch(tmp_path):

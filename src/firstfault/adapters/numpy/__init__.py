@@ -52,7 +52,12 @@ def stop() -> None:
         adapter.finish()
 
 
-def origin_of(values: object, stack: list[Frame], *, all_of_them: bool = False) -> Finding | None:
+def origin_of(arrays: object) -> Finding | None:
+    """Of the bad values in arrays that are leaving the process. They may be copies, as those in a message are."""
+    return None if _adapter is None else _adapter.origin_of_copies(arrays)
+
+
+def origin_in_model(values: object, stack: list[Frame], *, all_of_them: bool = False) -> Finding | None:
     """For a framework's adapter: the NumPy line behind the bad values that it first saw at `stack`, if that is known.
 
     With `all_of_them`, there is no answer if some of them have another origin.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import os
 import re
 import sys
@@ -17,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from firstfault import _native, apart, notes, source
 from firstfault._native import LineEvent, Stats
 from firstfault.adapters import torch as torch_adapter
-from firstfault.adapters.numpy import endings
+from firstfault.adapters.numpy import causes, endings
 from firstfault.adapters.numpy.budget import LONGEST_PURSUIT, Budget
 from firstfault.adapters.numpy.endings import Endings, Infection
 from firstfault.adapters.numpy.execution import Execution
@@ -75,8 +76,9 @@ class Adapter:
         began = time.perf_counter()
         at = source.frame_at(frames[0].f_code, frames[0].f_lasti)
         birth = Birth("", _native.Stack.capture(source.loop_variables), notes.current, None, statement, at, "", told)
-        for each, _ in _native.bad_values_in(value):
+        for each, stats in _native.bad_values_in(value):
             self.marks.put(each, birth)
+            self.marks.remember(stats, birth)
         if (pursuit := self._follow(sys._getframe(), site, birth.serial)) is not None:
             pursuit.follower.receives(value, frames[0])
         self._budget.charge(site, time.perf_counter() - began, idle=True)
@@ -117,6 +119,10 @@ class Adapter:
             birth = self._cause_in(frames[:1], bad[0][1])
         infection = Infection(birth, "") if birth else endings.leading_to(stack, frames, self.marks)
         return None if infection is None else infection.finding()
+
+    def origin_of_copies(self, arrays: object) -> Finding | None:
+        birth = earliest(self.marks.of_twin(stats) for _, stats in _native.bad_values_in(arrays))
+        return None if birth is None else dataclasses.replace(causes.finding_of(birth), confidence="inferred")
 
     def examine(self, error: BaseException) -> None:
         """An exception that speaks of NaN, from a statement that read a marked value or while the model held one."""

@@ -10,7 +10,7 @@ from firstfault import _native
 from firstfault._native import Stats
 from firstfault.adapters.numpy.marks import Birth, Marks, earliest
 from firstfault.adapters.numpy.statements import Path, Statement, is_array
-from firstfault.handwritten.names import is_model_name
+from firstfault.handwritten.names import is_metric_name, is_model_name
 
 _LONGEST_PATH = 6
 _MOST_OPERANDS = 6
@@ -105,6 +105,8 @@ class Execution:
             self._marks.put(value, birth)
             if is_array(value) and is_array(value.base) and path is not None and (path.steps or path.in_place):
                 self._marks.put(value.base, birth)
+            if path is None or not is_metric_name(_name(path)):
+                self._marks.remember(stats, birth)
             self.kept = True
             birth.looped = birth.looped or self.statement.in_loop
             birth.result = birth.result or (_name(path) if path else "the result", stats)

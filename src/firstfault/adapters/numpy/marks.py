@@ -16,7 +16,7 @@ from firstfault._native import Stack, Stats
 from firstfault.adapters.numpy.statements import Statement, is_array
 from firstfault.findings import Context, Finding, Frame
 
-_MOST_MARKS = 4096
+_MOST_MARKS, _MOST_TWINS = 4096, 256
 _serials = itertools.count()
 
 
@@ -51,6 +51,7 @@ def earliest(births: Iterable[Birth | None]) -> Birth | None:
 class Marks:
     def __init__(self) -> None:
         self._marks: dict[int, tuple[Callable[[], object], Birth]] = {}
+        self._twins: dict[tuple[int, int, int], Birth] = {}
         self._lock = threading.RLock()  # for changes: clients may run on threads
 
     def __bool__(self) -> bool:
@@ -74,6 +75,16 @@ class Marks:
             if (mark := self._marks.get(id(each))) is not None and each is not None and mark[0]() is each:
                 return mark[1]
         return None
+
+    def remember(self, stats: Stats, birth: Birth) -> None:
+        """So that a copy can be known by its counts, when the array itself has gone."""
+        with self._lock:
+            if len(self._twins) >= _MOST_TWINS:
+                del self._twins[next(iter(self._twins))]
+            self._twins[stats.count, stats.nan, stats.inf] = birth
+
+    def of_twin(self, stats: Stats) -> Birth | None:
+        return self._twins.get((stats.count, stats.nan, stats.inf)) if stats.count > 1 else None
 
     def touch(self, holder: object) -> bool:
         """Whether it holds a marked value, which may since have been repaired. No array is read."""

@@ -82,7 +82,7 @@ def _of_state(judge: Judge, verdict: Verdict, stored: list[Tensor]) -> Verdict |
     earlier = made and _diagnose(judge, *made)
     if earlier is None or earlier.finding.code in _SYMPTOMS:
         given = made[1][1] if made else None
-        if (finding := numpy.origin_of([stored, held, given], (earlier or verdict).finding.stack)) is not None:
+        if (finding := numpy.origin_in_model([stored, held, given], (earlier or verdict).finding.stack)) is not None:
             earlier = Verdict(finding)
         elif earlier is not None and not _is_federated(Place(earlier.finding.stack)):
             return None
@@ -128,7 +128,7 @@ def _of_data(judge: Judge, verdict: Verdict) -> Verdict | None:
     made = first_made(judge, sources) if len(sources) == 1 else None
     origin = _diagnose(judge, *made).finding if made else None
     if origin is None or origin.code in _SYMPTOMS:
-        origin = numpy.origin_of(sources, [] if plan.datasets else seen.stack, all_of_them=bool(plan.datasets))
+        origin = numpy.origin_in_model(sources, [] if plan.datasets else seen.stack, all_of_them=bool(plan.datasets))
     if origin is None:
         return None
     own = {name: getattr(seen, name) for name in ("step", "phase", "sample", "sample_test", "data_file")}
