@@ -117,7 +117,7 @@ class Federation:
         fault, event["visit"] = event["fault"], visit
         fault["round"] = fault["round"] if visit["round"] is None else visit["round"]
         fault["client"], fault["node"] = fault["client"] or visit["client"], visit["node"]
-        fault["stack"] = list(itertools.takewhile(lambda frame: "/flwr/" not in frame["file"], fault["stack"]))
+        fault["stack"] = _within_client(fault["stack"])
         if fault["step"] and visit.get("steps"):
             fault["notes"] = [
                 *fault["notes"],
@@ -166,7 +166,8 @@ def _enrich(view: Event, visit: Event) -> None:
     """The client saw no fault of its own, but its record says more."""
     fault, origin = view["fault"], visit.get("origin")
     if origin and fault["code"] == "FF1101" and visit.get("sent"):
-        kept = {name: fault[name] for name in ("round", "client", "node", "tensor")}
+        kept = {name: fault[name] for name in ("round", "client", "node")}
+        kept |= {"stack": _within_client(origin["stack"]), "phase": None}  # a client's few lines do not tell the phase
         view["fault"] = {**origin, **kept, "pid": visit["pid"], "notes": origin["notes"] + _seen_from_server(fault)}
         view["part"] = visit["part"]
     elif origin and fault["code"] == "FF1107" and visit.get("raised"):
@@ -178,6 +179,10 @@ def _enrich(view: Event, visit: Event) -> None:
     elif fault["code"] == "FF1108" and visit["ended"] == math.inf:
         fault["pid"] = visit["pid"]
         fault["notes"] = [*fault["notes"], f"process {visit['pid']} began this client's work, and never finished it"]
+
+
+def _within_client(stack: list[Event]) -> list[Event]:
+    return list(itertools.takewhile(lambda frame: "/flwr/" not in frame["file"], stack))
 
 
 def _or_last(number: int | None) -> float:

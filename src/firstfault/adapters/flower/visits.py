@@ -40,9 +40,9 @@ class Visit:
     def returned(self, reply: Any) -> None:
         arrays = records.of_message(reply) if self._stage == "train" and reply is not None else None
         sent = _poison(arrays, self._model)
-        self.ended(
-            sent=sent, origin=self._described(self._referee.session.adapters.origin_of(arrays) if sent else None)
-        )
+        origin = self._referee.session.adapters.origin_of(arrays) if sent else None
+        own = origin and origin.context.get("client") == notes.current.get("client")  # a process serves many
+        self.ended(sent=sent, origin=self._described(origin if own else None))
 
     def raised(self, error: Exception) -> None:
         frames = [source.frame_at(entry.tb_frame.f_code, entry.tb_lasti) for entry in _entries(error)]
