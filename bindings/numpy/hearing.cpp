@@ -29,11 +29,15 @@ constexpr std::size_t kMostSites = 1024;
 // These references are never given up: NumPy may warn until the interpreter is gone.
 PyObject* listener = nullptr;
 PyObject* follower = nullptr;
-auto& muted_until = *new std::unordered_map<std::uint64_t, Clock::time_point>;
 
 thread_local bool busy = false;
 thread_local const void* skipped_frame = nullptr;
 thread_local std::int64_t events_left = 0;
+
+std::unordered_map<std::uint64_t, Clock::time_point>& muted_until() {
+  static auto& sites = *new std::unordered_map<std::uint64_t, Clock::time_point>;
+  return sites;
+}
 
 // The program's own tracer or profiler is not shown our frames.
 void set_untraced(bool untraced) {
@@ -77,7 +81,7 @@ std::uint64_t site_of(std::string_view message) {
     site = (site * 1000003 + reinterpret_cast<std::uintptr_t>(code.ptr())) * 8191 + offset_of(frame);
     current = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
   }
-  return muted_until.size() < kMostSites || muted_until.contains(site) ? site : 0;
+  return muted_until().size() < kMostSites || muted_until().contains(site) ? site : 0;
 }
 
 int warn(PyObject* category, const char* message, Py_ssize_t level) {
@@ -89,9 +93,9 @@ int warn(PyObject* category, const char* message, Py_ssize_t level) {
   }
   const bool go_on = unnoticed([&] {
     const std::uint64_t site = site_of(text);
-    if (Clock::now() < muted_until[site]) return;
+    if (Clock::now() < muted_until()[site]) return;
     const std::chrono::duration<double> pause(nb::cast<double>(nb::borrow(listener)(message, site)));
-    muted_until[site] = Clock::now() + std::chrono::duration_cast<Clock::duration>(pause);
+    muted_until()[site] = Clock::now() + std::chrono::duration_cast<Clock::duration>(pause);
   });
   return go_on ? 0 : -1;
 }
@@ -122,7 +126,7 @@ bool hear(nb::handle array_type, nb::handle callback) {
   // NumPy's array type is a static object of the library that does its arithmetic.
   static const bool redirected = redirect_import(array_type.ptr(), "PyErr_WarnEx", reinterpret_cast<void*>(warn));
   replace(listener, callback);
-  muted_until.clear();
+  muted_until().clear();
   return redirected;
 }
 

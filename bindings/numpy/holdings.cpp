@@ -1,5 +1,7 @@
 // The arrays and numbers inside any object of the program's, found without running any of its code.
 #include <nanobind/nanobind.h>
+// After Python.h. Python 3.10 declares frames only here.
+#include <frameobject.h>
 
 #include <cmath>
 #include <string_view>

@@ -113,6 +113,9 @@ ZERO_WEIGHTS = federation(SERVERS["weights"][0])
 SHAPES = {
     "in a function": in_main(ZERO_WEIGHTS),
     "a model with any name": ZERO_WEIGHTS.replace("w_global", "opinion"),
+    "a model that is changed in place": ZERO_WEIGHTS.replace("w_global = mix", "view[:] = mix").replace(
+        "w_global", "view"
+    ),
     "warnings off": "import warnings; warnings.simplefilter('ignore')" + ZERO_WEIGHTS,
     "a long run": in_main(ZERO_WEIGHTS).replace("= 6, 4", "= 1500, 4"),
     "a class": PROGRAM

@@ -218,6 +218,16 @@ def test_a_variance_that_numpy_makes_negative_is_found_in_the_source(tmp_path):
     check(source, tmp_path, code="FF0604", phase="aggregate", confidence="inferred", context={"rnd": 2})
 
 
+def test_a_running_sum_overflows_while_clients_still_train(tmp_path):
+    client = "total = {k: total[k] + (v.clamp(0.9, 1) * 15_000 * rnd).half() for k, v in state.items()}  # here"
+    source = federation("rnd < 2 or shared.load_state_dict(total)", client)
+    source = source.replace(
+        "    models, states", "    total = dict.fromkeys(shared.state_dict(), 0)\n    models, states"
+    )
+    source = source.replace("rnd", "t").replace("ROUNDS", "T").replace("CLIENTS", "K").replace("states.append", "id")
+    check(source, tmp_path, code="FF0202", op="add", phase="aggregate", round=None, client="2")
+
+
 def test_a_fault_in_local_training_keeps_its_phase(tmp_path):
     source = federation(before="data[1][1][9] = 1e30")
     check(source, tmp_path, line="mse_loss", phase="forward", round=0, client="1")

@@ -13,6 +13,7 @@ from firstfault.handwritten.syntax import Comprehension, Function, Loop, Script
 
 ROUNDS = {"round", "rounds", "rnd", "rnds"}
 _FEDERATED = re.compile(r"federat\w*|fed(avg\w*|prox|sgd|adam|yogi|adagrad|opt|nova|dyn|bn)|clients|cohorts?")
+_ROLES = {"client", "cid", "site", "silo", "party", "participant", "aggregate", "server"}
 _REPEATS = {"seed", "seeds", "trial", "trials", "run", "runs", "config", "configs", "method", "methods", "strategies"}
 _STEPS = {"epoch", "epochs", "batch", "batches", "step", "steps", "loader"}
 _RATES = {"lr", "eta", "grad", "grads", "gradient", "learning"}
@@ -26,7 +27,10 @@ _remembered = functools.lru_cache(maxsize=8192)
 def is_federation(script: Script) -> bool:
     """It says so, or counts rounds, or in each iteration collects several trained models."""
     loops = [node for node in script.parts if isinstance(node, Loop)]
-    if any(map(_FEDERATED.fullmatch, script.words)) and any(counts_rounds(n) or gathers(script, n) for n in loops):
+    # A word such as "client" has other uses, so it counts only as the name of a loop's variable or of a function.
+    names = {word for name in script.functions for word in syntax.words(name)}.union(*map(_header_words, loops))
+    says_so = any(map(_FEDERATED.fullmatch, script.words)) or not _ROLES.isdisjoint(names)
+    if says_so and any(counts_rounds(n) or gathers(script, n) for n in loops):
         return True
     rounds = (node for node in loops if is_round_loop(script, node))
     return any(counts_rounds(node) or any(_anywhere(_collects, script, each) for each in node.body) for node in rounds)

@@ -79,8 +79,10 @@ class Variables:
         named = [name for name in self._lasting if is_model_name(name)]
         if any(self._changed.get(name) for name in named):
             return named
-        others = (name for name in self._lasting if name in self._rebound and not is_metric_name(name))
-        return named + [name for name in others if name in self.reach(self._flows.get(name, set()) - {name})]
+        others = (name for name in self._lasting if self._changed.get(name) and not is_metric_name(name))
+        cycles = [name for name in others if name in self.reach(self._flows.get(name, set()) - {name})]
+        # What is changed only in parts may be a store of the clients' last updates.
+        return named + ([name for name in cycles if name in self._rebound] or cycles)
 
     def _add(self, statement: ast.stmt, depth: int) -> None:
         nodes = [each for part in syntax.header_of(statement) for each in ast.walk(part)]

@@ -57,7 +57,7 @@ def refine(judge: Judge, verdict: Verdict) -> Verdict:
 
 
 def first_made(judge: Judge, values: list[Tensor]) -> tuple[Tensor, _Origin] | None:
-    known = [(each, judge.context.origin_of_bad(each)) for each, _ in _native.bad_values_in(values)]
+    known = [(each, judge.context.origin_of_bad(each)) for each in values if _native.bad_values_in(each)]
     found = [(each, origin) for each, origin in known if origin and "empty" not in traits.op_name(origin[0].callable)]
     return min(found, key=lambda pair: (pair[1][0].constant, pair[1][0].id), default=None)
 
