@@ -89,6 +89,8 @@ class Variables:
         targets = syntax.targets_of(statement)
         written = {syntax.root_of(each) for each in targets} - {""}
         read = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
+        bound = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+        read -= bound - written  # a comprehension's own
         self._names |= read | written
         in_place = isinstance(statement, ast.AugAssign)
         for name in read | (written if in_place else set()):
