@@ -4,6 +4,7 @@ What each client is to do wrong travels in the messages' config.
 """
 
 import json
+import pickle
 import sys
 import time
 
@@ -45,7 +46,7 @@ def local_update(arrays, number, round, deed, everyone):
     if deed == "raise":
         raise FileNotFoundError("no site.csv")
     if deed == "sleep":
-        time.sleep(4)
+        time.sleep(9)
     if deed in ("nan", "nan at weight 0", "inf", "far"):
         new["fc.weight"][5] = {"inf": np.inf, "far": 1e6}.get(deed, np.nan)
     if deed == "shape":
@@ -58,17 +59,24 @@ def local_update(arrays, number, round, deed, everyone):
         new = {"fc.weight": new["fc.weight"], "bn.bias": new["bn.bias"], **new}
     if deed == "part":
         new = {"fc.weight": new["fc.weight"]}
+    if deed == "nothing":
+        new = {}
+    if deed == "differences":
+        new = {name: new[name] - arrays[name] for name in new}
+    if deed == "sizes":
+        new["fc.weight"] = new["fc.weight"][: 64 - 32 * (number % 2)]
     return new, {"negative": -5, "weightless": 0, "nan at weight 0": 0}.get(deed, 10)
 
 
 def train(message, context):
     config = message.content["config"]
     arrays = {name: each.numpy() for name, each in message.content["arrays"].items()}
-    if config["deed"] == "part":
+    extra = {name: arrays.pop(name) for name in ("best", "phases") if name in arrays}
+    if config["deed"] in ("part", "nothing"):
         arrays = model() | arrays
     number = context.node_config["partition-id"]
     arrays, weight = local_update(arrays, number, config["server-round"], config["deed"], config["everyone"])
-    content = {"arrays": record(arrays), "metrics": MetricRecord({"num-examples": weight})}
+    content = {"arrays": record(arrays | extra), "metrics": MetricRecord({"num-examples": weight})}
     return Message(RecordDict(content), reply_to=message)
 
 
@@ -108,7 +116,7 @@ def sampling(kind="train"):
 
 def start(grid, strategy, deed="", *, everyone=False, rounds=2, timeout=600, initial=None, **config):
     config = ConfigRecord({"deed": deed, "everyone": everyone, **config})
-    result = strategy.start(grid, record(initial or model()), rounds, timeout, train_config=config)
+    result = strategy.start(grid, record(model() if initial is None else initial), rounds, timeout, train_config=config)
     return {name: each.numpy().tolist() for name, each in result.arrays.items()}
 
 
@@ -166,6 +174,34 @@ class Personal(newer.FedAvg):
         return None, None
 
 
+class CarefulMomentum(Careful, newer.FedAvgM):
+    pass
+
+
+class BySize(newer.FedAvg):
+    def aggregate_train(self, server_round, replies):
+        sizes = [[each for each in replies if each.content["arrays"]["fc.weight"].shape == (n,)] for n in (32, 64)]
+        return [newer.FedAvg.aggregate_train(self, server_round, each) for each in sizes][-1]
+
+
+def own_loop(grid, deed, *, own_mean):
+    arrays, strategy = model(), newer.FedAvg(**sampling())
+    for round in (1, 2):
+        config = ConfigRecord({"deed": deed, "everyone": deed == "differences"})
+        replies = grid.send_and_receive(strategy.configure_train(round, record(arrays), config, grid))
+        if own_mean:
+            sent = [each.content["arrays"] for each in replies if not each.has_error()]
+            arrays = {name: np.mean([each[name].numpy() for each in sent], axis=0) for name in arrays}
+        else:
+            change, _ = strategy.aggregate_train(round, replies)
+            arrays = {name: arrays[name] + change[name].numpy() for name in arrays}
+    return {name: each.tolist() for name, each in arrays.items()}
+
+
+def pickled(strategy):
+    return pickle.loads(pickle.dumps(guard(strategy)))
+
+
 def personal(grid):
     start(grid, strategy := Personal(**sampling()))
     return {name: each.numpy().tolist() for name, each in next(iter(strategy.models.values())).items()}
@@ -185,6 +221,21 @@ SCENES = {
     "healthy": fedavg(),
     "mask": fedavg(**MASKED),
     "personal models": personal,
+    "models of two sizes": fedavg("sizes", BySize, everyone=True),
+    "metrics only": lambda grid: (
+        start(grid, newer.FedAvg(**sampling()), "nothing", everyone=True, initial={}) | {"fc.weight": []}
+    ),
+    "differences": lambda grid: own_loop(grid, "differences", own_mean=False),
+    "own mean: nan": lambda grid: own_loop(grid, "nan", own_mean=True),
+    "own mean: raise": lambda grid: own_loop(grid, "raise", own_mean=True),
+    "careful momentum": fedavg("nan", CarefulMomentum, options={"server_momentum": 0.9}),
+    "nothing": fedavg("nothing"),
+    "ignore: tensor": fedavg("nan", initial=model() | {"best": np.array([np.nan])}),
+    "guard: nothing": fedavg("nothing", wrap=guard),
+    "guard: pickled": fedavg("nan", wrap=pickled),
+    "guard: complex": fedavg("nan", wrap=guard, initial=model() | {"phases": np.ones(2, np.complex64)}),
+    "guard: older variance": lambda grid: start_older(grid, older.FedAvg, "variance", wrap=guard),
+    "guard: older missing": lambda grid: start_older(grid, older.FedAvg, "missing", wrap=guard),
     "part of the model": fedavg("part", everyone=True),
     "no evaluate function": lambda grid: start(grid, newer.FedAvg(min_train_nodes=CLIENTS)),
     **{deed: fedavg(deed) for deed in ("nan at weight 0", "inf", "missing", "negative", "variance", "raise", "far")},
@@ -223,7 +274,7 @@ SCENES = {
     "off: guard with nothing": fedavg("nan", wrap=guard, everyone=True),
     "mod": fedavg("nan", mod=True),
     # These keep the worker busy after they have ended.
-    "older: late": lambda grid: start_older(grid, older.FedAvg, "sleep", timeout=3),
+    "older: late": lambda grid: start_older(grid, older.FedAvg, "sleep", timeout=8),
 }
 server = ServerApp()
 
@@ -232,7 +283,7 @@ def play(name, grid):
     policy = name.partition(":")[0]
     options = {
         "on_fault": policy if policy in ("warn", "skip") else "stop",
-        "ignore": "FF1107" if policy == "ignore" else (),
+        "ignore": ("FF1107", "best") if policy == "ignore" else (),
     }
     outcome = {"final": None, "error": None}
     watch = firstfault.watch(out=f"runs/{name}", **options)
@@ -254,7 +305,7 @@ def main(grid, context):
     outcomes = {name: play(name, grid) for name in sys.argv[1:] or SCENES}
     outcomes["nodes"] = {each.metadata.src_node_id: each.content[""]["partition-id"] for each in replies}
     with open("scenes.json", "w") as file:
-        json.dump(outcomes, file)
+        json.dump(outcomes, file, default=str)
 
 
 if __name__ == "__main__":

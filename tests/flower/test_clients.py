@@ -7,7 +7,7 @@ from support import line_of, script
 pytestmark = needs_flower
 
 APP = """
-import ctypes, sys
+import ctypes, os, sys
 import numpy as np
 import flwr
 from flwr.common import ndarrays_to_parameters
@@ -30,12 +30,15 @@ class Site(flwr.client.NumPyClient):
         step = step / np.linalg.norm(step)
         return [parameters[0] + step], 10, {}
 
+    def evaluate(self, parameters, config):
+        return os._exit(1) if self.number == 1 else (0.0, 10, {})
+
 def evaluate(round, parameters, config):
     if trouble == "server" and round == 2:
         raise ValueError("the server's own mistake")
 
 strategy = FedAvg(
-    min_fit_clients=3, min_available_clients=3, fraction_evaluate=0, evaluate_fn=evaluate,
+    min_fit_clients=3, min_available_clients=3, fraction_evaluate=int(trouble == "exit"), evaluate_fn=evaluate,
     initial_parameters=ndarrays_to_parameters([np.zeros(4)]), on_fit_config_fn=lambda round: {"round": round},
 )
 config = ServerConfig(num_rounds=3)
@@ -84,3 +87,9 @@ def test_a_server_that_fails_is_not_healthy_whatever_the_exit_status(tmp_path):
     result = run(tmp_path, "server")
     assert (result.status, result.report["verdict"], result.report["fault"]) == (0, "error", None)
     assert "its server did not finish" in result.stderr
+
+
+def test_a_death_in_an_evaluation_is_not_blamed_on_the_next_client(tmp_path):
+    fault = run(tmp_path, "exit").fault
+    assert (fault["code"], fault["round"], fault["client"]) == ("FF1108", 1, "1")
+    assert "that cost the work of clients 0, 1, 2 in round 2" in fault["notes"]

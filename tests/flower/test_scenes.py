@@ -30,6 +30,10 @@ def warned(scene):
         ("healthy", []),
         ("mask", []),
         ("personal models", []),
+        ("models of two sizes", []),
+        ("metrics only", []),
+        ("differences", []),
+        ("variance", ["FF1101"]),
         ("part of the model", []),
         ("by hand", []),
         ("older", []),
@@ -59,7 +63,10 @@ def test_each_round_is_recorded(scenes, name):
     [
         ("nan at weight 0", "FF1101", 2, "fc.weight"),
         ("inf", "FF1101", 2, "fc.weight"),
-        ("variance", "FF1101", 2, "bn.running_var"),
+        ("own mean: nan", "FF1101", 2, "fc.weight"),
+        ("own mean: raise", "FF1107", 2, None),
+        ("ignore: tensor", "FF1101", 2, "fc.weight"),
+        ("nothing", "FF1102", 2, None),
         ("median", "FF1101", 2, "fc.weight"),
         ("saving", "FF1101", 2, "fc.weight"),
         ("shape", "FF1102", 2, "bn.bias"),
@@ -87,6 +94,7 @@ def test_the_client_is_named(scenes, name, code, round, tensor):
         ("ignore: all raise", "FF1105", 1, None),
         ("ignore: strict", "FF1105", 2, None),
         ("echo", "FF1109", 2, None),
+        ("careful momentum", "FF1104", 2, "bn.running_var"),
         ("by hand: spoiled", "FF1104", 2, "bn.running_var"),
         ("older: momentum", "FF1104", 2, "4.running_var"),
     ],
@@ -102,7 +110,7 @@ def test_details_of_the_causes(scenes):
 
     assert "FileNotFoundError: no site.csv" in fault("raise")["cause"]
     assert (fault("order")["code"], fault("order")["round"]) == ("FF1102", 1)
-    assert "limit of 3 s" in fault("older: late")["cause"]
+    assert "limit of 8 s" in fault("older: late")["cause"]
     assert "round_timeout" in fault("older: late")["fix"]
     assert "ZeroDivisionError" in fault("weightless")["notes"][0]
     assert scenes["saving"]["saved"] == 1
@@ -132,7 +140,22 @@ def test_skipping_every_round_ends_in_an_empty_model(scenes):
     assert "empty" in report["stopped_by"]["cause"]
 
 
-@pytest.mark.parametrize("name", ["nan", "shape", "missing", "negative", "variance", "older"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nan",
+        "shape",
+        "missing",
+        "negative",
+        "variance",
+        "nothing",
+        "pickled",
+        "complex",
+        "older",
+        "older variance",
+        "older missing",
+    ],
+)
 def test_the_guard_gives_what_the_others_give_alone(scenes, name):
     scene = scenes[f"guard: {name}"]
     fault = scene["report"]["fault"]

@@ -41,9 +41,24 @@ def absent(round: Round, turns: Sequence[Turn]) -> Finding:
     finding = _finding(round, turn, code, "dropped", cause, fix)
     if len(turns) > 1:
         finding.notes.append(f"the same happened to {_clients(turns[1:])}")
-    if turn.status != "lost" and (lost := round.having("lost")):
-        finding.notes.append(f"through no fault of theirs, that cost the work of {_clients(lost)}")
+    if bystanders := round.having("lost"):
+        finding.notes.append(f"through no fault of theirs, that cost the work of {_clients(bystanders)}")
     finding.notes.append(attendance(round))
+    return finding
+
+
+def lost(round: Round, turns: Sequence[Turn]) -> Finding:
+    """For clients that did nothing wrong, in a round in which no other client died."""
+    cost = f"the work of {_clients(turns)} in round {round.number}"
+    if turns[0].lost_with is None:
+        cause, fix = f"The run lost {cost}: {_sentence(turns[0].reason or '')}", "Flower's log says more."
+        return _finding(round, None, "FF1105", "dropped", cause, fix)
+    earlier, turn = turns[0].lost_with
+    finding = absent(earlier, [turn])
+    finding.notes = [
+        f"it died in that round's {'training' if earlier.stage == 'train' else 'evaluation'}",
+        f"that cost {cost}",
+    ]
     return finding
 
 
@@ -98,8 +113,14 @@ def misordered(round: Round, turn: Turn, strategy: str) -> Finding:
     return _finding(round, turn, "FF1102", "silent", cause, _FIXES["FF1102"], phase="aggregate")
 
 
-def bad_result(round: Round, reason: Reason, strategy: str | None) -> Finding:
-    cause = f"Every update was valid, but what {strategy or 'the server'} made of them is not: {_sentence(reason)}"
+def bad_result(round: Round, reason: Reason, strategy: str | None, *, all_read: bool) -> Finding:
+    maker = strategy or "the server"
+    if not all_read:
+        cause = f"What {maker} made of the updates is invalid: {_sentence(reason)} The updates could not be checked."
+        fix = "Check each update where it is plain, as firstfault.aggregate does, and then the aggregation."
+        kind = _KINDS.get(reason.kind, "silent")
+        return _finding(round, None, "FF1104", kind, cause, fix, phase="aggregate", tensor=reason.tensor)
+    cause = f"Every update that was used is valid, but what {maker} made of them is not: {_sentence(reason)}"
     if reason.kind == "state":
         cause += " Server momentum and noise can push a running statistic past anything that a client sent."
         fix = "Give running statistics a plain weighted mean, as firstfault.guards.flower.guard(strategy) does."

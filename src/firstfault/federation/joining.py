@@ -100,7 +100,7 @@ class Federation:
             elif visit := self._visit_behind(view["fault"]):
                 _enrich(view, visit)
         if len({event["part"] for event in faults}) > 1:  # the clocks of two hosts need not agree
-            faults.sort(key=lambda event: (_or_last(event["fault"]["round"]), "visit" not in event, event["time"]))
+            faults.sort(key=lambda event: (_or_last(event["fault"]["round"]), _turn_in_round(event), event["time"]))
         if not self._rounds:
             events.setdefault("warning", []).extend(self._warnings_of_clients())
 
@@ -130,9 +130,10 @@ class Federation:
             fault["notes"] = [*fault["notes"], note]
 
     def _visit_behind(self, fault: Event) -> Event | None:
-        key = fault["node"], fault["round"], "train"
-        own = (each for each in reversed(self._visits) if (each["node"], each["round"], each.get("stage")) == key)
-        return next(own, None)
+        own = [each for each in self._visits if (each["node"], each["round"]) == (fault["node"], fault["round"])]
+        if fault["code"] != "FF1108":
+            own = [each for each in own if each.get("stage") == "train"]
+        return own[-1] if own else None
 
     def _warnings_of_clients(self) -> list[Event]:
         """Without the server's record, nobody can say what harm was done."""
@@ -183,6 +184,11 @@ def _enrich(view: Event, visit: Event) -> None:
 
 def _within_client(stack: list[Event]) -> list[Event]:
     return list(itertools.takewhile(lambda frame: "/flwr/" not in frame["file"], stack))
+
+
+def _turn_in_round(event: Event) -> int:
+    """Clients train, the server aggregates, and clients evaluate."""
+    return 1 if "visit" not in event else 2 if event["visit"].get("stage") == "evaluate" else 0
 
 
 def _or_last(number: int | None) -> float:

@@ -1,155 +1,135 @@
-"""Judges a federation's rounds on the server, and applies the run's policy.
+"""Judges a federation's rounds on the server.
 
 A program may deal with a bad update itself, so one is a fault only once it has done damage.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from firstfault.aggregation import Reason, find_outliers
 from firstfault.federation import causes, screening
+from firstfault.federation.hearing import Hearing
 from firstfault.federation.register import Register
-from firstfault.federation.rounds import ABSENT, Arrays, Round, Stage, Turn
+from firstfault.federation.rounds import Arrays, Round, Stage
 from firstfault.federation.screening import Update
+from firstfault.federation.verdicts import Verdicts
 
 if TYPE_CHECKING:
     from firstfault.findings import Finding
     from firstfault.session import Session
 
 
-@dataclass
-class Hearing:
-    """One aggregation, from the arrival of its updates to its result."""
-
-    round: Round
-    updates: list[Update]
-    strategy: str | None
-    stock: bool  # the aggregation is the framework's own, so what it requires of an update is known
-    reached: list[Update] = field(default_factory=list)  # the bad updates that a stock aggregation was given
-    delegated: bool = False  # a stock aggregation was called
-    echoed: bool = False  # every update is the model that was sent
-    decided: bool = False
-
-    @property
-    def bad(self) -> list[Update]:
-        return [update for update in self.updates if update.reason is not None]
-
-
 class Referee:
     def __init__(self, session: Session, framework: str) -> None:
         self.session = session
         self.register = Register(session, framework)
-        self._warned: set[tuple[str, str | None]] = set()
-        self.begin()
+        self.verdicts = Verdicts(session)
+        self._begin()
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
         self._last: Round | None = None
         self._sound = True  # whether the model that the clients are given is valid
         self._had_arrays = False
+        self._accepted: set[str] = set()  # tensors whose faults the user's rules accept
         # Rounds in all; those known to have left the model as it was; and of them, those in which no client changed it.
         self._rounds = self._idle = self._echoes = 0
         self._adjourned: Hearing | None = None
+        self._unseen = False  # the program aggregated the last round without its strategy
 
     def next_number(self, stage: Stage) -> int:
         return (self._last.number if self._last else 0) + (stage == "train")
 
-    def open_training(self, number: int, model: Arrays | None, *, managed: bool = True) -> Round:
-        first = self._last is None
-        self._last = round = self.register.open(number, "train", model, managed=managed)
+    def open(self, number: int, stage: Stage, model: Arrays | None, *, managed: bool = True) -> Round:
+        self.close()
+        hearing, self._adjourned = self._adjourned, None
+        if hearing and model and self._without_accepted(model).keys() == self._names_in(hearing.round):
+            self.conclude(hearing, model)
+        if stage != "train":
+            return self.register.open(number, stage, managed=managed)
+        first, round = self._last is None, self.register.open(number, stage, model, managed=managed)
+        self._last, round.unseen = round, self._unseen or not managed
         self._had_arrays |= bool(model)
         self._rounds += 1
-        if first and model and (reason := screening.check(model, model)[0]):
-            self._sound = False
-            self.convict(causes.bad_start(round, reason))
+        if first and model:
+            self._judge_model(model, model, lambda reason: causes.bad_start(round, reason))
         return round
 
-    def call_roll(self, round: Round) -> None:
-        """Report the clients whose work did not arrive."""
-        for status in ABSENT:
-            turns = [turn for turn in round.having(status) if not turn.told]
-            if not turns or (status == "lost" and round.having("died", "stopped")):
-                continue
-            turns.sort(key=lambda turn: -(turn.ran or 0) if status == "late" else turn.asked + (turn.seconds or 0))
-            for turn in turns:
-                turn.told = True
-            finding = causes.absent(round, turns)
-            if round.stage == "train":
-                self.convict(finding, droppable=True)
-            else:
-                self._warn_once(finding.code, None, f"In the evaluation of round {round.number}: {finding.cause}")
-        for turn in round.having("rejected"):
-            if not turn.told:
-                turn.told = True
-                self._avert(causes.withheld(round, turn), turn)
+    def close(self) -> None:
+        """The program has moved on, whether or not it has had this round aggregated."""
+        round, self.register.round = self.register.round, None
+        if round is None or not round.managed:
+            return
+        if round.stage == "train" and round.having("answered") and round.outcome is None:
+            self._unseen = True
+            self._adjourned = self._adjourned or Hearing(round, [], all_read=False)
+        self.verdicts.call_roll(round)
 
-    def receive(
-        self, round: Round, updates: list[Update], strategy: str | None, *, stock: bool, guarded: bool = False
-    ) -> Hearing:
-        """Under skip, the hearing's updates are those that are to be aggregated."""
-        hearing = Hearing(round, updates, strategy, stock)
-        screening.screen(updates, round.model)
+    def receive(self, hearing: Hearing) -> None:
+        """Under skip, the hearing is left with the updates that are to be aggregated."""
+        round, updates = hearing.round, hearing.updates
+        model = self._without_accepted(round.model or {})
+        for update in updates:
+            update.arrays = self._without_accepted(update.arrays)
+        hearing.differences = screening.screen_models_or_differences(updates, model or None)
         turns = [self.register.turn_of(round, update.node) for update in updates]
         for update, turn in zip(updates, turns, strict=True):
             turn.weight, turn.update = update.weight, update.statistics
-            if self._sound and self._is_clearly_bad(update, hearing):
+            if self._sound and hearing.is_clearly_bad(update):
                 turn.status, turn.reason, turn.told = "rejected", str(update.reason), True
             self._had_arrays |= bool(update.arrays)
-        if self._idle == self._rounds - 1 and len(updates) == len(round.having("answered")):
-            hearing.echoed = all(screening.holds_same_values(each.arrays, round.model or {}) for each in updates)
+        if self._idle == self._rounds - 1 and updates and len(updates) == len(round.having("answered")):
+            hearing.echoed = all(screening.holds_same_values(each.arrays, model) for each in updates)
         self.register.write(round, turns)
-        self.call_roll(round)
+        self.verdicts.call_roll(round)
         self._name_outliers(hearing)
-        if self.session.policy == "skip" and self._sound and not guarded:
-            dropped = [each for each in hearing.bad if self._is_clearly_bad(each, hearing) and self._drop(round, each)]
-            hearing.updates = [each for each in updates if not any(each is other for other in dropped)]
-        return hearing
+        if self.session.policy == "skip" and self._sound and not hearing.guarded:
+            dropped = {each.node for each in filter(hearing.is_clearly_bad, updates) if self._drop(round, each)}
+            hearing.updates = [each for each in updates if each.node not in dropped]
 
     def conclude(self, hearing: Hearing, result: Arrays | None, *, returned: bool = True) -> None:
         """`result` is None if nothing was `returned`, or if it cannot be read."""
         round = hearing.round
-        reason, round.result = screening.check(result, round.model) if result else (None, None)
+        differences = hearing.differences and hearing.stock
+        checked = self._without_accepted(result or {})
+        reason, round.result = screening.check(checked, round.model, deltas=differences) if checked else (None, None)
         round.outcome = "invalid" if reason else "aggregated" if returned else "nothing"
-        known = hearing.delegated or not round.having("answered")  # a strategy of the user's may keep a model elsewhere
-        if not hearing.decided and round.turns and known and (hearing.echoed or not returned):
-            self._idle, self._echoes = self._idle + 1, self._echoes + returned
         self.register.write(round)
+        if hearing.strategy is not None:
+            self._unseen, self._adjourned = False, None
         if hearing.decided or not self._sound:
             return
-        hearing.decided, self._sound = True, reason is None
+        hearing.decided = True
+        if hearing.left_model_alone(returned=returned):
+            self._idle, self._echoes = self._idle + 1, self._echoes + returned
         if reason:
-            culprits = [each for each in hearing.bad if each.is_poison] or hearing.reached
-            odd = [each for each in hearing.bad if each.reason and each.reason.kind != "names"]
-            culprits = culprits or (odd if 2 * len(odd) < len(hearing.updates) else [])  # else they are differences
-            self.convict(self._blame(hearing, culprits) or causes.bad_result(round, reason, hearing.strategy))
-        elif returned and (culprits := [each for each in hearing.reached if not each.is_poison]):
-            self.convict(self.accuse(round, culprits))
-        elif not returned and round.turns and (hearing.stock or not round.having("answered")):
-            self.convict(causes.nothing(round, hearing.strategy or "The server"), droppable=True)
+            self._judge_model(checked, round.model, lambda reason: self._explain(hearing, reason), differences)
+        elif returned and (culprits := hearing.distorting()):
+            self.verdicts.convict(self._accuse(round, culprits))
+        elif not returned and round.turns and self._had_arrays and (hearing.stock or not round.having("answered")):
+            self.verdicts.convict(causes.nothing(round, hearing.strategy or "The server"), droppable=True)
         else:
-            self.excuse(hearing)
+            self._excuse(hearing)
 
     def adjourn(self, hearing: Hearing, *, careful: bool) -> None:
-        """The program will aggregate in a way that is not seen. It is `careful` if it looks for NaN itself."""
+        """The program will aggregate in a way that is not seen, and what it sends out next is the result.
+
+        It is `careful` if it looks for NaN itself.
+        """
         earlier = self._adjourned
         if earlier is not None and earlier.round is hearing.round:
-            hearing.updates = [*earlier.updates, *hearing.updates]
-        self._adjourned = hearing
+            hearing.updates, hearing.decided = [*earlier.updates, *hearing.updates], earlier.decided
+        self._adjourned = hearing if hearing.updates else None
         for update in hearing.updates:
             update.arrays = {}
-        if (poison := [each for each in hearing.bad if each.is_poison]) and self._sound and not careful:
+        if hearing.decided or not self._sound:
+            return
+        if (poison := [each for each in hearing.bad if each.is_poison]) and not careful:
             hearing.decided = True
-            self.convict(self.accuse(hearing.round, poison))
-        elif not hearing.decided:
-            self.excuse(hearing)
-
-    def see_next_model(self, model: Arrays | None) -> None:
-        """What is sent out after an adjourned hearing is its result."""
-        hearing, self._adjourned = self._adjourned, None
-        if hearing and hearing.updates and model and model.keys() == (hearing.round.model or {}).keys():
-            self.conclude(hearing, model)
+            self.verdicts.convict(self._accuse(hearing.round, poison))
+        else:
+            self._excuse(hearing)
 
     def failed(self, hearing: Hearing, error: Exception) -> None:
         """The aggregation raised."""
@@ -157,7 +137,7 @@ class Referee:
         self.register.write(hearing.round)
         if not hearing.decided and (finding := self._blame(hearing, hearing.reached)):
             finding.notes.insert(0, f"it made the aggregation raise {type(error).__name__}: {str(error)[:200]}")
-            self.convict(finding, fatal=True)
+            self.verdicts.convict(finding, fatal=True)
 
     def left_out(self, hearing: Hearing, reasons: Mapping[str, Reason]) -> None:
         """By the program's guard. `reasons` is by node."""
@@ -166,72 +146,75 @@ class Referee:
         turns = [self.register.turn_of(round, node) for node in reasons]
         for turn in turns:
             turn.status, turn.reason, turn.told = "rejected", str(reasons[turn.node]), True
-            self._avert(causes.left_out(round, turn, reasons[turn.node]), turn)
+            self.verdicts.avert(causes.left_out(round, turn, reasons[turn.node]), turn)
         self.register.write(round, turns)
 
-    def excuse(self, hearing: Hearing) -> None:
-        round = hearing.round
-        for update in hearing.bad:
-            if update.reason and (turn := round.turns[update.node]).status == "rejected":
-                message = f"Client {turn.client} sent a bad update in round {round.number}, and the run went on"
-                self._warn_once(update.reason.code, turn, f"{message}: {turn.reason}")
+    def finish(self, *, empty: bool) -> None:
+        """A training has run all its rounds."""
+        self.close()
+        last, echoed, untrained = self._last, self._echoes > 0, self._had_arrays and self._idle == self._rounds
+        self.end()
+        if last is not None and untrained:
+            self.verdicts.convict(causes.untrained(last, empty=empty, echoed=echoed))
 
-    def accuse(self, round: Round, updates: Sequence[Update]) -> Finding:
+    def end(self) -> None:
+        self.register.finish()
+        self._begin()
+
+    def _judge_model(
+        self, arrays: Arrays, before: Arrays | None, explain: Callable[[Reason], Finding], differences: bool = False
+    ) -> None:
+        """A tensor that the user accepts must not hide the others, now or in any later round."""
+        while (rest := self._without_accepted(arrays)) and (
+            reason := screening.check(rest, before, deltas=differences)[0]
+        ):
+            finding = explain(reason)
+            if reason.tensor is None or not self.session.ignores(finding):
+                self._sound = False
+                self.verdicts.convict(finding)
+                return
+            self._accepted.add(reason.tensor)
+
+    def _without_accepted(self, arrays: Arrays) -> Arrays:
+        return {name: array for name, array in arrays.items() if name not in self._accepted}
+
+    def _names_in(self, round: Round) -> set[str]:
+        return set(round.model or ()) - self._accepted
+
+    def _explain(self, hearing: Hearing, reason: Reason) -> Finding:
+        blamed = self._blame(hearing, hearing.behind(reason))
+        return blamed or causes.bad_result(hearing.round, reason, hearing.strategy, all_read=hearing.all_read)
+
+    def _blame(self, hearing: Hearing, culprits: Sequence[Update]) -> Finding | None:
+        if culprits:
+            return self._accuse(hearing.round, culprits)
+        weightless = hearing.updates and all(update.weight == 0 for update in hearing.updates)
+        return causes.weightless(hearing.round) if weightless else None
+
+    @staticmethod
+    def _accuse(round: Round, updates: Sequence[Update]) -> Finding:
         turns = [round.turns[update.node] for update in updates]
         assert updates[0].reason is not None
         return causes.bad_update(round, turns[0], updates[0].reason, turns[1:])
 
-    def finish(self, *, empty: bool) -> None:
-        """A training has run all its rounds."""
-        last, echoed, untrained = self._last, self._echoes > 0, self._had_arrays and self._idle == self._rounds
-        self.end()
-        if last is not None and untrained:
-            self.convict(causes.untrained(last, empty=empty, echoed=echoed))
-
-    def end(self) -> None:
-        self.register.finish()
-        self.begin()
-
-    def convict(self, finding: Finding, *, droppable: bool = False, fatal: bool = False) -> bool:
-        """True if it is skipped. Raises if the run is to stop."""
-        session = self.session
-        if session.ignores(finding):
-            return False
-        if session.policy == "skip" and droppable and session.skips < session.max_skips:
-            session.skipped(finding)
-            return True
-        session.fault(finding, fatal=fatal)
-        return False
-
-    def _blame(self, hearing: Hearing, culprits: Sequence[Update]) -> Finding | None:
-        if culprits:
-            return self.accuse(hearing.round, culprits)
-        weightless = hearing.updates and all(update.weight == 0 for update in hearing.updates)
-        return causes.weightless(hearing.round) if weightless else None
-
     def _drop(self, round: Round, update: Update) -> bool:
-        return self.convict(self.accuse(round, [update]), droppable=True)
+        return self.verdicts.convict(self._accuse(round, [update]), droppable=True)
 
-    @staticmethod
-    def _is_clearly_bad(update: Update, hearing: Hearing) -> bool:
-        """A strategy of the user's may take parts of a model, or differences, in which a variance can be negative."""
-        return update.reason is not None and (hearing.stock or update.is_poison or update.reason.kind == "weight")
+    def _excuse(self, hearing: Hearing) -> None:
+        round = hearing.round
+        for update in hearing.bad:
+            if update.reason and (turn := round.turns[update.node]).status == "rejected":
+                message = f"Client {turn.client} sent a bad update in round {round.number}, and the run went on"
+                self.verdicts.warn_once(update.reason.code, turn, f"{message}: {turn.reason}")
 
     def _name_outliers(self, hearing: Hearing) -> None:
         round = hearing.round
-        good = [update for update in hearing.updates if update.reason is None]
+        good = [update for update in hearing.updates if update.reason is None and update.arrays]
         types = {frozenset((name, each.shape, each.dtype) for name, each in update.arrays.items()) for update in good}
-        if len(types) == 1:
-            for position, text in find_outliers([update.arrays for update in good]).items():
-                turn = round.turns[good[position].node]
-                self._warn_once("FF1110", turn, f"Client {turn.client}, in round {round.number}: {text}")
-
-    def _avert(self, finding: Finding, turn: Turn) -> None:
-        if not self.session.ignores(finding):
-            self.session.averted(finding, repeated=(finding.code, turn.node) in self._warned)
-            self._warned.add((finding.code, turn.node))
-
-    def _warn_once(self, code: str, turn: Turn | None, message: str) -> None:
-        if (key := (code, turn.node if turn else None)) not in self._warned:
-            self._warned.add(key)
-            self.session.warn(code, message)
+        if len(types) != 1:
+            return
+        weights = [1 if update.weight is None else update.weight for update in good]
+        found = find_outliers([update.arrays for update in good], weights=weights, deltas=hearing.differences)
+        for position, text in found.items():
+            turn = round.turns[good[position].node]
+            self.verdicts.warn_once("FF1110", turn, f"Client {turn.client}, in round {round.number}: {text}")

@@ -28,17 +28,12 @@ class Register:
         self._pending: dict[str, tuple[Round, Turn]] = {}
 
     def open(self, number: int, stage: Stage, model: Arrays | None = None, *, managed: bool = True) -> Round:
-        self.close()
         self.round = Round(next(self._serials), number, stage, model, managed)
         notes.note(round=number)
         return self.round
 
-    def close(self) -> None:
-        if self.round is not None:
-            self.round.model, self.round = None, None
-
     def finish(self) -> None:
-        self.close()
+        self.round = None
         notes.note(round=None)
 
     def ask(self, round: Round, node: str, message: str | None = None) -> Turn:

@@ -31,6 +31,7 @@ class Turn:
     began: float | None = None
     ttl: float | None = None
     told: bool = False
+    lost_with: tuple[Round, Turn] | None = None  # the client that was running when the process died
 
     def end(self, status: Status, reason: str | None = None) -> None:
         """The first account stands: a simulation knows more than the reply that follows."""
@@ -53,6 +54,7 @@ class Round:
     stage: Stage
     model: Arrays | None = None
     managed: bool = True  # a strategy will aggregate it
+    unseen: bool = False  # or else the program will, or did so in the round before
     simulated: bool = False
     limit: float | None = None
     setting: str | None = None  # what sets the limit

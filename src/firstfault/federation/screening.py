@@ -39,31 +39,45 @@ def layout_of(arrays: Arrays) -> Layout:
     return frozenset((name, array.shape) for name, array in arrays.items())
 
 
-def screen(updates: Sequence[Update], model: Arrays | None, *, same_layout: bool = True) -> None:
+def screen(updates: Sequence[Update], model: Arrays | None, *, same_layout: bool = True, deltas: bool = False) -> None:
     usual = usual_layout(updates, model) if same_layout else None
     for update in updates:
-        update.reason, update.statistics = check(update.arrays, model, update.weight, usual)
+        update.reason, update.statistics = check(update.arrays, model, update.weight, usual, deltas=deltas)
         if update.reason and not update.is_poison and (update.statistics["nan"] or update.statistics["inf"]):
-            own = check(update.arrays, model)[0]  # another layout may be harmless, and NaN never is
-            update.reason = own if own and own.kind in ("nan", "inf") else update.reason
+            own = check(update.arrays, model, deltas=True)[0]  # another layout may be harmless, and NaN never is
+            update.reason = own or update.reason
+
+
+def screen_models_or_differences(updates: Sequence[Update], model: Arrays | None) -> bool:
+    """True if they are differences, as they must be if most hold a negative variance, which training cannot make."""
+    screen(updates, model)
+    differences = 2 * sum(each.reason is not None and each.reason.kind == "state" for each in updates) > len(updates)
+    if differences:
+        screen(updates, model, deltas=True)
+    return differences
 
 
 def check(
-    arrays: Arrays, model: Arrays | None, weight: float | None = None, layout: Layout | None = None
+    arrays: Arrays,
+    model: Arrays | None,
+    weight: float | None = None,
+    layout: Layout | None = None,
+    *,
+    deltas: bool = False,
 ) -> tuple[Reason | None, dict[str, Any]]:
     """Types are not compared, since frameworks change them freely. The model says only which infinities are masks."""
     like = {}
     for name, shape in sorted(layout or layout_of(arrays)):
         dtype = arrays[name].dtype if name in arrays else np.dtype(np.float32)
         known = (model or {}).get(name)
-        if known is None or known.shape != shape:
+        if known is None or known.shape != shape or (known.dtype.kind == "c") != (dtype.kind == "c"):
             like[name] = np.broadcast_to(np.zeros((), dtype), shape)
         elif known.dtype == dtype:
             like[name] = known
         else:
             with np.errstate(all="ignore"):
                 like[name] = known.astype(dtype)
-    seen = inspect_update(arrays, 1.0 if weight is None else weight, like=like)
+    seen = inspect_update(arrays, 1.0 if weight is None else weight, like=like, deltas=deltas)
     return seen.reason, {name: getattr(seen, name) for name in _STATISTICS}
 
 

@@ -51,6 +51,8 @@ class Mending:
         return aggregate(columns, weights if self._method == "mean" else None, self._method, like=masked).result[name]
 
     def _needs_mean(self, name: str, array: Any, sent: list[Any]) -> bool:
+        if array.dtype.kind == "c":
+            return False
         if sent[0].dtype.kind in "biu":
             return is_statistic(name) or all(np.array_equal(each, sent[0]) for each in sent)
         if not self._optimizes:

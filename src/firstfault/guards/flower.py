@@ -31,7 +31,7 @@ def guard(strategy: Strategy, *, names: Iterable[str] | None = None) -> Strategy
         raise TypeError(f"guard takes an instance of a Flower strategy, not {strategy!r}")
     if "_firstfault" not in vars(strategy):
         overrides = {name: _override(cls, name, method) for name, method in methods.items()}
-        strategy.__class__ = type(cls)(cls.__name__, (cls,), {**overrides, "__module__": cls.__module__})
+        strategy.__class__ = type(cls)(cls.__name__, (cls,), {**overrides, **_PICKLING, "__module__": cls.__module__})
     vars(strategy).update(_firstfault=_Guard(None if names is None else list(names)), rejected=[])
     return strategy
 
@@ -41,12 +41,21 @@ def guard_mod(message: Message, context: Any, call_next: Callable[[Message, Any]
     model = records.of_message(message)
     reply = call_next(message, context)
     arrays = records.of_message(reply) if records.stage_of(message) == "train" else None
-    reason = screening.check(arrays, model)[0] if arrays else None
-    if reason is None or reason.kind not in ("nan", "inf"):
+    reason = screening.check(arrays, model, deltas=True)[0] if arrays else None
+    if reason is None:
         return reply
     _log.warning("%s%s", errors.WITHHELD, reason)
     brief = f"{reason.tensor} holds {'NaN' if reason.kind == 'nan' else 'Inf'}"
     return Message(Error(_PRECONDITION_FAILED, errors.WITHHELD + brief), reply_to=message)
+
+
+def _reduce(strategy: Any, protocol: int) -> tuple[Any, ...]:
+    """The guarded class has no name by which to be found again."""
+    return _guarded_blank, (type(strategy).__base__,), vars(strategy)
+
+
+def _guarded_blank(cls: type[Any]) -> Any:
+    return guard(object.__new__(cls))
 
 
 def _override(cls: type[Any], name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,7 +89,9 @@ class _Guard:
 
     def aggregate(self, strategy: Any, original: Callable[..., Any], number: int, *args: Any, **kwargs: Any) -> Any:
         replies = args[0] if args else kwargs.pop("replies" if "replies" in kwargs else "results")
-        pairs = [(reply, records.update_of(reply, strategy)) for reply in replies]
+        pairs = records.paired(replies, strategy)
+        if any(update is None and records.is_unreadable(reply) for reply, update in pairs):
+            _log.warning("firstfault: updates that are not plain NumPy arrays pass unchecked in round %s", number)
         updates = [update for _, update in pairs if update is not None]
         names = self._names_for(updates)
         model = self._model and records.renamed(self._model, names)
@@ -148,3 +159,4 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "aggregate_train": _Guard.aggregate,
     "aggregate_fit": _Guard.aggregate,
 }
+_PICKLING = {"__reduce_ex__": _reduce}

@@ -22,7 +22,7 @@ _ROUNDS = {
     "FF1101": "{client} sent a bad update",
     "FF1102": "{client} sent an update that does not fit the model",
     "FF1103": "{client} sent an update with a bad weight",
-    "FF1104": "valid updates gave an invalid model",
+    "FF1104": "the aggregation gave an invalid model",
     "FF1105": "nothing was aggregated",
     "FF1106": "{client} timed out",
     "FF1107": "{client} failed",

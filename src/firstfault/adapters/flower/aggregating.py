@@ -9,6 +9,7 @@ from firstfault import _native, source
 from firstfault.adapters.flower import records, state
 from firstfault.adapters.flower.state import Function
 from firstfault.federation import causes, screening
+from firstfault.federation.hearing import Hearing
 from firstfault.federation.rounds import Arrays
 
 
@@ -19,27 +20,27 @@ class Aggregation:
         self._referee = referee = state.referee()
         round = referee.register.round
         if round is None or round.stage != "train":
-            round = referee.open_training(number, None)
-        pairs = [(reply, records.update_of(reply, strategy)) for reply in replies]
+            round = referee.open(number, "train", None)
+        pairs = records.paired(replies, strategy)
         updates = [update for _, update in pairs if update is not None]
         self._names = records.names_for(updates)
         round.model = round.model and records.renamed(round.model, self._names)
         for update in updates:
             update.arrays = records.renamed(update.arrays, self._names)
-        if any(update is None and _has_arrays(reply) for reply, update in pairs):
+        self._layouts = {update.node: update.layout for update in updates}
+        layers = records.layers(strategy)
+        self._guards = [(each, len(each.rejected)) for each in layers if hasattr(each, "_firstfault")]
+        self._hearing = hearing = Hearing(round, updates, type(layers[-1]).__name__, guarded=bool(self._guards))
+        hearing.stock = _is_stock(method) and not hearing.guarded
+        hearing.all_read = not any(update is None and records.is_unreadable(reply) for reply, update in pairs)
+        if not hearing.all_read:
             referee.session.unwatched("the values of updates that are not plain NumPy arrays")
-        name = type(records.layers(strategy)[-1]).__name__
-        self._guards = [(each, len(each.rejected)) for each in records.layers(strategy) if hasattr(each, "_firstfault")]
-        hearing = referee.receive(
-            round, updates, name, stock=_is_stock(method) and not self._guards, guarded=bool(self._guards)
-        )
-        self._hearing = hearing
+        referee.receive(hearing)
         self.replies = replies
         if len(hearing.updates) < len(updates):
             kept = {update.node for update in hearing.updates}
             self.replies = [reply for reply, update in pairs if update is None or update.node in kept]
         # Whole updates would stay in memory while a strategy frees them one by one.
-        self._layouts = {update.node: update.layout for update in hearing.bad}
         for update in updates:
             update.arrays = {}
 
@@ -50,10 +51,12 @@ class Aggregation:
             return
         if hearing.bad and not hearing.reached:
             given = {each.node: each for reply in replies if (each := self._update_of(reply, strategy))}
+            mixed = len({each.layout for each in given.values()}) > 1
             for update in hearing.bad:
-                same = (other := given.get(update.node)) and other.layout == self._layouts[update.node]
-                if same and other and update.reason and (hearing.stock or update.reason.kind != "state"):
-                    hearing.reached += [update] if repr(other.weight) == repr(update.weight) else []
+                other = given.get(update.node)
+                same = other and (other.layout, repr(other.weight)) == (self._layouts[update.node], repr(update.weight))
+                if same and update.reason and (mixed or update.reason.kind not in ("names", "shape")):
+                    hearing.reached.append(update)
         if getattr(strategy, "server_opt", False) and hasattr(strategy, "current_arrays"):
             self._check_order(strategy, replies)
 
@@ -68,17 +71,18 @@ class Aggregation:
         own = list(strategy.current_arrays or ())
         if first and not self._hearing.decided and set(first.arrays) == set(own) and list(first.arrays) != own:
             self._hearing.decided = True
-            self._referee.convict(causes.misordered(round, round.turns[first.node], type(strategy).__name__))
+            self._referee.verdicts.convict(causes.misordered(round, round.turns[first.node], type(strategy).__name__))
 
     def leave(self, result: Any) -> None:
         """An inner strategy has returned. The outer one is often about to save what it got."""
         hearing = self._hearing
+        hearing.produced |= bool(_model_in(result))
         if hearing.decided or not any(update.is_poison for update in hearing.reached):
             return
         arrays = self._arrays_of(result)
-        reason = screening.check(arrays, hearing.round.model)[0] if arrays else None
+        reason = screening.check(arrays, hearing.round.model, deltas=True)[0] if arrays else None
         frames = _native.Stack.capture(source.loop_variables).frames()
-        if reason and reason.kind in ("nan", "inf") and not source.file_tests_for_nan(frames):
+        if reason and not source.file_tests_for_nan(frames):
             self._referee.conclude(hearing, arrays)
 
     def conclude(self, result: Any) -> None:
@@ -100,12 +104,6 @@ class Aggregation:
 
 def _model_in(result: Any) -> Any:
     return result[0] if isinstance(result, tuple | list) and result else None
-
-
-def _has_arrays(reply: Any) -> bool:
-    if isinstance(reply, tuple):
-        return bool(reply[1].parameters.tensors)
-    return bool(reply.has_content() and any(len(record) for record in reply.content.array_records.values()))
 
 
 def _is_stock(method: Function) -> bool:

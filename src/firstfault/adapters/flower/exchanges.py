@@ -12,6 +12,7 @@ from flwr.app import Error
 from firstfault import _native, source
 from firstfault.adapters.flower import errors, records, state, strategies
 from firstfault.adapters.flower.servers import ROUND_TIMEOUT
+from firstfault.federation.hearing import Hearing
 from firstfault.federation.rounds import Round, Stage, Turn
 
 _TTL_SLACK = 0.05
@@ -48,19 +49,19 @@ def _round_for(message: Any, stage: Stage) -> Round | None:
         return current
     number = referee.next_number(stage) if stated is None else stated
     model = records.of_message(message) if len(message.content.array_records) == 1 else None
-    referee.see_next_model(model)
-    if stage == "train":
-        return referee.open_training(number, model, managed=False)
-    return referee.register.open(number, stage, managed=False)
+    return referee.open(number, stage, model, managed=False)
 
 
-def sent(asked: list[Asked]) -> None:
-    """Only now do the messages have their ids."""
+def sent(asked: list[Asked], identifiers: list[str | None] | None) -> None:
+    """Only now do the messages have their ids. `identifiers` are the ones that were taken, if any were not."""
     register = state.referee().register
     with register.lock:
         for each in asked:
-            register.expect(each.round, each.turn, each.message.metadata.message_id)
-            each.message = None
+            identifier, each.message = each.message.metadata.message_id, None
+            if identifiers is None or identifier in identifiers:
+                register.expect(each.round, each.turn, identifier)
+            else:
+                each.turn.end("lost", "Flower could not send the message, which may be too large.")
         _write((each.round, each.turn) for each in asked)
 
 
@@ -74,7 +75,8 @@ def arrived(replies: list[Any]) -> list[Round]:
             round, turn = found
             changed.append(found)
             if not reply.has_error():
-                turn.end("answered")
+                refusal = records.refusal_in(reply)
+                turn.end("raised" if refusal else "answered", refusal)
                 continue
             expired = turn.ttl is not None and time.monotonic() - turn.asked >= turn.ttl - _TTL_SLACK
             turn.end(*errors.meaning(reply.error, expired=expired))
@@ -114,14 +116,14 @@ def review(rounds: list[Round], replies: list[Any], *, mark: bool) -> list[Any] 
     """
     referee = state.referee()
     dropped: set[str | None] = set()
-    for round in (each for each in rounds if not each.managed):
+    for round in (each for each in rounds if each.unseen or not each.managed):
         if round.stage != "train":
-            referee.call_roll(round)
+            referee.verdicts.call_roll(round)
             continue
         messages = {turn.message for turn in round.turns.values()}
         own = [reply for reply in replies if reply.metadata.reply_to_message_id in messages]
-        updates = list(filter(None, map(records.update_of, own)))
-        hearing = referee.receive(round, updates, None, stock=False)
+        updates = [update for _, update in records.paired(own) if update is not None]
+        referee.receive(hearing := Hearing(round, updates))
         kept = {update.node for update in hearing.updates}
         dropped |= {round.turns[update.node].message for update in updates if update.node not in kept}
         careful = source.file_tests_for_nan(_native.Stack.capture(source.loop_variables).frames())

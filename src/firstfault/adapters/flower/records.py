@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,21 +20,21 @@ _ROUND_KEYS = ("server-round", "server_round")
 
 
 def view(data: bytes) -> Any | None:
-    """None unless these are the .npy bytes of an array of real numbers."""
+    """None unless these are the .npy bytes of an array."""
     stream = io.BytesIO(data)
     try:
         shape, fortran, dtype = _HEADERS[npy.read_magic(stream)](stream)
-        if dtype.kind not in "biuf" or dtype.itemsize > 8 or not dtype.isnative:
-            return None
         return np.frombuffer(data, dtype, math.prod(shape), stream.tell()).reshape(shape, order="F" if fortran else "C")
     except (KeyError, ValueError):
         return None
 
 
 def views(items: Iterable[tuple[str, bytes]]) -> Arrays | None:
-    """None if any cannot be read, as when they are compressed or encrypted."""
+    """Those that hold numbers. None if any cannot be read, as when they are compressed or encrypted."""
     arrays = {name: view(data) for name, data in items}
-    return None if any(array is None for array in arrays.values()) else arrays
+    if any(array is None for array in arrays.values()):
+        return None
+    return {name: array for name, array in arrays.items() if array is not None and array.dtype.kind in "biufc"}
 
 
 def of_record(record: Mapping[str, Any]) -> Arrays | None:
@@ -64,13 +65,31 @@ def of_message(message: Any) -> Arrays | None:
 
 
 def update_of(reply: Any, strategy: Any = None) -> Update | None:
-    """Of a Message, or of the older API's pair of a proxy and a FitRes."""
+    """Of a Message, or of the older API's pair of a proxy and a FitRes. None for an error, or if it cannot be read."""
     if isinstance(reply, tuple):
         arrays, weight = of_parameters(reply[1].parameters), reply[1].num_examples
     else:
         arrays = of_message(reply)
-        weight = _weight(reply, strategy) if arrays else None
-    return Update(node_of(reply), arrays, weight if isinstance(weight, int | float) else None) if arrays else None
+        weight = None if arrays is None else _weight(reply, strategy)
+    return (
+        None if arrays is None else Update(node_of(reply), arrays, weight if isinstance(weight, int | float) else None)
+    )
+
+
+def paired(replies: Iterable[Any], strategy: Any = None) -> list[tuple[Any, Update | None]]:
+    """Each reply with its update. A reply with no tensors is an update only beside one that has some."""
+    pairs = [(reply, update_of(reply, strategy)) for reply in replies]
+    return pairs if any(update and update.arrays for _, update in pairs) else [(reply, None) for reply, _ in pairs]
+
+
+def is_unreadable(reply: Any) -> bool:
+    return (isinstance(reply, tuple) or reply.has_content()) and update_of(reply) is None
+
+
+def refusal_in(reply: Any) -> str | None:
+    """The older API's clients can answer with a status in place of an error."""
+    status = reply.content.config_records.get("fitres.status")
+    return f"it gave the status {status['code']}, {status['message']}"[:300] if status and status["code"] else None
 
 
 def node_of(reply: Any) -> str:
@@ -92,11 +111,11 @@ def _weight(reply: Any, strategy: Any) -> Any:
 
 
 def names_for(updates: Sequence[Update]) -> dict[str, str]:
-    """Better names for tensors that have only positions."""
-    arrays = updates[0].arrays if updates else {}
-    if list(arrays) != [str(position) for position in range(len(arrays))]:
-        return {}
-    return {old: new for old, new in zip(arrays, guess_names(list(arrays.values())), strict=True) if old != new}
+    """Better names for tensors that have only positions, if most of the updates suggest them."""
+    listed = [each.arrays for each in updates if list(each.arrays) == list(map(str, range(len(each.arrays))))]
+    guesses = collections.Counter(tuple(guess_names(list(arrays.values()))) for arrays in listed)
+    names = next((guess for guess, count in guesses.items() if 2 * count > len(updates)), ())
+    return {str(position): name for position, name in enumerate(names) if name != str(position)}
 
 
 def renamed(arrays: Arrays, names: Mapping[str, str]) -> Arrays:

@@ -35,6 +35,9 @@ def _serve(original: Function, app: Any, grid: Any, context: Any) -> Any:
         safely(lambda: state.referee().finish(empty=False))
     except Stop:
         raise state.Halt from None
+    except SystemExit as leaving:
+        safely(_mark, "failed" if leaving.code else "finished")
+        raise
     except Exception as error:
         process.examine(error)
         safely(_mark, "failed")
@@ -63,7 +66,8 @@ def _push(original: Function, grid: Any, messages: Iterable[Any]) -> Any:
     asked = safely(exchanges.sending, messages)
     identifiers = original(grid, messages)
     if asked:
-        safely(exchanges.sent, asked)
+        short = isinstance(identifiers, list) and sum(map(bool, identifiers)) < len(messages)
+        safely(exchanges.sent, asked, identifiers if short else None)
         getattr(_local, "awaited", []).extend(asked)
     return identifiers
 
@@ -104,7 +108,7 @@ def _call_proxy(original: Function, client: Any, ins: Any, timeout: float | None
             safely(_proxy_failed, *asked, error)
         raise
     if asked:
-        safely(_proxy_answered, *asked)
+        safely(_proxy_answered, *asked, answer)
     return answer
 
 
@@ -120,9 +124,12 @@ def _ask_proxy(client: Any, timeout: float | None) -> tuple[Any, Any] | None:
         return round, turn
 
 
-def _proxy_answered(round: Any, turn: Any) -> None:
+def _proxy_answered(round: Any, turn: Any, answer: Any) -> None:
     register = state.referee().register
     with register.lock:
+        status = answer[1].status
+        if round.stage == "train" and status.code.value:
+            turn.end("raised", f"it gave the status {status.code.value}, {status.message}"[:300])
         turn.end("answered")
         register.write(round, [turn])
 

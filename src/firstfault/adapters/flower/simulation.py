@@ -7,14 +7,17 @@ import re
 import sys
 import time
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from firstfault import boot
 from firstfault.adapters.flower import state
 from firstfault.adapters.flower.state import Function, safely
 
+if TYPE_CHECKING:
+    from firstfault.federation.rounds import Round, Turn
+
 _ENGINE = "flwr.server.superlink.fleet.vce"
-_dead_actors: set[str] = set()
+_dead_actors: dict[str, Any] = {}  # each with the round and the turn that it died in
 
 
 def install() -> None:
@@ -53,36 +56,38 @@ def _start_ray(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _process(original: Function, backend: Any, message: Any, context: Any) -> Any:
-    turn = safely(_begin, message, context)
+    work = safely(_begin, message, context)
     try:
         return original(backend, message, context)
     except Exception as error:
         if isinstance(error, sys.modules["ray"].exceptions.RayActorError):
-            safely(_died, turn, error)
+            safely(_died, work, error)
         raise
 
 
-def _begin(message: Any, context: Any) -> Any:
+def _begin(message: Any, context: Any) -> tuple[Round, Turn] | None:
     register = state.referee().register
     with register.lock:
-        node = str(message.metadata.dst_node_id)
+        node, round = str(message.metadata.dst_node_id), register.round
+        work = register.pending(message.metadata.message_id)
         # The message may get here before the Grid has said that it was sent.
-        _, turn = register.pending(message.metadata.message_id) or (None, None)
-        if turn is None and register.round and (early := register.round.turns.get(node)) and early.message is None:
-            turn = early
-        if turn is not None:
-            turn.began = time.monotonic()
-            turn.client = register.partitions.setdefault(node, str(context.node_config.get("partition-id", node)))
-        return turn
+        if work is None and round and (early := round.turns.get(node)) and early.message is None:
+            work = round, early
+        if work is not None:
+            work[1].began = time.monotonic()
+            work[1].client = register.partitions.setdefault(node, str(context.node_config.get("partition-id", node)))
+        return work
 
 
-def _died(turn: Any, error: Any) -> None:
+def _died(work: tuple[Round, Turn] | None, error: Any) -> None:
     """Flower puts a dead actor back into its pool, where it fails every client that it is given."""
     actor = str(getattr(error, "actor_id", ""))
     with state.referee().register.lock:
-        if turn is not None and actor in _dead_actors:
-            turn.end("lost", "it was given to a worker that had died.")
-        elif turn is not None:
+        if work is not None and actor in _dead_actors:
+            work[1].end("lost", "it was given to a worker that had died.")
+            work[1].lost_with = _dead_actors[actor]
+        elif work is not None:
             pid = re.search(r"\bpid: (\d+)", str(error))
-            turn.end("died", f"Ray lost its worker{f', process {pid[1]}' if pid else ''}.")
-        _dead_actors.add(actor)
+            work[1].end("died", f"Ray lost its worker{f', process {pid[1]}' if pid else ''}.")
+        # One that the server has given up on has its status already.
+        _dead_actors.setdefault(actor, work if work and work[1].status == "died" else None)

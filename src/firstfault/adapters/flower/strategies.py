@@ -5,10 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from firstfault.adapters.flower import state
 from firstfault.adapters.flower.state import Function, safely
+
+if TYPE_CHECKING:
+    from firstfault.federation.rounds import Stage
 
 _local = threading.local()  # one strategy may call another, and only the outermost call of each method counts
 _SUBJECTS = ("arrays", "parameters", "replies", "results")
@@ -64,7 +67,7 @@ def _train(loop: str, original: Function, args: tuple[Any, ...], kwargs: Mapping
     return result
 
 
-def _configure(stage: str, original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def _configure(stage: Stage, original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     if getattr(_local, "configuring", False) or (subject := _subject(args, kwargs)) is None:
         return original(*args, **kwargs)
     safely(_open, stage, *subject[:2])
@@ -75,13 +78,10 @@ def _configure(stage: str, original: Function, args: tuple[Any, ...], kwargs: Ma
         _local.configuring = False
 
 
-def _open(stage: str, number: int, model: Any) -> None:
+def _open(stage: Stage, number: int, model: Any) -> None:
     from firstfault.adapters.flower import records
 
-    if stage == "train":
-        state.referee().open_training(number, records.of_model(model))
-    else:
-        state.referee().register.open(number, "evaluate")
+    state.referee().open(number, stage, records.of_model(model))
 
 
 def _configure_train(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -100,8 +100,7 @@ def _aggregate_evaluate(original: Function, *args: Any, **kwargs: Any) -> Any:
 def _close_evaluation() -> None:
     referee = state.referee()
     if (round := referee.register.round) is not None and round.stage == "evaluate":
-        referee.register.close()
-        referee.call_roll(round)
+        referee.close()
 
 
 def _aggregate(original: Function, *args: Any, **kwargs: Any) -> Any:

@@ -32,7 +32,7 @@ class Visit:
             round=number,
             stage=self._stage,
             steps=record.steps if (record := self._referee.session.record(state.FRAMEWORK)) else None,
-            received=_poison(self._model, self._model),
+            received=_invalid(self._model) if len(message.content.array_records) == 1 else None,
         )
         if flight.folder:
             flight.introduce(serving=True)
@@ -65,8 +65,13 @@ class Visit:
 
 
 def _poison(arrays: Any, model: Any) -> str | None:
-    reason = screening.check(arrays, model)[0] if arrays else None
+    reason = screening.check(arrays, model, deltas=True)[0] if arrays else None
     return str(reason) if reason and reason.kind in ("nan", "inf") else None
+
+
+def _invalid(model: Any) -> str | None:
+    reason = screening.check(model, model)[0] if model else None
+    return str(reason) if reason else None
 
 
 def _entries(error: BaseException) -> list[Any]:
