@@ -10,7 +10,7 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "numpy/imports.h"
+#include "firstfault/imports.h"
 #include "tape/stack.h"
 #include "tape/torch_api.h"
 
