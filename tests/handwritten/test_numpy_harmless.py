@@ -17,7 +17,7 @@ def local_sgd(w, x, y):
     for epoch in range(3):
         w -= 0.002 * x.T @ (x @ w - y)
     return w
-w = np.zeros(5)
+w, params = np.zeros(5), []
 for rnd in range(6):
     updates = []
     for client in range(4):
@@ -36,6 +36,10 @@ HARMLESS = {
         history.append(np.mean([]))
         seen = 0.9 * seen + zeros / counts
         np.save("acc.npy", acc)
+    """,
+    "a log with a model's name": """
+        params.append(zeros / counts)
+        np.save("params.npy", params)
     """,
     "repaired": """
         w = w + zeros / counts

@@ -30,6 +30,8 @@ class Variables:
         self._changed: dict[str, int] = {}  # in how many, at most, it is changed
         self._rebound: set[str] = set()  # as a whole, in a loop
         self._tolerated: set[str] = set()
+        self._appended: set[str] = set()
+        self._used: set[str] = set()  # by a statement that keeps its result
         self._names: set[str] = set()
         for statement in statements:
             depth = sum(isinstance(each, syntax.Loop) for each in script.around(statement))
@@ -61,7 +63,7 @@ class Variables:
     def models(self, value_of: Callable[[str], Any]) -> Iterator[tuple[str, str, Any]]:
         """The variable, the name to show, and the array or the collection of arrays."""
         for name in self._lasting:
-            if name not in self._tolerated and not is_metric_name(name):
+            if name not in self._tolerated and not is_metric_name(name) and not self._is_log(name):
                 for label, value in _parts(name, value_of(name), name in self._whole, _MOST_DEPTH):
                     yield name, label, value
 
@@ -71,6 +73,10 @@ class Variables:
             bad = [each for each, stats in _native.bad_values_in(value) if stats.count > 1 or named]
             if bad:
                 yield name, label, bad
+
+    def _is_log(self, name: str) -> bool:
+        """It only grows, and nothing is computed from it."""
+        return name in self._appended and name not in self._rebound and name not in self._used
 
     def _born_at(self, depth: int) -> list[str]:
         return [name for name in self.names() if self._born.get(name, 0) == depth]
@@ -101,6 +107,10 @@ class Variables:
         if depth and not isinstance(statement, ast.For | ast.Expr):
             self._rebound |= {each.id for each in targets if isinstance(each, ast.Name)}
         calls = [each for each in nodes if isinstance(each, ast.Call)]
+        if not isinstance(statement, ast.Expr):
+            self._used |= read
+        elif depth and syntax.name_of(statement.value) in ("append", "extend"):
+            self._appended |= {each.id for each in targets if isinstance(each, ast.Name)}
         repairs = [each for each in calls if (name := syntax.name_of(each)) in REPAIRS or name.startswith("nan")]
         for call in repairs:
             given = call.args if syntax.name_of(call) != "where" else ()
