@@ -154,3 +154,16 @@ def test_a_noisy_line_is_soon_muted_and_hides_no_other(tmp_path):
     result = run(source, cwd=tmp_path)
     assert int(result.stdout) < 5000
     assert (result.fault["location"]["line"], result.fault["context"]) == (8, {"step": 99_000})
+
+
+def test_a_value_that_is_computed_once_is_no_model_whatever_its_name(tmp_path):
+    program = """
+        import numpy as np
+        x, w = np.eye(4), np.ones(4)
+        weights = np.zeros(4) / np.arange(4)
+        for epoch in range(3):
+            w -= 0.1 * x.T @ (x @ w)
+        np.savez("out.npz", w=w, weights=weights)
+    """
+    result = run(program, cwd=tmp_path)
+    assert (result.status, result.report["fault"], (tmp_path / "out.npz").exists()) == (0, None, True)

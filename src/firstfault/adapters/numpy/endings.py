@@ -72,6 +72,14 @@ class Endings:
         own = locals_of(frame.f_code)
         for name, label, values in variables.bad_models(functools.partial(variable, frame)):
             birth = self._marks.within(values) or self._certain_in(frame)
+            if (
+                birth
+                and birth.result
+                and birth.result[0] == name
+                and not birth.looped
+                and not variables.is_trained(name)
+            ):
+                continue  # whatever its name, it was computed once
             if birth and (birth.looped or variables.has_loop) and (not own or variables.is_changed(name)):
                 return Infection(birth, label, values=tuple(map(id, values)))
         return None

@@ -44,6 +44,9 @@ class Variables:
     def is_changed(self, name: str) -> bool:
         return name in self._changed
 
+    def is_trained(self, name: str) -> bool:
+        return bool(self._changed.get(name))
+
     def unchanged_in_loops(self) -> list[str]:
         return [name for name in self.names() if not self._changed.get(name) and name not in self._whole]
 
