@@ -12,6 +12,7 @@ from firstfault import _native, notes
 from firstfault._native import Kind, Source
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Call
+from firstfault.adapters.torch.diagnose.recompute import blame_installation
 from firstfault.adapters.torch.diagnose.recorder import Arrival, Key, Op, Recorder
 from firstfault.adapters.torch.diagnose.replay import invoke
 from firstfault.adapters.torch.names import Names
@@ -57,6 +58,10 @@ class Account:
             inner = finding.stack[0]
             finding.notes.append(f"the operation is in {inner.function}, at {inner.file}:{inner.line}")
         return finding
+
+    def second_opinion(self, finding: Finding) -> Finding | None:
+        """The finding that replaces this one if the kernel itself is at fault."""
+        return None if self.arrival else blame_installation(finding, self.op)
 
     def place(self, op: Op, *, outside: Any = None) -> Place:
         frames = [] if op.stack is None else op.stack.frames()

@@ -51,7 +51,10 @@ def investigate(plans: list[Plan], ending: str, worth_more: Callable[[Finding], 
         computes_metric = call is not None and call.kind == Kind.function.name and call.from_model
         in_model = call is None or not computes_metric or bool(call.traits & Trait.LOSS)
         yield Diagnosis(finding, position, in_model)
-        if worth_more(finding):
+        # A broken kernel is no record's fault, and no matter of range.
+        if (blamed := investigation.account.second_opinion(finding)) is not None:
+            yield Diagnosis(blamed, position, in_model)
+        elif worth_more(finding):
             for fuller in investigation.experiments(finding):
                 yield Diagnosis(fuller, position, in_model)
         return

@@ -60,7 +60,9 @@ class Inspection(Recorder):
             traces = [trace for trace in map(self.graph.trace, values) if trace is not None]
             if not traces:
                 return None
-            finding = Account(self, min(traces, key=lambda trace: trace.origin), Names(), {}).finding(ending)
+            account = Account(self, min(traces, key=lambda trace: trace.origin), Names(), {})
+            finding = account.finding(ending)
+            finding = account.second_opinion(finding) or finding
             finding.step, finding.confidence = self._step, "observed"
             return finding
         finally:

@@ -32,6 +32,8 @@ _BOOKKEEPING = ("clone", "detach")
 class Operands:
     inputs: list[tuple[str, Any, int]] = field(default_factory=list)  # name, value, and its id if it is bad
     outputs: list[Tensor] = field(default_factory=list)
+    function: Any = None
+    settings: dict[str, Any] = field(default_factory=dict)  # the arguments that hold no tensor
 
 
 @dataclass
@@ -101,6 +103,9 @@ class Recorder(TorchDispatchMode):
             op = self._begin(kernel.name)
             op.moves = kernel.moves
             inputs = self.running = self._read_inputs(op, bound, (*kernel.unread, *statistics), written)
+            if op.operands is not None:
+                op.operands.function = func
+                op.operands.settings = {name: each for name, each in bound.items() if not [*_flattened([each])]}
             targets = list(_flattened(bound[name] for name in written))
             result = self.run_kernel(func, kernel, args, kwargs or {}, targets)
             self.running = []

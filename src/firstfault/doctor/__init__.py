@@ -1,0 +1,1 @@
+"""Tests whether an installation computes correctly. Only its child processes import NumPy or a framework."""
