@@ -45,7 +45,8 @@ def test_a_sound_installation_passes(framework, backend, tmp_path):
     (tmp_path / f"{framework}.py").write_text("raise SystemExit('a file of the user was imported')")
     home = tmp_path / "keras-home"
     home.mkdir()
-    (home / "keras.json").write_text(json.dumps({"backend": backend, "image_data_format": "channels_first"}))
+    settings = {"backend": backend or "tensorflow", "image_data_format": "channels_first"}  # TensorFlow reads them too
+    (home / "keras.json").write_text(json.dumps(settings))
     status, found = doctor(framework, cwd=tmp_path, env={"KERAS_HOME": str(home), "KERAS_BACKEND": ""})
     assert (status, found["status"], found["faults"], found["backend"]) == (0, "ok", [], backend)
     assert set(outcomes(found).values()) <= {"ok", "skipped"}
