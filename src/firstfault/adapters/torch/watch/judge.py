@@ -190,7 +190,7 @@ class Judge:
         return dataclasses.replace(seen, notes=notes, fix=f"Run again with that step inspected live: {rerun}")
 
     def _with_history(self, finding: Finding) -> Finding:
-        if finding.phase in ("input", "state"):
+        if finding.phase in ("input", "state") or finding.code == "FF1209":
             return finding
         accounts = (progress.divergence(finding) for progress in (*self.optimizers.values(), self.by_hand))
         first = min(filter(None, accounts), key=lambda each: each.step or 0, default=finding)
