@@ -15,12 +15,13 @@ from typing import Any
 
 from firstfault import _native, source
 from firstfault.adapters.numpy import causes
+from firstfault.adapters.numpy.execution import NEED_INFINITY
 from firstfault.adapters.numpy.follower import statement_frames
 from firstfault.adapters.numpy.marks import Birth, Marks, earliest
 from firstfault.adapters.numpy.models import Variables, variables_of
 from firstfault.adapters.numpy.statements import locals_of, statement_at, statement_in, variable
 from firstfault.findings import Finding, Frame
-from firstfault.handwritten import shapes, syntax
+from firstfault.handwritten import shapes, syntax, trials
 from firstfault.handwritten.names import is_metric_name
 from firstfault.handwritten.syntax import Script
 
@@ -80,7 +81,9 @@ class Endings:
                 and not variables.is_trained(name)
             ):
                 continue  # whatever its name, it was computed once
-            if birth and (birth.looped or variables.has_loop) and (not own or variables.is_changed(name)):
+            if birth is None or _is_deliberate(birth, values) or _is_failed_attempt(birth, frame):
+                continue
+            if (birth.looped or variables.has_loop) and (not own or variables.is_changed(name)):
                 return Infection(birth, label, values=tuple(map(id, values)))
         return None
 
@@ -107,7 +110,8 @@ class Endings:
             models = {name for name, _, _ in variables.models(value_of)}
             leads = [name for name in held if variables.reach([name]) & models]
             infection = self.in_frame(frame)
-            if birth := infection.birth if infection else earliest(held[name] for name in leads):
+            birth = infection.birth if infection else earliest(held[name] for name in leads)
+            if birth and not _is_failed_attempt(birth, frame):
                 self._lost.append(_Lost(frame, variables, birth, variables.reach(leads), infection is not None))
         del self._lost[:-_MOST_LOST]
 
@@ -125,12 +129,14 @@ class Endings:
         for lost in reversed(self._lost):
             for name, label, values in lost.variables.bad_models(functools.partial(variable, lost.frame)):
                 marked = self._marks.within(values)
+                if _is_deliberate(marked or lost.birth, values):
+                    continue
                 if lost.certain or marked:
                     found.append(Infection(lost.birth if lost.certain else marked or lost.birth, label))
                 elif name in lost.reach and not lost.birth.settled and not found:
                     found.append(Infection(lost.birth, label, certain=False))
         for _, label, values in _main_models():
-            if (birth := self._marks.within(values)) is not None and birth.looped:
+            if (birth := self._marks.within(values)) is not None and birth.looped and not _is_deliberate(birth, values):
                 found.append(Infection(birth, label))
         return min(found, key=lambda each: (not each.certain, each.birth.serial), default=None)
 
@@ -171,6 +177,13 @@ def unheard() -> Finding | None:
     return finding
 
 
+def _is_deliberate(birth: Birth, values: list[Any]) -> bool:
+    """The exact infinity of log(0) or 1 / 0 is how a probability of 0 or a missing edge is written."""
+    if not birth.message.startswith("divide") or shapes.is_federation(birth.statement.script):
+        return False
+    return not any(stats.nan for _, stats in _native.bad_values_in(values))
+
+
 def _first_bad(label: str, value: Any) -> str:
     while type(value) in (dict, list, tuple):
         items = value.items() if type(value) is dict else enumerate(value)
@@ -201,7 +214,24 @@ def _variables_if_last_word(frame: FrameType) -> Variables | None:
     variables = variables_of(statement.script, statement.scope)
     if isinstance(statement.scope, ast.Module) or shapes.runs_rounds(statement.script, statement.scope):
         return variables
+    return variables if variables.has_loop and _is_only_attempt(frame) else None
+
+
+def _is_failed_attempt(birth: Birth, frame: FrameType) -> bool:
+    """A search expects some of its settings to blow up. It does not expect a server to divide 0 by 0."""
+    blew_up = birth.message.startswith("overflow") or birth.message.endswith(NEED_INFINITY)
+    blew_up = blew_up or any(each["inf"] for each in birth.operands)
+    return blew_up and frame.f_code.co_name != "<module>" and not _is_only_attempt(frame)
+
+
+def _is_only_attempt(frame: FrameType) -> bool:
     if threading.current_thread() is not threading.main_thread() or multiprocessing.parent_process() is not None:
-        return None
-    callers = map(statement_in, statement_frames(frame.f_back))
-    return variables if variables.has_loop and not any(each and each.repeats for each in callers) else None
+        return False
+    frames = statement_frames(frame)
+    if any(each.f_code.co_name.startswith("test") for each in frames):
+        return False  # it may be there to show that a setting diverges
+    for called, caller in itertools.pairwise(frames):
+        statement = statement_in(caller)
+        if statement and not trials.is_only_attempt(statement.script, statement.node, called.f_code.co_name):
+            return False
+    return True

@@ -17,7 +17,7 @@ _MOST_OPERANDS = 6
 _MOST_WARNINGS = 8
 _DESCRIBED = ("int32", "int64", "float16", "float32", "float64")
 # These give NaN only if they are given an infinity.
-_NEED_INFINITY = ("add", "subtract", "multiply", "matmul", "dot", "reduce", "accumulate")
+NEED_INFINITY = ("add", "subtract", "multiply", "matmul", "dot", "reduce", "accumulate")
 
 
 class Execution:
@@ -50,8 +50,9 @@ class Execution:
 
     def receives(self, result: object) -> None:
         for value, stats in _native.bad_values_in(result):
-            self._note(value, stats, guarded=False)
-            self._before[id(value)] = stats.nan, stats.inf
+            # A marked result may be freed at once, and its id given to what the statement computes from it.
+            if self._note(value, stats, guarded=False) is None:
+                self._before[id(value)] = stats.nan, stats.inf
 
     def finish(self, frame: FrameType, result: object = None) -> None:
         for path in sorted(self.statement.paths, key=lambda each: not each.written):
@@ -122,10 +123,11 @@ class Execution:
         outer = self._node_of(invalid)
         for birth in infinities:
             inner = self._node_of(birth)
-            if birth.serial > invalid.serial or (inner is outer and birth.message.split()[-1] in invalid.message):
+            twice = inner is outer and birth.message.split()[-1] in invalid.message
+            if birth.serial > invalid.serial or (twice and not invalid.message.endswith(NEED_INFINITY)):
                 continue  # 1/0 and 0/0 in one division
             if (
-                invalid.message.endswith(_NEED_INFINITY)
+                invalid.message.endswith(NEED_INFINITY)
                 or outer is None
                 or any(each is inner for each in ast.walk(outer))
             ):

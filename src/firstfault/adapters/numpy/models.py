@@ -1,6 +1,7 @@
 """Which variables hold the model, in a program with no framework to say so.
 
-A model lasts from one iteration to the next. It has a model's name, or else each iteration computes it from itself.
+A model lasts from one iteration to the next. In a federation it has a model's name, or else each iteration computes
+it from itself. Elsewhere it must do both, or the state of any simulation or solver would pass for one.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 
 from firstfault import _native
 from firstfault.adapters.numpy.statements import REPAIRS, TESTS, attributes_of
-from firstfault.handwritten import syntax
+from firstfault.handwritten import shapes, syntax, trials
 from firstfault.handwritten.names import is_metric_name, is_model_name
 from firstfault.handwritten.syntax import Script
 
@@ -33,13 +34,30 @@ class Variables:
         self._appended: set[str] = set()
         self._used: set[str] = set()  # by a statement that keeps its result
         self._names: set[str] = set()
+        self._updated: set[str] = set()  # from itself, by one statement in a loop
+        self._backed_up: set[str] = set()  # as the best so far
+        self._stepped: set[str] = set()  # by a statement that trains
+        self._handed: set[str] = set()  # to such a statement
+        self._federated = shapes.is_federation(script)
         for statement in statements:
-            depth = sum(isinstance(each, syntax.Loop) for each in script.around(statement))
-            self._add(statement, depth)
+            loops = [each for each in script.around(statement) if isinstance(each, syntax.Loop)]
+            self._add(statement, len(loops))
+            if loops and not isinstance(statement, syntax.Loop) and shapes.trains(script, statement):
+                self._stepped.update(map(syntax.root_of, syntax.targets_of(statement)))
+                chosen = (each.iter for each in ast.walk(statement) if isinstance(each, ast.comprehension))
+                self._handed |= _given_to(statement).difference(*map(_names_in, chosen))
+            self._tolerated |= _filtered_by(script, statement)
         self._lasting = self._born_at(0)
-        if not any(map(self.is_changed, self._models())):  # the outer loop may be over seeds
+        if not any(map(self.is_changed, self._models())) and any(map(trials.is_over_seeds, statements)):
             self._lasting += [name for name in self._born_at(1) if self._changed.get(name, 0) > 1]
+        restarted = trials.restarted_in(script, scope)
+        self._lasting = [name for name in self._lasting if name not in restarted]
+        if not self._federated:
+            trained = (self._stepped | self.reach(self._stepped)) & self._updated - self._backed_up
+            self._lasting = [name for name in self._lasting if name in trained and name != "b"]  # as in Ax = b
         self._whole = self._models()
+        if self._federated:  # beside what the clients train, `weights` or `beta` is the server's bookkeeping
+            self._whole = [name for name in self._whole if name in self._handed & self._rebound] or self._whole
 
     def is_changed(self, name: str) -> bool:
         return name in self._changed
@@ -86,7 +104,7 @@ class Variables:
 
     def _models(self) -> list[str]:
         named = [name for name in self._lasting if is_model_name(name)]
-        if any(self._changed.get(name) for name in named):
+        if not self._federated or any(self._changed.get(name) for name in named):
             return named
         others = (name for name in self._lasting if self._changed.get(name) and not is_metric_name(name))
         cycles = [name for name in others if name in self.reach(self._flows.get(name, set()) - {name})]
@@ -107,6 +125,10 @@ class Variables:
         for name in written:
             self._born.setdefault(name, depth)
             self._changed[name] = max(depth, self._changed.get(name, 0))
+        if depth:
+            self._updated |= written if in_place else written & _given_to(statement)
+        if depth and any("best" in syntax.words(syntax.name_of(each)) for each in targets):
+            self._backed_up |= read
         if depth and not isinstance(statement, ast.For | ast.Expr):
             self._rebound |= {each.id for each in targets if isinstance(each, ast.Name)}
         calls = [each for each in nodes if isinstance(each, ast.Call)]
@@ -126,6 +148,27 @@ class Variables:
 variables_of = functools.lru_cache(maxsize=256)(Variables)
 
 
+def _given_to(statement: ast.stmt) -> set[str]:
+    return _names_in(value) if (value := getattr(statement, "value", None)) else set()
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def _filtered_by(script: Script, statement: ast.stmt) -> set[str]:
+    """As by `x[np.isfinite(x)]`: the program expects some of their values to be bad, and picks the others."""
+    found: set[str] = set()
+    for call in (each for part in syntax.header_of(statement) for each in ast.walk(part)):
+        if isinstance(call, ast.Call) and syntax.name_of(call.func) in TESTS:
+            user = script.parents[call]
+            while isinstance(user, ast.UnaryOp | ast.BinOp | ast.Tuple):
+                user = script.parents[user]
+            if isinstance(user, ast.Subscript | ast.Assign):
+                found |= {each.id for each in call.args if isinstance(each, ast.Name)}
+    return found.difference(map(syntax.root_of, syntax.targets_of(statement)))
+
+
 def _parts(label: str, value: Any, is_model: bool, depth: int) -> Iterator[tuple[str, Any]]:
     """A server holds its model beside other things, and a model may hold its own history."""
     if type(value) is dict and depth:
@@ -134,6 +177,8 @@ def _parts(label: str, value: Any, is_model: bool, depth: int) -> Iterator[tuple
         children = {f"{label}.{key}": (key, each) for key, each in list(attributes_of(value).items())}
     else:
         children = {}
+    if type(value) is not dict or not is_model_name(label.rpartition(".")[2]):
+        children = {inner: child for inner, child in children.items() if is_model_name(child[0])} or children
     if not children and is_model:
         yield label, value
     for inner, (key, each) in children.items():
