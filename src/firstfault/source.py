@@ -19,7 +19,7 @@ from firstfault.findings import Context, Frame
 
 StackFrame = tuple[CodeType, int, dict[str, object]]  # code, offset, loop variables
 
-_FRAMEWORKS = ("firstfault", "torch")
+_FRAMEWORKS = ("firstfault", "torch", "jax", "jaxlib", "optax", "flax")
 _GLOBAL = -1
 _NAN_TESTS = frozenset(
     {

@@ -6,31 +6,31 @@ import sys
 import pytest
 from support import firstfault, plain, run, script
 
-NO_ADAPTER = "jax (there is no adapter for it)"
+NO_ADAPTER = "keras (there is no adapter for it)"
 
 
 @pytest.fixture(autouse=True)
 def framework(cwd):
-    (cwd / "jax").mkdir()
-    (cwd / "jax/__init__.py").touch()
-    (cwd / "jax/numpy.py").touch()
+    (cwd / "keras").mkdir()
+    (cwd / "keras/__init__.py").touch()
+    (cwd / "keras/numpy.py").touch()
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "import jax, jax",
-        "from jax.numpy import *",
-        "import importlib; importlib.import_module('jax')",
-        "import importlib.util; importlib.util.find_spec('jax'); import jax",
-        "import os; os.environ.clear(); import jax",
-        "import threading; threading.Thread(target=__import__, args=['jax']).start()",
-        "import subprocess, sys; subprocess.run(f'{sys.executable} -c \"import jax\"', shell=True)",
+        "import keras, keras",
+        "from keras.numpy import *",
+        "import importlib; importlib.import_module('keras')",
+        "import importlib.util; importlib.util.find_spec('keras'); import keras",
+        "import os; os.environ.clear(); import keras",
+        "import threading; threading.Thread(target=__import__, args=['keras']).start()",
+        "import subprocess, sys; subprocess.run(f'{sys.executable} -c \"import keras\"', shell=True)",
         """
         import importlib.util as u, sys
-        spec = u.find_spec("jax")
+        spec = u.find_spec("keras")
         spec.loader = u.LazyLoader(spec.loader)
-        sys.modules["jax"] = module = u.module_from_spec(spec)
+        sys.modules["keras"] = module = u.module_from_spec(spec)
         spec.loader.exec_module(module)
         module.__file__
         """,
@@ -50,20 +50,20 @@ def test_a_probe_is_not_an_import(cwd):
 
 
 def test_the_module_keeps_its_own_loader(cwd):
-    source = "import jax; print(type(jax.__loader__), type(jax.__spec__.loader))"
+    source = "import keras; print(type(keras.__loader__), type(keras.__spec__.loader))"
     assert run(source, cwd=cwd).stdout == plain(source, cwd=cwd).stdout
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="a bare raise restores the frame that was removed")
 def test_a_failing_import_has_its_usual_traceback(cwd):
-    (cwd / "jax/__init__.py").write_text("raise ImportError('broken')")
-    assert run("import jax", cwd=cwd).stderr.startswith(plain("import jax", cwd=cwd).stderr)
+    (cwd / "keras/__init__.py").write_text("raise ImportError('broken')")
+    assert run("import keras", cwd=cwd).stderr.startswith(plain("import keras", cwd=cwd).stderr)
 
 
-@pytest.mark.parametrize("existing", ["NAME = 'theirs'", "import jax; NAME = 'theirs'", "raise ValueError('theirs')"])
+@pytest.mark.parametrize("existing", ["NAME = 'theirs'", "import keras; NAME = 'theirs'", "raise ValueError('theirs')"])
 def test_an_existing_sitecustomize_still_runs(cwd, existing):
     (cwd / "sitecustomize.py").write_text(existing)
-    source = "import sys, jax; print(sys.path, getattr(sys.modules.get('sitecustomize'), 'NAME', None))"
+    source = "import sys, keras; print(sys.path, getattr(sys.modules.get('sitecustomize'), 'NAME', None))"
     options = {"cwd": cwd, "env": {"PYTHONPATH": f"{cwd}:relative"}}
     result, expected = run(source, **options), plain(source, **options)
     assert result.stdout == expected.stdout
@@ -73,21 +73,21 @@ def test_an_existing_sitecustomize_still_runs(cwd, existing):
 
 def test_an_interpreter_without_firstfault_runs_unharmed_and_is_listed(cwd):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", cwd / "bare"], check=True)
-    name = script("import jax; print('trained')", cwd)
+    name = script("import keras; print('trained')", cwd)
     result = firstfault("run", "--out", "out", "--", "bare/bin/python", name, cwd=cwd)
     assert (result.status, result.stdout, result.stderr.count("\n")) == (0, "trained\n", 1)
     (listed,) = result.report["coverage"]["unwatched"]
-    assert listed.startswith(f"jax in {cwd}/bare/bin/python, which cannot load this firstfault")
+    assert listed.startswith(f"keras in {cwd}/bare/bin/python, which cannot load this firstfault")
 
 
 def test_another_version_stays_out(cwd):
-    result = run("import firstfault; firstfault.__version__ = '0.0.1'; import jax", cwd=cwd)
+    result = run("import firstfault; firstfault.__version__ = '0.0.1'; import keras", cwd=cwd)
     (listed,) = result.report["coverage"]["unwatched"]
     assert "it has firstfault 0.0.1" in listed
 
 
 def test_the_off_switch_works_for_one_child(cwd):
-    command = ["env", "FIRSTFAULT_DISABLE=1", sys.executable, script("import jax", cwd)]
+    command = ["env", "FIRSTFAULT_DISABLE=1", sys.executable, script("import keras", cwd)]
     assert firstfault("run", "--out", "out", "--", *command, cwd=cwd).report["coverage"]["unwatched"] == []
 
 
@@ -95,7 +95,7 @@ def test_the_off_switch_works_for_one_child(cwd):
 ADAPTER = """
 import multiprocessing, os, sys, threading
 from firstfault import adapters
-adapters.ADAPTERS["jax"] = __name__
+adapters.ADAPTERS["keras"] = __name__
 def tell(*words):
     os.write(1, (" ".join(words) + "\\n").encode())
 def start(session):
@@ -105,7 +105,7 @@ def examine(error):
 def stop():
     tell("stop")
 def fail():
-    import jax
+    import keras
     raise ValueError("bad")
 """
 
@@ -113,16 +113,16 @@ def fail():
 @pytest.mark.parametrize(
     ("ending", "calls"),
     [
-        ("import jax", "start stop"),
-        ("import jax; sys.exit(4)", "start stop"),
-        ("import jax; raise KeyboardInterrupt", "start stop"),
+        ("import keras", "start stop"),
+        ("import keras; sys.exit(4)", "start stop"),
+        ("import keras; raise KeyboardInterrupt", "start stop"),
         ("fail()", "start examine stop"),
-        ("import jax; sys.excepthook = lambda *_: None; fail()", "start examine stop"),
+        ("import keras; sys.excepthook = lambda *_: None; fail()", "start examine stop"),
         ("threading.Thread(target=fail).start()", "start examine stop"),
-        ("import jax; in_child('fork', fail)", "start examine stop stop"),
-        ("import jax; in_child('fork', int)", "start stop stop"),
-        ("in_child('spawn', __import__, 'jax')", "start stop"),
-        ("in_child('fork', __import__, 'jax')", "start stop"),
+        ("import keras; in_child('fork', fail)", "start examine stop stop"),
+        ("import keras; in_child('fork', int)", "start stop stop"),
+        ("in_child('spawn', __import__, 'keras')", "start stop"),
+        ("in_child('fork', __import__, 'keras')", "start stop"),
     ],
 )
 def test_what_an_adapter_is_told(cwd, ending, calls):

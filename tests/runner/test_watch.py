@@ -71,21 +71,21 @@ def test_an_ordinary_exception_passes_through(cwd):
     assert result.stderr.endswith("KeyError: 1\n")
 
 
-@pytest.mark.parametrize(("before", "inside"), [("import jax", "pass"), ("", "import jax")])
+@pytest.mark.parametrize(("before", "inside"), [("import keras", "pass"), ("", "import keras")])
 def test_a_framework_is_seen_whenever_it_was_imported(cwd, before, inside):
-    (cwd / "jax.py").touch()
+    (cwd / "keras.py").touch()
     result = plain(f"import firstfault\n{before}\nwith firstfault.watch(out='out'): {inside}", cwd=cwd)
-    assert result.report["coverage"]["unwatched"] == ["jax (there is no adapter for it)"]
+    assert result.report["coverage"]["unwatched"] == ["keras (there is no adapter for it)"]
 
 
 @pytest.mark.parametrize(("caught", "status"), [("firstfault.Fault", 0), ("KeyError", 3)])
 def test_inside_a_run_the_block_behaves_the_same_and_the_run_hears_of_it(cwd, caught, status):
-    (cwd / "jax.py").touch()
+    (cwd / "keras.py").touch()
     source = f"""
         import contextlib, firstfault
         from reporting import *
         with contextlib.suppress({caught}), firstfault.watch(out="inner"):
-            import jax
+            import keras
             train(3)
             session().fault(finding())
         train(1)

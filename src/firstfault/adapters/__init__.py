@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 ADAPTERS = {
     "flwr": "firstfault.adapters.flower",
+    "jax": "firstfault.adapters.jax",
     "numpy": "firstfault.adapters.numpy",
     "torch": "firstfault.adapters.torch",
 }

@@ -1,0 +1,27 @@
+"""JAX. `hooks` reach into the framework, `watcher` decides what is a fault, and `diagnose` finds its origin."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from firstfault.session import Session
+
+
+def start(session: Session) -> None:
+    from firstfault.adapters.jax import hooks
+
+    hooks.install(session)
+
+
+def examine(error: BaseException) -> None:
+    from firstfault.adapters.jax import jitted
+
+    if jitted.watcher is not None:
+        jitted.watcher.finish(fatal=True)
+
+
+def stop() -> None:
+    from firstfault.adapters.jax import hooks
+
+    hooks.remove()

@@ -1,0 +1,95 @@
+"""Questions about JAX's arrays, on the host or on devices."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from firstfault import _native
+from firstfault._native import Stats
+from firstfault.arrays import scan
+
+_LARGEST_HOST_COPY = 16 << 20
+_MARGIN = 4
+
+
+def is_float(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, jnp.inexact))
+
+
+def is_gone(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.is_deleted()  # type: ignore[attr-defined]
+
+
+def is_on_host(array: Any) -> bool:
+    devices = array.sharding.device_set
+    return len(devices) == 1 and next(iter(devices)).platform == "cpu"
+
+
+def on_host(value: Any) -> Any:
+    """Not to be kept: JAX cannot donate a buffer that NumPy is looking at."""
+    with jax.transfer_guard("allow"):
+        return np.asarray(value)
+
+
+def stats_of(value: Any) -> Stats:
+    try:
+        return _native.scan(value)
+    except TypeError:
+        return scan(on_host(value), threads=1)
+
+
+def unchanging(value: Any) -> Any:
+    """The program may fill the same NumPy array with its next batch before this one's step is checked."""
+    return value.copy() if value.flags.writeable and value.nbytes <= _LARGEST_HOST_COPY else value
+
+
+def has_room_for(arrays: Sequence[Any]) -> bool:
+    """Whether two more copies of these fit with ease."""
+    arrays = [each for each in arrays if isinstance(each, jax.Array) and is_float(each.dtype)]
+    if not arrays:
+        return True
+    needed = sum(math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in arrays)
+    memory = next(iter(arrays[0].sharding.addressable_devices)).memory_stats() or {}
+    if "bytes_limit" in memory:
+        return bool(_MARGIN * needed <= memory["bytes_limit"] - memory.get("peak_bytes_in_use", 0))
+    return bool(_MARGIN * needed <= _host_bytes_available())
+
+
+def _host_bytes_available() -> int:
+    try:
+        with open("/proc/meminfo") as lines:
+            return next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable")) * 1024
+    except (OSError, StopIteration):
+        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _copies(arrays: list[Any]) -> list[Any]:
+    return [jnp.copy(each) for each in arrays]
+
+
+def _extremes(arrays: list[Any]) -> Any:
+    """For each array: whether it is finite, and whether it has a negative value."""
+    return jnp.stack([jnp.stack([jnp.isfinite(each).all(), (each.real < 0).any()]) for each in arrays])
+
+
+def _own_jit(function: Any) -> Any:
+    """Called from a function of ours, which is how the hooks know not to watch it."""
+    return jax.jit(function)
+
+
+copies = _own_jit(_copies)
+extremes = _own_jit(_extremes)
+
+
+def label(stats: Stats) -> str:
+    count, what = (stats.nan, "NaN") if stats.nan else (stats.inf, "-inf" if stats.negative_inf == stats.inf else "Inf")
+    if stats.count == 1:
+        return f"the value is {what}"
+    return f"{count:,} of {stats.count:,} values {'is' if count == 1 else 'are'} {what}"

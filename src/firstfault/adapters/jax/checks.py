@@ -1,0 +1,104 @@
+"""Reads the results of one call, and says what is wrong with them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from firstfault import _native
+from firstfault._native import Explanation, Stats
+from firstfault.adapters.jax import arrays
+from firstfault.adapters.jax.calls import Call
+from firstfault.adapters.jax.steps import Checked, state_name
+
+_URGENCY = ("parameter", "gradient", "loss", "optimizer", "statistic")
+
+
+@dataclass
+class Symptom:
+    result: int
+    name: str
+    role: str  # as in Checked, or "loss"
+    stats: Stats
+    inherited: bool = False  # the argument that it replaces was just as bad
+    invalid: Explanation | None = None  # why the rules of state refuse it
+
+
+def loss_of(call: Call) -> Stats | None:
+    loss = None if call.step.loss is None else call.results[call.step.loss]
+    return None if loss is None or arrays.is_gone(loss) else arrays.stats_of(loss)
+
+
+def symptom_of(call: Call, loss: Stats | None) -> Symptom | None:
+    step, found = call.step, []
+    for each, stats in _unusual(call):
+        if (symptom := _judged(call, each, stats, loss)) is not None:
+            found.append(symptom)
+    if loss is not None and loss.bad and step.loss is not None and not step.flows.guarded:
+        found.append(Symptom(step.loss, "loss", "loss", loss))
+    return min(found, key=lambda each: _URGENCY.index(each.role), default=None)
+
+
+def _unusual(call: Call) -> list[tuple[Checked, Stats]]:
+    """Values leave their device only if they are unusual."""
+    checked, found = call.step.checked, []
+    if call.extremes is not None:
+        flags = zip(checked, arrays.on_host(call.extremes).tolist(), strict=True)
+        checked = [each for each, (finite, negative) in flags if not finite or (negative and each.squares)]
+    for each in checked:
+        if call.results[each.result].is_deleted():
+            continue
+        stats = arrays.stats_of(call.results[each.result])
+        if stats.bad or (each.squares and stats.min < 0):
+            found.append((each, stats))
+    return found
+
+
+def _judged(call: Call, checked: Checked, stats: Stats, loss: Stats | None) -> Symptom | None:
+    argument = call.arguments[checked.argument]
+    before = None if arrays.is_gone(argument) else arrays.stats_of(argument)
+    symptom = Symptom(checked.result, checked.name, checked.role, stats)
+    if checked.role == "gradient":
+        symptom.inherited = before is not None and before.nan > 0
+        return symptom
+    if before is None:  # only what cannot be deliberate
+        is_fault = stats.nan > 0 and checked.role == "parameter"
+    else:
+        symptom.inherited = before.nan > 0 or (before.inf > 0 and not stats.nan) or (checked.squares and before.min < 0)
+        # What a tensor held in the same number before, it holds on purpose, unless the loss shows otherwise.
+        is_fault = stats.nan > before.nan or stats.nan + stats.inf > before.nan + before.inf
+        is_fault |= checked.role == "parameter" and stats.nan > 0 and (loss.bad if loss else stats.nan == stats.count)
+    if checked.role != "parameter" and (is_fault or checked.squares):
+        was = "finite" if before is not None and not before.bad else "unknown"
+        symptom.invalid = _native.judge_state(state_name(checked.name, checked.role), stats, was)
+        is_fault = symptom.invalid is not None
+    elif checked.squares:
+        symptom.role, is_fault = "optimizer", True
+        symptom.invalid = _native.judge_state(state_name(checked.name, checked.role), stats)
+    return symptom if is_fault else None
+
+
+def stood_still(call: Call) -> bool:
+    """Whether the state moved just as it would for gradients of 0: each tensor was only multiplied by a number."""
+    witnesses = call.step.witnesses
+    for position, each in enumerate(witnesses):
+        old, new = call.arguments[each.argument], call.results[each.result]
+        if arrays.is_gone(old) or arrays.is_gone(new) or not _is_multiple(arrays.on_host(old), arrays.on_host(new)):
+            witnesses.insert(0, witnesses.pop(position))  # so that a healthy step reads one tensor
+            return False
+    return bool(witnesses)
+
+
+def _is_multiple(old: np.ndarray, new: np.ndarray) -> bool:
+    if old.size == 0 or old.dtype.kind == "c":
+        return True
+    limits = jnp.finfo(new.dtype)
+    old, new = old.ravel()[:4096].astype(np.float64), new.ravel()[:4096].astype(np.float64)
+    with np.errstate(all="ignore"):
+        peak = np.abs(old).argmax()
+        factor = new[peak] / old[peak] if old[peak] else 1.0
+        slack = 4 * float(limits.eps) * np.abs(old) + float(limits.tiny)
+        return math.isfinite(factor) and bool((np.abs(new - factor * old) <= slack).all())

@@ -1,0 +1,205 @@
+"""The whole diagnosis of one symptom: reproduce it, isolate its origin, and then look for the row."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from firstfault import _native
+from firstfault._native import Explanation, Source
+from firstfault.adapters.jax import arrays
+from firstfault.adapters.jax.calls import Call
+from firstfault.adapters.jax.checks import Symptom
+from firstfault.adapters.jax.diagnose import rows
+from firstfault.adapters.jax.diagnose.account import Account
+from firstfault.adapters.jax.diagnose.interpreter import CannotReplay, Interpreter
+from firstfault.adapters.jax.diagnose.recorder import Key, Recorder
+from firstfault.adapters.jax.diagnose.sites import Site
+from firstfault.adapters.jax.diagnose.wording import finding_of, in_jax
+from firstfault.crashes.flight import Excused
+from firstfault.findings import Finding
+
+_SECONDS_TO_EXPLAIN, _SECONDS_TO_EXPERIMENT = 180, 60
+
+
+@dataclass
+class Replayed:
+    recorder: Recorder
+    trace: _native.Trace | None
+
+    @property
+    def origin(self) -> Key | None:
+        return None if self.trace is None else self.recorder.key_of(self.trace.origin)
+
+
+def investigate(call: Call, symptom: Symptom, *, thorough: bool = True) -> Finding:
+    """Always answers, if only with what was seen."""
+    with _undisturbed():
+        try:
+            if not symptom.stats.bad or (symptom.inherited and symptom.invalid is not None):
+                return _observed(call, symptom)
+            investigation = Investigation(call, symptom.result)
+            account = investigation.isolate()
+            finding = account.finding(f"the gradient of {symptom.name}" if symptom.role == "gradient" else symptom.name)
+            if symptom.invalid is not None:
+                _as_silent(finding, account, symptom)
+        except Exception as failure:
+            reason = str(failure) if isinstance(failure, CannotReplay) else f"it raised {failure!r}"
+            finding = _observed(call, symptom)
+            finding.notes.append(f"a replay of the step did not reproduce it: {reason}")
+            return finding
+        if thorough and finding.phase != "state":
+            investigation.find_rows(finding)
+        return finding
+
+
+def overflowing_clip(call: Call) -> Finding | None:
+    with _undisturbed(), contextlib.suppress(Exception):  # then nothing shows that the step was anything but idle
+        investigation = Investigation(call, None)
+        replayed = investigation.first = investigation.replay()
+        if replayed.trace is None or (divisor := replayed.recorder.divisor) is None:
+            return None
+        account = Account(call, replayed.recorder, replayed.trace)
+        if account.op is None or account.arrival is not None or account.op.site.differentiated:
+            return None
+        parts = list((divisor.squares or {}).values())
+        weights = [each for each in call.step.checked if each.role in ("parameter", "gradient")]
+        in_order = [call.step.avals[each.argument].shape for each in weights] == [shape for shape, _ in parts]
+        named = [(each.name, norm) for each, (_, norm) in zip(weights, parts, strict=False)] if in_order else []
+        total = math.hypot(*(norm for _, norm in parts))
+        explanation = _native.explain_clip(total, str(divisor.array.dtype), named, True)
+        name = "clip_by_global_norm" if account.op.site.mentions("_clipping.py") else account.op.site.name
+        finding = finding_of(explanation, "silent", "reproduced", account.place(account.op), phase="clip", op=name)
+        finding.step, finding.label = call.number, "the norm of the gradients is Inf"
+        investigation.find_rows(finding)
+        return finding
+    return None
+
+
+class Investigation:
+    """`result` is the position of the bad result, or None for a norm that overflows."""
+
+    def __init__(self, call: Call, result: int | None) -> None:
+        if any(map(arrays.is_gone, call.arguments)):
+            raise CannotReplay(
+                "its arguments have been deleted"
+                if call.is_whole
+                else "its arguments were donated, and there was no room for a copy. Run it without donation"
+            )
+        self._call, self._result, self._jaxpr = call, result, call.traced()
+        self._arguments = [_typed(*each) for each in zip(call.arguments, self._jaxpr.in_avals, strict=True)]
+        weights = {each.argument for each in call.step.checked if each.role in ("parameter", "gradient")}
+        state = set(call.step.carried.values())
+        self._sources = [
+            Source.parameter
+            if at in weights
+            else Source.buffer
+            if at in state
+            else Source.batch
+            if each.ndim
+            else Source.tensor
+            for at, each in enumerate(self._arguments)
+        ]
+        self._root, self._compiled = Site(), dict[Any, Any]()
+        self._deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
+        self._bystanders: list[Key] = []
+        self.first: Replayed
+
+    def replay(
+        self, healed: Collection[Key] = (), kept: Collection[object] = (), others: Mapping[int, Any] | None = None
+    ) -> Replayed:
+        recorder = Recorder(healed, kept)
+        given = [
+            recorder.arrive(at, (others or {}).get(at, each), self._sources[at])
+            for at, each in enumerate(self._arguments)
+        ]
+        results = Interpreter(recorder, self._deadline, self._compiled).run(self._jaxpr, given, self._root)
+        symptom = recorder.divisor if self._result is None else results[self._result]
+        return Replayed(recorder, None if symptom is None or symptom.value < 0 else recorder.graph.trace(symptom.value))
+
+    def isolate(self) -> Account:
+        first = self.replay()
+        if first.trace is None:
+            raise CannotReplay("one operation at a time, the same step gave no bad value but deliberate infinities")
+        births = [first.origin]
+
+        def trial(healed: list[int]) -> int | None:
+            origin = self.replay([births[each] for each in healed]).origin
+            if origin is not None and origin not in births:
+                births.append(origin)
+            return None if origin is None else births.index(origin)
+
+        with contextlib.suppress(CannotReplay):
+            self._bystanders = [births[each] for each in _native.isolate_origin(0, trial).bystanders]
+        self._deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
+        alone = self.replay(self._bystanders) if self._bystanders else first
+        assert alone.trace is not None
+        again = self.replay(self._bystanders, Account(self._call, alone.recorder, alone.trace).operations())
+        self.first = again if again.origin == alone.origin else alone
+        assert self.first.trace is not None
+        return Account(self._call, self.first.recorder, self.first.trace)
+
+    def find_rows(self, finding: Finding) -> None:
+        def faulty(others: dict[int, Any]) -> bool | None:
+            origin = self.replay(self._bystanders, others=others).origin
+            return False if origin is None else True if origin == self.first.origin else None
+
+        self._deadline = time.monotonic() + _SECONDS_TO_EXPERIMENT
+        try:
+            batch = rows.batch_in(
+                {at: self._arguments[at] for at, each in enumerate(self._sources) if each is Source.batch}
+            )
+            if guilty := rows.guilty_rows(batch, faulty):
+                rows.accuse(finding, batch, guilty)
+        except Exception as failure:
+            finding.notes.append(f"the experiments did not finish: {failure}")
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    with (
+        Excused(),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        np.errstate(all="ignore"),
+    ):
+        yield
+
+
+def _typed(argument: Any, aval: Any) -> Any:
+    """As the step saw it: JAX narrows Python's numbers and NumPy's float64."""
+    return argument if isinstance(argument, jax.Array) else np.asarray(argument).astype(aval.dtype)
+
+
+def _observed(call: Call, symptom: Symptom) -> Finding:
+    label = f"in {symptom.name}, {arrays.label(symptom.stats)}" if symptom.stats.bad else None
+    fields = {"step": call.number, "label": label, "tensor": None if symptom.role == "loss" else symptom.name}
+    if symptom.invalid is not None:
+        return finding_of(symptom.invalid, "silent", "observed", call.place, phase="state", **fields)
+    what = f"gradient of {symptom.name}" if symptom.role == "gradient" else symptom.name
+    fix = (
+        "Run the step again with JAX_DISABLE_JIT=1 and JAX_DEBUG_NANS=1, which stop at its first NaN, harmless or not."
+    )
+    seen = Explanation("FF0002", f"This step returned a {what} that is not finite.", fix)
+    return finding_of(seen, "nan" if symptom.stats.nan else "inf", "observed", call.place, **fields)
+
+
+def _as_silent(finding: Finding, account: Account, symptom: Symptom) -> None:
+    """The loss and the weights are finite, so the damage to the state comes first, and its origin second."""
+    assert symptom.invalid is not None
+    explanation = symptom.invalid
+    if symptom.role == "optimizer" and finding.phase == "optimizer" and account.op is not None and account.op.inputs:
+        gradient = account.op.inputs[0].array
+        stats = arrays.stats_of(gradient)
+        explanation = _native.explain_frozen(symptom.name, "state", max(-stats.min, stats.max), str(gradient.dtype))
+    finding.notes.append(f"it began here: {finding.cause}")
+    finding.code, finding.cause, finding.fix = explanation.code, in_jax(explanation.cause), in_jax(explanation.fix)
+    finding.kind, finding.tensor = "silent", symptom.name

@@ -1,0 +1,92 @@
+"""Finds the rows of a batch that cause a fault, and then the same rows in the program's own arrays."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from firstfault import _native, source
+from firstfault.adapters.jax import arrays
+from firstfault.findings import Finding
+
+_LARGEST_DATASET = 1 << 30  # bytes
+_FEWEST_INTEGERS = 4  # fewer, as in a label, identify no record
+
+
+def batch_in(arguments: Mapping[int, Any]) -> dict[int, np.ndarray]:
+    """Those that have the commonest number of rows. Unsigned pairs are random keys."""
+    tables = {
+        at: np.asarray(each)
+        for at, each in arguments.items()
+        if each.ndim
+        and len(each) > 1
+        and not jax.dtypes.issubdtype(each.dtype, jax.dtypes.extended)
+        and (each.shape, each.dtype) != ((2,), np.uint32)
+    }
+    lengths = collections.Counter(len(each) for each in tables.values()).most_common(1)
+    return {at: each for at, each in tables.items() if len(each) == lengths[0][0]}
+
+
+def guilty_rows(batch: dict[int, np.ndarray], faulty: Callable[[dict[int, Any]], bool | None]) -> list[int]:
+    if not batch:
+        return []
+    count = len(next(iter(batch.values())))
+    floats = [each.reshape(count, -1) for each in batch.values() if arrays.is_float(each.dtype)]
+    hints = sorted({int(row) for each in floats for row in np.flatnonzero(~np.isfinite(each).all(axis=1))})
+    return _native.find_guilty_records(
+        count, 0, hints, lambda rows: faulty({at: each[rows] for at, each in batch.items()})
+    )
+
+
+def accuse(finding: Finding, batch: dict[int, np.ndarray], rows: list[int]) -> None:
+    listed, many = ", ".join(map(str, rows)), len(rows) > 1
+    where = f"row{'s' * many} {listed} of the batch"
+    homes = [_homes(batch, row) for row in rows]
+    # A shuffled copy beside the original gives two answers, and nothing tells which is the dataset.
+    if all(len(set(each.values())) == 1 for each in homes):
+        indices, name = [next(iter(each.values())) for each in homes], next(iter(homes[0]))
+        finding.sample, where = indices[0], f"{', '.join(map(str, indices))} of {name}, which is {where}"
+    elif not many and homes[0]:
+        where += f" ({', '.join(f'{index} of {name}' for name, index in list(homes[0].items())[:4])})"
+    finding.sample_test = f"{where}; the same batch without {'them' if many else 'it'} is healthy"
+
+
+def _homes(batch: dict[int, np.ndarray], row: int) -> dict[str, int]:
+    """The program's longer arrays that hold this row exactly once, and where."""
+    found = {}
+    for name, whole in _program_arrays():
+        for table in batch.values():
+            if whole.shape[1:] != table.shape[1:] or len(whole) <= len(table):
+                continue
+            record = table[row].reshape(-1)
+            is_float = arrays.is_float(table.dtype)
+            if is_float != arrays.is_float(whole.dtype) or (not is_float and record.size < _FEWEST_INTEGERS):
+                continue
+            with np.errstate(all="ignore"):
+                values = np.asarray(whole).astype(table.dtype, copy=False).reshape(len(whole), -1)
+                same = (values == record) | ((values != values) & (record != record))
+            # One number proves little, unless the rest of the batch is in that array too.
+            if len(matches := np.flatnonzero(same.all(axis=1))) == 1 and (
+                record.size > 1 or np.isin(table[table == table], values).all()
+            ):
+                found[name] = int(matches[0])
+    return found
+
+
+def _program_arrays() -> Iterator[tuple[str, Any]]:
+    spaces = [space for frame in source.users_frames(sys._getframe()) for space in (frame.f_locals, frame.f_globals)]
+    spaces.append(getattr(sys.modules.get("__main__"), "__dict__", {}))
+    seen = set()
+    for name, value in (each for space in spaces for each in list(space.items())):
+        parts = value.items() if type(value) is dict else enumerate(value) if type(value) is tuple else ()
+        for label, each in ((name, value), *((f"{name}[{key!r}]", part) for key, part in parts)):
+            is_array = type(each) is np.ndarray or (isinstance(each, jax.Array) and not arrays.is_gone(each))
+            if is_array and id(each) not in seen and each.ndim and getattr(each.dtype, "kind", "") in ("f", "i", "u"):
+                seen.add(id(each))
+                if each.nbytes <= _LARGEST_DATASET:
+                    yield label, each

@@ -1,0 +1,88 @@
+"""Between JAX's terms and those of the engine's rules."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from firstfault import _native
+from firstfault._native import Explanation
+from firstfault.adapters.jax import arrays
+from firstfault.adapters.jax.diagnose.recorder import Cell, Op
+from firstfault.findings import Confidence, Finding
+from firstfault.source import Place
+
+_NAMES = ("x", "y", "z", "w")
+# The rules give their advice in PyTorch's words.
+_IN_JAX = (
+    (r"(\w+)\.clamp\(min=([^)]+)\)\.sqrt\(\)", r"jnp.sqrt(jnp.maximum(\1, \2))"),
+    (r"(\w+)\.clamp\(min=([^)]+)\)", r"jnp.maximum(\1, \2)"),
+    (r"clamp\(min=([^)]+)\)", r"jnp.maximum(x, \1)"),
+    (r"x\.sign\(\) \* x\.abs\(\)", "jnp.sign(x) * jnp.abs(x)"),
+    (r"x\.log\(\)\.sum\(\)", "jnp.log(x).sum()"),
+    (r"logsigmoid", "log_sigmoid"),
+    (r"masked_fill or where|masked_fill", "jnp.where"),
+    (r" Or select first: f\(x\[ok\]\)\.", ""),
+    (r"torch\.finfo", "jnp.finfo"),
+    (r"torch\.empty leaves memory as it finds it, and a", "A"),
+    (r"call \.float\(\) on its operands, outside autocast", "call .astype(jnp.float32) on its operands"),
+    (r"Use a GradScaler or lower", "Lower"),
+    (r"firstfault\.clip_grad_norm_", "firstfault.optax.clip_by_global_norm"),
+    (r"backward method", "derivative rule"),
+    (r"Change (.+)\.backward\.", r"Change the derivative rule of \1."),
+)
+
+
+def in_jax(text: str) -> str:
+    for pattern, replacement in _IN_JAX:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def finding_of(explanation: Explanation, kind: Any, confidence: Confidence, place: Place, **fields: Any) -> Finding:
+    fields |= {"location": place.location, "stack": place.stack, "context": place.context}
+    return Finding(explanation.code, kind, in_jax(explanation.cause), in_jax(explanation.fix), confidence, **fields)
+
+
+def operand(name: str, array: Any, masked_at: str | None = None) -> _native.Operand:
+    is_opaque = jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
+    try:
+        return _native.Operand(name, [] if is_opaque else np.asarray(array), masked_at is not None, masked_at or "")
+    except TypeError:  # a type that the engine does not read
+        return _native.Operand(name, np.asarray(array).real.astype(np.float64))
+
+
+def describe(name: str, array: Any) -> dict[str, Any]:
+    stats = arrays.stats_of(array) if arrays.is_float(array.dtype) else _native.Stats()
+    facts = {"name": name, "dtype": str(array.dtype), "shape": list(array.shape)}
+    return facts | {field: getattr(stats, field) for field in ("nan", "inf", "min", "max")}
+
+
+def kernel_call(op: Op, name: str, masked_at: Callable[[int], str | None]) -> _native.Call:
+    """The rules know softmax and cholesky as one kernel each, and JAX spells them out."""
+    site, cells, kernel, numbers = op.site, op.inputs or [], op.site.kernel, {}
+    if site.primitive == "integer_pow":
+        numbers = {"y": site.equation.params["y"]}
+    elif kernel == "sub" and len(cells) == 2 and site.mentions("softmax"):
+        shapes = zip(cells[0].array.shape, cells[1].array.shape, strict=False)
+        numbers = {"axis": next((at for at, (whole, reduced) in enumerate(shapes) if whole != reduced), -1)}
+        cells, kernel = cells[:1], "softmax"
+    elif op.enclosing and site.function not in ("", "where") and any(map(_is_plain_nan, cells)):
+        cells, kernel = op.enclosing, site.function
+
+    def given(name: str, cell: Cell) -> _native.Operand:
+        if cell.literal and cell.array.ndim == 0 and arrays.is_float(cell.array.dtype):
+            return _native.Operand(name, float(cell.array.real))
+        return operand(name, cell.array, masked_at(cell.value))
+
+    inputs = [given(*each) for each in zip(_NAMES, cells, strict=False)]
+    inputs += [_native.Operand(*each) for each in numbers.items()]
+    return _native.Call(name, kernel, inputs, [operand("", each.array) for each in op.outputs[: len(_NAMES)]])
+
+
+def _is_plain_nan(cell: Cell) -> bool:
+    return cell.literal and arrays.is_float(cell.array.dtype) and arrays.stats_of(cell.array).nan > 0

@@ -1,0 +1,114 @@
+"""What happens once a check has failed: the diagnosis, and then whatever the run's policy says.
+
+The code for the diagnosis is imported at the first fault, so that a healthy run does not wait for it.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from firstfault import _native
+from firstfault.adapters.jax import checks
+from firstfault.adapters.jax.calls import Call
+from firstfault.adapters.jax.checks import Symptom
+from firstfault.adapters.jax.steps import Step
+from firstfault.findings import Finding
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.session import Session
+
+_MOST_IDLE_REPLAYS = 4
+
+
+@dataclass
+class Progress:
+    history: _native.History = field(default_factory=_native.History)
+    still: bool = False  # the last step left the state as gradients of 0 would
+    idle_replays: int = 0  # that showed no overflow
+
+
+class Judge:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.resting = False  # nothing more is to be reported
+        self.has_discarded = False  # the program has gone on without a bad result
+        self._counted = 0
+        self._progress: weakref.WeakKeyDictionary[Step, Progress] = weakref.WeakKeyDictionary()
+
+    def count(self, steps: int) -> None:
+        if steps > self._counted and (record := self.session.record("jax")) is not None:
+            record.steps += steps - self._counted
+            self._counted = steps
+
+    def remember(self, call: Call, loss: _native.Stats | None) -> None:
+        if loss is None or loss.bad:
+            return
+        history = self._progress_of(call).history
+        if history.add(call.number, loss.max, math.nan, math.nan, None, b"") and (found := history.diverged([])):
+            self.session.warn(found.code, found.cause, step=found.onset, location=call.place.location)
+
+    def examine_clip(self, call: Call, **how: bool) -> bool:
+        """A clip that overflows makes the gradients 0. So do dead units and a learning rate of 0: a replay tells."""
+        if not call.step.witnesses or (progress := self._progress_of(call)).idle_replays >= _MOST_IDLE_REPLAYS:
+            return False
+        was_still, progress.still = progress.still, checks.stood_still(call)
+        if was_still or not progress.still:
+            return False
+        from firstfault.adapters.jax.diagnose.investigation import overflowing_clip
+
+        if (finding := overflowing_clip(call)) is None or self.session.rule_for(finding) is not None:
+            progress.idle_replays += 1
+        if finding is None or self.session.ignores(finding):
+            return False
+        progress.still = False
+        return self._sentence(finding, **how)
+
+    def convict(self, call: Call, symptom: Symptom, *, inferred: bool, **how: bool) -> bool:
+        """True if the caller is to drop the step. Raises if the run is to stop."""
+        from firstfault.adapters.jax.diagnose.investigation import investigate
+
+        finding = self._with_history(call, investigate(call, symptom))
+        if inferred:
+            finding.confidence = "inferred"
+            finding.notes.append("other steps were healthy between this one and the one that was given bad weights")
+        if not self.session.ignores(finding):
+            return self._sentence(finding, **how)
+        if symptom.role != "loss":
+            self.resting = True
+            self.session.unwatched(f"jax after step {call.number} (an ignored fault reached the weights)")
+        return False
+
+    def mention(self, call: Call, symptom: Symptom) -> None:
+        from firstfault.adapters.jax.diagnose.investigation import investigate
+
+        finding = investigate(call, symptom, thorough=False)
+        if self.session.rule_for(finding) is None:
+            message = f"A step's result was not finite, and no later step used it. {finding.cause}"
+            self.session.warn(finding.code, message, step=finding.step, location=finding.location)
+
+    def _sentence(self, finding: Finding, droppable: bool = False, fatal: bool = False, ending: bool = False) -> bool:
+        session = self.session
+        session.record("jax")
+        if session.policy == "skip" and droppable and session.skips < session.max_skips:
+            session.skipped(finding)
+            return True
+        self.resting = True
+        session.fault(finding, fatal=fatal, ending=ending)
+        return False
+
+    def _progress_of(self, call: Call) -> Progress:
+        return self._progress.get(call.step) or self._progress.setdefault(call.step, Progress())
+
+    def _with_history(self, call: Call, fault: Finding) -> Finding:
+        history = self._progress_of(call).history
+        if fault.phase in ("input", "state") or not history.steps or (found := history.diverged([])) is None:
+            return fault
+        ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
+        finding = Finding(found.code, "divergence", found.cause, found.fix, "observed", found.onset, "optimizer")
+        finding.location, finding.stack = call.place.location, call.place.stack
+        finding.notes = [f"{ending}: {fault.cause}"]
+        return finding

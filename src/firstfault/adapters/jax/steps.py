@@ -1,0 +1,179 @@
+"""A jitted function that trains, and the part that each of its arguments and results plays."""
+
+from __future__ import annotations
+
+import math
+import re
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax._src import core
+
+from firstfault import _native
+from firstfault.adapters.jax.arrays import is_float
+from firstfault.adapters.jax.flow import Flows, Mark
+
+Path = tuple[str, ...]
+_STATISTIC = re.compile(r"batch_stats|\W(running_|moving_)?(mean|var|variance)(\.value)?$")
+_NEGATIVE = _native.Stats(1, min=-1.0, max=-1.0)
+
+_steps: weakref.WeakKeyDictionary[Any, Step] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A result that is read after every call."""
+
+    result: int
+    argument: int  # what it replaces, or is the gradient of
+    name: str
+    role: str  # parameter, gradient, optimizer or statistic
+    squares: bool  # it may not be negative
+
+
+def step_of(traced: Any) -> Step:
+    """A function that is jitted anew for each call still has the same jaxpr."""
+    if (step := _steps.get(traced.jaxpr)) is None:
+        step = _steps[traced.jaxpr] = Step(traced)
+    return step
+
+
+class Step:
+    def __init__(self, traced: Any) -> None:
+        jaxpr = traced.jaxpr.jaxpr
+        self.jaxpr = weakref.ref(traced.jaxpr)
+        self.flows = Flows(jaxpr)
+        self.results = traced.out_tree
+        self.avals = [each.aval for each in jaxpr.invars]
+        given = _paths(traced.in_tree)
+        names = list(jaxpr.debug_info.arg_names or ())
+        self.names = [_dotted(each) for each in (names if len(names) == len(given) else map("".join, given))]
+        # Mutable arrays and the like are arguments of the jaxpr that the call does not show.
+        self.is_plain = len(given) == len(self.avals) and all(type(each) is core.ShapedArray for each in self.avals)
+        self.carried: dict[int, int] = {}  # for each result that is state, the argument that it replaces
+        self.gradients: dict[int, int] = {}
+        self.checked: list[Checked] = []
+        self.loss: int | None = None
+        self.witnesses: list[Checked] = []  # the state that the clipped gradients reach first
+        self.fed_back: set[int] = set()  # results that the program has been seen to pass to the next call
+        if self.is_plain:
+            self._pair(given, _paths(self.results), [each.aval for each in jaxpr.outvars])
+            self._choose([each.aval for each in jaxpr.outvars])
+
+    @property
+    def trains(self) -> bool:
+        return self.flows.has_backward and any(each.role != "statistic" for each in self.checked)
+
+    @property
+    def updates(self) -> bool:
+        """As opposed to only returning gradients."""
+        return any(each.role == "parameter" for each in self.checked)
+
+    @property
+    def droppable(self) -> bool:
+        """Whether the parameters are known to be new weights: updates that decay the weights look much the same."""
+        parameters = [each for each in self.checked if each.role == "parameter"]
+        kept = (self.flows.results[each.result].kept >> each.argument & 1 for each in parameters)
+        return self.updates and (all(kept) or all(each.result in self.fed_back for each in parameters))
+
+    def _pair(self, given: list[Path], returned: list[Path], avals: list[Any]) -> None:
+        """Results pair with the arguments that have the same structure and that they are made from, largest first."""
+        arguments: dict[object, list[range]] = {}
+        for span, shape in _subtrees(given, self.avals):
+            arguments.setdefault(shape, []).append(span)
+        flows, taken = self.flows.results, set[int]()
+        candidates = [
+            (list(zip(span, other, strict=True)))
+            for span, shape in _subtrees(returned, avals)
+            for other in arguments.get(shape, ())
+            if flows[span[0]].reached >> other[0] & 1 or len(span) > 1
+        ]
+
+        def closeness(pairs: list[tuple[int, int]]) -> tuple[int, int, int]:
+            direct = sum(flows[result].direct >> argument & 1 for result, argument in pairs)
+            # A moment is made from itself alone, and its parameter from itself and the moments.
+            rivals = max(flows[result].direct.bit_count() for result, _ in pairs)
+            return -direct, rivals, -len(pairs)
+
+        for pairs in sorted(candidates, key=closeness):
+            if any(result in self.carried or result in self.gradients for result, _ in pairs):
+                continue
+            direct = [bool(flows[result].direct >> argument & 1) for result, argument in pairs]
+            marks = [flows[result].marks for result, _ in pairs]
+            if not any(direct) and any(each & Mark.GRADIENT for each in marks):
+                self.gradients.update(pairs)
+                continue
+            if len(pairs) > 1:
+                is_state = any(flows[result].reached >> argument & 1 for result, argument in pairs)
+            else:
+                is_state = direct[0] and bool(marks[0] & Mark.GRADIENT or not marks[0] & Mark.FORWARD)
+            if is_state and taken.isdisjoint(argument for _, argument in pairs):
+                self.carried.update(pairs)
+                taken.update(argument for _, argument in pairs)
+
+    def _choose(self, avals: list[Any]) -> None:
+        """Whatever else a step returns or carries is a metric, and may well be NaN."""
+        flows = self.flows.results
+        for result, argument in sorted(self.carried.items()):
+            name, marks, shape = self.names[argument], flows[result].marks, avals[result].shape
+            if not self.flows.has_backward:  # it may apply the gradients of another function
+                role = "parameter" if shape else ""
+            elif marks & Mark.GRADIENT:
+                role = "parameter" if self.flows.differentiated >> argument & 1 else "optimizer" if shape else ""
+            else:
+                role = "statistic" if marks & Mark.FORWARD and shape and _STATISTIC.search(name) else ""
+            if role and is_float(avals[result].dtype):
+                squares = _native.judge_state(state_name(name, role), _NEGATIVE) is not None
+                self.checked.append(Checked(result, argument, name, role, squares))
+        if not self.updates:
+            self.checked += [
+                Checked(result, argument, self.names[argument], "gradient", False)
+                for result, argument in self.gradients.items()
+                if is_float(avals[result].dtype) and self.flows.differentiated >> argument & 1
+            ]
+        losses = (at for at, flow in enumerate(flows) if flow.marks & Mark.LOSS and is_float(avals[at].dtype))
+        self.loss = next((each for each in losses if each not in self.carried), None)
+        state = sum(1 << each.argument for each in self.checked)
+        self.witnesses = [
+            each
+            for each in sorted(self.checked, key=lambda each: math.prod(avals[each.result].shape))
+            if flows[each.result].marks & Mark.NORM and not flows[each.result].direct & state & ~(1 << each.argument)
+        ]
+
+
+def state_name(name: str, role: str) -> str:
+    """The name by which the engine's rules of state know a tensor. NNX keeps no collection in its paths."""
+    name = name.removesuffix(".value")
+    return f"batch_stats.{name}" if role == "statistic" and "batch_stats" not in name else name
+
+
+def _paths(structure: Any) -> list[Path]:
+    """Read off the structure, so that no class of the program's is built with placeholders in it."""
+    paths: list[Path] = []
+
+    def walk(node: Any, path: Path) -> None:
+        if (data := node.node_data()) is None:
+            paths.extend([path] * node.num_leaves)
+            return
+        for position, child in enumerate(node.children()):
+            walk(child, (*path, f"[{data[1][position] if data[0] is dict else position}]"))
+
+    walk(structure, ())
+    return paths
+
+
+def _subtrees(paths: Sequence[Path], avals: Sequence[Any]) -> Iterator[tuple[range, object]]:
+    """The leaves under each node, and what two nodes of the same form have in common."""
+    spans: dict[Path, list[int]] = {}
+    for position, path in enumerate(paths):
+        for depth in range(len(path) + 1):
+            spans.setdefault(path[:depth], [position, position])[1] = position + 1
+    for prefix, (start, end) in spans.items():
+        leaves = range(start, end)
+        yield leaves, tuple((paths[at][len(prefix) :], getattr(avals[at], "shape", None)) for at in leaves)
+
+
+def _dotted(name: str) -> str:
+    return re.sub(r"\['?([^]']*)'?\]", r".\1", name).lstrip(".")

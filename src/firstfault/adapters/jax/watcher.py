@@ -1,0 +1,260 @@
+"""Follows the calls of jitted functions. Each step is checked once the next has been dispatched."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax._src import core
+
+from firstfault import source
+from firstfault.adapters.jax import arrays, checks
+from firstfault.adapters.jax.calls import Call
+from firstfault.adapters.jax.checks import Symptom
+from firstfault.adapters.jax.judge import Judge
+from firstfault.adapters.jax.steps import Step
+from firstfault.errors import Fault
+
+if TYPE_CHECKING:
+    from firstfault.session import Session
+
+
+@dataclass
+class Begun:
+    steps: dict[object, Step | None]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    call: Call | None = None
+    follows_gradients: bool = False
+    failure: Exception | None = None
+
+
+@dataclass
+class Lane:
+    """One thread's training."""
+
+    pending: Call | None = None  # its results have not been read
+    last: Call | None = None  # the latest step, if that returned only gradients
+    # A bad result that the program has not been seen to use. If it trains on with other weights, that is stale.
+    suspect: tuple[Call, Symptom] | None = None
+    stale: bool = False
+    busy: bool = False
+
+
+class Watcher:
+    def __init__(self, session: Session, hear_saves: Callable[[], None]) -> None:
+        self.session, self.judge = session, Judge(session)
+        self.steps = 0
+        self._hear_saves = hear_saves
+        self._lanes: dict[int, Lane] = {}
+        self._roomy: weakref.WeakKeyDictionary[Step, bool] = weakref.WeakKeyDictionary()
+        self._off = False
+
+    def before(
+        self, function: Any, steps: dict[object, Step | None], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Begun:
+        begun = Begun(steps, args, kwargs)
+        if self.session.stopped:
+            self.session.insist()
+        lane = self._lanes.get(threading.get_ident())
+        if self._off or self.session.stopped or (lane is not None and lane.busy):
+            return begun
+        try:
+            call = Call(function, args, kwargs)
+            begun.follows_gradients = lane is not None and lane.last is not None and bool(lane.last.feeds(call))
+            is_new, step = call.form not in steps, steps.get(call.form)
+            matters = is_new or (step is not None and (step.flows.has_backward or begun.follows_gradients))
+            if call.donated and not self.judge.resting:
+                self._before_donation(call, step, matters, lane)
+            begun.call = call if matters else None
+        except Fault:
+            raise
+        except Exception as failure:  # most likely the arguments are wrong, and JAX is about to say so
+            begun.failure = failure
+        return begun
+
+    def after(self, begun: Begun, result: Any) -> Any:
+        if begun.failure is not None:
+            self._fail(begun.failure)
+        if (call := begun.call) is None:
+            return result
+        with self._working(self._lane()) as lane:
+            known = call.form in begun.steps
+            step = begun.steps[call.form] if known else call.learn(begun.steps, begun.args, begun.kwargs)
+            if step is None or not (step.flows.has_backward or begun.follows_gradients):
+                return result
+            results, structure = jax.tree_util.tree_flatten(result)
+            if structure.num_leaves != step.results.num_leaves or step.jaxpr() is None:
+                step = call.learn(begun.steps, begun.args, begun.kwargs)
+            if step is not None and self._can_watch(step, results) and self._follow(lane, call, step, results):
+                for position, argument in step.carried.items():
+                    results[position] = call.arguments[argument]
+                return jax.tree_util.tree_unflatten(structure, results)
+        return result
+
+    def saving(self) -> None:
+        """The program is about to write a file, which may be a checkpoint."""
+        lane = self._lanes.get(threading.get_ident())
+        if lane is None or lane.pending is None or lane.busy or not core.trace_state_clean():
+            return
+        with self._working(lane):
+            self._settle(lane)
+            if lane.suspect is not None and not lane.stale and not lane.suspect[0].left_state_alive():
+                self._convict(lane)
+
+    def finish(self, *, fatal: bool = False) -> None:
+        for lane in list(self._lanes.values()):
+            with self._working(lane):
+                self._settle(lane, fatal=fatal, ending=True)
+                if lane.suspect is None:
+                    continue
+                call, symptom = lane.suspect
+                discarded = call.left_state_alive() and (self.judge.has_discarded or _tests_for_nan(call))
+                if not lane.stale and (fatal or not discarded):
+                    self._convict(lane, fatal=fatal, ending=True)
+                elif not _tests_for_nan(call):
+                    self.judge.mention(call, symptom)
+        self._lanes.clear()
+
+    def _lane(self) -> Lane:
+        return self._lanes.get(threading.get_ident()) or self._lanes.setdefault(threading.get_ident(), Lane())
+
+    @contextlib.contextmanager
+    def _working(self, lane: Lane) -> Iterator[Lane]:
+        lane.busy = True
+        try:
+            yield lane
+        except Fault:
+            raise
+        except Exception as failure:
+            self._fail(failure)
+        finally:
+            lane.busy = False
+
+    def _fail(self, failure: Exception) -> None:
+        self._off = True
+        self._lanes.clear()
+        self.session.unwatched(f"jax after step {self.steps} (firstfault failed: {type(failure).__name__}: {failure})")
+
+    def _before_donation(self, call: Call, step: Step | None, matters: bool, lane: Lane | None) -> None:
+        """The call is about to destroy arguments, which may be the results of the step before."""
+        copies = call.copy_donated() if matters and self._has_room(call, step) else {}
+        call.is_whole = bool(copies)
+        if lane is None or (pending := lane.pending) is None:
+            return
+        if copies:
+            pending.step.fed_back |= pending.feeds(call)
+            call.given += map(id, copies.values())
+            pending.results = [copies.get(id(each), each) for each in pending.results]
+            pending.arguments = [copies.get(id(each), each) for each in pending.arguments]
+        elif not {call.given[at] for at in call.donated}.isdisjoint(map(id, pending.results)):
+            with self._working(lane):
+                self._settle(lane, call if matters else None)
+
+    def _has_room(self, call: Call, step: Step | None) -> bool:
+        if step is None:
+            return arrays.has_room_for(call.arguments)
+        if (roomy := self._roomy.get(step)) is None:
+            roomy = self._roomy[step] = arrays.has_room_for([call.arguments[each.argument] for each in step.checked])
+        return roomy
+
+    def _can_watch(self, step: Step, results: list[Any]) -> bool:
+        if not step.is_plain:
+            if step.flows.has_backward:
+                self.session.unwatched("a jitted step that takes mutable arrays")
+            return False
+        if not (step.trains or step.updates):
+            return False
+        if not results[step.checked[0].result].is_fully_addressable:
+            self.session.unwatched("a jitted step whose arrays span several hosts")
+            return False
+        return True
+
+    def _follow(self, lane: Lane, call: Call, step: Step, results: list[Any]) -> bool:
+        """True if the step is to be dropped."""
+        call.step, call.results = step, results
+        self._count(lane, call)
+        if self.judge.resting:
+            return False
+        call.keep(step, results)
+        self._hear_saves()
+        self._settle(lane, call)
+        lane.pending = call
+        if self.session.policy == "skip" or not self._has_room(call, step):
+            dropped = self._settle(lane, droppable=step.droppable and call.is_whole)
+            self.steps -= dropped
+            return dropped
+        return False
+
+    def _count(self, lane: Lane, call: Call) -> None:
+        """Gradients alone are no training until the weights are seen to have changed."""
+        last, step = lane.last, call.step
+        lane.last = None if step.updates else call
+        call.number = self.steps if step.flows.has_backward else max(self.steps - 1, 0)
+        is_repeat = last is not None and last.step is step and _same_weights(last, call)
+        if step.flows.has_backward and is_repeat and last is not None:
+            call.number = last.number  # gradients that are accumulated make one update
+        elif step.flows.has_backward:
+            self.steps += 1
+        if step.updates or (last is not None and not is_repeat):
+            self.judge.count(self.steps)
+
+    def _settle(self, lane: Lane, following: Call | None = None, **how: bool) -> bool:
+        """Read the pending results. True if their step is to be dropped."""
+        call, lane.pending = lane.pending, None
+        if self.judge.resting or self.session.stopped:
+            lane.suspect = None
+            return False
+        if call is not None and self._check(lane, call, how):
+            return True
+        if following is None:
+            return False
+        if call is not None:
+            call.step.fed_back |= call.feeds(following)
+        if lane.suspect is not None and not lane.stale and lane.suspect[0].step.updates:
+            accused = lane.suspect[0]
+            if not accused.feeds(following).isdisjoint(each.result for each in accused.step.checked):
+                self._convict(lane)
+        return False
+
+    def _check(self, lane: Lane, call: Call, how: dict[str, bool]) -> bool:
+        loss = checks.loss_of(call)
+        if (symptom := checks.symptom_of(call, loss)) is None:
+            self._after_healthy(lane, call)
+            self.judge.remember(call, loss)
+            return self.judge.examine_clip(call, **how)
+        if lane.suspect is not None and (symptom.inherited or lane.suspect[0].feeds(call)):
+            return self._convict(lane, **how)
+        if lane.suspect is None or lane.stale or not _same_weights(lane.suspect[0], call):
+            lane.suspect, lane.stale = (call, symptom), False
+        return bool(how.get("droppable")) and self._convict(lane, **how)
+
+    def _after_healthy(self, lane: Lane, call: Call) -> None:
+        if lane.suspect is None:
+            return
+        accused = lane.suspect[0]
+        if not accused.step.updates and not call.step.updates and _same_weights(accused, call):
+            return
+        lane.stale = self.judge.has_discarded = True
+        if _tests_for_nan(accused) or (call.step.updates and accused.feeds(call)):
+            lane.suspect = None
+
+    def _convict(self, lane: Lane, **how: bool) -> bool:
+        assert lane.suspect is not None
+        (call, symptom), lane.suspect = lane.suspect, None
+        return self.judge.convict(call, symptom, inferred=lane.stale, **how)
+
+
+def _same_weights(one: Call, other: Call) -> bool:
+    """NumPy's arrays may have been changed in place."""
+    given, weights = set(other.given), [each.argument for each in one.step.checked if each.role != "statistic"]
+    return all(one.given[at] in given and isinstance(one.arguments[at], jax.Array) for at in weights)
+
+
+def _tests_for_nan(call: Call) -> bool:
+    return source.tests_for_nan(call.stack.frames())
