@@ -51,7 +51,7 @@ def unharmed(program, steps=6):
 def table(**poison):
     """48 rows of features in (1, 2), and a target. `r13=0.0` fills row 13 with that value."""
     x = 1 + np.random.default_rng(0).random((48, 4), np.float32)
-    y = x.sum(1) / 6
+    y = x.sum(1) / 2
     for row, value in poison.items():
         x[int(row[1:])] = value
     return x, y
@@ -62,7 +62,7 @@ def batches(x, y):
 
 
 def weights():
-    return {"w": jnp.asarray(np.float32([0.1, 0.2, 0.3, 0.4])), "b": jnp.asarray(np.float32([0.0]))}
+    return {"w": jnp.asarray(np.float32([0.5, 0.6, 0.7, 0.8])), "b": jnp.asarray(np.float32([0.0]))}
 
 
 def squared_error(features=lambda x: x):

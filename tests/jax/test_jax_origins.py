@@ -204,6 +204,24 @@ def test_federation_names_the_client():
     check(fault_of(program), op="log", context={"round_number": 0, "client": 3})
 
 
+def test_two_models_take_turns():
+    def program():
+        step, opt_state = jax.jit(make_step(squared_error(logarithm), optax.sgd(0.01))), optax.sgd(0.01).init(weights())
+        models, data = [weights(), weights()], batches(*table(r19=0.0))
+        for turn, (x, y) in enumerate(data):
+            models[turn % 2] = step(models[turn % 2], opt_state, x, y)[0]
+
+    check(fault_of(program), op="log", step=2, confidence="reproduced")
+
+
+def test_exception_after_the_fault():
+    def program():
+        params, _ = train(squared_error(logarithm), table(r44=0.0))
+        return int(params["w"][0])
+
+    check(fault_of(program), op="log", step=5)
+
+
 def test_linen():
     class Scale(linen.Module):
         def __call__(self, x):

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 import support
+from flax import nnx
 from jaxing import batches, bits, check, fault_of, make_step, outcome, squared_error, table, train, unharmed, weights
 
 from firstfault.adapters.jax import arrays
@@ -36,6 +37,23 @@ def test_skip_is_as_if_the_batch_had_never_come(options):
     assert bits(result) == bits(program(without=(0, 3)))
     assert ([each["step"] for each in report["skips"]], report["coverage"]["steps"]) == ([0, 2], 4)
     check(fault_of(program, on_fault="skip", max_skips=1), step=0)
+
+
+def test_skip_with_nnx():
+    def program(without=()):
+        model = nnx.Linear(4, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.sgd(0.01, momentum=0.9), wrt=nnx.Param)
+
+        @nnx.jit
+        def step(optimizer, model, x):
+            optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(x) ** 2))(model))
+
+        for number, (x, _) in enumerate(batches(*table(r27=np.nan))):
+            if number not in without:
+                step(optimizer, model, x)
+        return nnx.state((model, optimizer))
+
+    assert bits(outcome(program, on_fault="skip")[0]) == bits(program(without=[3]))
 
 
 def test_skip_stops_where_the_step_returns_no_weights():
@@ -95,7 +113,7 @@ def test_overflowing_clip(clip, optimizer, line):
     data = table(r27=3.2e21)
     fault = fault_of(lambda: train(linear, data, optax.chain(clip, optimizer)))
     check(fault, code="FF0601", kind="silent", step=3, phase="clip", line=line, sample=27)
-    assert "2e+20" in fault["cause"]
+    assert "2e20" in fault["cause"]
     assert "params.w" in fault["cause"]
     assert "firstfault.optax.clip_by_global_norm" in fault["fix"]
 

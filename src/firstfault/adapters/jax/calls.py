@@ -86,11 +86,11 @@ class Call:
 
     def left_state_alive(self) -> bool:
         """Whether the program still holds the weights from before this call, and so can go back to them."""
-        if self.donated:
-            return False
         weights = [each.argument for each in self.step.checked if each.role in ("parameter", "gradient")]
-        alone = [object()]
-        return all(sys.getrefcount(self.arguments[at]) > sys.getrefcount(alone[0]) for at in weights)
+        return not self.donated and all(_is_shared(self.arguments, at) for at in weights)
+
+    def result_is_alive(self, position: int) -> bool:
+        return _is_shared(self.results, position)
 
     def traced(self) -> Any:
         """The jaxpr for the shapes of this call."""
@@ -100,3 +100,9 @@ class Call:
         args, kwargs = jax.tree_util.tree_unflatten(self.structure, self.arguments)
         args = [self.static.get(at, each) for at, each in enumerate(args)]
         return self.function.trace(*args, **{name: self.static.get(name, each) for name, each in kwargs.items()}).jaxpr
+
+
+def _is_shared(leaves: list[Any], position: int) -> bool:
+    """Whether anything but this list refers to the leaf."""
+    alone = [object()]
+    return sys.getrefcount(leaves[position]) > sys.getrefcount(alone[0])

@@ -33,13 +33,11 @@ def loss_of(call: Call) -> Stats | None:
 
 
 def symptom_of(call: Call, loss: Stats | None) -> Symptom | None:
-    step, found = call.step, []
-    for each, stats in _unusual(call):
-        if (symptom := _judged(call, each, stats, loss)) is not None:
-            found.append(symptom)
+    step = call.step
+    found = list(filter(None, (_judged(call, each, stats, loss) for each, stats in _unusual(call))))
     if loss is not None and loss.bad and step.loss is not None and not step.flows.guarded:
         found.append(Symptom(step.loss, "loss", "loss", loss))
-    return min(found, key=lambda each: _URGENCY.index(each.role), default=None)
+    return min(found, key=lambda each: (_URGENCY.index(each.role), not each.inherited), default=None)
 
 
 def _unusual(call: Call) -> list[tuple[Checked, Stats]]:
@@ -62,12 +60,12 @@ def _judged(call: Call, checked: Checked, stats: Stats, loss: Stats | None) -> S
     before = None if arrays.is_gone(argument) else arrays.stats_of(argument)
     symptom = Symptom(checked.result, checked.name, checked.role, stats)
     if checked.role == "gradient":
-        symptom.inherited = before is not None and before.nan > 0
+        symptom.inherited = before is not None and before.bad
         return symptom
     if before is None:  # only what cannot be deliberate
         is_fault = stats.nan > 0 and checked.role == "parameter"
     else:
-        symptom.inherited = before.nan > 0 or (before.inf > 0 and not stats.nan) or (checked.squares and before.min < 0)
+        symptom.inherited = before.bad or (checked.squares and before.min < 0)
         # What a tensor held in the same number before, it holds on purpose, unless the loss shows otherwise.
         is_fault = stats.nan > before.nan or stats.nan + stats.inf > before.nan + before.inf
         is_fault |= checked.role == "parameter" and stats.nan > 0 and (loss.bad if loss else stats.nan == stats.count)

@@ -88,7 +88,8 @@ def _made_earlier() -> Iterator[tuple[dict[str, Any], str, Any]]:
             home = namespace
             if str(type(value).__module__).startswith("flax.nnx") and "jitted_fn" in getattr(value, "__dict__", ()):
                 home, name, value = vars(value), "jitted_fn", value.jitted_fn
-            if type(value).__name__ == "PjitFunction" and not str(getattr(value, "__module__", "")).startswith("jax."):
+            is_jitted = type(value).__name__ == "PjitFunction" and hasattr(value, "_jit_info")  # a copy has lost it
+            if is_jitted and not str(getattr(value, "__module__", "")).startswith("jax."):
                 yield home, name, value
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -51,14 +50,8 @@ class Jitted:
         return type(self._firstfault_function)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Whoever loads the pickle may not have firstfault."""
+        """A copy is JAX's own object: whoever loads a pickle may not have firstfault."""
         return self._firstfault_function.__reduce_ex__(protocol)
-
-    def __copy__(self) -> Jitted:
-        return Jitted(copy.copy(self._firstfault_function))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
-        return Jitted(copy.deepcopy(self._firstfault_function, memo))
 
     # Spelled out, because `isinstance(f, jax.stages.Wrapped)` does not ask `__getattr__` from Python 3.12 on.
     @property

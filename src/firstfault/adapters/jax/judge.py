@@ -67,7 +67,7 @@ class Judge:
         progress.still = False
         return self._sentence(finding, **how)
 
-    def convict(self, call: Call, symptom: Symptom, *, inferred: bool, **how: bool) -> bool:
+    def convict(self, call: Call, symptom: Symptom, *, inferred: bool = False, **how: bool) -> bool:
         """True if the caller is to drop the step. Raises if the run is to stop."""
         from firstfault.adapters.jax.diagnose.investigation import investigate
 

@@ -58,9 +58,14 @@ class Step:
         self.loss: int | None = None
         self.witnesses: list[Checked] = []  # the state that the clipped gradients reach first
         self.fed_back: set[int] = set()  # results that the program has been seen to pass to the next call
-        if self.is_plain:
-            self._pair(given, _paths(self.results), [each.aval for each in jaxpr.outvars])
-            self._choose([each.aval for each in jaxpr.outvars])
+        self._unsorted = (given, [each.aval for each in jaxpr.outvars]) if self.is_plain else None
+
+    def sort(self) -> None:
+        """Give each result its part. This waits until it is needed, as most jitted functions train nothing."""
+        if (unsorted := self._unsorted) is not None:
+            self._unsorted = None
+            self._pair(unsorted[0], _paths(self.results), unsorted[1])
+            self._choose(unsorted[1])
 
     @property
     def trains(self) -> bool:
@@ -85,17 +90,20 @@ class Step:
             arguments.setdefault(shape, []).append(span)
         flows, taken = self.flows.results, set[int]()
         candidates = [
-            (list(zip(span, other, strict=True)))
+            list(zip(span, other, strict=True))
             for span, shape in _subtrees(returned, avals)
             for other in arguments.get(shape, ())
-            if flows[span[0]].reached >> other[0] & 1 or len(span) > 1
+            if len(span) > 1
+            or (flows[span[0]].direct or flows[span[0]].reached) >> other[0] & 1
+            or self._is_statistic(other[0])
         ]
 
-        def closeness(pairs: list[tuple[int, int]]) -> tuple[int, int, int]:
+        def closeness(pairs: list[tuple[int, int]]) -> tuple[int, ...]:
             direct = sum(flows[result].direct >> argument & 1 for result, argument in pairs)
             # A moment is made from itself alone, and its parameter from itself and the moments.
             rivals = max(flows[result].direct.bit_count() for result, _ in pairs)
-            return -direct, rivals, -len(pairs)
+            kept = sum(flows[result].kept >> argument & 1 for result, argument in pairs)
+            return -direct, -kept, rivals, -len(pairs)
 
         for pairs in sorted(candidates, key=closeness):
             if any(result in self.carried or result in self.gradients for result, _ in pairs):
@@ -105,13 +113,16 @@ class Step:
             if not any(direct) and any(each & Mark.GRADIENT for each in marks):
                 self.gradients.update(pairs)
                 continue
-            if len(pairs) > 1:
+            if len(pairs) > 1 or self._is_statistic(pairs[0][1]):
                 is_state = any(flows[result].reached >> argument & 1 for result, argument in pairs)
             else:
                 is_state = direct[0] and bool(marks[0] & Mark.GRADIENT or not marks[0] & Mark.FORWARD)
             if is_state and taken.isdisjoint(argument for _, argument in pairs):
                 self.carried.update(pairs)
                 taken.update(argument for _, argument in pairs)
+
+    def _is_statistic(self, argument: int) -> bool:
+        return bool(self.avals[argument].shape and _STATISTIC.search(self.names[argument]))
 
     def _choose(self, avals: list[Any]) -> None:
         """Whatever else a step returns or carries is a metric, and may well be NaN."""
@@ -123,7 +134,7 @@ class Step:
             elif marks & Mark.GRADIENT:
                 role = "parameter" if self.flows.differentiated >> argument & 1 else "optimizer" if shape else ""
             else:
-                role = "statistic" if marks & Mark.FORWARD and shape and _STATISTIC.search(name) else ""
+                role = "statistic" if marks & Mark.FORWARD and self._is_statistic(argument) else ""
             if role and is_float(avals[result].dtype):
                 squares = _native.judge_state(state_name(name, role), _NEGATIVE) is not None
                 self.checked.append(Checked(result, argument, name, role, squares))

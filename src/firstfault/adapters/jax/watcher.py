@@ -23,6 +23,9 @@ from firstfault.errors import Fault
 if TYPE_CHECKING:
     from firstfault.session import Session
 
+# For so many steps a result that the program seems to have discarded may still turn up, as in a federation's average.
+_LONGEST_DOUBT = 200
+
 
 @dataclass
 class Begun:
@@ -40,9 +43,8 @@ class Lane:
 
     pending: Call | None = None  # its results have not been read
     last: Call | None = None  # the latest step, if that returned only gradients
-    # A bad result that the program has not been seen to use. If it trains on with other weights, that is stale.
-    suspect: tuple[Call, Symptom] | None = None
-    stale: bool = False
+    suspect: tuple[Call, Symptom] | None = None  # a bad result that the program has not been seen to use
+    stale: int = 0  # the healthy steps since then
     busy: bool = False
 
 
@@ -115,7 +117,8 @@ class Watcher:
                     continue
                 call, symptom = lane.suspect
                 discarded = call.left_state_alive() and (self.judge.has_discarded or _tests_for_nan(call))
-                if not lane.stale and (fatal or not discarded):
+                is_kept = not lane.stale or (call.result_is_alive(symptom.result) and not _tests_for_nan(call))
+                if (fatal and not lane.stale) or (is_kept and not discarded):
                     self._convict(lane, fatal=fatal, ending=True)
                 elif not _tests_for_nan(call):
                     self.judge.mention(call, symptom)
@@ -168,6 +171,7 @@ class Watcher:
             if step.flows.has_backward:
                 self.session.unwatched("a jitted step that takes mutable arrays")
             return False
+        step.sort()
         if not (step.trains or step.updates):
             return False
         if not results[step.checked[0].result].is_fully_addressable:
@@ -216,7 +220,7 @@ class Watcher:
             return False
         if call is not None:
             call.step.fed_back |= call.feeds(following)
-        if lane.suspect is not None and not lane.stale and lane.suspect[0].step.updates:
+        if lane.suspect is not None and lane.suspect[0].step.updates:
             accused = lane.suspect[0]
             if not accused.feeds(following).isdisjoint(each.result for each in accused.step.checked):
                 self._convict(lane)
@@ -228,10 +232,10 @@ class Watcher:
             self._after_healthy(lane, call)
             self.judge.remember(call, loss)
             return self.judge.examine_clip(call, **how)
-        if lane.suspect is not None and (symptom.inherited or lane.suspect[0].feeds(call)):
-            return self._convict(lane, **how)
+        if lane.suspect is not None and ((is_fed := lane.suspect[0].feeds(call)) or symptom.inherited):
+            return self._convict(lane, inferred=bool(lane.stale and not is_fed), **how)
         if lane.suspect is None or lane.stale or not _same_weights(lane.suspect[0], call):
-            lane.suspect, lane.stale = (call, symptom), False
+            lane.suspect, lane.stale = (call, symptom), 0
         return bool(how.get("droppable")) and self._convict(lane, **how)
 
     def _after_healthy(self, lane: Lane, call: Call) -> None:
@@ -240,14 +244,16 @@ class Watcher:
         accused = lane.suspect[0]
         if not accused.step.updates and not call.step.updates and _same_weights(accused, call):
             return
-        lane.stale = self.judge.has_discarded = True
-        if _tests_for_nan(accused) or (call.step.updates and accused.feeds(call)):
+        lane.stale += 1
+        self.judge.has_discarded |= _same_weights(accused, call)
+        is_mended = not accused.step.updates and call.step.updates and accused.feeds(call)
+        if is_mended or (lane.stale == _LONGEST_DOUBT and _tests_for_nan(accused)):
             lane.suspect = None
 
     def _convict(self, lane: Lane, **how: bool) -> bool:
         assert lane.suspect is not None
         (call, symptom), lane.suspect = lane.suspect, None
-        return self.judge.convict(call, symptom, inferred=lane.stale, **how)
+        return self.judge.convict(call, symptom, **how)
 
 
 def _same_weights(one: Call, other: Call) -> bool:

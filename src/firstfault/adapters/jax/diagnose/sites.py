@@ -35,7 +35,14 @@ KERNELS = {
     "scatter-add": "scatter_add",
     "select_n": "where",
 }
-_SPELLINGS = {"true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub", "power": "pow"}
+_SPELLINGS = {
+    "true_divide": "div",
+    "divide": "div",
+    "multiply": "mul",
+    "subtract": "sub",
+    "power": "pow",
+    "rewriting_take": "index",
+}
 
 
 class Site:
