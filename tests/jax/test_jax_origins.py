@@ -120,6 +120,13 @@ def test_loss_whose_gradients_are_finite():
     check(fault, code="FF0101", step=3, phase="forward", op="log", sample=27)
 
 
+def test_bad_loss_comes_before_its_gradient():
+    def loss(params, x, y):
+        return jnp.mean((x @ params["w"] + params["b"]) / x.sum(1))
+
+    check(fault_of(lambda: train(loss, table(r27=0.0))), code="FF0108", phase="forward", op="div")
+
+
 def test_schedule():
     optimizer = optax.sgd(lambda count: 0.001 / (4.0 - count))
     fault = fault_of(lambda: train(squared_error(), table(), optimizer))

@@ -88,6 +88,21 @@ def test_the_last_good_checkpoint_survives(tmp_path):
     assert bits(saved) == bits(train(squared_error(jnp.sqrt), table(), without=(3, 4, 5))[0])
 
 
+def test_orbax_saves_no_bad_step(tmp_path):
+    import orbax.checkpoint as orbax
+
+    def program():
+        step, params = jax.jit(make_step(squared_error(jnp.sqrt), optax.sgd(0.01))), weights()
+        opt_state = optax.sgd(0.01).init(params)
+        with orbax.CheckpointManager(tmp_path) as manager:
+            for number, (x, y) in enumerate(batches(*table(r11=0.0))):
+                params, opt_state, _ = step(params, opt_state, x, y)
+                manager.save(number, args=orbax.args.StandardSave(params))
+
+    check(fault_of(program), step=1)
+    assert [each.name for each in tmp_path.iterdir()] == ["0"]
+
+
 def test_donation_with_no_room_for_a_copy(monkeypatch):
     monkeypatch.setattr(arrays, "_host_bytes_available", lambda: 0)
     unharmed(lambda: train(squared_error(), table(), donate_argnums=0))

@@ -53,6 +53,7 @@ class Flows:
         self.has_backward = False
         self.guarded = False  # the step looks at its own loss or gradients, and may drop the update
         self.differentiated = 0  # the arguments that a differentiated function takes as they are
+        self.losses: set[Any] = set()  # the variables that hold a loss, or a term of one
         bits = (1 << position for position in range(len(jaxpr.invars)))
         self.results = self._through(jaxpr, [Flow(bit, bit, bit) for bit in bits])
 
@@ -67,6 +68,8 @@ class Flows:
             known.update(zip(equation.outvars, self._equation(equation, read(equation.invars)), strict=True))
             for variable in losses.intersection(equation.outvars):
                 known[variable] |= Flow(marks=Mark.LOSS)
+            if differentiation(equation)[0]:
+                self.losses.update(each for each in equation.outvars if known[each].marks & Mark.LOSS)
         return read(jaxpr.outvars)
 
     def _equation(self, equation: Any, inputs: list[Flow]) -> list[Flow]:

@@ -110,9 +110,32 @@ def _after_fork() -> None:
         jitted.watcher = Watcher(jitted.watcher.session, _hear_saves)
 
 
-@functools.cache
 def _hear_saves() -> None:
-    """Every way to save a checkpoint opens a file or makes a folder, and is heard before an older file is emptied."""
+    _hear_files()
+    if hasattr(orbax := sys.modules.get("orbax.checkpoint"), "AsyncCheckpointer"):
+        _hear_orbax(orbax)
+
+
+@functools.cache
+def _hear_orbax(orbax: Any) -> None:
+    """It writes on threads of its own."""
+
+    def heard(save: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(save)
+        def save_after_check(*args: Any, **kwargs: Any) -> Any:
+            if jitted.watcher is not None:
+                jitted.watcher.saving()
+            return save(*args, **kwargs)
+
+        return save_after_check
+
+    for owner in (orbax.Checkpointer, orbax.AsyncCheckpointer):
+        owner.save = heard(owner.save)
+
+
+@functools.cache
+def _hear_files() -> None:
+    """To save a checkpoint is to open a file or make a folder, which is heard before an older file is emptied."""
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":

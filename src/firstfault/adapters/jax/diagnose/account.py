@@ -144,7 +144,8 @@ class Account:
         steps = [] if self.arrival is None else [self.arrival.source.name]
         home = None if self.op is None else self.op.site.module
         for op in self.path:
-            step = (op.site.module != home and op.site.module) or (op.forward or op).site.name
+            named = (self.forward if op is self.op else op.forward) or op
+            step = (op.site.module != home and op.site.module) or named.site.name
             if (op is self.op or not (op.synthetic or op.site.primitive in MOVES)) and step not in steps[-1:]:
                 steps.append(step)
         if len(steps) >= _LONGEST_PATH:

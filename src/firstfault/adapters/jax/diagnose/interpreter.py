@@ -45,6 +45,7 @@ class Interpreter:
                 raise CannotReplay("it takes too long, one operation at a time")
             results = self._equation(site.inner(equation, position), read(equation.invars), rounds)
             cells.update(zip(equation.outvars, results, strict=True))
+            recorder.notice_losses(equation.outvars, results)
             core.clean_up_dead_vars(equation, cells, last_used)
         return read(jaxpr.outvars)
 

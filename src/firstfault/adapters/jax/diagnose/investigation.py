@@ -23,6 +23,7 @@ from firstfault.adapters.jax.diagnose.interpreter import CannotReplay, Interpret
 from firstfault.adapters.jax.diagnose.recorder import Key, Recorder
 from firstfault.adapters.jax.diagnose.sites import Site
 from firstfault.adapters.jax.diagnose.wording import finding_of, in_jax
+from firstfault.adapters.jax.flow import Flows
 from firstfault.crashes.flight import Excused
 from firstfault.findings import Finding
 
@@ -33,6 +34,7 @@ _SECONDS_TO_EXPLAIN, _SECONDS_TO_EXPERIMENT = 180, 60
 class Replayed:
     recorder: Recorder
     trace: _native.Trace | None
+    of_loss: bool = False
 
     @property
     def origin(self) -> Key | None:
@@ -45,9 +47,10 @@ def investigate(call: Call, symptom: Symptom, *, thorough: bool = True) -> Findi
         try:
             if not symptom.stats.bad or (symptom.inherited and symptom.invalid is not None):
                 return _observed(call, symptom)
-            investigation = Investigation(call, symptom.result)
+            investigation = Investigation(call, symptom.result, loss_too=symptom.invalid is None)
             account = investigation.isolate()
-            finding = account.finding(f"the gradient of {symptom.name}" if symptom.role == "gradient" else symptom.name)
+            ending = f"the gradient of {symptom.name}" if symptom.role == "gradient" else symptom.name
+            finding = account.finding("loss" if investigation.first.of_loss else ending)
             if symptom.invalid is not None:
                 _as_silent(finding, account, symptom)
         except Exception as failure:
@@ -86,7 +89,7 @@ def overflowing_clip(call: Call) -> Finding | None:
 class Investigation:
     """`result` is the position of the bad result, or None for a norm that overflows."""
 
-    def __init__(self, call: Call, result: int | None) -> None:
+    def __init__(self, call: Call, result: int | None, *, loss_too: bool = False) -> None:
         if any(map(arrays.is_gone, call.arguments)):
             raise CannotReplay(
                 "its arguments have been deleted"
@@ -107,6 +110,7 @@ class Investigation:
             else Source.tensor
             for at, each in enumerate(self._arguments)
         ]
+        self._losses = Flows(self._jaxpr.jaxpr).losses if loss_too else set()
         self._root, self._compiled = Site(), dict[Any, Any]()
         self._deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
         self._bystanders: list[Key] = []
@@ -115,14 +119,19 @@ class Investigation:
     def replay(
         self, healed: Collection[Key] = (), kept: Collection[object] = (), others: Mapping[int, Any] | None = None
     ) -> Replayed:
-        recorder = Recorder(healed, kept)
+        recorder = Recorder(healed, kept, self._losses)
         given = [
             recorder.arrive(at, (others or {}).get(at, each), self._sources[at])
             for at, each in enumerate(self._arguments)
         ]
         results = Interpreter(recorder, self._deadline, self._compiled).run(self._jaxpr, given, self._root)
         symptom = recorder.divisor if self._result is None else results[self._result]
-        return Replayed(recorder, None if symptom is None or symptom.value < 0 else recorder.graph.trace(symptom.value))
+        trace = None if symptom is None or symptom.value < 0 else recorder.graph.trace(symptom.value)
+        # What spoils the loss often spoils its own derivative afresh, and then the gradients do not lead back to it.
+        earlier = None if recorder.bad_loss is None else recorder.graph.trace(recorder.bad_loss.value)
+        if earlier is not None and (trace is None or earlier.origin < trace.origin):
+            return Replayed(recorder, earlier, of_loss=True)
+        return Replayed(recorder, trace)
 
     def isolate(self) -> Account:
         first = self.replay()

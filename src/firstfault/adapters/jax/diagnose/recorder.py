@@ -70,14 +70,17 @@ class Arrival:
 class Recorder:
     """`healed` values are made finite as they appear. `kept` operations, by site and round, keep their operands."""
 
-    def __init__(self, healed: Collection[Key] = (), kept: Collection[object] = ()) -> None:
+    def __init__(
+        self, healed: Collection[Key] = (), kept: Collection[object] = (), losses: Collection[Any] = ()
+    ) -> None:
         self.graph = _native.Graph()
         self.ops: list[Op] = []
         self.arrivals: dict[int, Arrival] = {}
         self.readers: dict[int, list[Op]] = {}
         self.by_line: dict[Frames, list[Op]] = {}  # the operations of the forward pass
         self.divisor: Cell | None = None  # the first infinite norm that a gradient or a limit was divided by
-        self._healed, self._kept = healed, kept
+        self.bad_loss: Cell | None = None  # the first
+        self._healed, self._kept, self._losses = healed, kept, losses
         self._enclosing: list[Cell] = []
         self._constants: dict[Any, Cell] = {}
 
@@ -100,6 +103,11 @@ class Recorder:
         outer, self._enclosing = self._enclosing, arguments
         yield
         self._enclosing = outer
+
+    def notice_losses(self, variables: Sequence[Any], cells: list[Cell]) -> None:
+        for variable, cell in zip(variables, cells, strict=True):
+            if self.bad_loss is None and variable in self._losses and self.is_suspect(cell):
+                self.bad_loss = cell
 
     def is_suspect(self, cell: Cell) -> bool:
         return cell.value >= 0 and not self.graph.value(cell.value).mask
