@@ -3,6 +3,7 @@
 import copy
 import inspect
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import jax
@@ -75,6 +76,27 @@ def test_results_that_the_program_discards(tmp_path):
         return params
 
     unharmed(program)
+
+
+def test_metrics_beside_a_jitted_gradient():
+    def program():
+        gradient, params = jax.jit(jax.value_and_grad(squared_error())), weights()
+        note, ratios = jax.jit(lambda ratios, loss: ratios + loss / jnp.arange(4)), jnp.zeros(4)
+        for x, y in batches(*table()):
+            loss, grads = gradient(params, x, y)
+            ratios = note(ratios, loss)
+            params = jax.tree.map(lambda p, g: p - 0.01 * g, params, grads)
+        return params, ratios
+
+    unharmed(program)
+
+
+def test_threads():
+    def program():
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda _: train(squared_error(), table(), donate_argnums=0), range(2)))
+
+    unharmed(program, steps=12)
 
 
 def test_clip_beside_a_learning_rate_of_zero():

@@ -8,6 +8,7 @@ import pytest
 from flax import linen, nnx
 from flax.training.train_state import TrainState
 from jax import lax
+from jax.experimental import io_callback
 from jaxing import batches, check, fault_of, make_step, squared_error, table, train, weights
 
 
@@ -227,6 +228,31 @@ def test_exception_after_the_fault():
         return int(params["w"][0])
 
     check(fault_of(program), op="log", step=5)
+
+
+def test_shard_map_is_one_operation():
+    def program():
+        step = make_step(squared_error(logarithm), optax.sgd(0.01))
+        mesh = jax.sharding.Mesh(jax.devices()[:1], "x")
+        step, params = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())), weights()
+        for x, y in batches(*table(r27=0.0)):
+            params = step(params, optax.sgd(0.01).init(params), x, y)[0]
+
+    check(fault_of(program), op="shard_map", step=3, phase=None)
+
+
+def test_a_callback_is_not_repeated():
+    calls = []
+
+    def noise():
+        calls.append(1)
+        return np.float32(0)
+
+    def loss(params, x, y):
+        return squared_error(logarithm)(params, x + io_callback(noise, jnp.float32(0)), y)
+
+    check(fault_of(lambda: train(loss, table(r44=0.0))), code="FF0002", step=5, confidence="observed")
+    assert len(calls) == 6
 
 
 def test_linen():

@@ -68,6 +68,24 @@ def test_skip_stops_where_the_step_returns_no_weights():
     check(fault_of(program, on_fault="skip"), step=3, op="sqrt")
 
 
+def test_skip_with_weights_that_are_projected():
+    def program(without=()):
+        step = jax.jit(lambda w, x: jnp.tanh(w - 0.01 * jax.grad(lambda w: jnp.sum((x @ w) ** 2))(w)))
+        w = weights()["w"]
+        for number, (x, _) in enumerate(batches(*table(r27=np.nan))):
+            w = w if number in without else step(w, x)
+        return w
+
+    assert bits(outcome(program, on_fault="skip")[0]) == bits(program(without=[3]))
+
+
+def test_a_guard_that_drops_every_step():
+    data = tuple(np.tile(each, (9, 1)[: each.ndim]) for each in table(**{f"r{row}": 0.0 for row in range(0, 48, 8)}))
+    _, report = outcome(lambda: train(squared_error(jnp.sqrt), data, optax.apply_if_finite(optax.sgd(0.01), 1000)))
+    (warning,) = report["warnings"]
+    assert (report["fault"], warning["code"], warning["step"]) == (None, "FF0301", 49)
+
+
 def test_ignored_fault():
     _, report = outcome(lambda: train(squared_error(jnp.sqrt), table(r27=0.0)), ignore="FF0301")
     assert (report["fault"], report["ignored"]["count"]) == (None, 1)

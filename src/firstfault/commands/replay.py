@@ -63,6 +63,8 @@ def _capsule_in(path: str) -> Path:
     refusals = [each["message"] for each in loaded["warnings"] if each["message"].startswith(store.REFUSAL)]
     if refusals:
         reason = refusals[0].removeprefix(store.REFUSAL).rstrip(".")
+    elif "jax" in loaded["coverage"]["frameworks"] and "torch" not in loaded["coverage"]["frameworks"]:
+        reason = "none is saved for a fault in JAX"
     elif fault["confidence"] == "reproduced" or fault["phase"] == "clip":
         reason = "none was saved, as happens with --capsule-limit 0, --inspect and a repaired clip"
     else:

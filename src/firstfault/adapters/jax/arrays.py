@@ -20,11 +20,16 @@ _MARGIN = 4
 
 
 def is_float(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, jnp.inexact))
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def is_opaque(dtype: Any) -> bool:
+    """Such as a random key, which NumPy cannot hold."""
+    return bool(jnp.issubdtype(dtype, jax.dtypes.extended))
 
 
 def is_gone(value: Any) -> bool:
-    return isinstance(value, jax.Array) and value.is_deleted()  # type: ignore[attr-defined]
+    return isinstance(value, jax.Array) and value.is_deleted()
 
 
 def is_on_host(array: Any) -> bool:
@@ -55,6 +60,8 @@ def has_room_for(arrays: Sequence[Any]) -> bool:
     arrays = [each for each in arrays if isinstance(each, jax.Array) and is_float(each.dtype)]
     if not arrays:
         return True
+    if not all(each.is_fully_addressable for each in arrays):  # the other hosts might decide otherwise
+        return False
     needed = sum(math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in arrays)
     memory = next(iter(arrays[0].sharding.addressable_devices)).memory_stats() or {}
     if "bytes_limit" in memory:

@@ -79,10 +79,20 @@ class Call:
     def place(self) -> Place:
         return Place.of(self.stack.frames(), self.notes)
 
+    def is_ready(self) -> bool:
+        result = self.results[self.step.checked[0].result]
+        return bool(result.is_deleted() or result.is_ready())
+
     def feeds(self, later: Call) -> set[int]:
         """The results that the later call was given."""
         given = set(later.given)
         return {at for at, each in enumerate(self.results) if id(each) in given}
+
+    def is_applied_by(self, later: Call) -> bool:
+        """Whether the later call was given these gradients, and the weights that they are for."""
+        given = set(later.given)
+        gradients = (each for each in self.step.checked if each.role == "gradient")
+        return any(id(self.results[each.result]) in given and self.given[each.argument] in given for each in gradients)
 
     def left_state_alive(self) -> bool:
         """Whether the program still holds the weights from before this call, and so can go back to them."""

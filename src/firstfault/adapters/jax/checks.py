@@ -90,6 +90,16 @@ def stood_still(call: Call) -> bool:
     return bool(witnesses)
 
 
+def changed_nothing(call: Call) -> bool:
+    """Whether a step with a guard in it has left the weights as they were."""
+    weights = call.step.guarded_weights
+    pairs = ((call.arguments[each.argument], call.results[each.result]) for each in weights)
+    return bool(weights) and all(
+        not (arrays.is_gone(old) or arrays.is_gone(new)) and np.array_equal(arrays.on_host(old), arrays.on_host(new))
+        for old, new in pairs
+    )
+
+
 def _is_multiple(old: np.ndarray, new: np.ndarray) -> bool:
     if old.size == 0 or old.dtype.kind == "c":
         return True

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from firstfault.session import Session
 
 _MOST_IDLE_REPLAYS = 4
+_ENDLESS = 50
 
 
 @dataclass
@@ -29,6 +30,8 @@ class Progress:
     history: _native.History = field(default_factory=_native.History)
     still: bool = False  # the last step left the state as gradients of 0 would
     idle_replays: int = 0  # that showed no overflow
+    wasted: int = 0  # steps in a row that gave no usable weights
+    has_warned: bool = False
 
 
 class Judge:
@@ -50,6 +53,19 @@ class Judge:
         history = self._progress_of(call).history
         if history.add(call.number, loss.max, math.nan, math.nan, None, b"") and (found := history.diverged([])):
             self.session.warn(found.code, found.cause, step=found.onset, location=call.place.location)
+
+    def tally(self, call: Call, symptom: Symptom | None) -> None:
+        """Discarding a few steps is healthy, and all of them is not."""
+        if (progress := self._progress_of(call)).has_warned:
+            return
+        progress.wasted = progress.wasted + 1 if symptom is not None or checks.changed_nothing(call) else 0
+        if progress.wasted < _ENDLESS:
+            return
+        from firstfault.adapters.jax.diagnose.investigation import dropped_gradient, investigate
+
+        progress.has_warned = True
+        finding = dropped_gradient(call) if symptom is None else investigate(call, symptom, thorough=False)
+        self._warn(finding, f"{_ENDLESS} steps in a row have given no usable weights, so the model is not learning.")
 
     def examine_clip(self, call: Call, **how: bool) -> bool:
         """A clip that overflows makes the gradients 0. So do dead units and a learning rate of 0: a replay tells."""
@@ -86,9 +102,11 @@ class Judge:
         from firstfault.adapters.jax.diagnose.investigation import investigate
 
         finding = investigate(call, symptom, thorough=False)
-        if self.session.rule_for(finding) is None:
-            message = f"A step's result was not finite, and no later step used it. {finding.cause}"
-            self.session.warn(finding.code, message, step=finding.step, location=finding.location)
+        self._warn(finding, "A step's result was not finite, and no later step used it.")
+
+    def _warn(self, finding: Finding | None, why: str) -> None:
+        if finding is not None and self.session.rule_for(finding) is None:
+            self.session.warn(finding.code, f"{why} {finding.cause}", step=finding.step, location=finding.location)
 
     def _sentence(self, finding: Finding, droppable: bool = False, fatal: bool = False, ending: bool = False) -> bool:
         session = self.session

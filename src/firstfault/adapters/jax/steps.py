@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -55,26 +56,21 @@ class Step:
         self.carried: dict[int, int] = {}  # for each result that is state, the argument that it replaces
         self.gradients: dict[int, int] = {}
         self.checked: list[Checked] = []
+        self.updates = False  # as opposed to only returning gradients
         self.loss: int | None = None
         self.witnesses: list[Checked] = []  # the state that the clipped gradients reach first
+        self.guarded_weights: list[Checked] = []  # the smallest first
         self.fed_back: set[int] = set()  # results that the program has been seen to pass to the next call
+        self._lock = threading.Lock()
         self._unsorted = (given, [each.aval for each in jaxpr.outvars]) if self.is_plain else None
 
     def sort(self) -> None:
         """Give each result its part. This waits until it is needed, as most jitted functions train nothing."""
-        if (unsorted := self._unsorted) is not None:
-            self._unsorted = None
-            self._pair(unsorted[0], _paths(self.results), unsorted[1])
-            self._choose(unsorted[1])
-
-    @property
-    def trains(self) -> bool:
-        return self.flows.has_backward and any(each.role != "statistic" for each in self.checked)
-
-    @property
-    def updates(self) -> bool:
-        """As opposed to only returning gradients."""
-        return any(each.role == "parameter" for each in self.checked)
+        with self._lock:
+            if (unsorted := self._unsorted) is not None:
+                self._unsorted = None
+                self._pair(unsorted[0], _paths(self.results), unsorted[1])
+                self._choose(unsorted[1])
 
     @property
     def droppable(self) -> bool:
@@ -138,6 +134,7 @@ class Step:
             if role and is_float(avals[result].dtype):
                 squares = _native.judge_state(state_name(name, role), _NEGATIVE) is not None
                 self.checked.append(Checked(result, argument, name, role, squares))
+        self.updates = any(each.role == "parameter" for each in self.checked)
         if not self.updates:
             self.checked += [
                 Checked(result, argument, self.names[argument], "gradient", False)
@@ -147,9 +144,11 @@ class Step:
         losses = (at for at, flow in enumerate(flows) if flow.marks & Mark.LOSS and is_float(avals[at].dtype))
         self.loss = next((each for each in losses if each not in self.carried), None)
         state = sum(1 << each.argument for each in self.checked)
+        by_size = sorted(self.checked, key=lambda each: math.prod(avals[each.result].shape))
+        self.guarded_weights = [each for each in by_size if each.role == "parameter" and self.flows.guarded]
         self.witnesses = [
             each
-            for each in sorted(self.checked, key=lambda each: math.prod(avals[each.result].shape))
+            for each in by_size
             if flows[each.result].marks & Mark.NORM and not flows[each.result].direct & state & ~(1 << each.argument)
         ]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -43,6 +44,7 @@ class Lane:
 
     pending: Call | None = None  # its results have not been read
     last: Call | None = None  # the latest step, if that returned only gradients
+    previous: Call | None = None  # under skip, the latest step
     suspect: tuple[Call, Symptom] | None = None  # a bad result that the program has not been seen to use
     stale: int = 0  # the healthy steps since then
     busy: bool = False
@@ -68,12 +70,15 @@ class Watcher:
             return begun
         try:
             call = Call(function, args, kwargs)
-            begun.follows_gradients = lane is not None and lane.last is not None and bool(lane.last.feeds(call))
+            begun.follows_gradients = lane is not None and lane.last is not None and lane.last.is_applied_by(call)
             is_new, step = call.form not in steps, steps.get(call.form)
             matters = is_new or (step is not None and (step.flows.has_backward or begun.follows_gradients))
             if call.donated and not self.judge.resting:
                 self._before_donation(call, step, matters, lane)
             begun.call = call if matters else None
+            if not matters and lane is not None and lane.pending is not None and lane.pending.is_ready():
+                with self._working(lane):  # training may be over, and the program may need the memory
+                    self._settle(lane)
         except Fault:
             raise
         except Exception as failure:  # most likely the arguments are wrong, and JAX is about to say so
@@ -91,9 +96,11 @@ class Watcher:
             if step is None or not (step.flows.has_backward or begun.follows_gradients):
                 return result
             results, structure = jax.tree_util.tree_flatten(result)
-            if structure.num_leaves != step.results.num_leaves or step.jaxpr() is None:
+            if len(results) != step.results.num_leaves or step.jaxpr() is None:
                 step = call.learn(begun.steps, begun.args, begun.kwargs)
-            if step is not None and self._can_watch(step, results) and self._follow(lane, call, step, results):
+            if step is None or not self._can_watch(step, results):
+                begun.steps[call.form] = None
+            elif self._follow(lane, call, step, results):
                 for position, argument in step.carried.items():
                     results[position] = call.arguments[argument]
                 return jax.tree_util.tree_unflatten(structure, results)
@@ -106,7 +113,8 @@ class Watcher:
             return
         with self._working(lane):
             self._settle(lane)
-            if lane.suspect is not None and not lane.stale and not lane.suspect[0].left_state_alive():
+            call = None if lane.suspect is None or lane.stale else lane.suspect[0]
+            if call is not None and not call.left_state_alive() and not _tests_for_nan(call):
                 self._convict(lane)
 
     def finish(self, *, fatal: bool = False) -> None:
@@ -125,7 +133,11 @@ class Watcher:
         self._lanes.clear()
 
     def _lane(self) -> Lane:
-        return self._lanes.get(threading.get_ident()) or self._lanes.setdefault(threading.get_ident(), Lane())
+        if (lane := self._lanes.get(ident := threading.get_ident())) is None:
+            # Threads that come and go must not each leave a model behind, so a new one takes over.
+            gone = self._lanes.keys() - sys._current_frames().keys()
+            lane = self._lanes[ident] = self._lanes.pop(gone.pop(), Lane()) if gone else Lane()
+        return lane
 
     @contextlib.contextmanager
     def _working(self, lane: Lane) -> Iterator[Lane]:
@@ -151,7 +163,6 @@ class Watcher:
         if lane is None or (pending := lane.pending) is None:
             return
         if copies:
-            pending.step.fed_back |= pending.feeds(call)
             call.given += map(id, copies.values())
             pending.results = [copies.get(id(each), each) for each in pending.results]
             pending.arguments = [copies.get(id(each), each) for each in pending.arguments]
@@ -172,7 +183,7 @@ class Watcher:
                 self.session.unwatched("a jitted step that takes mutable arrays")
             return False
         step.sort()
-        if not (step.trains or step.updates):
+        if not step.updates and all(each.role == "statistic" for each in step.checked):
             return False
         if not results[step.checked[0].result].is_fully_addressable:
             self.session.unwatched("a jitted step whose arrays span several hosts")
@@ -189,6 +200,10 @@ class Watcher:
         self._hear_saves()
         self._settle(lane, call)
         lane.pending = call
+        if self.session.policy == "skip":
+            if lane.previous is not None:
+                lane.previous.step.fed_back |= lane.previous.feeds(call)
+            lane.previous = call
         if self.session.policy == "skip" or not self._has_room(call, step):
             dropped = self._settle(lane, droppable=step.droppable and call.is_whole)
             self.steps -= dropped
@@ -218,8 +233,6 @@ class Watcher:
             return True
         if following is None:
             return False
-        if call is not None:
-            call.step.fed_back |= call.feeds(following)
         if lane.suspect is not None and lane.suspect[0].step.updates:
             accused = lane.suspect[0]
             if not accused.feeds(following).isdisjoint(each.result for each in accused.step.checked):
@@ -228,7 +241,9 @@ class Watcher:
 
     def _check(self, lane: Lane, call: Call, how: dict[str, bool]) -> bool:
         loss = checks.loss_of(call)
-        if (symptom := checks.symptom_of(call, loss)) is None:
+        symptom = checks.symptom_of(call, loss)
+        self.judge.tally(call, symptom)
+        if symptom is None:
             self._after_healthy(lane, call)
             self.judge.remember(call, loss)
             return self.judge.examine_clip(call, **how)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src import core
 
+from firstfault.adapters.jax.arrays import is_opaque
 from firstfault.adapters.jax.diagnose.recorder import Cell, Recorder
 from firstfault.adapters.jax.diagnose.sites import Site
 from firstfault.adapters.jax.flow import opened
@@ -34,6 +35,8 @@ class Interpreter:
         jaxpr, recorder = opened(closed), self._recorder
         cells = dict(zip(jaxpr.invars, given, strict=True))
         for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            if not isinstance(variable.aval, core.ShapedArray):
+                raise CannotReplay("it uses a mutable array")
             cells[variable] = recorder.constant(variable, constant)
 
         def read(atoms: Any) -> list[Cell]:
@@ -65,17 +68,21 @@ class Interpreter:
             if equation.outvars:
                 raise CannotReplay(f"its {site.primitive} has side effects")
             return []
-        with equation.ctx.manager:
-            made = equation.primitive.bind(
-                *(each.array for each in inputs), **equation.primitive.get_bind_params(params)
-            )
-        return self._recorder.record(site, rounds, inputs, made if equation.primitive.multiple_results else [made])
+
+        def apply(*operands: Any) -> Any:
+            with equation.ctx.manager:
+                made = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(params))
+            return list(made) if equation.primitive.multiple_results else [made]
+
+        # Outside jit, shard_map compiles its parts anew each time.
+        run = self._compiled.setdefault(site, jax.jit(apply)) if site.primitive == "shard_map" else apply
+        return self._recorder.record(site, rounds, inputs, run(*(each.array for each in inputs)))
 
     def _scan(self, site: Site, inputs: list[Cell], rounds: tuple[int, ...]) -> list[Cell]:
         params, recorder = site.equation.params, self._recorder
         first, count = params["num_consts"], params["num_carry"]
         fixed, carry, tables = inputs[:first], inputs[first : first + count], inputs[first + count :]
-        sources = [each.array if _is_opaque(each.array) else np.asarray(each.array) for each in tables]
+        sources = [each.array if is_opaque(each.array.dtype) else np.asarray(each.array) for each in tables]
         order = range(params["length"])[:: -1 if params["reverse"] else 1]
         rows: dict[int, list[Cell]] = {}
         loop = _Loop(params["jaxpr"])
@@ -140,14 +147,10 @@ def _has_effects(equation: Any) -> bool:
     return any(not isinstance(each, core.NamedAxisEffect) for each in equation.effects)
 
 
-def _is_opaque(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended))
-
-
 def _stacked(column: list[Cell], aval: Any) -> Any:
     if not column:
         return jnp.zeros(aval.shape, aval.dtype)
-    return (jnp if _is_opaque(aval) else np).stack([each.array for each in column])
+    return (jnp if is_opaque(aval.dtype) else np).stack([each.array for each in column])
 
 
 def _chosen(flags: Any, new: Any, old: Any) -> Any:

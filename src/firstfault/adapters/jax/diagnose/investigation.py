@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from firstfault.adapters.jax.checks import Symptom
 from firstfault.adapters.jax.diagnose import rows
 from firstfault.adapters.jax.diagnose.account import Account
 from firstfault.adapters.jax.diagnose.interpreter import CannotReplay, Interpreter
-from firstfault.adapters.jax.diagnose.recorder import Key, Recorder
+from firstfault.adapters.jax.diagnose.recorder import Cell, Key, Recorder
 from firstfault.adapters.jax.diagnose.sites import Site
 from firstfault.adapters.jax.diagnose.wording import finding_of, in_jax
 from firstfault.adapters.jax.flow import Flows
@@ -47,7 +47,9 @@ def investigate(call: Call, symptom: Symptom, *, thorough: bool = True) -> Findi
         try:
             if not symptom.stats.bad or (symptom.inherited and symptom.invalid is not None):
                 return _observed(call, symptom)
-            investigation = Investigation(call, symptom.result, loss_too=symptom.invalid is None)
+            investigation = Investigation(
+                call, lambda _, results: results[symptom.result], loss_too=symptom.invalid is None
+            )
             account = investigation.isolate()
             ending = f"the gradient of {symptom.name}" if symptom.role == "gradient" else symptom.name
             finding = account.finding("loss" if investigation.first.of_loss else ending)
@@ -63,9 +65,17 @@ def investigate(call: Call, symptom: Symptom, *, thorough: bool = True) -> Findi
         return finding
 
 
+def dropped_gradient(call: Call) -> Finding | None:
+    """For a step that changed no weight: the origin of the gradient that its guard refused, if there was one."""
+    with _undisturbed(), contextlib.suppress(Exception):
+        investigation = Investigation(call, lambda recorder, _: recorder.bad_gradient, loss_too=True)
+        return investigation.isolate().finding("the gradient")
+    return None
+
+
 def overflowing_clip(call: Call) -> Finding | None:
     with _undisturbed(), contextlib.suppress(Exception):  # then nothing shows that the step was anything but idle
-        investigation = Investigation(call, None)
+        investigation = Investigation(call, lambda recorder, _: recorder.divisor)
         replayed = investigation.first = investigation.replay()
         if replayed.trace is None or (divisor := replayed.recorder.divisor) is None:
             return None
@@ -87,16 +97,18 @@ def overflowing_clip(call: Call) -> Finding | None:
 
 
 class Investigation:
-    """`result` is the position of the bad result, or None for a norm that overflows."""
+    """`symptom` picks from a replay, and its results, the value that is to be explained."""
 
-    def __init__(self, call: Call, result: int | None, *, loss_too: bool = False) -> None:
+    def __init__(
+        self, call: Call, symptom: Callable[[Recorder, list[Cell]], Cell | None], *, loss_too: bool = False
+    ) -> None:
         if any(map(arrays.is_gone, call.arguments)):
             raise CannotReplay(
                 "its arguments have been deleted"
                 if call.is_whole
                 else "its arguments were donated, and there was no room for a copy. Run it without donation"
             )
-        self._call, self._result, self._jaxpr = call, result, call.traced()
+        self._call, self._symptom, self._jaxpr = call, symptom, call.traced()
         self._arguments = [_typed(*each) for each in zip(call.arguments, self._jaxpr.in_avals, strict=True)]
         weights = {each.argument for each in call.step.checked if each.role in ("parameter", "gradient")}
         state = set(call.step.carried.values())
@@ -125,7 +137,7 @@ class Investigation:
             for at, each in enumerate(self._arguments)
         ]
         results = Interpreter(recorder, self._deadline, self._compiled).run(self._jaxpr, given, self._root)
-        symptom = recorder.divisor if self._result is None else results[self._result]
+        symptom = self._symptom(recorder, results)
         trace = None if symptom is None or symptom.value < 0 else recorder.graph.trace(symptom.value)
         # What spoils the loss often spoils its own derivative afresh, and then the gradients do not lead back to it.
         earlier = None if recorder.bad_loss is None else recorder.graph.trace(recorder.bad_loss.value)

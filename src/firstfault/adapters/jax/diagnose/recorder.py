@@ -80,6 +80,7 @@ class Recorder:
         self.by_line: dict[Frames, list[Op]] = {}  # the operations of the forward pass
         self.divisor: Cell | None = None  # the first infinite norm that a gradient or a limit was divided by
         self.bad_loss: Cell | None = None  # the first
+        self.bad_gradient: Cell | None = None  # the first that left a backward pass
         self._healed, self._kept, self._losses = healed, kept, losses
         self._enclosing: list[Cell] = []
         self._constants: dict[Any, Cell] = {}
@@ -133,6 +134,8 @@ class Recorder:
             op.inputs, op.outputs, op.enclosing = inputs, outputs, self._enclosing
         if op.from_gradient and not site.differentiated:
             self._follow_norm(site, inputs, outputs)
+            suspects = (each for each in inputs if each.from_gradient and self.is_suspect(each))
+            self.bad_gradient = self.bad_gradient or next(suspects, None)
         return outputs
 
     def moved(self, site: Site, rounds: tuple[int, ...], parts: list[Cell], array: Any) -> Cell:

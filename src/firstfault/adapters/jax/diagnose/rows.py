@@ -25,7 +25,7 @@ def batch_in(arguments: Mapping[int, Any]) -> dict[int, np.ndarray]:
         for at, each in arguments.items()
         if each.ndim
         and len(each) > 1
-        and not jax.dtypes.issubdtype(each.dtype, jax.dtypes.extended)
+        and not arrays.is_opaque(each.dtype)
         and (each.shape, each.dtype) != ((2,), np.uint32)
     }
     lengths = collections.Counter(len(each) for each in tables.values()).most_common(1)

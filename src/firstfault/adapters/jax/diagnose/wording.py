@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from firstfault import _native
@@ -49,7 +48,7 @@ def finding_of(explanation: Explanation, kind: Any, confidence: Confidence, plac
 
 
 def operand(name: str, array: Any, masked_at: str | None = None) -> _native.Operand:
-    is_opaque = jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
+    is_opaque = arrays.is_opaque(array.dtype)
     try:
         return _native.Operand(name, [] if is_opaque else np.asarray(array), masked_at is not None, masked_at or "")
     except TypeError:  # a type that the engine does not read
