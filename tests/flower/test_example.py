@@ -93,6 +93,7 @@ def clean_accuracy(tmp_path_factory):
     return accuracy(isolated(sys.executable, "simulate.py", "clients=48", cwd=folder))
 
 
+@pytest.mark.xdist_group("accuracy")
 def test_with_the_guard_a_nan_client_costs_under_a_point(tmp_path, clean_accuracy):
     result = simulate(tmp_path, "trouble=nan", "clients=48", "culprit=17", "guard=true")
     assert (result.status, result.fault["code"], result.fault["round"], result.fault["client"]) == (
@@ -105,6 +106,7 @@ def test_with_the_guard_a_nan_client_costs_under_a_point(tmp_path, clean_accurac
     assert accuracy(result) >= clean_accuracy - 0.01 > 0.85
 
 
+@pytest.mark.xdist_group("accuracy")
 def test_with_the_guard_fedavgm_trains_as_well_as_a_clean_run(tmp_path, clean_accuracy):
     result = simulate(tmp_path, "trouble=momentum", "clients=48", "guard=true")
     assert (result.status, result.report["verdict"], result.report["warnings"]) == (0, "healthy", [])

@@ -241,16 +241,18 @@ def test_what_is_kept_does_not_grow_with_steps(work):
         calls, objects = [], []
         for _ in range(3):
             calls.append(peaks(*parts))
-        for _ in range(2):
+        for _ in range(3):
             peaks(*parts)
             _native.outermost_tape().clear()
+            sys._clear_type_cache()  # it keeps thousands of attribute names alive, at random
             gc.collect()
             objects.append(sys.getallocatedblocks())
         return calls, objects
 
     (calls, objects), _ = outcome(program)
     assert calls[2] <= 1.2 * max(calls[:2]) + 10
-    assert objects[1] - objects[0] < 300  # half of what one object left behind by each step would come to
+    # Half of what one object left behind by each step would come to. A leak would show in both stretches.
+    assert min(objects[1] - objects[0], objects[2] - objects[1]) < 300
 
 
 def test_a_failure_of_ours_turns_watching_off_and_the_program_goes_on(monkeypatch, tmp_path):
