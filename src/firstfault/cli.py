@@ -63,7 +63,7 @@ def main(argv: list[str] | None = None) -> int:
         if sys.stdout is not None:
             sys.stdout.flush()
     except UsageError as error:
-        say(f"error: {error}")
+        say(f"error: {error}", safe=True)
         return USAGE_STATUS
     except KeyboardInterrupt:
         return SIGINT_STATUS

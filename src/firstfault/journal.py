@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any
 
-from firstfault import _native, records
+from firstfault import _native, records, runs
 from firstfault._native import Lane
 from firstfault.terminal import say
 
@@ -50,8 +50,8 @@ class Journal:
 
     def _create(self) -> None:
         try:
-            with contextlib.suppress(OSError):  # the program may have cleared its output folder
-                os.makedirs(self._folder, 0o700, exist_ok=True)
+            with contextlib.suppress(OSError):
+                runs.restore(self._folder)
             self._record = _native.Record(os.fsencode(self._path), self._skip_bytes)
         except OSError as error:
             self._failed = True

@@ -31,7 +31,7 @@ class Launcher:
     def __init__(self, attempt: Attempt, settings: Settings, notify: str | None, grace: float) -> None:
         self._attempt = attempt
         self._settings = settings
-        self._notifier = Notifier(notify, attempt.run_folder)
+        self._notifier = Notifier(notify, attempt.public_folder)
         self._grace = grace
         self._shown: object = None
         self._attendant = Attendant(attempt.folder, settings)
@@ -39,6 +39,15 @@ class Launcher:
     def run(self, argv: list[str]) -> int:
         """Returns the exit status, or dies by the signal that ended the program."""
         gc.freeze()  # collecting our modules at exit would take a sixth of all the time that we add
+        try:
+            status = self._supervise(argv)
+        finally:
+            self._attempt.close()
+        if status < 0:
+            _native.die_by(-status)
+        return status
+
+    def _supervise(self, argv: list[str]) -> int:
         self._publish()
         program = self._start(argv)
         _release_inherited_descriptors()
@@ -54,17 +63,13 @@ class Launcher:
         if final["fault"]:
             self._notifier.send()
         if damage and not final["fault"]:
-            say(f"error: {damage[0]}")
+            say(f"error: {damage[0]}", safe=True)
         else:
             self._show(final)
-            write_stderr(text.closing(final, stderr_colour()))
+            write_stderr(text.closing(self._attempt.shown(final), stderr_colour()), safe=True)
         with contextlib.suppress(KeyboardInterrupt):
             self._notifier.wait()
-        if final["stopped"]:
-            return FAULT_STATUS
-        if status < 0:
-            _native.die_by(-status)
-        return status
+        return FAULT_STATUS if final["stopped"] else status
 
     def _start(self, argv: list[str]) -> _native.Supervisor:
         inherited = os.environ.get("PYTHONPATH")
@@ -88,12 +93,13 @@ class Launcher:
             raise UsageError(f"cannot run {argv[0]}: {error.strerror}") from None
 
     def _follow(self, program: _native.Supervisor) -> int:
-        known = 0
+        known, published = 0, time.monotonic()
         while (status := program.wait(POLL_MS)) is None:
             self._attendant.poll(program)
-            if (news := records.fault_news(self._attempt.folder)) == known:
+            news = records.fault_news(self._attempt.folder)
+            if news == known and time.monotonic() - published < self._attempt.refresh_seconds:
                 continue
-            known = news
+            known, published = news, time.monotonic()
             current, _ = self._publish()
             if current["fault"]:
                 self._notifier.send()
@@ -109,7 +115,7 @@ class Launcher:
         """A fault stops only its own thread or process, and the rest of the program may never notice."""
         status = self._wait_while_saving(program)
         if status is None:
-            say("the program is still running after its fault, so it is being ended")
+            say("the program is still running after its fault, so it is being ended", safe=True)
             program.signal_all(signal.SIGTERM)
             status = self._wait_while_saving(program)
             program.signal_all(signal.SIGKILL)
@@ -134,7 +140,7 @@ class Launcher:
     def _show(self, current: report.Report) -> None:
         if current["fault"] and current["fault"] != self._shown:
             self._shown = current["fault"]
-            write_stderr(text.diagnostic(current["fault"], stderr_colour()))
+            write_stderr(text.diagnostic(self._attempt.shown(current)["fault"], stderr_colour()), safe=True)
 
 
 def _release_inherited_descriptors() -> None:

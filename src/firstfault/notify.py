@@ -28,7 +28,7 @@ class Notifier:
             try:
                 self._child = subprocess.Popen(shell, stdin=subprocess.DEVNULL, stdout=2)
             except OSError as error:
-                say(f"cannot run the notify command: {error.strerror}")
+                say(f"cannot run the notify command: {error.strerror}", safe=True)
 
     def wait(self) -> None:
         if self._child is None:
@@ -37,6 +37,6 @@ class Notifier:
 
         try:
             if status := self._child.wait(PATIENCE_SECONDS):
-                say(f"the notify command failed with status {status}")
+                say(f"the notify command failed with status {status}", safe=True)
         except TimeoutExpired:
             say(f"the notify command is still running after {PATIENCE_SECONDS} s, as process {self._child.pid}")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any
 
-from firstfault import tracebacks
+from firstfault import terminal, tracebacks
 from firstfault.errors import Fault
 from firstfault.session import Session, Stop
 from firstfault.settings import Settings
@@ -30,6 +30,7 @@ def join_run(environment: Mapping[str, str] = os.environ) -> Session:
     with _lock:
         if _run is None:
             settings = Settings.decode(environment["FIRSTFAULT_SETTINGS"])
+            terminal.discreet |= settings.private
             _run = Session(environment["FIRSTFAULT_RUN"], settings, float(environment["FIRSTFAULT_STARTED"]))
             if _sessions:
                 _run.adapters.stop()

@@ -40,6 +40,8 @@ def salvage(*paths: str) -> tuple[Report, list[str]]:
         info = runs.read_info(attempt)
         if info["exit"] is None and not alive:
             info["exit"] = {"killed": True}
+        if info.get("private"):
+            return _of_private_run(attempt, info, alone=len(paths) == 1), []
         logs, damaged = records.load_all(attempt)
         parts.append(Part(attempt, info, logs))
         damage += damaged
@@ -47,6 +49,16 @@ def salvage(*paths: str) -> tuple[Report, list[str]]:
     for part, run in zip(parts, loaded["hosts"] or [loaded["run"]], strict=True):
         run["folder"] = _short(runs.address(part.attempt), os.path.realpath("."))  # the reader may be elsewhere
     return loaded, damage
+
+
+def _of_private_run(attempt: str, info: dict[str, Any], *, alone: bool) -> Report:
+    from firstfault.sharing import private
+
+    if not alone:
+        raise UsageError(f"{runs.address(attempt)} is a private run, which keeps no records to join with others")
+    loaded = private.report_of(attempt, info)
+    loaded["run"]["folder"] = _short(runs.address(attempt), os.path.realpath("."))
+    return loaded
 
 
 def gather(attempt: runs.Attempt, unrecorded: Sequence[records.Log] = ()) -> tuple[Report, list[str]]:

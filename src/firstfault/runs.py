@@ -20,10 +20,14 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
+    from firstfault.report import Report
+    from firstfault.settings import Settings
+
 SCHEMA = 1
 DEFAULT_PARENT = "firstfault-runs"
 LATEST = "latest"
 PRIVATE = 0o700
+IN_MEMORY = "firstfault-private-"  # how the name of a private run's folder in memory begins
 _PREFIX = "attempt-"
 _INFO_TYPES: dict[str, type | tuple[type, ...]] = {
     "command": list,
@@ -37,7 +41,9 @@ _INFO_TYPES: dict[str, type | tuple[type, ...]] = {
 class Attempt:
     """One start of the program, as its owner sees it: the launcher, or a `watch` block."""
 
-    def __init__(self, out: str | None, command: list[str], policy: str) -> None:
+    refresh_seconds = float("inf")  # how often the report is published although no fault has come
+
+    def __init__(self, out: str | None, command: list[str], policy: str, *, private: bool = False) -> None:
         try:
             self.run_folder = _open_run_folder(out) if out is not None else _new_default_folder()
             self.folder = _claim(os.path.join(self.run_folder, f"{_PREFIX}{n}") for n in itertools.count(self._next()))
@@ -49,7 +55,8 @@ class Attempt:
                 "schema": SCHEMA,
                 "version": __version__,
                 "command": command,
-                "directory": os.getcwd(),
+                "directory": "" if private else os.getcwd(),
+                "private": private,
                 "policy": policy,
                 "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
                 "exit": None,
@@ -58,29 +65,62 @@ class Attempt:
         except OSError as error:
             where = DEFAULT_PARENT if out is None else out
             raise UsageError(f"cannot record the run in {where}: {error.strerror}") from None
+        self.public_folder = self.run_folder  # the one that the user is told of
         self._complained = False
 
     def finish(self, ending: dict[str, Any]) -> None:
         self.info["exit"] = ending
-        self._write(os.path.join(self.folder, "run.json"), json.dumps(self.info))
+        self.save_info()
         os.close(self._lock)
 
+    def save_info(self) -> None:
+        self._write(os.path.join(self.folder, "run.json"), json.dumps(self.info))
+
     def publish(self, report: str) -> None:
-        self._write(os.path.join(self.folder, "report.json"), report)
+        self.put("report.json", report)
+
+    def put(self, name: str, text: str) -> None:
+        """In the attempt's folder and, while it is the newest, in the run's."""
+        self._write(os.path.join(self.folder, name), text)
         if _newest(self.run_folder) == self.folder:
-            self._write(os.path.join(self.run_folder, "report.json"), report)
+            self._write(os.path.join(self.run_folder, name), text)
+
+    def public(self, report: Report) -> Report:
+        """As much of the report as may be kept."""
+        return report
+
+    def shown(self, report: Report) -> Report:
+        """As much of the report as stderr may be given."""
+        return report
+
+    def close(self) -> None:
+        """Call when all has been published and shown."""
 
     def _next(self) -> int:
         return max(_numbers(self.run_folder), default=0) + 1
 
     def _write(self, path: str, text: str) -> None:
         try:
-            os.makedirs(self.folder, PRIVATE, exist_ok=True)  # programs do clear their output folder
+            restore(self.folder)
             write_atomically(path, text)
         except OSError as error:
             if not self._complained:
-                say(f"cannot write {path}: {error.strerror}")
+                say(f"cannot write {path}: {error.strerror}", safe=True)
             self._complained = True
+
+
+def begin(out: str | None, command: list[str], settings: Settings) -> Attempt:
+    if not settings.private:
+        return Attempt(out, command, settings.policy)
+    from firstfault.sharing.private import PrivateAttempt
+
+    return PrivateAttempt(out, command, settings)
+
+
+def restore(attempt: str) -> None:
+    """Programs do clear their output folder. A private run's is gone only when nobody is left to remove it again."""
+    if not os.path.basename(os.path.dirname(attempt)).startswith(IN_MEMORY):
+        os.makedirs(attempt, PRIVATE, exist_ok=True)
 
 
 def find_attempt(path: str | os.PathLike[str]) -> str:

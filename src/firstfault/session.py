@@ -39,6 +39,7 @@ class Session:
 
     def __init__(self, folder: str, settings: Settings, started: float | None = None) -> None:
         self.folder = Path(folder)
+        self.settings = settings
         self.policy = settings.policy
         self.max_skips = settings.max_skips
         self.capsule_limit = settings.capsule_limit

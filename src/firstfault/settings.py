@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -29,6 +30,8 @@ class Settings:
         quarantine: Iterable[str] = (),
         trap: bool = False,
         hang_after: float | None = None,
+        private: bool = False,
+        strict: bool = False,
     ) -> None:
         if policy not in POLICIES:
             raise UsageError(f"on_fault must be stop, warn or skip, not {policy!r}")
@@ -44,6 +47,17 @@ class Settings:
         if hang_after is not None and not 0 < hang_after < float("inf"):
             raise UsageError(f"--hang-after must be a number of seconds above 0, not {hang_after:g}")
         self.hang_after = hang_after
+        if strict and not private:
+            raise UsageError("strict is an option of a private run, and of `firstfault share`")
+        self.private, self.strict = private, strict
+        self.capsule_limit = 0 if private else self.capsule_limit
+
+    def inherit(self, outer: Settings | None = None) -> None:
+        """What runs inside a private run is private too."""
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            outer = outer or self.decode(os.environ["FIRSTFAULT_SETTINGS"])
+        if outer and outer.private:
+            self.private, self.strict, self.capsule_limit = True, self.strict or outer.strict, 0
 
     def encode(self) -> str:
         return json.dumps(vars(self))

@@ -11,6 +11,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import TextIO
 
+# In a private run. A stderr that is no terminal may be a log on disk, so it gets only what is marked as safe.
+discreet = False
+
 
 def printable(text: str) -> str:
     """Spell out control characters, line breaks and bidirectional overrides, as a Python literal would."""
@@ -19,12 +22,15 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def wants_colour(stream: TextIO | None) -> bool:
+def is_screen(stream: TextIO | None) -> bool:
     try:
-        on_screen = stream is not None and stream.isatty()
+        return stream is not None and stream.isatty()
     except (AttributeError, ValueError):  # closed, or replaced by the program
         return False
-    return on_screen and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def wants_colour(stream: TextIO | None) -> bool:
+    return is_screen(stream) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def stderr_colour() -> bool:
@@ -50,15 +56,15 @@ def discard_stdout() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
-def write_stderr(text: str) -> None:
+def write_stderr(text: str, *, safe: bool = False) -> None:
     """A closed or full stderr must not change how the program ends."""
     try:
-        if sys.stderr is not None:
+        if sys.stderr is not None and (safe or not discreet or is_screen(sys.stderr)):
             sys.stderr.write(text)
             sys.stderr.flush()
     except (OSError, ValueError):
         pass
 
 
-def say(message: str) -> None:
-    write_stderr(f"firstfault: {printable(message)}\n")
+def say(message: str, *, safe: bool = False) -> None:
+    write_stderr(f"firstfault: {printable(message)}\n", safe=safe)

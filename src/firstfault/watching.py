@@ -8,7 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
-from firstfault import process, report, settings
+from firstfault import process, report, runs, settings
 from firstfault.boot._firstfault_imports import FRAMEWORKS, FrameworkImports
 from firstfault.errors import Fault, UsageError
 from firstfault.notify import Notifier
@@ -27,6 +27,8 @@ def watch(
     notify: str | None = None,
     capsule_limit: int | str = settings.CAPSULE_LIMIT,
     inspect: int | None = None,
+    private: bool = False,
+    strict: bool = False,
 ) -> Watch:
     """Watch the training inside a `with` block. A fault that stops it is raised as `firstfault.Fault`.
 
@@ -35,7 +37,7 @@ def watch(
     rules = [ignore] if isinstance(ignore, str) else list(ignore)
     try:
         rules += [] if settings.disabled() else settings.project_rules(".")
-        chosen = settings.Settings(on_fault, max_skips, rules, capsule_limit, inspect)
+        chosen = settings.Settings(on_fault, max_skips, rules, capsule_limit, inspect, private=private, strict=strict)
     except UsageError as error:
         raise ValueError(str(error)) from None
     return Watch(None if out is None else os.fspath(out), chosen, notify)
@@ -55,11 +57,12 @@ class Watch:
             raise RuntimeError("this watch is already open")
         if settings.disabled():
             return self
+        self._settings.inherit(outer.settings if (outer := process.current()) else None)
         try:
-            attempt = Attempt(self._out, [], self._settings.policy)
+            attempt = runs.begin(self._out, [], self._settings)
         except UsageError as error:
             raise OSError(str(error)) from None
-        self.folder = Path(attempt.run_folder)
+        self.folder = Path(attempt.public_folder)
         self._session = _BlockSession(attempt, self._settings, self._notify)
         self._session.publish()
         process.enter(self._session)
@@ -71,6 +74,12 @@ class Watch:
         session, self._session = self._session, None
         if session is None:
             return
+        try:
+            self._end(session, error)
+        finally:
+            session.release()
+
+    def _end(self, session: _BlockSession, error: BaseException | None) -> None:
         self.report = None
         try:
             self._imports.remove()
@@ -83,7 +92,7 @@ class Watch:
             return
         if not self.report["stopped"] or session.policy == "warn":
             session.show(self.report)
-            write_stderr(text.closing(self.report, stderr_colour()))
+            write_stderr(text.closing(self.report, stderr_colour()), safe=True)
         elif isinstance(error, Fault) and session.stopped:
             error.report, error.args = self.report, _as_fault(self.report).args
         elif not isinstance(error, KeyboardInterrupt):
@@ -98,7 +107,7 @@ class _BlockSession(Session):
     def __init__(self, attempt: Attempt, chosen: settings.Settings, notify: str | None) -> None:
         super().__init__(attempt.folder, chosen)
         self._attempt = attempt
-        self._notifier = Notifier(notify, attempt.run_folder)
+        self._notifier = Notifier(notify, attempt.public_folder)
         self._owner = os.getpid()
         self._shown = False
 
@@ -108,12 +117,12 @@ class _BlockSession(Session):
             self._attempt.publish(json.render(current))
             if current["fault"]:
                 self._notifier.send()
-        return current
+        return self._attempt.public(current)
 
     def show(self, current: report.Report) -> None:
         if current["fault"] and not self._shown and os.getpid() == self._owner:
             self._shown = True
-            write_stderr(text.diagnostic(current["fault"], stderr_colour()))
+            write_stderr(text.diagnostic(current["fault"], stderr_colour()), safe=True)
 
     def close(self, error: BaseException | None) -> report.Report | None:
         if os.getpid() != self._owner:
@@ -123,6 +132,10 @@ class _BlockSession(Session):
         final = self.publish()
         self._notifier.wait()
         return final
+
+    def release(self) -> None:
+        if os.getpid() == self._owner:
+            self._attempt.close()
 
     def insist(self) -> None:
         self._raise()

@@ -7,10 +7,9 @@ import os
 import signal
 import sys
 
-from firstfault import settings
+from firstfault import runs, settings
 from firstfault.errors import UsageError
 from firstfault.launcher import GRACE_SECONDS, Launcher
-from firstfault.runs import Attempt
 from firstfault.terminal import say
 
 LONGEST_GRACE_SECONDS = 1_000_000
@@ -40,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--inspect", metavar="STEP", type=int, help="inspect every operation of this step as it runs")
     add("--quarantine", metavar="FILE", action="append", default=[], help="leave out the records that sweep listed")
     add("--trap", action="store_true", help="find the line of a C or C++ extension that makes a NaN (x86-64 Linux)")
+    add("--private", action="store_true", help="keep nothing of the data on disk, only the report of `share`")
+    add("--strict", action="store_true", help="under --private, also hide steps and the names of modules and tensors")
     add(
         "--grace",
         metavar="SECONDS",
@@ -71,7 +72,10 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.capsule_limit,
         arguments.inspect,
         hang_after=arguments.hang_after,
+        private=arguments.private,
+        strict=arguments.strict,
     )
+    chosen.inherit()
     chosen.quarantine, chosen.trap = arguments.quarantine, arguments.trap
     if chosen.trap and (sys.platform, os.uname().machine) != ("linux", "x86_64"):
         raise UsageError("--trap works only on x86-64 Linux")
@@ -79,13 +83,13 @@ def run(arguments: argparse.Namespace) -> int:
         from firstfault.sweep import applied
 
         lists = applied.read_lists(chosen.quarantine)
-    attempt = Attempt(arguments.out, command, chosen.policy)
+    attempt = runs.begin(arguments.out, command, chosen)
     if chosen.quarantine:
         applied.keep_copies(lists, attempt.folder)
     if outer := os.environ.get("FIRSTFAULT_RUN"):
         from firstfault.records import leave_word
 
-        leave_word(outer, f"a nested run, which is recorded in {attempt.run_folder}")
+        leave_word(outer, f"a nested run, which is recorded in {attempt.public_folder}")
     return Launcher(attempt, chosen, arguments.notify, arguments.grace).run(argv)
 
 

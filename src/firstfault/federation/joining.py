@@ -12,7 +12,7 @@ from firstfault.federation import ledger
 from firstfault.federation.rounds import TURN_FIELDS
 
 Event = dict[str, Any]
-_HEADING = ("round", "stage", "limit", "asked", "answered", "outcome", "result")
+_HEADING = ("round", "stage", "limit", "setting", "asked", "answered", "outcome", "result")
 _PLACE = ("location", "stack", "source")
 _ENDINGS = ("skipped", "warned", "raised", "stopped")
 
@@ -52,7 +52,7 @@ class Federation:
             sort, time = event["type"], int(event["time"])
             if sort == "round":
                 round = rounds.setdefault(event["serial"], {"time": time, "turns": {}})
-                round |= {name: event[name] for name in _HEADING}
+                round |= {name: {"setting": None, **event}[name] for name in _HEADING}
                 round["turns"] |= {
                     row["node"]: {name: row.get(name) for name in TURN_FIELDS} for row in event["clients"]
                 }

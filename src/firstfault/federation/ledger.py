@@ -8,6 +8,7 @@ import threading
 import time
 from typing import Any
 
+from firstfault import runs
 from firstfault.describe import plain
 from firstfault.errors import UsageError
 
@@ -43,7 +44,7 @@ class Ledger:
             if self._bytes >= MOST_BYTES:
                 return
             if not self._bytes:
-                os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+                runs.restore(os.path.dirname(self._path))
                 lines.insert(0, {"format": VERSION, "pid": os.getpid()})
             text = "".join(json.dumps(plain(line, 4000, 1 << 30, 6), separators=(",", ":")) + "\n" for line in lines)
             with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as file:

@@ -70,6 +70,7 @@ class Round:
             "round": self.number,
             "stage": self.stage,
             "limit": self.limit,
+            "setting": self.setting,
             "asked": len(self.turns),
             "answered": len(self.having("answered", "rejected")),
             "outcome": self.outcome,

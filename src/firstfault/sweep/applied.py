@@ -34,5 +34,6 @@ def warn_of_unused(names: list[str], folder: str) -> None:
         if not os.path.exists(f"{copy_in(folder, position)}.applied"):
             say(
                 f"warning: nothing in {name} was left out, because no DataLoader read its dataset directly or through "
-                "Subset or ConcatDataset; wrap the dataset in firstfault.quarantined"
+                "Subset or ConcatDataset; wrap the dataset in firstfault.quarantined",
+                safe=True,
             )

@@ -1,0 +1,110 @@
+"""A private run. Its processes are given a folder in memory, and only the shared report is copied from there to disk.
+
+So an adapter need not know that a run is private: whatever it leaves in its session's folder ends with the run.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import sys
+from typing import TYPE_CHECKING, Any
+
+from firstfault import runs, terminal
+from firstfault.errors import UsageError
+from firstfault.reporters import json as json_reporter
+from firstfault.sharing import store, vocabulary
+from firstfault.sharing.explaining import as_report
+from firstfault.sharing.memory import MemoryFolder
+from firstfault.sharing.pseudonyms import Pseudonyms
+
+if TYPE_CHECKING:
+    from firstfault.report import Report
+    from firstfault.settings import Settings
+
+_NO_CORE = 1  # too small for a file, and the one limit that also stops a dump into a pipe
+
+
+class PrivateAttempt(runs.Attempt):
+    refresh_seconds = 60.0  # if the launcher is killed, there are no records to read afterwards
+
+    def __init__(self, out: str | None, command: list[str], settings: Settings) -> None:
+        self._memory = MemoryFolder()
+        try:
+            super().__init__(self._memory.path, command, settings.policy)
+            self._disk = runs.Attempt(out, [], settings.policy, private=True)
+        except BaseException:
+            self._memory.remove()
+            raise
+        self.public_folder = self._disk.run_folder
+        self._strict = settings.strict
+        self._pseudonyms = Pseudonyms()
+        self._closed = False
+        self._was_discreet, terminal.discreet = terminal.discreet, True
+        self._core = soft, hard = resource.getrlimit(resource.RLIMIT_CORE)
+        resource.setrlimit(resource.RLIMIT_CORE, (_NO_CORE if hard else soft, hard))
+
+    def finish(self, ending: dict[str, Any]) -> None:
+        self.info["exit"] = ending  # the disk learns of it with the last report, and the locks are kept until then
+
+    def publish(self, report: str) -> None:
+        if self._closed:  # a thread has outlived its `watch` block, and the records are gone
+            return
+        full = json.loads(report)
+        counts = {name: full["coverage"][name] for name in ("steps", "model_calls")}
+        self._disk.info["counts"] = {**counts, "ignored": full["ignored"]["count"]}
+        if (ending := self.info["exit"]) is not None:
+            raised = ending.get("exception") and (vocabulary.exception_in(ending["exception"]) or "Exception")
+            self._disk.info["exit"] = {**ending, "exception": raised}
+        shared = store.build(full, self._pseudonyms, strict=self._strict)
+        for name, text in store.files(shared).items():
+            self._disk.put(name, text)
+        self._disk.publish(json_reporter.render(as_report(shared, self._disk.info, self._disk.folder)))
+        self._disk.save_info()
+
+    def public(self, report: Report) -> Report:
+        public = as_report(
+            store.build(report, self._pseudonyms, strict=self._strict), self._disk.info, self._disk.folder
+        )
+        return {**public, "run": {**public["run"], "folder": self._shown_folder()}}
+
+    def shown(self, report: Report) -> Report:
+        if not terminal.is_screen(sys.stderr):
+            return self.public(report)
+        return {**report, "saved": [], "run": {**report["run"], "folder": self._shown_folder()}}
+
+    def close(self) -> None:
+        self._closed = True
+        self._memory.remove()
+        os.close(self._lock)
+        if self._disk.info["exit"] is not None:
+            self._disk.finish(self._disk.info["exit"])
+            lines = ["", "firstfault kept nothing of the data.", *store.advice(self._shown_folder(), private=True)]
+            terminal.write_stderr("".join(f"{terminal.printable(line)}\n" for line in lines), safe=True)
+        terminal.discreet = self._was_discreet
+        resource.setrlimit(resource.RLIMIT_CORE, self._core)
+
+    def _shown_folder(self) -> str:
+        return runs.address(self._disk.folder).removeprefix(os.path.join(self.info["directory"], ""))
+
+
+def is_private(path: str) -> bool:
+    return bool(runs.read_info(runs.find_attempt(path)).get("private"))
+
+
+def shared_of(path: str) -> store.Shared:
+    """What a private run kept, brought up to date if the run was killed."""
+    attempt = runs.find_attempt(path)
+    alive = runs.has_owner(attempt)
+    shared = store.load(attempt)
+    if shared["run"]["state"] == "running" and not alive:
+        shared |= {"verdict": shared["verdict"] or "error", "run": {**shared["run"], "state": "killed"}}
+    return shared
+
+
+def report_of(attempt: str, info: dict[str, Any]) -> Report:
+    counts = info.get("counts", {})
+    if not isinstance(counts, dict) or not all(isinstance(each, int) for each in counts.values()):
+        raise UsageError(f"{os.path.join(attempt, 'run.json')} is damaged")
+    return as_report(shared_of(attempt), info, attempt)

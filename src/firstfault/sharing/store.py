@@ -1,0 +1,87 @@
+"""Making, writing and reading share.json. Each way leads through the allow-list."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+from firstfault import runs
+from firstfault.errors import UsageError
+from firstfault.sharing import schema
+from firstfault.sharing.draft import Draft
+from firstfault.sharing.explaining import explanation
+from firstfault.sharing.fields import Gate
+from firstfault.sharing.pseudonyms import Pseudonyms
+
+if TYPE_CHECKING:
+    from firstfault.report import Report
+
+Shared = dict[str, Any]
+JSON, HTML = "share.json", "share.html"
+MOST_BYTES = 16 << 20
+
+
+def build(report: Report, pseudonyms: Pseudonyms | None = None, *, strict: bool = False) -> Shared:
+    return tightened({**Draft(report, pseudonyms or Pseudonyms()).whole(), "strict": False}, strict=strict)
+
+
+def tightened(shared: Shared, *, strict: bool) -> Shared:
+    strict = strict or bool(shared["strict"])
+    return _explained(schema.SHARE.admit({**shared, "strict": strict}, Gate(strict)))
+
+
+def load(path: str) -> Shared:
+    """A share.json, or the one in this folder. Fields that are not declared are dropped. Raises UsageError."""
+    path = os.path.join(path, JSON) if os.path.isdir(path) else path
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UsageError(f"{path} is not a file")
+    try:
+        with open(path, "rb") as file:
+            stored = json.loads(file.read(MOST_BYTES))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        raise UsageError(f"{path} is not a share.json, or is damaged") from None
+    if not isinstance(stored, dict) or stored.get("format") != schema.FORMAT:
+        raise UsageError(f"{path} is not a share.json")
+    if stored.get("schema") != schema.VERSION:
+        raise UsageError(f"{path} has schema {stored.get('schema')}, and this firstfault reads {schema.VERSION}")
+    shared = schema.SHARE.admit(stored, gate := Gate(stored.get("strict") is True))
+    if gate.refused or (shared["verdict"] == "fault") != bool(shared["fault"]):
+        raise UsageError(f"{path} is damaged: {next(iter(gate.refused), 'fault')} is missing, or not of its type")
+    return _explained(shared)
+
+
+def files(shared: Shared) -> dict[str, str]:
+    """The text of each, by name."""
+    from firstfault.sharing import page
+
+    return {JSON: json.dumps(shared, indent=1, allow_nan=False) + "\n", HTML: page.render(shared)}
+
+
+def write(shared: Shared, folder: str) -> None:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        for name, text in files(shared).items():
+            runs.write_atomically(os.path.join(folder, name), text)
+    except OSError as error:
+        raise UsageError(f"cannot write the shared report in {folder}: {error.strerror}") from None
+
+
+def advice(folder: str, *, private: bool) -> list[str]:
+    """For the owner, who may not be a programmer."""
+    page, data = (os.path.join(folder, name) for name in (HTML, JSON))
+    return [
+        "Before you send anything:",
+        f"  1. Open {page} in a web browser. It shows everything that the two files hold.",
+        "  2. Check that no name or number on it tells something about the people or things in your data.",
+        "     If one does, `firstfault share --strict` with this run's folder hides steps and the model's names too.",
+        f"  3. Send {page} and {data}, and nothing else.",
+        "     What the program printed or saved may hold data"
+        + ("." if private else ", and so does the rest of the run's folder."),
+    ]
+
+
+def _explained(shared: Shared) -> Shared:
+    return {**shared, "explanation": explanation(shared["fault"])}
