@@ -10,7 +10,8 @@ from torch.utils.data import TensorDataset
 
 from firstfault.adapters.torch.capsule.arrays import Arrays, Layout
 from firstfault.adapters.torch.capsule.packing import Packer
-from firstfault.adapters.torch.capsule.unpacking import NotStored, Unpacker
+from firstfault.adapters.torch.capsule.unpacking import Unpacker
+from firstfault.capsule.unpacking import NotStored
 
 
 def find(module, name):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib
 import os
 import sys
 from pathlib import Path
 
 from firstfault import report, runs
-from firstfault.adapters.torch.capsule import store
+from firstfault.capsule import store
 from firstfault.errors import UsageError
 from firstfault.reporters import text
 from firstfault.terminal import printable, stderr_colour, write_stderr
 
+_FRAMEWORKS = ("torch",)
 _NO_STEP = {
     "state": "the state was already invalid when it was seen, so there is no step to run again",
     "optimizer": "the update had overwritten what it would take to run it again",
@@ -33,20 +35,23 @@ def run(arguments: argparse.Namespace) -> int:
     manifest = store.read_manifest(folder)
     here, folder = os.getcwd(), folder.resolve()
     sys.dont_write_bytecode = True
+    if (framework := manifest["framework"]) not in _FRAMEWORKS:
+        raise UsageError(f"this firstfault cannot replay a capsule from {framework}: upgrade it")
+    os.environ.update(manifest.get("environment", {}))  # read when the framework is imported
     try:
-        from firstfault.adapters.torch.capsule.rerun import Rerun
+        replaying = importlib.import_module(f"firstfault.adapters.{framework}.capsule.rerun")
     except ImportError as error:
-        raise UsageError(f"this capsule needs {error.name or 'PyTorch'}, which cannot be imported: {error}") from None
+        raise UsageError(f"this capsule needs {error.name or framework}, which cannot be imported: {error}") from None
     # The step is run several times, and would print several times.
     with open(os.devnull, "w") as null, contextlib.redirect_stdout(null):
-        rerun = Rerun(folder, manifest)
+        rerun = replaying.Rerun(folder, manifest)
         answer = rerun.answer()
     if answer.fault is not None:
         write_stderr(text.diagnostic(report.with_short_paths(answer.fault, here), stderr_colour()))
     write_stderr("".join(f"{printable(line)}\n" for line in (answer.conclusion, *answer.notes)))
     if arguments.pdb:
         rerun.debug()
-    return answer.status
+    return int(answer.status)
 
 
 def _capsule_in(path: str) -> Path:

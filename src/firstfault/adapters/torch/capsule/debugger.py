@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
-import pdb
 import sys
 from collections.abc import Callable, Collection
 from types import FrameType
@@ -19,18 +17,8 @@ from firstfault.adapters.torch.diagnose.kernels import Kernel, kernel_of
 from firstfault.adapters.torch.diagnose.recorder import Key, Op
 from firstfault.adapters.torch.diagnose.replay import Replay, invoke
 from firstfault.adapters.torch.diagnose.sandbox import GuardedRecorder
+from firstfault.capsule import debugger
 from firstfault.findings import Finding
-from firstfault.terminal import say
-
-_MEANINGS = {
-    "operands": "what it was given",
-    "produced": "what it made",
-    "backward_operands": "what its gradient was computed from",
-}
-
-
-class _Stopped(BaseException):
-    pass
 
 
 def at_operation(investigation: Investigation, finding: Finding) -> None:
@@ -51,14 +39,14 @@ def at_operation(investigation: Investigation, finding: Finding) -> None:
         def run_kernel(self, func: Any, kernel: Kernel, args: Any, kwargs: Any, targets: Any) -> Any:
             if self.current.key == op.key:
                 interact(finding, values)
-                raise _Stopped
+                raise debugger.Stopped
             return super().run_kernel(func, kernel, args, kwargs, targets)
 
     class Debugged(Replay):
         def make_recorder(self, healed: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
             return Stopping(self.sandbox, healed, kept, places=places)
 
-    with contextlib.suppress(_Stopped):
+    with contextlib.suppress(debugger.Stopped):
         Debugged(investigation.plan, healed=investigation.bystanders, naming=investigation.naming).run()
         interact(finding, values)  # no kernel reads it
 
@@ -72,34 +60,19 @@ def at_first_bad_value(action: Callable[[], object], finding: Finding) -> None:
             result = func(*args, **(kwargs or {}))
             if was_finite and _is_in_update() and tensors.any_bad(_native.tensors_in([result, bound])):
                 interact(finding, {"operands": given, "produced": args[0] if result is None else result})
-                raise _Stopped
+                raise debugger.Stopped
             return result
 
-    with contextlib.suppress(_Stopped), Stopping():  # type: ignore[no-untyped-call]
+    with contextlib.suppress(debugger.Stopped), Stopping():  # type: ignore[no-untyped-call]
         action()
         interact(finding, {})
 
 
 def interact(finding: Finding, values: dict[str, Any]) -> None:
-    """The values are put among the builtins, where they hide none of the program's names."""
-    vars(builtins).update(values)
-    say("stopped at the operation" + "".join(f"; `{name}` is {_MEANINGS[name]}" for name in values))
+    """An operation that was recorded outside any module has no frame of the user's."""
     frame = next((each for each in _replayed_frames() if source.is_users(each.f_code.co_filename)), None)
-    if frame is not None or finding.location is None:
-        _prompt(frame or sys._getframe())
-    else:  # a recorded operation: a frame is made up, so that `list` shows its line
-        code = compile("\n" * (finding.location.line - 1) + "stop()", finding.location.file, "exec")
-        exec(code.replace(co_name=finding.location.function), {"stop": lambda: _prompt(sys._getframe(1))})
-
-
-def _prompt(frame: FrameType) -> None:
-    debugger = pdb.Pdb(nosigint=True)
-    debugger.reset()
-    try:
-        with _disable_current_modes():
-            debugger.interaction(frame, None)
-    finally:
-        sys.settrace(None)
+    with _disable_current_modes():
+        debugger.interact(finding, values, frame)
 
 
 def _replayed_frames() -> list[FrameType]:

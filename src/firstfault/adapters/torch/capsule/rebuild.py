@@ -16,22 +16,19 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from firstfault.adapters.torch.capsule.edits import Edits, Key
-from firstfault.adapters.torch.capsule.program import Program
-from firstfault.adapters.torch.capsule.survey import noting_calls
+from firstfault.capsule.edits import Edits, Key
+from firstfault.capsule.program import Program
+from firstfault.capsule.rerun import Rebuilt
+from firstfault.capsule.survey import noting_calls
 
 _MISSING = object()
 _DEEPEST = 6
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 
 
-class Rebuild:
+class Rebuild(Rebuilt):
     def __init__(self, old: Program, new: Program, constructors: dict[int, bytes], edits: Edits) -> None:
-        self.applied: set[Key] = set()
-        self.unapplied: set[Key] = set()
-        self.errors: list[Exception] = []  # of edited constructors
-        self.untrained: list[str] = []  # classes that have gained weights
-        self.lost: list[str] = []  # classes whose trained weights no longer fit
+        super().__init__()
         self._old, self._new, self._constructors, self._edits = old, new, constructors, edits
         self._done: set[int] = set()
         self._given: set[int] = set()

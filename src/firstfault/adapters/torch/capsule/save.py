@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import pickle
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from firstfault.adapters.torch.capsule import store
 from firstfault.adapters.torch.capsule.arrays import Layout
 from firstfault.adapters.torch.capsule.packing import Packer
 from firstfault.adapters.torch.capsule.scenes import Clip, Scene, Step, Update
-from firstfault.adapters.torch.capsule.survey import Survey, noting_calls
+from firstfault.adapters.torch.capsule.survey import Survey
 from firstfault.adapters.torch.capsule.trim import trimmed
 from firstfault.adapters.torch.names import Names
-from firstfault.describe import describe
+from firstfault.capsule import save
+from firstfault.capsule.keep import Refused
+from firstfault.capsule.survey import noting_calls
 from firstfault.findings import Finding
-from firstfault.runs import PRIVATE
 from firstfault.source import Place
 
 if TYPE_CHECKING:
@@ -30,12 +29,7 @@ if TYPE_CHECKING:
     from firstfault.session import Session
 
 
-class Refused(Exception):
-    pass
-
-
-def write(folder: Path, session: Session, verdict: Verdict, diverged: bool) -> Iterator[bool]:
-    """`diverged` if this fault is only the end of a divergence, which is what the report tells."""
+def write(folder: Path, session: Session, verdict: Verdict, diverged: bool) -> None:
     names = Names()
     scene, expected, ran = _rehearsed(verdict, names)
     packer = Packer(scene.earlier(), scene.gradients())
@@ -47,32 +41,14 @@ def write(folder: Path, session: Session, verdict: Verdict, diverged: bool) -> I
     packed = packer.pack({"scene": scene.encode(), "names": named})
     survey = Survey(packer, session.started)
     survey.collect(ran)
-    objects = {"main": packed, "shared": packer.shared, "values": survey.values, "constructors": survey.constructors}
-    pickled, layout, program = pickle.dumps(objects, 4), Layout(packer.dense), survey.describe()
-    size = layout.size + len(pickled) + sum(len(each["source"]) for each in program["modules"].values())
-    if size > session.capsule_limit:
-        enough = _rounded_up(size)
-        raise Refused(f"it would take {enough}, which is over the limit. Raise that with --capsule-limit {enough}")
-
-    folder.mkdir(PRIVATE)
-    (folder / store.OBJECTS).write_bytes(pickled)
     labels = {
         entry["parts"][-1]: name
         for entry, original in zip(packer.shared, packer.originals, strict=True)
         if isinstance(original, Tensor) and (name := names.tensor(original))
     }
-    manifest = {
-        "framework": "torch",
-        "torch": str(torch.__version__),
-        "scene": scene.sort,
-        "fault": describe(verdict.finding, session.started),
-        "expected": describe(expected, math.inf),
-        "diverged": diverged,
-        "program": program,
-        "tensors": layout.write(folder / store.TENSORS, labels),
-    }
-    store.seal(folder, manifest)
-    yield True
+    manifest = {"framework": "torch", "torch": str(torch.__version__), "scene": scene.sort}
+    manifest |= save.facts(session, verdict.finding, expected, diverged)
+    save.write(folder, session.capsule_limit, manifest, packed, survey, Layout(packer.dense), labels)
 
 
 def _rehearsed(verdict: Verdict, names: Names) -> tuple[Scene, Finding, dict[types.CodeType, dict[str, Any]]]:
@@ -97,8 +73,3 @@ def _scenes(verdict: Verdict) -> Iterator[Scene]:
                 yield Step(plan, seen.path[-1] if seen.path else "result")
             else:
                 yield Clip(plan, Place(seen.stack, seen.context), seen.op, seen.step)
-
-
-def _rounded_up(size: int) -> str:
-    unit, name = next((each for each in ((10**9, "GB"), (10**6, "MB")) if size >= each[0]), (1000, "KB"))
-    return f"{math.ceil(size * 10 / unit) / 10:g}{name}"

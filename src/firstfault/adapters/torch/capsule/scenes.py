@@ -10,7 +10,6 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,7 +30,8 @@ from firstfault.adapters.torch.diagnose.update import group_of, rerun_update
 from firstfault.adapters.torch.hooks.loaders import Batch
 from firstfault.adapters.torch.names import Names, unwrap
 from firstfault.adapters.torch.telling import finding_of
-from firstfault.findings import Finding, Frame
+from firstfault.capsule.scene import Outcome, decode_place, encode_place
+from firstfault.findings import Finding
 from firstfault.randomness import HostState
 from firstfault.source import Place
 
@@ -41,13 +41,6 @@ _CALL = """id kind target step traits args kwargs holes neighbours torch_rng gra
 _INPUT = "value producer output needs_grad written foreign original maker"
 _BATCH = Batch(lambda: None, None, default_collate, True)
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
-
-
-@dataclass
-class Outcome:
-    finding: Finding | None = None
-    error: Exception | None = None
-    unclear: bool = False  # the symptom came, but no bad value explains it
 
 
 class StoredNames(Names):
@@ -153,11 +146,11 @@ class Clip(Step):
         self._gradients: dict[str, Tensor] = {}
 
     def encode(self) -> dict[str, Any]:
-        return {**super().encode(), "place": _encode_place(self._place), "op": self._op, "step": self._step}
+        return {**super().encode(), "place": encode_place(self._place), "op": self._op, "step": self._step}
 
     @classmethod
     def decode(cls, data: dict[str, Any]) -> Scene:
-        return cls(_decode_plan(data), _decode_place(data["place"]), data["op"], data["step"])
+        return cls(_decode_plan(data), decode_place(data["place"]), data["op"], data["step"])
 
     def places(self) -> list[Place]:
         return [*super().places(), self._place]
@@ -200,7 +193,7 @@ class Update:
             "attributes": {key: {} if key.endswith("_hooks") else value for key, value in own.items()},
             "group": {**group_of(optimizer, parameter), "params": [parameter]},
             "state": dict(optimizer.state.get(parameter, {})),
-            "place": _encode_place(self._place),
+            "place": encode_place(self._place),
             "step": self._step,
         }
 
@@ -209,7 +202,7 @@ class Update:
         optimizer, (parameter,) = object.__new__(data["class"]), data["group"]["params"]
         state = collections.defaultdict(dict, {parameter: data["state"]})
         vars(optimizer).update(data["attributes"], param_groups=[data["group"]], state=state)
-        return cls(optimizer, parameter, _decode_place(data["place"]), data["step"])
+        return cls(optimizer, parameter, decode_place(data["place"]), data["step"])
 
     def members(self) -> list[Any]:
         return [self._parameter]
@@ -259,14 +252,6 @@ class _KeepingGradients(Replay):
         self.gradients = [(each, values) for each, grad in found if (values := tensors.values_of(grad)) is not None]
 
 
-def _encode_place(place: Place) -> dict[str, Any]:
-    return {"stack": [dict(vars(frame)) for frame in place.stack], "context": place.context}
-
-
-def _decode_place(data: dict[str, Any]) -> Place:
-    return Place([Frame(**frame) for frame in data["stack"]], data["context"])
-
-
 def _encode_call(call: Call) -> dict[str, Any]:
     data = {name: getattr(call, name) for name in _CALL.split()}
     data["target"] = (
@@ -274,7 +259,7 @@ def _encode_call(call: Call) -> dict[str, Any]:
         if isinstance(call.target, Module)
         else getattr(call.target, "_torchdynamo_orig_callable", call.target)
     )
-    data["traits"], data["autocast"], data["place"] = int(call.traits), call.autocast, _encode_place(call.place)
+    data["traits"], data["autocast"], data["place"] = int(call.traits), call.autocast, encode_place(call.place)
     data["host_rng"] = call.host_rng and (call.host_rng.python, call.host_rng.numpy)
     data["inputs"] = [
         {**{name: getattr(each, name) for name in _INPUT.split()}, "batch": each.batch and each.batch[1]}
@@ -287,7 +272,7 @@ def _encode_call(call: Call) -> dict[str, Any]:
 
 
 def _decode_call(data: dict[str, Any]) -> Call:
-    call = Call(place=_decode_place(data["place"]), **{name: data[name] for name in _CALL.split()})
+    call = Call(place=decode_place(data["place"]), **{name: data[name] for name in _CALL.split()})
     call.host_rng = data["host_rng"] and HostState(*data["host_rng"])
     call.autocast = {available(device).type: dtype for device, dtype in data["autocast"].items()}
     call.torch_rng = [state if state is None else state.cpu() for state in call.torch_rng]

@@ -11,10 +11,10 @@ import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from firstfault.adapters.torch.capsule import definitions
-from firstfault.adapters.torch.capsule.definitions import DEFINITIONS, IMPORTS, Source
-from firstfault.adapters.torch.capsule.program import Program
-from firstfault.adapters.torch.capsule.survey import digest
+from firstfault.capsule import definitions
+from firstfault.capsule.definitions import DEFINITIONS, IMPORTS, Source
+from firstfault.capsule.program import Program
+from firstfault.capsule.survey import digest
 from firstfault.findings import Frame
 
 Key = tuple[str, str]  # a file, and a qualified name in it; "" is the code at its top level

@@ -14,14 +14,13 @@ import os
 import sys
 import tokenize
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from firstfault import source
-from firstfault.adapters.torch.capsule import definitions
-from firstfault.adapters.torch.capsule.arrays import Arrays
-from firstfault.adapters.torch.capsule.definitions import Source, Walk
-from firstfault.adapters.torch.capsule.unpacking import Unpacker
+from firstfault.capsule import definitions
+from firstfault.capsule.definitions import Source, Walk
+from firstfault.capsule.unpacking import Unpacker
 from firstfault.errors import UsageError
 
 # Not __main__, because some decorators start the training when they find themselves there.
@@ -31,9 +30,16 @@ _SCRIPT = "__replayed__"
 class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """The code as it is now, or with `as_recorded` as it was at the fault. A file that is gone is as it was."""
 
-    def __init__(self, facts: dict[str, Any], objects: dict[str, Any], arrays: Arrays, *, as_recorded: bool) -> None:
+    def __init__(
+        self,
+        facts: dict[str, Any],
+        objects: dict[str, Any],
+        unpacking: Callable[[Program], Unpacker],
+        *,
+        as_recorded: bool,
+    ) -> None:
         self.facts, self.as_recorded = facts, as_recorded
-        self.unpacker = Unpacker(objects["shared"], arrays, self.find)
+        self.unpacker = unpacking(self)
         self.walks: dict[str, _Loading] = {}
         self.missing: list[str] = []
         self.sources = {name: self._source(each["file"], each["source"]) for name, each in facts["modules"].items()}

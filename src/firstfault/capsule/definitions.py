@@ -14,8 +14,6 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
 _PURE = re.compile(
@@ -26,6 +24,7 @@ _PURE = re.compile(
     r"|torch\.(device|finfo|iinfo|[\w.]+\.is_available)|.+\)\.(lower|upper|strip|split|resolve)"
 )
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, enum.Enum, pathlib.PurePath, re.Pattern)
+_SETTINGS = ("dtype", "device", "DType")  # of any framework
 
 
 class Source:
@@ -195,7 +194,8 @@ def globals_read(code: types.CodeType, *, nested: bool = True) -> Iterator[list[
 
 def constant_text(value: Any) -> str | None:
     """Equal for equal constants, in any process. None for anything else."""
-    if isinstance(value, (*_PLAIN, torch.dtype, torch.device)) or type(value).__module__ in ("typing", "numpy"):
+    kind = type(value)
+    if isinstance(value, _PLAIN) or kind.__module__ in ("typing", "numpy") or kind.__name__ in _SETTINGS:
         return None if getattr(value, "shape", ()) else repr(value)
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.MethodType):
         return value.__qualname__

@@ -1,0 +1,155 @@
+"""What a capsule keeps of the user's code: sources, and the globals that the step reads."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import hashlib
+import os
+import sys
+import tokenize
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from firstfault import source
+from firstfault.capsule import definitions
+from firstfault.capsule.definitions import Source, Walk, constant_text, globals_read
+from firstfault.capsule.packing import Packer
+
+# For a value that only an edit could come to need. It may well be the dataset.
+SPARE_BYTES = 64 * 1024
+
+
+@contextlib.contextmanager
+def noting_calls(ran: dict[types.CodeType, dict[str, Any]]) -> Iterator[None]:
+    """Collects the user's functions that run, each with its globals."""
+
+    def note(frame: types.FrameType, event: str, _: object) -> None:
+        if event == "call" and source.is_users(frame.f_code.co_filename):
+            ran[frame.f_code] = frame.f_globals
+
+    before = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+
+
+def digest(value: Any) -> str | None:
+    """Enough to tell that a constant has changed, which is all that is kept of most: some are secrets."""
+    text = constant_text(value)
+    return None if text is None else hashlib.sha256(ascii(text).encode()).hexdigest()[:8]
+
+
+class Survey:
+    def __init__(self, packer: Packer, started: float) -> None:
+        self.values: list[bytes] = []
+        self._packer, self._started = packer, started
+        self._modules: dict[str, dict[str, Any]] = {}  # their globals
+        self._sources: dict[str, Source] = {}
+        self._globals: dict[str, dict[str, int]] = {}  # positions in `values`
+        self._tried: set[int] = set()
+        for name, module in list(sys.modules.items()):
+            file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+            if isinstance(file, str) and source.is_users(file) and module.__name__ == name:
+                with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(file) as stream:
+                    self._sources[name] = Source(os.path.abspath(file), stream.read())
+                    self._modules[name], self._globals[name] = vars(module), {}
+
+    def collect(self, ran: dict[types.CodeType, dict[str, Any]]) -> None:
+        # In a spawned process, the script's module has only a copy of the globals that its functions use.
+        self._modules |= {each["__name__"]: each for each in ran.values() if each.get("__name__") == "__mp_main__"}
+        for code, namespace in ran.items():
+            self._keep(globals_read(code, nested=False), namespace, float("inf"))
+        # Keeping one thing may name more classes and modules, so both lists grow as they are walked.
+        seen: set[tuple[str, str]] = set()
+        names = objects = 0
+        while names < len(self._packer.named) or objects < len(self._packer.originals):
+            if names < len(self._packer.named):
+                module, name = self._packer.named[names]
+                names += 1
+                if module in self._modules and (key := (module, name.partition(".")[0])) not in seen:
+                    seen.add(key)
+                    self._keep_for_definition(*key)
+            else:
+                self._notice(objects, self._packer.originals[objects])
+                objects += 1
+
+    def objects(self) -> dict[str, Any]:
+        return {"shared": self._packer.shared, "values": self.values}
+
+    def _notice(self, number: int, shared: Any) -> None:
+        """Called once for each shared object, which may need more to be kept."""
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "python": list(sys.version_info[:2]),
+            "directory": os.getcwd(),
+            "path": [
+                each
+                for each in map(os.path.abspath, sys.path)
+                if os.path.isdir(each) and source.is_users(each + os.sep)
+            ],
+            "by_value": sorted(set(self._packer.by_value)),
+            "modules": {name: self._describe(name) for name in self._modules},
+        }
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        text, live = self._sources[name], self._modules[name]
+        walk = _Constants(text, name, dict(live))
+        walk.run()
+        digests = {key: digest(walk.namespace[key]) for key in sorted(walk.assigned) if key in live}
+        readers = [each for each in definitions.flattened(text.tree.body) if definitions.assigned_value(each)]
+        variables = {
+            key for each in readers if definitions.reads_environment(each) for key in definitions.strings_in(each)
+        }
+        return {
+            "file": text.file,
+            "package": live.get("__package__"),
+            "source": text.text,
+            "stale": os.path.getmtime(text.file) > self._started,
+            "constants": {key: value for key, value in digests.items() if value and value == digest(live[key])},
+            "variables": [key for key, value in digests.items() if value and value != digest(live[key])],
+            "environment": sorted(variables & set(os.environ)),
+            "globals": self._globals[name],
+        }
+
+    def _keep_for_definition(self, module: str, name: str) -> None:
+        text = self._sources[module]
+        for statement in text.definitions():
+            if statement.name == name:
+                self._keep(globals_read(text.compiled(statement)), self._modules[module], SPARE_BYTES)
+
+    def _keep(self, chains: Iterable[list[str]], namespace: dict[str, Any], room: float) -> None:
+        for chain in chains:
+            scope = namespace
+            for name in chain:
+                if name not in scope:
+                    break
+                self._keep_value(value := scope[name], name, room)
+                if not isinstance(value, types.ModuleType) or value.__name__ not in self._modules:
+                    break
+                scope = vars(value)
+
+    def _keep_value(self, value: Any, name: str, room: float) -> None:
+        """Under every name that it has, as it may have been imported from another of the user's modules."""
+        is_shared = isinstance(value, int | str | None)  # by Python, among names that have nothing in common
+        if not is_shared and id(value) in self._tried:
+            return
+        self._tried.add(id(value))
+        if (packed := self._packer.try_pack(value, room)) is None:
+            return
+        self.values.append(packed)
+        for module, kept in self._globals.items():
+            for key, each in list(self._modules[module].items()):
+                if each is value and (key == name or not is_shared):
+                    kept[key] = len(self.values) - 1
+
+
+class _Constants(Walk):
+    """Works out what the source says that the constants are, to compare with what they are now."""
+
+    def define(self, statement: ast.stmt) -> None:
+        pass
