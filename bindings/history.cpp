@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstring>
 #include <utility>
@@ -64,6 +65,9 @@ void bind_history(nb::module_& module) {
   nb::class_<StepHistory>(module, "History")
       .def(nb::init<>())
       .def("add", &add, "step"_a, "loss"_a, "lr"_a, "input_scale"_a, "input_shape"_a.none(), "norms"_a)
+      .def("attach",
+           [](StepHistory& self, nb::pointer_and_handle<SeriesWriter> series) { self.series = nb::borrow(series.h); })
+      .def("weigh", [](const StepHistory& self, const std::vector<double>& norms) { self.weigh(norms); })
       .def_ro("steps", &StepHistory::steps)
       .def("diverged", &diverged, "names"_a);
 }

@@ -3,6 +3,7 @@
 namespace firstfault::python {
 
 void bind_history(nanobind::module_& module);
+void bind_series(nanobind::module_& module);
 void bind_files(nanobind::module_& module);
 void bind_crash(nanobind::module_& module);
 void bind_record(nanobind::module_& module);
@@ -28,6 +29,7 @@ NB_MODULE(_native, module) {
   // Hooks stay installed until the interpreter is gone, which nanobind would report on the user's stderr.
   nanobind::set_leak_warnings(false);
   bind_history(module);
+  bind_series(module);
   bind_files(module);
   bind_crash(module);
   bind_record(module);

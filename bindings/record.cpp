@@ -38,14 +38,14 @@ void bind_record(nb::module_& module) {
   record
       .def(
           "__init__",
-          [](RecordWriter* self, const nb::bytes& path, std::size_t skip_bytes) {
+          [](RecordWriter* self, const nb::bytes& path, std::size_t skip_bytes, bool with_history) {
             try {
-              new (self) RecordWriter(text_of(path), skip_bytes);
+              new (self) RecordWriter(text_of(path), skip_bytes, with_history);
             } catch (const std::system_error& error) {
               raise_os_error(error);
             }
           },
-          "path"_a, "skip_bytes"_a = 0)
+          "path"_a, "skip_bytes"_a = 0, "with_history"_a = false)
       .def("append", [](RecordWriter& self, Lane lane,
                         const nb::bytes& payload) { return self.append(lane, {payload.c_str(), payload.size()}); })
       .def("detach", &RecordWriter::detach);
@@ -58,6 +58,7 @@ void bind_record(nb::module_& module) {
       .def_ro("steps", &RecordContents::steps)
       .def_ro("calls", &RecordContents::calls)
       .def_ro("ignored", &RecordContents::ignored)
+      .def_ro("step_seconds", &RecordContents::step_seconds)
       .def_prop_ro("events", &events_of)
       .def("dropped",
            [](const RecordContents& self, Lane lane) { return self.dropped.at(static_cast<std::size_t>(lane)); });

@@ -148,6 +148,7 @@ void bind_tape(nb::module_& module) {
       .def_prop_ro("updating_by_hand", &Tape::updating_by_hand)
       .def_ro("gradients_written", &Tape::gradients_written)
       .def_ro("stepping", &Tape::stepping)
+      .def_rw("inputs_noted", &Tape::inputs_noted)
       .def_rw("scaled", &Tape::scaled)
       .def_rw("fused_scaling", &Tape::fused_scaling)
       .def_rw("unclipped_norms", &Tape::unclipped_norms)

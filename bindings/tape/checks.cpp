@@ -81,6 +81,7 @@ void Tape::before_module(const Invocation& call, Pending& pending) {
 
   if (input_measured_ || !entry.grad_enabled || !entry.weak || pending.inputs.empty()) return;
   input_measured_ = true;
+  if (!std::exchange(inputs_noted, true)) hooks.attr("first_inputs")(as_list(pending.inputs));
   std::optional<ArrayView> view = view_tensor(pending.inputs.front().ptr());
   input_scale_ = Observation::kUnknown;
   if (!view) return;

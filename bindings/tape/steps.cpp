@@ -62,8 +62,11 @@ nb::object Tape::step(nb::handle run, const nb::tuple& args, const nb::dict& kwa
     if (!weights) return listener.attr("step")(run, args, kwargs);
     nb::object result = checked(PyObject_Call(run.ptr(), args.ptr(), nullptr));
     ours([&] {
-      if (is_ordinary(survey(context_.torch, *weights))) return updated(true);
-      listener.attr("after_step")(nb::handle(optimizer));
+      const Survey found = survey(context_.torch, *weights);
+      if (!is_ordinary(found)) return void(listener.attr("after_step")(nb::handle(optimizer)));
+      if (const nb::object known = context_.histories.get(optimizer))
+        nb::inst_ptr<StepHistory>(known)->weigh(found.norms);
+      updated(true);
     });
     return result;
   };

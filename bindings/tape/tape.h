@@ -69,7 +69,8 @@ class Tape {
   std::int64_t resets = 0;  // times that the program has zeroed gradients
   bool gradients_written = false;
   bool stepping = false;
-  bool scaled = false;         // the losses are a GradScaler's
+  bool scaled = false;  // the losses are a GradScaler's
+  bool inputs_noted = false;
   bool fused_scaling = false;  // and it has left the optimizer to unscale the gradients, or to skip
   std::vector<double> unclipped_norms;
 

@@ -14,24 +14,12 @@
 
 #include "../src/record/layout.h"
 #include "check.h"
+#include "scratch.h"
 
 using namespace firstfault;
 namespace fs = std::filesystem;
 
 namespace {
-
-struct Scratch {
-  Scratch() {
-    if (mkdtemp(folder.data()) == nullptr) throw std::runtime_error("no temporary folder");
-    path = folder + "/record";
-  }
-  ~Scratch() {
-    std::error_code ignored;
-    fs::remove_all(folder, ignored);
-  }
-  std::string folder = fs::temp_directory_path() / "firstfault-XXXXXX";
-  std::string path;
-};
 
 template <class Body>
 pid_t in_child(Body body) {
@@ -203,7 +191,7 @@ TEST(an_existing_record_is_not_overwritten) {
 TEST(each_kind_of_damage_has_its_name) {
   using record::Header;
   CHECK(damage_after([](const std::string& path) { fs::remove(path); }) == Damage::kUnreadable);
-  for (const std::uintmax_t size : {0, 5, 100, 5000, 500'000}) {
+  for (const std::uintmax_t size : {0, 5, 100, 5000, 400'000}) {
     CHECK(damage_after([&](const std::string& path) { fs::resize_file(path, size); }) == Damage::kTruncated);
   }
   CHECK(damage_after_writing(0, 'x') == Damage::kNotARecord);

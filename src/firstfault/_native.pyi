@@ -15,7 +15,7 @@ class Record:
     steps: int
     calls: int
     ignored: int
-    def __init__(self, path: bytes, skip_bytes: int = 0) -> None: ...
+    def __init__(self, path: bytes, skip_bytes: int = 0, with_history: bool = False) -> None: ...
     def append(self, lane: Lane, payload: bytes, /) -> bool: ...
     def detach(self) -> None: ...
 
@@ -30,6 +30,8 @@ class RecordContents:
     def calls(self) -> int: ...
     @property
     def ignored(self) -> int: ...
+    @property
+    def step_seconds(self) -> float: ...
     @property
     def events(self) -> list[tuple[Lane, int, bytes]]: ...
     def dropped(self, lane: Lane, /) -> int: ...
@@ -313,11 +315,57 @@ class Divergence:
     @property
     def fix(self) -> str: ...
 
+class SeriesWriter:
+    def __init__(self, record: Record, slot: int, layer_of: list[int], /) -> None: ...
+
+class Series:
+    @property
+    def count(self) -> int: ...
+    def chart(self, points: int, group: int) -> tuple[list[int], list[list[float | None]]]:
+        """Steps, and the loss, learning rate, gradient norm, input scale and each group of layers at them."""
+
+class StepRange:
+    first: int
+    last: int
+
+class Contrast:
+    steps: StepRange
+    a: float
+    b: float
+
+class Clue(enum.Enum):
+    ONLY_WEIGHTS = 0
+    FIRST_GRADIENT = 1
+    MOST_WEIGHTS = 2
+    MOST_GRADIENT = 3
+
+class SuspectLayer:
+    layer: int
+    clue: Clue
+    norms: Contrast
+
+class Parting:
+    agreed: int
+    steps: StepRange | None
+    suspect: SuspectLayer | None
+    loss: Contrast | None
+    learning_rate: Contrast | None
+    input_scale: Contrast | None
+    rounding: bool
+    visible: StepRange | None
+
+def find_parting(a: Series, b: Series, same_layers: bool) -> Parting: ...
+def most_layers(slot: int, /) -> int: ...
+def read_series(path: bytes, slot: int, /) -> Series: ...
+
 class History:
     """One optimizer's steps, in bounded memory. Unknown numbers are NaN."""
 
     steps: int
 
+    def attach(self, series: SeriesWriter, /) -> None: ...
+    def weigh(self, norms: list[float], /) -> None:
+        """The norm of each parameter after the update, where that costs nothing to know."""
     def add(
         self,
         step: int,
@@ -523,6 +571,7 @@ class Tape:
     gradients_written: bool
     stepping: bool
     scaled: bool
+    inputs_noted: bool
     fused_scaling: bool
     unclipped_norms: list[float]
     STATE_PERIOD: int

@@ -59,6 +59,10 @@ def plain(value: Any, longest: int = 1000, most: int = 40, depth: int = 4) -> An
     return text if len(text) <= longest else text[:longest] + "..."
 
 
+def own_rank() -> int | None:
+    return _whole(notes.current.get("rank", os.environ.get("RANK")))
+
+
 def _identity(finding: Finding) -> dict[str, int | str | None]:
     """Only notes say who is meant: a loop variable named `rank` may be the rank of a matrix."""
     noted = {name: finding.context.get(name, value) for name, value in notes.current.items()}

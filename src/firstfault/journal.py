@@ -17,9 +17,10 @@ from firstfault.terminal import say
 class Journal:
     """Creates the record on first use. What it could not record, it keeps, so that it can still be shown."""
 
-    def __init__(self, folder: str, skip_bytes: int) -> None:
+    def __init__(self, folder: str, skip_bytes: int, with_history: bool) -> None:
         self._folder = folder
         self._skip_bytes = skip_bytes
+        self._with_history = with_history
         self._path = os.path.join(folder, f"process-{os.getpid()}-{os.urandom(4).hex()}{records.SUFFIX}")
         self._lock = threading.RLock()
         self._record: _native.Record | None = None
@@ -46,13 +47,13 @@ class Journal:
         """Call after a fork, in the child."""
         if self._record is not None:
             self._record.detach()
-        return Journal(self._folder, self._skip_bytes)
+        return Journal(self._folder, self._skip_bytes, self._with_history)
 
     def _create(self) -> None:
         try:
             with contextlib.suppress(OSError):
                 runs.restore(self._folder)
-            self._record = _native.Record(os.fsencode(self._path), self._skip_bytes)
+            self._record = _native.Record(os.fsencode(self._path), self._skip_bytes, self._with_history)
         except OSError as error:
             self._failed = True
             say(f"cannot write a record in {self._folder}: {error.strerror}. A fault will only be printed")

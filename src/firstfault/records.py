@@ -23,6 +23,8 @@ class Log:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.steps = self.calls = self.ignored = 0
+        self.path: str | None = None
+        self.step_seconds = 0.0
         self.events: list[dict[str, Any]] = []
         self.dropped: dict[str, int] = {}
 
@@ -45,6 +47,7 @@ def load(path: str) -> Log:
     except (ValueError, TypeError):
         raise UsageError(f"cannot read the record {path}: an event is not a JSON object") from None
     log.steps, log.calls, log.ignored = contents.steps, contents.calls, contents.ignored
+    log.path, log.step_seconds = path, contents.step_seconds
     log.dropped = {f"{lane.name.lower()}s": contents.dropped(lane) for lane in Lane}
     return log
 

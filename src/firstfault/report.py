@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from firstfault import records, runs
+from firstfault import history, records, runs
 from firstfault.errors import UsageError
 
 TYPE_CHECKING = False
@@ -126,6 +126,32 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
         "federation": federation.summary() if federation else None,
         "run": run,
         "hosts": hosts if len(hosts) > 1 else [],
+        "facts": _facts(parts, events, federation.server if federation else 0),
+        "history": history.charts(logs, faults[0]["fault"]["pid"] if faults else None, damage),
+    }
+
+
+def _facts(parts: Sequence[Part], events: dict[str, list[dict[str, Any]]], main: int) -> dict[str, Any]:
+    """Where processes disagree on a version or a file, the first to speak on the main host is believed."""
+
+    def distinct(sort: str) -> list[Any]:
+        return list({repr(event[sort]): event[sort] for event in events.get(sort, [])}.values())
+
+    def merged(field: str) -> dict[str, str]:
+        loaded = sorted(events.get("loaded", []), key=lambda event: event["part"] != main)
+        return dict(sorted({name: value for event in loaded[::-1] for name, value in event[field].items()}.items()))
+
+    timed = sorted(log.step_seconds for part in parts for log in part.logs if log.step_seconds)
+    return {
+        "versions": merged("versions"),
+        "code": merged("code"),
+        "inputs": next(iter(distinct("inputs")), []),
+        "models": distinct("model")[:_MOST_MODELS],
+        "datasets": sorted(distinct("dataset"), key=lambda each: (-each["size"], each["kind"]))[:_MOST_DATASETS],
+        "timings": {
+            "seconds": parts[main].info.get("seconds"),
+            "step_seconds": float(f"{timed[len(timed) // 2]:.2g}") if timed else None,
+        },
     }
 
 
@@ -145,6 +171,8 @@ def _events(parts: Sequence[Part]) -> dict[str, list[dict[str, Any]]]:
     return events
 
 
+_MOST_MODELS = 4
+_MOST_DATASETS = 32
 _SAVED = ("kind", "path", "lines")
 _LANES = ("faults", "facts", "warnings", "skips")
 

@@ -67,11 +67,17 @@ class Attempt:
             raise UsageError(f"cannot record the run in {where}: {error.strerror}") from None
         self.public_folder = self.run_folder  # the one that the user is told of
         self._complained = False
+        self._began = time.monotonic()
 
     def finish(self, ending: dict[str, Any]) -> None:
-        self.info["exit"] = ending
+        self.note_exit(ending)
         self.save_info()
         os.close(self._lock)
+
+    def note_exit(self, ending: dict[str, Any]) -> None:
+        self.info["exit"] = ending
+        if not self.info["private"]:  # there the shared report has it, rounded
+            self.info["seconds"] = round(time.monotonic() - self._began, 3)
 
     def save_info(self) -> None:
         self._write(os.path.join(self.folder, "run.json"), json.dumps(self.info))

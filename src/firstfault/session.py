@@ -15,6 +15,7 @@ from firstfault._native import Lane
 from firstfault.adapters import Adapters
 from firstfault.describe import describe, place, plain
 from firstfault.errors import FAULT_STATUS, UsageError
+from firstfault.facts import Facts
 from firstfault.findings import Finding, Frame
 from firstfault.ignore import matching_rule
 from firstfault.journal import Journal
@@ -46,14 +47,17 @@ class Session:
         self.inspect_step = settings.inspect_step
         self.quarantine = settings.quarantine
         self.trap = settings.trap
+        self.private = settings.private
         self.adapters = Adapters(self)
         self._rules = settings.ignore
         self.started = time.time() if started is None else started
         self._remarks: dict[str, set[object]] = {}
-        self._journal = Journal(folder, settings.max_skips * SKIP_BYTES if self.policy == "skip" else 0)
+        skip_bytes = settings.max_skips * SKIP_BYTES if self.policy == "skip" else 0
+        self._journal = Journal(folder, skip_bytes, with_history=not self.private)
         self._begin()
 
     def _begin(self) -> None:
+        self.facts = Facts(self._journal, self.private)
         self.stopped = False
         self.skips = 0
         self.last_code: str | None = None
@@ -83,6 +87,7 @@ class Session:
         if framework not in self._frameworks:
             self._frameworks.add(framework)
             self._journal.write(Lane.FACT, {"type": "framework", "name": framework})
+            self.facts.begin()
         return self._journal.record()
 
     def rule_for(self, finding: Finding) -> str | None:
@@ -180,6 +185,7 @@ class Session:
     def finish(self) -> None:
         """Call when the process ends."""
         self.adapters.stop()
+        self.facts.refresh()
         if "stopped" in self._outcomes and self._journal.lost:
             _exit_now()  # the status is the only way left to tell the launcher
 

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -28,15 +29,18 @@ class RecordWriter {
  public:
   static constexpr std::size_t kMostSkipBytes = std::size_t{64} << 20U;
 
-  // Claims all the disk space now, because a store to a mapped page that has none is a SIGBUS. Readers see the file
-  // only once it is whole. Throws std::system_error, also if `path` exists.
-  explicit RecordWriter(const std::string& path, std::size_t skip_bytes = 0);
+  // Claims the disk space now, except the history's, because a store to a mapped page that has none is a SIGBUS.
+  // Readers see the file only once it is whole. Throws std::system_error, also if `path` exists.
+  explicit RecordWriter(const std::string& path, std::size_t skip_bytes = 0, bool with_history = false);
   ~RecordWriter();
   RecordWriter(const RecordWriter&) = delete;
   RecordWriter& operator=(const RecordWriter&) = delete;
 
   // Valid while the writer lives.
   Counters& counters() { return *counters_; }
+  // For SeriesWriter: the room for the history, which may be empty, and the histogram of step times.
+  std::span<std::byte> history() { return history_; }
+  std::span<std::uint32_t> pace();
 
   // False if the event does not fit in its lane, which then counts it as dropped. Thread-safe.
   bool append(Lane lane, std::string_view payload);
@@ -49,6 +53,7 @@ class RecordWriter {
   std::byte* base_ = nullptr;
   std::size_t size_ = 0;
   Counters* counters_ = nullptr;
+  std::span<std::byte> history_;
   bool detached_ = false;
   std::mutex mutex_;
 };
@@ -84,6 +89,7 @@ struct RecordContents {
   std::uint64_t steps = 0;
   std::uint64_t calls = 0;
   std::uint64_t ignored = 0;
+  double step_seconds = 0;  // the median, within 5%; 0 for unknown
   std::array<std::uint64_t, kLanes> dropped{};
   std::vector<RecordEvent> events;  // lane by lane, oldest first
 };
@@ -92,7 +98,9 @@ struct RecordContents {
 RecordContents read_record(const std::string& path);
 // Reads the header alone, so it is cheap enough to poll. The value grows with every event in the lane.
 std::uint64_t lane_bytes(const std::string& path, Lane lane);
-// The process id, and its steps and model calls so far. It is as cheap.
+// A part of the history's section. Empty if the record has no room for one.
+std::string history_bytes(const std::string& path, std::size_t offset, std::size_t size);
+// The process id, and its steps and model calls so far. It is as cheap as lane_bytes.
 std::array<std::uint64_t, 3> record_progress(const std::string& path);
 
 }  // namespace firstfault

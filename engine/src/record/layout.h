@@ -1,6 +1,7 @@
 // The bytes of a record, shared by its writer and its reader.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>
@@ -19,8 +20,9 @@ inline constexpr std::uint32_t kVersion = 1;
 inline constexpr std::size_t kHeaderBytes = 4096;
 inline constexpr std::size_t kSections = 12;
 
-// The first sections are the lanes. These follow, reserved and all zero; the rest of the table is empty.
+// The first sections are the lanes. Two reserved ones and the history follow; the rest of the table is empty.
 enum Reserved : std::uint8_t { kInFlight = kLanes, kCrash, kHistory };
+inline constexpr std::size_t kHistoryBytes = std::size_t{2560} << 10U;
 
 struct Section {
   std::uint64_t offset;
@@ -45,6 +47,20 @@ struct LaneState {
 inline constexpr std::size_t kCountersOffset = 512;
 inline constexpr std::size_t kLaneStatesOffset = 1024;
 static_assert(sizeof(Header) <= kCountersOffset);
+
+// A histogram of the nanoseconds from one step to the next, with eight bins for each doubling.
+inline constexpr std::size_t kPaceOffset = 2048;
+inline constexpr std::size_t kPaceBins = 384;
+
+constexpr std::size_t pace_bin(std::uint64_t nanoseconds) {
+  const auto shift = static_cast<std::size_t>(std::bit_width(nanoseconds >> 4U));
+  return std::min<std::size_t>(shift * 8 + (nanoseconds >> shift), kPaceBins - 1);
+}
+
+constexpr double pace_seconds(std::size_t bin) {
+  const std::size_t shift = std::max<std::size_t>(bin / 8, 1) - 1;
+  return (static_cast<double>(bin - shift * 8) + 0.5) * static_cast<double>(std::uint64_t{1} << shift) * 1e-9;
+}
 
 // Followed by the payload, padded to a multiple of 8 bytes.
 struct EventHeader {

@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <numeric>
 #include <system_error>
 
 #include "descriptor.h"
@@ -70,6 +71,25 @@ class Reader {
     }
   }
 
+  [[nodiscard]] double step_seconds() const {
+    const auto bins = value<std::array<std::uint32_t, record::kPaceBins>>(record::kPaceOffset);
+    const std::uint64_t total = std::accumulate(bins.begin(), bins.end(), std::uint64_t{0});
+    std::uint64_t below = 0;
+    for (std::size_t bin = 0; total > 0 && bin < bins.size(); ++bin) {
+      below += bins[bin];
+      if (2 * below >= total) return record::pace_seconds(bin);
+    }
+    return 0;
+  }
+
+  [[nodiscard]] std::string history(std::size_t offset, std::size_t size) const {
+    const record::Section section = header_.sections[record::kHistory];
+    if (section.size != record::kHistoryBytes) return {};
+    std::string bytes(size, '\0');
+    read(section.offset + offset, bytes.data(), size);
+    return bytes;
+  }
+
  private:
   [[noreturn]] static void unreadable() {
     throw RecordError(Damage::kUnreadable, std::generic_category().message(errno));
@@ -117,6 +137,7 @@ RecordContents read_record(const std::string& path) {
   contents.steps = reader.counter(offsetof(Counters, steps));
   contents.calls = reader.counter(offsetof(Counters, calls));
   contents.ignored = reader.counter(offsetof(Counters, ignored));
+  contents.step_seconds = reader.step_seconds();
   for (std::size_t lane = 0; lane < kLanes; ++lane) {
     const LaneState state = reader.state(lane);
     contents.dropped[lane] = state.dropped;
@@ -127,6 +148,10 @@ RecordContents read_record(const std::string& path) {
 
 std::uint64_t lane_bytes(const std::string& path, Lane lane) {
   return Reader(path).state(static_cast<std::size_t>(lane)).used;
+}
+
+std::string history_bytes(const std::string& path, std::size_t offset, std::size_t size) {
+  return Reader(path).history(offset, size);
 }
 
 std::array<std::uint64_t, 3> record_progress(const std::string& path) {

@@ -20,15 +20,15 @@ using record::Header;
 
 constexpr std::size_t kKiB = 1024;
 
-Header plan(std::size_t skip_bytes) {
+Header plan(std::size_t skip_bytes, bool with_history) {
   std::array<std::uint64_t, record::kSections> sizes{};
   sizes[static_cast<std::size_t>(Lane::kFault)] = 256 * kKiB;
-  sizes[static_cast<std::size_t>(Lane::kFact)] = 64 * kKiB;
+  sizes[static_cast<std::size_t>(Lane::kFact)] = 128 * kKiB;
   sizes[static_cast<std::size_t>(Lane::kWarning)] = 64 * kKiB;
   sizes[static_cast<std::size_t>(Lane::kSkip)] = (std::min(skip_bytes, RecordWriter::kMostSkipBytes) + 7) / 8 * 8;
   sizes[record::kInFlight] = 8 * kKiB;
   sizes[record::kCrash] = 8 * kKiB;
-  sizes[record::kHistory] = 108 * kKiB;
+  sizes[record::kHistory] = with_history ? record::kHistoryBytes : 0;
 
   Header header{record::kMagic, record::kVersion, 0, record::kHeaderBytes, static_cast<std::uint64_t>(getpid()), {}};
   for (std::size_t index = 0; index < sizes.size(); ++index) {
@@ -59,8 +59,8 @@ std::uint64_t now_ns() {
 
 }  // namespace
 
-RecordWriter::RecordWriter(const std::string& path, std::size_t skip_bytes) {
-  const Header header = plan(skip_bytes);
+RecordWriter::RecordWriter(const std::string& path, std::size_t skip_bytes, bool with_history) {
+  const Header header = plan(skip_bytes, with_history);
   size_ = header.file_size;
   const std::string draft = path + ".part";
   const Descriptor file(open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
@@ -68,12 +68,14 @@ RecordWriter::RecordWriter(const std::string& path, std::size_t skip_bytes) {
   try {
     // Only the holder of the draft can create `path`, so this check does not race.
     if (access(path.c_str(), F_OK) == 0) throw std::system_error(EEXIST, std::generic_category(), path);
-    if (!fill(file.get(), size_)) fail(path);
+    if (!fill(file.get(), header.sections[record::kHistory].offset)) fail(path);
+    if (ftruncate(file.get(), static_cast<off_t>(size_)) != 0) fail(path);
     void* mapping = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
     if (mapping == MAP_FAILED) fail(path);
     base_ = static_cast<std::byte*>(mapping);
     std::memcpy(base_, &header, sizeof header);
     counters_ = new (base_ + record::kCountersOffset) Counters{};
+    history_ = {base_ + header.sections[record::kHistory].offset, header.sections[record::kHistory].size};
     if (rename(draft.c_str(), path.c_str()) != 0) fail(path);
   } catch (...) {
     if (base_ != nullptr) munmap(base_, size_);
@@ -83,6 +85,10 @@ RecordWriter::RecordWriter(const std::string& path, std::size_t skip_bytes) {
 }
 
 RecordWriter::~RecordWriter() { munmap(base_, size_); }
+
+std::span<std::uint32_t> RecordWriter::pace() {
+  return {reinterpret_cast<std::uint32_t*>(base_ + record::kPaceOffset), record::kPaceBins};
+}
 
 bool RecordWriter::append(Lane lane, std::string_view payload) {
   if (detached_) return false;

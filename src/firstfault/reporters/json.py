@@ -10,4 +10,9 @@ if TYPE_CHECKING:
 
 
 def render(report: Report, colour: bool = False) -> str:
-    return json.dumps(report, indent=2, allow_nan=False) + "\n"
+    """Each entry of the history takes one line, where indenting would give one to each number."""
+    if not report.get("history"):
+        return json.dumps(report, indent=2, allow_nan=False) + "\n"
+    rest = json.dumps({name: value for name, value in report.items() if name != "history"}, indent=2, allow_nan=False)
+    entries = ",\n    ".join(json.dumps(each, separators=(",", ":"), allow_nan=False) for each in report["history"])
+    return f'{rest[:-2]},\n  "history": [\n    {entries}\n  ]\n}}\n'

@@ -46,7 +46,7 @@ class PrivateAttempt(runs.Attempt):
         resource.setrlimit(resource.RLIMIT_CORE, (_NO_CORE if hard else soft, hard))
 
     def finish(self, ending: dict[str, Any]) -> None:
-        self.info["exit"] = ending  # the disk learns of it with the last report, and the locks are kept until then
+        self.note_exit(ending)  # the disk learns of it with the last report, and the locks are kept until then
 
     def publish(self, report: str) -> None:
         if self._closed:  # a thread has outlived its `watch` block, and the records are gone

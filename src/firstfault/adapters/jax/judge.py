@@ -119,7 +119,18 @@ class Judge:
         return False
 
     def _progress_of(self, call: Call) -> Progress:
-        return self._progress.get(call.step) or self._progress.setdefault(call.step, Progress())
+        if (progress := self._progress.get(step := call.step)) is None:
+            progress = self._progress[step] = Progress()
+            if step.flows.has_backward:
+                self._record(step, progress.history)
+        return progress
+
+    def _record(self, step: Step, history: _native.History) -> None:
+        trained = [each for each in step.checked if each.role in ("parameter", "gradient")]
+        state = {*step.carried.values(), *step.gradients.values()}
+        facts = self.session.facts
+        facts.attach(history, [each.name for each in trained], [step.avals[each.argument] for each in trained])
+        facts.inputs(aval for at, aval in enumerate(step.avals) if at not in state and aval.shape)
 
     def _with_history(self, call: Call, fault: Finding) -> Finding:
         history = self._progress_of(call).history

@@ -1,10 +1,11 @@
-"""What the program calls its modules and tensors. Looking is slow, so it is done only when there is a fault to tell."""
+"""What the program calls its modules and tensors. `Names` is slow, so it is only for when there is a fault to tell."""
 
 from __future__ import annotations
 
 import functools
 import gc
 import sys
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -21,6 +22,21 @@ def unwrap(module: Module) -> Module:
             module = module.get_submodule("_orig_mod")
         else:
             return module
+
+
+def names_within(models: Iterable[Module], parameters: list[Tensor]) -> list[str]:
+    """A quick naming, by the models that have been called. If there are several, each name begins with its model's."""
+    wanted, owned = set(map(id, parameters)), []
+    members = [(model, [*model.named_parameters()]) for model in map(unwrap, models) if _is_built(model)]
+    for model, named in sorted(members, key=lambda each: -len(each[1])):
+        if own := {id(each): name.replace("_orig_mod.", "") for name, each in named if id(each) in wanted}:
+            owned.append((type(model).__name__, own))
+            wanted -= own.keys()
+    kinds, names = [kind for kind, _ in owned], {}
+    for position, (kind, own) in enumerate(owned):
+        prefix = f"{kind}#{kinds[: position + 1].count(kind)}." if kinds.count(kind) > 1 else f"{kind}."
+        names |= {key: (prefix if len(owned) > 1 else "") + name for key, name in own.items()}
+    return [names.get(id(each), f"parameter {position}") for position, each in enumerate(parameters)]
 
 
 class Names:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -97,6 +98,9 @@ def _tag(adapter: Adapter, iterator: Any, data: Any) -> None:
     except TypeError:  # a list
         dataset = functools.partial(_dataset_of, weakref.ref(iterator))
     index = index if iterator._dataset_kind == dataloader._DatasetKind.Map else None
+    if index is not None and iterator._num_yielded == 1:
+        with contextlib.suppress(Exception):  # a dataset need not know its length
+            adapter.judge.session.facts.dataset(type(iterator._dataset).__name__, len(iterator._dataset))
     adapter.context.tag_batch(data, Batch(dataset, index, iterator._collate_fn, iterator._auto_collation))
 
 

@@ -36,6 +36,7 @@ class HandwrittenUpdates:
             parameters = progress.parameters()
             if not parameters or any(each is None for each in parameters):
                 progress.follow(parameters_on(self._tape))
+                progress.record(sentinel.session, self._judge.models.values())
                 parameters = progress.parameters()
                 self._judge.landmarks.add(sentinel.context.steps)
             survey = tensors.survey([None if each is None else each.grad for each in parameters])

@@ -6,10 +6,12 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
+from torch.nn import Module
 
 from firstfault import _native
-from firstfault.adapters.torch.names import Names
+from firstfault.adapters.torch.names import Names, names_within
 from firstfault.findings import Finding
 from firstfault.source import Place
 
@@ -27,6 +29,12 @@ class Progress:
     def follow(self, parameters: Iterable[Tensor]) -> None:
         self._parameters = [weakref.ref(each) for each in parameters]
         self.place = Place(Place.here().stack)
+
+    def record(self, session: Session, models: Iterable[Module]) -> None:
+        """Keep the history in the run's record."""
+        parameters = [each for each in self.parameters() if each is not None]
+        with torch._C.DisableTorchFunction():
+            session.facts.attach(self.history, names_within(models, parameters), parameters)
 
     def let_go(self) -> None:
         self._parameters = []

@@ -57,7 +57,7 @@ class Sentinel:
         self.step, self.after_step, self.blowing_up = self.steps.step, self.steps.after, self.steps.blowing_up
         self._inspection: Inspection | None = None
         self.tape.clear()
-        self.tape.alert = self.tape.following = self.tape.scaled = False
+        self.tape.alert = self.tape.following = self.tape.scaled = self.tape.inputs_noted = False
         self.tape.skipping = self.session.policy == "skip"
         self._inspect(0)
 
@@ -82,6 +82,10 @@ class Sentinel:
             self.evaluation.forget()
         if self.session.inspect_step is not None:
             self._inspect(next_step)
+
+    def first_inputs(self, inputs: list[Tensor]) -> None:
+        with torch._C.DisableTorchFunction():
+            self.session.facts.inputs(inputs)
 
     def meet(self, module: torch.nn.Module) -> tuple[_native.Buffers, BufferWatch] | None:
         self.adapter.find_generators()

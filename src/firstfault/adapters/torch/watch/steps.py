@@ -144,6 +144,7 @@ class Steps:
                 progress.history = earlier.history
         self._judge.recent.append(progress)
         progress.follow(parameters)
+        progress.record(self._sentinel.session, self._judge.models.values())
         self._judge.landmarks.add(self._sentinel.context.steps)
         progress.known_bad = {id(each): stats for each in parameters if (stats := tensors.stats_if_bad(each))}
         self._sentinel.context.has_optimizer = True
@@ -173,6 +174,7 @@ class Steps:
         verdict = None
         if not judge.resting and (progress := judge.optimizers.get(optimizer)) is not None and progress.steps:
             survey = tensors.completed(_native.survey_groups(optimizer.param_groups, False))
+            progress.history.weigh(survey.norms)
             if math.isnan(survey.largest):
                 verdict = damage.in_weights(sentinel, optimizer, progress, self._trial)
             if verdict is None and self._near_overflow:

@@ -1,0 +1,51 @@
+// Where the numbers of two runs of one model part.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "firstfault/series.h"
+
+namespace firstfault {
+
+struct StepRange {
+  std::uint32_t first = 0;
+  std::uint32_t last = 0;
+};
+
+struct Contrast {
+  StepRange steps;
+  float a = 0;
+  float b = 0;
+};
+
+// What sets a layer apart from the others.
+enum class Clue : std::uint8_t {
+  kOnlyWeights,    // no other layer's weights differ
+  kFirstGradient,  // the losses agree, and it is the first in the backward pass whose gradient differs
+  kMostWeights,
+  kMostGradient,
+};
+
+struct Suspect {
+  std::size_t layer = 0;
+  Clue clue = Clue::kMostGradient;
+  Contrast norms;
+};
+
+struct Parting {
+  std::uint64_t agreed = 0;        // updates that are known to be the same in both
+  std::optional<StepRange> steps;  // the first difference lies here; nothing if none was seen
+  std::optional<Suspect> suspect;  // judged over `norms.steps`, which may be wider
+  std::optional<Contrast> loss;    // these three, where they differ at the parting
+  std::optional<Contrast> learning_rate;
+  std::optional<Contrast> input_scale;
+  bool rounding = false;             // every value is then still within 1e-4 of the other run's
+  std::optional<StepRange> visible;  // where the loss or the gradient norm first differs by more than 1%
+};
+
+// Layers are compared only if `same_layers`, and the series have as many.
+Parting find_parting(const Series& a, const Series& b, bool same_layers);
+
+}  // namespace firstfault

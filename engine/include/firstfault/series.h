@@ -1,0 +1,84 @@
+// One optimizer's steps in a process's record, for charts and for comparing runs. docs/formats.md gives the layout.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "firstfault/history.h"
+#include "firstfault/record.h"
+
+namespace firstfault {
+
+// The values of a row. Each layer's gradient norm follows these, and then the norm of its weights as the update
+// before left them.
+enum Column : std::uint8_t { kLoss, kLearningRate, kGradientNorm, kInputScale, kFirstLayer };
+
+// How many layers this slot of a record tells apart; 0 if there is no such slot.
+std::size_t most_layers(std::size_t slot);
+
+// Not thread-safe, and valid while the record lives.
+class SeriesWriter {
+ public:
+  // `layer_of` has the layer of each parameter. With no room in the record or on the disk, the steps are only timed.
+  SeriesWriter(RecordWriter& record, std::size_t slot, std::vector<std::uint32_t> layer_of);
+
+  void add(const Observation& observation, std::span<const double> norms);
+  // The norm of each parameter after the update, where that is known.
+  void weigh(std::span<const double> norms);
+
+ private:
+  bool claim(std::size_t& claimed, std::size_t end);
+  void time_step();
+  void measure(const Observation& observation, std::span<const double> norms, std::span<float> values);
+  double by_layer(std::span<const double> norms, std::span<float> layers);
+
+  std::span<std::uint32_t> pace_;
+  std::span<std::byte> room_;
+  std::vector<std::uint32_t> layer_of_;
+  std::vector<double> squares_;
+  std::vector<float> weights_;
+  std::size_t marks_claimed_ = 0;
+  std::size_t rows_claimed_ = 0;
+  std::uint64_t count_ = 0;
+  std::uint64_t digest_ = 0;
+  std::optional<std::chrono::steady_clock::time_point> last_;
+};
+
+// Neighbouring updates, and the largest value that each column had in them. NaN is unknown.
+struct Row {
+  std::uint64_t begin = 0;  // positions among this optimizer's updates
+  std::uint64_t end = 0;
+  std::uint32_t first_step = 0;
+  std::uint32_t last_step = 0;
+  std::vector<float> values;
+
+  void absorb(const Row& later);
+};
+
+// A digest of every update before `end`, the last of which was `step`.
+struct Checkmark {
+  std::uint64_t end = 0;
+  std::uint32_t step = 0;
+  std::uint32_t digest = 0;
+};
+
+struct Series {
+  std::uint64_t count = 0;
+  std::size_t layers = 0;
+  std::vector<Row> rows;  // single updates at the start and at the end, and ever wider spans between
+  std::vector<Checkmark> marks;
+};
+
+// May be called while the record is being written. Throws RecordError.
+Series read_series(const std::string& path, std::size_t slot);
+
+// At most `points` rows, in which the latest updates stay single, and each `group` neighbouring layers are one.
+// The weights are left out.
+std::vector<Row> chart(const Series& series, std::size_t points, std::size_t group);
+
+}  // namespace firstfault
