@@ -51,6 +51,9 @@ TEST(second_moments_are_known_by_name) {
                  "rmsprop/dense_bias_velocity", "adagrad/dense_kernel_accumulator", "optimizer/vars/5 (Adam velocity)"},
                 Role::second_moment),
       "");
+  CHECK_EQ(misjudged({"Adam/v/dense/kernel:0", "Adam/dense/kernel/v:0", "RMSprop/dense/bias/rms"}, Role::second_moment),
+           "");
+  CHECK_EQ(misjudged({"Adam/m/attention/v:0", "Adam/v/kernel/m:0", "RMSprop/dense/bias/mg"}, Role::ordinary), "");
 }
 
 TEST(lookalikes_are_ordinary) {

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from firstfault._native import Stats
+
 Kind = Literal["nan", "inf", "divergence", "silent", "crash", "hang", "dropped"]
 Phase = Literal["input", "forward", "backward", "clip", "optimizer", "aggregate", "state"]
 Confidence = Literal["reproduced", "observed", "inferred"]
@@ -58,3 +60,10 @@ class Finding:
     memory: dict[str, Any] | None = None  # history, limit, oom_kills
     processes: list[dict[str, Any]] = field(default_factory=list)  # in a hang, where each one stands
     weights_intact: bool | None = None  # whether the fault was caught before it changed the weights
+
+
+def label(stats: Stats) -> str:
+    count, what = (stats.nan, "NaN") if stats.nan else (stats.inf, "-inf" if stats.negative_inf == stats.inf else "Inf")
+    if stats.count == 1:
+        return f"the value is {what}"
+    return f"{count:,} of {stats.count:,} values {'is' if count == 1 else 'are'} {what}"

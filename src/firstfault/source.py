@@ -19,13 +19,16 @@ from firstfault.findings import Context, Frame
 
 StackFrame = tuple[CodeType, int, dict[str, object]]  # code, offset, loop variables
 
-_FRAMEWORKS = ("firstfault", "torch", "jax", "jaxlib", "optax", "flax")
+_FRAMEWORKS = ("firstfault", "torch", "jax", "jaxlib", "optax", "flax", "tensorflow", "keras", "tf_keras")
 _GLOBAL = -1
 _NAN_TESTS = frozenset(
     {
         "isnan",
         "isinf",
         "isfinite",
+        "is_nan",
+        "is_inf",
+        "is_finite",
         "isna",
         "notna",
         "nan_to_num",

@@ -80,6 +80,11 @@ bool is_keras_second_moment(Parts parts) {
   });
   if (optimizer == parts.end() || optimizer + 1 == parts.end()) return false;
   const std::string& leaf = parts.back();
+  // tf_keras names the slot before the parameter, and its legacy optimizers after it.
+  const std::string& first = optimizer[1];
+  if (first == "m" || among(leaf, {"m", "momentum", "mg"})) return false;
+  if (parts.end() - optimizer > 2 && among(first, {"v", "vhat", "velocity", "accumulator"})) return true;
+  if (among(leaf, {"v", "vhat", "rms", "accumulator"})) return true;
   return leaf == "velocity" || leaf.ends_with("_velocity") || leaf.ends_with("_velocity_hat") ||
          leaf.ends_with("_accumulator");
 }

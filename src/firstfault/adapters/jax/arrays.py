@@ -14,6 +14,7 @@ import numpy as np
 from firstfault import _native
 from firstfault._native import Stats
 from firstfault.arrays import scan
+from firstfault.findings import label as label
 
 _LARGEST_HOST_COPY = 16 << 20
 _MARGIN = 4
@@ -93,10 +94,3 @@ def _own_jit(function: Any) -> Any:
 
 copies = _own_jit(_copies)
 extremes = _own_jit(_extremes)
-
-
-def label(stats: Stats) -> str:
-    count, what = (stats.nan, "NaN") if stats.nan else (stats.inf, "-inf" if stats.negative_inf == stats.inf else "Inf")
-    if stats.count == 1:
-        return f"the value is {what}"
-    return f"{count:,} of {stats.count:,} values {'is' if count == 1 else 'are'} {what}"

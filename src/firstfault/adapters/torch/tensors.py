@@ -12,6 +12,7 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._native import Stats
 from firstfault.arrays import scan
+from firstfault.findings import label as label
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
@@ -118,10 +119,3 @@ def describe(name: str, tensor: Tensor) -> dict[str, Any]:
     stats = stats_of(tensor)
     facts = {"name": name, "dtype": dtype_name(tensor), "shape": None if tensor.is_nested else list(tensor.shape)}
     return facts | {field: getattr(stats, field) for field in ("nan", "inf", "min", "max")}
-
-
-def label(stats: Stats) -> str:
-    count, what = (stats.nan, "NaN") if stats.nan else (stats.inf, "-inf" if stats.negative_inf == stats.inf else "Inf")
-    if stats.count == 1:
-        return f"the value is {what}"
-    return f"{count:,} of {stats.count:,} values {'is' if count == 1 else 'are'} {what}"

@@ -14,10 +14,10 @@ import numpy as np
 
 from firstfault import _native
 from firstfault._native import Explanation, Source
+from firstfault.adapters import rows
 from firstfault.adapters.jax import arrays
 from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.checks import Symptom
-from firstfault.adapters.jax.diagnose import rows
 from firstfault.adapters.jax.diagnose.account import Account
 from firstfault.adapters.jax.diagnose.interpreter import CannotReplay, Interpreter
 from firstfault.adapters.jax.diagnose.recorder import Cell, Key, Recorder
@@ -178,7 +178,7 @@ class Investigation:
                 {at: self._arguments[at] for at, each in enumerate(self._sources) if each is Source.batch}
             )
             if guilty := rows.guilty_rows(batch, faulty):
-                rows.accuse(finding, batch, guilty)
+                rows.accuse(finding, batch, guilty, lambda each: isinstance(each, jax.Array) and not each.is_deleted())
         except Exception as failure:
             finding.notes.append(f"the experiments did not finish: {failure}")
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import collections
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from firstfault import _native, source
-from firstfault.adapters.jax import arrays
 from firstfault.findings import Finding
 
 _LARGEST_DATASET = 1 << 30  # bytes
@@ -25,7 +24,7 @@ def batch_in(arguments: Mapping[int, Any]) -> dict[int, np.ndarray]:
         for at, each in arguments.items()
         if each.ndim
         and len(each) > 1
-        and not arrays.is_opaque(each.dtype)
+        and not str(each.dtype).startswith("key<")
         and (each.shape, each.dtype) != ((2,), np.uint32)
     }
     lengths = collections.Counter(len(each) for each in tables.values()).most_common(1)
@@ -36,17 +35,18 @@ def guilty_rows(batch: dict[int, np.ndarray], faulty: Callable[[dict[int, Any]],
     if not batch:
         return []
     count = len(next(iter(batch.values())))
-    floats = [each.reshape(count, -1) for each in batch.values() if arrays.is_float(each.dtype)]
+    floats = [each.reshape(count, -1) for each in batch.values() if _is_float(each.dtype)]
     hints = sorted({int(row) for each in floats for row in np.flatnonzero(~np.isfinite(each).all(axis=1))})
     return _native.find_guilty_records(
         count, 0, hints, lambda rows: faulty({at: each[rows] for at, each in batch.items()})
     )
 
 
-def accuse(finding: Finding, batch: dict[int, np.ndarray], rows: list[int]) -> None:
+def accuse(finding: Finding, batch: dict[int, np.ndarray], rows: list[int], is_own: Callable[[Any], bool]) -> None:
+    """`is_own` knows the framework's arrays that NumPy can read."""
     listed, many = ", ".join(map(str, rows)), len(rows) > 1
     where = f"row{'s' * many} {listed} of the batch"
-    homes = [_homes(batch, row) for row in rows]
+    homes = [_homes(batch, row, is_own) for row in rows]
     # A shuffled copy beside the original gives two answers, and nothing tells which is the dataset.
     if all(len(set(each.values())) == 1 for each in homes):
         indices, name = [next(iter(each.values())) for each in homes], next(iter(homes[0]))
@@ -56,19 +56,19 @@ def accuse(finding: Finding, batch: dict[int, np.ndarray], rows: list[int]) -> N
     finding.sample_test = f"{where}; the same batch without {'them' if many else 'it'} is healthy"
 
 
-def _homes(batch: dict[int, np.ndarray], row: int) -> dict[str, int]:
+def _homes(batch: dict[int, np.ndarray], row: int, is_own: Callable[[Any], bool]) -> dict[str, int]:
     """The program's longer arrays that hold this row exactly once, and where."""
     found = {}
-    for name, whole in _program_arrays():
+    for name, whole in _program_arrays(is_own):
         for table in batch.values():
             if whole.shape[1:] != table.shape[1:] or len(whole) <= len(table):
                 continue
             record = table[row].reshape(-1)
-            is_float = arrays.is_float(table.dtype)
-            if is_float != arrays.is_float(whole.dtype) or (not is_float and record.size < _FEWEST_INTEGERS):
+            is_float = _is_float(table.dtype)
+            if is_float != _is_float(whole.dtype) or (not is_float and record.size < _FEWEST_INTEGERS):
                 continue
             with np.errstate(all="ignore"):
-                values = np.asarray(whole).astype(table.dtype, copy=False).reshape(len(whole), -1)
+                values = whole.astype(table.dtype, copy=False).reshape(len(whole), -1)
                 same = (values == record) | ((values != values) & (record != record))
             # One number proves little, unless the rest of the batch is in that array too.
             if len(matches := np.flatnonzero(same.all(axis=1))) == 1 and (
@@ -78,15 +78,22 @@ def _homes(batch: dict[int, np.ndarray], row: int) -> dict[str, int]:
     return found
 
 
-def _program_arrays() -> Iterator[tuple[str, Any]]:
+def _program_arrays(is_own: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
     spaces = [space for frame in source.users_frames(sys._getframe()) for space in (frame.f_locals, frame.f_globals)]
     spaces.append(getattr(sys.modules.get("__main__"), "__dict__", {}))
     seen = set()
     for name, value in (each for space in spaces for each in list(space.items())):
         parts = value.items() if type(value) is dict else enumerate(value) if type(value) is tuple else ()
         for label, each in ((name, value), *((f"{name}[{key!r}]", part) for key, part in parts)):
-            is_array = type(each) is np.ndarray or (isinstance(each, jax.Array) and not arrays.is_gone(each))
-            if is_array and id(each) not in seen and each.ndim and getattr(each.dtype, "kind", "") in ("f", "i", "u"):
-                seen.add(id(each))
-                if each.nbytes <= _LARGEST_DATASET:
-                    yield label, each
+            if not (type(each) is np.ndarray or is_own(each)) or id(each) in seen or not each.ndim:
+                continue
+            seen.add(id(each))
+            dtype = getattr(each.dtype, "as_numpy_dtype", each.dtype)
+            dtype = np.dtype(dtype) if isinstance(dtype, type) else dtype
+            is_plain = getattr(dtype, "kind", "") in ("f", "i", "u")
+            if is_plain and math.prod(each.shape) * dtype.itemsize <= _LARGEST_DATASET:
+                yield label, np.asarray(each)
+
+
+def _is_float(dtype: Any) -> bool:
+    return "float" in dtype.name or dtype.kind == "c"
