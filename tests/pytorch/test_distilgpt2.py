@@ -1,28 +1,20 @@
 """Hugging Face's distilgpt2, fine-tuned in a plain loop."""
 
-import os
-
 import pytest
 import torch
+from pretrained import distilgpt2, downloaded
 from torch.utils.data import DataLoader
 from watched import check, fault_of, outcome, seed
 
-NAME = "distilbert/distilgpt2"
 TEXTS = [f"Run {index} ended with a loss of {index * 7 % 10}, and nobody knew why." for index in range(6)]
 
 
 @pytest.fixture(scope="module")
 def pretrained():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
-    try:
-        tokens = AutoTokenizer.from_pretrained(NAME)(TEXTS, return_tensors="pt")["input_ids"]
-        AutoModelForCausalLM.from_pretrained(NAME)
-    except OSError as error:
-        if os.environ.get("FIRSTFAULT_TEST_MODELS") == "required":
-            raise
-        pytest.skip(f"{NAME} cannot be downloaded: {error}")
-    return lambda: (AutoModelForCausalLM.from_pretrained(NAME).train(), tokens)
+    tokens = downloaded(AutoTokenizer)(TEXTS, return_tensors="pt")["input_ids"]
+    return lambda: (distilgpt2(), tokens)
 
 
 class Gate(torch.nn.Module):
