@@ -19,6 +19,7 @@ ADAPTERS = {
     "flwr": "firstfault.adapters.flower",
     "jax": "firstfault.adapters.jax",
     "numpy": "firstfault.adapters.numpy",
+    "tensorflow": "firstfault.adapters.tensorflow",
     "torch": "firstfault.adapters.torch",
 }
 

@@ -1,0 +1,111 @@
+"""Between TensorFlow's terms and those of the engine's rules."""
+
+from __future__ import annotations
+
+import gc
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from firstfault import _native
+from firstfault._native import Explanation
+from firstfault.adapters.tensorflow import kernels, tensors
+from firstfault.adapters.tensorflow.diagnose.recorder import Cell, Op
+from firstfault.findings import Confidence, Finding
+from firstfault.source import Place
+
+_MOST_OPERANDS = 10
+# The rules give their advice in PyTorch's words.
+_IN_TENSORFLOW = (
+    (r"(\w+)\.clamp\(min=([^)]+)\)\.sqrt\(\)", r"sqrt(maximum(\1, \2))"),
+    (r"(\w+)\.clamp\(min=([^)]+)\)", r"maximum(\1, \2)"),
+    (r"clamp\(min=([^)]+)\)", r"maximum(x, \1)"),
+    (r"x\.sign\(\) \* x\.abs\(\)", "sign(x) * abs(x)"),
+    (r"x\.log\(\)\.sum\(\)", "the sum of log(x)"),
+    (r"sqrt\(\(x \* x\)\.sum\(\) \+ 1e-8\)", "sqrt(sum(x * x) + 1e-8)"),
+    (r"logsigmoid", "log_sigmoid"),
+    (r"masked_fill or where|masked_fill", "where"),
+    (r"with nan_to_num", "with where(is_finite(x), x, 0)"),
+    (r"torch\.finfo\((\w+)\)", r"\1"),
+    (r"torch\.empty leaves memory as it finds it, and a", "A"),
+    (r"call \.float\(\) on its operands, outside autocast", "cast its operands, or give its layer dtype='float32'"),
+    (r"use autocast", "use a mixed precision policy"),
+    (r"GradScaler", "LossScaleOptimizer"),
+    (r" with firstfault\.clip_grad_norm_", ""),
+    (r"Use firstfault\.clip_grad_norm_", "Take the norm in float64, as in cast(g, 'float64')"),
+    (r", whose norm cannot overflow", ""),
+    (r"backward method", "custom gradient"),
+    (r"Change (.+)\.backward\.", r"Change the custom gradient of \1."),
+)
+
+
+def in_tensorflow(text: str) -> str:
+    for pattern, replacement in _IN_TENSORFLOW:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def finding_of(explanation: Explanation, kind: Any, confidence: Confidence, place: Place, **fields: Any) -> Finding:
+    fields |= {"location": place.location, "stack": place.stack, "context": place.context}
+    cause, fix = in_tensorflow(explanation.cause), in_tensorflow(explanation.fix)
+    return Finding(explanation.code, kind, cause, fix, confidence, **fields)
+
+
+def operand(name: str, tensor: Any, masked_at: str | None = None) -> _native.Operand:
+    array = tensors.on_host(tensor) if tensors.is_numeric(tensor) else np.zeros(0)
+    try:
+        return _native.Operand(name, array, masked_at is not None, masked_at or "")
+    except TypeError:  # a type that the engine does not read
+        return _native.Operand(name, array.real.astype(np.float64))
+
+
+def describe(name: str, tensor: Any) -> dict[str, Any]:
+    stats = tensors.stats_of(tensor)
+    facts = {"name": name, "dtype": tensor.dtype.name, "shape": list(tensor.shape)}
+    return facts | {field: getattr(stats, field) for field in ("nan", "inf", "min", "max")}
+
+
+def named_inputs(op: Op) -> list[tuple[str, Cell]]:
+    names, cells = [each.name for each in kernels.definition_of(op.site.kind).input_arg], op.inputs or []
+    names = names if len(names) == len(cells) else [f"{names[0]}[{at}]" for at in range(len(cells))]
+    return [each for each in zip(names, cells, strict=True) if tensors.is_numeric(each[1].tensor)][:_MOST_OPERANDS]
+
+
+def kernel_call(op: Op, name: str, masked_at: Callable[[int], str | None]) -> _native.Call:
+    def given(name: str, cell: Cell) -> _native.Operand:
+        if cell.literal and cell.tensor.dtype.is_floating:
+            return _native.Operand(name, tensors.number_in(cell.tensor))
+        return operand(name, cell.tensor, masked_at(cell.value))
+
+    inputs = [given(*each) for each in named_inputs(op)]
+    settings = op.site.settings
+    if op.site.kernel == "batch_norm":
+        inputs += [
+            _native.Operand("eps", settings["epsilon"]),
+            _native.Operand("training", int(settings["is_training"])),
+        ]
+    return _native.Call(
+        name, op.site.kernel, inputs, [operand("", each.tensor) for each in op.outputs[:_MOST_OPERANDS]]
+    )
+
+
+def optimizer_evidence(op: Op) -> dict[str, Any]:
+    """The class and the settings of the Keras optimizer that this operation is part of."""
+    files = {each.file for each in op.site.frames if "optimizers" in each.file}
+    homes = {
+        name for name, module in list(sys.modules.items()) if getattr(module, "__dict__", {}).get("__file__") in files
+    }
+    found = [each for each in gc.get_objects() if type(each).__module__ in homes and hasattr(each, "apply_gradients")]
+    described = []
+    for each in found:
+        numbers = {"epsilon": getattr(each, "epsilon", None), "learning_rate": getattr(each, "learning_rate", None)}
+        settings = {
+            name: float(np.asarray(value))
+            for name, value in numbers.items()
+            if not callable(value) and value is not None
+        }
+        described.append({"optimizer": type(each).__name__, "settings": settings})
+    return described[0] if described and all(repr(each) == repr(described[0]) for each in described) else {}

@@ -1,0 +1,260 @@
+"""Decides what is a fault, has it diagnosed, and then does whatever the run's policy says.
+
+The code for the diagnosis is imported at the first fault, so that a healthy run does not wait for it.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from firstfault import _native, source
+from firstfault._native import Stats
+from firstfault.adapters.tensorflow import checks, tensors
+from firstfault.adapters.tensorflow.checks import Symptom
+from firstfault.adapters.tensorflow.functions import State
+from firstfault.adapters.tensorflow.tape import Tape
+from firstfault.adapters.tensorflow.variables import Variable
+from firstfault.findings import Finding
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.session import Session
+
+_FREE_REPLAYS = 4  # that show no overflow; after them, one is allowed whenever the run has doubled in length
+# A search for the loss scale is over long before either: below 1, it is not what makes a gradient overflow.
+_MANY, _ENDLESS, _TINY_SCALE = 20, 100, 2.0**-6
+
+
+@dataclass
+class Progress:
+    """One model's training."""
+
+    history: _native.History = field(default_factory=_native.History)
+    still: set[int] = field(default_factory=set)  # the variables that the last step moved as gradients of 0 would
+    idle_replays: int = 0
+    next_replay: int = 0
+    wasted: int = 0  # steps in a row that changed no weight
+    first_wasted: tuple[int, Place] | None = None
+
+
+class Judge:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.steps = 0
+        self.resting = False  # nothing more is to be reported
+        self._progress: weakref.WeakKeyDictionary[Variable, Progress] = weakref.WeakKeyDictionary()
+        self._earlier: tuple[Tape, Symptom] | None = None  # the last step that spoiled a variable of no known part
+        self._raised: tuple[Tape, int] | None = None  # a call that failed, and the id of its exception
+
+    def written(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
+        """An operation or a function has written these. `found` describes the floats among them."""
+        if tape.dropped_at is not None:
+            self._keep_dropping(tape, written, found)
+            return
+        tape.written.update(written)
+        tape.after.update(found)
+        is_update = any(each in tape.sources for each in found)
+        if is_update:
+            tape.has_update, tape.quiet_since = True, (len(tape.entries), tape.held)
+        if self.resting:
+            return
+        for variable, stats in found.items():
+            is_unusual = stats.bad or (variable.squares and stats.min < 0)
+            if is_unusual and (symptom := checks.symptom_in(tape, variable, stats)) is not None:
+                tape.suspects.append(symptom)
+        if is_update:
+            self._settle(tape)
+        elif len(found) == 1 and next(iter(found)).is_loss_scale and not tape.has_update:
+            self._tally(tape, True, next(iter(found.values())).max)
+
+    def close(self, tape: Tape, state: State | None, ending: bool = False) -> None:
+        """`state` is that of the function, if the step was one call."""
+        if not tape.has_update or tape.dropped_at is not None:
+            return
+        is_wasted = any(each.is_guarded for each in tape.functions) and checks.changed_nothing(tape)
+        self._count(tape.updates if tape.counts else 1)
+        if self.resting or self.session.stopped:
+            return
+        scale = None if state is None or state.loss_scale is None else tape.after.get(state.loss_scale)
+        self._tally(tape, is_wasted, None if scale is None else scale.max)
+        if state is None and any(each.is_loss_scale for each in tape.before):
+            return
+        rate = math.nan if state is None or state.rate is None else tensors.number_in(tape.before[state.rate])
+        for first, loss in {each.sources[0]: each for each in tape.losses if math.isfinite(each.value)}.items():
+            history = self._progress_of(first).history
+            if history.add(tape.number, loss.value, rate, math.nan, None, b"") and (found := history.diverged([])):
+                self.session.warn(found.code, found.cause, step=found.onset, location=tape.place().location)
+
+    def raised(self, tape: Tape, error: Exception) -> None:
+        if _complains_of_nan(error):
+            self._fetch_batches(tape)
+            self._raised = (tape, id(error))
+
+    def examine(self, heard: Tape | None, error: BaseException) -> None:
+        """The program's own check, such as `check_numerics`, has failed."""
+        tape = self._raised[0] if self._raised is not None and self._raised[1] == id(error) else heard
+        if tape is None or not tape.entries or self.resting or not _complains_of_nan(error):
+            return
+        from firstfault.adapters.tensorflow.diagnose.investigation import failed_check
+
+        if (finding := failed_check(tape)) is not None and not self.session.ignores(finding):
+            self.session.record("tensorflow")
+            self.resting = True
+            self.session.fault(self._with_history(tape, finding), fatal=True)
+
+    def finish(self) -> None:
+        self._earlier = self._raised = None
+
+    def _settle(self, tape: Tape) -> None:
+        """A parameter has just been written."""
+        suspects, tape.suspects = tape.suspects, []
+        if any(each.is_bad for each in tape.losses) and self._went_on_with_bad_loss(tape):
+            suspects.append(Symptom("loss", None, Stats(1, nan=1)))
+        symptom = min(suspects, key=lambda each: each.urgency, default=None)
+        if symptom is not None and symptom.role != "other":
+            self._convict(tape, symptom)
+            return
+        if symptom is not None:
+            self._fetch_batches(tape)
+            self._earlier = (tape, symptom)
+        if tape.overflowed or (any(each.has_norm for each in tape.functions) and self._fell_still(tape)):
+            self._examine_clip(tape)
+
+    def _went_on_with_bad_loss(self, tape: Tape) -> bool:
+        is_scaled = any(each.is_loss_scale for each in tape.before)
+        is_guarded = any(each.is_guarded for each in tape.functions) and checks.changed_nothing(tape)
+        if is_scaled or is_guarded or tape.tests_for_nan():
+            return False
+        return any(each.is_bad and not tape.written.isdisjoint(each.sources) for each in tape.losses)
+
+    def _fell_still(self, tape: Tape) -> bool:
+        """A clip that overflows makes the gradients 0. So do dead units and a learning rate of 0: a replay tells."""
+        progress = self._progress_of(next(iter(tape.sources)))
+        if tape.number < progress.next_replay:
+            return False
+        was_still, progress.still = progress.still, {each.key for each in checks.standing_still(tape)}
+        return not progress.still <= was_still
+
+    def _examine_clip(self, tape: Tape) -> None:
+        from firstfault.adapters.tensorflow.diagnose.investigation import overflowing_clip
+
+        progress, tape.overflowed = self._progress_of(next(iter(tape.sources))), False
+        if tape.number < progress.next_replay:
+            return
+        self._fetch_batches(tape)
+        if (finding := overflowing_clip(tape)) is not None and not self.session.ignores(finding):
+            progress.still = set()
+            self._sentence(tape, finding)
+            return
+        progress.idle_replays += 1
+        if progress.idle_replays >= _FREE_REPLAYS:
+            progress.next_replay = 2 * tape.number + 1
+
+    def _convict(self, tape: Tape, symptom: Symptom) -> None:
+        from firstfault.adapters.tensorflow.diagnose.investigation import investigate
+
+        self._fetch_batches(tape)
+        finding = investigate(tape, symptom)
+        if self._earlier is not None and finding.phase == "state" and finding.tensor == self._earlier[1].name:
+            earlier = investigate(*self._earlier)
+            earlier.notes.append(f"{finding.tensor} kept the bad value until step {finding.step} used it")
+            finding = earlier if earlier.confidence == "reproduced" else finding
+        finding = self._with_history(tape, finding)
+        if not self.session.ignores(finding):
+            self._sentence(tape, finding, droppable=finding.phase != "state" and not symptom.inherited)
+        elif symptom.role == "loss":
+            tape.losses.clear()
+        else:
+            self.resting = True
+            self.session.unwatched(f"tensorflow after step {tape.number} (an ignored fault reached the weights)")
+
+    def _sentence(self, tape: Tape, finding: Finding, *, droppable: bool = True) -> None:
+        session = self.session
+        session.record("tensorflow")
+        if session.policy != "warn" and droppable:
+            _restore(tape, tape.written)
+            tape.dropped_at = _users_line(tape)
+            finding.weights_intact = True
+            if session.policy == "skip" and tape.updates > 1:
+                finding.notes.append(f"all {tape.updates} updates of the call were dropped")
+        if session.policy == "skip" and droppable and session.skips < session.max_skips:
+            session.skipped(finding)
+            return
+        self.resting = True
+        session.fault(finding)
+
+    def _keep_dropping(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
+        """An eager optimizer goes on to its other variables after the step has been dropped."""
+        is_part = any(each.is_parameter or stats.bad for each, stats in found.items())
+        if is_part or _users_line(tape) == tape.dropped_at:
+            _restore(tape, written)
+            tape.written.update(written)
+            tape.quiet_since = (len(tape.entries), tape.held)
+
+    def _tally(self, tape: Tape, is_wasted: bool, scale: float | None) -> None:
+        """Discarding a few steps is healthy, and all of them is not."""
+        if not tape.sources:
+            return
+        progress = self._progress_of(next(iter(tape.sources)))
+        progress.wasted = progress.wasted + 1 if is_wasted else 0
+        if progress.wasted == 1:
+            progress.first_wasted = (tape.number, tape.place())
+        is_hopeless = progress.wasted >= _MANY and scale is not None and scale <= _TINY_SCALE
+        if (progress.wasted != _ENDLESS and not is_hopeless) or progress.first_wasted is None:
+            return
+        from firstfault.adapters.tensorflow.diagnose.investigation import endless_skipping
+
+        self._fetch_batches(tape)
+        finding = endless_skipping(tape, progress.wasted, scale)
+        progress.wasted = 0
+        if finding is None or self.session.ignores(finding):
+            return
+        finding.step, finding.context = progress.first_wasted[0], progress.first_wasted[1].context
+        if scale is None:
+            self.session.warn(finding.code, finding.cause, step=finding.step, location=finding.location)
+        else:
+            self._sentence(tape, finding, droppable=False)
+
+    def _count(self, updates: int) -> None:
+        self.steps += updates
+        if (record := self.session.record("tensorflow")) is not None:
+            record.steps += updates
+
+    def _fetch_batches(self, tape: Tape) -> None:
+        for tap in tape.functions[-1].taps if tape.functions else ():
+            tape.batches[tap] = tape.batches.get(tap) or tap.batches()
+
+    def _progress_of(self, first: Variable) -> Progress:
+        return self._progress.get(first) or self._progress.setdefault(first, Progress())
+
+    def _with_history(self, tape: Tape, fault: Finding) -> Finding:
+        if fault.phase in ("input", "state") or fault.code == "FF1209":
+            return fault
+        histories = [self._progress[each].history for each in tape.sources if each in self._progress]
+        climbs = filter(None, (each.diverged([]) for each in histories if each.steps))
+        if (found := min(climbs, key=lambda each: each.onset, default=None)) is None:
+            return fault
+        ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
+        finding = Finding(found.code, "divergence", found.cause, found.fix, "observed", found.onset, "optimizer")
+        finding.location, finding.stack = tape.place().location, tape.place().stack
+        finding.notes = [f"{ending}: {fault.cause}"]
+        return finding
+
+
+def _restore(tape: Tape, written: Any) -> None:
+    for variable in written:
+        if variable in tape.before and (handle := variable.handle()) is not None:
+            tensors.assign(handle, tape.before[variable])
+
+
+def _users_line(tape: Tape) -> object:
+    frames = tape.entries[-1].stack.frames()
+    return next(((code, offset) for code, offset, _ in frames if source.is_users(code.co_filename)), ())
+
+
+def _complains_of_nan(error: BaseException) -> bool:
+    return type(error).__name__ == "InvalidArgumentError" and any(each in str(error) for each in ("NaN", "Inf"))

@@ -1,0 +1,211 @@
+"""Follows the steps. A traced function that trains is a step by itself; eager operations are put on a tape."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_callbacks
+
+from firstfault.adapters.tensorflow import functions, tensors, variables
+from firstfault.adapters.tensorflow.functions import Function, State
+from firstfault.adapters.tensorflow.judge import Judge
+from firstfault.adapters.tensorflow.kernels import Effect, effect_of
+from firstfault.adapters.tensorflow.tape import Loss, Tape
+from firstfault.adapters.tensorflow.variables import Variable
+from firstfault.errors import Fault
+
+if TYPE_CHECKING:
+    from firstfault.session import Session
+
+# A tape is dropped once so many entries, or values from outside, have gathered since a parameter was written.
+_MOST_ENTRIES, _MOST_VALUES = 50_000, 64 << 20
+_MOST_AFTER_UPDATE = 5_000
+
+
+class Lane(threading.local):
+    tape: Tape | None = None  # while eager operations are heard
+    busy = False
+
+
+class Watcher:
+    def __init__(self, session: Session) -> None:
+        self.session, self.judge, self.lane = session, Judge(session), Lane()
+        self.off = False
+        self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+
+    def safely(self, action: Callable[..., Any], *args: Any) -> Any:
+        lane = self.lane
+        if lane.busy or self.off:
+            return None
+        lane.busy = True
+        try:
+            return action(*args)
+        except Fault:
+            raise
+        except Exception as failure:
+            self.off, steps = True, self.judge.steps
+            self._release()
+            what = f"tensorflow after step {steps} (firstfault failed: {type(failure).__name__}: {failure})"
+            self.session.unwatched(what)
+        finally:
+            lane.busy = False
+
+    def before_call(self, function: Function, args: Sequence[Any]) -> tuple[Tape, State] | None:
+        state = function.state(args)
+        if function.trains and state.sources and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
+            if any(each.is_parameter for each in state.written):
+                self._insist()
+                self._close()
+                self._release()
+                tape = Tape(self.judge.steps)
+                tape.before = state.all.values(args)
+                return tape, state
+            self.begin()
+        if (heard := self.lane.tape) is None:
+            return None
+        if not all(each in heard.before for each in state.all.members):
+            heard.before = state.all.values(args) | heard.before
+        return heard, state
+
+    def after_call(
+        self, tape: Tape, state: State, function: Function, graph: Any, args: Sequence[Any], outputs: Sequence[Any]
+    ) -> None:
+        tape.add(graph, args, None, outputs)
+        tape.functions.append(function)
+        after = state.checked.values(args)
+        floats = [after[each] for each in state.floats.members]
+        found = dict(zip(state.floats.members, tensors.stats_of_all(floats), strict=True))
+        if function.trains:
+            tape.sources.update(dict.fromkeys(state.sources))
+            if function.loss is not None:
+                tape.losses.append(_loss_in(outputs[function.loss], state.sources))
+            elif state.tracker is not None:
+                tape.losses += _tracked_loss(tape, state, found)
+        for counter in state.counters:
+            self._counted(tape, counter, after[counter])
+        self.judge.written(tape, state.written, found)
+        if tape is not self.lane.tape:
+            self.judge.close(tape, state)
+        else:
+            self._bound(tape)
+
+    def failed_call(self, tape: Tape, graph: Any, args: Sequence[Any], function: Function, error: Exception) -> None:
+        tape.add(graph, args, None, [])
+        tape.functions.append(function)
+        self.judge.raised(tape, error)
+
+    def begin(self) -> None:
+        """The program has opened a GradientTape, or calls a function that returns gradients."""
+        self._insist()
+        tape = self.lane.tape
+        if tape is not None and pywrap_tfe.TFE_Py_TapeSetIsEmpty() and (tape.has_update or _is_full(tape)):
+            self._close()
+        if self.lane.tape is None:
+            self.lane.tape = Tape(self.judge.steps)
+            self._tapes.add(self.lane.tape)
+            op_callbacks.add_op_callback(self.heard)
+
+    def differentiating(self, targets: Sequence[Any], handles: Sequence[Any]) -> None:
+        if (tape := self.lane.tape) is None or not (sources := functions.sources_in(handles)):
+            return
+        tape.sources.update(dict.fromkeys(sources))
+        tape.losses += [_loss_in(each, sources) for each in targets if tensors.is_tensor(each)]
+        tape.quiet_since = (len(tape.entries), tape.held) if tape.has_update else tape.quiet_since
+        for each in sources:
+            self.touched(tape, each)
+
+    def touched(self, tape: Tape, variable: Variable) -> None:
+        if variable not in tape.before and (handle := variable.handle()) is not None:
+            tape.before[variable] = variable.read(handle)
+
+    def heard(self, kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, graph: Any = None, **__: Any) -> Any:
+        """TensorFlow's callback, after each operation on this thread."""
+        if graph is None and (tape := self.lane.tape) is not None:
+            self.safely(self._operation, tape, kind, inputs, attrs, outputs or ())
+        return outputs if graph is not None else None
+
+    def examine(self, error: BaseException) -> None:
+        self.safely(self.judge.examine, self.lane.tape, error)
+
+    def finish(self) -> None:
+        for tape in list(self._tapes):
+            self.safely(self.judge.close, tape, None, True)
+        self.safely(self.judge.finish)
+        self.off = True
+        self._release()
+
+    def _operation(self, tape: Tape, kind: Any, inputs: Any, attrs: Any, outputs: Any) -> None:
+        if (effect := effect_of(kind)) is Effect.FOREIGN:
+            return
+        if effect is Effect.READS or effect is Effect.WRITES:
+            given = [variables.known.get(each._id) for each in inputs if each.dtype.name == "resource"]
+            if not all(each in tape.before for each in given):
+                return
+        tape.add(kind, inputs, attrs, outputs, context.context().scope_name)
+        if effect is Effect.WRITES:
+            self._wrote(tape, kind, inputs, list(filter(None, given)))
+        elif effect is Effect.ROOT and tape.sources and outputs[0]._num_elements() == 1:
+            tape.overflowed |= tensors.stats_of(inputs[0]).inf > 0
+        self._bound(tape)
+
+    def _wrote(self, tape: Tape, kind: Any, inputs: Any, written: list[Variable]) -> None:
+        first = written[0]
+        is_loaded = kind == "AssignVariableOp" and inputs[1]._id in tape.outside
+        if first.is_parameter and is_loaded and (first in tape.written or first not in tape.sources):
+            return
+        values = {each: each.read(each.handle()) for each in written if each.is_float or each.is_counter}
+        if first.is_counter:
+            self._counted(tape, first, values.pop(first))
+        found = dict(zip(values, tensors.stats_of_all(list(values.values())), strict=True))
+        self.judge.written(tape, written, found)
+
+    def _counted(self, tape: Tape, counter: Variable, value: Any) -> None:
+        before = tape.counts[counter] if counter in tape.counts else tensors.number_in(tape.before[counter])
+        tape.counts[counter] = tensors.number_in(value)
+        tape.updates += max(int(tape.counts[counter] - before), 0)
+
+    def _bound(self, tape: Tape) -> None:
+        """Training may be over, and then nothing else would end the tape."""
+        count = len(tape.entries) - tape.quiet_since[0]
+        is_over = count > (_MOST_AFTER_UPDATE if tape.has_update else 4 * _MOST_ENTRIES)
+        if (is_over or tape.held - tape.quiet_since[1] > 4 * _MOST_VALUES) and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
+            self._close()
+            self._release()
+
+    def _insist(self) -> None:
+        if self.session.stopped:
+            self.session.insist()
+
+    def _close(self) -> None:
+        tape, self.lane.tape = self.lane.tape, None
+        if tape is not None:
+            self._tapes.discard(tape)
+            self.judge.close(tape, None)
+
+    def _release(self) -> None:
+        self.lane.tape = None
+        if self.heard in context.context().op_callbacks:
+            op_callbacks.remove_op_callback(self.heard)
+
+
+def _is_full(tape: Tape) -> bool:
+    return len(tape.entries) > _MOST_ENTRIES or tape.held > _MOST_VALUES
+
+
+def _loss_in(tensor: Any, sources: list[Variable]) -> Loss:
+    stats = tensors.stats_of(tensor)
+    return Loss(tensor._id, stats.max if stats.count == 1 else math.nan, stats.bad, sources)
+
+
+def _tracked_loss(tape: Tape, state: State, found: dict[Variable, Any]) -> list[Loss]:
+    assert state.tracker is not None
+    total, count = (found[each].max - tensors.number_in(tape.before[each]) for each in state.tracker)
+    if not count > 0 or tensors.stats_of(tape.before[state.tracker[0]]).bad:
+        return []
+    return [Loss(None, total / count, found[state.tracker[0]].bad, state.sources)]
