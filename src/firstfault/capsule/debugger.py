@@ -8,9 +8,10 @@ import pdb
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
+from firstfault import source
 from firstfault.findings import Finding, Frame
 from firstfault.terminal import say
 
@@ -50,6 +51,15 @@ def interact(
         names = {**scope.globals, **scope.locals, "_stop": enter}
         enter = functools.partial(exec, code.replace(co_name=scope.frame.function), names, dict(scope.locals))
     enter()
+
+
+def frames_within(frame: FrameType | None, outer: CodeType) -> list[FrameType]:
+    """The user's, from this one outwards as far as a call of `outer`."""
+    found = []
+    while frame is not None and frame.f_code is not outer:
+        found += [frame] * source.is_users(frame.f_code.co_filename)
+        frame = frame.f_back
+    return found
 
 
 def _prompt(frame: FrameType) -> None:

@@ -7,6 +7,7 @@ import ast
 import builtins
 import dis
 import enum
+import functools
 import logging
 import pathlib
 import re
@@ -22,7 +23,10 @@ _PURE = re.compile(
     r"|os\.path\.(join|dirname|abspath|expanduser)|(pathlib\.)?Path|(logging\.)?getLogger|re\.compile"
     r"|(collections\.)?namedtuple|(typing\.)?(TypeVar|NewType)|(functools\.)?partial"
     r"|torch\.(device|finfo|iinfo|[\w.]+\.is_available)|.+\)\.(lower|upper|strip|split|resolve)"
+    r"|(jax\.)?(jit|vmap|grad|value_and_grad|checkpoint|remat|custom_[jv][vj]p)"
 )
+# Statements that complete a definition.
+_REGISTERS = re.compile(r"\w+\.def(vjp|jvps?)|((jax\.)?tree_util\.)?register_(pytree\w*|dataclass|static)")
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, enum.Enum, pathlib.PurePath, re.Pattern)
 _SETTINGS = ("dtype", "device", "DType")  # of any framework
 
@@ -34,6 +38,10 @@ class Source:
         futures = [each for each in self.tree.body if isinstance(each, ast.ImportFrom) and each.module == "__future__"]
         postponed = any(alias.name == "annotations" for each in futures for alias in each.names)
         self._flags = __future__.annotations.compiler_flag if postponed else 0
+
+    @functools.cached_property
+    def code(self) -> types.CodeType:
+        return compile(self.tree, self.file, "exec", dont_inherit=True)
 
     def compiled(self, statement: ast.stmt) -> types.CodeType:
         code: types.CodeType = compile(ast.Module([statement], []), self.file, "exec", self._flags, dont_inherit=True)
@@ -70,7 +78,7 @@ class Walk:
             if isinstance(statement, IMPORTS):
                 for single in one_by_one(statement):
                     self._attempt(single)
-            elif isinstance(statement, DEFINITIONS):
+            elif isinstance(statement, DEFINITIONS) or _registers(statement):
                 self._attempt(statement)
             elif isinstance(statement, ast.If) and (truth := self._truth(statement.test)) is not None:
                 self._block(statement.body if truth else statement.orelse, certain)
@@ -124,6 +132,15 @@ def is_pure(node: ast.AST) -> bool:
     if isinstance(node, ast.Call) and not _PURE.fullmatch(ast.unparse(node.func)):
         return False
     return not isinstance(node, ast.comprehension | ast.NamedExpr) and all(map(is_pure, ast.iter_child_nodes(node)))
+
+
+def is_literal(node: ast.expr) -> bool:
+    return isinstance(node.operand if isinstance(node, ast.UnaryOp) else node, ast.Constant)
+
+
+def _registers(statement: ast.stmt) -> bool:
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    return isinstance(call, ast.Call) and _REGISTERS.fullmatch(ast.unparse(call.func)) is not None
 
 
 def assigned_value(statement: ast.stmt) -> ast.expr | None:

@@ -32,7 +32,9 @@ class _Unit:
 
 
 class Edits:
-    def __init__(self, program: Program) -> None:
+    """With `nested`, a function that is defined inside another is a unit of its own."""
+
+    def __init__(self, program: Program, *, nested: bool = False) -> None:
         self._old: dict[Key, _Unit] = {}
         self._new: dict[Key, _Unit] = {}
         self._moves: dict[str, list[tuple[str, int, int, int, int]]] = {}
@@ -46,8 +48,8 @@ class Edits:
             # A constant that can no longer be worked out has its old value, so its edit is one of the top level.
             computed = program.walks[name].computed if name in program.walks else set()
             constants = set(recorded[name]["constants"]) - (computed & self.constants)
-            self._old |= _units(old, constants)
-            self._new |= _units(new, constants | (_assigned(new).keys() - _assigned(old).keys()))
+            self._old |= _units(old, constants, nested)
+            self._new |= _units(new, constants | (_assigned(new).keys() - _assigned(old).keys()), nested)
         self.changed = {
             key
             for key, unit in self._new.items()
@@ -147,10 +149,13 @@ def _changed_constants(program: Program, pairs: dict[str, tuple[Source, Source]]
     return changed
 
 
-def _units(text: Source, constants: set[str]) -> dict[Key, _Unit]:
+def _units(text: Source, constants: set[str], nested: bool) -> dict[Key, _Unit]:
     units: dict[Key, _Unit] = {}
-    for name, node, first, last in _parts(text.tree.body, ""):
-        reads = {part for chain in definitions.globals_read(text.compiled(node)) for part in chain}
+    for name, node, first, last in _parts(text.tree.body, "", nested):
+        try:
+            reads = {part for chain in definitions.globals_read(text.compiled(node)) for part in chain}
+        except SyntaxError:  # `nonlocal` needs the function around it
+            reads = _mentions(node)
         unit = _Unit(ast.dump(node), reads, _mentions(node), range(first, last + 1), isinstance(node, ast.ClassDef))
         if (twin := units.get((text.file, name))) is not None:  # defined twice, as a property and its setter are
             unit.text, unit.reads = twin.text + unit.text, twin.reads | unit.reads
@@ -161,17 +166,30 @@ def _units(text: Source, constants: set[str]) -> dict[Key, _Unit]:
     return units
 
 
-def _parts(body: list[ast.stmt], prefix: str) -> Iterator[tuple[str, ast.stmt, int, int]]:
+def _parts(body: list[ast.stmt], prefix: str, nested: bool) -> Iterator[tuple[str, ast.stmt, int, int]]:
     for node in definitions.flattened(body):
         if isinstance(node, DEFINITIONS):
             bare, first = copy.copy(node), min(each.lineno for each in (node, *node.decorator_list))
             if isinstance(node, ast.ClassDef):
                 bare.body = _without_definitions(node.body, set()) or [ast.copy_location(ast.Pass(), node)]
                 yield prefix + node.name, bare, 0, -1
-                yield from _parts(node.body, f"{prefix}{node.name}.")
+                yield from _parts(node.body, f"{prefix}{node.name}.", nested)
             else:
                 bare.body = [each for each in node.body if not _is_comment(each)] or node.body
+                if nested:
+                    bare.body = [_Hollow().visit(copy.deepcopy(each)) for each in bare.body]
+                    yield from _parts(node.body, f"{prefix}{node.name}.", nested)
                 yield prefix + node.name, bare, first, node.end_lineno or first
+
+
+class _Hollow(ast.NodeTransformer):
+    """Leaves of an inner function what the outer one evaluates: its decorators, and the defaults that are computed."""
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        defaults = [each for each in (*node.args.defaults, *node.args.kw_defaults) if each]
+        computed = [ast.Expr(each) for each in defaults if not definitions.is_literal(each)]
+        node.args, node.body = ast.arguments([], [], None, [], [], None, []), [*computed, ast.Pass()]
+        return ast.fix_missing_locations(node)
 
 
 def _without_definitions(body: list[ast.stmt], constants: set[str]) -> list[ast.stmt]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import io
 import os
@@ -14,6 +13,7 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 
 from firstfault import source
+from firstfault.capsule.unpacking import member
 
 _PROTOCOL = 4
 
@@ -126,12 +126,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._packer.reference(value)
 
 
+def has_home(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of a module that another process can load. A notebook has no file."""
+    name, file = namespace.get("__name__", ""), namespace.get("__file__")
+    if not file or name not in sys.modules:
+        return False
+    return name != "__main__" or (os.path.isfile(file) and source.is_users(file))
+
+
 def is_called(value: Any, module: str, name: str) -> bool:
-    """Whether another process finds it under this name, perhaps decorated. A notebook has no file to look in."""
-    file = getattr(home := sys.modules.get(module), "__file__", None)
-    if not file or (module == "__main__" and not (os.path.isfile(file) and source.is_users(file))):
+    """Whether another process finds it under this name, perhaps decorated."""
+    if not has_home(getattr(home := sys.modules.get(module), "__dict__", {})):
         return False
     with contextlib.suppress(Exception):
-        found = functools.reduce(getattr, name.split("."), home)
+        found = member(home, name)
         return inspect.unwrap(found, stop=lambda each: each is value) is value  # type: ignore[arg-type]
     return False

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import functools
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -17,10 +16,12 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import cloudpickle  # type: ignore[import-untyped]
+
 from firstfault import source
 from firstfault.capsule import definitions
 from firstfault.capsule.definitions import Source, Walk
-from firstfault.capsule.unpacking import Unpacker
+from firstfault.capsule.unpacking import Unpacker, member
 from firstfault.errors import UsageError
 
 # Not __main__, because some decorators start the training when they find themselves there.
@@ -40,6 +41,8 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     ) -> None:
         self.facts, self.as_recorded = facts, as_recorded
         self.unpacker = unpacking(self)
+        # cloudpickle makes each local class once, and the old code and the new must not share one.
+        getattr(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {}).clear()
         self.walks: dict[str, _Loading] = {}
         self.missing: list[str] = []
         self.sources = {name: self._source(each["file"], each["source"]) for name, each in facts["modules"].items()}
@@ -79,7 +82,7 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find(self, module: str, name: str) -> Any:
         home = self._import(module)
         try:
-            return functools.reduce(getattr, filter(None, name.split(".")), home)
+            return member(home, name)
         except AttributeError:
             if (walk := self.walks.get(module)) and (error := walk.failures.get(name.partition(".")[0])):
                 raise LookupError(f"defining {name} raised {type(error).__name__}: {error}") from None

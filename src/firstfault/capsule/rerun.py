@@ -64,6 +64,8 @@ class Run:
 class Rerun(abc.ABC):
     """Each adapter that saves capsules has one of these in `capsule/rerun.py`."""
 
+    reloads_local_functions = False
+
     def __init__(self, folder: Path, manifest: store.Manifest) -> None:
         self._folder, self._manifest, facts = folder, manifest, manifest["program"]
         if facts["by_value"] and tuple(facts["python"]) != sys.version_info[:2]:
@@ -78,7 +80,7 @@ class Rerun(abc.ABC):
             raise
         except (Exception, SystemExit) as error:
             raise UsageError(f"cannot load the capsule: {error}") from None
-        self._edits = Edits(self._now.program)
+        self._edits = Edits(self._now.program, nested=self.reloads_local_functions)
         self._finding: Finding | None = None
 
     def answer(self) -> Answer:
@@ -222,8 +224,8 @@ class Rerun(abc.ABC):
         ]
         if manifest["diverged"]:
             notes.append("This is the step in which a divergence ended. The report has its onset.")
-        if self._edits.changed and (local := [name for name in facts["by_value"] if "<" in name]):
-            notes.append(
-                f"Local classes and lambdas are stored as they were, so edits to them are not seen: {local[0]}."
-            )
+        frozen = "<lambda>" if self.reloads_local_functions else "<"
+        if self._edits.changed and (local := [name for name in facts["by_value"] if frozen in name]):
+            what = "Lambdas" if self.reloads_local_functions else "Local classes and lambdas"
+            notes.append(f"{what} are stored as they were, so edits to them are not seen: {local[0]}.")
         return notes

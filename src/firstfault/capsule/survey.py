@@ -37,6 +37,13 @@ def noting_calls(ran: dict[types.CodeType, dict[str, Any]]) -> Iterator[None]:
         sys.setprofile(before)
 
 
+def with_globals(codes: Iterable[types.CodeType]) -> dict[types.CodeType, dict[str, Any]]:
+    """What `noting_calls` would have collected, for functions that are known to have run."""
+    modules = [vars(each) for each in list(sys.modules.values()) if isinstance(each, types.ModuleType)]
+    homes = {os.path.abspath(file): each for each in modules if isinstance(file := each.get("__file__"), str)}
+    return {code: homes.get(os.path.abspath(code.co_filename), {}) for code in codes}
+
+
 def digest(value: Any) -> str | None:
     """Enough to tell that a constant has changed, which is all that is kept of most: some are secrets."""
     text = constant_text(value)
@@ -82,6 +89,8 @@ class Survey:
 
     def _notice(self, number: int, shared: Any) -> None:
         """Called once for each shared object, which may need more to be kept."""
+        if isinstance(shared, types.FunctionType) and shared.__globals__["__name__"] in self._modules:
+            self._keep(globals_read(shared.__code__), shared.__globals__, SPARE_BYTES)
 
     def describe(self) -> dict[str, Any]:
         return {

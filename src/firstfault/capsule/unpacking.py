@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 from collections.abc import Callable
@@ -22,6 +23,10 @@ class Absent:
         raise NotStored(f"the step uses {vars(self).get('_what')}, which a capsule does not hold")
 
     __getattr__ = __call__ = __getitem__ = __iter__ = __len__ = _refuse
+
+
+def member(module: Any, name: str) -> Any:
+    return functools.reduce(getattr, filter(None, name.split(".")), module)
 
 
 class Unpacker:

@@ -15,7 +15,7 @@ from firstfault.errors import UsageError
 from firstfault.reporters import text
 from firstfault.terminal import printable, stderr_colour, write_stderr
 
-_FRAMEWORKS = ("torch",)
+_FRAMEWORKS = ("torch", "jax")
 _NO_STEP = {
     "state": "the state was already invalid when it was seen, so there is no step to run again",
     "optimizer": "the update had overwritten what it would take to run it again",
@@ -68,8 +68,6 @@ def _capsule_in(path: str) -> Path:
     refusals = [each["message"] for each in loaded["warnings"] if each["message"].startswith(store.REFUSAL)]
     if refusals:
         reason = refusals[0].removeprefix(store.REFUSAL).rstrip(".")
-    elif "jax" in loaded["coverage"]["frameworks"] and "torch" not in loaded["coverage"]["frameworks"]:
-        reason = "none is saved for a fault in JAX"
     elif fault["confidence"] == "reproduced" or fault["phase"] == "clip":
         reason = "none was saved, as happens with --capsule-limit 0, --inspect and a repaired clip"
     else:

@@ -82,6 +82,13 @@ def reconsider(finding: Finding, suspect: Suspect, recompute: Callable[[], Seque
     )
 
 
+def about_range(remains: bool) -> str:
+    """What a run of the whole step in float64 has shown."""
+    if remains:
+        return "the fault remains in float64, so more range would not have helped"
+    return "the same step is finite in float64, so more range or precision would have helped"
+
+
 def _peak(stats: Stats) -> float:
     return max(abs(stats.min), abs(stats.max)) if stats.count else 0.0
 

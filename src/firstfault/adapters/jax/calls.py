@@ -107,9 +107,16 @@ class Call:
         shapes = [getattr(each, "shape", ()) for each in self.arguments]
         if self.jaxpr is not None and shapes == [each.shape for each in self.step.avals]:
             return self.jaxpr
-        args, kwargs = jax.tree_util.tree_unflatten(self.structure, self.arguments)
-        args = [self.static.get(at, each) for at, each in enumerate(args)]
-        return self.function.trace(*args, **{name: self.static.get(name, each) for name, each in kwargs.items()}).jaxpr
+        args, kwargs = self.assembled(self.structure, self.arguments, self.static)
+        return self.function.trace(*args, **kwargs).jaxpr
+
+    @staticmethod
+    def assembled(
+        structure: Any, leaves: list[Any], static: dict[int | str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = jax.tree_util.tree_unflatten(structure, leaves)
+        args = tuple(static.get(at, each) for at, each in enumerate(args))
+        return args, {name: static.get(name, each) for name, each in kwargs.items()}
 
 
 def _is_shared(leaves: list[Any], position: int) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import weakref
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from firstfault import _native
@@ -15,6 +16,8 @@ from firstfault.adapters.jax import checks
 from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.checks import Symptom
 from firstfault.adapters.jax.steps import Step
+from firstfault.capsule.keep import keep
+from firstfault.crashes.flight import Excused
 from firstfault.findings import Finding
 from firstfault.source import Place
 
@@ -81,17 +84,21 @@ class Judge:
         if finding is None or self.session.ignores(finding):
             return False
         progress.still = False
+        self._keep_capsule(call, finding, diverged=False)
         return self._sentence(finding, **how)
 
     def convict(self, call: Call, symptom: Symptom, *, inferred: bool = False, **how: bool) -> bool:
         """True if the caller is to drop the step. Raises if the run is to stop."""
         from firstfault.adapters.jax.diagnose.investigation import investigate
 
-        finding = self._with_history(call, investigate(call, symptom))
+        finding = self._with_history(call, seen := investigate(call, symptom))
+        is_reproduced = seen.confidence == "reproduced"
         if inferred:
             finding.confidence = "inferred"
             finding.notes.append("other steps were healthy between this one and the one that was given bad weights")
         if not self.session.ignores(finding):
+            if is_reproduced:
+                self._keep_capsule(call, seen, diverged=finding is not seen)
             return self._sentence(finding, **how)
         if symptom.role != "loss":
             self.resting = True
@@ -103,6 +110,16 @@ class Judge:
 
         finding = investigate(call, symptom, thorough=False)
         self._warn(finding, "A step's result was not finite, and no later step used it.")
+
+    def _keep_capsule(self, call: Call, finding: Finding, diverged: bool) -> None:
+        def write(folder: Path) -> None:
+            from firstfault.adapters.jax.capsule import save
+
+            save.write(folder, self.session, call, finding, diverged)
+
+        if not self.session.has_fault:
+            with Excused():
+                keep(self.session, write)
 
     def _warn(self, finding: Finding | None, why: str) -> None:
         if finding is not None and self.session.rule_for(finding) is None:
@@ -134,7 +151,9 @@ class Judge:
 
     def _with_history(self, call: Call, fault: Finding) -> Finding:
         history = self._progress_of(call).history
-        if fault.phase in ("input", "state") or not history.steps or (found := history.diverged([])) is None:
+        if fault.phase in ("input", "state") or fault.code == "FF1209":
+            return fault
+        if not history.steps or (found := history.diverged([])) is None:
             return fault
         ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
         finding = Finding(found.code, "divergence", found.cause, found.fix, "observed", found.onset, "optimizer")

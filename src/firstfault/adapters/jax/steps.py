@@ -15,6 +15,7 @@ from jax._src import core
 from firstfault import _native
 from firstfault.adapters.jax.arrays import is_float
 from firstfault.adapters.jax.flow import Flows, Mark
+from firstfault.adapters.jax.nnx import Graphs
 
 Path = tuple[str, ...]
 _STATISTIC = re.compile(r"batch_stats|\W(running_|moving_)?(mean|var|variance)(\.value)?$")
@@ -51,6 +52,7 @@ class Step:
         given = _paths(traced.in_tree)
         names = list(jaxpr.debug_info.arg_names or ())
         self.names = [_dotted(each) for each in (names if len(names) == len(given) else map("".join, given))]
+        self.graphs = Graphs(traced.in_tree, self.names)
         # Mutable arrays and the like are arguments of the jaxpr that the call does not show.
         self.is_plain = len(given) == len(self.avals) and all(type(each) is core.ShapedArray for each in self.avals)
         self.carried: dict[int, int] = {}  # for each result that is state, the argument that it replaces

@@ -81,6 +81,7 @@ class Account:
         explanation = _native.explain(phase=phase, call=call, **evidence)
         place = self.place(op if is_custom else named, outside_custom=is_custom)
         finding = self._finding(explanation, place, phase=phase, op=name.lower(), module=named.site.module)
+        finding.module = finding.module or self._call.step.graphs.module_of([code for code, _ in named.site.frames])
         finding.operands = [describe(name, cell.array) for name, cell in zip("xyz", named.inputs or (), strict=False)]
         if self.backward:
             finding.label = f"in its gradient, {arrays.label(self.stats)}"

@@ -12,6 +12,7 @@ import numpy as np
 from jax._src import core
 
 from firstfault.adapters.jax.arrays import is_opaque
+from firstfault.adapters.jax.diagnose.precision import bound, in_float64
 from firstfault.adapters.jax.diagnose.recorder import Cell, Recorder
 from firstfault.adapters.jax.diagnose.sites import Site
 from firstfault.adapters.jax.flow import opened
@@ -26,10 +27,10 @@ class CannotReplay(Exception):
 
 
 class Interpreter:
-    """`compiled` keeps the bodies of loops from one replay to the next."""
+    """`compiled` keeps the bodies of loops from one replay to the next. `wide` runs every equation in float64."""
 
-    def __init__(self, recorder: Recorder, deadline: float, compiled: dict[Any, Any]) -> None:
-        self._recorder, self._deadline, self._compiled = recorder, deadline, compiled
+    def __init__(self, recorder: Recorder, deadline: float, compiled: dict[Any, Any], *, wide: bool = False) -> None:
+        self._recorder, self._deadline, self._compiled, self._wide = recorder, deadline, compiled, wide
 
     def run(self, closed: Any, given: Sequence[Cell], site: Site, rounds: tuple[int, ...] = ()) -> list[Cell]:
         jaxpr, recorder = opened(closed), self._recorder
@@ -71,8 +72,7 @@ class Interpreter:
 
         def apply(*operands: Any) -> Any:
             with equation.ctx.manager:
-                made = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(params))
-            return list(made) if equation.primitive.multiple_results else [made]
+                return in_float64(equation, operands) if self._wide else bound(equation, operands, params)
 
         # Outside jit, shard_map compiles its parts anew each time.
         run = self._compiled.setdefault(site, jax.jit(apply)) if site.primitive == "shard_map" else apply
@@ -117,7 +117,7 @@ class Interpreter:
 
     def _round(self, loop: _Loop, given: list[Cell], site: Site, rounds: tuple[int, ...]) -> list[Cell]:
         loop.rounds += 1
-        if loop.rounds > _ROUNDS_TAKEN_APART and not loop.body.effects:
+        if loop.rounds > _ROUNDS_TAKEN_APART and not loop.body.effects and not self._wide:
             if time.monotonic() > self._deadline:
                 raise CannotReplay("its loop takes too long, one round at a time")
             if (body := self._compiled.get(loop.body)) is None:

@@ -20,14 +20,17 @@ from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.checks import Symptom
 from firstfault.adapters.jax.diagnose.account import Account
 from firstfault.adapters.jax.diagnose.interpreter import CannotReplay, Interpreter
+from firstfault.adapters.jax.diagnose.precision import widely
+from firstfault.adapters.jax.diagnose.recompute import blame_installation
 from firstfault.adapters.jax.diagnose.recorder import Cell, Key, Recorder
 from firstfault.adapters.jax.diagnose.sites import Site
 from firstfault.adapters.jax.diagnose.wording import finding_of, in_jax
 from firstfault.adapters.jax.flow import Flows
 from firstfault.crashes.flight import Excused
+from firstfault.doctor import second_opinion
 from firstfault.findings import Finding
 
-_SECONDS_TO_EXPLAIN, _SECONDS_TO_EXPERIMENT = 180, 60
+_SECONDS_TO_EXPLAIN, _SECONDS_TO_EXPERIMENT, _SECONDS_IN_FLOAT64 = 180, 60, 20
 
 
 @dataclass
@@ -41,8 +44,10 @@ class Replayed:
         return None if self.trace is None else self.recorder.key_of(self.trace.origin)
 
 
-def investigate(call: Call, symptom: Symptom, *, thorough: bool = True) -> Finding:
-    """Always answers, if only with what was seen."""
+def investigate(
+    call: Call, symptom: Symptom, accounts: list[Account] | None = None, *, thorough: bool = True
+) -> Finding:
+    """Always answers, if only with what was seen. `accounts` is given the one that the finding comes from."""
     with _undisturbed():
         try:
             if not symptom.stats.bad or (symptom.inherited and symptom.invalid is not None):
@@ -53,6 +58,10 @@ def investigate(call: Call, symptom: Symptom, *, thorough: bool = True) -> Findi
             account = investigation.isolate()
             ending = f"the gradient of {symptom.name}" if symptom.role == "gradient" else symptom.name
             finding = account.finding("loss" if investigation.first.of_loss else ending)
+            if accounts is not None:
+                accounts.append(account)
+            if (blamed := blame_installation(finding, account)) is not None:
+                return blamed
             if symptom.invalid is not None:
                 _as_silent(finding, account, symptom)
         except Exception as failure:
@@ -62,6 +71,8 @@ def investigate(call: Call, symptom: Symptom, *, thorough: bool = True) -> Findi
             return finding
         if thorough and finding.phase != "state":
             investigation.find_rows(finding)
+            if account.arrival is None:
+                investigation.try_float64(finding)
         return finding
 
 
@@ -73,7 +84,7 @@ def dropped_gradient(call: Call) -> Finding | None:
     return None
 
 
-def overflowing_clip(call: Call) -> Finding | None:
+def overflowing_clip(call: Call, accounts: list[Account] | None = None, *, thorough: bool = True) -> Finding | None:
     with _undisturbed(), contextlib.suppress(Exception):  # then nothing shows that the step was anything but idle
         investigation = Investigation(call, lambda recorder, _: recorder.divisor)
         replayed = investigation.first = investigation.replay()
@@ -91,7 +102,10 @@ def overflowing_clip(call: Call) -> Finding | None:
         name = "clip_by_global_norm" if account.op.site.mentions("_clipping.py") else account.op.site.name
         finding = finding_of(explanation, "silent", "reproduced", account.place(account.op), phase="clip", op=name)
         finding.step, finding.label = call.number, "the norm of the gradients is Inf"
-        investigation.find_rows(finding)
+        if accounts is not None:
+            accounts.append(Account(call, investigation.replay(kept=account.operations()).recorder, replayed.trace))
+        if thorough:
+            investigation.find_rows(finding)
         return finding
     return None
 
@@ -129,14 +143,19 @@ class Investigation:
         self.first: Replayed
 
     def replay(
-        self, healed: Collection[Key] = (), kept: Collection[object] = (), others: Mapping[int, Any] | None = None
+        self,
+        healed: Collection[Key] = (),
+        kept: Collection[object] = (),
+        others: Mapping[int, Any] | None = None,
+        *,
+        wide: bool = False,
     ) -> Replayed:
         recorder = Recorder(healed, kept, self._losses)
         given = [
             recorder.arrive(at, (others or {}).get(at, each), self._sources[at])
             for at, each in enumerate(self._arguments)
         ]
-        results = Interpreter(recorder, self._deadline, self._compiled).run(self._jaxpr, given, self._root)
+        results = Interpreter(recorder, self._deadline, self._compiled, wide=wide).run(self._jaxpr, given, self._root)
         symptom = self._symptom(recorder, results)
         trace = None if symptom is None or symptom.value < 0 else recorder.graph.trace(symptom.value)
         # What spoils the loss often spoils its own derivative afresh, and then the gradients do not lead back to it.
@@ -181,6 +200,12 @@ class Investigation:
                 rows.accuse(finding, batch, guilty, lambda each: isinstance(each, jax.Array) and not each.is_deleted())
         except Exception as failure:
             finding.notes.append(f"the experiments did not finish: {failure}")
+
+    def try_float64(self, finding: Finding) -> None:
+        self._deadline = time.monotonic() + _SECONDS_IN_FLOAT64
+        with contextlib.suppress(Exception), widely():  # not every step can be run that way
+            remains = self.replay(self._bystanders, wide=True).trace is not None
+            finding.notes.append(second_opinion.about_range(remains))
 
 
 @contextlib.contextmanager

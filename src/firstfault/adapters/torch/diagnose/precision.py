@@ -14,16 +14,13 @@ from firstfault.adapters.torch.diagnose.plan import Call, Input, Plan
 from firstfault.adapters.torch.diagnose.recorder import Key
 from firstfault.adapters.torch.diagnose.replay import Replay
 from firstfault.adapters.torch.diagnose.sandbox import GuardedRecorder
+from firstfault.doctor.second_opinion import about_range
 
 
 def verdict_in_float64(plan: Plan, healed: Collection[Key], naming: bool) -> str | None:
     """A sentence for the report. None if the step cannot be run that way."""
     result = _WideReplay(plan, healed=healed, naming=naming, places=False).run()
-    if result.error is not None:
-        return None
-    if result.present:
-        return "the fault remains in float64, so more range would not have helped"
-    return "the same step is finite in float64, so more range or precision would have helped"
+    return None if result.error is not None else about_range(result.present)
 
 
 def _cast(item: Any, dtype: torch.dtype) -> Any:

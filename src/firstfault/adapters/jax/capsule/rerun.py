@@ -1,0 +1,34 @@
+"""The replay of a capsule from JAX."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from firstfault.adapters.jax.capsule import objects
+from firstfault.adapters.jax.capsule.scene import Scene
+from firstfault.capsule import rerun, store
+from firstfault.capsule.arrays import Arrays
+from firstfault.capsule.program import Program
+
+
+class Rerun(rerun.Rerun):
+    reloads_local_functions = True
+
+    def __init__(self, folder: Path, manifest: store.Manifest) -> None:
+        objects.configure(manifest)
+        super().__init__(folder, manifest)
+
+    def _unpacker(self, program: Program) -> objects.Unpacker:
+        arrays = Arrays(self._folder / store.TENSORS, self._manifest["tensors"])
+        return objects.Unpacker(self._objects["shared"], arrays, program)
+
+    def _scene(self, main: Any) -> Scene:
+        return Scene(main)
+
+    def _circumstances(self) -> list[str]:
+        then, now = self._manifest["platform"], jax.default_backend()
+        moved = [] if then == now else [f"The step ran on {then}, and here on {now}."]
+        return [*super()._circumstances(), *moved, *self._release("jax", "JAX", jax.__version__)]
