@@ -51,7 +51,9 @@ def run(source, home, *options, **settings):
 
 def faulted(source, *options):
     """A fixture that runs the program once."""
-    return pytest.fixture(lambda tmp_path_factory: run(source, tmp_path_factory.mktemp("run"), *options), scope="module")
+    return pytest.fixture(
+        lambda tmp_path_factory: run(source, tmp_path_factory.mktemp("run"), *options), scope="module"
+    )
 
 
 def replay(faulted, *replacements):

@@ -99,7 +99,7 @@ NNX = """
 
     class Net(nnx.Module):
         def __init__(self):
-            self.weight = nnx.Param(jnp.ones(4))
+            self.weight = nnx.Param(jnp.arange(4.0))
 
         def __call__(self, x):
             return (x * self.weight).mean()

@@ -294,3 +294,23 @@ def test_nnx_step_that_was_jitted_before_the_block():
             nnx_step(model, optimizer, x, y)
 
     check(fault_of(program), code="FF0101", step=3, phase="forward", op="log", line="jnp.log(x)")
+
+
+def test_nnx_names_its_tensors_and_modules():
+    class Logarithm(nnx.Module):
+        def __call__(self, x):
+            return jnp.log(x)
+
+    def program(data, variance):
+        model = nnx.Sequential(Logarithm(), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+        model.layers[1].var[...] = jnp.full(4, variance)
+        optimizer = nnx.Optimizer(model, optax.sgd(0.01), wrt=nnx.Param)
+        for x, _ in batches(*data):
+            step(model, optimizer, x)
+
+    @nnx.jit
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(x) * x))(model))
+
+    check(fault_of(lambda: program(table(r27=-1.0), 1.0)), op="log", module="layers.0", step=3)
+    check(fault_of(lambda: program(table(), -1.0)), code="FF0604", tensor="model.layers.1.var")

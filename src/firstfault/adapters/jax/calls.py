@@ -11,7 +11,7 @@ from jax._src import config
 
 from firstfault import _native, notes, source
 from firstfault.adapters.jax import arrays
-from firstfault.adapters.jax.steps import Step, step_of
+from firstfault.adapters.jax.steps import Handed, Step, step_of
 from firstfault.source import Place
 
 _MOST_FORMS = 64
@@ -90,9 +90,14 @@ class Call:
 
     def is_applied_by(self, later: Call) -> bool:
         """Whether the later call was given these gradients, and the weights that they are for."""
-        given = set(later.given)
-        gradients = (each for each in self.step.checked if each.role == "gradient")
-        return any(id(self.results[each.result]) in given and self.given[each.argument] in given for each in gradients)
+        return all(self.handed_to(later))
+
+    def handed_to(self, later: Call) -> Handed:
+        """The positions among its arguments of this call's gradients, and of their weights."""
+        checked = [each for each in self.step.checked if each.role == "gradient"]
+        gradients, weights = {id(self.results[e.result]) for e in checked}, {self.given[e.argument] for e in checked}
+        leaves = list(enumerate(later.given[: len(later.arguments)]))
+        return [at for at, each in leaves if each in gradients], [at for at, each in leaves if each in weights]
 
     def left_state_alive(self) -> bool:
         """Whether the program still holds the weights from before this call, and so can go back to them."""

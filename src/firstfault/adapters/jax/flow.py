@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from jax._src import core
@@ -49,13 +49,17 @@ def opened(jaxpr: Any) -> Any:
 
 
 class Flows:
-    def __init__(self, jaxpr: Any) -> None:
+    """`gradients` are the arguments that another function's backward pass made, and `weights` what they are for."""
+
+    def __init__(self, jaxpr: Any, gradients: Collection[int] = (), weights: Collection[int] = ()) -> None:
         self.has_backward = False
         self.guarded = False  # the step looks at its own loss or gradients, and may drop the update
-        self.differentiated = 0  # the arguments that a differentiated function takes as they are
+        self.differentiated = sum(1 << each for each in weights)  # what a differentiated function takes as it is
         self.losses: set[Any] = set()  # the variables that hold a loss, or a term of one
         bits = (1 << position for position in range(len(jaxpr.invars)))
-        self.results = self._through(jaxpr, [Flow(bit, bit, bit) for bit in bits])
+        made = Mark.FORWARD | Mark.GRADIENT
+        given = [Flow(bit, marks=made) if at in gradients else Flow(bit, bit, bit) for at, bit in enumerate(bits)]
+        self.results = self._through(jaxpr, given)
 
     def _through(self, jaxpr: Any, given: Sequence[Flow]) -> list[Flow]:
         known, nothing = dict(zip(jaxpr.invars, given, strict=True)), Flow()

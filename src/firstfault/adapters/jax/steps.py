@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 import re
 import threading
 import weakref
@@ -18,6 +20,7 @@ from firstfault.adapters.jax.flow import Flows, Mark
 from firstfault.adapters.jax.nnx import Graphs
 
 Path = tuple[str, ...]
+Handed = tuple[Sequence[int], Sequence[int]]  # the arguments that are another function's gradients, and their weights
 _STATISTIC = re.compile(r"batch_stats|\W(running_|moving_)?(mean|var|variance)(\.value)?$")
 _NEGATIVE = _native.Stats(1, min=-1.0, max=-1.0)
 
@@ -63,14 +66,18 @@ class Step:
         self.witnesses: list[Checked] = []  # the state that the clipped gradients reach first
         self.guarded_weights: list[Checked] = []  # the smallest first
         self.fed_back: set[int] = set()  # results that the program has been seen to pass to the next call
+        self.handed: Handed = ((), ())
+        self.is_applied = False  # its gradients have been seen to go into an update
         self._lock = threading.Lock()
         self._unsorted = (given, [each.aval for each in jaxpr.outvars]) if self.is_plain else None
 
-    def sort(self) -> None:
+    def sort(self, handed: Handed = ((), ())) -> None:
         """Give each result its part. This waits until it is needed, as most jitted functions train nothing."""
         with self._lock:
             if (unsorted := self._unsorted) is not None:
                 self._unsorted = None
+                if not self.flows.has_backward and (jaxpr := self.jaxpr()) is not None:
+                    self.handed, self.flows = handed, Flows(jaxpr.jaxpr, *handed)
                 self._pair(unsorted[0], _paths(self.results), unsorted[1])
                 self._choose(unsorted[1])
 
@@ -101,7 +108,7 @@ class Step:
             # A moment is made from itself alone, and its parameter from itself and the moments.
             rivals = max(flows[result].direct.bit_count() for result, _ in pairs)
             kept = sum(flows[result].kept >> argument & 1 for result, argument in pairs)
-            return -direct, -kept, rivals, -len(pairs)
+            return -direct, -kept, rivals, -len(pairs), -(self.flows.differentiated >> pairs[0][1] & 1)
 
         for pairs in sorted(candidates, key=closeness):
             if any(result in self.carried or result in self.gradients for result, _ in pairs):
@@ -127,9 +134,7 @@ class Step:
         flows = self.flows.results
         for result, argument in sorted(self.carried.items()):
             name, marks, shape = self.names[argument], flows[result].marks, avals[result].shape
-            if not self.flows.has_backward:  # it may apply the gradients of another function
-                role = "parameter" if shape else ""
-            elif marks & Mark.GRADIENT:
+            if marks & Mark.GRADIENT:
                 role = "parameter" if self.flows.differentiated >> argument & 1 else "optimizer" if shape else ""
             else:
                 role = "statistic" if marks & Mark.FORWARD and self._is_statistic(argument) else ""
@@ -137,7 +142,12 @@ class Step:
                 squares = _native.judge_state(state_name(name, role), _NEGATIVE) is not None
                 self.checked.append(Checked(result, argument, name, role, squares))
         self.updates = any(each.role == "parameter" for each in self.checked)
-        if not self.updates:
+        if self.updates:  # a history of gradient norms is no part of the optimizer
+            weights = [flows[each.result].reached for each in self.checked if each.role == "parameter"]
+            used = functools.reduce(operator.or_, weights)
+            self.checked = [each for each in self.checked if each.role != "optimizer" or used >> each.argument & 1]
+        else:
+            self._find_sums(avals)
             self.checked += [
                 Checked(result, argument, self.names[argument], "gradient", False)
                 for result, argument in self.gradients.items()
@@ -153,6 +163,21 @@ class Step:
             for each in by_size
             if flows[each.result].marks & Mark.NORM and not flows[each.result].direct & state & ~(1 << each.argument)
         ]
+
+    def _find_sums(self, avals: list[Any]) -> None:
+        """A step that adds its gradients to running sums returns gradients, and has no optimizer's state."""
+        sums = [each for each in self.checked if each.role == "optimizer"]
+        if not self.flows.has_backward or not all(self.flows.results[e.result].kept >> e.argument & 1 for e in sums):
+            return
+        taken = [at for at in range(len(self.avals)) if self.flows.differentiated >> at & 1]
+        shapes = [avals[each.result].shape for each in sums]
+        for start in range(len(taken) if sums else 0):
+            if [self.avals[at].shape for at in taken[start : start + len(sums)]] == shapes:
+                for each, weight in zip(sums, taken[start:], strict=False):
+                    self.checked.remove(each)
+                    self.gradients[each.result] = weight
+                    del self.carried[each.result]
+                return
 
 
 def state_name(name: str, role: str) -> str:

@@ -57,7 +57,7 @@ class Watcher:
         self._hear_saves = hear_saves
         self._lanes: dict[int, Lane] = {}
         self._roomy: weakref.WeakKeyDictionary[Step, bool] = weakref.WeakKeyDictionary()
-        self._off = False
+        self._off = self._has_updated = False
 
     def before(
         self, function: Any, steps: dict[object, Step | None], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -98,6 +98,9 @@ class Watcher:
             results, structure = jax.tree_util.tree_flatten(result)
             if len(results) != step.results.num_leaves or step.jaxpr() is None:
                 step = call.learn(begun.steps, begun.args, begun.kwargs)
+            if step is not None and begun.follows_gradients and lane.last is not None:
+                step.sort(lane.last.handed_to(call))
+                lane.last.step.is_applied |= bool(step.checked)
             if step is None or not self._can_watch(step, results):
                 begun.steps[call.form] = None
             elif self._follow(lane, call, step, results):
@@ -114,7 +117,7 @@ class Watcher:
         with self._working(lane):
             self._settle(lane)
             call = None if lane.suspect is None or lane.stale else lane.suspect[0]
-            if call is not None and not call.left_state_alive() and not _tests_for_nan(call):
+            if call is not None and self._trains(call) and not call.left_state_alive() and not _tests_for_nan(call):
                 self._convict(lane)
 
     def finish(self, *, fatal: bool = False) -> None:
@@ -126,11 +129,15 @@ class Watcher:
                 call, symptom = lane.suspect
                 discarded = call.left_state_alive() and (self.judge.has_discarded or _tests_for_nan(call))
                 is_kept = not lane.stale or (call.result_is_alive(symptom.result) and not _tests_for_nan(call))
-                if (fatal and not lane.stale) or (is_kept and not discarded):
+                if (fatal and not lane.stale) or (is_kept and not discarded and self._trains(call)):
                     self._convict(lane, fatal=fatal, ending=True)
                 elif not _tests_for_nan(call):
                     self.judge.mention(call, symptom)
         self._lanes.clear()
+
+    def _trains(self, call: Call) -> bool:
+        """Where other steps update the weights, a gradient that nothing applies is for a saliency map or the like."""
+        return call.step.updates or call.step.is_applied or not self._has_updated
 
     def _lane(self) -> Lane:
         if (lane := self._lanes.get(ident := threading.get_ident())) is None:
@@ -214,6 +221,7 @@ class Watcher:
         """Gradients alone are no training until the weights are seen to have changed."""
         last, step = lane.last, call.step
         lane.last = None if step.updates else call
+        self._has_updated |= step.updates
         call.number = self.steps if step.flows.has_backward else max(self.steps - 1, 0)
         is_repeat = last is not None and last.step is step and _same_weights(last, call)
         if step.flows.has_backward and is_repeat and last is not None:
@@ -257,11 +265,11 @@ class Watcher:
         if lane.suspect is None:
             return
         accused = lane.suspect[0]
-        if not accused.step.updates and not call.step.updates and _same_weights(accused, call):
+        if not (accused.step.updates or call.step.updates or any(call.step.handed)) and _same_weights(accused, call):
             return
         lane.stale += 1
         self.judge.has_discarded |= _same_weights(accused, call)
-        is_mended = not accused.step.updates and call.step.updates and accused.feeds(call)
+        is_mended = not accused.step.updates and (call.step.updates or any(call.step.handed)) and accused.feeds(call)
         if is_mended or (lane.stale == _LONGEST_DOUBT and _tests_for_nan(accused)):
             lane.suspect = None
 

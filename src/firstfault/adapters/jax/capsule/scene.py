@@ -32,6 +32,7 @@ def encode(call: Call) -> dict[str, Any]:
         "static": call.static,
         "place": encode_place(call.place),
         "step": call.number,
+        "handed": call.step.handed,
     }
 
 
@@ -82,7 +83,7 @@ class Scene:
         call.step, call.jaxpr = step_of(traced), traced.jaxpr
         call.place, call.number = self._place, self._data["step"]
         call.results = jax.tree_util.tree_leaves(function(*args, **kwargs))
-        call.step.sort()
+        call.step.sort(self._data["handed"])
         return call
 
 

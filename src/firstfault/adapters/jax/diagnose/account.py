@@ -120,6 +120,8 @@ class Account:
         if trace is None or trace.origin != self._trace.origin or trace.hidden_by < 0:
             return {}
         hider = self._recorder.ops[trace.hidden_by]
+        if not hider.site.differentiated:  # such as a schedule that keeps its best loss
+            return {}
         return {"hidden_by": hider.site.name, "hidden_at": str(self.place(hider))}
 
     def _phase(self) -> Phase:

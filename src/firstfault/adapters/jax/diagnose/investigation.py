@@ -132,7 +132,7 @@ class Investigation:
             else Source.buffer
             if at in state
             else Source.batch
-            if each.ndim
+            if each.ndim and at not in call.step.handed[0]
             else Source.tensor
             for at, each in enumerate(self._arguments)
         ]
@@ -155,6 +155,8 @@ class Investigation:
             recorder.arrive(at, (others or {}).get(at, each), self._sources[at])
             for at, each in enumerate(self._arguments)
         ]
+        for at in self._call.step.handed[0]:
+            given[at].from_gradient = True
         results = Interpreter(recorder, self._deadline, self._compiled, wide=wide).run(self._jaxpr, given, self._root)
         symptom = self._symptom(recorder, results)
         trace = None if symptom is None or symptom.value < 0 else recorder.graph.trace(symptom.value)

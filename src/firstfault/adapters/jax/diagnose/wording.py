@@ -31,6 +31,10 @@ _IN_JAX = (
     (r"call \.float\(\) on its operands, outside autocast", "call .astype(jnp.float32) on its operands"),
     (r"Use a GradScaler or lower", "Lower"),
     (r"firstfault\.clip_grad_norm_", "firstfault.optax.clip_by_global_norm"),
+    (r" For kl_div with a log target, set log_target=True\.", ""),
+    (r"Pass correction=0", "Pass ddof=0"),
+    (r"set drop_last=True", "drop it"),
+    (r"in float32 and use autocast", "in float32 and cast them inside the step"),
     (r"backward method", "derivative rule"),
     (r"Change (.+)\.backward\.", r"Change the derivative rule of \1."),
 )
