@@ -301,16 +301,16 @@ def test_nnx_names_its_tensors_and_modules():
         def __call__(self, x):
             return jnp.log(x)
 
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(x) * x))(model))
+
     def program(data, variance):
+        jitted = nnx.jit(step)
         model = nnx.Sequential(Logarithm(), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
         model.layers[1].var[...] = jnp.full(4, variance)
         optimizer = nnx.Optimizer(model, optax.sgd(0.01), wrt=nnx.Param)
         for x, _ in batches(*data):
-            step(model, optimizer, x)
-
-    @nnx.jit
-    def step(model, optimizer, x):
-        optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(x) * x))(model))
+            jitted(model, optimizer, x)
 
     check(fault_of(lambda: program(table(r27=-1.0), 1.0)), op="log", module="layers.0", step=3)
     check(fault_of(lambda: program(table(), -1.0)), code="FF0604", tensor="model.layers.1.var")

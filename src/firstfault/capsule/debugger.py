@@ -53,13 +53,34 @@ def interact(
     enter()
 
 
-def frames_within(frame: FrameType | None, outer: CodeType) -> list[FrameType]:
-    """The user's, from this one outwards as far as a call of `outer`."""
+def values_of(operands: Sequence[Any], made: Sequence[Any]) -> dict[str, Any]:
+    """For an operation whose operands have no names."""
+    return {"operands": dict(zip("xyzw", operands, strict=False)), "produced": made[0] if len(made) == 1 else made}
+
+
+def are_alike(operands: Sequence[Any], recorded: Sequence[Any]) -> bool:
+    """A line may run many times. The right run is the one with the faulty operation's operands."""
+    import numpy as np
+
+    def is_close(one: Any, other: Any) -> bool:
+        try:
+            one, other = np.asarray(one).astype(np.complex128), np.asarray(other).astype(np.complex128)
+        except Exception:  # such as a random key, or a variable's handle
+            return True
+        return bool(one.shape == other.shape and np.allclose(one, other, rtol=1e-3, atol=1e-6, equal_nan=True))
+
+    return len(operands) == len(recorded) and all(map(is_close, operands, recorded))
+
+
+def scopes_at(finding: Finding, frame: FrameType | None, outer: CodeType) -> list[Scope]:
+    """The user's frames from this one out to a call of `outer`, if the fault's line is among them."""
     found = []
     while frame is not None and frame.f_code is not outer:
-        found += [frame] * source.is_users(frame.f_code.co_filename)
+        if source.is_users(frame.f_code.co_filename):
+            found.append(Scope(source.frame_at(frame.f_code, frame.f_lasti), frame.f_globals, dict(frame.f_locals)))
         frame = frame.f_back
-    return found
+    lines = [(each.frame.file, each.frame.line) for each in found]
+    return found if finding.location and (finding.location.file, finding.location.line) in lines else []
 
 
 def _prompt(frame: FrameType) -> None:

@@ -6,6 +6,7 @@ import ast
 import copy
 import dataclasses
 import difflib
+import inspect
 import os
 import types
 from collections.abc import Iterable, Iterator
@@ -105,6 +106,11 @@ class Edits:
 
     def follow(self, frame: Frame) -> Frame:
         return dataclasses.replace(frame, line=self.lines_for(frame).start)
+
+
+def constructors_of(cls: type) -> list[Key]:
+    functions = [inspect.unwrap(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base)]
+    return [(each.__code__.co_filename, each.__qualname__) for each in functions if hasattr(each, "__code__")]
 
 
 def listed(keys: Iterable[Key]) -> str:

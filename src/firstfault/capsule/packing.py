@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import io
+import marshal
 import os
 import sys
 import types
@@ -74,6 +75,8 @@ class Packer:
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if issubclass(kind, io.IOBase):
             return ("absent", f"a {kind.__name__}")
+        if kind is types.CodeType:  # cloudpickle would drop the name of its file
+            return ("code", marshal.dumps(value))
         if issubclass(kind, types.ModuleType) and sys.modules.get(name := value.__name__) is value:
             return ("name", name, "")
         return self._callable(value) if callable(value) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import marshal
 import pickle
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -58,6 +59,8 @@ class Unpacker:
                 return self.shared(number)
             case ("name", module, name):
                 return self._find(module, name)
+            case ("code", compiled):
+                return marshal.loads(compiled)
             case ("absent", what):
                 return Absent(what)
         raise pickle.UnpicklingError(f"unknown reference {reference[0]!r}")

@@ -6,16 +6,12 @@ import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
-import numpy as np
 from jax._src import core
 
-from firstfault import source
-from firstfault.adapters.jax import arrays
 from firstfault.adapters.jax.diagnose.account import Account
-from firstfault.adapters.jax.diagnose.recorder import Op
+from firstfault.adapters.jax.diagnose.recorder import Cell, Op
 from firstfault.capsule import debugger
 from firstfault.capsule.debugger import Scope
 from firstfault.findings import Finding
@@ -35,43 +31,33 @@ def at_operation(step: Callable[[], object], accounts: Sequence[Account], findin
 
 
 def _values_of(op: Op) -> dict[str, Any]:
-    if op.inputs is None:
-        return {}
-    made = [each.array for each in op.outputs]
-    operands = {name: each.array for name, each in zip("xyzw", op.inputs, strict=False)}
-    return {"operands": operands, "produced": made[0] if len(made) == 1 else made}
+    return {} if op.inputs is None else debugger.values_of(_arrays(op.inputs), _arrays(op.outputs))
+
+
+def _arrays(cells: Sequence[Cell] | None) -> list[Any]:
+    return [each.array for each in cells or ()]
 
 
 def _scopes_at(step: Callable[[], object], op: Op, finding: Finding) -> list[Scope]:
-    """A line may run many times. The right run is the one with this operation's operands."""
     found: list[Scope] = []
-    evaluate, location = core.EvalTrace.process_primitive, finding.location
+    evaluate = core.EvalTrace.process_primitive
 
     def heard(trace: Any, primitive: Any, args: Any, params: Any, /) -> Any:
-        if location is not None and primitive.name == op.site.primitive and _are_operands(args, op):
-            frames = debugger.frames_within(sys._getframe(), _scopes_at.__code__)
-            if any((each.f_code.co_filename, each.f_lineno) == (location.file, location.line) for each in frames):
-                for frame in frames:
-                    variables = {name: _concrete(each) for name, each in frame.f_locals.items()}
-                    found.append(Scope(source.frame_at(frame.f_code, frame.f_lasti), frame.f_globals, variables))
+        if primitive.name == op.site.primitive and debugger.are_alike(args, _arrays(op.inputs)):
+            found.extend(debugger.scopes_at(finding, sys._getframe(), _scopes_at.__code__))
+            for scope in found:
+                scope.locals = {name: _concrete(each) for name, each in scope.locals.items()}
+            if found:
                 raise debugger.Stopped
         return evaluate(trace, primitive, args, params)
 
-    hooked = mock.patch.object(core.EvalTrace, "process_primitive", heard)
-    with contextlib.suppress(debugger.Stopped, Exception), hooked, jax.disable_jit():
-        step()
+    core.EvalTrace.process_primitive = heard  # type: ignore[method-assign, assignment]
+    try:
+        with contextlib.suppress(debugger.Stopped, Exception), jax.disable_jit():
+            step()
+    finally:
+        core.EvalTrace.process_primitive = evaluate  # type: ignore[method-assign]
     return found
-
-
-def _are_operands(args: Sequence[Any], op: Op) -> bool:
-    def is_close(one: Any, other: Any) -> bool:
-        if not arrays.is_float(other.dtype):
-            return True
-        one, other = np.asarray(one, np.complex128), np.asarray(other, np.complex128)
-        return one.shape == other.shape and np.allclose(one, other, rtol=1e-3, atol=1e-6, equal_nan=True)
-
-    recorded = [each.array for each in op.inputs or ()]
-    return len(args) == len(recorded) and all(map(is_close, args, recorded))
 
 
 def _concrete(value: Any) -> Any:

@@ -25,7 +25,7 @@ class Rerun(rerun.Rerun):
         arrays = Arrays(self._folder / store.TENSORS, self._manifest["tensors"])
         return objects.Unpacker(self._objects["shared"], arrays, program)
 
-    def _scene(self, main: Any) -> Scene:
+    def _scene(self, program: Program, main: Any) -> Scene:
         return Scene(main)
 
     def _circumstances(self) -> list[str]:

@@ -7,7 +7,6 @@ so its weights, and whatever the program did to it after constructing it, stay a
 from __future__ import annotations
 
 import copy
-import inspect
 import re
 import types
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from firstfault.capsule.edits import Edits, Key
+from firstfault.capsule.edits import Edits, Key, constructors_of
 from firstfault.capsule.program import Program
 from firstfault.capsule.rerun import Rebuilt
 from firstfault.capsule.survey import noting_calls
@@ -39,7 +38,7 @@ class Rebuild(Rebuilt):
         for number, module in sorted(self._new.unpacker.made.items()):
             if not isinstance(module, Module) or id(module) in self._done:
                 continue
-            if changes := self._edits.behind(_constructors_of(type(module))):
+            if changes := self._edits.behind(constructors_of(type(module))):
                 self._rebuild(number, module, changes)
 
     def _rebuild(self, number: int, module: Module, changes: set[Key]) -> None:
@@ -48,7 +47,7 @@ class Rebuild(Rebuilt):
             with self._old.active():
                 base = self._construct(self._old, number)
         except Exception:  # its arguments were not kept, or it reads a file. Its parts may yet be rebuilt.
-            self.unapplied |= changes.intersection(_constructors_of(type(module)))
+            self.unapplied |= changes.intersection(constructors_of(type(module)))
             return
         try:
             with self._new.active(), noting_calls(ran):
@@ -136,11 +135,6 @@ class Rebuild(Rebuilt):
         self.lost += [type(each).__name__ for each in left.values() if gained and each and [*each.parameters()]]
         later = {name: part for name, part in trained._modules.items() if name not in base._modules}
         return merged | later
-
-
-def _constructors_of(cls: type) -> list[Key]:
-    functions = [inspect.unwrap(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base)]
-    return [(each.__code__.co_filename, each.__qualname__) for each in functions if hasattr(each, "__code__")]
 
 
 def _attributes(module: Module) -> dict[str, Any]:
