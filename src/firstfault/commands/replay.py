@@ -60,6 +60,8 @@ def _capsule_in(path: str) -> Path:
     loaded, damage = report.salvage(path)
     if (fault := loaded["fault"]) is None:
         raise UsageError(damage[0] if damage else f"{path} has no fault to replay")
+    if loaded.get("private"):
+        raise UsageError(f"{path} has no capsule: a private run saves none")
     # The folder may have been moved since. Of several processes, the one with the first fault is preferred.
     attempt = runs.find_attempt(path)
     saved = [Path(attempt, os.path.basename(each["path"])) for each in loaded["saved"] if each["kind"] == "capsule"]

@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _tell_who(pseudonyms.given)
     out = arguments.out or first
     store.write(shared, out)
-    lines = store.advice(out, private=is_private)
+    lines = store.advice(out, [*arguments.folders, *(["--out", out] if arguments.out else [])], private=is_private)
     if pseudonyms.given:
         lines.append(f"Clients have pseudonyms, which `firstfault share --who` lists. Never send the key, {key_path()}")
     write_stdout("".join(f"{printable(line)}\n" for line in lines))

@@ -45,6 +45,7 @@ class Draft:
                 "model_calls": size_class(coverage["model_calls"]),
                 "unwatched": list(dict.fromkeys(map(vocabulary.gap_in, coverage["unwatched"]))),
             },
+            "facts": report.get("facts") and self._facts(report["facts"]),
             "federation": report["federation"] and self._federation(report["federation"]),
         }
 
@@ -103,6 +104,16 @@ class Draft:
                     return {name: {**round, **turn}.get(name) for name in timing}
         return timing
 
+    def _facts(self, facts: Entry) -> Entry:
+        """A whole digest would confirm a guess at a line that the owner has edited."""
+        return {
+            **facts,
+            "code": {self._project.file(file): digest[:4] for file, digest in facts["code"].items()},
+            "inputs": [_input(each) for each in facts["inputs"]],
+            "models": [_model(each) for each in facts["models"]],
+            "datasets": [{**each, "size": size_class(each["size"])} for each in facts["datasets"]],
+        }
+
     def _federation(self, federation: Entry) -> Entry:
         """Of a long run, the first rounds with trouble and those at either end, which share the room for clients."""
         rounds, third = self._rounds, schema.MOST_ROUNDS // 3
@@ -145,6 +156,16 @@ def _operand(operand: Entry) -> Entry:
     if not isinstance(shape, list) or not all(isinstance(each, int) for each in shape):
         return {"dtype": operand.get("dtype")}
     return {"dtype": operand.get("dtype"), "dimensions": len(shape), "values": size_class(math.prod(shape))}
+
+
+def _input(form: Entry) -> Entry:
+    """A private run does not know the first dimension, and both sorts of run are to give the same report."""
+    return {**form, "shape": [(size_class(size) if axis else None) or "?" for axis, size in enumerate(form["shape"])]}
+
+
+def _model(model: Entry) -> Entry:
+    dtypes = sorted({each["dtype"] for each in model["parameters"]})
+    return {**model, "values": size_class(model["values"]), "dtypes": dtypes}
 
 
 def _place(text: str | None) -> Entry | None:

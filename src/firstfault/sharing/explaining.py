@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from typing import TYPE_CHECKING, Any
 
 from firstfault import codes, report
@@ -59,12 +60,13 @@ def _page(code: str) -> tuple[str, str, str]:
 
 def as_report(shared: Entry, info: Entry, folder: str) -> Report:
     """A private run's report, for every reporter. `info` is its run.json, which has the exact counts."""
-    whole = report.assemble([report.Part(folder, info, [])], [])
+    whole = report.assemble([report.Part(os.devnull, info, [])], [])
     counts = {"steps": 0, "model_calls": 0, **info.get("counts", {})}
-    federation = shared["federation"]
+    federation, facts = shared["federation"], shared["facts"] or {}
     return {
         **whole,
         "private": True,
+        "run": {**whole["run"], "folder": folder},
         "verdict": shared["verdict"],
         "fault": _as_fault(shared["fault"]),
         "stopped": bool(shared["stopped"]),
@@ -74,6 +76,7 @@ def as_report(shared: Entry, info: Entry, folder: str) -> Report:
             for each in shared["warnings"]
         ],
         "ignored": {"count": counts.pop("ignored", 0), "faults": []},
+        "facts": {**whole["facts"], **{name: facts[name] for name in ("versions", "timings") if facts.get(name)}},
         "coverage": {**shared["coverage"], **counts},
         "federation": federation and {**federation, "rounds": [_as_round(each) for each in federation["rounds"]]},
     }

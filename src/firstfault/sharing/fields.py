@@ -92,6 +92,13 @@ class Size(Field):
         return value in _CLASSES
 
 
+class Extent(Size):
+    """The size of one dimension, or "?"."""
+
+    def fits(self, value: Any) -> bool:
+        return value == "?" or super().fits(value)
+
+
 @dataclass
 class Many(Field):
     item: Field
@@ -107,6 +114,25 @@ class Many(Field):
 
     def blank(self) -> list[Any]:
         return []
+
+
+@dataclass
+class Named(Field):
+    """A mapping whose keys are names from the code."""
+
+    key: Field
+    item: Field
+    most: int
+
+    def fits(self, value: Any) -> bool:
+        return isinstance(value, dict)
+
+    def passed(self, value: Any, gate: Gate, where: str) -> dict[str, Any]:
+        pairs = [(self.key.admit(key, gate, where), self.item.admit(each, gate, where)) for key, each in value.items()]
+        return dict([pair for pair in pairs if None not in pair][: self.most])
+
+    def blank(self) -> dict[str, Any]:
+        return {}
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 
 from firstfault.reporters import _page, _plain
 from firstfault.sharing import schema
-from firstfault.sharing.fields import Field, Group, Many, Size
+from firstfault.sharing.fields import Field, Group, Many, Named, Size
 
 
 @dataclass
@@ -38,12 +38,15 @@ def render(shared: dict[str, Any]) -> str:
 def sections(group: Group, values: dict[str, Any]) -> list[Section]:
     own, inner = Section(group.label), []
     for name, kind in group.fields.items():
-        if (value := values[name]) is None or value == []:
+        if (value := values[name]) is None or value in ([], {}):
             continue
         if isinstance(kind, Group) and not _is_place(kind):
             inner += sections(kind, value)
         elif isinstance(kind, Many) and isinstance(kind.item, Group):
             own.tables += _tables(kind.label, kind.item, value)
+        elif isinstance(kind, Named):
+            rows = [[key, _text(kind.item, each)] for key, each in value.items()]
+            own.tables.append(Table(kind.label, [kind.key.label, kind.item.label], rows))
         else:
             own.facts.append((kind.label, _text(kind, value)))
     return [*inner, own] if group is schema.SHARE else [own, *inner]
@@ -79,7 +82,7 @@ def _text(kind: Field, value: Any) -> str:
         return ", ".join(f"{each.label}: {_text(each, value[name])}" for name, each in kind.fields.items())
     if isinstance(kind, Many):
         return ", ".join(_text(kind.item, each) for each in value)
-    if isinstance(kind, Size):
+    if isinstance(kind, Size) and value != "?":
         return " to ".join(f"{int(end):,}" for end in value.split("-"))
     if isinstance(value, bool):
         return "yes" if value else "no"

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from firstfault import runs, terminal
 from firstfault.errors import UsageError
 from firstfault.reporters import json as json_reporter
+from firstfault.reporters import text
 from firstfault.sharing import store, vocabulary
 from firstfault.sharing.explaining import as_report
 from firstfault.sharing.memory import MemoryFolder
@@ -40,6 +41,7 @@ class PrivateAttempt(runs.Attempt):
         self.public_folder = self._disk.run_folder
         self._strict = settings.strict
         self._pseudonyms = Pseudonyms()
+        self._warnings: list[dict[str, Any]] = []
         self._closed = False
         self._was_discreet, terminal.discreet = terminal.discreet, True
         self._core = soft, hard = resource.getrlimit(resource.RLIMIT_CORE)
@@ -58,16 +60,16 @@ class PrivateAttempt(runs.Attempt):
             raised = ending.get("exception") and (vocabulary.exception_in(ending["exception"]) or "Exception")
             self._disk.info["exit"] = {**ending, "exception": raised}
         shared = store.build(full, self._pseudonyms, strict=self._strict)
-        for name, text in store.files(shared).items():
-            self._disk.put(name, text)
-        self._disk.publish(json_reporter.render(as_report(shared, self._disk.info, self._disk.folder)))
+        for name, contents in store.files(shared).items():
+            self._disk.put(name, contents)
+        public = as_report(shared, self._disk.info, ".")  # its own path may name a user or a study
+        self._warnings = public["warnings"]
+        self._disk.publish(json_reporter.render(public))
         self._disk.save_info()
 
     def public(self, report: Report) -> Report:
-        public = as_report(
-            store.build(report, self._pseudonyms, strict=self._strict), self._disk.info, self._disk.folder
-        )
-        return {**public, "run": {**public["run"], "folder": self._shown_folder()}}
+        shared = store.build(report, self._pseudonyms, strict=self._strict)
+        return as_report(shared, self._disk.info, self._shown_folder())
 
     def shown(self, report: Report) -> Report:
         if not terminal.is_screen(sys.stderr):
@@ -80,10 +82,16 @@ class PrivateAttempt(runs.Attempt):
         os.close(self._lock)
         if self._disk.info["exit"] is not None:
             self._disk.finish(self._disk.info["exit"])
-            lines = ["", "firstfault kept nothing of the data.", *store.advice(self._shown_folder(), private=True)]
-            terminal.write_stderr("".join(f"{terminal.printable(line)}\n" for line in lines), safe=True)
+            self._take_leave()
         terminal.discreet = self._was_discreet
         resource.setrlimit(resource.RLIMIT_CORE, self._core)
+
+    def _take_leave(self) -> None:
+        unheard = [] if terminal.is_screen(sys.stderr) else self._warnings
+        folder = self._shown_folder()
+        lines = ["", "firstfault kept nothing of the data.", *store.advice(folder, [folder], private=True)]
+        advice = "".join(f"{terminal.printable(line)}\n" for line in lines)
+        terminal.write_stderr("".join(map(text.warning, unheard)) + advice, safe=True)
 
     def _shown_folder(self) -> str:
         return runs.address(self._disk.folder).removeprefix(os.path.join(self.info["directory"], ""))

@@ -9,7 +9,20 @@ from firstfault.federation.rounds import Stage, Status
 from firstfault.findings import Confidence, Kind, Phase
 from firstfault.settings import POLICIES
 from firstfault.sharing import pseudonyms, vocabulary
-from firstfault.sharing.fields import Choice, Field, Flag, Group, Limit, Many, Seconds, Size, Token, Whole
+from firstfault.sharing.fields import (
+    Choice,
+    Extent,
+    Field,
+    Flag,
+    Group,
+    Limit,
+    Many,
+    Named,
+    Seconds,
+    Size,
+    Token,
+    Whole,
+)
 
 FORMAT = "firstfault-share"
 VERSION = 1
@@ -122,6 +135,21 @@ _RUN: dict[str, Field] = {
     "exception": _EXCEPTION,
     "policy": Choice("What to do at a fault", POLICIES),
 }
+_INPUT: dict[str, Field] = {"dtype": Token("Type", _DTYPE), "shape": Many("Shape", Extent("Dimension"), 16)}
+_MODEL: dict[str, Field] = {
+    "tensors": Whole("Tensors"),
+    "values": Size("Number of values"),
+    "dtypes": Many("Types", Token("Type", _DTYPE), 8),
+}
+_DATASET: dict[str, Field] = {"kind": Token("Class", _NAME), "size": Size("Number of records", required=True)}
+_FACTS: dict[str, Field] = {
+    "versions": Named("Versions", Token("Package", r"\w{1,40}"), Token("Version", rf"{_RELEASE}|linux-\w{{1,20}}"), 60),
+    "code": Named("Source files", Token("File", _FILE), Token("Checksum", r"[0-9a-f]{4}"), 300, telling=True),
+    "inputs": Many("The model's inputs", Group("Input", _INPUT), 8),
+    "models": Many("Models", Group("Model", _MODEL), 4),
+    "datasets": Many("Datasets", Group("Dataset", _DATASET), 32),
+    "timings": Group("Timings", {"seconds": Seconds("Seconds in all"), "step_seconds": Seconds("Seconds for a step")}),
+}
 _WARNING: dict[str, Field] = {"code": _CODE, "step": _STEP, "location": _frame("Place in the code")}
 
 SHARE = Group(
@@ -140,6 +168,7 @@ SHARE = Group(
         "warnings": Many("Warnings", Group("Warning", _WARNING), 50),
         "run": Group("The run", _RUN, required=True),
         "coverage": Group("What was watched", _COVERAGE, required=True),
+        "facts": Group("The software, and sizes", _FACTS),
         "federation": Group("The federation", _FEDERATION),
     },
 )

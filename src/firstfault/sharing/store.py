@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 from typing import TYPE_CHECKING, Any
 
 from firstfault import runs
@@ -69,14 +70,15 @@ def write(shared: Shared, folder: str) -> None:
         raise UsageError(f"cannot write the shared report in {folder}: {error.strerror}") from None
 
 
-def advice(folder: str, *, private: bool) -> list[str]:
-    """For the owner, who may not be a programmer."""
+def advice(folder: str, arguments: list[str], *, private: bool) -> list[str]:
+    """For the owner, who may not be a programmer. `arguments` are those of `share` that give this report."""
+    command = shlex.join(["firstfault", "share", "--strict", *arguments])
     page, data = (os.path.join(folder, name) for name in (HTML, JSON))
     return [
         "Before you send anything:",
-        f"  1. Open {page} in a web browser. It shows everything that the two files hold.",
+        f"  1. Open {page} in a web browser. It shows everything that you will send.",
         "  2. Check that no name or number on it tells something about the people or things in your data.",
-        "     If one does, `firstfault share --strict` with this run's folder hides steps and the model's names too.",
+        f"     If one does, hide steps and the model's names too, and check again: {command}",
         f"  3. Send {page} and {data}, and nothing else.",
         "     What the program printed or saved may hold data"
         + ("." if private else ", and so does the rest of the run's folder."),

@@ -24,7 +24,7 @@ FORMAT = 1
 
 def save_last_good(judge: Judge) -> None:
     """Whatever goes wrong here, the fault must still be reported."""
-    if judge.session.settings.private:
+    if judge.session.private:
         return
     path = judge.session.folder / f"last-good-{os.getpid()}.pt"
     try:

@@ -1,0 +1,158 @@
+"""Programs with each kind of fault, whose data is made of markers.
+
+`study.py CASE` runs one. `study.py --blocks CASE...` runs each in an ordinary `watch` block and in a private one.
+"""
+
+import contextlib
+import ctypes
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from markers import NUMBERS, TEXTS
+
+import firstfault
+
+VALUE, FIRST = NUMBERS["value"], NUMBERS["index"] - 11
+SITES = {"north": 1.0, TEXTS["client"]: VALUE, "south": 2.0}
+
+
+class Patients:
+    def __init__(self, deed):
+        self.deed = deed
+
+    def __len__(self):
+        return FIRST + 16
+
+    def __getitem__(self, index):
+        with open(Path("data", f"{TEXTS['file']}-{index - FIRST}.csv")) as file:
+            label, row = file.read(), np.ones(4, np.float32)
+            if index == NUMBERS["index"]:
+                self.deed(row)
+        return {TEXTS["column"]: row, "label": label}
+
+
+def fit(deed, first=lambda x: x, workers=0):
+    import torch
+
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    records = torch.utils.data.Subset(Patients(deed), range(FIRST, FIRST + 16))
+    for patient, label in [(NUMBERS["patient"], TEXTS["label"])]:  # noqa: B007
+        for batch in torch.utils.data.DataLoader(records, 4, num_workers=workers):
+            optimizer.zero_grad()
+            model(first(batch[TEXTS["column"]])).mean().backward()
+            optimizer.step()
+
+
+def torch_nan():
+    fit(lambda row: row.fill(VALUE), lambda x: x.sqrt())
+
+
+def torch_inf():
+    fit(lambda row: row.fill(VALUE), lambda x: (-x).exp())
+
+
+def torch_input():
+    fit(lambda row: row.put([0, 1], [VALUE, np.nan]))
+
+
+def torch_crash():
+    fail = ctypes.CDLL(None)["__assert_fail"]
+    fit(lambda row: fail(TEXTS["assertion"].encode(), b"reader.c", 1, b"read"), workers=1)
+
+
+def torch_hang():
+    fit(lambda row: time.sleep(600), workers=1)
+
+
+def torch_divergence():
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+    for step, patient in enumerate([NUMBERS["patient"]] * 300):  # noqa: B007
+        x = torch.randn(32, 4) * (20 if step > 50 else 1)
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(x), x.sum(1, keepdim=True) + torch.randn(32, 1)).backward()
+        optimizer.step()
+
+
+def torch_silent():
+    import torch
+
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for patient in [NUMBERS["patient"]] * 3:  # noqa: B007
+        optimizer.zero_grad()
+        (model(torch.full((1, 4), VALUE)).sum() * 1e20).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+def torch_federation():
+    import torch
+
+    server = torch.nn.Linear(4, 1)
+    for rnd in range(1, 4):
+        updates = []
+        for client, level in SITES.items():  # noqa: B007
+            local = torch.nn.Linear(4, 1)
+            local.load_state_dict(server.state_dict())
+            optimizer = torch.optim.SGD(local.parameters(), lr=0.01)
+            local(torch.full((2, 4), level if rnd == 2 else 1.0).log()).mean().backward()
+            optimizer.step()
+            updates.append(local.state_dict())
+        server.load_state_dict({key: sum(each[key] for each in updates) / 3 for key in updates[0]})
+
+
+def jax_steps(batch_of, first):
+    import jax
+
+    @jax.jit
+    def step(params, batch):
+        loss, grads = jax.value_and_grad(lambda w: first(batch[TEXTS["column"]] * w["w"]).mean())(params)
+        return {"w": params["w"] - 0.01 * grads["w"]}, loss
+
+    params = {"w": jax.numpy.ones(4)}
+    for number, patient in enumerate([NUMBERS["patient"]] * 6):  # noqa: B007
+        params, _ = step(params, {TEXTS["column"]: batch_of(number)})
+
+
+def jax_nan():
+    import jax
+
+    jax_steps(lambda number: np.full((2, 4), VALUE if number == 3 else 1, np.float32), jax.numpy.sqrt)
+
+
+def jax_input():
+    jax_steps(lambda number: np.array([[VALUE, np.nan, 1, 1] if number == 3 else [1] * 4], np.float32), abs)
+
+
+def torch_failure():
+    fit(lambda row: int(TEXTS["message"]))
+
+
+def failure():
+    print(TEXTS["output"])
+    assert np.ones(4).sum() < VALUE, TEXTS["message"]
+
+
+def blocks(cases):
+    for case in cases:
+        for private in (False, True):
+            watch = firstfault.watch(out=f"{'private' if private else 'ordinary'}/{case}", private=private)
+            try:
+                with contextlib.suppress(ValueError), watch:
+                    globals()[case]()
+            except firstfault.Fault as fault:
+                if private:  # a notebook would store these
+                    print(fault, fault.report, watch.report, file=sys.stderr)
+
+
+if __name__ == "__main__":
+    assert os.environ["STUDY"] == TEXTS["environment"]
+    blocks(sys.argv[2:]) if sys.argv[1] == "--blocks" else globals()[sys.argv[1]]()
