@@ -60,7 +60,7 @@ TEST(lookalikes_are_ordinary) {
   CHECK_EQ(misjudged({"", "...", "bn.running_mean", "log_running_var", "running_var.weight", "encoder.var", "meter.sum",
                       "sum", "lru.nu", "opt_state/0/mu/lru/nu", "opt_state/0/mu/head/variance", "opt.decoder.nu",
                       "SGD/dense_kernel_velocity", "particle_velocity", "adam/velocity_head_kernel_momentum",
-                      "optimizer.state.0.exp_avg", "optics.sum"},
+                      "optimizer.state.0.exp_avg", "optics.sum", "adam/dense_bias_gradient_accumulator"},
                      Role::ordinary),
            "");
 }

@@ -91,6 +91,7 @@ class Session:
         return self._journal.record()
 
     def rule_for(self, finding: Finding) -> str | None:
+        self.adapters.refine(finding)  # every finding comes here first, and a rule may name a layer
         return matching_rule(self._rules, finding.code, finding.location, (finding.tensor, finding.module))
 
     def ignores(self, finding: Finding) -> bool:

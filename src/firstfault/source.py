@@ -54,6 +54,13 @@ def is_plumbing(file: str) -> bool:
 
 
 @functools.cache
+def is_hidden(file: str) -> bool:
+    """Keras's frames stay in a place, until its adapter has read the operation and the phase off them."""
+    home = getattr(sys.modules.get("keras"), "__file__", None)
+    return is_plumbing(file) and not (home and file.startswith(os.path.join(os.path.dirname(home), "src", "")))
+
+
+@functools.cache
 def is_users(file: str) -> bool:
     scripts = sysconfig.get_path("scripts") + os.sep
     return not is_plumbing(file) and not _is_installed(file) and not file.startswith(scripts)
@@ -138,7 +145,7 @@ class Place:
     def of(cls, frames: Iterable[StackFrame], noted: Context | None = None) -> Place:
         place = cls()
         for code, offset, variables in reversed(list(frames)):
-            if not is_plumbing(code.co_filename):
+            if not is_hidden(code.co_filename):
                 place.stack.insert(0, frame_at(code, offset))
                 place.context.update(_numbers(variables))
         place.context.update(noted or {})

@@ -1,4 +1,4 @@
-"""How firstfault gets into the program's processes. An empty package stands for a framework that has no adapter."""
+"""How firstfault gets into the program's processes. An empty package stands for a Keras too old to be watched."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import firstfault, plain, run, script
 
-NO_ADAPTER = "keras (there is no adapter for it)"
+TOO_OLD = "keras (its adapter is for version 3)"
 
 
 @pytest.fixture(autouse=True)
@@ -39,8 +39,8 @@ def framework(cwd):
 def test_a_framework_is_noticed_however_it_is_imported(cwd, source):
     result = run(source, cwd=cwd)
     assert (result.status, result.report["verdict"]) == (0, "unwatched")
-    assert result.report["coverage"]["unwatched"] == [NO_ADAPTER]
-    assert result.stderr.count(f"not watching {NO_ADAPTER}") == 1
+    assert result.report["coverage"]["unwatched"] == [TOO_OLD]
+    assert result.stderr.count(f"not watching {TOO_OLD}") == 1
 
 
 def test_a_probe_is_not_an_import(cwd):
@@ -68,7 +68,7 @@ def test_an_existing_sitecustomize_still_runs(cwd, existing):
     result, expected = run(source, **options), plain(source, **options)
     assert result.stdout == expected.stdout
     assert "theirs" in result.stdout + result.stderr
-    assert result.report["coverage"]["unwatched"] == [NO_ADAPTER]
+    assert result.report["coverage"]["unwatched"] == [TOO_OLD]
 
 
 def test_an_interpreter_without_firstfault_runs_unharmed_and_is_listed(cwd):

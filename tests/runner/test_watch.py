@@ -75,7 +75,7 @@ def test_an_ordinary_exception_passes_through(cwd):
 def test_a_framework_is_seen_whenever_it_was_imported(cwd, before, inside):
     (cwd / "keras.py").touch()
     result = plain(f"import firstfault\n{before}\nwith firstfault.watch(out='out'): {inside}", cwd=cwd)
-    assert result.report["coverage"]["unwatched"] == ["keras (there is no adapter for it)"]
+    assert result.report["coverage"]["unwatched"] == ["keras (its adapter is for version 3)"]
 
 
 @pytest.mark.parametrize(("caught", "status"), [("firstfault.Fault", 0), ("KeyError", 3)])

@@ -86,7 +86,7 @@ bool is_keras_second_moment(Parts parts) {
   if (parts.end() - optimizer > 2 && among(first, {"v", "vhat", "velocity", "accumulator"})) return true;
   if (among(leaf, {"v", "vhat", "rms", "accumulator"})) return true;
   return leaf == "velocity" || leaf.ends_with("_velocity") || leaf.ends_with("_velocity_hat") ||
-         leaf.ends_with("_accumulator");
+         (leaf.ends_with("_accumulator") && !leaf.ends_with("_gradient_accumulator"));
 }
 
 Role role_of_parts(Parts parts) {

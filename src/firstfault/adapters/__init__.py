@@ -6,6 +6,7 @@ it may be started again with another session.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 ADAPTERS = {
     "flwr": "firstfault.adapters.flower",
     "jax": "firstfault.adapters.jax",
+    "keras": "firstfault.adapters.keras",
     "numpy": "firstfault.adapters.numpy",
     "tensorflow": "firstfault.adapters.tensorflow",
     "torch": "firstfault.adapters.torch",
@@ -50,6 +52,12 @@ class Adapters:
         """Where the bad values in these arrays, which are leaving the process, were made."""
         adapters = [each for each in self._running.values() if hasattr(each, "origin_of")]
         return next(filter(None, (each.origin_of(arrays) for each in adapters)), None)
+
+    def refine(self, finding: Finding) -> None:
+        """A framework that is built on another may know better names."""
+        for adapter in list(self._running.values()):
+            with contextlib.suppress(Exception):  # the finding must be told in any case
+                getattr(adapter, "refine", bool)(finding)
 
     def stop(self) -> None:
         self._paused = True

@@ -66,6 +66,17 @@ def identify(finding: Finding) -> None:
         finding.client = standing.client
 
 
+def set_phase(finding: Finding) -> None:
+    """For a bad value that was made outside any step."""
+    if finding.module or finding.phase == "backward" or any(each.function == "forward" for each in finding.stack):
+        return
+    part = standing_of(finding.stack, finding.context).part
+    if part is Part.SERVER:
+        finding.phase = "aggregate"
+    elif part is Part.CLIENT and finding.phase == "state" and finding.op is not None:
+        finding.phase = "optimizer"
+
+
 def _makes_shares(statement: ast.AST) -> bool:
     return any(not _SHARES.isdisjoint(syntax.words(syntax.name_of(each))) for each in syntax.targets_of(statement))
 

@@ -152,4 +152,4 @@ def _is_number(variable: Any) -> bool:
 def _lines(equation: Any) -> list[tuple[object, int]]:
     traceback = equation.source_info.traceback
     frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
-    return [(code, offset) for code, offset in frames if not source.is_plumbing(code.co_filename)]
+    return [(code, offset) for code, offset in frames if not source.is_hidden(code.co_filename)]

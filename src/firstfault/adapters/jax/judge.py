@@ -42,13 +42,13 @@ class Judge:
         self.session = session
         self.resting = False  # nothing more is to be reported
         self.has_discarded = False  # the program has gone on without a bad result
-        self._counted = 0
+        self.counted = 0
         self._progress: weakref.WeakKeyDictionary[Step, Progress] = weakref.WeakKeyDictionary()
 
     def count(self, steps: int) -> None:
-        if steps > self._counted and (record := self.session.record("jax")) is not None:
-            record.steps += steps - self._counted
-            self._counted = steps
+        if steps > self.counted and (record := self.session.record("jax")) is not None:
+            record.steps += steps - self.counted
+            self.counted = steps
 
     def remember(self, call: Call, loss: _native.Stats | None) -> None:
         if loss is None or loss.bad:

@@ -8,7 +8,7 @@ import operator
 import re
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,8 @@ _STATISTIC = re.compile(r"batch_stats|\W(running_|moving_)?(mean|var|variance)(\
 _NEGATIVE = _native.Stats(1, min=-1.0, max=-1.0)
 
 _steps: weakref.WeakKeyDictionary[Any, Step] = weakref.WeakKeyDictionary()
+# A framework that passes its variables as plain lists knows their names by their shapes.
+namers: list[Callable[[list[tuple[int, ...]]], list[str] | None]] = []
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ class Step:
         self.graphs = Graphs(traced.in_tree, self.names)
         # Mutable arrays and the like are arguments of the jaxpr that the call does not show.
         self.is_plain = len(given) == len(self.avals) and all(type(each) is core.ShapedArray for each in self.avals)
+        for span, _ in _subtrees(given, self.avals) if namers and self.is_plain else ():
+            shapes = [self.avals[at].shape for at in span]
+            if len(span) > 1 and (known := next(filter(None, (namer(shapes) for namer in namers)), None)):
+                self.names[span.start : span.stop] = known
         self.carried: dict[int, int] = {}  # for each result that is state, the argument that it replaces
         self.gradients: dict[int, int] = {}
         self.checked: list[Checked] = []

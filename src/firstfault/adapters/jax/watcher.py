@@ -109,6 +109,22 @@ class Watcher:
                 return jax.tree_util.tree_unflatten(structure, results)
         return result
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Another adapter watches what this thread does meanwhile."""
+        self.saving()
+        lane = self._lane()
+        was_busy, lane.busy = lane.busy, True
+        try:
+            yield
+        finally:
+            lane.busy = was_busy
+
+    def credit(self, updates: int) -> None:
+        """Another adapter has counted these."""
+        self.steps += updates
+        self.judge.counted += updates
+
     def saving(self) -> None:
         """The program is about to write a file, which may be a checkpoint."""
         lane = self._lanes.get(threading.get_ident())

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorflow.python import pywrap_tfe
@@ -31,6 +32,7 @@ _MOST_AFTER_UPDATE = 5_000
 class Lane(threading.local):
     tape: Tape | None = None  # while eager operations are heard
     busy = False
+    aside = False  # another adapter watches what this thread does
 
 
 class Watcher:
@@ -57,6 +59,8 @@ class Watcher:
             lane.busy = False
 
     def before_call(self, function: Function, args: Sequence[Any]) -> tuple[Tape, State] | None:
+        if self.lane.aside:
+            return None
         state = function.state(args)
         if function.trains and state.sources and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
             if any(each.is_parameter for each in state.written):
@@ -102,6 +106,8 @@ class Watcher:
 
     def begin(self) -> None:
         """The program has opened a GradientTape, or calls a function that returns gradients."""
+        if self.lane.aside:
+            return
         self._insist()
         tape = self.lane.tape
         if tape is not None and pywrap_tfe.TFE_Py_TapeSetIsEmpty() and (tape.has_update or _is_full(tape)):
@@ -129,6 +135,16 @@ class Watcher:
         if graph is None and (tape := self.lane.tape) is not None:
             self.safely(self._operation, tape, kind, inputs, attrs, outputs or ())
         return outputs if graph is not None else None
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        self.safely(self._close)
+        self._release()
+        was_aside, self.lane.aside = self.lane.aside, True
+        try:
+            yield
+        finally:
+            self.lane.aside = was_aside
 
     def examine(self, error: BaseException) -> None:
         self.safely(self.judge.examine, self.lane.tape, error)

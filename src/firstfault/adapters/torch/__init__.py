@@ -25,6 +25,16 @@ def steps() -> int | None:
     return _adapter.context.steps if _adapter is not None and _adapter.context.enabled else None
 
 
+def credit(updates: int) -> None:
+    """Another adapter has counted these."""
+    if _adapter is not None:
+        _adapter.context.steps += updates
+
+
+def has_optimizers() -> bool:
+    return _adapter is not None and not all(hasattr(each, "stands_in") for each in _adapter.judge.optimizers)
+
+
 def examine(error: BaseException) -> None:
     if _adapter is not None:
         _adapter.examine(error)

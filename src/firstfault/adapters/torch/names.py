@@ -6,6 +6,7 @@ import functools
 import gc
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,6 +47,7 @@ class Names:
         alive = [each for each in gc.get_objects() if issubclass(type(each), Module) and _is_built(each)]
         plain = [each for each in alive if unwrap(each) is each]
         parts = {id(unwrap(child)) for each in plain for child in each.children()}
+        parts |= {id(layer) for each in plain if isinstance(each, _keras_layer()) for layer in vars(each)["_layers"]}
         return sorted((each for each in plain if id(each) not in parts), key=lambda each: -len([*each.modules()]))
 
     @functools.cached_property
@@ -59,7 +61,7 @@ class Names:
                 names[id(member)] = name = name.replace("_orig_mod.", "").removesuffix("._orig_mod")
                 if isinstance(member, Tensor) and not torch.nn.parameter.is_lazy(member):
                     names[tensors.address(member)] = name
-        return names
+        return names | _keras_paths(self.models)
 
     def module(self, module: Module | None) -> str | None:
         """None for a whole model."""
@@ -70,6 +72,21 @@ class Names:
 
     def parameter(self, tensor: Tensor) -> str:
         return self.tensor(tensor) or f"the parameter of shape {list(tensor.shape)}"
+
+
+def _keras_layer() -> Any:
+    """A Keras layer is a module that keeps its parts out of PyTorch's sight, and has names of its own for them."""
+    return getattr(sys.modules.get("keras"), "Layer", ())
+
+
+def _keras_paths(models: list[Module]) -> dict[int, str]:
+    paths: dict[int, str] = {}
+    roots: list[Any] = [each for model in models for each in model.modules() if isinstance(each, _keras_layer())]
+    for root in roots:
+        paths |= {id(layer): layer.path or layer.name for layer in root._flatten_layers(include_self=False)}
+        for variable in (each for each in root.variables if isinstance(each._value, Tensor)):
+            paths[id(variable._value)] = paths[tensors.address(variable._value)] = variable.path
+    return paths
 
 
 def _is_built(module: Module) -> bool:

@@ -48,7 +48,7 @@ def investigate(
     call: Call, symptom: Symptom, accounts: list[Account] | None = None, *, thorough: bool = True
 ) -> Finding:
     """Always answers, if only with what was seen. `accounts` is given the one that the finding comes from."""
-    with _undisturbed():
+    with undisturbed():
         try:
             if not symptom.stats.bad or (symptom.inherited and symptom.invalid is not None):
                 return _observed(call, symptom)
@@ -78,14 +78,14 @@ def investigate(
 
 def dropped_gradient(call: Call) -> Finding | None:
     """For a step that changed no weight: the origin of the gradient that its guard refused, if there was one."""
-    with _undisturbed(), contextlib.suppress(Exception):
+    with undisturbed(), contextlib.suppress(Exception):
         investigation = Investigation(call, lambda recorder, _: recorder.bad_gradient, loss_too=True)
         return investigation.isolate().finding("the gradient")
     return None
 
 
 def overflowing_clip(call: Call, accounts: list[Account] | None = None, *, thorough: bool = True) -> Finding | None:
-    with _undisturbed(), contextlib.suppress(Exception):  # then nothing shows that the step was anything but idle
+    with undisturbed(), contextlib.suppress(Exception):  # then nothing shows that the step was anything but idle
         investigation = Investigation(call, lambda recorder, _: recorder.divisor)
         replayed = investigation.first = investigation.replay()
         if replayed.trace is None or (divisor := replayed.recorder.divisor) is None:
@@ -211,7 +211,7 @@ class Investigation:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     with (
         Excused(),
         jax.debug_nans(False),

@@ -130,4 +130,4 @@ class Site:
 @functools.cache
 def _tells(file: str) -> bool:
     is_library = _LIBRARY.search(file) is not None or f"{os.sep}optax{os.sep}" in file
-    return is_library or file.endswith(_CUSTOM) or not source.is_plumbing(file)
+    return is_library or file.endswith(_CUSTOM) or not source.is_hidden(file)

@@ -45,9 +45,7 @@ class Replayed:
         return None if self.trace is None else self.recorder.key_of(self.trace.origin)
 
 
-def investigate(tape: Tape, symptom: Symptom) -> Finding:
-    """Always answers, if only with what was seen."""
-
+def picker(tape: Tape, symptom: Symptom) -> Pick:
     def pick(recorder: Recorder, variable: Variable | None, cell: Cell) -> Cell | None:
         if variable is None or symptom.role == "loss":
             return recorder.bad_loss if variable is not None and variable.is_parameter else None
@@ -57,6 +55,12 @@ def investigate(tape: Tape, symptom: Symptom) -> Finding:
         was = tensors.stats_of(tape.before[variable]) if is_hurt else None
         return cell if was is not None and checks.is_worse(recorder.graph.value(cell.value).stats, was) else None
 
+    return pick
+
+
+def investigate(tape: Tape, symptom: Symptom) -> Finding:
+    """Always answers, if only with what was seen."""
+    pick = picker(tape, symptom)
     with _undisturbed():
         try:
             if not symptom.stats.bad or (symptom.inherited and symptom.invalid is not None):

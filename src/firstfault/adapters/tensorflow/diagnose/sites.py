@@ -153,7 +153,7 @@ class Site:
         inside_branch = False
         for frame in self.frames:
             inside_branch |= "control_flow" in frame.file
-            if not source.is_plumbing(frame.file) and "__autograph_generated" not in frame.file:
+            if not source.is_hidden(frame.file) and "__autograph_generated" not in frame.file:
                 if inside_branch and stack and (stack[0].function, stack[0].file) == (frame.function, frame.file):
                     del stack[0]  # AutoGraph made a function of the body of an `if` or a loop
                 stack.insert(0, frame)

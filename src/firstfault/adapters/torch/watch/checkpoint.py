@@ -55,7 +55,8 @@ class _Checkpoint:
                 name = self._add(tensor, "parameter", tensor.detach())
                 self.lines.append(f"{name}.data.copy_(saved[{name!r}])")
         for optimizer in list(judge.optimizers) if self.lines else ():
-            self._add_optimizer(optimizer)
+            if not hasattr(optimizer, "stands_in"):  # for one of Keras's
+                self._add_optimizer(optimizer)
 
     def _add_model(self, model: torch.nn.Module) -> None:
         state, left_out = model.state_dict(), []

@@ -19,7 +19,6 @@ from firstfault.adapters.torch.telling import already_bad, finding_of, kind_of, 
 from firstfault.adapters.torch.watch.judge import Case, Verdict
 from firstfault.findings import Finding
 from firstfault.handwritten import rounds
-from firstfault.handwritten.rounds import Part
 from firstfault.source import Place
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ def refine(judge: Judge, verdict: Verdict) -> Verdict:
     # Arithmetic on gradients counts as a clip, but a server that is sent gradients averages them.
     on_gradients = finding.phase == "clip" and finding.code != "FF0601"
     if (stored or on_gradients) and verdict.explained:
-        _set_phase(finding)
+        rounds.set_phase(finding)
     verdict.refined = True
     return verdict
 
@@ -173,16 +172,6 @@ def _plans_on(sentinel: Sentinel, origin: Entry) -> list[Plan]:
     """The tape may still have the call, and with it what an operation in place has overwritten."""
     same = [each for each in sentinel.tape.entries(origin.id - 1)[:1] if each.stack.frames() == origin.stack.frames()]
     return sentinel.plans(Sign.OUTPUT, same) if same and same[0].id == origin.id else []
-
-
-def _set_phase(finding: Finding) -> None:
-    if finding.module or finding.phase == "backward" or any(each.function == "forward" for each in finding.stack):
-        return
-    part = rounds.standing_of(finding.stack, finding.context).part
-    if part is Part.SERVER:
-        finding.phase = "aggregate"
-    elif part is Part.CLIENT and finding.phase == "state" and finding.op is not None:
-        finding.phase = "optimizer"
 
 
 def _is_federated(place: Place) -> bool:

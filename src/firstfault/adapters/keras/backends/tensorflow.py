@@ -1,0 +1,90 @@
+"""On TensorFlow the batches are taken from the iterator here, since a traced function would not give them back."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from firstfault import process
+from firstfault.adapters.keras.backends.base import Backend, Logs, NotReproduced, Take
+from firstfault.adapters.tensorflow import hooks, tensors
+
+if TYPE_CHECKING:
+    from firstfault.adapters.keras.checks import Symptom
+    from firstfault.findings import Finding
+    from firstfault.source import Place
+
+
+class Steps(Backend):
+    def __init__(self, model: Any, function: Callable[..., Any]) -> None:
+        super().__init__(model, function)
+        self.runs_python |= tf.config.functions_run_eagerly()
+
+    @staticmethod
+    def takes(model: Any) -> bool:
+        return Backend.takes(model) and model._distribute_strategy is None and not tf.distribute.has_strategy()
+
+    @staticmethod
+    def aside() -> AbstractContextManager[object]:
+        return nullcontext() if hooks.watcher is None else hooks.watcher.aside()
+
+    @staticmethod
+    def credit(updates: int) -> None:
+        if hooks.watcher is not None:
+            hooks.watcher.judge.steps += updates
+
+    def train(self, take: Take, *args: Any) -> Any:
+        logs = take(next(args[0]))
+        for batch in itertools.islice(args[0], self.model.steps_per_execution - 1):
+            logs = take(batch)
+        return logs
+
+    def step(self, batch: Any) -> Logs:
+        return self.function([batch])
+
+    def try_step(self, batch: Any) -> Logs:
+        with self.aside():
+            return self._experimental([_as_tensors(batch)])
+
+    def plain_step(self, batch: Any) -> None:
+        with self.aside():
+            self.model.train_step(_as_tensors(batch))
+
+    def is_caused_by_nan(self, error: Exception) -> bool:
+        return isinstance(error, tf.errors.InvalidArgumentError) and ("NaN" in str(error) or "Inf" in str(error))
+
+    def value(self, variable: Any) -> Any:
+        held = variable._value
+        return tensors.run("ReadVariableOp", [held._handle], ("dtype", held._dtype.as_datatype_enum))[0]
+
+    def on_host(self, value: Any) -> Any:
+        return tensors.on_host(value) if tensors.is_tensor(value) else np.asarray(value)
+
+    def glimpse(self, value: Any) -> Any:
+        is_free = tensors.is_tensor(value) and value.dtype.is_floating and tensors.is_on_host(value.device)
+        return tensors.on_host(value) if is_free else super().glimpse(value)
+
+    def explain(self, batch: Any, symptom: Symptom, place: Place) -> Iterator[Finding]:
+        from firstfault.adapters.tensorflow.diagnose.foreign import explain_step
+
+        if (finding := explain_step(lambda: self._experimental([_as_tensors(batch)]), symptom, place)) is None:
+            raise NotReproduced("it gave finite values")
+        yield finding
+
+    @functools.cached_property
+    def _experimental(self) -> Any:
+        """A traced function keeps the state of its own random operations, which a run that goes on will need."""
+        session = process.current()
+        is_ending = session is not None and session.policy == "stop" and not self.variables.scalers
+        return self.function if is_ending else self.model._make_function(self.model.train_step)
+
+
+def _as_tensors(batch: Any) -> Any:
+    return keras.tree.map_structure(lambda each: tf.constant(each) if type(each) is np.ndarray else each, batch)

@@ -1,0 +1,241 @@
+"""What happens once a check has failed: the diagnosis, and then whatever the run's policy says.
+
+The code for the diagnosis is imported at the first fault, so that a healthy run does not wait for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from firstfault import _native
+from firstfault.adapters.keras import checks, clips
+from firstfault.adapters.keras.backends.base import Snapshot
+from firstfault.adapters.keras.checks import Symptom
+from firstfault.adapters.keras.progress import Progress
+from firstfault.adapters.keras.stretch import Culprit, Stretch, Taken
+from firstfault.adapters.torch.watch.landmarks import Landmarks
+from firstfault.crashes.flight import Excused
+from firstfault.errors import Fault
+from firstfault.findings import Finding
+
+if TYPE_CHECKING:
+    from firstfault.adapters.keras.training import Training
+    from firstfault.session import Session
+
+_MOST_PROBES = 4
+# As for PyTorch's GradScaler: below 1, the scale is not what makes a gradient overflow.
+_TINY_SCALE, _MANY = 2.0**-6, 20
+
+
+class Judge:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.steps = 0
+        self.has_trained = False
+        self.resting = False  # nothing more is to be reported
+        self.broken = False
+        self.landmarks = Landmarks()
+        self._progress: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Fault:
+            raise
+        except Exception as failure:
+            self.broken = self.resting = True
+            reason = f"{type(failure).__name__}: {failure}"
+            self.session.unwatched(f"keras after step {self.steps} (firstfault failed: {reason})")
+
+    def progress_of(self, model: Any) -> Progress:
+        return self._progress.get(model) or self._progress.setdefault(model, Progress())
+
+    def begin(self) -> None:
+        """A call of `fit` or `train_on_batch` has come to its first step."""
+        self.has_trained = True
+        if (record := self.session.record("keras")) is not None:
+            self.steps = max(self.steps, record.steps)
+        self.landmarks.add(self.steps)
+
+    def count(self, training: Training, start: Snapshot, end: Snapshot | None, taken: list[Taken]) -> None:
+        """Steps that stand. With no `end`, they led to the present state."""
+        backend, progress = training.backend, training.progress
+        batches = sum(backend.count(each.given) for each in taken)
+        updates = checks.updates_between(backend, start, end, batches)
+        with self._lock:
+            first, self.steps = self.steps, self.steps + updates
+            backend.credit(updates)
+            if (record := self.session.record("keras")) is not None:
+                record.steps += updates
+                record.calls += batches
+        training.batches += batches
+        progress.wasted = 0 if updates else progress.wasted + batches
+        if taken and not progress.history.steps:
+            self._describe(training, taken[0])
+        is_blowing_up = bool(taken) and not self.resting and progress.add(backend, start, taken, first, updates)
+        if is_blowing_up and (found := progress.history.diverged([])):
+            self.session.warn(found.code, found.cause, step=found.onset, location=training.place.location)
+
+    def convict(
+        self, training: Training, stretch: Stretch, symptom: Symptom, culprit: Culprit | None
+    ) -> list[Any] | None:
+        """If the step is dropped, the batches that came after it. Raises if the run is to stop."""
+        from firstfault.adapters.keras import inquest
+
+        backend = training.backend
+        end = backend.snapshot()
+        try:
+            with Excused():
+                culprit = culprit or stretch.first_bad(backend, symptom)
+            if culprit is None:
+                finding = inquest.unlocated(training, stretch, symptom, self.steps)
+            else:
+                self.count(training, stretch.start, culprit.before, culprit.earlier)
+                finding = inquest.explain(training, culprit, self.steps)
+        finally:
+            backend.restore(end)
+        if symptom.role == "error" and finding.confidence != "reproduced":
+            return None
+        if self._sentence(training, self._with_history(training, finding), culprit):
+            assert culprit is not None
+            training.batches += 1
+            return culprit.later
+        if not self.resting and symptom.role not in ("loss", "clip"):
+            self.resting = True
+            self.session.unwatched(f"keras after step {self.steps} (an ignored fault reached the weights)")
+        rest = [culprit.batch, *culprit.later] if culprit else [each for _, each in stretch.batches(backend)]
+        start = culprit.before if culprit else stretch.start
+        self.count(training, start, None, [Taken(backend.join(each), {}, None) for each in rest])
+        return None
+
+    def examine(self, training: Training, stretch: Stretch) -> Culprit | None:
+        """For steps that left a valid state."""
+        backend, progress, last = training.backend, training.progress, stretch.taken[-1]
+        loss = checks.bad_loss(backend, stretch.start, last.logs)
+        if backend.variables.scalers:
+            self._examine_scaling(training, stretch, loss)
+        elif loss is not None and progress.probes < _MOST_PROBES:
+            self._mention(training, stretch, loss, "The loss is not finite, and the step left the weights alone.")
+        if progress.probes < _MOST_PROBES and (suspects := clips.suspects_in(backend, stretch)):
+            with Excused():
+                culprit = clips.first_overflow(backend, stretch, suspects)
+            progress.probes += culprit is None
+            return culprit
+        return None
+
+    def sentence_state(self, finding: Finding, *, droppable: bool) -> bool:
+        """For a load or an update that is outside `fit`. True if it is to be left out."""
+        from firstfault.handwritten.rounds import identify
+
+        session = self.session
+        with contextlib.suppress(Exception):
+            identify(finding)
+        if session.ignores(finding):
+            self.resting = True
+            session.unwatched(f"keras after step {self.steps} (an ignored fault reached the weights)")
+            return False
+        session.record("keras")
+        if session.policy == "skip" and droppable and session.skips < session.max_skips:
+            session.skipped(finding)
+            return True
+        self.resting = True
+        session.fault(finding)
+        return False
+
+    def _describe(self, training: Training, taken: Taken) -> None:
+        facts, backend = self.session.facts, training.backend
+        parameters = backend.variables.parameters
+        facts.attach(training.progress.history, [each.path for each in parameters], parameters)
+        first = backend.split(taken.given)[0]
+        inputs = keras.tree.flatten(first[0] if isinstance(first, tuple | list) else first)
+        facts.inputs(each for each in inputs if hasattr(each, "shape") and hasattr(each, "dtype"))
+        x = keras.tree.flatten(training.data[0])[0] if training.data else None
+        if getattr(x, "shape", None):
+            facts.dataset(type(x).__name__, int(x.shape[0]))
+
+    def _sentence(self, training: Training, finding: Finding, culprit: Culprit | None) -> bool:
+        from firstfault.adapters.keras.checkpoint import save_last_good
+        from firstfault.handwritten.rounds import identify
+
+        session, backend = self.session, training.backend
+        with contextlib.suppress(Exception):  # what is known so far must be told in any case
+            identify(finding)
+        if session.ignores(finding):
+            return False
+        is_curable = culprit is not None and finding.phase != "state" and finding.kind != "divergence"
+        finding.weights_intact = is_curable and session.policy != "warn"
+        if culprit is not None and session.policy != "warn":
+            backend.restore(culprit.before)
+        if is_curable and session.policy == "skip" and session.skips < session.max_skips:
+            session.skipped(finding)
+            return True
+        self.resting = True
+        if session.policy != "warn":
+            backend.hand_back()
+            if is_curable:
+                save_last_good(session, training.model)
+        session.fault(finding)
+        return False
+
+    def _with_history(self, training: Training, fault: Finding) -> Finding:
+        if fault.phase in ("input", "state") or fault.code == "FF1209":
+            return fault
+        if (finding := training.progress.divergence(fault, training.place)) is None or finding.step is None:
+            return fault
+        finding.context = self.landmarks.context_at(finding.step, fault.context)
+        return finding
+
+    def _examine_scaling(self, training: Training, stretch: Stretch, loss: Symptom | None) -> None:
+        """Skipping a few steps is how a loss scaler finds its scale, and skipping all of them is a fault."""
+        from firstfault.adapters.keras import inquest
+
+        backend, progress = training.backend, training.progress
+        if loss is not None and loss.stats.nan and progress.probes < _MOST_PROBES:
+            self._mention(training, stretch, loss, "The loss scaler skipped a step whose loss was NaN.")
+        scales = [checks.number(backend, backend.value(each.dynamic_scale)) for each in backend.variables.scalers]
+        batches = sum(backend.count(each.given) for each in stretch.taken)
+        updates = checks.updates_between(backend, stretch.start, None, batches)
+        wasted = batches - updates if updates else progress.wasted + batches
+        if progress.has_stalled or wasted < _MANY or min(scales) > _TINY_SCALE:
+            return
+        progress.has_stalled = True
+        now = backend.snapshot()
+        batch = backend.split(stretch.taken[-1].given)[-1]
+        symptom = Symptom(next(iter(checks.losses_in(stretch.taken[-1].logs)), ""), "gradient", _native.Stats(1, nan=1))
+        try:
+            inner = inquest.explain(training, Culprit(now, batch, symptom), self.steps + updates)
+        finally:
+            backend.restore(now)
+        behind = _native.Explanation(inner.code, inner.cause, inner.fix) if inner.confidence == "reproduced" else None
+        whole = _native.explain_skipping(wasted, min(scales), behind)
+        finding = dataclasses.replace(inner, code=whole.code, cause=whole.cause, fix=whole.fix, kind="silent")
+        finding.cause = finding.cause.replace("GradScaler", "LossScaleOptimizer")
+        self._sentence(training, finding, None)
+
+    def _mention(self, training: Training, stretch: Stretch, loss: Symptom, why: str) -> None:
+        """The run is healthy, so no step of it is taken again: only one that stands alone is diagnosed."""
+        from firstfault.adapters.keras import inquest
+
+        backend, batches = training.backend, list(stretch.batches(training.backend))
+        training.progress.probes += 1
+        if len(batches) > 1:
+            finding = inquest.unlocated(training, stretch, loss, self.steps)
+        else:
+            end = backend.snapshot()
+            try:
+                finding = inquest.explain(training, Culprit(stretch.start, batches[0][1], loss), self.steps)
+            finally:
+                backend.restore(end)
+        if self.session.rule_for(finding) is None:
+            record = f" Record {finding.sample_test}." if finding.sample_test else ""
+            message = f"{why} {finding.cause}{record}"
+            self.session.warn(finding.code, message, step=finding.step, location=finding.location)

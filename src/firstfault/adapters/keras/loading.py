@@ -1,0 +1,117 @@
+"""Weights that the program sets or loads. This is where the server of a hand-written federation shows its work."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from firstfault import _native
+from firstfault._native import Stats
+from firstfault.adapters import numpy
+from firstfault.adapters.keras.variables import is_float, is_squares
+from firstfault.arrays import scan
+from firstfault.findings import Finding
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.adapters.keras.judge import Judge
+
+Damage = dict[int, tuple[int, int]]  # the NaN and the Inf that each variable holds, by its id
+
+
+def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
+    """Before `set_weights`, when the model is still as it was. True if the call is to be left out."""
+    judge.landmarks.add(judge.steps)
+    weights = layer.weights
+    if len(weights) != len(values):
+        return False
+    invalid = [
+        (variable, value, stats)
+        for variable, value in zip(weights, values, strict=True)
+        if is_float(variable)
+        and getattr(value, "shape", None) == variable.shape
+        and _is_invalid(variable, stats := _stats_of(value, variable))
+        and damage_of([variable]).get(id(variable)) != (stats.nan, stats.inf)
+    ]
+    if not invalid:
+        return False
+    variable, _, stats = invalid[0]
+    seen = _of_loaded(judge, variable, stats)
+    seen.weights_intact = judge.session.policy != "warn"
+    finding = _with_origin(seen, [value for _, value, _ in invalid], stats)
+    return judge.sentence_state(_phased(finding or seen), droppable=True)
+
+
+def damage_of(variables: Iterable[Any]) -> Damage:
+    """What a model held in the same number before, it holds on purpose."""
+    found = ((each, _stats_of(each)) for each in variables if is_float(each) and each._value is not None)
+    return {id(each): (stats.nan, stats.inf) for each, stats in found if stats.bad}
+
+
+def stored_in(model: Any) -> list[Any]:
+    return [*model.weights, *getattr(getattr(model, "optimizer", None), "variables", ())]
+
+
+def after_load(judge: Judge, model: Any, before: Damage) -> None:
+    for variable in filter(is_float, stored_in(model)):
+        if _is_invalid(variable, stats := _stats_of(variable)) and before.get(id(variable)) != (stats.nan, stats.inf):
+            judge.sentence_state(_phased(_of_loaded(judge, variable, stats)), droppable=False)
+            return
+
+
+def _stats_of(value: Any, home: Any = None) -> Stats:
+    values = value if isinstance(value, np.ndarray) else keras.ops.convert_to_numpy(value)
+    stats = scan(values, threads=1)
+    if home is not None and values.dtype == np.float64 and max(-stats.min, stats.max) > np.finfo(np.float16).max:
+        with np.errstate(all="ignore"):  # an average in float64 may not fit the variable
+            return scan(values.astype(home._dtype), threads=1)
+    return stats
+
+
+def _is_invalid(variable: Any, stats: Stats) -> bool:
+    is_unusual = stats.bad or (stats.min < 0 and is_squares(variable.path))
+    return is_unusual and _native.judge_state(variable.path, stats) is not None
+
+
+def _of_loaded(judge: Judge, variable: Any, stats: Stats) -> Finding:
+    from firstfault.adapters.keras.telling import finding_of
+
+    explanation = _native.judge_state(variable.path, stats)
+    assert explanation is not None
+    kind = "silent" if not (variable.trainable and stats.bad) else "nan" if stats.nan else "inf"
+    finding = finding_of(explanation, kind, "observed", Place.here(), phase="state", tensor=variable.path)
+    finding.step, finding.label = judge.steps, "the state that this line loads is invalid"
+    return finding
+
+
+def _with_origin(seen: Finding, values: list[Any], stats: Stats) -> Finding | None:
+    from firstfault.adapters.numpy.writers import writer_of
+
+    if stats.bad:
+        finding = numpy.origin_in_model(values, seen.stack)
+    elif (place := writer_of(stats, Place(seen.stack, seen.context))) is None:
+        return None
+    else:
+        where: dict[str, Any] = {"location": place.location, "stack": place.stack, "context": place.context}
+        finding = dataclasses.replace(seen, confidence="inferred", notes=[], **where)
+        finding.label = "this is the last arithmetic on it, and its result is negative"
+    if finding is None:
+        return None
+    finding.tensor, finding.weights_intact = seen.tensor, seen.weights_intact
+    finding.step, finding.phase = seen.step if finding.step is None else finding.step, "state"
+    finding.path = [*finding.path, *filter(None, [seen.tensor])]
+    if finding.location != seen.location:
+        finding.notes.append(f"it reaches the model at {Place(seen.stack)}")
+    return finding
+
+
+def _phased(finding: Finding) -> Finding:
+    from firstfault.handwritten import rounds
+
+    if finding.code != "FF0603":
+        rounds.set_phase(finding)
+    return finding

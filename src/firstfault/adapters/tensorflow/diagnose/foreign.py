@@ -1,0 +1,86 @@
+"""The diagnosis of a step that another adapter has watched, as Keras's does."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from firstfault.adapters.tensorflow import checks, hooks, variables
+from firstfault.adapters.tensorflow.diagnose.investigation import Investigation, picker
+from firstfault.adapters.tensorflow.judge import Judge
+from firstfault.adapters.tensorflow.tape import Tape
+from firstfault.adapters.tensorflow.watcher import Watcher
+from firstfault.findings import Finding
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.adapters.keras.checks import Symptom
+    from firstfault.session import Session
+
+
+class _Keeper(Judge):
+    """It judges nothing, and keeps the tapes of one thread."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.resting = True
+        self.tapes: list[Tape] = []
+        self._thread = threading.current_thread()
+
+    def close(self, tape: Tape, *_: Any, **__: Any) -> None:
+        if threading.current_thread() is self._thread and tape not in self.tapes:
+            self.tapes.append(tape)
+
+    def raised(self, tape: Tape, error: Exception) -> None:
+        self.close(tape)
+
+
+def explain_step(step: Callable[[], object], symptom: Symptom, place: Place) -> Finding | None:
+    """`step` is taken once more, and taped this time."""
+    reason: Exception | None = None
+    for tape in _taped(step, may_raise=symptom.role == "error"):
+        try:
+            with np.errstate(all="ignore"):
+                finding = _investigation(tape, symptom).isolate().finding()
+        except Exception as failure:  # an eager step with two optimizers has two tapes
+            reason = failure
+            continue
+        whole = Place(finding.stack).inside(place)
+        finding.location, finding.stack, finding.context = whole.location, whole.stack, place.context
+        return finding
+    if reason is not None:
+        raise reason
+    return None
+
+
+def _investigation(tape: Tape, symptom: Symptom) -> Investigation:
+    if symptom.role == "error":
+        investigation = Investigation(tape, lambda _, variable, cell: None if variable else cell, may_call_python=True)
+        investigation.last_resort = lambda recorder: recorder.latest
+        return investigation
+    variable = None if symptom.variable is None else variables.notice(symptom.variable._value)
+    own = checks.Symptom("loss" if variable is None else symptom.role, variable, symptom.stats)
+    if variable in tape.after and symptom.role == "parameter":
+        own = checks.symptom_in(tape, variable, tape.after[variable]) or own
+    investigation = Investigation(tape, picker(tape, own), loss_too=symptom.invalid is None, may_call_python=True)
+    if variable is None:
+        investigation.last_resort = lambda recorder: recorder.bad_gradient or recorder.bad_loss
+    return investigation
+
+
+def _taped(step: Callable[[], object], *, may_raise: bool) -> list[Tape]:
+    if (usual := hooks.watcher) is None:
+        return []
+    hooks.watcher = taper = Watcher(usual.session)
+    taper.judge = keeper = _Keeper(usual.session)
+    try:
+        with contextlib.suppress(Exception) if may_raise else contextlib.nullcontext():
+            step()
+    finally:
+        hooks.watcher = usual
+        taper.finish()
+    return keeper.tapes
