@@ -68,7 +68,7 @@ def _identity(finding: Finding) -> dict[str, int | str | None]:
     noted = {name: finding.context.get(name, value) for name, value in notes.current.items()}
     client = noted.get("client")
     return {
-        "rank": _whole(noted.get("rank", os.environ.get("RANK"))),
+        "rank": _whole(noted.get("rank", os.environ.get("RANK"))) if finding.ranks is None else None,
         "round": _whole(noted.get("round")),
         "client": None if client is None else str(client),
     }

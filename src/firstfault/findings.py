@@ -42,6 +42,7 @@ class Finding:
     sample: int | None = None
     data_file: str | None = None
     rank: int | None = None
+    ranks: list[int] | None = None  # all that it was born on, where ranks have conferred; empty if they cannot tell
     round: int | None = None
     client: str | None = None
     node: str | None = None  # the framework's own id of that client

@@ -77,6 +77,11 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
 
         federation = Federation([records.ledgers(part.attempt) for part in parts], damage)
         federation.join(events)
+    hosts = [_run(part.attempt, part.info) for part in parts]
+    if "rank" in events:
+        from firstfault import ranks
+
+        ranks.join(events, [host["state"] for host in hosts])
     for event in (event for sort in events.values() for event in sort):
         directory = parts[event["part"]].info["directory"]
         event.update(with_short_paths(event, directory))
@@ -90,10 +95,9 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
         entries = [{name: event[name] for name in fields} for event in events.get(sort, [])]
         return list({repr(entry): entry for entry in entries}.values())
 
-    hosts = [_run(part.attempt, part.info) for part in parts]
     run = hosts[federation.server if federation else 0]
     faults = events.get("fault", [])
-    failed = run["state"] not in ("running", "succeeded")
+    failed = any(each["state"] not in ("running", "succeeded") for each in (hosts if "rank" in events else [run]))
     # An exception in one thread or child, which the program survived, did not end the run.
     final = next((e for e in faults if e["outcome"] == "stopped" or (e["outcome"] == "raised" and failed)), None)
     unwatched = [entry["what"] for entry in distinct("unwatched", "what")]

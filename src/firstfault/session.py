@@ -143,11 +143,8 @@ class Session:
         if not repeated:
             self.warn(finding.code, finding.cause)
 
-    def wait_for_peers(self, seconds: float) -> None:
-        """For a fault that another process may have handed to this one: that process is to tell of it first."""
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not report.salvage(str(self.folder))[0]["fault"]:
-            time.sleep(0.2)
+    def fact(self, event: dict[str, Any]) -> None:
+        self._journal.write(Lane.FACT, event)
 
     def insist(self) -> None:
         """For a hook that runs although the session has stopped: the program has not taken the hint."""

@@ -12,7 +12,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 
 from firstfault import _native, notes
 from firstfault.findings import Context, Frame
@@ -154,6 +154,16 @@ class Place:
     @classmethod
     def here(cls) -> Place:
         return cls.of(_native.Stack.capture(loop_variables).frames(), notes.current)
+
+    @classmethod
+    def of_traceback(cls, entry: TracebackType | None) -> Place:
+        frames: list[StackFrame] = []
+        while entry is not None:
+            code, values = entry.tb_frame.f_code, entry.tb_frame.f_locals
+            loops = {name: values.get(name) for name, _ in loop_variables(code, entry.tb_lasti)}
+            frames.append((code, entry.tb_lasti, {name: each for name, each in loops.items() if type(each) is int}))
+            entry = entry.tb_next
+        return cls.of(reversed(frames), notes.current)
 
     @property
     def location(self) -> Frame | None:

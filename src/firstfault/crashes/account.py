@@ -41,6 +41,8 @@ class Case:
 def name_of(process: Process) -> str:
     if process.is_worker:
         return f"DataLoader worker {process.about['id']} (pid {process.pid})"
+    if "world" in process.about:
+        return f"rank {process.about['rank']} (pid {process.pid})"
     return f"the {'main ' if process.about.get('parent') == os.getpid() else ''}process (pid {process.pid})"
 
 

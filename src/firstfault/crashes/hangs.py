@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _SAMPLES = 32
 _SAMPLE_MS = 1000
 _MOST_FRAMES = 12
+_MOST_PLACES = 4
 _WAITING = (
     "/multiprocessing/connection.py",
     "/multiprocessing/queues.py",
@@ -26,6 +27,7 @@ _WAITING = (
     "/subprocess.py",
     "/torch/utils/data/dataloader.py",
     "/torch/distributed/distributed_c10d.py",
+    "/torch/distributed/elastic/agent/server/api.py",
 )
 
 
@@ -52,6 +54,10 @@ class Survey:
 
         self.culprit = min(processes, key=innocence)
 
+    @property
+    def is_deadlock(self) -> bool:
+        return self.culprit.box.in_flight() is None and self._waits(self.culprit)
+
     def _waits(self, process: Process) -> bool:
         stacks = self.stacks[process]
         in_collective = any("c10d::" in (frame["function"] or "") for frame in stacks.native)
@@ -64,7 +70,9 @@ class Survey:
         if culprit.box.in_flight():
             text = f"{who} is still loading{at}"
         elif self._waits(culprit):
-            return f"every process is waiting, {who}{at}"
+            places = {str(stacks.place): each for each, stacks in self.stacks.items() if "world" in each.about}
+            ranks = [f"{name_of(each)} at {place}" for place, each in places.items()][:_MOST_PLACES]
+            return f"every process is waiting, {', '.join(ranks) or who + at}"
         else:
             text = f"{who} is stuck{at}"
         others = len(self.stacks) - 1

@@ -1,7 +1,7 @@
 """Messages between the launcher and the program, as files beside the boxes. Each is about one process.
 
 The launcher asks a `question`, and a copy of the process that holds the dataset gives the `answer`. The parent of a
-dead worker tells of its `death`, and waits for the `verdict`.
+dead worker tells of its `death`, and waits for the `verdict`, as does a rank that is `stranded` in a collective.
 """
 
 from __future__ import annotations

@@ -93,6 +93,8 @@ class Rulings:
         case.reason = f"Nothing has moved for {self._watcher.settings.hang_after:g} s: {summary}."
         finding = self._finding(case)
         finding.processes = survey.entries()
+        if survey.is_deadlock and "world" in culprit.about:
+            finding.rank, finding.ranks = None, []
         if self._session.ignores(finding):
             return
         if self._session.policy == "warn":
@@ -104,6 +106,23 @@ class Rulings:
             culprit.kill()  # its parent raises, and so cleans up
         else:
             self._watcher.program.signal_all(signal.SIGTERM)
+
+    def stranded(self, pid: int) -> None:
+        """This rank's collective has timed out. If another is still elsewhere, that one is the fault."""
+        watcher = self._watcher
+        left = {log.pid for log in records.load_all(watcher.attempt)[0] if _ends(log)}
+        ranks = [each.pid for each in watcher.living if "world" in each.about and each.pid not in left]
+        others = [each for each in watcher.living if (each.about["parent"] if each.is_worker else each.pid) in ranks]
+        if mail.take(watcher.folder, "stranded", pid) is not None and others and not self._session.has_fault:
+            survey = hangs.Survey(others, goes_on=False)
+            if not survey.is_deadlock:
+                case = self._inquest.examine(survey.culprit, HUNG, None, survey.stacks[survey.culprit])
+                case.reason = f"A collective timed out: {survey.summary()}."
+                finding = self._finding(case)
+                finding.processes = survey.entries()
+                finding.fix = finding.fix.replace("--hang-after", "the process group's timeout")
+                self._session.fault(finding, fatal=True)
+        mail.post(watcher.folder, "verdict", pid, {})
 
     def stalled(self, programs: list[Process]) -> None:
         self._stalls += 1
@@ -156,6 +175,8 @@ class Rulings:
                 self._session.fault(aside.finding, fatal=True)
                 return
             self._remark(aside)
+        if status > 0 and self._blames_a_rank():
+            return
         killed = status in (-signal.SIGKILL, _KILLED_IN_A_SHELL)
         for process in reversed(self._watcher.dead if killed or status > 0 else ()):
             if process.settled or process.is_worker or process.is_ours or process.box.note(flight.ENDED):
@@ -168,6 +189,22 @@ class Rulings:
                 if certain or case.blamed:
                     self._session.fault(self._finding(case), fatal=True)
                     return
+
+    def _blames_a_rank(self) -> bool:
+        """What started the ranks knows how each one ended. It gives SIGTERM to the rest, and SIGKILL if they stay."""
+        logs, _ = records.load_all(self._watcher.attempt)
+        events = [event for log in logs for event in log.events]
+        if any(event["type"] == "fault" or event.get("how") == "raised" for event in events):
+            return False
+        statuses = {event["pid"]: event["status"] for event in events if event["type"] == "rank_exit"}
+        for process in self._watcher.dead:
+            status = statuses.get(process.pid, -signal.SIGTERM)
+            is_abrupt = status != -signal.SIGTERM and not any(_ends(log) for log in logs if log.pid == process.pid)
+            if "world" in process.about and is_abrupt and not process.settled:
+                case = self._inquest.examine(process, ending_of(status), None)
+                self._session.fault(self._finding(case), fatal=True)
+                return True
+        return False
 
     def _convict(self, case: Case, finding: Finding) -> None:
         session, process = self._session, case.process
@@ -217,6 +254,10 @@ class Rulings:
     def _pause(self) -> None:
         if self._watcher.program.wait(_PAUSE_MS) is not None:  # waiting there passes signals on
             time.sleep(_PAUSE_MS / 1000)
+
+
+def _ends(log: records.Log) -> bool:
+    return any(event["type"] == "rank_end" for event in log.events)
 
 
 def _start_of(attempt: str) -> float | None:

@@ -48,6 +48,8 @@ class Watcher:
             return
         for pid in mail.subjects(names, "death"):
             self.rulings.died(pid)
+        for pid in mail.subjects(names, "stranded"):
+            self.rulings.stranded(pid)
         self._dismiss_copies()
         self._time_progress()
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from firstfault import _native, apart, notes, source
 from firstfault.adapters import numpy
-from firstfault.adapters.torch import hooks, traits
+from firstfault.adapters.torch import distributed, hooks, traits
 from firstfault.adapters.torch.diagnose.plan import Hole
 from firstfault.adapters.torch.watch.judge import Judge
 from firstfault.adapters.torch.watch.sentinel import Sentinel
@@ -74,6 +74,7 @@ class Adapter:
         self.context.enabled = True
         self.find_generators()
         _native.outermost_tape()
+        distributed.start(self)
 
     def examine(self, error: BaseException) -> None:
         if (tape := _native.outermost_tape()) is not None:
@@ -82,6 +83,7 @@ class Adapter:
                 tape.hooks.examine(error)
             finally:
                 tape.resume()
+        distributed.examine(self, error)
 
     def stop(self) -> None:
         watching, self.context.enabled = self.context.enabled, False
@@ -96,6 +98,7 @@ class Adapter:
             ):
                 self.judge.session.unwatched(_HIDDEN_STEPS)
         finally:
+            distributed.leave(self)
             self._local.__dict__.clear()
             self.context.forget_origins()
             for sentinel in self._sentinels:
@@ -124,6 +127,8 @@ class Adapter:
 
     def broke(self, error: object) -> None:
         self.context.enabled = False
+        if self.judge.peers is not None:
+            self.judge.peers.rest()
         reason = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else error
         self.judge.session.unwatched(f"torch from step {self.context.steps} on (firstfault failed: {reason})")
 

@@ -19,7 +19,7 @@ from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.arguments import arguments_of
 from firstfault.adapters.torch.diagnose.plan import Call, Input, Plan, Sign
 from firstfault.adapters.torch.diagnose.recorder import Key, Recorder
-from firstfault.adapters.torch.diagnose.sandbox import GuardedRecorder, Sandbox, generators, uncompiled
+from firstfault.adapters.torch.diagnose.sandbox import Collective, GuardedRecorder, Sandbox, generators, uncompiled
 from firstfault.adapters.torch.names import unwrap
 
 _OPERATIONS_BEFORE_AN_EXCEPTION = 24
@@ -237,6 +237,9 @@ class Replay:
             self._result.present = True
             self._result.message = "" if self.recorder.running else str(error)
             self._trace([self.recorder.last_read(_OPERATIONS_BEFORE_AN_EXCEPTION)])
+        elif isinstance(error, Collective):  # this rank is the origin if what it sends is bad already
+            self._result.present = self._trace(list(self.recorder.running)) is not None
+            self._result.error = None if self._result.present or self._substitutes else error.with_traceback(None)
         else:
             self._result.error = error.with_traceback(None)
 

@@ -67,6 +67,10 @@ class Sandbox(contextlib.ExitStack):
         return list(self._leaves.values())
 
 
+class Collective(RuntimeError):
+    pass
+
+
 class GuardedRecorder(Recorder):
     """Copies memory that it did not allocate before it is written to, and talks to no other process."""
 
@@ -79,7 +83,7 @@ class GuardedRecorder(Recorder):
 
     def run_kernel(self, func: Any, kernel: Kernel, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
         if kernel.collective:
-            raise RuntimeError("a replay cannot take part in a collective operation")
+            raise Collective("a replay cannot take part in a collective operation")
         for target in targets:
             self._protect(target)
         result = func(*args, **kwargs)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def install(adapter: Adapter) -> None:
+    from firstfault.adapters.torch import distributed
     from firstfault.adapters.torch.capsule import constructors
     from firstfault.adapters.torch.hooks import loaders, modules, optimizers, tracers
 
@@ -21,7 +22,7 @@ def install(adapter: Adapter) -> None:
         workers.install()
         if adapter.judge.session.policy == "skip":
             restarts.install()
-    for part in (modules, optimizers, loaders, tracers, constructors):
+    for part in (modules, optimizers, loaders, tracers, constructors, distributed):
         part.install(adapter)
     session = adapter.judge.session
     if session.quarantine:

@@ -104,9 +104,20 @@ class BufferWatch:
             return
         copy = next((then for now, then in self.earlier() if now is buffer), None)
         was_valid = copy is not None and _native.judge_state(slot.name, tensors.stats_of(copy), slot.before) is None
-        verdict = _diagnose(sentinel, buffer, slot.name, explanation, entry, outputs, was_valid)
-        if verdict is None:
-            slot.before = "infinite"
+        session, peers = sentinel.session, sentinel.judge.peers
+
+        def diagnose() -> Verdict | None:
+            verdict = _diagnose(sentinel, buffer, slot.name, explanation, entry, outputs, was_valid)
+            slot.before = "infinite" if verdict is None else slot.before
+            slot.settled = verdict is not None and (session.policy != "skip" or bool(session.rule_for(verdict.finding)))
+            return verdict
+
+        # The other ranks cannot be asked before the update.
+        if peers is not None and was_valid and entry.grad_enabled and peers.votes_on(entry.callable.parameters()):
+            slot.settled = True
+            peers.deferred.append(diagnose)
+        elif (verdict := diagnose()) is None:
+            return
         elif sentinel.judge.convict(verdict, droppable=was_valid):
             self.restore()
             sentinel.gradients.doomed.add(entry.id)

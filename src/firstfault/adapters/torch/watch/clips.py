@@ -51,6 +51,10 @@ class Clips:
         survey = (
             None if self._judge.resting else self._sentinel.safely(tensors.survey, (each.grad for each in parameters))
         )
+        peers = self._judge.peers
+        is_sharded = survey is not None and peers is not None and peers.shares(parameters)
+        if peers is not None and is_sharded and not self._sentinel.safely(peers.complete, parameters, survey):
+            survey = None
         if survey is None or math.isnan(survey.largest):
             if survey is not None:
                 self._sentinel.safely(self._sentinel.gradients.discarded)
@@ -65,8 +69,10 @@ class Clips:
         except RuntimeError:  # error_if_nonfinite
             self._sentinel.safely(self._suspect, parameters, survey, None)
             raise
+        if is_sharded:  # the total is not known until it is asked of every rank
+            self._sentinel.safely(self._suspect, parameters, survey, None)
         # On a device, reading the total would mean waiting again: do so only if it can have overflowed.
-        if _native.is_viewable(total) or survey.largest * len(parameters) > 256:
+        elif _native.is_viewable(total) or survey.largest * len(parameters) > 256:
             self._sentinel.safely(self._suspect, parameters, survey, total)
         return total
 
@@ -145,13 +151,13 @@ class Clips:
         order = float(kwargs.get("norm_type", args[1] if len(args) > 1 else 2))
         if survey.largest == 0 or (order == 2 and survey.largest * len(parameters) < 256):
             return False
-        gradients = [
-            values
-            for each in parameters
-            if each.grad is not None and (values := tensors.values_of(each.grad)) is not None
-        ]
-        total = torch.linalg.vector_norm(torch.stack([each.norm(order).cpu() for each in gradients]), order)
-        if total.isfinite():
+        if (peers := self._judge.peers) is not None and peers.shares(parameters):
+            overflows = order == 2 and survey.near_overflow
+        else:
+            gradients = (tensors.values_of(each.grad) for each in parameters if each.grad is not None)
+            norms = [each.norm(order).cpu() for each in gradients if each is not None]
+            overflows = not torch.linalg.vector_norm(torch.stack(norms), order).isfinite()
+        if not overflows:
             return False
         finding = self._verdict(self._of_torch(parameters, survey), zeroed=True).finding
         if self._sentinel.session.ignores(finding):

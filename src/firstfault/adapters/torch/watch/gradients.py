@@ -148,12 +148,8 @@ class Gradients:
         bad = [each for each, norm in zip(parameters, norms, strict=True) if math.isnan(norm)]
         if not bad:
             return None
-        entries = self._tape.entries()
-        passes = [entry for entry in entries if entry.kind is Kind.backward and entry.pinned]
-        passes = [entry for entry in passes if not entry.cleared] or passes
-        # With several optimizers, one backward pass serves them all, and the first update has released it.
-        passes = passes or [entry for entry in entries if entry.kind is Kind.backward][-1:]
-        writes = [entry for entry in entries if entry.pinned and entry.kind is not Kind.backward]
+        passes = self._passes()
+        writes = [entry for entry in self._tape.entries() if entry.pinned and entry.kind is not Kind.backward]
         loss, spoiled = self._standing(self._loss), self._loss.entry if self._loss else -1
         alternatives = [[entry] for entry in passes if loss is None or entry.id < spoiled]
         plans = self._sentinel.plans(Sign.GRADIENT, *alternatives)
@@ -169,6 +165,23 @@ class Gradients:
         what = f"{len(bad)} of {len(parameters)} gradients are not finite; in that of {name}, {tensors.label(stats)}."
         seen = observed(what, kind_of(stats), "backward", place, self._sentinel.context.steps)
         return Case(seen, "gradient", plans + together, gradients)
+
+    def case_of_another_rank(self, parameters: list[Tensor]) -> Case:
+        """This rank's shards are finite, but its batch may have spoiled another's."""
+        passes = self._passes()
+        plans = self._sentinel.plans(Sign.GRADIENT, *([entry] for entry in passes))
+        for plan in plans:
+            plan.parameters = parameters
+        place = place_of(passes[-1]) if passes else Place.here()
+        what = "Another rank's gradients are not finite."
+        return Case(observed(what, "nan", "optimizer", place, self._sentinel.context.steps), "gradient", plans)
+
+    def _passes(self) -> list[Entry]:
+        """The backward passes behind the gradients."""
+        every = [entry for entry in self._tape.entries() if entry.kind is Kind.backward]
+        passes = [entry for entry in every if entry.pinned]
+        # With several optimizers, one backward pass serves them all, and the first update has released it.
+        return [entry for entry in passes if not entry.cleared] or passes or every[-1:]
 
     def forget(self) -> None:
         self._loss = self._accumulated = None

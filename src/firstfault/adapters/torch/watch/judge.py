@@ -30,13 +30,13 @@ from firstfault.source import Place
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.diagnose.live import Inspection
+    from firstfault.adapters.torch.distributed.peers import Peers
     from firstfault.adapters.torch.watch.buffers import BufferWatch
     from firstfault.adapters.torch.watch.sentinel import Sentinel
     from firstfault.session import Session
 
 Result = TypeVar("Result")
 _MOST_DIAGNOSED_WARNINGS = 5
-_SECONDS_FOR_PEERS = 60
 
 
 @dataclass
@@ -73,6 +73,7 @@ class Judge:
         self.has_ignored = self.has_reported = False
         self.has_compiled = False  # the program has compiled a function, which may hold a whole step
         self.inspection: Inspection | None = None
+        self.peers: Peers | None = None
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, Progress] = weakref.WeakKeyDictionary()
         self.by_hand = Progress()
         self.landmarks = Landmarks()
@@ -87,6 +88,8 @@ class Judge:
             return Verdict(live)
         earlier = [pair for watch in self.buffers for pair in watch.earlier()]
         for plan in case.plans:
+            if self.peers is not None:
+                self.peers.adapt(plan)
             buffers = {id(each) for module in plan.modules() for each in module.buffers()}
             plan.earlier = plan.earlier or [pair for pair in earlier if id(pair[0]) in buffers]
 
@@ -107,9 +110,10 @@ class Judge:
 
     def apart(self, work: Callable[[], Iterator[Result]]) -> apart.Outcome[Result]:
         """A device's context does not survive a fork."""
-        if torch.cuda.is_initialized():
-            return apart.run(_on_device(work, torch.cuda.current_device()), fork=False)
-        return apart.run(work, fork=not torch.xpu.is_initialized())
+        with contextlib.nullcontext() if self.peers is None else self.peers.busy():
+            if torch.cuda.is_initialized():
+                return apart.run(_on_device(work, torch.cuda.current_device()), fork=False)
+            return apart.run(work, fork=not torch.xpu.is_initialized())
 
     def convict(
         self,
@@ -133,32 +137,37 @@ class Judge:
             from firstfault.trap.blame import refine
 
             finding = refine(self, finding, verdict.plan)
+        finding.weights_intact = intact and finding.kind != "divergence" and finding.phase != "state"
+        is_own = True
+        if self.peers is not None:
+            ruling = self.peers.rule(finding, explained=verdict.explained)
+            finding, is_own, droppable = ruling.finding, ruling.is_own, droppable and ruling.unanimous
         if session.ignores(finding):
             self.has_ignored = True
             return False
         diverged = finding.kind == "divergence"
-        finding.weights_intact = intact and not diverged and finding.phase != "state"
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            finding.rank = torch.distributed.get_rank() if verdict.explained else None
-            if not verdict.explained and not self.has_reported and torch.distributed.get_world_size() > 1:
-                session.wait_for_peers(_SECONDS_FOR_PEERS)
-        if not self.has_reported:
-            from firstfault.adapters.torch.capsule.keep import keep_capsule
-
-            self.has_reported = True
-            with Excused():
-                keep_capsule(self, verdict, diverged)
-        if session.policy == "skip" and droppable and session.skips < session.max_skips:
+        drops = session.policy == "skip" and droppable and session.skips < session.max_skips
+        with Excused(), contextlib.nullcontext() if self.peers is None else self.peers.saving():
+            self._save(verdict, is_own, diverged=diverged, stops=session.policy != "warn" and not drops)
+        if drops:
             session.skipped(finding)
             return True
         self.resting, self.context.calm = True, False
-        if session.policy != "warn" and not diverged:
-            from firstfault.adapters.torch.watch.checkpoint import save_last_good
-
-            with Excused():
-                save_last_good(self)
+        if self.peers is not None:
+            self.peers.rest(None if session.policy == "warn" else finding)
         session.fault(finding, fatal=fatal, ending=ending)
         return False
+
+    def _save(self, verdict: Verdict, is_own: bool, *, diverged: bool, stops: bool) -> None:
+        is_first, self.has_reported = not self.has_reported, True
+        if is_own and is_first:
+            from firstfault.adapters.torch.capsule.keep import keep_capsule
+
+            keep_capsule(self, verdict, diverged)
+        if is_own and stops and not diverged:
+            from firstfault.adapters.torch.watch.checkpoint import save_last_good
+
+            save_last_good(self)
 
     def may_warn_at(self, place: object) -> bool:
         """A warning that needs a diagnosis is given once for each place, and only a few times in all."""

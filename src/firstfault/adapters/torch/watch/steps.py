@@ -14,10 +14,11 @@ from firstfault import _native, source
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.watch import damage
 from firstfault.adapters.torch.watch.gradients import parameters_of, zero_gradients
-from firstfault.adapters.torch.watch.judge import Verdict
+from firstfault.adapters.torch.watch.judge import Case, Verdict
 from firstfault.adapters.torch.watch.progress import Progress
 
 if TYPE_CHECKING:
+    from firstfault.adapters.torch.distributed.peers import Peers
     from firstfault.adapters.torch.watch.sentinel import Sentinel
 
 
@@ -61,6 +62,8 @@ class Steps:
         return result
 
     def finish(self) -> None:
+        if (peers := self._judge.peers) is not None and (deferred := peers.take_deferred()):
+            self._judge.convict(deferred, ending=True)
         for optimizer, progress in list(self._judge.optimizers.items()):
             if (
                 progress.steps
@@ -119,6 +122,8 @@ class Steps:
         sentinel, judge = self._sentinel, self._judge
         self._trial = None
         if judge.resting:
+            if judge.peers is not None:
+                judge.peers.rest()
             return False
         survey = tensors.completed(_native.survey_groups(optimizer.param_groups, True))
         progress = judge.optimizers.get(optimizer)
@@ -127,7 +132,7 @@ class Steps:
         finite = not math.isnan(survey.largest)
         if survey.largest == 0 and self._tape.gradients_written:
             sentinel.clips.wiped(parameters_of(optimizer))
-        if (not finite or self._tape.alert or self._tape.skipping) and self._is_dropped(optimizer, finite):
+        if self._is_dropped(optimizer, finite):
             return True
         self._near_overflow, self._norms = survey.near_overflow, survey.norms
         norms = [math.nan] * len(survey.norms) if self._tape.fused_scaling else survey.norms
@@ -155,19 +160,31 @@ class Steps:
         sentinel, judge = self._sentinel, self._judge
         # A step is dropped whole: also by an optimizer that comes before the one whose gradients are bad.
         others = [each for each in judge.optimizers if each is not optimizer] if self._tape.skipping else []
-        if finite and not others and not self._tape.alert:
+        peers = judge.peers if judge.peers and judge.peers.votes_on(parameters_of(optimizer)) else None
+        quiet = finite and not others and not self._tape.alert
+        if quiet and not peers:
             return False
         parameters = [parameter for each in (optimizer, *others) for parameter in parameters_of(each)]
         dropped = sentinel.gradients.dropping
         if not dropped:
-            case = sentinel.gradients.case(parameters)
-            verdict = judge.diagnose(case) if case else sentinel.clips.verdict()
-            if case and _guards_itself(optimizer):
-                self._trial, verdict = verdict, None
-            dropped = verdict is not None and judge.convict(verdict, droppable=True)
+            case = None if quiet else sentinel.gradients.case(parameters)
+            dropped = self._settle(optimizer, parameters, case, peers)
         if dropped:
             self.drop(parameters)
         return dropped
+
+    def _settle(self, optimizer: Optimizer, parameters: list[Tensor], case: Case | None, peers: Peers | None) -> bool:
+        sentinel, judge = self._sentinel, self._judge
+        is_guarded = case is not None and _guards_itself(optimizer)
+        if peers is not None:
+            from firstfault.adapters.torch.distributed import updates
+
+            if (dropped := updates.is_dropped(sentinel, peers, parameters, None if is_guarded else case)) is not None:
+                return dropped
+        verdict = judge.diagnose(case) if case else sentinel.clips.verdict()
+        if is_guarded:
+            self._trial, verdict = verdict, None
+        return verdict is not None and judge.convict(verdict, droppable=True)
 
     def after(self, optimizer: Optimizer) -> None:
         sentinel, judge = self._sentinel, self._judge
