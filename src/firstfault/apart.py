@@ -99,6 +99,7 @@ def _run_in_child(work: Callable[[], Iterator[Result]], outcome: Outcome[Result]
         reader, writer = os.pipe()
     except OSError:
         raise _NoChild from None
+    gc.collect(1)  # else the child would finalise the program's garbage, which may own threads, sockets or files
     try:
         with forking(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which STALL_LIMIT answers

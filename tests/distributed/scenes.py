@@ -39,11 +39,11 @@ def training(wrap, fault=None, norm=False, clip=None, without=None, gather=False
     data = TensorDataset(x, y)
     model = nn.Sequential(Gate(), nn.Linear(4, 6), nn.BatchNorm1d(6) if norm else nn.Tanh(), nn.Linear(6, 1))
     if wrap == "fsdp":
-        policy = MixedPrecisionPolicy(torch.bfloat16 if bfloat16 else None, output_dtype=None)
+        policy = MixedPrecisionPolicy(torch.bfloat16 if bfloat16 else None)
         for part in (model[0], model[1], model):
             fully_shard(part, mp_policy=policy)
     elif wrap == "ddp":
-        model = DistributedDataParallel(model, broadcast_buffers=False)
+        model = DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for step, (inputs, targets) in enumerate(DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False))):
         if step == without:
@@ -68,8 +68,7 @@ def training(wrap, fault=None, norm=False, clip=None, without=None, gather=False
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter -= 0.01 * parameter.grad
-    state = (*model.state_dict().values(),)
-    return [getattr(each, "_local_tensor", each).flatten().tolist() for each in state]
+    return torch.cat([getattr(each, "_local_tensor", each).flatten() for each in model.state_dict().values()]).tolist()
 
 
 def play(name, rank, policy=None, ignore=(), absent=None, **options):

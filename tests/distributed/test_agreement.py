@@ -148,7 +148,7 @@ def test_skip_repairs_that_clip_with_the_safe_one(seen, wrap):
     repaired, safe = seen[f"{wrap}-huge-skip"], seen[f"{wrap}-huge-safe"]
     assert [rank["report"]["verdict"] for rank in (*repaired, *safe)] == ["fault", "fault", "healthy", "healthy"]
     for one, other in zip(repaired, safe, strict=True):
-        assert sum(one["weights"], []) == pytest.approx(sum(other["weights"], []), abs=1e-4)  # noqa: RUF017
+        assert one["weights"] == pytest.approx(other["weights"], abs=1e-4)
 
 
 def test_an_update_with_no_optimizer(seen):

@@ -33,11 +33,12 @@ def naps(size: int) -> Iterator[float]:
 
 
 def say(key: str, word: object) -> None:
-    store().append(key, json.dumps(word) + "\n")
+    """With the rank, because some stores take a second, equal word for the first."""
+    store().append(key, json.dumps([dist.get_rank(), word]) + "\n")
 
 
 def heard(key: str) -> list[Any]:
-    return [json.loads(line) for line in store().get(key).splitlines()]
+    return [json.loads(line)[1] for line in store().get(key).splitlines()]
 
 
 class Council:

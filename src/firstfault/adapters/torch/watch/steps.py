@@ -79,7 +79,7 @@ class Steps:
         zero_gradients(parameters)
         for watch in self._judge.buffers:
             watch.restore()
-        self._sentinel.gradients.dropping = True
+        self._sentinel.gradients.dropping = self._tape.alert = True  # the next backward pass ends both
         self.close(counts=False)
 
     def close(self, *, counts: bool) -> None:
