@@ -29,9 +29,10 @@ def transformer() -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
 MODELS = {"MLP": mlp, "LeNet": lenet, "transformer": transformer}
 
 
-def make_step(name: str) -> Callable[[], float]:
+def make_step(name: str, wrap: Callable[[nn.Module], nn.Module] = lambda model: model) -> Callable[[], float]:
     torch.manual_seed(0)
     model, inputs, labels = MODELS[name]()
+    model = wrap(model)
     # A rate this low keeps the work the same throughout: a model that has learnt its batch computes with denormals.
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-7)
 
