@@ -44,11 +44,11 @@ def training(wrap, fault=None, norm=False, clip=None, without=None, gather=False
             fully_shard(part, mp_policy=policy)
     elif wrap == "ddp":
         model = DistributedDataParallel(model)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer = None if by_hand else torch.optim.Adam(model.parameters(), lr=0.01)
     for step, (inputs, targets) in enumerate(DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False))):
         if step == without:
             continue
-        optimizer.zero_grad()
+        model.zero_grad()
         outputs = model(inputs).float()
         loss = nn.functional.mse_loss(outputs, targets)
         if gather:

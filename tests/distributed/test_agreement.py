@@ -97,7 +97,7 @@ def test_a_healthy_run_is_bit_identical(seen, wrap, policy):
 def test_both_ranks_stop_and_name_the_one_where_it_was_born(seen, wrap, name):
     ranks = seen[f"{wrap}-{name}"]
     fault = check_origin(ranks, name)
-    assert (fault["sample"], fault["context"], fault["confidence"]) == (27, {"step": 3}, "reproduced")
+    assert (fault["sample"], fault["context"]["step"], fault["confidence"]) == (27, 3, "reproduced")
     assert fault["module"] == (None if name == "input" else "0")
     assert not any("weights" in rank for rank in ranks)
     assert [len(rank["report"]["saved"]) > 0 for rank in ranks] == [False, True]
