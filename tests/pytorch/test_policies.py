@@ -144,3 +144,19 @@ def test_a_diagnosis_that_dies_still_reports_what_was_seen():
 
     fault = fault_of(lambda: train(Net(Fragile()), batches(r27=-1.0)))
     check(fault, code="FF0002", kind="nan", step=3, confidence="observed", line=".backward()")
+
+
+def test_a_step_dropped_for_its_gradient_alone_does_not_drop_the_next():
+    def program():
+        weights = [nn.Parameter(torch.ones(())) for _ in range(2)]
+        optimizers = [torch.optim.SGD([each], lr=0.125) for each in weights]
+        for step in range(4):
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+            (sum(weights) + (weights[0] * 0).sqrt() if step == 1 else sum(weights)).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        return [each.item() for each in weights]
+
+    weights, report = outcome(program, on_fault="skip")
+    assert (weights, len(report["skips"])) == ([0.625, 0.625], 1)
