@@ -83,8 +83,6 @@ def _prepare(module: Any, local: Any, arguments: dict[str, Any]) -> bool:
     folder = Path(state.session.folder, f"superlink-{os.getpid()}")
     folder.mkdir(0o700, parents=True, exist_ok=True)
     local._get_local_superlink_paths = lambda: (folder / "state.db", folder / "superlink.log")
-    if state.session.private:  # its database holds the models, which need not fit in /dev/shm
-        state.replace(local, "_start_local_superlink", lambda start, *_, **__: start(True))
     local.LOCAL_SUPERLINK_STARTUP_TIMEOUT = _STARTING_SECONDS
     os.environ[_OWNED] = "1"
     ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)  # Ray's workers outlive their parents
