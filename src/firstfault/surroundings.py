@@ -84,7 +84,7 @@ def _versions() -> dict[str, str]:
 
 def _namespace(module: object) -> dict[str, Any]:
     """Any other way of asking would make a lazy module load."""
-    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}  # type: ignore[no-any-return]
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 
 
 def _digest(file: str) -> str:

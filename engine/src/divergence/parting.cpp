@@ -83,7 +83,7 @@ std::size_t widest(std::span<const double> gaps) {
 
 bool stands_out(std::span<const double> gaps) {
   const double most = gaps[widest(gaps)];
-  return most > 0 && std::ranges::count_if(gaps, [&](double gap) { return gap * 10 > most; }) == 1;
+  return most > 0 && std::ranges::count_if(gaps, [&](double gap) { return gap * 3 > most; }) == 1;
 }
 
 // Weights that were changed between two updates are seen only in the row after their gradients.

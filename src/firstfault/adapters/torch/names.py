@@ -33,7 +33,7 @@ def names_within(models: Iterable[Module], parameters: list[Tensor]) -> list[str
         if own := {id(each): name.replace("_orig_mod.", "") for name, each in named if id(each) in wanted}:
             owned.append((type(model).__name__, own))
             wanted -= own.keys()
-    kinds, names = [kind for kind, _ in owned], {}
+    kinds, names = [kind for kind, _ in owned], dict[int, str]()
     for position, (kind, own) in enumerate(owned):
         prefix = f"{kind}#{kinds[: position + 1].count(kind)}." if kinds.count(kind) > 1 else f"{kind}."
         names |= {key: (prefix if len(owned) > 1 else "") + name for key, name in own.items()}

@@ -1,0 +1,21 @@
+"""Show where two runs or shared reports part."""
+
+from __future__ import annotations
+
+import argparse
+
+from firstfault.comparing import render
+from firstfault.terminal import write_stdout
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="a run folder, a share.json, or a folder that holds one")
+    parser.add_argument("b", metavar="B", help="another, of either kind")
+    parser.add_argument("--format", choices=list(render.FORMATS), default="text", help="default: text")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from firstfault.comparing.comparison import compare
+
+    write_stdout(render.FORMATS[arguments.format](compare(arguments.a, arguments.b)))
+    return 0

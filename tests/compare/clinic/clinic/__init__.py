@@ -1,0 +1,1 @@
+"""A model of patients, trained where their table is."""
