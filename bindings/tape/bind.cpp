@@ -56,6 +56,7 @@ void bind_entries(nb::module_& module) {
       .def_ro("kind", &Entry::kind)
       .def_ro("traits", &Entry::traits)
       .def_ro("holes", &Entry::holes)
+      .def_ro("until_backward", &Entry::until_backward)
       .def_ro("neighbours", &Entry::neighbours)
       .def_ro("stack", &Entry::stack)
       .def_ro("step", &Entry::step)
@@ -146,7 +147,7 @@ void bind_tape(nb::module_& module) {
       .def_rw("skipping", &Tape::skipping)
       .def_ro("resets", &Tape::resets)
       .def_prop_ro("updating_by_hand", &Tape::updating_by_hand)
-      .def_ro("gradients_written", &Tape::gradients_written)
+      .def_rw("gradients_written", &Tape::gradients_written)
       .def_ro("stepping", &Tape::stepping)
       .def_rw("inputs_noted", &Tape::inputs_noted)
       .def_rw("scaled", &Tape::scaled)
@@ -171,11 +172,18 @@ void bind_tape(nb::module_& module) {
           },
           "after"_a = -1)
       .def("clear", [](Tape& tape) { tape.entries().clear(); })
+      .def("backward_inside", &Tape::backward_inside)
+      .def("call_compiled",
+           [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs, const nb::list& models) {
+             return checked(tape.call(
+                 {Kind::compound, function.ptr(), function.ptr(), args.ptr(), kwargs.ptr(), {}, models.ptr()}));
+           })
       .def("call", [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
         return checked(tape.call({Kind::compound, function.ptr(), function.ptr(), args.ptr(), kwargs.ptr()}));
       });
   module.def("outermost_tape", &Tape::outermost, nb::rv_policy::reference);
   module.def("surface_tape", &Tape::surface, nb::rv_policy::reference);
+  module.def("compiled_tape", &Tape::in_compiled_call, nb::rv_policy::reference);
   module.def("make_gate", &make_gate, "kind"_a, "original"_a.none());
   module.def("make_function_dispatcher", &make_function_dispatcher);
   module.def("make_function_handler", &make_function_handler);

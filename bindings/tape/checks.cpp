@@ -64,20 +64,31 @@ void Tape::check_before(const Invocation& call, Pending& pending) {
   if ((entry.traits & (kWrites | kMarks)) != 0) before_write(pending);
 }
 
+// Gives what watches the module's buffers, or None.
+nb::object Tape::keep_buffers(PyObject* module, bool training) {
+  nb::object watcher = watchers_.get(module);
+  if (!watcher.is_valid()) {
+    watcher = hooks.attr("meet")(nb::handle(module));
+    watchers_.set(module, watcher);
+  }
+  if (training && !watcher.is_none()) {
+    Buffers& buffers = buffers_of(watcher);
+    if (std::exchange(buffers.kept_in, context_.epoch) != context_.epoch) {
+      if (const auto left = buffers.keep(); !left.empty()) watcher[1].attr("keep")(left);
+    }
+  }
+  return watcher;
+}
+
+void Tape::check_buffers(nb::handle watcher, const Pending& pending) {
+  const std::vector<std::size_t> doubtful = buffers_of(watcher).check();
+  if (!doubtful.empty()) watcher[1].attr("check")(doubtful, pending.entry, as_list(pending.outputs));
+}
+
 void Tape::before_module(const Invocation& call, Pending& pending) {
   const Entry& entry = *pending.entry;
   context_.count_call();
-  pending.watcher = watchers_.get(call.subject);
-  if (!pending.watcher.is_valid()) {
-    pending.watcher = hooks.attr("meet")(nb::handle(call.subject));
-    watchers_.set(call.subject, pending.watcher);
-  }
-  if (entry.training && !pending.watcher.is_none()) {
-    Buffers& buffers = buffers_of(pending.watcher);
-    if (std::exchange(buffers.kept_in, context_.epoch) != context_.epoch) {
-      if (const auto left = buffers.keep(); !left.empty()) pending.watcher[1].attr("keep")(left);
-    }
-  }
+  pending.watcher = keep_buffers(call.subject, entry.training);
 
   if (input_measured_ || !entry.grad_enabled || !entry.weak || pending.inputs.empty()) return;
   input_measured_ = true;
@@ -186,9 +197,9 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
   }
   if ((entry.traits & (kReadsOut | kInspects)) != 0) after_reading(pending, result);
   if ((entry.lineage & kFromGradient) != 0) after_gradient_arithmetic(pending);
-  if (pending.watcher.is_valid() && !pending.watcher.is_none()) {
-    const std::vector<std::size_t> doubtful = buffers_of(pending.watcher).check();
-    if (!doubtful.empty()) pending.watcher[1].attr("check")(doubtful, pending.entry, as_list(pending.outputs));
+  if (pending.watcher.is_valid() && !pending.watcher.is_none()) check_buffers(pending.watcher, pending);
+  if (pending.backward_passes == 0) {
+    for (const nb::object& watcher : pending.watchers) check_buffers(watcher, pending);
   }
 
   const bool evaluates = (call.kind == Kind::module || (entry.traits & kLoss) != 0) && !entry.grad_enabled &&

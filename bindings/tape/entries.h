@@ -48,6 +48,7 @@ struct Entry {
   std::vector<Argument> arguments;  // the holes of `args` and `kwargs` in order, then the enclosed tensors
   std::vector<EntryId> neighbours;  // module calls that may have made a foreign argument
   std::size_t holes = 0;
+  int until_backward = 0;  // if not 0, the call ends at this backward pass of its own, and its result is the loss
   nb::object rng, autocast, notes;
   Stack stack;
   std::int64_t step = 0;

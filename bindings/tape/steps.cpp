@@ -58,7 +58,8 @@ nb::object Tape::step(nb::handle run, const nb::tuple& args, const nb::dict& kwa
   };
   const auto take_step = [&] {
     std::optional<std::vector<nb::object>> weights;
-    if (args.size() == 1 && kwargs.empty() && !fused_scaling) ours([&] { weights = begin_ordinary_step(optimizer); });
+    const bool has_closure = args.size() > 1 && (args.size() > 2 || !args[1].is_none());
+    if (!has_closure && kwargs.empty() && !fused_scaling) ours([&] { weights = begin_ordinary_step(optimizer); });
     if (!weights) return listener.attr("step")(run, args, kwargs);
     nb::object result = checked(PyObject_Call(run.ptr(), args.ptr(), nullptr));
     ours([&] {

@@ -37,6 +37,8 @@ Tape* Tape::outermost() {
   return thread_tape != nullptr && thread_tape->depth_ == 0 ? thread_tape : nullptr;
 }
 
+Tape* Tape::of_this_thread() { return thread_tape; }
+
 Tape* Tape::surface() {
   if (thread_tape == nullptr || !thread_tape->in_module_ || thread_tape->depth_ != 1) return nullptr;
   thread_tape->in_module_ = false;
@@ -89,12 +91,17 @@ PyObject* Tape::call(const Invocation& call) {
     }
     capture(call, pending);
     if (pending.entry) check_before(call, pending);
+    if (pending.entry && call.models != nullptr) begin_compiled(call, pending);
     ready = pending.entry != nullptr;
   });
 
   const bool module = call.kind == Kind::module;
   in_module_ = module;
+  const std::int64_t epoch = context_.epoch;
+  if (ready && call.models != nullptr) compiled_ = &pending;
   nb::object result = nb::steal(go_on ? PyObject_Call(call.run, call.args, call.kwargs) : nullptr);
+  // A function that has updated the weights cannot give the same result again.
+  if (std::exchange(compiled_, nullptr) != nullptr && epoch != context_.epoch) pending.entry->constant = true;
   if (module && !std::exchange(in_module_, false)) return result.release().ptr();  // it surfaced
   if (ready && result.is_valid() && context_.enabled) {
     go_on = safely([&] { check_after(call, pending, result.ptr()); });

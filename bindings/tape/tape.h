@@ -22,6 +22,7 @@ struct Invocation {
   PyObject* args;
   PyObject* kwargs;                   // may be null
   std::optional<bool> other_modes{};  // whether the program has function modes of its own, if the caller knows
+  PyObject* models = nullptr;         // for a compiled function, a list of the modules that it is known to use
 };
 
 class Tape {
@@ -43,6 +44,11 @@ class Tape {
   // A module that trains inside its own `forward` is a program, not a model: this gives up its entry, and tapes the
   // calls that it makes from here on. Null if the calling thread is not directly inside a module's call.
   static Tape* surface();
+
+  // Null unless the calling thread is directly inside a compiled function.
+  static Tape* in_compiled_call();
+  // Tapes a backward pass that it makes. `args` begins with the losses, and `run` takes the place of `function`.
+  nb::object backward_inside(nb::handle run, nb::handle function, const nb::tuple& args, const nb::dict& kwargs);
 
   // What torch.overrides.handle_torch_function comes to when the tape's mode is the first to hear of a function.
   // Nothing if it is not.
@@ -83,11 +89,16 @@ class Tape {
     bool observable = true;  // by the program's own modes or tensor subclasses
     std::int64_t held = 0;
     bool updates_parameter = false;
+    std::vector<nb::object> watchers;  // of a compiled function's models
+    int backward_passes = 0;           // that it has made
   };
 
   template <class Body>
   bool safely(Body body);
   void turn_off(nb::handle error);
+
+  static Tape* of_this_thread();
+  void begin_compiled(const Invocation& call, Pending& pending);
 
   // capture.cpp
   void capture(const Invocation& call, Pending& pending);
@@ -104,6 +115,8 @@ class Tape {
   void before_write(Pending& pending);
   void before_backward(Pending& pending);
   void before_module(const Invocation& call, Pending& pending);
+  nb::object keep_buffers(PyObject* module, bool training);
+  static void check_buffers(nb::handle watcher, const Pending& pending);
   void after_backward(Pending& pending);
   void after_reading(Pending& pending, PyObject* result);
   void after_gradient_arithmetic(Pending& pending);
@@ -115,6 +128,7 @@ class Tape {
   Entries entries_;
   WeakMap watchers_;  // module -> what checks its buffers, or None
   int depth_ = 0;
+  Pending* compiled_ = nullptr;           // the outermost call, if it is a compiled function's
   std::optional<int> mode_position_ = 0;  // where the mode goes back into the stack; nothing if it was not there
   bool mode_on_ = false;
   int backward_passes_ = 0;            // since the last update

@@ -176,7 +176,7 @@ def test_steps_that_cannot_be_seen_are_unchanged_and_admitted_to(where, tmp_path
         def step(x, y):
             F.mse_loss(model(x), y).backward()
             if where == "compiled":
-                optimizer.step()
+                optimizer.step(lambda: None)
 
         if where == "compiled":
             step = torch.compile(step, backend="eager")

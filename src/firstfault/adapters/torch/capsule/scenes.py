@@ -260,6 +260,7 @@ def _encode_call(call: Call) -> dict[str, Any]:
         else getattr(call.target, "_torchdynamo_orig_callable", call.target)
     )
     data["traits"], data["autocast"], data["place"] = int(call.traits), call.autocast, encode_place(call.place)
+    data["until_backward"] = call.until_backward
     data["host_rng"] = call.host_rng and (call.host_rng.python, call.host_rng.numpy)
     data["inputs"] = [
         {**{name: getattr(each, name) for name in _INPUT.split()}, "batch": each.batch and each.batch[1]}
@@ -273,6 +274,7 @@ def _encode_call(call: Call) -> dict[str, Any]:
 
 def _decode_call(data: dict[str, Any]) -> Call:
     call = Call(place=decode_place(data["place"]), **{name: data[name] for name in _CALL.split()})
+    call.until_backward = data.get("until_backward", 0)
     call.host_rng = data["host_rng"] and HostState(*data["host_rng"])
     call.autocast = {available(device).type: dtype for device, dtype in data["autocast"].items()}
     call.torch_rng = [state if state is None else state.cpu() for state in call.torch_rng]

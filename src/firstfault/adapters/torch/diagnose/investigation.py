@@ -15,6 +15,7 @@ from firstfault._native import Kind, Source, Trait
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.diagnose import records
 from firstfault.adapters.torch.diagnose.account import Account
+from firstfault.adapters.torch.diagnose.compiled import only_when_compiled
 from firstfault.adapters.torch.diagnose.plan import Plan, Sign
 from firstfault.adapters.torch.diagnose.precision import verdict_in_float64
 from firstfault.adapters.torch.diagnose.recorder import Key
@@ -34,16 +35,18 @@ class NotReproduced(Exception):
 @dataclass
 class Diagnosis:
     finding: Finding
-    plan: int = 0  # the position of the one that reproduced it
+    plan: int | None = 0  # the position of the one that reproduced it
     in_model: bool = True  # as opposed to arithmetic on a model's finite results, such as a metric
 
 
 def investigate(plans: list[Plan], ending: str, worth_more: Callable[[Finding], bool]) -> Iterator[Diagnosis]:
     """Yields ever fuller answers. `ending` names the symptom."""
     reason = "the same calls gave finite values"
+    unreproduced = []
     for position, plan in enumerate(plans):
         investigation = Investigation(plan)
         if (first := investigation.reproduce()).trace is None:
+            unreproduced.append((plan, first))
             reason = reason if first.error is None else f"the same calls raised {first.error!r}"
             continue
         finding = investigation.isolate(first, ending)
@@ -58,6 +61,10 @@ def investigate(plans: list[Plan], ending: str, worth_more: Callable[[Finding], 
             for fuller in investigation.experiments(finding):
                 yield Diagnosis(fuller, position, in_model)
         return
+    for plan, result in unreproduced:
+        if (compiled := only_when_compiled(plan, result, ending)) is not None:
+            yield Diagnosis(compiled, None)
+            return
     raise NotReproduced(reason)
 
 

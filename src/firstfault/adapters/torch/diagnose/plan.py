@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from firstfault import _native
 from firstfault._native import Argument, Entry
+from firstfault.adapters.torch.compiler import models_of
 from firstfault.randomness import HostGenerators, HostState
 from firstfault.source import Place
 
@@ -68,6 +69,7 @@ class Call:
     from_model: bool = False
     from_gradient: bool = False
     updates: bool = False  # it writes to a parameter
+    until_backward: int = 0  # a compiled function is run as far as this backward pass of its own
 
     @property
     def is_loss(self) -> bool:
@@ -88,6 +90,7 @@ class Plan:
     def modules(self) -> list[Module]:
         """Those that are called, and those that are passed to a call, as to `checkpoint`."""
         found = [getattr(each, "__self__", each) for call in self.calls for each in (call.target, *call.args)]
+        found += [each for call in self.calls if call.kind == "compound" for each in models_of(call.target)]
         return list({id(each): each for each in found if isinstance(each, Module)}.values())
 
     def held(self) -> list[Input]:
@@ -147,7 +150,7 @@ class Planner:
         call = _bare_call(entry)
         for name in ("traits", "args", "kwargs", "holes", "neighbours", "grad_enabled", "training", "from_gradient"):
             setattr(call, name, getattr(entry, name))
-        call.autocast = entry.autocast or {}
+        call.autocast, call.until_backward = entry.autocast or {}, entry.until_backward
         if entry.rng is not None:
             call.torch_rng, call.host_rng = entry.rng[0], self._generators.decode(entry.rng[1])
         return call

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from firstfault import _native
 from firstfault._native import Kind, Source, Trait
-from firstfault.adapters.torch import tensors, traits
+from firstfault.adapters.torch import compiler, tensors, traits
 from firstfault.adapters.torch.diagnose.arguments import arguments_of
 from firstfault.adapters.torch.diagnose.plan import Call, Input, Plan, Sign
 from firstfault.adapters.torch.diagnose.recorder import Key, Recorder
@@ -62,6 +62,8 @@ class Functions(TorchFunctionMode):
 class Replay:
     """`substitutes` replaces held tensors, by their id. Without `naming`, PyTorch takes its inference fast paths."""
 
+    compiled = False
+
     def __init__(
         self,
         plan: Plan,
@@ -94,7 +96,7 @@ class Replay:
         with self.sandbox as sandbox:
             sandbox.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-            sandbox.enter_context(uncompiled())
+            sandbox.enter_context(contextlib.nullcontext() if self.compiled else uncompiled())
             sandbox.enter_context(torch.autograd.set_multithreading_enabled(False))
             sandbox.keep_random_state()
             sandbox.keep_modules(self._modules)
@@ -120,6 +122,9 @@ class Replay:
         copy = value.detach().clone()
         return copy.requires_grad_().clone() if each.needs_grad else copy
 
+    def inspection(self) -> contextlib.AbstractContextManager[Any]:
+        return self.recorder
+
     def autocast(self, call: Call) -> dict[str, Any]:
         return call.autocast
 
@@ -142,7 +147,8 @@ class Replay:
         args, kwargs = arguments_of(call, inputs)
         written = [tensor for each, tensor in zip(call.inputs, inputs, strict=True) if each.written]
         if call.traits & (Trait.BACKWARD | Trait.DIFFERENTIATES):
-            kwargs["retain_graph"] = True  # part of the graph may be the program's own
+            # Part of the graph may be the program's own. A compiled graph refuses, as it reuses its buffers.
+            kwargs["retain_graph"] = not self.compiled
         if call.traits & Trait.BACKWARD:
             # Reentrant checkpointing hides its parameters from the graph until the backward pass is under way.
             for leaf in (*_leaves(inputs), *self.parameters()):
@@ -153,10 +159,18 @@ class Replay:
             return inputs[1:]
         elif call.traits & Trait.MARKS and written[0].is_leaf:
             self.sandbox.callback(written[0].requires_grad_, written[0].requires_grad)
-        target = _unwrapped(call)
-        with self._conditions(call), self._functions if self._naming else contextlib.nullcontext(), self.recorder:
+        target, result = call.target if self.compiled and compiler.is_compiled(call.target) else _unwrapped(call), None
+        naming = self._functions if self._naming else contextlib.nullcontext()
+        with self._conditions(call), self._rehearsal(call) as losses, naming, self.inspection():
             result = invoke(target, args, kwargs)
-        return [*_native.tensors_in(result), *written]
+        return [*_native.tensors_in(losses or result), *written]
+
+    def _rehearsal(self, call: Call) -> contextlib.AbstractContextManager[Any]:
+        if not call.until_backward and (call.kind == Kind.module.name or not compiler.is_compiled(call.target)):
+            return contextlib.nullcontext()
+        for parameter in self.parameters():  # the function may zero their gradients
+            self.sandbox.set_gradient_aside(parameter, clear=True)
+        return compiler.rehearsed(call.until_backward)
 
     @contextlib.contextmanager
     def _conditions(self, call: Call) -> Iterator[None]:

@@ -14,7 +14,9 @@ from torch.amp.grad_scaler import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from firstfault._native import outermost_tape, surface_tape
+from firstfault._native import compiled_tape, outermost_tape, surface_tape
+from firstfault.adapters.torch import compiler
+from firstfault.adapters.torch.hooks import compiled
 from firstfault.adapters.torch.hooks.wrapping import Function, replace, untaped
 from firstfault.adapters.torch.names import Names
 from firstfault.adapters.torch.watch import damage
@@ -79,7 +81,12 @@ def _stepping(adapter: Adapter, step: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not args:
             return step(*args, **kwargs)
-        if (tape := outermost_tape() or surface_tape()) is None:
+        if (callback := compiler.callback()) is not None:
+            return compiler.under(None, compiled.step, adapter, callback, step, args, kwargs)
+        # Under torch.compiler.disable, or once it has given up, Dynamo is off inside a compiled function.
+        if (tape := outermost_tape() or surface_tape() or compiled_tape()) is None:
+            if compiler.is_rehearsing():
+                return None
             adapter.nested_step()
             return step(*args, **kwargs)
         return tape.step(step, args, kwargs)
@@ -90,7 +97,11 @@ def _stepping(adapter: Adapter, step: Function) -> Function:
 
 def _zeroing(zero_grad: Function) -> Function:
     def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (tape := outermost_tape() or surface_tape()) is None:
+        if is_dynamo_compiling():
+            return zero_grad(self, *args, **kwargs)
+        if compiler.callback() is not None and compiled_tape() is not None:
+            return compiler.under(None, wrapper, self, *args, **kwargs)
+        if compiler.callback() is not None or (tape := outermost_tape() or surface_tape() or compiled_tape()) is None:
             return zero_grad(self, *args, **kwargs)
         tape.pause()
         try:

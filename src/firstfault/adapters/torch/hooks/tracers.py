@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firstfault.adapters.torch.hooks.wrapping import Function, replace, taped_whole, untaped
+from firstfault.adapters.torch.hooks.compiled import taped
+from firstfault.adapters.torch.hooks.wrapping import Function, replace, untaped
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.adapter import Adapter
@@ -33,6 +34,6 @@ def _compiling(adapter: Adapter, compile_: Function) -> Function:
         if given is None or compiled is given or isinstance(compiled, torch.nn.Module | type):
             return compiled
         adapter.judge.has_compiled = True
-        return functools.wraps(compiled)(taped_whole(compiled))
+        return taped(compiled)
 
     return wrapper

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch.compiler import is_dynamo_compiling
 
 from firstfault._native import outermost_tape
+from firstfault.adapters.torch.compiler import exempt
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel
@@ -19,7 +20,7 @@ Function = Callable[..., Any]
 def replace(owner: object, name: str, wrap: Callable[[Function], Function]) -> None:
     """What a version of PyTorch lacks needs no wrapping."""
     if (original := getattr(owner, name, None)) is not None:
-        setattr(owner, name, functools.wraps(original)(wrap(original)))
+        setattr(owner, name, functools.wraps(original)(exempt(wrap(original))))
 
 
 def untaped(then: Callable[[Sentinel, Any], object] | None = None) -> Callable[[Function], Function]:

@@ -110,14 +110,16 @@ class Clips:
         entries = [each for each in self._tape.entries() if each.pinned]
         passes = [each for each in entries if each.kind is Kind.backward and not each.cleared]
         writes = [each for each in entries if each.kind is not Kind.backward]
-        for plan in self._sentinel.plans(Sign.GRADIENT, passes) if writes else ():
+        for plan in self._sentinel.plans(Sign.GRADIENT, passes) if writes or self._judge.has_compiled else ():
             from firstfault.adapters.torch.diagnose.replay import gradient_norms
 
             plan.suspects = plan.parameters = parameters
             norms = self._judge.apart(functools.partial(gradient_norms, plan)).result or [0.0]
             largest = parameters[norms.index(max(norms))].real
             if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(largest):
-                op, dtype, place = traits.op_name(writes[0].callable), tensors.dtype_name(largest), place_of(writes[0])
+                # A clip inside a compiled graph is known only by the step after it.
+                op = traits.op_name(writes[0].callable) if writes else "step"
+                dtype, place = tensors.dtype_name(largest), place_of(writes[0]) if writes else Place.here()
                 self._overflow = _Overflow(parameters, norms, dtype, op, place, self._tape.resets, True)
                 self._tape.alert = True
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault._native import Entry, Kind
-from firstfault.adapters.torch import tensors
+from firstfault.adapters.torch import compiler, tensors
 from firstfault.adapters.torch.diagnose.plan import Sign, place_of
 from firstfault.adapters.torch.names import Names
 from firstfault.adapters.torch.telling import kind_of
@@ -48,6 +49,9 @@ def parameters_on(tape: _native.Tape, after: int = -1) -> list[Tensor]:
     entries = tape.entries(after)
     for module in {id(entry.callable): entry.callable for entry in entries if entry.kind is Kind.module}.values():
         found |= {id(each): each for each in (() if module is None else module.parameters())}
+    for entry in {id(entry.callable): entry for entry in entries if entry.kind is Kind.compound}.values():
+        models = [*compiler.models_of(entry.callable), *(each for each in entry.args or () if isinstance(each, Module))]
+        found |= {id(each): each for model in models for each in model.parameters()}
     for entry in entries:
         held = (argument.value for argument in entry.arguments if argument.needs_grad and argument.batch is None)
         found |= {id(each): each for each in held if each is not None and each.is_leaf}

@@ -106,7 +106,8 @@ class Judge:
             return self._unexplained(case, reason)
         if outcome.failure:
             diagnosis.finding.notes.append(f"the experiments did not finish: {outcome.failure}")
-        return Verdict(diagnosis.finding, case.plans[diagnosis.plan], in_model=diagnosis.in_model)
+        reproducing = None if diagnosis.plan is None else case.plans[diagnosis.plan]
+        return Verdict(diagnosis.finding, reproducing, in_model=diagnosis.in_model)
 
     def apart(self, work: Callable[[], Iterator[Result]]) -> apart.Outcome[Result]:
         """A device's context does not survive a fork."""
@@ -130,6 +131,7 @@ class Judge:
 
         with contextlib.suppress(Exception):  # what is known so far must be told in any case
             verdict = origins.refine(self, verdict)
+            verdict.finding = self.session.adapters.refine(verdict.finding)
         finding, session = self._with_history(verdict.finding), self.session
         with contextlib.suppress(Exception):
             identify(finding)

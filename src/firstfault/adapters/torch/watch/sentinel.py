@@ -15,6 +15,7 @@ from firstfault.adapters.torch.diagnose.plan import Plan, Planner, Sign
 from firstfault.adapters.torch.watch import exceptions
 from firstfault.adapters.torch.watch.buffers import BufferWatch
 from firstfault.adapters.torch.watch.clips import Clips
+from firstfault.adapters.torch.watch.compiled import CompiledSteps
 from firstfault.adapters.torch.watch.evaluation import Evaluation
 from firstfault.adapters.torch.watch.gradients import Gradients
 from firstfault.adapters.torch.watch.handwritten import HandwrittenUpdates
@@ -47,6 +48,7 @@ class Sentinel:
         self.scaling = Scaling(self)
         self.evaluation = Evaluation(self)
         self.by_hand = HandwrittenUpdates(self)
+        self.compiled = CompiledSteps(self)
         # The tape's other hooks.
         self.before_backward, self.after_backward = self.gradients.before_backward, self.gradients.after_backward
         self.accumulated, self.overflowed = self.gradients.accumulated, self.clips.overflowed
