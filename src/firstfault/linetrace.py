@@ -7,7 +7,7 @@ import dis
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -60,8 +60,12 @@ def is_bad(value: Any, depth: int = 3) -> bool:
 
 
 class LineTracer:
-    def __init__(self) -> None:
+    """The attributes of `owners` are followed like variables. `pick` takes from the result the part that matters."""
+
+    def __init__(self, owners: Sequence[object] = (), pick: Callable[[Any], object] | None = None) -> None:
         self.birth: Birth | None = None
+        self._owners, self._pick = owners, pick
+        self._held = {name: (value, _STORED) for name, value in self._bad_attributes().items()}
         self._active: list[_Activation] = []
         self._lines_left = _MOST_LINES
 
@@ -97,18 +101,30 @@ class LineTracer:
             bad = {name: value for name, value in frame.f_locals.items() if is_bad(value)}
             result_is_bad = event == "return" and is_bad(argument)
             fresh = [name for name, value in bad.items() if name not in now.bad or now.bad[name][0] is not value]
-            if fresh or result_is_bad:
+            held = self._bad_attributes()
+            stored = [name for name, value in held.items() if self._held.get(name, (None,))[0] is not value]
+            if fresh or stored or result_is_bad:
                 birth = self._birth(frame, now)
+                if result_is_bad and self._pick is not None and len(self._active) == 1:
+                    birth = self._birth_of(self._pick(argument), now) or birth
+                self._held.update({name: (held[name], birth) for name in stored})
                 now.bad.update({name: (bad[name], birth) for name in fresh})
                 if result_is_bad:
                     self.birth = None if birth is _STORED else birth
                     for caller in self._active[-2:-1]:
                         caller.returned = caller.returned or birth
             now.bad = {name: now.bad[name] for name in bad}
+            self._held = {name: self._held[name] for name in held}
             now.line, now.complaint, now.returned = frame.f_lineno, "", None
         if event == "return":
             self._active.pop()
         return self._step
+
+    def _bad_attributes(self) -> dict[str, object]:
+        return {f".{name}": value for owner in self._owners for name, value in vars(owner).items() if is_bad(value)}
+
+    def _birth_of(self, value: object, now: _Activation) -> Birth | None:
+        return next((birth for each, birth in (*now.bad.values(), *self._held.values()) if each is value), None)
 
     def _birth(self, frame: FrameType, now: _Activation) -> Birth:
         """Of a bad value that the line which has just run gave: that of a bad value which it read, or else its own."""
@@ -122,6 +138,7 @@ class LineTracer:
             finally:
                 self._active.append(outer)
         inherited = _births_read(frame, now)
+        inherited += [self._held[name][1] for name in _names_read(frame, now.line) if name in self._held]
         if caller is not None and ".0" in frame.f_code.co_varnames:  # a comprehension, whose iterator hides its items
             inherited += _births_read(caller, self._active[-2])
         if now.returned or (inherited and not now.complaint):
@@ -148,5 +165,9 @@ def _names_read(frame: FrameType, line: int) -> Iterator[str]:
     spans = [(start, end) for start, end, number in frame.f_code.co_lines() if number == line]
     for instruction in dis.get_instructions(frame.f_code):
         reads = "LOAD_FAST" in instruction.opname or instruction.opname == "LOAD_DEREF"
-        if reads and any(start <= instruction.offset < end for start, end in spans):
+        if not any(start <= instruction.offset < end for start, end in spans):
+            continue
+        if instruction.opname == "LOAD_ATTR":
+            yield f".{instruction.argval}"
+        elif reads:
             yield from instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]

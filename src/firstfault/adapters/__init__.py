@@ -21,6 +21,7 @@ ADAPTERS = {
     "jax": "firstfault.adapters.jax",
     "keras": "firstfault.adapters.keras",
     "numpy": "firstfault.adapters.numpy",
+    "stable_baselines3": "firstfault.adapters.baselines",
     "tensorflow": "firstfault.adapters.tensorflow",
     "torch": "firstfault.adapters.torch",
 }
@@ -58,6 +59,12 @@ class Adapters:
         for adapter in list(self._running.values()):
             with contextlib.suppress(Exception):  # the finding must be told in any case
                 getattr(adapter, "refine", bool)(finding)
+
+    def trace_back(self, finding: Finding) -> Finding:
+        """A library that is built on the framework may know where a bad input came from."""
+        for adapter in [each for each in self._running.values() if hasattr(each, "trace_back")]:
+            finding = adapter.trace_back(finding)
+        return finding
 
     def stop(self) -> None:
         self._paused = True

@@ -131,7 +131,7 @@ class Judge:
 
         with contextlib.suppress(Exception):  # what is known so far must be told in any case
             verdict = origins.refine(self, verdict)
-            verdict.finding = self.session.adapters.refine(verdict.finding)
+            verdict.finding = self.session.adapters.trace_back(verdict.finding)
         finding, session = self._with_history(verdict.finding), self.session
         with contextlib.suppress(Exception):
             identify(finding)

@@ -1,0 +1,98 @@
+"""Looks at what a vector of environments gives, with one native pass over each array."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from firstfault import _native
+from firstfault.environments.rerun import Rerun
+from firstfault.environments.sightings import REWARD, Sighting
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+
+def parts_of(observation: Any, reward: Any = None) -> Iterator[tuple[str, Any]]:
+    if reward is not None:
+        yield REWARD, reward
+    if isinstance(observation, Mapping | tuple):
+        items = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
+        yield from ((f"observation[{key!r}]", value) for key, value in items)
+    else:
+        yield "observation", observation
+
+
+class Lookout:
+    """`envs` are those that step in this process, if any. It keeps none of them alive."""
+
+    def __init__(self, name: str, envs: Sequence[Any] = ()) -> None:
+        self.steps = 0
+        self._name = name
+        self._reruns = [Rerun(env) for env in envs]
+        self._began: dict[int, int] = {}
+        self._seen: set[tuple[str, str]] = set()
+        self._actions: Any = None
+
+    def before(self, actions: Any) -> None:
+        """`actions` is None before a reset."""
+        self._actions = actions
+        if actions is None:
+            self._began = dict.fromkeys(self._began, self.steps) | {-1: self.steps}
+        else:
+            self.steps += 1
+        for rerun in self._reruns:
+            rerun.remember()
+
+    def look(self, observations: Any, rewards: Any = None, *, only: int | None = None) -> list[Sighting]:
+        """With `only`, these are the values of that one environment. Else each has a row."""
+        if not _native.bad_values_in((observations, rewards)):
+            return []
+        found = []
+        for part, values in parts_of(observations, rewards):
+            for index, row in enumerate(values) if only is None else [(only, values)]:
+                if bad := _native.bad_values_in(row):
+                    found.append(self._sighting(part, index, bad[0][1]))
+                    break
+        return found
+
+    def ended(self, index: int, *, later: int = 0) -> None:
+        self._began[index] = self.steps + later
+
+    def is_new(self, sighting: Sighting) -> bool:
+        known = len(self._seen)
+        self._seen.add((sighting.part, sighting.kind))
+        return len(self._seen) > known
+
+    def trace(self, sighting: Sighting) -> None:
+        """Look for the line, while the environment is still as this step left it."""
+        if sighting.index is not None and sighting.index < len(self._reruns):
+            try:
+                action = None if sighting.resets else _row(self._actions, sighting.index)
+            except (LookupError, TypeError):  # a vector of its own make
+                return
+            birth = self._reruns[sighting.index].birth(action, lambda *result: _is_bad(sighting.part, *result))
+            if birth is not None:
+                sighting.stack, sighting.complaint = birth.stack, birth.complaint
+
+    def report(self, sightings: list[Sighting], folder: Path) -> None:
+        for sighting in filter(self.is_new, sightings):
+            self.trace(sighting)
+            sighting.store(folder)
+
+    def _sighting(self, part: str, index: int, stats: _native.Stats) -> Sighting:
+        name = self._reruns[index].name if index < len(self._reruns) else self._name
+        count, what = (stats.nan, "NaN") if stats.nan else (stats.inf, "Inf")
+        label = f"the value is {what}" if stats.count == 1 else f"{count:,} of {stats.count:,} values are {what}"
+        within = self.steps - self._began.get(index, self._began.get(-1, 0))
+        return Sighting(name, part, what.lower(), label, stats.count, index, self.steps, within, within <= 0)
+
+
+def _row(actions: Any, index: int) -> Any:
+    return {key: _row(each, index) for key, each in actions.items()} if isinstance(actions, Mapping) else actions[index]
+
+
+def _is_bad(part: str, observation: Any, reward: Any) -> Any:
+    """The part's value if it is bad, and otherwise None."""
+    value = dict(parts_of(observation, reward)).get(part)
+    return value if _native.bad_values_in(value) else None

@@ -1,0 +1,96 @@
+"""The first bad values that environments gave. They are kept in files, as the learner may be another process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from firstfault.findings import Finding, Frame
+from firstfault.source import Place, is_users
+
+FORMAT = 1
+REWARD = "reward"
+_FIX = "Keep the environment's values finite, or end the episode and give finite ones in their place."
+
+
+@dataclass
+class Sighting:
+    name: str  # of the environment's class, or the wrapper's
+    part: str  # "reward", "observation", or "observation['key']"
+    kind: str
+    label: str
+    size: int  # of one such value
+    index: int | None = None  # None in a worker, which does not know its own
+    step: int = 0  # counting from 1; 0 is the first reset
+    episode_step: int = 0
+    resets: bool = False
+    stack: list[Frame] = field(default_factory=list)  # where the environment made it, if that is known
+    complaint: str = ""  # NumPy's, about that line
+    pid: int = field(default_factory=os.getpid)
+    time: float = field(default_factory=time.time)
+
+    def store(self, folder: Path) -> None:
+        with open(folder / f"environments-{self.pid}.jsonl", "a", encoding="utf-8") as file:
+            file.write(json.dumps({"format": FORMAT, **dataclasses.asdict(self)}) + "\n")
+
+    def __str__(self) -> str:
+        value = "NaN" if self.kind == "nan" else "an infinity"
+        when = f"step {self.step}, which is step {self.episode_step} of its episode"
+        when = when if not self.resets else f"reset after step {self.step}" if self.step else "first reset"
+        return f"Environment {self.index} ({self.name}) gave {value} in its {self.part} at its {when}"
+
+
+def stored_in(folder: Path) -> list[Sighting]:
+    found = []
+    for path in folder.glob("environments-*.jsonl"):
+        for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
+            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # it is still being written
+                fields = json.loads(line)
+                if fields.pop("format") == FORMAT:
+                    found.append(Sighting(**fields | {"stack": [Frame(**each) for each in fields["stack"]]}))
+    return sorted(found, key=lambda each: each.time)
+
+
+def explain(finding: Finding, folder: Path, library: str) -> Finding:
+    """Gives the same finding unless it is a bad input that came through this library from an environment."""
+    ours = any(f"{os.sep}{library}{os.sep}" in frame.file for frame in finding.stack)
+    if finding.phase != "input" or finding.sample is not None or not ours:
+        return finding
+    sightings = [each for each in stored_in(folder) if each.index is not None]
+    if not (fitting := [each for each in sightings if _fits(each, finding)]):
+        return finding
+    # The training has outlived the earlier ones. An infinite reward is often NaN by the time that it is an advantage.
+    culprit = max(fitting, key=lambda each: (each.kind == finding.kind, each.time))
+    told = dataclasses.replace(finding, code="FF0505", cause=f"{culprit}.", fix=_FIX, operands=[], label=None)
+    told.kind = "nan" if culprit.kind == "nan" else "inf"
+    told.context = finding.context | {"env": culprit.index or 0, "env_step": culprit.step}
+    told.path = [f"the {culprit.part}", *(each for each in finding.path if each != "tensor")]
+    told.notes = [*finding.notes, *(f"before that: {each}" for each in sightings if each.time < culprit.time)]
+    if culprit.stack:
+        from firstfault.linetrace import op_named
+
+        told.location, told.op = Place(culprit.stack).location, op_named(culprit.complaint) or None
+        told.stack, told.label = [*culprit.stack, *finding.stack], f"in the {culprit.part}, {culprit.label}"
+        told.cause += f" NumPy made it on this line: {culprit.complaint}." if culprit.complaint else ""
+    elif not any(frame.function in ("step", "reset") and is_users(frame.file) for frame in finding.stack):
+        told.op = None
+        told.notes.append("the line of the environment that made it is not known")
+    return told
+
+
+def _fits(sighting: Sighting, finding: Finding) -> bool:
+    """Whether the tensor that was bad can be a batch of such values, or of returns computed from them."""
+    shape = finding.operands[0].get("shape") if finding.code == "FF0502" and finding.operands else None
+    if not shape:
+        return True
+    sizes = {math.prod(shape[start:]) for start in (1, 2) if start == 1 or len(shape) > 2}
+    if sighting.part == REWARD:
+        return 1 in sizes
+    # Frames may be stacked, and parts joined. The value of an episode's last observation is added to its reward.
+    return any(size >= sighting.size for size in sizes) and (len(shape) > 1 or sighting.size == 1)
