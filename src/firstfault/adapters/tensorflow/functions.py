@@ -12,14 +12,16 @@ from tensorflow.python.framework.auto_control_deps_utils import get_read_only_re
 
 from firstfault.adapters.tensorflow import taps, tensors, variables
 from firstfault.adapters.tensorflow.variables import Variable
+from firstfault.crashes.procfs import available_bytes
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 BODIES = {
-    **dict.fromkeys((*CALLS, "ReduceDataset"), ("f",)),
+    **dict.fromkeys((*CALLS, "ReduceDataset", "ScanDataset"), ("f",)),
     **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
     **dict.fromkeys(("Case", "StatelessCase"), ("branches",)),
     **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
 }
+_SMALL, _MARGIN = 64 << 20, 3
 _TESTS = frozenset({"IsFinite", "IsNan", "IsInf"})
 
 
@@ -122,7 +124,10 @@ class State:
         for each in given.values() if function.is_vague else ():
             each.is_parameter |= each.looks_trained
         self.sources = list(dict.fromkeys(function.sources)) or [each for each in given.values() if each.is_parameter]
-        self.all, self.written = Group(given), list(written.values())
+        size = sum((each.shape.num_elements() or 0) * each.dtype.size for each in written.values() if each.is_float)
+        is_roomy = size < _SMALL or _MARGIN * size <= available_bytes()
+        self.kept = Group({at: each for at, each in given.items() if is_roomy or not each.shape.rank})
+        self.written = list(written.values())
         self.floats = Group({at: each for at, each in written.items() if each.is_float})
         self.counters = [each for each in self.written if each.is_counter]
         self.checked = Group({at: each for at, each in written.items() if each.is_float or each.is_counter})

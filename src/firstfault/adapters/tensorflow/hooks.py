@@ -14,6 +14,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.impl.api import autograph_artifact
+from tensorflow.python.data.ops import dataset_autograph
 from tensorflow.python.eager import context, imperative_grad
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.ops import gen_dataset_ops, resource_variable_ops
@@ -52,6 +54,7 @@ def _hook() -> None:
     _wrap(imperative_grad, "imperative_grad", _differentiating)
     _wrap(gen_dataset_ops, "iterator_get_next", _tapping)
     _wrap(gen_dataset_ops, "iterator_get_next_as_optional", _tapping)
+    _wrap(dataset_autograph, "_general_purpose_scan", _looping)
     resource_variable_ops.BaseResourceVariable.handle = property(_handle)
     # TensorFlow filters its tracebacks, and quotes in its errors the stack that made an operation.
     own = os.path.dirname(__file__) + os.sep
@@ -119,7 +122,8 @@ def _differentiating(differentiate: Wrapped) -> Wrapped:
         if watcher is not None and context.executing_eagerly():
             watcher.safely(watcher.differentiating, target, sources)
         elif watcher is not None:
-            watcher.safely(functions.mark, tf.compat.v1.get_default_graph(), target, sources)
+            with contextlib.suppress(Exception):  # the function is then taken for one that was traced earlier
+                functions.mark(tf.compat.v1.get_default_graph(), target, sources)
         return differentiate(tape, target, sources, *args, **kwargs)
 
     return gradients
@@ -133,6 +137,18 @@ def _tapping(get_next: Wrapped) -> Wrapped:
         return batch
 
     return tapped
+
+
+def _looping(scan: Wrapped) -> Wrapped:
+    def loop(dataset: Any, state: Any, body: Wrapped) -> Any:
+        def tapped(state: Any, element: Any) -> Any:
+            if watcher is not None:
+                watcher.safely(taps.attach_to_loop, element)
+            return body(state, element)
+
+        return scan(dataset, state, autograph_artifact(tapped))
+
+    return loop
 
 
 def _handle(variable: Any) -> Any:

@@ -5,6 +5,7 @@ The code for the diagnosis is imported at the first fault, so that a healthy run
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from firstfault._native import Stats
 from firstfault.adapters.tensorflow import checks, tensors
 from firstfault.adapters.tensorflow.checks import Symptom
 from firstfault.adapters.tensorflow.functions import State
-from firstfault.adapters.tensorflow.tape import Tape
+from firstfault.adapters.tensorflow.tape import Loss, Tape
 from firstfault.adapters.tensorflow.variables import Variable
 from firstfault.findings import Finding
 from firstfault.source import Place
@@ -34,6 +35,7 @@ class Progress:
     """One model's training."""
 
     history: _native.History = field(default_factory=_native.History)
+    is_recorded: bool = False
     still: set[int] = field(default_factory=set)  # the variables that the last step moved as gradients of 0 would
     idle_replays: int = 0
     next_replay: int = 0
@@ -76,7 +78,7 @@ class Judge:
         if not tape.has_update or tape.dropped_at is not None:
             return
         is_wasted = any(each.is_guarded for each in tape.functions) and checks.changed_nothing(tape)
-        self._count(tape.updates if tape.counts else 1)
+        self._count(tape.updates if tape.counts else int(not is_wasted))
         if self.resting or self.session.stopped:
             return
         scale = None if state is None or state.loss_scale is None else tape.after.get(state.loss_scale)
@@ -84,8 +86,9 @@ class Judge:
         if state is None and any(each.is_loss_scale for each in tape.before):
             return
         rate = math.nan if state is None or state.rate is None else tensors.number_in(tape.before[state.rate])
-        for first, loss in {each.sources[0]: each for each in tape.losses if math.isfinite(each.value)}.items():
-            history = self._progress_of(first).history
+        losses = [each for each in tape.losses if not each.is_bad] or [Loss(None, math.nan, False, list(tape.sources))]
+        for loss in {each.sources[0]: each for each in losses}.values():
+            history = self._history_of(tape, loss.sources)
             if history.add(tape.number, loss.value, rate, math.nan, None, b"") and (found := history.diverged([])):
                 self.session.warn(found.code, found.cause, step=found.onset, location=tape.place().location)
 
@@ -173,8 +176,13 @@ class Judge:
             self.session.unwatched(f"tensorflow after step {tape.number} (an ignored fault reached the weights)")
 
     def _sentence(self, tape: Tape, finding: Finding, *, droppable: bool = True) -> None:
+        from firstfault.handwritten import rounds
+
         session = self.session
         session.record("tensorflow")
+        with contextlib.suppress(Exception):  # what is known so far must be told in any case
+            rounds.identify(finding)
+        droppable = droppable and tape.written <= tape.before.keys()
         if session.policy != "warn" and droppable:
             _restore(tape, tape.written)
             tape.dropped_at = _users_line(tape)
@@ -230,6 +238,15 @@ class Judge:
 
     def _progress_of(self, first: Variable) -> Progress:
         return self._progress.get(first) or self._progress.setdefault(first, Progress())
+
+    def _history_of(self, tape: Tape, sources: list[Variable]) -> _native.History:
+        progress = self._progress_of(sources[0])
+        if not progress.is_recorded:
+            progress.is_recorded = True
+            self.session.facts.attach(progress.history, [each.name.replace("/", ".") for each in sources], sources)
+            given = [each for each in tape.outside.values() if each.shape.rank and tensors.is_numeric(each)]
+            self.session.facts.inputs(given[:1] if len(tape.entries) > 1 else given)
+        return progress.history
 
     def _with_history(self, tape: Tape, fault: Finding) -> Finding:
         if fault.phase in ("input", "state") or fault.code == "FF1209":

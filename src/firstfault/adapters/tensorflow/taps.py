@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from tensorflow.python.ops import gen_data_flow_ops
 
 from firstfault.adapters.tensorflow import tensors
 
+ELEMENT = ":element"
 _MOST_BATCHES, _MOST_BYTES = 1024, 512 << 20
 _USUAL_LENGTH = 64  # of an axis that is not known until the function runs
 _numbers = itertools.count()
@@ -44,9 +46,21 @@ def attach(outputs: list[Any]) -> None:
     """While a function is traced: `outputs` are those of an operation that reads an iterator."""
     op = outputs[0].op
     types, shapes = op.get_attr("output_types"), map(tf.TensorShape, op.get_attr("output_shapes"))
+    _attach(op.name, outputs, zip(types, shapes, strict=True))
+
+
+def attach_to_loop(element: Any) -> None:
+    """While the body of `for element in dataset` is traced."""
+    parts = tf.nest.flatten(element)
+    if all(isinstance(each, tf.Tensor) for each in parts):
+        _attach(ELEMENT, parts, ((each.dtype, each.shape) for each in parts))
+
+
+def _attach(name: str, outputs: list[Any], forms: Iterable[tuple[Any, Any]]) -> None:
+    op = outputs[0].op
     size = sum(
         (dtype.size or 8) * math.prod(length or _USUAL_LENGTH for length in (shape if shape.rank else ()))
-        for dtype, shape in zip(types, shapes, strict=True)
+        for dtype, shape in forms
     )
     tap = Tap(f"firstfault_{next(_numbers)}", tuple(each.dtype.as_datatype_enum for each in outputs))
     store = {"dtypes": [each.dtype for each in outputs], "shared_name": tap.name}
@@ -55,9 +69,9 @@ def attach(outputs: list[Any]) -> None:
         last = min(_MOST_BATCHES, _MOST_BYTES // max(size, 1) + 1) - 1
         key = tf.cast(tf.minimum(gen_data_flow_ops.map_size(**store), last), tf.int64)
         gen_data_flow_ops.map_stage(key, list(range(len(outputs))), outputs, **store)
-    _taps.setdefault(op.graph, {})[op.name] = tap
+    _taps.setdefault(op.graph, {})[name] = tap
 
 
 def of(graph: Any) -> dict[str, Tap]:
-    """By the name of the operation that reads the iterator."""
+    """By the name of the operation that reads the iterator, or ELEMENT."""
     return _taps.get(graph, {})

@@ -68,13 +68,13 @@ class Watcher:
                 self._close()
                 self._release()
                 tape = Tape(self.judge.steps)
-                tape.before = state.all.values(args)
+                tape.before = state.kept.values(args)
                 return tape, state
             self.begin()
         if (heard := self.lane.tape) is None:
             return None
-        if not all(each in heard.before for each in state.all.members):
-            heard.before = state.all.values(args) | heard.before
+        if not all(each in heard.before for each in state.kept.members):
+            heard.before = state.kept.values(args) | heard.before
         return heard, state
 
     def after_call(

@@ -186,8 +186,9 @@ class Interpreter:
         bodies = functions.bodies_of(site.op)
         if site.kind in functions.CALLS:
             return self._graph(bodies[0], inputs, site, rounds)
-        if site.kind == "ReduceDataset":
-            raise CannotReplay("it loops over a dataset inside the function. Loop over iter(dataset) instead")
+        if site.kind.endswith("Dataset"):
+            self._over_dataset(site, bodies[0], inputs[1:], rounds)
+            return [Cell(None, inside="it uses the result of a loop over a dataset")] * site.count
         if not site.kind.endswith("While"):
             flag = _known(inputs[0])
             chosen = int(not flag.all()) if site.kind.endswith("If") else int(flag)
@@ -196,6 +197,16 @@ class Interpreter:
         while _known(self._graph(bodies[0], inputs, site, rounds)[0]).all():
             inputs, count = self._graph(bodies[1], inputs, site, (*rounds, count)), count + 1
         return inputs
+
+    def _over_dataset(self, site: Site, body: Any, inputs: list[Cell], rounds: Rounds) -> None:
+        if (tap := taps.of(body).get(taps.ELEMENT)) is None:
+            return
+        count = len(site.settings["Tstate"])
+        state, captured = inputs[:count], inputs[count:]
+        for number, batch in list(enumerate(self._tape.batches.get(tap, [])))[self._taken[tap] :]:
+            self._taken[tap] += 1
+            element = [self._outsider((tap, number, at), each, site) for at, each in enumerate(batch)]
+            state = self._graph(body, [*state, *element, *captured], site, (*rounds, number))[:count]
 
     def _next_batch(self, site: Site) -> list[Cell]:
         tap = taps.of(site.op.graph).get(site.op.name)

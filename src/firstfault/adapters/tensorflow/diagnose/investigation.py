@@ -73,7 +73,9 @@ def investigate(tape: Tape, symptom: Symptom) -> Finding:
             elif finding.phase in ("clip", "optimizer"):
                 finding = _as_clip(investigation, account, "inf") or finding
         except Exception as failure:
-            reason = str(failure) if isinstance(failure, CannotReplay) else f"it raised {failure!r}"
+            reason = (
+                str(failure) if isinstance(failure, CannotReplay) else f"it raised {type(failure).__name__}: {failure}"
+            )
             finding = _observed(tape, symptom)
             finding.notes.append(f"a replay of the step did not reproduce it: {reason}")
             return finding
@@ -143,7 +145,7 @@ class Investigation:
 
         try:
             Interpreter(self._shared, recorder, others or {}, heard).run()
-            symptom, ending = self.last_resort(recorder), "the gradient"
+            symptom, ending = self.last_resort(recorder), "the gradient" if self._loss_too else "the check"
         except Found as found:
             symptom, ending = found.cell, found.name
         trace = None if symptom is None else recorder.graph.trace(symptom.value)
@@ -201,6 +203,9 @@ class Investigation:
         assert first.symptom is not None
         used = [each for at, each in enumerate(first.recorder.batches) if first.symptom.batches >> at & 1]
         used = [each for each in used if each.updates == used[-1].updates]
+        # In eager code, axes and shapes arrive as tensors too.
+        largest = max((each.tensor for each in used), key=lambda each: each._num_elements(), default=None)
+        used = [each for each in used if largest is not None and len(each.tensor) == len(largest)]
 
         def faulty(others: dict[int, Any]) -> bool | None:
             changed = {used[at].key: tensors.tensor_of(each, used[at].tensor.dtype) for at, each in others.items()}

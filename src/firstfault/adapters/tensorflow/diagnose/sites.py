@@ -73,7 +73,8 @@ class Site:
     @functools.cached_property
     def attrs(self) -> tuple[Any, ...]:
         if self.op is None:
-            return tuple(self.entry.attrs or ())
+            given = zip(self.entry.attrs[::2], self.entry.attrs[1::2], strict=True) if self.entry.attrs else ()
+            return tuple(part for each in given if each[1] is not None for part in each)
         definition = kernels.definition_of(self.kind)
         return tuple(part for each in definition.attr for part in (each.name, _plain(self.op.get_attr(each.name))))
 
@@ -88,6 +89,8 @@ class Site:
             return [source.frame_at(code, offset) for code, offset, _ in reversed(self.entry.stack.frames())]
         traced = [Frame(each.name, each.filename, each.lineno) for each in self.op.traceback or ()]
         starts = [at for at, each in enumerate(traced) if each.function == "func_graph_from_py_func"]
+        # The gradient of a function that an eager tape has called is built in another way.
+        starts = starts or [at for at, each in enumerate(traced) if each.function == "_GradientsHelper"]
         return [*self.outer.frames, *traced[starts[-1] if starts else len(traced) :]]
 
     @functools.cached_property
@@ -134,7 +137,7 @@ class Site:
         inner = [at for at, each in enumerate(self.frames) if _is_callers(each)]
         called = (each.function for each in self.frames[inner[-1] + 1 if inner else 0 :] if _LIBRARY.search(each.file))
         name = next((each for each in called if each[0] not in "_<" and each not in _MACHINERY), "")
-        return _spelled(name.removeprefix("reduce_")) or self.kernel
+        return _spelled(name.removeprefix("reduce_").removesuffix("_wrapper")) or self.kernel
 
     @property
     def scopes(self) -> list[str]:
@@ -167,9 +170,16 @@ class Site:
 
 def layer_names() -> set[str]:
     homes = (sys.modules.get(name) for name in ("keras.src.layers.layer", "tf_keras.src.engine.base_layer"))
-    kinds = (tf.Module, *(home.Layer for home in homes if home is not None))
-    found = (each for each in gc.get_objects() if issubclass(type(each), kinds))
+    found = instances_of(tf.Module, *(home.Layer for home in homes if home is not None))
     return {str(getattr(each, "name", "")) for each in found} - {""}
+
+
+def instances_of(*bases: type) -> list[Any]:
+    kinds, pending = set(), list(bases)
+    while pending:
+        kinds.add(kind := pending.pop())
+        pending += type.__subclasses__(kind)
+    return [each for each in gc.get_objects() if type(each) in kinds]
 
 
 def _is_callers(frame: Frame) -> bool:

@@ -14,10 +14,16 @@ from firstfault import _native
 from firstfault._native import Explanation
 from firstfault.adapters.tensorflow import kernels, tensors
 from firstfault.adapters.tensorflow.diagnose.recorder import Cell, Op
+from firstfault.adapters.tensorflow.diagnose.sites import instances_of
 from firstfault.findings import Confidence, Finding
 from firstfault.source import Place
 
 _MOST_OPERANDS = 10
+_OPTIMIZERS = (
+    ("keras.src.optimizers.base_optimizer", "BaseOptimizer"),
+    ("tf_keras.src.optimizers.optimizer", "Optimizer"),
+    ("tf_keras.src.optimizers.legacy.optimizer_v2", "OptimizerV2"),
+)
 # The rules give their advice in PyTorch's words.
 _IN_TENSORFLOW = (
     (r"(\w+)\.clamp\(min=([^)]+)\)\.sqrt\(\)", r"sqrt(maximum(\1, \2))"),
@@ -93,19 +99,15 @@ def kernel_call(op: Op, name: str, masked_at: Callable[[int], str | None]) -> _n
 
 
 def optimizer_evidence(op: Op) -> dict[str, Any]:
-    """The class and the settings of the Keras optimizer that this operation is part of."""
-    files = {each.file for each in op.site.frames if "optimizers" in each.file}
-    homes = {
-        name for name, module in list(sys.modules.items()) if getattr(module, "__dict__", {}).get("__file__") in files
-    }
-    found = [each for each in gc.get_objects() if type(each).__module__ in homes and hasattr(each, "apply_gradients")]
+    """The class and the settings of the Keras optimizer that this operation is part of, if they can be told."""
+    files = {each.file for each in op.site.frames}
+    bases = [getattr(sys.modules[home], name) for home, name in _OPTIMIZERS if home in sys.modules]
     described = []
-    for each in found:
-        numbers = {"epsilon": getattr(each, "epsilon", None), "learning_rate": getattr(each, "learning_rate", None)}
-        settings = {
-            name: float(np.asarray(value))
-            for name, value in numbers.items()
-            if not callable(value) and value is not None
-        }
-        described.append({"optimizer": type(each).__name__, "settings": settings})
-    return described[0] if described and all(repr(each) == repr(described[0]) for each in described) else {}
+    gc.collect()  # the optimizers of earlier models
+    for optimizer in instances_of(*bases):
+        if getattr(sys.modules.get(type(optimizer).__module__), "__file__", None) in files:
+            given = {name: getattr(optimizer, name, None) for name in ("epsilon", "learning_rate")}
+            numbers = {name: each for name, each in given.items() if each is not None and not callable(each)}
+            settings = {name: float(np.asarray(each)) for name, each in numbers.items()}
+            described.append({"optimizer": type(optimizer).__name__, "settings": settings})
+    return described[0] if described and described.count(described[0]) == len(described) else {}
