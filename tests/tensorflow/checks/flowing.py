@@ -21,14 +21,10 @@ def outcome(program, **options):
     return result, watch.report
 
 
-def unwatched(report):
-    return [each for each in report["coverage"]["unwatched"] if not each.startswith("keras (there is no")]
-
-
 def fault_of(program, **options):
     with pytest.raises(firstfault.Fault) as caught:
         outcome(program, **options)
-    assert unwatched(caught.value.report) == []
+    assert caught.value.report["coverage"]["unwatched"] == []
     return caught.value.report["fault"]
 
 
@@ -49,7 +45,7 @@ def bits(tree):
 def unharmed(program, steps=6):
     plain = bits(program())
     result, report = outcome(program)
-    assert (report["verdict"], report["warnings"], unwatched(report)) == ("healthy", [], [])
+    assert (report["verdict"], report["warnings"], report["coverage"]["unwatched"]) == ("healthy", [], [])
     assert report["coverage"]["steps"] == steps
     assert bits(result) == plain != []
 

@@ -183,6 +183,19 @@ def test_skip_at_the_first_step_and_then_too_often(mode):
     check(fault_of(program, on_fault="skip", max_skips=1), step=0)
 
 
+def test_skip_keeps_what_the_program_wrote_between_two_steps():
+    def program():
+        params = weights()
+        step, data = tf.function(make_step(squared_error(tf.math.log), params)), batches(*table(r20=-1.0))
+        for batch in data[:2]:
+            step(*batch)
+        params[1].assign([7.0])
+        step(*data[2])
+        return params[1].numpy()
+
+    assert outcome(program, on_fault="skip")[0] == [7.0]
+
+
 def test_without_room_for_a_copy_the_fault_is_still_seen(monkeypatch):
     monkeypatch.setattr(functions, "_SMALL", 0)
     monkeypatch.setattr(functions, "available_bytes", lambda: 0)

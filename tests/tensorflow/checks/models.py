@@ -74,3 +74,32 @@ def test_skip():
 def test_a_learning_rate_that_diverges():
     fault = fault_of(lambda: fit(compiled(optimizer=tf_keras.optimizers.SGD(0.02)), *table(), epochs=30))
     assert fault["kind"] == "divergence"
+
+
+def federation(combine):
+    model, (x, y) = compiled(layers.BatchNormalization(name="norm")), table()
+    shared = model.get_weights()
+    for round_num in range(2):
+        updates = []
+        for client_id in range(2):
+            model.set_weights(shared)
+            updates.append(fit(model, x[client_id::2], y[client_id::2]))
+        shared = [combine(np.stack(each), round_num) for each in zip(*updates, strict=True)]
+    model.set_weights(shared)
+    return model.get_weights()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_server_that_divides_by_zero():
+    def weighted(stacked, round_num):
+        shares = np.ones(2) * (1 - round_num)
+        return np.tensordot(shares / shares.sum(), stacked, 1)
+
+    check(fault_of(lambda: federation(weighted)), kind="nan", step=12, round=1, line="shares / shares.sum()")
+    result, report = outcome(lambda: federation(weighted), on_fault="skip")
+    assert report["fault"] and all(np.isfinite(each).all() for each in result)
+
+
+def test_a_negative_variance_is_refused_at_set_weights():
+    fault = fault_of(lambda: federation(lambda stacked, _: stacked.mean(0) - 2))
+    check(fault, kind="silent", step=6, tensor="norm/moving_variance")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from firstfault import _native
 from firstfault._native import Stats
-from firstfault.adapters import numpy
+from firstfault.adapters import loaded
 from firstfault.adapters.keras.variables import is_float, is_squares
 from firstfault.arrays import scan
 from firstfault.findings import Finding
@@ -42,8 +41,8 @@ def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
     variable, _, stats = invalid[0]
     seen = _of_loaded(judge, variable, stats)
     seen.weights_intact = judge.session.policy != "warn"
-    finding = _with_origin(seen, [value for _, value, _ in invalid], stats)
-    return judge.sentence_state(_phased(finding or seen), droppable=True)
+    finding = loaded.with_origin(seen, [value for _, value, _ in invalid], stats)
+    return judge.sentence_state(loaded.phased(finding or seen), droppable=True)
 
 
 def damage_of(variables: Iterable[Any]) -> Damage:
@@ -59,7 +58,7 @@ def stored_in(model: Any) -> list[Any]:
 def after_load(judge: Judge, model: Any, before: Damage) -> None:
     for variable in filter(is_float, stored_in(model)):
         if _is_invalid(variable, stats := _stats_of(variable)) and before.get(id(variable)) != (stats.nan, stats.inf):
-            judge.sentence_state(_phased(_of_loaded(judge, variable, stats)), droppable=False)
+            judge.sentence_state(loaded.phased(_of_loaded(judge, variable, stats)), droppable=False)
             return
 
 
@@ -85,33 +84,4 @@ def _of_loaded(judge: Judge, variable: Any, stats: Stats) -> Finding:
     kind = "silent" if not (variable.trainable and stats.bad) else "nan" if stats.nan else "inf"
     finding = finding_of(explanation, kind, "observed", Place.here(), phase="state", tensor=variable.path)
     finding.step, finding.label = judge.steps, "the state that this line loads is invalid"
-    return finding
-
-
-def _with_origin(seen: Finding, values: list[Any], stats: Stats) -> Finding | None:
-    from firstfault.adapters.numpy.writers import writer_of
-
-    if stats.bad:
-        finding = numpy.origin_in_model(values, seen.stack)
-    elif (place := writer_of(stats, Place(seen.stack, seen.context))) is None:
-        return None
-    else:
-        where: dict[str, Any] = {"location": place.location, "stack": place.stack, "context": place.context}
-        finding = dataclasses.replace(seen, confidence="inferred", notes=[], **where)
-        finding.label = "this is the last arithmetic on it, and its result is negative"
-    if finding is None:
-        return None
-    finding.tensor, finding.weights_intact = seen.tensor, seen.weights_intact
-    finding.step, finding.phase = seen.step if finding.step is None else finding.step, "state"
-    finding.path = [*finding.path, *filter(None, [seen.tensor])]
-    if finding.location != seen.location:
-        finding.notes.append(f"it reaches the model at {Place(seen.stack)}")
-    return finding
-
-
-def _phased(finding: Finding) -> Finding:
-    from firstfault.handwritten import rounds
-
-    if finding.code != "FF0603":
-        rounds.set_phase(finding)
     return finding

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from firstfault import _native, apart, notes, source
 from firstfault._native import LineEvent, Stats
 from firstfault.adapters import keras as keras_adapter
+from firstfault.adapters import tensorflow as tensorflow_adapter
 from firstfault.adapters import torch as torch_adapter
 from firstfault.adapters.numpy import causes, endings
 from firstfault.adapters.numpy.budget import LONGEST_PURSUIT, Budget
@@ -169,7 +170,8 @@ class Adapter:
         while not source.is_users(inner.f_code.co_filename) and inner.f_back is not None:
             inner, library = inner.f_back, inner.f_code.co_name
         stack, at = _native.Stack.capture(source.loop_variables), source.frame_at(inner.f_code, inner.f_lasti)
-        steps = max((each for each in (torch_adapter.steps(), keras_adapter.steps()) if each is not None), default=None)
+        counts = (torch_adapter.steps(), keras_adapter.steps(), tensorflow_adapter.steps())
+        steps = max((each for each in counts if each is not None), default=None)
         birth = Birth(message, stack, notes.current, steps, statement, at, library)
         birth.looped = any(each and each.repeats for each in map(statement_in, frames))
         if (pursuit := self._follow(frame, site, birth.serial)) is None:

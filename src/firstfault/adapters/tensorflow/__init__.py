@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,6 +13,12 @@ def start(session: Session) -> None:
     from firstfault.adapters.tensorflow import hooks
 
     hooks.install(session)
+
+
+def steps() -> int | None:
+    """The updates so far, if TensorFlow has trained a model."""
+    watcher = getattr(sys.modules.get(f"{__name__}.hooks"), "watcher", None)
+    return None if watcher is None else watcher.steps or None
 
 
 def examine(error: BaseException) -> None:

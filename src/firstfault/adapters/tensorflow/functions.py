@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -126,9 +126,10 @@ class State:
         self.sources = list(dict.fromkeys(function.sources)) or [each for each in given.values() if each.is_parameter]
         size = sum((each.shape.num_elements() or 0) * each.dtype.size for each in written.values() if each.is_float)
         is_roomy = size < _SMALL or _MARGIN * size <= available_bytes()
+        self.is_whole, self.latest, self.touches = is_roomy, dict[Variable, Any](), -1  # as the last call left them
         self.kept = Group({at: each for at, each in given.items() if is_roomy or not each.shape.rank})
         self.written = list(written.values())
-        self.floats = Group({at: each for at, each in written.items() if each.is_float})
+        self.floats = [each for each in self.written if each.is_float]
         self.counters = [each for each in self.written if each.is_counter]
         self.checked = Group({at: each for at, each in written.items() if each.is_float or each.is_counter})
         self.rate = next((each for each in given.values() if each.name.endswith("learning_rate")), None)
@@ -150,11 +151,11 @@ class Group:
             self._parts.append((list(part), [each.enum for each in part.values()]))
             self.members += part.values()
 
-    def read(self, args: Sequence[Any]) -> Iterator[list[Any]]:
-        return (tensors.read([args[at] for at in positions], dtypes) for positions, dtypes in self._parts)
-
     def values(self, args: Sequence[Any]) -> dict[Variable, Any]:
-        return dict(zip(self.members, (each for part in self.read(args) for each in part), strict=True))
+        values = []
+        for positions, dtypes in self._parts:
+            values += tensors.read([args[at] for at in positions], dtypes)
+        return dict(zip(self.members, values, strict=True))
 
 
 def _is_counted(tensor: Any) -> bool:

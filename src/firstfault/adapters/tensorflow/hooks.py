@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ from tensorflow.python.util import traceback_utils
 from firstfault.adapters.tensorflow import functions, taps, variables
 from firstfault.adapters.tensorflow.functions import Function
 from firstfault.adapters.tensorflow.watcher import Watcher
+from firstfault.boot._firstfault_imports import FrameworkImports
 
 if TYPE_CHECKING:
     from firstfault.session import Session
@@ -60,8 +62,14 @@ def _hook() -> None:
     own = os.path.dirname(__file__) + os.sep
     traceback_utils._EXCLUDED_PATHS += (own,)
     atomic_function.InterpolateRuntimeError.DENY_LIST_PHRASES.append(own)
+    FrameworkImports(_hook_tf_keras, ("tf_keras.src.engine.base_layer",)).install()
     atexit.register(remove)  # the session's own may come after TensorFlow has shut down
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def _hook_tf_keras(name: str) -> None:
+    with contextlib.suppress(AttributeError):  # it is what is importing TensorFlow just now
+        _wrap(sys.modules[name].Layer, "set_weights", _setting)
 
 
 def _wrap(owner: object, name: str, wrap: Callable[[Wrapped], Wrapped]) -> None:
@@ -102,6 +110,7 @@ def _calling(call_flat: Wrapped) -> Wrapped:
             current.safely(current.after_call, *begun, function, atomic.graph, args, outputs or ())
             return outputs
         finally:
+            variables.touches += 1
             for tap in function.taps if function else ():
                 tap.clear()
 
@@ -151,11 +160,22 @@ def _looping(scan: Wrapped) -> Wrapped:
     return loop
 
 
+def _setting(set_weights: Wrapped) -> Wrapped:
+    def checked(self: Any, weights: Any) -> Any:
+        is_refused = watcher is not None and context.executing_eagerly() and watcher.is_refused(self, weights)
+        return None if is_refused else set_weights(self, weights)
+
+    return checked
+
+
 def _handle(variable: Any) -> Any:
     """Every write to a variable asks for this first."""
+    variables.touches += 1
     if watcher is not None:
-        with contextlib.suppress(Exception):  # it is still being made, or has no value yet
+        try:
             found, tape = variables.notice(variable), watcher.lane.tape
             if found is not None and tape is not None and found not in tape.before and context.executing_eagerly():
                 watcher.touched(tape, found)
+        except Exception:  # it is still being made, or has no value yet
+            pass
     return variable._handle

@@ -109,6 +109,21 @@ class Judge:
             self.resting = True
             self.session.fault(self._with_history(tape, finding), fatal=True)
 
+    def pronounce(self, finding: Finding, *, droppable: bool) -> bool:
+        """True if what caused it is to be dropped. Raises if the run is to stop."""
+        from firstfault.handwritten import rounds
+
+        session = self.session
+        session.record("tensorflow")
+        with contextlib.suppress(Exception):  # what is known so far must be told in any case
+            rounds.identify(finding)
+        if session.policy == "skip" and droppable and session.skips < session.max_skips:
+            session.skipped(finding)
+            return True
+        self.resting = True
+        session.fault(finding)
+        return False
+
     def finish(self) -> None:
         self._earlier = self._raised = None
 
@@ -176,24 +191,14 @@ class Judge:
             self.session.unwatched(f"tensorflow after step {tape.number} (an ignored fault reached the weights)")
 
     def _sentence(self, tape: Tape, finding: Finding, *, droppable: bool = True) -> None:
-        from firstfault.handwritten import rounds
-
-        session = self.session
-        session.record("tensorflow")
-        with contextlib.suppress(Exception):  # what is known so far must be told in any case
-            rounds.identify(finding)
         droppable = droppable and tape.written <= tape.before.keys()
-        if session.policy != "warn" and droppable:
+        if self.session.policy != "warn" and droppable:
             _restore(tape, tape.written)
             tape.dropped_at = _users_line(tape)
             finding.weights_intact = True
-            if session.policy == "skip" and tape.updates > 1:
+            if self.session.policy == "skip" and tape.updates > 1:
                 finding.notes.append(f"all {tape.updates} updates of the call were dropped")
-        if session.policy == "skip" and droppable and session.skips < session.max_skips:
-            session.skipped(finding)
-            return
-        self.resting = True
-        session.fault(finding)
+        self.pronounce(finding, droppable=droppable)
 
     def _keep_dropping(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
         """An eager optimizer goes on to its other variables after the step has been dropped."""

@@ -64,6 +64,8 @@ def stats_of_all(floats: Sequence[Any]) -> list[Stats]:
     """Of one device's tensors. Values leave an accelerator only if they are not finite."""
     if not floats or is_on_host(floats[0].device):
         return list(map(_native.scan, floats))
+    if any(each.device != floats[0].device for each in floats):
+        return list(map(stats_of, floats))
     summaries = on_host(_summarizer()(list(floats))).tolist()
     return [
         Stats(each._num_elements(), min=least, max=most, norm=norm) if math.isfinite(norm) else stats_of(each)

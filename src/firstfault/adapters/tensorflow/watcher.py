@@ -9,11 +9,12 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
-from firstfault.adapters.tensorflow import functions, tensors, variables
+from firstfault.adapters.tensorflow import functions, loading, tensors, variables
 from firstfault.adapters.tensorflow.functions import Function, State
 from firstfault.adapters.tensorflow.judge import Judge
 from firstfault.adapters.tensorflow.kernels import Effect, effect_of
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # A tape is dropped once so many entries, or values from outside, have gathered since a parameter was written.
 _MOST_ENTRIES, _MOST_VALUES = 50_000, 64 << 20
 _MOST_AFTER_UPDATE = 5_000
+_RESOURCE = tf.resource.as_datatype_enum
 
 
 class Lane(threading.local):
@@ -40,6 +42,13 @@ class Watcher:
         self.session, self.judge, self.lane = session, Judge(session), Lane()
         self.off = False
         self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+
+    @property
+    def steps(self) -> int:
+        """An eager update is counted when its tape is closed, and that may be much later."""
+        tape = self.lane.tape
+        is_open = tape is not None and tape.has_update and tape.dropped_at is None
+        return self.judge.steps + (tape.updates or 1 if tape is not None and is_open else 0)
 
     def safely(self, action: Callable[..., Any], *args: Any) -> Any:
         lane = self.lane
@@ -68,7 +77,8 @@ class Watcher:
                 self._close()
                 self._release()
                 tape = Tape(self.judge.steps)
-                tape.before = state.kept.values(args)
+                tape.before = state.latest if state.touches == variables.touches else state.kept.values(args)
+                state.latest, state.touches = {}, -1
                 return tape, state
             self.begin()
         if (heard := self.lane.tape) is None:
@@ -82,9 +92,10 @@ class Watcher:
     ) -> None:
         tape.add(graph, args, None, outputs)
         tape.functions.append(function)
-        after = state.checked.values(args)
-        floats = [after[each] for each in state.floats.members]
-        found = dict(zip(state.floats.members, tensors.stats_of_all(floats), strict=True))
+        touches, is_step = variables.touches, tape is not self.lane.tape
+        after = (state.kept if is_step and state.is_whole else state.checked).values(args)
+        floats = [after[each] for each in state.floats]
+        found = dict(zip(state.floats, tensors.stats_of_all(floats), strict=True))
         if function.trains:
             tape.sources.update(dict.fromkeys(state.sources))
             if function.loss is not None:
@@ -94,10 +105,12 @@ class Watcher:
         for counter in state.counters:
             self._counted(tape, counter, after[counter])
         self.judge.written(tape, state.written, found)
-        if tape is not self.lane.tape:
-            self.judge.close(tape, state)
-        else:
+        if not is_step:
             self._bound(tape)
+            return
+        self.judge.close(tape, state)
+        if state.is_whole and tape.dropped_at is None:
+            state.latest, state.touches = after, touches + 1  # this call counts when it has returned
 
     def failed_call(self, tape: Tape, graph: Any, args: Sequence[Any], function: Function, error: Exception) -> None:
         tape.add(graph, args, None, [])
@@ -146,6 +159,12 @@ class Watcher:
         finally:
             self.lane.aside = was_aside
 
+    def is_refused(self, layer: Any, values: Any) -> bool:
+        if pywrap_tfe.TFE_Py_TapeSetIsEmpty():
+            self.safely(self._close)
+            self._release()
+        return bool(self.safely(loading.is_refused, self.judge, layer, values))
+
     def examine(self, error: BaseException) -> None:
         self.safely(self.judge.examine, self.lane.tape, error)
 
@@ -160,7 +179,7 @@ class Watcher:
         if (effect := effect_of(kind)) is Effect.FOREIGN:
             return
         if effect is Effect.READS or effect is Effect.WRITES:
-            given = [variables.known.get(each._id) for each in inputs if each.dtype.name == "resource"]
+            given = [variables.known.get(each._id) for each in inputs if each._datatype_enum() == _RESOURCE]
             if not all(each in tape.before for each in given):
                 return
         tape.add(kind, inputs, attrs, outputs, context.context().scope_name)

@@ -1,0 +1,57 @@
+"""Weights that the program sets in tf_keras. This is where the server of a hand-written federation shows its work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from firstfault import _native
+from firstfault._native import Stats
+from firstfault.adapters.tensorflow import tensors, variables
+from firstfault.adapters.tensorflow.variables import Variable
+from firstfault.arrays import scan
+from firstfault.findings import Finding
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.adapters.tensorflow.judge import Judge
+
+
+def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
+    """Before `set_weights`, when the model is still as it was. True if the call is to be left out."""
+    if judge.resting or not hasattr(values, "__len__") or len(values) != len(weights := layer.weights):
+        return False
+    found = (_invalid(variables.notice(each), value) for each, value in zip(weights, values, strict=True))
+    if not (invalid := list(filter(None, found))):
+        return False
+    from firstfault.adapters import loaded
+
+    seen = _seen(invalid[0][0], invalid[0][2], judge)
+    finding = loaded.phased(loaded.with_origin(seen, [each[1] for each in invalid], invalid[0][2]) or seen)
+    return not judge.session.ignores(finding) and judge.pronounce(finding, droppable=True)
+
+
+def _invalid(variable: Variable | None, value: Any) -> tuple[Variable, Any, Stats] | None:
+    is_array = type(value) is np.ndarray or tensors.is_tensor(value)
+    if variable is None or not variable.is_float or not is_array or variable.shape != value.shape:
+        return None
+    with np.errstate(all="ignore"):  # an average in float64 may not fit the variable
+        stats = scan(np.asarray(value).astype(variable.dtype.as_numpy_dtype, copy=False), threads=1)
+    if not (stats.bad or (stats.min < 0 and variable.squares)) or _native.judge_state(variable.name, stats) is None:
+        return None
+    held = tensors.stats_of(variable.read(variable.handle()))  # what it holds in the same number, it holds on purpose
+    return None if stats.bad and (held.nan, held.inf) == (stats.nan, stats.inf) else (variable, value, stats)
+
+
+def _seen(variable: Variable, stats: Stats, judge: Judge) -> Finding:
+    from firstfault.adapters.tensorflow.diagnose.wording import finding_of
+
+    explanation = _native.judge_state(variable.name, stats)
+    assert explanation is not None
+    kind = "silent" if not (variable.trainable and stats.bad) else "nan" if stats.nan else "inf"
+    finding = finding_of(explanation, kind, "observed", Place.here(), phase="state", tensor=variable.name)
+    finding.step, finding.label = judge.steps, "the state that this line loads is invalid"
+    finding.weights_intact = judge.session.policy != "warn"
+    return finding
