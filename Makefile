@@ -1,4 +1,5 @@
 PYTHON ?= python3
+GPU_PYTHON := $(shell command -v $(PYTHON))
 VENV := .venv
 BIN := $(VENV)/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -7,7 +8,7 @@ CXX_FILES = $(shell find engine bindings examples -name '*.cpp' -o -name '*.h')
 FRAMEWORKS = nvflare $(shell $(PYTHON) -c 'import sys; print("openfl" * (sys.version_info < (3, 13)))')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo install test test-engine test-neon test-python lint tidy format bench clean
+.PHONY: demo install test test-engine test-neon test-python lint tidy format bench gpu clean
 
 demo: install
 	$(BIN)/firstfault run examples/digits.py; test $$? = 3
@@ -39,7 +40,12 @@ build/frameworks/%/.ready: tests/guards/requirements-%.txt | $(VENV)/.ready
 		$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-compile -r $<
 	touch $@
 
-test-python: install $(FRAMEWORKS:%=build/frameworks/%/.ready)
+# PyTorch imports Triton wherever it finds it, so only the tests of the kernel have it on their path.
+build/triton/.ready: tests/device/requirements-triton.txt | $(VENV)/.ready
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) -r $<
+	touch $@
+
+test-python: install build/triton/.ready $(FRAMEWORKS:%=build/frameworks/%/.ready)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --dist loadgroup
 
 lint: install
@@ -59,6 +65,10 @@ format: $(VENV)/.ready
 
 bench: install
 	status=0; for benchmark in benchmarks/bench_*.py; do $(BIN)/python $$benchmark || status=1; done; exit $$status
+
+# In the caller's own environment, as that is the one whose PyTorch was built for the GPU.
+gpu:
+	$(GPU_PYTHON) benchmarks/gpu.py $(GPU_OPTIONS)
 
 clean:
 	rm -rf build $(VENV)

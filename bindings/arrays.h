@@ -13,6 +13,15 @@ namespace firstfault::python {
 // lasts while the tensor is alive and not resized. This is on the path of every watched step.
 std::optional<ArrayView> view_tensor(PyObject* tensor);
 
+// FIRSTFAULT_DEVICE_PATH=1 treats every tensor as if it were on a GPU, so that any machine can test that path.
+extern bool device_path_forced;
+
+// `view_tensor` for the checks of a step, which that switch sends the other way.
+inline std::optional<ArrayView> view_on_host(PyObject* tensor) {
+  if (device_path_forced) return std::nullopt;
+  return view_tensor(tensor);
+}
+
 // Whether this is a torch.Tensor of any kind. Never imports PyTorch.
 bool is_tensor(PyObject* object);
 

@@ -77,6 +77,9 @@ void bind_scan(nb::module_& module) {
       "array"_a.none(), "threads"_a = 1);
   module.def("scan_buffer", scan_buffer, "buffer"_a, "dtype_name"_a, "threads"_a = 1);
   module.def("is_viewable", [](nb::handle tensor) { return view_tensor(tensor.ptr()).has_value(); }, "tensor"_a.none());
+  module.def("is_on_host", [](nb::handle tensor) { return view_on_host(tensor.ptr()).has_value(); }, "tensor"_a.none());
+  module.def("device_path_forced", [] { return device_path_forced; });
+  module.def("force_device_path", [](bool forced) { device_path_forced = forced; }, "forced"_a);
   module.def("force_tensor_fallback", force_tensor_fallback, "forced"_a);
   module.def("active_isa", [] { return name_of(active_isa()); });
   module.def("force_isa", force_isa, "name"_a);

@@ -2,8 +2,10 @@
 // that is ten times as fast.
 #include <nanobind/stl/string.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <string>
+#include <string_view>
 
 #include "arrays.h"
 #include "dlpack.h"
@@ -45,6 +47,7 @@ struct Shortcut {
   std::size_t keys_at;
   std::size_t storage_offset_at;
   std::uint64_t ordinary_keys;
+  std::uint64_t host_keys;  // those of them that a tensor elsewhere lacks
 };
 
 struct Known {
@@ -85,7 +88,8 @@ std::optional<Shortcut> find_shortcut(nb::handle torch) try {
   const auto keys_at = find_field({impl(plain), keys(plain)}, {impl(negated), keys(negated)}, kImplBytes);
   const auto storage_offset_at = find_field({impl(plain), 37}, {impl(negated), 39}, kImplBytes);
   if (!impl_at || !keys_at || !storage_offset_at || keys(plain) == keys(negated)) return std::nullopt;
-  return Shortcut{api, *impl_at, *keys_at, *storage_offset_at, keys(plain)};
+  const nb::object elsewhere = torch.attr("empty")(1, "device"_a = "meta");
+  return Shortcut{api, *impl_at, *keys_at, *storage_offset_at, keys(plain), keys(plain) & ~keys(elsewhere)};
 } catch (const std::exception&) {
   return std::nullopt;
 }
@@ -153,8 +157,8 @@ bool fill(const Torch& torch, PyObject* tensor, ArrayView& view) {
   const Shortcut& shortcut = *torch.shortcut;
   const std::uintptr_t impl = word_at(reinterpret_cast<std::uintptr_t>(tensor), shortcut.impl_at);
   if (impl == 0) return false;
-  if ((word_at(impl, shortcut.keys_at) & ~shortcut.ordinary_keys) != 0)
-    return fill_from_attributes(torch, tensor, view);
+  if (const std::uint64_t keys = word_at(impl, shortcut.keys_at); (keys & ~shortcut.ordinary_keys) != 0)
+    return (keys & shortcut.host_keys) != 0 && fill_from_attributes(torch, tensor, view);
   dlpack::Tensor described;
   if (shortcut.api->describe(tensor, &described) != 0) {
     PyErr_Clear();
@@ -168,7 +172,14 @@ bool fill(const Torch& torch, PyObject* tensor, ArrayView& view) {
   return view.count() == 0 && !is_lazy(torch, tensor);
 }
 
+bool is_switched_on(const char* name) noexcept {
+  const char* value = std::getenv(name);
+  return value != nullptr && std::string_view(value) == "1";
+}
+
 }  // namespace
+
+bool device_path_forced = is_switched_on("FIRSTFAULT_DEVICE_PATH");
 
 bool is_tensor(PyObject* object) {
   const Torch* torch = loaded_torch != nullptr ? loaded_torch : load_torch();

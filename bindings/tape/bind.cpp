@@ -1,4 +1,5 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -137,6 +138,9 @@ void bind_context(nb::module_& module) {
 void bind_tape(nb::module_& module) {
   bind_entries(module);
   bind_context(module);
+  nb::class_<Moment>(module, "Moment").def_ro("stack", &Moment::stack).def_prop_ro("notes", [](const Moment& moment) {
+    return or_none(moment.notes);
+  });
   nb::class_<Tape>(module, "Tape")
       .def(nb::init<Context&, nb::object>(), "context"_a, "mode"_a)
       .def_prop_rw(
@@ -144,6 +148,8 @@ void bind_tape(nb::module_& module) {
           [](Tape& tape, nb::object hooks) { tape.hooks = std::move(hooks); })
       .def_rw("alert", &Tape::alert)
       .def_rw("following", &Tape::following)
+      .def_rw("behind", &Tape::behind)
+      .def_rw("holding", &Tape::holding)
       .def_rw("skipping", &Tape::skipping)
       .def_ro("resets", &Tape::resets)
       .def_prop_ro("updating_by_hand", &Tape::updating_by_hand)
@@ -160,6 +166,10 @@ void bind_tape(nb::module_& module) {
       .def("step", &Tape::step)
       .def("remember_step", [](Tape& tape, StepHistory& history, const std::vector<double>& norms,
                                nb::handle groups) { return tape.remember_step(history, norms, groups); })
+      .def("moment", &Tape::moment)
+      .def("exchange", &Tape::exchange)
+      .def("observe", &Tape::observe, "loss"_a.none(), "input_scale"_a.none())
+      .def("take_back_step", &Tape::take_back_step)
       .def("updated", &Tape::updated)
       .def("finish_manual_update", &Tape::finish_manual_update)
       .def("gradients_zeroed", &Tape::gradients_zeroed)

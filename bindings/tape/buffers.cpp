@@ -43,7 +43,7 @@ std::vector<std::size_t> Buffers::keep() {
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     Slot& slot = slots_[i];
     const nb::object buffer = get(i);
-    const std::optional<ArrayView> view = buffer.is_none() ? std::nullopt : view_tensor(buffer.ptr());
+    const std::optional<ArrayView> view = buffer.is_none() ? std::nullopt : view_on_host(buffer.ptr());
     if (!view || !is_contiguous(*view)) {
       slot.copy.clear();
       if (!buffer.is_none()) left.push_back(i);
@@ -67,7 +67,7 @@ std::vector<std::size_t> Buffers::check() {
     Slot& slot = slots_[i];
     const nb::object buffer = get(i);
     if (buffer.is_none()) continue;
-    const std::optional<ArrayView> view = view_tensor(buffer.ptr());
+    const std::optional<ArrayView> view = view_on_host(buffer.ptr());
     if (!view) {
       doubtful.push_back(i);
     } else if (is_float(view->dtype) && (view->count() <= kSmall || slot.is_variance || changed(buffer, slot.read))) {

@@ -30,17 +30,19 @@ double norm_of(const ArrayView& view) {
 }
 
 std::optional<double> number_in(PyObject* tensor) {
-  const std::optional<ArrayView> view = view_tensor(tensor);
+  const std::optional<ArrayView> view = view_on_host(tensor);
   if (!view || !is_float(view->dtype) || view->count() != 1) return std::nullopt;
   return view->at(0);
 }
+
+bool is_elsewhere(const nb::object& tensor) { return !view_on_host(tensor.ptr()); }
 
 }  // namespace
 
 bool Tape::any_bad(const std::vector<nb::object>& tensors, bool allow_negative_infinity) {
   std::vector<nb::object> elsewhere;
   for (const nb::object& tensor : tensors) {
-    const std::optional<ArrayView> view = view_tensor(tensor.ptr());
+    const std::optional<ArrayView> view = view_on_host(tensor.ptr());
     if (!view) {
       elsewhere.push_back(tensor);
     } else if (is_float(view->dtype) && std::isnan(norm_of(*view))) {
@@ -52,8 +54,8 @@ bool Tape::any_bad(const std::vector<nb::object>& tensors, bool allow_negative_i
 }
 
 bool Tape::reads_finite_number(const Invocation& call, unsigned traits) const {
-  if ((traits & kReadsOut) == 0 || following || PyTuple_GET_SIZE(call.args) == 0) return false;
-  const std::optional<ArrayView> view = view_tensor(PyTuple_GET_ITEM(call.args, 0));
+  if ((traits & kReadsOut) == 0 || following || behind || PyTuple_GET_SIZE(call.args) == 0) return false;
+  const std::optional<ArrayView> view = view_on_host(PyTuple_GET_ITEM(call.args, 0));
   return view && (!is_float(view->dtype) || (view->count() == 1 && std::isfinite(view->at(0))));
 }
 
@@ -93,9 +95,13 @@ void Tape::before_module(const Invocation& call, Pending& pending) {
   if (input_measured_ || !entry.grad_enabled || !entry.weak || pending.inputs.empty()) return;
   input_measured_ = true;
   if (!std::exchange(inputs_noted, true)) hooks.attr("first_inputs")(as_list(pending.inputs));
-  std::optional<ArrayView> view = view_tensor(pending.inputs.front().ptr());
+  std::optional<ArrayView> view = view_on_host(pending.inputs.front().ptr());
   input_scale_ = Observation::kUnknown;
-  if (!view) return;
+  if (!view) {
+    input_shape_ =
+        InputShape::of(nb::cast<std::vector<std::int64_t>>(hooks.attr("input_elsewhere")(pending.inputs[0])));
+    return;
+  }
   input_shape_ = InputShape::of(std::span(view->shape).first(view->rank));
   if (!is_float(view->dtype) || view->count() == 0) return;
   if (view->count() > kMostMeasured) {
@@ -155,6 +161,10 @@ void Tape::before_write(Pending& pending) {
   commit(pending);
   // Between steps it is a constraint or a moving average. Operands that are parameters themselves have been checked.
   const bool in_step = backward_passes_ > 0;
+  if (!in_step && is_elsewhere(pending.inputs.front())) {
+    pending.put_off = hooks.attr("puts_off_write")(pending.entry, as_list(pending.inputs)).is(Py_True);
+    if (pending.put_off) return;
+  }
   const auto is_fresh = [](const Argument& each) { return each.producer >= 0 && (each.lineage & kIsParameter) == 0; };
   if (in_step ? alert || any_bad(operands, false)
               : std::ranges::any_of(entry.arguments, is_fresh) && any_bad(operands, false)) {
@@ -179,7 +189,7 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
     }
     if ((entry.traits & kMarks) != 0) {
       entries_.unassign(targets.front().ptr());
-    } else if (any_bad(targets, false)) {
+    } else if (!pending.put_off && any_bad(targets, false)) {
       hooks.attr("after_bad_update")(pending.entry, as_list(pending.inputs));
     }
     return;
@@ -192,7 +202,9 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
     backward_passes_ = std::max(backward_passes_, 1);
     if (!pending.inputs.empty()) loss_ = number_in(pending.inputs.front().ptr()).value_or(loss_);
   }
-  if (following) {
+  if (holding) {
+    hooks.attr("hold")(pending.entry, as_list(pending.inputs), as_list(pending.outputs));
+  } else if (following) {
     hooks.attr("follow")(pending.entry, as_list(pending.inputs), as_list(pending.outputs));
   }
   if ((entry.traits & (kReadsOut | kInspects)) != 0) after_reading(pending, result);
@@ -205,6 +217,10 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
   const bool evaluates = (call.kind == Kind::module || (entry.traits & kLoss) != 0) && !entry.grad_enabled &&
                          (entry.lineage & kFromModel) != 0;
   if (!evaluates) return;
+  if (std::ranges::any_of(pending.outputs, is_elsewhere) &&
+      hooks.attr("puts_off_output")(pending.entry, as_list(pending.inputs), as_list(pending.outputs)).is(Py_True)) {
+    return;
+  }
   if (any_bad(pending.outputs, call.kind == Kind::module)) {
     hooks.attr("bad_output")(pending.entry, as_list(pending.inputs), as_list(pending.outputs));
   } else if (pending.held > Entries::kBudget) {
@@ -237,8 +253,13 @@ void Tape::after_backward(Pending& pending) {
 
 void Tape::after_reading(Pending& pending, PyObject* result) {
   if ((pending.entry->lineage & kFromModel) == 0 || pending.inputs.empty()) return;
-  const std::optional<double> number =
+  std::optional<double> number =
       PyFloat_Check(result) ? PyFloat_AS_DOUBLE(result) : number_in(pending.inputs.front().ptr());
+  if (!PyFloat_Check(result) && (behind || (!number && is_elsewhere(pending.inputs.front())))) {
+    commit(pending);
+    const nb::object found = hooks.attr("read_elsewhere")(pending.entry, pending.inputs.front());
+    if (!found.is_none()) number = nb::cast<double>(found);
+  }
   const bool only_evaluates = !context_.has_backward && !context_.has_optimizer;
   if (number ? std::isfinite(*number) : !only_evaluates || !any_bad({pending.inputs.front()}, true)) return;
   commit(pending);
@@ -247,7 +268,11 @@ void Tape::after_reading(Pending& pending, PyObject* result) {
 
 void Tape::after_gradient_arithmetic(Pending& pending) {
   if (overflowed_ || backward_passes_ == 0 || pending.outputs.size() != 1) return;
-  if (!std::isinf(number_in(pending.outputs.front().ptr()).value_or(0))) return;
+  const std::optional<double> number = number_in(pending.outputs.front().ptr());
+  if (!number && is_elsewhere(pending.outputs.front())) {
+    hooks.attr("number_elsewhere")(pending.entry, pending.outputs.front());
+  }
+  if (!std::isinf(number.value_or(0))) return;
   overflowed_ = true;
   hooks.attr("overflowed")(pending.entry, pending.outputs.front());
 }

@@ -99,6 +99,7 @@ class Entries {
   void updated(std::int64_t step);
   void consume(EntryId root);
   void clear();
+  void exchange(std::vector<std::shared_ptr<Entry>>& others) { entries_.swap(others); }
 
  private:
   void sweep(std::int64_t oldest, std::int64_t step, bool only_reachable);

@@ -20,13 +20,13 @@ constexpr std::size_t kMostOutputs = 1024;
 // Null for a tensor whose values are not in the host's memory.
 nb::object storage_of(PyObject* tensor) {
   static PyObject* const untyped_storage = PyUnicode_InternFromString("untyped_storage");
-  if (!view_tensor(tensor)) return {};
+  if (!view_on_host(tensor)) return {};
   const Torch::Unobserved unobserved(Torch::shared());
   return checked(PyObject_CallMethodNoArgs(tensor, untyped_storage));
 }
 
 bool holds_bad(const nb::object& tensor) {
-  const std::optional<ArrayView> view = view_tensor(tensor.ptr());
+  const std::optional<ArrayView> view = view_on_host(tensor.ptr());
   return view && is_float(view->dtype) && scan(*view).bad();
 }
 
@@ -89,7 +89,7 @@ void Origins::note(const Entry& entry, const std::vector<nb::object>& inputs, co
   if (aliases && !origin.is_valid() && (inputs.empty() || !of_negative(inputs.front().ptr()).is_valid())) return;
   const bool writes = (entry.traits & kWrites) != 0;
   for (const nb::object& output : outputs) {
-    std::optional<ArrayView> view = view_tensor(output.ptr());
+    std::optional<ArrayView> view = view_on_host(output.ptr());
     if (!view || !is_float(view->dtype)) continue;
     if (!writes && !inputs.empty() && inputs.front().is(output)) continue;
     const std::int64_t count = view->count();

@@ -19,7 +19,7 @@ double learning_rate(nb::handle groups) {
   if (rate == nullptr) return Observation::kUnknown;
   if (PyFloat_Check(rate)) return PyFloat_AS_DOUBLE(rate);
   if (PyLong_Check(rate)) return nb::cast<double>(nb::handle(rate));
-  const std::optional<ArrayView> view = view_tensor(rate);
+  const std::optional<ArrayView> view = view_on_host(rate);
   return view && view->count() == 1 ? view->at(0) : Observation::kUnknown;
 }
 

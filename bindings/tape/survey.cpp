@@ -23,7 +23,7 @@ Survey survey(const Torch& torch, const std::vector<nb::object>& tensors) {
   std::int64_t elements = 0;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (tensors[i].is_none()) continue;
-    const std::optional<ArrayView> view = view_tensor(tensors[i].ptr());
+    const std::optional<ArrayView> view = view_on_host(tensors[i].ptr());
     if (!view) {
       result.elsewhere.emplace_back(i, tensors[i]);
     } else if (is_float(view->dtype)) {

@@ -12,6 +12,7 @@
 #include "tape/buffers.h"
 #include "tape/context.h"
 #include "tape/entries.h"
+#include "tape/moment.h"
 
 namespace firstfault::python {
 
@@ -68,9 +69,20 @@ class Tape {
   void release_backward_passes();
   Entries& entries() { return entries_; }
 
+  // moment.cpp: for checks that are read late.
+  [[nodiscard]] Moment moment() const;
+  // Puts the tape back to a moment, for reading only. A second call returns it to the present.
+  void exchange(Moment& moment);
+  // What the tape could not read when it met them.
+  void observe(std::optional<double> loss, std::optional<double> input_scale);
+  // An update that was counted has turned out not to have been made.
+  void take_back_step(std::int64_t step);
+
   nb::object hooks;
   bool alert = false;       // the hooks have a suspicion, and want to hear of the next backward pass or write
   bool following = false;   // the hooks are following a bad evaluation output through every call
+  bool behind = false;      // the hooks have put off checks of values on a device
+  bool holding = false;     // they hold unchecked outputs, and want to hear of every call
   bool skipping = false;    // the hooks may have to undo a step
   std::int64_t resets = 0;  // times that the program has zeroed gradients
   bool gradients_written = false;
@@ -91,6 +103,7 @@ class Tape {
     bool updates_parameter = false;
     std::vector<nb::object> watchers;  // of a compiled function's models
     int backward_passes = 0;           // that it has made
+    bool put_off = false;              // the check of what it writes
   };
 
   template <class Body>

@@ -50,7 +50,7 @@ def can_queue(grads: list[Tensor], max_norm: float, p: float) -> bool:
         and p in (1, 2, math.inf)
         and max_norm >= _LEAST_QUEUED_LIMIT
         and all(
-            not grad.is_cpu
+            (not grad.is_cpu or _native.device_path_forced())
             and type(grad) is Tensor
             and grad.layout == torch.strided
             and grad.dtype in _NARROW
@@ -62,11 +62,18 @@ def can_queue(grads: list[Tensor], max_norm: float, p: float) -> bool:
 
 def queue_clip(grads: list[Tensor], max_norm: float, p: float, foreach: bool | None) -> Tensor:
     """The norm stays in float64, as only waiting for it would tell whether a narrower type can hold it."""
-    parts = [_wide_norms([grads[i] for i in group], p, foreach).to(grads[0].device) for group in _by_place(grads)[1]]
+    from firstfault.adapters.torch.device import measure
+
+    if p == 2 and foreach is not False:
+        parts = [measure.norms(grads)]
+    else:
+        parts = [
+            _wide_norms([grads[i] for i in group], p, foreach).to(grads[0].device) for group in measure.alike(grads)
+        ]
     norm: Tensor = torch.linalg.vector_norm(torch.cat(parts), p)
     factor = torch.where(norm.isfinite() & (norm > max_norm), max_norm / norm, 1.0)
     grads = _distinct(grads)
-    for group in _by_place(grads)[1]:
+    for group in measure.alike(grads):
         tensors = [grads[i] for i in group]
         here = factor.to(tensors[0].device)
         if tensors[0].dtype == torch.float32 and foreach is not False:

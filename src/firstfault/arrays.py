@@ -22,6 +22,8 @@ def scan(array: Any, *, threads: int = 0) -> Stats:
     if threads < 0:
         raise ValueError(f"threads must be 0 or more, not {threads}")
     try:
+        if _native.device_path_forced() and _native.is_viewable(array):
+            raise TypeError("it stands for a tensor on a device")
         return _native.scan(array, threads)
     except TypeError as error:
         refusal = error
@@ -73,7 +75,12 @@ def _scan_tensor(torch: Any, tensor: Any, threads: int) -> Stats:
     elif tensor.is_quantized:
         parts = [tensor.dequantize()]
     else:
-        return _scan_copies(torch, tensor, threads)
+        from firstfault.adapters.torch.device import measure
+
+        if not measure.are_measurable([tensor]):
+            return _scan_copies(torch, tensor, threads)
+        with measure.unobserved():
+            return measure.scan(tensor.resolve_neg())
     stats = Stats()
     for part in parts:
         stats = stats.merged(scan(part, threads=threads))

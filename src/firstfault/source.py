@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import dis
 import functools
 import itertools
@@ -134,6 +136,9 @@ def _stored(code: CodeType, instruction: dis.Instruction) -> list[tuple[str, int
     return []
 
 
+_as_here: contextvars.ContextVar[Place | None] = contextvars.ContextVar("as_here", default=None)
+
+
 @dataclass
 class Place:
     """Where something happened: the frames, innermost first and without plumbing, and the loop variables."""
@@ -153,7 +158,16 @@ class Place:
 
     @classmethod
     def here(cls) -> Place:
-        return cls.of(_native.Stack.capture(loop_variables).frames(), notes.current)
+        return _as_here.get() or cls.of(_native.Stack.capture(loop_variables).frames(), notes.current)
+
+    @contextlib.contextmanager
+    def as_here(self) -> Iterator[None]:
+        """For a check that is made after the program has moved on from this place."""
+        token = _as_here.set(self)
+        try:
+            yield
+        finally:
+            _as_here.reset(token)
 
     @classmethod
     def of_traceback(cls, entry: TracebackType | None) -> Place:

@@ -63,6 +63,7 @@ class Adapter:
         self._local = threading.local()
         self._sentinels: weakref.WeakSet[Sentinel] = weakref.WeakSet()
         self._installed = False
+        self._inherited: list[object] = []
 
     def start(self, session: Session) -> None:
         self.judge = Judge(session, self.context)
@@ -126,9 +127,18 @@ class Adapter:
         self._local.__dict__.clear()
 
     def broke(self, error: object) -> None:
+        from firstfault.adapters.torch.device import failures
+
         self.context.enabled = False
         if self.judge.peers is not None:
             self.judge.peers.rest()
+        for sentinel in list(self._sentinels):
+            sentinel.leave_device()
+        attachment = getattr(self._local, "attachment", None)
+        if attachment and isinstance(error, BaseException) and failures.is_kernel_failure(error):
+            # Ours was merely the first call to hear of it. The program's next one will.
+            failures.report(attachment.tape.hooks, error)
+            return
         reason = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else error
         self.judge.session.unwatched(f"torch from step {self.context.steps} on (firstfault failed: {reason})")
 
@@ -167,6 +177,7 @@ class Adapter:
             sentinel.reset()
 
     def _after_fork(self) -> None:
+        self._inherited += self.judge.behind  # to free pinned memory or an event, a child would have to call CUDA
         if apart.is_forking():
             self.context.enabled = False
         elif self.context.enabled:

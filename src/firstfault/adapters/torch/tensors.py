@@ -34,8 +34,13 @@ def values_of(tensor: Tensor) -> Tensor | None:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def runs_behind(tensor: Tensor) -> bool:
+    """Whether it is on a device for which checks are put off."""
+    return not _native.is_on_host(tensor) and (tensor.is_cuda or _native.device_path_forced())
+
+
 def stats_of(tensor: Tensor) -> Stats:
-    if _native.is_viewable(tensor):
+    if _native.is_on_host(tensor):
         return _native.scan(tensor)
     values = values_of(tensor)
     return Stats() if values is None else scan(values)
@@ -43,7 +48,7 @@ def stats_of(tensor: Tensor) -> Stats:
 
 def stats_if_bad(tensor: Tensor) -> Stats | None:
     """Values leave their device only if they are bad."""
-    if not _native.is_viewable(tensor) and not math.isnan(norms_of([tensor])[0]):
+    if not _native.is_on_host(tensor) and not math.isnan(norms_of([tensor])[0]):
         return None
     stats = stats_of(tensor)
     return stats if stats.bad else None
@@ -57,7 +62,8 @@ def norms_of(tensors: Sequence[Tensor]) -> list[float]:
         if (values := values_of(tensor)) is not None:
             by_device.setdefault(values.device, {})[position] = values
     for device, group in by_device.items():
-        found = [math.nan] * len(group) if device.type == "cpu" else _device_norms(device, list(group.values()))
+        on_host = device.type == "cpu" and not _native.device_path_forced()
+        found = [math.nan] * len(group) if on_host else _device_norms(device, list(group.values()))
         for (position, values), norm in zip(group.items(), found, strict=True):
             if not math.isfinite(norm):  # the square of a finite value may have overflowed
                 stats = scan(values)

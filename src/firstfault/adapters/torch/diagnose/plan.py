@@ -102,11 +102,12 @@ def place_of(entry: Entry) -> Place:
 
 
 class Planner:
-    def __init__(self, tape: _native.Tape, generators: HostGenerators) -> None:
+    def __init__(self, tape: _native.Tape, generators: HostGenerators, later: Iterable[Entry] = ()) -> None:
+        """`later` calls, which the tape does not have, may have written over what its own calls were given."""
         self._entries = {entry.id: entry for entry in tape.entries()}
         self._generators = generators
         self._before: dict[tuple[int, int], Tensor] = {}
-        for entry in reversed(self._entries.values()):
+        for entry in reversed([*self._entries.values(), *later]):
             for argument in entry.arguments:
                 if argument.before is not None:
                     self._before[id(argument.value), argument.version] = argument.before

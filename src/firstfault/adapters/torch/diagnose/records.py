@@ -115,11 +115,11 @@ def accuse(finding: Finding, batch: Batch, guilty: list[Any]) -> None:
 
 
 def _underlying(dataset: Any, index: Any) -> tuple[Any, Any]:
-    dataset, index = _through_subsets(dataset, index)
+    dataset, index = through_subsets(dataset, index)
     inner = _subset_behind(dataset, index)
     again = inner and _subset_behind(dataset, index)  # a wrapper may draw its record at random
     if inner and again and inner[0] is again[0] and inner[1] == again[1]:
-        return _through_subsets(*inner)
+        return through_subsets(*inner)
     return dataset, index
 
 
@@ -153,7 +153,7 @@ def _subset_behind(dataset: Any, index: Any) -> tuple[Any, int] | None:
     return found
 
 
-def _through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
+def through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
     while isinstance(dataset, Subset):
         dataset, index = dataset.dataset, dataset.indices[index]
         index = index.item() if hasattr(index, "item") else index

@@ -53,6 +53,10 @@ def install(adapter: Adapter) -> None:
     replace(worker, "_worker_loop", functools.partial(_resting, adapter))
 
 
+def datasets_in_use() -> list[Any]:
+    return [iterator._dataset for iterator in list(_sent)]
+
+
 def _noting(adapter: Adapter, next_index: Function) -> Function:
     def wrapper(self: Any) -> Any:
         index = next_index(self)

@@ -44,6 +44,21 @@ def untaped(then: Callable[[Sentinel, Any], object] | None = None) -> Callable[[
     return wrap
 
 
+def settled(original: Function) -> Function:
+    """For what saves, replaces or frees the weights: no check of theirs may be left for later."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and (tape := outermost_tape()) is not None and tape.hooks.judge.behind:
+            tape.pause()
+            try:
+                tape.hooks.safely(tape.hooks.judge.settle)
+            finally:
+                tape.resume()
+        return original(*args, **kwargs)
+
+    return wrapper
+
+
 def taped_whole(original: Function) -> Function:
     """Makes a call one entry of the tape, whatever it calls in turn."""
 

@@ -24,11 +24,12 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class _Slot:
+class Slot:
     name: str
     before: str  # what it held when it was last seen valid: "unknown", "finite" or "infinite"
     settled: bool  # what is wrong with it has been told, or is as the program made it
     began_as_nan: bool  # which stands for "not set yet"
+    is_variance: bool
     stamp: tuple[int, int] | None = None  # of a large buffer on a device, when it was last read
 
 
@@ -37,8 +38,9 @@ class BufferWatch:
         self._sentinel = weakref.ref(sentinel)
         self._copies_all = sentinel.session.policy == "skip"
         self.buffers = _native.Buffers(self._copies_all)
-        self._slots: list[_Slot] = []
+        self._slots: list[Slot] = []
         self._copies: dict[int, Tensor] = {}  # those that the engine could not make
+        self.past: dict[int, Tensor] | None = None  # those of an earlier step, while its check is read late
         self._context = sentinel.context
         for prefix, module in model.named_modules():
             for key in module._buffers if isinstance(module._buffers, dict) else ():
@@ -46,18 +48,25 @@ class BufferWatch:
         self.has_buffers = bool(self._slots)
 
     def keep(self, positions: list[int]) -> None:
+        from firstfault.adapters.torch.device import measure
+
         self._copies = {}
-        for position in positions:
-            with torch._C.DisableTorchFunction():
-                buffer = self.buffers.get(position)
-                if type(buffer) is Tensor and not buffer.is_meta and (self._copies_all or _is_small(buffer)):
-                    self._copies[position] = buffer.detach().clone()
+        with measure.unobserved():
+            found = {at: each for at in positions if type(each := self.buffers.get(at)) is Tensor and not each.is_meta}
+            found = {at: each for at, each in found.items() if self._copies_all or _is_small(each)}
+            buffers = list(found.values())
+            copies = measure.copies(buffers) if measure.are_on_device(buffers) else [each.clone() for each in buffers]
+        self._copies = dict(zip(found, copies, strict=True))
+
+    def kept(self) -> dict[int, Tensor] | None:
+        return self._copies if self.buffers.kept_in == self._context.epoch else None
 
     def earlier(self) -> list[tuple[Tensor, Tensor]]:
         """Each buffer, with what it held before this step."""
         pairs = []
-        for position in range(len(self._slots)) if self.buffers.kept_in == self._context.epoch else ():
-            now, then = self.buffers.get(position), self._copies.get(position)
+        copies = self.kept() if self.past is None else self.past
+        for position in () if copies is None else range(len(self._slots)):
+            now, then = self.buffers.get(position), (copies or {}).get(position)
             if now is not None and (copy := self.buffers.copy(position)) and len(copy) == now.nbytes:
                 then = torch.frombuffer(copy, dtype=now.dtype).view(now.shape)
             if now is not None and then is not None and now.shape == then.shape:
@@ -77,9 +86,23 @@ class BufferWatch:
         with torch._C.DisableTorchFunction():
             doubtful = [(self._slots[position], self.buffers.get(position)) for position in positions]
             doubtful = [(slot, buffer) for slot, buffer in doubtful if _is_due(slot, buffer)]
+            on_device = bool(doubtful) and tensors.runs_behind(doubtful[0][1])
+            if not doubtful or (on_device and sentinel.device.puts_off_buffers(self, doubtful, entry)):
+                return
+        if on_device:
+            sentinel.settle()
+        self.examine(doubtful, entry, outputs)
+
+    def now(self, slots: list[Slot]) -> list[tuple[Slot, Tensor]]:
+        wanted = set(map(id, slots))
+        found = ((slot, self.buffers.get(at)) for at, slot in enumerate(self._slots) if id(slot) in wanted)
+        return [(slot, buffer) for slot, buffer in found if buffer is not None]
+
+    def examine(self, doubtful: list[tuple[Slot, Tensor]], entry: Entry, outputs: list[Tensor]) -> None:
+        with torch._C.DisableTorchFunction():
             norms = tensors.survey(buffer for _, buffer in doubtful).norms
             for (slot, buffer), norm in zip(doubtful, norms, strict=True):
-                stats = tensors.stats_of(buffer) if math.isnan(norm) or buffer.is_cpu else Stats()
+                stats = tensors.stats_of(buffer) if math.isnan(norm) or buffer.is_cpu or slot.is_variance else Stats()
                 if not stats.bad and not stats.min < 0:
                     slot.before, slot.settled = "finite", False
                 else:
@@ -94,9 +117,11 @@ class BufferWatch:
             stats = Stats() if (buffer := module._buffers[key]) is None else tensors.stats_of(buffer)
         before = "unknown" if not stats.count else "infinite" if stats.inf and not is_variance else "finite"
         is_placeholder = stats.nan == stats.count > 0 and not is_variance
-        self._slots.append(_Slot(name, before, settled=is_placeholder, began_as_nan=is_placeholder))
+        self._slots.append(
+            Slot(name, before, settled=is_placeholder, began_as_nan=is_placeholder, is_variance=is_variance)
+        )
 
-    def _judge(self, slot: _Slot, buffer: Tensor, stats: Stats, entry: Entry, outputs: list[Tensor]) -> None:
+    def _judge(self, slot: Slot, buffer: Tensor, stats: Stats, entry: Entry, outputs: list[Tensor]) -> None:
         sentinel = self._sentinel()
         is_unset = slot.began_as_nan and stats.nan == stats.count and not tensors.any_bad(outputs)
         explanation = None if slot.settled or is_unset else _native.judge_state(slot.name, stats, slot.before)
@@ -130,10 +155,10 @@ def _is_small(buffer: Tensor) -> bool:
     return buffer.numel() <= _native.Buffers.SMALL
 
 
-def _is_due(slot: _Slot, buffer: Tensor) -> bool:
+def _is_due(slot: Slot, buffer: Tensor) -> bool:
     if torch.nn.parameter.is_lazy(buffer) or not (buffer.is_floating_point() or buffer.is_complex()):
         return False
-    if _is_small(buffer) or _native.is_viewable(buffer):
+    if _is_small(buffer) or _native.is_on_host(buffer):
         return True
     before, slot.stamp = slot.stamp, (id(buffer), -1 if buffer.is_inference() else buffer._version)
     return before != slot.stamp

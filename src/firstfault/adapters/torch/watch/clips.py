@@ -48,6 +48,10 @@ class Clips:
     def clip(
         self, clip: Callable[..., Tensor], parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor:
+        if tensors.runs_behind(parameters[0]):
+            late = self._sentinel.device.clip(parameters, lambda: clip(parameters, *args, **kwargs))
+            if late is not None:
+                return late
         survey = (
             None if self._judge.resting else self._sentinel.safely(tensors.survey, (each.grad for each in parameters))
         )
@@ -72,7 +76,7 @@ class Clips:
         if is_sharded:  # the total is not known until it is asked of every rank
             self._sentinel.safely(self._suspect, parameters, survey, None)
         # On a device, reading the total would mean waiting again: do so only if it can have overflowed.
-        elif _native.is_viewable(total) or survey.largest * len(parameters) > 256:
+        elif _native.is_on_host(total) or survey.largest * len(parameters) > 256:
             self._sentinel.safely(self._suspect, parameters, survey, total)
         return total
 
@@ -131,6 +135,15 @@ class Clips:
         dtype = tensors.dtype_name(largest.real)
         return self._verdict(_Overflow(parameters, norms, dtype, "step", Place.here(), self._tape.resets, True), True)
 
+    def suspect(self, parameters: list[Tensor], norms: list[float]) -> None:
+        """PyTorch's clip has overflowed on gradients that had these norms."""
+        self._overflow = self._of_torch(parameters, norms)
+        self._tape.alert = True
+
+    def refused(self, parameters: list[Tensor]) -> None:
+        if not math.isnan((survey := tensors.survey(each.grad for each in parameters)).largest):
+            self._suspect(parameters, survey, None)
+
     def forget(self) -> None:
         self._overflow = None
 
@@ -139,11 +152,9 @@ class Clips:
 
     def _suspect(self, parameters: list[Tensor], survey: _native.Survey, total: Tensor | None) -> None:
         if survey.near_overflow if total is None else tensors.any_bad([total]):
-            self._overflow = self._of_torch(parameters, survey)
-            self._tape.alert = True
+            self.suspect(parameters, survey.norms)
 
-    def _of_torch(self, parameters: list[Tensor], survey: _native.Survey) -> _Overflow:
-        norms = survey.norms
+    def _of_torch(self, parameters: list[Tensor], norms: list[float]) -> _Overflow:
         dtype = tensors.dtype_name(parameters[norms.index(max(norms))].real)
         return _Overflow(parameters, norms, dtype, "clip_grad_norm", Place.here(), self._tape.resets, False)
 
@@ -161,7 +172,7 @@ class Clips:
             overflows = not torch.linalg.vector_norm(torch.stack(norms), order).isfinite()
         if not overflows:
             return False
-        finding = self._verdict(self._of_torch(parameters, survey), zeroed=True).finding
+        finding = self._verdict(self._of_torch(parameters, survey.norms), zeroed=True).finding
         if self._sentinel.session.ignores(finding):
             return False
         self._sentinel.session.repaired(finding)

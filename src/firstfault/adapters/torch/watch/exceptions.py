@@ -26,9 +26,19 @@ _LINES_BEFORE = 3
 
 
 def examine(sentinel: Sentinel, error: BaseException) -> None:
+    from firstfault.adapters.torch.device import failures
+
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and len(chain) < 8:
         chain.append(cause)
+    # A device that has failed cannot be asked for anything.
+    if not any(map(failures.is_kernel_failure, chain)):
+        sentinel.settle_at_end()
+    if sentinel.judge.resting:
+        return
+    if (failure := failures.among(chain)) is not None:
+        failures.report(sentinel, failure)
+        return
     for each in chain:
         if (verdict := _behind(sentinel, each)) is not None:
             first_line = str(each).strip().partition("\n")[0]

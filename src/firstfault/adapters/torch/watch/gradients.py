@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -72,7 +73,7 @@ class Gradients:
         self._loss: _Suspect | None = None
         self._accumulated: _Suspect | None = None
         # Reading a loss on a device would make the host wait, so it is read with the gradients.
-        self._unread: collections.deque[tuple[Entry, Tensor, int]] = collections.deque(maxlen=_MOST_UNREAD)
+        self.unread: collections.deque[tuple[Entry, Tensor, int]] = collections.deque(maxlen=_MOST_UNREAD)
         self._discards = (0, 0)  # the epoch, and how many there have been in it
         self._checked = -1  # the last backward pass that `accumulated` has seen
         self.dropping = False  # every update is dropped until the next backward pass
@@ -84,11 +85,12 @@ class Gradients:
     def after_backward(self, entry: Entry, root: Tensor) -> None:
         if self._judge.resting:
             return
-        if root.numel() == 1 and _native.is_viewable(root):
+        if root.numel() == 1 and _native.is_on_host(root):
             self._check_loss(entry, root, self._tape.resets)
         elif root.numel() == 1:
-            self._unread.append((entry, root.detach(), self._tape.resets))
-            self._tape.alert = True
+            self.unread.append((entry, root.detach(), self._tape.resets))
+            if self._tape.skipping or not (self._sentinel.context.has_optimizer and tensors.runs_behind(root)):
+                self._tape.alert = True
         if self.doomed:
             calls = [call.id for plan in self._sentinel.plans(Sign.INPUT, [entry]) for call in plan.calls]
             if not self.doomed.isdisjoint(calls):
@@ -119,12 +121,24 @@ class Gradients:
     def accumulated(self) -> None:
         """The tape is about to forget the backward passes so far."""
         if not self._judge.resting and self._standing(self._accumulated) is None:
-            self._read_losses()
-            if (case := self.gradient_case(parameters_on(self._tape, self._checked))) is not None:
-                self._accumulated = _Suspect(case, -1, self._tape.resets)
+            sentinel, parameters = self._sentinel, parameters_on(self._tape, self._checked)
+            on_device = bool(parameters) and tensors.runs_behind(parameters[0])
+            if not on_device or not sentinel.device.puts_off_accumulation(parameters):
+                sentinel.settle()
+                self.check_accumulated(parameters)
         passes = [entry.id for entry in self._tape.entries(self._checked) if entry.kind is Kind.backward]
         self._checked = max(passes, default=self._checked)
         self._tape.release_backward_passes()
+
+    def check_accumulated(self, parameters: list[Tensor]) -> None:
+        self._read_losses()
+        if self._standing(self._accumulated) is None and (case := self.gradient_case(parameters)) is not None:
+            self._accumulated = _Suspect(case, -1, self._tape.resets)
+
+    def take_unread(self) -> list[tuple[Entry, Tensor, int]]:
+        unread = list(self.unread)
+        self.unread.clear()
+        return unread
 
     def bad_loss(self) -> Case | None:
         self._read_losses()
@@ -152,7 +166,7 @@ class Gradients:
         bad = [each for each, norm in zip(parameters, norms, strict=True) if math.isnan(norm)]
         if not bad:
             return None
-        passes = self._passes()
+        passes = self.passes()
         writes = [entry for entry in self._tape.entries() if entry.pinned and entry.kind is not Kind.backward]
         loss, spoiled = self._standing(self._loss), self._loss.entry if self._loss else -1
         alternatives = [[entry] for entry in passes if loss is None or entry.id < spoiled]
@@ -172,7 +186,7 @@ class Gradients:
 
     def case_of_another_rank(self, parameters: list[Tensor]) -> Case:
         """This rank's shards are finite, but its batch may have spoiled another's."""
-        passes = self._passes()
+        passes = self.passes()
         plans = self._sentinel.plans(Sign.GRADIENT, *([entry] for entry in passes))
         for plan in plans:
             plan.parameters = parameters
@@ -180,7 +194,7 @@ class Gradients:
         what = "Another rank's gradients are not finite."
         return Case(observed(what, "nan", "optimizer", place, self._sentinel.context.steps), "gradient", plans)
 
-    def _passes(self) -> list[Entry]:
+    def passes(self) -> list[Entry]:
         """The backward passes behind the gradients."""
         every = [entry for entry in self._tape.entries() if entry.kind is Kind.backward]
         passes = [entry for entry in every if entry.pinned]
@@ -189,7 +203,7 @@ class Gradients:
 
     def forget(self) -> None:
         self._loss = self._accumulated = None
-        self._unread.clear()
+        self.unread.clear()
         self.doomed.clear()
         self._tape.alert = self.dropping
 
@@ -203,10 +217,10 @@ class Gradients:
             self._judge.convict(self._judge.diagnose(case), ending=True)
 
     def _read_losses(self) -> None:
-        while self._unread:
-            self._check_loss(*self._unread.popleft())
+        while self.unread:
+            self._check_loss(*self.unread.popleft(), late=True)
 
-    def _check_loss(self, entry: Entry, loss: Tensor, resets: int) -> None:
+    def _check_loss(self, entry: Entry, loss: Tensor, resets: int, late: bool = False) -> None:
         earlier = self._loss is not None and self._standing(self._loss) and not self._loss.partly_zeroed
         if resets != self._tape.resets or earlier or (stats := tensors.stats_if_bad(loss)) is None:
             return
@@ -217,8 +231,19 @@ class Gradients:
         owned = [each for plan in case.plans for module in plan.modules() for each in module.parameters()]
         reached = [each for each in (*held, *owned) if each is not None and each.is_leaf and each.grad is not None]
         spoiled = math.isnan(tensors.survey(each.grad for each in reached).largest)
+        spoiled = spoiled or (late and self._spoils(entry, reached))
         self._loss = _Suspect(case, entry.id, resets, set(map(id, reached)), spoiled=spoiled)
         self._tape.alert = True
+
+    def _spoils(self, backward: Entry, parameters: list[Tensor]) -> bool:
+        """By the time that a loss on a device is read, the program may have mended its gradients."""
+        from firstfault.adapters.torch.diagnose.replay import gradient_norms
+
+        for plan in self._sentinel.plans(Sign.GRADIENT, [backward]):
+            plan.suspects = plan.parameters = parameters
+            if (norms := self._judge.apart(functools.partial(gradient_norms, plan)).result) is not None:
+                return math.isnan(sum(norms))
+        return self._tape.gradients_written
 
     def _standing(self, suspect: _Suspect | None) -> Case | None:
         return suspect.case if suspect is not None and suspect.resets == self._tape.resets else None

@@ -32,6 +32,7 @@ class HandwrittenUpdates:
         sentinel, progress = self._sentinel, self._judge.by_hand
         if sentinel.session.stopped:
             sentinel.session.insist()
+        sentinel.catch_up()
         if not self._judge.resting:
             parameters = progress.parameters()
             if not parameters or any(each is None for each in parameters):

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import dataclasses
 import shlex
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ from firstfault.findings import Finding, Phase
 from firstfault.source import Place
 
 if TYPE_CHECKING:
+    from firstfault.adapters.torch.device.watch import DeviceWatch
     from firstfault.adapters.torch.diagnose.live import Inspection
     from firstfault.adapters.torch.distributed.peers import Peers
     from firstfault.adapters.torch.watch.buffers import BufferWatch
@@ -81,7 +83,14 @@ class Judge:
         self.models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.buffers: weakref.WeakSet[BufferWatch] = weakref.WeakSet()
         self.sentinels: weakref.WeakSet[Sentinel] = weakref.WeakSet()
+        self.behind: set[DeviceWatch] = set()  # those that have put off checks, which must outlast their threads
+        self.weights_moved = False  # since the check that is being read late, and no copy was kept
         self._warned_at: set[object] = set()
+
+    def settle(self) -> None:
+        for each in list(self.behind):
+            if each.thread is threading.current_thread() or not each.thread.is_alive():
+                each.settle()
 
     def diagnose(self, case: Case, *, thorough: bool = True) -> Verdict:
         if self.inspection is not None and (live := self.inspection.finding(case.symptoms, case.ending)):
@@ -114,7 +123,7 @@ class Judge:
         with contextlib.nullcontext() if self.peers is None else self.peers.busy():
             if torch.cuda.is_initialized():
                 return apart.run(_on_device(work, torch.cuda.current_device()), fork=False)
-            return apart.run(work, fork=not torch.xpu.is_initialized())
+            return apart.run(work, fork=not torch.xpu.is_initialized() and not _native.device_path_forced())
 
     def convict(
         self,
@@ -139,6 +148,7 @@ class Judge:
             from firstfault.trap.blame import refine
 
             finding = refine(self, finding, verdict.plan)
+        intact = intact and not self.weights_moved
         finding.weights_intact = intact and finding.kind != "divergence" and finding.phase != "state"
         is_own = True
         if self.peers is not None:

@@ -24,6 +24,7 @@ class Progress:
         self.history = _native.History()
         self.place = Place()  # of the update
         self.known_bad: dict[int, _native.Stats] = {}  # parameters that were not finite before the optimizer had them
+        self.needs_waiting = False  # its steps cannot be checked late
         self._parameters: list[weakref.ref[Tensor]] = []
 
     def follow(self, parameters: Iterable[Tensor]) -> None:

@@ -45,8 +45,9 @@ class Scaling:
         if sentinel.session.stopped:
             sentinel.session.insist()
         try:
+            sentinel.catch_up()
             if not judge.resting and not sentinel.gradients.dropping:
-                self._skipped(scaler, optimizer)
+                self.skipped(scaler.get_scale(), optimizer)
         finally:
             sentinel.steps.close(counts=False)
 
@@ -58,10 +59,10 @@ class Scaling:
             if streak.scale <= 1 or (verdict.explained and verdict.finding.code not in _CURED_BY_SCALING):
                 self._judge.convict(_endless(streak, verdict), ending=True)
 
-    def _skipped(self, scaler: Any, optimizer: Optimizer) -> None:
+    def skipped(self, scale: float, optimizer: Optimizer) -> None:
         sentinel, judge = self._sentinel, self._judge
         streak = self._streaks.setdefault(id(optimizer), _Streak(sentinel.context.steps, Place.here()))
-        streak.count, streak.scale = streak.count + 1, scaler.get_scale()
+        streak.count, streak.scale = streak.count + 1, scale
         loss = sentinel.gradients.bad_loss()
         if loss is not None and loss.seen.kind == "nan" and judge.may_warn_at(loss.seen.location):
             judge.warn(judge.diagnose(loss), "GradScaler skipped a step whose loss was NaN.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +26,7 @@ from firstfault.errors import Fault
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.adapter import Adapter
+    from firstfault.adapters.torch.device.watch import DeviceWatch
     from firstfault.adapters.torch.diagnose.live import Inspection
 
 Result = TypeVar("Result")
@@ -51,17 +53,44 @@ class Sentinel:
         self.compiled = CompiledSteps(self)
         # The tape's other hooks.
         self.before_backward, self.after_backward = self.gradients.before_backward, self.gradients.after_backward
-        self.accumulated, self.overflowed = self.gradients.accumulated, self.clips.overflowed
+        self.accumulated, self.overflowed = self.gradients.accumulated, self._settled(self.clips.overflowed)
         self.updating_by_hand = self.by_hand.updating
-        self.before_update, self.after_bad_update = self.by_hand.before_write, self.by_hand.after_bad_write
-        self.bad_output, self.bad_reading = self.evaluation.bad_output, self.evaluation.bad_reading
+        self.before_update = self._settled(self.by_hand.before_write)
+        self.after_bad_update = self._settled(self.by_hand.after_bad_write)
+        self.bad_output = self._settled(self.evaluation.bad_output)
+        self.bad_reading = self._settled(self.evaluation.bad_reading)
         self.follow = self.evaluation.follow
         self.step, self.after_step, self.blowing_up = self.steps.step, self.steps.after, self.steps.blowing_up
         self._inspection: Inspection | None = None
+        self._device: DeviceWatch | None = None
+        self.later_entries: list[Entry] = []  # while a check that is read late has put the tape back
         self.tape.clear()
+        self.tape.behind = self.tape.holding = False
         self.tape.alert = self.tape.following = self.tape.scaled = self.tape.inputs_noted = False
         self.tape.skipping = self.session.policy == "skip"
         self._inspect(0)
+
+    @property
+    def device(self) -> DeviceWatch:
+        if self._device is None:
+            from firstfault.adapters.torch.device.watch import DeviceWatch
+
+            self._device = DeviceWatch(self)
+        return self._device
+
+    def settle(self) -> None:
+        """Make the checks that were put off, so that no later symptom is taken for the first."""
+        if self.tape.behind:
+            self.device.settle()
+
+    def leave_device(self) -> None:
+        """Gives its memory back."""
+        self.judge.behind.discard(self._device)
+        self._device, self.tape.behind, self.tape.holding = None, False, False
+
+    def catch_up(self) -> None:
+        if self._device is not None:
+            self._device.catch_up()
 
     def safely(self, check: Callable[..., Result], *arguments: Any) -> Result | None:
         """For checks that Python wrappers make: the tape does the same for its own."""
@@ -76,18 +105,45 @@ class Sentinel:
             return None
 
     def plans(self, sign: Sign, *alternatives: Iterable[Entry]) -> list[Plan]:
-        planner = Planner(self.tape, self.adapter.generators)
+        planner = Planner(self.tape, self.adapter.generators, self.later_entries)
         return [plan for roots in alternatives if (plan := planner.plan(roots, sign)) is not None]
 
     def updated(self, next_step: int) -> None:
         if self.evaluation.suspicious:
             self.evaluation.forget()
+        if self._device is not None:
+            self._device.updated()
         if self.session.inspect_step is not None:
             self._inspect(next_step)
 
     def first_inputs(self, inputs: list[Tensor]) -> None:
         with torch._C.DisableTorchFunction():
             self.session.facts.inputs(inputs)
+
+    # What the tape meets that is not in the host's memory.
+
+    def input_elsewhere(self, tensor: Tensor) -> list[int]:
+        with torch._C.DisableTorchFunction():
+            if not tensors.runs_behind(tensor) or tensor.is_nested or type(tensor) is not Tensor:
+                return []
+            self.device.measure_input(tensor)
+            return list(tensor.shape)
+
+    def number_elsewhere(self, entry: Entry, number: Tensor) -> None:
+        if tensors.runs_behind(number):
+            self.device.number_elsewhere(entry, number)
+
+    def read_elsewhere(self, entry: Entry, tensor: Tensor) -> float | None:
+        return self.device.read_elsewhere(entry, tensor) if self.tape.behind or tensors.runs_behind(tensor) else None
+
+    def puts_off_write(self, entry: Entry, inputs: list[Tensor]) -> bool:
+        return tensors.runs_behind(inputs[0]) and self.device.puts_off_write(entry, inputs)
+
+    def puts_off_output(self, entry: Entry, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
+        return any(map(tensors.runs_behind, outputs)) and self.device.puts_off_output(entry, inputs, outputs)
+
+    def hold(self, entry: Entry, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        self.device.hold(entry, inputs, outputs)
 
     def meet(self, module: torch.nn.Module) -> tuple[_native.Buffers, BufferWatch] | None:
         self.adapter.find_generators()
@@ -115,17 +171,31 @@ class Sentinel:
         if not self.judge.resting:
             exceptions.examine(self, error)
 
+    def settle_at_end(self) -> None:
+        """There is nothing left to stop."""
+        with contextlib.suppress(self.session.Stop, Fault):
+            self.settle()
+
     def finish(self) -> None:
         self.tape.pause()
         try:
+            self.settle_at_end()
             self.tape.finish_manual_update()
             for part in (self.gradients, self.scaling, self.steps, self.evaluation):
                 if not self.judge.resting:
                     part.finish()
         finally:
+            self.leave_device()
             if self._inspection is not None:
                 self._inspection.close()
             self.tape.resume()
+
+    def _settled(self, hook: Callable[..., None]) -> Callable[..., None]:
+        def settled(*arguments: Any) -> None:
+            self.settle()
+            hook(*arguments)
+
+        return settled
 
     def _inspect(self, step: int) -> None:
         if step == self.session.inspect_step and self.judge.inspection is None:

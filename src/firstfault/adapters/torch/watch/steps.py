@@ -18,6 +18,7 @@ from firstfault.adapters.torch.watch.judge import Case, Verdict
 from firstfault.adapters.torch.watch.progress import Progress
 
 if TYPE_CHECKING:
+    from firstfault.adapters.torch.device.update import Update
     from firstfault.adapters.torch.distributed.peers import Peers
     from firstfault.adapters.torch.watch.sentinel import Sentinel
 
@@ -39,6 +40,7 @@ class Steps:
         self._near_overflow = False
         self._norms: list[float] = []
         self._trial: Verdict | None = None
+        self._late: Update | None = None  # the check of the step under way, if it is to be read late
 
     def step(self, step: Callable[..., Any], given: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         sentinel, optimizer, args = self._sentinel, given[0], given[1:]
@@ -50,6 +52,8 @@ class Steps:
             args, kwargs = (
                 (args, {**kwargs, "closure": watched}) if "closure" in kwargs else ((watched, *args[1:]), kwargs)
             )
+        elif sentinel.safely(self._puts_off, optimizer):
+            pass
         elif (found_inf := getattr(optimizer, "found_inf", None)) is not None and found_inf:
             return step(optimizer, *args, **kwargs)  # a fused optimizer, told by its GradScaler to do nothing
         elif sentinel.safely(self._before, optimizer):
@@ -58,7 +62,14 @@ class Steps:
             result = step(optimizer, *args, **kwargs)
         except _Dropped as dropped:
             return dropped.args[0]
-        sentinel.safely(self.after, optimizer)
+        finally:
+            if (late := self._late) is not None:
+                self._late = None
+                late.remove_gate()
+        if late is None:
+            sentinel.safely(self.after, optimizer)
+        else:
+            sentinel.safely(self._after_late, late)
         return result
 
     def finish(self) -> None:
@@ -105,14 +116,30 @@ class Steps:
                 self._tape.pause()
             if evaluations > 1:
                 self._sentinel.safely(self._check_trial, optimizer)
-            elif self._sentinel.safely(self._before, optimizer):
+            elif not self._sentinel.safely(self._puts_off, optimizer) and self._sentinel.safely(
+                self._before, optimizer
+            ):
                 raise _Dropped(loss)
             return loss
 
         return watched
 
+    def _puts_off(self, optimizer: Optimizer) -> bool:
+        first = next((each for group in optimizer.param_groups for each in group["params"]), None)
+        if first is None or not tensors.runs_behind(first):
+            self._sentinel.catch_up()
+            return False
+        self._late = self._sentinel.device.begin_update(optimizer)
+        return self._late is not None
+
+    def _after_late(self, update: Update) -> None:
+        self._sentinel.device.end_update(update)
+        self.close(counts=True)
+
     def _check_trial(self, optimizer: Optimizer) -> None:
         """A line search may step back from a bad point, but the weights that gave it will be gone by then."""
+        if (progress := self._judge.optimizers.get(optimizer)) is not None:
+            progress.needs_waiting = True
         if self._trial is None and not self._judge.resting:
             case = self._sentinel.gradients.case(parameters_of(optimizer))
             self._trial = None if case is None else self._judge.diagnose(case)
@@ -152,6 +179,7 @@ class Steps:
         progress.record(self._sentinel.session, self._judge.models.values())
         self._judge.landmarks.add(self._sentinel.context.steps)
         progress.known_bad = {id(each): stats for each in parameters if (stats := tensors.stats_if_bad(each))}
+        progress.needs_waiting = _guards_itself(optimizer) or any(each.nan for each in progress.known_bad.values())
         self._sentinel.context.has_optimizer = True
         self._sentinel.context.follow(optimizer, progress.history)
         return progress

@@ -1,0 +1,32 @@
+// The tape as it stood at one point, kept for a check that is read later, as on a GPU.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "firstfault/history.h"
+#include "tape/entries.h"
+
+namespace firstfault::python {
+
+struct Moment {
+  struct Marks {
+    std::shared_ptr<Entry> entry;
+    bool pinned;
+    bool cleared;
+  };
+
+  std::vector<std::shared_ptr<Entry>> entries;
+  std::vector<Marks> marks;
+  Stack stack;
+  nb::object notes;
+  std::int64_t steps = 0;
+  std::int64_t resets = 0;
+  bool gradients_written = false;
+  double loss = Observation::kUnknown;
+  double input_scale = Observation::kUnknown;
+  InputShape input_shape;
+};
+
+}  // namespace firstfault::python
