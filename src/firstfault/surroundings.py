@@ -45,7 +45,7 @@ class Surroundings:
             if name not in self._modules and type(file := _namespace(module).get("__file__")) is str:
                 self._modules.add(name)
                 is_candidate = file.endswith(".py") and "-packages" not in file and not file.startswith(library)
-                if is_candidate and not name.startswith("firstfault") and source.is_users(file):
+                if is_candidate and not name.startswith(("firstfault", "__autograph_")) and source.is_users(file):
                     found.append((name, file))
         return found
 

@@ -132,6 +132,42 @@ def jax_input():
     jax_steps(lambda number: np.array([[VALUE, np.nan, 1, 1] if number == 3 else [1] * 4], np.float32), abs)
 
 
+def keras_fit(row):
+    import keras
+
+    column = keras.Input((4,), name=TEXTS["column"])
+    model = keras.Model({TEXTS["column"]: column}, keras.layers.Dense(1)(keras.ops.sqrt(column)))
+    model.compile("sgd", "mse")
+    x = np.ones((16, 4), np.float32)
+    x[11] = row
+    for patient in [NUMBERS["patient"]]:  # noqa: B007
+        model.fit({TEXTS["column"]: x}, np.ones(16), batch_size=4, shuffle=False, verbose=0)
+
+
+def keras_nan():
+    keras_fit(VALUE)
+
+
+def keras_input():
+    keras_fit([-VALUE, np.nan, 1, 1])
+
+
+def tensorflow_input():
+    import tensorflow as tf
+
+    weight = tf.Variable(np.ones(4, np.float32))
+
+    @tf.function
+    def step(batch):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(batch[TEXTS["column"]] * weight)
+        weight.assign_sub(0.01 * tape.gradient(loss, weight))
+        return loss
+
+    for number, patient in enumerate([NUMBERS["patient"]] * 4):  # noqa: B007
+        step({TEXTS["column"]: tf.constant([[VALUE, np.nan if number == 2 else 1, 1, 1]])})
+
+
 def torch_failure():
     fit(lambda row: int(TEXTS["message"]))
 

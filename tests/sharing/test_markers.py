@@ -11,6 +11,7 @@ from pathlib import Path
 
 import markers
 import pytest
+from federating import isolated, needs_flower
 from markers import NUMBERS, TEXTS
 from support import FIRSTFAULT, execute, firstfault, line_of, read_report, started, wait_until
 
@@ -31,6 +32,11 @@ BLOCKS = {
     "torch_failure": (None, None, {"folder"}),
     "jax_nan": ("nan", "value_and_grad", {"patient"}),
     "jax_input": ("nan", None, {"value", "patient", "column"}),
+}
+KERAS_BLOCKS = {
+    "tensorflow_input": ("nan", None, {"patient"}),
+    "keras_nan": ("nan", None, {"patient"}),
+    "keras_input": ("nan", None, {"patient"}),
 }
 RUNS = {
     "numpy": (["study_numpy.py"], "nan", {"value", "client", "column", "argument", "argued"}),
@@ -98,6 +104,15 @@ def test_a_block(blocks, case, tmp_path):
     assert line is None or fault["location"]["line"] == line_of(STUDY, line)
 
 
+def test_keras_and_tensorflow(make_site, tmp_path):
+    site = make_site()
+    env = {**site.env, "KERAS_BACKEND": "tensorflow"}
+    result = execute([sys.executable, "study.py", "--blocks", *KERAS_BLOCKS], cwd=site.project, env=env, timeout=400)
+    assert result.status == 0, result.stderr
+    for case, (kind, _, control) in KERAS_BLOCKS.items():
+        assert check(site, case, kind, control, tmp_path)["location"]["file"] == "study.py"
+
+
 @pytest.mark.xdist_group("blocks")
 def test_what_a_private_block_raises_could_be_stored_in_a_notebook(blocks):
     raised = [line for line in blocks[1].stderr.splitlines() if "'verdict': 'fault'" in line]
@@ -137,6 +152,28 @@ def test_a_run(make_site, case, tmp_path):
     if kind:  # a log file may be on the other end of this pipe
         ours = result.stderr[result.stderr.index("fault[FF") :]
         assert markers.in_bytes(ours) == set()
+
+
+@needs_flower
+def test_flower(make_site, tmp_path):
+    site = make_site()
+    (site.project / "pyproject.toml").write_text(
+        '[project]\nname = "study"\nversion = "1.0.0"\n[tool.flwr.app]\npublisher = "test"\n'
+        '[tool.flwr.app.components]\nserverapp = "study_flower:server"\nclientapp = "study_flower:client"\n'
+    )
+    command = ["--on-fault", "skip", "--", "flwr", "run", ".", "--federation-config", "num-supernodes=2"]
+    env = {name: value for name, value in site.env.items() if name != "TMPDIR"}  # Ray's sockets need a short path
+    # Flower imports TensorFlow if it can. On a busy machine that outlasts its claim on the run, again and again.
+    (tmp_path / "tensorflow.py").write_text("raise ModuleNotFoundError")
+    env["PYTHONPATH"] = str(tmp_path)
+    both_ways(site, "flower", *command, launch=lambda words, cwd, **_: isolated(*words, cwd=cwd, env=env))
+    fault = check(site, "flower", "dropped", {"message", "examples", "value", "output"}, tmp_path)
+    assert (fault["code"], fault["round"], fault["exception"]) == ("FF1107", 2, "KeyError")
+    assert fault["location"]["file"] == "study_flower.py"
+    rounds = store.load(str(site.project / "private" / "flower"))["federation"]["rounds"]
+    turns = [next(turn for turn in round["clients"] if turn["client"] == fault["client"]) for round in rounds]
+    assert [turn["status"] for turn in turns] == ["answered", "raised", "rejected"]
+    assert (turns[0]["examples"], rounds[0]["limit"]) == ("10000-99999", 300)
 
 
 def test_a_killed_run_leaves_its_shared_report_and_nothing_else(make_site):

@@ -12,6 +12,7 @@ import pytest
 from markers import NUMBERS, TEXTS
 
 from firstfault import cli, codes, report
+from firstfault.crashes import account
 from firstfault.errors import UsageError
 from firstfault.sharing import fields, page, schema, store, vocabulary
 from firstfault.sharing.places import Project
@@ -104,6 +105,22 @@ def test_every_code_has_a_cause_and_a_fix(code):
     words = store.build(sample(code=code))["explanation"]
     assert len(words["cause"]) > 80 and len(words["fix"]) > 20
     assert not words["fix"].endswith(":")
+
+
+def test_a_crash_keeps_its_sort_and_what_the_test_of_its_record_showed():
+    frame = {"function": "sim::colour(int)", "file": "/home/ann/sim.cpp", "line": 13, "module": "/home/ann/libsim.so"}
+    doubt = account._doubt({"tries": 3, "failures": 1, "controlled": True}, "crash", False)
+    cause = f"DataLoader worker 0 (pid 7) got SIGBUS: a mapped file is cut short: byte 9 of {TEXTS['file']} was needed."
+    crash = {"code": "FF0901", "kind": "crash", "signal": "SIGBUS", "cause": cause, "worker": {"id": 0, "seed": 1}}
+    shared = store.build(sample(**crash, native_stack=[frame], sample=None, sample_test=f"5 was in flight{doubt}"))
+    assert shared["explanation"]["cause"] == (
+        "Native code crashed. A data-loading worker got SIGBUS: a mapped file is cut short. "
+        "A test showed that the record being read does not cause this fault by itself."
+    )
+    assert (
+        frame | {"file": "sim.cpp", "module": "libsim.so", "offset": None, "runtime": None}
+        in (shared["fault"]["native_stack"])
+    )
 
 
 def test_a_timeout_keeps_its_duration_its_limit_and_its_setting():

@@ -52,11 +52,8 @@ class Draft:
     def _fault(self, fault: Entry) -> Entry:
         client, project = fault["client"], self._project
         self._clients |= {client} - {None}
-        tensor = self._name(fault["tensor"])
-        path = [self._name(each) for each in fault["path"]]
-        if tensor and (fault["phase"] == "input" or fault["code"] in _OF_DATA):
-            whole, tensor = tensor, tensor.partition(".")[0]  # the parts of a batch are columns
-            path = [tensor if each == whole else each for each in path]
+        is_data = fault["phase"] == "input" or fault["code"] in _OF_DATA
+        column = fault["tensor"] if is_data else None  # the parts of a batch are named after columns
         kills = (fault.get("memory") or {}).get("oom_kills")
         return {
             **fault,
@@ -64,12 +61,13 @@ class Draft:
             "client": None if client is None else self._pseudonyms.of(client),
             "op": self._name(fault["op"]),
             "module": self._name(fault["module"]),
-            "tensor": tensor,
-            "path": path,
+            "tensor": None if is_data else self._name(fault["tensor"]),
+            "path": [self._name(each) for each in fault["path"] if each != column],
             "location": project.frame(fault["location"]),
             "stack": [project.frame(frame) for frame in fault["stack"]],
             "operands": [_operand(each) for each in fault["operands"]],
             "record_blamed": fault["sample"] is not None or fault["data_file"] is not None,
+            "record_cleared": "does not depend on" in (fault["sample_test"] or "") or None,
             "crash": vocabulary.crash_in(fault["cause"]),
             "in_worker": bool(fault.get("worker")) or None,
             "out_of_memory": None if kills is None else kills > 0,

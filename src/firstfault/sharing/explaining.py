@@ -20,6 +20,7 @@ def explanation(fault: Entry | None) -> dict[str, str] | None:
     if fault is None:
         return None
     title, meaning, fix = _page(fault["code"])
+    meaning = "" if fault["crash"] or fault["exception"] else meaning  # it would only list what might have happened
     cause = " ".join([f"{title[0].upper()}{title[1:]}.", *_seen(fault), meaning]).strip()
     if fault["code"] == "FF1106" and fault["limit"] is not None:
         cause = _late(fault)
@@ -45,6 +46,7 @@ def _seen(fault: Entry) -> list[str]:
         f"Nothing moved for {fault['limit'] or 0:,g} s, the limit of {fault['setting']}.": fault["code"] == "FF0904"
         and fault["limit"],
         "A test showed that one record of the data causes this fault.": fault["record_blamed"],
+        "A test showed that the record being read does not cause this fault by itself.": fault["record_cleared"],
     }
     return [sentence for sentence, holds in sentences.items() if holds]
 

@@ -42,7 +42,7 @@ def _file_system_in_memory() -> str:
     in_memory = set()
     with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
         in_memory = {line.split()[2] for line in mounts if line.partition(" - ")[2].startswith(("tmpfs ", "ramfs "))}
-    for folder in ("/dev/shm", os.environ.get("XDG_RUNTIME_DIR", ""), tempfile.gettempdir()):
+    for folder in ("/dev/shm", os.environ.get("XDG_RUNTIME_DIR", ""), os.environ.get("TMPDIR") or "/tmp"):
         with contextlib.suppress(OSError):
             device = os.stat(folder).st_dev
             if f"{os.major(device)}:{os.minor(device)}" in in_memory and os.access(folder, os.W_OK | os.X_OK):

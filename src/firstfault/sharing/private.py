@@ -53,7 +53,14 @@ class PrivateAttempt(runs.Attempt):
     def publish(self, report: str) -> None:
         if self._closed:  # a thread has outlived its `watch` block, and the records are gone
             return
-        full = json.loads(report)
+        try:
+            self._publish(json.loads(report))
+        except Exception as error:  # the program is to go on
+            if not self._complained:
+                terminal.say(f"cannot make the shared report (firstfault failed: {type(error).__name__})", safe=True)
+            self._complained = True
+
+    def _publish(self, full: Report) -> None:
         counts = {name: full["coverage"][name] for name in ("steps", "model_calls")}
         self._disk.info["counts"] = {**counts, "ignored": full["ignored"]["count"]}
         if (ending := self.info["exit"]) is not None:

@@ -83,6 +83,7 @@ _FAULT: dict[str, Field] = {
     "stack": Many("Calls, innermost first", _frame("Call"), 40),
     "operands": Many("Operands", Group("Operand", _OPERAND), 8),
     "record_blamed": Flag("A test blames one record"),
+    "record_cleared": Flag("A test clears the record that was being read"),
     "weights_intact": Flag("Caught before the weights changed"),
     "signal": Choice("Signal", _SIGNALS),
     "crash": Choice("Sort of crash", frozenset(vocabulary.CRASHES.values())),
