@@ -202,7 +202,8 @@ class DeviceWatch:
         update = Update(self._sentinel, optimizer)
         if not progress.follows(len(update.parameters)) or not measure.are_measurable(update.gradients):
             return None
-        gated = self._may_gate and aside.can_be_gated(optimizer)
+        # A step that is compiled would be compiled again for the gate.
+        gated = self._may_gate and not self._judge.has_compiled and aside.can_be_gated(optimizer)
         if not gated and not (update.is_scaled and hasattr(optimizer, "found_inf")):
             if (kept := self._keep_aside(update)) is None:
                 return None
