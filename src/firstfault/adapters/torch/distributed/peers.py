@@ -113,7 +113,7 @@ class Peers:
         offer = [shards.sizes(models), shards.has_room(models, self.size)] if models else None
         offers = self.vote(parameters, offer) if self.shares(parameters) else None
         agreed = offer and offer[1] and self._council and offers == [offer] * self._council.size
-        with shards.gathered(models) if agreed else contextlib.nullcontext({}) as self._whole:
+        with shards.gathered(models if agreed else []) as self._whole:
             try:
                 yield
             finally:
@@ -139,7 +139,7 @@ class Peers:
         shares = [norm / math.sqrt(shards.copies_of(each)) for each, norm in zip(parameters, survey.norms, strict=True)]
         if (all_shares := self.vote(parameters, shares)) is None:
             return False
-        survey.norms = [math.hypot(*column) for column in zip(*all_shares, strict=True)]  # type: ignore[call-overload]
+        survey.norms = [math.hypot(*column) for column in zip(*all_shares, strict=True)]
         total = math.hypot(*survey.norms)
         survey.largest = math.nan if math.isnan(total) else max(survey.norms)
         survey.near_overflow = total > limit
