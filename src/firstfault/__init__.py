@@ -38,5 +38,17 @@ def __getattr__(name: str) -> object:
     return value
 
 
+def load_ipython_extension(shell: object) -> None:
+    from firstfault import notebook
+
+    notebook.load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    from firstfault import notebook
+
+    notebook.unload()
+
+
 def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES})

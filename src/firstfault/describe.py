@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import linecache
 import math
 import os
 from typing import Any
 
-from firstfault import notes, runs
+from firstfault import cells, notes, runs
 from firstfault.findings import Finding, Frame
 
 MOST_BYTES = 80 * 1024  # a record holds three faults of this size
@@ -20,7 +21,8 @@ _LIMITS = ((4000, 100), (1000, 40), (200, 10), (40, 3))
 def describe(finding: Finding, started: float, most_bytes: int = MOST_BYTES) -> dict[str, Any]:
     fields = {field.name: getattr(finding, field.name) for field in dataclasses.fields(finding)}
     fields["location"] = place(finding.location)
-    fields["stack"] = [place(frame) for frame in finding.stack]
+    stack = itertools.takewhile(lambda frame: not cells.is_shells(frame.file), finding.stack)
+    fields["stack"] = [place(frame) for frame in stack]
     fields["source"] = _source(finding.location)
     if finding.location and _edited(finding.location.file, started):
         fields["notes"] = [*finding.notes, "this file changed after the run began, so the lines shown may have moved"]
@@ -37,7 +39,8 @@ def describe(finding: Finding, started: float, most_bytes: int = MOST_BYTES) -> 
 def place(frame: Frame | None) -> dict[str, Any] | None:
     if frame is None:
         return None
-    file = os.path.abspath(frame.file) if os.path.exists(frame.file) else frame.file
+    file = cells.name_of(frame.file)
+    file = os.path.abspath(file) if os.path.exists(file) else file
     return {**vars(frame), "file": file}
 
 

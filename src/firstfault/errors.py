@@ -4,6 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False  # importing typing would slow the start of every watched process
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 USAGE_STATUS = 2
@@ -20,3 +21,17 @@ class Fault(Exception):
     def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.report: dict[str, Any] = report or {}
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str] | None:
+        from firstfault import cells
+
+        return cells.views(self.report) if cells.can_display(self.report) else None
+
+    @property
+    def _render_traceback_(self) -> Callable[[], list[str]]:
+        """What IPython shows in place of a traceback, if the exception has this attribute."""
+        from firstfault import cells
+
+        if not cells.can_display(self.report):
+            raise AttributeError("_render_traceback_")
+        return lambda: cells.traceback_of(self)

@@ -13,7 +13,8 @@ from firstfault.crashes.attendant import Attendant
 from firstfault.errors import FAULT_STATUS, USAGE_STATUS, UsageError
 from firstfault.notify import Notifier
 from firstfault.reporters import json, text
-from firstfault.terminal import say, stderr_colour, write_stderr
+from firstfault.runs import write_atomically
+from firstfault.terminal import printable, say, stderr_colour, write_stderr
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,11 +29,14 @@ _BOOT = os.path.join("firstfault", "boot")
 
 
 class Launcher:
-    def __init__(self, attempt: Attempt, settings: Settings, notify: str | None, grace: float) -> None:
+    def __init__(
+        self, attempt: Attempt, settings: Settings, notify: str | None, grace: float, tensorboard: str | None = None
+    ) -> None:
         self._attempt = attempt
         self._settings = settings
         self._notifier = Notifier(notify, attempt.public_folder)
         self._grace = grace
+        self._tensorboard = tensorboard
         self._shown: object = None
         self._attendant = Attendant(attempt.folder, settings)
 
@@ -66,7 +70,9 @@ class Launcher:
             say(f"error: {damage[0]}", safe=True)
         else:
             self._show(final)
-            write_stderr(text.closing(self._attempt.shown(final), stderr_colour()), safe=True)
+            write_stderr(text.closing(self._attempt.shown(final), stderr_colour()) + self._write_page(final), safe=True)
+            if self._tensorboard is not None:
+                self._write_events(final, self._tensorboard)
         with contextlib.suppress(KeyboardInterrupt):
             self._notifier.wait()
         return FAULT_STATUS if final["stopped"] else status
@@ -136,6 +142,28 @@ class Launcher:
         current, damage = report.gather(self._attempt)
         self._attempt.publish(json.render(current))
         return current, damage
+
+    def _write_page(self, final: report.Report) -> str:
+        """Returns a line that tells of it. The run is over and recorded, so a failure must not change its status."""
+        if not final["fault"] or self._settings.private:
+            return ""
+        path = os.path.join(self._attempt.folder, "report.html")
+        try:
+            from firstfault.reporters import html
+
+            write_atomically(path, html.render(final))
+            news = f"the report as a page: {path.removeprefix(os.path.join(final['run']['directory'], ''))}"
+        except Exception as error:
+            news = f"cannot write report.html: {error}"
+        return f"firstfault: {printable(news)}\n"
+
+    def _write_events(self, final: report.Report, folder: str) -> None:
+        try:
+            from firstfault.reporters import _tensorboard
+
+            _tensorboard.write(self._attempt.public(final), folder)
+        except Exception as error:
+            say(f"nothing was written for TensorBoard: {error}", safe=True)
 
     def _show(self, current: report.Report) -> None:
         if current["fault"] and current["fault"] != self._shown:

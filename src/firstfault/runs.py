@@ -45,7 +45,7 @@ class Attempt:
 
     def __init__(self, out: str | None, command: list[str], policy: str, *, private: bool = False) -> None:
         try:
-            self.run_folder = _open_run_folder(out) if out is not None else _new_default_folder()
+            self.run_folder = _open_run_folder(out) if out is not None else link_latest(new_default_folder())
             self.folder = _claim(os.path.join(self.run_folder, f"{_PREFIX}{n}") for n in itertools.count(self._next()))
             # Held until this process ends, however it ends: this is how a reader tells running from killed.
             self._lock = os.open(os.path.join(self.folder, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
@@ -229,17 +229,20 @@ def _open_run_folder(out: str) -> str:
     return os.path.realpath(out)
 
 
-def _new_default_folder() -> str:
+def new_default_folder() -> str:
     parent = os.path.abspath(DEFAULT_PARENT)
     with contextlib.suppress(FileExistsError):
         os.mkdir(parent)
         write_atomically(os.path.join(parent, ".gitignore"), "*\n")
     stem = os.path.join(parent, time.strftime("%Y%m%d-%H%M%S"))
-    folder = _claim(f"{stem}-{n}" if n > 1 else stem for n in itertools.count(1))
+    return _claim(f"{stem}-{n}" if n > 1 else stem for n in itertools.count(1))
+
+
+def link_latest(folder: str) -> str:
     with contextlib.suppress(OSError):  # some file systems have no links
         os.symlink(os.path.basename(folder), f"{folder}.link")
         try:
-            os.replace(f"{folder}.link", os.path.join(parent, LATEST))
+            os.replace(f"{folder}.link", os.path.join(os.path.dirname(folder), LATEST))
         except OSError:
             os.unlink(f"{folder}.link")
     return folder

@@ -163,7 +163,7 @@ class Session:
     def unwatched(self, what: str) -> None:
         if self._is_new("unwatched", what):
             self._journal.write(Lane.WARNING, {"type": "unwatched", "what": plain(what)})
-            say(f"not watching {what}")
+            self._say(f"not watching {what}")
 
     def saved(self, kind: str, path: Path, lines: list[str]) -> None:
         event = {"type": "saved", "kind": kind, "path": os.path.abspath(path), "lines": list(lines)}
@@ -201,6 +201,9 @@ class Session:
         if self._journal.lost:
             own = report.assemble([report.Part(str(self.folder), self._info(), [self._journal.log])], [])
             write_stderr(text.diagnostic(own["stopped_by"] or own["fault"], stderr_colour()))
+
+    def _say(self, message: str) -> None:
+        say(message)
 
     def _raise(self) -> NoReturn:
         self._told_to_stop.add(threading.current_thread())

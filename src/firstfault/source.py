@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, TracebackType
 
-from firstfault import _native, notes
+from firstfault import _native, cells, notes
 from firstfault.findings import Context, Frame
 
 StackFrame = tuple[CodeType, int, dict[str, object]]  # code, offset, loop variables
@@ -188,7 +188,8 @@ class Place:
         return Place([*self.stack, *outer.stack], {**outer.context, **self.context})
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.location.file)}:{self.location.line}" if self.location else ""
+        here = self.location
+        return f"{os.path.basename(cells.name_of(here.file))}:{here.line}" if here else ""
 
 
 def _numbers(variables: Mapping[str, object]) -> Context:

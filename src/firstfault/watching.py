@@ -8,7 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
-from firstfault import process, report, runs, settings
+from firstfault import cells, process, report, runs, settings
 from firstfault.boot._firstfault_imports import FRAMEWORKS, FrameworkImports
 from firstfault.errors import Fault, UsageError
 from firstfault.notify import Notifier
@@ -34,13 +34,24 @@ def watch(
 
     The options are those of `firstfault run`. Raises ValueError for a bad one, and OSError if `out` cannot be written.
     """
+    chosen = choose(on_fault, max_skips, ignore, capsule_limit, inspect, private=private, strict=strict)
+    return Watch(None if out is None else os.fspath(out), chosen, notify)
+
+
+def choose(
+    on_fault: str = "stop",
+    max_skips: int = settings.MAX_SKIPS,
+    ignore: str | Iterable[str] = (),
+    capsule_limit: int | str = settings.CAPSULE_LIMIT,
+    inspect: int | None = None,
+    **others: Any,
+) -> settings.Settings:
     rules = [ignore] if isinstance(ignore, str) else list(ignore)
     try:
         rules += [] if settings.disabled() else settings.project_rules(".")
-        chosen = settings.Settings(on_fault, max_skips, rules, capsule_limit, inspect, private=private, strict=strict)
+        return settings.Settings(on_fault, max_skips, rules, capsule_limit, inspect, **others)
     except UsageError as error:
         raise ValueError(str(error)) from None
-    return Watch(None if out is None else os.fspath(out), chosen, notify)
 
 
 class Watch:
@@ -51,6 +62,7 @@ class Watch:
         self.folder: Path | None = None
         self._out, self._settings, self._notify = out, chosen, notify
         self._session: _BlockSession | None = None
+        self._said: set[str] = set()
 
     def __enter__(self) -> Watch:
         if self._session is not None:
@@ -63,7 +75,7 @@ class Watch:
         except UsageError as error:
             raise OSError(str(error)) from None
         self.folder = Path(attempt.public_folder)
-        self._session = _BlockSession(attempt, self._settings, self._notify)
+        self._session = _BlockSession(attempt, self._settings, self._notify, self._said)
         self._session.publish()
         process.enter(self._session)
         self._imports = FrameworkImports(self._session.adapters.attach, (*FRAMEWORKS, "numpy"))
@@ -88,7 +100,7 @@ class Watch:
             self.report = session.close(error)
         finally:
             process.leave(session, self.report)
-        if self.report is None:
+        if self.report is None or not self._is_worth_telling():
             return
         if not self.report["stopped"] or session.policy == "warn":
             session.show(self.report)
@@ -98,14 +110,18 @@ class Watch:
         elif not isinstance(error, KeyboardInterrupt):
             raise _as_fault(self.report) from error
 
+    def _is_worth_telling(self) -> bool:
+        return True
+
 
 class _BlockSession(Session):
     """With no launcher to do it, this session publishes its own report."""
 
     is_block = True
 
-    def __init__(self, attempt: Attempt, chosen: settings.Settings, notify: str | None) -> None:
+    def __init__(self, attempt: Attempt, chosen: settings.Settings, notify: str | None, said: set[str]) -> None:
         super().__init__(attempt.folder, chosen)
+        self._said = said
         self._attempt = attempt
         self._notifier = Notifier(notify, attempt.public_folder)
         self._owner = os.getpid()
@@ -122,7 +138,8 @@ class _BlockSession(Session):
     def show(self, current: report.Report) -> None:
         if current["fault"] and not self._shown and os.getpid() == self._owner:
             self._shown = True
-            write_stderr(text.diagnostic(current["fault"], stderr_colour()), safe=True)
+            if not cells.display(current):
+                write_stderr(text.diagnostic(current["fault"], stderr_colour()), safe=True)
 
     def close(self, error: BaseException | None) -> report.Report | None:
         if os.getpid() != self._owner:
@@ -137,6 +154,10 @@ class _BlockSession(Session):
         if os.getpid() == self._owner:
             self._attempt.close()
 
+    def adopt(self, inner: dict[str, Any]) -> None:
+        self._shown = self._shown or bool(inner["fault"])  # that block has shown it, or is raising it
+        super().adopt(inner)
+
     def insist(self) -> None:
         self._raise()
 
@@ -147,6 +168,11 @@ class _BlockSession(Session):
         current = self.publish()
         if not current["stopped"]:
             self.show(current)
+
+    def _say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            super()._say(message)
 
     def _raise(self) -> NoReturn:
         raise _as_fault(self.publish())

@@ -95,9 +95,10 @@ def test_a_run_that_is_going_and_then_killed(cwd):
 def test_the_report_repeats_the_run_after_the_source_is_edited_and_the_folder_moved(cwd):
     result = run("import os; from reporting import *; os.chdir('/'); session().fault(finding())", cwd=cwd)
     assert json.loads(firstfault("report", "out", "--format", "json", cwd=cwd).stdout) == result.report
+    said = result.stderr.partition("firstfault: the report as a page")[0]
     script("edited", cwd)
     shutil.move(cwd / "out", cwd / "moved")
-    assert firstfault("report", "moved", cwd=cwd).stdout == result.stderr.replace("in out", "in moved")
+    assert firstfault("report", "moved", cwd=cwd).stdout == said.replace("in out", "in moved")
 
 
 def test_an_edit_during_the_run_is_pointed_out(cwd):

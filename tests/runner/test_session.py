@@ -222,5 +222,6 @@ def test_what_was_saved_ends_the_report(cwd):
     assert result.stderr.endswith(
         "Stopped before the weights changed. To reproduce: firstfault replay out\n"
         "To load the last good weights:\n    model.load_state_dict(good)\n"
+        "firstfault: the report as a page: out/attempt-1/report.html\n"
     )
     assert [entry["path"] for entry in result.report["saved"]] == ["out/attempt-1/capsule", "out/attempt-1/good"]

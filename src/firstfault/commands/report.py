@@ -19,12 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = f"a run folder, or one for each host of a federation (default: {latest})"
     parser.add_argument("folders", metavar="DIR", nargs="*", default=[latest], help=about)
     parser.add_argument("--format", choices=public_modules(reporters), default="text", help="default: text")
+    parser.add_argument("--tensorboard", metavar="DIR", help="also write the history and the fault for TensorBoard")
 
 
 def run(arguments: argparse.Namespace) -> int:
     reporter = importlib.import_module(f"{reporters.__name__}.{arguments.format}")
     loaded, damage = report.salvage(*arguments.folders)
     if loaded["fault"] or not damage:
+        if arguments.tensorboard is not None:
+            from firstfault.reporters import _tensorboard
+
+            _tensorboard.write(loaded, _tensorboard.prepare(arguments.tensorboard))
         write_stdout(reporter.render(loaded, wants_colour(sys.stdout)))
     if damage:
         raise UsageError(damage[0])

@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--inspect", metavar="STEP", type=int, help="inspect every operation of this step as it runs")
     add("--quarantine", metavar="FILE", action="append", default=[], help="leave out the records that sweep listed")
     add("--trap", action="store_true", help="find the line of a C or C++ extension that makes a NaN (x86-64 Linux)")
+    add("--tensorboard", metavar="DIR", help="at the end, write the history and the fault there for TensorBoard")
     add("--private", action="store_true", help="keep nothing of the data on disk, only the report of `share`")
     add("--strict", action="store_true", help="under --private, also hide steps and the names of modules and tensors")
     add(
@@ -83,6 +84,10 @@ def run(arguments: argparse.Namespace) -> int:
         from firstfault.sweep import applied
 
         lists = applied.read_lists(chosen.quarantine)
+    if arguments.tensorboard is not None:
+        from firstfault.reporters import _tensorboard
+
+        _tensorboard.prepare(arguments.tensorboard)
     attempt = runs.begin(arguments.out, command, chosen)
     if chosen.quarantine:
         applied.keep_copies(lists, attempt.folder)
@@ -90,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
         from firstfault.records import leave_word
 
         leave_word(outer, f"a nested run, which is recorded in {attempt.public_folder}")
-    return Launcher(attempt, chosen, arguments.notify, arguments.grace).run(argv)
+    return Launcher(attempt, chosen, arguments.notify, arguments.grace, arguments.tensorboard).run(argv)
 
 
 def _argv(command: list[str]) -> list[str]:

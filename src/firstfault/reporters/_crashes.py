@@ -13,10 +13,7 @@ _MOST_PROCESSES = 8
 
 
 def native_frame(frame: dict[str, Any]) -> str:
-    if frame.get("line"):
-        return f"{frame['function'] or '?'} at {frame['file']}:{frame['line']}"
-    module = (frame.get("module") or "").rpartition("/")[2]
-    return f"{frame['function'] or '?'} in {module}+{frame.get('offset', 0):#x}"
+    return f"{frame['function'] or '?'} {'at' if frame.get('line') else 'in'} {_native_place(frame)}"
 
 
 def details(fault: dict[str, Any]) -> list[tuple[str, str]]:
@@ -38,6 +35,32 @@ def all_stacks(processes: list[dict[str, Any]]) -> list[str]:
         lines.append(f"  {_heading(process)}")
         lines += [f"    {frame}" for frame in (*process["native_stack"], *process["python_stack"])]
     return lines
+
+
+def joined(fault: dict[str, Any]) -> list[dict[str, Any]]:
+    """One stack, innermost first, with a run of equal frames as one. `own` marks those to look at."""
+    native = list(fault["native_stack"])
+    if any(not frame.get("runtime") and not _is_glue(frame) for frame in native):
+        while _is_glue(native[-1]):  # how Python calls native code is the same every time
+            native.pop()
+    frames = [
+        ("native", frame["function"] or "?", _native_place(frame), not frame.get("runtime") and not _is_glue(frame))
+        for frame in native
+    ]
+    frames += [
+        ("Python", frame["function"], f"{frame['file']}:{frame['line']}", "-packages/" not in frame["file"])
+        for frame in fault["stack"]
+    ]
+    return [
+        {"language": language, "function": function, "place": place, "own": own, "times": len(list(same))}
+        for (language, function, place, own), same in itertools.groupby(frames)
+    ]
+
+
+def _native_place(frame: dict[str, Any]) -> str:
+    if frame.get("line"):
+        return f"{frame['file']}:{frame['line']}"
+    return f"{(frame.get('module') or '').rpartition('/')[2]}+{frame.get('offset', 0):#x}"
 
 
 def _heading(process: dict[str, Any]) -> str:

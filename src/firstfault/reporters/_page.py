@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from firstfault import __version__
-from firstfault.reporters._wording import count
+from firstfault.reporters._wording import clip, count
 from firstfault.terminal import printable
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.globals.update(count=count, version=__version__)
+    environment.filters.update(clip=clip)
     return environment
 
 

@@ -13,23 +13,23 @@ class Plain(NamedTuple):
 
 _TO_AUTHOR = "Ask the program's author to apply the fix below."
 _SPREADS = "Such a value spreads to every calculation that uses it, and ruins the model."
-_NOT_YOU = "Running it again unchanged will most likely fail in the same way."
+_AGAIN = "Until then, it is likely to fail in the same way again."
 
 _KINDS = {
     "nan": Plain(
         "A calculation gave a result that is not a number",
-        f"Some calculations, such as 0 divided by 0, have no answer, and the computer writes NaN instead. {_SPREADS}",
-        f"{_TO_AUTHOR} {_NOT_YOU}",
+        f"A calculation had no answer, so the computer wrote NaN, for not a number, in its place. {_SPREADS}",
+        f"{_TO_AUTHOR} {_AGAIN}",
     ),
     "inf": Plain(
         "A calculation gave an infinite result",
-        f"A result was too large for the computer to hold, so it wrote infinity instead. {_SPREADS}",
-        f"{_TO_AUTHOR} {_NOT_YOU}",
+        f"A result was infinite, or too large to hold, so the computer wrote Inf in its place. {_SPREADS}",
+        f"{_TO_AUTHOR} {_AGAIN}",
     ),
     "divergence": Plain(
         "Training became unstable and ran away",
         "Each step should make the model's error smaller. Here the steps overshot, and the numbers kept growing.",
-        "Ask the program's author to make the steps smaller, by lowering the learning rate.",
+        f"{_TO_AUTHOR} Do not rely on a model that was saved after this began.",
     ),
     "silent": Plain(
         "Training was damaged, with no sign of it",

@@ -38,6 +38,7 @@ _PHASES = {
     "aggregate": "the aggregation",
     "state": "the stored state",
 }
+SHUT_OUT = "a Python started with -I, -E or -S, or with PYTHONPATH replaced, cannot be watched"
 _MOST_CALLERS = 3
 _MOST_STEPS = 12
 
@@ -46,8 +47,56 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 
 
+def clip(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
 def place(frame: dict[str, Any]) -> str:
     return f"{frame['file']}:{frame['line']}"
+
+
+def marked(line: str, location: dict[str, Any]) -> tuple[str, ...]:
+    """What is before the operation, the operation, and what is after. Without good columns, it is the whole line."""
+    encoded = line.encode(errors="replace")
+    start, end = location["column"], location["end_column"]
+    if start is None or not 0 <= start < len(encoded):
+        start, end = len(encoded) - len(encoded.lstrip()), None
+    if end is None or end <= start:
+        end = len(encoded)
+    return tuple(part.decode(errors="ignore") for part in (encoded[:start], encoded[start:end], encoded[end:]))
+
+
+def excerpt(fault: dict[str, Any]) -> list[tuple[int | str, ...]]:
+    """Each source line's number and the three parts of `marked`, without the indentation that the lines share."""
+    if not fault["source"]:
+        return []
+    *context, last = fault["source"]["lines"]
+    lines = [*((line, "", "") for line in context), marked(last, fault["location"])]
+    starts = [start.replace("\t", "    ") for start, _, _ in lines]
+    shared = min(len(start) - len(start.lstrip(" ")) for start in starts)
+    first = fault["source"]["first_line"]
+    return [(first + position, start[shared:], *lines[position][1:]) for position, start in enumerate(starts)]
+
+
+def folder(run: dict[str, Any]) -> str:
+    """As a word of a shell command."""
+    import shlex
+
+    return shlex.quote(run["folder"])
+
+
+def replay(report: Report) -> str | None:
+    """The command that reproduces the fault, if there is one."""
+    capsule = next((entry for entry in report["saved"] if entry["kind"] == "capsule"), None)
+    if capsule is None:
+        return None
+    return f"firstfault replay {folder(report['hosts'][capsule['host']] if 'host' in capsule else report['run'])}"
+
+
+def command(run: dict[str, Any]) -> str:
+    import shlex
+
+    return shlex.join(run["command"][1:] if run["command"][:1] == ["--"] else run["command"])
 
 
 def headline(fault: dict[str, Any]) -> str:
@@ -93,7 +142,7 @@ def details(fault: dict[str, Any]) -> list[tuple[str, str]]:
         ("path", " -> ".join(fault["path"])),
         ("from", " <- ".join(callers[:_MOST_CALLERS])),
         *_crashes.details(fault),
-        *(("note", note) for note in fault["notes"]),
+        *(("note", note) for note in dict.fromkeys(fault["notes"])),
         ("note", "this is inferred, not seen directly" if fault["confidence"] == "inferred" else ""),
         ("fix", fault["fix"]),
     ]
@@ -111,6 +160,22 @@ def watched(report: Report) -> str:
         return "no training was seen"
     frameworks = " and ".join(coverage["frameworks"])
     return f"watched {' and '.join(work)} of {frameworks} in {count(coverage['processes'], 'process')}"
+
+
+def facts(report: Report) -> list[tuple[str, str]]:
+    """What someone who tries to repeat the run would ask."""
+    known = report.get("facts") or {}
+    seconds, step = (known.get("timings", {}).get(name) for name in ("seconds", "step_seconds"))
+    times = [f"{seconds:,.1f} s"] if seconds else []
+    times += [f"about {step * 1000:g} ms a step" if step < 1 else f"about {step:g} s a step"] if step else []
+    lines = {
+        "Time": times,
+        "Model": [f"{count(m['values'], 'value')} in {count(m['tensors'], 'tensor')}" for m in known.get("models", ())],
+        "Input": [f"{each['dtype']} {each['shape']}" for each in known.get("inputs", ())],
+        "Data": [f"{each['kind']} of {count(each['size'], 'record')}" for each in known.get("datasets", ())],
+        "Versions": [f"{name} {version}" for name, version in known.get("versions", {}).items()],
+    }
+    return [(label, ", ".join(parts)) for label, parts in lines.items() if parts]
 
 
 def skips(report: Report) -> str:
@@ -140,7 +205,7 @@ def ending(run: dict[str, Any]) -> str:
     return f"the program exited with status {run['status']}" if run["status"] else "the program ran to its end"
 
 
-def _may_have_been_shut_out(report: Report) -> bool:
+def may_have_been_shut_out(report: Report) -> bool:
     """A command starts Python in its own way, and no process has said that it imported a framework."""
     coverage = report["coverage"]
     return report["run"]["command"][:1] == ["--"] and not coverage["frameworks"] and not coverage["unwatched"]
@@ -153,8 +218,8 @@ def summary(report: Report) -> str:
         parts = [f"healthy: {watched(report)}"]
     elif verdict == "unwatched":
         parts = [f"unwatched: {watched(report)}"]
-        if _may_have_been_shut_out(report):
-            parts.append("a Python started with -I, -E or -S, or with PYTHONPATH replaced, cannot be watched")
+        if may_have_been_shut_out(report):
+            parts.append(SHUT_OUT)
     else:
         found = f"fault {fault['code']}" if fault else "no fault found"
         parts = [f"{found}: {ending(report['run'])}", watched(report)]

@@ -70,11 +70,8 @@ def closing(report: Report, colour: bool = False) -> str:
     else:
         lines.append(f"firstfault: {wording.summary(report)}")
     if report["fault"]:
-        import shlex
-
-        capsule: dict[str, Any] = next((entry for entry in report["saved"] if entry["kind"] == "capsule"), {})
-        folder = shlex.quote((report["hosts"][capsule["host"]] if "host" in capsule else report["run"])["folder"])
-        advice = f"To reproduce: firstfault replay {folder}" if capsule else f"Recorded in {folder}"
+        replay = wording.replay(report)
+        advice = f"To reproduce: {replay}" if replay else f"Recorded in {wording.folder(report['run'])}"
         lines[-1] += f" {advice}" if report["stopped"] else f". {advice}"
     for entry in report["saved"]:
         if entry["lines"]:
@@ -93,14 +90,8 @@ def _shown(source: str) -> str:
 
 
 def _span(line: str, location: dict[str, Any]) -> tuple[int, int]:
-    """The first screen column of the mark, and its width. Without good columns, the whole line is marked."""
-    encoded = line.encode(errors="replace")
-    start, end = location["column"], location["end_column"]
-    if start is None or not 0 <= start < len(encoded):
-        start, end = len(encoded) - len(encoded.lstrip()), None
-    if end is None or end <= start:
-        end = len(encoded)
-    before, marked = (_width(_shown(part.decode(errors="ignore"))) for part in (encoded[:start], encoded[start:end]))
+    """The first screen column of the mark, and its width."""
+    before, marked, _ = (_width(_shown(part)) for part in wording.marked(line, location))
     return before, max(marked, 1)
 
 
