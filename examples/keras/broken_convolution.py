@@ -3,6 +3,7 @@
 import ctypes
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,14 +11,14 @@ import tensorflow as tf
 library = ctypes.CDLL(str(next(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.so*"))))
 
 
-def call(name, *arguments, returns=c_void_p):
+def call(name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
     function = library[name]
     function.restype = returns
     result = function(*arguments)
     return c_void_p(result) if returns is c_void_p else result
 
 
-def operand(context, position):
+def operand(context: c_void_p, position: int) -> np.ndarray:
     call("TF_GetInput", context, position, ctypes.byref(tensor := c_void_p()), status)
     shape = [call("TF_Dim", tensor, axis, returns=c_int64) for axis in range(4)]
     values = np.frombuffer(ctypes.string_at(call("TF_TensorData", tensor), 4 * int(np.prod(shape))), np.float32)
@@ -26,7 +27,7 @@ def operand(context, position):
 
 
 @ctypes.CFUNCTYPE(None, c_void_p, c_void_p)
-def convolve(_, address):
+def convolve(_: int, address: int) -> None:
     """With no padding and a stride of 1, as in LeNet-5."""
     images, kernel = (operand(c_void_p(address), position) for position in (0, 1))
     windows = np.lib.stride_tricks.sliding_window_view(images, kernel.shape[:2], axis=(1, 2))
@@ -38,7 +39,7 @@ def convolve(_, address):
     call("TF_DeleteTensor", result)
 
 
-def install():
+def install() -> None:
     """TensorFlow's graph optimizer would swap the convolution for a fused one, so that is turned off."""
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     builder = call("TF_NewKernelBuilder", c_char_p(b"Conv2D"), c_char_p(b"CPU"), None, convolve, None)

@@ -1,6 +1,7 @@
 """LeNet-5 trained with FedAvg on Keras's TensorFlow backend: 48 clients, six of them a round.
 
-Each of three planted causes ends in the same flood of "Layer N is NaN!", and firstfault tells them apart:
+Unwatched, each of three planted causes ends in the same flood of "Layer N is NaN!".
+Watched, they are told apart:
 
     firstfault run examples/keras/fedavg.py data      # one client's scanner is broken
     firstfault run examples/keras/fedavg.py rate      # the learning rate diverges
@@ -18,10 +19,10 @@ import keras
 import numpy as np
 from keras import layers
 
-CLIENTS, PER_ROUND, ROUNDS, PER_CLIENT, BATCH = 48, 6, 6, 32, 8
+CLIENTS, PER_ROUND, ROUNDS, PER_CLIENT, BATCH = 48, 6, 8, 32, 8
 
 
-def make_shards(cause):
+def make_shards(cause: str | None) -> list[tuple[np.ndarray, np.ndarray]]:
     """Ten glyphs under noise, as bytes from 0 to 255."""
     random = np.random.default_rng(0)
     glyphs = np.kron(random.random((10, 8, 8)) > 0.6, np.ones((4, 4)))
@@ -35,7 +36,7 @@ def make_shards(cause):
     return shards
 
 
-def lenet5():
+def lenet5() -> keras.Model:
     return keras.Sequential(
         [
             keras.Input((32, 32, 1)),
@@ -52,14 +53,14 @@ def lenet5():
     )
 
 
-def train_client(model, weights, images, labels):
+def train_client(model: keras.Model, weights: list, images: np.ndarray, labels: np.ndarray) -> list:
     images = images / images.max(axis=(1, 2, 3), keepdims=True)
     model.set_weights(weights)
     model.fit(images, labels, batch_size=BATCH, verbose=0)
     return model.get_weights()
 
 
-def main(cause=None):
+def main(cause: str | None = None) -> None:
     if cause == "kernel":
         import broken_convolution
 

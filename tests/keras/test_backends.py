@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 from support import execute
 
+BACKENDS = [
+    pytest.param(each, marks=pytest.mark.xdist_group(f"keras-{each}")) for each in ("jax", "tensorflow", "torch")
+]
 SCENES = Path(__file__).with_name("scenes")
 NAMES = [
     f"{path.stem}.{node.name}"
@@ -29,9 +32,8 @@ def played(backend):
     return json.loads(result.stdout.splitlines()[-1])
 
 
-@pytest.mark.xdist_group("keras")
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("backend", ["jax", "tensorflow", "torch"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_scene(backend, name):
     if failure := played(backend)[name]:
         pytest.fail(failure, pytrace=False)

@@ -29,7 +29,7 @@ def test_three_causes_are_told_apart(tmp_path):
     result = run(EACH, cwd=tmp_path, env=ENVIRONMENT, timeout=900)
     healthy, *others = json.loads(result.stdout.splitlines()[-1])
     data, rate, kernel = (each["fault"] for each in others)
-    assert (healthy["verdict"], healthy["warnings"], healthy["coverage"]["steps"]) == ("healthy", [], 144)
+    assert (healthy["verdict"], healthy["warnings"], healthy["coverage"]["steps"]) == ("healthy", [], 192)
 
     assert (data["kind"], data["phase"], data["op"]) == ("nan", "input", "div")
     assert (data["round"], data["client"], data["sample"]) == (3, "20", 13)

@@ -81,9 +81,6 @@ class Adapters:
             self._start(framework)
 
     def _start(self, framework: str) -> None:
-        if framework not in ADAPTERS:
-            self._session.unwatched(f"{framework} (there is no adapter for it)")
-            return
         try:
             adapter = importlib.import_module(ADAPTERS[framework])
             adapter.start(self._session)

@@ -50,7 +50,9 @@ def standing_of(stack: list[Frame], context: Context) -> Standing:
     for _, node in chain:
         if isinstance(node, ast.For):
             value = _counter(node, context, shapes.ROUNDS, shapes.ROUNDS)
-            standing.round = value if type(value) is int else standing.round
+            # As in `for client in range(start, start + PER_ROUND)`, which counts no rounds.
+            is_round = type(value) is int and not _is_named(syntax.name_of(node.target), _CLIENTS)
+            standing.round = value if is_round and isinstance(value, int) else standing.round
             if (value := _counter(node, context, _CLIENTS, _MANY_CLIENTS)) is not None:
                 clients.add(str(value))
     standing.client = clients.pop() if len(clients) == 1 else None  # a loop over pairs of clients accuses neither

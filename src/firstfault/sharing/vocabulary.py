@@ -47,7 +47,7 @@ CRASHES = {
 }
 _GAPS = {
     "firstfault failed": "firstfault itself failed there",
-    "there is no adapter": "it has no adapter",
+    "its adapter is for version": "a version that has no adapter",
     "cannot load this firstfault": "an interpreter could not load firstfault",
     "an ignored fault reached": "the steps after an ignored fault",
     "could not write its record": "a process that could not write its record",

@@ -71,6 +71,24 @@ def server_momentum_over_a_variance():
 
 
 @scene
+def divergence_that_each_client_starts_again():
+    def program():
+        model = network()
+        global_weights = model.get_weights()
+        for round_number in range(30):
+            model.optimizer.learning_rate = 0.01 if round_number < 4 else 1.0
+            updates = []
+            for client in range(3):  # noqa: B007
+                model.set_weights(global_weights)
+                updates.append(fitted(model, [each[:32] for each in table()]).get_weights())
+            global_weights = [np.mean(each, axis=0) for each in zip(*updates, strict=True)]
+
+    fault = fault_of(program)
+    check(fault, kind="divergence", step=48, round=4, client=None)
+    assert "No change" not in fault["cause"], fault["cause"]
+
+
+@scene
 def damaged_checkpoints():
     damaged = network()
     damaged.set_weights([each * np.nan for each in damaged.get_weights()])

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 from keras import layers, ops
-from kit import BACKEND, Log, Root, check, fault_of, fitted, network, scene, table
+from kit import BACKEND, Log, Root, check, fault_of, fitted, network, outcome, scene, table
 
 NEGATIVE_LOG = {"kind": "nan", "phase": "forward", "op": "log", "module": "net/scaled", "line": "ops.log("}
 
@@ -109,17 +109,21 @@ def distance_between_twins():
         def call(self, one, other):
             return ops.sqrt(ops.sum(ops.square(one - other), axis=1, keepdims=True))
 
-    def program():
+    def program(distance):
         x, _ = table()
         others = x[::-1].copy()
         others[35] = x[35]
         tower, pair = layers.Dense(3), [keras.Input((4,)), keras.Input((4,))]
         model = keras.Model(pair, Distance(name="apart")(*map(tower, pair)))
         model.compile("rmsprop", "mse")
-        fitted(model, ([x, others], np.ones((48, 1), "float32")))
+        fitted(model, ([x, others], np.full((48, 1), distance, "float32")))
 
-    expected = {"code": "FF0301", "kind": "inf", "phase": "backward", "op": "sqrt", "module": "apart"}
-    check(fault_of(program), **expected, step=4, sample=35, line="ops.sqrt(")
+    expected = {"code": "FF0301", "phase": "backward", "op": "sqrt", "module": "apart", "line": "ops.sqrt("}
+    check(fault_of(lambda: program(1.0)), **expected, kind="inf", step=4, sample=35)
+    if BACKEND == "tensorflow":  # where the gradient that comes back is 0, its sqrt gives 0 and not 0 / 0
+        assert outcome(lambda: program(0.0))[1]["verdict"] == "healthy"
+    else:
+        check(fault_of(lambda: program(0.0)), **expected, kind="nan", step=4, sample=35)
 
 
 @scene
@@ -185,6 +189,12 @@ def frozen_second_moment():
     fault = fault_of(lambda: fitted(network(optimizer=keras.optimizers.Adam(name="adam")), table(r27=1e12)))
     check(fault, code="FF0602", kind="silent", phase="optimizer", step=3, sample=27)
     assert fault["tensor"] == "adam/net_head_kernel_velocity"
+
+
+@scene
+def statistics_that_overflow():
+    fault = fault_of(lambda: fitted(network(lambda: layers.BatchNormalization(name="norm")), table(r29=1e25)))
+    check(fault, code="FF0603", kind="silent", op="moments", tensor="net/norm/moving_variance", step=3, sample=29)
 
 
 @scene

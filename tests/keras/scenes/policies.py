@@ -120,6 +120,17 @@ def loss_scaler_that_skips_for_ever():
 
 
 @scene
+def loss_scaler_that_skips_a_bad_record():
+    def program():
+        return fitted(network(optimizer=keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())), table(r29=np.nan))
+
+    model, report = outcome(program)
+    (warning,) = report["warnings"]
+    assert (report["verdict"], warning["code"], warning["step"]) == ("healthy", "FF0501", 3), warning
+    assert "Record 29 " in warning["message"] and bits(model) == bits(program())
+
+
+@scene
 def bad_validation_data_is_a_warning():
     _, report = outcome(lambda: fitted(network(), table(), validation_data=table(r5=np.nan)))
     assert (report["verdict"], [each["code"] for each in report["warnings"]]) == ("healthy", ["FF0002"])

@@ -18,7 +18,7 @@ def save_last_good(session: Session, model: Any) -> None:
     """Whatever goes wrong here, the fault must still be reported."""
     from keras.src.saving import saving_lib
 
-    if getattr(session, "private", False):
+    if session.private:
         return
     path = session.folder / f"last-good-{os.getpid()}.weights.h5"
     try:

@@ -118,7 +118,7 @@ def _training(original: Function, *, has_data: bool) -> Function:
             with judge.guard(), contextlib.suppress(TypeError):  # Keras is about to refuse these arguments
                 given = signature.bind(self, *args, **kwargs).arguments if has_data else None
                 data = None if given is None else (given.get("x"), given.get("y"), given.get("sample_weight"))
-                training = Training(judge, kind, self, data) if kind.takes(self) else None
+                training = Training(judge, kind, self, data) if kind.takes(self) and judge.has_room(self) else None
         with _watching(training):
             return original(self, *args, **kwargs)
 

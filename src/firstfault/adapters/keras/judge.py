@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import threading
 import weakref
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from firstfault.adapters.keras.checks import Symptom
 from firstfault.adapters.keras.progress import Progress
 from firstfault.adapters.keras.stretch import Culprit, Stretch, Taken
 from firstfault.adapters.torch.watch.landmarks import Landmarks
+from firstfault.crashes import procfs
 from firstfault.crashes.flight import Excused
 from firstfault.errors import Fault
 from firstfault.findings import Finding
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from firstfault.session import Session
 
 _MOST_PROBES = 4
+_SMALL = 16 << 20  # bytes
 # As for PyTorch's GradScaler: below 1, the scale is not what makes a gradient overflow.
 _TINY_SCALE, _MANY = 2.0**-6, 20
 
@@ -59,6 +62,13 @@ class Judge:
     def progress_of(self, model: Any) -> Progress:
         return self._progress.get(model) or self._progress.setdefault(model, Progress())
 
+    def has_room(self, model: Any) -> bool:
+        """A check takes one copy of the weights and of two moments, and a diagnosis takes two more."""
+        progress = self.progress_of(model)
+        if progress.has_room is None and (size := 4 * sum(math.prod(each.shape) for each in model.weights)):
+            progress.has_room = size < _SMALL or 3 * 3 * size <= procfs.available_bytes()
+        return progress.has_room is not False
+
     def begin(self) -> None:
         """A call of `fit` or `train_on_batch` has come to its first step."""
         self.has_trained = True
@@ -81,8 +91,7 @@ class Judge:
         progress.wasted = 0 if updates else progress.wasted + batches
         if taken and not progress.history.steps:
             self._describe(training, taken[0])
-        is_blowing_up = bool(taken) and not self.resting and progress.add(backend, start, taken, first, updates)
-        if is_blowing_up and (found := progress.history.diverged([])):
+        if taken and not self.resting and (found := progress.add(backend, start, taken, first, updates)):
             self.session.warn(found.code, found.cause, step=found.onset, location=training.place.location)
 
     def convict(
@@ -169,6 +178,8 @@ class Judge:
         session, backend = self.session, training.backend
         with contextlib.suppress(Exception):  # what is known so far must be told in any case
             identify(finding)
+        if finding.code == "FF1209":  # the first client to run on a broken installation is not to blame
+            finding.client = None
         if session.ignores(finding):
             return False
         is_curable = culprit is not None and finding.phase != "state" and finding.kind != "divergence"
@@ -222,19 +233,20 @@ class Judge:
         self._sentence(training, finding, None)
 
     def _mention(self, training: Training, stretch: Stretch, loss: Symptom, why: str) -> None:
-        """The run is healthy, so no step of it is taken again: only one that stands alone is diagnosed."""
         from firstfault.adapters.keras import inquest
 
-        backend, batches = training.backend, list(stretch.batches(training.backend))
+        backend, end = training.backend, training.backend.snapshot()
         training.progress.probes += 1
-        if len(batches) > 1:
-            finding = inquest.unlocated(training, stretch, loss, self.steps)
-        else:
-            end = backend.snapshot()
-            try:
-                finding = inquest.explain(training, Culprit(stretch.start, batches[0][1], loss), self.steps)
-            finally:
-                backend.restore(end)
+        try:
+            with Excused():
+                culprit = stretch.first_bad_loss(backend, loss)
+            if culprit is None:
+                finding = inquest.unlocated(training, stretch, loss, self.steps)
+            else:
+                updates = checks.updates_between(backend, stretch.start, culprit.before, len(culprit.earlier))
+                finding = inquest.explain(training, culprit, self.steps + updates)
+        finally:
+            backend.restore(end)
         if self.session.rule_for(finding) is None:
             record = f" Record {finding.sample_test}." if finding.sample_test else ""
             message = f"{why} {finding.cause}{record}"

@@ -25,6 +25,8 @@ Damage = dict[int, tuple[int, int]]  # the NaN and the Inf that each variable ho
 def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
     """Before `set_weights`, when the model is still as it was. True if the call is to be left out."""
     judge.landmarks.add(judge.steps)
+    if isinstance(layer, keras.Model):
+        judge.progress_of(layer).was_set()
     weights = layer.weights
     if len(weights) != len(values):
         return False

@@ -34,23 +34,52 @@ class Progress:
         self.wasted = 0  # steps in a row that changed no weight
         self.probes = 0  # diagnoses that may have shown nothing
         self.has_stalled = False
+        self.has_room: bool | None = None
         self._last = -1
+        self._peaks = _native.History()
+        self._run: tuple[int, float, Observation] | None = None  # since the weights were set: its step, rate and peak
+        self._is_restarted = False
+        self._due: _native.Divergence | None = None
 
-    def add(self, backend: Backend, start: Snapshot, taken: list[Taken], first: int, updates: int) -> bool:
-        """True if the run has just been found to be blowing up."""
-        rate, done, found = _rate_of(backend, start), 0, False
+    def was_set(self) -> None:
+        """The program has replaced the weights, as a federation does for each client."""
+        self._is_restarted = self.history.steps > 0
+        self._close_run()
+
+    def add(
+        self, backend: Backend, start: Snapshot, taken: list[Taken], first: int, updates: int
+    ) -> _native.Divergence | None:
+        """The warning, if the run has just been found to be blowing up."""
+        rate, done, found = _rate_of(backend, start), 0, None
         seen = observe(backend, start, taken)
         batches = sum(each.batches for each in seen)
         for each in seen:
             step, done = first + done * updates // batches, done + each.batches
-            if step > self._last and math.isfinite(each.loss):
-                self._last = step
-                found |= self.history.add(step, each.loss, rate, each.scale, each.shape, b"")
-        return found
+            if step <= self._last or not math.isfinite(each.loss):
+                continue
+            self._last = step
+            if self.history.add(step, each.loss, rate, each.scale, each.shape, b""):
+                found = self.history.diverged([])
+            if self._run is None:
+                self._run = (step, rate, each)
+            elif abs(each.loss) > abs(self._run[2].loss):
+                self._run = (*self._run[:2], self._run[2]._replace(loss=each.loss))
+        due, self._due = self._due, None
+        return due if self._is_restarted else found
+
+    def _close_run(self) -> None:
+        """A loss that climbs and is set back, again and again, shows its onset only in the peak of each run."""
+        if self._run is not None:
+            (step, rate, peak), self._run = self._run, None
+            if self._peaks.add(step, peak.loss, rate, peak.scale, peak.shape, b""):
+                self._due = self._peaks.diverged([])
 
     def divergence(self, fault: Finding, place: Place) -> Finding | None:
         """The finding to give in place of this one, if the run was already blowing up."""
-        if not self.history.steps or (found := self.history.diverged([])) is None:
+        if self._is_restarted:
+            self._close_run()
+        climbs = filter(None, (each.diverged([]) for each in (self.history, self._peaks) if each.steps))
+        if (found := min(climbs, key=lambda each: each.onset, default=None)) is None:
             return None
         ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
         finding = Finding(found.code, "divergence", found.cause, found.fix, "observed", found.onset, "optimizer")

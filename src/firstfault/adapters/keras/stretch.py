@@ -59,6 +59,18 @@ class Stretch:
             earlier.append(Taken(backend.join(batch), logs, taken.generators))
         return None
 
+    def first_bad_loss(self, backend: Backend, symptom: Symptom) -> Culprit | None:
+        """In a run that goes on, and so only by experiments. It may leave the backend in any state."""
+        backend.restore(self.start)
+        earlier: list[Taken] = []
+        for taken, batch in self.batches(backend):
+            backend.set_generators(taken.generators)
+            before = backend.snapshot()
+            if checks.bad_loss(backend, before, logs := backend.try_step(batch)):
+                return Culprit(before, batch, symptom, earlier) if self._fits(backend, taken, logs, symptom) else None
+            earlier.append(Taken(backend.join(batch), logs, taken.generators))
+        return None
+
     def spoiled(self, backend: Backend) -> int | None:
         """The first call whose loss was seen to be bad."""
         bad = (at for at, each in enumerate(self.taken) if checks.bad_loss(backend, self.start, each.logs))
@@ -68,7 +80,7 @@ class Stretch:
         """Steps with random numbers of their own may go another way the second time, and that would blame another."""
         position = next(at for at, each in enumerate(self.taken) if each is taken)
         spoiled = self.spoiled(backend)
-        if backend.variables.scalers or found.role == "error":
+        if (backend.variables.scalers and found.role != "loss") or found.role == "error":
             return True
         if checks.bad_loss(backend, self.start, logs):
             return spoiled == position

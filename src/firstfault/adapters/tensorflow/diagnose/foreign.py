@@ -66,7 +66,14 @@ def _investigation(tape: Tape, symptom: Symptom) -> Investigation:
     own = checks.Symptom("loss" if variable is None else symptom.role, variable, symptom.stats)
     if variable in tape.after and symptom.role == "parameter":
         own = checks.symptom_in(tape, variable, tape.after[variable]) or own
-    investigation = Investigation(tape, picker(tape, own), loss_too=symptom.invalid is None, may_call_python=True)
+    picks = [picker(tape, own)]
+    if symptom.invalid is None:  # a bad loss is a fault even where the gradients are mended
+        picks.append(picker(tape, checks.Symptom("loss", None, symptom.stats)))
+
+    def pick(*given: Any) -> Any:
+        return next(filter(None, (each(*given) for each in picks)), None)
+
+    investigation = Investigation(tape, pick, loss_too=symptom.invalid is None, may_call_python=True)
     if variable is None:
         investigation.last_resort = lambda recorder: recorder.bad_gradient or recorder.bad_loss
     return investigation
