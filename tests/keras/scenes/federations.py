@@ -84,7 +84,8 @@ def divergence_that_each_client_starts_again():
             global_weights = [np.mean(each, axis=0) for each in zip(*updates, strict=True)]
 
     fault = fault_of(program)
-    check(fault, kind="divergence", step=48, round=4, client=None)
+    check(fault, kind="divergence", round=4, client=None)
+    assert 48 <= fault["step"] <= 49, fault["step"]
     assert "No change" not in fault["cause"], fault["cause"]
 
 

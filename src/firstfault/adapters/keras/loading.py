@@ -25,18 +25,20 @@ Damage = dict[int, tuple[int, int]]  # the NaN and the Inf that each variable ho
 def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
     """Before `set_weights`, when the model is still as it was. True if the call is to be left out."""
     judge.landmarks.add(judge.steps)
-    if isinstance(layer, keras.Model):
-        judge.progress_of(layer).was_set()
     weights = layer.weights
     if len(weights) != len(values):
         return False
+    given = [
+        (variable, value, _stats_of(value, variable))
+        for variable, value in zip(weights, values, strict=True)
+        if is_float(variable) and getattr(value, "shape", None) == variable.shape
+    ]
+    if isinstance(layer, keras.Model):
+        judge.progress_of(layer).was_set([stats.norm for _, _, stats in given])
     invalid = [
         (variable, value, stats)
-        for variable, value in zip(weights, values, strict=True)
-        if is_float(variable)
-        and getattr(value, "shape", None) == variable.shape
-        and _is_invalid(variable, stats := _stats_of(value, variable))
-        and damage_of([variable]).get(id(variable)) != (stats.nan, stats.inf)
+        for variable, value, stats in given
+        if _is_invalid(variable, stats) and damage_of([variable]).get(id(variable)) != (stats.nan, stats.inf)
     ]
     if not invalid:
         return False

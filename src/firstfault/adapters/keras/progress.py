@@ -36,15 +36,16 @@ class Progress:
         self.has_stalled = False
         self.has_room: bool | None = None
         self._last = -1
-        self._peaks = _native.History()
-        self._run: tuple[int, float, Observation] | None = None  # since the weights were set: its step, rate and peak
-        self._is_restarted = False
-        self._due: _native.Divergence | None = None
+        # A federation's loss is set back for each client. Its first client in each round gives an unbroken line.
+        self._lineage = _native.History()
+        self._last_set: list[float] = []
+        self._is_repeat = False  # an earlier client has begun from the same weights
+        self._is_fresh = True  # no step has been taken since they were set
 
-    def was_set(self) -> None:
-        """The program has replaced the weights, as a federation does for each client."""
-        self._is_restarted = self.history.steps > 0
-        self._close_run()
+    def was_set(self, norms: list[float]) -> None:
+        """The program has replaced the weights by ones with these norms."""
+        self._is_repeat = norms == self._last_set and (self._is_repeat or not self._is_fresh)
+        self._last_set, self._is_fresh = norms, True
 
     def add(
         self, backend: Backend, start: Snapshot, taken: list[Taken], first: int, updates: int
@@ -58,27 +59,15 @@ class Progress:
             if step <= self._last or not math.isfinite(each.loss):
                 continue
             self._last = step
-            if self.history.add(step, each.loss, rate, each.scale, each.shape, b""):
-                found = self.history.diverged([])
-            if self._run is None:
-                self._run = (step, rate, each)
-            elif abs(each.loss) > abs(self._run[2].loss):
-                self._run = (*self._run[:2], self._run[2]._replace(loss=each.loss))
-        due, self._due = self._due, None
-        return due if self._is_restarted else found
-
-    def _close_run(self) -> None:
-        """A loss that climbs and is set back, again and again, shows its onset only in the peak of each run."""
-        if self._run is not None:
-            (step, rate, peak), self._run = self._run, None
-            if self._peaks.add(step, peak.loss, rate, peak.scale, peak.shape, b""):
-                self._due = self._peaks.diverged([])
+            for history in (self.history,) if self._is_repeat else (self.history, self._lineage):
+                if history.add(step, each.loss, rate, each.scale, each.shape, b""):
+                    found = history.diverged([]) or found
+        self._is_fresh = False
+        return found
 
     def divergence(self, fault: Finding, place: Place) -> Finding | None:
         """The finding to give in place of this one, if the run was already blowing up."""
-        if self._is_restarted:
-            self._close_run()
-        climbs = filter(None, (each.diverged([]) for each in (self.history, self._peaks) if each.steps))
+        climbs = filter(None, (each.diverged([]) for each in (self.history, self._lineage) if each.steps))
         if (found := min(climbs, key=lambda each: each.onset, default=None)) is None:
             return None
         ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
