@@ -15,7 +15,7 @@ from firstfault.errors import UsageError
 from firstfault.reporters import text
 from firstfault.terminal import printable, stderr_colour, write_stderr
 
-_FRAMEWORKS = ("torch", "jax")
+_FRAMEWORKS = ("torch", "jax", "keras")
 _NO_STEP = {
     "state": "the state was already invalid when it was seen, so there is no step to run again",
     "optimizer": "the update had overwritten what it would take to run it again",

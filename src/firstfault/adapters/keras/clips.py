@@ -45,14 +45,18 @@ def first_overflow(backend: Backend, stretch: Stretch, suspects: list[Taken]) ->
         for position, (taken, batch) in enumerate(batches):
             backend.set_generators(taken.generators)
             if any(taken is each for each in suspects):
-                if found := overflowing(backend, before := backend.snapshot(), batch):
-                    symptom = Symptom(found[0].name, "clip", _native.Stats(1, inf=1))
+                if symptom := symptom_of(backend, before := backend.snapshot(), batch):
                     return Culprit(before, batch, symptom, earlier, [each for _, each in batches[position + 1 :]])
                 backend.restore(before)
             earlier.append(Taken(backend.join(batch), backend.try_step(batch), taken.generators))
     finally:
         backend.restore(end)
     return None
+
+
+def symptom_of(backend: Backend, before: Snapshot, batch: Any) -> Symptom | None:
+    found = overflowing(backend, before, batch)
+    return Symptom(found[0].name, "clip", _native.Stats(1, inf=1)) if found else None
 
 
 def overflowing(backend: Backend, before: Snapshot, batch: Any) -> list[Gradient]:

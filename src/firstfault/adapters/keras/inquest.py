@@ -45,6 +45,7 @@ def explain(training: Training, culprit: Culprit, step: int) -> Finding:
             finding.notes.append(f"the experiments did not finish: {outcome.failure}")
     finding.step = step
     in_keras(finding, backend.model)
+    culprit.finding = dataclasses.replace(finding)
     with contextlib.suppress(Exception):  # the program's own datasets are read here
         if rows:
             records.accuse(finding, backend, culprit.batch, rows, training.data)
@@ -53,6 +54,16 @@ def explain(training: Training, culprit: Culprit, step: int) -> Finding:
             finding = _with_origin(finding, training, culprit)
     if training.epoch is not None:
         finding.notes.append(f"it is in batch {training.batches} of fit's epoch {training.epoch}, counting from 0")
+    return finding
+
+
+def explain_alone(backend: Backend, culprit: Culprit, place: Place) -> Finding:
+    """For a replay: in this process, and without the search for a record."""
+    finding = _observed(culprit.symptom, place)
+    with contextlib.suppress(Exception):
+        for better, _ in _investigate(backend, culprit, place, thorough=False) if culprit.symptom.stats.bad else ():
+            finding = better
+    in_keras(finding, backend.model)
     return finding
 
 
@@ -66,13 +77,13 @@ def unlocated(training: Training, stretch: Stretch, symptom: Symptom, first: int
     return finding
 
 
-def _investigate(backend: Backend, culprit: Culprit, place: Place) -> Iterator[_Answer]:
+def _investigate(backend: Backend, culprit: Culprit, place: Place, *, thorough: bool = True) -> Iterator[_Answer]:
     symptom = culprit.symptom
     backend.restore(culprit.before)
     if symptom.role == "clip":
         finding = clips.told(place, backend, culprit)
         yield finding, []
-        yield finding, _guilty_rows(backend, culprit)
+        yield finding, _guilty_rows(backend, culprit) if thorough else []
         return
     for finding in backend.explain(culprit.batch, symptom, place):
         in_keras(finding, backend.model)
@@ -84,7 +95,7 @@ def _investigate(backend: Backend, culprit: Culprit, place: Place) -> Iterator[_
     if symptom.invalid is not None:
         _as_silent(finding, symptom)
     yield finding, []
-    if finding.phase != "state" and finding.code != "FF1209" and symptom.role != "gradient":
+    if thorough and finding.phase != "state" and finding.code != "FF1209" and symptom.role != "gradient":
         yield finding, _guilty_rows(backend, culprit)
 
 

@@ -172,6 +172,7 @@ class Judge:
             facts.dataset(type(x).__name__, int(x.shape[0]))
 
     def _sentence(self, training: Training, finding: Finding, culprit: Culprit | None) -> bool:
+        from firstfault.adapters.keras.capsule.keep import keep_capsule
         from firstfault.adapters.keras.checkpoint import save_last_good
         from firstfault.handwritten.rounds import identify
 
@@ -182,6 +183,8 @@ class Judge:
             finding.client = None
         if session.ignores(finding):
             return False
+        if culprit is not None and not session.has_fault:
+            keep_capsule(training, culprit, finding)
         is_curable = culprit is not None and finding.phase != "state" and finding.kind != "divergence"
         finding.weights_intact = is_curable and session.policy != "warn"
         if culprit is not None and session.policy != "warn":

@@ -10,6 +10,7 @@ from typing import Any
 from firstfault.adapters.keras import checks
 from firstfault.adapters.keras.backends.base import Backend, Logs, Snapshot
 from firstfault.adapters.keras.checks import Symptom
+from firstfault.findings import Finding
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Culprit:
     symptom: Symptom
     earlier: list[Taken] = field(default_factory=list)  # the healthy steps before it, one by one
     later: list[Any] = field(default_factory=list)  # the batches after it
+    finding: Finding | None = None  # as this step alone gives it
 
 
 @dataclass

@@ -9,6 +9,7 @@ import jax
 
 from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.diagnose.investigation import Investigation, undisturbed
+from firstfault.adapters.jax.diagnose.recompute import blame_installation
 from firstfault.adapters.jax.steps import Checked, Step
 from firstfault.findings import Finding, label
 from firstfault.source import Place
@@ -29,6 +30,7 @@ def explain_step(
     roles: Sequence[str],
     symptom: Symptom,
     place: Place,
+    witness: Callable[[Any], None],
 ) -> Finding:
     """`function` returns the value that is to be explained. `names` and `roles` are those of the leaves of `state`."""
     jitted, arguments = jax.jit(function), (state, jax.device_put(batch))
@@ -43,8 +45,9 @@ def explain_step(
             lambda recorder, results: recorder.bad_gradient if symptom.role == "gradient" else results[0],
             loss_too=symptom.invalid is None,
         )
-        account = investigation.isolate()
+        witness(account := investigation.isolate())
         finding = account.finding("loss" if investigation.first.of_loss else symptom.name)
+        finding = blame_installation(finding, account) or finding
     # JAX computes an infinite slope apart, and then multiplies by it. The other frameworks show only the product.
     graph, own = investigation.first.recorder.graph, account.forward
     products = [op for op in account.path if own is not None and op.site.backward and op.site.line == own.site.line]

@@ -55,6 +55,7 @@ class Backend(abc.ABC):
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         self.model, self.function = model, function
         self.variables = Variables(model)
+        self.witness: Callable[[Any], None] = lambda _: None  # is given what a debugger needs of a diagnosis
         self.runs_python = bool(model.run_eagerly)  # the program's own code runs in each step
 
     @staticmethod  # noqa: B027
@@ -162,6 +163,9 @@ class Backend(abc.ABC):
     def write(self, values: dict[int, np.ndarray]) -> None:
         for variable in self.variables.all:
             variable.assign(values[id(variable)].copy())
+
+    def take_over(self) -> None:  # noqa: B027
+        """Steps are to begin from the model's own state, and not from one that `fit` hands in."""
 
     def hand_back(self) -> None:  # noqa: B027
         """The training ends here, and the model is to have the present state."""

@@ -113,6 +113,9 @@ class Steps(Backend):
     def write(self, values: dict[int, np.ndarray]) -> None:
         self.state = tuple([jax.numpy.array(values[id(each)]) for each in part] for part in self._parts)
 
+    def take_over(self) -> None:
+        self.state = tuple([each.value for each in part] for part in self._parts)
+
     def hand_back(self) -> None:
         self.model._jax_state, self.model._jax_state_synced = dict(zip(_PARTS, self.state, strict=True)), False
         self.model.jax_state_sync()
@@ -129,7 +132,9 @@ class Steps(Backend):
         roles = [self.variables.roles.get(id(each), "other") for each in held]
         try:
             with self.aside():
-                yield explain_step(step, self.state, batch, [each.path for each in held], roles, symptom, place)
+                yield explain_step(
+                    step, self.state, batch, [each.path for each in held], roles, symptom, place, self.witness
+                )
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise NotReproduced(f"its code cannot be traced ({type(error).__name__})") from None
 

@@ -74,7 +74,8 @@ class Steps(Backend):
     def explain(self, batch: Any, symptom: Symptom, place: Place) -> Iterator[Finding]:
         from firstfault.adapters.tensorflow.diagnose.foreign import explain_step
 
-        if (finding := explain_step(lambda: self._experimental([_as_tensors(batch)]), symptom, place)) is None:
+        finding = explain_step(lambda: self._experimental([_as_tensors(batch)]), symptom, place, self.witness)
+        if finding is None:
             raise NotReproduced("it gave finite values")
         yield finding
 

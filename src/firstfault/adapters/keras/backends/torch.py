@@ -106,7 +106,7 @@ class Steps(Backend):
         leaves = keras.tree.flatten(_as_tensors(batch))
         tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
         state = [each.value for each in self.variables.all]
-        yield from explain_step(step, tensors, state, symptom, place)
+        yield from explain_step(step, tensors, state, symptom, place, self.witness)
 
 
 def _as_tensors(batch: Any) -> Any:

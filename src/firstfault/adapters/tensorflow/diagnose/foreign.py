@@ -39,13 +39,16 @@ class _Keeper(Judge):
         self.close(tape)
 
 
-def explain_step(step: Callable[[], object], symptom: Symptom, place: Place) -> Finding | None:
+def explain_step(
+    step: Callable[[], object], symptom: Symptom, place: Place, witness: Callable[[Any], None]
+) -> Finding | None:
     """`step` is taken once more, and taped this time."""
     reason: Exception | None = None
     for tape in _taped(step, may_raise=symptom.role == "error"):
         try:
             with np.errstate(all="ignore"):
-                finding = _investigation(tape, symptom).isolate().finding()
+                witness(account := _investigation(tape, symptom).isolate())
+                finding = account.finding()
         except Exception as failure:  # an eager step with two optimizers has two tapes
             reason = failure
             continue

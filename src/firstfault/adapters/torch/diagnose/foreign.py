@@ -20,7 +20,12 @@ if TYPE_CHECKING:
 
 
 def explain_step(
-    function: Callable[..., Any], batch: list[Tensor], state: list[Tensor], symptom: Symptom, place: Place
+    function: Callable[..., Any],
+    batch: list[Tensor],
+    state: list[Tensor],
+    symptom: Symptom,
+    place: Place,
+    witness: Callable[[Any], None],
 ) -> Iterator[Finding]:
     """`function` takes a whole step with the tensors of the batch, and returns the value that is to be explained."""
     unknown: Any = None  # the other adapter finds the record
@@ -37,6 +42,7 @@ def explain_step(
     if (first := investigation.reproduce()).trace is None:
         raise NotReproduced("it gave finite values" if first.error is None else f"it raised {first.error!r}")
     finding, account = investigation.isolate(first, symptom.name), investigation.account
+    witness(investigation)
     earlier = investigation.result.recorder.ops[: account.op.id]
     if finding.phase == "forward" and account.op.module is None and any(each.backward for each in earlier):
         finding.phase = "clip" if any("clip" in each.function.lower() for each in finding.stack) else "optimizer"

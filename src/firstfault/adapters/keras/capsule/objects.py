@@ -1,0 +1,103 @@
+"""Keras's objects, stored attribute by attribute. Its own saving would need a `get_config` for each custom layer."""
+
+from __future__ import annotations
+
+import collections
+import importlib
+import types
+from collections.abc import Collection
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.ops.node import Node
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.utils import tracking
+
+_SHARED = (KerasSaveable, keras.Operation, keras.Variable, keras.KerasTensor, Node, keras.random.SeedGenerator)
+_CONTAINERS = {
+    "TrackedList": list,
+    "TrackedDict": dict,
+    "TrackedSet": set,
+    "TrackedOrderedDict": collections.OrderedDict,
+}
+_REMADE = ("train_function", "test_function", "predict_function", "history", "_jax_state", "_eval_epoch_iterator")
+# A step reads its model's own list of nodes. These would chain every layer to the next, too deeply for pickle.
+_LINKS = ("_inbound_nodes", "_outbound_nodes")
+
+backend: Any = importlib.import_module(f"{__package__}.on_{keras.backend.backend()}")
+
+
+def facts() -> dict[str, Any]:
+    config = keras.config
+    return {
+        **backend.facts(),
+        "keras": keras.__version__,
+        "environment": {"KERAS_BACKEND": keras.backend.backend()},
+        "config": {
+            "floatx": config.floatx(),
+            "epsilon": config.epsilon(),
+            "image_data_format": config.image_data_format(),
+        },
+    }
+
+
+def configure(manifest: dict[str, Any]) -> None:
+    backend.configure(manifest)
+    for name, value in manifest["config"].items():
+        getattr(keras.config, f"set_{name}")(value)
+
+
+class Packer(backend.Packer):  # type: ignore[misc]
+    """`earlier` has the values to store for variables."""
+
+    def __init__(self, ran: Collection[types.CodeType], earlier: list[tuple[Any, np.ndarray]]) -> None:
+        super().__init__(ran)
+        self._held = {id(variable): self._standing_for(variable._value, values) for variable, values in earlier}
+        self.names = {id(self._held[id(variable)]): variable.path for variable, _ in earlier}
+
+    def _reference(self, value: Any, kind: type) -> Any:
+        if issubclass(kind, _SHARED):
+            return self._share(value, self._keras)
+        if kind.__name__ in _CONTAINERS and kind.__module__ == tracking.__name__:
+            return ("plain", _CONTAINERS[kind.__name__](value))
+        if issubclass(kind, keras.utils.PyDataset | keras.callbacks.Callback):
+            return ("absent", f"a {kind.__name__}")
+        return super()._reference(value, kind)
+
+    def _keras(self, value: Any) -> dict[str, Any]:
+        state = {name: each for name, each in vars(value).items() if not backend.is_bookkeeping(name)}
+        state |= dict.fromkeys(state.keys() & _REMADE) | {name: [] for name in state.keys() & _LINKS}
+        entry = {"sort": "object", "class": self.pack(type(value))}
+        if isinstance(value, keras.Variable):
+            state["_value"] = self._held.get(id(value), value._value)
+        elif isinstance(value, BaseOptimizer):
+            entry["keys"] = list(map(value._var_key, value._trainable_variables))
+        is_users = not type(value).__module__.startswith("keras.")
+        doubtful = [name for name, each in state.items() if is_users and name[0] != "_" and _may_be_data(each)]
+        return entry | self._lean_state(state, doubtful)
+
+
+class Unpacker(backend.Unpacker):  # type: ignore[misc]
+    def _resolve(self, reference: tuple[Any, ...]) -> Any:
+        return reference[1] if reference[0] == "plain" else super()._resolve(reference)
+
+    def reconnect(self) -> None:
+        """Trackers and optimizers know their variables by identities that have changed."""
+        for number, made in self.made.items():
+            if not isinstance(made, _SHARED):
+                continue
+            if isinstance(tracker := vars(made).get("_tracker"), tracking.Tracker):
+                tracker.stored_ids = {name: set(map(id, store)) for name, (_, store) in tracker.config.items()}
+            if old := self._shared[number].get("keys"):
+                keys = dict(zip(old, map(made._var_key, made._trainable_variables), strict=True))
+                for name, table in list(vars(made).items()):
+                    if isinstance(table, dict) and table and table.keys() <= keys.keys():
+                        vars(made)[name] = {keys[key]: each for key, each in table.items()}
+                    elif isinstance(table, set):
+                        vars(made)[name] = {keys.get(key, key) for key in table}
+
+
+def _may_be_data(value: Any) -> bool:
+    return not any(isinstance(each, _SHARED) or callable(each) for each in keras.tree.flatten(value))
