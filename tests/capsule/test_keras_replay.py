@@ -1,4 +1,4 @@
-"""`firstfault replay` for Keras. A backend is chosen once in a process, so each gets one for its runs and one for replays."""
+"""`firstfault replay` for Keras. A process has one backend, so each gets one for its runs and one for replays."""
 
 import json
 import sys
@@ -54,10 +54,23 @@ TRAIN = """
         model.train_on_batch(model.table[:8], np.arange(8.0)[:, None])
 
 
-    for program in (pairs, prices):
+    def loop():
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(1), layers.Lambda(ops.abs), layers.Lambda(ops.log)])
+        x = np.zeros((8, 4), np.float32)
+        if keras.backend.backend() == "torch":
+            model(x).mean().backward()
+            keras.optimizers.SGD().apply([each.value.grad for each in model.weights], model.weights)
+        elif keras.backend.backend() == "jax":
+            import jax
+
+            step = jax.jit(jax.grad(lambda weights, x: model.stateless_call(weights, [], x)[0].mean()))
+            return step([each.value for each in model.weights], x)
+
+
+    for program in (pairs, prices, loop):
         try:
             with firstfault.watch(out=program.__name__):
-                program()
+                kept = program()
         except firstfault.Fault:
             pass
 """
@@ -91,13 +104,14 @@ def test_replays(backend, tmp_path):
         report = support.read_report(tmp_path / name)
         assert replaying.Faulted(TRAIN, tmp_path, support.Result(0, "", "", report)).size < 300_000, report["warnings"]
     commands = "p 'local', float(ops.min(squared)), tuple(operands[next(iter(operands))].shape)\nc\n"
-    command = [sys.executable, "-c", REPLAYER, json.dumps([each[:3] for each in REPLAYS])]
+    replays = REPLAYS + [("loop", None, [], 3, "\nReproduced.\n")] * (backend != "tensorflow")
+    command = [sys.executable, "-c", REPLAYER, json.dumps([each[:3] for each in replays])]
     result = support.execute(command, cwd=tmp_path, stdin=commands, timeout=600)
     assert result.status == 0, result.stderr
     answers = json.loads((tmp_path / "answers.json").read_text())
     wrong = [
         (edit, said)
-        for (_, edit, _, expected, words), (status, said) in zip(REPLAYS, answers, strict=True)
+        for (_, edit, _, expected, words), (status, said) in zip(replays, answers, strict=True)
         if status != expected or words not in said
     ]
     assert not wrong

@@ -112,10 +112,6 @@ class Unpacker(unpacking.Unpacker):
     def _numpy(self, number: int, entry: dict[str, Any]) -> None:
         self.made[number] = self._arrays.get(entry["part"])
 
-    def _object(self, number: int, entry: dict[str, Any]) -> None:
-        made = self.made.setdefault(number, object.__new__(self.unpack(entry["class"])))
-        vars(made).update(self._state(entry))
-
     def _function(self, number: int, entry: dict[str, Any]) -> None:
         home = vars(self._find(entry["module"], ""))
         code, literals = self._current(entry["module"], self.unpack(entry["code"]))

@@ -97,7 +97,7 @@ class Rerun(abc.ABC):
     def _unpacker(self, program: Program) -> Unpacker: ...
 
     @abc.abstractmethod
-    def _scene(self, program: Program, main: Any) -> Scene: ...
+    def _scene(self, main: Any) -> Scene: ...
 
     def _rebuild(self, old: Program) -> Rebuilt:
         return Rebuilt()
@@ -117,7 +117,8 @@ class Rerun(abc.ABC):
             program.load()
             main = program.unpacker.unpack(self._objects["main"])
             program.complete()
-        return Run(program, self._scene(program, main))
+            program.unpacker.reconnect()
+        return Run(program, self._scene(main))
 
     def _unedited(self) -> Answer:
         outcome = self._play()

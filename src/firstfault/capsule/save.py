@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -27,7 +28,15 @@ class Layout(Protocol):
 
 def facts(session: Session, fault: Finding, expected: Finding, diverged: bool) -> store.Manifest:
     """`diverged` if this fault is only the end of a divergence, which is what the report tells."""
-    return {"fault": describe(fault, session.started), "expected": describe(expected, math.inf), "diverged": diverged}
+    found = {"fault": describe(fault, session.started), "expected": describe(expected, math.inf), "diverged": diverged}
+    if (backend := keras_backend()) is not None:  # the program imports Keras, which would choose its default
+        found["environment"] = {"KERAS_BACKEND": backend}
+    return found
+
+
+def keras_backend() -> str | None:
+    config = getattr(sys.modules.get("keras"), "config", None)
+    return None if config is None else str(config.backend())
 
 
 def write(

@@ -53,6 +53,9 @@ class Unpacker:
                 raise
         return self.made[number]
 
+    def reconnect(self) -> None:
+        """Called once everything has been made."""
+
     def _resolve(self, reference: tuple[Any, ...]) -> Any:
         match reference:
             case ("shared", number):
@@ -61,9 +64,15 @@ class Unpacker:
                 return self._find(module, name)
             case ("code", compiled):
                 return marshal.loads(compiled)
+            case ("plain", container):
+                return container
             case ("absent", what):
                 return Absent(what)
         raise pickle.UnpicklingError(f"unknown reference {reference[0]!r}")
+
+    def _object(self, number: int, entry: dict[str, Any]) -> None:
+        made = self.made.setdefault(number, object.__new__(self.unpack(entry["class"])))
+        vars(made).update(self._state(entry))
 
     def _state(self, entry: dict[str, Any]) -> dict[str, Any]:
         state: dict[str, Any] = {name: Absent(f"the attribute {name}") for name in entry["absent"]}

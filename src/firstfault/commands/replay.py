@@ -70,6 +70,8 @@ def _capsule_in(path: str) -> Path:
     refusals = [each["message"] for each in loaded["warnings"] if each["message"].startswith(store.REFUSAL)]
     if refusals:
         reason = refusals[0].removeprefix(store.REFUSAL).rstrip(".")
+    elif loaded["coverage"]["frameworks"] == ["tensorflow"]:
+        reason = "none is saved for a loop in TensorFlow, except Keras 3's `fit` and `train_on_batch`"
     elif fault["confidence"] == "reproduced" or fault["phase"] == "clip":
         reason = "none was saved, as happens with --capsule-limit 0, --inspect and a repaired clip"
     else:

@@ -60,9 +60,9 @@ def explain(training: Training, culprit: Culprit, step: int) -> Finding:
 def explain_alone(backend: Backend, culprit: Culprit, place: Place) -> Finding:
     """For a replay: in this process, and without the search for a record."""
     finding = _observed(culprit.symptom, place)
-    with contextlib.suppress(Exception):
-        for better, _ in _investigate(backend, culprit, place, thorough=False) if culprit.symptom.stats.bad else ():
-            finding = better
+    if culprit.symptom.stats.bad:
+        outcome = apart.run(lambda: _investigate(backend, culprit, place, thorough=False), fork=False)
+        finding, _ = outcome.result or (finding, [])
     in_keras(finding, backend.model)
     return finding
 

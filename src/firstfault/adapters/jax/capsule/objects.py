@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import jax
@@ -20,6 +21,11 @@ _SETTINGS = (
     "jax_numpy_dtype_promotion",
     "jax_numpy_rank_promotion",
 )
+
+
+def chosen(with_keras: bool) -> Any:
+    """This module, or the one that adds Keras's layers and optimizers to it."""
+    return importlib.import_module("firstfault.adapters.keras.capsule.objects" if with_keras else __name__)
 
 
 def facts() -> dict[str, Any]:

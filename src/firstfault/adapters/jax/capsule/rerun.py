@@ -18,14 +18,15 @@ class Rerun(rerun.Rerun):
     reloads_local_functions = True
 
     def __init__(self, folder: Path, manifest: store.Manifest) -> None:
-        objects.configure(manifest)
+        self._stored = objects.chosen("keras" in manifest)
+        self._stored.configure(manifest)
         super().__init__(folder, manifest)
 
-    def _unpacker(self, program: Program) -> objects.Unpacker:
+    def _unpacker(self, program: Program) -> Any:
         arrays = Arrays(self._folder / store.TENSORS, self._manifest["tensors"])
-        return objects.Unpacker(self._objects["shared"], arrays, program)
+        return self._stored.Unpacker(self._objects["shared"], arrays, program)
 
-    def _scene(self, program: Program, main: Any) -> Scene:
+    def _scene(self, main: Any) -> Scene:
         return Scene(main)
 
     def _circumstances(self) -> list[str]:

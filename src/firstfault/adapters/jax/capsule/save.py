@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 
 def write(folder: Path, session: Session, call: Call, finding: Finding, diverged: bool) -> None:
     ran = with_globals(set(traced_code(call.traced().jaxpr)))
-    packer = objects.Packer(ran)
-    manifest = {"framework": "jax", "scene": "step", **objects.facts()}
+    stored = objects.chosen(save.keras_backend() == "jax")
+    packer = stored.Packer(ran)
+    manifest = {"framework": "jax", "scene": "step", **stored.facts()}
     manifest |= save.facts(session, finding, finding, diverged)
     with jax.transfer_guard("allow"):
         packed = packer.pack(scene.encode(call))

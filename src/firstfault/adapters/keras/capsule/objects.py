@@ -15,7 +15,7 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils import tracking
 
-_SHARED = (KerasSaveable, keras.Operation, keras.Variable, keras.KerasTensor, Node, keras.random.SeedGenerator)
+SHARED = (KerasSaveable, keras.Operation, keras.Variable, keras.KerasTensor, Node, keras.random.SeedGenerator)
 _CONTAINERS = {
     "TrackedList": list,
     "TrackedDict": dict,
@@ -34,7 +34,6 @@ def facts() -> dict[str, Any]:
     return {
         **backend.facts(),
         "keras": keras.__version__,
-        "environment": {"KERAS_BACKEND": keras.backend.backend()},
         "config": {
             "floatx": config.floatx(),
             "epsilon": config.epsilon(),
@@ -49,26 +48,34 @@ def configure(manifest: dict[str, Any]) -> None:
         getattr(keras.config, f"set_{name}")(value)
 
 
+def untracked(value: Any, kind: type) -> tuple[str, Any] | None:
+    """Keras's containers cannot be unpickled."""
+    is_tracked = kind.__name__ in _CONTAINERS and kind.__module__ == tracking.__name__
+    return ("plain", _CONTAINERS[kind.__name__](value)) if is_tracked else None
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    state = {name: each for name, each in vars(value).items() if not backend.is_bookkeeping(name)}
+    return state | dict.fromkeys(state.keys() & _REMADE) | {name: [] for name in state.keys() & _LINKS}
+
+
 class Packer(backend.Packer):  # type: ignore[misc]
     """`earlier` has the values to store for variables."""
 
-    def __init__(self, ran: Collection[types.CodeType], earlier: list[tuple[Any, np.ndarray]]) -> None:
+    def __init__(self, ran: Collection[types.CodeType], earlier: Collection[tuple[Any, np.ndarray]] = ()) -> None:
         super().__init__(ran)
         self._held = {id(variable): self._standing_for(variable._value, values) for variable, values in earlier}
         self.names = {id(self._held[id(variable)]): variable.path for variable, _ in earlier}
 
     def _reference(self, value: Any, kind: type) -> Any:
-        if issubclass(kind, _SHARED):
+        if issubclass(kind, SHARED):
             return self._share(value, self._keras)
-        if kind.__name__ in _CONTAINERS and kind.__module__ == tracking.__name__:
-            return ("plain", _CONTAINERS[kind.__name__](value))
         if issubclass(kind, keras.utils.PyDataset | keras.callbacks.Callback):
             return ("absent", f"a {kind.__name__}")
-        return super()._reference(value, kind)
+        return untracked(value, kind) or super()._reference(value, kind)
 
     def _keras(self, value: Any) -> dict[str, Any]:
-        state = {name: each for name, each in vars(value).items() if not backend.is_bookkeeping(name)}
-        state |= dict.fromkeys(state.keys() & _REMADE) | {name: [] for name in state.keys() & _LINKS}
+        state = attributes_of(value)
         entry = {"sort": "object", "class": self.pack(type(value))}
         if isinstance(value, keras.Variable):
             state["_value"] = self._held.get(id(value), value._value)
@@ -80,13 +87,10 @@ class Packer(backend.Packer):  # type: ignore[misc]
 
 
 class Unpacker(backend.Unpacker):  # type: ignore[misc]
-    def _resolve(self, reference: tuple[Any, ...]) -> Any:
-        return reference[1] if reference[0] == "plain" else super()._resolve(reference)
-
     def reconnect(self) -> None:
         """Trackers and optimizers know their variables by identities that have changed."""
         for number, made in self.made.items():
-            if not isinstance(made, _SHARED):
+            if not isinstance(made, SHARED):
                 continue
             if isinstance(tracker := vars(made).get("_tracker"), tracking.Tracker):
                 tracker.stored_ids = {name: set(map(id, store)) for name, (_, store) in tracker.config.items()}
@@ -100,4 +104,4 @@ class Unpacker(backend.Unpacker):  # type: ignore[misc]
 
 
 def _may_be_data(value: Any) -> bool:
-    return not any(isinstance(each, _SHARED) or callable(each) for each in keras.tree.flatten(value))
+    return not any(isinstance(each, SHARED) or callable(each) for each in keras.tree.flatten(value))

@@ -36,9 +36,7 @@ class Rerun(rerun.Rerun):
         arrays = Arrays(self._folder / store.TENSORS, self._manifest["tensors"])
         return objects.Unpacker(self._objects["shared"], arrays, program)
 
-    def _scene(self, program: Program, main: Any) -> Scene:
-        unpacker: Any = program.unpacker
-        unpacker.reconnect()
+    def _scene(self, main: Any) -> Scene:
         return Scene(main)
 
     def _rebuild(self, old: Program) -> Rebuild:

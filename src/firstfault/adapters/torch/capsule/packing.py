@@ -88,8 +88,10 @@ class Packer(packing.Packer):
         if isinstance(module, torch.jit.ScriptModule):
             torch.jit.save(module, stream := packing.Stream(self))
             return {"sort": "script", "archive": stream.getvalue()}
-        state = {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
-        return {"sort": "module", "class": self.pack(type(module)), **self._state(state)}
+        return {"sort": "module", "class": self.pack(type(module)), **self._state(self._attributes(module))}
+
+    def _attributes(self, value: Any) -> dict[str, Any]:
+        return {name: each for name, each in vars(value).items() if name != "_compiled_call_impl"}
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

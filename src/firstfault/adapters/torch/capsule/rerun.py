@@ -35,7 +35,7 @@ class Rerun(rerun.Rerun):
         arrays = Arrays(self._folder / store.TENSORS, self._manifest["tensors"])
         return Unpacker(self._objects["shared"], arrays, program.find)
 
-    def _scene(self, program: Program, main: Any) -> _Named:
+    def _scene(self, main: Any) -> _Named:
         return _Named(scenes.DECODERS[self._manifest["scene"]](main["scene"]), main["names"])
 
     def _rebuild(self, old: Program) -> Rebuild:

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 def write(folder: Path, session: Session, verdict: Verdict, diverged: bool) -> None:
     names = Names()
     scene, expected, ran = _rehearsed(verdict, names)
-    packer = Packer(scene.earlier(), scene.gradients())
+    packer = _packing()(scene.earlier(), scene.gradients())
     named = [
         (each, name)
         for each in scene.members()
@@ -49,6 +49,14 @@ def write(folder: Path, session: Session, verdict: Verdict, diverged: bool) -> N
     manifest = {"framework": "torch", "torch": str(torch.__version__), "scene": scene.sort}
     manifest |= save.facts(session, verdict.finding, expected, diverged)
     save.write(folder, session.capsule_limit, manifest, packed, survey, Layout(packer.dense), labels)
+
+
+def _packing() -> type[Packer]:
+    if save.keras_backend() != "torch":
+        return Packer
+    from firstfault.adapters.keras.capsule import in_torch
+
+    return in_torch.Packer
 
 
 def _rehearsed(verdict: Verdict, names: Names) -> tuple[Scene, Finding, dict[types.CodeType, dict[str, Any]]]:

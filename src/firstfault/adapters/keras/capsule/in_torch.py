@@ -1,0 +1,25 @@
+"""Keras's layers in the capsule of a PyTorch loop of the program's own, where they are modules like any other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.nn import Module
+
+from firstfault.adapters.keras.capsule import objects
+from firstfault.adapters.torch.capsule import packing
+
+
+class Packer(packing.Packer):
+    def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
+        if issubclass(kind, objects.SHARED) and not issubclass(kind, Module):
+            return self._share(value, self._object)
+        return objects.untracked(value, kind) or super()._reference(value, kind)
+
+    def _object(self, value: Any) -> dict[str, Any]:
+        return {"sort": "object", "class": self.pack(type(value)), **self._state(self._attributes(value))}
+
+    def _attributes(self, value: Any) -> dict[str, Any]:
+        if not isinstance(value, objects.SHARED):
+            return super()._attributes(value)
+        return {name: each for name, each in objects.attributes_of(value).items() if name != "build"}
