@@ -40,17 +40,13 @@ build/frameworks/%/.ready: tests/guards/requirements-%.txt | $(VENV)/.ready
 		$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-compile -r $<
 	touch $@
 
-<<<<<<< HEAD
 # PyTorch imports Triton wherever it finds it, so only the tests of the kernel have it on their path.
 build/triton/.ready: tests/device/requirements-triton.txt | $(VENV)/.ready
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) -r $<
 	touch $@
 
 test-python: install build/triton/.ready $(FRAMEWORKS:%=build/frameworks/%/.ready)
-=======
-test-python: install $(FRAMEWORKS:%=build/frameworks/%/.ready)
 	tests/reports/chromium.sh
->>>>>>> df81fc6 (Add the HTML and Markdown reports, notebooks and TensorBoard)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --dist loadgroup
 
 lint: install
