@@ -6,6 +6,7 @@ import socket
 import gymnasium
 import numpy as np
 import pytest
+import support
 import torch
 from watched import check, fault_of, report_of, unharmed
 
@@ -132,3 +133,28 @@ def test_faults_of_the_policy_are_not_blamed_on_the_environment():
     assert "Expected parameter loc" in report["fault"]["notes"][0]
     fault = fault_of(lambda: learn(flaw="zero", **features(lambda x, gain: (x * gain).abs().sqrt())))
     check(fault, phase="backward", op="sqrt", line=".sqrt()", step=1)
+
+
+def test_under_run_with_workers_that_start_afresh(tmp_path):
+    source = """
+        import gymnasium, numpy as np
+        from stable_baselines3 import PPO
+        from stable_baselines3.common.env_util import make_vec_env
+        from stable_baselines3.common.vec_env import SubprocVecEnv
+
+        class Sensor(gymnasium.ObservationWrapper):
+            readings = 0
+
+            def observation(self, observation):
+                self.readings += 1
+                scale = np.float32(self.readings != 21)
+                return observation * scale / scale
+
+        if __name__ == "__main__":
+            vector = make_vec_env("Pendulum-v1", 1, wrapper_class=Sensor, vec_env_cls=SubprocVecEnv)
+            PPO("MlpPolicy", vector, n_steps=16, batch_size=16, n_epochs=1).learn(64)
+    """
+    result = support.run(source, cwd=tmp_path)
+    assert (result.status, result.fault["location"]["line"]) == (3, support.line_of(source, "/ scale"))
+    assert (result.fault["op"], result.fault["context"]) == ("div", {"env": 0, "env_step": 20})
+    assert "Expected parameter loc" in result.stderr

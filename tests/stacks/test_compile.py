@@ -116,6 +116,11 @@ def test_a_fault_is_named(part, value, expected):
     assert report["warnings"] == []
 
 
+def test_a_whole_step_under_inductor():
+    fault = fault_of(lambda: fit("step", table(r20=-1.0), "inductor", Net))
+    check(fault, step=2, op="log", line="torch.log(x)", sample=20, confidence="reproduced")
+
+
 def test_a_whole_step_goes_on_under_skip_and_warn():
     model, report = outcome(lambda: fit("step", table(32, r20=-1.0)), on_fault="skip")
     assert (report["fault"]["sample"], report["coverage"]["steps"]) == (20, 3)

@@ -21,6 +21,7 @@ ADAPTERS = {
     "jax": "firstfault.adapters.jax",
     "keras": "firstfault.adapters.keras",
     "numpy": "firstfault.adapters.numpy",
+    "ray.rllib": "firstfault.adapters.rllib",
     "stable_baselines3": "firstfault.adapters.baselines",
     "tensorflow": "firstfault.adapters.tensorflow",
     "torch": "firstfault.adapters.torch",

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-FRAMEWORKS = ("torch", "tensorflow", "keras", "jax", "flwr", "stable_baselines3")
+FRAMEWORKS = ("torch", "tensorflow", "keras", "jax", "flwr", "stable_baselines3", "ray.rllib")
 # A program that has imported none of these, and no framework, is hardly running native code of its own.
 NATIVE = ("ctypes", "cffi", "numpy")
 

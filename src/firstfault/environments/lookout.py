@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,7 @@ class Lookout:
         self._name = name
         self._reruns = [Rerun(env) for env in envs]
         self._began: dict[int, int] = {}
+        self._idle: collections.Counter[int] = collections.Counter()  # steps of the vector that were its resets
         self._seen: set[tuple[str, str]] = set()
         self._actions: Any = None
 
@@ -38,6 +40,7 @@ class Lookout:
         """`actions` is None before a reset."""
         self._actions = actions
         if actions is None:
+            self._idle.subtract(index for index, began in self._began.items() if began > self.steps)
             self._began = dict.fromkeys(self._began, self.steps) | {-1: self.steps}
         else:
             self.steps += 1
@@ -56,8 +59,10 @@ class Lookout:
                     break
         return found
 
-    def ended(self, index: int, *, later: int = 0) -> None:
+    def ended(self, index: int, *, later: bool = False) -> None:
+        """`later` if the vector's next step only resets this environment."""
         self._began[index] = self.steps + later
+        self._idle[index] += later
 
     def is_new(self, sighting: Sighting) -> bool:
         known = len(self._seen)
@@ -85,7 +90,8 @@ class Lookout:
         count, what = (stats.nan, "NaN") if stats.nan else (stats.inf, "Inf")
         label = f"the value is {what}" if stats.count == 1 else f"{count:,} of {stats.count:,} values are {what}"
         within = self.steps - self._began.get(index, self._began.get(-1, 0))
-        return Sighting(name, part, what.lower(), label, stats.count, index, self.steps, within, within <= 0)
+        step = self.steps - self._idle[index]
+        return Sighting(name, part, what.lower(), label, stats.count, index, step, within, within <= 0)
 
 
 def _row(actions: Any, index: int) -> Any:

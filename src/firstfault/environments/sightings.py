@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -16,6 +17,7 @@ from firstfault.source import Place, is_users
 
 FORMAT = 1
 REWARD = "reward"
+_MEETINGS = ("the operation is in", "the training meets it")  # notes of where the value only arrived
 _FIX = "Keep the environment's values finite, or end the episode and give finite ones in their place."
 
 
@@ -71,14 +73,17 @@ def explain(finding: Finding, folder: Path, library: str) -> Finding:
     told.kind = "nan" if culprit.kind == "nan" else "inf"
     told.context = finding.context | {"env": culprit.index or 0, "env_step": culprit.step}
     told.path = [f"the {culprit.part}", *(each for each in finding.path if each != "tensor")]
-    told.notes = [*finding.notes, *(f"before that: {each}" for each in sightings if each.time < culprit.time)]
+    told.notes = [note for note in finding.notes if not note.startswith(_MEETINGS)]
+    told.notes += [f"before that: {each}" for each in sightings if each.time < culprit.time]
+    heard = any(frame.function in ("step", "reset") and is_users(frame.file) for frame in finding.stack)  # by NumPy
     if culprit.stack:
         from firstfault.linetrace import op_named
 
         told.location, told.op = Place(culprit.stack).location, op_named(culprit.complaint) or None
-        told.stack, told.label = [*culprit.stack, *finding.stack], f"in the {culprit.part}, {culprit.label}"
+        outer = itertools.dropwhile(lambda frame: heard and is_users(frame.file), finding.stack)
+        told.stack, told.label = [*culprit.stack, *outer], f"in the {culprit.part}, {culprit.label}"
         told.cause += f" NumPy made it on this line: {culprit.complaint}." if culprit.complaint else ""
-    elif not any(frame.function in ("step", "reset") and is_users(frame.file) for frame in finding.stack):
+    elif not heard:
         told.op = None
         told.notes.append("the line of the environment that made it is not known")
     return told

@@ -52,18 +52,23 @@ def _watched(method: Function, resets: bool) -> Function:
     @functools.wraps(method)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A subclass that calls its base's method is one layer.
-        if post.session is None or getattr(type(self), method.__name__) is not wrapper:
+        if getattr(type(self), "reset" if resets else "step_wait") is not wrapper:
             return method(self, *args, **kwargs)
-        post.safely(_before, self, resets)
-        _call.depth += 1
-        try:
-            result = method(self, *args, **kwargs)
-        finally:
-            _call.depth -= 1
-        post.safely(_after, self, result, resets)
-        return result
+        return _run(self, functools.partial(method, self, *args, **kwargs), resets)
 
     return wrapper
+
+
+def _run(vector: Any, method: Function, resets: bool) -> Any:
+    """Apart from the wrapper, which cloudpickle takes along with a class of the program's."""
+    post.safely(_before, vector, resets)
+    _call.depth += 1
+    try:
+        result = method()
+    finally:
+        _call.depth -= 1
+    post.safely(_after, vector, result, resets)
+    return result
 
 
 def _before(vector: Any, resets: bool) -> None:

@@ -1,0 +1,91 @@
+"""RLlib's PPO with planted faults. `local` runs every scene in this process, and prints what `watch` says of each."""
+
+import json
+import math
+import sys
+import tempfile
+
+import gymnasium
+import numpy as np
+import ray
+import torch
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
+
+import firstfault
+
+
+class Walk(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(-10, 10, (3,))
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, config):
+        self.flaw, self.count = config["flaw"], 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(3, np.float32), {}
+
+    def step(self, action):
+        self.count += 1
+        observation, reward = self.np_random.uniform(1, 2, 3).astype(np.float32), float(action[0])
+        if self.count == 45 and self.flaw == "reward":
+            reward = float("nan")
+        if self.count == 45 and self.flaw == "observation":
+            observation[1] = math.nan
+        return observation, reward, self.count % 10 == 0, False, {}
+
+
+class Planted(PPOTorchLearner):
+    def compute_loss_for_module(self, *, module_id, config, batch, fwd_out):
+        loss = super().compute_loss_for_module(module_id=module_id, config=config, batch=batch, fwd_out=fwd_out)
+        self.losses = getattr(self, "losses", 0) + 1
+        flaw = config.env_config["flaw"] if self.losses == 2 else None
+        scores = fwd_out["action_dist_inputs"]
+        if flaw == "forward":
+            return loss + torch.log(-1 - scores.abs()).mean()
+        if flaw == "backward":
+            return loss + (scores * 0).sqrt().mean()
+        return loss * 1e24 if flaw == "huge" else loss
+
+
+def train(flaw, *, learner=Planted, learners=0, runners=0):
+    """Each of the two iterations takes 32 steps of the environment, and one of the optimizer."""
+    config = PPOConfig().environment(Walk, env_config={"flaw": flaw}).debugging(seed=0, log_sys_usage=False)
+    config.env_runners(num_env_runners=runners, num_cpus_per_env_runner=0)
+    config.learners(num_learners=learners, num_cpus_per_learner=0, learner_class=learner)
+    config.training(train_batch_size_per_learner=32, minibatch_size=None, num_epochs=1, grad_clip=1.0)
+    config.rl_module(model_config={"fcnet_hiddens": [8]})
+    algorithm = config.build_algo()
+    for iteration in range(2):  # noqa: B007
+        results = algorithm.train()
+    weights = algorithm.learner_group.get_weights()["default_policy"]
+    algorithm.stop()
+    norm = float(results["learners"]["default_policy"]["gradients_default_optimizer_global_norm"])
+    return {"weights": [np.asarray(each).tolist() for each in weights.values()], "norm": norm}
+
+
+def watched(flaw, on_fault="stop", **options):
+    with tempfile.TemporaryDirectory() as out:
+        try:
+            with firstfault.watch(on_fault, out) as watch:
+                result = train(flaw, **options)
+        except firstfault.Fault as fault:
+            return {"report": fault.report}
+        return {"report": watch.report, **result}
+
+
+def local():
+    from firstfault.guards.rllib import with_safe_clip
+
+    scenes = {"plain": train(None), "healthy": watched(None), "skip": watched("backward", "skip")}
+    scenes |= {flaw: watched(flaw) for flaw in ("forward", "backward", "reward", "observation", "huge")}
+    return scenes | {"safe": watched("huge", learner=with_safe_clip(Planted))}
+
+
+if __name__ == "__main__":
+    ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)
+    if sys.argv[1] == "local":
+        print("\n" + json.dumps(local()))
+    else:
+        train(sys.argv[1], learners=1)
