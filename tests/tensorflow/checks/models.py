@@ -103,3 +103,12 @@ def test_a_server_that_divides_by_zero():
 def test_a_negative_variance_is_refused_at_set_weights():
     fault = fault_of(lambda: federation(lambda stacked, _: stacked.mean(0) - 2))
     check(fault, kind="silent", step=6, tensor="norm/moving_variance")
+
+
+def test_a_mirrored_model():
+    def program():
+        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+            model = compiled(Root())
+        fit(model, *table(r21=-1.0))
+
+    check(fault_of(program), step=2, op="sqrt", sample=21)

@@ -210,6 +210,14 @@ def test_gradients_from_one_function_applied_elsewhere(applies):
     check(fault_of(program), step=3, op="log", sample=29)
 
 
+def test_gradients_that_go_through_numpy():
+    def through_numpy(pairs):
+        by_hand((gradient.numpy() / 2, variable) for gradient, variable in pairs)
+
+    fault = fault_of(lambda: train(squared_error(tf.sqrt), table(r13=0.0), "eager", through_numpy))
+    check(fault, step=1, phase="backward", op="sqrt", sample=13, confidence="inferred")
+
+
 @eager_and_traced
 def test_a_bad_value_that_waits_in_an_accumulator(mode):
     def program():

@@ -39,7 +39,7 @@ class Tap:
         return [self._run("MapPeek", [tensors.tensor_of(key, tf.int64), parts], len(self.dtypes)) for key in keys]
 
     def _run(self, kind: str, inputs: list[Any], count: int) -> list[Any]:
-        return tensors.run(kind, inputs, ("dtypes", self.dtypes, "shared_name", self.name), count)
+        return tensors.run_on_host(kind, inputs, ("dtypes", self.dtypes, "shared_name", self.name), count)
 
 
 def attach(outputs: list[Any]) -> None:
@@ -64,7 +64,8 @@ def _attach(name: str, outputs: list[Any], forms: Iterable[tuple[Any, Any]]) -> 
     )
     tap = Tap(f"firstfault_{next(_numbers)}", tuple(each.dtype.as_datatype_enum for each in outputs))
     store = {"dtypes": [each.dtype for each in outputs], "shared_name": tap.name}
-    with tf.name_scope("firstfault"), tf.device("CPU:0"), tf.control_dependencies([op]):
+    apart = op.graph.colocate_with(None, ignore_existing=True)
+    with apart, tf.name_scope("firstfault"), tf.device("CPU:0"), tf.control_dependencies([op]):
         # The store leaves a key as it is once it has a value, so this bounds it.
         last = min(_MOST_BATCHES, _MOST_BYTES // max(size, 1) + 1) - 1
         key = tf.cast(tf.minimum(gen_data_flow_ops.map_size(**store), last), tf.int64)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.ops import EagerTensor
 
@@ -22,6 +23,11 @@ HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 def run(kind: str, inputs: Sequence[Any], attrs: tuple[Any, ...] | None = None, count: int = 1) -> list[Any]:
     """`attrs` alternates names and values."""
     return execute.quick_execute(kind, count, list(inputs), attrs, context.context()) or []
+
+
+def run_on_host(kind: str, inputs: Sequence[Any], attrs: tuple[Any, ...], count: int) -> list[Any]:
+    """Whatever device the program has chosen."""
+    return pywrap_tfe.TFE_Py_Execute(context.context()._handle, HOST, kind, list(inputs), attrs, count) or []
 
 
 def tensor_of(array: Any, dtype: Any = None) -> Any:

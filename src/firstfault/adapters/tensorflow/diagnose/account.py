@@ -28,6 +28,12 @@ class Account:
         self.op: Op | None = self.path[0] if self.path and self.arrival is None else None
         self.forward = None if self.op is None else self.op.forward
 
+    @property
+    def is_carried(self) -> bool:
+        """Whether it came from outside straight into the update, as a gradient does that has been through NumPy."""
+        trains = self._ending == "loss" or any(each.site.backward for each in self.path)
+        return self.arrival is not None and not self.arrival.name and self.arrival.is_late and not trains
+
     def operations(self) -> set[object]:
         """Those whose operands the cause rules need."""
         return {(op.site, op.rounds) for op in (self.op, self.forward) if op is not None}
@@ -90,7 +96,7 @@ class Account:
         name = arrival.name
         trains = self._ending == "loss" or any(each.site.backward for each in self.path)
         trains |= not any(each.from_gradient for each in self.path) and arrival.source is Source.batch
-        phase = "state" if name else "input" if trains and not arrival.site.mentions("optimizer") else "optimizer"
+        phase = "state" if name else "input" if trains and not self.is_carried else "optimizer"
         source = Source.tensor if phase == "optimizer" else arrival.source
         call = _native.Call("", "", [], [wording.operand("", arrival.tensor)])
         explanation = _native.explain(phase=phase, call=call, source=source.name, tensor=name, **self._hidden())
@@ -126,13 +132,13 @@ class Account:
         return wording.kernel_call(op, name, masked_at)
 
     def _steps(self) -> list[str]:
-        steps = [] if self.arrival is None else [self.arrival.source.name]
+        steps = [] if self.arrival is None else ["tensor" if self.is_carried else self.arrival.source.name]
         home = None if self.op is None else (self.forward or self.op).site.module(self._layers)
         for op in self.path:
             site = (op.forward or op).site
             module = site.module(self._layers)
             step = (module != home and module) or site.name
-            if (op is self.op or site.kind not in MOVES) and step not in steps[-1:]:
+            if (op is self.op or not (site.kind in MOVES or site.kind.startswith("Assign"))) and step not in steps[-1:]:
                 steps.append(step)
         if len(steps) >= _LONGEST_PATH:
             steps[_LONGEST_PATH - 3 : -2] = ["..."]

@@ -24,6 +24,7 @@ from firstfault.adapters.tensorflow.variables import Variable
 
 Rounds = tuple[int, ...]
 _UNCHANGED = ("Identity", "IdentityN", "StopGradient", "Snapshot", "PreventGradient", "PlaceholderWithDefault")
+_SHARED = ("CollectiveReduce", "CollectiveReduceV2", "NcclAllReduce")
 _CHECKS = ("CheckNumerics", "CheckNumericsV2", "DebugNumericSummaryV2")
 _HARMLESS = ("LookupTableFind", "LookupTableSize")
 _PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
@@ -85,6 +86,8 @@ class Interpreter:
                     self._recorder.notice_loss(cell)
                 if uses[key]:
                     cells[key] = cell
+                elif cell.from_gradient and self._recorder.is_suspect(cell):
+                    self._recorder.lost_gradient = self._recorder.lost_gradient or cell
             uses.subtract(entry.inputs)
             for key in entry.inputs:
                 if not uses[key]:
@@ -131,6 +134,8 @@ class Interpreter:
         kind = site.kind
         if kind in _UNCHANGED:
             return inputs
+        if kind in _SHARED:  # each replica keeps its own part, so a bad one still reaches that replica's weights
+            return inputs[:1]
         if kind == "Const":
             return [self._constants.get(site) or self._constants.setdefault(site, self._constant(site))]
         if time.monotonic() > self._shared.deadline:
@@ -262,7 +267,7 @@ class Interpreter:
             return
         if variable.is_counter:
             self._recorder.updates += 1
-            self._recorder.bad_loss, self._recorder.in_model = None, False
+            self._recorder.bad_loss, self._recorder.in_model, self._recorder.has_backward = None, False, False
         self._heard(variable, cell)
         if variable.is_parameter:  # the next update starts afresh
             cell = Cell(cell.tensor, cell.value, from_state=True, norm=cell.norm)

@@ -67,6 +67,14 @@ def investigate(tape: Tape, symptom: Symptom) -> Finding:
                 return _observed(tape, symptom)
             investigation = Investigation(tape, pick, loss_too=symptom.invalid is None, may_call_python=True)
             account = investigation.isolate()
+            if account.is_carried and investigation.first.recorder.lost_gradient is not None:
+                investigation = Investigation(tape, lambda *_: None, loss_too=True, may_call_python=True)
+                investigation.last_resort = lambda recorder: recorder.lost_gradient
+                finding = investigation.isolate().finding()
+                finding.confidence = "inferred"
+                finding.notes.append("the bad gradient left TensorFlow, and a bad value then came back for the update")
+                investigation.finish(finding)
+                return finding
             finding = account.finding()
             if symptom.invalid is not None:
                 _as_silent(finding, account, symptom)

@@ -72,6 +72,7 @@ class Arrival:
     name: str
     site: Site
     updates: int
+    is_late: bool  # a backward pass has run since the last update
 
 
 class Recorder:
@@ -83,15 +84,16 @@ class Recorder:
         self.arrivals: dict[int, Arrival] = {}  # the bad ones, by value
         self.batches: list[Arrival] = []
         self.updates = 0
-        self.in_model = False
+        self.in_model = self.has_backward = False
         self.bad_loss: Cell | None = None  # the first since the last update
         self.bad_gradient: Cell | None = None  # the last that left a backward pass
+        self.lost_gradient: Cell | None = None  # the first bad one that no operation took
         self.latest: Cell | None = None  # the last bad value
         self._healed, self._kept = healed, kept
         self._users: dict[int, list[Op]] = {}  # by serial, the operations that made or read a value
 
     def arrive(self, key: Key, tensor: Any, source: Source, site: Site, name: str = "") -> Cell:
-        arrival = Arrival(key, source, tensor, name, site, self.updates)
+        arrival = Arrival(key, source, tensor, name, site, self.updates, self.has_backward)
         cell = Cell(_healed(tensor) if key in self._healed else tensor, from_state=source is Source.parameter)
         stats = tensors.stats_of(cell.tensor)
         if stats.bad:
@@ -118,6 +120,7 @@ class Recorder:
         op, found = Op(site, rounds, self.updates), [tensors.stats_of(each) for each in made]
         from_state = any(each.from_state for each in inputs)
         self.in_model = op.in_model = self.in_model or from_state
+        self.has_backward |= site.backward
         op.from_gradient = site.backward or any(each.from_gradient for each in inputs)
         if site.backward and any(each.bad for each in found):
             op.forward = self._forward_of(site, inputs)
