@@ -3,12 +3,13 @@ GPU_PYTHON := $(shell command -v $(PYTHON))
 VENV := .venv
 BIN := $(VENV)/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+FUZZ_SECONDS ?= 30
 CXX_FILES = $(shell find engine bindings examples -name '*.cpp' -o -name '*.h')
 # Each has an environment of its own, because their pins conflict. OpenFL stops at Python 3.12.
 FRAMEWORKS = nvflare $(shell $(PYTHON) -c 'import sys; print("openfl" * (sys.version_info < (3, 13)))')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo install test test-engine test-neon test-python lint tidy format bench gpu clean
+.PHONY: demo install test test-engine test-neon test-python sanitize fuzz lint tidy format bench gpu clean
 
 demo: install
 	$(BIN)/firstfault run examples/digits.py; test $$? = 3
@@ -32,6 +33,13 @@ test-engine: $(VENV)/.ready
 
 test-neon: $(VENV)/.ready
 	engine/tests/neon.sh build/neon
+
+sanitize: $(VENV)/.ready
+	engine/tests/sanitize.sh build/address address,undefined
+	engine/tests/sanitize.sh build/thread thread
+
+fuzz: $(VENV)/.ready
+	engine/fuzz/run.sh build/fuzz $(FUZZ_SECONDS)
 
 # uv takes an eighth of the time, but knows nothing of a mirror that is set up for pip.
 build/frameworks/%/.ready: tests/guards/requirements-%.txt | $(VENV)/.ready

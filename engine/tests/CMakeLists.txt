@@ -19,6 +19,11 @@ foreach(source IN LISTS test_sources)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
+# The rest is about how the engine is compiled and linked, which a sanitizer changes.
+if(FIRSTFAULT_SANITIZE)
+  return()
+endif()
+
 add_test(NAME kernel_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=${kernel_objects}"
   -P ${CMAKE_CURRENT_SOURCE_DIR}/kernel_symbols.cmake)
 set_tests_properties(${kernel_tests} kernel_symbols PROPERTIES LABELS kernels)

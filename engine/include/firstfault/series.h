@@ -16,7 +16,7 @@ namespace firstfault {
 
 // The values of a row. Each layer's gradient norm follows these, and then the norm of its weights as the update
 // before left them.
-enum Column : std::uint8_t { kLoss, kLearningRate, kGradientNorm, kInputScale, kFirstLayer };
+enum SeriesColumn : std::uint8_t { kLoss, kLearningRate, kGradientNorm, kInputScale, kFirstLayer };
 
 // How many layers this slot of a record tells apart; 0 if there is no such slot.
 std::size_t most_layers(std::size_t slot);

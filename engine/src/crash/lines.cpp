@@ -70,10 +70,22 @@ SourceLine parse(const std::string& function, const std::string& place) {
 
 }  // namespace
 
-std::map<std::uint64_t, std::vector<SourceLine>> source_lines(const std::string& module,
-                                                              const std::set<std::uint64_t>& addresses,
-                                                              Clock::time_point deadline) {
-  std::map<std::uint64_t, std::vector<SourceLine>> found;
+SourceLines parse_source_lines(const std::string& text) {
+  SourceLines found;
+  std::istringstream output(text);
+  std::uint64_t address = 0;
+  for (std::string line, place; std::getline(output, line);) {
+    if (line.starts_with("0x")) {
+      address = std::strtoull(line.c_str(), nullptr, 16);
+    } else if (std::getline(output, place)) {
+      found[address].push_back(parse(line, place));
+    }
+  }
+  return found;
+}
+
+SourceLines source_lines(const std::string& module, const std::set<std::uint64_t>& addresses,
+                         Clock::time_point deadline) {
   // LLVM's is faster, and binutils 2.40 names the wrong file for some DWARF 5.
   for (const char* tool : {"llvm-addr2line", "addr2line"}) {
     std::vector<std::string> command{tool, "-a", "-f", "-i", "-e", module};
@@ -82,18 +94,9 @@ std::map<std::uint64_t, std::vector<SourceLine>> source_lines(const std::string&
       word << "0x" << std::hex << address;
       command.push_back(word.str());
     }
-    std::istringstream output(output_of(std::move(command), deadline));
-    std::uint64_t address = 0;
-    for (std::string line, place; std::getline(output, line);) {
-      if (line.starts_with("0x")) {
-        address = std::strtoull(line.c_str(), nullptr, 16);
-      } else if (std::getline(output, place)) {
-        found[address].push_back(parse(line, place));
-      }
-    }
-    if (!found.empty()) break;
+    if (SourceLines found = parse_source_lines(output_of(std::move(command), deadline)); !found.empty()) return found;
   }
-  return found;
+  return {};
 }
 
 }  // namespace firstfault::crash

@@ -16,9 +16,14 @@ struct SourceLine {
   int line = 0;
 };
 
-// For each address that was resolved in time, the calls inlined there, innermost first, and then their function.
-std::map<std::uint64_t, std::vector<SourceLine>> source_lines(const std::string& module,
-                                                              const std::set<std::uint64_t>& addresses,
-                                                              std::chrono::steady_clock::time_point deadline);
+// For each address, the calls inlined there, innermost first, and then their function.
+using SourceLines = std::map<std::uint64_t, std::vector<SourceLine>>;
+
+// Of the addresses that were resolved in time.
+SourceLines source_lines(const std::string& module, const std::set<std::uint64_t>& addresses,
+                         std::chrono::steady_clock::time_point deadline);
+
+// Reads what `addr2line -a -f -i` prints.
+SourceLines parse_source_lines(const std::string& text);
 
 }  // namespace firstfault::crash

@@ -4,34 +4,19 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
-#include <iterator>
 #include <map>
-#include <sstream>
 #include <string>
+
+#include "supervise/stat.h"
 
 namespace firstfault::supervise {
 namespace {
 
-// The fields of /proc/PID/stat, numbered as in proc(5).
-class Stat {
- public:
-  static constexpr std::size_t kParent = 4, kStarted = 22, kArgumentsStart = 48, kArgumentsEnd = 49;
-
-  explicit Stat(const std::string& process) {
-    std::string text;
-    std::getline(std::ifstream("/proc/" + process + "/stat"), text, '\0');
-    // The second field is the name, which may hold spaces and brackets.
-    std::istringstream rest(text.substr(text.rfind(')') + 1));
-    fields_.assign(std::istream_iterator<std::string>(rest), {});
-  }
-
-  std::uint64_t operator[](std::size_t number) const {
-    return number - 3 < fields_.size() ? std::strtoull(fields_[number - 3].c_str(), nullptr, 10) : 0;
-  }
-
- private:
-  std::vector<std::string> fields_;
-};
+Stat stat_of(const std::string& process) {
+  std::string text;
+  std::getline(std::ifstream("/proc/" + process + "/stat"), text, '\0');
+  return Stat(text);
+}
 
 }  // namespace
 
@@ -43,7 +28,7 @@ std::vector<Process> family(pid_t root, const std::vector<Process>& known) {
     const std::string name = entry->path().filename();
     const auto pid = static_cast<pid_t>(std::strtol(name.c_str(), nullptr, 10));
     if (pid <= 0) continue;
-    const Stat stat(name);
+    const Stat stat = stat_of(name);
     const Process process{pid, stat[Stat::kStarted]};
     if (pid == root || std::ranges::find(known, process) != known.end()) {
       found.push_back(process);
@@ -68,7 +53,7 @@ std::uint64_t bytes_written(pid_t pid) {
 }
 
 std::span<char> own_command_line() {
-  const Stat stat("self");
+  const Stat stat = stat_of("self");
   const std::uint64_t start = stat[Stat::kArgumentsStart];
   const std::uint64_t end = stat[Stat::kArgumentsEnd];
   if (start == 0 || end <= start) return {};

@@ -1,0 +1,64 @@
+// The input is the headers of two series, and the values that fill them. They are read, charted and compared.
+#include "firstfault/parting.h"
+#include "firstfault/series.h"
+#include "fuzz.h"
+#include "record/series_layout.h"
+
+using namespace firstfault;
+using record::SeriesHeader;
+
+namespace {
+
+constexpr std::size_t kSlot = 3;
+constexpr std::size_t kPoints = 200;
+
+Series read(const SeriesHeader& start, std::string_view values) {
+  constexpr record::Section kRoom = record::kSlots[kSlot];
+  record::Header header{record::kMagic, record::kVersion, 0, record::kHeaderBytes + record::kHistoryBytes, 7, {}};
+  header.sections[record::kHistory] = {record::kHeaderBytes, record::kHistoryBytes};
+  header.checksum = record::checksum(header);
+  std::string slot = fuzz::bytes_of(start).append(values);
+  while (slot.size() < kRoom.size) slot.append(slot, sizeof start).push_back('\0');
+  const fuzz::MemoryFile file(header.file_size);
+  file.write(0, fuzz::bytes_of(header));
+  file.write(record::kHeaderBytes + kRoom.offset, std::string_view(slot).substr(0, kRoom.size));
+  return read_series(file.path(), kSlot);
+}
+
+void check(const Series& series) {
+  std::uint64_t end = 0;
+  for (const Row& row : series.rows) {
+    REQUIRE(row.begin == end && row.end > end && row.values.size() == kFirstLayer + 2 * series.layers);
+    end = row.end;
+  }
+  REQUIRE(end == series.count && (end == 0 || series.marks.back().end == end));
+  const std::vector<Row> rows = chart(series, kPoints, 2);
+  REQUIRE(rows.size() <= kPoints && (end == 0 || rows.back().end == end));
+}
+
+}  // namespace
+
+std::vector<std::string> fuzz::seeds() {
+  const std::string values = bytes_of(std::array{1.0F, 0.5F, 2.0F, 3.0F, 1.0F, 0.5F, 2.5F, 3.0F});
+  return {bytes_of(std::array<SeriesHeader, 2>{{{10, 2}, {12, 2}}}) + values,
+          bytes_of(std::array<SeriesHeader, 2>{{{300, 21}, {100, 21}}}) + values,
+          bytes_of(std::array<SeriesHeader, 2>{{{record::kMostUpdates, 1}, {0, 0}}}) + values};
+}
+
+bool fuzz::test(std::string_view input) {
+  const auto headers = take<std::array<SeriesHeader, 2>>(input);
+  try {
+    const Series a = read(headers[0], take_bytes(input, input.size() / 2));
+    const Series b = read(headers[1], input);
+    check(a);
+    check(b);
+    const Parting parting = find_parting(a, b, true);
+    REQUIRE(parting.agreed <= std::min(a.count, b.count) && parting.agreed == find_parting(b, a, true).agreed);
+    REQUIRE(!parting.suspect || parting.suspect->layer < a.layers);
+    REQUIRE(!find_parting(a, a, true).steps);
+  } catch (const RecordError& error) {
+    REQUIRE(error.damage() == Damage::kBadLayout);
+    return false;
+  }
+  return true;
+}

@@ -1,0 +1,82 @@
+// The input is a record. It is read as it is, and again with its checksums mended, so that they hide nothing.
+#include "firstfault/record.h"
+#include "fuzz.h"
+#include "record/layout.h"
+
+using namespace firstfault;
+using record::EventHeader;
+using record::Header;
+
+namespace {
+
+template <class T>
+T stored_at(std::string_view bytes, std::size_t offset) {
+  bytes.remove_prefix(offset);
+  return fuzz::take<T>(bytes);
+}
+
+std::string sealed(std::string bytes) {
+  if (bytes.size() < sizeof(Header)) return bytes;
+  auto header = stored_at<Header>(bytes, 0);
+  for (std::size_t lane = 0; lane < kLanes; ++lane) {
+    const auto [start, size] = header.sections[lane];
+    for (std::uint64_t at = start; at - start < size && at <= bytes.size() - sizeof(EventHeader);) {
+      auto event = stored_at<EventHeader>(bytes, at);
+      event.checksum = record::checksum(event, std::string_view(bytes).substr(at + sizeof event, event.length));
+      bytes.replace(at, sizeof event, fuzz::bytes_of(event));
+      at += record::event_bytes(event.length);
+    }
+  }
+  header.checksum = record::checksum(header);
+  return bytes.replace(0, sizeof header, fuzz::bytes_of(header));
+}
+
+bool read(std::string_view bytes) {
+  const fuzz::MemoryFile file(bytes);
+  RecordContents contents;
+  try {
+    contents = read_record(file.path());
+  } catch (const RecordError& error) {
+    REQUIRE(error.damage() != Damage::kUnreadable);  // that would blame the disk for what is in the file
+    return false;
+  }
+  std::array<std::uint64_t, kLanes> used{};
+  for (const RecordEvent& event : contents.events) {
+    used.at(static_cast<std::size_t>(event.lane)) += record::event_bytes(event.payload.size());
+  }
+  for (std::size_t lane = 0; lane < kLanes; ++lane) {
+    REQUIRE(used[lane] == lane_bytes(file.path(), static_cast<Lane>(lane)) && used[lane] <= bytes.size());
+  }
+  REQUIRE(record_progress(file.path()) == (std::array{contents.pid, contents.steps, contents.calls}));
+  REQUIRE(contents.step_seconds >= 0);
+  try {
+    history_bytes(file.path(), 0, 16);
+  } catch (const RecordError& error) {
+    REQUIRE(error.damage() != Damage::kUnreadable);
+  }
+  return true;
+}
+
+}  // namespace
+
+std::vector<std::string> fuzz::seeds() {
+  const std::string payload = R"({"type":"fault"})";
+  const std::string event = bytes_of(EventHeader{0, static_cast<std::uint32_t>(payload.size()), 1}) + payload;
+  std::string bytes(record::kHeaderBytes, '\0');
+  Header header{record::kMagic, record::kVersion, 0, 0, 7, {}};
+  for (std::size_t lane = 0; lane < kLanes; ++lane) {
+    header.sections[lane] = {bytes.size(), 2 * event.size()};
+    const record::LaneState state{2 * event.size(), lane};
+    bytes.replace(record::kLaneStatesOffset + lane * sizeof state, sizeof state, bytes_of(state));
+    bytes.append(event).append(event);
+  }
+  header.file_size = bytes.size();
+  const std::string plain = sealed(bytes.replace(0, sizeof header, bytes_of(header)));
+  header.sections[record::kHistory] = {record::kHeaderBytes, record::kHistoryBytes};
+  return {plain, sealed(bytes.replace(0, sizeof header, bytes_of(header)))};
+}
+
+bool fuzz::test(std::string_view input) {
+  read(input);
+  return read(sealed(std::string(input)));
+}
