@@ -48,6 +48,14 @@ void bind_record(nb::module_& module) {
           "path"_a, "skip_bytes"_a = 0, "with_history"_a = false)
       .def("append", [](RecordWriter& self, Lane lane,
                         const nb::bytes& payload) { return self.append(lane, {payload.c_str(), payload.size()}); })
+      .def("store_again",
+           [](RecordWriter& self, const nb::bytes& path) {
+             try {
+               self.store_again(text_of(path));
+             } catch (const std::system_error& error) {
+               raise_os_error(error);
+             }
+           })
       .def("detach", &RecordWriter::detach);
   bind_counter(record, "steps", &Counters::steps);
   bind_counter(record, "calls", &Counters::calls);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import os
 import pickle
@@ -23,8 +24,13 @@ Result = TypeVar("Result")
 TIME_LIMIT = 900.0
 # A child that uses no processor time for this long waits for a lock, or a peer, that did not survive the fork.
 STALL_LIMIT = 20.0
+_OUT_OF_TIME = "it ran out of time"
 _HEADER = 8
 _forking = threading.local()
+
+
+class _OutOfTime(BaseException):
+    pass
 
 
 class Bench(threading.Thread):
@@ -77,6 +83,8 @@ def _run_on_thread(work: Callable[[], Iterator[Result]], tell: Callable[[str, ob
             for result in work():
                 tell("result", result)
             tell("failure", None)
+        except _OutOfTime:
+            tell("failure", _OUT_OF_TIME)
         except BaseException as error:
             tell("failure", f"{type(error).__name__}: {error}")
 
@@ -86,8 +94,12 @@ def _run_on_thread(work: Callable[[], Iterator[Result]], tell: Callable[[str, ob
             thread.start()
         except RuntimeError:  # Python 3.12 starts no thread while it exits
             body()
-        else:
-            thread.join()
+            return
+        thread.join(TIME_LIMIT)
+        if thread.is_alive():  # an exception lets it put back what it has changed
+            tell("failure", _OUT_OF_TIME)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_OutOfTime))
+            thread.join(STALL_LIMIT)
 
 
 class _NoChild(Exception):
@@ -167,7 +179,7 @@ def _listen(reader: int, child: int, outcome: Outcome[Result]) -> None:
         if ticks != (ticks := _processor_ticks(child)) or ticks < 0:
             busy_at = now
         if now - started > TIME_LIMIT or now - busy_at > STALL_LIMIT:
-            outcome.failure = "it ran out of time"
+            outcome.failure = _OUT_OF_TIME
             return
 
 

@@ -15,6 +15,16 @@ class UsageError(Exception):
     """Wrong usage or unreadable input. The command line prints its text as one line and exits with status 2."""
 
 
+class NoRoom(UsageError):
+    """A run cannot be recorded in a folder that is full or read-only."""
+
+
+def own_failure(what: str, error: object) -> str:
+    """How a report lists what went unwatched because firstfault itself failed."""
+    reason = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else error
+    return f"{what} (firstfault failed: {reason})"
+
+
 class Fault(Exception):
     """A fault stopped the work. Its text is the diagnostic, and `report` holds what report.json does."""
 

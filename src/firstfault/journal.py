@@ -43,6 +43,13 @@ class Journal:
         """Whether nobody else can read what was written here."""
         return self._failed or (self._record is not None and not os.path.exists(self._path))
 
+    def mend(self) -> None:
+        """If the file has been deleted, the memory still has all of it."""
+        with self._lock, contextlib.suppress(OSError):
+            if self._record is not None and self.lost:
+                runs.restore(self._folder)
+                self._record.store_again(os.fsencode(self._path))
+
     def for_child(self) -> Journal:
         """Call after a fork, in the child."""
         if self._record is not None:
@@ -57,4 +64,4 @@ class Journal:
         except OSError as error:
             self._failed = True
             say(f"cannot write a record in {self._folder}: {error.strerror}. A fault will only be printed")
-            records.leave_word(self._folder, f"a process that could not write its record ({error.strerror})")
+            records.leave_word(self._folder, f"{records.UNRECORDED} ({error.strerror})")

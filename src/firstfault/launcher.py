@@ -10,7 +10,7 @@ import time
 
 from firstfault import __version__, _native, records, report
 from firstfault.crashes.attendant import Attendant
-from firstfault.errors import FAULT_STATUS, USAGE_STATUS, UsageError
+from firstfault.errors import FAULT_STATUS, USAGE_STATUS, UsageError, own_failure
 from firstfault.notify import Notifier
 from firstfault.reporters import json, text
 from firstfault.runs import write_atomically
@@ -55,10 +55,17 @@ class Launcher:
         self._publish()
         program = self._start(argv)
         _release_inherited_descriptors()
-        status = self._follow(program)
+        try:
+            status = self._follow(program)
+        except Exception as error:  # if the launcher were to end, so would the program
+            status = self._only_wait(program, error)
         self._attendant.close()
         self._attempt.finish({"status": status} if status >= 0 else {"signal": _signal_name(-status)})
-        final, damage = self._publish()
+        try:
+            final, damage = self._publish()
+        except Exception as error:
+            say(own_failure("there is no report", error))
+            return status
         if self._settings.quarantine and status == 0:
             from firstfault.sweep.applied import warn_of_unused
 
@@ -115,6 +122,15 @@ class Launcher:
             if self._settings.policy != "stop":
                 self._show(current)
         self._attendant.poll(program, status)
+        return status
+
+    def _only_wait(self, program: _native.Supervisor, error: Exception) -> int:
+        what = own_failure("crashes and hangs", error)
+        say(f"not watching {what}")
+        records.leave_word(self._attempt.folder, what)
+        self._attendant.close()
+        while (status := program.wait(POLL_MS)) is None:
+            pass
         return status
 
     def _end(self, program: _native.Supervisor) -> int:

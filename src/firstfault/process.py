@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import multiprocessing.process
 import os
 import sys
@@ -75,7 +76,8 @@ def examine(error: BaseException | None) -> None:
         return
     if isinstance(error, Exception) and not isinstance(error, Fault) and not _sessions[-1].stopped:
         _sessions[-1].adapters.examine(error)
-    tracebacks.clean(error)
+    with contextlib.suppress(Exception):  # then it keeps our frames
+        tracebacks.clean(error)
 
 
 def _replace(owner: object, name: str, wrap: Callable[[Any], object]) -> None:
@@ -163,7 +165,10 @@ def _reached_top(error: BaseException | None) -> bool:
 def _finish(error: BaseException | None) -> None:
     examine(error)
     for session in reversed(_sessions):
-        session.finish()
+        try:
+            session.finish()
+        except Exception as failure:  # a child of multiprocessing would end with status 1
+            session.failed("the end of a process", failure)
 
 
 def _after_fork() -> None:

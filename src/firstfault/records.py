@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 SUFFIX = ".ffrec"
+UNRECORDED = "a process that could not write its record"
 
 
 class Log:
@@ -87,7 +88,7 @@ def unrecorded(attempt: str) -> list[str]:
         text = ""
         with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
             text = file.read(10_000)
-        lines += text.splitlines() or ["a process that could not write its record"]
+        lines += text.splitlines() or [UNRECORDED]
     return lines
 
 

@@ -101,19 +101,20 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
     # An exception in one thread or child, which the program survived, did not end the run.
     final = next((e for e in faults if e["outcome"] == "stopped" or (e["outcome"] == "raised" and failed)), None)
     unwatched = [entry["what"] for entry in distinct("unwatched", "what")]
-    unwatched += [line for part in parts for line in records.unrecorded(part.attempt)]
+    words = [line for part in parts for line in (*records.unrecorded(part.attempt), *part.info.get("unwatched", ()))]
+    blind = any(e.get("blind") for e in events.get("unwatched", ())) or any(records.UNRECORDED in w for w in words)
     coverage = {
         "processes": sum(any(event.get("type") == "framework" for event in log.events) for log in logs),
         "steps": sum(log.steps for log in logs),
         "model_calls": sum(log.calls for log in logs),
         "frameworks": sorted(entry["name"] for entry in distinct("framework", "name")),
-        "unwatched": list(dict.fromkeys([*unwatched, *damage])),
+        "unwatched": list(dict.fromkeys([*unwatched, *words, *damage])),
     }
     trained = bool(coverage["steps"] or coverage["model_calls"] or (federation and federation.trained)) and not damage
     state = "failed" if federation and federation.unfinished and run["state"] == "succeeded" else run["state"]
     return {
         "schema": SCHEMA,
-        "verdict": "fault" if faults else _verdict(state, trained),
+        "verdict": "fault" if faults else _verdict(state, trained and not blind),
         "fault": faults[0]["fault"] if faults else None,
         "stopped": final is not None,
         "stopped_by": final["fault"] if final and final is not faults[0] else None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import errno
 import fcntl
 import itertools
 import json
@@ -12,12 +13,12 @@ import re
 import time
 
 from firstfault import __version__
-from firstfault.errors import UsageError
+from firstfault.errors import NoRoom, UsageError
 from firstfault.terminal import say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from typing import Any
 
     from firstfault.report import Report
@@ -29,6 +30,10 @@ LATEST = "latest"
 PRIVATE = 0o700
 IN_MEMORY = "firstfault-private-"  # how the name of a private run's folder in memory begins
 _PREFIX = "attempt-"
+_NO_ROOM = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ENDING_BYTES = 1024  # claimed in the lock at the start, so that a run can say how it ended on a disk that is full
+_DELETED = "crashes and hangs after the run's folder was deleted, and processes that had ended by then"
+_UNWRITABLE = "crashes, hangs and new processes while the run's folder could not be written"
 _INFO_TYPES: dict[str, type | tuple[type, ...]] = {
     "command": list,
     "directory": str,
@@ -45,12 +50,7 @@ class Attempt:
 
     def __init__(self, out: str | None, command: list[str], policy: str, *, private: bool = False) -> None:
         try:
-            self.run_folder = _open_run_folder(out) if out is not None else link_latest(new_default_folder())
-            self.folder = _claim(os.path.join(self.run_folder, f"{_PREFIX}{n}") for n in itertools.count(self._next()))
-            # Held until this process ends, however it ends: this is how a reader tells running from killed.
-            self._lock = os.open(os.path.join(self.folder, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
-            with contextlib.suppress(OSError):
-                fcntl.flock(self._lock, fcntl.LOCK_EX)
+            self.run_folder = _open_run_folder(out) if out is not None else new_default_folder()
             self.info: dict[str, Any] = {
                 "schema": SCHEMA,
                 "version": __version__,
@@ -60,18 +60,26 @@ class Attempt:
                 "policy": policy,
                 "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
                 "exit": None,
+                "unwatched": [],
             }
-            write_atomically(os.path.join(self.folder, "run.json"), json.dumps(self.info))
+            self.folder = self._create()
         except OSError as error:
             where = DEFAULT_PARENT if out is None else out
-            raise UsageError(f"cannot record the run in {where}: {error.strerror}") from None
+            sort = NoRoom if error.errno in _NO_ROOM else UsageError
+            raise sort(f"cannot record the run in {where}: {error.strerror}") from None
+        if out is None:
+            link_latest(self.run_folder)
         self.public_folder = self.run_folder  # the one that the user is told of
         self._complained = False
         self._began = time.monotonic()
 
     def finish(self, ending: dict[str, Any]) -> None:
         self.note_exit(ending)
-        self.save_info()
+        if not self.save_info():
+            self._miss(_UNWRITABLE)
+            last_word = {name: self.info[name] for name in ("exit", "seconds", "unwatched") if name in self.info}
+            with contextlib.suppress(OSError):
+                os.pwrite(self._lock, json.dumps(last_word).encode(), 0)
         os.close(self._lock)
 
     def note_exit(self, ending: dict[str, Any]) -> None:
@@ -79,14 +87,16 @@ class Attempt:
         if not self.info["private"]:  # there the shared report has it, rounded
             self.info["seconds"] = round(time.monotonic() - self._began, 3)
 
-    def save_info(self) -> None:
-        self._write(os.path.join(self.folder, "run.json"), json.dumps(self.info))
+    def save_info(self) -> bool:
+        self._mend()
+        return self._write(os.path.join(self.folder, "run.json"), json.dumps(self.info))
 
     def publish(self, report: str) -> None:
         self.put("report.json", report)
 
     def put(self, name: str, text: str) -> None:
         """In the attempt's folder and, while it is the newest, in the run's."""
+        self._mend()
         self._write(os.path.join(self.folder, name), text)
         if _newest(self.run_folder) == self.folder:
             self._write(os.path.join(self.run_folder, name), text)
@@ -102,20 +112,66 @@ class Attempt:
     def close(self) -> None:
         """Call when all has been published and shown."""
 
-    def _next(self) -> int:
-        return max(_numbers(self.run_folder), default=0) + 1
-
-    def _write(self, path: str, text: str) -> None:
+    def _create(self) -> str:
+        """An attempt appears whole, so that one which is killed as it starts does not hide those before it."""
+        draft = os.path.join(self.run_folder, f".{os.urandom(6).hex()}.part")
+        os.mkdir(draft, PRIVATE)
         try:
+            write_atomically(os.path.join(draft, "run.json"), json.dumps(self.info))
+            self._lock = _hold_lock(draft)
+            first = max(_numbers(self.run_folder), default=0) + 1
+            paths = (os.path.join(self.run_folder, f"{_PREFIX}{n}") for n in itertools.count(first))
+            return _claim(paths, lambda path: os.rename(draft, path))
+        except OSError:
+            import shutil
+
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+
+    def _mend(self) -> None:
+        """Only when there is something to write: a program that has just deleted its folder may be about to make it."""
+        info = os.path.join(self.folder, "run.json")
+        if os.path.exists(info):
+            return
+        self._miss(_DELETED)
+        with contextlib.suppress(OSError):
             restore(self.folder)
+            if self.info["exit"] is None:
+                self._lock, lost = _hold_lock(self.folder), self._lock
+                os.close(lost)
+            write_atomically(info, json.dumps(self.info))
+
+    def _miss(self, what: str) -> None:
+        if what not in self.info["unwatched"]:
+            self.info["unwatched"].append(what)
+
+    def _write(self, path: str, text: str) -> bool:
+        try:
             write_atomically(path, text)
         except OSError as error:
             if not self._complained:
                 say(f"cannot write {path}: {error.strerror}", safe=True)
             self._complained = True
+            return False
+        return True
 
 
 def begin(out: str | None, command: list[str], settings: Settings) -> Attempt:
+    """A folder that is full or read-only gives way to a temporary one. Raises NoRoom if there is none either."""
+    try:
+        return _begin(out, command, settings)
+    except NoRoom as refusal:
+        import tempfile
+
+        try:
+            attempt = _begin(tempfile.mkdtemp(prefix="firstfault-run-"), command, settings)
+        except (OSError, UsageError):
+            raise refusal from None
+        say(f"{refusal}. It is recorded in {attempt.public_folder} instead", safe=True)
+        return attempt
+
+
+def _begin(out: str | None, command: list[str], settings: Settings) -> Attempt:
     if not settings.private:
         return Attempt(out, command, settings.policy)
     from firstfault.sharing.private import PrivateAttempt
@@ -163,9 +219,32 @@ def read_info(attempt: str) -> dict[str, Any]:
         info = None
     if isinstance(info, dict) and info.get("schema", SCHEMA) != SCHEMA:
         raise UsageError(f"{path} has schema {info['schema']}, and this firstfault reads {SCHEMA}")
+    if isinstance(info, dict) and info.get("exit", ...) is None:
+        info |= _last_word(attempt)
     if not isinstance(info, dict) or not all(isinstance(info.get(key, ...), kind) for key, kind in _INFO_TYPES.items()):
         raise UsageError(f"{path} is damaged")
+    if not isinstance(gaps := info.get("unwatched", []), list) or not all(isinstance(each, str) for each in gaps):
+        raise UsageError(f"{path} is damaged")
     return info
+
+
+def _last_word(attempt: str) -> dict[str, Any]:
+    """What a run that could no longer replace its run.json has left in its lock."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        with open(os.open(os.path.join(attempt, "lock"), os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as lock:
+            word = json.loads(lock.read(_ENDING_BYTES) or b"")
+        return word if isinstance(word, dict) else {}
+    return {}
+
+
+def _hold_lock(attempt: str) -> int:
+    """Held until this process ends, however it ends: this is how a reader tells running from killed."""
+    lock = os.open(os.path.join(attempt, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
+    with contextlib.suppress(OSError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with contextlib.suppress(OSError):
+        os.write(lock, b" " * _ENDING_BYTES)
+    return lock
 
 
 def original_of(file: str) -> str:
@@ -209,12 +288,16 @@ def _newest(run_folder: str) -> str | None:
     return os.path.join(run_folder, f"{_PREFIX}{max(numbers)}") if numbers else None
 
 
-def _claim(candidates: Iterator[str]) -> str:
+def _claim(candidates: Iterator[str], make: Callable[[str], None] = lambda path: os.mkdir(path, PRIVATE)) -> str:
     """Make the first folder that does not exist. Of several processes that try at once, one gets each."""
     while True:
         path = next(candidates)
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(path, PRIVATE)
+        try:
+            make(path)
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+                raise
+        else:
             return path
 
 

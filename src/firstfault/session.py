@@ -14,7 +14,7 @@ from firstfault import _native, report, runs
 from firstfault._native import Lane
 from firstfault.adapters import Adapters
 from firstfault.describe import describe, place, plain
-from firstfault.errors import FAULT_STATUS, UsageError
+from firstfault.errors import FAULT_STATUS, UsageError, own_failure
 from firstfault.facts import Facts
 from firstfault.findings import Finding, Frame
 from firstfault.ignore import matching_rule
@@ -160,10 +160,14 @@ class Session:
         self._journal.write(Lane.WARNING, {"type": "warning", **warning})
         write_stderr(text.warning(report.with_short_paths(warning, self._info()["directory"]), stderr_colour()))
 
-    def unwatched(self, what: str) -> None:
+    def unwatched(self, what: str, *, blind: bool = False) -> None:
+        """`blind` is for training that goes on with no check at all, so that the run cannot be called healthy."""
         if self._is_new("unwatched", what):
-            self._journal.write(Lane.WARNING, {"type": "unwatched", "what": plain(what)})
+            self._journal.write(Lane.WARNING, {"type": "unwatched", "what": plain(what), "blind": blind})
             self._say(f"not watching {what}")
+
+    def failed(self, what: str, error: object, *, blind: bool = False) -> None:
+        self.unwatched(own_failure(what, error), blind=blind)
 
     def saved(self, kind: str, path: Path, lines: list[str]) -> None:
         event = {"type": "saved", "kind": kind, "path": os.path.abspath(path), "lines": list(lines)}
@@ -183,6 +187,7 @@ class Session:
     def finish(self) -> None:
         """Call when the process ends."""
         self.adapters.stop()
+        self._journal.mend()
         self.facts.refresh()
         if "stopped" in self._outcomes and self._journal.lost:
             _exit_now()  # the status is the only way left to tell the launcher
@@ -194,6 +199,7 @@ class Session:
                 return
             self._outcomes.add(outcome)
             self._journal.write(Lane.FAULT, {"type": "fault", "outcome": outcome, "fault": fault})
+            self._journal.mend()
             self._announce()
 
     def _announce(self) -> None:

@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 
 from firstfault import cells, process, report, runs, settings
 from firstfault.boot._firstfault_imports import FRAMEWORKS, FrameworkImports
-from firstfault.errors import Fault, UsageError
+from firstfault.errors import Fault, NoRoom, UsageError, own_failure
 from firstfault.notify import Notifier
 from firstfault.reporters import json, text
 from firstfault.runs import Attempt
 from firstfault.session import Session
-from firstfault.terminal import stderr_colour, write_stderr
+from firstfault.terminal import say, stderr_colour, write_stderr
 
 
 def watch(
@@ -32,7 +32,7 @@ def watch(
 ) -> Watch:
     """Watch the training inside a `with` block. A fault that stops it is raised as `firstfault.Fault`.
 
-    The options are those of `firstfault run`. Raises ValueError for a bad one, and OSError if `out` cannot be written.
+    The options are those of `firstfault run`. Raises ValueError for a bad one, and OSError if `out` is no folder.
     """
     chosen = choose(on_fault, max_skips, ignore, capsule_limit, inspect, private=private, strict=strict)
     return Watch(None if out is None else os.fspath(out), chosen, notify)
@@ -55,7 +55,7 @@ def choose(
 
 
 class Watch:
-    """After the block, `report` holds what report.json does, in `folder`. Both are None if watching is disabled."""
+    """After the block, `report` holds what report.json does, in `folder`. Both are None if nothing was watched."""
 
     def __init__(self, out: str | None, chosen: settings.Settings, notify: str | None) -> None:
         self.report: dict[str, Any] | None = None
@@ -72,6 +72,9 @@ class Watch:
         self._settings.inherit(outer.settings if (outer := process.current()) else None)
         try:
             attempt = runs.begin(self._out, [], self._settings)
+        except NoRoom as refusal:
+            say(f"{refusal}. The block runs unwatched", safe=True)
+            return self
         except UsageError as error:
             raise OSError(str(error)) from None
         self.folder = Path(attempt.public_folder)
@@ -88,6 +91,10 @@ class Watch:
             return
         try:
             self._end(session, error)
+        except Fault:
+            raise
+        except Exception as failure:  # the block's work is done, and must not be lost to its report
+            say(own_failure("there is no report", failure))
         finally:
             session.release()
 
@@ -128,6 +135,7 @@ class _BlockSession(Session):
         self._shown = False
 
     def publish(self) -> report.Report:
+        self._journal.mend()
         current, _ = report.gather(self._attempt, [self._journal.log] if self._journal.lost else [])
         if os.getpid() == self._owner:
             self._attempt.publish(json.render(current))

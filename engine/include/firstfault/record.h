@@ -49,6 +49,9 @@ class RecordWriter {
   // write to the parent's record.
   void detach() noexcept;
 
+  // For a record whose file has been deleted: puts all that it holds into a new one, and goes on writing there.
+  void store_again(const std::string& path);
+
  private:
   std::byte* base_ = nullptr;
   std::size_t size_ = 0;

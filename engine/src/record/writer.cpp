@@ -41,13 +41,20 @@ Header plan(std::size_t skip_bytes, bool with_history) {
 
 [[noreturn]] void fail(const std::string& path) { throw std::system_error(errno, std::generic_category(), path); }
 
+bool write_all(int fd, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(fd, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) return false;
+    if (written > 0) bytes = bytes.subspan(static_cast<std::size_t>(written));
+  }
+  return true;
+}
+
 // Writing zeros claims the space on every file system, also on those without fallocate.
 bool fill(int fd, std::size_t size) {
-  const std::vector<char> zeros(64 * kKiB);
-  while (size > 0) {
-    const ssize_t written = write(fd, zeros.data(), std::min(size, zeros.size()));
-    if (written < 0 && errno != EINTR) return false;
-    if (written > 0) size -= static_cast<std::size_t>(written);
+  const std::vector<std::byte> zeros(64 * kKiB);
+  for (std::size_t done = 0; done < size; done += zeros.size()) {
+    if (!write_all(fd, std::span(zeros).first(std::min(size - done, zeros.size())))) return false;
   }
   return true;
 }
@@ -109,6 +116,22 @@ bool RecordWriter::append(Lane lane, std::string_view payload) {
   std::ranges::copy(payload, reinterpret_cast<char*>(place + sizeof event));
   std::atomic_ref(state.used).store(state.used + needed, std::memory_order_release);
   return true;
+}
+
+void RecordWriter::store_again(const std::string& path) {
+  if (detached_) return;
+  const std::string draft = path + ".part";
+  const std::scoped_lock lock(mutex_);
+  const Descriptor file(open(draft.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  if (file.get() < 0) fail(path);
+  // At the same address, because the counters and the history are written through pointers that others hold.
+  if (!write_all(file.get(), {base_, size_}) ||
+      mmap(base_, size_, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.get(), 0) == MAP_FAILED ||
+      rename(draft.c_str(), path.c_str()) != 0) {
+    const int error = errno;
+    unlink(draft.c_str());
+    throw std::system_error(error, std::generic_category(), path);
+  }
 }
 
 void RecordWriter::detach() noexcept {

@@ -48,7 +48,7 @@ class Adapters:
             try:
                 adapter.examine(error)
             except Exception as failure:
-                self._failed(f"the cause of an exception in {framework}", failure)
+                self._session.failed(f"the cause of an exception in {framework}", failure)
 
     def origin_of(self, arrays: Any) -> Finding | None:
         """Where the bad values in these arrays, which are leaving the process, were made."""
@@ -74,7 +74,7 @@ class Adapters:
             try:
                 adapter.stop()
             except Exception as failure:
-                self._failed(f"the last step of {framework}", failure)
+                self._session.failed(f"the last step of {framework}", failure)
 
     def resume(self) -> None:
         self._paused = False
@@ -86,9 +86,6 @@ class Adapters:
             adapter = importlib.import_module(ADAPTERS[framework])
             adapter.start(self._session)
         except Exception as failure:
-            self._failed(framework, failure)
+            self._session.failed(framework, failure)
         else:
             self._running[framework] = adapter
-
-    def _failed(self, what: str, failure: Exception) -> None:
-        self._session.unwatched(f"{what} (firstfault failed: {type(failure).__name__}: {failure})")

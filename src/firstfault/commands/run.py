@@ -8,9 +8,13 @@ import signal
 import sys
 
 from firstfault import runs, settings
-from firstfault.errors import UsageError
+from firstfault.errors import NoRoom, UsageError
 from firstfault.launcher import GRACE_SECONDS, Launcher
 from firstfault.terminal import say
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 LONGEST_GRACE_SECONDS = 1_000_000
 
@@ -88,7 +92,13 @@ def run(arguments: argparse.Namespace) -> int:
         from firstfault.reporters import _tensorboard
 
         _tensorboard.prepare(arguments.tensorboard)
-    attempt = runs.begin(arguments.out, command, chosen)
+    try:
+        attempt = runs.begin(arguments.out, command, chosen)
+    except NoRoom as refusal:
+        if chosen.quarantine:  # without a folder it would train on the records that it was told to leave out
+            raise
+        say(f"{refusal}. The program runs unwatched", safe=True)
+        _become(argv)
     if chosen.quarantine:
         applied.keep_copies(lists, attempt.folder)
     if outer := os.environ.get("FIRSTFAULT_RUN"):
@@ -129,7 +139,7 @@ def _interpreter_options() -> list[str]:
     return [option for option in before[:-2] if option not in ("-I", "-E", "-S")]
 
 
-def _become(argv: list[str]) -> None:
+def _become(argv: list[str]) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

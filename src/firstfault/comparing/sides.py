@@ -41,6 +41,8 @@ class Side:
         if fault := self.fault:
             return f"fault {fault['code']}: {wording.headline(fault)}"
         verdict, run = self.report["verdict"], self.report["run"]
+        if verdict == "unwatched" and self.report["coverage"]["unwatched"]:
+            return "not all of it was watched"
         if verdict in ("healthy", "unwatched"):
             return "healthy" if verdict == "healthy" else "no training was seen"
         known = run["state"] != "failed" or run["signal"] or run["exception"] or run.get("status")

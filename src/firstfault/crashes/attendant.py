@@ -7,6 +7,7 @@ import os
 
 from firstfault import records
 from firstfault.crashes import FOLDER, procfs
+from firstfault.errors import own_failure
 from firstfault.terminal import say
 
 TYPE_CHECKING = False
@@ -41,7 +42,7 @@ class Attendant:
             elif self._watcher is not None and status is not None:
                 self._watcher.finish(status)
         except Exception as error:
-            what = f"crashes and hangs (firstfault failed: {type(error).__name__}: {error})"
+            what = own_failure("crashes and hangs", error)
             say(f"not watching {what}")
             records.leave_word(self._attempt, what)
             self.close()

@@ -35,7 +35,11 @@ def open_box(**about: object) -> bool:
     try:
         name = f"{os.getpid()}-{os.urandom(4).hex()}{SUFFIX}"
         _native.open_box(os.fsencode(os.path.join(folder, name)), _launcher[0])
-    except OSError:  # the run is over, or the disk is full
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError):  # else the run is over, or its launcher will tell of the loss
+            from firstfault import records
+
+            records.leave_word(os.path.dirname(folder), f"crashes and hangs of a process ({error.strerror})")
         folder = ""
         return False
     _about.clear()

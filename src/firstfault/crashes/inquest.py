@@ -54,7 +54,8 @@ class Inquest:
 
     def _ask(self, process: Process, question: dict[str, Any], owner: int) -> dict[str, Any]:
         folder, pid = self._folder, process.pid
-        mail.post(folder, "question", pid, question)
+        if not mail.post(folder, "question", pid, question):
+            return {"failure": "the run's folder could not be written"}
         if process.is_worker and procfs.vitals(owner):
             with contextlib.suppress(OSError):
                 os.kill(owner, signal.SIGCHLD)  # it is about to get one anyway, and its handler looks at the mail

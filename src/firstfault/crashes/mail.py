@@ -6,7 +6,6 @@ dead worker tells of its `death`, and waits for the `verdict`, as does a rank th
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 
@@ -24,9 +23,17 @@ def _path(folder: str, sort: str, pid: int) -> str:
     return os.path.join(folder, f"{sort}-{pid}.json")
 
 
-def post(folder: str, sort: str, pid: int, message: Message) -> None:
-    with contextlib.suppress(OSError):  # the run is over
+def post(folder: str, sort: str, pid: int, message: Message) -> bool:
+    try:
         write_atomically(_path(folder, sort, pid), json.dumps(message))
+    except OSError:  # the run is over, or its folder is full or read-only
+        return False
+    return True
+
+
+def gets_through(folder: str) -> bool:
+    """Whether there is any use in waiting for a message."""
+    return post(folder, "probe", os.getpid(), {}) and take(folder, "probe", os.getpid()) is not None
 
 
 def is_waiting(folder: str, sort: str, pid: int) -> bool:

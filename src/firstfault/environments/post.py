@@ -40,5 +40,5 @@ class Post:
             raise
         except Exception as error:
             self.session = None
-            session.unwatched(f"{self._library}'s environments (firstfault failed: {type(error).__name__}: {error})")
+            session.failed(f"{self._library}'s environments", error)
             return None

@@ -31,6 +31,11 @@ _CUT_SHORT = {
         "Nothing, if that was meant. Otherwise run it again.",
     ),
 }
+_IN_PART = Plain(
+    "Not all of the program was watched",
+    "The program ran to its end, but firstfault could not follow all of it, so it cannot say whether all is well.",
+    "Show the list of what was not watched to whoever looks after the computer.",
+)
 _ENDED_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGXCPU")
 
 
@@ -53,6 +58,7 @@ def story(report: Report) -> Story:
     run, verdict = report["run"], report["verdict"]
     state = "killed" if run["signal"] in _ENDED_FROM_OUTSIDE else run["state"]
     tone, badge = ("warn", state.capitalize()) if state in _CUT_SHORT else _BADGES[verdict]
+    in_part = verdict == "unwatched" and bool(report["coverage"]["unwatched"])
     events = [] if verdict == "unwatched" else [_seen(report)]
     if run["state"] == "failed":
         events.insert(0, _sentence(wording.ending(run)))
@@ -60,7 +66,7 @@ def story(report: Report) -> Story:
         events.append("Some of the program was not watched, and is listed below.")
     if accepted := report["ignored"]["count"]:
         events.append(f"As asked, it let {count(accepted, 'fault')} pass.")
-    words = _CUT_SHORT.get(state) or VERDICTS[verdict]
+    words = _CUT_SHORT.get(state) or (_IN_PART if in_part else VERDICTS[verdict])
     if warnings := len(report["warnings"]):
         tone = "warn"
         if verdict == "healthy":

@@ -60,7 +60,7 @@ def safely(work: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | N
         raise
     except Exception as error:
         start(None)
-        watching.unwatched(f"{FRAMEWORK} (firstfault failed: {type(error).__name__}: {error})")
+        watching.failed(FRAMEWORK, error, blind=True)
         return None
 
 
@@ -70,7 +70,7 @@ def when_imported(name: str, hook: Callable[[ModuleType], object]) -> None:
             hook(sys.modules[name])
         except Exception as error:
             if session is not None:
-                session.unwatched(f"{name} (firstfault failed: {type(error).__name__}: {error})")
+                session.failed(name, error)
 
     FrameworkImports(imported, (name,)).install()
 

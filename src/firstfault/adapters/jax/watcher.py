@@ -177,7 +177,7 @@ class Watcher:
     def _fail(self, failure: Exception) -> None:
         self._off = True
         self._lanes.clear()
-        self.session.unwatched(f"jax after step {self.steps} (firstfault failed: {type(failure).__name__}: {failure})")
+        self.session.failed(f"jax after step {self.steps}", failure, blind=True)
 
     def _before_donation(self, call: Call, step: Step | None, matters: bool, lane: Lane | None) -> None:
         """The call is about to destroy arguments, which may be the results of the step before."""

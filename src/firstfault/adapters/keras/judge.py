@@ -56,8 +56,7 @@ class Judge:
             raise
         except Exception as failure:
             self.broken = self.resting = True
-            reason = f"{type(failure).__name__}: {failure}"
-            self.session.unwatched(f"keras after step {self.steps} (firstfault failed: {reason})")
+            self.session.failed(f"keras after step {self.steps}", failure, blind=True)
 
     def progress_of(self, model: Any) -> Progress:
         return self._progress.get(model) or self._progress.setdefault(model, Progress())

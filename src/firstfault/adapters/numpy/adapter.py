@@ -243,4 +243,4 @@ class Adapter:
         self._local.pursuit = None
         if not isinstance(error, RecursionError):
             self._resting = True
-            self._session.unwatched(f"numpy (firstfault failed: {type(error).__name__}: {error})")
+            self._session.failed("numpy", error)

@@ -62,8 +62,7 @@ class Watcher:
         except Exception as failure:
             self.off, steps = True, self.judge.steps
             self._release()
-            what = f"tensorflow after step {steps} (firstfault failed: {type(failure).__name__}: {failure})"
-            self.session.unwatched(what)
+            self.session.failed(f"tensorflow after step {steps}", failure, blind=True)
         finally:
             lane.busy = False
 

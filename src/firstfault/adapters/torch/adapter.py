@@ -139,8 +139,7 @@ class Adapter:
             # Ours was merely the first call to hear of it. The program's next one will.
             failures.report(attachment.tape.hooks, error)
             return
-        reason = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else error
-        self.judge.session.unwatched(f"torch from step {self.context.steps} on (firstfault failed: {reason})")
+        self.judge.session.failed(f"torch from step {self.context.steps} on", error, blind=True)
 
     def attach_thread(self) -> _native.Tape | None:
         # Autograd's own threads inherit the modes of whichever thread they are working for.

@@ -63,4 +63,4 @@ def _join(adapter: Adapter) -> None:
 
         adapter.judge.peers = Peers.of_world(adapter.judge)
     except Exception as error:
-        adapter.judge.session.unwatched(f"the other ranks (firstfault failed: {type(error).__name__}: {error})")
+        adapter.judge.session.failed("the other ranks", error)

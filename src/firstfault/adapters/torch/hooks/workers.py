@@ -135,8 +135,11 @@ def _explain_deaths(iterator: Any) -> bool:
 
 
 def _verdict_on(child: Any) -> dict[str, Any]:
-    mail.post(flight.folder, "death", child.pid, {"status": child.exitcode})
-    while (verdict := mail.take(flight.folder, "verdict", child.pid)) is None and flight.is_attended():
+    if not flight.folder or not mail.post(flight.folder, "death", child.pid, {"status": child.exitcode}):
+        return {}
+    while (verdict := mail.take(flight.folder, "verdict", child.pid)) is None:
+        if not flight.is_attended() or not mail.gets_through(flight.folder):
+            break
         _answer_questions()
         time.sleep(_POLL_SECONDS)
     return verdict or {}
