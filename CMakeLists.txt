@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
+include(engine/cmake/system.cmake)
 project(firstfault_python LANGUAGES CXX)
 
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)

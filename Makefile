@@ -10,6 +10,7 @@ FRAMEWORKS = nvflare $(shell $(PYTHON) -c 'import sys; print("openfl" * (sys.ver
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo install test test-engine test-neon test-python sanitize fuzz lint tidy format bench gpu clean
+.PHONY: dist test-dist test-versions
 
 demo: install
 	$(BIN)/firstfault run examples/digits.py; test $$? = 3
@@ -57,6 +58,27 @@ test-python: install build/triton/.ready $(FRAMEWORKS:%=build/frameworks/%/.read
 	tests/reports/chromium.sh
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --dist loadgroup
 
+build/release/.ready: tests/release/requirements-tools.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+# `build` makes the wheel from the sdist, so a file that the sdist lacks is an error here.
+dist: build/release/.ready
+	rm -rf dist build/unrepaired
+	build/release/bin/python -m build --outdir build/unrepaired
+	PATH="$(CURDIR)/build/release/bin:$$PATH" auditwheel repair --wheel-dir dist build/unrepaired/*.whl
+	cp build/unrepaired/*.tar.gz dist
+
+test-dist: dist $(VENV)/.ready
+	$(BIN)/python -m pytest -q tests/release/check_dist.py
+
+# Pairs of Python and PyTorch: the oldest and the newest that docs/install.md claims.
+VERSIONS ?= 3.10-2.4.0 3.15-2.16.0
+VERSION_TESTS ?= tests/pytorch tests/test_terminal.py
+test-versions: $(VENV)/.ready
+	status=0; for pair in $(VERSIONS); do tests/release/versions.sh $$pair $(VERSION_TESTS) || status=1; done; exit $$status
+
 lint: install
 	ruff check .
 	ruff format --check .
@@ -80,4 +102,4 @@ gpu:
 	$(GPU_PYTHON) benchmarks/gpu.py $(GPU_OPTIONS)
 
 clean:
-	rm -rf build $(VENV)
+	rm -rf build dist $(VENV)

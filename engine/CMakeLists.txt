@@ -1,5 +1,11 @@
 cmake_minimum_required(VERSION 3.20)
+include(cmake/system.cmake)
 project(firstfault_engine VERSION 0.1.0 LANGUAGES CXX)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "firstfault needs GCC 12 or later, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. "
+    "Install a newer one and name it, as in: CXX=g++-12 pip install .")
+endif()
 
 option(FIRSTFAULT_TESTS "Build the engine's tests" OFF)
 option(FIRSTFAULT_FUZZ "Build the fuzzers with libFuzzer, which needs Clang" OFF)

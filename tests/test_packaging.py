@@ -9,14 +9,14 @@ import torch
 from support import execute
 
 ROOT = Path(__file__).parent.parent
-SOURCES = ("pyproject.toml", "CMakeLists.txt", "README.md", ".gitignore", "bindings", "engine", "src")
+SOURCES = ("pyproject.toml", "CMakeLists.txt", "README.md", "LICENSE", "NOTICE", "bindings", "engine", "src")
 PROGRAM = "import torch\nwith torch.no_grad():\n    print(torch.nn.Linear(1, 1)(torch.zeros(1).log() * 0).item())\n"
 
 
 def test_an_install_from_a_git_url_diagnoses_a_program(tmp_path):
     repository, environment = tmp_path / "repository", tmp_path / "environment"
     repository.mkdir()
-    for name in SOURCES:
+    for name in (*SOURCES, ".gitignore"):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, repository / name)
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message", "Copy"]):

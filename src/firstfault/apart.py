@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from firstfault import linux
 from firstfault.crashes.flight import Excused
 
 Result = TypeVar("Result")
@@ -145,8 +146,7 @@ def _be_child(work: Callable[[], Iterator[Result]], writer: int) -> None:
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")  # if memory runs out, the kernel is to take the child
+    linux.volunteer_for_oom()
     with open(writer, "wb") as pipe:
 
         def tell(name: str, value: object) -> None:
@@ -160,7 +160,7 @@ def _be_child(work: Callable[[], Iterator[Result]], writer: int) -> None:
 def _listen(reader: int, child: int, outcome: Outcome[Result]) -> None:
     outcome.failure = "the process that ran it died, perhaps for lack of memory"
     started = busy_at = time.monotonic()
-    ticks = -1
+    ticks = None
     received = b""
     poller = select.poll()
     poller.register(reader)
@@ -176,19 +176,11 @@ def _listen(reader: int, child: int, outcome: Outcome[Result]) -> None:
             if name == "failure":
                 return
         now = time.monotonic()
-        if ticks != (ticks := _processor_ticks(child)) or ticks < 0:
+        if ticks != (ticks := linux.processor_ticks(child)) or ticks is None:
             busy_at = now
         if now - started > TIME_LIMIT or now - busy_at > STALL_LIMIT:
             outcome.failure = _OUT_OF_TIME
             return
-
-
-def _processor_ticks(pid: int) -> int:
-    try:
-        with open(f"/proc/{pid}/stat") as stat:
-            return sum(map(int, stat.read().rpartition(")")[2].split()[11:13]))
-    except (OSError, ValueError):
-        return -1
 
 
 class _Mute:

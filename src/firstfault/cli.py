@@ -10,7 +10,7 @@ import sys
 import firstfault
 from firstfault import __version__, commands
 from firstfault.errors import USAGE_STATUS, UsageError
-from firstfault.terminal import discard_stdout, say
+from firstfault.terminal import discard_stdout, say, write_stdout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,16 +19,28 @@ if TYPE_CHECKING:
 
 SIGINT_STATUS = 130
 SIGPIPE_STATUS = 141
+EXAMPLES = """\
+examples:
+  firstfault run train.py    # watch it, and stop at its first fault
+  firstfault replay          # reproduce that fault, and try an edit against it
+  firstfault explain FF0203  # read about a fault's code
+  firstfault run --help      # every command has its own examples
+"""
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, examples: str, **options: Any) -> None:
+        self._examples = examples  # as an epilog they would be wrapped like prose
         # argparse makes a formatter for every argument, and to learn the width it imports shutil, with its compressors.
         super().__init__(formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80), **options)
 
     def format_help(self) -> str:
         self.formatter_class = argparse.HelpFormatter
-        return super().format_help()
+        return f"{super().format_help()}\n{self._examples}"
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        write_stdout("")  # left to Python's last flush, a reader that has gone would cause a complaint
+        super().exit(status, message)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
@@ -40,14 +52,16 @@ def public_modules(package: ModuleType) -> list[str]:
 
 
 def build_parser(argv: list[str]) -> Parser:
-    parser = Parser(prog="firstfault", description=firstfault.__doc__, allow_abbrev=False)
+    parser = Parser(EXAMPLES, prog="firstfault", description=firstfault.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"firstfault {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     names = public_modules(commands)
     for name in argv[:1] if argv and argv[0] in names else names:
         module = importlib.import_module(f"{commands.__name__}.{name}")
-        summary = (module.__doc__ or "").partition("\n")[0]
-        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        summary, _, examples = (module.__doc__ or "").partition("\n\n")
+        subparser = subparsers.add_parser(
+            name, examples=examples, help=summary, description=summary, allow_abbrev=False
+        )
         module.add_arguments(subparser)
         subparser.set_defaults(handler=module.run, refuse=subparser.error)
     return parser

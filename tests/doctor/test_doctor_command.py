@@ -8,7 +8,7 @@ import textwrap
 import pytest
 from support import FIRSTFAULT, firstfault, script, started, wait_until
 
-from firstfault.crashes import procfs
+from firstfault import linux
 
 OPS = {"convolution", "max_pool", "avg_pool", "matmul", "batch_norm", "layer_norm", "softmax", "lstm", "adam"}
 
@@ -138,7 +138,7 @@ def test_an_import_that_hangs_is_ended_at_the_time_limit(tmp_path):
     status, found = doctor("jax", "--timeout", "2", cwd=tmp_path, env=env)
     assert (status, codes(found["faults"])) == (3, [("FF1202", None)])
     assert "(no answer in 2 s)" in found["faults"][0]["cause"]
-    assert procfs.vitals(int(found["faults"][0]["cause"].split()[-1])) is None
+    assert linux.vitals(int(found["faults"][0]["cause"].split()[-1])) is None
 
 
 def test_a_child_that_hangs_does_not_outlive_a_killed_doctor(tmp_path):
@@ -148,7 +148,7 @@ def test_a_child_that_hangs_does_not_outlive_a_killed_doctor(tmp_path):
     with started([*FIRSTFAULT, "doctor", "tensorflow"], cwd=tmp_path, env=env) as process:
         wait_until((tmp_path / "pid").is_symlink)
         process.kill()
-        wait_until(lambda: procfs.vitals(int((tmp_path / "pid").readlink().name)) is None)
+        wait_until(lambda: linux.vitals(int((tmp_path / "pid").readlink().name)) is None)
 
 
 def test_advice_alone_is_no_fault(tmp_path):

@@ -122,7 +122,7 @@ def test_orbax_saves_no_bad_step(tmp_path):
 
 
 def test_donation_with_no_room_for_a_copy(monkeypatch):
-    monkeypatch.setattr(arrays, "_host_bytes_available", lambda: 0)
+    monkeypatch.setattr(arrays.linux, "available_bytes", lambda: 0)
     unharmed(lambda: train(squared_error(), table(), donate_argnums=0))
     fault = fault_of(lambda: train(squared_error(jnp.sqrt), table(r27=0.0), donate_argnums=0))
     check(fault, code="FF0002", step=3, confidence="observed")

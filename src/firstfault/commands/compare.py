@@ -1,4 +1,9 @@
-"""Show where two runs or shared reports part."""
+"""Show where two runs or shared reports part.
+
+examples:
+  firstfault compare runs/good runs/bad
+  firstfault compare synthetic/share.json from-owner/share.json --format json
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Test whether this installation computes correctly."""
+"""Test whether this installation computes correctly.
+
+examples:
+  firstfault doctor  # every framework that is installed
+  firstfault doctor torch --format json
+"""
 
 import math
 import sys

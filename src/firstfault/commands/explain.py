@@ -1,4 +1,9 @@
-"""Explain a fault code, or list them all."""
+"""Explain a fault code, or list them all.
+
+examples:
+  firstfault explain FF0203
+  firstfault explain  # list the codes
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Reproduce a run's fault from its capsule, or see whether an edit has cured it."""
+"""Reproduce a run's fault from its capsule, or see whether an edit has cured it.
+
+examples:
+  firstfault replay            # the latest run's fault, against the code as it is now
+  firstfault replay out --pdb  # stop in the debugger at the operation
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Render a run, also one that is still going or was killed."""
+"""Render a run, also one that is still going or was killed.
+
+examples:
+  firstfault report                # the latest run
+  firstfault report out --format html > report.html
+  firstfault report server site-a  # the hosts of a federation, as one run
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Run an unmodified program, and watch every Python process that it starts."""
+"""Run an unmodified program, and watch every Python process that it starts.
+
+examples:
+  firstfault run train.py --epochs 3
+  firstfault run -m package.train
+  firstfault run --on-fault skip train.py       # drop each bad step, and go on
+  firstfault run --hang-after 600 -- sh job.sh  # any command; end it if it is stuck
+"""
 
 from __future__ import annotations
 

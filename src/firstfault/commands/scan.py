@@ -1,4 +1,9 @@
-"""Check checkpoints, model updates and data files for NaN, Inf, invalid state and damage."""
+"""Check checkpoints, model updates and data files for NaN, Inf, invalid state and damage.
+
+examples:
+  firstfault scan run  # a folder: name the last good checkpoint
+  firstfault scan table.csv --format json
+"""
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace

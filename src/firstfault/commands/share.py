@@ -1,4 +1,9 @@
-"""Write share.html and share.json, a report that holds nothing of the data."""
+"""Write share.html and share.json, a report that holds nothing of the data.
+
+examples:
+  firstfault share out --out to-send
+  firstfault share out --who  # which client each pseudonym stands for
+"""
 
 from __future__ import annotations
 

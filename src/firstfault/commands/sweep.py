@@ -1,4 +1,10 @@
-"""Load every record in isolation, and list those that crash, hang, raise or hold non-finite values."""
+"""Load every record in isolation, and list those that crash, hang, raise or hold non-finite values.
+
+examples:
+  firstfault sweep data:train_set  # writes quarantine.txt
+  firstfault sweep data.py:read_scene --files scenes/
+  firstfault run --quarantine quarantine.txt train.py
+"""
 
 from __future__ import annotations
 

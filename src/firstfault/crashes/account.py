@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from firstfault.crashes import procfs
+from firstfault import linux
 from firstfault.crashes.stacks import Stacks
 from firstfault.crashes.trials import HUNG, data_files
 from firstfault.findings import Finding
@@ -109,10 +109,10 @@ def _memory(process: Process, oom_kills_before: int | None) -> dict[str, Any]:
     chosen = process.memory[:1]
     for age in _HISTORY_SECONDS:
         chosen += [sample for sample in process.memory if end - sample[0] >= age][-1:]
-    kills = procfs.oom_kills()
+    kills = linux.oom_kills()
     return {
         "history": [{"seconds_before": round(end - at, 1), "bytes": size} for at, size in sorted(set(chosen))],
-        "limit": procfs.memory_limit(),
+        "limit": linux.memory_limit(),
         "oom_kills": None if kills is None or oom_kills_before is None else kills - oom_kills_before,
     }
 

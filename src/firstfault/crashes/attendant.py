@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 
-from firstfault import records
-from firstfault.crashes import FOLDER, procfs
+from firstfault import linux, records
+from firstfault.crashes import FOLDER
 from firstfault.errors import own_failure
 from firstfault.terminal import say
 
@@ -23,7 +23,7 @@ class Attendant:
         self._folder = os.path.join(attempt, FOLDER)
         self._watcher: Watcher | None = None
         self._closed = False
-        started, _ = procfs.vitals(os.getpid()) or (0, 0)
+        started, _ = linux.vitals(os.getpid()) or (0, 0)
         self.identity = f"{os.getpid()} {started}"
         with contextlib.suppress(OSError):
             os.mkdir(self._folder, 0o700)

@@ -10,8 +10,8 @@ from array import array
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from firstfault import _native
-from firstfault.crashes import flight, procfs
+from firstfault import _native, linux
+from firstfault.crashes import flight
 from firstfault.crashes.trials import HUNG, LOADED, Trial, data_files
 
 TRIES = 3
@@ -58,7 +58,7 @@ class Experiment:
         self._subject, self._question, self._answer = subject, question, answer
         self._ending: str = question["ending"]
         self._limit = min(TIME_LIMIT, question["hang_after"]) if self._ending == HUNG else TIME_LIMIT
-        inherited = procfs.files_being_read(os.getpid())
+        inherited = linux.files_being_read(os.getpid())
         self._open = [path for path in data_files(question["files"]) if path not in inherited]
 
     def run(self) -> None:

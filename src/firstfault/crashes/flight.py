@@ -5,8 +5,8 @@ import marshal
 import os
 import sys
 
-from firstfault import _native
-from firstfault.crashes import FOLDER, SUFFIX, procfs
+from firstfault import _native, linux
+from firstfault.crashes import FOLDER, SUFFIX
 
 # The notes of a box. The bindings write BATCH too.
 ABOUT, BATCH, CONTEXT, LINES, EXCUSED, ENDED = range(6)
@@ -43,7 +43,7 @@ def open_box(**about: object) -> bool:
         folder = ""
         return False
     _about.clear()
-    started, _ = procfs.vitals(os.getpid()) or (None, None)
+    started, _ = linux.vitals(os.getpid()) or (None, None)
     introduce(**{"started": started, "parent": os.getppid(), "rank": os.environ.get("RANK"), **about})
     return True
 
@@ -54,7 +54,7 @@ def introduce(**about: object) -> None:
 
 
 def is_attended() -> bool:
-    return os.path.isdir(folder) and procfs.is_alive(*_launcher)
+    return os.path.isdir(folder) and linux.is_alive(*_launcher)
 
 
 class Excused:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from firstfault.crashes import procfs
+from firstfault import linux
 from firstfault.crashes.account import name_of
 from firstfault.crashes.stacks import Stacks
 from firstfault.reporters._crashes import native_frame
@@ -36,7 +36,7 @@ def sample(process: Process, times: int = 1) -> Stacks:
     samples: list[Evidence] = []
     while len(samples) < times and (evidence := process.box.sample(_SAMPLE_MS)):
         samples.append(evidence)
-        if not procfs.is_running(evidence.thread):
+        if not linux.is_running(evidence.thread):
             break
     return Stacks.of(min(samples, key=lambda each: each.depth, default=None))
 

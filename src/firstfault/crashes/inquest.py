@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from firstfault.crashes import flight, mail, processes, procfs
+from firstfault import linux
+from firstfault.crashes import flight, mail, processes
 from firstfault.crashes.account import Case
 from firstfault.crashes.stacks import Stacks
 
@@ -32,7 +33,7 @@ class Inquest:
         record = process.box.in_flight(evidence.thread if evidence else 0)
         if record is None and (evidence is None or evidence.thread != process.pid):
             record = process.box.in_flight()  # a thread that the loading code started
-        inherited = procfs.files_being_read(process.about["parent"]) if process.is_worker else []
+        inherited = linux.files_being_read(process.about["parent"]) if process.is_worker else []
         case.question = {
             "ending": ending,
             "hang_after": self._hang_after,
@@ -42,7 +43,7 @@ class Inquest:
             "batch": process.box.note(flight.BATCH).hex(),
             "worker": process.about.get("id"),
             "seed": process.about.get("seed"),
-            "files": [path for path in procfs.files_being_read(process.pid) if path not in inherited],
+            "files": [path for path in linux.files_being_read(process.pid) if path not in inherited],
             "mapped_file": evidence.mapped_file if evidence and evidence.signal == signal.SIGBUS else None,
             "lines": not case.stacks.frames,
         }
@@ -56,7 +57,7 @@ class Inquest:
         folder, pid = self._folder, process.pid
         if not mail.post(folder, "question", pid, question):
             return {"failure": "the run's folder could not be written"}
-        if process.is_worker and procfs.vitals(owner):
+        if process.is_worker and linux.vitals(owner):
             with contextlib.suppress(OSError):
                 os.kill(owner, signal.SIGCHLD)  # it is about to get one anyway, and its handler looks at the mail
         role = "tester" if process.is_worker else "standby"
@@ -69,7 +70,7 @@ class Inquest:
             if mail.is_waiting(folder, "question", pid):
                 hopeful = now
                 if process.is_worker:  # a parent that has ended it has also forgotten it
-                    may_come = procfs.vitals(owner) is not None and process.is_alive() == was_alive
+                    may_come = linux.vitals(owner) is not None and process.is_alive() == was_alive
                 else:  # a copy that was made a moment ago may have no box yet
                     may_come = now - start < START_SECONDS
                 if not may_come or now - start > PICK_UP_SECONDS:

@@ -8,8 +8,8 @@ import os
 import signal
 import time
 
-from firstfault import _native
-from firstfault.crashes import SUFFIX, flight, procfs
+from firstfault import _native, linux
+from firstfault.crashes import SUFFIX, flight
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,14 +60,14 @@ class Process:
         return int(number) if number.isdecimal() else float("inf"), self.about.get("id", 0)
 
     def is_alive(self) -> bool:
-        return procfs.is_alive(self.pid, self.about.get("started"))
+        return linux.is_alive(self.pid, self.about.get("started"))
 
     def update(self) -> bool:
         """False if it has died."""
         now = time.monotonic()
         if self.progress != (progress := self.box.progress):
             self.progress, self.moved = progress, now
-        started, resident = procfs.vitals(self.pid) or (None, 0)
+        started, resident = linux.vitals(self.pid) or (None, 0)
         if started is None or started != self.about.get("started", started):
             return False
         if len(self.memory) == _MOST_SAMPLES:
@@ -101,7 +101,7 @@ def open_all(folder: str, names: list[str]) -> list[Process]:
 
 def kill_orphans(processes: list[Process]) -> list[Process]:
     """A worker that is stuck in native code never notices that its parent has gone."""
-    workers = [each for each in processes if each.is_worker and not procfs.vitals(each.about["parent"])]
+    workers = [each for each in processes if each.is_worker and not linux.vitals(each.about["parent"])]
     for worker in workers:
         worker.kill()
     return workers

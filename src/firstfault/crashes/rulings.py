@@ -9,8 +9,8 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from firstfault import records
-from firstfault.crashes import flight, hangs, mail, procfs
+from firstfault import linux, records
+from firstfault.crashes import flight, hangs, mail
 from firstfault.crashes.account import Case, finding_of, name_of
 from firstfault.crashes.inquest import Inquest
 from firstfault.crashes.trials import HUNG, ending_of
@@ -241,7 +241,7 @@ class Rulings:
     def _dies(self, process: Process) -> bool:
         """The handler that comes after ours may recover, as a Java machine's does."""
         progress, give_up = process.box.progress, time.monotonic() + _DYING_SECONDS
-        while process.is_alive() and not procfs.is_dumping_core(process.pid):
+        while process.is_alive() and not linux.is_dumping_core(process.pid):
             if time.monotonic() > give_up:
                 return False
             self._pause()

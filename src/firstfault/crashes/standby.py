@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from firstfault import _native, apart
-from firstfault.crashes import flight, mail, procfs
+from firstfault import _native, apart, linux
+from firstfault.crashes import flight, mail
 
 if TYPE_CHECKING:
     from firstfault.crashes.experiment import Subject
@@ -42,7 +42,7 @@ class Standby:
         if self._spent > FREE_SECONDS + (now - self._born) * SHARE:
             return
         held = subjects()
-        if procfs.available_bytes() > procfs.anonymous_bytes():  # even if every page were to change
+        if linux.available_bytes() > linux.anonymous_bytes():  # even if every page were to change
             owner = os.getpid()
             _in_copy("standby", lambda: _stand_by(owner, held))
         self._known, self._copied = set(held), time.monotonic()
@@ -67,7 +67,7 @@ def _in_copy(role: str, work: Callable[[], None]) -> bool:
                 gc.disable()  # collecting would touch every object's page, and run the program's finalizers
                 sys.settrace(None)
                 sys.setprofile(None)
-                procfs.volunteer_for_oom()
+                linux.volunteer_for_oom()
                 if flight.open_box(role=role, parent=owner):
                     work()
             finally:
@@ -82,7 +82,7 @@ def _stand_by(owner: int, subjects: dict[str, Subject]) -> None:
         if question := mail.take(flight.folder, "question", owner, lambda asked: asked["loader"] in subjects):
             _answer(owner, question, subjects[question["loader"]], {})
         if (now := time.monotonic()) > weigh_at:
-            if procfs.unshared_bytes() > MOST_UNSHARED_BYTES:
+            if linux.unshared_bytes() > MOST_UNSHARED_BYTES:
                 return
             weigh_at = now + (time.monotonic() - now) / SHARE
         time.sleep(_POLL_SECONDS)
@@ -108,9 +108,7 @@ def _use_one_blas_thread() -> None:
     """A copy has none of OpenBLAS's threads, and would wait for them for ever."""
     import ctypes
 
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        paths = {line.split(maxsplit=5)[-1].strip() for line in maps if "openblas" in line}
-    for path in paths:
+    for path in [each for each in linux.loaded_libraries() if "openblas" in each]:
         for name in (f"{start}openblas_set_num_threads{end}" for start in ("", "scipy_") for end in ("", "64_")):
             with contextlib.suppress(OSError, AttributeError):
                 getattr(ctypes.CDLL(path, os.RTLD_NOLOAD), name)(1)

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from firstfault import _native, source
-from firstfault.crashes import flight, procfs
+from firstfault import _native, linux, source
+from firstfault.crashes import flight
 
 LOADED, RAISED, HUNG = "loaded", "raised", "hung"
 _NOT_DATA = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/locale", "/usr/share/zoneinfo", "/lib")
@@ -56,7 +56,7 @@ class Trial:
         self.ending = ""
         self.seconds = 0.0
         self.out_of_memory = False
-        self._most_memory = (procfs.vitals(os.getpid()) or (0, 0))[1] + procfs.available_bytes() // 2
+        self._most_memory = (linux.vitals(os.getpid()) or (0, 0))[1] + linux.available_bytes() // 2
         self._started = time.monotonic()
         self._pid = _native.copy_as_child()
         if self._pid == 0:
@@ -71,7 +71,7 @@ class Trial:
         while not self.ending:
             ended = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             self.seconds = time.monotonic() - self._started
-            self.out_of_memory = (procfs.vitals(self._pid) or (0, 0))[1] > self._most_memory
+            self.out_of_memory = (linux.vitals(self._pid) or (0, 0))[1] > self._most_memory
             late = not ended and self.seconds > limit
             if ended or late or self.out_of_memory:
                 with contextlib.suppress(OSError):

@@ -6,8 +6,8 @@ import contextlib
 import os
 import time
 
-from firstfault import _native, records
-from firstfault.crashes import FOLDER, flight, mail, processes, procfs
+from firstfault import _native, linux, records
+from firstfault.crashes import FOLDER, flight, mail, processes
 from firstfault.crashes.stalls import StallClock
 
 TYPE_CHECKING = False
@@ -28,7 +28,7 @@ class Watcher:
         self.living: list[Process] = []
         self.dead: list[Process] = []
         self.clock = StallClock()
-        self.oom_kills = procfs.oom_kills()
+        self.oom_kills = linux.oom_kills()
         self._rulings: Rulings | None = None
 
     @property

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib
 import importlib.util
 import json
@@ -17,13 +16,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from firstfault import linux
 from firstfault.doctor import environment, facts
 from firstfault.doctor.results import Check, Problem
 
 if TYPE_CHECKING:
     from firstfault.doctor.drivers import Base
 
-_PR_SET_PDEATHSIG = 1
 _KERAS_BACKENDS = ("tensorflow", "jax", "torch")
 _UNSUPPORTED = re.compile(
     r"not implemented|unimplemented|not[ _]supported|unsupported|(does not|doesn't|only) support|no opkernel"
@@ -154,7 +153,7 @@ class Child:
 
     def _advise(self, driver: Base) -> None:
         self.begin("reading the versions of its libraries")
-        libraries = facts.loaded_libraries()
+        libraries = linux.loaded_libraries()
         self.warn(environment.duplicate_openmp(libraries))
         try:
             cuda = driver.cuda()
@@ -167,8 +166,7 @@ class Child:
 
 def main(request: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # one that hangs must not outlive a killed parent
+    linux.signal_when_orphaned(signal.SIGKILL)  # one that hangs must not outlive a killed parent
     child = Child(json.loads(request))
     try:
         child.work()

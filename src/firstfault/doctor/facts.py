@@ -20,15 +20,6 @@ def free_shared_memory() -> int | None:
     return usage.f_bavail * usage.f_frsize if usage.f_blocks else None  # one without a limit has no blocks
 
 
-def loaded_libraries() -> list[str]:
-    try:
-        with open("/proc/self/maps", "rb") as maps:
-            rows = [os.fsdecode(line).rstrip("\n").split(maxsplit=5) for line in maps]
-    except OSError:
-        return []
-    return sorted({row[5] for row in rows if len(row) == 6 and ".so" in row[5]})
-
-
 def requirements(framework: str) -> dict[str, list[str]]:
     found = {}
     for name in _DISTRIBUTIONS.get(framework, (framework,)):

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from firstfault import apart, source
+from firstfault import apart, linux, source
 
 if TYPE_CHECKING:
     from firstfault.linetrace import Birth
@@ -42,7 +42,7 @@ class Rerun:
         if not self._layers or not apart.can_fork():
             return None
         parent = os.getpid()
-        inherited = [each for each in map(int, os.listdir("/proc/self/fd")) if os.path.exists(f"/proc/self/fd/{each}")]
+        inherited = linux.open_descriptors()
 
         def work() -> Iterator[Birth | None]:
             if os.getpid() != parent:

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import tempfile
 
-from firstfault import runs
+from firstfault import linux, runs
 from firstfault.errors import UsageError
 
 # It waits for the pipe to close, which happens however we end. Our children may write for a moment longer.
@@ -39,9 +39,7 @@ class MemoryFolder:
 
 
 def _file_system_in_memory() -> str:
-    in_memory = set()
-    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
-        in_memory = {line.split()[2] for line in mounts if line.partition(" - ")[2].startswith(("tmpfs ", "ramfs "))}
+    in_memory = linux.devices_in_memory()
     for folder in ("/dev/shm", os.environ.get("XDG_RUNTIME_DIR", ""), os.environ.get("TMPDIR") or "/tmp"):
         with contextlib.suppress(OSError):
             device = os.stat(folder).st_dev

@@ -6,7 +6,6 @@ A watched run gets a SuperLink of its own, and the command waits for the run and
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import inspect
 import os
 import signal
@@ -17,10 +16,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from firstfault import _native
+from firstfault import _native, linux
 from firstfault.adapters.flower import state
 from firstfault.adapters.flower.state import Function, safely
-from firstfault.crashes import flight, procfs
+from firstfault.crashes import flight
 
 _OWNED = "FIRSTFAULT_OWNS_SUPERLINK"
 _DAEMONS = ("flower-superlink", "flower-supernode", "flower-superexec")
@@ -30,7 +29,6 @@ _PORTS = {
 }
 _STARTING_SECONDS = 120.0  # it has a database to create
 _ENDING_SECONDS = 8.0
-_ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
 
 
 def install() -> None:
@@ -85,7 +83,7 @@ def _prepare(module: Any, local: Any, arguments: dict[str, Any]) -> bool:
     local._get_local_superlink_paths = lambda: (folder / "state.db", folder / "superlink.log")
     local.LOCAL_SUPERLINK_STARTUP_TIMEOUT = _STARTING_SECONDS
     os.environ[_OWNED] = "1"
-    ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)  # Ray's workers outlive their parents
+    linux.adopt_orphans()  # Ray's workers outlive their parents
     if flight.folder:
         flight.introduce(idles=True)
     return True
@@ -118,12 +116,12 @@ def _follow(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _end_descendants() -> None:
-    started = {pid: vitals[0] for pid in procfs.descendants(os.getpid()) if (vitals := procfs.vitals(pid))}
+    started = {pid: vitals[0] for pid in linux.descendants(os.getpid()) if (vitals := linux.vitals(pid))}
     for number in (signal.SIGTERM, signal.SIGKILL):
         for pid, start in started.items():
-            if procfs.is_alive(pid, start):
+            if linux.is_alive(pid, start):
                 with contextlib.suppress(OSError):
                     os.kill(pid, number)
         give_up = time.monotonic() + _ENDING_SECONDS
-        while any(procfs.is_alive(*each) for each in started.items()) and time.monotonic() < give_up:
+        while any(linux.is_alive(*each) for each in started.items()) and time.monotonic() < give_up:
             time.sleep(0.05)

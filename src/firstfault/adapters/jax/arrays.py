@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from firstfault import _native
+from firstfault import _native, linux
 from firstfault._native import Stats
 from firstfault.arrays import scan
 from firstfault.findings import label as label
@@ -67,15 +66,7 @@ def has_room_for(arrays: Sequence[Any]) -> bool:
     memory = next(iter(arrays[0].sharding.addressable_devices)).memory_stats() or {}
     if "bytes_limit" in memory:
         return bool(_MARGIN * needed <= memory["bytes_limit"] - memory.get("peak_bytes_in_use", 0))
-    return bool(_MARGIN * needed <= _host_bytes_available())
-
-
-def _host_bytes_available() -> int:
-    try:
-        with open("/proc/meminfo") as lines:
-            return next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable")) * 1024
-    except (OSError, StopIteration):
-        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return bool(_MARGIN * needed <= linux.available_bytes())
 
 
 def _copies(arrays: list[Any]) -> list[Any]:

@@ -15,14 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from firstfault import _native
+from firstfault import _native, linux
 from firstfault.adapters.keras import checks, clips
 from firstfault.adapters.keras.backends.base import Snapshot
 from firstfault.adapters.keras.checks import Symptom
 from firstfault.adapters.keras.progress import Progress
 from firstfault.adapters.keras.stretch import Culprit, Stretch, Taken
 from firstfault.adapters.torch.watch.landmarks import Landmarks
-from firstfault.crashes import procfs
 from firstfault.crashes.flight import Excused
 from firstfault.errors import Fault
 from firstfault.findings import Finding
@@ -65,7 +64,7 @@ class Judge:
         """A check takes one copy of the weights and of two moments, and a diagnosis takes two more."""
         progress = self.progress_of(model)
         if progress.has_room is None and (size := 4 * sum(math.prod(each.shape) for each in model.weights)):
-            progress.has_room = size < _SMALL or 3 * 3 * size <= procfs.available_bytes()
+            progress.has_room = size < _SMALL or 3 * 3 * size <= linux.available_bytes()
         return progress.has_room is not False
 
     def begin(self) -> None:

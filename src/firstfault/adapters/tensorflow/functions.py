@@ -12,7 +12,7 @@ from tensorflow.python.framework.auto_control_deps_utils import get_read_only_re
 
 from firstfault.adapters.tensorflow import taps, tensors, variables
 from firstfault.adapters.tensorflow.variables import Variable
-from firstfault.crashes.procfs import available_bytes
+from firstfault.linux import available_bytes
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 BODIES = {

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.utils._pytree import tree_map_only
 
-from firstfault.crashes import procfs
+from firstfault import linux
 
 _FSDP = "torch.distributed.fsdp"
 _COPIES_IN_A_REPLAY = 4  # the weights and their gradients, and half as much again for the test in float64
@@ -47,7 +47,7 @@ def has_room(models: list[Module], ranks: int) -> bool:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return needed < torch.cuda.mem_get_info(device)[0] + cached
-    return needed * int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) < procfs.available_bytes()
+    return needed * int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) < linux.available_bytes()
 
 
 @contextlib.contextmanager

@@ -1,9 +1,13 @@
-"""What /proc and the control group say about a process. Whatever cannot be read is None."""
+"""All that the package asks of Linux beyond POSIX: /proc, control groups and prctl.
+
+Whatever cannot be read is None, 0 or empty.
+"""
 
 import os
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _GROUPS = "/sys/fs/cgroup"
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def _read(path: str) -> str:
@@ -44,6 +48,11 @@ def is_running(thread: int) -> bool:
     return _read(f"/proc/{thread}/stat").rpartition(")")[2].startswith(" R")
 
 
+def processor_ticks(pid: int) -> int | None:
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return int(fields[11]) + int(fields[12]) if fields else None
+
+
 def is_dumping_core(pid: int) -> bool:
     return _number_after(_read(f"/proc/{pid}/status"), "CoreDumping:") == 1
 
@@ -63,6 +72,36 @@ def volunteer_for_oom() -> None:
             score.write("1000")
     except OSError:
         pass
+
+
+def signal_when_orphaned(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: int) -> None:
+    import ctypes  # slow to import, and every watched process loads this module
+
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def loaded_libraries() -> list[str]:
+    rows = [line.split(maxsplit=5) for line in _read("/proc/self/maps").split("\n")]
+    return sorted({row[5] for row in rows if len(row) == 6 and ".so" in row[5]})
+
+
+def devices_in_memory() -> set[str]:
+    """Those of the file systems that no disk holds, as MAJOR:MINOR."""
+    mounts = _read("/proc/self/mountinfo").split("\n")
+    return {line.split()[2] for line in mounts if line.partition(" - ")[2].startswith(("tmpfs ", "ramfs "))}
+
+
+def open_descriptors() -> list[int]:
+    """Raises OSError rather than give a list that is not whole."""
+    return [each for each in map(int, os.listdir("/proc/self/fd")) if os.path.exists(f"/proc/self/fd/{each}")]
 
 
 def files_being_read(pid: int) -> list[str]:

@@ -1,0 +1,7 @@
+import numpy as np
+
+w_global = np.zeros(2)
+for rnd in range(3):
+    counts = np.array([2 - rnd, 2 - rnd])
+    updates = [w_global + client for client in range(2)]
+    w_global = (counts / counts.sum()) @ np.array(updates)

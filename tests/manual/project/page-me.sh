@@ -1,0 +1,2 @@
+#!/bin/sh
+echo "a fault in $1"
