@@ -2,7 +2,7 @@
 
 import os
 
-from firstfault import runs
+from firstfault import attempts
 from firstfault.findings import Finding, Frame
 from firstfault.session import Session
 from firstfault.settings import Settings
@@ -14,7 +14,7 @@ def generate(folder, hosts, ranks_on_a_host, origin):
     stack = [Frame("forward", __file__, line) for line in range(1, 21)]
     for host in reversed(range(hosts)):
         folders.append(os.path.join(folder, f"host-{host}"))
-        attempt = runs.begin(folders[-1], ["torchrun", "train.py"], settings)
+        attempt = attempts.begin(folders[-1], ["torchrun", "train.py"], settings)
         for rank in range(host * ranks_on_a_host, (host + 1) * ranks_on_a_host):
             session = Session(attempt.folder, settings)
             session.record("torch").steps = 1000

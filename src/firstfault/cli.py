@@ -29,7 +29,7 @@ examples:
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, examples: str, **options: Any) -> None:
+    def __init__(self, examples: str = "", **options: Any) -> None:
         self._examples = examples  # as an epilog they would be wrapped like prose
         # argparse makes a formatter for every argument, and to learn the width it imports shutil, with its compressors.
         super().__init__(formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80), **options)

@@ -18,7 +18,7 @@ from firstfault.terminal import printable, say, stderr_colour, write_stderr
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from firstfault.runs import Attempt
+    from firstfault.attempts import Attempt
     from firstfault.settings import Settings
 
 POLL_MS = 200

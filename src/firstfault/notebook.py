@@ -8,7 +8,7 @@ import shlex
 import shutil
 from typing import Any
 
-from firstfault import cells, runs, settings
+from firstfault import attempts, cells, settings
 from firstfault.cli import Parser
 from firstfault.errors import Fault, UsageError
 from firstfault.terminal import say
@@ -115,7 +115,7 @@ class _CellWatch(Watch):
     """Most cells train nothing. They print nothing, and leave no folder."""
 
     def __init__(self, chosen: settings.Settings, said: set[str]) -> None:
-        self._own = runs.new_default_folder()
+        self._own = attempts.new_default_folder()
         super().__init__(self._own, chosen, None)
         self._said = said
 
@@ -125,7 +125,7 @@ class _CellWatch(Watch):
 
     def tidy(self) -> None:
         if self._is_worth_telling():
-            runs.link_latest(self._own)
+            attempts.link_latest(self._own)
             return
         shutil.rmtree(self._own, ignore_errors=True)
         parent = os.path.dirname(self._own)

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 
-from firstfault import _native
+from firstfault import _native, runs
 from firstfault._native import Lane
 from firstfault.errors import UsageError
 
@@ -45,7 +45,7 @@ def load(path: str) -> Log:
         log.events = [{**json.loads(payload), "time": time} for _, time, payload in contents.events]
     except _native.RecordError as error:
         raise UsageError(f"cannot read the record {path}: {error}") from None
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         raise UsageError(f"cannot read the record {path}: an event is not a JSON object") from None
     log.steps, log.calls, log.ignored = contents.steps, contents.calls, contents.ignored
     log.path, log.step_seconds = path, contents.step_seconds
@@ -77,8 +77,8 @@ def fault_news(attempt: str) -> int:
 def leave_word(attempt: str, what: str) -> None:
     """List something as unwatched, without a record."""
     path = os.path.join(attempt, f"unwatched-{os.getpid()}.txt")
-    with contextlib.suppress(OSError), open(path, "a", encoding="utf-8", errors="replace") as file:
-        file.write(f"{what}\n")
+    with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as file:
+        file.write(f"{what}\n".encode(errors="replace"))
 
 
 def unrecorded(attempt: str) -> list[str]:
@@ -86,8 +86,8 @@ def unrecorded(attempt: str) -> list[str]:
     lines = []
     for path in _files(attempt, "unwatched-", ".txt"):
         text = ""
-        with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
-            text = file.read(10_000)
+        with contextlib.suppress(UsageError):
+            text = runs.read_stored(path, 1 << 20)[:10_000].decode(errors="replace")
         lines += text.splitlines() or [UNRECORDED]
     return lines
 

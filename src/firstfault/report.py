@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from firstfault import history, records, runs
+from firstfault import attempts, history, records, runs
 from firstfault.errors import UsageError
 
 TYPE_CHECKING = False
@@ -61,7 +61,7 @@ def _of_private_run(attempt: str, info: dict[str, Any], *, alone: bool) -> Repor
     return loaded
 
 
-def gather(attempt: runs.Attempt, unrecorded: Sequence[records.Log] = ()) -> tuple[Report, list[str]]:
+def gather(attempt: attempts.Attempt, unrecorded: Sequence[records.Log] = ()) -> tuple[Report, list[str]]:
     """What `salvage` gives, for the owner of an attempt."""
     logs, damage = records.load_all(attempt.folder)
     return assemble([Part(attempt.folder, attempt.info, [*unrecorded, *logs])], damage), damage

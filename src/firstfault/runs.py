@@ -1,39 +1,29 @@
-"""The run folder and its attempts. docs/formats.md gives the layout."""
+"""Finding and reading the attempts in a run folder. docs/formats.md gives the layout."""
 
 from __future__ import annotations
 
 import _thread
 import contextlib
-import errno
 import fcntl
-import itertools
 import json
 import os
 import re
-import time
+import stat
 
-from firstfault import __version__
-from firstfault.errors import NoRoom, UsageError
-from firstfault.terminal import say
+from firstfault.errors import UsageError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
     from typing import Any
-
-    from firstfault.report import Report
-    from firstfault.settings import Settings
 
 SCHEMA = 1
 DEFAULT_PARENT = "firstfault-runs"
 LATEST = "latest"
 PRIVATE = 0o700
 IN_MEMORY = "firstfault-private-"  # how the name of a private run's folder in memory begins
-_PREFIX = "attempt-"
-_NO_ROOM = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_ENDING_BYTES = 1024  # claimed in the lock at the start, so that a run can say how it ended on a disk that is full
-_DELETED = "crashes and hangs after the run's folder was deleted, and processes that had ended by then"
-_UNWRITABLE = "crashes, hangs and new processes while the run's folder could not be written"
+PREFIX = "attempt-"
+ENDING_BYTES = 1024  # claimed in the lock at the start, so that a run can say how it ended on a disk that is full
+MOST_INFO_BYTES = 16 << 20
 _INFO_TYPES: dict[str, type | tuple[type, ...]] = {
     "command": list,
     "directory": str,
@@ -41,142 +31,6 @@ _INFO_TYPES: dict[str, type | tuple[type, ...]] = {
     "started": str,
     "exit": (dict, type(None)),
 }
-
-
-class Attempt:
-    """One start of the program, as its owner sees it: the launcher, or a `watch` block."""
-
-    refresh_seconds = float("inf")  # how often the report is published although no fault has come
-
-    def __init__(self, out: str | None, command: list[str], policy: str, *, private: bool = False) -> None:
-        try:
-            self.run_folder = _open_run_folder(out) if out is not None else new_default_folder()
-            self.info: dict[str, Any] = {
-                "schema": SCHEMA,
-                "version": __version__,
-                "command": command,
-                "directory": "" if private else os.getcwd(),
-                "private": private,
-                "policy": policy,
-                "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-                "exit": None,
-                "unwatched": [],
-            }
-            self.folder = self._create()
-        except OSError as error:
-            where = DEFAULT_PARENT if out is None else out
-            sort = NoRoom if error.errno in _NO_ROOM else UsageError
-            raise sort(f"cannot record the run in {where}: {error.strerror}") from None
-        if out is None:
-            link_latest(self.run_folder)
-        self.public_folder = self.run_folder  # the one that the user is told of
-        self._complained = False
-        self._began = time.monotonic()
-
-    def finish(self, ending: dict[str, Any]) -> None:
-        self.note_exit(ending)
-        if not self.save_info():
-            self._miss(_UNWRITABLE)
-            last_word = {name: self.info[name] for name in ("exit", "seconds", "unwatched") if name in self.info}
-            with contextlib.suppress(OSError):
-                os.pwrite(self._lock, json.dumps(last_word).encode(), 0)
-        os.close(self._lock)
-
-    def note_exit(self, ending: dict[str, Any]) -> None:
-        self.info["exit"] = ending
-        if not self.info["private"]:  # there the shared report has it, rounded
-            self.info["seconds"] = round(time.monotonic() - self._began, 3)
-
-    def save_info(self) -> bool:
-        self._mend()
-        return self._write(os.path.join(self.folder, "run.json"), json.dumps(self.info))
-
-    def publish(self, report: str) -> None:
-        self.put("report.json", report)
-
-    def put(self, name: str, text: str) -> None:
-        """In the attempt's folder and, while it is the newest, in the run's."""
-        self._mend()
-        self._write(os.path.join(self.folder, name), text)
-        if _newest(self.run_folder) == self.folder:
-            self._write(os.path.join(self.run_folder, name), text)
-
-    def public(self, report: Report) -> Report:
-        """As much of the report as may be kept."""
-        return report
-
-    def shown(self, report: Report) -> Report:
-        """As much of the report as stderr may be given."""
-        return report
-
-    def close(self) -> None:
-        """Call when all has been published and shown."""
-
-    def _create(self) -> str:
-        """An attempt appears whole, so that one which is killed as it starts does not hide those before it."""
-        draft = os.path.join(self.run_folder, f".{os.urandom(6).hex()}.part")
-        os.mkdir(draft, PRIVATE)
-        try:
-            write_atomically(os.path.join(draft, "run.json"), json.dumps(self.info))
-            self._lock = _hold_lock(draft)
-            first = max(_numbers(self.run_folder), default=0) + 1
-            paths = (os.path.join(self.run_folder, f"{_PREFIX}{n}") for n in itertools.count(first))
-            return _claim(paths, lambda path: os.rename(draft, path))
-        except OSError:
-            import shutil
-
-            shutil.rmtree(draft, ignore_errors=True)
-            raise
-
-    def _mend(self) -> None:
-        """Only when there is something to write: a program that has just deleted its folder may be about to make it."""
-        info = os.path.join(self.folder, "run.json")
-        if os.path.exists(info):
-            return
-        self._miss(_DELETED)
-        with contextlib.suppress(OSError):
-            restore(self.folder)
-            if self.info["exit"] is None:
-                self._lock, lost = _hold_lock(self.folder), self._lock
-                os.close(lost)
-            write_atomically(info, json.dumps(self.info))
-
-    def _miss(self, what: str) -> None:
-        if what not in self.info["unwatched"]:
-            self.info["unwatched"].append(what)
-
-    def _write(self, path: str, text: str) -> bool:
-        try:
-            write_atomically(path, text)
-        except OSError as error:
-            if not self._complained:
-                say(f"cannot write {path}: {error.strerror}", safe=True)
-            self._complained = True
-            return False
-        return True
-
-
-def begin(out: str | None, command: list[str], settings: Settings) -> Attempt:
-    """A folder that is full or read-only gives way to a temporary one. Raises NoRoom if there is none either."""
-    try:
-        return _begin(out, command, settings)
-    except NoRoom as refusal:
-        import tempfile
-
-        try:
-            attempt = _begin(tempfile.mkdtemp(prefix="firstfault-run-"), command, settings)
-        except (OSError, UsageError):
-            raise refusal from None
-        say(f"{refusal}. It is recorded in {attempt.public_folder} instead", safe=True)
-        return attempt
-
-
-def _begin(out: str | None, command: list[str], settings: Settings) -> Attempt:
-    if not settings.private:
-        return Attempt(out, command, settings.policy)
-    from firstfault.sharing.private import PrivateAttempt
-
-    return PrivateAttempt(out, command, settings)
 
 
 def restore(attempt: str) -> None:
@@ -192,11 +46,11 @@ def find_attempt(path: str | os.PathLike[str]) -> str:
         raise UsageError(f"{path} is not a folder" if os.path.exists(path) else f"there is no folder {path}")
     if not os.access(path, os.R_OK | os.X_OK):
         raise UsageError(f"cannot read {path}: Permission denied")
-    if attempt := _newest(path):
+    if attempt := newest(path):
         return attempt
     if os.path.exists(os.path.join(path, "run.json")):
         return path
-    if attempt := _newest(os.path.join(path, LATEST)):
+    if attempt := newest(os.path.join(path, LATEST)):
         return attempt
     raise UsageError(f"{path} holds no firstfault run")
 
@@ -205,16 +59,13 @@ def address(attempt: str) -> str:
     """The simplest folder that `find_attempt` takes to this attempt."""
     attempt = os.path.realpath(attempt)
     parent = os.path.dirname(attempt)
-    return parent if _newest(parent) == attempt else attempt
+    return parent if newest(parent) == attempt else attempt
 
 
 def read_info(attempt: str) -> dict[str, Any]:
     path = os.path.join(attempt, "run.json")
     try:
-        with open(path, encoding="utf-8") as file:
-            info = json.load(file)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        info = json.loads(read_stored(path, MOST_INFO_BYTES))
     except (ValueError, RecursionError):
         info = None
     if isinstance(info, dict) and info.get("schema", SCHEMA) != SCHEMA:
@@ -230,21 +81,10 @@ def read_info(attempt: str) -> dict[str, Any]:
 
 def _last_word(attempt: str) -> dict[str, Any]:
     """What a run that could no longer replace its run.json has left in its lock."""
-    with contextlib.suppress(OSError, ValueError, RecursionError):
-        with open(os.open(os.path.join(attempt, "lock"), os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as lock:
-            word = json.loads(lock.read(_ENDING_BYTES) or b"")
+    with contextlib.suppress(UsageError, ValueError, RecursionError):
+        word = json.loads(read_stored(os.path.join(attempt, "lock"), ENDING_BYTES))
         return word if isinstance(word, dict) else {}
     return {}
-
-
-def _hold_lock(attempt: str) -> int:
-    """Held until this process ends, however it ends: this is how a reader tells running from killed."""
-    lock = os.open(os.path.join(attempt, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
-    with contextlib.suppress(OSError):
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    with contextlib.suppress(OSError):
-        os.write(lock, b" " * _ENDING_BYTES)
-    return lock
 
 
 def original_of(file: str) -> str:
@@ -254,11 +94,25 @@ def original_of(file: str) -> str:
 
 def has_owner(attempt: str) -> bool:
     try:
-        with open(os.path.join(attempt, "lock"), "rb") as lock:
+        with open(os.open(os.path.join(attempt, "lock"), os.O_RDONLY | os.O_NONBLOCK), "rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
     return False
+
+
+def read_stored(path: str, most_bytes: int) -> bytes:
+    """Raises UsageError, and at once for what is too large or would never end, such as a pipe."""
+    try:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise UsageError(f"{path} is not a file")
+            if status.st_size > most_bytes:
+                raise UsageError(f"{path} is beyond the limit of {most_bytes:,} bytes")
+            return file.read(status.st_size)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
 def write_atomically(path: str, text: str) -> None:
@@ -273,59 +127,14 @@ def write_atomically(path: str, text: str) -> None:
         raise
 
 
-def _numbers(run_folder: str) -> list[int]:
+def numbers(run_folder: str) -> list[int]:
     try:
         names = os.listdir(run_folder)
     except OSError:
         return []
-    return [
-        int(name[len(_PREFIX) :]) for name in names if name.startswith(_PREFIX) and name[len(_PREFIX) :].isdecimal()
-    ]
+    return [int(name[len(PREFIX) :]) for name in names if name.startswith(PREFIX) and name[len(PREFIX) :].isdecimal()]
 
 
-def _newest(run_folder: str) -> str | None:
-    numbers = _numbers(run_folder)
-    return os.path.join(run_folder, f"{_PREFIX}{max(numbers)}") if numbers else None
-
-
-def _claim(candidates: Iterator[str], make: Callable[[str], None] = lambda path: os.mkdir(path, PRIVATE)) -> str:
-    """Make the first folder that does not exist. Of several processes that try at once, one gets each."""
-    while True:
-        path = next(candidates)
-        try:
-            make(path)
-        except OSError as error:
-            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
-                raise
-        else:
-            return path
-
-
-def _open_run_folder(out: str) -> str:
-    if not out:
-        raise UsageError("the name of the run folder is empty")
-    if os.path.exists(out) and not os.path.isdir(out):
-        raise UsageError(f"cannot record the run in {out}: it is not a folder")
-    os.makedirs(out, PRIVATE, exist_ok=True)
-    if os.path.exists(os.path.join(out, "report.json")) and not _numbers(out):
-        raise UsageError(f"cannot record the run in {out}: it holds a report.json that would be overwritten")
-    return os.path.realpath(out)
-
-
-def new_default_folder() -> str:
-    parent = os.path.abspath(DEFAULT_PARENT)
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(parent)
-        write_atomically(os.path.join(parent, ".gitignore"), "*\n")
-    stem = os.path.join(parent, time.strftime("%Y%m%d-%H%M%S"))
-    return _claim(f"{stem}-{n}" if n > 1 else stem for n in itertools.count(1))
-
-
-def link_latest(folder: str) -> str:
-    with contextlib.suppress(OSError):  # some file systems have no links
-        os.symlink(os.path.basename(folder), f"{folder}.link")
-        try:
-            os.replace(f"{folder}.link", os.path.join(os.path.dirname(folder), LATEST))
-        except OSError:
-            os.unlink(f"{folder}.link")
-    return folder
+def newest(run_folder: str) -> str | None:
+    found = numbers(run_folder)
+    return os.path.join(run_folder, f"{PREFIX}{max(found)}") if found else None

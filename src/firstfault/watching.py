@@ -8,12 +8,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
-from firstfault import cells, process, report, runs, settings
+from firstfault import attempts, cells, process, report, settings
+from firstfault.attempts import Attempt
 from firstfault.boot._firstfault_imports import FRAMEWORKS, FrameworkImports
 from firstfault.errors import Fault, NoRoom, UsageError, own_failure
 from firstfault.notify import Notifier
 from firstfault.reporters import json, text
-from firstfault.runs import Attempt
 from firstfault.session import Session
 from firstfault.terminal import say, stderr_colour, write_stderr
 
@@ -71,7 +71,7 @@ class Watch:
             return self
         self._settings.inherit(outer.settings if (outer := process.current()) else None)
         try:
-            attempt = runs.begin(self._out, [], self._settings)
+            attempt = attempts.begin(self._out, [], self._settings)
         except NoRoom as refusal:
             say(f"{refusal}. The block runs unwatched", safe=True)
             return self

@@ -12,7 +12,7 @@ import pytest
 from support import FIRSTFAULT, firstfault, read_report, run, script, started
 
 import firstfault as package
-from firstfault import cli, reporters, runs, terminal
+from firstfault import attempts, cli, reporters, runs, terminal
 from firstfault.sharing import store
 
 # Stands for an adapter that knows nothing of private runs.
@@ -91,8 +91,8 @@ def test_a_block_puts_back_what_it_changed(tmp_path):
 
 def test_the_next_private_run_removes_what_a_killed_one_left(tmp_path):
     dead, live = (tempfile.mkdtemp(prefix=runs.IN_MEMORY, dir="/dev/shm") for _ in range(2))
-    runs.Attempt(dead, [], "stop").finish({})
-    running = runs.Attempt(live, [], "stop")
+    attempts.Attempt(dead, [], "stop").finish({})
+    running = attempts.Attempt(live, [], "stop")
     try:
         with package.watch(out=tmp_path, private=True):
             assert (os.path.exists(dead), os.path.exists(live)) == (False, True)

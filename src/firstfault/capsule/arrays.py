@@ -43,4 +43,5 @@ class Arrays:
     def get(self, number: int) -> np.ndarray:
         view = self._views[number]
         dtype = getattr(sys.modules.get("ml_dtypes"), view["dtype"], view["dtype"])
-        return np.array(self._file.get_tensor(view["block"])).reshape(-1).view(dtype).reshape(view["shape"])
+        values: np.ndarray = np.array(self._file.get_tensor(view["block"])).reshape(-1).view(dtype)
+        return values.reshape(tuple(view["shape"]))

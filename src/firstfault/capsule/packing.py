@@ -143,5 +143,5 @@ def is_called(value: Any, module: str, name: str) -> bool:
         return False
     with contextlib.suppress(Exception):
         found = member(home, name)
-        return inspect.unwrap(found, stop=lambda each: each is value) is value  # type: ignore[arg-type]
+        return inspect.unwrap(found, stop=lambda each: each is value) is value
     return False

@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 
 from firstfault.comparing import render
+from firstfault.errors import Reading
 from firstfault.terminal import write_stdout
 
 
@@ -22,5 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from firstfault.comparing.comparison import compare
 
-    write_stdout(render.FORMATS[arguments.format](compare(arguments.a, arguments.b)))
+    with Reading(arguments.a, arguments.b):
+        text = render.FORMATS[arguments.format](compare(arguments.a, arguments.b))
+    write_stdout(text)
     return 0

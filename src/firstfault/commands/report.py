@@ -15,7 +15,7 @@ import sys
 
 from firstfault import report, reporters
 from firstfault.cli import public_modules
-from firstfault.errors import UsageError
+from firstfault.errors import Reading, UsageError
 from firstfault.runs import DEFAULT_PARENT, LATEST
 from firstfault.terminal import wants_colour, write_stdout
 
@@ -30,13 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     reporter = importlib.import_module(f"{reporters.__name__}.{arguments.format}")
-    loaded, damage = report.salvage(*arguments.folders)
-    if loaded["fault"] or not damage:
+    with Reading(*arguments.folders):
+        loaded, damage = report.salvage(*arguments.folders)
+        text = reporter.render(loaded, wants_colour(sys.stdout)) if loaded["fault"] or not damage else None
+    if text is not None:
         if arguments.tensorboard is not None:
             from firstfault.reporters import _tensorboard
 
             _tensorboard.write(loaded, _tensorboard.prepare(arguments.tensorboard))
-        write_stdout(reporter.render(loaded, wants_colour(sys.stdout)))
+        write_stdout(text)
     if damage:
         raise UsageError(damage[0])
     return 0

@@ -14,7 +14,7 @@ import os
 import signal
 import sys
 
-from firstfault import runs, settings
+from firstfault import attempts, settings
 from firstfault.errors import NoRoom, UsageError
 from firstfault.launcher import GRACE_SECONDS, Launcher
 from firstfault.terminal import say
@@ -100,7 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         _tensorboard.prepare(arguments.tensorboard)
     try:
-        attempt = runs.begin(arguments.out, command, chosen)
+        attempt = attempts.begin(arguments.out, command, chosen)
     except NoRoom as refusal:
         if chosen.quarantine:  # without a folder it would train on the records that it was told to leave out
             raise

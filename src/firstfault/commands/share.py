@@ -11,7 +11,7 @@ import argparse
 import os
 
 from firstfault import report, runs
-from firstfault.errors import UsageError
+from firstfault.errors import Reading, UsageError
 from firstfault.sharing import private, store
 from firstfault.sharing.pseudonyms import Pseudonyms, key_path
 from firstfault.terminal import printable, say, write_stdout
@@ -54,13 +54,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _of_records(folders: list[str], pseudonyms: Pseudonyms, *, strict: bool) -> store.Shared:
-    try:
+    with Reading(*folders):
         loaded, damage = report.salvage(*folders)
         if damage and not loaded["fault"]:
             raise UsageError(damage[0])
         shared = store.build(loaded, pseudonyms, strict=strict)
-    except (AttributeError, KeyError, TypeError):
-        raise UsageError(f"the records in {folders[0]} are damaged") from None
     if damage:
         say(f"warning: {damage[0]}")
     return shared

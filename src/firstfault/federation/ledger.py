@@ -54,10 +54,7 @@ class Ledger:
 def read(path: str) -> tuple[int | None, list[dict[str, Any]]]:
     """The writer's process id, and its events."""
     try:
-        with open(path, "rb") as file:
-            lines = [json.loads(line) for line in file.read(2 * MOST_BYTES).split(b"\n")[:-1]]
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        lines = [json.loads(line) for line in runs.read_stored(path, 2 * MOST_BYTES).split(b"\n")[:-1]]
     except (ValueError, RecursionError):
         raise UsageError(f"{path} is damaged") from None
     if not all(isinstance(line, dict) for line in lines):

@@ -32,7 +32,12 @@ def page(template: str, styles: tuple[str, ...] = (), /, **values: Any) -> str:
 
 def fragment(template: str, /, **values: Any) -> str:
     """In ASCII, so that it is right whatever encoding it is written in."""
-    return _environment().get_template(template).render(values).encode("ascii", "xmlcharrefreplace").decode()
+    from jinja2 import UndefinedError
+
+    try:
+        return _environment().get_template(template).render(values).encode("ascii", "xmlcharrefreplace").decode()
+    except UndefinedError as error:  # as the other formats say that a field is missing
+        raise KeyError(error.message) from error
 
 
 @functools.cache

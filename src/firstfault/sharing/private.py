@@ -11,7 +11,7 @@ import resource
 import sys
 from typing import TYPE_CHECKING, Any
 
-from firstfault import runs, terminal
+from firstfault import attempts, runs, terminal
 from firstfault.errors import UsageError
 from firstfault.reporters import json as json_reporter
 from firstfault.reporters import text
@@ -27,14 +27,14 @@ if TYPE_CHECKING:
 _NO_CORE = 1  # too small for a file, and the one limit that also stops a dump into a pipe
 
 
-class PrivateAttempt(runs.Attempt):
+class PrivateAttempt(attempts.Attempt):
     refresh_seconds = 60.0  # if the launcher is killed, there are no records to read afterwards
 
     def __init__(self, out: str | None, command: list[str], settings: Settings) -> None:
         self._memory = MemoryFolder()
         try:
             super().__init__(self._memory.path, command, settings.policy)
-            self._disk = runs.Attempt(out, [], settings.policy, private=True)
+            self._disk = attempts.Attempt(out, [], settings.policy, private=True)
         except BaseException:
             self._memory.remove()
             raise

@@ -35,13 +35,8 @@ def tightened(shared: Shared, *, strict: bool) -> Shared:
 def load(path: str) -> Shared:
     """A share.json, or the one in this folder. Fields that are not declared are dropped. Raises UsageError."""
     path = os.path.join(path, JSON) if os.path.isdir(path) else path
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise UsageError(f"{path} is not a file")
     try:
-        with open(path, "rb") as file:
-            stored = json.loads(file.read(MOST_BYTES))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        stored = json.loads(runs.read_stored(path, MOST_BYTES))
     except (ValueError, RecursionError):
         raise UsageError(f"{path} is not a share.json, or is damaged") from None
     if not isinstance(stored, dict) or stored.get("format") != schema.FORMAT:

@@ -30,17 +30,17 @@ def install() -> None:
 
     _hook(VecEnv)
     VecEnv.__init_subclass__ = classmethod(_subclassing)  # type: ignore[method-assign, assignment]
-    subproc_vec_env._worker = _working(subproc_vec_env._worker)  # type: ignore[assignment]
+    subproc_vec_env._worker = _working(subproc_vec_env._worker)
 
 
-def _subclassing(cls: type, **options: Any) -> None:
+def _subclassing(cls: type[Any], /, **options: Any) -> None:
     from stable_baselines3.common.vec_env import VecEnv
 
     super(VecEnv, cls).__init_subclass__(**options)  # type: ignore[misc]
     _hook(cls)
 
 
-def _hook(cls: type) -> None:
+def _hook(cls: type[Any]) -> None:
     for name in ("step_wait", "reset"):
         if callable(method := vars(cls).get(name)) and not getattr(method, "__isabstractmethod__", False):
             setattr(cls, name, _watched(method, resets=name == "reset"))
@@ -78,7 +78,7 @@ def _before(vector: Any, resets: bool) -> None:
 
 def _after(vector: Any, result: Any, resets: bool) -> None:
     lookout = post.lookout(vector)
-    observations, rewards, dones, infos = (result, None, None, None) if resets else result
+    observations, rewards, dones, infos = (result, None, None, ()) if resets else result
     found = lookout.look((), rewards)
     for index in () if dones is None else dones.nonzero()[0].tolist():
         found += lookout.look(infos[index].get("terminal_observation"), only=index)

@@ -44,7 +44,7 @@ def bad_loss(backend: Backend, before: Snapshot, logs: Logs) -> Symptom | None:
         if not math.isfinite(value := number(backend, logs[name])):
             tracker = backend.variables.tracker(name)
             if tracker is None or np.isfinite(before.values[id(tracker.total)]).all():
-                return Symptom(name, "loss", scan(np.float64([value])))
+                return Symptom(name, "loss", scan(np.array([value], np.float64)))
     return None
 
 

@@ -166,8 +166,8 @@ class Judge:
         inputs = keras.tree.flatten(first[0] if isinstance(first, tuple | list) else first)
         facts.inputs(each for each in inputs if hasattr(each, "shape") and hasattr(each, "dtype"))
         x = keras.tree.flatten(training.data[0])[0] if training.data else None
-        if getattr(x, "shape", None):
-            facts.dataset(type(x).__name__, int(x.shape[0]))
+        if shape := getattr(x, "shape", None):
+            facts.dataset(type(x).__name__, int(shape[0]))
 
     def _sentence(self, training: Training, finding: Finding, culprit: Culprit | None) -> bool:
         from firstfault.adapters.keras.capsule.keep import keep_capsule

@@ -50,7 +50,7 @@ def _in_given(tables: list[np.ndarray], row: int, data: Any) -> dict[str, int]:
 def _elsewhere(tables: list[np.ndarray], row: int, data: Any) -> dict[str, int]:
     """The longer arrays of the dataset, or else of the program, that hold this row exactly once."""
     for candidates in (_held_by(data[0] if data else None), _program_arrays()):
-        found = {}
+        found: dict[str, int] = {}
         for name, value in candidates:
             whole = _as_array(value)
             for table in tables if whole is not None else ():

@@ -40,7 +40,7 @@ def _arrays(cells: Sequence[Cell] | None) -> list[Any]:
 
 def _scopes_at(step: Callable[[], object], op: Op, finding: Finding) -> list[Scope]:
     found: list[Scope] = []
-    evaluate = core.EvalTrace.process_primitive
+    evaluate: Any = core.EvalTrace.process_primitive
 
     def heard(trace: Any, primitive: Any, args: Any, params: Any, /) -> Any:
         if primitive.name == op.site.primitive and debugger.are_alike(args, _arrays(op.inputs)):
@@ -51,7 +51,7 @@ def _scopes_at(step: Callable[[], object], op: Op, finding: Finding) -> list[Sco
                 raise debugger.Stopped
         return evaluate(trace, primitive, args, params)
 
-    core.EvalTrace.process_primitive = heard  # type: ignore[method-assign, assignment]
+    core.EvalTrace.process_primitive = heard  # type: ignore[method-assign]
     try:
         with contextlib.suppress(debugger.Stopped, Exception), jax.disable_jit():
             step()

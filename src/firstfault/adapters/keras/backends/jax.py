@@ -32,7 +32,7 @@ class Steps(Backend):
         super().__init__(model, function)
         self.runs_python |= not model.jit_compile
         self.state: Any = ()
-        self._parts = [
+        self._parts: list[list[Any]] = [
             model.trainable_variables,
             model.non_trainable_variables,
             model.optimizer.variables if model.optimizer else [],
@@ -76,7 +76,7 @@ class Steps(Backend):
         if isinstance(given, _Several):
             return list(given)
         leaves, structure = jax.tree.flatten(given)
-        return [structure.unflatten(parts) for parts in zip(*map(arrays.on_host, leaves), strict=True)]
+        return [jax.tree.unflatten(structure, parts) for parts in zip(*map(arrays.on_host, leaves), strict=True)]
 
     def count(self, given: Any) -> int:
         if self.model.steps_per_execution == 1:

@@ -50,7 +50,12 @@ def applying(apply: Callable[..., Any]) -> Callable[..., Any]:
             tape.resume()
         if stand_in is None:
             return apply(self, grads, trainable_variables and variables)
-        stand_in.apply = lambda: (apply(self, grads, variables), _note_state(stand_in, self, variables))
+
+        def update() -> None:
+            apply(self, grads, variables)
+            _note_state(stand_in, self, variables)
+
+        stand_in.apply = update
         try:
             return stand_in.step()
         finally:

@@ -76,14 +76,14 @@ class Packer(backend.Packer):  # type: ignore[misc]
 
     def _keras(self, value: Any) -> dict[str, Any]:
         state = attributes_of(value)
-        entry = {"sort": "object", "class": self.pack(type(value))}
+        entry: dict[str, Any] = {"sort": "object", "class": self.pack(type(value))}
         if isinstance(value, keras.Variable):
             state["_value"] = self._held.get(id(value), value._value)
         elif isinstance(value, BaseOptimizer):
             entry["keys"] = list(map(value._var_key, value._trainable_variables))
         is_users = not type(value).__module__.startswith("keras.")
         doubtful = [name for name, each in state.items() if is_users and name[0] != "_" and _may_be_data(each)]
-        return entry | self._lean_state(state, doubtful)
+        return {**entry, **self._lean_state(state, doubtful)}
 
 
 class Unpacker(backend.Unpacker):  # type: ignore[misc]

@@ -60,7 +60,7 @@ class Rebuild(Rebuilt):
             if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == type(made).__name__
         ]
         given = {each.name for call in calls for each in parameters[: len(call.args)]}
-        given |= {keyword.arg for call in calls for keyword in call.keywords}
+        given |= {keyword.arg or "**" for call in calls for keyword in call.keywords}
         if calls and not given:
             return {}
         is_open = (

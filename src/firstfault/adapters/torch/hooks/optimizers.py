@@ -54,7 +54,10 @@ def _meeting(adapter: Adapter, patch: Function) -> Function:
     def wrapper(self: Optimizer) -> None:
         patch(self)
         if not is_dynamo_compiling():
-            _meet(adapter, self)
+            try:
+                _meet(adapter, self)
+            except Exception as error:
+                adapter.broke(error)
 
     return wrapper
 
