@@ -173,7 +173,9 @@ def _body(code: types.CodeType) -> object:
 
 def _literal_defaults(text: Source, code: types.CodeType) -> dict[str, Any]:
     for node in ast.walk(text.tree):
-        if isinstance(node, ast.FunctionDef) and code.co_firstlineno == (node.decorator_list or [node])[0].lineno:
+        if not isinstance(node, ast.FunctionDef):
+            continue
+        if code.co_firstlineno == (node.decorator_list[0].lineno if node.decorator_list else node.lineno):
             given = node.args
             positional = zip(reversed([*given.posonlyargs, *given.args]), reversed(given.defaults), strict=False)
             pairs = [*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True)]

@@ -36,7 +36,7 @@ def install() -> None:
 def _subclassing(cls: type[Any], /, **options: Any) -> None:
     from stable_baselines3.common.vec_env import VecEnv
 
-    super(VecEnv, cls).__init_subclass__(**options)  # type: ignore[misc]
+    super(VecEnv, cls).__init_subclass__(**options)
     _hook(cls)
 
 

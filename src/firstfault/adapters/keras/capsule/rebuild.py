@@ -64,7 +64,7 @@ class Rebuild(Rebuilt):
         if calls and not given:
             return {}
         is_open = (
-            not calls or None in given or any(isinstance(each, ast.Starred) for call in calls for each in call.args)
+            not calls or "**" in given or any(isinstance(each, ast.Starred) for call in calls for each in call.args)
         )
         return {name: each for name, each in made._auto_config.config.items() if is_open or name in given}
 
