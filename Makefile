@@ -94,7 +94,11 @@ format: $(VENV)/.ready
 	ruff format --quiet .
 	clang-format -i $(CXX_FILES)
 
-bench: install
+build/rivals/.ready: benchmarks/requirements-rivals.txt | $(VENV)/.ready
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) -r $<
+	touch $@
+
+bench: install build/rivals/.ready
 	status=0; for benchmark in benchmarks/bench_*.py; do $(BIN)/python $$benchmark || status=1; done; exit $$status
 
 # In the caller's own environment, as that is the one whose PyTorch was built for the GPU.

@@ -20,7 +20,7 @@ from functools import partial
 from timing import Targets, Times, alternate_measured
 
 # For each model: the steps in one turn, the rounds, and the target.
-PLANS = {"MLP": (20, 30, 1.10), "LeNet": (2, 24, 1.02), "transformer": (1, 6, 1.02)}
+PLANS = {"MLP": (20, 30, 1.05), "LeNet": (2, 24, 1.01), "transformer": (1, 6, 1.01)}
 SIDES = ("unwatched", "watched", "unwatched again")
 STARTS = 6
 # Whether glibc hands a step's memory back to the kernel each time is a matter of luck, and worth 10% of LeNet's step.

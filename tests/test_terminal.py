@@ -1,4 +1,4 @@
-"""`--help`, and what a terminal and a pipe each get. test_manual.py runs the examples that the help gives."""
+"""`--help`, and what a terminal and a pipe each get. tests/manual runs the examples that the help gives."""
 
 import contextlib
 import os

@@ -115,7 +115,9 @@ def test_a_symptom_page_shows_what_its_commands_print(tmp_path, page):
             result = shell(line, tmp_path, offline.wrapped if "flower" in line else list)
             results.append(result)
             if following and following.info == "text":
-                assert is_shown(following.content, result), result.stdout + result.stderr
+                # What a late client had done by the limit depends on the machine, so there only the code is compared.
+                expected = following.content.partition(":")[0] if "flower" in line else following.content
+                assert is_shown(expected, result), result.stdout + result.stderr
     statuses = {SYMPTOMS[0]: [3, 3, 0], SYMPTOMS[1]: [3, 3, 0], SYMPTOMS[2]: [3, 0]}
     assert [each.status for each in results] == statuses[page]
     if page == SYMPTOMS[0]:  # which is `make demo`
