@@ -21,6 +21,7 @@ void bind_survey(nanobind::module_& module);
 void bind_buffers(nanobind::module_& module);
 void bind_hearing(nanobind::module_& module);
 void bind_holdings(nanobind::module_& module);
+void bind_census(nanobind::module_& module);
 
 }  // namespace firstfault::python
 
@@ -47,4 +48,5 @@ NB_MODULE(_native, module) {
   bind_buffers(module);
   bind_hearing(module);
   bind_holdings(module);
+  bind_census(module);
 }

@@ -50,6 +50,9 @@ def _inside(outer_network, command):
             "FLWR_DISABLE_UPDATE_CHECK": "1",
             "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
         }
+        # Flower and Ray import TensorFlow wherever they find it, which takes each of their processes ten seconds.
+        Path(home, "tensorflow.py").write_text("raise ModuleNotFoundError('kept out', name='tensorflow')")
+        settings["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), home]))
         return subprocess.run(command, env={**inherited, **settings}).returncode
 
 

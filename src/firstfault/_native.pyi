@@ -639,6 +639,9 @@ def follow_lines(
 def stop_following() -> None: ...
 def call_in_main_thread(callback: Callable[[], object], /) -> None: ...
 def frame_variable(frame: FrameType, name: str, index: int, /) -> Any: ...
+def instances_of(*classes: type) -> list[Any]:
+    """All that the garbage collector knows, found without running any of their code."""
+
 def values_in(object: object) -> list[Any]:
     """The arrays and tensors that can be reached from it, and the numbers that may not be finite."""
 

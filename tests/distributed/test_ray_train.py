@@ -41,7 +41,7 @@ def loop(config):
         json.dump(seen, file)
     train(config["last"])
 
-watched = {"healthy": None, "backward": (1, 0.0), "input": (2, float("nan"))}
+watched = {"healthy": None, "backward": (1, 0.0), "input": (1, float("nan"))}
 config = {"watched": watched, "last": None} if sys.argv[1:] else {"watched": {}, "last": (0, -1.0)}
 config["home"] = os.getcwd()
 ray.init(num_cpus=4, include_dashboard=False, object_store_memory=100_000_000)

@@ -35,7 +35,7 @@ class Framework:
     def check(self, **options):
         """Run the tests of checks/, which import the framework."""
         checks = Path(__file__).parent / "checks"
-        settings = ["-q", "--tb=short", "-p", "no:cacheprovider", "--confcutdir", checks]
+        settings = ["-q", "--tb=short", "-p", "no:cacheprovider", "--confcutdir", checks, "-o", "pythonpath="]
         self.run("-m", "pytest", *settings, checks / f"{self.name}_guard.py", **options)
 
 

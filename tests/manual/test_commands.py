@@ -99,10 +99,9 @@ def test_the_other_commands_name_what_exists():
 
 
 def is_shown(expected, result):
-    """Process ids and times differ from run to run."""
-    shown = re.sub(r"pid \d+|seed \d+|[\d.]+ m?s\b", "#", f"{expected}\0{result.stdout}{result.stderr}")
-    expected, _, output = shown.partition("\0")
-    return expected in output
+    """Process ids, dates and times differ from run to run."""
+    varying = re.compile(r"pid \d+|\d{8}-\d{6}|[\d.]+ m?s\b")
+    return varying.sub("#", expected) in varying.sub("#", result.stdout + result.stderr)
 
 
 @pytest.mark.parametrize("page", [*SYMPTOMS[:2], pytest.param(SYMPTOMS[2], marks=needs_flower)])

@@ -15,7 +15,7 @@ from firstfault import apart
 
 OURS = os.path.dirname(firstfault.__file__)
 # These only make the program's own call, or guard a check, so whatever they raise is taken to be the program's.
-CONDUITS = ("wrapper", "safely", "clip", "step")
+CONDUITS = ("wrapper", "safely", "clip", "step", "run_backward")
 
 
 class Planted(Exception):

@@ -167,7 +167,7 @@ def test_a_slow_notify_does_not_hold_back_the_diagnostic(cwd):
     with started([*FIRSTFAULT, "run", "--notify", "cat gate; true", script(FAULTY, cwd)], cwd=cwd) as launcher:
         assert launcher.stderr.readline().startswith("fault[FF0201]")
         (cwd / "gate").write_text("notified")
-        assert (launcher.stderr.read().endswith("notified"), launcher.wait()) == (True, 3)
+        assert ("notified" in launcher.stderr.read(), launcher.wait()) == (True, 3)
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ def is_module(value: object) -> bool:
 
 
 def is_keras_model(value: object) -> bool:
-    keras = sys.modules.get("keras")
-    return keras is not None and isinstance(value, keras.layers.Layer)
+    layers = getattr(sys.modules.get("keras"), "layers", None)  # any folder named keras can be imported
+    return isinstance(value, getattr(layers, "Layer", ()))
 
 
 def tree_of(model: Any) -> Any:

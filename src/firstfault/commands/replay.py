@@ -1,7 +1,7 @@
 """Reproduce a run's fault from its capsule, or see whether an edit has cured it.
 
 examples:
-  firstfault replay            # the latest run's fault, against the code as it is now
+  firstfault replay            # the latest fault, against the code as it is now
   firstfault replay out --pdb  # stop in the debugger at the operation
 """
 

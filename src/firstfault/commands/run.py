@@ -4,7 +4,7 @@ examples:
   firstfault run train.py --epochs 3
   firstfault run -m package.train
   firstfault run --on-fault skip train.py       # drop each bad step, and go on
-  firstfault run --hang-after 600 -- sh job.sh  # any command; end it if it is stuck
+  firstfault run --hang-after 600 -- sh job.sh  # any command; end it if stuck
 """
 
 from __future__ import annotations

@@ -45,7 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.who is not None:
         return _tell_who(pseudonyms.given)
     out = arguments.out or first
-    store.write(shared, out)
+    with Reading(*arguments.folders):
+        store.write(shared, out)
     lines = store.advice(out, [*arguments.folders, *(["--out", out] if arguments.out else [])], private=is_private)
     if pseudonyms.given:
         lines.append(f"Clients have pseudonyms, which `firstfault share --who` lists. Never send the key, {key_path()}")

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from firstfault._native import instances_of
 from firstfault.errors import USAGE_STATUS
 from firstfault.sweep import applied, listing, matching
 from firstfault.sweep.identity import FILES
@@ -82,7 +83,7 @@ class _Quarantine:
     def _candidates(self) -> list[Any]:
         """No generator: while the collector's list lives, a tuple that is being built cannot grow."""
         if (name := self._listing.identity.name) == FILES:
-            return [each for each in gc.get_objects() if data.Dataset in type(each).__mro__]
+            return instances_of(data.Dataset)
         return [each for each in gc.get_objects() if type(each).__name__ == name]
 
 

@@ -2,7 +2,6 @@
 
 import sys
 
-sys.modules["tensorflow"] = None  # Flower imports it if it can, which takes longer than all the training
 
 from clinic import client_app, server_app  # noqa: E402
 from flwr.simulation import run_simulation  # noqa: E402

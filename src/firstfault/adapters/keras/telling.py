@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import re
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import keras
 
 from firstfault import _native
-from firstfault._native import Explanation
+from firstfault._native import Explanation, instances_of
 from firstfault.findings import Confidence, Finding, Frame
 from firstfault.source import Place
 
@@ -92,7 +91,7 @@ def _operation(stack: list[Frame]) -> str | None:
 class _Layers:
     def __init__(self, model: Any) -> None:
         if model is None:
-            alive = [each for each in gc.get_objects() if issubclass(type(each), keras.Layer) and "_path" in vars(each)]
+            alive = [each for each in instances_of(keras.Layer) if "_path" in vars(each)]
             parts = {id(part) for each in alive for part in each._layers}
             self._layers = [each for each in alive if id(each) in parts or not isinstance(each, keras.Model)]
         else:

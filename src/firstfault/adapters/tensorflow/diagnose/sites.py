@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import linecache
 import os
 import re
@@ -14,6 +13,7 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 
 from firstfault import source
+from firstfault._native import instances_of
 from firstfault.adapters.tensorflow import functions, kernels
 from firstfault.adapters.tensorflow.tape import Entry, Tape
 from firstfault.findings import Frame
@@ -172,14 +172,6 @@ def layer_names() -> set[str]:
     homes = (sys.modules.get(name) for name in ("keras.src.layers.layer", "tf_keras.src.engine.base_layer"))
     found = instances_of(tf.Module, *(home.Layer for home in homes if home is not None))
     return {str(getattr(each, "name", "")) for each in found} - {""}
-
-
-def instances_of(*bases: type) -> list[Any]:
-    kinds, pending = set(), list(bases)
-    while pending:
-        kinds.add(kind := pending.pop())
-        pending += type.__subclasses__(kind)
-    return [each for each in gc.get_objects() if type(each) in kinds]
 
 
 def _is_callers(frame: Frame) -> bool:

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from firstfault import _native
-from firstfault._native import Explanation
+from firstfault._native import Explanation, instances_of
 from firstfault.adapters.tensorflow import kernels, tensors
 from firstfault.adapters.tensorflow.diagnose.recorder import Cell, Op
-from firstfault.adapters.tensorflow.diagnose.sites import instances_of
 from firstfault.findings import Confidence, Finding
 from firstfault.source import Place
 

@@ -23,6 +23,10 @@ def blame_installation(finding: Finding, op: Op) -> Finding | None:
     given = [value for _, value, _ in operands.inputs if isinstance(value, Tensor)]
     if any(each.is_complex() or each.layout != torch.strided for each in (*given, *operands.outputs)):
         return None
+    schema = operands.function._schema
+    keeps_statistics = any(each.name == "running_var" for each in schema.arguments)
+    if keeps_statistics and not tensors.any_bad(operands.outputs[: len(schema.returns)]):
+        return None  # only its running statistics are bad, which they may have been before
     suspect = Suspect(
         kernel=op.key[1],
         device=str(operands.outputs[0].device),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import types
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from firstfault._native import compiled_tape, outermost_tape, surface_tape
+from firstfault._native import compiled_tape, instances_of, outermost_tape, surface_tape
 from firstfault.adapters.torch import compiler
 from firstfault.adapters.torch.hooks import compiled
 from firstfault.adapters.torch.hooks.wrapping import Function, replace, untaped
@@ -42,7 +41,7 @@ def install(adapter: Adapter) -> None:
         replace(torch.nn.utils.clip_grad, name, wrap)
         setattr(torch.nn.utils, name, getattr(torch.nn.utils.clip_grad, name))
     if any(getattr(each.step, "hooked", False) for each in _subclasses(Optimizer)):
-        for optimizer in (each for each in gc.get_objects() if issubclass(type(each), Optimizer)):
+        for optimizer in instances_of(Optimizer):
             _adopt(adapter, optimizer)
 
 
