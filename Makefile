@@ -9,7 +9,7 @@ CXX_FILES = $(shell find engine bindings examples -name '*.cpp' -o -name '*.h')
 FRAMEWORKS = nvflare $(shell $(PYTHON) -c 'import sys; print("openfl" * (sys.version_info < (3, 13)))')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo install test test-engine test-neon test-python sanitize fuzz lint tidy format bench gpu clean
+.PHONY: demo install quick test test-engine test-neon test-python sanitize fuzz lint tidy format bench gpu clean
 .PHONY: dist test-dist test-versions
 
 demo: install
@@ -21,10 +21,17 @@ $(VENV)/.ready: requirements-dev.txt
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	touch $@
 
+# Under PYTHONDONTWRITEBYTECODE, every process of every test would otherwise compile the package again.
 install: $(VENV)/.ready
 	$(BIN)/python -m pip install --quiet --no-build-isolation --config-settings=build-dir=build/python --editable .
+	$(BIN)/python -m compileall -q src
 
 test: test-engine test-neon test-python
+
+QUICK = tests/test_[achrs]*.py tests/test_tensor_views.py tests/files tests/runner tests/manual/test_pages.py \
+	tests/pytorch/test_loops.py tests/pytorch/test_origins.py tests/sharing/test_share.py
+quick: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) $(QUICK)
 
 test-engine: $(VENV)/.ready
 	cmake -S engine -B build/engine -G Ninja -DCMAKE_BUILD_TYPE=Release -DFIRSTFAULT_TESTS=ON \
@@ -71,7 +78,7 @@ dist: build/release/.ready
 	cp build/unrepaired/*.tar.gz dist
 
 test-dist: dist $(VENV)/.ready
-	$(BIN)/python -m pytest -q tests/release/check_dist.py
+	$(BIN)/python -m pytest -q tests/release/check_*.py
 
 # Pairs of Python and PyTorch: the oldest and the newest that docs/install.md claims.
 VERSIONS ?= 3.10-2.4.0 3.15-2.16.0

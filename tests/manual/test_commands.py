@@ -66,7 +66,7 @@ def project(tmp_path_factory):
     shutil.copytree(next(folder.glob("out/attempt-1/capsule-*")), folder / "out/attempt-1/capsule-4711")
     shutil.copytree(folder / "out", folder / "firstfault-runs/first", symlinks=True)
     (folder / "firstfault-runs/latest").symlink_to("first")
-    for name in ("server", "site-a", "site-b", "host-a", "host-b", "runs/good", "runs/bad"):
+    for name in ("server", "site-a", "site-b", "host-a", "host-b", "runs/good", "runs/bad", "my-run"):
         assert shell(f"firstfault run --out {name} fedavg.py", folder).status == 3
     for line in ("share out --out synthetic", "share server --out from-owner", "sweep data:train_set"):
         assert shell(f"firstfault {line}", folder).status in (0, 3)

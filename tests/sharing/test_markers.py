@@ -163,9 +163,6 @@ def test_flower(make_site, tmp_path):
     )
     command = ["--on-fault", "skip", "--", "flwr", "run", ".", "--federation-config", "num-supernodes=2"]
     env = {name: value for name, value in site.env.items() if name != "TMPDIR"}  # Ray's sockets need a short path
-    # Flower imports TensorFlow if it can. On a busy machine that outlasts its claim on the run, again and again.
-    (tmp_path / "tensorflow.py").write_text("raise ModuleNotFoundError")
-    env["PYTHONPATH"] = str(tmp_path)
     both_ways(site, "flower", *command, launch=lambda words, cwd, **_: isolated(*words, cwd=cwd, env=env))
     fault = check(site, "flower", "dropped", {"message", "examples", "value", "output"}, tmp_path)
     assert (fault["code"], fault["round"], fault["exception"]) == ("FF1107", 2, "KeyError")

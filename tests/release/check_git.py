@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from support import execute
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SOURCES = ("pyproject.toml", "CMakeLists.txt", "README.md", "LICENSE", "NOTICE", "bindings", "engine", "src")
 PROGRAM = "import torch\nwith torch.no_grad():\n    print(torch.nn.Linear(1, 1)(torch.zeros(1).log() * 0).item())\n"
 
