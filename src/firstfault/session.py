@@ -114,6 +114,10 @@ class Session:
             self.stopped = True
             self._raise()
 
+    @property
+    def may_skip(self) -> bool:
+        return self.policy == "skip" and self.skips < self.max_skips
+
     def skipped(self, finding: Finding) -> None:
         with self._lock:
             self.skips += 1

@@ -209,7 +209,7 @@ class Rulings:
     def _convict(self, case: Case, finding: Finding) -> None:
         session, process = self._session, case.process
         key = case.answer.get("key")
-        if session.policy == "skip" and process.is_worker and key and session.skips < session.max_skips:
+        if session.may_skip and process.is_worker and key:
             session.skipped(finding)
             mail.post(self._watcher.folder, "verdict", process.pid, {"drop": key})
             return

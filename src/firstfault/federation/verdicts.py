@@ -22,7 +22,7 @@ class Verdicts:
         session = self._session
         if session.ignores(finding):
             return False
-        if session.policy == "skip" and droppable and session.skips < session.max_skips:
+        if session.may_skip and droppable:
             session.skipped(finding)
             return True
         session.fault(finding, fatal=fatal)

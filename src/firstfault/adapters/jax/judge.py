@@ -128,7 +128,7 @@ class Judge:
     def _sentence(self, finding: Finding, droppable: bool = False, fatal: bool = False, ending: bool = False) -> bool:
         session = self.session
         session.record("jax")
-        if session.policy == "skip" and droppable and session.skips < session.max_skips:
+        if session.may_skip and droppable:
             session.skipped(finding)
             return True
         self.resting = True

@@ -9,6 +9,7 @@ import keras
 import ml_dtypes
 
 from firstfault import _native
+from firstfault.adapters import explaining
 from firstfault.adapters.keras import telling
 from firstfault.adapters.keras.backends.base import Backend, Snapshot
 from firstfault.adapters.keras.checks import Symptom
@@ -72,7 +73,7 @@ def told(place: Place, backend: Backend, culprit: Culprit) -> Finding:
 def finding_of(norms: list[tuple[str, float]], dtype: str, is_silent: bool, place: Place) -> Finding:
     explanation = _native.explain_clip(math.hypot(*(norm for _, norm in norms)), dtype, norms, True)
     kind, op = ("silent", "clip_by_norm") if is_silent else ("inf", "clip_by_global_norm")
-    finding = telling.finding_of(explanation, kind, "reproduced", place, phase="clip", op=op)
+    finding = explaining.finding_of(explanation, kind, "reproduced", place, phase="clip", op=op)
     effect = "set a gradient to 0" if is_silent else "made every gradient NaN"
     finding.cause = finding.cause.replace("set every gradient to 0", effect)
     finding.label = "the norm of the gradients is Inf"

@@ -14,11 +14,12 @@ import numpy as np
 from firstfault import _native, apart
 from firstfault._native import Explanation
 from firstfault.adapters import numpy
+from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.keras import checks, clips, records
 from firstfault.adapters.keras.backends.base import Backend
 from firstfault.adapters.keras.checks import Symptom
 from firstfault.adapters.keras.stretch import Culprit, Stretch, attempt
-from firstfault.adapters.keras.telling import finding_of, in_keras
+from firstfault.adapters.keras.telling import in_keras
 from firstfault.arrays import scan
 from firstfault.findings import Finding, label
 from firstfault.handwritten import rounds

@@ -151,7 +151,7 @@ class Judge:
             session.unwatched(f"keras after step {self.steps} (an ignored fault reached the weights)")
             return False
         session.record("keras")
-        if session.policy == "skip" and droppable and session.skips < session.max_skips:
+        if session.may_skip and droppable:
             session.skipped(finding)
             return True
         self.resting = True
@@ -187,7 +187,7 @@ class Judge:
         finding.weights_intact = is_curable and session.policy != "warn"
         if culprit is not None and session.policy != "warn":
             backend.restore(culprit.before)
-        if is_curable and session.policy == "skip" and session.skips < session.max_skips:
+        if is_curable and session.may_skip:
             session.skipped(finding)
             return True
         self.resting = True

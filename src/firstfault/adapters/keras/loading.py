@@ -81,7 +81,7 @@ def _is_invalid(variable: Any, stats: Stats) -> bool:
 
 
 def _of_loaded(judge: Judge, variable: Any, stats: Stats) -> Finding:
-    from firstfault.adapters.keras.telling import finding_of
+    from firstfault.adapters.explaining import finding_of
 
     explanation = _native.judge_state(variable.path, stats)
     assert explanation is not None

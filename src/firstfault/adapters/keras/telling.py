@@ -9,9 +9,9 @@ from typing import Any
 import keras
 
 from firstfault import _native
-from firstfault._native import Explanation, instances_of
-from firstfault.findings import Confidence, Finding, Frame
-from firstfault.source import Place
+from firstfault._native import instances_of
+from firstfault.adapters.explaining import Dialect
+from firstfault.findings import Finding, Frame
 
 _HOME = os.path.dirname(keras.__file__) + os.sep
 _OPERATIONS = re.compile(r"src/(ops/(?!operation|function)|activations/|backend/\w+/(?!trainer|layer|optimizer|rnn))")
@@ -32,11 +32,6 @@ _ADVICE = (
     (r"Take the norm in float64, as in cast\(g, 'float64'\)", "Use firstfault.keras.clip_safely(optimizer)"),
     (r"GradScaler", "LossScaleOptimizer"),
 )
-
-
-def finding_of(explanation: Explanation, kind: Any, confidence: Confidence, place: Place, **fields: Any) -> Finding:
-    fields |= {"location": place.location, "stack": place.stack, "context": place.context}
-    return Finding(explanation.code, kind, explanation.cause, explanation.fix, confidence, **fields)
 
 
 def in_keras(finding: Finding, model: Any = None) -> None:
@@ -63,8 +58,7 @@ def in_keras(finding: Finding, model: Any = None) -> None:
 
 def advise(finding: Finding) -> None:
     """The rules give their advice in PyTorch's words, and the backends' adapters in their own."""
-    for pattern, replacement in _ADVICE:
-        finding.cause, finding.fix = (re.sub(pattern, replacement, each) for each in (finding.cause, finding.fix))
+    finding.cause, finding.fix = map(Dialect(_ADVICE), (finding.cause, finding.fix))
 
 
 def _as_overflowing_clip(finding: Finding) -> None:

@@ -117,7 +117,7 @@ class Judge:
         session.record("tensorflow")
         with contextlib.suppress(Exception):  # what is known so far must be told in any case
             rounds.identify(finding)
-        if session.policy == "skip" and droppable and session.skips < session.max_skips:
+        if session.may_skip and droppable:
             session.skipped(finding)
             return True
         self.resting = True

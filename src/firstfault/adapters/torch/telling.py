@@ -9,13 +9,6 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._native import Explanation, Stats
 from firstfault.adapters.torch import tensors
-from firstfault.findings import Confidence, Finding
-from firstfault.source import Place
-
-
-def finding_of(explanation: Explanation, kind: Any, confidence: Confidence, place: Place, **fields: Any) -> Finding:
-    fields |= {"location": place.location, "stack": place.stack, "context": place.context}
-    return Finding(explanation.code, kind, explanation.cause, explanation.fix, confidence, **fields)
 
 
 def kind_of(stats: Stats) -> str:

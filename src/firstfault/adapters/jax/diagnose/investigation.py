@@ -15,6 +15,7 @@ import numpy as np
 from firstfault import _native
 from firstfault._native import Explanation, Source
 from firstfault.adapters import rows
+from firstfault.adapters.explaining import bystanders
 from firstfault.adapters.jax import arrays
 from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.checks import Symptom
@@ -170,16 +171,8 @@ class Investigation:
         first = self.replay()
         if first.trace is None:
             raise CannotReplay("one operation at a time, the same step gave no bad value but deliberate infinities")
-        births = [first.origin]
-
-        def trial(healed: list[int]) -> int | None:
-            origin = self.replay([births[each] for each in healed]).origin
-            if origin is not None and origin not in births:
-                births.append(origin)
-            return None if origin is None else births.index(origin)
-
         with contextlib.suppress(CannotReplay):
-            self._bystanders = [births[each] for each in _native.isolate_origin(0, trial).bystanders]
+            self._bystanders = bystanders(first.origin, lambda healed: self.replay(healed).origin)
         self._deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
         alone = self.replay(self._bystanders) if self._bystanders else first
         assert alone.trace is not None

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from firstfault import _native
-from firstfault._native import Explanation
+from firstfault.adapters.explaining import Dialect
 from firstfault.adapters.jax import arrays
 from firstfault.adapters.jax.diagnose.recorder import Cell, Op
-from firstfault.findings import Confidence, Finding
-from firstfault.source import Place
 
 _NAMES = ("x", "y", "z", "w")
-# The rules give their advice in PyTorch's words.
 _IN_JAX = (
     (r"(\w+)\.clamp\(min=([^)]+)\)\.sqrt\(\)", r"jnp.sqrt(jnp.maximum(\1, \2))"),
     (r"(\w+)\.clamp\(min=([^)]+)\)", r"jnp.maximum(\1, \2)"),
@@ -38,17 +34,8 @@ _IN_JAX = (
     (r"backward method", "derivative rule"),
     (r"Change (.+)\.backward\.", r"Change the derivative rule of \1."),
 )
-
-
-def in_jax(text: str) -> str:
-    for pattern, replacement in _IN_JAX:
-        text = re.sub(pattern, replacement, text)
-    return text
-
-
-def finding_of(explanation: Explanation, kind: Any, confidence: Confidence, place: Place, **fields: Any) -> Finding:
-    fields |= {"location": place.location, "stack": place.stack, "context": place.context}
-    return Finding(explanation.code, kind, in_jax(explanation.cause), in_jax(explanation.fix), confidence, **fields)
+in_jax = Dialect(_IN_JAX)
+finding_of = in_jax.finding_of
 
 
 def operand(name: str, array: Any, masked_at: str | None = None) -> _native.Operand:

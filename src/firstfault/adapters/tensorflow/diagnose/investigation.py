@@ -15,6 +15,7 @@ from tensorflow.python.eager import record
 from firstfault import _native, process
 from firstfault._native import Explanation
 from firstfault.adapters import rows
+from firstfault.adapters.explaining import bystanders
 from firstfault.adapters.tensorflow import checks, tensors
 from firstfault.adapters.tensorflow.checks import Symptom
 from firstfault.adapters.tensorflow.diagnose.account import Account
@@ -166,16 +167,8 @@ class Investigation:
 
     def isolate(self) -> Account:
         first = self._reproduce()
-        births = [first.origin]
-
-        def trial(healed: list[int]) -> int | None:
-            origin = self.replay([births[each] for each in healed]).origin
-            if origin is not None and origin not in births:
-                births.append(origin)
-            return None if origin is None else births.index(origin)
-
         with contextlib.suppress(Exception):
-            self._bystanders = [births[each] for each in _native.isolate_origin(0, trial).bystanders]
+            self._bystanders = bystanders(first.origin, lambda healed: self.replay(healed).origin)
         self._shared.deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
         alone = self.replay(self._bystanders) if self._bystanders else first
         again = self.replay(self._bystanders, self._account(alone).operations())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from firstfault import _native
-from firstfault._native import Explanation, instances_of
+from firstfault._native import instances_of
+from firstfault.adapters.explaining import Dialect
 from firstfault.adapters.tensorflow import kernels, tensors
 from firstfault.adapters.tensorflow.diagnose.recorder import Cell, Op
-from firstfault.findings import Confidence, Finding
-from firstfault.source import Place
 
 _MOST_OPERANDS = 10
 _OPTIMIZERS = (
@@ -23,7 +21,6 @@ _OPTIMIZERS = (
     ("tf_keras.src.optimizers.optimizer", "Optimizer"),
     ("tf_keras.src.optimizers.legacy.optimizer_v2", "OptimizerV2"),
 )
-# The rules give their advice in PyTorch's words.
 _IN_TENSORFLOW = (
     (r"(\w+)\.clamp\(min=([^)]+)\)\.sqrt\(\)", r"sqrt(maximum(\1, \2))"),
     (r"(\w+)\.clamp\(min=([^)]+)\)", r"maximum(\1, \2)"),
@@ -45,18 +42,8 @@ _IN_TENSORFLOW = (
     (r"backward method", "custom gradient"),
     (r"Change (.+)\.backward\.", r"Change the custom gradient of \1."),
 )
-
-
-def in_tensorflow(text: str) -> str:
-    for pattern, replacement in _IN_TENSORFLOW:
-        text = re.sub(pattern, replacement, text)
-    return text
-
-
-def finding_of(explanation: Explanation, kind: Any, confidence: Confidence, place: Place, **fields: Any) -> Finding:
-    fields |= {"location": place.location, "stack": place.stack, "context": place.context}
-    cause, fix = in_tensorflow(explanation.cause), in_tensorflow(explanation.fix)
-    return Finding(explanation.code, kind, cause, fix, confidence, **fields)
+in_tensorflow = Dialect(_IN_TENSORFLOW)
+finding_of = in_tensorflow.finding_of
 
 
 def operand(name: str, tensor: Any, masked_at: str | None = None) -> _native.Operand:

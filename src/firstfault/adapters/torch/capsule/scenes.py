@@ -20,6 +20,7 @@ from torch.utils.data import default_collate
 
 from firstfault import _native
 from firstfault._native import Trait
+from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.capsule import debugger
 from firstfault.adapters.torch.capsule.arrays import available
@@ -29,7 +30,6 @@ from firstfault.adapters.torch.diagnose.replay import Replay
 from firstfault.adapters.torch.diagnose.update import group_of, rerun_update
 from firstfault.adapters.torch.hooks.loaders import Batch
 from firstfault.adapters.torch.names import Names, unwrap
-from firstfault.adapters.torch.telling import finding_of
 from firstfault.capsule.scene import Outcome, decode_place, encode_place
 from firstfault.findings import Finding
 from firstfault.randomness import HostState

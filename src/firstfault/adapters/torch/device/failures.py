@@ -12,10 +12,10 @@ import torch
 from torch.nn import Module
 
 from firstfault._native import Entry, Explanation, Kind
+from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch.diagnose import records
 from firstfault.adapters.torch.diagnose.plan import place_of
 from firstfault.adapters.torch.names import Names
-from firstfault.adapters.torch.telling import finding_of
 from firstfault.findings import Finding, Phase
 from firstfault.source import Place
 

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from firstfault import _native, notes
 from firstfault._native import Kind, Source
+from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Call
 from firstfault.adapters.torch.diagnose.recompute import blame_installation
 from firstfault.adapters.torch.diagnose.recorder import Arrival, Key, Op, Recorder
 from firstfault.adapters.torch.diagnose.replay import invoke
 from firstfault.adapters.torch.names import Names
-from firstfault.adapters.torch.telling import already_bad, finding_of, kind_of, operand
+from firstfault.adapters.torch.telling import already_bad, kind_of, operand
 from firstfault.findings import Finding, Phase
 from firstfault.source import Place
 

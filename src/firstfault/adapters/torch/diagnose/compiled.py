@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from firstfault._native import Explanation, Kind, Trait
+from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import compiler, tensors
 from firstfault.adapters.torch.diagnose.plan import Call, Plan, Sign
 from firstfault.adapters.torch.diagnose.replay import Replay, Result
-from firstfault.adapters.torch.telling import finding_of, kind_of
+from firstfault.adapters.torch.telling import kind_of
 from firstfault.findings import Finding
 
 _SIGNS = (Sign.INPUT, Sign.OUTPUT, Sign.GRADIENT)

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from firstfault import _native
 from firstfault._native import Entry, Explanation, Stats
+from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.diagnose.plan import Sign, place_of
 from firstfault.adapters.torch.names import Names
-from firstfault.adapters.torch.telling import finding_of
 from firstfault.adapters.torch.watch.judge import Case, Verdict
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from firstfault import _native
 from firstfault._native import Entry, Kind
+from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Sign, place_of
 from firstfault.adapters.torch.names import Names
-from firstfault.adapters.torch.telling import finding_of
 from firstfault.adapters.torch.watch.gradients import parameters_on
 from firstfault.adapters.torch.watch.judge import Verdict
 from firstfault.source import Place

@@ -12,9 +12,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from firstfault import _native
+from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.names import Names
-from firstfault.adapters.torch.telling import already_bad, finding_of, kind_of
+from firstfault.adapters.torch.telling import already_bad, kind_of
 from firstfault.adapters.torch.watch.gradients import parameters_of
 from firstfault.adapters.torch.watch.judge import Verdict
 from firstfault.findings import Finding

@@ -21,8 +21,8 @@ from torch.optim import Optimizer
 
 from firstfault import _native, apart
 from firstfault._native import Explanation
+from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch.diagnose.plan import Plan
-from firstfault.adapters.torch.telling import finding_of
 from firstfault.adapters.torch.watch.landmarks import Landmarks
 from firstfault.adapters.torch.watch.progress import Progress
 from firstfault.crashes.flight import Excused
@@ -158,7 +158,7 @@ class Judge:
             self.has_ignored = True
             return False
         diverged = finding.kind == "divergence"
-        drops = session.policy == "skip" and droppable and session.skips < session.max_skips
+        drops = session.may_skip and droppable
         with Excused(), contextlib.nullcontext() if self.peers is None else self.peers.saving():
             self._save(verdict, is_own, diverged=diverged, stops=session.policy != "warn" and not drops)
         if drops:

@@ -13,9 +13,10 @@ from torch.nn import Parameter
 from firstfault import _native
 from firstfault._native import Entry
 from firstfault.adapters import numpy
+from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Plan, Sign, place_of, plan_alone
-from firstfault.adapters.torch.telling import already_bad, finding_of, kind_of, operand
+from firstfault.adapters.torch.telling import already_bad, kind_of, operand
 from firstfault.adapters.torch.watch.judge import Case, Verdict
 from firstfault.findings import Finding
 from firstfault.handwritten import rounds
