@@ -28,7 +28,7 @@ namespace victims {
 
 volatile int zero = 0;
 
-[[gnu::noinline]] void divide() { zero = 7 / zero; }
+[[gnu::noinline, gnu::no_sanitize_undefined]] void divide() { zero = 7 / zero; }
 [[gnu::noinline]] void follow_null() { reinterpret_cast<volatile int*>(zero)[2] = 1; }
 [[gnu::noinline]] void trap() { __builtin_trap(); }
 [[gnu::noinline]] void insist() { assert(zero > 0); }

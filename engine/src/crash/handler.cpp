@@ -58,12 +58,12 @@ bool is_function(const struct sigaction& action) {
 void record(Layout& box, const siginfo_t& info, ucontext_t& context, bool fatal) {
   // The first signal is kept, unless the process turned out to survive it.
   const bool again = crashed_process.exchange(box.pid) == box.pid;
-  const bool survived = again && box.released && !box.crash.fatal && chaining_thread == 0;
+  const bool survived = again && box.released != 0 && box.crash.fatal == 0 && chaining_thread == 0;
   if (!again || (survived && fatal)) {
     crashed_thread = own_thread();
-    box.crash.fatal = fatal;
+    box.crash.fatal = fatal ? 1 : 0;
     for (int wait = 0; !capture(box.crash, info, context) && wait < kCaptureWaits; ++wait) poll(nullptr, 0, 10);
-    box.released = false;
+    box.released = 0;
   } else if (crashed_thread != own_thread()) {
     for (int wait = 0; box.crash.finished == 0 && wait < kCaptureWaits; ++wait) poll(nullptr, 0, 10);
   }

@@ -34,7 +34,7 @@ struct Capture {
   std::atomic<std::uint32_t> finished;  // how many times it has been filled
   int signal, code;
   pid_t thread, sender;
-  bool fatal;
+  std::uint8_t fatal;  // not a bool, which a stray write could make neither true nor false
   std::uint64_t time_ns, address, stack_pointer, program_counter;
   Place target;
   std::uint32_t depth, script_bytes;
@@ -52,7 +52,7 @@ struct Note {
 struct Layout {
   std::uint64_t magic;
   pid_t pid;
-  std::atomic<bool> released;
+  std::atomic<std::uint8_t> released;
   std::atomic<std::uint64_t> progress;
   std::array<Slot, kSlots> slots;
   std::array<Note, kNotes> notes;

@@ -99,7 +99,7 @@ std::optional<Evidence> Box::crash() const {
   if (capture.finished == 0) return std::nullopt;
   Evidence evidence = evidence_of(capture);
   evidence.signal = capture.signal;
-  evidence.fatal = capture.fatal;
+  evidence.fatal = capture.fatal != 0;
   if (const CodeAddress target = address_of(capture, capture.target); target.module.starts_with('/')) {
     evidence.mapped_file = target.module;
   }
@@ -107,9 +107,9 @@ std::optional<Evidence> Box::crash() const {
   return evidence;
 }
 
-bool Box::is_held() const { return layout_->crash.finished != 0 && !layout_->released; }
+bool Box::is_held() const { return layout_->crash.finished != 0 && layout_->released == 0; }
 
-void Box::release() { layout_->released = true; }
+void Box::release() { layout_->released = 1; }
 
 std::optional<Evidence> Box::sample(std::chrono::milliseconds limit) {
   const std::optional<InFlight> record = in_flight();

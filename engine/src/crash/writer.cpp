@@ -38,7 +38,7 @@ void forget_box() noexcept {
 
 void wait_for_release(const Layout& box) noexcept {
   for (int waited = 0; current_attendant != 0 && waited < kLongestHoldMs; waited += kPollMs) {
-    if (box.released || kill(current_attendant, 0) != 0 || access(current_path.data(), F_OK) != 0) return;
+    if (box.released != 0 || kill(current_attendant, 0) != 0 || access(current_path.data(), F_OK) != 0) return;
     poll(nullptr, 0, kPollMs);
   }
 }
