@@ -8,7 +8,7 @@ using namespace firstfault;
 
 std::vector<std::string> fuzz::seeds() {
   return {"7f00-7fff r-xp 00002000 08:01 131 /lib/a b.so (deleted)", "12 (a) b) S 7 12 12 0 -1",
-          "0x1139\n_Z5parsePc\n/src/a.cpp:12 (discriminator 2)\nmain\n??:?\n"};
+          "0x1139\n_Z5parsePc\n/src/a.cpp:12 (discriminator 2)\nmain\n??:?\nf\nb.c:-7\n"};
 }
 
 bool fuzz::test(std::string_view input) {

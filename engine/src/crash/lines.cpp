@@ -8,6 +8,7 @@
 
 #include <array>
 #include <cerrno>
+#include <climits>
 #include <csignal>
 #include <cstdlib>
 #include <sstream>
@@ -62,8 +63,8 @@ std::string output_of(std::vector<std::string> command, Clock::time_point deadli
 SourceLine parse(const std::string& function, const std::string& place) {
   SourceLine parsed{function == "??" ? "" : function, {}, 0};
   if (const std::size_t colon = place.rfind(':'); colon != std::string::npos && !place.starts_with("??")) {
-    parsed.line = static_cast<int>(std::strtol(&place[colon + 1], nullptr, 10));
-    if (parsed.line > 0) parsed.file = place.substr(0, colon);
+    const long line = std::strtol(&place[colon + 1], nullptr, 10);
+    if (line > 0 && line <= INT_MAX) parsed = {parsed.function, place.substr(0, colon), static_cast<int>(line)};
   }
   return parsed;
 }
