@@ -20,7 +20,7 @@ from firstfault.source import Place
 if TYPE_CHECKING:
     from firstfault.adapters.keras.judge import Judge
 
-_THRIFT = 200  # a stretch lasts this many times as long as its copy and its check
+_THRIFT = 500  # a stretch lasts this many times as long as its copy and its check
 _MOST_CALLS, _MOST_SECONDS, _MOST_BYTES = 256, 30.0, 64 << 20
 
 

@@ -32,6 +32,7 @@ class Steps(Backend):
         super().__init__(model, function)
         self.runs_python |= not model.jit_compile
         self.state: Any = ()
+        self._is_on_cpu = jax.default_backend() == "cpu"  # where no guard forbids a transfer to the host
         self._parts: list[list[Any]] = [
             model.trainable_variables,
             model.non_trainable_variables,
@@ -105,7 +106,7 @@ class Steps(Backend):
         return variable.value if home is None else self.state[home[0]][home[1]]
 
     def on_host(self, value: Any) -> Any:
-        return arrays.on_host(value)
+        return np.asarray(value) if self._is_on_cpu else arrays.on_host(value)
 
     def glimpse(self, value: Any) -> Any:
         return np.asarray(value) if isinstance(value, jax.Array) and arrays.is_on_host(value) else None

@@ -75,6 +75,10 @@ class Steps(Backend):
     def is_caused_by_nan(self, error: Exception) -> bool:
         return _REFUSALS.search(str(error)) is not None
 
+    def value(self, variable: Any) -> Any:
+        """Keras's own property looks up three scopes, which costs more than reading a small tensor does."""
+        return variable.value if variable._value is None else variable._value
+
     def on_host(self, value: Any) -> Any:
         if type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cpu and value.dtype is not torch.bfloat16:
             with contextlib.suppress(TypeError):
