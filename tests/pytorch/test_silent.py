@@ -63,12 +63,19 @@ def torch_clip(parameters, limit, **options):
     nn.utils.clip_grad_norm_(parameters, limit, **options)
 
 
+def in_two_calls(parameters, limit):
+    parameters = list(parameters)
+    total = torch.stack([nn.utils.get_total_norm([each.grad for each in parameters])]).norm()
+    nn.utils.clip_grads_with_norm_(parameters, limit, total)
+
+
 @pytest.mark.parametrize(
     ("clip", "line", "effect"),
     [
         (torch_clip, "clip_grad_norm_", "to 0"),
         (lambda *given: torch_clip(*given, error_if_nonfinite=True), "clip_grad_norm_", "overflows"),
         (by_hand, "each.norm()", "to 0"),
+        (in_two_calls, "get_total_norm", "to 0"),
         (in_floats, "each.norm()", "to 0"),
         (in_numpy, "gradient.mul_", "to 0"),
         (capped, "each.norm()", "failed to limit"),

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from firstfault._native import compiled_tape, instances_of, outermost_tape, surface_tape
 from firstfault.adapters.torch import compiler
 from firstfault.adapters.torch.hooks import compiled
-from firstfault.adapters.torch.hooks.wrapping import Function, replace, untaped
+from firstfault.adapters.torch.hooks.wrapping import Function, replace, taped_whole, untaped
 from firstfault.adapters.torch.names import Names
 from firstfault.adapters.torch.watch import damage
 from firstfault.adapters.torch.watch.gradients import parameters_of
@@ -40,6 +40,7 @@ def install(adapter: Adapter) -> None:
     for name, wrap in (("clip_grad_norm_", _clipping), ("clip_grad_value_", untaped())):
         replace(torch.nn.utils.clip_grad, name, wrap)
         setattr(torch.nn.utils, name, getattr(torch.nn.utils.clip_grad, name))
+    replace(torch.nn.utils, "get_total_norm", taped_whole)  # Accelerate clips with it
     if any(getattr(each.step, "hooked", False) for each in _subclasses(Optimizer)):
         for optimizer in instances_of(Optimizer):
             _adopt(adapter, optimizer)
