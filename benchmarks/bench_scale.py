@@ -84,20 +84,22 @@ def watched_epoch(workers: int) -> float:
         return float(subprocess.check_output([*command, str(workers)], stderr=subprocess.DEVNULL))
 
 
-def checked_mean(clients: int) -> float:
-    updates = [[np.full(100_000, 1 + client / 1e4, np.float32)] for client in range(clients)]
-    start = time.perf_counter()
-    firstfault.aggregate(updates)
-    return time.perf_counter() - start
+def checked_mean(clients: int, outlier: float = 1) -> float:
+    updates = [[each] for each in np.random.default_rng(0).random((clients, 100_000), np.float32)]
+    updates[0][0] *= outlier
+    start = time.thread_time()
+    firstfault.aggregate(updates, threads=1)
+    return time.thread_time() - start
 
 
 def growth(targets: Targets) -> None:
-    """Both sizes are beyond the caches or both within them, as far as that can be arranged."""
+    """The target leaves a fifth for the caches, which hold less of the larger work."""
     pairs = {
         "parameters (10M to 100M), a step": (partial(watched_step, 4, 1580), partial(watched_step, 4, 5000), 3),
         "tensors (200 to 2,000), a step": (partial(watched_step, 100, 8), partial(watched_step, 1000, 8), 9),
         "workers (2 to 20), an epoch": (partial(watched_epoch, 2), partial(watched_epoch, 20), 1),
         "clients (100 to 1,000), a checked mean": (partial(checked_mean, 100), partial(checked_mean, 1000), 9),
+        "clients, with an outlier to name": (partial(checked_mean, 100, 50), partial(checked_mean, 1000, 50), 5),
     }
     for name, (usual, tenfold, rounds) in pairs.items():
         times = alternate_measured({"usual": usual, "tenfold": tenfold}, rounds=rounds)
