@@ -80,7 +80,7 @@ dist: build/release/.ready
 test-dist: dist $(VENV)/.ready
 	$(BIN)/python -m pytest -q tests/release/check_*.py
 
-# Pairs of Python and PyTorch: the oldest and the newest that docs/install.md claims.
+# Pairs of Python and PyTorch: the oldest and the newest that docs/install.md names.
 VERSIONS ?= 3.10-2.4.0 3.15-2.16.0
 VERSION_TESTS ?= tests/pytorch tests/test_terminal.py
 test-versions: $(VENV)/.ready
