@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
+from firstfault.adapters.keras.capsule import earlier
 from firstfault.capsule import closures, debugger
 from firstfault.capsule.arrays import is_numeric
 from firstfault.findings import Finding
@@ -30,15 +30,7 @@ def is_bookkeeping(attribute: str) -> bool:
     return attribute.startswith("_self_") and attribute != "_self_setattr_tracking"
 
 
-class Packer(closures.Packer):
-    def __init__(self, ran: Collection[types.CodeType]) -> None:
-        super().__init__(ran)
-        self._values: dict[int, np.ndarray] = {}
-
-    def _standing_for(self, held: Any, values: np.ndarray) -> Any:
-        self._values[id(held)] = values
-        return held
-
+class Packer(earlier.Packer):
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if issubclass(kind, tf.Tensor | tf.Variable):
             if tf.is_symbolic_tensor(value):

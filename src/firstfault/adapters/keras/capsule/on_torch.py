@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 import torch
 
+from firstfault.adapters.keras.capsule import earlier
 from firstfault.adapters.torch.capsule.arrays import available
 from firstfault.capsule import closures
 from firstfault.findings import Finding
@@ -27,15 +27,7 @@ def is_bookkeeping(attribute: str) -> bool:
     return attribute == "_compiled_call_impl"
 
 
-class Packer(closures.Packer):
-    def __init__(self, ran: Collection[types.CodeType]) -> None:
-        super().__init__(ran)
-        self._values: dict[int, np.ndarray] = {}
-
-    def _standing_for(self, held: Any, values: np.ndarray) -> Any:
-        self._values[id(held)] = values
-        return held
-
+class Packer(earlier.Packer):
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if issubclass(kind, torch.Tensor) and value.layout == torch.strided:
             return self._share(value, self._tensor)
