@@ -6,16 +6,15 @@ all threads together.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from serving import served
 from timing import Targets, alternate_measured
 
 LAYERS, WIDTH, HEADS, LENGTH, BATCH, WORDS = 2, 128, 4, 64, 16, 256
@@ -88,14 +87,7 @@ def ask(server: subprocess.Popen[str], name: str, mode: str = "plain") -> float:
 def main() -> None:
     print("Jitted JAX transformer")
     targets, environment = Targets(), os.environ | STEADY_HEAP | {"JAX_PLATFORMS": "cpu"}
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        prefixes = {"watched": ["-m", "firstfault", "run", "--out", folder]}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        commands = {side: [sys.executable, *prefixes.get(side, []), __file__, "serve"] for side in SIDES}
-        servers = {
-            side: stack.enter_context(subprocess.Popen(commands[side], text=True, env=environment, **pipes))
-            for side in SIDES
-        }
+    with served(__file__, SIDES, environment) as servers:
         for name in ("kept", "donated"):
             sides = {side: partial(ask, servers[side], name) for side in SIDES}
             if name == "kept":
@@ -107,10 +99,6 @@ def main() -> None:
             targets.show(f"arguments {name}, unwatched again (the noise)", f"{noise:.3f}x")
             if "debug_nans" in sides:
                 targets.show(f"arguments {name}, jax_debug_nans", f"{times.ratio('debug_nans', 'unwatched'):.3f}x")
-        stack.close()
-        report = subprocess.check_output([sys.executable, "-m", "firstfault", "report", folder], text=True)
-    if "healthy" not in report or "not watched" in report:
-        sys.exit(f"the watched side was not watched throughout: {report}")
     targets.finish()
 
 

@@ -5,7 +5,6 @@ As in bench_step.py, each side is a process of its own, and they take turns on o
 
 from __future__ import annotations
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from functools import partial
 from typing import Any
 
 from bench_step import STEADY_HEAP
+from serving import served
 from timing import Targets, alternate_measured
 
 # For each stack: the steps in one turn, and the rounds.
@@ -93,25 +93,13 @@ def ask(server: subprocess.Popen[str]) -> float:
 def main() -> None:
     print("Stacks")
     targets = Targets()
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        prefixes = {"watched": ["-m", "firstfault", "run", "--out", folder]}
-        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-        commands = {side: [sys.executable, *prefixes.get(side, []), __file__, "serve"] for side in SIDES}
-        servers = {
-            side: stack.enter_context(subprocess.Popen(commands[side], env=os.environ | STEADY_HEAP, **options))
-            for side in SIDES
-        }
+    with served(__file__, SIDES, os.environ | STEADY_HEAP) as servers:
         for name, (_, rounds) in PLANS.items():
             times = alternate_measured({side: partial(ask, servers[side]) for side in SIDES}, rounds=rounds)
             targets.show(f"{name}, unwatched", f"{times.median('unwatched') * 1000:.2f} ms")
             targets.at_most(f"{name}, watched", times.ratio("watched", "unwatched"), TARGET)
             for server in servers.values():
                 print("next", file=server.stdin, flush=True)
-        for server in servers.values():
-            server.communicate()
-        report = subprocess.check_output([sys.executable, "-m", "firstfault", "report", folder], text=True)
-    if "healthy" not in report or "not watched" in report:
-        sys.exit(f"the watched side was not watched throughout: {report}")
     targets.finish()
 
 

@@ -6,17 +6,15 @@ Where a process's memory happens to lie moves its speed by a few percent, so eve
 
 from __future__ import annotations
 
-import contextlib
 import os
 import resource
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
 from functools import partial
 
+from serving import served
 from timing import Targets, Times, alternate_measured
 
 # For each model: the steps in one turn, the rounds, and the target.
@@ -49,25 +47,6 @@ def serve() -> None:
             print((time.process_time() - start) / PLANS[name][0], flush=True)
 
 
-@contextlib.contextmanager
-def started() -> Iterator[dict[str, subprocess.Popen[str]]]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        prefixes = {"watched": ["-m", "firstfault", "run", "--out", folder]}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        commands = {side: [sys.executable, *prefixes.get(side, []), __file__, "serve"] for side in SIDES}
-        servers = {
-            side: stack.enter_context(
-                subprocess.Popen(commands[side], text=True, env=os.environ | STEADY_HEAP, **pipes)
-            )
-            for side in SIDES
-        }
-        yield servers
-        stack.close()
-        report = subprocess.check_output([sys.executable, "-m", "firstfault", "report", folder], text=True)
-        if "healthy" not in report or "not watched" in report:
-            sys.exit(f"the watched side was not watched throughout: {report}")
-
-
 def ask(server: subprocess.Popen[str], name: str, mode: str = "plain") -> float:
     print(name, mode, file=server.stdin, flush=True)
     return float(server.stdout.readline())
@@ -82,7 +61,7 @@ def main() -> None:
     pooled = {name: Times({side: [] for side in SIDES}) for name in PLANS}
     anomaly, memory = {}, {side: [] for side in SIDES}
     for _ in range(STARTS):
-        with started() as servers:
+        with served(__file__, SIDES, os.environ | STEADY_HEAP) as servers:
             for name, (_, rounds, _) in PLANS.items():
                 times = alternate_measured({side: partial(ask, servers[side], name) for side in SIDES}, rounds=rounds)
                 for side in SIDES:

@@ -6,15 +6,14 @@ all threads together.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 
+from serving import served
 from timing import Targets, alternate_measured
 
 BATCH, STEPS, ROUNDS, TARGET = 64, 10, 15, 1.03
@@ -68,14 +67,7 @@ def ask(server: subprocess.Popen[str], name: str) -> float:
 def main() -> None:
     print(f"TensorFlow LeNet-5, batches of {BATCH}")
     targets, environment = Targets(), os.environ | SETTINGS
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        prefixes = {"watched": ["-m", "firstfault", "run", "--out", folder]}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        commands = {side: [sys.executable, *prefixes.get(side, []), __file__, "serve"] for side in SIDES}
-        servers = {
-            side: stack.enter_context(subprocess.Popen(commands[side], text=True, env=environment, **pipes))
-            for side in SIDES
-        }
+    with served(__file__, SIDES, environment) as servers:
         for name in ("tf.function", "tf_keras", "eager"):
             sides = {side: partial(ask, servers[side], name) for side in SIDES}
             times = alternate_measured(sides, rounds=5 if name == "eager" else ROUNDS)
@@ -85,10 +77,6 @@ def main() -> None:
             else:
                 targets.at_most(f"{name}, watched", times.ratio("watched", "unwatched"), TARGET)
             targets.show(f"{name}, unwatched again (the noise)", f"{times.ratio('unwatched again', 'unwatched'):.3f}x")
-        stack.close()
-        report = subprocess.check_output([sys.executable, "-m", "firstfault", "report", folder], text=True)
-    if "healthy" not in report or "not watch" in report:
-        sys.exit(f"the watched side was not watched throughout: {report}")
     targets.finish()
 
 
