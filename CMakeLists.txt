@@ -3,7 +3,12 @@ include(engine/cmake/system.cmake)
 project(firstfault_python LANGUAGES CXX)
 
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-add_subdirectory(engine)
+set(FIRSTFAULT_ENGINE "" CACHE PATH "Where the engine is already installed, so that it is not compiled again")
+if(FIRSTFAULT_ENGINE)
+  find_package(firstfault CONFIG REQUIRED PATHS ${FIRSTFAULT_ENGINE} NO_DEFAULT_PATH)
+else()
+  add_subdirectory(engine)
+endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)

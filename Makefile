@@ -10,46 +10,57 @@ FRAMEWORKS = nvflare $(shell $(PYTHON) -c 'import sys; print("openfl" * (sys.ver
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo install quick test test-engine test-neon test-python sanitize fuzz lint tidy format bench gpu clean
-.PHONY: dist test-dist test-versions
+.PHONY: engine dist test-dist test-versions
 
 demo: install
 	$(BIN)/firstfault run examples/digits.py; test $$? = 3
 
-$(VENV)/.ready: requirements-dev.txt
+$(VENV)/.tools: requirements-build.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet -r $<
 	touch $@
 
+# uv takes a fraction of pip's time, but knows nothing of a mirror that is set up for pip.
+$(VENV)/.ready: requirements-dev.txt | $(VENV)/.tools
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r $< || \
+		$(BIN)/python -m pip install --quiet -r $<
+	touch $@
+
+engine: $(VENV)/.tools
+	cmake -S engine -B build/engine -G Ninja -DCMAKE_BUILD_TYPE=Release -DFIRSTFAULT_TESTS=ON \
+		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DCMAKE_INSTALL_MESSAGE=NEVER --log-level=WARNING
+	MAKEFLAGS= cmake --build build/engine --target firstfault_engine
+	cmake --install build/engine --prefix build/installed
+
 # Under PYTHONDONTWRITEBYTECODE, every process of every test would otherwise compile the package again.
-install: $(VENV)/.ready
-	$(BIN)/python -m pip install --quiet --no-build-isolation --config-settings=build-dir=build/python --editable .
+install:
+	$(MAKE) --no-print-directory -j 2 $(VENV)/.ready engine
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable . --config-settings=build-dir=build/python \
+		--config-settings=cmake.define.FIRSTFAULT_ENGINE=$(CURDIR)/build/installed
 	$(BIN)/python -m compileall -q src
 
-test: test-engine test-neon test-python
+test: install test-engine test-neon test-python
 
 QUICK = tests/test_[achrs]*.py tests/test_tensor_views.py tests/files tests/runner tests/manual/test_pages.py \
 	tests/pytorch/test_loops.py tests/pytorch/test_origins.py tests/sharing/test_share.py
 quick: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) $(QUICK)
 
-test-engine: $(VENV)/.ready
-	cmake -S engine -B build/engine -G Ninja -DCMAKE_BUILD_TYPE=Release -DFIRSTFAULT_TESTS=ON \
-		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON --log-level=WARNING
+test-engine: engine
 	cmake --build build/engine
 	ctest --test-dir build/engine --output-on-failure -j $(JOBS)
 
-test-neon: $(VENV)/.ready
+test-neon: $(VENV)/.tools
 	engine/tests/neon.sh build/neon
 
-sanitize: $(VENV)/.ready
+sanitize: $(VENV)/.tools
 	engine/tests/sanitize.sh build/address address,undefined
 	engine/tests/sanitize.sh build/thread thread
 
-fuzz: $(VENV)/.ready
+fuzz: $(VENV)/.tools
 	engine/fuzz/run.sh build/fuzz $(FUZZ_SECONDS)
 
-# uv takes an eighth of the time, but knows nothing of a mirror that is set up for pip.
 build/frameworks/%/.ready: tests/guards/requirements-%.txt | $(VENV)/.ready
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --no-deps -r $< || \

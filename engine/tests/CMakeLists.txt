@@ -19,6 +19,10 @@ foreach(source IN LISTS test_sources)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
+if(FIRSTFAULT_SANITIZE MATCHES thread)
+  target_compile_definitions(crash_test PRIVATE UNDER_TSAN)
+endif()
+
 # The rest is about how the engine is compiled and linked, which a sanitizer changes.
 if(FIRSTFAULT_SANITIZE)
   return()

@@ -124,9 +124,11 @@ TEST(each_crash_has_its_reason_and_its_function) {
 #endif
   expect(victims::follow_null, SIGSEGV, "use of a null pointer (address 0x8)", "follow_null");
   expect(victims::call_null, SIGSEGV, "a call through a bad function pointer", "call_null");
-  expect(victims::recurse, SIGSEGV, "stack overflow", "recurse");
   expect(victims::insist, SIGABRT, "Assertion `zero > 0' failed", "insist");
+#ifndef UNDER_TSAN  // which has a stack and an `abort` of its own
+  expect(victims::recurse, SIGSEGV, "stack overflow", "recurse");
   expect(victims::throw_up, SIGABRT, "nothing caught the C++ exception std::out_of_range: no such bone", "throw_up");
+#endif
 }
 
 TEST(a_mapped_file_that_is_cut_short_is_named) {
@@ -174,6 +176,7 @@ TEST(a_crashed_process_waits_for_its_attendant) {
   CHECK_EQ(child.end(), SIGSEGV);
 }
 
+#ifndef UNDER_TSAN  // which holds a signal back until the next call into the C library
 TEST(a_sample_shows_where_a_process_spins) {
   const Child child(victims::spin);
   std::string function;
@@ -184,6 +187,7 @@ TEST(a_sample_shows_where_a_process_spins) {
   kill(child.box->pid(), SIGKILL);
   CHECK_EQ(child.end(), SIGKILL);
 }
+#endif
 
 #ifdef __x86_64__
 TEST(a_sample_does_not_cut_a_sleep_short) {

@@ -9,4 +9,4 @@ signals=handle_segv=0:handle_sigbus=0:handle_sigfpe=0:use_sigaltstack=0
 export ASAN_OPTIONS="$signals:detect_stack_use_after_return=1"
 export TSAN_OPTIONS="$signals:halt_on_error=1"
 export UBSAN_OPTIONS=print_stacktrace=1
-ctest --test-dir "$1" --output-on-failure -j "${JOBS:-1}"
+ctest --test-dir "$1" --output-on-failure --timeout 300 -j "${JOBS:-1}"

@@ -64,8 +64,12 @@ def is_hidden(file: str) -> bool:
 
 @functools.cache
 def is_users(file: str) -> bool:
-    scripts = sysconfig.get_path("scripts") + os.sep
-    return not is_plumbing(file) and not _is_installed(file) and not file.startswith(scripts)
+    return not _is_installed(file) and not is_plumbing(file) and not file.startswith(_scripts())
+
+
+@functools.cache
+def _scripts() -> str:
+    return sysconfig.get_path("scripts") + os.sep
 
 
 def users_frames(frame: FrameType | None) -> Iterator[FrameType]:

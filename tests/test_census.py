@@ -1,0 +1,52 @@
+"""Finding the program's objects of a class, which every diagnosis does to name them."""
+
+import gc
+import os
+import resource
+import sys
+
+import pytest
+
+from firstfault._native import instances_of
+
+
+class Part:
+    pass
+
+
+class Wheel(Part):
+    pass
+
+
+def test_objects_of_every_age_and_of_subclasses_are_found_once():
+    parts = []
+    for generation in (2, 0, None):
+        parts += [Part(), Wheel()]
+        if generation is not None:
+            gc.collect(generation)
+    assert sorted(map(id, instances_of(Part, Wheel))) == sorted(map(id, parts))
+    assert sorted(map(id, instances_of(Wheel))) == sorted(map(id, parts[1::2]))
+    parts.clear()
+    assert instances_of(Part) == []
+
+
+def test_the_programs_own_settings_of_the_collector_change_nothing():
+    part, before = Part(), gc.get_threshold()
+    try:
+        for thresholds in ((1, 1, 1), (0, 0, 0)):
+            gc.set_threshold(*thresholds)
+            assert instances_of(Part) == [part]
+    finally:
+        gc.set_threshold(*before)
+
+
+@pytest.mark.skipif(sys.version_info[:2] == (3, 14), reason="its collector's lists are not read")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_copy_the_heap():
+    heap = [[] for _ in range(1_000_000)]
+    pages = len(heap) * sys.getsizeof([]) // resource.getpagesize()
+    if (child := os.fork()) == 0:
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        instances_of(Part)
+        os._exit(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before > pages / 10)
+    assert os.waitpid(child, 0)[1] == 0
