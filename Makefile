@@ -93,8 +93,10 @@ test-dist: dist $(VENV)/.ready
 
 # Pairs of Python and PyTorch: the oldest and the newest that docs/install.md names.
 VERSIONS ?= 3.10-2.4.0 3.15-2.16.0
-VERSION_TESTS ?= tests/pytorch tests/test_terminal.py
-test-versions: $(VENV)/.ready
+# Those that depend on the interpreter's frames and bytecode, or on PyTorch's insides.
+VERSION_TESTS ?= -n $(JOBS) tests/pytorch --ignore tests/pytorch/test_distilgpt2.py tests/stacks/test_compile.py \
+	tests/capsule/test_replay.py tests/crashes tests/handwritten tests/runner tests/test_census.py tests/test_terminal.py
+test-versions: engine
 	status=0; for pair in $(VERSIONS); do tests/release/versions.sh $$pair $(VERSION_TESTS) || status=1; done; exit $$status
 
 lint: install

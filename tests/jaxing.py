@@ -1,60 +1,19 @@
 """Small JAX programs, run under `firstfault.watch` in the tests' own process. They share shapes, and so kernels."""
 
-import linecache
-import tempfile
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
-
-import firstfault
-
-
-def outcome(program, **options):
-    """What the program returned, and the report."""
-    with tempfile.TemporaryDirectory() as out, firstfault.watch(out=out, **options) as watch:
-        result = program()
-    return result, watch.report
-
-
-def fault_of(program, **options):
-    with pytest.raises(firstfault.Fault) as caught:
-        outcome(program, **options)
-    assert caught.value.report["coverage"]["unwatched"] == []
-    return caught.value.report["fault"]
-
-
-def check(fault, **expected):
-    """`line` is a piece of the source line that must be blamed."""
-    location = fault["location"] or {"file": "", "line": 0}
-    line = linecache.getline(location["file"], location["line"]).strip()
-    found = {name: fault[name] for name in expected if name != "line"}
-    if "line" in expected:
-        found["line"] = expected["line"] if expected["line"] in line else line
-    assert found == expected, fault
+from verdicts import same_bits
 
 
 def bits(tree):
     return [np.asarray(each).tobytes() for each in jax.tree.leaves(tree)]
 
 
-def unharmed(program, steps=6):
-    plain = bits(program())
-    result, report = outcome(program)
-    assert (report["verdict"], report["warnings"], report["coverage"]["unwatched"]) == ("healthy", [], [])
-    assert report["coverage"]["steps"] == steps
-    assert bits(result) == plain != []
-
-
-def table(**poison):
-    """48 rows of features in (1, 2), and a target. `r13=0.0` fills row 13 with that value."""
-    x = 1 + np.random.default_rng(0).random((48, 4), np.float32)
-    y = x.sum(1) / 2
-    for row, value in poison.items():
-        x[int(row[1:])] = value
-    return x, y
+unharmed = functools.partial(same_bits, bits)
 
 
 def batches(x, y):

@@ -1,6 +1,5 @@
 """Runs a training function under `firstfault.watch`, in the tests' own process: importing PyTorch takes seconds."""
 
-import linecache
 import random
 import tempfile
 
@@ -45,21 +44,12 @@ def fault_of(program, **options):
     return report_of(program, **options)["fault"]
 
 
-def check(fault, **expected):
-    """`line` is a piece of the source line that must be blamed."""
-    location = fault["location"] or {"file": "", "line": 0}
-    line = linecache.getline(location["file"], location["line"]).strip()
-    found = {name: fault[name] for name in expected if name != "line"}
-    if "line" in expected:
-        found["line"] = expected["line"] if expected["line"] in line else line
-    assert found == expected, fault
+def bits(result):
+    parts = result.state_dict().values() if isinstance(result, nn.Module) else result
+    return [part.detach().flatten().contiguous().view(torch.uint8).tolist() for part in parts]
 
 
 def identical(one, other):
-    def bits(result):
-        parts = result.state_dict().values() if isinstance(result, nn.Module) else result
-        return [part.detach().flatten().contiguous().view(torch.uint8).tolist() for part in parts]
-
     return bits(one) == bits(other) != []
 
 

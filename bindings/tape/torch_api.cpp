@@ -38,6 +38,9 @@ Torch::Torch(nb::handle torch) {
   pop_mode_ = core.attr("_pop_torch_function_stack");
   push_mode_ = core.attr("_push_on_torch_function_stack");
   disable_overrides_ = core.attr("DisableTorchFunction");
+  const nb::object enter = nb::module_::import_("torch.utils._device").attr("DeviceContext").attr("__enter__");
+  default_device_sinks_ =
+      enter.attr("__code__").attr("co_names").attr("__contains__")("_len_torch_function_stack").is(Py_True);
 }
 
 bool Torch::is_light(PyObject* module) const {
@@ -83,8 +86,8 @@ std::optional<int> Torch::remove_mode(nb::handle mode) const {
 void Torch::insert_mode(nb::handle mode, int position) const {
   std::vector<nb::object> above;
   for (long count = modes(); count > position; --count) above.push_back(pop_mode());
-  // torch.set_default_device insists on the bottom of the stack, and may have been called while we were away.
-  while (!above.empty() && nb::hasattr(above.back(), "old_device")) {
+  // torch.set_default_device may have been called while we were away.
+  while (default_device_sinks_ && !above.empty() && nb::hasattr(above.back(), "old_device")) {
     push_mode(above.back());
     above.pop_back();
   }

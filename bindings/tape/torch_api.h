@@ -84,6 +84,7 @@ class Torch {
   nb::object version_ = intern("_version"), nbytes_ = intern("nbytes"), training_ = intern("training");
   nb::object parameters_ = intern("_parameters"), modules_ = intern("_modules");
   nb::object enter_ = intern("__enter__"), exit_ = intern("__exit__");
+  bool default_device_sinks_ = false;  // its mode insists on the bottom of the stack, as it does after PyTorch 2.4
 };
 
 }  // namespace firstfault::python

@@ -22,6 +22,7 @@ from firstfault.findings import Context, Frame
 StackFrame = tuple[CodeType, int, dict[str, object]]  # code, offset, loop variables
 
 _FRAMEWORKS = ("firstfault", "torch", "jax", "jaxlib", "optax", "flax", "tensorflow", "keras", "tf_keras")
+_GENERATED = ("<frozen", "<__array_function__")  # the second is in NumPy before 1.25
 _GLOBAL = -1
 _NAN_TESTS = frozenset(
     {
@@ -50,7 +51,7 @@ _NAN_TESTS = frozenset(
 def is_plumbing(file: str) -> bool:
     """Whether this is the framework's code, Python's or ours, which a report leaves out of its stack."""
     homes = [getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS]
-    if file.startswith(("<frozen", *(os.path.dirname(home) + os.sep for home in homes if home))):
+    if file.startswith((*_GENERATED, *(os.path.dirname(home) + os.sep for home in homes if home))):
         return True
     return not _is_installed(file) and file.startswith(os.path.dirname(os.__file__) + os.sep)
 

@@ -9,7 +9,8 @@ import torch
 from support import read_report, script
 from torch import nn
 from torch.utils.data import DataLoader, Subset
-from watched import Net, check, outcome, report_of, table, train
+from verdicts import check
+from watched import Net, outcome, report_of, table, train
 
 from firstfault.adapters.torch.device import cuda
 

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from watched import Net, batches, check, fault_of, identical, outcome, report_of, seed, table
+from verdicts import check
+from watched import Net, batches, fault_of, identical, outcome, report_of, seed, table
 
 import firstfault
 from firstfault.adapters.torch.device import cuda

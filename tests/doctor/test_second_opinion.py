@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
-from watched import check, fault_of, table, train
+from verdicts import check
+from watched import fault_of, table, train
 
 import firstfault
 from firstfault.doctor.second_opinion import Suspect, reconsider

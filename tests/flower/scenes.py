@@ -7,6 +7,7 @@ import json
 import pickle
 import sys
 import time
+import traceback
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -19,12 +20,15 @@ from flwr.server.compat import start_grid
 from flwr.serverapp import ServerApp
 from flwr.serverapp import strategy as newer
 from flwr.simulation import run_simulation
+from planting import survives_our_failures
 
 import firstfault
 from firstfault.guards.flower import guard, guard_mod
 
 CLIENTS = 5
 CULPRIT = 2
+CONDUITS = """wrapper safely is_watching _start _train _configure _configure_train _configure_evaluate _aggregate
+    _aggregate_evaluate _send_and_receive _push _pull"""
 
 
 def model():
@@ -297,12 +301,24 @@ def play(name, grid):
     return {**outcome, "report": watch.report, "saved": Saving.saved}
 
 
+def with_our_failures(grid):
+    def program():  # the order of the replies moves the last bits
+        return [np.round(each, 4).tolist() for each in fedavg(rounds=1)(grid).values()]
+
+    try:
+        survives_our_failures(program, CONDUITS, at_least=20)
+    except AssertionError:
+        return traceback.format_exc()
+    return None
+
+
 @server.main()
 def main(grid, context):
     while len(list(grid.get_node_ids())) < CLIENTS:
         time.sleep(0.05)
     replies = grid.send_and_receive([Message(RecordDict(), node, "query") for node in grid.get_node_ids()])
-    outcomes = {name: play(name, grid) for name in sys.argv[1:] or SCENES}
+    outcomes = {"our failures": with_our_failures(grid)}
+    outcomes |= {name: play(name, grid) for name in sys.argv[1:] or SCENES}
     outcomes["nodes"] = {each.metadata.src_node_id: each.content[""]["partition-id"] for each in replies}
     with open("scenes.json", "w") as file:
         json.dump(outcomes, file, default=str)

@@ -15,7 +15,8 @@ OTHERS = 0.02 * (1 + np.mean([0, 1, 3, 4]) / 10)  # what two rounds without clie
 @pytest.fixture(scope="module")
 def scenes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
-    result = isolated(sys.executable, Path(__file__).with_name("scenes.py"), cwd=folder)
+    here = Path(__file__).parent
+    result = isolated(sys.executable, here / "scenes.py", cwd=folder, env={"PYTHONPATH": str(here.parent)})
     assert result.status == 0, result.stderr[-4000:]
     return json.loads((folder / "scenes.json").read_text())
 
@@ -114,6 +115,10 @@ def test_details_of_the_causes(scenes):
     assert "round_timeout" in fault("older: late")["fix"]
     assert "ZeroDivisionError" in fault("weightless")["notes"][0]
     assert scenes["saving"]["saved"] == 1
+
+
+def test_an_exception_in_any_check_changes_nothing(scenes):
+    assert scenes["our failures"] is None
 
 
 def test_warn_changes_nothing(scenes):

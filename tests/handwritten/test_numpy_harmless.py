@@ -1,9 +1,12 @@
 """NumPy programs that watching must leave exactly as they are."""
 
+import inspect
+import sys
 import textwrap
 
 import pytest
 from support import plain, run
+from verdicts import outcome
 
 PROGRAM = """
 import sys, threading, warnings
@@ -167,3 +170,38 @@ def test_a_value_that_is_computed_once_is_no_model_whatever_its_name(tmp_path):
     """
     result = run(program, cwd=tmp_path)
     assert (result.status, result.report["fault"], (tmp_path / "out.npz").exists()) == (0, None, True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_exception_in_any_check_changes_nothing(tmp_path, monkeypatch, capsys):
+    """This adapter works in a trace function, which no other can see into, so its methods are replaced in turn."""
+    parts = (HARMLESS[name] for name in ("guards", "metrics", "repaired", "a rejected client"))
+    source = PROGRAM.format(textwrap.indent("".join(map(textwrap.dedent, parts)), " " * 4))
+    monkeypatch.chdir(tmp_path)
+
+    def printed():
+        # Under a new name, as a line that has warned is left alone for a while.
+        (path := tmp_path / f"train{len(list(tmp_path.iterdir()))}.py").write_text(source)
+        exec(compile(source, path, "exec"), {})
+        return capsys.readouterr().out.split()[0]
+
+    def fail(*args, **kwargs):
+        raised.append(True)
+        raise ZeroDivisionError
+
+    expected, raised, admitted = printed(), [], 0
+    assert outcome(printed)[0] == expected
+    modules = [each for name, each in sys.modules.items() if name.startswith("firstfault.adapters.numpy.")]
+    classes = [(module, each) for module in modules for each in vars(module).values() if inspect.isclass(each)]
+    for owner in (each for module, each in classes if each.__module__ == module.__name__):
+        for name in (name for name, each in list(vars(owner).items()) if inspect.isfunction(each)):
+            if f"{owner.__name__}.{name}" in ("Adapter.heard", "Adapter.on_event"):  # the guards
+                continue
+            with monkeypatch.context() as patch:
+                patch.setattr(owner, name, fail)
+                raised.clear()
+                result, report = outcome(printed)
+            assert (result, report["fault"]) == (expected, None), (owner, name)
+            assert bool(report["coverage"]["unwatched"]) == bool(raised), (owner, name)
+            admitted += bool(raised)
+    assert admitted > 20

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from jax import lax
 from jax._src.interpreters import mlir
-from jaxing import check, fault_of, squared_error, table, train
+from jaxing import squared_error, train
+from verdicts import check, fault_of, table
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from jaxing import batches, check, fault_of, outcome, squared_error, table, train, unharmed, weights
+from jaxing import batches, squared_error, train, unharmed, weights
+from verdicts import check, fault_of, outcome, table
 
 
 def linear(params, x, y):

@@ -12,7 +12,9 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from jaxing import batches, bits, make_step, outcome, squared_error, table, train, unharmed, weights
+from jaxing import batches, bits, make_step, squared_error, train, unharmed, weights
+from planting import survives_our_failures
+from verdicts import outcome, table
 
 from firstfault.adapters.jax import checks
 
@@ -203,3 +205,18 @@ def test_a_failure_of_ours_only_turns_watching_off(monkeypatch):
     result, report = outcome(lambda: train(squared_error(), table(), donate_argnums=0))
     assert bits(result) == bits(train(squared_error(), table()))
     assert "ZeroDivisionError" in report["coverage"]["unwatched"][0]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # a generator is entered to close it
+def test_an_exception_in_any_check_changes_nothing():
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01))
+    step = make_step(squared_error(), optimizer)
+
+    def program():
+        params = weights()
+        state, jitted = optimizer.init(params), jax.jit(step, donate_argnums=(0, 1))
+        for x, y in batches(*table())[:3]:
+            params, state, loss = jitted(params, state, x, y)
+        return bits(params), float(loss)
+
+    survives_our_failures(program, "make_watched __init__ __call__ before after _working", at_least=30)

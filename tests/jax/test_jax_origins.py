@@ -9,7 +9,8 @@ from flax import linen, nnx
 from flax.training.train_state import TrainState
 from jax import lax
 from jax.experimental import io_callback
-from jaxing import batches, check, fault_of, make_step, squared_error, table, train, weights
+from jaxing import batches, make_step, squared_error, train, weights
+from verdicts import check, fault_of, table
 
 
 def logarithm(x):

@@ -9,7 +9,8 @@ import optax
 import pytest
 import support
 from flax import nnx
-from jaxing import batches, bits, check, fault_of, make_step, outcome, squared_error, table, train, unharmed, weights
+from jaxing import batches, bits, make_step, squared_error, train, unharmed, weights
+from verdicts import check, fault_of, outcome, table
 
 from firstfault.adapters.jax import arrays
 from firstfault.optax import clip_by_global_norm

@@ -25,6 +25,7 @@ NAMES = [
 @functools.cache
 def played(backend):
     env = {"KERAS_BACKEND": backend, "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    env["PYTHONPATH"] = str(SCENES.parents[1])
     env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling is most of the time
     with tempfile.TemporaryDirectory() as folder:
         result = execute([sys.executable, SCENES / "play.py", *NAMES], cwd=folder, env=env, timeout=1800)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from pretrained import distilgpt2, downloaded
 from torch.utils.data import DataLoader
-from watched import check, fault_of, outcome, seed
+from verdicts import check
+from watched import fault_of, outcome, seed
 
 TEXTS = [f"Run {index} ended with a loss of {index * 7 % 10}, and nobody knew why." for index in range(6)]
 

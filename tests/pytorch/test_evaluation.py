@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from watched import Net, batches, check, fault_of, outcome, table, train, unharmed
+from verdicts import check
+from watched import Net, batches, fault_of, outcome, table, train, unharmed
 
 USES = {
     "a number": lambda out, y: F.mse_loss(out, y).item(),
@@ -94,7 +95,7 @@ def test_missing_values_that_leave_for_numpy_after_training_only_warn(where):
     def program():
         model = train(Net(), batches())
         x, y = batches()[0]
-        (y if where == "labels" else x)[3] = math.nan
+        (y if where == "labels" else x)[3] = torch.tensor(math.nan)
         with torch.no_grad():
             nn.L1Loss(reduction="none")(model(x), y).numpy()
         return model

@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
-from watched import Net, batches, check, fault_of, identical, outcome, seed, table, train, unharmed
+from verdicts import check
+from watched import Net, batches, fault_of, identical, outcome, seed, table, train, unharmed
 
 import firstfault
 from firstfault import _native
@@ -31,13 +32,13 @@ CONVERSIONS = {
     "deepcopy": copy.deepcopy,
     "pickle": lambda model: pickle.loads(pickle.dumps(model)),
     "save": through_save,
-    "script": torch.jit.script,
-    "trace": lambda model: torch.jit.trace(model, EXAMPLE),
     "fx": torch.fx.symbolic_trace,
     "export": lambda model: torch.export.export(model, EXAMPLE).module(),
     "parametrize": lambda model: nn.utils.parametrizations.spectral_norm(model.head) and model,
     "data parallel": nn.DataParallel,
 }
+if hasattr(torch.jit, "script"):  # PyTorch 2.16 has no TorchScript
+    CONVERSIONS |= {"script": torch.jit.script, "trace": lambda model: torch.jit.trace(model, EXAMPLE)}
 
 
 @pytest.mark.parametrize("name", CONVERSIONS)

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from watched import Net, batches, check, fault_of, outcome, unharmed
+from verdicts import check
+from watched import Net, batches, fault_of, outcome, unharmed
 
 import firstfault
 

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from watched import Log, Net, batches, check, fault_of, train
+from verdicts import check
+from watched import Log, Net, batches, fault_of, train
 
 import firstfault
 

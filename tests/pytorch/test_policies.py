@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from watched import Net, batches, check, fault_of, identical, outcome, report_of, seed, table, train
+from verdicts import check
+from watched import Net, batches, fault_of, identical, outcome, report_of, seed, table, train
 
 from firstfault import apart
 

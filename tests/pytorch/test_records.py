@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate
-from watched import Net, check, fault_of, table, train, unharmed
+from verdicts import check
+from watched import Net, fault_of, table, train, unharmed
 
 
 def backwards(records):
@@ -21,7 +22,10 @@ def backwards(records):
         {},
         {"shuffle": True},
         {"shuffle": True, "num_workers": 2},
-        {"shuffle": True, "num_workers": 2, "in_order": False, "persistent_workers": True},
+        pytest.param(
+            {"shuffle": True, "num_workers": 2, "in_order": False, "persistent_workers": True},
+            marks=pytest.mark.skipif(torch.__version__ < "2.6", reason="in_order is new in PyTorch 2.6"),
+        ),
         {"collate_fn": backwards},
         {"batch_size": 1},
         {"batch_size": None},

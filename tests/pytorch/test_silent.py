@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from watched import Net, batches, check, fault_of, identical, outcome, seed, table, train, unharmed
+from verdicts import check
+from watched import Net, batches, fault_of, identical, outcome, seed, table, train, unharmed
 
 import firstfault
 
@@ -75,7 +76,12 @@ def in_two_calls(parameters, limit):
         (torch_clip, "clip_grad_norm_", "to 0"),
         (lambda *given: torch_clip(*given, error_if_nonfinite=True), "clip_grad_norm_", "overflows"),
         (by_hand, "each.norm()", "to 0"),
-        (in_two_calls, "get_total_norm", "to 0"),
+        pytest.param(
+            in_two_calls,
+            "get_total_norm",
+            "to 0",
+            marks=pytest.mark.skipif(torch.__version__ < "2.6", reason="it is new in PyTorch 2.6"),
+        ),
         (in_floats, "each.norm()", "to 0"),
         (in_numpy, "gradient.mul_", "to 0"),
         (capped, "each.norm()", "failed to limit"),

@@ -17,9 +17,9 @@ if [ ! -e "$home/.ready" ]; then
   [ "$version" != 3.10 ] || pins=(-r tests/release/requirements-oldest.txt)
   uv venv --quiet --allow-existing --python "$python" "$home"
   uv pip install --quiet --python "$home" "torch==$torch" "${pins[@]}" \
-    "nanobind<4" "scikit-build-core>=1.2" numpy pytest setuptools
+    "nanobind<4" "scikit-build-core>=1.2" numpy pytest pytest-xdist scikit-learn setuptools
   touch "$home/.ready"
 fi
 uv pip install --quiet --python "$home" --no-build-isolation --config-settings="build-dir=build/python-$version" \
-  --reinstall-package firstfault --editable .
+  --config-settings="cmake.define.FIRSTFAULT_ENGINE=$PWD/build/installed" --reinstall-package firstfault --editable .
 OMP_NUM_THREADS=1 "$home/bin/python" -m pytest -q "$@"

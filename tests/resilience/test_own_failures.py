@@ -1,28 +1,20 @@
-"""Each function of ours that a healthy PyTorch run enters is made to raise, in turn. The program must not notice."""
+"""Our own code fails, in a check or in a diagnosis. The tests of each other framework have the first of these too."""
 
-import os
-import sys
 import threading
 
 import pytest
 import torch
+from planting import survives_our_failures
 from torch import nn
 from torch.utils.data import DataLoader
-from watched import Net, batches, check, fault_of, identical, seed, table, train
+from verdicts import check
+from watched import Net, batches, bits, fault_of, seed, table, train
 
-import firstfault
 from firstfault import apart
-
-OURS = os.path.dirname(firstfault.__file__)
-# These only make the program's own call, or guard a check, so whatever they raise is taken to be the program's.
-CONDUITS = ("wrapper", "safely", "clip", "step", "run_backward")
-
-
-class Planted(Exception):
-    pass
 
 
 def program():
+    seed()
     model = Net(nn.BatchNorm1d(8))
     optimizer = torch.optim.Adam(model.parameters())
     scaler = torch.amp.GradScaler("cpu", init_scale=4)
@@ -38,48 +30,11 @@ def program():
     train(model, batches())
     with torch.no_grad():
         model.eval()(table().tensors[0]).sum().item()
-    return model
+    return bits(model)
 
 
-def traced(on_entry, out):
-    def trace(frame, event, argument):
-        if frame.f_code.co_filename.startswith(OURS):
-            on_entry(frame.f_code)
-
-    seed()
-    with firstfault.watch(out=out) as watch:
-        sys.settrace(trace)
-        try:
-            model = program()
-        finally:
-            sys.settrace(None)
-    return model, watch.report
-
-
-def name_of(code):
-    return f"{os.path.relpath(code.co_filename, OURS)}:{code.co_name}"
-
-
-def test_an_exception_in_any_check_leaves_the_training_unchanged(tmp_path):
-    seed()
-    expected, entered, harmed = program(), {}, {}
-    traced(lambda code: None, tmp_path)  # what is done once in a process
-    traced(entered.setdefault, tmp_path)
-    assert len(entered) > 30
-    for target in (each for each in entered if each.co_name not in CONDUITS):
-
-        def fail(code, target=target):
-            if code is target:
-                raise Planted
-
-        try:
-            model, report = traced(fail, tmp_path)
-        except Planted:
-            harmed[name_of(target)] = "raised"
-            continue
-        if not identical(model, expected) or report["fault"]:
-            harmed[name_of(target)] = "changed"
-    assert not harmed, " ".join(harmed)
+def test_an_exception_in_any_check_leaves_pytorch_unchanged():
+    survives_our_failures(program, "wrapper safely clip step run_backward", at_least=30)
 
 
 class Greedy(nn.Module):

@@ -4,7 +4,8 @@ import os
 
 import generated
 import pytest
-from watched import check, fault_of, unharmed
+from verdicts import check
+from watched import fault_of, unharmed
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 40))))

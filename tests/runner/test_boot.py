@@ -169,4 +169,7 @@ def test_tracebacks_of_torch_are_those_of_plain_python(cwd):
     assert expected.stderr.count("Traceback") == 6
     assert (result.status, result.report["verdict"]) == (1, "error")
     theirs = [line for line in result.stderr.splitlines() if not line.startswith("firstfault: ")]
+    if sys.version_info < (3, 11):  # which keeps its own copy of the traceback that a child process prints
+        ours = next(number for number, line in enumerate(theirs) if line.endswith("in watched_run"))
+        del theirs[ours : ours + 2]
     assert theirs == expected.stderr.splitlines()

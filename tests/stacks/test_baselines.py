@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import support
 import torch
-from watched import check, fault_of, report_of, unharmed
+from planting import survives_our_failures
+from verdicts import check
+from watched import bits, fault_of, report_of, unharmed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -61,7 +63,7 @@ def features(function):
     return {"features_extractor_class": Features}
 
 
-def learn(name="PPO", flaw=None, *, wrap=lambda vector: vector, wire=None, fork=False, **policy):
+def learn(name="PPO", flaw=None, *, wrap=lambda vector: vector, wire=None, fork=False, steps=144, **policy):
     """The flaw is in the second of three environments. PPO takes one step after each 16 of theirs."""
     import stable_baselines3
     from stable_baselines3.common import vec_env
@@ -74,7 +76,7 @@ def learn(name="PPO", flaw=None, *, wrap=lambda vector: vector, wire=None, fork=
         model = getattr(stable_baselines3, name)(
             "MlpPolicy", wrap(vector), policy_kwargs={"net_arch": [8], **policy}, seed=0, **options
         )
-        return model.learn(144).policy
+        return model.learn(steps).policy
     finally:
         vector.close()
 
@@ -158,3 +160,9 @@ def test_under_run_with_workers_that_start_afresh(tmp_path):
     assert (result.status, result.fault["location"]["line"]) == (3, support.line_of(source, "/ scale"))
     assert (result.fault["op"], result.fault["context"]) == ("div", {"env": 0, "env_step": 20})
     assert "Expected parameter loc" in result.stderr
+
+
+def test_an_exception_in_any_check_changes_nothing():
+    survives_our_failures(
+        lambda: bits(learn(steps=48)), "wrapper _run safely", at_least=8, within=("baselines", "environments")
+    )

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
-from watched import Net, check, fault_of, identical, outcome, report_of, seed, table, unharmed
+from verdicts import check
+from watched import Net, fault_of, identical, outcome, report_of, seed, table, unharmed
 
 PARTS = ("model", "optimizer", "backward", "step")
 

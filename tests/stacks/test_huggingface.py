@@ -4,7 +4,8 @@ import pytest
 import torch
 from pretrained import distilgpt2
 from torch import nn
-from watched import check, fault_of, identical, outcome, report_of, seed, unharmed
+from verdicts import check
+from watched import fault_of, identical, outcome, report_of, seed, unharmed
 
 RARE = 49  # a token that only a planted record has
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
-from watched import Net, check, fault_of, identical, outcome, seed, table, unharmed
+from verdicts import check
+from watched import Net, fault_of, identical, outcome, seed, table, unharmed
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 

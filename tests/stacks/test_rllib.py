@@ -8,7 +8,7 @@ from pathlib import Path
 import offline
 import pytest
 import support
-from watched import check
+from verdicts import check
 
 SCENES = Path(__file__).with_name("rllib_scenes.py")
 LEAN = {"RLLIB_TEST_NO_TF_IMPORT": "1", "RLLIB_TEST_NO_JAX_IMPORT": "1"}  # RLlib imports whatever is installed

@@ -1,5 +1,6 @@
 """TensorFlow stays out of the tests' own process. The many checks share one other, and its import."""
 
+import shlex
 import sys
 from pathlib import Path
 
@@ -38,7 +39,8 @@ FEDERATION = """
 
 def test_the_checks(tmp_path):
     files = [CHECKS / f"{name}.py" for name in ("origins", "silent", "harmless", "models", "installation")]
-    settings = ["-q", "--tb=short", "-p", "no:cacheprovider", "--confcutdir", CHECKS, "-o", f"pythonpath={CHECKS}"]
+    paths = shlex.join(map(str, (CHECKS, CHECKS.parents[1])))
+    settings = ["-q", "--tb=short", "-p", "no:cacheprovider", "--confcutdir", CHECKS, "-o", f"pythonpath={paths}"]
     result = support.execute([sys.executable, "-m", "pytest", *settings, *files], cwd=tmp_path, env=QUIET, timeout=1800)
     assert result.status == 0, result.stdout[-20_000:] + result.stderr[-2_000:]
 

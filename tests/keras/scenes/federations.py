@@ -6,7 +6,8 @@ import tempfile
 import keras
 import numpy as np
 from keras import layers
-from kit import bits, check, fault_of, fitted, network, outcome, scene, table, unharmed
+from kit import bits, fitted, network, outcome, scene, table, unharmed
+from verdicts import check, fault_of
 
 
 def federate(model, *, empty_round=None, spoiled_client=None):

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 from kit import bits, fitted, network, outcome, scene, table, unharmed
+from planting import survives_our_failures
 
 
 @scene
@@ -91,3 +92,18 @@ def error_of_the_programs_own():
 
     message, report = outcome(program)
     assert "cardinality" in message and report["fault"] is None
+
+
+@scene
+def an_exception_in_any_check():
+    model = network(layers.BatchNormalization, optimizer=keras.optimizers.SGD(0.01, clipnorm=1.0))
+    start, data = model.get_weights(), table()
+
+    def program():
+        model.set_weights(start)
+        fitted(model, data, batch_size=24).train_on_batch(data[0][:24], data[1][:24])
+        return [each.tobytes() for each in model.get_weights()]
+
+    conduits = """wrapper guard _working _watching current _aside _settle settle _is_checked
+        __call__ train _take execute step safely _handle tapped call"""
+    survives_our_failures(program, conduits, at_least=30)

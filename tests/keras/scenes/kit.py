@@ -1,13 +1,10 @@
 """Small Keras programs, run under `firstfault.watch`. They share shapes, and so kernels."""
 
-import linecache
-import tempfile
+import functools
 
 import keras
-import numpy as np
+import verdicts
 from keras import layers
-
-import firstfault
 
 BACKEND = keras.backend.backend()
 
@@ -16,55 +13,23 @@ def scene(function):
     return function
 
 
-def outcome(program, **options):
-    """What the program returned, and the report."""
-    with tempfile.TemporaryDirectory() as out, firstfault.watch(out=out, **options) as watch:
-        result = program()
-    assert watch.report["coverage"]["unwatched"] == [], watch.report["coverage"]
-    return result, watch.report
-
-
-def fault_of(program, **options):
-    try:
-        _, report = outcome(program, **options)
-    except firstfault.Fault as fault:
-        assert fault.report["coverage"]["unwatched"] == [], fault.report["coverage"]
-        return fault.report["fault"]
-    raise AssertionError(f"nothing stopped the run: {report}")
-
-
-def check(fault, **expected):
-    """`line` is a piece of the source line that must be blamed."""
-    assert fault, "there is no fault"
-    location = fault["location"] or {"file": "", "line": 0}
-    line = linecache.getline(location["file"], location["line"]).strip()
-    found = {name: fault[name] for name in expected if name != "line"}
-    if "line" in expected:
-        found["line"] = expected["line"] if expected["line"] in line else line
-    assert found == expected, f"{found} is not {expected}: {fault['cause']} {fault['notes']}"
-
-
 def bits(model):
     variables = [*model.variables, *(model.optimizer.variables if getattr(model, "optimizer", None) else ())]
     return [keras.ops.convert_to_numpy(each).tobytes() for each in variables]
 
 
-def unharmed(program, steps=6):
-    plain = bits(program())
-    model, report = outcome(program)
-    assert (report["verdict"], report["warnings"]) == ("healthy", []), report
-    assert steps is None or report["coverage"]["steps"] == steps, report["coverage"]
-    assert bits(model) == plain != []
-    return report
+unharmed = functools.partial(verdicts.same_bits, bits)
+
+
+def outcome(program, **options):
+    result, report = verdicts.outcome(program, **options)
+    assert report["coverage"]["unwatched"] == [], report["coverage"]
+    return result, report
 
 
 def table(**poison):
-    """48 rows of features in (1, 2), and a target. `r13=0.0` fills row 13 with that value."""
-    x = 1 + np.random.default_rng(0).random((48, 4), np.float32)
-    y = x.sum(1, keepdims=True) / 2
-    for row, value in poison.items():
-        x[int(row[1:])] = value
-    return x, y
+    x, y = verdicts.table(**poison)
+    return x, y[:, None]
 
 
 def network(*first, optimizer=None, loss="mse", **options):

@@ -3,7 +3,8 @@
 import keras
 import numpy as np
 from keras import layers, ops
-from kit import BACKEND, Log, Root, bits, check, fault_of, fitted, network, outcome, scene, table, unharmed
+from kit import BACKEND, Log, Root, bits, fitted, network, outcome, scene, table, unharmed
+from verdicts import check, fault_of
 
 
 def mean_error(y, predicted):

@@ -3,7 +3,8 @@
 import keras
 import numpy as np
 from keras import layers, ops
-from kit import BACKEND, Log, Root, check, fault_of, fitted, network, outcome, scene, table
+from kit import BACKEND, Log, Root, fitted, network, outcome, scene, table
+from verdicts import check, fault_of
 
 NEGATIVE_LOG = {"kind": "nan", "phase": "forward", "op": "log", "module": "net/scaled", "line": "ops.log("}
 

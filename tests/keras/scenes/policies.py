@@ -6,7 +6,8 @@ import tempfile
 import keras
 import numpy as np
 from keras import layers
-from kit import Log, bits, check, fault_of, fitted, network, outcome, scene, table
+from kit import Log, bits, fitted, network, outcome, scene, table
+from verdicts import check, fault_of
 
 import firstfault
 

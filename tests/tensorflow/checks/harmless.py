@@ -13,18 +13,16 @@ from flowing import (
     batches,
     bits,
     by_hand,
-    check,
     eager_and_traced,
-    fault_of,
     in_every_mode,
     make_step,
-    outcome,
     squared_error,
-    table,
     train,
     unharmed,
     weights,
 )
+from planting import survives_our_failures
+from verdicts import check, fault_of, outcome, table
 
 from firstfault.adapters.tensorflow import functions, tensors
 
@@ -218,3 +216,18 @@ def test_the_summary_on_an_accelerator_agrees_with_the_scan(values, monkeypatch)
     (found,) = tensors.stats_of_all([tensor])
     assert (found.nan, found.inf, found.min, found.max) == (expected.nan, expected.inf, expected.min, expected.max)
     assert found.norm == pytest.approx(expected.norm)
+
+
+@eager_and_traced
+def test_an_exception_in_any_check_changes_nothing(mode):
+    params, optimizer = weights(), keras.optimizers.SGD(0.01, clipnorm=1.0)
+    step, data = MODES[mode](make_step(squared_error(), params, optimizer.apply_gradients)), batches(*table())[:2]
+
+    def program():
+        for each, start in zip(params, weights(), strict=True):
+            each.assign(start)
+        for batch in data:
+            step(*batch)
+        return bits(params)
+
+    survives_our_failures(program, "wrapper safely heard call push_tape gradients _handle", at_least=30)

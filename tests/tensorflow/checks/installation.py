@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from flowing import check, eager_and_traced, fault_of, squared_error, table, train
+from flowing import eager_and_traced, squared_error, train
+from verdicts import check, fault_of, table
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from flowing import bits, check, fault_of, outcome, table, unharmed
+from flowing import bits, unharmed
 from tf_keras import layers
+from verdicts import check, fault_of, outcome, table
 
 
 class Root(layers.Layer):

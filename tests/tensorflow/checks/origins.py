@@ -4,21 +4,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from flowing import (
-    MODES,
-    batches,
-    by_hand,
-    check,
-    eager_and_traced,
-    fault_of,
-    in_every_mode,
-    make_step,
-    outcome,
-    squared_error,
-    table,
-    train,
-    weights,
-)
+from flowing import MODES, batches, by_hand, eager_and_traced, in_every_mode, make_step, squared_error, train, weights
+from verdicts import check, fault_of, outcome, table
 
 
 def logarithm(x):

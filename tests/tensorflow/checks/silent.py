@@ -3,21 +3,8 @@
 import keras
 import numpy as np
 import tensorflow as tf
-from flowing import (
-    MODES,
-    batches,
-    by_hand,
-    check,
-    eager_and_traced,
-    fault_of,
-    in_every_mode,
-    outcome,
-    squared_error,
-    table,
-    train,
-    unharmed,
-    weights,
-)
+from flowing import MODES, batches, by_hand, eager_and_traced, in_every_mode, squared_error, train, unharmed, weights
+from verdicts import check, fault_of, outcome, table
 
 
 def linear(params, x, y):

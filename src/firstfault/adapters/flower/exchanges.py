@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import Error
-
 from firstfault import _native, source
 from firstfault.adapters.flower import errors, records, state, strategies
 from firstfault.adapters.flower.servers import ROUND_TIMEOUT
@@ -130,6 +128,8 @@ def review(rounds: list[Round], replies: list[Any], *, mark: bool) -> list[Any] 
         referee.adjourn(hearing, careful=careful)
     if not dropped:
         return None
+    from flwr.app import Error  # an older Flower has none, and the hooks import this module unguarded
+
     passed = [reply for reply in replies if reply.metadata.reply_to_message_id not in dropped]
     left_out = [reply for reply in replies if mark and reply.metadata.reply_to_message_id in dropped]
     error = Error(0, "firstfault left out this bad update")

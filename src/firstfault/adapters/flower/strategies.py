@@ -68,7 +68,7 @@ def _train(loop: str, original: Function, args: tuple[Any, ...], kwargs: Mapping
 
 
 def _configure(stage: Stage, original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    if getattr(_local, "configuring", False) or (subject := _subject(args, kwargs)) is None:
+    if getattr(_local, "configuring", False) or (subject := safely(_subject, args, kwargs)) is None:
         return original(*args, **kwargs)
     safely(_open, stage, *subject[:2])
     _local.configuring = True
@@ -107,7 +107,7 @@ def _aggregate(original: Function, *args: Any, **kwargs: Any) -> Any:
     from firstfault.adapters.flower.aggregating import Aggregation
 
     outer: Aggregation | None = getattr(_local, "aggregation", None)
-    if (subject := _subject(args, kwargs)) is None or not isinstance(subject[1], Iterable):
+    if (subject := safely(_subject, args, kwargs)) is None or not isinstance(subject[1], Iterable):
         return original(*args, **kwargs)
     number, replies, keyword = subject
     replies = list(replies) if isinstance(replies, Iterator) else replies

@@ -34,6 +34,7 @@ class Begun:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     call: Call | None = None
+    lane: Lane | None = None
     follows_gradients: bool = False
     failure: Exception | None = None
 
@@ -75,8 +76,9 @@ class Watcher:
             matters = is_new or (step is not None and (step.flows.has_backward or begun.follows_gradients))
             if call.donated and not self.judge.resting:
                 self._before_donation(call, step, matters, lane)
-            begun.call = call if matters else None
-            if not matters and lane is not None and lane.pending is not None and lane.pending.is_ready():
+            if matters:
+                begun.call, begun.lane = call, self._lane()
+            elif lane is not None and lane.pending is not None and lane.pending.is_ready():
                 with self._working(lane):  # training may be over, and the program may need the memory
                     self._settle(lane)
         except Fault:
@@ -88,9 +90,9 @@ class Watcher:
     def after(self, begun: Begun, result: Any) -> Any:
         if begun.failure is not None:
             self._fail(begun.failure)
-        if (call := begun.call) is None:
+        if (call := begun.call) is None or begun.lane is None:
             return result
-        with self._working(self._lane()) as lane:
+        with self._working(begun.lane) as lane:
             known = call.form in begun.steps
             step = begun.steps[call.form] if known else call.learn(begun.steps, begun.args, begun.kwargs)
             if step is None or not (step.flows.has_backward or begun.follows_gradients):

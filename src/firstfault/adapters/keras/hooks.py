@@ -72,9 +72,13 @@ def _settle() -> None:
         training.settle()
 
 
-def _aside() -> contextlib.AbstractContextManager[object]:
-    kind = backends.current()
-    return contextlib.nullcontext() if kind is None or adapter.judge is None else kind.aside()
+@contextlib.contextmanager
+def _aside() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if (judge := adapter.judge) is not None and (kind := backends.current()) is not None:
+            with judge.guard():
+                stack.enter_context(kind.aside())
+        yield
 
 
 def _settled(original: Function) -> Function:

@@ -99,7 +99,10 @@ def _started() -> Adapter | None:
     if _adapter is None and (session := _session) is not None:
         from firstfault.adapters.numpy.adapter import Adapter
 
-        _adapter = _adapter or Adapter(session)  # another thread may have been here during the import
+        try:
+            _adapter = _adapter or Adapter(session)  # another thread may have been here during the import
+        except Exception as error:
+            session.failed("numpy", error)
     return _adapter
 
 

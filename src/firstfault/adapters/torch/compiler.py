@@ -24,21 +24,29 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _frames: Any = torch._C._dynamo.eval_frame
 set_callback = _frames.set_eval_frame
-# Not None inside a compiled function. A PyTorch that cannot be asked has its compiled steps left alone.
-callback: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", lambda: None)
 _MOST_OBJECTS = 256
 _replay = threading.local()
 
 
 def exempt(function: Function) -> Function:
     """Its own frame is never compiled. It can still be traced as a part of another."""
-    if hasattr(_frames, "get_eval_frame_callback") and inspect.isfunction(function):
+    if inspect.isfunction(function):
         if hasattr(_frames, "set_code_exec_strategy"):
             strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
             _frames.set_code_exec_strategy(function.__code__, strategy)
         else:
             _frames.skip_code(function.__code__)
     return function
+
+
+@exempt
+def _callback_by_exchange() -> object:
+    set_callback(before := set_callback(None))
+    return before
+
+
+# Not None inside a compiled function.
+callback: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", _callback_by_exchange)
 
 
 @exempt

@@ -74,7 +74,10 @@ def _tagging(adapter: Adapter, next_batch: Function) -> Function:
     def wrapper(self: Any) -> Any:
         if is_dynamo_compiling() or (tape := outermost_tape()) is None:
             data = next_batch(self)
-            _handed_out(self)
+            try:
+                _handed_out(self)
+            except Exception as error:
+                adapter.broke(error)
             return data
         tape.finish_manual_update()  # so that a crash in the dataset finds the step counted
         tape.pause()

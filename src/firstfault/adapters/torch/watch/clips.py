@@ -48,7 +48,7 @@ class Clips:
     def clip(
         self, clip: Callable[..., Tensor], parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor:
-        if tensors.runs_behind(parameters[0]):
+        if self._sentinel.safely(tensors.runs_behind, parameters[0]):
             late = self._sentinel.device.clip(parameters, lambda: clip(parameters, *args, **kwargs))
             if late is not None:
                 return late
@@ -56,7 +56,7 @@ class Clips:
             None if self._judge.resting else self._sentinel.safely(tensors.survey, (each.grad for each in parameters))
         )
         peers = self._judge.peers
-        is_sharded = survey is not None and peers is not None and peers.shares(parameters)
+        is_sharded = survey is not None and peers is not None and self._sentinel.safely(peers.shares, parameters)
         if peers is not None and is_sharded and not self._sentinel.safely(peers.complete, parameters, survey):
             survey = None
         if survey is None or math.isnan(survey.largest):

@@ -66,7 +66,5 @@ class Progress:
         return finding
 
     def _ask(self) -> _native.Divergence | None:
-        if self.history.diverged([""] * len(self._parameters)) is None:
-            return None
         names = Names()
         return self.history.diverged([(each is not None and names.tensor(each)) or "" for each in self.parameters()])

@@ -1,0 +1,61 @@
+"""Makes each function of ours that a healthy program enters raise, in turn. The program must not notice."""
+
+import os
+import sys
+
+from verdicts import outcome
+
+import firstfault
+
+OURS = os.path.dirname(firstfault.__file__)
+
+
+class Planted(Exception):
+    pass
+
+
+def _traced(program, on_entry):
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename.startswith(OURS):
+            on_entry(frame.f_code)
+
+    def traced():
+        sys.settrace(trace)
+        try:
+            return program()
+        finally:
+            sys.settrace(None)
+
+    return outcome(traced)
+
+
+def survives_our_failures(program, conduits, at_least, within=("",)):
+    """The program returns something that `==` compares, and enters `at_least` so many functions.
+
+    `conduits` name those that only make the program's own call, or guard a check: what they raise is the program's.
+    `within` are parts of the paths of the files to try.
+    """
+    expected, entered, harmed, admitted = program(), {}, {}, 0
+    _traced(program, lambda code: None)  # what is done once in a process
+    assert _traced(program, entered.setdefault)[0] == expected
+    targets = [each for each in entered if each.co_name not in conduits.split()]
+    targets = [each for each in targets if any(part in each.co_filename.removeprefix(OURS) for part in within)]
+    assert len(targets) >= at_least, len(targets)
+    for target in targets:
+
+        def fail(code, target=target):
+            if code is target:
+                raise Planted
+
+        name = f"{os.path.relpath(target.co_filename, OURS)}:{target.co_firstlineno}:{target.co_name}"
+        try:
+            result, report = _traced(program, fail)
+        except Exception as error:
+            harmed[name] = f"raised {type(error).__name__}"
+            continue
+        if result != expected or report["fault"]:
+            harmed[name] = "changed"
+        admitted += any("Planted" in each for each in report["coverage"]["unwatched"])
+    assert not harmed, "\n".join(f"{name} {how}" for name, how in harmed.items())
+    # The rest only collect details, such as the names of records, and the checks go on without them.
+    assert admitted > len(targets) / 2, (admitted, len(targets))

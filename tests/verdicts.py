@@ -1,0 +1,54 @@
+"""Runs a function under `firstfault.watch` and reads the verdict, whatever the framework."""
+
+import linecache
+import tempfile
+
+import numpy as np
+
+import firstfault
+
+
+def outcome(program, **options):
+    """What the program returned, and the report."""
+    with tempfile.TemporaryDirectory() as out, firstfault.watch(out=out, **options) as watch:
+        result = program()
+    return result, watch.report
+
+
+def fault_of(program, **options):
+    try:
+        _, report = outcome(program, **options)
+    except firstfault.Fault as fault:
+        assert fault.report["coverage"]["unwatched"] == [], fault.report["coverage"]
+        return fault.report["fault"]
+    raise AssertionError(f"nothing stopped the run: {report}")
+
+
+def check(fault, **expected):
+    """`line` is a piece of the source line that must be blamed."""
+    assert fault, "there is no fault"
+    location = fault["location"] or {"file": "", "line": 0}
+    line = linecache.getline(location["file"], location["line"]).strip()
+    found = {name: fault[name] for name in expected if name != "line"}
+    if "line" in expected:
+        found["line"] = expected["line"] if expected["line"] in line else line
+    assert found == expected, f"{found} is not {expected}: {fault}"
+
+
+def same_bits(bits, program, steps=6):
+    """Checks that the program is healthy, and that watching changes nothing in `bits` of what it returns."""
+    plain = bits(program())
+    result, report = outcome(program)
+    assert (report["verdict"], report["warnings"], report["coverage"]["unwatched"]) == ("healthy", [], []), report
+    assert steps is None or report["coverage"]["steps"] == steps, report["coverage"]
+    assert bits(result) == plain != []
+    return report
+
+
+def table(**poison):
+    """48 rows of features in (1, 2), and a target. `r13=0.0` fills row 13 with that value."""
+    x = 1 + np.random.default_rng(0).random((48, 4), np.float32)
+    y = x.sum(1) / 2
+    for row, value in poison.items():
+        x[int(row[1:])] = value
+    return x, y
