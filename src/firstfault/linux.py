@@ -78,6 +78,16 @@ def signal_when_orphaned(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
+def die_when_closed(pipe: int) -> None:
+    """`pipe` is the reading end of one to which nothing more will be written."""
+    import fcntl
+    import signal
+
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+
+
 def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 

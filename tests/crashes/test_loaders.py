@@ -89,7 +89,7 @@ def test_a_stream_that_crashes_whatever_it_reads(train):
 
 
 def test_a_hang(train):
-    result = train("--hang-after", "3", bad={"6": "h"}, loader={"num_workers": 2})
+    result = train("--hang-after", "3", bad={"6": "h"}, loader={"num_workers": 2, "multiprocessing_context": "fork"})
     fault = result.fault
     assert (result.status, fault["kind"], fault["native_function"], fault["step"]) == (3, "hang", MEASURE, 1)
     assert blamed(fault) == (6, "06.bone", CALL)
@@ -106,9 +106,9 @@ def test_skip_drops_the_records_and_no_others(train):
     assert "skipped 3 bad records" in result.stderr
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_nothing_outlives_a_launcher_that_is_killed(launch, survivors, workers):
-    with launch(bad={"0": "h"}, loader={"num_workers": workers}) as launcher:
+@pytest.mark.parametrize("method", [None, "fork", "forkserver"])
+def test_nothing_outlives_a_launcher_that_is_killed(launch, survivors, method):
+    with launch(bad={"0": "h"}, loader={"num_workers": 1, "multiprocessing_context": method} if method else {}) as launcher:
 
         def has_loaded(pid):
             try:

@@ -16,7 +16,7 @@ from typing import Any
 from torch.utils.data import dataloader
 from torch.utils.data._utils import signal_handling, worker
 
-from firstfault import _native
+from firstfault import _native, linux
 from firstfault.adapters.torch.hooks import restarts
 from firstfault.adapters.torch.hooks.wrapping import Function, replace
 from firstfault.adapters.torch.subject import Loading
@@ -51,6 +51,8 @@ def _introducing(loop: Function) -> Function:
             if parent := multiprocessing.parent_process():  # under forkserver, it is not the one that forked us
                 number = given["worker_id"]
                 flight.introduce(role="worker", parent=parent.pid, id=number, seed=given["base_seed"] + number)
+                if parent.pid != os.getppid():  # and that server stays for as long as we do
+                    linux.die_when_closed(parent.sentinel)
         return loop(*args, **kwargs)
 
     return wrapper
@@ -98,8 +100,9 @@ def _on_receive(receive: Function) -> Function:
             finally:
                 _receiving.discard(entry)
         except Exception as error:
-            # A dying worker's socket closes before its death can be seen.
-            give_up = time.monotonic() + _DYING_SECONDS * isinstance(error, OSError | EOFError)
+            # A dying worker's socket closes before its death can be seen, and `exit` unloads what authenticates it.
+            is_sign = isinstance(error, OSError | EOFError | multiprocessing.AuthenticationError)
+            give_up = time.monotonic() + _DYING_SECONDS * is_sign
             while not _explain_deaths(self) and time.monotonic() < give_up:
                 time.sleep(_POLL_SECONDS)
             raise
