@@ -5,7 +5,6 @@ Each side is a pair of processes, one on each processor. The time is the wall's,
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import subprocess
@@ -15,6 +14,7 @@ import time
 from functools import partial
 
 from bench_step import STEADY_HEAP
+from serving import served
 from timing import Targets, Times, alternate_measured
 
 # For each: the wrapper, the model, the steps in one turn, the rounds, and the target.
@@ -23,7 +23,7 @@ PLANS = {
     "DDP, transformer": ("ddp", "transformer", 1, 6, 1.03),
     "FSDP2, transformer": ("fsdp", "transformer", 1, 6, None),
 }
-SIDES = {"unwatched": None, "watched": "stop", "unwatched again": None, "watched under skip": "skip"}
+SIDES = ("unwatched", "watched", "unwatched again", "watched under skip")
 STARTS, HOSTS, RANKS_ON_A_HOST = 3, 128, 8
 
 
@@ -66,25 +66,12 @@ def ask(server: subprocess.Popen[str], name: str) -> float:
     return float(server.stdout.readline())
 
 
-def measure(pooled: dict[str, Times], folder: str) -> None:
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    env = os.environ | STEADY_HEAP | {"GLOO_SOCKET_IFNAME": "lo"}
-    with contextlib.ExitStack() as stack:
-        servers = {}
-        for side, policy in SIDES.items():
-            run = ["-m", "firstfault", "run", "--on-fault", policy, "--out", f"{folder}/{policy}"] if policy else []
-            servers[side] = stack.enter_context(
-                subprocess.Popen([sys.executable, *run, __file__, "serve"], env=env, **options)
-            )
+def measure(pooled: dict[str, Times]) -> None:
+    with served(__file__, SIDES, os.environ | STEADY_HEAP | {"GLOO_SOCKET_IFNAME": "lo"}) as servers:
         for name, plan in PLANS.items():
             times = alternate_measured({side: partial(ask, servers[side], name) for side in SIDES}, rounds=plan[3])
             for side in SIDES:
                 pooled[name].seconds[side] += times.seconds[side]
-    for policy in filter(None, SIDES.values()):
-        with open(f"{folder}/{policy}/report.json") as file:
-            report = json.load(file)
-        if report["verdict"] != "healthy" or report["coverage"]["unwatched"]:
-            sys.exit(f"a watched side was not watched throughout: {report['coverage']}")
 
 
 def merging_seconds(folder: str) -> float:
@@ -106,10 +93,10 @@ def main() -> None:
     print("Two ranks")
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(STARTS):
-            measure(pooled, folder)
+            measure(pooled)
         for name, times in pooled.items():
             targets.show(f"{name}, unwatched", f"{times.median('unwatched') * 1000:.1f} ms")
-            for side in list(SIDES)[1:]:
+            for side in SIDES[1:]:
                 ratio, target = times.ratio(side, "unwatched"), PLANS[name][4]
                 if side == "watched" and target:
                     targets.at_most(f"{name}, {side}", ratio, target)

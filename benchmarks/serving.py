@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+# The sides that are watched, with the policy of each. Any other is plain Python.
+POLICIES = {"watched": "stop", "watched under skip": "skip"}
 
 
 @contextlib.contextmanager
 def served(script: str, sides: Sequence[str], env: Mapping[str, str]) -> Iterator[dict[str, subprocess.Popen[str]]]:
-    """Runs `script serve` for each side. Exits afterwards unless the side named "watched" was watched throughout."""
+    """Runs `script serve` for each side. Exits afterwards unless the watched ones were watched throughout."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        prefixes = {"watched": ["-m", "firstfault", "run", "--out", folder]}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        commands = {side: [sys.executable, *prefixes.get(side, []), script, "serve"] for side in sides}
-        servers = {
-            side: stack.enter_context(subprocess.Popen(commands[side], text=True, env=env, **pipes)) for side in sides
-        }
+        servers = {}
+        for side in sides:
+            policy = POLICIES.get(side)
+            run = ["-m", "firstfault", "run", "--on-fault", policy, "--out", f"{folder}/{policy}"] if policy else []
+            command = [sys.executable, *run, script, "serve"]
+            servers[side] = stack.enter_context(subprocess.Popen(command, text=True, env=env, **pipes))
         yield servers
         for server in servers.values():
             server.communicate()
-        report = subprocess.check_output([sys.executable, "-m", "firstfault", "report", folder], text=True)
-    if "healthy" not in report or "not watch" in report:
-        sys.exit(f"the watched side was not watched throughout: {report}")
+        for policy in filter(None, map(POLICIES.get, sides)):
+            report = json.loads(Path(folder, policy, "report.json").read_text())
+            if report["verdict"] != "healthy" or report["coverage"]["unwatched"]:
+                sys.exit(f"a watched side was not watched throughout: {report['verdict']}, {report['coverage']}")

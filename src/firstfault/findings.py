@@ -1,5 +1,6 @@
 """What an adapter hands to the session. Fields keep their names in the record and in report.json."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -68,3 +69,13 @@ def label(stats: Stats) -> str:
     if stats.count == 1:
         return f"the value is {what}"
     return f"{count:,} of {stats.count:,} values {'is' if count == 1 else 'are'} {what}"
+
+
+def kind_of(stats: Stats) -> str:
+    return "nan" if stats.nan else "inf"
+
+
+def operand_of(name: str, dtype: str, shape: Iterable[int] | None, stats: Stats) -> dict[str, Any]:
+    """An entry of `Finding.operands`."""
+    facts = {"name": name, "dtype": dtype, "shape": None if shape is None else list(shape)}
+    return facts | {each: getattr(stats, each) for each in ("nan", "inf", "min", "max")}

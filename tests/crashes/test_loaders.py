@@ -108,7 +108,9 @@ def test_skip_drops_the_records_and_no_others(train):
 
 @pytest.mark.parametrize("method", [None, "fork", "forkserver"])
 def test_nothing_outlives_a_launcher_that_is_killed(launch, survivors, method):
-    with launch(bad={"0": "h"}, loader={"num_workers": 1, "multiprocessing_context": method} if method else {}) as launcher:
+    with launch(
+        bad={"0": "h"}, loader={"num_workers": 1, "multiprocessing_context": method} if method else {}
+    ) as launcher:
 
         def has_loaded(pid):
             try:

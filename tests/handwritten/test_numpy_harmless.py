@@ -195,7 +195,11 @@ def test_an_exception_in_any_check_changes_nothing(tmp_path, monkeypatch, capsys
     classes = [(module, each) for module in modules for each in vars(module).values() if inspect.isclass(each)]
     for owner in (each for module, each in classes if each.__module__ == module.__name__):
         for name in (name for name, each in list(vars(owner).items()) if inspect.isfunction(each)):
-            if f"{owner.__name__}.{name}" in ("Adapter.heard", "Adapter.on_event"):  # the guards
+            if f"{owner.__name__}.{name}" in (
+                "Adapter.heard",
+                "Adapter.on_event",
+                "Adapter._before_saving",
+            ):  # the guards
                 continue
             with monkeypatch.context() as patch:
                 patch.setattr(owner, name, fail)

@@ -18,6 +18,18 @@ def finding_of(explanation: Explanation, kind: Any, confidence: Confidence, plac
     return Finding(explanation.code, kind, explanation.cause, explanation.fix, confidence, **fields)
 
 
+def with_functions(prefix: str) -> tuple[tuple[str, str], ...]:
+    """The first replacements of a `Dialect` that has functions, such as `jnp.sqrt`, where PyTorch has methods."""
+    return (
+        (r"(\w+)\.clamp\(min=([^)]+)\)\.sqrt\(\)", rf"{prefix}sqrt({prefix}maximum(\1, \2))"),
+        (r"(\w+)\.clamp\(min=([^)]+)\)", rf"{prefix}maximum(\1, \2)"),
+        (r"clamp\(min=([^)]+)\)", rf"{prefix}maximum(x, \1)"),
+        (r"x\.sign\(\) \* x\.abs\(\)", f"{prefix}sign(x) * {prefix}abs(x)"),
+        (r"masked_fill or where|masked_fill", f"{prefix}where"),
+        (r"torch\.empty leaves memory as it finds it, and a", "A"),
+    )
+
+
 class Dialect:
     """The rules give their advice in PyTorch's words. This puts it in another framework's."""
 
@@ -35,6 +47,12 @@ class Dialect:
         finding = finding_of(explanation, kind, confidence, place, **fields)
         finding.cause, finding.fix = self(finding.cause), self(finding.fix)
         return finding
+
+    def make_silent(self, finding: Finding, damage: Explanation, tensor: str) -> None:
+        """The loss and the weights are finite, so the damage to the state comes first, and its origin second."""
+        finding.notes.append(f"it began here: {finding.cause}")
+        finding.code, finding.cause, finding.fix = damage.code, self(damage.cause), self(damage.fix)
+        finding.kind, finding.tensor = "silent", tensor
 
 
 def bystanders(first: Key, origin_without: Callable[[list[Key]], Key | None]) -> list[Key]:

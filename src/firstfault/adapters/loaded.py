@@ -1,14 +1,27 @@
-"""Where the invalid values came from that a program is loading into a model, if NumPy made them."""
+"""Invalid values that a program is loading into a model, and where they came from if NumPy made them."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Any
 
-from firstfault._native import Stats
+from firstfault._native import Stats, judge_state
 from firstfault.adapters import numpy
-from firstfault.findings import Finding
+from firstfault.adapters.explaining import Dialect
+from firstfault.findings import Finding, kind_of
 from firstfault.source import Place
+
+_PLAIN = Dialect(())
+
+
+def seen_here(name: str, stats: Stats, step: int, *, trainable: bool, dialect: Dialect = _PLAIN) -> Finding:
+    explanation = judge_state(name, stats)
+    assert explanation is not None
+    kind = kind_of(stats) if trainable and stats.bad else "silent"
+    label = "the state that this line loads is invalid"
+    return dialect.finding_of(
+        explanation, kind, "observed", Place.here(), phase="state", tensor=name, step=step, label=label
+    )
 
 
 def with_origin(seen: Finding, values: list[Any], stats: Stats) -> Finding | None:

@@ -13,8 +13,7 @@ import time
 
 from firstfault import cleaning, runs
 from firstfault.errors import UsageError
-from firstfault.files.results import counted
-from firstfault.terminal import printable, write_stdout
+from firstfault.terminal import counted, printable, write_stdout
 
 _DAY = 86_400
 

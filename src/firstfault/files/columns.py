@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from firstfault import _native
 from firstfault.files.job import Job
-from firstfault.files.results import Problem, counted
+from firstfault.files.results import Problem
+from firstfault.terminal import counted
 
 NON_FINITE = "FF0801"
 MISSING = "FF0802"

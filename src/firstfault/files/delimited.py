@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from firstfault import _native
 from firstfault.files import columns, layout, text
 from firstfault.files.job import Job
-from firstfault.files.results import Unreadable, counted
+from firstfault.files.results import Unreadable
+from firstfault.terminal import counted
 
 MAX_SAMPLE_CHARACTERS = 1 << 23
 

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from firstfault.files.results import FileResult, Problem, counted, worst
+from firstfault.files.results import FileResult, Problem, worst
 from firstfault.files.scanner import Scan
+from firstfault.terminal import counted
 
 SCHEMA = 1
 SHOWN_PROBLEMS = 20

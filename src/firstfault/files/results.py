@@ -53,7 +53,3 @@ class FileResult:
 def worst(results: list[FileResult]) -> Status:
     found = {result.status for result in results}
     return "invalid" if "invalid" in found else "unreadable" if "unreadable" in found else "ok"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

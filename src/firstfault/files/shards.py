@@ -8,7 +8,8 @@ from collections import defaultdict
 from firstfault.files import safetensors
 from firstfault.files.job import Job
 from firstfault.files.region import Region, opened
-from firstfault.files.results import Unreadable, counted
+from firstfault.files.results import Unreadable
+from firstfault.terminal import counted
 
 MAX_INDEX_BYTES = 100_000_000
 MAX_SHARDS = 10_000

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from firstfault.terminal import counted
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
 _MOST_ROWS = 20
@@ -12,10 +13,10 @@ _MOST_NAMED = 5
 _COLUMNS = ("round", "asked", "answered", "slowest", "result", "clients")
 
 
-def work(federation: dict[str, Any], count: Callable[[int, str], str]) -> list[str]:
+def work(federation: dict[str, Any]) -> list[str]:
     if rounds := federation["rounds"]:
-        return [count(sum(each["stage"] == "train" for each in rounds) or len(rounds), "round")]
-    return [count(federation["messages"], "message")] if federation["messages"] else []
+        return [counted(sum(each["stage"] == "train" for each in rounds) or len(rounds), "round")]
+    return [counted(federation["messages"], "message")] if federation["messages"] else []
 
 
 def table(federation: dict[str, Any] | None) -> list[str]:

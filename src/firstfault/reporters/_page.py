@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from firstfault import __version__
-from firstfault.reporters._wording import clip, count
-from firstfault.terminal import printable
+from firstfault.reporters._wording import clip
+from firstfault.terminal import counted, printable
 
 if TYPE_CHECKING:
     import jinja2
@@ -53,7 +53,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(count=count, version=__version__)
+    environment.globals.update(counted=counted, version=__version__)
     environment.filters.update(clip=clip)
     return environment
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from firstfault.reporters import _wording as wording
 from firstfault.reporters._plain import VERDICTS, Plain, plain
-from firstfault.reporters._wording import count
+from firstfault.terminal import counted
 
 if TYPE_CHECKING:
     from firstfault.report import Report
@@ -65,13 +65,13 @@ def story(report: Report) -> Story:
     if report["coverage"]["unwatched"]:
         events.append("Some of the program was not watched, and is listed below.")
     if accepted := report["ignored"]["count"]:
-        events.append(f"As asked, it let {count(accepted, 'fault')} pass.")
+        events.append(f"As asked, it let {counted(accepted, 'fault')} pass.")
     words = _CUT_SHORT.get(state) or (_IN_PART if in_part else VERDICTS[verdict])
     if warnings := len(report["warnings"]):
         tone = "warn"
         if verdict == "healthy":
             words = words._replace(
-                headline=f"No fault was found, but firstfault gave {count(warnings, 'warning')}",
+                headline=f"No fault was found, but firstfault gave {counted(warnings, 'warning')}",
                 meaning="The program ran to its end, but something in its training looked unusual.",
                 action="Show this to the program's author before you rely on the model.",
             )
@@ -89,7 +89,7 @@ def _when(fault: dict[str, Any]) -> str:
         parts.append(f"in round {fault['round']}")
     elif fault["step"] is not None:
         parts.append(
-            f"after {count(fault['step'], 'training step')}" if fault["step"] else "in the first training step"
+            f"after {counted(fault['step'], 'training step')}" if fault["step"] else "in the first training step"
         )
     if fault["client"] is not None:
         parts.append(f"with the participant named {fault['client']}")

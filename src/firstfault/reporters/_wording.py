@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from firstfault.reporters import _crashes, _federation
+from firstfault.terminal import counted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,10 +42,6 @@ _PHASES = {
 SHUT_OUT = "a Python started with -I, -E or -S, or with PYTHONPATH replaced, cannot be watched"
 _MOST_CALLERS = 3
 _MOST_STEPS = 12
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 
 
 def clip(text: str, longest: int) -> str:
@@ -151,15 +148,15 @@ def details(fault: dict[str, Any]) -> list[tuple[str, str]]:
 
 def watched(report: Report) -> str:
     coverage = report["coverage"]
-    work = _federation.work(report["federation"], count) if report.get("federation") else []
+    work = _federation.work(report["federation"]) if report.get("federation") else []
     if coverage["steps"] or coverage["model_calls"]:
         work.append(
-            count(coverage["steps"], "step") if coverage["steps"] else count(coverage["model_calls"], "model call")
+            counted(coverage["steps"], "step") if coverage["steps"] else counted(coverage["model_calls"], "model call")
         )
     if not work:
         return "no training was seen"
     frameworks = " and ".join(coverage["frameworks"])
-    return f"watched {' and '.join(work)} of {frameworks} in {count(coverage['processes'], 'process')}"
+    return f"watched {' and '.join(work)} of {frameworks} in {counted(coverage['processes'], 'process')}"
 
 
 def facts(report: Report) -> list[tuple[str, str]]:
@@ -170,9 +167,11 @@ def facts(report: Report) -> list[tuple[str, str]]:
     times += [f"about {step * 1000:g} ms a step" if step < 1 else f"about {step:g} s a step"] if step else []
     lines = {
         "Time": times,
-        "Model": [f"{count(m['values'], 'value')} in {count(m['tensors'], 'tensor')}" for m in known.get("models", ())],
+        "Model": [
+            f"{counted(m['values'], 'value')} in {counted(m['tensors'], 'tensor')}" for m in known.get("models", ())
+        ],
         "Input": [f"{each['dtype']} {each['shape']}" for each in known.get("inputs", ())],
-        "Data": [f"{each['kind']} of {count(each['size'], 'record')}" for each in known.get("datasets", ())],
+        "Data": [f"{each['kind']} of {counted(each['size'], 'record')}" for each in known.get("datasets", ())],
         "Versions": [f"{name} {version}" for name, version in known.get("versions", {}).items()],
     }
     return [(label, ", ".join(parts)) for label, parts in lines.items() if parts]
@@ -183,12 +182,12 @@ def skips(report: Report) -> str:
     if all(skip["code"] in _ROUNDS for skip in report["skips"]):
         numbers = list(dict.fromkeys(str(skip["round"]) for skip in report["skips"]))
         listed = ", ".join(numbers[:_MOST_STEPS]) + (", ..." if len(numbers) > _MOST_STEPS else "")
-        return f"skipped {count(len(report['skips']), 'fault')} (in round{'s' * (len(numbers) > 1)} {listed})"
+        return f"skipped {counted(len(report['skips']), 'fault')} (in round{'s' * (len(numbers) > 1)} {listed})"
     total = len(report["skips"]) + report["dropped"]["skips"]
     listed = ", ".join(steps[:_MOST_STEPS]) + (", ..." if total > _MOST_STEPS else "")
     dead = [skip["kind"] in ("crash", "hang") for skip in report["skips"]]
     noun = "bad step" if not any(dead) else "bad record" if all(dead) else "fault"
-    return f"skipped {count(total, noun)}" + (f" (at {listed})" if steps else "")
+    return f"skipped {counted(total, noun)}" + (f" (at {listed})" if steps else "")
 
 
 def ending(run: dict[str, Any]) -> str:
@@ -231,9 +230,9 @@ def summary(report: Report) -> str:
     if report["skips"]:
         parts.append(skips(report))
     if report["warnings"]:
-        parts.append(count(len(report["warnings"]), "warning"))
+        parts.append(counted(len(report["warnings"]), "warning"))
     if report["ignored"]["count"]:
-        parts.append(f"{count(report['ignored']['count'], 'fault')} ignored")
+        parts.append(f"{counted(report['ignored']['count'], 'fault')} ignored")
     if report["coverage"]["unwatched"]:
         parts.append(f"not watched: {', '.join(report['coverage']['unwatched'])}")
     return "; ".join(parts)

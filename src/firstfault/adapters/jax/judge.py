@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from firstfault import _native
+from firstfault.adapters import sentencing
 from firstfault.adapters.jax import checks
 from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.checks import Symptom
@@ -19,7 +20,6 @@ from firstfault.adapters.jax.steps import Step
 from firstfault.capsule.keep import keep
 from firstfault.crashes.flight import Excused
 from firstfault.findings import Finding
-from firstfault.source import Place
 
 if TYPE_CHECKING:
     from firstfault.session import Session
@@ -85,7 +85,7 @@ class Judge:
             return False
         progress.still = False
         self._keep_capsule(call, finding, diverged=False)
-        return self._sentence(finding, **how)
+        return sentencing.sentence(self, "jax", finding, **how)
 
     def convict(self, call: Call, symptom: Symptom, *, inferred: bool = False, **how: bool) -> bool:
         """True if the caller is to drop the step. Raises if the run is to stop."""
@@ -99,7 +99,7 @@ class Judge:
         if not self.session.ignores(finding):
             if is_reproduced:
                 self._keep_capsule(call, seen, diverged=finding is not seen)
-            return self._sentence(finding, **how)
+            return sentencing.sentence(self, "jax", finding, **how)
         if symptom.role != "loss":
             self.resting = True
             self.session.unwatched(f"jax after step {call.number} (an ignored fault reached the weights)")
@@ -125,16 +125,6 @@ class Judge:
         if finding is not None and self.session.rule_for(finding) is None:
             self.session.warn(finding.code, f"{why} {finding.cause}", step=finding.step, location=finding.location)
 
-    def _sentence(self, finding: Finding, droppable: bool = False, fatal: bool = False, ending: bool = False) -> bool:
-        session = self.session
-        session.record("jax")
-        if session.may_skip and droppable:
-            session.skipped(finding)
-            return True
-        self.resting = True
-        session.fault(finding, fatal=fatal, ending=ending)
-        return False
-
     def _progress_of(self, call: Call) -> Progress:
         if (progress := self._progress.get(step := call.step)) is None:
             progress = self._progress[step] = Progress()
@@ -151,12 +141,6 @@ class Judge:
 
     def _with_history(self, call: Call, fault: Finding) -> Finding:
         history = self._progress_of(call).history
-        if fault.phase in ("input", "state") or fault.code == "FF1209":
-            return fault
-        if not history.steps or (found := history.diverged([])) is None:
-            return fault
-        ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
-        finding = Finding(found.code, "divergence", found.cause, found.fix, "observed", found.onset, "optimizer")
-        finding.location, finding.stack = call.place.location, call.place.stack
-        finding.notes = [f"{ending}: {fault.cause}"]
-        return finding
+        if sentencing.may_follow_divergence(fault) and (found := sentencing.first_divergence([history])):
+            return sentencing.as_divergence(found, fault, call.place)
+        return fault

@@ -21,7 +21,7 @@ from firstfault.adapters.keras.checks import Symptom
 from firstfault.adapters.keras.stretch import Culprit, Stretch, attempt
 from firstfault.adapters.keras.telling import in_keras
 from firstfault.arrays import scan
-from firstfault.findings import Finding, label
+from firstfault.findings import Finding, kind_of, label
 from firstfault.handwritten import rounds
 from firstfault.source import Place
 
@@ -182,4 +182,4 @@ def _observed(symptom: Symptom, place: Place) -> Finding:
         return finding_of(symptom.invalid, "silent", "observed", place, phase="state", **fields)
     fix = "Run it again with the policy warn, which checks each step at once, and with seeds for all random numbers."
     seen = Explanation("FF0002", f"After this step, {symptom.name} is not finite.", fix)
-    return finding_of(seen, "nan" if symptom.stats.nan else "inf", "observed", place, **fields)
+    return finding_of(seen, kind_of(symptom.stats), "observed", place, **fields)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from firstfault import _native, linux
+from firstfault.adapters import sentencing
 from firstfault.adapters.keras import checks, clips
 from firstfault.adapters.keras.backends.base import Snapshot
 from firstfault.adapters.keras.checks import Symptom
@@ -141,22 +142,13 @@ class Judge:
 
     def sentence_state(self, finding: Finding, *, droppable: bool) -> bool:
         """For a load or an update that is outside `fit`. True if it is to be left out."""
-        from firstfault.handwritten.rounds import identify
-
         session = self.session
-        with contextlib.suppress(Exception):
-            identify(finding)
+        sentencing.find_round_and_client(finding)
         if session.ignores(finding):
             self.resting = True
             session.unwatched(f"keras after step {self.steps} (an ignored fault reached the weights)")
             return False
-        session.record("keras")
-        if session.may_skip and droppable:
-            session.skipped(finding)
-            return True
-        self.resting = True
-        session.fault(finding)
-        return False
+        return sentencing.sentence(self, "keras", finding, droppable)
 
     def _describe(self, training: Training, taken: Taken) -> None:
         facts, backend = self.session.facts, training.backend
@@ -172,11 +164,9 @@ class Judge:
     def _sentence(self, training: Training, finding: Finding, culprit: Culprit | None) -> bool:
         from firstfault.adapters.keras.capsule.keep import keep_capsule
         from firstfault.adapters.keras.checkpoint import save_last_good
-        from firstfault.handwritten.rounds import identify
 
         session, backend = self.session, training.backend
-        with contextlib.suppress(Exception):  # what is known so far must be told in any case
-            identify(finding)
+        sentencing.find_round_and_client(finding)
         if finding.code == "FF1209":  # the first client to run on a broken installation is not to blame
             finding.client = None
         if session.ignores(finding):
@@ -199,7 +189,7 @@ class Judge:
         return False
 
     def _with_history(self, training: Training, fault: Finding) -> Finding:
-        if fault.phase in ("input", "state") or fault.code == "FF1209":
+        if not sentencing.may_follow_divergence(fault):
             return fault
         if (finding := training.progress.divergence(fault, training.place)) is None or finding.step is None:
             return fault

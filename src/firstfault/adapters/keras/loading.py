@@ -14,7 +14,6 @@ from firstfault.adapters import loaded
 from firstfault.adapters.keras.variables import is_float, is_squares
 from firstfault.arrays import scan
 from firstfault.findings import Finding
-from firstfault.source import Place
 
 if TYPE_CHECKING:
     from firstfault.adapters.keras.judge import Judge
@@ -81,11 +80,4 @@ def _is_invalid(variable: Any, stats: Stats) -> bool:
 
 
 def _of_loaded(judge: Judge, variable: Any, stats: Stats) -> Finding:
-    from firstfault.adapters.explaining import finding_of
-
-    explanation = _native.judge_state(variable.path, stats)
-    assert explanation is not None
-    kind = "silent" if not (variable.trainable and stats.bad) else "nan" if stats.nan else "inf"
-    finding = finding_of(explanation, kind, "observed", Place.here(), phase="state", tensor=variable.path)
-    finding.step, finding.label = judge.steps, "the state that this line loads is invalid"
-    return finding
+    return loaded.seen_here(variable.path, stats, judge.steps, trainable=variable.trainable)

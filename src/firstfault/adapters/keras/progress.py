@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import keras
 
 from firstfault import _native
+from firstfault.adapters import sentencing
 from firstfault.adapters.keras import checks
 from firstfault.adapters.keras.backends.base import Backend, Snapshot
 from firstfault.adapters.keras.stretch import Taken
@@ -67,13 +68,8 @@ class Progress:
 
     def divergence(self, fault: Finding, place: Place) -> Finding | None:
         """The finding to give in place of this one, if the run was already blowing up."""
-        climbs = filter(None, (each.diverged([]) for each in (self.history, self._lineage) if each.steps))
-        if (found := min(climbs, key=lambda each: each.onset, default=None)) is None:
-            return None
-        ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
-        finding = Finding(found.code, "divergence", found.cause, found.fix, "observed", found.onset, "optimizer")
-        finding.location, finding.stack, finding.notes = place.location, place.stack, [f"{ending}: {fault.cause}"]
-        return finding
+        found = sentencing.first_divergence((self.history, self._lineage))
+        return None if found is None else sentencing.as_divergence(found, fault, place)
 
 
 def observe(backend: Backend, start: Snapshot, taken: list[Taken]) -> list[Observation]:

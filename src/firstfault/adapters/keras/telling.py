@@ -10,7 +10,7 @@ import keras
 
 from firstfault import _native
 from firstfault._native import instances_of
-from firstfault.adapters.explaining import Dialect
+from firstfault.adapters.explaining import Dialect, with_functions
 from firstfault.findings import Finding, Frame
 
 _HOME = os.path.dirname(keras.__file__) + os.sep
@@ -19,14 +19,9 @@ _OPTIMIZERS = re.compile(r"src/(optimizers/|backend/\w+/optimizer)")
 _NOT_NAMES = re.compile(r"[_<]|\w*(wrapper|wrapped)|call$|convert_to_tensor$")
 _SPELLINGS = {"divide": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "power": "pow"}
 _ADVICE = (
-    (r"(\w+)\.clamp\(min=([^)]+)\)\.sqrt\(\)", r"ops.sqrt(ops.maximum(\1, \2))"),
-    (r"(\w+)\.clamp\(min=([^)]+)\)", r"ops.maximum(\1, \2)"),
-    (r"clamp\(min=([^)]+)\)", r"ops.maximum(x, \1)"),
-    (r"x\.sign\(\) \* x\.abs\(\)", "ops.sign(x) * ops.abs(x)"),
-    (r"masked_fill or where|masked_fill", "ops.where"),
+    *with_functions("ops."),
     (r"call (\.float\(\)|\.astype\(jnp\.float32\)) on its operands(, outside autocast)?", "cast its operands"),
     (r"\b(jnp|tf\.math|tf)\.(?=(maximum|sqrt|sign|abs|where|log)\b)", "ops."),
-    (r"torch\.empty leaves memory as it finds it, and a", "A"),
     (r"Clip the gradients before the step with firstfault\.[\w.]+\w", "Give the optimizer a global_clipnorm"),
     (r"firstfault\.(clip_grad_norm_|optax\.clip_by_global_norm)", "firstfault.keras.clip_safely(optimizer)"),
     (r"Take the norm in float64, as in cast\(g, 'float64'\)", "Use firstfault.keras.clip_safely(optimizer)"),

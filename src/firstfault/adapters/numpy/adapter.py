@@ -218,9 +218,9 @@ class Adapter:
         return None
 
     def _before_saving(self, saved: object) -> None:
-        if self._resting or self._pid != os.getpid() or not self._is_alone():
-            return
         try:
+            if self._resting or self._pid != os.getpid() or not self._is_alone():
+                return
             infection = self._endings.in_saved(saved, statement_frames(sys._getframe()))
         except Exception as error:
             return self._broke(error)

@@ -10,6 +10,7 @@ from firstfault import _native
 from firstfault._native import Stats
 from firstfault.adapters.numpy.marks import Birth, Marks, earliest
 from firstfault.adapters.numpy.statements import Path, Statement, is_array
+from firstfault.findings import operand_of
 from firstfault.handwritten.names import is_metric_name, is_model_name
 
 _LONGEST_PATH = 6
@@ -155,9 +156,7 @@ class Execution:
         for path in self.statement.paths:
             value: Any = self.statement.value_of(path, frame, whole=True) if path.read and not path.in_place else None
             if is_array(value) and value.size < 1 << 20 and value.dtype.name in _DESCRIBED:
-                stats = _native.scan(value)
-                facts = {"name": _name(path), "dtype": value.dtype.name, "shape": list(value.shape)}
-                found[_name(path)] = facts | {name: getattr(stats, name) for name in ("nan", "inf", "min", "max")}
+                found[_name(path)] = operand_of(_name(path), value.dtype.name, value.shape, _native.scan(value))
         return list(found.values())[:_MOST_OPERANDS]
 
 

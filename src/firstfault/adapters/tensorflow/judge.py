@@ -5,7 +5,6 @@ The code for the diagnosis is imported at the first fault, so that a healthy run
 
 from __future__ import annotations
 
-import contextlib
 import math
 import weakref
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from firstfault import _native, source
 from firstfault._native import Stats
+from firstfault.adapters import sentencing
 from firstfault.adapters.tensorflow import checks, tensors
 from firstfault.adapters.tensorflow.checks import Symptom
 from firstfault.adapters.tensorflow.functions import State
@@ -111,18 +111,8 @@ class Judge:
 
     def pronounce(self, finding: Finding, *, droppable: bool) -> bool:
         """True if what caused it is to be dropped. Raises if the run is to stop."""
-        from firstfault.handwritten import rounds
-
-        session = self.session
-        session.record("tensorflow")
-        with contextlib.suppress(Exception):  # what is known so far must be told in any case
-            rounds.identify(finding)
-        if session.may_skip and droppable:
-            session.skipped(finding)
-            return True
-        self.resting = True
-        session.fault(finding)
-        return False
+        sentencing.find_round_and_client(finding)
+        return sentencing.sentence(self, "tensorflow", finding, droppable)
 
     def finish(self) -> None:
         self._earlier = self._raised = None
@@ -254,17 +244,10 @@ class Judge:
         return progress.history
 
     def _with_history(self, tape: Tape, fault: Finding) -> Finding:
-        if fault.phase in ("input", "state") or fault.code == "FF1209":
-            return fault
         histories = [self._progress[each].history for each in tape.sources if each in self._progress]
-        climbs = filter(None, (each.diverged([]) for each in histories if each.steps))
-        if (found := min(climbs, key=lambda each: each.onset, default=None)) is None:
-            return fault
-        ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
-        finding = Finding(found.code, "divergence", found.cause, found.fix, "observed", found.onset, "optimizer")
-        finding.location, finding.stack = tape.place().location, tape.place().stack
-        finding.notes = [f"{ending}: {fault.cause}"]
-        return finding
+        if sentencing.may_follow_divergence(fault) and (found := sentencing.first_divergence(histories)):
+            return sentencing.as_divergence(found, fault, tape.place())
+        return fault
 
 
 def _restore(tape: Tape, written: Any) -> None:

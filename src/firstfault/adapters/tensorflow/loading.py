@@ -9,11 +9,11 @@ import numpy as np
 
 from firstfault import _native
 from firstfault._native import Stats
+from firstfault.adapters import loaded
 from firstfault.adapters.tensorflow import tensors, variables
 from firstfault.adapters.tensorflow.variables import Variable
 from firstfault.arrays import scan
 from firstfault.findings import Finding
-from firstfault.source import Place
 
 if TYPE_CHECKING:
     from firstfault.adapters.tensorflow.judge import Judge
@@ -26,7 +26,6 @@ def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
     found = (_invalid(variables.notice(each), value) for each, value in zip(weights, values, strict=True))
     if not (invalid := list(filter(None, found))):
         return False
-    from firstfault.adapters import loaded
 
     seen = _seen(invalid[0][0], invalid[0][2], judge)
     finding = loaded.phased(loaded.with_origin(seen, [each[1] for each in invalid], invalid[0][2]) or seen)
@@ -46,12 +45,8 @@ def _invalid(variable: Variable | None, value: Any) -> tuple[Variable, Any, Stat
 
 
 def _seen(variable: Variable, stats: Stats, judge: Judge) -> Finding:
-    from firstfault.adapters.tensorflow.diagnose.wording import finding_of
+    from firstfault.adapters.tensorflow.diagnose.wording import in_tensorflow
 
-    explanation = _native.judge_state(variable.name, stats)
-    assert explanation is not None
-    kind = "silent" if not (variable.trainable and stats.bad) else "nan" if stats.nan else "inf"
-    finding = finding_of(explanation, kind, "observed", Place.here(), phase="state", tensor=variable.name)
-    finding.step, finding.label = judge.steps, "the state that this line loads is invalid"
+    finding = loaded.seen_here(variable.name, stats, judge.steps, trainable=variable.trainable, dialect=in_tensorflow)
     finding.weights_intact = judge.session.policy != "warn"
     return finding

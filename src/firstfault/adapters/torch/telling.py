@@ -7,12 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from firstfault import _native
-from firstfault._native import Explanation, Stats
+from firstfault._native import Explanation
 from firstfault.adapters.torch import tensors
-
-
-def kind_of(stats: Stats) -> str:
-    return "nan" if stats.nan else "inf"
 
 
 def operand(name: str, value: Any, *, mask: bool = False, made_at: str = "") -> _native.Operand:

@@ -13,6 +13,7 @@ from firstfault import _native
 from firstfault._native import Stats
 from firstfault.arrays import scan
 from firstfault.findings import label as label
+from firstfault.findings import operand_of
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
@@ -122,6 +123,4 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 def describe(name: str, tensor: Tensor) -> dict[str, Any]:
-    stats = stats_of(tensor)
-    facts = {"name": name, "dtype": dtype_name(tensor), "shape": None if tensor.is_nested else list(tensor.shape)}
-    return facts | {field: getattr(stats, field) for field in ("nan", "inf", "min", "max")}
+    return operand_of(name, dtype_name(tensor), None if tensor.is_nested else tensor.shape, stats_of(tensor))

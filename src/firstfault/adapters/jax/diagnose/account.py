@@ -10,10 +10,9 @@ from firstfault.adapters.jax import arrays
 from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.diagnose.recorder import MOVES, Arrival, Op, Recorder
 from firstfault.adapters.jax.diagnose.wording import describe, finding_of, kernel_call, operand
-from firstfault.findings import Finding, Phase
+from firstfault.adapters.tracing import masked_at, note_inner_frame, set_path
+from firstfault.findings import Finding, Phase, kind_of
 from firstfault.source import Place
-
-_LONGEST_PATH = 7
 
 
 class Account:
@@ -37,13 +36,11 @@ class Account:
         """`ending` names the symptom."""
         finding = self._computed() if self.arrival is None else self._arrived(self.arrival)
         finding.label = finding.label or arrays.label(self.stats)
-        finding.path = self._steps(ending)
+        set_path(finding, self._steps(), ending)
         if self.op is not None and self.op.rounds and self.arrival is None:
             rounds = ", ".join(map(str, self.op.rounds))
             finding.notes.append(f"it is in round {rounds} of a loop inside the jitted function, counting from 0")
-        if finding.stack and finding.stack[0] != finding.location:
-            inner = finding.stack[0]
-            finding.notes.append(f"the operation is in {inner.function}, at {inner.file}:{inner.line}")
+        note_inner_frame(finding)
         return finding
 
     def place(self, op: Op, *, outside_custom: bool = False) -> Place:
@@ -109,18 +106,13 @@ class Account:
         return finding
 
     def _finding(self, explanation: Explanation, place: Place, **fields: Any) -> Finding:
-        kind = "nan" if self.stats.nan else "inf"
+        kind = kind_of(self.stats)
         return finding_of(explanation, kind, "reproduced", place, step=self._call.number, **fields)
 
     def _hidden(self) -> dict[str, Any]:
-        """The graph looks for a `where` that hid the value only on the way to a gradient."""
-        graph = self._recorder.graph
-        backward = [each for each in self.path if each.site.backward and not each.synthetic]
-        trace = graph.trace(graph.first_output(backward[-1].id)) if backward else None
-        if trace is None or trace.origin != self._trace.origin or trace.hidden_by < 0:
-            return {}
-        hider = self._recorder.ops[trace.hidden_by]
-        if not hider.site.differentiated:  # such as a schedule that keeps its best loss
+        backward = (each for each in self.path if each.site.backward and not each.synthetic)
+        hider = self._recorder.hider_of(self._trace.origin, backward)
+        if hider is None or not hider.site.differentiated:  # such as a schedule that keeps its best loss
             return {}
         return {"hidden_by": hider.site.name, "hidden_at": str(self.place(hider))}
 
@@ -135,15 +127,10 @@ class Account:
         return "forward" if self.op.from_state else "input"
 
     def _kernel_call(self, op: Op, name: str) -> _native.Call:
-        def masked_at(value: int) -> str | None:
-            known = self._recorder.graph.value(value) if value >= 0 else None
-            if known is None or not known.mask:
-                return None
-            return str(self.place(self._recorder.ops[known.masked_by])) if known.masked_by >= 0 else ""
+        graph, ops = self._recorder.graph, self._recorder.ops
+        return kernel_call(op, name, lambda value: masked_at(graph, value, lambda at: self.place(ops[at])))
 
-        return kernel_call(op, name, masked_at)
-
-    def _steps(self, ending: str) -> list[str]:
+    def _steps(self) -> list[str]:
         steps = [] if self.arrival is None else [self.arrival.source.name]
         home = None if self.op is None else self.op.site.module
         for op in self.path:
@@ -151,6 +138,4 @@ class Account:
             step = (op.site.module != home and op.site.module) or named.site.name
             if (op is self.op or not (op.synthetic or op.site.primitive in MOVES)) and step not in steps[-1:]:
                 steps.append(step)
-        if len(steps) >= _LONGEST_PATH:
-            steps[_LONGEST_PATH - 3 : -2] = ["..."]
-        return [*steps, ending]
+        return steps

@@ -23,13 +23,14 @@ from firstfault.adapters.jax.diagnose.account import Account
 from firstfault.adapters.jax.diagnose.interpreter import CannotReplay, Interpreter
 from firstfault.adapters.jax.diagnose.precision import widely
 from firstfault.adapters.jax.diagnose.recompute import blame_installation
-from firstfault.adapters.jax.diagnose.recorder import Cell, Key, Recorder
+from firstfault.adapters.jax.diagnose.recorder import Cell, Recorder
 from firstfault.adapters.jax.diagnose.sites import Site
 from firstfault.adapters.jax.diagnose.wording import finding_of, in_jax
 from firstfault.adapters.jax.flow import Flows
+from firstfault.adapters.tracing import Key
 from firstfault.crashes.flight import Excused
 from firstfault.doctor import second_opinion
-from firstfault.findings import Finding
+from firstfault.findings import Finding, kind_of
 
 _SECONDS_TO_EXPLAIN, _SECONDS_TO_EXPERIMENT, _SECONDS_IN_FLOAT64 = 180, 60, 20
 
@@ -230,17 +231,14 @@ def _observed(call: Call, symptom: Symptom) -> Finding:
         "Run the step again with JAX_DISABLE_JIT=1 and JAX_DEBUG_NANS=1, which stop at its first NaN, harmless or not."
     )
     seen = Explanation("FF0002", f"This step returned a {what} that is not finite.", fix)
-    return finding_of(seen, "nan" if symptom.stats.nan else "inf", "observed", call.place, **fields)
+    return finding_of(seen, kind_of(symptom.stats), "observed", call.place, **fields)
 
 
 def _as_silent(finding: Finding, account: Account, symptom: Symptom) -> None:
-    """The loss and the weights are finite, so the damage to the state comes first, and its origin second."""
     assert symptom.invalid is not None
     explanation = symptom.invalid
     if symptom.role == "optimizer" and finding.phase == "optimizer" and account.op is not None and account.op.inputs:
         gradient = account.op.inputs[0].array
         stats = arrays.stats_of(gradient)
         explanation = _native.explain_frozen(symptom.name, "state", max(-stats.min, stats.max), str(gradient.dtype))
-    finding.notes.append(f"it began here: {finding.cause}")
-    finding.code, finding.cause, finding.fix = explanation.code, in_jax(explanation.cause), in_jax(explanation.fix)
-    finding.kind, finding.tensor = "silent", symptom.name
+    in_jax.make_silent(finding, explanation, symptom.name)

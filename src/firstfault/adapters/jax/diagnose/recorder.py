@@ -11,10 +11,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from firstfault import _native
 from firstfault._native import Source, Stats
 from firstfault.adapters.jax import arrays
 from firstfault.adapters.jax.diagnose.sites import Frames, Site
+from firstfault.adapters.tracing import Key, Recording
 
 MOVES = frozenset(
     """broadcast_in_dim concatenate convert_element_type copy device_put dynamic_slice dynamic_update_slice expand_dims
@@ -25,9 +25,6 @@ _SELECTS = ("select_n", "gather", "scatter", "slice", "dynamic_slice")
 _KEEPS_MASKS = MOVES | {"select_n", "add", "add_any", "sub", "neg", "mul", "div", "max", "min", "clamp", "abs"}
 _KEEPS_MASKS |= {"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "cummax", "cummin"}
 _serials = itertools.count()
-
-# Names a birth in a way that holds from one replay to the next: a site, an argument's position or a constant.
-Key = object
 
 
 @dataclass
@@ -67,21 +64,17 @@ class Arrival:
     array: Any
 
 
-class Recorder:
-    """`healed` values are made finite as they appear. `kept` operations, by site and round, keep their operands."""
-
+class Recorder(Recording[Op, Arrival]):
     def __init__(
         self, healed: Collection[Key] = (), kept: Collection[object] = (), losses: Collection[Any] = ()
     ) -> None:
-        self.graph = _native.Graph()
-        self.ops: list[Op] = []
-        self.arrivals: dict[int, Arrival] = {}
+        super().__init__(healed, kept)
         self.readers: dict[int, list[Op]] = {}
         self.by_line: dict[Frames, list[Op]] = {}  # the operations of the forward pass
         self.divisor: Cell | None = None  # the first infinite norm that a gradient or a limit was divided by
         self.bad_loss: Cell | None = None  # the first
         self.bad_gradient: Cell | None = None  # the first that left a backward pass
-        self._healed, self._kept, self._losses = healed, kept, losses
+        self._losses = losses
         self._enclosing: list[Cell] = []
         self._constants: dict[Any, Cell] = {}
 
@@ -109,12 +102,6 @@ class Recorder:
         for variable, cell in zip(variables, cells, strict=True):
             if self.bad_loss is None and variable in self._losses and self.is_suspect(cell):
                 self.bad_loss = cell
-
-    def is_suspect(self, cell: Cell) -> bool:
-        return cell.value >= 0 and not self.graph.value(cell.value).mask
-
-    def key_of(self, value: int) -> Key:
-        return self.arrivals[value].key if value in self.arrivals else self.ops[self.graph.value(value).producer].site
 
     def record(self, site: Site, rounds: tuple[int, ...], inputs: list[Cell], made: Sequence[Any]) -> list[Cell]:
         made = [_healed(each) for each in made] if site in self._healed else made
@@ -188,9 +175,8 @@ class Recorder:
         if not inputs or not outputs:
             return
         first, last = inputs[0], inputs[-1]
-        if site.primitive == "div" and self.divisor is None and last.squares and self.is_suspect(last):
-            stats = self.graph.value(last.value).stats
-            self.divisor = last if stats.count == stats.inf == 1 else None
+        if site.primitive == "div" and self.divisor is None and last.squares and self.is_infinite_number(last):
+            self.divisor = last
         squared = site.primitive == "square" or site.equation.params.get("y") == 2
         if (squared or (site.primitive in ("mul", "dot_general") and first.norm == last.norm)) and not first.squares:
             outputs[0].squares = {first.serial: (first.array.shape, first.norm)}

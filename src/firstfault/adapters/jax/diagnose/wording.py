@@ -8,22 +8,18 @@ from typing import Any
 import numpy as np
 
 from firstfault import _native
-from firstfault.adapters.explaining import Dialect
+from firstfault.adapters.explaining import Dialect, with_functions
 from firstfault.adapters.jax import arrays
 from firstfault.adapters.jax.diagnose.recorder import Cell, Op
+from firstfault.findings import operand_of
 
 _NAMES = ("x", "y", "z", "w")
 _IN_JAX = (
-    (r"(\w+)\.clamp\(min=([^)]+)\)\.sqrt\(\)", r"jnp.sqrt(jnp.maximum(\1, \2))"),
-    (r"(\w+)\.clamp\(min=([^)]+)\)", r"jnp.maximum(\1, \2)"),
-    (r"clamp\(min=([^)]+)\)", r"jnp.maximum(x, \1)"),
-    (r"x\.sign\(\) \* x\.abs\(\)", "jnp.sign(x) * jnp.abs(x)"),
+    *with_functions("jnp."),
     (r"x\.log\(\)\.sum\(\)", "jnp.log(x).sum()"),
     (r"logsigmoid", "log_sigmoid"),
-    (r"masked_fill or where|masked_fill", "jnp.where"),
     (r" Or select first: f\(x\[ok\]\)\.", ""),
     (r"torch\.finfo", "jnp.finfo"),
-    (r"torch\.empty leaves memory as it finds it, and a", "A"),
     (r"call \.float\(\) on its operands, outside autocast", "call .astype(jnp.float32) on its operands"),
     (r"Use a GradScaler or lower", "Lower"),
     (r"firstfault\.clip_grad_norm_", "firstfault.optax.clip_by_global_norm"),
@@ -48,8 +44,7 @@ def operand(name: str, array: Any, masked_at: str | None = None) -> _native.Oper
 
 def describe(name: str, array: Any) -> dict[str, Any]:
     stats = arrays.stats_of(array) if arrays.is_float(array.dtype) else _native.Stats()
-    facts = {"name": name, "dtype": str(array.dtype), "shape": list(array.shape)}
-    return facts | {field: getattr(stats, field) for field in ("nan", "inf", "min", "max")}
+    return operand_of(name, str(array.dtype), array.shape, stats)
 
 
 def kernel_call(op: Op, name: str, masked_at: Callable[[int], str | None]) -> _native.Call:

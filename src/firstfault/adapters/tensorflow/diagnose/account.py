@@ -12,10 +12,9 @@ from firstfault.adapters.tensorflow.diagnose.recompute import blame_installation
 from firstfault.adapters.tensorflow.diagnose.recorder import MOVES, Arrival, Op, Recorder
 from firstfault.adapters.tensorflow.diagnose.sites import layer_names
 from firstfault.adapters.tensorflow.tape import Tape
-from firstfault.findings import Finding, Phase, label
+from firstfault.adapters.tracing import masked_at, note_inner_frame, set_path
+from firstfault.findings import Finding, Phase, kind_of, label
 from firstfault.source import Place
-
-_LONGEST_PATH = 7
 
 
 class Account:
@@ -41,14 +40,12 @@ class Account:
     def finding(self) -> Finding:
         finding = self._computed() if self.arrival is None else self._arrived(self.arrival)
         finding.label = finding.label or label(self.stats)
-        finding.path = self._steps()
+        set_path(finding, self._steps(), self._ending)
         named = self.forward or self.op
         if named is not None and named.rounds and not named.site.mentions("multi_step_on", "train_function"):
             rounds = ", ".join(map(str, named.rounds))
             finding.notes.append(f"it is in round {rounds} of a loop inside the traced function, counting from 0")
-        if finding.stack and finding.stack[0] != finding.location:
-            inner = finding.stack[0]
-            finding.notes.append(f"the operation is in {inner.function}, at {inner.file}:{inner.line}")
+        note_inner_frame(finding)
         return finding
 
     @property
@@ -109,27 +106,16 @@ class Account:
         return finding
 
     def _finding(self, explanation: Explanation, place: Place, updates: int, **fields: Any) -> Finding:
-        kind = "nan" if self.stats.nan else "inf"
+        kind = kind_of(self.stats)
         return wording.finding_of(explanation, kind, "reproduced", place, step=self._tape.number + updates, **fields)
 
     def _hidden(self) -> dict[str, Any]:
-        """The graph looks for a `where` that hid the value only on the way to a gradient."""
-        graph = self._recorder.graph
-        backward = [each for each in self.path if each.site.backward]
-        trace = graph.trace(graph.first_output(backward[-1].id)) if backward else None
-        if trace is None or trace.origin != self._trace.origin or trace.hidden_by < 0:
-            return {}
-        hider = self._recorder.ops[trace.hidden_by]
-        return {"hidden_by": hider.site.name, "hidden_at": str(hider.site.place())}
+        hider = self._recorder.hider_of(self._trace.origin, (each for each in self.path if each.site.backward))
+        return {} if hider is None else {"hidden_by": hider.site.name, "hidden_at": str(hider.site.place())}
 
     def _kernel_call(self, op: Op, name: str) -> _native.Call:
-        def masked_at(value: int) -> str | None:
-            known = self._recorder.graph.value(value) if value >= 0 else None
-            if known is None or not known.mask:
-                return None
-            return str(self._recorder.ops[known.masked_by].site.place()) if known.masked_by >= 0 else ""
-
-        return wording.kernel_call(op, name, masked_at)
+        graph, ops = self._recorder.graph, self._recorder.ops
+        return wording.kernel_call(op, name, lambda value: masked_at(graph, value, lambda at: ops[at].site.place()))
 
     def _steps(self) -> list[str]:
         steps = [] if self.arrival is None else ["tensor" if self.is_carried else self.arrival.source.name]
@@ -140,6 +126,4 @@ class Account:
             step = (module != home and module) or site.name
             if (op is self.op or not (site.kind in MOVES or site.kind.startswith("Assign"))) and step not in steps[-1:]:
                 steps.append(step)
-        if len(steps) >= _LONGEST_PATH:
-            steps[_LONGEST_PATH - 3 : -2] = ["..."]
-        return [*steps, self._ending]
+        return steps

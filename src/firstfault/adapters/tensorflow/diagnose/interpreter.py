@@ -16,11 +16,12 @@ from tensorflow.python.eager import context
 from firstfault._native import Source
 from firstfault.adapters.tensorflow import functions, taps, tensors, variables
 from firstfault.adapters.tensorflow.diagnose.graphs import Plan
-from firstfault.adapters.tensorflow.diagnose.recorder import Cell, Key, Recorder
+from firstfault.adapters.tensorflow.diagnose.recorder import Cell, Recorder
 from firstfault.adapters.tensorflow.diagnose.sites import Site
 from firstfault.adapters.tensorflow.kernels import Effect, effect_of
 from firstfault.adapters.tensorflow.tape import Tape
 from firstfault.adapters.tensorflow.variables import Variable
+from firstfault.adapters.tracing import Key
 
 Rounds = tuple[int, ...]
 _UNCHANGED = ("Identity", "IdentityN", "StopGradient", "Snapshot", "PreventGradient", "PlaceholderWithDefault")

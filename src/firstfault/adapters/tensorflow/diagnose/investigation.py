@@ -20,12 +20,13 @@ from firstfault.adapters.tensorflow import checks, tensors
 from firstfault.adapters.tensorflow.checks import Symptom
 from firstfault.adapters.tensorflow.diagnose.account import Account
 from firstfault.adapters.tensorflow.diagnose.interpreter import CannotReplay, Found, Interpreter, Shared
-from firstfault.adapters.tensorflow.diagnose.recorder import Cell, Key, Recorder
+from firstfault.adapters.tensorflow.diagnose.recorder import Cell, Recorder
 from firstfault.adapters.tensorflow.diagnose.wording import finding_of, in_tensorflow
 from firstfault.adapters.tensorflow.tape import Tape
 from firstfault.adapters.tensorflow.variables import Variable
+from firstfault.adapters.tracing import Key
 from firstfault.crashes.flight import Excused
-from firstfault.findings import Finding, label
+from firstfault.findings import Finding, kind_of, label
 
 _SECONDS_TO_EXPLAIN, _SECONDS_TO_EXPERIMENT = 180, 60
 _MOST_DRAWS = 3
@@ -236,7 +237,7 @@ def _observed(tape: Tape, symptom: Symptom) -> Finding:
         "then goes away, run `firstfault doctor`."
     )
     explanation = Explanation("FF0002", f"After this step, {symptom.name} is not finite.", fix)
-    return finding_of(explanation, "nan" if symptom.stats.nan else "inf", "observed", tape.place(), **fields)
+    return finding_of(explanation, kind_of(symptom.stats), "observed", tape.place(), **fields)
 
 
 def _as_clip(investigation: Investigation, account: Account, kind: str) -> Finding | None:
@@ -261,13 +262,10 @@ def _as_clip(investigation: Investigation, account: Account, kind: str) -> Findi
 
 
 def _as_silent(finding: Finding, account: Account, symptom: Symptom) -> None:
-    """The loss and the weights are finite, so the damage to the state comes first, and its origin second."""
     assert symptom.invalid is not None
     explanation = symptom.invalid
     if symptom.role == "optimizer" and finding.phase == "optimizer" and account.op is not None and account.op.inputs:
         gradient = next((each for each in account.op.inputs if each.from_gradient), account.op.inputs[0]).tensor
         stats = tensors.stats_of(gradient)
         explanation = _native.explain_frozen(symptom.name, "state", max(-stats.min, stats.max), gradient.dtype.name)
-    finding.notes.append(f"it began here: {finding.cause}")
-    finding.code, finding.kind, finding.tensor = explanation.code, "silent", symptom.name
-    finding.cause, finding.fix = in_tensorflow(explanation.cause), in_tensorflow(explanation.fix)
+    in_tensorflow.make_silent(finding, explanation, symptom.name)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from firstfault import _native
 from firstfault._native import Source
 from firstfault.adapters.tensorflow import tensors
 from firstfault.adapters.tensorflow.diagnose.sites import Site
+from firstfault.adapters.tracing import Key, Recording
 
 MOVES = frozenset(
     """BroadcastTo Cast ConcatV2 EnsureShape ExpandDims Fill GatherNd GatherV2 Pack Pad PadV2 Reshape ResourceGather
@@ -26,9 +26,6 @@ _KEEPS_MASKS |= {"Maximum", "Minimum", "Max", "Min", "MaxPool", "ClipByValue"}
 _DIVIDES = ("RealDiv", "Div", "DivNoNan", "Reciprocal", "Inv", "Rsqrt")
 _MOST_HELD = 8
 _serials = itertools.count()
-
-# Names a birth in a way that holds from one replay to the next: a site, a variable, or the id of a tensor.
-Key = object
 
 
 @dataclass(eq=False)
@@ -75,13 +72,9 @@ class Arrival:
     is_late: bool  # a backward pass has run since the last update
 
 
-class Recorder:
-    """`healed` values are made finite as they appear. `kept` operations, by site and round, keep their operands."""
-
+class Recorder(Recording[Op, Arrival]):
     def __init__(self, healed: Collection[Key] = (), kept: Collection[object] = ()) -> None:
-        self.graph = _native.Graph()
-        self.ops: list[Op] = []
-        self.arrivals: dict[int, Arrival] = {}  # the bad ones, by value
+        super().__init__(healed, kept)
         self.batches: list[Arrival] = []
         self.updates = 0
         self.in_model = self.has_backward = False
@@ -89,7 +82,6 @@ class Recorder:
         self.bad_gradient: Cell | None = None  # the last that left a backward pass
         self.lost_gradient: Cell | None = None  # the first bad one that no operation took
         self.latest: Cell | None = None  # the last bad value
-        self._healed, self._kept = healed, kept
         self._users: dict[int, list[Op]] = {}  # by serial, the operations that made or read a value
 
     def arrive(self, key: Key, tensor: Any, source: Source, site: Site, name: str = "") -> Cell:
@@ -108,12 +100,6 @@ class Recorder:
     def notice_loss(self, cell: Cell) -> None:
         if self.bad_loss is None and self.is_suspect(cell):
             self.bad_loss = cell
-
-    def is_suspect(self, cell: Cell) -> bool:
-        return cell.value >= 0 and not self.graph.value(cell.value).mask
-
-    def key_of(self, value: int) -> Key:
-        return self.arrivals[value].key if value in self.arrivals else self.ops[self.graph.value(value).producer].site
 
     def record(self, site: Site, rounds: tuple[int, ...], inputs: list[Cell], made: Sequence[Any]) -> list[Cell]:
         made = [_healed(each) for each in made] if site in self._healed else made
@@ -179,9 +165,8 @@ class Recorder:
             return
         first, last = inputs[0], inputs[-1]
         divisor = next((each.divisor for each in inputs if each.divisor is not None), None)
-        if divisor is None and site.kind in _DIVIDES and last.squares and self.is_suspect(last):
-            stats = self.graph.value(last.value).stats
-            divisor = last if stats.count == stats.inf == 1 else None
+        if divisor is None and site.kind in _DIVIDES and last.squares and self.is_infinite_number(last):
+            divisor = last
         for each in outputs:
             each.divisor = divisor
         squared = site.kind in ("Square", "L2Loss") or (site.kind == "Pow" and last.literal)

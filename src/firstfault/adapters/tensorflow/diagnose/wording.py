@@ -11,9 +11,10 @@ import numpy as np
 
 from firstfault import _native
 from firstfault._native import instances_of
-from firstfault.adapters.explaining import Dialect
+from firstfault.adapters.explaining import Dialect, with_functions
 from firstfault.adapters.tensorflow import kernels, tensors
 from firstfault.adapters.tensorflow.diagnose.recorder import Cell, Op
+from firstfault.findings import operand_of
 
 _MOST_OPERANDS = 10
 _OPTIMIZERS = (
@@ -22,17 +23,12 @@ _OPTIMIZERS = (
     ("tf_keras.src.optimizers.legacy.optimizer_v2", "OptimizerV2"),
 )
 _IN_TENSORFLOW = (
-    (r"(\w+)\.clamp\(min=([^)]+)\)\.sqrt\(\)", r"sqrt(maximum(\1, \2))"),
-    (r"(\w+)\.clamp\(min=([^)]+)\)", r"maximum(\1, \2)"),
-    (r"clamp\(min=([^)]+)\)", r"maximum(x, \1)"),
-    (r"x\.sign\(\) \* x\.abs\(\)", "sign(x) * abs(x)"),
+    *with_functions(""),
     (r"x\.log\(\)\.sum\(\)", "the sum of log(x)"),
     (r"sqrt\(\(x \* x\)\.sum\(\) \+ 1e-8\)", "sqrt(sum(x * x) + 1e-8)"),
     (r"logsigmoid", "log_sigmoid"),
-    (r"masked_fill or where|masked_fill", "where"),
     (r"with nan_to_num", "with where(is_finite(x), x, 0)"),
     (r"torch\.finfo\((\w+)\)", r"\1"),
-    (r"torch\.empty leaves memory as it finds it, and a", "A"),
     (r"call \.float\(\) on its operands, outside autocast", "cast its operands, or give its layer dtype='float32'"),
     (r"use autocast", "use a mixed precision policy"),
     (r"GradScaler", "LossScaleOptimizer"),
@@ -55,9 +51,7 @@ def operand(name: str, tensor: Any, masked_at: str | None = None) -> _native.Ope
 
 
 def describe(name: str, tensor: Any) -> dict[str, Any]:
-    stats = tensors.stats_of(tensor)
-    facts = {"name": name, "dtype": tensor.dtype.name, "shape": list(tensor.shape)}
-    return facts | {field: getattr(stats, field) for field in ("nan", "inf", "min", "max")}
+    return operand_of(name, tensor.dtype.name, tensor.shape, tensors.stats_of(tensor))
 
 
 def named_inputs(op: Op) -> list[tuple[str, Cell]]:

@@ -17,12 +17,12 @@ from firstfault.adapters.torch.diagnose.recompute import blame_installation
 from firstfault.adapters.torch.diagnose.recorder import Arrival, Key, Op, Recorder
 from firstfault.adapters.torch.diagnose.replay import invoke
 from firstfault.adapters.torch.names import Names
-from firstfault.adapters.torch.telling import already_bad, kind_of, operand
-from firstfault.findings import Finding, Phase
+from firstfault.adapters.torch.telling import already_bad, operand
+from firstfault.adapters.tracing import masked_at, note_inner_frame, set_path
+from firstfault.findings import Finding, Phase, kind_of
 from firstfault.source import Place
 
 _MOST_OPERANDS = 8
-_LONGEST_PATH = 7
 _SLICES = ("slice", "select", "index", "index_select", "split", "split_with_sizes", "narrow", "unbind")
 
 
@@ -54,10 +54,8 @@ class Account:
         if finding.phase == "input" and (consumer := self._consumer()) is not None:
             own = finding.context if consumer.step == finding.step else {}
             finding.step, finding.context = consumer.step, consumer.place.context | own
-        finding.path = self._path(ending)
-        if finding.stack and finding.stack[0] != finding.location:
-            inner = finding.stack[0]
-            finding.notes.append(f"the operation is in {inner.function}, at {inner.file}:{inner.line}")
+        set_path(finding, self._steps(), ending)
+        note_inner_frame(finding)
         return finding
 
     def second_opinion(self, finding: Finding) -> Finding | None:
@@ -151,18 +149,11 @@ class Account:
         return _native.Call(op.name, op.key[1], given, [operand("", each) for each in outputs[:_MOST_OPERANDS]])
 
     def _operand(self, name: str, value: Any, value_id: int) -> _native.Operand:
-        known = self._recorder.graph.value(value_id) if value_id >= 0 else None
-        if known is None or not known.mask:
-            return operand(name, value)
-        made_at = str(self.place(self._recorder.ops[known.masked_by])) if known.masked_by >= 0 else ""
-        return operand(name, value, mask=True, made_at=made_at)
+        made_at = masked_at(self._recorder.graph, value_id, lambda at: self.place(self._recorder.ops[at]))
+        return operand(name, value, mask=made_at is not None, made_at=made_at or "")
 
-    def _path(self, ending: str) -> list[str]:
-        steps = (
-            []
-            if self.arrival is None
-            else ["batch" if self.arrival.source is Source.batch else self.arrival.source.name]
-        )
+    def _steps(self) -> list[str]:
+        steps = [] if self.arrival is None else [self.arrival.source.name]
         home = (self.forward or self.op).module
         for op in (self._recorder.ops[each] for each in self._trace.path):
             named = op.forward or op
@@ -170,6 +161,4 @@ class Account:
             step = op.custom_function.lower() or (f"{type(named.module).__name__} {step}" if step.isdigit() else step)
             if step and (op is self.op or not op.moves) and step not in steps[-1:]:
                 steps.append(step)
-        if len(steps) >= _LONGEST_PATH:
-            steps[_LONGEST_PATH - 3 : -2] = ["..."]
-        return [*steps, ending]
+        return steps

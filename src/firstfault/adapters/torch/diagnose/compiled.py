@@ -12,8 +12,7 @@ from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import compiler, tensors
 from firstfault.adapters.torch.diagnose.plan import Call, Plan, Sign
 from firstfault.adapters.torch.diagnose.replay import Replay, Result
-from firstfault.adapters.torch.telling import kind_of
-from firstfault.findings import Finding
+from firstfault.findings import Finding, kind_of
 
 _SIGNS = (Sign.INPUT, Sign.OUTPUT, Sign.GRADIENT)
 _RANDOM = ("rand", "bernoulli", "dropout", "normal", "uniform", "multinomial", "exponential")

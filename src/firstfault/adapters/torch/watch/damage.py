@@ -15,10 +15,10 @@ from firstfault import _native
 from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.names import Names
-from firstfault.adapters.torch.telling import already_bad, kind_of
+from firstfault.adapters.torch.telling import already_bad
 from firstfault.adapters.torch.watch.gradients import parameters_of
 from firstfault.adapters.torch.watch.judge import Verdict
-from firstfault.findings import Finding
+from firstfault.findings import Finding, kind_of
 from firstfault.source import Place
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from firstfault import source
 from firstfault._native import Entry, Kind, Trait
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Sign, place_of
-from firstfault.adapters.torch.telling import kind_of
 from firstfault.adapters.torch.watch.judge import Case, Verdict, observed
+from firstfault.findings import kind_of
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel

@@ -19,8 +19,8 @@ from firstfault._native import Entry, Kind
 from firstfault.adapters.torch import compiler, tensors
 from firstfault.adapters.torch.diagnose.plan import Sign, place_of
 from firstfault.adapters.torch.names import Names
-from firstfault.adapters.torch.telling import kind_of
 from firstfault.adapters.torch.watch.judge import Case, observed
+from firstfault.findings import kind_of
 from firstfault.source import Place
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from firstfault._native import Entry
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Input, Plan, Sign, place_of
 from firstfault.adapters.torch.names import Names
-from firstfault.adapters.torch.telling import kind_of
 from firstfault.adapters.torch.watch import damage
 from firstfault.adapters.torch.watch.gradients import parameters_on, zero_gradients
 from firstfault.adapters.torch.watch.judge import Case, Verdict, observed
+from firstfault.findings import kind_of
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel

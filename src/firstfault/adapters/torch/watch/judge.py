@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 
 from firstfault import _native, apart
 from firstfault._native import Explanation
+from firstfault.adapters import sentencing
 from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch.diagnose.plan import Plan
 from firstfault.adapters.torch.watch.landmarks import Landmarks
@@ -136,14 +137,12 @@ class Judge:
     ) -> bool:
         """True if the caller is to drop the step. Raises if the run is to stop."""
         from firstfault.adapters.torch.watch import origins
-        from firstfault.handwritten.rounds import identify
 
         with contextlib.suppress(Exception):  # what is known so far must be told in any case
             verdict = origins.refine(self, verdict)
             verdict.finding = self.session.adapters.trace_back(verdict.finding)
         finding, session = self._with_history(verdict.finding), self.session
-        with contextlib.suppress(Exception):
-            identify(finding)
+        sentencing.find_round_and_client(finding)
         if session.trap:
             from firstfault.trap.blame import refine
 
@@ -211,7 +210,7 @@ class Judge:
         return dataclasses.replace(seen, notes=notes, fix=f"Run again with that step inspected live: {rerun}")
 
     def _with_history(self, finding: Finding) -> Finding:
-        if finding.phase in ("input", "state") or finding.code == "FF1209":
+        if not sentencing.may_follow_divergence(finding):
             return finding
         accounts = (progress.divergence(finding) for progress in (*self.optimizers.values(), self.by_hand))
         first = min(filter(None, accounts), key=lambda each: each.step or 0, default=finding)

@@ -16,9 +16,9 @@ from firstfault.adapters import numpy
 from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Plan, Sign, place_of, plan_alone
-from firstfault.adapters.torch.telling import already_bad, kind_of, operand
+from firstfault.adapters.torch.telling import already_bad, operand
 from firstfault.adapters.torch.watch.judge import Case, Verdict
-from firstfault.findings import Finding
+from firstfault.findings import Finding, kind_of
 from firstfault.handwritten import rounds
 from firstfault.source import Place
 

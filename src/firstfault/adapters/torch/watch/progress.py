@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from firstfault import _native
+from firstfault.adapters import sentencing
 from firstfault.adapters.torch.names import Names, names_within
 from firstfault.findings import Finding
 from firstfault.source import Place
@@ -59,10 +60,8 @@ class Progress:
         """The finding to give in place of this one, if the run was already blowing up."""
         if not self.steps or (found := self._ask()) is None:
             return None
-        ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
-        finding = Finding(found.code, "divergence", found.cause, found.fix, "observed", found.onset, "optimizer")
-        finding.module, finding.location, finding.stack = found.layer or None, self.place.location, self.place.stack
-        finding.notes = [f"{ending}: {fault.cause}"]
+        finding = sentencing.as_divergence(found, fault, self.place)
+        finding.module = found.layer or None
         return finding
 
     def _ask(self) -> _native.Divergence | None:
