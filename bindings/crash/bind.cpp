@@ -41,12 +41,16 @@ nb::list native_stack(const Evidence& evidence) {
   return stack;
 }
 
-// The program's own fork hooks run in the copy alone.
+// The hooks that the program has for before a fork are left out. It would notice them here, and in the copy they could
+// wait for ever for a thread that is not there. All else that PyOS_BeforeFork does is to take the import lock.
 pid_t copy_interpreter(pid_t (*copy)()) {
+  const nb::module_ imports = nb::module_::import_("_imp");
+  imports.attr("acquire_lock")();
   const pid_t pid = copy();
   if (pid == 0) {
-    PyOS_BeforeFork();
     PyOS_AfterFork_Child();
+  } else {
+    imports.attr("release_lock")();
   }
   return pid;
 }

@@ -7,6 +7,7 @@ import resource
 import shutil
 import sys
 import tempfile
+import threading
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
@@ -63,5 +64,7 @@ def train(folder):
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if when := OPTIONS.get("stuck_hook"):
+        os.register_at_fork(**{when: threading.Event().wait})
     with tempfile.TemporaryDirectory() as scratch:
         train(scratch)

@@ -88,6 +88,16 @@ def test_a_stream_that_crashes_whatever_it_reads(train):
     assert fault["in_flight"]["data_file"].endswith("10.bone")
 
 
+def test_a_copy_does_not_wait_in_the_programs_hook_for_before_a_fork(train):
+    assert blamed(train(bad={"5": "s"}, stuck_hook="before").fault) == (5, "05.bone", CALL)
+
+
+def test_a_copy_that_is_stuck_from_the_start_does_not_stay(launch, survivors):
+    with launch(stuck_hook="after_in_child") as launcher:
+        assert launcher.wait(180) == 0
+        wait_until(lambda: not survivors())
+
+
 def test_a_hang(train):
     result = train("--hang-after", "3", bad={"6": "h"}, loader={"num_workers": 2, "multiprocessing_context": "fork"})
     fault = result.fault

@@ -86,7 +86,7 @@ def test_it_installs_in_a_clean_environment_and_finds_a_planted_fault(tmp_path, 
     def firstfault(*arguments):
         return execute([environment / "bin/firstfault", *arguments], cwd=tmp_path, env={"PATH": "/usr/bin:/bin"})
 
-    assert "logarithm" in firstfault("explain", "FF0102").stdout  # with no framework, and no NumPy
+    assert "logarithm" in firstfault("explain", "FF0102").stdout  # with no framework
     subprocess.run([*install, f"torch=={torch.__version__.partition('+')[0]}"], cwd=tmp_path, check=True)
     (tmp_path / "train.py").write_text(PROGRAM)
     result = firstfault("run", "--out", "out", "train.py")

@@ -20,6 +20,8 @@
 namespace firstfault::crash {
 namespace {
 
+constexpr unsigned kSecondsToSettle = 20;
+
 pid_t bare_clone(long exit_signal) { return static_cast<pid_t>(syscall(SYS_clone, exit_signal, 0L, 0L, 0L, 0L)); }
 
 pid_t bare_fork() {
@@ -79,6 +81,10 @@ pid_t copy_aside() {
       _exit(0);
     }
     prctl(PR_SET_NAME, "firstfault");
+    std::signal(SIGALRM, SIG_DFL);
+    sigdelset(&all, SIGALRM);
+    pthread_sigmask(SIG_SETMASK, &all, nullptr);
+    alarm(kSecondsToSettle);
     return 0;
   }
   if (between > 0) waitpid(between, nullptr, __WCLONE);

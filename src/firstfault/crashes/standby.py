@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -69,6 +70,7 @@ def _in_copy(role: str, work: Callable[[], None]) -> bool:
                 sys.setprofile(None)
                 linux.volunteer_for_oom()
                 if flight.open_box(role=role, parent=owner):
+                    signal.alarm(0)  # from here on the launcher can end it
                     work()
             finally:
                 os._exit(0)
@@ -89,8 +91,6 @@ def _stand_by(owner: int, subjects: dict[str, Subject]) -> None:
 
 
 def _answer(pid: int, question: dict[str, Any], subject: Subject, answer: dict[str, Any]) -> None:
-    import signal
-
     try:
         if question["loader"] is not None:
             from firstfault.crashes.experiment import Experiment
