@@ -10,7 +10,7 @@ FRAMEWORKS = nvflare $(shell $(PYTHON) -c 'import sys; print("openfl" * (sys.ver
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo install quick test test-engine test-neon test-python sanitize fuzz lint tidy format bench gpu clean
-.PHONY: engine dist test-dist test-versions
+.PHONY: engine fuzz-engine fuzz-python dist test-dist test-versions
 
 demo: install
 	$(BIN)/firstfault run examples/digits.py; test $$? = 3
@@ -58,8 +58,20 @@ sanitize: $(VENV)/.tools
 	engine/tests/sanitize.sh build/address address,undefined
 	engine/tests/sanitize.sh build/thread thread
 
-fuzz: $(VENV)/.tools
+fuzz: fuzz-engine fuzz-python
+
+fuzz-engine: $(VENV)/.tools
 	engine/fuzz/run.sh build/fuzz $(FUZZ_SECONDS)
+
+build/atheris/.ready: | $(VENV)/.ready
+	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) atheris
+	touch $@
+
+fuzz-python: install build/atheris/.ready
+	for name in $$($(BIN)/python tests/parsers.py); do \
+		PYTHONPATH=build/atheris $(BIN)/python tests/parsers.py $$name build/fuzz/corpus/$$name -verbosity=0 \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=build/fuzz/$$name- || exit; \
+	done
 
 build/frameworks/%/.ready: tests/guards/requirements-%.txt | $(VENV)/.ready
 	$(BIN)/python -m venv --clear --without-pip $(@D)
