@@ -41,7 +41,7 @@ inline std::string_view take_bytes(std::string_view& input, std::size_t most) {
 template <class T>
 T take(std::string_view& input) {
   T value{};
-  std::ranges::copy(take_bytes(input, sizeof value), reinterpret_cast<char*>(&value));
+  take_bytes(input, sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 
