@@ -29,12 +29,14 @@ HERE = Path(__file__).parent
 RIVALS = HERE.parent / "build/rivals"
 PROGRAMS = 100
 TIMED = """
-import sys, time, torch
+import os, sys, time, torch
 sys.path.append({folder!r})
 import workloads
 model, inputs, labels = workloads.MODELS["MLP"]()
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-7)
 for step in range(8):
+    if step == 5 and "PLANT" in os.environ:
+        inputs = inputs.log()
     start = time.process_time()
     optimizer.zero_grad()
     loss = torch.nn.functional.cross_entropy(model(inputs), labels)
@@ -120,11 +122,14 @@ def sherlorch_cost(targets: Targets) -> None:
         targets.show(f"sherlorch, {name}", f"{times.ratio('traced', 'plain'):.2f}x")
 
 
-def traincheck_cost(targets: Targets) -> None:
-    """It learns invariants from a full trace, and then traces only what they need. Checking them is not timed."""
+def traincheck(targets: Targets) -> None:
+    """It learns invariants from a healthy trace, and checks other traces against them afterwards, which is not timed.
 
-    def output(*arguments: Any) -> str:
-        env = os.environ | {"PYTHONPATH": str(RIVALS), "OMP_NUM_THREADS": "1"}
+    That takes minutes for each program and names no line, so it gets one fault where the others get a hundred.
+    """
+
+    def output(*arguments: Any, **settings: str) -> str:
+        env = os.environ | settings | {"PYTHONPATH": str(RIVALS), "OMP_NUM_THREADS": "1"}
         return subprocess.check_output(
             [sys.executable, *arguments], cwd=folder, env=env, text=True, stderr=subprocess.DEVNULL
         )
@@ -141,6 +146,13 @@ def traincheck_cost(targets: Targets) -> None:
             targets.show(f"TrainCheck's trace for {name}, MLP", f"{step_of(f'{name}/_traincheck_mlp.py') / plain:.0f}x")
             if name == "learning":
                 output("-m", "traincheck.infer_engine", "-f", name, "-j", "1")
+        for name, settings in {"healthy": {}, "with a NaN": {"PLANT": "1"}}.items():
+            for pattern in ("trace_*", "proxy_log.json"):
+                for earlier in Path(folder, "checking").glob(pattern):
+                    earlier.unlink()
+            output("checking/_traincheck_mlp.py", **settings)
+            checked = output("-m", "traincheck.checker", "-f", "checking", "-i", "invariants.json", "-j", "1")
+            targets.show(f"TrainCheck, MLP {name}", re.findall(r"failed invariants: (\S+)", checked)[0] + " violated")
 
 
 def main() -> None:
@@ -151,8 +163,8 @@ def main() -> None:
     print("Other tools")
     targets = Targets()
     sherlorch_cost(targets)
-    traincheck_cost(targets)
     answers(targets)
+    traincheck(targets)
 
 
 if __name__ == "__main__":
