@@ -1,4 +1,4 @@
-"""All that the package asks of Linux beyond POSIX: /proc, control groups and prctl.
+"""All that the package asks of Linux beyond POSIX: /proc, control groups, prctl and the signals of pipes.
 
 Whatever cannot be read is None, 0 or empty.
 """
@@ -21,6 +21,13 @@ def _read(path: str) -> str:
 def _number_after(text: str, name: str) -> int | None:
     words = text.split()
     return int(words[words.index(name) + 1]) if name in words[:-1] else None
+
+
+def thread_names() -> list[str]:
+    try:
+        return [_read(f"/proc/self/task/{each}/comm") for each in os.listdir("/proc/self/task")]
+    except OSError:
+        return []
 
 
 def vitals(pid: int) -> tuple[int, int] | None:

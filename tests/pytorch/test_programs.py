@@ -3,6 +3,8 @@
 import shlex
 from pathlib import Path
 
+import pytest
+import torch
 from support import firstfault, line_of, plain, run
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits.py"
@@ -131,3 +133,29 @@ if __name__ == "__main__":
 def test_the_rank_that_only_received_a_nan_leaves_the_telling_to_the_one_that_made_it(tmp_path):
     fault = run(RANKS, cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"}).fault
     assert (fault["op"], fault["rank"], fault["step"]) == ("sqrt", 1, 2)
+
+
+IDLE_DEVICE = """
+import torch
+
+torch.utils.backend_registration._setup_privateuseone_for_python_backend()
+model = torch.nn.Linear(1, 1, bias=False)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in range(4):
+    optimizer.zero_grad()
+    model(torch.tensor([2.0 - step])).abs().sqrt().sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it cannot be given a device from Python")
+def test_a_backward_pass_on_the_cpu_is_diagnosed_beside_a_device_that_is_not_used(tmp_path):
+    """Autograd starts a thread for it, and then refuses to work in a forked child."""
+    result = run(IDLE_DEVICE, cwd=tmp_path)
+    assert [result.fault[name] for name in ("op", "phase", "step", "confidence")] == [
+        "sqrt",
+        "backward",
+        2,
+        "reproduced",
+    ]
+    assert result.report["warnings"] == []

@@ -62,7 +62,7 @@ def test_warn_reports_at_once_and_goes_on(cwd):
     result = plain(source, cwd=cwd)
     assert (result.status, result.report["verdict"], result.stderr.count("fault[")) == (0, "fault", 1)
     assert result.stderr.index("fault[") < result.stderr.index("went on")
-    assert result.stderr.count("report.json") == 1
+    assert result.stderr.splitlines().count("report.json") == 1
 
 
 def test_an_ordinary_exception_passes_through(cwd):

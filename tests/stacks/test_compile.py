@@ -98,8 +98,9 @@ def test_no_graph_break_frame_or_recompile_is_added(tmp_path):
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_a_healthy_run_is_unchanged(part):
+def test_a_healthy_run_is_unchanged(part, recwarn):
     unharmed(lambda: fit(part, table(32), "aot_eager" if part == "step" else "eager"), steps=4)
+    assert [str(each.message) for each in recwarn if "firstfault/adapters" in str(each.message)] == []
 
 
 @pytest.mark.parametrize("part", PARTS)

@@ -37,7 +37,7 @@ def explain(training: Training, culprit: Culprit, step: int) -> Finding:
     backend, symptom, place = training.backend, culprit.symptom, training.place
     finding, rows = _observed(symptom, place), list[int]()
     if symptom.stats.bad:
-        outcome = apart.run(lambda: _investigate(backend, culprit, place), fork=backend.forks)
+        outcome = apart.run(lambda: _investigate(backend, culprit, place), fork=backend.can_fork())
         finding, rows = outcome.result or (finding, rows)
         if outcome.failure and outcome.result is None:
             reason = outcome.failure.removeprefix("NotReproduced: ").removeprefix("CannotReplay: ")

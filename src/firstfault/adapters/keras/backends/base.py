@@ -50,8 +50,6 @@ class NotReproduced(Exception):
 
 
 class Backend(abc.ABC):
-    forks = False  # a diagnosis may run in a forked child
-
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         self.model, self.function = model, function
         self.variables = Variables(model)
@@ -87,6 +85,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def explain(self, batch: Any, symptom: Symptom, place: Place) -> Iterator[Finding]:
         """Ever better findings for the step that the present state takes with this batch."""
+
+    def can_fork(self) -> bool:
+        """Whether a diagnosis may run in a forked child."""
+        return False
 
     def execute(self, given: Any) -> Logs:
         return self.step(given)

@@ -17,6 +17,7 @@ from firstfault.adapters.keras.backends import torch_loops
 from firstfault.adapters.keras.backends.base import Backend, Logs, Replace, Take
 from firstfault.adapters.keras.checks import losses_in
 from firstfault.adapters.keras.variables import has_own_step
+from firstfault.adapters.torch.forking import survives_fork
 
 if TYPE_CHECKING:
     from firstfault.adapters.keras.checks import Symptom
@@ -32,7 +33,9 @@ class Steps(Backend):
         super().__init__(model, function)
         parts = [*model._flatten_layers(), *keras.tree.flatten(getattr(model, "loss", None))]
         self.runs_python = not all(map(_is_stock, parts))
-        self.forks = not torch.cuda.is_initialized() and not torch.xpu.is_initialized()
+
+    def can_fork(self) -> bool:
+        return survives_fork()
 
     @staticmethod
     def install(replace: Replace) -> None:

@@ -28,7 +28,7 @@ def keep_capsule(training: Training, culprit: Culprit, told: Finding) -> None:
 
         now = backend.snapshot()
         try:
-            outcome = apart.run(work, fork=backend.forks)
+            outcome = apart.run(work, fork=backend.can_fork())
         finally:
             backend.restore(now)
         if not outcome.result:

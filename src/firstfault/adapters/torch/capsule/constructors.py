@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from firstfault import source
+from firstfault.adapters.torch import compiler
 from firstfault.adapters.torch.hooks.wrapping import Function, replace
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def construction_of(module: Module) -> Construction | None:
 def _noting(adapter: Adapter, initialise: Function) -> Function:
     def wrapper(self: Module, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
-        if not is_dynamo_compiling() and adapter.context.enabled:
+        if not is_dynamo_compiling() and compiler.callback() is None and adapter.context.enabled:
             try:  # noqa: SIM105
                 _note(self)
             except Exception:  # without it, a replay says that it cannot try an edit of this constructor

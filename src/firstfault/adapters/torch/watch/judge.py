@@ -24,6 +24,7 @@ from firstfault._native import Explanation
 from firstfault.adapters import sentencing
 from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch.diagnose.plan import Plan
+from firstfault.adapters.torch.forking import survives_fork
 from firstfault.adapters.torch.watch.landmarks import Landmarks
 from firstfault.adapters.torch.watch.progress import Progress
 from firstfault.crashes.flight import Excused
@@ -120,11 +121,10 @@ class Judge:
         return Verdict(diagnosis.finding, reproducing, in_model=diagnosis.in_model)
 
     def apart(self, work: Callable[[], Iterator[Result]]) -> apart.Outcome[Result]:
-        """A device's context does not survive a fork."""
         with contextlib.nullcontext() if self.peers is None else self.peers.busy():
             if torch.cuda.is_initialized():
                 return apart.run(_on_device(work, torch.cuda.current_device()), fork=False)
-            return apart.run(work, fork=not torch.xpu.is_initialized() and not _native.device_path_forced())
+            return apart.run(work, fork=survives_fork() and not _native.device_path_forced())
 
     def convict(
         self,
