@@ -14,13 +14,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from serving import served
+from serving import STEADY_HEAP, served
 from timing import Targets, alternate_measured
 
 LAYERS, WIDTH, HEADS, LENGTH, BATCH, WORDS = 2, 128, 4, 64, 16, 256
 STEPS, ROUNDS, TARGET = 3, 15, 1.03
 SIDES = ("unwatched", "watched", "unwatched again")
-STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def make_steps(donate: bool) -> Callable[[int], None]:

@@ -14,13 +14,12 @@ import time
 from functools import partial
 from typing import Any
 
-from serving import served
+from serving import STEADY_HEAP, served
 from timing import Targets, alternate_measured
 
 BATCH, STEPS, ROUNDS, TARGET = 64, 20, 15, 1.03
 SIDES = ("unwatched", "watched", "unwatched again")
 RIVALS = {"tensorflow": "enable_check_numerics", "jax": "jax_debug_nans", "torch": None}
-STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def lenet5() -> Any:

@@ -13,8 +13,7 @@ import tempfile
 import time
 from functools import partial
 
-from bench_step import STEADY_HEAP
-from serving import served
+from serving import STEADY_HEAP, served
 from timing import Targets, Times, alternate_measured
 
 # For each: the wrapper, the model, the steps in one turn, the rounds, and the target.

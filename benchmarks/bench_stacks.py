@@ -14,8 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from bench_step import STEADY_HEAP
-from serving import served
+from serving import STEADY_HEAP, served
 from timing import Targets, alternate_measured
 
 # For each stack: the steps in one turn, and the rounds.

@@ -14,15 +14,13 @@ import sys
 import time
 from functools import partial
 
-from serving import served
+from serving import STEADY_HEAP, served
 from timing import Targets, Times, alternate_measured
 
 # For each model: the steps in one turn, the rounds, and the target.
 PLANS = {"MLP": (20, 30, 1.05), "LeNet": (2, 24, 1.01), "transformer": (1, 6, 1.01)}
 SIDES = ("unwatched", "watched", "unwatched again")
 STARTS = 6
-# Whether glibc hands a step's memory back to the kernel each time is a matter of luck, and worth 10% of LeNet's step.
-STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def serve() -> None:

@@ -13,12 +13,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from serving import served
+from serving import STEADY_HEAP, served
 from timing import Targets, alternate_measured
 
 BATCH, STEPS, ROUNDS, TARGET = 64, 10, 15, 1.03
 SIDES = ("unwatched", "watched", "unwatched again")
-SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20), "CUDA_VISIBLE_DEVICES": ""}
 
 
 def make_loops() -> dict[str, Callable[[], object]]:
@@ -66,7 +65,7 @@ def ask(server: subprocess.Popen[str], name: str) -> float:
 
 def main() -> None:
     print(f"TensorFlow LeNet-5, batches of {BATCH}")
-    targets, environment = Targets(), os.environ | SETTINGS
+    targets, environment = Targets(), os.environ | STEADY_HEAP | {"CUDA_VISIBLE_DEVICES": ""}
     with served(__file__, SIDES, environment) as servers:
         for name in ("tf.function", "tf_keras", "eager"):
             sides = {side: partial(ask, servers[side], name) for side in SIDES}

@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+# Whether glibc hands a step's memory back to the kernel each time is a matter of luck, and worth 10% of LeNet's step.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 # The sides that are watched, with the policy of each. Any other is plain Python.
 POLICIES = {"watched": "stop", "watched under skip": "skip"}
 

@@ -11,7 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-VALUES = [[1.0, float("nan")], [0.0, -1.0]]
+import numpy as np
+from safetensors.numpy import save_file
+
+VALUES = np.float32([[1.0, np.nan], [0.0, -1.0]])
 
 
 class Parser(NamedTuple):
@@ -30,23 +33,12 @@ def _checkpoint(**options):
     return write
 
 
-def _with_numpy(write):
-    def with_array(path):
-        import numpy as np
-
-        write(np, path, np.float32(VALUES))
-
-    return with_array
-
-
-def _safetensors(np, path, array):
-    from safetensors.numpy import save_file
-
-    save_file({"w": array, "steps": np.arange(2)}, path, {"format": "pt"})
+def _safetensors(path):
+    save_file({"w": VALUES, "steps": np.arange(2)}, path, {"format": "pt"})
 
 
 def _index(path):
-    _with_numpy(_safetensors)(path.with_name("part.safetensors"))
+    _safetensors(path.with_name("part.safetensors"))
     path.write_text(json.dumps({"weight_map": dict.fromkeys(("w", "steps"), "part.safetensors")}))
 
 
@@ -83,12 +75,12 @@ def _quarantine(path):
 
 
 PARSERS = {
-    "safetensors": Parser("x.safetensors", _with_numpy(_safetensors), _scans),
+    "safetensors": Parser("x.safetensors", _safetensors, _scans),
     "index": Parser("x.safetensors.index.json", _index, _scans),
     "pytorch": Parser("x.pt", _checkpoint(), _scans),
     "pickle": Parser("x.pt", _checkpoint(_use_new_zipfile_serialization=False), _scans),
-    "npy": Parser("x.npy", _with_numpy(lambda np, path, array: np.save(path, array)), _scans),
-    "npz": Parser("x.npz", _with_numpy(lambda np, path, array: np.savez(path, w=array)), _scans),
+    "npy": Parser("x.npy", lambda path: np.save(path, VALUES), _scans),
+    "npz": Parser("x.npz", lambda path: np.savez(path, w=VALUES), _scans),
     "quarantine": Parser("quarantine.txt", _quarantine, _lists),
 }
 

@@ -15,6 +15,13 @@ def outcome(program, **options):
     return result, watch.report
 
 
+def whole_outcome(program, **options):
+    """The same, for a run of which nothing may go unwatched."""
+    result, report = outcome(program, **options)
+    assert report["coverage"]["unwatched"] == [], report["coverage"]
+    return result, report
+
+
 def fault_of(program, **options):
     try:
         _, report = outcome(program, **options)

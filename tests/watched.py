@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
+from verdicts import whole_outcome
 
 import firstfault
 
@@ -21,10 +22,7 @@ def seed():
 def outcome(program, **options):
     """What the program returned, and the report."""
     seed()
-    with tempfile.TemporaryDirectory() as out, firstfault.watch(out=out, **options) as watch:
-        result = program()
-    assert watch.report["coverage"]["unwatched"] == []
-    return result, watch.report
+    return whole_outcome(program, **options)
 
 
 def report_of(program, out=None, **options):

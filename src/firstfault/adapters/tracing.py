@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from firstfault import _native
@@ -54,10 +54,9 @@ class Recording(Generic[Op, Arrival]):
     def key_of(self, value: int) -> Key:
         return self.arrivals[value].key if value in self.arrivals else self.ops[self.graph.value(value).producer].site
 
-    def hider_of(self, origin: int, backward: Iterable[Op]) -> Op | None:
+    def hider_of(self, origin: int, backward: Sequence[Op]) -> Op | None:
         """The `where` that hid this value. The graph looks for one only on the way to a gradient."""
-        last = [*backward][-1:]
-        trace = self.graph.trace(self.graph.first_output(last[0].id)) if last else None
+        trace = self.graph.trace(self.graph.first_output(backward[-1].id)) if backward else None
         return None if trace is None or trace.origin != origin or trace.hidden_by < 0 else self.ops[trace.hidden_by]
 
 

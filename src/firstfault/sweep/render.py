@@ -10,7 +10,7 @@ from typing import Any
 from firstfault.sweep import ranges
 from firstfault.sweep.identity import FILES
 from firstfault.sweep.listing import Entry, Key, Listing
-from firstfault.terminal import printable
+from firstfault.terminal import counted, printable
 
 SCHEMA = 1
 _SHOWN = 5
@@ -21,13 +21,13 @@ def as_text(listing: Listing, path: str) -> str:
     noun = "file" if listing.identity.name == FILES else "record"
     lines = []
     for (kind, cause), keys in listing.groups().items():
-        lines.append(f"{kind}: {cause or 'added by hand'}  ({_count(len(keys), noun)})")
+        lines.append(f"{kind}: {cause or 'added by hand'}  ({counted(len(keys), noun)})")
         width = max(len(str(key)) for key in keys[:_SHOWN])
         lines += [f"  {key!s:<{width}}  {listing.entries[key].note}".rstrip() for key in keys[:_SHOWN]]
         lines += [f"  and {len(keys) - _SHOWN:,} more", ""] if len(keys) > _SHOWN else [""]
     failed = sum(entry.kind != "manual" for entry in listing.entries.values())
     whole = listing.identity.folder or listing.identity.name
-    lines.append(f"Swept {_count(ranges.size(listing.checked), noun)} of {whole}: {failed or 'none'} failed.")
+    lines.append(f"Swept {counted(ranges.size(listing.checked), noun)} of {whole}: {failed or 'none'} failed.")
     if doubted := len(listing.entries) - len(listing.left_out):
         lines.append(
             f"{doubted:,} of them passed every retry alone, and will not be left out: "
@@ -61,7 +61,3 @@ def _record(key: Key, entry: Entry) -> dict[str, Any]:
         "tries": note and int(note[3]),
         "detail": (note[4] if note else entry.note) or None,
     }
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

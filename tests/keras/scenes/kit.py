@@ -19,12 +19,7 @@ def bits(model):
 
 
 unharmed = functools.partial(verdicts.same_bits, bits)
-
-
-def outcome(program, **options):
-    result, report = verdicts.outcome(program, **options)
-    assert report["coverage"]["unwatched"] == [], report["coverage"]
-    return result, report
+outcome = verdicts.whole_outcome
 
 
 def table(**poison):

@@ -9,11 +9,9 @@ import numpy as np
 
 from firstfault import _native
 from firstfault._native import Stats
-from firstfault.adapters import loaded
 from firstfault.adapters.tensorflow import tensors, variables
 from firstfault.adapters.tensorflow.variables import Variable
 from firstfault.arrays import scan
-from firstfault.findings import Finding
 
 if TYPE_CHECKING:
     from firstfault.adapters.tensorflow.judge import Judge
@@ -26,9 +24,13 @@ def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
     found = (_invalid(variables.notice(each), value) for each, value in zip(weights, values, strict=True))
     if not (invalid := list(filter(None, found))):
         return False
+    from firstfault.adapters import loaded
+    from firstfault.adapters.tensorflow.diagnose.wording import in_tensorflow
 
-    seen = _seen(invalid[0][0], invalid[0][2], judge)
-    finding = loaded.phased(loaded.with_origin(seen, [each[1] for each in invalid], invalid[0][2]) or seen)
+    variable, _, stats = invalid[0]
+    seen = loaded.seen_here(variable.name, stats, judge.steps, trainable=variable.trainable, dialect=in_tensorflow)
+    seen.weights_intact = judge.session.policy != "warn"
+    finding = loaded.phased(loaded.with_origin(seen, [each[1] for each in invalid], stats) or seen)
     return not judge.session.ignores(finding) and judge.pronounce(finding, droppable=True)
 
 
@@ -42,11 +44,3 @@ def _invalid(variable: Variable | None, value: Any) -> tuple[Variable, Any, Stat
         return None
     held = tensors.stats_of(variable.read(variable.handle()))  # what it holds in the same number, it holds on purpose
     return None if stats.bad and (held.nan, held.inf) == (stats.nan, stats.inf) else (variable, value, stats)
-
-
-def _seen(variable: Variable, stats: Stats, judge: Judge) -> Finding:
-    from firstfault.adapters.tensorflow.diagnose.wording import in_tensorflow
-
-    finding = loaded.seen_here(variable.name, stats, judge.steps, trainable=variable.trainable, dialect=in_tensorflow)
-    finding.weights_intact = judge.session.policy != "warn"
-    return finding

@@ -110,7 +110,7 @@ class Account:
         return finding_of(explanation, kind, "reproduced", place, step=self._call.number, **fields)
 
     def _hidden(self) -> dict[str, Any]:
-        backward = (each for each in self.path if each.site.backward and not each.synthetic)
+        backward = [each for each in self.path if each.site.backward and not each.synthetic]
         hider = self._recorder.hider_of(self._trace.origin, backward)
         if hider is None or not hider.site.differentiated:  # such as a schedule that keeps its best loss
             return {}

@@ -110,7 +110,7 @@ class Account:
         return wording.finding_of(explanation, kind, "reproduced", place, step=self._tape.number + updates, **fields)
 
     def _hidden(self) -> dict[str, Any]:
-        hider = self._recorder.hider_of(self._trace.origin, (each for each in self.path if each.site.backward))
+        hider = self._recorder.hider_of(self._trace.origin, [each for each in self.path if each.site.backward])
         return {} if hider is None else {"hidden_by": hider.site.name, "hidden_at": str(hider.site.place())}
 
     def _kernel_call(self, op: Op, name: str) -> _native.Call:
