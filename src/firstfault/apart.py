@@ -28,10 +28,15 @@ STALL_LIMIT = 20.0
 _OUT_OF_TIME = "it ran out of time"
 _HEADER = 8
 _forking = threading.local()
+_is_child = False
 
 
 class _OutOfTime(BaseException):
     pass
+
+
+class ChildFailed(Exception):
+    """The function given to `in_child` raised, or its process could not start, died or ran out of time."""
 
 
 class Bench(threading.Thread):
@@ -76,6 +81,27 @@ def run(work: Callable[[], Iterator[Result]], *, fork: bool) -> Outcome[Result]:
                 return outcome
         _run_on_thread(work, lambda name, value: setattr(outcome, name, value))
     return outcome
+
+
+def in_child(function: Callable[[], Result]) -> Result:
+    """Call `function` in an isolated forked child, and return its result, which must be picklable.
+
+    In a process that is such a child already, the function is simply called.
+    """
+    if _is_child:
+        try:
+            return function()
+        except Exception as error:
+            raise ChildFailed(f"{type(error).__name__}: {error}") from error
+    outcome: Outcome[tuple[Result]] = Outcome()
+    try:
+        with Excused():
+            _run_in_child(lambda: iter([(function(),)]), outcome)
+    except _NoChild:
+        raise ChildFailed("no process could be started") from None
+    if outcome.result is None:
+        raise ChildFailed(outcome.failure)
+    return outcome.result[0]
 
 
 def _run_on_thread(work: Callable[[], Iterator[Result]], tell: Callable[[str, object], None]) -> None:
@@ -138,6 +164,8 @@ def _run_in_child(work: Callable[[], Iterator[Result]], outcome: Outcome[Result]
 
 
 def _be_child(work: Callable[[], Iterator[Result]], writer: int) -> None:
+    global _is_child
+    _is_child = True
     gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)  # a full collection would copy the program's whole heap
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
