@@ -29,6 +29,7 @@ _OUT_OF_TIME = "it ran out of time"
 _HEADER = 8
 _forking = threading.local()
 _is_child = False
+_writable: list[str] = []
 
 
 class _OutOfTime(BaseException):
@@ -69,6 +70,16 @@ def forking() -> Iterator[None]:
         yield
     finally:
         _forking.now = False
+
+
+@contextlib.contextmanager
+def may_write(folder: os.PathLike[str]) -> Iterator[None]:
+    """Let the work that starts in this block create `folder` and write in it."""
+    _writable.append(path := os.path.realpath(folder))
+    try:
+        yield
+    finally:
+        _writable.remove(path)
 
 
 def run(work: Callable[[], Iterator[Result]], *, fork: bool) -> Outcome[Result]:
