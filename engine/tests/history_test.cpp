@@ -1,5 +1,6 @@
 #include "firstfault/history.h"
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <random>
@@ -252,4 +253,17 @@ TEST(two_million_steps_stay_bounded_and_exact) {
   const Run run(2'000'010, [](Step& step) { step.loss = growing(step, 2'000'000, 10); });
   CHECK(run.history.entries() <= 512);
   CHECK_EQ(run.fault().onset, 2'000'000);
+}
+
+TEST(a_range_test_is_told_from_a_schedule) {
+  const auto sweeps = [](std::int64_t steps, const std::function<double(double)>& rate) {
+    return Run(steps, [&](Step& step) { step.learning_rate = rate(static_cast<double>(step.step)); }).history.sweeps();
+  };
+  CHECK(sweeps(60, [](double step) { return 1e-6 * std::pow(1.2, step); }));
+  CHECK(sweeps(50, [](double step) { return 1e-5 * std::pow(10, std::floor(step / 10)); }));
+  CHECK(sweeps(30, [](double step) { return 0.1 * (step + 1); }));
+  CHECK(!sweeps(900, [](double step) { return 1e-6 * (step + 1); }));
+  CHECK(!sweeps(90, [](double step) { return std::min(1e-6 * std::pow(1.2, step), 0.1); }));
+  CHECK(!sweeps(60, [](double step) { return std::pow(0.9, step); }));
+  CHECK(!sweeps(60, [](double step) { return step < 59 ? 0.01 : 10.0; }));
 }

@@ -368,6 +368,8 @@ class History:
     """One optimizer's steps, in bounded memory. Unknown numbers are NaN."""
 
     steps: int
+    sweeps: bool
+    """Whether the learning rate is rising as it does in a range test."""
 
     def attach(self, series: SeriesWriter, /) -> None: ...
     def weigh(self, norms: list[float], /) -> None:

@@ -60,6 +60,9 @@ class History {
   // `overflowed` says that a NaN or an Inf has appeared, which makes it a fault and not a warning.
   [[nodiscard]] std::optional<Divergence> diverged(std::span<const std::string> names, bool overflowed) const;
 
+  // Whether the learning rate is rising as it does in a range test.
+  [[nodiscard]] bool sweeps() const;
+
   [[nodiscard]] std::size_t entries() const;
 
  private:

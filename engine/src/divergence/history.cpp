@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "divergence/climb.h"
+#include "divergence/sweep.h"
 
 namespace firstfault {
 
@@ -79,6 +80,7 @@ struct History::State {
   double examined = 0;  // the size at the last search for a climb
   bool warned = false;
   std::optional<Episode> episode;
+  RateSweep sweep;
 
   [[nodiscard]] Signal signal() const { return loss_votes >= 0 ? Signal::loss : Signal::gradient; }
 
@@ -151,6 +153,7 @@ bool History::add(const Observation& observation, std::span<const double> norms)
   State& state = *state_;
   Point& point = state.push();
   fill(point, observation, norms);
+  state.sweep.add(observation.learning_rate);
   if (std::isnan(state.first.loss)) state.first.loss = point.loss;
   if (std::isnan(state.first.gradient)) state.first.gradient = point.gradient;
   if (!std::isnan(point.loss)) {
@@ -165,6 +168,8 @@ bool History::add(const Observation& observation, std::span<const double> norms)
   state.follow_episode(point);
   return !state.warned && state.warning_due(size);
 }
+
+bool History::sweeps() const { return state_->sweep.is_going(); }
 
 std::optional<Divergence> History::diverged(std::span<const std::string> names, bool overflowed) const {
   const State& state = *state_;
