@@ -67,8 +67,9 @@ void bind_history(nb::module_& module) {
       .def("add", &add, "step"_a, "loss"_a, "lr"_a, "input_scale"_a, "input_shape"_a.none(), "norms"_a)
       .def("attach",
            [](StepHistory& self, nb::pointer_and_handle<SeriesWriter> series) { self.series = nb::borrow(series.h); })
-      .def("weigh", [](const StepHistory& self, const std::vector<double>& norms) { self.weigh(norms); })
+      .def("weigh", [](StepHistory& self, const std::vector<double>& norms) { self.weigh(norms); })
       .def_ro("steps", &StepHistory::steps)
+      .def_ro("weights_norm", &StepHistory::weights_norm)
       .def("diverged", &diverged, "names"_a);
 }
 

@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cmath>
+#include <numeric>
 #include <span>
 
 #include "firstfault/history.h"
@@ -18,7 +20,8 @@ struct StepHistory {
     return warning_due = history.add(observation, norms);
   }
 
-  void weigh(std::span<const double> norms) const {
+  void weigh(std::span<const double> norms) {
+    weights_norm = std::sqrt(std::inner_product(norms.begin(), norms.end(), norms.begin(), 0.0));
     if (series.is_valid()) nanobind::inst_ptr<SeriesWriter>(series)->weigh(norms);
   }
 
@@ -26,6 +29,7 @@ struct StepHistory {
   nanobind::object series;  // a SeriesWriter, once it is attached
   std::int64_t steps = 0;
   std::size_t parameters = 0;
+  double weights_norm = Observation::kUnknown;  // after the last update
   bool warning_due = false;
 };
 

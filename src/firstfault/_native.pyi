@@ -370,6 +370,7 @@ class History:
     steps: int
     sweeps: bool
     """Whether the learning rate is rising as it does in a range test."""
+    weights_norm: float
 
     def attach(self, series: SeriesWriter, /) -> None: ...
     def weigh(self, norms: list[float], /) -> None:

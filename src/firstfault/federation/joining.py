@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from firstfault.errors import UsageError
-from firstfault.federation import ledger
+from firstfault.federation import growth, ledger
 from firstfault.federation.rounds import TURN_FIELDS
 
 Event = dict[str, Any]
 _HEADING = ("round", "stage", "limit", "setting", "asked", "answered", "outcome", "result")
 _PLACE = ("location", "stack", "source")
+_OF_GROWTH = ("kind", "phase", "code", "client")
 _ENDINGS = ("skipped", "warned", "raised", "stopped")
 
 
@@ -24,6 +26,7 @@ class Federation:
         self._states: list[str] = []
         self._rounds: list[Event] = []
         self._visits: list[Event] = []
+        self._inflated: list[Event] = []  # the rounds after which the aggregation had made the model too large
         for part, path in ((part, path) for part, own in enumerate(paths) for path in own):
             try:
                 self._read(part, *ledger.read(path))
@@ -43,6 +46,9 @@ class Federation:
                 round, turn = self._turns[visit["message"]]
                 visit |= {"round": round["round"], "client": turn["client"]}
                 turn["ran"] = turn["ran"] if visit.get("seconds") is None else visit["seconds"]
+                turn |= {"inputs": visit["inputs"]} if visit.get("inputs") else {}
+        for round in self._rounds:
+            _mark_odd_inputs(list(round["turns"].values()))
 
     def _read(self, part: int, pid: int | None, events: list[Event]) -> None:
         rounds: dict[int, Event] = {}
@@ -58,6 +64,9 @@ class Federation:
                 }
             elif sort == "server":
                 states = [*states[: None if event["state"] == "running" else -1], event["state"]]
+            elif sort == "inflated":
+                fault = {**event["origin"], "pid": pid, "notes": list(event["origin"]["notes"])}
+                self._inflated.append({"round": int(event["round"]), "fault": fault, "part": part})
             elif sort == "visit":
                 named = {name: event[name] for name in ("node", "client", "message")}
                 visits.append({"round": None, **event, **named, "part": part, "pid": pid, "ended": math.inf})
@@ -99,10 +108,31 @@ class Federation:
                 faults.remove(view)
             elif visit := self._visit_behind(view["fault"]):
                 _enrich(view, visit)
+        for event in faults:
+            self._blame_aggregation(event)
+            self._note_odd_inputs(event["fault"])
         if len({event["part"] for event in faults}) > 1:  # the clocks of two hosts need not agree
             faults.sort(key=lambda event: (_or_last(event["fault"]["round"]), _turn_in_round(event), event["time"]))
         if not self._rounds:
             events.setdefault("warning", []).extend(self._warnings_of_clients())
+
+    def _blame_aggregation(self, event: Event) -> None:
+        """Replace a fault that only follows from the model which the aggregation had made too large."""
+        fault = event["fault"]
+        if fault["round"] is None or not growth.may_be_result(*(fault[name] for name in _OF_GROWTH)):
+            return
+        last = fault["round"] - (_turn_in_round(event) < 2)
+        if inflated := next((each for each in reversed(self._inflated) if each["round"] == last), None):
+            notes = [*inflated["fault"]["notes"], growth.ending_note(fault["cause"], f"in round {fault['round']}")]
+            event["fault"], event["part"] = {**inflated["fault"], "notes": notes}, inflated["part"]
+
+    def _note_odd_inputs(self, fault: Event) -> None:
+        for round in (each for each in self._rounds if each["round"] == fault["round"]):
+            if (turn := round["turns"].get(fault["node"])) and turn.get("odd_inputs"):
+                usual = next(each for each in round["turns"].values() if each.get("inputs") and each is not turn)
+                note = f"its model was given {_shapes(turn)}, and the other clients' {_shapes(usual)}"
+                fault["notes"] = [*fault["notes"], note]
+                return
 
     def _visit_during(self, event: Event) -> Event | None:
         """The launcher records a crash, so the process is the fault's own and not the writer."""
@@ -149,6 +179,18 @@ class Federation:
         return list(warnings.values())
 
 
+def _mark_odd_inputs(turns: list[Event]) -> None:
+    """Mark the one client whose inputs have another shape or type than those of all the others, which agree."""
+    known = [turn for turn in turns if turn.get("inputs")]
+    counts = collections.Counter(map(_shapes, known)).most_common()
+    if len(counts) == 2 and counts[0][1] > counts[1][1] == 1:
+        next(turn for turn in known if _shapes(turn) == counts[1][0])["odd_inputs"] = True
+
+
+def _shapes(turn: Event) -> str:
+    return " and ".join(map(str, turn["inputs"]))
+
+
 def _is_behind(inside: Event, view: Event) -> bool:
     own, seen = inside["fault"], view["fault"]
     if "visit" not in inside or inside["outcome"] == "skipped":
@@ -168,7 +210,8 @@ def _enrich(view: Event, visit: Event) -> None:
     fault, origin = view["fault"], visit.get("origin")
     if origin and fault["code"] == "FF1101" and visit.get("sent"):
         kept = {name: fault[name] for name in ("round", "client", "node")}
-        kept |= {"stack": _within_client(origin["stack"]), "phase": None}  # a client's few lines do not tell the phase
+        phase = origin["phase"] if origin["phase"] in ("clip", "aggregate") else None  # its few lines tell no other
+        kept |= {"stack": _within_client(origin["stack"]), "phase": phase}
         view["fault"] = {**origin, **kept, "pid": visit["pid"], "notes": origin["notes"] + _seen_from_server(fault)}
         view["part"] = visit["part"]
     elif origin and fault["code"] == "FF1107" and visit.get("raised"):

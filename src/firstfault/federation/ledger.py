@@ -20,7 +20,7 @@ _TYPES: tuple[tuple[Any, tuple[str, ...]], ...] = (
     (str, ("type", "stage", "state", "outcome", "node", "client", "message", "status", "sent", "raised", "received")),
     (int, ("time", "pid", "serial", "round", "asked", "answered", "steps")),
     (int | float, ("seconds", "ran")),
-    (list, ("clients",)),
+    (list, ("clients", "inputs")),
     (dict, ("origin",)),
 )
 

@@ -12,6 +12,7 @@ from firstfault.aggregation import Reason, find_outliers
 from firstfault.federation import causes, screening
 from firstfault.federation.hearing import Hearing
 from firstfault.federation.register import Register
+from firstfault.federation.rescaling import RescalingCheck
 from firstfault.federation.rounds import Arrays, Round, Stage
 from firstfault.federation.screening import Update
 from firstfault.federation.verdicts import Verdicts
@@ -30,6 +31,7 @@ class Referee:
 
     def _begin(self) -> None:
         self._last: Round | None = None
+        self._rescaling = RescalingCheck(self.session, self.register)
         self._sound = True  # whether the model that the clients are given is valid
         self._had_arrays = False
         self._accepted: set[str] = set()  # tensors whose faults the user's rules accept
@@ -81,6 +83,7 @@ class Referee:
             self._had_arrays |= bool(update.arrays)
         if self._idle == self._rounds - 1 and updates and len(updates) == len(round.having("answered")):
             hearing.echoed = all(screening.holds_same_values(each.arrays, model) for each in updates)
+        self._rescaling.received(round, updates)
         self.register.write(round, turns)
         self.verdicts.call_roll(round)
         self._name_outliers(hearing)
@@ -96,6 +99,8 @@ class Referee:
         reason, round.result = screening.check(checked, round.model, deltas=differences) if checked else (None, None)
         round.outcome = "invalid" if reason else "aggregated" if returned else "nothing"
         self.register.write(round)
+        if result and not reason:
+            self._rescaling.aggregated(round, result)
         if hearing.strategy is not None:
             self._unseen, self._adjourned = False, None
         if hearing.decided or not self._sound:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from firstfault.findings import Frame
 
 Arrays = dict[str, Any]
 Stage = Literal["train", "evaluate"]
@@ -61,6 +64,7 @@ class Round:
     outcome: Literal["aggregated", "nothing", "invalid"] | None = None
     result: dict[str, Any] | None = None
     turns: dict[str, Turn] = field(default_factory=dict)
+    aggregator: list[Frame] = field(default_factory=list)  # the user's own aggregating method, if there is one
 
     def having(self, *statuses: Status) -> list[Turn]:
         return [turn for turn in self.turns.values() if turn.status in statuses]

@@ -1,4 +1,7 @@
-"""Where in a hand-written federation a line stands: in which round, and whether it is a client's or the server's."""
+"""Where in a hand-written federation a line stands: in which round, and whether it is a client's or the server's.
+
+This reads names, so it only labels a report. Nothing here may decide a stop or a verdict.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import re
 from dataclasses import dataclass
 
 from firstfault import notes, source
-from firstfault.findings import Context, Finding, Frame
+from firstfault.findings import Context, Finding, Frame, Phase
 from firstfault.handwritten import shapes, syntax
 from firstfault.handwritten.syntax import Function, Loop, Script
 
@@ -18,6 +21,8 @@ _MANY_CLIENTS = {"clients", "sites", "silos", "parties", "participants", "hospit
 _FILLERS = {"id", "idx", "index", "i", "num", "no", "number", "name", "n", "current", "cur"}
 _KINDS_OF_ROUND = {"fl", "fed", "comm", "communication", "server", "global", "total", "max"}
 _SHARES = {"weights", "weight", "mix", "share", "shares", "sim", "sims", "similarity", "trust", "score", "scores"}
+_CLIPS = {"norm", "vector_norm", "clip", "clip_", "clamp", "clamp_", "abs", "min", "max", "minimum", "maximum", "sqrt"}
+_WRITTEN_BY_HAND = "FF0504"
 
 
 class Part(enum.Enum):
@@ -68,15 +73,80 @@ def identify(finding: Finding) -> None:
         finding.client = standing.client
 
 
-def set_phase(finding: Finding) -> None:
-    """For a bad value that was made outside any step."""
+def set_phase(finding: Finding, *, has_clients: bool = False) -> None:
+    """Set the phase of a bad value that was made outside any step. `has_clients` if clients were seen to train."""
     if finding.module or finding.phase == "backward" or any(each.function == "forward" for each in finding.stack):
         return
     part = standing_of(finding.stack, finding.context).part
     if part is Part.SERVER:
         finding.phase = "aggregate"
-    elif part is Part.CLIENT and finding.phase == "state" and finding.op is not None:
-        finding.phase = "optimizer"
+    elif finding.phase == "state" and finding.op is not None and (part is Part.CLIENT or has_clients):
+        is_arithmetic = finding.code != _WRITTEN_BY_HAND and bool(finding.step)
+        if is_arithmetic and not _is_in_training(_chain(finding.stack)):
+            finding.phase = _phase_of_update(_chain(finding.stack))
+        elif part is Part.CLIENT:
+            finding.phase = "optimizer"
+
+
+def phase_after_training(stack: list[Frame]) -> Phase | None:
+    """Return `clip` or `aggregate` for a client's line that comes after its training, and None for any other."""
+    chain = _chain(stack)
+    first = max((at for at, link in enumerate(chain) if shapes.gathers(*link)), default=0)
+    for script, node in chain[first:]:
+        block = script.block_of(node) if isinstance(node, ast.stmt) and not isinstance(node, Function) else [node]
+        if any(shapes.runs_training(script, earlier) for earlier in block[: block.index(node)]):
+            return None if _is_in_training(chain) else _phase_of_update(chain)
+    return None
+
+
+def move_to_aggregation(finding: Finding) -> None:
+    """Point a finding at the server's line, if it stands where a client was handed that line's result."""
+    if standing_of(finding.stack, finding.context).part is Part.SERVER:
+        return
+    for at, frame in enumerate(finding.stack):
+        chain = _chain([frame])
+        for script, loop in reversed([link for link in chain if shapes.is_round_loop(*link)]):
+            assert isinstance(loop, Loop)
+            if (statement := _last_write_for_clients(script, loop)) is not None:
+                finding.location = Frame(frame.function, frame.file, statement.lineno)
+                finding.stack = [finding.location, *finding.stack[at + 1 :]]
+                return
+
+
+def _last_write_for_clients(script: Script, loop: Loop) -> ast.stmt | None:
+    """Find the last statement of a round that changes something which the next round's clients read."""
+    at = next(at for at, statement in enumerate(loop.body) if shapes.gathers(script, statement))
+    before = {syntax.root_of(target) for earlier in loop.body[:at] for target in syntax.targets_of(earlier)}
+    handed = syntax.names_read(loop.body[at]) - before - set(map(syntax.root_of, syntax.targets_of(loop.body[at])))
+    later = [node for top in loop.body[at + 1 :] for node in (top, *syntax.inside(top)) if isinstance(node, ast.stmt)]
+    writes = []
+    for statement in later:
+        written = set(map(syntax.root_of, syntax.targets_of(statement)))
+        if isinstance(statement, ast.For):  # as in `for p in model.parameters()`
+            handed |= written if syntax.names_read(statement.iter) & handed else set()
+        elif written & handed and (not isinstance(statement, ast.Expr) or getattr(statement.value, "args", None)):
+            writes.append(statement)
+    return writes[-1] if writes else None
+
+
+def _is_in_training(chain: list[_Link]) -> bool:
+    """Tell whether the innermost loop around a line is one over a training's steps."""
+    script, loop = next((link for link in reversed(chain) if isinstance(link[1], Loop)), (None, None))
+    if script is None or not isinstance(loop, Loop):
+        return False
+    return shapes.trains(script, loop) and not any(shapes.runs_training(script, inner) for inner in loop.body)
+
+
+def _phase_of_update(chain: list[_Link]) -> Phase:
+    """Arithmetic on an update is a clip if it, or a line that it reads from, measures or bounds that update."""
+    if not chain:
+        return "aggregate"
+    script, statement = chain[-1]
+    scope = [node for node in syntax.inside(script.around(statement)[0]) if isinstance(node, ast.Assign)]
+    read = syntax.names_read(statement)
+    sources = [node for node in scope if not read.isdisjoint(map(syntax.root_of, syntax.targets_of(node)))]
+    calls = (node for line in (statement, *sources) for node in ast.walk(line) if isinstance(node, ast.Call))
+    return "aggregate" if _CLIPS.isdisjoint(map(syntax.name_of, calls)) else "clip"
 
 
 def _makes_shares(statement: ast.AST) -> bool:

@@ -1,4 +1,7 @@
-"""What a piece of source evidently does: train, have several clients trained, or run a federation's rounds."""
+"""What a piece of source evidently does: train, have several clients trained, or run a federation's rounds.
+
+This reads names and comments, so it only labels a report. What decides a verdict is in `flows`.
+"""
 
 from __future__ import annotations
 
@@ -65,6 +68,11 @@ def trains(script: Script, node: ast.AST) -> bool:
     return _anywhere(_is_own_call if _has_no_gradients(script) else _is_training, script, node)
 
 
+def runs_training(script: Script, node: ast.AST) -> bool:
+    """Tell whether it holds or calls a whole training, and not just one step."""
+    return not isinstance(node, Function | ast.ClassDef) and _anywhere(_is_whole_training, script, node)
+
+
 def fans_out(script: Script, statement: ast.AST) -> bool:
     """It trains in a comprehension, or through a pool's `map`."""
     parts = script.parts.get(statement, ()) if isinstance(statement, ast.stmt) else ()
@@ -113,6 +121,11 @@ def _collects(script: Script, node: ast.AST) -> bool:
 
 def _is_training_loop(script: Script, node: ast.AST) -> bool:
     return isinstance(node, Loop) and trains(script, node)
+
+
+def _is_whole_training(script: Script, node: ast.AST) -> bool:
+    is_call = isinstance(node, ast.Call) and syntax.name_of(node) not in ("step", "backward")
+    return _is_training_loop(script, node) or (is_call and _is_training(script, node))
 
 
 def _is_plain_loop(node: ast.AST) -> bool:

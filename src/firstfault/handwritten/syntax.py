@@ -104,6 +104,10 @@ def root_of(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
+def names_read(node: ast.AST) -> set[str]:
+    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Load)}
+
+
 def words_in(node: ast.AST) -> set[str]:
     named = (each for each in (node, *inside(node)) if isinstance(each, ast.Name | ast.Attribute))
     return {word for each in named for word in words(name_of(each))}

@@ -11,6 +11,7 @@ from firstfault.adapters.flower.state import Function
 from firstfault.federation import causes, screening
 from firstfault.federation.hearing import Hearing
 from firstfault.federation.rounds import Arrays
+from firstfault.findings import Frame
 
 
 class Aggregation:
@@ -21,6 +22,8 @@ class Aggregation:
         round = referee.register.round
         if round is None or round.stage != "train":
             round = referee.open(number, "train", None)
+        if (code := getattr(method, "__code__", None)) is not None and source.is_users(code.co_filename):
+            round.aggregator = [Frame(code.co_name, code.co_filename, code.co_firstlineno)]
         pairs = records.paired(replies, strategy)
         updates = [update for _, update in pairs if update is not None]
         self._names = records.names_for(updates)

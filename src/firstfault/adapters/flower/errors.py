@@ -14,6 +14,7 @@ WITHHELD = "firstfault withheld this update: "
 
 _EXPIRED, _GONE = (3, 4), (5, 8)  # Flower's ErrorCode
 _LONGEST = 300
+_LONGEST_ERROR = 2000
 
 
 class ClientStopped(RuntimeError):
@@ -47,6 +48,13 @@ def gist(text: str) -> str:
         kind, text = wrapped[1].rpartition(".")[2], wrapped[2]
     before, found, after = text.rpartition("ClientAppException occurred. Message: ")
     if found:
-        cause = re.search(r"^([\w.]+)(?::.*)?\n+The above exception", before, re.MULTILINE)
+        said = f":\\s*{re.escape(after.strip())}" if after.strip() else ""
+        cause = re.search(rf"^([\w.]+){said}\s+The above exception", before, re.MULTILINE)
         kind, text = cause[1].rpartition(".")[2] if cause else "", after
-    return ": ".join(filter(None, (kind, text.strip().partition("\n")[0])))[:_LONGEST]
+    return shortened(": ".join(filter(None, (kind, text.strip()))))
+
+
+def shortened(error: str) -> str:
+    """Keep both ends of a very long error: its first line says what failed, and its last often says why."""
+    half = _LONGEST_ERROR // 2
+    return error if len(error) <= _LONGEST_ERROR else f"{error[:half]} [...] {error[-half:]}"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from firstfault.adapters.flower.errors import shortened
 from firstfault.federation.rounds import Arrays, Stage
 from firstfault.federation.screening import Update, guess_names
 
@@ -89,7 +90,7 @@ def is_unreadable(reply: Any) -> bool:
 def refusal_in(reply: Any) -> str | None:
     """The older API's clients can answer with a status in place of an error."""
     status = reply.content.config_records.get("fitres.status")
-    return f"it gave the status {status['code']}, {status['message']}"[:300] if status and status["code"] else None
+    return shortened(f"it gave the status {status['code']}, {status['message']}") if status and status["code"] else None
 
 
 def node_of(reply: Any) -> str:

@@ -129,7 +129,7 @@ def _proxy_answered(round: Any, turn: Any, answer: Any) -> None:
     with register.lock:
         status = answer[1].status
         if round.stage == "train" and status.code.value:
-            turn.end("raised", f"it gave the status {status.code.value}, {status.message}"[:300])
+            turn.end("raised", errors.shortened(f"it gave the status {status.code.value}, {status.message}"))
         turn.end("answered")
         register.write(round, [turn])
 

@@ -6,8 +6,8 @@ import time
 import traceback
 from typing import Any
 
-from firstfault import notes, source
-from firstfault.adapters.flower import records, state
+from firstfault import _native, notes, source
+from firstfault.adapters.flower import errors, records, state
 from firstfault.crashes import flight
 from firstfault.describe import describe
 from firstfault.federation import screening
@@ -24,6 +24,9 @@ class Visit:
         number = records.round_of(message)
         notes.note(round=number, client=client)
         self._model = records.of_message(message)
+        self._referee.session.facts.latest_inputs = None
+        if (tape := _native.outermost_tape()) is not None:
+            tape.inputs_noted = False
         self._note(
             "visit",
             node=node,
@@ -47,12 +50,14 @@ class Visit:
     def raised(self, error: Exception) -> None:
         frames = [source.frame_at(entry.tb_frame.f_code, entry.tb_lasti) for entry in _entries(error)]
         stack = [frame for frame in reversed(frames) if source.is_users(frame.file)]
-        text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
+        text = errors.shortened("".join(traceback.format_exception_only(error)).strip())
         origin = Finding("FF1107", "dropped", text, "", "observed", location=next(iter(stack), None), stack=stack)
-        self.ended(raised=text[:300], origin=self._described(origin))
+        self.ended(raised=text, origin=self._described(origin))
 
     def ended(self, **facts: Any) -> None:
-        self._note("farewell", seconds=round(time.monotonic() - self._began, 3), **facts)
+        forms = self._referee.session.facts.latest_inputs if self._stage == "train" else None
+        inputs = forms and [_without_batch_size(form) for form in forms]
+        self._note("farewell", seconds=round(time.monotonic() - self._began, 3), inputs=inputs, **facts)
         if flight.folder:
             flight.introduce(serving=False)
 
@@ -62,6 +67,11 @@ class Visit:
     def _note(self, sort: str, **facts: Any) -> None:
         known = {name: value for name, value in facts.items() if value is not None}
         self._referee.register.note({"type": sort, **known})
+
+
+def _without_batch_size(form: dict[str, Any]) -> str:
+    sizes = ["?" if size is None or axis == 0 else str(size) for axis, size in enumerate(form["shape"])]
+    return f"{form['dtype']} [{', '.join(sizes)}]"
 
 
 def _poison(arrays: Any, model: Any) -> str | None:

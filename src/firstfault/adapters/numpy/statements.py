@@ -151,6 +151,11 @@ def variable(frame: FrameType, name: str) -> Any:
     return _native.frame_variable(frame, name, locals_of(frame.f_code).get(name, -1))
 
 
+def variables_in(frame: FrameType) -> dict[str, Any]:
+    """Return the frame's own variables, and the globals that its code names."""
+    return {name: variable(frame, name) for name in (*frame.f_code.co_names, *locals_of(frame.f_code))}
+
+
 @functools.lru_cache(maxsize=1024)
 def locals_of(code: CodeType) -> dict[str, int]:
     if not code.co_flags & inspect.CO_OPTIMIZED:
