@@ -69,6 +69,7 @@ void bind_history(nb::module_& module) {
            [](StepHistory& self, nb::pointer_and_handle<SeriesWriter> series) { self.series = nb::borrow(series.h); })
       .def("weigh", [](StepHistory& self, const std::vector<double>& norms) { self.weigh(norms); })
       .def_ro("steps", &StepHistory::steps)
+      .def_prop_ro("sweeps", [](const StepHistory& self) { return self.history.sweeps(); })
       .def_ro("weights_norm", &StepHistory::weights_norm)
       .def("diverged", &diverged, "names"_a);
 }
