@@ -8,6 +8,7 @@ void bind_files(nanobind::module_& module);
 void bind_crash(nanobind::module_& module);
 void bind_record(nanobind::module_& module);
 void bind_rules(nanobind::module_& module);
+void bind_unwinding(nanobind::module_& module);
 void bind_supervise(nanobind::module_& module);
 void bind_sweep(nanobind::module_& module);
 void bind_trap(nanobind::module_& module);
@@ -35,6 +36,7 @@ NB_MODULE(_native, module) {
   bind_crash(module);
   bind_record(module);
   bind_rules(module);
+  bind_unwinding(module);
   bind_supervise(module);
   bind_scan(module);
   bind_sweep(module);

@@ -507,6 +507,11 @@ class Trait(enum.IntFlag):
     ZEROES = 4096
     MOVES = 8192
 
+class OnUnwind:
+    """Calls `callback` if it is freed while an exception is in flight."""
+
+    def __init__(self, callback: Callable[[], object]) -> None: ...
+
 class Stack:
     @staticmethod
     def capture(loop_variables: Callable[[CodeType, int], list[tuple[str, int]]], /) -> Stack: ...

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch, worker
 
-from firstfault._native import outermost_tape
+from firstfault._native import OnUnwind, outermost_tape
 from firstfault.adapters.torch.hooks.wrapping import Function, replace, untaped
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Batch:
     index: Any  # what the sampler gave; None for an iterable dataset
     collate: Function
     batched: bool
+    loader: Callable[[], Any] = lambda: None  # a weak reference to the DataLoader, or to its `_Remains`
 
     def indices(self) -> list[Any]:
         if self.index is None:
@@ -41,6 +43,46 @@ class Batch:
         return fetch._MapDatasetFetcher(self.dataset(), self.batched, self.collate, False).fetch(index)
 
 
+class _Remains:
+    """Holds what is needed of a DataLoader to load its samples again, for as long as its iterator lives.
+
+    An exception that leaves `for batch in DataLoader(...)` frees the loader, the iterator and perhaps the dataset,
+    before anyone can tell what raised it. The frame then keeps this, until it ends or another loader starts.
+    """
+
+    kept: ClassVar[weakref.WeakSet[_Remains]] = weakref.WeakSet()
+
+    def __init__(self, loader: Any) -> None:
+        self.dataset, self.num_workers, self.worker_init_fn = loader.dataset, loader.num_workers, loader.worker_init_fn
+        self.loader = weakref.ref(loader)
+
+    def keep(self) -> None:
+        # A frame has no other attribute that can be set. This one is used only while a debugger traces it.
+        frame = sys._getframe(1)
+        if self.loader() is None and (frame.f_trace is None or isinstance(frame.f_trace, _Remains)):
+            frame.f_trace = self
+            self.kept.add(self)
+
+    def __call__(self, *event: object) -> None:
+        """Trace nothing."""
+
+
+class _Source:
+    """Finds an iterator's loader and dataset while they live, and keeps neither alive."""
+
+    def __init__(self, dataset: Any, *holders: Any) -> None:
+        self._holders = [weakref.ref(each) for each in holders]
+        self._dataset: Callable[[], Any] = lambda: None
+        with contextlib.suppress(TypeError):  # a list
+            self._dataset = weakref.ref(dataset)
+
+    def loader(self) -> Any:
+        return next((holder for each in self._holders if (holder := each()) is not None), None)
+
+    def dataset(self) -> Any:
+        return getattr(self.loader(), "dataset", None) if (dataset := self._dataset()) is None else dataset
+
+
 # For each iterator, by task: the indices that it has asked for and not yet handed out.
 _sent: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
@@ -48,6 +90,7 @@ _sent: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionar
 def install(adapter: Adapter) -> None:
     iterator = dataloader._BaseDataLoaderIter
     replace(dataloader.DataLoader, "__iter__", untaped())
+    replace(iterator, "__init__", _starting)
     replace(iterator, "_next_index", functools.partial(_noting, adapter))
     replace(iterator, "__next__", functools.partial(_tagging, adapter))
     replace(worker, "_worker_loop", functools.partial(_resting, adapter))
@@ -55,6 +98,21 @@ def install(adapter: Adapter) -> None:
 
 def datasets_in_use() -> list[Any]:
     return [iterator._dataset for iterator in list(_sent)]
+
+
+def _starting(start: Function) -> Function:
+    def wrapper(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        start(self, loader, *args, **kwargs)
+        if is_dynamo_compiling():
+            return
+        while _Remains.kept:
+            vars(_Remains.kept.pop()).update(dataset=None, worker_init_fn=None)
+        with contextlib.suppress(AttributeError, TypeError):  # not a loader as we know it
+            remains = _Remains(loader)
+            self._firstfault_source = _Source(loader.dataset, loader, remains)
+            self._firstfault_unwind = OnUnwind(remains.keep)
+
+    return wrapper
 
 
 def _noting(adapter: Adapter, next_index: Function) -> Function:
@@ -100,19 +158,13 @@ def _handed_out(iterator: Any) -> Any:
 
 def _tag(adapter: Adapter, iterator: Any, data: Any) -> None:
     index = _handed_out(iterator)
-    try:
-        dataset: Callable[[], Any] = weakref.ref(iterator._dataset)
-    except TypeError:  # a list
-        dataset = functools.partial(_dataset_of, weakref.ref(iterator))
+    source = getattr(iterator, "_firstfault_source", None) or _Source(iterator._dataset)
     index = index if iterator._dataset_kind == dataloader._DatasetKind.Map else None
     if index is not None and iterator._num_yielded == 1:
         with contextlib.suppress(Exception):  # a dataset need not know its length
             adapter.judge.session.facts.dataset(type(iterator._dataset).__name__, len(iterator._dataset))
-    adapter.context.tag_batch(data, Batch(dataset, index, iterator._collate_fn, iterator._auto_collation))
-
-
-def _dataset_of(iterator: weakref.ref[Any]) -> Any:
-    return getattr(iterator(), "_dataset", None)
+    batch = Batch(source.dataset, index, iterator._collate_fn, iterator._auto_collation, source.loader)
+    adapter.context.tag_batch(data, batch)
 
 
 def _resting(adapter: Adapter, loop: Function) -> Function:
