@@ -13,19 +13,20 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._native import Kind, Source, Trait
 from firstfault.adapters.torch import tensors
-from firstfault.adapters.torch.diagnose import records
+from firstfault.adapters.torch.diagnose import raising, records
 from firstfault.adapters.torch.diagnose.account import Account
 from firstfault.adapters.torch.diagnose.compiled import only_when_compiled
+from firstfault.adapters.torch.diagnose.labels import as_missing_labels
 from firstfault.adapters.torch.diagnose.plan import Plan, Sign
 from firstfault.adapters.torch.diagnose.precision import verdict_in_float64
 from firstfault.adapters.torch.diagnose.recorder import Key
-from firstfault.adapters.torch.diagnose.refetch import trace_record
 from firstfault.adapters.torch.diagnose.replay import Replay, Result
 from firstfault.adapters.torch.names import Names
 from firstfault.findings import Finding
 
-_MOST_BATCHES = _MOST_LEFTOVERS = 4
-_SECONDS_TO_ISOLATE, _SECONDS_TO_EXPERIMENT = 60, 180
+_MOST_LEFTOVERS = 4
+_SECONDS_TO_ISOLATE = 60
+_UNRELATED = "the exception does not depend on the bad value"
 
 
 class NotReproduced(Exception):
@@ -77,6 +78,7 @@ class Investigation:
         self.bystanders: list[Key] = []
         self.naming = True
         self._began = time.monotonic()
+        self._message = ""  # what tells the exception that is being explained from any other
 
     def reproduce(self) -> Result:
         result = self._replay()
@@ -86,6 +88,7 @@ class Investigation:
         return result
 
     def isolate(self, first: Result, ending: str) -> Finding:
+        self._message = first.message
         first, leftovers = self._without_leftovers(first)
         births: list[Key] = [first.origin] if first.origin else []
 
@@ -93,13 +96,16 @@ class Investigation:
             if time.monotonic() - self._began > _SECONDS_TO_ISOLATE and not first.message:
                 return None
             result = self._replay(healed=[*leftovers, *(births[each] for each in healed)], places=False)
-            if result.origin is None and result.message and result.message == first.message:
-                raise NotReproduced("the exception does not depend on the bad value")
+            if result.origin is None and result.present and self._message:
+                raise NotReproduced(_UNRELATED)
             if result.origin is not None and result.origin not in births:
                 births.append(result.origin)
             return None if result.origin is None else births.index(result.origin)
 
-        self.bystanders = leftovers + [births[each] for each in _native.isolate_origin(0, trial).bystanders]
+        isolated = _native.isolate_origin(0, trial)
+        if self._message and not isolated.confirmed:
+            raise NotReproduced(_UNRELATED)
+        self.bystanders = leftovers + [births[each] for each in isolated.bystanders]
         alone = self._replay(healed=self.bystanders) if self.bystanders else first
         self._adopt(alone if alone.trace else first)
         again = self._replay(healed=self.bystanders, kept=self.account.operations())
@@ -111,20 +117,16 @@ class Investigation:
         if bearer is not None:
             name = self.names.parameter(bearer)
             ending = f"the gradient of {name}" if self.plan.sign is Sign.GRADIENT else name
-        return self.account.finding(ending, self.plan.makers.get(given.maker) if given else None)
+        finding = self.account.finding(ending, self.plan.makers.get(given.maker) if given else None)
+        is_zero_by_zero = finding.code == "FF0107"
+        return as_missing_labels(finding, self.plan, self.result, self.bystanders) if is_zero_by_zero else finding
 
     def experiments(self, finding: Finding) -> Iterator[Finding]:
         arrival = self.account.arrival
         given = arrival and self.result.inputs.get(tensors.address(arrival.tensor))
         if arrival is None or arrival.source is Source.batch:
-            suspects = [given.batch[0]] if given and given.batch else records.batches_in(self.plan)[-_MOST_BATCHES:]
-            for batch in suspects:
-                if guilty := records.RecordSearch(self.plan, batch, self._faulty).guilty():
-                    records.accuse(finding := dataclasses.replace(finding), batch, guilty)
-                    yield finding
-                    break
-            if given and given.batch and (indices := guilty[:1] or batch.indices()):
-                yield trace_record(finding, batch, indices, given.batch[1], self.names)
+            for fuller in records.with_sample(finding, self.plan, self._faulty, given.batch if given else None):
+                yield (finding := fuller)
         if arrival is None and (verdict := verdict_in_float64(self.plan, self.bystanders, self.naming)):
             yield dataclasses.replace(finding, notes=[*finding.notes, verdict])
 
@@ -140,8 +142,7 @@ class Investigation:
         return first, []
 
     def _faulty(self, substitutes: Mapping[int, Tensor]) -> bool | None:
-        if time.monotonic() - self._began > _SECONDS_TO_EXPERIMENT:
-            raise TimeoutError("the step is too slow to replay once for each test of its records")
+        records.check_time(self._began)
         result = self._replay(healed=self.bystanders, substitutes=substitutes, places=False)
         if not result.present:
             return None if result.error else False
@@ -154,4 +155,8 @@ class Investigation:
         self.account = Account(result.recorder, result.trace, self.names, {call.id: call for call in self.plan.calls})
 
     def _replay(self, **options: Any) -> Result:
-        return Replay(self.plan, naming=self.naming, **options).run()
+        kind = raising.RaisingReplay if self.plan.error else Replay
+        result = kind(self.plan, naming=self.naming, **options).run()
+        if self._message and result.message != self._message:
+            result.present, result.trace = False, None
+        return result

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import linecache
 import re
-import traceback
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from firstfault._native import Kind
+from firstfault._native import Entry, Kind, Trait
 from firstfault.adapters.torch.diagnose.plan import Sign
+from firstfault.adapters.torch.watch import conditions
 from firstfault.adapters.torch.watch.gradients import parameters_on
 from firstfault.adapters.torch.watch.judge import Case, Verdict, observed
-from firstfault.source import Place
+from firstfault.source import Place, frame_at
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel
 
-_NAMES_NAN = re.compile(r"(?<![a-z])(is_?)?(nans?|infs?|(non-?|in)?finite|infinity)(?![a-z])", re.IGNORECASE)
-# What PyTorch's checks say of a NaN when they do not name it.
-_MAY_MEAN_NAN = re.compile(
-    r"constraint|support|between 0 and 1|positive-definite|converge|singular|probabilit|>= 0|p_in"
-)
-_RECENT_CALLS = 8
-_LINES_BEFORE = 3
+_NAMES_NAN = re.compile(r"(?<![\w/.'])(nans?|infs?|(non-?|in)?finite|infinity)(?![\w/']|\.\w)", re.IGNORECASE)
+_RECENT_CALLS = 32
+_MOST_READS = 3
 
 
 def examine(sentinel: Sentinel, error: BaseException) -> None:
@@ -56,33 +52,47 @@ def examine_exit(sentinel: Sentinel) -> None:
 
 
 def _behind(sentinel: Sentinel, error: BaseException) -> Verdict | None:
-    names_nan = bool(_NAMES_NAN.search(f"{error}\n{_raising_source(error)}"))
-    if not names_nan and not _MAY_MEAN_NAN.search(str(error)):
+    """Return the diagnosis of the bad value that this exception depends on, if there is one."""
+    if not isinstance(error, Exception):
         return None
-    judge, entries = sentinel.judge, sentinel.tape.entries()
+    judge, entries, name = sentinel.judge, sentinel.tape.entries()[-_RECENT_CALLS:], type(error).__name__
     seen = observed("", "nan", "forward", Place(), sentinel.context.steps)
-    cases = []
-    if failed := [entry for entry in entries[-_RECENT_CALLS:] if entry.error == id(error)][-1:]:
-        cases.append(Case(seen, type(error).__name__, sentinel.plans(Sign.EXCEPTION, failed)))
-        for plan in cases[0].plans:
-            plan.error = type(error).__name__
-    elif names_nan:
-        if "norm" in str(error) and (verdict := sentinel.clips.verdict(raised=True)) is not None:
-            return verdict
-        recent = [each for each in entries[-_RECENT_CALLS:] if not each.constant and each.step == seen.step]
-        recent = [each for each in recent if each.kind is not Kind.backward and not each.error]
-        cases += filter(None, [sentinel.gradients.case(parameters_on(sentinel.tape)), sentinel.evaluation.reading])
-        cases.append(Case(seen, type(error).__name__, sentinel.plans(Sign.LAST_READ, recent)))
-    return next((verdict for verdict in map(judge.diagnose, cases) if verdict.explained), None)
+
+    def first_explained(cases: Iterable[Case | None]) -> Verdict | None:
+        return next((verdict for verdict in map(judge.diagnose, filter(None, cases)) if verdict.explained), None)
+
+    def case_of(sign: Sign, entry: Entry) -> Case:
+        plans = sentinel.plans(sign, [entry])
+        for plan in plans:
+            plan.error = name
+        return Case(seen, name, plans)
+
+    if failed := [entry for entry in entries if entry.error == id(error)]:
+        return first_explained([case_of(Sign.EXCEPTION, failed[-1])])
+    if not conditions.is_deliberate(error):
+        return None
+    recent = [each for each in entries if not each.constant and each.step == seen.step]
+    recent = [each for each in reversed(recent) if each.kind is Kind.function and not each.error]
+    verdict = first_explained(case_of(Sign.LAST_READ, each) for each in _deciding_calls(error, recent))
+    # Code that is given plain numbers or arrays cannot be replayed, so only its own word ties it to a bad value.
+    if verdict is None and not _NAMES_NAN.search(str(error)):
+        return None
+    if verdict is not None and verdict.finding.code != "FF0502" and verdict.finding.phase not in ("clip", "optimizer"):
+        return verdict
+    if (clip := sentinel.clips.verdict(raised=True)) is not None and (verdict or "norm" in str(error)):
+        return clip
+    if (gradient := first_explained([sentinel.gradients.case(parameters_on(sentinel.tape))])) or verdict:
+        return gradient or verdict
+    reads = [each for each in recent if each.traits & Trait.READS_OUT or each is recent[0]][:_MOST_READS]
+    return first_explained([sentinel.evaluation.reading, *(case_of(Sign.LAST_READ, each) for each in reads)])
 
 
-def _raising_source(error: BaseException) -> str:
-    """An assertion often has no message, and the test before a `raise` says what it is about."""
-    frames = list(traceback.walk_tb(error.__traceback__))
-    if not frames:
-        return ""
-    file, line = frames[-1][0].f_code.co_filename, frames[-1][1]
-    statement = linecache.getline(file, line).strip()
-    if statement.startswith("raise"):
-        return "".join(linecache.getline(file, line - back) for back in range(_LINES_BEFORE))
-    return statement if statement.startswith("assert") else ""
+def _deciding_calls(error: BaseException, latest_first: list[Entry]) -> list[Entry]:
+    """Return the last call of each line that the test which raised depends on."""
+    lines = conditions.deciding_lines(error)
+    found: dict[object, Entry] = {}
+    for entry in latest_first:
+        places = ((code, frame_at(code, at).line) for code, at, _ in entry.stack.frames() if code in lines)
+        if (place := next(places, None)) is not None and place[1] in lines[place[0]]:
+            found.setdefault(place, entry)
+    return list(found.values())[:_MOST_READS]

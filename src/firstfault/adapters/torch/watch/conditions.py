@@ -1,0 +1,103 @@
+"""Finds the lines of code whose values decided that an exception was raised."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dis
+import linecache
+import traceback
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+_CONVERSIONS = (ValueError, ArithmeticError)  # what int() and the like raise for a NaN or an infinity
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Return whether a `raise` or an `assert` raised it, or it is the error of a conversion."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None:
+        return False
+    return isinstance(error, _CONVERSIONS) or dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def deciding_lines(error: BaseException) -> dict[CodeType, set[int]]:
+    """Return the lines of the tests around a `raise` or in an `assert`, and of the assignments that they depend on."""
+    lines: dict[CodeType, set[int]] = {}
+    with contextlib.suppress(SyntaxError, ValueError):  # the file has changed since it was loaded
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if (scope := _Scope.around(frame, line)) is None:
+                break
+            statement = scope.statement
+            if lines:
+                scope.follow(statement)
+            elif isinstance(statement, ast.Assert):
+                scope.follow(statement.test)
+            elif not isinstance(statement, ast.Raise):
+                break
+            if not lines:
+                scope.follow_tests(statement)
+            lines.setdefault(frame.f_code, set()).update(scope.lines)
+            code = frame.f_code
+            if scope.names.isdisjoint(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]):
+                break
+    return lines
+
+
+class _Scope:
+    """One function, or a module's own statements."""
+
+    def __init__(self, parents: dict[ast.AST, ast.AST], statement: ast.stmt) -> None:
+        self._parents, self.statement = parents, statement
+        self._root = self._scope_of(statement)
+        self.lines: set[int] = set()
+        self.names: set[str] = set()
+
+    @classmethod
+    def around(cls, frame: FrameType, line: int) -> _Scope | None:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+        parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+        around = [each for each in parents if isinstance(each, ast.stmt) and line in _lines_of(each)]
+        return cls(parents, around[-1]) if around else None
+
+    def follow(self, node: ast.expr | ast.stmt) -> None:
+        """Add this code, and the assignments to the variables that it reads."""
+        self.lines.update(_lines_of(node))
+        fresh = _names(node, ast.Load) - self.names
+        self.names |= fresh
+        for each in ast.walk(self._root) if fresh else ():
+            assigns = isinstance(each, ast.Assign | ast.AugAssign | ast.AnnAssign)
+            if assigns and fresh & _names(each, ast.Store) and self._scope_of(each) is self._root:
+                self.follow(each)  # type: ignore[arg-type]
+                self.follow_tests(each)
+
+    def follow_tests(self, statement: ast.AST) -> None:
+        """Add the tests of the `if` statements that it is in, and of one that returns just before it."""
+        for inner, outer in self._enclosing(statement):
+            if isinstance(outer, ast.If):
+                self.follow(outer.test)
+            body = getattr(outer, "body", [])
+            before = body[body.index(inner) - 1] if inner in body[1:] else None
+            leaves = isinstance(before, ast.If) and isinstance(before.body[-1], ast.Return)
+            if leaves and isinstance(before, ast.If) and isinstance(statement, ast.Raise):
+                self.follow(before.test)
+
+    def _enclosing(self, node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
+        while True:
+            yield node, (node := self._parents[node])
+            if isinstance(node, _SCOPES):
+                return
+
+    def _scope_of(self, node: ast.AST) -> ast.AST:
+        return list(self._enclosing(node))[-1][1]
+
+
+def _lines_of(node: ast.expr | ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def _names(node: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, use)}
