@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from firstfault._native import Explanation
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.diagnose.account import Account
 from firstfault.adapters.torch.diagnose.replay import Functions, invoke
 from firstfault.adapters.torch.diagnose.sandbox import GuardedRecorder, Sandbox
 from firstfault.adapters.torch.names import Names
+from firstfault.adapters.torch.telling import already_bad
 from firstfault.findings import Finding
 
 
@@ -30,6 +32,22 @@ def evidence_of(optimizer: Optimizer, parameter: Tensor, name: str) -> dict[str,
         if type(value) is not bool and (isinstance(value, int | float) or getattr(value, "shape", None) == ())
     }
     return {"phase": "optimizer", "optimizer": type(optimizer).__name__, "settings": settings, "tensor": name}
+
+
+def as_bad_trial_point(optimizer: Optimizer, parameter: Tensor, name: str, last_loss: object) -> Explanation:
+    """Explain weights that an optimizer's own arithmetic spoiled between two evaluations of its closure."""
+    evidence = evidence_of(optimizer, parameter, name)
+    explanation = already_bad(parameter, "parameter", evidence.pop("tensor"), **evidence)
+    if explanation.code != "FF0403":
+        return explanation
+    kind, dtype = type(optimizer).__name__, tensors.dtype_name(parameter)
+    cause = f"{kind} computed values of {name} that are not finite, although every loss and gradient until then was."
+    is_number = isinstance(last_loss, float) or (isinstance(last_loss, Tensor) and last_loss.numel() == 1)
+    loss = float(last_loss.detach() if isinstance(last_loss, Tensor) else last_loss) if is_number else 0.0  # type: ignore[arg-type]
+    if abs(loss) < torch.finfo(parameter.dtype).max ** 0.25:
+        return Explanation("FF0403", cause, f"Check {kind}'s settings, and its arithmetic for a division by 0.")
+    cause += f" The point that it tried before had a loss of {loss:.3g}: too large for its line search in {dtype}."
+    return Explanation("FF0403", cause, "Standardize the inputs, lower lr, or compute in float64.")
 
 
 def rerun_update(optimizer: Optimizer, parameter: Tensor, name: str, names: Names) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -14,10 +15,11 @@ from torch.optim import Optimizer
 from firstfault import _native
 from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import tensors
+from firstfault.adapters.torch.diagnose.plan import Sign
 from firstfault.adapters.torch.names import Names
 from firstfault.adapters.torch.telling import already_bad
 from firstfault.adapters.torch.watch.gradients import parameters_of
-from firstfault.adapters.torch.watch.judge import Verdict
+from firstfault.adapters.torch.watch.judge import Case, Verdict
 from firstfault.findings import Finding, kind_of
 from firstfault.source import Place
 
@@ -34,16 +36,35 @@ def rests_after_ignored(sentinel: Sentinel) -> bool:
     return sentinel.judge.has_ignored
 
 
-def in_weights(sentinel: Sentinel, optimizer: Optimizer, progress: Progress, trial: Verdict | None) -> Verdict | None:
+def _newly_bad(optimizer: Optimizer, progress: Progress) -> Iterator[tuple[Tensor, _native.Stats]]:
     for parameter in parameters_of(optimizer):
         if parameter.grad is None or (stats := tensors.stats_if_bad(parameter)) is None:
             continue
         known = progress.known_bad.get(id(parameter), _native.Stats())
-        if stats.nan <= known.nan and stats.inf <= known.inf:
-            continue
+        if stats.nan > known.nan or stats.inf > known.inf:
+            yield parameter, stats
+
+
+def at_trial_point(sentinel: Sentinel, optimizer: Optimizer, case: Case, last_loss: object) -> Verdict:
+    """Explain a bad evaluation of a closure, other than a step's first. `last_loss` is that of the one before it."""
+    from firstfault.adapters.torch.diagnose.update import as_bad_trial_point
+
+    progress = sentinel.judge.optimizers.get(optimizer)
+    for parameter, stats in () if progress is None else _newly_bad(optimizer, progress):
+        names = Names()
+        explanation = as_bad_trial_point(optimizer, parameter, name := names.parameter(parameter), last_loss)
+        finding = finding_of(explanation, kind_of(stats), "observed", Place.here(), phase="optimizer")
+        finding.step, finding.tensor = sentinel.context.steps, names.tensor(parameter)
+        finding.label = f"in {name}, {tensors.label(stats)}"
+        return Verdict(finding)
+    return sentinel.judge.diagnose(case)
+
+
+def in_weights(sentinel: Sentinel, optimizer: Optimizer, progress: Progress, trial: Verdict | None) -> Verdict | None:
+    for parameter, stats in _newly_bad(optimizer, progress):
         if trial is not None:
             return trial
-        if tensors.any_bad([parameter.grad]) and rests_after_ignored(sentinel):
+        if parameter.grad is not None and tensors.any_bad([parameter.grad]) and rests_after_ignored(sentinel):
             return None
         if (verdict := _explain_update(sentinel, optimizer, parameter, stats)) is not None:
             return verdict
@@ -98,8 +119,22 @@ def in_state(sentinel: Sentinel, optimizer: Optimizer, step: int | None) -> Verd
         finding.label = f"in {key}, {tensors.label(stats)}"
         if step is None:
             finding.notes.append(f"it grew slowly, and was found at step {sentinel.context.steps}")
-        return Verdict(finding)
+            return Verdict(finding)
+        return with_sample(sentinel, Verdict(finding), [parameter], gradient.norm)
     return None
+
+
+def with_sample(sentinel: Sentinel, verdict: Verdict, parameters: list[Tensor], norm: float) -> Verdict:
+    """Add the sample that made these parameters' gradients, whose true norm is `norm`, too large to square."""
+    from firstfault.adapters.torch.diagnose import overflow, records
+
+    for plan in sentinel.plans(Sign.GRADIENT, sentinel.gradients.passes()):
+        if records.batches_in(plan) and sentinel.session.rule_for(verdict.finding) is None:
+            if sentinel.judge.peers is not None:
+                sentinel.judge.peers.adapt(plan)
+            search = functools.partial(overflow.with_sample, verdict.finding, plan, parameters, norm)
+            verdict.finding = sentinel.judge.apart(search).result or verdict.finding
+    return verdict
 
 
 def is_invalid(name: str, tensor: Tensor) -> _native.Explanation | None:
