@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,9 @@ from firstfault.findings import Finding
 
 _LARGEST_DATASET = 1 << 30  # bytes
 _FEWEST_INTEGERS = 4  # fewer, as in a label, identify no record
+_MOST_REBUILDS = 4
+# Replays the step with these arrays as its batch. True if the fault comes, None if something else does.
+Trial = Callable[[dict[int, Any]], bool | None]
 
 
 def batch_in(arguments: Mapping[int, Any]) -> dict[int, np.ndarray]:
@@ -31,7 +35,7 @@ def batch_in(arguments: Mapping[int, Any]) -> dict[int, np.ndarray]:
     return {at: each for at, each in tables.items() if len(each) == lengths[0][0]}
 
 
-def guilty_rows(batch: dict[int, np.ndarray], faulty: Callable[[dict[int, Any]], bool | None]) -> list[int]:
+def guilty_rows(batch: dict[int, np.ndarray], faulty: Trial) -> list[int]:
     if not batch:
         return []
     count = len(next(iter(batch.values())))
@@ -42,7 +46,13 @@ def guilty_rows(batch: dict[int, np.ndarray], faulty: Callable[[dict[int, Any]],
     )
 
 
-def accuse(finding: Finding, batch: dict[int, np.ndarray], rows: list[int], is_own: Callable[[Any], bool]) -> None:
+def accuse(
+    finding: Finding,
+    batch: dict[int, np.ndarray],
+    rows: list[int],
+    is_own: Callable[[Any], bool],
+    faulty: Trial | None = None,
+) -> None:
     """`is_own` knows the framework's arrays that NumPy can read."""
     listed, many = ", ".join(map(str, rows)), len(rows) > 1
     where = f"row{'s' * many} {listed} of the batch"
@@ -50,10 +60,49 @@ def accuse(finding: Finding, batch: dict[int, np.ndarray], rows: list[int], is_o
     # A shuffled copy beside the original gives two answers, and nothing tells which is the dataset.
     if all(len(set(each.values())) == 1 for each in homes):
         indices, name = [next(iter(each.values())) for each in homes], next(iter(homes[0]))
-        finding.sample, where = indices[0], f"{', '.join(map(str, indices))} of {name}, which is {where}"
+        arrays = dict(_program_arrays(is_own))
+        stored = [[each for each in arrays.values() if len(each) == len(arrays[next(iter(home))])] for home in homes]
+        if all(brings_back(batch, rows, *each, faulty) for each in zip(rows, indices, stored, strict=True)):
+            finding.sample, where = indices[0], f"{', '.join(map(str, indices))} of {name}, which is {where}"
     elif not many and homes[0]:
         where += f" ({', '.join(f'{index} of {name}' for name, index in list(homes[0].items())[:4])})"
     finding.sample_test = f"{where}; the same batch without {'them' if many else 'it'} is healthy"
+
+
+def brings_back(
+    batch: dict[int, np.ndarray],
+    guilty: list[int],
+    row: int,
+    index: int,
+    stored: list[np.ndarray],
+    faulty: Trial | None,
+) -> bool:
+    """Return whether the sample at `index` of the stored arrays gives the fault that this row of the batch gave.
+
+    The row may match the sample in its label alone, while a transform or a partner that was mixed in spoiled the rest.
+    """
+    choices, is_exact = {}, True
+    for at, table in batch.items():
+        with np.errstate(all="ignore"):
+            alike = [
+                each[index].astype(table.dtype).reshape(table.shape[1:])
+                for each in stored
+                if each[index].size == table[row].size
+            ]
+        exact = [each for each in alike if ((each == table[row]) | ((each != each) & (table[row] != table[row]))).all()]
+        choices[at], is_exact = exact[:1] or alike or [None], is_exact and bool(exact)
+    if is_exact or faulty is None:
+        return is_exact
+    count = len(next(iter(batch.values())))
+    donor = next(each for each in range(count) if each not in guilty)
+    order = [donor if each in guilty else each for each in range(count)]
+    for parts in itertools.islice(itertools.product(*choices.values()), _MOST_REBUILDS):
+        rebuilt = {at: table[order] for at, table in batch.items()}
+        for table, part in zip(rebuilt.values(), parts, strict=True):
+            table[row] = table[row] if part is None else part
+        if faulty(rebuilt):
+            return True
+    return False
 
 
 def _homes(batch: dict[int, np.ndarray], row: int, is_own: Callable[[Any], bool]) -> dict[str, int]:

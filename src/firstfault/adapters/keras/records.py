@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from firstfault import source
+from firstfault import apart, source
 from firstfault.adapters.keras.backends.base import Backend
+from firstfault.adapters.rows import Trial, brings_back
 from firstfault.findings import Finding
 
 _CHUNK = 1 << 22  # values compared at once
 _FEWEST_VALUES = 4  # fewer, as in a label, identify no record in an array that may be any
+_LOADS, _SECONDS_TO_FIND = 12, 30
 
 
-def accuse(finding: Finding, backend: Backend, batch: Any, rows: list[int], data: Any) -> None:
-    """`data` is (x, y, sample_weight)."""
+def accuse(
+    finding: Finding, backend: Backend, batch: Any, rows: list[int], data: Any, faulty: Trial | None = None
+) -> None:
+    """`data` is (x, y, sample_weight). `faulty` takes the batch's arrays by position, without those that are None."""
     tables = [np.array(backend.on_host(each)) for each in keras.tree.flatten(batch) if each is not None]
     many = len(rows) > 1
     where = f"row{'s' * many} {', '.join(map(str, rows))} of the batch"
-    homes = [_in_given(tables, row, data) or _elsewhere(tables, row, data) for row in rows]
+    homes = [_in_given(tables, row, data) or _elsewhere(tables, rows, row, data, faulty) for row in rows]
     # A shuffled copy beside the original gives two answers, and nothing tells which is the dataset.
     if all(len(set(each.values())) == 1 for each in homes):
         indices, name = zip(
@@ -47,22 +52,63 @@ def _in_given(tables: list[np.ndarray], row: int, data: Any) -> dict[str, int]:
     return {"the data given to fit": min(found)} if found else {}
 
 
-def _elsewhere(tables: list[np.ndarray], row: int, data: Any) -> dict[str, int]:
-    """The longer arrays of the dataset, or else of the program, that hold this row exactly once."""
+def _elsewhere(
+    tables: list[np.ndarray], guilty: list[int], row: int, data: Any, faulty: Trial | None
+) -> dict[str, int]:
+    """The longer arrays of the dataset, or else of the program, that hold this row once and bring the fault back."""
     for candidates in (_held_by(data[0] if data else None), _program_arrays()):
         found: dict[str, int] = {}
-        for name, value in candidates:
-            whole = _as_array(value)
-            for table in tables if whole is not None else ():
+        arrays = [(name, whole) for name, value in candidates if (whole := _as_array(value)) is not None]
+        lengths = set()
+        for name, whole in arrays:
+            for table in tables:
                 fits = len(whole) > len(table) and whole.shape[1:] == table.shape[1:]
                 telling = table[row].size >= _FEWEST_VALUES or "float" in table.dtype.name
                 if fits and telling and ("float" in whole.dtype.name) == ("float" in table.dtype.name):
                     matches = _matches(whole, table[row])
                     is_sure = table[row].size > 1 or all(_matches(whole, each) for each in table[:_FEWEST_VALUES])
-                    found |= {name: matches[0]} if len(matches) == 1 and is_sure else {}
+                    if len(matches) == 1 and is_sure:
+                        found[name] = matches[0]
+                        lengths.add(len(whole))
+        if len(set(found.values())) == 1:
+            index, stored = next(iter(found.values())), [whole for _, whole in arrays if len(whole) in lengths]
+            is_guilty = brings_back(dict(enumerate(tables)), guilty, row, index, stored, faulty)
+            return found if is_guilty or _loads_the_same(data[0] if data else None, tables, row, index) else {}
         if found:
             return found
     return {}
+
+
+def _loads_the_same(dataset: Any, tables: list[np.ndarray], row: int, index: int) -> bool:
+    """Return whether a PyDataset or a DataLoader gives this very row each time that it is loaded."""
+
+    def is_row(parts: list[Any]) -> bool:
+        return len(parts) >= min(2, len(tables)) and all(
+            _matches(np.asarray(part)[None], table[row]) for part, table in zip(parts, tables, strict=False)
+        )
+
+    def has_row(batch: Any) -> bool:
+        parts = [np.asarray(each) for each in keras.tree.flatten(batch) if each is not None]
+        return any(is_row([part[at] for part in parts]) for at in _matches(parts[0], tables[0][row]))
+
+    def in_child() -> bool:
+        if not isinstance(dataset, keras.utils.PyDataset):
+            inner = dataset
+            while hasattr(inner, "dataset"):
+                inner = inner.dataset
+            return all(is_row(keras.tree.flatten(inner[index])) for _ in range(_LOADS))
+        deadline = time.monotonic() + _SECONDS_TO_FIND
+        for number in range(len(dataset)):
+            if has_row(dataset[number]):
+                return all(has_row(dataset[number]) for _ in range(_LOADS))
+            if time.monotonic() > deadline:
+                break
+        return False
+
+    try:
+        return (isinstance(dataset, keras.utils.PyDataset) or hasattr(dataset, "dataset")) and apart.in_child(in_child)
+    except apart.ChildFailed:
+        return False
 
 
 def _matches(whole: Any, record: np.ndarray) -> list[int]:

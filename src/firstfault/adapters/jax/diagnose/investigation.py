@@ -193,7 +193,9 @@ class Investigation:
                 {at: self._arguments[at] for at, each in enumerate(self._sources) if each is Source.batch}
             )
             if guilty := rows.guilty_rows(batch, faulty):
-                rows.accuse(finding, batch, guilty, lambda each: isinstance(each, jax.Array) and not each.is_deleted())
+                rows.accuse(
+                    finding, batch, guilty, lambda each: isinstance(each, jax.Array) and not each.is_deleted(), faulty
+                )
         except Exception as failure:
             finding.notes.append(f"the experiments did not finish: {failure}")
 

@@ -36,11 +36,14 @@ class _LossAdder(GuardedRecorder):
             if (ignored := bound["target"] == bound["ignore_index"]).any():
                 self.losses.append((ignored, bound["ignore_index"]))
                 result[0].add_(ignored.reshape(result[0].shape) if result[0].dim() else ignored.all())
-        elif kernel.name in _COMPARISONS and type(args[1]) is int and args[1] == _IGNORED:
-            if not args[0].is_floating_point() and not targets and (ignored := args[0] == _IGNORED).all():
-                self.losses.append((ignored, _IGNORED))
-                result.logical_not_()
+        elif kernel.name in _COMPARISONS and not targets and _are_all_ignored(*args[:2]):
+            self.losses.append((args[0] == _IGNORED, _IGNORED))
+            result.logical_not_()
         return result
+
+
+def _are_all_ignored(labels: Tensor, other: object) -> bool:
+    return type(other) is int and other == _IGNORED and not labels.is_floating_point() and bool((labels == other).all())
 
 
 def as_missing_labels(finding: Finding, plan: Plan, result: Result, healed: Collection[Key]) -> Finding:

@@ -1,0 +1,71 @@
+"""A sample of a dataset is blamed only if it brings the fault back by itself."""
+
+import keras
+import numpy as np
+from keras import layers, ops
+from kit import BACKEND, Log, fitted, network, outcome, scene, table
+from verdicts import check, fault_of
+
+
+class Changed(keras.utils.PyDataset):
+    def __init__(self, change, **poison):
+        super().__init__()
+        self.x, self.y = table(**poison)
+        self.change, self.random = change, np.random.default_rng(5)
+
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        rows = slice(8 * index, 8 * index + 8)
+        return self.change(self, self.x[rows]).astype("float32"), self.y[rows]
+
+
+def fault_in(data):
+    return fault_of(lambda: network(Log).fit(data, shuffle=False, verbose=0, epochs=9), capsule_limit=0)
+
+
+@scene
+def sample_that_drew_a_bad_partner():
+    fault = fault_in(Changed(lambda data, x: (x + data.x[data.random.integers(48, size=8)]) / 2, r44=np.nan))
+    check(fault, code="FF0501", sample=None)
+
+
+@scene
+def sample_that_drew_an_unlucky_transform():
+    check(fault_in(Changed(lambda data, x: x * (data.random.random((8, 1)) > 0.04))), op="log", sample=None)
+
+
+@scene
+def bad_sample_under_a_harmless_transform():
+    check(fault_in(Changed(lambda data, x: x * (1 + data.random.random()), r21=-1.0)), op="log", sample=21)
+
+
+@scene
+def sample_that_a_fixed_transform_spoils():
+    check(fault_in(Changed(lambda _, x: x - 0.9, r21=0.5)), op="log", sample=21)
+
+
+@scene
+def exception_that_does_not_name_its_nan():
+    """Only PyTorch refuses an index that is out of range."""
+    if BACKEND != "torch":
+        return
+
+    def looked_up(index_of):
+        def lookup(x):
+            return x + x.gather(1, index_of(x))
+
+        return network(Log, lambda: layers.Lambda(lookup, output_shape=(4,)))
+
+    fault = fault_of(lambda: fitted(looked_up(lambda x: ops.sigmoid(x).long()), table(r21=-1.0)))
+    check(fault, op="log", step=2, sample=21)
+
+    def mistaken():
+        try:
+            fitted(looked_up(lambda x: x.isnan().long() + 7), table(r3=-1.0))
+        except RuntimeError as error:
+            return str(error)
+
+    message, report = outcome(mistaken)
+    assert "out of bounds" in message and report["fault"] is None, report
