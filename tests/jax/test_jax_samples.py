@@ -11,16 +11,16 @@ from verdicts import check, fault_of, table
 
 @pytest.mark.parametrize(
     ("change", "sample"),
-    [(lambda x: (x[:40] + x[8:]) / 2, None), (lambda x: x[8:] * np.float32(1.01), 44)],
+    [(lambda x: (x[:40] + x[8:]) / 2, None), (lambda x: x[8:] * np.float32(1.01), 28)],
     ids=["mixed with a partner", "scaled"],
 )
 def test_a_sample_is_blamed_only_if_its_stored_values_bring_the_fault_back(change, sample):
     def program():
-        x, y = table(r44=-9.0)
+        x, y = table(r28=-9.0)
         optimizer, params = optax.sgd(0.01), weights()
         step, state = jax.jit(make_step(squared_error(jnp.log), optimizer)), optimizer.init(params)
         for start in range(0, 40, 8):
             rows = slice(start, start + 8)
             params, state, _ = step(params, state, change(x)[rows], (y[8:] if sample else y)[rows])
 
-    check(fault_of(program), op="log", step=4, sample=sample)
+    check(fault_of(program), op="log", step=2, sample=sample)
