@@ -69,7 +69,8 @@ def own_rank() -> int | None:
 def _identity(finding: Finding) -> dict[str, int | str | None]:
     """Only notes say who is meant: a loop variable named `rank` may be the rank of a matrix."""
     noted = {name: finding.context.get(name, value) for name, value in notes.current.items()}
-    client = noted.get("client")
+    is_servers = finding.phase == "aggregate" and "client" not in finding.context
+    client = None if is_servers else noted.get("client")
     return {
         "rank": _whole(noted.get("rank", os.environ.get("RANK"))) if finding.ranks is None else None,
         "round": _whole(noted.get("round")),

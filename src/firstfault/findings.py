@@ -62,6 +62,7 @@ class Finding:
     memory: dict[str, Any] | None = None  # history, limit, oom_kills
     processes: list[dict[str, Any]] = field(default_factory=list)  # in a hang, where each one stands
     weights_intact: bool | None = None  # whether the fault was caught before it changed the weights
+    ended_by_program: bool = False  # by its own exception or exit, so no policy can get past it
 
 
 def label(stats: Stats) -> str:

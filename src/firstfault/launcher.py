@@ -119,7 +119,7 @@ class Launcher:
             if current["stopped"]:
                 self._attendant.close()
                 return self._end(program)
-            if self._settings.policy != "stop":
+            if self._settings.policy not in ("auto", "stop"):
                 self._show(current)
         self._attendant.poll(program, status)
         return status
@@ -161,7 +161,7 @@ class Launcher:
 
     def _write_page(self, final: report.Report) -> str:
         """Returns a line that tells of it. The run is over and recorded, so a failure must not change its status."""
-        if not final["fault"] or self._settings.private:
+        if not (final["fault"] or final["findings"]) or self._settings.private:
             return ""
         path = os.path.join(self._attempt.folder, "report.html")
         try:

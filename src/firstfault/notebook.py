@@ -49,16 +49,18 @@ class Extension:
         self._close(None)
 
     def configure(self, line: str) -> None:
-        """%firstfault [--on-fault POLICY] [--max-skips N] [--ignore RULE] [--capsule-limit SIZE] [--inspect STEP]
+        """Set options of `firstfault run` from here on. Those that are left out go back to their defaults.
 
-        Sets these options of `firstfault run` from here on. Those that are left out go back to their defaults.
+        %firstfault [--on-fault POLICY] [--max-skips N] [--ignore RULE] [--fail-on RULE] [--capsule-limit SIZE]
+                    [--inspect STEP]
         """
         from IPython.core.error import UsageError as MagicError
 
         parser = Parser(prog="%firstfault", allow_abbrev=False)
         for option, sort in (("--on-fault", str), ("--max-skips", int), ("--capsule-limit", str), ("--inspect", int)):
             parser.add_argument(option, type=sort)
-        parser.add_argument("--ignore", action="append")
+        for option in ("--ignore", "--fail-on"):
+            parser.add_argument(option, action="append")
         try:
             options = vars(parser.parse_args(shlex.split(line)))
             self._settings = choose(**{name: value for name, value in options.items() if value is not None})

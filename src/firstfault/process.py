@@ -75,7 +75,7 @@ def examine(error: BaseException | None) -> None:
     if error is None or not _sessions:
         return
     if isinstance(error, Exception) and not isinstance(error, Fault) and not _sessions[-1].stopped:
-        _sessions[-1].adapters.examine(error)
+        _sessions[-1].examine(error)
     with contextlib.suppress(Exception):  # then it keeps our frames
         tracebacks.clean(error)
 

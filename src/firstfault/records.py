@@ -65,12 +65,11 @@ def load_all(attempt: str) -> tuple[list[Log], list[str]]:
 
 
 def fault_news(attempt: str) -> int:
-    """A number that changes whenever some process records a fault or a skip, and is 0 until one does."""
+    """A number that changes whenever some process records a fault, a finding or a skip."""
     total = 0
     for path in paths(attempt):
         with contextlib.suppress(_native.RecordError):
-            if faults := _native.lane_bytes(os.fsencode(path), Lane.FAULT):
-                total += faults + _native.lane_bytes(os.fsencode(path), Lane.SKIP)
+            total += sum(_native.lane_bytes(os.fsencode(path), lane) for lane in (Lane.FAULT, Lane.SKIP))
     return total
 
 

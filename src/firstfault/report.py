@@ -6,6 +6,7 @@ import os
 
 from firstfault import attempts, history, records, runs
 from firstfault.errors import UsageError
+from firstfault.reporters._wording import cause_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,13 +72,15 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
     """Adds to `damage` what it finds."""
     logs = [log for part in parts for log in part.logs]
     events = _events(parts)
+    hosts = [_run(part.attempt, part.info) for part in parts]
+    if all(host["state"] != "running" for host in hosts):
+        _convict_unsound(events, logs)
     federation = None
     if any(records.ledgers(part.attempt) for part in parts):
         from firstfault.federation.joining import Federation
 
         federation = Federation([records.ledgers(part.attempt) for part in parts], damage)
         federation.join(events)
-    hosts = [_run(part.attempt, part.info) for part in parts]
     if "rank" in events:
         from firstfault import ranks
 
@@ -112,14 +115,18 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
     }
     trained = bool(coverage["steps"] or coverage["model_calls"] or (federation and federation.trained)) and not damage
     state = "failed" if federation and federation.unfinished and run["state"] == "succeeded" else run["state"]
+    findings, warnings = _findings(events), distinct("warning", "code", "message", "step", "location")
+    is_suspect = bool(findings) or any(warning["code"] != _NOT_SAVED for warning in warnings)
+    events["saved"] = _still_saved(events)
     return {
         "schema": SCHEMA,
-        "verdict": "fault" if faults else _verdict(state, trained and not blind),
+        "verdict": "fault" if faults else _verdict(state, trained and not blind, is_suspect),
         "fault": faults[0]["fault"] if faults else None,
+        "findings": findings,
         "stopped": final is not None,
         "stopped_by": final["fault"] if final and final is not faults[0] else None,
         "skips": [event["fault"] for event in events.get("skip", [])],
-        "warnings": distinct("warning", "code", "message", "step", "location"),
+        "warnings": warnings,
         "ignored": {
             "count": sum(log.ignored for log in logs),
             "faults": distinct("ignored", "rule", "code", "step", "location"),
@@ -134,6 +141,37 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
         "facts": _facts(parts, events, federation.server if federation else 0),
         "history": history.charts(logs, faults[0]["fault"]["pid"] if faults else None, damage),
     }
+
+
+def _convict_unsound(events: dict[str, list[dict[str, Any]]], logs: Sequence[records.Log]) -> None:
+    """Make a fault of a process that ended with no sound model, unless another process had one at the time."""
+    unsound = events.get("unsound", [])
+    ends = {event["writer"]: event["time"] for event in events.get("end", [])}
+    others = {log.pid for log in logs if log.steps} - {event["writer"] for event in unsound}
+    for event in unsound:
+        if not any(ends.get(pid, event["since"]) >= event["since"] for pid in others):
+            events.setdefault("fault", []).append({**event, "type": "fault", "outcome": "stopped"})
+
+
+def _findings(events: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """Return one finding for each cause that did not become a fault: damage first, then those that name a sample."""
+
+    def importance(event: dict[str, Any]) -> tuple[bool, bool]:
+        return not event["is_damage"], event["fault"]["sample"] is None
+
+    told = {cause_of(event["fault"]) for event in events.get("fault", [])}
+    findings: dict[object, dict[str, Any]] = {}
+    for event in sorted(events.get("finding", []), key=importance):
+        if (cause := cause_of(event["fault"])) not in told:
+            findings.setdefault(cause, event["fault"])
+    return list(findings.values())
+
+
+def _still_saved(events: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """A process may replace or delete what it saved at an earlier finding."""
+    changes = sorted([*events.get("saved", []), *events.get("unsaved", [])], key=lambda event: event["time"])
+    latest = {(event["part"], event["path"]): event for event in changes}
+    return [event for event in latest.values() if event["type"] == "saved"]
 
 
 def _facts(parts: Sequence[Part], events: dict[str, list[dict[str, Any]]], main: int) -> dict[str, Any]:
@@ -176,6 +214,7 @@ def _events(parts: Sequence[Part]) -> dict[str, list[dict[str, Any]]]:
     return events
 
 
+_NOT_SAVED = "FF0003"  # the one warning that is not about the training
 _MOST_MODELS = 4
 _MOST_DATASETS = 32
 _SAVED = ("kind", "path", "lines")
@@ -202,12 +241,12 @@ def _short(path: str, directory: str) -> str:
     return path.removeprefix(os.path.join(directory, ""))
 
 
-def _verdict(state: str, trained: bool) -> str | None:
+def _verdict(state: str, trained: bool, is_suspect: bool) -> str | None:
     if state == "running":
         return None
     if state != "succeeded":
         return "error"
-    return "healthy" if trained else "unwatched"
+    return "suspect" if is_suspect else "healthy" if trained else "unwatched"
 
 
 def _run(attempt: str, info: dict[str, Any]) -> dict[str, Any]:

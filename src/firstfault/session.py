@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from firstfault import _native, report, runs
@@ -19,12 +22,14 @@ from firstfault.facts import Facts
 from firstfault.findings import Finding, Frame
 from firstfault.ignore import matching_rule
 from firstfault.journal import Journal
+from firstfault.policy.damage import DamageLog
 from firstfault.reporters import text
 from firstfault.settings import Settings
 from firstfault.terminal import say, stderr_colour, write_stderr
 
 MOST_REMARKS = 50  # of each sort: warnings, unwatched things, accepted faults
 SKIP_BYTES = 8 * 1024
+MOST_FINDINGS = 8  # of each sort: damage, and the rest. They share the lane of the skips
 
 
 class Stop(SystemExit):
@@ -53,11 +58,12 @@ class Session:
         self.started = time.time() if started is None else started
         self._remarks: dict[str, set[object]] = {}
         skip_bytes = settings.max_skips * SKIP_BYTES if self.policy == "skip" else 0
-        self._journal = Journal(folder, skip_bytes, with_history=not self.private)
+        self._journal = Journal(folder, skip_bytes + 2 * MOST_FINDINGS * SKIP_BYTES, with_history=not self.private)
         self._begin()
 
     def _begin(self) -> None:
         self.facts = Facts(self._journal, self.private)
+        self.damage = DamageLog()
         self.stopped = False
         self.skips = 0
         self.last_code: str | None = None
@@ -94,6 +100,11 @@ class Session:
         self.adapters.refine(finding)  # every finding comes here first, and a rule may name a layer
         return matching_rule(self._rules, finding.code, finding.location, (finding.tensor, finding.module))
 
+    def fails_on(self, finding: Finding) -> bool:
+        """Return whether `--fail-on` makes this finding a fault."""
+        names = finding.tensor, finding.module
+        return matching_rule(self.settings.fail_on, finding.code, finding.location, names) is not None
+
     def ignores(self, finding: Finding) -> bool:
         if (rule := self.rule_for(finding)) is None:
             return False
@@ -108,11 +119,32 @@ class Session:
     def fault(self, finding: Finding, *, fatal: bool = False, ending: bool = False) -> None:
         """Record a fault. Unless the policy is warn, or the program is ending anyway, this raises."""
         stops, self.last_code = self.policy != "warn", finding.code
+        finding.ended_by_program |= fatal
         if fatal or stops or not self._outcomes:
             self._write_fault(describe(finding, self.started), "stopped" if stops else "raised" if fatal else "warned")
-        if stops and not fatal and not ending:
+        if stops and not fatal and not ending and not self.adapters.is_paused:
             self.stopped = True
             self._raise()
+
+    def finding(self, finding: Finding, why: str = "", *, is_damage: bool = False) -> None:
+        """Record what is wrong but stops nothing, and print it: whole if it is damage, and otherwise in one line."""
+        sample = f"Record {finding.sample_test}." if finding.sample_test else ""
+        message = " ".join(filter(None, (why, finding.cause, sample)))
+        self._warn(finding.code, message, finding.step, finding.location, quietly=is_damage)
+        if not self._is_new("damage" if is_damage else "finding", (finding.code, finding.location), MOST_FINDINGS):
+            return
+        told = dataclasses.replace(finding, notes=[*filter(None, [why]), *finding.notes])
+        described = describe(told, self.started, SKIP_BYTES - 128)
+        self._journal.write(Lane.SKIP, {"type": "finding", "is_damage": is_damage, "fault": described})
+        if is_damage:
+            shown = report.with_short_paths(described, self._info()["directory"])
+            write_stderr(text.diagnostic(shown, stderr_colour(), "finding"))
+
+    def left_unsound(self, finding: Finding, *, is_trial: bool, seconds_ago: float) -> None:
+        """Record that this process ends with no sound model. The report makes it a fault if no other has one."""
+        since = 0 if is_trial else time.time_ns() - round(seconds_ago * 1e9)
+        self._outcomes.add("unsound")
+        self._journal.write(Lane.FAULT, {"type": "unsound", "since": since, "fault": describe(finding, self.started)})
 
     @property
     def may_skip(self) -> bool:
@@ -158,11 +190,22 @@ class Session:
             _exit_now()
 
     def warn(self, code: str, message: str, *, step: int | None = None, location: Frame | None = None) -> None:
-        if matching_rule(self._rules, code, location) or not self._is_new("warning", (code, location or message)):
+        """Record a warning that has no diagnosis. It never raises: under `--fail-on`, the next hook stops the run."""
+        if matching_rule(self._rules, code, location):
+            return
+        self._warn(code, message, step, location)
+        if matching_rule(self.settings.fail_on, code, location):
+            fix = f"Run `firstfault explain {code}` for what to do."
+            self.fault(Finding(code, "silent", message, fix, "observed", step, location=location), ending=True)
+            self.stopped = self.policy != "warn"
+
+    def _warn(self, code: str, message: str, step: int | None, location: Frame | None, quietly: bool = False) -> None:
+        if not self._is_new("warning", (code, location or message)):
             return
         warning = plain({"code": code, "message": message, "step": step, "location": place(location)})
         self._journal.write(Lane.WARNING, {"type": "warning", **warning})
-        write_stderr(text.warning(report.with_short_paths(warning, self._info()["directory"]), stderr_colour()))
+        if not quietly:
+            write_stderr(text.warning(report.with_short_paths(warning, self._info()["directory"]), stderr_colour()))
 
     def unwatched(self, what: str, *, blind: bool = False) -> None:
         """`blind` is for training that goes on with no check at all, so that the run cannot be called healthy."""
@@ -187,13 +230,42 @@ class Session:
             record.calls += coverage["model_calls"]
         if inner["fault"]:
             self._write_fault(inner["fault"], "raised" if inner["stopped"] else "warned")
+        for found in inner.get("findings", ()):
+            if self._is_new("finding", (found["code"], repr(found["location"])), MOST_FINDINGS):
+                self._journal.write(Lane.SKIP, {"type": "finding", "is_damage": False, "fault": found})
+        for warning in inner["warnings"]:
+            if self._is_new("warning", (warning["code"], repr(warning["location"] or warning["message"]))):
+                self._journal.write(Lane.WARNING, {"type": "warning", **warning})
+
+    def examine(self, error: BaseException) -> None:
+        """Look for a fault behind an exception that nothing caught."""
+        self.adapters.examine(error)
+        if self.damage.open and not self.has_fault:
+            self._judge_damage(lambda ending: ending.at_exception(self, error))
+
+    def stop_watching(self) -> None:
+        """Make the last checks, as the program or the block has ended."""
+        self.adapters.stop()
+        if self.damage.open:
+            self._judge_damage(lambda ending: ending.at_end(self))
+            self.damage = DamageLog()
+
+    def _judge_damage(self, judge: Callable[[ModuleType], None]) -> None:
+        try:
+            from firstfault.policy import ending
+
+            judge(ending)
+        except Exception as failure:
+            self.failed("what became of a damaged model", failure)
 
     def finish(self) -> None:
         """Call when the process ends."""
-        self.adapters.stop()
+        self.stop_watching()
         self._journal.mend()
         self.facts.refresh()
-        if "stopped" in self._outcomes and self._journal.lost:
+        if self._frameworks:
+            self.fact({"type": "end"})
+        if self._outcomes & {"stopped", "unsound"} and self._journal.lost:
             _exit_now()  # the status is the only way left to tell the launcher
 
     def _write_fault(self, fault: dict[str, Any], outcome: str) -> None:
@@ -219,15 +291,15 @@ class Session:
         self._told_to_stop.add(threading.current_thread())
         raise Stop
 
-    def _is_new(self, sort: str, key: object) -> bool:
+    def _is_new(self, sort: str, key: object, most: int = MOST_REMARKS) -> bool:
         with self._lock:
             seen = self._remarks.setdefault(sort, set())
-            if key in seen or len(seen) > MOST_REMARKS:
+            if key in seen or len(seen) > most:
                 return False
             seen.add(key)
-            if len(seen) > MOST_REMARKS:
+            if len(seen) > most:
                 self._journal.write(Lane.FACT, {"type": "overflow", "sort": sort})
-            return len(seen) <= MOST_REMARKS
+            return len(seen) <= most
 
     def _info(self) -> dict[str, Any]:
         try:

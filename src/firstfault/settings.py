@@ -14,7 +14,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-POLICIES = ("stop", "warn", "skip")
+POLICIES = ("auto", "stop", "warn", "skip")
+POLICY = "auto"
 MAX_SKIPS = 10
 CAPSULE_LIMIT = "2GB"
 
@@ -22,7 +23,7 @@ CAPSULE_LIMIT = "2GB"
 class Settings:
     def __init__(
         self,
-        policy: str = "stop",
+        policy: str = POLICY,
         max_skips: int = MAX_SKIPS,
         ignore: Iterable[str] = (),
         capsule_limit: int | str = CAPSULE_LIMIT,
@@ -32,14 +33,14 @@ class Settings:
         hang_after: float | None = None,
         private: bool = False,
         strict: bool = False,
+        fail_on: Iterable[str] = (),
     ) -> None:
         if policy not in POLICIES:
-            raise UsageError(f"on_fault must be stop, warn or skip, not {policy!r}")
+            raise UsageError(f"on_fault must be auto, stop, warn or skip, not {policy!r}")
         self.policy = policy
         self.max_skips = _count(max_skips, "the limit on skips")
-        self.ignore = list(dict.fromkeys(ignore))
-        if not all(isinstance(rule, str) and rule.strip() for rule in self.ignore):
-            raise UsageError("a rule to ignore must be a code, a location or a name")
+        self.ignore = _rules(ignore, "a rule to ignore")
+        self.fail_on = _rules(fail_on, "a rule to fail on")
         self.capsule_limit = parse_size(str(capsule_limit))
         self.inspect_step = None if inspect_step is None else _count(inspect_step, "the step to inspect")
         self.quarantine = list(quarantine)
@@ -87,6 +88,13 @@ def project_rules(*folders: str) -> list[str]:
         if path and (rules := _rules_in(path)):
             return rules
     return []
+
+
+def _rules(rules: Iterable[str], what: str) -> list[str]:
+    distinct = list(dict.fromkeys(rules))
+    if not all(isinstance(rule, str) and rule.strip() for rule in distinct):
+        raise UsageError(f"{what} must be a code, a location or a name")
+    return distinct
 
 
 def _count(value: int, what: str) -> int:

@@ -6,10 +6,9 @@ import contextlib
 import contextvars
 import dis
 import functools
+import glob
 import itertools
-import linecache
 import os
-import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,27 +23,6 @@ StackFrame = tuple[CodeType, int, dict[str, object]]  # code, offset, loop varia
 _FRAMEWORKS = ("firstfault", "torch", "jax", "jaxlib", "optax", "flax", "tensorflow", "keras", "tf_keras")
 _GENERATED = ("<frozen", "<__array_function__")  # the second is in NumPy before 1.25
 _GLOBAL = -1
-_NAN_TESTS = frozenset(
-    {
-        "isnan",
-        "isinf",
-        "isfinite",
-        "is_nan",
-        "is_inf",
-        "is_finite",
-        "isna",
-        "notna",
-        "nan_to_num",
-        "nanmean",
-        "nansum",
-        "nanmedian",
-        "nanmax",
-        "nanmin",
-        "dropna",
-        "fillna",
-        "masked_invalid",
-    }
-)
 
 
 @functools.cache
@@ -82,7 +60,22 @@ def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _is_installed(file: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    """Return whether a package manager put the file there: in its usual folder, or with `pip install --target`."""
+    if not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep)):
+        return True
+    roots = (os.path.join(os.path.abspath(entry), "") for entry in sys.path if isinstance(entry, str))
+    path = os.path.abspath(file)
+    return any(path.startswith(root) and path.removeprefix(root) in _installed_in(root) for root in roots)
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """Return the relative paths of the files that the distributions in this folder list as theirs."""
+    paths: set[str] = set()
+    for listing in glob.glob("*.dist-info/RECORD", root_dir=folder):
+        with contextlib.suppress(OSError), open(os.path.join(folder, listing), errors="replace") as file:
+            paths.update(line.rsplit(",", 2)[0].strip('"') for line in file)
+    return frozenset(paths)
 
 
 def frame_at(code: CodeType, offset: int) -> Frame:
@@ -201,12 +194,7 @@ def _numbers(variables: Mapping[str, object]) -> Context:
     return {name: notes.plain_value(value) for name, value in variables.items()}
 
 
-def tests_for_nan(frames: Iterable[StackFrame]) -> bool:
-    """Whether a function of the user's on this stack looks for NaN itself, and so may be about to deal with one."""
-    return any(is_users(code.co_filename) and not _NAN_TESTS.isdisjoint(code.co_names) for code, _, _ in frames)
-
-
 def file_tests_for_nan(frames: Iterable[StackFrame]) -> bool:
-    """The same of the whole files: an array that leaves the framework may be dealt with anywhere."""
-    files = {code.co_filename for code, _, _ in frames if is_users(code.co_filename)}
-    return any(not _NAN_TESTS.isdisjoint(re.findall(r"\w+", "".join(linecache.getlines(file)))) for file in files)
+    from firstfault.policy import nan_tests
+
+    return nan_tests.file_tests_for_nan(frames)

@@ -19,11 +19,12 @@ from firstfault.terminal import say, stderr_colour, write_stderr
 
 
 def watch(
-    on_fault: str = "stop",
+    on_fault: str = settings.POLICY,
     out: str | os.PathLike[str] | None = None,
     *,
     max_skips: int = settings.MAX_SKIPS,
     ignore: str | Iterable[str] = (),
+    fail_on: str | Iterable[str] = (),
     notify: str | None = None,
     capsule_limit: int | str = settings.CAPSULE_LIMIT,
     inspect: int | None = None,
@@ -34,22 +35,23 @@ def watch(
 
     The options are those of `firstfault run`. Raises ValueError for a bad one, and OSError if `out` is no folder.
     """
-    chosen = choose(on_fault, max_skips, ignore, capsule_limit, inspect, private=private, strict=strict)
+    chosen = choose(on_fault, max_skips, ignore, capsule_limit, inspect, fail_on, private=private, strict=strict)
     return Watch(None if out is None else os.fspath(out), chosen, notify)
 
 
 def choose(
-    on_fault: str = "stop",
+    on_fault: str = settings.POLICY,
     max_skips: int = settings.MAX_SKIPS,
     ignore: str | Iterable[str] = (),
     capsule_limit: int | str = settings.CAPSULE_LIMIT,
     inspect: int | None = None,
+    fail_on: str | Iterable[str] = (),
     **others: Any,
 ) -> settings.Settings:
-    rules = [ignore] if isinstance(ignore, str) else list(ignore)
+    rules, failing = ([given] if isinstance(given, str) else list(given) for given in (ignore, fail_on))
     try:
         rules += [] if settings.disabled() else settings.project_rules(".")
-        return settings.Settings(on_fault, max_skips, rules, capsule_limit, inspect, **others)
+        return settings.Settings(on_fault, max_skips, rules, capsule_limit, inspect, fail_on=failing, **others)
     except UsageError as error:
         raise ValueError(str(error)) from None
 
@@ -103,7 +105,7 @@ class Watch:
         try:
             self._imports.remove()
             process.examine(error)
-            session.adapters.stop()
+            session.stop_watching()
             self.report = session.close(error)
         finally:
             process.leave(session, self.report)

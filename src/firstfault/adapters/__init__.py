@@ -35,12 +35,12 @@ class Adapters:
         self._session = session
         self._frameworks: list[str] = []
         self._running: dict[str, ModuleType] = {}
-        self._paused = False
+        self.is_paused = False
 
     def attach(self, framework: str) -> None:
         if framework not in self._frameworks:
             self._frameworks.append(framework)
-            if not self._paused:
+            if not self.is_paused:
                 self._start(framework)
 
     def examine(self, error: BaseException) -> None:
@@ -68,7 +68,7 @@ class Adapters:
         return finding
 
     def stop(self) -> None:
-        self._paused = True
+        self.is_paused = True
         while self._running:
             framework, adapter = self._running.popitem()
             try:
@@ -77,7 +77,7 @@ class Adapters:
                 self._session.failed(f"the last step of {framework}", failure)
 
     def resume(self) -> None:
-        self._paused = False
+        self.is_paused = False
         for framework in self._frameworks:
             self._start(framework)
 

@@ -1,22 +1,13 @@
-"""Between a diagnosis and the run's policy, whatever the framework."""
+"""Adds to a diagnosis what the run's history and the program's loops say, whatever the framework."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Protocol
 
 from firstfault._native import Divergence, History
 from firstfault.findings import Finding
 from firstfault.source import Place
-
-if TYPE_CHECKING:
-    from firstfault.session import Session
-
-
-class _Judge(Protocol):
-    session: Session
-    resting: bool
 
 
 def may_follow_divergence(fault: Finding) -> bool:
@@ -28,11 +19,18 @@ def first_divergence(histories: Iterable[History]) -> Divergence | None:
     return min(climbs, key=lambda each: each.onset, default=None)
 
 
-def as_divergence(found: Divergence, fault: Finding, place: Place) -> Finding:
-    """The finding to give in place of this fault, as the run was already blowing up. `place` is the update's."""
-    ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
+def blow_up(found: Divergence, place: Place) -> Finding:
+    """Return the finding for a run whose loss is blowing up. `place` is the update's."""
     finding = Finding(found.code, "divergence", found.cause, found.fix, "observed", found.onset, "optimizer")
-    finding.location, finding.stack, finding.notes = place.location, place.stack, [f"{ending}: {fault.cause}"]
+    finding.location, finding.stack = place.location, place.stack
+    return finding
+
+
+def as_divergence(found: Divergence, fault: Finding, place: Place) -> Finding:
+    """Return the finding to give in place of this fault, as the run was already blowing up."""
+    ending = f"it ended at step {fault.step}" + (f", at {Place([fault.location])}" if fault.location else "")
+    finding = blow_up(found, place)
+    finding.notes = [f"{ending}: {fault.cause}"]
     return finding
 
 
@@ -41,15 +39,3 @@ def find_round_and_client(finding: Finding) -> None:
 
     with contextlib.suppress(Exception):  # what is known so far must be told in any case
         identify(finding)
-
-
-def sentence(judge: _Judge, framework: str, finding: Finding, droppable: bool = False, **how: bool) -> bool:
-    """True if what caused it is to be dropped. Raises if the run is to stop."""
-    session = judge.session
-    session.record(framework)
-    if session.may_skip and droppable:
-        session.skipped(finding)
-        return True
-    judge.resting = True
-    session.fault(finding, **how)
-    return False

@@ -30,7 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] (script.py | -m module | -- command) [ARGS]"
     add = parser.add_argument
     add("--out", metavar="DIR", help="where to record the run (default: a new folder under firstfault-runs/)")
-    add("--on-fault", choices=settings.POLICIES, default="stop", help="what to do at a fault (default: stop)")
+    add(
+        "--on-fault",
+        choices=settings.POLICIES,
+        default=settings.POLICY,
+        help="what to do at a fault; auto stops only where going on is useless (default: %(default)s)",
+    )
     add(
         "--max-skips",
         metavar="N",
@@ -39,13 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="under skip, stop after this many (default: %(default)s)",
     )
     add("--ignore", metavar="RULE", action="append", default=[], help="accept faults by code, location or tensor")
+    add("--fail-on", metavar="RULE", action="append", default=[], help="treat the findings that match as faults")
     add("--notify", metavar="COMMAND", help="run this on a fault, with the run folder as its last argument")
     add("--hang-after", metavar="SECONDS", type=float, help="no progress for this long is a fault")
     add(
         "--capsule-limit",
         metavar="SIZE",
         default=settings.CAPSULE_LIMIT,
-        help="the most to save at a fault; 0 saves nothing (default: %(default)s)",
+        help="the largest capsule to save; 0 saves no capsule and no weights (default: %(default)s)",
     )
     add("--inspect", metavar="STEP", type=int, help="inspect every operation of this step as it runs")
     add("--quarantine", metavar="FILE", action="append", default=[], help="leave out the records that sweep listed")
@@ -86,6 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
         hang_after=arguments.hang_after,
         private=arguments.private,
         strict=arguments.strict,
+        fail_on=arguments.fail_on,
     )
     chosen.inherit()
     chosen.quarantine, chosen.trap = arguments.quarantine, arguments.trap

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from firstfault.federation import causes
 from firstfault.federation.rounds import ABSENT, Round, Turn
+from firstfault.policy.handler import Action, FaultHandler, Incident
 
 if TYPE_CHECKING:
     from firstfault.findings import Finding
@@ -14,19 +15,12 @@ if TYPE_CHECKING:
 
 class Verdicts:
     def __init__(self, session: Session) -> None:
-        self._session = session
+        self._session, self._handler = session, FaultHandler(session)
         self._warned: set[tuple[str, str | None]] = set()
 
     def convict(self, finding: Finding, *, droppable: bool = False, fatal: bool = False) -> bool:
         """True if it is skipped. Raises if the run is to stop."""
-        session = self._session
-        if session.ignores(finding):
-            return False
-        if session.may_skip and droppable:
-            session.skipped(finding)
-            return True
-        session.fault(finding, fatal=fatal)
-        return False
+        return self._handler.handle(Incident(finding, droppable=droppable, fatal=fatal, final=True)) is Action.SKIP
 
     def avert(self, finding: Finding, turn: Turn) -> None:
         if not self._session.ignores(finding):

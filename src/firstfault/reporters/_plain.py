@@ -167,6 +167,11 @@ VERDICTS = {
         "The program ran to its end, and nothing went wrong in the training that was watched.",
         "Nothing. This does not tell whether the model is a good one, only that its training did not break.",
     ),
+    "suspect": Plain(
+        "No fault stopped the run, but something in it looks wrong",
+        "The program ran to its end. Along the way its training met bad values, or looked unusual.",
+        "Show this to the program's author before you rely on the model.",
+    ),
     "error": Plain(
         "The program failed, and no fault in training was found",
         "It did not finish, for a reason that firstfault did not see.",

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _BADGES = {
     "healthy": ("good", "Healthy"),
+    "suspect": ("warn", "Suspect"),
     "error": ("warn", "Failed"),
     "unwatched": ("quiet", "Not watched"),
     None: ("quiet", "Running"),
@@ -67,14 +68,10 @@ def story(report: Report) -> Story:
     if accepted := report["ignored"]["count"]:
         events.append(f"As asked, it let {counted(accepted, 'fault')} pass.")
     words = _CUT_SHORT.get(state) or (_IN_PART if in_part else VERDICTS[verdict])
-    if warnings := len(report["warnings"]):
+    told = (len(report.get("findings", ())), "finding"), (len(wording.other_warnings(report)), "warning")
+    if counts := " and ".join(counted(*each) for each in told if each[0]):
         tone = "warn"
-        if verdict == "healthy":
-            words = words._replace(
-                headline=f"No fault was found, but firstfault gave {counted(warnings, 'warning')}",
-                meaning="The program ran to its end, but something in its training looked unusual.",
-                action="Show this to the program's author before you rely on the model.",
-            )
+        events.append(f"It has {counts}, listed below.")
     return Story(tone, badge, words, events, [])
 
 
@@ -125,7 +122,8 @@ def _outcome(report: Report) -> str:
 def _actions(report: Report) -> list[str]:
     fault = report["fault"]
     blamed = _blames_data(fault) and fault["kind"] not in ("crash", "hang") and fault["code"] != "FF0501"
-    harmed = report["run"]["policy"] == "warn" and fault["kind"] in ("nan", "inf")
+    went_on = report["run"]["policy"] == "warn" or (report["run"]["policy"] == "auto" and not fault["weights_intact"])
+    harmed = went_on and fault["kind"] in ("nan", "inf")
     return [
         "Look at that part of the data too: if it is wrong, repair or remove it." if blamed else "",
         "Do not rely on a model that this run saved after the fault." if harmed else "",

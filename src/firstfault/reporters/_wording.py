@@ -29,6 +29,7 @@ _ROUNDS = {
     "FF1107": "{client} failed",
     "FF1108": "{client} died",
     "FF1109": "training ended with no trained model",
+    "FF1111": "the aggregation began to rescale the model",
 }
 _PHASES = {
     "input": "the input",
@@ -46,6 +47,44 @@ _MOST_STEPS = 12
 
 def clip(text: str, longest: int) -> str:
     return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
+def cause_of(entry: dict[str, Any]) -> tuple[str, str | None]:
+    """Return what a warning, a finding and a fault share when they tell of the same cause."""
+    code = "FF0701" if entry["code"] == "FF0702" else entry["code"]  # a blow-up that then overflows
+    return code, entry["location"] and place(entry["location"])
+
+
+def other_warnings(report: Report) -> list[dict[str, Any]]:
+    """Return the warnings that are not the short form of a finding or of the fault."""
+    told = {cause_of(entry) for entry in (report["fault"], *report.get("findings", ())) if entry}
+    return [entry for entry in report["warnings"] if cause_of(entry) not in told or entry["code"].startswith("FF11")]
+
+
+def how_to_go_on(report: Report) -> str:
+    """Return the sentence that says how to get past the fault that ended the run."""
+    fault, run = report["stopped_by"] or report["fault"], report["run"]
+    is_block = run["command"] == [] and not report.get("private")
+
+    def option(name: str, value: str) -> str:
+        return f'watch({name.replace("-", "_")}="{value}")' if is_block else f"--{name} {value}"
+
+    is_record = fault["sample"] is not None or bool(fault["data_file"])
+    if fault["kind"] in ("crash", "hang"):
+        if is_record and fault.get("worker") and run["policy"] != "skip":
+            return f"To go on without that record, use {option('on-fault', 'skip')}."
+        if fault["code"] == "FF0904":
+            return f"To go on through a stall, raise --hang-after or use {option('on-fault', 'warn')}."
+        found = "`firstfault sweep` lists the bad records, for --quarantine" if is_record else "apply the fix above"
+        return f"To go on, {found}."
+    if fault.get("ended_by_program"):
+        return "The program ended by itself at this value. To go on, apply the fix above."
+    ways = [f"{option('on-fault', 'warn')} changes nothing", f"{option('ignore', fault['code'])} accepts this fault"]
+    if run["policy"] == "skip":
+        ways[:0] = [f"{'max_skips' if is_block else '--max-skips'} allows more skips"] * bool(report["skips"])
+    elif fault["weights_intact"] or fault["code"] in _ROUNDS:
+        ways.insert(0, f"{option('on-fault', 'skip')} drops each bad step")
+    return f"To go on past it: {'; '.join(ways)}."
 
 
 def place(frame: dict[str, Any]) -> str:
@@ -132,8 +171,10 @@ def details(fault: dict[str, Any]) -> list[tuple[str, str]]:
     places = [place(frame) for frame in stack]
     here = place(fault["location"]) if fault["location"] else None
     callers = places[places.index(here) + 1 :] if here in places else []
+    cause, *more = fault["cause"].split("\n") if fault["code"] == "FF1107" else [fault["cause"]]  # a client's error
     lines = [
-        ("cause", fault["cause"]),
+        ("cause", cause),
+        *(("", line.expandtabs(4)) for line in more),
         ("tensor", "" if (fault["tensor"] or "") in headline(fault) else fault["tensor"]),
         ("record", record),
         ("path", " -> ".join(fault["path"])),
@@ -215,6 +256,8 @@ def summary(report: Report) -> str:
     verdict, fault = report["verdict"], report["fault"]
     if verdict == "healthy":
         parts = [f"healthy: {watched(report)}"]
+    elif verdict == "suspect":
+        parts = [f"suspect: {watched(report)}"]
     elif verdict == "unwatched":
         parts = [f"unwatched: {watched(report)}"]
         if may_have_been_shut_out(report):
@@ -229,8 +272,10 @@ def summary(report: Report) -> str:
             parts.insert(1, "its server did not finish")
     if report["skips"]:
         parts.append(skips(report))
-    if report["warnings"]:
-        parts.append(counted(len(report["warnings"]), "warning"))
+    if findings := report.get("findings"):
+        parts.append(counted(len(findings), "finding"))
+    if warnings := other_warnings(report):
+        parts.append(counted(len(warnings), "warning"))
     if report["ignored"]["count"]:
         parts.append(f"{counted(report['ignored']['count'], 'fault')} ignored")
     if report["coverage"]["unwatched"]:

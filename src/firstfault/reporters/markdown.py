@@ -33,8 +33,10 @@ def render(report: Report, colour: bool = False) -> str:
         parts += _folded("Where each process stood", _crashes.all_stacks(fault.get("processes") or []))
     if report["stopped_by"]:
         parts += _section("The fault that ended the run", text.diagnostic(report["stopped_by"]).splitlines())
+    findings = "".join(text.diagnostic(entry, sort="finding") for entry in report.get("findings", ()))
+    parts += _section("Findings", findings.splitlines())
     parts += _section("Rounds", _federation.table(report.get("federation")))
-    parts += _section("Warnings", [text.warning(entry).rstrip() for entry in report["warnings"]])
+    parts += _section("Warnings", [text.warning(entry).rstrip() for entry in wording.other_warnings(report)])
     facts = [
         ("Command", wording.command(run)),
         ("Outcome", wording.summary(report)),

@@ -13,13 +13,17 @@ if TYPE_CHECKING:
     from firstfault.report import Report
 
 _RED, _YELLOW, _BLUE, _BOLD = "1;31", "1;33", "1;34", "1"
+_MOST_LISTED = 5
 
 
 def render(report: Report, colour: bool = False) -> str:
-    warnings = "".join(warning(entry, colour) for entry in report["warnings"])
+    warnings = "".join(warning(entry, colour) for entry in wording.other_warnings(report))
+    findings = "".join(diagnostic(entry, colour, "finding") for entry in report.get("findings", ()))
     rounds = "".join(f"{printable(line)}\n" for line in _federation.table(report.get("federation")))
     fault = diagnostic(report["fault"], colour) if report["fault"] else ""
-    return (f"{rounds}\n" if rounds else "") + warnings + fault + closing(report, colour)
+    return (
+        (f"{rounds}\n" if rounds else "") + warnings + findings + fault + closing(report, colour, with_findings=False)
+    )
 
 
 def warning(entry: dict[str, Any], colour: bool = False) -> str:
@@ -30,12 +34,14 @@ def warning(entry: dict[str, Any], colour: bool = False) -> str:
     return f"{_paint(title, _YELLOW, colour)}: {printable(message)}\n"
 
 
-def diagnostic(fault: dict[str, Any], colour: bool = False) -> str:
+def diagnostic(fault: dict[str, Any], colour: bool = False, sort: str = "fault") -> str:
+    """Return the marked source and the details. `sort` is "fault" or "finding"."""
+    tone = _RED if sort == "fault" else _YELLOW
     location, source = fault["location"], fault["source"]
     margin = " " * max(2, len(str(location["line"])) if location else 0)
     bar = _paint(f"{margin} |", _BLUE, colour)
-    title = printable(f"fault[{fault['code']}]")
-    lines = [_paint(title, _RED, colour) + _paint(f": {printable(wording.headline(fault))}", _BOLD, colour)]
+    title = printable(f"{sort}[{fault['code']}]")
+    lines = [_paint(title, tone, colour) + _paint(f": {printable(wording.headline(fault))}", _BOLD, colour)]
     context = wording.context(fault)
     if where := "  ".join(filter(None, (location and wording.place(location), context and f"({context})"))):
         lines.append(f"{margin}{_paint('-->', _BLUE, colour)} {printable(where)}")
@@ -46,7 +52,7 @@ def diagnostic(fault: dict[str, Any], colour: bool = False) -> str:
             lines.append(f"{_paint(f'{number:>{len(margin)}} |', _BLUE, colour)} {_shown(line)}")
         start, width = _span(source["lines"][-1], location)
         mark = f"{'^' * width} {printable(fault['label'] or '')}".rstrip()
-        lines += [f"{bar} {' ' * start}{_paint(mark, _RED, colour)}", bar]
+        lines += [f"{bar} {' ' * start}{_paint(mark, tone, colour)}", bar]
     elif fault["label"]:
         details.insert(0, ("seen", fault["label"]))
     for label, text in details:
@@ -55,7 +61,7 @@ def diagnostic(fault: dict[str, Any], colour: bool = False) -> str:
     return "\n".join(lines) + "\n\n"
 
 
-def closing(report: Report, colour: bool = False) -> str:
+def closing(report: Report, colour: bool = False, *, with_findings: bool = True) -> str:
     """All that follows the diagnostic of the first fault."""
     lines = []
     opening = ""
@@ -73,6 +79,13 @@ def closing(report: Report, colour: bool = False) -> str:
         replay = wording.replay(report)
         advice = f"To reproduce: {replay}" if replay else f"Recorded in {wording.folder(report['run'])}"
         lines[-1] += f" {advice}" if report["stopped"] else f". {advice}"
+    if report["stopped"]:
+        lines.append(wording.how_to_go_on(report))
+    if with_findings and (findings := report.get("findings")):
+        for entry in findings[:_MOST_LISTED]:
+            where = f" ({wording.place(entry['location'])})" if entry["location"] else ""
+            lines.append(f"    finding[{entry['code']}]: {wording.headline(entry)}{where}")
+        lines.append(f"To read the findings: firstfault report {wording.folder(report['run'])}")
     for entry in report["saved"]:
         if entry["lines"]:
             if entry["kind"] == "checkpoint":

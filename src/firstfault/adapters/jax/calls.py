@@ -25,6 +25,7 @@ class Call:
     results: list[Any]
     stack: _native.Stack
     number = 0  # of the updates before it
+    training: int | None = None  # the number, in the session's `DamageLog`, of the run of steps that it is in
 
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         info = function._jit_info

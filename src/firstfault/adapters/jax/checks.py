@@ -25,6 +25,7 @@ class Symptom:
     stats: Stats
     inherited: bool = False  # the argument that it replaces was just as bad
     invalid: Explanation | None = None  # why the rules of state refuse it
+    harmless: bool = False  # it is the loss, and all the state is sound
 
 
 def loss_of(call: Call) -> Stats | None:
@@ -36,8 +37,15 @@ def symptom_of(call: Call, loss: Stats | None) -> Symptom | None:
     step = call.step
     found = list(filter(None, (_judged(call, each, stats, loss) for each, stats in _unusual(call))))
     if loss is not None and loss.bad and step.loss is not None and not step.flows.guarded:
-        found.append(Symptom(step.loss, "loss", "loss", loss))
+        found.append(Symptom(step.loss, "loss", "loss", loss, harmless=not found))
     return min(found, key=lambda each: (_URGENCY.index(each.role), not each.inherited), default=None)
+
+
+def was_sound(call: Call) -> bool:
+    """Return whether the weights and the state that this call was given are valid. -inf may be a mask."""
+    given = ((each, call.arguments[each.argument]) for each in call.step.checked)
+    found = ((each, arrays.stats_of(value)) for each, value in given if not arrays.is_gone(value))
+    return not any(s.nan or s.inf > s.negative_inf or (each.squares and s.min < 0) for each, s in found)
 
 
 def _unusual(call: Call) -> list[tuple[Checked, Stats]]:

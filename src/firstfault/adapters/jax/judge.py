@@ -5,11 +5,12 @@ The code for the diagnosis is imported at the first fault, so that a healthy run
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from firstfault import _native
 from firstfault.adapters import sentencing
@@ -18,13 +19,14 @@ from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.checks import Symptom
 from firstfault.adapters.jax.steps import Step
 from firstfault.capsule.keep import keep
-from firstfault.crashes.flight import Excused
 from firstfault.findings import Finding
+from firstfault.policy.handler import Action, FaultHandler, Incident
+from firstfault.policy.last_good import save_arrays
 
 if TYPE_CHECKING:
     from firstfault.session import Session
 
-_MOST_IDLE_REPLAYS = 4
+_MOST_IDLE_REPLAYS = _MOST_MENTIONS = 4
 _ENDLESS = 50
 
 
@@ -37,13 +39,23 @@ class Progress:
     has_warned: bool = False
 
 
+class DamagedRun:
+    """Stands for damaged weights. In JAX they belong to no object, and are known only by the steps that take them."""
+
+
 class Judge:
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.resting = False  # nothing more is to be reported
+        self.handler = FaultHandler(session)
+        self._mentions = 0  # of losses that harmed nothing
         self.has_discarded = False  # the program has gone on without a bad result
         self.counted = 0
         self._progress: weakref.WeakKeyDictionary[Step, Progress] = weakref.WeakKeyDictionary()
+
+    @property
+    def resting(self) -> bool:
+        """Whether this thread is to report nothing."""
+        return self.handler.is_quiet
 
     def count(self, steps: int) -> None:
         if steps > self.counted and (record := self.session.record("jax")) is not None:
@@ -55,7 +67,7 @@ class Judge:
             return
         history = self._progress_of(call).history
         if history.add(call.number, loss.max, math.nan, math.nan, None, b"") and (found := history.diverged([])):
-            self.session.warn(found.code, found.cause, step=found.onset, location=call.place.location)
+            self.handler.note(sentencing.blow_up(found, call.place))
 
     def tally(self, call: Call, symptom: Symptom | None) -> None:
         """Discarding a few steps is healthy, and all of them is not."""
@@ -70,7 +82,7 @@ class Judge:
         finding = dropped_gradient(call) if symptom is None else investigate(call, symptom, thorough=False)
         self._warn(finding, f"{_ENDLESS} steps in a row have given no usable weights, so the model is not learning.")
 
-    def examine_clip(self, call: Call, **how: bool) -> bool:
+    def examine_clip(self, call: Call, **how: Any) -> bool:
         """A clip that overflows makes the gradients 0. So do dead units and a learning rate of 0: a replay tells."""
         if not call.step.witnesses or (progress := self._progress_of(call)).idle_replays >= _MOST_IDLE_REPLAYS:
             return False
@@ -81,49 +93,70 @@ class Judge:
 
         if (finding := overflowing_clip(call)) is None or self.session.rule_for(finding) is not None:
             progress.idle_replays += 1
-        if finding is None or self.session.ignores(finding):
+        if finding is None:
             return False
-        progress.still = False
-        self._keep_capsule(call, finding, diverged=False)
-        return sentencing.sentence(self, "jax", finding, **how)
+        action = self._handle(call, Incident(finding, **how), finding)
+        progress.still &= action is Action.IGNORE
+        return action is Action.SKIP
 
-    def convict(self, call: Call, symptom: Symptom, *, inferred: bool = False, **how: bool) -> bool:
-        """True if the caller is to drop the step. Raises if the run is to stop."""
+    def convict(self, call: Call, symptom: Symptom, *, inferred: bool = False, **how: Any) -> bool:
+        """Hand a fault to the handler. Return whether the step is to be dropped. Raises if the run is to stop."""
         from firstfault.adapters.jax.diagnose.investigation import investigate
 
-        finding = self._with_history(call, seen := investigate(call, symptom))
-        is_reproduced = seen.confidence == "reproduced"
-        if inferred:
-            finding.confidence = "inferred"
-            finding.notes.append("other steps were healthy between this one and the one that was given bad weights")
-        if not self.session.ignores(finding):
-            if is_reproduced:
-                self._keep_capsule(call, seen, diverged=finding is not seen)
-            return sentencing.sentence(self, "jax", finding, **how)
-        if symptom.role != "loss":
-            self.resting = True
-            self.session.unwatched(f"jax after step {call.number} (an ignored fault reached the weights)")
-        return False
+        seen = None
+        if (finding := self.handler.repeated(call.place)) is None:
+            finding = self._with_history(call, seen := investigate(call, symptom))
+            seen = seen if seen.confidence == "reproduced" else None
+            if inferred:
+                finding.confidence = "inferred"
+                finding.notes.append("other steps were healthy between this one and the one that was given bad weights")
+        action = self._handle(call, Incident(finding, copied=symptom.inherited, **how), seen)
+        if action is Action.IGNORE and symptom.role != "loss":
+            self.handler.lose_track("jax", call.number)
+        return action is Action.SKIP
+
+    def gave_up(self, call: Call, symptom: Symptom) -> None:
+        """Tell the handler that the program has left its training loop at this step's results."""
+        from firstfault.adapters.jax.diagnose.investigation import investigate
+
+        self.session.record("jax")
+        finding = self._with_history(call, investigate(call, symptom))
+        self.handler.gave_up(Incident(finding, place=call.place, trainings=[call.training]))
 
     def mention(self, call: Call, symptom: Symptom) -> None:
+        """Report a bad result that harms nothing."""
         from firstfault.adapters.jax.diagnose.investigation import investigate
 
-        finding = investigate(call, symptom, thorough=False)
-        self._warn(finding, "A step's result was not finite, and no later step used it.")
+        self._mentions += 1
+        if self._mentions > _MOST_MENTIONS:
+            return
+        if symptom.harmless:
+            self.handler.handle(Incident(investigate(call, symptom), harmless=True))
+        else:
+            finding = investigate(call, symptom, thorough=False)
+            self._warn(finding, "A step's result was not finite, and no later step used it.")
 
-    def _keep_capsule(self, call: Call, finding: Finding, diverged: bool) -> None:
+    def _handle(self, call: Call, incident: Incident, reproduced: Finding | None) -> Action:
         def write(folder: Path) -> None:
             from firstfault.adapters.jax.capsule import save
 
-            save.write(folder, self.session, call, finding, diverged)
+            assert reproduced is not None
+            save.write(folder, self.session, call, reproduced, incident.finding is not reproduced)
 
-        if not self.session.has_fault:
-            with Excused():
-                keep(self.session, write)
+        self.session.record("jax")
+        incident.place, incident.model, incident.trainings = call.place, DamagedRun(), [call.training]
+        incident.save_capsule = None if reproduced is None else functools.partial(keep, self.session, write)
+        if not incident.copied and call.is_whole:
+            kept = [(each.name, call.arguments[each.argument]) for each in call.step.checked]
+            incident.save_weights = functools.partial(save_arrays, self.session, kept)
+        action = self.handler.handle(incident)
+        if self.session.damage.is_muted:
+            self._progress.pop(call.step, None)  # a later fault is not the doing of the steps so far
+        return action
 
     def _warn(self, finding: Finding | None, why: str) -> None:
-        if finding is not None and self.session.rule_for(finding) is None:
-            self.session.warn(finding.code, f"{why} {finding.cause}", step=finding.step, location=finding.location)
+        if finding is not None:
+            self.handler.note(finding, why)
 
     def _progress_of(self, call: Call) -> Progress:
         if (progress := self._progress.get(step := call.step)) is None:

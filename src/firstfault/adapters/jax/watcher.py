@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax._src import core
 
-from firstfault import source
 from firstfault.adapters.jax import arrays, checks
 from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.checks import Symptom
-from firstfault.adapters.jax.judge import Judge
+from firstfault.adapters.jax.judge import DamagedRun, Judge
 from firstfault.adapters.jax.steps import Step
 from firstfault.errors import Fault
+from firstfault.policy import giving_up, nan_tests
+from firstfault.policy.damage import FINITE_DAMAGE
 
 if TYPE_CHECKING:
     from firstfault.session import Session
@@ -49,6 +50,8 @@ class Lane:
     suspect: tuple[Call, Symptom] | None = None  # a bad result that the program has not been seen to use
     stale: int = 0  # the healthy steps since then
     busy: bool = False
+    training: int | None = None  # as in Call
+    newest: Callable[[], Any] = bool  # a weak reference to one of the weights that the latest update made
 
 
 class Watcher:
@@ -74,7 +77,7 @@ class Watcher:
             begun.follows_gradients = lane is not None and lane.last is not None and lane.last.is_applied_by(call)
             is_new, step = call.form not in steps, steps.get(call.form)
             matters = is_new or (step is not None and (step.flows.has_backward or begun.follows_gradients))
-            if call.donated and not self.judge.resting:
+            if call.donated and not self.judge.handler.disabled:
                 self._before_donation(call, step, matters, lane)
             if matters:
                 begun.call, begun.lane = call, self._lane()
@@ -149,6 +152,8 @@ class Watcher:
                 is_kept = not lane.stale or (call.result_is_alive(symptom.result) and not _tests_for_nan(call))
                 if (fatal and not lane.stale) or (is_kept and not discarded and self._trains(call)):
                     self._convict(lane, fatal=fatal, ending=True)
+                elif not lane.stale and giving_up.gives_up(call.place.stack, call.place.stack):
+                    self.judge.gave_up(call, symptom)
                 elif not _tests_for_nan(call):
                     self.judge.mention(call, symptom)
         self._lanes.clear()
@@ -219,11 +224,14 @@ class Watcher:
         """True if the step is to be dropped."""
         call.step, call.results = step, results
         self._count(lane, call)
+        self._follow_up(lane, call)
         if self.judge.resting:
             return False
         call.keep(step, results)
         self._hear_saves()
         self._settle(lane, call)
+        if self.judge.resting:
+            return False
         lane.pending = call
         if self.session.policy == "skip":
             if lane.previous is not None:
@@ -234,6 +242,26 @@ class Watcher:
             self.steps -= dropped
             return dropped
         return False
+
+    def _follow_up(self, lane: Lane, call: Call) -> None:
+        """Note whether this call trains new weights, and tell the handler what becomes of damaged ones."""
+        step, handler, log = call.step, self.judge.handler, self.session.damage
+        is_new = step.updates and id(lane.newest()) not in call.given
+        if step.updates:
+            lane.newest = weakref.ref(call.results[step.checked[0].result])
+        if handler.is_following and log.is_muted:
+            known = next(iter(handler.damages(DamagedRun)), None)
+            is_finite = known is not None and known.finding.code in FINITE_DAMAGE and step.updates and not is_new
+            if known is None or (checks.was_sound(call) and not is_finite):
+                handler.sound_step(known)
+                is_new, lane.pending, lane.suspect = True, None, None
+            else:
+                handler.damaged_step(known, carried=is_new)
+        elif handler.is_following:
+            handler.sound_step()
+        if (is_new or lane.training is None) and not log.is_muted:
+            lane.training = log.begin_training()
+        call.training = lane.training
 
     def _count(self, lane: Lane, call: Call) -> None:
         """Gradients alone are no training until the weights are seen to have changed."""
@@ -268,6 +296,9 @@ class Watcher:
     def _check(self, lane: Lane, call: Call, how: dict[str, bool]) -> bool:
         loss = checks.loss_of(call)
         symptom = checks.symptom_of(call, loss)
+        if symptom is not None and symptom.harmless and self.judge.handler.is_lenient:
+            self.judge.mention(call, symptom)
+            symptom = None
         self.judge.tally(call, symptom)
         if symptom is None:
             self._after_healthy(lane, call)
@@ -304,4 +335,4 @@ def _same_weights(one: Call, other: Call) -> bool:
 
 
 def _tests_for_nan(call: Call) -> bool:
-    return source.tests_for_nan(call.stack.frames())
+    return nan_tests.tests_for_nan(call.stack.frames())

@@ -25,6 +25,7 @@ class Symptom:
     variable: Any = None
     invalid: Explanation | None = None  # why the rules of state refuse it
     error: str = ""  # the type of the exception
+    harmless: bool = False  # it is the loss, and every variable is sound
 
 
 def losses_in(logs: Logs) -> list[str]:
@@ -56,6 +57,7 @@ def symptom_of(backend: Backend, before: Snapshot, logs: Logs) -> Symptom | None
             was = scan(before.values[id(variable)], threads=1)
             found.append(_judged(variable, variables.roles[id(variable)], stats, was, loss is not None))
     if loss is not None and not variables.scalers and has_moved(backend, before):
+        loss.harmless = not any(found)
         found.append(loss)
     return min(filter(None, found), key=lambda each: _URGENCY.index(each.role), default=None)
 

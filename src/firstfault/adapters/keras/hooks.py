@@ -18,7 +18,9 @@ from keras.src.saving import saving_api, saving_lib
 
 from firstfault.adapters import keras as adapter
 from firstfault.adapters.keras import backends, loading
+from firstfault.adapters.keras.aggregations import AggregationWatch
 from firstfault.adapters.keras.training import Training
+from firstfault.findings import Finding
 from firstfault.source import Place
 
 Function = Callable[..., Any]
@@ -35,6 +37,7 @@ _local = _Local()
 def install() -> None:
     model, callbacks = keras.Model, keras.callbacks.CallbackList
     _replace(keras.Layer, "set_weights", _setting)
+    _replace(keras.Layer, "get_weights", _measuring)
     for name in ("load_weights", "set_state_tree"):
         _replace(model, name, _loading)
     _replace(saving_lib, "load_model", _loading_model)
@@ -42,6 +45,7 @@ def install() -> None:
     if (kind := backends.current()) is None:
         return
     _replace(model, "fit", functools.partial(_training, has_data=True))
+    _replace(model, "fit", _measuring)
     _replace(model, "train_on_batch", functools.partial(_training, has_data=False))
     _replace(model, "make_train_function", _making)
     _replace(model, "evaluate", _evaluating)
@@ -105,8 +109,12 @@ def _evaluating(evaluate: Function) -> Function:
         loss = values[0] if values else None
         judge = adapter.judge
         if judge is not None and not judge.resting and isinstance(loss, float) and not math.isfinite(loss):
-            message = f"The loss of this evaluation is {loss}. Check its data with `firstfault scan`."
-            judge.session.warn("FF0002", message, step=judge.steps, location=Place.here().location)
+            cause, fix = f"The loss of this evaluation is {loss}.", "Check its data with `firstfault scan`."
+            finding = Finding("FF0002", "nan" if math.isnan(loss) else "inf", cause, fix, "observed", judge.steps)
+            here = Place.here()
+            finding.phase, finding.location, finding.stack = "forward", here.location, here.stack
+            with judge.guard():
+                judge.handler.note(finding)
         return result
 
     return wrapper
@@ -189,10 +197,13 @@ def _beginning_epoch(begin: Function) -> Function:
     return wrapper
 
 
-def _is_checked() -> bool:
+def _is_in_step() -> bool:
     """Inside a step, weights may be set from values that are only symbols."""
-    in_step = _local.training is not None and _local.training.born is not None
-    return adapter.judge is not None and not adapter.judge.resting and not in_step and not in_stateless_scope()
+    return (_local.training is not None and _local.training.born is not None) or in_stateless_scope()
+
+
+def _is_checked() -> bool:
+    return adapter.judge is not None and not adapter.judge.resting and not _is_in_step()
 
 
 def _setting(set_weights: Function) -> Function:
@@ -203,16 +214,48 @@ def _setting(set_weights: Function) -> Function:
                 with judge.guard():
                     if loading.is_refused(judge, self, weights):
                         return None
-            return set_weights(self, weights)
+            _tell_aggregations(AggregationWatch.measure, self)
+            result = set_weights(self, weights)
+            _tell_aggregations(AggregationWatch.loaded, self)
+            _follow_load(self)
+            return result
 
     return wrapper
+
+
+def _measuring(original: Function) -> Function:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        with _aside():
+            _tell_aggregations(AggregationWatch.measure, self)
+        return result
+
+    return wrapper
+
+
+def _tell_aggregations(method: Callable[[AggregationWatch, Any], None], model: Any) -> None:
+    if (judge := adapter.judge) is not None and _is_checked():
+        with judge.guard():
+            method(judge.aggregations, model)
+
+
+def _follow_load(model: Any) -> None:
+    """A load may repair a damaged model, or spread its damage."""
+    if (judge := adapter.judge) is not None and judge.handler.is_following and not _is_in_step():
+        from firstfault.adapters.keras import follow_up
+
+        with judge.guard():
+            follow_up.loaded(judge, model)
 
 
 def _loading(load: Function) -> Function:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         _settle()
         if (judge := adapter.judge) is None or not _is_checked():
-            return load(self, *args, **kwargs)
+            result = load(self, *args, **kwargs)
+            with _aside():
+                _follow_load(self)
+            return result
         with _aside():
             before: loading.Damage = {}
             with judge.guard():
@@ -220,6 +263,7 @@ def _loading(load: Function) -> Function:
             result = load(self, *args, **kwargs)
             with judge.guard():
                 loading.after_load(judge, self, before)
+            _follow_load(self)
             return result
 
     return wrapper

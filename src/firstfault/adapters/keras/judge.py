@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import threading
 import weakref
@@ -18,6 +19,7 @@ import keras
 from firstfault import _native, linux
 from firstfault.adapters import sentencing
 from firstfault.adapters.keras import checks, clips
+from firstfault.adapters.keras.aggregations import AggregationWatch
 from firstfault.adapters.keras.backends.base import Snapshot
 from firstfault.adapters.keras.checks import Symptom
 from firstfault.adapters.keras.progress import Progress
@@ -26,6 +28,8 @@ from firstfault.adapters.torch.watch.landmarks import Landmarks
 from firstfault.crashes.flight import Excused
 from firstfault.errors import Fault
 from firstfault.findings import Finding
+from firstfault.policy.damage import FINITE_DAMAGE
+from firstfault.policy.handler import Action, FaultHandler, Incident
 
 if TYPE_CHECKING:
     from firstfault.adapters.keras.training import Training
@@ -42,11 +46,17 @@ class Judge:
         self.session = session
         self.steps = 0
         self.has_trained = False
-        self.resting = False  # nothing more is to be reported
+        self.handler = FaultHandler(session)
         self.broken = False
         self.landmarks = Landmarks()
+        self.aggregations = AggregationWatch(self)
         self._progress: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
+
+    @property
+    def resting(self) -> bool:
+        """Whether this thread is to report nothing."""
+        return self.handler.is_quiet
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -55,7 +65,7 @@ class Judge:
         except Fault:
             raise
         except Exception as failure:
-            self.broken = self.resting = True
+            self.broken = self.handler.disabled = True
             self.session.failed(f"keras after step {self.steps}", failure, blind=True)
 
     def progress_of(self, model: Any) -> Progress:
@@ -75,6 +85,15 @@ class Judge:
             self.steps = max(self.steps, record.steps)
         self.landmarks.add(self.steps)
 
+    def follow_up(self, training: Training, start: Snapshot) -> None:
+        """Before some steps: tell the handler whether the model is sound, if it is waiting to hear."""
+        if self.handler.is_following:
+            from firstfault.adapters.keras import follow_up
+
+            follow_up.before_steps(self, training, start)
+        if training.progress.training is None and not self.resting:
+            training.progress.training = self.session.damage.begin_training()
+
     def count(self, training: Training, start: Snapshot, end: Snapshot | None, taken: list[Taken]) -> None:
         """Steps that stand. With no `end`, they led to the present state."""
         backend, progress = training.backend, training.progress
@@ -91,7 +110,7 @@ class Judge:
         if taken and not progress.history.steps:
             self._describe(training, taken[0])
         if taken and not self.resting and (found := progress.add(backend, start, taken, first, updates)):
-            self.session.warn(found.code, found.cause, step=found.onset, location=training.place.location)
+            self.handler.note(sentencing.blow_up(found, training.place))
 
     def convict(
         self, training: Training, stretch: Stretch, symptom: Symptom, culprit: Culprit | None
@@ -99,27 +118,32 @@ class Judge:
         """If the step is dropped, the batches that came after it. Raises if the run is to stop."""
         from firstfault.adapters.keras import inquest
 
-        backend = training.backend
-        end = backend.snapshot()
-        try:
-            with Excused():
-                culprit = culprit or stretch.first_bad(backend, symptom)
-            if culprit is None:
-                finding = inquest.unlocated(training, stretch, symptom, self.steps)
-            else:
-                self.count(training, stretch.start, culprit.before, culprit.earlier)
-                finding = inquest.explain(training, culprit, self.steps)
-        finally:
-            backend.restore(end)
-        if symptom.role == "error" and finding.confidence != "reproduced":
-            return None
-        if self._sentence(training, self._with_history(training, finding), culprit):
+        backend, end = training.backend, training.backend.snapshot()
+        finding = None if symptom.role == "error" else self.handler.repeated(training.place)
+        if finding is None:
+            try:
+                with Excused():
+                    trying = self.handler.is_lenient and not self.handler.would_stop(training.place)
+                    culprit = culprit or stretch.first_bad(backend, symptom, trying=trying)
+                if culprit is None:
+                    finding = inquest.unlocated(training, stretch, symptom, self.steps)
+                else:
+                    self.count(training, stretch.start, culprit.before, culprit.earlier)
+                    finding = inquest.explain(training, culprit, self.steps)
+            finally:
+                backend.restore(end)
+            if symptom.role == "error" and finding.confidence != "reproduced":
+                return None
+            finding = self.aggregations.blame(self._with_history(training, finding))
+        else:
+            culprit = None
+        action = self._handle(training, finding, culprit)
+        if action is Action.SKIP:
             assert culprit is not None
             training.batches += 1
             return culprit.later
-        if not self.resting and symptom.role not in ("loss", "clip"):
-            self.resting = True
-            self.session.unwatched(f"keras after step {self.steps} (an ignored fault reached the weights)")
+        if action is Action.IGNORE and symptom.role not in ("loss", "clip"):
+            self.handler.lose_track("keras", self.steps)
         rest = [culprit.batch, *culprit.later] if culprit else [each for _, each in stretch.batches(backend)]
         start = culprit.before if culprit else stretch.start
         self.count(training, start, None, [Taken(backend.join(each), {}, None) for each in rest])
@@ -132,7 +156,7 @@ class Judge:
         if backend.variables.scalers:
             self._examine_scaling(training, stretch, loss)
         elif loss is not None and progress.probes < _MOST_PROBES:
-            self._mention(training, stretch, loss, "The loss is not finite, and the step left the weights alone.")
+            self._mention(training, stretch, loss, "The loss is not finite, and the model is unharmed.")
         if progress.probes < _MOST_PROBES and (suspects := clips.suspects_in(backend, stretch)):
             with Excused():
                 culprit = clips.first_overflow(backend, stretch, suspects)
@@ -140,15 +164,17 @@ class Judge:
             return culprit
         return None
 
-    def sentence_state(self, finding: Finding, *, droppable: bool) -> bool:
-        """For a load or an update that is outside `fit`. True if it is to be left out."""
-        session = self.session
+    def sentence_state(self, finding: Finding, *, droppable: bool, copied_to: Any = None) -> bool:
+        """Hand over a load or an update that is outside `fit`. Return whether it is to be left out."""
+        finding = self.aggregations.blame(finding)
         sentencing.find_round_and_client(finding)
-        if session.ignores(finding):
-            self.resting = True
-            session.unwatched(f"keras after step {self.steps} (an ignored fault reached the weights)")
-            return False
-        return sentencing.sentence(self, "keras", finding, droppable)
+        self.session.record("keras")
+        incident = Incident(finding, droppable=droppable, copied=copied_to is not None)
+        if copied_to is not None:
+            self._describe_model(incident, copied_to)
+        if (action := self.handler.handle(incident)) is Action.IGNORE:
+            self.handler.lose_track("keras", self.steps)
+        return action is Action.SKIP
 
     def _describe(self, training: Training, taken: Taken) -> None:
         facts, backend = self.session.facts, training.backend
@@ -161,32 +187,34 @@ class Judge:
         if shape := getattr(x, "shape", None):
             facts.dataset(type(x).__name__, int(shape[0]))
 
-    def _sentence(self, training: Training, finding: Finding, culprit: Culprit | None) -> bool:
+    def _handle(self, training: Training, finding: Finding, culprit: Culprit | None) -> Action:
         from firstfault.adapters.keras.capsule.keep import keep_capsule
         from firstfault.adapters.keras.checkpoint import save_last_good
 
-        session, backend = self.session, training.backend
+        backend, progress = training.backend, training.progress
         sentencing.find_round_and_client(finding)
         if finding.code == "FF1209":  # the first client to run on a broken installation is not to blame
             finding.client = None
-        if session.ignores(finding):
-            return False
-        if culprit is not None and not session.has_fault:
-            keep_capsule(training, culprit, finding)
         is_curable = culprit is not None and finding.phase != "state" and finding.kind != "divergence"
-        finding.weights_intact = is_curable and session.policy != "warn"
-        if culprit is not None and session.policy != "warn":
-            backend.restore(culprit.before)
-        if is_curable and session.may_skip:
-            session.skipped(finding)
-            return True
-        self.resting = True
-        if session.policy != "warn":
-            backend.hand_back()
-            if is_curable:
-                save_last_good(session, training.model)
-        session.fault(finding)
-        return False
+        incident = Incident(finding, droppable=is_curable, place=training.place, sweeps=progress.history.sweeps)
+        incident.trainings, incident.before_stop = [progress.training], backend.hand_back
+        self._describe_model(incident, training.model)
+        if culprit is not None:
+            finding.weights_intact = is_curable
+            incident.undo = functools.partial(backend.restore, culprit.before)
+            incident.save_capsule = functools.partial(keep_capsule, training, culprit, finding)
+        if culprit is not None and is_curable:
+            incident.save_weights = functools.partial(save_last_good, training, culprit.before)
+        action = self.handler.handle(incident)
+        if self.session.damage.is_muted:
+            progress.restart()
+        return action
+
+    def _describe_model(self, incident: Incident, model: Any) -> None:
+        from firstfault.adapters.keras.follow_up import DamagedModel
+
+        incident.model = DamagedModel(model, self.steps, needs_load=incident.finding.code in FINITE_DAMAGE)
+        incident.is_repaired = incident.model.is_repaired
 
     def _with_history(self, training: Training, fault: Finding) -> Finding:
         if not sentencing.may_follow_divergence(fault):
@@ -221,7 +249,7 @@ class Judge:
         whole = _native.explain_skipping(wasted, min(scales), behind)
         finding = dataclasses.replace(inner, code=whole.code, cause=whole.cause, fix=whole.fix, kind="silent")
         finding.cause = finding.cause.replace("GradScaler", "LossScaleOptimizer")
-        self._sentence(training, finding, None)
+        self._handle(training, finding, None)
 
     def _mention(self, training: Training, stretch: Stretch, loss: Symptom, why: str) -> None:
         from firstfault.adapters.keras import inquest
@@ -238,7 +266,4 @@ class Judge:
                 finding = inquest.explain(training, culprit, self.steps + updates)
         finally:
             backend.restore(end)
-        if self.session.rule_for(finding) is None:
-            record = f" Record {finding.sample_test}." if finding.sample_test else ""
-            message = f"{why} {finding.cause}{record}"
-            self.session.warn(finding.code, message, step=finding.step, location=finding.location)
+        self.handler.note(finding, why)

@@ -28,7 +28,7 @@ def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
     if len(weights) != len(values):
         return False
     given = [
-        (variable, value, _stats_of(value, variable))
+        (variable, value, stats_of(value, variable))
         for variable, value in zip(weights, values, strict=True)
         if is_float(variable) and getattr(value, "shape", None) == variable.shape
     ]
@@ -45,12 +45,12 @@ def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
     seen = _of_loaded(judge, variable, stats)
     seen.weights_intact = judge.session.policy != "warn"
     finding = loaded.with_origin(seen, [value for _, value, _ in invalid], stats)
-    return judge.sentence_state(loaded.phased(finding or seen), droppable=True)
+    return judge.sentence_state(loaded.phased(finding or seen), droppable=True, copied_to=layer)
 
 
 def damage_of(variables: Iterable[Any]) -> Damage:
     """What a model held in the same number before, it holds on purpose."""
-    found = ((each, _stats_of(each)) for each in variables if is_float(each) and each._value is not None)
+    found = ((each, stats_of(each)) for each in variables if is_float(each) and each._value is not None)
     return {id(each): (stats.nan, stats.inf) for each, stats in found if stats.bad}
 
 
@@ -60,12 +60,12 @@ def stored_in(model: Any) -> list[Any]:
 
 def after_load(judge: Judge, model: Any, before: Damage) -> None:
     for variable in filter(is_float, stored_in(model)):
-        if _is_invalid(variable, stats := _stats_of(variable)) and before.get(id(variable)) != (stats.nan, stats.inf):
-            judge.sentence_state(loaded.phased(_of_loaded(judge, variable, stats)), droppable=False)
+        if _is_invalid(variable, stats := stats_of(variable)) and before.get(id(variable)) != (stats.nan, stats.inf):
+            judge.sentence_state(loaded.phased(_of_loaded(judge, variable, stats)), droppable=False, copied_to=model)
             return
 
 
-def _stats_of(value: Any, home: Any = None) -> Stats:
+def stats_of(value: Any, home: Any = None) -> Stats:
     values = value if isinstance(value, np.ndarray) else keras.ops.convert_to_numpy(value)
     stats = scan(values, threads=1)
     if home is not None and values.dtype == np.float64 and max(-stats.min, stats.max) > np.finfo(np.float16).max:

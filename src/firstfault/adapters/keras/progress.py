@@ -35,6 +35,7 @@ class Progress:
         self.wasted = 0  # steps in a row that changed no weight
         self.probes = 0  # diagnoses that may have shown nothing
         self.has_stalled = False
+        self.training: int | None = None  # its number in the session's `DamageLog`
         self.has_room: bool | None = None
         self._last = -1
         # A federation's loss is set back for each client. Its first client in each round gives an unbroken line.
@@ -46,7 +47,11 @@ class Progress:
     def was_set(self, norms: list[float]) -> None:
         """The program has replaced the weights by ones with these norms."""
         self._is_repeat = norms == self._last_set and (self._is_repeat or not self._is_fresh)
-        self._last_set, self._is_fresh = norms, True
+        self._last_set, self._is_fresh, self.training = norms, True, None
+
+    def restart(self) -> None:
+        """Forget the steps so far, which led to damage: a later fault is not their doing."""
+        self.history, self._lineage, self.training = _native.History(), _native.History(), None
 
     def add(
         self, backend: Backend, start: Snapshot, taken: list[Taken], first: int, updates: int

@@ -15,6 +15,7 @@ from firstfault.adapters.keras import checks
 from firstfault.adapters.keras.backends.base import Backend, Logs
 from firstfault.adapters.keras.stretch import Stretch, Taken
 from firstfault.adapters.keras.variables import has_own_step
+from firstfault.policy.nan_tests import tests_for_nan
 from firstfault.source import Place
 
 if TYPE_CHECKING:
@@ -110,6 +111,7 @@ class Training:
         backend, began = self.backend, time.perf_counter()
         start = backend.snapshot()
         cost = time.perf_counter() - began
+        self.judge.follow_up(self, start)
         # The time to wait for a device is no cost of ours, so the least that has been seen counts.
         self.progress.cost = min(self.progress.cost, cost)
         self._stretch = Stretch(start, began + min(2 * _THRIFT * self.progress.cost, _MOST_SECONDS))
@@ -120,11 +122,12 @@ class Training:
             self._longest = max(1, min(_MOST_CALLS, room // max(size, 1)))
 
     def _needs_each_step(self) -> bool:
-        """Steps are taken a second time only where that is sure to give the same, and the run is ending anyway."""
+        """Steps are taken a second time only where that is sure to give the same, and none has to be dropped."""
         if self.judge.resting:
             return False
-        guards = has_own_step(self.model) and _tests_for_nan(type(self.model).train_step)
-        return self.judge.session.policy != "stop" or self.backend.runs_python or guards
+        code = getattr(type(self.model).train_step, "__code__", None)
+        guards = has_own_step(self.model) and code is not None and tests_for_nan([(code, 0, {})])
+        return self.judge.session.policy in ("warn", "skip") or self.backend.runs_python or guards
 
     def _abandon(self, stretch: Stretch) -> None:
         """A step has raised. The ones before it may have been the reason, if their state is still there."""
@@ -142,6 +145,8 @@ class Training:
         symptom = culprit = None
         if not judge.resting:
             symptom = checks.raised(failure) if failure else checks.symptom_of(backend, stretch.start, logs)
+        if symptom is not None and symptom.harmless and judge.handler.is_lenient:
+            symptom = None
         if symptom is None and not judge.resting and (culprit := judge.examine(self, stretch)) is not None:
             symptom = culprit.symptom
         if symptom is None:
@@ -162,8 +167,3 @@ class Training:
 def _size(tensor: Any) -> int:
     shape = getattr(tensor, "shape", ())
     return 4 * int(np.prod([each or 1 for each in shape]))
-
-
-def _tests_for_nan(function: Any) -> bool:
-    names = getattr(getattr(function, "__code__", None), "co_names", ())
-    return any(word in name for name in names for word in ("nan", "finite", "isinf", "is_inf"))

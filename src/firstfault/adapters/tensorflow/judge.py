@@ -5,6 +5,7 @@ The code for the diagnosis is imported at the first fault, so that a healthy run
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -20,11 +21,15 @@ from firstfault.adapters.tensorflow.functions import State
 from firstfault.adapters.tensorflow.tape import Loss, Tape
 from firstfault.adapters.tensorflow.variables import Variable
 from firstfault.findings import Finding
+from firstfault.policy.damage import FINITE_DAMAGE
+from firstfault.policy.handler import Action, FaultHandler, Incident
+from firstfault.policy.last_good import save_arrays
 from firstfault.source import Place
 
 if TYPE_CHECKING:
     from firstfault.session import Session
 
+_MOST_MENTIONS, _MOST_SEARCHED = 4, 5000
 _FREE_REPLAYS = 4  # that show no overflow; after them, one is allowed whenever the run has doubled in length
 # A search for the loss scale is over long before either: below 1, it is not what makes a gradient overflow.
 _MANY, _ENDLESS, _TINY_SCALE = 20, 100, 2.0**-6
@@ -40,6 +45,7 @@ class Progress:
     idle_replays: int = 0
     next_replay: int = 0
     wasted: int = 0  # steps in a row that changed no weight
+    training: int | None = None  # its number in the session's `DamageLog`
     first_wasted: tuple[int, Place] | None = None
 
 
@@ -47,10 +53,16 @@ class Judge:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.steps = 0
-        self.resting = False  # nothing more is to be reported
+        self.handler = FaultHandler(session)
+        self._mentions = 0  # of losses that harmed nothing
         self._progress: weakref.WeakKeyDictionary[Variable, Progress] = weakref.WeakKeyDictionary()
         self._earlier: tuple[Tape, Symptom] | None = None  # the last step that spoiled a variable of no known part
         self._raised: tuple[Tape, int] | None = None  # a call that failed, and the id of its exception
+
+    @property
+    def resting(self) -> bool:
+        """Whether this thread is to report nothing."""
+        return self.handler.is_quiet
 
     def written(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
         """An operation or a function has written these. `found` describes the floats among them."""
@@ -60,6 +72,10 @@ class Judge:
         tape.written.update(written)
         tape.after.update(found)
         is_update = any(each in tape.sources for each in found)
+        if is_update and not tape.has_update and self.handler.is_following:
+            from firstfault.adapters.tensorflow import follow_up
+
+            follow_up.at_update(self.handler, tape)
         if is_update:
             tape.has_update, tape.quiet_since = True, (len(tape.entries), tape.held)
         if self.resting:
@@ -90,7 +106,7 @@ class Judge:
         for loss in {each.sources[0]: each for each in losses}.values():
             history = self._history_of(tape, loss.sources)
             if history.add(tape.number, loss.value, rate, math.nan, None, b"") and (found := history.diverged([])):
-                self.session.warn(found.code, found.cause, step=found.onset, location=tape.place().location)
+                self.handler.note(sentencing.blow_up(found, tape.place()))
 
     def raised(self, tape: Tape, error: Exception) -> None:
         if _complains_of_nan(error):
@@ -104,15 +120,29 @@ class Judge:
             return
         from firstfault.adapters.tensorflow.diagnose.investigation import failed_check
 
-        if (finding := failed_check(tape)) is not None and not self.session.ignores(finding):
-            self.session.record("tensorflow")
-            self.resting = True
-            self.session.fault(self._with_history(tape, finding), fatal=True)
+        if (finding := failed_check(tape)) is not None:
+            self.handle(Incident(self._with_history(tape, finding), fatal=True))
 
-    def pronounce(self, finding: Finding, *, droppable: bool) -> bool:
-        """True if what caused it is to be dropped. Raises if the run is to stop."""
-        sentencing.find_round_and_client(finding)
-        return sentencing.sentence(self, "tensorflow", finding, droppable)
+    def handle(self, incident: Incident) -> Action:
+        """Hand a fault to the handler. Raises if the run is to stop."""
+        sentencing.find_round_and_client(incident.finding)
+        self.session.record("tensorflow")
+        return self.handler.handle(incident)
+
+    def abandoned(self, tape: Tape) -> None:
+        """At the end, judge a step that never came to its update: the program may have given up at its loss."""
+        from firstfault.policy import giving_up, program
+
+        places = (tape.place(entry) for entry in reversed(tape.entries[:_MOST_SEARCHED]))
+        place = next((each for each in places if program.loops_of(each.stack)), None)
+        if self.resting or place is None or not giving_up.gives_up(place.stack, place.stack):
+            return
+        from firstfault.adapters.tensorflow.diagnose.investigation import failed_check
+
+        if (finding := failed_check(tape)) is not None:
+            self.session.record("tensorflow")
+            trainings = [self._progress[each].training for each in tape.before if each in self._progress]
+            self.handler.gave_up(Incident(finding, place=place, trainings=trainings))
 
     def finish(self) -> None:
         self._earlier = self._raised = None
@@ -121,7 +151,10 @@ class Judge:
         """A parameter has just been written."""
         suspects, tape.suspects = tape.suspects, []
         if any(each.is_bad for each in tape.losses) and self._went_on_with_bad_loss(tape):
-            suspects.append(Symptom("loss", None, Stats(1, nan=1)))
+            if self.handler.is_lenient and all(each.role == "other" for each in suspects):
+                self._mention_loss(tape)
+            else:
+                suspects.append(Symptom("loss", None, Stats(1, nan=1)))
         symptom = min(suspects, key=lambda each: each.urgency, default=None)
         if symptom is not None and symptom.role != "other":
             self._convict(tape, symptom)
@@ -154,15 +187,33 @@ class Judge:
         if tape.number < progress.next_replay:
             return
         self._fetch_batches(tape)
-        if (finding := overflowing_clip(tape)) is not None and not self.session.ignores(finding):
+        if (finding := overflowing_clip(tape)) is not None and self._sentence(tape, finding) is not Action.IGNORE:
             progress.still = set()
-            self._sentence(tape, finding)
             return
         progress.idle_replays += 1
         if progress.idle_replays >= _FREE_REPLAYS:
             progress.next_replay = 2 * tape.number + 1
 
+    def _mention_loss(self, tape: Tape) -> None:
+        from firstfault.adapters.tensorflow.diagnose.investigation import investigate
+
+        self._mentions += 1
+        if self._mentions <= _MOST_MENTIONS:
+            self._fetch_batches(tape)
+            self.handle(Incident(investigate(tape, Symptom("loss", None, Stats(1, nan=1))), harmless=True))
+        tape.losses.clear()
+
     def _convict(self, tape: Tape, symptom: Symptom) -> None:
+        finding = self.handler.repeated(tape.place()) or self._diagnose(tape, symptom)
+        droppable = finding.phase != "state" and not symptom.inherited
+        if self._sentence(tape, finding, droppable=droppable, copied=symptom.inherited) is not Action.IGNORE:
+            return
+        if symptom.role == "loss":
+            tape.losses.clear()
+        else:
+            self.handler.lose_track("tensorflow", tape.number)
+
+    def _diagnose(self, tape: Tape, symptom: Symptom) -> Finding:
         from firstfault.adapters.tensorflow.diagnose.investigation import investigate
 
         self._fetch_batches(tape)
@@ -171,24 +222,30 @@ class Judge:
             earlier = investigate(*self._earlier)
             earlier.notes.append(f"{finding.tensor} kept the bad value until step {finding.step} used it")
             finding = earlier if earlier.confidence == "reproduced" else finding
-        finding = self._with_history(tape, finding)
-        if not self.session.ignores(finding):
-            self._sentence(tape, finding, droppable=finding.phase != "state" and not symptom.inherited)
-        elif symptom.role == "loss":
-            tape.losses.clear()
-        else:
-            self.resting = True
-            self.session.unwatched(f"tensorflow after step {tape.number} (an ignored fault reached the weights)")
+        return self._with_history(tape, finding)
 
-    def _sentence(self, tape: Tape, finding: Finding, *, droppable: bool = True) -> None:
-        droppable = droppable and tape.written <= tape.before.keys()
-        if self.session.policy != "warn" and droppable:
+    def _sentence(self, tape: Tape, finding: Finding, *, droppable: bool = True, copied: bool = False) -> Action:
+        from firstfault.adapters.tensorflow.follow_up import DamagedModel
+
+        def undo() -> None:
             _restore(tape, tape.written)
-            tape.dropped_at = _users_line(tape)
-            finding.weights_intact = True
+            tape.dropped_at, finding.weights_intact = _users_line(tape), True
             if self.session.policy == "skip" and tape.updates > 1:
                 finding.notes.append(f"all {tape.updates} updates of the call were dropped")
-        self.pronounce(finding, droppable=droppable)
+
+        droppable = droppable and tape.written <= tape.before.keys()
+        progresses = {each: self._progress[each] for each in tape.sources if each in self._progress}
+        model = DamagedModel(tape.sources, tape.number, needs_load=finding.code in FINITE_DAMAGE)
+        incident = Incident(finding, droppable=droppable, copied=copied, place=tape.place(), model=model)
+        incident.is_repaired, incident.undo = model.is_repaired, undo if droppable else None
+        incident.trainings = [each.training for each in progresses.values()]
+        incident.sweeps = any(each.history.sweeps for each in progresses.values())
+        good = [(each.name, tape.before[each]) for each in tape.before if each.is_parameter or each.is_statistic]
+        incident.save_weights = functools.partial(save_arrays, self.session, good) if droppable else None
+        action = self.handle(incident)
+        for variable in progresses if self.session.damage.is_muted else ():
+            del self._progress[variable]  # a later fault is not the doing of the steps so far
+        return action
 
     def _keep_dropping(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
         """An eager optimizer goes on to its other variables after the step has been dropped."""
@@ -218,7 +275,7 @@ class Judge:
             return
         finding.step, finding.context = progress.first_wasted[0], progress.first_wasted[1].context
         if scale is None:
-            self.session.warn(finding.code, finding.cause, step=finding.step, location=finding.location)
+            self.handler.note(finding)
         else:
             self._sentence(tape, finding, droppable=False)
 
@@ -237,7 +294,7 @@ class Judge:
     def _history_of(self, tape: Tape, sources: list[Variable]) -> _native.History:
         progress = self._progress_of(sources[0])
         if not progress.is_recorded:
-            progress.is_recorded = True
+            progress.is_recorded, progress.training = True, self.session.damage.begin_training()
             self.session.facts.attach(progress.history, [each.name.replace("/", ".") for each in sources], sources)
             given = [each for each in tape.outside.values() if each.shape.rank and tensors.is_numeric(each)]
             self.session.facts.inputs(given[:1] if len(tape.entries) > 1 else given)

@@ -12,6 +12,7 @@ from firstfault._native import Stats
 from firstfault.adapters.tensorflow import tensors, variables
 from firstfault.adapters.tensorflow.variables import Variable
 from firstfault.arrays import scan
+from firstfault.policy.handler import Action, Incident
 
 if TYPE_CHECKING:
     from firstfault.adapters.tensorflow.judge import Judge
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
     """Before `set_weights`, when the model is still as it was. True if the call is to be left out."""
+    for damage in judge.session.damage.open:
+        if hasattr(damage.model, "needs_load"):
+            damage.model.needs_load = False
     if judge.resting or not hasattr(values, "__len__") or len(values) != len(weights := layer.weights):
         return False
     found = (_invalid(variables.notice(each), value) for each, value in zip(weights, values, strict=True))
@@ -31,7 +35,7 @@ def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
     seen = loaded.seen_here(variable.name, stats, judge.steps, trainable=variable.trainable, dialect=in_tensorflow)
     seen.weights_intact = judge.session.policy != "warn"
     finding = loaded.phased(loaded.with_origin(seen, [each[1] for each in invalid], stats) or seen)
-    return not judge.session.ignores(finding) and judge.pronounce(finding, droppable=True)
+    return judge.handle(Incident(finding, droppable=True, copied=True)) is Action.SKIP
 
 
 def _invalid(variable: Variable | None, value: Any) -> tuple[Variable, Any, Stats] | None:

@@ -10,6 +10,7 @@ from firstfault import _native, notes, source
 from firstfault.adapters.tensorflow.functions import Function
 from firstfault.adapters.tensorflow.taps import Tap
 from firstfault.adapters.tensorflow.variables import Variable
+from firstfault.policy.nan_tests import file_tests_for_nan
 from firstfault.source import Place
 
 
@@ -73,4 +74,4 @@ class Tape:
         return Place.of((entry or self.entries[-1]).stack.frames(), self.notes)
 
     def tests_for_nan(self) -> bool:
-        return source.file_tests_for_nan(self.entries[-1].stack.frames())
+        return file_tests_for_nan(self.entries[-1].stack.frames())

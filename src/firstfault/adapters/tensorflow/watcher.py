@@ -170,6 +170,8 @@ class Watcher:
     def finish(self) -> None:
         for tape in list(self._tapes):
             self.safely(self.judge.close, tape, None, True)
+            if not tape.has_update and tape.entries:
+                self.safely(self.judge.abandoned, tape)
         self.safely(self.judge.finish)
         self.off = True
         self._release()

@@ -111,6 +111,8 @@ class Adapter:
             sentinel.tape.clear()
         for progress in (*self.judge.optimizers.values(), *self.judge.recent, self.judge.by_hand):
             progress.let_go()
+        for damage in self.judge.session.damage.past:
+            getattr(damage.model, "let_go", bool)()
         self.context.forget_origins()
         numpy.let_go()
 
@@ -169,7 +171,7 @@ class Adapter:
     def _forget_run(self) -> None:
         context = self.context
         context.forget_run()
-        context.calm = self.judge.session.policy != "skip" and self.judge.session.inspect_step is None
+        self.judge.reset_calm()
         context.steps = 0
         context.has_optimizer = context.optimizer_stepped = context.has_backward = False
         for sentinel in self._sentinels:

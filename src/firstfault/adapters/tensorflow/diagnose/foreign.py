@@ -27,7 +27,7 @@ class _Keeper(Judge):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self.resting = True
+        self.handler.disabled = True
         self.tapes: list[Tape] = []
         self._thread = threading.current_thread()
 

@@ -75,7 +75,7 @@ def report(sentinel: Sentinel, error: BaseException) -> None:
     if module is not None:
         finding.notes.append(f"the module in flight was a {type(module).__name__}")
     _state_records(finding, entries, is_exact)
-    sentinel.judge.resting = True
+    sentinel.judge.handler.disabled = True
     if not sentinel.session.ignores(finding):
         sentinel.session.fault(finding, fatal=True)
 

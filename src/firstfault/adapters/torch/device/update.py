@@ -93,12 +93,13 @@ class Update(Check):
         norms = stand_ins.spread(values["gradients"], self._positions, len(self.parameters))
         groups, self.optimizer.param_groups = self.optimizer.param_groups, self._groups
         try:
-            if self._is_doubtful(values):
-                with self.undone(), stand_ins.gradients_like(self.parameters, norms):
-                    self._examine_before(values)
-            if not sentinel.judge.resting and not any(values["gate"]):
-                self._remember(values)
-                self._examine_after(values, norms)
+            with sentinel.steps.checking(self.optimizer):
+                if self._is_doubtful(values):
+                    with self.undone(), stand_ins.gradients_like(self.parameters, norms):
+                        self._examine_before(values)
+                if not sentinel.judge.resting and not any(values["gate"]):
+                    self._remember(values)
+                    self._examine_after(values, norms)
         finally:
             self.optimizer.param_groups = groups
             sentinel.gradients.forget()

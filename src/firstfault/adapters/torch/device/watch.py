@@ -42,7 +42,6 @@ class DeviceWatch:
             or session.inspect_step is not None
             or os.environ.get("FIRSTFAULT_DEVICE_WAIT") == "1"
         )
-        self._may_gate = session.policy == "stop" and not session.settings.ignore
         self._backlog, self._outputs = Backlog(sentinel), Outputs(sentinel)
         self._asides: weakref.WeakKeyDictionary[Optimizer, aside.Aside] = weakref.WeakKeyDictionary()
         self._arithmetic: checks.Arithmetic | None = None
@@ -188,7 +187,13 @@ class DeviceWatch:
                 self._input_scale = measure.norms([tensor]) / math.sqrt(tensor.numel())
 
     def _may_put_off(self) -> bool:
-        waits = self._always_waits or self._backlog.wary or self._tape.alert or self._judge.resting
+        waits = (
+            self._always_waits
+            or self._judge.resting
+            or self._backlog.wary
+            or self._tape.alert
+            or not self._sentinel.context.calm
+        )
         # A rank that read a check early would wait for the others, while they waited for it in the next collective.
         return not waits and self._judge.peers is None and not cuda.is_capturing()
 
@@ -203,7 +208,8 @@ class DeviceWatch:
         if not progress.follows(len(update.parameters)) or not measure.are_measurable(update.gradients):
             return None
         # A step that is compiled would be compiled again for the gate.
-        gated = self._may_gate and not self._judge.has_compiled and aside.can_be_gated(optimizer)
+        may_gate = not self._sentinel.session.settings.ignore and not self._judge.has_compiled
+        gated = may_gate and aside.can_be_gated(optimizer) and self._judge.would_stop(progress)
         if not gated and not (update.is_scaled and hasattr(optimizer, "found_inf")):
             if (kept := self._keep_aside(update)) is None:
                 return None
@@ -222,8 +228,8 @@ class DeviceWatch:
             needed += [each for _, each in self._written.values() if tensors.address(each) not in own]
         if not measure.are_on_device(needed):
             return None
-        # The state is only for the checkpoint of a run that is stopped.
-        state = damage.state_of(update.optimizer) if self._sentinel.session.policy == "stop" else ()
+        # The state is only for the last good weights.
+        state = damage.state_of(update.optimizer) if self._sentinel.session.policy != "warn" else ()
         wanted = [each for _, _, each in state if type(each) is Tensor and each.layout is torch.strided]
         return self._asides.setdefault(update.optimizer, aside.Aside()).keep(needed, wanted)
 

@@ -60,7 +60,7 @@ def _loading(load: Function) -> Function:
             if sentinel.safely(loading.is_refused, sentinel, self, state, before):
                 return torch.nn.modules.module._IncompatibleKeys([], [])
             result = load(self, *args, **kwargs)
-            sentinel.safely(damage.in_loaded_model, sentinel, self, before)
+            sentinel.safely(loading.after_load, sentinel, self, before)
             return result
         finally:
             tape.resume()

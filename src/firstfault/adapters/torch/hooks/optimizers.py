@@ -13,7 +13,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from firstfault._native import compiled_tape, instances_of, outermost_tape, surface_tape
+from firstfault import source
+from firstfault._native import Stack, compiled_tape, instances_of, outermost_tape, surface_tape
 from firstfault.adapters.torch import compiler
 from firstfault.adapters.torch.hooks import compiled
 from firstfault.adapters.torch.hooks.wrapping import Function, replace, taped_whole, untaped
@@ -67,7 +68,8 @@ def _meet(adapter: Adapter, optimizer: Optimizer) -> None:
         replace(type(optimizer), "step", functools.partial(_stepping, adapter))
     if adapter.context.enabled and type(optimizer).__hash__ is not None:
         adapter.context.has_optimizer = True
-        adapter.judge.optimizers.setdefault(optimizer, Progress())
+        progress = adapter.judge.optimizers.setdefault(optimizer, Progress())
+        progress.built_at = progress.built_at or Stack.capture(source.loop_variables)
 
 
 def _adopt(adapter: Adapter, optimizer: Optimizer) -> None:

@@ -35,7 +35,7 @@ class Slot:
 
 class BufferWatch:
     def __init__(self, sentinel: Sentinel, model: torch.nn.Module) -> None:
-        self._sentinel = weakref.ref(sentinel)
+        self._sentinel, self._model = weakref.ref(sentinel), weakref.ref(model)
         self._copies_all = sentinel.session.policy == "skip"
         self.buffers = _native.Buffers(self._copies_all)
         self._slots: list[Slot] = []
@@ -108,6 +108,10 @@ class BufferWatch:
                 else:
                     self._judge(slot, buffer, stats, entry, outputs)
 
+    def _parameters(self) -> list[Tensor] | None:
+        model = self._model()
+        return None if model is None else list(model.parameters())
+
     def _add(self, module: torch.nn.Module, key: str, name: str) -> None:
         is_variance = _native.judge_state(name, Stats(count=1, min=-1.0, max=-1.0)) is not None
         self.buffers.add(module, key, is_variance)
@@ -143,7 +147,7 @@ class BufferWatch:
             peers.deferred.append(diagnose)
         elif (verdict := diagnose()) is None:
             return
-        elif sentinel.judge.convict(verdict, droppable=was_valid):
+        elif sentinel.judge.convict(verdict, droppable=was_valid, parameters=self._parameters()):
             self.restore()
             sentinel.gradients.doomed.add(entry.id)
             sentinel.tape.alert = True

@@ -24,8 +24,6 @@ FORMAT = 1
 
 def save_last_good(judge: Judge) -> None:
     """Whatever goes wrong here, the fault must still be reported."""
-    if judge.session.private:
-        return
     path = judge.session.folder / f"last-good-{os.getpid()}.pt"
     try:
         checkpoint = _Checkpoint(judge)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from firstfault import source
 from firstfault._native import Entry, Kind, Trait
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Sign, place_of
 from firstfault.adapters.torch.watch.judge import Case, Verdict, observed
 from firstfault.findings import kind_of
+from firstfault.policy import giving_up, nan_tests
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel
@@ -50,6 +51,8 @@ class Evaluation:
             return
         name = "" if entry.kind is Kind.module else traits.op_name(entry.callable)
         if entry.traits & Trait.INSPECTS or (name in ("eq", "ne") and len(inputs) == 2 and inputs[0] is inputs[1]):
+            if tainted[0].numel() == 1:
+                self._check_giving_up(self._output, entry)
             self._clear()
         elif entry.traits & Trait.READS_OUT:
             self._escaped(entry, tainted[0])
@@ -70,14 +73,17 @@ class Evaluation:
         if (
             entry.traits & Trait.INSPECTS
             or (trains and entry.grad_enabled)
-            or source.tests_for_nan(entry.stack.frames())
+            or nan_tests.tests_for_nan(entry.stack.frames())
         ):
             self.reading = self._case(entry, tensor, Sign.INPUT, "loss")
             self._tape.alert = self.suspicious = True
             if trains and entry.grad_enabled:
                 self._sentinel.gradients.discarded(self.reading)
+            if trains:
+                self._check_giving_up(self.reading, entry)
         elif judge.may_warn_at(entry.stack.frames()[0][:2]):
             verdict = judge.diagnose(self._case(entry, tensor, Sign.INPUT, "result"))
+            verdict.harmless = True
             if not trains and verdict.explained and verdict.in_model:
                 judge.convict(verdict)
             elif not trains and verdict.explained and verdict.finding.kind == "nan":
@@ -97,9 +103,10 @@ class Evaluation:
             if trained or (unread and not self._of_model):
                 judge.warn(verdict, "A result of the model is not finite.")
             else:
-                judge.convict(verdict, ending=True)
+                judge.convict(dataclasses.replace(verdict, harmless=True), ending=True)
         elif (
             trained
+            and not self._sentinel.session.damage.open
             and (last := self.reading)
             and last.symptoms[0].numel() == 1
             and (verdict := judge.diagnose(last)).explained
@@ -113,7 +120,10 @@ class Evaluation:
         self._clear()
         trains = context.has_optimizer or context.has_backward
         is_part = value.numel() > 1 and tensors.stats_of(value).nan < value.numel()
-        if source.tests_for_nan(frames) or ((is_part or not self._of_model) and source.file_tests_for_nan(frames)):
+        is_expected = nan_tests.file_tests_for_nan if is_part or not self._of_model else nan_tests.tests_for_nan
+        if is_expected(frames):
+            if trains and not is_part:
+                self._check_giving_up(case, entry)
             excuse = "A result is not finite, in a program that tests for that."
         elif not self._of_model and (trains or is_part):
             excuse = "A loss or a metric is not finite, although the model's output is."
@@ -121,10 +131,22 @@ class Evaluation:
             excuse = "Some rows of an output are not finite, as their inputs were not."
         else:
             excuse = ""
-            judge.convict(judge.diagnose(case), droppable=True)
+            judge.convict(judge.diagnose(dataclasses.replace(case, harmless=True)), droppable=True)
         if excuse and judge.may_warn_at(case.seen.location):
             judge.warn(judge.diagnose(case), excuse)
         self._tainted.update({id(each): each for each in tainted})  # so that reading them is no new finding
+
+    def _check_giving_up(self, case: Case, entry: Entry) -> None:
+        """Diagnose at once a value at which the program will leave its loop: it may go on to delete the model."""
+        judge, here = self._judge, place_of(entry).stack
+        if any(damage.gave_up for damage in judge.session.damage.open):
+            return
+        progresses = [*judge.recent, judge.by_hand]
+        trained_at = here if entry.grad_enabled else [frame for each in progresses for frame in each.place.stack]
+        if giving_up.gives_up(here, trained_at, self._sentinel.gradients.discards):
+            verdict = judge.diagnose(case)
+            if verdict.explained or case.symptoms[0].numel() == 1:
+                judge.gave_up(verdict)
 
     def _clear(self) -> None:
         self._output = None

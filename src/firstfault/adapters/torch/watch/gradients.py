@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -106,10 +107,15 @@ class Gradients:
             loss.reached -= set(map(id, parameters()))
             loss.resets, loss.partly_zeroed = self._tape.resets if loss.reached else loss.resets, True
 
+    @property
+    def discards(self) -> int:
+        """The bad losses and gradients that the program has seen since its last update."""
+        epoch, count = self._discards
+        return count if epoch == self._sentinel.context.epoch else 0
+
     def discarded(self, case: Case | None = None) -> None:
         """The program has seen a bad loss or gradient. Discarding a few steps is healthy, and all of them is not."""
-        epoch, count = self._discards
-        self._discards = (self._sentinel.context.epoch, 1 + (count if epoch == self._sentinel.context.epoch else 0))
+        self._discards = (self._sentinel.context.epoch, 1 + self.discards)
         if (
             self._discards[1] == _ENDLESS
             and self._judge.may_warn_at("endless")
@@ -159,7 +165,7 @@ class Gradients:
                     self._judge.diagnose(loss), "The loss is not finite, but the program mended its gradients."
                 )
             return None
-        return loss
+        return loss and dataclasses.replace(loss, harmless=True)
 
     def gradient_case(self, parameters: list[Tensor]) -> Case | None:
         norms = tensors.survey(each.grad for each in parameters).norms
@@ -209,7 +215,7 @@ class Gradients:
 
     def finish(self) -> None:
         """A program that only differentiates never comes to an update."""
-        if (case := self.bad_loss()) is None:
+        if (case := self.bad_loss()) is None or self._sentinel.session.damage.open:
             return
         if self._sentinel.context.steps:
             self._judge.warn(self._judge.diagnose(case), "The last loss was not finite, and no update used it.")

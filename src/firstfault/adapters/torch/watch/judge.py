@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 import shlex
 import threading
 import weakref
@@ -25,10 +26,12 @@ from firstfault.adapters import sentencing
 from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch.diagnose.plan import Plan
 from firstfault.adapters.torch.forking import survives_fork
+from firstfault.adapters.torch.watch.aggregations import AggregationWatch
 from firstfault.adapters.torch.watch.landmarks import Landmarks
 from firstfault.adapters.torch.watch.progress import Progress
-from firstfault.crashes.flight import Excused
 from firstfault.findings import Finding, Phase
+from firstfault.policy.damage import FINITE_DAMAGE
+from firstfault.policy.handler import Action, FaultHandler, Incident
 from firstfault.source import Place
 
 if TYPE_CHECKING:
@@ -51,6 +54,7 @@ class Case:
     ending: str
     plans: list[Plan] = field(default_factory=list)
     symptoms: list[Tensor] = field(default_factory=list)
+    harmless: bool = False  # only a loss or an output is bad
 
 
 @dataclass
@@ -64,6 +68,8 @@ class Verdict:
     update: tuple[Optimizer, Tensor, Place] | None = None
     stored: list[Tensor] = field(default_factory=list)  # the bad tensors, if they are the model's or about to be
     refined: bool = False  # their origin has been looked for outside the step
+    harmless: bool = False
+    repeated: bool = False  # the same has been told before, and this time there was no diagnosis
 
 
 def observed(what: str, kind: str, phase: Phase, place: Place, step: int) -> Finding:
@@ -73,14 +79,16 @@ def observed(what: str, kind: str, phase: Phase, place: Place, step: int) -> Fin
 class Judge:
     def __init__(self, session: Session, context: _native.TapeContext) -> None:
         self.session, self.context = session, context
-        self.resting = False  # nothing more is to be reported
-        self.has_ignored = self.has_reported = False
+        self.handler = FaultHandler(session, self._at_fault)
+        self.has_ignored = False
+        self.has_loaded = False  # weights have been loaded since an optimizer last began
         self.has_compiled = False  # the program has compiled a function, which may hold a whole step
         self.inspection: Inspection | None = None
         self.peers: Peers | None = None
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, Progress] = weakref.WeakKeyDictionary()
         self.by_hand = Progress()
         self.landmarks = Landmarks()
+        self.aggregations = AggregationWatch(self)
         self.recent: collections.deque[Progress] = collections.deque(maxlen=4)  # also of optimizers that are gone
         self.models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.buffers: weakref.WeakSet[BufferWatch] = weakref.WeakSet()
@@ -89,12 +97,31 @@ class Judge:
         self.weights_moved = False  # since the check that is being read late, and no copy was kept
         self._warned_at: set[object] = set()
 
+    @property
+    def resting(self) -> bool:
+        """Whether this thread is to report nothing."""
+        return self.handler.is_quiet
+
+    @resting.setter
+    def resting(self, value: bool) -> None:
+        self.handler.disabled = value
+
     def settle(self) -> None:
         for each in list(self.behind):
             if each.thread is threading.current_thread() or not each.thread.is_alive():
                 each.settle()
 
     def diagnose(self, case: Case, *, thorough: bool = True) -> Verdict:
+        """Find the origin of a symptom, unless the run goes on past such ones and has been told of enough."""
+        if case.harmless and self.handler.is_lenient and not self.may_warn_at(case.seen.location):
+            return Verdict(case.seen, explained=False, harmless=True, repeated=True)
+        if self.peers is None and self.session.damage.past and (earlier := self.handler.repeated(Place.here())):
+            return Verdict(earlier, repeated=True)
+        verdict = self._investigate(case, thorough)
+        verdict.harmless = case.harmless
+        return verdict
+
+    def _investigate(self, case: Case, thorough: bool) -> Verdict:
         if self.inspection is not None and (live := self.inspection.finding(case.symptoms, case.ending)):
             return Verdict(live)
         earlier = [pair for watch in self.buffers for pair in watch.earlier()]
@@ -134,51 +161,126 @@ class Judge:
         intact: bool = True,
         fatal: bool = False,
         ending: bool = False,
+        parameters: list[Tensor] | None = None,
     ) -> bool:
-        """True if the caller is to drop the step. Raises if the run is to stop."""
+        """Hand a fault to the handler. Return whether the step is to be dropped. Raises if the run is to stop.
+
+        `parameters` are those of the model, if it is not the one that this thread is updating or loading.
+        """
+        is_minor = verdict.harmless and self.handler.is_lenient and not fatal
+        if verdict.repeated and is_minor:
+            return False
+        if not verdict.repeated:
+            verdict = self._completed(verdict)
+        finding, is_own = verdict.finding, True
+        if not verdict.repeated:
+            finding = self._with_history(finding)
+            with contextlib.suppress(Exception):
+                finding = self.aggregations.blame(finding, verdict.plan)
+            sentencing.find_round_and_client(finding)
+            if self.session.trap:
+                from firstfault.trap.blame import refine
+
+                finding = refine(self, finding, verdict.plan)
+            intact = intact and not self.weights_moved
+            finding.weights_intact = intact and finding.kind != "divergence" and finding.phase != "state"
+        if self.peers is not None and not is_minor:
+            ruling = self.peers.rule(finding, explained=verdict.explained)
+            finding, is_own, droppable = ruling.finding, ruling.is_own, droppable and ruling.unanimous
+        incident = Incident(finding, harmless=is_minor, droppable=droppable, fatal=fatal, ending=ending)
+        if is_own:
+            self._add_savers(incident, verdict)
+        if self.peers is not None and not is_minor:
+            incident.saving = self.peers.saving
+        progresses = self._describe_model(incident, parameters) if self.handler.is_lenient else []
+        action = self.handler.handle(incident)
+        self.has_ignored |= action is Action.IGNORE
+        if any(each.model is incident.model for each in self.session.damage.open[-1:]):
+            self.context.calm = False
+            for progress in progresses:
+                progress.restart()
+        return action is Action.SKIP
+
+    def gave_up(self, verdict: Verdict) -> None:
+        """Tell the handler that the program is leaving its training loop at this value."""
+        verdict = self._completed(verdict)
+        incident = Incident(self._with_history(verdict.finding))
+        sentencing.find_round_and_client(incident.finding)
+        self._add_savers(incident, verdict)
+        progresses = self._describe_model(incident, None)
+        self.handler.gave_up(incident)
+        self.context.calm = False
+        for progress in progresses:
+            progress.restart()
+
+    def follow_up(self, parameters: list[Tensor], optimizer: Optimizer | None) -> None:
+        """Before an update: tell the handler whether the model is sound, if it is waiting to hear."""
+        if self.handler.is_following:
+            from firstfault.adapters.torch.watch import follow_up
+
+            follow_up.before_update(self, parameters, optimizer)
+            self.reset_calm()
+
+    def reset_calm(self) -> None:
+        """Let healthy steps run without Python of ours, unless the policy, the options or a damage need it."""
+        session, log = self.session, self.session.damage
+        is_waiting = log.muted or any(each.gave_up for each in log.open[-1:])
+        is_plain = session.policy != "skip" and session.inspect_step is None
+        self.context.calm = is_plain and not self.handler.disabled and not is_waiting
+
+    def would_stop(self, progress: Progress) -> bool:
+        """Return whether a step of this optimizer that damages its model is sure to end the run."""
+        if progress.would_stop is None:
+            progress.would_stop = self.handler.would_stop(progress.place, progress.built_place)
+        return progress.would_stop and not (self.handler.is_lenient and progress.history.sweeps)
+
+    def _completed(self, verdict: Verdict) -> Verdict:
         from firstfault.adapters.torch.watch import origins
 
         with contextlib.suppress(Exception):  # what is known so far must be told in any case
             verdict = origins.refine(self, verdict)
             verdict.finding = self.session.adapters.trace_back(verdict.finding)
-        finding, session = self._with_history(verdict.finding), self.session
-        sentencing.find_round_and_client(finding)
-        if session.trap:
-            from firstfault.trap.blame import refine
+        return verdict
 
-            finding = refine(self, finding, verdict.plan)
-        intact = intact and not self.weights_moved
-        finding.weights_intact = intact and finding.kind != "divergence" and finding.phase != "state"
-        is_own = True
+    def _add_savers(self, incident: Incident, verdict: Verdict) -> None:
+        from firstfault.adapters.torch.capsule.keep import keep_capsule
+        from firstfault.adapters.torch.watch.checkpoint import save_last_good
+
+        incident.save_capsule = functools.partial(keep_capsule, self, verdict, incident.finding.kind == "divergence")
+        incident.save_weights = functools.partial(save_last_good, self)
+
+    def _describe_model(self, incident: Incident, parameters: list[Tensor] | None) -> list[Progress]:
+        """Fill in which model is at stake, and return the progress of its optimizers."""
+        from firstfault.adapters.torch.watch.follow_up import DamagedModel
+        from firstfault.adapters.torch.watch.gradients import parameters_of
+
+        sentinel = next((each for each in self.sentinels if each.thread is threading.current_thread()), None)
+        optimizer = None if sentinel is None else sentinel.steps.optimizer
+        if parameters is None and sentinel is not None:
+            parameters = sentinel.copied_to
+        if parameters is None and optimizer is not None:
+            parameters = parameters_of(optimizer)
+        elif parameters is None:
+            recent = [] if sentinel is None else sentinel.parameters_of_step()
+            parameters = [each for each in recent if each.requires_grad]
+        own = set(map(id, parameters))
+        owners = [each for each in list(self.optimizers) if not own.isdisjoint(map(id, parameters_of(each)))]
+        progresses = [self.optimizers[each] for each in owners] or [self.by_hand]
+        model = DamagedModel(self, parameters, optimizer or (owners[-1] if owners else None))
+        model.needs_load = incident.finding.code in FINITE_DAMAGE
+        incident.model, incident.is_repaired = model, model.is_sound
+        incident.built_at = (self.optimizers[optimizer] if optimizer in owners else progresses[-1]).built_place
+        incident.sweeps = any(each.history.sweeps for each in progresses)
+        incident.trainings = [each.training for each in progresses]
+        incident.copied = sentinel is not None and sentinel.copied_to is not None
+        if incident.ending and progresses[-1].place.stack:
+            incident.place = progresses[-1].place
+        return progresses
+
+    def _at_fault(self, finding: Finding) -> None:
+        self.context.calm = False
         if self.peers is not None:
-            ruling = self.peers.rule(finding, explained=verdict.explained)
-            finding, is_own, droppable = ruling.finding, ruling.is_own, droppable and ruling.unanimous
-        if session.ignores(finding):
-            self.has_ignored = True
-            return False
-        diverged = finding.kind == "divergence"
-        drops = session.may_skip and droppable
-        with Excused(), contextlib.nullcontext() if self.peers is None else self.peers.saving():
-            self._save(verdict, is_own, diverged=diverged, stops=session.policy != "warn" and not drops)
-        if drops:
-            session.skipped(finding)
-            return True
-        self.resting, self.context.calm = True, False
-        if self.peers is not None:
-            self.peers.rest(None if session.policy == "warn" else finding)
-        session.fault(finding, fatal=fatal, ending=ending)
-        return False
-
-    def _save(self, verdict: Verdict, is_own: bool, *, diverged: bool, stops: bool) -> None:
-        is_first, self.has_reported = not self.has_reported, True
-        if is_own and is_first:
-            from firstfault.adapters.torch.capsule.keep import keep_capsule
-
-            keep_capsule(self, verdict, diverged)
-        if is_own and stops and not diverged:
-            from firstfault.adapters.torch.watch.checkpoint import save_last_good
-
-            save_last_good(self)
+            self.peers.rest(None if self.session.policy == "warn" else finding)
 
     def may_warn_at(self, place: object) -> bool:
         """A warning that needs a diagnosis is given once for each place, and only a few times in all."""
@@ -188,11 +290,9 @@ class Judge:
         return True
 
     def warn(self, verdict: Verdict, why: str) -> None:
-        finding = verdict.finding
-        if self.session.rule_for(finding) is None:
-            record = f" Record {finding.sample_test}." if finding.sample_test else ""
-            message = f"{why} {finding.cause}{record}"
-            self.session.warn(finding.code, message, step=finding.step, location=finding.location)
+        """Report a diagnosed value that stops nothing."""
+        if not verdict.repeated:
+            self.handler.note(verdict.finding, why)
 
     def _unexplained(self, case: Case, reason: str) -> Verdict:
         """A gradient that no backward pass explains may have been assigned, as by a server with an optimizer."""

@@ -41,10 +41,24 @@ def is_refused(sentinel: Sentinel, model: Module, state: object, before: dict[st
     verdict = origins.refine(judge, verdict)
     if verdict.finding is seen:
         return False
-    if judge.convict(verdict, droppable=True):
-        return True
+    with sentinel.copying(list(model.parameters())):
+        if judge.convict(verdict, droppable=True):
+            return True
     damage.rests_after_ignored(sentinel)
     return False
+
+
+def after_load(sentinel: Sentinel, model: Module, before: dict[str, tuple[int, int]]) -> None:
+    """Check what a load has left in the model. It may have repaired a damaged one, or spread the damage."""
+    judge = sentinel.judge
+    judge.has_loaded = True
+    if judge.handler.is_following:
+        from firstfault.adapters.torch.watch import follow_up
+
+        follow_up.loaded(judge, model)
+    with sentinel.copying(list(model.parameters())):
+        damage.in_loaded_model(sentinel, model, before)
+    judge.aggregations.loaded(model)
 
 
 def _replayed(sentinel: Sentinel, case: Case, tensor: Tensor) -> Verdict | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from firstfault import _native
 from firstfault.adapters import sentencing
 from firstfault.adapters.torch.names import Names, names_within
 from firstfault.findings import Finding
+from firstfault.policy.handler import FaultHandler
 from firstfault.source import Place
 
 if TYPE_CHECKING:
@@ -26,7 +28,19 @@ class Progress:
         self.place = Place()  # of the update
         self.known_bad: dict[int, _native.Stats] = {}  # parameters that were not finite before the optimizer had them
         self.needs_waiting = False  # its steps cannot be checked late
+        self.made = time.monotonic()
+        self.built_at: _native.Stack | None = None  # where the optimizer was made
+        self.training: int | None = None  # its number in the session's `DamageLog`
+        self.would_stop: bool | None = None  # whether damage is sure to end the run, once that has been asked
         self._parameters: list[weakref.ref[Tensor]] = []
+
+    @property
+    def built_place(self) -> Place | None:
+        return None if self.built_at is None else Place.of(self.built_at.frames())
+
+    def restart(self) -> None:
+        """Forget the steps so far, which led to damage: a later fault is not their doing."""
+        self.history, self.training, self._parameters = _native.History(), None, []
 
     def follow(self, parameters: Iterable[Tensor]) -> None:
         self._parameters = [weakref.ref(each) for each in parameters]
@@ -54,7 +68,9 @@ class Progress:
     def warn(self, session: Session) -> None:
         """For when the history has just said that the run is blowing up."""
         if (found := self._ask()) is not None:
-            session.warn(found.code, found.cause, step=found.onset, location=self.place.location)
+            finding = sentencing.blow_up(found, self.place)
+            finding.module = found.layer or None
+            FaultHandler(session).note(finding)
 
     def divergence(self, fault: Finding) -> Finding | None:
         """The finding to give in place of this one, if the run was already blowing up."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ from firstfault.adapters.torch.watch.buffers import BufferWatch
 from firstfault.adapters.torch.watch.clips import Clips
 from firstfault.adapters.torch.watch.compiled import CompiledSteps
 from firstfault.adapters.torch.watch.evaluation import Evaluation
-from firstfault.adapters.torch.watch.gradients import Gradients
+from firstfault.adapters.torch.watch.gradients import Gradients, parameters_on
 from firstfault.adapters.torch.watch.handwritten import HandwrittenUpdates
 from firstfault.adapters.torch.watch.scaling import Scaling
 from firstfault.adapters.torch.watch.steps import Steps
@@ -38,6 +39,8 @@ class Sentinel:
 
     def __init__(self, adapter: Adapter, tape: _native.Tape) -> None:
         self.adapter, self.tape, self.context = adapter, tape, adapter.context
+        self.thread = threading.current_thread()
+        self.copied_to: list[Tensor] | None = None  # the parameters that a load or an average is being written to
         self.reset()
 
     def reset(self) -> None:
@@ -54,9 +57,8 @@ class Sentinel:
         # The tape's other hooks.
         self.before_backward, self.after_backward = self.gradients.before_backward, self.gradients.after_backward
         self.accumulated, self.overflowed = self.gradients.accumulated, self._settled(self.clips.overflowed)
-        self.updating_by_hand = self.by_hand.updating
-        self.before_update = self._settled(self.by_hand.before_write)
-        self.after_bad_update = self._settled(self.by_hand.after_bad_write)
+        self.before_update = self._settled(self._writing(self.by_hand.before_write))
+        self.after_bad_update = self._settled(self._writing(self.by_hand.after_bad_write))
         self.bad_output = self._settled(self.evaluation.bad_output)
         self.bad_reading = self._settled(self.evaluation.bad_reading)
         self.follow = self.evaluation.follow
@@ -115,6 +117,30 @@ class Sentinel:
             self._device.updated()
         if self.session.inspect_step is not None:
             self._inspect(next_step)
+
+    def updating_by_hand(self) -> None:
+        """Prepare for the first write of an update that the program makes with no optimizer."""
+        judge, progress = self.judge, self.judge.by_hand
+        if judge.handler.is_following:
+            judge.follow_up(self.parameters_of_step(), None)
+        if not judge.resting and (progress.training is None or any(each is None for each in progress.parameters())):
+            progress.training = self.session.damage.begin_training()
+        self.by_hand.updating()
+
+    def parameters_of_step(self) -> list[Tensor]:
+        """Return the parameters that are being trained, as far as the calls since the last update show."""
+        entries = self.tape.entries()
+        earlier = [entry.id for entry in entries if entries and entry.step < entries[-1].step]
+        return parameters_on(self.tape, max(earlier, default=-1))
+
+    @contextlib.contextmanager
+    def copying(self, parameters: list[Tensor] | None) -> Iterator[None]:
+        """Mark the faults inside as those of weights that are being copied into these parameters."""
+        outer, self.copied_to = self.copied_to, parameters
+        try:
+            yield
+        finally:
+            self.copied_to = outer
 
     def first_inputs(self, inputs: list[Tensor]) -> None:
         with torch._C.DisableTorchFunction():
@@ -182,7 +208,7 @@ class Sentinel:
             self.settle_at_end()
             self.tape.finish_manual_update()
             for part in (self.gradients, self.scaling, self.steps, self.evaluation):
-                if not self.judge.resting:
+                if not self.judge.resting and self.thread.ident not in self.session.damage.muted:
                     part.finish()
         finally:
             self.leave_device()
@@ -196,6 +222,23 @@ class Sentinel:
             hook(*arguments)
 
         return settled
+
+    def _writing(self, check: Callable[[Entry, list[Tensor]], None]) -> Callable[[Entry, list[Tensor]], None]:
+        """A write to a parameter that has no gradient behind it is a copy or an average, and no step."""
+
+        def writing(entry: Entry, inputs: list[Tensor]) -> None:
+            targets = [each for argument, each in zip(entry.arguments, inputs, strict=True) if argument.written]
+            is_copy = not self.tape.updating_by_hand and not any(e.pinned for e in self.tape.entries())
+            if is_copy and self.session.damage.is_muted and self.judge.handler.is_following:
+                from firstfault.adapters.torch.watch import follow_up
+
+                follow_up.written(self.judge, targets)
+            elif not is_copy and not self.tape.updating_by_hand and self.judge.handler.is_following:
+                self.judge.follow_up(self.parameters_of_step(), None)
+            with self.copying(targets if is_copy else None):
+                check(entry, inputs)
+
+        return writing
 
     def _inspect(self, step: int) -> None:
         if step == self.session.inspect_step and self.judge.inspection is None:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from firstfault import _native, source
+from firstfault import _native
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.watch import damage
 from firstfault.adapters.torch.watch.gradients import parameters_of, zero_gradients
 from firstfault.adapters.torch.watch.judge import Case, Verdict
 from firstfault.adapters.torch.watch.progress import Progress
+from firstfault.policy.nan_tests import tests_for_nan
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.device.update import Update
@@ -31,7 +33,7 @@ def _guards_itself(optimizer: Optimizer) -> bool:
     """Its own `step` looks for NaN, so only the weights that it leaves can tell whether it let one through."""
     code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
     inner = [each for each in getattr(code, "co_consts", ()) if inspect.iscode(each)]
-    return code is not None and source.tests_for_nan((each, 0, {}) for each in (code, *inner))
+    return code is not None and tests_for_nan((each, 0, {}) for each in (code, *inner))
 
 
 class Steps:
@@ -41,6 +43,7 @@ class Steps:
         self._norms: list[float] = []
         self._trial: Verdict | None = None
         self._late: Update | None = None  # the check of the step under way, if it is to be read late
+        self.optimizer: Optimizer | None = None  # the one whose step is being checked
 
     def step(self, step: Callable[..., Any], given: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         sentinel, optimizer, args = self._sentinel, given[0], given[1:]
@@ -81,7 +84,7 @@ class Steps:
                 and not self._judge.resting
                 and (verdict := damage.in_state(self._sentinel, optimizer, None))
             ):
-                self._judge.convict(verdict, ending=True)
+                self._judge.convict(verdict, ending=True, parameters=parameters_of(optimizer))
 
     def blowing_up(self, optimizer: Optimizer) -> None:
         self._judge.optimizers[optimizer].warn(self._sentinel.session)
@@ -144,10 +147,24 @@ class Steps:
             case = self._sentinel.gradients.case(parameters_of(optimizer))
             self._trial = None if case is None else self._judge.diagnose(case)
 
+    @contextlib.contextmanager
+    def checking(self, optimizer: Optimizer) -> Iterator[None]:
+        """Mark the faults inside as those of this optimizer's model."""
+        outer, self.optimizer = self.optimizer, optimizer
+        try:
+            yield
+        finally:
+            self.optimizer = outer
+
     def _before(self, optimizer: Optimizer) -> bool:
         """True if the step is to be dropped."""
+        with self.checking(optimizer):
+            return self._check_before(optimizer)
+
+    def _check_before(self, optimizer: Optimizer) -> bool:
         sentinel, judge = self._sentinel, self._judge
         self._trial = None
+        judge.follow_up(parameters_of(optimizer), optimizer)
         if judge.resting:
             if judge.peers is not None:
                 judge.peers.rest()
@@ -161,6 +178,8 @@ class Steps:
             sentinel.clips.wiped(parameters_of(optimizer))
         if self._is_dropped(optimizer, finite):
             return True
+        if judge.resting:
+            return False
         self._near_overflow, self._norms = survey.near_overflow, survey.norms
         norms = [math.nan] * len(survey.norms) if self._tape.fused_scaling else survey.norms
         if self._tape.remember_step(progress.history, norms, optimizer.param_groups):
@@ -174,10 +193,14 @@ class Steps:
         for earlier in self._judge.recent if not progress.steps else ():
             if list(map(id, earlier.parameters())) == list(map(id, parameters)):
                 progress.history = earlier.history
+                progress.training = None if self._judge.has_loaded else earlier.training
+        if progress.training is None:
+            progress.training, self._judge.has_loaded = self._sentinel.session.damage.begin_training(), False
         self._judge.recent.append(progress)
         progress.follow(parameters)
         progress.record(self._sentinel.session, self._judge.models.values())
         self._judge.landmarks.add(self._sentinel.context.steps)
+        self._judge.aggregations.started(progress)
         progress.known_bad = {id(each): stats for each in parameters if (stats := tensors.stats_if_bad(each))}
         progress.needs_waiting = _guards_itself(optimizer) or any(each.nan for each in progress.known_bad.values())
         self._sentinel.context.has_optimizer = True
@@ -203,6 +226,9 @@ class Steps:
 
     def _settle(self, optimizer: Optimizer, parameters: list[Tensor], case: Case | None, peers: Peers | None) -> bool:
         sentinel, judge = self._sentinel, self._judge
+        if case is not None and case.harmless and judge.handler.is_lenient:
+            judge.convict(judge.diagnose(case))
+            case = None
         is_guarded = case is not None and _guards_itself(optimizer)
         if peers is not None:
             from firstfault.adapters.torch.distributed import updates
@@ -228,7 +254,8 @@ class Steps:
                 verdict = damage.in_state(sentinel, optimizer, sentinel.context.steps if self._near_overflow else None)
         try:
             if verdict is not None:
-                judge.convict(verdict, intact=False)
+                with self.checking(optimizer):
+                    judge.convict(verdict, intact=False)
         finally:
             self._near_overflow, self._trial = False, None
             self.close(counts=True)

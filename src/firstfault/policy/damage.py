@@ -1,0 +1,108 @@
+"""Keeps the damaged models that a program has been left to deal with, and judges whether it has."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from firstfault.findings import Finding
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.policy.signs import Signs
+
+# A damaged model has been trained for a long time after this many steps and an hour. Half a minute is enough once
+# the outermost loop has gone round many times, and the model has been trained for twice as long as it was before.
+LONG_STEPS, LONG_SECONDS, SHORT_SECONDS, MANY_ROUNDS = 1000, 3600.0, 30.0, 10
+FINITE_DAMAGE = ("FF0601", "FF0605")  # no value shows it, so only a load or a new model undoes it
+_STEPS_BETWEEN_LOOKS = 100
+_MOST_KEPT = 256
+
+
+@dataclass(eq=False)
+class Damage:
+    """A damaged model, or a training that the program gave up at a bad value."""
+
+    finding: Finding
+    place: Place  # where it was being trained
+    signs: Signs
+    model: Any = None  # what its adapter knows it by
+    is_repaired: Callable[[], bool] = bool
+    gave_up: bool = False
+    is_carried: bool = False  # it has outlasted the trial that made it
+    step: int = 0  # the updates of the process before it
+    steps: int = 0  # of the model since
+    began: float = field(default_factory=time.monotonic)
+    rounds: set[object] = field(default_factory=set)  # the values of the outermost loop's variable since
+
+    @property
+    def is_trial(self) -> bool:
+        return self.signs.is_trial and not self.is_carried
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+    def count(self, steps: int) -> bool:
+        """Count steps of the damaged model, and return whether it has been trained for a long time."""
+        before, self.steps = self.steps, self.steps + steps
+        if self.is_trial or before // _STEPS_BETWEEN_LOOKS == self.steps // _STEPS_BETWEEN_LOOKS:
+            return False
+        if len(self.rounds) < MANY_ROUNDS:
+            self.rounds.add(next(iter(Place.here().context.values()), None))
+        is_plain = len(self.rounds) >= MANY_ROUNDS and self.steps >= 2 * self.step
+        return self.steps >= LONG_STEPS and self.seconds >= (SHORT_SECONDS if is_plain else LONG_SECONDS)
+
+
+class DamageLog:
+    """One process's damaged models and its sound ones, for all frameworks together."""
+
+    def __init__(self) -> None:
+        self.open: list[Damage] = []  # not seen to be repaired, oldest first
+        self.past: list[Damage] = []  # all of them
+        self.saved_for: Finding | None = None  # the finding whose capsule is in the run folder
+        self.muted: set[int] = set()  # threads that last trained a damaged model: all they would report is its echo
+        self._serials = itertools.count()
+        self._sound: set[int] = set()  # the trainings that were never damaged
+        self._has_moved_on = False  # a sound model has taken a step since the last damage
+
+    @property
+    def is_muted(self) -> bool:
+        return bool(self.muted) and threading.get_ident() in self.muted
+
+    def begin_training(self) -> int:
+        """Return a number for a training that begins with a new model, or with weights that were just loaded."""
+        self._sound.add(serial := next(self._serials))
+        return serial
+
+    def add(self, damage: Damage, trainings: Iterable[int | None]) -> None:
+        self._sound.difference_update(trainings)
+        self._has_moved_on = False
+        self.open = [*self.open[1 - _MOST_KEPT :], damage]
+        self.past = [*self.past[1 - _MOST_KEPT :], damage]
+        if not damage.gave_up:
+            self.muted.add(threading.get_ident())
+
+    def sound_step(self, repaired: Damage | None = None) -> None:
+        """Note that this thread is training a sound model, which may be one that was damaged."""
+        self.muted.discard(threading.get_ident())
+        self._has_moved_on = True
+        self.open = [damage for damage in self.open if damage is not repaired and not damage.gave_up]
+
+    def source_of_copy(self, round: int | None = None) -> Damage | None:
+        """Return the damage that invalid weights in another model have come from: the first of its round."""
+        held = [each for each in self.past if not each.gave_up and (each in self.open or each.signs.is_trial)]
+        if held and (round := held[-1].finding.round if round is None else round) is not None:
+            return next((each for each in held if each.finding.round == round), held[-1])
+        return held[-1] if held else None
+
+    def left_at_end(self) -> Damage | None:
+        """Return the damage that the program ends with, unless it has a sound model."""
+        last = self.open[-1] if self.open else None
+        if last is None or self._has_moved_on or last.is_repaired() or (last.is_trial and self._sound):
+            return None
+        return last

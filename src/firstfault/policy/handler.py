@@ -1,0 +1,288 @@
+"""Applies the run's policy to a diagnosed fault."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from firstfault.crashes.flight import Excused
+from firstfault.findings import Finding
+from firstfault.policy.damage import Damage
+from firstfault.source import Place
+
+if TYPE_CHECKING:
+    from firstfault.policy.signs import Signs
+    from firstfault.session import Session
+
+# These say only that a stored value was already bad.
+_ECHOES = ("FF0502", "FF0503", "FF0504", "FF0603", "FF0604")
+_OF_FEDERATIONS = "FF11"
+_FREE_DIAGNOSES, _SHARE_OF_TIME = 3, 0.02
+_SOUND_MODEL = "The model is unharmed."
+
+
+class Action(enum.Enum):
+    """What the adapter is to do next. To stop the run, the handler raises."""
+
+    IGNORE = enum.auto()  # a rule of the user's accepts the fault
+    GO_ON = enum.auto()  # take the step as the program would
+    SKIP = enum.auto()  # drop the step
+
+
+@dataclass
+class Incident:
+    """A diagnosed fault, with what its adapter knows of the step and can do about it."""
+
+    finding: Finding
+    harmless: bool = False  # only a loss or an output is bad
+    droppable: bool = False
+    fatal: bool = False  # an exception or an exit is already ending the program
+    ending: bool = False  # the program has finished, so there is nothing to stop
+    copied: bool = False  # the weights come from a load or an average, not from a step
+    final: bool = False  # no program can deal with it, as with a federation's own faults
+
+    place: Place | None = None  # where the model is trained, if not here
+    built_at: Place | None = None  # where its optimizer was made
+    sweeps: bool = False  # its learning rate is rising as in a range test
+    model: Any = None  # for `Damage`, as is the next
+    is_repaired: Callable[[], bool] = bool
+    trainings: Iterable[int | None] = ()  # the model's numbers from `DamageLog.begin_training`
+
+    undo: Callable[[], None] | None = None  # puts back what the step has already changed
+    before_stop: Callable[[], None] | None = None
+    save_capsule: Callable[[], None] | None = None
+    save_weights: Callable[[], None] | None = None
+    saving: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+
+class FaultHandler:
+    """Stops the run, skips the step or lets the program go on, for one adapter."""
+
+    def __init__(self, session: Session, on_fault: Callable[[Finding], None] | None = None) -> None:
+        """`on_fault` is called when the adapter is to report nothing more, just before a stop."""
+        self.session, self._on_fault = session, on_fault
+        self.disabled = False
+        self._spent = 0.0  # seconds, on damage that the program was left to deal with
+        self._diagnosing_since: float | None = None
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether this thread is to report nothing for now."""
+        return self.disabled or self.session.damage.is_muted
+
+    @property
+    def is_following(self) -> bool:
+        """Whether the adapter is to tell of each step, through `sound_step` or `damaged_step`."""
+        return bool(self.session.damage.open) and not self.disabled
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether a bad value that harms nothing is only a finding."""
+        return self.session.policy == "auto"
+
+    def handle(self, incident: Incident) -> Action:
+        """Apply the policy. Raises if the run is to stop."""
+        session, finding = self.session, incident.finding
+        if session.ignores(finding):
+            return Action.IGNORE
+        is_final = incident.fatal or incident.final or finding.code.startswith(_OF_FEDERATIONS)
+        if self.is_lenient and not is_final and self._lets_go_on(incident):
+            return Action.GO_ON
+        skips, goes_on = session.may_skip and incident.droppable, session.policy == "warn"
+        if incident.undo is not None and goes_on:
+            finding.weights_intact = False
+        elif incident.undo is not None:
+            incident.undo()
+        with Excused(), incident.saving():
+            if not session.has_fault:
+                self._save_capsule(incident)
+            if not (skips or goes_on):
+                if incident.before_stop is not None:
+                    incident.before_stop()
+                self._save_weights(incident)
+                self._wait_for_writers(fatal=incident.fatal)
+        if skips:
+            session.skipped(finding)
+            return Action.SKIP
+        self._fault(finding, fatal=incident.fatal, ending=incident.ending)
+        return Action.GO_ON
+
+    def note(self, finding: Finding, why: str = "") -> None:
+        """Report something that stops nothing, unless `--fail-on` names it."""
+        session = self.session
+        if session.rule_for(finding) is not None or (finding.code in _ECHOES and session.damage.open):
+            return
+        if session.fails_on(finding):
+            self.handle(Incident(finding, final=True))
+        else:
+            session.finding(finding, why)
+
+    def would_stop(self, place: Place, built_at: Place | None = None, *, sweeps: bool = False) -> bool:
+        """Return whether a step that damages the model that is trained here is sure to end the run."""
+        if not self.is_lenient:
+            return self.session.policy == "stop"
+        from firstfault.policy.signs import signs_at
+
+        return not signs_at(place, built_at, sweeps=sweeps)
+
+    def lose_track(self, framework: str, step: int) -> None:
+        """Report nothing more, as a fault that the user accepted has reached the weights."""
+        self.disabled = True
+        self.session.unwatched(f"{framework} after step {step} (an ignored fault reached the weights)")
+
+    def repeated(self, place: Place) -> Finding | None:
+        """Return an earlier finding to use in place of a diagnosis, if this loop has damaged many models.
+
+        A search may have hundreds of trials that diverge.
+        """
+        alike = [each for each in self.session.damage.past if each.place.stack == place.stack and not each.gave_up]
+        if len(alike) >= _FREE_DIAGNOSES and self._spent > _SHARE_OF_TIME * (time.time() - self.session.started):
+            return alike[-1].finding
+        self._diagnosing_since = time.monotonic()
+        return None
+
+    def gave_up(self, incident: Incident) -> None:
+        """Note that the program is leaving its training loop at a bad value. It is a fault unless it trains on."""
+        from firstfault.policy.signs import signs_at
+
+        finding, place = incident.finding, incident.place or Place.here()
+        if self.session.ignores(finding):
+            return
+        finding.notes.insert(0, "the program saw the value, and left its training loop")
+        finding.ended_by_program = True
+        self.note(finding, "The program leaves its training loop at a value that is not finite.")
+        if not self.session.has_fault and not self.session.damage.past:
+            with Excused():
+                self._save_capsule(incident)
+        signs = signs_at(place, incident.built_at, sweeps=incident.sweeps)
+        self.session.damage.add(Damage(finding, place, signs, gave_up=True), incident.trainings)
+
+    def damages(self, kind: type) -> list[Damage]:
+        """Return the open damage whose `model` is of this type, newest first."""
+        return [damage for damage in reversed(self.session.damage.open) if isinstance(damage.model, kind)]
+
+    def sound_step(self, repaired: Damage | None = None) -> None:
+        """Note a step of a model that is sound, or is sound again."""
+        self.session.damage.sound_step(repaired)
+
+    def damaged_step(self, damage: Damage, steps: int = 1, *, carried: bool = False) -> None:
+        """Note steps of a damaged model, and stop the run once it has been trained for a long time.
+
+        `carried` says that the program has begun a new round of training with it.
+        """
+        self.session.damage.muted.add(threading.get_ident())
+        damage.is_carried |= carried and not damage.signs.is_search
+        if damage.count(steps):
+            self._convict(damage, f"the program then trained the damaged model for {damage.steps:,} steps")
+
+    def copied(self, round: int | None = None) -> bool:
+        """Stop the run, as damaged weights have reached another model. Return False if no damage is known.
+
+        A trial of a search may keep copies of its own model.
+        """
+        from firstfault.policy.signs import is_under_search
+
+        if (damage := self.session.damage.source_of_copy(round)) is None:
+            return False
+        if not is_under_search(place := Place.here()):
+            where = f", at {place}" if place.location else ""
+            self._convict(damage, f"the damaged weights then reached another model{where}")
+        return True
+
+    def _lets_go_on(self, incident: Incident) -> bool:
+        from firstfault.policy.signs import signs_at
+
+        session, finding, log = self.session, incident.finding, self.session.damage
+        if session.fails_on(finding):
+            return False
+        if incident.harmless:
+            self.note(finding, _SOUND_MODEL)
+            return True
+        is_echo = finding.code in _ECHOES or (incident.copied and finding.code == "FF0002")
+        is_of_round = finding.round is not None and any(each.finding.round == finding.round for each in log.past)
+        if incident.copied and (is_echo or is_of_round) and self.copied(finding.round):
+            return True
+        place = incident.place or Place.here()
+        earlier = next((each for each in reversed(log.past) if each.finding is finding), None)
+        if is_echo and log.open and not log.open[-1].gave_up and not log.open[-1].is_repaired():
+            earlier = log.open[-1] if _share_a_loop(log.open[-1].place, place) else earlier
+        how = {"sweeps": incident.sweeps, "visible": finding.kind != "silent", "copied": incident.copied}
+        if not (signs := earlier.signs if earlier else signs_at(place, incident.built_at, **how)):
+            return False
+        if earlier is None:
+            self._report_damage(incident, signs)
+        damage = Damage(earlier.finding if earlier else finding, place, signs, incident.model, incident.is_repaired)
+        damage.step = finding.step or 0
+        log.add(damage, incident.trainings)
+        return True
+
+    def _report_damage(self, incident: Incident, signs: Signs) -> None:
+        finding, saved_for = incident.finding, self.session.damage.saved_for
+        finding.weights_intact = False
+        with Excused(), incident.saving():
+            if saved_for is None or saved_for.round is None or saved_for.round != finding.round:
+                self._save_capsule(incident)
+                self._save_weights(incident)
+        self.session.finding(finding, f"The program {signs.reason}, so the run goes on.", is_damage=True)
+        if self._diagnosing_since is not None:
+            self._spent += time.monotonic() - self._diagnosing_since
+            self._diagnosing_since = None
+
+    def _convict(self, damage: Damage, note: str) -> None:
+        if not self.session.stopped:
+            with Excused():
+                self._wait_for_writers()
+            self._fault(as_fault(self.session, damage, note))
+
+    def _fault(self, finding: Finding, *, fatal: bool = False, ending: bool = False) -> None:
+        self.disabled = True
+        if self._on_fault is not None:
+            self._on_fault(finding)
+        self.session.fault(finding, fatal=fatal, ending=ending)
+
+    def _save_capsule(self, incident: Incident) -> None:
+        _discard_capsule(self.session)
+        self.session.damage.saved_for = incident.finding
+        if incident.save_capsule is not None:
+            incident.save_capsule()
+
+    def _save_weights(self, incident: Incident) -> None:
+        """After a divergence no weights are good."""
+        if incident.save_weights is not None and self.session.capsule_limit and incident.finding.kind != "divergence":
+            incident.save_weights()
+
+    def _wait_for_writers(self, *, fatal: bool = False) -> None:
+        from firstfault.policy import writers
+
+        if not fatal:  # else the program ends by its own doing, as it would have
+            writers.wait(str(self.session.folder))
+
+
+def as_fault(session: Session, damage: Damage, note: str) -> Finding:
+    """Return the fault for damage that the program has not dealt with."""
+    if session.damage.saved_for is not damage.finding:
+        _discard_capsule(session)
+    return dataclasses.replace(damage.finding, notes=[*damage.finding.notes, *filter(None, [note])])
+
+
+def _discard_capsule(session: Session) -> None:
+    """A process has one capsule, and `replay` must get that of the fault in the report."""
+    if session.damage.saved_for is not None:
+        from firstfault.capsule import store
+
+        shutil.rmtree(folder := store.folder_for(session.folder, os.getpid()), ignore_errors=True)
+        session.fact({"type": "unsaved", "path": os.path.abspath(folder)})
+
+
+def _share_a_loop(one: Place, other: Place) -> bool:
+    from firstfault.policy.program import loops_of
+
+    return one.stack[-1:] == other.stack[-1:] or not set(loops_of(one.stack)).isdisjoint(loops_of(other.stack))

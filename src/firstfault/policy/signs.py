@@ -1,0 +1,141 @@
+"""Looks for signs that a program can deal with a damaged model, so that `auto` should let it go on."""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from firstfault import source
+from firstfault.handwritten.syntax import Script, inside
+from firstfault.policy import nan_tests
+from firstfault.policy.program import Located, Program, Site, imported_name, loops_of, sites_of
+from firstfault.source import Place
+
+# Parts of the paths of libraries that expect some of the trainings that they start to diverge.
+_SEARCHES = (
+    *("optuna/", "hyperopt/", "skopt/", "ax/service/", "nevergrad/", "bayes_opt/", "smac/", "flaml/", "keras_tuner/"),
+    *("ray/tune/", "sklearn/model_selection/", "scipy/optimize/", "wandb/agents/", "hydra/_internal/core_plugins/"),
+    *("lightning/pytorch/tuner/", "pytorch_lightning/tuner/", "torch_lr_finder/", "fastai/callback/schedule.py"),
+    *("ignite/handlers/lr_finder.py", "monai/optimizers/lr_finder.py"),
+)
+_POOLS = ("concurrent/futures/", "multiprocessing/pool.py", "joblib/")
+_RESTORES = ("load_state_dict", "set_weights", "load_weights", "restore")
+_COPIES = ("state_dict", "get_weights")
+# A library calls these for every batch, so a test in one is about the data and not about the model.
+_PER_BATCH = ("forward", "call", "__call__", "__getitem__", "__iter__")
+_BUILDERS = ("torch.optim.", "torch.nn.Linear", "torch.nn.Conv", "torch.nn.Embedding", "torch.nn.Parameter")
+_BUILDER_PARTS = (".optimizers.", ".nnx.Optimizer", ".TrainState.create", "tensorflow.Variable")
+
+
+@dataclass(frozen=True)
+class Signs:
+    """Why the program may deal with a damaged model. It is false if nothing shows that it does."""
+
+    reason: str = ""  # follows "the program"
+    is_trial: bool = False  # this training is one of several, and the others have models of their own
+    is_search: bool = False  # and a library runs them
+
+    def __bool__(self) -> bool:
+        return bool(self.reason)
+
+
+def signs_at(
+    place: Place, built_at: Place | None = None, *, sweeps: bool = False, visible: bool = True, copied: bool = False
+) -> Signs:
+    """Return the signs for a model that is trained at `place`.
+
+    `built_at` is where its optimizer was made, if the framework tells. `sweeps` says that its learning rate is rising
+    as in a range test. `visible` says that the damage is a NaN or an Inf, which a test could find. `copied` says
+    that it comes with weights that are loaded or averaged, which new optimizers and later loads would only pass on.
+    """
+    if is_under_search(place):
+        return Signs("runs under a search or a learning-rate finder", is_trial=True, is_search=True)
+    if sweeps and not copied:
+        return Signs("raises its learning rate as a learning-rate finder does", is_trial=True)
+    sites = sites_of(place.stack)
+    program = Program.loaded(sites)
+    loops = [(site.script, loop) for site in sites for loop in site.loops]
+    is_rebuilt = _is_built_in_loop(built_at, place) if built_at else _builds(program, loops) or _starts_afresh(sites)
+    if not copied and (is_rebuilt or _runs_inside(_POOLS, place)):
+        return Signs("builds its optimizers in a loop", is_trial=True)
+    if not copied and _restores(program, loops):
+        return Signs("can load earlier weights while it trains")
+    if visible and nan_tests.any_test(program, _still_to_run(program, sites, has_loop=bool(loops))):
+        return Signs("tests for NaN or Inf")
+    return Signs()
+
+
+def is_under_search(place: Place) -> bool:
+    """Return whether a library for hyperparameter search, or a learning-rate finder, has started this training."""
+    return "WANDB_SWEEP_ID" in os.environ or _runs_inside(_SEARCHES, place)
+
+
+def _runs_inside(libraries: tuple[str, ...], place: Place) -> bool:
+    # A place has no frames of the standard library.
+    live = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    files = {*live, *(frame.file for frame in place.stack)}
+    return any(f"/{part}" in file for file in files if not source.is_users(file) for part in libraries)
+
+
+def _is_built_in_loop(built_at: Place, place: Place) -> bool:
+    """An optimizer that is only made lazily, in the loop's first iteration, has outlived that iteration."""
+    is_same_iteration = all(place.context.get(name, value) == value for name, value in built_at.context.items())
+    return is_same_iteration and not set(loops_of(built_at.stack)).isdisjoint(loops_of(place.stack))
+
+
+def _builds(program: Program, loops: list[Located]) -> bool:
+    return any(_is_builder(script, node) for script, node in program.reached(loops) if isinstance(node, ast.Call))
+
+
+def _is_builder(script: Script, call: ast.Call) -> bool:
+    if name := imported_name(script, call.func):
+        return name.startswith(_BUILDERS) or any(part in name for part in _BUILDER_PARTS)
+    return getattr(call.func, "attr", None) in ("init", "compile")  # Optax, Flax and Keras
+
+
+def _starts_afresh(sites: list[Site]) -> bool:
+    """Return whether, in `params = step(params)`, an outer loop gives `params` a new first value each time."""
+    for position, site in enumerate(sites):
+        if not isinstance(site.statement, ast.Assign) or not site.loops:
+            continue
+        carried = _names(site.statement.targets, ast.Store) & _names([site.statement.value], ast.Load)
+        is_called_in_loop = any(outer.loops for outer in sites[position + 1 :])
+        repeated = [site.scope] if is_called_in_loop else site.loops[1:]
+        for node in (node for region in repeated for node in inside(region)):
+            if isinstance(node, ast.Assign) and node.lineno < getattr(site.loops[0], "lineno", 0):
+                fresh = _names(node.targets, ast.Store) - _names([node.value], ast.Load)
+                if not isinstance(node.value, ast.Constant) and carried & fresh:
+                    return True
+    return False
+
+
+def _names(nodes: Iterable[ast.AST], use: type[ast.expr_context]) -> set[str]:
+    found = (node for root in nodes for node in ast.walk(root))
+    return {node.id for node in found if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
+
+
+def _restores(program: Program, loops: list[Located]) -> bool:
+    """A copy from one live model to another, as into a target network, restores nothing."""
+    branches = [(script, node) for script, node in program.reached(loops) if isinstance(node, ast.If | ast.Try)]
+    for _, node in program.reached(branches):
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _RESTORES:
+            given = [getattr(getattr(each, "func", None), "attr", None) for each in node.args]
+            if not any(name in _COPIES for name in given):
+                return True
+    return False
+
+
+def _still_to_run(program: Program, sites: list[Site], *, has_loop: bool) -> Iterator[Located]:
+    """Yield the code that can run from here on, which leaves out the preparation of the data."""
+    roots: list[Located] = []
+    for site in sites:
+        start = min(getattr(node, "lineno", 0) for node in (site.statement, *site.loops))
+        later = (node for node in inside(site.scope) if isinstance(node, ast.stmt) and node.lineno >= start)
+        roots += [(site.script, node) for node in later if getattr(site.script.parents[node], "lineno", 0) < start]
+    if not has_loop:  # a trainer runs the loop, and calls the user's callbacks from it
+        roots += [found for name, found in program.methods() if name not in _PER_BATCH]
+    return program.reached(roots, without=[site.scope for site in sites])
