@@ -105,10 +105,10 @@ class Steps:
         sentinel.updated(sentinel.context.steps)
 
     def _watched(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
-        evaluations = 0
+        evaluations, last_loss = 0, None
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            nonlocal evaluations
+            nonlocal evaluations, last_loss
             evaluations += 1
             if evaluations > 1:
                 self._tape.release_backward_passes()
@@ -118,11 +118,12 @@ class Steps:
             finally:
                 self._tape.pause()
             if evaluations > 1:
-                self._sentinel.safely(self._check_trial, optimizer)
+                self._sentinel.safely(self._check_trial, optimizer, last_loss)
             elif not self._sentinel.safely(self._puts_off, optimizer) and self._sentinel.safely(
                 self._before, optimizer
             ):
                 raise _Dropped(loss)
+            last_loss = loss.detach() if isinstance(loss, Tensor) else loss
             return loss
 
         return watched
@@ -139,13 +140,13 @@ class Steps:
         self._sentinel.device.end_update(update)
         self.close(counts=True)
 
-    def _check_trial(self, optimizer: Optimizer) -> None:
+    def _check_trial(self, optimizer: Optimizer, last_loss: object) -> None:
         """A line search may step back from a bad point, but the weights that gave it will be gone by then."""
         if (progress := self._judge.optimizers.get(optimizer)) is not None:
             progress.needs_waiting = True
         if self._trial is None and not self._judge.resting:
             case = self._sentinel.gradients.case(parameters_of(optimizer))
-            self._trial = None if case is None else self._judge.diagnose(case)
+            self._trial = case and damage.at_trial_point(self._sentinel, optimizer, case, last_loss)
 
     @contextlib.contextmanager
     def checking(self, optimizer: Optimizer) -> Iterator[None]:
