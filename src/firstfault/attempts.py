@@ -10,7 +10,7 @@ import json
 import os
 import time
 
-from firstfault import __version__, runs
+from firstfault import __version__, gitignore, runs
 from firstfault.errors import NoRoom, UsageError
 from firstfault.runs import write_atomically
 from firstfault.terminal import say
@@ -48,6 +48,7 @@ class Attempt:
                 "unwatched": [],
             }
             self.folder = self._create()
+            self._ignore_report()
         except OSError as error:
             where = runs.DEFAULT_PARENT if out is None else out
             sort = NoRoom if error.errno in _NO_ROOM else UsageError
@@ -102,6 +103,8 @@ class Attempt:
         draft = os.path.join(self.run_folder, f".{os.urandom(6).hex()}.part")
         os.mkdir(draft, runs.PRIVATE)
         try:
+            if not self.info["private"]:
+                gitignore.ignore_everything(draft)
             write_atomically(os.path.join(draft, "run.json"), json.dumps(self.info))
             self._lock = _hold_lock(draft)
             first = max(runs.numbers(self.run_folder), default=0) + 1
@@ -113,6 +116,11 @@ class Attempt:
             shutil.rmtree(draft, ignore_errors=True)
             raise
 
+    def _ignore_report(self) -> None:
+        """Keep the run folder's copy of the report out of git. A private run's holds no data."""
+        if not self.info["private"]:
+            gitignore.ignore_report(self.run_folder)
+
     def _mend(self) -> None:
         """Only when there is something to write: a program that has just deleted its folder may be about to make it."""
         info = os.path.join(self.folder, "run.json")
@@ -121,6 +129,7 @@ class Attempt:
         self._miss(_DELETED)
         with contextlib.suppress(OSError):
             runs.restore(self.folder)
+            self._ignore_report()
             if self.info["exit"] is None:
                 self._lock, lost = _hold_lock(self.folder), self._lock
                 os.close(lost)
@@ -202,7 +211,7 @@ def new_default_folder() -> str:
     parent = os.path.abspath(runs.DEFAULT_PARENT)
     with contextlib.suppress(FileExistsError):
         os.mkdir(parent)
-        write_atomically(os.path.join(parent, ".gitignore"), "*\n")
+        gitignore.ignore_everything(parent)
     stem = os.path.join(parent, time.strftime("%Y%m%d-%H%M%S"))
     return _claim(f"{stem}-{n}" if n > 1 else stem for n in itertools.count(1))
 

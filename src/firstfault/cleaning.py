@@ -7,7 +7,7 @@ import os
 import shutil
 from typing import NamedTuple
 
-from firstfault import runs
+from firstfault import gitignore, runs
 from firstfault.errors import UsageError
 
 _COPIES = ("report.json", "share.json", "share.html")  # of the newest attempt's, in the run's folder
@@ -33,8 +33,8 @@ def delete(attempt: str) -> None:
     run = os.path.dirname(attempt)
     was_newest = runs.newest(run) == attempt
     try:
-        # run.json goes last, so that what an interruption leaves is still known as an attempt.
-        for entry in sorted(os.scandir(attempt), key=lambda entry: entry.name == "run.json"):
+        # These go last, so that what an interruption leaves is still known as an attempt, and stays out of git.
+        for entry in sorted(os.scandir(attempt), key=lambda e: (e.name == "run.json", e.name == gitignore.NAME)):
             (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
         os.rmdir(attempt)
         for name in _COPIES if was_newest else ():
@@ -42,6 +42,8 @@ def delete(attempt: str) -> None:
                 os.unlink(os.path.join(run, name))
     except OSError as error:
         raise UsageError(f"cannot delete {error.filename}: {error.strerror}") from None
+    if not runs.numbers(run):
+        gitignore.remove_own(run)
     with contextlib.suppress(OSError):  # it holds more
         os.rmdir(run)
         if os.readlink(latest := os.path.join(os.path.dirname(run), runs.LATEST)) == os.path.basename(run):

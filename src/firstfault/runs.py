@@ -10,6 +10,7 @@ import os
 import re
 import stat
 
+from firstfault import gitignore
 from firstfault.errors import UsageError
 
 TYPE_CHECKING = False
@@ -37,6 +38,7 @@ def restore(attempt: str) -> None:
     """Programs do clear their output folder. A private run's is gone only when nobody is left to remove it again."""
     if not os.path.basename(os.path.dirname(attempt)).startswith(IN_MEMORY):
         os.makedirs(attempt, PRIVATE, exist_ok=True)
+        gitignore.ignore_everything(attempt)
 
 
 def find_attempt(path: str | os.PathLike[str]) -> str:

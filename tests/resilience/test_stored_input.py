@@ -164,4 +164,4 @@ def test_nobody_else_can_enter_an_attempt_or_read_the_report(tmp_path):
     crash = "import ctypes, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); ctypes.string_at(0)"
     assert run(crash, cwd=tmp_path, umask=0).status == 3
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "out").iterdir()}
-    assert modes == {"attempt-1": 0o700, "report.json": 0o600}
+    assert modes == {"attempt-1": 0o700, "report.json": 0o600, ".gitignore": 0o600}
