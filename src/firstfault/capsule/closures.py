@@ -7,7 +7,6 @@ the user's, a replay gives it the code that the file now has.
 from __future__ import annotations
 
 import ast
-import contextlib
 import inspect
 import sys
 import types
@@ -67,10 +66,7 @@ class Packer(packing.Packer):
         return {"sort": "numpy", "part": self._part(array)}
 
     def _function(self, function: types.FunctionType) -> dict[str, Any]:
-        code, module, cells = function.__code__, function.__globals__["__name__"], {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                cells[name] = cell.cell_contents
+        code, module = function.__code__, function.__globals__["__name__"]
         is_frozen = code.co_name == "<lambda>" and source.is_users(code.co_filename)
         self.by_value.append(function.__qualname__ if is_frozen else f"{module}.{code.co_name.strip('<>')}")
         positional = reversed(code.co_varnames[: code.co_argcount])
@@ -79,13 +75,14 @@ class Packer(packing.Packer):
             "sort": "function",
             "module": module,
             "code": self.pack(code),
-            "cells": self._state(cells),
-            "defaults": self._state(defaults | (function.__kwdefaults__ or {})),
+            "cells": self._state(self.variables(function, packing.cells_of(function))),
+            "defaults": self._state(self.variables(function, defaults | (function.__kwdefaults__ or {}))),
             **self._state({**vars(function), **{name: getattr(function, name) for name in _DESCRIPTION}}),
         }
 
     def _object(self, value: Any) -> dict[str, Any]:
-        return {"sort": "object", "class": self.pack(type(value)), **self._lean_state(vars(value), vars(value))}
+        state = self.selected(value, vars(value))
+        return {"sort": "object", "class": self.pack(type(value)), **self._lean_state(state, state)}
 
     def _lean_state(self, attributes: dict[str, Any], doubtful: Collection[str]) -> dict[str, Any]:
         """Those of `doubtful` that the step does not mention are kept only if they are small."""

@@ -126,6 +126,41 @@ class Walk:
             return None
 
 
+def needed_to_define(tree: ast.Module, live: dict[str, Any], wanted: set[str]) -> Iterator[ast.AST]:
+    """Yield the parts of a file, outside its functions, without which the `wanted` names would be defined wrongly."""
+    for statement in flattened(tree.body):
+        if _registers(statement):
+            yield statement
+        elif isinstance(statement, ast.If) and is_pure(statement.test):
+            yield statement.test
+        elif (value := assigned_value(statement)) and is_pure(value):
+            made = {name: live.get(name) for name in names_bound(statement)}
+            if any(isinstance(each, type) or (callable(each) and name in wanted) for name, each in made.items()):
+                yield value
+    for node in ast.walk(tree):
+        if isinstance(node, DEFINITIONS):
+            yield from node.decorator_list
+        if isinstance(node, ast.ClassDef):
+            yield from (*node.bases, *node.keywords)
+            is_enum = isinstance(live.get(node.name), enum.EnumMeta)
+            for statement in node.body:
+                if isinstance(statement, ast.AnnAssign):
+                    yield statement.annotation
+                names = names_bound(statement) if (value := assigned_value(statement)) else []
+                if value and any(is_enum or name in wanted or name.startswith("__") for name in names):
+                    yield from _wanted_entries(value, wanted)
+
+
+def _wanted_entries(value: ast.expr, wanted: set[str]) -> Iterator[ast.expr]:
+    if not isinstance(value, ast.Dict):
+        yield value
+        return
+    yield from filter(None, value.keys)
+    for key, entry in zip(value.keys, value.values, strict=True):
+        if not isinstance(key, ast.Constant) or not isinstance(key.value, str) or key.value in wanted:
+            yield from _wanted_entries(entry, wanted)
+
+
 def is_pure(node: ast.AST) -> bool:
     if isinstance(node, ast.Lambda):
         return is_pure(node.args)

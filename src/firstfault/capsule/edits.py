@@ -145,7 +145,7 @@ def _changed_constants(program: Program, pairs: dict[str, tuple[Source, Source]]
         for name, statements in _assigned(new).items():
             edited = name in before and list(map(ast.dump, statements)) != list(map(ast.dump, before[name]))
             known = walk is not None and name in digests and name in walk.namespace and name not in walk.computed
-            differs = walk is not None and known and digest(walk.namespace[name]) != digests[name]
+            differs = walk is not None and known and digest(walk.namespace[name]) != digests[name][:4]
             if edited or (differs and any(map(definitions.reads_environment, statements))):
                 changed.add(name)
             elif differs or not known:

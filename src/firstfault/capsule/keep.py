@@ -13,6 +13,8 @@ from firstfault.capsule import store
 if TYPE_CHECKING:
     from firstfault.session import Session
 
+HOLDS_DATA = "# The capsule holds data: the batch, the weights, your source and the values that the step read."
+
 
 class Refused(Exception):
     """Its message says why there is no capsule."""
@@ -29,6 +31,6 @@ def keep(session: Session, write: Callable[[Path], None]) -> None:
     except Exception as error:
         session.warn("FF0003", f"{store.REFUSAL}{error}.")
     else:
-        session.saved("capsule", folder, [])
+        session.saved("capsule", folder, [HOLDS_DATA])
     finally:
         shutil.rmtree(draft, ignore_errors=True)

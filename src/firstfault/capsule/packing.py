@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 
 from firstfault import source
+from firstfault.capsule.selection import Pruned, Selection, Withheld
 from firstfault.capsule.unpacking import member
 
 _PROTOCOL = 4
@@ -32,6 +33,7 @@ class Packer:
         self.originals: list[Any] = []  # of `shared`
         self.named: list[tuple[str, str]] = []  # the module and qualified name of each class and function
         self.by_value: list[str] = []
+        self.selection: Selection | None = None  # without one, objects are stored whole
         self._numbers: dict[int, int] = {}
         self._room = float("inf")
 
@@ -68,9 +70,32 @@ class Packer:
 
     def reference(self, value: Any) -> tuple[Any, ...] | None:
         kind = type(value)
+        if kind is str and self.selection:
+            self.selection.texts.add(value)
         if kind in (str, int, float, tuple, list, dict):
             return None
+        if kind is Withheld:
+            return ("absent", value.what)
+        if kind is Pruned:
+            return ("pruned", value.entries, value.removed)
+        if self.selection:
+            self.selection.notice(value)
         return self._reference(value, kind)
+
+    def plain(self, value: Any) -> Any:
+        """Return Python's own container for one of the framework's, and any other value as it is."""
+        return value
+
+    def selected(self, owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Return what to store of an object's attributes."""
+        return self.selection.attributes(owner, attributes) if self.selection else attributes
+
+    def variables(self, function: types.FunctionType, values: dict[str, Any]) -> dict[str, Any]:
+        """Return what to store of the globals or the closure of a function."""
+        if not self.selection or not source.is_users(function.__code__.co_filename):
+            return values
+        self.selection.notice_code(function.__code__)
+        return {name: self.selection.variable(name, each) for name, each in values.items()}
 
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if issubclass(kind, io.IOBase):
@@ -127,6 +152,38 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         return self._packer.reference(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        parts, selection = super().reducer_override(value), self._packer.selection
+        if selection is None:
+            return parts
+        if parts is not NotImplemented:
+            return self._pruned_function(value, parts) if isinstance(value, types.FunctionType) else parts
+        if type(value) in self.dispatch_table or not selection.applies_to(value):
+            return parts
+        parts = value.__reduce_ex__(_PROTOCOL)
+        return parts if isinstance(parts, str) else selection.reduced(value, parts)
+
+    def _pruned_function(self, function: types.FunctionType, parts: Any) -> Any:
+        """cloudpickle stores a function that has no name together with its globals and its cells."""
+        slots = parts[2][1]
+        slots["__globals__"] = self._packer.variables(function, slots["__globals__"])
+        if cells := cells_of(function):
+            chosen = self._packer.variables(function, cells)
+            slots["__closure__"] = tuple(
+                cell if chosen.get(name) is cells.get(name) else types.CellType(chosen[name])
+                for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            )
+        return parts
+
+
+def cells_of(function: types.FunctionType) -> dict[str, Any]:
+    """Return the variables of a closure that have a value."""
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            cells[name] = cell.cell_contents
+    return cells
 
 
 def has_home(namespace: dict[str, Any]) -> bool:

@@ -19,9 +19,9 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 
 from firstfault import source
-from firstfault.capsule import definitions
+from firstfault.capsule import definitions, literals
 from firstfault.capsule.definitions import Source, Walk
-from firstfault.capsule.unpacking import Unpacker, member
+from firstfault.capsule.unpacking import Absent, Unpacker, member
 from firstfault.errors import UsageError
 
 # Not __main__, because some decorators start the training when they find themselves there.
@@ -133,6 +133,14 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             raise UsageError(f"cannot load {file}: {error}") from None
 
 
+def restore_sources(facts: dict[str, Any]) -> None:
+    """Put back into the stored sources the literals that were withheld, from the files that still have them."""
+    for module in facts["modules"].values():
+        if literals.MARK.search(module["source"]):
+            with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(module["file"]) as stream:
+                module["source"] = literals.restore(module["source"], stream.read())
+
+
 class _Loading(Walk):
     def __init__(
         self, program: Program, facts: dict[str, Any], text: Source, name: str, namespace: dict[str, Any]
@@ -145,7 +153,9 @@ class _Loading(Walk):
 
     def can_evaluate(self, expression: ast.expr) -> bool:
         """A variable that the run was given need not be given again."""
-        return super().can_evaluate(expression) and self._unset.isdisjoint(definitions.strings_in(expression))
+        is_withheld = literals.MARK.search(ast.dump(expression)) is not None
+        is_given = self._unset.isdisjoint(definitions.strings_in(expression))
+        return super().can_evaluate(expression) and is_given and not is_withheld
 
     def bound(self, names: list[str], fresh: bool) -> None:
         for name in names:
@@ -163,8 +173,9 @@ class _Loading(Walk):
                 continue
             starred = name in self.namespace and name not in self.assigned and name not in self.computed
             try:
-                if not starred:
-                    self.namespace[name] = self._program.value(number)
+                is_written = name in self.facts.get("constants", ()) and name in self.assigned - self.computed
+                if not starred and not (isinstance(value := self._program.value(number), Absent) and is_written):
+                    self.namespace[name] = value
                 self._settled.add(name)
             except Exception as error:  # its class may be defined further down
                 self.failures.setdefault(name, error)

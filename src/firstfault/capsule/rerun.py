@@ -18,10 +18,10 @@ from typing import Any
 from firstfault import source
 from firstfault.capsule import store
 from firstfault.capsule.edits import Edits, Key, listed
-from firstfault.capsule.program import Program
+from firstfault.capsule.program import Program, restore_sources
 from firstfault.capsule.scene import Outcome, Scene
 from firstfault.capsule.survey import noting_calls
-from firstfault.capsule.unpacking import Unpacker
+from firstfault.capsule.unpacking import NotStored, Unpacker
 from firstfault.describe import describe
 from firstfault.errors import FAULT_STATUS, UsageError
 from firstfault.findings import Finding, Frame
@@ -73,6 +73,7 @@ class Rerun(abc.ABC):
             raise UsageError(f"this capsule holds compiled code ({facts['by_value'][0]}), and needs Python {version}")
         with contextlib.suppress(OSError):
             os.chdir(facts["directory"])
+        restore_sources(facts)
         try:
             self._objects = pickle.loads((folder / store.OBJECTS).read_bytes())
             self._now = self._load(as_recorded=False)
@@ -213,6 +214,8 @@ class Rerun(abc.ABC):
             failures = [walk.failures.get(error.name or "") for walk in self._now.program.walks.values()]
             failure = next(filter(None, failures), None)
             hint = f" ({failure})" if failure else " (a capsule holds only the globals that the old code read)"
+        elif isinstance(error, NotStored | KeyError) or "Absent" in str(error):
+            hint = " (a capsule holds only the attributes and entries that the old code read)"
         return f"{type(error).__name__}{where}: {str(error).strip().partition(chr(10))[0]}{hint}"
 
     def _circumstances(self) -> list[str]:

@@ -13,21 +13,27 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from firstfault import source
-from firstfault.capsule import definitions
+from firstfault.capsule import definitions, literals
 from firstfault.capsule.definitions import Source, Walk, constant_text, globals_read
 from firstfault.capsule.packing import Packer
+from firstfault.capsule.reads import Functions
+from firstfault.capsule.selection import Selection, Withheld
 
 # For a value that only an edit could come to need. It may well be the dataset.
 SPARE_BYTES = 64 * 1024
 
 
 @contextlib.contextmanager
-def noting_calls(ran: dict[types.CodeType, dict[str, Any]]) -> Iterator[None]:
-    """Collects the user's functions that run, each with its globals."""
+def noting_calls(
+    ran: dict[types.CodeType, dict[str, Any]], library: set[types.CodeType] | None = None
+) -> Iterator[None]:
+    """Collects the user's functions that run, each with its globals, and into `library` all the others."""
 
     def note(frame: types.FrameType, event: str, _: object) -> None:
         if event == "call" and source.is_users(frame.f_code.co_filename):
             ran[frame.f_code] = frame.f_globals
+        elif event == "call" and library is not None:
+            library.add(frame.f_code)
 
     before = sys.getprofile()
     sys.setprofile(note)
@@ -47,13 +53,23 @@ def with_globals(codes: Iterable[types.CodeType]) -> dict[types.CodeType, dict[s
 def digest(value: Any) -> str | None:
     """Enough to tell that a constant has changed, which is all that is kept of most: some are secrets."""
     text = constant_text(value)
-    return None if text is None else hashlib.sha256(ascii(text).encode()).hexdigest()[:8]
+    return None if text is None else hashlib.sha256(ascii(text).encode()).hexdigest()[:4]
 
 
 class Survey:
-    def __init__(self, packer: Packer, started: float) -> None:
+    """Make it before anything is packed, because it gives the packer its `Selection`, which explains the arguments."""
+
+    def __init__(
+        self,
+        packer: Packer,
+        started: float,
+        ran: dict[types.CodeType, dict[str, Any]],
+        library: Iterable[types.CodeType],
+        *,
+        complete: bool = True,
+    ) -> None:
         self.values: list[bytes] = []
-        self._packer, self._started = packer, started
+        self._packer, self._started, self._ran = packer, started, ran
         self._modules: dict[str, dict[str, Any]] = {}  # their globals
         self._sources: dict[str, Source] = {}
         self._globals: dict[str, dict[str, int]] = {}  # positions in `values`
@@ -64,8 +80,11 @@ class Survey:
                 with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(file) as stream:
                     self._sources[name] = Source(os.path.abspath(file), stream.read())
                     self._modules[name], self._globals[name] = vars(module), {}
+        functions = Functions(self._sources.values())
+        self.selection = packer.selection = Selection(functions, ran, library, packer.plain, complete=complete)
 
-    def collect(self, ran: dict[types.CodeType, dict[str, Any]]) -> None:
+    def collect(self) -> None:
+        ran = self._ran
         # In a spawned process, the script's module has only a copy of the globals that its functions use.
         self._modules |= {each["__name__"]: each for each in ran.values() if each.get("__name__") == "__mp_main__"}
         for code, namespace in ran.items():
@@ -117,13 +136,24 @@ class Survey:
         return {
             "file": text.file,
             "package": live.get("__package__"),
-            "source": text.text,
+            "source": self._stored_source(text, live),
             "stale": os.path.getmtime(text.file) > self._started,
             "constants": {key: value for key, value in digests.items() if value and value == digest(live[key])},
             "variables": [key for key, value in digests.items() if value and value != digest(live[key])],
             "environment": sorted(variables & set(os.environ)),
             "globals": self._globals[name],
         }
+
+    def _stored_source(self, text: Source, live: dict[str, Any]) -> str:
+        """Keep the literals that the step needs when the file is gone, and those that the capsule holds anyway."""
+        selection = self.selection
+        wanted = selection.step.variables | selection.step.fields | selection.library_words
+        parts: list[ast.AST] = [each for each in ast.walk(text.tree) if each in selection.step.nodes]
+        parts += definitions.needed_to_define(text.tree, live, wanted)
+        needed = {node for part in parts for node in ast.walk(part)}
+        return literals.withhold(
+            text.text, text.tree, lambda node: node in needed or selection.knows(getattr(node, "value", None))
+        )
 
     def _keep_for_definition(self, module: str, name: str) -> None:
         text = self._sources[module]
@@ -137,24 +167,32 @@ class Survey:
             for name in chain:
                 if name not in scope:
                     break
-                self._keep_value(value := scope[name], name, room)
+                self._keep_value(value := scope[name], name, room, of_module=scope is not namespace)
                 if not isinstance(value, types.ModuleType) or value.__name__ not in self._modules:
                     break
                 scope = vars(value)
 
-    def _keep_value(self, value: Any, name: str, room: float) -> None:
+    def _keep_value(self, value: Any, name: str, room: float, *, of_module: bool) -> None:
         """Under every name that it has, as it may have been imported from another of the user's modules."""
         is_shared = isinstance(value, int | str | None)  # by Python, among names that have nothing in common
         if not is_shared and id(value) in self._tried:
             return
-        self._tried.add(id(value))
-        if (packed := self._packer.try_pack(value, room)) is None:
+        places = [
+            (kept, key)
+            for module, kept in self._globals.items()
+            for key, each in list(self._modules[module].items())
+            if each is value and (key == name or not is_shared)
+        ]
+        chosen = self.selection.variable(name, value, [key for _, key in places], of_module=of_module)
+        if isinstance(chosen, Withheld):
+            places = [(kept, key) for kept, key in places if key not in kept]
+        else:
+            self._tried.add(id(value))
+        if (packed := self._packer.try_pack(chosen, room)) is None:
             return
         self.values.append(packed)
-        for module, kept in self._globals.items():
-            for key, each in list(self._modules[module].items()):
-                if each is value and (key == name or not is_shared):
-                    kept[key] = len(self.values) - 1
+        for kept, key in places:
+            kept[key] = len(self.values) - 1
 
 
 class _Constants(Walk):

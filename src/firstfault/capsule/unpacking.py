@@ -6,8 +6,12 @@ import functools
 import io
 import marshal
 import pickle
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
+
+from firstfault import source
+from firstfault.capsule.literals import checksum
 
 
 class NotStored(AttributeError):
@@ -15,15 +19,69 @@ class NotStored(AttributeError):
 
 
 class Absent:
-    """Stands for an object that a capsule does not hold."""
+    """Stands for an object that a capsule does not hold. Using it raises NotStored."""
 
     def __init__(self, what: str) -> None:
         self._what = what
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotStored(f"the step uses {vars(self).get('_what')}, which a capsule does not hold")
+        raise NotStored(f"the step uses {vars(self).get('_what')}, which the capsule does not hold")
 
-    __getattr__ = __call__ = __getitem__ = __iter__ = __len__ = _refuse
+    def __eq__(self, other: object) -> bool:
+        """JAX compares and hashes whole configurations."""
+        return isinstance(other, Absent) or self._refuse()
+
+    def __hash__(self) -> int:
+        return self._refuse() if _called_by_user() else 0
+
+    def __str__(self) -> str:
+        return self._refuse() if _called_by_user() else repr(self)
+
+    __getattr__ = __call__ = __getitem__ = __iter__ = __len__ = __contains__ = _refuse
+    __float__ = __int__ = __index__ = __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __rmatmul__ = _refuse
+
+
+class PrunedDict(dict[Any, Any]):
+    """A dictionary of which a capsule holds only some keys. Asking for another raises NotStored."""
+
+    removed: frozenset[str] = frozenset()  # the checksums of the others
+
+    def __contains__(self, key: object) -> bool:
+        if not (found := super().__contains__(key)) and checksum(repr(key)) in self.removed:
+            raise NotStored(f"the step uses the entry {key!r}, which the capsule does not hold")
+        return found
+
+    def __missing__(self, key: object) -> NoReturn:
+        self.__contains__(key)
+        raise KeyError(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._whole(super().keys(), _called_by_user()))
+
+    def keys(self) -> Any:
+        return self._whole(super().keys(), _called_by_user())
+
+    def values(self) -> Any:
+        return self._whole(super().values(), _called_by_user())
+
+    def items(self) -> Any:
+        return self._whole(super().items(), _called_by_user())
+
+    def _whole(self, view: Any, refused: bool) -> Any:
+        if refused:
+            raise NotStored("the step uses all of a dictionary, of which the capsule holds only a part")
+        return view
+
+
+def _called_by_user() -> bool:
+    """Whether the user's code called the caller. Frameworks copy, hash and print objects that they do not use."""
+    file = sys._getframe(2).f_code.co_filename
+    return not file.startswith("<") and source.is_users(file)
 
 
 def member(module: Any, name: str) -> Any:
@@ -68,6 +126,10 @@ class Unpacker:
                 return container
             case ("absent", what):
                 return Absent(what)
+            case ("pruned", entries, removed):
+                pruned = PrunedDict(entries)
+                pruned.removed = removed
+                return pruned
         raise pickle.UnpicklingError(f"unknown reference {reference[0]!r}")
 
     def _object(self, number: int, entry: dict[str, Any]) -> None:

@@ -48,6 +48,12 @@ def static_options(function: Any) -> dict[str, Any]:
 
 
 class Packer(closures.Packer):
+    def reference(self, value: Any) -> tuple[Any, ...] | None:
+        """NNX keeps a module's plain attributes in the structure of its tree, each as a name and a `Static`."""
+        if type(value) is tuple and len(value) == 2 and self.selection and _is_nnx_static(static := value[1]):
+            return ("static", value[0], type(static), self.selection.attribute(value[0], static.value))
+        return super().reference(value)
+
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if issubclass(kind, jax.core.Tracer):
             return ("absent", "a value that was left over from tracing")
@@ -72,11 +78,17 @@ class Packer(closures.Packer):
         }
 
 
+def _is_nnx_static(value: Any) -> bool:
+    return type(value).__name__ == "Static" and type(value).__module__.startswith("flax.nnx")
+
+
 class Unpacker(closures.Unpacker):
     def _resolve(self, reference: tuple[Any, ...]) -> Any:
         match reference:
             case ("jit", function, options):
                 return jax.jit(function, **options)
+            case ("static", name, kind, value):
+                return name, kind(value)
             case ("device", number):
                 return (jax.devices() if number < jax.device_count() else jax.devices("cpu"))[number]
         return super()._resolve(reference)

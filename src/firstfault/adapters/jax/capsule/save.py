@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,25 +23,29 @@ from firstfault.findings import Finding
 if TYPE_CHECKING:
     from firstfault.session import Session
 
+_JAX = os.path.dirname(jax.__file__) + os.sep
+
 
 def write(folder: Path, session: Session, call: Call, finding: Finding, diverged: bool) -> None:
-    ran = with_globals(set(traced_code(call.traced().jaxpr)))
+    traced = set(traced_code(call.traced().jaxpr))
+    ran = with_globals(code for code in traced if source.is_users(code.co_filename))
     stored = objects.chosen(save.keras_backend() == "jax")
     packer = stored.Packer(ran)
     manifest = {"framework": "jax", "scene": "step", **stored.facts()}
     manifest |= save.facts(session, finding, finding, diverged)
     with jax.transfer_guard("allow"):
-        packed = packer.pack(scene.encode(call))
-        survey = Survey(packer, session.started)
-        survey.collect(ran)
+        survey = Survey(packer, session.started, ran, traced - ran.keys(), complete=False)
+        packed = packer.pack(scene.encode(call, survey.selection))
+        survey.collect()
         labels = packer.labels(dict(zip(map(id, call.arguments), call.step.names, strict=True)))
         save.write(folder, session.capsule_limit, manifest, packed, survey, Layout(packer.dense), labels)
 
 
 def traced_code(jaxpr: Any) -> Iterator[types.CodeType]:
-    """The user's functions that made its equations."""
+    """The functions that made its equations, without the user's loop that called the step."""
     for equation in jaxpr.eqns:
         if traceback := equation.source_info.traceback:
-            yield from (code for code in traceback.raw_frames()[0] if source.is_users(code.co_filename))
+            frames = reversed(traceback.raw_frames()[0])
+            yield from itertools.dropwhile(lambda code: not code.co_filename.startswith(_JAX), frames)
         for inner in core.jaxprs_in_params(equation.params):
             yield from traced_code(inner)

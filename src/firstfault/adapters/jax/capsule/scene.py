@@ -16,11 +16,12 @@ from firstfault.adapters.jax.diagnose.account import Account
 from firstfault.adapters.jax.diagnose.investigation import investigate, overflowing_clip
 from firstfault.adapters.jax.steps import step_of
 from firstfault.capsule.scene import Outcome, decode_place, encode_place
+from firstfault.capsule.selection import Selection
 from firstfault.findings import Finding
 from firstfault.source import Place
 
 
-def encode(call: Call) -> dict[str, Any]:
+def encode(call: Call, selection: Selection) -> dict[str, Any]:
     function = call.function._fun
     is_nnx = type(function).__name__ == "JitFn" and type(function).__module__.startswith("flax.nnx")
     return {
@@ -29,7 +30,7 @@ def encode(call: Call) -> dict[str, Any]:
         "options": objects.static_options(call.function),
         "structure": call.structure,
         "leaves": call.arguments,
-        "static": call.static,
+        "static": {name: selection.argument(name, each, handed_on=False) for name, each in call.static.items()},
         "place": encode_place(call.place),
         "step": call.number,
         "handed": call.step.handed,

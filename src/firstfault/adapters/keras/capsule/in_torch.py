@@ -16,8 +16,17 @@ class Packer(packing.Packer):
             return self._share(value, self._object)
         return objects.untracked(value, kind) or super()._reference(value, kind)
 
+    def plain(self, value: Any) -> Any:
+        return objects.plain(value)
+
+    def selected(self, owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+        if self.selection and isinstance(owner, objects.SHARED):
+            return objects.selected(self.selection, owner, attributes)
+        return super().selected(owner, attributes)
+
     def _object(self, value: Any) -> dict[str, Any]:
-        return {"sort": "object", "class": self.pack(type(value)), **self._state(self._attributes(value))}
+        state = self.selected(value, self._attributes(value))
+        return {"sort": "object", "class": self.pack(type(value)), **self._state(state)}
 
     def _attributes(self, value: Any) -> dict[str, Any]:
         if not isinstance(value, objects.SHARED):

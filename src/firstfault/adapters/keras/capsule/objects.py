@@ -15,6 +15,8 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils import tracking
 
+from firstfault.capsule.selection import Selection
+
 SHARED = (KerasSaveable, keras.Operation, keras.Variable, keras.KerasTensor, Node, keras.random.SeedGenerator)
 _CONTAINERS = {
     "TrackedList": list,
@@ -22,6 +24,7 @@ _CONTAINERS = {
     "TrackedSet": set,
     "TrackedOrderedDict": collections.OrderedDict,
 }
+_WRAPPERS = {"ListWrapper": list, "_DictWrapper": dict}
 _REMADE = ("train_function", "test_function", "predict_function", "history", "_jax_state", "_eval_epoch_iterator")
 # A step reads its model's own list of nodes. These would chain every layer to the next, too deeply for pickle.
 _LINKS = ("_inbound_nodes", "_outbound_nodes")
@@ -54,6 +57,27 @@ def untracked(value: Any, kind: type) -> tuple[str, Any] | None:
     return ("plain", _CONTAINERS[kind.__name__](value)) if is_tracked else None
 
 
+def plain(value: Any) -> Any:
+    """Return Python's own container for one that Keras or TensorFlow has wrapped."""
+    kind = type(value)
+    if kind.__name__ in _WRAPPERS and kind.__module__.startswith("tensorflow."):
+        return _WRAPPERS[kind.__name__](value)
+    return found[1] if (found := untracked(value, kind)) else value
+
+
+def selected(selection: Selection, value: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Return what to store of the attributes of a Keras object. Its layers and variables are always stored."""
+    state = state | selection.attributes(value, {name: each for name, each in state.items() if not _holds_parts(each)})
+    if (recorded := state.get("_auto_config")) is not None:  # the arguments of its constructor
+        state["_auto_config"] = type(recorded)(
+            **{
+                name: selection.constructor_argument(name, each, is_keyword=True)
+                for name, each in recorded.config.items()
+            }
+        )
+    return state
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     state = {name: each for name, each in vars(value).items() if not backend.is_bookkeeping(name)}
     return state | dict.fromkeys(state.keys() & _REMADE) | {name: [] for name in state.keys() & _LINKS}
@@ -74,8 +98,11 @@ class Packer(backend.Packer):  # type: ignore[misc]
             return ("absent", f"a {kind.__name__}")
         return untracked(value, kind) or super()._reference(value, kind)
 
+    def plain(self, value: Any) -> Any:
+        return plain(value)
+
     def _keras(self, value: Any) -> dict[str, Any]:
-        state = attributes_of(value)
+        state = selected(self.selection, value, attributes_of(value))
         entry: dict[str, Any] = {"sort": "object", "class": self.pack(type(value))}
         if isinstance(value, keras.Variable):
             state["_value"] = self._held.get(id(value), value._value)
@@ -101,6 +128,12 @@ class Unpacker(backend.Unpacker):  # type: ignore[misc]
                         vars(made)[name] = {keys[key]: each for key, each in table.items()}
                     elif isinstance(table, set):
                         vars(made)[name] = {keys.get(key, key) for key in table}
+
+
+def _holds_parts(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_parts, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, SHARED)
 
 
 def _may_be_data(value: Any) -> bool:

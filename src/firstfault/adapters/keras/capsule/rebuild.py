@@ -11,9 +11,11 @@ import keras
 
 from firstfault.capsule.definitions import constant_text
 from firstfault.capsule.edits import Edits, Key, constructors_of
+from firstfault.capsule.literals import MARK
 from firstfault.capsule.program import Program
 from firstfault.capsule.rerun import Rebuilt
 from firstfault.capsule.survey import noting_calls
+from firstfault.capsule.unpacking import Absent
 
 
 class Rebuild(Rebuilt):
@@ -42,9 +44,9 @@ class Rebuild(Rebuilt):
             return
         after, now = _attributes(edited), _attributes(trained)
         differing = [name for name in before | after if before.get(name) != after.get(name)]
-        if all(
-            now.get(name) == before.get(name) and constant_text(vars(edited).get(name, edited)) for name in differing
-        ):
+        texts = {name: constant_text(vars(edited).get(name, edited)) for name in differing}
+        is_plain = all(text and not MARK.search(text) for text in texts.values())
+        if is_plain and all(now.get(name) in (before.get(name), Absent.__name__) for name in differing):
             vars(trained).update({name: vars(edited)[name] for name in differing})
             self.applied |= self._edits.ran(ran) if differing else set()
         else:

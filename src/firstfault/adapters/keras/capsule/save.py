@@ -27,14 +27,16 @@ def write(folder: Path, training: Training, culprit: Culprit, told: Finding) -> 
     manifest = {"framework": "keras", "scene": "step", **objects.facts()}
     manifest |= save.facts(session, own if diverged else told, own, diverged)
     ran: dict[types.CodeType, dict[str, Any]] = {}
+    library: set[types.CodeType] = set()
     backend.restore(before)
-    with backend.aside(), noting_calls(ran), contextlib.suppress(Exception):  # the fault may be an exception
+    with backend.aside(), noting_calls(ran, library), contextlib.suppress(Exception):  # the fault may be an exception
         backend.plain_step(culprit.batch)
     packer = objects.Packer(ran, [(each, before.values[id(each)]) for each in backend.variables.all])
     main: dict[str, Any] = {"place": encode_place(training.place), "step": own.step, "role": culprit.symptom.role}
     main |= {"model": backend.model, "batch": culprit.batch, "generators": before.generators}
     main |= {"host": before.host and (before.host.python, before.host.numpy)}
-    packed, survey = packer.pack(main), Survey(packer, session.started)
-    survey.collect(ran)
+    survey = Survey(packer, session.started, ran, library)
+    packed = packer.pack(main)
+    survey.collect()
     layout = Layout(packer.dense)
     save.write(folder, session.capsule_limit, manifest, packed, survey, layout, packer.labels(packer.names))

@@ -82,13 +82,22 @@ class Packer(packing.Packer):
                 "grad": tensor.grad if id(tensor) in self._gradients and tensor.is_leaf else None,
                 "hooks": list((tensor._backward_hooks or {}).values()) if tensor.is_leaf else [],
             }
-        return {**entry, "class": self.pack(type(tensor)), "extras": self.pack(extras), **self._state(vars(tensor))}
+        return {
+            **entry,
+            "class": self.pack(type(tensor)),
+            "extras": self.pack(extras),
+            **self._state(self.selected(tensor, vars(tensor))),
+        }
 
     def _module(self, module: Module) -> dict[str, Any]:
         if isinstance(module, torch.jit.ScriptModule):
             torch.jit.save(module, stream := packing.Stream(self))
             return {"sort": "script", "archive": stream.getvalue()}
-        return {"sort": "module", "class": self.pack(type(module)), **self._state(self._attributes(module))}
+        return {
+            "sort": "module",
+            "class": self.pack(type(module)),
+            **self._state(self.selected(module, self._attributes(module))),
+        }
 
     def _attributes(self, value: Any) -> dict[str, Any]:
         return {name: each for name, each in vars(value).items() if name != "_compiled_call_impl"}

@@ -16,9 +16,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from firstfault.capsule.edits import Edits, Key, constructors_of
+from firstfault.capsule.literals import MARK
 from firstfault.capsule.program import Program
 from firstfault.capsule.rerun import Rebuilt
 from firstfault.capsule.survey import noting_calls
+from firstfault.capsule.unpacking import Absent
 
 _MISSING = object()
 _DEEPEST = 6
@@ -88,8 +90,9 @@ class Rebuild(Rebuilt):
             now, before, after = (each.get(name, _MISSING) for each in (trained, base, edited))
             if name.startswith("_flat_weight") or _same(before, after):
                 continue
-            if not _same(now, before):
-                # It was drawn at random, or the program has since set it.
+            is_known = isinstance(after, Tensor) or not MARK.search(_text(after, _DEEPEST))
+            if not is_known or not (isinstance(now, Absent) or _same(now, before)):
+                # It comes from withheld text, it was drawn at random, or the program has since set it.
                 self._conflicts += not isinstance(now, Tensor)
                 continue
             self._differences += 1

@@ -31,16 +31,17 @@ if TYPE_CHECKING:
 
 def write(folder: Path, session: Session, verdict: Verdict, diverged: bool) -> None:
     names = Names()
-    scene, expected, ran = _rehearsed(verdict, names)
+    library: set[types.CodeType] = set()
+    scene, expected, ran = _rehearsed(verdict, names, library)
     packer = _packing()(scene.earlier(), scene.gradients())
+    survey = Survey(packer, session.started, ran, library)
     named = [
         (each, name)
         for each in scene.members()
         if (name := (names.module(each) or "") if isinstance(each, Module) else names.tensor(each)) is not None
     ]
-    packed = packer.pack({"scene": scene.encode(), "names": named})
-    survey = Survey(packer, session.started)
-    survey.collect(ran)
+    packed = packer.pack({"scene": scene.encode(survey.selection), "names": named})
+    survey.collect()
     labels = {
         entry["parts"][-1]: name
         for entry, original in zip(packer.shared, packer.originals, strict=True)
@@ -59,10 +60,12 @@ def _packing() -> type[Packer]:
     return in_torch.Packer
 
 
-def _rehearsed(verdict: Verdict, names: Names) -> tuple[Scene, Finding, dict[types.CodeType, dict[str, Any]]]:
+def _rehearsed(
+    verdict: Verdict, names: Names, library: set[types.CodeType]
+) -> tuple[Scene, Finding, dict[types.CodeType, dict[str, Any]]]:
     for scene in _scenes(verdict):
         ran: dict[types.CodeType, dict[str, Any]] = {}
-        with noting_calls(ran):
+        with noting_calls(ran, library):
             finding = scene.run(names).finding
         # Gradients that were scaled or changed on their way to the clip are not those that the calls give.
         if finding and (not isinstance(scene, Clip) or math.isclose(scene.norm, verdict.norm or 0, rel_tol=0.01)):

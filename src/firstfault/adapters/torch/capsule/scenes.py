@@ -31,6 +31,7 @@ from firstfault.adapters.torch.diagnose.update import group_of, rerun_update
 from firstfault.adapters.torch.hooks.loaders import Batch
 from firstfault.adapters.torch.names import Names, unwrap
 from firstfault.capsule.scene import Outcome, decode_place, encode_place
+from firstfault.capsule.selection import Selection
 from firstfault.findings import Finding
 from firstfault.randomness import HostState
 from firstfault.source import Place
@@ -68,11 +69,11 @@ class Step:
         self._investigation = Investigation(plan)
         self._further: list[tuple[Sign, str]] = []  # other symptoms to look for
 
-    def encode(self) -> dict[str, Any]:
+    def encode(self, selection: Selection) -> dict[str, Any]:
         plan = self.plan
         return {
-            "calls": [_encode_call(call) for call in plan.calls],
-            "makers": [_encode_call(call) for call in plan.makers.values()],
+            "calls": [_encode_call(call, selection) for call in plan.calls],
+            "makers": [_encode_call(call, selection) for call in plan.makers.values()],
             "sign": plan.sign.value,
             "suspects": plan.suspects,
             "parameters": plan.parameters,
@@ -145,8 +146,8 @@ class Clip(Step):
         self._place, self._op, self._step = place, op, step
         self._gradients: dict[str, Tensor] = {}
 
-    def encode(self) -> dict[str, Any]:
-        return {**super().encode(), "place": encode_place(self._place), "op": self._op, "step": self._step}
+    def encode(self, selection: Selection) -> dict[str, Any]:
+        return {**super().encode(selection), "place": encode_place(self._place), "op": self._op, "step": self._step}
 
     @classmethod
     def decode(cls, data: dict[str, Any]) -> Scene:
@@ -185,13 +186,15 @@ class Update:
         self._optimizer, self._parameter, self._place, self._step = optimizer, parameter, place, step
         self._names = Names()
 
-    def encode(self) -> dict[str, Any]:
+    def encode(self, selection: Selection) -> dict[str, Any]:
         optimizer, parameter = self._optimizer, self._parameter
         own = {key: value for key, value in vars(optimizer).items() if key not in ("param_groups", "state", "step")}
+        own = {key: {} if key.endswith("_hooks") else value for key, value in own.items()}
+        own["defaults"] = selection.argument("defaults", own.get("defaults", {}))
         return {
             "class": type(optimizer),
-            "attributes": {key: {} if key.endswith("_hooks") else value for key, value in own.items()},
-            "group": {**group_of(optimizer, parameter), "params": [parameter]},
+            "attributes": selection.attributes(optimizer, own),
+            "group": selection.argument("group", {**group_of(optimizer, parameter), "params": [parameter]}),
             "state": dict(optimizer.state.get(parameter, {})),
             "place": encode_place(self._place),
             "step": self._step,
@@ -252,8 +255,9 @@ class _KeepingGradients(Replay):
         self.gradients = [(each, values) for each, grad in found if (values := tensors.values_of(grad)) is not None]
 
 
-def _encode_call(call: Call) -> dict[str, Any]:
+def _encode_call(call: Call, selection: Selection) -> dict[str, Any]:
     data = {name: getattr(call, name) for name in _CALL.split()}
+    data["args"], data["kwargs"] = selection.arguments(call.args, call.kwargs or {})
     data["target"] = (
         call.target
         if isinstance(call.target, Module)

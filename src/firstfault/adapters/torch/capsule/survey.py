@@ -6,6 +6,8 @@ import ast
 import contextlib
 import inspect
 import os
+import types
+from collections.abc import Iterable
 from typing import Any
 
 from torch.nn import Module
@@ -17,8 +19,14 @@ from firstfault.capsule.survey import SPARE_BYTES
 
 
 class Survey(survey.Survey):
-    def __init__(self, packer: Packer, started: float) -> None:
-        super().__init__(packer, started)
+    def __init__(
+        self,
+        packer: Packer,
+        started: float,
+        ran: dict[types.CodeType, dict[str, Any]],
+        library: Iterable[types.CodeType],
+    ) -> None:
+        super().__init__(packer, started, ran, library)
         self.constructors: dict[int, bytes] = {}  # by the module's number
 
     def objects(self) -> dict[str, Any]:
@@ -48,6 +56,14 @@ class Survey(survey.Survey):
             for each in parameters[count:]:
                 if each.name not in keywords and each.default is not each.empty:
                     del values[each.name]
+        for each in parameters:
+            if each.kind is each.VAR_KEYWORD:
+                values[each.name] = {
+                    key: self.selection.constructor_argument(key, value, is_keyword=True)
+                    for key, value in values[each.name].items()
+                }
+            elif each.name in values:
+                values[each.name] = self.selection.constructor_argument(each.name, values[each.name])
         if any(each.kind in (each.VAR_POSITIONAL, each.POSITIONAL_ONLY) for each in parameters):
             bound = inspect.BoundArguments(signature.replace(parameters=parameters), values)
             return bound.args, bound.kwargs
