@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from firstfault import apart
 from firstfault.capsule import store
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ def keep(session: Session, write: Callable[[Path], None]) -> None:
         return
     draft = folder.with_suffix(".part")
     try:
-        write(draft)
+        with apart.may_write(draft):
+            write(draft)
         draft.rename(folder)
     except Exception as error:
         session.warn("FF0003", f"{store.REFUSAL}{error}.")
