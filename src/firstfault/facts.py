@@ -29,6 +29,7 @@ class Facts:
         self._journal, self._private = journal, private
         self._lock = threading.RLock()
         self._series: dict[object, _native.SeriesWriter] = {}
+        self.latest_inputs: list[dict[str, Any]] | None = None  # None until the model is next given something
         self._has_inputs = False
         self._datasets: set[tuple[str, int]] = set()
         self._surroundings = surroundings.Surroundings()
@@ -59,14 +60,15 @@ class Facts:
             steps.attach(self._series[key])
 
     def inputs(self, arrays: Iterable[Any]) -> None:
-        """What the model is given. Only the first call counts."""
-        if self._has_inputs:
+        """Note what the model is given. Only the first call is recorded."""
+        if self.latest_inputs is not None:
             return
-        self._has_inputs = True
-        forms = [_form(each) for each in list(arrays)[:MOST_INPUTS]]
+        self.latest_inputs = forms = [_form(each) for each in list(arrays)[:MOST_INPUTS]]
         for form in forms if self._private else ():
             form["shape"][:1] = [None] * len(form["shape"][:1])  # one batch may be all the records
-        self._write({"type": "inputs", "inputs": forms})
+        if not self._has_inputs:
+            self._has_inputs = True
+            self._write({"type": "inputs", "inputs": forms})
 
     def dataset(self, kind: str, size: int) -> None:
         """`kind` is the name of its class."""

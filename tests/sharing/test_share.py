@@ -208,6 +208,7 @@ def example_of(kind, serial):
 def test_the_page_shows_every_value_as_text():
     shared = example_of(schema.SHARE, iter(range(100, 1000)))
     shared["explanation"] = {name: f"<i>{name}" for name in ("headline", "cause", "fix")}
+    shared["finding_explanations"] = [{name: f"<i>{name}{n}" for name in shared["explanation"]} for n in range(2)]
     source = page.render(shared)
     shown = html.unescape(re.sub(r"<[^>]*>", " ", source.partition("<body>")[2]))
     assert [leaf for leaf in leaves(shared) if leaf not in shown] == []

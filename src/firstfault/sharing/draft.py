@@ -38,6 +38,7 @@ class Draft:
             "ignored": size_class(report["ignored"]["count"]),
             "fault": report["fault"] and self._fault(report["fault"]),
             "stopped_by": report["stopped_by"] and self._fault(report["stopped_by"]),
+            "findings": [self._fault(each) for each in report.get("findings", ())],
             "warnings": [{**each, "location": self._project.frame(each["location"])} for each in report["warnings"]],
             "coverage": {
                 **coverage,

@@ -73,6 +73,7 @@ def as_report(shared: Entry, info: Entry, folder: str) -> Report:
         "fault": _as_fault(shared["fault"]),
         "stopped": bool(shared["stopped"]),
         "stopped_by": _as_fault(shared["stopped_by"]),
+        "findings": [_as_fault(each) for each in shared["findings"]],
         "warnings": [
             {**each, "message": _page(each["code"])[0], "location": _as_frame(each["location"])}
             for each in shared["warnings"]

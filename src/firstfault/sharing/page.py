@@ -30,7 +30,9 @@ def render(shared: dict[str, Any]) -> str:
         "share.html",
         shared=shared,
         plain=_plain.plain(fault["code"], fault["kind"]) if fault else _plain.VERDICTS[shared["verdict"]],
-        tone="bad" if fault else {"healthy": "good", "error": "warn"}.get(shared["verdict"], "quiet"),
+        tone="bad"
+        if fault
+        else {"healthy": "good", "suspect": "warn", "error": "warn"}.get(shared["verdict"], "quiet"),
         sections=sections(schema.SHARE, shared),
     )
 
@@ -42,6 +44,8 @@ def sections(group: Group, values: dict[str, Any]) -> list[Section]:
             continue
         if isinstance(kind, Group) and not _is_place(kind):
             inner += sections(kind, value)
+        elif name == "findings" and isinstance(kind, Many) and isinstance(kind.item, Group):  # too wide for a table
+            inner += [section for each in value for section in sections(kind.item, each)]
         elif isinstance(kind, Many) and isinstance(kind.item, Group):
             own.tables += _tables(kind.label, kind.item, value)
         elif isinstance(kind, Named):

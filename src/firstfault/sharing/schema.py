@@ -26,6 +26,7 @@ from firstfault.sharing.fields import (
 
 FORMAT = "firstfault-share"
 VERSION = 1
+MOST_FINDINGS = 20
 MOST_ROUNDS = 400
 MOST_TURNS = 4000
 
@@ -85,6 +86,7 @@ _FAULT: dict[str, Field] = {
     "record_blamed": Flag("A test blames one record"),
     "record_cleared": Flag("A test clears the record that was being read"),
     "weights_intact": Flag("Caught before the weights changed"),
+    "ended_by_program": Flag("The program ended by itself there"),
     "signal": Choice("Signal", _SIGNALS),
     "crash": Choice("Sort of crash", frozenset(vocabulary.CRASHES.values())),
     "in_worker": Flag("In a data-loading worker"),
@@ -104,6 +106,7 @@ _TURN: dict[str, Field] = {
     "seconds": _ASKED,
     "ran": _RAN,
     "examples": Size("Number of examples"),
+    "odd_inputs": Flag("Its model was given inputs of another shape or type than all the other clients'"),
     "exception": _EXCEPTION,
 }
 _ROUND: dict[str, Field] = {
@@ -160,12 +163,13 @@ SHARE = Group(
         "schema": Whole("Version of the format", required=True),
         "version": Token("Version of firstfault", _RELEASE),
         "strict": Flag("Made with --strict"),
-        "verdict": Choice("Verdict", ("healthy", "fault", "error", "unwatched")),
+        "verdict": Choice("Verdict", ("healthy", "suspect", "fault", "error", "unwatched")),
         "stopped": Flag("A fault ended the run"),
         "skips": Size("Faults skipped"),
         "ignored": Size("Faults ignored"),
         "fault": Group("The first fault", _FAULT),
         "stopped_by": Group("The later fault that ended the run", _FAULT),
+        "findings": Many("Findings", Group("A finding, which did not stop the run", _FAULT), MOST_FINDINGS),
         "warnings": Many("Warnings", Group("Warning", _WARNING), 50),
         "run": Group("The run", _RUN, required=True),
         "coverage": Group("What was watched", _COVERAGE, required=True),

@@ -81,4 +81,5 @@ def advice(folder: str, arguments: list[str], *, private: bool) -> list[str]:
 
 
 def _explained(shared: Shared) -> Shared:
-    return {**shared, "explanation": explanation(shared["fault"])}
+    of_findings = [explanation(each) for each in shared["findings"]]
+    return {**shared, "explanation": explanation(shared["fault"]), "finding_explanations": of_findings}

@@ -77,7 +77,7 @@ def crash_in(cause: str) -> str | None:
 
 def exception_in(text: str | None) -> str | None:
     """Its type, if Python or a common library defines it."""
-    return next((word for word in re.findall(r"\w+", text or "") if word in EXCEPTIONS), None)
+    return next((word for word in re.findall(r"\w+", (text or "").partition("\n")[0]) if word in EXCEPTIONS), None)
 
 
 def gap_in(line: str) -> str:
