@@ -1,9 +1,9 @@
-"""A sample of a dataset is blamed only if it brings the fault back by itself."""
+"""What is blamed, and what is not: samples under transforms, exceptions, and short runs with a loss scaler."""
 
 import keras
 import numpy as np
 from keras import layers, ops
-from kit import BACKEND, Log, fitted, network, outcome, scene, table
+from kit import BACKEND, Log, bits, fitted, network, outcome, scene, table
 from verdicts import check, fault_of
 
 
@@ -69,3 +69,29 @@ def exception_that_does_not_name_its_nan():
 
     message, report = outcome(mistaken)
     assert "out of bounds" in message and report["fault"] is None, report
+
+
+def scaled(layer, data, scale):
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), initial_scale=scale)
+    return fitted(network(layer, optimizer=optimizer), [each[:16] for each in data], validation_data=table())
+
+
+@scene
+def short_fit_that_no_loss_scale_would_cure():
+    class Root(layers.Dense):
+        def call(self, x):
+            return ops.sqrt(ops.abs(x * self.kernel[0]))
+
+    x, y = table()
+    x[:, 0] = 0
+    check(fault_of(lambda: scaled(lambda: Root(4), (x, y), 2.0**15)), code="FF0605", op="sqrt", step=0)
+
+
+@scene
+def short_fit_that_ends_while_the_loss_scale_is_being_found():
+    def program():
+        return scaled(lambda: layers.Dense(4, dtype="mixed_float16"), table(), 2.0**30)
+
+    model, report = outcome(program)
+    assert (report["fault"], [each["code"] for each in report["warnings"]]) == (None, ["FF0605"]), report
+    assert bits(model) == bits(program())
