@@ -31,8 +31,7 @@ if TYPE_CHECKING:
 def rests_after_ignored(sentinel: Sentinel) -> bool:
     """Once a fault that the user accepted has reached the weights, every later one is only its echo."""
     if sentinel.judge.has_ignored:
-        sentinel.judge.resting = True
-        sentinel.session.unwatched(f"torch after step {sentinel.context.steps} (an ignored fault reached the weights)")
+        sentinel.judge.handler.lose_track("torch", sentinel.context.steps)
     return sentinel.judge.has_ignored
 
 
