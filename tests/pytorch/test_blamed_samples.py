@@ -1,15 +1,19 @@
 """A sample is blamed only if it brings the fault back when it is loaded again."""
 
+import functools
 import math
 import random
 
 import numpy as np
 import pytest
 import torch
+import watched
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 from verdicts import check
-from watched import Net, fault_of, table, train
+from watched import Net, table, train
+
+fault_of = functools.partial(watched.fault_of, on_fault="stop", capsule_limit=0)
 
 
 class Augmented(Dataset):
@@ -57,7 +61,7 @@ def stacked(samples):
 
 def fault_in(data, model=None, **loader):
     options = {"batch_size": 8, **loader}
-    return fault_of(lambda: train(model or Net(), DataLoader(data, **options), epochs=20), capsule_limit=0)
+    return fault_of(lambda: train(model or Net(), DataLoader(data, **options), epochs=20))
 
 
 LOADERS = pytest.mark.parametrize(

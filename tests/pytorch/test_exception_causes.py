@@ -1,16 +1,20 @@
 """A bad value is blamed for an exception if the exception depends on it, whatever the message or the source says."""
 
+import functools
 import gc
 import math
 import weakref
 
 import pytest
 import torch
+import watched
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 from verdicts import check
-from watched import Net, batches, fault_of, outcome, table, train
+from watched import Net, batches, outcome, table, train
+
+fault_of = functools.partial(watched.fault_of, on_fault="stop", capsule_limit=0)
 
 
 def bucket(out):
@@ -70,7 +74,7 @@ def test_an_exception_that_does_not_name_its_nan_is_traced(raiser, inside):
         model, loss = (in_module(raiser), F.mse_loss) if inside else (Net(), in_loss(raiser))
         train(model, DataLoader(table(r19=-1.0), 8), loss=loss)
 
-    check(fault_of(program, capsule_limit=0), step=2, op="log", module="features", sample=19)
+    check(fault_of(program), step=2, op="log", module="features", sample=19)
 
 
 def gaps(out):
@@ -136,7 +140,7 @@ def test_the_sample_is_found_after_the_exception_has_freed_the_loader(kind, name
         for x, _ in loader or DataLoader(kind(table(r19=-1.0)), 8):
             torch.distributions.Normal(model(x), 1.0)
 
-    check(fault_of(program, capsule_limit=0), op="log", sample=19)
+    check(fault_of(program), op="log", sample=19)
 
 
 def test_a_dataset_is_freed_with_its_loop():

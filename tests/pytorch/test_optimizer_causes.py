@@ -1,12 +1,17 @@
 """Faults that show in the optimizer, in a clip or in a division, and what is really behind them."""
 
+import functools
+
 import pytest
 import torch
+import watched
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 from verdicts import check
-from watched import fault_of, table, train
+from watched import table, train
+
+fault_of = functools.partial(watched.fault_of, on_fault="stop", capsule_limit=0)
 
 
 def fitted(data, optimizer, clip=False, gain=lambda step: 1):
@@ -88,4 +93,4 @@ def beside_another_ratio(scores, labels):
     [(summed, 1, "FF0211"), (masked, 1, "FF0211"), (per_sequence, 4, "FF0211"), (beside_another_ratio, 1, "FF0107")],
 )
 def test_a_summed_loss_over_no_labels_is_told_from_other_divisions(loss, batch_size, code):
-    check(fault_of(lambda: tagged(loss, batch_size), on_fault="stop"), code=code, op="div", sample=10)
+    check(fault_of(lambda: tagged(loss, batch_size)), code=code, op="div", sample=10)

@@ -1,10 +1,15 @@
 """Runs in which GradScaler skips every step, however few they are."""
 
+import functools
+
 import pytest
 import torch
+import watched
 from torch import nn
 from verdicts import check
-from watched import fault_of, outcome
+from watched import outcome
+
+fault_of = functools.partial(watched.fault_of, on_fault="stop", capsule_limit=0)
 
 
 class Root(nn.Module):
@@ -39,7 +44,7 @@ def scaled(steps, scale, options):
     ("options", "op", "phase"), [({"gain": 6e4}, "mul", "forward"), ({"second": 0.0}, "sqrt", "backward")]
 )
 def test_a_short_run_that_no_scale_would_cure_is_a_fault(steps, scale, options, op, phase):
-    fault = fault_of(lambda: scaled(steps, scale, lambda _: options), capsule_limit=0)
+    fault = fault_of(lambda: scaled(steps, scale, lambda _: options))
     check(fault, code="FF0605", step=0, op=op, phase=phase, context={"turn": 0})
 
 

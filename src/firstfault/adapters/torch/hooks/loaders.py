@@ -105,8 +105,9 @@ def _starting(start: Function) -> Function:
         start(self, loader, *args, **kwargs)
         if is_dynamo_compiling():
             return
-        while _Remains.kept:
-            vars(_Remains.kept.pop()).update(dataset=None, worker_init_fn=None)
+        with contextlib.suppress(KeyError):  # another thread has emptied it
+            while _Remains.kept:
+                vars(_Remains.kept.pop()).update(dataset=None, worker_init_fn=None)
         with contextlib.suppress(AttributeError, TypeError):  # not a loader as we know it
             remains = _Remains(loader)
             self._firstfault_source = _Source(loader.dataset, loader, remains)
