@@ -64,7 +64,10 @@ void bind_files(nb::module_& module) {
       .def_ro("literal", &Column::literal)
       .def_ro("non_finite", &Column::non_finite)
       .def_ro("missing", &Column::missing)
-      .def_ro("text", &Column::text);
+      .def_ro("text", &Column::text)
+      .def_ro("listed_numbers", &Column::listed_numbers)
+      .def_ro("listed_non_finite", &Column::listed_non_finite)
+      .def_ro("listed_missing", &Column::listed_missing);
   nb::class_<Table>(module, "Table")
       .def_ro("rows", &Table::rows)
       .def_ro("items", &Table::items)

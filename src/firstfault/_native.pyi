@@ -56,6 +56,9 @@ class Column:
     non_finite: Tally
     missing: Tally
     text: Tally
+    listed_numbers: int
+    listed_non_finite: Tally
+    listed_missing: Tally
 
 class Table:
     rows: int

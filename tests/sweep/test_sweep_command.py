@@ -95,8 +95,6 @@ def test_values_are_found_in_every_kind_of_record(tmp_path):
             speed: object
         class Handle:
             shared = nan
-            def __init__(self):
-                self.unrelated = nan
         loop = [1.0]
         loop += [loop, loop]
         dataset = [
@@ -123,6 +121,28 @@ def test_values_are_found_in_every_kind_of_record(tmp_path):
         8: "NaN in record['x']",
         9: "NaN in record['scores'][...]",
     }
+
+
+def test_a_record_of_the_users_own_class_is_searched_but_not_what_it_shares_with_the_dataset(tmp_path):
+    source = """
+        import numpy as np
+        class Box:
+            __slots__ = ("size",)
+        class Sample:
+            def __init__(self, owner, index):
+                self.owner, self.table, self.row, self.box = owner, owner.table, owner.table[index], Box()
+                self.box.size = np.inf if index == 3 else 1.0
+        class dataset:
+            def __init__(self):
+                self.table = np.ones((5, 2))
+                self.table[1, 0] = np.nan
+            def __len__(self):
+                return 5
+            def __getitem__(self, index):
+                return {"sample": Sample(self, index)}
+    """
+    causes = {index: each["cause"] for index, each in sweep(source, "--retries", "0", cwd=tmp_path).items()}
+    assert causes == {1: "NaN in record['sample'].row", 3: "Inf in record['sample'].box.size"}
 
 
 def test_check_adds_a_rule_and_allow_removes_one(tmp_path):

@@ -40,6 +40,10 @@ struct Column {
   Tally non_finite;
   Tally missing;
   Tally text;
+  // Inside the CSV cells that are lists of numbers, such as "[0.5, nan]". The cells themselves count as text.
+  std::int64_t listed_numbers = 0;
+  Tally listed_non_finite;
+  Tally listed_missing;
 };
 
 struct Table {

@@ -173,6 +173,42 @@ std::string_view table::shortened(std::string_view text, std::size_t size) {
   return text.substr(0, size);
 }
 
+bool table::ListCell::may_open(char first) { return std::string_view("[({ta").find(first) != std::string_view::npos; }
+
+void table::ListCell::feed(std::string_view text) {
+  for (const char letter : text) {
+    if (refused_) return;
+    const bool opens = letter == '[' || letter == '(' || letter == '{';
+    const bool closes = letter == ']' || letter == ')' || letter == '}';
+    if (opens || closes || letter == ',' || letter == ';' || static_cast<unsigned char>(letter) <= ' ') {
+      end_word(letter);
+      depth_ += static_cast<int>(opens) - static_cast<int>(closes);
+      opened_ = opened_ || opens;
+      refused_ = refused_ || depth_ < 0;
+    } else {
+      append_bounded(word_, {&letter, 1});
+    }
+  }
+}
+
+void table::ListCell::end_word(char mark) {
+  if (word_.empty()) return;
+  const bool is_call = mark == '(' && (depth_ > 0 || word_ == "tensor" || word_ == "array");  // "np.float32("
+  const bool is_syntax = depth_ > 0 && (word_ == "..." || word_.ends_with(':') || word_.find('=') != std::string::npos);
+  if (!is_call && !is_syntax) {
+    const Cell kind = depth_ > 0 ? classify_cell(word_) : Cell::text;
+    Found& found = kind == Cell::non_finite ? non_finite : missing;
+    if (kind == Cell::number) {
+      ++numbers;
+    } else if (kind == Cell::non_finite || among(word_, {"None", "null", "NULL", "NA"})) {
+      if (found.count++ == 0) found.first = word_;
+    } else {
+      refused_ = true;
+    }
+  }
+  word_.clear();
+}
+
 bool table::is_digits(std::string_view text) { return !text.empty() && std::ranges::all_of(text, is_digit); }
 
 }  // namespace firstfault

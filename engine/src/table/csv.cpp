@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "firstfault/table.h"
 #include "table/cells.h"
@@ -52,8 +54,18 @@ class CsvReader final : public TableReader {
   // Cells beyond the table's width share the spare one at the end.
   std::string& cell() { return cells_[std::min(filled_, width_)]; }
 
+  void append(std::string_view text) {
+    std::string& start = cell();
+    if (start.empty() || start == " ") {
+      const std::size_t first = text.find_first_not_of(' ');
+      if (first != std::string_view::npos && table::ListCell::may_open(text[first])) list_.emplace();
+    }
+    if (list_) list_->feed(text);
+    table::append_bounded(start, text);
+  }
+
   void add_text(std::string_view text) {
-    table::append_bounded(cell(), text);
+    append(text);
     previous_ = text.back();
     just_closed_ = false;
   }
@@ -66,7 +78,7 @@ class CsvReader final : public TableReader {
     if (mark == '"') {
       add_quote(just_closed);
     } else if (quoted_) {
-      table::append_bounded(cell(), {&mark, 1});
+      append({&mark, 1});
     } else if (mark == delimiter_) {
       if (mark != ' ' || just_closed || !cell().empty()) end_cell();  // spaces may line the columns up
     } else if (line_break) {
@@ -81,7 +93,7 @@ class CsvReader final : public TableReader {
       return;
     }
     const bool opens = !just_closed && cell().find_first_not_of(' ') == std::string::npos;
-    if (!opens) table::append_bounded(cell(), "\"");
+    if (!opens) append("\"");
     quoted_ = opens || just_closed;
     row_has_quotes_ = true;
   }
@@ -90,6 +102,8 @@ class CsvReader final : public TableReader {
     const Cell kind = classify_cell(cell());
     if (kind != Cell::empty) used_ = filled_ + 1;
     if (filled_ < width_) kinds_[filled_] = kind;
+    if (list_ && filled_ < width_ && kind == Cell::text && list_->is_list()) lists_.emplace_back(filled_, *list_);
+    list_.reset();
     ++filled_;
     cell().clear();
   }
@@ -99,6 +113,7 @@ class CsvReader final : public TableReader {
     const bool comment = kinds_[0] == Cell::text && cells_[0].starts_with('#') && filled_ != width_;
     if (!comment) judge_row();
     filled_ = used_ = 0;
+    lists_.clear();
     cells_[0].clear();
     row_has_quotes_ = false;
     row_line_ = line_;
@@ -136,7 +151,19 @@ class CsvReader final : public TableReader {
         case Cell::text: column.text.add(row_line_, table_.rows, cells_[i]); break;
       }
     }
+    for (const auto& [i, list] : lists_) {
+      Column& column = table_.columns[i];
+      column.listed_numbers += list.numbers;
+      add_all(column.listed_non_finite, list.non_finite);
+      add_all(column.listed_missing, list.missing);
+    }
     ++table_.rows;
+  }
+
+  void add_all(Tally& tally, const table::ListCell::Found& found) const {
+    if (found.count == 0) return;
+    tally.add(row_line_, table_.rows, found.first);
+    tally.count += found.count - 1;
   }
 
   void damage(const std::string& what) { table_.damage.add(row_line_, table_.rows, what); }
@@ -145,8 +172,10 @@ class CsvReader final : public TableReader {
   std::size_t width_;
   std::vector<std::string> cells_;
   std::vector<Cell> kinds_;
-  std::size_t filled_ = 0;  // cells of this row that have ended
-  std::size_t used_ = 0;    // up to the last that is not empty
+  std::optional<table::ListCell> list_;                         // the cell that is being read, if it may be a list
+  std::vector<std::pair<std::size_t, table::ListCell>> lists_;  // of this row, by column
+  std::size_t filled_ = 0;                                      // cells of this row that have ended
+  std::size_t used_ = 0;                                        // up to the last that is not empty
   std::int64_t line_;
   std::int64_t row_line_;
   // The last row may be one of totals, with gaps. If another follows, "Total" was a category and the gaps count.

@@ -49,6 +49,10 @@ def judge(
     numeric = numbers > texts and (texts <= 1 or numbers >= NUMBERS_PER_STRAY_TEXT * texts)
     mostly_numbers = numbers + column.quoted_numbers > texts
     report(NON_FINITE, column.literal)
+    if has_lists := column.listed_numbers > 0:
+        report(NON_FINITE, column.listed_non_finite)
+        report(MISSING, column.listed_missing)
+        job.result.values += column.listed_numbers + column.listed_non_finite.count + column.listed_missing.count
     if mostly_numbers:
         report(NON_FINITE, column.non_finite)
     if numeric:
@@ -63,7 +67,7 @@ def judge(
         )
     job.result.values += column.numbers + column.literal.count
     job.result.values += column.non_finite.count + column.missing.count if numeric else 0
-    return mostly_numbers
+    return mostly_numbers or has_lists
 
 
 def report_damage(job: Job, damage: _native.Tally) -> None:

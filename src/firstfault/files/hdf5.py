@@ -12,6 +12,7 @@ from firstfault.files.results import Unreadable
 
 MAX_CHUNK_BYTES = 1 << 30  # the library unpacks a compressed chunk whole
 LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError)
+_ELSEWHERE = "not checked: its values are in other files"
 
 
 def check(job: Job) -> None:
@@ -34,23 +35,37 @@ def _check_root(job: Job, h5py: Any, file: Region, optimizer: object) -> None:
                 name = path if isinstance(path, str) else path.decode(errors="replace")
                 with job.part(name):
                     _check_dataset(job, f"{name} ({labels[name]})" if name in labels else name, root[path])
+            for link in _external_links(h5py, root):
+                job.error(f"{link}: {_ELSEWHERE}")
     except LIBRARY_ERRORS as error:
         raise Unreadable(f"{'truncated' if 'truncated' in str(error) else 'truncated or damaged'}: {error}") from error
 
 
+def _external_links(h5py: Any, root: Any) -> list[str]:
+    """Return the links to other files, which `visititems` passes over."""
+    links: list[bytes] = []
+
+    def note(name: bytes, info: Any) -> None:
+        if info.type == h5py.h5l.TYPE_EXTERNAL:
+            links.append(name)
+
+    root.id.links.visit(note, info=True)
+    return [name.decode(errors="replace") for name in links]
+
+
 def _check_dataset(job: Job, name: str, dataset: Any) -> None:
     if dataset.is_virtual or dataset.external:
-        job.note(f"{name} has its values in other files, and was not checked here")
-        return
+        raise Unreadable(_ELSEWHERE)
     dtype = dataset.dtype
     # Keras stores the types that HDF5 lacks as raw bytes, and names them in an attribute.
     stored_as = str(dataset.attrs.get("dtype")) if dtype.kind == "V" and not dtype.names else None
     if stored_as and stored.FLOAT_SIZES.get(stored_as) != dtype.itemsize:
-        job.note(f"{name} holds raw bytes, which were not checked")
-        return
+        raise Unreadable("not checked: it holds raw bytes")
     ragged = require("h5py").check_vlen_dtype(dtype)
     if dataset.shape is None or dataset.id.get_storage_size() == 0:
-        job.count_tensor()  # nothing was ever written to it
+        if dataset.size and dtype.kind == "f" and not math.isfinite(dataset.fillvalue):
+            raise Unreadable(f"nothing was ever written to it, so it loads as {dataset.fillvalue}")
+        job.count_tensor()
         return
     if dataset.chunks and math.prod(dataset.chunks) * dtype.itemsize > MAX_CHUNK_BYTES:
         raise Unreadable(f"not checked: its chunks are larger than the limit of {MAX_CHUNK_BYTES:,} bytes")

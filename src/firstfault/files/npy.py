@@ -2,6 +2,7 @@
 
 import ast
 import io
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -18,7 +19,15 @@ MAX_RECORD_BYTES = 1 << 26
 
 
 def check(job: Job) -> None:
-    _check_array(job, os.path.splitext(os.path.basename(job.result.path))[0], io.BufferedReader(job.file))
+    """Check every array of the file: calling `np.save` again on an open file adds one."""
+    name, stream = os.path.splitext(os.path.basename(job.result.path))[0], io.BufferedReader(job.file)
+    _check_array(job, name, stream)
+    for number in itertools.count(2):
+        if not (rest := stream.peek(1)):
+            return
+        if not MAGIC.startswith(rest[: len(MAGIC)]):
+            raise Unreadable(f"not checked: the bytes that follow {name} are no array")
+        _check_array(job, f"{name} (array {number})", stream)
 
 
 def check_npz(job: Job) -> None:
@@ -32,6 +41,8 @@ def check_members(job: Job, archive: Archive) -> None:
         if name != member:
             with job.part(name), archive.stream(member) as stream:
                 _check_array(job, name, stream)
+                if stream.read(1):
+                    raise Unreadable("not checked: more bytes follow it")
 
 
 def _read_header(stream: io.BufferedIOBase) -> tuple[Any, tuple[int, ...], bool]:
@@ -69,8 +80,6 @@ def _check_array(job: Job, name: str, stream: io.BufferedIOBase) -> None:
         raise Unreadable("not checked: it holds raw bytes, which is how NumPy saves bfloat16 and float8")
     blocks = _blocks(stream, dtype, math.prod(shape))
     arrays.check_blocks(job, name, shape, dtype, blocks, flat_order="F" if fortran else "C")
-    if stream.read(1):
-        job.note(f"more bytes follow {name}, and were not checked")
 
 
 def _blocks(stream: io.BufferedIOBase, dtype: Any, count: int) -> Iterator[arrays.Block]:

@@ -10,6 +10,8 @@ from firstfault.files.results import Unreadable
 
 # Many programs use .bin for raw bytes. These are checkpoints even when they are too damaged to look like one.
 TORCH_BIN = re.compile(r"(pytorch_model|adapter_model|diffusion_pytorch_model|optimizer).*\.bin")
+# Weights in formats that scan does not read. A folder or a checkpoint that holds some cannot be called ok.
+UNREAD_WEIGHTS = re.compile(r".*\.(onnx|gguf|ggml|tflite|msgpack|distcp|eqx|ocdbt|data-\d{5}-of-\d{5})")
 
 
 @dataclass
@@ -67,6 +69,8 @@ def _add_folder(listing: Listing, root: str) -> None:
                 inner.append(path)
             elif _is_wanted(path):
                 listing.targets.append(Target(path, root))
+            elif UNREAD_WEIGHTS.fullmatch(path.lower()):
+                listing.targets.append(Target(path, root, "not checked: scan does not read weights in this format"))
             else:
                 listing.skipped += 1
         for name in shards.absent(names):

@@ -32,6 +32,7 @@ class Loading(Task):
     def __init__(self, dataset: Any, check: Callable[[Any], object] | None, allow: Collection[str]) -> None:
         self._dataset, self._check, self._allow = dataset, check, allow
         self._nan, self._inf = "nan" not in allow, "inf" not in allow
+        self._shared = values.shared_by(dataset)
         self._witness = _native.SweepWitness()
         self._sampled: dict[int, dict[str, str]] = {}
         try:
@@ -61,7 +62,7 @@ class Loading(Task):
 
     def _judge(self, record: object) -> bytes | None:
         suspect = _native.holds_bad_value(record, self._nan, self._inf, self._holds_bad_value)
-        if suspect and (found := values.first_bad(record, self._allow)):
+        if suspect and (found := values.first_bad(record, self._allow, self._shared)):
             return _not_finite(*found)
         if self._check is None:
             return None
@@ -75,7 +76,7 @@ class Loading(Task):
             return _raised("check", error)
 
     def _holds_bad_value(self, value: object) -> bool:
-        return values.first_bad(value, self._allow) is not None
+        return values.first_bad(value, self._allow, self._shared) is not None
 
     def interrupt(self, worker: int) -> None:
         self._sampled[worker] = self._native_facts(worker, living=True)
