@@ -39,7 +39,14 @@ void bind_entries(nb::module_& module) {
       .value("GETS_GRADIENT", kGetsGradient)
       .value("SETS_GRADIENT", kSetsGradient)
       .value("ZEROES", kZeroes)
-      .value("MOVES", kMoves);
+      .value("MOVES", kMoves)
+      .value("ALLOCATES", kAllocates)
+      .value("EXPOSES", kExposes)
+      .value("HOOKS", kHooks)
+      .value("MULTIPLIES", kMultiplies)
+      .value("DIVIDES", kDivides)
+      .value("INVERTS", kInverts)
+      .value("RAISES", kRaises);
   nb::class_<Stack>(module, "Stack").def_static("capture", &Stack::capture).def("frames", &Stack::frames);
   nb::class_<Argument>(module, "Argument")
       .def_ro("producer", &Argument::producer)
@@ -49,7 +56,12 @@ void bind_entries(nb::module_& module) {
       .def_ro("needs_grad", &Argument::needs_grad)
       .def_ro("written", &Argument::written)
       .def_ro("foreign", &Argument::foreign)
-      .def_prop_ro("value", [](const Argument& argument) { return strong(argument.value, argument.weak); })
+      .def_prop_ro("value",
+                   [](const Argument& argument) {
+                     return argument.borrowed ? argument.borrowed->tensor() : strong(argument.value, argument.weak);
+                   })
+      .def_prop_ro("from_model",
+                   [](const Argument& argument) { return (argument.lineage & (kFromModel | kFromGradient)) != 0; })
       .def_prop_ro("before", [](const Argument& argument) { return or_none(argument.before); })
       .def_prop_ro("batch", [](const Argument& argument) { return or_none(argument.batch); });
   nb::class_<Entry>(module, "Entry")
@@ -71,6 +83,7 @@ void bind_entries(nb::module_& module) {
           "arguments", [](const Entry& entry) { return entry.arguments; }, nb::rv_policy::move)
       .def_prop_ro("from_model", [](const Entry& entry) { return (entry.lineage & kFromModel) != 0; })
       .def_prop_ro("from_gradient", [](const Entry& entry) { return (entry.lineage & kFromGradient) != 0; })
+      .def_prop_ro("stalled", [](const Entry& entry) { return (entry.lineage & kStalled) != 0; })
       .def_prop_ro("callable", [](const Entry& entry) { return strong(entry.callable, entry.weak); })
       .def_prop_ro("args", [](const Entry& entry) { return or_none(entry.args); })
       .def_prop_ro("kwargs", [](const Entry& entry) { return or_none(entry.kwargs); })
@@ -106,7 +119,11 @@ void bind_context(nb::module_& module) {
            [](const Context& context, nb::handle tensor) { return or_none(context.origins.of_bad(tensor.ptr())); })
       .def("origin_of_negative",
            [](const Context& context, nb::handle tensor) { return or_none(context.origins.of_negative(tensor.ptr())); })
-      .def("forget_origins", [](Context& context) { context.origins.clear(); })
+      .def("forget_origins",
+           [](Context& context) {
+             context.origins.clear();
+             context.hooked.clear();
+           })
       .def("forget_run",
            [](Context& context) {
              context.origins.clear();
@@ -117,6 +134,7 @@ void bind_context(nb::module_& module) {
       .def(
           "tag_batch",
           [](Context& context, nb::handle data, nb::handle batch) {
+            ++context.batch_count;
             std::vector<nb::object> tensors;
             collect_tensors(context.torch, data.ptr(), tensors);
             for (std::size_t i = 0; i < tensors.size(); ++i)
@@ -131,6 +149,14 @@ void bind_context(nb::module_& module) {
         return tensors;
       },
       "object"_a.none());
+  module.def(
+      "holds_borrowed_memory", [](nb::handle object) { return holds_borrowed_memory(Torch::shared(), object.ptr()); },
+      "object"_a.none());
+  module.def("with_own_memory", [](const nb::object& tensor) {
+    nb::object copy = with_own_memory(tensor);
+    if (!copy.is(tensor) && Tape::context() != nullptr) Tape::context()->origins.pass_on(tensor.ptr(), copy.ptr());
+    return copy;
+  });
 }
 
 }  // namespace
@@ -154,6 +180,7 @@ void bind_tape(nb::module_& module) {
       .def_ro("resets", &Tape::resets)
       .def_prop_ro("updating_by_hand", &Tape::updating_by_hand)
       .def_rw("gradients_written", &Tape::gradients_written)
+      .def_ro("stalled", &Tape::stalled)
       .def_ro("stepping", &Tape::stepping)
       .def_rw("inputs_noted", &Tape::inputs_noted)
       .def_rw("scaled", &Tape::scaled)
@@ -181,7 +208,13 @@ void bind_tape(nb::module_& module) {
             return std::vector(std::ranges::upper_bound(all, after, {}, &Entry::id), all.end());
           },
           "after"_a = -1)
+      .def("live_outputs", [](Tape& tape, EntryId id) { return tape.entries().live_outputs(id); })
       .def("clear", [](Tape& tape) { tape.entries().clear(); })
+      .def(
+          "call_as",
+          [](Tape& tape, Kind kind, nb::handle run, nb::handle subject, const nb::tuple& args, const nb::dict& kwargs) {
+            return checked(tape.call({kind, run.ptr(), subject.ptr(), args.ptr(), kwargs.ptr()}));
+          })
       .def("backward_inside", &Tape::backward_inside)
       .def("call_compiled",
            [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs, const nb::list& models) {
@@ -194,6 +227,7 @@ void bind_tape(nb::module_& module) {
   module.def("outermost_tape", &Tape::outermost, nb::rv_policy::reference);
   module.def("surface_tape", &Tape::surface, nb::rv_policy::reference);
   module.def("compiled_tape", &Tape::in_compiled_call, nb::rv_policy::reference);
+  module.def("note_differentiation", &Tape::note_differentiation);
   module.def("make_gate", &make_gate, "kind"_a, "original"_a.none());
   module.def("make_function_dispatcher", &make_function_dispatcher);
   module.def("make_function_handler", &make_function_handler);

@@ -12,7 +12,8 @@ constexpr std::int64_t kTensorBytes = 400;
 constexpr std::int64_t kRandomStateBytes = 5500;
 constexpr std::size_t kMostArguments = 4096;
 constexpr std::size_t kMostNeighbours = 8;
-constexpr std::uint8_t kInherited = kFromBatch | kFromModel | kFromGradient;
+constexpr int kEndless = 1 << 30;
+constexpr std::uint8_t kInherited = kFromBatch | kFromModel | kFromGradient | kStalled;
 constexpr std::uint8_t kShared = kIsParameter | kIsGradient;
 
 PyObject* keyword(PyObject* kwargs, PyObject* name) {
@@ -50,6 +51,7 @@ void Tape::capture(const Invocation& call, Pending& pending) {
   const Torch& torch = context_.torch;
   const bool function = call.kind == Kind::function;
   const unsigned traits = function ? context_.traits_of(call.subject, call.args) : 0;
+  if ((traits & kHooks) != 0) return note_hook(call);
   // The tensors inside torch.func's transforms mean nothing once the transform has returned.
   if ((traits & kIgnored) != 0 || reads_finite_number(call, traits) || torch.transforming()) return;
   if (call.kind == Kind::module || (traits & (kBackward | kDifferentiates)) != 0) finish_manual_update();
@@ -68,8 +70,20 @@ void Tape::capture(const Invocation& call, Pending& pending) {
   if (entry->weak) entry->lineage = kFromModel;
 
   Frozen frozen;
-  entry->args = freeze(torch, call.args, context_.hole, frozen);
-  if (call.kwargs != nullptr) entry->kwargs = freeze(torch, call.kwargs, context_.hole, frozen);
+  const auto freeze_arguments = [&] {
+    entry->args = freeze(torch, call.args, context_.placeholders, frozen);
+    if (call.kwargs != nullptr) entry->kwargs = freeze(torch, call.kwargs, context_.placeholders, frozen);
+  };
+  freeze_arguments();
+  // A function that is given no tensor, such as torch.tensor(array), keeps no arguments and needs no copies.
+  if (frozen.has_arrays && (!function || !frozen.holes.empty() || !frozen.enclosed.empty())) {
+    frozen = {};
+    frozen.copies_arrays = true;
+    freeze_arguments();
+    entry->holds_arrays = frozen.uncopied_bytes > 0;
+    entry->bytes += frozen.copied_bytes;
+    pending.held += frozen.uncopied_bytes;
+  }
   entry->holes = frozen.holes.size();
   pending.inputs = std::move(frozen.holes);
   pending.inputs.insert(pending.inputs.end(), frozen.enclosed.begin(), frozen.enclosed.end());
@@ -92,6 +106,12 @@ void Tape::capture(const Invocation& call, Pending& pending) {
     // These cannot be run again with the same result, or need not be: their outputs are simply held.
     entry->constant = pending.inputs.empty() || pending.inputs.size() > kMostArguments ||
                       keyword(call.kwargs, keywords().generator) != nullptr;
+    if ((traits & kExposes) != 0 && !entry->constant) {
+      // A kernel is about to fill this memory where no replay can follow, so its readers hold the values.
+      const Slot* slot = entries_.slot(pending.inputs.front().ptr());
+      const Entry* maker = slot == nullptr ? nullptr : entries_.find(slot->producer);
+      entry->constant = maker != nullptr && (maker->traits & (kAllocates | kExposes)) != 0;
+    }
   }
   if (!function || (traits & kRandom) != 0) {
     entry->rng = context_.random_state();
@@ -103,29 +123,35 @@ void Tape::capture(const Invocation& call, Pending& pending) {
 
 Argument Tape::describe(PyObject* tensor, bool enclosed, Pending& pending) {
   const Torch& torch = context_.torch;
+  Entry& entry = *pending.entry;
   Argument argument;
   argument.needs_grad = torch.requires_grad(tensor);
-  argument.version = torch.version(tensor, pending.entry->grad_enabled);
+  argument.version = torch.version(tensor, entry.grad_enabled);
 
   bool hold = true;
   const Slot* slot = entries_.slot(tensor);
   const Entry* producer = slot == nullptr ? nullptr : entries_.find(slot->producer);
   if (producer != nullptr) {
     argument.lineage = slot->lineage;
+    entry.batch_number = std::max(entry.batch_number, producer->batch_number);
     const bool awaits_backward = argument.needs_grad && !producer->consumed;
     const bool same_step = producer->step == context_.steps;
     bool reproducible = same_step || awaits_backward || (slot->lineage & (kFromModel | kFromGradient)) == 0;
     if (slot->version != argument.version) {
       argument.after = entries_.last_write(torch.storage(tensor));
       const Entry* write = entries_.find(argument.after);
-      if (write == nullptr || write->id < producer->id || write->generation != entries_.generation()) {
+      if (write == nullptr || write->id < producer->id ||
+          (write->generation != entries_.generation() && !entries_.is_near_batch(*write, context_.steps))) {
         argument.after = -1;
         reproducible = false;
+      } else {
+        entry.depth = std::max(entry.depth, std::min(write->depth, kEndless) + 1);
       }
     }
     if (reproducible) {
       argument.producer = producer->id;
       argument.output = slot->output;
+      entry.depth = std::max(entry.depth, std::min(producer->depth, kEndless) + 1);
       const bool kept = producer->generation == entries_.generation() || (same_step && awaits_backward);
       hold = enclosed || producer->constant || !kept;
     }
@@ -137,15 +163,31 @@ Argument Tape::describe(PyObject* tensor, bool enclosed, Pending& pending) {
   }
   if (producer == nullptr) {
     argument.batch = context_.batches.get(tensor);
-    if (argument.batch.is_valid()) argument.lineage |= kFromBatch;
+    if (argument.batch.is_valid()) {
+      argument.lineage |= kFromBatch;
+      entry.batch_number = context_.batch_count;
+    }
   }
   if (!hold) return argument;
 
   argument.weak = torch.is_parameter(tensor);
-  argument.value = argument.weak ? checked(PyWeakref_NewRef(tensor, nullptr)) : nb::borrow(tensor);
+  if (argument.weak) {
+    argument.value = checked(PyWeakref_NewRef(tensor, nullptr));
+  } else if (argument.needs_grad && !entry.grad_enabled && (argument.lineage & kIsParameter) != 0 &&
+             torch.is_view(tensor)) {
+    argument.value = nb::handle(tensor).attr("detach")();  // a part of a parameter, which is not trained by itself
+    argument.needs_grad = false;
+  } else if (!torch.borrows_memory(tensor) || (argument.needs_grad && !torch.is_leaf(tensor))) {
+    argument.value = nb::borrow(tensor);
+  } else if (torch.bytes(tensor) == 0) {
+    argument.value = with_own_memory(nb::borrow(tensor));
+  } else {
+    argument.borrowed = entries_.borrow(tensor);
+    argument.value = nb::none();
+  }
   if ((argument.lineage & kIsParameter) == 0) {
     const std::int64_t bytes = torch.bytes(tensor) + kTensorBytes;
-    pending.entry->bytes += bytes;
+    entry.bytes += bytes;
     if ((argument.lineage & kFromBatch) == 0) pending.held += bytes;
   }
   return argument;
@@ -195,6 +237,10 @@ void Tape::assign_outputs(Pending& pending, PyObject* result) {
   needs_grad.reserve(pending.outputs.size());
   for (const nb::object& output : pending.outputs) needs_grad.push_back(torch.requires_grad(output.ptr()));
   const bool differentiable = std::ranges::count(needs_grad, true) > 0;
+  // A function may reach the model by itself, as one that is given to `vmap` does.
+  if (entry.kind == Kind::compound && (differentiable || (entry.traits & kDifferentiates) != 0)) {
+    entry.lineage |= kFromModel;
+  }
   if ((entry.traits & kGetsGradient) != 0) shared = kIsGradient;
   if ((entry.traits & (kGetsGradient | kDifferentiates)) != 0) entry.lineage |= kFromGradient;
   if (differentiable && (entry.traits & (kWrites | kMarks)) == 0 && entry.grad_enabled) {
@@ -205,7 +251,7 @@ void Tape::assign_outputs(Pending& pending, PyObject* result) {
       return !argument.needs_grad || (argument.lineage & kIsParameter) != 0;
     };
     if (entry.kind != Kind::function || !std::ranges::all_of(entry.arguments, is_constant_or_parameter)) {
-      entry.lineage &= ~kFromGradient;
+      entry.lineage &= ~(kFromGradient | kStalled);
     }
   }
   // Holding a whole dataset for the sake of one slice would keep it alive after the program has let it go.

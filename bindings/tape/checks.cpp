@@ -8,6 +8,7 @@
 #include "arrays.h"
 #include "firstfault/scan.h"
 #include "tape/tape.h"
+#include "tape/values.h"
 
 namespace firstfault::python {
 namespace {
@@ -22,20 +23,6 @@ nb::list as_list(const std::vector<nb::object>& objects) {
 }
 
 Buffers& buffers_of(nb::handle watcher) { return nb::cast<Buffers&>(nb::handle(PyTuple_GET_ITEM(watcher.ptr(), 0))); }
-
-double norm_of(const ArrayView& view) {
-  double norm = 0;
-  checked_norms({&view, 1}, {&norm, 1});
-  return norm;
-}
-
-std::optional<double> number_in(PyObject* tensor) {
-  const std::optional<ArrayView> view = view_on_host(tensor);
-  if (!view || !is_float(view->dtype) || view->count() != 1) return std::nullopt;
-  return view->at(0);
-}
-
-bool is_elsewhere(const nb::object& tensor) { return !view_on_host(tensor.ptr()); }
 
 }  // namespace
 
@@ -63,6 +50,9 @@ void Tape::check_before(const Invocation& call, Pending& pending) {
   const Entry& entry = *pending.entry;
   if (entry.kind == Kind::module) before_module(call, pending);
   if (entry.kind == Kind::backward) before_backward(pending);
+  if (entry.kind == Kind::function && backward_passes_ > 0 && (entry.lineage & kFromGradient) != 0) {
+    before_gradient_arithmetic(call, pending);
+  }
   if ((entry.traits & (kWrites | kMarks)) != 0) before_write(pending);
 }
 
@@ -118,7 +108,7 @@ void Tape::before_backward(Pending& pending) {
     hooks.attr("accumulated")();
   }
   ++backward_passes_;
-  overflowed_ = false;
+  overflowed_ = stalled = false;
   pending.entry->pinned = true;
   commit(pending);
 }
@@ -166,7 +156,7 @@ void Tape::before_write(Pending& pending) {
     if (pending.put_off) return;
   }
   const auto is_fresh = [](const Argument& each) { return each.producer >= 0 && (each.lineage & kIsParameter) == 0; };
-  if (in_step ? alert || any_bad(operands, false)
+  if (in_step ? alert || stalled || any_bad(operands, false)
               : std::ranges::any_of(entry.arguments, is_fresh) && any_bad(operands, false)) {
     hooks.attr("before_update")(pending.entry, as_list(pending.inputs));
   }
@@ -182,6 +172,7 @@ void Tape::before_write(Pending& pending) {
 void Tape::check_after(const Invocation& call, Pending& pending, PyObject* result) {
   Entry& entry = *pending.entry;
   if (entry.kind == Kind::backward) return after_backward(pending);
+  if ((entry.traits & kExposes) != 0) return after_exposure(pending);
   if (pending.updates_parameter) {
     std::vector<nb::object> targets;
     for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
@@ -200,7 +191,9 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
   if ((entry.traits & kDifferentiates) != 0) {
     context_.has_backward = true;
     backward_passes_ = std::max(backward_passes_, 1);
-    if (!pending.inputs.empty()) loss_ = number_in(pending.inputs.front().ptr()).value_or(loss_);
+    if (call.kind == Kind::function && !pending.inputs.empty()) {
+      loss_ = number_in(pending.inputs.front().ptr()).value_or(loss_);
+    }
   }
   if (holding) {
     hooks.attr("hold")(pending.entry, as_list(pending.inputs), as_list(pending.outputs));
@@ -244,6 +237,7 @@ void Tape::note_origins(const Pending& pending, PyObject* result) {
 
 void Tape::after_backward(Pending& pending) {
   entries_.consume(pending.entry->id);
+  if (!context_.hooked.empty()) check_hooked_gradients();
   if (pending.inputs.empty()) return;
   const nb::object& root = pending.inputs.front();
   const std::optional<double> value = number_in(root.ptr());
@@ -266,15 +260,15 @@ void Tape::after_reading(Pending& pending, PyObject* result) {
   hooks.attr("bad_reading")(pending.entry, pending.inputs.front());
 }
 
-void Tape::after_gradient_arithmetic(Pending& pending) {
-  if (overflowed_ || backward_passes_ == 0 || pending.outputs.size() != 1) return;
-  const std::optional<double> number = number_in(pending.outputs.front().ptr());
-  if (!number && is_elsewhere(pending.outputs.front())) {
-    hooks.attr("number_elsewhere")(pending.entry, pending.outputs.front());
-  }
-  if (!std::isinf(number.value_or(0))) return;
-  overflowed_ = true;
-  hooks.attr("overflowed")(pending.entry, pending.outputs.front());
+void Tape::after_exposure(Pending& pending) {
+  commit(pending);
+  if (!pending.entry->constant || pending.inputs.empty()) return;
+  PyObject* tensor = pending.inputs.front().ptr();
+  const Slot* known = entries_.slot(tensor);
+  if (known == nullptr) return;
+  Slot slot = *known;
+  slot.producer = pending.entry->id;
+  entries_.assign(tensor, std::move(slot));
 }
 
 }  // namespace firstfault::python

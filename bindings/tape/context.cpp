@@ -4,12 +4,20 @@
 #include <string_view>
 
 namespace firstfault::python {
+namespace {
+
+Placeholders placeholders_beside(const nb::object& hole) {
+  const nb::object module = checked(PyImport_Import(hole.attr("__module__").ptr()));
+  return {hole, module.attr("Parts"), module.attr("Enclosed")};
+}
+
+}  // namespace
 
 Context::Context(nb::handle adapter_object)
     : adapter(nb::borrow(adapter_object)),
-      hole(adapter.attr("hole")),
       loop_variables(adapter.attr("loop_variables")),
       fault_type(adapter.attr("fault_type")),
+      placeholders(placeholders_beside(adapter.attr("hole"))),
       notes_module_(adapter.attr("notes")) {}
 
 unsigned Context::traits_of(PyObject* function, PyObject* args) {

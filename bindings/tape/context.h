@@ -10,13 +10,14 @@
 
 #include "firstfault/record.h"
 #include "tape/origins.h"
+#include "tape/structure.h"
 #include "tape/torch_api.h"
 #include "tape/weak_map.h"
 
 namespace firstfault::python {
 
 // How the tape treats a PyTorch function. The adapter decides, once for each.
-enum Trait : std::uint16_t {
+enum Trait : std::uint32_t {
   kIgnored = 1,
   kWrites = 2,  // it changes its first argument in place
   kMarks = 4,   // it changes only how autograd treats its first argument
@@ -30,7 +31,20 @@ enum Trait : std::uint16_t {
   kGetsGradient = 1024,
   kSetsGradient = 2048,
   kZeroes = 4096,
-  kMoves = 8192,  // it copies or scales its values
+  kMoves = 8192,          // it copies or scales its values
+  kAllocates = 1 << 14,   // its result is memory to be filled
+  kExposes = 1 << 15,     // it gives an address, through which a kernel may read or write
+  kHooks = 1 << 16,       // it adds a gradient hook
+  kMultiplies = 1 << 17,  // by one of its arguments
+  kDivides = 1 << 18,     // by an argument after the first
+  kInverts = 1 << 19,     // it divides by its first argument
+  kRaises = 1 << 20,      // its first argument to a power
+};
+
+// A parameter with a gradient hook, which may be a clip.
+struct HookedParameter {
+  nb::object parameter;   // a weak reference
+  bool was_zero = false;  // its gradient, after the last backward pass
 };
 
 struct Context {
@@ -46,13 +60,16 @@ struct Context {
   void count_step();
 
   const Torch& torch = Torch::shared();
-  nb::object adapter, hole, loop_variables, fault_type;
+  nb::object adapter, loop_variables, fault_type;
+  Placeholders placeholders;
   nb::list generators;
   std::vector<Region> regions;
   Region generator_region{};  // of the first generator, if known: while it is unchanged, so is its state
   WeakMap batches;            // tensor -> (Batch, position)
   WeakMap histories;          // optimizer -> StepHistory
   Origins origins;
+  std::vector<HookedParameter> hooked;
+  std::int64_t batch_count = 0;
   std::int64_t steps = 0;
   std::int64_t epoch = 0;  // changes whenever copies of buffers stop being those from before the current step
   bool calm = true;        // the policy and the options leave the hooks nothing to do in a healthy step

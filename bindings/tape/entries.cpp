@@ -1,6 +1,7 @@
 #include "tape/entries.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 namespace firstfault::python {
 namespace {
@@ -11,6 +12,8 @@ constexpr std::int64_t kGenerationsKept = 2;
 constexpr std::int64_t kStepsAwaitingBackward = 8;
 // The last calls are kept whether or not anything refers to them: they explain an exception.
 constexpr std::size_t kRecent = 32;
+// A chain that is longer is a loop over rows or batches, which would make the tape grow without limit.
+constexpr int kDeepestFromBatch = 256;
 
 }  // namespace
 
@@ -25,6 +28,7 @@ void Entries::add(const std::shared_ptr<Entry>& entry) {
   entry->id = next_id_++;
   entry->generation = generation_;
   bytes_ += entry->bytes;
+  batch_number_ = std::max(batch_number_, entry->batch_number);
   entries_.push_back(entry);
 }
 
@@ -49,15 +53,41 @@ EntryId Entries::last_write(std::int64_t storage) const {
   return at == writes_.end() ? -1 : at->second;
 }
 
+std::shared_ptr<BorrowedTensor> Entries::borrow(PyObject* tensor) {
+  std::shared_ptr<BorrowedTensor> known = borrowed_[tensor].lock();
+  if (known && known->refers_to(tensor)) return known;
+  known = BorrowedTensor::of(tensor);
+  borrowed_[tensor] = known;
+  return known;
+}
+
+std::vector<std::pair<int, nb::object>> Entries::live_outputs(EntryId id) const {
+  std::vector<std::pair<int, nb::object>> outputs;
+  for (const auto& [address, slot] : slots_) {
+    if (slot.producer != id) continue;
+    if (nb::object tensor = referent(slot.tensor); !tensor.is_none()) outputs.emplace_back(slot.output, tensor);
+  }
+  return outputs;
+}
+
+bool Entries::is_near_batch(const Entry& entry, std::int64_t step) const {
+  // A program that prefetches works on two batches at a time.
+  return entry.batch_number >= 0 && entry.batch_number + 1 >= batch_number_ && entry.depth <= kDeepestFromBatch &&
+         step - entry.step <= kGenerationsKept;
+}
+
 void Entries::relieve(std::int64_t step) {
   sweep(generation_, step, true);
   ++generation_;
-  limit_ = bytes_ + kBudget;
+  limit_ = bytes_ + std::max(kBudget, bytes_ / 2);
 }
 
 void Entries::updated(std::int64_t step) {
   ++generation_;
-  for (const auto& entry : entries_) entry->pinned = false;
+  for (const auto& entry : entries_) {
+    entry->pinned = false;
+    if (entry->holds_arrays) entry->make_constant();
+  }
   sweep(generation_ - kGenerationsKept, step, false);
   limit_ = kBudget;
 }
@@ -79,19 +109,27 @@ void Entries::clear() {
   entries_.clear();
   slots_.clear();
   writes_.clear();
+  borrowed_.clear();
   bytes_ = 0;
   limit_ = kBudget;
 }
 
 void Entries::sweep(std::int64_t oldest, std::int64_t step, bool only_reachable) {
   std::erase_if(slots_, [](const auto& item) { return referent(item.second.tensor).is_none(); });
+  std::unordered_set<PyObject*> batch_tensors;
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     Entry& entry = *entries_[i];
     entry.marked = entry.pinned || (entry.generation >= oldest && (!only_reachable || i + kRecent >= entries_.size()));
+    if (!only_reachable || !is_near_batch(entry, step)) continue;
+    // The batch itself stays, so that its bad rows can be recognised at the end of a chain that is too long to keep.
+    for (const Argument& argument : entry.arguments) {
+      if (argument.batch.is_valid() && batch_tensors.insert(argument.batch.ptr()).second) entry.marked = true;
+    }
   }
   const auto mark = [&](EntryId id, bool however_old) {
     Entry* entry = find(id);
-    if (entry != nullptr && (however_old || entry->generation >= oldest)) entry->marked = true;
+    if (entry != nullptr && (however_old || entry->generation >= oldest || is_near_batch(*entry, step)))
+      entry->marked = true;
   };
   for (const auto& [tensor, slot] : slots_) {
     const Entry* entry = find(slot.producer);
@@ -116,6 +154,7 @@ void Entries::sweep(std::int64_t oldest, std::int64_t step, bool only_reachable)
   std::erase_if(entries_, [](const auto& entry) { return !entry->marked; });
   std::erase_if(slots_, [&](const auto& item) { return find(item.second.producer) == nullptr; });
   std::erase_if(writes_, [&](const auto& item) { return find(item.second) == nullptr; });
+  std::erase_if(borrowed_, [](const auto& item) { return item.second.expired(); });
   bytes_ = 0;
   for (const auto& entry : entries_) bytes_ += entry->bytes;
 }

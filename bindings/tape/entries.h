@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <memory>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "tape/borrowed.h"
 #include "tape/stack.h"
 #include "tape/torch_api.h"
 
@@ -22,6 +24,7 @@ enum Lineage : std::uint8_t {
   kFromGradient = 4,
   kIsParameter = 8,  // it shares a parameter's memory
   kIsGradient = 16,  // it shares a gradient's memory
+  kStalled = 32,     // it was computed from gradients that an overflow had scaled to zero
 };
 
 struct Argument {
@@ -29,8 +32,9 @@ struct Argument {
   int output = 0;
   EntryId after = -1;  // a write, through another view, that must be replayed first
   nb::object value;    // held only if the producer cannot be relied on; a weak reference for a parameter
-  nb::object before;   // a copy from before this call wrote to it
-  nb::object batch;    // (Batch, position), for a tensor that a DataLoader gave
+  std::shared_ptr<BorrowedTensor> borrowed;  // in place of the value, which is then None
+  nb::object before;                         // a copy from before this call wrote to it
+  nb::object batch;                          // (Batch, position), for a tensor that a DataLoader gave
   std::int64_t version = -1;
   std::uint8_t lineage = 0;
   bool weak = false;
@@ -53,16 +57,19 @@ struct Entry {
   Stack stack;
   std::int64_t step = 0;
   std::int64_t generation = 0;
+  std::int64_t batch_number = -1;  // of the latest batch that it descends from
+  int depth = 1;                   // the length of the longest chain of calls that ends here
   std::int64_t bytes = 0;
   std::uintptr_t error = 0;  // the address of the exception that it raised
   std::uint8_t lineage = 0;
   bool weak = false;
   bool grad_enabled = false;
   bool training = false;
-  bool constant = false;  // only its place is kept, and whoever reads its output holds the value
-  bool consumed = false;  // a backward pass has been through it
-  bool pinned = false;    // kept until the update, although no tensor refers to it
-  bool cleared = false;   // a backward pass, after which gradients were zeroed
+  bool constant = false;      // only its place is kept, and whoever reads its output holds the value
+  bool consumed = false;      // a backward pass has been through it
+  bool pinned = false;        // kept until the update, although no tensor refers to it
+  bool cleared = false;       // a backward pass, after which gradients were zeroed
+  bool holds_arrays = false;  // the program's own, which were too large to copy
   bool marked = false;
 
   void make_constant();
@@ -92,6 +99,14 @@ class Entries {
   void note_write(std::int64_t storage, EntryId entry) { writes_[storage] = entry; }
   [[nodiscard]] EntryId last_write(std::int64_t storage) const;
 
+  // One for each tensor, so that a replay knows two uses of it to be the same.
+  [[nodiscard]] std::shared_ptr<BorrowedTensor> borrow(PyObject* tensor);
+  // The outputs of a call that are still alive, by their position.
+  [[nodiscard]] std::vector<std::pair<int, nb::object>> live_outputs(EntryId id) const;
+  // Whether it is a short way from the latest batch. Such calls are kept however many others follow, as the search for
+  // the sample needs them.
+  [[nodiscard]] bool is_near_batch(const Entry& entry, std::int64_t step) const;
+
   // A call holds the values that it takes from an earlier generation, so no chain of calls grows for ever.
   [[nodiscard]] std::int64_t generation() const { return generation_; }
   [[nodiscard]] bool over_budget() const { return bytes_ > limit_; }
@@ -107,7 +122,9 @@ class Entries {
   std::vector<std::shared_ptr<Entry>> entries_;
   std::unordered_map<PyObject*, Slot> slots_;
   std::unordered_map<std::int64_t, EntryId> writes_;
+  std::unordered_map<PyObject*, std::weak_ptr<BorrowedTensor>> borrowed_;
   EntryId next_id_ = 0;
+  std::int64_t batch_number_ = 0;
   std::int64_t generation_ = 0;
   std::int64_t bytes_ = 0;
   std::int64_t limit_ = kBudget;

@@ -51,7 +51,11 @@ bool was_given_infinity(const Entry& entry, const std::vector<nb::object>& input
 
 nb::list without_tensors(const Entry& entry) {
   auto copy = std::make_shared<Entry>(entry);
-  for (Argument& argument : copy->arguments) argument.value = argument.before = argument.batch = nb::object();
+  for (Argument& argument : copy->arguments) {
+    argument.value = argument.before = argument.batch = nb::object();
+    argument.borrowed.reset();
+  }
+  if (copy->holds_arrays) copy->make_constant();
   nb::list origin;
   origin.append(copy);
   origin.append(nb::none());
@@ -137,7 +141,10 @@ nb::object Origins::born(const Entry& entry, const std::vector<nb::object>& inpu
     operands.append(operand.is_valid() ? operand : nb::none());
     bytes += operand.is_valid() ? torch.bytes(operand.ptr()) : 0;
   }
-  if (bytes > Entries::kBudget) return origin;
+  if (bytes > Entries::kBudget || entry.holds_arrays) return origin;
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    if (!operands[i].is_none()) operands[i] = with_own_memory(operands[i]);
+  }
   origin[1] = operands;
   holding_.emplace_back(origin, bytes);
   for (held_ += bytes; held_ > Entries::kBudget;) {

@@ -1,6 +1,7 @@
 // Finding the tensors in a call's arguments and results.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "tape/torch_api.h"
@@ -10,12 +11,25 @@ namespace firstfault::python {
 // Every tensor in containers and in the attributes of plain objects, in an order that a replay finds again.
 void collect_tensors(const Torch& torch, PyObject* object, std::vector<nb::object>& found);
 
-struct Frozen {
-  std::vector<nb::object> holes;     // the tensors that were taken out, in order
-  std::vector<nb::object> enclosed;  // tensors inside objects that cannot be rebuilt, which stay where they are
+// Whether one of those tensors, or an array beside them, keeps memory from being closed or resized.
+bool holds_borrowed_memory(const Torch& torch, PyObject* object);
+
+// The classes that stand in a frozen call for what was taken out of it. See diagnose/placeholders.py.
+struct Placeholders {
+  nb::object hole, parts, enclosed;
 };
 
-// A copy of nested tuples, lists and dictionaries with `hole` in place of each tensor, so that it keeps none alive.
-nb::object freeze(const Torch& torch, PyObject* object, nb::handle hole, Frozen& frozen);
+struct Frozen {
+  std::vector<nb::object> holes;     // the tensors that were taken out, in order
+  std::vector<nb::object> enclosed;  // the tensors inside other objects
+  bool copies_arrays = false;        // set by the caller
+  bool has_arrays = false;           // NumPy arrays or memoryviews were met
+  std::int64_t copied_bytes = 0;
+  std::int64_t uncopied_bytes = 0;  // in arrays that are too large to copy
+};
+
+// A copy of nested tuples, lists and dictionaries with a hole in place of each tensor, so that it keeps none alive.
+// Any other object is kept as it is, unless it holds borrowed memory: then it is taken apart.
+nb::object freeze(const Torch& torch, PyObject* object, const Placeholders& placeholders, Frozen& frozen);
 
 }  // namespace firstfault::python

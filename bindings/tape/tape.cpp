@@ -46,6 +46,10 @@ Tape* Tape::surface() {
   return outermost();
 }
 
+void Tape::note_differentiation() {
+  if (thread_tape != nullptr) thread_tape->differentiated_ = true;
+}
+
 void Tape::pause() {
   if (depth_++ > 0 || !mode_on_) return;
   mode_position_ = context_.torch.remove_mode(mode_);
@@ -97,11 +101,15 @@ PyObject* Tape::call(const Invocation& call) {
 
   const bool module = call.kind == Kind::module;
   in_module_ = module;
+  differentiated_ = false;
   const std::int64_t epoch = context_.epoch;
   if (ready && call.models != nullptr) compiled_ = &pending;
   nb::object result = nb::steal(go_on ? PyObject_Call(call.run, call.args, call.kwargs) : nullptr);
   // A function that has updated the weights cannot give the same result again.
   if (std::exchange(compiled_, nullptr) != nullptr && epoch != context_.epoch) pending.entry->constant = true;
+  if (ready && differentiated_ && call.kind == Kind::compound && call.models == nullptr) {
+    pending.entry->traits |= kDifferentiates;
+  }
   if (module && !std::exchange(in_module_, false)) return result.release().ptr();  // it surfaced
   if (ready && result.is_valid() && context_.enabled) {
     go_on = safely([&] { check_after(call, pending, result.ptr()); });
@@ -152,7 +160,7 @@ void Tape::updated(bool counts) {
   unreleased_bytes_ = 0;
   unclipped_norms.clear();
   ++context_.epoch;
-  manual_update_ = input_measured_ = gradients_written = overflowed_ = false;
+  manual_update_ = input_measured_ = gradients_written = overflowed_ = stalled = false;
   entries_.updated(context_.steps);
 }
 

@@ -51,6 +51,9 @@ class Tape {
   // Tapes a backward pass that it makes. `args` begins with the losses, and `run` takes the place of `function`.
   nb::object backward_inside(nb::handle run, nb::handle function, const nb::tuple& args, const nb::dict& kwargs);
 
+  // The calling thread's outermost call has computed gradients with torch.func, and may return them.
+  static void note_differentiation();
+
   // What torch.overrides.handle_torch_function comes to when the tape's mode is the first to hear of a function.
   // Nothing if it is not.
   std::optional<nb::object> call_from_python(PyObject* function, PyObject* args, PyObject* kwargs);
@@ -86,6 +89,7 @@ class Tape {
   bool skipping = false;    // the hooks may have to undo a step
   std::int64_t resets = 0;  // times that the program has zeroed gradients
   bool gradients_written = false;
+  bool stalled = false;  // since the last backward pass, an overflow has scaled gradients to zero
   bool stepping = false;
   bool scaled = false;  // the losses are a GradScaler's
   bool inputs_noted = false;
@@ -132,9 +136,15 @@ class Tape {
   static void check_buffers(nb::handle watcher, const Pending& pending);
   void after_backward(Pending& pending);
   void after_reading(Pending& pending, PyObject* result);
-  void after_gradient_arithmetic(Pending& pending);
+  void after_exposure(Pending& pending);
   void note_origins(const Pending& pending, PyObject* result);
   bool any_bad(const std::vector<nb::object>& tensors, bool allow_negative_infinity);
+
+  // overflows.cpp
+  void before_gradient_arithmetic(const Invocation& call, Pending& pending);
+  void after_gradient_arithmetic(Pending& pending);
+  void note_hook(const Invocation& call);
+  void check_hooked_gradients();
 
   Context& context_;
   nb::object mode_;
@@ -152,8 +162,9 @@ class Tape {
   double input_scale_ = Observation::kUnknown;
   InputShape input_shape_;
   bool input_measured_ = false;
-  bool overflowed_ = false;  // since the last backward pass, a number computed from gradients came out infinite
-  bool in_module_ = false;   // the outermost call is a module's, and is still running
+  bool overflowed_ = false;      // since the last backward pass, a number computed from gradients came out infinite
+  bool differentiated_ = false;  // inside the outermost call
+  bool in_module_ = false;       // the outermost call is a module's, and is still running
 };
 
 // False, with the Python error set, only for what must reach the program: a stop at a fault, or Ctrl-C.

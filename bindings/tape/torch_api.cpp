@@ -1,6 +1,7 @@
 #include "tape/torch_api.h"
 
 #include <array>
+#include <cstring>
 #include <vector>
 
 namespace firstfault::python {
@@ -13,6 +14,12 @@ std::int64_t integer_or(PyObject* result, std::int64_t fallback) {
   if (result == nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
   PyErr_Clear();
   return fallback;
+}
+
+std::uintptr_t word_at(std::int64_t address, std::size_t offset) {
+  std::uintptr_t word = 0;
+  std::memcpy(&word, reinterpret_cast<const char*>(address) + offset, sizeof word);
+  return word;
 }
 
 }  // namespace
@@ -41,6 +48,38 @@ Torch::Torch(nb::handle torch) {
   const nb::object enter = nb::module_::import_("torch.utils._device").attr("DeviceContext").attr("__enter__");
   default_device_sinks_ =
       enter.attr("__code__").attr("co_names").attr("__contains__")("_len_torch_function_stack").is(Py_True);
+  find_borrowing_deleter(torch);
+}
+
+// Every storage that borrows its memory has the same deleter, and no public attribute tells: pinned, loaded and shared
+// storages are not resizable either. The field is found by comparing two storages that borrow with one that does not.
+void Torch::find_borrowing_deleter(nb::handle torch) {
+  constexpr std::size_t kMostBytes = 64;
+  const Unobserved unobserved(*this);
+  const auto borrowing = [&] {
+    return torch.attr("frombuffer")(nb::bytearray("ab", 2), nb::arg("dtype") = torch.attr("uint8"));
+  };
+  const std::array<nb::object, 2> borrowers{borrowing(), borrowing()};
+  const nb::object owner = torch.attr("UntypedStorage")(2, nb::arg("device") = "cpu");
+  const std::int64_t first = storage(borrowers[0].ptr());
+  const std::int64_t second = storage(borrowers[1].ptr());
+  if (first == 0 || second == 0) return;
+  const auto other = nb::cast<std::int64_t>(owner.attr("_cdata"));
+  const auto data = nb::cast<std::uintptr_t>(borrowers[0].attr("data_ptr")());
+  bool after_data = false;
+  for (std::size_t offset = 0; offset < kMostBytes && deleter_at_ == 0; offset += sizeof(std::uintptr_t)) {
+    const std::uintptr_t word = word_at(first, offset);
+    if (after_data && word == word_at(second, offset) && word != word_at(other, offset)) {
+      deleter_at_ = offset;
+      borrowing_deleter_ = word;
+    }
+    after_data = after_data || word == data;
+  }
+}
+
+bool Torch::borrows_memory(PyObject* tensor) const {
+  const std::int64_t address = deleter_at_ == 0 ? 0 : storage(tensor);
+  return address != 0 && word_at(address, deleter_at_) == borrowing_deleter_;
 }
 
 bool Torch::is_light(PyObject* module) const {
@@ -49,6 +88,11 @@ bool Torch::is_light(PyObject* module) const {
     return PyDict_Check(members.ptr()) && PyDict_GET_SIZE(members.ptr()) == 0;
   };
   return empty(modules_) && empty(parameters_);
+}
+
+bool Torch::is_leaf(PyObject* tensor) const {
+  // A view of a parameter that was made under no_grad refuses once it has been written to.
+  return integer_or(PyObject_GetAttr(tensor, is_leaf_.ptr()), 1) != 0;
 }
 
 bool Torch::training(PyObject* module) const { return nb::getattr(module, training_, nb::none()).is(Py_True); }

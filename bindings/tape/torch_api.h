@@ -42,12 +42,15 @@ class Torch {
   [[nodiscard]] long modes() const { return PyLong_AsLong(checked(PyObject_CallNoArgs(mode_count_.ptr())).ptr()); }
 
   [[nodiscard]] bool requires_grad(PyObject* tensor) const { return get(tensor, requires_grad_).is(Py_True); }
-  [[nodiscard]] bool is_leaf(PyObject* tensor) const { return get(tensor, is_leaf_).is(Py_True); }
+  [[nodiscard]] bool is_leaf(PyObject* tensor) const;
+  [[nodiscard]] bool is_view(PyObject* tensor) const { return !get(tensor, base_).is_none(); }
   [[nodiscard]] bool training(PyObject* module) const;
   [[nodiscard]] nb::object grad(PyObject* tensor) const { return get(tensor, grad_); }
   [[nodiscard]] std::int64_t version(PyObject* tensor, bool trains = false) const;  // -1 where PyTorch keeps none
   [[nodiscard]] std::int64_t bytes(PyObject* tensor) const;
   [[nodiscard]] std::int64_t storage(PyObject* tensor) const;  // 0 where there is none
+  // Whether the memory belongs to something else, as after from_numpy, frombuffer or from_dlpack.
+  [[nodiscard]] bool borrows_memory(PyObject* tensor) const;
 
   // Takes `mode` off this thread's stack of function modes, wherever it is, and gives its position.
   [[nodiscard]] std::optional<int> remove_mode(nb::handle mode) const;
@@ -71,6 +74,8 @@ class Torch {
  private:
   explicit Torch(nb::handle torch);
 
+  void find_borrowing_deleter(nb::handle torch);
+
   static bool is_a(PyObject* object, nb::handle type) {
     return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
   }
@@ -82,8 +87,10 @@ class Torch {
   nb::object mode_count_, pop_mode_, push_mode_, disable_overrides_;
   nb::object requires_grad_ = intern("requires_grad"), is_leaf_ = intern("is_leaf"), grad_ = intern("grad");
   nb::object version_ = intern("_version"), nbytes_ = intern("nbytes"), training_ = intern("training");
-  nb::object parameters_ = intern("_parameters"), modules_ = intern("_modules");
+  nb::object base_ = intern("_base"), parameters_ = intern("_parameters"), modules_ = intern("_modules");
   nb::object enter_ = intern("__enter__"), exit_ = intern("__exit__");
+  std::size_t deleter_at_ = 0;  // in a StorageImpl; 0 if it was not found
+  std::uintptr_t borrowing_deleter_ = 0;
   bool default_device_sinks_ = false;  // its mode insists on the bottom of the stack, as it does after PyTorch 2.4
 };
 

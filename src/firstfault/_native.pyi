@@ -509,6 +509,13 @@ class Trait(enum.IntFlag):
     SETS_GRADIENT = 2048
     ZEROES = 4096
     MOVES = 8192
+    ALLOCATES = 16384
+    EXPOSES = 32768
+    HOOKS = 65536
+    MULTIPLIES = 131072
+    DIVIDES = 262144
+    INVERTS = 524288
+    RAISES = 1048576
 
 class OnUnwind:
     """Calls `callback` if it is freed while an exception is in flight."""
@@ -528,6 +535,7 @@ class Argument:
     needs_grad: bool
     written: bool
     foreign: bool
+    from_model: bool
     value: Any
     before: Any
     batch: Any
@@ -550,6 +558,7 @@ class Entry:
     arguments: list[Argument]
     from_model: bool
     from_gradient: bool
+    stalled: bool
     callable: Any
     args: Any
     kwargs: Any
@@ -593,6 +602,7 @@ class Tape:
     resets: int
     updating_by_hand: bool
     gradients_written: bool
+    stalled: bool
     stepping: bool
     scaled: bool
     inputs_noted: bool
@@ -616,6 +626,10 @@ class Tape:
     def entries(self, after: int = -1) -> list[Entry]: ...
     def clear(self) -> None: ...
     def backward_inside(self, run: object, function: object, args: tuple[Any, ...], kwargs: object, /) -> Any: ...
+    def live_outputs(self, entry: int, /) -> list[tuple[int, Any]]:
+        """The outputs of that call that are still alive, each with its position."""
+    def call_as(self, kind: Kind, run: object, subject: object, args: tuple[Any, ...], kwargs: object, /) -> Any:
+        """Call `run`, and tape that as a call of `subject`."""
     def call_compiled(self, function: object, args: tuple[Any, ...], kwargs: object, models: list[Any], /) -> Any: ...
     def call(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any: ...
 
@@ -663,6 +677,13 @@ def surface_tape() -> Tape | None: ...
 def make_gate(kind: Kind, original: object) -> Any: ...
 def make_function_dispatcher(original: object, /) -> Callable[..., Any]: ...
 def make_function_handler() -> Callable[..., Any]: ...
+def holds_borrowed_memory(object: object) -> bool:
+    """Whether a tensor or an array in it keeps memory from being closed or resized."""
+
+def with_own_memory(tensor: Any, /) -> Any:
+    """The same tensor, or a copy if it borrows its memory, as one from `torch.from_numpy` does."""
+
+def note_differentiation() -> None: ...
 def tensors_in(object: object) -> list[Any]: ...
 def survey_groups(groups: object, gradients: bool) -> Survey: ...
 def survey_tensors(tensors: Iterable[Any], /) -> Survey: ...

@@ -105,6 +105,14 @@ def any_bad(tensors: Iterable[Tensor], allow_negative_infinity: bool = False) ->
     return any(not allow_negative_infinity or stats.nan or stats.inf > stats.negative_inf for stats in found)
 
 
+def bad_rows(tensor: Tensor) -> list[bool]:
+    """Tell for each row whether it holds a NaN or an Inf. Empty if none does, or if it has no rows."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.ndim == 0 or stats_if_bad(tensor) is None:
+        return []
+    values = values_of(tensor)
+    return [] if values is None else (~values.isfinite()).reshape(len(values), -1).any(1).tolist()
+
+
 def healed(tensor: Tensor) -> Tensor:
     """A copy in which each bad value is 0.5, which lies inside the domain of nearly every operation."""
     return tensor.detach().nan_to_num(0.5, 0.5, 0.5)

@@ -7,9 +7,9 @@ from typing import Any
 from firstfault._native import Trait
 
 _IGNORED = """
-    size dim ndimension numel nelement stride storage_offset element_size data_ptr untyped_storage storage get_device
+    size dim ndimension numel nelement stride storage_offset element_size untyped_storage storage get_device
     is_contiguous is_floating_point is_complex is_pinned is_shared is_inference is_signed is_conj is_neg has_names
-    register_hook register_post_accumulate_grad_hook retain_grad record_stream share_memory_ set_grad_enabled device
+    retain_grad record_stream share_memory_ set_grad_enabled device
     _set_grad_enabled _parse_to _has_compatible_shallow_copy_type _record_function_enter_new _record_function_exit
     _record_function_enter result_type __len__ __hash__ __dir__ __deepcopy__ __reduce_ex__ __setstate__ __dlpack__
     __dlpack_device__ __array_wrap__ __contains__ _is_view _typed_storage module_load
@@ -32,6 +32,14 @@ _MOVES = """
     clone copy_ to type type_as float double half bfloat16 cpu contiguous cat concat as_tensor tensor __setitem__
     mul mul_ __mul__ __rmul__ __imul__ div div_ __truediv__ __itruediv__ __idiv__
 """
+_ALLOCATES = """
+    empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones full
+    full_like new_full
+"""
+_DIVIDES = """
+    div div_ divide divide_ true_divide true_divide_ __truediv__ __itruediv__ __idiv__ addcdiv addcdiv_ _foreach_div
+    _foreach_div_ _foreach_addcdiv _foreach_addcdiv_
+"""
 _BY_NAME = {
     Trait.IGNORED: _IGNORED,
     Trait.ALIASES: _ALIASES,
@@ -45,6 +53,13 @@ _BY_NAME = {
     Trait.LOSS: "cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div",
     Trait.BACKWARD: "backward",
     Trait.DIFFERENTIATES: "grad",
+    Trait.ALLOCATES: _ALLOCATES,
+    Trait.EXPOSES: "data_ptr",
+    Trait.HOOKS: "register_hook register_post_accumulate_grad_hook",
+    Trait.MULTIPLIES: "mul mul_ multiply multiply_ __mul__ __rmul__ __imul__ _foreach_mul _foreach_mul_",
+    Trait.DIVIDES: _DIVIDES,
+    Trait.INVERTS: "__rdiv__ __rtruediv__ reciprocal reciprocal_ rsqrt rsqrt_",
+    Trait.RAISES: "pow pow_ __pow__",
 }
 _GETTERS = {"grad": Trait.GETS_GRADIENT, "_grad": Trait.GETS_GRADIENT} | dict.fromkeys(
     ("data", "T", "mT", "H", "mH", "real", "imag"), Trait.ALIASES
@@ -77,6 +92,11 @@ def traits_of(function: Any) -> int:
     if name.endswith("_loss"):
         traits |= Trait.LOSS
     return int(traits)
+
+
+def allocates(name: str) -> bool:
+    """Tell whether the function or kernel of this name gives new memory for something else to fill."""
+    return name in _ALLOCATES.split()
 
 
 def op_name(function: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from firstfault import _native, notes
-from firstfault._native import Kind, Source
+from firstfault._native import Explanation, Kind, Source, Trait
 from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Call
@@ -79,8 +79,12 @@ class Account:
             evidence["forward"] = _native.Call(op.custom_function, "custom_function", [], [])
         elif self.forward is not None:
             evidence["forward"] = self._kernel_call(self.forward)
-        explanation = _native.explain(phase=phase, call=self._kernel_call(op), **evidence)
         place = self.place(named, outside=op.custom_forward)
+        if op.pointer_kernel is None:
+            explanation = _native.explain(phase=phase, call=self._kernel_call(op), **evidence)
+        else:
+            function = op.custom_function or op.pointer_kernel or (place.location and place.location.function) or ""
+            name, explanation = function.lower() or "kernel", _of_pointer_kernel(function, self._value.stats)
         finding = finding_of(explanation, kind_of(self._value.stats), "reproduced", place, phase=phase, op=name)
         finding.module = self._names.module(named.module)
         held = [] if named.operands is None else named.operands.inputs
@@ -111,7 +115,8 @@ class Account:
         return finding
 
     def _is_data(self, arrival: Arrival) -> bool:
-        return arrival.source is Source.batch or (arrival.given and not arrival.tensor.requires_grad)
+        is_computed = arrival.tensor.requires_grad or tensors.address(arrival.tensor) in self._recorder.computed
+        return arrival.source is Source.batch or (arrival.given and not is_computed)
 
     def _phase(self) -> Phase:
         if self.op.backward:
@@ -119,10 +124,12 @@ class Account:
         call, consumer = self.call, self._consumer()
         if call is None or call.kind == Kind.module.name:
             return "forward"
+        if call.kind == Kind.compound.name and call.traits & Trait.DIFFERENTIATES:  # as torch.func.grad
+            return "forward"
         updates = any(each.updates for each in self._calls.values())
         if call.from_gradient or (updates and all(each.kind == Kind.function.name for each in self._calls.values())):
             return "optimizer" if updates else "clip"
-        if call.from_model or consumer is None:
+        if call.from_model or consumer is None or (self.arrival is not None and call.kind == Kind.compound.name):
             return "forward"
         is_model = consumer.kind == Kind.module.name and not consumer.is_loss
         return "input" if is_model or consumer.step != call.step else "forward"
@@ -162,3 +169,13 @@ class Account:
             if step and (op is self.op or not op.moves) and step not in steps[-1:]:
                 steps.append(step)
         return steps
+
+
+def _of_pointer_kernel(function: str, stats: _native.Stats) -> Explanation:
+    kernel = "A kernel" if function in ("", "<module>") else f"The kernel that {function} runs"
+    return Explanation(
+        "FF0001",
+        f"{kernel} writes its result through a pointer, and in that result {tensors.label(stats)}. "
+        "No tensor that it was seen to read accounts for that.",
+        "Check the kernel's arithmetic on these inputs, and that it writes every element of its output.",
+    )

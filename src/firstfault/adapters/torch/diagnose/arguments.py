@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import copyreg
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -49,4 +50,7 @@ def _filled(item: Any, holes: Iterator[Tensor], enclosed: dict[int, Tensor], dep
             clone[key] = fill(part)
     if hasattr(item, "__dict__"):
         vars(clone).update(fill(dict(vars(item))))
+    for name in copyreg._slotnames(type(item)):  # type: ignore[attr-defined]
+        if hasattr(item, name):
+            object.__setattr__(clone, name, fill(getattr(item, name)))
     return clone

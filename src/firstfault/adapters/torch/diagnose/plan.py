@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -11,17 +12,18 @@ from torch import Tensor
 from torch.nn import Module
 
 from firstfault import _native
-from firstfault._native import Argument, Entry
+from firstfault._native import Argument, Entry, Trait
+from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.compiler import models_of
+from firstfault.adapters.torch.diagnose.placeholders import Hole as Hole
+from firstfault.adapters.torch.diagnose.placeholders import assembled
 from firstfault.randomness import HostGenerators, HostState
 from firstfault.source import Place
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.hooks.loaders import Batch
 
-
-class Hole:
-    """Stands where a tensor was, in a call's arguments."""
+_NEAREST_POINTERS = 8
 
 
 class Sign(enum.Enum):
@@ -46,6 +48,8 @@ class Input:
     original: int = 0  # the id of the tensor, if it sits inside an object that must be rebuilt around another
     batch: tuple[Batch, int] | None = None
     maker: int = -1  # the call that made `value` and that is not run again, such as torch.tensor(array)
+    computed: bool = False  # `value` is no data: it comes from a model, or is memory that was only allocated
+    passed_on: bool = False  # a kernel wrote `value` through a pointer, and was itself given a bad value
 
 
 @dataclass
@@ -85,7 +89,13 @@ class Plan:
     parameters: list[Tensor] = field(default_factory=list)  # any that the optimizer has, besides the modules' own
     error: str = ""  # the type of the exception
     earlier: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # buffers, each with what it held before
-    datasets: list[Any] = field(default_factory=list)  # kept alive, as its batches refer to them weakly
+    kept_alive: list[Any] = field(default_factory=list)  # datasets, as their batches refer to them weakly
+    writes_through_pointers: bool = False  # a replay has seen a kernel do that
+
+    @property
+    def datasets(self) -> list[Any]:
+        found = (each.batch[0].dataset() for each in self.held() if each.batch)
+        return [dataset for dataset in found if dataset is not None]
 
     def modules(self) -> list[Module]:
         """Those that are called, and those that are passed to a call, as to `checkpoint`."""
@@ -106,11 +116,13 @@ class Planner:
         """`later` calls, which the tape does not have, may have written over what its own calls were given."""
         self._entries = {entry.id: entry for entry in tape.entries()}
         self._generators = generators
+        self._seen: dict[int, Tensor] = {}  # kept, so that their ids stay theirs
+        self._copies: dict[int, Tensor] = {}
         self._before: dict[tuple[int, int], Tensor] = {}
         for entry in reversed([*self._entries.values(), *later]):
             for argument in entry.arguments:
                 if argument.before is not None:
-                    self._before[id(argument.value), argument.version] = argument.before
+                    self._before[id(self._value_of(argument, copied=False)), argument.version] = argument.before
 
     def plan(self, roots: Iterable[Entry], sign: Sign) -> Plan | None:
         """None if the tape no longer has all that the calls need."""
@@ -128,24 +140,64 @@ class Planner:
                 call.inputs.append(each := self._input(argument, position >= entry.holes))
                 if each.value is None and each.producer < 0:
                     return None
+                needed = [each.producer, argument.after, *(call.neighbours if each.foreign else ())]
                 if each.maker >= 0:
-                    makers[each.maker] = _bare_call(self._entries[each.maker])
-                needed = (each.producer, argument.after, *(call.neighbours if each.foreign else ()))
+                    makers[each.maker] = _bare_call(maker := self._entries[each.maker])
+                    if maker.traits & Trait.EXPOSES:
+                        calls[maker.id] = _pointer_call(maker, each)
+                        needed += self._pointers_near(maker, entry)
                 waiting += [self._entries[other] for other in needed if _can_run(self._entries.get(other))]
+            _assemble(call, [self._value_of(argument) for argument in entry.arguments[entry.holes :]])
         plan = Plan([calls[key] for key in sorted(calls)], sign, makers)
-        plan.datasets = [each.batch[0].dataset() for each in plan.held() if each.batch]
+        # A plan may wait for the rest of the run, and must not keep the program from closing a dataset's memory.
+        datasets = {id(dataset): dataset for dataset in plan.datasets}.values()
+        plan.kept_alive = [dataset for dataset in datasets if not _native.holds_borrowed_memory(dataset)]
         return plan if calls else None
 
     def _input(self, argument: Argument, enclosed: bool) -> Input:
         each = Input(needs_grad=argument.needs_grad, written=argument.written, foreign=argument.foreign)
-        each.original = id(argument.value) if enclosed else 0
+        each.original = id(self._value_of(argument)) if enclosed else 0
         if _can_run(self._entries.get(argument.producer)):
             each.producer, each.output = argument.producer, argument.output
             return each
-        each.value = self._before.get((id(argument.value), argument.version), argument.value)
-        each.batch = argument.batch
-        each.maker = argument.producer if argument.producer in self._entries else -1
+        each.value = self._before.get((id(self._value_of(argument, copied=False)), argument.version))
+        each.value = self._value_of(argument) if each.value is None else each.value
+        maker = self._entries.get(argument.producer)
+        each.maker = -1 if maker is None else maker.id
+        each.computed = argument.from_model or (
+            maker is not None and traits.op_name(maker.callable).startswith("empty")
+        )
+        each.batch = argument.batch or (None if each.computed or each.needs_grad else self._batch_like(each.value))
         return each
+
+    def _value_of(self, argument: Argument, *, copied: bool = True) -> Any:
+        """Return the held tensor, or a copy if it borrows its memory. The same tensor always gives the same object."""
+        if (value := argument.value) is None:
+            return None
+        self._seen.setdefault(id(value), value)
+        if not copied or argument.needs_grad:
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = _native.with_own_memory(value)
+        return self._copies[id(value)]
+
+    def _batch_like(self, value: Tensor | None) -> tuple[Batch, int] | None:
+        """Find the batch tensor with the same bad rows, for a value whose way from the batch the tape has dropped."""
+        if value is None or not self._batch_tensors or not (rows := tensors.bad_rows(value)) or all(rows):
+            return None
+        return next((tag for tag, tensor in self._batch_tensors if tensors.bad_rows(tensor) == rows), None)
+
+    @functools.cached_property
+    def _batch_tensors(self) -> list[tuple[tuple[Batch, int], Tensor]]:
+        """Those of the latest batch on the tape."""
+        tagged = [argument for entry in self._entries.values() for argument in entry.arguments if argument.batch]
+        latest = {argument.batch: argument for argument in tagged if argument.batch[0] is tagged[-1].batch[0]}
+        return [(tag, value) for tag, argument in latest.items() if (value := argument.value) is not None]
+
+    def _pointers_near(self, maker: Entry, reader: Entry) -> list[int]:
+        """Return the calls that gave the other addresses for the kernel which got one from `maker`."""
+        near = range(maker.id - _NEAREST_POINTERS, min(maker.id + _NEAREST_POINTERS, reader.id))
+        return [key for key in near if key in self._entries and self._entries[key].traits & Trait.EXPOSES]
 
     def _call(self, entry: Entry) -> Call:
         call = _bare_call(entry)
@@ -164,7 +216,20 @@ def plan_alone(entry: Entry, tensors: list[Tensor]) -> Plan:
     call.autocast = entry.autocast or {}
     for position, (argument, tensor) in enumerate(zip(entry.arguments, tensors, strict=True)):
         call.inputs.append(Input(tensor, written=argument.written, original=id(tensor) * (position >= entry.holes)))
+    _assemble(call, tensors[entry.holes :])
     return Plan([call], Sign.OUTPUT)
+
+
+def _assemble(call: Call, enclosed: list[Tensor]) -> None:
+    call.args, call.kwargs = assembled(call.args, enclosed), assembled(call.kwargs, enclosed)
+
+
+def _pointer_call(entry: Entry, filled: Input) -> Call:
+    """Make the call that handed out the address of a tensor, which the plan holds as the kernel left it."""
+    call = _bare_call(entry)
+    call.traits, call.args, call.holes = entry.traits, (Hole,), 1
+    call.inputs.append(Input(filled.value, maker=entry.id, computed=True))
+    return call
 
 
 def _bare_call(entry: Entry) -> Call:

@@ -19,6 +19,8 @@ from firstfault.doctor.second_opinion import about_range
 
 def verdict_in_float64(plan: Plan, healed: Collection[Key], naming: bool) -> str | None:
     """A sentence for the report. None if the step cannot be run that way."""
+    if plan.writes_through_pointers:  # such a kernel would misread float64
+        return None
     result = _WideReplay(plan, healed=healed, naming=naming, places=False).run()
     return None if result.error is not None else about_range(result.present)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import inspect
 import math
 import sys
@@ -18,14 +19,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from firstfault import _native, source
 from firstfault._native import Source, Stats
-from firstfault.adapters.torch import tensors
+from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.kernels import Kernel, kernel_of
+from firstfault.adapters.torch.diagnose.pointers import PointerKernels, Read, Writer
 
 # Names an operation, or a value that it was the first to read, in a way that holds from one replay to the next:
 # (call, kernel, occurrence, argument or "").
 Key = tuple[int, str, int, str]
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _BOOKKEEPING = ("clone", "detach")
+_MOST_LEVELS = 4
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Op:
     module: torch.nn.Module | None = None
     operands: Operands | None = None
     moves: bool = False  # it computes nothing
+    pointer_kernel: str | None = None  # the function around it, if it is a kernel that wrote through a pointer
     id: int = -1
 
 
@@ -80,6 +84,10 @@ class Recorder(TorchDispatchMode):
         self.ops: list[Op] = []
         self.arrivals: dict[int, Arrival] = {}
         self.given: Collection[int] = ()  # the addresses of the taped calls' arguments
+        self.computed: set[int] = set()  # those of them that are no data
+        self.pointers = PointerKernels()
+        # For memory that is given as such a kernel left it: tells, from whether its inputs are bad, if it would be.
+        self.stays_bad: dict[int, Callable[[bool], bool]] = {}
         self.call = -1
         self.function = ""  # the PyTorch function that the program called
         self.classify: Callable[[Tensor], Source] = lambda tensor: Source.tensor
@@ -87,6 +95,7 @@ class Recorder(TorchDispatchMode):
         self._memory: dict[int, _Memory] = {}
         self._occurrences: collections.Counter[tuple[int, str]] = collections.Counter()
         self._by_node: dict[int, Op] = {}
+        self._last_node = -1
         self.running: list[int] = []  # the bad inputs of a kernel that has not returned
 
     @classmethod
@@ -116,6 +125,18 @@ class Recorder(TorchDispatchMode):
     def run_kernel(self, func: Any, kernel: Kernel, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
         return func(*args, **kwargs)
 
+    def expose(self, tensor: Tensor) -> None:
+        """Note that the program asks for a tensor's memory, which a kernel may then read or write unseen."""
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            op, address = self._begin("data_ptr"), tensors.address(tensor)
+            if address in self.stays_bad and address not in self.pointers.writers:
+                self.pointers.note(op, tensor, [])
+                return
+            reads = self.pointers.exposing(op, tensor)
+            self._heal_reads(reads)
+            if not reads and (writer := self.pointers.writers.get(address)) is not None and writer.is_new:
+                self._memory.pop(address, None)  # what the allocation happened to hold is about to be overwritten
+
     def heal(self, tensor: Tensor) -> None:
         if (values := tensors.values_of(tensor)) is not None:
             for dimension, stride in enumerate(values.stride()):
@@ -126,6 +147,8 @@ class Recorder(TorchDispatchMode):
         """The graph's id for what this tensor holds now; None if that is finite."""
         if (stats := tensors.stats_if_bad(tensor)) is None:
             return None
+        if self.pointers.is_overwritten(tensor, stats):
+            self._memory.pop(tensors.address(tensor), None)
         memory = self._memory.get(tensors.address(tensor))
         if memory is not None and (known := memory.current.get(_geometry(tensor))) is not None:
             return known
@@ -133,13 +156,18 @@ class Recorder(TorchDispatchMode):
         if memory is not None and memory.parts:
             view = Op(reader.key, "", reader.backward, reader.forward, stack=reader.stack, module=reader.module)
             value = self.graph.first_output(self._add(view, memory.parts, [stats], keeps_masks=True))
-        elif (key := (*reader.key[:3], argument)) in self.healed:
+            memory.current[_geometry(tensor)] = (
+                value  # it is no new part, or a loop of writes would take quadratic time
+            )
+            return value
+        if (writer := self._writer_of(tensor, reader)) is not None:
+            return self._written_unseen(writer, tensor, stats)
+        if (key := (*reader.key[:3], argument)) in self.healed:
             self.heal(tensor)
             return None
-        else:
-            origin = self.classify(tensor)
-            value = self.graph.add_source(stats, origin)
-            self.arrivals[value] = Arrival(key, origin, tensor, reader, tensors.address(tensor) in self.given)
+        origin = self.classify(tensor)
+        value = self.graph.add_source(stats, origin)
+        self.arrivals[value] = Arrival(key, origin, tensor, reader, tensors.address(tensor) in self.given)
         self._remember(tensor, value)
         return value
 
@@ -150,6 +178,40 @@ class Recorder(TorchDispatchMode):
 
     def key_of(self, value: int) -> Key:
         return self.arrivals[value].key if value in self.arrivals else self.ops[self.graph.value(value).producer].key
+
+    def _writer_of(self, tensor: Tensor, reader: Op) -> Writer | None:
+        """Find the kernel outside PyTorch that wrote this tensor, or that passed a bad value on to it through NumPy."""
+        pointers, address = self.pointers, tensors.address(tensor)
+        if (writer := pointers.writers.get(address)) is not None:
+            was_read = any(read.op is writer.op and read.tensor is tensor for read in pointers.exposed)
+            return None if was_read or (address in self.given and address not in self.stays_bad) else writer
+        if reader.key[1] == "lift_fresh" and any(read.op.key[0] == self.call for read in pointers.exposed):
+            return pointers.note(reader, tensor, [])
+        return None
+
+    def _written_unseen(self, writer: Writer, tensor: Tensor, stats: Stats) -> int | None:
+        """Add the kernel to the graph. It gets every bad value that it may have read: the isolation tests each."""
+        address, (call, kernel, occurrence, _) = tensors.address(tensor), writer.op.key
+        key = (call, f"after {kernel}", occurrence, "")
+        op = dataclasses.replace(writer.op, key=key, pointer_kernel=writer.function, operands=None, moves=False)
+        op.name = writer.function.lower()
+        del self.pointers.writers[address]  # a kernel's inputs may lead back here
+        found = [self.value_of(read.tensor, read.op, read.argument) for read in self.pointers.reads_of(writer, tensor)]
+        self.pointers.writers[address] = writer
+        inputs = [value for value in found if value is not None]
+        if key in self.healed or (address in self.stays_bad and not self.stays_bad[address](bool(inputs))):
+            self.heal(tensor)
+            return None
+        writer.is_new = False
+        value = self.graph.first_output(self._add(op, inputs, [stats], keeps_masks=True))
+        self._remember(tensor, value)
+        return value
+
+    def _heal_reads(self, reads: list[Read]) -> None:
+        """They join the graph only if the kernel's result is bad, but must be finite before it runs."""
+        for read in reads:
+            if (*read.op.key[:3], read.argument) in self.healed:
+                self.heal(read.tensor)
 
     def _begin(self, kernel: str) -> Op:
         self._occurrences[self.call, kernel] += 1
@@ -166,6 +228,10 @@ class Recorder(TorchDispatchMode):
             number = torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
             if number not in self._by_node or self._by_node[number].key[1] in _BOOKKEEPING:
                 self._by_node[number] = op
+            # Inside torch.func.grad it makes one for each level.
+            for earlier in range(max(self._last_node + 1, number - _MOST_LEVELS), number):
+                self._by_node.setdefault(earlier, op)
+            self._last_node = number
         if self._places:
             op.stack = _native.Stack.capture(source.loop_variables)
             op.module = next((each.f_locals["self"] for each in _frames() if each.f_code is _MODULE_CALL), None)
@@ -218,7 +284,11 @@ class Recorder(TorchDispatchMode):
                 scratch_outputs=kernel.scratch_outputs,
             )
         )
+        if traits.allocates(kernel.name) and outputs and (found[0] is None or "empty" in kernel.name):
+            self._heal_reads(self.pointers.allocated(op, outputs[0], found[0]))
         for target in targets:
+            if (writer := self.pointers.writers.get(tensors.address(target))) is not None:
+                writer.is_new = False
             if (memory := self._memory.get(tensors.address(target))) is not None:
                 if (replaced := memory.current.get(_geometry(target))) in memory.parts:
                     memory.parts.remove(replaced)

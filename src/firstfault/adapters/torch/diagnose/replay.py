@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 import weakref
 from collections.abc import Collection, Iterator, Mapping
@@ -18,6 +19,7 @@ from firstfault._native import Kind, Source, Trait
 from firstfault.adapters.torch import compiler, tensors, traits
 from firstfault.adapters.torch.diagnose.arguments import arguments_of
 from firstfault.adapters.torch.diagnose.plan import Call, Input, Plan, Sign
+from firstfault.adapters.torch.diagnose.pointers import EXPOSING
 from firstfault.adapters.torch.diagnose.recorder import Key, Recorder
 from firstfault.adapters.torch.diagnose.sandbox import Collective, GuardedRecorder, Sandbox, generators, uncompiled
 from firstfault.adapters.torch.names import unwrap
@@ -52,6 +54,8 @@ class Functions(TorchFunctionMode):
         differentiates = getattr(func, "__name__", "") in ("backward", "grad")
         self._recorder.function = "" if differentiates or hasattr(func, "_schema") else traits.op_name(func)
         try:
+            if self._recorder.function in EXPOSING and args and isinstance(args[0], Tensor):
+                self._recorder.expose(args[0])
             result = func(*args, **(kwargs or {}))
         finally:
             self._recorder.function = ""
@@ -105,6 +109,7 @@ class Replay:
                 self._look(self._run_calls())
             except Exception as error:
                 self._raised(error)
+        self.plan.writes_through_pointers |= any(op.pointer_kernel is not None for op in self.recorder.ops)
         return self._result
 
     def prepare(self) -> None:
@@ -146,7 +151,9 @@ class Replay:
     def _run_call(self, call: Call, inputs: list[Tensor]) -> list[Tensor]:
         args, kwargs = arguments_of(call, inputs)
         written = [tensor for each, tensor in zip(call.inputs, inputs, strict=True) if each.written]
-        if call.traits & (Trait.BACKWARD | Trait.DIFFERENTIATES):
+        if call.traits & Trait.EXPOSES and call.inputs[0].maker == call.id:
+            self.recorder.stays_bad[tensors.address(inputs[0])] = functools.partial(_stays_bad, call.inputs[0])
+        if call.traits & (Trait.BACKWARD | Trait.DIFFERENTIATES) and call.kind != Kind.compound.name:
             # Part of the graph may be the program's own. A compiled graph refuses, as it reuses its buffers.
             kwargs["retain_graph"] = not self.compiled
         if call.traits & Trait.BACKWARD:
@@ -196,6 +203,8 @@ class Replay:
                 copy = self.copy_of(each, self._substitutes.get(key, each.value)) if twin is None else twin
             self._copies[key] = copy
             self._result.inputs[tensors.address(copy)] = each
+            if each.computed:
+                self.recorder.computed.add(tensors.address(copy))
             if tensors.address(copy) != tensors.address(each.value):
                 self.recorder.own.add(tensors.address(copy))
         return self._copies[key]
@@ -284,6 +293,12 @@ def gradient_norms(plan: Plan) -> Iterator[list[float]]:
 def invoke(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The frames above this one are the replay's, and those below it the program's."""
     return target(*args, **kwargs)
+
+
+def _stays_bad(filled: Input, inputs_are_bad: bool) -> bool:
+    """The kernel cannot be run again. If it was given a bad value, its result is taken to depend on that."""
+    filled.passed_on |= inputs_are_bad
+    return inputs_are_bad or not filled.passed_on
 
 
 def _unwrapped(call: Call) -> Any:

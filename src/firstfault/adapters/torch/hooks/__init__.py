@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def install(adapter: Adapter) -> None:
     from firstfault.adapters.torch import distributed
     from firstfault.adapters.torch.capsule import constructors
-    from firstfault.adapters.torch.hooks import loaders, modules, optimizers, settling, tracers
+    from firstfault.adapters.torch.hooks import attention, loaders, modules, optimizers, settling, tracers, transforms
 
     if flight.folder:  # first, so that the others see a batch as it is after records were dropped
         from firstfault.adapters.torch.hooks import fetches, restarts, workers
@@ -22,7 +22,7 @@ def install(adapter: Adapter) -> None:
         workers.install()
         if adapter.judge.session.policy == "skip":
             restarts.install()
-    for part in (modules, optimizers, loaders, tracers, constructors, distributed, settling):
+    for part in (modules, attention, transforms, optimizers, loaders, tracers, constructors, distributed, settling):
         part.install(adapter)
     session = adapter.judge.session
     if session.quarantine:

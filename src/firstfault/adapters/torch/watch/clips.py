@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from firstfault import _native
-from firstfault._native import Entry, Kind
+from firstfault import _native, source
+from firstfault._native import Entry, Kind, Trait
 from firstfault.adapters.explaining import finding_of
 from firstfault.adapters.torch import tensors, traits
-from firstfault.adapters.torch.diagnose.plan import Sign, place_of
+from firstfault.adapters.torch.diagnose.plan import Plan, Sign, place_of
 from firstfault.adapters.torch.names import Names
+from firstfault.adapters.torch.watch import damage
 from firstfault.adapters.torch.watch.gradients import parameters_on
 from firstfault.adapters.torch.watch.judge import Verdict
 from firstfault.source import Place
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 # No clip has a limit like this, so gradients that are still this large were not limited.
 _UNLIMITED = 1e6
+_FREE_REPLAYS = 4
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 @dataclass
@@ -43,7 +46,8 @@ class Clips:
     def __init__(self, sentinel: Sentinel) -> None:
         self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
         self._overflow: _Overflow | None = None
-        self._wipes = 0
+        self._in_step: tuple[int, _Overflow] | None = None  # a hand-written one with its epoch; `forget` leaves it
+        self._wipes = self._hooked_wipes = 0
 
     def clip(
         self, clip: Callable[..., Tensor], parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -85,11 +89,40 @@ class Clips:
         if self._judge.resting or self._standing():
             return
         parameters = parameters_on(self._tape)
-        norms = tensors.survey(each.grad for each in parameters).norms
-        if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(number) / 2:
-            op, resets = traits.op_name(entry.callable), self._tape.resets
-            self._overflow = _Overflow(parameters, norms, tensors.dtype_name(number), op, place_of(entry), resets, True)
-            self._tape.alert = True
+        for owners, gradients in ((parameters, [each.grad for each in parameters]), self._returned_gradients()):
+            norms = tensors.survey(gradients).norms
+            if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(number) / 2:
+                op, resets = traits.op_name(entry.callable), self._tape.resets
+                self._overflow = _Overflow(owners, norms, tensors.dtype_name(number), op, place_of(entry), resets, True)
+                self._in_step = (self._sentinel.context.epoch, self._overflow)
+                self._tape.alert = True
+                return
+
+    def verdict_on_update(self) -> Verdict | None:
+        """Return the fault for a hand-written update that was scaled by a norm which overflowed."""
+        (epoch, overflow), self._in_step = self._in_step or (-1, None), None
+        if overflow is None or epoch != self._sentinel.context.epoch:
+            return None
+        return self._with_sample(overflow, zeroed=True)
+
+    def zero_after_hooks(self, hooked: list[Tensor]) -> None:
+        """Check whether gradients that have just become zero were wiped by a clip in their hooks."""
+        self._hooked_wipes += 1
+        count = self._hooked_wipes
+        if (
+            self._judge.resting or self._standing() or (count > _FREE_REPLAYS and count & (count - 1))
+        ):  # ever more rarely
+            return
+        passes = [each for each in self._tape.entries() if each.kind is Kind.backward]
+        for plan in self._sentinel.plans(Sign.GRADIENT, passes[-1:]):
+            plan.suspects = plan.parameters = hooked
+            norms = self._judge.apart(functools.partial(_norms_without_hooks, plan)).result or [0.0]
+            largest = hooked[norms.index(max(norms))]
+            if math.isfinite(sum(norms)) and max(norms) > _root_of_largest(largest.real):
+                place, dtype = _place_of_hook(largest, place_of(passes[-1])), tensors.dtype_name(largest.real)
+                self._overflow = _Overflow(hooked, norms, dtype, "norm", place, self._tape.resets, True)
+                self._tape.alert = self._tape.gradients_written = True
+                self._hooked_wipes = 0
 
     def verdict(self, *, raised: bool = False) -> Verdict | None:
         """For an update that is about to use the clipped gradients."""
@@ -104,7 +137,7 @@ class Clips:
             and not raised
         ):
             return None
-        return self._verdict(overflow, zeroed)
+        return self._with_sample(overflow, zeroed)
 
     def wiped(self, parameters: list[Tensor]) -> None:
         """The program has written gradients of zero. Dead units give those too, so only a replay can blame its clip."""
@@ -133,7 +166,8 @@ class Clips:
         if largest.grad is None or tensors.survey([largest.grad]).largest != 0:
             return None
         dtype = tensors.dtype_name(largest.real)
-        return self._verdict(_Overflow(parameters, norms, dtype, "step", Place.here(), self._tape.resets, True), True)
+        overflow = _Overflow(parameters, norms, dtype, "step", Place.here(), self._tape.resets, True)
+        return self._with_sample(overflow, zeroed=True)
 
     def suspect(self, parameters: list[Tensor], norms: list[float]) -> None:
         """PyTorch's clip has overflowed on gradients that had these norms."""
@@ -146,6 +180,20 @@ class Clips:
 
     def forget(self) -> None:
         self._overflow = None
+
+    def _returned_gradients(self) -> tuple[list[Tensor], list[Tensor | None]]:
+        """Return the weights of the last `autograd.grad` or torch.func call, and the gradients that it gave."""
+        calls = [each for each in self._tape.entries() if each.traits & Trait.DIFFERENTIATES]
+        if not calls:
+            return [], []
+        weights = [each.value for each in calls[-1].arguments if each.from_model and each.value is not None]
+        weights = [each for each in weights if each.is_leaf]
+        outputs = sorted(self._tape.live_outputs(calls[-1].id), key=lambda pair: pair[0])
+        owners = [
+            weights[at] if at < len(weights) and weights[at].shape == gradient.shape else gradient
+            for at, gradient in outputs
+        ]
+        return owners, [gradient for _, gradient in outputs]
 
     def _standing(self) -> _Overflow | None:
         return self._overflow if self._overflow and self._overflow.resets == self._tape.resets else None
@@ -178,6 +226,10 @@ class Clips:
         self._sentinel.session.repaired(finding)
         return True
 
+    def _with_sample(self, overflow: _Overflow, zeroed: bool) -> Verdict:
+        verdict = self._verdict(overflow, zeroed)
+        return damage.with_sample(self._sentinel, verdict, overflow.parameters, math.hypot(*overflow.norms))
+
     def _verdict(self, overflow: _Overflow, zeroed: bool) -> Verdict:
         names = Names()
         named = [(names.parameter(each), norm) for each, norm in zip(overflow.parameters, overflow.norms, strict=True)]
@@ -191,6 +243,28 @@ class Clips:
             plan.parameters = overflow.parameters
             return Verdict(finding, plan, norm=norm)
         return Verdict(finding)
+
+
+def _norms_without_hooks(plan: Plan) -> Iterator[list[float]]:
+    from firstfault.adapters.torch.diagnose.replay import gradient_norms
+
+    tables = [(table, dict(table)) for each in plan.suspects for name in _HOOKS if (table := getattr(each, name, None))]
+    try:
+        for table, _ in tables:
+            table.clear()
+        norms = list(gradient_norms(plan))
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+    yield from norms
+
+
+def _place_of_hook(parameter: Tensor, backward: Place) -> Place:
+    """Return the first line of the program's own hook on a parameter, or else the place of the backward pass."""
+    hooks = [hook for name in _HOOKS for hook in (getattr(parameter, name, None) or {}).values()]
+    codes = [getattr(getattr(hook, "func", hook), "__code__", None) for hook in hooks]
+    own = [code for code in codes if code is not None and source.is_users(code.co_filename)]
+    return Place.of([(own[0], 0, {})]).inside(backward) if own else backward
 
 
 def _root_of_largest(number: Tensor) -> float:

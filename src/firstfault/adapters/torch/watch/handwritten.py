@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from firstfault import _native
@@ -12,6 +13,7 @@ from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Input, Plan, Sign, place_of
 from firstfault.adapters.torch.names import Names
 from firstfault.adapters.torch.watch import damage
+from firstfault.adapters.torch.watch.frozen import HandwrittenState
 from firstfault.adapters.torch.watch.gradients import parameters_on, zero_gradients
 from firstfault.adapters.torch.watch.judge import Case, Verdict, observed
 from firstfault.findings import kind_of
@@ -20,12 +22,17 @@ if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel
 
 _TAME = ("clamp", "clip", "div", "addcdiv", "masked_", "where", "min", "max")
+# These only store the values that they are given, or that they draw.
+_STORES = """
+    copy index_put index_copy fill masked_fill index_fill zero normal uniform trunc_normal constant kaiming_uniform
+"""
 
 
 class HandwrittenUpdates:
     def __init__(self, sentinel: Sentinel) -> None:
         self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
         self._harmless: set[tuple[object, int]] = set()  # lines whose infinities are deliberate
+        self.state = HandwrittenState(sentinel)
 
     def updating(self) -> None:
         """The first write of a step is about to happen."""
@@ -49,7 +56,9 @@ class HandwrittenUpdates:
         sentinel, judge = self._sentinel, self._judge
         if judge.resting or _line(entry) in self._harmless:
             return
-        operands = [tensor for argument, tensor in zip(entry.arguments, inputs, strict=True) if not argument.written]
+        target, operands = _target_and_operands(entry, inputs)
+        if self._is_unfilled(operands):
+            return
         verdict: Verdict | None = None
         bad = [stats for stats in map(tensors.stats_if_bad, operands or inputs) if stats is not None]
         # An infinite bound or divisor leaves a finite result, and that is checked after the write.
@@ -63,7 +72,8 @@ class HandwrittenUpdates:
         elif (case := sentinel.gradients.bad_loss()) is not None and not tensors.any_bad(_gradients(self._tape)):
             verdict = judge.diagnose(case) if sentinel.gradients.case(parameters_on(self._tape)) else None
         else:
-            verdict = sentinel.clips.verdict()
+            verdict = self.state.verdict(entry, target) or sentinel.clips.verdict()
+            verdict = verdict or (sentinel.clips.verdict_on_update() if entry.stalled else None)
         if sentinel.gradients.bad_loss() is None or verdict is not None:
             sentinel.gradients.dropping = False
             sentinel.gradients.forget()
@@ -72,7 +82,16 @@ class HandwrittenUpdates:
             judge.convict(verdict, intact=not self._tape.updating_by_hand)
 
     def after_bad_write(self, entry: Entry, inputs: list[Tensor]) -> None:
-        if self._judge.resting or _line(entry) in self._harmless or damage.rests_after_ignored(self._sentinel):
+        if self._judge.resting or _line(entry) in self._harmless:
+            return
+        target, operands = _target_and_operands(entry, inputs)
+        # A parameter that has been trained was initialised long ago, whatever its memory held when it was allocated.
+        runs = (*self._judge.optimizers.values(), *self._judge.recent, self._judge.by_hand)
+        trained = [each for run in runs for each in run.parameters()]
+        is_new = all(each is None or tensors.address(each) != tensors.address(target) for each in trained)
+        if _stores_finite_values(entry, target, operands) or self._is_unfilled(inputs if is_new else operands):
+            return  # the bad values were there before, and are a fault only if the model uses them
+        if damage.rests_after_ignored(self._sentinel):
             return
         plans = self._sentinel.plans(Sign.OUTPUT, [entry])
         targets = []
@@ -96,11 +115,16 @@ class HandwrittenUpdates:
         sentinel.gradients.dropping = False
         sentinel.gradients.forget()
 
+    def _is_unfilled(self, values: list[Tensor]) -> bool:
+        """Tell whether some are bad, and all of those only because `torch.empty` has left them so."""
+        origins = [self._sentinel.context.origin_of_bad(each) for each in values if tensors.any_bad([each])]
+        return bool(origins) and all(each and "empty" in traits.op_name(each[0].callable) for each in origins)
+
     def _diagnose(
         self, entry: Entry, inputs: list[Tensor], symptoms: list[Tensor], plans: list[Plan]
     ) -> Verdict | None:
         stats = next(filter(None, map(tensors.stats_if_bad, symptoms)))
-        target = next(tensor for argument, tensor in zip(entry.arguments, inputs, strict=True) if argument.written)
+        target, _ = _target_and_operands(entry, inputs)
         names = Names()
         name = names.parameter(target)
         seen = observed(
@@ -119,6 +143,23 @@ class HandwrittenUpdates:
         verdict.finding.tensor = verdict.finding.tensor or names.tensor(target)
         verdict.stored = [*symptoms, *inputs]
         return verdict
+
+
+def _target_and_operands(write: Entry, inputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Return the first tensor that a call writes to, and those that it only reads."""
+    pairs = list(zip(write.arguments, inputs, strict=True))
+    target = next(tensor for argument, tensor in pairs if argument.written)
+    return target, [tensor for argument, tensor in pairs if not argument.written]
+
+
+def _stores_finite_values(write: Entry, target: Tensor, operands: list[Tensor]) -> bool:
+    """Tell whether a write cannot have made a bad value, as when it fills one part of a new parameter."""
+    if traits.op_name(write.callable) not in _STORES.split() or write.constant:
+        return False
+    others = [*(write.args or ()), *(write.kwargs or {}).values()]
+    numbers = [torch.tensor(each, dtype=torch.float64) for each in others if isinstance(each, float)]
+    # A value that is finite may still overflow the target's type.
+    return not tensors.any_bad(each.detach().to(target.dtype) for each in (*operands, *numbers))
 
 
 def _as_before(entry: Entry, target: Tensor) -> Tensor:
