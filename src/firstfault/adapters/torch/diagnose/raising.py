@@ -49,7 +49,8 @@ class RaisingReplay(Replay):
             self._result.message = f"{type(error).__name__}: {_NUMBER.sub('', first_line)}"
             # No matrix with a NaN can be factorized, even if it would fail for another reason without it.
             bad_matrix = self.recorder.last_read(_FACTORIZATION_OPERATIONS) is not None
-            self._result.message += " (not finite)" * (isinstance(error, torch._C._LinAlgError) and bad_matrix)
+            if bad_matrix and isinstance(error, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+                self._result.message += " (not finite)"
 
 
 def _summary(tensor: Tensor) -> str:
