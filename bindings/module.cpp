@@ -23,6 +23,7 @@ void bind_buffers(nanobind::module_& module);
 void bind_hearing(nanobind::module_& module);
 void bind_holdings(nanobind::module_& module);
 void bind_census(nanobind::module_& module);
+void bind_isolation(nanobind::module_& module);
 
 }  // namespace firstfault::python
 
@@ -51,4 +52,5 @@ NB_MODULE(_native, module) {
   bind_hearing(module);
   bind_holdings(module);
   bind_census(module);
+  bind_isolation(module);
 }

@@ -1,4 +1,4 @@
-"""Runs a diagnosis where it cannot hurt the program: in a forked child, or at least on a thread of its own."""
+"""Runs the program's code again without effect: in an isolated child, or else on a guarded thread."""
 
 from __future__ import annotations
 
@@ -7,18 +7,20 @@ import ctypes
 import gc
 import os
 import pickle
+import queue
 import select
+import shutil
 import signal
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from firstfault import linux
+from firstfault import _native, linux
 from firstfault.crashes.flight import Excused
+from firstfault.isolation.output import silenced
 
 Result = TypeVar("Result")
 
@@ -40,8 +42,16 @@ class ChildFailed(Exception):
     """The function given to `in_child` raised, or its process could not start, died or ran out of time."""
 
 
+class NotRepeatable(Exception):
+    """The function given to `guarded` was abandoned before a lasting effect, or ran out of time."""
+
+
 class Bench(threading.Thread):
     """A new thread has none of the program's modes, and an OpenMP pool that works after a fork."""
+
+    def __init__(self, body: Callable[[], None]) -> None:
+        super().__init__(target=body, name="firstfault", daemon=True)
+        self.errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # for the waiting thread
 
 
 @dataclass
@@ -90,7 +100,7 @@ def run(work: Callable[[], Iterator[Result]], *, fork: bool) -> Outcome[Result]:
             with contextlib.suppress(_NoChild):
                 _run_in_child(work, outcome)
                 return outcome
-        _run_on_thread(work, lambda name, value: setattr(outcome, name, value))
+        _run_on_thread(lambda: _guarded(work), lambda name, value: setattr(outcome, name, value))
     return outcome
 
 
@@ -115,6 +125,49 @@ def in_child(function: Callable[[], Result]) -> Result:
     return outcome.result[0]
 
 
+def guarded(function: Callable[[], Result]) -> Result:
+    """Call `function` in this process on a guarded thread, and return its result or raise its exception."""
+    if _is_child or is_diagnosing():
+        return function()
+    errors: list[Exception] = []
+
+    def work() -> Iterator[tuple[Result] | None]:
+        try:
+            result = (function(),)
+        except Exception as error:
+            errors.append(error)
+            result = None
+        yield result
+
+    outcome = run(work, fork=False)
+    if outcome.failure:
+        raise NotRepeatable(outcome.failure)
+    if outcome.result is None:
+        raise errors.pop()
+    return outcome.result[0]
+
+
+def _guarded(work: Callable[[], Iterator[Result]]) -> Iterator[Result]:
+    """Yield the results of `work` until it tries something that would last."""
+    if _is_child:
+        yield from work()
+        return
+    from firstfault.isolation.guard import Abandoned, ThreadGuard
+
+    guard = ThreadGuard(list(_writable))
+    with guard.watching():
+        try:
+            for result in work():
+                if guard.reason:  # it was reached after an error that the program never had
+                    break
+                yield result
+        except (Abandoned, Exception):
+            if not guard.reason:
+                raise
+    if guard.reason:
+        raise NotRepeatable(guard.reason)
+
+
 def _run_on_thread(work: Callable[[], Iterator[Result]], tell: Callable[[str, object], None]) -> None:
     def body() -> None:
         try:
@@ -123,20 +176,30 @@ def _run_on_thread(work: Callable[[], Iterator[Result]], tell: Callable[[str, ob
             tell("failure", None)
         except _OutOfTime:
             tell("failure", _OUT_OF_TIME)
+        except NotRepeatable as error:
+            tell("failure", str(error))
         except BaseException as error:
             tell("failure", f"{type(error).__name__}: {error}")
+        finally:
+            thread.errands.put(None)
 
-    with _silenced():
-        thread = Bench(target=body, name="firstfault", daemon=True)
+    thread = Bench(body)
+    with silenced(is_diagnosing):
         try:
             thread.start()
         except RuntimeError:  # Python 3.12 starts no thread while it exits
             body()
             return
-        thread.join(TIME_LIMIT)
-        if thread.is_alive():  # an exception lets it put back what it has changed
+        deadline = time.monotonic() + TIME_LIMIT
+        try:
+            while errand := thread.errands.get(timeout=max(deadline - time.monotonic(), 0)):
+                errand()
+        except BaseException as error:  # an exception lets it put back what it has changed
             tell("failure", _OUT_OF_TIME)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_OutOfTime))
+            if not isinstance(error, queue.Empty):
+                raise
+        finally:
             thread.join(STALL_LIMIT)
 
 
@@ -145,47 +208,83 @@ class _NoChild(Exception):
 
 
 def _run_in_child(work: Callable[[], Iterator[Result]], outcome: Outcome[Result]) -> None:
+    """A child would inherit a guarded thread's filter, so the thread that waits for that one does the forking."""
+    if not isinstance(thread := threading.current_thread(), Bench):
+        _fork_and_listen(work, outcome)
+        return
+    has_run: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def errand() -> None:
+        forked = False
+        try:
+            with contextlib.suppress(Exception):
+                _fork_and_listen(work, outcome)
+                forked = True
+        finally:
+            has_run.put(forked)
+
+    thread.errands.put(errand)
+    if not has_run.get():
+        raise _NoChild
+
+
+def _fork_and_listen(work: Callable[[], Iterator[Result]], outcome: Outcome[Result]) -> None:
+    from firstfault.isolation.child import scratch_folder
+
+    scratch = scratch_folder()
     try:
         reader, writer = os.pipe()
     except OSError:
         raise _NoChild from None
-    gc.collect(1)  # else the child would finalise the program's garbage, which may own threads, sockets or files
-    try:
-        with forking(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which STALL_LIMIT answers
-            child = os.fork()
-    except (OSError, RuntimeError):
-        os.close(reader)
-        os.close(writer)
-        raise _NoChild from None
+    gc.collect(1)  # else the child would finalise the program's garbage, which may wait for a thread
+    with forking():
+        child, redirected = _native.fork_isolated(writer, os.fsencode(scratch), list(map(os.fsencode, _writable)))
     if child == 0:
         try:
-            _be_child(work, writer)
+            _be_child(work, writer, redirected)
         finally:
             os._exit(0)
     os.close(writer)
     try:
+        if child < 0:
+            raise _NoChild
         _listen(reader, child, outcome)
     finally:
         os.close(reader)
-        with contextlib.suppress(ChildProcessError, ProcessLookupError):
-            if os.waitpid(child, os.WNOHANG)[0] == 0:
-                os.kill(child, signal.SIGKILL)
-                os.waitpid(child, 0)
+        if child > 0:
+            _end(child)
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _be_child(work: Callable[[], Iterator[Result]], writer: int) -> None:
+def _end(child: int) -> None:
+    """Kill the child and whatever it started, unless the program has reaped it and its id is free again."""
+    with contextlib.suppress(ChildProcessError, ProcessLookupError):
+        os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(child, signal.SIGKILL)
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
+def _be_child(work: Callable[[], Iterator[Result]], writer: int, redirected: bool) -> None:
+    from firstfault.isolation import child
+
     global _is_child
     _is_child = True
     gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)  # a full collection would copy the program's whole heap
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in (0, 1, 2):
-        os.dup2(null, descriptor)
     # The program's handlers save checkpoints and requeue jobs, which must happen once.
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     linux.volunteer_for_oom()
+    if not redirected:
+        child.refuse_writes(_writable)
+    owner = threading.get_ident()
+
+    def work_as_owner() -> Iterator[Result]:
+        child.adopt_databases(owner)
+        return work()
+
     with open(writer, "wb") as pipe:
 
         def tell(name: str, value: object) -> None:
@@ -193,14 +292,14 @@ def _be_child(work: Callable[[], Iterator[Result]], writer: int) -> None:
             pipe.write(len(message).to_bytes(_HEADER, "little") + message)
             pipe.flush()
 
-        _run_on_thread(work, tell)
+        _run_on_thread(work_as_owner, tell)
 
 
 def _listen(reader: int, child: int, outcome: Outcome[Result]) -> None:
     outcome.failure = "the process that ran it died, perhaps for lack of memory"
     started = busy_at = time.monotonic()
     ticks = None
-    received = b""
+    received = bytearray()
     poller = select.poll()
     poller.register(reader)
     while True:
@@ -210,7 +309,7 @@ def _listen(reader: int, child: int, outcome: Outcome[Result]) -> None:
             received += chunk
         while len(received) >= (end := _HEADER + int.from_bytes(received[:_HEADER], "little")):
             name, value = pickle.loads(received[_HEADER:end])
-            received = received[end:]
+            del received[:end]
             setattr(outcome, name, value)
             if name == "failure":
                 return
@@ -220,26 +319,3 @@ def _listen(reader: int, child: int, outcome: Outcome[Result]) -> None:
         if now - started > TIME_LIMIT or now - busy_at > STALL_LIMIT:
             outcome.failure = _OUT_OF_TIME
             return
-
-
-class _Mute:
-    """A stream that drops what the diagnosis writes, and passes on what the program's other threads do."""
-
-    def __init__(self, stream: object) -> None:
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        return len(text) if is_diagnosing() else int(self.__getattr__("write")(text) or 0)
-
-    def __getattr__(self, name: str) -> Callable[..., int]:
-        return getattr(self._stream, name)  # type: ignore[no-any-return]
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    streams = sys.stdout, sys.stderr
-    sys.stdout, sys.stderr = (stream and _Mute(stream) for stream in streams)
-    try:
-        yield
-    finally:
-        sys.stdout, sys.stderr = streams

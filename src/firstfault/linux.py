@@ -110,15 +110,16 @@ def loaded_libraries() -> list[str]:
     return sorted({row[5] for row in rows if len(row) == 6 and ".so" in row[5]})
 
 
+def shared_memory() -> list[range]:
+    """Return the addresses at which a write could be seen in a file or by another process."""
+    rows = [line.split() for line in _read("/proc/self/maps").splitlines()]
+    return [range(*(int(end, 16) for end in row[0].split("-"))) for row in rows if row[1][1::2] == "ws"]
+
+
 def devices_in_memory() -> set[str]:
     """Those of the file systems that no disk holds, as MAJOR:MINOR."""
     mounts = _read("/proc/self/mountinfo").split("\n")
     return {line.split()[2] for line in mounts if line.partition(" - ")[2].startswith(("tmpfs ", "ramfs "))}
-
-
-def open_descriptors() -> list[int]:
-    """Raises OSError rather than give a list that is not whole."""
-    return [each for each in map(int, os.listdir("/proc/self/fd")) if os.path.exists(f"/proc/self/fd/{each}")]
 
 
 def files_being_read(pid: int) -> list[str]:

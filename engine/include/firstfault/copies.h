@@ -12,7 +12,7 @@ namespace firstfault::crash {
 pid_t copy_aside();
 
 // A child that dies with the calling thread, has every signal at its default and a process group of its own, and
-// shares no file position.
+// shares no file position and no writable memory.
 pid_t copy_as_child();
 
 }  // namespace firstfault::crash

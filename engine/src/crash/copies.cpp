@@ -1,21 +1,15 @@
 #include "firstfault/copies.h"
 
-#include <dirent.h>
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
-#include <cerrno>
-#include <charconv>
-#include <cstring>
+#include <csignal>
 
 #include "crash/layout.h"
-#include "descriptor.h"
+#include "firstfault/isolation.h"
 
 namespace firstfault::crash {
 namespace {
@@ -30,33 +24,6 @@ pid_t bare_fork() {
 #else
   return bare_clone(SIGCHLD);
 #endif
-}
-
-// Files that can be read are opened anew, for reading only. All else becomes /dev/null.
-void detach(int listing, const char* name, int fd, int null) {
-  struct stat status{};
-  const bool is_file = fstat(fd, &status) == 0 && (S_ISREG(status.st_mode) || S_ISDIR(status.st_mode));
-  const bool keep =
-      fd > STDERR_FILENO && is_file && (static_cast<unsigned>(fcntl(fd, F_GETFL)) & unsigned{O_ACCMODE}) != O_WRONLY;
-  const Descriptor own(keep ? openat(listing, name, O_RDONLY | O_NONBLOCK) : -1);
-  if (own.get() >= 0) lseek(own.get(), lseek(fd, 0, SEEK_CUR), SEEK_SET);
-  dup2(own.get() >= 0 ? own.get() : null, fd);
-}
-
-// It must not allocate: another thread may have been inside malloc.
-void detach_descriptors() {
-  const Descriptor null(open("/dev/null", O_RDWR));
-  const Descriptor listing(open("/proc/self/fd", O_RDONLY | O_DIRECTORY));
-  alignas(dirent64) std::array<char, 4096> entries{};
-  for (long got = 0; (got = syscall(SYS_getdents64, listing.get(), entries.data(), entries.size())) > 0;) {
-    for (long at = 0; at < got;) {
-      const auto* entry = reinterpret_cast<const dirent64*>(&entries[at]);
-      at += entry->d_reclen;
-      int fd = -1;
-      std::from_chars(entry->d_name, entry->d_name + std::strlen(entry->d_name), fd);
-      if (fd >= 0 && fd != null.get() && fd != listing.get()) detach(listing.get(), entry->d_name, fd, null.get());
-    }
-  }
 }
 
 }  // namespace
@@ -74,7 +41,7 @@ pid_t copy_aside() {
   const pid_t between = bare_clone(0);
   if (between == 0) {
     forget_box();
-    detach_descriptors();
+    isolation::detach_descriptors();
     const pid_t copy = bare_fork();
     if (copy != 0) {
       result = copy;
@@ -102,7 +69,8 @@ pid_t copy_as_child() {
   if (getppid() != parent) _exit(1);
   setpgid(0, 0);
   forget_box();
-  detach_descriptors();
+  isolation::detach_descriptors();
+  isolation::detach_memory();
   for (int signal = 1; signal < SIGRTMIN; ++signal) std::signal(signal, SIG_DFL);
   sigset_t none;
   sigemptyset(&none);

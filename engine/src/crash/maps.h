@@ -15,7 +15,8 @@
 namespace firstfault::crash {
 
 struct Mapping {
-  std::uint64_t start = 0, end = 0, offset = 0;
+  std::uint64_t start = 0, end = 0, offset = 0, inode = 0;
+  bool is_writable = false, is_shared = false;
   std::string_view path;
 
   [[nodiscard]] bool holds(std::uint64_t address) const { return start <= address && address < end; }
@@ -24,9 +25,9 @@ struct Mapping {
 
 // "start-end permissions offset device inode   path"
 inline Mapping parse_mapping(std::string_view line) noexcept {
-  const auto field = [&line](char separator) {
+  const auto field = [&line](char separator, int base = 16) {
     std::uint64_t value = 0;
-    std::from_chars(line.data(), line.data() + line.size(), value, 16);
+    std::from_chars(line.data(), line.data() + line.size(), value, base);
     line.remove_prefix(std::min(line.find(separator), line.size()));
     line.remove_prefix(std::min(line.find_first_not_of(separator), line.size()));
     return value;
@@ -34,10 +35,12 @@ inline Mapping parse_mapping(std::string_view line) noexcept {
   Mapping mapping;
   mapping.start = field('-');
   mapping.end = field(' ');
+  mapping.is_writable = line.size() > 3 && line[1] == 'w';
+  mapping.is_shared = line.size() > 3 && line[3] == 's';
   field(' ');
   mapping.offset = field(' ');
   field(' ');
-  field(' ');
+  mapping.inode = field(' ', 10);
   mapping.path = line;
   return mapping;
 }

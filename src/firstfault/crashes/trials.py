@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import resource
+import shutil
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ from typing import Any
 
 from firstfault import _native, linux, source
 from firstfault.crashes import flight
+from firstfault.isolation import child
 
 LOADED, RAISED, HUNG = "loaded", "raised", "hung"
 _NOT_DATA = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/locale", "/usr/share/zoneinfo", "/lib")
@@ -53,6 +55,7 @@ class Trial:
     ) -> None:
         Trial._count += 1
         self._stem = os.path.join(flight.folder, f"trial-{os.getpid()}-{Trial._count}")
+        self._scratch = child.scratch_folder()
         self.ending = ""
         self.seconds = 0.0
         self.out_of_memory = False
@@ -78,6 +81,7 @@ class Trial:
                     os.killpg(self._pid, signal.SIGKILL)  # with whatever it started
                 os.kill(self._pid, signal.SIGKILL)
                 status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+                shutil.rmtree(self._scratch, ignore_errors=True)
                 self.ending = self.note(flight.ENDED).decode() or (HUNG if late else ending_of(status))
             elif not flight.is_attended():
                 os._exit(0)
@@ -110,6 +114,9 @@ class Trial:
     ) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         _native.open_box(os.fsencode(self._stem), 0)
+        writable = os.path.realpath(flight.folder)
+        if not _native.redirect_writes(os.fsencode(self._scratch), [os.fsencode(writable)]):
+            child.refuse_writes([writable])
         try:
             prepare()
             signal.alarm(0)

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import random
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from firstfault import apart, linux, source
+from firstfault import apart, source
 
 if TYPE_CHECKING:
     from firstfault.linetrace import Birth
 
 _MOST_DRAWS = 128
 _SECONDS = 10
-_OUTWARD = ("socket.", "subprocess.", "os.system", "os.exec", "os.posix_spawn", "os.kill", "os.remove", "os.rename")
 
 
 class Rerun:
@@ -41,15 +39,10 @@ class Rerun:
         """With no action, of a reset. `bad_part` picks the bad value from an observation and a reward."""
         if not self._layers or not apart.can_fork():
             return None
-        parent = os.getpid()
-        inherited = linux.open_descriptors()
-
-        def work() -> Iterator[Birth | None]:
-            if os.getpid() != parent:
-                _cut_off(inherited)
-                yield self._search(action, bad_part)
-
-        return apart.run(work, fork=True).result
+        try:
+            return apart.in_child(lambda: self._search(action, bad_part))
+        except apart.ChildFailed:
+            return None
 
     def _search(self, action: Any, bad_part: Callable[[Any, Any], Any]) -> Birth | None:
         from firstfault.linetrace import LineTracer
@@ -98,17 +91,3 @@ def _rewinder(attributes: list[dict[str, Any]]) -> Callable[[int], None]:
         random.setstate((version, (*words[:-1], max(words[-1] - draws, 0)), gauss))
 
     return rewind
-
-
-def _cut_off(descriptors: list[int]) -> None:
-    """An environment may drive a simulator, or a robot, which must not be sent a step twice."""
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in descriptors:
-        os.dup2(null, descriptor)
-
-    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
-        writes = event == "open" and bool((arguments[2] or 0) & (os.O_WRONLY | os.O_RDWR))
-        if writes or event.startswith(_OUTWARD):
-            raise PermissionError(f"{event} is not for a rerun")
-
-    sys.addaudithook(refuse)

@@ -41,7 +41,8 @@ def suspects_in(backend: Backend, stretch: Stretch) -> list[Taken]:
 def first_overflow(backend: Backend, stretch: Stretch, suspects: list[Taken]) -> Culprit | None:
     """It leaves the state as it was."""
     end, batches, earlier = backend.snapshot(), list(stretch.batches(backend)), list[Taken]()
-    try:
+
+    def search() -> Culprit | None:
         backend.restore(stretch.start)
         for position, (taken, batch) in enumerate(batches):
             backend.set_generators(taken.generators)
@@ -50,9 +51,12 @@ def first_overflow(backend: Backend, stretch: Stretch, suspects: list[Taken]) ->
                     return Culprit(before, batch, symptom, earlier, [each for _, each in batches[position + 1 :]])
                 backend.restore(before)
             earlier.append(Taken(backend.join(batch), backend.try_step(batch), taken.generators))
+        return None
+
+    try:
+        return backend.retake(search)
     finally:
         backend.restore(end)
-    return None
 
 
 def symptom_of(backend: Backend, before: Snapshot, batch: Any) -> Symptom | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -49,7 +50,9 @@ def explain(training: Training, culprit: Culprit, step: int) -> Finding:
     culprit.finding = dataclasses.replace(finding)
     with contextlib.suppress(Exception):  # the program's own datasets are read here
         if rows:
-            records.accuse(finding, backend, culprit.batch, rows, training.data)
+            records.accuse(
+                finding, backend, culprit.batch, rows, training.data, functools.partial(_fails_apart, backend, culprit)
+            )
         if finding.code == "FF0501":
             finding.label = "the batch holds values that are not finite"
             finding = _with_origin(finding, training, culprit)
@@ -102,26 +105,36 @@ def _investigate(backend: Backend, culprit: Culprit, place: Place, *, thorough: 
 
 def _guilty_rows(backend: Backend, culprit: Culprit) -> list[int]:
     deadline = time.monotonic() + _SECONDS_TO_EXPERIMENT
-    leaves = [each if each is None else np.array(backend.on_host(each)) for each in keras.tree.flatten(culprit.batch)]
-    tables = [each for each in leaves if each is not None]
+    tables = [np.array(backend.on_host(each)) for each in keras.tree.flatten(culprit.batch) if each is not None]
     if not all(each.ndim and len(each) == len(tables[0]) > 1 for each in tables):
         return []
 
     def faulty(rows: list[int]) -> bool | None:
         if time.monotonic() > deadline:
             raise TimeoutError("the step is too slow to run once for each test of its records")
-        batch = keras.tree.pack_sequence_as(culprit.batch, [each if each is None else each[rows] for each in leaves])
-        if culprit.symptom.role == "clip":
-            return bool(clips.overflowing(backend, culprit.before, batch))
-        backend.restore(culprit.before)
-        logs, found = attempt(backend, culprit.before, batch, trying=True)
-        is_loss_bad = culprit.symptom.role == "loss" and checks.bad_loss(backend, culprit.before, logs) is not None
-        return found is not None or is_loss_bad
+        return _fails(backend, culprit, [each[rows] for each in tables])
 
     count = len(tables[0])
     floats = [each for each in tables if "float" in each.dtype.name]
     hints = [row for row in range(count) if any(scan(each[row : row + 1], threads=1).bad for each in floats)]
     return _native.find_guilty_records(count, 0, hints, faulty) if faulty(list(range(count))) else []
+
+
+def _fails(backend: Backend, culprit: Culprit, tables: list[np.ndarray]) -> bool:
+    """Return whether the step has a fault with these arrays as its batch."""
+    given = iter(tables)
+    leaves = [each if each is None else next(given) for each in keras.tree.flatten(culprit.batch)]
+    batch = keras.tree.pack_sequence_as(culprit.batch, leaves)
+    if culprit.symptom.role == "clip":
+        return bool(clips.overflowing(backend, culprit.before, batch))
+    backend.restore(culprit.before)
+    logs, found = attempt(backend, culprit.before, batch, trying=True)
+    is_loss_bad = culprit.symptom.role == "loss" and checks.bad_loss(backend, culprit.before, logs) is not None
+    return found is not None or is_loss_bad
+
+
+def _fails_apart(backend: Backend, culprit: Culprit, tables: dict[int, Any]) -> bool | None:
+    return apart.run(lambda: iter([_fails(backend, culprit, list(tables.values()))]), fork=backend.can_fork()).result
 
 
 def _with_settings(finding: Finding, backend: Backend, culprit: Culprit) -> None:

@@ -43,17 +43,20 @@ class Stretch:
     def batches(self, backend: Backend) -> Iterator[tuple[Taken, Any]]:
         return ((each, batch) for each in self.taken for batch in backend.split(each.given))
 
-    def first_bad(self, backend: Backend, symptom: Symptom) -> Culprit | None:
+    def first_bad(self, backend: Backend, symptom: Symptom, *, trying: bool = False) -> Culprit | None:
         """Given what is wrong at the end. It may leave the backend in any state."""
         batches = list(self.batches(backend))
         if len(batches) == 1:
             return Culprit(self.start, batches[0][1], symptom)
+        return backend.retake(lambda: self._first_bad(backend, batches, trying))
+
+    def _first_bad(self, backend: Backend, batches: list[tuple[Taken, Any]], trying: bool) -> Culprit | None:
         backend.restore(self.start)
         earlier: list[Taken] = []
         for position, (taken, batch) in enumerate(batches):
             backend.set_generators(taken.generators)
             before = backend.snapshot()
-            logs, found = attempt(backend, before, batch)
+            logs, found = attempt(backend, before, batch, trying=trying)
             if found is not None:
                 later = [each for _, each in batches[position + 1 :]]
                 fits = self._fits(backend, taken, logs, found)
@@ -63,6 +66,9 @@ class Stretch:
 
     def first_bad_loss(self, backend: Backend, symptom: Symptom) -> Culprit | None:
         """In a run that goes on, and so only by experiments. It may leave the backend in any state."""
+        return backend.retake(lambda: self._first_bad_loss(backend, symptom))
+
+    def _first_bad_loss(self, backend: Backend, symptom: Symptom) -> Culprit | None:
         backend.restore(self.start)
         earlier: list[Taken] = []
         for taken, batch in self.batches(backend):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src import core
 
+from firstfault import apart
 from firstfault.adapters.jax.arrays import is_opaque
 from firstfault.adapters.jax.diagnose.precision import bound, in_float64
 from firstfault.adapters.jax.diagnose.recorder import Cell, Recorder
@@ -74,6 +75,12 @@ class Interpreter:
             with equation.ctx.manager:
                 return in_float64(equation, operands) if self._wide else bound(equation, operands, params)
 
+        if site.primitive == "pure_callback":  # nothing checks that it is pure
+            try:
+                made = apart.guarded(lambda: jax.block_until_ready(apply(*(each.array for each in inputs))))
+            except apart.NotRepeatable as error:
+                raise CannotReplay(str(error)) from None
+            return self._recorder.record(site, rounds, inputs, made)
         # Outside jit, shard_map compiles its parts anew each time.
         run = self._compiled.setdefault(site, jax.jit(apply)) if site.primitive == "shard_map" else apply
         return self._recorder.record(site, rounds, inputs, run(*(each.array for each in inputs)))
@@ -117,7 +124,7 @@ class Interpreter:
 
     def _round(self, loop: _Loop, given: list[Cell], site: Site, rounds: tuple[int, ...]) -> list[Cell]:
         loop.rounds += 1
-        if loop.rounds > _ROUNDS_TAKEN_APART and not loop.body.effects and not self._wide:
+        if loop.rounds > _ROUNDS_TAKEN_APART and not loop.calls_out and not self._wide:
             if time.monotonic() > self._deadline:
                 raise CannotReplay("its loop takes too long, one round at a time")
             if (body := self._compiled.get(loop.body)) is None:
@@ -135,6 +142,12 @@ class Interpreter:
 class _Loop:
     def __init__(self, body: Any) -> None:
         self.body, self.rounds, self.spoiled = body, 0, 0
+        self.calls_out = bool(body.effects) or _has_callback(opened(body))
+
+
+def _has_callback(jaxpr: Any) -> bool:
+    inner = core.subjaxprs(jaxpr)
+    return any(equation.primitive.name == "pure_callback" for equation in jaxpr.eqns) or any(map(_has_callback, inner))
 
 
 def _literal(atom: Any) -> Cell:

@@ -7,11 +7,12 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import keras
 import numpy as np
 
+from firstfault import apart
 from firstfault.adapters.keras.variables import Variables
 from firstfault.randomness import HostState
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from firstfault.source import Place
 
 Logs = Any
+Result = TypeVar("Result")
 Replace = Callable[[object, str, Callable[[Any], Any]], None]
 Take = Callable[[Any], Logs]
 
@@ -89,6 +91,23 @@ class Backend(abc.ABC):
     def can_fork(self) -> bool:
         """Whether a diagnosis may run in a forked child."""
         return False
+
+    def retake(self, steps: Callable[[], Result]) -> Result | None:
+        """Run `steps`, which takes steps a second time, on a guarded thread. None if they would have had an effect."""
+
+        def unwatched() -> Result:
+            with self.aside(), np.errstate(all="ignore"):
+                return steps()
+
+        try:
+            return apart.guarded(unwatched)
+        except apart.NotRepeatable:
+            return None
+
+    def has_own_code(self) -> bool:
+        """Whether the model has a layer or a loss that is not Keras's own."""
+        parts = [*self.model._flatten_layers(), *keras.tree.flatten(getattr(self.model, "loss", None))]
+        return not all(map(_is_stock, parts))
 
     def execute(self, given: Any) -> Logs:
         return self.step(given)
@@ -171,3 +190,10 @@ class Backend(abc.ABC):
 
     def hand_back(self) -> None:  # noqa: B027
         """The training ends here, and the model is to have the present state."""
+
+
+def _is_stock(part: Any) -> bool:
+    """Such a layer or loss draws no random numbers but PyTorch's, and keeps no state but its variables."""
+    if part is None or isinstance(part, str):
+        return True
+    return part.__module__.startswith("keras.") and type(part).__name__ not in ("Lambda", "TorchModuleWrapper")

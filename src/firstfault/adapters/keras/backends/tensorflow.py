@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from firstfault import process
+from firstfault import apart, process
 from firstfault.adapters.keras.backends.base import Backend, Logs, NotReproduced, Take
 from firstfault.adapters.tensorflow import hooks, tensors
 
@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from firstfault.findings import Finding
     from firstfault.source import Place
 
+_OUTWARD = ("PyFunc", "EagerPyFunc", "Print", "Write")  # how the names of such operations begin
+
 
 class Steps(Backend):
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         super().__init__(model, function)
         self.runs_python |= tf.config.functions_run_eagerly()
+        self._has_outward_op: bool | None = None
 
     @staticmethod
     def takes(model: Any) -> bool:
@@ -47,11 +50,13 @@ class Steps(Backend):
         return logs
 
     def step(self, batch: Any) -> Logs:
+        if apart.is_diagnosing() and self._acts_outside(batch):
+            return self.model.train_step(_as_tensors(batch))
         return self.function([batch])
 
     def try_step(self, batch: Any) -> Logs:
         with self.aside():
-            return self._experimental([_as_tensors(batch)])
+            return self.step(batch) if self._acts_outside(batch) else self._experimental([_as_tensors(batch)])
 
     def plain_step(self, batch: Any) -> None:
         with self.aside():
@@ -74,10 +79,19 @@ class Steps(Backend):
     def explain(self, batch: Any, symptom: Symptom, place: Place) -> Iterator[Finding]:
         from firstfault.adapters.tensorflow.diagnose.foreign import explain_step
 
-        finding = explain_step(lambda: self._experimental([_as_tensors(batch)]), symptom, place, self.witness)
+        step = self.model.train_step if self._acts_outside(batch) else lambda data: self._experimental([data])
+        finding = explain_step(lambda: step(_as_tensors(batch)), symptom, place, self.witness)
         if finding is None:
             raise NotReproduced("it gave finite values")
         yield finding
+
+    def _acts_outside(self, batch: Any) -> bool:
+        """Whether the traced step prints or calls Python. That happens on TensorFlow's threads, which have no guard."""
+        if self._has_outward_op is None and self.has_own_code() and not self.runs_python:
+            graph = tf.function(self.model.train_step).get_concrete_function(_as_tensors(batch)).graph.as_graph_def()
+            nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+            self._has_outward_op = any(node.op.startswith(_OUTWARD) for node in nodes)
+        return bool(self._has_outward_op)
 
     @functools.cached_property
     def _experimental(self) -> Any:

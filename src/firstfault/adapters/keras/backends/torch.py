@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -24,15 +23,11 @@ if TYPE_CHECKING:
     from firstfault.findings import Finding
     from firstfault.source import Place
 
-# PyTorch's binary cross-entropy refuses a NaN that the other backends pass on.
-_REFUSALS = re.compile(r"between 0 and 1|\bnan\b|finite", re.IGNORECASE)
-
 
 class Steps(Backend):
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         super().__init__(model, function)
-        parts = [*model._flatten_layers(), *keras.tree.flatten(getattr(model, "loss", None))]
-        self.runs_python = not all(map(_is_stock, parts))
+        self.runs_python = self.has_own_code()
 
     def can_fork(self) -> bool:
         return survives_fork()
@@ -76,7 +71,8 @@ class Steps(Backend):
         return self.model.train_step(_as_tensors(batch))
 
     def is_caused_by_nan(self, error: Exception) -> bool:
-        return _REFUSALS.search(str(error)) is not None
+        """Any may be: the diagnosis tests whether it goes away with the bad value."""
+        return True
 
     def value(self, variable: Any) -> Any:
         """Keras's own property looks up three scopes, which costs more than reading a small tensor does."""
@@ -118,10 +114,3 @@ class Steps(Backend):
 
 def _as_tensors(batch: Any) -> Any:
     return keras.tree.map_structure(lambda each: each if each is None else keras.ops.convert_to_tensor(each), batch)
-
-
-def _is_stock(part: Any) -> bool:
-    """Such a layer or loss draws no random numbers but PyTorch's, and keeps no state but its variables."""
-    if part is None or isinstance(part, str):
-        return True
-    return part.__module__.startswith("keras.") and type(part).__name__ not in ("Lambda", "TorchModuleWrapper")

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from firstfault import apart
 from firstfault._native import Source
 from firstfault.adapters.tensorflow import functions, taps, tensors, variables
 from firstfault.adapters.tensorflow.diagnose.graphs import Plan
@@ -161,6 +162,11 @@ class Interpreter:
             if "seed2" not in site.settings or not site.count or "Dataset" in kind or "Cudnn" in kind:
                 return [Cell(None, inside=f"its {kind} cannot be run twice")] * site.count
             made = self._drawn(site, given, rounds)
+        elif kind in _PYTHON:
+            try:
+                made = apart.guarded(lambda: tensors.run(kind, given, site.attrs, site.count))
+            except apart.NotRepeatable as error:
+                return [Cell(None, inside=str(error))] * site.count
         else:
             made = tensors.run(kind, given, site.attrs, site.count)
         outputs = self._recorder.record(site, rounds, inputs, made)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tensorflow.python.eager import record
 
-from firstfault import _native, process
+from firstfault import _native
 from firstfault._native import Explanation
 from firstfault.adapters import rows
 from firstfault.adapters.explaining import bystanders
@@ -117,6 +117,18 @@ def failed_check(tape: Tape) -> Finding | None:
     return None
 
 
+def failed_operation(tape: Tape) -> Finding | None:
+    """Return the origin of the bad value without which a traced function would not have raised, if there is one."""
+    with _undisturbed(), contextlib.suppress(Exception):
+        investigation = Investigation(tape, lambda *_: None)
+        investigation.expects_error = True
+        finding = investigation.isolate().finding()
+        if investigation.is_cured_by_healing():
+            investigation.finish(finding)
+            return finding
+    return None
+
+
 def endless_skipping(tape: Tape, count: int, scale: float | None) -> Finding | None:
     """For a step that changed no weight: the origin of the gradient that was refused, if there was one."""
     with _undisturbed(), contextlib.suppress(Exception):
@@ -128,7 +140,6 @@ def endless_skipping(tape: Tape, count: int, scale: float | None) -> Finding | N
             return finding
         whole = _native.explain_skipping(count, scale, Explanation(finding.code, finding.cause, finding.fix))
         finding.code, finding.cause, finding.kind = whole.code, in_tensorflow(whole.cause), "silent"
-        finding.notes.append("the step and the loop variables are those of the first skip; the last one was replayed")
         return finding
     return None
 
@@ -136,11 +147,11 @@ def endless_skipping(tape: Tape, count: int, scale: float | None) -> Finding | N
 class Investigation:
     def __init__(self, tape: Tape, pick: Pick, *, loss_too: bool = False, may_call_python: bool = False) -> None:
         self.tape, self._pick, self._loss_too = tape, pick, loss_too
-        session = process.current()  # a `py_function` may count its calls, which matters only if the run goes on
-        self._shared = Shared(tape, may_call_python and session is not None and session.policy == "stop")
+        self._shared = Shared(tape, may_call_python)
         self._shared.deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
         self._bystanders: list[Key] = []
         self.last_resort: Callable[[Recorder], Cell | None] = lambda _: None
+        self.expects_error = False  # the symptom is then the last bad value before an operation raises
         self.first: Replayed
 
     def replay(
@@ -158,6 +169,12 @@ class Investigation:
             symptom, ending = self.last_resort(recorder), "the gradient" if self._loss_too else "the check"
         except Found as found:
             symptom, ending = found.cell, found.name
+        except Exception as error:
+            if not self.expects_error or isinstance(error, CannotReplay):
+                raise
+            if (latest := recorder.latest) is None:
+                raise CannotReplay("it raises without any bad value") from error
+            symptom, ending = latest, "the operation that raised"
         trace = None if symptom is None else recorder.graph.trace(symptom.value)
         # What spoils the loss often spoils its own derivative afresh, and then the gradients do not lead back to it.
         loss = recorder.bad_loss if self._loss_too and trace is not None else None
@@ -175,6 +192,9 @@ class Investigation:
         again = self.replay(self._bystanders, self._account(alone).operations())
         self.first = again if again.origin == alone.origin else alone
         return self._account(self.first)
+
+    def is_cured_by_healing(self) -> bool:
+        return self.first.origin is not None and self.replay([*self._bystanders, self.first.origin]).trace is None
 
     def finish(self, finding: Finding) -> None:
         if self._shared.draws:
@@ -218,7 +238,7 @@ class Investigation:
 
         batch = rows.batch_in({at: tensors.on_host(each.tensor) for at, each in enumerate(used)})
         if guilty := rows.guilty_rows(batch, faulty):
-            rows.accuse(finding, batch, guilty, tensors.is_tensor)
+            rows.accuse(finding, batch, guilty, tensors.is_tensor, faulty)
 
 
 @contextlib.contextmanager

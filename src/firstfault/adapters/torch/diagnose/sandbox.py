@@ -12,6 +12,7 @@ from torch import Tensor
 from firstfault.adapters.torch import tensors
 from firstfault.adapters.torch.diagnose.kernels import Kernel
 from firstfault.adapters.torch.diagnose.recorder import Key, Recorder
+from firstfault.isolation import guard
 from firstfault.randomness import HostState
 
 
@@ -26,6 +27,11 @@ class Sandbox(contextlib.ExitStack):
         super().__init__()
         self._leaves: dict[int, Tensor] = {}
         self._saved: set[Any] = set()
+
+    def __exit__(self, *error: Any) -> Any:
+        if (watching := guard.current()) is not None:  # its values were noted later, so they are put back first
+            watching.undo_log.undo()
+        return super().__exit__(*error)
 
     def keep_random_state(self) -> None:
         self.callback(HostState.now().restore)
@@ -52,6 +58,8 @@ class Sandbox(contextlib.ExitStack):
     def keep_values(self, tensor: Tensor) -> None:
         key = (tensors.address(tensor), tensor.data_ptr() if tensor.layout == torch.strided else 0, tensor.shape)
         if key not in self._saved:
+            if (watching := guard.current()) is not None and tensor.is_cpu:
+                watching.check_address(key[1])
             self._saved.add(key)
             self.callback(_quietly, tensor.data.copy_, tensor.detach().clone())
 
