@@ -57,7 +57,8 @@ def unharmed(program, steps=None, warnings=()):
     plain = program()
     after = (torch.rand(1).item(), random.random(), np.random.rand())
     result, report = outcome(program)
-    assert (report["verdict"], [each["code"] for each in report["warnings"]]) == ("healthy", list(warnings)), report
+    verdict = "suspect" if warnings else "healthy"
+    assert (report["verdict"], [each["code"] for each in report["warnings"]]) == (verdict, list(warnings)), report
     assert identical(result, plain)
     assert (torch.rand(1).item(), random.random(), np.random.rand()) == after
     assert steps is None or report["coverage"]["steps"] == steps

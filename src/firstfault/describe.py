@@ -24,6 +24,10 @@ def describe(finding: Finding, started: float, most_bytes: int = MOST_BYTES) -> 
     stack = itertools.takewhile(lambda frame: not cells.is_shells(frame.file), finding.stack)
     fields["stack"] = [place(frame) for frame in stack]
     fields["source"] = _source(finding.location)
+    if names := [each for each in (finding.module, finding.tensor, *finding.path) if each]:
+        from firstfault import written
+
+        fields["written_names"] = written.written_parts(names, (frame.file for frame in finding.stack))
     if finding.location and _edited(finding.location.file, started):
         fields["notes"] = [*finding.notes, "this file changed after the run began, so the lines shown may have moved"]
     for name, value in _identity(finding).items():

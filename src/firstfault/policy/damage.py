@@ -53,7 +53,7 @@ class Damage:
         if self.is_trial or before // _STEPS_BETWEEN_LOOKS == self.steps // _STEPS_BETWEEN_LOOKS:
             return False
         if len(self.rounds) < MANY_ROUNDS:
-            self.rounds.add(next(iter(Place.here().context.values()), None))
+            self.rounds.add(_round_of(Place.here()))
         is_plain = len(self.rounds) >= MANY_ROUNDS and self.steps >= 2 * self.step
         return self.steps >= LONG_STEPS and self.seconds >= (SHORT_SECONDS if is_plain else LONG_SECONDS)
 
@@ -93,12 +93,16 @@ class DamageLog:
         self._has_moved_on = True
         self.open = [damage for damage in self.open if damage is not repaired and not damage.gave_up]
 
-    def source_of_copy(self, round: int | None = None) -> Damage | None:
-        """Return the damage that invalid weights in another model have come from: the first of its round."""
+    def of_round(self, place: Place) -> list[Damage]:
+        """Return the damage that was done in the present iteration of the outermost loop, oldest first."""
+        round = _round_of(place)
+        return [each for each in self.past if round and not each.gave_up and _round_of(each.place) == round]
+
+    def source_of_copy(self, place: Place) -> Damage | None:
+        """Return the damage that invalid weights in another model have come from: the first of the latest round."""
         held = [each for each in self.past if not each.gave_up and (each in self.open or each.signs.is_trial)]
-        if held and (round := held[-1].finding.round if round is None else round) is not None:
-            return next((each for each in held if each.finding.round == round), held[-1])
-        return held[-1] if held else None
+        latest = self.of_round(place) or (self.of_round(held[-1].place) if held else [])
+        return next((each for each in latest if each in held), held[-1] if held else None)
 
     def left_at_end(self) -> Damage | None:
         """Return the damage that the program ends with, unless it has a sound model."""
@@ -106,3 +110,8 @@ class DamageLog:
         if last is None or self._has_moved_on or last.is_repaired() or (last.is_trial and self._sound):
             return None
         return last
+
+
+def _round_of(place: Place) -> tuple[str, object] | None:
+    """Return the variable of the outermost loop, with its value."""
+    return next(iter(place.context.items()), None)

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 # These say only that a stored value was already bad.
 _ECHOES = ("FF0502", "FF0503", "FF0504", "FF0603", "FF0604")
-_OF_FEDERATIONS = "FF11"
 _FREE_DIAGNOSES, _SHARE_OF_TIME = 3, 0.02
 _SOUND_MODEL = "The model is unharmed."
 
@@ -93,8 +92,7 @@ class FaultHandler:
         session, finding = self.session, incident.finding
         if session.ignores(finding):
             return Action.IGNORE
-        is_final = incident.fatal or incident.final or finding.code.startswith(_OF_FEDERATIONS)
-        if self.is_lenient and not is_final and self._lets_go_on(incident):
+        if self.is_lenient and not (incident.fatal or incident.final) and self._lets_go_on(incident):
             return Action.GO_ON
         skips, goes_on = session.may_skip and incident.droppable, session.policy == "warn"
         if incident.undo is not None and goes_on:
@@ -183,16 +181,16 @@ class FaultHandler:
         if damage.count(steps):
             self._convict(damage, f"the program then trained the damaged model for {damage.steps:,} steps")
 
-    def copied(self, round: int | None = None) -> bool:
+    def copied(self) -> bool:
         """Stop the run, as damaged weights have reached another model. Return False if no damage is known.
 
         A trial of a search may keep copies of its own model.
         """
         from firstfault.policy.signs import is_under_search
 
-        if (damage := self.session.damage.source_of_copy(round)) is None:
+        if (damage := self.session.damage.source_of_copy(place := Place.here())) is None:
             return False
-        if not is_under_search(place := Place.here()):
+        if not is_under_search(place):
             where = f", at {place}" if place.location else ""
             self._convict(damage, f"the damaged weights then reached another model{where}")
         return True
@@ -207,10 +205,9 @@ class FaultHandler:
             self.note(finding, _SOUND_MODEL)
             return True
         is_echo = finding.code in _ECHOES or (incident.copied and finding.code == "FF0002")
-        is_of_round = finding.round is not None and any(each.finding.round == finding.round for each in log.past)
-        if incident.copied and (is_echo or is_of_round) and self.copied(finding.round):
-            return True
         place = incident.place or Place.here()
+        if incident.copied and (is_echo or log.of_round(place)) and self.copied():
+            return True
         earlier = next((each for each in reversed(log.past) if each.finding is finding), None)
         if is_echo and log.open and not log.open[-1].gave_up and not log.open[-1].is_repaired():
             earlier = log.open[-1] if _share_a_loop(log.open[-1].place, place) else earlier
@@ -218,17 +215,17 @@ class FaultHandler:
         if not (signs := earlier.signs if earlier else signs_at(place, incident.built_at, **how)):
             return False
         if earlier is None:
-            self._report_damage(incident, signs)
+            self._report_damage(incident, place, signs)
         damage = Damage(earlier.finding if earlier else finding, place, signs, incident.model, incident.is_repaired)
         damage.step = finding.step or 0
         log.add(damage, incident.trainings)
         return True
 
-    def _report_damage(self, incident: Incident, signs: Signs) -> None:
-        finding, saved_for = incident.finding, self.session.damage.saved_for
+    def _report_damage(self, incident: Incident, place: Place, signs: Signs) -> None:
+        finding = incident.finding
         finding.weights_intact = False
         with Excused(), incident.saving():
-            if saved_for is None or saved_for.round is None or saved_for.round != finding.round:
+            if not any(each.is_trial for each in self.session.damage.of_round(place)):  # of a round, the first counts
                 self._save_capsule(incident)
                 self._save_weights(incident)
         self.session.finding(finding, f"The program {signs.reason}, so the run goes on.", is_damage=True)
@@ -270,7 +267,8 @@ def as_fault(session: Session, damage: Damage, note: str) -> Finding:
     """Return the fault for damage that the program has not dealt with."""
     if session.damage.saved_for is not damage.finding:
         _discard_capsule(session)
-    return dataclasses.replace(damage.finding, notes=[*damage.finding.notes, *filter(None, [note])])
+    why = "" if damage.gave_up else f"the run went on, because the program {damage.signs.reason}"
+    return dataclasses.replace(damage.finding, notes=[*damage.finding.notes, *filter(None, [why, note])])
 
 
 def _discard_capsule(session: Session) -> None:

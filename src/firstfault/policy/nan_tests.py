@@ -93,8 +93,8 @@ def _library_function(program: Program, script: Script, node: ast.AST) -> str:
     name = imported_name(script, function).rpartition(".")[2]
     if not name and isinstance(node, ast.Call):
         name = getattr(function, "attr", None) or getattr(function, "id", "")
-    is_library = imported_name(script, function).startswith(("math.", "numpy.", "torch.", "jax.", "tensorflow."))
-    return name if name and (is_library or not program.definitions(script, function)) else ""
+    is_known = name in _TESTS or name in _TOLERANT or name in _WRAPPERS
+    return name if name and is_known and not program.definitions(script, function) else ""
 
 
 def _comparison(script: Script, node: ast.AST) -> bool | None:
@@ -124,8 +124,8 @@ def _function_tests(code: CodeType) -> bool:
     named = script.functions.get(code.co_name, ())
     roots: list[ast.AST] = [f for f in named if first in (f.lineno, *(each.lineno for each in f.decorator_list))]
     roots = roots or [script.tree if code.co_name == "<module>" else script.statement_at(first) or ast.Pass()]
-    program = Program([script])
-    return any_test(program, program.reached((script, root) for root in roots))
+    program = Program([script], located := [(script, root) for root in roots])
+    return any_test(program, program.reached(located))
 
 
 @functools.lru_cache(maxsize=32)

@@ -14,7 +14,7 @@ from types import FunctionType
 
 from firstfault import source
 from firstfault.findings import Frame
-from firstfault.handwritten.syntax import Comprehension, Function, Loop, Script, header_of, inside, script_of
+from firstfault.handwritten.syntax import Comprehension, Function, Loop, Scope, Script, header_of, inside, script_of
 
 _MOST_FILES = 300
 _REPEATING_BUILTINS = ("map", "filter", "min", "max", "sorted")
@@ -84,36 +84,53 @@ def imported_name(script: Script, node: ast.AST) -> str:
 
 
 class Program:
-    """Some of the user's files, in which calls are resolved by name."""
+    """Some of the user's files, in which calls are resolved by what their names are bound to.
 
-    def __init__(self, scripts: Iterable[Script]) -> None:
+    A method can be called only if its class is named in the code that `scopes` reach.
+    """
+
+    def __init__(self, scripts: Iterable[Script], scopes: Iterable[Located] = ()) -> None:
         self.scripts = list(dict.fromkeys(scripts))
+        self._classes: dict[ast.AST, Script] = {}
+        scopes = list(scopes)
+        for script, scope in scopes:
+            if isinstance(owner := script.parents.get(scope), ast.ClassDef):
+                self._classes[owner] = script
+        # A module's own statements have run too, and may have made the objects that its functions use.
+        roots, known = [*scopes, *((script, script.tree) for script, _ in scopes)], -1
+        while known < (known := len(self._classes)):
+            for script, node in self.reached([*roots, *(found for _, found in self.methods())]):
+                named = (found for found in self._bound(script, node) if isinstance(found[1], ast.ClassDef))
+                self._classes.update((owner, home) for home, owner in named)
+            roots += [(home, base) for owner, home in self._classes.items() for base in getattr(owner, "bases", ())]
 
     @classmethod
-    def loaded(cls, sites: Iterable[Site]) -> Program:
+    def loaded(cls, sites: list[Site]) -> Program:
         """Collect the files on the stack, the user's imported modules, and a notebook's earlier cells."""
         spaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
         files = [space.get("__file__") for space in spaces if type(space) is dict]
         defined = list(vars(sys.modules["__main__"]).values())
         files += [each.__code__.co_filename for each in defined if type(each) is FunctionType]
         own = [file for file in dict.fromkeys(files) if isinstance(file, str) and source.is_users(file)]
-        return cls([*(site.script for site in sites), *filter(None, map(script_of, own[:_MOST_FILES]))])
+        scripts = [*(site.script for site in sites), *filter(None, map(script_of, own[:_MOST_FILES]))]
+        return _program(tuple(scripts), tuple((site.script, site.scope) for site in sites))
 
     def definitions(self, script: Script, node: ast.AST) -> list[Located]:
-        """Return the user's functions that a name or an attribute can stand for."""
-        if imported := imported_name(script, node):
-            return self._named(self.scripts, imported.rpartition(".")[2], method=False)
-        if isinstance(node, ast.Attribute):
-            return self._named(self.scripts, node.attr, method=True)
-        if not isinstance(node, ast.Name) or not isinstance(node.ctx, ast.Load):
-            return []
-        return self._named([script], node.id, method=False) or self._named(self.scripts, node.id, method=False)
+        """Return the user's functions that a name or an attribute can stand for. A class stands for its `__init__`."""
+        if isinstance(node, ast.Attribute) and not imported_name(script, node):
+            return [found for name, found in self.methods() if name == node.attr]
+        functions: list[Located] = []
+        for home, bound in self._bound(script, node):
+            own = (
+                [each for each in bound.body if _name(each) == "__init__"] if isinstance(bound, ast.ClassDef) else None
+            )
+            functions += [(home, each) for each in ([bound] if own is None else own)]
+        return functions
 
-    def methods(self) -> Iterator[tuple[str, Located]]:
-        """Yield every method of the user's classes, with its name."""
-        for script in self.scripts:
-            for (name, method), nodes in _definitions(script).items():
-                yield from ((name, (script, node)) for node in nodes if method)
+    def methods(self) -> list[tuple[str, Located]]:
+        """Return the methods of the classes that the program uses, with their names."""
+        bodies = ((home, getattr(owner, "body", ())) for owner, home in self._classes.items())
+        return [(node.name, (home, node)) for home, body in bodies for node in body if isinstance(node, Function)]
 
     def reached(self, roots: Iterable[Located], without: Iterable[ast.AST] = ()) -> Iterator[Located]:
         """Yield the nodes of these statements or functions, and of every function of the user's that they can call."""
@@ -126,9 +143,37 @@ class Program:
                 seen.update(function for _, function in called)
                 pending += called
 
-    @staticmethod
-    def _named(scripts: Iterable[Script], name: str, *, method: bool) -> list[Located]:
-        return [(script, node) for script in scripts for node in _definitions(script).get((name, method), ())]
+    def _bound(self, script: Script, node: ast.AST) -> list[Located]:
+        """Return the functions and classes that a name is bound to: in a scope around it, by an import or by a cell."""
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            scope = script.parents.get(node)
+            while scope is not None and node.id not in _bindings(script).get(scope, ()):
+                scope = script.parents.get(scope)
+            if scope is not None and (bound := _bindings(script)[scope][node.id]):
+                return [(script, each) for each in bound]
+            name = imported_name(script, node) or (node.id if scope is None else "")
+        else:
+            name = imported_name(script, node) if isinstance(node, ast.Attribute) else ""
+        if not name or _is_of_library(name):
+            return []
+        last = name.rpartition(".")[2]
+        return [(home, each) for home in self.scripts for each in _bindings(home).get(home.tree, {}).get(last, ())]
+
+
+@functools.lru_cache(maxsize=8)
+def _program(scripts: tuple[Script, ...], scopes: tuple[Located, ...]) -> Program:
+    return Program(scripts, scopes)
+
+
+def _name(node: ast.AST) -> str:
+    return getattr(node, "name", None) or ""
+
+
+def _is_of_library(dotted: str) -> bool:
+    package, dot, _ = dotted.partition(".")
+    module = sys.modules.get(package) if dot else None
+    file = getattr(module, "__file__", None)
+    return module is not None and (not source.is_users(file) if file else not hasattr(module, "__path__"))
 
 
 @functools.lru_cache(maxsize=_MOST_FILES)
@@ -145,14 +190,21 @@ def _imports(script: Script) -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=_MOST_FILES)
-def _definitions(script: Script) -> dict[tuple[str, bool], list[ast.AST]]:
-    """Index a file's functions by name, and by whether they are methods. A class's name stands for its `__init__`."""
-    index: dict[tuple[str, bool], list[ast.AST]] = {}
+def _bindings(script: Script) -> dict[ast.AST, dict[str, list[ast.AST]]]:
+    """Return the names that each function or module binds, with the functions and classes that they stand for."""
+    index: dict[ast.AST, dict[str, list[ast.AST]]] = {}
     for node, parent in script.parents.items():
-        if isinstance(node, Function) and isinstance(parent, ast.ClassDef):
-            index.setdefault((parent.name, False) if node.name == "__init__" else (node.name, True), []).append(node)
-        elif isinstance(node, Function):
-            index.setdefault((node.name, False), []).append(node)
-        elif isinstance(node, ast.Lambda) and isinstance(parent, ast.Assign):
-            index.setdefault((getattr(parent.targets[0], "id", ""), False), []).append(node)
+        defined: list[ast.AST] = []
+        if isinstance(node, Function | ast.ClassDef) and not isinstance(parent, ast.ClassDef):
+            name, defined = node.name, [node]
+        elif isinstance(node, ast.arg):
+            name = node.arg
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            name, value = node.id, getattr(parent, "value", None)
+            defined = [value] if isinstance(value, ast.Lambda) else []
+        else:
+            continue
+        while not isinstance(parent, Scope | ast.Lambda):
+            parent = script.parents[parent]
+        index.setdefault(parent, {}).setdefault(name, []).extend(defined)
     return index

@@ -41,6 +41,7 @@ _PHASES = {
     "state": "the stored state",
 }
 SHUT_OUT = "a Python started with -I, -E or -S, or with PYTHONPATH replaced, cannot be watched"
+_SKIPPABLE = ("input", "forward", "backward", "clip")
 _MOST_CALLERS = 3
 _MOST_STEPS = 12
 
@@ -79,10 +80,10 @@ def how_to_go_on(report: Report) -> str:
         return f"To go on, {found}."
     if fault.get("ended_by_program"):
         return "The program ended by itself at this value. To go on, apply the fix above."
-    ways = [f"{option('on-fault', 'warn')} changes nothing", f"{option('ignore', fault['code'])} accepts this fault"]
+    ways = [f"{option('on-fault', 'warn')} only reports it", f"{option('ignore', fault['code'])} accepts this fault"]
     if run["policy"] == "skip":
         ways[:0] = [f"{'max_skips' if is_block else '--max-skips'} allows more skips"] * bool(report["skips"])
-    elif fault["weights_intact"] or fault["code"] in _ROUNDS:
+    elif fault["kind"] != "divergence" and (fault["phase"] in _SKIPPABLE or fault["code"] in _ROUNDS):
         ways.insert(0, f"{option('on-fault', 'skip')} drops each bad step")
     return f"To go on past it: {'; '.join(ways)}."
 

@@ -147,7 +147,8 @@ def _watching(training: Training | None) -> Iterator[None]:
             except Exception:
                 _settle()
                 raise
-            _settle()
+            if training is not None:
+                training.finish()
     finally:
         _local.training = outer
 

@@ -6,7 +6,6 @@ The code for the diagnosis is imported at the first fault, so that a healthy run
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import math
 import threading
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from firstfault import _native, linux
+from firstfault import linux
 from firstfault.adapters import sentencing
 from firstfault.adapters.keras import checks, clips
 from firstfault.adapters.keras.aggregations import AggregationWatch
@@ -226,8 +225,6 @@ class Judge:
 
     def _examine_scaling(self, training: Training, stretch: Stretch, loss: Symptom | None) -> None:
         """Skipping a few steps is how a loss scaler finds its scale, and skipping all of them is a fault."""
-        from firstfault.adapters.keras import inquest
-
         backend, progress = training.backend, training.progress
         if loss is not None and loss.stats.nan and progress.probes < _MOST_PROBES:
             self._mention(training, stretch, loss, "The loss scaler skipped a step whose loss was NaN.")
@@ -235,21 +232,29 @@ class Judge:
         batches = sum(backend.count(each.given) for each in stretch.taken)
         updates = checks.updates_between(backend, stretch.start, None, batches)
         wasted = batches - updates if updates else progress.wasted + batches
+        training.last_skipped = None if updates or progress.has_updated else stretch.taken[-1]
+        progress.has_updated |= updates > 0
         if progress.has_stalled or wasted < _MANY or min(scales) > _TINY_SCALE:
             return
         progress.has_stalled = True
-        now = backend.snapshot()
-        batch = backend.split(stretch.taken[-1].given)[-1]
-        symptom = Symptom(next(iter(checks.losses_in(stretch.taken[-1].logs)), ""), "gradient", _native.Stats(1, nan=1))
-        try:
-            inner = inquest.explain(training, Culprit(now, batch, symptom), self.steps + updates)
-        finally:
-            backend.restore(now)
-        behind = _native.Explanation(inner.code, inner.cause, inner.fix) if inner.confidence == "reproduced" else None
-        whole = _native.explain_skipping(wasted, min(scales), behind)
-        finding = dataclasses.replace(inner, code=whole.code, cause=whole.cause, fix=whole.fix, kind="silent")
-        finding.cause = finding.cause.replace("GradScaler", "LossScaleOptimizer")
+        from firstfault.adapters.keras.scaling import explain_skips
+
+        finding = explain_skips(training, stretch.taken[-1], wasted, self.steps + updates, _TINY_SCALE)
         self._handle(training, finding, None)
+
+    def end_fit(self, training: Training) -> None:
+        """Report a `fit` in which the loss scaler has skipped every step."""
+        if training.last_skipped is None or training.progress.has_stalled or self.resting:
+            return
+        from firstfault.adapters.keras.scaling import explain_skips
+
+        training.backend.take_over()
+        finding = explain_skips(training, training.last_skipped, training.progress.wasted, self.steps, _TINY_SCALE)
+        if finding.confidence == "reproduced":
+            training.progress.has_stalled = True
+            self._handle(training, finding, None)
+        else:
+            self.handler.note(finding)
 
     def _mention(self, training: Training, stretch: Stretch, loss: Symptom, why: str) -> None:
         from firstfault.adapters.keras import inquest

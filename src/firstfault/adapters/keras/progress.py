@@ -34,7 +34,7 @@ class Progress:
         self.cost = math.inf  # of a snapshot, in seconds
         self.wasted = 0  # steps in a row that changed no weight
         self.probes = 0  # diagnoses that may have shown nothing
-        self.has_stalled = False
+        self.has_stalled = self.has_updated = False
         self.training: int | None = None  # its number in the session's `DamageLog`
         self.has_room: bool | None = None
         self._last = -1
@@ -70,6 +70,9 @@ class Progress:
                     found = history.diverged([]) or found
         self._is_fresh = False
         return found
+
+    def has_diverged(self) -> bool:
+        return sentencing.first_divergence((self.history, self._lineage)) is not None
 
     def divergence(self, fault: Finding, place: Place) -> Finding | None:
         """The finding to give in place of this one, if the run was already blowing up."""

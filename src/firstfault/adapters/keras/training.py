@@ -35,6 +35,7 @@ class Training:
         self.epoch: int | None = None
         self.batches = 0  # of this epoch, before the stretch
         self.born: list[tuple[Any, Any]] | None = None  # during a step: new variables and their initializers
+        self.last_skipped: Taken | None = None  # while the loss scaler has let no step through
         self._kind: type[Backend] | None = kind  # until the first step
         self._stack, self._notes = _native.Stack.capture(source.loop_variables), notes.current
         self._stretch: Stretch | None = None
@@ -63,6 +64,13 @@ class Training:
         if self._stretch is not None and not self._busy:
             with self._working():
                 self._close()
+
+    def finish(self) -> None:
+        """The call is returning."""
+        self.settle()
+        if self.data is not None and self.last_skipped is not None:
+            with self._working():
+                self.judge.end_fit(self)
 
     def _take(self, given: Any) -> Logs:
         backend = self.backend
@@ -145,7 +153,7 @@ class Training:
         symptom = culprit = None
         if not judge.resting:
             symptom = checks.raised(failure) if failure else checks.symptom_of(backend, stretch.start, logs)
-        if symptom is not None and symptom.harmless and judge.handler.is_lenient:
+        if symptom is not None and symptom.harmless and judge.handler.is_lenient and not self.progress.has_diverged():
             symptom = None
         if symptom is None and not judge.resting and (culprit := judge.examine(self, stretch)) is not None:
             symptom = culprit.symptom

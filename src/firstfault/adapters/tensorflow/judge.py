@@ -24,7 +24,6 @@ from firstfault.findings import Finding
 from firstfault.policy.damage import FINITE_DAMAGE
 from firstfault.policy.handler import Action, FaultHandler, Incident
 from firstfault.policy.last_good import save_arrays
-from firstfault.source import Place
 
 if TYPE_CHECKING:
     from firstfault.session import Session
@@ -46,7 +45,6 @@ class Progress:
     next_replay: int = 0
     wasted: int = 0  # steps in a row that changed no weight
     training: int | None = None  # its number in the session's `DamageLog`
-    first_wasted: tuple[int, Place] | None = None
 
 
 class Judge:
@@ -57,6 +55,7 @@ class Judge:
         self._mentions = 0  # of losses that harmed nothing
         self._progress: weakref.WeakKeyDictionary[Variable, Progress] = weakref.WeakKeyDictionary()
         self._earlier: tuple[Tape, Symptom] | None = None  # the last step that spoiled a variable of no known part
+        self._skipped: tuple[Tape, int, float] | None = None  # the last step, while a loss scaler has skipped them all
         self._raised: tuple[Tape, int] | None = None  # a call that failed, and the id of its exception
 
     @property
@@ -109,18 +108,19 @@ class Judge:
                 self.handler.note(sentencing.blow_up(found, tape.place()))
 
     def raised(self, tape: Tape, error: Exception) -> None:
-        if _complains_of_nan(error):
+        if type(error).__name__ == "InvalidArgumentError":  # an operation has refused its operands
             self._fetch_batches(tape)
             self._raised = (tape, id(error))
 
     def examine(self, heard: Tape | None, error: BaseException) -> None:
-        """The program's own check, such as `check_numerics`, has failed."""
-        tape = self._raised[0] if self._raised is not None and self._raised[1] == id(error) else heard
-        if tape is None or not tape.entries or self.resting or not _complains_of_nan(error):
+        """The program's own check, such as `check_numerics`, or an operation in a traced function has failed."""
+        in_function = self._raised is not None and self._raised[1] == id(error)
+        tape, is_check = self._raised[0] if self._raised and in_function else heard, _complains_of_nan(error)
+        if tape is None or not tape.entries or self.resting or not (is_check or in_function):
             return
-        from firstfault.adapters.tensorflow.diagnose.investigation import failed_check
+        from firstfault.adapters.tensorflow.diagnose.investigation import failed_check, failed_operation
 
-        if (finding := failed_check(tape)) is not None:
+        if (finding := failed_check(tape) if is_check else failed_operation(tape)) is not None:
             self.handle(Incident(self._with_history(tape, finding), fatal=True))
 
     def handle(self, incident: Incident) -> Action:
@@ -145,13 +145,25 @@ class Judge:
             self.handler.gave_up(Incident(finding, place=place, trainings=trainings))
 
     def finish(self) -> None:
-        self._earlier = self._raised = None
+        skipped, self._earlier, self._raised, self._skipped = self._skipped, None, None, None
+        if skipped is None or self.steps or self.resting:
+            return
+        from firstfault.adapters.tensorflow.diagnose.investigation import endless_skipping
+
+        if (finding := endless_skipping(*skipped)) is None:
+            return
+        # An overflow in the backward pass is what a lower scale cures.
+        if finding.phase == "backward" and any(f"({code})" in finding.cause for code in ("FF0001", "FF0202", "FF0304")):
+            self.handler.note(finding)
+        else:
+            self.handle(Incident(finding, ending=True, final=True))
 
     def _settle(self, tape: Tape) -> None:
         """A parameter has just been written."""
         suspects, tape.suspects = tape.suspects, []
         if any(each.is_bad for each in tape.losses) and self._went_on_with_bad_loss(tape):
-            if self.handler.is_lenient and all(each.role == "other" for each in suspects):
+            is_alone = all(each.role == "other" for each in suspects)
+            if self.handler.is_lenient and is_alone and not sentencing.first_divergence(self._histories(tape)):
                 self._mention_loss(tape)
             else:
                 suspects.append(Symptom("loss", None, Stats(1, nan=1)))
@@ -261,19 +273,19 @@ class Judge:
             return
         progress = self._progress_of(next(iter(tape.sources)))
         progress.wasted = progress.wasted + 1 if is_wasted else 0
-        if progress.wasted == 1:
-            progress.first_wasted = (tape.number, tape.place())
+        self._skipped = (tape, progress.wasted, scale) if is_wasted and scale is not None and not self.steps else None
+        if self._skipped is not None:
+            self._fetch_batches(tape)
         is_hopeless = progress.wasted >= _MANY and scale is not None and scale <= _TINY_SCALE
-        if (progress.wasted != _ENDLESS and not is_hopeless) or progress.first_wasted is None:
+        if progress.wasted != _ENDLESS and not is_hopeless:
             return
         from firstfault.adapters.tensorflow.diagnose.investigation import endless_skipping
 
         self._fetch_batches(tape)
         finding = endless_skipping(tape, progress.wasted, scale)
-        progress.wasted = 0
+        progress.wasted, self._skipped = 0, None
         if finding is None or self.session.ignores(finding):
             return
-        finding.step, finding.context = progress.first_wasted[0], progress.first_wasted[1].context
         if scale is None:
             self.handler.note(finding)
         else:
@@ -300,9 +312,11 @@ class Judge:
             self.session.facts.inputs(given[:1] if len(tape.entries) > 1 else given)
         return progress.history
 
+    def _histories(self, tape: Tape) -> list[_native.History]:
+        return [self._progress[each].history for each in tape.sources if each in self._progress]
+
     def _with_history(self, tape: Tape, fault: Finding) -> Finding:
-        histories = [self._progress[each].history for each in tape.sources if each in self._progress]
-        if sentencing.may_follow_divergence(fault) and (found := sentencing.first_divergence(histories)):
+        if sentencing.may_follow_divergence(fault) and (found := sentencing.first_divergence(self._histories(tape))):
             return sentencing.as_divergence(found, fault, tape.place())
         return fault
 

@@ -155,6 +155,9 @@ class Adapter:
         tape.resume()
         return tape
 
+    def is_this_threads(self, tape: _native.Tape) -> bool:
+        return tape is getattr(getattr(self._local, "attachment", None), "tape", None)
+
     def open_record(self) -> _native.Record | None:
         return self.judge.session.record("torch")
 

@@ -30,6 +30,7 @@ class DamagedModel:
         self._parameters = [weakref.ref(parameter) for parameter in parameters]
         self._modules = [weakref.ref(m) for m in judge.models.values() if not own.isdisjoint(map(id, m.parameters()))]
         self.optimizer = weakref.ref(optimizer) if optimizer is not None else None
+        self.step = judge.context.steps  # the one that damages it, which may not have been taken yet
         self.needs_load = False  # its values are finite, so they cannot show that it has been repaired
         self.was_sound = False  # when it was last loaded
         # Shows at the end whether the model was repaired, even if the program has deleted it.
@@ -72,14 +73,19 @@ def is_bad(weights: Iterable[Tensor]) -> bool:
 def before_update(judge: Judge, parameters: list[Tensor], optimizer: Optimizer | None) -> None:
     """Tell the handler whether the model that is about to be updated is sound. It may stop the run."""
     handler, known = judge.handler, _damage_of(judge, parameters)
+    if known is None and optimizer is None and judge.session.damage.is_muted and is_bad(parameters):
+        # An update by hand may make new tensors in place of writing to the old ones.
+        known = next((each for each in handler.damages(DamagedModel)[:1] if each.model.optimizer is None), None)
     if known is None:
         # A copy of a damaged model shows in its weights.
         if not (judge.session.damage.is_muted and is_bad(parameters) and handler.copied()):
             handler.sound_step()
         return
     model: DamagedModel = known.model
+    if model.step == judge.context.steps and optimizer is None:
+        return
     state = [] if optimizer is None else [value for _, _, value in damage.state_of(optimizer)]
-    if model.is_sound() and not is_bad(state):
+    if model.is_sound() and not is_bad([*state, *parameters]):
         handler.sound_step(known)
     else:
         model.was_sound = False
@@ -90,7 +96,7 @@ def before_update(judge: Judge, parameters: list[Tensor], optimizer: Optimizer |
 def loaded(judge: Judge, module: Module) -> None:
     """Judge a load into a model, made while this thread reports nothing."""
     known = _damage_of(judge, module.parameters())
-    stored = [(name, tensor) for name, tensor in damage.stored_in(module)]
+    stored = list(damage.stored_in(module))
     is_invalid = any(damage.is_invalid(name, tensor) for name, tensor in stored)
     if known is not None:
         known.model.needs_load = False
@@ -102,9 +108,8 @@ def loaded(judge: Judge, module: Module) -> None:
 
 def written(judge: Judge, targets: list[Tensor]) -> None:
     """Judge a bad value that was written to parameters between steps, while this thread reports nothing."""
-    damaged = {
-        tensors.address(each) for known in judge.handler.damages(DamagedModel) for each in known.model.parameters()
-    }
+    known = judge.handler.damages(DamagedModel)
+    damaged = {tensors.address(parameter) for each in known for parameter in each.model.parameters()}
     if any(tensors.address(target) not in damaged and is_bad([target]) for target in targets):
         judge.handler.copied()
 

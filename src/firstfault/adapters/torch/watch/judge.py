@@ -102,10 +102,6 @@ class Judge:
         """Whether this thread is to report nothing."""
         return self.handler.is_quiet
 
-    @resting.setter
-    def resting(self, value: bool) -> None:
-        self.handler.disabled = value
-
     def settle(self) -> None:
         for each in list(self.behind):
             if each.thread is threading.current_thread() or not each.thread.is_alive():
@@ -182,6 +178,7 @@ class Judge:
                 from firstfault.trap.blame import refine
 
                 finding = refine(self, finding, verdict.plan)
+            is_minor &= finding.kind != "divergence"
             intact = intact and not self.weights_moved
             finding.weights_intact = intact and finding.kind != "divergence" and finding.phase != "state"
         if self.peers is not None and not is_minor:
@@ -254,7 +251,7 @@ class Judge:
         from firstfault.adapters.torch.watch.follow_up import DamagedModel
         from firstfault.adapters.torch.watch.gradients import parameters_of
 
-        sentinel = next((each for each in self.sentinels if each.thread is threading.current_thread()), None)
+        sentinel = next((each for each in self.sentinels if each.adapter.is_this_threads(each.tape)), None)
         optimizer = None if sentinel is None else sentinel.steps.optimizer
         if parameters is None and sentinel is not None:
             parameters = sentinel.copied_to

@@ -1,0 +1,37 @@
+"""Short runs with a loss scaler, and exceptions that a bad value may or may not have caused."""
+
+import pytest
+import tensorflow as tf
+from flowing import eager_and_traced, squared_error, train
+from silent import in_half, scaled
+from verdicts import check, fault_of, outcome, table
+
+
+@eager_and_traced
+def test_a_short_run_that_no_scale_would_cure_is_a_fault(mode):
+    x, y = (each[:16] for each in table())
+    x[:, 0] = 0
+    check(fault_of(lambda: scaled(mode, tf.sqrt, (x, y), epochs=1)), code="FF0605", step=0, op="sqrt")
+
+
+@eager_and_traced
+def test_a_run_that_ends_while_the_scale_is_being_found_gets_a_warning(mode):
+    _, report = outcome(lambda: scaled(mode, in_half, table(), epochs=1, scale=2.0**30))
+    assert (report["fault"], [each["code"] for each in report["warnings"]]) == (None, ["FF0605"])
+
+
+def looked_up(offset):
+    def features(x):
+        index = tf.cast(tf.sigmoid(tf.math.log(x)), tf.int32) + offset
+        return x + tf.gather(tf.constant([0.0, 1.0]), index)
+
+    return squared_error(features)
+
+
+def test_an_exception_that_does_not_name_its_nan_is_traced():
+    check(fault_of(lambda: train(looked_up(0), table(r13=-1.0), "function")), step=1, op="log")
+
+
+def test_a_nan_that_the_exception_does_not_depend_on_is_not_blamed():
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        outcome(lambda: train(looked_up(5), table(r3=-1.0), "function"))
