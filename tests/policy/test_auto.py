@@ -45,10 +45,12 @@ def step(model, optimizer, x, y):
 
 
 def test_a_program_that_shows_nothing_is_stopped_before_the_damage():
-    model = Net()
+    seed()
+    model, twin = Net(), Net()
+    twin.load_state_dict(model.state_dict())
     report = report_of(lambda: train(model, batches(**BAD)))
     check(report["fault"], op="log", step=2, weights_intact=True)
-    assert all(each.isfinite().all() for each in model.parameters())
+    assert identical(model, train(twin, batches()[:2]))
     assert report["findings"] == []
 
 

@@ -202,7 +202,7 @@ class FaultHandler:
         if session.fails_on(finding):
             return False
         if incident.harmless:
-            self.note(finding, _SOUND_MODEL)
+            self.note(finding, "" if finding.kind == "divergence" else _SOUND_MODEL)
             return True
         is_echo = finding.code in _ECHOES or (incident.copied and finding.code == "FF0002")
         place = incident.place or Place.here()

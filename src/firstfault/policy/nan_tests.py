@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from types import CodeType
 
 from firstfault import source
-from firstfault.handwritten.syntax import Script, inside, script_of
-from firstfault.policy.program import Located, Program, imported_name
+from firstfault.handwritten.syntax import Script, inside
+from firstfault.policy.program import Located, Program, imported_name, script_of
 
 # What each library function returns for a bad value.
 _TESTS = {

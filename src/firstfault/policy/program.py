@@ -14,11 +14,14 @@ from types import FunctionType
 
 from firstfault import source
 from firstfault.findings import Frame
-from firstfault.handwritten.syntax import Comprehension, Function, Loop, Scope, Script, header_of, inside, script_of
+from firstfault.handwritten import syntax
+from firstfault.handwritten.syntax import Comprehension, Function, Loop, Scope, Script, header_of, inside
 
 _MOST_FILES = 300
 _REPEATING_BUILTINS = ("map", "filter", "min", "max", "sorted")
 Located = tuple[Script, ast.AST]
+# Loops are compared by identity, so a file must keep its tree.
+script_of = functools.cache(syntax.script_of)
 
 
 @dataclass
@@ -126,6 +129,11 @@ class Program:
             )
             functions += [(home, each) for each in ([bound] if own is None else own)]
         return functions
+
+    def imports(self) -> Iterator[str]:
+        """Yield the dotted name of everything that these files import."""
+        for script in self.scripts:
+            yield from _imports(script).values()
 
     def methods(self) -> list[tuple[str, Located]]:
         """Return the methods of the classes that the program uses, with their names."""

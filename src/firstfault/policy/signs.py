@@ -23,6 +23,7 @@ _SEARCHES = (
     *("ignite/handlers/lr_finder.py", "monai/optimizers/lr_finder.py"),
 )
 _POOLS = ("concurrent/futures/", "multiprocessing/pool.py", "joblib/")
+_GUARDS = ("firstfault.guards", "firstfault.aggregat")
 _RESTORES = ("load_state_dict", "set_weights", "load_weights", "restore")
 _COPIES = ("state_dict", "get_weights")
 # A library calls these for every batch, so a test in one is about the data and not about the model.
@@ -64,6 +65,8 @@ def signs_at(
         return Signs("builds its optimizers in a loop", is_trial=True)
     if not copied and _restores(program, loops):
         return Signs("can load earlier weights while it trains")
+    if visible and not copied and any(name.startswith(_GUARDS) for name in program.imports()):
+        return Signs("leaves out bad updates with a guard", is_trial=True)
     if visible and nan_tests.any_test(program, _still_to_run(program, sites, has_loop=bool(loops))):
         return Signs("tests for NaN or Inf")
     return Signs()

@@ -123,11 +123,6 @@ class Judge:
         finding = self._with_history(call, investigate(call, symptom))
         self.handler.gave_up(Incident(finding, place=call.place, trainings=[call.training]))
 
-    def lets_pass(self, call: Call, symptom: Symptom) -> bool:
-        """Return whether this is only a finding: a bad loss beside sound state, in a run that is not blowing up."""
-        is_minor = symptom.harmless and self.handler.is_lenient
-        return is_minor and not sentencing.first_divergence([self._progress_of(call).history])
-
     def mention(self, call: Call, symptom: Symptom) -> None:
         """Report a bad result that harms nothing."""
         from firstfault.adapters.jax.diagnose.investigation import investigate
@@ -135,8 +130,8 @@ class Judge:
         self._mentions += 1
         if self._mentions > _MOST_MENTIONS:
             return
-        if self.lets_pass(call, symptom):
-            self.handler.handle(Incident(investigate(call, symptom), harmless=True))
+        if symptom.harmless and self.handler.is_lenient:
+            self.handler.handle(Incident(self._with_history(call, investigate(call, symptom)), harmless=True))
         else:
             finding = investigate(call, symptom, thorough=False)
             self._warn(finding, "A step's result was not finite, and no later step used it.")

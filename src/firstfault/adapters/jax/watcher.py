@@ -296,7 +296,7 @@ class Watcher:
     def _check(self, lane: Lane, call: Call, how: dict[str, bool]) -> bool:
         loss = checks.loss_of(call)
         symptom = checks.symptom_of(call, loss)
-        if symptom is not None and self.judge.lets_pass(call, symptom):
+        if symptom is not None and symptom.harmless and self.judge.handler.is_lenient:
             self.judge.mention(call, symptom)
             symptom = None
         self.judge.tally(call, symptom)

@@ -271,4 +271,5 @@ class Judge:
                 finding = inquest.explain(training, culprit, self.steps + updates)
         finally:
             backend.restore(end)
-        self.handler.note(finding, why)
+        told = self._with_history(training, finding)
+        self.handler.note(told, why if told is finding else "")

@@ -71,9 +71,6 @@ class Progress:
         self._is_fresh = False
         return found
 
-    def has_diverged(self) -> bool:
-        return sentencing.first_divergence((self.history, self._lineage)) is not None
-
     def divergence(self, fault: Finding, place: Place) -> Finding | None:
         """The finding to give in place of this one, if the run was already blowing up."""
         found = sentencing.first_divergence((self.history, self._lineage))

@@ -153,7 +153,7 @@ class Training:
         symptom = culprit = None
         if not judge.resting:
             symptom = checks.raised(failure) if failure else checks.symptom_of(backend, stretch.start, logs)
-        if symptom is not None and symptom.harmless and judge.handler.is_lenient and not self.progress.has_diverged():
+        if symptom is not None and symptom.harmless and judge.handler.is_lenient:
             symptom = None
         if symptom is None and not judge.resting and (culprit := judge.examine(self, stretch)) is not None:
             symptom = culprit.symptom

@@ -162,8 +162,7 @@ class Judge:
         """A parameter has just been written."""
         suspects, tape.suspects = tape.suspects, []
         if any(each.is_bad for each in tape.losses) and self._went_on_with_bad_loss(tape):
-            is_alone = all(each.role == "other" for each in suspects)
-            if self.handler.is_lenient and is_alone and not sentencing.first_divergence(self._histories(tape)):
+            if self.handler.is_lenient and all(each.role == "other" for each in suspects):
                 self._mention_loss(tape)
             else:
                 suspects.append(Symptom("loss", None, Stats(1, nan=1)))
@@ -212,7 +211,8 @@ class Judge:
         self._mentions += 1
         if self._mentions <= _MOST_MENTIONS:
             self._fetch_batches(tape)
-            self.handle(Incident(investigate(tape, Symptom("loss", None, Stats(1, nan=1))), harmless=True))
+            finding = investigate(tape, Symptom("loss", None, Stats(1, nan=1)))
+            self.handle(Incident(self._with_history(tape, finding), harmless=True))
         tape.losses.clear()
 
     def _convict(self, tape: Tape, symptom: Symptom) -> None:

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from firstfault._native import Entry, Kind, Trait
+from firstfault._native import Entry, Kind, Stack, Trait
 from firstfault.adapters.torch import tensors, traits
 from firstfault.adapters.torch.diagnose.plan import Sign, place_of
 from firstfault.adapters.torch.watch.judge import Case, Verdict, observed
 from firstfault.findings import kind_of
 from firstfault.policy import giving_up, nan_tests
+from firstfault.source import Place, loop_variables
 
 if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel
@@ -116,7 +117,8 @@ class Evaluation:
     def _escaped(self, entry: Entry, value: Tensor) -> None:
         case, judge, context = self._output, self._judge, self._sentinel.context
         assert case is not None
-        tainted, frames = list(self._tainted.values()), entry.stack.frames()
+        # A call that returns no tensor is not kept on the tape, and so has no stack of its own.
+        tainted, frames = list(self._tainted.values()), entry.stack.frames() or Stack.capture(loop_variables).frames()
         self._clear()
         trains = context.has_optimizer or context.has_backward
         is_part = value.numel() > 1 and tensors.stats_of(value).nan < value.numel()
@@ -138,7 +140,7 @@ class Evaluation:
 
     def _check_giving_up(self, case: Case, entry: Entry) -> None:
         """Diagnose at once a value at which the program will leave its loop: it may go on to delete the model."""
-        judge, here = self._judge, place_of(entry).stack
+        judge, here = self._judge, place_of(entry).stack or Place.here().stack
         if any(damage.gave_up for damage in judge.session.damage.open):
             return
         progresses = [*judge.recent, judge.by_hand]

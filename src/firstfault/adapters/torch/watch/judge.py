@@ -178,7 +178,6 @@ class Judge:
                 from firstfault.trap.blame import refine
 
                 finding = refine(self, finding, verdict.plan)
-            is_minor &= finding.kind != "divergence"
             intact = intact and not self.weights_moved
             finding.weights_intact = intact and finding.kind != "divergence" and finding.phase != "state"
         if self.peers is not None and not is_minor:
