@@ -31,6 +31,15 @@ def fault_of(program, **options):
     raise AssertionError(f"nothing stopped the run: {report}")
 
 
+def findings_of(bits, program):
+    """Checks that the program goes on to give the same `bits` as it does unwatched. Returns the report's findings."""
+    plain = bits(program())
+    result, report = whole_outcome(program)
+    assert report["verdict"] == "suspect", report["fault"]
+    assert bits(result) == plain != []
+    return report["findings"]
+
+
 def check(fault, **expected):
     """`line` is a piece of the source line that must be blamed."""
     assert fault, "there is no fault"

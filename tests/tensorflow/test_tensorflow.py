@@ -38,7 +38,8 @@ FEDERATION = """
 
 
 def test_the_checks(tmp_path):
-    files = [CHECKS / f"{name}.py" for name in ("origins", "silent", "harmless", "models", "installation", "samples")]
+    names = ("origins", "silent", "harmless", "models", "installation", "samples", "auto")
+    files = [CHECKS / f"{name}.py" for name in names]
     paths = shlex.join(map(str, (CHECKS, CHECKS.parents[1])))
     settings = ["-q", "--tb=short", "-p", "no:cacheprovider", "--confcutdir", CHECKS, "-o", f"pythonpath={paths}"]
     result = support.execute([sys.executable, "-m", "pytest", *settings, *files], cwd=tmp_path, env=QUIET, timeout=1800)

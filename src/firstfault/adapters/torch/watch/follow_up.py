@@ -48,13 +48,13 @@ class DamagedModel:
             if self._witness is None:
                 small = (each for each in sorted(parameters, key=Tensor.numel) if each.numel() <= _LARGEST_KEPT)
                 self._witness = next((each for each in small if is_bad([each])), None)
-            if len(parameters) < len(self._parameters) and self._witness is None:
+            if len(parameters) < max(len(self._parameters), 1) and self._witness is None:
                 return self.was_sound
             return not self.needs_load and not is_bad(parameters) and not self._has_invalid_buffer()
 
     def let_go(self) -> None:
         self.was_sound = self.is_sound()
-        self._parameters, self._witness = [weakref.ref(torch.empty(0))], None
+        self._parameters, self._witness = [], None
 
     def _has_invalid_buffer(self) -> bool:
         modules = [module for reference in self._modules if (module := reference()) is not None]
