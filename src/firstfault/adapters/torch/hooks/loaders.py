@@ -90,7 +90,7 @@ _sent: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionar
 def install(adapter: Adapter) -> None:
     iterator = dataloader._BaseDataLoaderIter
     replace(dataloader.DataLoader, "__iter__", untaped())
-    replace(iterator, "__init__", _starting)
+    replace(iterator, "__init__", functools.partial(_starting, adapter))
     replace(iterator, "_next_index", functools.partial(_noting, adapter))
     replace(iterator, "__next__", functools.partial(_tagging, adapter))
     replace(worker, "_worker_loop", functools.partial(_resting, adapter))
@@ -100,20 +100,26 @@ def datasets_in_use() -> list[Any]:
     return [iterator._dataset for iterator in list(_sent)]
 
 
-def _starting(start: Function) -> Function:
+def _starting(adapter: Adapter, start: Function) -> Function:
     def wrapper(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         start(self, loader, *args, **kwargs)
-        if is_dynamo_compiling():
-            return
-        with contextlib.suppress(KeyError):  # another thread has emptied it
-            while _Remains.kept:
-                vars(_Remains.kept.pop()).update(dataset=None, worker_init_fn=None)
-        with contextlib.suppress(AttributeError, TypeError):  # not a loader as we know it
-            remains = _Remains(loader)
-            self._firstfault_source = _Source(loader.dataset, loader, remains)
-            self._firstfault_unwind = OnUnwind(remains.keep)
+        if not is_dynamo_compiling() and adapter.context.enabled:
+            try:
+                _follow(self, loader)
+            except Exception as error:
+                adapter.broke(error)
 
     return wrapper
+
+
+def _follow(iterator: Any, loader: Any) -> None:
+    with contextlib.suppress(KeyError):  # another thread has emptied it
+        while _Remains.kept:
+            vars(_Remains.kept.pop()).update(dataset=None, worker_init_fn=None)
+    with contextlib.suppress(AttributeError, TypeError):  # not a loader as we know it
+        remains = _Remains(loader)
+        iterator._firstfault_source = _Source(loader.dataset, loader, remains)
+        iterator._firstfault_unwind = OnUnwind(remains.keep)
 
 
 def _noting(adapter: Adapter, next_index: Function) -> Function:
