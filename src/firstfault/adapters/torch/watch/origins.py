@@ -51,7 +51,7 @@ def refine(judge: Judge, verdict: Verdict) -> Verdict:
     # Arithmetic on gradients counts as a clip, but a server that is sent gradients averages them.
     on_gradients = finding.phase == "clip" and finding.code != "FF0601"
     if (stored or on_gradients) and verdict.explained:
-        rounds.set_phase(finding)
+        rounds.set_phase(finding, has_clients=judge.aggregations.has_clients)
     verdict.refined = True
     return verdict
 
@@ -84,8 +84,8 @@ def _of_state(judge: Judge, verdict: Verdict, stored: list[Tensor]) -> Verdict |
         given = made[1][1] if made else None
         if (finding := numpy.origin_in_model([stored, held, given], (earlier or verdict).finding.stack)) is not None:
             earlier = Verdict(finding)
-        elif earlier is not None and not _is_federated(Place(earlier.finding.stack)):
-            return None
+        elif earlier is not None and not judge.aggregations.has_clients:
+            return None  # a line that only hands on a bad value tells whose it is; elsewhere the load says more
     if earlier is not None:
         earlier.finding.tensor = seen.tensor
         earlier.finding.path = [*earlier.finding.path, *filter(None, [seen.tensor])]
@@ -104,7 +104,7 @@ def _of_negative(judge: Judge, seen: Finding, stored: list[Tensor]) -> Verdict |
         place, finding = written, dataclasses.replace(seen, confidence="inferred")
     else:
         return None
-    if finding.op not in (None, "add", "sub", "lerp") and not _is_federated(place):
+    if finding.op not in (None, "add", "sub", "lerp") and not judge.aggregations.has_clients:
         return None
     finding.location, finding.stack, finding.context = place.location, place.stack, place.context
     finding.label = "this is the last arithmetic on it, and its result is negative"
@@ -173,11 +173,6 @@ def _plans_on(sentinel: Sentinel, origin: Entry) -> list[Plan]:
     """The tape may still have the call, and with it what an operation in place has overwritten."""
     same = [each for each in sentinel.tape.entries(origin.id - 1)[:1] if each.stack.frames() == origin.stack.frames()]
     return sentinel.plans(Sign.OUTPUT, same) if same and same[0].id == origin.id else []
-
-
-def _is_federated(place: Place) -> bool:
-    """Then a line that only hands on a bad value still tells whose it is. Elsewhere the load says more."""
-    return rounds.standing_of(place.stack, place.context).part is not None
 
 
 def _identity(finding: Finding) -> tuple[int | None, str | None]:
