@@ -10,6 +10,7 @@ from firstfault.comparing.differences import Difference, Topic, contrast, second
 from firstfault.comparing.sides import Entry, Side
 from firstfault.errors import UsageError
 from firstfault.sharing.fields import size_floor
+from firstfault.terminal import counted
 
 FORMAT = "firstfault-comparison"
 SCHEMA = 1
@@ -41,6 +42,7 @@ class _Comparison:
         a, b = self._a, self._b
         found = [*outcomes.differences(a, b), *self._setups(), *rounds.settings(a, b), *self._numbers()]
         found += [*self._command(), *self._length(), *self._timings()]
+        self._unknown += [*outcomes.unknown(a, b), *rounds.unknown(a, b)]
         found.sort(key=lambda each: (not each.matters, each.topic))
         if found and found[0].matters:
             _point_to_causes(found[0], found[1:])
@@ -59,12 +61,28 @@ class _Comparison:
             lacking = [label for label, facts in zip("AB", self._facts, strict=True) if not facts.get(field)]
             if len(lacking) == 1:
                 self._unknown.append(f"{name}, which {lacking[0]} does not give")
-            elif lacking and field in ("code", "versions"):
+            elif lacking:
                 self._unknown.append(f"{name}, which neither gives")
-            elif not lacking:
-                found = list(differences(self._facts[0], self._facts[1], whole=self._whole))
-                self._alike += [] if found else [name + " (roughly)" * (self._coarse and field in setups.SIZED)]
+            elif found := self._differences_in(field, differences):
                 yield from found
+            elif self._coarse and field in setups.SIZED:
+                self._unknown.append(f"{name} exactly, since a shared report gives each size only as a power of ten")
+            elif field == "inputs" and (doubt := self._doubt_about_inputs()):
+                self._unknown.append(f"{name}, since {doubt}")
+            else:
+                self._alike.append(name)
+
+    def _differences_in(self, field: str, differences: setups.Compare) -> list[Difference]:
+        """The inputs among the facts are only those of one client, so a federation's are compared by round."""
+        by_client = list(rounds.inputs(self._a, self._b)) if field == "inputs" else []
+        return by_client or list(differences(self._facts[0], self._facts[1], whole=self._whole))
+
+    def _doubt_about_inputs(self) -> str | None:
+        if any(None in form["shape"] for facts in self._facts for form in facts["inputs"]):
+            return "some of their sizes were not recorded"
+        if not all(map(rounds.has_every_input, (self._a, self._b))):
+            return "they were not recorded for every client"
+        return None
 
     def _numbers(self) -> Iterator[Difference]:
         a, b = self._a, self._b
@@ -73,14 +91,18 @@ class _Comparison:
         elif a.rounds and b.rounds:
             if found := rounds.first_parting(a, b):
                 yield found
-            elif all(any(each["result"] for each in side.rounds) for side in (a, b)):
-                self._alike.append("the norm of each round's model")
-        elif not (matches := numbers.matches(a, b)):
-            self._unknown.append("the numbers, since the runs have no history of steps in common")
-        elif found := numbers.first_parting(matches):
+            elif count := rounds.count_with_norms(a, b):
+                self._alike.append(f"the model's norm to 4 digits in {counted(count, 'round')}")
+            else:
+                self._unknown.append("the numbers, since no round has a finite model in both")
+        elif (found := numbers.first_parting(matches := numbers.matches(a, b))) is not None:
             yield found
+        elif agreed := sum(each.parting.agreed for each in matches):
+            self._alike.append(f"the numbers of {agreed:,} steps")
+            if len(matches) < numbers.most_series(a, b):
+                self._unknown.append("the numbers of the models or processes that only one run has")
         else:
-            self._alike.append(f"the numbers of {sum(each.parting.agreed for each in matches):,} steps")
+            self._unknown.append("the numbers, since the runs have no history of steps in common")
 
     def _command(self) -> Iterator[Difference]:
         """Most often it is only the name of an output that differs."""

@@ -15,6 +15,7 @@ class Topic(enum.IntEnum):
 
     OUTCOME = enum.auto()
     CLIENTS = enum.auto()
+    FINDINGS = enum.auto()
     MODEL = enum.auto()
     INPUTS = enum.auto()
     NUMBERS = enum.auto()

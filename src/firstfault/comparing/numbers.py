@@ -45,6 +45,11 @@ def matches(a: Side, b: Side) -> list[Match]:
     return found
 
 
+def most_series(a: Side, b: Side) -> int:
+    """Return the number of histories with steps in the run that has more."""
+    return max(sum(bool(stored.read().count) for stored in side.series) for side in (a, b))
+
+
 def _read(side: Side, rank: int) -> list[tuple[Stored, _native.Series]]:
     own = sorted((each for each in side.series if (each.rank or 0) == rank), key=lambda each: each.pid)
     return [(each, series) for each in own[:MOST_SERIES] if (series := each.read()).count]
@@ -60,7 +65,7 @@ def first_parting(found: list[Match]) -> Difference | None:
     difference = Difference(Topic.NUMBERS, f"the numbers part {_when(steps)}", step=steps.first, last_step=steps.last)
     difference.summary += "" if match.stored.rank is None else f" on rank {match.stored.rank}"
     if parting.agreed:
-        difference.notes.append("until then every loss, learning rate and norm is the same in both")
+        difference.notes.append("until then every loss, learning rate and norm that was recorded is the same in both")
     if steps.first != steps.last:
         difference.notes.append("this late in a run, the history does not tell single steps apart")
     _explain(difference, parting, steps)
@@ -94,7 +99,7 @@ def _explain(difference: Difference, parting: _native.Parting, steps: _native.St
     elif not is_exact or not any(evidence):
         return
     elif suspect and suspect.clue is Clue.ONLY_WEIGHTS and suspect.norms.steps.first == steps.first:
-        difference.cause = "The update before it had the same gradients in both, and changed that layer differently."
+        difference.cause = "The update before it had the same gradient norms in both, and changed that layer otherwise."
         difference.fix = "Look at that layer's settings in the optimizer, such as its learning rate or weight decay."
     elif parting.rounding:
         difference.cause = (
@@ -106,10 +111,10 @@ def _explain(difference: Difference, parting: _native.Parting, steps: _native.St
         difference.cause = f"The model is given another batch: {measure}."
         difference.fix = f"Look at the data, its order and its preprocessing. {_SEED}"
     elif suspect and suspect.clue is Clue.FIRST_GRADIENT:
-        difference.cause = "The loss is the same in both, so the difference arises in the backward pass or after it."
+        difference.cause = "No loss is seen to differ, so the difference arises in the backward pass or after it."
         difference.fix = "Look for a hook, a custom gradient, a detach or a frozen parameter at that layer."
     elif suspect and suspect.clue is Clue.MOST_WEIGHTS and suspect.norms.steps.first == steps.first:
-        difference.cause = "The update before it had the same gradients in both, and left other weights."
+        difference.cause = "The update before it had the same gradient norms in both, and left other weights."
         difference.fix = "Look at the optimizer and its settings, and at any clip."
     elif not parting.agreed:
         difference.cause = "They differ from the start: in initial weights, data, random numbers or the calculation."

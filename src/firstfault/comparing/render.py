@@ -57,7 +57,8 @@ def _sorted(comparison: Comparison) -> tuple[dict[str, Any] | None, list[dict[st
 
 def _headline(comparison: Comparison) -> str:
     if comparison["same"]:
-        return "No difference that matters was found." if comparison["differences"] else "No difference was found."
+        found = "No difference that matters was found" if comparison["differences"] else "No difference was found"
+        return f"{found} in what could be compared." if comparison["unknown"] else f"{found}."
     return str(comparison["differences"][0]["summary"])
 
 

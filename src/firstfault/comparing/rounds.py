@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from firstfault.comparing.differences import Difference, Topic, apart, contrast, listed, seconds
 from firstfault.comparing.sides import Entry, Side
+from firstfault.describe import plain
 
 _FATES = {
     "stopped": "{was} stopped by a fault",
@@ -47,6 +48,42 @@ def settings(a: Side, b: Side) -> Iterator[Difference]:
         yield contrast(Topic.SETTINGS, "the time limit of a round", *(seconds(each["limit"]) for each in pair))
 
 
+def inputs(a: Side, b: Side) -> Iterator[Difference]:
+    """Report the first round in which the clients' models were given other shapes or types."""
+    for one, other in _paired(a, b):
+        shapes = [
+            sorted({" and ".join(turn.get("inputs") or ()) for turn in it["clients"]} - {""}) for it in (one, other)
+        ]
+        odd = [next((turn["client"] for turn in it["clients"] if turn.get("odd_inputs")), None) for it in (one, other)]
+        if all(shapes) and shapes[0] != shapes[1]:
+            found = contrast(Topic.INPUTS, f"in {_name(one)} the clients' input", *map(listed, shapes))
+        elif odd.count(None) == 1:
+            label, client = ("B", odd[1]) if odd[0] is None else ("A", odd[0])
+            summary = f"in {label}, client {client}'s input has another shape or type than the other clients'"
+            found = Difference(Topic.INPUTS, summary, *odd)
+        else:
+            continue
+        found.round = one["round"]
+        yield found
+        return
+
+
+def has_every_input(side: Side) -> bool:
+    """Tell whether the input of every client that was asked to train is known, as it is if there are none."""
+    return all(turn.get("inputs") for round in side.rounds if round["stage"] == "train" for turn in round["clients"])
+
+
+def unknown(a: Side, b: Side) -> Iterator[str]:
+    for side in (a, b):
+        if left_out := count(side) - len(side.rounds):
+            yield f"{left_out:,} rounds, which {side.label} leaves out"
+
+
+def count_with_norms(a: Side, b: Side) -> int:
+    norms = ([_norm(round.get("result")) for round in pair] for pair in _paired(a, b))
+    return sum(all(norm is not None and math.isfinite(norm) for norm in pair) for pair in norms)
+
+
 def count(side: Side) -> int:
     return len(side.rounds) + ((side.report["federation"] or {}).get("rounds_left_out") or 0)
 
@@ -65,24 +102,31 @@ def first_parting(a: Side, b: Side) -> Difference | None:
             continue
         shown = apart(*norms)
         summary = f"the numbers part in {_name(one)}: the new model's norm is {shown[0]} in A and {shown[1]} in B"
-        found = Difference(Topic.NUMBERS, summary, *norms, round=one["round"])
+        found = Difference(Topic.NUMBERS, summary, *map(plain, norms), round=one["round"])
         mine, theirs = ({turn["client"]: turn["update"] for turn in each["clients"]} for each in (one, other))
         if mine.keys() == theirs.keys() and all([*mine.values(), *theirs.values()]):
             names = sorted(name for name in mine if _differing_norms(mine[name], theirs[name]))
             found.cause = (
                 f"The updates of {len(names):,} of the {len(mine):,} clients differ: {listed(names)}."
                 if names
-                else "Every client's update has the same norm in both, so look at how the server combines them."
+                else "Every client's update has the same norm in both, to 4 digits, so look at how the server combines them."
             )
         return found
     return None
 
 
 def _differing_norms(one: Entry | None, other: Entry | None) -> tuple[float, float] | None:
-    norms = [float(each["norm"]) for each in (one, other) if each and each.get("norm") is not None]
-    if len(norms) < 2 or not all(map(math.isfinite, norms)) or math.isclose(*norms, rel_tol=_ORDER_OF_SUMS):
+    mine, theirs = _norm(one), _norm(other)
+    if mine is None or theirs is None or str(mine) == str(theirs) or math.isclose(mine, theirs, rel_tol=_ORDER_OF_SUMS):
         return None
-    return norms[0], norms[1]
+    return mine, theirs
+
+
+def _norm(statistics: Entry | None) -> float | None:
+    """The norm that was stored is that of the finite values."""
+    if not statistics or statistics.get("norm") is None:
+        return None
+    return math.nan if statistics.get("nan") else float(statistics["norm"])
 
 
 def _paired(a: Side, b: Side) -> list[tuple[Entry, Entry]]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from firstfault.comparing.differences import Difference, Topic, contrast, listed
 from firstfault.comparing.sides import Entry
 from firstfault.sharing.fields import size_floor
 
+Compare = Callable[..., Iterator[Difference]]
 SIZED = ("models", "inputs", "datasets")
 _UNKNOWN = {None, "?"}
 _LAST = ("platform", "python", "firstfault")
@@ -107,8 +108,8 @@ def versions(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
 
 # For each: what the report calls it, and its field among the facts.
 PARTS = (
-    ("the model", "models", model),
-    ("the inputs' shapes and types", "inputs", inputs),
+    ("the model's shapes and types", "models", model),
+    ("the first batch's shapes and types", "inputs", inputs),
     ("the size of the data", "datasets", data),
     ("the code", "code", code),
     ("the versions", "versions", versions),

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firstfault import history, records, report, runs
+from firstfault.comparing.differences import listed
 from firstfault.errors import UsageError
 from firstfault.reporters import _wording as wording
 from firstfault.sharing import private, store
+from firstfault.sharing.explaining import explanation
 from firstfault.sharing.pseudonyms import Pseudonyms
 
 Entry = dict[str, Any]
@@ -29,6 +31,12 @@ class Side:
         return fault and {**fault, **(self.report.get("explanation") or {})}
 
     @property
+    def findings(self) -> list[Entry]:
+        """Those of a shared report get their words here. A report of an earlier version has none."""
+        found = self.report.get("findings") or []
+        return [{**finding, **(explanation(finding) or {})} for finding in found] if self.is_shared else found
+
+    @property
     def rounds(self) -> list[Entry]:
         return (self.report["federation"] or {}).get("rounds", [])  # type: ignore[no-any-return]
 
@@ -41,6 +49,9 @@ class Side:
         if fault := self.fault:
             return f"fault {fault['code']}: {wording.headline(fault)}"
         verdict, run = self.report["verdict"], self.report["run"]
+        if verdict == "suspect":
+            codes = [entry["code"] for entry in (*self.findings, *self.report["warnings"])]
+            return f"suspect, with {listed(list(dict.fromkeys(codes)))}" if codes else "suspect"
         if verdict == "unwatched" and self.report["coverage"]["unwatched"]:
             return "not all of it was watched"
         if verdict in ("healthy", "unwatched"):
