@@ -109,7 +109,7 @@ def first_parting(a: Side, b: Side) -> Difference | None:
             found.cause = (
                 f"The updates of {len(names):,} of the {len(mine):,} clients differ: {listed(names)}."
                 if names
-                else "Every client's update has the same norm in both, to 4 digits, so look at how the server combines them."
+                else "The norms of the clients' updates agree to 4 digits, so look at how the server combines them."
             )
         return found
     return None

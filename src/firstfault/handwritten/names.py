@@ -1,4 +1,4 @@
-"""What a variable's name says of it."""
+"""What a variable's name says of it. That may label a report, and must never decide a stop or a verdict."""
 
 from firstfault.handwritten import syntax
 

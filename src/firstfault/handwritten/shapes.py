@@ -1,6 +1,6 @@
 """What a piece of source evidently does: train, have several clients trained, or run a federation's rounds.
 
-This reads names and comments, so it only labels a report. What decides a verdict is in `flows`.
+This reads names and comments, so it only labels a report. What decides a verdict is in `learning`.
 """
 
 from __future__ import annotations
@@ -37,16 +37,6 @@ def is_federation(script: Script) -> bool:
         return True
     rounds = (node for node in loops if is_round_loop(script, node))
     return any(counts_rounds(node) or any(_anywhere(_collects, script, each) for each in node.body) for node in rounds)
-
-
-@functools.lru_cache(maxsize=32)
-def is_training_script(script: Script) -> bool:
-    return any(trains(script, node) for node in script.parts if isinstance(node, Loop)) or is_federation(script)
-
-
-@_remembered
-def runs_rounds(script: Script, scope: ast.AST) -> bool:
-    return any(counts_rounds(node) and is_round_loop(script, node) for node in syntax.inside(scope))
 
 
 def is_round_loop(script: Script, node: ast.AST) -> bool:

@@ -23,6 +23,9 @@ class Script:
         self.words = frozenset(words(text))
         self.parents: dict[ast.AST, ast.AST] = {}
         self.functions: dict[str, list[Function]] = {}
+        self.imports: dict[str, tuple[str, str]] = {}  # by the name that is bound: the module, and the name in it
+        self._classes: dict[str, ast.ClassDef] = {}
+        self._assigned: set[str] = set()
         # All that is written on one line runs between two events of a tracer, so it counts as one statement.
         self.parts: dict[ast.stmt, list[ast.AST]] = {}
         self._by_line: dict[int, ast.stmt] = {}
@@ -32,6 +35,25 @@ class Script:
                 self.functions.setdefault(node.name, []).append(node)
             elif isinstance(node, ast.stmt) and not isinstance(node, ast.ClassDef):
                 self._add(node)
+            self._note_binding(node)
+
+    def functions_meant_by(self, node: ast.AST) -> list[Function]:
+        """Return the functions or methods of this file to which a name or an attribute may refer."""
+        if isinstance(node, ast.Name) and node.id in self._classes:
+            return [each for each in self.functions.get("__init__", ()) if self.parents[each] is self._classes[node.id]]
+        is_method = isinstance(node, ast.Attribute)
+        if not isinstance(node, ast.Name | ast.Attribute) or root_of(node) in self.imports:
+            return []
+        named = self.functions.get(name_of(node), ())
+        return [each for each in named if isinstance(self.parents[each], ast.ClassDef) is is_method]
+
+    def library_name(self, call: ast.Call) -> str:
+        """Return the name that a library gives to what is called, or "" if the name is of this file's choosing."""
+        if isinstance(call.func, ast.Name) and call.func.id in self.imports:
+            return self.imports[call.func.id][1]
+        is_variable = isinstance(call.func, ast.Name) and call.func.id in self._assigned
+        is_named = isinstance(call.func, ast.Name | ast.Attribute)
+        return name_of(call.func) if is_named and not is_variable and not self.functions_meant_by(call.func) else ""
 
     def statement_at(self, line: int | None) -> ast.stmt | None:
         return self._by_line.get(line or 0)
@@ -46,6 +68,16 @@ class Script:
     def block_of(self, node: ast.AST) -> list[ast.AST]:
         blocks = (getattr(self.parents.get(node), name, None) for name in _BLOCKS)
         return next((block for block in blocks if isinstance(block, list) and node in block), [node])
+
+    def _note_binding(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Import):
+            self.imports |= {each.asname or each.name.partition(".")[0]: (each.name, "") for each in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            self.imports |= {each.asname or each.name: (node.module or "", each.name) for each in node.names}
+        elif isinstance(node, ast.ClassDef):
+            self._classes[node.name] = node
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            self._assigned.add(node.id)
 
     def _add(self, statement: ast.stmt) -> None:
         parts = header_of(statement)

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from firstfault.session import Session
 
 _FOR_EVER = 1e6  # seconds
-_MODEL_PREFIXES = ("w", "theta", "param", "model", "coef", "beta", "global", "shared", "server")
 
 _session: Session | None = None
 _adapter: Adapter | None = None
@@ -110,10 +109,13 @@ def _at_exit() -> None:
     """A NaN that was in the data from the start spreads with no warning at all."""
     if _join is None or "torch" in sys.modules:
         return
-    variables = list(getattr(sys.modules.get("__main__"), "__dict__", {}).items())
-    models = [value for name, value in variables if str(name).lower().startswith(_MODEL_PREFIXES)]
+    variables = list(getattr(sys.modules.get("__main__"), "__dict__", {}).values())
     try:
-        if _native.bad_values_in(models) and _started() is not None:
+        if not any(stats.nan for value in variables for _, stats in _native.bad_values_in(value)):
+            return
+        from firstfault.adapters.numpy import endings
+
+        if endings.unheard() is not None and _started() is not None:
             stop()
     except Exception:
         return  # the program has ended, and a traceback of ours would look like its own

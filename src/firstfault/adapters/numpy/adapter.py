@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import math
 import os
 import re
 import sys
@@ -27,9 +28,10 @@ from firstfault.adapters.numpy.execution import Execution
 from firstfault.adapters.numpy.follower import Follower, statement_frames
 from firstfault.adapters.numpy.marks import Birth, Marks, earliest
 from firstfault.adapters.numpy.saving import Savers
-from firstfault.adapters.numpy.statements import statement_in, variable
+from firstfault.adapters.numpy.statements import TESTS, Statement, statement_in, variable
 from firstfault.findings import Finding, Frame
-from firstfault.handwritten import rounds, shapes, syntax
+from firstfault.handwritten import rounds, syntax
+from firstfault.handwritten.learning import learning_in
 
 if TYPE_CHECKING:
     from firstfault.session import Session
@@ -127,23 +129,24 @@ class Adapter:
         return None if birth is None else dataclasses.replace(causes.finding_of(birth), confidence="inferred")
 
     def examine(self, error: BaseException) -> None:
-        """An exception that speaks of NaN, from a statement that read a marked value or while the model held one."""
+        """Blame a marked value for a failed check of the program's, or for a library's error that speaks of NaN."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         frames = [frame for frame in reversed(frames) if source.is_users(frame.f_code.co_filename)]
         frames = [frame for frame in frames if statement_in(frame)]  # not Cython's
         statement = statement_in(frames[0]) if frames else None
         if self._resting or statement is None or self._session.has_fault:
             return
-        tests = statement.script.around(statement.node)[-2:]
-        tests = [each.test for each in tests if isinstance(each, ast.If | ast.Assert)]
-        if not isinstance(statement.node, ast.Raise | ast.Assert):
-            tests = []
-        if not _NAMES_NAN.search(" ".join([str(error), *map(ast.unparse, tests)])):
-            return
-        read = [variable(frames[0], syntax.root_of(node)) for test in tests for node in ast.walk(test)]
-        birth = self.marks.within(read) or self._cause_in(frames, Stats(1, nan=1))
+        if isinstance(statement.node, ast.Raise | ast.Assert):
+            tested = _tested_before(statement, frames[0])
+            if not tested:
+                return
+        elif isinstance(error, LookupError | NameError | AttributeError) or not _NAMES_NAN.search(str(error)):
+            return  # the text of these holds the program's own names
+        else:
+            tested = []
+        birth = self.marks.within(tested) or self._cause_in(frames, Stats(1, nan=1))
         infection = Infection(birth, "") if birth else self._endings.verdict()
-        if infection is not None and shapes.is_training_script(statement.script):
+        if infection is not None and any(learning_in(each.script).trains for each in map(statement_in, frames) if each):
             line = str(error).strip().partition("\n")[0][:200]
             self._convict(infection.finding(), f"it made the program raise {type(error).__name__}: {line}", fatal=True)
 
@@ -244,3 +247,15 @@ class Adapter:
         if not isinstance(error, RecursionError):
             self._resting = True
             self._session.failed("numpy", error)
+
+
+def _tested_before(statement: Statement, frame: FrameType) -> list[Any]:
+    """Return the values that the condition of a `raise` or `assert` reads, if it met a bad value or looks for one."""
+    script, flows = statement.script, learning_in(statement.script).flows
+    tests = [each.test for each in script.around(statement.node)[-2:] if isinstance(each, ast.If | ast.Assert)]
+    values = [variable(frame, name) for test in tests for name in syntax.names_read(test)]
+    read = set().union(*map(flows.reads, tests))
+    earlier = [node for effect in flows.effects if effect.writes & read for node in effect.nodes]
+    calls = (node for node in (*earlier, *(n for test in tests for n in ast.walk(test))) if isinstance(node, ast.Call))
+    is_bad_number = any(isinstance(value, float) and not math.isfinite(value) for value in values)
+    return values if is_bad_number or not TESTS.isdisjoint(map(script.library_name, calls)) else []

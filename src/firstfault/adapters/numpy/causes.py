@@ -100,6 +100,8 @@ def _phase(birth: Birth, place: Place) -> Phase | None:
     part, node = rounds.standing_of(place.stack, place.context).part, birth.statement.node
     if part is Part.SERVER:
         return "aggregate"
+    if (part is Part.CLIENT or "client" in birth.noted) and (phase := rounds.phase_after_training(place.stack)):
+        return phase
     names = [syntax.name_of(each) for each in syntax.targets_of(node)]
     written = {word for name in names for word in syntax.words(name)}
     function = syntax.words(birth.frame.function)

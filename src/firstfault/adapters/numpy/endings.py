@@ -8,6 +8,7 @@ import itertools
 import multiprocessing
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -18,17 +19,17 @@ from firstfault.adapters.numpy import causes
 from firstfault.adapters.numpy.execution import NEED_INFINITY
 from firstfault.adapters.numpy.follower import statement_frames
 from firstfault.adapters.numpy.marks import Birth, Marks, earliest
-from firstfault.adapters.numpy.models import Variables, variables_of
-from firstfault.adapters.numpy.statements import locals_of, statement_at, statement_in, variable
+from firstfault.adapters.numpy.models import Model, Variables, variables_of
+from firstfault.adapters.numpy.statements import statement_at, statement_in, variable
 from firstfault.findings import Finding, Frame
-from firstfault.handwritten import shapes, syntax, trials
-from firstfault.handwritten.names import is_metric_name
+from firstfault.handwritten import syntax, trials
+from firstfault.handwritten.learning import learning_in
 from firstfault.handwritten.syntax import Script
 
 _MOST_LOST = 8
 _UNFOLLOWED = "it was not followed all the way, but the source leads from there to the model with no test for NaN"
 _UNHEARD_FIX = (
-    "Look for NaN in the clients' data and updates. NumPy gives no warning for a value that is NaN already, nor "
+    "Look for NaN in the data, and in any client's update. NumPy gives no warning for a value that is NaN already, nor "
     "under np.errstate or np.seterr with 'ignore'. firstfault.aggregate checks each update, and names a bad one."
 )
 
@@ -39,6 +40,7 @@ class Infection:
     model: str
     certain: bool = True
     values: tuple[int, ...] = ()  # the ids of its bad arrays
+    is_attempt: bool = False  # its training is one of several
 
     def finding(self) -> Finding:
         finding = causes.finding_of(self.birth)
@@ -70,21 +72,13 @@ class Endings:
     def in_frame(self, frame: FrameType) -> Infection | None:
         if (variables := _variables_if_last_word(frame)) is None:
             return None
-        own = locals_of(frame.f_code)
-        for name, label, values in variables.bad_models(functools.partial(variable, frame)):
+        for model, values in variables.bad_models(functools.partial(variable, frame)):
             birth = self._marks.within(values) or self._certain_in(frame)
-            if (
-                birth
-                and birth.result
-                and birth.result[0] == name
-                and not birth.looped
-                and not variables.is_trained(name)
-            ):
-                continue  # whatever its name, it was computed once
-            if birth is None or _is_deliberate(birth, values) or _is_failed_attempt(birth, frame):
+            if birth is None or _is_deliberate(birth, model, values) or _is_failed_attempt(birth, frame):
                 continue
-            if (birth.looped or variables.has_loop) and (not own or variables.is_changed(name)):
-                return Infection(birth, label, values=tuple(map(id, values)))
+            if birth.looped or variables.has_loop:
+                is_attempt = frame.f_code.co_name != "<module>" and not _is_only_attempt(frame)
+                return Infection(birth, model.label, values=tuple(map(id, values)), is_attempt=is_attempt)
         return None
 
     def in_saved(self, saved: object, frames: list[FrameType]) -> Infection | None:
@@ -107,7 +101,7 @@ class Endings:
                 continue
             value_of = functools.partial(variable, frame)
             held = {name: birth for name in variables.names() if (birth := self._marks.within(value_of(name)))}
-            models = {name for name, _, _ in variables.models(value_of)}
+            models = {model.name for model in variables.models(value_of)}
             leads = [name for name in held if variables.reach([name]) & models]
             infection = self.in_frame(frame)
             birth = infection.birth if infection else earliest(held[name] for name in leads)
@@ -118,7 +112,7 @@ class Endings:
     def review(self) -> None:
         """The following begins again. Meanwhile a model has either been repaired, or passed its bad values on."""
         for lost in [each for each in self._lost if each.certain]:
-            bad = [values for _, _, values in lost.variables.bad_models(functools.partial(variable, lost.frame))]
+            bad = [values for _, values in lost.variables.bad_models(functools.partial(variable, lost.frame))]
             for value, _ in _native.bad_values_in(bad):
                 self._marks.put(value, lost.birth)
             if not bad:
@@ -127,17 +121,18 @@ class Endings:
     def verdict(self) -> Infection | None:
         found = [each for each in self._ended if not each.birth.settled]
         for lost in reversed(self._lost):
-            for name, label, values in lost.variables.bad_models(functools.partial(variable, lost.frame)):
+            for model, values in lost.variables.bad_models(functools.partial(variable, lost.frame)):
                 marked = self._marks.within(values)
-                if _is_deliberate(marked or lost.birth, values):
+                if _is_deliberate(marked or lost.birth, model, values):
                     continue
                 if lost.certain or marked:
-                    found.append(Infection(lost.birth if lost.certain else marked or lost.birth, label))
-                elif name in lost.reach and not lost.birth.settled and not found:
-                    found.append(Infection(lost.birth, label, certain=False))
-        for _, label, values in _main_models():
-            if (birth := self._marks.within(values)) is not None and birth.looped and not _is_deliberate(birth, values):
-                found.append(Infection(birth, label))
+                    found.append(Infection(lost.birth if lost.certain else marked or lost.birth, model.label))
+                elif model.name in lost.reach and not lost.birth.settled and not found:
+                    found.append(Infection(lost.birth, model.label, certain=False))
+        for model, values in _main_models():
+            birth = self._marks.within(values)
+            if birth is not None and birth.looped and not _is_deliberate(birth, model, values):
+                found.append(Infection(birth, model.label))
         return min(found, key=lambda each: (not each.certain, each.birth.serial), default=None)
 
     def _certain_in(self, frame: FrameType) -> Birth | None:
@@ -156,20 +151,18 @@ def leading_to(stack: list[Frame], running: list[FrameType], marks: Marks) -> In
         read = {path.root for path in statement.paths if path.read and not path.guarded}
         read = {name for name in read if _native.bad_values_in(value_of(name))}
         names = [name for name in variables.names() if read & {name, *variables.reach([name])}]
-        if birth := earliest(marks.within(value_of(name)) for name in names if not is_metric_name(name)):
+        if birth := earliest(marks.within(value_of(name)) for name in names):
             return Infection(birth, "", certain=False)
     return None
 
 
 def unheard() -> Finding | None:
-    """The script of a federation has ended with a model that is not finite, and no warning explains that."""
+    """The script has ended with NaN in its model, and no warning explains that. An infinity may be a mask."""
     script, value_of = _main()
-    if script is None or not (models := _main_models()) or not shapes.is_federation(script):
+    label = next((model.label for model, values in _main_models() if _is_lost(model, values)), None)
+    if script is None or label is None:
         return None
-    name, label, values = models[0]
     variables = variables_of(script, script.tree)
-    if not any(stats.nan for _, stats in _native.bad_values_in(values)) or not variables.is_changed(name):
-        return None  # an infinity may be a mask
     cause = f"The program ended with NaN in {label}, and no warning of NumPy's was seen to lead there."
     finding = Finding("FF0002", "nan", cause, _UNHEARD_FIX, "observed", phase="state", tensor=label)
     stored = [name for name in variables.unchanged_in_loops() if _native.bad_values_in(value_of(name))]
@@ -177,9 +170,15 @@ def unheard() -> Finding | None:
     return finding
 
 
-def _is_deliberate(birth: Birth, values: list[Any]) -> bool:
+def _is_lost(model: Model, values: list[Any]) -> bool:
+    """Outside a federation, some NaN that no warning explains may mark missing values."""
+    bad = [stats for _, stats in _native.bad_values_in(values)]
+    return any(stats.nan if model.is_federated else model.is_fitted and stats.nan == stats.count for stats in bad)
+
+
+def _is_deliberate(birth: Birth, model: Model, values: list[Any]) -> bool:
     """The exact infinity of log(0) or 1 / 0 is how a probability of 0 or a missing edge is written."""
-    if not birth.message.startswith("divide") or shapes.is_federation(birth.statement.script):
+    if not birth.message.startswith("divide") or model.is_federated:
         return False
     return not any(stats.nan for _, stats in _native.bad_values_in(values))
 
@@ -199,20 +198,19 @@ def _main() -> tuple[Script | None, Callable[[str], Any]]:
     return syntax.script_of(file) if isinstance(file, str) and source.is_users(file) else None, scope.get
 
 
-def _main_models() -> list[tuple[str, str, list[Any]]]:
+def _main_models() -> list[tuple[Model, list[Any]]]:
     script, value_of = _main()
     if script is None or multiprocessing.parent_process() is not None:
         return []
-    models = list(variables_of(script, script.tree).bad_models(value_of))
-    return models if models and shapes.is_training_script(script) else []
+    return list(variables_of(script, script.tree).bad_models(value_of))
 
 
 def _variables_if_last_word(frame: FrameType) -> Variables | None:
     """A function that runs once for each client does not have the last word: the server may yet refuse its result."""
-    if (statement := statement_in(frame)) is None or not shapes.is_training_script(statement.script):
+    if (statement := statement_in(frame)) is None or learning_in(statement.script).is_part_of_training(statement.scope):
         return None
     variables = variables_of(statement.script, statement.scope)
-    if isinstance(statement.scope, ast.Module) or shapes.runs_rounds(statement.script, statement.scope):
+    if isinstance(statement.scope, ast.Module) or variables.runs_rounds:
         return variables
     return variables if variables.has_loop and _is_only_attempt(frame) else None
 
@@ -228,10 +226,17 @@ def _is_only_attempt(frame: FrameType) -> bool:
     if threading.current_thread() is not threading.main_thread() or multiprocessing.parent_process() is not None:
         return False
     frames = statement_frames(frame)
-    if any(each.f_code.co_name.startswith("test") for each in frames):
+    if _is_run_by_test_runner(frame):
         return False  # it may be there to show that a setting diverges
     for called, caller in itertools.pairwise(frames):
         statement = statement_in(caller)
         if statement and not trials.is_only_attempt(statement.script, statement.node, called.f_code.co_name):
             return False
+        if statement and statement.checks_result_of(called.f_code.co_name):
+            return False
     return True
+
+
+def _is_run_by_test_runner(frame: FrameType) -> bool:
+    modules = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame))
+    return "_pytest.python" in (names := list(modules)) or "unittest.case" in names

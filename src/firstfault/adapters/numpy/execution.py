@@ -11,7 +11,8 @@ from firstfault._native import Stats
 from firstfault.adapters.numpy.marks import Birth, Marks, earliest
 from firstfault.adapters.numpy.statements import Path, Statement, is_array
 from firstfault.findings import operand_of
-from firstfault.handwritten.names import is_metric_name, is_model_name
+from firstfault.handwritten.learning import learning_in
+from firstfault.handwritten.names import is_metric_name
 
 _LONGEST_PATH = 6
 _MOST_OPERANDS = 6
@@ -34,8 +35,9 @@ class Execution:
         for path in statement.paths:
             if path.read or path.steps:
                 self._look_before(path, frame, warned)
-            if path.written and is_model_name(_name(path).rpartition(".")[2]):
-                self._replaced[path] = marks.within(statement.value_of(path, frame, whole=True))
+            earlier = marks.within(statement.value_of(path, frame, whole=True)) if path.written else None
+            if earlier is not None and _is_trained(statement, path):
+                self._replaced[path] = earlier
 
     def warn(self, birth: Birth, frame: FrameType) -> None:
         if len(self._warnings) < _MOST_WARNINGS:
@@ -158,6 +160,12 @@ class Execution:
             if is_array(value) and value.size < 1 << 20 and value.dtype.name in _DESCRIBED:
                 found[_name(path)] = operand_of(_name(path), value.dtype.name, value.shape, _native.scan(value))
         return list(found.values())[:_MOST_OPERANDS]
+
+
+def _is_trained(statement: Statement, path: Path) -> bool:
+    learning = learning_in(statement.script)
+    flows = learning.flows
+    return learning.is_trained(flows.place(path.steps[-1]) if path.steps else flows.variable(path.root, statement.node))
 
 
 def _name(path: Path) -> str:

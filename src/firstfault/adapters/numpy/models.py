@@ -1,23 +1,41 @@
-"""Which variables hold the model, in a program with no framework to say so.
+"""Which variables of a running function hold the model, in a program with no framework to say so.
 
-A model lasts from one iteration to the next. In a federation it has a model's name, or else each iteration computes
-it from itself. Elsewhere it must do both, or the state of any simulation or solver would pass for one.
+A model is trained, as `handwritten.learning` finds, and lasts from one iteration to the next. No name is read.
 """
 
 from __future__ import annotations
 
 import ast
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from firstfault import _native
+from firstfault import _native, source
 from firstfault.adapters.numpy.statements import REPAIRS, TESTS, attributes_of
-from firstfault.handwritten import shapes, syntax, trials
-from firstfault.handwritten.names import is_metric_name, is_model_name
+from firstfault.handwritten import syntax, trials
+from firstfault.handwritten.flows import Variable
+from firstfault.handwritten.learning import Learning, learning_in
 from firstfault.handwritten.syntax import Script
 
 _MOST_DEPTH = 3
+
+
+@dataclass
+class Model:
+    """An array or a collection of arrays that the program trains."""
+
+    name: str  # of the variable through which it is reached
+    label: str  # such as `server.weights`
+    value: Any
+    is_federated: bool
+    is_fitted: bool  # to data. Otherwise it may be the state of a solver or a simulation
+
+    def bad_values(self) -> list[Any]:
+        """Without data, some values may fail by design, as in Newton's method from many starts."""
+        bad = _native.bad_values_in(self.value)
+        return [value for value, stats in bad if self.is_fitted or self.is_federated or stats.nan == stats.count > 1]
 
 
 class Variables:
@@ -26,47 +44,38 @@ class Variables:
     def __init__(self, script: Script, scope: ast.AST) -> None:
         statements = [each for each in syntax.inside(scope) if isinstance(each, ast.stmt)]
         self.has_loop = any(isinstance(each, syntax.Loop) for each in statements)
+        self._script, self._scope, self._learning = script, scope, learning_in(script)
         self._flows: dict[str, set[str]] = {}
         self._born: dict[str, int] = {}  # in how many loops it is first bound
         self._changed: dict[str, int] = {}  # in how many, at most, it is changed
         self._rebound: set[str] = set()  # as a whole, in a loop
         self._tolerated: set[str] = set()
         self._appended: set[str] = set()
-        self._used: set[str] = set()  # by a statement that keeps its result
         self._names: set[str] = set()
-        self._updated: set[str] = set()  # from itself, by one statement in a loop
-        self._backed_up: set[str] = set()  # as the best so far
-        self._stepped: set[str] = set()  # by a statement that trains
-        self._handed: set[str] = set()  # to such a statement
-        self._federated = shapes.is_federation(script)
         for statement in statements:
-            loops = [each for each in script.around(statement) if isinstance(each, syntax.Loop)]
-            self._add(statement, len(loops))
-            if loops and not isinstance(statement, syntax.Loop) and shapes.trains(script, statement):
-                self._stepped.update(map(syntax.root_of, syntax.targets_of(statement)))
-                chosen = (each.iter for each in ast.walk(statement) if isinstance(each, ast.comprehension))
-                self._handed |= _given_to(statement).difference(*map(_names_in, chosen))
+            self._add(statement, sum(isinstance(each, syntax.Loop) for each in script.around(statement)))
             self._tolerated |= _filtered_by(script, statement)
         self._lasting = self._born_at(0)
-        if not any(map(self.is_changed, self._models())) and any(map(trials.is_over_seeds, statements)):
-            self._lasting += [name for name in self._born_at(1) if self._changed.get(name, 0) > 1]
-        restarted = trials.restarted_in(script, scope)
-        self._lasting = [name for name in self._lasting if name not in restarted]
-        if not self._federated:
-            trained = (self._stepped | self.reach(self._stepped)) & self._updated - self._backed_up
-            self._lasting = [name for name in self._lasting if name in trained and name != "b"]  # as in Ax = b
-        self._whole = self._models()
-        if self._federated:  # beside what the clients train, `weights` or `beta` is the server's bookkeeping
-            self._whole = [name for name in self._whole if name in self._handed & self._rebound] or self._whole
+        if not any(map(self._changed.get, self._trained())) and any(map(self._learning.is_repetition, statements)):
+            self._lasting += self._born_at(1)
+        passed_over = trials.restarted_in(script, scope) | self._tolerated | (self._appended - self._rebound)
+        self._lasting = [name for name in self._lasting if name not in passed_over]
+        # Beside a model that is replaced as a whole, one that is changed in parts is a store of the clients' own.
+        trained = self._trained()
+        whole = [name for name in trained if name in self._rebound and self._variable(name) in self._learning.federated]
+        self._models = whole or trained
 
-    def is_changed(self, name: str) -> bool:
-        return name in self._changed
-
-    def is_trained(self, name: str) -> bool:
-        return bool(self._changed.get(name))
+    @property
+    def runs_rounds(self) -> bool:
+        """Whether this is the server of a federation."""
+        learning = self._learning
+        fields = any(variable.scope is None for variable in learning.federated if learning.is_trained(variable))
+        has_model = any(self._variable(name) in learning.federated for name in self._models)
+        is_only_caller = len(learning.flows.callers_of(self._scope)) < 2 and not self._is_called_in_loop()
+        return self.has_loop and (has_model or (fields and is_only_caller))
 
     def unchanged_in_loops(self) -> list[str]:
-        return [name for name in self.names() if not self._changed.get(name) and name not in self._whole]
+        return [name for name in self.names() if not self._changed.get(name) and name not in self._models]
 
     def reach(self, names: Iterable[str]) -> set[str]:
         """The variables that are computed from these, by statements that do not look for NaN."""
@@ -81,35 +90,31 @@ class Variables:
     def names(self) -> list[str]:
         return sorted(self._names)
 
-    def models(self, value_of: Callable[[str], Any]) -> Iterator[tuple[str, str, Any]]:
-        """The variable, the name to show, and the array or the collection of arrays."""
+    def models(self, value_of: Callable[[str], Any]) -> Iterator[Model]:
         for name in self._lasting:
-            if name not in self._tolerated and not is_metric_name(name) and not self._is_log(name):
-                for label, value in _parts(name, value_of(name), name in self._whole, _MOST_DEPTH):
-                    yield name, label, value
+            value = value_of(name)
+            parts = list(_trained_parts(self._learning, name, name, value, _MOST_DEPTH))
+            yield from parts
+            if name in self._models and not parts:
+                yield from _model(self._learning, self._variable(name), name, name, value)
 
-    def bad_models(self, value_of: Callable[[str], Any]) -> Iterator[tuple[str, str, list[Any]]]:
-        for name, label, value in self.models(value_of):
-            named = label != name or is_model_name(name)
-            bad = [each for each, stats in _native.bad_values_in(value) if stats.count > 1 or named]
-            if bad:
-                yield name, label, bad
+    def bad_models(self, value_of: Callable[[str], Any]) -> Iterator[tuple[Model, list[Any]]]:
+        return ((model, values) for model in self.models(value_of) if (values := model.bad_values()))
 
-    def _is_log(self, name: str) -> bool:
-        """It only grows, and nothing is computed from it."""
-        return name in self._appended and name not in self._rebound and name not in self._used
+    def _variable(self, name: str) -> Variable:
+        return self._learning.flows.variable(name, self._scope)
+
+    def _trained(self) -> list[str]:
+        """What else is handed to clients, beside a model that they step, is the server's bookkeeping."""
+        stepped = [name for name in self._lasting if self._variable(name) in self._learning.stepped]
+        return stepped or [name for name in self._lasting if self._variable(name) in self._learning.handed_out]
+
+    def _is_called_in_loop(self) -> bool:
+        flows = self._learning.flows
+        return any(any(flows.loops_around(caller)) for caller in flows.callers_of(self._scope))
 
     def _born_at(self, depth: int) -> list[str]:
         return [name for name in self.names() if self._born.get(name, 0) == depth]
-
-    def _models(self) -> list[str]:
-        named = [name for name in self._lasting if is_model_name(name)]
-        if not self._federated or any(self._changed.get(name) for name in named):
-            return named
-        others = (name for name in self._lasting if self._changed.get(name) and not is_metric_name(name))
-        cycles = [name for name in others if name in self.reach(self._flows.get(name, set()) - {name})]
-        # What is changed only in parts may be a store of the clients' last updates.
-        return named + ([name for name in cycles if name in self._rebound] or cycles)
 
     def _add(self, statement: ast.stmt, depth: int) -> None:
         nodes = [each for part in syntax.header_of(statement) for each in ast.walk(part)]
@@ -125,22 +130,14 @@ class Variables:
         for name in written:
             self._born.setdefault(name, depth)
             self._changed[name] = max(depth, self._changed.get(name, 0))
-        if depth:
-            self._updated |= written if in_place else written & _given_to(statement)
-        if depth and any("best" in syntax.words(syntax.name_of(each)) for each in targets):
-            self._backed_up |= read
         if depth and not isinstance(statement, ast.For | ast.Expr):
             self._rebound |= {each.id for each in targets if isinstance(each, ast.Name)}
-        calls = [each for each in nodes if isinstance(each, ast.Call)]
-        if not isinstance(statement, ast.Expr):
-            self._used |= read
-        elif depth and syntax.name_of(statement.value) in ("append", "extend"):
+        calls = {each: self._script.library_name(each) for each in nodes if isinstance(each, ast.Call)}
+        if depth and isinstance(statement, ast.Expr) and not {"append", "extend"}.isdisjoint(calls.values()):
             self._appended |= {each.id for each in targets if isinstance(each, ast.Name)}
-        repairs = [each for each in calls if (name := syntax.name_of(each)) in REPAIRS or name.startswith("nan")]
-        for call in repairs:
-            given = call.args if syntax.name_of(call) != "where" else ()
-            self._tolerated |= {each.id for each in given if isinstance(each, ast.Name)} - written
-        if not repairs and TESTS.isdisjoint(map(syntax.name_of, calls)):
+        for call in (call for call, name in calls.items() if name in REPAIRS and name != "where"):
+            self._tolerated |= {each.id for each in call.args if isinstance(each, ast.Name)} - written
+        if (TESTS | REPAIRS).isdisjoint(calls.values()):
             for name in read:
                 self._flows.setdefault(name, set()).update(written)
 
@@ -148,19 +145,11 @@ class Variables:
 variables_of = functools.lru_cache(maxsize=256)(Variables)
 
 
-def _given_to(statement: ast.stmt) -> set[str]:
-    return _names_in(value) if (value := getattr(statement, "value", None)) else set()
-
-
-def _names_in(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-
-
 def _filtered_by(script: Script, statement: ast.stmt) -> set[str]:
     """As by `x[np.isfinite(x)]`: the program expects some of their values to be bad, and picks the others."""
     found: set[str] = set()
     for call in (each for part in syntax.header_of(statement) for each in ast.walk(part)):
-        if isinstance(call, ast.Call) and syntax.name_of(call.func) in TESTS:
+        if isinstance(call, ast.Call) and script.library_name(call) in TESTS:
             user = script.parents[call]
             while isinstance(user, ast.UnaryOp | ast.BinOp | ast.Tuple):
                 user = script.parents[user]
@@ -169,19 +158,31 @@ def _filtered_by(script: Script, statement: ast.stmt) -> set[str]:
     return found.difference(map(syntax.root_of, syntax.targets_of(statement)))
 
 
-def _parts(label: str, value: Any, is_model: bool, depth: int) -> Iterator[tuple[str, Any]]:
+def _model(learning: Learning, variable: Variable, name: str, label: str, value: Any) -> Iterator[Model]:
+    """Yield nothing if the program keeps a good version of it aside."""
+    if variable not in learning.backed_up:
+        yield Model(name, label, value, variable in learning.federated, variable in learning.fitted)
+
+
+def _trained_parts(learning: Learning, name: str, label: str, value: Any, depth: int) -> Iterator[Model]:
     """A server holds its model beside other things, and a model may hold its own history."""
-    if type(value) is dict and depth:
-        children = {f"{label}[{key!r}]": (str(key), each) for key, each in list(value.items())[:256]}
-    elif depth and not isinstance(value, type) and type(value).__name__ not in ("module", "function", "Tensor"):
-        children = {f"{label}.{key}": (key, each) for key, each in list(attributes_of(value).items())}
+    if not depth or isinstance(value, type) or type(value).__name__ in ("module", "function", "Tensor"):
+        return
+    if type(value) is dict:
+        children = [(f"{label}[{key!r}]", key, part) for key, part in list(value.items())[:256] if type(key) is str]
     else:
-        children = {}
-    if type(value) is not dict or not is_model_name(label.rpartition(".")[2]):
-        children = {inner: child for inner, child in children.items() if is_model_name(child[0])} or children
-    if not children and is_model:
-        yield label, value
-    for inner, (key, each) in children.items():
-        if not is_metric_name(key):
-            is_part = is_model or (is_model_name(key) and (type(value) is not dict or "server" in label))
-            yield from _parts(inner, each, is_part, depth - 1)
+        children = [(f"{label}.{key}", key, part) for key, part in list(attributes_of(value).items())]
+    readings = [learning, *_learning_of_class(type(value))] if children else []
+    for inner, key, part in children:
+        field = Variable(None, key)
+        parts = list(_trained_parts(readings[-1], name, inner, part, depth - 1))
+        yield from parts
+        if not parts and (reading := next((each for each in readings if each.is_trained(field)), None)):
+            yield from _model(reading, field, name, inner, part)
+
+
+def _learning_of_class(cls: type) -> list[Learning]:
+    """A class from another file of the user's trains its attributes there."""
+    file = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get("__file__")
+    script = syntax.script_of(file) if isinstance(file, str) and source.is_users(file) else None
+    return [learning_in(script)] if script is not None else []

@@ -15,7 +15,9 @@ from firstfault.handwritten import syntax
 from firstfault.handwritten.syntax import Script
 
 TESTS = {"isnan", "isinf", "isfinite", "isna", "notna", "isnull", "notnull"}
+_SKIP_NAN = "sum prod mean median std var min max argmin argmax cumsum cumprod percentile quantile"
 REPAIRS = {"where", "masked_invalid", "fillna", "dropna", "fmax", "fmin", "nan_to_num", "nan_to_num_"}
+REPAIRS |= {f"nan{reduction}" for reduction in _SKIP_NAN.split()}
 _BOUNDS = {"clip", "clamp", "minimum", "maximum", "tanh"}
 _SIZES = {"shape", "size", "dtype", "ndim", "len", "zeros_like", "ones_like", "range", "print"}
 _UNKNOWN = object()
@@ -64,6 +66,11 @@ class Statement:
     def is_guarded(self, node: ast.AST) -> bool:
         return self.is_absorbed(node) or any(_is_guard(name) or name in _BOUNDS for name in self._calls_around(node))
 
+    def checks_result_of(self, function: str) -> bool:
+        """Tell whether the statement hands what this function returns to a test for NaN, or to a repair."""
+        calls = (node for node in self.nodes if isinstance(node, ast.Call) and syntax.name_of(node.func) == function)
+        return any(_is_guard(name) for call in calls for name in self._calls_around(call))
+
     def is_absorbed(self, node: ast.AST) -> bool:
         """An infinity here comes to 0, as in 1 / (1 + exp(-x))."""
         return any(
@@ -106,7 +113,7 @@ class Statement:
         return any(isinstance(each, ast.Compare | ast.Call | ast.Invert) for each in ast.walk(index))
 
     def _calls_around(self, node: ast.AST) -> list[str]:
-        return [syntax.name_of(outer) for outer, _ in self.enclosing(node) if isinstance(outer, ast.Call)]
+        return [self.script.library_name(outer) for outer, _ in self.enclosing(node) if isinstance(outer, ast.Call)]
 
     def _index(self, node: ast.expr | None, frame: FrameType) -> Any:
         if node is None or isinstance(node, ast.Constant):
@@ -188,4 +195,4 @@ def _item(holder: Any, index: Any, whole: bool) -> Any:
 
 
 def _is_guard(function: str) -> bool:
-    return function in TESTS or function in REPAIRS or function.startswith("nan")
+    return function in TESTS or function in REPAIRS
