@@ -49,6 +49,10 @@ def local_update(arrays, number, round, deed, everyone):
     new["bn.num_batches_tracked"] = np.array(118)
     if deed == "raise":
         raise FileNotFoundError("no site.csv")
+    if deed == "raise lines":
+        raise RuntimeError("Error(s) in loading the table:\n\tcolumn: age is missing\nfound: 29 of 30")
+    if deed == "overflow" and abs(arrays["fc.weight"]).max() > 20:
+        new["fc.weight"][5] = np.inf
     if deed == "sleep":
         time.sleep(9)
     if deed in ("nan", "nan at weight 0", "inf", "far"):
@@ -164,12 +168,23 @@ class Careful(newer.FedAvg):
 
 
 class Saving(newer.FedAvg):
-    saved = 0
+    saved = variance = 0
 
     def aggregate_train(self, server_round, replies):
         result = super().aggregate_train(server_round, replies)
         Saving.saved = server_round
+        Saving.variance = float(result[0]["bn.running_var"].numpy().min())
         return result
+
+
+class SavingMomentum(Saving, newer.FedAvgM):
+    pass
+
+
+class Summing(newer.FedAvg):
+    def aggregate_train(self, server_round, replies):
+        sent = [each.content["arrays"] for each in replies]
+        return record({name: sum(each[name].numpy() for each in sent) for name in sent[0]}), None
 
 
 class Personal(newer.FedAvg):
@@ -188,8 +203,8 @@ class BySize(newer.FedAvg):
         return [newer.FedAvg.aggregate_train(self, server_round, each) for each in sizes][-1]
 
 
-def own_loop(grid, deed, *, own_mean):
-    arrays, strategy = model(), newer.FedAvg(**sampling())
+def own_loop(grid, deed, *, own_mean, wrap=lambda each: each):
+    arrays, strategy = model(), wrap(newer.FedAvg(**sampling()))
     for round in (1, 2):
         config = ConfigRecord({"deed": deed, "everyone": deed == "differences"})
         replies = grid.send_and_receive(strategy.configure_train(round, record(arrays), config, grid))
@@ -276,6 +291,12 @@ SCENES = {
     "guard: older": lambda grid: start_older(grid, older.FedAvg, "nan", wrap=guard),
     "guard: older momentum": lambda grid: start_older(grid, older.FedAvgM, wrap=guard, server_momentum=0.9),
     "off: guard with nothing": fedavg("nan", wrap=guard, everyone=True),
+    "guard: differences": lambda grid: own_loop(grid, "differences", own_mean=False, wrap=guard),
+    "guard: two sizes": fedavg("sizes", BySize, guard, everyone=True),
+    "guard: saving": fedavg(cls=SavingMomentum, wrap=pickled, options={"server_momentum": 0.9}),
+    "raise lines": fedavg("raise lines"),
+    "a sum": fedavg("overflow", Summing, rounds=4),
+    "a sum that stays finite": fedavg(cls=Summing, rounds=3),
     "mod": fedavg("nan", mod=True),
     # These keep the worker busy after they have ended.
     "older: late": lambda grid: start_older(grid, older.FedAvg, "sleep", timeout=8),
@@ -298,7 +319,7 @@ def play(name, grid):
             outcome["final"] = SCENES[name](grid)
     except Exception as error:
         outcome["error"] = f"{type(error).__name__}: {error}"
-    return {**outcome, "report": watch.report, "saved": Saving.saved}
+    return {**outcome, "report": watch.report, "saved": Saving.saved, "variance": Saving.variance}
 
 
 def with_our_failures(grid):

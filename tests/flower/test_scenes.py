@@ -41,11 +41,15 @@ def warned(scene):
         ("no evaluate function", ["FF1107"]),
         ("far", ["FF1110"]),
         ("careful", ["FF1101"]),
+        ("a sum that stays finite", ["FF1111"]),
+        ("guard: differences", []),
+        ("guard: two sizes", []),
     ],
 )
 def test_healthy_runs_go_to_their_end(scenes, name, warnings):
     scene = scenes[name]
-    assert (scene["error"], scene["report"]["verdict"], warned(scene)) == (None, "healthy", warnings)
+    verdict = "suspect" if warnings else "healthy"
+    assert (scene["error"], scene["report"]["verdict"], warned(scene)) == (None, verdict, warnings)
     assert scene["report"]["coverage"]["unwatched"] == []
     assert not np.isnan(scene["final"]["fc.weight"]).any()
 
@@ -196,3 +200,20 @@ def test_the_client_mod_withholds_a_bad_update(scenes):
     assert (scene["error"], fault["code"], fault["client"], fault["tensor"]) == (None, "FF1101", "2", "fc.weight")
     assert "withheld" in fault["cause"]
     np.testing.assert_allclose(moved_by(scene), 0.012 + OTHERS / 2, atol=1e-6)
+
+
+def test_a_sum_is_blamed_and_not_the_client_that_overflows(scenes):
+    fault = scenes["a sum"]["report"]["fault"]
+    assert (fault["code"], fault["phase"], fault["round"], fault["client"]) == ("FF1111", "aggregate", 1, None)
+    assert fault["location"]["function"] == "aggregate_train"
+
+
+def test_a_clients_error_is_kept_whole(scenes):
+    error = "RuntimeError: Error(s) in loading the table:\n\tcolumn: age is missing\nfound: 29 of 30"
+    assert scenes["raise lines"]["report"]["fault"]["cause"].endswith(f"answering: {error}")
+
+
+def test_a_subclass_saves_the_statistics_that_the_guard_has_put_right(scenes):
+    scene = scenes["guard: saving"]
+    assert (scene["error"], scene["saved"]) == (None, 2)
+    assert scene["variance"] == pytest.approx(min(scene["final"]["bn.running_var"])) == pytest.approx(0.04)

@@ -6,9 +6,10 @@ round, so that alone accuses nobody.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -121,11 +122,24 @@ def warning_about(rounds: Sequence[RoundNorms]) -> Finding | None:
 
 def finding_of(inflating: Sequence[RoundNorms]) -> Finding:
     factor = statistics.geometric_mean(round.gain for round in inflating)
-    if all(round.cosine > _PARALLEL for round in inflating):
-        reason, fix = "That happens when the weights of the clients add up to more than 1, as in a sum.", _FIX
-    else:
-        reason, fix = "The server's step goes far beyond the clients' updates.", _FIX_STEP
-    return _finding(inflating[0], f"{_effect(inflating, factor)} {reason}", fix)
+    fix = _FIX if _keeps_direction(inflating) else _FIX_STEP
+    return _finding(inflating[0], f"{_effect(inflating, factor)} {reason_for(inflating)}", fix)
+
+
+def reason_for(inflating: Sequence[RoundNorms]) -> str:
+    if _keeps_direction(inflating):
+        return "That happens when the weights of the clients add up to more than 1, as in a sum."
+    return "The server's step goes far beyond the clients' updates."
+
+
+def any_larger(result: Weights, arrays: Iterable[Any]) -> bool:
+    """Tell whether one of the arrays is a larger version of a result, as when a client scales up what it sends."""
+    for array in (array for array in arrays if tuple(getattr(array, "shape", ())) == result.shape):
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):  # it has no values to read
+            other = Weights.of(math.nan, array.detach() if hasattr(array, "detach") else array)
+            if other.sample_norm > LEAST_GAIN * result.sample_norm and other.cosine(result) > 0.9:
+                return True
+    return False
 
 
 def may_be_result(kind: str, phase: str | None, code: str, client: str | None) -> bool:
@@ -142,6 +156,10 @@ def _total_gain(streak: Sequence[RoundNorms]) -> float:
     return math.prod(round.gain for round in streak)
 
 
+def _keeps_direction(rounds: Sequence[RoundNorms]) -> bool:
+    return all(round.cosine > _PARALLEL for round in rounds)
+
+
 def _exceeds_momentum(streak: Sequence[RoundNorms]) -> bool:
     """Tell whether the model grew by more than momentum could make of the clients' changes."""
     by_clients = sum(round.largest - round.before for round in streak)
@@ -150,8 +168,7 @@ def _exceeds_momentum(streak: Sequence[RoundNorms]) -> bool:
 
 def _is_rescaling(streak: Sequence[RoundNorms]) -> bool:
     """Tell whether the model grows and keeps its direction, as it does when the weights add up to more than 1."""
-    is_parallel = all(round.cosine > _PARALLEL for round in streak)
-    return is_parallel and _total_gain(streak) >= 1.5 and _exceeds_momentum(streak)
+    return _keeps_direction(streak) and _total_gain(streak) >= 1.5 and _exceeds_momentum(streak)
 
 
 def _is_geometric(streak: Sequence[RoundNorms]) -> bool:

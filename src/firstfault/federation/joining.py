@@ -210,7 +210,8 @@ def _enrich(view: Event, visit: Event) -> None:
     fault, origin = view["fault"], visit.get("origin")
     if origin and fault["code"] == "FF1101" and visit.get("sent"):
         kept = {name: fault[name] for name in ("round", "client", "node")}
-        phase = origin["phase"] if origin["phase"] in ("clip", "aggregate") else None  # its few lines tell no other
+        is_known = visit.get("diagnosed") or origin["phase"] in ("clip", "aggregate")  # its few lines tell no other
+        phase = origin["phase"] if is_known else None
         kept |= {"stack": _within_client(origin["stack"]), "phase": phase}
         view["fault"] = {**origin, **kept, "pid": visit["pid"], "notes": origin["notes"] + _seen_from_server(fault)}
         view["part"] = visit["part"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,10 +52,41 @@ def screen(updates: Sequence[Update], model: Arrays | None, *, same_layout: bool
 def screen_models_or_differences(updates: Sequence[Update], model: Arrays | None) -> bool:
     """True if they are differences, as they must be if most hold a negative variance, which training cannot make."""
     screen(updates, model)
-    differences = 2 * sum(each.reason is not None and each.reason.kind == "state" for each in updates) > len(updates)
-    if differences:
+    if differences := _have_negative_variances(updates):
         screen(updates, model, deltas=True)
     return differences
+
+
+def are_differences(updates: Sequence[Update], model: Arrays | None) -> bool:
+    """Tell whether screened updates are changes: most hold a negative variance, and are nearer to 0 than the model."""
+    negative = [update for update in updates if update.reason is not None and update.reason.kind == "state"]
+    return (
+        model is not None and _have_negative_variances(updates) and all(_is_change(u.arrays, model) for u in negative)
+    )
+
+
+def are_parts_of(updates: Sequence[Update], model: Arrays | None) -> bool:
+    """Tell whether clients train narrower versions of the model. A size that only one client has is a mistake."""
+
+    def fits(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+        return len(shape) == len(whole) and all(size <= most for size, most in zip(shape, whole, strict=True))
+
+    if model is None or any(update.arrays.keys() != model.keys() for update in updates):
+        return False
+    counts = collections.Counter(update.layout for update in updates if update.layout != layout_of(model))
+    shapes = ((shape, model[name].shape) for layout in counts for name, shape in layout)
+    return min(counts.values(), default=0) > 1 and all(itertools.starmap(fits, shapes))
+
+
+def _have_negative_variances(updates: Sequence[Update]) -> bool:
+    return 2 * sum(update.reason is not None and update.reason.kind == "state" for update in updates) > len(updates)
+
+
+def _is_change(update: Arrays, model: Arrays) -> bool:
+    shared = [name for name, array in update.items() if name in model and array.shape == model[name].shape]
+    floats = [name for name in shared if model[name].dtype.kind == "f"]
+    with np.errstate(all="ignore"):
+        return bool(sum(2 * np.vdot(update[n], model[n]) - np.vdot(model[n], model[n]) for n in floats) < 0)
 
 
 def check(

@@ -16,6 +16,7 @@ from firstfault.guards._statistics import Mending
 
 Strategy = TypeVar("Strategy")
 _log = logging.getLogger("flwr")
+_AGGREGATIONS = ("aggregate_train", "aggregate_fit")
 _PRECONDITION_FAILED = 6  # Flower's ErrorCode
 
 
@@ -27,11 +28,12 @@ def guard(strategy: Strategy, *, names: Iterable[str] | None = None) -> Strategy
     """
     cls: Any = type(strategy)
     methods = {name: method for name, method in _METHODS.items() if hasattr(cls, name)}
-    if not {"aggregate_train", "aggregate_fit"} & methods.keys():
+    if not methods.keys() & _AGGREGATIONS:
         raise TypeError(f"guard takes an instance of a Flower strategy, not {strategy!r}")
     if "_firstfault" not in vars(strategy):
         overrides = {name: _override(cls, name, method) for name, method in methods.items()}
-        strategy.__class__ = type(cls)(cls.__name__, (cls,), {**overrides, **_PICKLING, "__module__": cls.__module__})
+        members = {**overrides, **_PICKLING, "__module__": cls.__module__}
+        strategy.__class__ = type(cls)(cls.__name__, (cls, *_guarded_base(cls)), members)
     vars(strategy).update(_firstfault=_Guard(None if names is None else list(names)), rejected=[])
     return strategy
 
@@ -49,9 +51,25 @@ def guard_mod(message: Message, context: Any, call_next: Callable[[Message, Any]
     return Message(Error(_PRECONDITION_FAILED, errors.WITHHELD + brief), reply_to=message)
 
 
+def _guarded_base(cls: type[Any]) -> list[type[Any]]:
+    """Return a guarded version of the Flower class to which a user's aggregation delegates, if there is one.
+
+    The user's method then gets a sound result from `super()`, which it may be about to save.
+    """
+    name = next(name for name in _AGGREGATIONS if hasattr(cls, name))
+    base = next(base for base in cls.__mro__ if _is_flowers(base))
+    if _is_flowers(getattr(cls, name)) or getattr(getattr(base, name, None), "__isabstractmethod__", True):
+        return []
+    return [type(base)(base.__name__, (base,), {name: _override(base, name, _Guard.aggregate)})]
+
+
+def _is_flowers(definition: Any) -> bool:
+    return definition is object or definition.__module__.startswith("flwr.")
+
+
 def _reduce(strategy: Any, protocol: int) -> tuple[Any, ...]:
     """The guarded class has no name by which to be found again."""
-    return _guarded_blank, (type(strategy).__base__,), vars(strategy)
+    return _guarded_blank, type(strategy).__bases__[:1], vars(strategy)
 
 
 def _guarded_blank(cls: type[Any]) -> Any:
@@ -98,7 +116,11 @@ class _Guard:
         for update in updates:
             update.arrays = records.renamed(update.arrays, names)
         kinds = {cls.__name__ for layer in records.layers(strategy) for cls in type(layer).__mro__}
-        screening.screen(updates, model, same_layout=not any("Xgb" in kind for kind in kinds))
+        has_sizes = not _is_flowers(original) and screening.are_parts_of(updates, model)
+        same_layout = not has_sizes and not any("Xgb" in kind for kind in kinds)
+        screening.screen(updates, model, same_layout=same_layout)
+        if differences := screening.are_differences(updates, model):
+            screening.screen(updates, model, same_layout=same_layout, deltas=True)
         for update in updates:
             if update.reason is not None:
                 strategy.rejected.append(Rejection(number, update.node, update.reason))
@@ -117,11 +139,11 @@ class _Guard:
             return result
         self._aggregated = True
         if valid and (arrays := records.of_model(result[0])):
-            mended = Mending(kinds, valid, model).of(records.renamed(arrays, names))
+            mended = {} if differences else Mending(kinds, valid, model).of(records.renamed(arrays, names))
             own = {new: old for old, new in names.items()}
             for name, array in mended.items():
                 _put(result[0], own.get(name, name), array)
-            if reason := screening.check(records.renamed(arrays, names) | mended, model)[0]:
+            if reason := screening.check(records.renamed(arrays, names) | mended, model, deltas=differences)[0]:
                 raise _fault("FF1104", f"Every update of round {number} was valid, but the result is not: {reason}")
         return result
 

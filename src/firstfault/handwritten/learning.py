@@ -30,12 +30,14 @@ class Learning:
         self.fitted: set[Variable] = set()  # those of them whose step comes from a product with data
         self.handed_out: set[Variable] = set()  # to clients, whose results are combined into it
         self.federated: set[Variable] = set()  # all that lies on the way from such a variable back to itself
+        self.stepping_scopes: set[ast.AST] = set()  # the functions that hold a step
         self._cycles: set[Variable] = set()
         for effect in self.flows.effects:
             for variable in self._stepped_by(effect):
                 self._add_step(effect, variable)
             self._add_clients(effect)
         self._cycles |= self.federated
+        self.rolled_back = set(filter(self._can_roll_back, self.stepped | self.handed_out))
         self.backed_up = {variable for effect in self.flows.effects for variable in self._backed_up_by(effect)}
 
     @property
@@ -50,6 +52,18 @@ class Learning:
         callers = self.flows.callers_of(function)
         is_repeated = any(loop is not None for caller in callers for loop in self.flows.loops_around(caller))
         return is_repeated and Variable(function, "") in self._cycles
+
+    def _can_roll_back(self, variable: Variable) -> bool:
+        """Tell whether the program, on some condition, gives this variable an earlier copy of itself."""
+        flows = self.flows
+        for effect in (effect for effect in flows.effects if variable in effect.writes):
+            around = self.script.around(statement := effect.statement)
+            if isinstance(statement, ast.Assign) and any(isinstance(node, ast.If | ast.Try) for node in around):
+                values = getattr(statement.value, "elts", [statement.value])
+                sources = {kept for value in values for kept in flows.originals(value)} - {variable}
+                if not sources.isdisjoint(flows.cycle_of(variable)):
+                    return True
+        return False
 
     def is_repetition(self, loop: ast.AST) -> bool:
         """Tell whether a loop runs one experiment with several seeds, as opposed to searching over settings."""
@@ -96,6 +110,7 @@ class Learning:
         trained = ({variable} | reach(self.flows.copy_of, [variable])) & cycle
         self.stepped |= trained
         self._cycles |= cycle
+        self.stepping_scopes.add(self.script.around(effect.statement)[0])
         if any(self._multiplies_data(node) for node in self._nodes_on(cycle)):
             self.fitted |= trained
 

@@ -7,7 +7,6 @@ are its result.
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import math
 import sys
@@ -94,7 +93,8 @@ class _Model:
         if (arrival := self.loads.get(weights)) is None:
             norms = self.current.trained_norms()
             has_grown = len(norms) > 1 and weights.norm > growth.LEAST_GAIN * max(self.current.start.norm, *norms)
-            arrival = self.loads[weights] = _Arrival(_Moment(step), has_grown and _holds_larger(weights))
+            had_large_update = has_grown and growth.any_larger(weights, _arrays_in_variables())
+            arrival = self.loads[weights] = _Arrival(_Moment(step), had_large_update)
             if len(self.loads) > _MOST_LOADS:
                 del self.loads[next(iter(self.loads))]
         return arrival
@@ -114,7 +114,8 @@ class _Model:
 
     def confirm(self) -> bool:
         """Take the start of the current round for the result of the previous one. True if that adds a round."""
-        (previous, self.previous), result = (self.previous, None), self.current
+        previous, result = self.previous, self.current
+        self.previous = None
         if previous is None:
             return False
         norms, cosine = previous.trained_norms(), previous.start.cosine(result.start)
@@ -209,17 +210,6 @@ def _is_derived(round: RoundNorms) -> bool:
     from firstfault.handwritten import rounds
 
     return round.cosine >= _RELATED or rounds.standing_of(round.place.stack, round.place.context).part is not None
-
-
-def _holds_larger(result: Weights) -> bool:
-    """Tell whether the program holds a larger version of this result, as when a client scales up what it sends."""
-    for array in _arrays_in_variables():
-        if tuple(getattr(array, "shape", ())) == result.shape:
-            with contextlib.suppress(RuntimeError, TypeError, ValueError):  # it has no values to read
-                other = Weights.of(math.nan, array.detach() if hasattr(array, "detach") else array)
-                if other.sample_norm > growth.LEAST_GAIN * result.sample_norm and abs(other.cosine(result)) > 0.9:
-                    return True
-    return False
 
 
 def _arrays_in_variables() -> Iterator[Any]:

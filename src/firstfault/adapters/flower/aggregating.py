@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from firstfault import _native, source
+from firstfault import source
 from firstfault.adapters.flower import records, state
 from firstfault.adapters.flower.state import Function
 from firstfault.federation import causes, screening
+from firstfault.federation.carefulness import server_tests_for_nan
 from firstfault.federation.hearing import Hearing
 from firstfault.federation.rounds import Arrays
 from firstfault.findings import Frame
@@ -84,8 +85,7 @@ class Aggregation:
             return
         arrays = self._arrays_of(result)
         reason = screening.check(arrays, hearing.round.model, deltas=True)[0] if arrays else None
-        frames = _native.Stack.capture(source.loop_variables).frames()
-        if reason and not source.file_tests_for_nan(frames):
+        if reason and not server_tests_for_nan():
             self._referee.conclude(hearing, arrays)
 
     def conclude(self, result: Any) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from firstfault import _native, source
 from firstfault.adapters.flower import errors, records, state, strategies
 from firstfault.adapters.flower.servers import ROUND_TIMEOUT
+from firstfault.federation.carefulness import server_tests_for_nan
 from firstfault.federation.hearing import Hearing
 from firstfault.federation.rounds import Round, Stage, Turn
 
@@ -124,7 +124,7 @@ def review(rounds: list[Round], replies: list[Any], *, mark: bool) -> list[Any] 
         referee.receive(hearing := Hearing(round, updates))
         kept = {update.node for update in hearing.updates}
         dropped |= {round.turns[update.node].message for update in updates if update.node not in kept}
-        careful = source.file_tests_for_nan(_native.Stack.capture(source.loop_variables).frames())
+        careful = server_tests_for_nan()
         referee.adjourn(hearing, careful=careful)
     if not dropped:
         return None

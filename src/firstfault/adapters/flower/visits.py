@@ -43,6 +43,9 @@ class Visit:
     def returned(self, reply: Any) -> None:
         arrays = records.of_message(reply) if self._stage == "train" and reply is not None else None
         sent = _poison(arrays, self._model)
+        # The server may yet leave this update out, so the client only says what it knows, and goes on.
+        if sent and (damage := self._damage()) is not None:
+            return self.ended(sent=sent, origin=self._described(damage), diagnosed=True)
         origin = self._referee.session.adapters.origin_of(arrays) if sent else None
         own = origin and origin.context.get("client") == notes.current.get("client")  # a process serves many
         self.ended(sent=sent, origin=self._described(origin if own else None))
@@ -60,6 +63,11 @@ class Visit:
         self._note("farewell", seconds=round(time.monotonic() - self._began, 3), inputs=inputs, **facts)
         if flight.folder:
             flight.introduce(serving=False)
+
+    def _damage(self) -> Finding | None:
+        """Return the first fault that this client was left to deal with during this message."""
+        own = (damage for damage in self._referee.session.damage.past if damage.began >= self._began)
+        return next((damage.finding for damage in own), None)
 
     def _described(self, finding: Finding | None) -> dict[str, Any] | None:
         return describe(finding, self._referee.session.started, _MOST_BYTES) if finding else None

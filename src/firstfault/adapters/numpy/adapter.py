@@ -27,11 +27,16 @@ from firstfault.adapters.numpy.endings import Endings, Infection
 from firstfault.adapters.numpy.execution import Execution
 from firstfault.adapters.numpy.follower import Follower, statement_frames
 from firstfault.adapters.numpy.marks import Birth, Marks, earliest
+from firstfault.adapters.numpy.rerun import RoundStart
 from firstfault.adapters.numpy.saving import Savers
 from firstfault.adapters.numpy.statements import TESTS, Statement, statement_in, variable
+from firstfault.errors import Fault
 from firstfault.findings import Finding, Frame
 from firstfault.handwritten import rounds, syntax
 from firstfault.handwritten.learning import learning_in
+from firstfault.policy.handler import FaultHandler, Incident
+from firstfault.policy.signs import is_under_search, signs_at
+from firstfault.source import Place
 
 if TYPE_CHECKING:
     from firstfault.session import Session
@@ -51,6 +56,7 @@ class _Pursuit:
 class Adapter:
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._handler = FaultHandler(session)
         self._savers = Savers(self._before_saving)
         self._begin()
 
@@ -60,6 +66,7 @@ class Adapter:
         self._local = threading.local()
         self._pid = os.getpid()
         self._resting = False
+        self._has_noted_save = False
 
     def heard(self, message: str, site: int, frame: FrameType) -> float:
         """Gives the seconds for which this site is not to be heard again."""
@@ -156,7 +163,10 @@ class Adapter:
             if self._resting or self._pid != os.getpid() or not self._is_alone() or self._session.has_fault:
                 return
             if (infection := self._endings.verdict()) is not None:
-                self._convict(infection.finding(), f"it is still in {infection.model} at the end", ending=True)
+                if self._handler.is_lenient and (infection.attempt or is_under_search(Place.here())):
+                    self._note(infection, "This training was one of several.")
+                else:
+                    self._convict(infection.finding(), f"it is still in {infection.model} at the end", ending=True)
             elif not self._session.is_block and (finding := endings.unheard()) is not None:
                 self._convict(finding, "", ending=True)
         finally:
@@ -176,6 +186,8 @@ class Adapter:
         counts = (torch_adapter.steps(), keras_adapter.steps(), tensorflow_adapter.steps())
         steps = max((each for each in counts if each is not None), default=None)
         birth = Birth(message, stack, notes.current, steps, statement, at, library)
+        if message.startswith("overflow") and self._is_alone():
+            birth.round_start = RoundStart.find(frames)
         birth.looped = any(each and each.repeats for each in map(statement_in, frames))
         if (pursuit := self._follow(frame, site, birth.serial)) is None:
             return LONGEST_PURSUIT
@@ -222,24 +234,35 @@ class Adapter:
 
     def _before_saving(self, saved: object) -> None:
         try:
-            if self._resting or self._pid != os.getpid() or not self._is_alone():
+            if self._resting or self._pid != os.getpid() or not self._is_alone() or apart.is_diagnosing():
                 return
-            infection = self._endings.in_saved(saved, statement_frames(sys._getframe()))
+            if (infection := self._endings.in_saved(saved, statement_frames(sys._getframe()))) is None:
+                return
+            if self._handler.is_lenient and (reason := _reason_to_go_on(infection)):
+                if not self._has_noted_save:
+                    self._has_noted_save = True
+                    self._note(infection, f"{infection.model} is saved with it. The program {reason}, so it goes on.")
+                return
+            finding = infection.finding()
+        except Fault:  # under --fail-on, in a `watch` block
+            raise
         except Exception as error:
             return self._broke(error)
-        if infection is not None:
-            self._convict(infection.finding(), f"the program was about to save {infection.model}, which holds it")
+        self._convict(finding, f"the program was about to save {infection.model}, which holds it")
 
     def _is_alone(self) -> bool:
         """A framework that has seen a model judges what reaches it."""
         return not self._session.frameworks
 
-    def _convict(self, finding: Finding, note: str, **how: bool) -> None:
+    def _convict(self, finding: Finding, note: str, *, fatal: bool = False, ending: bool = False) -> None:
         finding.notes[:0] = [note] if note else []
         rounds.identify(finding)
         self._resting = True  # also if it is accepted: all that follows is its echo
-        if not self._session.ignores(finding):
-            self._session.fault(finding, **how)
+        self._handler.handle(Incident(finding, final=True, fatal=fatal, ending=ending))
+
+    def _note(self, infection: Infection, why: str) -> None:
+        rounds.identify(finding := infection.finding())
+        self._handler.note(finding, why)
 
     def _broke(self, error: Exception) -> None:
         _native.stop_following()
@@ -247,6 +270,15 @@ class Adapter:
         if not isinstance(error, RecursionError):
             self._resting = True
             self._session.failed("numpy", error)
+
+
+def _reason_to_go_on(infection: Infection) -> str:
+    """Return why the program may yet deal with a bad model that it is saving, or "" if nothing shows that."""
+    if infection.attempt is not None:
+        return "trains several models"
+    if infection.can_roll_back:
+        return "can go back to earlier weights"
+    return signs_at(Place.here(), copied=True).reason
 
 
 def _tested_before(statement: Statement, frame: FrameType) -> list[Any]:

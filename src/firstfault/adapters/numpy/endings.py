@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 import itertools
 import multiprocessing
@@ -34,13 +35,31 @@ _UNHEARD_FIX = (
 )
 
 
+class Attempt:
+    """One of several trainings, known by the variables of the loops that run them."""
+
+    def __init__(self, frame: FrameType) -> None:
+        callers = statement_frames(frame)[1:]
+        names = ((caller, source.loop_variables(caller.f_code, caller.f_lasti)) for caller in callers)
+        self._settings = [(caller, name, variable(caller, name)) for caller, own in names for name, _ in own]
+
+    @classmethod
+    def of(cls, frame: FrameType) -> Attempt | None:
+        return None if frame.f_code.co_name == "<module>" or _is_only_attempt(frame) else cls(frame)
+
+    @property
+    def is_latest(self) -> bool:
+        return bool(self._settings) and all(variable(frame, name) is value for frame, name, value in self._settings)
+
+
 @dataclass
 class Infection:
     birth: Birth
     model: str
     certain: bool = True
     values: tuple[int, ...] = ()  # the ids of its bad arrays
-    is_attempt: bool = False  # its training is one of several
+    attempt: Attempt | None = None  # if its training is one of several
+    can_roll_back: bool = False
 
     def finding(self) -> Finding:
         finding = causes.finding_of(self.birth)
@@ -49,7 +68,7 @@ class Infection:
             finding.path = [*itertools.takewhile(self.model.__ne__, finding.path), self.model]
         if not self.certain:
             finding.confidence, finding.notes = "inferred", [_UNFOLLOWED]
-        return finding
+        return finding if self.birth.round_start is None else self.birth.round_start.blame(finding)
 
 
 @dataclass
@@ -61,6 +80,7 @@ class _Lost:
     birth: Birth
     reach: set[str]
     certain: bool  # the model had it by then
+    attempt: Attempt | None
 
 
 class Endings:
@@ -77,8 +97,9 @@ class Endings:
             if birth is None or _is_deliberate(birth, model, values) or _is_failed_attempt(birth, frame):
                 continue
             if birth.looped or variables.has_loop:
-                is_attempt = frame.f_code.co_name != "<module>" and not _is_only_attempt(frame)
-                return Infection(birth, model.label, values=tuple(map(id, values)), is_attempt=is_attempt)
+                return Infection(
+                    birth, model.label, True, tuple(map(id, values)), Attempt.of(frame), model.can_roll_back
+                )
         return None
 
     def in_saved(self, saved: object, frames: list[FrameType]) -> Infection | None:
@@ -90,8 +111,9 @@ class Endings:
         return None
 
     def left(self, frame: FrameType) -> None:
-        if len(self._ended) < _MOST_LOST and (infection := self.in_frame(frame)) is not None:
+        if (infection := self.in_frame(frame)) is not None:
             infection.birth.settled = False
+            self._ended[_MOST_LOST - 1 :] = []  # the first ones are kept, and the latest
             self._ended.append(infection)
 
     def lose(self, frames: list[FrameType]) -> None:
@@ -106,7 +128,8 @@ class Endings:
             infection = self.in_frame(frame)
             birth = infection.birth if infection else earliest(held[name] for name in leads)
             if birth and not _is_failed_attempt(birth, frame):
-                self._lost.append(_Lost(frame, variables, birth, variables.reach(leads), infection is not None))
+                reach = variables.reach(leads)
+                self._lost.append(_Lost(frame, variables, birth, reach, infection is not None, Attempt.of(frame)))
         del self._lost[:-_MOST_LOST]
 
     def review(self) -> None:
@@ -119,6 +142,15 @@ class Endings:
                 self._lost.remove(lost)
 
     def verdict(self) -> Infection | None:
+        """Return the first infection that is left. It is no mere attempt if several failed, and the last one too."""
+        found = self._infections()
+        first = min(found, key=lambda each: (not each.certain, each.birth.serial), default=None)
+        ends_badly = any(each.attempt is None for each in found) or (
+            len({each.birth for each in found}) > 1 and any(each.attempt and each.attempt.is_latest for each in found)
+        )
+        return dataclasses.replace(first, attempt=None) if first and ends_badly else first
+
+    def _infections(self) -> list[Infection]:
         found = [each for each in self._ended if not each.birth.settled]
         for lost in reversed(self._lost):
             for model, values in lost.variables.bad_models(functools.partial(variable, lost.frame)):
@@ -126,14 +158,15 @@ class Endings:
                 if _is_deliberate(marked or lost.birth, model, values):
                     continue
                 if lost.certain or marked:
-                    found.append(Infection(lost.birth if lost.certain else marked or lost.birth, model.label))
+                    birth = lost.birth if lost.certain else marked or lost.birth
+                    found.append(Infection(birth, model.label, attempt=lost.attempt))
                 elif model.name in lost.reach and not lost.birth.settled and not found:
-                    found.append(Infection(lost.birth, model.label, certain=False))
+                    found.append(Infection(lost.birth, model.label, certain=False, attempt=lost.attempt))
         for model, values in _main_models():
-            birth = self._marks.within(values)
-            if birth is not None and birth.looped and not _is_deliberate(birth, model, values):
-                found.append(Infection(birth, model.label))
-        return min(found, key=lambda each: (not each.certain, each.birth.serial), default=None)
+            marked = self._marks.within(values)
+            if marked is not None and marked.looped and not _is_deliberate(marked, model, values):
+                found.append(Infection(marked, model.label))
+        return found
 
     def _certain_in(self, frame: FrameType) -> Birth | None:
         return next((each.birth for each in self._lost if each.frame is frame and each.certain), None)

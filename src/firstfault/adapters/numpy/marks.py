@@ -9,12 +9,15 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from firstfault import _native
 from firstfault._native import Stack, Stats
 from firstfault.adapters.numpy.statements import Statement, is_array
 from firstfault.findings import Context, Finding, Frame
+
+if TYPE_CHECKING:
+    from firstfault.adapters.numpy.rerun import RoundStart
 
 _MOST_MARKS, _MOST_TWINS = 4096, 256
 _serials = itertools.count()
@@ -36,6 +39,7 @@ class Birth:
     operands: list[dict[str, Any]] = field(default_factory=list)
     result: tuple[str, Stats] | None = None  # the first value that was seen to hold it
     path: list[str] = field(default_factory=list)  # the variables that it went through
+    round_start: RoundStart | None = None  # for an overflow in a federation
     looped: bool = False  # it was made or handed on inside a loop
     settled: bool = False  # the program has looked for it since it was last seen in a model
 

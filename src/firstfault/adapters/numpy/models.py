@@ -31,6 +31,7 @@ class Model:
     value: Any
     is_federated: bool
     is_fitted: bool  # to data. Otherwise it may be the state of a solver or a simulation
+    can_roll_back: bool
 
     def bad_values(self) -> list[Any]:
         """Without data, some values may fail by design, as in Newton's method from many starts."""
@@ -161,7 +162,8 @@ def _filtered_by(script: Script, statement: ast.stmt) -> set[str]:
 def _model(learning: Learning, variable: Variable, name: str, label: str, value: Any) -> Iterator[Model]:
     """Yield nothing if the program keeps a good version of it aside."""
     if variable not in learning.backed_up:
-        yield Model(name, label, value, variable in learning.federated, variable in learning.fitted)
+        kinds = variable in learning.federated, variable in learning.fitted
+        yield Model(name, label, value, *kinds, variable in learning.rolled_back)
 
 
 def _trained_parts(learning: Learning, name: str, label: str, value: Any, depth: int) -> Iterator[Model]:
