@@ -148,3 +148,16 @@ states.append({{k: v - delta[k] * scale for k, v in shared.state_dict().items()}
         source = source.replace(old, new) if renamed else source
     fault = fault_in(source, tmp_path)
     assert (fault["location"]["line"], fault["phase"]) == (line_of(source, "# here"), phase)
+
+
+def test_a_program_that_tests_its_loss_and_starts_again_goes_on(tmp_path):
+    server = """
+        rate = 4 if rnd < 6 else 1
+        new = {k: rate * mean[k] for k in old}
+        if not all(v.isfinite().all() for v in new.values()) or rnd == 6:
+            new = first
+        shared.load_state_dict(new)
+    """
+    source = federation(server, rounds=9).replace("for rnd", "first = copy.deepcopy(shared.state_dict())\nfor rnd")
+    report = outcome(program(source, tmp_path), capsule_limit=0)[1]
+    assert (report["verdict"], report["findings"][0]["code"]) == ("suspect", "FF1111")

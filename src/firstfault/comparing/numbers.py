@@ -99,7 +99,7 @@ def _explain(difference: Difference, parting: _native.Parting, steps: _native.St
     elif not is_exact or not any(evidence):
         return
     elif suspect and suspect.clue is Clue.ONLY_WEIGHTS and suspect.norms.steps.first == steps.first:
-        difference.cause = "The update before it had the same gradient norms in both, and changed that layer otherwise."
+        difference.cause = "The update before it had equal gradient norms, and changed that layer differently."
         difference.fix = "Look at that layer's settings in the optimizer, such as its learning rate or weight decay."
     elif parting.rounding:
         difference.cause = (

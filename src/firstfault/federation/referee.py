@@ -94,7 +94,7 @@ class Referee:
     def conclude(self, hearing: Hearing, result: Arrays | None, *, returned: bool = True) -> None:
         """`result` is None if nothing was `returned`, or if it cannot be read."""
         round = hearing.round
-        differences = hearing.differences and hearing.stock
+        differences = hearing.differences and (hearing.stock or (hearing.guarded and hearing.delegated))
         checked = self._without_accepted(result or {})
         reason, round.result = screening.check(checked, round.model, deltas=differences) if checked else (None, None)
         round.outcome = "invalid" if reason else "aggregated" if returned else "nothing"

@@ -42,8 +42,10 @@ class RescalingCheck:
             return
         for update in (update for update in updates if update.statistics and not update.is_poison):
             assert update.statistics is not None
-            norm, own = update.statistics["norm"], _weights_of(update.arrays, norm=0.0)
-            if own is not None and _is_version_of(own, before):
+            if (own := _weights_of(update.arrays, update.statistics["norm"])) is None:
+                continue
+            norm = own.norm
+            if _is_version_of(own, before):
                 self._smallest, self._largest = min(self._smallest, norm), max(self._largest, norm)
             else:  # it may be a change to the model, or a part of it
                 self._smallest, self._largest = 0.0, max(self._largest, before.norm + norm)
@@ -74,6 +76,10 @@ def _weights_of(arrays: Arrays, norm: float | None = None) -> Weights | None:
         return None
     if norm is None:
         norm = inspect_update(arrays).norm
+    # A counter such as `num_batches_tracked` can outweigh all the weights.
+    counters = math.hypot(*(abs(array.item()) for array in arrays.values() if array.size == 1))
+    if counters < norm and any(array.size > 1 for array in floats):
+        norm *= math.sqrt(1 - (counters / norm) ** 2)
     return Weights.of(norm, floats[growth.position_to_sample(floats)])
 
 

@@ -58,7 +58,7 @@ def _guarded_base(cls: type[Any]) -> list[type[Any]]:
     """
     name = next(name for name in _AGGREGATIONS if hasattr(cls, name))
     base = next(base for base in cls.__mro__ if _is_flowers(base))
-    if _is_flowers(getattr(cls, name)) or getattr(getattr(base, name, None), "__isabstractmethod__", True):
+    if _is_flowers(getattr(cls, name)) or not hasattr(base, name) or name in getattr(base, "__abstractmethods__", ()):
         return []
     return [type(base)(base.__name__, (base,), {name: _override(base, name, _Guard.aggregate)})]
 
