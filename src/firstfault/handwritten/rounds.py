@@ -94,8 +94,11 @@ def phase_after_training(stack: list[Frame]) -> Phase | None:
     first = max((at for at, link in enumerate(chain) if shapes.gathers(*link)), default=0)
     for script, node in chain[first:]:
         block = script.block_of(node) if isinstance(node, ast.stmt) and not isinstance(node, Function) else [node]
-        if any(shapes.runs_training(script, earlier) for earlier in block[: block.index(node)]):
-            return None if _is_in_training(chain) else _phase_of_update(chain)
+        earlier = block[: block.index(node)]
+        if any(shapes.runs_training(script, statement) for statement in earlier):
+            made = {syntax.root_of(target) for statement in earlier for target in syntax.targets_of(statement)}
+            is_of_update = not made.isdisjoint(syntax.names_read(node)) and not _is_in_training(chain)
+            return _phase_of_update(chain) if is_of_update else None
     return None
 
 
