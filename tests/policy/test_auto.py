@@ -133,7 +133,7 @@ def test_many_failed_trials_are_not_all_diagnosed(monkeypatch):
     diagnoses, investigate = [], Judge._investigate
     monkeypatch.setattr(Judge, "_investigate", lambda *given: diagnoses.append(1) or investigate(*given))
     monkeypatch.setattr("firstfault.policy.handler._SHARE_OF_TIME", 0.0)
-    goes_on(lambda: [train(Net(), batches(**(BAD if trial else {}))) for trial in range(9)][0], ["FF0102"])
+    goes_on(lambda: [train(Net(), batches(**({} if trial == 1 else BAD))) for trial in range(9)][1], ["FF0102"])
     assert len(diagnoses) == 3
 
 
@@ -214,12 +214,12 @@ def test_a_range_test_with_no_test_for_nan_goes_on():
     goes_on(program, ["FF0701"])
 
 
-def leaving(data, how):
+def leaving(data):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for x, y in data:
         loss = F.mse_loss(model(x), y)
-        if how == "break" and not torch.isfinite(loss):
+        if not torch.isfinite(loss):
             break
         optimizer.zero_grad()
         loss.backward()
@@ -229,12 +229,12 @@ def leaving(data, how):
 
 @pytest.mark.parametrize("policy", ["auto", "stop", "skip"])
 def test_a_program_that_gives_up_is_a_fault(policy):
-    fault = report_of(lambda: leaving(batches(**BAD), "break"), on_fault=policy)["fault"]
+    fault = report_of(lambda: leaving(batches(**BAD)), on_fault=policy)["fault"]
     check(fault, op="log", step=2, ended_by_program=True)
 
 
 def test_a_trial_that_gives_up_beside_a_sound_one_is_a_finding():
-    goes_on(lambda: [leaving(data, "break") for data in (batches(), batches(**BAD))][0], ["FF0102"])
+    goes_on(lambda: [leaving(data) for data in (batches(), batches(**BAD))][-2], ["FF0102"])
 
 
 def test_a_program_that_skips_its_last_batch_has_not_given_up():

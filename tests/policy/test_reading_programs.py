@@ -69,7 +69,8 @@ SIGNS = {
         "",
     ),
     "a variable named as a function": (
-        "def loss():\n    math.isnan(x)\ndef train():\n    for i in range(2):\n        loss = step()\n        loss\ntrain()",
+        "def loss():\n    math.isnan(x)\n"
+        "def train():\n    for i in range(2):\n        loss = step()\n        loss\ntrain()",
         "",
     ),
     "a test in the loop": (LOOP + "    math.isfinite(loss)", "tests"),
@@ -90,11 +91,13 @@ SIGNS = {
         "builds",
     ),
     "a grid through min": (
-        "def trial(rate):\n    w = rate * 2\n    for i in range(2):\n        w = step(w)\n    return w\nmin((1, 2), key=trial)",
+        "def trial(rate):\n    w = rate * 2\n    for i in range(2):\n        w = step(w)\n    return w\n"
+        "min((1, 2), key=trial)",
         "builds",
     ),
     "epochs that carry the weights": (
-        "def epoch(w):\n    for i in range(2):\n        w = step(w)\n    return w\nfor e in range(2):\n    x = epoch(x)",
+        "def epoch(w):\n    for i in range(2):\n        w = step(w)\n    return w\n"
+        "for e in range(2):\n    x = epoch(x)",
         "",
     ),
 }

@@ -59,7 +59,7 @@ def study(data, rates):
 def test_optuna():
     importlib.import_module("optuna")
     unharmed(lambda: study(table(), [0.01, 0.02]))
-    assert [each["kind"] for each in findings_of(lambda: study(table(), [0.01, 1e3, 1e4]))] == ["divergence"]
+    assert [each["kind"] for each in findings_of(lambda: study(table(), [0.01, 100.0, 200.0]))] == ["divergence"]
     check(fault_of(lambda: study(table(**PLANTED), [0.01, 0.02])), phase="input", sample=21)
 
 
@@ -189,7 +189,7 @@ def tuned(data, most):
             return torch.optim.SGD(self.parameters(), self.lr)
 
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
-    task, trainer = Task(), lightning.Trainer(max_epochs=1, **quiet)
+    task, trainer = Task(), lightning.Trainer(max_epochs=5, **quiet)
     options = {"max_lr": most, "num_training": 40, "early_stop_threshold": None, "update_attr": False}
     Tuner(trainer).lr_find(task, DataLoader(data, 8), min_lr=1e-4, **options)
     trainer.fit(task, DataLoader(data, 8))

@@ -65,5 +65,5 @@ def a_bad_loss_that_harms_nothing_is_a_finding():
     def loss(y, out):
         return keras.ops.mean(keras.ops.square(out - y), axis=-1) + keras.ops.log(y[:, 0] + 1)
 
-    (finding,) = findings_of(bits, lambda: fitted(network(loss=loss), table(r27=-1.0)[:1] + (table()[1] - 9,)))
+    (finding,) = findings_of(bits, lambda: fitted(network(loss=loss), (table()[0], table()[1] - 9)))
     check(finding, op="log", step=0)
