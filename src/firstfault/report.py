@@ -116,7 +116,7 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
     trained = bool(coverage["steps"] or coverage["model_calls"] or (federation and federation.trained)) and not damage
     state = "failed" if federation and federation.unfinished and run["state"] == "succeeded" else run["state"]
     findings, warnings = _findings(events), distinct("warning", "code", "message", "step", "location")
-    is_suspect = bool(findings) or any(warning["code"] != _NOT_SAVED for warning in warnings)
+    is_suspect = bool(findings) or any(warning["code"] not in _NOT_ABOUT_TRAINING for warning in warnings)
     events["saved"] = _still_saved(events)
     return {
         "schema": SCHEMA,
@@ -214,7 +214,7 @@ def _events(parts: Sequence[Part]) -> dict[str, list[dict[str, Any]]]:
     return events
 
 
-_NOT_SAVED = "FF0003"  # the one warning that is not about the training
+_NOT_ABOUT_TRAINING = ("FF0003", "FF0905")  # warnings that something was not saved, and of a stall
 _MOST_MODELS = 4
 _MOST_DATASETS = 32
 _SAVED = ("kind", "path", "lines")
