@@ -19,6 +19,7 @@ from firstfault.sharing.places import Project
 
 TESTS = Path(__file__).parent.parent
 SAMPLE = json.loads((TESTS / "runner" / "sample" / "report.json").read_text())
+WRITTEN = {"written_names": ["0", "attention", "block", "embed", "heads"]}
 FACTS = {
     "versions": {"python": "3.11.2", "platform": "linux-x86_64", "torch": "2.10.0+cpu"},
     "code": {"train.py": "0123456789abcdef"},
@@ -30,7 +31,7 @@ FACTS = {
 
 
 def sample(**fault):
-    return {**copy.deepcopy(SAMPLE), "facts": FACTS, "fault": {**SAMPLE["fault"], **fault}}
+    return {**copy.deepcopy(SAMPLE), "facts": FACTS, "fault": {**SAMPLE["fault"], **WRITTEN, **fault}}
 
 
 def federation(rounds, clients, late=()):
@@ -154,7 +155,7 @@ def test_sizes_are_coarse():
 
 def test_strict_hides_what_could_hint_at_the_data():
     whole = sample(module=f"embed.{TEXTS['column']}", tensor=TEXTS["column"], path=[TEXTS["column"]])
-    whole["fault"]["step"] = NUMBERS["index"]
+    whole["fault"] |= {"step": NUMBERS["index"], "written_names": ["embed", TEXTS["column"]]}
     whole["warnings"] = [{"code": "FF0702", "message": "", "step": NUMBERS["index"], "location": None}]
     assert markers.in_bytes(json.dumps(usual := store.build(whole))) == {"column", "index"}
     strict = store.build(whole, strict=True)

@@ -124,6 +124,10 @@ class Reads:
     def has_field(self, key: object) -> bool:
         return key in self.fields or (isinstance(key, str) and any(re.fullmatch(each, key) for each in self._patterns))
 
+    def takes_any_entry(self, labels: Iterable[str]) -> bool:
+        """Whether the code may take an entry of this dictionary without naming its key."""
+        return not self.aliases(labels).isdisjoint(self.keyed | self.iterated | self.opened)
+
     def aliases(self, labels: Iterable[str]) -> set[str]:
         """Return these labels, and all that their values are passed to."""
         found, waiting = set(), list(labels)

@@ -13,7 +13,7 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -117,12 +117,15 @@ class Selection:
             text in each for each in (self.texts, self.step.fields, self._constructors.compared, *layers)
         )
 
-    def variable(self, name: str, value: Any, aliases: Iterable[str] = (), *, of_module: bool = False) -> Any:
-        """Return what to store for a global or a closure's variable. `of_module` if it is read as `module.name`."""
+    def variable(self, name: str, value: Any, aliases: Collection[str] = (), *, of_module: bool = False) -> Any:
+        """Return what to store for a closure's variable, or for a global, which has `aliases` and serves constructors too.
+
+        `of_module` if it is read as `module.name`.
+        """
         for reads in (self.step, self._possible, self._constructors):
             if name in (reads.fields if of_module else reads.variables):
                 use = Use(name, frozenset((name, *aliases)), reads is self.step)
-                return self._choose(value, replace(use, by_constructor=reads is self._constructors))
+                return self._choose(value, replace(use, by_constructor=bool(aliases) or reads is self._constructors))
         return self._unread(value, name)
 
     def argument(self, name: str | int, value: Any, *, handed_on: bool = True) -> Any:
@@ -278,8 +281,8 @@ class Selection:
     def _sequence(self, values: Any, use: Use) -> Any:
         if set(map(type, values)) <= _SCALARS:
             return values
-        labels = (reads := self._reads(use)).aliases(use.labels)
-        handed_on = use.handed_on or not labels.isdisjoint(reads.keyed)
+        labels = self._reads(use).aliases(use.labels)
+        handed_on = use.handed_on or not self._possible.aliases(use.labels).isdisjoint(self._possible.keyed)
         inner = replace(use, labels=frozenset(f"{each}[]" for each in labels), handed_on=handed_on)
         chosen = [self._choose(each, inner) for each in values]
         return values if all(new is old for new, old in zip(chosen, values, strict=True)) else type(values)(chosen)
@@ -287,39 +290,31 @@ class Selection:
     def _dictionary(self, mapping: Mapping[Any, Any], use: Use) -> Any:
         entries = self._entries(dict(mapping), use)
         if removed := {checksum(repr(key)) for key in mapping.keys() - entries.keys()}:
-            if self._is_keyed(use):  # by a constructor, which must be able to copy it
-                return entries
             return Pruned(entries, frozenset(removed - {checksum(repr(each)) for each in self._reads(use).fields}))
         is_same = type(mapping) is dict and all(entries[key] is each for key, each in mapping.items())
         return mapping if is_same else entries
 
     def _entries(self, entries: dict[Any, Any], use: Use) -> dict[Any, Any]:
         """Prune a dictionary. A key may be data too: it stays only if it is in the source or may be computed."""
-        labels = (reads := self._reads(use)).aliases(use.labels)
+        reads, possible = self._reads(use), self._possible
         every = not self.step.aliases(use.labels).isdisjoint(self.step.iterated)
-        keyed = self._is_keyed(use)
-        elements, chosen = frozenset(f"{each}[]" for each in labels), {}
+        keyed = use.handed_on or possible.takes_any_entry(use.labels)
+        is_copied = reads.takes_any_entry(use.labels)  # perhaps only by a constructor
+        handed_on = use.handed_on or every or not possible.aliases(use.labels).isdisjoint(possible.keyed)
+        elements, chosen = frozenset(f"{each}[]" for each in reads.aliases(use.labels)), {}
         self._note_keys(entries)
         for key, value in entries.items():
             is_written = key in self._functions.words or reads.has_field(key)
-            is_open = keyed and (not use.by_constructor or is_written or self.knows(key))
+            is_open = (keyed and not use.is_argument) or ((keyed or is_copied) and (is_written or self.knows(key)))
             if is_open and type(value) in _SCALARS:
                 chosen[key] = value
             elif is_open or is_written:
                 name = f"the entry {key!r}" if is_written else "an entry"
-                inner = replace(
-                    use,
-                    name=name,
-                    labels=elements | {str(key)},
-                    handed_on=use.handed_on or every or not labels.isdisjoint(reads.keyed),
+                inner = replace(use, name=name, labels=elements | {str(key)}, handed_on=handed_on)
+                chosen[key] = self._entry(
+                    key, value, inner, use, every=every, keyed=keyed or (is_copied and use.is_argument)
                 )
-                chosen[key] = self._entry(key, value, inner, use, every=every, keyed=keyed)
         return chosen
-
-    def _is_keyed(self, use: Use) -> bool:
-        """Whether the code may take an entry of a dictionary without naming its key."""
-        reads = self._reads(use)
-        return use.handed_on or not reads.aliases(use.labels).isdisjoint(reads.keyed | reads.iterated | reads.opened)
 
     def _entry(self, key: Any, value: Any, inner: Use, outer: Use, *, every: bool, keyed: bool) -> Any:
         is_computed = (keyed and key in self._keys) or ((keyed or outer.handed_on) and key in self.library_words)

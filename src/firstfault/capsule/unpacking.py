@@ -73,7 +73,8 @@ class PrunedDict(dict[Any, Any]):
         return self._whole(super().items(), _called_by_user())
 
     def _whole(self, view: Any, refused: bool) -> Any:
-        if refused:
+        """A constructor may copy it: the old and the new one get the same part, and only their difference counts."""
+        if refused and not any(frame.f_code.co_name == "__init__" for frame in source.users_frames(sys._getframe())):
             raise NotStored("the step uses all of a dictionary, of which the capsule holds only a part")
         return view
 

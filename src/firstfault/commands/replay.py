@@ -63,7 +63,8 @@ def _capsule_in(path: str) -> Path:
     if any(os.path.exists(os.path.join(path, name)) for name in (store.MANIFEST, store.OBJECTS)):
         return Path(path)
     loaded, damage = report.salvage(path)
-    if (fault := loaded["fault"]) is None:
+    has_capsule = any(each["kind"] == "capsule" for each in loaded["saved"])
+    if (fault := loaded["fault"] or (loaded["findings"][0] if has_capsule and loaded["findings"] else None)) is None:
         raise UsageError(damage[0] if damage else f"{path} has no fault to replay")
     if loaded.get("private"):
         raise UsageError(f"{path} has no capsule: a private run saves none")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from typing import TYPE_CHECKING, Any
@@ -11,12 +12,14 @@ from firstfault.sharing import schema, vocabulary
 from firstfault.sharing.fields import size_class
 from firstfault.sharing.places import Project
 from firstfault.sharing.pseudonyms import Pseudonyms
+from firstfault.written import is_position, parts_of, words_of
 
 if TYPE_CHECKING:
     from firstfault.report import Report
 
 Entry = dict[str, Any]
 _MOST_UNCOUNTED_ROUNDS = 10_000
+_HIDDEN = "<hidden>"
 _OF_DATA = ("FF0501", "FF0502")
 
 
@@ -55,15 +58,16 @@ class Draft:
         self._clients |= {client} - {None}
         is_data = fault["phase"] == "input" or fault["code"] in _OF_DATA
         column = fault["tensor"] if is_data else None  # the parts of a batch are named after columns
+        name = functools.partial(self._name, written=_written_in(fault))
         kills = (fault.get("memory") or {}).get("oom_kills")
         return {
             **fault,
             "round": self._round_of(fault),
             "client": None if client is None else self._pseudonyms.of(client),
-            "op": self._name(fault["op"]),
-            "module": self._name(fault["module"]),
-            "tensor": None if is_data else self._name(fault["tensor"]),
-            "path": [self._name(each) for each in fault["path"] if each != column],
+            "op": name(fault["op"]),
+            "module": name(fault["module"]),
+            "tensor": None if is_data else name(fault["tensor"]),
+            "path": [name(each) for each in fault["path"] if each != column],
             "location": project.frame(fault["location"]),
             "stack": [project.frame(frame) for frame in fault["stack"]],
             "operands": [_operand(each) for each in fault["operands"]],
@@ -78,14 +82,18 @@ class Draft:
             **self._timing(fault),
         }
 
-    def _name(self, name: str | None) -> str | None:
-        """A key or an index may be a column or a client, and a model may have a part for each client."""
+    def _name(self, name: str | None, written: set[str]) -> str | None:
+        """Hide any key, and the parts of a name that are not `written` in the source. They may be columns or sites."""
+
+        def shown(part: re.Match[str]) -> str:
+            if part[0] in self._clients and not is_position(part[0]):  # layers are numbered as simulated clients are
+                return self._pseudonyms.of(part[0])
+            return part[0] if part[0] in written else _HIDDEN
+
         if not name:
             return None
         stem, bracket, _ = name.partition("[")
-        parts = re.split(r"([./])", stem)
-        parts = [self._pseudonyms.of(each) if each in self._clients and not _is_index(each) else each for each in parts]
-        return "".join(parts) + ("[...]" if bracket else "")
+        return re.sub(r"[^./]+", shown, stem) + ("[...]" if bracket else "")
 
     def _round_of(self, fault: Entry) -> object:
         """Without a server to count them it is a variable of the program's, which may hold a date."""
@@ -141,9 +149,11 @@ class Draft:
         }
 
 
-def _is_index(name: str) -> bool:
-    """Layers are numbered as the clients of a simulation are."""
-    return name.isdecimal() and len(name) < 4
+def _written_in(fault: Entry) -> set[str]:
+    """Return the parts of names that the process found in the source, or else the words of the fault's own lines."""
+    lines = (fault.get("source") or {}).get("lines", ())
+    quoted = {word for word in words_of("\n".join(lines)) if not word.isdecimal()}
+    return {*fault.get("written_names", quoted), *parts_of(fault["op"] or "")}
 
 
 def _has_trouble(round: Entry) -> bool:
