@@ -200,6 +200,84 @@ KERAS = """
     model.compile("sgd", "mse")
     model.train_on_batch(np.zeros((2, 4), "float32"), np.ones((2, 1)))
 """
+INDIRECT = """
+    import json, os
+
+    import torch
+    import torch.nn.functional as F
+    from torch import nn
+
+    import firstfault
+
+    CONFIG = json.load(open("config.json"))
+    TOKEN = os.environ.get("TOKEN")
+
+
+    class Forwarding:
+        def __init__(self, entries):
+            self._entries = entries
+
+        def __getattr__(self, name):
+            if name.startswith("_"):
+                raise AttributeError(name)
+            return self._entries[name]
+
+
+    class Computed(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 3)
+            self.settings = Forwarding({"unit": CONFIG["unit"], "password": TOKEN})
+            self.resize, self.columns = {"mode": "nearest", "scale_factor": 1.0}, ["alpha", "beta"]
+            self.stages = [{"op": "mul", "by": 1.0, "owner": TOKEN}, {"op": "add", "by": 0.0}]
+            for name, value in {"gain0": torch.ones(1), "gain1": torch.ones(1), "login": TOKEN}.items():
+                setattr(self, name, value)
+
+        def forward(self, batch):
+            x = F.interpolate(sum(batch[name] for name in self.columns)[None], **self.resize)[0]
+            for number, stage in enumerate(self.stages):
+                x = getattr(torch, stage["op"])(x, stage["by"]) * getattr(self, f"gain{number}")
+            return super().forward((x * self.settings.unit).log())
+
+
+    def computed():
+        model = Computed()
+        return model, model({"alpha": torch.zeros(2, 3), "beta": torch.zeros(2, 3), "patient": [TOKEN]}).sum()
+
+
+    def local():
+        config, token = dict(CONFIG), TOKEN
+
+        class Shifted(nn.Linear):
+            def forward(self, x):
+                return super().forward((x + config["model"]["shift"]).log())
+
+            def upload(self):
+                return token, TOKEN
+
+        model = Shifted(2, 2)
+        return model, model(torch.zeros(2)).sum()
+
+
+    def llama():
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, hub_password=TOKEN))
+        for part in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.gate_proj):
+            nn.init.normal_(part.weight, std=1e30)
+        tokens = torch.arange(8)[None]
+        return model, model(input_ids=tokens, labels=tokens).loss
+
+
+    for program in (computed, local, llama):
+        try:
+            with firstfault.watch("stop", program.__name__):
+                model, loss = program()
+                loss.backward()
+                torch.optim.SGD(model.parameters(), lr=0.1).step()
+        except firstfault.Fault:
+            pass
+"""
 ENVIRONMENT = {"TOKEN": "hush-environment", "PIN": str(PIN)}
 
 
@@ -263,10 +341,15 @@ def test_it_replays_without_the_files(faulted):
     assert result.status == 3 and "\nReproduced.\n" in result.stderr, result.stderr
 
 
-def test_jax(tmp_path, monkeypatch, capsys):
-    assert support.plain(JAX, cwd=prepare(tmp_path), env=ENVIRONMENT).status == 0
+@pytest.mark.parametrize(
+    ("source", "names"),
+    [(JAX, ["linen", "with_nnx"]), (INDIRECT, ["computed", "local", "llama"])],
+    ids=["jax", "torch"],
+)
+def test_other_ways_to_read_a_setting(tmp_path, monkeypatch, capsys, source, names):
+    assert support.plain(source, cwd=prepare(tmp_path), env=ENVIRONMENT).status == 0
     monkeypatch.chdir(tmp_path)
-    for name in ("linen", "with_nnx"):
+    for name in names:
         assert secrets_in(tmp_path / name) == []
         status = cli.main(["replay", name])
         assert (status, capsys.readouterr().err.splitlines()[-1]) == (3, "Reproduced.")

@@ -89,7 +89,8 @@ def test_a_keras_layers_name(tmp_path):
     program = """
         import sys, keras, numpy as np
         inner = keras.layers.Lambda(keras.ops.log)
-        model = keras.Sequential([keras.Input((4,)), keras.Sequential([inner], name=sys.argv[1]), keras.layers.Dense(1)])
+        model = keras.Sequential([keras.Input((4,)), keras.Sequential([inner], name=sys.argv[1])])
+        model.add(keras.layers.Dense(1))
         model.compile("sgd", "mse")
         model.train_on_batch(np.zeros((2, 4), "float32"), np.ones((2, 1)))
     """

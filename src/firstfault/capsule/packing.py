@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import inspect
 import io
 import marshal
@@ -100,6 +101,10 @@ class Packer:
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if issubclass(kind, io.IOBase):
             return ("absent", f"a {kind.__name__}")
+        if kind is contextvars.ContextVar:  # a library's local class may name one, and it cannot be pickled
+            with contextlib.suppress(LookupError):
+                return ("context", value.name, {"default": contextvars.Context().run(value.get)})
+            return ("context", value.name, {})
         if kind is types.CodeType:  # cloudpickle would drop the name of its file
             return ("code", marshal.dumps(value))
         if issubclass(kind, types.ModuleType) and sys.modules.get(name := value.__name__) is value:

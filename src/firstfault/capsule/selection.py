@@ -26,6 +26,7 @@ _LAYER_NAMESPACES = ("torch", "torch.nn", "torch.nn.functional", "keras.activati
 _SCALARS = {type(None), bool, int, float, complex}
 _CONTAINERS = (dict, list, tuple, set, frozenset, types.MappingProxyType, os._Environ)
 _CODE = (type, types.FunctionType, types.ModuleType)
+_OF_THE_RUN = ("trainer", "fabric", "logger", "loggers")  # attributes that lead from a model to accounts and datasets
 # Methods that a framework or Python calls, although the user's code does not name them.
 _IMPLICIT = (
     *("forward", "backward", "call", "setup", "tree_flatten", "tree_unflatten"),
@@ -56,6 +57,7 @@ class Use:
     labels: frozenset[str]
     certain: bool = True  # else the step may not read it at all
     handed_on: bool = False  # to code that may take any part of it
+    by_library: bool = False  # it is a library's own state, which may be needed in ways that leave no trace
     by_constructor: bool = False
     is_argument: bool = False  # of a constructor, which can run with any other text in place of a password
 
@@ -118,9 +120,9 @@ class Selection:
         )
 
     def variable(self, name: str, value: Any, aliases: Collection[str] = (), *, of_module: bool = False) -> Any:
-        """Return what to store for a closure's variable, or for a global, which has `aliases` and serves constructors too.
+        """Return what to store for a closure's variable or a global. Only a global has `aliases`.
 
-        `of_module` if it is read as `module.name`.
+        A global serves constructors too. `of_module` if it is read as `module.name`.
         """
         for reads in (self.step, self._possible, self._constructors):
             if name in (reads.fields if of_module else reads.variables):
@@ -177,15 +179,18 @@ class Selection:
         chosen = {}
         for name, value in state.items():
             names = frozenset([name, name.lstrip("_"), *(f"{each}[]" for each in labels)])
-            inner = replace(use, name=f"the attribute {name}", labels=names, handed_on=False)
+            inner = replace(use, name=f"the attribute {name}", labels=names, handed_on=False, by_library=False)
             is_own = is_plain or name in self._functions.attributes
             is_internal = name.startswith("_") and of_framework and not is_own and name not in of_library
             if name in of_framework or name.startswith("__") or is_internal:
                 chosen[name] = value
             elif name in of_library or not is_own:
-                is_setting = name in of_library and (isinstance(value, str) or not self._complete)
-                is_read = is_setting or every or name in self.library_words or self.step.has_field(name)
-                chosen[name] = self._choose(value, replace(inner, certain=use.certain and is_read, handed_on=True))
+                is_named = every or name in self.library_words or self.step.has_field(name)
+                is_needed = is_named or name.lstrip("_") not in _OF_THE_RUN
+                is_read = is_named or (name in of_library and is_needed)
+                by_library = is_needed and (name in of_library or not owners.is_users(kind))
+                inner = replace(inner, certain=use.certain and is_read, handed_on=True, by_library=by_library)
+                chosen[name] = self._choose(value, inner)
             else:
                 outer = replace(use, handed_on=use.handed_on or bool(of_library))
                 chosen[name] = self._entry(name, value, inner, outer, every=every, keyed=keyed)
@@ -251,7 +256,9 @@ class Selection:
             finally:
                 self._enclosing.remove(id(value))
         if not use.certain and owners.is_opaque(value.__self__ if kind is types.MethodType else value):
-            return Withheld(use.name)
+            if not use.by_library:
+                return Withheld(use.name)
+            use = replace(use, certain=True)
         _, other = self._uses.get(id(value), (value, use))
         flags = {
             name: getattr(use, name) or getattr(other, name) for name in ("certain", "handed_on", "by_constructor")

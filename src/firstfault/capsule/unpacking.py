@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import io
 import marshal
@@ -123,6 +124,8 @@ class Unpacker:
                 return self._find(module, name)
             case ("code", compiled):
                 return marshal.loads(compiled)
+            case ("context", name, options):
+                return contextvars.ContextVar(name, **options)
             case ("plain", container):
                 return container
             case ("absent", what):

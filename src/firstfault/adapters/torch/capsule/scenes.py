@@ -267,7 +267,11 @@ def _encode_call(call: Call, selection: Selection) -> dict[str, Any]:
     data["until_backward"] = call.until_backward
     data["host_rng"] = call.host_rng and (call.host_rng.python, call.host_rng.numpy)
     data["inputs"] = [
-        {**{name: getattr(each, name) for name in _INPUT.split()}, "batch": each.batch and each.batch[1]}
+        {
+            **{name: getattr(each, name) for name in _INPUT.split()},
+            "batch": each.batch and each.batch[1],
+            "computed": each.computed,
+        }
         for each in call.inputs
     ]
     enclosed = {id(each): each for each in _native.tensors_in([call.args, call.kwargs])}
@@ -285,6 +289,7 @@ def _decode_call(data: dict[str, Any]) -> Call:
     for stored in data["inputs"]:
         call.inputs.append(each := Input(**{name: stored[name] for name in _INPUT.split()}))
         each.batch = None if stored["batch"] is None else (_BATCH, stored["batch"])
+        each.computed = stored.get("computed", False)
         each.original = 0 if stored["original"] is None else id(stored["original"])
     if not isinstance(call.target, Module):
         call.args = tuple(map(_on_this_machine, call.args))
