@@ -49,8 +49,11 @@ def written_parts(names: Iterable[str | None], files: Iterable[str]) -> list[str
     parts = {part for name in names if name for part in parts_of(name)}
     if not parts:
         return []
-    known = _vocabulary(frozenset(filter(source.is_users, files)), len(sys.modules), len(linecache.cache))
-    keys = _dictionary_keys() - set(_OURS)
+    try:
+        known = _vocabulary(frozenset(filter(source.is_users, files)), len(sys.modules), len(linecache.cache))
+        keys = _dictionary_keys() - set(_OURS)
+    except Exception:  # other threads go on meanwhile. The fault must still be recorded, and shares no name
+        return []
     # A key such as "17" or "ward_7" looks like a counted layer, and one such as "score" like a library's own name.
     return sorted(
         part

@@ -51,7 +51,7 @@ def is_numeric(kind: type) -> bool:
 
 def is_opaque(value: Any) -> bool:
     """Whether this is a library's object that may hold text in a form of its own, as a database client does."""
-    kind = type(value)
+    kind: type = type(value)
     if _package(kind) == "numpy":
         return getattr(getattr(value, "dtype", None), "kind", "f") in ("O", "S", "U", "T")
     if is_users(kind) or issubclass(kind, (*NAMESPACES, Mapping, enum.Enum, type)) or hasattr(kind, "to_dict"):

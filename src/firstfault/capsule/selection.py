@@ -165,7 +165,8 @@ class Selection:
 
     def attributes(self, owner: Any, state: Mapping[str, Any]) -> dict[str, Any]:
         """Return what to store of an object's attributes. Those that a framework needs are stored whole."""
-        self.notice(kind := type(owner))
+        kind: type = type(owner)
+        self.notice(kind)
         use, (of_framework, of_library) = self._use_of(owner), owners.inherited_attributes(kind)
         if owners.is_users(kind):
             use = replace(use, labels=use.labels | {"self"})
@@ -198,7 +199,7 @@ class Selection:
 
     def applies_to(self, value: Any) -> bool:
         """Whether an object is pruned: it is the user's, or the user's code reaches it and it is no framework's."""
-        kind = type(value)
+        kind: type = type(value)
         if issubclass(kind, (*_CODE, enum.Enum, types.MethodType)):
             return False
         if owners.is_users(kind) or issubclass(kind, owners.NAMESPACES):
@@ -208,7 +209,8 @@ class Selection:
 
     def reduced(self, value: Any, parts: tuple[Any, ...]) -> tuple[Any, ...]:
         """Prune what `__reduce_ex__` gives for an object: its constructor's arguments, its state and its entries."""
-        make, arguments, state, items, pairs, *rest = (*parts, None, None, None)[: max(5, len(parts))]
+        padded: tuple[Any, ...] = parts + (None,) * (5 - len(parts))
+        make, arguments, state, items, pairs, *rest = padded
         kind, use = type(value), self._use_of(value)
         has_setter = hasattr(kind, "__setstate__")
         if kind is functools.partial:
@@ -271,10 +273,9 @@ class Selection:
 
     def _use_of(self, value: Any) -> Use:
         use = self._uses[id(value)][1] if id(value) in self._uses else Use("an object", frozenset())
-        is_layer = bool(
-            owners.inherited_attributes(type(value)).of_framework
-        )  # part of the model, however it is reached
-        return replace(use, certain=True) if is_layer else use
+        kind: type = type(value)
+        # A layer is part of the model, however it is reached.
+        return replace(use, certain=True) if owners.inherited_attributes(kind).of_framework else use
 
     def _storage(self, mapping: Any, part: Any, use: Use) -> Any:
         """Prune a part of a mapping's state if it is the dictionary that has the mapping's entries."""

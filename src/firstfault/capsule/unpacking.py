@@ -8,7 +8,7 @@ import io
 import marshal
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from firstfault import source
@@ -62,7 +62,8 @@ class PrunedDict(dict[Any, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._whole(super().keys(), _called_by_user()))
+        keys: Iterable[Any] = self._whole(super().keys(), _called_by_user())
+        return iter(keys)
 
     def keys(self) -> Any:
         return self._whole(super().keys(), _called_by_user())

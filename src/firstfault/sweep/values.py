@@ -56,7 +56,8 @@ def first_bad(record: object, allow: Collection[str], shared: Collection[int]) -
 
 def _attributes(value: Any, shared: Collection[int]) -> Iterable[tuple[str, Any]] | None:
     """Return the attributes of an object of the user's own class. A library's may keep NaN to mean "not set"."""
-    if not _is_record_class(kind := type(value)):
+    kind: type = type(value)
+    if not _is_record_class(kind):
         return None
     slots = [name for base in kind.__mro__ for name, each in vars(base).items() if type(each) is MemberDescriptorType]
     members = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
