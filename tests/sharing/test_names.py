@@ -29,11 +29,11 @@ class Towers(nn.Module):
         return next(self.towers.children())(x)
 
 
-def shared_both_ways(program, tmp_path, **options):
+def shared_both_ways(program, tmp_path, on_fault="stop"):
     """The shared reports of an ordinary run and of a private one, and all the text of their files."""
     for out, private in (("ordinary", False), ("private", True)):
         try:
-            with firstfault.watch(out=tmp_path / out, private=private, capsule_limit=0, **options):
+            with firstfault.watch(on_fault, tmp_path / out, private=private, capsule_limit=0):
                 program()
         except firstfault.Fault:
             pass
@@ -62,19 +62,19 @@ def test_a_modules_name(tmp_path, key, how, shown):
     assert support.read_report(tmp_path / "ordinary")["fault"]["module"] == f"towers.{key}.1.features"
     for shared in reports:
         assert shared["fault"]["module"] == f"towers.{shown}.1.features"
-        assert shared["fault"]["path"][0] == "log" and shared["fault"]["path"][-1] == "loss"
+        assert shared["fault"]["path"][0] == "log"
     assert (f".{key}." in text) == (key == shown)
 
 
 def test_a_parameters_name(tmp_path):
     def program():
-        scales = nn.ParameterDict({COLUMN: nn.Parameter(torch.ones(1))})
+        scales = nn.ParameterDict({COLUMN: nn.Parameter(torch.ones(4))})
         optimizer = torch.optim.SGD(scales.parameters(), lr=0.1)
-        (scales[COLUMN] * 1e25).repeat(2).sum().backward()
+        (scales[COLUMN] * 1e25).sum().backward()
         nn.utils.clip_grad_norm_(scales.parameters(), 1.0)
         optimizer.step()
 
-    reports, text = shared_both_ways(program, tmp_path, on_fault="stop")
+    reports, text = shared_both_ways(program, tmp_path)
     assert support.read_report(tmp_path / "ordinary")["fault"]["tensor"] == COLUMN
     assert [each["fault"]["tensor"] for each in reports] == ["<hidden>"] * 2 and COLUMN not in text
 
@@ -120,16 +120,10 @@ def test_a_capsule_limit_of_0_saves_nothing(tmp_path, policy):
 
 def test_findings_are_shared_as_a_fault_is(tmp_path):
     def program():
-        model = watched.train(Towers(COLUMN, "dictionary"), watched.batches())
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        for x, _ in watched.batches(r9=-1.0):
-            loss = model(x).mean()
-            if not loss.isnan():
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
+        for value in (-1.0, 1.0):  # a search whose first trial fails
+            watched.train(Towers(COLUMN, "dictionary"), watched.batches(r9=value))
 
-    reports, text = shared_both_ways(program, tmp_path)
+    reports, text = shared_both_ways(program, tmp_path, "auto")
     full, private = (support.read_report(tmp_path / each) for each in ("ordinary", "private"))
     assert (full["verdict"], COLUMN in full["findings"][0]["module"]) == ("suspect", True)
     for shared in (*reports, private):

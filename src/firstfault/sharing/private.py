@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from firstfault import attempts, runs, terminal
 from firstfault.errors import UsageError
+from firstfault.reporters import _wording as wording
 from firstfault.reporters import json as json_reporter
 from firstfault.reporters import text
 from firstfault.sharing import store, vocabulary
@@ -70,7 +71,7 @@ class PrivateAttempt(attempts.Attempt):
         for name, contents in store.files(shared).items():
             self._disk.put(name, contents)
         public = as_report(shared, self._disk.info, ".")  # its own path may name a user or a study
-        self._warnings = public["warnings"]
+        self._warnings = wording.other_warnings(public)
         self._disk.publish(json_reporter.render(public))
         self._disk.save_info()
 
