@@ -54,8 +54,8 @@ def damage_that_is_left_or_averaged_is_a_fault():
             updates = [fitted(network(Log), data).get_weights() for data in (table(r27=-1.0), table())]
             server.set_weights([(one + other) / 2 for one, other in zip(*updates, strict=True)])
 
-    for program, ending in ((left, "no sound model"), (averaged, "reached another model")):
-        fault = fault_of(program)
+    faults = [fault_of(left), fault_of(averaged)]
+    for fault, ending in zip(faults, ("no sound model", "reached another model"), strict=True):
         check(fault, op="log", step=3, weights_intact=False)
         assert ending in fault["notes"][-1], fault["notes"]
 
