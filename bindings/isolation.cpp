@@ -96,9 +96,6 @@ class LineHook {
 
 void bind_isolation(nb::module_& module) {
   module.def("fork_isolated", fork_isolated);
-  module.def("redirect_writes", [](const nb::bytes& scratch, const std::vector<nb::bytes>& writable) {
-    return isolation::redirect_writes(text_of(scratch), texts_of(writable));
-  });
   module.def("trace_lines", [](nb::object guard, nb::object checker_for) {
     const nb::capsule hook(new LineHook(std::move(guard), std::move(checker_for)),
                            [](void* owned) noexcept { delete static_cast<LineHook*>(owned); });

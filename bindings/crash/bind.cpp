@@ -1,9 +1,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 
 #include "crash/python_stack.h"
 #include "firstfault/copies.h"
 #include "firstfault/crash.h"
+#include "firstfault/isolation.h"
 #include "firstfault/opens.h"
 #include "os.h"
 
@@ -43,11 +45,14 @@ nb::list native_stack(const Evidence& evidence) {
 
 // The hooks that the program has for before a fork are left out. It would notice them here, and in the copy they could
 // wait for ever for a thread that is not there. All else that PyOS_BeforeFork does is to take the import lock.
-pid_t copy_interpreter(pid_t (*copy)()) {
+// `isolate` runs in the copy before its hooks for after a fork, and what it returns lives until they have run.
+template <class Isolate>
+pid_t copy_interpreter(pid_t (*copy)(), Isolate isolate) {
   const nb::module_ imports = nb::module_::import_("_imp");
   imports.attr("acquire_lock")();
   const pid_t pid = copy();
   if (pid == 0) {
+    [[maybe_unused]] const auto during_hooks = isolate();
     PyOS_AfterFork_Child();
   } else {
     imports.attr("release_lock")();
@@ -111,8 +116,14 @@ void bind_crash(nb::module_& module) {
   module.def("trace_opens", [](int log, const nb::bytes& original, const nb::bytes& substitute) {
     return crash::trace_opens(log, text_of(original), text_of(substitute));
   });
-  module.def("copy_aside", [] { return copy_interpreter(crash::copy_aside); });
-  module.def("copy_as_child", [] { return copy_interpreter(crash::copy_as_child); });
+  module.def("copy_aside", [] { return copy_interpreter(crash::copy_aside, [] { return isolation::NothingNew(); }); });
+  module.def("copy_as_child", [](const nb::bytes& scratch, const nb::bytes& writable) {
+    bool redirected = false;
+    const pid_t pid = copy_interpreter(crash::copy_as_child, [&] {
+      return redirected = isolation::redirect_writes(text_of(scratch), {text_of(writable)});
+    });
+    return std::pair(pid, redirected);
+  });
 }
 
 }  // namespace firstfault::python

@@ -290,6 +290,31 @@ def test_a_thread_puts_back_the_objects_that_it_changed(capfd, caplog):
     assert drawn == [python.random(), numpy.random(), torch.rand(1, generator=own).item()]
 
 
+def test_what_another_thread_changes_meanwhile_is_kept():
+    progress, losses = {"uploaded": 0}, []
+    has_read, has_uploaded = threading.Lock(), threading.Lock()
+
+    def upload():
+        with has_read:
+            progress["uploaded"] = 1
+            has_uploaded.release()
+
+    def step():
+        uploaded = progress["uploaded"]
+        losses.append(uploaded)
+        has_read.release()
+        has_uploaded.acquire()
+
+    has_read.acquire()
+    has_uploaded.acquire()
+    (idle := threading.Timer(60, print)).start()  # a thread that outlives the replay
+    (thread := threading.Thread(target=upload)).start()
+    apart.guarded(step)
+    idle.cancel()
+    thread.join()
+    assert (progress, losses) == ({"uploaded": 1}, [])
+
+
 def test_an_import_and_the_programs_finalizers_are_let_through(monkeypatch):
     class Journal:
         def __del__(self):

@@ -7,8 +7,8 @@
 namespace firstfault::crash {
 
 // A copy that the process cannot notice: it is no child, and no SIGCHLD comes. It shares no pipe, socket, device, file
-// lock or file position. Every signal is blocked but that of an alarm, which ends a copy that is stuck on such a lock
-// before anyone knows of it: call alarm(0) once someone does.
+// lock, file position or writable memory. Every signal is blocked but that of an alarm, which ends a copy that is stuck
+// on such a lock before anyone knows of it: call alarm(0) once someone does.
 pid_t copy_aside();
 
 // A child that dies with the calling thread, has every signal at its default and a process group of its own, and

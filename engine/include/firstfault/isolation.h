@@ -2,6 +2,7 @@
 // System calls are answered through a seccomp listener, which needs Linux 5.9 on x86-64 or AArch64, and no privilege.
 #pragma once
 
+#include <sys/resource.h>
 #include <sys/types.h>
 
 #include <memory>
@@ -25,6 +26,19 @@ pid_t fork_detached(int keep);
 // the folder `scratch`, where only they see it. Under the `writable` folders it goes through. They cannot connect
 // sockets, hold file locks, or signal a process that they did not start. False if the kernel cannot do this.
 bool redirect_writes(const std::string& scratch, const std::vector<std::string>& writable);
+
+// While one lives, the process can open no file or socket, and unless it is root, start no thread or process. It is for
+// a child that cannot use `redirect_writes`, because its own children will: only one of a line may.
+class NothingNew {
+ public:
+  NothingNew();
+  ~NothingNew();
+  NothingNew(const NothingNew&) = delete;
+  NothingNew& operator=(const NothingNew&) = delete;
+
+ private:
+  rlimit files_{}, processes_{};
+};
 
 // For a thread of the program itself: until it is released, each system call of this thread, or of one that it starts,
 // fails with EPERM if the program could notice it. GPU drivers and the caches of compilers are exempt.

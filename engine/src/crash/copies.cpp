@@ -52,6 +52,7 @@ pid_t copy_aside() {
     sigdelset(&all, SIGALRM);
     pthread_sigmask(SIG_SETMASK, &all, nullptr);
     alarm(kSecondsToSettle);
+    isolation::detach_memory();
     return 0;
   }
   if (between > 0) waitpid(between, nullptr, __WCLONE);

@@ -17,8 +17,8 @@
 namespace firstfault::isolation {
 namespace {
 
-// Shared memory that no file holds is copied up to this size. More is made read-only.
-constexpr std::size_t kMostCopiedBytes = std::size_t{256} << 20U;
+// Shared memory that no file holds is copied up to this size in all, the smallest first. The rest is made read-only.
+constexpr std::size_t kMostCopiedBytes = std::size_t{128} << 20U;
 
 Descriptor reopened(int fd, int flags) {
   Descriptor own(open(link_to(fd).c_str(), O_RDONLY | O_NONBLOCK | (flags & O_APPEND)));
@@ -62,9 +62,10 @@ bool map_privately(const Shared& shared, const Path& path) {
 }
 
 // It reads through /proc, where a page past the end of a file is an error and not a SIGBUS.
-bool replace_by_copy(const Shared& shared) {
+bool replace_by_copy(const Shared& shared, std::size_t& budget) {
   const Descriptor memory(open("/proc/self/mem", O_RDONLY | O_CLOEXEC));
-  if (shared.size > kMostCopiedBytes || memory.get() < 0) return false;
+  if (shared.size > budget || memory.get() < 0) return false;
+  budget -= shared.size;
   void* copy = mmap(nullptr, shared.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   return copy != MAP_FAILED && pread(memory.get(), copy, shared.size, reinterpret_cast<off_t>(shared.start)) > 0 &&
          mremap(copy, shared.size, shared.size, MREMAP_MAYMOVE | MREMAP_FIXED, shared.start) != MAP_FAILED;
@@ -99,11 +100,27 @@ void detach_memory() {
       open_files[{status.st_ino, std::string(target_of(link_to(fd)).view())}] = fd;
     }
   });
+  std::ranges::sort(mappings, {}, &Shared::size);
+  std::size_t budget = kMostCopiedBytes;
   for (const Shared& shared : mappings) {
     const auto held = open_files.find({shared.inode, shared.path});
     if (map_privately(shared, held == open_files.end() ? Path(shared.path) : link_to(held->second))) continue;
-    if (is_gpu(Path(shared.path)) || !replace_by_copy(shared)) mprotect(shared.start, shared.size, PROT_READ);
+    if (is_gpu(Path(shared.path)) || !replace_by_copy(shared, budget)) mprotect(shared.start, shared.size, PROT_READ);
   }
+}
+
+NothingNew::NothingNew() {
+  getrlimit(RLIMIT_NOFILE, &files_);
+  getrlimit(RLIMIT_NPROC, &processes_);
+  const rlimit no_files{0, files_.rlim_max};
+  const rlimit no_processes{0, processes_.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &no_files);
+  setrlimit(RLIMIT_NPROC, &no_processes);
+}
+
+NothingNew::~NothingNew() {
+  setrlimit(RLIMIT_NOFILE, &files_);
+  setrlimit(RLIMIT_NPROC, &processes_);
 }
 
 pid_t fork_detached(int keep) {

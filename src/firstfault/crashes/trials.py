@@ -61,9 +61,12 @@ class Trial:
         self.out_of_memory = False
         self._most_memory = (linux.vitals(os.getpid()) or (0, 0))[1] + linux.available_bytes() // 2
         self._started = time.monotonic()
-        self._pid = _native.copy_as_child()
+        writable = os.path.realpath(flight.folder)
+        self._pid, redirected = _native.copy_as_child(os.fsencode(self._scratch), os.fsencode(writable))
         if self._pid == 0:
             try:
+                if not redirected:
+                    child.refuse_writes([writable])
                 self._be_child(prepare, load, lines, swap)
             finally:
                 os._exit(0)
@@ -114,9 +117,6 @@ class Trial:
     ) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         _native.open_box(os.fsencode(self._stem), 0)
-        writable = os.path.realpath(flight.folder)
-        if not _native.redirect_writes(os.fsencode(self._scratch), [os.fsencode(writable)]):
-            child.refuse_writes([writable])
         try:
             prepare()
             signal.alarm(0)

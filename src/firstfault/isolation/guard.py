@@ -133,6 +133,8 @@ class ThreadGuard:
                     log.keep_attribute(value, name)
                 if not is_local:
                     log.keep_contents(value)
+                if line.may_change:
+                    log.note_change(value)
         if is_users:
             for name in line.stored_globals:
                 log.keep_global(frame.f_globals, name)

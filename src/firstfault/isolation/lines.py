@@ -14,6 +14,11 @@ from typing import Any
 MISSING: Any = object()
 _MOST_ITEMS, _MOST_DEPTH = 64, 5
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
+_CHANGES = """
+    append appendleft extend extendleft insert pop popleft popitem remove discard clear add update setdefault sort
+    reverse rotate move_to_end subtract shuffle heappush heappop heapreplace heappushpop insort fill put copyto at
+"""
+_CHANGING_NAMES = frozenset(_CHANGES.split())
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
@@ -28,6 +33,7 @@ class Line:
     stored_cells: set[str] = field(default_factory=set)
     stored_attributes: set[str] = field(default_factory=set)
     stores_item: bool = False
+    may_change: bool = False  # it assigns an item, works in place, or calls a method such as `append`
     opens_block: bool = False  # it is a `with` line, which Python visits again just before it calls __exit__
 
 
@@ -53,6 +59,9 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
         elif operation in ("STORE_ATTR", "DELETE_ATTR"):
             line.stored_attributes.add(name)
         line.stores_item |= operation in ("STORE_SUBSCR", "STORE_SLICE")
+        in_place = operation.startswith("INPLACE") or (operation == "BINARY_OP" and instruction.argrepr.endswith("="))
+        names_change = isinstance(name, str) and name in _CHANGING_NAMES
+        line.may_change |= line.stores_item or in_place or names_change or operation == "DELETE_SUBSCR"
         line.opens_block |= "WITH" in operation or operation == "LOAD_SPECIAL"
     return lines
 

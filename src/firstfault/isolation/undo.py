@@ -10,6 +10,7 @@ import gc
 import operator
 import random
 import sys
+import threading
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -26,10 +27,15 @@ class UndoLog:
     def __init__(self) -> None:
         self._steps: dict[Hashable, Callable[[], object]] = {}  # each holds its object, so that no id is reused
         self.new: dict[int, Any] = {}  # by id, the objects that the replay has made, which are left as they are
+        self._only_read: set[int] = set()  # containers that no line has been seen to change
         self._functions: dict[types.CodeType, list[types.FunctionType]] = {}
 
     def undo(self) -> None:
         """Restore everything, and start afresh."""
+        if threading.active_count() > 2:  # then a change in those may be another thread's, and must stay
+            for key in self._only_read:
+                self._steps.pop(key, None)
+        self._only_read.clear()
         self.new.clear()
         while self._steps:
             with contextlib.suppress(Exception):
@@ -60,6 +66,13 @@ class UndoLog:
             self._steps[id(value)] = functools.partial(_overwrite, value, value[:])
         elif is_writable_array(value) and value.nbytes <= MOST_ARRAY_BYTES:
             self._steps[id(value)] = functools.partial(_overwrite, value, value.copy())
+        else:
+            return
+        self._only_read.add(id(value))
+
+    def note_change(self, value: Any) -> None:
+        """Note that the replay itself may be about to change what `value` holds."""
+        self._only_read.discard(id(value))
 
     def keep_global(self, namespace: dict[str, Any], name: str) -> None:
         step = functools.partial(_reassign, namespace, name, namespace.get(name, MISSING))
