@@ -19,6 +19,7 @@
 namespace firstfault::python {
 
 struct Site {
+  nb::object running;  // keeps the address of the frame's own code from being reused
   nb::object code;
   int offset = 0;
   std::vector<std::pair<nb::object, int>> variables;
@@ -45,6 +46,19 @@ bool is_plain(PyObject* value) {
   return type.starts_with("numpy.int") || type.starts_with("numpy.uint") || type.starts_with("numpy.float");
 }
 
+// Code is a key in many tables, but what Dynamo generates may have a dictionary among its constants.
+nb::object hashable(const nb::object& code) {
+  if (PyObject_Hash(code.ptr()) != -1) return code;
+  PyErr_Clear();
+  const nb::list constants;
+  for (const nb::handle constant : code.attr("co_consts")) {
+    const bool can_hash = PyObject_Hash(constant.ptr()) != -1;
+    PyErr_Clear();
+    PyList_Append(constants.ptr(), can_hash ? constant.ptr() : Py_None);
+  }
+  return code.attr("replace")(nb::arg("co_consts") = nb::tuple(constants));
+}
+
 const Site* site_of(PyFrameObject* frame, nb::handle loop_variables) {
   // Never freed: stacks point into it, and it must not drop references after the interpreter has gone.
   static auto& sites = *new std::unordered_map<Place, Site, PlaceHash>;
@@ -52,8 +66,8 @@ const Site* site_of(PyFrameObject* frame, nb::handle loop_variables) {
   const Place place{code.ptr(), offset_of(frame)};
   if (const auto known = sites.find(place); known != sites.end()) return &known->second;
   if (sites.size() >= kMostSites) return nullptr;
-  Site site{.code = code, .offset = place.second, .variables = {}};
-  for (const nb::handle item : loop_variables(code, place.second)) {
+  Site site{.running = code, .code = hashable(code), .offset = place.second, .variables = {}};
+  for (const nb::handle item : loop_variables(site.code, place.second)) {
     site.variables.emplace_back(nb::object(item[0]), nb::cast<int>(item[1]));
   }
   return &sites.emplace(place, std::move(site)).first->second;

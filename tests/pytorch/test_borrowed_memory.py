@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import mmap
 import os
@@ -18,6 +19,7 @@ from watched import Net, fault_of, outcome, table, train, unharmed
 
 from firstfault import _native
 
+stop_of = functools.partial(fault_of, on_fault="stop")
 ROWS = table().tensors[0].numpy()
 TARGETS = table().tensors[1]
 Pair = collections.namedtuple("Pair", "x weight")
@@ -83,7 +85,7 @@ def test_a_mapping_can_be_closed(borrow):
 
 @pytest.mark.parametrize("name", ["from_numpy", "view", "array", "named tuple", "slots", "ordered dictionary"])
 def test_a_batch_whose_mapping_was_closed_is_still_diagnosed(name):
-    fault = fault_of(lambda: step_from_mappings(BORROWERS[name], bad_step=1))
+    fault = stop_of(lambda: step_from_mappings(BORROWERS[name], bad_step=1))
     check(fault, step=1, op="log", module="features", confidence="reproduced")
     assert "-3" in fault["cause"]
 

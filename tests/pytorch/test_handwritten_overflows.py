@@ -1,5 +1,6 @@
 """Hand-written clips and updates whose overflow stops the learning in silence, and parameters that are being filled."""
 
+import functools
 import math
 
 import pytest
@@ -8,6 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 from verdicts import check
 from watched import Net, batches, fault_of, train, unharmed
+
+stop_of = functools.partial(fault_of, on_fault="stop")
 
 
 def losses(model, factor):
@@ -57,7 +60,7 @@ def updated(update, factor, returned=False):
 @pytest.mark.parametrize("update", [scaled_copies, scaled_rate, each_on_its_own])
 def test_a_clip_that_writes_no_gradient(update, returned):
     unharmed(lambda: updated(update, 1e6, returned), steps=8)
-    fault = fault_of(lambda: updated(update, 1e24, returned))
+    fault = stop_of(lambda: updated(update, 1e24, returned))
     check(fault, code="FF0601", step=3, phase="clip", line=".norm()")
     assert "weight" in fault["cause"]
 
@@ -89,7 +92,7 @@ def clip_when_accumulated(parameter):
 @pytest.mark.parametrize("register", [clip_on_the_way, clip_when_accumulated])
 def test_a_clip_in_a_gradient_hook(register):
     unharmed(lambda: hooked(register, 0.0), steps=8)
-    check(fault_of(lambda: hooked(register, 1e24)), code="FF0601", step=3, phase="clip", line="_hook(lambda")
+    check(stop_of(lambda: hooked(register, 1e24)), code="FF0601", step=3, phase="clip", line="_hook(lambda")
 
 
 def in_place(parameter, gradient, state):
@@ -130,7 +133,7 @@ def adaptive(rule, factor, returned=False):
 @pytest.mark.parametrize("rule", [in_place, rebinding, with_a_power])
 def test_a_second_moment_that_overflows(rule, returned):
     unharmed(lambda: adaptive(rule, 1e6, returned), steps=8)
-    fault = fault_of(lambda: adaptive(rule, 1e24, returned))
+    fault = stop_of(lambda: adaptive(rule, 1e24, returned))
     check(fault, code="FF0602", step=3, phase="optimizer", tensor="body.0.weight", line="state")
 
 
@@ -188,7 +191,7 @@ def test_a_new_parameter_that_is_filled_before_use_is_healthy(grow):
 
 @pytest.mark.usefixtures("empty_holds_nan")
 def test_a_new_parameter_that_is_used_half_filled_is_a_fault():
-    check(fault_of(lambda: widened(half_forgotten)), code="FF0503", step=8, tensor="head.weight")
+    check(stop_of(lambda: widened(half_forgotten)), code="FF0503", step=8, tensor="head.weight")
 
 
 @pytest.mark.usefixtures("empty_holds_nan")
@@ -198,4 +201,4 @@ def test_a_write_that_spoils_a_parameter_in_use_is_still_a_fault():
         with torch.no_grad():
             model.head.weight.sub_(5).sqrt_()
 
-    check(fault_of(program), tensor="head.weight", line="sqrt_()")
+    check(stop_of(program), tensor="head.weight", line="sqrt_()")

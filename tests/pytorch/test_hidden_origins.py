@@ -1,6 +1,7 @@
 """Bad values that are made or passed on where the tape cannot see: in torch.func, and in kernels that use pointers."""
 
 import ctypes
+import functools
 import math
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from verdicts import check
 from watched import Net, batches, fault_of, identical, table, train, unharmed
+
+stop_of = functools.partial(fault_of, on_fault="stop")
 
 
 def trained(loss_of, **poison):
@@ -61,12 +64,12 @@ TRANSFORMS = [mapped, mapped_over_a_closure, with_a_jacobian, with_a_tangent, wi
 @pytest.mark.parametrize("loss_of", TRANSFORMS)
 def test_an_origin_inside_a_transform(loss_of):
     unharmed(lambda: trained(loss_of), steps=8)
-    fault = fault_of(lambda: trained(loss_of, r21=-1.0))
+    fault = stop_of(lambda: trained(loss_of, r21=-1.0))
     check(fault, step=2, phase="forward", op="log", line=".log()", sample=21)
 
 
 def test_bad_data_that_enters_a_transform_is_still_the_data():
-    check(fault_of(lambda: trained(mapped_over_a_closure, r21=math.nan)), code="FF0501", phase="input", sample=21)
+    check(stop_of(lambda: trained(mapped_over_a_closure, r21=math.nan)), code="FF0501", phase="input", sample=21)
 
 
 def test_a_gradient_that_goes_bad_inside_a_transform():
@@ -78,7 +81,7 @@ def test_a_gradient_that_goes_bad_inside_a_transform():
         for name, parameter in model.named_parameters():
             parameter.grad = gradients[name].detach()
 
-    check(fault_of(lambda: trained(loss_of, r21=0.0)), step=2, phase="backward", op="sqrt", sample=21)
+    check(stop_of(lambda: trained(loss_of, r21=0.0)), step=2, phase="backward", op="sqrt", sample=21)
 
 
 def test_transforms_compile_to_one_graph():
@@ -163,13 +166,13 @@ def filling(request):
 @pytest.mark.usefixtures("filling")
 @pytest.mark.parametrize(("kernel", "where"), [*PLACES, (custom(numpy_kernel), "module")])
 def test_a_kernel_that_passes_a_nan_on_is_not_blamed(kernel, where):
-    fault = fault_of(lambda: through(lambda x: kernel(x.log()), where, r21=-1.0))
+    fault = stop_of(lambda: through(lambda x: kernel(x.log()), where, r21=-1.0))
     check(fault, step=2, op="log", line="x.log()", sample=21)
 
 
 @pytest.mark.parametrize(("kernel", "where"), PLACES)
 def test_a_kernel_that_makes_a_nan_is_named(kernel, where):
-    fault = fault_of(lambda: through(kernel, where, r21=-1.0))
+    fault = stop_of(lambda: through(kernel, where, r21=-1.0))
     check(fault, code="FF0001", step=2, op="root_kernel" if kernel is root_kernel else "root")
     assert "through a pointer" in fault["cause"]
 
@@ -182,11 +185,11 @@ def test_a_harmless_nan_beside_a_kernel_is_not_blamed():
             np.sqrt(floats_at(x.data_ptr(), x), out=floats_at(out.data_ptr(), out))
         return out + unused.nan_to_num(0.0)
 
-    check(fault_of(lambda: through(function, "module", r21=-1.0)), op="function", sample=21)
+    check(stop_of(lambda: through(function, "module", r21=-1.0)), op="function", sample=21)
 
 
 def test_bad_data_that_a_kernel_passes_on_is_still_the_data():
-    fault = fault_of(lambda: through(custom(extension_kernel), "module", r21=math.nan))
+    fault = stop_of(lambda: through(custom(extension_kernel), "module", r21=math.nan))
     check(fault, code="FF0501", phase="input", sample=21)
 
 
@@ -201,7 +204,7 @@ def test_what_a_model_computed_in_an_earlier_step_is_not_called_input():
             with torch.no_grad():
                 state = out.detach().normal_(generator=torch.Generator()) / (step != 2)
 
-    assert fault_of(program)["phase"] != "input"
+    assert stop_of(program)["phase"] != "input"
 
 
 @pytest.mark.parametrize("part", ["encoder", "layer", "attention"])

@@ -1,5 +1,6 @@
 """The sample is still found when a step makes more small calls than the tape can keep."""
 
+import functools
 import math
 
 import pytest
@@ -11,6 +12,7 @@ from watched import Net, fault_of, outcome, table
 
 from firstfault import _native
 
+stop_of = functools.partial(fault_of, on_fault="stop")
 CALLS = 14_000  # the tape makes room after about 4,000
 
 
@@ -41,11 +43,11 @@ def write_in_a_loop(x):
 
 @pytest.mark.parametrize(("value", "op"), [(math.nan, None), (-1.0, "log")])
 def test_a_value_made_before_many_other_calls_keeps_its_sample(value, op):
-    check(fault_of(lambda: prepared(count_aside, r13=value)), sample=13, op=op)
+    check(stop_of(lambda: prepared(count_aside, r13=value)), sample=13, op=op)
 
 
 def test_a_bad_row_is_recognised_after_a_chain_that_is_too_long_to_keep():
-    check(fault_of(lambda: prepared(write_in_a_loop, r13=math.nan)), code="FF0501", sample=13)
+    check(stop_of(lambda: prepared(write_in_a_loop, r13=math.nan)), code="FF0501", sample=13)
 
 
 def test_the_tape_stays_bounded():

@@ -10,6 +10,7 @@ import numpy as np
 from jax._src import config
 
 from firstfault import _native, notes, source
+from firstfault.adapters import borrowed
 from firstfault.adapters.jax import arrays
 from firstfault.adapters.jax.steps import Handed, Step, step_of
 from firstfault.source import Place
@@ -72,7 +73,11 @@ class Call:
     def keep(self, step: Step, results: list[Any]) -> None:
         self.step, self.results, self.jaxpr = step, results, step.jaxpr()
         self.stack, self.notes = _native.Stack.capture(source.loop_variables), notes.current
-        self.arguments = [arrays.unchanging(each) if type(each) is np.ndarray else each for each in self.arguments]
+        for at, argument in enumerate(self.arguments):
+            if isinstance(argument, np.ndarray):
+                self.arguments[at] = arrays.unchanging(argument)
+            elif borrowed.borrows(argument) and all(at != state.argument for state in step.checked):
+                self.arguments[at] = arrays.with_own_memory(argument)
         if not arrays.is_on_host(results[step.checked[0].result]):
             self.extremes = arrays.extremes([results[each.result] for each in step.checked])
 

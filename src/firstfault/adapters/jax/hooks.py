@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
@@ -11,10 +12,12 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.dlpack
 from jax._src import pjit, traceback_util
 
 from firstfault import source
-from firstfault.adapters.jax import jitted
+from firstfault.adapters import borrowed
+from firstfault.adapters.jax import arrays, jitted
 from firstfault.adapters.jax.jitted import Jitted
 from firstfault.adapters.jax.watcher import Watcher
 
@@ -31,6 +34,8 @@ _replaced: list[tuple[dict[str, Any], str, object, object]] = []
 def install(session: Session) -> None:
     _replace(vars(pjit), "make_jit", _watching(pjit.make_jit))
     _replace(vars(jax), "pmap", _noticing(jax.pmap))
+    _replace(vars(jax), "device_put", _noting_borrowers(jax.device_put))
+    _replace(vars(jax.dlpack), "from_dlpack", borrowed.noting(jax.dlpack.from_dlpack))
     for namespace, name, function in list(_made_earlier()):
         _replace(namespace, name, Jitted(function))
     jitted.watcher = Watcher(session, _hear_saves)
@@ -76,6 +81,19 @@ def _noticing(pmap: Callable[..., Any]) -> Callable[..., Any]:
         return pmap(*args, **kwargs)
 
     return noticed
+
+
+def _noting_borrowers(device_put: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(device_put)
+    def put(x: Any, *args: Any, **kwargs: Any) -> Any:
+        result = device_put(x, *args, **kwargs)
+        with contextlib.suppress(Exception):  # not every kind of array gives its address
+            for array, given in zip(jax.tree.leaves(result), jax.tree.leaves(x), strict=True):
+                if arrays.shares_memory(array, given):
+                    borrowed.note(array)
+        return result
+
+    return put
 
 
 def _made_earlier() -> Iterator[tuple[dict[str, Any], str, Any]]:

@@ -22,6 +22,7 @@ from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.ops import gen_dataset_ops, resource_variable_ops
 from tensorflow.python.util import traceback_utils
 
+from firstfault.adapters import borrowed
 from firstfault.adapters.tensorflow import functions, taps, variables
 from firstfault.adapters.tensorflow.functions import Function
 from firstfault.adapters.tensorflow.watcher import Watcher
@@ -57,6 +58,7 @@ def _hook() -> None:
     _wrap(gen_dataset_ops, "iterator_get_next", _tapping)
     _wrap(gen_dataset_ops, "iterator_get_next_as_optional", _tapping)
     _wrap(dataset_autograph, "_general_purpose_scan", _looping)
+    _wrap(tf.experimental.dlpack, "from_dlpack", borrowed.noting)
     resource_variable_ops.BaseResourceVariable.handle = property(_handle)
     # TensorFlow filters its tracebacks, and quotes in its errors the stack that made an operation.
     own = os.path.dirname(__file__) + os.sep

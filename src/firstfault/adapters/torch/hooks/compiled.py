@@ -49,14 +49,23 @@ def taped(compiled: Function) -> Function:
 def step(adapter: Adapter, callback: object, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An optimizer's step between two graphs. Dynamo is off, and `callback` turns it on."""
     if compiler.is_rehearsing():
-        return None
+        return rehearse_step(args, kwargs)
     traced = functools.partial(compiler.under, callback, run)
     # Dynamo would trace the wrapper of a closure.
     if (tape := compiled_tape()) is None or any(map(callable, (*args[1:], *kwargs.values()))):
         adapter.nested_step()
+        if tape is not None:
+            tape.hooks.compiled.hides_steps = True
         return traced(*args, **kwargs)
     tape.gradients_written = True  # for all we know: a clip is a part of the graph
     return tape.step(traced, args, kwargs)
+
+
+def rehearse_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Stand in for an optimizer's step in a replay: run its closure, and leave the weights alone."""
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    with torch.enable_grad():
+        return closure() if callable(closure) else None
 
 
 def _backward(run: Function, losses: tuple[Tensor, ...], gradients: Any, *options: Any) -> Any:
@@ -67,6 +76,6 @@ def _backward(run: Function, losses: tuple[Tensor, ...], gradients: Any, *option
         sentinel.safely(sentinel.compiled.before_backward)
     kwargs = {"create_graph": options[1], "inputs": options[2] or None}
     result = tape.backward_inside(lambda *_, **__: run(), torch.autograd.backward, (losses, gradients), kwargs)
-    if not sentinel.context.has_optimizer:
+    if not sentinel.context.has_optimizer or sentinel.compiled.hides_steps:
         sentinel.safely(sentinel.compiled.after_backward)
     return result

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -245,17 +246,24 @@ class Clips:
         return Verdict(finding)
 
 
-def _norms_without_hooks(plan: Plan) -> Iterator[list[float]]:
-    from firstfault.adapters.torch.diagnose.replay import gradient_norms
-
-    tables = [(table, dict(table)) for each in plan.suspects for name in _HOOKS if (table := getattr(each, name, None))]
+@contextlib.contextmanager
+def without_hooks(parameters: list[Tensor], kinds: Sequence[str] = _HOOKS) -> Iterator[None]:
+    """Take the gradient hooks off these parameters for a while."""
+    tables = [(table, dict(table)) for each in parameters for kind in kinds if (table := getattr(each, kind, None))]
     try:
         for table, _ in tables:
             table.clear()
-        norms = list(gradient_norms(plan))
+        yield
     finally:
         for table, hooks in tables:
             table.update(hooks)
+
+
+def _norms_without_hooks(plan: Plan) -> Iterator[list[float]]:
+    from firstfault.adapters.torch.diagnose.replay import gradient_norms
+
+    with without_hooks(plan.suspects):
+        norms = list(gradient_norms(plan))
     yield from norms
 
 

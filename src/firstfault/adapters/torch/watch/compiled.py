@@ -19,6 +19,7 @@ class CompiledSteps:
     def __init__(self, sentinel: Sentinel) -> None:
         self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
         self.weights: list[Tensor] = []  # those that the running function may be about to update by hand
+        self.hides_steps = False  # an optimizer's step has a closure, so it is checked as an update by hand
         self._norms: list[float] = []
         self._verdict: Verdict | None = None
 
@@ -28,7 +29,7 @@ class CompiledSteps:
             self._tape.gradients_zeroed()
 
     def after_backward(self) -> None:
-        """There is no optimizer. The diagnosis cannot wait to see whether the weights change: it needs them."""
+        """No step will be seen. The diagnosis cannot wait to see whether the weights change: it needs them."""
         if self._judge.resting:
             return
         self.weights = parameters_on(self._tape)
@@ -38,7 +39,7 @@ class CompiledSteps:
 
     def returned(self) -> None:
         weights, verdict = self.weights, self._verdict
-        self.weights, self._verdict = [], None
+        self.weights, self._verdict, self.hides_steps = [], None, False
         survey = tensors.survey(weights)
         if verdict is not None and math.isnan(survey.largest):
             self._judge.convict(verdict, intact=False)
