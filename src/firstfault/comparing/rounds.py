@@ -60,7 +60,7 @@ def inputs(a: Side, b: Side) -> Iterator[Difference]:
         elif odd.count(None) == 1:
             label, client = ("B", odd[1]) if odd[0] is None else ("A", odd[0])
             summary = f"in {label}, client {client}'s input has another shape or type than the other clients'"
-            found = Difference(Topic.INPUTS, summary, *odd)
+            found = Difference(Topic.INPUTS, summary, odd[0], odd[1])
         else:
             continue
         found.round = one["round"]
@@ -102,7 +102,7 @@ def first_parting(a: Side, b: Side) -> Difference | None:
             continue
         shown = apart(*norms)
         summary = f"the numbers part in {_name(one)}: the new model's norm is {shown[0]} in A and {shown[1]} in B"
-        found = Difference(Topic.NUMBERS, summary, *map(plain, norms), round=one["round"])
+        found = Difference(Topic.NUMBERS, summary, plain(norms[0]), plain(norms[1]), round=one["round"])
         mine, theirs = ({turn["client"]: turn["update"] for turn in each["clients"]} for each in (one, other))
         if mine.keys() == theirs.keys() and all([*mine.values(), *theirs.values()]):
             names = sorted(name for name in mine if _differing_norms(mine[name], theirs[name]))

@@ -22,7 +22,7 @@ LEAST_GAIN = 1.02
 _SAMPLE_SIZE, _LARGEST_SAMPLED = 256, 1 << 16
 _PARALLEL = 0.98  # a cosine
 _MOST_MOMENTUM = 12  # momentum of 0.9 moves a model 10 times as far as its clients do
-_BLOWN_UP = 2  # a client that multiplies the norm by this much is diverging
+_UNSTABLE, _BLOWN_UP = 1.2, 2  # by how much a client's training multiplies the norm
 _SHRINKING = 0.8
 _FIX = "Divide each client's weight by the sum of the weights in that round, as firstfault.aggregate does."
 _FIX_STEP = (
@@ -78,7 +78,7 @@ class RoundNorms:
     @property
     def gain(self) -> float:
         """How many times as large the result is as anything that went into it."""
-        return self.after / max(self.before, self.largest) if self.before > 0 else 1.0
+        return self.after / largest if (largest := max(self.before, self.largest)) > 0 else 1.0
 
     @property
     def client_gain(self) -> float:
@@ -96,9 +96,9 @@ def inflating_rounds(rounds: Sequence[RoundNorms]) -> list[RoundNorms]:
     follows_outlier = False  # momentum goes on applying one client's huge update
     for position, round in enumerate(rounds):
         streak = [*streak, round] if round.gain > LEAST_GAIN else []
-        if streak and not follows_outlier and (_is_rescaling(streak) or _is_geometric(streak)):
+        if streak and not follows_outlier and _is_unexplained(streak):
             guilty = streak
-        elif round.client_gain < _BLOWN_UP:
+        elif round.client_gain < _UNSTABLE:  # else the clients have begun to fail on what they were handed
             guilty = []
         if not streak:
             follows_outlier = position > 0 and not guilty and round.client_gain >= _BLOWN_UP
@@ -157,7 +157,9 @@ def _total_gain(streak: Sequence[RoundNorms]) -> float:
 
 
 def _keeps_direction(rounds: Sequence[RoundNorms]) -> bool:
-    return all(round.cosine > _PARALLEL for round in rounds)
+    """Tell whether the model was only scaled, at least until its size made the clients' training unstable."""
+    is_parallel = [round.cosine > _PARALLEL for round in rounds if round.before > 0]
+    return bool(is_parallel) and (all(is_parallel) or (is_parallel[0] and rounds[0].gain >= 1.1))
 
 
 def _exceeds_momentum(streak: Sequence[RoundNorms]) -> bool:
@@ -166,18 +168,13 @@ def _exceeds_momentum(streak: Sequence[RoundNorms]) -> bool:
     return sum(round.after - round.largest for round in streak) >= _MOST_MOMENTUM * by_clients
 
 
-def _is_rescaling(streak: Sequence[RoundNorms]) -> bool:
-    """Tell whether the model grows and keeps its direction, as it does when the weights add up to more than 1."""
-    return _keeps_direction(streak) and _total_gain(streak) >= 1.5 and _exceeds_momentum(streak)
-
-
-def _is_geometric(streak: Sequence[RoundNorms]) -> bool:
+def _is_unexplained(streak: Sequence[RoundNorms]) -> bool:
     """Tell whether the growth is large, is not levelling off, and is more the server's than the clients'."""
     gains, total = [round.gain for round in streak], _total_gain(streak)
     is_steady = gains[-1] - 1 >= 0.75 * (statistics.median_high(gains) - 1)
     is_still_fast = gains[-1] >= 1.5 and total / max(gains) >= 20
-    least = max(2.5 if _exceeds_momentum(streak) else 6, math.prod(round.client_gain for round in streak))
-    return (is_steady or is_still_fast) and total >= least
+    least = (1.5 if _keeps_direction(streak) else 2.5) if _exceeds_momentum(streak) else 6
+    return (is_steady or is_still_fast) and total >= max(least, math.prod(round.client_gain for round in streak))
 
 
 def _effect(rounds: Sequence[RoundNorms], factor: float) -> str:

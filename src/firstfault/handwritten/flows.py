@@ -193,7 +193,8 @@ class Flows:
     def _holders(self, target: ast.expr) -> set[Variable]:
         found = set()
         while isinstance(target, ast.Attribute | ast.Subscript):
-            found.add(self.place(target := target.value))
+            target = target.value
+            found.add(self.place(target))
         return {variable for variable in found if variable is not None}
 
     def _link(self, sources: Iterable[Variable], targets: Iterable[Variable]) -> None:

@@ -128,7 +128,8 @@ class Learning:
         is_collecting = isinstance(statement, ast.Expr | ast.AugAssign) or any(
             isinstance(target, ast.Subscript) for target in syntax.targets_of(statement)
         )
-        for node in calls or ([statement] if is_collecting else []):
+        sites: list[ast.AST] = [*calls] or ([statement] if is_collecting else [])
+        for node in sites:
             around = self.script.around(node)
             fans_out = any(isinstance(each, Comprehension) or flows.is_map(each) for each in around)
             if len(set(flows.loops_around(node))) < 2 or not (fans_out or isinstance(around[-2], Loop) or calls):

@@ -108,7 +108,7 @@ class _Model:
             self.confirm()
             self.previous, self.current = self.current, _Round(weights, arrival)
         elif self.previous is not None and weights == self.previous.start:
-            self.previous, self.current = None, self.previous
+            self.current, self.previous = self.previous, None
         else:
             self.current = _Round(weights, arrival)
 

@@ -59,7 +59,7 @@ class Visit:
 
     def ended(self, **facts: Any) -> None:
         forms = self._referee.session.facts.latest_inputs if self._stage == "train" else None
-        inputs = forms and [_without_batch_size(form) for form in forms]
+        inputs = [_without_batch_size(form) for form in forms or ()] or None
         self._note("farewell", seconds=round(time.monotonic() - self._began, 3), inputs=inputs, **facts)
         if flight.folder:
             flight.introduce(serving=False)
