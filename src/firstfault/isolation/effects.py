@@ -57,7 +57,7 @@ def lasting_use(value: Any, line: Line, shared: list[range], *, is_local: bool, 
     `shared` holds the addresses of shared memory. A library's line is given more room than the user's, because it
     keeps the files and iterators that it has just made in attributes too.
     """
-    kind = _kind_of(type(value))
+    kind = _kind_of(type(value))  # type: ignore[arg-type]
     if kind == _FILE:
         is_in_memory = isinstance(value, io.StringIO | io.BytesIO)
         return kind if (is_users and not is_local) or (not is_in_memory and _is_writable(value)) else None

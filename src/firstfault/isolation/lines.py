@@ -129,5 +129,5 @@ def _parts(value: Any) -> list[Any]:
             return []
     for base, items in ((dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__)):
         if issubclass(kind, base):
-            return list(itertools.islice(items(value), _MOST_ITEMS))  # type: ignore[operator]
+            return list(itertools.islice(items(value), _MOST_ITEMS))
     return []
