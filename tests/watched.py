@@ -42,6 +42,13 @@ def fault_of(program, **options):
     return report_of(program, **options)["fault"]
 
 
+def finding_of(program, **options):
+    """The one finding of a run that must go on to its end."""
+    report = outcome(program, **options)[1]
+    assert (report["verdict"], len(report["findings"])) == ("suspect", 1), report
+    return report["findings"][0]
+
+
 def bits(result):
     parts = result.state_dict().values() if isinstance(result, nn.Module) else result
     return [part.detach().flatten().contiguous().view(torch.uint8).tolist() for part in parts]

@@ -192,9 +192,3 @@ class Place:
 
 def _numbers(variables: Mapping[str, object]) -> Context:
     return {name: notes.plain_value(value) for name, value in variables.items()}
-
-
-def file_tests_for_nan(frames: Iterable[StackFrame]) -> bool:
-    from firstfault.policy import nan_tests
-
-    return nan_tests.file_tests_for_nan(frames)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from verdicts import check
-from watched import Net, batches, fault_of, outcome, table, train, unharmed
+from watched import Net, batches, fault_of, finding_of, outcome, table, train, unharmed
 
 USES = {
     "a number": lambda out, y: F.mse_loss(out, y).item(),
@@ -27,7 +27,7 @@ def test_an_evaluation_is_diagnosed(use, mode):
         with mode():
             return [USES[use](model(x), y) for x, y in DataLoader(table(r19=-1.0), 8)]
 
-    check(fault_of(program), step=0, op="log", module="features", sample=19)
+    check(finding_of(program), step=0, op="log", module="features", sample=19)
 
 
 def test_an_evaluation_that_forgot_no_grad_is_diagnosed():
@@ -35,16 +35,17 @@ def test_an_evaluation_that_forgot_no_grad_is_diagnosed():
         model = Net()
         return [F.mse_loss(model(x), y).item() for x, y in batches(r19=-1.0)]
 
-    check(fault_of(program), op="log", module="features")
+    check(finding_of(program), op="log", module="features")
 
 
-def test_a_bad_output_after_training_is_a_fault():
+def test_a_bad_output_after_training_is_a_finding_and_under_stop_a_fault():
     def program():
         model = train(Net(), batches()).eval()
         with torch.no_grad():
             return model(torch.tensor([[1.0, 1, 1, -1]])).tolist()
 
-    check(fault_of(program), step=8, op="log")
+    check(finding_of(program), step=8, op="log")
+    check(fault_of(program, on_fault="stop"), step=8, op="log")
 
 
 @pytest.mark.parametrize(

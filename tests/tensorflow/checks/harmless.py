@@ -1,6 +1,7 @@
 """A healthy run is the same watched as unwatched, and the policies do what they say."""
 
 import gc
+import mmap
 import traceback
 import weakref
 
@@ -231,3 +232,19 @@ def test_an_exception_in_any_check_changes_nothing(mode):
         return bits(params)
 
     survives_our_failures(program, "wrapper safely heard call push_tape gradients _handle", at_least=30)
+
+
+def test_memory_that_a_tensor_borrows_can_be_closed():
+    def program():
+        mapping, w = mmap.mmap(-1, 128), tf.Variable(tf.ones([4, 1]))
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(x @ w)
+            w.assign_sub(tape.gradient(loss, w))
+
+        step(tf.experimental.dlpack.from_dlpack(np.frombuffer(mapping, np.float32).reshape(8, 4).__dlpack__()))
+        mapping.close()
+        return mapping.closed
+
+    assert outcome(program)[0] is True

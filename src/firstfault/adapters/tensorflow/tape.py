@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from firstfault import _native, notes, source
+from firstfault.adapters import borrowed
+from firstfault.adapters.tensorflow import tensors
 from firstfault.adapters.tensorflow.functions import Function
 from firstfault.adapters.tensorflow.taps import Tap
 from firstfault.adapters.tensorflow.variables import Variable
@@ -62,7 +64,7 @@ class Tape:
         made, outside, given = self.made, self.outside, [each._id for each in inputs]
         for key, tensor in zip(given, inputs, strict=True):
             if key not in made and key not in outside:
-                outside[key] = tensor
+                outside[key] = tensors.tensor_of(tensor.numpy()) if borrowed.borrows(tensor) else tensor
                 self.held += tensor._num_elements()
         results = [each._id for each in outputs]
         made.update(results)

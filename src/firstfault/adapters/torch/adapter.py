@@ -17,6 +17,7 @@ from firstfault import _native, apart, notes, source
 from firstfault.adapters import numpy
 from firstfault.adapters.torch import distributed, hooks, traits
 from firstfault.adapters.torch.diagnose.plan import Hole
+from firstfault.adapters.torch.watch import hook_steps
 from firstfault.adapters.torch.watch.judge import Judge
 from firstfault.adapters.torch.watch.sentinel import Sentinel
 from firstfault.errors import Fault
@@ -116,12 +117,14 @@ class Adapter:
         self.context.forget_origins()
         numpy.let_go()
 
-    def nested_step(self) -> None:
+    def nested_step(self, optimizer: torch.optim.Optimizer | None = None) -> None:
         """An optimizer steps where the tape is paused. That is in order only inside another optimizer's step."""
         attachment = getattr(self._local, "attachment", None)
         in_order = attachment.tape.stepping if attachment else apart.is_diagnosing()
         if self.context.enabled and not in_order:
             self.judge.session.unwatched(_HIDDEN_STEPS)
+            if attachment and optimizer is not None:
+                attachment.tape.hooks.safely(hook_steps.check, attachment.tape.hooks, optimizer)
 
     def rest(self) -> None:
         """Watch nothing more in this process."""

@@ -91,8 +91,8 @@ def _stepping(adapter: Adapter, step: Function) -> Function:
         # Under torch.compiler.disable, or once it has given up, Dynamo is off inside a compiled function.
         if (tape := outermost_tape() or surface_tape() or compiled_tape()) is None:
             if compiler.is_rehearsing():
-                return None
-            adapter.nested_step()
+                return compiled.rehearse_step(args, kwargs)
+            adapter.nested_step(args[0])
             return step(*args, **kwargs)
         return tape.step(step, args, kwargs)
 
