@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from watched import outcome, seed
+from watched import Net, batches, outcome, report_of, seed, train
 
 from firstfault import _native
 
@@ -169,3 +169,10 @@ def test_a_diagnosis_changes_no_effect_of_the_program(tmp_path, number):
     assert report["fault"] is None
     assert report["findings"], "the NaN was not diagnosed"
     assert watched == unwatched
+
+
+@pytest.mark.usefixtures("either_path")
+def test_a_model_with_no_effects_keeps_its_diagnosis_and_its_capsule(tmp_path):
+    report = report_of(lambda: train(Net(), batches(r27=-1.0)), out=tmp_path, on_fault="stop")
+    assert (report["fault"]["op"], report["warnings"]) == ("log", [])
+    assert [any(folder.iterdir()) for folder in tmp_path.rglob("capsule-*")] == [True]

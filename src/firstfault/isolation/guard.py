@@ -25,7 +25,8 @@ _EXEMPT = {
     "load_source": "/autograph/",
     "run": "/triton/runtime/",
 }
-_PURE_PACKAGES = frozenset({"numpy", "sympy", "mpmath", "einops", "optree", "ml_dtypes"})
+# These only compute, or write to what their caller gives them, as when a capsule is saved.
+_PURE_PACKAGES = frozenset({"numpy", "sympy", "mpmath", "einops", "optree", "ml_dtypes", "cloudpickle", "h5py"})
 _current = threading.local()
 
 
