@@ -210,11 +210,12 @@ void bind_tape(nb::module_& module) {
           "after"_a = -1)
       .def("live_outputs", [](Tape& tape, EntryId id) { return tape.entries().live_outputs(id); })
       .def("clear", [](Tape& tape) { tape.entries().clear(); })
-      .def(
-          "call_as",
-          [](Tape& tape, Kind kind, nb::handle run, nb::handle subject, const nb::tuple& args, const nb::dict& kwargs) {
-            return checked(tape.call({kind, run.ptr(), subject.ptr(), args.ptr(), kwargs.ptr()}));
-          })
+      .def("call_as",
+           [](Tape& tape, Kind kind, nb::handle run, nb::handle subject, const nb::tuple& args, const nb::dict& kwargs,
+              bool holds_borrowed) {
+             return checked(
+                 tape.call({kind, run.ptr(), subject.ptr(), args.ptr(), kwargs.ptr(), {}, nullptr, holds_borrowed}));
+           })
       .def("backward_inside", &Tape::backward_inside)
       .def("call_compiled",
            [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs, const nb::list& models) {

@@ -6,9 +6,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <climits>
 #include <cstring>
+#include <functional>
 #include <numeric>
 #include <span>
 
@@ -20,6 +22,8 @@ using Handle = std::weak_ptr<BorrowedTensor>;
 
 // Reading across a gap of so many bytes costs less than starting another piece.
 constexpr std::int64_t kSmallGap = 64;
+// Anything larger is a whole dataset, and a mapped one may not fit into memory.
+constexpr std::int64_t kLargestCopy = 256 << 20;
 
 iovec piece_at(std::uintptr_t address, std::int64_t bytes) {
   return {reinterpret_cast<void*>(address), static_cast<std::size_t>(bytes)};
@@ -114,6 +118,7 @@ PyObject* BorrowedTensor::on_release(PyObject* capsule, PyObject* /*reference*/)
 // The axes that lie close together are copied as one piece and keep their strides. The others are packed.
 void BorrowedTensor::copy_values() {
   const auto shape = nb::cast<Numbers>(shape_);
+  if (std::reduce(shape.begin(), shape.end(), item_size_, std::multiplies()) > kLargestCopy) return;
   auto strides = nb::cast<Numbers>(strides_);
   std::vector<std::size_t> axes(shape.size());
   std::iota(axes.begin(), axes.end(), 0);

@@ -18,7 +18,7 @@ class BorrowedTensor {
   static std::shared_ptr<BorrowedTensor> of(PyObject* tensor);
 
   [[nodiscard]] bool refers_to(PyObject* tensor) const;
-  // The tensor, or another with its values. None if its memory was unmapped before it could be copied.
+  // The tensor, or another with its values. None if the memory is gone and could not be copied.
   [[nodiscard]] nb::object tensor();
 
  private:

@@ -80,10 +80,10 @@ void Tape::capture(const Invocation& call, Pending& pending) {
     frozen = {};
     frozen.copies_arrays = true;
     freeze_arguments();
-    entry->holds_arrays = frozen.uncopied_bytes > 0;
     entry->bytes += frozen.copied_bytes;
     pending.held += frozen.uncopied_bytes;
   }
+  entry->holds_borrowed = call.holds_borrowed || frozen.uncopied_bytes > 0;
   entry->holes = frozen.holes.size();
   pending.inputs = std::move(frozen.holes);
   pending.inputs.insert(pending.inputs.end(), frozen.enclosed.begin(), frozen.enclosed.end());

@@ -86,7 +86,9 @@ void Entries::updated(std::int64_t step) {
   ++generation_;
   for (const auto& entry : entries_) {
     entry->pinned = false;
-    if (entry->holds_arrays) entry->make_constant();
+    if (!entry->holds_borrowed) continue;
+    entry->make_constant();
+    if (entry->kind == Kind::compound) entry->callable = nb::none();
   }
   sweep(generation_ - kGenerationsKept, step, false);
   limit_ = kBudget;

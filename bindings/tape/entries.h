@@ -65,11 +65,11 @@ struct Entry {
   bool weak = false;
   bool grad_enabled = false;
   bool training = false;
-  bool constant = false;      // only its place is kept, and whoever reads its output holds the value
-  bool consumed = false;      // a backward pass has been through it
-  bool pinned = false;        // kept until the update, although no tensor refers to it
-  bool cleared = false;       // a backward pass, after which gradients were zeroed
-  bool holds_arrays = false;  // the program's own, which were too large to copy
+  bool constant = false;        // only its place is kept, and whoever reads its output holds the value
+  bool consumed = false;        // a backward pass has been through it
+  bool pinned = false;          // kept until the update, although no tensor refers to it
+  bool cleared = false;         // a backward pass, after which gradients were zeroed
+  bool holds_borrowed = false;  // in a closure, or in an array too large to copy: it lasts until the update
   bool marked = false;
 
   void make_constant();

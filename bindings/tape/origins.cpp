@@ -55,7 +55,7 @@ nb::list without_tensors(const Entry& entry) {
     argument.value = argument.before = argument.batch = nb::object();
     argument.borrowed.reset();
   }
-  if (copy->holds_arrays) copy->make_constant();
+  if (copy->holds_borrowed) copy->make_constant();
   nb::list origin;
   origin.append(copy);
   origin.append(nb::none());
@@ -141,7 +141,7 @@ nb::object Origins::born(const Entry& entry, const std::vector<nb::object>& inpu
     operands.append(operand.is_valid() ? operand : nb::none());
     bytes += operand.is_valid() ? torch.bytes(operand.ptr()) : 0;
   }
-  if (bytes > Entries::kBudget || entry.holds_arrays) return origin;
+  if (bytes > Entries::kBudget || entry.holds_borrowed) return origin;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     if (!operands[i].is_none()) operands[i] = with_own_memory(operands[i]);
   }

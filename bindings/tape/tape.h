@@ -24,6 +24,7 @@ struct Invocation {
   PyObject* kwargs;                   // may be null
   std::optional<bool> other_modes{};  // whether the program has function modes of its own, if the caller knows
   PyObject* models = nullptr;         // for a compiled function, a list of the modules that it is known to use
+  bool holds_borrowed = false;        // the subject keeps borrowed memory alive
 };
 
 class Tape {

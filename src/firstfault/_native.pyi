@@ -644,8 +644,10 @@ class Tape:
     def backward_inside(self, run: object, function: object, args: tuple[Any, ...], kwargs: object, /) -> Any: ...
     def live_outputs(self, entry: int, /) -> list[tuple[int, Any]]:
         """The outputs of that call that are still alive, each with its position."""
-    def call_as(self, kind: Kind, run: object, subject: object, args: tuple[Any, ...], kwargs: object, /) -> Any:
-        """Call `run`, and tape that as a call of `subject`."""
+    def call_as(
+        self, kind: Kind, run: object, subject: object, args: tuple[Any, ...], kwargs: object, holds_borrowed: bool, /
+    ) -> Any:
+        """Call `run`, and tape that as a call of `subject`. One that holds borrowed memory is dropped at the update."""
     def call_compiled(self, function: object, args: tuple[Any, ...], kwargs: object, models: list[Any], /) -> Any: ...
     def call(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any: ...
 

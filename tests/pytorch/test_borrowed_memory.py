@@ -104,6 +104,23 @@ def test_a_shared_block_can_be_closed_after_training_through_a_loader():
     unharmed(program, steps=4)
 
 
+def test_a_function_that_was_mapped_does_not_keep_its_closure_open():
+    def fit(x):
+        model = Net()
+        torch.vmap(lambda scale: model(x * scale))(torch.ones(2)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        return model
+
+    def program():
+        mapping = mmap.mmap(-1, ROWS.nbytes)
+        viewed(mapping)[:] = ROWS
+        model = fit(torch.from_numpy(viewed(mapping)))
+        mapping.close()
+        return model
+
+    unharmed(program, steps=1)
+
+
 def test_arrays_can_be_resized():
     def program():
         rows, order, raw = ROWS.copy(), np.arange(8), bytearray(ROWS.tobytes())

@@ -111,7 +111,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _look_of(stats: Stats) -> tuple[int, ...]:
-    return stats.count, stats.nan, stats.inf, stats.first_bad
+    return stats.count, stats.nan, stats.inf, stats.first_bad or 0
 
 
 def _program_frames() -> Iterator[FrameType]:

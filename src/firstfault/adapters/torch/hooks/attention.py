@@ -45,4 +45,4 @@ def _taped_as_module(forward: Function) -> Function:
 def _call_on(tape: Any, forward: Function, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if getattr(type(module).forward, "__wrapped__", None) is not forward:  # a subclass has called its base
         return tape.call(forward, (module, *args), kwargs)
-    return tape.call_as(Kind.module, types.MethodType(forward, module), module, args, kwargs)
+    return tape.call_as(Kind.module, types.MethodType(forward, module), module, args, kwargs, False)

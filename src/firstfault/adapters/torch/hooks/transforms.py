@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from firstfault import source
-from firstfault._native import Kind, note_differentiation, outermost_tape
+from firstfault._native import Kind, holds_borrowed_memory, note_differentiation, outermost_tape
 from firstfault.adapters.torch.compiler import exempt
 from firstfault.adapters.torch.hooks.wrapping import Function, replace
 
@@ -66,7 +66,7 @@ def _taped(transform: Function) -> Function:
         captured = tape.hooks.safely(_captured_by, function) or {}
         replayed = functools.partial(run_transform, transform, function)
         run = functools.partial(_run_now, transform, function)
-        return tape.call_as(Kind.compound, run, replayed, (captured, *args), kwargs)
+        return tape.call_as(Kind.compound, run, replayed, (captured, *args), kwargs, holds_borrowed_memory(captured))
 
     return wrapper
 
@@ -120,8 +120,11 @@ def _variables_of(function: Any) -> list[_Variable]:
     found: list[_Variable] = []
     functions = [function]
     for current in functions:
-        if type(current) is functools.partial or inspect.ismethod(current):
-            reached = [current.func if type(current) is functools.partial else current.__func__]
+        reached: list[Any]
+        if type(current) is functools.partial:
+            reached = [current.func]
+        elif inspect.ismethod(current):
+            reached = [current.__func__]
         elif not inspect.isfunction(current):
             continue
         elif source.is_users(current.__code__.co_filename):
