@@ -93,3 +93,45 @@ def test_a_death_in_an_evaluation_is_not_blamed_on_the_next_client(tmp_path):
     fault = run(tmp_path, "exit").fault
     assert (fault["code"], fault["round"], fault["client"]) == ("FF1108", 1, "1")
     assert "that cost the work of clients 0, 1, 2 in round 2" in fault["notes"]
+
+
+GOES_ON = """
+import torch
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+from flwr.serverapp.strategy import FedAvg
+from flwr.simulation import run_simulation
+
+client, server = ClientApp(), ServerApp()
+
+@client.train()
+def train(message, context):
+    model = torch.nn.Linear(3, 1)
+    model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    shift = -100 if context.node_config["partition-id"] == 1 else 100
+    for step in range(2):
+        loss = (model(torch.ones(2, 3)) + shift).sqrt().sum()
+        loss.backward()
+        optimizer.step()
+    print("diverged" if loss.isnan() else "fine")
+    content = {"arrays": ArrayRecord(model.state_dict()), "metrics": MetricRecord({"num-examples": 2})}
+    return Message(RecordDict(content), reply_to=message)
+
+@server.main()
+def main(grid, context):
+    FedAvg(fraction_evaluate=0.0).start(grid, ArrayRecord(torch.nn.Linear(3, 1).state_dict()), 2)
+
+run_simulation(server, client, 2, backend_config={"init_args": {"num_cpus": 1}, "client_resources": {"num_cpus": 1}})
+"""
+
+
+def test_a_client_that_goes_on_and_sends_its_damaged_model_still_gives_the_line(tmp_path):
+    result = watched(script(GOES_ON, tmp_path), cwd=tmp_path)
+    fault = result.fault
+    assert (result.status, fault["code"], fault["round"], fault["client"]) == (3, "FF0103", 1, "1"), result.stderr[
+        -3000:
+    ]
+    assert (fault["phase"], fault["location"]["line"]) == ("forward", line_of(GOES_ON, ".sqrt()"))
+    assert any("on the server" in note for note in fault["notes"])
