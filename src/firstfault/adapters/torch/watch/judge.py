@@ -268,7 +268,8 @@ class Judge:
         incident.built_at = (self.optimizers[optimizer] if optimizer in owners else progresses[-1]).built_place
         incident.sweeps = any(each.history.sweeps for each in progresses)
         incident.trainings = [each.training for each in progresses]
-        incident.copied = sentinel is not None and sentinel.copied_to is not None
+        # No step makes a variance negative, so it has been written from outside, as by a server.
+        incident.copied = (sentinel is not None and sentinel.copied_to is not None) or incident.finding.code == "FF0604"
         if incident.ending and progresses[-1].place.stack:
             incident.place = progresses[-1].place
         return progresses
