@@ -84,7 +84,7 @@ void Tape::check_hooked_gradients() {
     const bool is_zero = view && is_float(view->dtype) && is_all_zero(*view);
     if (!std::exchange(known.was_zero, is_zero) && is_zero) PyList_Append(wiped.ptr(), parameter.ptr());
   }
-  if (wiped.size() > 0) hooks.attr("clips").attr("zero_after_hooks")(wiped);
+  if (!wiped.empty()) hooks.attr("clips").attr("zero_after_hooks")(wiped);
 }
 
 }  // namespace firstfault::python

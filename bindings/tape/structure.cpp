@@ -176,7 +176,7 @@ class Freezer {
 
   // Even a weak reference to an array keeps it from being resized.
   nb::object freeze_array(PyObject* object) {
-    const nb::object array = nb::borrow(object);
+    nb::object array = nb::borrow(object);
     frozen_.has_arrays = true;
     if (!frozen_.copies_arrays) return array;
     try {
