@@ -73,7 +73,7 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
     logs = [log for part in parts for log in part.logs]
     events = _events(parts)
     hosts = [_run(part.attempt, part.info) for part in parts]
-    if all(host["state"] != "running" for host in hosts):
+    if all(host["state"] != "running" and host["policy"] != "warn" for host in hosts):
         _convict_unsound(events, logs)
     federation = None
     if any(records.ledgers(part.attempt) for part in parts):
@@ -145,8 +145,12 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
 
 def _convict_unsound(events: dict[str, list[dict[str, Any]]], logs: Sequence[records.Log]) -> None:
     """Make a fault of a process that ended with no sound model, unless another process had one at the time."""
-    unsound = events.get("unsound", [])
     ends = {event["writer"]: event["time"] for event in events.get("end", [])}
+    # A process that gave up through `os._exit` had no chance to say how it ended.
+    vanished = {log.pid: log.steps for log in logs if log.pid not in ends}
+    left = [event for event in events.get("finding", []) if event["fault"].get("ended_by_program")]
+    left = [{**event, "since": event["time"]} for event in left if vanished.get(event["writer"]) == event["steps"]]
+    unsound = [*events.get("unsound", []), *left]
     others = {log.pid for log in logs if log.steps} - {event["writer"] for event in unsound}
     for event in unsound:
         if not any(ends.get(pid, event["since"]) >= event["since"] for pid in others):

@@ -135,7 +135,8 @@ class Session:
             return
         told = dataclasses.replace(finding, notes=[*filter(None, [why]), *finding.notes])
         described = describe(told, self.started, SKIP_BYTES - 128)
-        self._journal.write(Lane.SKIP, {"type": "finding", "is_damage": is_damage, "fault": described})
+        steps = getattr(self._journal.record(), "steps", None)
+        self._journal.write(Lane.SKIP, {"type": "finding", "is_damage": is_damage, "steps": steps, "fault": described})
         if is_damage:
             shown = report.with_short_paths(described, self._info()["directory"])
             write_stderr(text.diagnostic(shown, stderr_colour(), "finding"))
@@ -232,7 +233,7 @@ class Session:
             self._write_fault(inner["fault"], "raised" if inner["stopped"] else "warned")
         for found in inner.get("findings", ()):
             if self._is_new("finding", (found["code"], repr(found["location"])), MOST_FINDINGS):
-                self._journal.write(Lane.SKIP, {"type": "finding", "is_damage": False, "fault": found})
+                self._journal.write(Lane.SKIP, {"type": "finding", "is_damage": False, "steps": -1, "fault": found})
         for warning in inner["warnings"]:
             if self._is_new("warning", (warning["code"], repr(warning["location"] or warning["message"]))):
                 self._journal.write(Lane.WARNING, {"type": "warning", **warning})
@@ -249,6 +250,8 @@ class Session:
         if self.damage.open:
             self._judge_damage(lambda ending: ending.at_end(self))
             self.damage = DamageLog()
+        if self._frameworks:
+            self.fact({"type": "end"})
 
     def _judge_damage(self, judge: Callable[[ModuleType], None]) -> None:
         try:
@@ -261,10 +264,12 @@ class Session:
     def finish(self) -> None:
         """Call when the process ends."""
         self.stop_watching()
+        if self.stopped:
+            from firstfault.policy import writers
+
+            writers.wait(str(self.folder), last_chance=True)
         self._journal.mend()
         self.facts.refresh()
-        if self._frameworks:
-            self.fact({"type": "end"})
         if self._outcomes & {"stopped", "unsound"} and self._journal.lost:
             _exit_now()  # the status is the only way left to tell the launcher
 

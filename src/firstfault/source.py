@@ -63,8 +63,11 @@ def _is_installed(file: str) -> bool:
     """Return whether a package manager put the file there: in its usual folder, or with `pip install --target`."""
     if not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep)):
         return True
-    roots = (os.path.join(os.path.abspath(entry), "") for entry in sys.path if isinstance(entry, str))
-    path = os.path.abspath(file)
+    try:
+        roots = [os.path.join(os.path.abspath(entry), "") for entry in sys.path if isinstance(entry, str)]
+        path = os.path.abspath(file)
+    except FileNotFoundError:  # the working directory has been deleted
+        return False
     return any(path.startswith(root) and path.removeprefix(root) in _installed_in(root) for root in roots)
 
 

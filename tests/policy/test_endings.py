@@ -30,6 +30,18 @@ with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
     pool.join()
 print("done")
 """
+LEAVING = """
+import os, torch
+
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0.1)
+for step in range(8):
+    loss = (weight * (2.5 - step)).log().sum()
+    if loss.isnan():
+        os._exit(0)
+    loss.backward()
+    optimizer.step()
+"""
 SAVING = f"""{LOOP}
 def save():
     for name in ("first.bin", "second.bin"):
@@ -71,6 +83,11 @@ def test_fail_on_gives_status_3_and_the_stop_says_how_to_go_on(tmp_path):
 def test_trials_in_processes_are_judged_together(tmp_path, trials, status, verdict):
     result = run(POOL, args=[trials], cwd=tmp_path)
     assert (result.status, result.stdout, result.report["verdict"]) == (status, "done\n", verdict)
+
+
+def test_a_program_that_gives_up_with_no_clean_up_has_a_fault(tmp_path):
+    result = run(LEAVING, cwd=tmp_path)
+    assert (result.status, result.fault["op"], result.fault["step"], result.report["findings"]) == (3, "log", 3, [])
 
 
 def test_a_stop_waits_for_a_checkpoint_that_a_daemon_thread_is_writing(tmp_path):

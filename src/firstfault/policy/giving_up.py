@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import enum
+import functools
 from collections.abc import Iterable, Iterator
 
 from firstfault.findings import Frame
-from firstfault.handwritten.syntax import Loop, inside, targets_of
+from firstfault.handwritten.syntax import inside, targets_of
 from firstfault.policy import nan_tests
 from firstfault.policy.program import Program, Site, imported_name, loops_around, loops_of, sites_of
 
@@ -27,12 +28,17 @@ def gives_up(seen_at: list[Frame], trained_at: list[Frame], repeats: int = 1) ->
     `repeats` counts the bad values since the last update. Leaving on a further condition, such as a count of bad
     batches, is believed only from the second on.
     """
+    return _gives_up(tuple(seen_at), tuple(trained_at), patient=repeats < 2)
+
+
+@functools.lru_cache(maxsize=64)  # a program may skip a bad batch thousands of times
+def _gives_up(seen_at: tuple[Frame, ...], trained_at: tuple[Frame, ...], *, patient: bool) -> bool:
     sites, loops = sites_of(seen_at), set(loops_of(trained_at))
     program, returned = Program.loaded(sites), False
     for position, site in enumerate(sites):
         if not any(loops.intersection(outer.loops) for outer in sites[position:]):
             break
-        effect = _Scan(program, site, loops, patient=repeats < 2).run(returned)
+        effect = _Scan(program, site, loops, patient=patient).run(returned)
         if effect in (_Effect.LEAVES, _Effect.SKIPS):
             return effect is _Effect.LEAVES
         returned = effect is _Effect.RETURNS
@@ -98,7 +104,7 @@ class _Scan:
         return _Effect.NONE
 
     def _effect(self, node: ast.stmt) -> _Effect:
-        around = [loop for loop in loops_around(self._site.script, node) if isinstance(loop, Loop)]
+        around = loops_around(self._site.script, node)
         match node:
             case ast.Continue():
                 return _Effect.SKIPS

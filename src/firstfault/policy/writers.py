@@ -19,8 +19,11 @@ _POLL_SECONDS, _QUIET_POLLS = 0.05, 6  # a checkpoint of several files has none 
 _IDLE_IN = ("threading.py", "queue.py", "selectors.py", "connection.py", "socket.py", "futures/thread.py")
 
 
-def wait(own_folder: str) -> None:
-    """Return once no file is being written in the background. Files under `own_folder` do not count."""
+def wait(own_folder: str, *, last_chance: bool = False) -> None:
+    """Return once no file is being written in the background. Files under `own_folder` do not count.
+
+    `last_chance` is for the end of the process, where a busy thread also gets a moment in which to open its file.
+    """
     began = period_began = time.monotonic()
     sizes: dict[str, int] = {}
     grown = quiet = 0
@@ -30,7 +33,7 @@ def wait(own_folder: str) -> None:
         inherited = _open_files(os.getpid(), own_folder) if children else {}
         files = {path: size for pid in pids for path, size in _open_files(pid, own_folder).items()}
         files |= {k: size for pid in children for k, size in _open_files(pid, own_folder).items() if k not in inherited}
-        if not files and not pids:
+        if not files and not (pids and (sizes or last_chance)):
             return
         if files and not sizes:
             say(f"waiting for the program to finish writing {', '.join(sorted(files)[:3])}")
