@@ -180,7 +180,7 @@ def failure():
 def blocks(cases):
     for case in cases:
         for private in (False, True):
-            watch = firstfault.watch(out=f"{'private' if private else 'ordinary'}/{case}", private=private)
+            watch = firstfault.watch("stop", f"{'private' if private else 'ordinary'}/{case}", private=private)
             try:
                 with contextlib.suppress(ValueError), watch:
                     globals()[case]()
