@@ -69,7 +69,7 @@ TRAIN = """
 
     for program in (pairs, prices, loop):
         try:
-            with firstfault.watch(out=program.__name__):
+            with firstfault.watch("stop", program.__name__):
                 kept = program()
         except firstfault.Fault:
             pass

@@ -172,7 +172,7 @@ JAX = """
 
     for program in (linen, with_nnx):
         try:
-            with firstfault.watch(out=program.__name__):
+            with firstfault.watch("stop", program.__name__):
                 program(dict(CONFIG))
         except firstfault.Fault:
             pass

@@ -141,7 +141,7 @@ def test_a_run(make_site, case, tmp_path):
     fault = check(site, case, kind, control, tmp_path)
     assert f"Send private/{case}/share.html and private/{case}/share.json, and nothing else" in result.stderr
     if case == "numpy":
-        assert (fault["op"], fault["round"], fault["tensor"]) == ("sqrt", 2, "weights[...]")
+        assert (fault["op"], fault["round"], fault["tensor"]) == ("sqrt", 2, "weights")
     elif case == "crash":
         assert (fault["crash"], fault["record_blamed"], fault["in_worker"]) == ("a native assertion failed", True, True)
     elif case == "hang":

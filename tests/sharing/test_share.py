@@ -165,6 +165,13 @@ def test_strict_hides_what_could_hint_at_the_data():
     assert (strict["fault"]["op"], strict["fault"]["location"]["line"]) == ("softmax", 45)
 
 
+def test_a_key_is_hidden_and_so_is_a_name_that_the_process_did_not_look_up():
+    assert store.build(sample(tensor=f"heads[{TEXTS['column']!r}]"))["fault"]["tensor"] == "heads[...]"
+    whole = sample(module=f"{TEXTS['column']}.scores", source={"first_line": 1, "lines": ["self.scores(x)"]})
+    del whole["fault"]["written_names"]
+    assert store.build(whole)["fault"]["module"] == "<hidden>.scores"
+
+
 def test_a_name_does_not_undo_a_pseudonym_and_a_date_is_no_round():
     fault = store.build(sample(client="mercy", module="heads.mercy.0", round=20240117))["fault"]
     assert (fault["module"], fault["round"]) == (f"heads.{fault['client']}.0", None)
