@@ -26,6 +26,7 @@ _LAYER_NAMESPACES = ("torch", "torch.nn", "torch.nn.functional", "keras.activati
 _SCALARS = {type(None), bool, int, float, complex}
 _CONTAINERS = (dict, list, tuple, set, frozenset, types.MappingProxyType, os._Environ)
 _CODE = (type, types.FunctionType, types.ModuleType)
+_NEVER_PRUNED = (*_CODE, enum.Enum, types.MethodType)
 _OF_THE_RUN = ("trainer", "fabric", "logger", "loggers")  # attributes that lead from a model to accounts and datasets
 # Methods that a framework or Python calls, although the user's code does not name them.
 _IMPLICIT = (
@@ -200,7 +201,7 @@ class Selection:
     def applies_to(self, value: Any) -> bool:
         """Whether an object is pruned: it is the user's, or the user's code reaches it and it is no framework's."""
         kind: type = type(value)
-        if issubclass(kind, (*_CODE, enum.Enum, types.MethodType)):
+        if issubclass(type(value), _NEVER_PRUNED):
             return False
         if owners.is_users(kind) or issubclass(kind, owners.NAMESPACES):
             return True
