@@ -6,12 +6,16 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from firstfault import _native
 from firstfault.environments.rerun import Rerun
 from firstfault.environments.sightings import REWARD, Sighting
 
 if TYPE_CHECKING:
-    from pathlib import Path
+    from firstfault.session import Session
+
+_MOST_SIGHTINGS, _MOST_TRACED = 256, 8
 
 
 def parts_of(observation: Any, reward: Any = None) -> Iterator[tuple[str, Any]]:
@@ -33,7 +37,9 @@ class Lookout:
         self._reruns = [Rerun(env) for env in envs]
         self._began: dict[int, int] = {}
         self._idle: collections.Counter[int] = collections.Counter()  # steps of the vector that were its resets
-        self._seen: set[tuple[str, str]] = set()
+        self._seen: dict[tuple[str, str], int] = {}  # by part and kind, the features that have been bad, as bits
+        self._given: set[tuple[str, str]] = set()
+        self._count = self._traced = 0
         self._actions: Any = None
 
     def before(self, actions: Any) -> None:
@@ -53,10 +59,12 @@ class Lookout:
             return []
         found = []
         for part, values in parts_of(observations, rewards):
+            known: set[int] = set()
             for index, row in enumerate(values) if only is None else [(only, values)]:
-                if bad := _native.bad_values_in(row):
+                if (bad := _native.bad_values_in(row)) and (features := _bad_features(row)) not in known:
+                    known.add(features)
                     found.append(self._sighting(part, index, bad[0][1]))
-                    break
+                    found[-1].features = features
         return found
 
     def ended(self, index: int, *, later: bool = False) -> None:
@@ -64,13 +72,29 @@ class Lookout:
         self._began[index] = self.steps + later
         self._idle[index] += later
 
+    def is_first(self, sighting: Sighting) -> bool:
+        """Note a value that leaves this vector, and return whether its part is bad in this way for the first time."""
+        known = len(self._given)
+        self._given.add((sighting.part, sighting.kind))
+        return len(self._given) > known
+
+    def has_made(self, sighting: Sighting) -> bool:
+        return (sighting.part, sighting.kind) in self._seen
+
     def is_new(self, sighting: Sighting) -> bool:
-        known = len(self._seen)
-        self._seen.add((sighting.part, sighting.kind))
-        return len(self._seen) > known
+        """Note the sighting, and return whether a feature is bad in this way for the first time."""
+        seen = self._seen.get(key := (sighting.part, sighting.kind), 0)
+        if seen and not (sighting.features & ~seen and self._count < _MOST_SIGHTINGS):
+            return False
+        self._seen[key], sighting.is_mixed = seen | sighting.features, bool(seen & sighting.features)
+        self._count += 1
+        return True
 
     def trace(self, sighting: Sighting) -> None:
         """Look for the line, while the environment is still as this step left it."""
+        if sighting.is_mixed or self._traced >= _MOST_TRACED:  # the line found might be that of the older value
+            return
+        self._traced += 1
         if sighting.index is not None and sighting.index < len(self._reruns):
             try:
                 action = None if sighting.resets else _row(self._actions, sighting.index)
@@ -80,10 +104,10 @@ class Lookout:
             if birth is not None:
                 sighting.stack, sighting.complaint = birth.stack, birth.complaint
 
-    def report(self, sightings: list[Sighting], folder: Path) -> None:
+    def report(self, sightings: list[Sighting], session: Session) -> None:
         for sighting in filter(self.is_new, sightings):
             self.trace(sighting)
-            sighting.store(folder)
+            sighting.store(session)
 
     def _sighting(self, part: str, index: int, stats: _native.Stats) -> Sighting:
         name = self._reruns[index].name if index < len(self._reruns) else self._name
@@ -92,6 +116,13 @@ class Lookout:
         within = self.steps - self._began.get(index, self._began.get(-1, 0))
         step = self.steps - self._idle[index]
         return Sighting(name, part, what.lower(), label, stats.count, index, step, within, within <= 0)
+
+
+def _bad_features(value: Any) -> int:
+    """Return the flat positions that are not finite, as bits. A nested value counts as one feature."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        return 1
+    return int.from_bytes(np.packbits(~np.isfinite(value), axis=None, bitorder="little").tobytes(), "little")
 
 
 def _row(actions: Any, index: int) -> Any:

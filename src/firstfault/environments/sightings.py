@@ -11,12 +11,17 @@ import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from firstfault.findings import Finding, Frame
 from firstfault.source import Place, is_users
 
+if TYPE_CHECKING:
+    from firstfault.session import Session
+
 FORMAT = 1
 REWARD = "reward"
+_MOST_NOTES = 4
 _MEETINGS = ("the operation is in", "the training meets it")  # notes of where the value only arrived
 _FIX = "Keep the environment's values finite, or end the episode and give finite ones in their place."
 
@@ -34,12 +39,17 @@ class Sighting:
     resets: bool = False
     stack: list[Frame] = field(default_factory=list)  # where the environment made it, if that is known
     complaint: str = ""  # NumPy's, about that line
+    features: int = 0  # the flat positions that are bad, as bits; it is not stored
+    is_mixed: bool = False  # some of them were bad in an earlier step
+    model_calls: int = 0  # that the process had made before it
     pid: int = field(default_factory=os.getpid)
     time: float = field(default_factory=time.time)
 
-    def store(self, folder: Path) -> None:
-        with open(folder / f"environments-{self.pid}.jsonl", "a", encoding="utf-8") as file:
-            file.write(json.dumps({"format": FORMAT, **dataclasses.asdict(self)}) + "\n")
+    def store(self, session: Session) -> None:
+        record = session.record("torch") if "torch" in session.frameworks else None
+        self.model_calls = 0 if record is None else record.calls
+        with open(session.folder / f"environments-{self.pid}.jsonl", "a", encoding="utf-8") as file:
+            file.write(json.dumps({"format": FORMAT, **dataclasses.asdict(self), "features": 0}) + "\n")
 
     def __str__(self) -> str:
         value = "NaN" if self.kind == "nan" else "an infinity"
@@ -65,16 +75,21 @@ def explain(finding: Finding, folder: Path, library: str) -> Finding:
     if finding.phase != "input" or finding.sample is not None or not ours:
         return finding
     sightings = [each for each in stored_in(folder) if each.index is not None]
-    if not (fitting := [each for each in sightings if _fits(each, finding)]):
+    fitting = [each for each in sightings if _fits(each, finding)]
+    if not (fitting := fitting or [each for each in sightings if _fits(each, finding, sliced=True)]):
         return finding
     # The training has outlived the earlier ones. An infinite reward is often NaN by the time that it is an advantage.
     culprit = max(fitting, key=lambda each: (each.kind == finding.kind, each.time))
+    # Those that came with no call of the model between them are all untried, and a bad value spreads from the first.
+    untried = [each for each in fitting if _lineage(each) == _lineage(culprit)]
+    culprit = untried[0]
     told = dataclasses.replace(finding, code="FF0505", cause=f"{culprit}.", fix=_FIX, operands=[], label=None)
     told.kind = "nan" if culprit.kind == "nan" else "inf"
     told.context = finding.context | {"env": culprit.index or 0, "env_step": culprit.step}
     told.path = [f"the {culprit.part}", *(each for each in finding.path if each != "tensor")]
     told.notes = [note for note in finding.notes if not note.startswith(_MEETINGS)]
-    told.notes += [f"before that: {each}" for each in sightings if each.time < culprit.time]
+    told.notes += [f"before that: {each}" for each in sightings if each.time < culprit.time][-_MOST_NOTES:]
+    told.notes += [f"the policy had not run since, and it may also be this: {each}" for each in untried[1:_MOST_NOTES]]
     heard = any(frame.function in ("step", "reset") and is_users(frame.file) for frame in finding.stack)  # by NumPy
     if culprit.stack:
         from firstfault.linetrace import op_named
@@ -89,8 +104,15 @@ def explain(finding: Finding, folder: Path, library: str) -> Finding:
     return told
 
 
-def _fits(sighting: Sighting, finding: Finding) -> bool:
-    """Whether the tensor that was bad can be a batch of such values, or of returns computed from them."""
+def _lineage(sighting: Sighting) -> tuple[object, ...]:
+    return sighting.pid, sighting.part, sighting.kind, sighting.model_calls
+
+
+def _fits(sighting: Sighting, finding: Finding, *, sliced: bool = False) -> bool:
+    """Whether the tensor that was bad can be a batch of such values, or of returns computed from them.
+
+    With `sliced`, it may be only some of their features.
+    """
     shape = finding.operands[0].get("shape") if finding.code == "FF0502" and finding.operands else None
     if not shape:
         return True
@@ -98,4 +120,4 @@ def _fits(sighting: Sighting, finding: Finding) -> bool:
     if sighting.part == REWARD:
         return 1 in sizes
     # Frames may be stacked, and parts joined. The value of an episode's last observation is added to its reward.
-    return any(size >= sighting.size for size in sizes) and (len(shape) > 1 or sighting.size == 1)
+    return (sliced or any(size >= sighting.size for size in sizes)) and (len(shape) > 1 or sighting.size == 1)

@@ -84,17 +84,20 @@ def _after(vector: Any, result: Any, resets: bool) -> None:
         found += lookout.look(infos[index].get("terminal_observation"), only=index)
         lookout.ended(index)
     found += lookout.look(observations)
-    below = _call.origins
-    _call.origins = tuple(
-        next((pair for pair in below if (pair[1].part == REWARD) == (each.part == REWARD)), (vector, each))
-        for each in found
-    )
+    _call.origins = tuple(_origin_of(each, _call.origins) or (vector, each) for each in found)
     if _call.depth == 0 and post.session is not None:
         origins, _call.origins = _call.origins, ()
         for each, (layer, origin) in zip(found, origins, strict=True):
-            if lookout.is_new(each):
+            # A wrapper that stacks frames or keeps statistics repeats an earlier value, in other features.
+            maker, is_first = post.lookout(layer), lookout.is_first(each)
+            if (is_first or "venv" not in vars(layer) or maker.has_made(origin)) and maker.is_new(origin):
                 _trace(layer, origin)
-                origin.store(post.session.folder)
+                origin.store(post.session)
+
+
+def _origin_of(sighting: Sighting, below: tuple[tuple[Any, Sighting], ...]) -> tuple[Any, Sighting] | None:
+    alike = [pair for pair in below if (pair[1].part == REWARD) == (sighting.part == REWARD)]
+    return max(alike, key=lambda pair: (pair[1].part == sighting.part, pair[1].index == sighting.index), default=None)
 
 
 def _trace(layer: Any, sighting: Sighting) -> None:
@@ -152,4 +155,4 @@ class _Connection:
             lookout.trace(sighting)
             sighting.index = None
             if post.session is not None:
-                sighting.store(post.session.folder)
+                sighting.store(post.session)

@@ -53,6 +53,6 @@ def _watched(method: Function, resets: bool) -> Function:
 def _after(vector: Any, result: Any, resets: bool) -> None:
     lookout = post.lookout(vector)
     if (found := lookout.look(result[0], None if resets else result[1])) and post.session is not None:
-        lookout.report(found, post.session.folder)
+        lookout.report(found, post.session)
     for index in () if resets else (result[2] | result[3]).nonzero()[0].tolist():
         lookout.ended(index, later="SAME" not in str(getattr(vector, "autoreset_mode", "")))
