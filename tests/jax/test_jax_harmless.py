@@ -197,7 +197,8 @@ def test_what_is_not_seen_is_not_healthy():
         jax.pmap(make_step(squared_error(), optax.sgd(0.01)))(*stacked)
 
     _, report = outcome(program)
-    assert (report["verdict"], report["coverage"]["unwatched"]) == ("unwatched", ["what runs under jax.pmap"])
+    (unwatched,) = report["coverage"]["unwatched"]
+    assert report["verdict"] == "unwatched" and "pmap" in unwatched
 
 
 def test_a_failure_of_ours_only_turns_watching_off(monkeypatch):

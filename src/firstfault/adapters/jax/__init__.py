@@ -9,9 +9,10 @@ if TYPE_CHECKING:
 
 
 def start(session: Session) -> None:
-    from firstfault.adapters.jax import hooks
+    from firstfault.adapters.jax import hooks, unseen
 
     hooks.install(session)
+    unseen.install()
 
 
 def examine(error: BaseException) -> None:

@@ -50,6 +50,13 @@ def stats_of(value: Any) -> Stats:
         return scan(on_host(value), threads=1)
 
 
+def any_bad(values: Sequence[Any]) -> bool:
+    """Return whether any of these float arrays holds NaN or Inf. Only the answer leaves a device."""
+    if all(map(is_on_host, values)):
+        return any(stats_of(each).bad for each in values)
+    return not all(on_host(extremes([each]))[0, 0] for each in values)
+
+
 def unchanging(value: Any) -> Any:
     """Copy a NumPy array, which the program may refill, resize or close before its step is checked."""
     is_fixed = not value.flags.writeable and value.base is None

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 import numpy as np
 
 from firstfault import _native
@@ -13,6 +11,7 @@ from firstfault._native import Explanation, Stats
 from firstfault.adapters.jax import arrays
 from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.steps import Checked, state_name
+from firstfault.adapters.stillness import is_multiple
 
 _URGENCY = ("parameter", "gradient", "loss", "optimizer", "statistic")
 
@@ -87,15 +86,25 @@ def _judged(call: Call, checked: Checked, stats: Stats, loss: Stats | None) -> S
     return symptom if is_fault else None
 
 
-def stood_still(call: Call) -> bool:
-    """Whether the state moved just as it would for gradients of 0: each tensor was only multiplied by a number."""
-    witnesses = call.step.witnesses
-    for position, each in enumerate(witnesses):
-        old, new = call.arguments[each.argument], call.results[each.result]
-        if arrays.is_gone(old) or arrays.is_gone(new) or not _is_multiple(arrays.on_host(old), arrays.on_host(new)):
-            witnesses.insert(0, witnesses.pop(position))  # so that a healthy step reads one tensor
+def standing_still(call: Call) -> set[int]:
+    """Return the results that moved just as they would for gradients of 0: they were only multiplied by a number."""
+
+    def is_still(witness: Checked) -> bool:
+        old, new = call.arguments[witness.argument], call.results[witness.result]
+        if arrays.is_gone(old) or arrays.is_gone(new):
             return False
-    return bool(witnesses)
+        return is_multiple(arrays.on_host(old), arrays.on_host(new))
+
+    witnesses = call.step.witnesses
+    if call.step.clips_each_tensor:
+        if call.extremes is not None:  # on a device, a step reads one of them
+            witnesses = [witnesses[call.number % len(witnesses)]]
+        return {each.result for each in witnesses if is_still(each)}
+    for position, each in enumerate(witnesses):
+        if not is_still(each):
+            witnesses.insert(0, witnesses.pop(position))  # so that a healthy step reads one tensor
+            return set()
+    return {each.result for each in witnesses}
 
 
 def changed_nothing(call: Call) -> bool:
@@ -106,15 +115,3 @@ def changed_nothing(call: Call) -> bool:
         not (arrays.is_gone(old) or arrays.is_gone(new)) and np.array_equal(arrays.on_host(old), arrays.on_host(new))
         for old, new in pairs
     )
-
-
-def _is_multiple(old: np.ndarray, new: np.ndarray) -> bool:
-    if old.size == 0 or old.dtype.kind == "c":
-        return True
-    limits = jnp.finfo(new.dtype)
-    old, new = old.ravel()[:4096].astype(np.float64), new.ravel()[:4096].astype(np.float64)
-    with np.errstate(all="ignore"):
-        peak = np.abs(old).argmax()
-        factor = new[peak] / old[peak] if old[peak] else 1.0
-        slack = 4 * float(limits.eps) * np.abs(old) + float(limits.tiny)
-        return math.isfinite(factor) and bool((np.abs(new - factor * old) <= slack).all())

@@ -54,6 +54,7 @@ class Flows:
     def __init__(self, jaxpr: Any, gradients: Collection[int] = (), weights: Collection[int] = ()) -> None:
         self.has_backward = False
         self.guarded = False  # the step looks at its own loss or gradients, and may drop the update
+        self.norms = 0  # how often it takes the root of one number that was made from gradients
         self.differentiated = sum(1 << each for each in weights)  # what a differentiated function takes as it is
         self.losses: set[Any] = set()  # the variables that hold a loss, or a term of one
         bits = (1 << position for position in range(len(jaxpr.invars)))
@@ -89,8 +90,9 @@ class Flows:
         if (results := self._nested(equation, inputs)) is not None:
             return results
         marks = merged.marks & ~Mark.LOSS.value | loss
-        if name == "sqrt" and marks & Mark.GRADIENT and math.prod(equation.outvars[0].aval.shape) == 1:
+        if name in ("sqrt", "rsqrt") and marks & Mark.GRADIENT and math.prod(equation.outvars[0].aval.shape) == 1:
             marks |= Mark.NORM
+            self.norms += 1
         tests_nan = name == "is_finite" or (name == "ne" and equation.invars[0] is equation.invars[1])
         if (tests_nan and marks & Mark.FORWARD) or (name in _COMPARISONS and merged.marks & Mark.LOSS):
             self.guarded = True

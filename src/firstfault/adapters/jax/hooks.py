@@ -1,4 +1,4 @@
-"""Where the adapter reaches into JAX: the making of jitted functions, `pmap`, and files opened for writing."""
+"""Where the adapter reaches into JAX: the making of jitted functions, and files opened for writing."""
 
 from __future__ import annotations
 
@@ -33,7 +33,6 @@ _replaced: list[tuple[dict[str, Any], str, object, object]] = []
 
 def install(session: Session) -> None:
     _replace(vars(pjit), "make_jit", _watching(pjit.make_jit))
-    _replace(vars(jax), "pmap", _noticing(jax.pmap))
     _replace(vars(jax), "device_put", _noting_borrowers(jax.device_put))
     _replace(vars(jax.dlpack), "from_dlpack", borrowed.noting(jax.dlpack.from_dlpack))
     for namespace, name, function in list(_made_earlier()):
@@ -71,16 +70,6 @@ def _watching(make_jit: Callable[..., Any]) -> Callable[..., Any]:
         return Jitted(function)
 
     return make_watched
-
-
-def _noticing(pmap: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(pmap)
-    def noticed(*args: Any, **kwargs: Any) -> Any:
-        if jitted.watcher is not None and source.is_users(sys._getframe(1).f_code.co_filename):
-            jitted.watcher.session.unwatched("what runs under jax.pmap")
-        return pmap(*args, **kwargs)
-
-    return noticed
 
 
 def _noting_borrowers(device_put: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,6 +18,7 @@ from firstfault.adapters.jax import checks
 from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.checks import Symptom
 from firstfault.adapters.jax.steps import Step
+from firstfault.adapters.stillness import ClipReplays
 from firstfault.capsule.keep import keep
 from firstfault.findings import Finding
 from firstfault.policy.handler import Action, FaultHandler, Incident
@@ -26,15 +27,14 @@ from firstfault.policy.last_good import save_arrays
 if TYPE_CHECKING:
     from firstfault.session import Session
 
-_MOST_IDLE_REPLAYS = _MOST_MENTIONS = 4
+_MOST_MENTIONS = 4
 _ENDLESS = 50
 
 
 @dataclass
 class Progress:
     history: _native.History = field(default_factory=_native.History)
-    still: bool = False  # the last step left the state as gradients of 0 would
-    idle_replays: int = 0  # that showed no overflow
+    replays: ClipReplays = field(default_factory=ClipReplays)
     wasted: int = 0  # steps in a row that gave no usable weights
     has_warned: bool = False
 
@@ -84,20 +84,19 @@ class Judge:
 
     def examine_clip(self, call: Call, **how: Any) -> bool:
         """A clip that overflows makes the gradients 0. So do dead units and a learning rate of 0: a replay tells."""
-        if not call.step.witnesses or (progress := self._progress_of(call)).idle_replays >= _MOST_IDLE_REPLAYS:
+        if not call.step.witnesses:
             return False
-        was_still, progress.still = progress.still, checks.stood_still(call)
-        if was_still or not progress.still:
+        replays = self._progress_of(call).replays
+        if not replays.is_due(checks.standing_still(call), call.number):
             return False
         from firstfault.adapters.jax.diagnose.investigation import overflowing_clip
 
         if (finding := overflowing_clip(call)) is None or self.session.rule_for(finding) is not None:
-            progress.idle_replays += 1
+            replays.found_nothing(call.number)
         if finding is None:
             return False
-        action = self._handle(call, Incident(finding, **how), finding)
-        progress.still &= action is Action.IGNORE
-        return action is Action.SKIP
+        replays.note_onset(finding)
+        return self._handle(call, Incident(finding, **how), finding) is Action.SKIP
 
     def convict(self, call: Call, symptom: Symptom, *, inferred: bool = False, **how: Any) -> bool:
         """Hand a fault to the handler. Return whether the step is to be dropped. Raises if the run is to stop."""

@@ -88,6 +88,11 @@ class Step:
                 self._choose(unsorted[1])
 
     @property
+    def clips_each_tensor(self) -> bool:
+        """Whether it takes a norm for each weight, so that one gradient can be wiped while the others are not."""
+        return self.flows.norms >= sum(each.role in ("parameter", "gradient") for each in self.checked) > 1
+
+    @property
     def droppable(self) -> bool:
         """Whether the parameters are known to be new weights: updates that decay the weights look much the same."""
         parameters = [each for each in self.checked if each.role == "parameter"]

@@ -16,6 +16,7 @@ from jax._src import core
 from firstfault.adapters.jax import arrays, checks
 from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.checks import Symptom
+from firstfault.adapters.jax.flow import Mark
 from firstfault.adapters.jax.judge import DamagedRun, Judge
 from firstfault.adapters.jax.steps import Step
 from firstfault.errors import Fault
@@ -62,6 +63,11 @@ class Watcher:
         self._lanes: dict[int, Lane] = {}
         self._roomy: weakref.WeakKeyDictionary[Step, bool] = weakref.WeakKeyDictionary()
         self._off = self._has_updated = False
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether this thread is in a check, or is watched by another adapter."""
+        return (lane := self._lanes.get(threading.get_ident())) is not None and lane.busy
 
     def before(
         self, function: Any, steps: dict[object, Step | None], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -210,13 +216,19 @@ class Watcher:
     def _can_watch(self, step: Step, results: list[Any]) -> bool:
         if not step.is_plain:
             if step.flows.has_backward:
-                self.session.unwatched("a jitted step that takes mutable arrays")
+                self.session.unwatched("a jitted step that takes mutable arrays", blind=True)
             return False
         step.sort()
         if not step.updates and all(each.role == "statistic" for each in step.checked):
+            learnt = [results[at] for at, flow in enumerate(step.flows.results) if flow.marks & Mark.GRADIENT]
+            learnt = [each for each in learnt if arrays.is_float(each.dtype) and each.ndim]
+            if step.flows.has_backward and arrays.any_bad(learnt):
+                self.session.unwatched(
+                    "a jitted function that makes and trains weights, and gave NaN or Inf", blind=True
+                )
             return False
         if not results[step.checked[0].result].is_fully_addressable:
-            self.session.unwatched("a jitted step whose arrays span several hosts")
+            self.session.unwatched("a jitted step whose arrays span several hosts", blind=True)
             return False
         return True
 

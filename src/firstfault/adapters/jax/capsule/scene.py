@@ -61,7 +61,7 @@ class Scene:
         if not call.step.checked:
             return Outcome(error=ValueError("it returns neither new weights nor gradients"))
         if (symptom := checks.symptom_of(call, checks.loss_of(call))) is None:
-            is_still = bool(call.step.witnesses) and checks.stood_still(call)
+            is_still = bool(call.step.witnesses) and checks.standing_still(call)
             return Outcome(overflowing_clip(call, self._accounts, thorough=False) if is_still else None)
         finding = investigate(call, symptom, self._accounts, thorough=False)
         is_explained = finding.confidence == "reproduced" or symptom.invalid is not None
