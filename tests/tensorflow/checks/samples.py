@@ -28,10 +28,46 @@ def looked_up(offset):
     return squared_error(features)
 
 
-def test_an_exception_that_does_not_name_its_nan_is_traced():
-    check(fault_of(lambda: train(looked_up(0), table(r13=-1.0), "function")), step=1, op="log")
+@eager_and_traced
+def test_an_exception_that_does_not_name_its_nan_is_traced(mode):
+    check(fault_of(lambda: train(looked_up(0), table(r13=-1.0), mode)), step=1, op="log")
 
 
-def test_a_nan_that_the_exception_does_not_depend_on_is_not_blamed():
+@eager_and_traced
+def test_a_nan_that_the_exception_does_not_depend_on_is_not_blamed(mode):
     with pytest.raises(tf.errors.InvalidArgumentError):
-        outcome(lambda: train(looked_up(5), table(r3=-1.0), "function"))
+        outcome(lambda: train(looked_up(5), table(r3=-1.0), mode))
+
+
+def asserted(limit):
+    def features(x):
+        logarithm = tf.math.log(x)
+        tf.debugging.assert_less(logarithm, limit, "NaN or too large", summarize=0)
+        return logarithm
+
+    return squared_error(features)
+
+
+@eager_and_traced
+def test_an_assertion_is_a_fault_only_if_the_nan_fails_it(mode):
+    fault = fault_of(lambda: train(asserted(10.0), table(r13=-1.0), mode))
+    check(fault, step=1, op="log")
+    assert "row 5 of the batch" in fault["sample_test"]
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        outcome(lambda: train(asserted(-10.0), table(r3=-1.0), mode))
+
+
+def test_the_programs_own_raise_is_traced_and_another_error_is_not():
+    def refusing(x):
+        if not tf.reduce_all(tf.math.log(x) < 10):
+            raise ValueError("out of range")
+        return x
+
+    def mistaken(x):
+        if tf.reduce_any(tf.math.is_nan(tf.math.log(x))):
+            print("bad")
+        return {}["missing"]
+
+    check(fault_of(lambda: train(squared_error(refusing), table(r13=-1.0), "eager")), step=1, op="log")
+    with pytest.raises(KeyError):
+        outcome(lambda: train(squared_error(mistaken), table(r3=-1.0), "eager"))

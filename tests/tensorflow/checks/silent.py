@@ -66,6 +66,40 @@ def test_a_second_moment_that_overflows(mode):
     assert fault["tensor"].endswith("velocity")
 
 
+def with_sums(divides):
+    sums = [tf.Variable(tf.ones_like(each), trainable=False) for each in weights()]
+
+    def apply(pairs):
+        for total, (gradient, variable) in zip(sums, pairs, strict=True):
+            total.assign_add(gradient**2)
+            variable.assign_sub(0.01 * gradient / tf.sqrt(total) if divides else 0.01 * tf.sign(gradient))
+
+    return apply
+
+
+@in_every_mode
+def test_a_hand_written_optimizers_state_that_freezes_a_weight(mode):
+    fault = fault_of(lambda: train(linear, table(r20=1e22), mode, with_sums(divides=True)))
+    check(fault, code="FF0602", kind="silent", step=2, line="gradient**2", sample=20)
+
+
+@eager_and_traced
+def test_a_sum_that_no_update_uses_may_overflow(mode):
+    unharmed(lambda: train(linear, table(r20=1e22), mode, with_sums(divides=False)))
+
+
+def test_plain_tensors_that_are_ruined_after_watched_steps_are_not_healthy():
+    def program(data):
+        params = [tf.constant(each) for each in train(squared_error(), table())]
+        with tf.GradientTape() as tape:
+            tape.watch(params)
+            loss = squared_error()(params, *batches(*data)[0])
+        return params[0] - tape.gradient(loss, params)[0]
+
+    assert outcome(lambda: program(table(r3=np.nan)))[1]["verdict"] == "unwatched"
+    unharmed(lambda: program(table()))
+
+
 def normalized(mode, data, variance=1.0):
     model = keras.Sequential([keras.Input((4,)), keras.layers.BatchNormalization(name="norm")], name="net")
     model.layers[0].moving_variance.value.assign([variance] * 4)

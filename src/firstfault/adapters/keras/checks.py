@@ -73,13 +73,17 @@ def has_moved(backend: Backend, before: Snapshot) -> bool:
 
 def updates_between(backend: Backend, before: Snapshot, after: Snapshot | None, batches: int) -> int:
     """By the optimizers' own counts, which leave out accumulated gradients and what a loss scaler refused."""
-    variables, total = backend.variables, 0
-    for optimizer in variables.optimizers:
-        counter, period = optimizer._iterations, optimizer.gradient_accumulation_steps or 1
-        now = backend.read(counter) if after is None else after.values[id(counter)]
-        total += max(int(now) // period - int(before.values[id(counter)]) // period, 0)
+    variables = backend.variables
+    total = sum(updates_of(each, backend, before, after) for each in variables.optimizers)
     may_rest = variables.scalers or any(each.gradient_accumulation_steps for each in variables.optimizers)
     return total if total or may_rest else batches
+
+
+def updates_of(optimizer: Any, backend: Backend, before: Snapshot, after: Snapshot | None) -> int:
+    """Return the updates that one optimizer has made between two snapshots, or since the first."""
+    counter, period = optimizer._iterations, optimizer.gradient_accumulation_steps or 1
+    now = backend.read(counter) if after is None else after.values[id(counter)]
+    return max(int(now) // period - int(before.values[id(counter)]) // period, 0)
 
 
 def _judged(variable: Any, role: str, stats: Stats, was: Stats, is_loss_bad: bool) -> Symptom | None:

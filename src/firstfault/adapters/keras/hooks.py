@@ -71,6 +71,11 @@ def _replace(owner: object, name: str, wrap: Callable[[Function], Function]) -> 
         setattr(owner, name, functools.wraps(original)(wrap(original)))
 
 
+def is_in_fit() -> bool:
+    """Return whether this thread is in a watched call of `fit` or `train_on_batch`."""
+    return _local.training is not None
+
+
 def _settle() -> None:
     if (training := _local.training) is not None:
         training.settle()

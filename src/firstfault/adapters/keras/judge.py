@@ -129,6 +129,14 @@ class Judge:
                 else:
                     self.count(training, stretch.start, culprit.before, culprit.earlier)
                     finding = inquest.explain(training, culprit, self.steps)
+                    if (
+                        symptom.role == "clip"
+                        and not culprit.earlier
+                        and (unseen := training.progress.last_checked) > 1
+                    ):
+                        finding.notes.append(
+                            f"the {unseen} steps before it were not run again, and may have overflowed"
+                        )
             finally:
                 backend.restore(end)
             if symptom.role == "error" and finding.confidence != "reproduced":
@@ -156,12 +164,9 @@ class Judge:
             self._examine_scaling(training, stretch, loss)
         elif loss is not None and progress.probes < _MOST_PROBES:
             self._mention(training, stretch, loss, "The loss is not finite, and the model is unharmed.")
-        if progress.probes < _MOST_PROBES and (suspects := clips.suspects_in(backend, stretch)):
-            with Excused():
-                culprit = clips.first_overflow(backend, stretch, suspects)
-            progress.probes += culprit is None
-            return culprit
-        return None
+        if (culprit := clips.examine(backend, stretch, progress, self.steps)) is None:
+            progress.last_checked = len(stretch.taken)
+        return culprit
 
     def sentence_state(self, finding: Finding, *, droppable: bool, copied_to: Any = None) -> bool:
         """Hand over a load or an update that is outside `fit`. Return whether it is to be left out."""

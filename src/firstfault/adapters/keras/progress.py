@@ -12,6 +12,7 @@ from firstfault.adapters import sentencing
 from firstfault.adapters.keras import checks
 from firstfault.adapters.keras.backends.base import Backend, Snapshot
 from firstfault.adapters.keras.stretch import Taken
+from firstfault.adapters.stillness import ClipReplays
 from firstfault.arrays import scan
 from firstfault.findings import Finding
 from firstfault.source import Place
@@ -34,6 +35,8 @@ class Progress:
         self.cost = math.inf  # of a snapshot, in seconds
         self.wasted = 0  # steps in a row that changed no weight
         self.probes = 0  # diagnoses that may have shown nothing
+        self.last_checked = 0  # the steps between the last two checks
+        self.clip_replays = ClipReplays()
         self.has_stalled = self.has_updated = False
         self.training: int | None = None  # its number in the session's `DamageLog`
         self.has_room: bool | None = None

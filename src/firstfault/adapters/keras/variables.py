@@ -34,6 +34,19 @@ class Variables:
         self.roles = {id(each): "optimizer" for each in state if each.shape}
         self.roles |= {id(each): "parameter" if each.trainable else "buffer" for each in weights}
         self.checked = [each for each in self.all if id(each) in self.roles and is_float(each)]
+        self._witnesses: dict[int, list[Any]] = {}
+
+    def witnesses(self, optimizer: Any) -> list[Any]:
+        """Return what each weight's gradient reaches first: one of the optimizer's moments, or the weight itself."""
+        if not self._witnesses.get(id(optimizer)):
+            sums = [*getattr(optimizer, "_accumulated_gradients", ())]
+            others = set(map(id, [*sums, *getattr(optimizer, "_model_variables_moving_average", ())]))
+            slots = [each for each in optimizer.variables if id(each) not in others and each.shape]
+            self._witnesses[id(optimizer)] = [
+                next((slot for slot in slots if _is_slot_of(slot, weight)), weight)
+                for weight in getattr(optimizer, "_trainable_variables", ())
+            ]
+        return self._witnesses[id(optimizer)]
 
     def tracker(self, name: str) -> Any:
         """The running mean behind this entry of the logs, if it is one."""
@@ -53,6 +66,10 @@ def is_squares(path: str) -> bool:
 
 def has_own_step(model: Any) -> bool:
     return not type(model).train_step.__module__.startswith("keras.") or "train_step" in vars(model)
+
+
+def _is_slot_of(slot: Any, weight: Any) -> bool:
+    return bool(slot.shape == weight.shape and slot.name.startswith(weight.path.replace("/", "_") + "_"))
 
 
 def _attributes(model: Any) -> Iterator[Any]:

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from tensorflow.python.autograph.impl.api import autograph_artifact
 from tensorflow.python.data.ops import dataset_autograph
 from tensorflow.python.eager import context, imperative_grad
 from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import gen_dataset_ops, resource_variable_ops
 from tensorflow.python.util import traceback_utils
 
@@ -35,6 +37,13 @@ Wrapped = Callable[..., Any]
 
 watcher: Watcher | None = None
 _functions: weakref.WeakKeyDictionary[Any, Function] = weakref.WeakKeyDictionary()
+
+
+class _Local(threading.local):
+    listener: Callable[[list[Any]], None] | None = None  # is given the gradients of each eager backward pass
+
+
+local = _Local()
 
 
 def install(session: Session) -> None:
@@ -55,6 +64,7 @@ def _hook() -> None:
     _wrap(atomic_function.AtomicFunction, "call_flat", _calling)
     _wrap(tf.GradientTape, "_push_tape", _opening)
     _wrap(imperative_grad, "imperative_grad", _differentiating)
+    _wrap(ops, "raise_from_not_ok_status", _refusing)
     _wrap(gen_dataset_ops, "iterator_get_next", _tapping)
     _wrap(gen_dataset_ops, "iterator_get_next_as_optional", _tapping)
     _wrap(dataset_autograph, "_general_purpose_scan", _looping)
@@ -135,9 +145,25 @@ def _differentiating(differentiate: Wrapped) -> Wrapped:
         elif watcher is not None:
             with contextlib.suppress(Exception):  # the function is then taken for one that was traced earlier
                 functions.mark(tf.compat.v1.get_default_graph(), target, sources)
-        return differentiate(tape, target, sources, *args, **kwargs)
+        result = differentiate(tape, target, sources, *args, **kwargs)
+        if local.listener is not None and context.executing_eagerly():
+            local.listener([each for each in result if each is not None])
+        elif watcher is not None and context.executing_eagerly():
+            watcher.safely(watcher.differentiated, sources, result)
+        return result
 
     return gradients
+
+
+def _refusing(raise_error: Wrapped) -> Wrapped:
+    """Each generated function of an operation calls this when its kernel fails, and still has its operands."""
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        if watcher is not None:
+            watcher.safely(watcher.refused, sys._getframe(1))
+        return raise_error(*args, **kwargs)
+
+    return refuse
 
 
 def _tapping(get_next: Wrapped) -> Wrapped:

@@ -53,6 +53,7 @@ class Judge:
         self.steps = 0
         self.handler = FaultHandler(session)
         self._mentions = 0  # of losses that harmed nothing
+        self._state_replays = 0  # the steps that spoiled a variable of no known part
         self._progress: weakref.WeakKeyDictionary[Variable, Progress] = weakref.WeakKeyDictionary()
         self._earlier: tuple[Tape, Symptom] | None = None  # the last step that spoiled a variable of no known part
         self._skipped: tuple[Tape, int, float] | None = None  # the last step, while a loss scaler has skipped them all
@@ -108,19 +109,18 @@ class Judge:
                 self.handler.note(sentencing.blow_up(found, tape.place()))
 
     def raised(self, tape: Tape, error: Exception) -> None:
-        if type(error).__name__ == "InvalidArgumentError":  # an operation has refused its operands
-            self._fetch_batches(tape)
-            self._raised = (tape, id(error))
+        self._fetch_batches(tape)
+        self._raised = (tape, id(error))
 
     def examine(self, heard: Tape | None, error: BaseException) -> None:
-        """The program's own check, such as `check_numerics`, or an operation in a traced function has failed."""
+        """Look for a bad value behind an exception that nothing caught."""
         in_function = self._raised is not None and self._raised[1] == id(error)
-        tape, is_check = self._raised[0] if self._raised and in_function else heard, _complains_of_nan(error)
-        if tape is None or not tape.entries or self.resting or not (is_check or in_function):
+        tape = self._raised[0] if self._raised and in_function else heard
+        if tape is None or not tape.entries or self.resting:
             return
-        from firstfault.adapters.tensorflow.diagnose.investigation import failed_check, failed_operation
+        from firstfault.adapters.tensorflow.diagnose.exceptions import explain
 
-        if (finding := failed_check(tape) if is_check else failed_operation(tape)) is not None:
+        if (finding := explain(tape, error, in_function=in_function)) is not None:
             self.handle(Incident(self._with_history(tape, finding), fatal=True))
 
     def handle(self, incident: Incident) -> Action:
@@ -173,8 +173,19 @@ class Judge:
         if symptom is not None:
             self._fetch_batches(tape)
             self._earlier = (tape, symptom)
+            if (frozen := self._freezing(tape, suspects)) is not None:
+                self._convict(tape, frozen)
+                return
         if tape.overflowed or (any(each.has_norm for each in tape.functions) and self._fell_still(tape)):
             self._examine_clip(tape)
+
+    def _freezing(self, tape: Tape, suspects: list[Symptom]) -> Symptom | None:
+        """Return the first of these variables that is a hand-written optimizer's state, as a replay shows."""
+        from firstfault.adapters.tensorflow.diagnose.investigation import as_optimizer_state
+
+        self._state_replays += 1
+        tested = suspects[:_FREE_REPLAYS] if self._state_replays.bit_count() == 1 or self._state_replays < 8 else []
+        return next(filter(None, (as_optimizer_state(tape, each) for each in tested)), None)
 
     def _went_on_with_bad_loss(self, tape: Tape) -> bool:
         is_scaled = any(each.is_loss_scale for each in tape.before)
@@ -330,7 +341,3 @@ def _restore(tape: Tape, written: Any) -> None:
 def _users_line(tape: Tape) -> object:
     frames = tape.entries[-1].stack.frames()
     return next(((code, offset) for code, offset, _ in frames if source.is_users(code.co_filename)), ())
-
-
-def _complains_of_nan(error: BaseException) -> bool:
-    return type(error).__name__ == "InvalidArgumentError" and any(each in str(error) for each in ("NaN", "Inf"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,6 +35,15 @@ class Loss:
     sources: list[Variable]
 
 
+class Refusal(NamedTuple):
+    """An eager operation that raised."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    stack: _native.Stack
+    position: int  # the number of entries before it
+
+
 class Tape:
     """It holds no tensor that one of its entries made."""
 
@@ -58,6 +67,7 @@ class Tape:
         self.suspects: list[Any] = []  # symptoms that wait for the next write to a parameter
         self.overflowed = False  # a norm has come out infinite since a backward pass
         self.dropped_at: object = None  # under skip, the user's line whose writes are being undone
+        self.refusal: Refusal | None = None
         self.notes = notes.current
 
     def add(self, kind: Any, inputs: Sequence[Any], attrs: Any, outputs: Sequence[Any], scope: str = "") -> Entry:

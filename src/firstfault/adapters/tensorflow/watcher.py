@@ -7,6 +7,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -14,11 +15,12 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
+from firstfault import _native, source
 from firstfault.adapters.tensorflow import functions, loading, tensors, variables
 from firstfault.adapters.tensorflow.functions import Function, State
 from firstfault.adapters.tensorflow.judge import Judge
 from firstfault.adapters.tensorflow.kernels import Effect, effect_of
-from firstfault.adapters.tensorflow.tape import Loss, Tape
+from firstfault.adapters.tensorflow.tape import Loss, Refusal, Tape
 from firstfault.adapters.tensorflow.variables import Variable
 from firstfault.errors import Fault
 
@@ -137,6 +139,24 @@ class Watcher:
         tape.quiet_since = (len(tape.entries), tape.held) if tape.has_update else tape.quiet_since
         for each in sources:
             self.touched(tape, each)
+
+    def differentiated(self, sources: Sequence[Any], gradients: Sequence[Any]) -> None:
+        """Updates to plain tensors are not watched. Their gradients may be for saliency, so only bad ones count."""
+        if (
+            self.lane.aside
+            or not pywrap_tfe.TFE_Py_TapeSetIsEmpty()
+            or any(each.dtype == tf.resource for each in sources)
+        ):
+            return
+        if any(tensors.stats_of(each).bad for each in gradients if tensors.is_tensor(each)):
+            self.session.unwatched("tensors that are not variables, whose gradient is not finite", blind=True)
+
+    def refused(self, frame: FrameType) -> None:
+        """Keep the operands of the eager operation that is raising in this frame."""
+        code, function = frame.f_code, frame.f_globals.get(frame.f_code.co_name)
+        if (tape := self.lane.tape) is not None and function is not None:
+            arguments = {name: frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
+            tape.refusal = Refusal(function, arguments, _native.Stack.capture(source.loop_variables), len(tape.entries))
 
     def touched(self, tape: Tape, variable: Variable) -> None:
         if variable not in tape.before and (handle := variable.handle()) is not None:

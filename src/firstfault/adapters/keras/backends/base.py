@@ -25,6 +25,7 @@ Logs = Any
 Result = TypeVar("Result")
 Replace = Callable[[object, str, Callable[[Any], Any]], None]
 Take = Callable[[Any], Logs]
+Hear = Callable[[list[Any]], None]
 
 
 class Values(dict[int, np.ndarray]):
@@ -87,6 +88,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def explain(self, batch: Any, symptom: Symptom, place: Place) -> Iterator[Finding]:
         """Ever better findings for the step that the present state takes with this batch."""
+
+    @abc.abstractmethod
+    def hearing_gradients(self, hear: Hear) -> AbstractContextManager[object]:
+        """Give `hear` the gradients that each backward pass of a `plain_step` makes, before any clip."""
 
     def can_fork(self) -> bool:
         """Whether a diagnosis may run in a forked child."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,8 +14,8 @@ import numpy as np
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.trainers.data_adapters import data_adapter_utils
 
-from firstfault.adapters.jax import arrays, jitted, steps
-from firstfault.adapters.keras.backends.base import Backend, Logs, NotReproduced, Replace, Take
+from firstfault.adapters.jax import arrays, jitted, steps, unseen
+from firstfault.adapters.keras.backends.base import Backend, Hear, Logs, NotReproduced, Replace, Take
 
 if TYPE_CHECKING:
     from firstfault.adapters.keras.checks import Symptom
@@ -100,6 +100,14 @@ class Steps(Backend):
     def plain_step(self, batch: Any) -> None:
         with jax.disable_jit(), jax.debug_nans(False), jax.debug_infs(False):
             self.model.train_step(self.state, jax.device_put(batch))
+
+    @contextmanager
+    def hearing_gradients(self, hear: Hear) -> Iterator[None]:
+        unseen.local.listener = hear
+        try:
+            yield
+        finally:
+            unseen.local.listener = None
 
     def value(self, variable: Any) -> Any:
         home = self._homes.get(id(variable))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from firstfault import apart, process
-from firstfault.adapters.keras.backends.base import Backend, Logs, NotReproduced, Take
+from firstfault.adapters.keras.backends.base import Backend, Hear, Logs, NotReproduced, Take
 from firstfault.adapters.tensorflow import hooks, tensors
 
 if TYPE_CHECKING:
@@ -62,8 +62,18 @@ class Steps(Backend):
         with self.aside():
             self.model.train_step(_as_tensors(batch))
 
+    @contextmanager
+    def hearing_gradients(self, hear: Hear) -> Iterator[None]:
+        hooks.local.listener = hear
+        try:
+            yield
+        finally:
+            hooks.local.listener = None
+
     def is_caused_by_nan(self, error: Exception) -> bool:
-        return isinstance(error, tf.errors.InvalidArgumentError) and ("NaN" in str(error) or "Inf" in str(error))
+        """Any that a value can raise may be: the diagnosis tests whether it goes away with the bad value."""
+        is_from_values = self.runs_python or isinstance(error, tf.errors.OpError)
+        return is_from_values and not isinstance(error, tf.errors.ResourceExhaustedError)
 
     def value(self, variable: Any) -> Any:
         held = variable._value

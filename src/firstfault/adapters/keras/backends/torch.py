@@ -12,8 +12,8 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from firstfault import _native
 from firstfault.adapters import torch as adapter
-from firstfault.adapters.keras.backends import torch_loops
-from firstfault.adapters.keras.backends.base import Backend, Logs, Replace, Take
+from firstfault.adapters.keras.backends import torch_loops, torch_statistics
+from firstfault.adapters.keras.backends.base import Backend, Hear, Logs, Replace, Take
 from firstfault.adapters.keras.checks import losses_in
 from firstfault.adapters.keras.variables import has_own_step
 from firstfault.adapters.torch.forking import survives_fork
@@ -36,6 +36,7 @@ class Steps(Backend):
     def install(replace: Replace) -> None:
         for owner in (BaseOptimizer, keras.optimizers.LossScaleOptimizer):
             replace(owner, "apply", torch_loops.applying)
+        replace(keras.layers.BatchNormalization, "call", torch_statistics.noting)
 
     @staticmethod
     def takes(model: Any) -> bool:
@@ -69,6 +70,13 @@ class Steps(Backend):
 
     def try_step(self, batch: Any) -> Logs:
         return self.model.train_step(_as_tensors(batch))
+
+    @contextlib.contextmanager
+    def hearing_gradients(self, hear: Hear) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for weight in (each.value for each in self.variables.parameters if each.value.requires_grad):
+                hooks.enter_context(weight.register_hook(lambda gradient: hear([gradient])))
+            yield
 
     def is_caused_by_nan(self, error: Exception) -> bool:
         """Any may be: the diagnosis tests whether it goes away with the bad value."""

@@ -11,6 +11,8 @@ import torch
 
 from firstfault import _native
 from firstfault.adapters import keras as adapter
+from firstfault.adapters import torch as torch_adapter
+from firstfault.adapters.keras.backends import torch_statistics
 from firstfault.adapters.torch import tensors
 from firstfault.source import Place
 
@@ -33,6 +35,16 @@ def applying(apply: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or (tape := _native.outermost_tape()) is None:
             return apply(self, grads, trainable_variables)
+        step = torch_adapter.steps()
+        result = watched(self, grads, trainable_variables, tape)
+        tape.pause()
+        try:
+            torch_statistics.after_update(step)
+        finally:
+            tape.resume()
+        return result
+
+    def watched(self: Any, grads: Any, trainable_variables: Any, tape: Any) -> Any:
         variables = list(
             getattr(self, "_trainable_variables", ()) if trainable_variables is None else trainable_variables
         )
@@ -44,7 +56,7 @@ def applying(apply: Callable[..., Any]) -> Callable[..., Any]:
                 if tensors.any_bad(each for each in grads if each is not None):
                     tape.hooks.safely(lambda: tape.hooks.steps.close(counts=False))
                     return apply(self, grads, variables)
-            elif stand_in is not None and _drops_clip(self, grads, variables):
+            elif stand_in is not None and (_drops_clip(self, grads, variables) or torch_statistics.drops_step(grads)):
                 return tape.hooks.safely(tape.hooks.steps.drop, [each._value for each in variables])
         finally:
             tape.resume()
@@ -97,7 +109,6 @@ def _drops_clip(optimizer: Any, grads: Any, variables: list[Any]) -> bool:
         largest = max(norms) if optimizer.clipnorm else math.hypot(*norms)
         if any(map(math.isnan, norms)) or largest <= torch.finfo(first.dtype).max ** 0.5:
             return False
-        from firstfault.adapters import torch as torch_adapter
         from firstfault.adapters.keras import clips
 
         named = [(each.path, norm) for each, norm in zip(variables, norms, strict=True)]

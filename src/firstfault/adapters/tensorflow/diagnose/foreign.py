@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from firstfault.adapters.tensorflow import checks, hooks, variables
+from firstfault.adapters.tensorflow.diagnose import exceptions
 from firstfault.adapters.tensorflow.diagnose.investigation import Investigation, picker
 from firstfault.adapters.tensorflow.judge import Judge
 from firstfault.adapters.tensorflow.tape import Tape
@@ -29,6 +29,8 @@ class _Keeper(Judge):
         super().__init__(session)
         self.handler.disabled = True
         self.tapes: list[Tape] = []
+        self.error: Exception | None = None  # that the step raised
+        self.has_failed_call = False
         self._thread = threading.current_thread()
 
     def close(self, tape: Tape, *_: Any, **__: Any) -> None:
@@ -36,6 +38,7 @@ class _Keeper(Judge):
             self.tapes.append(tape)
 
     def raised(self, tape: Tape, error: Exception) -> None:
+        self.has_failed_call = True
         self.close(tape)
 
 
@@ -44,10 +47,16 @@ def explain_step(
 ) -> Finding | None:
     """`step` is taken once more, and taped this time."""
     reason: Exception | None = None
-    for tape in _taped(step, may_raise=symptom.role == "error"):
+    if (keeper := _taped(step, may_raise=symptom.role == "error")) is None:
+        return None
+    for tape in keeper.tapes if symptom.role != "error" else keeper.tapes[-1:] if keeper.error else ():
         try:
             with np.errstate(all="ignore"):
-                witness(account := _investigation(tape, symptom).isolate())
+                if keeper.error is None:
+                    account = _investigation(tape, symptom).isolate()
+                else:
+                    _, account = exceptions.isolate(tape, keeper.error, in_function=keeper.has_failed_call)
+                witness(account)
                 finding = account.finding()
         except Exception as failure:  # an eager step with two optimizers has two tapes
             reason = failure
@@ -61,10 +70,6 @@ def explain_step(
 
 
 def _investigation(tape: Tape, symptom: Symptom) -> Investigation:
-    if symptom.role == "error":
-        investigation = Investigation(tape, lambda _, variable, cell: None if variable else cell, may_call_python=True)
-        investigation.last_resort = lambda recorder: recorder.latest
-        return investigation
     variable = None if symptom.variable is None else variables.notice(symptom.variable._value)
     own = checks.Symptom("loss" if variable is None else symptom.role, variable, symptom.stats)
     if variable in tape.after and symptom.role == "parameter":
@@ -82,15 +87,18 @@ def _investigation(tape: Tape, symptom: Symptom) -> Investigation:
     return investigation
 
 
-def _taped(step: Callable[[], object], *, may_raise: bool) -> list[Tape]:
+def _taped(step: Callable[[], object], *, may_raise: bool) -> _Keeper | None:
     if (usual := hooks.watcher) is None:
-        return []
+        return None
     hooks.watcher = taper = Watcher(usual.session)
     taper.judge = keeper = _Keeper(usual.session)
     try:
-        with contextlib.suppress(Exception) if may_raise else contextlib.nullcontext():
-            step()
+        step()
+    except Exception as error:
+        if not may_raise:
+            raise
+        keeper.error = error
     finally:
         hooks.watcher = usual
         taper.finish()
-    return keeper.tapes
+    return keeper

@@ -72,7 +72,8 @@ class Interpreter:
         self._taken: collections.Counter[object] = collections.Counter()
         self._constants: dict[Site, Cell] = {}
 
-    def run(self) -> None:
+    def run(self, ends_in_error: Callable[[int, list[Cell]], bool] | None = None) -> None:
+        """`ends_in_error` is given each entry's position and results, and says whether the program raises at them."""
         tape, cells = self._tape, dict[int, Cell]()
         uses = collections.Counter(key for entry in tape.entries for key in entry.inputs)
         losses = {each.tensor for each in tape.losses}
@@ -83,6 +84,8 @@ class Interpreter:
                     cells[key] = self._outsider(key, tape.outside[key], site)
             inputs = [cells[key] for key in entry.inputs]
             results = self._graph(entry.kind, inputs, site, ()) if site.kind == "Call" else self._op(site, inputs, ())
+            if ends_in_error is not None and ends_in_error(position, results):
+                raise AssertionError("the program's own test fails")
             for key, cell in zip(entry.outputs, results, strict=False):
                 if key in losses:
                     self._recorder.notice_loss(cell)
@@ -147,6 +150,8 @@ class Interpreter:
         if kind in _CHECKS:
             self._heard(None, inputs[0])
             return inputs
+        if kind == "Assert" and inputs[0].tensor is not None and not _known(inputs[0]).all():
+            raise AssertionError("one of its assertions fails")
         if kind in ("IteratorGetNext", "IteratorGetNextAsOptional"):
             return self._next_batch(site)
         if kind == "OptionalGetValue" and inputs[0].inside is not None:

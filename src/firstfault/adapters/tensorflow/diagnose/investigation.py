@@ -63,7 +63,7 @@ def picker(tape: Tape, symptom: Symptom) -> Pick:
 def investigate(tape: Tape, symptom: Symptom) -> Finding:
     """Always answers, if only with what was seen."""
     pick = picker(tape, symptom)
-    with _undisturbed():
+    with undisturbed():
         try:
             if not symptom.stats.bad or (symptom.inherited and symptom.invalid is not None):
                 return _observed(tape, symptom)
@@ -94,7 +94,7 @@ def investigate(tape: Tape, symptom: Symptom) -> Finding:
 
 
 def overflowing_clip(tape: Tape) -> Finding | None:
-    with _undisturbed(), contextlib.suppress(Exception):  # then nothing shows that the step was anything but idle
+    with undisturbed(), contextlib.suppress(Exception):  # then nothing shows that the step was anything but idle
         investigation = Investigation(
             tape, lambda _, variable, cell: cell.divisor if variable in tape.sources else None
         )
@@ -108,8 +108,8 @@ def overflowing_clip(tape: Tape) -> Finding | None:
 
 
 def failed_check(tape: Tape) -> Finding | None:
-    """In eager code the check that raised was never heard, and then the last bad value is what it was given."""
-    with _undisturbed(), contextlib.suppress(Exception):
+    """Return the origin of the last bad value, for a step that the program has given up."""
+    with undisturbed(), contextlib.suppress(Exception):
         investigation = Investigation(tape, lambda _, variable, cell: None if variable else cell, may_call_python=True)
         investigation.last_resort = lambda recorder: recorder.latest if tape.entries[-1].outputs else None
         investigation.finish(finding := investigation.isolate().finding())
@@ -117,21 +117,35 @@ def failed_check(tape: Tape) -> Finding | None:
     return None
 
 
-def failed_operation(tape: Tape) -> Finding | None:
-    """Return the origin of the bad value without which a traced function would not have raised, if there is one."""
-    with _undisturbed(), contextlib.suppress(Exception):
-        investigation = Investigation(tape, lambda *_: None)
-        investigation.expects_error = True
-        finding = investigation.isolate().finding()
-        if investigation.is_cured_by_healing():
-            investigation.finish(finding)
-            return finding
+def as_optimizer_state(tape: Tape, symptom: Symptom) -> Symptom | None:
+    """Return the symptom as an optimizer's, if the variable is made from gradients and the update depends on it."""
+    spoiled: list[Cell] = []
+    updates: list[bytes] = []
+
+    def note(_: Recorder, variable: Variable | None, cell: Cell) -> None:
+        if variable is symptom.variable:
+            spoiled.append(cell)
+        elif variable is not None and variable.is_parameter:
+            updates.append(tensors.on_host(cell.tensor).tobytes())
+
+    with undisturbed(), contextlib.suppress(Exception):  # then nothing shows that it is more than a metric
+        investigation = Investigation(tape, note)
+        recorder = investigation.replay().recorder
+        cell = next(each for each in spoiled if recorder.is_suspect(each) and each.from_gradient)
+        trace, plain = recorder.graph.trace(cell.value), updates[:]
+        updates.clear()
+        # An eager operation reads a variable that it is given without telling, so the value also arrives from outside.
+        held = tensors.on_host(cell.tensor).tobytes()
+        reads = [each.key for each in recorder.arrivals.values() if tensors.on_host(each.tensor).tobytes() == held]
+        if trace is not None and investigation.replay([recorder.key_of(trace.origin), *reads]) and updates != plain:
+            frozen = _native.explain_frozen(symptom.name, "state", 0.0, cell.tensor.dtype.name)
+            return Symptom("optimizer", symptom.variable, symptom.stats, invalid=frozen)
     return None
 
 
 def endless_skipping(tape: Tape, count: int, scale: float | None) -> Finding | None:
     """For a step that changed no weight: the origin of the gradient that was refused, if there was one."""
-    with _undisturbed(), contextlib.suppress(Exception):
+    with undisturbed(), contextlib.suppress(Exception):
         investigation = Investigation(tape, lambda *_: None, loss_too=True)
         investigation.last_resort = lambda recorder: recorder.bad_gradient
         finding = investigation.isolate().finding()
@@ -152,6 +166,7 @@ class Investigation:
         self._bystanders: list[Key] = []
         self.last_resort: Callable[[Recorder], Cell | None] = lambda _: None
         self.expects_error = False  # the symptom is then the last bad value before an operation raises
+        self.ends_in_error: Callable[[int, list[Cell]], bool] | None = None  # as for `Interpreter.run`
         self.first: Replayed
 
     def replay(
@@ -165,7 +180,7 @@ class Investigation:
                 raise Found(picked, name)
 
         try:
-            Interpreter(self._shared, recorder, others or {}, heard).run()
+            Interpreter(self._shared, recorder, others or {}, heard).run(self.ends_in_error)
             symptom, ending = self.last_resort(recorder), "the gradient" if self._loss_too else "the check"
         except Found as found:
             symptom, ending = found.cell, found.name
@@ -194,6 +209,7 @@ class Investigation:
         return self._account(self.first)
 
     def is_cured_by_healing(self) -> bool:
+        """Return whether the step gets past its exception once the origin's value is made finite."""
         return self.first.origin is not None and self.replay([*self._bystanders, self.first.origin]).trace is None
 
     def finish(self, finding: Finding) -> None:
@@ -242,7 +258,7 @@ class Investigation:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     with Excused(), record.stop_recording(), np.errstate(all="ignore"):
         yield
 
