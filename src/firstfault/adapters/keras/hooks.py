@@ -153,7 +153,8 @@ def _watching(training: Training | None) -> Iterator[None]:
                 _settle()
                 raise
             if training is not None:
-                training.finish()
+                with training.judge.guard():
+                    training.finish()
     finally:
         _local.training = outer
 
@@ -209,7 +210,10 @@ def _is_in_step() -> bool:
 
 
 def _is_checked() -> bool:
-    return adapter.judge is not None and not adapter.judge.resting and not _is_in_step()
+    if (judge := adapter.judge) is not None:
+        with judge.guard():
+            return not judge.resting and not _is_in_step()
+    return False
 
 
 def _setting(set_weights: Function) -> Function:
@@ -247,11 +251,12 @@ def _tell_aggregations(method: Callable[[AggregationWatch, Any], None], model: A
 
 def _follow_load(model: Any) -> None:
     """A load may repair a damaged model, or spread its damage."""
-    if (judge := adapter.judge) is not None and judge.handler.is_following and not _is_in_step():
-        from firstfault.adapters.keras import follow_up
-
+    if (judge := adapter.judge) is not None:
         with judge.guard():
-            follow_up.loaded(judge, model)
+            if judge.handler.is_following and not _is_in_step():
+                from firstfault.adapters.keras import follow_up
+
+                follow_up.loaded(judge, model)
 
 
 def _loading(load: Function) -> Function:
