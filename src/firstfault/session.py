@@ -119,7 +119,6 @@ class Session:
     def fault(self, finding: Finding, *, fatal: bool = False, ending: bool = False) -> None:
         """Record a fault. Unless the policy is warn, or the program is ending anyway, this raises."""
         stops, self.last_code = self.policy != "warn", finding.code
-        finding.ended_by_program |= fatal
         if fatal or stops or not self._outcomes:
             self._write_fault(describe(finding, self.started), "stopped" if stops else "raised" if fatal else "warned")
         if stops and not fatal and not ending and not self.adapters.is_paused:

@@ -289,6 +289,17 @@ def test_a_block_that_is_one_trial_does_not_end_the_grid(tmp_path):
     assert verdicts == ["suspect", "healthy"]
 
 
+def test_a_loop_that_catches_the_stop_is_no_sign(tmp_path):
+    intact = []
+    for data in (batches(**BAD), batches()):
+        try:
+            with firstfault.watch(out=tmp_path):
+                train(Net(), data)
+        except firstfault.Fault as fault:
+            intact.append(fault.report["fault"]["weights_intact"])
+    assert intact == [True]
+
+
 @pytest.mark.parametrize("rule", ["FF01*", "watched.py", "features"])
 def test_fail_on_makes_a_fault_of_a_finding(rule):
     report = report_of(lambda: rolling_back(nn.Module.load_state_dict), fail_on=rule)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from firstfault.policy.handler import as_fault
@@ -18,10 +19,12 @@ def at_exception(session: Session, error: BaseException) -> None:
     log = session.damage
     if not log.open or not (log.is_muted or log.open[-1].gave_up) or (damage := log.open[-1]).is_repaired():
         return
-    stack, loops = Place.of_traceback(error.__traceback__).stack, loops_of(damage.place.stack)
+    # A traceback that has reached a `watch` block lacks the frames around that block.
+    stack = [*Place.of_traceback(error.__traceback__).stack, *Place.here().stack]
+    loops = loops_of(damage.place.stack)
     if loops[0] in loops_of(stack) if loops else damage.place.location in stack:
         note = f"it made the program raise {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-        session.fault(as_fault(session, damage, note), fatal=True)
+        session.fault(dataclasses.replace(as_fault(session, damage, note), ended_by_program=True), fatal=True)
 
 
 def at_end(session: Session) -> None:

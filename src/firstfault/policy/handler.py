@@ -211,7 +211,9 @@ class FaultHandler:
         earlier = next((each for each in reversed(log.past) if each.finding is finding), None)
         if is_echo and log.open and not log.open[-1].gave_up and not log.open[-1].is_repaired():
             earlier = log.open[-1] if _share_a_loop(log.open[-1].place, place) else earlier
-        how = {"sweeps": incident.sweeps, "visible": finding.kind != "silent", "copied": incident.copied}
+        # Weights that the program's own averaging has made invalid are a federation's fault, whatever it tests.
+        is_visible = finding.kind != "silent" and (is_echo or not incident.copied)
+        how = {"sweeps": incident.sweeps, "visible": is_visible, "copied": incident.copied}
         if not (signs := earlier.signs if earlier else signs_at(place, incident.built_at, **how)):
             return False
         if earlier is None:
@@ -241,6 +243,7 @@ class FaultHandler:
 
     def _fault(self, finding: Finding, *, fatal: bool = False, ending: bool = False) -> None:
         self.disabled = True
+        finding.ended_by_program |= fatal
         if self._on_fault is not None:
             self._on_fault(finding)
         self.session.fault(finding, fatal=fatal, ending=ending)

@@ -37,13 +37,24 @@ class Site:
         """The function or module that holds the statement."""
         return self.script.around(self.statement)[0]
 
+    @functools.cached_property
+    def catcher(self) -> ast.AST | None:
+        """The statement around this one that catches `firstfault.Fault`. To a stop, the program ends there."""
+        for outer in reversed(self.script.around(self.statement)):
+            parts = [each.type for each in getattr(outer, "handlers", ())] + list(getattr(outer, "items", ()))
+            names = (imported_name(self.script, node) for part in parts if part for node in ast.walk(part))
+            if "firstfault.Fault" in names:
+                return outer
+        return None
+
     @property
     def loops(self) -> list[ast.AST]:
         """Return the loops of this scope that repeat the running call, innermost first."""
         header = [node for part in header_of(self.statement) for node in ast.walk(part)]
         inline = [node for node in header if self._repeats(node)]
         whole = [self.statement] if isinstance(self.statement, ast.While) else []
-        return [*inline, *whole, *loops_around(self.script, self.statement)]
+        loops = [*inline, *whole, *loops_around(self.script, self.statement)]
+        return [loop for loop in loops if self.catcher is None or self.catcher in self.script.around(loop)]
 
     def _repeats(self, node: ast.AST) -> bool:
         if isinstance(node, Comprehension):
@@ -64,12 +75,14 @@ def loops_around(script: Script, node: ast.AST) -> list[ast.AST]:
 
 
 def sites_of(stack: Iterable[Frame]) -> list[Site]:
-    """Return the frames of the user's code that have source, innermost first."""
+    """Return the frames of the user's code that have source, innermost first, as far as one that catches a stop."""
     sites = []
     for frame in stack:
         script = script_of(frame.file) if source.is_users(frame.file) else None
         if script is not None and (statement := script.statement_at(frame.line)) is not None:
             sites.append(Site(script, statement, frame))
+            if sites[-1].catcher is not None:
+                break
     return sites
 
 

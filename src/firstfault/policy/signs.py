@@ -137,8 +137,9 @@ def _still_to_run(program: Program, sites: list[Site], *, has_loop: bool) -> Ite
     roots: list[Located] = []
     for site in sites:
         start = min(getattr(node, "lineno", 0) for node in (site.statement, *site.loops))
-        later = (node for node in inside(site.scope) if isinstance(node, ast.stmt) and node.lineno >= start)
-        roots += [(site.script, node) for node in later if getattr(site.script.parents[node], "lineno", 0) < start]
+        region = site.catcher or site.scope
+        later = [node for node in inside(region) if isinstance(node, ast.stmt) and node.lineno >= start]
+        roots += [(site.script, node) for node in later if site.script.parents[node] not in later]
     if not has_loop:  # a trainer runs the loop, and calls the user's callbacks from it
         roots += [found for name, found in program.methods() if name not in _PER_BATCH]
     return program.reached(roots, without=[site.scope for site in sites])

@@ -105,5 +105,6 @@ def an_exception_in_any_check():
         return [each.tobytes() for each in model.get_weights()]
 
     conduits = """wrapper guard _working _watching current _aside _settle settle _is_checked _tell_aggregations _follow_load
+        resting is_quiet is_muted is_following _is_in_step
         __call__ train _take execute step safely _handle tapped call"""
     survives_our_failures(program, conduits, at_least=30)

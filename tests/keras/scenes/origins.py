@@ -161,7 +161,7 @@ def infinite_loss_with_finite_gradients():
 
     x, y = table()
     y[30] = 0
-    fault = fault_of(lambda: fitted(network(loss=penalised), (x, y)))
+    fault = fault_of(lambda: fitted(network(loss=penalised), (x, y)), on_fault="stop")
     check(fault, kind="inf", phase="forward", op="log", step=3, sample=30)
 
 

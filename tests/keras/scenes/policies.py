@@ -127,11 +127,11 @@ def loss_scaler_that_skips_a_bad_record():
 
     model, report = outcome(program)
     (warning,) = report["warnings"]
-    assert (report["verdict"], warning["code"], warning["step"]) == ("healthy", "FF0501", 3), warning
+    assert (report["verdict"], warning["code"], warning["step"]) == ("suspect", "FF0501", 3), warning
     assert "Record 29 " in warning["message"] and bits(model) == bits(program())
 
 
 @scene
 def bad_validation_data_is_a_warning():
     _, report = outcome(lambda: fitted(network(), table(), validation_data=table(r5=np.nan)))
-    assert (report["verdict"], [each["code"] for each in report["warnings"]]) == ("healthy", ["FF0002"])
+    assert (report["verdict"], [each["code"] for each in report["warnings"]]) == ("suspect", ["FF0002"])

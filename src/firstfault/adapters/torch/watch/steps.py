@@ -146,7 +146,7 @@ class Steps:
             progress.needs_waiting = True
         if self._trial is None and not self._judge.resting:
             case = self._sentinel.gradients.case(parameters_of(optimizer))
-            self._trial = case and damage.at_trial_point(self._sentinel, optimizer, case, last_loss)
+            self._trial = None if case is None else damage.at_trial_point(self._sentinel, optimizer, case, last_loss)
 
     @contextlib.contextmanager
     def checking(self, optimizer: Optimizer) -> Iterator[None]:
