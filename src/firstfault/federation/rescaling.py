@@ -77,7 +77,7 @@ def _weights_of(arrays: Arrays, norm: float | None = None) -> Weights | None:
     if norm is None:
         norm = inspect_update(arrays).norm
     # A counter such as `num_batches_tracked` can outweigh all the weights.
-    counters = math.hypot(*(abs(array.item()) for array in arrays.values() if array.size == 1))
+    counters = math.hypot(*filter(math.isfinite, (abs(array.item()) for array in arrays.values() if array.size == 1)))
     if counters < norm and any(array.size > 1 for array in floats):
         norm *= math.sqrt(1 - (counters / norm) ** 2)
     return Weights.of(norm, floats[growth.position_to_sample(floats)])
