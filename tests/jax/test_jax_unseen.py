@@ -10,6 +10,8 @@ import pytest
 from jaxing import batches, squared_error, train, unharmed, weights
 from verdicts import check, fault_of, outcome, table
 
+from firstfault.adapters.jax.diagnose import investigation
+
 
 def descend(params, batch):
     return jax.tree.map(lambda p, g: p - 0.01 * g, params, jax.grad(squared_error())(params, *batch))
@@ -65,10 +67,15 @@ def clip_each(gradients, _):
 
 
 @pytest.mark.parametrize("optimizer", [optax.sgd, optax.adam])
-def test_a_clip_that_wipes_one_tensor(optimizer):
+def test_a_clip_that_wipes_one_tensor(optimizer, monkeypatch):
+    def loss(params, x, y):
+        return linear(params, x, y) + jnp.sum(jnp.sin(params["other"] * y[:3]))
+
+    params = weights() | {"other": jnp.float32([1, 2, 3])}
     clipped = optax.chain(optax.stateless(clip_each), optimizer(0.01))
-    fault = fault_of(lambda: train(linear, table(r27=3.2e21), clipped))
+    fault = fault_of(lambda: train(loss, table(r27=3.2e21), clipped, params))
     check(fault, code="FF0601", step=3, line="jnp.sum(each**2)", sample=27)
+    monkeypatch.delattr(investigation, "overflowing_clip")  # a healthy step is not run again
     unharmed(lambda: train(squared_error(), table(), clipped))
 
 

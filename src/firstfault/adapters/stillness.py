@@ -41,6 +41,11 @@ class ClipReplays:
             finding.notes.append(f"weights have stood still since step {self._since}, so it may have begun earlier")
 
 
+def is_idle(old: Any, new: Any, roundings: int = 1) -> bool:
+    """Return whether this one tensor shows a gradient of 0. A single value is a multiple of any other."""
+    return bool(old.item(0) == new.item(0)) if old.size == 1 else is_multiple(old, new, roundings)
+
+
 def is_multiple(old: Any, new: Any, roundings: int = 1) -> bool:
     """Return whether the NumPy array `new` is `old` times one number, which may have been applied in several steps."""
     if old.size == 0 or old.dtype.kind == "c":

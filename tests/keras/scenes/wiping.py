@@ -84,6 +84,14 @@ def dead_layers_are_no_overflow():
 
 
 @scene
+def healthy_steps_are_not_run_again():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("firstfault.adapters.keras.clips._first_overflow")
+        for model in (adam(lambda: layers.Dense(4), layers.BatchNormalization, clipnorm=1.0), by_hand()):
+            assert outcome(lambda model=model: fitted(model, table(), epochs=2))[1]["verdict"] == "healthy"
+
+
+@scene
 def moving_variance_in_a_loop():
     data = table(r13=1e20)
     fault = fault_of(lambda: own_loop(adam(layers.BatchNormalization), data), on_fault="stop")

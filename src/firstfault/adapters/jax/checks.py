@@ -11,7 +11,7 @@ from firstfault._native import Explanation, Stats
 from firstfault.adapters.jax import arrays
 from firstfault.adapters.jax.calls import Call
 from firstfault.adapters.jax.steps import Checked, state_name
-from firstfault.adapters.stillness import is_multiple
+from firstfault.adapters.stillness import is_idle, is_multiple
 
 _URGENCY = ("parameter", "gradient", "loss", "optimizer", "statistic")
 
@@ -93,10 +93,10 @@ def standing_still(call: Call) -> set[int]:
         old, new = call.arguments[witness.argument], call.results[witness.result]
         if arrays.is_gone(old) or arrays.is_gone(new):
             return False
-        return is_multiple(arrays.on_host(old), arrays.on_host(new))
+        return (is_idle if each_alone else is_multiple)(arrays.on_host(old), arrays.on_host(new))
 
-    witnesses = call.step.witnesses
-    if call.step.clips_each_tensor:
+    witnesses, each_alone = call.step.witnesses, call.step.clips_each_tensor
+    if each_alone:
         if call.extremes is not None:  # on a device, a step reads one of them
             witnesses = [witnesses[call.number % len(witnesses)]]
         return {each.result for each in witnesses if is_still(each)}

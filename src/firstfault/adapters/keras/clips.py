@@ -17,7 +17,7 @@ from firstfault.adapters.keras.checks import Symptom
 from firstfault.adapters.keras.progress import Progress, observe
 from firstfault.adapters.keras.stretch import Culprit, Stretch, Taken
 from firstfault.adapters.keras.variables import has_own_step
-from firstfault.adapters.stillness import is_multiple
+from firstfault.adapters.stillness import is_idle
 from firstfault.arrays import scan
 from firstfault.findings import Finding
 from firstfault.source import Place
@@ -68,11 +68,12 @@ def _standing_still(backend: Backend, stretch: Stretch) -> set[object]:
             old, new = start.values.get(id(witness)), backend.read(witness)
             old = start.values[id(witness)] if old is None and id(witness) in start.values.makers else old
             decays = witness is not weight or optimizer.weight_decay
-            if old is not None and is_multiple(old, new, steps) and (decays or np.array_equal(old, new)):
+            if old is not None and is_idle(old, new, steps) and (decays or np.array_equal(old, new)):
                 found.add(weight.path)
         # One dead layer is too little reason to run the program's own Python a second time in this process.
         is_free = not backend.runs_python or not backend.has_own_code() or backend.can_fork() if found else True
-        still |= found if is_free or len(found) == len(weights) else set()
+        is_whole = all(each.path in found or math.prod(each.shape) == 1 for each in weights)
+        still |= found if is_free or is_whole else set()
     return still
 
 
