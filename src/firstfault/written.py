@@ -81,8 +81,9 @@ def _is_made_by_code(part: str, known: _Vocabulary) -> bool:
 
 
 def _dictionary_keys() -> set[str]:
-    kinds = filter(None, map(_loaded, ("torch.nn:ModuleDict", "torch.nn:ParameterDict")))
-    members = [vars(each) for kind in kinds for each in instances_of(kind)]
+    kinds = tuple(filter(None, map(_loaded, ("torch.nn:ModuleDict", "torch.nn:ParameterDict"))))
+    modules = instances_of(_loaded("torch.nn:Module")) if kinds else []
+    members = [vars(each) for each in modules if issubclass(type(each), kinds)]
     return {key for each in members for name in ("_modules", "_parameters") for key in each.get(name, ())}
 
 

@@ -296,8 +296,10 @@ def stepping(
 
 @pytest.mark.parametrize("between", [lambda model: Net().zero_grad(), lambda model: model.head.weight.grad.div_(2)])
 def test_a_bad_loss_with_finite_gradients_is_not_excused_by_other_work_on_gradients(between):
-    fault = fault_of(lambda: stepping(between, loss=lambda out, y: F.mse_loss(out, y) + y.sum() / 0))
-    check(fault, step=0, op="div")
+    def program():
+        stepping(between, loss=lambda out, y: F.mse_loss(out, y) + y.sum() / 0)
+
+    check(fault_of(program, on_fault="stop"), step=0, op="div")
 
 
 def test_an_optimizer_that_skips_bad_gradients_itself_is_healthy():

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from verdicts import check
-from watched import Log, Net, batches, fault_of, train
+from watched import Log, Net, batches, fault_of, finding_of, train
 
 import firstfault
 
@@ -59,7 +59,7 @@ def test_a_harmless_nan_in_the_same_tensor_is_not_blamed():
         harmful = torch.log(target - 5)
         return (prediction * (harmless + harmful).detach().nan_to_num(0, 0, 0)).sum() + (harmless + harmful)[1:].sum()
 
-    check(fault_of(lambda: train(Net(), batches(), loss=loss)), op="log", line="harmful = ")
+    check(finding_of(lambda: train(Net(), batches(), loss=loss)), op="log", line="harmful = ")
 
 
 def test_a_mask_is_not_the_origin():
@@ -188,7 +188,7 @@ def test_writes_in_place_and_through_views_are_followed():
         terms[1:][0].add_(target.sum()).div_(target.sum() * 0)
         return terms.sum()
 
-    check(fault_of(lambda: train(Net(), batches(), loss=loss)), kind="inf", op="div", line="terms[1:][0]")
+    check(finding_of(lambda: train(Net(), batches(), loss=loss)), kind="inf", op="div", line="terms[1:][0]")
 
 
 def test_an_input_buffer_that_the_program_reuses_is_replayed_as_it_was():

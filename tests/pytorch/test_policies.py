@@ -127,7 +127,7 @@ def test_an_ignored_fault_does_not_hide_the_next():
     def program():
         train(Net(), batches(r43=-1.0), loss=lambda out, y: F.mse_loss(out, y) + y.sum() / 0)
 
-    report = report_of(program, ignore="FF0108")
+    report = report_of(program, on_fault="stop", ignore="FF0108")
     check(report["fault"], step=5, op="log")
     assert report["ignored"]["count"] == 5
 

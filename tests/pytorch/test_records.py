@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate
 from verdicts import check
-from watched import Net, fault_of, table, train, unharmed
+from watched import Net, fault_of, finding_of, table, train, unharmed
 
 
 def backwards(records):
@@ -98,11 +98,11 @@ def test_no_record_is_blamed_for_what_the_whole_batch_lacks():
         data.tensors[1][16:24] = -1
         train(Net(), DataLoader(data, 8), loss=lambda out, y: (out - y)[y > 0].mean())
 
-    check(fault_of(program), code="FF0209", step=2, sample=None)
+    check(finding_of(program), code="FF0209", step=2, sample=None)
 
 
 def test_no_record_is_blamed_for_a_fault_of_the_weights():
-    fault = fault_of(lambda: train(Net(), DataLoader(table(), 1), loss=lambda out, y: (out - 50).log().sum()))
+    fault = finding_of(lambda: train(Net(), DataLoader(table(), 1), loss=lambda out, y: (out - 50).log().sum()))
     check(fault, op="log", sample=None)
 
 

@@ -291,6 +291,6 @@ def test_a_divergence_is_followed_from_one_optimizer_to_the_next():
 
 def test_a_divergence_only_warns_while_it_is_finite():
     model, report = outcome(lambda: diverging(75))
-    assert (report["verdict"], [each["code"] for each in report["warnings"]]) == ("healthy", ["FF0702"])
+    assert (report["verdict"], [each["code"] for each in report["warnings"]]) == ("suspect", ["FF0702"])
     seed()
     assert identical(model, diverging(75))

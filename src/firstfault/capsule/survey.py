@@ -7,7 +7,6 @@ import contextlib
 import hashlib
 import os
 import sys
-import tokenize
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 from firstfault import source
 from firstfault.capsule import definitions, literals
 from firstfault.capsule.definitions import Source, Walk, constant_text, globals_read
+from firstfault.capsule.modules import used_modules
 from firstfault.capsule.packing import Packer
 from firstfault.capsule.reads import Functions
 from firstfault.capsule.selection import Selection, Withheld
@@ -74,12 +74,8 @@ class Survey:
         self._sources: dict[str, Source] = {}
         self._globals: dict[str, dict[str, int]] = {}  # positions in `values`
         self._tried: set[int] = set()
-        for name, module in list(sys.modules.items()):
-            file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-            if isinstance(file, str) and source.is_users(file) and module.__name__ == name:
-                with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(file) as stream:
-                    self._sources[name] = Source(os.path.abspath(file), stream.read())
-                    self._modules[name], self._globals[name] = vars(module), {}
+        for name, text in used_modules(ran):
+            self._sources[name], self._modules[name], self._globals[name] = text, vars(sys.modules[name]), {}
         functions = Functions(self._sources.values())
         self.selection = packer.selection = Selection(functions, ran, library, packer.plain, complete=complete)
 

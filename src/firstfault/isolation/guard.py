@@ -95,7 +95,8 @@ class ThreadGuard:
         file = code.co_filename
         if code.co_name in _EXEMPT and _EXEMPT[code.co_name] in file:
             return ...
-        if file == "<string>" and code.co_name.startswith("__"):  # a method that `dataclasses` wrote
+        # A method that `dataclasses` or `namedtuple` wrote.
+        if file == "<string>" and (code.co_name.startswith("__") or code.co_varnames[:1] == ("_cls",)):
             return None
         is_users = source.is_users(file)
         if not is_users and (source.is_plumbing(file) or _PURE_PACKAGES.intersection(file.split(os.sep))):
