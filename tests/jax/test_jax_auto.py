@@ -24,6 +24,19 @@ def test_one_trial_of_a_grid_may_fail(bad):
     check(finding, op="log", step=6 * bad + 3)
 
 
+def test_a_damaged_model_that_takes_turns_with_a_sound_one_is_one_finding():
+    def program():
+        step, state = jax.jit(make_step(LOG, optax.sgd(0.01))), optax.sgd(0.01).init(weights())
+        models = [weights(), weights()]
+        for turn, (x, y) in enumerate(batches(*table(r3=-1.0)) * 2):
+            models[turn % 2], _, loss = step(models[turn % 2], state, x, y)
+            print(math.isnan(loss))
+        return models
+
+    (finding,) = findings_of(bits, program)
+    check(finding, op="log", step=0)
+
+
 def rolling_back(restores):
     optimizer, params = optax.sgd(0.01), weights()
     step, state, saved = jax.jit(make_step(LOG, optimizer)), optimizer.init(params), params

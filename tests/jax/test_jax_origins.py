@@ -118,7 +118,7 @@ def test_nan_in_the_weights():
 
 def test_loss_whose_gradients_are_finite():
     data = table(r27=0.0)
-    fault = fault_of(lambda: train(lambda p, x, y: squared_error()(p, x, y) + jnp.log(x).mean(), data))
+    fault = fault_of(lambda: train(lambda p, x, y: squared_error()(p, x, y) + jnp.log(x).mean(), data), on_fault="stop")
     check(fault, code="FF0101", step=3, phase="forward", op="log", sample=27)
 
 

@@ -143,11 +143,6 @@ class Program:
             functions += [(home, each) for each in ([bound] if own is None else own)]
         return functions
 
-    def imports(self) -> Iterator[str]:
-        """Yield the dotted name of everything that these files import."""
-        for script in self.scripts:
-            yield from _imports(script).values()
-
     def methods(self) -> list[tuple[str, Located]]:
         """Return the methods of the classes that the program uses, with their names."""
         bodies = ((home, getattr(owner, "body", ())) for owner, home in self._classes.items())

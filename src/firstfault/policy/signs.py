@@ -23,7 +23,7 @@ _SEARCHES = (
     *("ignite/handlers/lr_finder.py", "monai/optimizers/lr_finder.py"),
 )
 _POOLS = ("concurrent/futures/", "multiprocessing/pool.py", "joblib/")
-_GUARDS = ("firstfault.guards", "firstfault.aggregat")
+_GUARDS = {"flower": "flwr/", "openfl": "openfl/", "nvflare": "nvflare/"}
 _RESTORES = ("load_state_dict", "set_weights", "load_weights", "restore")
 _COPIES = ("state_dict", "get_weights")
 # A library calls these for every batch, so a test in one is about the data and not about the model.
@@ -65,9 +65,10 @@ def signs_at(
         return Signs("builds its optimizers in a loop", is_trial=True)
     if not copied and _restores(program, loops):
         return Signs("can load earlier weights while it trains")
-    if visible and not copied and any(name.startswith(_GUARDS) for name in program.imports()):
+    ahead = list(_still_to_run(program, sites, has_loop=bool(loops))) if visible else []
+    if visible and not copied and _is_guarded(place, ahead):
         return Signs("leaves out bad updates with a guard", is_trial=True)
-    if visible and nan_tests.any_test(program, _still_to_run(program, sites, has_loop=bool(loops))):
+    if nan_tests.any_test(program, ahead):
         return Signs("tests for NaN or Inf")
     return Signs()
 
@@ -82,6 +83,13 @@ def _runs_inside(libraries: tuple[str, ...], place: Place) -> bool:
     live = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     files = {*live, *(frame.file for frame in place.stack)}
     return any(f"/{part}" in file for file in files if not source.is_users(file) for part in libraries)
+
+
+def _is_guarded(place: Place, ahead: list[Located]) -> bool:
+    """Return whether a framework's guard is loaded around this client, or the program aggregates with ours."""
+    guarded = tuple(folder for name, folder in _GUARDS.items() if f"firstfault.guards.{name}" in sys.modules)
+    names = (imported_name(script, node) for script, node in ahead)
+    return _runs_inside(guarded, place) or any(name.startswith("firstfault.aggregat") for name in names)
 
 
 def _is_built_in_loop(built_at: Place, place: Place) -> bool:
@@ -105,15 +113,21 @@ def _starts_afresh(sites: list[Site]) -> bool:
     for position, site in enumerate(sites):
         if not isinstance(site.statement, ast.Assign) or not site.loops:
             continue
-        carried = _names(site.statement.targets, ast.Store) & _names([site.statement.value], ast.Load)
         is_called_in_loop = any(outer.loops for outer in sites[position + 1 :])
-        repeated = [site.scope] if is_called_in_loop else site.loops[1:]
-        for node in (node for region in repeated for node in inside(region)):
-            if isinstance(node, ast.Assign) and node.lineno < getattr(site.loops[0], "lineno", 0):
-                fresh = _names(node.targets, ast.Store) - _names([node.value], ast.Load)
-                if not isinstance(node.value, ast.Constant) and carried & fresh:
-                    return True
+        regions = [site.scope] if is_called_in_loop else site.loops[1:]
+        assignments = [node for region in regions for node in inside(region) if isinstance(node, ast.Assign)]
+        # A running sum of gradients also starts afresh, but from the shapes of weights that go on.
+        lasting = _names([site.statement.value], ast.Load) & {name for node in assignments for name in _carried(node)}
+        for node in assignments:
+            is_first = node.lineno < getattr(site.loops[0], "lineno", 0) and not isinstance(node.value, ast.Constant)
+            is_fresh = is_first and lasting.isdisjoint(_names([node.value], ast.Load))
+            if is_fresh and _carried(site.statement) & _names(node.targets, ast.Store):
+                return True
     return False
+
+
+def _carried(assignment: ast.Assign) -> set[str]:
+    return _names(assignment.targets, ast.Store) & _names([assignment.value], ast.Load)
 
 
 def _names(nodes: Iterable[ast.AST], use: type[ast.expr_context]) -> set[str]:

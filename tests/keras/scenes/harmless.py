@@ -104,7 +104,7 @@ def an_exception_in_any_check():
         fitted(model, data, batch_size=24).train_on_batch(data[0][:24], data[1][:24])
         return [each.tobytes() for each in model.get_weights()]
 
-    conduits = """wrapper guard _working _watching current _aside _settle settle _is_checked
-        resting is_quiet is_muted is_following _is_in_step _tell_aggregations _follow_load
-        __call__ train _take execute step safely _handle tapped call put is_diagnosing"""
+    conduits = """wrapper guard _working _watching current _aside _settle settle _is_checked resting is_quiet is_muted
+        is_following _is_in_step _tell_aggregations _follow_load __call__ train _take execute step safely _handle
+        tapped call put is_diagnosing"""
     survives_our_failures(program, conduits, at_least=30)

@@ -42,7 +42,9 @@ def symptom_of(call: Call, loss: Stats | None) -> Symptom | None:
 
 def was_sound(call: Call) -> bool:
     """Return whether the weights and the state that this call was given are valid. -inf may be a mask."""
-    given = ((each, call.arguments[each.argument]) for each in call.step.checked)
+    # Donated arguments are gone, and what was made of them has to stand for them.
+    pairs = ((each, call.arguments[each.argument], call.results[each.result]) for each in call.step.checked)
+    given = ((each, result if arrays.is_gone(argument) else argument) for each, argument, result in pairs)
     found = ((each, arrays.stats_of(value)) for each, value in given if not arrays.is_gone(value))
     return not any(s.nan or s.inf > s.negative_inf or (each.squares and s.min < 0) for each, s in found)
 

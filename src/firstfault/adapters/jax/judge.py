@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,8 @@ class Progress:
 
 class DamagedRun:
     """Stands for damaged weights. In JAX they belong to no object, and are known only by the steps that take them."""
+
+    newest: Callable[[], Any] | None = None  # a weak reference to one of them, as the latest update made it
 
 
 class Judge:

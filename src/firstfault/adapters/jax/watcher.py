@@ -52,7 +52,7 @@ class Lane:
     stale: int = 0  # the healthy steps since then
     busy: bool = False
     training: int | None = None  # as in Call
-    newest: Callable[[], Any] = bool  # a weak reference to one of the weights that the latest update made
+    newest: Callable[[], Any] | None = None  # a weak reference to one of the weights that the latest update made
 
 
 class Watcher:
@@ -243,6 +243,8 @@ class Watcher:
         self._hear_saves()
         self._settle(lane, call)
         if self.judge.resting:
+            for damage in self.judge.handler.damages(DamagedRun)[:1]:
+                damage.model.newest = lane.newest
             return False
         lane.pending = call
         if self.session.policy == "skip":
@@ -258,19 +260,20 @@ class Watcher:
     def _follow_up(self, lane: Lane, call: Call) -> None:
         """Note whether this call trains new weights, and tell the handler what becomes of damaged ones."""
         step, handler, log = call.step, self.judge.handler, self.session.damage
-        is_new = step.updates and id(lane.newest()) not in call.given
+        is_new = step.updates and lane.newest is not None and id(lane.newest()) not in call.given
         if step.updates:
             lane.newest = weakref.ref(call.results[step.checked[0].result])
-        if handler.is_following and log.is_muted:
-            known = next(iter(handler.damages(DamagedRun)), None)
-            is_finite = known is not None and known.finding.code in FINITE_DAMAGE and step.updates and not is_new
-            if known is None or (checks.was_sound(call) and not is_finite):
-                handler.sound_step(known)
-                is_new, lane.pending, lane.suspect = True, None, None
+        if handler.is_following:
+            damages = handler.damages(DamagedRun)
+            fed = next((each for each in damages if each.model.newest and id(each.model.newest()) in call.given), None)
+            known = fed or (next(iter(damages), None) if log.is_muted else None)
+            if known is not None and ((fed and known.finding.code in FINITE_DAMAGE) or not checks.was_sound(call)):
+                known.model.newest = lane.newest
+                handler.damaged_step(known, carried=is_new and fed is None)
             else:
-                handler.damaged_step(known, carried=is_new)
-        elif handler.is_following:
-            handler.sound_step()
+                if log.is_muted:
+                    is_new, lane.pending, lane.suspect = True, None, None
+                handler.sound_step()
         if (is_new or lane.training is None) and not log.is_muted:
             lane.training = log.begin_training()
         call.training = lane.training
