@@ -100,7 +100,11 @@ class DamageLog:
 
     def source_of_copy(self, place: Place) -> Damage | None:
         """Return the damage that invalid weights in another model have come from: the first of the latest round."""
-        held = [each for each in self.past if not each.gave_up and (each in self.open or each.signs.is_trial)]
+        # A model that serves every client is repaired by the next one's load, while a copy of its damage lives on.
+        name, value = _round_of(place) or ("", None)
+        lately = [(name, value), (name, value - 1)] if isinstance(value, int) else [(name, value)]
+        past = (each for each in self.past if not each.gave_up)
+        held = [each for each in past if each in self.open or each.signs.is_trial or _round_of(each.place) in lately]
         latest = self.of_round(place) or (self.of_round(held[-1].place) if held else [])
         return next((each for each in latest if each in held), held[-1] if held else None)
 

@@ -206,7 +206,8 @@ class FaultHandler:
             return True
         is_echo = finding.code in _ECHOES or (incident.copied and finding.code == "FF0002")
         place = incident.place or Place.here()
-        if incident.copied and (is_echo or log.of_round(place)) and self.copied():
+        is_known = any(each.finding.location == finding.location for each in log.past)
+        if incident.copied and (is_echo or is_known or log.of_round(place)) and self.copied():
             return True
         earlier = next((each for each in reversed(log.past) if each.finding is finding), None)
         if is_echo and log.open and not log.open[-1].gave_up and not log.open[-1].is_repaired():
