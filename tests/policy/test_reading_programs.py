@@ -1,6 +1,7 @@
 """What the source of a program shows: whether it tests for NaN, can deal with damage, or gives up."""
 
 import runpy
+import sys
 import textwrap
 
 import pytest
@@ -107,6 +108,17 @@ SIGNS = {
 def test_the_signs_that_a_program_deals_with_damage(tmp_path, text, reason):
     signs = seen(tmp_path, text, lambda: signs_at(own_place()))
     assert (signs.reason[: len(reason)], bool(signs)) == (reason, bool(reason))
+
+
+@pytest.mark.parametrize(("module", "tests"), [("careful", True), ("careless", False)])
+def test_an_imported_function_is_that_of_its_own_module(tmp_path, monkeypatch, module, tests):
+    (tmp_path / "careful.py").write_text("def look(value):\n    return value != value\n")
+    (tmp_path / "careless.py").write_text("def look(value):\n    return False\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("careful", "careless"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    text = f"import careful, careless\nfrom {module} import look\n{LOOP}    look(loss)"
+    assert bool(seen(tmp_path, text, lambda: signs_at(own_place()))) is tests
 
 
 def test_a_test_for_nan_is_no_sign_for_damage_that_it_cannot_see(tmp_path):

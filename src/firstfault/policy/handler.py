@@ -210,8 +210,8 @@ class FaultHandler:
         if incident.copied and (is_echo or is_known or log.of_round(place)) and self.copied():
             return True
         earlier = next((each for each in reversed(log.past) if each.finding is finding), None)
-        if is_echo and log.open and not log.open[-1].gave_up and not log.open[-1].is_repaired():
-            earlier = log.open[-1] if _share_a_loop(log.open[-1].place, place) else earlier
+        if is_echo and log.past and not log.past[-1].gave_up and _share_a_loop(log.past[-1].place, place):
+            earlier = log.past[-1]
         # Weights that the program's own averaging has made invalid are a federation's fault, whatever it tests.
         is_visible = finding.kind != "silent" and (is_echo or not incident.copied)
         how = {"sweeps": incident.sweeps, "visible": is_visible, "copied": incident.copied}
@@ -287,4 +287,4 @@ def _discard_capsule(session: Session) -> None:
 def _share_a_loop(one: Place, other: Place) -> bool:
     from firstfault.policy.program import loops_of
 
-    return one.stack[-1:] == other.stack[-1:] or not set(loops_of(one.stack)).isdisjoint(loops_of(other.stack))
+    return one.stack == other.stack or not set(loops_of(one.stack)).isdisjoint(loops_of(other.stack))

@@ -26,7 +26,7 @@ _DEEPEST = 4
 
 
 def tests_for_nan(frames: Iterable[source.StackFrame]) -> bool:
-    """Return whether a function of the user's on this stack, or one in its file that it calls, looks for NaN."""
+    """Return whether a function of the user's on this stack, or one that it calls, looks for NaN."""
     return any(source.is_users(code.co_filename) and _function_tests(code) for code, _, _ in frames)
 
 

@@ -6,6 +6,7 @@ It works on syntax trees, so comments never count. A name counts only for what i
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 import sys
 from collections.abc import Iterable, Iterator
@@ -108,6 +109,7 @@ class Program:
     def __init__(self, scripts: Iterable[Script], scopes: Iterable[Located] = ()) -> None:
         self.scripts = list(dict.fromkeys(scripts))
         self._classes: dict[ast.AST, Script] = {}
+        self._imported: dict[str, list[Located]] = {}
         scopes = list(scopes)
         for script, scope in scopes:
             if isinstance(owner := script.parents.get(scope), ast.ClassDef):
@@ -122,13 +124,10 @@ class Program:
 
     @classmethod
     def loaded(cls, sites: list[Site]) -> Program:
-        """Collect the files on the stack, the user's imported modules, and a notebook's earlier cells."""
-        spaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
-        files = [space.get("__file__") for space in spaces if type(space) is dict]
+        """Collect the files on the stack and a notebook's earlier cells. Imports are followed from there."""
         defined = list(vars(sys.modules["__main__"]).values())
-        files += [each.__code__.co_filename for each in defined if type(each) is FunctionType]
-        own = [file for file in dict.fromkeys(files) if isinstance(file, str) and source.is_users(file)]
-        scripts = [*(site.script for site in sites), *filter(None, map(script_of, own[:_MOST_FILES]))]
+        files = dict.fromkeys(each.__code__.co_filename for each in defined if type(each) is FunctionType)
+        scripts = [*(site.script for site in sites), *filter(None, map(script_of, filter(source.is_users, files)))]
         return _program(tuple(scripts), tuple((site.script, site.scope) for site in sites))
 
     def definitions(self, script: Script, node: ast.AST) -> list[Located]:
@@ -167,13 +166,30 @@ class Program:
                 scope = script.parents.get(scope)
             if scope is not None and (bound := _bindings(script)[scope][node.id]):
                 return [(script, each) for each in bound]
-            name = imported_name(script, node) or (node.id if scope is None else "")
-        else:
-            name = imported_name(script, node) if isinstance(node, ast.Attribute) else ""
-        if not name or _is_of_library(name):
+            if scope is None and not imported_name(script, node) and not hasattr(builtins, node.id):
+                return _defined_in(self.scripts, node.id)  # by an earlier cell, or by `import *`
+        if not (name := imported_name(script, node)):
             return []
-        last = name.rpartition(".")[2]
-        return [(home, each) for home in self.scripts for each in _bindings(home).get(home.tree, {}).get(last, ())]
+        if name not in self._imported:
+            self._imported[name] = _defined_in(_homes_of(name), name.rpartition(".")[2])
+        return self._imported[name]
+
+
+def _defined_in(scripts: Iterable[Script], name: str) -> list[Located]:
+    return [(home, each) for home in scripts for each in _bindings(home).get(home.tree, {}).get(name, ())]
+
+
+def _homes_of(dotted: str) -> list[Script]:
+    """Return the user's files in which an imported name may be defined: its module's, or where that has it from."""
+    owner, _, name = dotted.rpartition(".")
+    names = [each for each in list(sys.modules) if each.endswith(owner)] if owner.startswith(".") else [owner]
+    files = []
+    for space in (getattr(sys.modules.get(each), "__dict__", {}) for each in names):
+        value = space.get(name)
+        origin = value.__module__ if issubclass(type(value), FunctionType | type) else ""
+        files += [space.get("__file__"), getattr(sys.modules.get(origin), "__dict__", {}).get("__file__")]
+    own = (file for file in dict.fromkeys(files) if isinstance(file, str) and source.is_users(file))
+    return list(filter(None, map(script_of, own)))
 
 
 @functools.lru_cache(maxsize=8)
@@ -185,13 +201,6 @@ def _name(node: ast.AST) -> str:
     return getattr(node, "name", None) or ""
 
 
-def _is_of_library(dotted: str) -> bool:
-    package, dot, _ = dotted.partition(".")
-    module = sys.modules.get(package) if dot else None
-    file = getattr(module, "__file__", None)
-    return module is not None and (not source.is_users(file) if file else not hasattr(module, "__path__"))
-
-
 @functools.lru_cache(maxsize=_MOST_FILES)
 def _imports(script: Script) -> dict[str, str]:
     names = {}
@@ -201,7 +210,8 @@ def _imports(script: Script) -> dict[str, str]:
                 package = alias.name.partition(".")[0]
                 names[alias.asname or package] = alias.name if alias.asname else package
         elif isinstance(node, ast.ImportFrom):
-            names |= {alias.asname or alias.name: f"{node.module or ''}.{alias.name}" for alias in node.names}
+            owner = ("." if node.level and node.module else "") + (node.module or "")  # a relative one has a dot
+            names |= {alias.asname or alias.name: f"{owner}.{alias.name}" for alias in node.names}
     return names
 
 

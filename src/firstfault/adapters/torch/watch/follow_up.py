@@ -76,6 +76,8 @@ def before_update(judge: Judge, parameters: list[Tensor], optimizer: Optimizer |
     if known is None and optimizer is None and judge.session.damage.is_muted and is_bad(parameters):
         # An update by hand may make new tensors in place of writing to the old ones.
         known = next((each for each in handler.damages(DamagedModel)[:1] if each.model.optimizer is None), None)
+        if known is not None:
+            known.model.needs_load = True  # the old tensors stay finite
     if known is None:
         # A copy of a damaged model shows in its weights.
         if not (judge.session.damage.is_muted and is_bad(parameters) and handler.copied()):
