@@ -51,15 +51,13 @@ def written_parts(names: Iterable[str | None], files: Iterable[str]) -> list[str
         return []
     try:
         known = _vocabulary(frozenset(filter(source.is_users, files)), len(sys.modules), len(linecache.cache))
-        keys = _dictionary_keys() - set(_OURS)
+        written = {part for part in parts if part in known.program and not part.isdecimal()}
+        made = {part for part in parts - written if _is_made_by_code(part, known)}
+        # A key such as "17" or "ward_7" looks like a counted layer, and one such as "score" like a library's own name.
+        keys = _dictionary_keys() - set(_OURS) if made.difference(_OURS) else set()
     except Exception:  # other threads go on meanwhile. The fault must still be recorded, and shares no name
         return []
-    # A key such as "17" or "ward_7" looks like a counted layer, and one such as "score" like a library's own name.
-    return sorted(
-        part
-        for part in parts
-        if (part in known.program and not part.isdecimal()) or (part not in keys and _is_made_by_code(part, known))
-    )
+    return sorted(written | (made - keys))
 
 
 def words_of(text: str) -> set[str]:

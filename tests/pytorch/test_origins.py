@@ -72,7 +72,7 @@ def test_a_mask_is_not_the_origin():
             scores = self.score(x).masked_fill(x[:, :1] < 0, -math.inf)
             return scores.softmax(-1)[:, :1]
 
-    fault = fault_of(lambda: train(Attention(), batches(r9=-1.0)))
+    fault = finding_of(lambda: train(Attention(), batches(r9=-1.0)))
     check(fault, code="FF0203", step=1, op="softmax", module=None)
     assert "masked at test_origins.py" in fault["cause"]
 
