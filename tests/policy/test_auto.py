@@ -266,6 +266,68 @@ def test_a_program_that_gives_up_at_its_validation_loss_is_a_fault():
     check(report_of(program)["fault"], op="log", step=8, ended_by_program=True)
 
 
+def skipping(data, check_gradients=False, leave=False):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for _epoch in range(2):
+        for x, y in data:
+            optimizer.zero_grad()
+            (loss := F.mse_loss(model(x), y)).backward()
+            if check_gradients and not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+                continue
+            if leave and loss.isnan():
+                break
+            if not loss.isnan():
+                optimizer.step()
+    optimizer.zero_grad()
+    return model
+
+
+@pytest.mark.parametrize("check_gradients", [False, True])
+def test_a_program_that_discards_every_step_has_a_fault(check_gradients):
+    data = batches(**{f"r{row}": -1.0 for row in range(0, 64, 8)})
+    check(report_of(lambda: skipping(data, check_gradients))["fault"], op="log", step=0)
+
+
+def test_leaving_each_epoch_at_a_bad_batch_is_not_giving_up():
+    assert outcome(lambda: skipping(batches(r43=-1.0), leave=True))[1]["fault"] is None
+
+
+def test_an_earlier_model_of_another_loop_is_no_sound_trial():
+    def program():
+        train(nn.Linear(4, 1), batches())
+        for _ in range(2):
+            train(Net(), batches(**BAD))
+
+    check(report_of(program)["fault"], op="log")
+
+
+def test_early_stopping_may_go_back_to_a_copy_of_its_best_model():
+    def program():
+        model, best = Net(), None
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for data in (batches(), batches(**BAD), batches()):
+            if not sum(step(model, optimizer, x, y) for x, y in data) < 1e3:
+                break
+            best = copy.deepcopy(model)
+        with torch.no_grad():
+            return [best(batches()[0][0])]
+
+    goes_on(program, ["FF0102"])
+
+
+def test_a_sweep_may_reuse_its_model_and_its_optimizer():
+    def program():
+        model, scores = Net(), []
+        start, optimizer = copy.deepcopy(model.state_dict()), torch.optim.SGD(model.parameters(), lr=0.05)
+        for data in (batches(), batches(**BAD)):
+            model.load_state_dict(start)
+            scores.append(train(model, data, optimizer).head.bias.detach().clone())
+        return scores
+
+    goes_on(program, ["FF0102"])
+
+
 def test_an_exception_that_the_damage_causes_is_its_fault():
     def program():
         for data in (batches(), batches(**BAD)):

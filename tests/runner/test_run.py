@@ -80,7 +80,7 @@ def test_a_python_that_shuts_us_out_is_explained(cwd):
 
 def test_options_reach_the_session(cwd):
     source = "from reporting import *; s = session(); print(s.policy, s.max_skips, s.capsule_limit, s.inspect_step)"
-    assert run(source, cwd=cwd).stdout == "stop 10 2000000000 None\n"
+    assert run(source, cwd=cwd).stdout == "auto 10 2000000000 None\n"
     options = ["--on-fault", "skip", "--max-skips", "2", "--capsule-limit", "1.5KiB", "--inspect", "0"]
     assert run(source, *options, cwd=cwd).stdout == "skip 2 1536 0\n"
 

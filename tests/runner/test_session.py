@@ -180,7 +180,7 @@ def test_warnings_are_shown_once_and_bounded(cwd):
             session().warn("FF0402", f"number {step}")
     """
     result = run(source, cwd=cwd)
-    assert (result.report["verdict"], len(result.report["warnings"])) == ("healthy", 50)
+    assert (result.report["verdict"], len(result.report["warnings"])) == ("suspect", 50)
     assert result.stderr.startswith("warning[FF0401]: loss is 0 (train.py:4, step 0)\nfirstfault: not watching this\n")
     assert (result.stderr.count("FF0401"), result.stderr.count("not watching")) == (1, 1)
     assert result.report["truncated"] == ["warning"]
@@ -221,6 +221,7 @@ def test_what_was_saved_ends_the_report(cwd):
     result = run(source, cwd=cwd)
     assert result.stderr.endswith(
         "Stopped before the weights changed. To reproduce: firstfault replay out\n"
+        "To go on past it: --on-fault warn only reports it; --ignore FF0201 accepts this fault.\n"
         "To load the last good weights:\n    model.load_state_dict(good)\n"
         "firstfault: the report as a page: out/attempt-1/report.html\n"
     )

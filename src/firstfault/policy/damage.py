@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from firstfault._native import Stack
 from firstfault.findings import Finding
-from firstfault.source import Place
+from firstfault.source import Place, loop_variables
 
 if TYPE_CHECKING:
     from firstfault.policy.signs import Signs
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 LONG_STEPS, LONG_SECONDS, SHORT_SECONDS, MANY_ROUNDS = 1000, 3600.0, 30.0, 10
 FINITE_DAMAGE = ("FF0601", "FF0605")  # no value shows it, so only a load or a new model undoes it
 _STEPS_BETWEEN_LOOKS = 100
-_MOST_KEPT = 256
+_MOST_KEPT, _MOST_TRAININGS = 256, 4096
 
 
 @dataclass(eq=False)
@@ -67,7 +68,7 @@ class DamageLog:
         self.saved_for: Finding | None = None  # the finding whose capsule is in the run folder
         self.muted: set[int] = set()  # threads that last trained a damaged model: all they would report is its echo
         self._serials = itertools.count()
-        self._sound: set[int] = set()  # the trainings that were never damaged
+        self._sound: dict[int, Stack] = {}  # the latest trainings that were never damaged, and where each began
         self._has_moved_on = False  # a sound model has taken a step since the last damage
 
     @property
@@ -76,11 +77,13 @@ class DamageLog:
 
     def begin_training(self) -> int:
         """Return a number for a training that begins with a new model, or with weights that were just loaded."""
-        self._sound.add(serial := next(self._serials))
+        self._sound[serial := next(self._serials)] = Stack.capture(loop_variables)
+        self._sound.pop(serial - _MOST_TRAININGS, None)
         return serial
 
     def add(self, damage: Damage, trainings: Iterable[int | None]) -> None:
-        self._sound.difference_update(trainings)
+        for serial in self._sound.keys() & set(trainings):
+            del self._sound[serial]
         self._has_moved_on = False
         self.open = [*self.open[1 - _MOST_KEPT :], damage]
         self.past = [*self.past[1 - _MOST_KEPT :], damage]
@@ -111,9 +114,16 @@ class DamageLog:
     def left_at_end(self) -> Damage | None:
         """Return the damage that the program ends with, unless it has a sound model."""
         last = self.open[-1] if self.open else None
-        if last is None or self._has_moved_on or last.is_repaired() or (last.is_trial and self._sound):
+        if last is None or self._has_moved_on or last.is_repaired():
             return None
-        return last
+        return None if last.is_trial and self._has_sound_sibling(last) else last
+
+    def _has_sound_sibling(self, damage: Damage) -> bool:
+        """Return whether another trial of the same loop or search was sound."""
+        from firstfault.policy.program import share_a_loop
+
+        places = (Place.of(stack.frames()) for stack in reversed(self._sound.values()))
+        return any(damage.signs.is_search or share_a_loop(each.stack, damage.place.stack) for each in places)
 
 
 def _round_of(place: Place) -> tuple[str, object] | None:

@@ -13,6 +13,7 @@ from firstfault.policy import nan_tests
 from firstfault.policy.program import Program, Site, imported_name, loops_around, loops_of, sites_of
 
 _EXITS = ("sys.exit", "os._exit", "exit", "quit")
+_Stack = tuple[Frame, ...]
 
 
 class _Effect(enum.Enum):
@@ -22,23 +23,30 @@ class _Effect(enum.Enum):
     LEAVES = enum.auto()
 
 
-def gives_up(seen_at: list[Frame], trained_at: list[Frame], repeats: int = 1) -> bool:
+def gives_up(
+    seen_at: list[Frame], trained_at: list[Frame], repeats: int = 1, built_at: list[Frame] | None = None
+) -> bool:
     """Return whether the program leaves the loop around `trained_at` once it has the bad value of `seen_at`.
 
     `repeats` counts the bad values since the last update. Leaving on a further condition, such as a count of bad
-    batches, is believed only from the second on.
+    batches, is believed only from the second on. `built_at` is where the optimizer was made: with it, a loop over
+    epochs is told from one over trials, and leaving one epoch is not giving up.
     """
-    return _gives_up(tuple(seen_at), tuple(trained_at), patient=repeats < 2)
+    made = None if built_at is None else tuple(built_at)
+    return _gives_up(tuple(seen_at), tuple(trained_at), made, patient=repeats < 2)
 
 
 @functools.lru_cache(maxsize=64)  # a program may skip a bad batch thousands of times
-def _gives_up(seen_at: tuple[Frame, ...], trained_at: tuple[Frame, ...], *, patient: bool) -> bool:
-    sites, loops = sites_of(seen_at), set(loops_of(trained_at))
+def _gives_up(seen_at: _Stack, trained_at: _Stack, built_at: _Stack | None, *, patient: bool) -> bool:
+    sites, loops = sites_of(seen_at), loops_of(trained_at)
+    if built_at is not None:
+        trials = loops_of(built_at)
+        loops = [loop for loop in loops if loop not in trials][-1:] or loops[:1]
     program, returned = Program.loaded(sites), False
     for position, site in enumerate(sites):
-        if not any(loops.intersection(outer.loops) for outer in sites[position:]):
+        if not any(loop in outer.loops for outer in sites[position:] for loop in loops):
             break
-        effect = _Scan(program, site, loops, patient=patient).run(returned)
+        effect = _Scan(program, site, set(loops), patient=patient).run(returned)
         if effect in (_Effect.LEAVES, _Effect.SKIPS):
             return effect is _Effect.LEAVES
         returned = effect is _Effect.RETURNS

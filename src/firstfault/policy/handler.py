@@ -196,6 +196,7 @@ class FaultHandler:
         return True
 
     def _lets_go_on(self, incident: Incident) -> bool:
+        from firstfault.policy.program import share_a_loop
         from firstfault.policy.signs import signs_at
 
         session, finding, log = self.session, incident.finding, self.session.damage
@@ -210,7 +211,7 @@ class FaultHandler:
         if incident.copied and (is_echo or is_known or log.of_round(place)) and self.copied():
             return True
         earlier = next((each for each in reversed(log.past) if each.finding is finding), None)
-        if is_echo and log.past and not log.past[-1].gave_up and _share_a_loop(log.past[-1].place, place):
+        if is_echo and log.past and not log.past[-1].gave_up and share_a_loop(log.past[-1].place.stack, place.stack):
             earlier = log.past[-1]
         # Weights that the program's own averaging has made invalid are a federation's fault, whatever it tests.
         is_visible = finding.kind != "silent" and (is_echo or not incident.copied)
@@ -282,9 +283,3 @@ def _discard_capsule(session: Session) -> None:
 
         shutil.rmtree(folder := store.folder_for(session.folder, os.getpid()), ignore_errors=True)
         session.fact({"type": "unsaved", "path": os.path.abspath(folder)})
-
-
-def _share_a_loop(one: Place, other: Place) -> bool:
-    from firstfault.policy.program import loops_of
-
-    return one.stack == other.stack or not set(loops_of(one.stack)).isdisjoint(loops_of(other.stack))

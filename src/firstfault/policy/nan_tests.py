@@ -40,7 +40,7 @@ def any_test(program: Program, nodes: Iterable[Located]) -> bool:
     """Return whether one of these nodes tests for bad values, leaves them out or replaces them."""
     for script, node in nodes:
         name = _library_function(program, script, node)
-        if name in _TESTS or name in _TOLERANT or _comparison(script, node) is not None:
+        if name in _TESTS or name in _TOLERANT or _comparison(script, node) is not None or _is_not_below(node):
             return True
     return False
 
@@ -58,8 +58,7 @@ def outcome(program: Program, script: Script, node: ast.AST, flags: Mapping[str,
         case ast.Name() | ast.Attribute():
             return flags.get(ast.unparse(node))
         case ast.UnaryOp(op=ast.Not() | ast.Invert(), operand=operand):
-            is_ordering = isinstance(operand, ast.Compare) and isinstance(operand.ops[0], ast.Lt | ast.LtE)
-            return (is_ordering or None) if (inner := of(operand)) is None else not inner
+            return (_is_not_below(node) or None) if (inner := of(operand)) is None else not inner
         case ast.BoolOp(op=op, values=values):
             known = [each for each in map(of, values) if each is not None]
             return (any if isinstance(op, ast.Or) else all)(known) if known else None
@@ -107,6 +106,14 @@ def _comparison(script: Script, node: ast.AST) -> bool | None:
     if _is_infinity(script, right):
         return isinstance(op, ast.Eq | ast.GtE)
     return None
+
+
+def _is_not_below(node: ast.AST) -> bool:
+    """Return whether this is `not x < limit`, which differs from `x >= limit` only for NaN."""
+    match node:
+        case ast.UnaryOp(op=ast.Not(), operand=ast.Compare(ops=[ast.Lt() | ast.LtE()])):
+            return True
+    return False
 
 
 def _is_infinity(script: Script, node: ast.AST) -> bool:

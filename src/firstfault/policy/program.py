@@ -92,6 +92,13 @@ def loops_of(stack: Iterable[Frame]) -> list[ast.AST]:
     return [loop for site in sites_of(stack) for loop in site.loops]
 
 
+def share_a_loop(one: list[Frame], other: list[Frame]) -> bool:
+    """Return whether two stacks are in the same loop of the user's, or begin at the same line if they are in none."""
+    if loops := set(loops_of(one)):
+        return not loops.isdisjoint(loops_of(other))
+    return [site.statement for site in sites_of(one)[-1:]] == [site.statement for site in sites_of(other)[-1:]]
+
+
 def imported_name(script: Script, node: ast.AST) -> str:
     """Return "numpy.isnan" for `np.isnan`, and "" for an expression that does not begin with an import."""
     if isinstance(node, ast.Attribute):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from firstfault import source
-from firstfault.handwritten.syntax import Script, inside
+from firstfault.handwritten.syntax import Script, inside, name_of
 from firstfault.policy import nan_tests
 from firstfault.policy.program import Located, Program, Site, imported_name, loops_of, sites_of
 from firstfault.source import Place
@@ -24,7 +24,7 @@ _SEARCHES = (
 )
 _POOLS = ("concurrent/futures/", "multiprocessing/pool.py", "joblib/")
 _GUARDS = {"flower": "flwr/", "openfl": "openfl/", "nvflare": "nvflare/"}
-_RESTORES = ("load_state_dict", "set_weights", "load_weights", "restore")
+_RESTORES = ("load_state_dict", "set_weights", "load_weights", "restore", "reset_parameters", "vector_to_parameters")
 _COPIES = ("state_dict", "get_weights")
 # A library calls these for every batch, so a test in one is about the data and not about the model.
 _PER_BATCH = ("forward", "call", "__call__", "__getitem__", "__iter__")
@@ -63,12 +63,14 @@ def signs_at(
     is_rebuilt = _is_built_in_loop(built_at, place) if built_at else _builds(program, loops) or _starts_afresh(sites)
     if not copied and (is_rebuilt or _runs_inside(_POOLS, place)):
         return Signs("builds its optimizers in a loop", is_trial=True)
-    if not copied and _restores(program, loops):
+    if not copied and any(_is_restore(node) for _, loop in loops[1:] for node in _own_calls(loop)):
+        return Signs("starts each trial from earlier weights", is_trial=True)
+    ahead = list(_still_to_run(program, sites, has_loop=bool(loops)))
+    if not copied and (_restores(program, loops) or _restores_best(ahead, loops, sites)):
         return Signs("can load earlier weights while it trains")
-    ahead = list(_still_to_run(program, sites, has_loop=bool(loops))) if visible else []
     if visible and not copied and _is_guarded(place, ahead):
         return Signs("leaves out bad updates with a guard", is_trial=True)
-    if nan_tests.any_test(program, ahead):
+    if visible and nan_tests.any_test(program, ahead):
         return Signs("tests for NaN or Inf")
     return Signs()
 
@@ -93,9 +95,10 @@ def _is_guarded(place: Place, ahead: list[Located]) -> bool:
 
 
 def _is_built_in_loop(built_at: Place, place: Place) -> bool:
-    """An optimizer that is only made lazily, in the loop's first iteration, has outlived that iteration."""
-    is_same_iteration = all(place.context.get(name, value) == value for name, value in built_at.context.items())
-    return is_same_iteration and not set(loops_of(built_at.stack)).isdisjoint(loops_of(place.stack))
+    """An optimizer that is only made lazily, in the training loop's first iteration, has outlived that iteration."""
+    if set(loops := loops_of(built_at.stack)).isdisjoint(loops_of(place.stack)):
+        return bool(loops)
+    return all(place.context.get(name, value) == value for name, value in built_at.context.items())
 
 
 def _builds(program: Program, loops: list[Located]) -> bool:
@@ -135,15 +138,30 @@ def _names(nodes: Iterable[ast.AST], use: type[ast.expr_context]) -> set[str]:
     return {node.id for node in found if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
 
 
-def _restores(program: Program, loops: list[Located]) -> bool:
+def _is_restore(node: ast.AST) -> bool:
     """A copy from one live model to another, as into a target network, restores nothing."""
+    if not isinstance(node, ast.Call) or name_of(node.func) not in _RESTORES:
+        return False
+    return not any(isinstance(each, ast.Call) and name_of(each) in _COPIES for each in node.args)
+
+
+def _own_calls(loop: ast.AST) -> Iterator[ast.AST]:
+    """Yield the calls that a loop makes in every iteration, as statements of its body."""
+    return (each.value for each in getattr(loop, "body", ()) if isinstance(each, ast.Expr))
+
+
+def _restores(program: Program, loops: list[Located]) -> bool:
     branches = [(script, node) for script, node in program.reached(loops) if isinstance(node, ast.If | ast.Try)]
-    for _, node in program.reached(branches):
-        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _RESTORES:
-            given = [getattr(getattr(each, "func", None), "attr", None) for each in node.args]
-            if not any(name in _COPIES for name in given):
-                return True
-    return False
+    return any(_is_restore(node) for _, node in program.reached(branches))
+
+
+def _restores_best(ahead: list[Located], loops: list[Located], sites: list[Site]) -> bool:
+    """Return whether the program stops early and then goes back to its best weights."""
+    if not loops:
+        options = (node for site in sites for node in inside(site.scope) if isinstance(node, ast.keyword))
+        return any(each.arg == "restore_best_weights" and getattr(each.value, "value", True) for each in options)
+    stops_early = any(isinstance(node, ast.Break) for _, loop in loops for node in inside(loop))
+    return stops_early and any(_is_restore(node) for _, node in ahead)
 
 
 def _still_to_run(program: Program, sites: list[Site], *, has_loop: bool) -> Iterator[Located]:

@@ -143,9 +143,11 @@ class Evaluation:
         judge, here = self._judge, place_of(entry).stack or Place.here().stack
         if any(damage.gave_up for damage in judge.session.damage.open):
             return
-        progresses = [*judge.recent, judge.by_hand]
-        trained_at = here if entry.grad_enabled else [frame for each in progresses for frame in each.place.stack]
-        if giving_up.gives_up(here, trained_at, self._sentinel.gradients.discards):
+        trained_at = here if entry.grad_enabled else (judge.recent[-1] if judge.recent else judge.by_hand).place.stack
+        built = max(judge.optimizers.values(), key=lambda each: each.made, default=judge.by_hand).built_place
+        if giving_up.gives_up(
+            here, trained_at, self._sentinel.gradients.discards, None if built is None else built.stack
+        ):
             verdict = judge.diagnose(case)
             if verdict.explained or case.symptoms[0].numel() == 1:
                 judge.gave_up(verdict)

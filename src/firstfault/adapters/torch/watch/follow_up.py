@@ -33,6 +33,8 @@ class DamagedModel:
         self.step = judge.context.steps  # the one that damages it, which may not have been taken yet
         self.needs_load = False  # its values are finite, so they cannot show that it has been repaired
         self.was_sound = False  # when it was last loaded
+        self.is_replaced = False  # the program has turned to a sound copy of it
+        self._shapes = [parameter.shape for parameter in parameters]
         # Shows at the end whether the model was repaired, even if the program has deleted it.
         self._witness: Tensor | None = None
 
@@ -51,6 +53,16 @@ class DamagedModel:
             if len(parameters) < max(len(self._parameters), 1) and self._witness is None:
                 return self.was_sound
             return not self.needs_load and not is_bad(parameters) and not self._has_invalid_buffer()
+
+    def is_repaired(self) -> bool:
+        """Return whether it is sound, or the program has put a sound copy in its place."""
+        return self.is_replaced or self.is_sound()
+
+    def is_sound_copy(self, module: Module) -> bool:
+        with torch._C.DisableTorchFunction():
+            theirs = [each for each in module.parameters() if not torch.nn.parameter.is_lazy(each)]
+            is_alike = [each.shape for each in theirs if each.requires_grad] == self._shapes != []
+            return is_alike and not self.has_any_of(theirs) and not is_bad(theirs)
 
     def let_go(self) -> None:
         self.was_sound = self.is_sound()
@@ -90,7 +102,7 @@ def before_update(judge: Judge, parameters: list[Tensor], optimizer: Optimizer |
     if model.is_sound() and not is_bad([*state, *parameters]):
         handler.sound_step(known)
     else:
-        model.was_sound = False
+        model.was_sound = model.is_replaced = False
         is_new = model.optimizer is not None and optimizer is not None and model.optimizer() is not optimizer
         handler.damaged_step(known, carried=is_new and not _is_companion(judge, known, optimizer))
 
@@ -106,6 +118,12 @@ def loaded(judge: Judge, module: Module) -> None:
         known.is_carried |= not known.model.was_sound
     elif is_invalid and judge.session.damage.is_muted and is_bad(tensor for _, tensor in stored):
         judge.handler.copied()
+
+
+def met(judge: Judge, module: Module) -> None:
+    """Note the first call of a module, which may be a copy that was kept from before the damage."""
+    for known in judge.handler.damages(DamagedModel)[:1]:
+        known.model.is_replaced |= known.model.is_sound_copy(module)
 
 
 def written(judge: Judge, targets: list[Tensor]) -> None:

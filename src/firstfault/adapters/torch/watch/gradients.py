@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from firstfault.adapters.torch.watch.sentinel import Sentinel
 
 _MOST_UNREAD = 64
-_ENDLESS = 50
+_ENDLESS, _MANY = 50, 10
 
 
 @dataclass
@@ -76,6 +76,7 @@ class Gradients:
         # Reading a loss on a device would make the host wait, so it is read with the gradients.
         self.unread: collections.deque[tuple[Entry, Tensor, int]] = collections.deque(maxlen=_MOST_UNREAD)
         self._discards = (0, 0)  # the epoch, and how many there have been in it
+        self._discarded: Case | None = None  # one of them, while they may yet turn out to be the end of the run
         self._checked = -1  # the last backward pass that `accumulated` has seen
         self.dropping = False  # every update is dropped until the next backward pass
         self.doomed: set[int] = set()  # calls that are already reported, and whose step is to be dropped
@@ -116,6 +117,9 @@ class Gradients:
     def discarded(self, case: Case | None = None) -> None:
         """The program has seen a bad loss or gradient. Discarding a few steps is healthy, and all of them is not."""
         self._discards = (self._sentinel.context.epoch, 1 + self.discards)
+        if self.discards == (_MANY if self._sentinel.context.steps else 1) and not self._tape.scaled:
+            self._discarded = case or self.case(parameters_on(self._tape))
+            self._tape.alert = True
         if (
             self._discards[1] == _ENDLESS
             and self._judge.may_warn_at("endless")
@@ -208,19 +212,26 @@ class Gradients:
         return [entry for entry in passes if not entry.cleared] or passes or every[-1:]
 
     def forget(self) -> None:
-        self._loss = self._accumulated = None
+        self._loss = self._accumulated = self._discarded = None
         self.unread.clear()
         self.doomed.clear()
         self._tape.alert = self.dropping
 
     def finish(self) -> None:
-        """A program that only differentiates never comes to an update."""
-        if (case := self.bad_loss()) is None or self._sentinel.session.damage.open:
+        """Judge the bad values that no update has used. If there never was an update, that is a fault."""
+        context, discarded = self._sentinel.context, self._discarded if self.discards else None
+        case = discarded or self.bad_loss()
+        if case is None and context.has_optimizer and not context.steps and not self._tape.scaled:
+            case = self.gradient_case(parameters_on(self._tape))
+        if case is None or self._sentinel.session.damage.open:
             return
-        if self._sentinel.context.steps:
+        if context.steps and discarded:
+            why = f"The program met {self.discards} bad values after its last update, and made no more."
+            self._judge.warn(self._judge.diagnose(case), why)
+        elif context.steps:
             self._judge.warn(self._judge.diagnose(case), "The last loss was not finite, and no update used it.")
         else:
-            self._judge.convict(self._judge.diagnose(case), ending=True)
+            self._judge.convict(self._judge.diagnose(dataclasses.replace(case, harmless=False)), ending=True)
 
     def _read_losses(self) -> None:
         while self.unread:

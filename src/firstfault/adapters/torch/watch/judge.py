@@ -264,7 +264,7 @@ class Judge:
         progresses = [self.optimizers[each] for each in owners] or [self.by_hand]
         model = DamagedModel(self, parameters, optimizer or (owners[-1] if owners else None))
         model.needs_load = incident.finding.code in FINITE_DAMAGE
-        incident.model, incident.is_repaired = model, model.is_sound
+        incident.model, incident.is_repaired = model, model.is_repaired
         incident.built_at = (self.optimizers[optimizer] if optimizer in owners else progresses[-1]).built_place
         incident.sweeps = any(each.history.sweeps for each in progresses)
         incident.trainings = [each.training for each in progresses]

@@ -52,6 +52,10 @@ def after_load(sentinel: Sentinel, model: Module, before: dict[str, tuple[int, i
     """Check what a load has left in the model. It may have repaired a damaged one, or spread the damage."""
     judge = sentinel.judge
     judge.has_loaded = True
+    own = set(map(id, model.parameters()))
+    for progress in list(judge.optimizers.values()):  # with other weights, the same optimizer begins another training
+        if progress.training is not None and not own.isdisjoint(map(id, progress.parameters())):
+            progress.training = sentinel.session.damage.begin_training()
     if judge.handler.is_following:
         from firstfault.adapters.torch.watch import follow_up
 

@@ -174,6 +174,10 @@ class Sentinel:
     def meet(self, module: torch.nn.Module) -> tuple[_native.Buffers, BufferWatch] | None:
         self.adapter.find_generators()
         self.judge.models[id(module)] = module
+        if self.judge.handler.is_following:
+            from firstfault.adapters.torch.watch import follow_up
+
+            follow_up.met(self.judge, module)
         watch = BufferWatch(self, module)
         if not watch.has_buffers:
             return None
