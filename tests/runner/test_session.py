@@ -221,7 +221,8 @@ def test_what_was_saved_ends_the_report(cwd):
     result = run(source, cwd=cwd)
     assert result.stderr.endswith(
         "Stopped before the weights changed. To reproduce: firstfault replay out\n"
-        "To go on past it: --on-fault warn only reports it; --ignore FF0201 accepts this fault.\n"
+        "To go on past it: --on-fault skip drops each bad step; --on-fault warn only reports it; "
+        "--ignore FF0201 accepts this fault.\n"
         "To load the last good weights:\n    model.load_state_dict(good)\n"
         "firstfault: the report as a page: out/attempt-1/report.html\n"
     )

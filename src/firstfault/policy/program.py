@@ -93,9 +93,9 @@ def loops_of(stack: Iterable[Frame]) -> list[ast.AST]:
 
 
 def share_a_loop(one: list[Frame], other: list[Frame]) -> bool:
-    """Return whether two stacks are in the same loop of the user's, or begin at the same line if they are in none."""
-    if loops := set(loops_of(one)):
-        return not loops.isdisjoint(loops_of(other))
+    """Return whether two stacks are in the same outermost loop, or begin at the same line if they are in none."""
+    if loops := loops_of(one):
+        return loops[-1:] == loops_of(other)[-1:]
     return [site.statement for site in sites_of(one)[-1:]] == [site.statement for site in sites_of(other)[-1:]]
 
 
