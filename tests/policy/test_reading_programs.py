@@ -75,6 +75,7 @@ SIGNS = {
         "",
     ),
     "a test in the loop": (LOOP + "    math.isfinite(loss)", "tests"),
+    "a loop on one line": ("for i in range(2): math.isfinite(x); step()", "tests"),
     "a test after it": (LOOP + "np.nanargmin([loss])", "tests"),
     "a test in a method": (
         "class Guard:\n    def see(self, v):\n        return v != v\nguard = Guard()\n" + LOOP + "    guard.see(loss)",

@@ -5,7 +5,7 @@ import torch
 from pretrained import distilgpt2
 from torch import nn
 from verdicts import check
-from watched import fault_of, identical, outcome, report_of, seed, unharmed
+from watched import fault_of, finding_of, identical, outcome, report_of, seed, unharmed
 
 RARE = 49  # a token that only a planted record has
 
@@ -158,8 +158,8 @@ def test_a_bad_record_is_traced_into_the_dataset():
 
 
 def test_a_fault_in_the_library_has_the_line_that_called_it_and_the_line_inside():
-    fault = fault_of(lambda: fit(small(), Texts(unlabelled=(8, 9, 10, 11))))
-    check(fault, step=2, phase="forward", kind="nan", line=".train()", sample=None)
+    fault = finding_of(lambda: fit(small(), Texts(unlabelled=(8, 9, 10, 11))))
+    check(fault, code="FF0211", step=2, phase="forward", kind="nan", line=".train()", sample=None)
     assert fault["stack"][0]["file"].endswith("loss_utils.py")
     assert any("loss_utils.py" in note for note in fault["notes"])
 

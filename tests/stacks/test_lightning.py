@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 from verdicts import check
-from watched import Net, fault_of, identical, outcome, seed, table, unharmed
+from watched import Net, fault_of, finding_of, identical, outcome, seed, table, unharmed
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -85,7 +85,7 @@ def test_a_fault_is_named(recipe, value, expected):
 
 
 def test_a_fault_in_validation_is_named():
-    fault = fault_of(lambda: fit(table(), validation=table(32, r20=-1.0)))
+    fault = finding_of(lambda: fit(table(), validation=table(32, r20=-1.0)))
     check(fault, step=8, op="log", line="torch.log(x)", sample=20)
 
 

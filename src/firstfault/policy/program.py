@@ -81,10 +81,17 @@ def sites_of(stack: Iterable[Frame]) -> list[Site]:
     for frame in stack:
         script = script_of(frame.file) if source.is_users(frame.file) else None
         if script is not None and (statement := script.statement_at(frame.line)) is not None:
-            sites.append(Site(script, statement, frame))
+            sites.append(Site(script, _innermost(statement, frame), frame))
             if sites[-1].catcher is not None:
                 break
     return sites
+
+
+def _innermost(statement: ast.stmt, frame: Frame) -> ast.stmt:
+    """Return the running statement of a line that holds several, as `for x in data: step(x)` does."""
+    column = sys.maxsize if frame.column is None else frame.column
+    begun = [each for each in getattr(statement, "body", ()) if (each.lineno, each.col_offset) <= (frame.line, column)]
+    return _innermost(begun[-1], frame) if begun else statement
 
 
 def loops_of(stack: Iterable[Frame]) -> list[ast.AST]:
@@ -93,10 +100,10 @@ def loops_of(stack: Iterable[Frame]) -> list[ast.AST]:
 
 
 def share_a_loop(one: list[Frame], other: list[Frame]) -> bool:
-    """Return whether two stacks are in the same outermost loop, or begin at the same line if they are in none."""
-    if loops := loops_of(one):
-        return loops[-1:] == loops_of(other)[-1:]
-    return [site.statement for site in sites_of(one)[-1:]] == [site.statement for site in sites_of(other)[-1:]]
+    """Return whether two stacks are in the same outermost loop, or at the same line if they are in none."""
+    if any(outermost := [loops_of(one)[-1:], loops_of(other)[-1:]]):
+        return outermost[0] == outermost[1]
+    return [site.statement for site in sites_of(one)[:1]] == [site.statement for site in sites_of(other)[:1]]
 
 
 def imported_name(script: Script, node: ast.AST) -> str:
