@@ -38,6 +38,11 @@ class Site:
         """The function or module that holds the statement."""
         return self.script.around(self.statement)[0]
 
+    @property
+    def is_lambda(self) -> bool:
+        """Whether the frame is a lambda's, which the code around it has only defined."""
+        return self.frame.function == "<lambda>"
+
     @functools.cached_property
     def catcher(self) -> ast.AST | None:
         """The statement around this one that catches `firstfault.Fault`. To a stop, the program ends there."""
@@ -53,6 +58,8 @@ class Site:
         """Return the loops of this scope that repeat the running call, innermost first."""
         header = [node for part in header_of(self.statement) for node in ast.walk(part)]
         inline = [node for node in header if self._repeats(node)]
+        if self.is_lambda:
+            return inline
         whole = [self.statement] if isinstance(self.statement, ast.While) else []
         loops = [*inline, *whole, *loops_around(self.script, self.statement)]
         return [loop for loop in loops if self.catcher is None or self.catcher in self.script.around(loop)]

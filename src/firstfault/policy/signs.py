@@ -168,6 +168,9 @@ def _still_to_run(program: Program, sites: list[Site], *, has_loop: bool) -> Ite
     """Yield the code that can run from here on, which leaves out the preparation of the data."""
     roots: list[Located] = []
     for site in sites:
+        if site.is_lambda:
+            roots.append((site.script, site.statement))
+            continue
         start = min(getattr(node, "lineno", 0) for node in (site.statement, *site.loops))
         region = site.catcher or site.scope
         later = [node for node in inside(region) if isinstance(node, ast.stmt) and node.lineno >= start]

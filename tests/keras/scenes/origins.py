@@ -15,7 +15,7 @@ def forward_fault():
         for fold in ("a", "b"):
             fitted(network(Log), table(r27=-1.0) if fold == "b" else table())
 
-    fault = fault_of(program)
+    fault = fault_of(program, on_fault="stop")
     check(fault, **NEGATIVE_LOG, step=9, sample=27, context={"fold": "b"}, confidence="reproduced", weights_intact=True)
     assert not any("site-packages" in frame["file"] for frame in fault["stack"])
 

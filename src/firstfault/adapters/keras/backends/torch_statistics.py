@@ -28,6 +28,7 @@ class _Local(threading.local):
         # The layers that have trained since the last update, with their earlier statistics under `skip`.
         self.trained: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
         self.skips = 0  # of the session, before the first of them
+        self.judge: Callable[[], Judge | None] = lambda: None  # a weak reference to the one that they trained under
 
 
 _local = _Local()
@@ -39,6 +40,9 @@ def noting(call: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling() and kwargs.get("training") and (judge := adapter.judge) is not None:
             with judge.guard():
+                if _local.judge() is not judge:  # a stop has left layers behind
+                    _local.trained.clear()
+                    _local.judge = weakref.ref(judge)
                 if not hooks.is_in_fit() and self not in _local.trained:
                     _local.skips = _local.skips if _local.trained else judge.session.skips
                     kept = _statistics(self) if judge.session.policy == "skip" else ()
@@ -76,7 +80,11 @@ def _statistics(layer: Any) -> list[Any]:
 
 def _first_invalid() -> tuple[str, Explanation] | None:
     variables = [each for layer in _local.trained for each in _statistics(layer)]
-    if not variables or not any(map(math.isnan, tensors.survey(each._value for each in variables).norms)):
+    if (
+        _local.judge() is not adapter.judge
+        or not variables
+        or not any(map(math.isnan, tensors.survey(each._value for each in variables).norms))
+    ):
         return None
     judged = (
         (each.path, _native.judge_state(each.path, tensors.stats_of(each._value), "finite")) for each in variables
