@@ -214,6 +214,18 @@ def test_a_range_test_with_no_test_for_nan_goes_on():
     goes_on(program, ["FF0701"])
 
 
+def test_a_divergence_whose_loss_overflows_first_is_a_fault():
+    def program():
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for number, (x, y) in enumerate(batches() * 9):
+            optimizer.param_groups[0]["lr"] = 0.01 if number < 20 else 0.2
+            step(model, optimizer, x, y)
+
+    fault = report_of(program)["fault"]
+    assert fault["kind"] == "divergence" and "mse_loss" in fault["notes"][0]
+
+
 def leaving(data):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)

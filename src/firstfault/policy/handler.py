@@ -202,11 +202,15 @@ class FaultHandler:
         session, finding, log = self.session, incident.finding, self.session.damage
         if session.fails_on(finding):
             return False
+        place = incident.place or Place.here()
         if incident.harmless:
-            self.note(finding, "" if finding.kind == "divergence" else _SOUND_MODEL)
+            # A model whose loss has diverged is ruined. While its weights are finite, the checks go on.
+            has_diverged = finding.kind == "divergence"
+            if has_diverged and not signs_at(place, incident.built_at, sweeps=incident.sweeps):
+                return False
+            self.note(finding, "" if has_diverged else _SOUND_MODEL)
             return True
         is_echo = finding.code in _ECHOES or (incident.copied and finding.code == "FF0002")
-        place = incident.place or Place.here()
         is_known = any(each.finding.location == finding.location for each in log.past)
         if incident.copied and (is_echo or is_known or log.of_round(place)) and self.copied():
             return True
@@ -229,7 +233,8 @@ class FaultHandler:
         finding = incident.finding
         finding.weights_intact = False
         with Excused(), incident.saving():
-            if not any(each.is_trial for each in self.session.damage.of_round(place)):  # of a round, the first counts
+            earlier = self.session.damage.of_round(place)  # of a round of clients, the first counts
+            if not any(each.is_trial or each.finding.kind == "divergence" for each in earlier):
                 self._save_capsule(incident)
                 self._save_weights(incident)
         self.session.finding(finding, f"The program {signs.reason}, so the run goes on.", is_damage=True)
@@ -270,6 +275,8 @@ class FaultHandler:
 
 def as_fault(session: Session, damage: Damage, note: str) -> Finding:
     """Return the fault for damage that the program has not dealt with."""
+    if damage.is_carried:  # it has come back in an average, which the first damage of its round had spoiled
+        damage = next(iter(session.damage.of_round(damage.place)), damage)
     if session.damage.saved_for is not damage.finding:
         _discard_capsule(session)
     why = "" if damage.gave_up else f"the run went on, because the program {damage.signs.reason}"

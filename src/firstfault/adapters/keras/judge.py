@@ -276,5 +276,10 @@ class Judge:
                 finding = inquest.explain(training, culprit, self.steps + updates)
         finally:
             backend.restore(end)
-        told = self._with_history(training, finding)
-        self.handler.note(told, why if told is finding else "")
+        if self.handler.is_lenient and (told := self._with_history(training, finding)) is not finding:
+            sentencing.find_round_and_client(told := self.aggregations.blame(told))
+            incident = Incident(told, harmless=True, place=training.place, sweeps=training.progress.history.sweeps)
+            incident.before_stop = backend.hand_back
+            self.handler.handle(incident)
+        else:
+            self.handler.note(finding, why)
