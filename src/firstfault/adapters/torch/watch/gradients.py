@@ -78,6 +78,7 @@ class Gradients:
         self._discards = (0, 0)  # the epoch, and how many there have been in it
         self._discarded: Case | None = None  # one of them, while they may yet turn out to be the end of the run
         self._checked = -1  # the last backward pass that `accumulated` has seen
+        self.was_cut_short = False  # an exception is why no update came
         self.dropping = False  # every update is dropped until the next backward pass
         self.doomed: set[int] = set()  # calls that are already reported, and whose step is to be dropped
 
@@ -219,9 +220,13 @@ class Gradients:
 
     def finish(self) -> None:
         """Judge the bad values that no update has used. If there never was an update, that is a fault."""
-        context, discarded = self._sentinel.context, self._discarded if self.discards else None
+        context, discarded = (
+            self._sentinel.context,
+            self._discarded if self.discards and not self.was_cut_short else None,
+        )
         case = discarded or self.bad_loss()
-        if case is None and context.has_optimizer and not context.steps and not self._tape.scaled:
+        is_unused = context.has_optimizer and not (context.steps or self._tape.scaled or self.was_cut_short)
+        if case is None and is_unused:
             case = self.gradient_case(parameters_on(self._tape))
         if case is None or self._sentinel.session.damage.open:
             return

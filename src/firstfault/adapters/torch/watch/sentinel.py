@@ -198,6 +198,7 @@ class Sentinel:
             origins.follow_outside(self.judge, tensor, value)
 
     def examine(self, error: BaseException) -> None:
+        self.gradients.was_cut_short = True
         if not self.judge.resting:
             exceptions.examine(self, error)
 
