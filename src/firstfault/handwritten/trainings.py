@@ -216,5 +216,5 @@ def _arrays_in_variables() -> Iterator[Any]:
     from firstfault.adapters.numpy.statements import variables_in
 
     for frame in source.users_frames(sys._getframe()):
-        for value in variables_in(frame).values():
+        for value in list(variables_in(frame).values()):
             yield from _native.values_in(value)

@@ -29,6 +29,7 @@ from firstfault.adapters.torch.forking import survives_fork
 from firstfault.adapters.torch.watch.aggregations import AggregationWatch
 from firstfault.adapters.torch.watch.landmarks import Landmarks
 from firstfault.adapters.torch.watch.progress import Progress
+from firstfault.adapters.torch.watch.registries import Models, Optimizers
 from firstfault.findings import Finding, Phase
 from firstfault.policy.damage import FINITE_DAMAGE
 from firstfault.policy.handler import Action, FaultHandler, Incident
@@ -85,12 +86,12 @@ class Judge:
         self.has_compiled = False  # the program has compiled a function, which may hold a whole step
         self.inspection: Inspection | None = None
         self.peers: Peers | None = None
-        self.optimizers: weakref.WeakKeyDictionary[Optimizer, Progress] = weakref.WeakKeyDictionary()
+        self.optimizers = Optimizers()
         self.by_hand = Progress()
         self.landmarks = Landmarks()
         self.aggregations = AggregationWatch(self)
         self.recent: collections.deque[Progress] = collections.deque(maxlen=4)  # also of optimizers that are gone
-        self.models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self.models = Models()
         self.buffers: weakref.WeakSet[BufferWatch] = weakref.WeakSet()
         self.sentinels: weakref.WeakSet[Sentinel] = weakref.WeakSet()
         self.behind: set[DeviceWatch] = set()  # those that have put off checks, which must outlast their threads

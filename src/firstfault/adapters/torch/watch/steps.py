@@ -191,7 +191,7 @@ class Steps:
         progress = self._judge.optimizers.setdefault(optimizer, Progress())
         parameters = parameters_of(optimizer)
         # A program that makes a new optimizer for each round is still training the same weights.
-        for earlier in self._judge.recent if not progress.steps else ():
+        for earlier in list(self._judge.recent) if not progress.steps else ():
             if list(map(id, earlier.parameters())) == list(map(id, parameters)):
                 progress.history = earlier.history
                 progress.training = None if self._judge.has_loaded else earlier.training
