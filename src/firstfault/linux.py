@@ -3,7 +3,9 @@
 Whatever cannot be read is None, 0 or empty.
 """
 
+import contextlib
 import os
+import stat
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _GROUPS = "/sys/fs/cgroup"
@@ -175,3 +177,22 @@ def available_bytes() -> int:
             usage = _read(os.path.join(folder, "memory.stat"))  # the page cache can be given back
             room = min(room, limit - (_number_after(usage, "anon") or _number_after(usage, "total_rss") or 0))
     return room
+
+
+def path_of_descriptor(pid: int, descriptor: int) -> str:
+    """Return the path of a process's open file. Raises OSError if it is not open."""
+    return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+
+
+def files_being_written(pid: int) -> list[tuple[str, os.stat_result]]:
+    """Return the files that a process has open for writing, other than for appending or as a standard stream."""
+    files = []
+    with contextlib.suppress(OSError):
+        for descriptor in map(int, os.listdir(f"/proc/{pid}/fd")):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/fdinfo/{descriptor}") as info:
+                flags = int(info.read().partition("flags:")[2].split()[0], 8)
+                status = os.stat(f"/proc/{pid}/fd/{descriptor}")
+                is_written = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND and descriptor > 2
+                if is_written and stat.S_ISREG(status.st_mode) and status.st_nlink:
+                    files.append((path_of_descriptor(pid, descriptor), status))
+    return files

@@ -6,7 +6,6 @@ import contextlib
 import io
 import multiprocessing
 import os
-import stat
 import sys
 import threading
 import time
@@ -14,6 +13,7 @@ import traceback
 from pathlib import PurePath
 from types import FrameType
 
+from firstfault import linux
 from firstfault.terminal import say
 
 # Waiting ends when the open files grow by less than this in one period, as a log does.
@@ -69,7 +69,7 @@ def _held_by(threads: list[FrameType]) -> set[str]:
     for value in (value for frame in frames for value in list(frame.f_locals.values())):
         with contextlib.suppress(OSError, ValueError):
             if issubclass(type(value), io.IOBase):
-                paths.add(os.readlink(f"/proc/self/fd/{value.fileno()}"))
+                paths.add(linux.path_of_descriptor(os.getpid(), value.fileno()))
             elif issubclass(type(value), str | PurePath) and len(str(value)) < _LONGEST_PATH:
                 paths.add(os.path.realpath(value))
     return paths
@@ -77,14 +77,5 @@ def _held_by(threads: list[FrameType]) -> set[str]:
 
 def _open_files(pid: int, own_folder: str) -> dict[str, int]:
     """Return the size of each file that a process has open for writing and has changed lately. Logs append."""
-    files = {}
-    with contextlib.suppress(OSError):
-        for descriptor in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/fdinfo/{descriptor}") as info:
-                flags = int(info.read().partition("flags:")[2].split()[0], 8)
-                path, status = os.readlink(link := f"/proc/{pid}/fd/{descriptor}"), os.stat(link)
-                is_written = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND and int(descriptor) > 2
-                is_file = stat.S_ISREG(status.st_mode) and status.st_nlink and not path.startswith(own_folder + os.sep)
-                if is_written and is_file and time.time() - status.st_mtime < PERIOD_SECONDS:
-                    files[path] = status.st_size
-    return files
+    recent = (each for each in linux.files_being_written(pid) if time.time() - each[1].st_mtime < PERIOD_SECONDS)
+    return {path: status.st_size for path, status in recent if not path.startswith(own_folder + os.sep)}
