@@ -55,12 +55,3 @@ def test_a_program_that_gives_up_is_a_fault():
             by_hand(zip(tape.gradient(loss, params), params, strict=True))
 
     check(fault_of(program), op="sqrt", step=3)
-
-
-@eager_and_traced
-def test_a_bad_loss_that_harms_nothing_is_a_finding(mode):
-    def loss(params, x, y):
-        return squared_error()(params, x, y) + tf.math.log(tf.reduce_min(x))
-
-    (finding,) = findings_of(bits, lambda: train(loss, table(r27=-1.0), mode))
-    check(finding, op="log", step=3)

@@ -176,7 +176,9 @@ def test_a_loss_that_is_infinite_with_finite_gradients(mode):
     def loss(params, x, y):
         return squared_error()(params, x, y) - tf.reduce_mean(tf.math.log(x))
 
-    check(fault_of(lambda: train(loss, table(r13=0.0), mode)), kind="inf", step=1, op="log", sample=13)
+    check(fault_of(lambda: train(loss, table(r13=0.0), mode), on_fault="stop"), kind="inf", step=1, op="log", sample=13)
+    (finding,) = outcome(lambda: train(loss, table(r13=0.0), mode))[1]["findings"]
+    check(finding, kind="inf", step=1, op="log", sample=13)
 
 
 @pytest.mark.parametrize("applies", ["eager", "function"])

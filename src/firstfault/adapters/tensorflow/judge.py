@@ -190,7 +190,7 @@ class Judge:
     def _went_on_with_bad_loss(self, tape: Tape) -> bool:
         is_scaled = any(each.is_loss_scale for each in tape.before)
         is_guarded = any(each.is_guarded for each in tape.functions) and checks.changed_nothing(tape)
-        if is_scaled or is_guarded or (not self.handler.is_lenient and tape.tests_for_nan()):
+        if is_scaled or is_guarded or tape.tests_for_nan():
             return False
         return any(each.is_bad and not tape.written.isdisjoint(each.sources) for each in tape.losses)
 
