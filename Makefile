@@ -42,8 +42,8 @@ install:
 
 test: install test-engine test-neon test-python
 
-QUICK = tests/test_[achrs]*.py tests/test_tensor_views.py tests/files tests/runner tests/manual/test_pages.py \
-	tests/pytorch/test_loops.py tests/pytorch/test_origins.py tests/sharing/test_share.py
+QUICK = tests/test_[achrs]*.py tests/test_tensor_views.py tests/files tests/e2e/run tests/e2e/manual/test_pages.py \
+	tests/pytorch/test_loops.py tests/pytorch/test_origins.py tests/e2e/share/test_share.py
 quick: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) $(QUICK)
 
@@ -68,27 +68,27 @@ build/atheris/.ready: | $(VENV)/.ready
 	touch $@
 
 fuzz-python: install build/atheris/.ready
-	for name in $$($(BIN)/python tests/parsers.py); do \
-		PYTHONPATH=build/atheris $(BIN)/python tests/parsers.py $$name build/fuzz/corpus/$$name -verbosity=0 \
+	for name in $$($(BIN)/python tests/helpers/parsers.py); do \
+		PYTHONPATH=build/atheris $(BIN)/python tests/helpers/parsers.py $$name build/fuzz/corpus/$$name -verbosity=0 \
 			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=build/fuzz/$$name- || exit; \
 	done
 
-build/frameworks/%/.ready: tests/guards/requirements-%.txt | $(VENV)/.ready
+build/frameworks/%/.ready: tests/integration/guards/requirements-%.txt | $(VENV)/.ready
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --no-deps -r $< || \
 		$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-compile -r $<
 	touch $@
 
 # PyTorch imports Triton wherever it finds it, so only the tests of the kernel have it on their path.
-build/triton/.ready: tests/device/requirements-triton.txt | $(VENV)/.ready
+build/triton/.ready: tests/integration/torch/device/requirements-triton.txt | $(VENV)/.ready
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) -r $<
 	touch $@
 
 test-python: install build/triton/.ready $(FRAMEWORKS:%=build/frameworks/%/.ready)
-	tests/reports/chromium.sh
+	tests/unit/report/formats/chromium.sh
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --dist loadgroup
 
-build/release/.ready: tests/release/requirements-tools.txt
+build/release/.ready: tests/e2e/release/requirements-tools.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet -r $<
 	touch $@
@@ -101,15 +101,15 @@ dist: build/release/.ready
 	cp build/unrepaired/*.tar.gz dist
 
 test-dist: dist $(VENV)/.ready
-	$(BIN)/python -m pytest -q tests/release/check_*.py
+	$(BIN)/python -m pytest -q tests/e2e/release/check_*.py
 
 # Pairs of Python and PyTorch: the oldest and the newest that docs/install.md names.
 VERSIONS ?= 3.10-2.4.0 3.15-2.16.0
 # Those that depend on the interpreter's frames and bytecode, or on PyTorch's insides.
 VERSION_TESTS ?= -n $(JOBS) tests/pytorch --ignore tests/pytorch/test_distilgpt2.py tests/stacks/test_compile.py \
-	tests/capsule/test_replay.py tests/crashes tests/handwritten tests/runner tests/test_census.py tests/test_terminal.py
+	tests/capsule/test_replay.py tests/crashes tests/handwritten tests/e2e/run tests/test_census.py tests/test_terminal.py
 test-versions: engine
-	status=0; for pair in $(VERSIONS); do tests/release/versions.sh $$pair $(VERSION_TESTS) || status=1; done; exit $$status
+	status=0; for pair in $(VERSIONS); do tests/e2e/release/versions.sh $$pair $(VERSION_TESTS) || status=1; done; exit $$status
 
 lint: install
 	ruff check .

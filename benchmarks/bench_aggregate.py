@@ -157,7 +157,7 @@ if __name__ == "__main__":
         main()
     else:
         # Flower is imported only where it can reach nothing.
-        sys.path.append(str(Path(__file__).parents[1] / "tests"))
+        sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
         import offline
 
         if not offline.is_available():

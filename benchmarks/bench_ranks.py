@@ -74,7 +74,7 @@ def measure(pooled: dict[str, Times]) -> None:
 
 
 def merging_seconds(folder: str) -> float:
-    sys.path.append(os.path.join(os.path.dirname(__file__), "..", "tests"))
+    sys.path.append(os.path.join(os.path.dirname(__file__), "..", "tests/helpers"))
     from clusters import generate
 
     hosts = generate(folder, HOSTS, RANKS_ON_A_HOST, origin=777)

@@ -9,7 +9,7 @@ from timing import Targets, alternate
 from torch.utils.data._utils import fetch
 
 from firstfault import _native
-from firstfault.adapters.torch.hooks import fetches
+from firstfault._integrations.torch.hooks import fetches
 
 RECORDS = 32_000
 PLAIN_FETCH = fetch._MapDatasetFetcher.fetch

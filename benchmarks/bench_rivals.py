@@ -158,7 +158,7 @@ def traincheck(targets: Targets) -> None:
 def main() -> None:
     if not RIVALS.is_dir():
         sys.exit("rivals: not run, as they are not installed. `make bench` does that")
-    sys.path += [str(RIVALS), str(HERE.parent / "tests")]
+    sys.path += [str(RIVALS), str(HERE.parent / "tests/helpers")]
     torch.set_num_threads(1)
     print("Other tools")
     targets = Targets()

@@ -61,7 +61,7 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["offline"]:
         main()
     else:
-        sys.path.append(str(Path(__file__).parent.parent / "tests"))
+        sys.path.append(str(Path(__file__).parent.parent / "tests/helpers"))
         import offline
 
         if not offline.is_available():

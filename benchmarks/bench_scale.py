@@ -20,7 +20,7 @@ from torch import nn
 from workloads import MODELS
 
 import firstfault
-from firstfault import linux
+from firstfault._base import linux
 
 STEPS = 1_000_000
 WORKERS = """

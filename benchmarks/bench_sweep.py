@@ -12,8 +12,8 @@ import torch
 from timing import Targets, alternate
 from torch.utils.data import DataLoader, Dataset
 
-from firstfault import cli
-from firstfault.sweep.workers import processors
+from firstfault._cli import main as cli
+from firstfault._tools.sweep.workers import processors
 
 BATCH = 64
 

@@ -34,7 +34,7 @@ def main() -> None:
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", PACKAGES, ROOT, "pytest"]
         if not options.no_install and subprocess.call(install):
             sys.exit("firstfault could not be installed")
-    tests = ["-m", "pytest", "-q", "tests/device", "-k", "forced" if options.tiny else "cuda"]
+    tests = ["-m", "pytest", "-q", "tests/integration/torch/device", "-k", "forced" if options.tiny else "cuda"]
     benchmark = ["benchmarks/bench_gpu.py", *["--tiny"] * options.tiny]
     statuses = [subprocess.call([sys.executable, *each], cwd=ROOT, env=environment) for each in (tests, benchmark)]
     sys.exit(1 if any(statuses) else 0)

@@ -1,4 +1,4 @@
-// Signals to a group, terminals and inherited state are tested through the launcher, in tests/runner/test_signals.py.
+// Signals to a group, terminals and inherited state are tested through the launcher, in tests/e2e/run/test_signals.py.
 #include "firstfault/supervise.h"
 
 #include <unistd.h>

@@ -1,4 +1,4 @@
-// The blame for a fault in training is tested through the launcher, in tests/test_trap.py.
+// The blame for a fault in training is tested through the launcher, in tests/integration/torch/test_trap.py.
 #include "firstfault/trap.h"
 
 #include "check.h"

@@ -3,28 +3,28 @@
 # Every watched process imports this package, so it loads nothing, not even `typing`, until a name is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from firstfault._base.errors import Fault as Fault
+    from firstfault._base.notes import note as note
+    from firstfault._diagnosis.quarantine.wrapper import quarantined as quarantined
     from firstfault._native import Stats as Stats
-    from firstfault.aggregation import aggregate as aggregate
-    from firstfault.arrays import scan as scan
-    from firstfault.clip import clip_grad_norm_ as clip_grad_norm_
-    from firstfault.clip import clip_norm_ as clip_norm_
-    from firstfault.errors import Fault as Fault
-    from firstfault.notes import note as note
-    from firstfault.sweep.wrapper import quarantined as quarantined
-    from firstfault.watching import watch as watch
+    from firstfault._numeric.aggregation.round import aggregate as aggregate
+    from firstfault._numeric.arrays import scan as scan
+    from firstfault._numeric.clip import clip_grad_norm_ as clip_grad_norm_
+    from firstfault._numeric.clip import clip_norm_ as clip_norm_
+    from firstfault._runtime.watching import watch as watch
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Fault": "firstfault.errors",
+    "Fault": "firstfault._base.errors",
     "Stats": "firstfault._native",
-    "aggregate": "firstfault.aggregation",
-    "note": "firstfault.notes",
-    "clip_grad_norm_": "firstfault.clip",
-    "clip_norm_": "firstfault.clip",
-    "quarantined": "firstfault.sweep.wrapper",
-    "scan": "firstfault.arrays",
-    "watch": "firstfault.watching",
+    "aggregate": "firstfault._numeric.aggregation.round",
+    "note": "firstfault._base.notes",
+    "clip_grad_norm_": "firstfault._numeric.clip",
+    "clip_norm_": "firstfault._numeric.clip",
+    "quarantined": "firstfault._diagnosis.quarantine.wrapper",
+    "scan": "firstfault._numeric.arrays",
+    "watch": "firstfault._runtime.watching",
 }
 __all__ = list(_HOMES)
 
@@ -39,13 +39,13 @@ def __getattr__(name: str) -> object:
 
 
 def load_ipython_extension(shell: object) -> None:
-    from firstfault import notebook
+    from firstfault._cli import notebook
 
     notebook.load(shell)
 
 
 def unload_ipython_extension(shell: object) -> None:
-    from firstfault import notebook
+    from firstfault._cli import notebook
 
     notebook.unload()
 

@@ -7,6 +7,6 @@ with contextlib.suppress(OSError):
     if sys.path[0] == os.getcwd() and not getattr(sys.flags, "safe_path", sys.flags.isolated):
         del sys.path[0]
 
-from firstfault.cli import main
+from firstfault._cli.main import main
 
 sys.exit(main())

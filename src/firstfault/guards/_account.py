@@ -7,12 +7,12 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from firstfault.aggregation import Reason
-from firstfault.federation.register import Register
-from firstfault.findings import Finding, Kind
+from firstfault._base.findings import Finding, Kind
+from firstfault._diagnosis.federation.tracker import Register
+from firstfault._numeric.aggregation.outcome import Reason
 
 if TYPE_CHECKING:
-    from firstfault.session import Session
+    from firstfault._runtime.session import Session
 
 _KINDS: dict[str, Kind] = {"nan": "nan", "inf": "inf"}
 _FIXES = {
@@ -90,7 +90,7 @@ class Account:
         return new
 
     def _session(self) -> Session | None:
-        from firstfault import process
+        from firstfault._runtime import process
 
         session = process.current() or _join_run()
         if session is not None:
@@ -100,13 +100,13 @@ class Account:
 
 def _join_run() -> Session | None:
     """A server that imports no watched framework has no session until now."""
-    import firstfault.process
+    import firstfault._runtime.process
 
     if os.environ.get("FIRSTFAULT_DISABLE", "") not in ("", "0"):
         return None
     if "FIRSTFAULT_RUN" not in os.environ or os.environ.get("FIRSTFAULT_VERSION") != firstfault.__version__:
         return None
-    return firstfault.process.join_run()
+    return firstfault._runtime.process.join_run()
 
 
 def _name(round: int | None) -> str:

@@ -14,7 +14,8 @@ from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.model import ModelLearnableKey
 from nvflare.app_common.app_constant import AppConstants
 
-from firstfault.aggregation import Reason, inspect_update
+from firstfault._numeric.aggregation.outcome import Reason
+from firstfault._numeric.aggregation.round import inspect_update
 from firstfault.guards import _tensors
 
 UPDATES = [DataKind.WEIGHTS, DataKind.WEIGHT_DIFF]

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from firstfault.aggregation import Reason, RunningMean, aggregate, inspect_update
-from firstfault.errors import Fault
+from firstfault._base.errors import Fault
+from firstfault._numeric.aggregation.outcome import Reason
+from firstfault._numeric.aggregation.round import aggregate, inspect_update
+from firstfault._numeric.aggregation.running import RunningMean
 from firstfault.guards import _tensors
 from firstfault.guards._account import Account
 from firstfault.guards._tensors import Tensors

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from firstfault import _native
-from firstfault.aggregation import aggregate, is_statistic
-from firstfault.arrays import scan
-from firstfault.federation.rounds import Arrays
-from firstfault.federation.screening import Update
+from firstfault._diagnosis.federation.screening import Update
+from firstfault._numeric.aggregation.roles import is_statistic
+from firstfault._numeric.aggregation.round import aggregate
+from firstfault._numeric.arrays import scan
+from firstfault._store.rounds import Arrays
 
 _OPTIMIZERS = {"FedAvgM", "FedOpt", "QFedAvg"}
 _ROBUST = {"Bulyan", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum"}

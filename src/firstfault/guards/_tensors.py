@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from firstfault.aggregation import Reason, inspect_update, is_statistic
+from firstfault._numeric.aggregation.outcome import Reason
+from firstfault._numeric.aggregation.roles import is_statistic
+from firstfault._numeric.aggregation.round import inspect_update
 
 Tensors = dict[str, Any]
 # A client that trains in bfloat16 takes its difference from a rounded copy of the model.

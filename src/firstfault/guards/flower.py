@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from flwr.app import Array, ArrayRecord, Error, Message
 
-from firstfault.adapters.flower import errors, records
-from firstfault.errors import Fault
-from firstfault.federation import screening
+from firstfault._base.errors import Fault
+from firstfault._diagnosis.federation import screening
+from firstfault._integrations.flower import errors, records
 from firstfault.guards._account import Rejection
 from firstfault.guards._statistics import Mending
 

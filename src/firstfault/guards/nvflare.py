@@ -21,7 +21,8 @@ from nvflare.app_common.app_event_type import AppEventType
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.fuel.utils.log_utils import get_obj_logger
 
-from firstfault.aggregation import Reason, inspect_update
+from firstfault._numeric.aggregation.outcome import Reason
+from firstfault._numeric.aggregation.round import inspect_update
 from firstfault.guards import _dxos, _tensors
 from firstfault.guards._account import Account, Rejection
 from firstfault.guards._pool import Pool, recipe

@@ -10,7 +10,7 @@ import numpy as np
 from openfl.interface.aggregation_functions import AggregationFunction, WeightedAverage
 from openfl.utilities import LocalTensor, SingletonABCMeta
 
-from firstfault.errors import Fault
+from firstfault._base.errors import Fault
 from firstfault.guards._account import Account, Rejection
 from firstfault.guards._pool import Pool, recipe
 from firstfault.guards._tensors import Tensors

@@ -13,7 +13,8 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.torch_utils import clip_gradients
 from torch import Tensor
 
-from firstfault import _gradients, _native
+from firstfault import _native
+from firstfault._numeric import gradients as _gradients
 
 __all__ = ["SafeClip", "with_safe_clip"]
 

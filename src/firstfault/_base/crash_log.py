@@ -1,0 +1,78 @@
+"""This process's black box. It is loaded before any framework, so it imports next to nothing."""
+
+import atexit
+import marshal
+import os
+import sys
+
+from firstfault import _native
+from firstfault._base import linux
+from firstfault._diagnosis.crashes import FOLDER, SUFFIX
+
+# The notes of a box. The bindings write BATCH too.
+ABOUT, BATCH, CONTEXT, LINES, EXCUSED, ENDED = range(6)
+
+folder = ""  # empty while this process has no box
+copying = False  # whether the next fork is a copy of ours
+_launcher = (0, 0)
+_about: dict[str, object] = {}
+
+
+def start(environment: dict[str, str]) -> None:
+    """Only the first call does anything."""
+    global folder, _launcher
+    if _launcher == (0, 0) and "FIRSTFAULT_LAUNCHER" in environment:
+        pid, started = map(int, environment["FIRSTFAULT_LAUNCHER"].split())
+        _launcher = pid, started
+        folder = os.path.join(environment["FIRSTFAULT_RUN"], FOLDER)
+        if open_box(role="process"):
+            os.register_at_fork(after_in_child=_after_fork)
+            atexit.register(_native.write_note, ENDED, b"1")
+            _native.arm()
+
+
+def open_box(**about: object) -> bool:
+    global folder
+    try:
+        name = f"{os.getpid()}-{os.urandom(4).hex()}{SUFFIX}"
+        _native.open_box(os.fsencode(os.path.join(folder, name)), _launcher[0])
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError):  # else the run is over, or its launcher will tell of the loss
+            from firstfault._store import event_log
+
+            event_log.leave_word(os.path.dirname(folder), f"crashes and hangs of a process ({error.strerror})")
+        folder = ""
+        return False
+    _about.clear()
+    started, _ = linux.vitals(os.getpid()) or (None, None)
+    introduce(**{"started": started, "parent": os.getppid(), "rank": os.environ.get("RANK"), **about})
+    return True
+
+
+def introduce(**about: object) -> None:
+    _about.update(about)
+    _native.write_note(ABOUT, marshal.dumps(_about))
+
+
+def is_attended() -> bool:
+    return os.path.isdir(folder) and linux.is_alive(*_launcher)
+
+
+class Excused:
+    """A block of firstfault's own work, which is no hang however long it takes."""
+
+    _depth = 0
+
+    def __enter__(self) -> None:
+        Excused._depth += 1
+        _native.write_note(EXCUSED, b"1")
+
+    def __exit__(self, *error: object) -> None:
+        Excused._depth -= 1
+        _native.write_note(EXCUSED, b"1" if Excused._depth else b"")
+
+
+def _after_fork() -> None:
+    apart = sys.modules.get("firstfault._base.isolation")
+    if folder and not copying and not (apart and apart.is_forking()):
+        open_box(role="process")

@@ -1,0 +1,62 @@
+"""Exceptions that reach the user."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False  # importing typing would slow the start of every watched process
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+USAGE_STATUS = 2
+FAULT_STATUS = 3
+
+
+class UsageError(Exception):
+    """Wrong usage or unreadable input. The command line prints its text as one line and exits with status 2."""
+
+
+class NoRoom(UsageError):
+    """A run cannot be recorded in a folder that is full or read-only."""
+
+
+class Reading:
+    """Around work on stored files. JSON can be sound, with the right checksum, and yet not be what we write."""
+
+    def __init__(self, *paths: str) -> None:
+        self._paths = paths
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, sort: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ArithmeticError | AttributeError | LookupError | RecursionError | TypeError | ValueError):
+            what = " or ".join(self._paths)
+            raise UsageError(f"{what} is damaged, or holds what this firstfault cannot show: {error!r:.200}") from None
+
+
+def own_failure(what: str, error: object) -> str:
+    """How a report lists what went unwatched because firstfault itself failed."""
+    reason = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else error
+    return f"{what} (firstfault failed: {reason})"
+
+
+class Fault(Exception):
+    """A fault stopped the work. Its text is the diagnostic, and `report` holds what report.json does."""
+
+    def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.report: dict[str, Any] = report or {}
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str] | None:
+        from firstfault._base import ipython
+
+        return ipython.views(self.report) if ipython.can_display(self.report) else None
+
+    @property
+    def _render_traceback_(self) -> Callable[[], list[str]]:
+        """What IPython shows in place of a traceback, if the exception has this attribute."""
+        from firstfault._base import ipython
+
+        if not ipython.can_display(self.report):
+            raise AttributeError("_render_traceback_")
+        return lambda: ipython.traceback_of(self)

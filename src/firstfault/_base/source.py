@@ -1,0 +1,198 @@
+"""The program's source: whose code a frame is, where in a file it stands, and which loops enclose it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dis
+import functools
+import glob
+import itertools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, TracebackType
+
+from firstfault import _native
+from firstfault._base import ipython, notes
+from firstfault._base.findings import Context, Frame
+
+StackFrame = tuple[CodeType, int, dict[str, object]]  # code, offset, loop variables
+
+_FRAMEWORKS = ("firstfault", "torch", "jax", "jaxlib", "optax", "flax", "tensorflow", "keras", "tf_keras")
+_GENERATED = ("<frozen", "<__array_function__")  # the second is in NumPy before 1.25
+_GLOBAL = -1
+
+
+@functools.cache
+def is_plumbing(file: str) -> bool:
+    """Whether this is the framework's code, Python's or ours, which a report leaves out of its stack."""
+    homes = [getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS]
+    if file.startswith((*_GENERATED, *(os.path.dirname(home) + os.sep for home in homes if home))):
+        return True
+    return not _is_installed(file) and file.startswith(os.path.dirname(os.__file__) + os.sep)
+
+
+@functools.cache
+def is_hidden(file: str) -> bool:
+    """Keras's frames stay in a place, until its adapter has read the operation and the phase off them."""
+    home = getattr(sys.modules.get("keras"), "__file__", None)
+    return is_plumbing(file) and not (home and file.startswith(os.path.join(os.path.dirname(home), "src", "")))
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    return not _is_installed(file) and not is_plumbing(file) and not file.startswith(_scripts())
+
+
+@functools.cache
+def _scripts() -> str:
+    return sysconfig.get_path("scripts") + os.sep
+
+
+def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """From this one outwards."""
+    while frame is not None:
+        if is_users(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def _is_installed(file: str) -> bool:
+    """Return whether a package manager put the file there: in its usual folder, or with `pip install --target`."""
+    if not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep)):
+        return True
+    try:
+        roots = [os.path.join(os.path.abspath(entry), "") for entry in sys.path if isinstance(entry, str)]
+        path = os.path.abspath(file)
+    except FileNotFoundError:  # the working directory has been deleted
+        return False
+    return any(path.startswith(root) and path.removeprefix(root) in _installed_in(root) for root in roots)
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """Return the relative paths of the files that the distributions in this folder list as theirs."""
+    paths: set[str] = set()
+    for listing in glob.glob("*.dist-info/RECORD", root_dir=folder):
+        with contextlib.suppress(OSError), open(os.path.join(folder, listing), errors="replace") as file:
+            paths.update(line.rsplit(",", 2)[0].strip('"') for line in file)
+    return frozenset(paths)
+
+
+def frame_at(code: CodeType, offset: int) -> Frame:
+    line = column = end_column = None
+    if sys.version_info >= (3, 11):
+        positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
+        line, end_line, column, end_column = next(positions, (None,) * 4)
+        end_column = end_column if end_line == line else None
+    else:
+        line = next((number for start, end, number in code.co_lines() if start <= offset < end), None)
+    return Frame(code.co_name, code.co_filename, line or code.co_firstlineno, column, end_column)
+
+
+def loop_variables(code: CodeType, offset: int) -> list[tuple[str, int]]:
+    """The targets of the user's `for` loops around this instruction, with their indices among the locals."""
+    if not is_users(code.co_filename):
+        return []
+    return [target for start, end, targets in _loops(code) if start <= offset < end for target in targets]
+
+
+@functools.lru_cache(maxsize=256)
+def _loops(code: CodeType) -> list[tuple[int, int, list[tuple[str, int]]]]:
+    """A body starts after the targets are bound: inside the iterator they still hold the last round's values."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "NOT_TAKEN")]
+    loops = []
+    for position, head in enumerate(instructions):
+        if head.opname != "FOR_ITER":
+            continue
+        targets: list[tuple[str, int]] = []
+        unbound = 1
+        for instruction in instructions[position + 1 :]:
+            if unbound > 0 and instruction.opname == "UNPACK_SEQUENCE":
+                unbound += instruction.argval - 1
+            elif unbound > 0 and (stored := _stored(code, instruction)):
+                targets += stored[:unbound]
+                unbound -= len(stored)
+            else:
+                loops.append((instruction.offset, head.argval, [each for each in targets if each[0].strip("_")]))
+                break
+    return loops
+
+
+def _stored(code: CodeType, instruction: dis.Instruction) -> list[tuple[str, int]]:
+    name, index = instruction.argval, instruction.arg or 0
+    match instruction.opname:
+        case "STORE_NAME" | "STORE_GLOBAL":
+            return [(name, _GLOBAL)]
+        case "STORE_FAST":
+            return [(name, index)]
+        case "STORE_DEREF":
+            return [(name, index + (code.co_nlocals if sys.version_info < (3, 11) else 0))]
+        case "STORE_FAST_LOAD_FAST":
+            return [(name[0], index >> 4)]
+        case "STORE_FAST_STORE_FAST":
+            return [(name[0], index >> 4), (name[1], index & 15)]
+    return []
+
+
+_as_here: contextvars.ContextVar[Place | None] = contextvars.ContextVar("as_here", default=None)
+
+
+@dataclass
+class Place:
+    """Where something happened: the frames, innermost first and without plumbing, and the loop variables."""
+
+    stack: list[Frame] = field(default_factory=list)
+    context: Context = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, frames: Iterable[StackFrame], noted: Context | None = None) -> Place:
+        place = cls()
+        for code, offset, variables in reversed(list(frames)):
+            if not is_hidden(code.co_filename):
+                place.stack.insert(0, frame_at(code, offset))
+                place.context.update(_numbers(variables))
+        place.context.update(noted or {})
+        return place
+
+    @classmethod
+    def here(cls) -> Place:
+        return _as_here.get() or cls.of(_native.Stack.capture(loop_variables).frames(), notes.current)
+
+    @contextlib.contextmanager
+    def as_here(self) -> Iterator[None]:
+        """For a check that is made after the program has moved on from this place."""
+        token = _as_here.set(self)
+        try:
+            yield
+        finally:
+            _as_here.reset(token)
+
+    @classmethod
+    def of_traceback(cls, entry: TracebackType | None) -> Place:
+        frames: list[StackFrame] = []
+        while entry is not None:
+            code, values = entry.tb_frame.f_code, entry.tb_frame.f_locals
+            loops = {name: values.get(name) for name, _ in loop_variables(code, entry.tb_lasti)}
+            frames.append((code, entry.tb_lasti, {name: each for name, each in loops.items() if type(each) is int}))
+            entry = entry.tb_next
+        return cls.of(reversed(frames), notes.current)
+
+    @property
+    def location(self) -> Frame | None:
+        """The innermost line of the user's own code, or of a library's if the user has none."""
+        return next((frame for frame in self.stack if is_users(frame.file)), self.stack[0] if self.stack else None)
+
+    def inside(self, outer: Place) -> Place:
+        return Place([*self.stack, *outer.stack], {**outer.context, **self.context})
+
+    def __str__(self) -> str:
+        here = self.location
+        return f"{os.path.basename(ipython.name_of(here.file))}:{here.line}" if here else ""
+
+
+def _numbers(variables: Mapping[str, object]) -> Context:
+    return {name: notes.plain_value(value) for name, value in variables.items()}

@@ -1,0 +1,64 @@
+"""The first code of every Python process under `firstfault run`. It waits for a framework, and steps aside."""
+
+import os
+import sys
+
+# This Python may not be able to import firstfault, so the import hook is loaded as a file of its own.
+_HERE = os.path.dirname(os.path.abspath(__file__))
+sys.path.insert(0, os.path.join(os.path.dirname(_HERE), "_base"))
+from import_hook import FRAMEWORKS, NATIVE, FrameworkImports  # type: ignore[import-not-found]  # noqa: E402
+
+sys.path_importer_cache.pop(sys.path.pop(0), None)
+
+# Read now, because the program may clear its environment before it imports a framework.
+_environment = {name: value for name, value in os.environ.items() if name.startswith("FIRSTFAULT_")}
+
+
+def _imported(framework: str) -> None:
+    try:
+        import firstfault
+
+        if firstfault.__version__ != _environment["FIRSTFAULT_VERSION"]:
+            raise ImportError("it has firstfault " + firstfault.__version__)
+        from firstfault._base import crash_log
+
+        crash_log.start(_environment)
+        if framework in FRAMEWORKS:
+            _attach(framework)
+        elif framework == "numpy":
+            from firstfault._integrations import numpy
+
+            numpy.listen(lambda: _attach(framework))
+    except Exception as error:
+        if framework in FRAMEWORKS:
+            what = framework + " in " + sys.executable
+            _leave_word(what + ", which cannot load this firstfault (" + str(error) + ")")
+
+
+def _attach(framework: str) -> None:
+    from firstfault._runtime import process
+
+    process.join_run(_environment).adapters.attach(framework)
+
+
+def _leave_word(what: str) -> None:
+    name = "unwatched-" + str(os.getpid()) + ".txt"
+    try:
+        with open(os.path.join(_environment["FIRSTFAULT_RUN"], name), "ab") as file:
+            file.write(what.encode("utf-8", "replace") + b"\n")
+    except OSError:
+        pass
+
+
+def _step_aside() -> None:
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    sys.path_importer_cache.pop(_HERE, None)
+    del sys.modules["import_hook"], sys.modules["sitecustomize"]
+
+
+_step_aside()
+if "FIRSTFAULT_RUN" in _environment and _environment.get("FIRSTFAULT_DISABLE", "") in ("", "0"):
+    FrameworkImports(_imported, FRAMEWORKS + NATIVE).install()
+
+# The one that this file hides. If there is none, `site` expects the ImportError and ignores it.
+__import__("sitecustomize")

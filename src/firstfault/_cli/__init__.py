@@ -1,0 +1,1 @@
+"""Implements the command line and the notebook extension."""

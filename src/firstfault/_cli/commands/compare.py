@@ -1,0 +1,29 @@
+"""Show where two runs or shared reports part.
+
+examples:
+  firstfault compare runs/good runs/bad
+  firstfault compare synthetic/share.json from-owner/share.json --format json
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from firstfault._base.errors import Reading
+from firstfault._base.terminal import write_stdout
+from firstfault._report.compare import render
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="a run folder, a share.json, or a folder that holds one")
+    parser.add_argument("b", metavar="B", help="another, of either kind")
+    parser.add_argument("--format", choices=list(render.FORMATS), default="text", help="default: text")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from firstfault._report.compare.comparison import compare
+
+    with Reading(arguments.a, arguments.b):
+        text = render.FORMATS[arguments.format](compare(arguments.a, arguments.b))
+    write_stdout(text)
+    return 0

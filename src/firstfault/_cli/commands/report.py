@@ -1,0 +1,44 @@
+"""Render a run, also one that is still going or was killed.
+
+examples:
+  firstfault report                # the latest run
+  firstfault report out --format html > report.html
+  firstfault report server site-a  # the hosts of a federation, as one run
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+
+from firstfault._base.errors import Reading, UsageError
+from firstfault._base.terminal import wants_colour, write_stdout
+from firstfault._cli.main import public_modules
+from firstfault._report import formats, report
+from firstfault._store.runs import DEFAULT_PARENT, LATEST
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    latest = os.path.join(DEFAULT_PARENT, LATEST)
+    about = f"a run folder, or one for each host of a federation (default: {latest})"
+    parser.add_argument("folders", metavar="DIR", nargs="*", default=[latest], help=about)
+    parser.add_argument("--format", choices=public_modules(formats), default="text", help="default: text")
+    parser.add_argument("--tensorboard", metavar="DIR", help="also write the history and the fault for TensorBoard")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    reporter = importlib.import_module(f"{formats.__name__}.{arguments.format}")
+    with Reading(*arguments.folders):
+        loaded, damage = report.salvage(*arguments.folders)
+        text = reporter.render(loaded, wants_colour(sys.stdout)) if loaded["fault"] or not damage else None
+    if text is not None:
+        if arguments.tensorboard is not None:
+            from firstfault._report.formats import _tensorboard
+
+            _tensorboard.write(loaded, _tensorboard.prepare(arguments.tensorboard))
+        write_stdout(text)
+    if damage:
+        raise UsageError(damage[0])
+    return 0

@@ -1,0 +1,72 @@
+"""Write share.html and share.json, a report that holds nothing of the data.
+
+examples:
+  firstfault share out --out to-send
+  firstfault share out --who  # which client each pseudonym stands for
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from firstfault._base.errors import Reading, UsageError
+from firstfault._base.terminal import printable, say, write_stdout
+from firstfault._report import report
+from firstfault._report.share import private, store
+from firstfault._report.share.pseudonyms import Pseudonyms, key_path
+from firstfault._store import runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    latest = os.path.join(runs.DEFAULT_PARENT, runs.LATEST)
+    add = parser.add_argument
+    about = f"a run folder, or one for each host of a federation (default: {latest})"
+    add("folders", metavar="DIR", nargs="*", default=[latest], help=about)
+    add("--out", metavar="DIR", help="where to write the two files (default: the run folder)")
+    add("--strict", action="store_true", help="also hide steps and the names of modules and tensors, and round times")
+    about = "write nothing, and print the pseudonyms of these clients, or of all that the run folder names"
+    add("--who", metavar="CLIENT", nargs="*", help=about)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    pseudonyms = Pseudonyms()
+    if arguments.who:
+        return _tell_who({name: pseudonyms.of(name) for name in arguments.who})
+    if arguments.out == "":
+        raise UsageError("the name of the folder for --out is empty")
+    first = arguments.folders[0]
+    is_private = len(arguments.folders) == 1 and private.is_private(first)
+    if is_private and arguments.who is not None:
+        raise UsageError("a private run keeps no client's name, so give the names after --who")
+    if is_private:
+        shared = store.tightened(private.shared_of(first), strict=arguments.strict)
+    else:
+        shared = _of_records(arguments.folders, pseudonyms, strict=arguments.strict)
+    if arguments.who is not None:
+        return _tell_who(pseudonyms.given)
+    out = arguments.out or first
+    with Reading(*arguments.folders):
+        store.write(shared, out)
+    lines = store.advice(out, [*arguments.folders, *(["--out", out] if arguments.out else [])], private=is_private)
+    if pseudonyms.given:
+        lines.append(f"Clients have pseudonyms, which `firstfault share --who` lists. Never send the key, {key_path()}")
+    write_stdout("".join(f"{printable(line)}\n" for line in lines))
+    return 0
+
+
+def _of_records(folders: list[str], pseudonyms: Pseudonyms, *, strict: bool) -> store.Shared:
+    with Reading(*folders):
+        loaded, damage = report.salvage(*folders)
+        if damage and not loaded["fault"]:
+            raise UsageError(damage[0])
+        shared = store.build(loaded, pseudonyms, strict=strict)
+    if damage:
+        say(f"warning: {damage[0]}")
+    return shared
+
+
+def _tell_who(pseudonyms: dict[str, str]) -> int:
+    lines = sorted(f"{pseudonym}  {printable(name)}\n" for name, pseudonym in pseudonyms.items())
+    write_stdout("".join(lines) or "this run has no clients\n")
+    return 0

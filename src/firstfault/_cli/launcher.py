@@ -1,0 +1,208 @@
+"""Runs the user's program as a child, follows its records, and ends as it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import time
+
+import firstfault
+from firstfault import __version__, _native
+from firstfault._base.errors import FAULT_STATUS, USAGE_STATUS, UsageError, own_failure
+from firstfault._base.terminal import printable, say, stderr_colour, write_stderr
+from firstfault._diagnosis.crashes.monitor import Attendant
+from firstfault._report import report
+from firstfault._report.formats import json, text
+from firstfault._runtime.notify import Notifier
+from firstfault._store import event_log
+from firstfault._store.runs import write_atomically
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from firstfault._base.settings import Settings
+    from firstfault._store.attempts import Attempt
+
+POLL_MS = 200
+GRACE_SECONDS = 10.0
+SAVING_BYTES = 256 * 1024  # more than logs grow by in one grace period
+LONGEST_SAVE_SECONDS = 600
+_BOOT = os.path.join("firstfault", "_boot")
+
+
+class Launcher:
+    def __init__(
+        self, attempt: Attempt, settings: Settings, notify: str | None, grace: float, tensorboard: str | None = None
+    ) -> None:
+        self._attempt = attempt
+        self._settings = settings
+        self._notifier = Notifier(notify, attempt.public_folder)
+        self._grace = grace
+        self._tensorboard = tensorboard
+        self._shown: object = None
+        self._attendant = Attendant(attempt.folder, settings)
+
+    def run(self, argv: list[str]) -> int:
+        """Returns the exit status, or dies by the signal that ended the program."""
+        gc.freeze()  # collecting our modules at exit would take a sixth of all the time that we add
+        try:
+            status = self._supervise(argv)
+        finally:
+            self._attempt.close()
+        if status < 0:
+            _native.die_by(-status)
+        return status
+
+    def _supervise(self, argv: list[str]) -> int:
+        self._publish()
+        program = self._start(argv)
+        _release_inherited_descriptors()
+        try:
+            status = self._follow(program)
+        except Exception as error:  # if the launcher were to end, so would the program
+            status = self._only_wait(program, error)
+        self._attendant.close()
+        self._attempt.finish({"status": status} if status >= 0 else {"signal": _signal_name(-status)})
+        try:
+            final, damage = self._publish()
+        except Exception as error:
+            say(own_failure("there is no report", error))
+            return status
+        if self._settings.quarantine and status == 0:
+            from firstfault._diagnosis.quarantine.applied import warn_of_unused
+
+            warn_of_unused(self._settings.quarantine, self._attempt.folder)
+        del program  # gives our signals back, so that a slow notify command can be interrupted
+        if final["fault"]:
+            self._notifier.send()
+        if damage and not final["fault"]:
+            say(f"error: {damage[0]}", safe=True)
+        else:
+            self._show(final)
+            write_stderr(text.closing(self._attempt.shown(final), stderr_colour()) + self._write_page(final), safe=True)
+            if self._tensorboard is not None:
+                self._write_events(final, self._tensorboard)
+        with contextlib.suppress(KeyboardInterrupt):
+            self._notifier.wait()
+        return FAULT_STATUS if final["stopped"] else status
+
+    def _start(self, argv: list[str]) -> _native.Supervisor:
+        inherited = os.environ.get("PYTHONPATH")
+        others = [entry for entry in inherited.split(os.pathsep) if not entry.endswith(_BOOT)] if inherited else []
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join([os.path.join(firstfault.__path__[0], "_boot"), *others]),
+            "FIRSTFAULT_LAUNCHER": self._attendant.identity,
+            "FIRSTFAULT_RUN": self._attempt.folder,
+            "FIRSTFAULT_SETTINGS": self._settings.encode(),
+            "FIRSTFAULT_STARTED": str(time.time()),
+            "FIRSTFAULT_VERSION": __version__,
+        }
+        variables = [os.fsencode(f"{name}={value}") for name, value in environment.items()]
+        try:
+            return _native.Supervisor([os.fsencode(word) for word in argv], variables)
+        except OSError as error:
+            self._attendant.close()
+            self._attempt.finish({"status": USAGE_STATUS})
+            self._publish()
+            raise UsageError(f"cannot run {argv[0]}: {error.strerror}") from None
+
+    def _follow(self, program: _native.Supervisor) -> int:
+        known, published = 0, time.monotonic()
+        while (status := program.wait(POLL_MS)) is None:
+            self._attendant.poll(program)
+            news = event_log.fault_news(self._attempt.folder)
+            if news == known and time.monotonic() - published < self._attempt.refresh_seconds:
+                continue
+            known, published = news, time.monotonic()
+            current, _ = self._publish()
+            if current["fault"]:
+                self._notifier.send()
+            if current["stopped"]:
+                self._attendant.close()
+                return self._end(program)
+            if self._settings.policy not in ("auto", "stop"):
+                self._show(current)
+        self._attendant.poll(program, status)
+        return status
+
+    def _only_wait(self, program: _native.Supervisor, error: Exception) -> int:
+        what = own_failure("crashes and hangs", error)
+        say(f"not watching {what}")
+        event_log.leave_word(self._attempt.folder, what)
+        self._attendant.close()
+        while (status := program.wait(POLL_MS)) is None:
+            pass
+        return status
+
+    def _end(self, program: _native.Supervisor) -> int:
+        """A fault stops only its own thread or process, and the rest of the program may never notice."""
+        status = self._wait_while_saving(program)
+        if status is None:
+            say("the program is still running after its fault, so it is being ended", safe=True)
+            program.signal_all(signal.SIGTERM)
+            status = self._wait_while_saving(program)
+            program.signal_all(signal.SIGKILL)
+        while status is None:
+            status = program.wait(POLL_MS)
+        return status
+
+    def _wait_while_saving(self, program: _native.Supervisor) -> int | None:
+        give_up = time.monotonic() + LONGEST_SAVE_SECONDS
+        written = program.bytes_written()
+        while (status := program.wait(round(self._grace * 1000))) is None:
+            before, written = written, program.bytes_written()
+            if written - before < SAVING_BYTES or time.monotonic() > give_up:
+                break
+        return status
+
+    def _publish(self) -> tuple[report.Report, list[str]]:
+        current, damage = report.gather(self._attempt)
+        self._attempt.publish(json.render(current))
+        return current, damage
+
+    def _write_page(self, final: report.Report) -> str:
+        """Returns a line that tells of it. The run is over and recorded, so a failure must not change its status."""
+        if not (final["fault"] or final["findings"]) or self._settings.private:
+            return ""
+        path = os.path.join(self._attempt.folder, "report.html")
+        try:
+            from firstfault._report.formats import html
+
+            write_atomically(path, html.render(final))
+            news = f"the report as a page: {path.removeprefix(os.path.join(final['run']['directory'], ''))}"
+        except Exception as error:
+            news = f"cannot write report.html: {error}"
+        return f"firstfault: {printable(news)}\n"
+
+    def _write_events(self, final: report.Report, folder: str) -> None:
+        try:
+            from firstfault._report.formats import _tensorboard
+
+            _tensorboard.write(self._attempt.public(final), folder)
+        except Exception as error:
+            say(f"nothing was written for TensorBoard: {error}", safe=True)
+
+    def _show(self, current: report.Report) -> None:
+        if current["fault"] and current["fault"] != self._shown:
+            self._shown = current["fault"]
+            write_stderr(text.diagnostic(self._attempt.shown(current)["fault"], stderr_colour()), safe=True)
+
+
+def _release_inherited_descriptors() -> None:
+    """When the program closes a pipe, whoever holds the other end must see it closed."""
+    null = os.open(os.devnull, os.O_RDWR)
+    with contextlib.suppress(OSError):
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):
+                if descriptor != 2 and os.get_inheritable(descriptor):
+                    os.dup2(null, descriptor)
+    os.close(null)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

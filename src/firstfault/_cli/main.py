@@ -1,0 +1,88 @@
+"""The `firstfault` program: finds the command's module and hands over to it."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+
+import firstfault
+from firstfault import __version__
+from firstfault._base.errors import USAGE_STATUS, UsageError
+from firstfault._base.terminal import discard_stdout, say, write_stdout
+from firstfault._cli import commands
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any, NoReturn
+
+SIGINT_STATUS = 130
+SIGPIPE_STATUS = 141
+EXAMPLES = """\
+examples:
+  firstfault run train.py    # watch it, and stop at its first fault
+  firstfault replay          # reproduce that fault, and try an edit against it
+  firstfault explain FF0203  # read about a fault's code
+  firstfault run --help      # every command has its own examples
+"""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, examples: str = "", **options: Any) -> None:
+        self._examples = examples  # as an epilog they would be wrapped like prose
+        # argparse makes a formatter for every argument, and to learn the width it imports shutil, with its compressors.
+        super().__init__(formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80), **options)
+
+    def format_help(self) -> str:
+        self.formatter_class = argparse.HelpFormatter
+        return f"{super().format_help()}\n{self._examples}"
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        write_stdout("")  # left to Python's last flush, a reader that has gone would cause a complaint
+        super().exit(status, message)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def public_modules(package: ModuleType) -> list[str]:
+    files = os.listdir(os.path.dirname(package.__file__ or ""))
+    return sorted(name[:-3] for name in files if name.endswith(".py") and not name.startswith("_"))
+
+
+def build_parser(argv: list[str]) -> Parser:
+    parser = Parser(EXAMPLES, prog="firstfault", description=firstfault.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"firstfault {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    names = public_modules(commands)
+    for name in argv[:1] if argv and argv[0] in names else names:
+        module = importlib.import_module(f"{commands.__name__}.{name}")
+        summary, _, examples = (module.__doc__ or "").partition("\n\n")
+        subparser = subparsers.add_parser(
+            name, examples=examples, help=summary, description=summary, allow_abbrev=False
+        )
+        module.add_arguments(subparser)
+        subparser.set_defaults(handler=module.run, refuse=subparser.error)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        arguments, unknown = build_parser(argv).parse_known_args(argv)
+        if unknown:
+            arguments.refuse(f"unrecognized arguments: {' '.join(unknown)}")
+        status: int = arguments.handler(arguments)
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except UsageError as error:
+        say(f"error: {error}", safe=True)
+        return USAGE_STATUS
+    except KeyboardInterrupt:
+        return SIGINT_STATUS
+    except BrokenPipeError:  # the reader has left, as `head` does
+        discard_stdout()
+        return SIGPIPE_STATUS
+    return status

@@ -1,0 +1,209 @@
+"""Objects as pickles. What must be shared, stored elsewhere or taken from the current code is a persistent id."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import io
+import marshal
+import os
+import sys
+import types
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+
+from firstfault._base import source
+from firstfault._diagnosis.capsule.selection import Pruned, Selection, Withheld
+from firstfault._diagnosis.capsule.unpacking import member
+
+_PROTOCOL = 4
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Packer:
+    """An adapter adds its framework's objects in `_reference`."""
+
+    def __init__(self) -> None:
+        self.dense: list[Any] = []  # the values for the safetensors file
+        self.shared: list[dict[str, Any]] = []  # such as tensors and modules, each of which is made once
+        self.originals: list[Any] = []  # of `shared`
+        self.named: list[tuple[str, str]] = []  # the module and qualified name of each class and function
+        self.by_value: list[str] = []
+        self.selection: Selection | None = None  # without one, objects are stored whole
+        self._numbers: dict[int, int] = {}
+        self._room = float("inf")
+
+    def pack(self, value: Any) -> bytes:
+        stream = Stream(self)
+        _Pickler(stream, self).dump(value)
+        return stream.getvalue()
+
+    def try_pack(self, value: Any, room: float = float("inf")) -> bytes | None:
+        """None, with nothing kept, if it cannot be pickled or adds more than `room` bytes."""
+        tables: list[list[Any]] = [self.dense, self.shared, self.originals, self.named, self.by_value]
+        lengths, before = [len(table) for table in tables], self._room
+        self._room = min(room, before)
+        try:
+            return self.pack(value)
+        except Exception as error:
+            for original in self.originals[lengths[2] :]:
+                del self._numbers[id(original)]
+            for table, length in zip(tables, lengths, strict=True):
+                del table[length:]
+            if isinstance(error, TooLarge) and before <= room:
+                raise
+            return None
+        finally:
+            self._room = before if room < before else self._room
+
+    def number_of(self, identity: int) -> int | None:
+        return self._numbers.get(identity)
+
+    def spend(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise TooLarge
+
+    def reference(self, value: Any) -> tuple[Any, ...] | None:
+        kind = type(value)
+        if kind is str and self.selection:
+            self.selection.texts.add(value)
+        if kind in (str, int, float, tuple, list, dict):
+            return None
+        if kind is Withheld:
+            return ("absent", value.what)
+        if kind is Pruned:
+            return ("pruned", value.entries, value.removed)
+        if self.selection:
+            self.selection.notice(value)
+        return self._reference(value, kind)
+
+    def plain(self, value: Any) -> Any:
+        """Return Python's own container for one of the framework's, and any other value as it is."""
+        return value
+
+    def selected(self, owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Return what to store of an object's attributes."""
+        return self.selection.attributes(owner, attributes) if self.selection else attributes
+
+    def variables(self, function: types.FunctionType, values: dict[str, Any]) -> dict[str, Any]:
+        """Return what to store of the globals or the closure of a function."""
+        if not self.selection or not source.is_users(function.__code__.co_filename):
+            return values
+        self.selection.notice_code(function.__code__)
+        return {name: self.selection.variable(name, each) for name, each in values.items()}
+
+    def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
+        if issubclass(kind, io.IOBase):
+            return ("absent", f"a {kind.__name__}")
+        if kind is contextvars.ContextVar:  # a library's local class may name one, and it cannot be pickled
+            with contextlib.suppress(LookupError):
+                return ("context", value.name, {"default": contextvars.Context().run(value.get)})
+            return ("context", value.name, {})
+        if kind is types.CodeType:  # cloudpickle would drop the name of its file
+            return ("code", marshal.dumps(value))
+        if issubclass(kind, types.ModuleType) and sys.modules.get(name := value.__name__) is value:
+            return ("name", name, "")
+        return self._callable(value) if callable(value) else None
+
+    def _callable(self, value: Any) -> tuple[Any, ...] | None:
+        if isinstance(value, types.MethodType | types.BuiltinFunctionType):
+            return None
+        module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+        if not isinstance(module, str) or not isinstance(name, str):
+            return None
+        if is_called(value, module, name):
+            self.named.append((module, name))
+            return ("name", module, name)
+        if isinstance(value, type | types.FunctionType) and module != "builtins":
+            self.by_value.append(name)
+        return None
+
+    def _share(self, value: Any, describe: Any) -> tuple[str, int]:
+        if id(value) not in self._numbers:
+            number = self._numbers[id(value)] = len(self.shared)
+            self.originals.append(value)
+            self.shared.append({})
+            self.shared[number] = describe(value)
+        return ("shared", self._numbers[id(value)])
+
+    def _state(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """An attribute that cannot be pickled, such as a lock or a log writer, is seldom one that the step needs."""
+        if (whole := self.try_pack(attributes)) is not None:
+            return {"state": [whole], "absent": []}
+        packed = {name: self.try_pack({name: value}) for name, value in attributes.items()}
+        return {"state": list(filter(None, packed.values())), "absent": [name for name in packed if not packed[name]]}
+
+
+class Stream(io.BytesIO):
+    def __init__(self, packer: Packer) -> None:
+        super().__init__()
+        self._packer = packer
+
+    def write(self, data: Any, /) -> int:
+        self._packer.spend(memoryview(data).nbytes)
+        return super().write(data)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: Stream, packer: Packer) -> None:
+        self._packer = packer
+        super().__init__(stream, _PROTOCOL)
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        return self._packer.reference(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        parts, selection = super().reducer_override(value), self._packer.selection
+        if selection is None:
+            return parts
+        if parts is not NotImplemented:
+            return self._pruned_function(value, parts) if isinstance(value, types.FunctionType) else parts
+        if type(value) in self.dispatch_table or not selection.applies_to(value):
+            return parts
+        parts = value.__reduce_ex__(_PROTOCOL)
+        return parts if isinstance(parts, str) else selection.reduced(value, parts)
+
+    def _pruned_function(self, function: types.FunctionType, parts: Any) -> Any:
+        """cloudpickle stores a function that has no name together with its globals and its cells."""
+        slots = parts[2][1]
+        slots["__globals__"] = self._packer.variables(function, slots["__globals__"])
+        if cells := cells_of(function):
+            chosen = self._packer.variables(function, cells)
+            slots["__closure__"] = tuple(
+                cell if chosen.get(name) is cells.get(name) else types.CellType(chosen[name])
+                for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            )
+        return parts
+
+
+def cells_of(function: types.FunctionType) -> dict[str, Any]:
+    """Return the variables of a closure that have a value."""
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            cells[name] = cell.cell_contents
+    return cells
+
+
+def has_home(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of a module that another process can load. A notebook has no file."""
+    name, file = namespace.get("__name__", ""), namespace.get("__file__")
+    if not file or name not in sys.modules:
+        return False
+    return name != "__main__" or (os.path.isfile(file) and source.is_users(file))
+
+
+def is_called(value: Any, module: str, name: str) -> bool:
+    """Whether another process finds it under this name, perhaps decorated."""
+    if not has_home(getattr(home := sys.modules.get(module), "__dict__", {})):
+        return False
+    with contextlib.suppress(Exception):
+        found = member(home, name)
+        return inspect.unwrap(found, stop=lambda each: each is value) is value
+    return False

@@ -1,0 +1,235 @@
+"""Runs a capsule with the user's code as it is now, and says what that shows."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import math
+import os
+import pickle
+import sys
+import traceback
+import types
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from firstfault._base import source
+from firstfault._base.errors import FAULT_STATUS, UsageError
+from firstfault._base.findings import Finding, Frame
+from firstfault._diagnosis.capsule import store
+from firstfault._diagnosis.capsule.edits import Edits, Key, listed
+from firstfault._diagnosis.capsule.program import Program, restore_sources
+from firstfault._diagnosis.capsule.scene import Outcome, Scene
+from firstfault._diagnosis.capsule.survey import noting_calls
+from firstfault._diagnosis.capsule.unpacking import NotStored, Unpacker
+from firstfault._store.serialize import describe
+
+GONE_STATUS, UNDECIDED_STATUS = 0, 1
+_IDENTITY = ("kind", "phase", "op")
+_RERUN = "Run the program again to find out."
+
+
+@dataclass
+class Answer:
+    status: int
+    conclusion: str
+    fault: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class Rebuilt:
+    """What came of carrying edits of constructors over to the trained model."""
+
+    def __init__(self) -> None:
+        self.applied: set[Key] = set()
+        self.unapplied: set[Key] = set()
+        self.errors: list[Exception] = []  # of edited constructors
+        self.untrained: list[str] = []  # classes that have gained weights
+        self.lost: list[str] = []  # classes whose trained weights no longer fit
+
+
+@dataclass
+class Run:
+    program: Program
+    scene: Scene
+    ran: dict[types.CodeType, Any] = field(default_factory=dict)
+
+    def play(self) -> Outcome:
+        with self.program.active(), noting_calls(self.ran):
+            return self.scene.play()
+
+
+class Rerun(abc.ABC):
+    """Each adapter that saves capsules has one of these in `capsule/rerun.py`."""
+
+    reloads_local_functions = False
+
+    def __init__(self, folder: Path, manifest: store.Manifest) -> None:
+        self._folder, self._manifest, facts = folder, manifest, manifest["program"]
+        if facts["by_value"] and tuple(facts["python"]) != sys.version_info[:2]:
+            version = ".".join(map(str, facts["python"]))
+            raise UsageError(f"this capsule holds compiled code ({facts['by_value'][0]}), and needs Python {version}")
+        with contextlib.suppress(OSError):
+            os.chdir(facts["directory"])
+        restore_sources(facts)
+        try:
+            self._objects = pickle.loads((folder / store.OBJECTS).read_bytes())
+            self._now = self._load(as_recorded=False)
+        except UsageError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise UsageError(f"cannot load the capsule: {error}") from None
+        self._edits = Edits(self._now.program, nested=self.reloads_local_functions)
+        self._finding: Finding | None = None
+
+    def answer(self) -> Answer:
+        answer = self._after_edit() if self._edits.changed else self._unedited()
+        answer.notes += self._circumstances()
+        return answer
+
+    def debug(self) -> None:
+        if self._finding is not None:
+            with self._now.program.active():
+                self._now.scene.debug(self._finding)
+
+    @abc.abstractmethod
+    def _unpacker(self, program: Program) -> Unpacker: ...
+
+    @abc.abstractmethod
+    def _scene(self, main: Any) -> Scene: ...
+
+    def _rebuild(self, old: Program) -> Rebuilt:
+        return Rebuilt()
+
+    def _live_classes(self) -> list[type]:
+        return []
+
+    def _release(self, package: str, title: str, now: str) -> list[str]:
+        then = self._manifest[package]
+        is_same = then.partition("+")[0] == now.partition("+")[0]
+        return [] if is_same else [f"The run had {title} {then}, and this is {now}."]
+
+    def _load(self, *, as_recorded: bool) -> Run:
+        program = Program(self._manifest["program"], self._objects, self._unpacker, as_recorded=as_recorded)
+        with program.active(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            program.load()
+            main = program.unpacker.unpack(self._objects["main"])
+            program.complete()
+            program.unpacker.reconnect()
+        return Run(program, self._scene(main))
+
+    def _unedited(self) -> Answer:
+        outcome = self._play()
+        if outcome.finding is None:
+            reason = "its values were finite" if outcome.error is None else f"it raised {self._told(outcome.error)}"
+            return Answer(UNDECIDED_STATUS, f"Not reproduced, although the code is as it was: {reason}.")
+        if not self._is_same(outcome.finding):
+            return Answer(FAULT_STATUS, "A different fault appears, although the code is as it was.", self._shown())
+        return Answer(FAULT_STATUS, "Reproduced.", self._shown() if self._edits.moved else self._manifest["fault"])
+
+    def _after_edit(self) -> Answer:
+        edits, now = self._edits, self._now
+        recorded = edits.holding(frame for place in now.scene.places() for frame in place.stack)
+        rebuild, control = self._control()
+        now.scene.after_edit()
+        outcome = Outcome(error=rebuild.errors[0]) if rebuild.errors else self._play()
+        ran = edits.ran(now.ran) | rebuild.applied | self._classes()
+        tried = (edits.changed & ran) - recorded - rebuild.unapplied
+        untried = edits.changed - tried
+        beyond = f"A replay cannot try the change to {listed(untried)}"
+        if outcome.error is not None:
+            return Answer(UNDECIDED_STATUS, f"Cannot tell: the step now raises {self._told(outcome.error)}.")
+        if outcome.finding is not None and self._is_same(outcome.finding):
+            if untried:
+                conclusion = f"Cannot tell. {beyond}, and without it the step gives this fault. {_RERUN}"
+                return Answer(UNDECIDED_STATUS, conclusion, self._shown())
+            return Answer(FAULT_STATUS, f"The fault is still there after the change to {listed(tried)}.", self._shown())
+
+        notes = [f"{beyond}."] if untried else []
+        if rebuild.untrained:
+            notes.append(f"The new weights of {', '.join(sorted(set(rebuild.untrained)))} are untrained.")
+        if outcome.finding is not None:
+            return Answer(FAULT_STATUS, "A different fault appears.", self._shown(), notes)
+        if doubt := self._doubt(outcome, control, rebuild):
+            return Answer(UNDECIDED_STATUS, f"Cannot tell: {doubt}. {_RERUN}", None, notes)
+        after = f" after the change to {listed(tried)}" if tried else ""
+        return Answer(GONE_STATUS, f"The fault is gone: the same step is healthy{after}.", None, notes)
+
+    def _doubt(self, outcome: Outcome, control: bool, rebuild: Rebuilt) -> str | None:
+        if not control:
+            return "the step is healthy here, but the old code does not give the fault here either"
+        if outcome.unclear:
+            return "the step still ends badly, and no NaN or Inf explains it"
+        if rebuild.lost:
+            return f"the step is healthy, but the trained weights of {rebuild.lost[0]} no longer fit and were replaced"
+        if self._manifest["diverged"]:
+            return "this step is healthy now, but the run began to diverge before it"
+        return None
+
+    def _control(self) -> tuple[Rebuilt, bool]:
+        """Applies edits of constructors, which takes the old code too, and sees whether that code gives the fault."""
+        try:
+            old = self._load(as_recorded=True)
+        except Exception:
+            return Rebuilt(), False
+        return self._rebuild(old.program), old.play().finding is not None
+
+    def _play(self) -> Outcome:
+        for place in self._now.scene.places():
+            place.stack[:] = map(self._edits.follow, place.stack)
+        outcome = self._now.play()
+        self._finding = outcome.finding
+        return outcome
+
+    def _classes(self) -> set[Key]:
+        """Those whose attributes the step sees as they are now. Most objects have copied them."""
+        classes = {(base.__module__, base.__qualname__) for each in self._live_classes() for base in each.__mro__}
+        walks = self._now.program.walks.values()
+        files = {walk.namespace["__name__"]: walk.source.file for walk in walks}
+        return {(files[module], name) for module, name in classes if module in files}
+
+    def _is_same(self, finding: Finding) -> bool:
+        expected = self._manifest["expected"]
+        if any(getattr(finding, name) != expected[name] for name in _IDENTITY):
+            return False
+        if finding.location is None or expected["location"] is None:
+            return bool(finding.module == expected["module"])
+        before = Frame(**expected["location"])
+        in_place = os.path.abspath(finding.location.file) == os.path.abspath(before.file)
+        return in_place and finding.location.line in self._edits.lines_for(before)
+
+    def _shown(self) -> dict[str, Any]:
+        assert self._finding is not None
+        with self._now.program.active():
+            return describe(self._finding, math.inf)
+
+    def _told(self, error: Exception) -> str:
+        frames = [each for each in traceback.extract_tb(error.__traceback__) if source.is_users(each.filename)]
+        where = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+        hint = ""
+        if isinstance(error, NameError):
+            failures = [walk.failures.get(error.name or "") for walk in self._now.program.walks.values()]
+            failure = next(filter(None, failures), None)
+            hint = f" ({failure})" if failure else " (a capsule holds only the globals that the old code read)"
+        elif isinstance(error, NotStored | KeyError) or "Absent" in str(error):
+            hint = " (a capsule holds only the attributes and entries that the old code read)"
+        return f"{type(error).__name__}{where}: {str(error).strip().partition(chr(10))[0]}{hint}"
+
+    def _circumstances(self) -> list[str]:
+        manifest, facts = self._manifest, self._manifest["program"]
+        notes = [f"{file} is gone, so the capsule's copy of it was used." for file in self._now.program.missing]
+        notes += [
+            f"{each['file']} was changed while the program ran, so the capsule's copy may not be the code that failed."
+            for each in facts["modules"].values()
+            if each["stale"]
+        ]
+        if manifest["diverged"]:
+            notes.append("This is the step in which a divergence ended. The report has its onset.")
+        frozen = "<lambda>" if self.reloads_local_functions else "<"
+        if self._edits.changed and (local := [name for name in facts["by_value"] if frozen in name]):
+            what = "Lambdas" if self.reloads_local_functions else "Local classes and lambdas"
+            notes.append(f"{what} are stored as they were, so edits to them are not seen: {local[0]}.")
+        return notes

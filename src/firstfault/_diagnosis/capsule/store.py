@@ -1,0 +1,57 @@
+"""The capsule's folder. docs/formats.md gives the layout."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+from firstfault import __version__
+from firstfault._base.errors import UsageError
+
+FORMAT = 1
+MANIFEST, TENSORS, OBJECTS = "capsule.json", "tensors.safetensors", "objects.pickle"
+REFUSAL = "No capsule was saved: "  # opens the warning that says why
+Manifest = dict[str, Any]
+
+
+def folder_for(attempt: str | Path, pid: int) -> Path:
+    return Path(attempt, f"capsule-{pid}")
+
+
+def seal(folder: Path, manifest: Manifest) -> None:
+    files = {name: _checksum(folder / name) for name in (TENSORS, OBJECTS)}
+    whole = {"format": FORMAT, "version": __version__, **manifest, "files": files}
+    (folder / MANIFEST).write_text(json.dumps({**whole, "crc32": _own_checksum(whole)}, indent=1))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Raises UsageError unless the whole capsule is as it was written."""
+    path = folder / MANIFEST
+    try:
+        manifest: Manifest = json.loads(path.read_bytes())
+        if manifest["format"] != FORMAT:
+            raise UsageError(f"{path} has format {manifest['format']}, and this firstfault reads {FORMAT}: upgrade it")
+        if manifest.pop("crc32") != _own_checksum(manifest):
+            raise ValueError
+        for name in (TENSORS, OBJECTS):
+            if _checksum(path := folder / name) != manifest["files"][name]:
+                raise ValueError
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise UsageError(f"{path} is damaged") from None
+    return manifest
+
+
+def _own_checksum(manifest: Manifest) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
+def _checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc

@@ -1,0 +1,198 @@
+"""What a capsule keeps of the user's code: sources, and the globals that the step reads."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import hashlib
+import os
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from firstfault._base import source
+from firstfault._diagnosis.capsule import definitions, literals
+from firstfault._diagnosis.capsule.definitions import Source, Walk, constant_text, globals_read
+from firstfault._diagnosis.capsule.modules import used_modules
+from firstfault._diagnosis.capsule.packing import Packer
+from firstfault._diagnosis.capsule.reads import Functions
+from firstfault._diagnosis.capsule.selection import Selection, Withheld
+
+# For a value that only an edit could come to need. It may well be the dataset.
+SPARE_BYTES = 64 * 1024
+
+
+@contextlib.contextmanager
+def noting_calls(
+    ran: dict[types.CodeType, dict[str, Any]], library: set[types.CodeType] | None = None
+) -> Iterator[None]:
+    """Collects the user's functions that run, each with its globals, and into `library` all the others."""
+
+    def note(frame: types.FrameType, event: str, _: object) -> None:
+        if event == "call" and source.is_users(frame.f_code.co_filename):
+            ran[frame.f_code] = frame.f_globals
+        elif event == "call" and library is not None:
+            library.add(frame.f_code)
+
+    before = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+
+
+def with_globals(codes: Iterable[types.CodeType]) -> dict[types.CodeType, dict[str, Any]]:
+    """What `noting_calls` would have collected, for functions that are known to have run."""
+    modules = [vars(each) for each in list(sys.modules.values()) if isinstance(each, types.ModuleType)]
+    homes = {os.path.abspath(file): each for each in modules if isinstance(file := each.get("__file__"), str)}
+    return {code: homes.get(os.path.abspath(code.co_filename), {}) for code in codes}
+
+
+def digest(value: Any) -> str | None:
+    """Enough to tell that a constant has changed, which is all that is kept of most: some are secrets."""
+    text = constant_text(value)
+    return None if text is None else hashlib.sha256(ascii(text).encode()).hexdigest()[:4]
+
+
+class Survey:
+    """Make it before anything is packed, because it gives the packer its `Selection`, which explains the arguments."""
+
+    def __init__(
+        self,
+        packer: Packer,
+        started: float,
+        ran: dict[types.CodeType, dict[str, Any]],
+        library: Iterable[types.CodeType],
+        *,
+        complete: bool = True,
+    ) -> None:
+        self.values: list[bytes] = []
+        self._packer, self._started, self._ran = packer, started, ran
+        self._modules: dict[str, dict[str, Any]] = {}  # their globals
+        self._sources: dict[str, Source] = {}
+        self._globals: dict[str, dict[str, int]] = {}  # positions in `values`
+        self._tried: set[int] = set()
+        for name, text in used_modules(ran):
+            self._sources[name], self._modules[name], self._globals[name] = text, vars(sys.modules[name]), {}
+        functions = Functions(self._sources.values())
+        self.selection = packer.selection = Selection(functions, ran, library, packer.plain, complete=complete)
+
+    def collect(self) -> None:
+        ran = self._ran
+        # In a spawned process, the script's module has only a copy of the globals that its functions use.
+        self._modules |= {each["__name__"]: each for each in ran.values() if each.get("__name__") == "__mp_main__"}
+        for code, namespace in ran.items():
+            self._keep(globals_read(code, nested=False), namespace, float("inf"))
+        # Keeping one thing may name more classes and modules, so both lists grow as they are walked.
+        seen: set[tuple[str, str]] = set()
+        names = objects = 0
+        while names < len(self._packer.named) or objects < len(self._packer.originals):
+            if names < len(self._packer.named):
+                module, name = self._packer.named[names]
+                names += 1
+                if module in self._modules and (key := (module, name.partition(".")[0])) not in seen:
+                    seen.add(key)
+                    self._keep_for_definition(*key)
+            else:
+                self._notice(objects, self._packer.originals[objects])
+                objects += 1
+
+    def objects(self) -> dict[str, Any]:
+        return {"shared": self._packer.shared, "values": self.values}
+
+    def _notice(self, number: int, shared: Any) -> None:
+        """Called once for each shared object, which may need more to be kept."""
+        if isinstance(shared, types.FunctionType) and shared.__globals__["__name__"] in self._modules:
+            self._keep(globals_read(shared.__code__), shared.__globals__, SPARE_BYTES)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "python": list(sys.version_info[:2]),
+            "directory": os.getcwd(),
+            "path": [
+                each
+                for each in map(os.path.abspath, sys.path)
+                if os.path.isdir(each) and source.is_users(each + os.sep)
+            ],
+            "by_value": sorted(set(self._packer.by_value)),
+            "modules": {name: self._describe(name) for name in self._modules},
+        }
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        text, live = self._sources[name], self._modules[name]
+        walk = _Constants(text, name, dict(live))
+        walk.run()
+        digests = {key: digest(walk.namespace[key]) for key in sorted(walk.assigned) if key in live}
+        readers = [each for each in definitions.flattened(text.tree.body) if definitions.assigned_value(each)]
+        variables = {
+            key for each in readers if definitions.reads_environment(each) for key in definitions.strings_in(each)
+        }
+        return {
+            "file": text.file,
+            "package": live.get("__package__"),
+            "source": self._stored_source(text, live),
+            "stale": os.path.getmtime(text.file) > self._started,
+            "constants": {key: value for key, value in digests.items() if value and value == digest(live[key])},
+            "variables": [key for key, value in digests.items() if value and value != digest(live[key])],
+            "environment": sorted(variables & set(os.environ)),
+            "globals": self._globals[name],
+        }
+
+    def _stored_source(self, text: Source, live: dict[str, Any]) -> str:
+        """Keep the literals that the step needs when the file is gone, and those that the capsule holds anyway."""
+        selection = self.selection
+        wanted = selection.step.variables | selection.step.fields | selection.library_words
+        parts: list[ast.AST] = [each for each in ast.walk(text.tree) if each in selection.step.nodes]
+        parts += definitions.needed_to_define(text.tree, live, wanted)
+        needed = {node for part in parts for node in ast.walk(part)}
+        return literals.withhold(
+            text.text, text.tree, lambda node: node in needed or selection.knows(getattr(node, "value", None))
+        )
+
+    def _keep_for_definition(self, module: str, name: str) -> None:
+        text = self._sources[module]
+        for statement in text.definitions():
+            if statement.name == name:
+                self._keep(globals_read(text.compiled(statement)), self._modules[module], SPARE_BYTES)
+
+    def _keep(self, chains: Iterable[list[str]], namespace: dict[str, Any], room: float) -> None:
+        for chain in chains:
+            scope = namespace
+            for name in chain:
+                if name not in scope:
+                    break
+                self._keep_value(value := scope[name], name, room, of_module=scope is not namespace)
+                if not isinstance(value, types.ModuleType) or value.__name__ not in self._modules:
+                    break
+                scope = vars(value)
+
+    def _keep_value(self, value: Any, name: str, room: float, *, of_module: bool) -> None:
+        """Under every name that it has, as it may have been imported from another of the user's modules."""
+        is_shared = isinstance(value, int | str | None)  # by Python, among names that have nothing in common
+        if not is_shared and id(value) in self._tried:
+            return
+        places = [
+            (kept, key)
+            for module, kept in self._globals.items()
+            for key, each in list(self._modules[module].items())
+            if each is value and (key == name or not is_shared)
+        ]
+        chosen = self.selection.variable(name, value, [key for _, key in places], of_module=of_module)
+        if isinstance(chosen, Withheld):
+            places = [(kept, key) for kept, key in places if key not in kept]
+        else:
+            self._tried.add(id(value))
+        if (packed := self._packer.try_pack(chosen, room)) is None:
+            return
+        self.values.append(packed)
+        for kept, key in places:
+            kept[key] = len(self.values) - 1
+
+
+class _Constants(Walk):
+    """Works out what the source says that the constants are, to compare with what they are now."""
+
+    def define(self, statement: ast.stmt) -> None:
+        pass

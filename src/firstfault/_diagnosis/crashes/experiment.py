@@ -1,0 +1,194 @@
+"""Tests whether the record in flight is to blame: it must fail when loaded alone, while another loads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from firstfault import _native
+from firstfault._base import crash_log, linux
+from firstfault._diagnosis.crashes.trials import HUNG, LOADED, Trial, data_files
+
+TRIES = 3
+NEEDED = 2  # a random transform may spare a bad record once
+TIME_LIMIT = 30.0
+# A record hangs if it takes this long, and this many times as long as another.
+LEAST_HANG_SECONDS = 3.0
+HANG_FACTOR = 50
+_NO_SWAP = ("", "")
+
+
+class Subject(Protocol):
+    """A dataset, and the way in which the program loads from it."""
+
+    name: str
+    is_stream: bool
+
+    def prepare(self, number: int | None, seed: int | None, attempt: int) -> None:
+        """Make this process like the worker that died, if one did. Each attempt after 0 draws other random numbers."""
+
+    def load(self, key: Any, listed: bool) -> object:
+        """`listed` says whether the key was one of a list."""
+
+    def batches(self) -> Iterator[object]: ...
+
+    def others(self, key: Any) -> list[Any]: ...
+
+    def underlying(self, key: Any) -> Any:
+        """The key in the dataset that holds the record."""
+
+
+@contextlib.contextmanager
+def _at(position: int) -> Iterator[None]:
+    scope = _native.Flight(position)
+    scope.begin(b"")
+    yield
+    scope.end()
+
+
+class Experiment:
+    """The question says how the process ended and what was in flight. `answer` grows as the trials end."""
+
+    def __init__(self, subject: Subject, question: dict[str, Any], answer: dict[str, Any]) -> None:
+        self._subject, self._question, self._answer = subject, question, answer
+        self._ending: str = question["ending"]
+        self._limit = min(TIME_LIMIT, question["hang_after"]) if self._ending == HUNG else TIME_LIMIT
+        inherited = linux.files_being_read(os.getpid())
+        self._open = [path for path in data_files(question["files"]) if path not in inherited]
+
+    def run(self) -> None:
+        self._answer["dataset"] = self._subject.name
+        if self._subject.is_stream:
+            self._test_stream(self._question["index"] + 1)
+        else:
+            self._test_records(*self._suspects())
+
+    def _start(self, load: Callable[[Trial], object], attempt: int = 0, **options: Any) -> Trial:
+        question = self._question
+        prepare = functools.partial(self._subject.prepare, question["worker"], question["seed"], attempt)
+        return Trial(prepare, load, **options)
+
+    def _each(self, starts: list[Callable[[], Trial]]) -> list[Trial]:
+        """Hangs wait side by side. All else takes turns, because each may need all the memory that it is allowed."""
+        if self._ending == HUNG:
+            return [trial.wait(self._limit) for trial in [start() for start in starts]]
+        return [start().wait(self._limit) for start in starts]
+
+    def _pace(self, control: Trial) -> None:
+        if self._ending == HUNG:
+            self._limit = min(self._question["hang_after"], max(LEAST_HANG_SECONDS, HANG_FACTOR * control.seconds))
+
+    def _conclude(self, failures: list[Trial], controlled: bool) -> bool:
+        blamed = len(failures) >= NEEDED and controlled
+        self._answer.update(tries=TRIES, failures=len(failures), controlled=controlled, blamed=blamed)
+        self._answer.update(limit=self._limit, out_of_memory=any(trial.out_of_memory for trial in failures))
+        self._keep_lines(failures)
+        return blamed
+
+    def _keep_lines(self, failures: list[Trial]) -> None:
+        if lines := next(filter(None, (trial.note(crash_log.LINES) for trial in failures)), None):
+            self._answer["lines"] = lines.hex()
+
+    def _suspects(self) -> tuple[list[Any], bool]:
+        question = self._question
+        if question["index"] is not None:
+            return [question["index"]], False
+        batch = bytes.fromhex(question["batch"])
+        keys = array("q", batch).tolist()[1:] if not any(batch[:1]) else pickle.loads(batch)
+        return (keys, True) if isinstance(keys, list) else ([keys], False)
+
+    def _test_records(self, suspects: list[Any], listed: bool) -> None:
+        if not suspects:
+            return
+        subject, answer = self._subject, self._answer
+
+        def loading(*keys: Any) -> Callable[[Trial], None]:
+            def load(_: Trial) -> None:
+                for position, key in enumerate(keys):
+                    with _at(position):
+                        subject.load(key, listed)
+
+            return load
+
+        key = suspects[0]
+        if len(suspects) > 1:
+            answer["batch"] = [_shown(subject.underlying(each)) for each in suspects]
+            screen = self._start(loading(*suspects)).wait(self._limit)
+            if screen.ending != self._ending or (position := screen.index()) is None:
+                answer["screened"] = screen.ending == LOADED
+                return
+            key = suspects[position]
+        answer["record"] = _shown(subject.underlying(key))
+        others = [*subject.others(key), *(each for each in suspects if each is not key)][:TRIES]
+        controls = ((other, self._start(loading(other)).wait(self._limit)) for other in others)
+        good, control = next((pair for pair in controls if pair[1].ending == LOADED), (None, None))
+        if control:
+            self._pace(control)
+        starts: list[Callable[[], Trial]] = [
+            functools.partial(self._start, loading(key), attempt, lines=self._question["lines"])
+            for attempt in range(TRIES)
+        ]
+        *tries, traced = self._each([*starts, lambda: self._start(loading(key), swap=_NO_SWAP)])
+        shared = self._start(loading(good), swap=_NO_SWAP).wait(self._limit).files() if control else []
+        self._name_file(traced.files(), shared)
+        if self._conclude([trial for trial in tries if trial.ending == self._ending], control is not None):
+            answer["key"] = pickle.dumps(key).hex()
+
+    def _name_file(self, opened: list[str], shared: list[str]) -> None:
+        """Of the files that only this record opens, one that was still open, or else the last."""
+        own = [os.path.abspath(path) for path in opened if path not in shared]
+        if not own and len(opened) == 1:
+            own = [os.path.abspath(opened[0])]
+        still_open = [path for path in own if os.path.realpath(path) in self._open]
+        self._answer["files"] = own
+        self._answer["file"] = self._question["mapped_file"] or next(reversed(still_open or own), None)
+
+    def _test_stream(self, batches: int) -> None:
+        """A stream cannot start in the middle. So its first file is swapped for the suspect, which then comes alone."""
+
+        def read(trial: Trial, enough: Callable[[Trial], bool] = lambda trial: False) -> None:
+            stream = self._subject.batches()
+            for position in range(batches):
+                with _at(position):
+                    if enough(trial) or next(stream, stream) is stream:
+                        return
+
+        replay = self._start(read, swap=_NO_SWAP, lines=self._question["lines"]).wait(self._limit)
+        opened = replay.files()
+        again = self._answer["replayed"] = replay.ending == self._ending and replay.index() == batches - 1
+        self._keep_lines([replay] if again else [])
+        last_open = [path for path in self._open if not again or path in map(os.path.realpath, opened)][-1:]
+        suspect = self._question["mapped_file"] or next(iter(last_open or opened[-1:] * again), None)
+        if suspect is None:
+            return
+        self._answer["file"] = suspect = os.path.abspath(suspect)
+        suffix = os.path.splitext(suspect)[1]
+
+        def alike(trial: Trial) -> list[str]:
+            return [path for path in trial.files() if os.path.splitext(path)[1] == suffix]
+
+        def first_as(substitute: str) -> Trial:
+            return self._start(lambda trial: read(trial, lambda trial: len(alike(trial)) > 1), swap=(first, substitute))
+
+        if not (first := next(iter(alike(replay)), "")):
+            return
+        folder = os.path.dirname(suspect)
+        siblings = (os.path.join(folder, name) for name in sorted(os.listdir(folder)) if name.endswith(suffix))
+        candidates = (path for path in (first, *siblings) if os.path.isfile(path))
+        if (other := next((path for path in candidates if not os.path.samefile(path, suspect)), None)) is None:
+            return
+        control = first_as(other).wait(self._limit)
+        controlled = control.ending == LOADED or len(alike(control)) > 1
+        if control.ending == LOADED:
+            self._pace(control)
+        tries = self._each([lambda: first_as(suspect)] * TRIES)
+        self._conclude([each for each in tries if each.ending == self._ending and alike(each) == [first]], controlled)
+
+
+def _shown(key: Any) -> int | str:
+    return key if isinstance(key, int) else repr(key)

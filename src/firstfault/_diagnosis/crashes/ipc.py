@@ -1,0 +1,57 @@
+"""Messages between the launcher and the program, as files beside the boxes. Each is about one process.
+
+The launcher asks a `question`, and a copy of the process that holds the dataset gives the `answer`. The parent of a
+dead worker tells of its `death`, and waits for the `verdict`, as does a rank that is `stranded` in a collective.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+
+from firstfault._store.runs import write_atomically
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    Message = dict[str, Any]
+
+
+def _path(folder: str, sort: str, pid: int) -> str:
+    return os.path.join(folder, f"{sort}-{pid}.json")
+
+
+def post(folder: str, sort: str, pid: int, message: Message) -> bool:
+    try:
+        write_atomically(_path(folder, sort, pid), json.dumps(message))
+    except OSError:  # the run is over, or its folder is full or read-only
+        return False
+    return True
+
+
+def gets_through(folder: str) -> bool:
+    """Whether there is any use in waiting for a message."""
+    return post(folder, "probe", os.getpid(), {}) and take(folder, "probe", os.getpid()) is not None
+
+
+def is_waiting(folder: str, sort: str, pid: int) -> bool:
+    return os.path.exists(_path(folder, sort, pid))
+
+
+def take(folder: str, sort: str, pid: int, wanted: Callable[[Message], bool] = lambda _: True) -> Message | None:
+    """Of several processes that try, one gets it."""
+    try:
+        with open(_path(folder, sort, pid), encoding="utf-8") as file:
+            if not wanted(message := dict(json.load(file))):
+                return None
+            os.unlink(file.name)
+            return message
+    except (OSError, ValueError):
+        return None
+
+
+def subjects(names: list[str], sort: str) -> list[int]:
+    """The processes that the messages among these file names are about."""
+    return [int(name[len(sort) + 1 : -5]) for name in names if name.startswith(f"{sort}-") and name.endswith(".json")]

@@ -1,0 +1,74 @@
+"""The Python and native stacks that a box holds, as a report gives them."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from firstfault import _native
+from firstfault._base import source
+from firstfault._base.findings import Frame, Phase
+
+_FIELDS = 5
+# The innermost of these that is on the stack says what the framework was doing.
+_PHASES: dict[str, Phase] = {
+    "/torch/utils/data/": "input",
+    "/torch/autograd/": "backward",
+    "/torch/nn/utils/clip_grad": "clip",
+    "/torch/optim/": "optimizer",
+    "/torch/nn/modules/": "forward",
+}
+
+
+class Stacks:
+    def __init__(self, python: bytes = b"", native: list[dict[str, Any]] | None = None) -> None:
+        self.native = _without_interpreter(native or [])
+        self.frames = _parse(python)
+        outside = [frame for frame in self.frames if not source.is_plumbing(frame.file)]
+        self.place = source.Place([frame for frame in outside if "-packages/torch/" not in frame.file])
+
+    @classmethod
+    def of(cls, evidence: _native.Evidence | None) -> Stacks:
+        return cls(evidence.python_stack, evidence.native_stack()) if evidence else cls()
+
+    @property
+    def own(self) -> dict[str, Any] | None:
+        """The innermost native frame outside the C and C++ runtimes."""
+        return next((frame for frame in self.native if not frame["runtime"]), None)
+
+    @property
+    def in_interpreter(self) -> bool:
+        return self.own is None or _is_interpreter(self.own)
+
+    @property
+    def phase(self) -> Phase | None:
+        return next((phase for frame in self.frames for part, phase in _PHASES.items() if part in frame.file), None)
+
+    def waits_in(self, *files: str) -> bool:
+        """Whether one of these files of Python's or the framework's is further in than any of the program's."""
+        innermost = self.frames.index(self.place.stack[0]) if self.place.stack else len(self.frames)
+        return any(frame.file.endswith(files) for frame in self.frames[:innermost])
+
+
+def _parse(python: bytes) -> list[Frame]:
+    frames = []
+    try:
+        fields = python.decode(errors="surrogatepass").split("\0")
+        for start in range(0, len(fields) - _FIELDS, _FIELDS):
+            line, column, end = map(int, fields[start + 2 : start + _FIELDS])
+            columns = (each if each >= 0 else None for each in (column, end))
+            frames.append(Frame(fields[start], fields[start + 1], line, *columns))
+    except ValueError:  # the crash damaged it
+        pass
+    return frames
+
+
+def _is_interpreter(frame: dict[str, Any]) -> bool:
+    module = frame["module"] or ""
+    return os.path.basename(module).startswith(("python", "libpython")) or "/lib-dynload/" in module
+
+
+def _without_interpreter(native: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """From the innermost Python frame outwards, the Python stack says the same thing better."""
+    ends = (position for position, frame in enumerate(native) if frame["function"] == "_PyEval_EvalFrameDefault")
+    return native[: next(ends, len(native)) + 1]

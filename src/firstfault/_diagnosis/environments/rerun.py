@@ -1,0 +1,93 @@
+"""Takes an environment's last step again, in a child process, to see at which of the user's lines a value goes bad."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from firstfault._base import isolation, source
+
+if TYPE_CHECKING:
+    from firstfault._diagnosis.line_trace import Birth
+
+_MOST_DRAWS = 128
+_SECONDS = 10
+
+
+class Rerun:
+    """A copy of each layer's attributes, one level deep, is all that a healthy step pays for."""
+
+    def __init__(self, env: Any) -> None:
+        layers = [env]
+        while hasattr(inner := vars(layers[-1]).get("env"), "step") and inner not in layers:
+            layers.append(inner)
+        self.name = type(layers[-1]).__name__
+        first = next((at for at, layer in enumerate(layers) if _is_users(layer)), len(layers))
+        self._layers = [weakref.ref(layer) for layer in layers[first:]]
+        self._attributes: list[dict[str, Any]] = []
+
+    def remember(self) -> None:
+        if self._layers:
+            self._attributes = [vars(layer()).copy() for layer in self._layers]
+
+    def birth(self, action: Any, bad_part: Callable[[Any, Any], Any]) -> Birth | None:
+        """With no action, of a reset. `bad_part` picks the bad value from an observation and a reward."""
+        if not self._layers or not isolation.can_fork():
+            return None
+        try:
+            return isolation.in_child(lambda: self._search(action, bad_part))
+        except isolation.ChildFailed:
+            return None
+
+    def _search(self, action: Any, bad_part: Callable[[Any, Any], Any]) -> Birth | None:
+        from firstfault._diagnosis.line_trace import LineTracer
+
+        layers: list[Any] = [each() for each in self._layers]
+        rewind, began = _rewinder(self._attributes), time.monotonic()
+        for draws in range(_MOST_DRAWS):
+            for layer, attributes in zip(layers, self._attributes, strict=True):
+                vars(layer).update({name: _as_before(value) for name, value in attributes.items()})
+            rewind(draws)
+            tracer = LineTracer(layers, lambda result: bad_part(result[0], None if action is None else result[1]))
+            result: Any = tracer.run(layers[0].reset if action is None else lambda: layers[0].step(action))
+            if bad_part(result[0], None if action is None else result[1]) is not None:
+                return tracer.birth
+            if time.monotonic() - began > _SECONDS:
+                break
+        return None
+
+
+def _is_users(layer: object) -> bool:
+    methods = (getattr(type(layer), name, None) for name in ("step", "reset", "observation", "reward"))
+    return any(source.is_users(each.__code__.co_filename) for each in methods if each and hasattr(each, "__code__"))
+
+
+def _as_before(value: Any) -> Any:
+    """An array that the step wrote into holds its result already."""
+    numpy = sys.modules["numpy"]
+    if type(value) is numpy.ndarray and value.dtype.kind == "f":
+        return numpy.nan_to_num(value, nan=0.5, posinf=numpy.inf, neginf=-numpy.inf)
+    return value
+
+
+def _rewinder(attributes: list[dict[str, Any]]) -> Callable[[int], None]:
+    """Sets the generators back by some draws: saving them before each step would cost more than many a step does."""
+    numpy = sys.modules["numpy"]
+    owned = [each for layer in attributes for each in layer.values() if isinstance(each, numpy.random.Generator)]
+    states = [(each.bit_generator, each.bit_generator.state) for each in owned]
+    legacy, (version, words, gauss) = numpy.random.get_state(), random.getstate()
+
+    def rewind(draws: int) -> None:
+        for generator, state in states:
+            generator.state = state
+            with contextlib.suppress(AttributeError):
+                generator.advance(-draws % 2**128)
+        numpy.random.set_state((*legacy[:2], max(legacy[2] - draws, 0), *legacy[3:]))
+        random.setstate((version, (*words[:-1], max(words[-1] - draws, 0)), gauss))
+
+    return rewind

@@ -1,0 +1,190 @@
+"""Decides, from the norms of each round, whether the aggregation is what makes the model grow or shrink.
+
+A mean of models is never larger than the largest of them. Server momentum and Adam do exceed it, but by less in each
+round, so that alone accuses nobody.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from firstfault._base.findings import Finding
+from firstfault._base.source import Place
+
+CODE = "FF1111"
+MOST_ROUNDS = 256
+LEAST_GAIN = 1.02
+_SAMPLE_SIZE, _LARGEST_SAMPLED = 256, 1 << 16
+_PARALLEL = 0.98  # a cosine
+_MOST_MOMENTUM = 12  # momentum of 0.9 moves a model 10 times as far as its clients do
+_UNSTABLE, _BLOWN_UP = 1.2, 2  # by how much a client's training multiplies the norm
+_SHRINKING = 0.8
+_FIX = "Divide each client's weight by the sum of the weights in that round, as firstfault.aggregate does."
+_FIX_STEP = (
+    "Lower the server's learning rate or momentum, and check that it averages the updates and does not add them."
+)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The norm of a model, with some values of one tensor that tell its direction."""
+
+    norm: float
+    shape: tuple[int, ...]
+    sample: tuple[float, ...]
+
+    @classmethod
+    def of(cls, norm: float, array: Any) -> Weights:
+        """Take the sample from `array`, which is NumPy's or PyTorch's."""
+        flat = array.reshape(-1)
+        return cls(norm, tuple(array.shape), tuple(flat[:: max(1, len(flat) // _SAMPLE_SIZE)].tolist()))
+
+    @property
+    def sample_norm(self) -> float:
+        return math.hypot(*self.sample)
+
+    def cosine(self, other: Weights) -> float:
+        """Return 0 if the two cannot be compared."""
+        mine, theirs = self.sample_norm, other.sample_norm
+        if self.shape != other.shape or not (0 < mine < math.inf and 0 < theirs < math.inf):
+            return 0.0
+        return sum((a / mine) * (b / theirs) for a, b in zip(self.sample, other.sample, strict=True))
+
+
+def position_to_sample(arrays: Sequence[Any]) -> int:
+    """Choose the largest array that is cheap to copy, or else the smallest."""
+    sizes = [math.prod(array.shape) for array in arrays]
+    return sizes.index(max((size for size in sizes if size <= _LARGEST_SAMPLED), default=min(sizes)))
+
+
+@dataclass
+class RoundNorms:
+    """The model's norm before a round, after its clients' training, and after its aggregation."""
+
+    before: float
+    smallest: float
+    largest: float
+    after: float
+    cosine: float  # between the models before and after
+    place: Place = field(default_factory=Place)  # of the aggregation
+    step: int | None = None
+    round: int | None = None
+
+    @property
+    def gain(self) -> float:
+        """How many times as large the result is as anything that went into it."""
+        return self.after / largest if (largest := max(self.before, self.largest)) > 0 else 1.0
+
+    @property
+    def client_gain(self) -> float:
+        return self.largest / self.before if self.before > 0 else 1.0
+
+    @property
+    def shrinks(self) -> bool:
+        return self.cosine > _PARALLEL and self.after < _SHRINKING * min(self.before, self.smallest)
+
+
+def inflating_rounds(rounds: Sequence[RoundNorms]) -> list[RoundNorms]:
+    """Return the rounds whose aggregation made the model as large as it now is, or none if that is innocent."""
+    guilty: list[RoundNorms] = []
+    streak: list[RoundNorms] = []
+    follows_outlier = False  # momentum goes on applying one client's huge update
+    for position, round in enumerate(rounds):
+        streak = [*streak, round] if round.gain > LEAST_GAIN else []
+        if streak and not follows_outlier and _is_unexplained(streak):
+            guilty = streak
+        elif round.client_gain < _UNSTABLE:  # else the clients have begun to fail on what they were handed
+            guilty = []
+        if not streak:
+            follows_outlier = position > 0 and not guilty and round.client_gain >= _BLOWN_UP
+    return guilty
+
+
+def warning_about(rounds: Sequence[RoundNorms]) -> Finding | None:
+    """Return a finding if the aggregation has rescaled a finite model too far for that to be intended."""
+    inflating = inflating_rounds(rounds)
+    if len(inflating) >= 3 and _total_gain(inflating) >= 10:
+        return finding_of(inflating)
+    first = len(rounds)
+    while first and rounds[first - 1].shrinks:
+        first -= 1
+    if len(shrinking := list(rounds)[first:]) < 2 or shrinking[-1].after > shrinking[0].before / 4:
+        return None
+    factor = statistics.median(round.after / min(round.before, round.smallest) for round in shrinking)
+    cause = f"{_effect(shrinking, factor)} The weights of the clients add up to about {factor:.2g} instead of 1."
+    return _finding(shrinking[0], cause, _FIX)
+
+
+def finding_of(inflating: Sequence[RoundNorms]) -> Finding:
+    factor = statistics.geometric_mean(round.gain for round in inflating)
+    fix = _FIX if _keeps_direction(inflating) else _FIX_STEP
+    return _finding(inflating[0], f"{_effect(inflating, factor)} {reason_for(inflating)}", fix)
+
+
+def reason_for(inflating: Sequence[RoundNorms]) -> str:
+    if _keeps_direction(inflating):
+        return "That happens when the weights of the clients add up to more than 1, as in a sum."
+    return "The server's step goes far beyond the clients' updates."
+
+
+def any_larger(result: Weights, arrays: Iterable[Any]) -> bool:
+    """Tell whether one of the arrays is a larger version of a result, as when a client scales up what it sends."""
+    for array in (array for array in arrays if tuple(getattr(array, "shape", ())) == result.shape):
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):  # it has no values to read
+            other = Weights.of(math.nan, array.detach() if hasattr(array, "detach") else array)
+            if other.sample_norm > LEAST_GAIN * result.sample_norm and other.cosine(result) > 0.9:
+                return True
+    return False
+
+
+def may_be_result(kind: str, phase: str | None, code: str, client: str | None) -> bool:
+    """Tell whether too large a model can explain this fault, and it does not blame the aggregation already."""
+    is_numeric = kind in ("nan", "inf", "divergence") and code != "FF1209"
+    return is_numeric and phase != "input" and (phase != "aggregate" or client is not None)
+
+
+def ending_note(cause: str, where: str) -> str:
+    return f"as a result, training failed {where}: {cause}"
+
+
+def _total_gain(streak: Sequence[RoundNorms]) -> float:
+    return math.prod(round.gain for round in streak)
+
+
+def _keeps_direction(rounds: Sequence[RoundNorms]) -> bool:
+    """Tell whether the model was only scaled, at least until its size made the clients' training unstable."""
+    is_parallel = [round.cosine > _PARALLEL for round in rounds if round.before > 0]
+    return bool(is_parallel) and (all(is_parallel) or (is_parallel[0] and rounds[0].gain >= 1.1))
+
+
+def _exceeds_momentum(streak: Sequence[RoundNorms]) -> bool:
+    """Tell whether the model grew by more than momentum could make of the clients' changes."""
+    by_clients = sum(round.largest - round.before for round in streak)
+    return sum(round.after - round.largest for round in streak) >= _MOST_MOMENTUM * by_clients
+
+
+def _is_unexplained(streak: Sequence[RoundNorms]) -> bool:
+    """Tell whether the growth is large, is not levelling off, and is more the server's than the clients'."""
+    gains, total = [round.gain for round in streak], _total_gain(streak)
+    is_steady = gains[-1] - 1 >= 0.75 * (statistics.median_high(gains) - 1)
+    is_still_fast = gains[-1] >= 1.5 and total / max(gains) >= 20
+    least = (1.5 if _keeps_direction(streak) else 2.5) if _exceeds_momentum(streak) else 6
+    return (is_steady or is_still_fast) and total >= max(least, math.prod(round.client_gain for round in streak))
+
+
+def _effect(rounds: Sequence[RoundNorms], factor: float) -> str:
+    when = "" if len(rounds) == 1 else f" in each of {len(rounds):,} rounds"
+    norms = f"from {rounds[0].before:.3g} to {rounds[-1].after:.3g}"
+    return f"The aggregation multiplied the clients' models by about {factor:.3g}{when}, so the norm went {norms}."
+
+
+def _finding(first: RoundNorms, cause: str, fix: str) -> Finding:
+    finding = Finding(CODE, "divergence", cause, fix, "observed", first.step, "aggregate", round=first.round)
+    finding.location, finding.stack, finding.context = first.place.location, first.place.stack, first.place.context
+    finding.weights_intact = False
+    return finding

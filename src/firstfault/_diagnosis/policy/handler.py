@@ -1,0 +1,292 @@
+"""Applies the run's policy to a diagnosed fault."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from firstfault._base.crash_log import Excused
+from firstfault._base.findings import Finding
+from firstfault._base.source import Place
+from firstfault._diagnosis.policy.damage import Damage
+
+if TYPE_CHECKING:
+    from firstfault._diagnosis.policy.signs import Signs
+    from firstfault._runtime.session import Session
+
+# These say only that a stored value was already bad.
+_ECHOES = ("FF0502", "FF0503", "FF0504", "FF0603", "FF0604")
+_FREE_DIAGNOSES, _SHARE_OF_TIME = 3, 0.02
+_SOUND_MODEL = "The model is unharmed."
+
+
+class Action(enum.Enum):
+    """What the adapter is to do next. To stop the run, the handler raises."""
+
+    IGNORE = enum.auto()  # a rule of the user's accepts the fault
+    GO_ON = enum.auto()  # take the step as the program would
+    SKIP = enum.auto()  # drop the step
+
+
+@dataclass
+class Incident:
+    """A diagnosed fault, with what its adapter knows of the step and can do about it."""
+
+    finding: Finding
+    harmless: bool = False  # only a loss or an output is bad
+    droppable: bool = False
+    fatal: bool = False  # an exception or an exit is already ending the program
+    ending: bool = False  # the program has finished, so there is nothing to stop
+    copied: bool = False  # the weights come from a load or an average, not from a step
+    final: bool = False  # no program can deal with it, as with a federation's own faults
+
+    place: Place | None = None  # where the model is trained, if not here
+    built_at: Place | None = None  # where its optimizer was made
+    sweeps: bool = False  # its learning rate is rising as in a range test
+    model: Any = None  # for `Damage`, as is the next
+    is_repaired: Callable[[], bool] = bool
+    trainings: Iterable[int | None] = ()  # the model's numbers from `DamageLog.begin_training`
+
+    undo: Callable[[], None] | None = None  # puts back what the step has already changed
+    before_stop: Callable[[], None] | None = None
+    save_capsule: Callable[[], None] | None = None
+    save_weights: Callable[[], None] | None = None
+    saving: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+
+class FaultHandler:
+    """Stops the run, skips the step or lets the program go on, for one adapter."""
+
+    def __init__(self, session: Session, on_fault: Callable[[Finding], None] | None = None) -> None:
+        """`on_fault` is called when the adapter is to report nothing more, just before a stop."""
+        self.session, self._on_fault = session, on_fault
+        self.disabled = False
+        self._spent = 0.0  # seconds, on damage that the program was left to deal with
+        self._diagnosing_since: float | None = None
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether this thread is to report nothing for now."""
+        return self.disabled or self.session.damage.is_muted
+
+    @property
+    def is_following(self) -> bool:
+        """Whether the adapter is to tell of each step, through `sound_step` or `damaged_step`."""
+        return bool(self.session.damage.open) and not self.disabled
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether a bad value that harms nothing is only a finding."""
+        return self.session.policy == "auto"
+
+    def handle(self, incident: Incident) -> Action:
+        """Apply the policy. Raises if the run is to stop."""
+        session, finding = self.session, incident.finding
+        if session.ignores(finding):
+            return Action.IGNORE
+        if self.is_lenient and not (incident.fatal or incident.final) and self._lets_go_on(incident):
+            return Action.GO_ON
+        skips, goes_on = session.may_skip and incident.droppable, session.policy == "warn"
+        if incident.undo is not None and goes_on:
+            finding.weights_intact = False
+        elif incident.undo is not None:
+            incident.undo()
+        with Excused(), incident.saving():
+            if not session.has_fault:
+                self._save_capsule(incident)
+            if not (skips or goes_on):
+                if incident.before_stop is not None:
+                    incident.before_stop()
+                self._save_weights(incident)
+                self._wait_for_writers(fatal=incident.fatal)
+        if skips:
+            session.skipped(finding)
+            return Action.SKIP
+        self._fault(finding, fatal=incident.fatal, ending=incident.ending)
+        return Action.GO_ON
+
+    def note(self, finding: Finding, why: str = "") -> None:
+        """Report something that stops nothing, unless `--fail-on` names it."""
+        session = self.session
+        if session.rule_for(finding) is not None or (finding.code in _ECHOES and session.damage.open):
+            return
+        if session.fails_on(finding):
+            self.handle(Incident(finding, final=True))
+        else:
+            session.finding(finding, why)
+
+    def would_stop(self, place: Place, built_at: Place | None = None, *, sweeps: bool = False) -> bool:
+        """Return whether a step that damages the model that is trained here is sure to end the run."""
+        if not self.is_lenient:
+            return self.session.policy == "stop"
+        from firstfault._diagnosis.policy.signs import signs_at
+
+        return not signs_at(place, built_at, sweeps=sweeps)
+
+    def lose_track(self, framework: str, step: int) -> None:
+        """Report nothing more, as a fault that the user accepted has reached the weights."""
+        self.disabled = True
+        self.session.unwatched(f"{framework} after step {step} (an ignored fault reached the weights)")
+
+    def repeated(self, place: Place) -> Finding | None:
+        """Return an earlier finding to use in place of a diagnosis, if this loop has damaged many models.
+
+        A search may have hundreds of trials that diverge.
+        """
+        alike = [each for each in self.session.damage.past if each.place.stack == place.stack and not each.gave_up]
+        if len(alike) >= _FREE_DIAGNOSES and self._spent > _SHARE_OF_TIME * (time.time() - self.session.started):
+            return alike[-1].finding
+        self._diagnosing_since = time.monotonic()
+        return None
+
+    def gave_up(self, incident: Incident) -> None:
+        """Note that the program is leaving its training loop at a bad value. It is a fault unless it trains on."""
+        from firstfault._diagnosis.policy.signs import signs_at
+
+        finding, place = incident.finding, incident.place or Place.here()
+        if self.session.ignores(finding):
+            return
+        finding.notes.insert(0, "the program saw the value, and left its training loop")
+        finding.ended_by_program = True
+        self.note(finding, "The program leaves its training loop at a value that is not finite.")
+        if not self.session.has_fault and not self.session.damage.past:
+            with Excused():
+                self._save_capsule(incident)
+        signs = signs_at(place, incident.built_at, sweeps=incident.sweeps)
+        self.session.damage.add(Damage(finding, place, signs, gave_up=True), incident.trainings)
+
+    def damages(self, kind: type) -> list[Damage]:
+        """Return the open damage whose `model` is of this type, newest first."""
+        return [damage for damage in reversed(self.session.damage.open) if isinstance(damage.model, kind)]
+
+    def sound_step(self, repaired: Damage | None = None) -> None:
+        """Note a step of a model that is sound, or is sound again."""
+        self.session.damage.sound_step(repaired)
+
+    def damaged_step(self, damage: Damage, steps: int = 1, *, carried: bool = False) -> None:
+        """Note steps of a damaged model, and stop the run once it has been trained for a long time.
+
+        `carried` says that the program has begun a new round of training with it.
+        """
+        self.session.damage.muted.add(threading.get_ident())
+        damage.is_carried |= carried and not damage.signs.is_search
+        if damage.count(steps):
+            self._convict(damage, f"the program then trained the damaged model for {damage.steps:,} steps")
+
+    def copied(self) -> bool:
+        """Stop the run, as damaged weights have reached another model. Return False if no damage is known.
+
+        A trial of a search may keep copies of its own model.
+        """
+        from firstfault._diagnosis.policy.signs import is_under_search
+
+        if (damage := self.session.damage.source_of_copy(place := Place.here())) is None:
+            return False
+        if not is_under_search(place):
+            where = f", at {place}" if place.location else ""
+            self._convict(damage, f"the damaged weights then reached another model{where}")
+        return True
+
+    def _lets_go_on(self, incident: Incident) -> bool:
+        from firstfault._diagnosis.policy.program import share_a_loop
+        from firstfault._diagnosis.policy.signs import signs_at
+
+        session, finding, log = self.session, incident.finding, self.session.damage
+        if session.fails_on(finding):
+            return False
+        place = incident.place or Place.here()
+        if incident.harmless:
+            # A model whose loss has diverged is ruined. While its weights are finite, the checks go on.
+            has_diverged = finding.kind == "divergence"
+            if has_diverged and not signs_at(place, incident.built_at, sweeps=incident.sweeps):
+                return False
+            self.note(finding, "" if has_diverged else _SOUND_MODEL)
+            return True
+        is_echo = finding.code in _ECHOES or (incident.copied and finding.code == "FF0002")
+        is_known = any(each.finding.location == finding.location for each in log.past)
+        if incident.copied and (is_echo or is_known or log.of_round(place)) and self.copied():
+            return True
+        earlier = next((each for each in reversed(log.past) if each.finding is finding), None)
+        if is_echo and log.past and not log.past[-1].gave_up and share_a_loop(log.past[-1].place.stack, place.stack):
+            earlier = log.past[-1]
+        # Weights that the program's own averaging has made invalid are a federation's fault, whatever it tests.
+        is_visible = finding.kind != "silent" and (is_echo or not incident.copied)
+        how = {"sweeps": incident.sweeps, "visible": is_visible, "copied": incident.copied}
+        if not (signs := earlier.signs if earlier else signs_at(place, incident.built_at, **how)):
+            return False
+        if earlier is None:
+            self._report_damage(incident, place, signs)
+        damage = Damage(earlier.finding if earlier else finding, place, signs, incident.model, incident.is_repaired)
+        damage.step = finding.step or 0
+        log.add(damage, incident.trainings)
+        return True
+
+    def _report_damage(self, incident: Incident, place: Place, signs: Signs) -> None:
+        finding = incident.finding
+        finding.weights_intact = False
+        with Excused(), incident.saving():
+            earlier = self.session.damage.of_round(place)  # of a round of clients, the first counts
+            if not any(each.is_trial or each.finding.kind == "divergence" for each in earlier):
+                self._save_capsule(incident)
+                self._save_weights(incident)
+        self.session.finding(finding, f"The program {signs.reason}, so the run goes on.", is_damage=True)
+        if self._diagnosing_since is not None:
+            self._spent += time.monotonic() - self._diagnosing_since
+            self._diagnosing_since = None
+
+    def _convict(self, damage: Damage, note: str) -> None:
+        if not self.session.stopped:
+            with Excused():
+                self._wait_for_writers()
+            self._fault(as_fault(self.session, damage, note))
+
+    def _fault(self, finding: Finding, *, fatal: bool = False, ending: bool = False) -> None:
+        self.disabled = True
+        finding.ended_by_program |= fatal
+        if self._on_fault is not None:
+            self._on_fault(finding)
+        self.session.fault(finding, fatal=fatal, ending=ending)
+
+    def _save_capsule(self, incident: Incident) -> None:
+        _discard_capsule(self.session)
+        self.session.damage.saved_for = incident.finding
+        if incident.save_capsule is not None:
+            incident.save_capsule()
+
+    def _save_weights(self, incident: Incident) -> None:
+        """After a divergence no weights are good."""
+        if incident.save_weights is not None and self.session.capsule_limit and incident.finding.kind != "divergence":
+            incident.save_weights()
+
+    def _wait_for_writers(self, *, fatal: bool = False) -> None:
+        from firstfault._diagnosis.policy import writers
+
+        if not fatal:  # else the program ends by its own doing, as it would have
+            writers.wait(str(self.session.folder))
+
+
+def as_fault(session: Session, damage: Damage, note: str) -> Finding:
+    """Return the fault for damage that the program has not dealt with."""
+    if damage.is_carried:  # it has come back in an average, which the first damage of its round had spoiled
+        damage = next(iter(session.damage.of_round(damage.place)), damage)
+    if session.damage.saved_for is not damage.finding:
+        _discard_capsule(session)
+    why = "" if damage.gave_up else f"the run went on, because the program {damage.signs.reason}"
+    return dataclasses.replace(damage.finding, notes=[*damage.finding.notes, *filter(None, [why, note])])
+
+
+def _discard_capsule(session: Session) -> None:
+    """A process has one capsule, and `replay` must get that of the fault in the report."""
+    if session.damage.saved_for is not None:
+        from firstfault._diagnosis.capsule import store
+
+        shutil.rmtree(folder := store.folder_for(session.folder, os.getpid()), ignore_errors=True)
+        session.fact({"type": "unsaved", "path": os.path.abspath(folder)})

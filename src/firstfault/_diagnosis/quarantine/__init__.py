@@ -1,0 +1,1 @@
+"""Keeps the samples that a sweep has listed out of training."""

@@ -1,0 +1,146 @@
+"""What tells one dataset from another: its class, its length, and a digest of a few of its records."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import math
+import os
+import zlib
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from firstfault._base.opened_files import files_opened_by
+from firstfault._diagnosis.quarantine import ranges, values
+from firstfault._native import SweepEnding
+from firstfault._tools.sweep.request import Files
+from firstfault._tools.sweep.workers import Task, seed_generators, supervise
+
+FILES = "list of files"
+_PROBES = 6
+_LOADS = 3
+_FIELDS = 6
+_SAMPLES = 64
+_TOLERANCE = 1e-5  # processors round differently
+
+Digest = dict[str, str]  # by the checksum of a field's name: "x" and the checksum of its value, or a sum of its floats
+
+
+@dataclass
+class Identity:
+    name: str
+    records: int
+    probes: dict[int, Digest] = field(default_factory=dict)
+    folder: str = ""  # of a list of files, which has a checksum of its `names` instead of probes
+    names: str = ""
+
+    def __str__(self) -> str:
+        if self.name == FILES:
+            return f"{self.records:,} files in {self.folder}"
+        return f"{self.name} with {self.records:,} records"
+
+    def difference(self, other: Identity, ignored: Collection[object] = ()) -> str | None:
+        """Why the other is not this dataset."""
+        if (self.name, self.records, self.names) != (other.name, other.records, other.names):
+            return f"it was made for {self}, and this is {other}" + (", under other names" * (str(self) == str(other)))
+        for index, ours, theirs in self.comparable(other, ignored):
+            if not _agree(ours, theirs):
+                return f"it was made for another {self}, or another order or preprocessing: record {index} differs"
+        return None
+
+    def comparable(self, other: Identity, ignored: Collection[object] = ()) -> list[tuple[int, str, str]]:
+        return [
+            (index, value, other.probes[index][name])
+            for index, digest in self.probes.items()
+            for name, value in digest.items()
+            if index not in ignored and name in other.probes.get(index, ())
+        ]
+
+
+def identify(dataset: Any, timeout: float, ignored: Collection[object] = ()) -> Identity:
+    """Records are loaded in other processes, so the dataset and the random generators are left as they were."""
+    if isinstance(dataset, Files):
+        return identify_files(dataset.paths)[0]
+    count = len(dataset)
+    spread = {(2 * part + 1) * count // (2 * _PROBES) for part in range(_PROBES)}
+    chosen = ranges.union((index, index + 1) for index in spread if index < count and index not in ignored)
+    loads: dict[int, dict[str, str | None]] = {}
+    for _, failed in supervise(_Probing(dataset), chosen, workers=2, retries=0, timeout=timeout):
+        for index, _, [(ending, _, text)] in failed:
+            if ending is SweepEnding.complained and text.startswith(b"{"):
+                loads[index] = json.loads(text)
+    # A field that a random transform changed in one record may be unchanged in another only by chance.
+    varying = {name for digest in loads.values() for name, value in digest.items() if value is None}
+    steady = {index: {n: v for n, v in loads[index].items() if v and n not in varying} for index in sorted(loads)}
+    return Identity(type(dataset).__name__, count, {index: digest for index, digest in steady.items() if digest})
+
+
+def identify_files(paths: list[str]) -> tuple[Identity, list[str]]:
+    """Also returns the files' names inside the folder that holds them all."""
+    whole = whole_paths(paths)
+    folder = os.path.commonpath({os.path.dirname(path) for path in whole})
+    names = [path[len(folder) :].lstrip(os.sep) for path in whole]
+    return Identity(FILES, len(names), folder=folder, names=_checksum(sorted(names))), names
+
+
+def whole_paths(paths: list[str]) -> list[str]:
+    here = os.getcwd()
+    return [os.path.normpath(os.path.join(here, path)) for path in paths]
+
+
+class _Probing(Task):
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def load(self, index: int) -> bytes:
+        try:
+            first, *others = (self._digest(index, seed=index * _LOADS + turn) for turn in range(_LOADS))
+        except BaseException:
+            return b""
+        return json.dumps({n: v if all(o.get(n) == v for o in others) else None for n, v in first.items()}).encode()
+
+    def _digest(self, index: int, seed: int) -> Digest:
+        seed_generators(seed)
+        loaded: list[object] = []
+        opened = files_opened_by(lambda: loaded.append(self._dataset[index]))
+        fields = itertools.islice(values.leaves(loaded[0]), _FIELDS)
+        digest = {_checksum(path)[:4]: summary for path, leaf in fields if (summary := _summary(leaf))}
+        if opened:
+            digest["file"] = _summary([os.path.basename(path) for path in opened])
+        return digest
+
+
+def _summary(leaf: Any) -> str:
+    if hasattr(leaf, "reshape") and hasattr(leaf, "tolist"):
+        try:
+            flat = leaf.reshape(-1)
+            items = flat[:: len(flat) // _SAMPLES | 1].tolist()
+        except Exception:  # sparse, or otherwise not to be sliced
+            return ""
+    elif isinstance(leaf, int | float | str | bytes | list):
+        items = leaf if isinstance(leaf, list) else [leaf]
+    else:
+        return ""
+    if items and isinstance(items[0], float):
+        total = sum(abs(item) * _weight(at, item < 0) for at, item in enumerate(items) if math.isfinite(item))
+        return f"{total:.8g}"
+    # A path may have another root on another machine.
+    return "x" + _checksum([item.rpartition(os.sep)[2] if isinstance(item, str) else item for item in items])
+
+
+@functools.cache
+def _weight(position: int, negative: bool) -> float:
+    return 1 + negative + position * 0.6180339887 % 1
+
+
+def _checksum(value: object) -> str:
+    return f"{zlib.crc32(ascii(value).encode()):08x}"
+
+
+def _agree(ours: str, theirs: str) -> bool:
+    try:
+        return ours == theirs or math.isclose(float(ours), float(theirs), rel_tol=_TOLERANCE)
+    except ValueError:
+        return False

@@ -1,0 +1,235 @@
+"""The quarantine file, which also holds a shard's result and the state of an unfinished sweep. See docs/sweep.md."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from firstfault._base.errors import UsageError
+from firstfault._base.terminal import printable
+from firstfault._diagnosis.quarantine import ranges
+from firstfault._diagnosis.quarantine.identity import FILES, Identity
+from firstfault._diagnosis.quarantine.ranges import Ranges
+
+VERSION = 1
+KINDS = ("crash", "hang", "raise", "nonfinite", "check", "manual")
+_TITLE = "firstfault quarantine"
+_ADVICE = """\
+# Training leaves out the records below. Delete a line to let its record back in, or add one under [manual].
+# A record marked ? failed once and passed every retry: it stays in unless you remove the mark."""
+_LONGEST_RANGE = 10_000_000
+_PLAIN_NAME = re.compile(r'[^\s#?"\[][^#]*(?<!\s)')
+
+Key = int | str  # a record's index, or a file's name
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str = "manual"
+    cause: str = ""
+    note: str = ""
+    left_out: bool = True
+
+
+@dataclass
+class Listing:
+    identity: Identity
+    rules: str
+    checked: Ranges = field(default_factory=list)
+    entries: dict[Key, Entry] = field(default_factory=dict)
+
+    @property
+    def unchecked(self) -> Ranges:
+        return ranges.without([(0, self.identity.records)], self.checked)
+
+    @property
+    def left_out(self) -> set[Key]:
+        return {key for key, entry in self.entries.items() if entry.left_out}
+
+    def groups(self) -> dict[tuple[str, str], list[Key]]:
+        """The records of each kind and cause."""
+        groups: dict[tuple[str, str], list[Key]] = {}
+        for key in sorted(self.entries):
+            groups.setdefault((self.entries[key].kind, self.entries[key].cause), []).append(key)
+        return dict(sorted(groups.items(), key=lambda group: (KINDS.index(group[0][0]), -len(group[1]))))
+
+
+def write(path: str, listing: Listing) -> None:
+    """Whole or not at all, also after a loss of power."""
+    draft = f"{path}.new"
+    try:
+        with open(draft, "w", encoding="utf-8") as file:
+            file.writelines(f"{printable(line).rstrip()}\n" for line in _lines(listing))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _lines(listing: Listing) -> Iterator[str]:
+    identity = listing.identity
+    yield from (f"{_TITLE} {VERSION}", *_ADVICE.splitlines(), "")
+    yield from (f"dataset: {identity.name}", f"records: {identity.records}", f"rules: {listing.rules}")
+    if listing.unchecked:
+        yield f"checked: {ranges.spell(listing.checked)}"
+    if identity.name == FILES:
+        yield from (f"folder: {_spell(identity.folder)}", f"names: {identity.names}")
+    for index, digest in identity.probes.items():
+        yield f"probe: {index} {' '.join(f'{name}={value}' for name, value in digest.items())}"
+    groups = listing.groups()
+    groups[("manual", "")] = groups.pop(("manual", ""), [])  # last, for whoever appends a line
+    for (kind, cause), keys in groups.items():
+        yield from ("", f"[{kind}] {cause}")
+        for key in keys:
+            entry = listing.entries[key]
+            yield f"{'' if entry.left_out else '? '}{_spell(key)}" + (f"  # {entry.note}" if entry.note else "")
+
+
+def _spell(key: Key) -> str:
+    return str(key) if isinstance(key, int) or (key.isprintable() and _PLAIN_NAME.fullmatch(key)) else json.dumps(key)
+
+
+def read(path: str | os.PathLike[str]) -> Listing:
+    try:
+        with open(path, "rb") as file:
+            start = file.read(4096)
+            wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            encoding = "utf-16" if wide else "utf-8-sig"
+            if _TITLE not in " ".join(start.decode(encoding, "replace").lower().split()):
+                raise UsageError(f"{path} is not a quarantine file: it does not start with `{_TITLE} {VERSION}`")
+            text = (start + file.read()).decode(encoding, "replace")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    reader = _Reader()
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text.rstrip("\x1a")), 1):
+        try:
+            reader.read(line.strip())
+        except ValueError as error:
+            raise UsageError(f"{path}, line {number}: {error}") from None
+    try:
+        return reader.listing()
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def read_whole(path: str | os.PathLike[str]) -> Listing:
+    if (listing := read(path)).unchecked:
+        raise UsageError(
+            f"{path} covers only {ranges.size(listing.checked):,} of {listing.identity.records:,} records; "
+            "finish the sweep, or join its shards with `firstfault sweep --merge`"
+        )
+    return listing
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._titled = False
+        self._header: dict[str, str] = {}
+        self._probes: dict[int, dict[str, str]] = {}
+        self._listing: Listing | None = None  # once the header has ended
+        self._group = ("manual", "")
+
+    def read(self, line: str) -> None:
+        if not line or line.startswith("#"):
+            return
+        title = re.fullmatch(r"firstfault\s+quarantine\s+(\S+)\s*(#.*)?", line, re.IGNORECASE)
+        if title and self._titled:
+            raise ValueError("a second list starts here; join lists with `firstfault sweep --merge`")
+        if not self._titled:
+            if not title:
+                raise ValueError(f"expected `{_TITLE} {VERSION}`; start a comment with #")
+            if title[1] != str(VERSION):
+                raise ValueError(f"this is version {title[1]}, and this firstfault reads {VERSION}")
+            self._titled = True
+        elif heading := re.fullmatch(r"\[\s*(\w+)\s*\](?:\s+(.*))?", line):
+            if heading[1].lower() not in KINDS:
+                raise ValueError(f"[{heading[1]}] is not one of {', '.join(KINDS)}")
+            self.listing()
+            self._group = (heading[1].lower(), heading[2] or "")
+        elif self._listing is None and (setting := re.fullmatch(r"([A-Za-z_]+)\s*:\s*(.*)", line)):
+            self._set(setting[1].lower(), setting[2])
+        elif self._listing is None and (":" in line or not line.isprintable()) and "records" not in self._header:
+            raise ValueError(f"{line[:40]!r} is not a line such as `records: 100`; start a comment with #")
+        else:
+            self._add(line, self.listing())
+
+    def listing(self) -> Listing:
+        if self._listing is None:
+            header = self._header
+            of_files = header.get("dataset") == FILES
+            for name in ("dataset", "records", *("folder", "names") * of_files):
+                if not header.get(name):
+                    raise ValueError(f"the line `{name}:` is missing from the top")
+            count = _number(header["records"])
+            folder = _name(header["folder"])[0] if of_files else ""
+            identity = Identity(header["dataset"], count, self._probes, folder, header.get("names", ""))
+            checked = _ranges(header["checked"], count) if "checked" in header else [(0, count)]
+            self._listing = Listing(identity, header.get("rules", ""), checked)
+        return self._listing
+
+    def _set(self, name: str, value: str) -> None:
+        value = value if name == "folder" else re.sub(r"\s+#.*", "", value)
+        if name == "probe":
+            index, *fields = value.split() or [""]
+            self._probes[_number(index)] = {key: digest for key, _, digest in (each.partition("=") for each in fields)}
+        elif self._header.setdefault(name, value) != value:
+            raise ValueError(f"`{name}:` is given twice")
+
+    def _add(self, line: str, listing: Listing) -> None:
+        text = line.removeprefix("?").lstrip()
+        keys: list[Key] = []
+        if listing.identity.name == FILES:
+            name, note = _name(text)
+            keys.append(name)
+        else:
+            numbers, _, note = text.partition("#")
+            listed = _ranges(numbers, listing.identity.records)
+            if ranges.size(listed) > _LONGEST_RANGE:
+                raise ValueError(f"one line may list {_LONGEST_RANGE:,} records at most")
+            keys.extend(index for begin, end in listed for index in range(begin, end))
+        entry = Entry(*self._group, note.strip(), left_out=not line.startswith("?"))
+        for key in keys:
+            if key not in listing.entries or (entry.left_out and not listing.entries[key].left_out):
+                listing.entries[key] = entry
+
+
+def _name(text: str) -> tuple[str, str]:
+    """A file's name, and the comment after it."""
+    if not text.startswith('"'):
+        name, *note = re.split(r"\s+#", text, maxsplit=1)
+        return name, "".join(note)
+    with contextlib.suppress(ValueError):
+        name, end = json.JSONDecoder().raw_decode(text)
+        if (rest := text[end:].lstrip())[:1] in ("", "#"):
+            return name, rest[1:]
+    raise ValueError(f"{text[:80]} is not a name in quotes, as JSON writes one")
+
+
+def _number(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise ValueError(f"{text[:40]!r} is not a whole number; start a comment with #")
+    return int(text)
+
+
+def _ranges(text: str, count: int) -> Ranges:
+    if unclear := re.search(r"(?<![0-9])[0-9]{1,3}(?:[,\s][0-9]{3})+(?![0-9])", text):
+        grouped = unclear[0]
+        if "," in grouped or not grouped.isascii() or " 0" in grouped:
+            raise ValueError(f"{grouped!r} may be one record or several; write 1234 for one, and `1, 234` for two")
+    found = []
+    for word in filter(None, re.split(r"[\s,;]+", re.sub(r"(?<=[0-9])\s*[-\u2013]\s*(?=[0-9])", "-", text))):
+        first, last = map(_number, word.split("-") if re.fullmatch(r"[0-9]+-[0-9]+", word) else (word, word))
+        if last < first:
+            raise ValueError(f"the range {word} runs backwards")
+        if last >= count:
+            raise ValueError(f"there is no record {last}: the last is {count - 1}")
+        found.append((first, last + 1))
+    return ranges.union(found)

@@ -1,0 +1,58 @@
+"""`firstfault.quarantined`: a dataset without the records that a sweep listed."""
+
+from __future__ import annotations
+
+import bisect
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from firstfault._base.errors import UsageError
+from firstfault._diagnosis.quarantine import listing, matching
+
+
+def quarantined(dataset: Any, file: str | os.PathLike[str]) -> Any:
+    """The dataset without the records in a quarantine file. A list gives a shorter list.
+
+    Anything else gives a view, whose `indices` are those that are kept of its `dataset`.
+    Raises ValueError if the file cannot be read, or was made for a different dataset.
+    """
+    try:
+        left_out = matching.indices(listing.read_whole(file), dataset)
+    except matching.Mismatch as error:
+        raise ValueError(f"{file} is for a different dataset: {error}") from None
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+    if isinstance(dataset, list | tuple):
+        return [record for index, record in enumerate(dataset) if index not in left_out]
+    # Faults are traced through PyTorch's own Subset to the index in the whole dataset.
+    subset = getattr(sys.modules.get("torch.utils.data"), "Subset", Subset)
+    return subset(dataset, Kept(len(dataset), left_out))
+
+
+class Kept(Sequence[int]):
+    """The indices that are not left out, in memory that does not grow with the dataset."""
+
+    def __init__(self, count: int, left_out: set[int]) -> None:
+        self._positions = range(count - len(left_out))
+        self._kept_before = [index - earlier for earlier, index in enumerate(sorted(left_out))]
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position := self._positions[position], range):
+            return [self[each] for each in position]
+        return position + bisect.bisect_right(self._kept_before, position)
+
+
+class Subset:
+    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
+        self.dataset, self.indices = dataset, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> Any:
+        return self.dataset[self.indices[position]]

@@ -1,0 +1,149 @@
+"""Finds the rows of a batch that cause a fault, and then the same rows in the program's own arrays."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from firstfault import _native
+from firstfault._base import source
+from firstfault._base.findings import Finding
+
+_LARGEST_DATASET = 1 << 30  # bytes
+_FEWEST_INTEGERS = 4  # fewer, as in a label, identify no record
+_MOST_REBUILDS = 4
+# Replays the step with these arrays as its batch. True if the fault comes, None if something else does.
+Trial = Callable[[dict[int, Any]], bool | None]
+
+
+def batch_in(arguments: Mapping[int, Any]) -> dict[int, np.ndarray]:
+    """Those that have the commonest number of rows. Unsigned pairs are random keys."""
+    tables = {
+        at: np.asarray(each)
+        for at, each in arguments.items()
+        if each.ndim
+        and len(each) > 1
+        and not str(each.dtype).startswith("key<")
+        and (each.shape, each.dtype) != ((2,), np.uint32)
+    }
+    lengths = collections.Counter(len(each) for each in tables.values()).most_common(1)
+    return {at: each for at, each in tables.items() if len(each) == lengths[0][0]}
+
+
+def guilty_rows(batch: dict[int, np.ndarray], faulty: Trial) -> list[int]:
+    if not batch:
+        return []
+    count = len(next(iter(batch.values())))
+    floats = [each.reshape(count, -1) for each in batch.values() if _is_float(each.dtype)]
+    hints = sorted({int(row) for each in floats for row in np.flatnonzero(~np.isfinite(each).all(axis=1))})
+    return _native.find_guilty_records(
+        count, 0, hints, lambda rows: faulty({at: each[rows] for at, each in batch.items()})
+    )
+
+
+def accuse(
+    finding: Finding,
+    batch: dict[int, np.ndarray],
+    rows: list[int],
+    is_own: Callable[[Any], bool],
+    faulty: Trial | None = None,
+) -> None:
+    """`is_own` knows the framework's arrays that NumPy can read."""
+    listed, many = ", ".join(map(str, rows)), len(rows) > 1
+    where = f"row{'s' * many} {listed} of the batch"
+    homes = [_homes(batch, row, is_own) for row in rows]
+    # A shuffled copy beside the original gives two answers, and nothing tells which is the dataset.
+    if all(len(set(each.values())) == 1 for each in homes):
+        indices, name = [next(iter(each.values())) for each in homes], next(iter(homes[0]))
+        arrays = dict(_program_arrays(is_own))
+        stored = [[each for each in arrays.values() if len(each) == len(arrays[next(iter(home))])] for home in homes]
+        if all(brings_back(batch, rows, *each, faulty) for each in zip(rows, indices, stored, strict=True)):
+            finding.sample, where = indices[0], f"{', '.join(map(str, indices))} of {name}, which is {where}"
+    elif not many and homes[0]:
+        where += f" ({', '.join(f'{index} of {name}' for name, index in list(homes[0].items())[:4])})"
+    finding.sample_test = f"{where}; the same batch without {'them' if many else 'it'} is healthy"
+
+
+def brings_back(
+    batch: dict[int, np.ndarray],
+    guilty: list[int],
+    row: int,
+    index: int,
+    stored: list[np.ndarray],
+    faulty: Trial | None,
+) -> bool:
+    """Return whether the sample at `index` of the stored arrays gives the fault that this row of the batch gave.
+
+    The row may match the sample in its label alone, while a transform or a partner that was mixed in spoiled the rest.
+    """
+    choices, is_exact = {}, True
+    for at, table in batch.items():
+        with np.errstate(all="ignore"):
+            alike = [
+                each[index].astype(table.dtype).reshape(table.shape[1:])
+                for each in stored
+                if each[index].size == table[row].size
+            ]
+        exact = [each for each in alike if ((each == table[row]) | ((each != each) & (table[row] != table[row]))).all()]
+        choices[at], is_exact = exact[:1] or alike or [None], is_exact and bool(exact)
+    if is_exact or faulty is None:
+        return is_exact
+    count = len(next(iter(batch.values())))
+    donor = next(each for each in range(count) if each not in guilty)
+    order = [donor if each in guilty else each for each in range(count)]
+    for parts in itertools.islice(itertools.product(*choices.values()), _MOST_REBUILDS):
+        rebuilt = {at: table[order] for at, table in batch.items()}
+        for table, part in zip(rebuilt.values(), parts, strict=True):
+            table[row] = table[row] if part is None else part
+        if faulty(rebuilt):
+            return True
+    return False
+
+
+def _homes(batch: dict[int, np.ndarray], row: int, is_own: Callable[[Any], bool]) -> dict[str, int]:
+    """The program's longer arrays that hold this row exactly once, and where."""
+    found = {}
+    for name, whole in _program_arrays(is_own):
+        for table in batch.values():
+            if whole.shape[1:] != table.shape[1:] or len(whole) <= len(table):
+                continue
+            record = table[row].reshape(-1)
+            is_float = _is_float(table.dtype)
+            if is_float != _is_float(whole.dtype) or (not is_float and record.size < _FEWEST_INTEGERS):
+                continue
+            with np.errstate(all="ignore"):
+                values = whole.astype(table.dtype, copy=False).reshape(len(whole), -1)
+                same = (values == record) | ((values != values) & (record != record))
+            # One number proves little, unless the rest of the batch is in that array too.
+            if len(matches := np.flatnonzero(same.all(axis=1))) == 1 and (
+                record.size > 1 or np.isin(table[table == table], values).all()
+            ):
+                found[name] = int(matches[0])
+    return found
+
+
+def _program_arrays(is_own: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    spaces = [space for frame in source.users_frames(sys._getframe()) for space in (frame.f_locals, frame.f_globals)]
+    spaces.append(getattr(sys.modules.get("__main__"), "__dict__", {}))
+    seen = set()
+    for name, value in (each for space in spaces for each in list(space.items())):
+        parts = value.items() if type(value) is dict else enumerate(value) if type(value) is tuple else ()
+        for label, each in ((name, value), *((f"{name}[{key!r}]", part) for key, part in parts)):
+            if not (type(each) is np.ndarray or is_own(each)) or id(each) in seen or not each.ndim:
+                continue
+            seen.add(id(each))
+            dtype = getattr(each.dtype, "as_numpy_dtype", each.dtype)
+            dtype = np.dtype(dtype) if isinstance(dtype, type) else dtype
+            is_plain = getattr(dtype, "kind", "") in ("f", "i", "u")
+            if is_plain and math.prod(each.shape) * dtype.itemsize <= _LARGEST_DATASET:
+                yield label, np.asarray(each)
+
+
+def _is_float(dtype: Any) -> bool:
+    return "float" in dtype.name or dtype.kind == "c"

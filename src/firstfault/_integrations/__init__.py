@@ -1,0 +1,1 @@
+"""Holds one package for each framework, which is loaded when the program imports that framework."""

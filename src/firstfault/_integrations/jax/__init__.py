@@ -1,0 +1,28 @@
+"""JAX. `hooks` reach into the framework, `watcher` decides what is a fault, and `diagnose` finds its origin."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from firstfault._runtime.session import Session
+
+
+def start(session: Session) -> None:
+    from firstfault._integrations.jax import hooks, unseen
+
+    hooks.install(session)
+    unseen.install()
+
+
+def examine(error: BaseException) -> None:
+    from firstfault._integrations.jax import jitted
+
+    if jitted.watcher is not None:
+        jitted.watcher.finish(fatal=True)
+
+
+def stop() -> None:
+    from firstfault._integrations.jax import hooks
+
+    hooks.remove()

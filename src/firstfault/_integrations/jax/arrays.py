@@ -1,0 +1,109 @@
+"""Questions about JAX's arrays, on the host or on devices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from firstfault import _native
+from firstfault._base import linux
+from firstfault._base.findings import label as label
+from firstfault._native import Stats
+from firstfault._numeric.arrays import scan
+
+_LARGEST_HOST_COPY = 16 << 20
+_MARGIN = 4
+
+
+def is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def is_opaque(dtype: Any) -> bool:
+    """Such as a random key, which NumPy cannot hold."""
+    return bool(jnp.issubdtype(dtype, jax.dtypes.extended))
+
+
+def is_gone(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.is_deleted()
+
+
+def is_on_host(array: Any) -> bool:
+    devices = array.sharding.device_set
+    return len(devices) == 1 and next(iter(devices)).platform == "cpu"
+
+
+def on_host(value: Any) -> Any:
+    """Not to be kept: JAX cannot donate a buffer that NumPy is looking at."""
+    with jax.transfer_guard("allow"):
+        return np.asarray(value)
+
+
+def stats_of(value: Any) -> Stats:
+    try:
+        return _native.scan(value)
+    except TypeError:
+        return scan(on_host(value), threads=1)
+
+
+def any_bad(values: Sequence[Any]) -> bool:
+    """Return whether any of these float arrays holds NaN or Inf. Only the answer leaves a device."""
+    if all(map(is_on_host, values)):
+        return any(stats_of(each).bad for each in values)
+    return not all(on_host(extremes([each]))[0, 0] for each in values)
+
+
+def unchanging(value: Any) -> Any:
+    """Copy a NumPy array, which the program may refill, resize or close before its step is checked."""
+    is_fixed = not value.flags.writeable and value.base is None
+    return value if is_fixed or value.nbytes > _LARGEST_HOST_COPY else np.array(value)
+
+
+def with_own_memory(value: Any) -> Any:
+    """Copy a JAX array that borrows its memory. The copy is NumPy's, so nothing is compiled for it."""
+    is_copied = not value.is_deleted() and is_on_host(value) and value.nbytes <= _LARGEST_HOST_COPY
+    return np.array(on_host(value)) if is_copied else value
+
+
+def shares_memory(array: Any, source: Any) -> bool:
+    """Tell whether `jax.device_put` has made this array without copying its source, as it may on the CPU."""
+    if not isinstance(source, np.ndarray) or isinstance(array, jax.core.Tracer) or not is_on_host(array):
+        return False
+    return bool(array.unsafe_buffer_pointer() == source.ctypes.data)
+
+
+def has_room_for(arrays: Sequence[Any]) -> bool:
+    """Whether two more copies of these fit with ease."""
+    arrays = [each for each in arrays if isinstance(each, jax.Array) and is_float(each.dtype)]
+    if not arrays:
+        return True
+    if not all(each.is_fully_addressable for each in arrays):  # the other hosts might decide otherwise
+        return False
+    needed = sum(math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in arrays)
+    memory = next(iter(arrays[0].sharding.addressable_devices)).memory_stats() or {}
+    if "bytes_limit" in memory:
+        return bool(_MARGIN * needed <= memory["bytes_limit"] - memory.get("peak_bytes_in_use", 0))
+    return bool(_MARGIN * needed <= linux.available_bytes())
+
+
+def _copies(arrays: list[Any]) -> list[Any]:
+    return [jnp.copy(each) for each in arrays]
+
+
+def _extremes(arrays: list[Any]) -> Any:
+    """For each array: whether it is finite, and whether it has a negative value."""
+    return jnp.stack([jnp.stack([jnp.isfinite(each).all(), (each.real < 0).any()]) for each in arrays])
+
+
+def _own_jit(function: Any) -> Any:
+    """Called from a function of ours, which is how the hooks know not to watch it."""
+    return jax.jit(function)
+
+
+copies = _own_jit(_copies)
+extremes = _own_jit(_extremes)

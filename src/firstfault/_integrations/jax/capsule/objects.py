@@ -1,0 +1,102 @@
+"""JAX's arrays, keys, devices and jitted functions in a capsule's pickles."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from firstfault._diagnosis.capsule import closures
+from firstfault._integrations.jax import arrays
+from firstfault._integrations.jax.jitted import Jitted
+
+# Those that change what a step computes.
+_SETTINGS = (
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_numpy_dtype_promotion",
+    "jax_numpy_rank_promotion",
+)
+
+
+def chosen(with_keras: bool) -> Any:
+    """This module, or the one that adds Keras's layers and optimizers to it."""
+    return importlib.import_module("firstfault._integrations.keras.capsule.objects" if with_keras else __name__)
+
+
+def facts() -> dict[str, Any]:
+    settings = {name: getattr(jax.config, name) for name in _SETTINGS}
+    plain = {name: getattr(value, "value", value) for name, value in settings.items()}
+    return {"jax": jax.__version__, "settings": plain, "platform": jax.default_backend(), "devices": jax.device_count()}
+
+
+def configure(manifest: dict[str, Any]) -> None:
+    """Before any array is made."""
+    for name, value in manifest["settings"].items():
+        jax.config.update(name, value)
+    if manifest["devices"] > 1:
+        jax.config.update("jax_num_cpu_devices", manifest["devices"])
+
+
+def static_options(function: Any) -> dict[str, Any]:
+    """Donation and the shardings of arguments change no value."""
+    return {name: getattr(function._jit_info, name) for name in ("static_argnums", "static_argnames")}
+
+
+class Packer(closures.Packer):
+    def reference(self, value: Any) -> tuple[Any, ...] | None:
+        """NNX keeps a module's plain attributes in the structure of its tree, each as a name and a `Static`."""
+        if type(value) is tuple and len(value) == 2 and self.selection and _is_nnx_static(static := value[1]):
+            return ("static", value[0], type(static), self.selection.attribute(value[0], static.value))
+        return super().reference(value)
+
+    def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
+        if issubclass(kind, jax.core.Tracer):
+            return ("absent", "a value that was left over from tracing")
+        if isinstance(value, jax.Array):
+            return ("absent", "a donated array") if value.is_deleted() else self._share(value, self._array)
+        if issubclass(kind, jax.Device):
+            return ("device", value.id)
+        found = super()._reference(value, kind)
+        if found is None and (kind is Jitted or kind.__name__ == "PjitFunction") and hasattr(value, "_jit_info"):
+            return ("jit", value._fun, static_options(value))
+        return found
+
+    def _array(self, array: Any) -> dict[str, Any]:
+        is_key = arrays.is_opaque(array.dtype)
+        sharding = array.sharding if isinstance(array.sharding, jax.NamedSharding) else None
+        return {
+            "sort": "array",
+            "part": self._part(jax.random.key_data(array) if is_key else array),
+            "key": str(jax.random.key_impl(array)) if is_key else None,
+            "weak": not is_key and array.weak_type,
+            "sharding": self.pack(sharding),
+        }
+
+
+def _is_nnx_static(value: Any) -> bool:
+    return type(value).__name__ == "Static" and type(value).__module__.startswith("flax.nnx")
+
+
+class Unpacker(closures.Unpacker):
+    def _resolve(self, reference: tuple[Any, ...]) -> Any:
+        match reference:
+            case ("jit", function, options):
+                return jax.jit(function, **options)
+            case ("static", name, kind, value):
+                return name, kind(value)
+            case ("device", number):
+                return (jax.devices() if number < jax.device_count() else jax.devices("cpu"))[number]
+        return super()._resolve(reference)
+
+    def _array(self, number: int, entry: dict[str, Any]) -> None:
+        values = self._arrays.get(entry["part"])
+        array = jnp.asarray(values.item() if entry["weak"] and not values.ndim else values)
+        if entry["key"] is not None:
+            array = jax.random.wrap_key_data(array, impl=entry["key"])
+        sharding = self.unpack(entry["sharding"])
+        self.made[number] = array if sharding is None else jax.device_put(array, sharding)

@@ -1,0 +1,67 @@
+"""What `jax.jit` returns to a watched program: JAX's own object, with its calls passing through the watcher."""
+
+from __future__ import annotations
+
+import types
+from typing import TYPE_CHECKING, Any
+
+from jax._src import config, core, source_info_util, traceback_util
+
+if TYPE_CHECKING:
+    from firstfault._integrations.jax.steps import Step
+    from firstfault._integrations.jax.watcher import Watcher
+
+# JAX is not to take this file for the user's, in its errors or in what it compiles.
+source_info_util.register_exclusion(__file__)
+traceback_util.register_exclusion(__file__)
+
+watcher: Watcher | None = None
+
+
+class Jitted:
+    __slots__ = ("__dict__", "__weakref__", "_firstfault_function", "_firstfault_steps")
+
+    def __init__(self, function: Any) -> None:
+        self._firstfault_function = function
+        self._firstfault_steps: dict[object, Step | None] = {}
+        self.__dict__ = function.__dict__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function, current = self._firstfault_function, watcher
+        if current is None or not core.trace_state_clean() or config.disable_jit.value:
+            return function(*args, **kwargs)
+        begun = current.before(function, self._firstfault_steps, args, kwargs)
+        return current.after(begun, function(*args, **kwargs))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_firstfault_function"), name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._firstfault_function)
+
+    def __repr__(self) -> str:
+        return repr(self._firstfault_function)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._firstfault_function)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is JAX's own object: whoever loads a pickle may not have firstfault."""
+        return self._firstfault_function.__reduce_ex__(protocol)
+
+    # Spelled out, because `isinstance(f, jax.stages.Wrapped)` does not ask `__getattr__` from Python 3.12 on.
+    @property
+    def lower(self) -> Any:
+        return self._firstfault_function.lower
+
+    @property
+    def trace(self) -> Any:
+        return self._firstfault_function.trace
+
+    def clear_cache(self) -> None:
+        self._firstfault_steps.clear()
+        self._firstfault_function.clear_cache()

@@ -1,0 +1,181 @@
+"""What happens once a check has failed: the diagnosis, and then whatever the run's policy says.
+
+The code for the diagnosis is imported at the first fault, so that a healthy run does not wait for it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from firstfault import _native
+from firstfault._base.findings import Finding
+from firstfault._diagnosis.capsule.keep import keep
+from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
+from firstfault._diagnosis.policy.last_good import save_arrays
+from firstfault._diagnosis.search import run_context
+from firstfault._diagnosis.search.zero_gradients import ClipReplays
+from firstfault._integrations.jax import checks
+from firstfault._integrations.jax.calls import Call
+from firstfault._integrations.jax.checks import Symptom
+from firstfault._integrations.jax.steps import Step
+
+if TYPE_CHECKING:
+    from firstfault._runtime.session import Session
+
+_MOST_MENTIONS = 4
+_ENDLESS = 50
+
+
+@dataclass
+class Progress:
+    history: _native.History = field(default_factory=_native.History)
+    replays: ClipReplays = field(default_factory=ClipReplays)
+    wasted: int = 0  # steps in a row that gave no usable weights
+    has_warned: bool = False
+
+
+class DamagedRun:
+    """Stands for damaged weights. In JAX they belong to no object, and are known only by the steps that take them."""
+
+    newest: Callable[[], Any] | None = None  # a weak reference to one of them, as the latest update made it
+
+
+class Judge:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.handler = FaultHandler(session)
+        self._mentions = 0  # of losses that harmed nothing
+        self.has_discarded = False  # the program has gone on without a bad result
+        self.counted = 0
+        self._progress: weakref.WeakKeyDictionary[Step, Progress] = weakref.WeakKeyDictionary()
+
+    @property
+    def resting(self) -> bool:
+        """Whether this thread is to report nothing."""
+        return self.handler.is_quiet
+
+    def count(self, steps: int) -> None:
+        if steps > self.counted and (record := self.session.record("jax")) is not None:
+            record.steps += steps - self.counted
+            self.counted = steps
+
+    def remember(self, call: Call, loss: _native.Stats | None) -> None:
+        if loss is None or loss.bad:
+            return
+        history = self._progress_of(call).history
+        if history.add(call.number, loss.max, math.nan, math.nan, None, b"") and (found := history.diverged([])):
+            self.handler.note(run_context.blow_up(found, call.place))
+
+    def tally(self, call: Call, symptom: Symptom | None) -> None:
+        """Discarding a few steps is healthy, and all of them is not."""
+        if (progress := self._progress_of(call)).has_warned:
+            return
+        progress.wasted = progress.wasted + 1 if symptom is not None or checks.changed_nothing(call) else 0
+        if progress.wasted < _ENDLESS:
+            return
+        from firstfault._integrations.jax.diagnose.investigation import dropped_gradient, investigate
+
+        progress.has_warned = True
+        finding = dropped_gradient(call) if symptom is None else investigate(call, symptom, thorough=False)
+        self._warn(finding, f"{_ENDLESS} steps in a row have given no usable weights, so the model is not learning.")
+
+    def examine_clip(self, call: Call, **how: Any) -> bool:
+        """A clip that overflows makes the gradients 0. So do dead units and a learning rate of 0: a replay tells."""
+        if not call.step.witnesses:
+            return False
+        replays = self._progress_of(call).replays
+        if not replays.is_due(checks.standing_still(call), call.number):
+            return False
+        from firstfault._integrations.jax.diagnose.investigation import overflowing_clip
+
+        if (finding := overflowing_clip(call)) is None or self.session.rule_for(finding) is not None:
+            replays.found_nothing(call.number)
+        if finding is None:
+            return False
+        replays.note_onset(finding)
+        return self._handle(call, Incident(finding, **how), finding) is Action.SKIP
+
+    def convict(self, call: Call, symptom: Symptom, *, inferred: bool = False, **how: Any) -> bool:
+        """Hand a fault to the handler. Return whether the step is to be dropped. Raises if the run is to stop."""
+        from firstfault._integrations.jax.diagnose.investigation import investigate
+
+        seen = None
+        if (finding := self.handler.repeated(call.place)) is None:
+            finding = self._with_history(call, seen := investigate(call, symptom))
+            seen = seen if seen.confidence == "reproduced" else None
+            if inferred:
+                finding.confidence = "inferred"
+                finding.notes.append("other steps were healthy between this one and the one that was given bad weights")
+        action = self._handle(call, Incident(finding, copied=symptom.inherited, **how), seen)
+        if action is Action.IGNORE and symptom.role != "loss":
+            self.handler.lose_track("jax", call.number)
+        return action is Action.SKIP
+
+    def gave_up(self, call: Call, symptom: Symptom) -> None:
+        """Tell the handler that the program has left its training loop at this step's results."""
+        from firstfault._integrations.jax.diagnose.investigation import investigate
+
+        self.session.record("jax")
+        finding = self._with_history(call, investigate(call, symptom))
+        self.handler.gave_up(Incident(finding, place=call.place, trainings=[call.training]))
+
+    def mention(self, call: Call, symptom: Symptom) -> None:
+        """Report a bad result that harms nothing."""
+        from firstfault._integrations.jax.diagnose.investigation import investigate
+
+        self._mentions += 1
+        if self._mentions > _MOST_MENTIONS:
+            return
+        if symptom.harmless and self.handler.is_lenient:
+            self.handler.handle(Incident(self._with_history(call, investigate(call, symptom)), harmless=True))
+        else:
+            finding = investigate(call, symptom, thorough=False)
+            self._warn(finding, "A step's result was not finite, and no later step used it.")
+
+    def _handle(self, call: Call, incident: Incident, reproduced: Finding | None) -> Action:
+        def write(folder: Path) -> None:
+            from firstfault._integrations.jax.capsule import save
+
+            assert reproduced is not None
+            save.write(folder, self.session, call, reproduced, incident.finding is not reproduced)
+
+        self.session.record("jax")
+        incident.place, incident.model, incident.trainings = call.place, DamagedRun(), [call.training]
+        incident.save_capsule = None if reproduced is None else functools.partial(keep, self.session, write)
+        if not incident.copied and call.is_whole:
+            kept = [(each.name, call.arguments[each.argument]) for each in call.step.checked]
+            incident.save_weights = functools.partial(save_arrays, self.session, kept)
+        action = self.handler.handle(incident)
+        if self.session.damage.is_muted:
+            self._progress.pop(call.step, None)  # a later fault is not the doing of the steps so far
+        return action
+
+    def _warn(self, finding: Finding | None, why: str) -> None:
+        if finding is not None:
+            self.handler.note(finding, why)
+
+    def _progress_of(self, call: Call) -> Progress:
+        if (progress := self._progress.get(step := call.step)) is None:
+            progress = self._progress[step] = Progress()
+            if step.flows.has_backward:
+                self._record(step, progress.history)
+        return progress
+
+    def _record(self, step: Step, history: _native.History) -> None:
+        trained = [each for each in step.checked if each.role in ("parameter", "gradient")]
+        state = {*step.carried.values(), *step.gradients.values()}
+        facts = self.session.facts
+        facts.attach(history, [each.name for each in trained], [step.avals[each.argument] for each in trained])
+        facts.inputs(aval for at, aval in enumerate(step.avals) if at not in state and aval.shape)
+
+    def _with_history(self, call: Call, fault: Finding) -> Finding:
+        history = self._progress_of(call).history
+        if run_context.may_follow_divergence(fault) and (found := run_context.first_divergence([history])):
+            return run_context.as_divergence(found, fault, call.place)
+        return fault

@@ -1,0 +1,227 @@
+"""A jitted function that trains, and the part that each of its arguments and results plays."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax._src import core
+
+from firstfault import _native
+from firstfault._integrations.jax.arrays import is_float
+from firstfault._integrations.jax.flow import Flows, Mark
+from firstfault._integrations.jax.nnx import Graphs
+
+Path = tuple[str, ...]
+Handed = tuple[Sequence[int], Sequence[int]]  # the arguments that are another function's gradients, and their weights
+_STATISTIC = re.compile(r"batch_stats|\W(running_|moving_)?(mean|var|variance)(\.value)?$")
+_NEGATIVE = _native.Stats(1, min=-1.0, max=-1.0)
+
+_steps: weakref.WeakKeyDictionary[Any, Step] = weakref.WeakKeyDictionary()
+# A framework that passes its variables as plain lists knows their names by their shapes.
+namers: list[Callable[[list[tuple[int, ...]]], list[str] | None]] = []
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A result that is read after every call."""
+
+    result: int
+    argument: int  # what it replaces, or is the gradient of
+    name: str
+    role: str  # parameter, gradient, optimizer or statistic
+    squares: bool  # it may not be negative
+
+
+def step_of(traced: Any) -> Step:
+    """A function that is jitted anew for each call still has the same jaxpr."""
+    if (step := _steps.get(traced.jaxpr)) is None:
+        step = _steps[traced.jaxpr] = Step(traced)
+    return step
+
+
+class Step:
+    def __init__(self, traced: Any) -> None:
+        jaxpr = traced.jaxpr.jaxpr
+        self.jaxpr = weakref.ref(traced.jaxpr)
+        self.flows = Flows(jaxpr)
+        self.results = traced.out_tree
+        self.avals = [each.aval for each in jaxpr.invars]
+        given = _paths(traced.in_tree)
+        names = list(jaxpr.debug_info.arg_names or ())
+        self.names = [_dotted(each) for each in (names if len(names) == len(given) else map("".join, given))]
+        self.graphs = Graphs(traced.in_tree, self.names)
+        # Mutable arrays and the like are arguments of the jaxpr that the call does not show.
+        self.is_plain = len(given) == len(self.avals) and all(type(each) is core.ShapedArray for each in self.avals)
+        for span, _ in _subtrees(given, self.avals) if namers and self.is_plain else ():
+            shapes = [self.avals[at].shape for at in span]
+            if len(span) > 1 and (known := next(filter(None, (namer(shapes) for namer in namers)), None)):
+                self.names[span.start : span.stop] = known
+        self.carried: dict[int, int] = {}  # for each result that is state, the argument that it replaces
+        self.gradients: dict[int, int] = {}
+        self.checked: list[Checked] = []
+        self.updates = False  # as opposed to only returning gradients
+        self.loss: int | None = None
+        self.witnesses: list[Checked] = []  # the state that the clipped gradients reach first
+        self.guarded_weights: list[Checked] = []  # the smallest first
+        self.fed_back: set[int] = set()  # results that the program has been seen to pass to the next call
+        self.handed: Handed = ((), ())
+        self.is_applied = False  # its gradients have been seen to go into an update
+        self._lock = threading.Lock()
+        self._unsorted = (given, [each.aval for each in jaxpr.outvars]) if self.is_plain else None
+
+    def sort(self, handed: Handed = ((), ())) -> None:
+        """Give each result its part. This waits until it is needed, as most jitted functions train nothing."""
+        with self._lock:
+            if (unsorted := self._unsorted) is not None:
+                self._unsorted = None
+                if not self.flows.has_backward and (jaxpr := self.jaxpr()) is not None:
+                    self.handed, self.flows = handed, Flows(jaxpr.jaxpr, *handed)
+                self._pair(unsorted[0], _paths(self.results), unsorted[1])
+                self._choose(unsorted[1])
+
+    @property
+    def clips_each_tensor(self) -> bool:
+        """Whether it takes a norm for each weight, so that one gradient can be wiped while the others are not."""
+        return self.flows.norms >= sum(each.role in ("parameter", "gradient") for each in self.checked) > 1
+
+    @property
+    def droppable(self) -> bool:
+        """Whether the parameters are known to be new weights: updates that decay the weights look much the same."""
+        parameters = [each for each in self.checked if each.role == "parameter"]
+        kept = (self.flows.results[each.result].kept >> each.argument & 1 for each in parameters)
+        return self.updates and (all(kept) or all(each.result in self.fed_back for each in parameters))
+
+    def _pair(self, given: list[Path], returned: list[Path], avals: list[Any]) -> None:
+        """Results pair with the arguments that have the same structure and that they are made from, largest first."""
+        arguments: dict[object, list[range]] = {}
+        for span, shape in _subtrees(given, self.avals):
+            arguments.setdefault(shape, []).append(span)
+        flows, taken = self.flows.results, set[int]()
+        candidates = [
+            list(zip(span, other, strict=True))
+            for span, shape in _subtrees(returned, avals)
+            for other in arguments.get(shape, ())
+            if len(span) > 1
+            or (flows[span[0]].direct or flows[span[0]].reached) >> other[0] & 1
+            or self._is_statistic(other[0])
+        ]
+
+        def closeness(pairs: list[tuple[int, int]]) -> tuple[int, ...]:
+            direct = sum(flows[result].direct >> argument & 1 for result, argument in pairs)
+            # A moment is made from itself alone, and its parameter from itself and the moments.
+            rivals = max(flows[result].direct.bit_count() for result, _ in pairs)
+            kept = sum(flows[result].kept >> argument & 1 for result, argument in pairs)
+            return -direct, -kept, rivals, -len(pairs), -(self.flows.differentiated >> pairs[0][1] & 1)
+
+        for pairs in sorted(candidates, key=closeness):
+            if any(result in self.carried or result in self.gradients for result, _ in pairs):
+                continue
+            direct = [bool(flows[result].direct >> argument & 1) for result, argument in pairs]
+            marks = [flows[result].marks for result, _ in pairs]
+            if not any(direct) and any(each & Mark.GRADIENT for each in marks):
+                self.gradients.update(pairs)
+                continue
+            if len(pairs) > 1 or self._is_statistic(pairs[0][1]):
+                is_state = any(flows[result].reached >> argument & 1 for result, argument in pairs)
+            else:
+                is_state = direct[0] and bool(marks[0] & Mark.GRADIENT or not marks[0] & Mark.FORWARD)
+            if is_state and taken.isdisjoint(argument for _, argument in pairs):
+                self.carried.update(pairs)
+                taken.update(argument for _, argument in pairs)
+
+    def _is_statistic(self, argument: int) -> bool:
+        return bool(self.avals[argument].shape and _STATISTIC.search(self.names[argument]))
+
+    def _choose(self, avals: list[Any]) -> None:
+        """Whatever else a step returns or carries is a metric, and may well be NaN."""
+        flows = self.flows.results
+        for result, argument in sorted(self.carried.items()):
+            name, marks, shape = self.names[argument], flows[result].marks, avals[result].shape
+            if marks & Mark.GRADIENT:
+                role = "parameter" if self.flows.differentiated >> argument & 1 else "optimizer" if shape else ""
+            else:
+                role = "statistic" if marks & Mark.FORWARD and self._is_statistic(argument) else ""
+            if role and is_float(avals[result].dtype):
+                squares = _native.judge_state(state_name(name, role), _NEGATIVE) is not None
+                self.checked.append(Checked(result, argument, name, role, squares))
+        self.updates = any(each.role == "parameter" for each in self.checked)
+        if self.updates:  # a history of gradient norms is no part of the optimizer
+            weights = [flows[each.result].reached for each in self.checked if each.role == "parameter"]
+            used = functools.reduce(operator.or_, weights)
+            self.checked = [each for each in self.checked if each.role != "optimizer" or used >> each.argument & 1]
+        else:
+            self._find_sums(avals)
+            self.checked += [
+                Checked(result, argument, self.names[argument], "gradient", False)
+                for result, argument in self.gradients.items()
+                if is_float(avals[result].dtype) and self.flows.differentiated >> argument & 1
+            ]
+        losses = (at for at, flow in enumerate(flows) if flow.marks & Mark.LOSS and is_float(avals[at].dtype))
+        self.loss = next((each for each in losses if each not in self.carried), None)
+        state = sum(1 << each.argument for each in self.checked)
+        by_size = sorted(self.checked, key=lambda each: math.prod(avals[each.result].shape))
+        self.guarded_weights = [each for each in by_size if each.role == "parameter" and self.flows.guarded]
+        self.witnesses = [
+            each
+            for each in by_size
+            if flows[each.result].marks & Mark.NORM and not flows[each.result].direct & state & ~(1 << each.argument)
+        ]
+
+    def _find_sums(self, avals: list[Any]) -> None:
+        """A step that adds its gradients to running sums returns gradients, and has no optimizer's state."""
+        sums = [each for each in self.checked if each.role == "optimizer"]
+        if not self.flows.has_backward or not all(self.flows.results[e.result].kept >> e.argument & 1 for e in sums):
+            return
+        taken = [at for at in range(len(self.avals)) if self.flows.differentiated >> at & 1]
+        shapes = [avals[each.result].shape for each in sums]
+        for start in range(len(taken) if sums else 0):
+            if [self.avals[at].shape for at in taken[start : start + len(sums)]] == shapes:
+                for each, weight in zip(sums, taken[start:], strict=False):
+                    self.checked.remove(each)
+                    self.gradients[each.result] = weight
+                    del self.carried[each.result]
+                return
+
+
+def state_name(name: str, role: str) -> str:
+    """The name by which the engine's rules of state know a tensor. NNX keeps no collection in its paths."""
+    name = name.removesuffix(".value")
+    return f"batch_stats.{name}" if role == "statistic" and "batch_stats" not in name else name
+
+
+def _paths(structure: Any) -> list[Path]:
+    """Read off the structure, so that no class of the program's is built with placeholders in it."""
+    paths: list[Path] = []
+
+    def walk(node: Any, path: Path) -> None:
+        if (data := node.node_data()) is None:
+            paths.extend([path] * node.num_leaves)
+            return
+        for position, child in enumerate(node.children()):
+            walk(child, (*path, f"[{data[1][position] if data[0] is dict else position}]"))
+
+    walk(structure, ())
+    return paths
+
+
+def _subtrees(paths: Sequence[Path], avals: Sequence[Any]) -> Iterator[tuple[range, object]]:
+    """The leaves under each node, and what two nodes of the same form have in common."""
+    spans: dict[Path, list[int]] = {}
+    for position, path in enumerate(paths):
+        for depth in range(len(path) + 1):
+            spans.setdefault(path[:depth], [position, position])[1] = position + 1
+    for prefix, (start, end) in spans.items():
+        leaves = range(start, end)
+        yield leaves, tuple((paths[at][len(prefix) :], getattr(avals[at], "shape", None)) for at in leaves)
+
+
+def _dotted(name: str) -> str:
+    return re.sub(r"\['?([^]']*)'?\]", r".\1", name).lstrip(".")

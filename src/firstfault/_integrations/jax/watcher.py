@@ -1,0 +1,353 @@
+"""Follows the calls of jitted functions. Each step is checked once the next has been dispatched."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax._src import core
+
+from firstfault._base.errors import Fault
+from firstfault._diagnosis.policy import giving_up, nan_tests
+from firstfault._diagnosis.policy.damage import FINITE_DAMAGE
+from firstfault._integrations.jax import arrays, checks
+from firstfault._integrations.jax.calls import Call
+from firstfault._integrations.jax.checks import Symptom
+from firstfault._integrations.jax.flow import Mark
+from firstfault._integrations.jax.judge import DamagedRun, Judge
+from firstfault._integrations.jax.steps import Step
+
+if TYPE_CHECKING:
+    from firstfault._runtime.session import Session
+
+# For so many steps a result that the program seems to have discarded may still turn up, as in a federation's average.
+_LONGEST_DOUBT = 200
+
+
+@dataclass
+class Begun:
+    steps: dict[object, Step | None]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    call: Call | None = None
+    lane: Lane | None = None
+    follows_gradients: bool = False
+    failure: Exception | None = None
+
+
+@dataclass
+class Lane:
+    """One thread's training."""
+
+    pending: Call | None = None  # its results have not been read
+    last: Call | None = None  # the latest step, if that returned only gradients
+    previous: Call | None = None  # under skip, the latest step
+    suspect: tuple[Call, Symptom] | None = None  # a bad result that the program has not been seen to use
+    stale: int = 0  # the healthy steps since then
+    busy: bool = False
+    training: int | None = None  # as in Call
+    newest: Callable[[], Any] | None = None  # a weak reference to one of the weights that the latest update made
+
+
+class Watcher:
+    def __init__(self, session: Session, hear_saves: Callable[[], None]) -> None:
+        self.session, self.judge = session, Judge(session)
+        self.steps = 0
+        self._hear_saves = hear_saves
+        self._lanes: dict[int, Lane] = {}
+        self._roomy: weakref.WeakKeyDictionary[Step, bool] = weakref.WeakKeyDictionary()
+        self._off = self._has_updated = False
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether this thread is in a check, or is watched by another adapter."""
+        return (lane := self._lanes.get(threading.get_ident())) is not None and lane.busy
+
+    def before(
+        self, function: Any, steps: dict[object, Step | None], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Begun:
+        begun = Begun(steps, args, kwargs)
+        if self.session.stopped:
+            self.session.insist()
+        lane = self._lanes.get(threading.get_ident())
+        if self._off or self.session.stopped or (lane is not None and lane.busy):
+            return begun
+        try:
+            call = Call(function, args, kwargs)
+            begun.follows_gradients = lane is not None and lane.last is not None and lane.last.is_applied_by(call)
+            is_new, step = call.form not in steps, steps.get(call.form)
+            matters = is_new or (step is not None and (step.flows.has_backward or begun.follows_gradients))
+            if call.donated and not self.judge.handler.disabled:
+                self._before_donation(call, step, matters, lane)
+            if matters:
+                begun.call, begun.lane = call, self._lane()
+            elif lane is not None and lane.pending is not None and lane.pending.is_ready():
+                with self._working(lane):  # training may be over, and the program may need the memory
+                    self._settle(lane)
+        except Fault:
+            raise
+        except Exception as failure:  # most likely the arguments are wrong, and JAX is about to say so
+            begun.failure = failure
+        return begun
+
+    def after(self, begun: Begun, result: Any) -> Any:
+        if begun.failure is not None:
+            self._fail(begun.failure)
+        if (call := begun.call) is None or begun.lane is None:
+            return result
+        with self._working(begun.lane) as lane:
+            known = call.form in begun.steps
+            step = begun.steps[call.form] if known else call.learn(begun.steps, begun.args, begun.kwargs)
+            if step is None or not (step.flows.has_backward or begun.follows_gradients):
+                return result
+            results, structure = jax.tree_util.tree_flatten(result)
+            if len(results) != step.results.num_leaves or step.jaxpr() is None:
+                step = call.learn(begun.steps, begun.args, begun.kwargs)
+            if step is not None and begun.follows_gradients and lane.last is not None:
+                step.sort(lane.last.handed_to(call))
+                lane.last.step.is_applied |= bool(step.checked)
+            if step is None or not self._can_watch(step, results):
+                begun.steps[call.form] = None
+            elif self._follow(lane, call, step, results):
+                for position, argument in step.carried.items():
+                    results[position] = call.arguments[argument]
+                return jax.tree_util.tree_unflatten(structure, results)
+        return result
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Another adapter watches what this thread does meanwhile."""
+        self.saving()
+        lane = self._lane()
+        was_busy, lane.busy = lane.busy, True
+        try:
+            yield
+        finally:
+            lane.busy = was_busy
+
+    def credit(self, updates: int) -> None:
+        """Another adapter has counted these."""
+        self.steps += updates
+        self.judge.counted += updates
+
+    def saving(self) -> None:
+        """The program is about to write a file, which may be a checkpoint."""
+        lane = self._lanes.get(threading.get_ident())
+        if lane is None or lane.pending is None or lane.busy or not core.trace_state_clean():
+            return
+        with self._working(lane):
+            self._settle(lane)
+            call = None if lane.suspect is None or lane.stale else lane.suspect[0]
+            if call is not None and self._trains(call) and not call.left_state_alive() and not _tests_for_nan(call):
+                self._convict(lane)
+
+    def finish(self, *, fatal: bool = False) -> None:
+        for lane in list(self._lanes.values()):
+            with self._working(lane):
+                self._settle(lane, fatal=fatal, ending=True)
+                if lane.suspect is None:
+                    continue
+                call, symptom = lane.suspect
+                discarded = call.left_state_alive() and (self.judge.has_discarded or _tests_for_nan(call))
+                is_kept = not lane.stale or (call.result_is_alive(symptom.result) and not _tests_for_nan(call))
+                if (fatal and not lane.stale) or (is_kept and not discarded and self._trains(call)):
+                    self._convict(lane, fatal=fatal, ending=True)
+                elif not lane.stale and giving_up.gives_up(call.place.stack, call.place.stack):
+                    self.judge.gave_up(call, symptom)
+                elif not _tests_for_nan(call):
+                    self.judge.mention(call, symptom)
+        self._lanes.clear()
+
+    def _trains(self, call: Call) -> bool:
+        """Where other steps update the weights, a gradient that nothing applies is for a saliency map or the like."""
+        return call.step.updates or call.step.is_applied or not self._has_updated
+
+    def _lane(self) -> Lane:
+        if (lane := self._lanes.get(ident := threading.get_ident())) is None:
+            # Threads that come and go must not each leave a model behind, so a new one takes over.
+            gone = self._lanes.keys() - sys._current_frames().keys()
+            lane = self._lanes[ident] = self._lanes.pop(gone.pop(), Lane()) if gone else Lane()
+        return lane
+
+    @contextlib.contextmanager
+    def _working(self, lane: Lane) -> Iterator[Lane]:
+        lane.busy = True
+        try:
+            yield lane
+        except Fault:
+            raise
+        except Exception as failure:
+            self._fail(failure)
+        finally:
+            lane.busy = False
+
+    def _fail(self, failure: Exception) -> None:
+        self._off = True
+        self._lanes.clear()
+        self.session.failed(f"jax after step {self.steps}", failure, blind=True)
+
+    def _before_donation(self, call: Call, step: Step | None, matters: bool, lane: Lane | None) -> None:
+        """The call is about to destroy arguments, which may be the results of the step before."""
+        copies = call.copy_donated() if matters and self._has_room(call, step) else {}
+        call.is_whole = bool(copies)
+        if lane is None or (pending := lane.pending) is None:
+            return
+        if copies:
+            call.given += map(id, copies.values())
+            pending.results = [copies.get(id(each), each) for each in pending.results]
+            pending.arguments = [copies.get(id(each), each) for each in pending.arguments]
+        elif not {call.given[at] for at in call.donated}.isdisjoint(map(id, pending.results)):
+            with self._working(lane):
+                self._settle(lane, call if matters else None)
+
+    def _has_room(self, call: Call, step: Step | None) -> bool:
+        if step is None:
+            return arrays.has_room_for(call.arguments)
+        if (roomy := self._roomy.get(step)) is None:
+            roomy = self._roomy[step] = arrays.has_room_for([call.arguments[each.argument] for each in step.checked])
+        return roomy
+
+    def _can_watch(self, step: Step, results: list[Any]) -> bool:
+        if not step.is_plain:
+            if step.flows.has_backward:
+                self.session.unwatched("a jitted step that takes mutable arrays", blind=True)
+            return False
+        step.sort()
+        if not step.updates and all(each.role == "statistic" for each in step.checked):
+            learnt = [results[at] for at, flow in enumerate(step.flows.results) if flow.marks & Mark.GRADIENT]
+            learnt = [each for each in learnt if arrays.is_float(each.dtype) and each.ndim]
+            if step.flows.has_backward and arrays.any_bad(learnt):
+                self.session.unwatched(
+                    "a jitted function that makes and trains weights, and gave NaN or Inf", blind=True
+                )
+            return False
+        if not results[step.checked[0].result].is_fully_addressable:
+            self.session.unwatched("a jitted step whose arrays span several hosts", blind=True)
+            return False
+        return True
+
+    def _follow(self, lane: Lane, call: Call, step: Step, results: list[Any]) -> bool:
+        """True if the step is to be dropped."""
+        call.step, call.results = step, results
+        self._count(lane, call)
+        self._follow_up(lane, call)
+        if self.judge.resting:
+            return False
+        call.keep(step, results)
+        self._hear_saves()
+        self._settle(lane, call)
+        if self.judge.resting:
+            for damage in self.judge.handler.damages(DamagedRun)[:1]:
+                damage.model.newest = lane.newest
+            return False
+        lane.pending = call
+        if self.session.policy == "skip":
+            if lane.previous is not None:
+                lane.previous.step.fed_back |= lane.previous.feeds(call)
+            lane.previous = call
+        if self.session.policy == "skip" or not self._has_room(call, step):
+            dropped = self._settle(lane, droppable=step.droppable and call.is_whole)
+            self.steps -= dropped
+            return dropped
+        return False
+
+    def _follow_up(self, lane: Lane, call: Call) -> None:
+        """Note whether this call trains new weights, and tell the handler what becomes of damaged ones."""
+        step, handler, log = call.step, self.judge.handler, self.session.damage
+        is_new = step.updates and lane.newest is not None and id(lane.newest()) not in call.given
+        if step.updates:
+            lane.newest = weakref.ref(call.results[step.checked[0].result])
+        if handler.is_following:
+            damages = handler.damages(DamagedRun)
+            fed = next((each for each in damages if each.model.newest and id(each.model.newest()) in call.given), None)
+            known = fed or (next(iter(damages), None) if log.is_muted else None)
+            if known is not None and ((fed and known.finding.code in FINITE_DAMAGE) or not checks.was_sound(call)):
+                known.model.newest = lane.newest
+                handler.damaged_step(known, carried=is_new and fed is None)
+            else:
+                if log.is_muted:
+                    is_new, lane.pending, lane.suspect = True, None, None
+                handler.sound_step()
+        if (is_new or lane.training is None) and not log.is_muted:
+            lane.training = log.begin_training()
+        call.training = lane.training
+
+    def _count(self, lane: Lane, call: Call) -> None:
+        """Gradients alone are no training until the weights are seen to have changed."""
+        last, step = lane.last, call.step
+        lane.last = None if step.updates else call
+        self._has_updated |= step.updates
+        call.number = self.steps if step.flows.has_backward else max(self.steps - 1, 0)
+        is_repeat = last is not None and last.step is step and _same_weights(last, call)
+        if step.flows.has_backward and is_repeat and last is not None:
+            call.number = last.number  # gradients that are accumulated make one update
+        elif step.flows.has_backward:
+            self.steps += 1
+        if step.updates or (last is not None and not is_repeat):
+            self.judge.count(self.steps)
+
+    def _settle(self, lane: Lane, following: Call | None = None, **how: bool) -> bool:
+        """Read the pending results. True if their step is to be dropped."""
+        call, lane.pending = lane.pending, None
+        if self.judge.resting or self.session.stopped:
+            lane.suspect = None
+            return False
+        if call is not None and self._check(lane, call, how):
+            return True
+        if following is None:
+            return False
+        if lane.suspect is not None and lane.suspect[0].step.updates:
+            accused = lane.suspect[0]
+            if not accused.feeds(following).isdisjoint(each.result for each in accused.step.checked):
+                self._convict(lane)
+        return False
+
+    def _check(self, lane: Lane, call: Call, how: dict[str, bool]) -> bool:
+        loss = checks.loss_of(call)
+        symptom = checks.symptom_of(call, loss)
+        if symptom is not None and symptom.harmless and self.judge.handler.is_lenient:
+            self.judge.mention(call, symptom)
+            symptom = None
+        self.judge.tally(call, symptom)
+        if symptom is None:
+            self._after_healthy(lane, call)
+            self.judge.remember(call, loss)
+            return self.judge.examine_clip(call, **how)
+        if lane.suspect is not None and ((is_fed := lane.suspect[0].feeds(call)) or symptom.inherited):
+            return self._convict(lane, inferred=bool(lane.stale and not is_fed), **how)
+        if lane.suspect is None or lane.stale or not _same_weights(lane.suspect[0], call):
+            lane.suspect, lane.stale = (call, symptom), 0
+        return bool(how.get("droppable")) and self._convict(lane, **how)
+
+    def _after_healthy(self, lane: Lane, call: Call) -> None:
+        if lane.suspect is None:
+            return
+        accused = lane.suspect[0]
+        if not (accused.step.updates or call.step.updates or any(call.step.handed)) and _same_weights(accused, call):
+            return
+        lane.stale += 1
+        self.judge.has_discarded |= _same_weights(accused, call)
+        is_mended = not accused.step.updates and (call.step.updates or any(call.step.handed)) and accused.feeds(call)
+        if is_mended or (lane.stale == _LONGEST_DOUBT and _tests_for_nan(accused)):
+            lane.suspect = None
+
+    def _convict(self, lane: Lane, **how: bool) -> bool:
+        assert lane.suspect is not None
+        (call, symptom), lane.suspect = lane.suspect, None
+        return self.judge.convict(call, symptom, **how)
+
+
+def _same_weights(one: Call, other: Call) -> bool:
+    """NumPy's arrays may have been changed in place."""
+    given, weights = set(other.given), [each.argument for each in one.step.checked if each.role != "statistic"]
+    return all(one.given[at] in given and isinstance(one.arguments[at], jax.Array) for at in weights)
+
+
+def _tests_for_nan(call: Call) -> bool:
+    return nan_tests.tests_for_nan(call.stack.frames())

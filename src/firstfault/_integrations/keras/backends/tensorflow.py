@@ -1,0 +1,116 @@
+"""On TensorFlow the batches are taken from the iterator here, since a traced function would not give them back."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from firstfault._base import isolation
+from firstfault._integrations.keras.backends.base import Backend, Hear, Logs, NotReproduced, Take
+from firstfault._integrations.tensorflow import hooks, tensors
+from firstfault._runtime import process
+
+if TYPE_CHECKING:
+    from firstfault._base.findings import Finding
+    from firstfault._base.source import Place
+    from firstfault._integrations.keras.checks import Symptom
+
+_OUTWARD = ("PyFunc", "EagerPyFunc", "Print", "Write")  # how the names of such operations begin
+
+
+class Steps(Backend):
+    def __init__(self, model: Any, function: Callable[..., Any]) -> None:
+        super().__init__(model, function)
+        self.runs_python |= tf.config.functions_run_eagerly()
+        self._has_outward_op: bool | None = None
+
+    @staticmethod
+    def takes(model: Any) -> bool:
+        return Backend.takes(model) and model._distribute_strategy is None and not tf.distribute.has_strategy()
+
+    @staticmethod
+    def aside() -> AbstractContextManager[object]:
+        return nullcontext() if hooks.watcher is None else hooks.watcher.aside()
+
+    @staticmethod
+    def credit(updates: int) -> None:
+        if hooks.watcher is not None:
+            hooks.watcher.judge.steps += updates
+
+    def train(self, take: Take, *args: Any) -> Any:
+        logs = take(next(args[0]))
+        for batch in itertools.islice(args[0], self.model.steps_per_execution - 1):
+            logs = take(batch)
+        return logs
+
+    def step(self, batch: Any) -> Logs:
+        if isolation.is_diagnosing() and self._acts_outside(batch):
+            return self.model.train_step(_as_tensors(batch))
+        return self.function([batch])
+
+    def try_step(self, batch: Any) -> Logs:
+        with self.aside():
+            return self.step(batch) if self._acts_outside(batch) else self._experimental([_as_tensors(batch)])
+
+    def plain_step(self, batch: Any) -> None:
+        with self.aside():
+            self.model.train_step(_as_tensors(batch))
+
+    @contextmanager
+    def hearing_gradients(self, hear: Hear) -> Iterator[None]:
+        hooks.local.listener = hear
+        try:
+            yield
+        finally:
+            hooks.local.listener = None
+
+    def is_caused_by_nan(self, error: Exception) -> bool:
+        """Any that a value can raise may be: the diagnosis tests whether it goes away with the bad value."""
+        is_from_values = self.runs_python or isinstance(error, tf.errors.OpError)
+        return is_from_values and not isinstance(error, tf.errors.ResourceExhaustedError)
+
+    def value(self, variable: Any) -> Any:
+        held = variable._value
+        return tensors.run("ReadVariableOp", [held._handle], ("dtype", held._dtype.as_datatype_enum))[0]
+
+    def on_host(self, value: Any) -> Any:
+        return tensors.on_host(value) if tensors.is_tensor(value) else np.asarray(value)
+
+    def glimpse(self, value: Any) -> Any:
+        is_free = tensors.is_tensor(value) and value.dtype.is_floating and tensors.is_on_host(value.device)
+        return tensors.on_host(value) if is_free else super().glimpse(value)
+
+    def explain(self, batch: Any, symptom: Symptom, place: Place) -> Iterator[Finding]:
+        from firstfault._integrations.tensorflow.diagnose.foreign import explain_step
+
+        step = self.model.train_step if self._acts_outside(batch) else lambda data: self._experimental([data])
+        finding = explain_step(lambda: step(_as_tensors(batch)), symptom, place, self.witness)
+        if finding is None:
+            raise NotReproduced("it gave finite values")
+        yield finding
+
+    def _acts_outside(self, batch: Any) -> bool:
+        """Whether the traced step prints or calls Python. That happens on TensorFlow's threads, which have no guard."""
+        if self._has_outward_op is None and self.has_own_code() and not self.runs_python:
+            graph = tf.function(self.model.train_step).get_concrete_function(_as_tensors(batch)).graph.as_graph_def()
+            nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+            self._has_outward_op = any(node.op.startswith(_OUTWARD) for node in nodes)
+        return bool(self._has_outward_op)
+
+    @functools.cached_property
+    def _experimental(self) -> Any:
+        """A traced function keeps the state of its own random operations, which a run that goes on will need."""
+        session = process.current()
+        is_ending = session is not None and session.policy == "stop" and not self.variables.scalers
+        return self.function if is_ending else self.model._make_function(self.model.train_step)
+
+
+def _as_tensors(batch: Any) -> Any:
+    return keras.tree.map_structure(lambda each: tf.constant(each) if type(each) is np.ndarray else each, batch)

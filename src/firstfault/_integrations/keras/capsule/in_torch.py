@@ -1,0 +1,34 @@
+"""Keras's layers in the capsule of a PyTorch loop of the program's own, where they are modules like any other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.nn import Module
+
+from firstfault._integrations.keras.capsule import objects
+from firstfault._integrations.torch.capsule import packing
+
+
+class Packer(packing.Packer):
+    def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
+        if issubclass(kind, objects.SHARED) and not issubclass(kind, Module):
+            return self._share(value, self._object)
+        return objects.untracked(value, kind) or super()._reference(value, kind)
+
+    def plain(self, value: Any) -> Any:
+        return objects.plain(value)
+
+    def selected(self, owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+        if self.selection and isinstance(owner, objects.SHARED):
+            return objects.selected(self.selection, owner, attributes)
+        return super().selected(owner, attributes)
+
+    def _object(self, value: Any) -> dict[str, Any]:
+        state = self.selected(value, self._attributes(value))
+        return {"sort": "object", "class": self.pack(type(value)), **self._state(state)}
+
+    def _attributes(self, value: Any) -> dict[str, Any]:
+        if not isinstance(value, objects.SHARED):
+            return super()._attributes(value)
+        return {name: each for name, each in objects.attributes_of(value).items() if name != "build"}

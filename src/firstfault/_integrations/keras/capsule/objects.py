@@ -1,0 +1,140 @@
+"""Keras's objects, stored attribute by attribute. Its own saving would need a `get_config` for each custom layer."""
+
+from __future__ import annotations
+
+import collections
+import importlib
+import types
+from collections.abc import Collection
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.ops.node import Node
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.utils import tracking
+
+from firstfault._diagnosis.capsule.selection import Selection
+
+SHARED = (KerasSaveable, keras.Operation, keras.Variable, keras.KerasTensor, Node, keras.random.SeedGenerator)
+_CONTAINERS = {
+    "TrackedList": list,
+    "TrackedDict": dict,
+    "TrackedSet": set,
+    "TrackedOrderedDict": collections.OrderedDict,
+}
+_WRAPPERS = {"ListWrapper": list, "_DictWrapper": dict}
+_REMADE = ("train_function", "test_function", "predict_function", "history", "_jax_state", "_eval_epoch_iterator")
+# A step reads its model's own list of nodes. These would chain every layer to the next, too deeply for pickle.
+_LINKS = ("_inbound_nodes", "_outbound_nodes")
+
+backend: Any = importlib.import_module(f"{__package__}.on_{keras.backend.backend()}")
+
+
+def facts() -> dict[str, Any]:
+    config = keras.config
+    return {
+        **backend.facts(),
+        "keras": keras.__version__,
+        "config": {
+            "floatx": config.floatx(),
+            "epsilon": config.epsilon(),
+            "image_data_format": config.image_data_format(),
+        },
+    }
+
+
+def configure(manifest: dict[str, Any]) -> None:
+    backend.configure(manifest)
+    for name, value in manifest["config"].items():
+        getattr(keras.config, f"set_{name}")(value)
+
+
+def untracked(value: Any, kind: type) -> tuple[str, Any] | None:
+    """Keras's containers cannot be unpickled."""
+    is_tracked = kind.__name__ in _CONTAINERS and kind.__module__ == tracking.__name__
+    return ("plain", _CONTAINERS[kind.__name__](value)) if is_tracked else None
+
+
+def plain(value: Any) -> Any:
+    """Return Python's own container for one that Keras or TensorFlow has wrapped."""
+    kind = type(value)
+    if kind.__name__ in _WRAPPERS and kind.__module__.startswith("tensorflow."):
+        return _WRAPPERS[kind.__name__](value)
+    return found[1] if (found := untracked(value, kind)) else value
+
+
+def selected(selection: Selection, value: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Return what to store of the attributes of a Keras object. Its layers and variables are always stored."""
+    state = state | selection.attributes(value, {name: each for name, each in state.items() if not _holds_parts(each)})
+    if (recorded := state.get("_auto_config")) is not None:  # the arguments of its constructor
+        state["_auto_config"] = type(recorded)(
+            **{
+                name: selection.constructor_argument(name, each, is_keyword=True)
+                for name, each in recorded.config.items()
+            }
+        )
+    return state
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    state = {name: each for name, each in vars(value).items() if not backend.is_bookkeeping(name)}
+    return state | dict.fromkeys(state.keys() & _REMADE) | {name: [] for name in state.keys() & _LINKS}
+
+
+class Packer(backend.Packer):  # type: ignore[misc]
+    """`earlier` has the values to store for variables."""
+
+    def __init__(self, ran: Collection[types.CodeType], earlier: Collection[tuple[Any, np.ndarray]] = ()) -> None:
+        super().__init__(ran)
+        self._held = {id(variable): self._standing_for(variable._value, values) for variable, values in earlier}
+        self.names = {id(self._held[id(variable)]): variable.path for variable, _ in earlier}
+
+    def _reference(self, value: Any, kind: type) -> Any:
+        if issubclass(kind, SHARED):
+            return self._share(value, self._keras)
+        if issubclass(kind, keras.utils.PyDataset | keras.callbacks.Callback):
+            return ("absent", f"a {kind.__name__}")
+        return untracked(value, kind) or super()._reference(value, kind)
+
+    def plain(self, value: Any) -> Any:
+        return plain(value)
+
+    def _keras(self, value: Any) -> dict[str, Any]:
+        state = selected(self.selection, value, attributes_of(value))
+        entry: dict[str, Any] = {"sort": "object", "class": self.pack(type(value))}
+        if isinstance(value, keras.Variable):
+            state["_value"] = self._held.get(id(value), value._value)
+        elif isinstance(value, BaseOptimizer):
+            entry["keys"] = list(map(value._var_key, value._trainable_variables))
+        is_users = not type(value).__module__.startswith("keras.")
+        doubtful = [name for name, each in state.items() if is_users and name[0] != "_" and _may_be_data(each)]
+        return {**entry, **self._lean_state(state, doubtful)}
+
+
+class Unpacker(backend.Unpacker):  # type: ignore[misc]
+    def reconnect(self) -> None:
+        """Trackers and optimizers know their variables by identities that have changed."""
+        for number, made in self.made.items():
+            if not isinstance(made, SHARED):
+                continue
+            if isinstance(tracker := vars(made).get("_tracker"), tracking.Tracker):
+                tracker.stored_ids = {name: set(map(id, store)) for name, (_, store) in tracker.config.items()}
+            if old := self._shared[number].get("keys"):
+                keys = dict(zip(old, map(made._var_key, made._trainable_variables), strict=True))
+                for name, table in list(vars(made).items()):
+                    if isinstance(table, dict) and table and table.keys() <= keys.keys():
+                        vars(made)[name] = {keys[key]: each for key, each in table.items()}
+                    elif isinstance(table, set):
+                        vars(made)[name] = {keys.get(key, key) for key in table}
+
+
+def _holds_parts(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_parts, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, SHARED)
+
+
+def _may_be_data(value: Any) -> bool:
+    return not any(isinstance(each, SHARED) or callable(each) for each in keras.tree.flatten(value))

@@ -1,0 +1,88 @@
+"""Carries an edit of a layer's `__init__` over to the trained layer, where that edit only changes plain attributes."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import types
+from typing import Any
+
+import keras
+
+from firstfault._diagnosis.capsule.definitions import constant_text
+from firstfault._diagnosis.capsule.edits import Edits, Key, constructors_of
+from firstfault._diagnosis.capsule.literals import MARK
+from firstfault._diagnosis.capsule.program import Program
+from firstfault._diagnosis.capsule.rerun import Rebuilt
+from firstfault._diagnosis.capsule.survey import noting_calls
+from firstfault._diagnosis.capsule.unpacking import Absent
+
+
+class Rebuild(Rebuilt):
+    def __init__(self, old: Program, new: Program, edits: Edits) -> None:
+        super().__init__()
+        self._old, self._new, self._edits = old, new, edits
+        for number, made in list(new.unpacker.made.items()):
+            is_part = isinstance(made, keras.Layer | keras.losses.Loss)
+            if is_part and (changes := edits.behind(constructors_of(type(made)))):
+                self._rebuild(made, old.unpacker.shared(number), changes)
+
+    def _rebuild(self, trained: Any, twin: Any, changes: set[Key]) -> None:
+        ran: dict[types.CodeType, Any] = {}
+        try:
+            arguments = self._arguments(twin)
+            with self._old.active():
+                before = _attributes(type(twin)(**arguments))
+        except Exception:
+            self.unapplied |= changes
+            return
+        try:
+            with self._new.active(), noting_calls(ran):
+                edited = type(trained)(**arguments)
+        except Exception as error:
+            self.errors.append(error)
+            return
+        after, now = _attributes(edited), _attributes(trained)
+        differing = [name for name in before | after if before.get(name) != after.get(name)]
+        texts = {name: constant_text(vars(edited).get(name, edited)) for name in differing}
+        is_plain = all(text and not MARK.search(text) for text in texts.values())
+        if is_plain and all(now.get(name) in (before.get(name), Absent.__name__) for name in differing):
+            vars(trained).update({name: vars(edited)[name] for name in differing})
+            self.applied |= self._edits.ran(ran) if differing else set()
+        else:
+            self.unapplied |= changes
+
+    def _arguments(self, made: Any) -> dict[str, Any]:
+        """Keras keeps them if they are plain. Without those that no call gives, so that an edited default counts."""
+        parameters = list(inspect.signature(type(made).__init__).parameters.values())[1:]
+        calls = [
+            node
+            for text in self._old.sources.values()
+            for node in ast.walk(text.tree)
+            if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == type(made).__name__
+        ]
+        given = {each.name for call in calls for each in parameters[: len(call.args)]}
+        given |= {keyword.arg or "**" for call in calls for keyword in call.keywords}
+        if calls and not given:
+            return {}
+        is_open = (
+            not calls or "**" in given or any(isinstance(each, ast.Starred) for call in calls for each in call.args)
+        )
+        return {name: each for name, each in made._auto_config.config.items() if is_open or name in given}
+
+
+def _attributes(made: Any) -> dict[str, object]:
+    """In a form that is equal for two objects which were made in the same way."""
+    return {name: _form(each) for name, each in vars(made).items() if name not in ("name", "_auto_config", "build")}
+
+
+def _form(value: Any) -> object:
+    if isinstance(value, keras.Layer):
+        return type(value).__name__, _attributes(value)
+    if isinstance(value, keras.Variable):
+        return value.shape, value.dtype
+    if isinstance(value, list | tuple):
+        return list(map(_form, value))
+    if isinstance(value, dict):
+        return list(map(_form, value.values()))
+    return constant_text(value) or type(value).__name__

@@ -1,0 +1,154 @@
+"""Follows marked values through one thread's statements, until none is left or the time for it is spent."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from types import CodeType, FrameType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+from firstfault import _native
+from firstfault._base import source
+from firstfault._integrations.numpy.execution import Execution
+from firstfault._integrations.numpy.marks import Birth
+from firstfault._integrations.numpy.statements import Statement, locals_of, statement_in, variable
+from firstfault._native import LineEvent
+
+if TYPE_CHECKING:
+    from firstfault._integrations.numpy.adapter import Adapter
+
+_MOST_EVENTS = 2_000_000  # lines and calls, with those that are passed over natively
+_EXPRESSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>", "<lambda>")
+
+
+@dataclass
+class _Activation:
+    frame: FrameType
+    statement: Statement | None = None
+    execution: Execution | None = None
+
+
+def statement_frames(frame: FrameType | None) -> list[FrameType]:
+    """The user's, innermost first. A comprehension is part of the statement that holds it."""
+    return [each for each in source.users_frames(frame) if each.f_code.co_name not in _EXPRESSIONS]
+
+
+class Follower:
+    def __init__(self, adapter: Adapter, since: int) -> None:
+        self._adapter, self._marks = adapter, adapter.marks
+        self.since = since  # the serial number of the first birth that it follows
+        self._active: dict[FrameType, _Activation] = {}
+        self.kept = False  # some bad value has outlived its statement
+
+    @property
+    def frames(self) -> list[FrameType]:
+        return list(self._active)
+
+    def join(self, frame: FrameType) -> bool:
+        """Begin, or take in the frames of a call that was being passed over. False if a debugger is tracing."""
+        for each in statement_frames(frame):
+            self._active.setdefault(each, _Activation(each, statement_in(each)))
+        return _native.follow_lines(self._adapter.on_event, self._library_call(frame), _MOST_EVENTS)
+
+    def warned(self, birth: Birth, frame: FrameType) -> None:
+        if (execution := self._open(self._active[frame], warned=True)) is not None:
+            execution.warn(birth, frame)
+
+    def receives(self, value: object, frame: FrameType) -> None:
+        if (execution := self._open(self._active[frame])) is not None:
+            execution.receives(value)
+
+    def execution_in(self, frame: FrameType) -> Execution | None:
+        return self._active[frame].execution if frame in self._active else None
+
+    def has_work(self) -> bool:
+        pending = any(each.execution for each in self._active.values())
+        return bool(self._active) and (pending or self._marks.any_alive(self.since))
+
+    def on_event(self, event: LineEvent, frame: FrameType, value: Any) -> FrameType | None:
+        """The result is a frame to pass over until it returns."""
+        if event is LineEvent.call:
+            return self._call(frame)
+        if event is LineEvent.leave:
+            return self._leave(frame, value)
+        active = self._active.get(frame)
+        if active is not None and (statement := statement_in(frame)) is not active.statement:
+            self._finish(active)
+            active.statement = statement
+            if statement is not None and self._marks and self._touches(statement, frame):
+                self._open(active)
+        return None
+
+    def _call(self, frame: FrameType) -> FrameType | None:
+        code = frame.f_code
+        if not source.is_users(code.co_filename):
+            return frame
+        if code.co_name in _EXPRESSIONS:
+            return None
+        given = [variable(frame, name) for name in locals_of(code)]
+        if (caller := self._caller(frame)) is not None and caller.execution is not None:
+            caller.execution.passes(given)
+        if not self._marks.touch([given, _globals_used(code, frame.f_globals)]):
+            return frame
+        self._active[frame] = _Activation(frame)
+        return None
+
+    def _leave(self, frame: FrameType, value: Any) -> FrameType | None:
+        code = frame.f_code
+        if (active := self._active.pop(frame, None)) is not None:
+            self._finish(active, value)
+            self._adapter.left(frame)
+        is_function = source.is_users(code.co_filename) and code.co_name not in _EXPRESSIONS
+        if is_function and value is not None and (caller := self._caller(frame)) is not None:
+            execution = self._open(caller) if self._marks.touch(value) else caller.execution
+            if execution is not None:
+                execution.receives(value)
+        return self._library_call(frame.f_back)
+
+    def _touches(self, statement: Statement, frame: FrameType) -> bool:
+        if any(getattr(step, "attr", "") == "resize" for path in statement.paths for step in path.steps):
+            for path in statement.paths:  # NumPy refuses to resize an array that has a weak reference
+                self._marks.drop(statement.value_of(path, frame, whole=True))
+        paths = (path for path in statement.paths if path.read or path.steps)
+        return self._marks.touch([statement.value_of(path, frame, whole=True) for path in paths])
+
+    def _open(self, active: _Activation, *, warned: bool = False) -> Execution | None:
+        if active.execution is None and active.statement is not None:
+            active.execution = Execution(active.statement, active.frame, self._marks, warned=warned)
+        return active.execution
+
+    def _finish(self, active: _Activation, result: object = None) -> None:
+        execution, active.execution = active.execution, None
+        if execution is not None:
+            execution.finish(active.frame, result)
+            if execution.kept and not self.kept:
+                self.kept = True
+                self._adapter.kept()
+
+    def _caller(self, frame: FrameType) -> _Activation | None:
+        return next((self._active[each] for each in source.users_frames(frame.f_back) if each in self._active), None)
+
+    def _library_call(self, frame: FrameType | None) -> FrameType | None:
+        """The outermost frame of a library between this one and the innermost that is followed."""
+        found = None
+        while frame is not None and frame not in self._active:
+            found = found if source.is_users(frame.f_code.co_filename) else frame
+            frame = frame.f_back
+        return found
+
+
+def _globals_used(code: CodeType, scope: dict[str, Any]) -> list[Any]:
+    """By this function, and by those of its module that it calls."""
+    found, waiting = {}, list(_names_in(code))
+    while waiting:
+        if (name := waiting.pop()) not in found and name in scope:
+            found[name] = value = scope[name]
+            if type(value) is FunctionType and value.__globals__ is scope:
+                waiting += _names_in(value.__code__)
+    return list(found.values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each))
+    return (*code.co_names, *inner)

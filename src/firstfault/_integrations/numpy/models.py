@@ -1,0 +1,191 @@
+"""Which variables of a running function hold the model, in a program with no framework to say so.
+
+A model is trained, as `handwritten.learning` finds, and lasts from one iteration to the next. No name is read.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from firstfault import _native
+from firstfault._base import source
+from firstfault._diagnosis.handwritten import syntax, trials
+from firstfault._diagnosis.handwritten.flows import Variable
+from firstfault._diagnosis.handwritten.learning import Learning, learning_in
+from firstfault._diagnosis.handwritten.syntax import Script
+from firstfault._integrations.numpy.statements import REPAIRS, TESTS, attributes_of
+
+_MOST_DEPTH = 3
+
+
+@dataclass
+class Model:
+    """An array or a collection of arrays that the program trains."""
+
+    name: str  # of the variable through which it is reached
+    label: str  # such as `server.weights`
+    value: Any
+    is_federated: bool
+    is_fitted: bool  # to data. Otherwise it may be the state of a solver or a simulation
+    can_roll_back: bool
+
+    def bad_values(self) -> list[Any]:
+        """Without data, some values may fail by design, as in Newton's method from many starts."""
+        bad = _native.bad_values_in(self.value)
+        return [value for value, stats in bad if self.is_fitted or self.is_federated or stats.nan == stats.count > 1]
+
+
+class Variables:
+    """Those of one function or module."""
+
+    def __init__(self, script: Script, scope: ast.AST) -> None:
+        statements = [each for each in syntax.inside(scope) if isinstance(each, ast.stmt)]
+        self.has_loop = any(isinstance(each, syntax.Loop) for each in statements)
+        self._script, self._scope, self._learning = script, scope, learning_in(script)
+        self._flows: dict[str, set[str]] = {}
+        self._born: dict[str, int] = {}  # in how many loops it is first bound
+        self._changed: dict[str, int] = {}  # in how many, at most, it is changed
+        self._rebound: set[str] = set()  # as a whole, in a loop
+        self._tolerated: set[str] = set()
+        self._appended: set[str] = set()
+        self._names: set[str] = set()
+        for statement in statements:
+            self._add(statement, sum(isinstance(each, syntax.Loop) for each in script.around(statement)))
+            self._tolerated |= _filtered_by(script, statement)
+        self._lasting = self._born_at(0)
+        if not any(map(self._changed.get, self._trained())) and any(map(self._learning.is_repetition, statements)):
+            self._lasting += self._born_at(1)
+        passed_over = trials.restarted_in(script, scope) | self._tolerated | (self._appended - self._rebound)
+        self._lasting = [name for name in self._lasting if name not in passed_over]
+        # Beside a model that is replaced as a whole, one that is changed in parts is a store of the clients' own.
+        trained = self._trained()
+        whole = [name for name in trained if name in self._rebound and self._variable(name) in self._learning.federated]
+        self._models = whole or trained
+
+    @property
+    def runs_rounds(self) -> bool:
+        """Whether this is the server of a federation."""
+        learning = self._learning
+        fields = any(variable.scope is None for variable in learning.federated if learning.is_trained(variable))
+        has_model = any(self._variable(name) in learning.federated for name in self._models)
+        is_only_caller = len(learning.flows.callers_of(self._scope)) < 2 and not self._is_called_in_loop()
+        return self.has_loop and (has_model or (fields and is_only_caller))
+
+    def unchanged_in_loops(self) -> list[str]:
+        return [name for name in self.names() if not self._changed.get(name) and name not in self._models]
+
+    def reach(self, names: Iterable[str]) -> set[str]:
+        """The variables that are computed from these, by statements that do not look for NaN."""
+        found: set[str] = set()
+        waiting = list(names)
+        while waiting:
+            fresh = self._flows.get(waiting.pop(), set()) - found
+            found |= fresh
+            waiting += fresh
+        return found
+
+    def names(self) -> list[str]:
+        return sorted(self._names)
+
+    def models(self, value_of: Callable[[str], Any]) -> Iterator[Model]:
+        for name in self._lasting:
+            value = value_of(name)
+            parts = list(_trained_parts(self._learning, name, name, value, _MOST_DEPTH))
+            yield from parts
+            if name in self._models and not parts:
+                yield from _model(self._learning, self._variable(name), name, name, value)
+
+    def bad_models(self, value_of: Callable[[str], Any]) -> Iterator[tuple[Model, list[Any]]]:
+        return ((model, values) for model in self.models(value_of) if (values := model.bad_values()))
+
+    def _variable(self, name: str) -> Variable:
+        return self._learning.flows.variable(name, self._scope)
+
+    def _trained(self) -> list[str]:
+        """What else is handed to clients, beside a model that they step, is the server's bookkeeping."""
+        stepped = [name for name in self._lasting if self._variable(name) in self._learning.stepped]
+        return stepped or [name for name in self._lasting if self._variable(name) in self._learning.handed_out]
+
+    def _is_called_in_loop(self) -> bool:
+        flows = self._learning.flows
+        return any(any(flows.loops_around(caller)) for caller in flows.callers_of(self._scope))
+
+    def _born_at(self, depth: int) -> list[str]:
+        return [name for name in self.names() if self._born.get(name, 0) == depth]
+
+    def _add(self, statement: ast.stmt, depth: int) -> None:
+        nodes = [each for part in syntax.header_of(statement) for each in ast.walk(part)]
+        targets = syntax.targets_of(statement)
+        written = {syntax.root_of(each) for each in targets} - {""}
+        read = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
+        bound = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+        read -= bound - written  # a comprehension's own
+        self._names |= read | written
+        in_place = isinstance(statement, ast.AugAssign)
+        for name in read | (written if in_place else set()):
+            self._born.setdefault(name, 0)  # a global, an argument, or from an earlier cell of a notebook
+        for name in written:
+            self._born.setdefault(name, depth)
+            self._changed[name] = max(depth, self._changed.get(name, 0))
+        if depth and not isinstance(statement, ast.For | ast.Expr):
+            self._rebound |= {each.id for each in targets if isinstance(each, ast.Name)}
+        calls = {each: self._script.library_name(each) for each in nodes if isinstance(each, ast.Call)}
+        if depth and isinstance(statement, ast.Expr) and not {"append", "extend"}.isdisjoint(calls.values()):
+            self._appended |= {each.id for each in targets if isinstance(each, ast.Name)}
+        for call in (call for call, name in calls.items() if name in REPAIRS and name != "where"):
+            self._tolerated |= {each.id for each in call.args if isinstance(each, ast.Name)} - written
+        if (TESTS | REPAIRS).isdisjoint(calls.values()):
+            for name in read:
+                self._flows.setdefault(name, set()).update(written)
+
+
+variables_of = functools.lru_cache(maxsize=256)(Variables)
+
+
+def _filtered_by(script: Script, statement: ast.stmt) -> set[str]:
+    """As by `x[np.isfinite(x)]`: the program expects some of their values to be bad, and picks the others."""
+    found: set[str] = set()
+    for call in (each for part in syntax.header_of(statement) for each in ast.walk(part)):
+        if isinstance(call, ast.Call) and script.library_name(call) in TESTS:
+            user = script.parents[call]
+            while isinstance(user, ast.UnaryOp | ast.BinOp | ast.Tuple):
+                user = script.parents[user]
+            if isinstance(user, ast.Subscript | ast.Assign):
+                found |= {each.id for each in call.args if isinstance(each, ast.Name)}
+    return found.difference(map(syntax.root_of, syntax.targets_of(statement)))
+
+
+def _model(learning: Learning, variable: Variable, name: str, label: str, value: Any) -> Iterator[Model]:
+    """Yield nothing if the program keeps a good version of it aside."""
+    if variable not in learning.backed_up:
+        kinds = variable in learning.federated, variable in learning.fitted
+        yield Model(name, label, value, *kinds, variable in learning.rolled_back)
+
+
+def _trained_parts(learning: Learning, name: str, label: str, value: Any, depth: int) -> Iterator[Model]:
+    """A server holds its model beside other things, and a model may hold its own history."""
+    if not depth or isinstance(value, type) or type(value).__name__ in ("module", "function", "Tensor"):
+        return
+    if type(value) is dict:
+        children = [(f"{label}[{key!r}]", key, part) for key, part in list(value.items())[:256] if type(key) is str]
+    else:
+        children = [(f"{label}.{key}", key, part) for key, part in list(attributes_of(value).items())]
+    readings = [learning, *_learning_of_class(type(value))] if children else []
+    for inner, key, part in children:
+        field = Variable(None, key)
+        parts = list(_trained_parts(readings[-1], name, inner, part, depth - 1))
+        yield from parts
+        if not parts and (reading := next((each for each in readings if each.is_trained(field)), None)):
+            yield from _model(reading, field, name, inner, part)
+
+
+def _learning_of_class(cls: type) -> list[Learning]:
+    """A class from another file of the user's trains its attributes there."""
+    file = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get("__file__")
+    script = syntax.script_of(file) if isinstance(file, str) and source.is_users(file) else None
+    return [learning_in(script)] if script is not None else []

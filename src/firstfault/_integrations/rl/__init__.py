@@ -1,0 +1,1 @@
+"""Watches the environments of reinforcement learning libraries."""

@@ -1,0 +1,34 @@
+"""TensorFlow. `hooks` reach into the framework, `watcher` follows the steps, and `diagnose` finds a fault's origin."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from firstfault._runtime.session import Session
+
+
+def start(session: Session) -> None:
+    from firstfault._integrations.tensorflow import hooks
+
+    hooks.install(session)
+
+
+def steps() -> int | None:
+    """The updates so far, if TensorFlow has trained a model."""
+    watcher = getattr(sys.modules.get(f"{__name__}.hooks"), "watcher", None)
+    return None if watcher is None else watcher.steps or None
+
+
+def examine(error: BaseException) -> None:
+    from firstfault._integrations.tensorflow import hooks
+
+    if hooks.watcher is not None:
+        hooks.watcher.examine(error)
+
+
+def stop() -> None:
+    from firstfault._integrations.tensorflow import hooks
+
+    hooks.remove()

@@ -1,0 +1,101 @@
+"""Finds the bad value behind an exception. It is blamed only if the step gets through once that value is finite."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+from typing import Any
+
+import tensorflow as tf
+
+from firstfault._base import source
+from firstfault._base.findings import Finding
+from firstfault._integrations.tensorflow import tensors
+from firstfault._integrations.tensorflow.diagnose.account import Account
+from firstfault._integrations.tensorflow.diagnose.interpreter import CannotReplay
+from firstfault._integrations.tensorflow.diagnose.investigation import Investigation, undisturbed
+from firstfault._integrations.tensorflow.diagnose.recorder import Cell
+from firstfault._integrations.tensorflow.tape import Refusal, Tape
+
+_MOST_SEARCHED = 200  # an assertion runs more operations, to word its message
+_LINES_OF_A_TEST = 3
+
+
+def explain(tape: Tape, error: BaseException, *, in_function: bool) -> Finding | None:
+    """Return the origin of the bad value without which the step would not have raised, if there is one."""
+    with undisturbed(), contextlib.suppress(Exception):
+        investigation, account = isolate(tape, error, in_function=in_function)
+        investigation.finish(finding := account.finding())
+        return finding
+    return None
+
+
+def isolate(tape: Tape, error: BaseException, *, in_function: bool) -> tuple[Investigation, Account]:
+    """Replay the step up to its exception. Raises `CannotReplay` if no bad value is the cause."""
+    investigation = Investigation(tape, lambda _, variable, cell: None if variable else cell, may_call_python=True)
+    investigation.expects_error = True
+    refusal, tape.refusal = tape.refusal, None
+    if not in_function and refusal and refusal.position == len(tape.entries) and isinstance(error, tf.errors.OpError):
+        _add_to(tape, refusal)
+    elif not in_function:
+        investigation.ends_in_error = _SameAnswer(_test_behind(tape, error))
+    account = investigation.isolate()
+    if not investigation.is_cured_by_healing():
+        raise CannotReplay("it raises without the bad value too")
+    return investigation, account
+
+
+def _add_to(tape: Tape, refusal: Refusal) -> None:
+    """An operation that raises is never heard, so it joins the tape as a traced function of its operands."""
+    leaves = tf.nest.flatten(refusal.arguments)
+    operands = [each for each in leaves if tensors.is_tensor(each)]
+
+    def call(*given: Any) -> Any:
+        rest = iter(given)
+        arguments = [next(rest) if tensors.is_tensor(each) else each for each in leaves]
+        return refusal.function(**tf.nest.pack_sequence_as(refusal.arguments, arguments))
+
+    graph = tf.function(call, autograph=False).get_concrete_function(*operands).graph
+    entry = tape.add(graph, [*operands, *graph.external_captures], None, [])
+    tape.entries[-1] = entry._replace(stack=refusal.stack)
+
+
+def _test_behind(tape: Tape, error: BaseException) -> list[int]:
+    """Return the positions of the entries that ran on the line that raised, or just before its `raise`."""
+    places = [frame for frame in _traceback_of(error) if source.is_users(frame.tb_frame.f_code.co_filename)]
+    code, line, offset = places[-1].tb_frame.f_code, places[-1].tb_lineno, places[-1].tb_lasti
+    first = line - (_LINES_OF_A_TEST if dis.opname[code.co_code[offset]] == "RAISE_VARARGS" else 0)
+    found = []
+    for position in reversed(range(len(tape.entries))[-_MOST_SEARCHED:]):
+        frames = tape.entries[position].stack.frames()
+        if not any(each is code and first <= source.frame_at(each, at).line <= line for each, at, _ in frames):
+            break
+        found.append(position)
+    if not found:
+        raise CannotReplay("the line that raised read no tensor")
+    return found
+
+
+def _traceback_of(error: BaseException) -> list[Any]:
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+class _SameAnswer:
+    """Says whether a replay would raise: it does if the program's test gives the answer that it first gave."""
+
+    def __init__(self, positions: list[int]) -> None:
+        self._positions = positions
+        self._answer: tuple[int, bool] | None = None
+
+    def __call__(self, position: int, results: list[Cell]) -> bool:
+        if position not in self._positions or len(results) != 1 or (tensor := results[0].tensor) is None:
+            return False
+        if tensor.dtype != tf.bool or tensor._num_elements() != 1:
+            return False
+        answer = (position, bool(tensors.on_host(tensor).all()))
+        self._answer = self._answer or answer
+        return answer == self._answer

@@ -1,0 +1,104 @@
+"""The diagnosis of a step that another adapter has watched, as Keras's does."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from firstfault._base.findings import Finding
+from firstfault._base.source import Place
+from firstfault._integrations.tensorflow import checks, hooks, variables
+from firstfault._integrations.tensorflow.diagnose import exceptions
+from firstfault._integrations.tensorflow.diagnose.investigation import Investigation, picker
+from firstfault._integrations.tensorflow.judge import Judge
+from firstfault._integrations.tensorflow.tape import Tape
+from firstfault._integrations.tensorflow.watcher import Watcher
+
+if TYPE_CHECKING:
+    from firstfault._integrations.keras.checks import Symptom
+    from firstfault._runtime.session import Session
+
+
+class _Keeper(Judge):
+    """It judges nothing, and keeps the tapes of one thread."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.handler.disabled = True
+        self.tapes: list[Tape] = []
+        self.error: Exception | None = None  # that the step raised
+        self.has_failed_call = False
+        self._thread = threading.current_thread()
+
+    def close(self, tape: Tape, *_: Any, **__: Any) -> None:
+        if threading.current_thread() is self._thread and tape not in self.tapes:
+            self.tapes.append(tape)
+
+    def raised(self, tape: Tape, error: Exception) -> None:
+        self.has_failed_call = True
+        self.close(tape)
+
+
+def explain_step(
+    step: Callable[[], object], symptom: Symptom, place: Place, witness: Callable[[Any], None]
+) -> Finding | None:
+    """`step` is taken once more, and taped this time."""
+    reason: Exception | None = None
+    if (keeper := _taped(step, may_raise=symptom.role == "error")) is None:
+        return None
+    for tape in keeper.tapes if symptom.role != "error" else keeper.tapes[-1:] if keeper.error else ():
+        try:
+            with np.errstate(all="ignore"):
+                if keeper.error is None:
+                    account = _investigation(tape, symptom).isolate()
+                else:
+                    _, account = exceptions.isolate(tape, keeper.error, in_function=keeper.has_failed_call)
+                witness(account)
+                finding = account.finding()
+        except Exception as failure:  # an eager step with two optimizers has two tapes
+            reason = failure
+            continue
+        whole = Place(finding.stack).inside(place)
+        finding.location, finding.stack, finding.context = whole.location, whole.stack, place.context
+        return finding
+    if reason is not None:
+        raise reason
+    return None
+
+
+def _investigation(tape: Tape, symptom: Symptom) -> Investigation:
+    variable = None if symptom.variable is None else variables.notice(symptom.variable._value)
+    own = checks.Symptom("loss" if variable is None else symptom.role, variable, symptom.stats)
+    if variable in tape.after and symptom.role == "parameter":
+        own = checks.symptom_in(tape, variable, tape.after[variable]) or own
+    picks = [picker(tape, own)]
+    if symptom.invalid is None:  # a bad loss is a fault even where the gradients are mended
+        picks.append(picker(tape, checks.Symptom("loss", None, symptom.stats)))
+
+    def pick(*given: Any) -> Any:
+        return next(filter(None, (each(*given) for each in picks)), None)
+
+    investigation = Investigation(tape, pick, loss_too=symptom.invalid is None, may_call_python=True)
+    if variable is None:
+        investigation.last_resort = lambda recorder: recorder.bad_gradient or recorder.bad_loss
+    return investigation
+
+
+def _taped(step: Callable[[], object], *, may_raise: bool) -> _Keeper | None:
+    if (usual := hooks.watcher) is None:
+        return None
+    hooks.watcher = taper = Watcher(usual.session)
+    taper.judge = keeper = _Keeper(usual.session)
+    try:
+        step()
+    except Exception as error:
+        if not may_raise:
+            raise
+        keeper.error = error
+    finally:
+        hooks.watcher = usual
+        taper.finish()
+    return keeper

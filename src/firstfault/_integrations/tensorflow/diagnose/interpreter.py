@@ -1,0 +1,308 @@
+"""Runs a tape one operation at a time, going into its functions, branches and loops. It writes only to copies."""
+
+from __future__ import annotations
+
+import collections
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from firstfault._base import isolation
+from firstfault._diagnosis.search.tracing import Key
+from firstfault._integrations.tensorflow import functions, taps, tensors, variables
+from firstfault._integrations.tensorflow.diagnose.graphs import Plan
+from firstfault._integrations.tensorflow.diagnose.recorder import Cell, Recorder
+from firstfault._integrations.tensorflow.diagnose.sites import Site
+from firstfault._integrations.tensorflow.kernels import Effect, effect_of
+from firstfault._integrations.tensorflow.tape import Tape
+from firstfault._integrations.tensorflow.variables import Variable
+from firstfault._native import Source
+
+Rounds = tuple[int, ...]
+_UNCHANGED = ("Identity", "IdentityN", "StopGradient", "Snapshot", "PreventGradient", "PlaceholderWithDefault")
+_SHARED = ("CollectiveReduce", "CollectiveReduceV2", "NcclAllReduce")
+_CHECKS = ("CheckNumerics", "CheckNumericsV2", "DebugNumericSummaryV2")
+_HARMLESS = ("LookupTableFind", "LookupTableSize")
+_PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+
+
+class CannotReplay(Exception):
+    pass
+
+
+class Found(Exception):
+    """Ends a replay at its symptom."""
+
+    def __init__(self, cell: Cell, name: str) -> None:
+        self.cell, self.name = cell, name
+
+
+@dataclass
+class Shared:
+    """What is kept from one replay to the next."""
+
+    tape: Tape
+    may_call_python: bool
+    deadline: float = 0.0
+    sites: dict[int, Site] = field(default_factory=dict)
+    plans: dict[Any, Plan] = field(default_factory=dict)
+    constants: dict[Site, Any] = field(default_factory=dict)
+    draws: dict[object, list[Any]] = field(default_factory=dict)  # random numbers, which cannot be the step's own
+
+
+class Interpreter:
+    """`heard` is told of each write to a variable, and of each of the program's own checks. It may raise."""
+
+    def __init__(
+        self,
+        shared: Shared,
+        recorder: Recorder,
+        others: Mapping[Key, Any],
+        heard: Callable[[Variable | None, Cell], None],
+    ) -> None:
+        self._shared, self._tape, self._recorder, self._others = shared, shared.tape, recorder, others
+        self._heard = heard
+        self._state: dict[Variable, Cell] = {}
+        self._taken: collections.Counter[object] = collections.Counter()
+        self._constants: dict[Site, Cell] = {}
+
+    def run(self, ends_in_error: Callable[[int, list[Cell]], bool] | None = None) -> None:
+        """`ends_in_error` is given each entry's position and results, and says whether the program raises at them."""
+        tape, cells = self._tape, dict[int, Cell]()
+        uses = collections.Counter(key for entry in tape.entries for key in entry.inputs)
+        losses = {each.tensor for each in tape.losses}
+        for position, entry in enumerate(tape.entries):
+            site = self._shared.sites.get(position) or self._shared.sites.setdefault(position, Site(tape, entry))
+            for key in entry.inputs:
+                if key not in cells:
+                    cells[key] = self._outsider(key, tape.outside[key], site)
+            inputs = [cells[key] for key in entry.inputs]
+            results = self._graph(entry.kind, inputs, site, ()) if site.kind == "Call" else self._op(site, inputs, ())
+            if ends_in_error is not None and ends_in_error(position, results):
+                raise AssertionError("the program's own test fails")
+            for key, cell in zip(entry.outputs, results, strict=False):
+                if key in losses:
+                    self._recorder.notice_loss(cell)
+                if uses[key]:
+                    cells[key] = cell
+                elif cell.from_gradient and self._recorder.is_suspect(cell):
+                    self._recorder.lost_gradient = self._recorder.lost_gradient or cell
+            uses.subtract(entry.inputs)
+            for key in entry.inputs:
+                if not uses[key]:
+                    cells.pop(key, None)
+
+    def _outsider(self, key: Key, tensor: Any, site: Site) -> Cell:
+        if tensor.dtype == tf.resource:
+            return Cell(tensor, inside=variables.known.get(tensor._id))
+        if not tensors.is_numeric(tensor) and tensor.dtype != tf.string:
+            return Cell(tensor)
+        # An eager operation reads a variable that it is given without telling.
+        variable = None if site.kind == "Call" else self._variable_holding(tensor)
+        if variable is not None:
+            return self._recorder.arrive(variable, tensor, _source_of(variable), site, variable.name)
+        if not tensor.shape.rank and not tensors.stats_of(tensor).nan:
+            return Cell(tensor, literal=True)
+        source = Source.batch if tensor.shape.rank and not site.backward else Source.tensor
+        return self._recorder.arrive(key, self._others.get(key, tensor), source, site)
+
+    def _variable_holding(self, tensor: Any) -> Variable | None:
+        for variable, value in self._tape.before.items():
+            is_alike = variable.is_parameter and value.dtype == tensor.dtype and value.shape == tensor.shape
+            if is_alike and np.shares_memory(tensors.on_host(value), tensors.on_host(tensor)):
+                return variable
+        return None
+
+    def _graph(self, graph: Any, given: Sequence[Cell], site: Site, rounds: Rounds) -> list[Cell]:
+        plan = self._shared.plans.get(graph) or self._shared.plans.setdefault(graph, Plan(graph))
+        cells, uses, missing = dict(zip(plan.inputs, given, strict=False)), plan.uses.copy(), Cell(None)
+        for op, inputs, outputs in plan.steps:
+            results = self._op(site.inner(op), [cells.get(each, missing) for each in inputs], rounds)
+            for name, cell in zip(outputs, results, strict=False):
+                if name in plan.losses:
+                    self._recorder.notice_loss(cell)
+                if uses[name]:
+                    cells[name] = cell
+            for name in inputs:
+                uses[name] -= 1
+                if not uses[name]:
+                    cells.pop(name, None)
+        return [cells.get(each, missing) for each in plan.outputs]
+
+    def _op(self, site: Site, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
+        kind = site.kind
+        if kind in _UNCHANGED:
+            return inputs
+        if kind in _SHARED:  # each replica keeps its own part, so a bad one still reaches that replica's weights
+            return inputs[:1]
+        if kind == "Const":
+            return [self._constants.get(site) or self._constants.setdefault(site, self._constant(site))]
+        if time.monotonic() > self._shared.deadline:
+            raise CannotReplay("it takes too long, one operation at a time")
+        if kind in functions.BODIES:
+            return self._nested(site, inputs, rounds)
+        if kind in _CHECKS:
+            self._heard(None, inputs[0])
+            return inputs
+        if kind == "Assert" and inputs[0].tensor is not None and not _known(inputs[0]).all():
+            raise AssertionError("one of its assertions fails")
+        if kind in ("IteratorGetNext", "IteratorGetNextAsOptional"):
+            return self._next_batch(site)
+        if kind == "OptionalGetValue" and inputs[0].inside is not None:
+            return self._contents(site, inputs[0])
+        effect = effect_of(kind)
+        if effect is Effect.READS or effect is Effect.WRITES:
+            return self._on_variables(site, inputs, rounds, writes=effect is Effect.WRITES)
+        if (lost := next((each for each in inputs if each.tensor is None), None)) is not None:
+            return [lost] * site.count
+        given = [each.tensor for each in inputs]
+        may_run = kind.startswith(_HARMLESS) or (kind in _PYTHON and site.count and self._shared.may_call_python)
+        if effect is Effect.FOREIGN and not may_run:
+            if "seed2" not in site.settings or not site.count or "Dataset" in kind or "Cudnn" in kind:
+                return [Cell(None, inside=f"its {kind} cannot be run twice")] * site.count
+            made = self._drawn(site, given, rounds)
+        elif kind in _PYTHON:
+            try:
+                made = isolation.guarded(lambda: tensors.run(kind, given, site.attrs, site.count))
+            except isolation.NotRepeatable as error:
+                return [Cell(None, inside=str(error))] * site.count
+        else:
+            made = tensors.run(kind, given, site.attrs, site.count)
+        outputs = self._recorder.record(site, rounds, inputs, made)
+        if kind == "TensorListPushBack":  # how a loop keeps its values for the backward pass
+            outputs[0].inside = (inputs[1], inputs[0].inside)
+        elif kind == "TensorListPopBack" and inputs[0].inside is not None:
+            outputs[1], outputs[0].inside = inputs[0].inside
+        elif kind == "OptionalFromValue":
+            outputs[0].inside = inputs
+        return outputs
+
+    def _constant(self, site: Site) -> Cell:
+        if (tensor := self._shared.constants.get(site)) is None:
+            tensor = self._shared.constants[site] = _value_of_constant(site.op)
+        if not tensor.shape.rank or not tensors.is_numeric(tensor):
+            return Cell(tensor, literal=tensors.is_numeric(tensor))
+        return self._recorder.arrive(site, tensor, Source.tensor, site)
+
+    def _drawn(self, site: Site, given: list[Any], rounds: Rounds) -> list[Any]:
+        """With seeds of its own, so that no stream of the program's moves on."""
+        key = (site, rounds, *(tensors.on_host(each).tobytes() for each in given))
+        if key not in self._shared.draws:
+            settings = site.settings | {"seed": secrets.randbits(31) + 1, "seed2": secrets.randbits(31)}
+            attrs = tuple(part for each in settings.items() for part in each)
+            self._shared.draws[key] = tensors.run(site.kind, given, attrs, site.count)
+        return self._shared.draws[key]
+
+    def _nested(self, site: Site, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
+        bodies = functions.bodies_of(site.op)
+        if site.kind in functions.CALLS:
+            return self._graph(bodies[0], inputs, site, rounds)
+        if site.kind.endswith("Dataset"):
+            self._over_dataset(site, bodies[0], inputs[1:], rounds)
+            return [Cell(None, inside="it uses the result of a loop over a dataset")] * site.count
+        if not site.kind.endswith("While"):
+            flag = _known(inputs[0])
+            chosen = int(not flag.all()) if site.kind.endswith("If") else int(flag)
+            return self._graph(bodies[chosen if 0 <= chosen < len(bodies) else -1], inputs[1:], site, rounds)
+        count = 0
+        while _known(self._graph(bodies[0], inputs, site, rounds)[0]).all():
+            inputs, count = self._graph(bodies[1], inputs, site, (*rounds, count)), count + 1
+        return inputs
+
+    def _over_dataset(self, site: Site, body: Any, inputs: list[Cell], rounds: Rounds) -> None:
+        if (tap := taps.of(body).get(taps.ELEMENT)) is None:
+            return
+        count = len(site.settings["Tstate"])
+        state, captured = inputs[:count], inputs[count:]
+        for number, batch in list(enumerate(self._tape.batches.get(tap, [])))[self._taken[tap] :]:
+            self._taken[tap] += 1
+            element = [self._outsider((tap, number, at), each, site) for at, each in enumerate(batch)]
+            state = self._graph(body, [*state, *element, *captured], site, (*rounds, number))[:count]
+
+    def _next_batch(self, site: Site) -> list[Cell]:
+        tap = taps.of(site.op.graph).get(site.op.name)
+        if tap is None:
+            raise CannotReplay("it takes its batch from an iterator, and was traced before the watching began")
+        number, batches = self._taken[tap], self._tape.batches.get(tap, [])
+        self._taken[tap] += 1
+        if number >= len(batches):
+            raise CannotReplay(f"only the first {len(batches)} batches of the call were kept")
+        if site.kind == "IteratorGetNextAsOptional":
+            return [Cell(batches[number][0], inside=(tap, number))]
+        return [self._outsider((tap, number, at), each, site) for at, each in enumerate(batches[number])]
+
+    def _contents(self, site: Site, optional: Cell) -> list[Cell]:
+        if isinstance(optional.inside, list):
+            return optional.inside
+        batch = tensors.run(site.kind, [optional.tensor], site.attrs, site.count)
+        return [self._outsider((*optional.inside, at), each, site) for at, each in enumerate(batch)]
+
+    def _on_variables(self, site: Site, inputs: list[Cell], rounds: Rounds, *, writes: bool) -> list[Cell]:
+        given = {at: each.inside for at, each in enumerate(inputs) if isinstance(each.inside, Variable)}
+        if 0 not in given:
+            return [Cell(None, inside="it uses a variable that was not seen")] * site.count
+        values = [self._value_of(given[at], site) if at in given else each for at, each in enumerate(inputs)]
+        if site.kind == "ReadVariableOp":
+            return values
+        lost = next((each for each in values if each.tensor is None), None)
+        if lost is not None or site.kind == "AssignVariableOp":
+            results = [lost] * (site.count + len(given)) if lost is not None else [values[1]]
+        else:
+            scratch = {at: _scratch(values[at].tensor) for at in given}
+            operands = [scratch.get(at, each.tensor) for at, each in enumerate(values)]
+            made = tensors.run(site.kind, operands, site.attrs, site.count)
+            made += [given[at].read(each) for at, each in scratch.items() if writes]
+            results = self._recorder.record(site, rounds, values, made)
+        for variable, cell in zip(given.values(), results[site.count :], strict=False):
+            self._write(variable, cell)
+        return results[: site.count]
+
+    def _value_of(self, variable: Variable, site: Site) -> Cell:
+        if variable not in self._state:
+            if variable not in self._tape.before:
+                raise CannotReplay("there was no room to keep the variables as they were before it")
+            value = self._tape.before[variable]
+            self._state[variable] = self._recorder.arrive(variable, value, _source_of(variable), site, variable.name)
+        return self._state[variable]
+
+    def _write(self, variable: Variable, cell: Cell) -> None:
+        if cell.tensor is None:
+            if variable.is_parameter:
+                _known(cell)
+            self._state[variable] = cell
+            return
+        if variable.is_counter:
+            self._recorder.updates += 1
+            self._recorder.bad_loss, self._recorder.in_model, self._recorder.has_backward = None, False, False
+        self._heard(variable, cell)
+        if variable.is_parameter:  # the next update starts afresh
+            cell = Cell(cell.tensor, cell.value, from_state=True, norm=cell.norm)
+        self._state[variable] = cell
+
+
+def _source_of(variable: Variable) -> Source:
+    return Source.parameter if variable.is_parameter else Source.buffer
+
+
+def _known(cell: Cell) -> np.ndarray:
+    if cell.tensor is None:
+        raise CannotReplay(cell.inside or "it needs a value that was not kept")
+    return tensors.on_host(cell.tensor)
+
+
+def _value_of_constant(op: Any) -> Any:
+    proto = tensors.tensor_of(op.get_attr("value").SerializeToString())
+    return tensors.run("ParseTensor", [proto], ("out_type", op.get_attr("dtype").as_datatype_enum))[0]
+
+
+def _scratch(value: Any) -> Any:
+    attrs = ("dtype", value.dtype.as_datatype_enum, "shape", value.shape, "shared_name", context.anonymous_name())
+    handle = tensors.run("VarHandleOp", [], attrs)[0]
+    tensors.assign(handle, value)
+    return handle

@@ -1,0 +1,207 @@
+"""Where an operation came from: the user's line, the function that was called there, the layer and the pass."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sys
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import ops
+
+from firstfault._base import source
+from firstfault._base.findings import Frame
+from firstfault._base.source import Place
+from firstfault._integrations.tensorflow import functions, kernels
+from firstfault._integrations.tensorflow.tape import Entry, Tape
+from firstfault._native import instances_of
+
+# The files of the functions that a user calls by name.
+_LIBRARY = re.compile(
+    r"/tensorflow/python/ops/(?!weak_tensor|resource_var|variables|custom_grad|cond|while|control_flow|tensor_math)"
+    r"|/keras/src/(ops/(?!operation|function)|losses/losses|activations/)|/tf_keras/src/(losses|backend|activations)"
+)
+_MACHINERY = ("wrapper", "call", "decorated", "convert_to_tensor", "compute_output_spec", "cond", "while_loop", "rnn")
+_DIFFERENTIATES = ("imperative_grad", "_GradientsHelper")
+_CUSTOM = ("tape_grad_fn", "actual_grad_fn")
+_SPELLINGS = {
+    **dict.fromkeys(("truediv", "divide", "true_divide", "real_div"), "div"),
+    **dict.fromkeys(("mat_mul", "batch_mat_mul"), "matmul"),
+    **dict.fromkeys(("add_n", "bias_add"), "add"),
+    "multiply": "mul",
+    "subtract": "sub",
+    "power": "pow",
+    "select": "where",
+    "strided_slice": "index",
+}
+_KERNELS = {
+    "inv": "reciprocal",
+    "floor_mod": "remainder",
+    "l2_loss": "norm",
+    "squared_difference": "mse_loss",
+    "fused_batch_norm": "batch_norm",
+    "self_adjoint_eig": "eigh",
+    "matrix_inverse": "inv",
+    "euclidean_norm": "norm",
+    "matrix_determinant": "det",
+    "assign_add_variable_op": "add",
+    "assign_sub_variable_op": "sub",
+    "unsorted_segment_sum": "scatter_add",
+    "segment_sum": "scatter_add",
+    "log_matrix_determinant": "slogdet",
+}
+
+
+class Site:
+    """One operation, as it is reached through those that enclose it. It is the same in every round of a loop."""
+
+    def __init__(self, tape: Tape, entry: Entry, op: Any = None, outer: Site | None = None) -> None:
+        self.tape, self.entry, self.op, self.outer = tape, entry, op, outer
+        is_call = op is None and not isinstance(entry.kind, str | bytes)
+        self.kind: str = op.type if op is not None else "Call" if is_call else kernels.name_of(entry.kind)
+        self.count = len(entry.outputs if op is None else op.outputs)
+        self._inner: dict[object, Site] = {}
+
+    def inner(self, op: Any) -> Site:
+        if (site := self._inner.get(op)) is None:
+            site = self._inner[op] = Site(self.tape, self.entry, op, self)
+        return site
+
+    @functools.cached_property
+    def attrs(self) -> tuple[Any, ...]:
+        if self.op is None:
+            given = zip(self.entry.attrs[::2], self.entry.attrs[1::2], strict=True) if self.entry.attrs else ()
+            return tuple(part for each in given if each[1] is not None for part in each)
+        definition = kernels.definition_of(self.kind)
+        return tuple(part for each in definition.attr for part in (each.name, _plain(self.op.get_attr(each.name))))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(zip(self.attrs[::2], self.attrs[1::2], strict=True))
+
+    @functools.cached_property
+    def frames(self) -> list[Frame]:
+        """Outermost first, with the framework's own."""
+        if self.outer is None:
+            return [source.frame_at(code, offset) for code, offset, _ in reversed(self.entry.stack.frames())]
+        traced = [Frame(each.name, each.filename, each.lineno) for each in self.op.traceback or ()]
+        starts = [at for at, each in enumerate(traced) if each.function == "func_graph_from_py_func"]
+        # The gradient of a function that an eager tape has called is built in another way.
+        starts = starts or [at for at, each in enumerate(traced) if each.function == "_GradientsHelper"]
+        return [*self.outer.frames, *traced[starts[-1] if starts else len(traced) :]]
+
+    @functools.cached_property
+    def backward(self) -> bool:
+        if self.outer is None:
+            return any(code.co_name in _DIFFERENTIATES for code, _, _ in self.entry.stack.frames())
+        if self.outer.backward or functions.is_backward(self.op.name):
+            return True
+        # Sums of gradients and custom gradients have ordinary names.
+        return self.op.graph in functions.marks and any(each.name in _DIFFERENTIATES for each in self.op.traceback)
+
+    @functools.cached_property
+    def differentiates(self) -> frozenset[str]:
+        """The kinds of operation whose gradient this may be part of."""
+        known = _gradient_functions()
+        starts = [at for at, each in enumerate(self.frames) if each.function in _DIFFERENTIATES]
+        keys = ((each.file, each.function) for each in self.frames[starts[-1] if starts else 0 :])
+        return next((known[each] for each in keys if each in known), frozenset())
+
+    @functools.cached_property
+    def custom(self) -> bool:
+        """Whether it is part of a gradient that the program wrote itself."""
+        return any(each.function in _CUSTOM for each in self.frames)
+
+    def custom_name(self) -> str:
+        """The function that the gradient is defined in."""
+        start = max(at for at, each in enumerate(self.frames) if each.function in _CUSTOM)
+        frame = next((each for each in self.frames[start:] if not source.is_plumbing(each.file)), None)
+        lines = linecache.getlines(frame.file)[: frame.line] if frame else []
+        decorated = re.findall(r"custom_gradient\s+def (\w+)", "".join(lines))
+        return decorated[-1] if decorated else "a custom function"
+
+    def differentiated_name(self) -> str | None:
+        """For a gradient that shares no value with its forward operation."""
+        return _kernel_of(min(self.differentiates, key=len)) if self.differentiates else None
+
+    @property
+    def kernel(self) -> str:
+        return _kernel_of(self.kind)
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The function that the program called, or that a layer did."""
+        inner = [at for at, each in enumerate(self.frames) if _is_callers(each)]
+        called = (each.function for each in self.frames[inner[-1] + 1 if inner else 0 :] if _LIBRARY.search(each.file))
+        name = next((each for each in called if each[0] not in "_<" and each not in _MACHINERY), "")
+        return _spelled(name.removeprefix("reduce_").removesuffix("_wrapper")) or self.kernel
+
+    @property
+    def scopes(self) -> list[str]:
+        if self.outer is None:
+            return self.entry.scope.split("/")
+        own = self.op.name.split("/")[:-1]
+        return own if own and own[0] in self.outer.scopes else [*self.outer.scopes, *own]
+
+    def module(self, layers: set[str]) -> str | None:
+        """Keras names a scope after each layer, and TensorFlow numbers the second use of a name."""
+        names = (each if each in layers else re.sub(r"_\d+$", "", each) for each in self.scopes)
+        return "/".join(dict.fromkeys(each for each in names if each in layers)) or None
+
+    def place(self) -> Place:
+        stack: list[Frame] = []
+        inside_branch = False
+        for frame in self.frames:
+            inside_branch |= "control_flow" in frame.file
+            if not source.is_hidden(frame.file) and "__autograph_generated" not in frame.file:
+                if inside_branch and stack and (stack[0].function, stack[0].file) == (frame.function, frame.file):
+                    del stack[0]  # AutoGraph made a function of the body of an `if` or a loop
+                stack.insert(0, frame)
+                inside_branch = False
+        return Place(stack, self.tape.place(self.entry).context)
+
+    def mentions(self, *words: str) -> bool:
+        texts = (each.function.lower() + os.path.basename(each.file) for each in self.frames)
+        return any(word in text for text in texts for word in words)
+
+
+def layer_names() -> set[str]:
+    homes = (sys.modules.get(name) for name in ("keras.src.layers.layer", "tf_keras.src.engine.base_layer"))
+    found = instances_of(tf.Module, *(home.Layer for home in homes if home is not None))
+    return {str(getattr(each, "name", "")) for each in found} - {""}
+
+
+def _is_callers(frame: Frame) -> bool:
+    return not source.is_plumbing(frame.file) or (frame.function == "call" and "/layers/" in frame.file)
+
+
+def _kernel_of(kind: str) -> str:
+    """As the engine's rules name it."""
+    name = _spelled(re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])|(?<=L2)", "_", kind).lower())
+    return _KERNELS.get(name, re.sub(r"_grad$", "_backward", name))
+
+
+def _spelled(name: str) -> str:
+    name = re.sub(r"_v\d$", "", name)
+    return _SPELLINGS.get(name, name)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    if isinstance(value, tf.DType):
+        return value.as_datatype_enum
+    return tf.TensorShape(value) if type(value).__name__ == "TensorShapeProto" else value
+
+
+@functools.cache
+def _gradient_functions() -> dict[tuple[str, str], frozenset[str]]:
+    known: dict[tuple[str, str], frozenset[str]] = {}
+    for kind in ops._gradient_registry.list():
+        if (code := getattr(ops._gradient_registry.lookup(kind), "__code__", None)) is not None:
+            key = (code.co_filename, code.co_name)
+            known[key] = known.get(key, frozenset()) | {kind}
+    return known

@@ -1,0 +1,344 @@
+"""Decides what is a fault, has it diagnosed, and then does whatever the run's policy says.
+
+The code for the diagnosis is imported at the first fault, so that a healthy run does not wait for it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from firstfault import _native
+from firstfault._base import source
+from firstfault._base.findings import Finding
+from firstfault._diagnosis.policy.damage import FINITE_DAMAGE
+from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
+from firstfault._diagnosis.policy.last_good import save_arrays
+from firstfault._diagnosis.search import run_context
+from firstfault._integrations.tensorflow import checks, tensors
+from firstfault._integrations.tensorflow.checks import Symptom
+from firstfault._integrations.tensorflow.functions import State
+from firstfault._integrations.tensorflow.tape import Loss, Tape
+from firstfault._integrations.tensorflow.variables import Variable
+from firstfault._native import Stats
+
+if TYPE_CHECKING:
+    from firstfault._runtime.session import Session
+
+_MOST_MENTIONS, _MOST_SEARCHED = 4, 5000
+_FREE_REPLAYS = 4  # that show no overflow; after them, one is allowed whenever the run has doubled in length
+# A search for the loss scale is over long before either: below 1, it is not what makes a gradient overflow.
+_MANY, _ENDLESS, _TINY_SCALE = 20, 100, 2.0**-6
+
+
+@dataclass
+class Progress:
+    """One model's training."""
+
+    history: _native.History = field(default_factory=_native.History)
+    is_recorded: bool = False
+    still: set[int] = field(default_factory=set)  # the variables that the last step moved as gradients of 0 would
+    idle_replays: int = 0
+    next_replay: int = 0
+    wasted: int = 0  # steps in a row that changed no weight
+    training: int | None = None  # its number in the session's `DamageLog`
+
+
+class Judge:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.steps = 0
+        self.handler = FaultHandler(session)
+        self._mentions = 0  # of losses that harmed nothing
+        self._state_replays = 0  # the steps that spoiled a variable of no known part
+        self._progress: weakref.WeakKeyDictionary[Variable, Progress] = weakref.WeakKeyDictionary()
+        self._earlier: tuple[Tape, Symptom] | None = None  # the last step that spoiled a variable of no known part
+        self._skipped: tuple[Tape, int, float] | None = None  # the last step, while a loss scaler has skipped them all
+        self._raised: tuple[Tape, int] | None = None  # a call that failed, and the id of its exception
+
+    @property
+    def resting(self) -> bool:
+        """Whether this thread is to report nothing."""
+        return self.handler.is_quiet
+
+    def written(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
+        """An operation or a function has written these. `found` describes the floats among them."""
+        if tape.dropped_at is not None:
+            self._keep_dropping(tape, written, found)
+            return
+        tape.written.update(written)
+        tape.after.update(found)
+        is_update = any(each in tape.sources for each in found)
+        if is_update and not tape.has_update and self.handler.is_following:
+            from firstfault._integrations.tensorflow import follow_up
+
+            follow_up.at_update(self.handler, tape)
+        if is_update:
+            tape.has_update, tape.quiet_since = True, (len(tape.entries), tape.held)
+        if self.resting:
+            return
+        for variable, stats in found.items():
+            is_unusual = stats.bad or (variable.squares and stats.min < 0)
+            if is_unusual and (symptom := checks.symptom_in(tape, variable, stats)) is not None:
+                tape.suspects.append(symptom)
+        if is_update:
+            self._settle(tape)
+        elif len(found) == 1 and next(iter(found)).is_loss_scale and not tape.has_update:
+            self._tally(tape, True, next(iter(found.values())).max)
+
+    def close(self, tape: Tape, state: State | None, ending: bool = False) -> None:
+        """`state` is that of the function, if the step was one call."""
+        if not tape.has_update or tape.dropped_at is not None:
+            return
+        is_wasted = any(each.is_guarded for each in tape.functions) and checks.changed_nothing(tape)
+        self._count(tape.updates if tape.counts else int(not is_wasted))
+        if self.resting or self.session.stopped:
+            return
+        scale = None if state is None or state.loss_scale is None else tape.after.get(state.loss_scale)
+        self._tally(tape, is_wasted, None if scale is None else scale.max)
+        if state is None and any(each.is_loss_scale for each in tape.before):
+            return
+        rate = math.nan if state is None or state.rate is None else tensors.number_in(tape.before[state.rate])
+        losses = [each for each in tape.losses if not each.is_bad] or [Loss(None, math.nan, False, list(tape.sources))]
+        for loss in {each.sources[0]: each for each in losses}.values():
+            history = self._history_of(tape, loss.sources)
+            if history.add(tape.number, loss.value, rate, math.nan, None, b"") and (found := history.diverged([])):
+                self.handler.note(run_context.blow_up(found, tape.place()))
+
+    def raised(self, tape: Tape, error: Exception) -> None:
+        self._fetch_batches(tape)
+        self._raised = (tape, id(error))
+
+    def examine(self, heard: Tape | None, error: BaseException) -> None:
+        """Look for a bad value behind an exception that nothing caught."""
+        in_function = self._raised is not None and self._raised[1] == id(error)
+        tape = self._raised[0] if self._raised and in_function else heard
+        if tape is None or not tape.entries or self.resting:
+            return
+        from firstfault._integrations.tensorflow.diagnose.exceptions import explain
+
+        if (finding := explain(tape, error, in_function=in_function)) is not None:
+            self.handle(Incident(self._with_history(tape, finding), fatal=True))
+
+    def handle(self, incident: Incident) -> Action:
+        """Hand a fault to the handler. Raises if the run is to stop."""
+        run_context.find_round_and_client(incident.finding)
+        self.session.record("tensorflow")
+        return self.handler.handle(incident)
+
+    def abandoned(self, tape: Tape) -> None:
+        """At the end, judge a step that never came to its update: the program may have given up at its loss."""
+        from firstfault._diagnosis.policy import giving_up, program
+
+        places = (tape.place(entry) for entry in reversed(tape.entries[:_MOST_SEARCHED]))
+        place = next((each for each in places if program.loops_of(each.stack)), None)
+        if self.resting or place is None or not giving_up.gives_up(place.stack, place.stack):
+            return
+        from firstfault._integrations.tensorflow.diagnose.investigation import failed_check
+
+        if (finding := failed_check(tape)) is not None:
+            self.session.record("tensorflow")
+            trainings = [self._progress[each].training for each in tape.before if each in self._progress]
+            self.handler.gave_up(Incident(finding, place=place, trainings=trainings))
+
+    def finish(self) -> None:
+        skipped, self._earlier, self._raised, self._skipped = self._skipped, None, None, None
+        if skipped is None or self.steps or self.resting:
+            return
+        from firstfault._integrations.tensorflow.diagnose.investigation import endless_skipping
+
+        if (finding := endless_skipping(*skipped)) is None:
+            return
+        # An overflow in the backward pass is what a lower scale cures.
+        if finding.phase == "backward" and any(f"({code})" in finding.cause for code in ("FF0001", "FF0202", "FF0304")):
+            self.handler.note(finding)
+        else:
+            self.handle(Incident(finding, ending=True, final=True))
+
+    def _settle(self, tape: Tape) -> None:
+        """A parameter has just been written."""
+        suspects, tape.suspects = tape.suspects, []
+        if any(each.is_bad for each in tape.losses) and self._went_on_with_bad_loss(tape):
+            if self.handler.is_lenient and all(each.role == "other" for each in suspects):
+                self._mention_loss(tape)
+            else:
+                suspects.append(Symptom("loss", None, Stats(1, nan=1)))
+        symptom = min(suspects, key=lambda each: each.urgency, default=None)
+        if symptom is not None and symptom.role != "other":
+            self._convict(tape, symptom)
+            return
+        if symptom is not None:
+            self._fetch_batches(tape)
+            self._earlier = (tape, symptom)
+            if (frozen := self._freezing(tape, suspects)) is not None:
+                self._convict(tape, frozen)
+                return
+        if tape.overflowed or (any(each.has_norm for each in tape.functions) and self._fell_still(tape)):
+            self._examine_clip(tape)
+
+    def _freezing(self, tape: Tape, suspects: list[Symptom]) -> Symptom | None:
+        """Return the first of these variables that is a hand-written optimizer's state, as a replay shows."""
+        from firstfault._integrations.tensorflow.diagnose.investigation import as_optimizer_state
+
+        self._state_replays += 1
+        tested = suspects[:_FREE_REPLAYS] if self._state_replays.bit_count() == 1 or self._state_replays < 8 else []
+        return next(filter(None, (as_optimizer_state(tape, each) for each in tested)), None)
+
+    def _went_on_with_bad_loss(self, tape: Tape) -> bool:
+        is_scaled = any(each.is_loss_scale for each in tape.before)
+        is_guarded = any(each.is_guarded for each in tape.functions) and checks.changed_nothing(tape)
+        if is_scaled or is_guarded or tape.tests_for_nan():
+            return False
+        return any(each.is_bad and not tape.written.isdisjoint(each.sources) for each in tape.losses)
+
+    def _fell_still(self, tape: Tape) -> bool:
+        """A clip that overflows makes the gradients 0. So do dead units and a learning rate of 0: a replay tells."""
+        progress = self._progress_of(next(iter(tape.sources)))
+        if tape.number < progress.next_replay:
+            return False
+        was_still, progress.still = progress.still, {each.key for each in checks.standing_still(tape)}
+        return not progress.still <= was_still
+
+    def _examine_clip(self, tape: Tape) -> None:
+        from firstfault._integrations.tensorflow.diagnose.investigation import overflowing_clip
+
+        progress, tape.overflowed = self._progress_of(next(iter(tape.sources))), False
+        if tape.number < progress.next_replay:
+            return
+        self._fetch_batches(tape)
+        if (finding := overflowing_clip(tape)) is not None and self._sentence(tape, finding) is not Action.IGNORE:
+            progress.still = set()
+            return
+        progress.idle_replays += 1
+        if progress.idle_replays >= _FREE_REPLAYS:
+            progress.next_replay = 2 * tape.number + 1
+
+    def _mention_loss(self, tape: Tape) -> None:
+        from firstfault._integrations.tensorflow.diagnose.investigation import investigate
+
+        self._mentions += 1
+        if self._mentions <= _MOST_MENTIONS:
+            self._fetch_batches(tape)
+            finding = investigate(tape, Symptom("loss", None, Stats(1, nan=1)))
+            self.handle(Incident(self._with_history(tape, finding), harmless=True))
+        tape.losses.clear()
+
+    def _convict(self, tape: Tape, symptom: Symptom) -> None:
+        finding = self.handler.repeated(tape.place()) or self._diagnose(tape, symptom)
+        droppable = finding.phase != "state" and not symptom.inherited
+        if self._sentence(tape, finding, droppable=droppable, copied=symptom.inherited) is not Action.IGNORE:
+            return
+        if symptom.role == "loss":
+            tape.losses.clear()
+        else:
+            self.handler.lose_track("tensorflow", tape.number)
+
+    def _diagnose(self, tape: Tape, symptom: Symptom) -> Finding:
+        from firstfault._integrations.tensorflow.diagnose.investigation import investigate
+
+        self._fetch_batches(tape)
+        finding = investigate(tape, symptom)
+        if self._earlier is not None and finding.phase == "state" and finding.tensor == self._earlier[1].name:
+            earlier = investigate(*self._earlier)
+            earlier.notes.append(f"{finding.tensor} kept the bad value until step {finding.step} used it")
+            finding = earlier if earlier.confidence == "reproduced" else finding
+        return self._with_history(tape, finding)
+
+    def _sentence(self, tape: Tape, finding: Finding, *, droppable: bool = True, copied: bool = False) -> Action:
+        from firstfault._integrations.tensorflow.follow_up import DamagedModel
+
+        def undo() -> None:
+            _restore(tape, tape.written)
+            tape.dropped_at, finding.weights_intact = _users_line(tape), True
+            if self.session.policy == "skip" and tape.updates > 1:
+                finding.notes.append(f"all {tape.updates} updates of the call were dropped")
+
+        droppable = droppable and tape.written <= tape.before.keys()
+        progresses = {each: self._progress[each] for each in tape.sources if each in self._progress}
+        model = DamagedModel(tape.sources, tape.number, needs_load=finding.code in FINITE_DAMAGE)
+        incident = Incident(finding, droppable=droppable, copied=copied, place=tape.place(), model=model)
+        incident.is_repaired, incident.undo = model.is_repaired, undo if droppable else None
+        incident.trainings = [each.training for each in progresses.values()]
+        incident.sweeps = any(each.history.sweeps for each in progresses.values())
+        good = [(each.name, tape.before[each]) for each in tape.before if each.is_parameter or each.is_statistic]
+        incident.save_weights = functools.partial(save_arrays, self.session, good) if droppable else None
+        action = self.handle(incident)
+        for variable in progresses if self.session.damage.is_muted else ():
+            del self._progress[variable]  # a later fault is not the doing of the steps so far
+        return action
+
+    def _keep_dropping(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
+        """An eager optimizer goes on to its other variables after the step has been dropped."""
+        is_part = any(each.is_parameter or stats.bad for each, stats in found.items())
+        if is_part or _users_line(tape) == tape.dropped_at:
+            _restore(tape, written)
+            tape.written.update(written)
+            tape.quiet_since = (len(tape.entries), tape.held)
+
+    def _tally(self, tape: Tape, is_wasted: bool, scale: float | None) -> None:
+        """Discarding a few steps is healthy, and all of them is not."""
+        if not tape.sources:
+            return
+        progress = self._progress_of(next(iter(tape.sources)))
+        progress.wasted = progress.wasted + 1 if is_wasted else 0
+        self._skipped = (tape, progress.wasted, scale) if is_wasted and scale is not None and not self.steps else None
+        if self._skipped is not None:
+            self._fetch_batches(tape)
+        is_hopeless = progress.wasted >= _MANY and scale is not None and scale <= _TINY_SCALE
+        if progress.wasted != _ENDLESS and not is_hopeless:
+            return
+        from firstfault._integrations.tensorflow.diagnose.investigation import endless_skipping
+
+        self._fetch_batches(tape)
+        finding = endless_skipping(tape, progress.wasted, scale)
+        progress.wasted, self._skipped = 0, None
+        if finding is None or self.session.ignores(finding):
+            return
+        if scale is None:
+            self.handler.note(finding)
+        else:
+            self._sentence(tape, finding, droppable=False)
+
+    def _count(self, updates: int) -> None:
+        self.steps += updates
+        if (record := self.session.record("tensorflow")) is not None:
+            record.steps += updates
+
+    def _fetch_batches(self, tape: Tape) -> None:
+        for tap in tape.functions[-1].taps if tape.functions else ():
+            tape.batches[tap] = tape.batches.get(tap) or tap.batches()
+
+    def _progress_of(self, first: Variable) -> Progress:
+        return self._progress.get(first) or self._progress.setdefault(first, Progress())
+
+    def _history_of(self, tape: Tape, sources: list[Variable]) -> _native.History:
+        progress = self._progress_of(sources[0])
+        if not progress.is_recorded:
+            progress.is_recorded, progress.training = True, self.session.damage.begin_training()
+            self.session.facts.attach(progress.history, [each.name.replace("/", ".") for each in sources], sources)
+            given = [each for each in tape.outside.values() if each.shape.rank and tensors.is_numeric(each)]
+            self.session.facts.inputs(given[:1] if len(tape.entries) > 1 else given)
+        return progress.history
+
+    def _histories(self, tape: Tape) -> list[_native.History]:
+        return [self._progress[each].history for each in tape.sources if each in self._progress]
+
+    def _with_history(self, tape: Tape, fault: Finding) -> Finding:
+        if run_context.may_follow_divergence(fault) and (found := run_context.first_divergence(self._histories(tape))):
+            return run_context.as_divergence(found, fault, tape.place())
+        return fault
+
+
+def _restore(tape: Tape, written: Any) -> None:
+    for variable in written:
+        if variable in tape.before and (handle := variable.handle()) is not None:
+            tensors.assign(handle, tape.before[variable])
+
+
+def _users_line(tape: Tape) -> object:
+    frames = tape.entries[-1].stack.frames()
+    return next(((code, offset) for code, offset, _ in frames if source.is_users(code.co_filename)), ())

@@ -1,0 +1,78 @@
+"""Keeps the batches that a traced function takes from an iterator, which are otherwise gone when it returns."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops import gen_data_flow_ops
+
+from firstfault._integrations.tensorflow import tensors
+
+ELEMENT = ":element"
+_MOST_BATCHES, _MOST_BYTES = 1024, 512 << 20
+_USUAL_LENGTH = 64  # of an axis that is not known until the function runs
+_numbers = itertools.count()
+
+_taps: weakref.WeakKeyDictionary[Any, dict[str, Tap]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A store that TensorFlow finds by name, so the function captures nothing new and can still be exported."""
+
+    name: str
+    dtypes: tuple[int, ...]
+
+    def clear(self) -> None:
+        self._run("MapClear", [], 0)
+
+    def batches(self) -> list[list[Any]]:
+        """Those since it was last cleared, as far as there was room."""
+        parts = tensors.tensor_of(list(range(len(self.dtypes))), tf.int32)
+        keys = range(int(tensors.number_in(self._run("MapSize", [], 1)[0])))
+        return [self._run("MapPeek", [tensors.tensor_of(key, tf.int64), parts], len(self.dtypes)) for key in keys]
+
+    def _run(self, kind: str, inputs: list[Any], count: int) -> list[Any]:
+        return tensors.run_on_host(kind, inputs, ("dtypes", self.dtypes, "shared_name", self.name), count)
+
+
+def attach(outputs: list[Any]) -> None:
+    """While a function is traced: `outputs` are those of an operation that reads an iterator."""
+    op = outputs[0].op
+    types, shapes = op.get_attr("output_types"), map(tf.TensorShape, op.get_attr("output_shapes"))
+    _attach(op.name, outputs, zip(types, shapes, strict=True))
+
+
+def attach_to_loop(element: Any) -> None:
+    """While the body of `for element in dataset` is traced."""
+    parts = tf.nest.flatten(element)
+    if all(isinstance(each, tf.Tensor) for each in parts):
+        _attach(ELEMENT, parts, ((each.dtype, each.shape) for each in parts))
+
+
+def _attach(name: str, outputs: list[Any], forms: Iterable[tuple[Any, Any]]) -> None:
+    op = outputs[0].op
+    size = sum(
+        (dtype.size or 8) * math.prod(length or _USUAL_LENGTH for length in (shape if shape.rank else ()))
+        for dtype, shape in forms
+    )
+    tap = Tap(f"firstfault_{next(_numbers)}", tuple(each.dtype.as_datatype_enum for each in outputs))
+    store = {"dtypes": [each.dtype for each in outputs], "shared_name": tap.name}
+    apart = op.graph.colocate_with(None, ignore_existing=True)
+    with apart, tf.name_scope("firstfault"), tf.device("CPU:0"), tf.control_dependencies([op]):
+        # The store leaves a key as it is once it has a value, so this bounds it.
+        last = min(_MOST_BATCHES, _MOST_BYTES // max(size, 1) + 1) - 1
+        key = tf.cast(tf.minimum(gen_data_flow_ops.map_size(**store), last), tf.int64)
+        gen_data_flow_ops.map_stage(key, list(range(len(outputs))), outputs, **store)
+    _taps.setdefault(op.graph, {})[name] = tap
+
+
+def of(graph: Any) -> dict[str, Tap]:
+    """By the name of the operation that reads the iterator, or ELEMENT."""
+    return _taps.get(graph, {})

@@ -1,0 +1,268 @@
+"""Follows the steps. A traced function that trains is a step by itself; eager operations are put on a tape."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_callbacks
+
+from firstfault import _native
+from firstfault._base import source
+from firstfault._base.errors import Fault
+from firstfault._integrations.tensorflow import functions, loading, tensors, variables
+from firstfault._integrations.tensorflow.functions import Function, State
+from firstfault._integrations.tensorflow.judge import Judge
+from firstfault._integrations.tensorflow.kernels import Effect, effect_of
+from firstfault._integrations.tensorflow.tape import Loss, Refusal, Tape
+from firstfault._integrations.tensorflow.variables import Variable
+
+if TYPE_CHECKING:
+    from firstfault._runtime.session import Session
+
+# A tape is dropped once so many entries, or values from outside, have gathered since a parameter was written.
+_MOST_ENTRIES, _MOST_VALUES = 50_000, 64 << 20
+_MOST_AFTER_UPDATE = 5_000
+_RESOURCE = tf.resource.as_datatype_enum
+
+
+class Lane(threading.local):
+    tape: Tape | None = None  # while eager operations are heard
+    busy = False
+    aside = False  # another adapter watches what this thread does
+
+
+class Watcher:
+    def __init__(self, session: Session) -> None:
+        self.session, self.judge, self.lane = session, Judge(session), Lane()
+        self.off = False
+        self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+
+    @property
+    def steps(self) -> int:
+        """An eager update is counted when its tape is closed, and that may be much later."""
+        tape = self.lane.tape
+        is_open = tape is not None and tape.has_update and tape.dropped_at is None
+        return self.judge.steps + (tape.updates or 1 if tape is not None and is_open else 0)
+
+    def safely(self, action: Callable[..., Any], *args: Any) -> Any:
+        lane = self.lane
+        if lane.busy or self.off:
+            return None
+        lane.busy = True
+        try:
+            return action(*args)
+        except Fault:
+            raise
+        except Exception as failure:
+            self.off, steps = True, self.judge.steps
+            self._release()
+            self.session.failed(f"tensorflow after step {steps}", failure, blind=True)
+        finally:
+            lane.busy = False
+
+    def before_call(self, function: Function, args: Sequence[Any]) -> tuple[Tape, State] | None:
+        if self.lane.aside:
+            return None
+        state = function.state(args)
+        if function.trains and state.sources and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
+            if any(each.is_parameter for each in state.written):
+                self._insist()
+                self._close()
+                self._release()
+                tape = Tape(self.judge.steps)
+                tape.before = state.latest if state.touches == variables.touches else state.kept.values(args)
+                state.latest, state.touches = {}, -1
+                return tape, state
+            self.begin()
+        if (heard := self.lane.tape) is None:
+            return None
+        if not all(each in heard.before for each in state.kept.members):
+            heard.before = state.kept.values(args) | heard.before
+        return heard, state
+
+    def after_call(
+        self, tape: Tape, state: State, function: Function, graph: Any, args: Sequence[Any], outputs: Sequence[Any]
+    ) -> None:
+        tape.add(graph, args, None, outputs)
+        tape.functions.append(function)
+        touches, is_step = variables.touches, tape is not self.lane.tape
+        after = (state.kept if is_step and state.is_whole else state.checked).values(args)
+        floats = [after[each] for each in state.floats]
+        found = dict(zip(state.floats, tensors.stats_of_all(floats), strict=True))
+        if function.trains:
+            tape.sources.update(dict.fromkeys(state.sources))
+            if function.loss is not None:
+                tape.losses.append(_loss_in(outputs[function.loss], state.sources))
+            elif state.tracker is not None:
+                tape.losses += _tracked_loss(tape, state, found)
+        for counter in state.counters:
+            self._counted(tape, counter, after[counter])
+        self.judge.written(tape, state.written, found)
+        if not is_step:
+            self._bound(tape)
+            return
+        self.judge.close(tape, state)
+        if state.is_whole and tape.dropped_at is None:
+            state.latest, state.touches = after, touches + 1  # this call counts when it has returned
+
+    def failed_call(self, tape: Tape, graph: Any, args: Sequence[Any], function: Function, error: Exception) -> None:
+        tape.add(graph, args, None, [])
+        tape.functions.append(function)
+        self.judge.raised(tape, error)
+
+    def begin(self) -> None:
+        """The program has opened a GradientTape, or calls a function that returns gradients."""
+        if self.lane.aside:
+            return
+        self._insist()
+        tape = self.lane.tape
+        if tape is not None and pywrap_tfe.TFE_Py_TapeSetIsEmpty() and (tape.has_update or _is_full(tape)):
+            self._close()
+        if self.lane.tape is None:
+            self.lane.tape = Tape(self.judge.steps)
+            self._tapes.add(self.lane.tape)
+            op_callbacks.add_op_callback(self.heard)
+
+    def differentiating(self, targets: Sequence[Any], handles: Sequence[Any]) -> None:
+        if (tape := self.lane.tape) is None or not (sources := functions.sources_in(handles)):
+            return
+        tape.sources.update(dict.fromkeys(sources))
+        tape.losses += [_loss_in(each, sources) for each in targets if tensors.is_tensor(each)]
+        tape.quiet_since = (len(tape.entries), tape.held) if tape.has_update else tape.quiet_since
+        for each in sources:
+            self.touched(tape, each)
+
+    def differentiated(self, sources: Sequence[Any], gradients: Sequence[Any]) -> None:
+        """Updates to plain tensors are not watched. Their gradients may be for saliency, so only bad ones count."""
+        if (
+            self.lane.aside
+            or not pywrap_tfe.TFE_Py_TapeSetIsEmpty()
+            or any(each.dtype == tf.resource for each in sources)
+        ):
+            return
+        if any(tensors.stats_of(each).bad for each in gradients if tensors.is_tensor(each)):
+            self.session.unwatched("tensors that are not variables, whose gradient is not finite", blind=True)
+
+    def refused(self, frame: FrameType) -> None:
+        """Keep the operands of the eager operation that is raising in this frame."""
+        code, function = frame.f_code, frame.f_globals.get(frame.f_code.co_name)
+        if (tape := self.lane.tape) is not None and function is not None:
+            arguments = {name: frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
+            tape.refusal = Refusal(function, arguments, _native.Stack.capture(source.loop_variables), len(tape.entries))
+
+    def touched(self, tape: Tape, variable: Variable) -> None:
+        if variable not in tape.before and (handle := variable.handle()) is not None:
+            tape.before[variable] = variable.read(handle)
+
+    def heard(self, kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, graph: Any = None, **__: Any) -> Any:
+        """TensorFlow's callback, after each operation on this thread."""
+        if graph is None and (tape := self.lane.tape) is not None:
+            self.safely(self._operation, tape, kind, inputs, attrs, outputs or ())
+        return outputs if graph is not None else None
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        self.safely(self._close)
+        self._release()
+        was_aside, self.lane.aside = self.lane.aside, True
+        try:
+            yield
+        finally:
+            self.lane.aside = was_aside
+
+    def is_refused(self, layer: Any, values: Any) -> bool:
+        if pywrap_tfe.TFE_Py_TapeSetIsEmpty():
+            self.safely(self._close)
+            self._release()
+        return bool(self.safely(loading.is_refused, self.judge, layer, values))
+
+    def examine(self, error: BaseException) -> None:
+        self.safely(self.judge.examine, self.lane.tape, error)
+
+    def finish(self) -> None:
+        for tape in list(self._tapes):
+            self.safely(self.judge.close, tape, None, True)
+            if not tape.has_update and tape.entries:
+                self.safely(self.judge.abandoned, tape)
+        self.safely(self.judge.finish)
+        self.off = True
+        self._release()
+
+    def _operation(self, tape: Tape, kind: Any, inputs: Any, attrs: Any, outputs: Any) -> None:
+        if (effect := effect_of(kind)) is Effect.FOREIGN:
+            return
+        if effect is Effect.READS or effect is Effect.WRITES:
+            given = [variables.known.get(each._id) for each in inputs if each._datatype_enum() == _RESOURCE]
+            if not all(each in tape.before for each in given):
+                return
+        tape.add(kind, inputs, attrs, outputs, context.context().scope_name)
+        if effect is Effect.WRITES:
+            self._wrote(tape, kind, inputs, list(filter(None, given)))
+        elif effect is Effect.ROOT and tape.sources and outputs[0]._num_elements() == 1:
+            tape.overflowed |= tensors.stats_of(inputs[0]).inf > 0
+        self._bound(tape)
+
+    def _wrote(self, tape: Tape, kind: Any, inputs: Any, written: list[Variable]) -> None:
+        first = written[0]
+        is_loaded = kind == "AssignVariableOp" and inputs[1]._id in tape.outside
+        if first.is_parameter and is_loaded and (first in tape.written or first not in tape.sources):
+            return
+        values = {each: each.read(each.handle()) for each in written if each.is_float or each.is_counter}
+        if first.is_counter:
+            self._counted(tape, first, values.pop(first))
+        found = dict(zip(values, tensors.stats_of_all(list(values.values())), strict=True))
+        self.judge.written(tape, written, found)
+
+    def _counted(self, tape: Tape, counter: Variable, value: Any) -> None:
+        before = tape.counts[counter] if counter in tape.counts else tensors.number_in(tape.before[counter])
+        tape.counts[counter] = tensors.number_in(value)
+        tape.updates += max(int(tape.counts[counter] - before), 0)
+
+    def _bound(self, tape: Tape) -> None:
+        """Training may be over, and then nothing else would end the tape."""
+        count = len(tape.entries) - tape.quiet_since[0]
+        is_over = count > (_MOST_AFTER_UPDATE if tape.has_update else 4 * _MOST_ENTRIES)
+        if (is_over or tape.held - tape.quiet_since[1] > 4 * _MOST_VALUES) and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
+            self._close()
+            self._release()
+
+    def _insist(self) -> None:
+        if self.session.stopped:
+            self.session.insist()
+
+    def _close(self) -> None:
+        tape, self.lane.tape = self.lane.tape, None
+        if tape is not None:
+            self._tapes.discard(tape)
+            self.judge.close(tape, None)
+
+    def _release(self) -> None:
+        self.lane.tape = None
+        if self.heard in context.context().op_callbacks:
+            op_callbacks.remove_op_callback(self.heard)
+
+
+def _is_full(tape: Tape) -> bool:
+    return len(tape.entries) > _MOST_ENTRIES or tape.held > _MOST_VALUES
+
+
+def _loss_in(tensor: Any, sources: list[Variable]) -> Loss:
+    stats = tensors.stats_of(tensor)
+    return Loss(tensor._id, stats.max if stats.count == 1 else math.nan, stats.bad, sources)
+
+
+def _tracked_loss(tape: Tape, state: State, found: dict[Variable, Any]) -> list[Loss]:
+    assert state.tracker is not None
+    total, count = (found[each].max - tensors.number_in(tape.before[each]) for each in state.tracker)
+    if not count > 0 or tensors.stats_of(tape.before[state.tracker[0]]).bad:
+        return []
+    return [Loss(None, total / count, found[state.tracker[0]].bad, state.sources)]

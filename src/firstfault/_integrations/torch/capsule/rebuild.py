@@ -1,0 +1,199 @@
+"""Carries an edit of `__init__` over to a trained module.
+
+The module is constructed twice, by the old code and by the new. The trained one changes only where those two differ,
+so its weights, and whatever the program did to it after constructing it, stay as they were at the fault.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from firstfault._diagnosis.capsule.edits import Edits, Key, constructors_of
+from firstfault._diagnosis.capsule.literals import MARK
+from firstfault._diagnosis.capsule.program import Program
+from firstfault._diagnosis.capsule.rerun import Rebuilt
+from firstfault._diagnosis.capsule.survey import noting_calls
+from firstfault._diagnosis.capsule.unpacking import Absent
+
+_MISSING = object()
+_DEEPEST = 6
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+
+
+class Rebuild(Rebuilt):
+    def __init__(self, old: Program, new: Program, constructors: dict[int, bytes], edits: Edits) -> None:
+        super().__init__()
+        self._old, self._new, self._constructors, self._edits = old, new, constructors, edits
+        self._done: set[int] = set()
+        self._given: set[int] = set()
+        self._differences = self._conflicts = 0
+
+    def run(self) -> None:
+        # A module has a lower number than its parts.
+        for number, module in sorted(self._new.unpacker.made.items()):
+            if not isinstance(module, Module) or id(module) in self._done:
+                continue
+            if changes := self._edits.behind(constructors_of(type(module))):
+                self._rebuild(number, module, changes)
+
+    def _rebuild(self, number: int, module: Module, changes: set[Key]) -> None:
+        ran: dict[types.CodeType, Any] = {}
+        try:
+            with self._old.active():
+                base = self._construct(self._old, number)
+        except Exception:  # its arguments were not kept, or it reads a file. Its parts may yet be rebuilt.
+            self.unapplied |= changes.intersection(constructors_of(type(module)))
+            return
+        try:
+            with self._new.active(), noting_calls(ran):
+                edited = self._construct(self._new, number)
+        except Exception as error:
+            self.errors.append(error)
+            return
+        self._differences = self._conflicts = 0
+        self._merge(module, base, edited)
+        if self._differences:
+            (self.unapplied if self._conflicts else self.applied).update(self._edits.ran(ran))
+
+    def _construct(self, program: Program, number: int) -> Module:
+        copies: dict[int, Any] = {}
+        args, kwargs = copy.deepcopy(program.unpacker.unpack(self._constructors[number]), copies)
+        self._given.update(id(each) for each in copies.values() if isinstance(each, Module))
+        torch.manual_seed(0)
+        module: Module = type(program.unpacker.shared(number))(*args, **kwargs)
+        return module
+
+    def _merge(self, trained: Module, base: Module, edited: Module) -> None:
+        if id(trained) in self._done or id(edited) in self._given:
+            return
+        self._done.add(id(trained))
+        merged = self._merge_values(_attributes(trained), _attributes(base), _attributes(edited))
+        merged["_buffers"] = self._merge_values(trained._buffers, base._buffers, edited._buffers, _device_of(trained))
+        merged["_parameters"] = self._merge_weights(trained, base, edited)
+        merged["_modules"] = self._merge_parts(trained, base, edited)
+        vars(trained).clear()
+        vars(trained).update(merged)
+        edited.__dict__ = vars(trained)  # a lambda made in the new constructor holds that object
+
+    def _merge_values(
+        self, trained: dict[str, Any], base: dict[str, Any], edited: dict[str, Any], device: torch.device | None = None
+    ) -> dict[str, Any]:
+        merged = dict(trained)
+        for name in {**base, **edited}:
+            now, before, after = (each.get(name, _MISSING) for each in (trained, base, edited))
+            if name.startswith("_flat_weight") or _same(before, after):
+                continue
+            is_known = isinstance(after, Tensor) or not MARK.search(_text(after, _DEEPEST))
+            if not is_known or not (isinstance(now, Absent) or _same(now, before)):
+                # It comes from withheld text, it was drawn at random, or the program has since set it.
+                self._conflicts += not isinstance(now, Tensor)
+                continue
+            self._differences += 1
+            if after is _MISSING:
+                del merged[name]
+            else:
+                merged[name] = after.to(device) if isinstance(after, Tensor) and device else after
+        return merged
+
+    def _merge_weights(self, trained: Module, base: Module, edited: Module) -> dict[str, Any]:
+        merged = dict(trained._parameters)
+        for name in {**base._parameters, **edited._parameters}:
+            now, before, after = (each._parameters.get(name) for each in (trained, base, edited))
+            if before is not None and after is not None and _shape(before) == _shape(after):
+                if now is not None and (before.dtype, before.requires_grad) != (after.dtype, after.requires_grad):
+                    self._differences += 1
+                    now.data = now.data.to(now.dtype if before.dtype == after.dtype else after.dtype)
+                    now.requires_grad_(after.requires_grad)
+            elif before is not None or after is not None:
+                self._differences += 1
+                if after is not None:
+                    (self.untrained if now is None else self.lost).append(type(trained).__name__)
+                    after.data = after.data.to(_device_of(trained))
+                merged[name] = after
+        return merged
+
+    def _merge_parts(self, trained: Module, base: Module, edited: Module) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        left = dict(base._modules)
+        gained = False
+        for name, part in edited._modules.items():
+            if (old := _counterpart(name, part, left, edited)) is None:
+                self._differences += 1
+                merged[name] = None if part is None else part.to(_device_of(trained)).train(trained.training)
+                if part is not None and [*part.parameters()]:
+                    gained = True
+                    self.untrained.append(type(part).__name__)
+                continue
+            before, merged[name] = left.pop(old), trained._modules.get(old)
+            if part is not None and before is not None and _kind(merged[name]) == _kind(part):
+                self._merge(merged[name], before, part)
+        self._differences += len(left)
+        self.lost += [type(each).__name__ for each in left.values() if gained and each and [*each.parameters()]]
+        later = {name: part for name, part in trained._modules.items() if name not in base._modules}
+        return merged | later
+
+
+def _attributes(module: Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _MEMBERS}
+
+
+def _counterpart(name: str, part: Module | None, left: dict[str, Module | None], owner: Module) -> str | None:
+    """The old name of a part. In a sequence, one that is inserted moves all that follow."""
+    alike = [key for key, each in left.items() if _kind(each) == _kind(part)]
+    if name.isdigit():
+        return next((key for key in alike if _shapes(left[key]) == _shapes(part)), name if name in alike else None)
+    renamed = (key for key in alike if key not in owner._modules and _shapes(left[key]) == _shapes(part))
+    return name if name in alike else next(renamed, None)
+
+
+def _kind(module: Module | None) -> str:
+    return type(module).__qualname__
+
+
+def _shape(tensor: Tensor) -> torch.Size | None:
+    return None if torch.nn.parameter.is_lazy(tensor) else tensor.shape
+
+
+def _shapes(module: Module | None) -> list[torch.Size | None]:
+    return [] if module is None else [_shape(each) for name, each in module.named_parameters() if "bias" not in name]
+
+
+def _device_of(module: Module) -> torch.device:
+    return next((each.device for each in (*module.parameters(), *module.buffers())), torch.device("cpu"))
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        if (_shape(one), one.dtype) != (_shape(other), other.dtype):
+            return False
+        return _shape(one) is None or torch.equal(
+            one.cpu().to_dense().nan_to_num(), other.cpu().to_dense().nan_to_num()
+        )
+    return (one is _MISSING) == (other is _MISSING) and _text(one, _DEEPEST) == _text(other, _DEEPEST)
+
+
+def _text(value: Any, depth: int) -> str:
+    """The old and the new program have different classes, so their objects are never equal."""
+    if isinstance(value, int | float | str | bytes | None):
+        return repr(value)
+    if isinstance(value, Module) or not depth:
+        return type(value).__name__
+    if isinstance(value, types.FunctionType):
+        code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+        return _text([code.co_code, code.co_names, code.co_consts, value.__defaults__, cells], depth)
+    if isinstance(value, dict):  # the keys of hooks are numbers from a counter
+        return str([(None if callable(each) else key, _text(each, depth - 1)) for key, each in value.items()])
+    if isinstance(value, list | tuple):
+        return str([_text(each, depth - 1) for each in value])
+    if isinstance(value, types.MethodType | type):
+        return value.__qualname__
+    if repr(value) == object.__repr__(value) and hasattr(value, "__dict__"):
+        return _text(vars(value), depth)
+    return re.sub(r" at 0x\w+.*?>|__main__|__replayed__", "", repr(value))

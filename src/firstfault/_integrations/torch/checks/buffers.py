@@ -1,0 +1,211 @@
+"""A model's buffers: checked after each of its calls, and copied before a step so that the step can be undone."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from firstfault import _native
+from firstfault._diagnosis.search.explaining import finding_of
+from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch.checks.judge import Case, Verdict
+from firstfault._integrations.torch.diagnose.plan import Sign, place_of
+from firstfault._integrations.torch.names import Names
+from firstfault._native import Entry, Explanation, Stats
+
+if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.sentinel import Sentinel
+
+
+@dataclass
+class Slot:
+    name: str
+    before: str  # what it held when it was last seen valid: "unknown", "finite" or "infinite"
+    settled: bool  # what is wrong with it has been told, or is as the program made it
+    began_as_nan: bool  # which stands for "not set yet"
+    is_variance: bool
+    stamp: tuple[int, int] | None = None  # of a large buffer on a device, when it was last read
+
+
+class BufferWatch:
+    def __init__(self, sentinel: Sentinel, model: torch.nn.Module) -> None:
+        self._sentinel, self._model = weakref.ref(sentinel), weakref.ref(model)
+        self._copies_all = sentinel.session.policy == "skip"
+        self.buffers = _native.Buffers(self._copies_all)
+        self._slots: list[Slot] = []
+        self._copies: dict[int, Tensor] = {}  # those that the engine could not make
+        self.past: dict[int, Tensor] | None = None  # those of an earlier step, while its check is read late
+        self._context = sentinel.context
+        for prefix, module in model.named_modules():
+            for key in module._buffers if isinstance(module._buffers, dict) else ():
+                self._add(module, key, f"{prefix}.{key}".lstrip("."))
+        self.has_buffers = bool(self._slots)
+
+    def keep(self, positions: list[int]) -> None:
+        from firstfault._numeric.device import measure
+
+        self._copies = {}
+        with measure.unobserved():
+            found = {at: each for at in positions if type(each := self.buffers.get(at)) is Tensor and not each.is_meta}
+            found = {at: each for at, each in found.items() if self._copies_all or _is_small(each)}
+            buffers = list(found.values())
+            copies = measure.copies(buffers) if measure.are_on_device(buffers) else [each.clone() for each in buffers]
+        self._copies = dict(zip(found, copies, strict=True))
+
+    def kept(self) -> dict[int, Tensor] | None:
+        return self._copies if self.buffers.kept_in == self._context.epoch else None
+
+    def earlier(self) -> list[tuple[Tensor, Tensor]]:
+        """Each buffer, with what it held before this step."""
+        pairs = []
+        copies = self.kept() if self.past is None else self.past
+        for position in () if copies is None else range(len(self._slots)):
+            now, then = self.buffers.get(position), (copies or {}).get(position)
+            if now is not None and (copy := self.buffers.copy(position)) and len(copy) == now.nbytes:
+                then = torch.frombuffer(copy, dtype=now.dtype).view(now.shape)
+            if now is not None and then is not None and now.shape == then.shape:
+                pairs.append((now, then))
+        return pairs
+
+    def was_placeholder(self, buffer: Tensor) -> bool:
+        return any(slot.began_as_nan and self.buffers.get(at) is buffer for at, slot in enumerate(self._slots))
+
+    def restore(self) -> None:
+        for buffer, values in self.earlier():
+            buffer.data.copy_(values)
+
+    def check(self, positions: list[int], entry: Entry, outputs: list[Tensor]) -> None:
+        if (sentinel := self._sentinel()) is None or sentinel.judge.resting:
+            return
+        with torch._C.DisableTorchFunction():
+            doubtful = [(self._slots[position], self.buffers.get(position)) for position in positions]
+            doubtful = [(slot, buffer) for slot, buffer in doubtful if _is_due(slot, buffer)]
+            on_device = bool(doubtful) and tensors.runs_behind(doubtful[0][1])
+            if not doubtful or (on_device and sentinel.device.puts_off_buffers(self, doubtful, entry)):
+                return
+        if on_device:
+            sentinel.settle()
+        self.examine(doubtful, entry, outputs)
+
+    def now(self, slots: list[Slot]) -> list[tuple[Slot, Tensor]]:
+        wanted = set(map(id, slots))
+        found = ((slot, self.buffers.get(at)) for at, slot in enumerate(self._slots) if id(slot) in wanted)
+        return [(slot, buffer) for slot, buffer in found if buffer is not None]
+
+    def examine(self, doubtful: list[tuple[Slot, Tensor]], entry: Entry, outputs: list[Tensor]) -> None:
+        with torch._C.DisableTorchFunction():
+            norms = tensors.survey(buffer for _, buffer in doubtful).norms
+            for (slot, buffer), norm in zip(doubtful, norms, strict=True):
+                stats = tensors.stats_of(buffer) if math.isnan(norm) or buffer.is_cpu or slot.is_variance else Stats()
+                if not stats.bad and not stats.min < 0:
+                    slot.before, slot.settled = "finite", False
+                else:
+                    self._judge(slot, buffer, stats, entry, outputs)
+
+    def _parameters(self) -> list[Tensor] | None:
+        model = self._model()
+        return None if model is None else list(model.parameters())
+
+    def _add(self, module: torch.nn.Module, key: str, name: str) -> None:
+        is_variance = _native.judge_state(name, Stats(count=1, min=-1.0, max=-1.0)) is not None
+        self.buffers.add(module, key, is_variance)
+        if is_variance:
+            self._context.watch_signs()
+        with torch._C.DisableTorchFunction():
+            stats = Stats() if (buffer := module._buffers[key]) is None else tensors.stats_of(buffer)
+        before = "unknown" if not stats.count else "infinite" if stats.inf and not is_variance else "finite"
+        is_placeholder = stats.nan == stats.count > 0 and not is_variance
+        self._slots.append(
+            Slot(name, before, settled=is_placeholder, began_as_nan=is_placeholder, is_variance=is_variance)
+        )
+
+    def _judge(self, slot: Slot, buffer: Tensor, stats: Stats, entry: Entry, outputs: list[Tensor]) -> None:
+        sentinel = self._sentinel()
+        is_unset = slot.began_as_nan and stats.nan == stats.count and not tensors.any_bad(outputs)
+        explanation = None if slot.settled or is_unset else _native.judge_state(slot.name, stats, slot.before)
+        if sentinel is None or explanation is None or sentinel.judge.resting:
+            return
+        copy = next((then for now, then in self.earlier() if now is buffer), None)
+        was_valid = copy is not None and _native.judge_state(slot.name, tensors.stats_of(copy), slot.before) is None
+        session, peers = sentinel.session, sentinel.judge.peers
+
+        def diagnose() -> Verdict | None:
+            verdict = _diagnose(sentinel, buffer, slot.name, explanation, entry, outputs, was_valid)
+            slot.before = "infinite" if verdict is None else slot.before
+            slot.settled = verdict is not None and (session.policy != "skip" or bool(session.rule_for(verdict.finding)))
+            return verdict
+
+        # The other ranks cannot be asked before the update.
+        if peers is not None and was_valid and entry.grad_enabled and peers.votes_on(entry.callable.parameters()):
+            slot.settled = True
+            peers.deferred.append(diagnose)
+        elif (verdict := diagnose()) is None:
+            return
+        elif sentinel.judge.convict(verdict, droppable=was_valid, parameters=self._parameters()):
+            self.restore()
+            sentinel.gradients.doomed.add(entry.id)
+            sentinel.tape.alert = True
+        else:
+            slot.settled = True
+
+
+def _is_small(buffer: Tensor) -> bool:
+    return buffer.numel() <= _native.Buffers.SMALL
+
+
+def _is_due(slot: Slot, buffer: Tensor) -> bool:
+    if torch.nn.parameter.is_lazy(buffer) or not (buffer.is_floating_point() or buffer.is_complex()):
+        return False
+    if _is_small(buffer) or _native.is_on_host(buffer):
+        return True
+    before, slot.stamp = slot.stamp, (id(buffer), -1 if buffer.is_inference() else buffer._version)
+    return before != slot.stamp
+
+
+def _diagnose(
+    sentinel: Sentinel,
+    buffer: Tensor,
+    name: str,
+    explanation: Explanation,
+    entry: Entry,
+    outputs: list[Tensor],
+    was_valid: bool,
+) -> Verdict | None:
+    name = Names().tensor(buffer) or name
+    stats = tensors.stats_of(buffer)
+    writers = [each for each in sentinel.tape.entries() if any(a.written and a.value is buffer for a in each.arguments)]
+    culprit = entry if was_valid or not writers else writers[-1]
+    seen = finding_of(
+        explanation, "silent", "observed", place_of(culprit), phase="state", step=culprit.step, tensor=name
+    )
+    seen.operands = [tensors.describe(name, buffer)]
+    if not stats.bad:
+        return Verdict(seen, stored=[buffer])
+    plans = sentinel.plans(Sign.BUFFER if culprit is entry else Sign.OUTPUT, [culprit])
+    for plan in plans:
+        plan.suspects = [buffer]
+    verdict = sentinel.judge.diagnose(Case(seen, name, plans, [buffer]))
+    found = verdict.finding
+    if not stats.nan and (not verdict.explained or found.phase == "state") and _is_written_as_mask(stats):
+        return None
+    if found.code == "FF0101" and not stats.nan and not tensors.any_bad(outputs, allow_negative_infinity=True):
+        return None  # the logarithm of a probability of 0, as in a table of priors
+    if not verdict.explained or found.phase == "state":
+        return Verdict(seen, stored=[buffer])
+    if tensors.any_bad(outputs, allow_negative_infinity=True):
+        found.notes.append(f"it has also reached {name}, which would outlast a discarded step")
+        return verdict
+    finding = dataclasses.replace(found, code=seen.code, kind="silent", tensor=name, fix=seen.fix, phase="state")
+    finding.cause, finding.notes = seen.cause, [f"how it came about: {found.cause}", *found.notes]
+    return dataclasses.replace(verdict, finding=finding)
+
+
+def _is_written_as_mask(stats: Stats) -> bool:
+    """No operation was seen to compute these infinities, and they look like a mask or a starting value."""
+    return stats.negative_inf == stats.inf or stats.inf == stats.count

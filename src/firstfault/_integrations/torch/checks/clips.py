@@ -1,0 +1,281 @@
+"""Gradient clips whose norm overflows: PyTorch's own, and those written by hand."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from firstfault import _native
+from firstfault._base import source
+from firstfault._base.source import Place
+from firstfault._diagnosis.search.explaining import finding_of
+from firstfault._integrations.torch import tensors, traits
+from firstfault._integrations.torch.checks import damage
+from firstfault._integrations.torch.checks.gradients import parameters_on
+from firstfault._integrations.torch.checks.judge import Verdict
+from firstfault._integrations.torch.diagnose.plan import Plan, Sign, place_of
+from firstfault._integrations.torch.names import Names
+from firstfault._native import Entry, Kind, Trait
+
+if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.sentinel import Sentinel
+
+# No clip has a limit like this, so gradients that are still this large were not limited.
+_UNLIMITED = 1e6
+_FREE_REPLAYS = 4
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+@dataclass
+class _Overflow:
+    parameters: list[Tensor]
+    norms: list[float]  # before the clip
+    dtype: str
+    op: str
+    place: Place
+    resets: int
+    by_hand: bool
+
+
+class Clips:
+    def __init__(self, sentinel: Sentinel) -> None:
+        self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
+        self._overflow: _Overflow | None = None
+        self._in_step: tuple[int, _Overflow] | None = None  # a hand-written one with its epoch; `forget` leaves it
+        self._wipes = self._hooked_wipes = 0
+
+    def clip(
+        self, clip: Callable[..., Tensor], parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor:
+        if self._sentinel.safely(tensors.runs_behind, parameters[0]):
+            late = self._sentinel.device.clip(parameters, lambda: clip(parameters, *args, **kwargs))
+            if late is not None:
+                return late
+        survey = (
+            None if self._judge.resting else self._sentinel.safely(tensors.survey, (each.grad for each in parameters))
+        )
+        peers = self._judge.peers
+        is_sharded = survey is not None and peers is not None and self._sentinel.safely(peers.shares, parameters)
+        if peers is not None and is_sharded and not self._sentinel.safely(peers.complete, parameters, survey):
+            survey = None
+        if survey is None or math.isnan(survey.largest):
+            if survey is not None:
+                self._sentinel.safely(self._sentinel.gradients.discarded)
+            return clip(parameters, *args, **kwargs)
+        self._tape.unclipped_norms = survey.norms
+        if self._tape.skipping and self._sentinel.safely(self._is_repaired, parameters, survey, args, kwargs):
+            from firstfault._numeric.clip import clip_grad_norm_
+
+            return clip_grad_norm_(parameters, *args, **kwargs)
+        try:
+            total = clip(parameters, *args, **kwargs)
+        except RuntimeError:  # error_if_nonfinite
+            self._sentinel.safely(self._suspect, parameters, survey, None)
+            raise
+        if is_sharded:  # the total is not known until it is asked of every rank
+            self._sentinel.safely(self._suspect, parameters, survey, None)
+        # On a device, reading the total would mean waiting again: do so only if it can have overflowed.
+        elif _native.is_on_host(total) or survey.largest * len(parameters) > 256:
+            self._sentinel.safely(self._suspect, parameters, survey, total)
+        return total
+
+    def overflowed(self, entry: Entry, number: Tensor) -> None:
+        """A number computed from the gradients is infinite. It may be only for a log: the update will tell."""
+        if self._judge.resting or self._standing():
+            return
+        parameters = parameters_on(self._tape)
+        for owners, gradients in ((parameters, [each.grad for each in parameters]), self._returned_gradients()):
+            norms = tensors.survey(gradients).norms
+            if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(number) / 2:
+                op, resets = traits.op_name(entry.callable), self._tape.resets
+                self._overflow = _Overflow(owners, norms, tensors.dtype_name(number), op, place_of(entry), resets, True)
+                self._in_step = (self._sentinel.context.epoch, self._overflow)
+                self._tape.alert = True
+                return
+
+    def verdict_on_update(self) -> Verdict | None:
+        """Return the fault for a hand-written update that was scaled by a norm which overflowed."""
+        (epoch, overflow), self._in_step = self._in_step or (-1, None), None
+        if overflow is None or epoch != self._sentinel.context.epoch:
+            return None
+        return self._with_sample(overflow, zeroed=True)
+
+    def zero_after_hooks(self, hooked: list[Tensor]) -> None:
+        """Check whether gradients that have just become zero were wiped by a clip in their hooks."""
+        self._hooked_wipes += 1
+        count = self._hooked_wipes
+        if (
+            self._judge.resting or self._standing() or (count > _FREE_REPLAYS and count & (count - 1))
+        ):  # ever more rarely
+            return
+        passes = [each for each in self._tape.entries() if each.kind is Kind.backward]
+        for plan in self._sentinel.plans(Sign.GRADIENT, passes[-1:]):
+            plan.suspects = plan.parameters = hooked
+            norms = self._judge.apart(functools.partial(_norms_without_hooks, plan)).result or [0.0]
+            largest = hooked[norms.index(max(norms))]
+            if math.isfinite(sum(norms)) and max(norms) > _root_of_largest(largest.real):
+                place, dtype = _place_of_hook(largest, place_of(passes[-1])), tensors.dtype_name(largest.real)
+                self._overflow = _Overflow(hooked, norms, dtype, "norm", place, self._tape.resets, True)
+                self._tape.alert = self._tape.gradients_written = True
+                self._hooked_wipes = 0
+
+    def verdict(self, *, raised: bool = False) -> Verdict | None:
+        """For an update that is about to use the clipped gradients."""
+        if (overflow := self._standing()) is None:
+            return None
+        after = tensors.survey(each.grad for each in overflow.parameters).norms
+        largest = overflow.norms.index(max(overflow.norms))
+        zeroed = after[largest] == 0
+        if (
+            overflow.by_hand
+            and not (self._tape.gradients_written and (zeroed or after[largest] > _UNLIMITED))
+            and not raised
+        ):
+            return None
+        return self._with_sample(overflow, zeroed)
+
+    def wiped(self, parameters: list[Tensor]) -> None:
+        """The program has written gradients of zero. Dead units give those too, so only a replay can blame its clip."""
+        self._wipes += 1
+        if self._standing() or self._wipes & (self._wipes - 1):  # ever more rarely
+            return
+        entries = [each for each in self._tape.entries() if each.pinned]
+        passes = [each for each in entries if each.kind is Kind.backward and not each.cleared]
+        writes = [each for each in entries if each.kind is not Kind.backward]
+        for plan in self._sentinel.plans(Sign.GRADIENT, passes) if writes or self._judge.has_compiled else ():
+            from firstfault._integrations.torch.diagnose.replay import gradient_norms
+
+            plan.suspects = plan.parameters = parameters
+            norms = self._judge.apart(functools.partial(gradient_norms, plan)).result or [0.0]
+            largest = parameters[norms.index(max(norms))].real
+            if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(largest):
+                # A clip inside a compiled graph is known only by the step after it.
+                op = traits.op_name(writes[0].callable) if writes else "step"
+                dtype, place = tensors.dtype_name(largest), place_of(writes[0]) if writes else Place.here()
+                self._overflow = _Overflow(parameters, norms, dtype, op, place, self._tape.resets, True)
+                self._tape.alert = True
+
+    def inside_optimizer(self, parameters: list[Tensor], norms: list[float]) -> Verdict | None:
+        """A step was given gradients whose squares overflow. If it has left them zero, it has a clip of its own."""
+        largest = parameters[norms.index(max(norms))]
+        if largest.grad is None or tensors.survey([largest.grad]).largest != 0:
+            return None
+        dtype = tensors.dtype_name(largest.real)
+        overflow = _Overflow(parameters, norms, dtype, "step", Place.here(), self._tape.resets, True)
+        return self._with_sample(overflow, zeroed=True)
+
+    def suspect(self, parameters: list[Tensor], norms: list[float]) -> None:
+        """PyTorch's clip has overflowed on gradients that had these norms."""
+        self._overflow = self._of_torch(parameters, norms)
+        self._tape.alert = True
+
+    def refused(self, parameters: list[Tensor]) -> None:
+        if not math.isnan((survey := tensors.survey(each.grad for each in parameters)).largest):
+            self._suspect(parameters, survey, None)
+
+    def forget(self) -> None:
+        self._overflow = None
+
+    def _returned_gradients(self) -> tuple[list[Tensor], list[Tensor | None]]:
+        """Return the weights of the last `autograd.grad` or torch.func call, and the gradients that it gave."""
+        calls = [each for each in self._tape.entries() if each.traits & Trait.DIFFERENTIATES]
+        if not calls:
+            return [], []
+        weights = [each.value for each in calls[-1].arguments if each.from_model and each.value is not None]
+        weights = [each for each in weights if each.is_leaf]
+        outputs = sorted(self._tape.live_outputs(calls[-1].id), key=lambda pair: pair[0])
+        owners = [
+            weights[at] if at < len(weights) and weights[at].shape == gradient.shape else gradient
+            for at, gradient in outputs
+        ]
+        return owners, [gradient for _, gradient in outputs]
+
+    def _standing(self) -> _Overflow | None:
+        return self._overflow if self._overflow and self._overflow.resets == self._tape.resets else None
+
+    def _suspect(self, parameters: list[Tensor], survey: _native.Survey, total: Tensor | None) -> None:
+        if survey.near_overflow if total is None else tensors.any_bad([total]):
+            self.suspect(parameters, survey.norms)
+
+    def _of_torch(self, parameters: list[Tensor], norms: list[float]) -> _Overflow:
+        dtype = tensors.dtype_name(parameters[norms.index(max(norms))].real)
+        return _Overflow(parameters, norms, dtype, "clip_grad_norm", Place.here(), self._tape.resets, False)
+
+    def _is_repaired(
+        self, parameters: list[Tensor], survey: _native.Survey, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        order = float(kwargs.get("norm_type", args[1] if len(args) > 1 else 2))
+        if survey.largest == 0 or (order == 2 and survey.largest * len(parameters) < 256):
+            return False
+        if (peers := self._judge.peers) is not None and peers.shares(parameters):
+            overflows = order == 2 and survey.near_overflow
+        else:
+            gradients = (tensors.values_of(each.grad) for each in parameters if each.grad is not None)
+            norms = [each.norm(order).cpu() for each in gradients if each is not None]
+            overflows = not torch.linalg.vector_norm(torch.stack(norms), order).isfinite()
+        if not overflows:
+            return False
+        finding = self._verdict(self._of_torch(parameters, survey.norms), zeroed=True).finding
+        if self._sentinel.session.ignores(finding):
+            return False
+        self._sentinel.session.repaired(finding)
+        return True
+
+    def _with_sample(self, overflow: _Overflow, zeroed: bool) -> Verdict:
+        verdict = self._verdict(overflow, zeroed)
+        return damage.with_sample(self._sentinel, verdict, overflow.parameters, math.hypot(*overflow.norms))
+
+    def _verdict(self, overflow: _Overflow, zeroed: bool) -> Verdict:
+        names = Names()
+        named = [(names.parameter(each), norm) for each, norm in zip(overflow.parameters, overflow.norms, strict=True)]
+        norm = math.hypot(*overflow.norms)
+        explanation = _native.explain_clip(norm, overflow.dtype, named, zeroed)
+        finding = finding_of(explanation, "silent", "observed", overflow.place, phase="clip", op=overflow.op)
+        finding.step, finding.label = self._sentinel.context.steps, f"gives Inf for a norm of {norm:.3g}"
+        finding.tensor = names.tensor(overflow.parameters[overflow.norms.index(max(overflow.norms))])
+        passes = [each for each in self._tape.entries() if each.kind is Kind.backward and each.pinned]
+        for plan in self._sentinel.plans(Sign.GRADIENT, [each for each in passes if not each.cleared] or passes):
+            plan.parameters = overflow.parameters
+            return Verdict(finding, plan, norm=norm)
+        return Verdict(finding)
+
+
+@contextlib.contextmanager
+def without_hooks(parameters: list[Tensor], kinds: Sequence[str] = _HOOKS) -> Iterator[None]:
+    """Take the gradient hooks off these parameters for a while."""
+    tables = [(table, dict(table)) for each in parameters for kind in kinds if (table := getattr(each, kind, None))]
+    try:
+        for table, _ in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+
+
+def _norms_without_hooks(plan: Plan) -> Iterator[list[float]]:
+    from firstfault._integrations.torch.diagnose.replay import gradient_norms
+
+    with without_hooks(plan.suspects):
+        norms = list(gradient_norms(plan))
+    yield from norms
+
+
+def _place_of_hook(parameter: Tensor, backward: Place) -> Place:
+    """Return the first line of the program's own hook on a parameter, or else the place of the backward pass."""
+    hooks = [hook for name in _HOOKS for hook in (getattr(parameter, name, None) or {}).values()]
+    codes = [getattr(getattr(hook, "func", hook), "__code__", None) for hook in hooks]
+    own = [code for code in codes if code is not None and source.is_users(code.co_filename)]
+    return Place.of([(own[0], 0, {})]).inside(backward) if own else backward
+
+
+def _root_of_largest(number: Tensor) -> float:
+    """The least norm that can overflow: float16 sums its squares in float32, but may be asked to hold them."""
+    return math.sqrt(torch.finfo(number.dtype).max)

@@ -1,0 +1,28 @@
+"""Where the program's loops stood whenever it turned to another model, which tells whose training blew up."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+
+from firstfault import _native
+from firstfault._base import notes, source
+from firstfault._base.findings import Context
+from firstfault._base.source import Place
+
+_MOST = 256
+
+
+class Landmarks:
+    def __init__(self) -> None:
+        self._marks: collections.deque[tuple[int, _native.Stack, Context]] = collections.deque(maxlen=_MOST)
+
+    def add(self, step: int) -> None:
+        self._marks.append((step, _native.Stack.capture(source.loop_variables), notes.current))
+
+    def context_at(self, step: int, now: Context) -> Context:
+        """The loop variables, from the outermost in, that were the same before this step and after it."""
+        contexts = [(at, Place.of(stack.frames(), noted).context) for at, stack, noted in self._marks]
+        before = next((context for at, context in reversed(contexts) if at <= step), {})
+        after = next((context for at, context in contexts if at > step), now)
+        return dict(itertools.takewhile(lambda item: item in after.items(), before.items()))

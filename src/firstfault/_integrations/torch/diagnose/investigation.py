@@ -1,0 +1,162 @@
+"""The whole diagnosis of one symptom: reproduce it, isolate its origin, then look for the record and try float64."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from firstfault import _native
+from firstfault._base.findings import Finding
+from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch.diagnose import raising, records
+from firstfault._integrations.torch.diagnose.account import Account
+from firstfault._integrations.torch.diagnose.compiled import only_when_compiled
+from firstfault._integrations.torch.diagnose.labels import as_missing_labels
+from firstfault._integrations.torch.diagnose.plan import Plan, Sign
+from firstfault._integrations.torch.diagnose.precision import verdict_in_float64
+from firstfault._integrations.torch.diagnose.recorder import Key
+from firstfault._integrations.torch.diagnose.replay import Replay, Result
+from firstfault._integrations.torch.names import Names
+from firstfault._native import Kind, Source, Trait
+
+_MOST_LEFTOVERS = 4
+_SECONDS_TO_ISOLATE = 60
+_UNRELATED = "the exception does not depend on the bad value"
+
+
+class NotReproduced(Exception):
+    pass
+
+
+@dataclass
+class Diagnosis:
+    finding: Finding
+    plan: int | None = 0  # the position of the one that reproduced it
+    in_model: bool = True  # as opposed to arithmetic on a model's finite results, such as a metric
+
+
+def investigate(plans: list[Plan], ending: str, worth_more: Callable[[Finding], bool]) -> Iterator[Diagnosis]:
+    """Yields ever fuller answers. `ending` names the symptom."""
+    reason = "the same calls gave finite values"
+    unreproduced = []
+    for position, plan in enumerate(plans):
+        investigation = Investigation(plan)
+        if (first := investigation.reproduce()).trace is None:
+            unreproduced.append((plan, first))
+            reason = reason if first.error is None else f"the same calls raised {first.error!r}"
+            continue
+        finding = investigation.isolate(first, ending)
+        call = investigation.account.call
+        computes_metric = call is not None and call.kind == Kind.function.name and call.from_model
+        in_model = call is None or not computes_metric or bool(call.traits & Trait.LOSS)
+        yield Diagnosis(finding, position, in_model)
+        # A broken kernel is no record's fault, and no matter of range.
+        if (blamed := investigation.account.second_opinion(finding)) is not None:
+            yield Diagnosis(blamed, position, in_model)
+        elif worth_more(finding):
+            for fuller in investigation.experiments(finding):
+                yield Diagnosis(fuller, position, in_model)
+        return
+    for plan, result in unreproduced:
+        if (compiled := only_when_compiled(plan, result, ending)) is not None:
+            yield Diagnosis(compiled, None)
+            return
+    raise NotReproduced(reason)
+
+
+class Investigation:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.names = Names()
+        self.account: Account
+        self.result: Result
+        self.bystanders: list[Key] = []
+        self.naming = True
+        self._began = time.monotonic()
+        self._message = ""  # what tells the exception that is being explained from any other
+
+    def reproduce(self) -> Result:
+        result = self._replay()
+        if result.trace is None and not all(call.grad_enabled for call in self.plan.calls):
+            self.naming = False
+            return self._replay()
+        return result
+
+    def isolate(self, first: Result, ending: str) -> Finding:
+        self._message = first.message
+        first, leftovers = self._without_leftovers(first)
+        births: list[Key] = [first.origin] if first.origin else []
+
+        def trial(healed: list[int]) -> int | None:
+            if time.monotonic() - self._began > _SECONDS_TO_ISOLATE and not first.message:
+                return None
+            result = self._replay(healed=[*leftovers, *(births[each] for each in healed)], places=False)
+            if result.origin is None and result.present and self._message:
+                raise NotReproduced(_UNRELATED)
+            if result.origin is not None and result.origin not in births:
+                births.append(result.origin)
+            return None if result.origin is None else births.index(result.origin)
+
+        isolated = _native.isolate_origin(0, trial)
+        if self._message and not isolated.confirmed:
+            raise NotReproduced(_UNRELATED)
+        self.bystanders = leftovers + [births[each] for each in isolated.bystanders]
+        alone = self._replay(healed=self.bystanders) if self.bystanders else first
+        self._adopt(alone if alone.trace else first)
+        again = self._replay(healed=self.bystanders, kept=self.account.operations())
+        if again.origin == self.result.origin:
+            self._adopt(again)
+
+        arrival, bearer = self.account.arrival, self.result.bearer
+        given = arrival and self.result.inputs.get(tensors.address(arrival.tensor))
+        if bearer is not None:
+            name = self.names.parameter(bearer)
+            ending = f"the gradient of {name}" if self.plan.sign is Sign.GRADIENT else name
+        finding = self.account.finding(ending, self.plan.makers.get(given.maker) if given else None)
+        is_zero_by_zero = finding.code == "FF0107"
+        return as_missing_labels(finding, self.plan, self.result, self.bystanders) if is_zero_by_zero else finding
+
+    def experiments(self, finding: Finding) -> Iterator[Finding]:
+        arrival = self.account.arrival
+        given = arrival and self.result.inputs.get(tensors.address(arrival.tensor))
+        if arrival is None or arrival.source is Source.batch:
+            for fuller in records.with_sample(finding, self.plan, self._faulty, given.batch if given else None):
+                yield (finding := fuller)
+        if arrival is None and (verdict := verdict_in_float64(self.plan, self.bystanders, self.naming)):
+            yield dataclasses.replace(finding, notes=[*finding.notes, verdict])
+
+    def _without_leftovers(self, first: Result) -> tuple[Result, list[Key]]:
+        """A module that keeps what it computes, as in a cache, still holds the bad value from the real step."""
+        result, leftovers = first, list[Key]()
+        while result.trace is not None and len(leftovers) < _MOST_LEFTOVERS:
+            arrival = result.recorder.arrivals.get(result.trace.origin)
+            if arrival is None or arrival.given or arrival.source not in (Source.tensor, Source.buffer):
+                return result, leftovers
+            leftovers.append(arrival.key)
+            result = self._replay(healed=leftovers)
+        return first, []
+
+    def _faulty(self, substitutes: Mapping[int, Tensor]) -> bool | None:
+        records.check_time(self._began)
+        result = self._replay(healed=self.bystanders, substitutes=substitutes, places=False)
+        if not result.present:
+            return None if result.error else False
+        same = result.origin and self.result.origin and result.origin[:2] == self.result.origin[:2]
+        return True if same else None
+
+    def _adopt(self, result: Result) -> None:
+        assert result.trace is not None
+        self.result = result
+        self.account = Account(result.recorder, result.trace, self.names, {call.id: call for call in self.plan.calls})
+
+    def _replay(self, **options: Any) -> Result:
+        kind = raising.RaisingReplay if self.plan.error else Replay
+        result = kind(self.plan, naming=self.naming, **options).run()
+        if self._message and result.message != self._message:
+            result.present, result.trace = False, None
+        return result

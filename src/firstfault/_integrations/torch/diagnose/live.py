@@ -1,0 +1,69 @@
+"""`--inspect`: records one step as it really runs, for a fault that no replay can bring back."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _python_dispatch
+
+from firstfault._base.findings import Finding
+from firstfault._integrations.torch.diagnose.account import Account
+from firstfault._integrations.torch.diagnose.recorder import Op, Recorder
+from firstfault._integrations.torch.names import Names
+from firstfault._native import Source
+
+_MOST_BYTES = 1 << 30
+_MOST_OPERATIONS = 500_000
+
+
+class Inspection(Recorder):
+    def __init__(self, step: int) -> None:
+        super().__init__(kept=None)
+        self.classify = lambda tensor: Source.parameter if isinstance(tensor, torch.nn.Parameter) else Source.tensor
+        self._step = step
+        self._kept_operands: collections.deque[tuple[Op, int]] = collections.deque()
+        self._bytes = 0
+        self.open = True
+        self.__enter__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.open or len(self.ops) > _MOST_OPERATIONS:
+            return func(*args, **(kwargs or {}))
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        op = self.ops[-1]
+        if op.operands is not None and not self.graph.is_birth(op.id):
+            size = sum(each.numel() * each.element_size() for each in op.operands.outputs)
+            self._kept_operands.append((op, size))
+            self._bytes += size
+        while self._bytes > _MOST_BYTES:
+            op, size = self._kept_operands.popleft()
+            op.operands, self._bytes = None, self._bytes - size
+        return result
+
+    def close(self) -> None:
+        self.open = False
+        if _python_dispatch._get_current_dispatch_mode() is self:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def finding(self, symptoms: Iterable[Tensor], ending: str) -> Finding | None:
+        was_open, self.open = self.open, False
+        try:
+            values = [value for value in map(self.value_of, symptoms) if value is not None]
+            traces = [trace for trace in map(self.graph.trace, values) if trace is not None]
+            if not traces:
+                return None
+            account = Account(self, min(traces, key=lambda trace: trace.origin), Names(), {})
+            finding = account.finding(ending)
+            finding = account.second_opinion(finding) or finding
+            finding.step, finding.confidence = self._step, "observed"
+            return finding
+        finally:
+            self.open = was_open

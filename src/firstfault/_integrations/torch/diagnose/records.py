@@ -1,0 +1,240 @@
+"""Which record is to blame: the step is replayed with others in its place."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import operator
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset, Subset, default_collate
+
+from firstfault import _native
+from firstfault._base import isolation
+from firstfault._base.findings import Finding
+from firstfault._base.opened_files import files_opened_by
+from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch.diagnose import reloading
+from firstfault._integrations.torch.diagnose.plan import Plan
+from firstfault._integrations.torch.diagnose.refetch import trace_record
+from firstfault._integrations.torch.diagnose.reloading import Reloader, Trial
+from firstfault._integrations.torch.hooks.loaders import Batch
+from firstfault._integrations.torch.names import Names
+
+_SPARES = _MOST_BATCHES = 4
+_SECONDS_TO_EXPERIMENT = 180
+
+
+def check_time(began: float) -> None:
+    if time.monotonic() - began > _SECONDS_TO_EXPERIMENT:
+        raise TimeoutError("the step is too slow to replay once for each test of its records")
+
+
+def batches_in(plan: Plan) -> list[Batch]:
+    return list({id(each.batch[0]): each.batch[0] for each in plan.held() if each.batch}.values())
+
+
+def with_sample(
+    finding: Finding, plan: Plan, trial: Trial, arrival: tuple[Batch, int] | None = None
+) -> Iterator[Finding]:
+    """Yield the finding with its sample, and then with the line of the dataset that made the bad value.
+
+    `arrival` is the batch that came with the bad value, and the position of that tensor, if one did.
+    """
+    position = None if arrival is None else arrival[1]
+    for batch in batches_in(plan)[-_MOST_BATCHES:] if arrival is None else arrival[:1]:
+        if not batch.indices() or batch.dataset() is None:
+            continue
+
+        def is_stored(index: Any, batch: Batch = batch, seen: Finding = finding) -> bool:
+            return position is not None and trace_record(seen, batch, [index], position, Names()).is_stored
+
+        search = RecordSearch(plan, batch, trial, position)
+        rows = search.suspects()
+        try:
+            guilty = search.confirmed(rows, is_stored)
+        except isolation.ChildFailed as failure:
+            yield _with_note(finding, f"no sample is blamed, as the samples could not be loaded again: {failure}")
+            return
+        if guilty:
+            yield (finding := _accused(finding, batch, guilty))
+        elif rows:
+            listed = f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}"
+            why = "a random transform, a sample that was mixed in, or a file that has changed is likely"
+            note = f"the fault is in {listed} of the batch, but loading that sample again does not bring it back: {why}"
+            yield (finding := _with_note(finding, note))
+        if position is not None:
+            traced = trace_record(finding, batch, guilty[:1] or batch.indices(), position, Names()).finding
+            yield dataclasses.replace(traced, notes=list(dict.fromkeys([*finding.notes, *traced.notes])))
+        if rows:
+            return
+
+
+def _with_note(finding: Finding, note: str) -> Finding:
+    return dataclasses.replace(finding, notes=[*finding.notes, note])
+
+
+class RecordSearch:
+    def __init__(self, plan: Plan, batch: Batch, trial: Trial, position: int | None) -> None:
+        self._batch, self._trial, self._position = batch, trial, position
+        self._indices = batch.indices()
+        self._held = {
+            each.batch[1]: each.value
+            for each in plan.held()
+            if each.batch and each.batch[0] is batch and each.value is not None
+        }
+        self._spares = self._choose_spares()
+        count = len(self._indices)
+        self._has_rows = all(t.layout == torch.strided and t.shape[:1] == (count,) for t in self._held.values())
+        # Any other collate function may sort the records, mix them, or lay them along another axis.
+        self._by_rows = self._has_rows and batch.collate is default_collate
+        self._loads_the_same = False
+
+    def suspects(self) -> list[int]:
+        """Return the rows of the batch without which the step is healthy."""
+        if (found := self._search()) or self._by_rows or not self._has_rows:
+            return found
+        # Collating without the longest record changes the padded length, which the recorded step may have built in.
+        if self._keeps_rows_in_order():
+            self._by_rows = self._loads_the_same = True
+            return self._search()
+        # A random transform may have hidden the bad value from the search. Loading these again will tell.
+        bad = [] if self._position is None else self._bad_rows()
+        return bad if len(bad) == 1 < len(self._indices) else []
+
+    def confirmed(self, rows: list[int], is_stored: Callable[[Any], bool]) -> list[Any]:
+        """Return the loader's indices of those samples in these rows that bring the fault back when loaded again."""
+        suspects = {repr(self._indices[row]): row for row in reversed(rows)}
+        others = [each for each in self._indices if repr(each) not in suspects] or self._spares
+        if not self._loads_the_same:
+            reloader = Reloader(self._batch, self._held, self._trial, rows, others, self._by_rows, self._position)
+            suspects = {
+                key: row
+                for key, row in suspects.items()
+                if others and reloader.brings_back(row, functools.partial(is_stored, self._indices[row]))
+            }
+        return [self._indices[row] for row in sorted(suspects.values())]
+
+    def _keeps_rows_in_order(self) -> bool:
+        """Tries two orders, as a batch that is mixed with its own rotation or reversal passes for one of them."""
+        rows = list(range(len(self._indices)))
+        try:
+            return len(rows) > 1 and all(map(self._collates_as_held, (rows[::-1], [*rows[1:], 0])))
+        except (isolation.ChildFailed, IndexError):
+            return False
+
+    def _collates_as_held(self, rows: list[int]) -> bool:
+        fetched = reloading.load(self._batch, [self._indices[row] for row in rows])
+        return all(reloading.same(tensor.detach()[rows], fetched[at]) for at, tensor in self._held.items())
+
+    def _search(self) -> list[int]:
+        count = len(self._indices)
+        if self._faulty(list(range(count))) is not True:
+            return []
+        hints = self._bad_rows() if self._by_rows else []
+        return _native.find_guilty_records(count, len(self._spares), hints, self._faulty)
+
+    def _bad_rows(self) -> list[int]:
+        return [row for row in range(len(self._indices)) if tensors.any_bad(t[row] for t in self._held.values())]
+
+    def _choose_spares(self) -> list[int]:
+        dataset = self._batch.dataset()
+        if not hasattr(dataset, "__len__") or not all(type(i) is int for i in self._indices):
+            return []
+        try:
+            length = isolation.in_child(lambda: len(dataset))
+        except isolation.ChildFailed:
+            return []
+        return sorted({(2 * part + 1) * length // (2 * _SPARES) for part in range(_SPARES)}.difference(self._indices))
+
+    def _faulty(self, rows: list[int]) -> bool | None:
+        if self._by_rows and max(rows) < len(self._indices):
+            return self._trial({id(tensor): tensor.detach()[rows] for tensor in self._held.values()})
+        indices = [*self._indices, *self._spares]
+        try:
+            fetched = reloading.load(self._batch, [indices[row] for row in rows])
+            given = {id(tensor): fetched[at].to(tensor.device) for at, tensor in self._held.items()}
+        except (isolation.ChildFailed, IndexError):
+            return None
+        return self._trial(given)
+
+
+def _accused(finding: Finding, batch: Batch, guilty: list[Any]) -> Finding:
+    def in_child() -> tuple[Any, str | None, str]:
+        with reloading.seeding(batch):
+            found = [_underlying(batch.dataset(), index) for index in guilty]
+            dataset, index = found[0]
+            if all(owner is dataset for owner, _ in found):
+                listed = f"{', '.join(repr(each) for _, each in found)} of {type(dataset).__name__}"
+            else:
+                listed = ", ".join(f"{each!r} of {type(owner).__name__}" for owner, each in found)
+            return index if isinstance(index, int) else None, _file_of(dataset, index), listed
+
+    sample, file, listed = isolation.in_child(in_child)
+    them = "it" if len(guilty) == 1 else "them"
+    test = (
+        f"the same batch without {them} is healthy" if len(batch.indices()) > 1 else "another in its place is healthy"
+    )
+    return dataclasses.replace(finding, sample=sample, data_file=file, sample_test=f"{listed}; {test}")
+
+
+def _underlying(dataset: Any, index: Any) -> tuple[Any, Any]:
+    dataset, index = through_subsets(dataset, index)
+    inner = _subset_behind(dataset, index)
+    again = inner and _subset_behind(dataset, index)  # a wrapper may draw its record at random
+    if inner and again and inner[0] is again[0] and inner[1] == again[1]:
+        return through_subsets(*inner)
+    return dataset, index
+
+
+def _subset_behind(dataset: Any, index: Any) -> tuple[Any, int] | None:
+    """The innermost Subset that loading this record asks, and for which index, as far as each dataset asks just one."""
+    asked: dict[FrameType | None, list[tuple[FrameType, Any, Any]]] = {None: []}
+
+    def note(frame: FrameType, event: str, argument: Any) -> None:
+        if frame.f_code.co_name == "__getitem__" and frame.f_code.co_argcount >= 2:
+            owner, key = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[:2])
+            if isinstance(owner, Dataset):
+                asker = frame.f_back
+                while asker is not None and asker not in asked:
+                    asker = asker.f_back
+                asked[asker].append((frame, owner, key))
+                asked[frame] = []
+
+    found, previous = None, sys.gettrace()
+    with contextlib.suppress(Exception):  # the dataset's own code, or a key that is no single index
+        sys.settrace(note)
+        try:
+            dataset[index]
+        finally:
+            sys.settrace(previous)
+        calls = asked[None]
+        while len(calls) == 1:
+            frame, owner, key = calls[0]
+            if isinstance(owner, Subset):
+                found = owner, operator.index(key)
+            calls = asked[frame]
+    return found
+
+
+def through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
+    while isinstance(dataset, Subset):
+        dataset, index = dataset.dataset, dataset.indices[index]
+        index = index.item() if hasattr(index, "item") else index
+    return dataset, index
+
+
+def _file_of(dataset: Any, index: Any) -> str | None:
+    """The file that loading this record opens, if it is the only one, and loading its neighbour does not."""
+    if not isinstance(index, int) or not hasattr(dataset, "__len__") or len(dataset) < 2:
+        return None
+    others = files_opened_by(lambda: dataset[(index + 1) % len(dataset)])
+    own = [path for path in files_opened_by(lambda: dataset[index]) if path not in others]
+    return os.path.abspath(own[0]) if len(own) == 1 else None

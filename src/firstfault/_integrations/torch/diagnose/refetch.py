@@ -1,0 +1,104 @@
+"""Loads a bad record again under inspection, to find the line of the dataset that made its bad value."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from firstfault import _native
+from firstfault._base import isolation, source
+from firstfault._base.findings import Finding
+from firstfault._diagnosis.line_trace import LineTracer
+from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch.diagnose.account import Account
+from firstfault._integrations.torch.diagnose.reloading import seeding
+from firstfault._integrations.torch.diagnose.replay import Functions, invoke
+from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder, Sandbox
+from firstfault._integrations.torch.hooks.loaders import Batch
+from firstfault._integrations.torch.names import Names
+
+_NUMPY_FIX = "Keep the operands of this line inside its domain for every record, or drop the record."
+_MOST_LOADS, _MOST_SECONDS = 400, 10
+
+
+@dataclass
+class Traced:
+    finding: Finding
+    is_stored: bool = False  # the load gave a bad value again, and no arithmetic made it
+
+
+def trace_record(finding: Finding, batch: Batch, indices: list[Any], position: int, names: Names) -> Traced:
+    """`position` is that of the bad tensor in the batch. The step and the context stay those of the training loop."""
+
+    def in_child() -> Traced:
+        with seeding(batch) as seed:
+            return _Tracer(finding, lambda: batch.fetch(indices), position, seed).trace(names)
+
+    return isolation.in_child(in_child)
+
+
+@dataclass
+class _Tracer:
+    finding: Finding
+    fetch: Callable[[], object]
+    position: int
+    seed: Callable[[int], None]
+
+    def trace(self, names: Names) -> Traced:
+        finding = self.finding
+        first = next((number for number in self._loads(0) if self._bad_part(self.fetch())), None)
+        for _ in () if first is None else self._loads(first):
+            with Sandbox() as sandbox:
+                recorder = GuardedRecorder(sandbox, kept=None)
+                with Functions(recorder), recorder:
+                    fetched = invoke(self.fetch, (), {})
+                bad = self._bad_part(fetched)
+                value = recorder.value_of(bad[0]) if bad else None
+                if value is None or (trace := recorder.graph.trace(value)) is None:
+                    continue
+                if (account := Account(recorder, trace, names, {})).arrival is not None:
+                    return self._trace_lines(first or 0)
+                inner = account.finding("batch", phase="input")
+            kept = {name: getattr(finding, name) for name in ("step", "sample", "sample_test", "data_file", "context")}
+            path, stack = [*inner.path, *finding.path[1:]], [*inner.stack, *finding.stack]
+            return Traced(dataclasses.replace(inner, **kept, path=path, stack=stack))
+        return self._noted("loading it again gave finite values, so a random transform or a changing file is likely")
+
+    def _trace_lines(self, first: int) -> Traced:
+        for _ in self._loads(first):
+            tracer = LineTracer()
+            if bad := self._bad_part(tracer.run(self.fetch)):
+                break
+        else:
+            return Traced(self.finding)
+        if (birth := tracer.birth) is None:
+            note = "the value is stored in the dataset: none of the program's lines makes it while the record is loaded"
+            return self._noted(note, is_stored=True)
+        finding, place = self.finding, source.Place(birth.stack)
+        traced = dataclasses.replace(
+            finding, location=place.location, stack=[*birth.stack, *finding.stack], op=birth.op
+        )
+        traced.label = f"in the record, {tensors.label(tensors.stats_of(bad[0]))}"
+        if birth.complaint:
+            traced.cause, traced.fix = f"{finding.cause} NumPy made it on this line: {birth.complaint}.", _NUMPY_FIX
+        else:
+            traced.notes = [*finding.notes, "this line is the first to hold the value while the record is loaded"]
+        return Traced(traced, is_stored=not birth.complaint)
+
+    def _loads(self, first: int) -> Iterator[int]:
+        """Seed the generators for one load after another, as a random transform gives the bad value only at times."""
+        deadline = time.monotonic() + _MOST_SECONDS
+        for number in range(first, first + _MOST_LOADS):
+            self.seed(number)
+            yield number
+            if time.monotonic() > deadline:
+                return
+
+    def _bad_part(self, fetched: object) -> list[Any]:
+        return [each for each in _native.tensors_in(fetched)[self.position :][:1] if tensors.any_bad([each])]
+
+    def _noted(self, note: str, *, is_stored: bool = False) -> Traced:
+        return Traced(dataclasses.replace(self.finding, notes=[*self.finding.notes, note]), is_stored)

@@ -1,0 +1,320 @@
+"""One run of a plan under inspection."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from firstfault import _native
+from firstfault._integrations.torch import compiler, tensors, traits
+from firstfault._integrations.torch.diagnose.arguments import arguments_of
+from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan, Sign
+from firstfault._integrations.torch.diagnose.pointers import EXPOSING
+from firstfault._integrations.torch.diagnose.recorder import Key, Recorder
+from firstfault._integrations.torch.diagnose.sandbox import Collective, GuardedRecorder, Sandbox, generators, uncompiled
+from firstfault._integrations.torch.names import unwrap
+from firstfault._native import Kind, Source, Trait
+
+_OPERATIONS_BEFORE_AN_EXCEPTION = 24
+
+
+@dataclass
+class Result:
+    recorder: Recorder
+    trace: _native.Trace | None = None
+    present: bool = False  # the symptom came again, whether or not a bad value explains it
+    error: Exception | None = None  # one that was not expected
+    message: str = ""  # of the expected one, unless the kernel that raised it was itself given a bad value
+    bearer: Tensor | None = None  # the parameter or buffer that shows the symptom
+    inputs: dict[int, Input] = field(default_factory=dict)  # by the address of the replay's copy
+
+    @property
+    def origin(self) -> Key | None:
+        return None if self.trace is None else self.recorder.key_of(self.trace.origin)
+
+
+class Functions(TorchFunctionMode):
+    """Tells the recorder which function the program called, and keeps track of the results that have a history."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.results: list[weakref.ref[Tensor]] = []
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        differentiates = getattr(func, "__name__", "") in ("backward", "grad")
+        self._recorder.function = "" if differentiates or hasattr(func, "_schema") else traits.op_name(func)
+        try:
+            if self._recorder.function in EXPOSING and args and isinstance(args[0], Tensor):
+                self._recorder.expose(args[0])
+            result = func(*args, **(kwargs or {}))
+        finally:
+            self._recorder.function = ""
+        self.results += map(weakref.ref, _native.tensors_in(result))
+        return result
+
+
+class Replay:
+    """`substitutes` replaces held tensors, by their id. Without `naming`, PyTorch takes its inference fast paths."""
+
+    compiled = False
+
+    def __init__(
+        self,
+        plan: Plan,
+        *,
+        healed: Collection[Key] = (),
+        kept: Collection[Key] = (),
+        substitutes: Mapping[int, Tensor] | None = None,
+        naming: bool = True,
+        places: bool = True,
+    ) -> None:
+        self.plan = plan
+        self.sandbox = Sandbox()
+        self.recorder = self.make_recorder(healed, kept, places)
+        self.recorder.classify = self._classify
+        self._result = Result(self.recorder)
+        self.recorder.given = self._result.inputs
+        self._functions = Functions(self.recorder)
+        self._naming = naming
+        self._substitutes = substitutes or {}
+        self._copies: dict[int, Tensor] = {}
+        self._outputs: dict[int, list[Tensor]] = {}
+        self._modules = plan.modules()
+        self._buffers: set[int] = set()
+        self._homes: dict[int, tuple[torch.nn.Module, str]] = {}  # of buffers, which a module may replace
+
+    def make_recorder(self, healed: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
+        return GuardedRecorder(self.sandbox, healed, kept, places=places)
+
+    def run(self) -> Result:
+        with self.sandbox as sandbox:
+            sandbox.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            sandbox.enter_context(contextlib.nullcontext() if self.compiled else uncompiled())
+            sandbox.enter_context(torch.autograd.set_multithreading_enabled(False))
+            sandbox.keep_random_state()
+            sandbox.keep_modules(self._modules)
+            self.prepare()
+            try:
+                self._look(self._run_calls())
+            except Exception as error:
+                self._raised(error)
+        self.plan.writes_through_pointers |= any(op.pointer_kernel is not None for op in self.recorder.ops)
+        return self._result
+
+    def prepare(self) -> None:
+        for buffer, values in self.plan.earlier:
+            self.sandbox.keep_values(buffer)
+            buffer.data.copy_(values)
+        modules = [each for root in self._modules for each in root.modules()]
+        self._buffers = {tensors.address(each) for module in modules for each in module.buffers(recurse=False)}
+        self._homes = {id(buffer): (each, key) for each in modules for key, buffer in each._buffers.items()}
+
+    def copy_of(self, each: Input, value: Tensor) -> Tensor:
+        """Parameters are used as they are, as modules will use them too. The rest may be written to freely."""
+        if isinstance(value, torch.nn.Parameter) or (each.needs_grad and value.is_leaf and each.batch is None):
+            return value
+        copy = value.detach().clone()
+        return copy.requires_grad_().clone() if each.needs_grad else copy
+
+    def inspection(self) -> contextlib.AbstractContextManager[Any]:
+        return self.recorder
+
+    def autocast(self, call: Call) -> dict[str, Any]:
+        return call.autocast
+
+    def suspects(self) -> list[Tensor]:
+        return self.plan.suspects
+
+    def parameters(self) -> list[Tensor]:
+        return [*(each for module in self._modules for each in module.parameters()), *self.plan.parameters]
+
+    def _run_calls(self) -> list[Tensor]:
+        for call in self.plan.calls:
+            self.recorder.call = call.id
+            inputs = [self._resolve(each) for each in call.inputs]
+            if call is self.plan.calls[-1] and self.plan.sign is Sign.INPUT:
+                return [tensor for each, tensor in zip(call.inputs, inputs, strict=True) if not each.written] or inputs
+            self._outputs[call.id] = self._run_call(call, inputs)
+        return self._outputs[self.plan.calls[-1].id]
+
+    def _run_call(self, call: Call, inputs: list[Tensor]) -> list[Tensor]:
+        args, kwargs = arguments_of(call, inputs)
+        written = [tensor for each, tensor in zip(call.inputs, inputs, strict=True) if each.written]
+        if call.traits & Trait.EXPOSES and call.inputs[0].maker == call.id:
+            self.recorder.stays_bad[tensors.address(inputs[0])] = functools.partial(_stays_bad, call.inputs[0])
+        if call.traits & (Trait.BACKWARD | Trait.DIFFERENTIATES) and call.kind != Kind.compound.name:
+            # Part of the graph may be the program's own. A compiled graph refuses, as it reuses its buffers.
+            kwargs["retain_graph"] = not self.compiled
+        if call.traits & Trait.BACKWARD:
+            # Reentrant checkpointing hides its parameters from the graph until the backward pass is under way.
+            for leaf in (*_leaves(inputs), *self.parameters()):
+                self.sandbox.set_gradient_aside(leaf, clear=True)
+        elif call.traits & Trait.SETS_GRADIENT:
+            self.sandbox.set_gradient_aside(written.pop(), clear=False)
+        elif written and traits.property_of(call.target) == "data":
+            return inputs[1:]
+        elif call.traits & Trait.MARKS and written[0].is_leaf:
+            self.sandbox.callback(written[0].requires_grad_, written[0].requires_grad)
+        target, result = call.target if self.compiled and compiler.is_compiled(call.target) else _unwrapped(call), None
+        naming = self._functions if self._naming else contextlib.nullcontext()
+        with self._conditions(call), self._rehearsal(call) as losses, naming, self.inspection():
+            result = invoke(target, args, kwargs)
+        return [*_native.tensors_in(losses or result), *written]
+
+    def _rehearsal(self, call: Call) -> contextlib.AbstractContextManager[Any]:
+        if not call.until_backward and (call.kind == Kind.module.name or not compiler.is_compiled(call.target)):
+            return contextlib.nullcontext()
+        for parameter in self.parameters():  # the function may zero their gradients
+            self.sandbox.set_gradient_aside(parameter, clear=True)
+        return compiler.rehearsed(call.until_backward)
+
+    @contextlib.contextmanager
+    def _conditions(self, call: Call) -> Iterator[None]:
+        if call.kind == Kind.module.name and call.target.training != call.training:
+            call.target.train(call.training)
+        for generator, state in zip(generators(), call.torch_rng, strict=False):
+            if state is not None:
+                generator.set_state(state)
+        if call.host_rng is not None:
+            call.host_rng.restore()
+        with contextlib.ExitStack() as conditions:
+            conditions.enter_context(torch.set_grad_enabled(call.grad_enabled))
+            for device, dtype in self.autocast(call).items():
+                conditions.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            yield
+
+    def _resolve(self, each: Input) -> Tensor:
+        if each.value is None:
+            return self._outputs[each.producer][each.output]
+        if (key := id(each.value)) not in self._copies:
+            with torch.enable_grad():
+                twin = self._twin_of(each.value) if each.foreign else None
+                copy = self.copy_of(each, self._substitutes.get(key, each.value)) if twin is None else twin
+            self._copies[key] = copy
+            self._result.inputs[tensors.address(copy)] = each
+            if each.computed:
+                self.recorder.computed.add(tensors.address(copy))
+            if tensors.address(copy) != tensors.address(each.value):
+                self.recorder.own.add(tensors.address(copy))
+        return self._copies[key]
+
+    def _twin_of(self, foreign: Tensor) -> Tensor | None:
+        """A module may hand out a tensor by a side door, such as an attribute or a hook. Find the replay's own."""
+        alike = []
+        for reference in reversed(self._functions.results):
+            tensor = reference()
+            if (
+                tensor is not None
+                and tensor.requires_grad
+                and (tensor.shape, tensor.dtype) == (foreign.shape, foreign.dtype)
+            ):
+                if torch.allclose(tensor.detach(), foreign.detach(), equal_nan=True):
+                    return tensor
+                alike.append(tensor)
+        # In an experiment the values are meant to differ.
+        return alike[0] if alike and (self._substitutes or self.recorder.healed) else None
+
+    def _classify(self, tensor: Tensor) -> Source:
+        address = tensors.address(tensor)
+        each = self._result.inputs.get(address)
+        if each is not None and each.batch is not None:
+            return Source.batch
+        if address in self._buffers:
+            return Source.buffer
+        is_parameter = tensor.requires_grad and tensor.is_leaf
+        return Source.parameter if is_parameter or address in map(tensors.address, self.parameters()) else Source.tensor
+
+    def _look(self, last: list[Tensor]) -> None:
+        sign = self.plan.sign
+        if sign is Sign.LAST_READ:
+            self._trace([self.recorder.last_read(_OPERATIONS_BEFORE_AN_EXCEPTION)])
+            self._result.present = self._result.trace is not None
+        elif sign is not Sign.EXCEPTION:
+            bearers = self.suspects() or self.sandbox.leaves
+            homes = [self._homes.get(id(each)) for each in self.plan.suspects] if sign is Sign.BUFFER else []
+            shown: list[Any] = [
+                home[0]._buffers[home[1]] if home else each for home, each in zip(homes, bearers, strict=False)
+            ] or last
+            shown = [each.grad for each in bearers] if sign is Sign.GRADIENT else shown
+            values = [None if tensor is None else self.recorder.value_of(tensor) for tensor in shown]
+            self._result.present = any(
+                value is not None and not self.recorder.graph.value(value).mask for value in values
+            )
+            if (position := self._trace(values)) is not None and sign in (Sign.GRADIENT, Sign.BUFFER):
+                self._result.bearer = bearers[position]
+
+    def _raised(self, error: Exception) -> None:
+        last = self.recorder.call == self.plan.calls[-1].id
+        if last and self.plan.sign is Sign.EXCEPTION and type(error).__name__ == self.plan.error:
+            self._result.present = True
+            self._result.message = "" if self.recorder.running else str(error)
+            self._trace([self.recorder.last_read(_OPERATIONS_BEFORE_AN_EXCEPTION)])
+        elif isinstance(error, Collective):  # this rank is the origin if what it sends is bad already
+            self._result.present = self._trace(list(self.recorder.running)) is not None
+            self._result.error = None if self._result.present or self._substitutes else error.with_traceback(None)
+        else:
+            self._result.error = error.with_traceback(None)
+
+    def _trace(self, values: list[int | None]) -> int | None:
+        """Keep the trace with the earliest origin, and give the position of its symptom."""
+        traces = {
+            at: trace
+            for at, value in enumerate(values)
+            if value is not None and (trace := self.recorder.graph.trace(value))
+        }
+        position = min(traces, key=lambda at: traces[at].origin, default=None)
+        self._result.trace = None if position is None else traces[position]
+        return position
+
+
+def gradient_norms(plan: Plan) -> Iterator[list[float]]:
+    """Those of the plan's suspects, once it has run."""
+    found = []
+
+    class Measuring(Replay):
+        def _look(self, last: list[Tensor]) -> None:
+            found.append(tensors.survey(each.grad for each in self.suspects()).norms)
+
+    Measuring(plan, naming=False, places=False).run()
+    yield from found
+
+
+def invoke(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The frames above this one are the replay's, and those below it the program's."""
+    return target(*args, **kwargs)
+
+
+def _stays_bad(filled: Input, inputs_are_bad: bool) -> bool:
+    """The kernel cannot be run again. If it was given a bad value, its result is taken to depend on that."""
+    filled.passed_on |= inputs_are_bad
+    return inputs_are_bad or not filled.passed_on
+
+
+def _unwrapped(call: Call) -> Any:
+    if call.kind == Kind.module.name:
+        return unwrap(call.target)
+    is_function_class = isinstance(call.target, type) and issubclass(call.target, torch.autograd.Function)
+    return call.target.apply if is_function_class else getattr(call.target, "_torchdynamo_orig_callable", call.target)
+
+
+def _leaves(roots: list[Tensor]) -> Iterator[Tensor]:
+    yield from (root for root in roots if root.is_leaf and root.requires_grad)
+    waiting, seen = [root.grad_fn for root in roots], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [child for child, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable

@@ -1,0 +1,77 @@
+"""An optimizer's step, run again on a copy of the one parameter that it damaged."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from firstfault._base.findings import Finding
+from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch.diagnose.account import Account
+from firstfault._integrations.torch.diagnose.replay import Functions, invoke
+from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder, Sandbox
+from firstfault._integrations.torch.names import Names
+from firstfault._integrations.torch.telling import already_bad
+from firstfault._native import Explanation
+
+
+def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
+    return next(group for group in optimizer.param_groups if any(each is parameter for each in group["params"]))
+
+
+def evidence_of(optimizer: Optimizer, parameter: Tensor, name: str) -> dict[str, Any]:
+    settings = {
+        key: float(value)
+        for key, value in group_of(optimizer, parameter).items()
+        if type(value) is not bool and (isinstance(value, int | float) or getattr(value, "shape", None) == ())
+    }
+    return {"phase": "optimizer", "optimizer": type(optimizer).__name__, "settings": settings, "tensor": name}
+
+
+def as_bad_trial_point(optimizer: Optimizer, parameter: Tensor, name: str, last_loss: object) -> Explanation:
+    """Explain weights that an optimizer's own arithmetic spoiled between two evaluations of its closure."""
+    evidence = evidence_of(optimizer, parameter, name)
+    explanation = already_bad(parameter, "parameter", evidence.pop("tensor"), **evidence)
+    if explanation.code != "FF0403":
+        return explanation
+    kind, dtype = type(optimizer).__name__, tensors.dtype_name(parameter)
+    cause = f"{kind} computed values of {name} that are not finite, although every loss and gradient until then was."
+    is_number = isinstance(last_loss, float) or (isinstance(last_loss, Tensor) and last_loss.numel() == 1)
+    loss = float(last_loss.detach() if isinstance(last_loss, Tensor) else last_loss) if is_number else 0.0  # type: ignore[arg-type]
+    if abs(loss) < torch.finfo(parameter.dtype).max ** 0.25:
+        return Explanation("FF0403", cause, f"Check {kind}'s settings, and its arithmetic for a division by 0.")
+    cause += f" The point that it tried before had a loss of {loss:.3g}: too large for its line search in {dtype}."
+    return Explanation("FF0403", cause, "Standardize the inputs, lower lr, or compute in float64.")
+
+
+def rerun_update(optimizer: Optimizer, parameter: Tensor, name: str, names: Names) -> Iterator[Finding]:
+    """The weights and state from before the step are gone, so their bad entries are given ordinary values."""
+    stand_in = torch.nn.Parameter(tensors.healed(parameter))
+    stand_in.grad = None if parameter.grad is None else parameter.grad.clone()
+    twin = object.__new__(type(optimizer))
+    vars(twin).update({key: {} if key.endswith("_hooks") else value for key, value in vars(optimizer).items()})
+    twin.param_groups = [{**group_of(optimizer, parameter), "params": [stand_in]}]
+    twin.state = copy.copy(optimizer.state)
+    twin.state.clear()
+    twin.state[stand_in] = {key: _finite(value) for key, value in optimizer.state.get(parameter, {}).items()}
+    step = inspect.unwrap(type(optimizer).step, stop=lambda each: not getattr(each, "hooked", False))
+    with Sandbox() as sandbox:
+        sandbox.keep_random_state()
+        recorder = GuardedRecorder(sandbox, kept=None)
+        with Functions(recorder), recorder:
+            invoke(step, (twin,), {})
+        value = recorder.value_of(stand_in)
+        if value is not None and (trace := recorder.graph.trace(value)) is not None:
+            account = Account(recorder, trace, names, {})
+            if account.arrival is None:
+                yield account.finding(name, **evidence_of(optimizer, parameter, name))
+
+
+def _finite(value: Any) -> Any:
+    return value.nan_to_num(0, 0, 0) if isinstance(value, Tensor) else copy.deepcopy(value)

@@ -1,0 +1,182 @@
+"""DataLoader: each batch's tensors are tagged with the records that they hold."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data import dataloader
+from torch.utils.data._utils import fetch, worker
+
+from firstfault._integrations.torch.hooks.wrapping import Function, replace, untaped
+from firstfault._native import OnUnwind, outermost_tape
+
+if TYPE_CHECKING:
+    from firstfault._integrations.torch.adapter import Adapter
+
+
+@dataclass(eq=False)
+class Batch:
+    dataset: Callable[[], Any]  # a weak reference: a batch that the program keeps must not keep its dataset
+    index: Any  # what the sampler gave; None for an iterable dataset
+    collate: Function
+    batched: bool
+    loader: Callable[[], Any] = lambda: None  # a weak reference to the DataLoader, or to its `_Remains`
+
+    def indices(self) -> list[Any]:
+        if self.index is None:
+            return []
+        single = not self.batched and not isinstance(self.index, list)
+        return [
+            each.item() if getattr(each, "shape", None) == () else each
+            for each in ([self.index] if single else self.index)
+        ]
+
+    def fetch(self, indices: list[Any]) -> Any:
+        index = indices if self.batched or isinstance(self.index, list) else indices[0]
+        return fetch._MapDatasetFetcher(self.dataset(), self.batched, self.collate, False).fetch(index)
+
+
+class _Remains:
+    """Holds what is needed of a DataLoader to load its samples again, for as long as its iterator lives.
+
+    An exception that leaves `for batch in DataLoader(...)` frees the loader, the iterator and perhaps the dataset,
+    before anyone can tell what raised it. The frame then keeps this, until it ends or another loader starts.
+    """
+
+    kept: ClassVar[weakref.WeakSet[_Remains]] = weakref.WeakSet()
+
+    def __init__(self, loader: Any) -> None:
+        self.dataset, self.num_workers, self.worker_init_fn = loader.dataset, loader.num_workers, loader.worker_init_fn
+        self.loader = weakref.ref(loader)
+
+    def keep(self) -> None:
+        # A frame has no other attribute that can be set. This one is used only while a debugger traces it.
+        frame = sys._getframe(1)
+        if self.loader() is None and (frame.f_trace is None or isinstance(frame.f_trace, _Remains)):
+            frame.f_trace = self
+            self.kept.add(self)
+
+    def __call__(self, *event: object) -> None:
+        """Trace nothing."""
+
+
+class _Source:
+    """Finds an iterator's loader and dataset while they live, and keeps neither alive."""
+
+    def __init__(self, dataset: Any, *holders: Any) -> None:
+        self._holders = [weakref.ref(each) for each in holders]
+        self._dataset: Callable[[], Any] = lambda: None
+        with contextlib.suppress(TypeError):  # a list
+            self._dataset = weakref.ref(dataset)
+
+    def loader(self) -> Any:
+        return next((holder for each in self._holders if (holder := each()) is not None), None)
+
+    def dataset(self) -> Any:
+        return getattr(self.loader(), "dataset", None) if (dataset := self._dataset()) is None else dataset
+
+
+# For each iterator, by task: the indices that it has asked for and not yet handed out.
+_sent: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+
+
+def install(adapter: Adapter) -> None:
+    iterator = dataloader._BaseDataLoaderIter
+    replace(dataloader.DataLoader, "__iter__", untaped())
+    replace(iterator, "__init__", functools.partial(_starting, adapter))
+    replace(iterator, "_next_index", functools.partial(_noting, adapter))
+    replace(iterator, "__next__", functools.partial(_tagging, adapter))
+    replace(worker, "_worker_loop", functools.partial(_resting, adapter))
+
+
+def datasets_in_use() -> list[Any]:
+    return [iterator._dataset for iterator in list(_sent)]
+
+
+def _starting(adapter: Adapter, start: Function) -> Function:
+    def wrapper(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        start(self, loader, *args, **kwargs)
+        if not is_dynamo_compiling() and adapter.context.enabled:
+            try:
+                _follow(self, loader)
+            except Exception as error:
+                adapter.broke(error)
+
+    return wrapper
+
+
+def _follow(iterator: Any, loader: Any) -> None:
+    with contextlib.suppress(KeyError):  # another thread has emptied it
+        while _Remains.kept:
+            vars(_Remains.kept.pop()).update(dataset=None, worker_init_fn=None)
+    with contextlib.suppress(AttributeError, TypeError):  # not a loader as we know it
+        remains = _Remains(loader)
+        iterator._firstfault_source = _Source(loader.dataset, loader, remains)
+        iterator._firstfault_unwind = OnUnwind(remains.keep)
+
+
+def _noting(adapter: Adapter, next_index: Function) -> Function:
+    def wrapper(self: Any) -> Any:
+        index = next_index(self)
+        if adapter.context.enabled:
+            sent = _sent.setdefault(self, {})
+            if (task := getattr(self, "_send_idx", 0)) == 0:
+                sent.clear()
+            sent[task] = index
+        return index
+
+    return wrapper
+
+
+def _tagging(adapter: Adapter, next_batch: Function) -> Function:
+    def wrapper(self: Any) -> Any:
+        if is_dynamo_compiling() or (tape := outermost_tape()) is None:
+            data = next_batch(self)
+            try:
+                _handed_out(self)
+            except Exception as error:
+                adapter.broke(error)
+            return data
+        tape.finish_manual_update()  # so that a crash in the dataset finds the step counted
+        tape.pause()
+        try:
+            data = next_batch(self)
+            tape.hooks.safely(_tag, adapter, self, data)
+            return data
+        finally:
+            tape.resume()
+
+    return wrapper
+
+
+def _handed_out(iterator: Any) -> Any:
+    """The index of the batch that was just returned: the one task that the iterator no longer waits for."""
+    sent = _sent.get(iterator, {})
+    done = [sent.pop(task) for task in list(sent) if task not in getattr(iterator, "_task_info", ())]
+    return done[0] if len(done) == 1 else None
+
+
+def _tag(adapter: Adapter, iterator: Any, data: Any) -> None:
+    index = _handed_out(iterator)
+    source = getattr(iterator, "_firstfault_source", None) or _Source(iterator._dataset)
+    index = index if iterator._dataset_kind == dataloader._DatasetKind.Map else None
+    if index is not None and iterator._num_yielded == 1:
+        with contextlib.suppress(Exception):  # a dataset need not know its length
+            adapter.judge.session.facts.dataset(type(iterator._dataset).__name__, len(iterator._dataset))
+    batch = Batch(source.dataset, index, iterator._collate_fn, iterator._auto_collation, source.loader)
+    adapter.context.tag_batch(data, batch)
+
+
+def _resting(adapter: Adapter, loop: Function) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        adapter.rest()
+        return loop(*args, **kwargs)
+
+    return wrapper

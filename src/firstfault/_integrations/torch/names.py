@@ -1,0 +1,93 @@
+"""What the program calls its modules and tensors. `Names` is slow, so it is only for when there is a fault to tell."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from firstfault._integrations.torch import tensors
+from firstfault._native import instances_of
+
+
+def unwrap(module: Module) -> Module:
+    while True:
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            module = module.module
+        elif "_orig_mod" in vars(module).get("_modules", ()):
+            module = module.get_submodule("_orig_mod")
+        else:
+            return module
+
+
+def names_within(models: Iterable[Module], parameters: list[Tensor]) -> list[str]:
+    """A quick naming, by the models that have been called. If there are several, each name begins with its model's."""
+    wanted, owned = set(map(id, parameters)), []
+    members = [(model, [*model.named_parameters()]) for model in map(unwrap, models) if _is_built(model)]
+    for model, named in sorted(members, key=lambda each: -len(each[1])):
+        if own := {id(each): name.replace("_orig_mod.", "") for name, each in named if id(each) in wanted}:
+            owned.append((type(model).__name__, own))
+            wanted -= own.keys()
+    kinds, names = [kind for kind, _ in owned], dict[int, str]()
+    for position, (kind, own) in enumerate(owned):
+        prefix = f"{kind}#{kinds[: position + 1].count(kind)}." if kinds.count(kind) > 1 else f"{kind}."
+        names |= {key: (prefix if len(owned) > 1 else "") + name for key, name in own.items()}
+    return [names.get(id(each), f"parameter {position}") for position, each in enumerate(parameters)]
+
+
+class Names:
+    @functools.cached_property
+    def models(self) -> list[Module]:
+        """The modules that are not part of another, largest first."""
+        alive = [each for each in instances_of(Module) if _is_built(each)]
+        plain = [each for each in alive if unwrap(each) is each]
+        parts = {id(unwrap(child)) for each in plain for child in each.children()}
+        parts |= {id(layer) for each in plain if isinstance(each, _keras_layer()) for layer in vars(each)["_layers"]}
+        return sorted((each for each in plain if id(each) not in parts), key=lambda each: -len([*each.modules()]))
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        names: dict[int, str] = {}
+        for name, value in list(vars(sys.modules["__main__"]).items()):
+            if issubclass(type(value), Tensor) and value.requires_grad and value.is_leaf:
+                names.setdefault(id(value), name)  # a later name for it is a loop variable
+        for model in reversed(self.models):
+            for name, member in (*model.named_modules(), *model.named_parameters(), *model.named_buffers()):
+                names[id(member)] = name = name.replace("_orig_mod.", "").removesuffix("._orig_mod")
+                if isinstance(member, Tensor) and not torch.nn.parameter.is_lazy(member):
+                    names[tensors.address(member)] = name
+        return names | _keras_paths(self.models)
+
+    def module(self, module: Module | None) -> str | None:
+        """None for a whole model."""
+        return None if module is None else self._names.get(id(module)) or None
+
+    def tensor(self, tensor: Tensor) -> str | None:
+        return self._names.get(id(tensor)) or self._names.get(tensors.address(tensor))
+
+    def parameter(self, tensor: Tensor) -> str:
+        return self.tensor(tensor) or f"the parameter of shape {list(tensor.shape)}"
+
+
+def _keras_layer() -> Any:
+    """A Keras layer is a module that keeps its parts out of PyTorch's sight, and has names of its own for them."""
+    return getattr(sys.modules.get("keras"), "Layer", ())
+
+
+def _keras_paths(models: list[Module]) -> dict[int, str]:
+    paths: dict[int, str] = {}
+    roots: list[Any] = [each for model in models for each in model.modules() if isinstance(each, _keras_layer())]
+    for root in roots:
+        paths |= {id(layer): layer.path or layer.name for layer in root._flatten_layers(include_self=False)}
+        for variable in (each for each in root.variables if isinstance(each._value, Tensor)):
+            paths[id(variable._value)] = paths[tensors.address(variable._value)] = variable.path
+    return paths
+
+
+def _is_built(module: Module) -> bool:
+    return "_modules" in vars(module)

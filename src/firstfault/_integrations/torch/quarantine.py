@@ -1,0 +1,167 @@
+"""`run --quarantine`: PyTorch's DataLoaders leave out the listed records, and every other index keeps its meaning."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import operator
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from firstfault._base.errors import USAGE_STATUS
+from firstfault._base.terminal import say
+from firstfault._diagnosis.quarantine import applied, listing, matching
+from firstfault._diagnosis.quarantine.identity import FILES
+from firstfault._diagnosis.quarantine.wrapper import Subset
+from firstfault._native import instances_of
+
+
+def install(names: list[str], folder: str) -> None:
+    """`folder` is the attempt's, where the launcher has put a copy of each file."""
+    quarantines = [_Quarantine(name, applied.copy_in(folder, position)) for position, name in enumerate(names)]
+    original: Any = data.DataLoader._index_sampler
+    known: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
+    def index_sampler(loader: Any) -> Any:
+        if loader not in known:
+            known[loader] = set().union(*(each.left_out_of(loader.dataset) for each in quarantines))
+        return _without(known[loader], loader) if known[loader] else original.fget(loader)
+
+    data.DataLoader._index_sampler = property(index_sampler)  # type: ignore[method-assign, assignment]
+
+
+class _Quarantine:
+    def __init__(self, name: str, path: str) -> None:
+        self._name, self._path = name, path
+        self._listing = listing.read_whole(path)
+        self._answers: dict[int, tuple[weakref.ref[Any], set[int] | str]] = {}
+        self._exists = False
+
+    def left_out_of(self, dataset: Any) -> set[int]:
+        """A loader of another dataset is let be, as long as the program also has the one that was swept."""
+        reasons: list[str] = []
+        found = self._through(dataset, reasons)
+        if not self._exists and not any(isinstance(self._match(each), set) for each in self._candidates()):
+            say(f"error: {self._name} is for a different dataset: {reasons[-1]}")
+            raise SystemExit(USAGE_STATUS)
+        return found
+
+    def _through(self, dataset: Any, reasons: list[str]) -> set[int]:
+        if isinstance(answer := self._match(dataset), set):
+            applied.mark(self._path, lambda: say(f"leaving out {len(answer):,} records that {self._name} lists"))
+            return answer
+        reasons.append(answer)
+        if isinstance(dataset, data.Subset | Subset):
+            inner = self._through(dataset.dataset, reasons)
+            return {at for at, index in enumerate(dataset.indices) if _number(index) in inner} if inner else set()
+        if isinstance(dataset, data.ConcatDataset):
+            parts = zip([0, *dataset.cumulative_sizes], dataset.datasets, strict=False)
+            return {start + index for start, part in parts for index in self._through(part, reasons)}
+        return set()
+
+    def _match(self, dataset: Any) -> set[int] | str:
+        """The indices, or why the list is not for this dataset."""
+        if id(dataset) in self._answers and self._answers[id(dataset)][0]() is dataset:
+            return self._answers[id(dataset)][1]
+        answer: set[int] | str
+        if isinstance(dataset, data.IterableDataset):
+            answer = "an IterableDataset has no indices; pass its paths through firstfault.quarantined instead"
+        else:
+            try:
+                answer, self._exists = matching.indices(self._listing, dataset), True
+            except matching.Mismatch as error:
+                answer = str(error)
+        with contextlib.suppress(TypeError):  # a list
+            self._answers[id(dataset)] = (weakref.ref(dataset), answer)
+        return answer
+
+    def _candidates(self) -> list[Any]:
+        """No generator: while the collector's list lives, a tuple that is being built cannot grow."""
+        if (name := self._listing.identity.name) == FILES:
+            return instances_of(data.Dataset)
+        return [each for each in gc.get_objects() if type(each).__name__ == name]
+
+
+def _without(left_out: set[int], loader: Any) -> Any:
+    batches = loader.batch_sampler
+    in_step = isinstance(loader.sampler, data.DistributedSampler) or _has_peers()
+    if batches is None:
+        return _Sampler(loader.sampler, left_out, len(loader.dataset), in_step)
+    if type(batches) is data.BatchSampler:
+        kept = _Sampler(batches.sampler, left_out, len(loader.dataset), in_step)
+        return data.BatchSampler(kept, batches.batch_size, batches.drop_last)
+    return _Sampler(batches, left_out, len(loader.dataset), in_step)
+
+
+def _has_peers() -> bool:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size() > 1
+    return os.environ.get("WORLD_SIZE", "1") not in ("", "1")
+
+
+class _Sampler:
+    """Filters a sampler of indices or of batches.
+
+    A rank with fewer batches than the others would leave them waiting for ever. So when ranks are to stay `in_step`,
+    each record is replaced by the last good one, and none is dropped.
+    """
+
+    def __init__(self, sampler: Iterable[Any], left_out: set[int], count: int, in_step: bool) -> None:
+        self._sampler: Any = sampler
+        self._left_out, self._count, self._in_step = left_out, count, in_step
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._replacing(iter(self._sampler)) if self._in_step else self._dropping(iter(self._sampler))
+
+    def __len__(self) -> int:
+        """Exact for samplers that go through their records once. For others it is the most that there can be."""
+        sampler, length = self._sampler, len(self._sampler)
+        if self._in_step:
+            return length
+        if type(sampler) is data.SubsetRandomSampler:
+            return length - sum(_number(index) in self._left_out for index in sampler.indices)
+        once = type(sampler) in (data.SequentialSampler, data.RandomSampler) and length == self._count
+        return length - len(self._left_out) if once and not getattr(sampler, "replacement", False) else length
+
+    def _dropping(self, items: Iterator[Any]) -> Iterator[Any]:
+        for item in items:
+            if not _is_batch(item):
+                if _number(item) not in self._left_out:
+                    yield item
+            elif len(kept := [index for index in item if _number(index) not in self._left_out]) == len(item):
+                yield item
+            elif kept:
+                yield kept
+
+    def _replacing(self, items: Iterator[Any]) -> Iterator[Any]:
+        good, waiting = None, []
+        for item in items:
+            waiting.append(item)
+            indices = item if _is_batch(item) else [item]
+            good = next((index for index in reversed(list(indices)) if _number(index) not in self._left_out), good)
+            while waiting and good is not None:
+                yield self._replaced(waiting.pop(0), good)
+        for item in waiting:  # the sampler gave nothing but bad records
+            yield self._replaced(item, next(index for index in range(self._count) if index not in self._left_out))
+
+    def _replaced(self, item: Any, good: Any) -> Any:
+        if not _is_batch(item):
+            return good if _number(item) in self._left_out else item
+        bad = [_number(index) in self._left_out for index in item]
+        return [good if is_bad else index for index, is_bad in zip(item, bad, strict=True)] if any(bad) else item
+
+
+def _is_batch(item: Any) -> bool:
+    return isinstance(item, list | range | tuple) or getattr(item, "ndim", 0) == 1
+
+
+def _number(index: Any) -> int | None:
+    try:
+        return operator.index(index)
+    except TypeError:
+        return None

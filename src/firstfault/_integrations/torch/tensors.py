@@ -1,0 +1,134 @@
+"""Questions about tensors of any layout, on any device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firstfault import _native
+from firstfault._base.findings import label as label
+from firstfault._base.findings import operand_of
+from firstfault._native import Stats
+from firstfault._numeric.arrays import scan
+
+
+def values_of(tensor: Tensor) -> Tensor | None:
+    """A dense, real tensor with the stored values. None if there are none, or none that could be NaN."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
+        return None
+    if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return None
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        tensor = torch.cat([part.flatten() for part in tensor.unbind()])
+    elif tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    elif tensor.layout != torch.strided:
+        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def runs_behind(tensor: Tensor) -> bool:
+    """Whether it is on a device for which checks are put off."""
+    return not _native.is_on_host(tensor) and (tensor.is_cuda or _native.device_path_forced())
+
+
+def stats_of(tensor: Tensor) -> Stats:
+    if _native.is_on_host(tensor):
+        return _native.scan(tensor)
+    values = values_of(tensor)
+    return Stats() if values is None else scan(values)
+
+
+def stats_if_bad(tensor: Tensor) -> Stats | None:
+    """Values leave their device only if they are bad."""
+    if not _native.is_on_host(tensor) and not math.isnan(norms_of([tensor])[0]):
+        return None
+    stats = stats_of(tensor)
+    return stats if stats.bad else None
+
+
+def norms_of(tensors: Sequence[Tensor]) -> list[float]:
+    """L2 norms, with NaN for a tensor that is not finite. It waits once for each device."""
+    norms = [0.0] * len(tensors)
+    by_device: dict[torch.device, dict[int, Tensor]] = {}
+    for position, tensor in enumerate(tensors):
+        if (values := values_of(tensor)) is not None:
+            by_device.setdefault(values.device, {})[position] = values
+    for device, group in by_device.items():
+        on_host = device.type == "cpu" and not _native.device_path_forced()
+        found = [math.nan] * len(group) if on_host else _device_norms(device, list(group.values()))
+        for (position, values), norm in zip(group.items(), found, strict=True):
+            if not math.isfinite(norm):  # the square of a finite value may have overflowed
+                stats = scan(values)
+                norm = math.nan if stats.bad else stats.norm
+            norms[position] = norm
+    return norms
+
+
+def _device_norms(device: torch.device, tensors: list[Tensor]) -> list[float]:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return [0.0] * len(tensors)
+    wide = torch.float32 if device.type == "mps" else torch.float64
+    tensors = [tensor.float() if tensor.element_size() == 1 else tensor for tensor in tensors]
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).tolist()
+
+
+def completed(survey: _native.Survey) -> _native.Survey:
+    """Fill in the tensors that the engine could not read."""
+    if not (elsewhere := survey.elsewhere):
+        return survey
+    norms = survey.norms
+    for (position, tensor), norm in zip(elsewhere, norms_of([tensor for _, tensor in elsewhere]), strict=True):
+        norms[position] = norm
+        if math.isnan(norm) or norm > survey.largest:
+            survey.largest = norm
+        if norm > 0 and norm * norm > torch.finfo(tensor.dtype).max:
+            survey.near_overflow = True
+    survey.norms = norms
+    return survey
+
+
+def survey(tensors: Iterable[Tensor | None]) -> _native.Survey:
+    return completed(_native.survey_tensors(tensors))
+
+
+def any_bad(tensors: Iterable[Tensor], allow_negative_infinity: bool = False) -> bool:
+    found = filter(None, map(stats_if_bad, tensors))
+    return any(not allow_negative_infinity or stats.nan or stats.inf > stats.negative_inf for stats in found)
+
+
+def bad_rows(tensor: Tensor) -> list[bool]:
+    """Tell for each row whether it holds a NaN or an Inf. Empty if none does, or if it has no rows."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.ndim == 0 or stats_if_bad(tensor) is None:
+        return []
+    values = values_of(tensor)
+    return [] if values is None else (~values.isfinite()).reshape(len(values), -1).any(1).tolist()
+
+
+def healed(tensor: Tensor) -> Tensor:
+    """A copy in which each bad value is 0.5, which lies inside the domain of nearly every operation."""
+    return tensor.detach().nan_to_num(0.5, 0.5, 0.5)
+
+
+def address(tensor: Tensor) -> int:
+    """The same for all tensors that share memory."""
+    try:
+        return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+    except RuntimeError:
+        return id(tensor)
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def describe(name: str, tensor: Tensor) -> dict[str, Any]:
+    return operand_of(name, dtype_name(tensor), None if tensor.is_nested else tensor.shape, stats_of(tensor))

@@ -1,0 +1,1 @@
+"""Scans, clips and aggregates arrays of any framework."""

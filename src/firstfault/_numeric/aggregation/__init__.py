@@ -1,0 +1,1 @@
+"""Checks the updates of a federated round and combines the valid ones."""

@@ -1,0 +1,130 @@
+"""Updates as named leaves. Mappings and lists may be nested, and the parts of a name are joined by slashes."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from firstfault._numeric.aggregation import leaves as _leaves
+from firstfault._numeric.aggregation.outcome import Reason
+
+Form = tuple[_leaves.Shape, str]
+
+
+def is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def is_keras_model(value: object) -> bool:
+    layers = getattr(sys.modules.get("keras"), "layers", None)  # any folder named keras can be imported
+    return isinstance(value, getattr(layers, "Layer", ()))
+
+
+def tree_of(model: Any) -> Any:
+    if is_module(model):
+        return model.state_dict()
+    if is_keras_model(model):
+        return model.get_weights()
+    return model
+
+
+def _children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(tree, list | tuple):
+        return zip(tree._fields, tree, strict=True) if hasattr(tree, "_fields") else enumerate(tree)
+    return tree.items() if not hasattr(type(tree), "shape") and isinstance(tree, Mapping) else None
+
+
+def _collect(children: Iterable[tuple[Any, Any]], prefix: str, found: list[tuple[str, Any]]) -> None:
+    for key, child in children:
+        below = _children(child)
+        if below is None:
+            found.append((f"{prefix}{key}", child))
+        else:
+            _collect(below, f"{prefix}{key}/", found)
+
+
+def named_leaves(tree: Any) -> list[tuple[str, Any]]:
+    """A lone array is named as the first of a list."""
+    found: list[tuple[str, Any]] = []
+    children = _children(tree)
+    _collect([(0, tree)] if children is None else children, "", found)
+    return found
+
+
+def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """The same containers with other leaves, which are changed in the order of `named_leaves`."""
+    children = _children(tree)
+    if children is None:
+        return change(tree)
+    items = {key: mapped(child, change) for key, child in children}
+    if isinstance(tree, list):
+        return list(items.values())
+    if isinstance(tree, tuple):
+        return type(tree)(*items.values()) if hasattr(tree, "_fields") else tuple(items.values())
+    if isinstance(tree, OrderedDict):
+        ordered = OrderedDict(items)
+        # PyTorch keeps each layer's version here, and reads a state without it as an old one.
+        vars(ordered).update({name: value for name, value in vars(tree).items() if name == "_metadata"})
+        return ordered
+    try:
+        return type(tree)(items)
+    except (TypeError, ValueError):
+        return items
+
+
+def label(name: str) -> str:
+    return f"tensor {name}" if name.replace("/", "").isdigit() else name
+
+
+@dataclass
+class Flat:
+    """An update, or a model, that the engine can read."""
+
+    tree: Any
+    arrays: dict[str, Any]
+    forms: dict[str, Form]
+
+
+def flatten(update: Any) -> Flat | Reason:
+    tree = tree_of(update)
+    try:
+        leaves = named_leaves(tree)
+    except RecursionError:
+        return Reason("it is nested without end", "names")
+    arrays, forms = {}, {}
+    for name, leaf in leaves:
+        try:
+            arrays[name], shape, dtype = _leaves.read(leaf)
+        except _leaves.UnreadableError as error:
+            return Reason(f"it {error}", "type") if leaf is tree else Reason(f"{label(name)} {error}", "type", name)
+        forms[name] = shape, dtype
+    if len(arrays) < len(leaves):
+        ((name, _),) = Counter(name for name, _ in leaves).most_common(1)
+        return Reason(f"two of its tensors are named {name}", "names", name)
+    return Flat(tree, arrays, forms) if arrays else Reason("it holds no tensor", "names")
+
+
+class Template:
+    """The containers and array types of an update, to give to a result. It holds none of the update's arrays."""
+
+    def __init__(self, flat: Flat, order: list[str]) -> None:
+        """`order` has the update's own names, in the order in which the engine takes its arrays."""
+        leaves = dict(named_leaves(flat.tree))
+        self.moulds = [_leaves.Mould.of(leaves[name], flat.arrays[name]) for name in order]
+        places = {name: place for place, name in enumerate(order)}
+        in_tree_order = (places[name] for name in leaves)
+        self._skeleton = mapped(flat.tree, lambda _: next(in_tree_order))
+
+    def empty(self) -> list[Any]:
+        return [mould.empty() for mould in self.moulds]
+
+    def copies(self, arrays: list[Any]) -> list[Any]:
+        return [mould.copy(array) for mould, array in zip(self.moulds, arrays, strict=True)]
+
+    def fill(self, arrays: list[Any]) -> Any:
+        """Takes over what `empty` or `copies` gave."""
+        return mapped(self._skeleton, lambda place: self.moulds[place].cast(arrays[place]))

@@ -1,0 +1,1 @@
+"""Measures PyTorch tensors on the device that holds them."""

@@ -1,0 +1,240 @@
+"""Reads the ledgers of a server and its clients, and makes one fault of what each saw of it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from firstfault._base.errors import UsageError
+from firstfault._diagnosis.federation import growth
+from firstfault._store import ledger
+from firstfault._store.rounds import TURN_FIELDS
+
+Event = dict[str, Any]
+_HEADING = ("round", "stage", "limit", "setting", "asked", "answered", "outcome", "result")
+_PLACE = ("location", "stack", "source")
+_OF_GROWTH = ("kind", "phase", "code", "client")
+_ENDINGS = ("skipped", "warned", "raised", "stopped")
+
+
+class Federation:
+    def __init__(self, paths: Sequence[Sequence[str]], damage: list[str]) -> None:
+        """`paths` has the ledgers of each part of the report."""
+        self.server = 0  # the position of its part
+        self._states: list[str] = []
+        self._rounds: list[Event] = []
+        self._visits: list[Event] = []
+        self._inflated: list[Event] = []  # the rounds after which the aggregation had made the model too large
+        for part, path in ((part, path) for part, own in enumerate(paths) for path in own):
+            try:
+                self._read(part, *ledger.read(path))
+            except UsageError as error:
+                damage.append(str(error))
+            except (KeyError, TypeError, ValueError, IndexError):
+                damage.append(f"{path} is damaged")
+        self._rounds.sort(key=lambda round: round["time"])
+        self._turns = {
+            turn["message"]: (round, turn)
+            for round in self._rounds
+            for turn in round["turns"].values()
+            if turn["message"]
+        }
+        for visit in self._visits:
+            if visit["message"] in self._turns:
+                round, turn = self._turns[visit["message"]]
+                visit |= {"round": round["round"], "client": turn["client"]}
+                turn["ran"] = turn["ran"] if visit.get("seconds") is None else visit["seconds"]
+                turn |= {"inputs": visit["inputs"]} if visit.get("inputs") else {}
+        for round in self._rounds:
+            _mark_odd_inputs(list(round["turns"].values()))
+
+    def _read(self, part: int, pid: int | None, events: list[Event]) -> None:
+        rounds: dict[int, Event] = {}
+        visits: list[Event] = []
+        states: list[str] = []
+        for event in events:
+            sort, time = event["type"], int(event["time"])
+            if sort == "round":
+                round = rounds.setdefault(event["serial"], {"time": time, "turns": {}})
+                round |= {name: {"setting": None, **event}[name] for name in _HEADING}
+                round["turns"] |= {
+                    row["node"]: {name: row.get(name) for name in TURN_FIELDS} for row in event["clients"]
+                }
+            elif sort == "server":
+                states = [*states[: None if event["state"] == "running" else -1], event["state"]]
+            elif sort == "inflated":
+                fault = {**event["origin"], "pid": pid, "notes": list(event["origin"]["notes"])}
+                self._inflated.append({"round": int(event["round"]), "fault": fault, "part": part})
+            elif sort == "visit":
+                named = {name: event[name] for name in ("node", "client", "message")}
+                visits.append({"round": None, **event, **named, "part": part, "pid": pid, "ended": math.inf})
+            elif sort == "farewell" and visits:
+                visits[-1] |= {**event, "time": visits[-1]["time"], "ended": time}
+        self._rounds += rounds.values()
+        self._visits += visits
+        self._states += states
+        self.server = part if rounds else self.server
+
+    @property
+    def trained(self) -> bool:
+        return any(round["answered"] for round in self._rounds) or any(each.get("stage") for each in self._visits)
+
+    @property
+    def unfinished(self) -> bool:
+        """Flower exits with 0 whatever became of the ServerApp."""
+        return any(state != "finished" for state in self._states)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "server": next((each for each in self._states if each != "finished"), "finished" if self._states else None),
+            "messages": len(self._visits),
+            "rounds": [
+                {**{name: round[name] for name in _HEADING}, "clients": list(round["turns"].values())}
+                for round in self._rounds
+            ],
+        }
+
+    def join(self, events: dict[str, list[Event]]) -> None:
+        for event in (*events.get("fault", ()), *events.get("skip", ())):
+            if visit := self._visit_during(event):
+                self._attribute(event, visit)
+        faults = events.get("fault", [])
+        for view in [event for event in faults if "visit" not in event and event["fault"].get("node")]:
+            if inside := next((event for event in faults if _is_behind(event, view)), None):
+                inside["fault"]["notes"] = [*inside["fault"]["notes"], *_seen_from_server(view["fault"])]
+                inside["outcome"] = max(inside["outcome"], view["outcome"], key=_ENDINGS.index)
+                faults.remove(view)
+            elif visit := self._visit_behind(view["fault"]):
+                _enrich(view, visit)
+        for event in faults:
+            self._blame_aggregation(event)
+            self._note_odd_inputs(event["fault"])
+        if len({event["part"] for event in faults}) > 1:  # the clocks of two hosts need not agree
+            faults.sort(key=lambda event: (_or_last(event["fault"]["round"]), _turn_in_round(event), event["time"]))
+        if not self._rounds:
+            events.setdefault("warning", []).extend(self._warnings_of_clients())
+
+    def _blame_aggregation(self, event: Event) -> None:
+        """Replace a fault that only follows from the model which the aggregation had made too large."""
+        fault = event["fault"]
+        if fault["round"] is None or not growth.may_be_result(*(fault[name] for name in _OF_GROWTH)):
+            return
+        last = fault["round"] - (_turn_in_round(event) < 2)
+        if inflated := next((each for each in reversed(self._inflated) if each["round"] == last), None):
+            notes = [*inflated["fault"]["notes"], growth.ending_note(fault["cause"], f"in round {fault['round']}")]
+            event["fault"], event["part"] = {**inflated["fault"], "notes": notes}, inflated["part"]
+
+    def _note_odd_inputs(self, fault: Event) -> None:
+        for round in (each for each in self._rounds if each["round"] == fault["round"]):
+            if (turn := round["turns"].get(fault["node"])) and turn.get("odd_inputs"):
+                usual = next(each for each in round["turns"].values() if each.get("inputs") and each is not turn)
+                note = f"its model was given {_shapes(turn)}, and the other clients' {_shapes(usual)}"
+                fault["notes"] = [*fault["notes"], note]
+                return
+
+    def _visit_during(self, event: Event) -> Event | None:
+        """The launcher records a crash, so the process is the fault's own and not the writer."""
+        fault = event["fault"]
+        during = [each for each in self._visits if each["part"] == event["part"] and each["time"] <= event["time"]]
+        during = [each for each in during if event["time"] <= each["ended"]]
+        own = [each for each in during if each["pid"] in (fault["pid"], event["writer"])]
+        return own[-1] if own else during[0] if fault.get("worker") and len(during) == 1 else None
+
+    @staticmethod
+    def _attribute(event: Event, visit: Event) -> None:
+        fault, event["visit"] = event["fault"], visit
+        fault["round"] = fault["round"] if visit["round"] is None else visit["round"]
+        fault["client"], fault["node"] = fault["client"] or visit["client"], visit["node"]
+        fault["stack"] = _within_client(fault["stack"])
+        if fault["step"] and visit.get("steps"):
+            fault["notes"] = [
+                *fault["notes"],
+                f"of this client's work in the round, it is step {fault['step'] - visit['steps']}",
+            ]
+        if visit.get("received") and fault["kind"] not in ("crash", "hang"):
+            fault["client"] = fault["node"] = None
+            fault["context"] = {name: value for name, value in fault["context"].items() if name != "client"}
+            note = f"the model that client {visit['client']} was sent was already bad: {visit['received']}"
+            fault["notes"] = [*fault["notes"], note]
+
+    def _visit_behind(self, fault: Event) -> Event | None:
+        own = [each for each in self._visits if (each["node"], each["round"]) == (fault["node"], fault["round"])]
+        if fault["code"] != "FF1108":
+            own = [each for each in own if each.get("stage") == "train"]
+        return own[-1] if own else None
+
+    def _warnings_of_clients(self) -> list[Event]:
+        """Without the server's record, nobody can say what harm was done."""
+        warnings = {}
+        for visit in self._visits:
+            when = "" if visit["round"] is None else f" in round {visit['round']}"
+            for code, field, deed in (("FF1101", "sent", "sent a bad update"), ("FF1107", "raised", "failed")):
+                if visit.get(field) and (code, visit["node"]) not in warnings:
+                    location = (visit.get("origin") or {}).get("location")
+                    message = f"Client {visit['client']} {deed}{when}: {visit[field]}"
+                    warning = {"code": code, "message": message, "step": None, "location": location}
+                    warnings[code, visit["node"]] = {**warning, "part": visit["part"]}
+        return list(warnings.values())
+
+
+def _mark_odd_inputs(turns: list[Event]) -> None:
+    """Mark the one client whose inputs have another shape or type than those of all the others, which agree."""
+    known = [turn for turn in turns if turn.get("inputs")]
+    counts = collections.Counter(map(_shapes, known)).most_common()
+    if len(counts) == 2 and counts[0][1] > counts[1][1] == 1:
+        next(turn for turn in known if _shapes(turn) == counts[1][0])["odd_inputs"] = True
+
+
+def _shapes(turn: Event) -> str:
+    return " and ".join(map(str, turn["inputs"]))
+
+
+def _is_behind(inside: Event, view: Event) -> bool:
+    own, seen = inside["fault"], view["fault"]
+    if "visit" not in inside or inside["outcome"] == "skipped":
+        return False
+    if seen["code"] == "FF1106" and own["kind"] not in ("crash", "hang"):
+        return False
+    return (own["node"], own["round"]) == (seen["node"], seen["round"])
+
+
+def _seen_from_server(fault: Event) -> list[str]:
+    said = [] if "its own firstfault" in fault["cause"] else [f"on the server: {fault['cause']}"]
+    return [*said, *fault["notes"]]
+
+
+def _enrich(view: Event, visit: Event) -> None:
+    """The client saw no fault of its own, but its record says more."""
+    fault, origin = view["fault"], visit.get("origin")
+    if origin and fault["code"] == "FF1101" and visit.get("sent"):
+        kept = {name: fault[name] for name in ("round", "client", "node")}
+        is_known = visit.get("diagnosed") or origin["phase"] in ("clip", "aggregate")  # its few lines tell no other
+        phase = origin["phase"] if is_known else None
+        kept |= {"stack": _within_client(origin["stack"]), "phase": phase}
+        view["fault"] = {**origin, **kept, "pid": visit["pid"], "notes": origin["notes"] + _seen_from_server(fault)}
+        view["part"] = visit["part"]
+    elif origin and fault["code"] == "FF1107" and visit.get("raised"):
+        fault |= {name: origin[name] for name in _PLACE}
+        fault |= {"cause": f"Client {fault['client']} raised {visit['raised']}", "pid": visit["pid"], "context": {}}
+        view["part"] = visit["part"]
+    elif fault["code"] == "FF1106" and visit.get("seconds") is not None:
+        fault["notes"] = [*fault["notes"], f"by the client's own record, its work took {visit['seconds']:.1f} s in all"]
+    elif fault["code"] == "FF1108" and visit["ended"] == math.inf:
+        fault["pid"] = visit["pid"]
+        fault["notes"] = [*fault["notes"], f"process {visit['pid']} began this client's work, and never finished it"]
+
+
+def _within_client(stack: list[Event]) -> list[Event]:
+    return list(itertools.takewhile(lambda frame: "/flwr/" not in frame["file"], stack))
+
+
+def _turn_in_round(event: Event) -> int:
+    """Clients train, the server aggregates, and clients evaluate."""
+    return 1 if "visit" not in event else 2 if event["visit"].get("stage") == "evaluate" else 0
+
+
+def _or_last(number: int | None) -> float:
+    return math.inf if number is None else number

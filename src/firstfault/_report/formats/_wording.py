@@ -1,0 +1,284 @@
+"""The sentences of a report, as plain text that each format escapes in its own way."""
+
+from __future__ import annotations
+
+from firstfault._base.terminal import counted
+from firstfault._report.formats import _crashes, _federation
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from firstfault._report.report import Report
+
+_VALUES = {"nan": "NaN", "inf": "Inf"}
+_EVENTS = {
+    "divergence": "training diverged",
+    "silent": "training was silently damaged",
+    "crash": "the process crashed",
+    "hang": "the process hung",
+    "dropped": "a client's work never arrived",
+}
+_ROUNDS = {
+    "FF1101": "{client} sent a bad update",
+    "FF1102": "{client} sent an update that does not fit the model",
+    "FF1103": "{client} sent an update with a bad weight",
+    "FF1104": "the aggregation gave an invalid model",
+    "FF1105": "nothing was aggregated",
+    "FF1106": "{client} timed out",
+    "FF1107": "{client} failed",
+    "FF1108": "{client} died",
+    "FF1109": "training ended with no trained model",
+    "FF1111": "the aggregation began to rescale the model",
+}
+_PHASES = {
+    "input": "the input",
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "clip": "gradient clipping",
+    "optimizer": "the update",
+    "aggregate": "the aggregation",
+    "state": "the stored state",
+}
+SHUT_OUT = "a Python started with -I, -E or -S, or with PYTHONPATH replaced, cannot be watched"
+_SKIPPABLE = ("input", "forward", "backward", "clip")
+_MOST_CALLERS = 3
+_MOST_STEPS = 12
+
+
+def clip(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
+def cause_of(entry: dict[str, Any]) -> tuple[str, str | None]:
+    """Return what a warning, a finding and a fault share when they tell of the same cause."""
+    code = "FF0701" if entry["code"] == "FF0702" else entry["code"]  # a blow-up that then overflows
+    return code, entry["location"] and place(entry["location"])
+
+
+def other_warnings(report: Report) -> list[dict[str, Any]]:
+    """Return the warnings that are not the short form of a finding or of the fault."""
+    told = {cause_of(entry) for entry in (report["fault"], *report.get("findings", ())) if entry}
+    return [entry for entry in report["warnings"] if cause_of(entry) not in told or entry["code"].startswith("FF11")]
+
+
+def how_to_go_on(report: Report) -> str:
+    """Return the sentence that says how to get past the fault that ended the run."""
+    fault, run = report["stopped_by"] or report["fault"], report["run"]
+    is_block = run["command"] == [] and not report.get("private")
+
+    def option(name: str, value: str) -> str:
+        return f'watch({name.replace("-", "_")}="{value}")' if is_block else f"--{name} {value}"
+
+    is_record = fault["sample"] is not None or bool(fault["data_file"])
+    if fault["kind"] in ("crash", "hang"):
+        if is_record and fault.get("worker") and run["policy"] != "skip":
+            return f"To go on without that record, use {option('on-fault', 'skip')}."
+        if fault["code"] == "FF0904":
+            return f"To go on through a stall, raise --hang-after or use {option('on-fault', 'warn')}."
+        found = "`firstfault sweep` lists the bad records, for --quarantine" if is_record else "apply the fix above"
+        return f"To go on, {found}."
+    if fault.get("ended_by_program"):
+        return "The program ended by itself at this value. To go on, apply the fix above."
+    ways = [f"{option('on-fault', 'warn')} only reports it", f"{option('ignore', fault['code'])} accepts this fault"]
+    if run["policy"] == "skip":
+        ways[:0] = [f"{'max_skips' if is_block else '--max-skips'} allows more skips"] * bool(report["skips"])
+    elif fault["kind"] != "divergence" and (fault["phase"] in _SKIPPABLE or fault["code"] in _ROUNDS):
+        ways.insert(0, f"{option('on-fault', 'skip')} drops each bad step")
+    return f"To go on past it: {'; '.join(ways)}."
+
+
+def place(frame: dict[str, Any]) -> str:
+    return f"{frame['file']}:{frame['line']}"
+
+
+def marked(line: str, location: dict[str, Any]) -> tuple[str, ...]:
+    """What is before the operation, the operation, and what is after. Without good columns, it is the whole line."""
+    encoded = line.encode(errors="replace")
+    start, end = location["column"], location["end_column"]
+    if start is None or not 0 <= start < len(encoded):
+        start, end = len(encoded) - len(encoded.lstrip()), None
+    if end is None or end <= start:
+        end = len(encoded)
+    return tuple(part.decode(errors="ignore") for part in (encoded[:start], encoded[start:end], encoded[end:]))
+
+
+def excerpt(fault: dict[str, Any]) -> list[tuple[int | str, ...]]:
+    """Each source line's number and the three parts of `marked`, without the indentation that the lines share."""
+    if not fault["source"]:
+        return []
+    *context, last = fault["source"]["lines"]
+    lines = [*((line, "", "") for line in context), marked(last, fault["location"])]
+    starts = [start.replace("\t", "    ") for start, _, _ in lines]
+    shared = min(len(start) - len(start.lstrip(" ")) for start in starts)
+    first = fault["source"]["first_line"]
+    return [(first + position, start[shared:], *lines[position][1:]) for position, start in enumerate(starts)]
+
+
+def folder(run: dict[str, Any]) -> str:
+    """As a word of a shell command."""
+    import shlex
+
+    return shlex.quote(run["folder"])
+
+
+def replay(report: Report) -> str | None:
+    """The command that reproduces the fault, if there is one."""
+    capsule = next((entry for entry in report["saved"] if entry["kind"] == "capsule"), None)
+    if capsule is None:
+        return None
+    return f"firstfault replay {folder(report['hosts'][capsule['host']] if 'host' in capsule else report['run'])}"
+
+
+def command(run: dict[str, Any]) -> str:
+    import shlex
+
+    return shlex.join(run["command"][1:] if run["command"][:1] == ["--"] else run["command"])
+
+
+def headline(fault: dict[str, Any]) -> str:
+    op, phase, value = fault["op"], fault["phase"], _VALUES.get(fault["kind"])
+    if fault["code"] in _ROUNDS and not op:
+        text = _ROUNDS[fault["code"]].format(client=f"client {fault['client']}" if fault["client"] else "a client")
+        return text + ("" if fault["round"] is None else f" in round {fault['round']}")
+    if value and op:
+        text = f"the gradient of {op} became {value}" if phase == "backward" else f"{op} made {value}"
+    elif value:
+        text = f"{value} appeared"
+    elif fault["kind"] == "silent" and op:
+        text = f"{op} silently damaged training"
+    else:
+        text = _EVENTS.get(fault["kind"], fault["kind"]) + (f" with {fault['signal']}" if fault["signal"] else "")
+    if fault["step"] is not None:
+        text += f" at step {fault['step']}"
+    module, tensor = fault["module"], fault["tensor"]
+    subject = (module or tensor) if phase in ("forward", "backward") else (tensor or module)
+    if where := " of ".join(filter(None, (_PHASES.get(phase), subject))):
+        text += f", in {where}"
+    return text
+
+
+def context(fault: dict[str, Any]) -> str:
+    known = {name: fault[name] for name in ("rank", "round", "client") if fault[name] is not None}
+    return ", ".join(f"{name}={value}" for name, value in {**known, **fault["context"]}.items())
+
+
+def details(fault: dict[str, Any]) -> list[tuple[str, str]]:
+    """The labelled lines under the source, in the order in which they are shown."""
+    record = fault["sample_test"] or ("" if fault["sample"] is None else str(fault["sample"]))
+    if fault["data_file"] and fault["data_file"] not in record:
+        record = f"{record} ({fault['data_file']})" if record else fault["data_file"]
+    stack = fault["stack"]
+    places = [place(frame) for frame in stack]
+    here = place(fault["location"]) if fault["location"] else None
+    callers = places[places.index(here) + 1 :] if here in places else []
+    cause, *more = fault["cause"].split("\n") if fault["code"] == "FF1107" else [fault["cause"]]  # a client's error
+    lines = [
+        ("cause", cause),
+        *(("", line.expandtabs(4)) for line in more),
+        ("tensor", "" if (fault["tensor"] or "") in headline(fault) else fault["tensor"]),
+        ("record", record),
+        ("path", " -> ".join(fault["path"])),
+        ("from", " <- ".join(callers[:_MOST_CALLERS])),
+        *_crashes.details(fault),
+        *(("note", note) for note in dict.fromkeys(fault["notes"])),
+        ("note", "this is inferred, not seen directly" if fault["confidence"] == "inferred" else ""),
+        ("fix", fault["fix"]),
+    ]
+    return [(label, text) for label, text in lines if text]
+
+
+def watched(report: Report) -> str:
+    coverage = report["coverage"]
+    work = _federation.work(report["federation"]) if report.get("federation") else []
+    if coverage["steps"] or coverage["model_calls"]:
+        work.append(
+            counted(coverage["steps"], "step") if coverage["steps"] else counted(coverage["model_calls"], "model call")
+        )
+    if not work:
+        return "no training was seen"
+    frameworks = " and ".join(coverage["frameworks"])
+    return f"watched {' and '.join(work)} of {frameworks} in {counted(coverage['processes'], 'process')}"
+
+
+def facts(report: Report) -> list[tuple[str, str]]:
+    """What someone who tries to repeat the run would ask."""
+    known = report.get("facts") or {}
+    seconds, step = (known.get("timings", {}).get(name) for name in ("seconds", "step_seconds"))
+    times = [f"{seconds:,.1f} s"] if seconds else []
+    times += [f"about {step * 1000:g} ms a step" if step < 1 else f"about {step:g} s a step"] if step else []
+    lines = {
+        "Time": times,
+        "Model": [
+            f"{counted(m['values'], 'value')} in {counted(m['tensors'], 'tensor')}" for m in known.get("models", ())
+        ],
+        "Input": [f"{each['dtype']} {each['shape']}" for each in known.get("inputs", ())],
+        "Data": [f"{each['kind']} of {counted(each['size'], 'record')}" for each in known.get("datasets", ())],
+        "Versions": [f"{name} {version}" for name, version in known.get("versions", {}).items()],
+    }
+    return [(label, ", ".join(parts)) for label, parts in lines.items() if parts]
+
+
+def skips(report: Report) -> str:
+    steps = [str(skip["step"]) for skip in report["skips"] if skip["step"] is not None]
+    if all(skip["code"] in _ROUNDS for skip in report["skips"]):
+        numbers = list(dict.fromkeys(str(skip["round"]) for skip in report["skips"]))
+        listed = ", ".join(numbers[:_MOST_STEPS]) + (", ..." if len(numbers) > _MOST_STEPS else "")
+        return f"skipped {counted(len(report['skips']), 'fault')} (in round{'s' * (len(numbers) > 1)} {listed})"
+    total = len(report["skips"]) + report["dropped"]["skips"]
+    listed = ", ".join(steps[:_MOST_STEPS]) + (", ..." if total > _MOST_STEPS else "")
+    dead = [skip["kind"] in ("crash", "hang") for skip in report["skips"]]
+    noun = "bad step" if not any(dead) else "bad record" if all(dead) else "fault"
+    return f"skipped {counted(total, noun)}" + (f" (at {listed})" if steps else "")
+
+
+def ending(run: dict[str, Any]) -> str:
+    if run["state"] == "running":
+        return "the program is still running"
+    if run["state"] == "killed":
+        return "the run was killed before it could record how it ended"
+    if run["state"] == "interrupted":
+        return "the program was interrupted"
+    if run["signal"]:
+        return f"the program was ended by {run['signal']}"
+    if run["exception"]:
+        return f"the block raised {run['exception']}"
+    return f"the program exited with status {run['status']}" if run["status"] else "the program ran to its end"
+
+
+def may_have_been_shut_out(report: Report) -> bool:
+    """A command starts Python in its own way, and no process has said that it imported a framework."""
+    coverage = report["coverage"]
+    return report["run"]["command"][:1] == ["--"] and not coverage["frameworks"] and not coverage["unwatched"]
+
+
+def summary(report: Report) -> str:
+    """One line for a run that no fault stopped."""
+    verdict, fault = report["verdict"], report["fault"]
+    if verdict == "healthy":
+        parts = [f"healthy: {watched(report)}"]
+    elif verdict == "suspect":
+        parts = [f"suspect: {watched(report)}"]
+    elif verdict == "unwatched":
+        parts = [f"unwatched: {watched(report)}"]
+        if may_have_been_shut_out(report):
+            parts.append(SHUT_OUT)
+    else:
+        found = f"fault {fault['code']}" if fault else "no fault found"
+        parts = [f"{found}: {ending(report['run'])}", watched(report)]
+        if report["run"]["state"] != "running" and (report.get("federation") or {}).get("server") in (
+            "failed",
+            "running",
+        ):
+            parts.insert(1, "its server did not finish")
+    if report["skips"]:
+        parts.append(skips(report))
+    if findings := report.get("findings"):
+        parts.append(counted(len(findings), "finding"))
+    if warnings := other_warnings(report):
+        parts.append(counted(len(warnings), "warning"))
+    if report["ignored"]["count"]:
+        parts.append(f"{counted(report['ignored']['count'], 'fault')} ignored")
+    if report["coverage"]["unwatched"]:
+        parts.append(f"not watched: {', '.join(report['coverage']['unwatched'])}")
+    return "; ".join(parts)

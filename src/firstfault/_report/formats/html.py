@@ -1,0 +1,26 @@
+"""One page that stands alone, for people who program and people who do not."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from firstfault._report.formats import _axes, _charts, _crashes, _grid, _heat, _page, _story, _wording
+
+if TYPE_CHECKING:
+    from firstfault._report.report import Report
+
+
+def render(report: Report, colour: bool = False) -> str:
+    return _page.page("report.html", ("report.css",), **_values(report))
+
+
+def card(report: Report) -> str:
+    """The fault as a notebook shows it, with the whole page folded inside."""
+    from markupsafe import Markup, escape
+
+    return _page.fragment("card.html", page=Markup(escape(render(report))), **_values(report))
+
+
+def _values(report: Report) -> dict[str, Any]:
+    helpers = {"wording": _wording, "crashes": _crashes, "charts": _charts, "heat": _heat, "grid": _grid}
+    return {"report": report, "story": _story.story(report), "number": _axes.number, **helpers}

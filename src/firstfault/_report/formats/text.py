@@ -1,0 +1,114 @@
+"""The diagnostic for a terminal."""
+
+from __future__ import annotations
+
+from firstfault._base.terminal import printable
+from firstfault._report.formats import _federation
+from firstfault._report.formats import _wording as wording
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from firstfault._report.report import Report
+
+_RED, _YELLOW, _BLUE, _BOLD = "1;31", "1;33", "1;34", "1"
+_MOST_LISTED = 5
+
+
+def render(report: Report, colour: bool = False) -> str:
+    warnings = "".join(warning(entry, colour) for entry in wording.other_warnings(report))
+    findings = "".join(diagnostic(entry, colour, "finding") for entry in report.get("findings", ()))
+    rounds = "".join(f"{printable(line)}\n" for line in _federation.table(report.get("federation")))
+    fault = diagnostic(report["fault"], colour) if report["fault"] else ""
+    return (
+        (f"{rounds}\n" if rounds else "") + warnings + findings + fault + closing(report, colour, with_findings=False)
+    )
+
+
+def warning(entry: dict[str, Any], colour: bool = False) -> str:
+    where = [wording.place(entry["location"])] if entry["location"] else []
+    where += [] if entry["step"] is None else [f"step {entry['step']}"]
+    message = entry["message"] + (f" ({', '.join(where)})" if where else "")
+    title = printable(f"warning[{entry['code']}]")
+    return f"{_paint(title, _YELLOW, colour)}: {printable(message)}\n"
+
+
+def diagnostic(fault: dict[str, Any], colour: bool = False, sort: str = "fault") -> str:
+    """Return the marked source and the details. `sort` is "fault" or "finding"."""
+    tone = _RED if sort == "fault" else _YELLOW
+    location, source = fault["location"], fault["source"]
+    margin = " " * max(2, len(str(location["line"])) if location else 0)
+    bar = _paint(f"{margin} |", _BLUE, colour)
+    title = printable(f"{sort}[{fault['code']}]")
+    lines = [_paint(title, tone, colour) + _paint(f": {printable(wording.headline(fault))}", _BOLD, colour)]
+    context = wording.context(fault)
+    if where := "  ".join(filter(None, (location and wording.place(location), context and f"({context})"))):
+        lines.append(f"{margin}{_paint('-->', _BLUE, colour)} {printable(where)}")
+    details = wording.details(fault)
+    if source:
+        lines.append(bar)
+        for number, line in enumerate(source["lines"], source["first_line"]):
+            lines.append(f"{_paint(f'{number:>{len(margin)}} |', _BLUE, colour)} {_shown(line)}")
+        start, width = _span(source["lines"][-1], location)
+        mark = f"{'^' * width} {printable(fault['label'] or '')}".rstrip()
+        lines += [f"{bar} {' ' * start}{_paint(mark, tone, colour)}", bar]
+    elif fault["label"]:
+        details.insert(0, ("seen", fault["label"]))
+    for label, text in details:
+        heading = _paint((f"{label}:" if label else "").ljust(7), _BOLD, colour)
+        lines.append(f"{margin} {_paint('=' if label else ' ', _BLUE, colour)} {heading} {printable(text)}")
+    return "\n".join(lines) + "\n\n"
+
+
+def closing(report: Report, colour: bool = False, *, with_findings: bool = True) -> str:
+    """All that follows the diagnostic of the first fault."""
+    lines = []
+    opening = ""
+    if report["stopped"]:
+        final = report["stopped_by"] or report["fault"]
+        if report["stopped_by"]:
+            reason = f"{wording.skips(report).capitalize()}. Then" if report["skips"] else "Later,"
+            opening = f"{reason} this fault ended the run:\n\n{diagnostic(final, colour)}"
+        lines.append(
+            "Stopped before the weights changed." if final["weights_intact"] else "The run ended at this fault."
+        )
+    else:
+        lines.append(f"firstfault: {wording.summary(report)}")
+    if report["fault"]:
+        replay = wording.replay(report)
+        advice = f"To reproduce: {replay}" if replay else f"Recorded in {wording.folder(report['run'])}"
+        lines[-1] += f" {advice}" if report["stopped"] else f". {advice}"
+    if report["stopped"]:
+        lines.append(wording.how_to_go_on(report))
+    if with_findings and (findings := report.get("findings")):
+        for entry in findings[:_MOST_LISTED]:
+            where = f" ({wording.place(entry['location'])})" if entry["location"] else ""
+            lines.append(f"    finding[{entry['code']}]: {wording.headline(entry)}{where}")
+        lines.append(f"To read the findings: firstfault report {wording.folder(report['run'])}")
+    for entry in report["saved"]:
+        if entry["lines"]:
+            if entry["kind"] == "checkpoint":
+                lines.append("To load the last good weights:")
+            lines += [f"    {line}" for line in entry["lines"]]
+    return opening + "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _paint(text: str, style: str, colour: bool) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m" if colour else text
+
+
+def _shown(source: str) -> str:
+    return printable(source.replace("\t", "    "))
+
+
+def _span(line: str, location: dict[str, Any]) -> tuple[int, int]:
+    """The first screen column of the mark, and its width."""
+    before, marked, _ = (_width(_shown(part)) for part in wording.marked(line, location))
+    return before, max(marked, 1)
+
+
+def _width(text: str) -> int:
+    import unicodedata
+
+    return sum(0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF") for char in text)

@@ -1,0 +1,93 @@
+"""share.html. It is laid out by walking the allow-list, so that no field can be shared without being shown."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from firstfault._report.formats import _page, _plain
+from firstfault._report.share import schema
+from firstfault._report.share.fields import Field, Group, Many, Named, Size
+
+
+@dataclass
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+@dataclass
+class Section:
+    title: str
+    facts: list[tuple[str, str]] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+
+
+def render(shared: dict[str, Any]) -> str:
+    fault = shared["fault"]
+    return _page.page(
+        "share.html",
+        shared=shared,
+        plain=_plain.plain(fault["code"], fault["kind"]) if fault else _plain.VERDICTS[shared["verdict"]],
+        tone="bad"
+        if fault
+        else {"healthy": "good", "suspect": "warn", "error": "warn"}.get(shared["verdict"], "quiet"),
+        sections=sections(schema.SHARE, shared),
+    )
+
+
+def sections(group: Group, values: dict[str, Any]) -> list[Section]:
+    own, inner = Section(group.label), []
+    for name, kind in group.fields.items():
+        if (value := values[name]) is None or value in ([], {}):
+            continue
+        if isinstance(kind, Group) and not _is_place(kind):
+            inner += sections(kind, value)
+        elif name == "findings" and isinstance(kind, Many) and isinstance(kind.item, Group):  # too wide for a table
+            inner += [section for each in value for section in sections(kind.item, each)]
+        elif isinstance(kind, Many) and isinstance(kind.item, Group):
+            own.tables += _tables(kind.label, kind.item, value)
+        elif isinstance(kind, Named):
+            rows = [[key, _text(kind.item, each)] for key, each in value.items()]
+            own.tables.append(Table(kind.label, [kind.key.label, kind.item.label], rows))
+        else:
+            own.facts.append((kind.label, _text(kind, value)))
+    return [*inner, own] if group is schema.SHARE else [own, *inner]
+
+
+def _tables(title: str, group: Group, rows: list[dict[str, Any]]) -> list[Table]:
+    """The lists of groups inside each row follow, under the row's first two cells."""
+    nested = {
+        name: (kind.label, kind.item)
+        for name, kind in group.fields.items()
+        if isinstance(kind, Many) and isinstance(kind.item, Group)
+    }
+    filled = [name for name in group.fields if name not in nested and any(row[name] is not None for row in rows)]
+    cells = [[_text(group.fields[name], row[name]) for name in filled] for row in rows]
+    tables = [Table(title, [group.fields[name].label for name in filled], cells)]
+    for row, shown in zip(rows, cells, strict=True):
+        for name, (label, item) in nested.items():
+            if row[name]:
+                tables += _tables(f"{label} of {group.label.lower()} {', '.join(shown[:2])}", item, row[name])
+    return tables
+
+
+def _is_place(group: Group) -> bool:
+    return list(group.fields) == ["file", "line", "function"]
+
+
+def _text(kind: Field, value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(kind, Group) and _is_place(kind):
+        return f"{value['file']}:{value['line']}" + (f", in {value['function']}" if value["function"] else "")
+    if isinstance(kind, Group):
+        return ", ".join(f"{each.label}: {_text(each, value[name])}" for name, each in kind.fields.items())
+    if isinstance(kind, Many):
+        return ", ".join(_text(kind.item, each) for each in value)
+    if isinstance(kind, Size) and value != "?":
+        return " to ".join(f"{int(end):,}" for end in value.split("-"))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:g}" if isinstance(value, float) and float(f"{value:g}") == value else str(value)

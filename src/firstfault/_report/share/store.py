@@ -1,0 +1,85 @@
+"""Making, writing and reading share.json. Each way leads through the allow-list."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+from typing import TYPE_CHECKING, Any
+
+from firstfault._base.errors import UsageError
+from firstfault._report.share import schema
+from firstfault._report.share.draft import Draft
+from firstfault._report.share.explaining import explanation
+from firstfault._report.share.fields import Gate
+from firstfault._report.share.pseudonyms import Pseudonyms
+from firstfault._store import runs
+
+if TYPE_CHECKING:
+    from firstfault._report.report import Report
+
+Shared = dict[str, Any]
+JSON, HTML = "share.json", "share.html"
+MOST_BYTES = 16 << 20
+
+
+def build(report: Report, pseudonyms: Pseudonyms | None = None, *, strict: bool = False) -> Shared:
+    return tightened({**Draft(report, pseudonyms or Pseudonyms()).whole(), "strict": False}, strict=strict)
+
+
+def tightened(shared: Shared, *, strict: bool) -> Shared:
+    strict = strict or bool(shared["strict"])
+    return _explained(schema.SHARE.admit({**shared, "strict": strict}, Gate(strict)))
+
+
+def load(path: str) -> Shared:
+    """A share.json, or the one in this folder. Fields that are not declared are dropped. Raises UsageError."""
+    path = os.path.join(path, JSON) if os.path.isdir(path) else path
+    try:
+        stored = json.loads(runs.read_stored(path, MOST_BYTES))
+    except (ValueError, RecursionError):
+        raise UsageError(f"{path} is not a share.json, or is damaged") from None
+    if not isinstance(stored, dict) or stored.get("format") != schema.FORMAT:
+        raise UsageError(f"{path} is not a share.json")
+    if stored.get("schema") != schema.VERSION:
+        raise UsageError(f"{path} has schema {stored.get('schema')}, and this firstfault reads {schema.VERSION}")
+    shared = schema.SHARE.admit(stored, gate := Gate(stored.get("strict") is True))
+    if gate.refused or (shared["verdict"] == "fault") != bool(shared["fault"]):
+        raise UsageError(f"{path} is damaged: {next(iter(gate.refused), 'fault')} is missing, or not of its type")
+    return _explained(shared)
+
+
+def files(shared: Shared) -> dict[str, str]:
+    """The text of each, by name."""
+    from firstfault._report.share import page
+
+    return {JSON: json.dumps(shared, indent=1, allow_nan=False) + "\n", HTML: page.render(shared)}
+
+
+def write(shared: Shared, folder: str) -> None:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        for name, text in files(shared).items():
+            runs.write_atomically(os.path.join(folder, name), text)
+    except OSError as error:
+        raise UsageError(f"cannot write the shared report in {folder}: {error.strerror}") from None
+
+
+def advice(folder: str, arguments: list[str], *, private: bool) -> list[str]:
+    """For the owner, who may not be a programmer. `arguments` are those of `share` that give this report."""
+    command = shlex.join(["firstfault", "share", "--strict", *arguments])
+    page, data = (os.path.join(folder, name) for name in (HTML, JSON))
+    return [
+        "Before you send anything:",
+        f"  1. Open {page} in a web browser. It shows everything that you will send.",
+        "  2. Check that no name or number on it tells something about the people or things in your data.",
+        f"     If one does, hide steps and the model's names too, and check again: {command}",
+        f"  3. Send {page} and {data}, and nothing else.",
+        "     What the program printed or saved may hold data"
+        + ("." if private else ", and so does the rest of the run's folder."),
+    ]
+
+
+def _explained(shared: Shared) -> Shared:
+    of_findings = [explanation(each) for each in shared["findings"]]
+    return {**shared, "explanation": explanation(shared["fault"]), "finding_explanations": of_findings}

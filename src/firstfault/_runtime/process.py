@@ -1,0 +1,181 @@
+"""The sessions of this process, and the hooks that tell them of uncaught exceptions, forks and the end."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import multiprocessing.process
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any
+
+from firstfault._base import terminal, tracebacks
+from firstfault._base.errors import Fault
+from firstfault._base.settings import Settings
+from firstfault._runtime.session import Session, Stop
+
+# The run's session, if there is one, and then those of the open `watch` blocks. Only the last one is watching.
+_sessions: list[Session] = []
+_run: Session | None = None
+_replaced: list[tuple[object, str, object, object]] = []
+_last_examined = 0
+_lock = threading.RLock()
+
+
+def join_run(environment: Mapping[str, str] = os.environ) -> Session:
+    """This process's session in the run that the environment describes."""
+    global _run
+    with _lock:
+        if _run is None:
+            settings = Settings.decode(environment["FIRSTFAULT_SETTINGS"])
+            terminal.discreet |= settings.private
+            _run = Session(environment["FIRSTFAULT_RUN"], settings, float(environment["FIRSTFAULT_STARTED"]))
+            if _sessions:
+                _run.adapters.stop()
+            else:
+                _install_hooks()
+            _sessions.insert(0, _run)
+            _hook_main_thread()
+        return _run
+
+
+def current() -> Session | None:
+    return _sessions[-1] if _sessions else None
+
+
+def enter(session: Session) -> None:
+    with _lock:
+        if _sessions:
+            _sessions[-1].adapters.stop()
+        else:
+            _install_hooks()
+        _sessions.append(session)
+
+
+def leave(session: Session, report: dict[str, Any] | None) -> None:
+    with _lock:
+        was_watching = session is _sessions[-1]
+        _sessions.remove(session)
+        if not _sessions:
+            _remove_hooks()
+            return
+        if report is not None:
+            _sessions[-1].adopt(report)
+        if was_watching:
+            _sessions[-1].adapters.resume()
+
+
+def examine(error: BaseException | None) -> None:
+    """Ask whether a fault is behind an exception that nothing caught, and take our frames out of its traceback."""
+    if isinstance(error, SystemExit) and not isinstance(error, Stop) and error.code:
+        error = error.__context__  # torch.multiprocessing.spawn turns every exception into sys.exit(1)
+    if error is None or not _sessions:
+        return
+    if isinstance(error, Exception) and not isinstance(error, Fault) and not _sessions[-1].stopped:
+        _sessions[-1].examine(error)
+    with contextlib.suppress(Exception):  # then it keeps our frames
+        tracebacks.clean(error)
+
+
+def _replace(owner: object, name: str, wrap: Callable[[Any], object]) -> None:
+    original = getattr(owner, name)
+    _replaced.append((owner, name, original, replacement := wrap(original)))
+    setattr(owner, name, replacement)
+
+
+def _install_hooks() -> None:
+    _replace(threading, "excepthook", _thread_hook)
+    _replace(multiprocessing.process.BaseProcess, "_bootstrap", _child_hook)
+
+
+def _remove_hooks() -> None:
+    while _replaced:
+        owner, name, original, replacement = _replaced.pop()
+        if getattr(owner, name) is replacement:
+            setattr(owner, name, original)
+
+
+def _hook_main_thread() -> None:
+    _replace(sys, "excepthook", _main_hook)
+    atexit.register(_at_exit)
+    if multiprocessing.process.parent_process() is not None:
+        # Too late for _child_hook. Finalizers run while the exception, if any, is still on its way out.
+        from multiprocessing.util import Finalize
+
+        Finalize(None, lambda: _finish(sys.exc_info()[1]), exitpriority=100)
+
+
+def _main_hook(previous: Callable[..., object]) -> Callable[..., None]:
+    def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        global _last_examined
+        _last_examined = id(error)
+        examine(error)
+        previous(kind, error, getattr(error, "__traceback__", None) or traceback)
+
+    return excepthook
+
+
+def _thread_hook(previous: Callable[..., object]) -> Callable[..., None]:
+    def excepthook(arguments: threading.ExceptHookArgs) -> None:
+        if isinstance(arguments.exc_value, Stop):
+            return  # the standard hook is silent only for SystemExit itself
+        examine(arguments.exc_value)
+        previous(arguments)
+
+    return excepthook
+
+
+def _child_hook(bootstrap: Callable[..., int]) -> Callable[..., int]:
+    """A child of multiprocessing prints its own exceptions, and may leave without running atexit."""
+
+    def _bootstrap(child: Any, *arguments: Any, **options: Any) -> int:
+        run = child.run
+
+        def watched_run() -> None:
+            del child.run
+            try:
+                run()
+            except BaseException as error:
+                _finish(error)
+                raise
+            _finish(None)
+
+        child.run = watched_run
+        return bootstrap(child, *arguments, **options)
+
+    return _bootstrap
+
+
+def _at_exit() -> None:
+    # If the program set an excepthook of its own, ours never saw the exception.
+    error = getattr(sys, "last_value", None)
+    unseen = id(error) != _last_examined and not hasattr(sys, "ps1") and _reached_top(error)
+    _finish(error if unseen else None)
+
+
+def _reached_top(error: BaseException | None) -> bool:
+    """pytest and notebooks leave exceptions in sys.last_value too, which they caught."""
+    entry = getattr(error, "__traceback__", None)
+    return entry is not None and entry.tb_frame.f_back is None
+
+
+def _finish(error: BaseException | None) -> None:
+    examine(error)
+    for session in reversed(_sessions):
+        try:
+            session.finish()
+        except Exception as failure:  # a child of multiprocessing would end with status 1
+            session.failed("the end of a process", failure)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for session in _sessions:
+        session.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,329 @@
+"""What an adapter reports to: one process's part in a run, or in a `watch` block."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+from firstfault import _native
+from firstfault._base.errors import FAULT_STATUS, UsageError, own_failure
+from firstfault._base.findings import Finding, Frame
+from firstfault._base.ignore import matching_rule
+from firstfault._base.settings import Settings
+from firstfault._base.terminal import say, stderr_colour, write_stderr
+from firstfault._diagnosis.policy.damage import DamageLog
+from firstfault._native import Lane
+from firstfault._report import report
+from firstfault._report.formats import text
+from firstfault._runtime.integrations import Adapters
+from firstfault._store import runs
+from firstfault._store.event_writer import Journal
+from firstfault._store.metadata import Facts
+from firstfault._store.serialize import describe, place, plain
+
+MOST_REMARKS = 50  # of each sort: warnings, unwatched things, accepted faults
+SKIP_BYTES = 8 * 1024
+MOST_FINDINGS = 8  # of each sort: damage, and the rest. They share the lane of the skips
+
+
+class Stop(SystemExit):
+    """Ends a program at a fault. `except Exception` lets it through, and `finally` blocks run."""
+
+    def __init__(self, code: int = FAULT_STATUS) -> None:
+        super().__init__(code)
+
+
+class Session:
+    Stop = Stop
+    is_block = False  # it ends before the program does
+
+    def __init__(self, folder: str, settings: Settings, started: float | None = None) -> None:
+        self.folder = Path(folder)
+        self.settings = settings
+        self.policy = settings.policy
+        self.max_skips = settings.max_skips
+        self.capsule_limit = settings.capsule_limit
+        self.inspect_step = settings.inspect_step
+        self.quarantine = settings.quarantine
+        self.trap = settings.trap
+        self.private = settings.private
+        self.adapters = Adapters(self)
+        self._rules = settings.ignore
+        self.started = time.time() if started is None else started
+        self._remarks: dict[str, set[object]] = {}
+        skip_bytes = settings.max_skips * SKIP_BYTES if self.policy == "skip" else 0
+        self._journal = Journal(folder, skip_bytes + 2 * MOST_FINDINGS * SKIP_BYTES, with_history=not self.private)
+        self._begin()
+
+    def _begin(self) -> None:
+        self.facts = Facts(self._journal, self.private)
+        self.damage = DamageLog()
+        self.stopped = False
+        self.skips = 0
+        self.last_code: str | None = None
+        self._lock = threading.RLock()
+        self._frameworks: set[str] = set()
+        self._outcomes: set[str] = set()
+        self._told_to_stop: set[threading.Thread] = set()
+
+    def after_fork(self) -> None:
+        self._journal = self._journal.for_child()
+        self._begin()
+
+    @property
+    def command(self) -> list[str]:
+        return list(self._info()["command"])
+
+    @property
+    def frameworks(self) -> frozenset[str]:
+        """Those in which this process has been seen to call a model."""
+        return frozenset(self._frameworks)
+
+    @property
+    def has_fault(self) -> bool:
+        return bool(self._outcomes)
+
+    def record(self, framework: str) -> _native.Record | None:
+        if framework not in self._frameworks:
+            self._frameworks.add(framework)
+            self._journal.write(Lane.FACT, {"type": "framework", "name": framework})
+            self.facts.begin()
+        return self._journal.record()
+
+    def rule_for(self, finding: Finding) -> str | None:
+        self.adapters.refine(finding)  # every finding comes here first, and a rule may name a layer
+        return matching_rule(self._rules, finding.code, finding.location, (finding.tensor, finding.module))
+
+    def fails_on(self, finding: Finding) -> bool:
+        """Return whether `--fail-on` makes this finding a fault."""
+        names = finding.tensor, finding.module
+        return matching_rule(self.settings.fail_on, finding.code, finding.location, names) is not None
+
+    def ignores(self, finding: Finding) -> bool:
+        if (rule := self.rule_for(finding)) is None:
+            return False
+        with self._lock:
+            if record := self._journal.record():
+                record.ignored += 1
+            if self._is_new("ignored", (rule, finding.code, finding.location)):
+                event = {"rule": rule, "code": finding.code, "step": finding.step, "location": place(finding.location)}
+                self._journal.write(Lane.WARNING, {"type": "ignored", **plain(event)})
+        return True
+
+    def fault(self, finding: Finding, *, fatal: bool = False, ending: bool = False) -> None:
+        """Record a fault. Unless the policy is warn, or the program is ending anyway, this raises."""
+        stops, self.last_code = self.policy != "warn", finding.code
+        if fatal or stops or not self._outcomes:
+            self._write_fault(describe(finding, self.started), "stopped" if stops else "raised" if fatal else "warned")
+        if stops and not fatal and not ending and not self.adapters.is_paused:
+            self.stopped = True
+            self._raise()
+
+    def finding(self, finding: Finding, why: str = "", *, is_damage: bool = False) -> None:
+        """Record what is wrong but stops nothing, and print it: whole if it is damage, and otherwise in one line."""
+        sample = f"Record {finding.sample_test}." if finding.sample_test else ""
+        message = " ".join(filter(None, (why, finding.cause, sample)))
+        self._warn(finding.code, message, finding.step, finding.location, quietly=is_damage)
+        if not self._is_new("damage" if is_damage else "finding", (finding.code, finding.location), MOST_FINDINGS):
+            return
+        told = dataclasses.replace(finding, notes=[*filter(None, [why]), *finding.notes])
+        described = describe(told, self.started, SKIP_BYTES - 128)
+        steps = getattr(self._journal.record(), "steps", None)
+        self._journal.write(Lane.SKIP, {"type": "finding", "is_damage": is_damage, "steps": steps, "fault": described})
+        if is_damage:
+            shown = report.with_short_paths(described, self._info()["directory"])
+            write_stderr(text.diagnostic(shown, stderr_colour(), "finding"))
+
+    def left_unsound(self, finding: Finding, *, is_trial: bool, seconds_ago: float) -> None:
+        """Record that this process ends with no sound model. The report makes it a fault if no other has one."""
+        since = 0 if is_trial else time.time_ns() - round(seconds_ago * 1e9)
+        self._outcomes.add("unsound")
+        self._journal.write(Lane.FAULT, {"type": "unsound", "since": since, "fault": describe(finding, self.started)})
+
+    @property
+    def may_skip(self) -> bool:
+        return self.policy == "skip" and self.skips < self.max_skips
+
+    def skipped(self, finding: Finding) -> None:
+        with self._lock:
+            self.skips += 1
+            brief = describe(finding, self.started, SKIP_BYTES - 64)
+            self._journal.write(Lane.SKIP, {"type": "skip", "fault": brief})
+            if not self._outcomes:
+                self._write_fault(describe(finding, self.started), "skipped")
+
+    def repaired(self, finding: Finding) -> None:
+        """Under skip, a fault that was put right so that its step could be taken. It does not count as a skip."""
+        finding.notes.append("it was repaired, and the step was taken")
+        with self._lock:
+            if not self._outcomes:
+                self._write_fault(describe(finding, self.started), "skipped")
+        self.warn(
+            finding.code,
+            f"Repaired, here and whenever it recurs. {finding.cause}",
+            step=finding.step,
+            location=finding.location,
+        )
+
+    def averted(self, finding: Finding, *, repeated: bool = False) -> None:
+        """A fault that a guard in the program has dealt with. It stops nothing, and does not count as a skip."""
+        with self._lock:
+            if not self._outcomes:
+                self._write_fault(describe(finding, self.started), "skipped")
+        if not repeated:
+            self.warn(finding.code, finding.cause)
+
+    def fact(self, event: dict[str, Any]) -> None:
+        self._journal.write(Lane.FACT, event)
+
+    def insist(self) -> None:
+        """For a hook that runs although the session has stopped: the program has not taken the hint."""
+        if threading.current_thread() not in self._told_to_stop:
+            self._raise()
+        if not _handling_stop():  # else it is cleaning up, and may be saving a checkpoint
+            _exit_now()
+
+    def warn(self, code: str, message: str, *, step: int | None = None, location: Frame | None = None) -> None:
+        """Record a warning that has no diagnosis. It never raises: under `--fail-on`, the next hook stops the run."""
+        if matching_rule(self._rules, code, location):
+            return
+        self._warn(code, message, step, location)
+        if matching_rule(self.settings.fail_on, code, location):
+            fix = f"Run `firstfault explain {code}` for what to do."
+            self.fault(Finding(code, "silent", message, fix, "observed", step, location=location), ending=True)
+            self.stopped = self.policy != "warn"
+
+    def _warn(self, code: str, message: str, step: int | None, location: Frame | None, quietly: bool = False) -> None:
+        if not self._is_new("warning", (code, location or message)):
+            return
+        warning = plain({"code": code, "message": message, "step": step, "location": place(location)})
+        self._journal.write(Lane.WARNING, {"type": "warning", **warning})
+        if not quietly:
+            write_stderr(text.warning(report.with_short_paths(warning, self._info()["directory"]), stderr_colour()))
+
+    def unwatched(self, what: str, *, blind: bool = False) -> None:
+        """`blind` is for training that goes on with no check at all, so that the run cannot be called healthy."""
+        if self._is_new("unwatched", what):
+            self._journal.write(Lane.WARNING, {"type": "unwatched", "what": plain(what), "blind": blind})
+            self._say(f"not watching {what}")
+
+    def failed(self, what: str, error: object, *, blind: bool = False) -> None:
+        self.unwatched(own_failure(what, error), blind=blind)
+
+    def saved(self, kind: str, path: Path, lines: list[str]) -> None:
+        event = {"type": "saved", "kind": kind, "path": os.path.abspath(path), "lines": list(lines)}
+        self._journal.write(Lane.FACT, event)
+
+    def adopt(self, inner: dict[str, Any]) -> None:
+        """Count in the report of a `watch` block that ran inside this session."""
+        coverage = inner["coverage"]
+        for framework in coverage["frameworks"]:
+            self.record(framework)
+        if coverage["frameworks"] and (record := self._journal.record()):
+            record.steps += coverage["steps"]
+            record.calls += coverage["model_calls"]
+        if inner["fault"]:
+            self._write_fault(inner["fault"], "raised" if inner["stopped"] else "warned")
+        for found in inner.get("findings", ()):
+            if self._is_new("finding", (found["code"], repr(found["location"])), MOST_FINDINGS):
+                self._journal.write(Lane.SKIP, {"type": "finding", "is_damage": False, "steps": -1, "fault": found})
+        for warning in inner["warnings"]:
+            if self._is_new("warning", (warning["code"], repr(warning["location"] or warning["message"]))):
+                self._journal.write(Lane.WARNING, {"type": "warning", **warning})
+
+    def examine(self, error: BaseException) -> None:
+        """Look for a fault behind an exception that nothing caught."""
+        self.adapters.examine(error)
+        if self.damage.open and not self.has_fault:
+            self._judge_damage(lambda ending: ending.at_exception(self, error))
+
+    def stop_watching(self) -> None:
+        """Make the last checks, as the program or the block has ended."""
+        self.adapters.stop()
+        if self.damage.open:
+            self._judge_damage(lambda ending: ending.at_end(self))
+            self.damage = DamageLog()
+        if self._frameworks:
+            self.fact({"type": "end"})
+
+    def _judge_damage(self, judge: Callable[[ModuleType], None]) -> None:
+        try:
+            from firstfault._diagnosis.policy import ending
+
+            judge(ending)
+        except Exception as failure:
+            self.failed("what became of a damaged model", failure)
+
+    def finish(self) -> None:
+        """Call when the process ends."""
+        self.stop_watching()
+        if self.stopped:
+            from firstfault._diagnosis.policy import writers
+
+            writers.wait(str(self.folder), last_chance=True)
+        self._journal.mend()
+        self.facts.refresh()
+        if self._outcomes & {"stopped", "unsound"} and self._journal.lost:
+            _exit_now()  # the status is the only way left to tell the launcher
+
+    def _write_fault(self, fault: dict[str, Any], outcome: str) -> None:
+        """Keep the first fault, the first that raised an exception, and the first that stops the run."""
+        with self._lock:
+            if self._outcomes & {"stopped", outcome} or (self._outcomes and outcome not in ("stopped", "raised")):
+                return
+            self._outcomes.add(outcome)
+            self._journal.write(Lane.FAULT, {"type": "fault", "outcome": outcome, "fault": fault})
+            self._journal.mend()
+            self._announce()
+
+    def _announce(self) -> None:
+        """The launcher prints the diagnostic, if it can read the record."""
+        if self._journal.lost:
+            own = report.assemble([report.Part(str(self.folder), self._info(), [self._journal.log])], [])
+            write_stderr(text.diagnostic(own["stopped_by"] or own["fault"], stderr_colour()))
+
+    def _say(self, message: str) -> None:
+        say(message)
+
+    def _raise(self) -> NoReturn:
+        self._told_to_stop.add(threading.current_thread())
+        raise Stop
+
+    def _is_new(self, sort: str, key: object, most: int = MOST_REMARKS) -> bool:
+        with self._lock:
+            seen = self._remarks.setdefault(sort, set())
+            if key in seen or len(seen) > most:
+                return False
+            seen.add(key)
+            if len(seen) > most:
+                self._journal.write(Lane.FACT, {"type": "overflow", "sort": sort})
+            return len(seen) <= most
+
+    def _info(self) -> dict[str, Any]:
+        try:
+            return runs.read_info(str(self.folder))
+        except UsageError:
+            return {"command": [], "directory": os.getcwd(), "policy": self.policy, "started": "", "exit": None}
+
+
+def _handling_stop() -> bool:
+    error = sys.exc_info()[1]
+    while error is not None and not isinstance(error, Stop):
+        error = error.__context__
+    return error is not None
+
+
+def _exit_now() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+        with contextlib.suppress(Exception):
+            if stream is not None:
+                stream.flush()
+    os._exit(FAULT_STATUS)

@@ -1,0 +1,1 @@
+"""Reads and writes the run folder. docs/formats.md gives its layout."""

@@ -1,0 +1,73 @@
+"""The file in which one process keeps its part in a federation. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from typing import Any
+
+from firstfault._base.errors import UsageError
+from firstfault._store import runs
+from firstfault._store.serialize import plain
+
+VERSION = 1
+PREFIX, SUFFIX = "federation-", ".jsonl"
+ROUTINE_BYTES = 16 << 20  # past this, what went well is no longer written
+MOST_BYTES = 32 << 20
+_TYPES: tuple[tuple[Any, tuple[str, ...]], ...] = (
+    (str, ("type", "stage", "state", "outcome", "node", "client", "message", "status", "sent", "raised", "received")),
+    (int, ("time", "pid", "serial", "round", "asked", "answered", "steps")),
+    (int | float, ("seconds", "ran")),
+    (list, ("clients", "inputs")),
+    (dict, ("origin",)),
+)
+
+
+class Ledger:
+    """Each event is one write of one line, so a death leaves at most a last line that is not whole."""
+
+    def __init__(self, folder: os.PathLike[str] | str) -> None:
+        self._path = os.path.join(folder, f"{PREFIX}{os.getpid()}-{os.urandom(4).hex()}{SUFFIX}")
+        self._lock = threading.Lock()
+        self._bytes = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self._bytes < ROUTINE_BYTES
+
+    def write(self, event: dict[str, Any]) -> None:
+        """Raises OSError."""
+        lines = [{**event, "time": time.time_ns()}]
+        with self._lock:
+            if self._bytes >= MOST_BYTES:
+                return
+            if not self._bytes:
+                runs.restore(os.path.dirname(self._path))
+                lines.insert(0, {"format": VERSION, "pid": os.getpid()})
+            text = "".join(json.dumps(plain(line, 4000, 1 << 30, 6), separators=(",", ":")) + "\n" for line in lines)
+            with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as file:
+                self._bytes += file.write(text.encode())
+
+
+def read(path: str) -> tuple[int | None, list[dict[str, Any]]]:
+    """The writer's process id, and its events."""
+    try:
+        lines = [json.loads(line) for line in runs.read_stored(path, 2 * MOST_BYTES).split(b"\n")[:-1]]
+    except (ValueError, RecursionError):
+        raise UsageError(f"{path} is damaged") from None
+    if not all(isinstance(line, dict) for line in lines):
+        raise UsageError(f"{path} is damaged")
+    if lines and lines[0].get("format") != VERSION:
+        raise UsageError(f"{path} has format {lines[0].get('format')}, and this firstfault reads {VERSION}")
+    if not all(map(_is_sound, lines)):
+        raise UsageError(f"{path} is damaged")
+    return (lines[0].get("pid"), lines[1:]) if lines else (None, [])
+
+
+def _is_sound(entry: object) -> bool:
+    if not isinstance(entry, dict):
+        return False
+    typed = all(entry.get(name) is None or isinstance(entry[name], kind) for kind, names in _TYPES for name in names)
+    return typed and all(map(_is_sound, entry.get("clients") or ()))

@@ -1,0 +1,102 @@
+"""A finding as plain data of bounded size, complete enough to be shown on another machine."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import linecache
+import math
+import os
+from typing import Any
+
+from firstfault._base import ipython, notes
+from firstfault._base.findings import Finding, Frame
+from firstfault._store import runs
+
+MOST_BYTES = 80 * 1024  # a record holds three faults of this size
+# Tried in turn until the finding fits: the longest text, and the most items of a list or mapping.
+_LIMITS = ((4000, 100), (1000, 40), (200, 10), (40, 3))
+
+
+def describe(finding: Finding, started: float, most_bytes: int = MOST_BYTES) -> dict[str, Any]:
+    fields = {field.name: getattr(finding, field.name) for field in dataclasses.fields(finding)}
+    fields["location"] = place(finding.location)
+    stack = itertools.takewhile(lambda frame: not ipython.is_shells(frame.file), finding.stack)
+    fields["stack"] = [place(frame) for frame in stack]
+    fields["source"] = _source(finding.location)
+    if names := [each for each in (finding.module, finding.tensor, *finding.path) if each]:
+        from firstfault._store import source_names
+
+        fields["written_names"] = source_names.written_parts(names, (frame.file for frame in finding.stack))
+    if finding.location and _edited(finding.location.file, started):
+        fields["notes"] = [*finding.notes, "this file changed after the run began, so the lines shown may have moved"]
+    for name, value in _identity(finding).items():
+        if fields[name] is None:
+            fields[name] = value
+    for longest, most in _LIMITS:
+        described = {name: plain(value, longest, most) for name, value in fields.items()}
+        if len(json.dumps(described)) <= most_bytes:
+            break
+    return described
+
+
+def place(frame: Frame | None) -> dict[str, Any] | None:
+    if frame is None:
+        return None
+    file = ipython.name_of(frame.file)
+    file = os.path.abspath(file) if os.path.exists(file) else file
+    return {**vars(frame), "file": file}
+
+
+def plain(value: Any, longest: int = 1000, most: int = 40, depth: int = 4) -> Any:
+    """Only what strict JSON can hold. NaN and infinities become the strings "nan", "inf" and "-inf"."""
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        value = value.item()
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, dict) and depth:
+        # Mappings inside a field are frames, operands and the like: few keys, all of them needed.
+        items = list(value.items())[: max(most, 12)]
+        return {str(key)[:longest]: plain(item, longest, most, depth - 1) for key, item in items}
+    if isinstance(value, list | tuple) and depth:
+        return [plain(item, longest, most, depth - 1) for item in value[:most]]
+    text = str(value)
+    return text if len(text) <= longest else text[:longest] + "..."
+
+
+def own_rank() -> int | None:
+    return _whole(notes.current.get("rank", os.environ.get("RANK")))
+
+
+def _identity(finding: Finding) -> dict[str, int | str | None]:
+    """Only notes say who is meant: a loop variable named `rank` may be the rank of a matrix."""
+    noted = {name: finding.context.get(name, value) for name, value in notes.current.items()}
+    is_servers = finding.phase == "aggregate" and "client" not in finding.context
+    client = None if is_servers else noted.get("client")
+    return {
+        "rank": _whole(noted.get("rank", os.environ.get("RANK"))) if finding.ranks is None else None,
+        "round": _whole(noted.get("round")),
+        "client": None if client is None else str(client),
+    }
+
+
+def _whole(value: object) -> int | None:
+    return int(str(value)) if str(value).isdecimal() else None
+
+
+def _source(frame: Frame | None) -> dict[str, Any] | None:
+    if frame is None or not (line := linecache.getline(frame.file, frame.line)):
+        return None
+    before = linecache.getline(frame.file, frame.line - 1)
+    lines = [before, line] if before.strip() else [line]
+    return {"first_line": frame.line - len(lines) + 1, "lines": [text.rstrip() for text in lines]}
+
+
+def _edited(file: str, since: float) -> bool:
+    try:
+        return os.path.getmtime(file) > since and runs.original_of(file) == file
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""Holds the commands that work without a watched run: scan, sweep and doctor."""

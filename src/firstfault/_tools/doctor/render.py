@@ -1,0 +1,64 @@
+"""What `doctor` found, as text and as JSON."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from firstfault._tools.doctor.results import Device, Installation, Problem, overall
+
+SCHEMA = 1
+
+
+def installation_lines(found: Installation) -> Iterator[str]:
+    title = " ".join(filter(None, [found.name, found.version, found.backend and f"on {found.backend}"]))
+    yield f"{title}: {found.status} ({found.seconds:g} s)"
+    for device in found.devices:
+        yield from _device_lines(device)
+    for line in (*_problem_lines("fault", found.faults), *_problem_lines("warning", found.warnings)):
+        yield f"  {line}"
+    yield from (f"  note: {note}" for note in found.notes)
+
+
+def _device_lines(device: Device) -> Iterator[str]:
+    if not device.checks:
+        return
+    counts = Counter(check.outcome for check in device.checks)
+    totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in sorted(counts, key=lambda each: each != "ok"))
+    yield f"  {device.name}{f' ({device.model})' if device.model else ''}: {totals}"
+    skipped: dict[tuple[str, str], list[str]] = {}
+    for check in device.checks:
+        if check.outcome == "skipped":
+            skipped.setdefault((check.precision, (check.detail or "").partition(" (")[0]), []).append(check.op)
+    every = {check.op for check in device.checks}
+    for (precision, reason), ops in skipped.items():
+        yield f"    skipped {'everything' if set(ops) == every else ', '.join(ops)} in {precision}: {reason}"
+
+
+def _problem_lines(severity: str, problems: list[Problem]) -> Iterator[str]:
+    yield from (f"{severity}[{problem.code}]: {problem.cause}" for problem in problems)
+    yield from (f"fix: {fix}" for fix in dict.fromkeys(problem.fix for problem in problems))
+
+
+def summary_lines(installations: list[Installation], warnings: list[Problem]) -> Iterator[str]:
+    yield from _problem_lines("warning", warnings)
+    yield ""
+    status = overall(installations)
+    names = ", ".join(each.name for each in installations if each.status == status)
+    yield {
+        "fault": f"Faults were found in: {names}.",
+        "ok": f"No fault was found in: {names}.",
+        "untested": "Nothing could be tested.",
+    }[status]
+
+
+def as_json(installations: list[Installation], warnings: list[Problem]) -> str:
+    document = {
+        "schema": SCHEMA,
+        "status": overall(installations),
+        "frameworks": [{"name": each.name, "status": each.status, **asdict(each)} for each in installations],
+        "warnings": [asdict(each) for each in warnings],
+    }
+    return json.dumps(document, indent=2, allow_nan=False)

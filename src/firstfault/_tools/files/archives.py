@@ -1,0 +1,77 @@
+"""Zip archives, which .npz, .keras and PyTorch checkpoints all are."""
+
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from firstfault._tools.files.region import Region
+from firstfault._tools.files.results import Unreadable
+
+LOCAL_HEADER = struct.Struct("<4s22xHH")
+BLOCK_BYTES = 1 << 19
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
+BAD_CHECKSUM = "damaged: its bytes do not match their checksum"
+
+
+class Archive:
+    def __init__(self, file: Region) -> None:
+        self._file = file
+        try:
+            self._zip = zipfile.ZipFile(file)
+        except (*DAMAGE, OSError) as error:
+            raise Unreadable("truncated or damaged: the zip directory that should end the file is not there") from error
+        self.names = [name for name in self._zip.namelist() if not name.endswith("/")]
+        self._verified: set[str] = set()
+
+    def _info(self, name: str) -> zipfile.ZipInfo:
+        try:
+            return self._zip.getinfo(name)
+        except KeyError:
+            raise Unreadable(f"damaged: the archive has no {name}") from None
+
+    @contextmanager
+    def stream(self, name: str) -> Iterator[zipfile.ZipExtFile]:
+        """For reading in order. The checksum is tested at the end."""
+        try:
+            with self._zip.open(self._info(name)) as member:
+                assert isinstance(member, zipfile.ZipExtFile)
+                yield member
+        except DAMAGE as error:
+            raise Unreadable(BAD_CHECKSUM if "CRC" in str(error) else f"damaged: {error}") from error
+
+    @contextmanager
+    def region(self, name: str) -> Iterator[Region]:
+        """For reading in any order. A compressed member has to be unpacked to a temporary file for that."""
+        info = self._info(name)
+        if info.compress_type == zipfile.ZIP_STORED:
+            yield self._in_place(info)
+            return
+        with tempfile.TemporaryFile() as copy:
+            with self.stream(name) as member:
+                shutil.copyfileobj(member, copy, BLOCK_BYTES)
+            copy.flush()
+            yield Region(copy.fileno(), 0, copy.tell(), lambda count: None)
+
+    def _in_place(self, info: zipfile.ZipInfo) -> Region:
+        header = self._file.part(max(info.header_offset, 0), LOCAL_HEADER.size).head(LOCAL_HEADER.size)
+        magic, name_size, extra_size = LOCAL_HEADER.unpack(header)
+        if magic != b"PK\x03\x04" or info.header_offset < 0:
+            raise Unreadable("damaged: it is not where the zip directory says")
+        member = self._file.part(info.header_offset + LOCAL_HEADER.size + name_size + extra_size, info.file_size)
+        # PyTorch writes 0 when it is told to leave checksums out.
+        if info.CRC and info.filename not in self._verified:
+            if _checksum(member) != info.CRC:
+                raise Unreadable(BAD_CHECKSUM)
+            self._verified.add(info.filename)
+        return member
+
+
+def _checksum(member: Region) -> int:
+    crc, buffer, source = 0, memoryview(bytearray(min(BLOCK_BYTES, member.size))), member.quiet()
+    while count := source.readinto(buffer):
+        crc = zlib.crc32(buffer[:count], crc)
+    return crc

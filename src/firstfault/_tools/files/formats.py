@@ -1,0 +1,91 @@
+"""Which reader a file needs. Its first bytes outrank its name."""
+
+import importlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from firstfault._tools.files.job import Job
+from firstfault._tools.files.region import Region
+from firstfault._tools.files.results import Unreadable
+
+
+@dataclass(frozen=True)
+class Format:
+    reader: str  # module and function, imported when first needed
+    suffixes: tuple[str, ...]
+    holds_tensors: bool = False
+
+
+def _text(*suffixes: str) -> tuple[str, ...]:
+    return (*suffixes, *(suffix + ".gz" for suffix in suffixes))
+
+
+FORMATS = {
+    "safetensors": Format("safetensors.check", (".safetensors",), True),
+    "pytorch": Format("pytorch.check", (".pt", ".pth", ".ckpt", ".bin", ".pt.tar", ".pth.tar"), True),
+    "npy": Format("npy.check", (".npy",), True),
+    "npz": Format("npy.check_npz", (".npz",), True),
+    "hdf5": Format("hdf5.check", (".h5", ".hdf5", ".hdf"), True),
+    "keras": Format("keras.check", (".keras",), True),
+    "index": Format("shards.check", (".safetensors.index.json", ".bin.index.json")),
+    "parquet": Format("parquet.check", (".parquet", ".pq")),
+    "csv": Format("delimited.check", _text(".csv")),
+    "tsv": Format("delimited.check", _text(".tsv", ".tab")),
+    "json": Format("json.check", _text(".json")),
+    "jsonl": Format("json.check", _text(".jsonl", ".ndjson")),
+}
+TORCH_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+
+def named(path: str) -> str | None:
+    name = os.path.basename(path).lower()
+    return next((key for key, form in FORMATS.items() if name.endswith(form.suffixes)), None)
+
+
+def holds_tensors(name: str | None) -> bool:
+    return name is not None and FORMATS[name].holds_tensors
+
+
+def by_content(start: bytes) -> str | None:
+    if start.startswith(b"\x93NUMPY"):
+        return "npy"
+    if start.startswith(b"\x89HDF\r\n\x1a\n"):
+        return "hdf5"
+    if start.startswith(b"PAR1\x15"):
+        return "parquet"
+    if start.startswith(b"\x80") and TORCH_LEGACY_MAGIC in start[:32]:
+        return "pytorch"
+    if start[4:10] == b'\0\0\0\0{"':
+        return "safetensors"
+    if start.startswith(b"PK\x03\x04"):
+        member = start[30 : 30 + int.from_bytes(start[26:28], "little")]
+        if member.endswith(b"/data.pkl"):
+            return "pytorch"
+        if member.endswith(b".npy"):
+            return "npz"
+    return None
+
+
+def identify(path: str, file: Region) -> str:
+    start = file.head(1024)
+    if not start:
+        raise Unreadable("it is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise Unreadable("it is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise Unreadable("it is a web page, as a failed download leaves")
+    name = by_content(start) or named(path)
+    if name is None:
+        raise Unreadable("neither its name nor its first bytes are those of a format that scan reads")
+    if name != "hdf5" and len(start) >= 16 and not any(start):  # HDF5 may reserve its first bytes
+        raise Unreadable("damaged: it starts with zero bytes, as a crash or a full disk leaves")
+    if name in ("csv", "tsv") and start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise Unreadable("it is a workbook or an archive, not text: export it as CSV")
+    return name
+
+
+def reader(name: str) -> Callable[[Job], None]:
+    module, function = FORMATS[name].reader.split(".")
+    check: Callable[[Job], None] = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+    return check

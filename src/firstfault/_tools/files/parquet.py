@@ -1,0 +1,111 @@
+"""Parquet, through pyarrow, a few megabytes of one column at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from firstfault._tools.files import columns
+from firstfault._tools.files.job import Job, require
+from firstfault._tools.files.results import Unreadable
+
+MAGIC = b"PAR1"
+BATCH_VALUES = 1 << 18
+MAX_FOOTER_BYTES = 100_000_000
+
+RowOf = Callable[[int], int]
+
+
+@dataclass
+class Found:
+    count: int
+    row: int
+    first: str
+
+
+def check(job: Job) -> None:
+    arrow, parquet = require("pyarrow"), require("pyarrow.parquet")
+    tail = job.file.part(max(job.file.size - 8, 0)).head(8)
+    if not tail.endswith((MAGIC, b"PARE")) or len(tail) < 8:
+        raise Unreadable("truncated or not Parquet: the footer that should end the file is not there")
+    if (size := int.from_bytes(tail[:4], "little")) > MAX_FOOTER_BYTES:
+        raise Unreadable(f"its footer claims {size:,} bytes, and the limit is {MAX_FOOTER_BYTES:,}")
+    try:
+        file = parquet.ParquetFile(job.file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+    except (arrow.ArrowException, OSError) as error:
+        raise Unreadable(f"damaged: {error}") from error
+    job.result.rows = file.metadata.num_rows
+    batch_rows = _batch_rows(file.metadata)
+    for field in {field.name: field for field in file.schema_arrow if _has_numbers(field.type)}.values():
+        found: dict[tuple[str, str], Found] = {}
+        try:
+            _read_column(job, file, field.name, batch_rows.get(field.name.partition(".")[0], 1024), found)
+        except (arrow.ArrowException, OSError) as error:
+            job.error(f"column {field.name!r} is damaged: {error}")
+        for (name, code), bad in found.items():
+            problem = columns.problem(code, f"column {name!r}", bad.count, bad.first, f"in row {bad.row}", bad.row, [])
+            problem.column = name
+            job.report(problem)
+
+
+def _batch_rows(metadata: Any) -> dict[str, int]:
+    """A row may hold one number or a whole embedding."""
+    rows: dict[str, int] = {}
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            name = chunk.path_in_schema.partition(".")[0]
+            values = max(chunk.num_values, chunk.total_uncompressed_size // 8, 1)
+            rows[name] = min(rows.get(name, BATCH_VALUES), max(BATCH_VALUES * group.num_rows // values, 1))
+    return rows
+
+
+def _has_numbers(kind: Any) -> bool:
+    types = require("pyarrow").types
+    kind = getattr(kind, "storage_type", kind)
+    if types.is_dictionary(kind):
+        return _has_numbers(kind.value_type)
+    if types.is_floating(kind) or types.is_integer(kind) or types.is_decimal(kind):
+        return True
+    return any(_has_numbers(kind.field(child).type) for child in range(kind.num_fields))
+
+
+def _read_column(job: Job, file: Any, name: str, batch_rows: int, found: dict[tuple[str, str], Found]) -> None:
+    start = 0
+    for group in range(file.num_row_groups):
+        for batch in file.iter_batches(batch_rows, [group], [name], use_threads=False):
+            for column in batch.columns:
+                for path, code, bad in _inspect(job, name, column, lambda position: position):
+                    found.setdefault((path, code), Found(0, start + bad.row, bad.first)).count += bad.count
+            start += batch.num_rows
+
+
+def _inspect(job: Job, path: str, values: Any, row_of: RowOf) -> Iterator[tuple[str, str, Found]]:
+    arrow, compute = require("pyarrow"), require("pyarrow.compute")
+    values = getattr(values, "storage", values)
+    if arrow.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    kind = values.type
+    if not _has_numbers(kind):
+        return
+    if arrow.types.is_struct(kind):
+        for field, child in zip(kind, values.flatten(), strict=True):
+            yield from _inspect(job, f"{path}.{field.name}", child, row_of)
+        return
+    if values.null_count:
+        position = compute.index(values.is_null(), True).as_py()
+        yield path, columns.MISSING, Found(values.null_count, row_of(position), "null")
+    if kind.num_fields:
+        lists = values.cast(arrow.list_(kind.field(0))) if arrow.types.is_map(kind) else values
+
+        def row_of_item(position: int) -> int:
+            ends = compute.cumulative_sum(compute.list_value_length(lists).fill_null(0))
+            return row_of(compute.index(compute.greater(ends, position), True).as_py())
+
+        yield from _inspect(job, path + "[]", lists.flatten(), row_of_item)
+        return
+    job.result.values += len(values)
+    if arrow.types.is_floating(kind):
+        values = values.cast(arrow.float32()) if arrow.types.is_float16(kind) else values
+        finite = compute.is_finite(values)
+        if count := finite.false_count:
+            position = compute.index(finite, False).as_py()
+            yield path, columns.NON_FINITE, Found(count, row_of(position), repr(str(values[position].as_py())))

@@ -1,0 +1,89 @@
+"""A range of bytes in an open file.
+
+Files are read, not mapped: a mapping counts as the process's memory, and kills it with SIGBUS if a training run
+rewrites the checkpoint meanwhile.
+"""
+
+import io
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from firstfault._tools.files.results import Unreadable
+
+
+class Region(io.RawIOBase):
+    def __init__(self, descriptor: int, start: int, size: int, on_read: Callable[[int], None]) -> None:
+        self._descriptor = descriptor
+        self._start = start
+        self._position = 0
+        self._on_read = on_read
+        self.size = size
+
+    def part(self, start: int, size: int | None = None) -> "Region":
+        size = max(self.size - start, 0) if size is None else size
+        self.expect(start + size)
+        return Region(self._descriptor, self._start + start, size, self._on_read)
+
+    def quiet(self) -> "Region":
+        """The same bytes, for an extra pass that the progress bar should not count."""
+        return Region(self._descriptor, self._start, self.size, lambda count: None)
+
+    def observed(self, after_read: Callable[[], None]) -> "Region":
+        def on_read(count: int) -> None:
+            self._on_read(count)
+            after_read()
+
+        return Region(self._descriptor, self._start, self.size, on_read)
+
+    def expect(self, size: int) -> None:
+        if size > self.size:
+            raise Unreadable(f"truncated: it has {self.size:,} bytes of the {size:,} that it should have")
+
+    def fill(self, buffer: memoryview, offset: int) -> None:
+        """Does not move the position, so threads may call it at once."""
+        self.expect(offset + len(buffer))
+        while buffer:
+            count = os.preadv(self._descriptor, [buffer], self._start + offset)
+            if count == 0:
+                raise Unreadable("it became shorter while it was being read")
+            self._on_read(count)
+            buffer, offset = buffer[count:], offset + count
+
+    def head(self, size: int) -> bytes:
+        return os.pread(self._descriptor, min(size, self.size), self._start)
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(self.size - self._position, 0)]
+        if view:
+            self.fill(view, self._position)
+        self._position += len(view)
+        return len(view)
+
+    def read(self, size: int | None = -1) -> bytes:
+        """Never allocates more than is there, whatever size a damaged header asks for."""
+        left = max(self.size - self._position, 0)
+        return super().read(left if size is None or size < 0 else min(size, left)) or b""
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+
+@contextmanager
+def opened(path: str, on_read: Callable[[int], None] = lambda count: None) -> Iterator[Region]:
+    if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for a writer
+        raise Unreadable("not a regular file")
+    with open(path, "rb", buffering=0) as file:
+        yield Region(file.fileno(), 0, os.fstat(file.fileno()).st_size, on_read)

@@ -1,0 +1,77 @@
+"""Checks every file of a scan, the checkpoints of a series in their order."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from firstfault._tools.files import formats, series, shards, walk
+from firstfault._tools.files.job import History, Job
+from firstfault._tools.files.progress import Progress
+from firstfault._tools.files.region import opened
+from firstfault._tools.files.results import FileResult, describe
+
+
+@dataclass
+class Scan:
+    files: list[FileResult]
+    series: list[series.Series]
+    skipped: int
+
+
+def scan_paths(
+    paths: list[str],
+    on_file: Callable[[FileResult], None] = lambda result: None,
+    *,
+    as_series: bool = False,
+    delimiter: str | None = None,
+) -> Scan:
+    listing = walk.list_files(paths)
+    found = series.as_given(listing.targets) if as_series else series.find(listing.targets)
+    scan = Scan([], found, listing.skipped)
+    progress = Progress(sum(_size(target.path) for target in listing.targets))
+
+    def check(target: walk.Target, history: History) -> FileResult:
+        progress.start_file(target.path, _size(target.path))
+        result = _check_file(target, history, delimiter, progress)
+        scan.files.append(result)
+        progress.clear()
+        on_file(result)
+        return result
+
+    in_series = {target.path for run in found for checkpoint in run.checkpoints for target in checkpoint.targets}
+    try:
+        for target in listing.targets:
+            if target.path not in in_series:
+                check(target, {})
+        for run in found:
+            histories: dict[str, History] = defaultdict(dict)
+            for checkpoint in run.checkpoints:
+                for target in checkpoint.targets:
+                    # A tensor may move to another shard between two saves.
+                    part = shards.NUMBERED.sub("", os.path.relpath(target.path, checkpoint.path))
+                    checkpoint.results.append(check(target, histories[part]))
+    finally:
+        progress.clear()
+    return scan
+
+
+def _size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
+
+
+def _check_file(target: walk.Target, history: History, delimiter: str | None, progress: Progress) -> FileResult:
+    result = FileResult(target.path)
+    if target.error:
+        result.errors.append(target.error)
+        return result
+    try:
+        with opened(target.path, progress.advance) as file:
+            result.format = formats.identify(target.path, file)
+            formats.reader(result.format)(Job(result, file, history, delimiter))
+    except Exception as error:  # on damaged bytes, the formats' libraries raise nearly anything
+        result.errors.append(describe(error))
+    return result

@@ -1,0 +1,121 @@
+"""Recognises the checkpoints of one run by their names, and puts them in order."""
+
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from firstfault._tools.files import formats
+from firstfault._tools.files.results import FileResult, Status
+from firstfault._tools.files.walk import Target
+
+NUMBER = re.compile(r"([a-z]*)([_=.-]?)(?<![0-9])([0-9]+(?:\.[0-9]+(?:e-?[0-9]+)?)?|(?<=[=_-])(?:nan|inf)(?![a-z]))")
+STEP_WORDS = ("step", "steps", "iter", "iteration", "update", "updates")
+TIME_WORDS = (*STEP_WORDS, "epoch", "ep", "round", "checkpoint", "ckpt", "chkpt", "snapshot")
+MODEL_WORDS = ("model", "weights", "net", "state", "e")
+# These number things that exist side by side.
+PEER_WORDS = re.compile(
+    "(client|site|node|worker|rank|shard|part|chunk|of|fold|split|seed|run|trial|version|exp|layer|block|expert|batch"
+    "|sample|data|train|test|val|pp|tp|dp|mp)s?"
+)
+
+
+@dataclass
+class Checkpoint:
+    path: str
+    order: tuple[int, ...] = ()
+    targets: list[Target] = field(default_factory=list)
+    results: list[FileResult] = field(default_factory=list)
+
+    @property
+    def status(self) -> Status:
+        """A gap in a table of metrics does not spoil the weights beside it, but settings alone are no checkpoint."""
+        if any(result.problem_count and result.tensors for result in self.results):
+            return "invalid"
+        whole = any(result.tensors for result in self.results) and not any(result.errors for result in self.results)
+        return "ok" if whole else "unreadable"
+
+
+@dataclass
+class Series:
+    checkpoints: list[Checkpoint]
+
+    @property
+    def last_good(self) -> str | None:
+        return next((each.path for each in reversed(self.checkpoints) if each.status == "ok"), None)
+
+    @property
+    def first_bad(self) -> str | None:
+        return next((each.path for each in self.checkpoints if each.status != "ok"), None)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    pattern: str
+    order: tuple[int, ...]
+    certainty: int  # 2 with a word such as "epoch", 1 with one such as "model", else 0
+
+
+def _read_name(name: str) -> _Reading | None:
+    numbers: list[tuple[str, int]] = []
+
+    def blank(found: re.Match[str]) -> str:
+        word, joint, number = found.groups()
+        if not number.isdigit():
+            return f"{word}{joint}#"  # a metric
+        part_of_word = word and not joint and word not in TIME_WORDS + MODEL_WORDS  # resnet50, fp16
+        if part_of_word or PEER_WORDS.fullmatch(word) or found.string.startswith("-of-", found.end()):
+            return found[0]
+        numbers.append((word, int(number)))
+        return f"{word}{joint}#"
+
+    pattern = NUMBER.sub(blank, name.lower())
+    if not numbers:
+        return None
+    words = set(re.findall("[a-z]+", pattern))
+    certainty = 2 if words.intersection(TIME_WORDS) else 1 if words.intersection(MODEL_WORDS) else 0
+    steps = [number for word, number in numbers if word in STEP_WORDS]
+    return _Reading(pattern, (*steps, *(number for _, number in numbers)), certainty)
+
+
+def _candidates(path: str) -> list[tuple[str, _Reading]]:
+    """The file and the folders around it that have a numbered name, the likeliest checkpoint first."""
+    found = []
+    least = {"npy": 2, "npz": 1, "hdf5": 1}.get(formats.named(path) or "", 0)  # these hold data just as often
+    while name := os.path.basename(path):
+        if (reading := _read_name(name)) and reading.certainty >= least:
+            found.append((path, reading))
+        path = os.path.dirname(path)
+    return sorted(found, key=lambda item: item[1].certainty < 2)
+
+
+def find(targets: list[Target]) -> list[Series]:
+    tensor_files = [os.path.normpath(each.path) for each in targets if formats.holds_tensors(formats.named(each.path))]
+    options = [_candidates(path) for path in tensor_files]
+    peers = defaultdict(set)
+    for path, reading in (option for choices in options for option in choices):
+        peers[os.path.dirname(path), reading.pattern].add(path)
+    groups: dict[tuple[str, str], dict[str, Checkpoint]] = defaultdict(dict)
+    for choices in options:
+        for path, reading in choices:
+            if len(peers[key := (os.path.dirname(path), reading.pattern)]) > 1:
+                groups[key].setdefault(path, Checkpoint(path, reading.order))
+                break
+
+    for target in targets:
+        path = os.path.normpath(target.path)
+        while name := os.path.basename(path):
+            folder = os.path.dirname(path)
+            if (named := _read_name(name)) and (group := groups.get((folder, named.pattern))):
+                group.setdefault(path, Checkpoint(path, named.order)).targets.append(target)
+                break
+            path = folder
+    ordered = (sorted((c for c in group.values() if c.targets), key=lambda c: c.order) for group in groups.values())
+    return [Series(checkpoints) for checkpoints in ordered if len(checkpoints) > 1]
+
+
+def as_given(targets: list[Target]) -> list[Series]:
+    checkpoints: dict[str, Checkpoint] = {}
+    for target in targets:
+        checkpoints.setdefault(target.origin, Checkpoint(os.path.normpath(target.origin))).targets.append(target)
+    return [Series(list(checkpoints.values()))]

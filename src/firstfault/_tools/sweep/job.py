@@ -1,0 +1,150 @@
+"""One sweep from start to end: resuming it, saving as it goes, and merging its shards."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+
+from firstfault._base.errors import UsageError
+from firstfault._base.terminal import say
+from firstfault._diagnosis.quarantine import listing as listings
+from firstfault._diagnosis.quarantine import ranges
+from firstfault._diagnosis.quarantine.identity import identify_files
+from firstfault._diagnosis.quarantine.listing import Listing
+from firstfault._diagnosis.quarantine.ranges import Ranges
+from firstfault._tools.sweep.local import Sweeper
+from firstfault._tools.sweep.progress import Progress
+from firstfault._tools.sweep.request import Request
+
+SECONDS_BETWEEN_SAVES = 1.0
+SAVING_SHARE = 0.02  # of the time, however long the list
+HOPELESS = 100  # failures before the first healthy record
+
+
+class Output:
+    """The quarantine file, which changes only when a sweep ends, and the partial one beside it."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.partial = path, f"{path}.partial"
+        self.earlier()
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        name = f"{self.path}.lock"
+        try:
+            lock = os.open(name, os.O_WRONLY | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise UsageError(f"cannot write {self.path}: {error.strerror}") from None
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, workers do not inherit it
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UsageError(f"another sweep is writing {self.path}") from None
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(name)
+            os.close(lock)
+
+    def earlier(self) -> Listing | None:
+        try:
+            return listings.read(self.path) if os.path.lexists(self.path) else None
+        except UsageError as error:
+            raise UsageError(f"{error}; it will not be replaced, so mend it or choose another --out") from None
+
+    def publish(self, listing: Listing) -> None:
+        """What a person added to an earlier list for this dataset is carried over."""
+        if earlier := self.earlier():
+            if not earlier.identity.difference(listing.identity, earlier.entries):
+                for key, entry in earlier.entries.items():
+                    if entry.kind == "manual" and key not in listing.left_out:
+                        listing.entries[key] = entry
+            try:
+                with open(self.path, "rb") as old, open(f"{self.path}.old", "wb") as copy:
+                    copy.write(old.read())
+            except OSError as error:
+                raise UsageError(f"cannot write {self.path}.old: {error.strerror}") from None
+        listings.write(self.path, listing)
+        with contextlib.suppress(OSError):
+            os.unlink(self.partial)
+
+
+def sweep(
+    sweeper: Sweeper, request: Request, output: Output, shard: tuple[int, int], *, restart: bool, keep_going: bool
+) -> Listing:
+    count = sweeper.identity.records
+    wanted = ranges.union([(count * shard[0] // shard[1], count * (shard[0] + 1) // shard[1])])
+    listing = Listing(sweeper.identity, request.rules)
+    if os.path.exists(output.partial) and not restart:
+        listing = _resumed(output.partial, listing, wanted)
+    names = identify_files(request.files)[1] if request.files else None
+    progress = Progress(ranges.size(wanted), ranges.size(listing.checked))
+    save_at = time.monotonic() + SECONDS_BETWEEN_SAVES
+    try:
+        with contextlib.closing(sweeper.sweep(ranges.without(wanted, listing.checked))) as news:
+            for settled, failed in news:
+                listing.entries.update({names[index] if names else index: entry for index, entry in failed.items()})
+                listing.checked = ranges.union(listing.checked, settled)
+                done = ranges.size(listing.checked)
+                progress.show(done, len(listing.entries))
+                if not keep_going and HOPELESS <= done <= len(listing.entries) < ranges.size(wanted):
+                    entry = next(iter(listing.entries.values()))
+                    raise UsageError(
+                        f"all of the first {done} records failed, with {entry.cause}: {entry.note}; "
+                        "if the records are to blame, add --keep-going"
+                    )
+                if (now := time.monotonic()) > save_at:
+                    listings.write(output.partial, listing)
+                    save_at = now + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - now) / SAVING_SHARE)
+    except KeyboardInterrupt:
+        progress.clear()
+        listings.write(output.partial, listing)
+        say(f"stopped after {ranges.size(listing.checked):,} records; run the same command again to go on")
+        raise
+    except UsageError:
+        if ranges.size(listing.checked) <= len(listing.entries):  # nothing worth resuming once the dataset is mended
+            with contextlib.suppress(OSError):
+                os.unlink(output.partial)
+        raise
+    finally:
+        progress.clear()
+    output.publish(listing)
+    return listing
+
+
+def _resumed(path: str, fresh: Listing, wanted: Ranges) -> Listing:
+    try:
+        saved = listings.read(path)
+        elsewhere = "it belongs to another shard" if ranges.without(saved.checked, wanted) else None
+        if reason := _conflict(saved, fresh) or elsewhere:
+            raise UsageError(f"cannot resume from {path}: {reason}")
+    except UsageError as error:
+        raise UsageError(f"{error}; --restart discards it") from None
+    say(f"resuming after {ranges.size(saved.checked):,} of {ranges.size(wanted):,} records")
+    return saved
+
+
+def merge(paths: list[str], output: Output) -> Listing:
+    merged, *others = map(listings.read, paths)
+    for path, other in zip(paths[1:], others, strict=True):
+        if reason := _conflict(other, merged):
+            raise UsageError(f"cannot merge {path} with {paths[0]}: {reason}")
+        merged.checked = ranges.union(merged.checked, other.checked)
+        left_out = merged.left_out
+        merged.entries |= {key: entry for key, entry in other.entries.items() if key not in left_out}
+    if missing := merged.unchecked:
+        more = " ..." if len(missing) > 5 else ""
+        raise UsageError(f"a shard is missing or unfinished: nothing covers records {ranges.spell(missing[:5])}{more}")
+    output.publish(merged)
+    return merged
+
+
+def _conflict(listing: Listing, other: Listing) -> str | None:
+    if listing.rules != other.rules:
+        return f"its rules were `{listing.rules}`, and these are `{other.rules}`"
+    return listing.identity.difference(other.identity, listing.entries)

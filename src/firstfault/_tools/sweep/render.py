@@ -1,0 +1,63 @@
+"""The result of a sweep, as text and as JSON."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from typing import Any
+
+from firstfault._base.terminal import counted, printable
+from firstfault._diagnosis.quarantine import ranges
+from firstfault._diagnosis.quarantine.identity import FILES
+from firstfault._diagnosis.quarantine.listing import Entry, Key, Listing
+
+SCHEMA = 1
+_SHOWN = 5
+_NOTE = re.compile(r"(always|sometimes|once) \((\d{1,9}) of (\d{1,9})\)(?:: (.*))?")
+
+
+def as_text(listing: Listing, path: str) -> str:
+    noun = "file" if listing.identity.name == FILES else "record"
+    lines = []
+    for (kind, cause), keys in listing.groups().items():
+        lines.append(f"{kind}: {cause or 'added by hand'}  ({counted(len(keys), noun)})")
+        width = max(len(str(key)) for key in keys[:_SHOWN])
+        lines += [f"  {key!s:<{width}}  {listing.entries[key].note}".rstrip() for key in keys[:_SHOWN]]
+        lines += [f"  and {len(keys) - _SHOWN:,} more", ""] if len(keys) > _SHOWN else [""]
+    failed = sum(entry.kind != "manual" for entry in listing.entries.values())
+    whole = listing.identity.folder or listing.identity.name
+    lines.append(f"Swept {counted(ranges.size(listing.checked), noun)} of {whole}: {failed or 'none'} failed.")
+    if doubted := len(listing.entries) - len(listing.left_out):
+        lines.append(
+            f"{doubted:,} of them passed every retry alone, and will not be left out: "
+            f"look for the cause in the code, not in the {noun}."
+        )
+    if listing.unchecked:
+        lines.append(f"Wrote the shard {path}. Join the shards with: firstfault sweep --merge FILE...")
+    elif listing.left_out:
+        lines.append(f"To train without them: firstfault run --quarantine {shlex.quote(path)} ...")
+    return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def as_json(listing: Listing, path: str) -> str:
+    causes = [
+        {"kind": kind, "cause": cause, "records": [_record(key, listing.entries[key]) for key in keys]}
+        for (kind, cause), keys in listing.groups().items()
+    ]
+    identity = listing.identity
+    about = {"dataset": identity.name, "folder": identity.folder or None, "records": identity.records}
+    result = {"schema": SCHEMA, **about, "checked": ranges.size(listing.checked), "quarantine": path, "causes": causes}
+    return json.dumps(result, indent=2) + "\n"
+
+
+def _record(key: Key, entry: Entry) -> dict[str, Any]:
+    note = _NOTE.fullmatch(entry.note)
+    return {
+        "record": key,
+        "left_out": entry.left_out,
+        "frequency": note and note[1],
+        "failures": note and int(note[2]),
+        "tries": note and int(note[3]),
+        "detail": (note[4] if note else entry.note) or None,
+    }

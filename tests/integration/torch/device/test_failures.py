@@ -1,0 +1,111 @@
+"""Errors of the device itself. On the CPU they are raised by hand, with PyTorch's own types and words."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from support import read_report, script
+from torch import nn
+from torch.utils.data import DataLoader, Subset
+from verdicts import check
+from watched import Net, outcome, report_of, table, train
+
+from firstfault._integrations.torch.device import cuda
+
+ASSERT = "CUDA error: device-side assert triggered\nCUDA kernel errors might be asynchronously reported"
+AcceleratorError = getattr(torch, "AcceleratorError", RuntimeError)
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+class Failing(nn.Module):
+    def __init__(self, error):
+        super().__init__()
+        self.error, self.calls = error, 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls == 4:
+            raise self.error
+        return x
+
+
+def loader():
+    return DataLoader(Subset(table(), range(8, 64)), 4)
+
+
+def test_running_out_of_memory_names_what_was_in_flight(switch):
+    error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 GiB.")
+    fault = report_of(lambda: train(Net(Failing(error)), loader()))["fault"]
+    check(fault, code="FF0911", kind="crash", step=3, phase="forward", module="body.1", line="raise self.error")
+    check(fault, sample=None, confidence="observed", context={"epoch": 0})
+    assert (fault["in_flight"]["dataset"], fault["in_flight"]["batch"]) == ("TensorDataset", [20, 21, 22, 23])
+    assert "20.00 GiB" in fault["cause"]
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+def test_an_assert_is_exact_only_if_launches_block(switch, blocking, monkeypatch):
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", str(int(blocking)))
+    fault = report_of(lambda: train(Net(Failing(AcceleratorError(ASSERT))), loader()))["fault"]
+    check(fault, code="FF0912", step=3, module="body.1", confidence="observed" if blocking else "inferred")
+    assert fault["in_flight"]["batch"] == [20, 21, 22, 23]
+    assert ("16, 17, 18, 19 of TensorDataset (step 2)" in fault["sample_test"]) != blocking
+
+
+def test_an_assert_that_reaches_our_own_wait_first_is_still_the_programs(switch, monkeypatch):
+    fail = mock.Mock(side_effect=AcceleratorError(ASSERT))
+
+    def data():
+        for step, batch in enumerate(loader()):
+            if step == 3:
+                monkeypatch.setattr(cuda.Reading, "wait", fail)
+            yield batch if step < 4 else fail()
+
+    check(report_of(lambda: train(Net(), data()))["fault"], code="FF0912", step=3, line="optimizer.step()")
+
+
+def test_a_program_that_recovers_from_running_out_of_memory_is_healthy(switch):
+    def program():
+        model = Net(Failing(torch.OutOfMemoryError("CUDA out of memory.")))
+        try:
+            train(model, loader())
+        except torch.OutOfMemoryError:
+            train(model, loader())
+
+    assert outcome(program)[1]["verdict"] == "healthy"
+
+
+def test_an_earlier_nan_comes_before_the_error(switch):
+    error = torch.OutOfMemoryError("CUDA out of memory.")
+    report = report_of(lambda: train(Net(Failing(error)), DataLoader(table(r10=-1.0), 4)))
+    check(report["fault"], op="log", step=2, sample=10)
+
+
+REAL = """
+    import sys, torch
+    ids = torch.arange(64) % 10
+    ids[21] = 10 if sys.argv[1] == "assert" else 0
+    class Model(torch.nn.Sequential):
+        def forward(self, x, step):
+            if step == 5 and sys.argv[1] == "memory":
+                torch.empty(1 << 50, device="cuda")
+            return super().forward(x)
+    model = Model(torch.nn.Embedding(10, 4), torch.nn.Linear(4, 1)).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step, x in enumerate(torch.utils.data.DataLoader(ids, 4)):
+        optimizer.zero_grad()
+        loss = model(x.cuda(), step).sum()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+"""
+
+
+@needs_cuda
+@pytest.mark.parametrize(("what", "code"), [("assert", "FF0912"), ("memory", "FF0911")])
+def test_a_real_failure_on_cuda(what, code, tmp_path):
+    command = [sys.executable, "-m", "firstfault", "run", "--out", "out", script(REAL, tmp_path), what]
+    assert subprocess.call(command, cwd=tmp_path) == 3
+    fault = read_report(tmp_path / "out")["fault"]
+    assert (fault["code"], fault["step"] in (5, 6), fault["in_flight"]["batch"]) == (code, True, [20, 21, 22, 23])

@@ -1,0 +1,173 @@
+"""A fault that is found one step late gets the answer, and the run the ending, that it would have had at once."""
+
+import copy
+import math
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+from verdicts import check
+from watched import Net, batches, fault_of, identical, outcome, report_of, seed, table
+
+import firstfault
+from firstfault._integrations.torch.device import cuda
+
+
+class Run:
+    def __init__(self, device, fused=False):
+        seed()
+        self.model = Net(nn.BatchNorm1d(8), nn.Dropout(0.1)).to(device)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01, fused=fused or None)
+        self.device, self.finished = device, 0
+
+    def train(self, data, after=lambda: None):
+        seed()
+        for batch, (x, y) in enumerate(data):
+            self.optimizer.zero_grad()
+            F.mse_loss(self.model(x.to(self.device)), y.to(self.device)).backward()
+            self.optimizer.step()
+            self.finished = batch + 1
+            after()
+        return self
+
+
+def checkpoint_of(report):
+    (path,) = [each["path"] for each in report["saved"] if each["kind"] == "checkpoint"]
+    return torch.load(path)
+
+
+@pytest.mark.parametrize("kept", ["gate", "copies", "weights only", "nothing"])
+def test_stop_leaves_and_saves_the_last_good_weights(device, kept, tmp_path, monkeypatch):
+    run, good = Run(device, kept == "gate"), Run(device, kept == "gate").train(DataLoader(table(24), 8))
+    if kept != "copies":
+        size = sum(each.nbytes for each in run.model.parameters())
+        monkeypatch.setattr(cuda, "spare_bytes", lambda device: 4 * size if kept == "weights only" else 0)
+    report = report_of(lambda: run.train(DataLoader(table(r27=-1.0), 8)), out=tmp_path)
+    check(report["fault"], op="log", step=3, sample=27, context={"batch": 3}, weights_intact=True)
+    assert run.finished == (3 if kept == "nothing" else 4)
+    assert identical(list(run.model.parameters()), list(good.model.parameters()))
+    assert not hasattr(run.optimizer, "found_inf")
+    saved = checkpoint_of(report)
+    assert identical(list(saved["model"].values()), good.model)
+    expected = {} if kept == "weights only" else good.optimizer.state_dict()["state"]
+    torch.testing.assert_close(saved["optimizer"]["state"], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{"on_fault": "warn"}, {"ignore": "FF0102"}], ids=["warn", "ignore"])
+def test_a_run_that_goes_on_is_never_gated_or_put_back(device, options, tmp_path):
+    run = Run(device, fused=True)
+    with firstfault.watch(out=tmp_path, **options) as watch:
+        run.train(batches(r27=-1.0))
+    assert (watch.report["fault"] or {"step": 3})["step"] == 3
+    assert run.model.head.weight.isnan().all()
+    assert identical(run.model, Run(device, fused=True).train(batches(r27=-1.0)).model)
+
+
+def test_skip_ends_as_a_run_that_never_had_the_bad_batch(device):
+    def program(data):
+        run = Run(device, fused=True)
+        run.model.body[2].p = 0.0
+        return run.train(data).model
+
+    skipped, report = outcome(lambda: program(batches(r27=-1.0)), on_fault="skip")
+    assert [each["step"] for each in report["skips"]] == [3]
+    assert identical(skipped, program(batches()[:3] + batches()[4:]))
+
+
+SAVES = {
+    "state_dict": lambda run, path: torch.save(run.model.state_dict(), path),
+    "whole model": lambda run, path: torch.save(run.model, path),
+    "optimizer": lambda run, path: path.write_text(str(run.optimizer.state_dict().keys())),
+    "numbers": lambda run, path: path.write_text(str(run.model.head.weight.detach().cpu().numpy())),
+}
+
+
+@pytest.mark.parametrize("how", SAVES)
+def test_a_check_is_settled_before_state_is_saved(device, how, tmp_path):
+    run = Run(device)
+    fault = fault_of(lambda: run.train(batches(r27=-1.0), lambda: SAVES[how](run, tmp_path / str(run.finished))))
+    check(fault, op="log", step=3)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("ending", ["end", "exception", "thread"])
+def test_the_last_step_is_checked(device, ending):
+    def program():
+        run, data = Run(device), DataLoader(table(r63=-1.0), 8)
+        if ending == "thread":
+            (thread := threading.Thread(target=run.train, args=(data,))).start()
+            return thread.join()
+        run.train(data)
+        if ending == "exception":
+            torch.distributions.Normal(run.model.head.bias, 1.0)
+
+    check(fault_of(program), op="log", step=7, sample=63, weights_intact=True)
+
+
+def test_a_moving_average_that_took_the_nan_is_not_blamed(device):
+    def program():
+        model = Net().to(device)
+        teacher = nn.Linear(8, 1).to(device).requires_grad_(False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for x, y in batches(r43=-1.0):
+            with torch.no_grad():
+                target = teacher(y.to(device).expand(-1, 8))
+            optimizer.zero_grad()
+            F.mse_loss(model(x.to(device)), target).backward()
+            optimizer.step()
+            teacher.weight.data.lerp_(model.head.weight.data, 0.1)
+
+    check(fault_of(program), op="log", step=5, module="features")
+
+
+def test_an_input_that_the_next_batch_overwrites_is_replayed_as_it_was(device):
+    def reused():
+        inputs = torch.ones(8, 4, device=device)
+        for x, y in batches(r27=-1.0):
+            yield inputs.copy_(x), y
+
+    check(fault_of(lambda: Run(device).train(reused())), op="log", step=3, confidence="reproduced")
+
+
+def test_what_a_replay_cannot_bring_back_is_told_without_made_up_counts(device):
+    calls = iter(range(1000))
+
+    def program():
+        run = Run(device)
+        run.model.head.weight.register_hook(lambda gradient: gradient * (math.nan if next(calls) == 4 else 1))
+        run.train(batches())
+
+    fault = fault_of(program)
+    check(fault, code="FF0002", step=4, cause="1 of 6 gradients are not finite.", line=".backward()")
+
+
+def test_a_weight_that_its_optimizer_damaged_is_put_back(device):
+    run, before = Run(device), []
+
+    def spoil():
+        if run.finished == 4:
+            before.append(copy.deepcopy(list(run.model.parameters())))
+            run.optimizer.param_groups[0]["lr"] = math.inf
+
+    fault = fault_of(lambda: run.train(batches(), spoil))
+    check(fault, code="FF0402", step=4, phase="optimizer", line="optimizer.step()", context={"batch": 4})
+    assert identical(list(run.model.parameters()), before[0])
+
+
+def test_a_step_that_a_scaler_skipped_on_the_device_is_not_counted(device):
+    def program():
+        run, scaler = Run(device, fused=True), torch.amp.GradScaler(device, init_scale=4.0)
+        for batch, (x, y) in enumerate(batches()):
+            run.optimizer.zero_grad()
+            loss = F.mse_loss(run.model(x.to(device)), y.to(device)) * (1e38 if batch == 3 else 1)
+            scaler.scale(loss).backward()
+            scaler.step(run.optimizer)
+            scaler.update()
+        return run.optimizer
+
+    optimizer, report = outcome(program)
+    assert (report["verdict"], report["coverage"]["steps"]) == ("healthy", 7)
+    assert {int(each["step"]) for each in optimizer.state.values()} == {7}

@@ -1,0 +1,92 @@
+import pytest
+from paths import STORED
+
+from firstfault._base.errors import UsageError
+from firstfault._diagnosis.quarantine import listing
+from firstfault._diagnosis.quarantine.identity import FILES, Identity
+from firstfault._diagnosis.quarantine.listing import Entry, Listing
+
+SAMPLE = STORED / "quarantine.txt"
+TEXT = SAMPLE.read_text()
+LEFT_OUT = {17, 301, 302, 4096}
+
+
+def read(content, folder):
+    (folder / "list").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return listing.read_whole(folder / "list")
+
+
+def test_version_1_is_read_and_written_as_it_always_was(tmp_path):
+    sample = listing.read(SAMPLE)
+    assert (sample.left_out, set(sample.entries) - sample.left_out) == (LEFT_OUT, {990})
+    assert (sample.identity.name, sample.identity.records, sample.identity.probes[416]["file"]) == (
+        "Scenes",
+        5000,
+        "x1",
+    )
+    listing.write(str(tmp_path / "copy"), sample)
+    assert (tmp_path / "copy").read_text() == TEXT
+
+
+def test_any_name_of_a_file_survives(tmp_path):
+    names = ["a b.png", " a", "a ", "#a", "a #b", "?a", '"a', "[crash]", "a\nb", "é\u202e", "\udcff", "12", "x: y"]
+    entries = {name: Entry("raise", "E", "always (1 of 1): a # b") for name in names}
+    written = Listing(Identity(FILES, 20, folder="/data #1", names="ab"), "loads", [(0, 20)], entries)
+    listing.write(str(tmp_path / "list"), written)
+    assert listing.read(tmp_path / "list") == written
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.replace("\n", "\r"),
+        TEXT.encode("utf-16"),
+        ("# café\n\n" + TEXT).encode("cp1252"),
+        TEXT.rstrip(),
+        TEXT.replace(" ", "\u00a0"),
+        "".join(f"\t{line}  \n\n" for line in TEXT.splitlines()),
+        TEXT.replace("records:", "added_later: 1\nRecords :"),
+    ],
+)
+def test_an_editor_changes_nothing(content, tmp_path):
+    assert read(content, tmp_path).left_out == LEFT_OUT
+
+
+@pytest.mark.parametrize(
+    ("line", "added"),
+    [
+        ("5", {5}),
+        ("5, 6;7 8 # dark", {5, 6, 7, 8}),
+        ("10-12", {10, 11, 12}),
+        ("10 \u2013 11", {10, 11}),
+        ("990", {990}),
+    ],
+)
+def test_records_are_added_by_hand(line, added, tmp_path):
+    assert read(TEXT + line, tmp_path).left_out == LEFT_OUT | added
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TEXT + "1,234", "may be one record or several"),
+        (TEXT + "1\u00a0234", "may be one record or several"),
+        (TEXT + "1.234", "not a whole number"),
+        (TEXT + "-3", "not a whole number"),
+        (TEXT + "12 too dark", "start a comment with #"),
+        (TEXT + "9-5", "runs backwards"),
+        (TEXT + "5000", f"line {len(TEXT.splitlines()) + 1}: there is no record 5000"),
+        (TEXT + "[mine]", "is not one of"),
+        (TEXT + TEXT, "a second list starts here"),
+        (TEXT.replace("quarantine 1", "quarantine 2"), "this is version 2"),
+        (TEXT.replace("records: 5000\n", ""), "`records:` is missing"),
+        (TEXT.replace("rules:", "checked: 0-99\nrules:"), "covers only 100 of 5,000"),
+        (TEXT.replace("dataset", "\x1b[1mdataset"), "line 5: .* is not a line such as"),
+        ("17\n301\n", "not a quarantine file"),
+        (b"\x80\x00" * 100, "not a quarantine file"),
+    ],
+)
+def test_what_is_unclear_is_refused(content, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        read(content, tmp_path)
