@@ -32,7 +32,7 @@ def epoch(batch_size: int | None, *, watched: bool, in_worker: bool = True) -> C
 def main() -> None:
     targets = Targets()
     with tempfile.TemporaryDirectory() as folder:
-        _native.open_box(os.fsencode(os.path.join(folder, "box")), 0)
+        _native.open_crash_log(os.fsencode(os.path.join(folder, "box")), 0)
         fetches.install()
         for size, in_worker in ((32, True), (32, False), (None, True), (None, False)):
             sides = {"plain": epoch(size, watched=False), "watched": epoch(size, watched=True, in_worker=in_worker)}

@@ -40,10 +40,10 @@ std::span<const Generation> generations(nb::handle gc) {
 #endif
 }
 
-nb::list instances_of(const nb::args& classes) {
+nb::list find_instances(const nb::args& classes) {
   std::vector<PyTypeObject*> wanted;
   for (const nb::handle each : classes) {
-    if (!each.is_type()) throw nb::type_error("instances_of takes classes");
+    if (!each.is_type()) throw nb::type_error("find_instances takes classes");
     wanted.push_back(reinterpret_cast<PyTypeObject*>(each.ptr()));
   }
   nb::list found;
@@ -67,6 +67,6 @@ nb::list instances_of(const nb::args& classes) {
 
 }  // namespace
 
-void bind_census(nb::module_& module) { module.def("instances_of", &instances_of); }
+void bind_census(nb::module_& module) { module.def("find_instances", &find_instances); }
 
 }  // namespace firstfault::python

@@ -41,20 +41,20 @@ void bind_graph(nb::module_& module) {
           "writes_infinity"_a = false, "selects"_a = false, "scratch_outputs"_a = false, "forward"_a = -1)
       .def("value", &Graph::value, nb::rv_policy::copy)
       .def("first_output", &Graph::first_output)
-      .def("is_birth", &Graph::is_birth)
+      .def("is_origin", &Graph::is_origin)
       .def("last_read", &Graph::last_read)
       .def("trace", &Graph::trace);
 
   nb::class_<Isolated>(module, "Isolated")
       .def_ro("origin", &Isolated::origin)
-      .def_ro("bystanders", &Isolated::bystanders)
+      .def_ro("benign", &Isolated::benign)
       .def_ro("confirmed", &Isolated::confirmed);
   module.def("isolate_origin", &isolate_origin);
   module.def(
-      "find_guilty_records",
+      "find_bad_samples",
       [](int count, int spare, const std::vector<int>& hints,
          const std::function<std::optional<bool>(const std::vector<int>&)>& faulty) {
-        return find_guilty_records({.count = count, .spare = spare, .hints = hints}, [&](const std::vector<int>& rows) {
+        return find_bad_samples({.count = count, .spare = spare, .hints = hints}, [&](const std::vector<int>& rows) {
           const std::optional<bool> answer = faulty(rows);
           if (!answer) return Outcome::unknown;
           return *answer ? Outcome::faulty : Outcome::healthy;

@@ -10,13 +10,14 @@ using namespace nb::literals;
 namespace firstfault::python {
 namespace {
 
-void bind_counter(nb::class_<RecordWriter>& record, const char* name, std::atomic<std::uint64_t> Counters::* counter) {
+void bind_counter(nb::class_<EventLogWriter>& record, const char* name,
+                  std::atomic<std::uint64_t> Counters::* counter) {
   record.def_prop_rw(
-      name, [counter](RecordWriter& self) { return (self.counters().*counter).load(); },
-      [counter](RecordWriter& self, std::uint64_t value) { (self.counters().*counter).store(value); });
+      name, [counter](EventLogWriter& self) { return (self.counters().*counter).load(); },
+      [counter](EventLogWriter& self, std::uint64_t value) { (self.counters().*counter).store(value); });
 }
 
-nb::list events_of(const RecordContents& contents) {
+nb::list events_of(const EventLogContents& contents) {
   nb::list events;
   for (const auto& [lane, time_ns, payload] : contents.events) {
     events.append(nb::make_tuple(lane, time_ns, nb::bytes(payload.data(), payload.size())));
@@ -27,55 +28,57 @@ nb::list events_of(const RecordContents& contents) {
 }  // namespace
 
 void bind_record(nb::module_& module) {
-  nb::enum_<Lane>(module, "Lane")
-      .value("FAULT", Lane::kFault)
-      .value("FACT", Lane::kFact)
-      .value("WARNING", Lane::kWarning)
-      .value("SKIP", Lane::kSkip);
-  const nb::exception<RecordError> record_error(module, "RecordError");
+  nb::enum_<LogSection>(module, "LogSection")
+      .value("FAULT", LogSection::kFault)
+      .value("FACT", LogSection::kFact)
+      .value("WARNING", LogSection::kWarning)
+      .value("SKIP", LogSection::kSkip);
+  const nb::exception<EventLogError> record_error(module, "EventLogError");
 
-  nb::class_<RecordWriter> record(module, "Record");
+  nb::class_<EventLogWriter> record(module, "EventLogWriter");
   record
       .def(
           "__init__",
-          [](RecordWriter* self, const nb::bytes& path, std::size_t skip_bytes, bool with_history) {
+          [](EventLogWriter* self, const nb::bytes& path, std::size_t skip_bytes, bool with_history) {
             try {
-              new (self) RecordWriter(text_of(path), skip_bytes, with_history);
+              new (self) EventLogWriter(text_of(path), skip_bytes, with_history);
             } catch (const std::system_error& error) {
               raise_os_error(error);
             }
           },
           "path"_a, "skip_bytes"_a = 0, "with_history"_a = false)
-      .def("append", [](RecordWriter& self, Lane lane,
+      .def("append", [](EventLogWriter& self, LogSection lane,
                         const nb::bytes& payload) { return self.append(lane, {payload.c_str(), payload.size()}); })
       .def("store_again",
-           [](RecordWriter& self, const nb::bytes& path) {
+           [](EventLogWriter& self, const nb::bytes& path) {
              try {
                self.store_again(text_of(path));
              } catch (const std::system_error& error) {
                raise_os_error(error);
              }
            })
-      .def("detach", &RecordWriter::detach);
+      .def("detach", &EventLogWriter::detach);
   bind_counter(record, "steps", &Counters::steps);
   bind_counter(record, "calls", &Counters::calls);
   bind_counter(record, "ignored", &Counters::ignored);
 
-  nb::class_<RecordContents>(module, "RecordContents")
-      .def_ro("pid", &RecordContents::pid)
-      .def_ro("steps", &RecordContents::steps)
-      .def_ro("calls", &RecordContents::calls)
-      .def_ro("ignored", &RecordContents::ignored)
-      .def_ro("step_seconds", &RecordContents::step_seconds)
+  nb::class_<EventLogContents>(module, "EventLogContents")
+      .def_ro("pid", &EventLogContents::pid)
+      .def_ro("steps", &EventLogContents::steps)
+      .def_ro("calls", &EventLogContents::calls)
+      .def_ro("ignored", &EventLogContents::ignored)
+      .def_ro("step_seconds", &EventLogContents::step_seconds)
       .def_prop_ro("events", &events_of)
-      .def("dropped",
-           [](const RecordContents& self, Lane lane) { return self.dropped.at(static_cast<std::size_t>(lane)); });
-  module.def("read_record", [](const nb::bytes& path) { return read_record(text_of(path)); });
-  module.def("record_progress", [](const nb::bytes& path) {
-    const auto [pid, steps, calls] = record_progress(text_of(path));
+      .def("dropped", [](const EventLogContents& self, LogSection lane) {
+        return self.dropped.at(static_cast<std::size_t>(lane));
+      });
+  module.def("read_event_log", [](const nb::bytes& path) { return read_event_log(text_of(path)); });
+  module.def("event_log_progress", [](const nb::bytes& path) {
+    const auto [pid, steps, calls] = event_log_progress(text_of(path));
     return nb::make_tuple(pid, steps, calls);
   });
-  module.def("lane_bytes", [](const nb::bytes& path, Lane lane) { return lane_bytes(text_of(path), lane); });
+  module.def("section_bytes",
+             [](const nb::bytes& path, LogSection lane) { return section_bytes(text_of(path), lane); });
 }
 
 }  // namespace firstfault::python

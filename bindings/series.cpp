@@ -55,23 +55,23 @@ void bind_parting(nb::module_& module) {
       .def_ro("layer", &Suspect::layer)
       .def_ro("clue", &Suspect::clue)
       .def_ro("norms", &Suspect::norms);
-  nb::class_<Parting>(module, "Parting")
-      .def_ro("agreed", &Parting::agreed)
-      .def_ro("steps", &Parting::steps)
-      .def_ro("suspect", &Parting::suspect)
-      .def_ro("loss", &Parting::loss)
-      .def_ro("learning_rate", &Parting::learning_rate)
-      .def_ro("input_scale", &Parting::input_scale)
-      .def_ro("rounding", &Parting::rounding)
-      .def_ro("visible", &Parting::visible);
-  module.def("find_parting", &find_parting, "a"_a, "b"_a, "same_layers"_a);
+  nb::class_<FirstDifference>(module, "FirstDifference")
+      .def_ro("agreed", &FirstDifference::agreed)
+      .def_ro("steps", &FirstDifference::steps)
+      .def_ro("suspect", &FirstDifference::suspect)
+      .def_ro("loss", &FirstDifference::loss)
+      .def_ro("learning_rate", &FirstDifference::learning_rate)
+      .def_ro("input_scale", &FirstDifference::input_scale)
+      .def_ro("rounding", &FirstDifference::rounding)
+      .def_ro("visible", &FirstDifference::visible);
+  module.def("find_first_difference", &find_first_difference, "a"_a, "b"_a, "same_layers"_a);
 }
 
 }  // namespace
 
 void bind_series(nb::module_& module) {
   nb::class_<SeriesWriter>(module, "SeriesWriter")
-      .def(nb::init<RecordWriter&, std::size_t, std::vector<std::uint32_t>>(), nb::keep_alive<1, 2>());
+      .def(nb::init<EventLogWriter&, std::size_t, std::vector<std::uint32_t>>(), nb::keep_alive<1, 2>());
   nb::class_<Series>(module, "Series").def_ro("count", &Series::count).def("chart", &chart_of, "points"_a, "group"_a);
   bind_parting(module);
   module.def("most_layers", &most_layers);

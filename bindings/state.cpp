@@ -20,9 +20,9 @@ Before before_named(std::string_view name) {
 
 void bind_state(nb::module_& module) {
   module.def(
-      "judge_state",
+      "check_state",
       [](std::string_view name, const Stats& stats, std::string_view before) {
-        return judge_state(name, stats, before_named(before));
+        return check_state(name, stats, before_named(before));
       },
       nb::arg("name"), nb::arg("stats"), nb::arg("before") = "unknown");
 }

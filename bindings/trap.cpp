@@ -129,7 +129,8 @@ void bind_trap(nb::module_& module) {
   });
   module.def("trap_site", describe_site);
   module.def("trap_frames", frames_of);
-  module.def("begin_trap_experiment", [](const std::vector<std::size_t>& healed) { trap::begin_experiment(healed); });
+  module.def("begin_trap_experiment",
+             [](const std::vector<std::size_t>& sanitized) { trap::begin_experiment(sanitized); });
   module.def("end_trap_experiment", trap::end_experiment);
 }
 

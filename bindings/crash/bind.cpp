@@ -15,7 +15,7 @@ using namespace nb::literals;
 namespace firstfault::python {
 namespace {
 
-using crash::Box;
+using crash::CrashLog;
 using crash::Evidence;
 using crash::InFlight;
 
@@ -74,23 +74,24 @@ void bind_box(nb::module_& module) {
       .def_prop_ro("mapped_file", [](const Evidence& self) { return decoded_or_none(self.mapped_file); })
       .def_prop_ro("python_stack", [](const Evidence& self) { return bytes_of(self.script_stack); })
       .def("native_stack", native_stack);
-  nb::class_<Box>(module, "Box")
+  nb::class_<CrashLog>(module, "CrashLog")
       .def("__init__",
-           [](Box* self, const nb::bytes& path) {
+           [](CrashLog* self, const nb::bytes& path) {
              try {
-               new (self) Box(text_of(path));
+               new (self) CrashLog(text_of(path));
              } catch (const std::system_error& error) {
                raise_os_error(error);
              }
            })
-      .def_prop_ro("pid", &Box::pid)
-      .def_prop_ro("progress", &Box::progress)
-      .def_prop_ro("held", &Box::is_held)
-      .def("note", [](const Box& self, std::size_t number) { return bytes_of(self.note(number)); })
-      .def("in_flight", &Box::in_flight, "thread"_a = 0)
-      .def("crash", &Box::crash)
-      .def("release", &Box::release)
-      .def("sample", [](Box& self, int milliseconds) { return self.sample(std::chrono::milliseconds(milliseconds)); });
+      .def_prop_ro("pid", &CrashLog::pid)
+      .def_prop_ro("progress", &CrashLog::progress)
+      .def_prop_ro("held", &CrashLog::is_held)
+      .def("note", [](const CrashLog& self, std::size_t number) { return bytes_of(self.note(number)); })
+      .def("in_flight", &CrashLog::in_flight, "thread"_a = 0)
+      .def("crash", &CrashLog::crash)
+      .def("release", &CrashLog::release)
+      .def("sample",
+           [](CrashLog& self, int milliseconds) { return self.sample(std::chrono::milliseconds(milliseconds)); });
 }
 
 }  // namespace
@@ -100,9 +101,9 @@ void bind_flight(nb::module_& module);
 void bind_crash(nb::module_& module) {
   bind_box(module);
   bind_flight(module);
-  module.def("open_box", [](const nb::bytes& path, pid_t attendant) {
+  module.def("open_crash_log", [](const nb::bytes& path, pid_t attendant) {
     try {
-      crash::open_box(text_of(path), attendant);
+      crash::open_crash_log(text_of(path), attendant);
     } catch (const std::system_error& error) {
       raise_os_error(error);
     }

@@ -28,9 +28,9 @@ std::int64_t index_of(PyObject* key) {
 }
 
 // As an iterator over the batch's keys, it knows which record the fetcher has come to.
-class Flight {
+class SampleTracker {
  public:
-  explicit Flight(nb::object keys) : keys_(std::move(keys)) {}
+  explicit SampleTracker(nb::object keys) : keys_(std::move(keys)) {}
 
   // Notes a list of indices as 64-bit integers. False if there is something else in it.
   [[nodiscard]] bool note_indices() const {
@@ -56,7 +56,7 @@ class Flight {
   void end() { scope_.reset(); }
 
   static PyObject* next(PyObject* object) {
-    Flight& self = *nb::inst_ptr<Flight>(object);
+    SampleTracker& self = *nb::inst_ptr<SampleTracker>(object);
     PyObject* keys = self.keys_.ptr();
     const bool more = PyList_CheckExact(keys) && self.position_ < PyList_GET_SIZE(keys);
     PyObject* key = more ? Py_NewRef(PyList_GET_ITEM(keys, self.position_++)) : nullptr;
@@ -77,12 +77,12 @@ class Flight {
 
 void bind_flight(nb::module_& module) {
   static std::array<PyType_Slot, 3> slots{{{Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
-                                           {Py_tp_iternext, reinterpret_cast<void*>(Flight::next)},
+                                           {Py_tp_iternext, reinterpret_cast<void*>(SampleTracker::next)},
                                            {0, nullptr}}};
-  nb::class_<Flight>(module, "Flight", nb::type_slots(slots.data()))
+  nb::class_<SampleTracker>(module, "SampleTracker", nb::type_slots(slots.data()))
       .def(nb::init<nb::object>(), nb::arg().none())
-      .def("begin", &Flight::begin)
-      .def("end", &Flight::end);
+      .def("begin", &SampleTracker::begin)
+      .def("end", &SampleTracker::end);
 }
 
 }  // namespace firstfault::python

@@ -162,7 +162,7 @@ void bind_hearing(nb::module_& module) {
       .value("line", LineEvent::line)
       .value("leave", LineEvent::leave)
       .value("tired", LineEvent::tired);
-  module.def("hear_numpy", &hear, "array_type"_a, "listener"_a.none());
+  module.def("listen_to_numpy", &hear, "array_type"_a, "listener"_a.none());
   module.def("follow_lines", &follow_lines, "follower"_a, "skip"_a.none(), "events"_a);
   module.def("stop_following", &stop_following);
   module.def("call_in_main_thread", &call_in_main_thread);

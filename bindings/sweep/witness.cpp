@@ -18,7 +18,7 @@ class Witness {
  public:
   // A sweep goes on without native stacks where a box cannot be had.
   static void begin(const nb::bytes& path) try {
-    crash::open_box(text_of(path));
+    crash::open_crash_log(text_of(path));
     crash::arm();
   } catch (const std::system_error&) {
     return;
@@ -26,7 +26,7 @@ class Witness {
 
   // The reason for a crash, and the module, function, file and line of the innermost frame outside the runtimes.
   nb::object account(const nb::bytes& path, bool living) try {
-    crash::Box box(text_of(path));
+    crash::CrashLog box(text_of(path));
     const auto evidence = living ? box.sample(std::chrono::seconds(1)) : box.crash();
     if (!evidence) return nb::none();
     const NativeFrame& frame = own_frame(evidence->stack);
@@ -61,7 +61,7 @@ class Witness {
 }  // namespace
 
 void bind_witness(nb::module_& module) {
-  nb::class_<Witness>(module, "SweepWitness")
+  nb::class_<Witness>(module, "WorkerLog")
       .def(nb::init<>())
       .def_static("begin", &Witness::begin)
       .def("account", &Witness::account);

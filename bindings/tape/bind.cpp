@@ -164,9 +164,9 @@ void bind_context(nb::module_& module) {
 void bind_tape(nb::module_& module) {
   bind_entries(module);
   bind_context(module);
-  nb::class_<Moment>(module, "Moment").def_ro("stack", &Moment::stack).def_prop_ro("notes", [](const Moment& moment) {
-    return or_none(moment.notes);
-  });
+  nb::class_<TapeSnapshot>(module, "TapeSnapshot")
+      .def_ro("stack", &TapeSnapshot::stack)
+      .def_prop_ro("notes", [](const TapeSnapshot& moment) { return or_none(moment.notes); });
   nb::class_<Tape>(module, "Tape")
       .def(nb::init<Context&, nb::object>(), "context"_a, "mode"_a)
       .def_prop_rw(

@@ -64,7 +64,7 @@ nb::object Context::random_state() {
 
 void Context::open_record() {
   record = adapter.attr("open_record")();
-  counters = record.is_none() ? nullptr : &nb::cast<RecordWriter&>(record).counters();
+  counters = record.is_none() ? nullptr : &nb::cast<EventLogWriter&>(record).counters();
 }
 
 void Context::count_call() {

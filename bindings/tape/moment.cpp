@@ -6,25 +6,25 @@
 
 namespace firstfault::python {
 
-Moment Tape::moment() const {
-  Moment now{.entries = entries_.all(),
-             .marks = {},
-             .stack = Stack::capture(context_.loop_variables),
-             .notes = context_.notes(),
-             .steps = context_.steps,
-             .resets = resets,
-             .gradients_written = gradients_written,
-             .loss = loss_,
-             .input_scale = input_scale_,
-             .input_shape = input_shape_};
+TapeSnapshot Tape::moment() const {
+  TapeSnapshot now{.entries = entries_.all(),
+                   .marks = {},
+                   .stack = Stack::capture(context_.loop_variables),
+                   .notes = context_.notes(),
+                   .steps = context_.steps,
+                   .resets = resets,
+                   .gradients_written = gradients_written,
+                   .loss = loss_,
+                   .input_scale = input_scale_,
+                   .input_shape = input_shape_};
   now.marks.reserve(now.entries.size());
   for (const auto& entry : now.entries) now.marks.push_back({entry, entry->pinned, entry->cleared});
   return now;
 }
 
-void Tape::exchange(Moment& moment) {
+void Tape::exchange(TapeSnapshot& moment) {
   entries_.exchange(moment.entries);
-  for (Moment::Marks& marks : moment.marks) {
+  for (TapeSnapshot::Marks& marks : moment.marks) {
     std::swap(marks.entry->pinned, marks.pinned);
     std::swap(marks.entry->cleared, marks.cleared);
   }

@@ -10,7 +10,7 @@
 
 namespace firstfault::python {
 
-struct Moment {
+struct TapeSnapshot {
   struct Marks {
     std::shared_ptr<Entry> entry;
     bool pinned;

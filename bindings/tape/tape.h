@@ -74,9 +74,9 @@ class Tape {
   Entries& entries() { return entries_; }
 
   // moment.cpp: for checks that are read late.
-  [[nodiscard]] Moment moment() const;
+  [[nodiscard]] TapeSnapshot moment() const;
   // Puts the tape back to a moment, for reading only. A second call returns it to the present.
-  void exchange(Moment& moment);
+  void exchange(TapeSnapshot& moment);
   // What the tape could not read when it met them.
   void observe(std::optional<double> loss, std::optional<double> input_scale);
   // An update that was counted has turned out not to have been made.

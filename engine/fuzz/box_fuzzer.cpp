@@ -16,7 +16,7 @@ std::string stray_write(std::size_t offset, const T& value) {
       .append(fuzz::bytes_of(value));
 }
 
-void check(const Box& box) {
+void check(const CrashLog& box) {
   for (std::size_t number = 0; number < kNotes; ++number) REQUIRE(box.note(number).size() <= kNoteBytes);
   if (const auto record = box.in_flight()) REQUIRE(record->thread != 0 && record->name.size() <= sizeof(Slot::name));
   const auto evidence = box.crash();
@@ -53,7 +53,7 @@ bool fuzz::test(std::string_view input) {
     file.write(offset, take_bytes(input, std::min(length, sizeof(Layout) - offset)));
   }
   try {
-    check(Box(file.path()));
+    check(CrashLog(file.path()));
   } catch (const std::system_error& error) {
     REQUIRE(error.code().value() == EINVAL);
     return false;

@@ -52,11 +52,11 @@ bool fuzz::test(std::string_view input) {
     const Series b = read(headers[1], input);
     check(a);
     check(b);
-    const Parting parting = find_parting(a, b, true);
-    REQUIRE(parting.agreed <= std::min(a.count, b.count) && parting.agreed == find_parting(b, a, true).agreed);
+    const FirstDifference parting = find_first_difference(a, b, true);
+    REQUIRE(parting.agreed <= std::min(a.count, b.count) && parting.agreed == find_first_difference(b, a, true).agreed);
     REQUIRE(!parting.suspect || parting.suspect->layer < a.layers);
-    REQUIRE(!find_parting(a, a, true).steps);
-  } catch (const RecordError& error) {
+    REQUIRE(!find_first_difference(a, a, true).steps);
+  } catch (const EventLogError& error) {
     REQUIRE(error.damage() == Damage::kBadLayout);
     return false;
   }

@@ -33,10 +33,10 @@ std::string sealed(std::string bytes) {
 
 bool read(std::string_view bytes) {
   const fuzz::MemoryFile file(bytes);
-  RecordContents contents;
+  EventLogContents contents;
   try {
-    contents = read_record(file.path());
-  } catch (const RecordError& error) {
+    contents = read_event_log(file.path());
+  } catch (const EventLogError& error) {
     REQUIRE(error.damage() != Damage::kUnreadable);  // that would blame the disk for what is in the file
     return false;
   }
@@ -45,13 +45,13 @@ bool read(std::string_view bytes) {
     used.at(static_cast<std::size_t>(event.lane)) += record::event_bytes(event.payload.size());
   }
   for (std::size_t lane = 0; lane < kLanes; ++lane) {
-    REQUIRE(used[lane] == lane_bytes(file.path(), static_cast<Lane>(lane)) && used[lane] <= bytes.size());
+    REQUIRE(used[lane] == section_bytes(file.path(), static_cast<LogSection>(lane)) && used[lane] <= bytes.size());
   }
-  REQUIRE(record_progress(file.path()) == (std::array{contents.pid, contents.steps, contents.calls}));
+  REQUIRE(event_log_progress(file.path()) == (std::array{contents.pid, contents.steps, contents.calls}));
   REQUIRE(contents.step_seconds >= 0);
   try {
     history_bytes(file.path(), 0, 16);
-  } catch (const RecordError& error) {
+  } catch (const EventLogError& error) {
     REQUIRE(error.damage() != Damage::kUnreadable);
   }
   return true;

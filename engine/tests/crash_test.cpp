@@ -68,13 +68,13 @@ class Child {
       setrlimit(RLIMIT_CORE, &no_core);
       dup2(open("/dev/null", O_WRONLY), STDERR_FILENO);
       crash::arm();
-      crash::open_box(path, attendant);
+      crash::open_crash_log(path, attendant);
       const crash::RecordScope scope(41, "bones/41.bin");
       body();
       _exit(0);
     }
     while (!std::filesystem::exists(path)) std::this_thread::sleep_for(1ms);
-    box = std::make_unique<crash::Box>(path);
+    box = std::make_unique<crash::CrashLog>(path);
   }
   ~Child() { unlink(path_.c_str()); }
 
@@ -85,7 +85,7 @@ class Child {
     return WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status);
   }
 
-  std::unique_ptr<crash::Box> box;
+  std::unique_ptr<crash::CrashLog> box;
 
  private:
   std::string path_ = scratch("box");

@@ -38,7 +38,7 @@ TEST(the_first_infinity_is_the_origin_of_the_nan_that_follows) {
   const ValueId loss = step.op({product}, with_nan());
   CHECK_EQ(step.traced(loss).origin, log);
   CHECK_EQ(step.traced(loss).path, (std::vector<OpId>{0, 1, 2}));
-  CHECK(step.is_birth(0) && !step.is_birth(1));
+  CHECK(step.is_origin(0) && !step.is_origin(1));
 }
 
 TEST(a_bad_value_that_is_dropped_is_not_blamed) {

@@ -43,11 +43,11 @@ void overwrite(const std::string& path, std::size_t offset, const T& value) {
 template <class Harm>
 std::optional<Damage> damage_after(Harm harm) {
   const Scratch scratch;
-  RecordWriter(scratch.path).append(Lane::kFault, "the fault");
+  EventLogWriter(scratch.path).append(LogSection::kFault, "the fault");
   harm(scratch.path);
   try {
-    read_record(scratch.path);
-  } catch (const RecordError& error) {
+    read_event_log(scratch.path);
+  } catch (const EventLogError& error) {
     return error.damage();
   }
   return std::nullopt;
@@ -66,39 +66,39 @@ TEST(the_checksum_is_that_of_zlib) { CHECK_EQ(record::crc32("123456789"), 0xCBF4
 
 TEST(counters_and_events_are_read_back_while_the_writer_lives) {
   const Scratch scratch;
-  RecordWriter writer(scratch.path);
-  CHECK_EQ(lane_bytes(scratch.path, Lane::kFault), 0U);
+  EventLogWriter writer(scratch.path);
+  CHECK_EQ(section_bytes(scratch.path, LogSection::kFault), 0U);
   writer.counters().steps += 18;
   writer.counters().calls += 19;
   const std::string binary("a\0b", 3);
-  CHECK(writer.append(Lane::kWarning, binary));
-  CHECK(writer.append(Lane::kFault, ""));
+  CHECK(writer.append(LogSection::kWarning, binary));
+  CHECK(writer.append(LogSection::kFault, ""));
 
-  const RecordContents contents = read_record(scratch.path);
+  const EventLogContents contents = read_event_log(scratch.path);
   CHECK_EQ(contents.pid, static_cast<std::uint64_t>(getpid()));
   CHECK_EQ(contents.steps, 18U);
   CHECK_EQ(contents.calls, 19U);
   CHECK_EQ(contents.events.size(), 2U);
-  CHECK(contents.events.at(0).lane == Lane::kFault);
+  CHECK(contents.events.at(0).lane == LogSection::kFault);
   CHECK_EQ(contents.events.at(1).payload, binary);
   CHECK(contents.events.at(1).time_ns <= contents.events.at(0).time_ns);
-  CHECK(lane_bytes(scratch.path, Lane::kFault) > 0);
+  CHECK(section_bytes(scratch.path, LogSection::kFault) > 0);
 }
 
 TEST(warnings_and_skips_cannot_crowd_out_a_fault) {
   const Scratch scratch;
-  RecordWriter writer(scratch.path, 4096);
+  EventLogWriter writer(scratch.path, 4096);
   const auto size = fs::file_size(scratch.path);
   constexpr std::size_t kTries = 2000;
   for (std::size_t number = 0; number < kTries; ++number) {
-    writer.append(Lane::kWarning, numbered(number));
-    writer.append(Lane::kSkip, numbered(number));
+    writer.append(LogSection::kWarning, numbered(number));
+    writer.append(LogSection::kSkip, numbered(number));
   }
-  CHECK(writer.append(Lane::kFault, std::string(100'000, 'f')));
+  CHECK(writer.append(LogSection::kFault, std::string(100'000, 'f')));
 
-  const RecordContents contents = read_record(scratch.path);
-  const std::uint64_t dropped = contents.dropped[static_cast<std::size_t>(Lane::kWarning)] +
-                                contents.dropped[static_cast<std::size_t>(Lane::kSkip)];
+  const EventLogContents contents = read_event_log(scratch.path);
+  const std::uint64_t dropped = contents.dropped[static_cast<std::size_t>(LogSection::kWarning)] +
+                                contents.dropped[static_cast<std::size_t>(LogSection::kSkip)];
   CHECK(dropped > kTries);
   CHECK_EQ(contents.events.size() + dropped, 2 * kTries + 1);
   CHECK_EQ(contents.events.at(0).payload.size(), 100'000U);
@@ -107,30 +107,31 @@ TEST(warnings_and_skips_cannot_crowd_out_a_fault) {
 
 TEST(threads_lose_no_event) {
   const Scratch scratch;
-  RecordWriter writer(scratch.path, 1U << 20U);
+  EventLogWriter writer(scratch.path, 1U << 20U);
   std::vector<std::thread> threads;
   for (const char name : std::string("abcd")) {
     threads.emplace_back([&writer, name] {
-      for (int count = 0; count < 2000; ++count) writer.append(Lane::kSkip, std::string(50, name));
+      for (int count = 0; count < 2000; ++count) writer.append(LogSection::kSkip, std::string(50, name));
     });
   }
   for (std::thread& thread : threads) thread.join();
-  CHECK_EQ(read_record(scratch.path).events.size(), 8000U);
+  CHECK_EQ(read_event_log(scratch.path).events.size(), 8000U);
 }
 
 TEST(a_record_is_whole_while_it_is_written_and_after_sigkill) {
   for (std::size_t round = 1; round <= 8; ++round) {
     const Scratch scratch;
     const pid_t child = in_child([&] {
-      RecordWriter writer(scratch.path, 8U << 20U);
-      for (std::size_t number = 0; writer.append(Lane::kSkip, numbered(number)); ++number) ++writer.counters().steps;
+      EventLogWriter writer(scratch.path, 8U << 20U);
+      for (std::size_t number = 0; writer.append(LogSection::kSkip, numbered(number)); ++number)
+        ++writer.counters().steps;
       return pause();
     });
-    while (!fs::exists(scratch.path) || read_record(scratch.path).events.size() < round * 10) usleep(100);
+    while (!fs::exists(scratch.path) || read_event_log(scratch.path).events.size() < round * 10) usleep(100);
     kill(child, SIGKILL);
     CHECK(WIFSIGNALED(status_of(child)));
 
-    const RecordContents contents = read_record(scratch.path);
+    const EventLogContents contents = read_event_log(scratch.path);
     CHECK(contents.events.size() - contents.steps <= 1);
     for (std::size_t number = 0; number < contents.events.size(); ++number) {
       CHECK(contents.events[number].payload == numbered(number));
@@ -145,17 +146,17 @@ TEST(half_an_event_is_not_seen) {
 
 TEST(a_detached_child_cannot_touch_its_parents_record) {
   const Scratch scratch;
-  RecordWriter writer(scratch.path);
+  EventLogWriter writer(scratch.path);
   Counters& held = writer.counters();
   held.steps = 5;
   const pid_t child = in_child([&] {
     writer.detach();
     held.steps += 100;
-    return writer.append(Lane::kFault, "from the child") ? 1 : 0;
+    return writer.append(LogSection::kFault, "from the child") ? 1 : 0;
   });
   CHECK_EQ(status_of(child), 0);
-  CHECK_EQ(read_record(scratch.path).steps, 5U);
-  CHECK(read_record(scratch.path).events.empty());
+  CHECK_EQ(read_event_log(scratch.path).steps, 5U);
+  CHECK(read_event_log(scratch.path).events.empty());
 }
 
 TEST(without_room_there_is_an_error_at_once_and_no_file) {
@@ -165,7 +166,7 @@ TEST(without_room_there_is_an_error_at_once_and_no_file) {
     setrlimit(RLIMIT_FSIZE, &small);
     std::signal(SIGXFSZ, SIG_IGN);
     try {
-      const RecordWriter writer(scratch.path);
+      const EventLogWriter writer(scratch.path);
     } catch (const std::system_error& error) {
       return error.code().value() == EFBIG ? 0 : 2;
     }
@@ -177,15 +178,15 @@ TEST(without_room_there_is_an_error_at_once_and_no_file) {
 
 TEST(an_existing_record_is_not_overwritten) {
   const Scratch scratch;
-  RecordWriter(scratch.path).append(Lane::kFault, "first");
+  EventLogWriter(scratch.path).append(LogSection::kFault, "first");
   int code = 0;
   try {
-    const RecordWriter second(scratch.path);
+    const EventLogWriter second(scratch.path);
   } catch (const std::system_error& error) {
     code = error.code().value();
   }
   CHECK_EQ(code, EEXIST);
-  CHECK_EQ(read_record(scratch.path).events.size(), 1U);
+  CHECK_EQ(read_event_log(scratch.path).events.size(), 1U);
 }
 
 TEST(each_kind_of_damage_has_its_name) {

@@ -18,12 +18,12 @@ Stats varied(std::int64_t positive_inf, std::int64_t negative_inf, std::int64_t 
 }
 
 std::string code(std::string_view name, const Stats& stats, Before before = Before::unknown) {
-  const auto verdict = judge_state(name, stats, before);
+  const auto verdict = check_state(name, stats, before);
   return verdict ? verdict->code : "healthy";
 }
 
 std::string cause(std::string_view name, const Stats& stats, Before before = Before::unknown) {
-  return judge_state(name, stats, before).value_or(Explanation{}).cause;
+  return check_state(name, stats, before).value_or(Explanation{}).cause;
 }
 
 std::string misjudged(std::initializer_list<const char*> names, Role role) {

@@ -34,7 +34,7 @@ namespace {
 constexpr int kFault = 3;
 
 int check(std::span<char*> paths, const std::string& box) {
-  firstfault::crash::open_box(box);
+  firstfault::crash::open_crash_log(box);
   firstfault::crash::arm();
   int status = 0;
   std::int64_t index = 0;

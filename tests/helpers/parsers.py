@@ -89,7 +89,7 @@ PARSERS = {
 def fuzz(name, corpus, *options):
     import atheris
 
-    from firstfault._native import instances_of
+    from firstfault._native import find_instances
 
     parser = PARSERS[name]
     with tempfile.TemporaryDirectory() as folder:
@@ -97,7 +97,7 @@ def fuzz(name, corpus, *options):
         Path(corpus).mkdir(parents=True, exist_ok=True)
         Path(corpus, "sound").write_bytes(path.read_bytes())
         parser.check(path)  # which imports all that it needs
-        for function in instances_of(types.FunctionType):
+        for function in find_instances(types.FunctionType):
             if str(function.__module__).startswith(("firstfault._tools.files", "firstfault._tools.sweep")):
                 atheris.instrument_func(function)
 

@@ -2,7 +2,7 @@
 // where the process died. Another process reads it, so it also serves after SIGKILL.
 //
 //   // in the worker                               // in its parent, once the worker has died
-//   crash::open_box(path);                         crash::Box box(path);
+//   crash::open_crash_log(path);                         crash::Box box(path);
 //   crash::arm();                                  std::cerr << crash::describe(box);
 //   for (int i = 0; i < count; ++i) {
 //     crash::RecordScope scope(i, files[i]);
@@ -30,7 +30,7 @@ struct Slot;
 
 // Gives this process a box, in place of any that it had. The child of a fork starts with none. With an `attendant`, a
 // crashed process waits until that process calls Box::release, dies or deletes the box. Throws std::system_error.
-void open_box(const std::string& path, pid_t attendant = 0);
+void open_crash_log(const std::string& path, pid_t attendant = 0);
 
 // Handles SIGSEGV, SIGBUS, SIGFPE, SIGILL and SIGABRT: fills the box, then does what would have been done before.
 // Call it again after a library has replaced the handlers. A stack overflow is caught in each thread that has called
@@ -85,12 +85,12 @@ struct Evidence {
 };
 
 // The box of another process, living or dead.
-class Box {
+class CrashLog {
  public:
-  explicit Box(const std::string& path);  // throws std::system_error
-  ~Box();
-  Box(const Box&) = delete;
-  Box& operator=(const Box&) = delete;
+  explicit CrashLog(const std::string& path);  // throws std::system_error
+  ~CrashLog();
+  CrashLog(const CrashLog&) = delete;
+  CrashLog& operator=(const CrashLog&) = delete;
 
   [[nodiscard]] pid_t pid() const;
   [[nodiscard]] std::uint64_t progress() const;
@@ -111,6 +111,6 @@ class Box {
 };
 
 // The signal, its reason, the record in flight and the native stack, as lines of text.
-std::string describe(const Box& box);
+std::string describe(const CrashLog& box);
 
 }  // namespace firstfault::crash

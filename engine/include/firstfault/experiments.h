@@ -9,20 +9,20 @@
 namespace firstfault {
 
 // Names one bad value in a way that holds from one replay to the next.
-using Birth = std::int64_t;
+using Origin = std::int64_t;
 
 // Replays with these births made finite, and gives the origin that the walk then finds: none if the symptom is gone.
-using HealingTrial = std::function<std::optional<Birth>(const std::vector<Birth>& healed)>;
+using HealingTrial = std::function<std::optional<Origin>(const std::vector<Origin>& sanitized)>;
 
 struct Isolated {
-  Birth origin = 0;
-  std::vector<Birth> bystanders;  // bad values to keep healed, so that the origin is seen alone
-  bool confirmed = false;         // with them all healed, the symptom was gone
+  Origin origin = 0;
+  std::vector<Origin> benign;  // bad values to keep healed, so that the origin is seen alone
+  bool confirmed = false;      // with them all healed, the symptom was gone
 };
 
 // The walk follows whole tensors, and one tensor can carry both a harmless NaN that is masked later and the harmful
 // one. This finds the first birth that gives the symptom with no help from the others.
-Isolated isolate_origin(Birth first, const HealingTrial& trial);
+Isolated isolate_origin(Origin first, const HealingTrial& trial);
 
 enum class Outcome : std::uint8_t { faulty, healthy, unknown };
 
@@ -38,6 +38,6 @@ struct BatchSearch {
 
 // The few records without which the batch is healthy, when the same change to other records cures nothing.
 // Empty when the fault belongs to the batch as a whole, or to the weights.
-std::vector<int> find_guilty_records(const BatchSearch& search, const BatchTrial& trial);
+std::vector<int> find_bad_samples(const BatchSearch& search, const BatchTrial& trial);
 
 }  // namespace firstfault

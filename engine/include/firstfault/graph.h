@@ -47,7 +47,7 @@ class Graph {
   [[nodiscard]] const Value& value(ValueId id) const { return values_.at(id); }
   [[nodiscard]] ValueId first_output(OpId op) const { return ops_.at(op).first_output; }
   // Whether the operation made a bad value that none of its inputs accounts for.
-  [[nodiscard]] bool is_birth(OpId op) const;
+  [[nodiscard]] bool is_origin(OpId op) const;
   // The latest bad value that one of the last `window` operations read: what a failed check was looking at.
   [[nodiscard]] std::optional<ValueId> last_read(int window) const;
   // Nothing if the symptom is finite, or is only a mask.

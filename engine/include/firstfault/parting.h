@@ -34,7 +34,7 @@ struct Suspect {
   Contrast norms;
 };
 
-struct Parting {
+struct FirstDifference {
   std::uint64_t agreed = 0;        // updates that are known to be the same in both
   std::optional<StepRange> steps;  // the first difference lies here; nothing if none was seen
   std::optional<Suspect> suspect;  // judged over `norms.steps`, which may be wider
@@ -46,6 +46,6 @@ struct Parting {
 };
 
 // Layers are compared only if `same_layers`, and the series have as many.
-Parting find_parting(const Series& a, const Series& b, bool same_layers);
+FirstDifference find_first_difference(const Series& a, const Series& b, bool same_layers);
 
 }  // namespace firstfault

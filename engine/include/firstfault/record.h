@@ -16,7 +16,7 @@
 namespace firstfault {
 
 // Each lane has room of its own, so that no number of warnings or skips can crowd out a fault.
-enum class Lane : std::uint8_t { kFault, kFact, kWarning, kSkip };
+enum class LogSection : std::uint8_t { kFault, kFact, kWarning, kSkip };
 inline constexpr std::size_t kLanes = 4;
 
 struct Counters {
@@ -25,16 +25,16 @@ struct Counters {
   std::atomic<std::uint64_t> ignored;  // faults that the user's rules accepted
 };
 
-class RecordWriter {
+class EventLogWriter {
  public:
   static constexpr std::size_t kMostSkipBytes = std::size_t{64} << 20U;
 
   // Claims the disk space now, except the history's, because a store to a mapped page that has none is a SIGBUS.
   // Readers see the file only once it is whole. Throws std::system_error, also if `path` exists.
-  explicit RecordWriter(const std::string& path, std::size_t skip_bytes = 0, bool with_history = false);
-  ~RecordWriter();
-  RecordWriter(const RecordWriter&) = delete;
-  RecordWriter& operator=(const RecordWriter&) = delete;
+  explicit EventLogWriter(const std::string& path, std::size_t skip_bytes = 0, bool with_history = false);
+  ~EventLogWriter();
+  EventLogWriter(const EventLogWriter&) = delete;
+  EventLogWriter& operator=(const EventLogWriter&) = delete;
 
   // Valid while the writer lives.
   Counters& counters() { return *counters_; }
@@ -43,7 +43,7 @@ class RecordWriter {
   std::span<std::uint32_t> pace();
 
   // False if the event does not fit in its lane, which then counts it as dropped. Thread-safe.
-  bool append(Lane lane, std::string_view payload);
+  bool append(LogSection lane, std::string_view payload);
 
   // For the child of a fork. Swaps the file for private memory, so that whoever still holds counters() cannot
   // write to the parent's record.
@@ -72,9 +72,9 @@ enum class Damage : std::uint8_t {
   kEventChecksum,
 };
 
-class RecordError : public std::runtime_error {
+class EventLogError : public std::runtime_error {
  public:
-  RecordError(Damage damage, const std::string& message) : std::runtime_error(message), damage_(damage) {}
+  EventLogError(Damage damage, const std::string& message) : std::runtime_error(message), damage_(damage) {}
   [[nodiscard]] Damage damage() const { return damage_; }
 
  private:
@@ -82,12 +82,12 @@ class RecordError : public std::runtime_error {
 };
 
 struct RecordEvent {
-  Lane lane;
+  LogSection lane;
   std::uint64_t time_ns;  // since the Unix epoch
   std::string payload;
 };
 
-struct RecordContents {
+struct EventLogContents {
   std::uint64_t pid = 0;
   std::uint64_t steps = 0;
   std::uint64_t calls = 0;
@@ -97,13 +97,13 @@ struct RecordContents {
   std::vector<RecordEvent> events;  // lane by lane, oldest first
 };
 
-// These may be called while the record is being written, and throw RecordError.
-RecordContents read_record(const std::string& path);
+// These may be called while the record is being written, and throw EventLogError.
+EventLogContents read_event_log(const std::string& path);
 // Reads the header alone, so it is cheap enough to poll. The value grows with every event in the lane.
-std::uint64_t lane_bytes(const std::string& path, Lane lane);
+std::uint64_t section_bytes(const std::string& path, LogSection lane);
 // A part of the history's section. Empty if the record has no room for one.
 std::string history_bytes(const std::string& path, std::size_t offset, std::size_t size);
-// The process id, and its steps and model calls so far. It is as cheap as lane_bytes.
-std::array<std::uint64_t, 3> record_progress(const std::string& path);
+// The process id, and its steps and model calls so far. It is as cheap as section_bytes.
+std::array<std::uint64_t, 3> event_log_progress(const std::string& path);
 
 }  // namespace firstfault

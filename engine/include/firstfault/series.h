@@ -25,7 +25,7 @@ std::size_t most_layers(std::size_t slot);
 class SeriesWriter {
  public:
   // `layer_of` has the layer of each parameter. With no room in the record or on the disk, the steps are only timed.
-  SeriesWriter(RecordWriter& record, std::size_t slot, std::vector<std::uint32_t> layer_of);
+  SeriesWriter(EventLogWriter& record, std::size_t slot, std::vector<std::uint32_t> layer_of);
 
   void add(const Observation& observation, std::span<const double> norms);
   // The norm of each parameter after the update, where that is known.
@@ -74,7 +74,7 @@ struct Series {
   std::vector<Checkmark> marks;
 };
 
-// May be called while the record is being written. Throws RecordError.
+// May be called while the record is being written. Throws EventLogError.
 Series read_series(const std::string& path, std::size_t slot);
 
 // At most `points` rows, in which the latest updates stay single, and each `group` neighbouring layers are one.

@@ -21,6 +21,6 @@ enum class Before : std::uint8_t { unknown, finite, infinite };
 Role role_of(std::string_view name);
 
 // Nothing when the tensor is healthy, or may well be.
-std::optional<Explanation> judge_state(std::string_view name, const Stats& stats, Before before = Before::unknown);
+std::optional<Explanation> check_state(std::string_view name, const Stats& stats, Before before = Before::unknown);
 
 }  // namespace firstfault

@@ -35,7 +35,7 @@ std::size_t site_count();
 Site site(std::size_t number);
 
 // For experiments, in this thread: it is never disarmed for cost, and these sites give 1 in place of NaN.
-void begin_experiment(std::span<const std::size_t> healed);
+void begin_experiment(std::span<const std::size_t> sanitized);
 void end_experiment();
 
 }  // namespace firstfault::trap

@@ -58,7 +58,7 @@ int blocking_system_call(const std::string& task) {
 
 }  // namespace
 
-Box::Box(const std::string& path) {
+CrashLog::CrashLog(const std::string& path) {
   const Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC));
   struct stat status{};
   if (file.get() < 0 || fstat(file.get(), &status) != 0) throw std::system_error(errno, std::generic_category(), path);
@@ -71,18 +71,18 @@ Box::Box(const std::string& path) {
   layout_ = static_cast<Layout*>(mapping);
 }
 
-Box::~Box() { munmap(layout_, sizeof(Layout)); }
+CrashLog::~CrashLog() { munmap(layout_, sizeof(Layout)); }
 
-pid_t Box::pid() const { return layout_->pid; }
+pid_t CrashLog::pid() const { return layout_->pid; }
 
-std::uint64_t Box::progress() const { return layout_->progress; }
+std::uint64_t CrashLog::progress() const { return layout_->progress; }
 
-std::string Box::note(std::size_t number) const {
+std::string CrashLog::note(std::size_t number) const {
   const Note& note = layout_->notes.at(number);
   return first_bytes(note.bytes, note.size);
 }
 
-std::optional<InFlight> Box::in_flight(pid_t thread) const {
+std::optional<InFlight> CrashLog::in_flight(pid_t thread) const {
   const Slot* newest = nullptr;
   for (const Slot& slot : layout_->slots) {
     const bool wanted = thread == 0 ? slot.thread != 0 : slot.thread == thread;
@@ -94,7 +94,7 @@ std::optional<InFlight> Box::in_flight(pid_t thread) const {
                   first_bytes(newest->name, newest->name_bytes), newest->thread};
 }
 
-std::optional<Evidence> Box::crash() const {
+std::optional<Evidence> CrashLog::crash() const {
   const Capture& capture = layout_->crash;
   if (capture.finished == 0) return std::nullopt;
   Evidence evidence = evidence_of(capture);
@@ -107,11 +107,11 @@ std::optional<Evidence> Box::crash() const {
   return evidence;
 }
 
-bool Box::is_held() const { return layout_->crash.finished != 0 && layout_->released == 0; }
+bool CrashLog::is_held() const { return layout_->crash.finished != 0 && layout_->released == 0; }
 
-void Box::release() { layout_->released = 1; }
+void CrashLog::release() { layout_->released = 1; }
 
-std::optional<Evidence> Box::sample(std::chrono::milliseconds limit) {
+std::optional<Evidence> CrashLog::sample(std::chrono::milliseconds limit) {
   const std::optional<InFlight> record = in_flight();
   const pid_t thread = record ? record->thread : pid();
   const std::string task = "/proc/" + std::to_string(pid()) + "/task/" + std::to_string(thread);
@@ -131,7 +131,7 @@ std::optional<Evidence> Box::sample(std::chrono::milliseconds limit) {
   return evidence_of(layout_->sample);
 }
 
-std::string describe(const Box& box) {
+std::string describe(const CrashLog& box) {
   const std::optional<Evidence> evidence = box.crash();
   std::string text = "process " + std::to_string(box.pid());
   text += evidence ? std::string(" crashed (") + strsignal(evidence->signal) + "): " + evidence->reason + "\n"

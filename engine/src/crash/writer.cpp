@@ -43,7 +43,7 @@ void wait_for_release(const Layout& box) noexcept {
   }
 }
 
-void open_box(const std::string& path, pid_t attendant) {
+void open_crash_log(const std::string& path, pid_t attendant) {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, forget_box);
   const std::string draft = path + ".part";
   const Descriptor file(open(draft.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));

@@ -61,7 +61,7 @@ bool Graph::accounts_for(ValueId input, ValueId output) const {
   return values_[input].suspect() && (values_[output].stats.nan > 0 || values_[input].stats.inf > 0);
 }
 
-bool Graph::is_birth(OpId op) const {
+bool Graph::is_origin(OpId op) const {
   const Op& made = ops_.at(op);
   for (ValueId output = made.first_output; output < made.first_output + made.output_count; ++output) {
     const auto accounts = [&](ValueId input) { return accounts_for(input, output); };

@@ -112,7 +112,7 @@ class Searcher {
 
 }  // namespace
 
-std::vector<int> find_guilty_records(const BatchSearch& search, const BatchTrial& trial) {
+std::vector<int> find_bad_samples(const BatchSearch& search, const BatchTrial& trial) {
   return Searcher(search, trial).run();
 }
 

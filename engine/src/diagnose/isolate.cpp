@@ -4,24 +4,24 @@
 
 namespace firstfault {
 
-Isolated isolate_origin(Birth first, const HealingTrial& trial) {
+Isolated isolate_origin(Origin first, const HealingTrial& trial) {
   constexpr std::size_t kMostBirths = 8;
-  std::vector<Birth> births{first};
+  std::vector<Origin> births{first};
   bool cured = false;
   while (true) {
-    const std::optional<Birth> next = trial(births);
+    const std::optional<Origin> next = trial(births);
     cured = !next;
     if (cured || births.size() == kMostBirths || std::ranges::count(births, *next) > 0) break;
     births.push_back(*next);
   }
-  if (births.size() == 1) return {.origin = first, .bystanders = {}, .confirmed = cured};
+  if (births.size() == 1) return {.origin = first, .benign = {}, .confirmed = cured};
 
-  for (const Birth candidate : births) {
-    std::vector<Birth> others = births;
+  for (const Origin candidate : births) {
+    std::vector<Origin> others = births;
     std::erase(others, candidate);
-    if (trial(others) == candidate) return {.origin = candidate, .bystanders = others, .confirmed = cured};
+    if (trial(others) == candidate) return {.origin = candidate, .benign = others, .confirmed = cured};
   }
-  return {.origin = first, .bystanders = {}, .confirmed = false};
+  return {.origin = first, .benign = {}, .confirmed = false};
 }
 
 }  // namespace firstfault

@@ -55,7 +55,7 @@ std::vector<Pair> line_up(std::span<const Row> a, std::span<const Row> b) {
 }
 
 // Returns the end of the updates among which the first difference lies.
-std::uint64_t compare_marks(const Series& a, const Series& b, Parting& parting) {
+std::uint64_t compare_marks(const Series& a, const Series& b, FirstDifference& parting) {
   std::uint32_t next_step = 0;
   for (std::size_t i = 0, j = 0; i < a.marks.size() && j < b.marks.size();) {
     const Checkmark& one = a.marks[i];
@@ -111,8 +111,8 @@ std::optional<Suspect> find_suspect(const Pair& pair, const Pair* next, std::siz
 
 }  // namespace
 
-Parting find_parting(const Series& a, const Series& b, bool same_layers) {
-  Parting parting;
+FirstDifference find_first_difference(const Series& a, const Series& b, bool same_layers) {
+  FirstDifference parting;
   const std::uint64_t end = compare_marks(a, b, parting);
   if (!parting.steps) return parting;
 

@@ -25,15 +25,16 @@ class Reader {
     struct stat status{};
     if (file_.get() < 0 || fstat(file_.get(), &status) != 0) unreadable();
     if (!S_ISREG(status.st_mode) || value<decltype(Header::magic)>(0) != record::kMagic) {
-      throw RecordError(Damage::kNotARecord, "it is not a firstfault record");
+      throw EventLogError(Damage::kNotARecord, "it is not a firstfault record");
     }
     header_ = value<Header>(0);
     if (header_.version != record::kVersion) {
-      throw RecordError(Damage::kUnknownVersion, "it has format version " + std::to_string(header_.version) +
-                                                     ", and this firstfault reads " + std::to_string(record::kVersion));
+      throw EventLogError(Damage::kUnknownVersion, "it has format version " + std::to_string(header_.version) +
+                                                       ", and this firstfault reads " +
+                                                       std::to_string(record::kVersion));
     }
     if (header_.checksum != record::checksum(header_)) {
-      throw RecordError(Damage::kHeaderChecksum, "its header fails its checksum");
+      throw EventLogError(Damage::kHeaderChecksum, "its header fails its checksum");
     }
     if (static_cast<std::uint64_t>(status.st_size) < header_.file_size) truncated();
   }
@@ -46,9 +47,9 @@ class Reader {
     const std::size_t offset = record::kLaneStatesOffset + lane * sizeof(LaneState);
     const LaneState state{live(offset), live(offset + offsetof(LaneState, dropped))};
     const auto [start, size] = header_.sections.at(lane);
-    if (start > header_.file_size || size > header_.file_size - start || size > RecordWriter::kMostSkipBytes ||
+    if (start > header_.file_size || size > header_.file_size - start || size > EventLogWriter::kMostSkipBytes ||
         state.used > size) {
-      throw RecordError(Damage::kBadLayout, "its events lie outside the room set aside for them");
+      throw EventLogError(Damage::kBadLayout, "its events lie outside the room set aside for them");
     }
     return state;
   }
@@ -60,13 +61,13 @@ class Reader {
       EventHeader event{};
       if (rest.size() >= sizeof event) std::memcpy(&event, rest.data(), sizeof event);
       if (record::event_bytes(event.length) > rest.size()) {
-        throw RecordError(Damage::kEventLength, "an event runs past the end of what was written");
+        throw EventLogError(Damage::kEventLength, "an event runs past the end of what was written");
       }
       const std::string_view payload = rest.substr(sizeof event, event.length);
       if (event.checksum != record::checksum(event, payload)) {
-        throw RecordError(Damage::kEventChecksum, "an event fails its checksum");
+        throw EventLogError(Damage::kEventChecksum, "an event fails its checksum");
       }
-      events.push_back({static_cast<Lane>(lane), event.time_ns, std::string(payload)});
+      events.push_back({static_cast<LogSection>(lane), event.time_ns, std::string(payload)});
       rest.remove_prefix(record::event_bytes(event.length));
     }
   }
@@ -92,9 +93,9 @@ class Reader {
 
  private:
   [[noreturn]] static void unreadable() {
-    throw RecordError(Damage::kUnreadable, std::generic_category().message(errno));
+    throw EventLogError(Damage::kUnreadable, std::generic_category().message(errno));
   }
-  [[noreturn]] static void truncated() { throw RecordError(Damage::kTruncated, "it is cut short"); }
+  [[noreturn]] static void truncated() { throw EventLogError(Damage::kTruncated, "it is cut short"); }
 
   void read(std::uint64_t offset, char* into, std::size_t size) const {
     for (std::size_t done = 0; done < size;) {
@@ -130,9 +131,9 @@ class Reader {
 
 }  // namespace
 
-RecordContents read_record(const std::string& path) {
+EventLogContents read_event_log(const std::string& path) {
   const Reader reader(path);
-  RecordContents contents;
+  EventLogContents contents;
   contents.pid = reader.pid();
   contents.steps = reader.counter(offsetof(Counters, steps));
   contents.calls = reader.counter(offsetof(Counters, calls));
@@ -146,7 +147,7 @@ RecordContents read_record(const std::string& path) {
   return contents;
 }
 
-std::uint64_t lane_bytes(const std::string& path, Lane lane) {
+std::uint64_t section_bytes(const std::string& path, LogSection lane) {
   return Reader(path).state(static_cast<std::size_t>(lane)).used;
 }
 
@@ -154,7 +155,7 @@ std::string history_bytes(const std::string& path, std::size_t offset, std::size
   return Reader(path).history(offset, size);
 }
 
-std::array<std::uint64_t, 3> record_progress(const std::string& path) {
+std::array<std::uint64_t, 3> event_log_progress(const std::string& path) {
   const Reader reader(path);
   return {reader.pid(), reader.counter(offsetof(Counters, steps)), reader.counter(offsetof(Counters, calls))};
 }

@@ -43,7 +43,7 @@ Series read_series(const std::string& path, std::size_t slot) {
   if (bytes.empty()) return {};
   const auto [count, layers] = stored<record::SeriesHeader>(bytes, 0);
   if (count > record::kMostUpdates || layers > most_layers(slot)) {
-    throw RecordError(Damage::kBadLayout, "its history lies outside the room set aside for it");
+    throw EventLogError(Damage::kBadLayout, "its history lies outside the room set aside for it");
   }
   Series series{.count = count, .layers = layers, .rows = {}, .marks = {}};
   const record::SeriesLayout layout(bytes.size(), layers);

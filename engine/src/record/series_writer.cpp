@@ -40,7 +40,7 @@ std::size_t most_layers(std::size_t slot) {
   return slot < record::kSlots.size() ? record::layers_in(record::kSlots.at(slot)) : 0;
 }
 
-SeriesWriter::SeriesWriter(RecordWriter& record, std::size_t slot, std::vector<std::uint32_t> layer_of)
+SeriesWriter::SeriesWriter(EventLogWriter& record, std::size_t slot, std::vector<std::uint32_t> layer_of)
     : pace_(record.pace()), layer_of_(std::move(layer_of)) {
   if (record.history().empty() || most_layers(slot) == 0) return;
   const std::size_t layers = layer_of_.empty() ? 0 : std::size_t{std::ranges::max(layer_of_)} + 1;

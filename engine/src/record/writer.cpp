@@ -22,10 +22,11 @@ constexpr std::size_t kKiB = 1024;
 
 Header plan(std::size_t skip_bytes, bool with_history) {
   std::array<std::uint64_t, record::kSections> sizes{};
-  sizes[static_cast<std::size_t>(Lane::kFault)] = 256 * kKiB;
-  sizes[static_cast<std::size_t>(Lane::kFact)] = 128 * kKiB;
-  sizes[static_cast<std::size_t>(Lane::kWarning)] = 64 * kKiB;
-  sizes[static_cast<std::size_t>(Lane::kSkip)] = (std::min(skip_bytes, RecordWriter::kMostSkipBytes) + 7) / 8 * 8;
+  sizes[static_cast<std::size_t>(LogSection::kFault)] = 256 * kKiB;
+  sizes[static_cast<std::size_t>(LogSection::kFact)] = 128 * kKiB;
+  sizes[static_cast<std::size_t>(LogSection::kWarning)] = 64 * kKiB;
+  sizes[static_cast<std::size_t>(LogSection::kSkip)] =
+      (std::min(skip_bytes, EventLogWriter::kMostSkipBytes) + 7) / 8 * 8;
   sizes[record::kInFlight] = 8 * kKiB;
   sizes[record::kCrash] = 8 * kKiB;
   sizes[record::kHistory] = with_history ? record::kHistoryBytes : 0;
@@ -66,7 +67,7 @@ std::uint64_t now_ns() {
 
 }  // namespace
 
-RecordWriter::RecordWriter(const std::string& path, std::size_t skip_bytes, bool with_history) {
+EventLogWriter::EventLogWriter(const std::string& path, std::size_t skip_bytes, bool with_history) {
   const Header header = plan(skip_bytes, with_history);
   size_ = header.file_size;
   const std::string draft = path + ".part";
@@ -91,13 +92,13 @@ RecordWriter::RecordWriter(const std::string& path, std::size_t skip_bytes, bool
   }
 }
 
-RecordWriter::~RecordWriter() { munmap(base_, size_); }
+EventLogWriter::~EventLogWriter() { munmap(base_, size_); }
 
-std::span<std::uint32_t> RecordWriter::pace() {
+std::span<std::uint32_t> EventLogWriter::pace() {
   return {reinterpret_cast<std::uint32_t*>(base_ + record::kPaceOffset), record::kPaceBins};
 }
 
-bool RecordWriter::append(Lane lane, std::string_view payload) {
+bool EventLogWriter::append(LogSection lane, std::string_view payload) {
   if (detached_) return false;
   const auto index = static_cast<std::size_t>(lane);
   const record::Section section = reinterpret_cast<const Header*>(base_)->sections.at(index);
@@ -118,7 +119,7 @@ bool RecordWriter::append(Lane lane, std::string_view payload) {
   return true;
 }
 
-void RecordWriter::store_again(const std::string& path) {
+void EventLogWriter::store_again(const std::string& path) {
   if (detached_) return;
   const std::string draft = path + ".part";
   const std::scoped_lock lock(mutex_);
@@ -134,7 +135,7 @@ void RecordWriter::store_again(const std::string& path) {
   }
 }
 
-void RecordWriter::detach() noexcept {
+void EventLogWriter::detach() noexcept {
   detached_ = true;
   // NOLINTNEXTLINE(bugprone-unused-return-value): if this fails, the worst that follows is a miscount of steps
   static_cast<void>(mmap(base_, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0));

@@ -97,7 +97,7 @@ Explanation negative(const std::string& name, Role role, const Stats& stats) {
 
 }  // namespace
 
-std::optional<Explanation> judge_state(std::string_view name, const Stats& stats, Before before) {
+std::optional<Explanation> check_state(std::string_view name, const Stats& stats, Before before) {
   if (!stats.bad() && !(stats.min < 0)) return std::nullopt;
   const Role role = role_of(name);
   const bool squares = role != Role::ordinary;

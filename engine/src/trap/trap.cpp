@@ -45,7 +45,7 @@ struct Entry {
 struct ThreadState {
   int spent = 0;
   bool stepping = false, experimenting = false;
-  std::bitset<kMostSites> healed;
+  std::bitset<kMostSites> sanitized;
   std::optional<Arithmetic> to_heal;
   // A math function may raise the exception with one NaN and return another, so it is stepped through to here.
   std::uintptr_t heal_on_return_to = 0;
@@ -127,7 +127,7 @@ bool note(std::uintptr_t address) {
       continue;
     }
     ++entry.count;
-    if (state.healed[number]) {
+    if (state.sanitized[number]) {
       state.to_heal = instruction;
       state.heal_on_return_to = innermost == Owner::runtime ? first_own + 1 : 0;
       state.steps = 0;
@@ -220,10 +220,10 @@ Site site(std::size_t number) {
   return {entry.operation, {entry.stack.frames.begin(), entry.stack.frames.begin() + entry.stack.depth}, entry.count};
 }
 
-void begin_experiment(std::span<const std::size_t> healed) {
+void begin_experiment(std::span<const std::size_t> sanitized) {
   state.experimenting = true;
-  state.healed.reset();
-  for (const std::size_t number : healed) state.healed.set(number);
+  state.sanitized.reset();
+  for (const std::size_t number : sanitized) state.sanitized.set(number);
 }
 
 void end_experiment() { state = {}; }
@@ -240,7 +240,7 @@ void arm() {}
 void disarm() {}
 std::size_t site_count() { return 0; }
 Site site(std::size_t /*number*/) { return {}; }
-void begin_experiment(std::span<const std::size_t> /*healed*/) {}
+void begin_experiment(std::span<const std::size_t> /*sanitized*/) {}
 void end_experiment() {}
 
 }  // namespace firstfault::trap

@@ -25,17 +25,17 @@ def start(environment: dict[str, str]) -> None:
         pid, started = map(int, environment["FIRSTFAULT_LAUNCHER"].split())
         _launcher = pid, started
         folder = os.path.join(environment["FIRSTFAULT_RUN"], FOLDER)
-        if open_box(role="process"):
+        if open_crash_log(role="process"):
             os.register_at_fork(after_in_child=_after_fork)
             atexit.register(_native.write_note, ENDED, b"1")
             _native.arm()
 
 
-def open_box(**about: object) -> bool:
+def open_crash_log(**about: object) -> bool:
     global folder
     try:
         name = f"{os.getpid()}-{os.urandom(4).hex()}{SUFFIX}"
-        _native.open_box(os.fsencode(os.path.join(folder, name)), _launcher[0])
+        _native.open_crash_log(os.fsencode(os.path.join(folder, name)), _launcher[0])
     except OSError as error:
         if not isinstance(error, FileNotFoundError):  # else the run is over, or its launcher will tell of the loss
             from firstfault._store import event_log
@@ -58,21 +58,21 @@ def is_attended() -> bool:
     return os.path.isdir(folder) and linux.is_alive(*_launcher)
 
 
-class Excused:
+class pause_hang_timer:
     """A block of firstfault's own work, which is no hang however long it takes."""
 
     _depth = 0
 
     def __enter__(self) -> None:
-        Excused._depth += 1
+        pause_hang_timer._depth += 1
         _native.write_note(EXCUSED, b"1")
 
     def __exit__(self, *error: object) -> None:
-        Excused._depth -= 1
-        _native.write_note(EXCUSED, b"1" if Excused._depth else b"")
+        pause_hang_timer._depth -= 1
+        _native.write_note(EXCUSED, b"1" if pause_hang_timer._depth else b"")
 
 
 def _after_fork() -> None:
     apart = sys.modules.get("firstfault._base.isolation")
     if folder and not copying and not (apart and apart.is_forking()):
-        open_box(role="process")
+        open_crash_log(role="process")

@@ -38,7 +38,7 @@ def _imported(framework: str) -> None:
 def _attach(framework: str) -> None:
     from firstfault._runtime import process
 
-    process.join_run(_environment).adapters.attach(framework)
+    process.join_run(_environment).integrations.attach(framework)
 
 
 def _leave_word(what: str) -> None:

@@ -12,7 +12,7 @@ import firstfault
 from firstfault import __version__, _native
 from firstfault._base.errors import FAULT_STATUS, USAGE_STATUS, UsageError, own_failure
 from firstfault._base.terminal import printable, say, stderr_colour, write_stderr
-from firstfault._diagnosis.crashes.monitor import Attendant
+from firstfault._diagnosis.crashes.monitor import CrashMonitor
 from firstfault._report import report
 from firstfault._report.formats import json, text
 from firstfault._runtime.notify import Notifier
@@ -41,7 +41,7 @@ class Launcher:
         self._grace = grace
         self._tensorboard = tensorboard
         self._shown: object = None
-        self._attendant = Attendant(attempt.folder, settings)
+        self._attendant = CrashMonitor(attempt.folder, settings)
 
     def run(self, argv: list[str]) -> int:
         """Returns the exit status, or dies by the signal that ended the program."""

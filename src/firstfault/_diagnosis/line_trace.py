@@ -22,7 +22,7 @@ _NUMPY_NAMES = {"divide": "div", "true_divide": "div", "multiply": "mul", "subtr
 
 
 @dataclass
-class Birth:
+class Origin:
     stack: list[Frame]
     complaint: str = ""  # NumPy's, about this line: "invalid value encountered in log"
 
@@ -37,15 +37,15 @@ def op_named(complaint: str) -> str:
     return _NUMPY_NAMES.get(name, name)
 
 
-_STORED = Birth([])  # of a value that was bad before any line of the program had it
+_STORED = Origin([])  # of a value that was bad before any line of the program had it
 
 
 @dataclass
 class _Activation:
     line: int = 0
     complaint: str = ""
-    returned: Birth | None = None  # of a bad value that a call on this line returned
-    bad: dict[str, tuple[object, Birth]] = field(default_factory=dict)
+    returned: Origin | None = None  # of a bad value that a call on this line returned
+    bad: dict[str, tuple[object, Origin]] = field(default_factory=dict)
 
 
 def is_bad(value: Any, depth: int = 3) -> bool:
@@ -63,7 +63,7 @@ class LineTracer:
     """The attributes of `owners` are followed like variables. `pick` takes from the result the part that matters."""
 
     def __init__(self, owners: Sequence[object] = (), pick: Callable[[Any], object] | None = None) -> None:
-        self.birth: Birth | None = None
+        self.birth: Origin | None = None
         self._owners, self._pick = owners, pick
         self._held = {name: (value, _STORED) for name, value in self._bad_attributes().items()}
         self._active: list[_Activation] = []
@@ -123,10 +123,10 @@ class LineTracer:
     def _bad_attributes(self) -> dict[str, object]:
         return {f".{name}": value for owner in self._owners for name, value in vars(owner).items() if is_bad(value)}
 
-    def _birth_of(self, value: object, now: _Activation) -> Birth | None:
+    def _birth_of(self, value: object, now: _Activation) -> Origin | None:
         return next((birth for each, birth in (*now.bad.values(), *self._held.values()) if each is value), None)
 
-    def _birth(self, frame: FrameType, now: _Activation) -> Birth:
+    def _birth(self, frame: FrameType, now: _Activation) -> Origin:
         """Of a bad value that the line which has just run gave: that of a bad value which it read, or else its own."""
         caller = _users_caller(frame) if len(self._active) > 1 else None
         if not now.line:  # an argument
@@ -147,7 +147,7 @@ class LineTracer:
         while (frame := frame.f_back) is not None and len(stack) < len(self._active):  # type: ignore[assignment]
             if source.is_users(frame.f_code.co_filename):
                 stack.append(source.frame_at(frame.f_code, frame.f_lasti))
-        return Birth(stack, now.complaint)
+        return Origin(stack, now.complaint)
 
 
 def _users_caller(frame: FrameType) -> FrameType | None:
@@ -157,7 +157,7 @@ def _users_caller(frame: FrameType) -> FrameType | None:
     return caller
 
 
-def _births_read(frame: FrameType, now: _Activation) -> list[Birth]:
+def _births_read(frame: FrameType, now: _Activation) -> list[Origin]:
     return [now.bad[name][1] for name in _names_read(frame, now.line) if name in now.bad]
 
 

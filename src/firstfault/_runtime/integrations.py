@@ -28,7 +28,7 @@ ADAPTERS = {
 }
 
 
-class Adapters:
+class Integrations:
     """The adapters of one session. One that fails is listed as unwatched, and the program goes on."""
 
     def __init__(self, session: Session) -> None:

@@ -34,7 +34,7 @@ def join_run(environment: Mapping[str, str] = os.environ) -> Session:
             terminal.discreet |= settings.private
             _run = Session(environment["FIRSTFAULT_RUN"], settings, float(environment["FIRSTFAULT_STARTED"]))
             if _sessions:
-                _run.adapters.stop()
+                _run.integrations.stop()
             else:
                 _install_hooks()
             _sessions.insert(0, _run)
@@ -49,7 +49,7 @@ def current() -> Session | None:
 def enter(session: Session) -> None:
     with _lock:
         if _sessions:
-            _sessions[-1].adapters.stop()
+            _sessions[-1].integrations.stop()
         else:
             _install_hooks()
         _sessions.append(session)
@@ -65,7 +65,7 @@ def leave(session: Session, report: dict[str, Any] | None) -> None:
         if report is not None:
             _sessions[-1].adopt(report)
         if was_watching:
-            _sessions[-1].adapters.resume()
+            _sessions[-1].integrations.resume()
 
 
 def examine(error: BaseException | None) -> None:

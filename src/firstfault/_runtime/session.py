@@ -20,10 +20,10 @@ from firstfault._base.ignore import matching_rule
 from firstfault._base.settings import Settings
 from firstfault._base.terminal import say, stderr_colour, write_stderr
 from firstfault._diagnosis.policy.damage import DamageLog
-from firstfault._native import Lane
+from firstfault._native import LogSection
 from firstfault._report import report
 from firstfault._report.formats import text
-from firstfault._runtime.integrations import Adapters
+from firstfault._runtime.integrations import Integrations
 from firstfault._store import runs
 from firstfault._store.event_writer import Journal
 from firstfault._store.metadata import Facts
@@ -55,7 +55,7 @@ class Session:
         self.quarantine = settings.quarantine
         self.trap = settings.trap
         self.private = settings.private
-        self.adapters = Adapters(self)
+        self.integrations = Integrations(self)
         self._rules = settings.ignore
         self.started = time.time() if started is None else started
         self._remarks: dict[str, set[object]] = {}
@@ -64,7 +64,7 @@ class Session:
         self._begin()
 
     def _begin(self) -> None:
-        self.facts = Facts(self._journal, self.private)
+        self.metadata = Facts(self._journal, self.private)
         self.damage = DamageLog()
         self.stopped = False
         self.skips = 0
@@ -91,15 +91,15 @@ class Session:
     def has_fault(self) -> bool:
         return bool(self._outcomes)
 
-    def record(self, framework: str) -> _native.Record | None:
+    def record(self, framework: str) -> _native.EventLogWriter | None:
         if framework not in self._frameworks:
             self._frameworks.add(framework)
-            self._journal.write(Lane.FACT, {"type": "framework", "name": framework})
-            self.facts.begin()
+            self._journal.write(LogSection.FACT, {"type": "framework", "name": framework})
+            self.metadata.begin()
         return self._journal.record()
 
     def rule_for(self, finding: Finding) -> str | None:
-        self.adapters.refine(finding)  # every finding comes here first, and a rule may name a layer
+        self.integrations.refine(finding)  # every finding comes here first, and a rule may name a layer
         return matching_rule(self._rules, finding.code, finding.location, (finding.tensor, finding.module))
 
     def fails_on(self, finding: Finding) -> bool:
@@ -115,7 +115,7 @@ class Session:
                 record.ignored += 1
             if self._is_new("ignored", (rule, finding.code, finding.location)):
                 event = {"rule": rule, "code": finding.code, "step": finding.step, "location": place(finding.location)}
-                self._journal.write(Lane.WARNING, {"type": "ignored", **plain(event)})
+                self._journal.write(LogSection.WARNING, {"type": "ignored", **plain(event)})
         return True
 
     def fault(self, finding: Finding, *, fatal: bool = False, ending: bool = False) -> None:
@@ -123,7 +123,7 @@ class Session:
         stops, self.last_code = self.policy != "warn", finding.code
         if fatal or stops or not self._outcomes:
             self._write_fault(describe(finding, self.started), "stopped" if stops else "raised" if fatal else "warned")
-        if stops and not fatal and not ending and not self.adapters.is_paused:
+        if stops and not fatal and not ending and not self.integrations.is_paused:
             self.stopped = True
             self._raise()
 
@@ -137,7 +137,9 @@ class Session:
         told = dataclasses.replace(finding, notes=[*filter(None, [why]), *finding.notes])
         described = describe(told, self.started, SKIP_BYTES - 128)
         steps = getattr(self._journal.record(), "steps", None)
-        self._journal.write(Lane.SKIP, {"type": "finding", "is_damage": is_damage, "steps": steps, "fault": described})
+        self._journal.write(
+            LogSection.SKIP, {"type": "finding", "is_damage": is_damage, "steps": steps, "fault": described}
+        )
         if is_damage:
             shown = report.with_short_paths(described, self._info()["directory"])
             write_stderr(text.diagnostic(shown, stderr_colour(), "finding"))
@@ -146,7 +148,9 @@ class Session:
         """Record that this process ends with no sound model. The report makes it a fault if no other has one."""
         since = 0 if is_trial else time.time_ns() - round(seconds_ago * 1e9)
         self._outcomes.add("unsound")
-        self._journal.write(Lane.FAULT, {"type": "unsound", "since": since, "fault": describe(finding, self.started)})
+        self._journal.write(
+            LogSection.FAULT, {"type": "unsound", "since": since, "fault": describe(finding, self.started)}
+        )
 
     @property
     def may_skip(self) -> bool:
@@ -156,7 +160,7 @@ class Session:
         with self._lock:
             self.skips += 1
             brief = describe(finding, self.started, SKIP_BYTES - 64)
-            self._journal.write(Lane.SKIP, {"type": "skip", "fault": brief})
+            self._journal.write(LogSection.SKIP, {"type": "skip", "fault": brief})
             if not self._outcomes:
                 self._write_fault(describe(finding, self.started), "skipped")
 
@@ -182,7 +186,7 @@ class Session:
             self.warn(finding.code, finding.cause)
 
     def fact(self, event: dict[str, Any]) -> None:
-        self._journal.write(Lane.FACT, event)
+        self._journal.write(LogSection.FACT, event)
 
     def insist(self) -> None:
         """For a hook that runs although the session has stopped: the program has not taken the hint."""
@@ -205,14 +209,14 @@ class Session:
         if not self._is_new("warning", (code, location or message)):
             return
         warning = plain({"code": code, "message": message, "step": step, "location": place(location)})
-        self._journal.write(Lane.WARNING, {"type": "warning", **warning})
+        self._journal.write(LogSection.WARNING, {"type": "warning", **warning})
         if not quietly:
             write_stderr(text.warning(report.with_short_paths(warning, self._info()["directory"]), stderr_colour()))
 
     def unwatched(self, what: str, *, blind: bool = False) -> None:
         """`blind` is for training that goes on with no check at all, so that the run cannot be called healthy."""
         if self._is_new("unwatched", what):
-            self._journal.write(Lane.WARNING, {"type": "unwatched", "what": plain(what), "blind": blind})
+            self._journal.write(LogSection.WARNING, {"type": "unwatched", "what": plain(what), "blind": blind})
             self._say(f"not watching {what}")
 
     def failed(self, what: str, error: object, *, blind: bool = False) -> None:
@@ -220,7 +224,7 @@ class Session:
 
     def saved(self, kind: str, path: Path, lines: list[str]) -> None:
         event = {"type": "saved", "kind": kind, "path": os.path.abspath(path), "lines": list(lines)}
-        self._journal.write(Lane.FACT, event)
+        self._journal.write(LogSection.FACT, event)
 
     def adopt(self, inner: dict[str, Any]) -> None:
         """Count in the report of a `watch` block that ran inside this session."""
@@ -234,20 +238,22 @@ class Session:
             self._write_fault(inner["fault"], "raised" if inner["stopped"] else "warned")
         for found in inner.get("findings", ()):
             if self._is_new("finding", (found["code"], repr(found["location"])), MOST_FINDINGS):
-                self._journal.write(Lane.SKIP, {"type": "finding", "is_damage": False, "steps": -1, "fault": found})
+                self._journal.write(
+                    LogSection.SKIP, {"type": "finding", "is_damage": False, "steps": -1, "fault": found}
+                )
         for warning in inner["warnings"]:
             if self._is_new("warning", (warning["code"], repr(warning["location"] or warning["message"]))):
-                self._journal.write(Lane.WARNING, {"type": "warning", **warning})
+                self._journal.write(LogSection.WARNING, {"type": "warning", **warning})
 
     def examine(self, error: BaseException) -> None:
         """Look for a fault behind an exception that nothing caught."""
-        self.adapters.examine(error)
+        self.integrations.examine(error)
         if self.damage.open and not self.has_fault:
             self._judge_damage(lambda ending: ending.at_exception(self, error))
 
     def stop_watching(self) -> None:
         """Make the last checks, as the program or the block has ended."""
-        self.adapters.stop()
+        self.integrations.stop()
         if self.damage.open:
             self._judge_damage(lambda ending: ending.at_end(self))
             self.damage = DamageLog()
@@ -270,7 +276,7 @@ class Session:
 
             writers.wait(str(self.folder), last_chance=True)
         self._journal.mend()
-        self.facts.refresh()
+        self.metadata.refresh()
         if self._outcomes & {"stopped", "unsound"} and self._journal.lost:
             _exit_now()  # the status is the only way left to tell the launcher
 
@@ -280,7 +286,7 @@ class Session:
             if self._outcomes & {"stopped", outcome} or (self._outcomes and outcome not in ("stopped", "raised")):
                 return
             self._outcomes.add(outcome)
-            self._journal.write(Lane.FAULT, {"type": "fault", "outcome": outcome, "fault": fault})
+            self._journal.write(LogSection.FAULT, {"type": "fault", "outcome": outcome, "fault": fault})
             self._journal.mend()
             self._announce()
 
@@ -304,7 +310,7 @@ class Session:
                 return False
             seen.add(key)
             if len(seen) > most:
-                self._journal.write(Lane.FACT, {"type": "overflow", "sort": sort})
+                self._journal.write(LogSection.FACT, {"type": "overflow", "sort": sort})
             return len(seen) <= most
 
     def _info(self) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class Watch:
         self._session = _BlockSession(attempt, self._settings, self._notify, self._said)
         self._session.publish()
         process.enter(self._session)
-        self._imports = FrameworkImports(self._session.adapters.attach, (*FRAMEWORKS, "numpy"))
+        self._imports = FrameworkImports(self._session.integrations.attach, (*FRAMEWORKS, "numpy"))
         self._imports.install()
         return self
 
@@ -175,7 +175,7 @@ class _BlockSession(Session):
         self._raise()
 
     def finish(self) -> None:
-        self.adapters.stop()
+        self.integrations.stop()
 
     def _announce(self) -> None:
         current = self.publish()

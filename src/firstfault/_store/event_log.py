@@ -8,7 +8,7 @@ import os
 
 from firstfault import _native
 from firstfault._base.errors import UsageError
-from firstfault._native import Lane
+from firstfault._native import LogSection
 from firstfault._store import runs
 
 TYPE_CHECKING = False
@@ -41,16 +41,16 @@ def ledgers(attempt: str) -> list[str]:
 
 def load(path: str) -> Log:
     try:
-        contents = _native.read_record(os.fsencode(path))
+        contents = _native.read_event_log(os.fsencode(path))
         log = Log(contents.pid)
         log.events = [{**json.loads(payload), "time": time} for _, time, payload in contents.events]
-    except _native.RecordError as error:
+    except _native.EventLogError as error:
         raise UsageError(f"cannot read the record {path}: {error}") from None
     except (ValueError, TypeError, RecursionError):
         raise UsageError(f"cannot read the record {path}: an event is not a JSON object") from None
     log.steps, log.calls, log.ignored = contents.steps, contents.calls, contents.ignored
     log.path, log.step_seconds = path, contents.step_seconds
-    log.dropped = {f"{lane.name.lower()}s": contents.dropped(lane) for lane in Lane}
+    log.dropped = {f"{lane.name.lower()}s": contents.dropped(lane) for lane in LogSection}
     return log
 
 
@@ -69,8 +69,8 @@ def fault_news(attempt: str) -> int:
     """A number that changes whenever some process records a fault, a finding or a skip."""
     total = 0
     for path in paths(attempt):
-        with contextlib.suppress(_native.RecordError):
-            total += sum(_native.lane_bytes(os.fsencode(path), lane) for lane in (Lane.FAULT, Lane.SKIP))
+        with contextlib.suppress(_native.EventLogError):
+            total += sum(_native.section_bytes(os.fsencode(path), lane) for lane in (LogSection.FAULT, LogSection.SKIP))
     return total
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from firstfault import _native
 from firstfault._base.terminal import say
-from firstfault._native import Lane
+from firstfault._native import LogSection
 from firstfault._store import event_log, runs
 
 
@@ -24,17 +24,17 @@ class Journal:
         self._with_history = with_history
         self._path = os.path.join(folder, f"process-{os.getpid()}-{os.urandom(4).hex()}{event_log.SUFFIX}")
         self._lock = threading.RLock()
-        self._record: _native.Record | None = None
+        self._record: _native.EventLogWriter | None = None
         self._failed = False
         self.log = event_log.Log(os.getpid())
 
-    def record(self) -> _native.Record | None:
+    def record(self) -> _native.EventLogWriter | None:
         with self._lock:
             if self._record is None and not self._failed:
                 self._create()
             return self._record
 
-    def write(self, lane: Lane, event: dict[str, Any]) -> None:
+    def write(self, lane: LogSection, event: dict[str, Any]) -> None:
         record = self.record()
         if record is None or record.append(lane, json.dumps(event, separators=(",", ":"), allow_nan=False).encode()):
             self.log.events.append({**event, "time": time.time_ns()})
@@ -61,7 +61,7 @@ class Journal:
         try:
             with contextlib.suppress(OSError):
                 runs.restore(self._folder)
-            self._record = _native.Record(os.fsencode(self._path), self._skip_bytes, self._with_history)
+            self._record = _native.EventLogWriter(os.fsencode(self._path), self._skip_bytes, self._with_history)
         except OSError as error:
             self._failed = True
             say(f"cannot write a record in {self._folder}: {error.strerror}. A fault will only be printed")

@@ -33,7 +33,7 @@ class Stored:
     def read(self) -> _native.Series:
         try:
             return _native.read_series(os.fsencode(self.path), self.slot)
-        except _native.RecordError as error:
+        except _native.EventLogError as error:
             raise UsageError(f"cannot read the record {self.path}: {error}") from None
 
 

@@ -1,4 +1,4 @@
-"""What a process notes about itself, for charts and for `compare`. Adapters reach it as `session.facts`."""
+"""What a process notes about itself, for charts and for `compare`. Integrations reach it as `session.metadata`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from firstfault import _native
-from firstfault._native import Lane
+from firstfault._native import LogSection
 from firstfault._store import history, versions
 from firstfault._store.serialize import own_rank
 
@@ -95,7 +95,7 @@ class Facts:
     def _write(self, event: dict[str, Any]) -> None:
         with self._lock:
             if self._waiting is None:
-                self._journal.write(Lane.FACT, event)
+                self._journal.write(LogSection.FACT, event)
             else:
                 self._waiting.append(event)
 

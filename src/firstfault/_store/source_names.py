@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from firstfault._base import source
-from firstfault._native import instances_of
+from firstfault._native import find_instances
 
 # The code of these classes and of their subclasses gives parts of models their names.
 _BASES = (
@@ -80,7 +80,7 @@ def _is_made_by_code(part: str, known: _Vocabulary) -> bool:
 
 def _dictionary_keys() -> set[str]:
     kinds = tuple(filter(None, map(_loaded, ("torch.nn:ModuleDict", "torch.nn:ParameterDict"))))
-    modules = instances_of(_loaded("torch.nn:Module")) if kinds else []
+    modules = find_instances(_loaded("torch.nn:Module")) if kinds else []
     members = [vars(each) for each in modules if issubclass(type(each), kinds)]
     return {key for each in members for name in ("_modules", "_parameters") for key in each.get(name, ())}
 

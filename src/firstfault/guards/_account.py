@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from firstfault._base.findings import Finding, Kind
-from firstfault._diagnosis.federation.tracker import Register
+from firstfault._diagnosis.federation.tracker import RoundTracker
 from firstfault._numeric.aggregation.outcome import Reason
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Account:
         self.rejected: list[Rejection] = []
         self._framework, self._log = framework, log
         self._remarks: set[tuple[str, str | None]] = set()
-        self._register: tuple[Session, Register] | None = None
+        self._register: tuple[Session, RoundTracker] | None = None
         self._recorded = 0  # how many of the rejections the history has
 
     def reject(self, round: int | None, client: str, reason: Reason) -> None:
@@ -62,7 +62,7 @@ class Account:
         if round is None or (session := self._session()) is None:
             return
         if self._register is None or self._register[0] is not session:
-            self._register = session, Register(session, self._framework)
+            self._register = session, RoundTracker(session, self._framework)
         register = self._register[1]
         entry = register.open(round, "train")
         entry.outcome = "invalid" if invalid else "aggregated" if any(valid.values()) else "nothing"

@@ -66,4 +66,4 @@ class Mending:
 
 def _is_negative_variance(name: str, array: Any) -> bool:
     stats = scan(array)
-    return stats.min < 0 and _native.judge_state(name, stats) is not None
+    return stats.min < 0 and _native.check_state(name, stats) is not None

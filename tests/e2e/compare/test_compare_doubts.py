@@ -8,7 +8,7 @@ from torch import nn
 
 import firstfault
 from firstfault._base.findings import Finding
-from firstfault._diagnosis.federation.tracker import Register
+from firstfault._diagnosis.federation.tracker import RoundTracker
 from firstfault._runtime import process
 
 
@@ -37,7 +37,7 @@ def train(columns=30, finding_at=None):
 
 def serve(*columns):
     """Leave the ledger of a round, and of each client's visit."""
-    register = Register(process.current(), "flwr")
+    register = RoundTracker(process.current(), "flwr")
     round = register.open(1, "train")
     for client, count in enumerate(columns):
         register.ask(round, str(client), f"message-{client}").end("answered")

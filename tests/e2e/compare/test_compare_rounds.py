@@ -6,7 +6,7 @@ import pytest
 
 import firstfault
 from firstfault._diagnosis.federation import causes
-from firstfault._diagnosis.federation.tracker import Register
+from firstfault._diagnosis.federation.tracker import RoundTracker
 from firstfault._runtime import process
 
 SETTING = "the timeout of Strategy.start"
@@ -21,7 +21,7 @@ def federation(tmp_path, monkeypatch, command):
         out = tmp_path / f"run-{(number := next(numbers))}"
         monkeypatch.setenv("XDG_STATE_HOME", str(out) + "-state")
         with firstfault.watch(out=out, on_fault="warn"):
-            register = Register(session := process.current(), "flwr")
+            register = RoundTracker(session := process.current(), "flwr")
             for position, clients in enumerate(rounds, 1):
                 round = register.open(position, "train")
                 round.limit, round.setting, round.outcome = limit, SETTING, "aggregated"

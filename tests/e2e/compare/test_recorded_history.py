@@ -73,9 +73,9 @@ def test_a_private_record_holds_only_the_pace(tmp_path):
 
     session, steps = Session(str(tmp_path), Settings(private=True)), _native.History()
     session.record("torch")
-    session.facts.attach(steps, ["a.weight"])
-    session.facts.dataset("Patients", 31_337)
-    session.facts.inputs([torch.zeros(31_337, 3)])
+    session.metadata.attach(steps, ["a.weight"])
+    session.metadata.dataset("Patients", 31_337)
+    session.metadata.inputs([torch.zeros(31_337, 3)])
     for step in range(3):
         steps.add(step, 0.5, 0.1, 1.0, None, b"")
     (path,) = event_log.paths(str(tmp_path))
@@ -86,11 +86,11 @@ def test_a_private_record_holds_only_the_pace(tmp_path):
 def test_the_history_survives_sigkill(tmp_path):
     source = """
         import os, signal
-        from firstfault import _native, process
+        from firstfault import _native; from firstfault._runtime import process
 
         session, steps = process.join_run(), _native.History()
         session.record("torch")
-        session.facts.attach(steps, [])
+        session.metadata.attach(steps, [])
         for step in range(100_000):
             steps.add(step, step, 0.1, 1.0, None, b"")
         os.kill(os.getpid(), signal.SIGKILL)

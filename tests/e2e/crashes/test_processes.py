@@ -81,7 +81,9 @@ def test_a_hang_in_python_names_the_process_that_the_others_wait_for(tmp_path):
 
 
 def test_a_diagnosis_is_no_hang(tmp_path):
-    source = program("from firstfault import apart; apart.run(lambda: iter([time.sleep(3), os.abort()]), fork=True)")
+    source = program(
+        "from firstfault._base import isolation; isolation.run(lambda: iter([time.sleep(3), os.abort()]), fork=True)"
+    )
     result = run(source, "--hang-after", "1.5", cwd=tmp_path)
     assert (result.status, result.report["fault"], result.report["warnings"]) == (0, None, [])
 
@@ -98,9 +100,7 @@ def test_a_stall_warns_and_disturbs_nothing(tmp_path):
         process.join_run().record("torch").steps += 10
         print(ctypes.CDLL(None).usleep(4_000_000))
     """)
-    impatient = (
-        "from firstfault import cli; from firstfault._diagnosis.crashes import stalls; stalls.LEAST_WARNING_SECONDS = 1"
-    )
+    impatient = "from firstfault._cli import main as cli; from firstfault._diagnosis.crashes import stalls; stalls.LEAST_WARNING_SECONDS = 1"
     command = [sys.executable, "-c", f"{impatient}; cli.main()", "run", "--out", "out", script(source, tmp_path)]
     result = execute(command, cwd=tmp_path)
     (warning,) = result.report["warnings"]

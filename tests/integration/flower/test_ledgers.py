@@ -8,7 +8,7 @@ from paths import STORED
 from support import firstfault
 
 from firstfault._base.settings import Settings
-from firstfault._diagnosis.federation.tracker import Register
+from firstfault._diagnosis.federation.tracker import RoundTracker
 from firstfault._report.federation import Federation
 from firstfault._runtime.session import Session
 from firstfault._store import ledger
@@ -75,7 +75,7 @@ def test_a_clients_name_stays_text(hosts):
 
 def test_a_long_run_keeps_its_counts_and_its_troubles_in_bounded_room(tmp_path, monkeypatch):
     monkeypatch.setattr(ledger, "ROUTINE_BYTES", 20_000)
-    register = Register(Session(str(tmp_path), Settings()), "flwr")
+    register = RoundTracker(Session(str(tmp_path), Settings()), "flwr")
     for number in range(1, 51):
         round = register.open(number, "train")
         for node in range(100):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from firstfault._native import instances_of
+from firstfault._native import find_instances
 
 
 class Part:
@@ -24,10 +24,10 @@ def test_objects_of_every_age_and_of_subclasses_are_found_once():
         parts += [Part(), Wheel()]
         if generation is not None:
             gc.collect(generation)
-    assert sorted(map(id, instances_of(Part, Wheel))) == sorted(map(id, parts))
-    assert sorted(map(id, instances_of(Wheel))) == sorted(map(id, parts[1::2]))
+    assert sorted(map(id, find_instances(Part, Wheel))) == sorted(map(id, parts))
+    assert sorted(map(id, find_instances(Wheel))) == sorted(map(id, parts[1::2]))
     parts.clear()
-    assert instances_of(Part) == []
+    assert find_instances(Part) == []
 
 
 def test_the_programs_own_settings_of_the_collector_change_nothing():
@@ -35,7 +35,7 @@ def test_the_programs_own_settings_of_the_collector_change_nothing():
     try:
         for thresholds in ((1, 1, 1), (0, 0, 0)):
             gc.set_threshold(*thresholds)
-            assert instances_of(Part) == [part]
+            assert find_instances(Part) == [part]
     finally:
         gc.set_threshold(*before)
 
@@ -47,6 +47,6 @@ def test_a_forked_child_does_not_copy_the_heap():
     pages = len(heap) * sys.getsizeof([]) // resource.getpagesize()
     if (child := os.fork()) == 0:
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        instances_of(Part)
+        find_instances(Part)
         os._exit(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before > pages / 10)
     assert os.waitpid(child, 0)[1] == 0

@@ -22,7 +22,11 @@ READERS = [
     *(["compare", "run", "sound", "--format", each] for each in ("text", "html")),
 ]
 ODD = [None, True, -1, 10**400, 1e308, float("nan"), "", "\ud800\0", [], [[]], [None], {}, {"": {}}]
-LANES = {"fault": _native.Lane.FAULT, "warning": _native.Lane.WARNING, "unwatched": _native.Lane.WARNING}
+LANES = {
+    "fault": _native.LogSection.FAULT,
+    "warning": _native.LogSection.WARNING,
+    "unwatched": _native.LogSection.WARNING,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +50,7 @@ def stored(pattern):
 
 def write_record(path, payloads):
     path.unlink()
-    record = _native.Record(os.fsencode(path))
+    record = _native.EventLogWriter(os.fsencode(path))
     for lane, payload in payloads:
         record.append(lane, payload.encode())
 
@@ -57,7 +61,7 @@ def rewrite(pattern, change):
     if path.suffix == ".ffrec":
         events = change(event_log.load(str(path)).events)
         sorts = [str(each.get("type")) if isinstance(each, dict) else "" for each in events]
-        lanes = [LANES.get(sort, _native.Lane.FACT) for sort in sorts]
+        lanes = [LANES.get(sort, _native.LogSection.FACT) for sort in sorts]
         write_record(path, zip(lanes, map(json.dumps, events), strict=True))
     else:
         values = change([json.loads(line) for line in path.read_text().splitlines()])
@@ -111,7 +115,7 @@ def endless(path):
 
 def nested(path):
     if path.suffix == ".ffrec":
-        write_record(path, [(_native.Lane.FAULT, "[" * 200_000)])
+        write_record(path, [(_native.LogSection.FAULT, "[" * 200_000)])
     else:
         path.write_text("[" * 200_000 + "\n")
 

@@ -20,7 +20,7 @@ from typing import Generic, TypeVar
 
 from firstfault import _native
 from firstfault._base import linux
-from firstfault._base.crash_log import Excused
+from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.isolation.output import silenced
 
 Result = TypeVar("Result")
@@ -47,7 +47,7 @@ class NotRepeatable(Exception):
     """The function given to `guarded` was abandoned before a lasting effect, or ran out of time."""
 
 
-class Bench(threading.Thread):
+class DiagnosisThread(threading.Thread):
     """A new thread has none of the program's modes, and an OpenMP pool that works after a fork."""
 
     def __init__(self, body: Callable[[], None]) -> None:
@@ -66,7 +66,7 @@ def can_fork() -> bool:
 
 
 def is_diagnosing() -> bool:
-    return isinstance(threading.current_thread(), Bench)
+    return isinstance(threading.current_thread(), DiagnosisThread)
 
 
 def is_forking() -> bool:
@@ -96,7 +96,7 @@ def may_write(folder: os.PathLike[str]) -> Iterator[None]:
 def run(work: Callable[[], Iterator[Result]], *, fork: bool) -> Outcome[Result]:
     """`work` yields ever better results, so that one is left if it runs out of time or memory."""
     outcome: Outcome[Result] = Outcome()
-    with Excused():
+    with pause_hang_timer():
         if fork and can_fork():
             with contextlib.suppress(_NoChild):
                 _run_in_child(work, outcome)
@@ -117,7 +117,7 @@ def in_child(function: Callable[[], Result]) -> Result:
             raise ChildFailed(f"{type(error).__name__}: {error}") from error
     outcome: Outcome[tuple[Result]] = Outcome()
     try:
-        with Excused():
+        with pause_hang_timer():
             _run_in_child(lambda: iter([(function(),)]), outcome)
     except _NoChild:
         raise ChildFailed("no process could be started") from None
@@ -184,7 +184,7 @@ def _run_on_thread(work: Callable[[], Iterator[Result]], tell: Callable[[str, ob
         finally:
             thread.errands.put(None)
 
-    thread = Bench(body)
+    thread = DiagnosisThread(body)
     with silenced(is_diagnosing):
         try:
             thread.start()
@@ -210,7 +210,7 @@ class _NoChild(Exception):
 
 def _run_in_child(work: Callable[[], Iterator[Result]], outcome: Outcome[Result]) -> None:
     """A child would inherit a guarded thread's filter, so the thread that waits for that one does the forking."""
-    if not isinstance(thread := threading.current_thread(), Bench):
+    if not isinstance(thread := threading.current_thread(), DiagnosisThread):
         _fork_and_listen(work, outcome)
         return
     has_run: queue.SimpleQueue[bool] = queue.SimpleQueue()

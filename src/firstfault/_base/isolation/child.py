@@ -33,7 +33,7 @@ def adopt_databases(owner: int) -> None:
     """Let the calling thread use the SQLite connections of the thread `owner`, which sqlite3 would refuse."""
     if (sqlite := sys.modules.get("_sqlite3")) is None:
         return
-    for connection in _native.instances_of(sqlite.Connection):
+    for connection in _native.find_instances(sqlite.Connection):
         body = ctypes.string_at(id(connection), sqlite.Connection.__basicsize__)
         if (offset := body.find(struct.pack("L", owner))) >= 0:
             ctypes.c_ulong.from_address(id(connection) + offset).value = threading.get_ident()

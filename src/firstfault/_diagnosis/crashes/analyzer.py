@@ -23,7 +23,7 @@ START_SECONDS = 5.0
 ANSWER_SECONDS = 400.0
 
 
-class Inquest:
+class CrashAnalyzer:
     def __init__(self, folder: str, pause: Callable[[], object], hang_after: float | None) -> None:
         self._folder, self._pause, self._hang_after = folder, pause, hang_after
 

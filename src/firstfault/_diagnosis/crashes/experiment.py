@@ -45,7 +45,7 @@ class Subject(Protocol):
 
 @contextlib.contextmanager
 def _at(position: int) -> Iterator[None]:
-    scope = _native.Flight(position)
+    scope = _native.SampleTracker(position)
     scope.begin(b"")
     yield
     scope.end()

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from firstfault._native import Supervisor
 
 
-class Attendant:
+class CrashMonitor:
     def __init__(self, attempt: str, settings: Settings) -> None:
         self._attempt, self._settings = attempt, settings
         self._folder = os.path.join(attempt, FOLDER)

@@ -13,7 +13,7 @@ from firstfault._base import crash_log, linux
 from firstfault._base.findings import Finding
 from firstfault._base.terminal import printable, write_stderr
 from firstfault._diagnosis.crashes import hangs, ipc
-from firstfault._diagnosis.crashes.analyzer import Inquest
+from firstfault._diagnosis.crashes.analyzer import CrashAnalyzer
 from firstfault._diagnosis.crashes.explanation import Case, finding_of, name_of
 from firstfault._diagnosis.crashes.trials import HUNG, ending_of
 from firstfault._report.formats import _crashes
@@ -42,11 +42,11 @@ class Aside:
     looked: float = 0.0
 
 
-class Rulings:
+class CrashPolicy:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._session = Session(watcher.attempt, watcher.settings, _start_of(watcher.attempt))
-        self._inquest = Inquest(watcher.folder, self._pause, watcher.settings.hang_after)
+        self._inquest = CrashAnalyzer(watcher.folder, self._pause, watcher.settings.hang_after)
         self._asides: list[Aside] = []
         self._stalls = 0
 

@@ -22,7 +22,7 @@ _MOST_SAMPLES = 64
 class Process:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.box = _native.Box(os.fsencode(path))
+        self.box = _native.CrashLog(os.fsencode(path))
         self.pid = self.box.pid
         self.progress = 0
         self.moved = time.monotonic()  # when its progress last changed

@@ -29,7 +29,7 @@ SHARE = 0.003
 _POLL_SECONDS = 0.1
 
 
-class Standby:
+class ForkedSnapshot:
     """Keeps one copy that knows the loaders of this process, for as long as that costs next to nothing."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ def _in_copy(role: str, work: Callable[[], None]) -> bool:
                 sys.settrace(None)
                 sys.setprofile(None)
                 linux.volunteer_for_oom()
-                if crash_log.open_box(role=role, parent=owner):
+                if crash_log.open_crash_log(role=role, parent=owner):
                     signal.alarm(0)  # from here on the launcher can end it
                     work()
             finally:

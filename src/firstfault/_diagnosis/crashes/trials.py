@@ -106,9 +106,9 @@ class Trial:
         except OSError:
             return []
 
-    def _box(self) -> _native.Box | None:
+    def _box(self) -> _native.CrashLog | None:
         try:
-            return _native.Box(os.fsencode(self._stem))
+            return _native.CrashLog(os.fsencode(self._stem))
         except OSError:
             return None
 
@@ -116,7 +116,7 @@ class Trial:
         self, prepare: Callable[[], object], load: Callable[[Trial], object], lines: bool, swap: tuple[str, str] | None
     ) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        _native.open_box(os.fsencode(self._stem), 0)
+        _native.open_crash_log(os.fsencode(self._stem), 0)
         try:
             prepare()
             signal.alarm(0)

@@ -15,7 +15,7 @@ from firstfault._store import event_log
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from firstfault._base.settings import Settings
-    from firstfault._diagnosis.crashes.policy import Rulings
+    from firstfault._diagnosis.crashes.policy import CrashPolicy
     from firstfault._diagnosis.crashes.processes import Process
 
 _MOST_DEAD = 64  # kept, because a parent may tell of a death some time after it
@@ -31,14 +31,14 @@ class Watcher:
         self.dead: list[Process] = []
         self.clock = StallClock()
         self.oom_kills = linux.oom_kills()
-        self._rulings: Rulings | None = None
+        self._rulings: CrashPolicy | None = None
 
     @property
-    def rulings(self) -> Rulings:
+    def rulings(self) -> CrashPolicy:
         if self._rulings is None:
-            from firstfault._diagnosis.crashes.policy import Rulings
+            from firstfault._diagnosis.crashes.policy import CrashPolicy
 
-            self._rulings = Rulings(self)
+            self._rulings = CrashPolicy(self)
         return self._rulings
 
     def poll(self) -> None:
@@ -116,8 +116,8 @@ class Watcher:
         programs = [each for each in self.living if not each.is_ours]
         work: dict[int, int] = {}  # steps and model calls, by process
         for path in event_log.paths(self.attempt):
-            with contextlib.suppress(_native.RecordError):
-                pid, steps, calls = _native.record_progress(os.fsencode(path))
+            with contextlib.suppress(_native.EventLogError):
+                pid, steps, calls = _native.event_log_progress(os.fsencode(path))
                 work[pid] = work.get(pid, 0) + steps + calls
         # A process that is still importing, or building its dataset, shows it only by growing.
         own = {each.pid: (each.progress or work.get(each.pid) or -(each.peak >> 20)) for each in programs}

@@ -27,7 +27,7 @@ _FIX = "Keep the environment's values finite, or end the episode and give finite
 
 
 @dataclass
-class Sighting:
+class BadEnvValue:
     name: str  # of the environment's class, or the wrapper's
     part: str  # "reward", "observation", or "observation['key']"
     kind: str
@@ -58,14 +58,14 @@ class Sighting:
         return f"Environment {self.index} ({self.name}) gave {value} in its {self.part} at its {when}"
 
 
-def stored_in(folder: Path) -> list[Sighting]:
+def stored_in(folder: Path) -> list[BadEnvValue]:
     found = []
     for path in folder.glob("environments-*.jsonl"):
         for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
             with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # it is still being written
                 fields = json.loads(line)
                 if fields.pop("format") == FORMAT:
-                    found.append(Sighting(**fields | {"stack": [Frame(**each) for each in fields["stack"]]}))
+                    found.append(BadEnvValue(**fields | {"stack": [Frame(**each) for each in fields["stack"]]}))
     return sorted(found, key=lambda each: each.time)
 
 
@@ -104,11 +104,11 @@ def explain(finding: Finding, folder: Path, library: str) -> Finding:
     return told
 
 
-def _lineage(sighting: Sighting) -> tuple[object, ...]:
+def _lineage(sighting: BadEnvValue) -> tuple[object, ...]:
     return sighting.pid, sighting.part, sighting.kind, sighting.model_calls
 
 
-def _fits(sighting: Sighting, finding: Finding, *, sliced: bool = False) -> bool:
+def _fits(sighting: BadEnvValue, finding: Finding, *, sliced: bool = False) -> bool:
     """Whether the tensor that was bad can be a batch of such values, or of returns computed from them.
 
     With `sliced`, it may be only some of their features.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from firstfault._base.errors import Fault
-from firstfault._diagnosis.environments.monitor import Lookout
+from firstfault._diagnosis.environments.monitor import EnvMonitor
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
@@ -15,20 +15,20 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-class Post:
+class EnvHooks:
     def __init__(self, library: str) -> None:
         self.session: Session | None = None
         self._library = library
-        self._lookouts: weakref.WeakKeyDictionary[Any, Lookout] = weakref.WeakKeyDictionary()
+        self._lookouts: weakref.WeakKeyDictionary[Any, EnvMonitor] = weakref.WeakKeyDictionary()
 
     def start(self, session: Session | None) -> None:
         self.session = session
         self._lookouts.clear()
 
-    def lookout(self, vector: Any) -> Lookout:
+    def lookout(self, vector: Any) -> EnvMonitor:
         if (known := self._lookouts.get(vector)) is None:
             envs = vars(vector).get("envs")
-            known = self._lookouts[vector] = Lookout(type(vector).__name__, envs if type(envs) is list else ())
+            known = self._lookouts[vector] = EnvMonitor(type(vector).__name__, envs if type(envs) is list else ())
         return known
 
     def safely(self, check: Callable[..., Result], *arguments: Any) -> Result | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from firstfault import _native
-from firstfault._diagnosis.environments.bad_values import REWARD, Sighting
+from firstfault._diagnosis.environments.bad_values import REWARD, BadEnvValue
 from firstfault._diagnosis.environments.rerun import Rerun
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def parts_of(observation: Any, reward: Any = None) -> Iterator[tuple[str, Any]]:
         yield "observation", observation
 
 
-class Lookout:
+class EnvMonitor:
     """`envs` are those that step in this process, if any. It keeps none of them alive."""
 
     def __init__(self, name: str, envs: Sequence[Any] = ()) -> None:
@@ -53,7 +53,7 @@ class Lookout:
         for rerun in self._reruns:
             rerun.remember()
 
-    def look(self, observations: Any, rewards: Any = None, *, only: int | None = None) -> list[Sighting]:
+    def look(self, observations: Any, rewards: Any = None, *, only: int | None = None) -> list[BadEnvValue]:
         """With `only`, these are the values of that one environment. Else each has a row."""
         if not _native.bad_values_in((observations, rewards)):
             return []
@@ -72,16 +72,16 @@ class Lookout:
         self._began[index] = self.steps + later
         self._idle[index] += later
 
-    def is_first(self, sighting: Sighting) -> bool:
+    def is_first(self, sighting: BadEnvValue) -> bool:
         """Note a value that leaves this vector, and return whether its part is bad in this way for the first time."""
         known = len(self._given)
         self._given.add((sighting.part, sighting.kind))
         return len(self._given) > known
 
-    def has_made(self, sighting: Sighting) -> bool:
+    def has_made(self, sighting: BadEnvValue) -> bool:
         return (sighting.part, sighting.kind) in self._seen
 
-    def is_new(self, sighting: Sighting) -> bool:
+    def is_new(self, sighting: BadEnvValue) -> bool:
         """Note the sighting, and return whether a feature is bad in this way for the first time."""
         seen = self._seen.get(key := (sighting.part, sighting.kind), 0)
         if seen and not (sighting.features & ~seen and self._count < _MOST_SIGHTINGS):
@@ -90,7 +90,7 @@ class Lookout:
         self._count += 1
         return True
 
-    def trace(self, sighting: Sighting) -> None:
+    def trace(self, sighting: BadEnvValue) -> None:
         """Look for the line, while the environment is still as this step left it."""
         if sighting.is_mixed or self._traced >= _MOST_TRACED:  # the line found might be that of the older value
             return
@@ -104,18 +104,18 @@ class Lookout:
             if birth is not None:
                 sighting.stack, sighting.complaint = birth.stack, birth.complaint
 
-    def report(self, sightings: list[Sighting], session: Session) -> None:
+    def report(self, sightings: list[BadEnvValue], session: Session) -> None:
         for sighting in filter(self.is_new, sightings):
             self.trace(sighting)
             sighting.store(session)
 
-    def _sighting(self, part: str, index: int, stats: _native.Stats) -> Sighting:
+    def _sighting(self, part: str, index: int, stats: _native.Stats) -> BadEnvValue:
         name = self._reruns[index].name if index < len(self._reruns) else self._name
         count, what = (stats.nan, "NaN") if stats.nan else (stats.inf, "Inf")
         label = f"the value is {what}" if stats.count == 1 else f"{count:,} of {stats.count:,} values are {what}"
         within = self.steps - self._began.get(index, self._began.get(-1, 0))
         step = self.steps - self._idle[index]
-        return Sighting(name, part, what.lower(), label, stats.count, index, step, within, within <= 0)
+        return BadEnvValue(name, part, what.lower(), label, stats.count, index, step, within, within <= 0)
 
 
 def _bad_features(value: Any) -> int:

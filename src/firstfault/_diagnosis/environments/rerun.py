@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from firstfault._base import isolation, source
 
 if TYPE_CHECKING:
-    from firstfault._diagnosis.line_trace import Birth
+    from firstfault._diagnosis.line_trace import Origin
 
 _MOST_DRAWS = 128
 _SECONDS = 10
@@ -35,7 +35,7 @@ class Rerun:
         if self._layers:
             self._attributes = [vars(layer()).copy() for layer in self._layers]
 
-    def birth(self, action: Any, bad_part: Callable[[Any, Any], Any]) -> Birth | None:
+    def birth(self, action: Any, bad_part: Callable[[Any, Any], Any]) -> Origin | None:
         """With no action, of a reset. `bad_part` picks the bad value from an observation and a reward."""
         if not self._layers or not isolation.can_fork():
             return None
@@ -44,7 +44,7 @@ class Rerun:
         except isolation.ChildFailed:
             return None
 
-    def _search(self, action: Any, bad_part: Callable[[Any, Any], Any]) -> Birth | None:
+    def _search(self, action: Any, bad_part: Callable[[Any, Any], Any]) -> Origin | None:
         from firstfault._diagnosis.line_trace import LineTracer
 
         layers: list[Any] = [each() for each in self._layers]

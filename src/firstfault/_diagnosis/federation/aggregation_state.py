@@ -10,7 +10,7 @@ from firstfault._store.rounds import Round
 
 
 @dataclass
-class Hearing:
+class AggregationState:
     round: Round
     updates: list[Update]
     strategy: str | None = None

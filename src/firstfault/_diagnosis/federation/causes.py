@@ -41,8 +41,8 @@ def absent(round: Round, turns: Sequence[Turn]) -> Finding:
     finding = _finding(round, turn, code, "dropped", cause, fix)
     if len(turns) > 1:
         finding.notes.append(f"the same happened to {_clients(turns[1:])}")
-    if bystanders := round.having("lost"):
-        finding.notes.append(f"through no fault of theirs, that cost the work of {_clients(bystanders)}")
+    if benign := round.having("lost"):
+        finding.notes.append(f"through no fault of theirs, that cost the work of {_clients(benign)}")
     finding.notes.append(attendance(round))
     return finding
 

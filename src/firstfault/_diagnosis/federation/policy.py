@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
 
-class Verdicts:
+class FederationPolicy:
     def __init__(self, session: Session) -> None:
         self._session, self._handler = session, FaultHandler(session)
         self._warned: set[tuple[str, str | None]] = set()

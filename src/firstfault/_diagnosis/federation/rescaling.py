@@ -15,7 +15,7 @@ from firstfault._store.serialize import describe
 
 if TYPE_CHECKING:
     from firstfault._diagnosis.federation.screening import Update
-    from firstfault._diagnosis.federation.tracker import Register
+    from firstfault._diagnosis.federation.tracker import RoundTracker
     from firstfault._runtime.session import Session
     from firstfault._store.rounds import Arrays, Round
 
@@ -25,7 +25,7 @@ _MOST_BYTES = 8 * 1024
 class RescalingCheck:
     """A client that overflows is in another process, so the report decides, from what this leaves in the ledger."""
 
-    def __init__(self, session: Session, register: Register) -> None:
+    def __init__(self, session: Session, register: RoundTracker) -> None:
         self._session, self._register = session, register
         self._rounds: collections.deque[RoundNorms] = collections.deque(maxlen=growth.MOST_ROUNDS)
         self._serial: int | None = None

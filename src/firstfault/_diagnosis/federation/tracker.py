@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _MOST_PENDING = 100_000  # a program need never collect its replies
 
 
-class Register:
+class RoundTracker:
     def __init__(self, session: Session, framework: str) -> None:
         self.lock = threading.RLock()
         self.round: Round | None = None

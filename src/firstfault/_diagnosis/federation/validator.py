@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from firstfault._diagnosis.federation import causes, screening
-from firstfault._diagnosis.federation.aggregation_state import Hearing
-from firstfault._diagnosis.federation.policy import Verdicts
+from firstfault._diagnosis.federation.aggregation_state import AggregationState
+from firstfault._diagnosis.federation.policy import FederationPolicy
 from firstfault._diagnosis.federation.rescaling import RescalingCheck
 from firstfault._diagnosis.federation.screening import Update
-from firstfault._diagnosis.federation.tracker import Register
+from firstfault._diagnosis.federation.tracker import RoundTracker
 from firstfault._numeric.aggregation.outcome import Reason
 from firstfault._numeric.aggregation.round import find_outliers
 from firstfault._store.rounds import Arrays, Round, Stage
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
 
-class Referee:
+class RoundValidator:
     def __init__(self, session: Session, framework: str) -> None:
         self.session = session
-        self.register = Register(session, framework)
-        self.verdicts = Verdicts(session)
+        self.register = RoundTracker(session, framework)
+        self.verdicts = FederationPolicy(session)
         self._begin()
 
     def _begin(self) -> None:
@@ -38,7 +38,7 @@ class Referee:
         self._accepted: set[str] = set()  # tensors whose faults the user's rules accept
         # Rounds in all; those known to have left the model as it was; and of them, those in which no client changed it.
         self._rounds = self._idle = self._echoes = 0
-        self._adjourned: Hearing | None = None
+        self._adjourned: AggregationState | None = None
         self._unseen = False  # the program aggregated the last round without its strategy
 
     def next_number(self, stage: Stage) -> int:
@@ -66,10 +66,10 @@ class Referee:
             return
         if round.stage == "train" and round.having("answered") and round.outcome is None:
             self._unseen = True
-            self._adjourned = self._adjourned or Hearing(round, [], all_read=False)
+            self._adjourned = self._adjourned or AggregationState(round, [], all_read=False)
         self.verdicts.call_roll(round)
 
-    def receive(self, hearing: Hearing) -> None:
+    def receive(self, hearing: AggregationState) -> None:
         """Under skip, the hearing is left with the updates that are to be aggregated."""
         round, updates = hearing.round, hearing.updates
         model = self._without_accepted(round.model or {})
@@ -92,7 +92,7 @@ class Referee:
             dropped = {each.node for each in filter(hearing.is_clearly_bad, updates) if self._drop(round, each)}
             hearing.updates = [each for each in updates if each.node not in dropped]
 
-    def conclude(self, hearing: Hearing, result: Arrays | None, *, returned: bool = True) -> None:
+    def conclude(self, hearing: AggregationState, result: Arrays | None, *, returned: bool = True) -> None:
         """`result` is None if nothing was `returned`, or if it cannot be read."""
         round = hearing.round
         differences = hearing.differences and (hearing.stock or (hearing.guarded and hearing.delegated))
@@ -118,7 +118,7 @@ class Referee:
         else:
             self._excuse(hearing)
 
-    def adjourn(self, hearing: Hearing, *, careful: bool) -> None:
+    def adjourn(self, hearing: AggregationState, *, careful: bool) -> None:
         """The program will aggregate in a way that is not seen, and what it sends out next is the result.
 
         It is `careful` if it looks for NaN itself.
@@ -137,7 +137,7 @@ class Referee:
         else:
             self._excuse(hearing)
 
-    def failed(self, hearing: Hearing, error: Exception) -> None:
+    def failed(self, hearing: AggregationState, error: Exception) -> None:
         """The aggregation raised."""
         hearing.round.outcome = "nothing"
         self.register.write(hearing.round)
@@ -145,7 +145,7 @@ class Referee:
             finding.notes.insert(0, f"it made the aggregation raise {type(error).__name__}: {str(error)[:200]}")
             self.verdicts.convict(finding, fatal=True)
 
-    def left_out(self, hearing: Hearing, reasons: Mapping[str, Reason]) -> None:
+    def left_out(self, hearing: AggregationState, reasons: Mapping[str, Reason]) -> None:
         """By the program's guard. `reasons` is by node."""
         round = hearing.round
         hearing.updates = [update for update in hearing.updates if update.node not in reasons]
@@ -187,11 +187,11 @@ class Referee:
     def _names_in(self, round: Round) -> set[str]:
         return set(round.model or ()) - self._accepted
 
-    def _explain(self, hearing: Hearing, reason: Reason) -> Finding:
+    def _explain(self, hearing: AggregationState, reason: Reason) -> Finding:
         blamed = self._blame(hearing, hearing.behind(reason))
         return blamed or causes.bad_result(hearing.round, reason, hearing.strategy, all_read=hearing.all_read)
 
-    def _blame(self, hearing: Hearing, culprits: Sequence[Update]) -> Finding | None:
+    def _blame(self, hearing: AggregationState, culprits: Sequence[Update]) -> Finding | None:
         if culprits:
             return self._accuse(hearing.round, culprits)
         weightless = hearing.updates and all(update.weight == 0 for update in hearing.updates)
@@ -206,14 +206,14 @@ class Referee:
     def _drop(self, round: Round, update: Update) -> bool:
         return self.verdicts.convict(self._accuse(round, [update]), droppable=True)
 
-    def _excuse(self, hearing: Hearing) -> None:
+    def _excuse(self, hearing: AggregationState) -> None:
         round = hearing.round
         for update in hearing.bad:
             if update.reason and (turn := round.turns[update.node]).status == "rejected":
                 message = f"Client {turn.client} sent a bad update in round {round.number}, and the run went on"
                 self.verdicts.warn_once(update.reason.code, turn, f"{message}: {turn.reason}")
 
-    def _name_outliers(self, hearing: Hearing) -> None:
+    def _name_outliers(self, hearing: AggregationState) -> None:
         round = hearing.round
         good = [update for update in hearing.updates if update.reason is None and update.arrays]
         types = {frozenset((name, each.shape, each.dtype) for name, each in update.arrays.items()) for update in good}

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from firstfault._base.crash_log import Excused
+from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.policy.damage import Damage
@@ -99,7 +99,7 @@ class FaultHandler:
             finding.weights_intact = False
         elif incident.undo is not None:
             incident.undo()
-        with Excused(), incident.saving():
+        with pause_hang_timer(), incident.saving():
             if not session.has_fault:
                 self._save_capsule(incident)
             if not (skips or goes_on):
@@ -158,7 +158,7 @@ class FaultHandler:
         finding.ended_by_program = True
         self.note(finding, "The program leaves its training loop at a value that is not finite.")
         if not self.session.has_fault and not self.session.damage.past:
-            with Excused():
+            with pause_hang_timer():
                 self._save_capsule(incident)
         signs = signs_at(place, incident.built_at, sweeps=incident.sweeps)
         self.session.damage.add(Damage(finding, place, signs, gave_up=True), incident.trainings)
@@ -232,7 +232,7 @@ class FaultHandler:
     def _report_damage(self, incident: Incident, place: Place, signs: Signs) -> None:
         finding = incident.finding
         finding.weights_intact = False
-        with Excused(), incident.saving():
+        with pause_hang_timer(), incident.saving():
             earlier = self.session.damage.of_round(place)  # of a round of clients, the first counts
             if not any(each.is_trial or each.finding.kind == "divergence" for each in earlier):
                 self._save_capsule(incident)
@@ -244,7 +244,7 @@ class FaultHandler:
 
     def _convict(self, damage: Damage, note: str) -> None:
         if not self.session.stopped:
-            with Excused():
+            with pause_hang_timer():
                 self._wait_for_writers()
             self._fault(as_fault(self.session, damage, note))
 

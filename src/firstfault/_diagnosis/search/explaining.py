@@ -55,14 +55,14 @@ class Dialect:
         finding.kind, finding.tensor = "silent", tensor
 
 
-def bystanders(first: Key, origin_without: Callable[[list[Key]], Key | None]) -> list[Key]:
+def benign(first: Key, origin_without: Callable[[list[Key]], Key | None]) -> list[Key]:
     """The bad values that are not to blame. `origin_without` runs the step again with those that it is given finite."""
     births = [first]
 
-    def trial(healed: list[int]) -> int | None:
-        origin = origin_without([births[each] for each in healed])
+    def trial(sanitized: list[int]) -> int | None:
+        origin = origin_without([births[each] for each in sanitized])
         if origin is not None and origin not in births:
             births.append(origin)
         return None if origin is None else births.index(origin)
 
-    return [births[each] for each in isolate_origin(0, trial).bystanders]
+    return [births[each] for each in isolate_origin(0, trial).benign]

@@ -9,13 +9,13 @@ from firstfault._base.findings import Finding, kind_of
 from firstfault._base.source import Place
 from firstfault._diagnosis.search.explaining import Dialect
 from firstfault._integrations import numpy
-from firstfault._native import Stats, judge_state
+from firstfault._native import Stats, check_state
 
 _PLAIN = Dialect(())
 
 
 def seen_here(name: str, stats: Stats, step: int, *, trainable: bool, dialect: Dialect = _PLAIN) -> Finding:
-    explanation = judge_state(name, stats)
+    explanation = check_state(name, stats)
     assert explanation is not None
     kind = kind_of(stats) if trainable and stats.bad else "silent"
     label = "the state that this line loads is invalid"

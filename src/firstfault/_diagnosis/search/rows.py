@@ -42,7 +42,7 @@ def guilty_rows(batch: dict[int, np.ndarray], faulty: Trial) -> list[int]:
     count = len(next(iter(batch.values())))
     floats = [each.reshape(count, -1) for each in batch.values() if _is_float(each.dtype)]
     hints = sorted({int(row) for each in floats for row in np.flatnonzero(~np.isfinite(each).all(axis=1))})
-    return _native.find_guilty_records(
+    return _native.find_bad_samples(
         count, 0, hints, lambda rows: faulty({at: each[rows] for at, each in batch.items()})
     )
 

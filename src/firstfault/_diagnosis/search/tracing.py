@@ -30,20 +30,20 @@ class _Cell(Protocol):
 
 
 Op = TypeVar("Op", bound=_Op)
-Arrival = TypeVar("Arrival", bound=_Arrival)
+BadInput = TypeVar("BadInput", bound=_Arrival)
 
 
-class Recording(Generic[Op, Arrival]):
+class Recording(Generic[Op, BadInput]):
     """One replay of a traced function.
 
     `healed` values are made finite as they appear. `kept` operations, by site and round, keep their operands.
     """
 
-    def __init__(self, healed: Collection[Key] = (), kept: Collection[object] = ()) -> None:
+    def __init__(self, sanitized: Collection[Key] = (), kept: Collection[object] = ()) -> None:
         self.graph = _native.Graph()
         self.ops: list[Op] = []
-        self.arrivals: dict[int, Arrival] = {}  # the bad ones, by value
-        self._healed, self._kept = healed, kept
+        self.arrivals: dict[int, BadInput] = {}  # the bad ones, by value
+        self._healed, self._kept = sanitized, kept
 
     def is_suspect(self, cell: _Cell) -> bool:
         return cell.value >= 0 and not self.graph.value(cell.value).mask

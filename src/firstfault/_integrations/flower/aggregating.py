@@ -8,7 +8,7 @@ from typing import Any
 from firstfault._base import source
 from firstfault._base.findings import Frame
 from firstfault._diagnosis.federation import causes, screening
-from firstfault._diagnosis.federation.aggregation_state import Hearing
+from firstfault._diagnosis.federation.aggregation_state import AggregationState
 from firstfault._diagnosis.federation.carefulness import server_tests_for_nan
 from firstfault._integrations.flower import records, state
 from firstfault._integrations.flower.state import Function
@@ -34,7 +34,9 @@ class Aggregation:
         self._layouts = {update.node: update.layout for update in updates}
         layers = records.layers(strategy)
         self._guards = [(each, len(each.rejected)) for each in layers if hasattr(each, "_firstfault")]
-        self._hearing = hearing = Hearing(round, updates, type(layers[-1]).__name__, guarded=bool(self._guards))
+        self._hearing = hearing = AggregationState(
+            round, updates, type(layers[-1]).__name__, guarded=bool(self._guards)
+        )
         hearing.stock = _is_stock(method) and not hearing.guarded
         hearing.all_read = not any(update is None and records.is_unreadable(reply) for reply, update in pairs)
         if not hearing.all_read:

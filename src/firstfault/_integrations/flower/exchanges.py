@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from firstfault._diagnosis.federation.aggregation_state import Hearing
+from firstfault._diagnosis.federation.aggregation_state import AggregationState
 from firstfault._diagnosis.federation.carefulness import server_tests_for_nan
 from firstfault._integrations.flower import errors, records, state, strategies
 from firstfault._integrations.flower.servers import ROUND_TIMEOUT
@@ -121,7 +121,7 @@ def review(rounds: list[Round], replies: list[Any], *, mark: bool) -> list[Any] 
         messages = {turn.message for turn in round.turns.values()}
         own = [reply for reply in replies if reply.metadata.reply_to_message_id in messages]
         updates = [update for _, update in records.paired(own) if update is not None]
-        referee.receive(hearing := Hearing(round, updates))
+        referee.receive(hearing := AggregationState(round, updates))
         kept = {update.node for update in hearing.updates}
         dropped |= {round.turns[update.node].message for update in updates if update.node not in kept}
         careful = server_tests_for_nan()

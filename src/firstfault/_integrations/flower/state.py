@@ -14,7 +14,7 @@ from firstfault._base.import_hook import FrameworkImports
 from firstfault._runtime.session import Stop
 
 if TYPE_CHECKING:
-    from firstfault._diagnosis.federation.validator import Referee
+    from firstfault._diagnosis.federation.validator import RoundValidator
     from firstfault._runtime.session import Session
 
 FRAMEWORK = "flwr"
@@ -22,7 +22,7 @@ Function = Callable[..., Any]
 Result = TypeVar("Result")
 
 session: Session | None = None
-_referee: Referee | None = None
+_referee: RoundValidator | None = None
 _lock = threading.Lock()
 
 
@@ -38,15 +38,15 @@ def start(new: Session | None) -> None:
     session, _referee = new, None
 
 
-def referee() -> Referee:
+def referee() -> RoundValidator:
     """Call through `safely`. Most of Flower's processes never need one."""
     global _referee
     with _lock:
         if _referee is None:
-            from firstfault._diagnosis.federation.validator import Referee
+            from firstfault._diagnosis.federation.validator import RoundValidator
 
             assert session is not None
-            _referee = Referee(session, FRAMEWORK)
+            _referee = RoundValidator(session, FRAMEWORK)
         return _referee
 
 

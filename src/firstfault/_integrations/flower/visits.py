@@ -24,7 +24,7 @@ class Visit:
         number = records.round_of(message)
         notes.note(round=number, client=client)
         self._model = records.of_message(message)
-        self._referee.session.facts.latest_inputs = None
+        self._referee.session.metadata.latest_inputs = None
         if (tape := _native.outermost_tape()) is not None:
             tape.inputs_noted = False
         self._note(
@@ -46,7 +46,7 @@ class Visit:
         # The server may yet leave this update out, so the client only says what it knows, and goes on.
         if sent and (damage := self._damage()) is not None:
             return self.ended(sent=sent, origin=self._described(damage), diagnosed=True)
-        origin = self._referee.session.adapters.origin_of(arrays) if sent else None
+        origin = self._referee.session.integrations.origin_of(arrays) if sent else None
         own = origin and origin.context.get("client") == notes.current.get("client")  # a process serves many
         self.ended(sent=sent, origin=self._described(origin if own else None))
 
@@ -58,7 +58,7 @@ class Visit:
         self.ended(raised=text, origin=self._described(origin))
 
     def ended(self, **facts: Any) -> None:
-        forms = self._referee.session.facts.latest_inputs if self._stage == "train" else None
+        forms = self._referee.session.metadata.latest_inputs if self._stage == "train" else None
         inputs = [_without_batch_size(form) for form in forms or ()] or None
         self._note("farewell", seconds=round(time.monotonic() - self._began, 3), inputs=inputs, **facts)
         if crash_log.folder:

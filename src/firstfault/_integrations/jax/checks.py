@@ -80,11 +80,11 @@ def _judged(call: Call, checked: Checked, stats: Stats, loss: Stats | None) -> S
         is_fault |= checked.role == "parameter" and stats.nan > 0 and (loss.bad if loss else stats.nan == stats.count)
     if checked.role != "parameter" and (is_fault or checked.squares):
         was = "finite" if before is not None and not before.bad else "unknown"
-        symptom.invalid = _native.judge_state(state_name(checked.name, checked.role), stats, was)
+        symptom.invalid = _native.check_state(state_name(checked.name, checked.role), stats, was)
         is_fault = symptom.invalid is not None
     elif checked.squares:
         symptom.role, is_fault = "optimizer", True
-        symptom.invalid = _native.judge_state(state_name(checked.name, checked.role), stats)
+        symptom.invalid = _native.check_state(state_name(checked.name, checked.role), stats)
     return symptom if is_fault else None
 
 

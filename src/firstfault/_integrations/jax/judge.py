@@ -46,7 +46,7 @@ class DamagedRun:
     newest: Callable[[], Any] | None = None  # a weak reference to one of them, as the latest update made it
 
 
-class Judge:
+class Diagnoser:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.handler = FaultHandler(session)
@@ -170,7 +170,7 @@ class Judge:
     def _record(self, step: Step, history: _native.History) -> None:
         trained = [each for each in step.checked if each.role in ("parameter", "gradient")]
         state = {*step.carried.values(), *step.gradients.values()}
-        facts = self.session.facts
+        facts = self.session.metadata
         facts.attach(history, [each.name for each in trained], [step.avals[each.argument] for each in trained])
         facts.inputs(aval for at, aval in enumerate(step.avals) if at not in state and aval.shape)
 

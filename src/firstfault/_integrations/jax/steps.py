@@ -150,7 +150,7 @@ class Step:
             else:
                 role = "statistic" if marks & Mark.FORWARD and self._is_statistic(argument) else ""
             if role and is_float(avals[result].dtype):
-                squares = _native.judge_state(state_name(name, role), _NEGATIVE) is not None
+                squares = _native.check_state(state_name(name, role), _NEGATIVE) is not None
                 self.checked.append(Checked(result, argument, name, role, squares))
         self.updates = any(each.role == "parameter" for each in self.checked)
         if self.updates:  # a history of gradient norms is no part of the optimizer

@@ -20,7 +20,7 @@ from firstfault._integrations.jax import arrays, checks
 from firstfault._integrations.jax.calls import Call
 from firstfault._integrations.jax.checks import Symptom
 from firstfault._integrations.jax.flow import Mark
-from firstfault._integrations.jax.judge import DamagedRun, Judge
+from firstfault._integrations.jax.judge import DamagedRun, Diagnoser
 from firstfault._integrations.jax.steps import Step
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Lane:
 
 class Watcher:
     def __init__(self, session: Session, hear_saves: Callable[[], None]) -> None:
-        self.session, self.judge = session, Judge(session)
+        self.session, self.judge = session, Diagnoser(session)
         self.steps = 0
         self._hear_saves = hear_saves
         self._lanes: dict[int, Lane] = {}

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
-    from firstfault._integrations.keras.judge import Judge
+    from firstfault._integrations.keras.judge import Diagnoser
     from firstfault._runtime.session import Session
 
-judge: Judge | None = None
+judge: Diagnoser | None = None
 
 
 def start(session: Session) -> None:
@@ -23,10 +23,10 @@ def start(session: Session) -> None:
         session.unwatched("keras (its adapter is for version 3)")
         return
     from firstfault._integrations.keras import hooks
-    from firstfault._integrations.keras.judge import Judge
+    from firstfault._integrations.keras.judge import Diagnoser
 
     hooks.install()
-    judge = Judge(session)
+    judge = Diagnoser(session)
 
 
 def steps() -> int | None:

@@ -16,7 +16,7 @@ from firstfault._integrations.keras.variables import is_float
 from firstfault._numeric.arrays import scan
 
 if TYPE_CHECKING:
-    from firstfault._integrations.keras.judge import Judge
+    from firstfault._integrations.keras.judge import Diagnoser
 
 
 @dataclass
@@ -26,7 +26,7 @@ class _Training:
 
 
 class AggregationWatch:
-    def __init__(self, judge: Judge) -> None:
+    def __init__(self, judge: Diagnoser) -> None:
         self._judge = judge
         self._log = TrainingLog(judge.session)
         self._trainings: weakref.WeakKeyDictionary[Any, _Training] = weakref.WeakKeyDictionary()

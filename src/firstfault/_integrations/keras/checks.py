@@ -93,5 +93,5 @@ def _judged(variable: Any, role: str, stats: Stats, was: Stats, is_loss_bad: boo
     if role == "parameter" and (stats.bad or not is_squares(variable.path)):
         return symptom if has_grown or (stats.nan and is_loss_bad) else None
     if has_grown or not stats.bad:
-        symptom.invalid = _native.judge_state(variable.path, stats, "unknown" if was.bad else "finite")
+        symptom.invalid = _native.check_state(variable.path, stats, "unknown" if was.bad else "finite")
     return None if symptom.invalid is None else symptom

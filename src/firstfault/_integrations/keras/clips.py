@@ -19,7 +19,7 @@ from firstfault._integrations.keras import checks, telling
 from firstfault._integrations.keras.backends.base import Backend, Snapshot
 from firstfault._integrations.keras.checks import Symptom
 from firstfault._integrations.keras.progress import Progress, observe
-from firstfault._integrations.keras.step_window import Culprit, Stretch, Taken
+from firstfault._integrations.keras.step_window import Culprit, StepWindow, Taken
 from firstfault._integrations.keras.variables import has_own_step
 from firstfault._numeric.arrays import scan
 
@@ -35,7 +35,7 @@ class Gradient(NamedTuple):
     wiped_at: Place | None = None  # where the optimizer was given 0 in its place
 
 
-def examine(backend: Backend, stretch: Stretch, progress: Progress, step: int) -> Culprit | None:
+def examine(backend: Backend, stretch: StepWindow, progress: Progress, step: int) -> Culprit | None:
     """Return the first step of the stretch in which a clip wiped a gradient. It leaves the state as it was."""
     if not any(map(_has_clipnorm, backend.variables.optimizers)) and not _may_clip_by_hand(backend):
         return None
@@ -56,7 +56,7 @@ def _may_clip_by_hand(backend: Backend) -> bool:
     return has_own_step(backend.model) and not backend.variables.scalers
 
 
-def _standing_still(backend: Backend, stretch: Stretch) -> set[object]:
+def _standing_still(backend: Backend, stretch: StepWindow) -> set[object]:
     """Return the paths of the weights whose gradients may have been 0 in every step of the stretch."""
     start, steps = stretch.start, sum(backend.count(each.given) for each in stretch.taken)
     still: set[object] = set()
@@ -78,12 +78,12 @@ def _standing_still(backend: Backend, stretch: Stretch) -> set[object]:
     return still
 
 
-def _with_huge_values(backend: Backend, stretch: Stretch) -> list[Taken]:
+def _with_huge_values(backend: Backend, stretch: StepWindow) -> list[Taken]:
     seen = zip(stretch.taken, observe(backend, stretch.start, stretch.taken), strict=True)
     return [taken for taken, each in seen if abs(each.loss) > _HUGE_LOSS or each.scale > _HUGE_INPUT][:_MOST_SUSPECTS]
 
 
-def _first_overflow(backend: Backend, stretch: Stretch, suspects: list[Taken]) -> Culprit | None:
+def _first_overflow(backend: Backend, stretch: StepWindow, suspects: list[Taken]) -> Culprit | None:
     end, batches, earlier = backend.snapshot(), list(stretch.batches(backend)), list[Taken]()
     last = max(at for at, (taken, _) in enumerate(batches) if any(taken is each for each in suspects))
 

@@ -13,7 +13,7 @@ from firstfault._numeric.arrays import scan
 if TYPE_CHECKING:
     from firstfault._diagnosis.policy.damage import Damage
     from firstfault._integrations.keras.backends.base import Snapshot
-    from firstfault._integrations.keras.judge import Judge
+    from firstfault._integrations.keras.judge import Diagnoser
     from firstfault._integrations.keras.training import Training
     from firstfault._native import Stats
 
@@ -30,7 +30,7 @@ class DamagedModel:
         return self.was_sound
 
 
-def before_steps(judge: Judge, training: Training, start: Snapshot) -> None:
+def before_steps(judge: Diagnoser, training: Training, start: Snapshot) -> None:
     """Tell the handler whether the model that is about to be trained is sound. It may stop the run."""
     handler, known, variables = judge.handler, _damage_of(judge, training.model), training.backend.variables
     is_sound = not _any_invalid((each, scan(start.values[id(each)], threads=1)) for each in variables.checked)
@@ -44,7 +44,7 @@ def before_steps(judge: Judge, training: Training, start: Snapshot) -> None:
         handler.damaged_step(known, steps, carried=id(training.model.optimizer) != known.model.optimizer)
 
 
-def loaded(judge: Judge, model: Any) -> None:
+def loaded(judge: Diagnoser, model: Any) -> None:
     """Judge the weights that were just loaded: they may repair a damaged model, or damage another."""
     weights = [each for each in model.weights if is_float(each) and each._value is not None]
     is_sound = not _any_invalid((each, loading.stats_of(each)) for each in weights)
@@ -63,5 +63,5 @@ def _any_invalid(variables: Iterable[tuple[Any, Stats]]) -> bool:
     )
 
 
-def _damage_of(judge: Judge, model: Any) -> Damage | None:
+def _damage_of(judge: Diagnoser, model: Any) -> Damage | None:
     return next((known for known in judge.handler.damages(DamagedModel) if known.model.model() is model), None)

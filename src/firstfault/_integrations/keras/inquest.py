@@ -22,7 +22,7 @@ from firstfault._integrations import numpy
 from firstfault._integrations.keras import checks, clips, records
 from firstfault._integrations.keras.backends.base import Backend
 from firstfault._integrations.keras.checks import Symptom
-from firstfault._integrations.keras.step_window import Culprit, Stretch, attempt
+from firstfault._integrations.keras.step_window import Culprit, StepWindow, attempt
 from firstfault._integrations.keras.telling import in_keras
 from firstfault._native import Explanation
 from firstfault._numeric.arrays import scan
@@ -72,7 +72,7 @@ def explain_alone(backend: Backend, culprit: Culprit, place: Place) -> Finding:
     return finding
 
 
-def unlocated(training: Training, stretch: Stretch, symptom: Symptom, first: int) -> Finding:
+def unlocated(training: Training, stretch: StepWindow, symptom: Symptom, first: int) -> Finding:
     """For steps that were not taken again, or that went another way then."""
     backend, finding = training.backend, _observed(symptom, training.place)
     spoiled = stretch.spoiled(backend)
@@ -118,7 +118,7 @@ def _guilty_rows(backend: Backend, culprit: Culprit) -> list[int]:
     count = len(tables[0])
     floats = [each for each in tables if "float" in each.dtype.name]
     hints = [row for row in range(count) if any(scan(each[row : row + 1], threads=1).bad for each in floats)]
-    return _native.find_guilty_records(count, 0, hints, faulty) if faulty(list(range(count))) else []
+    return _native.find_bad_samples(count, 0, hints, faulty) if faulty(list(range(count))) else []
 
 
 def _fails(backend: Backend, culprit: Culprit, tables: list[np.ndarray]) -> bool:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from firstfault._base import linux
-from firstfault._base.crash_log import Excused
+from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.errors import Fault
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.policy.damage import FINITE_DAMAGE
@@ -27,8 +27,8 @@ from firstfault._integrations.keras.aggregations import AggregationWatch
 from firstfault._integrations.keras.backends.base import Snapshot
 from firstfault._integrations.keras.checks import Symptom
 from firstfault._integrations.keras.progress import Progress
-from firstfault._integrations.keras.step_window import Culprit, Stretch, Taken
-from firstfault._integrations.torch.checks.loop_context import Landmarks
+from firstfault._integrations.keras.step_window import Culprit, StepWindow, Taken
+from firstfault._integrations.torch.checks.loop_context import LoopContextLog
 
 if TYPE_CHECKING:
     from firstfault._integrations.keras.training import Training
@@ -40,14 +40,14 @@ _SMALL = 16 << 20  # bytes
 _TINY_SCALE, _MANY = 2.0**-6, 20
 
 
-class Judge:
+class Diagnoser:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.steps = 0
         self.has_trained = False
         self.handler = FaultHandler(session)
         self.broken = False
-        self.landmarks = Landmarks()
+        self.landmarks = LoopContextLog()
         self.aggregations = AggregationWatch(self)
         self._progress: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
@@ -112,7 +112,7 @@ class Judge:
             self.handler.note(run_context.blow_up(found, training.place))
 
     def convict(
-        self, training: Training, stretch: Stretch, symptom: Symptom, culprit: Culprit | None
+        self, training: Training, stretch: StepWindow, symptom: Symptom, culprit: Culprit | None
     ) -> list[Any] | None:
         """If the step is dropped, the batches that came after it. Raises if the run is to stop."""
         from firstfault._integrations.keras import inquest
@@ -121,7 +121,7 @@ class Judge:
         finding = None if symptom.role == "error" else self.handler.repeated(training.place)
         if finding is None:
             try:
-                with Excused():
+                with pause_hang_timer():
                     trying = self.handler.is_lenient and not self.handler.would_stop(training.place)
                     culprit = culprit or stretch.first_bad(backend, symptom, trying=trying)
                 if culprit is None:
@@ -156,7 +156,7 @@ class Judge:
         self.count(training, start, None, [Taken(backend.join(each), {}, None) for each in rest])
         return None
 
-    def examine(self, training: Training, stretch: Stretch) -> Culprit | None:
+    def examine(self, training: Training, stretch: StepWindow) -> Culprit | None:
         """For steps that left a valid state."""
         backend, progress, last = training.backend, training.progress, stretch.taken[-1]
         loss = checks.bad_loss(backend, stretch.start, last.logs)
@@ -181,7 +181,7 @@ class Judge:
         return action is Action.SKIP
 
     def _describe(self, training: Training, taken: Taken) -> None:
-        facts, backend = self.session.facts, training.backend
+        facts, backend = self.session.metadata, training.backend
         parameters = backend.variables.parameters
         facts.attach(training.progress.history, [each.path for each in parameters], parameters)
         first = backend.split(taken.given)[0]
@@ -228,7 +228,7 @@ class Judge:
         finding.context = self.landmarks.context_at(finding.step, fault.context)
         return finding
 
-    def _examine_scaling(self, training: Training, stretch: Stretch, loss: Symptom | None) -> None:
+    def _examine_scaling(self, training: Training, stretch: StepWindow, loss: Symptom | None) -> None:
         """Skipping a few steps is how a loss scaler finds its scale, and skipping all of them is a fault."""
         backend, progress = training.backend, training.progress
         if loss is not None and loss.stats.nan and progress.probes < _MOST_PROBES:
@@ -261,13 +261,13 @@ class Judge:
         else:
             self.handler.note(finding)
 
-    def _mention(self, training: Training, stretch: Stretch, loss: Symptom, why: str) -> None:
+    def _mention(self, training: Training, stretch: StepWindow, loss: Symptom, why: str) -> None:
         from firstfault._integrations.keras import inquest
 
         backend, end = training.backend, training.backend.snapshot()
         training.progress.probes += 1
         try:
-            with Excused():
+            with pause_hang_timer():
                 culprit = stretch.first_bad_loss(backend, loss)
             if culprit is None:
                 finding = inquest.unlocated(training, stretch, loss, self.steps)

@@ -16,12 +16,12 @@ from firstfault._native import Stats
 from firstfault._numeric.arrays import scan
 
 if TYPE_CHECKING:
-    from firstfault._integrations.keras.judge import Judge
+    from firstfault._integrations.keras.judge import Diagnoser
 
 Damage = dict[int, tuple[int, int]]  # the NaN and the Inf that each variable holds, by its id
 
 
-def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
+def is_refused(judge: Diagnoser, layer: Any, values: Sequence[Any]) -> bool:
     """Before `set_weights`, when the model is still as it was. True if the call is to be left out."""
     judge.landmarks.add(judge.steps)
     weights = layer.weights
@@ -58,7 +58,7 @@ def stored_in(model: Any) -> list[Any]:
     return [*model.weights, *getattr(getattr(model, "optimizer", None), "variables", ())]
 
 
-def after_load(judge: Judge, model: Any, before: Damage) -> None:
+def after_load(judge: Diagnoser, model: Any, before: Damage) -> None:
     for variable in filter(is_float, stored_in(model)):
         if _is_invalid(variable, stats := stats_of(variable)) and before.get(id(variable)) != (stats.nan, stats.inf):
             judge.sentence_state(loaded.phased(_of_loaded(judge, variable, stats)), droppable=False, copied_to=model)
@@ -76,8 +76,8 @@ def stats_of(value: Any, home: Any = None) -> Stats:
 
 def _is_invalid(variable: Any, stats: Stats) -> bool:
     is_unusual = stats.bad or (stats.min < 0 and is_squares(variable.path))
-    return is_unusual and _native.judge_state(variable.path, stats) is not None
+    return is_unusual and _native.check_state(variable.path, stats) is not None
 
 
-def _of_loaded(judge: Judge, variable: Any, stats: Stats) -> Finding:
+def _of_loaded(judge: Diagnoser, variable: Any, stats: Stats) -> Finding:
     return loaded.seen_here(variable.path, stats, judge.steps, trainable=variable.trainable)

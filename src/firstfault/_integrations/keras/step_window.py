@@ -35,7 +35,7 @@ class Culprit:
 
 
 @dataclass
-class Stretch:
+class StepWindow:
     start: Snapshot
     deadline: float
     taken: list[Taken] = field(default_factory=list)

@@ -11,7 +11,7 @@ import keras
 from firstfault import _native
 from firstfault._base.findings import Finding, Frame
 from firstfault._diagnosis.search.explaining import Dialect, with_functions
-from firstfault._native import instances_of
+from firstfault._native import find_instances
 
 _HOME = os.path.dirname(keras.__file__) + os.sep
 _OPERATIONS = re.compile(r"src/(ops/(?!operation|function)|activations/|backend/\w+/(?!trainer|layer|optimizer|rnn))")
@@ -80,7 +80,7 @@ def _operation(stack: list[Frame]) -> str | None:
 class _Layers:
     def __init__(self, model: Any) -> None:
         if model is None:
-            alive = [each for each in instances_of(keras.Layer) if "_path" in vars(each)]
+            alive = [each for each in find_instances(keras.Layer) if "_path" in vars(each)]
             parts = {id(part) for each in alive for part in each._layers}
             self._layers = [each for each in alive if id(each) in parts or not isinstance(each, keras.Model)]
         else:

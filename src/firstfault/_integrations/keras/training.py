@@ -16,11 +16,11 @@ from firstfault._base.source import Place
 from firstfault._diagnosis.policy.nan_tests import tests_for_nan
 from firstfault._integrations.keras import checks
 from firstfault._integrations.keras.backends.base import Backend, Logs
-from firstfault._integrations.keras.step_window import Stretch, Taken
+from firstfault._integrations.keras.step_window import StepWindow, Taken
 from firstfault._integrations.keras.variables import has_own_step
 
 if TYPE_CHECKING:
-    from firstfault._integrations.keras.judge import Judge
+    from firstfault._integrations.keras.judge import Diagnoser
 
 _THRIFT = 500  # a stretch lasts this many times as long as its copy and its check
 _MOST_CALLS, _MOST_SECONDS, _MOST_BYTES = 256, 30.0, 64 << 20
@@ -29,7 +29,7 @@ _MOST_CALLS, _MOST_SECONDS, _MOST_BYTES = 256, 30.0, 64 << 20
 class Training:
     """`data` is what `fit` was given, and None for a single batch."""
 
-    def __init__(self, judge: Judge, kind: type[Backend], model: Any, data: Any) -> None:
+    def __init__(self, judge: Diagnoser, kind: type[Backend], model: Any, data: Any) -> None:
         self.judge, self.model, self.data = judge, model, data
         self.backend: Backend
         self.progress = judge.progress_of(model)
@@ -39,7 +39,7 @@ class Training:
         self.last_skipped: Taken | None = None  # while the loss scaler has let no step through
         self._kind: type[Backend] | None = kind  # until the first step
         self._stack, self._notes = _native.Stack.capture(source.loop_variables), notes.current
-        self._stretch: Stretch | None = None
+        self._stretch: StepWindow | None = None
         self._longest = 1
         self._busy = False
         self._good_logs: Logs = None
@@ -123,7 +123,7 @@ class Training:
         self.judge.follow_up(self, start)
         # The time to wait for a device is no cost of ours, so the least that has been seen counts.
         self.progress.cost = min(self.progress.cost, cost)
-        self._stretch = Stretch(start, began + min(2 * _THRIFT * self.progress.cost, _MOST_SECONDS))
+        self._stretch = StepWindow(start, began + min(2 * _THRIFT * self.progress.cost, _MOST_SECONDS))
         self._longest = 1
         if self.data is not None and not self._needs_each_step():
             size = sum(getattr(each, "nbytes", 0) or _size(each) for each in keras.tree.flatten(given))
@@ -138,7 +138,7 @@ class Training:
         guards = has_own_step(self.model) and code is not None and tests_for_nan([(code, 0, {})])
         return self.judge.session.policy in ("warn", "skip") or self.backend.runs_python or guards
 
-    def _abandon(self, stretch: Stretch) -> None:
+    def _abandon(self, stretch: StepWindow) -> None:
         """A step has raised. The ones before it may have been the reason, if their state is still there."""
         self._stretch = None
         with contextlib.suppress(Exception):
@@ -167,7 +167,7 @@ class Training:
             return None
         logs = self._good_logs or logs or {"loss": float("nan")}
         for batch in later:
-            self._stretch = Stretch(backend.snapshot(), 0.0)
+            self._stretch = StepWindow(backend.snapshot(), 0.0)
             self._stretch.taken.append(taken := Taken(backend.join(batch), backend.step(batch), None))
             logs = self._close() or taken.logs
         return logs

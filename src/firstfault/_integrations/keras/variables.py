@@ -61,7 +61,7 @@ def is_float(variable: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_squares(path: str) -> bool:
     """Whether a variable of this name may not be negative."""
-    return _native.judge_state(path, _NEGATIVE) is not None
+    return _native.check_state(path, _NEGATIVE) is not None
 
 
 def has_own_step(model: Any) -> bool:

@@ -78,7 +78,7 @@ def let_go() -> None:
 
 def _hear() -> None:
     if (array_type := getattr(sys.modules.get("numpy"), "ndarray", None)) is not None:
-        _native.hear_numpy(array_type, _heard)
+        _native.listen_to_numpy(array_type, _heard)
 
 
 def _heard(message: str, site: int) -> float:

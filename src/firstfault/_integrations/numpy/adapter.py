@@ -33,7 +33,7 @@ from firstfault._integrations.numpy.budget import LONGEST_PURSUIT, Budget
 from firstfault._integrations.numpy.endings import Endings, Infection
 from firstfault._integrations.numpy.execution import Execution
 from firstfault._integrations.numpy.follower import Follower, statement_frames
-from firstfault._integrations.numpy.marks import Birth, Marks, earliest
+from firstfault._integrations.numpy.marks import Marks, Origin, earliest
 from firstfault._integrations.numpy.rerun import RoundStart
 from firstfault._integrations.numpy.saving import Savers
 from firstfault._integrations.numpy.statements import TESTS, Statement, statement_in, variable
@@ -87,7 +87,7 @@ class Adapter:
             return
         began = time.perf_counter()
         at = source.frame_at(frames[0].f_code, frames[0].f_lasti)
-        birth = Birth("", _native.Stack.capture(source.loop_variables), notes.current, None, statement, at, "", told)
+        birth = Origin("", _native.Stack.capture(source.loop_variables), notes.current, None, statement, at, "", told)
         for each, stats in _native.bad_values_in(value):
             self.marks.put(each, birth)
             self.marks.remember(stats, birth)
@@ -186,7 +186,7 @@ class Adapter:
         stack, at = _native.Stack.capture(source.loop_variables), source.frame_at(inner.f_code, inner.f_lasti)
         counts = (torch_adapter.steps(), keras_adapter.steps(), tensorflow_adapter.steps())
         steps = max((each for each in counts if each is not None), default=None)
-        birth = Birth(message, stack, notes.current, steps, statement, at, library)
+        birth = Origin(message, stack, notes.current, steps, statement, at, library)
         if message.startswith("overflow") and self._is_alone():
             birth.round_start = RoundStart.find(frames)
         birth.looped = any(each and each.repeats for each in map(statement_in, frames))
@@ -223,7 +223,7 @@ class Adapter:
         if not self._resting and statement_frames(frame := sys._getframe(2)):
             self._follow(frame, site, since)
 
-    def _cause_in(self, frames: list[FrameType], stats: Stats) -> Birth | None:
+    def _cause_in(self, frames: list[FrameType], stats: Stats) -> Origin | None:
         pursuit: _Pursuit | None = getattr(self._local, "pursuit", None)
         for frame in frames:
             execution = pursuit.follower.execution_in(frame) if pursuit else None

@@ -11,7 +11,7 @@ from firstfault._diagnosis.handwritten import rounds, syntax
 from firstfault._diagnosis.handwritten.names import is_model_name
 from firstfault._diagnosis.handwritten.rounds import Part
 from firstfault._diagnosis.line_trace import op_named
-from firstfault._integrations.numpy.marks import Birth
+from firstfault._integrations.numpy.marks import Origin
 
 _LOGS = "log|log2|log10|log1p"
 _DIVISIONS = "div|floor_divide|remainder|reciprocal"
@@ -57,7 +57,7 @@ _PREPARES = re.compile(r"(standardi|normali)[sz]e|pre(process|pare)|load|augment
 _GRADIENTS = {"g", "grad", "grads", "gradient", "gradients", "gw", "gb", "dw", "db"}
 
 
-def finding_of(birth: Birth) -> Finding:
+def finding_of(birth: Origin) -> Finding:
     if birth.told is not None:
         return birth.told()
     place, op = Place.of(birth.stack.frames(), birth.noted), _op(birth)
@@ -75,7 +75,7 @@ def finding_of(birth: Birth) -> Finding:
     return finding
 
 
-def _op(birth: Birth) -> str:
+def _op(birth: Origin) -> str:
     op, called = op_named(birth.message), birth.library.strip("_")
     if re.fullmatch(f"{_REDUCTIONS}|norm|corrcoef|cov", called) and (op == "div" or called != "average"):
         return called
@@ -84,7 +84,7 @@ def _op(birth: Birth) -> str:
     return op
 
 
-def _rule(birth: Birth, op: str) -> tuple[str, str, str]:
+def _rule(birth: Origin, op: str) -> tuple[str, str, str]:
     sort, inner = birth.message.split()[0], op_named(birth.message)
     text = ast.unparse(birth.statement.node)
     narrow = any(each["dtype"] == "float16" for each in birth.operands) or "float16" in text
@@ -96,7 +96,7 @@ def _rule(birth: Birth, op: str) -> tuple[str, str, str]:
     return next((code, what, fix) for rule, code, what, fix in _RULES if re.fullmatch(rule, f"{sort} {subject}"))
 
 
-def _phase(birth: Birth, place: Place) -> Phase | None:
+def _phase(birth: Origin, place: Place) -> Phase | None:
     part, node = rounds.standing_of(place.stack, place.context).part, birth.statement.node
     if part is Part.SERVER:
         return "aggregate"

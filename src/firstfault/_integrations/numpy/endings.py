@@ -24,7 +24,7 @@ from firstfault._diagnosis.handwritten.syntax import Script
 from firstfault._integrations.numpy import causes
 from firstfault._integrations.numpy.execution import NEED_INFINITY
 from firstfault._integrations.numpy.follower import statement_frames
-from firstfault._integrations.numpy.marks import Birth, Marks, earliest
+from firstfault._integrations.numpy.marks import Marks, Origin, earliest
 from firstfault._integrations.numpy.models import Model, Variables, variables_of
 from firstfault._integrations.numpy.statements import statement_at, statement_in, variable
 
@@ -55,7 +55,7 @@ class Attempt:
 
 @dataclass
 class Infection:
-    birth: Birth
+    birth: Origin
     model: str
     certain: bool = True
     values: tuple[int, ...] = ()  # the ids of its bad arrays
@@ -78,7 +78,7 @@ class _Lost:
 
     frame: FrameType
     variables: Variables
-    birth: Birth
+    birth: Origin
     reach: set[str]
     certain: bool  # the model had it by then
     attempt: Attempt | None
@@ -169,7 +169,7 @@ class Endings:
                 found.append(Infection(marked, model.label))
         return found
 
-    def _certain_in(self, frame: FrameType) -> Birth | None:
+    def _certain_in(self, frame: FrameType) -> Origin | None:
         return next((each.birth for each in self._lost if each.frame is frame and each.certain), None)
 
 
@@ -210,7 +210,7 @@ def _is_lost(model: Model, values: list[Any]) -> bool:
     return any(stats.nan if model.is_federated else model.is_fitted and stats.nan == stats.count for stats in bad)
 
 
-def _is_deliberate(birth: Birth, model: Model, values: list[Any]) -> bool:
+def _is_deliberate(birth: Origin, model: Model, values: list[Any]) -> bool:
     """The exact infinity of log(0) or 1 / 0 is how a probability of 0 or a missing edge is written."""
     if not birth.message.startswith("divide") or model.is_federated:
         return False
@@ -249,7 +249,7 @@ def _variables_if_last_word(frame: FrameType) -> Variables | None:
     return variables if variables.has_loop and _is_only_attempt(frame) else None
 
 
-def _is_failed_attempt(birth: Birth, frame: FrameType) -> bool:
+def _is_failed_attempt(birth: Origin, frame: FrameType) -> bool:
     """A search expects some of its settings to blow up. It does not expect a server to divide 0 by 0."""
     blew_up = birth.message.startswith("overflow") or birth.message.endswith(NEED_INFINITY)
     blew_up = blew_up or any(each["inf"] for each in birth.operands)

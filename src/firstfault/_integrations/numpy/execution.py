@@ -10,7 +10,7 @@ from firstfault import _native
 from firstfault._base.findings import operand_of
 from firstfault._diagnosis.handwritten.learning import learning_in
 from firstfault._diagnosis.handwritten.names import is_metric_name
-from firstfault._integrations.numpy.marks import Birth, Marks, earliest
+from firstfault._integrations.numpy.marks import Marks, Origin, earliest
 from firstfault._integrations.numpy.statements import Path, Statement, is_array
 from firstfault._native import Stats
 
@@ -27,11 +27,11 @@ class Execution:
         """If NumPy has `warned` already, an operation in place has changed its target."""
         self.statement, self._marks = statement, marks
         self.kept = False  # it has left a marked value behind
-        self._warnings: list[Birth] = []
+        self._warnings: list[Origin] = []
         self._before: dict[int, tuple[int, int]] = {}
-        self._reads: dict[int, tuple[Birth, bool]] = {}  # by value: its birth, and whether the read is guarded
+        self._reads: dict[int, tuple[Origin, bool]] = {}  # by value: its birth, and whether the read is guarded
         self._strange: list[bool] = []  # the same, for each NaN that no warning explains
-        self._replaced: dict[Path, Birth | None] = {}
+        self._replaced: dict[Path, Origin | None] = {}
         for path in statement.paths:
             if path.read or path.steps:
                 self._look_before(path, frame, warned)
@@ -39,7 +39,7 @@ class Execution:
             if earlier is not None and _is_trained(statement, path):
                 self._replaced[path] = earlier
 
-    def warn(self, birth: Birth, frame: FrameType) -> None:
+    def warn(self, birth: Origin, frame: FrameType) -> None:
         if len(self._warnings) < _MOST_WARNINGS:
             self._warnings.append(birth)
             birth.operands = self._operands(frame)
@@ -68,7 +68,7 @@ class Execution:
         for value, stats in _native.bad_values_in(result):
             self._settle(value, stats, None)
 
-    def cause(self, stats: Stats, *, sure: bool = False) -> Birth | None:
+    def cause(self, stats: Stats, *, sure: bool = False) -> Origin | None:
         """Of a bad value with these statistics, which the statement made. If `sure`, a guarded read is no answer."""
         if birth := earliest(birth for birth, guarded in self._reads.values() if not guarded):
             return birth
@@ -92,7 +92,7 @@ class Execution:
             if birth is not None and path.tested:
                 birth.settled = True
 
-    def _note(self, value: object, stats: Stats, guarded: bool) -> Birth | None:
+    def _note(self, value: object, stats: Stats, guarded: bool) -> Origin | None:
         if (birth := self._marks.of(value)) is not None:
             self._reads[id(value)] = birth, guarded and self._reads.get(id(value), (birth, True))[1]
         elif stats.nan:
@@ -117,7 +117,7 @@ class Execution:
         if birth is not None and path is not None and path.written and len(birth.path) < _LONGEST_PATH:
             birth.path += [] if _name(path) in birth.path else [_name(path)]
 
-    def _own(self, warnings: list[Birth], stats: Stats) -> Birth | None:
+    def _own(self, warnings: list[Origin], stats: Stats) -> Origin | None:
         infinities = [each for each in warnings if not each.is_nan and not self._is_absorbed(each)]
         if not stats.nan:
             return earliest(infinities)
@@ -137,13 +137,13 @@ class Execution:
                 return birth
         return invalid
 
-    def _is_guarded(self, birth: Birth) -> bool:
+    def _is_guarded(self, birth: Origin) -> bool:
         return (node := self._node_of(birth)) is not None and self.statement.is_guarded(node)
 
-    def _is_absorbed(self, birth: Birth) -> bool:
+    def _is_absorbed(self, birth: Origin) -> bool:
         return (node := self._node_of(birth)) is not None and self.statement.is_absorbed(node)
 
-    def _node_of(self, birth: Birth) -> ast.expr | None:
+    def _node_of(self, birth: Origin) -> ast.expr | None:
         """None before Python 3.11, which has no columns."""
         at = birth.frame
         for node in self.statement.nodes:

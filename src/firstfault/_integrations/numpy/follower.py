@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from firstfault import _native
 from firstfault._base import source
 from firstfault._integrations.numpy.execution import Execution
-from firstfault._integrations.numpy.marks import Birth
+from firstfault._integrations.numpy.marks import Origin
 from firstfault._integrations.numpy.statements import Statement, locals_of, statement_in, variable
 from firstfault._native import LineEvent
 
@@ -50,7 +50,7 @@ class Follower:
             self._active.setdefault(each, _Activation(each, statement_in(each)))
         return _native.follow_lines(self._adapter.on_event, self._library_call(frame), _MOST_EVENTS)
 
-    def warned(self, birth: Birth, frame: FrameType) -> None:
+    def warned(self, birth: Origin, frame: FrameType) -> None:
         if (execution := self._open(self._active[frame], warned=True)) is not None:
             execution.warn(birth, frame)
 

@@ -24,7 +24,7 @@ _serials = itertools.count()
 
 
 @dataclass(eq=False)
-class Birth:
+class Origin:
     """One warning of NumPy's, such as "invalid value encountered in divide"."""
 
     message: str
@@ -48,20 +48,20 @@ class Birth:
         return self.message.startswith("invalid")
 
 
-def earliest(births: Iterable[Birth | None]) -> Birth | None:
+def earliest(births: Iterable[Origin | None]) -> Origin | None:
     return min(filter(None, births), key=lambda birth: birth.serial, default=None)
 
 
 class Marks:
     def __init__(self) -> None:
-        self._marks: dict[int, tuple[Callable[[], object], Birth]] = {}
-        self._twins: dict[tuple[int, int, int], Birth] = {}
+        self._marks: dict[int, tuple[Callable[[], object], Origin]] = {}
+        self._twins: dict[tuple[int, int, int], Origin] = {}
         self._lock = threading.RLock()  # for changes: clients may run on threads
 
     def __bool__(self) -> bool:
         return bool(self._marks)
 
-    def put(self, value: Any, birth: Birth) -> None:
+    def put(self, value: Any, birth: Origin) -> None:
         numpy = sys.modules["numpy"]
         if any(value is constant for constant in (math.nan, math.inf, numpy.nan, numpy.inf)):
             return
@@ -74,27 +74,27 @@ class Marks:
                 del self._marks[next(iter(self._marks))]
             self._marks[id(value)] = reference, birth
 
-    def of(self, value: Any) -> Birth | None:
+    def of(self, value: Any) -> Origin | None:
         for each in (value, value.base) if is_array(value) else (value,):
             if (mark := self._marks.get(id(each))) is not None and each is not None and mark[0]() is each:
                 return mark[1]
         return None
 
-    def remember(self, stats: Stats, birth: Birth) -> None:
+    def remember(self, stats: Stats, birth: Origin) -> None:
         """So that a copy can be known by its counts, when the array itself has gone."""
         with self._lock:
             if len(self._twins) >= _MOST_TWINS:
                 del self._twins[next(iter(self._twins))]
             self._twins[stats.count, stats.nan, stats.inf] = birth
 
-    def of_twin(self, stats: Stats) -> Birth | None:
+    def of_twin(self, stats: Stats) -> Origin | None:
         return self._twins.get((stats.count, stats.nan, stats.inf)) if stats.count > 1 else None
 
     def touch(self, holder: object) -> bool:
         """Whether it holds a marked value, which may since have been repaired. No array is read."""
         return any(map(self.of, _native.values_in(holder)))
 
-    def within(self, holder: object) -> Birth | None:
+    def within(self, holder: object) -> Origin | None:
         return earliest(self.of(value) for value, _ in _native.bad_values_in(holder))
 
     def drop(self, value: object) -> None:

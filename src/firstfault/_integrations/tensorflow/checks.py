@@ -46,7 +46,7 @@ def symptom_in(tape: Tape, variable: Variable, stats: Stats) -> Symptom | None:
         is_fault = is_worse(stats, before) or (stats.nan > 0 and shows)
         return Symptom("parameter", variable, stats, inherited) if is_fault else None
     if variable.squares or variable.is_statistic:
-        invalid = _native.judge_state(variable.name, stats, "unknown" if before.bad else "finite")
+        invalid = _native.check_state(variable.name, stats, "unknown" if before.bad else "finite")
         role = "statistic" if variable.is_statistic else "optimizer"
         return None if invalid is None else Symptom(role, variable, stats, inherited, invalid)
     return Symptom("other", variable, stats) if stats.count > 1 and not before.bad else None

@@ -48,7 +48,7 @@ class Progress:
     training: int | None = None  # its number in the session's `DamageLog`
 
 
-class Judge:
+class Diagnoser:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.steps = 0
@@ -319,9 +319,9 @@ class Judge:
         progress = self._progress_of(sources[0])
         if not progress.is_recorded:
             progress.is_recorded, progress.training = True, self.session.damage.begin_training()
-            self.session.facts.attach(progress.history, [each.name.replace("/", ".") for each in sources], sources)
+            self.session.metadata.attach(progress.history, [each.name.replace("/", ".") for each in sources], sources)
             given = [each for each in tape.outside.values() if each.shape.rank and tensors.is_numeric(each)]
-            self.session.facts.inputs(given[:1] if len(tape.entries) > 1 else given)
+            self.session.metadata.inputs(given[:1] if len(tape.entries) > 1 else given)
         return progress.history
 
     def _histories(self, tape: Tape) -> list[_native.History]:

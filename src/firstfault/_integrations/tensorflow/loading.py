@@ -15,10 +15,10 @@ from firstfault._native import Stats
 from firstfault._numeric.arrays import scan
 
 if TYPE_CHECKING:
-    from firstfault._integrations.tensorflow.judge import Judge
+    from firstfault._integrations.tensorflow.judge import Diagnoser
 
 
-def is_refused(judge: Judge, layer: Any, values: Sequence[Any]) -> bool:
+def is_refused(judge: Diagnoser, layer: Any, values: Sequence[Any]) -> bool:
     """Before `set_weights`, when the model is still as it was. True if the call is to be left out."""
     for damage in judge.session.damage.open:
         if hasattr(damage.model, "needs_load"):
@@ -44,7 +44,7 @@ def _invalid(variable: Variable | None, value: Any) -> tuple[Variable, Any, Stat
         return None
     with np.errstate(all="ignore"):  # an average in float64 may not fit the variable
         stats = scan(np.asarray(value).astype(variable.dtype.as_numpy_dtype, copy=False), threads=1)
-    if not (stats.bad or (stats.min < 0 and variable.squares)) or _native.judge_state(variable.name, stats) is None:
+    if not (stats.bad or (stats.min < 0 and variable.squares)) or _native.check_state(variable.name, stats) is None:
         return None
     held = tensors.stats_of(variable.read(variable.handle()))  # what it holds in the same number, it holds on purpose
     return None if stats.bad and (held.nan, held.inf) == (stats.nan, stats.inf) else (variable, value, stats)

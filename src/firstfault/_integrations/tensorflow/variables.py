@@ -36,7 +36,7 @@ class Variable:
     @functools.cached_property
     def squares(self) -> bool:
         """It may not be negative."""
-        return not self.trainable and _native.judge_state(self.name, _NEGATIVE) is not None
+        return not self.trainable and _native.check_state(self.name, _NEGATIVE) is not None
 
     @functools.cached_property
     def is_statistic(self) -> bool:

@@ -20,7 +20,7 @@ from firstfault._base import source
 from firstfault._base.errors import Fault
 from firstfault._integrations.tensorflow import functions, loading, tensors, variables
 from firstfault._integrations.tensorflow.functions import Function, State
-from firstfault._integrations.tensorflow.judge import Judge
+from firstfault._integrations.tensorflow.judge import Diagnoser
 from firstfault._integrations.tensorflow.kernels import Effect, effect_of
 from firstfault._integrations.tensorflow.tape import Loss, Refusal, Tape
 from firstfault._integrations.tensorflow.variables import Variable
@@ -42,7 +42,7 @@ class Lane(threading.local):
 
 class Watcher:
     def __init__(self, session: Session) -> None:
-        self.session, self.judge, self.lane = session, Judge(session), Lane()
+        self.session, self.judge, self.lane = session, Diagnoser(session), Lane()
         self.off = False
         self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
 

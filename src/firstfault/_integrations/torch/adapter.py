@@ -20,7 +20,7 @@ from firstfault._diagnosis.randomness import HostGenerators
 from firstfault._integrations import numpy
 from firstfault._integrations.torch import distributed, hooks, traits
 from firstfault._integrations.torch.checks import hook_steps
-from firstfault._integrations.torch.checks.judge import Judge
+from firstfault._integrations.torch.checks.judge import Diagnoser
 from firstfault._integrations.torch.checks.sentinel import Sentinel
 from firstfault._integrations.torch.diagnose.plan import Hole
 
@@ -55,7 +55,7 @@ class Adapter:
     traits_of = staticmethod(traits.traits_of)
 
     def __init__(self) -> None:
-        self.judge: Judge
+        self.judge: Diagnoser
         self.generators = HostGenerators()
         self.context = _native.TapeContext(self)
         self.context.generators = [torch.default_generator]
@@ -68,7 +68,7 @@ class Adapter:
         self._inherited: list[object] = []
 
     def start(self, session: Session) -> None:
-        self.judge = Judge(session, self.context)
+        self.judge = Diagnoser(session, self.context)
         if not self._installed:
             self._installed = True
             hooks.install(self)
@@ -162,7 +162,7 @@ class Adapter:
     def is_this_threads(self, tape: _native.Tape) -> bool:
         return tape is getattr(getattr(self._local, "attachment", None), "tape", None)
 
-    def open_record(self) -> _native.Record | None:
+    def open_record(self) -> _native.EventLogWriter | None:
         return self.judge.session.record("torch")
 
     def find_generators(self) -> None:
@@ -189,7 +189,7 @@ class Adapter:
         if isolation.is_forking():
             self.context.enabled = False
         elif self.context.enabled:
-            self.judge = Judge(self.judge.session, self.context)
+            self.judge = Diagnoser(self.judge.session, self.context)
             self._forget_run()
 
 

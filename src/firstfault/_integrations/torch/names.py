@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from firstfault._integrations.torch import tensors
-from firstfault._native import instances_of
+from firstfault._native import find_instances
 
 
 def unwrap(module: Module) -> Module:
@@ -44,7 +44,7 @@ class Names:
     @functools.cached_property
     def models(self) -> list[Module]:
         """The modules that are not part of another, largest first."""
-        alive = [each for each in instances_of(Module) if _is_built(each)]
+        alive = [each for each in find_instances(Module) if _is_built(each)]
         plain = [each for each in alive if unwrap(each) is each]
         parts = {id(unwrap(child)) for each in plain for child in each.children()}
         parts |= {id(layer) for each in plain if isinstance(each, _keras_layer()) for layer in vars(each)["_layers"]}

@@ -18,7 +18,7 @@ from firstfault._base.terminal import say
 from firstfault._diagnosis.quarantine import applied, listing, matching
 from firstfault._diagnosis.quarantine.identity import FILES
 from firstfault._diagnosis.quarantine.wrapper import Subset
-from firstfault._native import instances_of
+from firstfault._native import find_instances
 
 
 def install(names: list[str], folder: str) -> None:
@@ -83,7 +83,7 @@ class _Quarantine:
     def _candidates(self) -> list[Any]:
         """No generator: while the collector's list lives, a tuple that is being built cannot grow."""
         if (name := self._listing.identity.name) == FILES:
-            return instances_of(data.Dataset)
+            return find_instances(data.Dataset)
         return [each for each in gc.get_objects() if type(each).__name__ == name]
 
 

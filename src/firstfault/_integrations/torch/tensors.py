@@ -113,7 +113,7 @@ def bad_rows(tensor: Tensor) -> list[bool]:
     return [] if values is None else (~values.isfinite()).reshape(len(values), -1).any(1).tolist()
 
 
-def healed(tensor: Tensor) -> Tensor:
+def sanitized(tensor: Tensor) -> Tensor:
     """A copy in which each bad value is 0.5, which lies inside the domain of nearly every operation."""
     return tensor.detach().nan_to_num(0.5, 0.5, 0.5)
 

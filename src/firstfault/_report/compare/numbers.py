@@ -23,7 +23,7 @@ _CLUES = {
 @dataclass
 class Match:
     stored: Stored
-    parting: _native.Parting
+    parting: _native.FirstDifference
 
 
 def matches(a: Side, b: Side) -> list[Match]:
@@ -34,7 +34,7 @@ def matches(a: Side, b: Side) -> list[Match]:
         options = []
         for i, (one, ones) in enumerate(mine):
             for j, (other, others) in enumerate(theirs):
-                parting = _native.find_parting(ones, others, one.layers == other.layers)
+                parting = _native.find_first_difference(ones, others, one.layers == other.layers)
                 key = (one.layers != other.layers, -parting.agreed, not parting.rounding, abs(i - j))
                 options.append((key, i, j, Match(one, parting)))
         taken: set[tuple[str, int]] = set()
@@ -88,7 +88,7 @@ def first_parting(found: list[Match]) -> Difference | None:
     return difference
 
 
-def _explain(difference: Difference, parting: _native.Parting, steps: _native.StepRange) -> None:
+def _explain(difference: Difference, parting: _native.FirstDifference, steps: _native.StepRange) -> None:
     """Over a span of steps, a cause cannot be told from its effects, unless it is a setting."""
     suspect = parting.suspect
     evidence = (parting.loss, parting.input_scale, suspect and suspect.norms)

@@ -56,7 +56,7 @@ class Job:
         name = name.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
         stats, key = measured.stats, (name, tuple(shape))
         self.result.values += stats.count
-        verdict = _native.judge_state(name, stats, self.history.get(key, "unknown"))
+        verdict = _native.check_state(name, stats, self.history.get(key, "unknown"))
         if verdict is None:
             self.history[key] = "infinite" if stats.inf else "finite"
             if stats.inf:

@@ -34,7 +34,7 @@ class Loading(Task):
         self._dataset, self._check, self._allow = dataset, check, allow
         self._nan, self._inf = "nan" not in allow, "inf" not in allow
         self._shared = values.shared_by(dataset)
-        self._witness = _native.SweepWitness()
+        self._witness = _native.WorkerLog()
         self._sampled: dict[int, dict[str, str]] = {}
         try:
             self._folder = tempfile.mkdtemp(prefix="firstfault-sweep-")

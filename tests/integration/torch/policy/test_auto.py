@@ -128,10 +128,10 @@ def test_a_grid_in_which_every_trial_fails_is_a_fault():
 
 
 def test_many_failed_trials_are_not_all_diagnosed(monkeypatch):
-    from firstfault._integrations.torch.checks.judge import Judge
+    from firstfault._integrations.torch.checks.judge import Diagnoser
 
-    diagnoses, investigate = [], Judge._investigate
-    monkeypatch.setattr(Judge, "_investigate", lambda *given: diagnoses.append(1) or investigate(*given))
+    diagnoses, investigate = [], Diagnoser._investigate
+    monkeypatch.setattr(Diagnoser, "_investigate", lambda *given: diagnoses.append(1) or investigate(*given))
     monkeypatch.setattr("firstfault._diagnosis.policy.handler._SHARE_OF_TIME", 0.0)
     goes_on(lambda: [train(Net(), batches(**({} if trial == 1 else BAD))) for trial in range(9)][1], ["FF0102"])
     assert len(diagnoses) == 3

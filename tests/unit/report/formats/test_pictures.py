@@ -112,7 +112,7 @@ def test_a_million_steps_stay_small(tmp_path):
     with firstfault.watch(out=tmp_path) as watch:
         session, steps = process.current(), _native.History()
         session.record("torch").steps = 1_000_000
-        session.facts.attach(steps, [f"layer{each}.weight" for each in range(4)])
+        session.metadata.attach(steps, [f"layer{each}.weight" for each in range(4)])
         for step in range(1_000_000):
             steps.add(step, 1.0, 0.1, 1.0, None, norms[step % 997])
     page = html.render(watch.report)

@@ -10,7 +10,7 @@ from firstfault._base.source import Place
 from firstfault._diagnosis.search.tracing import masked_at, note_inner_frame, set_path
 from firstfault._integrations.jax import arrays
 from firstfault._integrations.jax.calls import Call
-from firstfault._integrations.jax.diagnose.recorder import MOVES, Arrival, Op, Recorder
+from firstfault._integrations.jax.diagnose.recorder import MOVES, BadInput, Op, Recorder
 from firstfault._integrations.jax.diagnose.wording import describe, finding_of, kernel_call, operand
 from firstfault._native import Explanation, Source
 
@@ -19,7 +19,7 @@ class Account:
     def __init__(self, call: Call, recorder: Recorder, trace: _native.Trace) -> None:
         self._call, self._recorder, self._trace = call, recorder, trace
         self.stats = recorder.graph.value(trace.origin).stats
-        self.arrival: Arrival | None = recorder.arrivals.get(trace.origin)
+        self.arrival: BadInput | None = recorder.arrivals.get(trace.origin)
         self.path = [recorder.ops[each] for each in trace.path]
         self.op: Op | None = self.path[0] if self.path else None
         self.backward, self.forward = False, None
@@ -90,7 +90,7 @@ class Account:
             finding.notes.append("the operations inside shard_map are not told apart")
         return finding
 
-    def _arrived(self, arrival: Arrival) -> Finding:
+    def _arrived(self, arrival: BadInput) -> Finding:
         name = self._call.step.names[arrival.key] if isinstance(arrival.key, int) else ""
         stored = arrival.source in (Source.parameter, Source.buffer)
         trains = any(each.site.differentiated for each in self.path)

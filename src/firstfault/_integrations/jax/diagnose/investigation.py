@@ -13,11 +13,11 @@ import jax
 import numpy as np
 
 from firstfault import _native
-from firstfault._base.crash_log import Excused
+from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.findings import Finding, kind_of
 from firstfault._diagnosis import second_opinion
 from firstfault._diagnosis.search import rows
-from firstfault._diagnosis.search.explaining import bystanders
+from firstfault._diagnosis.search.explaining import benign
 from firstfault._diagnosis.search.tracing import Key
 from firstfault._integrations.jax import arrays
 from firstfault._integrations.jax.calls import Call
@@ -146,13 +146,13 @@ class Investigation:
 
     def replay(
         self,
-        healed: Collection[Key] = (),
+        sanitized: Collection[Key] = (),
         kept: Collection[object] = (),
         others: Mapping[int, Any] | None = None,
         *,
         wide: bool = False,
     ) -> Replayed:
-        recorder = Recorder(healed, kept, self._losses)
+        recorder = Recorder(sanitized, kept, self._losses)
         given = [
             recorder.arrive(at, (others or {}).get(at, each), self._sources[at])
             for at, each in enumerate(self._arguments)
@@ -173,7 +173,7 @@ class Investigation:
         if first.trace is None:
             raise CannotReplay("one operation at a time, the same step gave no bad value but deliberate infinities")
         with contextlib.suppress(CannotReplay):
-            self._bystanders = bystanders(first.origin, lambda healed: self.replay(healed).origin)
+            self._bystanders = benign(first.origin, lambda sanitized: self.replay(sanitized).origin)
         self._deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
         alone = self.replay(self._bystanders) if self._bystanders else first
         assert alone.trace is not None
@@ -209,7 +209,7 @@ class Investigation:
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     with (
-        Excused(),
+        pause_hang_timer(),
         jax.debug_nans(False),
         jax.debug_infs(False),
         jax.transfer_guard("allow"),

@@ -56,7 +56,7 @@ class Op:
 
 
 @dataclass
-class Arrival:
+class BadInput:
     """A bad value that no operation made."""
 
     key: Key
@@ -64,11 +64,11 @@ class Arrival:
     array: Any
 
 
-class Recorder(Recording[Op, Arrival]):
+class Recorder(Recording[Op, BadInput]):
     def __init__(
-        self, healed: Collection[Key] = (), kept: Collection[object] = (), losses: Collection[Any] = ()
+        self, sanitized: Collection[Key] = (), kept: Collection[object] = (), losses: Collection[Any] = ()
     ) -> None:
-        super().__init__(healed, kept)
+        super().__init__(sanitized, kept)
         self.readers: dict[int, list[Op]] = {}
         self.by_line: dict[Frames, list[Op]] = {}  # the operations of the forward pass
         self.divisor: Cell | None = None  # the first infinite norm that a gradient or a limit was divided by
@@ -83,7 +83,7 @@ class Recorder(Recording[Op, Arrival]):
         cell.from_state = source in (Source.parameter, Source.buffer)
         if (stats := _stats(cell.array)).bad:
             cell.value = self.graph.add_source(stats, source)
-            self.arrivals[cell.value] = Arrival(key, source, array)
+            self.arrivals[cell.value] = BadInput(key, source, array)
         cell.norm = stats.norm
         return cell
 

@@ -21,7 +21,7 @@ from firstfault._integrations.torch import tensors
 from firstfault._native import Explanation
 
 if TYPE_CHECKING:
-    from firstfault._integrations.keras.judge import Judge
+    from firstfault._integrations.keras.judge import Diagnoser
 
 
 class _Local(threading.local):
@@ -29,7 +29,7 @@ class _Local(threading.local):
         # The layers that have trained since the last update, with their earlier statistics under `skip`.
         self.trained: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
         self.skips = 0  # of the session, before the first of them
-        self.judge: Callable[[], Judge | None] = lambda: None  # a weak reference to the one that they trained under
+        self.judge: Callable[[], Diagnoser | None] = lambda: None  # a weak reference to the one that they trained under
 
 
 _local = _Local()
@@ -93,12 +93,12 @@ def _first_invalid() -> tuple[str, Explanation] | None:
     ):
         return None
     judged = (
-        (each.path, _native.judge_state(each.path, tensors.stats_of(each._value), "finite")) for each in variables
+        (each.path, _native.check_state(each.path, tensors.stats_of(each._value), "finite")) for each in variables
     )
     return next(((name, invalid) for name, invalid in judged if invalid is not None), None)
 
 
-def _report(judge: Judge, found: tuple[str, Explanation], step: int | None) -> bool:
+def _report(judge: Diagnoser, found: tuple[str, Explanation], step: int | None) -> bool:
     finding = finding_of(found[1], "silent", "observed", Place.here(), phase="state", step=step, tensor=found[0])
     is_dropped = judge.sentence_state(finding, droppable=True)
     if not is_dropped:

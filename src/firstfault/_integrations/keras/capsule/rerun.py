@@ -55,8 +55,8 @@ def _hooked() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         session = Session(folder, Settings("warn", capsule_limit=0))
         if keras.backend.backend() == "tensorflow":
-            session.adapters.attach("tensorflow")
+            session.integrations.attach("tensorflow")
         try:
             yield
         finally:
-            session.adapters.stop()
+            session.integrations.stop()

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from firstfault._diagnosis.environments.hooks import Post
+from firstfault._diagnosis.environments.hooks import EnvHooks
 from firstfault._runtime import process
 
 Function = Callable[..., Any]
-post = Post("RLlib")
+post = EnvHooks("RLlib")
 
 
 @functools.cache

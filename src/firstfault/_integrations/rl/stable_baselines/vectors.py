@@ -8,17 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from firstfault._diagnosis.environments import bad_values
-from firstfault._diagnosis.environments.bad_values import REWARD, Sighting
-from firstfault._diagnosis.environments.hooks import Post
-from firstfault._diagnosis.environments.monitor import Lookout
+from firstfault._diagnosis.environments.bad_values import REWARD, BadEnvValue
+from firstfault._diagnosis.environments.hooks import EnvHooks
+from firstfault._diagnosis.environments.monitor import EnvMonitor
 
 Function = Callable[..., Any]
-post = Post("Stable-Baselines3")
+post = EnvHooks("Stable-Baselines3")
 
 
 class _Call(threading.local):
     depth = 0
-    origins: tuple[tuple[Any, Sighting], ...] = ()  # of the bad values that the layer below gave, with their layers
+    origins: tuple[tuple[Any, BadEnvValue], ...] = ()  # of the bad values that the layer below gave, with their layers
 
 
 _call = _Call()
@@ -95,12 +95,12 @@ def _after(vector: Any, result: Any, resets: bool) -> None:
                 origin.store(post.session)
 
 
-def _origin_of(sighting: Sighting, below: tuple[tuple[Any, Sighting], ...]) -> tuple[Any, Sighting] | None:
+def _origin_of(sighting: BadEnvValue, below: tuple[tuple[Any, BadEnvValue], ...]) -> tuple[Any, BadEnvValue] | None:
     alike = [pair for pair in below if (pair[1].part == REWARD) == (sighting.part == REWARD)]
     return max(alike, key=lambda pair: (pair[1].part == sighting.part, pair[1].index == sighting.index), default=None)
 
 
-def _trace(layer: Any, sighting: Sighting) -> None:
+def _trace(layer: Any, sighting: BadEnvValue) -> None:
     if (workers := vars(layer).get("processes")) is None or sighting.index is None or post.session is None:
         post.lookout(layer).trace(sighting)
         return
@@ -125,13 +125,13 @@ class _Connection:
 
     def __init__(self, remote: Any) -> None:
         self._remote, self._command = remote, ""
-        self._lookout: Lookout | None = None
+        self._lookout: EnvMonitor | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._remote, name)
 
     def serve(self, env: Any) -> Any:
-        self._lookout = post.safely(Lookout, "", [env])
+        self._lookout = post.safely(EnvMonitor, "", [env])
         return env
 
     def recv(self) -> Any:
@@ -145,7 +145,7 @@ class _Connection:
             post.safely(self._look, self._lookout, result)
         self._remote.send(result)
 
-    def _look(self, lookout: Lookout, result: Any) -> None:
+    def _look(self, lookout: EnvMonitor, result: Any) -> None:
         found = []
         if self._command == "step":
             found = lookout.look(result[3].get("terminal_observation", ()), result[1], only=0)

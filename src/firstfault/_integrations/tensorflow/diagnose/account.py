@@ -11,7 +11,7 @@ from firstfault._base.source import Place
 from firstfault._diagnosis.search.tracing import masked_at, note_inner_frame, set_path
 from firstfault._integrations.tensorflow.diagnose import wording
 from firstfault._integrations.tensorflow.diagnose.recompute import blame_installation
-from firstfault._integrations.tensorflow.diagnose.recorder import MOVES, Arrival, Op, Recorder
+from firstfault._integrations.tensorflow.diagnose.recorder import MOVES, BadInput, Op, Recorder
 from firstfault._integrations.tensorflow.diagnose.sites import layer_names
 from firstfault._integrations.tensorflow.tape import Tape
 from firstfault._native import Explanation, Source
@@ -22,7 +22,7 @@ class Account:
         """`ending` names the symptom."""
         self._tape, self._recorder, self._trace, self._ending = tape, recorder, trace, ending
         self.stats = recorder.graph.value(trace.origin).stats
-        self.arrival: Arrival | None = recorder.arrivals.get(trace.origin)
+        self.arrival: BadInput | None = recorder.arrivals.get(trace.origin)
         self.path = [recorder.ops[each] for each in trace.path]
         self.op: Op | None = self.path[0] if self.path and self.arrival is None else None
         self.forward = None if self.op is None else self.op.forward
@@ -89,7 +89,7 @@ class Account:
             finding.label = f"in its gradient, {label(self.stats)}"
         return blame_installation(finding, op) or finding
 
-    def _arrived(self, arrival: Arrival) -> Finding:
+    def _arrived(self, arrival: BadInput) -> Finding:
         name = arrival.name
         trains = self._ending == "loss" or any(each.site.backward for each in self.path)
         trains |= not any(each.from_gradient for each in self.path) and arrival.source is Source.batch

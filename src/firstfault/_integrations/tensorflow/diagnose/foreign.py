@@ -13,7 +13,7 @@ from firstfault._base.source import Place
 from firstfault._integrations.tensorflow import checks, hooks, variables
 from firstfault._integrations.tensorflow.diagnose import exceptions
 from firstfault._integrations.tensorflow.diagnose.investigation import Investigation, picker
-from firstfault._integrations.tensorflow.judge import Judge
+from firstfault._integrations.tensorflow.judge import Diagnoser
 from firstfault._integrations.tensorflow.tape import Tape
 from firstfault._integrations.tensorflow.watcher import Watcher
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
 
-class _Keeper(Judge):
+class _Keeper(Diagnoser):
     """It judges nothing, and keeps the tapes of one thread."""
 
     def __init__(self, session: Session) -> None:

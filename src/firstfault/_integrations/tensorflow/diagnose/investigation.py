@@ -13,10 +13,10 @@ import numpy as np
 from tensorflow.python.eager import record
 
 from firstfault import _native
-from firstfault._base.crash_log import Excused
+from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.findings import Finding, kind_of, label
 from firstfault._diagnosis.search import rows
-from firstfault._diagnosis.search.explaining import bystanders
+from firstfault._diagnosis.search.explaining import benign
 from firstfault._diagnosis.search.tracing import Key
 from firstfault._integrations.tensorflow import checks, tensors
 from firstfault._integrations.tensorflow.checks import Symptom
@@ -170,9 +170,9 @@ class Investigation:
         self.first: Replayed
 
     def replay(
-        self, healed: Collection[Key] = (), kept: Collection[object] = (), others: Mapping[Key, Any] | None = None
+        self, sanitized: Collection[Key] = (), kept: Collection[object] = (), others: Mapping[Key, Any] | None = None
     ) -> Replayed:
-        recorder = Recorder(healed, kept)
+        recorder = Recorder(sanitized, kept)
 
         def heard(variable: Variable | None, cell: Cell) -> None:
             if (picked := self._pick(recorder, variable, cell)) is not None and recorder.is_suspect(picked):
@@ -201,7 +201,7 @@ class Investigation:
     def isolate(self) -> Account:
         first = self._reproduce()
         with contextlib.suppress(Exception):
-            self._bystanders = bystanders(first.origin, lambda healed: self.replay(healed).origin)
+            self._bystanders = benign(first.origin, lambda sanitized: self.replay(sanitized).origin)
         self._shared.deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
         alone = self.replay(self._bystanders) if self._bystanders else first
         again = self.replay(self._bystanders, self._account(alone).operations())
@@ -259,7 +259,7 @@ class Investigation:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    with Excused(), record.stop_recording(), np.errstate(all="ignore"):
+    with pause_hang_timer(), record.stop_recording(), np.errstate(all="ignore"):
         yield
 
 

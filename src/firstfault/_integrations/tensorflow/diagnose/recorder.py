@@ -60,7 +60,7 @@ class Op:
 
 
 @dataclass
-class Arrival:
+class BadInput:
     """A value that no operation made."""
 
     key: Key
@@ -72,10 +72,10 @@ class Arrival:
     is_late: bool  # a backward pass has run since the last update
 
 
-class Recorder(Recording[Op, Arrival]):
-    def __init__(self, healed: Collection[Key] = (), kept: Collection[object] = ()) -> None:
-        super().__init__(healed, kept)
-        self.batches: list[Arrival] = []
+class Recorder(Recording[Op, BadInput]):
+    def __init__(self, sanitized: Collection[Key] = (), kept: Collection[object] = ()) -> None:
+        super().__init__(sanitized, kept)
+        self.batches: list[BadInput] = []
         self.updates = 0
         self.in_model = self.has_backward = False
         self.bad_loss: Cell | None = None  # the first since the last update
@@ -85,7 +85,7 @@ class Recorder(Recording[Op, Arrival]):
         self._users: dict[int, list[Op]] = {}  # by serial, the operations that made or read a value
 
     def arrive(self, key: Key, tensor: Any, source: Source, site: Site, name: str = "") -> Cell:
-        arrival = Arrival(key, source, tensor, name, site, self.updates, self.has_backward)
+        arrival = BadInput(key, source, tensor, name, site, self.updates, self.has_backward)
         cell = Cell(_healed(tensor) if key in self._healed else tensor, from_state=source is Source.parameter)
         stats = tensors.stats_of(cell.tensor)
         if stats.bad:

@@ -17,7 +17,7 @@ from firstfault._base.findings import Frame
 from firstfault._base.source import Place
 from firstfault._integrations.tensorflow import functions, kernels
 from firstfault._integrations.tensorflow.tape import Entry, Tape
-from firstfault._native import instances_of
+from firstfault._native import find_instances
 
 # The files of the functions that a user calls by name.
 _LIBRARY = re.compile(
@@ -170,7 +170,7 @@ class Site:
 
 def layer_names() -> set[str]:
     homes = (sys.modules.get(name) for name in ("keras.src.layers.layer", "tf_keras.src.engine.base_layer"))
-    found = instances_of(tf.Module, *(home.Layer for home in homes if home is not None))
+    found = find_instances(tf.Module, *(home.Layer for home in homes if home is not None))
     return {str(getattr(each, "name", "")) for each in found} - {""}
 
 

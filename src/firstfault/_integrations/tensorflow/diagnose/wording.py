@@ -14,7 +14,7 @@ from firstfault._base.findings import operand_of
 from firstfault._diagnosis.search.explaining import Dialect, with_functions
 from firstfault._integrations.tensorflow import kernels, tensors
 from firstfault._integrations.tensorflow.diagnose.recorder import Cell, Op
-from firstfault._native import instances_of
+from firstfault._native import find_instances
 
 _MOST_OPERANDS = 10
 _OPTIMIZERS = (
@@ -84,7 +84,7 @@ def optimizer_evidence(op: Op) -> dict[str, Any]:
     bases = [getattr(sys.modules[home], name) for home, name in _OPTIMIZERS if home in sys.modules]
     described = []
     gc.collect()  # the optimizers of earlier models
-    for optimizer in instances_of(*bases):
+    for optimizer in find_instances(*bases):
         if getattr(sys.modules.get(type(optimizer).__module__), "__file__", None) in files:
             given = {name: getattr(optimizer, name, None) for name in ("epsilon", "learning_rate")}
             numbers = {name: each for name, each in given.items() if each is not None and not callable(each)}

@@ -44,11 +44,11 @@ def at_operation(investigation: Investigation, finding: Finding) -> None:
             return super().run_kernel(func, kernel, args, kwargs, targets)
 
     class Debugged(Replay):
-        def make_recorder(self, healed: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
-            return Stopping(self.sandbox, healed, kept, places=places)
+        def make_recorder(self, sanitized: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
+            return Stopping(self.sandbox, sanitized, kept, places=places)
 
     with contextlib.suppress(debugger.Stopped):
-        Debugged(investigation.plan, healed=investigation.bystanders, naming=investigation.naming).run()
+        Debugged(investigation.plan, sanitized=investigation.benign, naming=investigation.naming).run()
         interact(finding, values)  # no kernel reads it
 
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from firstfault._diagnosis.capsule.keep import Refused, keep
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Judge, Verdict
+    from firstfault._integrations.torch.checks.judge import Diagnoser, Verdict
 
 
-def keep_capsule(judge: Judge, verdict: Verdict, diverged: bool) -> None:
+def keep_capsule(judge: Diagnoser, verdict: Verdict, diverged: bool) -> None:
     def write_apart(folder: Path) -> None:
         def work() -> Iterator[bool]:
             from firstfault._integrations.torch.capsule.save import write

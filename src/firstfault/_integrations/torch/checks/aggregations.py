@@ -16,13 +16,13 @@ from firstfault._diagnosis.handwritten.trainings import TrainingLog
 from firstfault._integrations.torch import tensors
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Judge
+    from firstfault._integrations.torch.checks.judge import Diagnoser
     from firstfault._integrations.torch.checks.progress import Progress
     from firstfault._integrations.torch.diagnose.plan import Plan
 
 
 class AggregationWatch:
-    def __init__(self, judge: Judge) -> None:
+    def __init__(self, judge: Diagnoser) -> None:
         self._judge = judge
         self._log = TrainingLog(judge.session)
 

@@ -113,7 +113,7 @@ class BufferWatch:
         return None if model is None else list(model.parameters())
 
     def _add(self, module: torch.nn.Module, key: str, name: str) -> None:
-        is_variance = _native.judge_state(name, Stats(count=1, min=-1.0, max=-1.0)) is not None
+        is_variance = _native.check_state(name, Stats(count=1, min=-1.0, max=-1.0)) is not None
         self.buffers.add(module, key, is_variance)
         if is_variance:
             self._context.watch_signs()
@@ -128,11 +128,11 @@ class BufferWatch:
     def _judge(self, slot: Slot, buffer: Tensor, stats: Stats, entry: Entry, outputs: list[Tensor]) -> None:
         sentinel = self._sentinel()
         is_unset = slot.began_as_nan and stats.nan == stats.count and not tensors.any_bad(outputs)
-        explanation = None if slot.settled or is_unset else _native.judge_state(slot.name, stats, slot.before)
+        explanation = None if slot.settled or is_unset else _native.check_state(slot.name, stats, slot.before)
         if sentinel is None or explanation is None or sentinel.judge.resting:
             return
         copy = next((then for now, then in self.earlier() if now is buffer), None)
-        was_valid = copy is not None and _native.judge_state(slot.name, tensors.stats_of(copy), slot.before) is None
+        was_valid = copy is not None and _native.check_state(slot.name, tensors.stats_of(copy), slot.before) is None
         session, peers = sentinel.session, sentinel.judge.peers
 
         def diagnose() -> Verdict | None:

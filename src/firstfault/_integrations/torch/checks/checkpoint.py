@@ -18,12 +18,12 @@ from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.names import Names
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Judge
+    from firstfault._integrations.torch.checks.judge import Diagnoser
 
 FORMAT = 1
 
 
-def save_last_good(judge: Judge) -> None:
+def save_last_good(judge: Diagnoser) -> None:
     """Whatever goes wrong here, the fault must still be reported."""
     path = judge.session.folder / f"last-good-{os.getpid()}.pt"
     try:
@@ -38,7 +38,7 @@ def save_last_good(judge: Judge) -> None:
 
 
 class _Checkpoint:
-    def __init__(self, judge: Judge) -> None:
+    def __init__(self, judge: Diagnoser) -> None:
         self.contents: dict[str, Any] = {"format": FORMAT}
         self.lines: list[str] = []
         self._earlier = {tensors.address(now): then for watch in judge.buffers for now, then in watch.earlier()}
@@ -63,7 +63,7 @@ class _Checkpoint:
             if isinstance(value, Tensor):
                 earlier = self._earlier.get(tensors.address(value))
                 state[key] = earlier if earlier is not None and earlier.shape == value.shape else value
-                if _native.judge_state(key, tensors.stats_of(state[key])) is not None:
+                if _native.check_state(key, tensors.stats_of(state[key])) is not None:
                     left_out.append(key)
                     del state[key]
         name = self._add(model, "model", state)

@@ -105,7 +105,7 @@ def in_state(sentinel: Sentinel, optimizer: Optimizer, step: int | None) -> Verd
     for parameter, key, value in state_of(optimizer):
         if value.shape != parameter.shape or (stats := tensors.stats_if_bad(value)) is None:
             continue
-        if _native.judge_state(f"optimizer.parameter.{key}", stats) is None or tensors.any_bad([parameter]):
+        if _native.check_state(f"optimizer.parameter.{key}", stats) is None or tensors.any_bad([parameter]):
             continue
         name = Names().parameter(parameter)
         gradient = _native.Stats() if parameter.grad is None else tensors.stats_of(parameter.grad)
@@ -139,7 +139,7 @@ def with_sample(sentinel: Sentinel, verdict: Verdict, parameters: list[Tensor], 
 def is_invalid(name: str, tensor: Tensor) -> _native.Explanation | None:
     """A large tensor on a device is brought to the host only if it is not finite."""
     stats = tensors.stats_of(tensor) if tensor.numel() < 1 << 16 or tensor.is_cpu else tensors.stats_if_bad(tensor)
-    return None if stats is None else _native.judge_state(name, stats)
+    return None if stats is None else _native.check_state(name, stats)
 
 
 def stored_in(model: Module) -> Iterator[tuple[str, Tensor]]:

@@ -16,7 +16,7 @@ from firstfault._integrations.torch.checks import damage
 
 if TYPE_CHECKING:
     from firstfault._diagnosis.policy.damage import Damage
-    from firstfault._integrations.torch.checks.judge import Judge
+    from firstfault._integrations.torch.checks.judge import Diagnoser
 
 _LARGEST_KEPT = 1 << 16  # values
 
@@ -24,7 +24,7 @@ _LARGEST_KEPT = 1 << 16  # values
 class DamagedModel:
     """The parameters of a damaged model, and the modules that hold its buffers."""
 
-    def __init__(self, judge: Judge, parameters: list[Tensor], optimizer: Optimizer | None) -> None:
+    def __init__(self, judge: Diagnoser, parameters: list[Tensor], optimizer: Optimizer | None) -> None:
         own = set(map(id, parameters))
         self._judge = judge
         self._parameters = [weakref.ref(parameter) for parameter in parameters]
@@ -82,7 +82,7 @@ def is_bad(weights: Iterable[Tensor]) -> bool:
     return tensors.any_bad(weights, allow_negative_infinity=True)
 
 
-def before_update(judge: Judge, parameters: list[Tensor], optimizer: Optimizer | None) -> None:
+def before_update(judge: Diagnoser, parameters: list[Tensor], optimizer: Optimizer | None) -> None:
     """Tell the handler whether the model that is about to be updated is sound. It may stop the run."""
     handler, known = judge.handler, _damage_of(judge, parameters)
     if known is None and optimizer is None and judge.session.damage.is_muted and is_bad(parameters):
@@ -107,7 +107,7 @@ def before_update(judge: Judge, parameters: list[Tensor], optimizer: Optimizer |
         handler.damaged_step(known, carried=is_new and not _is_companion(judge, known, optimizer))
 
 
-def loaded(judge: Judge, module: Module) -> None:
+def loaded(judge: Diagnoser, module: Module) -> None:
     """Judge a load into a model, made while this thread reports nothing."""
     known = _damage_of(judge, module.parameters())
     stored = list(damage.stored_in(module))
@@ -120,13 +120,13 @@ def loaded(judge: Judge, module: Module) -> None:
         judge.handler.copied()
 
 
-def met(judge: Judge, module: Module) -> None:
+def met(judge: Diagnoser, module: Module) -> None:
     """Note the first call of a module, which may be a copy that was kept from before the damage."""
     for known in judge.handler.damages(DamagedModel)[:1]:
         known.model.is_replaced |= known.model.is_sound_copy(module)
 
 
-def written(judge: Judge, targets: list[Tensor]) -> None:
+def written(judge: Diagnoser, targets: list[Tensor]) -> None:
     """Judge a bad value that was written to parameters between steps, while this thread reports nothing."""
     known = judge.handler.damages(DamagedModel)
     damaged = {tensors.address(parameter) for each in known for parameter in each.model.parameters()}
@@ -134,12 +134,12 @@ def written(judge: Judge, targets: list[Tensor]) -> None:
         judge.handler.copied()
 
 
-def _damage_of(judge: Judge, parameters: Iterable[Tensor]) -> Damage | None:
+def _damage_of(judge: Diagnoser, parameters: Iterable[Tensor]) -> Damage | None:
     parameters = list(parameters)
     return next((known for known in judge.handler.damages(DamagedModel) if known.model.has_any_of(parameters)), None)
 
 
-def _is_companion(judge: Judge, known: Damage, optimizer: Optimizer | None) -> bool:
+def _is_companion(judge: Diagnoser, known: Damage, optimizer: Optimizer | None) -> bool:
     """Return whether this optimizer already existed at the damage, as the other one of a pair does."""
     progress = None if optimizer is None else judge.optimizers.get(optimizer)
     return progress is not None and progress.made < known.began

@@ -165,7 +165,7 @@ def _stores_finite_values(write: Entry, target: Tensor, operands: list[Tensor]) 
 def _as_before(entry: Entry, target: Tensor) -> Tensor:
     """A stand-in for what a write has overwritten. A division leaves NaN only where it found 0."""
     divides = traits.op_name(entry.callable) == "div"
-    return target.detach().nan_to_num(0.0, 0.5, 0.5) if divides else tensors.healed(target)
+    return target.detach().nan_to_num(0.0, 0.5, 0.5) if divides else tensors.sanitized(target)
 
 
 def _line(entry: Entry) -> tuple[object, int]:

@@ -29,7 +29,7 @@ from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch.checks.aggregations import AggregationWatch
-from firstfault._integrations.torch.checks.loop_context import Landmarks
+from firstfault._integrations.torch.checks.loop_context import LoopContextLog
 from firstfault._integrations.torch.checks.progress import Progress
 from firstfault._integrations.torch.checks.registries import Models, Optimizers
 from firstfault._integrations.torch.diagnose.plan import Plan
@@ -78,7 +78,7 @@ def observed(what: str, kind: str, phase: Phase, place: Place, step: int) -> Fin
     return finding_of(Explanation("FF0002", what, ""), kind, "observed", place, phase=phase, step=step)
 
 
-class Judge:
+class Diagnoser:
     def __init__(self, session: Session, context: _native.TapeContext) -> None:
         self.session, self.context = session, context
         self.handler = FaultHandler(session, self._at_fault)
@@ -89,7 +89,7 @@ class Judge:
         self.peers: Peers | None = None
         self.optimizers = Optimizers()
         self.by_hand = Progress()
-        self.landmarks = Landmarks()
+        self.landmarks = LoopContextLog()
         self.aggregations = AggregationWatch(self)
         self.recent: collections.deque[Progress] = collections.deque(maxlen=4)  # also of optimizers that are gone
         self.models = Models()
@@ -237,7 +237,7 @@ class Judge:
 
         with contextlib.suppress(Exception):  # what is known so far must be told in any case
             verdict = origins.refine(self, verdict)
-            verdict.finding = self.session.adapters.trace_back(verdict.finding)
+            verdict.finding = self.session.integrations.trace_back(verdict.finding)
         return verdict
 
     def _add_savers(self, incident: Incident, verdict: Verdict) -> None:

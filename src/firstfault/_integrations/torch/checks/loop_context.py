@@ -13,7 +13,7 @@ from firstfault._base.source import Place
 _MOST = 256
 
 
-class Landmarks:
+class LoopContextLog:
     def __init__(self) -> None:
         self._marks: collections.deque[tuple[int, _native.Stack, Context]] = collections.deque(maxlen=_MOST)
 

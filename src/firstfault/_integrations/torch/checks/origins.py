@@ -23,7 +23,7 @@ from firstfault._integrations.torch.telling import already_bad, operand
 from firstfault._native import Entry
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Judge
+    from firstfault._integrations.torch.checks.judge import Diagnoser
     from firstfault._integrations.torch.checks.sentinel import Sentinel
 
 # These say that a value was bad, and not what made it so.
@@ -32,7 +32,7 @@ _LARGEST_SAMPLE = 1024
 _Origin = tuple[Entry, list[Any] | None]
 
 
-def refine(judge: Judge, verdict: Verdict) -> Verdict:
+def refine(judge: Diagnoser, verdict: Verdict) -> Verdict:
     """Gives the same verdict if there is nothing to add."""
     if verdict.refined:
         return verdict
@@ -56,13 +56,13 @@ def refine(judge: Judge, verdict: Verdict) -> Verdict:
     return verdict
 
 
-def first_made(judge: Judge, values: list[Tensor]) -> tuple[Tensor, _Origin] | None:
+def first_made(judge: Diagnoser, values: list[Tensor]) -> tuple[Tensor, _Origin] | None:
     known = [(each, judge.context.origin_of_bad(each)) for each in values if _native.bad_values_in(each)]
     found = [(each, origin) for each, origin in known if origin and "empty" not in traits.op_name(origin[0].callable)]
     return min(found, key=lambda pair: (pair[1][0].constant, pair[1][0].id), default=None)
 
 
-def follow_outside(judge: Judge, tensor: Tensor, value: object) -> None:
+def follow_outside(judge: Diagnoser, tensor: Tensor, value: object) -> None:
     if (made := first_made(judge, [tensor])) is None:
         return
     origin = made[1]
@@ -73,7 +73,7 @@ def follow_outside(judge: Judge, tensor: Tensor, value: object) -> None:
     numpy.follow(value, site, lambda: _diagnose(judge, sample, origin).finding)
 
 
-def _of_state(judge: Judge, verdict: Verdict, stored: list[Tensor]) -> Verdict | None:
+def _of_state(judge: Diagnoser, verdict: Verdict, stored: list[Tensor]) -> Verdict | None:
     seen = verdict.finding
     if seen.code in ("FF0604", "FF0110"):
         return _of_negative(judge, seen, stored)
@@ -94,7 +94,7 @@ def _of_state(judge: Judge, verdict: Verdict, stored: list[Tensor]) -> Verdict |
     return earlier
 
 
-def _of_negative(judge: Judge, seen: Finding, stored: list[Tensor]) -> Verdict | None:
+def _of_negative(judge: Diagnoser, seen: Finding, stored: list[Tensor]) -> Verdict | None:
     variances = [each for each in stored if seen.code == "FF0604" or not isinstance(each, Parameter)]
     origins = [judge.context.origin_of_negative(each) for each in variances if tensors.stats_of(each).min < 0]
     if (entry := next((origin[0] for origin in origins if origin), None)) is not None:
@@ -119,7 +119,7 @@ def _written_in_numpy(variance: Tensor, seen: Finding) -> Place | None:
     return writer_of(tensors.stats_of(variance), Place(seen.stack, seen.context)) if "numpy" in sys.modules else None
 
 
-def _of_data(judge: Judge, verdict: Verdict) -> Verdict | None:
+def _of_data(judge: Diagnoser, verdict: Verdict) -> Verdict | None:
     """The step, the record and the loops stay those of the training: only the line is that of the preparation."""
     seen, plan = verdict.finding, verdict.plan
     if plan is None:
@@ -139,7 +139,7 @@ def _of_data(judge: Judge, verdict: Verdict) -> Verdict | None:
     return dataclasses.replace(verdict, finding=finding)
 
 
-def _diagnose(judge: Judge, result: Tensor, origin: _Origin) -> Verdict:
+def _diagnose(judge: Diagnoser, result: Tensor, origin: _Origin) -> Verdict:
     entry, operands = origin
     op, stats = traits.op_name(entry.callable), tensors.stats_of(result)
     given = [each for each in operands or () if each is not None]

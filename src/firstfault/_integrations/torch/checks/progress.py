@@ -50,7 +50,7 @@ class Progress:
         """Keep the history in the run's record."""
         parameters = [each for each in self.parameters() if each is not None]
         with torch._C.DisableTorchFunction():
-            session.facts.attach(self.history, names_within(models, parameters), parameters)
+            session.metadata.attach(self.history, names_within(models, parameters), parameters)
 
     def let_go(self) -> None:
         self._parameters = []

@@ -144,7 +144,7 @@ class Sentinel:
 
     def first_inputs(self, inputs: list[Tensor]) -> None:
         with torch._C.DisableTorchFunction():
-            self.session.facts.inputs(inputs)
+            self.session.metadata.inputs(inputs)
 
     # What the tape meets that is not in the host's memory.
 

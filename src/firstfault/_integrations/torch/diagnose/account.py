@@ -17,7 +17,7 @@ from firstfault._diagnosis.search.tracing import masked_at, note_inner_frame, se
 from firstfault._integrations.torch import tensors, traits
 from firstfault._integrations.torch.diagnose.plan import Call
 from firstfault._integrations.torch.diagnose.recompute import blame_installation
-from firstfault._integrations.torch.diagnose.recorder import Arrival, Key, Op, Recorder
+from firstfault._integrations.torch.diagnose.recorder import BadInput, Key, Op, Recorder
 from firstfault._integrations.torch.diagnose.replay import invoke
 from firstfault._integrations.torch.names import Names
 from firstfault._integrations.torch.telling import already_bad, operand
@@ -33,7 +33,7 @@ class Account:
     def __init__(self, recorder: Recorder, trace: _native.Trace, names: Names, calls: Mapping[int, Call]) -> None:
         self._recorder, self._trace, self._names, self._calls = recorder, trace, names, calls
         self._value = recorder.graph.value(trace.origin)
-        self.arrival: Arrival | None = recorder.arrivals.get(trace.origin)
+        self.arrival: BadInput | None = recorder.arrivals.get(trace.origin)
         self.op: Op = self.arrival.reader if self.arrival else recorder.ops[self._value.producer]
         self.forward = self.op.forward
         while self.forward is not None and self.forward.forward is not None:  # the gradient of a gradient
@@ -97,7 +97,7 @@ class Account:
             finding.notes.append(f"the line in its backward method is {self.place(op)}")
         return finding
 
-    def _arrived(self, arrival: Arrival, maker: Call | None, evidence: dict[str, Any]) -> Finding:
+    def _arrived(self, arrival: BadInput, maker: Call | None, evidence: dict[str, Any]) -> Finding:
         stored = arrival.source in (Source.parameter, Source.buffer)
         name = self._names.tensor(arrival.tensor) if stored else None
         phase = "state" if stored else "input" if self._is_data(arrival) else self._phase()
@@ -115,7 +115,7 @@ class Account:
             finding.label = tensors.label(stats) if maker else f"reads a tensor in which {tensors.label(stats)}"
         return finding
 
-    def _is_data(self, arrival: Arrival) -> bool:
+    def _is_data(self, arrival: BadInput) -> bool:
         is_computed = arrival.tensor.requires_grad or tensors.address(arrival.tensor) in self._recorder.computed
         return arrival.source is Source.batch or (arrival.given and not is_computed)
 

@@ -75,7 +75,7 @@ class Investigation:
         self.names = Names()
         self.account: Account
         self.result: Result
-        self.bystanders: list[Key] = []
+        self.benign: list[Key] = []
         self.naming = True
         self._began = time.monotonic()
         self._message = ""  # what tells the exception that is being explained from any other
@@ -92,10 +92,10 @@ class Investigation:
         first, leftovers = self._without_leftovers(first)
         births: list[Key] = [first.origin] if first.origin else []
 
-        def trial(healed: list[int]) -> int | None:
+        def trial(sanitized: list[int]) -> int | None:
             if time.monotonic() - self._began > _SECONDS_TO_ISOLATE and not first.message:
                 return None
-            result = self._replay(healed=[*leftovers, *(births[each] for each in healed)], places=False)
+            result = self._replay(sanitized=[*leftovers, *(births[each] for each in sanitized)], places=False)
             if result.origin is None and result.present and self._message:
                 raise NotReproduced(_UNRELATED)
             if result.origin is not None and result.origin not in births:
@@ -105,10 +105,10 @@ class Investigation:
         isolated = _native.isolate_origin(0, trial)
         if self._message and not isolated.confirmed:
             raise NotReproduced(_UNRELATED)
-        self.bystanders = leftovers + [births[each] for each in isolated.bystanders]
-        alone = self._replay(healed=self.bystanders) if self.bystanders else first
+        self.benign = leftovers + [births[each] for each in isolated.benign]
+        alone = self._replay(sanitized=self.benign) if self.benign else first
         self._adopt(alone if alone.trace else first)
-        again = self._replay(healed=self.bystanders, kept=self.account.operations())
+        again = self._replay(sanitized=self.benign, kept=self.account.operations())
         if again.origin == self.result.origin:
             self._adopt(again)
 
@@ -119,7 +119,7 @@ class Investigation:
             ending = f"the gradient of {name}" if self.plan.sign is Sign.GRADIENT else name
         finding = self.account.finding(ending, self.plan.makers.get(given.maker) if given else None)
         is_zero_by_zero = finding.code == "FF0107"
-        return as_missing_labels(finding, self.plan, self.result, self.bystanders) if is_zero_by_zero else finding
+        return as_missing_labels(finding, self.plan, self.result, self.benign) if is_zero_by_zero else finding
 
     def experiments(self, finding: Finding) -> Iterator[Finding]:
         arrival = self.account.arrival
@@ -127,7 +127,7 @@ class Investigation:
         if arrival is None or arrival.source is Source.batch:
             for fuller in records.with_sample(finding, self.plan, self._faulty, given.batch if given else None):
                 yield (finding := fuller)
-        if arrival is None and (verdict := verdict_in_float64(self.plan, self.bystanders, self.naming)):
+        if arrival is None and (verdict := verdict_in_float64(self.plan, self.benign, self.naming)):
             yield dataclasses.replace(finding, notes=[*finding.notes, verdict])
 
     def _without_leftovers(self, first: Result) -> tuple[Result, list[Key]]:
@@ -138,12 +138,12 @@ class Investigation:
             if arrival is None or arrival.given or arrival.source not in (Source.tensor, Source.buffer):
                 return result, leftovers
             leftovers.append(arrival.key)
-            result = self._replay(healed=leftovers)
+            result = self._replay(sanitized=leftovers)
         return first, []
 
     def _faulty(self, substitutes: Mapping[int, Tensor]) -> bool | None:
         records.check_time(self._began)
-        result = self._replay(healed=self.bystanders, substitutes=substitutes, places=False)
+        result = self._replay(sanitized=self.benign, substitutes=substitutes, places=False)
         if not result.present:
             return None if result.error else False
         same = result.origin and self.result.origin and result.origin[:2] == self.result.origin[:2]

@@ -46,7 +46,7 @@ def _are_all_ignored(labels: Tensor, other: object) -> bool:
     return type(other) is int and other == _IGNORED and not labels.is_floating_point() and bool((labels == other).all())
 
 
-def as_missing_labels(finding: Finding, plan: Plan, result: Result, healed: Collection[Key]) -> Finding:
+def as_missing_labels(finding: Finding, plan: Plan, result: Result, sanitized: Collection[Key]) -> Finding:
     """Return an FF0211 finding in place of this 0/0, if it averages a loss whose labels are all ignored."""
     origin, ops = result.origin, result.recorder.ops
     if origin is None or not any(op.key[1] in (*_LOSS_KERNELS, *_COMPARISONS) for op in ops):
@@ -54,13 +54,13 @@ def as_missing_labels(finding: Finding, plan: Plan, result: Result, healed: Coll
     losses: list[tuple[Tensor, int]] = []
 
     class Changed(Replay):
-        def make_recorder(self, healed: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
-            recorder = _LossAdder(self.sandbox, healed, kept, places=places)
+        def make_recorder(self, sanitized: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
+            recorder = _LossAdder(self.sandbox, sanitized, kept, places=places)
             recorder.losses = losses
             return recorder
 
     # The 0/0 goes away only if it is made of that loss or that mask.
-    changed = Changed(plan, healed=healed, places=False).run()
+    changed = Changed(plan, sanitized=sanitized, places=False).run()
     graph = changed.recorder.graph
     division = next((op for op in changed.recorder.ops if op.key == origin), None)
     if not losses or division is None:

@@ -39,7 +39,7 @@ class Inspection(Recorder):
             return func(*args, **(kwargs or {}))
         result = super().__torch_dispatch__(func, types, args, kwargs)
         op = self.ops[-1]
-        if op.operands is not None and not self.graph.is_birth(op.id):
+        if op.operands is not None and not self.graph.is_origin(op.id):
             size = sum(each.numel() * each.element_size() for each in op.operands.outputs)
             self._kept_operands.append((op, size))
             self._bytes += size

@@ -17,11 +17,11 @@ from firstfault._integrations.torch.diagnose.replay import Replay
 from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder
 
 
-def verdict_in_float64(plan: Plan, healed: Collection[Key], naming: bool) -> str | None:
+def verdict_in_float64(plan: Plan, sanitized: Collection[Key], naming: bool) -> str | None:
     """A sentence for the report. None if the step cannot be run that way."""
     if plan.writes_through_pointers:  # such a kernel would misread float64
         return None
-    result = _WideReplay(plan, healed=healed, naming=naming, places=False).run()
+    result = _WideReplay(plan, sanitized=sanitized, naming=naming, places=False).run()
     return None if result.error is not None else about_range(result.present)
 
 
@@ -52,8 +52,8 @@ class _WideRecorder(GuardedRecorder):
 
 
 class _WideReplay(Replay):
-    def make_recorder(self, healed: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
-        return _WideRecorder(self.sandbox, healed, kept, places=places)
+    def make_recorder(self, sanitized: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
+        return _WideRecorder(self.sandbox, sanitized, kept, places=places)
 
     def prepare(self) -> None:
         super().prepare()

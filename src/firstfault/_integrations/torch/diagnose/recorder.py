@@ -57,7 +57,7 @@ class Op:
 
 
 @dataclass
-class Arrival:
+class BadInput:
     """A bad value that no recorded operation made."""
 
     key: Key
@@ -79,11 +79,13 @@ class _Memory:
 class Recorder(TorchDispatchMode):
     """`healed` values are made finite as they appear. `kept` operations keep their operands; None keeps all."""
 
-    def __init__(self, healed: Collection[Key] = (), kept: Collection[Key] | None = (), *, places: bool = True) -> None:
+    def __init__(
+        self, sanitized: Collection[Key] = (), kept: Collection[Key] | None = (), *, places: bool = True
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = _native.Graph()
         self.ops: list[Op] = []
-        self.arrivals: dict[int, Arrival] = {}
+        self.arrivals: dict[int, BadInput] = {}
         self.given: Collection[int] = ()  # the addresses of the taped calls' arguments
         self.computed: set[int] = set()  # those of them that are no data
         self.pointers = PointerKernels()
@@ -92,7 +94,7 @@ class Recorder(TorchDispatchMode):
         self.call = -1
         self.function = ""  # the PyTorch function that the program called
         self.classify: Callable[[Tensor], Source] = lambda tensor: Source.tensor
-        self.healed, self._kept, self._places = healed, kept, places
+        self.sanitized, self._kept, self._places = sanitized, kept, places
         self._memory: dict[int, _Memory] = {}
         self._occurrences: collections.Counter[tuple[int, str]] = collections.Counter()
         self._by_node: dict[int, Op] = {}
@@ -142,7 +144,7 @@ class Recorder(TorchDispatchMode):
         if (values := tensors.values_of(tensor)) is not None:
             for dimension, stride in enumerate(values.stride()):
                 values = values.narrow(dimension, 0, 1) if stride == 0 and values.numel() else values
-            values.data.copy_(tensors.healed(values))
+            values.data.copy_(tensors.sanitized(values))
 
     def value_of(self, tensor: Tensor, reader: Op | None = None, argument: str = "value") -> int | None:
         """The graph's id for what this tensor holds now; None if that is finite."""
@@ -163,12 +165,12 @@ class Recorder(TorchDispatchMode):
             return value
         if (writer := self._writer_of(tensor, reader)) is not None:
             return self._written_unseen(writer, tensor, stats)
-        if (key := (*reader.key[:3], argument)) in self.healed:
+        if (key := (*reader.key[:3], argument)) in self.sanitized:
             self.heal(tensor)
             return None
         origin = self.classify(tensor)
         value = self.graph.add_source(stats, origin)
-        self.arrivals[value] = Arrival(key, origin, tensor, reader, tensors.address(tensor) in self.given)
+        self.arrivals[value] = BadInput(key, origin, tensor, reader, tensors.address(tensor) in self.given)
         self._remember(tensor, value)
         return value
 
@@ -200,7 +202,7 @@ class Recorder(TorchDispatchMode):
         found = [self.value_of(read.tensor, read.op, read.argument) for read in self.pointers.reads_of(writer, tensor)]
         self.pointers.writers[address] = writer
         inputs = [value for value in found if value is not None]
-        if key in self.healed or (address in self.stays_bad and not self.stays_bad[address](bool(inputs))):
+        if key in self.sanitized or (address in self.stays_bad and not self.stays_bad[address](bool(inputs))):
             self.heal(tensor)
             return None
         writer.is_new = False
@@ -211,7 +213,7 @@ class Recorder(TorchDispatchMode):
     def _heal_reads(self, reads: list[Read]) -> None:
         """They join the graph only if the kernel's result is bad, but must be finite before it runs."""
         for read in reads:
-            if (*read.op.key[:3], read.argument) in self.healed:
+            if (*read.op.key[:3], read.argument) in self.sanitized:
                 self.heal(read.tensor)
 
     def _begin(self, kernel: str) -> Op:
@@ -267,7 +269,7 @@ class Recorder(TorchDispatchMode):
         outputs: list[Tensor],
         targets: list[Tensor],
     ) -> None:
-        if op.key in self.healed:
+        if op.key in self.sanitized:
             for output in outputs:
                 self.heal(output)
         found = [tensors.stats_if_bad(output) for output in outputs]

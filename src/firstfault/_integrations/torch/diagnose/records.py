@@ -139,7 +139,7 @@ class RecordSearch:
         if self._faulty(list(range(count))) is not True:
             return []
         hints = self._bad_rows() if self._by_rows else []
-        return _native.find_guilty_records(count, len(self._spares), hints, self._faulty)
+        return _native.find_bad_samples(count, len(self._spares), hints, self._faulty)
 
     def _bad_rows(self) -> list[int]:
         return [row for row in range(len(self._indices)) if tensors.any_bad(t[row] for t in self._held.values())]

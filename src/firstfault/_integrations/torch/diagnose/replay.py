@@ -72,7 +72,7 @@ class Replay:
         self,
         plan: Plan,
         *,
-        healed: Collection[Key] = (),
+        sanitized: Collection[Key] = (),
         kept: Collection[Key] = (),
         substitutes: Mapping[int, Tensor] | None = None,
         naming: bool = True,
@@ -80,7 +80,7 @@ class Replay:
     ) -> None:
         self.plan = plan
         self.sandbox = Sandbox()
-        self.recorder = self.make_recorder(healed, kept, places)
+        self.recorder = self.make_recorder(sanitized, kept, places)
         self.recorder.classify = self._classify
         self._result = Result(self.recorder)
         self.recorder.given = self._result.inputs
@@ -93,8 +93,8 @@ class Replay:
         self._buffers: set[int] = set()
         self._homes: dict[int, tuple[torch.nn.Module, str]] = {}  # of buffers, which a module may replace
 
-    def make_recorder(self, healed: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
-        return GuardedRecorder(self.sandbox, healed, kept, places=places)
+    def make_recorder(self, sanitized: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
+        return GuardedRecorder(self.sandbox, sanitized, kept, places=places)
 
     def run(self) -> Result:
         with self.sandbox as sandbox:
@@ -223,7 +223,7 @@ class Replay:
                     return tensor
                 alike.append(tensor)
         # In an experiment the values are meant to differ.
-        return alike[0] if alike and (self._substitutes or self.recorder.healed) else None
+        return alike[0] if alike and (self._substitutes or self.recorder.sanitized) else None
 
     def _classify(self, tensor: Tensor) -> Source:
         address = tensors.address(tensor)

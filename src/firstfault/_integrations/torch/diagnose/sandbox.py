@@ -83,9 +83,14 @@ class GuardedRecorder(Recorder):
     """Copies memory that it did not allocate before it is written to, and talks to no other process."""
 
     def __init__(
-        self, sandbox: Sandbox, healed: Collection[Key] = (), kept: Collection[Key] | None = (), *, places: bool = True
+        self,
+        sandbox: Sandbox,
+        sanitized: Collection[Key] = (),
+        kept: Collection[Key] | None = (),
+        *,
+        places: bool = True,
     ) -> None:
-        super().__init__(healed, kept, places=places)
+        super().__init__(sanitized, kept, places=places)
         self.own: set[int] = set()
         self._sandbox = sandbox
 

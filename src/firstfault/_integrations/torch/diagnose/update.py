@@ -52,7 +52,7 @@ def as_bad_trial_point(optimizer: Optimizer, parameter: Tensor, name: str, last_
 
 def rerun_update(optimizer: Optimizer, parameter: Tensor, name: str, names: Names) -> Iterator[Finding]:
     """The weights and state from before the step are gone, so their bad entries are given ordinary values."""
-    stand_in = torch.nn.Parameter(tensors.healed(parameter))
+    stand_in = torch.nn.Parameter(tensors.sanitized(parameter))
     stand_in.grad = None if parameter.grad is None else parameter.grad.clone()
     twin = object.__new__(type(optimizer))
     vars(twin).update({key: {} if key.endswith("_hooks") else value for key, value in vars(optimizer).items()})

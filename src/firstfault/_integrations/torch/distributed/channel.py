@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from firstfault._base.crash_log import Excused
+from firstfault._base.crash_log import pause_hang_timer
 
 _SPOKE = 1 << 24  # one counter holds how many have come, and how many of them had something to say
 _OPEN, _ABANDONED = "open", "abandoned"
@@ -41,7 +41,7 @@ def heard(key: str) -> list[Any]:
     return [json.loads(line)[1] for line in store().get(key).splitlines()]
 
 
-class Council:
+class StoreChannel:
     """Votes among ranks that do the same things in the same order. Either all of them get a result, or none does."""
 
     def __init__(self, prefix: str, size: int, patience: float) -> None:
@@ -54,7 +54,7 @@ class Council:
         if not self.is_open:
             return None
         try:
-            with Excused():
+            with pause_hang_timer():
                 words = self._vote(word)
         except RuntimeError:  # the store has gone with its host, as the program is about to learn
             words = None

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from firstfault._base import isolation
-from firstfault._base.crash_log import Excused
+from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.findings import Finding, Frame
 from firstfault._integrations.torch.distributed.channel import heard, naps, say, store
 
@@ -26,7 +26,7 @@ _MOST_NAMED = 8
 
 
 @dataclass
-class Ruling:
+class Consensus:
     finding: Finding
     is_own: bool  # this rank speaks for the fault, and saves what there is to save
     unanimous: bool  # every rank has the same
@@ -49,14 +49,14 @@ class Hearing:
             with contextlib.suppress(RuntimeError):
                 store().add(f"{self._prefix}/busy", -1)
 
-    def rule(self, occasion: str, finding: Finding, *, explained: bool, size: int, waits: bool) -> Ruling:
+    def rule(self, occasion: str, finding: Finding, *, explained: bool, size: int, waits: bool) -> Consensus:
         """`size` ranks are expected."""
         key, standing = f"{self._prefix}/{occasion}", _standing(finding, explained)
         finding = dataclasses.replace(finding, pid=os.getpid())
         where = finding.location and [os.path.basename(finding.location.file), finding.location.line]
         own = [standing, finding.step or 0, _PHASES.index(finding.phase), self._rank, [finding.code, where]]
         try:
-            with Excused():
+            with pause_hang_timer():
                 store().set(f"{key}/{self._rank}", _encoded(finding))
                 say(key, own)
                 claims = self._claims(key, size if waits else 0)
@@ -65,9 +65,9 @@ class Hearing:
         except RuntimeError:  # the store has gone with its host
             claims, best = [own], own
         _credit(finding, best, claims, self._size)
-        return Ruling(finding, best == own, len(claims) >= size, key, len(claims))
+        return Consensus(finding, best == own, len(claims) >= size, key, len(claims))
 
-    def adjourn(self, ruling: Ruling) -> None:
+    def adjourn(self, ruling: Consensus) -> None:
         """Waits for the ranks that were heard. The store, too, may live in a process that is about to end."""
         with contextlib.suppress(RuntimeError):
             store().add(f"{ruling.key}/done", 1)

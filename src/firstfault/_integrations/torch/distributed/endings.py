@@ -16,7 +16,7 @@ from firstfault._diagnosis.crashes import ipc
 from firstfault._store.serialize import describe
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Judge
+    from firstfault._integrations.torch.checks.judge import Diagnoser
     from firstfault._integrations.torch.distributed.peers import Peers
 
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
@@ -24,7 +24,7 @@ _PEER_IS_GONE = re.compile(r"closed by (remote )?peer|reset by peer|broken pipe|
 _SECONDS_FOR_LAUNCHER = 20
 
 
-def examine(judge: Judge, error: BaseException) -> None:
+def examine(judge: Diagnoser, error: BaseException) -> None:
     if judge.peers is not None:
         leave(judge, judge.peers, error)
     elif type(error).__name__ == "SignalException":
@@ -34,7 +34,7 @@ def examine(judge: Judge, error: BaseException) -> None:
             judge.session.fact({"type": "rank_exit", "pid": pid, "status": status})
 
 
-def leave(judge: Judge, peers: Peers, error: BaseException | None) -> None:
+def leave(judge: Diagnoser, peers: Peers, error: BaseException | None) -> None:
     """Call when the rank gives up its process group, and when it ends."""
     session = judge.session
     how = "stopped" if session.stopped else _how(error)

@@ -20,12 +20,12 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._base import crash_log
 from firstfault._integrations.torch.distributed import shards
-from firstfault._integrations.torch.distributed.channel import Council, store
-from firstfault._integrations.torch.distributed.consensus import Hearing, Ruling
+from firstfault._integrations.torch.distributed.channel import StoreChannel, store
+from firstfault._integrations.torch.distributed.consensus import Consensus, Hearing
 
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
-    from firstfault._integrations.torch.checks.judge import Judge, Verdict
+    from firstfault._integrations.torch.checks.judge import Diagnoser, Verdict
     from firstfault._integrations.torch.diagnose.plan import Plan
 
 _PATIENCE = "FIRSTFAULT_VOTE_SECONDS"
@@ -33,19 +33,19 @@ _LOST = "the agreement of the ranks, since one did not come to an update: no ste
 
 
 class Peers:
-    def __init__(self, judge: Judge, rank: int, size: int, prefix: str) -> None:
+    def __init__(self, judge: Diagnoser, rank: int, size: int, prefix: str) -> None:
         self.rank, self.size = rank, size
         self.hearing = Hearing(prefix, rank, size)
         self.ending: str | None = None  # how this rank has left
         self.deferred: list[Callable[[], Verdict | None]] = []  # diagnoses that wait for the next update
         self._judge, self._prefix = judge, prefix
-        self._councils: dict[tuple[int, ...], Council] = {}
-        self._council: Council | None = None  # the last that voted
-        self._ruling: Ruling | None = None
+        self._councils: dict[tuple[int, ...], StoreChannel] = {}
+        self._council: StoreChannel | None = None  # the last that voted
+        self._ruling: Consensus | None = None
         self._whole: dict[int, Tensor] = {}
 
     @classmethod
-    def of_world(cls, judge: Judge) -> Peers | None:
+    def of_world(cls, judge: Diagnoser) -> Peers | None:
         rank, size = dist.get_rank(), dist.get_world_size()
         if size < 2 or dist.get_backend() == "fake":
             return None
@@ -66,7 +66,7 @@ class Peers:
         members = self._members(parameters)
         if (council := self._councils.get(members)) is None:
             prefix = f"{self._prefix}/{zlib.crc32(repr(members).encode())}"
-            council = self._councils[members] = Council(prefix, len(members), float(os.environ.get(_PATIENCE, 60)))
+            council = self._councils[members] = StoreChannel(prefix, len(members), float(os.environ.get(_PATIENCE, 60)))
         self._council = council
         if (words := council.vote(word)) is None:
             self._judge.session.unwatched(_LOST)
@@ -94,12 +94,12 @@ class Peers:
             with contextlib.suppress(RuntimeError, ValueError):
                 council.close()
 
-    def rule(self, finding: Finding, *, explained: bool) -> Ruling:
+    def rule(self, finding: Finding, *, explained: bool) -> Consensus:
         session = self._judge.session
         if self.ending is not None:
             self._ruling = None
             finding.rank, finding.ranks = (self.rank, None) if explained else (None, [])
-            return Ruling(finding, is_own=True, unanimous=False)
+            return Consensus(finding, is_own=True, unanimous=False)
         size = self.size if self._council is None else self._council.size
         waits = not explained or session.rule_for(finding) is None
         occasion = f"{self._judge.context.steps}-{session.skips}"

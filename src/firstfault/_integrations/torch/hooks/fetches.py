@@ -18,7 +18,7 @@ from torch.utils.data._utils import collate, fetch
 
 from firstfault import _native
 from firstfault._base import crash_log, notes, source
-from firstfault._diagnosis.crashes.snapshot import Standby
+from firstfault._diagnosis.crashes.snapshot import ForkedSnapshot
 from firstfault._integrations.torch.hooks.wrapping import Function, replace
 from firstfault._integrations.torch.subject import Loading, innermost
 
@@ -29,7 +29,7 @@ _UNBATCHED_SECONDS = 0.0002  # reading the loop variables costs more than a sing
 
 _loaders: weakref.WeakKeyDictionary[DataLoader[Any], str] = weakref.WeakKeyDictionary()
 _numbers = itertools.count()
-_standby = Standby()
+_standby = ForkedSnapshot()
 _noted_place: object = None
 
 
@@ -73,7 +73,7 @@ def _watching(original: Function) -> Function:
             watch.context_due = now + watch.context_interval
             _note_context()
         number = next(watch.batches)
-        scope = _native.Flight(number if watch.is_stream else keys)
+        scope = _native.SampleTracker(number if watch.is_stream else keys)
         try:
             if not scope.begin(watch.name % number):
                 _note_keys(keys)
@@ -132,4 +132,4 @@ def _standing_by(start: Function) -> Function:
 
 def _after_fork() -> None:
     global _standby, _noted_place
-    _standby, _noted_place = Standby(), None
+    _standby, _noted_place = ForkedSnapshot(), None

@@ -169,7 +169,7 @@ def _tag(adapter: Adapter, iterator: Any, data: Any) -> None:
     index = index if iterator._dataset_kind == dataloader._DatasetKind.Map else None
     if index is not None and iterator._num_yielded == 1:
         with contextlib.suppress(Exception):  # a dataset need not know its length
-            adapter.judge.session.facts.dataset(type(iterator._dataset).__name__, len(iterator._dataset))
+            adapter.judge.session.metadata.dataset(type(iterator._dataset).__name__, len(iterator._dataset))
     batch = Batch(source.dataset, index, iterator._collate_fn, iterator._auto_collation, source.loader)
     adapter.context.tag_batch(data, batch)
 

@@ -21,7 +21,7 @@ from firstfault._integrations.torch.checks.progress import Progress
 from firstfault._integrations.torch.hooks import compiled
 from firstfault._integrations.torch.hooks.wrapping import Function, replace, taped_whole, untaped
 from firstfault._integrations.torch.names import Names
-from firstfault._native import Stack, compiled_tape, instances_of, outermost_tape, surface_tape
+from firstfault._native import Stack, compiled_tape, find_instances, outermost_tape, surface_tape
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.adapter import Adapter
@@ -43,7 +43,7 @@ def install(adapter: Adapter) -> None:
         setattr(torch.nn.utils, name, getattr(torch.nn.utils.clip_grad, name))
     replace(torch.nn.utils, "get_total_norm", taped_whole)  # Accelerate clips with it
     if any(getattr(each.step, "hooked", False) for each in _subclasses(Optimizer)):
-        for optimizer in instances_of(Optimizer):
+        for optimizer in find_instances(Optimizer):
             _adopt(adapter, optimizer)
 
 

@@ -17,7 +17,7 @@ from firstfault._integrations.torch.trap import live
 from firstfault._numeric.arrays import scan
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Judge
+    from firstfault._integrations.torch.checks.judge import Diagnoser
 
 # The faults in which a NaN came from somewhere that replay cannot see into.
 _OPEN_QUESTIONS = ("FF0001", "FF0002", "FF0305", "FF0501", "FF0502", "FF0504")
@@ -36,7 +36,7 @@ _FIX = "Keep the operands of that native line inside its domain, or handle the c
 Site = tuple[str, list[tuple[str, int]]]  # the operation, and the stack
 
 
-def refine(judge: Judge, finding: Finding, plan: Plan | None) -> Finding:
+def refine(judge: Diagnoser, finding: Finding, plan: Plan | None) -> Finding:
     """Making a NaN is no fault. A site is blamed if the fault goes when it is healed, or else if its timing fits."""
     if finding.kind != "nan" or finding.code not in _OPEN_QUESTIONS:
         return finding
@@ -70,8 +70,8 @@ def _experiment(finding: Finding, plan: Plan) -> Iterator[list[Site]]:
     _native.trap_this_thread()
     reloads = finding.phase == "input" and any(batch.indices() for batch in batches_in(plan))
 
-    def faulty(healed: list[int]) -> bool:
-        _native.begin_trap_experiment(healed)
+    def faulty(sanitized: list[int]) -> bool:
+        _native.begin_trap_experiment(sanitized)
         try:
             if reloads:
                 return _reloaded_holds_nan(plan)
@@ -96,10 +96,10 @@ def _experiment(finding: Finding, plan: Plan) -> Iterator[list[Site]]:
 
 def _needed(fired: list[int], faulty: Callable[[list[int]], bool]) -> list[int]:
     """The first site that brings the fault back when it alone is not healed."""
-    healed = list(fired)
+    sanitized = list(fired)
     for number in fired:
-        healed.remove(number)
-        if faulty(healed):
+        sanitized.remove(number)
+        if faulty(sanitized):
             return [number]
     return []
 

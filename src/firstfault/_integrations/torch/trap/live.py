@@ -75,7 +75,7 @@ def site(number: int) -> tuple[str, list[tuple[str, int]]]:
 
 
 def _keep(folder: Path, number: int, frame: FrameType) -> None:
-    if isinstance(threading.current_thread(), isolation.Bench):
+    if isinstance(threading.current_thread(), isolation.DiagnosisThread):
         return
     parent = multiprocessing.parent_process()
     family = (os.getpid(), parent.pid if parent else None)
