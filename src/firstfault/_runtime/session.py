@@ -19,10 +19,10 @@ from firstfault._base.findings import Finding, Frame
 from firstfault._base.ignore import matching_rule
 from firstfault._base.settings import Settings
 from firstfault._base.terminal import say, stderr_colour, write_stderr
-from firstfault._diagnosis.policy.damage import DamageLog
 from firstfault._native import LogSection
 from firstfault._report import report
 from firstfault._report.formats import text
+from firstfault._runtime.damage import DamageLog
 from firstfault._runtime.integrations import Integrations
 from firstfault._store import runs
 from firstfault._store.event_writer import Journal
@@ -272,9 +272,9 @@ class Session:
         """Call when the process ends."""
         self.stop_watching()
         if self.stopped:
-            from firstfault._diagnosis.policy import writers
+            from firstfault._runtime import background_writers
 
-            writers.wait(str(self.folder), last_chance=True)
+            background_writers.wait(str(self.folder), last_chance=True)
         self._journal.mend()
         self.metadata.refresh()
         if self._outcomes & {"stopped", "unsound"} and self._journal.lost:

@@ -214,7 +214,7 @@ def _is_derived(round: RoundNorms) -> bool:
 
 
 def _arrays_in_variables() -> Iterator[Any]:
-    from firstfault._integrations.numpy.statements import variables_in
+    from firstfault._diagnosis.handwritten.statements import variables_in
 
     for frame in source.users_frames(sys._getframe()):
         for value in list(variables_in(frame).values()):

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
-from firstfault._diagnosis.policy.damage import Damage
+from firstfault._runtime.damage import Damage
 
 if TYPE_CHECKING:
     from firstfault._diagnosis.policy.signs import Signs
@@ -267,10 +267,10 @@ class FaultHandler:
             incident.save_weights()
 
     def _wait_for_writers(self, *, fatal: bool = False) -> None:
-        from firstfault._diagnosis.policy import writers
+        from firstfault._runtime import background_writers
 
         if not fatal:  # else the program ends by its own doing, as it would have
-            writers.wait(str(self.session.folder))
+            background_writers.wait(str(self.session.folder))
 
 
 def as_fault(session: Session, damage: Damage, note: str) -> Finding:

@@ -25,7 +25,7 @@ def seen_here(name: str, stats: Stats, step: int, *, trainable: bool, dialect: D
 
 
 def with_origin(seen: Finding, values: list[Any], stats: Stats) -> Finding | None:
-    from firstfault._integrations.numpy.writers import writer_of
+    from firstfault._diagnosis.handwritten.writers import writer_of
 
     if stats.bad:
         finding = numpy.origin_in_model(values, seen.stack)

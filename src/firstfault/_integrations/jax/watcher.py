@@ -15,13 +15,13 @@ from jax._src import core
 
 from firstfault._base.errors import Fault
 from firstfault._diagnosis.policy import giving_up, nan_tests
-from firstfault._diagnosis.policy.damage import FINITE_DAMAGE
 from firstfault._integrations.jax import arrays, checks
 from firstfault._integrations.jax.calls import Call
 from firstfault._integrations.jax.checks import Symptom
 from firstfault._integrations.jax.flow import Mark
 from firstfault._integrations.jax.judge import DamagedRun, Diagnoser
 from firstfault._integrations.jax.steps import Step
+from firstfault._runtime.damage import FINITE_DAMAGE
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session

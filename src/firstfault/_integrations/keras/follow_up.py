@@ -11,11 +11,11 @@ from firstfault._integrations.keras.variables import is_float, is_squares
 from firstfault._numeric.arrays import scan
 
 if TYPE_CHECKING:
-    from firstfault._diagnosis.policy.damage import Damage
     from firstfault._integrations.keras.backends.base import Snapshot
     from firstfault._integrations.keras.judge import Diagnoser
     from firstfault._integrations.keras.training import Training
     from firstfault._native import Stats
+    from firstfault._runtime.damage import Damage
 
 
 class DamagedModel:

@@ -19,7 +19,6 @@ from firstfault._base import linux
 from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.errors import Fault
 from firstfault._base.findings import Finding
-from firstfault._diagnosis.policy.damage import FINITE_DAMAGE
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.search import run_context
 from firstfault._integrations.keras import checks, clips
@@ -29,6 +28,7 @@ from firstfault._integrations.keras.checks import Symptom
 from firstfault._integrations.keras.progress import Progress
 from firstfault._integrations.keras.step_window import Culprit, StepWindow, Taken
 from firstfault._integrations.torch.checks.loop_context import LoopContextLog
+from firstfault._runtime.damage import FINITE_DAMAGE
 
 if TYPE_CHECKING:
     from firstfault._integrations.keras.training import Training

@@ -23,6 +23,7 @@ from firstfault._base.findings import Finding, Frame
 from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten import rounds, syntax
 from firstfault._diagnosis.handwritten.learning import learning_in
+from firstfault._diagnosis.handwritten.statements import TESTS, Statement, statement_in, variable
 from firstfault._diagnosis.policy.handler import FaultHandler, Incident
 from firstfault._diagnosis.policy.signs import is_under_search, signs_at
 from firstfault._integrations import keras as keras_adapter
@@ -36,7 +37,6 @@ from firstfault._integrations.numpy.follower import Follower, statement_frames
 from firstfault._integrations.numpy.marks import Marks, Origin, earliest
 from firstfault._integrations.numpy.rerun import RoundStart
 from firstfault._integrations.numpy.saving import Savers
-from firstfault._integrations.numpy.statements import TESTS, Statement, statement_in, variable
 from firstfault._native import LineEvent, Stats
 
 if TYPE_CHECKING:

@@ -20,13 +20,13 @@ from firstfault._base import source
 from firstfault._base.findings import Finding, Frame
 from firstfault._diagnosis.handwritten import syntax, trials
 from firstfault._diagnosis.handwritten.learning import learning_in
+from firstfault._diagnosis.handwritten.statements import statement_at, statement_in, variable
 from firstfault._diagnosis.handwritten.syntax import Script
 from firstfault._integrations.numpy import causes
 from firstfault._integrations.numpy.execution import NEED_INFINITY
 from firstfault._integrations.numpy.follower import statement_frames
 from firstfault._integrations.numpy.marks import Marks, Origin, earliest
 from firstfault._integrations.numpy.models import Model, Variables, variables_of
-from firstfault._integrations.numpy.statements import statement_at, statement_in, variable
 
 _MOST_LOST = 8
 _UNFOLLOWED = "it was not followed all the way, but the source leads from there to the model with no test for NaN"

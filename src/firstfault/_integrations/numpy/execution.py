@@ -10,8 +10,8 @@ from firstfault import _native
 from firstfault._base.findings import operand_of
 from firstfault._diagnosis.handwritten.learning import learning_in
 from firstfault._diagnosis.handwritten.names import is_metric_name
+from firstfault._diagnosis.handwritten.statements import Path, Statement, is_array
 from firstfault._integrations.numpy.marks import Marks, Origin, earliest
-from firstfault._integrations.numpy.statements import Path, Statement, is_array
 from firstfault._native import Stats
 
 _LONGEST_PATH = 6

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from firstfault import _native
 from firstfault._base import source
+from firstfault._diagnosis.handwritten.statements import Statement, locals_of, statement_in, variable
 from firstfault._integrations.numpy.execution import Execution
 from firstfault._integrations.numpy.marks import Origin
-from firstfault._integrations.numpy.statements import Statement, locals_of, statement_in, variable
 from firstfault._native import LineEvent
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from firstfault import _native
 from firstfault._base.findings import Context, Finding, Frame
-from firstfault._integrations.numpy.statements import Statement, is_array
+from firstfault._diagnosis.handwritten.statements import Statement, is_array
 from firstfault._native import Stack, Stats
 
 if TYPE_CHECKING:

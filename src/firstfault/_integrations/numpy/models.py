@@ -17,8 +17,8 @@ from firstfault._base import source
 from firstfault._diagnosis.handwritten import syntax, trials
 from firstfault._diagnosis.handwritten.flows import Variable
 from firstfault._diagnosis.handwritten.learning import Learning, learning_in
+from firstfault._diagnosis.handwritten.statements import REPAIRS, TESTS, attributes_of
 from firstfault._diagnosis.handwritten.syntax import Script
-from firstfault._integrations.numpy.statements import REPAIRS, TESTS, attributes_of
 
 _MOST_DEPTH = 3
 

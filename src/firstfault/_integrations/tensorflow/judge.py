@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 from firstfault import _native
 from firstfault._base import source
 from firstfault._base.findings import Finding
-from firstfault._diagnosis.policy.damage import FINITE_DAMAGE
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.policy.last_good import save_arrays
 from firstfault._diagnosis.search import run_context
@@ -25,6 +24,7 @@ from firstfault._integrations.tensorflow.functions import State
 from firstfault._integrations.tensorflow.tape import Loss, Tape
 from firstfault._integrations.tensorflow.variables import Variable
 from firstfault._native import Stats
+from firstfault._runtime.damage import FINITE_DAMAGE
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from firstfault._integrations.torch.device import cuda
+from firstfault._numeric.device import cuda
 
 BLOCK, CHUNK = 2048, 32768
 # NaN, Inf and -Inf counts, the first bad position, the finite values' minimum, maximum and norm, and the plain norm.

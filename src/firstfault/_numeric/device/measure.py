@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from firstfault import _native
-from firstfault._integrations.torch.device import cuda
 from firstfault._native import Stats
+from firstfault._numeric.device import cuda
 
 NARROW = (torch.float32, torch.bfloat16, torch.float16)  # their squares cannot leave the range of float64
 FLOATS = (*NARROW, torch.float64)

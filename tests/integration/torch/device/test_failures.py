@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Subset
 from verdicts import check
 from watched import Net, outcome, report_of, table, train
 
-from firstfault._integrations.torch.device import cuda
+from firstfault._numeric.device import cuda
 
 ASSERT = "CUDA error: device-side assert triggered\nCUDA kernel errors might be asynchronously reported"
 AcceleratorError = getattr(torch, "AcceleratorError", RuntimeError)

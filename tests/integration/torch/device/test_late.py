@@ -13,7 +13,7 @@ from verdicts import check
 from watched import Net, batches, fault_of, identical, outcome, report_of, seed, table
 
 import firstfault
-from firstfault._integrations.torch.device import cuda
+from firstfault._numeric.device import cuda
 
 
 class Run:

@@ -13,7 +13,7 @@ from watched import Net, batches, identical, outcome, seed
 
 import firstfault
 from firstfault import _native
-from firstfault._integrations.torch.device import cuda
+from firstfault._numeric.device import cuda
 
 OURS = os.path.dirname(firstfault.__file__)
 READERS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "__array__")

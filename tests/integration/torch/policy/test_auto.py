@@ -13,7 +13,7 @@ from watched import Net, batches, identical, outcome, report_of, seed, train
 
 import firstfault
 from firstfault import _native
-from firstfault._diagnosis.policy import damage
+from firstfault._runtime import damage
 
 BAD = {"r21": -1.0}
 

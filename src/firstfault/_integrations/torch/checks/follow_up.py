@@ -15,8 +15,8 @@ from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.checks import damage
 
 if TYPE_CHECKING:
-    from firstfault._diagnosis.policy.damage import Damage
     from firstfault._integrations.torch.checks.judge import Diagnoser
+    from firstfault._runtime.damage import Damage
 
 _LARGEST_KEPT = 1 << 16  # values
 

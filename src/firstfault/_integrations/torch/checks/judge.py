@@ -24,7 +24,6 @@ from firstfault import _native
 from firstfault._base import isolation
 from firstfault._base.findings import Finding, Phase
 from firstfault._base.source import Place
-from firstfault._diagnosis.policy.damage import FINITE_DAMAGE
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.explaining import finding_of
@@ -35,6 +34,7 @@ from firstfault._integrations.torch.checks.registries import Models, Optimizers
 from firstfault._integrations.torch.diagnose.plan import Plan
 from firstfault._integrations.torch.forking import survives_fork
 from firstfault._native import Explanation
+from firstfault._runtime.damage import FINITE_DAMAGE
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.buffers import BufferWatch

@@ -114,7 +114,7 @@ def _of_negative(judge: Diagnoser, seen: Finding, stored: list[Tensor]) -> Verdi
 
 
 def _written_in_numpy(variance: Tensor, seen: Finding) -> Place | None:
-    from firstfault._integrations.numpy.writers import writer_of
+    from firstfault._diagnosis.handwritten.writers import writer_of
 
     return writer_of(tensors.stats_of(variance), Place(seen.stack, seen.context)) if "numpy" in sys.modules else None
 

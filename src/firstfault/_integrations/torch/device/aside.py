@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from firstfault._integrations.torch.device import cuda
-from firstfault._numeric.device import measure
+from firstfault._numeric.device import cuda, measure
 
 # Of the memory that the program has never needed: a later batch may be larger than any so far.
 _SHARE = 1 / 3

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from firstfault._base.source import Place
-from firstfault._integrations.torch.device.cuda import Reading, Values
 from firstfault._integrations.torch.hooks import loaders
+from firstfault._numeric.device.cuda import Reading, Values
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.sentinel import Sentinel

@@ -11,10 +11,10 @@ from torch import Tensor
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.device import stand_ins
 from firstfault._integrations.torch.device.backlog import Check
-from firstfault._integrations.torch.device.cuda import Reading, Values
 from firstfault._integrations.torch.diagnose.plan import Sign
 from firstfault._native import Entry
 from firstfault._numeric.device import measure
+from firstfault._numeric.device.cuda import Reading, Values
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.buffers import BufferWatch, Slot

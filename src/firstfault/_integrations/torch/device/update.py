@@ -18,8 +18,8 @@ from firstfault._integrations.torch.checks import damage
 from firstfault._integrations.torch.checks.gradients import parameters_of
 from firstfault._integrations.torch.device import aside, stand_ins
 from firstfault._integrations.torch.device.backlog import Check
-from firstfault._integrations.torch.device.cuda import Reading, Values
 from firstfault._numeric.device import measure
+from firstfault._numeric.device.cuda import Reading, Values
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.sentinel import Sentinel

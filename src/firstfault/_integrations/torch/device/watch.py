@@ -16,12 +16,12 @@ from torch.optim import Optimizer
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.checks import damage
 from firstfault._integrations.torch.checks.gradients import parameters_on
-from firstfault._integrations.torch.device import aside, checks, cuda, stand_ins
+from firstfault._integrations.torch.device import aside, checks, stand_ins
 from firstfault._integrations.torch.device.backlog import Backlog, Check
 from firstfault._integrations.torch.device.outputs import Outputs
 from firstfault._integrations.torch.device.update import Update
 from firstfault._native import Entry, Trait
-from firstfault._numeric.device import measure
+from firstfault._numeric.device import cuda, measure
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.buffers import BufferWatch, Slot
