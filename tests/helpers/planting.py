@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 from verdicts import outcome
 
@@ -29,6 +30,7 @@ def _traced(program, on_entry):
     return outcome(traced)
 
 
+@mock.patch.dict(os.environ, FIRSTFAULT_DEBUG="0")
 def survives_our_failures(program, conduits, at_least, within=("",)):
     """The program returns something that `==` compares, and enters `at_least` so many functions.
 
@@ -39,6 +41,7 @@ def survives_our_failures(program, conduits, at_least, within=("",)):
     _traced(program, lambda code: None)  # what is done once in a process
     assert _traced(program, entered.setdefault)[0] == expected
     targets = [each for each in entered if each.co_name not in conduits.split()]
+    targets = [each for each in targets if not each.co_filename.endswith(("_runtime/guard.py", "_base/debug.py"))]
     targets = [each for each in targets if any(part in each.co_filename.removeprefix(OURS) for part in within)]
     assert len(targets) >= at_least, len(targets)
     for target in targets:

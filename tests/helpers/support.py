@@ -33,7 +33,8 @@ def environment(env=None):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("FIRSTFAULT_")}
     for name in ("RANK", "NO_COLOR", "PYTHONPATH", "PYTHONUNBUFFERED"):
         inherited.pop(name, None)
-    return {**inherited, "OMP_NUM_THREADS": "1", **(env or {})}
+    debugging = {name: os.environ[name] for name in os.environ.keys() & {"FIRSTFAULT_DEBUG"}}
+    return {**inherited, "OMP_NUM_THREADS": "1", **debugging, **(env or {})}
 
 
 def script(source, cwd, name="train.py"):

@@ -7,8 +7,9 @@ import sys
 
 from firstfault import _native
 from firstfault._base import linux
-from firstfault._diagnosis.crashes import FOLDER, SUFFIX
 
+FOLDER = "live"  # in the attempt, while it runs
+SUFFIX = ".box"
 # The notes of a box. The bindings write BATCH too.
 ABOUT, BATCH, CONTEXT, LINES, EXCUSED, ENDED = range(6)
 
@@ -38,9 +39,9 @@ def open_crash_log(**about: object) -> bool:
         _native.open_crash_log(os.fsencode(os.path.join(folder, name)), _launcher[0])
     except OSError as error:
         if not isinstance(error, FileNotFoundError):  # else the run is over, or its launcher will tell of the loss
-            from firstfault._store import event_log
+            from firstfault._base import unwatched
 
-            event_log.leave_word(os.path.dirname(folder), f"crashes and hangs of a process ({error.strerror})")
+            unwatched.note(os.path.dirname(folder), f"crashes and hangs of a process ({error.strerror})", "crashes")
         folder = ""
         return False
     _about.clear()

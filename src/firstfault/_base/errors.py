@@ -4,7 +4,6 @@ from __future__ import annotations
 
 TYPE_CHECKING = False  # importing typing would slow the start of every watched process
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
 USAGE_STATUS = 2
@@ -43,20 +42,8 @@ def own_failure(what: str, error: object) -> str:
 class Fault(Exception):
     """A fault stopped the work. Its text is the diagnostic, and `report` holds what report.json does."""
 
+    __module__ = "firstfault"
+
     def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.report: dict[str, Any] = report or {}
-
-    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str] | None:
-        from firstfault._base import ipython
-
-        return ipython.views(self.report) if ipython.can_display(self.report) else None
-
-    @property
-    def _render_traceback_(self) -> Callable[[], list[str]]:
-        """What IPython shows in place of a traceback, if the exception has this attribute."""
-        from firstfault._base import ipython
-
-        if not ipython.can_display(self.report):
-            raise AttributeError("_render_traceback_")
-        return lambda: ipython.traceback_of(self)

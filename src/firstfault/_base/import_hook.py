@@ -1,4 +1,7 @@
-"""Calls back as soon as a framework has been imported. Until then it costs one comparison for each import."""
+"""Lists the frameworks, and calls back as soon as one has been imported. That costs one comparison for each import.
+
+`_boot` loads this file into every Python of a run, however old, and whether or not it can import firstfault.
+"""
 
 import sys
 
@@ -9,26 +12,37 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-FRAMEWORKS = ("torch", "tensorflow", "keras", "jax", "flwr", "stable_baselines3", "ray.rllib")
-# A program that has imported none of these, and no framework, is hardly running native code of its own.
-NATIVE = ("ctypes", "cffi", "numpy")
+# For each module whose import starts an integration: its package in `_integrations`, and the packages whose frames
+# are left out of a stack.
+FRAMEWORKS = {
+    "torch": ("torch", ("torch",)),
+    "tensorflow": ("tensorflow", ("tensorflow", "tf_keras")),
+    "keras": ("keras", ("keras",)),
+    "jax": ("jax", ("jax", "jaxlib", "optax", "flax")),
+    "flwr": ("flower", ()),
+    "stable_baselines3": ("rl.stable_baselines", ()),
+    "ray.rllib": ("rl.rllib", ()),
+    "numpy": ("numpy", ()),
+}
 
 
 class FrameworkImports:
-    """A finder that finds nothing itself: it asks the others, and wraps the loader of the one that answers."""
+    """Notices imports. It finds no module itself: it asks the other finders, and wraps the loader that they give."""
 
-    def __init__(self, imported: "Callable[[str], None]", names: "tuple[str, ...]" = FRAMEWORKS) -> None:
+    def __init__(self, imported: "Callable[[str], object]", names: "tuple[str, ...]" = tuple(FRAMEWORKS)) -> None:
         self.imported = imported
         self._names = names
         self._asking = False
 
     def install(self) -> None:
+        """Begin to notice imports, and call back for those that have been made already."""
         sys.meta_path.insert(0, self)
         for name in self._names:
             if sys.modules.get(name) is not None:
                 self.imported(name)
 
     def remove(self) -> None:
+        """Notice no more imports."""
         self.imported = lambda name: None
         if self in sys.meta_path:
             sys.meta_path.remove(self)

@@ -18,10 +18,11 @@ from types import CodeType, FrameType, TracebackType
 from firstfault import _native
 from firstfault._base import ipython, notes
 from firstfault._base.findings import Context, Frame
+from firstfault._base.import_hook import FRAMEWORKS
 
 StackFrame = tuple[CodeType, int, dict[str, object]]  # code, offset, loop variables
 
-_FRAMEWORKS = ("firstfault", "torch", "jax", "jaxlib", "optax", "flax", "tensorflow", "keras", "tf_keras")
+_FRAMEWORKS = ("firstfault", *(package for _, packages in FRAMEWORKS.values() for package in packages))
 _GENERATED = ("<frozen", "<__array_function__")  # the second is in NumPy before 1.25
 _GLOBAL = -1
 

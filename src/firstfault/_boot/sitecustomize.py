@@ -6,10 +6,12 @@ import sys
 # This Python may not be able to import firstfault, so the import hook is loaded as a file of its own.
 _HERE = os.path.dirname(os.path.abspath(__file__))
 sys.path.insert(0, os.path.join(os.path.dirname(_HERE), "_base"))
-from import_hook import FRAMEWORKS, NATIVE, FrameworkImports  # type: ignore[import-not-found]  # noqa: E402
+from import_hook import FRAMEWORKS, FrameworkImports  # type: ignore[import-not-found]  # noqa: E402
 
 sys.path_importer_cache.pop(sys.path.pop(0), None)
 
+# A program that has imported none of these, and no framework, is hardly running native code of its own.
+_NATIVE = ("ctypes", "cffi")
 # Read now, because the program may clear its environment before it imports a framework.
 _environment = {name: value for name, value in os.environ.items() if name.startswith("FIRSTFAULT_")}
 
@@ -23,14 +25,14 @@ def _imported(framework: str) -> None:
         from firstfault._base import crash_log
 
         crash_log.start(_environment)
-        if framework in FRAMEWORKS:
-            _attach(framework)
-        elif framework == "numpy":
+        if framework == "numpy":  # most processes that import it never need a session
             from firstfault._integrations import numpy
 
             numpy.listen(lambda: _attach(framework))
+        elif framework in FRAMEWORKS:
+            _attach(framework)
     except Exception as error:
-        if framework in FRAMEWORKS:
+        if framework in FRAMEWORKS and framework != "numpy":
             what = framework + " in " + sys.executable
             _leave_word(what + ", which cannot load this firstfault (" + str(error) + ")")
 
@@ -58,7 +60,7 @@ def _step_aside() -> None:
 
 _step_aside()
 if "FIRSTFAULT_RUN" in _environment and _environment.get("FIRSTFAULT_DISABLE", "") in ("", "0"):
-    FrameworkImports(_imported, FRAMEWORKS + NATIVE).install()
+    FrameworkImports(_imported, (*FRAMEWORKS, *_NATIVE)).install()
 
 # The one that this file hides. If there is none, `site` expects the ImportError and ignores it.
 __import__("sitecustomize")

@@ -8,10 +8,11 @@ import shlex
 import shutil
 from typing import Any
 
-from firstfault._base import ipython, settings
+from firstfault._base import settings
 from firstfault._base.errors import Fault, UsageError
 from firstfault._base.terminal import say
 from firstfault._cli.main import Parser
+from firstfault._runtime import display
 from firstfault._runtime.watching import Watch, choose
 from firstfault._store import attempts
 
@@ -86,7 +87,7 @@ class Extension:
         try:
             self._close(error)
         except Fault as fault:
-            if isinstance(error, Fault) and ipython.can_display(error.report):
+            if display.is_displayable(error):
                 return  # a `watch` block in the cell has shown it
             # It came to light only as the cell ended. A failed cell is what stops "Run all".
             self._shell.showtraceback((Fault, fault, None))

@@ -5,16 +5,13 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place, loop_variables
 from firstfault._native import Stack
-
-if TYPE_CHECKING:
-    from firstfault._diagnosis.policy.signs import Signs
 
 # A damaged model has been trained for a long time after this many steps and an hour. Half a minute is enough once
 # the outermost loop has gone round many times, and the model has been trained for twice as long as it was before.
@@ -22,6 +19,18 @@ LONG_STEPS, LONG_SECONDS, SHORT_SECONDS, MANY_ROUNDS = 1000, 3600.0, 30.0, 10
 FINITE_DAMAGE = ("FF0601", "FF0605")  # no value shows it, so only a load or a new model undoes it
 _STEPS_BETWEEN_LOOKS = 100
 _MOST_KEPT, _MOST_TRAININGS = 256, 4096
+
+
+@dataclass(frozen=True)
+class Signs:
+    """Why the program may deal with a damaged model. It is false if nothing shows that it does."""
+
+    reason: str = ""  # follows "the program"
+    is_trial: bool = False  # this training is one of several, and the others have models of their own
+    is_search: bool = False  # and a library runs them
+
+    def __bool__(self) -> bool:
+        return bool(self.reason)
 
 
 @dataclass(eq=False)
@@ -70,6 +79,9 @@ class DamageLog:
         self._serials = itertools.count()
         self._sound: dict[int, Stack] = {}  # the latest trainings that were never damaged, and where each began
         self._has_moved_on = False  # a sound model has taken a step since the last damage
+        # The fault handler sets these with the first damage. They decide whether it is a fault when the program ends.
+        self.on_exception: Callable[[BaseException], object] = bool
+        self.on_end: Callable[[], object] = bool
 
     @property
     def is_muted(self) -> bool:
@@ -112,18 +124,13 @@ class DamageLog:
         return next((each for each in latest if each in held), held[-1] if held else None)
 
     def left_at_end(self) -> Damage | None:
-        """Return the damage that the program ends with, unless it has a sound model."""
+        """Return the damage that the program ends with, unless it has been repaired or a sound model came after it."""
         last = self.open[-1] if self.open else None
-        if last is None or self._has_moved_on or last.is_repaired():
-            return None
-        return None if last.is_trial and self._has_sound_sibling(last) else last
+        return None if last is None or self._has_moved_on or last.is_repaired() else last
 
-    def _has_sound_sibling(self, damage: Damage) -> bool:
-        """Return whether another trial of the same loop or search was sound."""
-        from firstfault._diagnosis.policy.program import share_a_loop
-
-        places = (Place.of(stack.frames()) for stack in reversed(self._sound.values()))
-        return any(damage.signs.is_search or share_a_loop(each.stack, damage.place.stack) for each in places)
+    def sound_trainings(self) -> Iterator[Place]:
+        """Yield where each training that was never damaged began, newest first."""
+        return (Place.of(stack.frames()) for stack in reversed(self._sound.values()))
 
 
 def _round_of(place: Place) -> tuple[str, object] | None:

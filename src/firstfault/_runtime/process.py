@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import multiprocessing.process
 import os
 import sys
@@ -15,12 +14,14 @@ from typing import Any
 from firstfault._base import terminal, tracebacks
 from firstfault._base.errors import Fault
 from firstfault._base.settings import Settings
+from firstfault._runtime.guard import guard
+from firstfault._runtime.patch import Undo, patch
 from firstfault._runtime.session import Session, Stop
 
 # The run's session, if there is one, and then those of the open `watch` blocks. Only the last one is watching.
 _sessions: list[Session] = []
 _run: Session | None = None
-_replaced: list[tuple[object, str, object, object]] = []
+_undo: list[Undo] = []
 _last_examined = 0
 _lock = threading.RLock()
 
@@ -76,30 +77,22 @@ def examine(error: BaseException | None) -> None:
         return
     if isinstance(error, Exception) and not isinstance(error, Fault) and not _sessions[-1].stopped:
         _sessions[-1].examine(error)
-    with contextlib.suppress(Exception):  # then it keeps our frames
+    with guard():  # then it keeps our frames
         tracebacks.clean(error)
 
 
-def _replace(owner: object, name: str, wrap: Callable[[Any], object]) -> None:
-    original = getattr(owner, name)
-    _replaced.append((owner, name, original, replacement := wrap(original)))
-    setattr(owner, name, replacement)
-
-
 def _install_hooks() -> None:
-    _replace(threading, "excepthook", _thread_hook)
-    _replace(multiprocessing.process.BaseProcess, "_bootstrap", _child_hook)
+    _undo.append(patch(threading, "excepthook", _thread_hook))
+    _undo.append(patch(multiprocessing.process.BaseProcess, "_bootstrap", _child_hook))
 
 
 def _remove_hooks() -> None:
-    while _replaced:
-        owner, name, original, replacement = _replaced.pop()
-        if getattr(owner, name) is replacement:
-            setattr(owner, name, original)
+    while _undo:
+        _undo.pop()()
 
 
 def _hook_main_thread() -> None:
-    _replace(sys, "excepthook", _main_hook)
+    patch(sys, "excepthook", _main_hook)
     atexit.register(_at_exit)
     if multiprocessing.process.parent_process() is not None:
         # Too late for _child_hook. Finalizers run while the exception, if any, is still on its way out.
@@ -165,10 +158,7 @@ def _reached_top(error: BaseException | None) -> bool:
 def _finish(error: BaseException | None) -> None:
     examine(error)
     for session in reversed(_sessions):
-        try:
-            session.finish()
-        except Exception as failure:  # a child of multiprocessing would end with status 1
-            session.failed("the end of a process", failure)
+        guard("the end of a process", session=session).call(session.finish)
 
 
 def _after_fork() -> None:

@@ -8,9 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 from firstfault import _native
@@ -23,7 +21,8 @@ from firstfault._native import LogSection
 from firstfault._report import report
 from firstfault._report.formats import text
 from firstfault._runtime.damage import DamageLog
-from firstfault._runtime.integrations import Integrations
+from firstfault._runtime.guard import guard
+from firstfault._runtime.registry import IntegrationRegistry
 from firstfault._store import runs
 from firstfault._store.event_writer import Journal
 from firstfault._store.metadata import Facts
@@ -32,6 +31,7 @@ from firstfault._store.serialize import describe, place, plain
 MOST_REMARKS = 50  # of each sort: warnings, unwatched things, accepted faults
 SKIP_BYTES = 8 * 1024
 MOST_FINDINGS = 8  # of each sort: damage, and the rest. They share the lane of the skips
+_DAMAGE = "what became of a damaged model"
 
 
 class Stop(SystemExit):
@@ -55,7 +55,7 @@ class Session:
         self.quarantine = settings.quarantine
         self.trap = settings.trap
         self.private = settings.private
-        self.integrations = Integrations(self)
+        self.integrations = IntegrationRegistry(self)
         self._rules = settings.ignore
         self.started = time.time() if started is None else started
         self._remarks: dict[str, set[object]] = {}
@@ -213,14 +213,18 @@ class Session:
         if not quietly:
             write_stderr(text.warning(report.with_short_paths(warning, self._info()["directory"]), stderr_colour()))
 
-    def unwatched(self, what: str, *, blind: bool = False) -> None:
-        """`blind` is for training that goes on with no check at all, so that the run cannot be called healthy."""
+    def unwatched(self, what: str, reason: str = "other", *, framework: str | None = None, blind: bool = False) -> None:
+        """List something in `coverage.unwatched`. A shared report gives only the `reason`'s code and the `framework`.
+
+        `blind` is for training that goes on with no check at all, so that the run cannot be called healthy.
+        """
         if self._is_new("unwatched", what):
-            self._journal.write(LogSection.WARNING, {"type": "unwatched", "what": plain(what), "blind": blind})
+            event = {"what": plain(what), "reason": reason, "framework": framework, "blind": blind}
+            self._journal.write(LogSection.WARNING, {"type": "unwatched", **event})
             self._say(f"not watching {what}")
 
     def failed(self, what: str, error: object, *, blind: bool = False) -> None:
-        self.unwatched(own_failure(what, error), blind=blind)
+        self.unwatched(own_failure(what, error), "own-failure", blind=blind)
 
     def saved(self, kind: str, path: Path, lines: list[str]) -> None:
         event = {"type": "saved", "kind": kind, "path": os.path.abspath(path), "lines": list(lines)}
@@ -249,24 +253,16 @@ class Session:
         """Look for a fault behind an exception that nothing caught."""
         self.integrations.examine(error)
         if self.damage.open and not self.has_fault:
-            self._judge_damage(lambda ending: ending.at_exception(self, error))
+            guard(_DAMAGE, session=self).call(self.damage.on_exception, error)
 
     def stop_watching(self) -> None:
         """Make the last checks, as the program or the block has ended."""
         self.integrations.stop()
         if self.damage.open:
-            self._judge_damage(lambda ending: ending.at_end(self))
+            guard(_DAMAGE, session=self).call(self.damage.on_end)
             self.damage = DamageLog()
         if self._frameworks:
             self.fact({"type": "end"})
-
-    def _judge_damage(self, judge: Callable[[ModuleType], None]) -> None:
-        try:
-            from firstfault._diagnosis.policy import ending
-
-            judge(ending)
-        except Exception as failure:
-            self.failed("what became of a damaged model", failure)
 
     def finish(self) -> None:
         """Call when the process ends."""

@@ -8,13 +8,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
-from firstfault._base import ipython, settings
+from firstfault._base import settings
 from firstfault._base.errors import Fault, NoRoom, UsageError, own_failure
-from firstfault._base.import_hook import FRAMEWORKS, FrameworkImports
+from firstfault._base.import_hook import FrameworkImports
 from firstfault._base.terminal import say, stderr_colour, write_stderr
 from firstfault._report import report
 from firstfault._report.formats import json, text
-from firstfault._runtime import process
+from firstfault._runtime import display, process
 from firstfault._runtime.notify import Notifier
 from firstfault._runtime.session import Session
 from firstfault._store import attempts
@@ -86,7 +86,7 @@ class Watch:
         self._session = _BlockSession(attempt, self._settings, self._notify, self._said)
         self._session.publish()
         process.enter(self._session)
-        self._imports = FrameworkImports(self._session.integrations.attach, (*FRAMEWORKS, "numpy"))
+        self._imports = FrameworkImports(self._session.integrations.attach)
         self._imports.install()
         return self
 
@@ -119,6 +119,7 @@ class Watch:
             write_stderr(text.closing(self.report, stderr_colour()), safe=True)
         elif isinstance(error, Fault) and session.stopped:
             error.report, error.args = self.report, _as_fault(self.report).args
+            display.make_displayable(error)
         elif not isinstance(error, KeyboardInterrupt):
             raise _as_fault(self.report) from error
 
@@ -151,7 +152,7 @@ class _BlockSession(Session):
     def show(self, current: report.Report) -> None:
         if current["fault"] and not self._shown and os.getpid() == self._owner:
             self._shown = True
-            if not ipython.display(current):
+            if not display.show(current):
                 write_stderr(text.diagnostic(current["fault"], stderr_colour()), safe=True)
 
     def close(self, error: BaseException | None) -> report.Report | None:
@@ -192,4 +193,6 @@ class _BlockSession(Session):
 
 
 def _as_fault(current: report.Report) -> Fault:
-    return Fault((text.diagnostic(current["fault"]) + text.closing(current)).rstrip(), current)
+    return display.make_displayable(
+        Fault((text.diagnostic(current["fault"]) + text.closing(current)).rstrip(), current)
+    )

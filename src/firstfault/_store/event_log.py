@@ -88,7 +88,7 @@ def unrecorded(attempt: str) -> list[str]:
         text = ""
         with contextlib.suppress(UsageError):
             text = runs.read_stored(path, 1 << 20)[:10_000].decode(errors="replace")
-        lines += text.splitlines() or [UNRECORDED]
+        lines += [line.rpartition("\t")[2] for line in text.splitlines()] or [UNRECORDED]
     return lines
 
 

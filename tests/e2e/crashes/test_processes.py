@@ -100,8 +100,16 @@ def test_a_stall_warns_and_disturbs_nothing(tmp_path):
         process.join_run().record("torch").steps += 10
         print(ctypes.CDLL(None).usleep(4_000_000))
     """)
-    impatient = "from firstfault._cli import main as cli; from firstfault._diagnosis.crashes import stalls; stalls.LEAST_WARNING_SECONDS = 1"
-    command = [sys.executable, "-c", f"{impatient}; cli.main()", "run", "--out", "out", script(source, tmp_path)]
+    impatient = "from firstfault._diagnosis.crashes import stalls; stalls.LEAST_WARNING_SECONDS = 1"
+    command = [
+        sys.executable,
+        "-c",
+        f"{impatient}; import firstfault.__main__",
+        "run",
+        "--out",
+        "out",
+        script(source, tmp_path),
+    ]
     result = execute(command, cwd=tmp_path)
     (warning,) = result.report["warnings"]
     assert (warning["code"], warning["location"]["line"]) == ("FF0905", line_of(source, "usleep"))

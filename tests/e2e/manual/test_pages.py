@@ -14,7 +14,7 @@ from pages import PAGES, ROOT, anchors, blocks, links
 
 import firstfault
 from firstfault._cli import commands, main
-from firstfault._runtime import integrations, watching
+from firstfault._runtime import watching
 
 
 def test_every_link_and_anchor_resolves():

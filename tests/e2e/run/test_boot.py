@@ -6,13 +6,13 @@ import sys
 import pytest
 from support import firstfault, plain, run, script
 
-TOO_OLD = "keras (its adapter is for version 3)"
+TOO_OLD = "keras 2.15.0 (firstfault needs 3.0 or later)"
 
 
 @pytest.fixture(autouse=True)
 def framework(cwd):
     (cwd / "keras").mkdir()
-    (cwd / "keras/__init__.py").touch()
+    (cwd / "keras/__init__.py").write_text("__version__ = '2.15.0'")
     (cwd / "keras/numpy.py").touch()
 
 
@@ -94,16 +94,18 @@ def test_the_off_switch_works_for_one_child(cwd):
 # Registers the program itself as the adapter of the empty framework.
 ADAPTER = """
 import multiprocessing, os, sys, threading
-from firstfault._runtime import integrations
-integrations.ADAPTERS["keras"] = __name__
+from firstfault._runtime.integration import Integration
+sys.modules["firstfault._integrations.keras"] = sys.modules[__name__]
 def tell(*words):
     os.write(1, (" ".join(words) + "\\n").encode())
-def start(session):
-    tell("start")
-def examine(error):
-    tell("examine", repr(error))
-def stop():
-    tell("stop")
+class Telling(Integration):
+    def start(self, session):
+        tell("start")
+    def examine(self, error):
+        tell("examine", repr(error))
+    def stop(self):
+        tell("stop")
+integration = Telling()
 def fail():
     import keras
     raise ValueError("bad")
@@ -139,8 +141,8 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("hook", ["start", "examine", "stop"])
-def test_an_adapter_that_fails_does_not_harm_the_program(cwd, hook):
-    result = run(f"{ADAPTER}\n{hook} = lambda *_: 1 / 0\nfail()", cwd=cwd)
+def test_an_adapter_that_fails_does_not_harm_the_program(cwd, hook, forgiving):
+    result = run(f"{ADAPTER}\nTelling.{hook} = lambda *_: 1 / 0\nfail()", cwd=cwd)
     assert (result.status, result.stderr.count("Traceback")) == (1, 1)
     assert "ValueError: bad" in result.stderr
     (listed,) = result.report["coverage"]["unwatched"]

@@ -73,14 +73,14 @@ def test_an_ordinary_exception_passes_through(cwd):
 
 @pytest.mark.parametrize(("before", "inside"), [("import keras", "pass"), ("", "import keras")])
 def test_a_framework_is_seen_whenever_it_was_imported(cwd, before, inside):
-    (cwd / "keras.py").touch()
+    (cwd / "keras.py").write_text("__version__ = '2.15.0'")
     result = plain(f"import firstfault\n{before}\nwith firstfault.watch(out='out'): {inside}", cwd=cwd)
-    assert result.report["coverage"]["unwatched"] == ["keras (its adapter is for version 3)"]
+    assert result.report["coverage"]["unwatched"] == ["keras 2.15.0 (firstfault needs 3.0 or later)"]
 
 
 @pytest.mark.parametrize(("caught", "status"), [("firstfault.Fault", 0), ("KeyError", 3)])
 def test_inside_a_run_the_block_behaves_the_same_and_the_run_hears_of_it(cwd, caught, status):
-    (cwd / "keras.py").touch()
+    (cwd / "keras.py").write_text("__version__ = '2.15.0'")
     source = f"""
         import contextlib, firstfault
         from reporting import *

@@ -7,9 +7,9 @@ import runpy
 import textwrap
 
 import pytest
-from handwritten import test_numpy_faults as faults
-from handwritten import test_numpy_harmless as harmless
-from handwritten import test_numpy_lookalikes as lookalikes
+from integration.numpy import test_numpy_faults as faults
+from integration.numpy import test_numpy_harmless as harmless
+from integration.numpy import test_numpy_lookalikes as lookalikes
 from support import run, script
 
 import firstfault

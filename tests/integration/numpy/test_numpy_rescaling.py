@@ -1,7 +1,7 @@
 """NumPy federations that overflow, because of their server or of a client."""
 
 import pytest
-from handwritten.test_numpy_faults import federation, in_main
+from integration.numpy.test_numpy_faults import federation, in_main
 from support import line_of, run
 
 SUM = "w_global = np.sum(updates, axis=0)  # here"

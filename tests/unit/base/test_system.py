@@ -18,7 +18,7 @@ def holding(pattern, *globs):
 
 
 def test_one_python_module_reads_proc_and_calls_prctl():
-    assert holding(r'"/proc(/[\w{]|")|/sys/fs/|\.prctl\(', "src/**/*.py") == {"src/firstfault/linux.py"}
+    assert holding(r'"/proc(/[\w{]|")|/sys/fs/|\.prctl\(', "src/**/*.py") == {"src/firstfault/_base/linux.py"}
 
 
 def test_the_engines_analysis_and_the_bindings_need_nothing_of_linux():

@@ -3,6 +3,3 @@
 In the program: `flight` keeps the black box, and `standby` a copy of the process that can run an `experiment`.
 In the launcher: `watcher` follows the boxes, and `account` turns what they hold into a finding.
 """
-
-FOLDER = "live"  # in the attempt, while it runs
-SUFFIX = ".box"

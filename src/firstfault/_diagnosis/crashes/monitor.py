@@ -6,9 +6,9 @@ import contextlib
 import os
 
 from firstfault._base import linux
+from firstfault._base.crash_log import FOLDER
 from firstfault._base.errors import own_failure
 from firstfault._base.terminal import say
-from firstfault._diagnosis.crashes import FOLDER
 from firstfault._store import event_log
 
 TYPE_CHECKING = False

@@ -10,7 +10,7 @@ import time
 
 from firstfault import _native
 from firstfault._base import crash_log, linux
-from firstfault._diagnosis.crashes import SUFFIX
+from firstfault._base.crash_log import SUFFIX
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ import time
 
 from firstfault import _native
 from firstfault._base import crash_log, linux
-from firstfault._diagnosis.crashes import FOLDER, ipc, processes
+from firstfault._base.crash_log import FOLDER
+from firstfault._diagnosis.crashes import ipc, processes
 from firstfault._diagnosis.crashes.stalls import StallClock
 from firstfault._store import event_log
 

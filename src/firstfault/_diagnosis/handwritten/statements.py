@@ -11,9 +11,11 @@ from types import CodeType, FrameType
 from typing import Any
 
 from firstfault import _native
+from firstfault._base import source
 from firstfault._diagnosis.handwritten import syntax
 from firstfault._diagnosis.handwritten.syntax import Script
 
+_EXPRESSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>", "<lambda>")
 TESTS = {"isnan", "isinf", "isfinite", "isna", "notna", "isnull", "notnull"}
 _SKIP_NAN = "sum prod mean median std var min max argmin argmax cumsum cumprod percentile quantile"
 REPAIRS = {"where", "masked_invalid", "fillna", "dropna", "fmax", "fmin", "nan_to_num", "nan_to_num_"}
@@ -196,3 +198,8 @@ def _item(holder: Any, index: Any, whole: bool) -> Any:
 
 def _is_guard(function: str) -> bool:
     return function in TESTS or function in REPAIRS
+
+
+def statement_frames(frame: FrameType | None) -> list[FrameType]:
+    """The user's, innermost first. A comprehension is part of the statement that holds it."""
+    return [each for each in source.users_frames(frame) if each.f_code.co_name not in _EXPRESSIONS]

@@ -11,9 +11,8 @@ from firstfault import _native
 from firstfault._base.findings import Context, Frame
 from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten import syntax
-from firstfault._diagnosis.handwritten.statements import is_array, statement_in, variable
+from firstfault._diagnosis.handwritten.statements import is_array, statement_frames, statement_in, variable
 from firstfault._diagnosis.handwritten.syntax import Script
-from firstfault._integrations.numpy.follower import statement_frames
 from firstfault._native import Stats
 
 _MOST_HOPS = 8

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import enum
-import os
-import shutil
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -16,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
-from firstfault._runtime.damage import Damage
+from firstfault._diagnosis.policy import ending
+from firstfault._runtime.damage import Damage, Signs
 
 if TYPE_CHECKING:
-    from firstfault._diagnosis.policy.signs import Signs
     from firstfault._runtime.session import Session
 
 # These say only that a stored value was already bad.
@@ -110,7 +108,7 @@ class FaultHandler:
         if skips:
             session.skipped(finding)
             return Action.SKIP
-        self._fault(finding, fatal=incident.fatal, ending=incident.ending)
+        self._fault(finding, fatal=incident.fatal, has_ended=incident.ending)
         return Action.GO_ON
 
     def note(self, finding: Finding, why: str = "") -> None:
@@ -161,7 +159,7 @@ class FaultHandler:
             with pause_hang_timer():
                 self._save_capsule(incident)
         signs = signs_at(place, incident.built_at, sweeps=incident.sweeps)
-        self.session.damage.add(Damage(finding, place, signs, gave_up=True), incident.trainings)
+        self._follow(Damage(finding, place, signs, gave_up=True), incident)
 
     def damages(self, kind: type) -> list[Damage]:
         """Return the open damage whose `model` is of this type, newest first."""
@@ -180,6 +178,16 @@ class FaultHandler:
         damage.is_carried |= carried and not damage.signs.is_search
         if damage.count(steps):
             self._convict(damage, f"the program then trained the damaged model for {damage.steps:,} steps")
+
+    def follow_up(self, known: Damage | None, is_sound: bool, steps: int = 1, *, carried: bool = False) -> None:
+        """Note that a model is about to be trained, while `is_following`. This may stop the run.
+
+        `known` is the damage that it has had, if any. The other arguments are those of `damaged_step`.
+        """
+        if known is not None and not is_sound:
+            self.damaged_step(known, steps, carried=carried)
+        elif is_sound or not (self.session.damage.is_muted and self.copied()):
+            self.sound_step(known)
 
     def copied(self) -> bool:
         """Stop the run, as damaged weights have reached another model. Return False if no damage is known.
@@ -226,8 +234,14 @@ class FaultHandler:
             self._report_damage(incident, place, signs)
         damage = Damage(earlier.finding if earlier else finding, place, signs, incident.model, incident.is_repaired)
         damage.step = finding.step or 0
-        log.add(damage, incident.trainings)
+        self._follow(damage, incident)
         return True
+
+    def _follow(self, damage: Damage, incident: Incident) -> None:
+        log = self.session.damage
+        log.on_exception = functools.partial(ending.at_exception, self.session)
+        log.on_end = functools.partial(ending.at_end, self.session)
+        log.add(damage, incident.trainings)
 
     def _report_damage(self, incident: Incident, place: Place, signs: Signs) -> None:
         finding = incident.finding
@@ -246,17 +260,17 @@ class FaultHandler:
         if not self.session.stopped:
             with pause_hang_timer():
                 self._wait_for_writers()
-            self._fault(as_fault(self.session, damage, note))
+            self._fault(ending.as_fault(self.session, damage, note))
 
-    def _fault(self, finding: Finding, *, fatal: bool = False, ending: bool = False) -> None:
+    def _fault(self, finding: Finding, *, fatal: bool = False, has_ended: bool = False) -> None:
         self.disabled = True
         finding.ended_by_program |= fatal
         if self._on_fault is not None:
             self._on_fault(finding)
-        self.session.fault(finding, fatal=fatal, ending=ending)
+        self.session.fault(finding, fatal=fatal, ending=has_ended)
 
     def _save_capsule(self, incident: Incident) -> None:
-        _discard_capsule(self.session)
+        ending.discard_capsule(self.session)
         self.session.damage.saved_for = incident.finding
         if incident.save_capsule is not None:
             incident.save_capsule()
@@ -271,22 +285,3 @@ class FaultHandler:
 
         if not fatal:  # else the program ends by its own doing, as it would have
             background_writers.wait(str(self.session.folder))
-
-
-def as_fault(session: Session, damage: Damage, note: str) -> Finding:
-    """Return the fault for damage that the program has not dealt with."""
-    if damage.is_carried:  # it has come back in an average, which the first damage of its round had spoiled
-        damage = next(iter(session.damage.of_round(damage.place)), damage)
-    if session.damage.saved_for is not damage.finding:
-        _discard_capsule(session)
-    why = "" if damage.gave_up else f"the run went on, because the program {damage.signs.reason}"
-    return dataclasses.replace(damage.finding, notes=[*damage.finding.notes, *filter(None, [why, note])])
-
-
-def _discard_capsule(session: Session) -> None:
-    """A process has one capsule, and `replay` must get that of the fault in the report."""
-    if session.damage.saved_for is not None:
-        from firstfault._diagnosis.capsule import store
-
-        shutil.rmtree(folder := store.folder_for(session.folder, os.getpid()), ignore_errors=True)
-        session.fact({"type": "unsaved", "path": os.path.abspath(folder)})

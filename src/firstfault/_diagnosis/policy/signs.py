@@ -7,13 +7,13 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from firstfault._base import source
 from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten.syntax import Script, inside, name_of
 from firstfault._diagnosis.policy import nan_tests
 from firstfault._diagnosis.policy.program import Located, Program, Site, imported_name, loops_of, sites_of
+from firstfault._runtime.damage import Signs
 
 # Parts of the paths of libraries that expect some of the trainings that they start to diverge.
 _SEARCHES = (
@@ -30,18 +30,6 @@ _COPIES = ("state_dict", "get_weights")
 _PER_BATCH = ("forward", "call", "__call__", "__getitem__", "__iter__")
 _BUILDERS = ("torch.optim.", "torch.nn.Linear", "torch.nn.Conv", "torch.nn.Embedding", "torch.nn.Parameter")
 _BUILDER_PARTS = (".optimizers.", ".nnx.Optimizer", ".TrainState.create", "tensorflow.Variable")
-
-
-@dataclass(frozen=True)
-class Signs:
-    """Why the program may deal with a damaged model. It is false if nothing shows that it does."""
-
-    reason: str = ""  # follows "the program"
-    is_trial: bool = False  # this training is one of several, and the others have models of their own
-    is_search: bool = False  # and a library runs them
-
-    def __bool__(self) -> bool:
-        return bool(self.reason)
 
 
 def signs_at(

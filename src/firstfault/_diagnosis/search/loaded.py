@@ -8,8 +8,8 @@ from typing import Any
 from firstfault._base.findings import Finding, kind_of
 from firstfault._base.source import Place
 from firstfault._diagnosis.search.explaining import Dialect
-from firstfault._integrations import numpy
 from firstfault._native import Stats, check_state
+from firstfault._runtime import integration
 
 _PLAIN = Dialect(())
 
@@ -28,7 +28,7 @@ def with_origin(seen: Finding, values: list[Any], stats: Stats) -> Finding | Non
     from firstfault._diagnosis.handwritten.writers import writer_of
 
     if stats.bad:
-        finding = numpy.origin_in_model(values, seen.stack)
+        finding = integration.origin_of_given(values, seen.stack)
     elif (place := writer_of(stats, Place(seen.stack, seen.context))) is None:
         return None
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from firstfault._integrations.flower import state
+from firstfault._runtime.integration import Integration
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
@@ -12,20 +13,21 @@ if TYPE_CHECKING:
 _installed = False
 
 
-def start(session: Session) -> None:
-    global _installed
-    state.start(session)
-    if not _installed:
-        _installed = True
-        from firstfault._integrations.flower import clients, command, servers, simulation, strategies
+class FlowerIntegration(Integration):
+    minimum_version, tested_version = "1.23", "1.42"
 
-        for part in (clients, command, servers, simulation, strategies):
-            part.install()
+    def start(self, session: Session) -> None:
+        global _installed
+        state.start(session)
+        if not _installed:
+            _installed = True
+            from firstfault._integrations.flower import clients, command, servers, simulation, strategies
+
+            for part in (clients, command, servers, simulation, strategies):
+                part.install()
+
+    def stop(self) -> None:
+        state.start(None)
 
 
-def examine(error: BaseException) -> None:
-    """The hooks see each exception where Flower is about to catch it."""
-
-
-def stop() -> None:
-    state.start(None)
+integration = FlowerIntegration()

@@ -46,7 +46,7 @@ class Visit:
         # The server may yet leave this update out, so the client only says what it knows, and goes on.
         if sent and (damage := self._damage()) is not None:
             return self.ended(sent=sent, origin=self._described(damage), diagnosed=True)
-        origin = self._referee.session.integrations.origin_of(arrays) if sent else None
+        origin = self._referee.session.integrations.origin_of_sent(arrays) if sent else None
         own = origin and origin.context.get("client") == notes.current.get("client")  # a process serves many
         self.ended(sent=sent, origin=self._described(origin if own else None))
 

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from firstfault._runtime.integration import Integration
+
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
 
-def start(session: Session) -> None:
-    from firstfault._integrations.jax import hooks, unseen
+class JaxIntegration(Integration):
+    minimum_version, tested_version = "0.10", "0.10"
 
-    hooks.install(session)
-    unseen.install()
+    def start(self, session: Session) -> None:
+        from firstfault._integrations.jax import hooks, unseen
+
+        hooks.install(session)
+        unseen.install()
+
+    def examine(self, error: BaseException) -> None:
+        from firstfault._integrations.jax import jitted
+
+        if jitted.watcher is not None:
+            jitted.watcher.finish(fatal=True)
+
+    def stop(self) -> None:
+        from firstfault._integrations.jax import hooks
+
+        hooks.remove()
 
 
-def examine(error: BaseException) -> None:
-    from firstfault._integrations.jax import jitted
-
-    if jitted.watcher is not None:
-        jitted.watcher.finish(fatal=True)
-
-
-def stop() -> None:
-    from firstfault._integrations.jax import hooks
-
-    hooks.remove()
+integration = JaxIntegration()

@@ -6,8 +6,9 @@ policy. The backend's adapter watches a loop of the program's own, and `telling`
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING
+
+from firstfault._runtime.integration import Integration
 
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
@@ -17,34 +18,30 @@ if TYPE_CHECKING:
 judge: Diagnoser | None = None
 
 
-def start(session: Session) -> None:
-    global judge
-    if not str(getattr(sys.modules["keras"], "__version__", "")).startswith("3."):
-        session.unwatched("keras (its adapter is for version 3)")
-        return
-    from firstfault._integrations.keras import hooks
-    from firstfault._integrations.keras.judge import Diagnoser
+class KerasIntegration(Integration):
+    minimum_version, tested_version = "3.0", "3.16"
 
-    hooks.install()
-    judge = Diagnoser(session)
+    def start(self, session: Session) -> None:
+        global judge
+        from firstfault._integrations.keras import hooks
+        from firstfault._integrations.keras.judge import Diagnoser
 
+        hooks.install()
+        judge = Diagnoser(session)
 
-def steps() -> int | None:
-    """The updates so far, if Keras has trained a model."""
-    return judge.steps if judge is not None and judge.has_trained else None
+    def steps(self) -> int | None:
+        """The updates so far, if Keras has trained a model."""
+        return judge.steps if judge is not None and judge.has_trained else None
 
+    def refine(self, finding: Finding) -> None:
+        if judge is not None:
+            from firstfault._integrations.keras.telling import in_keras
 
-def refine(finding: Finding) -> None:
-    if judge is not None:
-        from firstfault._integrations.keras.telling import in_keras
+            in_keras(finding)
 
-        in_keras(finding)
-
-
-def examine(error: BaseException) -> None:
-    """A step that raises has been looked into by then."""
+    def stop(self) -> None:
+        global judge
+        judge = None
 
 
-def stop() -> None:
-    global judge
-    judge = None
+integration = KerasIntegration()

@@ -3,29 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from firstfault import _native
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.keras.backends.base import Backend, Logs, Snapshot
 from firstfault._integrations.keras.variables import is_squares
-from firstfault._native import Explanation, Stats
+from firstfault._native import Stats
 from firstfault._numeric.arrays import scan
 
 _URGENCY = ("parameter", "loss", "buffer", "optimizer")
-
-
-@dataclass
-class Symptom:
-    name: str
-    role: str  # as in Variables, "loss", "clip", "error", or "gradient" for one that was refused
-    stats: Stats
-    variable: Any = None
-    invalid: Explanation | None = None  # why the rules of state refuse it
-    error: str = ""  # the type of the exception
-    harmless: bool = False  # it is the loss, and every variable is sound
 
 
 def losses_in(logs: Logs) -> list[str]:

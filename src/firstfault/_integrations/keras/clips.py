@@ -14,10 +14,10 @@ from firstfault._base import isolation
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.search import explaining
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._diagnosis.search.zero_gradients import is_idle
 from firstfault._integrations.keras import checks, telling
 from firstfault._integrations.keras.backends.base import Backend, Snapshot
-from firstfault._integrations.keras.checks import Symptom
 from firstfault._integrations.keras.progress import Progress, observe
 from firstfault._integrations.keras.step_window import Culprit, StepWindow, Taken
 from firstfault._integrations.keras.variables import has_own_step

@@ -18,14 +18,14 @@ from firstfault._base.findings import Finding, kind_of, label
 from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten import rounds
 from firstfault._diagnosis.search.explaining import finding_of
-from firstfault._integrations import numpy
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.keras import checks, clips, records
 from firstfault._integrations.keras.backends.base import Backend
-from firstfault._integrations.keras.checks import Symptom
 from firstfault._integrations.keras.step_window import Culprit, StepWindow, attempt
 from firstfault._integrations.keras.telling import in_keras
 from firstfault._native import Explanation
 from firstfault._numeric.arrays import scan
+from firstfault._runtime import integration
 
 if TYPE_CHECKING:
     from firstfault._integrations.keras.training import Training
@@ -179,7 +179,7 @@ def _as_silent(finding: Finding, symptom: Symptom) -> None:
 def _with_origin(seen: Finding, training: Training, culprit: Culprit) -> Finding:
     """The step, the record and the loops stay those of the training: only the line is that of the preparation."""
     given = culprit.batch if training.data is None else training.data
-    origin = numpy.origin_in_model(keras.tree.flatten(given), [], all_of_them=True)
+    origin = integration.origin_of_given(keras.tree.flatten(given), [], all_of_them=True)
     if origin is None:
         return seen
     own = {name: getattr(seen, name) for name in ("step", "phase", "sample", "sample_test")}

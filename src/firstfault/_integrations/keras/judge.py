@@ -21,10 +21,10 @@ from firstfault._base.errors import Fault
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.search import run_context
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.keras import checks, clips
 from firstfault._integrations.keras.aggregations import AggregationWatch
 from firstfault._integrations.keras.backends.base import Snapshot
-from firstfault._integrations.keras.checks import Symptom
 from firstfault._integrations.keras.progress import Progress
 from firstfault._integrations.keras.step_window import Culprit, StepWindow, Taken
 from firstfault._integrations.torch.checks.loop_context import LoopContextLog

@@ -10,8 +10,8 @@ import numpy as np
 from firstfault import _native
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.search.explaining import finding_of
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.keras import checks, inquest
-from firstfault._integrations.keras.checks import Symptom
 from firstfault._integrations.keras.step_window import Culprit, Taken
 
 if TYPE_CHECKING:

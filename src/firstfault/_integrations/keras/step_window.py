@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firstfault._base.findings import Finding
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.keras import checks
 from firstfault._integrations.keras.backends.base import Backend, Logs, Snapshot
-from firstfault._integrations.keras.checks import Symptom
 
 
 @dataclass

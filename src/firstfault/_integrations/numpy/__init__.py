@@ -9,6 +9,7 @@ import atexit
 import sys
 
 from firstfault import _native
+from firstfault._runtime.integration import Integration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,49 +32,6 @@ def listen(join: Callable[[], object]) -> None:
     _join = join
     _hear()
     atexit.register(_at_exit)
-
-
-def start(session: Session) -> None:
-    global _session
-    _session = session
-    _hear()
-
-
-def examine(error: BaseException) -> None:
-    if _adapter is not None:
-        _adapter.examine(error)
-
-
-def stop() -> None:
-    global _session, _adapter
-    adapter, _session, _adapter = _adapter, None, None
-    if adapter is not None:
-        adapter.finish()
-
-
-def origin_of(arrays: object) -> Finding | None:
-    """Of the bad values in arrays that are leaving the process. They may be copies, as those in a message are."""
-    return None if _adapter is None else _adapter.origin_of_copies(arrays)
-
-
-def origin_in_model(values: object, stack: list[Frame], *, all_of_them: bool = False) -> Finding | None:
-    """For a framework's adapter: the NumPy line behind the bad values that it first saw at `stack`, if that is known.
-
-    With `all_of_them`, there is no answer if some of them have another origin.
-    """
-    return None if _adapter is None else _adapter.origin_of(values, stack, all_of_them)
-
-
-def follow(value: object, site: int, told: Callable[[], Finding]) -> None:
-    """For a framework's adapter: a bad value has left it, as numbers or an array. `told` gives its origin."""
-    if "numpy" in sys.modules and (adapter := _started()) is not None:
-        adapter.adopt(value, site, told)
-
-
-def let_go() -> None:
-    """Drop every reference to the program's arrays and tensors, weak ones too."""
-    if _adapter is not None:
-        _adapter.marks.clear()
 
 
 def _hear() -> None:
@@ -116,6 +74,49 @@ def _at_exit() -> None:
         from firstfault._integrations.numpy import endings
 
         if endings.unheard() is not None and _started() is not None:
-            stop()
+            integration.stop()
     except Exception:
         return  # the program has ended, and a traceback of ours would look like its own
+
+
+class NumpyIntegration(Integration):
+    minimum_version, tested_version = "1.24", "2.4"
+
+    def start(self, session: Session) -> None:
+        global _session
+        _session = session
+        _hear()
+
+    def examine(self, error: BaseException) -> None:
+        if _adapter is not None:
+            _adapter.examine(error)
+
+    def stop(self) -> None:
+        global _session, _adapter
+        adapter, _session, _adapter = _adapter, None, None
+        if adapter is not None:
+            adapter.finish()
+
+    def origin_of_sent(self, arrays: object) -> Finding | None:
+        """Of the bad values in arrays that are leaving the process. They may be copies, as those in a message are."""
+        return None if _adapter is None else _adapter.origin_of_copies(arrays)
+
+    def origin_of_given(self, values: object, stack: list[Frame], *, all_of_them: bool = False) -> Finding | None:
+        """Return the NumPy line behind the bad values that it first saw at `stack`, if that is known.
+
+        With `all_of_them`, there is no answer if some of them have another origin.
+        """
+        return None if _adapter is None else _adapter.origin_of(values, stack, all_of_them)
+
+    def follow(self, value: object, site: int, origin: Callable[[], Finding]) -> None:
+        """For a framework's adapter: a bad value has left it, as numbers or an array. `origin` gives its origin."""
+        if "numpy" in sys.modules and (adapter := _started()) is not None:
+            adapter.adopt(value, site, origin)
+
+    def release(self) -> None:
+        """Drop every reference to the program's arrays and tensors, weak ones too."""
+        if _adapter is not None:
+            _adapter.marks.clear()
+
+
+integration = NumpyIntegration()

@@ -23,21 +23,19 @@ from firstfault._base.findings import Finding, Frame
 from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten import rounds, syntax
 from firstfault._diagnosis.handwritten.learning import learning_in
-from firstfault._diagnosis.handwritten.statements import TESTS, Statement, statement_in, variable
+from firstfault._diagnosis.handwritten.statements import TESTS, Statement, statement_frames, statement_in, variable
 from firstfault._diagnosis.policy.handler import FaultHandler, Incident
 from firstfault._diagnosis.policy.signs import is_under_search, signs_at
-from firstfault._integrations import keras as keras_adapter
-from firstfault._integrations import tensorflow as tensorflow_adapter
-from firstfault._integrations import torch as torch_adapter
 from firstfault._integrations.numpy import causes, endings
 from firstfault._integrations.numpy.budget import LONGEST_PURSUIT, Budget
 from firstfault._integrations.numpy.endings import Endings, Infection
 from firstfault._integrations.numpy.execution import Execution
-from firstfault._integrations.numpy.follower import Follower, statement_frames
+from firstfault._integrations.numpy.follower import Follower
 from firstfault._integrations.numpy.marks import Marks, Origin, earliest
 from firstfault._integrations.numpy.rerun import RoundStart
 from firstfault._integrations.numpy.saving import Savers
 from firstfault._native import LineEvent, Stats
+from firstfault._runtime import integration
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
@@ -184,8 +182,7 @@ class Adapter:
         while not source.is_users(inner.f_code.co_filename) and inner.f_back is not None:
             inner, library = inner.f_back, inner.f_code.co_name
         stack, at = _native.Stack.capture(source.loop_variables), source.frame_at(inner.f_code, inner.f_lasti)
-        counts = (torch_adapter.steps(), keras_adapter.steps(), tensorflow_adapter.steps())
-        steps = max((each for each in counts if each is not None), default=None)
+        steps = integration.steps()
         birth = Origin(message, stack, notes.current, steps, statement, at, library)
         if message.startswith("overflow") and self._is_alone():
             birth.round_start = RoundStart.find(frames)

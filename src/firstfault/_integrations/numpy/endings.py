@@ -20,11 +20,10 @@ from firstfault._base import source
 from firstfault._base.findings import Finding, Frame
 from firstfault._diagnosis.handwritten import syntax, trials
 from firstfault._diagnosis.handwritten.learning import learning_in
-from firstfault._diagnosis.handwritten.statements import statement_at, statement_in, variable
+from firstfault._diagnosis.handwritten.statements import statement_at, statement_frames, statement_in, variable
 from firstfault._diagnosis.handwritten.syntax import Script
 from firstfault._integrations.numpy import causes
 from firstfault._integrations.numpy.execution import NEED_INFINITY
-from firstfault._integrations.numpy.follower import statement_frames
 from firstfault._integrations.numpy.marks import Marks, Origin, earliest
 from firstfault._integrations.numpy.models import Model, Variables, variables_of
 

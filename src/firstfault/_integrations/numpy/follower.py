@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from firstfault import _native
 from firstfault._base import source
-from firstfault._diagnosis.handwritten.statements import Statement, locals_of, statement_in, variable
+from firstfault._diagnosis.handwritten.statements import Statement, locals_of, statement_frames, statement_in, variable
 from firstfault._integrations.numpy.execution import Execution
 from firstfault._integrations.numpy.marks import Origin
 from firstfault._native import LineEvent
@@ -26,11 +26,6 @@ class _Activation:
     frame: FrameType
     statement: Statement | None = None
     execution: Execution | None = None
-
-
-def statement_frames(frame: FrameType | None) -> list[FrameType]:
-    """The user's, innermost first. A comprehension is part of the statement that holds it."""
-    return [each for each in source.users_frames(frame) if each.f_code.co_name not in _EXPRESSIONS]
 
 
 class Follower:

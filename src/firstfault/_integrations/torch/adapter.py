@@ -17,12 +17,12 @@ from firstfault import _native
 from firstfault._base import isolation, notes, source
 from firstfault._base.errors import Fault
 from firstfault._diagnosis.randomness import HostGenerators
-from firstfault._integrations import numpy
 from firstfault._integrations.torch import distributed, hooks, traits
 from firstfault._integrations.torch.checks import hook_steps
 from firstfault._integrations.torch.checks.judge import Diagnoser
 from firstfault._integrations.torch.checks.sentinel import Sentinel
 from firstfault._integrations.torch.diagnose.plan import Hole
+from firstfault._runtime import integration
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
@@ -116,7 +116,8 @@ class Adapter:
         for damage in self.judge.session.damage.past:
             getattr(damage.model, "let_go", bool)()
         self.context.forget_origins()
-        numpy.let_go()
+        for other in integration.loaded():
+            other.release()
 
     def nested_step(self, optimizer: torch.optim.Optimizer | None = None) -> None:
         """An optimizer steps where the tape is paused. That is in order only inside another optimizer's step."""

@@ -32,7 +32,7 @@ def prepare(folder: str) -> str:
 def write(report: Report, folder: str) -> None:
     """Each optimizer is one of TensorBoard's runs. The first, which has the fault if any has, is the folder itself."""
     from tensorboard.compat.proto import event_pb2, summary_pb2
-    from tensorboard.summary.writer.record_writer import EventLogWriter
+    from tensorboard.summary.writer.record_writer import RecordWriter
     from tensorboard.util.tensor_util import make_tensor_proto
 
     now, entries = time.time(), report.get("history") or []
@@ -54,7 +54,7 @@ def write(report: Report, folder: str) -> None:
             own = os.path.join(folder, f"optimizer-{position + 1}" + ("" if rank is None else f"-rank-{rank}"))
             os.makedirs(own := own if position else folder, exist_ok=True)
             with open(os.path.join(own, name), "wb") as file:
-                writer = EventLogWriter(file)
+                writer = RecordWriter(file)
                 writer.write(event_pb2.Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
                 for step, value in values:
                     event = event_pb2.Event(wall_time=now, step=step, summary={"value": [value]})

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from device import measuring
+from integration.torch.device import measuring
 from paths import ROOT
 from support import execute
 

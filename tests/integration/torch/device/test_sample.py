@@ -2,13 +2,13 @@
 
 # ruff: noqa: F401
 import pytest
-from pytorch.test_evaluation import (
+from integration.torch.test_evaluation import (
     test_a_program_that_exits_at_a_bad_loss_is_diagnosed,
     test_an_evaluation_is_diagnosed,
     test_masked_logits_are_healthy,
     test_rows_that_the_program_leaves_out_are_healthy,
 )
-from pytorch.test_loops import (
+from integration.torch.test_loops import (
     test_a_bad_gradient_early_in_a_long_accumulation_is_named,
     test_a_bad_loss_with_finite_gradients_is_not_excused_by_other_work_on_gradients,
     test_a_constraint_after_the_step_is_blamed_for_its_own_nan,
@@ -19,7 +19,7 @@ from pytorch.test_loops import (
     test_gradients_that_the_program_mends_give_a_warning,
     test_infinities_that_a_parameter_holds_on_purpose_are_healthy,
 )
-from pytorch.test_silent import (
+from integration.torch.test_silent import (
     test_a_clip_inside_the_optimizer,
     test_a_clip_whose_norm_overflows,
     test_a_divergence_only_warns_while_it_is_finite,

@@ -310,7 +310,9 @@ def test_the_origin_of_an_update_that_leaves_in_a_message(tmp_path):
     """
     with firstfault.watch(out=tmp_path / "out"):
         sent = np.frombuffer(program(source, tmp_path)())
-        origin, stranger = (process.current().integrations.origin_of([each]) for each in (sent, np.full(4, np.nan)))
+        origin, stranger = (
+            process.current().integrations.origin_of_sent([each]) for each in (sent, np.full(4, np.nan))
+        )
     assert (origin.location.line, origin.code, stranger) == (line_of(source, "# here"), "FF0107", None)
 
 

@@ -15,7 +15,7 @@ from firstfault._integrations.jax.diagnose.recompute import blame_installation
 from firstfault._integrations.jax.steps import Checked, Step
 
 if TYPE_CHECKING:
-    from firstfault._integrations.keras.checks import Symptom
+    from firstfault._diagnosis.search.symptom import Symptom
 
 
 class _PlacedCall(Call):

@@ -19,7 +19,7 @@ from firstfault._integrations.keras.variables import Variables
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
     from firstfault._base.source import Place
-    from firstfault._integrations.keras.checks import Symptom
+    from firstfault._diagnosis.search.symptom import Symptom
 
 Logs = Any
 Result = TypeVar("Result")

@@ -20,7 +20,7 @@ from firstfault._integrations.keras.backends.base import Backend, Hear, Logs, No
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
     from firstfault._base.source import Place
-    from firstfault._integrations.keras.checks import Symptom
+    from firstfault._diagnosis.search.symptom import Symptom
 
 _PARTS = ("trainable_variables", "non_trainable_variables", "optimizer_variables", "metrics_variables")
 _Several: Any = getattr(data_adapter_utils, "PartialBatchList", None)

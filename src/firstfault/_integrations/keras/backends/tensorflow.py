@@ -20,7 +20,7 @@ from firstfault._runtime import process
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
     from firstfault._base.source import Place
-    from firstfault._integrations.keras.checks import Symptom
+    from firstfault._diagnosis.search.symptom import Symptom
 
 _OUTWARD = ("PyFunc", "EagerPyFunc", "Print", "Write")  # how the names of such operations begin
 

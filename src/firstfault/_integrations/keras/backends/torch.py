@@ -21,7 +21,7 @@ from firstfault._integrations.torch.forking import survives_fork
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
     from firstfault._base.source import Place
-    from firstfault._integrations.keras.checks import Symptom
+    from firstfault._diagnosis.search.symptom import Symptom
 
 
 class Steps(Backend):

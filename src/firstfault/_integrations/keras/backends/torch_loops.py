@@ -35,7 +35,7 @@ def applying(apply: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or (tape := _native.outermost_tape()) is None:
             return apply(self, grads, trainable_variables)
-        step = torch_adapter.steps()
+        step = torch_adapter.integration.steps()
         result = watched(self, grads, trainable_variables, tape)
         tape.pause()
         try:
@@ -113,6 +113,6 @@ def _drops_clip(optimizer: Any, grads: Any, variables: list[Any]) -> bool:
 
         named = [(each.path, norm) for each, norm in zip(variables, norms, strict=True)]
         finding = clips.finding_of(named, tensors.dtype_name(first), bool(optimizer.clipnorm), Place.here())
-        finding.step, finding.confidence = torch_adapter.steps(), "observed"
+        finding.step, finding.confidence = torch_adapter.integration.steps(), "observed"
         return judge.sentence_state(finding, droppable=True)
     return False

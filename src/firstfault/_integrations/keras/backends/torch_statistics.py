@@ -65,7 +65,7 @@ def drops_step(gradients: Any) -> bool:
     with judge.guard():
         if (found := _first_invalid()) is None or tensors.any_bad(each for each in gradients if each is not None):
             return False
-        return _report(judge, found, torch_adapter.steps())
+        return _report(judge, found, torch_adapter.integration.steps())
     return False
 
 

@@ -12,9 +12,9 @@ from firstfault._base.source import Place
 from firstfault._diagnosis.capsule import debugger
 from firstfault._diagnosis.capsule.scene import Outcome, decode_place
 from firstfault._diagnosis.randomness import HostState
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.keras import backends, clips, inquest
 from firstfault._integrations.keras.capsule import objects
-from firstfault._integrations.keras.checks import Symptom
 from firstfault._integrations.keras.step_window import Culprit, attempt
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from firstfault._diagnosis.environments import bad_values
 from firstfault._integrations.rl.rllib import learners, runners
+from firstfault._runtime.integration import Integration
 
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
@@ -19,24 +20,26 @@ _SAFE_CLIP = (
 )
 
 
-def start(session: Session) -> None:
-    runners.post.start(session)
-    runners.install()
-    learners.install()
+class RLlibIntegration(Integration):
+    minimum_version, tested_version = "2.9", "2.55"
+
+    def start(self, session: Session) -> None:
+        runners.post.start(session)
+        runners.install()
+        learners.install()
+
+    def trace_back(self, finding: Finding) -> Finding:
+        if finding.code == "FF0601" and any(f"{os.sep}rllib{os.sep}" in frame.file for frame in finding.stack[:1]):
+            clip = finding.stack[0]
+            notes = (
+                [] if clip == finding.location else [f"the clip is RLlib's {clip.function}, at {clip.file}:{clip.line}"]
+            )
+            return dataclasses.replace(finding, fix=_SAFE_CLIP, notes=[*finding.notes, *notes])
+        session = runners.post.session
+        return finding if session is None else bad_values.explain(finding, session.folder, "rllib")
+
+    def stop(self) -> None:
+        runners.post.start(None)
 
 
-def examine(error: BaseException) -> None:
-    """PyTorch's adapter does, and its finding comes to `trace_back`."""
-
-
-def trace_back(finding: Finding) -> Finding:
-    if finding.code == "FF0601" and any(f"{os.sep}rllib{os.sep}" in frame.file for frame in finding.stack[:1]):
-        clip = finding.stack[0]
-        notes = [] if clip == finding.location else [f"the clip is RLlib's {clip.function}, at {clip.file}:{clip.line}"]
-        return dataclasses.replace(finding, fix=_SAFE_CLIP, notes=[*finding.notes, *notes])
-    session = runners.post.session
-    return finding if session is None else bad_values.explain(finding, session.folder, "rllib")
-
-
-def stop() -> None:
-    runners.post.start(None)
+integration = RLlibIntegration()

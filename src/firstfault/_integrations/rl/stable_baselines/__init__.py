@@ -6,25 +6,26 @@ from typing import TYPE_CHECKING
 
 from firstfault._diagnosis.environments import bad_values
 from firstfault._integrations.rl.stable_baselines import vectors
+from firstfault._runtime.integration import Integration
 
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
     from firstfault._runtime.session import Session
 
 
-def start(session: Session) -> None:
-    vectors.post.start(session)
-    vectors.install()
+class StableBaselinesIntegration(Integration):
+    minimum_version, tested_version = "2.0", "2.9"
+
+    def start(self, session: Session) -> None:
+        vectors.post.start(session)
+        vectors.install()
+
+    def trace_back(self, finding: Finding) -> Finding:
+        session = vectors.post.session
+        return finding if session is None else bad_values.explain(finding, session.folder, "stable_baselines3")
+
+    def stop(self) -> None:
+        vectors.post.start(None)
 
 
-def examine(error: BaseException) -> None:
-    """PyTorch's adapter does, and its finding comes to `trace_back`."""
-
-
-def trace_back(finding: Finding) -> Finding:
-    session = vectors.post.session
-    return finding if session is None else bad_values.explain(finding, session.folder, "stable_baselines3")
-
-
-def stop() -> None:
-    vectors.post.start(None)
+integration = StableBaselinesIntegration()

@@ -18,7 +18,7 @@ from firstfault._integrations.tensorflow.tape import Tape
 from firstfault._integrations.tensorflow.watcher import Watcher
 
 if TYPE_CHECKING:
-    from firstfault._integrations.keras.checks import Symptom
+    from firstfault._diagnosis.search.symptom import Symptom
     from firstfault._runtime.session import Session
 
 

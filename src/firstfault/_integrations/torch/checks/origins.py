@@ -15,12 +15,12 @@ from firstfault._base.findings import Finding, kind_of
 from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten import rounds
 from firstfault._diagnosis.search.explaining import finding_of
-from firstfault._integrations import numpy
 from firstfault._integrations.torch import tensors, traits
 from firstfault._integrations.torch.checks.judge import Case, Verdict
 from firstfault._integrations.torch.diagnose.plan import Plan, Sign, place_of, plan_alone
 from firstfault._integrations.torch.telling import already_bad, operand
 from firstfault._native import Entry
+from firstfault._runtime import integration
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.judge import Diagnoser
@@ -70,7 +70,8 @@ def follow_outside(judge: Diagnoser, tensor: Tensor, value: object) -> None:
         first = tensors.stats_of(tensor).first_bad
         sample = (tensor.detach() if tensor.numel() <= _LARGEST_SAMPLE else tensor.detach().flatten()[first]).clone()
     site = hash(tuple(frame[:2] for frame in origin[0].stack.frames()))
-    numpy.follow(value, site, lambda: _diagnose(judge, sample, origin).finding)
+    for other in integration.loaded():
+        other.follow(value, site, lambda: _diagnose(judge, sample, origin).finding)
 
 
 def _of_state(judge: Diagnoser, verdict: Verdict, stored: list[Tensor]) -> Verdict | None:
@@ -82,7 +83,9 @@ def _of_state(judge: Diagnoser, verdict: Verdict, stored: list[Tensor]) -> Verdi
     earlier = made and _diagnose(judge, *made)
     if earlier is None or earlier.finding.code in _SYMPTOMS:
         given = made[1][1] if made else None
-        if (finding := numpy.origin_in_model([stored, held, given], (earlier or verdict).finding.stack)) is not None:
+        if (
+            finding := integration.origin_of_given([stored, held, given], (earlier or verdict).finding.stack)
+        ) is not None:
             earlier = Verdict(finding)
         elif earlier is not None and not judge.aggregations.has_clients:
             return None  # a line that only hands on a bad value tells whose it is; elsewhere the load says more
@@ -128,7 +131,9 @@ def _of_data(judge: Diagnoser, verdict: Verdict) -> Verdict | None:
     made = first_made(judge, sources) if len(sources) == 1 else None
     origin = _diagnose(judge, *made).finding if made else None
     if origin is None or origin.code in _SYMPTOMS:
-        origin = numpy.origin_in_model(sources, [] if plan.datasets else seen.stack, all_of_them=bool(plan.datasets))
+        origin = integration.origin_of_given(
+            sources, [] if plan.datasets else seen.stack, all_of_them=bool(plan.datasets)
+        )
     if origin is None:
         return None
     own = {name: getattr(seen, name) for name in ("step", "phase", "sample", "sample_test", "data_file")}

@@ -16,7 +16,7 @@ from firstfault._integrations.torch.diagnose.sandbox import generators
 from firstfault._native import Kind
 
 if TYPE_CHECKING:
-    from firstfault._integrations.keras.checks import Symptom
+    from firstfault._diagnosis.search.symptom import Symptom
 
 
 def explain_step(
