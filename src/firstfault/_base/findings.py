@@ -1,9 +1,10 @@
-"""What an adapter hands to the session. Fields keep their names in the record and in report.json."""
+"""Defines the finding that an integration hands to the session. Its fields keep their names in report.json."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
+from firstfault._base.catalogue import Message
 from firstfault._native import Stats
 
 Kind = Literal["nan", "inf", "divergence", "silent", "crash", "hang", "dropped"]
@@ -14,7 +15,7 @@ Context = dict[str, int | float | str | bool]
 
 @dataclass(frozen=True)
 class Frame:
-    """A place in the source. Columns count UTF-8 bytes from 0, and are known from Python 3.11 on."""
+    """Locates a call in the source. Columns count UTF-8 bytes from 0, and are known from Python 3.11 on."""
 
     function: str
     file: str
@@ -25,7 +26,7 @@ class Frame:
 
 @dataclass
 class Finding:
-    """One fault. Whatever is not known stays None: a wrong accusation is worse than none."""
+    """Describes one fault. Whatever is not known stays None, as wrong blame is worse than none."""
 
     code: str
     kind: Kind
@@ -43,7 +44,7 @@ class Finding:
     sample: int | None = None
     data_file: str | None = None
     rank: int | None = None
-    ranks: list[int] | None = None  # all that it was born on, where ranks have conferred; empty if they cannot tell
+    ranks: list[int] | None = None  # all on which it originated, once ranks have compared; empty if unclear
     round: int | None = None
     client: str | None = None
     node: str | None = None  # the framework's own id of that client
@@ -52,7 +53,7 @@ class Finding:
     native_stack: list[dict[str, Any]] = field(default_factory=list)
 
     label: str | None = None  # shown under the marked source: "196 of 3,136 values are NaN"
-    sample_test: str | None = None  # what the test of the records showed: "301 of Reviews; the same batch without ..."
+    sample_test: str | None = None  # what the test of the samples showed: "301 of Reviews; the same batch without ..."
     operands: list[dict[str, Any]] = field(default_factory=list)  # name, dtype, shape, nan, inf, min, max
     path: list[str] = field(default_factory=list)  # from the origin to the symptom
     notes: list[str] = field(default_factory=list)
@@ -63,20 +64,45 @@ class Finding:
     processes: list[dict[str, Any]] = field(default_factory=list)  # in a hang, where each one stands
     weights_intact: bool | None = None  # whether the fault was caught before it changed the weights
     ended_by_program: bool = False  # by its own exception or exit, so no policy can get past it
+    # Not a field, so that nothing stores its parameters by accident. `dataclasses.replace` still copies it.
+    _message: InitVar[Message | None] = None
+
+    def __post_init__(self, _message: Message | None) -> None:
+        vars(self)["_message"] = _message
+
+    @staticmethod
+    def of(message: Message, kind: Kind, confidence: Confidence, **fields: Any) -> "Finding":
+        """Make a finding whose code, cause and fix come from the catalogue."""
+        return Finding(message.code, kind, message.cause, message.fix, confidence, _message=message, **fields)
+
+    @property
+    def message(self) -> Message:
+        """Return the message behind the code, cause and fix, or a verbatim one if they were set as plain strings."""
+        message: Message | None = vars(self)["_message"]
+        if message is not None and (message.code, message.cause, message.fix) == (self.code, self.cause, self.fix):
+            return message
+        return Message.verbatim(self.code, self.cause, self.fix)
+
+    def reword(self, message: Message) -> "Finding":
+        """Replace the code, cause and fix in place, and return this finding."""
+        self.code, self.cause, self.fix, vars(self)["_message"] = message.code, message.cause, message.fix, message
+        return self
 
 
 def label(stats: Stats) -> str:
+    """Say how many of a tensor's values are NaN or Inf, for `Finding.label`."""
     count, what = (stats.nan, "NaN") if stats.nan else (stats.inf, "-inf" if stats.negative_inf == stats.inf else "Inf")
     if stats.count == 1:
         return f"the value is {what}"
     return f"{count:,} of {stats.count:,} values {'is' if count == 1 else 'are'} {what}"
 
 
-def kind_of(stats: Stats) -> str:
+def kind_of(stats: Stats) -> Kind:
+    """Return the kind of fault that a tensor with bad values shows."""
     return "nan" if stats.nan else "inf"
 
 
 def operand_of(name: str, dtype: str, shape: Iterable[int] | None, stats: Stats) -> dict[str, Any]:
-    """An entry of `Finding.operands`."""
+    """Build an entry of `Finding.operands`."""
     facts = {"name": name, "dtype": dtype, "shape": None if shape is None else list(shape)}
-    return facts | {each: getattr(stats, each) for each in ("nan", "inf", "min", "max")}
+    return facts | {name: getattr(stats, name) for name in ("nan", "inf", "min", "max")}

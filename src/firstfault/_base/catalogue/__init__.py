@@ -1,8 +1,12 @@
-"""The long explanation of each fault code: one Markdown page per code, in this folder."""
+"""Holds the wording of every finding and coded warning, and the page of each fault code."""
 
 from __future__ import annotations
 
 from pathlib import Path
+
+from firstfault._base.catalogue.message import Message
+
+__all__ = ["Message", "page", "titles"]
 
 
 def _paths() -> dict[str, Path]:
