@@ -132,3 +132,18 @@ def dtype_name(tensor: Tensor) -> str:
 
 def describe(name: str, tensor: Tensor) -> dict[str, Any]:
     return operand_of(name, dtype_name(tensor), None if tensor.is_nested else tensor.shape, stats_of(tensor))
+
+
+def operand(name: str, value: Any, *, mask: bool = False, made_at: str = "") -> _native.Operand:
+    """Wrap a tensor of any layout or device, or a number, for the engine's rules."""
+    if isinstance(value, Tensor) and not _native.is_viewable(value):
+        values = values_of(value)
+        value = (value.detach() if values is None else values).cpu().resolve_neg()
+        value = value if _native.is_viewable(value) else []
+    return _native.Operand(name, value, mask, made_at)
+
+
+def already_bad(value: Tensor, origin: str, name: str | None = None, **evidence: Any) -> _native.Explanation:
+    """Explain a tensor that was not finite before any operation read it."""
+    call = _native.Call("", "", [], [operand("", value)])
+    return _native.explain(**{"phase": "input", **evidence}, call=call, source=origin, tensor=name or "")
