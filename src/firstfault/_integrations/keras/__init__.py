@@ -12,7 +12,7 @@ from firstfault._runtime.integration import Integration
 
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
-    from firstfault._integrations.keras.judge import Diagnoser
+    from firstfault._integrations.keras.diagnoser import Diagnoser
     from firstfault._runtime.session import Session
 
 judge: Diagnoser | None = None
@@ -24,7 +24,7 @@ class KerasIntegration(Integration):
     def start(self, session: Session) -> None:
         global judge
         from firstfault._integrations.keras import hooks
-        from firstfault._integrations.keras.judge import Diagnoser
+        from firstfault._integrations.keras.diagnoser import Diagnoser
 
         hooks.install()
         judge = Diagnoser(session)
@@ -35,7 +35,7 @@ class KerasIntegration(Integration):
 
     def refine(self, finding: Finding) -> None:
         if judge is not None:
-            from firstfault._integrations.keras.telling import in_keras
+            from firstfault._integrations.keras.diagnose.naming import in_keras
 
             in_keras(finding)
 

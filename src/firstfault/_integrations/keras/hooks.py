@@ -19,8 +19,9 @@ from keras.src.saving import saving_api, saving_lib
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._integrations import keras as adapter
-from firstfault._integrations.keras import backends, loading
-from firstfault._integrations.keras.aggregations import AggregationWatch
+from firstfault._integrations.keras import backends
+from firstfault._integrations.keras.checks import loading
+from firstfault._integrations.keras.checks.aggregations import AggregationWatch
 from firstfault._integrations.keras.training import Training
 
 Function = Callable[..., Any]
@@ -254,7 +255,7 @@ def _follow_load(model: Any) -> None:
     if (judge := adapter.judge) is not None:
         with judge.guard():
             if judge.handler.is_following and not _is_in_step():
-                from firstfault._integrations.keras import follow_up
+                from firstfault._integrations.keras.checks import follow_up
 
                 follow_up.loaded(judge, model)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.search.symptom import Symptom
-from firstfault._integrations.keras import checks
 from firstfault._integrations.keras.backends.base import Backend, Logs, Snapshot
+from firstfault._integrations.keras.checks import state
 
 
 @dataclass
@@ -74,14 +74,14 @@ class StepWindow:
         for taken, batch in self.batches(backend):
             backend.set_generators(taken.generators)
             before = backend.snapshot()
-            if checks.bad_loss(backend, before, logs := backend.try_step(batch)):
+            if state.bad_loss(backend, before, logs := backend.try_step(batch)):
                 return Culprit(before, batch, symptom, earlier) if self._fits(backend, taken, logs, symptom) else None
             earlier.append(Taken(backend.join(batch), logs, taken.generators))
         return None
 
     def spoiled(self, backend: Backend) -> int | None:
         """The first call whose loss was seen to be bad."""
-        bad = (at for at, each in enumerate(self.taken) if checks.bad_loss(backend, self.start, each.logs))
+        bad = (at for at, each in enumerate(self.taken) if state.bad_loss(backend, self.start, each.logs))
         return next(bad, None)
 
     def _fits(self, backend: Backend, taken: Taken, logs: Logs, found: Symptom) -> bool:
@@ -90,7 +90,7 @@ class StepWindow:
         spoiled = self.spoiled(backend)
         if (backend.variables.scalers and found.role != "loss") or found.role == "error":
             return True
-        if checks.bad_loss(backend, self.start, logs):
+        if state.bad_loss(backend, self.start, logs):
             return spoiled == position
         return (math.inf if spoiled is None else spoiled) >= position
 
@@ -101,5 +101,5 @@ def attempt(backend: Backend, before: Snapshot, batch: Any, *, trying: bool = Fa
     except Exception as error:
         if not backend.is_caused_by_nan(error):
             raise
-        return {}, checks.raised(error)
-    return logs, checks.symptom_of(backend, before, logs)
+        return {}, state.raised(error)
+    return logs, state.symptom_of(backend, before, logs)

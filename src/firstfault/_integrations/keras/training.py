@@ -14,13 +14,13 @@ from firstfault import _native
 from firstfault._base import notes, source
 from firstfault._base.source import Place
 from firstfault._diagnosis.policy.nan_tests import tests_for_nan
-from firstfault._integrations.keras import checks
 from firstfault._integrations.keras.backends.base import Backend, Logs
+from firstfault._integrations.keras.checks import state
 from firstfault._integrations.keras.step_window import StepWindow, Taken
 from firstfault._integrations.keras.variables import has_own_step
 
 if TYPE_CHECKING:
-    from firstfault._integrations.keras.judge import Diagnoser
+    from firstfault._integrations.keras.diagnoser import Diagnoser
 
 _THRIFT = 500  # a stretch lasts this many times as long as its copy and its check
 _MOST_CALLS, _MOST_SECONDS, _MOST_BYTES = 256, 30.0, 64 << 20
@@ -153,7 +153,7 @@ class Training:
         backend, judge, logs = self.backend, self.judge, stretch.taken[-1].logs
         symptom = culprit = None
         if not judge.resting:
-            symptom = checks.raised(failure) if failure else checks.symptom_of(backend, stretch.start, logs)
+            symptom = state.raised(failure) if failure else state.symptom_of(backend, stretch.start, logs)
         if symptom is not None and symptom.harmless and judge.handler.is_lenient:
             symptom = None
         if symptom is None and not judge.resting and (culprit := judge.examine(self, stretch)) is not None:

@@ -86,7 +86,7 @@ def dead_layers_are_no_overflow():
 @scene
 def healthy_steps_are_not_run_again():
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr("firstfault._integrations.keras.clips._first_overflow")
+        patch.delattr("firstfault._integrations.keras.checks.clips._first_overflow")
         for model in (adam(lambda: layers.Dense(4), layers.BatchNormalization, clipnorm=1.0), by_hand()):
             assert outcome(lambda model=model: fitted(model, table(), epochs=2))[1]["verdict"] == "healthy"
 

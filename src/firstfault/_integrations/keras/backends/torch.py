@@ -14,7 +14,7 @@ from firstfault import _native
 from firstfault._integrations import torch as adapter
 from firstfault._integrations.keras.backends import torch_loops, torch_statistics
 from firstfault._integrations.keras.backends.base import Backend, Hear, Logs, Replace, Take
-from firstfault._integrations.keras.checks import losses_in
+from firstfault._integrations.keras.checks.state import losses_in
 from firstfault._integrations.keras.variables import has_own_step
 from firstfault._integrations.torch.forking import survives_fork
 

@@ -109,7 +109,7 @@ def _drops_clip(optimizer: Any, grads: Any, variables: list[Any]) -> bool:
         largest = max(norms) if optimizer.clipnorm else math.hypot(*norms)
         if any(map(math.isnan, norms)) or largest <= torch.finfo(first.dtype).max ** 0.5:
             return False
-        from firstfault._integrations.keras import clips
+        from firstfault._integrations.keras.checks import clips
 
         named = [(each.path, norm) for each, norm in zip(variables, norms, strict=True)]
         finding = clips.finding_of(named, tensors.dtype_name(first), bool(optimizer.clipnorm), Place.here())

@@ -21,7 +21,7 @@ from firstfault._integrations.torch import tensors
 from firstfault._native import Explanation
 
 if TYPE_CHECKING:
-    from firstfault._integrations.keras.judge import Diagnoser
+    from firstfault._integrations.keras.diagnoser import Diagnoser
 
 
 class _Local(threading.local):

@@ -13,8 +13,10 @@ from firstfault._diagnosis.capsule import debugger
 from firstfault._diagnosis.capsule.scene import Outcome, decode_place
 from firstfault._diagnosis.randomness import HostState
 from firstfault._diagnosis.search.symptom import Symptom
-from firstfault._integrations.keras import backends, clips, inquest
+from firstfault._integrations.keras import backends
 from firstfault._integrations.keras.capsule import objects
+from firstfault._integrations.keras.checks import clips
+from firstfault._integrations.keras.diagnose import investigation
 from firstfault._integrations.keras.step_window import Culprit, attempt
 
 
@@ -49,7 +51,7 @@ class Scene:
             return Outcome(error=error)
         if symptom is None:
             return Outcome()
-        finding = inquest.explain_alone(backend, Culprit(self._before, self._batch, symptom), self._place)
+        finding = investigation.explain_alone(backend, Culprit(self._before, self._batch, symptom), self._place)
         finding.step = self._data["step"]
         return Outcome(finding) if finding.confidence == "reproduced" or symptom.invalid else Outcome(unclear=True)
 

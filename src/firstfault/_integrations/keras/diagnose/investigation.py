@@ -19,10 +19,11 @@ from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten import rounds
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._diagnosis.search.symptom import Symptom
-from firstfault._integrations.keras import checks, clips, records
 from firstfault._integrations.keras.backends.base import Backend
+from firstfault._integrations.keras.checks import clips, state
+from firstfault._integrations.keras.diagnose import samples
+from firstfault._integrations.keras.diagnose.naming import in_keras
 from firstfault._integrations.keras.step_window import Culprit, StepWindow, attempt
-from firstfault._integrations.keras.telling import in_keras
 from firstfault._native import Explanation
 from firstfault._numeric.arrays import scan
 from firstfault._runtime import integration
@@ -51,7 +52,7 @@ def explain(training: Training, culprit: Culprit, step: int) -> Finding:
     culprit.finding = dataclasses.replace(finding)
     with contextlib.suppress(Exception):  # the program's own datasets are read here
         if rows:
-            records.accuse(
+            samples.accuse(
                 finding, backend, culprit.batch, rows, training.data, functools.partial(_fails_apart, backend, culprit)
             )
         if finding.code == "FF0501":
@@ -130,7 +131,7 @@ def _fails(backend: Backend, culprit: Culprit, tables: list[np.ndarray]) -> bool
         return bool(clips.overflowing(backend, culprit.before, batch))
     backend.restore(culprit.before)
     logs, found = attempt(backend, culprit.before, batch, trying=True)
-    is_loss_bad = culprit.symptom.role == "loss" and checks.bad_loss(backend, culprit.before, logs) is not None
+    is_loss_bad = culprit.symptom.role == "loss" and state.bad_loss(backend, culprit.before, logs) is not None
     return found is not None or is_loss_bad
 
 
@@ -153,7 +154,7 @@ def _with_settings(finding: Finding, backend: Backend, culprit: Culprit) -> None
     backend.restore(culprit.before)
     backend.hand_back()
     settings = {name: float(each) for name, each in optimizer.get_config().items() if type(each) in (int, float)}
-    settings["learning_rate"] = checks.number(backend, keras.ops.convert_to_tensor(optimizer.learning_rate))
+    settings["learning_rate"] = state.number(backend, keras.ops.convert_to_tensor(optimizer.learning_rate))
     values = np.full(1, np.nan if finding.kind == "nan" else np.inf, culprit.before.values[id(symptom.variable)].dtype)
     call = _native.Call("", "", [], [_native.Operand("", values)])
     name = type(optimizer).__name__

@@ -16,7 +16,7 @@ from firstfault._native import Stats
 from firstfault._numeric.arrays import scan
 
 if TYPE_CHECKING:
-    from firstfault._integrations.keras.judge import Diagnoser
+    from firstfault._integrations.keras.diagnoser import Diagnoser
 
 Damage = dict[int, tuple[int, int]]  # the NaN and the Inf that each variable holds, by its id
 

@@ -16,7 +16,7 @@ from firstfault._integrations.keras.variables import is_float
 from firstfault._numeric.arrays import scan
 
 if TYPE_CHECKING:
-    from firstfault._integrations.keras.judge import Diagnoser
+    from firstfault._integrations.keras.diagnoser import Diagnoser
 
 
 @dataclass

@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from firstfault._integrations.keras import loading
+from firstfault._integrations.keras.checks import loading
 from firstfault._integrations.keras.variables import is_float, is_squares
 from firstfault._numeric.arrays import scan
 
 if TYPE_CHECKING:
     from firstfault._integrations.keras.backends.base import Snapshot
-    from firstfault._integrations.keras.judge import Diagnoser
+    from firstfault._integrations.keras.diagnoser import Diagnoser
     from firstfault._integrations.keras.training import Training
     from firstfault._native import Stats
     from firstfault._runtime.damage import Damage

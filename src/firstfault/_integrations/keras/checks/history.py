@@ -12,8 +12,8 @@ from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.zero_gradients import ClipReplays
-from firstfault._integrations.keras import checks
 from firstfault._integrations.keras.backends.base import Backend, Snapshot
+from firstfault._integrations.keras.checks import state
 from firstfault._integrations.keras.step_window import Taken
 from firstfault._numeric.arrays import scan
 
@@ -90,8 +90,8 @@ def observe(backend: Backend, start: Snapshot, taken: list[Taken]) -> list[Obser
 
 def _losses(backend: Backend, start: Snapshot, taken: list[Taken], rows: list[int]) -> list[float]:
     """Each call's own, from the running means in its logs."""
-    name = next(iter(checks.losses_in(taken[0].logs)), "") if taken else ""
-    means = [checks.number(backend, each.logs[name]) if name and name in each.logs else math.nan for each in taken]
+    name = next(iter(state.losses_in(taken[0].logs)), "") if taken else ""
+    means = [state.number(backend, each.logs[name]) if name and name in each.logs else math.nan for each in taken]
     if (tracker := backend.variables.tracker(name)) is None:
         return means
     total, count = (float(start.values[id(each)]) for each in (tracker.total, tracker.count))

@@ -11,7 +11,8 @@ from firstfault import _native
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._diagnosis.search.symptom import Symptom
-from firstfault._integrations.keras import checks, inquest
+from firstfault._integrations.keras.checks import state
+from firstfault._integrations.keras.diagnose import investigation
 from firstfault._integrations.keras.step_window import Culprit, Taken
 
 if TYPE_CHECKING:
@@ -25,9 +26,9 @@ def explain_skips(training: Training, last: Taken, count: int, step: int, tiny_s
     scales = [id(each.dynamic_scale) for each in backend.variables.scalers]
     for key in scales:
         lowered.values[key] = np.minimum(now.values[key], np.array(tiny_scale, now.values[key].dtype))
-    symptom = Symptom(next(iter(checks.losses_in(last.logs)), ""), "gradient", _native.Stats(1, nan=1))
+    symptom = Symptom(next(iter(state.losses_in(last.logs)), ""), "gradient", _native.Stats(1, nan=1))
     try:
-        inner = inquest.explain(training, Culprit(lowered, backend.split(last.given)[-1], symptom), step)
+        inner = investigation.explain(training, Culprit(lowered, backend.split(last.given)[-1], symptom), step)
     finally:
         backend.restore(now)
     behind = _native.Explanation(inner.code, inner.cause, inner.fix) if inner.confidence == "reproduced" else None

@@ -22,10 +22,10 @@ from firstfault._base.findings import Finding
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.symptom import Symptom
-from firstfault._integrations.keras import checks, clips
-from firstfault._integrations.keras.aggregations import AggregationWatch
 from firstfault._integrations.keras.backends.base import Snapshot
-from firstfault._integrations.keras.progress import Progress
+from firstfault._integrations.keras.checks import clips, state
+from firstfault._integrations.keras.checks.aggregations import AggregationWatch
+from firstfault._integrations.keras.checks.history import Progress
 from firstfault._integrations.keras.step_window import Culprit, StepWindow, Taken
 from firstfault._integrations.torch.checks.loop_context import LoopContextLog
 from firstfault._runtime.damage import FINITE_DAMAGE
@@ -87,7 +87,7 @@ class Diagnoser:
     def follow_up(self, training: Training, start: Snapshot) -> None:
         """Before some steps: tell the handler whether the model is sound, if it is waiting to hear."""
         if self.handler.is_following:
-            from firstfault._integrations.keras import follow_up
+            from firstfault._integrations.keras.checks import follow_up
 
             follow_up.before_steps(self, training, start)
         if training.progress.training is None and not self.resting:
@@ -97,7 +97,7 @@ class Diagnoser:
         """Steps that stand. With no `end`, they led to the present state."""
         backend, progress = training.backend, training.progress
         batches = sum(backend.count(each.given) for each in taken)
-        updates = checks.updates_between(backend, start, end, batches)
+        updates = state.updates_between(backend, start, end, batches)
         with self._lock:
             first, self.steps = self.steps, self.steps + updates
             backend.credit(updates)
@@ -115,7 +115,7 @@ class Diagnoser:
         self, training: Training, stretch: StepWindow, symptom: Symptom, culprit: Culprit | None
     ) -> list[Any] | None:
         """If the step is dropped, the batches that came after it. Raises if the run is to stop."""
-        from firstfault._integrations.keras import inquest
+        from firstfault._integrations.keras.diagnose import investigation
 
         backend, end = training.backend, training.backend.snapshot()
         finding = None if symptom.role == "error" else self.handler.repeated(training.place)
@@ -125,10 +125,10 @@ class Diagnoser:
                     trying = self.handler.is_lenient and not self.handler.would_stop(training.place)
                     culprit = culprit or stretch.first_bad(backend, symptom, trying=trying)
                 if culprit is None:
-                    finding = inquest.unlocated(training, stretch, symptom, self.steps)
+                    finding = investigation.unlocated(training, stretch, symptom, self.steps)
                 else:
                     self.count(training, stretch.start, culprit.before, culprit.earlier)
-                    finding = inquest.explain(training, culprit, self.steps)
+                    finding = investigation.explain(training, culprit, self.steps)
                     if (
                         symptom.role == "clip"
                         and not culprit.earlier
@@ -159,7 +159,7 @@ class Diagnoser:
     def examine(self, training: Training, stretch: StepWindow) -> Culprit | None:
         """For steps that left a valid state."""
         backend, progress, last = training.backend, training.progress, stretch.taken[-1]
-        loss = checks.bad_loss(backend, stretch.start, last.logs)
+        loss = state.bad_loss(backend, stretch.start, last.logs)
         if backend.variables.scalers:
             self._examine_scaling(training, stretch, loss)
         elif loss is not None and progress.probes < _MOST_PROBES:
@@ -193,7 +193,7 @@ class Diagnoser:
 
     def _handle(self, training: Training, finding: Finding, culprit: Culprit | None) -> Action:
         from firstfault._integrations.keras.capsule.keep import keep_capsule
-        from firstfault._integrations.keras.checkpoint import save_last_good
+        from firstfault._integrations.keras.diagnose.checkpoint import save_last_good
 
         backend, progress = training.backend, training.progress
         run_context.find_round_and_client(finding)
@@ -215,7 +215,7 @@ class Diagnoser:
         return action
 
     def _describe_model(self, incident: Incident, model: Any) -> None:
-        from firstfault._integrations.keras.follow_up import DamagedModel
+        from firstfault._integrations.keras.checks.follow_up import DamagedModel
 
         incident.model = DamagedModel(model, self.steps, needs_load=incident.finding.code in FINITE_DAMAGE)
         incident.is_repaired = incident.model.is_repaired
@@ -233,16 +233,16 @@ class Diagnoser:
         backend, progress = training.backend, training.progress
         if loss is not None and loss.stats.nan and progress.probes < _MOST_PROBES:
             self._mention(training, stretch, loss, "The loss scaler skipped a step whose loss was NaN.")
-        scales = [checks.number(backend, backend.value(each.dynamic_scale)) for each in backend.variables.scalers]
+        scales = [state.number(backend, backend.value(each.dynamic_scale)) for each in backend.variables.scalers]
         batches = sum(backend.count(each.given) for each in stretch.taken)
-        updates = checks.updates_between(backend, stretch.start, None, batches)
+        updates = state.updates_between(backend, stretch.start, None, batches)
         wasted = batches - updates if updates else progress.wasted + batches
         training.last_skipped = None if updates or progress.has_updated else stretch.taken[-1]
         progress.has_updated |= updates > 0
         if progress.has_stalled or wasted < _MANY or min(scales) > _TINY_SCALE:
             return
         progress.has_stalled = True
-        from firstfault._integrations.keras.scaling import explain_skips
+        from firstfault._integrations.keras.diagnose.scaling import explain_skips
 
         finding = explain_skips(training, stretch.taken[-1], wasted, self.steps + updates, _TINY_SCALE)
         self._handle(training, finding, None)
@@ -251,7 +251,7 @@ class Diagnoser:
         """Report a `fit` in which the loss scaler has skipped every step."""
         if training.last_skipped is None or training.progress.has_stalled or self.resting:
             return
-        from firstfault._integrations.keras.scaling import explain_skips
+        from firstfault._integrations.keras.diagnose.scaling import explain_skips
 
         training.backend.take_over()
         finding = explain_skips(training, training.last_skipped, training.progress.wasted, self.steps, _TINY_SCALE)
@@ -262,7 +262,7 @@ class Diagnoser:
             self.handler.note(finding)
 
     def _mention(self, training: Training, stretch: StepWindow, loss: Symptom, why: str) -> None:
-        from firstfault._integrations.keras import inquest
+        from firstfault._integrations.keras.diagnose import investigation
 
         backend, end = training.backend, training.backend.snapshot()
         training.progress.probes += 1
@@ -270,10 +270,10 @@ class Diagnoser:
             with pause_hang_timer():
                 culprit = stretch.first_bad_loss(backend, loss)
             if culprit is None:
-                finding = inquest.unlocated(training, stretch, loss, self.steps)
+                finding = investigation.unlocated(training, stretch, loss, self.steps)
             else:
-                updates = checks.updates_between(backend, stretch.start, culprit.before, len(culprit.earlier))
-                finding = inquest.explain(training, culprit, self.steps + updates)
+                updates = state.updates_between(backend, stretch.start, culprit.before, len(culprit.earlier))
+                finding = investigation.explain(training, culprit, self.steps + updates)
         finally:
             backend.restore(end)
         if self.handler.is_lenient and (told := self._with_history(training, finding)) is not finding:

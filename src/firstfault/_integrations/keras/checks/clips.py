@@ -16,9 +16,10 @@ from firstfault._base.source import Place
 from firstfault._diagnosis.search import explaining
 from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._diagnosis.search.zero_gradients import is_idle
-from firstfault._integrations.keras import checks, telling
 from firstfault._integrations.keras.backends.base import Backend, Snapshot
-from firstfault._integrations.keras.progress import Progress, observe
+from firstfault._integrations.keras.checks import state
+from firstfault._integrations.keras.checks.history import Progress, observe
+from firstfault._integrations.keras.diagnose import naming
 from firstfault._integrations.keras.step_window import Culprit, StepWindow, Taken
 from firstfault._integrations.keras.variables import has_own_step
 from firstfault._numeric.arrays import scan
@@ -62,7 +63,7 @@ def _standing_still(backend: Backend, stretch: StepWindow) -> set[object]:
     still: set[object] = set()
     for optimizer in backend.variables.optimizers:
         weights = getattr(optimizer, "_trainable_variables", ())
-        if not checks.updates_of(optimizer, backend, start, None):
+        if not state.updates_of(optimizer, backend, start, None):
             continue
         found = set()
         for weight, witness in zip(weights, backend.variables.witnesses(optimizer), strict=True):
@@ -137,7 +138,7 @@ def finding_of(norms: list[tuple[str, float]], dtype: str, is_silent: bool, plac
     effect = "set a gradient to 0" if is_silent else "made every gradient NaN"
     finding.cause = finding.cause.replace("set every gradient to 0", effect)
     finding.label = "the norm of the gradients is Inf"
-    telling.advise(finding)
+    naming.advise(finding)
     return finding
 
 

@@ -1,0 +1,1 @@
+"""Checks a Keras model after its steps and when its weights are loaded."""
