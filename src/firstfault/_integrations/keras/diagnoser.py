@@ -26,7 +26,7 @@ from firstfault._integrations.keras.backends.base import Snapshot
 from firstfault._integrations.keras.checks import clips, state
 from firstfault._integrations.keras.checks.aggregations import AggregationWatch
 from firstfault._integrations.keras.checks.history import Progress
-from firstfault._integrations.keras.step_window import Culprit, StepWindow, Taken
+from firstfault._integrations.keras.step_window import BadStep, StepWindow, Taken
 from firstfault._integrations.torch.checks.loop_context import LoopContextLog
 from firstfault._runtime.damage import FINITE_DAMAGE
 
@@ -112,7 +112,7 @@ class Diagnoser:
             self.handler.note(run_context.blow_up(found, training.place))
 
     def convict(
-        self, training: Training, stretch: StepWindow, symptom: Symptom, culprit: Culprit | None
+        self, training: Training, stretch: StepWindow, symptom: Symptom, culprit: BadStep | None
     ) -> list[Any] | None:
         """If the step is dropped, the batches that came after it. Raises if the run is to stop."""
         from firstfault._integrations.keras.diagnose import investigation
@@ -156,7 +156,7 @@ class Diagnoser:
         self.count(training, start, None, [Taken(backend.join(each), {}, None) for each in rest])
         return None
 
-    def examine(self, training: Training, stretch: StepWindow) -> Culprit | None:
+    def examine(self, training: Training, stretch: StepWindow) -> BadStep | None:
         """For steps that left a valid state."""
         backend, progress, last = training.backend, training.progress, stretch.taken[-1]
         loss = state.bad_loss(backend, stretch.start, last.logs)
@@ -191,7 +191,7 @@ class Diagnoser:
         if shape := getattr(x, "shape", None):
             facts.dataset(type(x).__name__, int(shape[0]))
 
-    def _handle(self, training: Training, finding: Finding, culprit: Culprit | None) -> Action:
+    def _handle(self, training: Training, finding: Finding, culprit: BadStep | None) -> Action:
         from firstfault._integrations.keras.capsule.keep import keep_capsule
         from firstfault._integrations.keras.diagnose.checkpoint import save_last_good
 
@@ -201,7 +201,7 @@ class Diagnoser:
             finding.client = None
         is_curable = culprit is not None and finding.phase != "state" and finding.kind != "divergence"
         incident = Incident(finding, droppable=is_curable, place=training.place, sweeps=progress.history.sweeps)
-        incident.trainings, incident.before_stop = [progress.training], backend.hand_back
+        incident.trainings, incident.before_stop = [progress.training], backend.write_to_model
         self._describe_model(incident, training.model)
         if culprit is not None:
             finding.weights_intact = is_curable
@@ -253,7 +253,7 @@ class Diagnoser:
             return
         from firstfault._integrations.keras.diagnose.scaling import explain_skips
 
-        training.backend.take_over()
+        training.backend.read_from_model()
         finding = explain_skips(training, training.last_skipped, training.progress.wasted, self.steps, _TINY_SCALE)
         if finding.confidence == "reproduced":
             training.progress.has_stalled = True
@@ -279,7 +279,7 @@ class Diagnoser:
         if self.handler.is_lenient and (told := self._with_history(training, finding)) is not finding:
             run_context.find_round_and_client(told := self.aggregations.blame(told))
             incident = Incident(told, harmless=True, place=training.place, sweeps=training.progress.history.sweeps)
-            incident.before_stop = backend.hand_back
+            incident.before_stop = backend.write_to_model
             self.handler.handle(incident)
         else:
             self.handler.note(finding, why)

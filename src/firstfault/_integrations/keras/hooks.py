@@ -87,7 +87,7 @@ def _aside() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if (judge := adapter.judge) is not None and (kind := backends.current()) is not None:
             with judge.guard():
-                stack.enter_context(kind.aside())
+                stack.enter_context(kind.unwatched())
         yield
 
 

@@ -23,7 +23,7 @@ class Taken:
 
 
 @dataclass
-class Culprit:
+class BadStep:
     """One step."""
 
     before: Snapshot
@@ -43,39 +43,39 @@ class StepWindow:
     def batches(self, backend: Backend) -> Iterator[tuple[Taken, Any]]:
         return ((each, batch) for each in self.taken for batch in backend.split(each.given))
 
-    def first_bad(self, backend: Backend, symptom: Symptom, *, trying: bool = False) -> Culprit | None:
+    def first_bad(self, backend: Backend, symptom: Symptom, *, trying: bool = False) -> BadStep | None:
         """Given what is wrong at the end. It may leave the backend in any state."""
         batches = list(self.batches(backend))
         if len(batches) == 1:
-            return Culprit(self.start, batches[0][1], symptom)
+            return BadStep(self.start, batches[0][1], symptom)
         return backend.retake(lambda: self._first_bad(backend, batches, trying))
 
-    def _first_bad(self, backend: Backend, batches: list[tuple[Taken, Any]], trying: bool) -> Culprit | None:
+    def _first_bad(self, backend: Backend, batches: list[tuple[Taken, Any]], trying: bool) -> BadStep | None:
         backend.restore(self.start)
         earlier: list[Taken] = []
         for position, (taken, batch) in enumerate(batches):
             backend.set_generators(taken.generators)
             before = backend.snapshot()
-            logs, found = attempt(backend, before, batch, trying=trying)
+            logs, found = take_checked_step(backend, before, batch, trying=trying)
             if found is not None:
                 later = [each for _, each in batches[position + 1 :]]
                 fits = self._fits(backend, taken, logs, found)
-                return Culprit(before, batch, found, earlier, later) if fits else None
+                return BadStep(before, batch, found, earlier, later) if fits else None
             earlier.append(Taken(backend.join(batch), logs, taken.generators))
         return None
 
-    def first_bad_loss(self, backend: Backend, symptom: Symptom) -> Culprit | None:
+    def first_bad_loss(self, backend: Backend, symptom: Symptom) -> BadStep | None:
         """In a run that goes on, and so only by experiments. It may leave the backend in any state."""
         return backend.retake(lambda: self._first_bad_loss(backend, symptom))
 
-    def _first_bad_loss(self, backend: Backend, symptom: Symptom) -> Culprit | None:
+    def _first_bad_loss(self, backend: Backend, symptom: Symptom) -> BadStep | None:
         backend.restore(self.start)
         earlier: list[Taken] = []
         for taken, batch in self.batches(backend):
             backend.set_generators(taken.generators)
             before = backend.snapshot()
             if state.bad_loss(backend, before, logs := backend.try_step(batch)):
-                return Culprit(before, batch, symptom, earlier) if self._fits(backend, taken, logs, symptom) else None
+                return BadStep(before, batch, symptom, earlier) if self._fits(backend, taken, logs, symptom) else None
             earlier.append(Taken(backend.join(batch), logs, taken.generators))
         return None
 
@@ -95,7 +95,9 @@ class StepWindow:
         return (math.inf if spoiled is None else spoiled) >= position
 
 
-def attempt(backend: Backend, before: Snapshot, batch: Any, *, trying: bool = False) -> tuple[Logs, Symptom | None]:
+def take_checked_step(
+    backend: Backend, before: Snapshot, batch: Any, *, trying: bool = False
+) -> tuple[Logs, Symptom | None]:
     try:
         logs = backend.try_step(batch) if trying else backend.step(batch)
     except Exception as error:

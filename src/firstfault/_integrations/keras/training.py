@@ -30,7 +30,7 @@ class Training:
     """`data` is what `fit` was given, and None for a single batch."""
 
     def __init__(self, judge: Diagnoser, kind: type[Backend], model: Any, data: Any) -> None:
-        self.judge, self.model, self.data = judge, model, data
+        self.judge, self.session, self.model, self.data = judge, judge.session, model, data
         self.backend: Backend
         self.progress = judge.progress_of(model)
         self.epoch: int | None = None

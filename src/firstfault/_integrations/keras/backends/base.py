@@ -56,7 +56,7 @@ class Backend(abc.ABC):
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         self.model, self.function = model, function
         self.variables = Variables(model)
-        self.witness: Callable[[Any], None] = lambda _: None  # is given what a debugger needs of a diagnosis
+        self.keep_evidence: Callable[[Any], None] = lambda _: None  # is given what a debugger needs of a diagnosis
         self.runs_python = bool(model.run_eagerly)  # the program's own code runs in each step
 
     @staticmethod  # noqa: B027
@@ -70,7 +70,7 @@ class Backend(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def aside() -> AbstractContextManager[object]:
+    def unwatched() -> AbstractContextManager[object]:
         """The backend's adapter does not watch this thread meanwhile."""
 
     @staticmethod
@@ -100,12 +100,12 @@ class Backend(abc.ABC):
     def retake(self, steps: Callable[[], Result]) -> Result | None:
         """Run `steps`, which takes steps a second time, on a guarded thread. None if they would have had an effect."""
 
-        def unwatched() -> Result:
-            with self.aside(), np.errstate(all="ignore"):
+        def run() -> Result:
+            with self.unwatched(), np.errstate(all="ignore"):
                 return steps()
 
         try:
-            return isolation.guarded(unwatched)
+            return isolation.guarded(run)
         except isolation.NotRepeatable:
             return None
 
@@ -190,10 +190,10 @@ class Backend(abc.ABC):
         for variable in self.variables.all:
             variable.assign(values[id(variable)].copy())
 
-    def take_over(self) -> None:  # noqa: B027
+    def read_from_model(self) -> None:  # noqa: B027
         """Steps are to begin from the model's own state, and not from one that `fit` hands in."""
 
-    def hand_back(self) -> None:  # noqa: B027
+    def write_to_model(self) -> None:  # noqa: B027
         """The training ends here, and the model is to have the present state."""
 
 

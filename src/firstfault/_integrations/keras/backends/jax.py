@@ -54,7 +54,7 @@ class Steps(Backend):
         return Backend.takes(model) and not is_nnx and (model.steps_per_execution == 1 or _Several is not None)
 
     @staticmethod
-    def aside() -> AbstractContextManager[object]:
+    def unwatched() -> AbstractContextManager[object]:
         return nullcontext() if jitted.watcher is None else jitted.watcher.aside()
 
     @staticmethod
@@ -94,7 +94,7 @@ class Steps(Backend):
         return self.execute(self.join(jax.device_put(batch)))
 
     def try_step(self, batch: Any) -> Logs:
-        with self.aside(), jax.debug_nans(False), jax.debug_infs(False):
+        with self.unwatched(), jax.debug_nans(False), jax.debug_infs(False):
             return self.step(batch)
 
     def plain_step(self, batch: Any) -> None:
@@ -122,10 +122,10 @@ class Steps(Backend):
     def write(self, values: dict[int, np.ndarray]) -> None:
         self.state = tuple([jax.numpy.array(values[id(each)]) for each in part] for part in self._parts)
 
-    def take_over(self) -> None:
+    def read_from_model(self) -> None:
         self.state = tuple([each.value for each in part] for part in self._parts)
 
-    def hand_back(self) -> None:
+    def write_to_model(self) -> None:
         self.model._jax_state, self.model._jax_state_synced = dict(zip(_PARTS, self.state, strict=True)), False
         self.model.jax_state_sync()
 
@@ -140,9 +140,9 @@ class Steps(Backend):
         held = [each for part in self._parts for each in part]
         roles = [self.variables.roles.get(id(each), "other") for each in held]
         try:
-            with self.aside():
+            with self.unwatched():
                 yield explain_step(
-                    step, self.state, batch, [each.path for each in held], roles, symptom, place, self.witness
+                    step, self.state, batch, [each.path for each in held], roles, symptom, place, self.keep_evidence
                 )
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise NotReproduced(f"its code cannot be traced ({type(error).__name__})") from None

@@ -36,7 +36,7 @@ class Steps(Backend):
         return Backend.takes(model) and model._distribute_strategy is None and not tf.distribute.has_strategy()
 
     @staticmethod
-    def aside() -> AbstractContextManager[object]:
+    def unwatched() -> AbstractContextManager[object]:
         return nullcontext() if hooks.watcher is None else hooks.watcher.aside()
 
     @staticmethod
@@ -56,11 +56,11 @@ class Steps(Backend):
         return self.function([batch])
 
     def try_step(self, batch: Any) -> Logs:
-        with self.aside():
+        with self.unwatched():
             return self.step(batch) if self._acts_outside(batch) else self._experimental([_as_tensors(batch)])
 
     def plain_step(self, batch: Any) -> None:
-        with self.aside():
+        with self.unwatched():
             self.model.train_step(_as_tensors(batch))
 
     @contextmanager
@@ -91,7 +91,7 @@ class Steps(Backend):
         from firstfault._integrations.tensorflow.diagnose.foreign import explain_step
 
         step = self.model.train_step if self._acts_outside(batch) else lambda data: self._experimental([data])
-        finding = explain_step(lambda: step(_as_tensors(batch)), symptom, place, self.witness)
+        finding = explain_step(lambda: step(_as_tensors(batch)), symptom, place, self.keep_evidence)
         if finding is None:
             raise NotReproduced("it gave finite values")
         yield finding

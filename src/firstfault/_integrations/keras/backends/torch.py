@@ -45,7 +45,7 @@ class Steps(Backend):
 
     @staticmethod
     @contextlib.contextmanager
-    def aside() -> Iterator[None]:
+    def unwatched() -> Iterator[None]:
         if (tape := _native.outermost_tape()) is None:
             yield
             return
@@ -117,7 +117,7 @@ class Steps(Backend):
         leaves = keras.tree.flatten(_as_tensors(batch))
         tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
         state = [each.value for each in self.variables.all]
-        yield from explain_step(step, tensors, state, symptom, place, self.witness)
+        yield from explain_step(step, tensors, state, symptom, place, self.keep_evidence)
 
 
 def _as_tensors(batch: Any) -> Any:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from firstfault._base import isolation
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule.keep import Refused, keep
-from firstfault._integrations.keras.step_window import Culprit
+from firstfault._integrations.keras.step_window import BadStep
 
 if TYPE_CHECKING:
     from firstfault._integrations.keras.training import Training
 
 
-def keep_capsule(training: Training, culprit: Culprit, told: Finding) -> None:
+def keep_capsule(training: Training, culprit: BadStep, told: Finding) -> None:
     """It leaves the state as it was."""
     backend = training.backend
 
@@ -35,4 +35,4 @@ def keep_capsule(training: Training, culprit: Culprit, told: Finding) -> None:
             raise Refused((outcome.failure or "").removeprefix("Refused: "))
 
     if culprit.finding is not None and culprit.finding.confidence == "reproduced":
-        keep(training.judge.session, write_apart)
+        keep(training.session, write_apart)

@@ -13,15 +13,15 @@ from firstfault._diagnosis.capsule.arrays import Layout
 from firstfault._diagnosis.capsule.scene import encode_place
 from firstfault._diagnosis.capsule.survey import Survey, noting_calls
 from firstfault._integrations.keras.capsule import objects
-from firstfault._integrations.keras.step_window import Culprit
+from firstfault._integrations.keras.step_window import BadStep
 
 if TYPE_CHECKING:
     from firstfault._integrations.keras.training import Training
 
 
-def write(folder: Path, training: Training, culprit: Culprit, told: Finding) -> None:
+def write(folder: Path, training: Training, culprit: BadStep, told: Finding) -> None:
     """`told` is what the report tells, which may be a divergence that ended in this step."""
-    session, backend, before, own = training.judge.session, training.backend, culprit.before, culprit.finding
+    session, backend, before, own = training.session, training.backend, culprit.before, culprit.finding
     assert own is not None
     diverged = told.kind == "divergence"
     manifest = {"framework": "keras", "scene": "step", **objects.facts()}
@@ -29,7 +29,11 @@ def write(folder: Path, training: Training, culprit: Culprit, told: Finding) -> 
     ran: dict[types.CodeType, dict[str, Any]] = {}
     library: set[types.CodeType] = set()
     backend.restore(before)
-    with backend.aside(), noting_calls(ran, library), contextlib.suppress(Exception):  # the fault may be an exception
+    with (
+        backend.unwatched(),
+        noting_calls(ran, library),
+        contextlib.suppress(Exception),
+    ):  # the fault may be an exception
         backend.plain_step(culprit.batch)
     packer = objects.Packer(ran, [(each, before.values[id(each)]) for each in backend.variables.all])
     main: dict[str, Any] = {"place": encode_place(training.place), "step": own.step, "role": culprit.symptom.role}

@@ -17,7 +17,7 @@ from firstfault._integrations.keras import backends
 from firstfault._integrations.keras.capsule import objects
 from firstfault._integrations.keras.checks import clips
 from firstfault._integrations.keras.diagnose import investigation
-from firstfault._integrations.keras.step_window import Culprit, attempt
+from firstfault._integrations.keras.step_window import BadStep, take_checked_step
 
 
 class Scene:
@@ -28,8 +28,8 @@ class Scene:
         model.make_train_function()
         self._backend = backend = kind(model, model.train_function)
         self._evidence: list[Any] = []
-        backend.witness = self._evidence.append
-        backend.take_over()
+        backend.keep_evidence = self._evidence.append
+        backend.read_from_model()
         self._before = backend.snapshot()
         self._before.generators, self._before.host = data["generators"], data["host"] and HostState(*data["host"])
 
@@ -45,13 +45,13 @@ class Scene:
             self._plain_step()
         sys.setprofile(None)
         try:
-            with backend.aside():
+            with backend.unwatched():
                 symptom = self._symptom()
         except Exception as error:
             return Outcome(error=error)
         if symptom is None:
             return Outcome()
-        finding = investigation.explain_alone(backend, Culprit(self._before, self._batch, symptom), self._place)
+        finding = investigation.explain_alone(backend, BadStep(self._before, self._batch, symptom), self._place)
         finding.step = self._data["step"]
         return Outcome(finding) if finding.confidence == "reproduced" or symptom.invalid else Outcome(unclear=True)
 
@@ -65,13 +65,13 @@ class Scene:
 
     def _plain_step(self) -> None:
         self._backend.restore(self._before)
-        with self._backend.aside():
+        with self._backend.unwatched():
             self._backend.plain_step(self._batch)
 
     def _symptom(self) -> Symptom | None:
         backend, before = self._backend, self._before
         backend.restore(before)
-        _, symptom = attempt(backend, before, self._batch, trying=True)
+        _, symptom = take_checked_step(backend, before, self._batch, trying=True)
         if symptom is None and self._data["role"] == "clip":
             return clips.symptom_of(backend, before, self._batch)
         return symptom

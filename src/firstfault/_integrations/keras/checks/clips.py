@@ -20,7 +20,7 @@ from firstfault._integrations.keras.backends.base import Backend, Snapshot
 from firstfault._integrations.keras.checks import state
 from firstfault._integrations.keras.checks.history import Progress, observe
 from firstfault._integrations.keras.diagnose import naming
-from firstfault._integrations.keras.step_window import Culprit, StepWindow, Taken
+from firstfault._integrations.keras.step_window import BadStep, StepWindow, Taken
 from firstfault._integrations.keras.variables import has_own_step
 from firstfault._numeric.arrays import scan
 
@@ -36,7 +36,7 @@ class Gradient(NamedTuple):
     wiped_at: Place | None = None  # where the optimizer was given 0 in its place
 
 
-def examine(backend: Backend, stretch: StepWindow, progress: Progress, step: int) -> Culprit | None:
+def examine(backend: Backend, stretch: StepWindow, progress: Progress, step: int) -> BadStep | None:
     """Return the first step of the stretch in which a clip wiped a gradient. It leaves the state as it was."""
     if not any(map(_has_clipnorm, backend.variables.optimizers)) and not _may_clip_by_hand(backend):
         return None
@@ -84,17 +84,17 @@ def _with_huge_values(backend: Backend, stretch: StepWindow) -> list[Taken]:
     return [taken for taken, each in seen if abs(each.loss) > _HUGE_LOSS or each.scale > _HUGE_INPUT][:_MOST_SUSPECTS]
 
 
-def _first_overflow(backend: Backend, stretch: StepWindow, suspects: list[Taken]) -> Culprit | None:
+def _first_overflow(backend: Backend, stretch: StepWindow, suspects: list[Taken]) -> BadStep | None:
     end, batches, earlier = backend.snapshot(), list(stretch.batches(backend)), list[Taken]()
     last = max(at for at, (taken, _) in enumerate(batches) if any(taken is each for each in suspects))
 
-    def search() -> Culprit | None:
+    def search() -> BadStep | None:
         backend.restore(stretch.start)
         for position, (taken, batch) in enumerate(batches[: last + 1]):
             backend.set_generators(taken.generators)
             if any(taken is each for each in suspects):
                 if symptom := symptom_of(backend, before := backend.snapshot(), batch):
-                    return Culprit(before, batch, symptom, earlier, [each for _, each in batches[position + 1 :]])
+                    return BadStep(before, batch, symptom, earlier, [each for _, each in batches[position + 1 :]])
                 backend.restore(before)
             if position < last:
                 earlier.append(Taken(backend.join(batch), backend.try_step(batch), taken.generators))
@@ -119,7 +119,7 @@ def overflowing(backend: Backend, before: Snapshot, batch: Any) -> list[Gradient
     return _gradients(backend, before, batch, only_wiped=True)
 
 
-def told(place: Place, backend: Backend, culprit: Culprit) -> Finding:
+def told(place: Place, backend: Backend, culprit: BadStep) -> Finding:
     is_silent = culprit.symptom.role == "clip"
     found = (overflowing if is_silent else _gradients)(backend, culprit.before, culprit.batch)
     by_hand = found[0].wiped_at

@@ -19,7 +19,7 @@ def save_last_good(training: Training, good: Snapshot) -> None:
     """Save the model as it was in this snapshot, and leave it as it is. A failure is only a warning."""
     from keras.src.saving import saving_lib
 
-    session, model = training.judge.session, training.model
+    session, model = training.session, training.model
     path = session.folder / f"last-good-{os.getpid()}.weights.h5"
     try:
         with _holding(training, good):
@@ -41,7 +41,7 @@ def _holding(training: Training, snapshot: Snapshot) -> Iterator[None]:
     outside = {name: attributes[name] for name in ("_jax_state", "_jax_state_synced") if name in attributes}
     try:
         backend.restore(snapshot)
-        backend.hand_back()
+        backend.write_to_model()
         yield
     finally:
         backend.restore(now)

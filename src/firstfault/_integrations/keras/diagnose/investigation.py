@@ -23,7 +23,7 @@ from firstfault._integrations.keras.backends.base import Backend
 from firstfault._integrations.keras.checks import clips, state
 from firstfault._integrations.keras.diagnose import samples
 from firstfault._integrations.keras.diagnose.naming import in_keras
-from firstfault._integrations.keras.step_window import Culprit, StepWindow, attempt
+from firstfault._integrations.keras.step_window import BadStep, StepWindow, take_checked_step
 from firstfault._native import Explanation
 from firstfault._numeric.arrays import scan
 from firstfault._runtime import integration
@@ -35,7 +35,7 @@ _SECONDS_TO_EXPERIMENT = 120
 _Answer = tuple[Finding, list[int]]
 
 
-def explain(training: Training, culprit: Culprit, step: int) -> Finding:
+def explain(training: Training, culprit: BadStep, step: int) -> Finding:
     """Always answers, if only with what was seen. It may leave the backend in any state."""
     backend, symptom, place = training.backend, culprit.symptom, training.place
     finding, rows = _observed(symptom, place), list[int]()
@@ -63,7 +63,7 @@ def explain(training: Training, culprit: Culprit, step: int) -> Finding:
     return finding
 
 
-def explain_alone(backend: Backend, culprit: Culprit, place: Place) -> Finding:
+def explain_alone(backend: Backend, culprit: BadStep, place: Place) -> Finding:
     """For a replay: in this process, and without the search for a record."""
     finding = _observed(culprit.symptom, place)
     if culprit.symptom.stats.bad:
@@ -83,7 +83,7 @@ def unlocated(training: Training, stretch: StepWindow, symptom: Symptom, first: 
     return finding
 
 
-def _investigate(backend: Backend, culprit: Culprit, place: Place, *, thorough: bool = True) -> Iterator[_Answer]:
+def _investigate(backend: Backend, culprit: BadStep, place: Place, *, thorough: bool = True) -> Iterator[_Answer]:
     symptom = culprit.symptom
     backend.restore(culprit.before)
     if symptom.role == "clip":
@@ -105,7 +105,7 @@ def _investigate(backend: Backend, culprit: Culprit, place: Place, *, thorough: 
         yield finding, _guilty_rows(backend, culprit)
 
 
-def _guilty_rows(backend: Backend, culprit: Culprit) -> list[int]:
+def _guilty_rows(backend: Backend, culprit: BadStep) -> list[int]:
     deadline = time.monotonic() + _SECONDS_TO_EXPERIMENT
     tables = [np.array(backend.on_host(each)) for each in keras.tree.flatten(culprit.batch) if each is not None]
     if not all(each.ndim and len(each) == len(tables[0]) > 1 for each in tables):
@@ -122,7 +122,7 @@ def _guilty_rows(backend: Backend, culprit: Culprit) -> list[int]:
     return _native.find_bad_samples(count, 0, hints, faulty) if faulty(list(range(count))) else []
 
 
-def _fails(backend: Backend, culprit: Culprit, tables: list[np.ndarray]) -> bool:
+def _fails(backend: Backend, culprit: BadStep, tables: list[np.ndarray]) -> bool:
     """Return whether the step has a fault with these arrays as its batch."""
     given = iter(tables)
     leaves = [each if each is None else next(given) for each in keras.tree.flatten(culprit.batch)]
@@ -130,18 +130,18 @@ def _fails(backend: Backend, culprit: Culprit, tables: list[np.ndarray]) -> bool
     if culprit.symptom.role == "clip":
         return bool(clips.overflowing(backend, culprit.before, batch))
     backend.restore(culprit.before)
-    logs, found = attempt(backend, culprit.before, batch, trying=True)
+    logs, found = take_checked_step(backend, culprit.before, batch, trying=True)
     is_loss_bad = culprit.symptom.role == "loss" and state.bad_loss(backend, culprit.before, logs) is not None
     return found is not None or is_loss_bad
 
 
-def _fails_apart(backend: Backend, culprit: Culprit, tables: dict[int, Any]) -> bool | None:
+def _fails_apart(backend: Backend, culprit: BadStep, tables: dict[int, Any]) -> bool | None:
     return isolation.run(
         lambda: iter([_fails(backend, culprit, list(tables.values()))]), fork=backend.can_fork()
     ).result
 
 
-def _with_settings(finding: Finding, backend: Backend, culprit: Culprit) -> None:
+def _with_settings(finding: Finding, backend: Backend, culprit: BadStep) -> None:
     """The rules for an optimizer's own faults read its settings, which the backend's adapter does not know."""
     symptom = culprit.symptom
     owners = (each for each in backend.variables.optimizers if each.built)
@@ -152,7 +152,7 @@ def _with_settings(finding: Finding, backend: Backend, culprit: Culprit) -> None
     if optimizer is None:
         return
     backend.restore(culprit.before)
-    backend.hand_back()
+    backend.write_to_model()
     settings = {name: float(each) for name, each in optimizer.get_config().items() if type(each) in (int, float)}
     settings["learning_rate"] = state.number(backend, keras.ops.convert_to_tensor(optimizer.learning_rate))
     values = np.full(1, np.nan if finding.kind == "nan" else np.inf, culprit.before.values[id(symptom.variable)].dtype)
@@ -177,7 +177,7 @@ def _as_silent(finding: Finding, symptom: Symptom) -> None:
     finding.kind, finding.tensor = "silent", symptom.name
 
 
-def _with_origin(seen: Finding, training: Training, culprit: Culprit) -> Finding:
+def _with_origin(seen: Finding, training: Training, culprit: BadStep) -> Finding:
     """The step, the record and the loops stay those of the training: only the line is that of the preparation."""
     given = culprit.batch if training.data is None else training.data
     origin = integration.origin_of_given(keras.tree.flatten(given), [], all_of_them=True)

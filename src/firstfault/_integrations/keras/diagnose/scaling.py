@@ -13,7 +13,7 @@ from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.keras.checks import state
 from firstfault._integrations.keras.diagnose import investigation
-from firstfault._integrations.keras.step_window import Culprit, Taken
+from firstfault._integrations.keras.step_window import BadStep, Taken
 
 if TYPE_CHECKING:
     from firstfault._integrations.keras.training import Training
@@ -28,7 +28,7 @@ def explain_skips(training: Training, last: Taken, count: int, step: int, tiny_s
         lowered.values[key] = np.minimum(now.values[key], np.array(tiny_scale, now.values[key].dtype))
     symptom = Symptom(next(iter(state.losses_in(last.logs)), ""), "gradient", _native.Stats(1, nan=1))
     try:
-        inner = investigation.explain(training, Culprit(lowered, backend.split(last.given)[-1], symptom), step)
+        inner = investigation.explain(training, BadStep(lowered, backend.split(last.given)[-1], symptom), step)
     finally:
         backend.restore(now)
     behind = _native.Explanation(inner.code, inner.cause, inner.fix) if inner.confidence == "reproduced" else None
