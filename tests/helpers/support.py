@@ -11,6 +11,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from paths import HELPERS
+
 FIRSTFAULT = [sys.executable, "-m", "firstfault"]
 TIME_LIMIT = 180
 
@@ -30,11 +32,13 @@ class Result:
 
 def environment(env=None):
     """The tests' own environment, less whatever would change what they see."""
+    env = env or {}
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("FIRSTFAULT_")}
-    for name in ("RANK", "NO_COLOR", "PYTHONPATH", "PYTHONUNBUFFERED"):
+    for name in ("RANK", "NO_COLOR", "PYTHONUNBUFFERED"):
         inherited.pop(name, None)
-    debugging = {name: os.environ[name] for name in os.environ.keys() & {"FIRSTFAULT_DEBUG"}}
-    return {**inherited, "OMP_NUM_THREADS": "1", **debugging, **(env or {})}
+    path = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(HELPERS / "startup"))))
+    debug = os.environ.get("FIRSTFAULT_DEBUG", "")
+    return {**inherited, "OMP_NUM_THREADS": "1", "FIRSTFAULT_DEBUG": debug, **env, "PYTHONPATH": path}
 
 
 def script(source, cwd, name="train.py"):

@@ -23,8 +23,9 @@ def whole_outcome(program, **options):
 
 
 def fault_of(program, **options):
+    """The fault that must stop the run. Nothing could read its capsule, which takes most of the time to write."""
     try:
-        _, report = outcome(program, **options)
+        _, report = outcome(program, **{"capsule_limit": 0} | options)
     except firstfault.Fault as fault:
         assert fault.report["coverage"]["unwatched"] == [], fault.report["coverage"]
         return fault.report["fault"]

@@ -6,6 +6,7 @@ import tempfile
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # the first optimizer would import it, after the heap has been frozen
 from torch import nn
 from torch.utils.data import TensorDataset
 from verdicts import whole_outcome
@@ -39,12 +40,13 @@ def report_of(program, out=None, **options):
 
 
 def fault_of(program, **options):
-    return report_of(program, **options)["fault"]
+    """The fault that must stop the run. Nothing could read its capsule, which takes most of the time to write."""
+    return report_of(program, **({} if "out" in options else {"capsule_limit": 0}) | options)["fault"]
 
 
 def finding_of(program, **options):
     """The one finding of a run that must go on to its end."""
-    report = outcome(program, **options)[1]
+    report = outcome(program, **{"capsule_limit": 0} | options)[1]
     assert (report["verdict"], len(report["findings"])) == ("suspect", 1), report
     return report["findings"][0]
 

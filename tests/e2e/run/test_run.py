@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import FIRSTFAULT, execute, firstfault, plain, read_report, run, script, started
+from support import FIRSTFAULT, environment, execute, firstfault, plain, read_report, run, script, started
 
 HEALTHY = "import reporting; reporting.train(4)"
 FAULTY = "from reporting import *; session().fault(finding())"
@@ -102,7 +102,7 @@ def test_closed_standard_streams_do_no_harm(cwd):
 def test_the_off_switch_leaves_no_trace(cwd):
     source = "import os; print(os.environ.get('PYTHONPATH')); raise SystemExit(5)"
     result = run(source, cwd=cwd, env={"FIRSTFAULT_DISABLE": "1"})
-    assert (result.status, result.stdout, result.stderr) == (5, "None\n", "")
+    assert (result.status, result.stdout, result.stderr) == (5, f"{environment()['PYTHONPATH']}\n", "")
     assert not (cwd / "out").exists()
 
 
