@@ -231,6 +231,7 @@ def fedavg(deed="", cls=newer.FedAvg, wrap=lambda each: each, options=None, **ho
 
 
 def private(strategy):
+    np.random.seed(0)  # Flower draws its noise from this generator
     return guard(newer.DifferentialPrivacyServerSideFixedClipping(strategy, 0.05, 200.0, CLIENTS))
 
 

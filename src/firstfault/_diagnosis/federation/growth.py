@@ -24,6 +24,7 @@ _PARALLEL = 0.98  # a cosine
 _MOST_MOMENTUM = 12  # momentum of 0.9 moves a model 10 times as far as its clients do
 _UNSTABLE, _BLOWN_UP = 1.2, 2  # by how much a client's training multiplies the norm
 _SHRINKING = 0.8
+_MOST_EXPLAINED = 0.25  # of the square of a step that is taken for noise
 _FIX = "Divide each client's weight by the sum of the weights in that round, as firstfault.aggregate does."
 _FIX_STEP = (
     "Lower the server's learning rate or momentum, and check that it averages the updates and does not add them."
@@ -48,12 +49,42 @@ class Weights:
     def sample_norm(self) -> float:
         return math.hypot(*self.sample)
 
+    def is_version_of(self, model: Weights) -> bool:
+        """Return whether these weights are nearer to the model than to zero, as a change to it would not be."""
+        return 2 * self.cosine(model) * self.sample_norm > model.sample_norm
+
     def cosine(self, other: Weights) -> float:
         """Return 0 if the two cannot be compared."""
-        mine, theirs = self.sample_norm, other.sample_norm
-        if self.shape != other.shape or not (0 < mine < math.inf and 0 < theirs < math.inf):
-            return 0.0
-        return sum((a / mine) * (b / theirs) for a, b in zip(self.sample, other.sample, strict=True))
+        return _cosine(self.sample, other.sample) if self.shape == other.shape else 0.0
+
+
+def _cosine(first: Sequence[float], second: Sequence[float]) -> float:
+    mine, theirs = math.hypot(*first), math.hypot(*second)
+    if not (0 < mine < math.inf and 0 < theirs < math.inf):
+        return 0.0
+    return sum((a / mine) * (b / theirs) for a, b in zip(first, second, strict=True))
+
+
+def is_noise(before: Weights, after: Weights, updates: Sequence[Weights]) -> bool:
+    """Return whether the server took a large step that follows neither the model nor any client's change to it.
+
+    Wrong weights move the result along the model, and too high a rate moves it along the clients' changes. The noise
+    of differential privacy does neither.
+    """
+    if not updates or any(other.shape != before.shape for other in (after, *updates)):
+        return False
+    step = [new - old for old, new in zip(before.sample, after.sample, strict=True)]
+    if not 0.1 * before.sample_norm < math.hypot(*step) < math.inf:
+        return False
+    samples = [
+        [new - old for old, new in zip(before.sample, update.sample, strict=True)]
+        if update.is_version_of(before)
+        else update.sample
+        for update in updates
+    ]
+    changes = [*samples, [sum(values) for values in zip(*samples, strict=True)]]
+    along_change = max(_cosine(step, change) ** 2 for change in changes)
+    return _cosine(step, before.sample) ** 2 + along_change < _MOST_EXPLAINED
 
 
 def position_to_sample(arrays: Sequence[Any]) -> int:
@@ -74,6 +105,7 @@ class RoundNorms:
     place: Place = field(default_factory=Place)  # of the aggregation
     step: int | None = None
     round: int | None = None
+    is_noise: bool = False
 
     @property
     def gain(self) -> float:
@@ -94,14 +126,17 @@ def inflating_rounds(rounds: Sequence[RoundNorms]) -> list[RoundNorms]:
     guilty: list[RoundNorms] = []
     streak: list[RoundNorms] = []
     follows_outlier = False  # momentum goes on applying one client's huge update
+    follows_noise = False  # and noise, which adds up as a random walk does
     for position, round in enumerate(rounds):
-        streak = [*streak, round] if round.gain > LEAST_GAIN else []
-        if streak and not follows_outlier and _is_unexplained(streak):
+        streak = [*streak, round] if round.gain > LEAST_GAIN and not round.is_noise else []
+        is_carried = follows_noise and _total_gain(streak) < _MOST_MOMENTUM * math.sqrt(len(streak))
+        if streak and not follows_outlier and not is_carried and _is_unexplained(streak):
             guilty = streak
         elif round.client_gain < _UNSTABLE:  # else the clients have begun to fail on what they were handed
             guilty = []
         if not streak:
             follows_outlier = position > 0 and not guilty and round.client_gain >= _BLOWN_UP
+            follows_noise = round.is_noise
     return guilty
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from firstfault._store.rounds import Arrays, Round
 
 _MOST_BYTES = 8 * 1024
+_MOST_SAMPLED = 64  # clients in a round
 
 
 class RescalingCheck:
@@ -31,13 +32,14 @@ class RescalingCheck:
         self._serial: int | None = None
         self._before: Weights | None = None
         self._smallest, self._largest = math.inf, 0.0
+        self._updates: list[Weights] = []
         self._has_warned = False
 
     def received(self, round: Round, updates: Sequence[Update]) -> None:
         """Take the norms of these updates, which have been screened."""
         if round.serial != self._serial:
             self._serial, self._before = round.serial, _weights_of(round.model or {})
-            self._smallest, self._largest = math.inf, 0.0
+            self._smallest, self._largest, self._updates = math.inf, 0.0, []
         if (before := self._before) is None:
             return
         for update in (update for update in updates if update.statistics and not update.is_poison):
@@ -45,7 +47,9 @@ class RescalingCheck:
             if (own := _weights_of(update.arrays, update.statistics["norm"])) is None:
                 continue
             norm = own.norm
-            if _is_version_of(own, before):
+            if len(self._updates) < _MOST_SAMPLED:
+                self._updates.append(own)
+            if own.is_version_of(before):
                 self._smallest, self._largest = min(self._smallest, norm), max(self._largest, norm)
             else:  # it may be a change to the model, or a part of it
                 self._smallest, self._largest = 0.0, max(self._largest, before.norm + norm)
@@ -60,7 +64,8 @@ class RescalingCheck:
         stack = [frame for frame in Place.here().stack if is_users(frame.file)]
         place = Place(round.aggregator + stack, {"round": round.number})
         norms = before.norm, self._smallest, self._largest, after.norm
-        self._rounds.append(RoundNorms(*norms, before.cosine(after), place, round=round.number))
+        is_noise = growth.is_noise(before, after, self._updates)
+        self._rounds.append(RoundNorms(*norms, before.cosine(after), place, round=round.number, is_noise=is_noise))
         if inflating := growth.inflating_rounds(self._rounds):
             fault = describe(growth.finding_of(inflating), self._session.started, _MOST_BYTES)
             self._register.note({"type": "inflated", "round": round.number, "origin": fault})
@@ -81,8 +86,3 @@ def _weights_of(arrays: Arrays, norm: float | None = None) -> Weights | None:
     if counters < norm and any(array.size > 1 for array in floats):
         norm *= math.sqrt(1 - (counters / norm) ** 2)
     return Weights.of(norm, floats[growth.position_to_sample(floats)])
-
-
-def _is_version_of(update: Weights, model: Weights) -> bool:
-    """Tell whether an update is nearer to the model than to zero."""
-    return 2 * update.cosine(model) * update.sample_norm > model.sample_norm
