@@ -39,12 +39,14 @@ def __getattr__(name: str) -> object:
 
 
 def load_ipython_extension(shell: object) -> None:
+    """Watch every later cell. `%load_ext firstfault` calls this."""
     from firstfault._cli import notebook
 
     notebook.load(shell)
 
 
 def unload_ipython_extension(shell: object) -> None:
+    """Watch no more cells. `%unload_ext firstfault` calls this."""
     from firstfault._cli import notebook
 
     notebook.unload()

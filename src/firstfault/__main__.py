@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m firstfault`."""
+
 import contextlib
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Exceptions that reach the user."""
+"""Defines the exceptions that reach the user, and the exit statuses."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ FAULT_STATUS = 3
 
 
 class UsageError(Exception):
-    """Wrong usage or unreadable input. The command line prints its text as one line and exits with status 2."""
+    """Signals wrong usage or unreadable input. The command line prints it as one line, and exits with status 2."""
 
 
 class NoRoom(UsageError):
-    """A run cannot be recorded in a folder that is full or read-only."""
+    """Signals that a run cannot be recorded, because its folder is full or read-only."""
 
 
 class Reading:
@@ -34,13 +34,13 @@ class Reading:
 
 
 def own_failure(what: str, error: object) -> str:
-    """How a report lists what went unwatched because firstfault itself failed."""
+    """Say what went unwatched because firstfault itself failed, as a report lists it."""
     reason = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else error
     return f"{what} (firstfault failed: {reason})"
 
 
 class Fault(Exception):
-    """A fault stopped the work. Its text is the diagnostic, and `report` holds what report.json does."""
+    """Signals that a fault stopped the work. Its text is the diagnostic, and `report` holds what report.json does."""
 
     __module__ = "firstfault"
 

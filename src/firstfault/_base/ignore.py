@@ -1,4 +1,4 @@
-"""Rules by which the user accepts a fault."""
+"""Matches a fault against the rules of `--ignore` and `--fail-on`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from firstfault._base.findings import Frame
 
 
 def matching_rule(rules: list[str], code: str, location: Frame | None, names: Iterable[str | None] = ()) -> str | None:
+    """Return the first rule that names this code, this location or one of these modules and tensors."""
     known = [name for name in names if name]
     for rule in rules:
         if _is_code(rule, code) or (location and _is_place(rule, location)) or any(_is_name(rule, n) for n in known):
@@ -40,7 +41,7 @@ def _is_place(rule: str, location: Frame) -> bool:
 
 
 def _is_name(rule: str, name: str) -> bool:
-    """A module's name also stands for all that is inside it."""
+    """Return whether the rule matches the name, or the name of a module that holds it."""
     return _same(name, rule) or name.startswith(f"{rule}.") or fnmatchcase(name, f"{rule}.*")
 
 

@@ -7,7 +7,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Collection
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -29,7 +29,7 @@ FRAMEWORKS = {
 class FrameworkImports:
     """Notices imports. It finds no module itself: it asks the other finders, and wraps the loader that they give."""
 
-    def __init__(self, imported: "Callable[[str], object]", names: "tuple[str, ...]" = tuple(FRAMEWORKS)) -> None:
+    def __init__(self, imported: "Callable[[str], object]", names: "Collection[str]" = FRAMEWORKS) -> None:
         self.imported = imported
         self._names = names
         self._asking = False
@@ -48,6 +48,7 @@ class FrameworkImports:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        """Return another finder's spec for a listed module, with a loader that calls back."""
         if name not in self._names or self._asking:
             return None
         self._asking = True  # other import hooks delegate just as this one does
@@ -64,6 +65,8 @@ class FrameworkImports:
 
 
 class _Loader:
+    """Calls back once the real loader has run the module."""
+
     def __init__(self, spec: "ModuleSpec", finder: FrameworkImports) -> None:
         self._spec = spec
         self._loader: Any = spec.loader

@@ -1,4 +1,4 @@
-"""What is different when the program is a notebook's cells. Nothing here imports IPython."""
+"""Recognises IPython's shell and its cells, without importing IPython."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ _SHELL = os.path.join(os.sep, "IPython", "core", "")
 
 
 def shell() -> Any:
-    """IPython's, if this process has one."""
+    """Return IPython's shell, if this process has one."""
     find = getattr(sys.modules.get("IPython"), "get_ipython", None)
     return find() if find else None
 
 
 def name_of(file: str) -> str:
-    """A cell is compiled under the name of a file that does not exist. Its user knows it as `Cell In[3]`."""
+    """Return the name by which the user knows a file. For a cell, which has no real file, that is `Cell In[3]`."""
     lookup = getattr(getattr(shell(), "compile", None), "format_code_name", None)
     return " ".join(lookup(file) or [file]) if lookup else file
 
 
 def is_shells(file: str) -> bool:
-    """Whether this is the code that runs a cell, so that the frames outside it are none of the program's."""
+    """Return whether this file runs IPython's cells, so that the frames outside it are not the program's."""
     return _SHELL in file

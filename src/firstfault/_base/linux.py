@@ -1,4 +1,4 @@
-"""All that the package asks of Linux beyond POSIX: /proc, control groups, prctl and the signals of pipes.
+"""Holds all that the package asks of Linux beyond POSIX: /proc, control groups, prctl and the signals of pipes.
 
 Whatever cannot be read is None, 0 or empty.
 """
@@ -26,56 +26,64 @@ def _number_after(text: str, name: str) -> int | None:
 
 
 def thread_names() -> list[str]:
+    """Return the name of each of this process's threads, native ones included."""
     try:
-        return [_read(f"/proc/self/task/{each}/comm") for each in os.listdir("/proc/self/task")]
+        return [_read(f"/proc/self/task/{thread}/comm") for thread in os.listdir("/proc/self/task")]
     except OSError:
         return []
 
 
 def vitals(pid: int) -> tuple[int, int] | None:
-    """When a living process started, which tells it from a later one with the same id, and its resident bytes."""
+    """Return a living process's start time, which tells it from a later one with its id, and its resident bytes."""
     fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return (int(fields[19]), int(fields[21]) * _PAGE) if fields and fields[0] not in "ZX" else None
 
 
 def is_alive(pid: int, started: int | None) -> bool:
+    """Return whether the process with this id and start time is still running."""
     return (vitals(pid) or (-1,))[0] == started
 
 
 def descendants(pid: int) -> list[int]:
+    """Return the ids of a process's children, their children, and so on."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdecimal, os.listdir("/proc")):
         if fields := _read(f"/proc/{name}/stat").rpartition(")")[2].split():
             children.setdefault(int(fields[1]), []).append(int(name))
     found = children.pop(pid, [])
-    for each in found:
-        found += children.pop(each, [])
+    for child in found:
+        found += children.pop(child, [])
     return found
 
 
 def is_running(thread: int) -> bool:
+    """Return whether a thread is on a processor or waiting for one, and not asleep."""
     return _read(f"/proc/{thread}/stat").rpartition(")")[2].startswith(" R")
 
 
 def processor_ticks(pid: int) -> int | None:
+    """Return the processor time that a process has used, in clock ticks."""
     fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return int(fields[11]) + int(fields[12]) if fields else None
 
 
 def is_dumping_core(pid: int) -> bool:
+    """Return whether a process has crashed and is writing its core file."""
     return _number_after(_read(f"/proc/{pid}/status"), "CoreDumping:") == 1
 
 
 def anonymous_bytes() -> int:
+    """Return this process's resident memory that no file backs."""
     return 1024 * (_number_after(_read("/proc/self/status"), "RssAnon:") or 0)
 
 
 def unshared_bytes() -> int:
+    """Return the memory that this process has written to, and so does not share with a fork."""
     return 1024 * (_number_after(_read("/proc/self/smaps_rollup"), "Private_Dirty:") or 0)
 
 
 def volunteer_for_oom() -> None:
-    """If memory runs out, the kernel is to take this process and not the program."""
+    """Ask the kernel to kill this process, and not the program, if memory runs out."""
     try:
         with open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")
@@ -84,11 +92,12 @@ def volunteer_for_oom() -> None:
 
 
 def signal_when_orphaned(number: int) -> None:
+    """Have the kernel send this process a signal when its parent ends."""
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
 def die_when_closed(pipe: int) -> None:
-    """`pipe` is the reading end of one to which nothing more will be written."""
+    """Have the kernel kill this process when the writing end of this pipe is closed, or written to."""
     import fcntl
     import signal
 
@@ -98,6 +107,7 @@ def die_when_closed(pipe: int) -> None:
 
 
 def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent ends."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -108,6 +118,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def loaded_libraries() -> list[str]:
+    """Return the paths of the shared libraries in this process."""
     rows = [line.split(maxsplit=5) for line in _read("/proc/self/maps").split("\n")]
     return sorted({row[5] for row in rows if len(row) == 6 and ".so" in row[5]})
 
@@ -119,13 +130,13 @@ def shared_memory() -> list[range]:
 
 
 def devices_in_memory() -> set[str]:
-    """Those of the file systems that no disk holds, as MAJOR:MINOR."""
+    """Return the devices of the file systems that no disk holds, as MAJOR:MINOR."""
     mounts = _read("/proc/self/mountinfo").split("\n")
     return {line.split()[2] for line in mounts if line.partition(" - ")[2].startswith(("tmpfs ", "ramfs "))}
 
 
 def files_being_read(pid: int) -> list[str]:
-    """The regular files that are open, other than for writing only, in the order of their descriptors."""
+    """Return the regular files that a process has open for reading, in the order of their descriptors."""
     try:
         descriptors = sorted(map(int, os.listdir(f"/proc/{pid}/fd")))
     except OSError:
@@ -142,7 +153,7 @@ def files_being_read(pid: int) -> list[str]:
 
 
 def _memory_groups() -> list[str]:
-    """Ours and those above it, innermost first, in either version of the hierarchy."""
+    """Return the folders of our memory control group and of those above it, in cgroups 1 and 2."""
     folders = []
     for line in _read("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -158,6 +169,7 @@ def _group_value(folder: str, *names: str) -> int | None:
 
 
 def oom_kills() -> int | None:
+    """Return how many processes the kernel has killed in our control group for lack of memory."""
     for folder in _memory_groups():
         for name in ("memory.events", "memory.oom_control"):
             if (count := _number_after(_read(os.path.join(folder, name)), "oom_kill")) is not None:
@@ -166,11 +178,13 @@ def oom_kills() -> int | None:
 
 
 def memory_limit() -> int | None:
+    """Return the tightest memory limit of our control groups, in bytes."""
     limits = (_group_value(folder, "memory.max", "memory.limit_in_bytes") for folder in _memory_groups())
     return min(filter(None, limits), default=None)
 
 
 def available_bytes() -> int:
+    """Return how much more memory can be used, on this machine and within our control groups."""
     room = 1024 * (_number_after(_read("/proc/meminfo"), "MemAvailable:") or 0)
     for folder in _memory_groups():
         if limit := _group_value(folder, "memory.max", "memory.limit_in_bytes"):

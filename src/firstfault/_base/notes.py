@@ -1,4 +1,4 @@
-"""Values that the program adds to the context of a fault."""
+"""Keeps the values that the program adds to the context of a fault."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def note(**values: object) -> None:
 
 
 def plain_value(value: object) -> int | float | str | bool:
-    """Keeping the object itself could keep a whole autograd graph alive."""
+    """Convert a value to a number or a short string. Keeping the object could keep an autograd graph alive."""
     if type(value) not in (int, float, str, bool) and getattr(value, "shape", None) == ():
         value = getattr(value, "item", lambda: value)()
     if isinstance(value, int | float):

@@ -1,8 +1,7 @@
-"""The files that a piece of Python opens."""
+"""Finds the files that a piece of Python opens."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
@@ -10,14 +9,17 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from firstfault._base.debug import tolerate
+
 _listening = threading.local()
 
 
 def files_opened_by(action: Callable[[], object]) -> list[str]:
+    """Run the action, and return the data files that it opened, even if it then failed."""
     _install()
     _listening.paths = paths = list[str]()
     try:
-        with contextlib.suppress(Exception):
+        with tolerate():
             action()
     finally:
         del _listening.paths
@@ -26,10 +28,10 @@ def files_opened_by(action: Callable[[], object]) -> list[str]:
 
 @functools.cache
 def _install() -> None:
-    """An audit hook cannot be removed, so none is added until a fault calls for one."""
-    sys.addaudithook(_hear)
+    """Add the audit hook. It cannot be removed, so it waits until a fault calls for it."""
+    sys.addaudithook(_on_audit_event)
 
 
-def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and hasattr(_listening, "paths") and not isinstance(arguments[0], int):
         _listening.paths.append(os.fsdecode(arguments[0]))

@@ -1,4 +1,4 @@
-"""What the user asked for, from options and pyproject.toml, and how it reaches the watched processes."""
+"""Holds what the user asked for, in options and pyproject.toml, and passes it to the watched processes."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ CAPSULE_LIMIT = "2GB"
 
 
 class Settings:
+    """Holds the validated options of a run or a `watch` block."""
+
     def __init__(
         self,
         policy: str = POLICY,
@@ -54,25 +56,29 @@ class Settings:
         self.capsule_limit = 0 if private else self.capsule_limit
 
     def inherit(self, outer: Settings | None = None) -> None:
-        """What runs inside a private run is private too."""
+        """Become private if the run or the block around this one is private."""
         with contextlib.suppress(KeyError, TypeError, ValueError):
             outer = outer or self.decode(os.environ["FIRSTFAULT_SETTINGS"])
         if outer and outer.private:
             self.private, self.strict, self.capsule_limit = True, self.strict or outer.strict, 0
 
     def encode(self) -> str:
+        """Return the settings as text, for the environment of the watched processes."""
         return json.dumps(vars(self))
 
     @classmethod
     def decode(cls, text: str) -> Settings:
+        """Read what `encode` returned."""
         return cls(**json.loads(text))
 
 
 def disabled() -> bool:
+    """Return whether `FIRSTFAULT_DISABLE` has turned firstfault off."""
     return os.environ.get("FIRSTFAULT_DISABLE", "") not in ("", "0")
 
 
 def parse_size(text: str) -> int:
+    """Convert a size such as 500MB or 2GiB to bytes."""
     match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match:
         raise UsageError(f"{text!r} is not a size such as 500MB or 2GiB")
@@ -82,7 +88,7 @@ def parse_size(text: str) -> int:
 
 
 def project_rules(*folders: str) -> list[str]:
-    """The rules in the pyproject.toml nearest to the first of these folders that has any."""
+    """Return the ignore rules in the pyproject.toml nearest to the first of these folders that has any."""
     for folder in folders:
         path = _nearest_pyproject(os.path.abspath(folder))
         if path and (rules := _rules_in(path)):

@@ -1,4 +1,4 @@
-"""The program's source: whose code a frame is, where in a file it stands, and which loops enclose it."""
+"""Tells whose code a frame is, where in its file it stands, and which loops enclose it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _GLOBAL = -1
 
 @functools.cache
 def is_plumbing(file: str) -> bool:
-    """Whether this is the framework's code, Python's or ours, which a report leaves out of its stack."""
+    """Return whether this file is a framework's, Python's or ours, which a report leaves out of its stack."""
     homes = [getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS]
     if file.startswith((*_GENERATED, *(os.path.dirname(home) + os.sep for home in homes if home))):
         return True
@@ -38,13 +38,14 @@ def is_plumbing(file: str) -> bool:
 
 @functools.cache
 def is_hidden(file: str) -> bool:
-    """Keras's frames stay in a place, until its adapter has read the operation and the phase off them."""
+    """Return whether a `Place` omits this file's frames. Keras's stay until its integration has read them."""
     home = getattr(sys.modules.get("keras"), "__file__", None)
     return is_plumbing(file) and not (home and file.startswith(os.path.join(os.path.dirname(home), "src", "")))
 
 
 @functools.cache
 def is_users(file: str) -> bool:
+    """Return whether the user wrote this file: it is not installed, and is neither Python's nor a framework's."""
     return not _is_installed(file) and not is_plumbing(file) and not file.startswith(_scripts())
 
 
@@ -54,7 +55,7 @@ def _scripts() -> str:
 
 
 def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """From this one outwards."""
+    """Yield the frames of the user's code, from this frame outwards."""
     while frame is not None:
         if is_users(frame.f_code.co_filename):
             yield frame
@@ -84,6 +85,7 @@ def _installed_in(folder: str) -> frozenset[str]:
 
 
 def frame_at(code: CodeType, offset: int) -> Frame:
+    """Return the line and the columns of the instruction at this offset."""
     line = column = end_column = None
     if sys.version_info >= (3, 11):
         positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
@@ -95,7 +97,7 @@ def frame_at(code: CodeType, offset: int) -> Frame:
 
 
 def loop_variables(code: CodeType, offset: int) -> list[tuple[str, int]]:
-    """The targets of the user's `for` loops around this instruction, with their indices among the locals."""
+    """Return the targets of the user's `for` loops around this instruction, with their indices as locals."""
     if not is_users(code.co_filename):
         return []
     return [target for start, end, targets in _loops(code) if start <= offset < end for target in targets]
@@ -103,8 +105,14 @@ def loop_variables(code: CodeType, offset: int) -> list[tuple[str, int]]:
 
 @functools.lru_cache(maxsize=256)
 def _loops(code: CodeType) -> list[tuple[int, int, list[tuple[str, int]]]]:
-    """A body starts after the targets are bound: inside the iterator they still hold the last round's values."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "NOT_TAKEN")]
+    """Return the range of each `for` loop's body, with its targets. In the iterator, those still hold their last
+    values.
+    """
+    instructions = [
+        instruction
+        for instruction in dis.get_instructions(code)
+        if instruction.opname not in ("EXTENDED_ARG", "NOT_TAKEN")
+    ]
     loops = []
     for position, head in enumerate(instructions):
         if head.opname != "FOR_ITER":
@@ -118,7 +126,7 @@ def _loops(code: CodeType) -> list[tuple[int, int, list[tuple[str, int]]]]:
                 targets += stored[:unbound]
                 unbound -= len(stored)
             else:
-                loops.append((instruction.offset, head.argval, [each for each in targets if each[0].strip("_")]))
+                loops.append((instruction.offset, head.argval, [target for target in targets if target[0].strip("_")]))
                 break
     return loops
 
@@ -144,13 +152,14 @@ _as_here: contextvars.ContextVar[Place | None] = contextvars.ContextVar("as_here
 
 @dataclass
 class Place:
-    """Where something happened: the frames, innermost first and without plumbing, and the loop variables."""
+    """Says where something happened: the frames, innermost first and without a framework's, and the loop variables."""
 
     stack: list[Frame] = field(default_factory=list)
     context: Context = field(default_factory=dict)
 
     @classmethod
     def of(cls, frames: Iterable[StackFrame], noted: Context | None = None) -> Place:
+        """Build a place from captured frames, and from the values that the program has noted."""
         place = cls()
         for code, offset, variables in reversed(list(frames)):
             if not is_hidden(code.co_filename):
@@ -161,11 +170,12 @@ class Place:
 
     @classmethod
     def here(cls) -> Place:
+        """Return the place that this thread is at."""
         return _as_here.get() or cls.of(_native.Stack.capture(loop_variables).frames(), notes.current)
 
     @contextlib.contextmanager
     def as_here(self) -> Iterator[None]:
-        """For a check that is made after the program has moved on from this place."""
+        """Make `here` return this place, for a check that is made after the program has moved on from it."""
         token = _as_here.set(self)
         try:
             yield
@@ -174,20 +184,22 @@ class Place:
 
     @classmethod
     def of_traceback(cls, entry: TracebackType | None) -> Place:
+        """Return the place at which an exception was raised."""
         frames: list[StackFrame] = []
         while entry is not None:
             code, values = entry.tb_frame.f_code, entry.tb_frame.f_locals
             loops = {name: values.get(name) for name, _ in loop_variables(code, entry.tb_lasti)}
-            frames.append((code, entry.tb_lasti, {name: each for name, each in loops.items() if type(each) is int}))
+            frames.append((code, entry.tb_lasti, {name: value for name, value in loops.items() if type(value) is int}))
             entry = entry.tb_next
         return cls.of(reversed(frames), notes.current)
 
     @property
     def location(self) -> Frame | None:
-        """The innermost line of the user's own code, or of a library's if the user has none."""
+        """Return the innermost line of the user's own code, or of a library's if the user has none."""
         return next((frame for frame in self.stack if is_users(frame.file)), self.stack[0] if self.stack else None)
 
     def inside(self, outer: Place) -> Place:
+        """Return this place as if it had been called from `outer`."""
         return Place([*self.stack, *outer.stack], {**outer.context, **self.context})
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Writing to the user's terminal, where names, paths and source lines must stay text."""
+"""Writes to the user's terminal, where names, paths and source lines must stay text."""
 
 from __future__ import annotations
 
@@ -23,10 +23,12 @@ def printable(text: str) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return the number with its noun, as in "1 step" and "1,200 steps"."""
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 
 
 def is_screen(stream: TextIO | None) -> bool:
+    """Return whether the stream is a terminal."""
     try:
         return stream is not None and stream.isatty()
     except (AttributeError, ValueError):  # closed, or replaced by the program
@@ -34,15 +36,17 @@ def is_screen(stream: TextIO | None) -> bool:
 
 
 def wants_colour(stream: TextIO | None) -> bool:
+    """Return whether to write colour codes to the stream."""
     return is_screen(stream) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def stderr_colour() -> bool:
+    """Return whether to write colour codes to stderr."""
     return wants_colour(sys.stderr)
 
 
 def write_stdout(text: str) -> None:
-    """For the result of a command. Raises UsageError if it cannot be delivered."""
+    """Write the result of a command. Raises UsageError if it cannot be delivered."""
     if sys.stdout is None:
         raise UsageError("cannot write the output: stdout is closed")
     try:
@@ -56,12 +60,12 @@ def write_stdout(text: str) -> None:
 
 
 def discard_stdout() -> None:
-    """Python flushes stdout again at exit, and would complain."""
+    """Send stdout nowhere, so that Python does not complain when it flushes a broken one at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def write_stderr(text: str, *, safe: bool = False) -> None:
-    """A closed or full stderr must not change how the program ends."""
+    """Write to stderr, and never fail. In a private run, only `safe` text goes anywhere but a terminal."""
     try:
         if sys.stderr is not None and (safe or not discreet or is_screen(sys.stderr)):
             sys.stderr.write(text)
@@ -71,4 +75,5 @@ def write_stderr(text: str, *, safe: bool = False) -> None:
 
 
 def say(message: str, *, safe: bool = False) -> None:
+    """Print one line on stderr, in firstfault's name."""
     write_stderr(f"firstfault: {printable(message)}\n", safe=safe)

@@ -38,7 +38,10 @@ def _cleaned(entry: TracebackType | None) -> TracebackType | None:
 
 
 def _drop_detour(kept: list[TracebackType], entry: TracebackType) -> None:
-    """Under a function mode, a torch function calls the dispatcher, which calls that function again."""
+    """Remove the frames that our function mode added before this entry.
+
+    Under a function mode, a torch function calls the dispatcher, which calls that function again.
+    """
     if not kept:
         return
     code = kept[-1].tb_frame.f_code

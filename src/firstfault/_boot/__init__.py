@@ -1,1 +1,1 @@
-"""The launcher puts this folder first on PYTHONPATH, so any Python 3, however old, may import what is in it."""
+"""Starts firstfault in each Python of a run. This folder is first on PYTHONPATH, so any Python 3 may import it."""

@@ -1,4 +1,4 @@
-"""The first code of every Python process under `firstfault run`. It waits for a framework, and steps aside."""
+"""Waits, in every Python process under `firstfault run`, for a framework to be imported, and then starts watching."""
 
 import os
 import sys
@@ -34,7 +34,7 @@ def _imported(framework: str) -> None:
     except Exception as error:
         if framework in FRAMEWORKS and framework != "numpy":
             what = framework + " in " + sys.executable
-            _leave_word(what + ", which cannot load this firstfault (" + str(error) + ")")
+            _note_unwatched(what + ", which cannot load this firstfault (" + str(error) + ")")
 
 
 def _attach(framework: str) -> None:
@@ -43,22 +43,22 @@ def _attach(framework: str) -> None:
     process.join_run(_environment).integrations.attach(framework)
 
 
-def _leave_word(what: str) -> None:
+def _note_unwatched(what: str) -> None:
     name = "unwatched-" + str(os.getpid()) + ".txt"
     try:
         with open(os.path.join(_environment["FIRSTFAULT_RUN"], name), "ab") as file:
-            file.write(what.encode("utf-8", "replace") + b"\n")
+            file.write(b"cannot-load\t" + what.encode("utf-8", "replace") + b"\n")
     except OSError:
         pass
 
 
-def _step_aside() -> None:
+def _hide_this_folder() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     sys.path_importer_cache.pop(_HERE, None)
     del sys.modules["import_hook"], sys.modules["sitecustomize"]
 
 
-_step_aside()
+_hide_this_folder()
 if "FIRSTFAULT_RUN" in _environment and _environment.get("FIRSTFAULT_DISABLE", "") in ("", "0"):
     FrameworkImports(_imported, (*FRAMEWORKS, *_NATIVE)).install()
 

@@ -77,5 +77,5 @@ def _held_by(threads: list[FrameType]) -> set[str]:
 
 def _open_files(pid: int, own_folder: str) -> dict[str, int]:
     """Return the size of each file that a process has open for writing and has changed lately. Logs append."""
-    recent = (each for each in linux.files_being_written(pid) if time.time() - each[1].st_mtime < PERIOD_SECONDS)
+    recent = (file for file in linux.files_being_written(pid) if time.time() - file[1].st_mtime < PERIOD_SECONDS)
     return {path: status.st_size for path, status in recent if not path.startswith(own_folder + os.sep)}

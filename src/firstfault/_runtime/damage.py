@@ -1,4 +1,4 @@
-"""Keeps the damaged models that a program has been left to deal with, and judges whether it has."""
+"""Keeps the damaged models that a program has been left to deal with, and the sound ones that it trained."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MOST_KEPT, _MOST_TRAININGS = 256, 4096
 
 @dataclass(frozen=True)
 class Signs:
-    """Why the program may deal with a damaged model. It is false if nothing shows that it does."""
+    """Says why the program may deal with a damaged model. It is false if nothing shows that it does."""
 
     reason: str = ""  # follows "the program"
     is_trial: bool = False  # this training is one of several, and the others have models of their own
@@ -35,7 +35,7 @@ class Signs:
 
 @dataclass(eq=False)
 class Damage:
-    """A damaged model, or a training that the program gave up at a bad value."""
+    """Describes a damaged model, or a training that the program gave up at a bad value."""
 
     finding: Finding
     place: Place  # where it was being trained
@@ -51,10 +51,12 @@ class Damage:
 
     @property
     def is_trial(self) -> bool:
+        """Return whether the damage is confined to one trial of several."""
         return self.signs.is_trial and not self.is_carried
 
     @property
     def seconds(self) -> float:
+        """Return the time since the damage."""
         return time.monotonic() - self.began
 
     def count(self, steps: int) -> bool:
@@ -69,7 +71,7 @@ class Damage:
 
 
 class DamageLog:
-    """One process's damaged models and its sound ones, for all frameworks together."""
+    """Lists one process's damaged models and its sound ones, for all frameworks together."""
 
     def __init__(self) -> None:
         self.open: list[Damage] = []  # not seen to be repaired, oldest first
@@ -85,6 +87,7 @@ class DamageLog:
 
     @property
     def is_muted(self) -> bool:
+        """Return whether this thread last trained a damaged model."""
         return bool(self.muted) and threading.get_ident() in self.muted
 
     def begin_training(self) -> int:
@@ -94,6 +97,7 @@ class DamageLog:
         return serial
 
     def add(self, damage: Damage, trainings: Iterable[int | None]) -> None:
+        """Keep new damage, and count these trainings as sound no longer."""
         for serial in self._sound.keys() & set(trainings):
             del self._sound[serial]
         self._has_moved_on = False
@@ -111,17 +115,21 @@ class DamageLog:
     def of_round(self, place: Place) -> list[Damage]:
         """Return the damage that was done in the present iteration of the outermost loop, oldest first."""
         round = _round_of(place)
-        return [each for each in self.past if round and not each.gave_up and _round_of(each.place) == round]
+        return [damage for damage in self.past if round and not damage.gave_up and _round_of(damage.place) == round]
 
     def source_of_copy(self, place: Place) -> Damage | None:
         """Return the damage that invalid weights in another model have come from: the first of the latest round."""
         # A model that serves every client is repaired by the next one's load, while a copy of its damage lives on.
         name, value = _round_of(place) or ("", None)
         lately = [(name, value), (name, value - 1)] if isinstance(value, int) else [(name, value)]
-        past = (each for each in self.past if not each.gave_up)
-        held = [each for each in past if each in self.open or each.signs.is_trial or _round_of(each.place) in lately]
+        past = (damage for damage in self.past if not damage.gave_up)
+        held = [
+            damage
+            for damage in past
+            if damage in self.open or damage.signs.is_trial or _round_of(damage.place) in lately
+        ]
         latest = self.of_round(place) or (self.of_round(held[-1].place) if held else [])
-        return next((each for each in latest if each in held), held[-1] if held else None)
+        return next((damage for damage in latest if damage in held), held[-1] if held else None)
 
     def left_at_end(self) -> Damage | None:
         """Return the damage that the program ends with, unless it has been repaired or a sound model came after it."""

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from firstfault._base import debug
-from firstfault._base.errors import Fault, own_failure
+from firstfault._base.errors import Fault
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
 Result = TypeVar("Result")
-_MOST_LOG_BYTES = 1 << 18
 
 
 class guard:
@@ -62,21 +58,6 @@ class guard:
             self._disable()
         debug.log(f"failed: {what or 'a detail'}", error)
         if (session := self._session or process.current()) is not None:
-            _keep_traceback(session, what, error)
-            if what is not None:
-                session.unwatched(own_failure(what, error), "own-failure", framework=self._framework, blind=self._blind)
+            session.failed(what, error, framework=self._framework, blind=self._blind)
         if debug.raises():
             raise error
-
-
-def _keep_traceback(session: Session, what: str | None, error: BaseException) -> None:
-    """Append to this process's log of internal errors. A private run has none, as a message can hold values."""
-    import traceback
-
-    if session.private:
-        return
-    path = session.folder / f"internal-errors-{os.getpid()}.log"
-    with contextlib.suppress(OSError), open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
-        if file.tell() < _MOST_LOG_BYTES:
-            print(f"{what or 'a detail'}, on Python {sys.version.split()[0]}:", file=file)
-            traceback.print_exception(error, file=file)

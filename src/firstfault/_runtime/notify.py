@@ -1,4 +1,4 @@
-"""The user's command that is told of a fault."""
+"""Runs the user's `--notify` command at a fault."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ class Notifier:
         self._child: Popen[bytes] | None = None
 
     def send(self) -> None:
+        """Start the command, unless it has been started before."""
         command, self._command = self._command, None
         if command:
             import subprocess
@@ -31,6 +32,7 @@ class Notifier:
                 say(f"cannot run the notify command: {error.strerror}", safe=True)
 
     def wait(self) -> None:
+        """Wait a limited time for the command to end, and say if it failed."""
         if self._child is None:
             return
         from subprocess import TimeoutExpired

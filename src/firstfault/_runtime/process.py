@@ -1,4 +1,4 @@
-"""The sessions of this process, and the hooks that tell them of uncaught exceptions, forks and the end."""
+"""Keeps the sessions of this process, and tells them of uncaught exceptions, forks and the end."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _lock = threading.RLock()
 
 
 def join_run(environment: Mapping[str, str] = os.environ) -> Session:
-    """This process's session in the run that the environment describes."""
+    """Return this process's session in the run that the environment describes, and start it if need be."""
     global _run
     with _lock:
         if _run is None:
@@ -44,10 +44,12 @@ def join_run(environment: Mapping[str, str] = os.environ) -> Session:
 
 
 def current() -> Session | None:
+    """Return the session that is watching now."""
     return _sessions[-1] if _sessions else None
 
 
 def enter(session: Session) -> None:
+    """Make a `watch` block's session the current one, and pause the one around it."""
     with _lock:
         if _sessions:
             _sessions[-1].integrations.stop()
@@ -57,6 +59,7 @@ def enter(session: Session) -> None:
 
 
 def leave(session: Session, report: dict[str, Any] | None) -> None:
+    """End a `watch` block's session, and hand its report to the one around it."""
     with _lock:
         was_watching = session is _sessions[-1]
         _sessions.remove(session)
@@ -122,7 +125,7 @@ def _thread_hook(previous: Callable[..., object]) -> Callable[..., None]:
 
 
 def _child_hook(bootstrap: Callable[..., int]) -> Callable[..., int]:
-    """A child of multiprocessing prints its own exceptions, and may leave without running atexit."""
+    """Wrap the start of a multiprocessing child, which prints its own exceptions and may skip atexit."""
 
     def _bootstrap(child: Any, *arguments: Any, **options: Any) -> int:
         run = child.run
@@ -150,7 +153,7 @@ def _at_exit() -> None:
 
 
 def _reached_top(error: BaseException | None) -> bool:
-    """pytest and notebooks leave exceptions in sys.last_value too, which they caught."""
+    """Return whether nothing caught the error. pytest and notebooks leave caught ones in `sys.last_value` too."""
     entry = getattr(error, "__traceback__", None)
     return entry is not None and entry.tb_frame.f_back is None
 

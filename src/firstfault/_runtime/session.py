@@ -1,4 +1,4 @@
-"""What an adapter reports to: one process's part in a run, or in a `watch` block."""
+"""Defines the session, to which the integrations report: one process's part in a run, or in a `watch` block."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ import os
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
 from firstfault import _native
+from firstfault._base.catalogue import Message
+from firstfault._base.debug import tolerate
 from firstfault._base.errors import FAULT_STATUS, UsageError, own_failure
 from firstfault._base.findings import Finding, Frame
 from firstfault._base.ignore import matching_rule
@@ -31,6 +34,7 @@ from firstfault._store.serialize import describe, place, plain
 MOST_REMARKS = 50  # of each sort: warnings, unwatched things, accepted faults
 SKIP_BYTES = 8 * 1024
 MOST_FINDINGS = 8  # of each sort: damage, and the rest. They share the lane of the skips
+_MOST_TRACEBACK_BYTES = 1 << 18
 _DAMAGE = "what became of a damaged model"
 
 
@@ -42,6 +46,8 @@ class Stop(SystemExit):
 
 
 class Session:
+    """Writes one process's faults, findings and warnings to its event log, and stops the program when it must."""
+
     Stop = Stop
     is_block = False  # it ends before the program does
 
@@ -60,11 +66,11 @@ class Session:
         self.started = time.time() if started is None else started
         self._remarks: dict[str, set[object]] = {}
         skip_bytes = settings.max_skips * SKIP_BYTES if self.policy == "skip" else 0
-        self._journal = Journal(folder, skip_bytes + 2 * MOST_FINDINGS * SKIP_BYTES, with_history=not self.private)
+        self._events = Journal(folder, skip_bytes + 2 * MOST_FINDINGS * SKIP_BYTES, with_history=not self.private)
         self._begin()
 
     def _begin(self) -> None:
-        self.metadata = Facts(self._journal, self.private)
+        self.metadata = Facts(self._events, self.private)
         self.damage = DamageLog()
         self.stopped = False
         self.skips = 0
@@ -75,30 +81,35 @@ class Session:
         self._told_to_stop: set[threading.Thread] = set()
 
     def after_fork(self) -> None:
-        self._journal = self._journal.for_child()
+        """Start afresh in a forked child, with an event log of its own."""
+        self._events = self._events.for_child()
         self._begin()
 
     @property
     def command(self) -> list[str]:
+        """Return the command line of the run."""
         return list(self._info()["command"])
 
     @property
     def frameworks(self) -> frozenset[str]:
-        """Those in which this process has been seen to call a model."""
+        """Return the frameworks in which this process has been seen to call a model."""
         return frozenset(self._frameworks)
 
     @property
     def has_fault(self) -> bool:
+        """Return whether this process has recorded a fault."""
         return bool(self._outcomes)
 
     def record(self, framework: str) -> _native.EventLogWriter | None:
+        """Note that the framework is in use. Return the event log, which counts steps, or None if there is none."""
         if framework not in self._frameworks:
             self._frameworks.add(framework)
-            self._journal.write(LogSection.FACT, {"type": "framework", "name": framework})
+            self._events.write(LogSection.FACT, {"type": "framework", "name": framework})
             self.metadata.begin()
-        return self._journal.record()
+        return self._events.record()
 
     def rule_for(self, finding: Finding) -> str | None:
+        """Return the user's rule that accepts this finding, if there is one."""
         self.integrations.refine(finding)  # every finding comes here first, and a rule may name a layer
         return matching_rule(self._rules, finding.code, finding.location, (finding.tensor, finding.module))
 
@@ -108,14 +119,15 @@ class Session:
         return matching_rule(self.settings.fail_on, finding.code, finding.location, names) is not None
 
     def ignores(self, finding: Finding) -> bool:
+        """Return whether the user accepts this finding, and count it if so."""
         if (rule := self.rule_for(finding)) is None:
             return False
         with self._lock:
-            if record := self._journal.record():
+            if record := self._events.record():
                 record.ignored += 1
             if self._is_new("ignored", (rule, finding.code, finding.location)):
                 event = {"rule": rule, "code": finding.code, "step": finding.step, "location": place(finding.location)}
-                self._journal.write(LogSection.WARNING, {"type": "ignored", **plain(event)})
+                self._events.write(LogSection.WARNING, {"type": "ignored", **plain(event)})
         return True
 
     def fault(self, finding: Finding, *, fatal: bool = False, ending: bool = False) -> None:
@@ -129,15 +141,15 @@ class Session:
 
     def finding(self, finding: Finding, why: str = "", *, is_damage: bool = False) -> None:
         """Record what is wrong but stops nothing, and print it: whole if it is damage, and otherwise in one line."""
-        sample = f"Record {finding.sample_test}." if finding.sample_test else ""
+        sample = f"Sample {finding.sample_test}." if finding.sample_test else ""
         message = " ".join(filter(None, (why, finding.cause, sample)))
         self._warn(finding.code, message, finding.step, finding.location, quietly=is_damage)
         if not self._is_new("damage" if is_damage else "finding", (finding.code, finding.location), MOST_FINDINGS):
             return
         told = dataclasses.replace(finding, notes=[*filter(None, [why]), *finding.notes])
         described = describe(told, self.started, SKIP_BYTES - 128)
-        steps = getattr(self._journal.record(), "steps", None)
-        self._journal.write(
+        steps = getattr(self._events.record(), "steps", None)
+        self._events.write(
             LogSection.SKIP, {"type": "finding", "is_damage": is_damage, "steps": steps, "fault": described}
         )
         if is_damage:
@@ -148,24 +160,26 @@ class Session:
         """Record that this process ends with no sound model. The report makes it a fault if no other has one."""
         since = 0 if is_trial else time.time_ns() - round(seconds_ago * 1e9)
         self._outcomes.add("unsound")
-        self._journal.write(
+        self._events.write(
             LogSection.FAULT, {"type": "unsound", "since": since, "fault": describe(finding, self.started)}
         )
 
     @property
     def may_skip(self) -> bool:
+        """Return whether the policy allows one more step to be skipped."""
         return self.policy == "skip" and self.skips < self.max_skips
 
     def skipped(self, finding: Finding) -> None:
+        """Record a fault whose step was dropped."""
         with self._lock:
             self.skips += 1
             brief = describe(finding, self.started, SKIP_BYTES - 64)
-            self._journal.write(LogSection.SKIP, {"type": "skip", "fault": brief})
+            self._events.write(LogSection.SKIP, {"type": "skip", "fault": brief})
             if not self._outcomes:
                 self._write_fault(describe(finding, self.started), "skipped")
 
     def repaired(self, finding: Finding) -> None:
-        """Under skip, a fault that was put right so that its step could be taken. It does not count as a skip."""
+        """Record a fault that was repaired under `skip`, so that its step could be taken. It is not a skip."""
         finding.notes.append("it was repaired, and the step was taken")
         with self._lock:
             if not self._outcomes:
@@ -178,7 +192,7 @@ class Session:
         )
 
     def averted(self, finding: Finding, *, repeated: bool = False) -> None:
-        """A fault that a guard in the program has dealt with. It stops nothing, and does not count as a skip."""
+        """Record a fault that a guard in the program has dealt with. It stops nothing, and is not a skip."""
         with self._lock:
             if not self._outcomes:
                 self._write_fault(describe(finding, self.started), "skipped")
@@ -186,10 +200,11 @@ class Session:
             self.warn(finding.code, finding.cause)
 
     def fact(self, event: dict[str, Any]) -> None:
-        self._journal.write(LogSection.FACT, event)
+        """Append an event that describes the run to the event log."""
+        self._events.write(LogSection.FACT, event)
 
     def insist(self) -> None:
-        """For a hook that runs although the session has stopped: the program has not taken the hint."""
+        """Raise `Stop` again, or exit the process if the program has swallowed it."""
         if threading.current_thread() not in self._told_to_stop:
             self._raise()
         if not _handling_stop():  # else it is cleaning up, and may be saving a checkpoint
@@ -201,15 +216,15 @@ class Session:
             return
         self._warn(code, message, step, location)
         if matching_rule(self.settings.fail_on, code, location):
-            fix = f"Run `firstfault explain {code}` for what to do."
-            self.fault(Finding(code, "silent", message, fix, "observed", step, location=location), ending=True)
+            failed = Message("runtime.failed_on_warning", code=code, cause=message)
+            self.fault(Finding.of(failed, "silent", "observed", step=step, location=location), ending=True)
             self.stopped = self.policy != "warn"
 
     def _warn(self, code: str, message: str, step: int | None, location: Frame | None, quietly: bool = False) -> None:
         if not self._is_new("warning", (code, location or message)):
             return
         warning = plain({"code": code, "message": message, "step": step, "location": place(location)})
-        self._journal.write(LogSection.WARNING, {"type": "warning", **warning})
+        self._events.write(LogSection.WARNING, {"type": "warning", **warning})
         if not quietly:
             write_stderr(text.warning(report.with_short_paths(warning, self._info()["directory"]), stderr_colour()))
 
@@ -220,34 +235,47 @@ class Session:
         """
         if self._is_new("unwatched", what):
             event = {"what": plain(what), "reason": reason, "framework": framework, "blind": blind}
-            self._journal.write(LogSection.WARNING, {"type": "unwatched", **event})
+            self._events.write(LogSection.WARNING, {"type": "unwatched", **event})
             self._say(f"not watching {what}")
 
-    def failed(self, what: str, error: object, *, blind: bool = False) -> None:
-        self.unwatched(own_failure(what, error), "own-failure", blind=blind)
+    def failed(
+        self, what: str | None, error: BaseException, *, framework: str | None = None, blind: bool = False
+    ) -> None:
+        """Keep the traceback of our own failure, and list `what` as unwatched. `guard` calls this.
+
+        A private run keeps no traceback, as an exception's message can hold values.
+        """
+        if not self.private:
+            path = self.folder / f"internal-errors-{os.getpid()}.log"
+            with contextlib.suppress(OSError), open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+                if file.tell() < _MOST_TRACEBACK_BYTES:
+                    traceback.print_exception(error, file=file)
+        if what is not None:
+            self.unwatched(own_failure(what, error), "own-failure", framework=framework, blind=blind)
 
     def saved(self, kind: str, path: Path, lines: list[str]) -> None:
+        """List a saved file in the report, with the lines of Python that load it."""
         event = {"type": "saved", "kind": kind, "path": os.path.abspath(path), "lines": list(lines)}
-        self._journal.write(LogSection.FACT, event)
+        self._events.write(LogSection.FACT, event)
 
     def adopt(self, inner: dict[str, Any]) -> None:
         """Count in the report of a `watch` block that ran inside this session."""
         coverage = inner["coverage"]
         for framework in coverage["frameworks"]:
             self.record(framework)
-        if coverage["frameworks"] and (record := self._journal.record()):
+        if coverage["frameworks"] and (record := self._events.record()):
             record.steps += coverage["steps"]
             record.calls += coverage["model_calls"]
         if inner["fault"]:
             self._write_fault(inner["fault"], "raised" if inner["stopped"] else "warned")
         for found in inner.get("findings", ()):
             if self._is_new("finding", (found["code"], repr(found["location"])), MOST_FINDINGS):
-                self._journal.write(
+                self._events.write(
                     LogSection.SKIP, {"type": "finding", "is_damage": False, "steps": -1, "fault": found}
                 )
         for warning in inner["warnings"]:
             if self._is_new("warning", (warning["code"], repr(warning["location"] or warning["message"]))):
-                self._journal.write(LogSection.WARNING, {"type": "warning", **warning})
+                self._events.write(LogSection.WARNING, {"type": "warning", **warning})
 
     def examine(self, error: BaseException) -> None:
         """Look for a fault behind an exception that nothing caught."""
@@ -271,9 +299,9 @@ class Session:
             from firstfault._runtime import background_writers
 
             background_writers.wait(str(self.folder), last_chance=True)
-        self._journal.mend()
+        self._events.mend()
         self.metadata.refresh()
-        if self._outcomes & {"stopped", "unsound"} and self._journal.lost:
+        if self._outcomes & {"stopped", "unsound"} and self._events.lost:
             _exit_now()  # the status is the only way left to tell the launcher
 
     def _write_fault(self, fault: dict[str, Any], outcome: str) -> None:
@@ -282,14 +310,14 @@ class Session:
             if self._outcomes & {"stopped", outcome} or (self._outcomes and outcome not in ("stopped", "raised")):
                 return
             self._outcomes.add(outcome)
-            self._journal.write(LogSection.FAULT, {"type": "fault", "outcome": outcome, "fault": fault})
-            self._journal.mend()
+            self._events.write(LogSection.FAULT, {"type": "fault", "outcome": outcome, "fault": fault})
+            self._events.mend()
             self._announce()
 
     def _announce(self) -> None:
-        """The launcher prints the diagnostic, if it can read the record."""
-        if self._journal.lost:
-            own = report.assemble([report.Part(str(self.folder), self._info(), [self._journal.log])], [])
+        """Print the diagnostic if the event log is lost. Otherwise the launcher prints it."""
+        if self._events.lost:
+            own = report.assemble([report.Part(str(self.folder), self._info(), [self._events.log])], [])
             write_stderr(text.diagnostic(own["stopped_by"] or own["fault"], stderr_colour()))
 
     def _say(self, message: str) -> None:
@@ -306,7 +334,7 @@ class Session:
                 return False
             seen.add(key)
             if len(seen) > most:
-                self._journal.write(LogSection.FACT, {"type": "overflow", "sort": sort})
+                self._events.write(LogSection.FACT, {"type": "overflow", "sort": sort})
             return len(seen) <= most
 
     def _info(self) -> dict[str, Any]:
@@ -325,7 +353,7 @@ def _handling_stop() -> bool:
 
 def _exit_now() -> NoReturn:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__):
-        with contextlib.suppress(Exception):
+        with tolerate():
             if stream is not None:
                 stream.flush()
     os._exit(FAULT_STATUS)

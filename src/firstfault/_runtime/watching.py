@@ -1,4 +1,4 @@
-"""`watch`: what `firstfault run` does, for one block of code."""
+"""Implements `firstfault.watch`, which does for one block of code what `firstfault run` does for a program."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ def choose(
     fail_on: str | Iterable[str] = (),
     **others: Any,
 ) -> settings.Settings:
+    """Validate the options of `watch`, and add the project's ignore rules. Raises ValueError for a bad one."""
     rules, failing = ([given] if isinstance(given, str) else list(given) for given in (ignore, fail_on))
     try:
         rules += [] if settings.disabled() else settings.project_rules(".")
@@ -60,7 +61,7 @@ def choose(
 
 
 class Watch:
-    """After the block, `report` holds what report.json does, in `folder`. Both are None if nothing was watched."""
+    """Watches a `with` block. Afterwards `report` holds what report.json in `folder` does, or None if unwatched."""
 
     def __init__(self, out: str | None, chosen: settings.Settings, notify: str | None) -> None:
         self.report: dict[str, Any] | None = None
@@ -128,7 +129,7 @@ class Watch:
 
 
 class _BlockSession(Session):
-    """With no launcher to do it, this session publishes its own report."""
+    """Publishes its own report, as a block has no launcher to do that."""
 
     is_block = True
 
@@ -141,8 +142,9 @@ class _BlockSession(Session):
         self._shown = False
 
     def publish(self) -> report.Report:
-        self._journal.mend()
-        current, _ = report.gather(self._attempt, [self._journal.log] if self._journal.lost else [])
+        """Write report.json as it stands, and return the report."""
+        self._events.mend()
+        current, _ = report.gather(self._attempt, [self._events.log] if self._events.lost else [])
         if os.getpid() == self._owner:
             self._attempt.publish(json.render(current))
             if current["fault"]:
@@ -150,12 +152,14 @@ class _BlockSession(Session):
         return self._attempt.public(current)
 
     def show(self, current: report.Report) -> None:
+        """Show the report's fault, once."""
         if current["fault"] and not self._shown and os.getpid() == self._owner:
             self._shown = True
             if not display.show(current):
                 write_stderr(text.diagnostic(current["fault"], stderr_colour()), safe=True)
 
     def close(self, error: BaseException | None) -> report.Report | None:
+        """Mark the attempt as finished, and return its final report. A forked child gets None."""
         if os.getpid() != self._owner:
             return None
         clean = error is None or (isinstance(error, SystemExit) and not error.code)
@@ -165,6 +169,7 @@ class _BlockSession(Session):
         return final
 
     def release(self) -> None:
+        """Let go of the attempt's folder."""
         if os.getpid() == self._owner:
             self._attempt.close()
 

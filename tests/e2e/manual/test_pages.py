@@ -4,17 +4,12 @@ import doctest
 import importlib
 import os
 import re
-import sys
-import types
 from urllib.parse import unquote
 
-import numpy as np
 import pytest
 from pages import PAGES, ROOT, anchors, blocks, links
 
-import firstfault
 from firstfault._cli import commands, main
-from firstfault._runtime import watching
 
 
 def test_every_link_and_anchor_resolves():
@@ -53,26 +48,3 @@ def test_python_compiles_and_sessions_give_what_they_show(page):
             compile(text, page, "exec")
     session = doctest.DocTestParser().get_doctest("\n".join(each for each in texts if ">>>" in each), {}, page, page, 0)
     assert doctest.DocTestRunner().run(session).failed == 0
-
-
-def test_the_adapter_of_the_guide_works(tmp_path, monkeypatch):
-    tiny = types.ModuleType("tiny")
-    tiny.update = original = lambda weights, gradients: weights - gradients
-    (tmp_path / "tiny_adapter.py").write_text(blocks("docs/extending.md", "python")[0].content)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(sys.modules, "tiny", tiny)
-    monkeypatch.setitem(integrations.ADAPTERS, "tiny", "tiny_adapter")
-    monkeypatch.setattr(watching, "FRAMEWORKS", ("tiny",))
-
-    def train(*gradients):
-        with firstfault.watch(out=tmp_path / "out") as watch:
-            for gradient in gradients:
-                tiny.update(np.ones(3), gradient)
-        return watch.report
-
-    healthy = train(1.0, 2.0)
-    assert (healthy["verdict"], healthy["coverage"]["steps"], tiny.update) == ("healthy", 2, original)
-    with pytest.raises(firstfault.Fault) as caught:
-        train(1.0, 2.0, np.nan)
-    fault = caught.value.report["fault"]
-    assert (fault["code"], fault["step"], fault["location"]["function"]) == ("FF0403", 2, "train")

@@ -1,4 +1,4 @@
-"""Judges, when a program or a `watch` block ends, the damage that it was left to deal with."""
+"""Decides, when a program or a `watch` block ends, whether the damage that it was left to deal with is a fault."""
 
 from __future__ import annotations
 

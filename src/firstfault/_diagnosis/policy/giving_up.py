@@ -17,6 +17,8 @@ _Stack = tuple[Frame, ...]
 
 
 class _Effect(enum.Enum):
+    """Says what a branch does to the training loop."""
+
     NONE = enum.auto()
     SKIPS = enum.auto()
     RETURNS = enum.auto()  # from a function that the training loop has called
@@ -128,7 +130,10 @@ class _Scan:
         return _Effect.NONE
 
     def _is_caught_in_loop(self, node: ast.stmt) -> bool:
-        """An exception that a caller catches is taken to end the training: if it goes on, its next update says so."""
+        """Return whether a `try` inside the loop catches this `raise`.
+
+        An exception that a caller catches is taken to end the training: if it goes on, its next update says so.
+        """
         for outer in reversed(self._site.script.around(node)):
             if outer in self._loops:
                 return False

@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
 # These say only that a stored value was already bad.
-_ECHOES = ("FF0502", "FF0503", "FF0504", "FF0603", "FF0604")
+_ALREADY_BAD = ("FF0502", "FF0503", "FF0504", "FF0603", "FF0604")
 _FREE_DIAGNOSES, _SHARE_OF_TIME = 3, 0.02
 _SOUND_MODEL = "The model is unharmed."
 
 
 class Action(enum.Enum):
-    """What the adapter is to do next. To stop the run, the handler raises."""
+    """Says what the integration is to do next. To stop the run, the handler raises."""
 
     IGNORE = enum.auto()  # a rule of the user's accepts the fault
     GO_ON = enum.auto()  # take the step as the program would
@@ -36,7 +36,7 @@ class Action(enum.Enum):
 
 @dataclass
 class Incident:
-    """A diagnosed fault, with what its adapter knows of the step and can do about it."""
+    """Holds a diagnosed fault, with what its integration knows of the step and can do about it."""
 
     finding: Finding
     harmless: bool = False  # only a loss or an output is bad
@@ -61,10 +61,10 @@ class Incident:
 
 
 class FaultHandler:
-    """Stops the run, skips the step or lets the program go on, for one adapter."""
+    """Stops the run, skips the step or lets the program go on, for one integration."""
 
     def __init__(self, session: Session, on_fault: Callable[[Finding], None] | None = None) -> None:
-        """`on_fault` is called when the adapter is to report nothing more, just before a stop."""
+        """Make a handler. It calls `on_fault` just before a stop, when nothing more is to be reported."""
         self.session, self._on_fault = session, on_fault
         self.disabled = False
         self._spent = 0.0  # seconds, on damage that the program was left to deal with
@@ -72,17 +72,17 @@ class FaultHandler:
 
     @property
     def is_quiet(self) -> bool:
-        """Whether this thread is to report nothing for now."""
+        """Return whether this thread is to report nothing for now."""
         return self.disabled or self.session.damage.is_muted
 
     @property
     def is_following(self) -> bool:
-        """Whether the adapter is to tell of each step, through `sound_step` or `damaged_step`."""
+        """Return whether the integration is to tell of each step, through `follow_up`."""
         return bool(self.session.damage.open) and not self.disabled
 
     @property
     def is_lenient(self) -> bool:
-        """Whether a bad value that harms nothing is only a finding."""
+        """Return whether a bad value that harms nothing is only a finding."""
         return self.session.policy == "auto"
 
     def handle(self, incident: Incident) -> Action:
@@ -114,7 +114,7 @@ class FaultHandler:
     def note(self, finding: Finding, why: str = "") -> None:
         """Report something that stops nothing, unless `--fail-on` names it."""
         session = self.session
-        if session.rule_for(finding) is not None or (finding.code in _ECHOES and session.damage.open):
+        if session.rule_for(finding) is not None or (finding.code in _ALREADY_BAD and session.damage.open):
             return
         if session.fails_on(finding):
             self.handle(Incident(finding, final=True))
@@ -132,14 +132,20 @@ class FaultHandler:
     def lose_track(self, framework: str, step: int) -> None:
         """Report nothing more, as a fault that the user accepted has reached the weights."""
         self.disabled = True
-        self.session.unwatched(f"{framework} after step {step} (an ignored fault reached the weights)")
+        self.session.unwatched(
+            f"{framework} after step {step} (an ignored fault reached the weights)",
+            "ignored-fault",
+            framework=framework,
+        )
 
     def repeated(self, place: Place) -> Finding | None:
         """Return an earlier finding to use in place of a diagnosis, if this loop has damaged many models.
 
         A search may have hundreds of trials that diverge.
         """
-        alike = [each for each in self.session.damage.past if each.place.stack == place.stack and not each.gave_up]
+        alike = [
+            damage for damage in self.session.damage.past if damage.place.stack == place.stack and not damage.gave_up
+        ]
         if len(alike) >= _FREE_DIAGNOSES and self._spent > _SHARE_OF_TIME * (time.time() - self.session.started):
             return alike[-1].finding
         self._diagnosing_since = time.monotonic()
@@ -177,7 +183,7 @@ class FaultHandler:
         self.session.damage.muted.add(threading.get_ident())
         damage.is_carried |= carried and not damage.signs.is_search
         if damage.count(steps):
-            self._convict(damage, f"the program then trained the damaged model for {damage.steps:,} steps")
+            self._stop_at_damage(damage, f"the program then trained the damaged model for {damage.steps:,} steps")
 
     def follow_up(self, known: Damage | None, is_sound: bool, steps: int = 1, *, carried: bool = False) -> None:
         """Note that a model is about to be trained, while `is_following`. This may stop the run.
@@ -200,7 +206,7 @@ class FaultHandler:
             return False
         if not is_under_search(place):
             where = f", at {place}" if place.location else ""
-            self._convict(damage, f"the damaged weights then reached another model{where}")
+            self._stop_at_damage(damage, f"the damaged weights then reached another model{where}")
         return True
 
     def _lets_go_on(self, incident: Incident) -> bool:
@@ -218,15 +224,20 @@ class FaultHandler:
                 return False
             self.note(finding, "" if has_diverged else _SOUND_MODEL)
             return True
-        is_echo = finding.code in _ECHOES or (incident.copied and finding.code == "FF0002")
-        is_known = any(each.finding.location == finding.location for each in log.past)
-        if incident.copied and (is_echo or is_known or log.of_round(place)) and self.copied():
+        was_already_bad = finding.code in _ALREADY_BAD or (incident.copied and finding.code == "FF0002")
+        is_known = any(past.finding.location == finding.location for past in log.past)
+        if incident.copied and (was_already_bad or is_known or log.of_round(place)) and self.copied():
             return True
-        earlier = next((each for each in reversed(log.past) if each.finding is finding), None)
-        if is_echo and log.past and not log.past[-1].gave_up and share_a_loop(log.past[-1].place.stack, place.stack):
+        earlier = next((past for past in reversed(log.past) if past.finding is finding), None)
+        if (
+            was_already_bad
+            and log.past
+            and not log.past[-1].gave_up
+            and share_a_loop(log.past[-1].place.stack, place.stack)
+        ):
             earlier = log.past[-1]
         # Weights that the program's own averaging has made invalid are a federation's fault, whatever it tests.
-        is_visible = finding.kind != "silent" and (is_echo or not incident.copied)
+        is_visible = finding.kind != "silent" and (was_already_bad or not incident.copied)
         how = {"sweeps": incident.sweeps, "visible": is_visible, "copied": incident.copied}
         if not (signs := earlier.signs if earlier else signs_at(place, incident.built_at, **how)):
             return False
@@ -248,7 +259,7 @@ class FaultHandler:
         finding.weights_intact = False
         with pause_hang_timer(), incident.saving():
             earlier = self.session.damage.of_round(place)  # of a round of clients, the first counts
-            if not any(each.is_trial or each.finding.kind == "divergence" for each in earlier):
+            if not any(damage.is_trial or damage.finding.kind == "divergence" for damage in earlier):
                 self._save_capsule(incident)
                 self._save_weights(incident)
         self.session.finding(finding, f"The program {signs.reason}, so the run goes on.", is_damage=True)
@@ -256,7 +267,7 @@ class FaultHandler:
             self._spent += time.monotonic() - self._diagnosing_since
             self._diagnosing_since = None
 
-    def _convict(self, damage: Damage, note: str) -> None:
+    def _stop_at_damage(self, damage: Damage, note: str) -> None:
         if not self.session.stopped:
             with pause_hang_timer():
                 self._wait_for_writers()
@@ -276,7 +287,7 @@ class FaultHandler:
             incident.save_capsule()
 
     def _save_weights(self, incident: Incident) -> None:
-        """After a divergence no weights are good."""
+        """Save the last good weights, unless the run diverged, after which none are good."""
         if incident.save_weights is not None and self.session.capsule_limit and incident.finding.kind != "divergence":
             incident.save_weights()
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from firstfault._base.catalogue import Message
+
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
@@ -25,7 +27,8 @@ def save(session: Session, suffix: str, write: Callable[[Path, str], list[str]])
     except Exception as error:
         with contextlib.suppress(OSError):
             path.unlink()
-        session.warn("FF0003", f"The last good weights could not be saved: {error}")
+        warning = Message("runtime.weights_not_saved", error=str(error))
+        session.warn(warning.code, warning.cause)
     else:
         if lines:
             session.saved("checkpoint", path, lines)

@@ -60,7 +60,7 @@ def outcome(program: Program, script: Script, node: ast.AST, flags: Mapping[str,
         case ast.UnaryOp(op=ast.Not() | ast.Invert(), operand=operand):
             return (_is_not_below(node) or None) if (inner := of(operand)) is None else not inner
         case ast.BoolOp(op=op, values=values):
-            known = [each for each in map(of, values) if each is not None]
+            known = [result for result in map(of, values) if result is not None]
             return (any if isinstance(op, ast.Or) else all)(known) if known else None
         case ast.BinOp(op=ast.BitOr(), left=left, right=right):
             return of(left) or of(right)
@@ -129,7 +129,9 @@ def _function_tests(code: CodeType) -> bool:
         return any(name in _TESTS or name in _TOLERANT for name in code.co_names)
     first = code.co_firstlineno
     named = script.functions.get(code.co_name, ())
-    roots: list[ast.AST] = [f for f in named if first in (f.lineno, *(each.lineno for each in f.decorator_list))]
+    roots: list[ast.AST] = [
+        f for f in named if first in (f.lineno, *(decorator.lineno for decorator in f.decorator_list))
+    ]
     roots = roots or [script.tree if code.co_name == "<module>" else script.statement_at(first) or ast.Pass()]
     program = Program([script], located := [(script, root) for root in roots])
     return any_test(program, program.reached(located))

@@ -27,7 +27,7 @@ script_of = functools.cache(syntax.script_of)
 
 @dataclass
 class Site:
-    """One of the user's frames, with the statement that it is running."""
+    """Holds one of the user's frames, with the statement that it is running."""
 
     script: Script
     statement: ast.stmt
@@ -35,19 +35,19 @@ class Site:
 
     @property
     def scope(self) -> ast.AST:
-        """The function or module that holds the statement."""
+        """Return the function or module that holds the statement."""
         return self.script.around(self.statement)[0]
 
     @property
     def is_lambda(self) -> bool:
-        """Whether the frame is a lambda's, which the code around it has only defined."""
+        """Return whether the frame is a lambda's, which the code around it has only defined."""
         return self.frame.function == "<lambda>"
 
     @functools.cached_property
     def catcher(self) -> ast.AST | None:
-        """The statement around this one that catches `firstfault.Fault`. To a stop, the program ends there."""
+        """Return the statement around this one that catches `firstfault.Fault`. A stop ends the program there."""
         for outer in reversed(self.script.around(self.statement)):
-            parts = [each.type for each in getattr(outer, "handlers", ())] + list(getattr(outer, "items", ()))
+            parts = [handler.type for handler in getattr(outer, "handlers", ())] + list(getattr(outer, "items", ()))
             names = (imported_name(self.script, node) for part in parts if part for node in ast.walk(part))
             if "firstfault.Fault" in names:
                 return outer
@@ -71,7 +71,9 @@ class Site:
         if not (isinstance(node, ast.Call) and getattr(node.func, "id", None) in _REPEATING_BUILTINS):
             return False
         given = [*node.args, *(keyword.value for keyword in node.keywords)]
-        return any(isinstance(each, ast.Lambda) or getattr(each, "id", None) in self.script.functions for each in given)
+        return any(
+            isinstance(value, ast.Lambda) or getattr(value, "id", None) in self.script.functions for value in given
+        )
 
 
 def loops_around(script: Script, node: ast.AST) -> list[ast.AST]:
@@ -97,7 +99,9 @@ def sites_of(stack: Iterable[Frame]) -> list[Site]:
 def _innermost(statement: ast.stmt, frame: Frame) -> ast.stmt:
     """Return the running statement of a line that holds several, as `for x in data: step(x)` does."""
     column = sys.maxsize if frame.column is None else frame.column
-    begun = [each for each in getattr(statement, "body", ()) if (each.lineno, each.col_offset) <= (frame.line, column)]
+    begun = [
+        inner for inner in getattr(statement, "body", ()) if (inner.lineno, inner.col_offset) <= (frame.line, column)
+    ]
     return _innermost(begun[-1], frame) if begun else statement
 
 
@@ -122,7 +126,7 @@ def imported_name(script: Script, node: ast.AST) -> str:
 
 
 class Program:
-    """Some of the user's files, in which calls are resolved by what their names are bound to.
+    """Resolves the calls in some of the user's files by what their names are bound to.
 
     A method can be called only if its class is named in the code that `scopes` reach.
     """
@@ -147,7 +151,7 @@ class Program:
     def loaded(cls, sites: list[Site]) -> Program:
         """Collect the files on the stack and a notebook's earlier cells. Imports are followed from there."""
         defined = list(vars(sys.modules["__main__"]).values())
-        files = dict.fromkeys(each.__code__.co_filename for each in defined if type(each) is FunctionType)
+        files = dict.fromkeys(value.__code__.co_filename for value in defined if type(value) is FunctionType)
         scripts = [*(site.script for site in sites), *filter(None, map(script_of, filter(source.is_users, files)))]
         return _program(tuple(scripts), tuple((site.script, site.scope) for site in sites))
 
@@ -158,9 +162,11 @@ class Program:
         functions: list[Located] = []
         for home, bound in self._bound(script, node):
             own = (
-                [each for each in bound.body if _name(each) == "__init__"] if isinstance(bound, ast.ClassDef) else None
+                [member for member in bound.body if _name(member) == "__init__"]
+                if isinstance(bound, ast.ClassDef)
+                else None
             )
-            functions += [(home, each) for each in ([bound] if own is None else own)]
+            functions += [(home, function) for function in ([bound] if own is None else own)]
         return functions
 
     def methods(self) -> list[tuple[str, Located]]:
@@ -186,7 +192,7 @@ class Program:
             while scope is not None and node.id not in _bindings(script).get(scope, ()):
                 scope = script.parents.get(scope)
             if scope is not None and (bound := _bindings(script)[scope][node.id]):
-                return [(script, each) for each in bound]
+                return [(script, definition) for definition in bound]
             if scope is None and not imported_name(script, node) and not hasattr(builtins, node.id):
                 return _defined_in(self.scripts, node.id)  # by an earlier cell, or by `import *`
         if not (name := imported_name(script, node)):
@@ -197,15 +203,15 @@ class Program:
 
 
 def _defined_in(scripts: Iterable[Script], name: str) -> list[Located]:
-    return [(home, each) for home in scripts for each in _bindings(home).get(home.tree, {}).get(name, ())]
+    return [(home, node) for home in scripts for node in _bindings(home).get(home.tree, {}).get(name, ())]
 
 
 def _homes_of(dotted: str) -> list[Script]:
     """Return the user's files in which an imported name may be defined: its module's, or where that has it from."""
     owner, _, name = dotted.rpartition(".")
-    names = [each for each in list(sys.modules) if each.endswith(owner)] if owner.startswith(".") else [owner]
+    names = [module for module in list(sys.modules) if module.endswith(owner)] if owner.startswith(".") else [owner]
     files = []
-    for space in (getattr(sys.modules.get(each), "__dict__", {}) for each in names):
+    for space in (getattr(sys.modules.get(module), "__dict__", {}) for module in names):
         value = space.get(name)
         origin = value.__module__ if issubclass(type(value), FunctionType | type) else ""
         files += [space.get("__file__"), getattr(sys.modules.get(origin), "__dict__", {}).get("__file__")]

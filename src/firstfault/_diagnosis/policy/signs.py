@@ -83,7 +83,7 @@ def _is_guarded(place: Place, ahead: list[Located]) -> bool:
 
 
 def _is_built_in_loop(built_at: Place, place: Place) -> bool:
-    """An optimizer that is only made lazily, in the training loop's first iteration, has outlived that iteration."""
+    """Return whether a loop makes new optimizers. One made lazily in its first iteration does not count."""
     if set(loops := loops_of(built_at.stack)).isdisjoint(loops_of(place.stack)):
         return bool(loops)
     return all(place.context.get(name, value) == value for name, value in built_at.context.items())
@@ -127,15 +127,15 @@ def _names(nodes: Iterable[ast.AST], use: type[ast.expr_context]) -> set[str]:
 
 
 def _is_restore(node: ast.AST) -> bool:
-    """A copy from one live model to another, as into a target network, restores nothing."""
+    """Return whether this call restores weights. A copy between live models, as to a target network, does not."""
     if not isinstance(node, ast.Call) or name_of(node.func) not in _RESTORES:
         return False
-    return not any(isinstance(each, ast.Call) and name_of(each) in _COPIES for each in node.args)
+    return not any(isinstance(argument, ast.Call) and name_of(argument) in _COPIES for argument in node.args)
 
 
 def _own_calls(loop: ast.AST) -> Iterator[ast.AST]:
     """Yield the calls that a loop makes in every iteration, as statements of its body."""
-    return (each.value for each in getattr(loop, "body", ()) if isinstance(each, ast.Expr))
+    return (statement.value for statement in getattr(loop, "body", ()) if isinstance(statement, ast.Expr))
 
 
 def _restores(program: Program, loops: list[Located]) -> bool:
@@ -147,7 +147,7 @@ def _restores_best(ahead: list[Located], loops: list[Located], sites: list[Site]
     """Return whether the program stops early and then goes back to its best weights."""
     if not loops:
         options = (node for site in sites for node in inside(site.scope) if isinstance(node, ast.keyword))
-        return any(each.arg == "restore_best_weights" and getattr(each.value, "value", True) for each in options)
+        return any(option.arg == "restore_best_weights" and getattr(option.value, "value", True) for option in options)
     stops_early = any(isinstance(node, ast.Break) for _, loop in loops for node in inside(loop))
     return stops_early and any(_is_restore(node) for _, node in ahead)
 
