@@ -5,7 +5,6 @@ The owner refuses to close or resize while such an array is alive, so an adapter
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +25,6 @@ def borrows(array: object) -> bool:
 def noting(make: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a function whose result always borrows its memory, such as `from_dlpack`."""
 
-    @functools.wraps(make)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         note(array := make(*args, **kwargs))
         return array

@@ -1,22 +1,39 @@
-"""Adds to a diagnosis what the run's history and the program's loops say, whatever the framework."""
+"""Adds to a diagnosis what the run's history and the program's loops show, whatever the framework."""
 
 from __future__ import annotations
 
-import contextlib
+import math
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
+from firstfault._base import debug
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._native import Divergence, History
 
 
+@dataclass
+class Progress:
+    """Holds what is known of one model's training so far."""
+
+    history: History = field(default_factory=History)
+    wasted: int = 0  # steps in a row that gave no usable weights
+    training: int | None = None  # its number in the session's `DamageLog`
+
+    def add_loss(self, step: int, loss: float, rate: float = math.nan) -> Divergence | None:
+        """Add a step to the history. Return the divergence if this step is the one that reveals it."""
+        return self.history.diverged([]) if self.history.add(step, loss, rate, math.nan, None, b"") else None
+
+
 def may_follow_divergence(fault: Finding) -> bool:
+    """Return whether a blown-up loss could have led to this fault."""
     return fault.phase not in ("input", "state") and fault.code != "FF1209"
 
 
 def first_divergence(histories: Iterable[History]) -> Divergence | None:
-    climbs = filter(None, (each.diverged([]) for each in histories if each.steps))
-    return min(climbs, key=lambda each: each.onset, default=None)
+    """Return the divergence with the earliest onset in these histories."""
+    climbs = filter(None, (history.diverged([]) for history in histories if history.steps))
+    return min(climbs, key=lambda climb: climb.onset, default=None)
 
 
 def blow_up(found: Divergence, place: Place) -> Finding:
@@ -34,8 +51,15 @@ def as_divergence(found: Divergence, fault: Finding, place: Place) -> Finding:
     return finding
 
 
+def with_history(fault: Finding, histories: Iterable[History], place: Place) -> Finding:
+    """Return the divergence that led to this fault, or else the fault itself."""
+    found = first_divergence(histories) if may_follow_divergence(fault) else None
+    return fault if found is None else as_divergence(found, fault, place)
+
+
 def find_round_and_client(finding: Finding) -> None:
+    """Fill in the finding's round and client from the loops of a hand-written federation."""
     from firstfault._diagnosis.handwritten.rounds import identify
 
-    with contextlib.suppress(Exception):  # what is known so far must be told in any case
+    with debug.tolerate():  # it reads the program's variables
         identify(finding)

@@ -1,34 +1,46 @@
-"""JAX. `hooks` reach into the framework, `watcher` decides what is a fault, and `diagnose` finds its origin."""
+"""Watches JAX: `hooks` patch it, `watcher` and `checks` find a bad step, and `diagnose` finds the origin."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from firstfault._runtime.integration import Integration
+from firstfault._integrations.traced import TracedIntegration
 
 if TYPE_CHECKING:
+    from firstfault._integrations.jax.watcher import Watcher
     from firstfault._runtime.session import Session
 
 
-class JaxIntegration(Integration):
+class JaxIntegration(TracedIntegration):
+    """Watches the calls of jitted functions."""
+
     minimum_version, tested_version = "0.10", "0.10"
+    watcher: Watcher | None
 
-    def start(self, session: Session) -> None:
-        from firstfault._integrations.jax import hooks, unseen
+    def __init__(self) -> None:
+        super().__init__()
+        # A framework that passes its variables as plain lists adds a function that names them by their shapes.
+        self.namers: list[Callable[[list[tuple[int, ...]]], list[str] | None]] = []
+        self._undo: list[Callable[[], None]] = []
 
-        hooks.install(session)
-        unseen.install()
-
-    def examine(self, error: BaseException) -> None:
-        from firstfault._integrations.jax import jitted
-
-        if jitted.watcher is not None:
-            jitted.watcher.finish(fatal=True)
-
-    def stop(self) -> None:
+    def install(self, session: Session) -> None:
         from firstfault._integrations.jax import hooks
 
-        hooks.remove()
+        super().install(session)
+        hooks.install()
+
+    def start(self, session: Session) -> None:
+        from firstfault._integrations.jax import hooks
+        from firstfault._integrations.jax.watcher import Watcher
+
+        self._undo += hooks.watch_jit()
+        self.watcher = Watcher(session)
+
+    def stop(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        super().stop()
 
 
 integration = JaxIntegration()

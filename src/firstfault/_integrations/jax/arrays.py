@@ -100,10 +100,5 @@ def _extremes(arrays: list[Any]) -> Any:
     return jnp.stack([jnp.stack([jnp.isfinite(each).all(), (each.real < 0).any()]) for each in arrays])
 
 
-def _own_jit(function: Any) -> Any:
-    """Called from a function of ours, which is how the hooks know not to watch it."""
-    return jax.jit(function)
-
-
-copies = _own_jit(_copies)
-extremes = _own_jit(_extremes)
+# The hooks leave alone what this package jits.
+copies, extremes = jax.jit(_copies), jax.jit(_extremes)

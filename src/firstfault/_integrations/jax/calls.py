@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config
+from firstfault._integrations.jax.compat import config
 
 from firstfault import _native
 from firstfault._base import notes, source

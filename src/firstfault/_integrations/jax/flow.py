@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from jax._src import core
+from firstfault._integrations.jax.compat import core
 
 from firstfault._base import source
 

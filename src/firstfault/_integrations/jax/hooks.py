@@ -1,65 +1,62 @@
-"""Where the adapter reaches into JAX: the making of jitted functions, and files opened for writing."""
+"""Patches the making of jitted functions and of arrays that borrow memory, and notices when files are saved."""
 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.dlpack
-from jax._src import pjit, traceback_util
 
-from firstfault._base import source
+from firstfault._base import debug, source
 from firstfault._diagnosis.search import borrowed
-from firstfault._integrations.jax import arrays, jitted
+from firstfault._integrations.jax import arrays, compat, integration, unseen
 from firstfault._integrations.jax.jitted import Jitted
-from firstfault._integrations.jax.watcher import Watcher
+from firstfault._runtime.patch import Function, Undo, patch
 
-if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
-
-traceback_util.register_exclusion(__file__)
+compat.hide_frames(__file__)
 
 _OWN = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _ON_THE_WAY = ("jit", "pjit", "<lambda>", "reraise_with_filtered_traceback")
-_replaced: list[tuple[dict[str, Any], str, object, object]] = []
 
 
-def install(session: Session) -> None:
-    _replace(vars(pjit), "make_jit", _watching(pjit.make_jit))
-    _replace(vars(jax), "device_put", _noting_borrowers(jax.device_put))
-    _replace(vars(jax.dlpack), "from_dlpack", borrowed.noting(jax.dlpack.from_dlpack))
+def install() -> None:
+    """Add the hooks that stay for the life of the process."""
+    unseen.install()
+    # The session's own handler may come after JAX has shut its devices down.
+    atexit.register(lambda: integration.watcher and integration.watcher.finish())
+
+
+def watch_jit() -> Iterator[Undo]:
+    """Have `jax.jit` return watched functions, and wrap those that the program has already. Yield how to undo it."""
+    yield patch(compat.pjit, "make_jit", _watching)
+    yield patch(jax, "device_put", _noting_borrowers)
+    yield patch(jax.dlpack, "from_dlpack", borrowed.noting)
     for namespace, name, function in list(_made_earlier()):
-        _replace(namespace, name, Jitted(function))
-    jitted.watcher = Watcher(session, _hear_saves)
-    _hook_process()
+        namespace[name] = watched = Jitted(function)
+        yield functools.partial(_unwrap, namespace, name, watched)
 
 
-def remove() -> None:
-    watcher, jitted.watcher = jitted.watcher, None
-    while _replaced:
-        namespace, name, original, replacement = _replaced.pop()
-        if namespace.get(name) is replacement:
-            namespace[name] = original
-    if watcher is not None:
-        watcher.finish()
+def watch_saves() -> None:
+    """Have the pending step checked before any save. The audit hook has a cost, so this waits for the first step."""
+    _watch_files()
+    if hasattr(orbax := sys.modules.get("orbax.checkpoint"), "AsyncCheckpointer"):
+        _watch_orbax(orbax)
 
 
-def _replace(namespace: dict[str, Any], name: str, replacement: object) -> None:
-    _replaced.append((namespace, name, namespace[name], replacement))
-    namespace[name] = replacement
+def _unwrap(namespace: dict[str, Any], name: str, watched: Jitted) -> None:
+    if namespace.get(name) is watched:
+        namespace[name] = watched._firstfault_function
 
 
-def _watching(make_jit: Callable[..., Any]) -> Callable[..., Any]:
-    """Every way to `jax.jit` leads here, also a name that was imported before the watching began."""
+def _watching(make_jit: Function) -> Function:
+    """Wrap the function that every way to `jax.jit` leads to. What JAX or firstfault jits for itself is left alone."""
 
-    @functools.wraps(make_jit)
     def make_watched(*args: Any, **kwargs: Any) -> Any:
         function = make_jit(*args, **kwargs)
         frame: FrameType | None = sys._getframe(1)
@@ -72,11 +69,10 @@ def _watching(make_jit: Callable[..., Any]) -> Callable[..., Any]:
     return make_watched
 
 
-def _noting_borrowers(device_put: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(device_put)
+def _noting_borrowers(device_put: Function) -> Function:
     def put(x: Any, *args: Any, **kwargs: Any) -> Any:
         result = device_put(x, *args, **kwargs)
-        with contextlib.suppress(Exception):  # not every kind of array gives its address
+        with debug.tolerate():  # not every kind of array gives its address
             for array, given in zip(jax.tree.leaves(result), jax.tree.leaves(x), strict=True):
                 if arrays.shares_memory(array, given):
                     borrowed.note(array)
@@ -86,11 +82,11 @@ def _noting_borrowers(device_put: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _made_earlier() -> Iterator[tuple[dict[str, Any], str, Any]]:
-    """In a notebook the step is jitted in one cell, and the `watch` block is in another."""
+    """Yield the program's jitted functions. A notebook may jit its step in a cell before the `watch` block."""
     frames = [frame.f_globals for frame in source.users_frames(sys._getframe())]
-    modules = [vars(each) for each in list(sys.modules.values()) if type(each) is type(sys)]
-    own = [each for each in modules if isinstance(file := each.get("__file__"), str) and source.is_users(file)]
-    for namespace in {id(each): each for each in (*frames, *own)}.values():
+    modules = [vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)]
+    own = [space for space in modules if isinstance(file := space.get("__file__"), str) and source.is_users(file)]
+    for namespace in {id(space): space for space in (*frames, *own)}.values():
         for name, value in list(namespace.items()):
             home = namespace
             if str(type(value).__module__).startswith("flax.nnx") and "jitted_fn" in getattr(value, "__dict__", ()):
@@ -101,56 +97,28 @@ def _made_earlier() -> Iterator[tuple[dict[str, Any], str, Any]]:
 
 
 @functools.cache
-def _hook_process() -> None:
-    atexit.register(_at_exit)  # the session's own may come after JAX has shut its devices down
-    os.register_at_fork(after_in_child=_after_fork)
+def _watch_orbax(orbax: Any) -> None:
+    """Patch Orbax's `save`, which opens its files on other threads."""
 
-
-def _at_exit() -> None:
-    if jitted.watcher is not None:
-        jitted.watcher.finish()
-
-
-def _after_fork() -> None:
-    """The parent's arrays cannot be read here: the threads that compute them are gone."""
-    if jitted.watcher is not None:
-        jitted.watcher = Watcher(jitted.watcher.session, _hear_saves)
-
-
-def _hear_saves() -> None:
-    _hear_files()
-    if hasattr(orbax := sys.modules.get("orbax.checkpoint"), "AsyncCheckpointer"):
-        _hear_orbax(orbax)
-
-
-@functools.cache
-def _hear_orbax(orbax: Any) -> None:
-    """It writes on threads of its own."""
-
-    def heard(save: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(save)
+    def checking(save: Function) -> Function:
         def save_after_check(*args: Any, **kwargs: Any) -> Any:
-            if jitted.watcher is not None:
-                jitted.watcher.saving()
+            if integration.watcher is not None:
+                integration.watcher.before_save()
             return save(*args, **kwargs)
 
         return save_after_check
 
-    for owner in (orbax.Checkpointer, orbax.AsyncCheckpointer):
-        owner.save = heard(owner.save)
+    patch(orbax.Checkpointer, "save", checking)
+    patch(orbax.AsyncCheckpointer, "save", checking)
 
 
 @functools.cache
-def _hear_files() -> None:
-    """To save a checkpoint is to open a file or make a folder, which is heard before an older file is emptied."""
+def _watch_files() -> None:
+    """Audit files that are opened for writing, and new folders. The event comes before an older file is emptied."""
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open":
-            if not arguments[2] & (os.O_WRONLY | os.O_RDWR):
-                return
-        elif event != "os.mkdir":
-            return
-        if jitted.watcher is not None and "__pycache__" not in str(arguments[0]):
-            jitted.watcher.saving()
+        writes = arguments[2] & (os.O_WRONLY | os.O_RDWR) if event == "open" else event == "os.mkdir"
+        if writes and integration.watcher is not None and "__pycache__" not in str(arguments[0]):
+            integration.watcher.before_save()
 
     sys.addaudithook(audit)

@@ -5,17 +5,13 @@ from __future__ import annotations
 import types
 from typing import TYPE_CHECKING, Any
 
-from jax._src import config, core, source_info_util, traceback_util
+from firstfault._integrations.jax import compat, integration
+from firstfault._integrations.jax.compat import config, core
 
 if TYPE_CHECKING:
     from firstfault._integrations.jax.steps import Step
-    from firstfault._integrations.jax.watcher import Watcher
 
-# JAX is not to take this file for the user's, in its errors or in what it compiles.
-source_info_util.register_exclusion(__file__)
-traceback_util.register_exclusion(__file__)
-
-watcher: Watcher | None = None
+compat.hide_frames(__file__)
 
 
 class Jitted:
@@ -27,7 +23,7 @@ class Jitted:
         self.__dict__ = function.__dict__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function, current = self._firstfault_function, watcher
+        function, current = self._firstfault_function, integration.watcher
         if current is None or not core.trace_state_clean() or config.disable_jit.value:
             return function(*args, **kwargs)
         begun = current.before(function, self._firstfault_steps, args, kwargs)
@@ -65,3 +61,9 @@ class Jitted:
     def clear_cache(self) -> None:
         self._firstfault_steps.clear()
         self._firstfault_function.clear_cache()
+
+
+def __getattr__(name: str) -> Any:  # TEMPORARY
+    if name != "watcher":
+        raise AttributeError(name)
+    return integration.watcher

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jax._src import core
+from firstfault._integrations.jax.compat import core
 
 from firstfault import _native
+from firstfault._integrations.jax import integration
 from firstfault._integrations.jax.arrays import is_float
 from firstfault._integrations.jax.flow import Flows, Mark
 from firstfault._integrations.jax.nnx import Graphs
@@ -25,8 +26,7 @@ _STATISTIC = re.compile(r"batch_stats|\W(running_|moving_)?(mean|var|variance)(\
 _NEGATIVE = _native.Stats(1, min=-1.0, max=-1.0)
 
 _steps: weakref.WeakKeyDictionary[Any, Step] = weakref.WeakKeyDictionary()
-# A framework that passes its variables as plain lists knows their names by their shapes.
-namers: list[Callable[[list[tuple[int, ...]]], list[str] | None]] = []
+namers = integration.namers  # TEMPORARY
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Step:
         self.graphs = Graphs(traced.in_tree, self.names)
         # Mutable arrays and the like are arguments of the jaxpr that the call does not show.
         self.is_plain = len(given) == len(self.avals) and all(type(each) is core.ShapedArray for each in self.avals)
-        for span, _ in _subtrees(given, self.avals) if namers and self.is_plain else ():
+        for span, _ in _subtrees(given, self.avals) if integration.namers and self.is_plain else ():
             shapes = [self.avals[at].shape for at in span]
-            if len(span) > 1 and (known := next(filter(None, (namer(shapes) for namer in namers)), None)):
+            if len(span) > 1 and (known := next(filter(None, (namer(shapes) for namer in integration.namers)), None)):
                 self.names[span.start : span.stop] = known
         self.carried: dict[int, int] = {}  # for each result that is state, the argument that it replaces
         self.gradients: dict[int, int] = {}

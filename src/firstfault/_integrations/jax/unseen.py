@@ -7,55 +7,52 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
+import traceback
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import jax
-from jax._src import api, core, pjit, source_info_util, stages, traceback_util
 
 from firstfault._base import isolation
-from firstfault._integrations.jax import arrays, jitted
+from firstfault._integrations.jax import arrays, compat, integration
 from firstfault._integrations.jax.flow import Flows, Mark
+from firstfault._integrations.jax.jitted import Jitted
+from firstfault._runtime.guard import guard
+from firstfault._runtime.patch import Function, patch
 
-source_info_util.register_exclusion(__file__)
-traceback_util.register_exclusion(__file__)
+compat.hide_frames(__file__)
 
-Function = Callable[..., Any]
 _AHEAD_OF_TIME = "a step that was compiled ahead of time"
 _OUTSIDE = "a step under pmap, vmap or scan, or in a jit object that was copied or made earlier"
 _EAGER = "steps that are not jitted, one of which gave a gradient that is not finite"
 
+_guard = guard("JAX's steps outside jit", framework="jax")
 _training: weakref.WeakSet[Any] = weakref.WeakSet()  # lowerings and executables that update weights
 
 
-class _Local(threading.local):
-    listener: Callable[[list[Any]], None] | None = None  # is given the gradients of each backward pass outside jit
-
-
-local = _Local()
-
-
-@functools.cache
 def install() -> None:
-    """Add the hooks. They stay, and do nothing without a watcher."""
-    for owner, name, after in (
-        (pjit, "_pjit_call_impl_python", _called),
-        (api, "_vjp3_bwd", _differentiated),
-        (stages.Traced, "lower", _lowered),
-        (stages.Lowered, "compile", _compiled),
-        (stages.Compiled, "call", _called_compiled),
-    ):
-        if (original := getattr(owner, name, None)) is not None:
-            wrapper = _followed_by(original, after)
-            setattr(owner, name, staticmethod(wrapper) if isinstance(vars(owner)[name], staticmethod) else wrapper)
+    """Patch the ways to run a step that pass no watched function."""
+    patch(compat.pjit, "_pjit_call_impl_python", functools.partial(_then, _called))
+    patch(compat.api, "_vjp3_bwd", functools.partial(_then, _differentiated))
+    patch(compat.stages.Traced, "lower", functools.partial(_then, _lowered))
+    patch(compat.stages.Lowered, "compile", functools.partial(_then, _compiled))
+    patch(compat.stages.Compiled, "call", lambda call: staticmethod(_then(_called_compiled, call)))
 
 
-def updates_weights(jaxpr: Any) -> bool:
+def _then(after: Callable[..., None], original: Function) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if integration.watcher is not None:
+            _guard.call(after, result, args, kwargs)
+        return result
+
+    return wrapper
+
+
+def _updates_weights(jaxpr: Any) -> bool:
     """Return whether a result is an argument that has been moved along a gradient."""
-    flows, given = Flows(jaxpr), [getattr(each.aval, "shape", None) for each in jaxpr.invars]
+    flows, given = Flows(jaxpr), [getattr(argument.aval, "shape", None) for argument in jaxpr.invars]
     return flows.has_backward and any(
         flow.direct >> at & 1 and shape == getattr(result.aval, "shape", ())
         for flow, result in zip(flows.results, jaxpr.outvars, strict=True)
@@ -64,46 +61,28 @@ def updates_weights(jaxpr: Any) -> bool:
     )
 
 
-def _followed_by(original: Function, after: Callable[..., None]) -> Function:
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if (watcher := jitted.watcher) is not None:
-            try:
-                after(result, args, kwargs)
-            except Exception as failure:
-                watcher.session.failed("JAX's steps outside jit", failure)
-        return result
-
-    return wrapper
-
-
 def _is_programs() -> bool:
-    """Return whether this thread runs the program's own code, with nobody else watching it."""
-    return jitted.watcher is not None and not jitted.watcher.is_busy and not isolation.is_diagnosing()
+    """Return whether this thread runs the program's own code, with no other integration watching it."""
+    return integration.watcher is not None and not integration.watcher.is_busy and not isolation.is_diagnosing()
 
 
 def _is_in_watched_call() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is jitted.Jitted.__call__.__code__ and "begun" in frame.f_locals:
-            return True
-        frame = frame.f_back
-    return False
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code is Jitted.__call__.__code__ and "begun" in frame.f_locals for frame, _ in frames)
 
 
-def _report(what: str) -> None:
-    if jitted.watcher is not None:
-        jitted.watcher.session.unwatched(what, blind=True)
+def _report(what: str, reason: str = "other") -> None:
+    if integration.watcher is not None:
+        integration.watcher.session.unwatched(what, reason, blind=True)
 
 
 def _called(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    if _is_programs() and not _is_in_watched_call() and updates_weights(kwargs["jaxpr"].jaxpr):
-        _report(_OUTSIDE)
+    if _is_programs() and not _is_in_watched_call() and _updates_weights(kwargs["jaxpr"].jaxpr):
+        _report(_OUTSIDE, "pmap")
 
 
 def _lowered(lowered: Any, args: Any, kwargs: Any) -> None:
-    if _is_programs() and updates_weights(args[0].jaxpr.jaxpr):
+    if _is_programs() and _updates_weights(args[0].jaxpr.jaxpr):
         _training.add(lowered._lowering)
 
 
@@ -113,17 +92,20 @@ def _compiled(compiled: Any, args: Any, kwargs: Any) -> None:
 
 
 def _called_compiled(_: Any, args: Any, kwargs: Any) -> None:
-    """A step that is compiled only to count its operations is never called."""
+    """Report a compiled step at its first call. One that is compiled only to count its operations is never called."""
     if args[0].executable in _training:
         _report(_AHEAD_OF_TIME)
 
 
 def _differentiated(result: Any, args: Any, kwargs: Any) -> None:
-    """A gradient outside jit may be for a saliency map, so only a bad one casts doubt on the run."""
-    leaves = [each for each in jax.tree.leaves(result) if isinstance(each, jax.Array) and arrays.is_float(each.dtype)]
-    if not leaves or any(isinstance(each, core.Tracer) for each in leaves):
+    """Report a gradient outside jit only if it is bad, as it may be for a saliency map."""
+    leaves = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array) and arrays.is_float(leaf.dtype)]
+    if not leaves or any(isinstance(leaf, compat.core.Tracer) for leaf in leaves):
         return
-    if local.listener is not None:
-        local.listener(leaves)
+    if integration.local.listener is not None:
+        integration.local.listener(leaves)
     elif _is_programs() and arrays.any_bad(leaves):
         _report(_EAGER)
+
+
+local = integration.local  # TEMPORARY

@@ -11,17 +11,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
-from jax._src import core
+from firstfault._integrations.jax.compat import core
 
 from firstfault._base.errors import Fault
 from firstfault._diagnosis.policy import giving_up, nan_tests
-from firstfault._integrations.jax import arrays, checks
+from firstfault._integrations.jax import arrays, checks, hooks
 from firstfault._integrations.jax.calls import Call
 from firstfault._integrations.jax.checks import Symptom
 from firstfault._integrations.jax.flow import Mark
 from firstfault._integrations.jax.judge import DamagedRun, Diagnoser
 from firstfault._integrations.jax.steps import Step
 from firstfault._runtime.damage import FINITE_DAMAGE
+from firstfault._runtime.guard import guard
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
@@ -56,13 +57,15 @@ class Lane:
 
 
 class Watcher:
-    def __init__(self, session: Session, hear_saves: Callable[[], None]) -> None:
+    def __init__(self, session: Session) -> None:
         self.session, self.judge = session, Diagnoser(session)
         self.steps = 0
-        self._hear_saves = hear_saves
         self._lanes: dict[int, Lane] = {}
         self._roomy: weakref.WeakKeyDictionary[Step, bool] = weakref.WeakKeyDictionary()
         self._off = self._has_updated = False
+        self._guard = guard(
+            lambda: f"jax after step {self.steps}", disable=self._disable, blind=True, framework="jax", session=session
+        )
 
     @property
     def is_busy(self) -> bool:
@@ -98,7 +101,7 @@ class Watcher:
 
     def after(self, begun: Begun, result: Any) -> Any:
         if begun.failure is not None:
-            self._fail(begun.failure)
+            self._guard.fail(begun.failure)
         if (call := begun.call) is None or begun.lane is None:
             return result
         with self._working(begun.lane) as lane:
@@ -121,9 +124,9 @@ class Watcher:
         return result
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """Another adapter watches what this thread does meanwhile."""
-        self.saving()
+        self.before_save()
         lane = self._lane()
         was_busy, lane.busy = lane.busy, True
         try:
@@ -131,12 +134,12 @@ class Watcher:
         finally:
             lane.busy = was_busy
 
-    def credit(self, updates: int) -> None:
+    def add_steps(self, updates: int) -> None:
         """Another adapter has counted these."""
         self.steps += updates
         self.judge.counted += updates
 
-    def saving(self) -> None:
+    def before_save(self) -> None:
         """The program is about to write a file, which may be a checkpoint."""
         lane = self._lanes.get(threading.get_ident())
         if lane is None or lane.pending is None or lane.busy or not core.trace_state_clean():
@@ -146,6 +149,12 @@ class Watcher:
             call = None if lane.suspect is None or lane.stale else lane.suspect[0]
             if call is not None and self._trains(call) and not call.left_state_alive() and not _tests_for_nan(call):
                 self._convict(lane)
+
+    aside, credit = paused, add_steps  # TEMPORARY
+
+    def examine(self, error: BaseException) -> None:
+        """Check the pending steps, as an exception is ending the program."""
+        self.finish(fatal=True)
 
     def finish(self, *, fatal: bool = False) -> None:
         for lane in list(self._lanes.values()):
@@ -179,18 +188,14 @@ class Watcher:
     def _working(self, lane: Lane) -> Iterator[Lane]:
         lane.busy = True
         try:
-            yield lane
-        except Fault:
-            raise
-        except Exception as failure:
-            self._fail(failure)
+            with self._guard:
+                yield lane
         finally:
             lane.busy = False
 
-    def _fail(self, failure: Exception) -> None:
+    def _disable(self) -> None:
         self._off = True
         self._lanes.clear()
-        self.session.failed(f"jax after step {self.steps}", failure, blind=True)
 
     def _before_donation(self, call: Call, step: Step | None, matters: bool, lane: Lane | None) -> None:
         """The call is about to destroy arguments, which may be the results of the step before."""
@@ -216,7 +221,7 @@ class Watcher:
     def _can_watch(self, step: Step, results: list[Any]) -> bool:
         if not step.is_plain:
             if step.flows.has_backward:
-                self.session.unwatched("a jitted step that takes mutable arrays", blind=True)
+                self.session.unwatched("a jitted step that takes mutable arrays", "mutable-arrays", blind=True)
             return False
         step.sort()
         if not step.updates and all(each.role == "statistic" for each in step.checked):
@@ -228,7 +233,7 @@ class Watcher:
                 )
             return False
         if not results[step.checked[0].result].is_fully_addressable:
-            self.session.unwatched("a jitted step whose arrays span several hosts", blind=True)
+            self.session.unwatched("a jitted step whose arrays span several hosts", "multi-host", blind=True)
             return False
         return True
 
@@ -240,7 +245,7 @@ class Watcher:
         if self.judge.resting:
             return False
         call.keep(step, results)
-        self._hear_saves()
+        hooks.watch_saves()
         self._settle(lane, call)
         if self.judge.resting:
             for damage in self.judge.handler.damages(DamagedRun)[:1]:

@@ -1,39 +1,38 @@
-"""TensorFlow. `hooks` reach into the framework, `watcher` follows the steps, and `diagnose` finds a fault's origin."""
+"""Watches TensorFlow: `hooks` patch it, `watcher` and `checks` find a bad step, and `diagnose` finds the origin."""
 
 from __future__ import annotations
 
-import sys
+import atexit
 from typing import TYPE_CHECKING
 
-from firstfault._runtime.integration import Integration
+from firstfault._integrations.traced import TracedIntegration
 
 if TYPE_CHECKING:
+    from firstfault._integrations.tensorflow.watcher import Watcher
     from firstfault._runtime.session import Session
 
 
-class TensorFlowIntegration(Integration):
+class TensorFlowIntegration(TracedIntegration):
+    """Watches gradient tapes and the calls of traced functions."""
+
     minimum_version, tested_version = "2.16", "2.22"
+    watcher: Watcher | None
+    touches = 0  # calls of functions and requests for a handle: while this stands still, no variable is written
+
+    def install(self, session: Session) -> None:
+        from firstfault._integrations.tensorflow import hooks
+
+        super().install(session)
+        hooks.install()
+        atexit.register(self.stop)  # the session's own handler may come after TensorFlow has shut down
 
     def start(self, session: Session) -> None:
-        from firstfault._integrations.tensorflow import hooks
+        from firstfault._integrations.tensorflow.watcher import Watcher
 
-        hooks.install(session)
+        self.watcher = Watcher(session)
 
     def steps(self) -> int | None:
-        """The updates so far, if TensorFlow has trained a model."""
-        watcher = getattr(sys.modules.get(f"{__name__}.hooks"), "watcher", None)
-        return None if watcher is None else watcher.steps or None
-
-    def examine(self, error: BaseException) -> None:
-        from firstfault._integrations.tensorflow import hooks
-
-        if hooks.watcher is not None:
-            hooks.watcher.examine(error)
-
-    def stop(self) -> None:
-        from firstfault._integrations.tensorflow import hooks
-
-        hooks.remove()
+        return None if self.watcher is None else self.watcher.steps or None
 
 
 integration = TensorFlowIntegration()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework.auto_control_deps_utils import get_read_only_resource_input_indices_graph
+from firstfault._integrations.tensorflow.compat import auto_control_deps_utils
 
 from firstfault._base.linux import available_bytes
 from firstfault._integrations.tensorflow import taps, tensors, variables
@@ -86,7 +86,7 @@ class Function:
         self.trains = bool(self.sources) or self.is_vague
         self.loss = next((at for at, each in enumerate(graph.outputs[:count]) if _is_loss(each)), None)
         self.resources = [at for at, each in enumerate(graph.inputs) if each.dtype == tf.resource]
-        self._read_only = set(get_read_only_resource_input_indices_graph(graph))
+        self._read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph))
         self._state: State | None = None
 
     def _survey(self, graph: Any) -> None:

@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
+from firstfault._integrations.tensorflow.compat import op_def_registry
 
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
 _WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter", "ResourceStridedSlice", "RngReadAnd")

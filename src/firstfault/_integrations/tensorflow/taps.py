@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import gen_data_flow_ops
+from firstfault._integrations.tensorflow.compat import gen_data_flow_ops
 
 from firstfault._integrations.tensorflow import tensors
 

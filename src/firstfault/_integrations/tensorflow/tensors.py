@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, execute
-from tensorflow.python.framework.ops import EagerTensor
+from firstfault._integrations.tensorflow.compat import context, execute, ops, pywrap_tfe
 
 from firstfault import _native
 from firstfault._native import Stats
@@ -31,11 +29,11 @@ def run_on_host(kind: str, inputs: Sequence[Any], attrs: tuple[Any, ...], count:
 
 
 def tensor_of(array: Any, dtype: Any = None) -> Any:
-    return EagerTensor(array, context.context().device_name, None if dtype is None else dtype.as_datatype_enum)
+    return ops.EagerTensor(array, context.context().device_name, None if dtype is None else dtype.as_datatype_enum)
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, EagerTensor)
+    return isinstance(value, ops.EagerTensor)
 
 
 def is_numeric(tensor: Any) -> bool:

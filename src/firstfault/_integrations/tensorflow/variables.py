@@ -16,7 +16,6 @@ _COUNTER = re.compile(r"(^|/)(iter|iteration)$")
 _LOSS_SCALE = re.compile(r"(^|/)(dynamic_scale|current_loss_scale)$")
 
 known: dict[int, Variable] = {}  # by the id that TensorFlow gives the handle
-touches = 0  # calls of functions and requests for a handle: while this stands still, no variable is written
 
 
 class Variable:

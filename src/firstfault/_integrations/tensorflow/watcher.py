@@ -11,14 +11,13 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context
-from tensorflow.python.framework import op_callbacks
+from firstfault._integrations.tensorflow.compat import context, no_tape_is_open, op_callbacks
+from firstfault._runtime.guard import guard
 
 from firstfault import _native
 from firstfault._base import source
 from firstfault._base.errors import Fault
-from firstfault._integrations.tensorflow import functions, loading, tensors, variables
+from firstfault._integrations.tensorflow import functions, integration, loading, tensors, variables
 from firstfault._integrations.tensorflow.functions import Function, State
 from firstfault._integrations.tensorflow.judge import Diagnoser
 from firstfault._integrations.tensorflow.kernels import Effect, effect_of
@@ -45,6 +44,13 @@ class Watcher:
         self.session, self.judge, self.lane = session, Diagnoser(session), Lane()
         self.off = False
         self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+        self._guard = guard(
+            lambda: f"tensorflow after step {self.judge.steps}",
+            disable=self._disable,
+            blind=True,
+            framework="tensorflow",
+            session=session,
+        )
 
     @property
     def steps(self) -> int:
@@ -53,7 +59,7 @@ class Watcher:
         is_open = tape is not None and tape.has_update and tape.dropped_at is None
         return self.judge.steps + (tape.updates or 1 if tape is not None and is_open else 0)
 
-    def safely(self, action: Callable[..., Any], *args: Any) -> Any:
+    def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         lane = self.lane
         if lane.busy or self.off:
             return None
@@ -63,9 +69,7 @@ class Watcher:
         except Fault:
             raise
         except Exception as failure:
-            self.off, steps = True, self.judge.steps
-            self._release()
-            self.session.failed(f"tensorflow after step {steps}", failure, blind=True)
+            self._guard.fail(failure)
         finally:
             lane.busy = False
 
@@ -73,13 +77,13 @@ class Watcher:
         if self.lane.aside:
             return None
         state = function.state(args)
-        if function.trains and state.sources and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
+        if function.trains and state.sources and no_tape_is_open():
             if any(each.is_parameter for each in state.written):
                 self._insist()
                 self._close()
                 self._release()
                 tape = Tape(self.judge.steps)
-                tape.before = state.latest if state.touches == variables.touches else state.kept.values(args)
+                tape.before = state.latest if state.touches == integration.touches else state.kept.values(args)
                 state.latest, state.touches = {}, -1
                 return tape, state
             self.begin()
@@ -94,7 +98,7 @@ class Watcher:
     ) -> None:
         tape.add(graph, args, None, outputs)
         tape.functions.append(function)
-        touches, is_step = variables.touches, tape is not self.lane.tape
+        touches, is_step = integration.touches, tape is not self.lane.tape
         after = (state.kept if is_step and state.is_whole else state.checked).values(args)
         floats = [after[each] for each in state.floats]
         found = dict(zip(state.floats, tensors.stats_of_all(floats), strict=True))
@@ -125,14 +129,14 @@ class Watcher:
             return
         self._insist()
         tape = self.lane.tape
-        if tape is not None and pywrap_tfe.TFE_Py_TapeSetIsEmpty() and (tape.has_update or _is_full(tape)):
+        if tape is not None and no_tape_is_open() and (tape.has_update or _is_full(tape)):
             self._close()
         if self.lane.tape is None:
             self.lane.tape = Tape(self.judge.steps)
             self._tapes.add(self.lane.tape)
             op_callbacks.add_op_callback(self.heard)
 
-    def differentiating(self, targets: Sequence[Any], handles: Sequence[Any]) -> None:
+    def before_gradient(self, targets: Sequence[Any], handles: Sequence[Any]) -> None:
         if (tape := self.lane.tape) is None or not (sources := functions.sources_in(handles)):
             return
         tape.sources.update(dict.fromkeys(sources))
@@ -141,11 +145,11 @@ class Watcher:
         for each in sources:
             self.touched(tape, each)
 
-    def differentiated(self, sources: Sequence[Any], gradients: Sequence[Any]) -> None:
+    def after_gradient(self, sources: Sequence[Any], gradients: Sequence[Any]) -> None:
         """Updates to plain tensors are not watched. Their gradients may be for saliency, so only bad ones count."""
         if (
             self.lane.aside
-            or not pywrap_tfe.TFE_Py_TapeSetIsEmpty()
+            or not no_tape_is_open()
             or any(each.dtype == tf.resource for each in sources)
         ):
             return
@@ -166,12 +170,12 @@ class Watcher:
     def heard(self, kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, graph: Any = None, **__: Any) -> Any:
         """TensorFlow's callback, after each operation on this thread."""
         if graph is None and (tape := self.lane.tape) is not None:
-            self.safely(self._operation, tape, kind, inputs, attrs, outputs or ())
+            self.guarded(self._operation, tape, kind, inputs, attrs, outputs or ())
         return outputs if graph is not None else None
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        self.safely(self._close)
+    def paused(self) -> Iterator[None]:
+        self.guarded(self._close)
         self._release()
         was_aside, self.lane.aside = self.lane.aside, True
         try:
@@ -179,21 +183,30 @@ class Watcher:
         finally:
             self.lane.aside = was_aside
 
+    aside = paused  # TEMPORARY
+
+    def add_steps(self, updates: int) -> None:
+        """Advance the step number by updates that another integration has logged."""
+        self.judge.steps += updates
+
     def is_refused(self, layer: Any, values: Any) -> bool:
-        if pywrap_tfe.TFE_Py_TapeSetIsEmpty():
-            self.safely(self._close)
+        if no_tape_is_open():
+            self.guarded(self._close)
             self._release()
-        return bool(self.safely(loading.is_refused, self.judge, layer, values))
+        return bool(self.guarded(loading.is_refused, self.judge, layer, values))
 
     def examine(self, error: BaseException) -> None:
-        self.safely(self.judge.examine, self.lane.tape, error)
+        self.guarded(self.judge.examine, self.lane.tape, error)
 
     def finish(self) -> None:
         for tape in list(self._tapes):
-            self.safely(self.judge.close, tape, None, True)
+            self.guarded(self.judge.close, tape, None, True)
             if not tape.has_update and tape.entries:
-                self.safely(self.judge.abandoned, tape)
-        self.safely(self.judge.finish)
+                self.guarded(self.judge.abandoned, tape)
+        self.guarded(self.judge.finish)
+        self._disable()
+
+    def _disable(self) -> None:
         self.off = True
         self._release()
 
@@ -231,7 +244,7 @@ class Watcher:
         """Training may be over, and then nothing else would end the tape."""
         count = len(tape.entries) - tape.quiet_since[0]
         is_over = count > (_MOST_AFTER_UPDATE if tape.has_update else 4 * _MOST_ENTRIES)
-        if (is_over or tape.held - tape.quiet_since[1] > 4 * _MOST_VALUES) and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
+        if (is_over or tape.held - tape.quiet_since[1] > 4 * _MOST_VALUES) and no_tape_is_open():
             self._close()
             self._release()
 

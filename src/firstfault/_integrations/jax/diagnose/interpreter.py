@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import core
+from firstfault._integrations.jax.compat import core
 
 from firstfault._base import isolation
 from firstfault._integrations.jax.arrays import is_opaque

@@ -10,7 +10,7 @@ import numpy as np
 
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
-from firstfault._integrations.tensorflow import checks, hooks, variables
+from firstfault._integrations.tensorflow import checks, integration, variables
 from firstfault._integrations.tensorflow.diagnose import exceptions
 from firstfault._integrations.tensorflow.diagnose.investigation import Investigation, picker
 from firstfault._integrations.tensorflow.judge import Diagnoser
@@ -88,9 +88,9 @@ def _investigation(tape: Tape, symptom: Symptom) -> Investigation:
 
 
 def _taped(step: Callable[[], object], *, may_raise: bool) -> _Keeper | None:
-    if (usual := hooks.watcher) is None:
+    if (usual := integration.watcher) is None:
         return None
-    hooks.watcher = taper = Watcher(usual.session)
+    integration.watcher = taper = Watcher(usual.session)
     taper.judge = keeper = _Keeper(usual.session)
     try:
         step()
@@ -99,6 +99,6 @@ def _taped(step: Callable[[], object], *, may_raise: bool) -> _Keeper | None:
             raise
         keeper.error = error
     finally:
-        hooks.watcher = usual
+        integration.watcher = usual
         taper.finish()
     return keeper

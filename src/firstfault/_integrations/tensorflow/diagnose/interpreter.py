@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
+from firstfault._integrations.tensorflow.compat import context
 
 from firstfault._base import isolation
 from firstfault._diagnosis.search.tracing import Key

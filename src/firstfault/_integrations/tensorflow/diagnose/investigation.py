@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tensorflow.python.eager import record
+from firstfault._integrations.tensorflow.compat import record
 
 from firstfault import _native
 from firstfault._base.crash_log import pause_hang_timer

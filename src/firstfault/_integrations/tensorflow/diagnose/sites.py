@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import ops
+from firstfault._integrations.tensorflow.compat import ops
 
 from firstfault._base import source
 from firstfault._base.findings import Frame
