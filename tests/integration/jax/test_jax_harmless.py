@@ -201,6 +201,7 @@ def test_what_is_not_seen_is_not_healthy():
     assert report["verdict"] == "unwatched" and "pmap" in unwatched
 
 
+@pytest.mark.usefixtures("forgiving")
 def test_a_failure_of_ours_only_turns_watching_off(monkeypatch):
     monkeypatch.setattr(checks, "symptom_of", lambda *_: 1 / 0)
     result, report = outcome(lambda: train(squared_error(), table(), donate_argnums=0))

@@ -51,7 +51,7 @@ def as_divergence(found: Divergence, fault: Finding, place: Place) -> Finding:
     return finding
 
 
-def with_history(fault: Finding, histories: Iterable[History], place: Place) -> Finding:
+def with_divergence(fault: Finding, histories: Iterable[History], place: Place) -> Finding:
     """Return the divergence that led to this fault, or else the fault itself."""
     found = first_divergence(histories) if may_follow_divergence(fault) else None
     return fault if found is None else as_divergence(found, fault, place)

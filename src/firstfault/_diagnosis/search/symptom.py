@@ -8,6 +8,9 @@ from typing import Any
 
 from firstfault._native import Explanation, Stats, check_state
 
+# A search for the loss scale is over long before either: below 1, the scale is not what makes a gradient overflow.
+_MANY_SKIPS, _TINY_SCALE = 20, 2.0**-6
+
 
 @dataclass
 class Symptom:
@@ -46,3 +49,8 @@ def is_invalid(stats: Stats, squares: bool) -> bool:
 def is_worse(stats: Stats, before: Stats) -> bool:
     """Return whether a tensor has more bad values than before. Those that it already had may be deliberate."""
     return stats.nan > before.nan or stats.nan + stats.inf > before.nan + before.inf
+
+
+def is_scale_hopeless(skips: int, scale: float) -> bool:
+    """Return whether a loss scaler has skipped so many steps in a row that no scale will help."""
+    return skips >= _MANY_SKIPS and scale <= _TINY_SCALE

@@ -74,6 +74,10 @@ def set_path(finding: Finding, steps: list[str], ending: str) -> None:
     finding.path = [*steps, ending]
 
 
+class ArrivalNote(str):
+    """Says where a bad value arrived. It is dropped once the value is traced back to an environment."""
+
+
 def note_inner_frame(finding: Finding) -> None:
     if finding.stack and (inner := finding.stack[0]) != finding.location:
-        finding.notes.append(f"the operation is in {inner.function}, at {inner.file}:{inner.line}")
+        finding.notes.append(ArrivalNote(f"the operation is in {inner.function}, at {inner.file}:{inner.line}"))

@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from firstfault._integrations.jax.compat import config
 
 from firstfault import _native
 from firstfault._base import notes, source
 from firstfault._base.source import Place
 from firstfault._diagnosis.search import borrowed
 from firstfault._integrations.jax import arrays
+from firstfault._integrations.jax.compat import config
 from firstfault._integrations.jax.steps import Handed, Step, step_of
 
 _MOST_FORMS = 64

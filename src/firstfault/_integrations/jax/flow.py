@@ -7,9 +7,8 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from firstfault._integrations.jax.compat import core
-
 from firstfault._base import source
+from firstfault._integrations.jax.compat import core
 
 _UNCHANGED = {"convert_element_type", "copy", "sharding_constraint", "reshard", "device_put", "stop_gradient"}
 _SUMS = {"add", "sub", "neg", "reduce_sum", "reshape", "squeeze", *_UNCHANGED}

@@ -29,7 +29,7 @@ def install() -> None:
     """Add the hooks that stay for the life of the process."""
     unseen.install()
     # The session's own handler may come after JAX has shut its devices down.
-    atexit.register(lambda: integration.watcher and integration.watcher.finish())
+    atexit.register(lambda: integration.watcher.finish() if integration.watcher else None)
 
 
 def watch_jit() -> Iterator[Undo]:

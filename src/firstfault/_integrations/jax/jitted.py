@@ -61,9 +61,3 @@ class Jitted:
     def clear_cache(self) -> None:
         self._firstfault_steps.clear()
         self._firstfault_function.clear_cache()
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if name != "watcher":
-        raise AttributeError(name)
-    return integration.watcher

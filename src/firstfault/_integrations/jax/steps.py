@@ -8,15 +8,14 @@ import operator
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from firstfault._integrations.jax.compat import core
 
 from firstfault import _native
 from firstfault._integrations.jax import integration
 from firstfault._integrations.jax.arrays import is_float
+from firstfault._integrations.jax.compat import core
 from firstfault._integrations.jax.flow import Flows, Mark
 from firstfault._integrations.jax.nnx import Graphs
 
@@ -26,7 +25,6 @@ _STATISTIC = re.compile(r"batch_stats|\W(running_|moving_)?(mean|var|variance)(\
 _NEGATIVE = _native.Stats(1, min=-1.0, max=-1.0)
 
 _steps: weakref.WeakKeyDictionary[Any, Step] = weakref.WeakKeyDictionary()
-namers = integration.namers  # TEMPORARY
 
 
 @dataclass(frozen=True)

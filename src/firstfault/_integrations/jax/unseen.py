@@ -106,6 +106,3 @@ def _differentiated(result: Any, args: Any, kwargs: Any) -> None:
         integration.local.listener(leaves)
     elif _is_programs() and arrays.any_bad(leaves):
         _report(_EAGER)
-
-
-local = integration.local  # TEMPORARY

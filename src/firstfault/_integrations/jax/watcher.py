@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
-from firstfault._integrations.jax.compat import core
 
 from firstfault._base.errors import Fault
 from firstfault._diagnosis.policy import giving_up, nan_tests
 from firstfault._integrations.jax import arrays, checks, hooks
 from firstfault._integrations.jax.calls import Call
 from firstfault._integrations.jax.checks import Symptom
+from firstfault._integrations.jax.compat import core
 from firstfault._integrations.jax.flow import Mark
 from firstfault._integrations.jax.judge import DamagedRun, Diagnoser
 from firstfault._integrations.jax.steps import Step
@@ -149,8 +149,6 @@ class Watcher:
             call = None if lane.suspect is None or lane.stale else lane.suspect[0]
             if call is not None and self._trains(call) and not call.left_state_alive() and not _tests_for_nan(call):
                 self._convict(lane)
-
-    aside, credit = paused, add_steps  # TEMPORARY
 
     def examine(self, error: BaseException) -> None:
         """Check the pending steps, as an exception is ending the program."""

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
-from firstfault._integrations.tensorflow.compat import auto_control_deps_utils
 
 from firstfault._base.linux import available_bytes
 from firstfault._integrations.tensorflow import taps, tensors, variables
+from firstfault._integrations.tensorflow.compat import auto_control_deps_utils
 from firstfault._integrations.tensorflow.variables import Variable
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")

@@ -160,9 +160,3 @@ def _handle(variable: Any) -> Any:
         except Exception as error:  # it is still being made, or has no value yet. Each operation comes this way
             debug.log("could not read a variable", error)
     return variable._handle
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if name not in ("watcher", "local"):
-        raise AttributeError(name)
-    return getattr(integration, name)

@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 import tensorflow as tf
+
 from firstfault._integrations.tensorflow.compat import op_def_registry
 
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
-from firstfault._integrations.tensorflow.compat import gen_data_flow_ops
 
 from firstfault._integrations.tensorflow import tensors
+from firstfault._integrations.tensorflow.compat import gen_data_flow_ops
 
 ELEMENT = ":element"
 _MOST_BATCHES, _MOST_BYTES = 1024, 512 << 20

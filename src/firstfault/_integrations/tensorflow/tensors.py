@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from firstfault._integrations.tensorflow.compat import context, execute, ops, pywrap_tfe
 
 from firstfault import _native
+from firstfault._integrations.tensorflow.compat import context, execute, ops, pywrap_tfe
 from firstfault._native import Stats
 from firstfault._numeric.arrays import scan
 

@@ -11,18 +11,18 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
-from firstfault._integrations.tensorflow.compat import context, no_tape_is_open, op_callbacks
-from firstfault._runtime.guard import guard
 
 from firstfault import _native
 from firstfault._base import source
 from firstfault._base.errors import Fault
 from firstfault._integrations.tensorflow import functions, integration, loading, tensors, variables
+from firstfault._integrations.tensorflow.compat import context, no_tape_is_open, op_callbacks
 from firstfault._integrations.tensorflow.functions import Function, State
 from firstfault._integrations.tensorflow.judge import Diagnoser
 from firstfault._integrations.tensorflow.kernels import Effect, effect_of
 from firstfault._integrations.tensorflow.tape import Loss, Refusal, Tape
 from firstfault._integrations.tensorflow.variables import Variable
+from firstfault._runtime.guard import guard
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
@@ -147,11 +147,7 @@ class Watcher:
 
     def after_gradient(self, sources: Sequence[Any], gradients: Sequence[Any]) -> None:
         """Updates to plain tensors are not watched. Their gradients may be for saliency, so only bad ones count."""
-        if (
-            self.lane.aside
-            or not no_tape_is_open()
-            or any(each.dtype == tf.resource for each in sources)
-        ):
+        if self.lane.aside or not no_tape_is_open() or any(each.dtype == tf.resource for each in sources):
             return
         if any(tensors.stats_of(each).bad for each in gradients if tensors.is_tensor(each)):
             self.session.unwatched("tensors that are not variables, whose gradient is not finite", blind=True)
@@ -182,8 +178,6 @@ class Watcher:
             yield
         finally:
             self.lane.aside = was_aside
-
-    aside = paused  # TEMPORARY
 
     def add_steps(self, updates: int) -> None:
         """Advance the step number by updates that another integration has logged."""

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from firstfault._integrations.jax.compat import core
 
 from firstfault._base import isolation
 from firstfault._integrations.jax.arrays import is_opaque
+from firstfault._integrations.jax.compat import core
 from firstfault._integrations.jax.diagnose.precision import bound, in_float64
 from firstfault._integrations.jax.diagnose.recorder import Cell, Recorder
 from firstfault._integrations.jax.diagnose.sites import Site

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from firstfault._integrations.jax.compat import core
 
 from firstfault._integrations.jax import arrays
+from firstfault._integrations.jax.compat import core
 
 # They read or make the bits of a float, as a random draw does.
 _EXACT = ("bitcast_convert_type", "nextafter")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.trainers.data_adapters import data_adapter_utils
 
-from firstfault._integrations.jax import arrays, jitted, steps, unseen
+from firstfault._integrations.jax import arrays, integration
 from firstfault._integrations.keras.backends.base import Backend, Hear, Logs, NotReproduced, Replace, Take
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Steps(Backend):
         replace(keras.Layer, "stateless_call", _noting)
         replace(BaseOptimizer, "stateless_apply", _noting)
         replace(keras.optimizers.LossScaleOptimizer, "stateless_apply", _noting)
-        steps.namers.append(_names_for)
+        integration.namers.append(_names_for)
 
     @staticmethod
     def takes(model: Any) -> bool:
@@ -55,12 +55,11 @@ class Steps(Backend):
 
     @staticmethod
     def unwatched() -> AbstractContextManager[object]:
-        return nullcontext() if jitted.watcher is None else jitted.watcher.aside()
+        return integration.paused()
 
     @staticmethod
     def credit(updates: int) -> None:
-        if jitted.watcher is not None:
-            jitted.watcher.credit(updates)
+        integration.add_steps(updates)
 
     def train(self, take: Take, *args: Any) -> Any:
         self.state, iterator = args
@@ -101,13 +100,8 @@ class Steps(Backend):
         with jax.disable_jit(), jax.debug_nans(False), jax.debug_infs(False):
             self.model.train_step(self.state, jax.device_put(batch))
 
-    @contextmanager
-    def hearing_gradients(self, hear: Hear) -> Iterator[None]:
-        unseen.local.listener = hear
-        try:
-            yield
-        finally:
-            unseen.local.listener = None
+    def hearing_gradients(self, hear: Hear) -> AbstractContextManager[None]:
+        return integration.listening(hear)
 
     def value(self, variable: Any) -> Any:
         home = self._homes.get(id(variable))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from firstfault._base import isolation
 from firstfault._integrations.keras.backends.base import Backend, Hear, Logs, NotReproduced, Take
-from firstfault._integrations.tensorflow import hooks, tensors
+from firstfault._integrations.tensorflow import integration, tensors
 from firstfault._runtime import process
 
 if TYPE_CHECKING:
@@ -37,12 +37,11 @@ class Steps(Backend):
 
     @staticmethod
     def unwatched() -> AbstractContextManager[object]:
-        return nullcontext() if hooks.watcher is None else hooks.watcher.aside()
+        return integration.paused()
 
     @staticmethod
     def credit(updates: int) -> None:
-        if hooks.watcher is not None:
-            hooks.watcher.judge.steps += updates
+        integration.add_steps(updates)
 
     def train(self, take: Take, *args: Any) -> Any:
         logs = take(next(args[0]))
@@ -63,13 +62,8 @@ class Steps(Backend):
         with self.unwatched():
             self.model.train_step(_as_tensors(batch))
 
-    @contextmanager
-    def hearing_gradients(self, hear: Hear) -> Iterator[None]:
-        hooks.local.listener = hear
-        try:
-            yield
-        finally:
-            hooks.local.listener = None
+    def hearing_gradients(self, hear: Hear) -> AbstractContextManager[None]:
+        return integration.listening(hear)
 
     def is_caused_by_nan(self, error: Exception) -> bool:
         """Any that a value can raise may be: the diagnosis tests whether it goes away with the bad value."""

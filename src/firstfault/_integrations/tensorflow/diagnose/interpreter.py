@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from firstfault._integrations.tensorflow.compat import context
 
 from firstfault._base import isolation
 from firstfault._diagnosis.search.tracing import Key
 from firstfault._integrations.tensorflow import functions, taps, tensors, variables
+from firstfault._integrations.tensorflow.compat import context
 from firstfault._integrations.tensorflow.diagnose.graphs import Plan
 from firstfault._integrations.tensorflow.diagnose.recorder import Cell, Recorder
 from firstfault._integrations.tensorflow.diagnose.sites import Site

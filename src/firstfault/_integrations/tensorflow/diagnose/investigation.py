@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from firstfault._integrations.tensorflow.compat import record
 
 from firstfault import _native
 from firstfault._base.crash_log import pause_hang_timer
@@ -20,6 +19,7 @@ from firstfault._diagnosis.search.explaining import benign
 from firstfault._diagnosis.search.tracing import Key
 from firstfault._integrations.tensorflow import checks, tensors
 from firstfault._integrations.tensorflow.checks import Symptom
+from firstfault._integrations.tensorflow.compat import record
 from firstfault._integrations.tensorflow.diagnose.account import Account
 from firstfault._integrations.tensorflow.diagnose.interpreter import CannotReplay, Found, Interpreter, Shared
 from firstfault._integrations.tensorflow.diagnose.recorder import Cell, Recorder

@@ -10,12 +10,12 @@ import sys
 from typing import Any
 
 import tensorflow as tf
-from firstfault._integrations.tensorflow.compat import ops
 
 from firstfault._base import source
 from firstfault._base.findings import Frame
 from firstfault._base.source import Place
 from firstfault._integrations.tensorflow import functions, kernels
+from firstfault._integrations.tensorflow.compat import ops
 from firstfault._integrations.tensorflow.tape import Entry, Tape
 from firstfault._native import find_instances
 

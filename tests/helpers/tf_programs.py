@@ -1,7 +1,8 @@
-"""Small TensorFlow programs, run under `firstfault.watch` in the checks' own process."""
+"""Small TensorFlow programs, run under `firstfault.watch` in the tests' own process."""
 
 import functools
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -56,3 +57,24 @@ def train(loss, data, mode="function", apply=by_hand, params=None, without=()):
         if number not in without:
             step(*batch)
     return [each.numpy() for each in params]
+
+
+def scaled(mode, features, data, epochs=1, scale=2.0**15):
+    params, optimizer = weights(), keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), scale)
+    optimizer.build(params)
+
+    @MODES[mode]
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            value = optimizer.scale_loss(squared_error(features)(params, x, y))
+        optimizer.apply(tape.gradient(value, params), params)
+
+    for batch in batches(*data) * epochs:
+        step(*batch)
+    return params
+
+
+def in_half(x):
+    return tf.cast(tf.cast(x, tf.float16), tf.float32)
+
+

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from flowing import eager_and_traced, squared_error, train
+from tf_programs import eager_and_traced, squared_error, train
 from verdicts import check, fault_of, table
 
 
 @pytest.fixture(scope="module")
 def _broken_convolution():
-    """It lasts as long as the process, in which no other check has a convolution."""
+    """It lasts as long as the process, in which no other test has a convolution."""
     library = ctypes.CDLL(str(next(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.so*"))))
 
     def call(name, *arguments):

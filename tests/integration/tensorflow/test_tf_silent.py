@@ -3,7 +3,18 @@
 import keras
 import numpy as np
 import tensorflow as tf
-from flowing import MODES, batches, by_hand, eager_and_traced, in_every_mode, squared_error, train, unharmed, weights
+from tf_programs import (
+    batches,
+    by_hand,
+    eager_and_traced,
+    in_every_mode,
+    in_half,
+    scaled,
+    squared_error,
+    train,
+    unharmed,
+    weights,
+)
 from verdicts import check, fault_of, outcome, table
 
 
@@ -117,25 +128,6 @@ def test_a_negative_moving_variance(mode):
 def test_a_moving_variance_that_overflows(mode):
     fault = fault_of(lambda: normalized(mode, table(r13=4e19)))
     check(fault, kind="silent", step=1, tensor="net/norm/moving_variance", sample=13)
-
-
-def scaled(mode, features, data, epochs=1, scale=2.0**15):
-    params, optimizer = weights(), keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), scale)
-    optimizer.build(params)
-
-    @MODES[mode]
-    def step(x, y):
-        with tf.GradientTape() as tape:
-            value = optimizer.scale_loss(squared_error(features)(params, x, y))
-        optimizer.apply(tape.gradient(value, params), params)
-
-    for batch in batches(*data) * epochs:
-        step(*batch)
-    return params
-
-
-def in_half(x):
-    return tf.cast(tf.cast(x, tf.float16), tf.float32)
 
 
 @eager_and_traced

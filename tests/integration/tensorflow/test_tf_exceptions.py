@@ -2,8 +2,7 @@
 
 import pytest
 import tensorflow as tf
-from flowing import eager_and_traced, squared_error, train
-from silent import in_half, scaled
+from tf_programs import eager_and_traced, in_half, scaled, squared_error, train
 from verdicts import check, fault_of, outcome, table
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import tensorflow as tf
-from flowing import MODES, batches, bits, by_hand, eager_and_traced, make_step, squared_error, train, weights
+from tf_programs import MODES, batches, bits, by_hand, eager_and_traced, make_step, squared_error, train, weights
 from verdicts import check, fault_of, findings_of, table
 
 import firstfault

@@ -4,7 +4,17 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from flowing import MODES, batches, by_hand, eager_and_traced, in_every_mode, make_step, squared_error, train, weights
+from tf_programs import (
+    MODES,
+    batches,
+    by_hand,
+    eager_and_traced,
+    in_every_mode,
+    make_step,
+    squared_error,
+    train,
+    weights,
+)
 from verdicts import check, fault_of, outcome, table
 
 
@@ -69,7 +79,7 @@ def test_a_row_that_is_all_masked(mode):
 
     fault = fault_of(lambda: train(squared_error(attention), table(r33=0.0), mode))
     check(fault, code="FF0203", step=4, op="softmax", line="softmax", sample=33)
-    assert "masked at origins.py" in fault["cause"]
+    assert "masked at test_tf_origins.py" in fault["cause"]
 
 
 @eager_and_traced

@@ -1,14 +1,6 @@
-"""TensorFlow stays out of the tests' own process. The many checks share one other, and its import."""
-
-import shlex
-import sys
-from pathlib import Path
+"""A TensorFlow program under `firstfault run`."""
 
 import support
-from paths import HELPERS
-
-CHECKS = Path(__file__).parent / "checks"
-QUIET = {"KERAS_BACKEND": "tensorflow", "TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 FEDERATION = """
     import numpy as np
@@ -38,17 +30,8 @@ FEDERATION = """
 """
 
 
-def test_the_checks(tmp_path):
-    names = ("origins", "silent", "harmless", "models", "installation", "samples", "auto")
-    files = [CHECKS / f"{name}.py" for name in names]
-    paths = shlex.join(map(str, (CHECKS, HELPERS)))
-    settings = ["-q", "--tb=short", "-p", "no:cacheprovider", "--confcutdir", CHECKS, "-o", f"pythonpath={paths}"]
-    result = support.execute([sys.executable, "-m", "pytest", *settings, *files], cwd=tmp_path, env=QUIET, timeout=1800)
-    assert result.status == 0, result.stdout[-20_000:] + result.stderr[-2_000:]
-
-
 def test_an_unmodified_program_is_stopped_with_its_round_and_client(tmp_path):
-    result = support.run(FEDERATION, cwd=tmp_path, env=QUIET)
+    result = support.run(FEDERATION, cwd=tmp_path)
     fault = result.fault
     assert (result.status, fault["step"], fault["op"], fault["round"], fault["client"]) == (3, 5, "log", 1, "2")
     assert fault["location"]["line"] == support.line_of(FEDERATION, "tf.math.log")

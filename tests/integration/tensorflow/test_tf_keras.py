@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from flowing import bits, unharmed
 from tf_keras import layers
+from tf_programs import bits, unharmed
 from verdicts import check, fault_of, outcome, table
 
 

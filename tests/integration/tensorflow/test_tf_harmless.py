@@ -9,7 +9,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from flowing import (
+from planting import survives_our_failures
+from tf_programs import (
     MODES,
     batches,
     bits,
@@ -22,7 +23,6 @@ from flowing import (
     unharmed,
     weights,
 )
-from planting import survives_our_failures
 from verdicts import check, fault_of, outcome, table
 
 from firstfault._integrations.tensorflow import functions, tensors
@@ -231,7 +231,7 @@ def test_an_exception_in_any_check_changes_nothing(mode):
             step(*batch)
         return bits(params)
 
-    survives_our_failures(program, "wrapper safely heard call push_tape gradients _handle", at_least=30)
+    survives_our_failures(program, "wrapper guarded heard call push_tape gradients _handle", at_least=30)
 
 
 def test_memory_that_a_tensor_borrows_can_be_closed():
