@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 USAGE_STATUS = 2
 FAULT_STATUS = 3
+REPORT_SCHEMA = 1  # the version of report.json, and of `Fault.report`
 
 
 class UsageError(Exception):

@@ -34,7 +34,9 @@ def _imported(framework: str) -> None:
     except Exception as error:
         if framework in FRAMEWORKS and framework != "numpy":
             what = framework + " in " + sys.executable
-            _note_unwatched(what + ", which cannot load this firstfault (" + str(error) + ")")
+            _note_unwatched(
+                "cannot-load\t" + framework + "\t" + what + ", which cannot load this firstfault (" + str(error) + ")"
+            )
 
 
 def _attach(framework: str) -> None:
@@ -47,7 +49,7 @@ def _note_unwatched(what: str) -> None:
     name = "unwatched-" + str(os.getpid()) + ".txt"
     try:
         with open(os.path.join(_environment["FIRSTFAULT_RUN"], name), "ab") as file:
-            file.write(b"cannot-load\t" + what.encode("utf-8", "replace") + b"\n")
+            file.write(what.encode("utf-8", "replace") + b"\n")
     except OSError:
         pass
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import ModuleType
 
     from firstfault._base.findings import Finding, Frame
     from firstfault._runtime.session import Session
@@ -66,6 +67,10 @@ class Integration:
 
     def follow(self, value: object, site: int, origin: Callable[[], Finding]) -> None:
         """Take over a bad value that has left another framework as a number or an array."""
+
+    def capsule_objects(self, framework: str) -> ModuleType | None:
+        """Return the module that adds this library's objects to a capsule of `framework`, if it runs on that one."""
+        return None
 
     def release(self) -> None:
         """Drop every reference to the program's arrays and tensors, weak ones too."""
