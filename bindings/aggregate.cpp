@@ -9,6 +9,7 @@
 #include "arrays.h"
 #include "firstfault/aggregate_running.h"
 #include "firstfault/aggregate_server.h"
+#include "message.h"
 #include "text.h"
 #include "unlocked.h"
 
@@ -88,7 +89,7 @@ void bind_values(nb::module_& module) {
   nb::class_<Problem>(module, "UpdateProblem")
       .def_ro("defect", &Problem::defect)
       .def_ro("tensor", &Problem::tensor)
-      .def_ro("text", &Problem::text);
+      .def_prop_ro("text", [](const Problem& problem) { return nb::str(to_python(problem.message)); });
   nb::class_<Schema>(module, "Schema")
       .def(nb::init<const nb::list&, const std::vector<TensorRole>&, const std::optional<nb::list>&>(),
            nb::arg("names"), nb::arg("roles"), nb::arg("model").none());
@@ -96,7 +97,9 @@ void bind_values(nb::module_& module) {
   nb::class_<Rejection>(module, "UpdateRejection")
       .def_ro("update", &Rejection::update)
       .def_ro("problem", &Rejection::problem);
-  nb::class_<Outlier>(module, "UpdateOutlier").def_ro("update", &Outlier::update).def_ro("text", &Outlier::text);
+  nb::class_<Outlier>(module, "UpdateOutlier")
+      .def_ro("update", &Outlier::update)
+      .def_prop_ro("text", [](const Outlier& outlier) { return nb::str(to_python(outlier.message)); });
   nb::class_<Outcome>(module, "AggregationOutcome")
       .def_ro("rejected", &Outcome::rejected)
       .def_ro("outliers", &Outcome::outliers)

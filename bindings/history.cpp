@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "message.h"
 #include "text.h"
 
 namespace nb = nanobind;
@@ -59,9 +60,10 @@ void bind_history(nb::module_& module) {
           "layer",
           [](const Divergence& found) { return found.layer.empty() ? std::nullopt : std::optional(found.layer); })
       .def_prop_ro("change", &change_of)
-      .def_prop_ro("code", [](const Divergence& found) { return found.explanation.code; })
-      .def_prop_ro("cause", [](const Divergence& found) { return found.explanation.cause; })
-      .def_prop_ro("fix", [](const Divergence& found) { return found.explanation.fix; });
+      .def_ro("message", &Divergence::message)
+      .def_prop_ro("code", [](const Divergence& found) { return nb::getattr(to_python(found.message), "code"); })
+      .def_prop_ro("cause", [](const Divergence& found) { return nb::getattr(to_python(found.message), "cause"); })
+      .def_prop_ro("fix", [](const Divergence& found) { return nb::getattr(to_python(found.message), "fix"); });
   nb::class_<StepHistory>(module, "History")
       .def(nb::init<>())
       .def("add", &add, "step"_a, "loss"_a, "lr"_a, "input_scale"_a, "input_shape"_a.none(), "norms"_a)

@@ -11,6 +11,7 @@
 
 #include "arrays.h"
 #include "firstfault/silent.h"
+#include "message.h"
 #include "text.h"
 
 namespace nb = nanobind;
@@ -84,9 +85,9 @@ DType type_named(std::string_view name) {
   return *dtype;
 }
 
-Explanation explain_call(const std::string& phase, const OwnedCall& call, const std::string& source,
-                         const nb::str& tensor, const OwnedCall* forward, const nb::str& hidden_by,
-                         const nb::str& hidden_at, const nb::str& optimizer, const nb::dict& settings) {
+Message explain_call(const std::string& phase, const OwnedCall& call, const std::string& source, const nb::str& tensor,
+                     const OwnedCall* forward, const nb::str& hidden_by, const nb::str& hidden_at,
+                     const nb::str& optimizer, const nb::dict& settings) {
   Evidence evidence{
       .phase = named<Phase>(phase, {"input", "forward", "backward", "clip", "optimizer", "aggregate", "state"}),
       .source = named<Source>(source, {"operation", "batch", "tensor", "parameter", "buffer"}),
@@ -108,11 +109,6 @@ void bind_rules(nb::module_& module) {
   nb::class_<OwnedOperand>(module, "Operand")
       .def(nb::new_(&make_operand), "name"_a, "value"_a, "mask"_a = false, "made_at"_a = "");
   nb::class_<OwnedCall>(module, "Call").def(nb::new_(&make_call), "op"_a, "kernel"_a, "inputs"_a, "outputs"_a);
-  nb::class_<Explanation>(module, "Explanation")
-      .def(nb::init<std::string, std::string, std::string>(), "code"_a, "cause"_a, "fix"_a)
-      .def_ro("code", &Explanation::code)
-      .def_ro("cause", &Explanation::cause)
-      .def_ro("fix", &Explanation::fix);
 
   module.def("explain", &explain_call, nb::kw_only(), "phase"_a, "call"_a, "source"_a = "operation", "tensor"_a = "",
              "forward"_a = nb::none(), "hidden_by"_a = "", "hidden_at"_a = "", "optimizer"_a = "",
@@ -129,7 +125,18 @@ void bind_rules(nb::module_& module) {
         return explain_frozen({utf8(parameter), utf8(state), largest_gradient, type_named(dtype)});
       },
       "parameter"_a, "state"_a, "largest_gradient"_a, "dtype"_a);
-  module.def("explain_skipping", &explain_skipping, "count"_a, "scale"_a, "gradient"_a = nb::none());
+  static const auto message_class = [] {
+    return nb::getattr(nb::module_::import_("firstfault._base.catalogue"), "Message");
+  };
+  module.def("Explanation", [](nb::handle code, nb::handle cause, nb::handle fix) {
+    return message_class().attr("verbatim")(code, cause, fix);
+  });
+  module.def(
+      "explain_skipping",
+      [](nb::handle count, nb::handle scale, nb::handle gradient) {
+        return message_class()("rules.skipping", "count"_a = count, "scale"_a = scale, "gradient"_a = gradient);
+      },
+      "count"_a, "scale"_a, "gradient"_a = nb::none());
 }
 
 }  // namespace firstfault::python

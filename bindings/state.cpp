@@ -4,6 +4,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
+#include "message.h"
+
 namespace nb = nanobind;
 
 namespace firstfault::python {

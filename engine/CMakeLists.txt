@@ -33,6 +33,12 @@ set(kernel_sources ${engine_sources})
 list(FILTER kernel_sources INCLUDE REGEX "\\.isa\\.cpp$")
 list(FILTER engine_sources EXCLUDE REGEX "\\.isa\\.cpp$")
 
+# Each src/rules/kernels/NN_name.cpp defines the rule `name`, and explain.cpp tries them in this order.
+file(GLOB kernel_rules CONFIGURE_DEPENDS src/rules/kernels/*.cpp)
+list(TRANSFORM kernel_rules REPLACE "^.*/[0-9]+_(.+)\\.cpp$" "\\1")
+list(JOIN kernel_rules "," kernel_rules)
+set_source_files_properties(src/rules/explain.cpp PROPERTIES COMPILE_DEFINITIONS FIRSTFAULT_KERNEL_RULES=${kernel_rules})
+
 # Every *.isa.cpp is compiled once per instruction set. The list must agree with `with_isa` in src/simd/dispatch.h.
 function(add_kernel_build isa)
   add_library(kernels_${isa} OBJECT ${kernel_sources})
@@ -53,7 +59,7 @@ endif()
 
 # What the kernels need and nothing else, so that their tests cross-compile in seconds.
 set(array_sources ${engine_sources})
-list(FILTER array_sources INCLUDE REGEX "/src/((array|words)\\.cpp|(simd|scan|clip|state|aggregate)/[^/]*)$")
+list(FILTER array_sources INCLUDE REGEX "/src/((array|message)\\.cpp|(simd|scan|clip|state|aggregate)/[^/]*)$")
 list(REMOVE_ITEM engine_sources ${array_sources})
 add_library(firstfault_arrays OBJECT ${array_sources})
 target_include_directories(firstfault_arrays PRIVATE include src)

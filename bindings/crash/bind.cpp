@@ -71,6 +71,7 @@ void bind_box(nb::module_& module) {
       .def_ro("fatal", &Evidence::fatal)
       .def_prop_ro("depth", [](const Evidence& self) { return self.stack.size(); })
       .def_prop_ro("reason", [](const Evidence& self) { return decoded(self.reason); })
+      .def_prop_ro("reason_code", [](const Evidence& self) { return decoded(self.reason_code); })
       .def_prop_ro("mapped_file", [](const Evidence& self) { return decoded_or_none(self.mapped_file); })
       .def_prop_ro("python_stack", [](const Evidence& self) { return bytes_of(self.script_stack); })
       .def("native_stack", native_stack);

@@ -189,6 +189,10 @@ void bind_tape(nb::module_& module) {
       .def_ro_static("STATE_PERIOD", &Tape::kStatePeriod)
       .def("pause", &Tape::pause)
       .def("resume", &Tape::resume)
+      // `with tape.paused:` calls `pause` and `resume` around a block.
+      .def_prop_ro("paused", [](nb::handle tape) { return nb::borrow(tape); })
+      .def("__enter__", &Tape::pause)
+      .def("__exit__", [](Tape& tape, const nb::args&) { tape.resume(); })
       .def("close", &Tape::close)
       .def("step", &Tape::step)
       .def("remember_step", [](Tape& tape, StepHistory& history, const std::vector<double>& norms,

@@ -181,7 +181,7 @@ bool Tape::safely(Body body) {
     // The program ran out of stack, in our frames as it happens: it will find that out for itself.
     if (!error.matches(PyExc_RecursionError)) turn_off(error.value());
   } catch (const std::exception& error) {
-    turn_off(nb::str(error.what()));
+    turn_off(nb::handle(PyExc_RuntimeError)(error.what()));
   }
   return true;
 }

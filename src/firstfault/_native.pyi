@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
+from firstfault._base.catalogue import Message
+
 class LogSection(enum.Enum):
     FAULT = 0
     FACT = 1
@@ -208,6 +210,7 @@ class Evidence:
     fatal: bool
     depth: int
     reason: str
+    reason_code: str
     mapped_file: str | None
     python_stack: bytes
     def native_stack(self) -> list[dict[str, Any]]: ...
@@ -260,7 +263,7 @@ class Supervisor:
     def bytes_written(self) -> int: ...
 
 def die_by(signal: int, /) -> NoReturn: ...
-def check_state(name: str, stats: Stats, before: str = "unknown") -> Explanation | None:
+def check_state(name: str, stats: Stats, before: str = "unknown") -> Message | None:
     """Why a stored tensor is invalid. `before` is what it held when last seen valid: unknown, finite or infinite."""
 
 class Stats:
@@ -333,6 +336,8 @@ class Divergence:
     def layer(self) -> str | None: ...
     @property
     def change(self) -> str | None: ...
+    @property
+    def message(self) -> Message: ...
     @property
     def code(self) -> str: ...
     @property
@@ -408,14 +413,8 @@ class History:
     def diverged(self, names: list[str]) -> Divergence | None:
         """The first call after `add` returned True gives the warning. Any other means that a NaN or Inf appeared."""
 
-class Explanation:
+class Explanation(Message):
     def __init__(self, code: str, cause: str, fix: str) -> None: ...
-    @property
-    def code(self) -> str: ...
-    @property
-    def cause(self) -> str: ...
-    @property
-    def fix(self) -> str: ...
 
 def explain(
     *,
@@ -428,14 +427,14 @@ def explain(
     hidden_at: str = "",
     optimizer: str = "",
     settings: dict[str, float] = ...,
-) -> Explanation:
+) -> Message:
     """The cause and the fix of the bad value that `call` made. The arguments are the engine's `Evidence`."""
 
-def explain_clip(norm: float, dtype: str, tensors: list[tuple[str, float]], zeroed: bool) -> Explanation:
+def explain_clip(norm: float, dtype: str, tensors: list[tuple[str, float]], zeroed: bool) -> Message:
     """A clip's norm overflowed. `tensors` has each gradient's name and norm; the dominant ones are named."""
 
-def explain_frozen(parameter: str, state: str, largest_gradient: float, dtype: str) -> Explanation: ...
-def explain_skipping(count: int, scale: float, gradient: Explanation | None = None) -> Explanation: ...
+def explain_frozen(parameter: str, state: str, largest_gradient: float, dtype: str) -> Message: ...
+def explain_skipping(count: int, scale: float, gradient: Message | None = None) -> Message: ...
 
 class Magnitude:
     """fraction * 2**exponent: a norm or a factor that may lie far outside the range of a float."""
@@ -626,6 +625,10 @@ class Tape:
     unclipped_norms: list[float]
     STATE_PERIOD: int
     def __init__(self, context: TapeContext, mode: object) -> None: ...
+    @property
+    def paused(self) -> Tape: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *args: object) -> None: ...
     def pause(self) -> None: ...
     def resume(self) -> None: ...
     def close(self) -> None: ...

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "firstfault/array.h"
+#include "firstfault/message.h"
 #include "firstfault/scan.h"
 
 namespace firstfault::aggregation {
@@ -38,7 +39,7 @@ enum class Defect : std::uint8_t { nan, inf, state, weight };
 struct Problem {
   Defect defect;
   std::optional<std::size_t> tensor;
-  std::string text;
+  Message message;
 };
 
 struct Inspection {
@@ -66,7 +67,7 @@ struct Rejection {
 
 struct Outlier {
   std::size_t update;
-  std::string text;
+  Message message;
 };
 
 struct Outcome {

@@ -78,6 +78,7 @@ struct Evidence {
   pid_t thread = 0;
   std::uint64_t time_ns = 0;       // since the Unix epoch
   std::string reason;              // "integer division by zero"
+  std::string reason_code;         // "integer-division", or empty for a reason that has no code
   std::string mapped_file;         // the file that is mapped at the faulting address, if any
   bool fatal = false;              // false if another handler comes next, which might recover
   std::vector<CodeAddress> stack;  // innermost first

@@ -9,7 +9,7 @@
 #include <span>
 #include <string>
 
-#include "firstfault/rules.h"
+#include "firstfault/message.h"
 
 namespace firstfault {
 
@@ -41,7 +41,7 @@ struct Divergence {
   double growth = 0;       // of the loss, or of the gradient norm where the loss is unknown
   std::string layer;       // whose gradient grew first; empty for unknown
   Change change = Change::none;
-  Explanation explanation;
+  Message message;
 };
 
 // Keeps the latest steps one by one and older ones ever more coarsely: at most 512 entries, for over a million steps.

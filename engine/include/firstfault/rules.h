@@ -1,4 +1,4 @@
-// Cause rules: from the operation at which a bad value was born, and its real operands, to a cause and a fix.
+// Finds the cause of a bad value from the operation that made it and its real operands.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +7,13 @@
 #include <vector>
 
 #include "firstfault/array.h"
+#include "firstfault/message.h"
 
 namespace firstfault {
 
 enum class Phase : std::uint8_t { input, forward, backward, clip, optimizer, aggregate, state };
 
+// Describes an argument or a result of a kernel.
 struct Operand {
   std::string name;      // the kernel's name for the argument: "self", "other", "exponent", "dim", "target"
   ArrayView array;       // its values before the operation ran. A number is a rank-0 float64, a list of numbers rank 1
@@ -20,6 +22,7 @@ struct Operand {
   std::string made_at;   // for a mask, where they were written: "train.py:44". May be empty
 };
 
+// Describes one call of a kernel.
 struct Call {
   std::string op;      // as the user would name it: "cross_entropy"
   std::string kernel;  // the primitive that ran, with no namespace, overload or outer underscores: "nll_loss_forward"
@@ -27,9 +30,10 @@ struct Call {
   std::vector<Operand> outputs;
 };
 
-// A bad value that was already there when the step began, or that no visible operation wrote.
+// Says where a bad value came from. All but `operation` were there before any visible operation wrote them.
 enum class Source : std::uint8_t { operation, batch, tensor, parameter, buffer };
 
+// Holds all that the rules may look at.
 struct Evidence {
   Phase phase = Phase::forward;
   Source source = Source::operation;
@@ -48,13 +52,7 @@ struct Evidence {
   std::vector<std::pair<std::string, double>> settings;
 };
 
-struct Explanation {
-  std::string code;  // "FF0203": stable, and the name of a page for `firstfault explain`
-  std::string cause;
-  std::string fix;
-};
-
-// Always answers: an operation that no rule knows gets a general code, and its operands in the cause.
-Explanation explain(const Evidence& evidence);
+// Returns the cause of a bad value. An operation that no rule knows gets a general message that lists its operands.
+Message explain(const Evidence& evidence);
 
 }  // namespace firstfault

@@ -1,8 +1,6 @@
-// Causes and fixes for the faults that leave the loss and the weights finite.
+// Explains the faults that leave the loss and the weights finite.
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,6 +9,7 @@
 
 namespace firstfault {
 
+// Describes a gradient clip whose norm overflowed.
 struct ClipOverflow {
   double norm = 0;               // the true norm of all the gradients
   DType dtype = DType::float32;  // the type that the clip computed it in
@@ -19,6 +18,7 @@ struct ClipOverflow {
   bool zeroed = true;  // otherwise the clip left the gradients above its limit
 };
 
+// Describes a parameter that stopped learning because its optimizer state is not finite.
 struct FrozenParameter {
   std::string parameter;
   std::string state;  // "exp_avg_sq"
@@ -26,9 +26,9 @@ struct FrozenParameter {
   DType dtype = DType::float32;
 };
 
-Explanation explain_clip(const ClipOverflow& clip);
-Explanation explain_frozen(const FrozenParameter& frozen);
-// A loss scaler has skipped `count` steps in a row. `gradient` explains the bad gradient, if its origin was found.
-Explanation explain_skipping(std::int64_t count, double scale, const std::optional<Explanation>& gradient);
+// Explains the overflow, and names the gradients that dominate the norm.
+Message explain_clip(const ClipOverflow& clip);
+// Explains the frozen parameter, and says whether its gradient's square overflows.
+Message explain_frozen(const FrozenParameter& frozen);
 
 }  // namespace firstfault

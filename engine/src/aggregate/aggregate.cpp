@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "aggregate/distances.h"
-#include "aggregate/judge.h"
+#include "aggregate/validate.h"
 #include "simd/float_mode.h"
 
 namespace firstfault::aggregation {

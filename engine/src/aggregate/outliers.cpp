@@ -4,8 +4,7 @@
 #include <limits>
 
 #include "aggregate/distances.h"
-#include "aggregate/judge.h"
-#include "words.h"
+#include "aggregate/validate.h"
 
 namespace firstfault::aggregation {
 namespace {
@@ -45,19 +44,15 @@ bool ring_is_uneven(const Table& table, const Survey& survey, const std::vector<
   });
 }
 
-std::string power_of_two(double exponent) {
-  return words::number(std::min(std::exp2(exponent), std::numeric_limits<double>::max()), 3);
-}
+double power_of_two(double exponent) { return std::min(std::exp2(exponent), std::numeric_limits<double>::max()); }
 
-std::string describe(std::span<const Tensor> tensors, const Spread& spread, std::size_t row, double own, double usual) {
-  std::string text = std::isinf(usual)
-                         ? words::text("it is ", power_of_two(own), " away from the other updates, most of which agree")
-                         : words::text("it is ", power_of_two(own - usual),
-                                       " times as far from the median of the updates as is usual (", power_of_two(own),
-                                       " against ", power_of_two(usual), ")");
-  if (tensors.size() == 1) return text;
+Message describe(std::span<const Tensor> tensors, const Spread& spread, std::size_t row, double own, double usual) {
   const auto worst = std::ranges::max_element(spread, {}, [&](const auto& sums) { return log_distance(sums[row]); });
-  return words::text(text, ", above all in ", tensors[worst - spread.begin()].name);
+  return {"state.outlier",
+          {{"distance", power_of_two(own)},
+           {"usual", when(!std::isinf(usual), power_of_two(usual))},
+           {"ratio", power_of_two(own - usual)},
+           {"tensor", when(tensors.size() > 1, tensors[worst - spread.begin()].name)}}};
 }
 
 std::vector<Outlier> far_rows(std::span<const Tensor> tensors, const Table& table, const Survey& survey,

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "aggregate/judge.h"
+#include "aggregate/validate.h"
 #include "firstfault/state.h"
 #include "state/names.h"
 

@@ -3,7 +3,7 @@
 #include <stdexcept>
 
 #include "aggregate/integers.h"
-#include "aggregate/judge.h"
+#include "aggregate/validate.h"
 #include "firstfault/aggregate_running.h"
 #include "simd/float_mode.h"
 

@@ -3,10 +3,9 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "aggregate/judge.h"
+#include "aggregate/validate.h"
 #include "firstfault/aggregate_server.h"
 #include "simd/float_mode.h"
-#include "words.h"
 
 namespace firstfault::aggregation {
 namespace {
@@ -124,10 +123,11 @@ ServerOutcome server_step(std::span<const Tensor> tensors, const ServerSettings&
     if (trials[i].negative) averaged[i] = true;
     if (averaged[i] && state[i].count() > 0) outcome.spared.push_back(i);
     if (averaged[i] || trials[i].overflowed == 0) continue;
-    const std::string text =
-        words::text("the server optimizer's step takes ", words::counted(trials[i].overflowed, "value"), " of ",
-                    tensors[i].name, " beyond the range of ", info(models[i].dtype).name);
-    return {Problem{Defect::inf, i, text}, {}};
+    const Message message{"state.server_overflow",
+                          {{"count", trials[i].overflowed},
+                           {"tensor", tensors[i].name},
+                           {"dtype", std::string(info(models[i].dtype).name)}}};
+    return {Problem{Defect::inf, i, message}, {}};
   }
 
   table.sweep(

@@ -103,7 +103,9 @@ std::optional<Evidence> CrashLog::crash() const {
   if (const CodeAddress target = address_of(capture, capture.target); target.module.starts_with('/')) {
     evidence.mapped_file = target.module;
   }
-  evidence.reason = reason_for(capture, pid(), evidence.mapped_file);
+  const Reason reason = reason_for(capture, pid(), evidence.mapped_file);
+  evidence.reason = reason.text;
+  evidence.reason_code = reason.code;
   return evidence;
 }
 

@@ -1,22 +1,18 @@
-// What changed when a climb began, and which layer went first.
+// Finds what changed when a climb began, and which layer went first.
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <set>
 
 #include "divergence/climb.h"
-#include "words.h"
 
 namespace firstfault::divergence {
 namespace {
 
-using words::text;
-
 struct Trigger {
   Change change = Change::none;
   std::size_t at = 0;
-  std::string cause;
-  std::string fix;
+  Message message;
 };
 
 Points usual_before(Points points, std::size_t at) { return points.first(at).last(std::min(at, kUsualPoints)); }
@@ -45,17 +41,14 @@ std::optional<Trigger> rate_jumped(Points points, std::size_t at) {
   const bool warming_up =
       at > 1 ? before > points[at - 2]->learning_rate * 1.1 && after < before * 2.5 : after < before * 2.5;
   if (!(after >= before * 1.5) || after <= 0 || warming_up) return std::nullopt;
-  return Trigger{Change::learning_rate, at, text("the learning rate rose from ", before, " to ", after),
-                 "Check the schedule, or whatever sets the learning rate at that step."};
+  return Trigger{Change::learning_rate, at, {"state.rate_rose", {{"before", before}, {"after", after}}}};
 }
 
 std::optional<Trigger> scale_jumped(Points points, std::size_t at) {
   const double before = largest(usual_before(points, at), &Observation::input_scale);
   const double after = points[at]->input_scale;
   if (!(after > before * 2)) return std::nullopt;
-  return Trigger{Change::input_scale, at,
-                 text("the input's scale (root mean square) rose from ", before, " to ", after),
-                 "Check the data that arrives at that step, and normalise it like the rest."};
+  return Trigger{Change::input_scale, at, {"state.scale_rose", {{"before", before}, {"after", after}}}};
 }
 
 // Shapes that vary all the time say nothing, and nor does an epoch's short last batch that merely came near.
@@ -68,11 +61,11 @@ std::optional<Trigger> shape_changed(Points points, std::size_t at, std::size_t 
   if (before.id == 0 || after.id == 0 || seen.contains(after.id) || 4 * seen.size() > at || seen.size() > 4 || !lasts) {
     return std::nullopt;
   }
-  const auto spelled = [](const InputShape& shape) { return words::shape(std::span(shape.sizes).first(shape.rank)); };
-  const std::string how =
-      before.rank > 0 && after.rank > 0 ? text(" from ", spelled(before), " to ", spelled(after)) : "";
-  return Trigger{Change::input_shape, at, text("the input's shape changed", how),
-                 "Check that the loss is a mean and not a sum, and that the learning rate suits the new shape."};
+  const auto spelled = [](const InputShape& shape) { return bracketed(std::span(shape.sizes).first(shape.rank)); };
+  const bool known = before.rank > 0 && after.rank > 0;
+  return Trigger{Change::input_shape,
+                 at,
+                 {"state.shape_changed", {{"before", when(known, spelled(before))}, {"after", spelled(after)}}}};
 }
 
 Trigger find_trigger(Points points, Signal signal, const Climb& climb) {
@@ -85,16 +78,14 @@ Trigger find_trigger(Points points, Signal signal, const Climb& climb) {
 
   const double rate = points[climb.start]->learning_rate;
   if (rate > largest(points.first(earliest), &Observation::learning_rate)) {
-    return {Change::learning_rate, climb.start, text("the learning rate, which was rising, had reached ", rate),
-            text("Keep the peak learning rate well below ", rate, ", or clip the gradients.")};
+    return {Change::learning_rate, climb.start, {"state.rate_peaked", {{"rate", rate}}}};
   }
   // The first update is what raised the second step's loss.
-  return {Change::none, climb.start == 1 ? 0 : climb.start, "",
-          text("Lower the learning rate", std::isnan(rate) ? "" : text(" from ", rate),
-               ", add a warm-up, normalise the inputs or clip the gradients.")};
+  return {
+      Change::none, climb.start == 1 ? 0 : climb.start, {"state.no_change", {{"rate", when(!std::isnan(rate), rate)}}}};
 }
 
-// The layer whose gradient norm was the first to pass ten times its usual largest, or passed it furthest.
+// Returns the layer whose gradient norm was the first to pass ten times its usual largest, or passed it furthest.
 std::string first_layer(Points points, std::size_t onset, std::span<const std::string> names) {
   std::map<std::string_view, std::vector<std::size_t>> layers;
   for (std::size_t i = 0; i < names.size(); ++i) {
@@ -132,23 +123,23 @@ Divergence describe(Points points, Signal signal, const Climb& climb, std::int64
   const std::int64_t steps = last_step - onset + 1;
   const std::string layer = first_layer(points, trigger.at, names);
 
-  const std::string what = signal == Signal::loss ? "the loss's magnitude" : "the gradient norm";
-  std::string cause = trigger.change == Change::none ? text("From step ", onset, ", ")
-                                                     : text("At step ", onset, " ", trigger.cause, ". From there ");
-  cause += text(what, " grew from about ", words::number(climb.usual, 2), " to ", words::number(climb.top, 2), " in ",
-                words::counted(steps, "step"), overflowed ? ", until a value was no longer finite." : ".");
-  if (!layer.empty()) cause += text(" The gradient grew first in ", layer, ".");
-  if (trigger.change == Change::none) {
-    cause += trigger.at == 0 ? " It was unstable from the optimizer's first update."
-                             : " No change was seen then in the learning rate, or in the input's scale or shape.";
-  }
-  const std::string resume = trigger.at == 0 ? "" : text(" Resume from a checkpoint older than step ", onset, ".");
+  const Message message{"state.divergence",
+                        {{"overflowed", overflowed},
+                         {"onset", onset},
+                         {"steps", steps},
+                         {"changed", trigger.change != Change::none},
+                         {"trigger", trigger.message},
+                         {"from_start", trigger.at == 0},
+                         {"of_loss", signal == Signal::loss},
+                         {"usual", climb.usual},
+                         {"top", climb.top},
+                         {"layer", layer}}};
   return {.onset = onset,
           .steps = steps,
           .growth = climb.top / climb.usual,
           .layer = layer,
           .change = trigger.change,
-          .explanation = {overflowed ? "FF0701" : "FF0702", cause, trigger.fix + resume}};
+          .message = message};
 }
 
 }  // namespace firstfault::divergence

@@ -1,42 +1,41 @@
-#include <array>
-
-#include "rules/families.h"
+// Tries the kernel rules in order, and adds the context of a gradient or an optimizer to the answer.
+#include "rules/rule.h"
 
 namespace firstfault {
-namespace {
+namespace rules {
 
-using namespace rules;
+// The build lists the files of rules/kernels in FIRSTFAULT_KERNEL_RULES.
+using KernelRule = Answer(const Site&);
+KernelRule FIRSTFAULT_KERNEL_RULES;
 
-// The first that answers wins, so the rules that know one kernel come before those that fit many.
-constexpr std::array kKernelRules{
-    matrices, plain_nan, masked_rows,     losses,   reductions, normalization,
-    division, domain,    undefined_forms, overflow, plain_inf,  masked_values,
-};
-
-Explanation general(const Site& site) {
-  const std::string name = site.name().empty() ? "An operation" : site.subject();
-  const char* made = site.result() == nullptr ? "a NaN or an Inf" : site.made_nan() ? "NaN" : "Inf";
-  const std::string operands = site.call().inputs.empty() ? "." : text(" from these operands: ", site.operands(), ".");
-  return {"FF0001", text(name, " gave ", made, operands),
-          "Compare the operands with the values that the operation accepts, and keep them inside that range."};
+bool in_family(const Message& message, std::string_view families) {
+  const std::string_view name = std::string_view(message.key).substr(message.key.find('.') + 1);
+  return among(name.substr(0, name.find('_')), families);
 }
 
-Explanation from_kernel(const Site& site) {
-  for (const auto rule : kKernelRules) {
+namespace {
+
+Message from_kernel(const Site& site) {
+  for (KernelRule* rule : {FIRSTFAULT_KERNEL_RULES}) {
     if (Answer answer = rule(site)) return *answer;
   }
-  return general(site);
+  return {"rules.unknown",
+          {{"op", site.subject()},
+           {"made", when(site.result() != nullptr, site.made_nan() ? "NaN" : "Inf")},
+           {"operands", site.operands()}}};
 }
 
 }  // namespace
+}  // namespace rules
 
-Explanation explain(const Evidence& evidence) {
+Message explain(const Evidence& evidence) {
+  using namespace rules;
   const Site site(evidence.call);
   const bool computed = evidence.source == Source::operation;
-  Explanation explanation = computed ? from_kernel(site) : already_bad(evidence, site);
-  if (computed && evidence.forward) explanation = in_gradient(Site(*evidence.forward), site, explanation);
-  if (!evidence.hidden_by.empty()) return in_hidden_branch(evidence, explanation);
-  return in_optimizer(evidence, site, explanation).value_or(explanation);
+  Message message = computed ? from_kernel(site) : already_bad(evidence, site);
+  if (computed && evidence.forward) message = in_gradient(Site(*evidence.forward), site, message);
+  if (!evidence.hidden_by.empty()) return in_hidden_branch(evidence, message);
+  return in_optimizer(evidence, site, message).value_or(message);
 }
 
 }  // namespace firstfault

@@ -4,12 +4,8 @@
 #include <cmath>
 #include <limits>
 
-#include "words.h"
-
 namespace firstfault::rules {
 namespace {
-
-using words::text;
 
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
@@ -30,7 +26,7 @@ std::span<const std::int64_t> sizes(const ArrayView& array) {
   return {array.shape.data(), static_cast<std::size_t>(array.rank)};
 }
 
-// The element of `array` that broadcasts to a position of `frame`; NaN if the shapes do not fit.
+// Returns the element of `array` that broadcasts to a position of `frame`, or NaN if the shapes do not fit.
 double broadcast(const ArrayView& array, const ArrayView& frame, std::int64_t index) {
   if (array.rank > frame.rank) return kNaN;
   std::int64_t own = 0;
@@ -67,13 +63,14 @@ Site::Site(const Call& call) : call_(&call), kernel_(plain_name(call.kernel)) {
   if (call.inputs.size() > 1 && call.inputs[1].array.count() > frame_.count()) frame_ = call.inputs[1].array;
   if (!call.outputs.empty() && is(kElementWise)) frame_ = call.outputs[0].array;
   if (result_ != nullptr && result_ == call.outputs.data() && !call.inputs.empty() && is(kElementWise)) {
-    birth_ = find_birth();
+    origin_ = find_origin();
   }
 }
 
-std::string Site::subject() const {
+ParameterValue Site::subject() const {
   const bool same = call_->op.empty() || kernel_.empty() || call_->op.find(kernel_) != std::string::npos;
-  return same ? name() : text(kernel_, " (inside ", call_->op, ")");
+  if (same) return name();
+  return Message{"rules.inner_kernel", {{"kernel", kernel_}, {"op", call_->op}}};
 }
 
 const Operand* Site::input(std::string_view names) const {
@@ -121,7 +118,7 @@ Point Site::point(std::int64_t index) const {
   return {index, operand(0), operand(1), operand(2)};
 }
 
-std::optional<Point> Site::find_birth() const {
+std::optional<Point> Site::find_origin() const {
   const Stats& found = stats(*result_);
   std::optional<Point> first_inf;
   for (std::int64_t index = found.first_bad; index < found.count; ++index) {
@@ -147,11 +144,13 @@ std::optional<Matches> Site::find(Test test) const {
   return matches.count > 0 ? std::optional(matches) : std::nullopt;
 }
 
-std::string Site::place(const Point& point, Test test) const {
+ParameterValue Site::place(const Point& point, Test test) const {
   if (frame_.count() == 1) return "";
   const std::optional<Matches> matches = test != nullptr ? find(test) : std::nullopt;
-  const std::string at = text(" at ", position(frame_, point.index));
-  return matches ? text(at, " (", matches->count, " of ", frame_.count(), " values)") : at;
+  return Message{"rules.place",
+                 {{"position", position(frame_, point.index)},
+                  {"count", matches ? ParameterValue(matches->count) : ParameterValue()},
+                  {"total", frame_.count()}}};
 }
 
 std::optional<Terms> Site::terms() const {
@@ -183,29 +182,33 @@ std::optional<Terms> Site::terms() const {
   return terms;
 }
 
-std::string Site::describe(const Operand& operand) const {
+Message Site::describe(const Operand& operand) const {
   const ArrayView& array = operand.array;
   const Stats& found = stats(operand);
-  if (operand.literal && array.rank == 0) return text(operand.name, " = ", array.at(0));
   if (operand.literal && found.count <= 8) {
-    std::string list;
-    for (std::int64_t i = 0; i < found.count; ++i) list += text(i > 0 ? ", " : "", array.at(i));
-    return text(operand.name, " = [", list, "]");
+    std::vector<ParameterValue> values;
+    values.reserve(found.count);
+    for (std::int64_t i = 0; i < found.count; ++i) values.emplace_back(array.at(i));
+    return {"rules.number_operand", {{"name", operand.name}, {"values", values}, {"list", array.rank > 0}}};
   }
-  std::string out = text(operand.name, ": ", info(array.dtype).name, " ", words::shape(sizes(array)));
-  if (found.min < found.max) out += text(", from ", found.min, " to ", found.max);
-  if (found.min == found.max) out += text(found.count > 1 && !found.bad() ? ", all " : ", ", found.min);
-  if (found.nan > 0) out += text(", ", found.nan, " NaN");
-  if (found.inf > 0) out += text(", ", found.inf, " Inf", mask_note(operand));
-  return out;
+  return {"rules.tensor_operand",
+          {{"name", operand.name},
+           {"dtype", std::string(info(array.dtype).name)},
+           {"shape", bracketed(sizes(array))},
+           {"min", when(found.min <= found.max, found.min)},
+           {"max", when(found.min < found.max, found.max)},
+           {"all", found.count > 1 && !found.bad()},
+           {"nan", when(found.nan > 0, found.nan)},
+           {"inf", when(found.inf > 0, found.inf)},
+           {"mask", mask_note(operand)}}};
 }
 
-std::string Site::operands() const {
-  constexpr std::size_t kShown = 8;
-  const std::size_t count = call_->inputs.size();
-  std::string out;
-  for (std::size_t i = 0; i < std::min(count, kShown); ++i) out += text(i > 0 ? "; " : "", describe(call_->inputs[i]));
-  return count > kShown ? text(out, "; and ", count - kShown, " more") : out;
+ParameterValue Site::operands() const {
+  constexpr std::int64_t kShown = 8;
+  const std::int64_t count = std::ssize(call_->inputs);
+  std::vector<ParameterValue> shown(std::min(count, kShown));
+  for (std::size_t i = 0; i < shown.size(); ++i) shown[i] = describe(call_->inputs[i]);
+  return when(count > 0, Message{"rules.operands", {{"shown", shown}, {"more", when(count > kShown, count - kShown)}}});
 }
 
 std::string position(const ArrayView& array, std::int64_t index) {
@@ -214,12 +217,11 @@ std::string position(const ArrayView& array, std::int64_t index) {
     coordinates[axis] = index % array.shape[axis];
     index /= array.shape[axis];
   }
-  return words::shape(coordinates);
+  return bracketed(coordinates);
 }
 
-std::string mask_note(const Operand& operand) {
-  if (!operand.mask) return "";
-  return operand.made_at.empty() ? " (a mask)" : text(" (masked at ", operand.made_at, ")");
+Message mask_note(const Operand& operand) {
+  return {"rules.mask_note", {{"is_mask", operand.mask}, {"made_at", operand.made_at}}};
 }
 
 double peak(const Stats& stats) { return std::isnan(stats.max) ? 0 : std::max(-stats.min, stats.max); }
@@ -237,6 +239,12 @@ double epsilon(DType dtype) {
 
 bool is_narrow(DType dtype) { return is_float(dtype) && info(dtype).max < 1e30; }
 
-std::string limit_of(DType dtype) { return text("the largest ", info(dtype).name, " is ", info(dtype).max); }
+std::vector<Parameter> limits_of(DType dtype) {
+  const DTypeInfo& type = info(dtype);
+  return {{"dtype", std::string(type.name)},
+          {"largest", type.max},
+          {"smallest", type.smallest},
+          {"narrow", is_narrow(dtype)}};
+}
 
 }  // namespace firstfault::rules

@@ -64,6 +64,13 @@ class Finding:
     processes: list[dict[str, Any]] = field(default_factory=list)  # in a hang, where each one stands
     weights_intact: bool | None = None  # whether the fault was caught before it changed the weights
     ended_by_program: bool = False  # by its own exception or exit, so no policy can get past it
+
+    # What a shared report may say of the cause, as data.
+    crash_reason: str | None = None  # the engine's code, such as "null-pointer"
+    hang_limit: float | None = None  # the seconds of --hang-after
+    exception_type: str | None = None  # the name of the class that a client raised
+    sample_cleared: bool | None = None  # whether a test showed that the sample in flight is not the cause
+
     # Not a field, so that nothing stores its parameters by accident. `dataclasses.replace` still copies it.
     _message: InitVar[Message | None] = None
 

@@ -72,7 +72,7 @@ class Message:
         if isinstance(wording, dict) and "cause" in wording:
             wording = wording.get(field, "")
         if isinstance(wording, dict):
-            wording = wording.get(self.framework, wording["default"])
+            wording = wording.get(self.framework or "torch", wording["default"])
         return self._fill(parse(wording), topic, field)
 
     def _fill(self, pieces: list[Piece], topic: str, field: str) -> str:
@@ -90,17 +90,19 @@ class Message:
             return self._fill(branches(spec[1:])[0 if is_first else 1], topic, field)
         name, _, nested_field = name.partition(".")
         value = self.parameters[name]
-        return value.worded_for(self.framework)._render(nested_field) if nested_field else self._format(value, spec)
+        if nested_field:
+            return str(getattr(value.worded_for(self.framework), nested_field))
+        return self._format(value, self._fill(parse(spec), topic, field))
 
     def _format(self, value: Any, spec: str) -> str:
         if isinstance(value, Message):
             return value.worded_for(self.framework).cause
         if isinstance(value, list | tuple):
             return (spec or ", ").join(self._format(item, "") for item in value)
+        if isinstance(value, float) and (not spec or (spec[0] == "." and spec[1:].isdecimal())):
+            return number(value, int(spec[1:] or 4))
         if spec:
             return format(value, spec)
-        if isinstance(value, float):
-            return number(value)
         return f"{value:,}" if type(value) is int else str(value)
 
 
@@ -133,14 +135,14 @@ def branches(spec: str) -> tuple[list[Piece], list[Piece]]:
     return pieces, []
 
 
-def number(value: float) -> str:
-    """Write a float to four digits: "0.25", "65,504", "3.403e38", "-inf", "NaN"."""
+def number(value: float, digits: int = 4) -> str:
+    """Write a float briefly: "0.25", "65,504", "3.403e38", "-inf", "NaN"."""
     if math.isnan(value):
         return "NaN"
-    if value == 0 or 1000 <= abs(value) < 1e6:
+    if value == 0 or (1000 <= abs(value) < 1e6 and digits <= 4):
         return f"{int(value + math.copysign(0.5, value)):,}"
-    digits, e, exponent = f"{value:.4g}".partition("e")
-    return f"{digits}e{int(exponent)}" if e else digits
+    mantissa, e, exponent = f"{value:.{digits}g}".partition("e")
+    return f"{mantissa}e{int(exponent)}" if e else mantissa
 
 
 def _is_given(value: object) -> bool:

@@ -1,7 +1,7 @@
-// Losses that their labels make undefined.
+// Explains a loss that its labels make undefined.
 #include <cmath>
 
-#include "rules/families.h"
+#include "rules/rule.h"
 
 namespace firstfault::rules {
 namespace {
@@ -27,21 +27,18 @@ Answer class_labels(const Site& site) {
     if (!(value >= 0 && value < static_cast<double>(classes))) return std::nullopt;
     const auto label = static_cast<std::int64_t>(value);
     if (scores.array.at((i / per_sample * classes + label) * per_sample + i % per_sample) == -HUGE_VAL) {
-      return Explanation{"FF0208",
-                         text("The label at ", position(target->array, i), " is class ", label, ", whose score is -inf",
-                              mask_note(scores), ", so ", site.name(), " takes the logarithm of a probability of 0."),
-                         "Never mask the class that the label names: correct the mask or the label, or set that label "
-                         "to ignore_index."};
+      return Message{"rules.masked_label",
+                     {{"op", site.name()},
+                      {"position", position(target->array, i)},
+                      {"label", label},
+                      {"mask", mask_note(scores)}}};
     }
     ++used;
     total_weight += weight != nullptr ? weight->array.at(label) : 1;
   }
   if (total_weight != 0) return std::nullopt;
-  const std::string why = used == 0 ? text("Every label (", labels, " in all) is ignore_index, ", ignore.value_or(0))
-                                    : text("The class weights of the ", counted(used, "label"), " in use add up to 0");
-  return Explanation{"FF0211", text(why, ", so the mean in ", site.name(), " divides by 0."),
-                     "Skip batches with no usable label, or use reduction=\"sum\" and divide by max(count, 1). If "
-                     "sequences are truncated, check that the labelled part survives."};
+  if (used > 0) return Message{"rules.labels_without_weight", {{"op", site.name()}, {"used", used}}};
+  return Message{"rules.labels_all_ignored", {{"op", site.name()}, {"count", labels}, {"ignored", ignore.value_or(0)}}};
 }
 
 Answer alignment(const Site& site) {
@@ -53,7 +50,7 @@ Answer alignment(const Site& site) {
   const std::int64_t stored = targets->array.count();
   if (frames->array.count() != samples) return std::nullopt;
 
-  std::string first;
+  std::vector<Parameter> first;
   std::int64_t impossible = 0;
   std::int64_t start = 0;
   for (std::int64_t sample = 0; sample < samples; ++sample) {
@@ -68,14 +65,15 @@ Answer alignment(const Site& site) {
     start += length;
     const double available = frames->array.at(sample);
     if (static_cast<double>(needed) <= available || impossible++ > 0) continue;
-    first = text("Sequence ", sample, " of the batch has an input of length ", available, ", but its target of length ",
-                 length, " needs ", needed, needed > length ? ", with a blank between repeated labels" : "");
+    first = {{"sample", sample},
+             {"available", available},
+             {"length", length},
+             {"needed", needed},
+             {"repeats", needed > length}};
   }
   if (impossible == 0) return std::nullopt;
-  return Explanation{"FF0212",
-                     text(first, ". No alignment exists, so ", site.name(), " is infinite (", impossible, " of ",
-                          counted(samples, "sequence"), ")."),
-                     "Drop such samples, downsample the input less, or pass zero_infinity=True."};
+  return Message{"rules.labels_too_long", first}.with(
+      {{"op", site.name()}, {"impossible", impossible}, {"count", samples}});
 }
 
 }  // namespace

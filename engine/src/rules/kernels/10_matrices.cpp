@@ -1,9 +1,9 @@
-// Matrices that have no inverse, or no real log-determinant.
+// Explains a matrix that has no inverse, or no real log-determinant.
 #include <algorithm>
 #include <cmath>
 #include <vector>
 
-#include "rules/families.h"
+#include "rules/rule.h"
 
 namespace firstfault::rules {
 namespace {
@@ -44,16 +44,7 @@ Echelon eliminate(const ArrayView& batch, std::int64_t which) {
   return found;
 }
 
-Explanation singular(std::string cause) {
-  return {"FF0109", std::move(cause),
-          "Add a small multiple of the identity, as in A + 1e-6 * eye(n), or use pinv or lstsq. A covariance needs "
-          "more samples than dimensions."};
-}
-
-Explanation negative_determinant(const Site& site) {
-  return {"FF0109", text(site.name(), " is given a matrix whose determinant is negative, and so has no logarithm."),
-          "Use slogdet, which returns the sign apart, or make the matrix positive definite: L @ L.T + eps * eye(n)."};
-}
+Message negative_determinant(const Site& site) { return {"rules.domain_negative_determinant", {{"op", site.name()}}}; }
 
 }  // namespace
 
@@ -74,16 +65,16 @@ Answer matrices(const Site& site) {
 
   const std::int64_t count = array.count() / (n * n);
   for (std::int64_t which = 0; which < count; ++which) {
-    const std::string given = text(site.name(), " is given a singular ", n, " x ", n, " matrix",
-                                   count > 1 ? text(" (number ", which, " of the batch)") : "");
+    const Message singular{"rules.domain_singular_matrix",
+                           {{"op", site.name()}, {"size", n}, {"matrix", when(count > 1, which)}}};
     if (factor) {
       for (std::int64_t i = 0; i < n; ++i) {
-        if (array.at((which * n + i) * n + i) == 0) return singular(text(given, ": diagonal entry ", i, " is 0."));
+        if (array.at((which * n + i) * n + i) == 0) return singular.with({{"zero_entry", i}});
       }
       continue;
     }
     const Echelon found = eliminate(array, which);
-    if (found.rank < n) return singular(text(given, ": its rank is ", found.rank, ", so its determinant is 0."));
+    if (found.rank < n) return singular.with({{"rank", found.rank}});
     if (found.negative && site.is("logdet")) return negative_determinant(site);
   }
   return std::nullopt;

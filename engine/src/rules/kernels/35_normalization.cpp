@@ -1,7 +1,7 @@
-// Normalization layers whose variance cannot be divided by.
+// Explains a normalization layer whose variance is negative or 0.
 #include <algorithm>
 
-#include "rules/families.h"
+#include "rules/rule.h"
 
 namespace firstfault::rules {
 namespace {
@@ -17,12 +17,12 @@ Answer negative_variance(const Site& site) {
     if (variance->array.at(channel) + eps < 0 && count++ == 0) first = channel;
   }
   if (count == 0) return std::nullopt;
-  return Explanation{
-      "FF0110",
-      text(site.name(), " takes the square root of a negative running variance: ", variance->array.at(first),
-           " in channel ", first, " (", count, " of ", channels, " channels)."),
-      "Find what wrote the buffer. Average running statistics plainly: keep them out of momentum, "
-      "added noise and weight differences."};
+  return Message{"rules.domain_negative_variance",
+                 {{"op", site.name()},
+                  {"value", variance->array.at(first)},
+                  {"channel", first},
+                  {"count", count},
+                  {"channels", channels}}};
 }
 
 Answer zero_variance(const Site& site) {
@@ -35,9 +35,7 @@ Answer zero_variance(const Site& site) {
                               });
   const Operand* running = site.input("running_var variance");
   if (!infinite_scale && (running == nullptr || site.stats(*running).min != 0)) return std::nullopt;
-  return Explanation{site.made_nan() ? "FF0107" : "FF0108",
-                     text(site.name(), " divides by 0: a variance is 0, and eps is 0 too."),
-                     "Give the layer an eps above 0, such as 1e-5."};
+  return Message{"rules.division_zero_variance", {{"op", site.name()}, {"made_nan", site.made_nan()}}};
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
-// Results too large for their type.
+// Explains a result that is too large for its type.
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
-#include "rules/families.h"
+#include "rules/rule.h"
 
 namespace firstfault::rules {
 namespace {
@@ -21,18 +21,8 @@ constexpr std::string_view kSquares =
 // Rounding can take a result that is just inside the range over the edge.
 bool exceeds(double size, DType dtype) { return size >= info(dtype).max * (1 - epsilon(dtype)); }
 
-Explanation too_large(const Site& site, const std::string& what) {
-  const DType dtype = site.dtype();
-  const std::string cause = text(what, "; ", limit_of(dtype), ".");
-  if (is_narrow(dtype)) {
-    return {
-        "FF0202", cause,
-        "Do this operation in float32 (call .float() on its operands, outside autocast), use bfloat16, or scale the "
-        "operands down first."};
-  }
-  return {"FF0204", cause,
-          "Find out why the operands are so large: look for unscaled inputs, placeholder values and growing weights. "
-          "If the size is real, scale them down first or work with logarithms."};
+Message answer(const char* key, const Site& site, const std::vector<Parameter>& parameters) {
+  return Message{key, limits_of(site.dtype())}.with(parameters);
 }
 
 Answer exponential(const Site& site, const Point& at) {
@@ -41,53 +31,53 @@ Answer exponential(const Site& site, const Point& at) {
   if (site.is("pow")) {
     const double log_size = at.y * std::log(std::abs(at.x));
     if (!(log_size >= log_max - epsilon(dtype))) return std::nullopt;
-    const std::string what = text(site.subject(), " raises ", at.x, " to the power ", at.y, site.place(at, nullptr));
-    if (std::abs(at.y) <= 4) return too_large(site, what);
-    return Explanation{"FF0201", text(what, "; ", limit_of(dtype), "."),
-                       "Clamp the base or the exponent, or work with exponent * log(base)."};
+    return answer(std::abs(at.y) <= 4 ? "rules.overflow_low_power" : "rules.overflow_power", site,
+                  {{"op", site.subject()}, {"base", at.x}, {"exponent", at.y}, {"place", site.place(at)}});
   }
   const bool even = site.is("sinh cosh i0 i1");
   const double edge = site.is("exp2") ? log_max / std::numbers::ln2 : even ? log_max + std::numbers::ln2 : log_max;
   // Some builds compute sinh and cosh through exp, and overflow where it does.
   if ((even ? std::abs(at.x) + 1 : at.x) < edge * (1 - epsilon(dtype))) return std::nullopt;
-  return Explanation{
-      "FF0201",
-      text(site.subject(), " is given ", at.x, site.place(at, nullptr), ", and overflows ", info(dtype).name,
-           " beyond ", edge, "."),
-      "Clamp the argument, or use a form that cannot overflow: logsumexp, softplus, log_softmax or tanh. "
-      "If the argument is far too large, look for an unscaled input."};
+  return answer("rules.overflow_exponential", site,
+                {{"op", site.subject()}, {"value", at.x}, {"edge", edge}, {"place", site.place(at)}});
 }
 
 Answer element_wise(const Site& site, const Point& at) {
   if (!std::isfinite(at.x) || !std::isfinite(at.y) || !std::isfinite(at.z)) return std::nullopt;
   if (site.is("exp exp2 expm1 sinh cosh i0 i1 pow")) return exponential(site, at);
   const double factor = site.number("alpha value").value_or(1);
-  const auto formula = [&](double value, const std::string& written) -> Answer {
+  using Formula = std::vector<ParameterValue>;
+  const auto formula = [&](double value, const Formula& terms) -> Answer {
     if (!exceeds(std::abs(value), site.dtype())) return std::nullopt;
-    return too_large(site, text(site.subject(), " computes ", written, site.place(at, nullptr)));
+    return answer("rules.overflow_formula", site,
+                  {{"op", site.subject()}, {"formula", terms}, {"place", site.place(at)}});
   };
-  const auto scaled = [&](double value) { return factor == 1 ? text(value) : text(factor, " * ", value); };
+  // Lists the terms of `left sign factor * right`, without a factor of 1.
+  const auto scaled = [&](double left, const char* sign, Formula right) {
+    if (factor != 1) right.insert(right.begin(), {factor, "*"});
+    right.insert(right.begin(), {left, sign});
+    return right;
+  };
   if (site.is(kCasts)) {
     if (!exceeds(std::abs(at.x), site.dtype())) return std::nullopt;
-    return too_large(site,
-                     text(site.name(), " converts ", at.x, site.place(at, nullptr), " to ", info(site.dtype()).name));
+    return answer("rules.overflow_cast", site, {{"op", site.name()}, {"value", at.x}, {"place", site.place(at)}});
   }
-  if (site.is("add")) return formula(std::abs(at.x) + std::abs(factor * at.y), text(at.x, " + ", scaled(at.y)));
-  if (site.is("sub")) return formula(std::abs(at.x) + std::abs(factor * at.y), text(at.x, " - ", scaled(at.y)));
-  if (site.is("rsub")) return formula(std::abs(at.y) + std::abs(factor * at.x), text(at.y, " - ", scaled(at.x)));
-  if (site.is("mul")) return formula(std::max(std::abs(at.x * at.y), std::abs(at.y)), text(at.x, " * ", at.y));
-  if (site.is("square")) return formula(at.x * at.x, text(at.x, " * ", at.x));
-  if (site.is("div true_divide floor_divide")) return formula(at.x / at.y, text(at.x, " / ", at.y));
-  if (site.is("reciprocal")) return formula(1 / at.x, text("1 / ", at.x));
+  if (site.is("add")) return formula(std::abs(at.x) + std::abs(factor * at.y), scaled(at.x, "+", {at.y}));
+  if (site.is("sub")) return formula(std::abs(at.x) + std::abs(factor * at.y), scaled(at.x, "-", {at.y}));
+  if (site.is("rsub")) return formula(std::abs(at.y) + std::abs(factor * at.x), scaled(at.y, "-", {at.x}));
+  if (site.is("mul")) return formula(std::max(std::abs(at.x * at.y), std::abs(at.y)), {at.x, "*", at.y});
+  if (site.is("square")) return formula(at.x * at.x, {at.x, "*", at.x});
+  if (site.is("div true_divide floor_divide")) return formula(at.x / at.y, {at.x, "/", at.y});
+  if (site.is("reciprocal")) return formula(1 / at.x, {1.0, "/", at.x});
   if (site.is("addcmul addcdiv")) {
     const double term = site.is("addcmul") ? at.y * at.z : at.y / at.z;
     return formula(std::abs(at.x) + std::abs(term) * std::max(1.0, std::abs(factor)),
-                   text(at.x, " + ", scaled(at.y), site.is("addcmul") ? " * " : " / ", at.z));
+                   scaled(at.x, "+", {at.y, site.is("addcmul") ? "*" : "/", at.z}));
   }
   return std::nullopt;
 }
 
-// The most that a kernel which combines many values could have reached on the way; 0 for one that is not known.
+// Returns the most that a kernel which combines many values could have reached on the way, or 0 for an unknown one.
 double reach(const Site& site) {
   double largest = 0;
   double second = 0;
@@ -125,27 +115,23 @@ Answer accumulated(const Site& site) {
   const bool exact = terms && std::isfinite(terms->sum);
   if ((site.with_inf() != nullptr && !exact) || !exceeds(reach(site), site.dtype())) return std::nullopt;
 
-  std::string sizes;
-  int shown = 0;
+  std::vector<ParameterValue> sizes;
   for (const Operand& operand : site.call().inputs) {
-    if (operand.literal || !is_float(operand.array.dtype) || shown == 4) continue;
+    if (operand.literal || !is_float(operand.array.dtype) || sizes.size() == 4) continue;
     const Stats& stats = site.stats(operand);
-    sizes += text(shown++ > 0 ? ", " : "", operand.name, " has ", counted(stats.count, "value"), " of size up to ",
-                  peak(stats));
+    sizes.emplace_back(
+        Message{"rules.operand_size", {{"name", operand.name}, {"count", stats.count}, {"peak", peak(stats)}}});
   }
-  const std::string did =
-      exact && exceeds(std::abs(terms->sum), site.dtype()) ? text(" should give ", terms->sum) : " overflows";
-  const std::string what = text(site.name(), did, " (", sizes, ")");
-  if (!site.is("prod cumprod det")) return too_large(site, what);
-  return Explanation{"FF0201", text(what, "; ", limit_of(site.dtype()), "."),
-                     "Add logarithms instead of multiplying: x.log().sum(), or slogdet for a determinant."};
+  const double sum = exact ? terms->sum : 0;
+  return answer(site.is("prod cumprod det") ? "rules.overflow_product" : "rules.overflow_sum", site,
+                {{"op", site.name()}, {"sizes", sizes}, {"sum", when(exceeds(std::abs(sum), site.dtype()), sum)}});
 }
 
 }  // namespace
 
 Answer overflow(const Site& site) {
   if (site.result() == nullptr) return std::nullopt;
-  const std::optional<Point>& at = site.birth();
+  const std::optional<Point>& at = site.origin();
   return at ? element_wise(site, *at) : accumulated(site);
 }
 

@@ -1,25 +1,18 @@
-#include "aggregate/judge.h"
+#include "aggregate/validate.h"
 
 #include <algorithm>
 #include <cstring>
 
+#include "firstfault/state.h"
 #include "state/names.h"
-#include "words.h"
 
 namespace firstfault::aggregation {
 namespace {
 
 using state::Purpose;
-using words::text;
 
-std::string share(std::int64_t part, const Stats& stats) {
-  if (stats.count == 1) return "its only value";
-  return part == stats.count ? text("all ", part, " of its values") : text(part, " of its ", stats.count, " values");
-}
-
-Problem infinite(std::span<const Tensor> tensors, std::size_t tensor, const Stats& stats) {
-  const char* value = stats.negative_inf == stats.inf ? "-Inf" : "Inf";
-  return {Defect::inf, tensor, text(tensors[tensor].name, " holds ", value, " in ", share(stats.inf, stats))};
+Problem not_finite(std::span<const Tensor> tensors, std::size_t tensor, const Stats& stats) {
+  return {stats.nan > 0 ? Defect::nan : Defect::inf, tensor, describe_bad_values(tensors[tensor].name, stats)};
 }
 
 // Who else must hold the same infinities for them to count as written on purpose.
@@ -78,18 +71,16 @@ bool model_holds_them(const Tensor& tensor, const ArrayView& array, const Stats&
 std::optional<Problem> judge_weight(double weight) {
   if (std::isfinite(weight) && weight >= 0) return std::nullopt;
   return Problem{
-      Defect::weight, std::nullopt,
-      text("its weight is ", weight, std::isfinite(weight) ? ", which is negative" : ", which is not finite")};
+      Defect::weight, std::nullopt, {"state.bad_weight", {{"weight", weight}, {"finite", std::isfinite(weight)}}}};
 }
 
 std::optional<Problem> judge_result(std::span<const Tensor> tensors, std::size_t tensor, const Stats& stats,
                                     bool may_be_infinite) {
   const std::string& name = tensors[tensor].name;
   const bool variance = tensors[tensor].role == TensorRole::variance;
-  if (stats.nan > 0) return Problem{Defect::nan, tensor, text(name, " holds NaN in ", share(stats.nan, stats))};
-  if (stats.inf > 0 && (variance || !may_be_infinite)) return infinite(tensors, tensor, stats);
+  if (stats.nan > 0 || (stats.inf > 0 && (variance || !may_be_infinite))) return not_finite(tensors, tensor, stats);
   if (!variance || !(stats.min < 0)) return std::nullopt;
-  return Problem{Defect::state, tensor, text(name, " goes down to ", stats.min, ", but a variance cannot be negative")};
+  return Problem{Defect::state, tensor, {"state.below_zero", {{"name", name}, {"min", stats.min}}}};
 }
 
 std::vector<std::optional<Problem>> judge_rows(std::span<const Tensor> tensors, const Table& table,
@@ -115,7 +106,7 @@ std::vector<std::optional<Problem>> judge_rows(std::span<const Tensor> tensors, 
       if (problems[row] || needs[i] == Witnesses::not_needed) continue;
       if (support.empty()) support = least_support({&table.at(tensor), rows});
       const std::size_t enough = needs[i] == Witnesses::most ? rows / 2 + 1 : std::max<std::size_t>(rows, 2);
-      if (support[row] < enough) problems[row] = infinite(tensors, tensor, stats[i]);
+      if (support[row] < enough) problems[row] = not_finite(tensors, tensor, stats[i]);
     }
   }
   return problems;
