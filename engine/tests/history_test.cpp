@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "check.h"
+#include "messages.h"
 
 using namespace firstfault;
 
@@ -30,12 +31,12 @@ struct Run {
 
   [[nodiscard]] Divergence fault() const {
     const std::vector<std::string> names{"body.0.weight", "body.0.bias", "head.weight"};
-    return history.diverged(names, true).value_or(Divergence{.onset = -1, .layer = {}, .explanation = {}});
+    return history.diverged(names, true).value_or(Divergence{.onset = -1, .layer = {}, .message = {}});
   }
 
   [[nodiscard]] bool quiet() const { return warnings.empty() && fault().onset == -1; }
-  [[nodiscard]] bool says(std::string_view words) const {
-    return fault().explanation.cause.find(words) != std::string::npos;
+  [[nodiscard]] bool says(std::string_view parameters) const {
+    return check::written(fault().message).find(parameters) != std::string::npos;
   }
 };
 
@@ -61,9 +62,10 @@ TEST(a_blow_up_is_dated_and_warned_of_once) {
   CHECK_EQ(found.steps, 30);
   CHECK(std::abs(std::log10(found.growth) - 30) < 1e-6);
   CHECK(found.change == Change::none);
-  CHECK_EQ(found.explanation.code, "FF0701");
+  CHECK(check::written(found.message).starts_with("state.divergence( overflowed=1 "));
   const std::optional<Divergence> warning = run.history.diverged({}, false);
-  CHECK(warning && warning->explanation.code == "FF0702" && warning->layer.empty());
+  CHECK(warning && check::written(warning->message).starts_with("state.divergence( overflowed=0 ") &&
+        warning->layer.empty());
 }
 
 TEST(a_blow_up_too_fast_for_a_warning) {
@@ -97,7 +99,7 @@ TEST(a_leap_in_the_rate_explains_a_short_or_ragged_climb) {
   for (const auto& losses : std::vector<std::vector<double>>{{1e15}, {4, 1e3}, {3e10, 300}, {60, 6, 4e5, 50}}) {
     const Run run = after_leap(losses);
     CHECK_EQ(run.fault().onset, 50);
-    CHECK(run.says("learning rate rose from 0.1 to 10"));
+    CHECK(run.says("rate_rose( before=0.1 after=10 "));
     CHECK(!run.history.diverged({}, false));
   }
 }
@@ -152,7 +154,7 @@ TEST(the_onset_moves_back_to_the_change_that_caused_it) {
     step.learning_rate = step.step < 100 ? 0.1 : 2.5;
   });
   CHECK_EQ(run.fault().onset, 100);
-  CHECK(run.says("learning rate rose from 0.1 to 2.5"));
+  CHECK(run.says("rate_rose( before=0.1 after=2.5 "));
 }
 
 TEST(changes_long_before_or_after_the_onset_are_not_blamed) {
@@ -172,7 +174,7 @@ TEST(a_new_shape_is_blamed_only_where_shapes_were_steady) {
       step.input_shape = InputShape::of(std::array<std::int64_t, 2>{batch(step.step), 8});
     });
   };
-  CHECK(with_batch([](std::int64_t i) { return i < 100 ? 32 : 512; }).says("from [32, 8] to [512, 8]"));
+  CHECK(with_batch([](std::int64_t i) { return i < 100 ? 32 : 512; }).says("before=[32, 8] after=[512, 8]"));
   CHECK(with_batch([](std::int64_t i) { return i == 98 ? 5 : 32; }).fault().change == Change::none);
   CHECK(with_batch([](std::int64_t i) { return i + 1; }).fault().change == Change::none);
 }
