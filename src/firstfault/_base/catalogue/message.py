@@ -12,8 +12,6 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-FOLDER = os.path.join(os.path.dirname(__file__), "messages")
-
 Piece = tuple[str, str | None, str | None, str | None]  # literal text, then a placeholder's name, spec and conversion
 
 
@@ -68,7 +66,7 @@ class Message:
 
     def _include(self, key: str, field: str) -> str:
         topic, _, name = key.partition(".")
-        wording = entries(topic)[name]
+        wording = load(f"messages/{topic}")[name]
         if isinstance(wording, dict) and "cause" in wording:
             wording = wording.get(field, "")
         if isinstance(wording, dict):
@@ -107,14 +105,14 @@ class Message:
 
 
 @functools.cache
-def entries(topic: str) -> Mapping[str, Any]:
-    """Load the entries of one topic."""
+def load(name: str) -> Mapping[str, Any]:
+    """Read one of the catalogue's TOML files, such as "codes" or "messages/rules"."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
-    with open(os.path.join(FOLDER, f"{topic}.toml"), "rb") as file:
+    with open(os.path.join(os.path.dirname(__file__), f"{name}.toml"), "rb") as file:
         return tomllib.load(file)
 
 

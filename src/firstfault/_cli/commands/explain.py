@@ -15,10 +15,12 @@ from firstfault._base.terminal import write_stdout
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Declare the optional code."""
     parser.add_argument("code", nargs="?", metavar="CODE", help="such as FF0203, or just 203")
 
 
 def run(arguments: Namespace) -> int:
+    """Print the page of the code, or list every code."""
     if arguments.code is None:
         write_stdout("".join(f"{code}  {title}\n" for code, title in catalogue.titles().items()))
         return 0
