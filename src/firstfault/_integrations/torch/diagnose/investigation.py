@@ -14,8 +14,8 @@ from firstfault import _native
 from firstfault._base.findings import Finding
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose import raising, records
-from firstfault._integrations.torch.diagnose.account import Account
 from firstfault._integrations.torch.diagnose.compiled import only_when_compiled
+from firstfault._integrations.torch.diagnose.explainer import Account
 from firstfault._integrations.torch.diagnose.labels import as_missing_labels
 from firstfault._integrations.torch.diagnose.plan import Plan, Sign
 from firstfault._integrations.torch.diagnose.precision import verdict_in_float64

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _python_dispatch
 
 from firstfault._base.findings import Finding
-from firstfault._integrations.torch.diagnose.account import Account
+from firstfault._integrations.torch.diagnose.explainer import Account
 from firstfault._integrations.torch.diagnose.recorder import Op, Recorder
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Source

@@ -13,7 +13,7 @@ from firstfault._base import isolation, source
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.line_trace import LineTracer
 from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.diagnose.account import Account
+from firstfault._integrations.torch.diagnose.explainer import Account
 from firstfault._integrations.torch.diagnose.reloading import seeding
 from firstfault._integrations.torch.diagnose.replay import Functions, invoke
 from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder, Sandbox

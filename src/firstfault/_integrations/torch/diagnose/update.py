@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from firstfault._base.findings import Finding
 from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.diagnose.account import Account
+from firstfault._integrations.torch.diagnose.explainer import Account
 from firstfault._integrations.torch.diagnose.replay import Functions, invoke
 from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder, Sandbox
 from firstfault._integrations.torch.names import Names
