@@ -4,33 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
-
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from firstfault import _native
 from firstfault._base import source
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule import debugger
-from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch import compat, tensors
 from firstfault._integrations.torch.diagnose.investigation import Investigation
 from firstfault._integrations.torch.diagnose.kernels import Kernel, kernel_of
-from firstfault._integrations.torch.diagnose.recorder import Key, Op
+from firstfault._integrations.torch.diagnose.recorder import Op
 from firstfault._integrations.torch.diagnose.replay import Replay, invoke
 from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder
 
 
 def at_operation(investigation: Investigation, finding: Finding) -> None:
     """For a fault in the backward pass it stops at the forward operation, which is the one that has frames."""
-    account = investigation.account
-    op = account.op.forward or account.op
+    explainer = investigation.explainer
+    op = explainer.op.forward or explainer.op
     values = _values_of(op)
-    if account.arrival is not None:
-        values = {"operands": {"value": account.arrival.tensor}}
-    elif op is not account.op:
-        values["backward_operands"] = _values_of(account.op).get("operands", {})
+    if explainer.bad_input is not None:
+        values = {"operands": {"value": explainer.bad_input.tensor}}
+    elif op is not explainer.op:
+        values["backward_operands"] = _values_of(explainer.op).get("operands", {})
 
     class Stopping(GuardedRecorder):
         def _begin(self, kernel: str) -> Op:
@@ -43,17 +41,13 @@ def at_operation(investigation: Investigation, finding: Finding) -> None:
                 raise debugger.Stopped
             return super().run_kernel(func, kernel, args, kwargs, targets)
 
-    class Debugged(Replay):
-        def make_recorder(self, sanitized: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
-            return Stopping(self.sandbox, sanitized, kept, places=places)
-
     with contextlib.suppress(debugger.Stopped):
-        Debugged(investigation.plan, sanitized=investigation.benign, naming=investigation.naming).run()
+        Replay(investigation.plan, sanitized=investigation.benign, naming=investigation.naming, recorder=Stopping).run()
         interact(finding, values)  # no kernel reads it
 
 
 def at_first_bad_value(action: Callable[[], object], finding: Finding) -> None:
-    class Stopping(TorchDispatchMode):
+    class Stopping(compat.TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             bound = kernel_of(func).bind(args, kwargs or {})
             given = {name: each.clone() if hasattr(each, "clone") else each for name, each in bound.items()}
@@ -72,7 +66,7 @@ def at_first_bad_value(action: Callable[[], object], finding: Finding) -> None:
 def interact(finding: Finding, values: dict[str, Any]) -> None:
     """An operation that was recorded outside any module has no frame of the user's."""
     frame = next((each for each in _replayed_frames() if source.is_users(each.f_code.co_filename)), None)
-    with _disable_current_modes():
+    with compat.disable_current_modes():
         debugger.interact(finding, values, frame)
 
 

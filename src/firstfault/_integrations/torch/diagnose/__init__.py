@@ -1,1 +1,1 @@
-"""From a symptom to its origin: plan the calls that lead to it, replay them under inspection, and experiment."""
+"""Finds the origin of a symptom: plans the calls that lead to it, replays them under inspection, and experiments."""

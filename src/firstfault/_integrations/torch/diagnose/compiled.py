@@ -1,4 +1,4 @@
-"""A symptom that a replay did not bring back, because a replay runs uncompiled: the same calls, compiled and not."""
+"""Compares a step compiled and uncompiled, for a symptom that the usual, uncompiled replay did not bring back."""
 
 from __future__ import annotations
 
@@ -7,23 +7,20 @@ from typing import Any
 
 from torch import Tensor
 
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding, kind_of
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import compiler, tensors
 from firstfault._integrations.torch.diagnose.plan import Call, Plan, Sign
 from firstfault._integrations.torch.diagnose.replay import Replay, Result
-from firstfault._native import Explanation, Kind, Trait
+from firstfault._native import Kind, Trait
 
 _SIGNS = (Sign.INPUT, Sign.OUTPUT, Sign.GRADIENT)
 _RANDOM = ("rand", "bernoulli", "dropout", "normal", "uniform", "multinomial", "exponential")
-_FIX = (
-    'Compile with backend="aot_eager" to tell the backend from the tracing, and leave out one part after another '
-    "with torch.compiler.disable. Then report the smallest case to the makers of the backend."
-)
 
 
 class _Uninspected(Replay):
-    """Dynamo would trace the recorder, or refuse to run under it."""
+    """A replay with no recorder, as Dynamo would trace the recorder or refuse to run under it."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, naming=False, places=False)
@@ -35,21 +32,24 @@ class _Uninspected(Replay):
 
     def _run_call(self, call: Call, inputs: list[Tensor]) -> list[Tensor]:
         outputs = super()._run_call(call, inputs)
-        bad = [each for each in outputs if tensors.any_bad([each], call.kind == Kind.module.name)]
+        bad = [output for output in outputs if tensors.any_bad([output], call.kind == Kind.module.name)]
         self.first_bad = self.first_bad or ((call, bad[0]) if bad else None)
         return outputs
 
     def _look(self, last: list[Tensor]) -> None:
-        shown = [each.grad for each in self.suspects()] if self.plan.sign is Sign.GRADIENT else last
+        shown = [suspect.grad for suspect in self.suspects()] if self.plan.sign is Sign.GRADIENT else last
         masks = self.plan.sign is Sign.OUTPUT
-        self.symptom = next((each for each in shown if each is not None and tensors.any_bad([each], masks)), None)
+        self.symptom = next((t for t in shown if t is not None and tensors.any_bad([t], masks)), None)
 
 
 class _Compiled(_Uninspected):
+    """A replay that keeps compiled code compiled."""
+
     compiled = True
 
 
 def only_when_compiled(plan: Plan, uncompiled: Result, ending: str) -> Finding | None:
+    """Return an FF0004 finding if the symptom comes when the plan runs compiled, and only then."""
     calls = [call for call in plan.calls if compiler.is_compiled(call.target)]
     if not calls or uncompiled.present or uncompiled.error or plan.sign not in _SIGNS:
         return None
@@ -62,10 +62,7 @@ def only_when_compiled(plan: Plan, uncompiled: Result, ending: str) -> Finding |
     if replay.first_bad is not None:
         stats = tensors.stats_of(replay.first_bad[1])
         culprit = next((call for call in reversed(calls) if call.id <= replay.first_bad[0].id), calls[0])
-    what = "NaN" if stats.nan else "infinite"
-    cause = f"The fault exists only when compiled: the {ending} is {what} again when the step runs compiled, "
-    cause += "and finite when the same step runs uncompiled."
-    explanation = Explanation("FF0004", cause, _FIX)
+    explanation = Message("torch_origins.only_compiled", symptom=ending, is_nan=bool(stats.nan))
     finding = finding_of(explanation, kind_of(stats), "reproduced", culprit.place, step=culprit.step)
     finding.phase, finding.label = "backward" if backward else "forward", "this call runs compiled code"
     if backward and len(calls) > 1:

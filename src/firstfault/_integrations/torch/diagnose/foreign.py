@@ -1,4 +1,4 @@
-"""The diagnosis of a step that another adapter has watched, as Keras's does."""
+"""Diagnoses a step that another integration has watched, such as Keras's."""
 
 from __future__ import annotations
 
@@ -25,29 +25,29 @@ def explain_step(
     state: list[Tensor],
     symptom: Symptom,
     place: Place,
-    witness: Callable[[Any], None],
+    keep_evidence: Callable[[Any], None],
 ) -> Iterator[Finding]:
-    """`function` takes a whole step with the tensors of the batch, and returns the value that is to be explained."""
-    unknown: Any = None  # the other adapter finds the record
-    inputs = [Input(each, batch=(unknown, at)) for at, each in enumerate(batch)]
+    """Yield ever fuller findings for `function`, which takes a whole step and returns the bad value."""
+    unknown: Any = None  # the other integration finds the sample
+    inputs = [Input(tensor, batch=(unknown, at)) for at, tensor in enumerate(batch)]
     call = Call(0, Kind.compound.name, function, 0, place, args=(Hole,) * len(batch), inputs=inputs, holes=len(batch))
     call.grad_enabled, call.host_rng = True, HostState.now()
-    call.torch_rng = [each.get_state() for each in generators()]
+    call.torch_rng = [generator.get_state() for generator in generators()]
     plan = Plan([call], Sign.OUTPUT, parameters=state, error=symptom.error)
     if symptom.role == "error":
         plan.sign = Sign.EXCEPTION
     elif symptom.role == "gradient":
-        plan.sign, plan.suspects = Sign.GRADIENT, [each for each in state if each.requires_grad]
+        plan.sign, plan.suspects = Sign.GRADIENT, [tensor for tensor in state if tensor.requires_grad]
     investigation = Investigation(plan)
     if (first := investigation.reproduce()).trace is None:
         raise NotReproduced("it gave finite values" if first.error is None else f"it raised {first.error!r}")
-    finding, account = investigation.isolate(first, symptom.name), investigation.account
-    witness(investigation)
-    earlier = investigation.result.recorder.ops[: account.op.id]
-    if finding.phase == "forward" and account.op.module is None and any(each.backward for each in earlier):
-        finding.phase = "clip" if any("clip" in each.function.lower() for each in finding.stack) else "optimizer"
+    finding, explainer = investigation.isolate(first, symptom.name), investigation.explainer
+    keep_evidence(investigation)
+    earlier = investigation.result.recorder.ops[: explainer.op.id]
+    if finding.phase == "forward" and explainer.op.module is None and any(op.backward for op in earlier):
+        finding.phase = "clip" if any("clip" in frame.function.lower() for frame in finding.stack) else "optimizer"
     if finding.phase == "input":
         finding.location, finding.stack = place.location, place.stack
     yield finding
-    if (blamed := account.second_opinion(finding)) is not None:
+    if (blamed := explainer.second_opinion(finding)) is not None:
         yield blamed

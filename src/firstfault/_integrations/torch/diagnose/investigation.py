@@ -1,4 +1,4 @@
-"""The whole diagnosis of one symptom: reproduce it, isolate its origin, then look for the record and try float64."""
+"""Diagnoses one symptom: reproduces it, isolates its origin, then looks for the sample and tries float64."""
 
 from __future__ import annotations
 
@@ -15,33 +15,35 @@ from firstfault._base.findings import Finding
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose import raising, records
 from firstfault._integrations.torch.diagnose.compiled import only_when_compiled
-from firstfault._integrations.torch.diagnose.explainer import Account
+from firstfault._integrations.torch.diagnose.explainer import TraceExplainer
 from firstfault._integrations.torch.diagnose.labels import as_missing_labels
 from firstfault._integrations.torch.diagnose.plan import Plan, Sign
-from firstfault._integrations.torch.diagnose.precision import verdict_in_float64
+from firstfault._integrations.torch.diagnose.precision import note_on_float64
 from firstfault._integrations.torch.diagnose.recorder import Key
 from firstfault._integrations.torch.diagnose.replay import Replay, Result
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Kind, Source, Trait
 
-_MOST_LEFTOVERS = 4
+_MOST_CACHED = 4
 _SECONDS_TO_ISOLATE = 60
 _UNRELATED = "the exception does not depend on the bad value"
 
 
 class NotReproduced(Exception):
-    pass
+    """Raised when no replay brings the symptom back. Its message says what came instead."""
 
 
 @dataclass
-class Diagnosis:
+class InvestigationResult:
+    """A finding, with the plan that reproduced it."""
+
     finding: Finding
     plan: int | None = 0  # the position of the one that reproduced it
     in_model: bool = True  # as opposed to arithmetic on a model's finite results, such as a metric
 
 
-def investigate(plans: list[Plan], ending: str, worth_more: Callable[[Finding], bool]) -> Iterator[Diagnosis]:
-    """Yields ever fuller answers. `ending` names the symptom."""
+def investigate(plans: list[Plan], ending: str, worth_more: Callable[[Finding], bool]) -> Iterator[InvestigationResult]:
+    """Yield ever fuller results from the first plan that reproduces the symptom, which `ending` names."""
     reason = "the same calls gave finite values"
     unreproduced = []
     for position, plan in enumerate(plans):
@@ -51,29 +53,31 @@ def investigate(plans: list[Plan], ending: str, worth_more: Callable[[Finding], 
             reason = reason if first.error is None else f"the same calls raised {first.error!r}"
             continue
         finding = investigation.isolate(first, ending)
-        call = investigation.account.call
+        call = investigation.explainer.call
         computes_metric = call is not None and call.kind == Kind.function.name and call.from_model
         in_model = call is None or not computes_metric or bool(call.traits & Trait.LOSS)
-        yield Diagnosis(finding, position, in_model)
-        # A broken kernel is no record's fault, and no matter of range.
-        if (blamed := investigation.account.second_opinion(finding)) is not None:
-            yield Diagnosis(blamed, position, in_model)
+        yield InvestigationResult(finding, position, in_model)
+        # A broken kernel is no sample's fault, and no matter of range.
+        if (blamed := investigation.explainer.second_opinion(finding)) is not None:
+            yield InvestigationResult(blamed, position, in_model)
         elif worth_more(finding):
             for fuller in investigation.experiments(finding):
-                yield Diagnosis(fuller, position, in_model)
+                yield InvestigationResult(fuller, position, in_model)
         return
     for plan, result in unreproduced:
         if (compiled := only_when_compiled(plan, result, ending)) is not None:
-            yield Diagnosis(compiled, None)
+            yield InvestigationResult(compiled, None)
             return
     raise NotReproduced(reason)
 
 
 class Investigation:
+    """Replays one plan as often as it takes to explain its symptom."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.names = Names()
-        self.account: Account
+        self.explainer: TraceExplainer
         self.result: Result
         self.benign: list[Key] = []
         self.naming = True
@@ -81,6 +85,7 @@ class Investigation:
         self._message = ""  # what tells the exception that is being explained from any other
 
     def reproduce(self) -> Result:
+        """Replay the plan, and again on PyTorch's inference fast paths if that shows nothing."""
         result = self._replay()
         if result.trace is None and not all(call.grad_enabled for call in self.plan.calls):
             self.naming = False
@@ -88,57 +93,59 @@ class Investigation:
         return result
 
     def isolate(self, first: Result, ending: str) -> Finding:
+        """Return the finding for the bad value without which the symptom goes away."""
         self._message = first.message
-        first, leftovers = self._without_leftovers(first)
-        births: list[Key] = [first.origin] if first.origin else []
+        first, cached = self._without_cached(first)
+        origins: list[Key] = [first.origin] if first.origin else []
 
         def trial(sanitized: list[int]) -> int | None:
             if time.monotonic() - self._began > _SECONDS_TO_ISOLATE and not first.message:
                 return None
-            result = self._replay(sanitized=[*leftovers, *(births[each] for each in sanitized)], places=False)
+            result = self._replay(sanitized=[*cached, *(origins[number] for number in sanitized)], places=False)
             if result.origin is None and result.present and self._message:
                 raise NotReproduced(_UNRELATED)
-            if result.origin is not None and result.origin not in births:
-                births.append(result.origin)
-            return None if result.origin is None else births.index(result.origin)
+            if result.origin is not None and result.origin not in origins:
+                origins.append(result.origin)
+            return None if result.origin is None else origins.index(result.origin)
 
         isolated = _native.isolate_origin(0, trial)
         if self._message and not isolated.confirmed:
             raise NotReproduced(_UNRELATED)
-        self.benign = leftovers + [births[each] for each in isolated.benign]
+        self.benign = cached + [origins[number] for number in isolated.benign]
         alone = self._replay(sanitized=self.benign) if self.benign else first
         self._adopt(alone if alone.trace else first)
-        again = self._replay(sanitized=self.benign, kept=self.account.operations())
+        again = self._replay(sanitized=self.benign, kept=self.explainer.operations())
         if again.origin == self.result.origin:
             self._adopt(again)
 
-        arrival, bearer = self.account.arrival, self.result.bearer
-        given = arrival and self.result.inputs.get(tensors.address(arrival.tensor))
-        if bearer is not None:
-            name = self.names.parameter(bearer)
+        bad_input, bad_tensor = self.explainer.bad_input, self.result.bad_tensor
+        given = bad_input and self.result.inputs.get(tensors.address(bad_input.tensor))
+        if bad_tensor is not None:
+            name = self.names.parameter(bad_tensor)
             ending = f"the gradient of {name}" if self.plan.sign is Sign.GRADIENT else name
-        finding = self.account.finding(ending, self.plan.makers.get(given.maker) if given else None)
+        finding = self.explainer.finding(ending, self.plan.makers.get(given.maker) if given else None)
         is_zero_by_zero = finding.code == "FF0107"
         return as_missing_labels(finding, self.plan, self.result, self.benign) if is_zero_by_zero else finding
 
     def experiments(self, finding: Finding) -> Iterator[Finding]:
-        arrival = self.account.arrival
-        given = arrival and self.result.inputs.get(tensors.address(arrival.tensor))
-        if arrival is None or arrival.source is Source.batch:
+        """Yield the finding with its sample, and then with the outcome of a replay in float64."""
+        bad_input = self.explainer.bad_input
+        given = bad_input and self.result.inputs.get(tensors.address(bad_input.tensor))
+        if bad_input is None or bad_input.source is Source.batch:
             for fuller in records.with_sample(finding, self.plan, self._faulty, given.batch if given else None):
                 yield (finding := fuller)
-        if arrival is None and (verdict := verdict_in_float64(self.plan, self.benign, self.naming)):
-            yield dataclasses.replace(finding, notes=[*finding.notes, verdict])
+        if bad_input is None and (note := note_on_float64(self.plan, self.benign, self.naming)):
+            yield dataclasses.replace(finding, notes=[*finding.notes, note])
 
-    def _without_leftovers(self, first: Result) -> tuple[Result, list[Key]]:
-        """A module that keeps what it computes, as in a cache, still holds the bad value from the real step."""
-        result, leftovers = first, list[Key]()
-        while result.trace is not None and len(leftovers) < _MOST_LEFTOVERS:
-            arrival = result.recorder.arrivals.get(result.trace.origin)
-            if arrival is None or arrival.given or arrival.source not in (Source.tensor, Source.buffer):
-                return result, leftovers
-            leftovers.append(arrival.key)
-            result = self._replay(sanitized=leftovers)
+    def _without_cached(self, first: Result) -> tuple[Result, list[Key]]:
+        """Replay without the bad values that a module has cached from the real step."""
+        result, cached = first, list[Key]()
+        while result.trace is not None and len(cached) < _MOST_CACHED:
+            bad_input = result.recorder.bad_inputs.get(result.trace.origin)
+            if bad_input is None or bad_input.given or bad_input.source not in (Source.tensor, Source.buffer):
+                return result, cached
+            cached.append(bad_input.key)
+            result = self._replay(sanitized=cached)
         return first, []
 
     def _faulty(self, substitutes: Mapping[int, Tensor]) -> bool | None:
@@ -152,7 +159,9 @@ class Investigation:
     def _adopt(self, result: Result) -> None:
         assert result.trace is not None
         self.result = result
-        self.account = Account(result.recorder, result.trace, self.names, {call.id: call for call in self.plan.calls})
+        self.explainer = TraceExplainer(
+            result.recorder, result.trace, self.names, {call.id: call for call in self.plan.calls}
+        )
 
     def _replay(self, **options: Any) -> Result:
         kind = raising.RaisingReplay if self.plan.error else Replay

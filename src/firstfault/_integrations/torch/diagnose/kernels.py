@@ -1,4 +1,4 @@
-"""What the provenance walk needs to know about each of PyTorch's kernels."""
+"""Describes each of PyTorch's kernels, for the walk from a symptom back to its origin."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 @dataclass(frozen=True)
 class Kernel:
+    """Describes what one kernel reads and writes, and how it treats masks and bad values."""
+
     name: str
     arguments: tuple[tuple[str, Any], ...]  # with their defaults
     written: frozenset[str]
@@ -42,27 +44,29 @@ class Kernel:
     collective: bool
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments of a call by name, with their defaults."""
         bound = {name: kwargs.get(name, default) for name, default in self.arguments}
         bound.update(zip(bound, args, strict=False))
         return bound
 
     def statistics(self, bound: dict[str, Any]) -> tuple[str, ...]:
-        """In training, batch normalization writes these without declaring it, and its result does not read them."""
+        """Return the arguments that a batch norm in training writes undeclared, and does not read."""
         trains = "running_var" in bound and bound.get("training", bound.get("train", "no_" not in self.name))
         return _RUNNING_STATISTICS if trains else ()
 
 
 @functools.cache
 def kernel_of(function: Any) -> Kernel:
+    """Return the description of an operator overload."""
     schema = function._schema
     namespace, _, full_name = schema.name.partition("::")
     name = full_name.strip("_").removeprefix("foreach_").removeprefix("linalg_").removeprefix("special_")
-    written = {each.name for each in schema.arguments if each.alias_info is not None and each.alias_info.is_write}
-    unread = {each.name for each in schema.arguments if each.kwarg_only and each.name in written}
+    written = {given.name for given in schema.arguments if given.alias_info is not None and given.alias_info.is_write}
+    unread = {given.name for given in schema.arguments if given.kwarg_only and given.name in written}
     reshapes = torch.Tag.inplace_view in function.tags
     return Kernel(
         name=name,
-        arguments=tuple((each.name, each.default_value) for each in schema.arguments),
+        arguments=tuple((given.name, given.default_value) for given in schema.arguments),
         written=frozenset(() if reshapes else written),
         unread=frozenset(unread | ({"self"} if name in _IGNORES_SELF.split() else set())),
         moves=function.is_view or reshapes or name in ("clone", "to_copy", "unsafe_view"),

@@ -1,4 +1,4 @@
-"""`--inspect`: records one step as it really runs, for a fault that no replay can bring back."""
+"""Implements `--inspect`, which records one step as it really runs, for a fault that no replay can bring back."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch
 
 from firstfault._base.findings import Finding
-from firstfault._integrations.torch.diagnose.explainer import Account
+from firstfault._integrations.torch import compat
+from firstfault._integrations.torch.diagnose.explainer import TraceExplainer
 from firstfault._integrations.torch.diagnose.recorder import Op, Recorder
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Source
@@ -21,6 +21,8 @@ _MOST_OPERATIONS = 500_000
 
 
 class Inspection(Recorder):
+    """Records the program's own operations, from its construction until `close`."""
+
     def __init__(self, step: int) -> None:
         super().__init__(kept=None)
         self.classify = lambda tensor: Source.parameter if isinstance(tensor, torch.nn.Parameter) else Source.tensor
@@ -40,7 +42,7 @@ class Inspection(Recorder):
         result = super().__torch_dispatch__(func, types, args, kwargs)
         op = self.ops[-1]
         if op.operands is not None and not self.graph.is_origin(op.id):
-            size = sum(each.numel() * each.element_size() for each in op.operands.outputs)
+            size = sum(output.numel() * output.element_size() for output in op.operands.outputs)
             self._kept_operands.append((op, size))
             self._bytes += size
         while self._bytes > _MOST_BYTES:
@@ -49,20 +51,22 @@ class Inspection(Recorder):
         return result
 
     def close(self) -> None:
+        """Stop recording."""
         self.open = False
-        if _python_dispatch._get_current_dispatch_mode() is self:
+        if compat.current_dispatch_mode() is self:
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def finding(self, symptoms: Iterable[Tensor], ending: str) -> Finding | None:
+        """Return the finding for the earliest origin of these tensors' bad values."""
         was_open, self.open = self.open, False
         try:
             values = [value for value in map(self.value_of, symptoms) if value is not None]
             traces = [trace for trace in map(self.graph.trace, values) if trace is not None]
             if not traces:
                 return None
-            account = Account(self, min(traces, key=lambda trace: trace.origin), Names(), {})
-            finding = account.finding(ending)
-            finding = account.second_opinion(finding) or finding
+            explainer = TraceExplainer(self, min(traces, key=lambda trace: trace.origin), Names(), {})
+            finding = explainer.finding(ending)
+            finding = explainer.second_opinion(finding) or finding
             finding.step, finding.confidence = self._step, "observed"
             return finding
         finally:

@@ -1,4 +1,4 @@
-"""The taped calls that lead to a symptom, in a form that outlives the tape."""
+"""Copies the taped calls that lead to a symptom into a form that outlives the tape."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from firstfault._diagnosis.randomness import HostGenerators, HostState
 from firstfault._integrations.torch import tensors, traits
 from firstfault._integrations.torch.compiler import models_of
 from firstfault._integrations.torch.diagnose.placeholders import Hole as Hole
-from firstfault._integrations.torch.diagnose.placeholders import assembled
+from firstfault._integrations.torch.diagnose.placeholders import assembled, filled
 from firstfault._native import Argument, Entry, Trait
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _NEAREST_POINTERS = 8
 
 
 class Sign(enum.Enum):
-    """Where a replay should look for the symptom. All but GRADIENT and BUFFER are about the plan's last call."""
+    """Says where a replay looks for the symptom. All but GRADIENT and BUFFER are about the plan's last call."""
 
     INPUT = "input"  # a tensor that it is given; the call itself is not run
     OUTPUT = "output"
@@ -39,6 +39,8 @@ class Sign(enum.Enum):
 
 @dataclass
 class Input:
+    """A tensor that a call is given: a held `value`, or an output of the call `producer`."""
+
     value: Tensor | None = None
     producer: int = -1
     output: int = 0
@@ -54,6 +56,8 @@ class Input:
 
 @dataclass
 class Call:
+    """A taped call, with its arguments and the conditions that it ran under."""
+
     id: int
     kind: str
     target: Any
@@ -77,11 +81,20 @@ class Call:
 
     @property
     def is_loss(self) -> bool:
+        """Whether the target is a module with no parameters."""
         return isinstance(self.target, Module) and not any(True for _ in self.target.parameters())
+
+    def arguments(self, inputs: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the call's arguments with these tensors in place of its inputs."""
+        holes = iter(inputs[: self.holes])
+        enclosed = {given.original: new for given, new in zip(self.inputs, inputs, strict=True) if given.original}
+        return filled(self.args, holes, enclosed), filled(self.kwargs or {}, holes, enclosed)
 
 
 @dataclass
 class Plan:
+    """The calls that a replay runs, in order, and where it looks for the symptom."""
+
     calls: list[Call]
     sign: Sign
     makers: dict[int, Call] = field(default_factory=dict)
@@ -94,26 +107,31 @@ class Plan:
 
     @property
     def datasets(self) -> list[Any]:
-        found = (each.batch[0].dataset() for each in self.held() if each.batch)
+        """The datasets of the plan's batches that still exist."""
+        found = (given.batch[0].dataset() for given in self.held() if given.batch)
         return [dataset for dataset in found if dataset is not None]
 
     def modules(self) -> list[Module]:
-        """Those that are called, and those that are passed to a call, as to `checkpoint`."""
-        found = [getattr(each, "__self__", each) for call in self.calls for each in (call.target, *call.args)]
-        found += [each for call in self.calls if call.kind == "compound" for each in models_of(call.target)]
-        return list({id(each): each for each in found if isinstance(each, Module)}.values())
+        """Return the modules that are called, and those that are passed to a call, as to `checkpoint`."""
+        found = [getattr(part, "__self__", part) for call in self.calls for part in (call.target, *call.args)]
+        found += [model for call in self.calls if call.kind == "compound" for model in models_of(call.target)]
+        return list({id(part): part for part in found if isinstance(part, Module)}.values())
 
     def held(self) -> list[Input]:
-        return [each for call in self.calls for each in call.inputs if each.value is not None]
+        """Return the inputs that no call of the plan computes."""
+        return [given for call in self.calls for given in call.inputs if given.value is not None]
 
 
 def place_of(entry: Entry) -> Place:
+    """Return the stack and context of a taped call."""
     return Place.of(entry.stack.frames(), entry.notes)
 
 
 class Planner:
+    """Makes plans from the tape as it is now."""
+
     def __init__(self, tape: _native.Tape, generators: HostGenerators, later: Iterable[Entry] = ()) -> None:
-        """`later` calls, which the tape does not have, may have written over what its own calls were given."""
+        """Read the tape. `later` calls, which it does not have, may have overwritten its calls' inputs."""
         self._entries = {entry.id: entry for entry in tape.entries()}
         self._generators = generators
         self._seen: dict[int, Tensor] = {}  # kept, so that their ids stay theirs
@@ -125,7 +143,7 @@ class Planner:
                     self._before[id(self._value_of(argument, copied=False)), argument.version] = argument.before
 
     def plan(self, roots: Iterable[Entry], sign: Sign) -> Plan | None:
-        """None if the tape no longer has all that the calls need."""
+        """Return the plan that leads to these calls, or None if the tape no longer has all that they need."""
         calls: dict[int, Call] = {}
         makers: dict[int, Call] = {}
         waiting = list(roots)
@@ -137,14 +155,14 @@ class Planner:
                 return None
             calls[entry.id] = call = self._call(entry)
             for position, argument in enumerate(entry.arguments):
-                call.inputs.append(each := self._input(argument, position >= entry.holes))
-                if each.value is None and each.producer < 0:
+                call.inputs.append(given := self._input(argument, position >= entry.holes))
+                if given.value is None and given.producer < 0:
                     return None
-                needed = [each.producer, argument.after, *(call.neighbours if each.foreign else ())]
-                if each.maker >= 0:
-                    makers[each.maker] = _bare_call(maker := self._entries[each.maker])
+                needed = [given.producer, argument.after, *(call.neighbours if given.foreign else ())]
+                if given.maker >= 0:
+                    makers[given.maker] = _bare_call(maker := self._entries[given.maker])
                     if maker.traits & Trait.EXPOSES:
-                        calls[maker.id] = _pointer_call(maker, each)
+                        calls[maker.id] = _pointer_call(maker, given)
                         needed += self._pointers_near(maker, entry)
                 waiting += [self._entries[other] for other in needed if _can_run(self._entries.get(other))]
             _assemble(call, [self._value_of(argument) for argument in entry.arguments[entry.holes :]])
@@ -155,20 +173,19 @@ class Planner:
         return plan if calls else None
 
     def _input(self, argument: Argument, enclosed: bool) -> Input:
-        each = Input(needs_grad=argument.needs_grad, written=argument.written, foreign=argument.foreign)
-        each.original = id(self._value_of(argument)) if enclosed else 0
+        given = Input(needs_grad=argument.needs_grad, written=argument.written, foreign=argument.foreign)
+        given.original = id(self._value_of(argument)) if enclosed else 0
         if _can_run(self._entries.get(argument.producer)):
-            each.producer, each.output = argument.producer, argument.output
-            return each
-        each.value = self._before.get((id(self._value_of(argument, copied=False)), argument.version))
-        each.value = self._value_of(argument) if each.value is None else each.value
+            given.producer, given.output = argument.producer, argument.output
+            return given
+        given.value = self._before.get((id(self._value_of(argument, copied=False)), argument.version))
+        given.value = self._value_of(argument) if given.value is None else given.value
         maker = self._entries.get(argument.producer)
-        each.maker = -1 if maker is None else maker.id
-        each.computed = argument.from_model or (
-            maker is not None and traits.op_name(maker.callable).startswith("empty")
-        )
-        each.batch = argument.batch or (None if each.computed or each.needs_grad else self._batch_like(each.value))
-        return each
+        given.maker = -1 if maker is None else maker.id
+        is_unfilled = maker is not None and traits.op_name(maker.callable).startswith("empty")
+        given.computed = argument.from_model or is_unfilled
+        given.batch = argument.batch or (None if given.computed or given.needs_grad else self._batch_like(given.value))
+        return given
 
     def _value_of(self, argument: Argument, *, copied: bool = True) -> Any:
         """Return the held tensor, or a copy if it borrows its memory. The same tensor always gives the same object."""
@@ -189,7 +206,7 @@ class Planner:
 
     @functools.cached_property
     def _batch_tensors(self) -> list[tuple[tuple[Batch, int], Tensor]]:
-        """Those of the latest batch on the tape."""
+        """The tensors of the latest batch on the tape."""
         tagged = [argument for entry in self._entries.values() for argument in entry.arguments if argument.batch]
         latest = {argument.batch: argument for argument in tagged if argument.batch[0] is tagged[-1].batch[0]}
         return [(tag, value) for tag, argument in latest.items() if (value := argument.value) is not None]
@@ -210,7 +227,7 @@ class Planner:
 
 
 def plan_alone(entry: Entry, tensors: list[Tensor]) -> Plan:
-    """For a function's call that the tape has forgotten, and that is known with the tensors that it was given."""
+    """Return a plan of one function call that the tape has forgotten, from the tensors that it was given."""
     call = _bare_call(entry)
     call.traits, call.args, call.kwargs, call.holes = entry.traits, entry.args, entry.kwargs, entry.holes
     call.autocast = entry.autocast or {}
@@ -224,11 +241,11 @@ def _assemble(call: Call, enclosed: list[Tensor]) -> None:
     call.args, call.kwargs = assembled(call.args, enclosed), assembled(call.kwargs, enclosed)
 
 
-def _pointer_call(entry: Entry, filled: Input) -> Call:
+def _pointer_call(entry: Entry, written: Input) -> Call:
     """Make the call that handed out the address of a tensor, which the plan holds as the kernel left it."""
     call = _bare_call(entry)
     call.traits, call.args, call.holes = entry.traits, (Hole,), 1
-    call.inputs.append(Input(filled.value, maker=entry.id, computed=True))
+    call.inputs.append(Input(written.value, maker=entry.id, computed=True))
     return call
 
 

@@ -20,7 +20,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import firstfault
 from firstfault._base import source
-from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch import compat, tensors
 from firstfault._native import Stats
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Read:
 
 @dataclass
 class Writer:
-    """Where such a kernel got at one storage."""
+    """The operation at which such a kernel got access to one storage."""
 
     op: Op
     function: str
@@ -53,6 +53,8 @@ class Writer:
 
 
 class PointerKernels:
+    """Tracks the storages that such kernels may write, and the bad tensors that they may read."""
+
     def __init__(self) -> None:
         self.writers: dict[int, Writer] = {}  # by the address of the storage
         self.exposed: collections.deque[Read] = collections.deque(maxlen=_MOST_EXPOSED)
@@ -63,7 +65,7 @@ class PointerKernels:
             return []
         named = [(name, value) for name, value in frame.f_locals.items() if issubclass(type(value), Tensor)]
         reads = [Read(value, op, name) for name, value in named if _is_plain(value) and self._is_bad(value)]
-        self.note(op, tensor, reads).garbage = None if stats is None else _look_of(stats)
+        self.note(op, tensor, reads).garbage = None if stats is None else _signature_of(stats)
         return reads
 
     def exposing(self, op: Op, tensor: Tensor) -> list[Read]:
@@ -78,6 +80,7 @@ class PointerKernels:
         return reads
 
     def note(self, op: Op, tensor: Tensor, reads: list[Read]) -> Writer:
+        """Record that a kernel may write this tensor from this operation on."""
         writer = Writer(op, _function_name(), StorageWeakRef(tensor.untyped_storage()), reads)
         self.writers[tensors.address(tensor)] = writer
         return writer
@@ -87,9 +90,10 @@ class PointerKernels:
         writer = self.writers.get(tensors.address(tensor))
         if writer is None or not writer.is_new or writer.garbage is None:
             return False
-        return writer.garbage[0] == stats.count and writer.garbage != _look_of(stats)
+        return writer.garbage[0] == stats.count and writer.garbage != _signature_of(stats)
 
     def reads_of(self, writer: Writer, output: Tensor) -> list[Read]:
+        """Return the bad tensors that the kernel may have read to make `output`."""
         exposed = [read for read in self.exposed if abs(read.op.key[0] - writer.op.key[0]) <= _MOST_EXPOSED]
         return [read for read in (*writer.reads, *exposed) if tensors.address(read.tensor) != tensors.address(output)]
 
@@ -106,11 +110,11 @@ def _is_plain(tensor: Tensor) -> bool:
         tensor.layout == torch.strided
         and tensor.is_floating_point()
         and type(tensor) in (Tensor, torch.nn.Parameter)
-        and not (tensor.is_nested or tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+        and not (tensor.is_nested or tensor.is_meta or compat.is_functorch_wrapped(tensor))
     )
 
 
-def _look_of(stats: Stats) -> tuple[int, ...]:
+def _signature_of(stats: Stats) -> tuple[int, ...]:
     return stats.count, stats.nan, stats.inf, stats.first_bad or 0
 
 

@@ -1,27 +1,31 @@
-"""A replay in float64, which tells a fault of range from a fault of mathematics."""
+"""Runs a step or one kernel again in float64, to tell faults of range, mathematics and installation apart."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from firstfault._diagnosis.second_opinion import about_range
+from firstfault._base.findings import Finding
+from firstfault._diagnosis.second_opinion import Suspect, about_range, reconsider
+from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch.compat import tree_leaves, tree_map
 from firstfault._integrations.torch.diagnose.kernels import Kernel
 from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan
-from firstfault._integrations.torch.diagnose.recorder import Key
+from firstfault._integrations.torch.diagnose.recorder import Key, Op, Operands
 from firstfault._integrations.torch.diagnose.replay import Replay
 from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder
+from firstfault._native import Stats
 
 
-def verdict_in_float64(plan: Plan, sanitized: Collection[Key], naming: bool) -> str | None:
-    """A sentence for the report. None if the step cannot be run that way."""
+def note_on_float64(plan: Plan, sanitized: Collection[Key], naming: bool) -> str | None:
+    """Return a note on whether the fault remains in float64, or None if the step cannot run that way."""
     if plan.writes_through_pointers:  # such a kernel would misread float64
         return None
-    result = _WideReplay(plan, sanitized=sanitized, naming=naming, places=False).run()
+    result = _WideReplay(plan, sanitized=sanitized, naming=naming, places=False, recorder=_WideRecorder).run()
     return None if result.error is not None else about_range(result.present)
 
 
@@ -32,17 +36,17 @@ def _cast(item: Any, dtype: torch.dtype) -> Any:
 
 
 class _WideRecorder(GuardedRecorder):
+    """Runs every kernel in float64."""
+
     def run_kernel(self, func: Any, kernel: Kernel, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
         if func.is_view:
             return super().run_kernel(func, kernel, args, kwargs, targets)
         if kernel.draws:  # float64 would draw other numbers from the same seed
-            drawn = func(
-                *(_cast(each, torch.float32) for each in args),
-                **tree_map(lambda each: _cast(each, torch.float32), kwargs),
-            )
+            narrow = functools.partial(_cast, dtype=torch.float32)
+            drawn = func(*map(narrow, args), **tree_map(narrow, kwargs))
             if targets:
                 return super().run_kernel(torch.ops.aten.copy_.default, kernel, (targets[0], drawn), {}, targets)
-            return tree_map(lambda each: _cast(each, torch.float64), drawn)
+            return tree_map(lambda item: _cast(item, torch.float64), drawn)
 
         def widened(item: Any) -> Any:
             return item if any(item is target for target in targets) else _cast(item, torch.float64)
@@ -52,25 +56,24 @@ class _WideRecorder(GuardedRecorder):
 
 
 class _WideReplay(Replay):
-    def make_recorder(self, sanitized: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
-        return _WideRecorder(self.sandbox, sanitized, kept, places=places)
+    """A replay with float64 copies of the weights and inputs."""
 
     def prepare(self) -> None:
         super().prepare()
         self._wide: dict[int, Tensor] = {}
-        for module in {id(each): each for root in self.plan.modules() for each in root.modules()}.values():
+        for module in {id(part): part for root in self.plan.modules() for part in root.modules()}.values():
             for members in (module._parameters, module._buffers):
-                members.update({name: self._widen(each) for name, each in members.items() if each is not None})  # type: ignore[misc]
+                members.update({name: self._widen(t) for name, t in members.items() if t is not None})  # type: ignore[misc]
 
-    def copy_of(self, each: Input, value: Tensor) -> Tensor:
-        copy = super().copy_of(each, value)
+    def copy_of(self, given: Input, value: Tensor) -> Tensor:
+        copy = super().copy_of(given, value)
         return self._widen(value) if copy is value else _cast(copy, torch.float64)
 
     def autocast(self, call: Call) -> dict[str, Any]:
         return {}
 
     def suspects(self) -> list[Tensor]:
-        return [self._wide.get(id(each), each) for each in self.plan.suspects]
+        return [self._wide.get(id(suspect), suspect) for suspect in self.plan.suspects]
 
     def _widen(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._wide:
@@ -79,3 +82,37 @@ class _WideReplay(Replay):
             self._wide[id(tensor)] = torch.nn.Parameter(wide, tensor.requires_grad) if is_parameter else wide
             self._wide[id(self._wide[id(tensor)])] = self._wide[id(tensor)]
         return self._wide[id(tensor)]
+
+
+def blame_installation(finding: Finding, op: Op) -> Finding | None:
+    """Return the finding that blames the installation, if `op` is finite on the CPU in float64."""
+    operands = op.operands
+    if operands is None or getattr(operands.function, "namespace", None) != "aten" or not operands.outputs:
+        return None
+    given = [value for _, value, _ in operands.inputs if isinstance(value, Tensor)]
+    if any(t.is_complex() or t.layout != torch.strided for t in (*given, *operands.outputs)):
+        return None
+    schema = operands.function._schema
+    keeps_statistics = any(argument.name == "running_var" for argument in schema.arguments)
+    if keeps_statistics and not tensors.any_bad(operands.outputs[: len(schema.returns)]):
+        return None  # only its running statistics are bad, which they may have been before
+    suspect = Suspect(
+        kernel=op.key[1],
+        device=str(operands.outputs[0].device),
+        dtypes=[tensors.dtype_name(t) for t in (*given, *operands.outputs) if t.is_floating_point()],
+        operands=[tensors.stats_of(t) for t in given if t.is_floating_point()],
+        numbers=[setting for setting in operands.settings.values() if isinstance(setting, float)],
+    )
+    return reconsider(finding, suspect, lambda: _in_float64(operands))
+
+
+def _in_float64(operands: Operands) -> list[Stats]:
+    # The running statistics of a batch normalization in training are not kept, and it runs without them.
+    arguments = {given.name: None for given in operands.function._schema.arguments} | operands.settings
+    arguments |= {name: value for name, value, _ in operands.inputs if isinstance(value, Tensor)}
+    if "half_to_float" in arguments:
+        arguments["half_to_float"] = False
+    with torch.no_grad():
+        copies = {name: v.to("cpu", copy=True) for name, v in arguments.items() if isinstance(v, Tensor)}
+        results = operands.function(**{name: _cast(v, torch.float64) for name, v in (arguments | copies).items()})
+    return [tensors.stats_of(result) for result in tree_leaves(results) if isinstance(result, Tensor)]

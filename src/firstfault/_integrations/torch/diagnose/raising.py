@@ -38,7 +38,7 @@ class RaisingReplay(Replay):
         outputs = super()._run_call(call, inputs, *args, **kwargs)
         if call is self.plan.calls[-1]:
             # The tape has no entry for the reading of a truth value or a count, only for the call that made it.
-            answers = [each for each in outputs if each.numel() == 1 and not each.is_floating_point()]
+            answers = [output for output in outputs if output.numel() == 1 and not output.is_floating_point()]
             self._tested = inputs if call.traits & Trait.READS_OUT else answers
         return outputs
 

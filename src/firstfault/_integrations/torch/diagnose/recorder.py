@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from firstfault import _native
 from firstfault._base import source
-from firstfault._integrations.torch import tensors, traits
+from firstfault._integrations.torch import compat, tensors, traits
 from firstfault._integrations.torch.diagnose.kernels import Kernel, kernel_of
 from firstfault._integrations.torch.diagnose.pointers import PointerKernels, Read, Writer
 from firstfault._native import Source, Stats
@@ -34,6 +33,8 @@ _MOST_LEVELS = 4
 
 @dataclass
 class Operands:
+    """Copies of what an operation was given and what it made."""
+
     inputs: list[tuple[str, Any, int]] = field(default_factory=list)  # name, value, and its id if it is bad
     outputs: list[Tensor] = field(default_factory=list)
     function: Any = None
@@ -42,6 +43,8 @@ class Operands:
 
 @dataclass
 class Op:
+    """One recorded run of a kernel."""
+
     key: Key
     name: str
     backward: bool = False
@@ -76,8 +79,8 @@ class _Memory:
     parts: list[int] = field(default_factory=list)  # all that an unknown view of it may contain
 
 
-class Recorder(TorchDispatchMode):
-    """`healed` values are made finite as they appear. `kept` operations keep their operands; None keeps all."""
+class Recorder(compat.TorchDispatchMode):
+    """Records kernels. `sanitized` values are made finite as they appear. `kept` ones keep operands; None is all."""
 
     def __init__(
         self, sanitized: Collection[Key] = (), kept: Collection[Key] | None = (), *, places: bool = True
@@ -85,7 +88,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = _native.Graph()
         self.ops: list[Op] = []
-        self.arrivals: dict[int, BadInput] = {}
+        self.bad_inputs: dict[int, BadInput] = {}
         self.given: Collection[int] = ()  # the addresses of the taped calls' arguments
         self.computed: set[int] = set()  # those of them that are no data
         self.pointers = PointerKernels()
@@ -103,7 +106,7 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """PyTorch would import its compiler, which takes seconds, to hide us from it. A replay compiles nothing."""
+        """Keep PyTorch from importing its compiler, which takes seconds. A replay compiles nothing."""
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -111,43 +114,45 @@ class Recorder(TorchDispatchMode):
         bound = kernel.bind(args, kwargs or {})
         statistics = kernel.statistics(bound)
         written = () if "backward" in kernel.name else (*kernel.written, *statistics)
-        with torch._C.DisableTorchFunction():
+        with compat.DisableTorchFunction():
             op = self._begin(kernel.name)
             op.moves = kernel.moves
             inputs = self.running = self._read_inputs(op, bound, (*kernel.unread, *statistics), written)
             if op.operands is not None:
                 op.operands.function = func
-                op.operands.settings = {name: each for name, each in bound.items() if not [*_flattened([each])]}
+                op.operands.settings = {name: value for name, value in bound.items() if not [*_flattened([value])]}
             targets = list(_flattened(bound[name] for name in written))
             result = self.run_kernel(func, kernel, args, kwargs or {}, targets)
             self.running = []
-            outputs = list({id(each): each for each in (*_flattened([result]), *targets)}.values())
+            outputs = list({id(output): output for output in (*_flattened([result]), *targets)}.values())
             self._record(op, kernel, bound, inputs, outputs, targets)
         return result
 
     def run_kernel(self, func: Any, kernel: Kernel, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
+        """Run one kernel. `targets` are the tensors that it writes."""
         return func(*args, **kwargs)
 
     def expose(self, tensor: Tensor) -> None:
         """Note that the program asks for a tensor's memory, which a kernel may then read or write unseen."""
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
             op, address = self._begin("data_ptr"), tensors.address(tensor)
             if address in self.stays_bad and address not in self.pointers.writers:
                 self.pointers.note(op, tensor, [])
                 return
             reads = self.pointers.exposing(op, tensor)
-            self._heal_reads(reads)
+            self._sanitize_reads(reads)
             if not reads and (writer := self.pointers.writers.get(address)) is not None and writer.is_new:
                 self._memory.pop(address, None)  # what the allocation happened to hold is about to be overwritten
 
-    def heal(self, tensor: Tensor) -> None:
+    def sanitize(self, tensor: Tensor) -> None:
+        """Make the tensor's values finite, in place."""
         if (values := tensors.values_of(tensor)) is not None:
             for dimension, stride in enumerate(values.stride()):
                 values = values.narrow(dimension, 0, 1) if stride == 0 and values.numel() else values
             values.data.copy_(tensors.sanitized(values))
 
     def value_of(self, tensor: Tensor, reader: Op | None = None, argument: str = "value") -> int | None:
-        """The graph's id for what this tensor holds now; None if that is finite."""
+        """Return the graph's id for what this tensor holds now, or None if that is finite."""
         if (stats := tensors.stats_if_bad(tensor)) is None:
             return None
         if self.pointers.is_overwritten(tensor, stats):
@@ -159,28 +164,29 @@ class Recorder(TorchDispatchMode):
         if memory is not None and memory.parts:
             view = Op(reader.key, "", reader.backward, reader.forward, stack=reader.stack, module=reader.module)
             value = self.graph.first_output(self._add(view, memory.parts, [stats], keeps_masks=True))
-            memory.current[_geometry(tensor)] = (
-                value  # it is no new part, or a loop of writes would take quadratic time
-            )
+            memory.current[_geometry(tensor)] = value  # not in `parts`, or a loop of writes would take quadratic time
             return value
         if (writer := self._writer_of(tensor, reader)) is not None:
             return self._written_unseen(writer, tensor, stats)
         if (key := (*reader.key[:3], argument)) in self.sanitized:
-            self.heal(tensor)
+            self.sanitize(tensor)
             return None
         origin = self.classify(tensor)
         value = self.graph.add_source(stats, origin)
-        self.arrivals[value] = BadInput(key, origin, tensor, reader, tensors.address(tensor) in self.given)
+        self.bad_inputs[value] = BadInput(key, origin, tensor, reader, tensors.address(tensor) in self.given)
         self._remember(tensor, value)
         return value
 
     def last_read(self, window: int) -> int | None:
-        """The bad value that the kernel which raised was given, or else one that was read shortly before."""
+        """Return the bad value that the kernel which raised was given, or one that was read shortly before."""
         suspects = (value for value in self.running if not self.graph.value(value).mask)
         return next(suspects, self.graph.last_read(window))
 
     def key_of(self, value: int) -> Key:
-        return self.arrivals[value].key if value in self.arrivals else self.ops[self.graph.value(value).producer].key
+        """Return the name of a bad value that holds from one replay to the next."""
+        return (
+            self.bad_inputs[value].key if value in self.bad_inputs else self.ops[self.graph.value(value).producer].key
+        )
 
     def _writer_of(self, tensor: Tensor, reader: Op) -> Writer | None:
         """Find the kernel outside PyTorch that wrote this tensor, or that passed a bad value on to it through NumPy."""
@@ -203,23 +209,23 @@ class Recorder(TorchDispatchMode):
         self.pointers.writers[address] = writer
         inputs = [value for value in found if value is not None]
         if key in self.sanitized or (address in self.stays_bad and not self.stays_bad[address](bool(inputs))):
-            self.heal(tensor)
+            self.sanitize(tensor)
             return None
         writer.is_new = False
         value = self.graph.first_output(self._add(op, inputs, [stats], keeps_masks=True))
         self._remember(tensor, value)
         return value
 
-    def _heal_reads(self, reads: list[Read]) -> None:
-        """They join the graph only if the kernel's result is bad, but must be finite before it runs."""
+    def _sanitize_reads(self, reads: list[Read]) -> None:
+        """Sanitize the chosen inputs of a pointer kernel before it runs. They are not in the graph yet."""
         for read in reads:
             if (*read.op.key[:3], read.argument) in self.sanitized:
-                self.heal(read.tensor)
+                self.sanitize(read.tensor)
 
     def _begin(self, kernel: str) -> Op:
         self._occurrences[self.call, kernel] += 1
         op = Op((self.call, kernel, self._occurrences[self.call, kernel], ""), self.function or kernel)
-        node = torch._C._current_autograd_node()
+        node = compat.current_autograd_node()
         # Checkpointing runs the forward pass again from inside the backward pass.
         if node is not None and not (torch.is_grad_enabled() and _is_recomputing()):
             op.backward, op.name, op.forward = True, kernel, self._by_node.get(node._sequence_nr())
@@ -228,7 +234,7 @@ class Recorder(TorchDispatchMode):
                 op.custom_forward = getattr(inspect.unwrap(custom.forward), "__code__", None)
         if kernel and (not op.backward or torch.is_grad_enabled()):
             # Autograd makes a node before it runs the kernel, so the newest node is this operation's.
-            number = torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+            number = compat.next_sequence_number() - 1
             if number not in self._by_node or self._by_node[number].key[1] in _BOOKKEEPING:
                 self._by_node[number] = op
             # Inside torch.func.grad it makes one for each level.
@@ -237,7 +243,7 @@ class Recorder(TorchDispatchMode):
             self._last_node = number
         if self._places:
             op.stack = _native.Stack.capture(source.loop_variables)
-            op.module = next((each.f_locals["self"] for each in _frames() if each.f_code is _MODULE_CALL), None)
+            op.module = next((frame.f_locals["self"] for frame in _frames() if frame.f_code is _MODULE_CALL), None)
         return op
 
     def _read_inputs(
@@ -271,24 +277,22 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         if op.key in self.sanitized:
             for output in outputs:
-                self.heal(output)
+                self.sanitize(output)
         found = [tensors.stats_if_bad(output) for output in outputs]
         # `ones * -inf` makes a mask; a learnt value times an infinity is a weight that has gone wrong.
-        scales = kernel.name in ("mul", "div") and any(each.requires_grad for each in _flattened(bound.values()))
-        first = self.graph.first_output(
-            self._add(
-                op,
-                inputs,
-                [stats or Stats() for stats in found],
-                keeps_masks=kernel.keeps_masks,
-                writes_infinity=not scales
-                and any(isinstance(each, float) and math.isinf(each) for each in bound.values()),
-                selects=kernel.selects,
-                scratch_outputs=kernel.scratch_outputs,
-            )
+        scales = kernel.name in ("mul", "div") and any(tensor.requires_grad for tensor in _flattened(bound.values()))
+        is_infinite = any(isinstance(argument, float) and math.isinf(argument) for argument in bound.values())
+        flags = {
+            "keeps_masks": kernel.keeps_masks,
+            "selects": kernel.selects,
+            "scratch_outputs": kernel.scratch_outputs,
+        }
+        self._add(
+            op, inputs, [stats or Stats() for stats in found], writes_infinity=is_infinite and not scales, **flags
         )
+        first = self.graph.first_output(op.id)
         if traits.allocates(kernel.name) and outputs and (found[0] is None or "empty" in kernel.name):
-            self._heal_reads(self.pointers.allocated(op, outputs[0], found[0]))
+            self._sanitize_reads(self.pointers.allocated(op, outputs[0], found[0]))
         for target in targets:
             if (writer := self.pointers.writers.get(tensors.address(target))) is not None:
                 writer.is_new = False
@@ -300,7 +304,7 @@ class Recorder(TorchDispatchMode):
             if stats is not None:
                 self._remember(output, first + position)
         if op.operands is not None:
-            op.operands.outputs = [each.detach() if self._kept is None else each.detach().clone() for each in outputs]
+            op.operands.outputs = [t.detach() if self._kept is None else t.detach().clone() for t in outputs]
 
     def _add(self, op: Op, inputs: list[int], outputs: list[Stats], **traits: bool) -> int:
         forward = -1 if op.forward is None else op.forward.id
@@ -331,7 +335,7 @@ def _flattened(items: Iterable[Any]) -> Iterator[Tensor]:
 
 
 def _is_numbers(item: Any) -> bool:
-    return all(isinstance(each, int | float) for each in (item if isinstance(item, list | tuple) else [item]))
+    return all(isinstance(part, int | float) for part in (item if isinstance(item, list | tuple) else [item]))
 
 
 def _frames() -> Iterator[FrameType]:
@@ -342,7 +346,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _is_recomputing() -> bool:
-    """Under create_graph the backward pass has gradients on too, but the engine calls its kernels directly."""
+    """Return whether checkpointing is running the forward pass again, as opposed to `create_graph`."""
     for frame in _frames():
         if frame.f_code.co_name == "_engine_run_backward":
             return False

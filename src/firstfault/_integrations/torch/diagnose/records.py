@@ -1,8 +1,7 @@
-"""Which record is to blame: the step is replayed with others in its place."""
+"""Finds the sample that is to blame, by replaying the step with others in its place."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import operator
@@ -17,13 +16,13 @@ import torch
 from torch.utils.data import Dataset, Subset, default_collate
 
 from firstfault import _native
-from firstfault._base import isolation
+from firstfault._base import debug, isolation
 from firstfault._base.findings import Finding
 from firstfault._base.opened_files import files_opened_by
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose import reloading
 from firstfault._integrations.torch.diagnose.plan import Plan
-from firstfault._integrations.torch.diagnose.refetch import trace_record
+from firstfault._integrations.torch.diagnose.refetch import trace_sample
 from firstfault._integrations.torch.diagnose.reloading import Reloader, Trial
 from firstfault._integrations.torch.hooks.loaders import Batch
 from firstfault._integrations.torch.names import Names
@@ -33,45 +32,47 @@ _SECONDS_TO_EXPERIMENT = 180
 
 
 def check_time(began: float) -> None:
+    """Raise TimeoutError if the experiments that began then have taken too long."""
     if time.monotonic() - began > _SECONDS_TO_EXPERIMENT:
-        raise TimeoutError("the step is too slow to replay once for each test of its records")
+        raise TimeoutError("the step is too slow to replay once for each test of its samples")
 
 
 def batches_in(plan: Plan) -> list[Batch]:
-    return list({id(each.batch[0]): each.batch[0] for each in plan.held() if each.batch}.values())
+    """Return the loader batches that a plan reads."""
+    return list({id(given.batch[0]): given.batch[0] for given in plan.held() if given.batch}.values())
 
 
 def with_sample(
-    finding: Finding, plan: Plan, trial: Trial, arrival: tuple[Batch, int] | None = None
+    finding: Finding, plan: Plan, trial: Trial, bad_input: tuple[Batch, int] | None = None
 ) -> Iterator[Finding]:
     """Yield the finding with its sample, and then with the line of the dataset that made the bad value.
 
     `arrival` is the batch that came with the bad value, and the position of that tensor, if one did.
     """
-    position = None if arrival is None else arrival[1]
-    for batch in batches_in(plan)[-_MOST_BATCHES:] if arrival is None else arrival[:1]:
+    position = None if bad_input is None else bad_input[1]
+    for batch in batches_in(plan)[-_MOST_BATCHES:] if bad_input is None else bad_input[:1]:
         if not batch.indices() or batch.dataset() is None:
             continue
 
         def is_stored(index: Any, batch: Batch = batch, seen: Finding = finding) -> bool:
-            return position is not None and trace_record(seen, batch, [index], position, Names()).is_stored
+            return position is not None and trace_sample(seen, batch, [index], position, Names()).is_stored
 
-        search = RecordSearch(plan, batch, trial, position)
+        search = SampleSearch(plan, batch, trial, position)
         rows = search.suspects()
         try:
-            guilty = search.confirmed(rows, is_stored)
+            blamed = search.confirmed(rows, is_stored)
         except isolation.ChildFailed as failure:
             yield _with_note(finding, f"no sample is blamed, as the samples could not be loaded again: {failure}")
             return
-        if guilty:
-            yield (finding := _accused(finding, batch, guilty))
+        if blamed:
+            yield (finding := _with_blamed_samples(finding, batch, blamed))
         elif rows:
             listed = f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}"
             why = "a random transform, a sample that was mixed in, or a file that has changed is likely"
             note = f"the fault is in {listed} of the batch, but loading that sample again does not bring it back: {why}"
             yield (finding := _with_note(finding, note))
         if position is not None:
-            traced = trace_record(finding, batch, guilty[:1] or batch.indices(), position, Names()).finding
+            traced = trace_sample(finding, batch, blamed[:1] or batch.indices(), position, Names()).finding
             yield dataclasses.replace(traced, notes=list(dict.fromkeys([*finding.notes, *traced.notes])))
         if rows:
             return
@@ -81,19 +82,17 @@ def _with_note(finding: Finding, note: str) -> Finding:
     return dataclasses.replace(finding, notes=[*finding.notes, note])
 
 
-class RecordSearch:
+class SampleSearch:
+    """Searches one batch for the samples that cause the fault."""
+
     def __init__(self, plan: Plan, batch: Batch, trial: Trial, position: int | None) -> None:
         self._batch, self._trial, self._position = batch, trial, position
         self._indices = batch.indices()
-        self._held = {
-            each.batch[1]: each.value
-            for each in plan.held()
-            if each.batch and each.batch[0] is batch and each.value is not None
-        }
+        self._held: dict[int, Any] = {i.batch[1]: i.value for i in plan.held() if i.batch and i.batch[0] is batch}
         self._spares = self._choose_spares()
         count = len(self._indices)
         self._has_rows = all(t.layout == torch.strided and t.shape[:1] == (count,) for t in self._held.values())
-        # Any other collate function may sort the records, mix them, or lay them along another axis.
+        # Any other collate function may sort the samples, mix them, or lay them along another axis.
         self._by_rows = self._has_rows and batch.collate is default_collate
         self._loads_the_same = False
 
@@ -101,7 +100,7 @@ class RecordSearch:
         """Return the rows of the batch without which the step is healthy."""
         if (found := self._search()) or self._by_rows or not self._has_rows:
             return found
-        # Collating without the longest record changes the padded length, which the recorded step may have built in.
+        # Collating without the longest sample changes the padded length, which the recorded step may have built in.
         if self._keeps_rows_in_order():
             self._by_rows = self._loads_the_same = True
             return self._search()
@@ -112,7 +111,7 @@ class RecordSearch:
     def confirmed(self, rows: list[int], is_stored: Callable[[Any], bool]) -> list[Any]:
         """Return the loader's indices of those samples in these rows that bring the fault back when loaded again."""
         suspects = {repr(self._indices[row]): row for row in reversed(rows)}
-        others = [each for each in self._indices if repr(each) not in suspects] or self._spares
+        others = [index for index in self._indices if repr(index) not in suspects] or self._spares
         if not self._loads_the_same:
             reloader = Reloader(self._batch, self._held, self._trial, rows, others, self._by_rows, self._position)
             suspects = {
@@ -166,36 +165,35 @@ class RecordSearch:
         return self._trial(given)
 
 
-def _accused(finding: Finding, batch: Batch, guilty: list[Any]) -> Finding:
+def _with_blamed_samples(finding: Finding, batch: Batch, blamed: list[Any]) -> Finding:
     def in_child() -> tuple[Any, str | None, str]:
         with reloading.seeding(batch):
-            found = [_underlying(batch.dataset(), index) for index in guilty]
+            found = [_underlying(batch.dataset(), index) for index in blamed]
             dataset, index = found[0]
             if all(owner is dataset for owner, _ in found):
-                listed = f"{', '.join(repr(each) for _, each in found)} of {type(dataset).__name__}"
+                listed = f"{', '.join(repr(key) for _, key in found)} of {type(dataset).__name__}"
             else:
-                listed = ", ".join(f"{each!r} of {type(owner).__name__}" for owner, each in found)
+                listed = ", ".join(f"{key!r} of {type(owner).__name__}" for owner, key in found)
             return index if isinstance(index, int) else None, _file_of(dataset, index), listed
 
     sample, file, listed = isolation.in_child(in_child)
-    them = "it" if len(guilty) == 1 else "them"
-    test = (
-        f"the same batch without {them} is healthy" if len(batch.indices()) > 1 else "another in its place is healthy"
-    )
+    them = "it" if len(blamed) == 1 else "them"
+    is_alone = len(batch.indices()) == 1
+    test = "the step is finite when it is replaced" if is_alone else f"the same batch without {them} is healthy"
     return dataclasses.replace(finding, sample=sample, data_file=file, sample_test=f"{listed}; {test}")
 
 
 def _underlying(dataset: Any, index: Any) -> tuple[Any, Any]:
     dataset, index = through_subsets(dataset, index)
     inner = _subset_behind(dataset, index)
-    again = inner and _subset_behind(dataset, index)  # a wrapper may draw its record at random
+    again = inner and _subset_behind(dataset, index)  # a wrapper may draw its sample at random
     if inner and again and inner[0] is again[0] and inner[1] == again[1]:
         return through_subsets(*inner)
     return dataset, index
 
 
 def _subset_behind(dataset: Any, index: Any) -> tuple[Any, int] | None:
-    """The innermost Subset that loading this record asks, and for which index, as far as each dataset asks just one."""
+    """Return the innermost Subset that loading this sample asks, and its index, while each asks just one."""
     asked: dict[FrameType | None, list[tuple[FrameType, Any, Any]]] = {None: []}
 
     def note(frame: FrameType, event: str, argument: Any) -> None:
@@ -209,7 +207,7 @@ def _subset_behind(dataset: Any, index: Any) -> tuple[Any, int] | None:
                 asked[frame] = []
 
     found, previous = None, sys.gettrace()
-    with contextlib.suppress(Exception):  # the dataset's own code, or a key that is no single index
+    with debug.tolerate():  # the dataset's own code, or a key that is no single index
         sys.settrace(note)
         try:
             dataset[index]
@@ -225,6 +223,7 @@ def _subset_behind(dataset: Any, index: Any) -> tuple[Any, int] | None:
 
 
 def through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """Return the dataset and the index that an index of nested Subsets refers to."""
     while isinstance(dataset, Subset):
         dataset, index = dataset.dataset, dataset.indices[index]
         index = index.item() if hasattr(index, "item") else index
@@ -232,7 +231,7 @@ def through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
 
 
 def _file_of(dataset: Any, index: Any) -> str | None:
-    """The file that loading this record opens, if it is the only one, and loading its neighbour does not."""
+    """Return the file that loading this sample opens, if it is the only one and its neighbour does not open it."""
     if not isinstance(index, int) or not hasattr(dataset, "__len__") or len(dataset) < 2:
         return None
     others = files_opened_by(lambda: dataset[(index + 1) % len(dataset)])

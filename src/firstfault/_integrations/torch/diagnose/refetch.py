@@ -1,4 +1,4 @@
-"""Loads a bad record again under inspection, to find the line of the dataset that made its bad value."""
+"""Loads a bad sample again under inspection, to find the line of the dataset that made its bad value."""
 
 from __future__ import annotations
 
@@ -10,28 +10,32 @@ from typing import Any
 
 from firstfault import _native
 from firstfault._base import isolation, source
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.line_trace import LineTracer
 from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.diagnose.explainer import Account
+from firstfault._integrations.torch.diagnose.explainer import TraceExplainer
 from firstfault._integrations.torch.diagnose.reloading import seeding
 from firstfault._integrations.torch.diagnose.replay import Functions, invoke
 from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder, Sandbox
 from firstfault._integrations.torch.hooks.loaders import Batch
 from firstfault._integrations.torch.names import Names
 
-_NUMPY_FIX = "Keep the operands of this line inside its domain for every record, or drop the record."
+STORED_NOTE = "the value is stored in the dataset: none of the program's lines makes it while the sample is loaded"
+UNREPEATABLE_NOTE = "loading it again gave finite values, so a random transform or a changing file is likely"
 _MOST_LOADS, _MOST_SECONDS = 400, 10
 
 
 @dataclass
 class Traced:
+    """A finding, moved to the dataset's line if one was found."""
+
     finding: Finding
     is_stored: bool = False  # the load gave a bad value again, and no arithmetic made it
 
 
-def trace_record(finding: Finding, batch: Batch, indices: list[Any], position: int, names: Names) -> Traced:
-    """`position` is that of the bad tensor in the batch. The step and the context stay those of the training loop."""
+def trace_sample(finding: Finding, batch: Batch, indices: list[Any], position: int, names: Names) -> Traced:
+    """Load the samples again in a child. `position` is the bad tensor's in the batch. The step stays the loop's."""
 
     def in_child() -> Traced:
         with seeding(batch) as seed:
@@ -42,6 +46,8 @@ def trace_record(finding: Finding, batch: Batch, indices: list[Any], position: i
 
 @dataclass
 class _Tracer:
+    """Loads a batch under the recorder, and under a line tracer if no PyTorch kernel made the bad value."""
+
     finding: Finding
     fetch: Callable[[], object]
     position: int
@@ -59,13 +65,13 @@ class _Tracer:
                 value = recorder.value_of(bad[0]) if bad else None
                 if value is None or (trace := recorder.graph.trace(value)) is None:
                     continue
-                if (account := Account(recorder, trace, names, {})).arrival is not None:
+                if (explainer := TraceExplainer(recorder, trace, names, {})).bad_input is not None:
                     return self._trace_lines(first or 0)
-                inner = account.finding("batch", phase="input")
+                inner = explainer.finding("batch", phase="input")
             kept = {name: getattr(finding, name) for name in ("step", "sample", "sample_test", "data_file", "context")}
             path, stack = [*inner.path, *finding.path[1:]], [*inner.stack, *finding.stack]
             return Traced(dataclasses.replace(inner, **kept, path=path, stack=stack))
-        return self._noted("loading it again gave finite values, so a random transform or a changing file is likely")
+        return self._noted(UNREPEATABLE_NOTE)
 
     def _trace_lines(self, first: int) -> Traced:
         for _ in self._loads(first):
@@ -75,17 +81,14 @@ class _Tracer:
         else:
             return Traced(self.finding)
         if (birth := tracer.birth) is None:
-            note = "the value is stored in the dataset: none of the program's lines makes it while the record is loaded"
-            return self._noted(note, is_stored=True)
+            return self._noted(STORED_NOTE, is_stored=True)
         finding, place = self.finding, source.Place(birth.stack)
-        traced = dataclasses.replace(
-            finding, location=place.location, stack=[*birth.stack, *finding.stack], op=birth.op
-        )
-        traced.label = f"in the record, {tensors.label(tensors.stats_of(bad[0]))}"
+        traced = dataclasses.replace(finding, location=place.location, stack=birth.stack + finding.stack, op=birth.op)
+        traced.label = f"in the sample, {tensors.label(tensors.stats_of(bad[0]))}"
         if birth.complaint:
-            traced.cause, traced.fix = f"{finding.cause} NumPy made it on this line: {birth.complaint}.", _NUMPY_FIX
+            traced.reword(Message("torch_origins.numpy_in_dataset", seen=finding.message, warning=birth.complaint))
         else:
-            traced.notes = [*finding.notes, "this line is the first to hold the value while the record is loaded"]
+            traced.notes = [*finding.notes, "this line is the first to hold the value while the sample is loaded"]
         return Traced(traced, is_stored=not birth.complaint)
 
     def _loads(self, first: int) -> Iterator[int]:
@@ -98,7 +101,7 @@ class _Tracer:
                 return
 
     def _bad_part(self, fetched: object) -> list[Any]:
-        return [each for each in _native.tensors_in(fetched)[self.position :][:1] if tensors.any_bad([each])]
+        return [part for part in _native.tensors_in(fetched)[self.position :][:1] if tensors.any_bad([part])]
 
     def _noted(self, note: str, *, is_stored: bool = False) -> Traced:
         return Traced(dataclasses.replace(self.finding, notes=[*self.finding.notes, note]), is_stored)

@@ -1,7 +1,7 @@
 """Tests whether a sample, loaded again, brings a fault back.
 
 A row of a batch may hold more than its own sample: a random transform, or a partner that was mixed in. So the suspect
-is loaded many times, and other samples are loaded with the same seeds. It is guilty only if it fails and they do not.
+is loaded many times, and other samples are loaded with the same seeds. It is blamed only if it fails and they do not.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._base import isolation
 from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch.compat import worker
 from firstfault._integrations.torch.hooks.loaders import Batch
 from firstfault._integrations.torch.subject import Loading
 
@@ -34,8 +35,6 @@ _DRAWS_AT_ONCE, _BYTES_AT_ONCE = 12, 64 << 20
 @contextlib.contextmanager
 def seeding(batch: Batch) -> Iterator[Callable[[int], None]]:
     """Prepare a child process to load as the batch's loader does, and give a function that seeds its generators."""
-    from torch.utils.data._utils import worker
-
     loader, threads, info = batch.loader(), torch.get_num_threads(), worker._worker_info
     workers, start = (0, None) if loader is None else (loader.num_workers, loader.worker_init_fn)
     loading = Loading(batch.dataset(), batch.collate, batch.batched, None, workers, start)
@@ -52,12 +51,13 @@ def load(batch: Batch, indices: list[Any]) -> list[Tensor]:
 
     def in_child() -> list[Tensor]:
         with seeding(batch):
-            return [each.detach().clone() for each in _native.tensors_in(batch.fetch(indices))]
+            return [tensor.detach().clone() for tensor in _native.tensors_in(batch.fetch(indices))]
 
     return isolation.in_child(in_child)
 
 
 def same(one: Tensor, other: Tensor) -> bool:
+    """Return whether two dense tensors are equal, with NaN equal to NaN."""
     if (one.shape, one.dtype, one.layout) != (other.shape, other.dtype, torch.strided):
         return False
     other = other.to(one.device)
@@ -66,18 +66,20 @@ def same(one: Tensor, other: Tensor) -> bool:
 
 @dataclass
 class Reloader:
+    """Loads a suspect and control samples many times, and replays the step with each load."""
+
     batch: Batch
     held: Loaded  # what the step was given
     trial: Trial
-    guilty: list[int]  # the rows without which the step is healthy
+    blamed: list[int]  # the rows without which the step is healthy
     others: list[Any]  # the indices of samples that are not suspected
     by_rows: bool  # one sample can be loaded alone, and put into its row
     position: int | None  # of the tensor that arrived with the bad value, if one did
 
     def __post_init__(self) -> None:
         self._indices = self.batch.indices()
-        self._innocent = [row for row in range(len(self._indices)) if row not in self.guilty]
-        self._controls = min(_CONTROLS, len(self._innocent) or 1) if self.by_rows else 1
+        self._healthy_rows = [row for row in range(len(self._indices)) if row not in self.blamed]
+        self._controls = min(_CONTROLS, len(self._healthy_rows) or 1) if self.by_rows else 1
         self._tried: list[tuple[Loaded, bool | None]] = []
 
     def brings_back(self, row: int, is_stored: Callable[[], bool]) -> bool:
@@ -102,7 +104,7 @@ class Reloader:
         return False
 
     def _control_rows(self, row: int) -> list[int]:
-        return [row, *self._innocent[1 : self._controls]]
+        return [row, *self._healthy_rows[1 : self._controls]]
 
     def _draws(self, row: int) -> Iterator[tuple[Loaded, Loaded]]:
         done = 0
@@ -127,7 +129,7 @@ class Reloader:
                     seed(number)
                     fetched = _native.tensors_in(self.batch.fetch(self._batch_with(index, row)))
                     parts.append({position: fetched[position].detach().clone() for position in self.held})
-                    size += sum(each.element_size() * each.numel() for each in parts[-1].values())
+                    size += sum(tensor.element_size() * tensor.numel() for tensor in parts[-1].values())
                 joined = {at: torch.cat([part[at] for part in parts[1:]]) for at in self.held} if parts[2:] else None
                 drawn.append((parts[0], joined or parts[1]))
         return drawn
@@ -135,14 +137,14 @@ class Reloader:
     def _batch_with(self, index: Any, row: int) -> list[Any]:
         if self.by_rows:
             return [index]
-        rest = [self.others[-1] if at in self.guilty else each for at, each in enumerate(self._indices)]
+        rest = [self.others[-1] if at in self.blamed else own for at, own in enumerate(self._indices)]
         return [*rest[:row], index, *rest[row + 1 :]]
 
     def _fails(self, loaded: Loaded, rows: list[int]) -> bool | None:
         if self.position in loaded and not tensors.any_bad([loaded[self.position]]):
             return False
         for earlier, outcome in self._tried:
-            if all(same(earlier[position], each) for position, each in loaded.items()):
+            if all(same(earlier[position], tensor) for position, tensor in loaded.items()):
                 return outcome
         given = {id(held): self._placed(held, loaded[position], rows) for position, held in self.held.items()}
         self._tried = [*self._tried[-4:], (loaded, outcome := self.trial(given))]
@@ -150,9 +152,9 @@ class Reloader:
 
     def _placed(self, held: Tensor, loaded: Tensor, rows: list[int]) -> Tensor:
         loaded = loaded.to(held.device)
-        if not self.by_rows or not self._innocent:
+        if not self.by_rows or not self._healthy_rows:
             return loaded
-        whole = held.detach()[[self._innocent[-1] if at in self.guilty else at for at in range(len(held))]]
+        whole = held.detach()[[self._healthy_rows[-1] if at in self.blamed else at for at in range(len(held))]]
         whole[rows] = loaded
         return whole
 
@@ -160,4 +162,4 @@ class Reloader:
 def _chance(alone: int, others_alone: int, controls: int) -> float:
     """Return the chance that the suspect fails alone this often, if it is no different from each of the controls."""
     count, share = alone + others_alone, 1 / (controls + 1)
-    return sum(math.comb(count, each) * share**each * (1 - share) ** (count - each) for each in range(alone, count + 1))
+    return sum(math.comb(count, k) * share**k * (1 - share) ** (count - k) for k in range(alone, count + 1))

@@ -1,4 +1,4 @@
-"""One run of a plan under inspection."""
+"""Runs a plan once under inspection."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 from firstfault import _native
 from firstfault._integrations.torch import compiler, tensors, traits
-from firstfault._integrations.torch.diagnose.arguments import arguments_of
 from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan, Sign
 from firstfault._integrations.torch.diagnose.pointers import EXPOSING
 from firstfault._integrations.torch.diagnose.recorder import Key, Recorder
@@ -29,16 +28,19 @@ _OPERATIONS_BEFORE_AN_EXCEPTION = 24
 
 @dataclass
 class Result:
+    """The outcome of one replay."""
+
     recorder: Recorder
     trace: _native.Trace | None = None
     present: bool = False  # the symptom came again, whether or not a bad value explains it
     error: Exception | None = None  # one that was not expected
     message: str = ""  # of the expected one, unless the kernel that raised it was itself given a bad value
-    bearer: Tensor | None = None  # the parameter or buffer that shows the symptom
+    bad_tensor: Tensor | None = None  # the parameter or buffer that shows the symptom
     inputs: dict[int, Input] = field(default_factory=dict)  # by the address of the replay's copy
 
     @property
     def origin(self) -> Key | None:
+        """The name of the bad value at which the trace begins."""
         return None if self.trace is None else self.recorder.key_of(self.trace.origin)
 
 
@@ -64,7 +66,7 @@ class Functions(TorchFunctionMode):
 
 
 class Replay:
-    """`substitutes` replaces held tensors, by their id. Without `naming`, PyTorch takes its inference fast paths."""
+    """One run of a plan. `substitutes` replace held tensors, by id. Without `naming`, PyTorch takes its fast paths."""
 
     compiled = False
 
@@ -77,10 +79,11 @@ class Replay:
         substitutes: Mapping[int, Tensor] | None = None,
         naming: bool = True,
         places: bool = True,
+        recorder: type[GuardedRecorder] = GuardedRecorder,
     ) -> None:
         self.plan = plan
         self.sandbox = Sandbox()
-        self.recorder = self.make_recorder(sanitized, kept, places)
+        self.recorder = recorder(self.sandbox, sanitized, kept, places=places)
         self.recorder.classify = self._classify
         self._result = Result(self.recorder)
         self.recorder.given = self._result.inputs
@@ -93,10 +96,8 @@ class Replay:
         self._buffers: set[int] = set()
         self._homes: dict[int, tuple[torch.nn.Module, str]] = {}  # of buffers, which a module may replace
 
-    def make_recorder(self, sanitized: Collection[Key], kept: Collection[Key], places: bool) -> GuardedRecorder:
-        return GuardedRecorder(self.sandbox, sanitized, kept, places=places)
-
     def run(self) -> Result:
+        """Run the calls in a sandbox, and look for the symptom."""
         with self.sandbox as sandbox:
             sandbox.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
@@ -113,44 +114,51 @@ class Replay:
         return self._result
 
     def prepare(self) -> None:
+        """Give the buffers the values that they had before the step."""
         for buffer, values in self.plan.earlier:
             self.sandbox.keep_values(buffer)
             buffer.data.copy_(values)
-        modules = [each for root in self._modules for each in root.modules()]
-        self._buffers = {tensors.address(each) for module in modules for each in module.buffers(recurse=False)}
-        self._homes = {id(buffer): (each, key) for each in modules for key, buffer in each._buffers.items()}
+        modules = [part for root in self._modules for part in root.modules()]
+        self._buffers = {tensors.address(buffer) for module in modules for buffer in module.buffers(recurse=False)}
+        self._homes = {id(buffer): (part, key) for part in modules for key, buffer in part._buffers.items()}
 
-    def copy_of(self, each: Input, value: Tensor) -> Tensor:
-        """Parameters are used as they are, as modules will use them too. The rest may be written to freely."""
-        if isinstance(value, torch.nn.Parameter) or (each.needs_grad and value.is_leaf and each.batch is None):
+    def copy_of(self, given: Input, value: Tensor) -> Tensor:
+        """Return a copy of an input that may be written to. A parameter is not copied, as modules use it too."""
+        if isinstance(value, torch.nn.Parameter) or (given.needs_grad and value.is_leaf and given.batch is None):
             return value
         copy = value.detach().clone()
-        return copy.requires_grad_().clone() if each.needs_grad else copy
+        return copy.requires_grad_().clone() if given.needs_grad else copy
 
     def inspection(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context that watches the kernels of a call."""
         return self.recorder
 
     def autocast(self, call: Call) -> dict[str, Any]:
+        """Return the autocast dtypes to run a call with, by device type."""
         return call.autocast
 
     def suspects(self) -> list[Tensor]:
+        """Return the parameters or buffers in which to look for the symptom."""
         return self.plan.suspects
 
     def parameters(self) -> list[Tensor]:
-        return [*(each for module in self._modules for each in module.parameters()), *self.plan.parameters]
+        """Return the parameters of the plan's modules and of its optimizer."""
+        return [*(weight for module in self._modules for weight in module.parameters()), *self.plan.parameters]
 
     def _run_calls(self) -> list[Tensor]:
         for call in self.plan.calls:
             self.recorder.call = call.id
-            inputs = [self._resolve(each) for each in call.inputs]
+            inputs = [self._resolve(given) for given in call.inputs]
             if call is self.plan.calls[-1] and self.plan.sign is Sign.INPUT:
-                return [tensor for each, tensor in zip(call.inputs, inputs, strict=True) if not each.written] or inputs
+                return [
+                    tensor for given, tensor in zip(call.inputs, inputs, strict=True) if not given.written
+                ] or inputs
             self._outputs[call.id] = self._run_call(call, inputs)
         return self._outputs[self.plan.calls[-1].id]
 
     def _run_call(self, call: Call, inputs: list[Tensor]) -> list[Tensor]:
-        args, kwargs = arguments_of(call, inputs)
-        written = [tensor for each, tensor in zip(call.inputs, inputs, strict=True) if each.written]
+        args, kwargs = call.arguments(inputs)
+        written = [tensor for given, tensor in zip(call.inputs, inputs, strict=True) if given.written]
         if call.traits & Trait.EXPOSES and call.inputs[0].maker == call.id:
             self.recorder.stays_bad[tensors.address(inputs[0])] = functools.partial(_stays_bad, call.inputs[0])
         if call.traits & (Trait.BACKWARD | Trait.DIFFERENTIATES) and call.kind != Kind.compound.name:
@@ -168,11 +176,11 @@ class Replay:
             self.sandbox.callback(written[0].requires_grad_, written[0].requires_grad)
         target, result = call.target if self.compiled and compiler.is_compiled(call.target) else _unwrapped(call), None
         naming = self._functions if self._naming else contextlib.nullcontext()
-        with self._conditions(call), self._rehearsal(call) as losses, naming, self.inspection():
+        with self._conditions(call), self._without_updates(call) as losses, naming, self.inspection():
             result = invoke(target, args, kwargs)
         return [*_native.tensors_in(losses or result), *written]
 
-    def _rehearsal(self, call: Call) -> contextlib.AbstractContextManager[Any]:
+    def _without_updates(self, call: Call) -> contextlib.AbstractContextManager[Any]:
         if not call.until_backward and (call.kind == Kind.module.name or not compiler.is_compiled(call.target)):
             return contextlib.nullcontext()
         for parameter in self.parameters():  # the function may zero their gradients
@@ -194,31 +202,28 @@ class Replay:
                 conditions.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             yield
 
-    def _resolve(self, each: Input) -> Tensor:
-        if each.value is None:
-            return self._outputs[each.producer][each.output]
-        if (key := id(each.value)) not in self._copies:
+    def _resolve(self, given: Input) -> Tensor:
+        if given.value is None:
+            return self._outputs[given.producer][given.output]
+        if (key := id(given.value)) not in self._copies:
             with torch.enable_grad():
-                twin = self._twin_of(each.value) if each.foreign else None
-                copy = self.copy_of(each, self._substitutes.get(key, each.value)) if twin is None else twin
+                twin = self._counterpart_of(given.value) if given.foreign else None
+                copy = self.copy_of(given, self._substitutes.get(key, given.value)) if twin is None else twin
             self._copies[key] = copy
-            self._result.inputs[tensors.address(copy)] = each
-            if each.computed:
+            self._result.inputs[tensors.address(copy)] = given
+            if given.computed:
                 self.recorder.computed.add(tensors.address(copy))
-            if tensors.address(copy) != tensors.address(each.value):
+            if tensors.address(copy) != tensors.address(given.value):
                 self.recorder.own.add(tensors.address(copy))
         return self._copies[key]
 
-    def _twin_of(self, foreign: Tensor) -> Tensor | None:
-        """A module may hand out a tensor by a side door, such as an attribute or a hook. Find the replay's own."""
+    def _counterpart_of(self, foreign: Tensor) -> Tensor | None:
+        """Find the replay's own version of a tensor that a module handed out by an attribute or a hook."""
         alike = []
         for reference in reversed(self._functions.results):
-            tensor = reference()
-            if (
-                tensor is not None
-                and tensor.requires_grad
-                and (tensor.shape, tensor.dtype) == (foreign.shape, foreign.dtype)
-            ):
+            if (tensor := reference()) is None or not tensor.requires_grad:
+                continue
+            if (tensor.shape, tensor.dtype) == (foreign.shape, foreign.dtype):
                 if torch.allclose(tensor.detach(), foreign.detach(), equal_nan=True):
                     return tensor
                 alike.append(tensor)
@@ -227,8 +232,8 @@ class Replay:
 
     def _classify(self, tensor: Tensor) -> Source:
         address = tensors.address(tensor)
-        each = self._result.inputs.get(address)
-        if each is not None and each.batch is not None:
+        given = self._result.inputs.get(address)
+        if given is not None and given.batch is not None:
             return Source.batch
         if address in self._buffers:
             return Source.buffer
@@ -241,18 +246,16 @@ class Replay:
             self._trace([self.recorder.last_read(_OPERATIONS_BEFORE_AN_EXCEPTION)])
             self._result.present = self._result.trace is not None
         elif sign is not Sign.EXCEPTION:
-            bearers = self.suspects() or self.sandbox.leaves
-            homes = [self._homes.get(id(each)) for each in self.plan.suspects] if sign is Sign.BUFFER else []
-            shown: list[Any] = [
-                home[0]._buffers[home[1]] if home else each for home, each in zip(homes, bearers, strict=False)
-            ] or last
-            shown = [each.grad for each in bearers] if sign is Sign.GRADIENT else shown
+            candidates = self.suspects() or self.sandbox.leaves
+            homes = [self._homes.get(id(suspect)) for suspect in self.plan.suspects] if sign is Sign.BUFFER else []
+            pairs = zip(homes, candidates, strict=False)
+            shown: list[Any] = [home[0]._buffers[home[1]] if home else held for home, held in pairs] or last
+            shown = [candidate.grad for candidate in candidates] if sign is Sign.GRADIENT else shown
             values = [None if tensor is None else self.recorder.value_of(tensor) for tensor in shown]
-            self._result.present = any(
-                value is not None and not self.recorder.graph.value(value).mask for value in values
-            )
+            graph = self.recorder.graph
+            self._result.present = any(value is not None and not graph.value(value).mask for value in values)
             if (position := self._trace(values)) is not None and sign in (Sign.GRADIENT, Sign.BUFFER):
-                self._result.bearer = bearers[position]
+                self._result.bad_tensor = candidates[position]
 
     def _raised(self, error: Exception) -> None:
         last = self.recorder.call == self.plan.calls[-1].id
@@ -268,35 +271,32 @@ class Replay:
 
     def _trace(self, values: list[int | None]) -> int | None:
         """Keep the trace with the earliest origin, and give the position of its symptom."""
-        traces = {
-            at: trace
-            for at, value in enumerate(values)
-            if value is not None and (trace := self.recorder.graph.trace(value))
-        }
+        graph = self.recorder.graph
+        traces = {at: trace for at, value in enumerate(values) if value is not None and (trace := graph.trace(value))}
         position = min(traces, key=lambda at: traces[at].origin, default=None)
         self._result.trace = None if position is None else traces[position]
         return position
 
 
-def gradient_norms(plan: Plan) -> Iterator[list[float]]:
-    """Those of the plan's suspects, once it has run."""
+def gradient_norms(plan: Plan, substitutes: Mapping[int, Tensor] | None = None) -> Iterator[list[float]]:
+    """Replay the plan, and yield the norms of its suspects' gradients unless it raises."""
     found = []
 
     class Measuring(Replay):
         def _look(self, last: list[Tensor]) -> None:
-            found.append(tensors.survey(each.grad for each in self.suspects()).norms)
+            found.append(tensors.survey(suspect.grad for suspect in self.suspects()).norms)
 
-    Measuring(plan, naming=False, places=False).run()
+    Measuring(plan, substitutes=substitutes, naming=False, places=False).run()
     yield from found
 
 
 def invoke(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The frames above this one are the replay's, and those below it the program's."""
+    """Call the target. The frames outside this one are the replay's, and those inside it the program's."""
     return target(*args, **kwargs)
 
 
 def _stays_bad(filled: Input, inputs_are_bad: bool) -> bool:
-    """The kernel cannot be run again. If it was given a bad value, its result is taken to depend on that."""
+    """Return whether a pointer kernel's result is bad. It cannot run again, so it is taken to follow its inputs."""
     filled.passed_on |= inputs_are_bad
     return inputs_are_bad or not filled.passed_on
 

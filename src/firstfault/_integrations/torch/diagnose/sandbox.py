@@ -1,28 +1,31 @@
-"""Whatever a replay changes in the program's own objects is put back when it ends."""
+"""Puts back whatever a replay changes in the program's own objects."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from firstfault._base import debug
 from firstfault._base.isolation import guard
 from firstfault._diagnosis.randomness import HostState
-from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch import compat, tensors
 from firstfault._integrations.torch.diagnose.kernels import Kernel
-from firstfault._integrations.torch.diagnose.recorder import Key, Recorder
+from firstfault._integrations.torch.diagnose.recorder import Recorder
 
 
 def generators() -> list[torch.Generator]:
-    """In the order in which the tape keeps their states."""
+    """Return PyTorch's default generators, in the order in which the tape keeps their states."""
     devices = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
     return [torch.default_generator, *devices]
 
 
 class Sandbox(contextlib.ExitStack):
+    """Restores, when it exits, all that its `keep_` methods were given."""
+
     def __init__(self) -> None:
         super().__init__()
         self._leaves: dict[int, Tensor] = {}
@@ -34,36 +37,39 @@ class Sandbox(contextlib.ExitStack):
         return super().__exit__(*error)
 
     def keep_random_state(self) -> None:
+        """Save the states of Python's, NumPy's and PyTorch's generators."""
         self.callback(HostState.now().restore)
         for generator in generators():
             self.callback(generator.set_state, generator.get_state())
 
     def keep_modules(self, roots: Iterable[torch.nn.Module]) -> None:
-        for module in {id(each): each for root in roots for each in root.modules()}.values():
+        """Save the attributes of these modules and their parts, and their tensors' version counters."""
+        for module in {id(part): part for root in roots for part in root.modules()}.values():
             self._keep_attributes(vars(module))
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 if not torch.nn.parameter.is_lazy(tensor) and not tensor.is_inference():
                     # A graph that the program has yet to differentiate checks this counter.
-                    self.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))  # type: ignore[attr-defined]
+                    self.enter_context(compat.preserve_version_counter(tensor))
 
     def _keep_attributes(self, attributes: dict[str, Any]) -> None:
         for container in (attributes, *attributes.values()):
             if isinstance(container, dict | list | set):
-                self.callback(
-                    _quietly, _refill, container, dict(container) if isinstance(container, dict) else [*container]
-                )
+                contents = dict(container) if isinstance(container, dict) else [*container]
+                self.callback(_tolerantly, _refill, container, contents)
             elif isinstance(container, torch.Generator):
                 self.callback(container.set_state, container.get_state())
 
     def keep_values(self, tensor: Tensor) -> None:
+        """Save a tensor's values, unless that has been done."""
         key = (tensors.address(tensor), tensor.data_ptr() if tensor.layout == torch.strided else 0, tensor.shape)
         if key not in self._saved:
             if (watching := guard.current()) is not None and tensor.is_cpu:
                 watching.check_address(key[1])
             self._saved.add(key)
-            self.callback(_quietly, tensor.data.copy_, tensor.detach().clone())
+            self.callback(_tolerantly, tensor.data.copy_, tensor.detach().clone())
 
     def set_gradient_aside(self, leaf: Tensor, *, clear: bool) -> None:
+        """Save a leaf's gradient, and with `clear` remove it."""
         if id(leaf) not in self._leaves:
             self._leaves[id(leaf)] = leaf
             self.callback(setattr, leaf, "grad", leaf.grad)
@@ -72,25 +78,19 @@ class Sandbox(contextlib.ExitStack):
 
     @property
     def leaves(self) -> list[Tensor]:
+        """The tensors whose gradients were set aside."""
         return list(self._leaves.values())
 
 
 class Collective(RuntimeError):
-    pass
+    """Raised in place of an operation that would talk to other ranks."""
 
 
 class GuardedRecorder(Recorder):
     """Copies memory that it did not allocate before it is written to, and talks to no other process."""
 
-    def __init__(
-        self,
-        sandbox: Sandbox,
-        sanitized: Collection[Key] = (),
-        kept: Collection[Key] | None = (),
-        *,
-        places: bool = True,
-    ) -> None:
-        super().__init__(sanitized, kept, places=places)
+    def __init__(self, sandbox: Sandbox, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.own: set[int] = set()
         self._sandbox = sandbox
 
@@ -101,13 +101,13 @@ class GuardedRecorder(Recorder):
             self._protect(target)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and not targets and not func.is_view:
-            shared = any(isinstance(each, Tensor) and tensors.address(each) == tensors.address(result) for each in args)
+            shared = any(isinstance(arg, Tensor) and tensors.address(arg) == tensors.address(result) for arg in args)
             self.own.update(() if shared else [tensors.address(result)])
         return result
 
-    def heal(self, tensor: Tensor) -> None:
+    def sanitize(self, tensor: Tensor) -> None:
         self._protect(tensor)
-        super().heal(tensor)
+        super().sanitize(tensor)
 
     def _protect(self, tensor: Tensor) -> None:
         if tensors.address(tensor) not in self.own:
@@ -132,6 +132,6 @@ def _identities(container: Any) -> list[int]:
     return list(map(id, (*container, *container.values()) if isinstance(container, dict) else container))
 
 
-def _quietly(action: Callable[..., object], *arguments: object) -> None:
-    with contextlib.suppress(Exception):
+def _tolerantly(action: Callable[..., object], *arguments: object) -> None:
+    with debug.tolerate():
         action(*arguments)

@@ -1,4 +1,4 @@
-"""An optimizer's step, run again on a copy of the one parameter that it damaged."""
+"""Runs an optimizer's step again, on a copy of the one parameter that it damaged."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.diagnose.explainer import Account
+from firstfault._integrations.torch.diagnose.explainer import TraceExplainer
 from firstfault._integrations.torch.diagnose.replay import Functions, invoke
 from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder, Sandbox
 from firstfault._integrations.torch.names import Names
-from firstfault._integrations.torch.telling import already_bad
-from firstfault._native import Explanation
 
 
 def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
-    return next(group for group in optimizer.param_groups if any(each is parameter for each in group["params"]))
+    """Return the optimizer's group that has this parameter."""
+    return next(group for group in optimizer.param_groups if any(member is parameter for member in group["params"]))
 
 
 def evidence_of(optimizer: Optimizer, parameter: Tensor, name: str) -> dict[str, Any]:
+    """Return what the cause rules need to know of the optimizer."""
     settings = {
         key: float(value)
         for key, value in group_of(optimizer, parameter).items()
@@ -34,24 +35,21 @@ def evidence_of(optimizer: Optimizer, parameter: Tensor, name: str) -> dict[str,
     return {"phase": "optimizer", "optimizer": type(optimizer).__name__, "settings": settings, "tensor": name}
 
 
-def as_bad_trial_point(optimizer: Optimizer, parameter: Tensor, name: str, last_loss: object) -> Explanation:
+def as_bad_trial_point(optimizer: Optimizer, parameter: Tensor, name: str, last_loss: object) -> Message:
     """Explain weights that an optimizer's own arithmetic spoiled between two evaluations of its closure."""
     evidence = evidence_of(optimizer, parameter, name)
-    explanation = already_bad(parameter, "parameter", evidence.pop("tensor"), **evidence)
+    explanation = tensors.already_bad(parameter, "parameter", evidence.pop("tensor"), **evidence)
     if explanation.code != "FF0403":
         return explanation
-    kind, dtype = type(optimizer).__name__, tensors.dtype_name(parameter)
-    cause = f"{kind} computed values of {name} that are not finite, although every loss and gradient until then was."
     is_number = isinstance(last_loss, float) or (isinstance(last_loss, Tensor) and last_loss.numel() == 1)
     loss = float(last_loss.detach() if isinstance(last_loss, Tensor) else last_loss) if is_number else 0.0  # type: ignore[arg-type]
-    if abs(loss) < torch.finfo(parameter.dtype).max ** 0.25:
-        return Explanation("FF0403", cause, f"Check {kind}'s settings, and its arithmetic for a division by 0.")
-    cause += f" The point that it tried before had a loss of {loss:.3g}: too large for its line search in {dtype}."
-    return Explanation("FF0403", cause, "Standardize the inputs, lower lr, or compute in float64.")
+    is_huge = not abs(loss) < torch.finfo(parameter.dtype).max ** 0.25
+    facts = {"optimizer": type(optimizer).__name__, "tensor": name, "dtype": tensors.dtype_name(parameter)}
+    return Message("torch_origins.trial_point", loss=loss if is_huge else None, **facts)
 
 
 def rerun_update(optimizer: Optimizer, parameter: Tensor, name: str, names: Names) -> Iterator[Finding]:
-    """The weights and state from before the step are gone, so their bad entries are given ordinary values."""
+    """Yield the finding that the update gives. The old weights and state are gone, so bad entries are replaced."""
     stand_in = torch.nn.Parameter(tensors.sanitized(parameter))
     stand_in.grad = None if parameter.grad is None else parameter.grad.clone()
     twin = object.__new__(type(optimizer))
@@ -60,7 +58,7 @@ def rerun_update(optimizer: Optimizer, parameter: Tensor, name: str, names: Name
     twin.state = copy.copy(optimizer.state)
     twin.state.clear()
     twin.state[stand_in] = {key: _finite(value) for key, value in optimizer.state.get(parameter, {}).items()}
-    step = inspect.unwrap(type(optimizer).step, stop=lambda each: not getattr(each, "hooked", False))
+    step = inspect.unwrap(type(optimizer).step, stop=lambda layer: not getattr(layer, "hooked", False))
     with Sandbox() as sandbox:
         sandbox.keep_random_state()
         recorder = GuardedRecorder(sandbox, kept=None)
@@ -68,9 +66,9 @@ def rerun_update(optimizer: Optimizer, parameter: Tensor, name: str, names: Name
             invoke(step, (twin,), {})
         value = recorder.value_of(stand_in)
         if value is not None and (trace := recorder.graph.trace(value)) is not None:
-            account = Account(recorder, trace, names, {})
-            if account.arrival is None:
-                yield account.finding(name, **evidence_of(optimizer, parameter, name))
+            explainer = TraceExplainer(recorder, trace, names, {})
+            if explainer.bad_input is None:
+                yield explainer.finding(name, **evidence_of(optimizer, parameter, name))
 
 
 def _finite(value: Any) -> Any:
