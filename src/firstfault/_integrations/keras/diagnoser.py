@@ -19,6 +19,7 @@ from firstfault._base import linux
 from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.errors import Fault
 from firstfault._base.findings import Finding
+from firstfault._diagnosis.loop_context import LoopContextLog
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.symptom import Symptom
@@ -27,7 +28,6 @@ from firstfault._integrations.keras.checks import clips, state
 from firstfault._integrations.keras.checks.aggregations import AggregationWatch
 from firstfault._integrations.keras.checks.history import Progress
 from firstfault._integrations.keras.step_window import BadStep, StepWindow, Taken
-from firstfault._integrations.torch.checks.loop_context import LoopContextLog
 from firstfault._runtime.damage import FINITE_DAMAGE
 
 if TYPE_CHECKING:

@@ -19,8 +19,8 @@ from firstfault._base.errors import Fault
 from firstfault._diagnosis.randomness import HostGenerators
 from firstfault._integrations.torch import distributed, hooks, traits
 from firstfault._integrations.torch.checks import hook_steps
+from firstfault._integrations.torch.checks.checker import Sentinel
 from firstfault._integrations.torch.checks.judge import Diagnoser
-from firstfault._integrations.torch.checks.sentinel import Sentinel
 from firstfault._integrations.torch.diagnose.plan import Hole
 from firstfault._runtime import integration
 

@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from firstfault._diagnosis.environments import bad_values
-from firstfault._integrations.rl.rllib import learners, runners
+from firstfault._integrations.rl.rllib import hooks, learners
 from firstfault._runtime.integration import Integration
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ class RLlibIntegration(Integration):
     minimum_version, tested_version = "2.9", "2.55"
 
     def start(self, session: Session) -> None:
-        runners.post.start(session)
-        runners.install()
+        hooks.post.start(session)
+        hooks.install()
         learners.install()
 
     def trace_back(self, finding: Finding) -> Finding:
@@ -35,11 +35,11 @@ class RLlibIntegration(Integration):
                 [] if clip == finding.location else [f"the clip is RLlib's {clip.function}, at {clip.file}:{clip.line}"]
             )
             return dataclasses.replace(finding, fix=_SAFE_CLIP, notes=[*finding.notes, *notes])
-        session = runners.post.session
+        session = hooks.post.session
         return finding if session is None else bad_values.explain(finding, session.folder, "rllib")
 
     def stop(self) -> None:
-        runners.post.start(None)
+        hooks.post.start(None)
 
 
 integration = RLlibIntegration()

@@ -6,12 +6,12 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
-from firstfault._integrations.rl.rllib.runners import Function, examined
+from firstfault._integrations.rl.rllib.hooks import Function, examined
 from firstfault._integrations.torch import tensors
 from firstfault._native import outermost_tape
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 
 @functools.cache

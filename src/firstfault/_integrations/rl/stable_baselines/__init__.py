@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from firstfault._diagnosis.environments import bad_values
-from firstfault._integrations.rl.stable_baselines import vectors
+from firstfault._integrations.rl.stable_baselines import hooks
 from firstfault._runtime.integration import Integration
 
 if TYPE_CHECKING:
@@ -17,15 +17,15 @@ class StableBaselinesIntegration(Integration):
     minimum_version, tested_version = "2.0", "2.9"
 
     def start(self, session: Session) -> None:
-        vectors.post.start(session)
-        vectors.install()
+        hooks.post.start(session)
+        hooks.install()
 
     def trace_back(self, finding: Finding) -> Finding:
-        session = vectors.post.session
+        session = hooks.post.session
         return finding if session is None else bad_values.explain(finding, session.folder, "stable_baselines3")
 
     def stop(self) -> None:
-        vectors.post.start(None)
+        hooks.post.start(None)
 
 
 integration = StableBaselinesIntegration()

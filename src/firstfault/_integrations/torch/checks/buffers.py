@@ -20,7 +20,7 @@ from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Explanation, Stats
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 
 @dataclass

@@ -25,7 +25,7 @@ from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind, Trait
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 # No clip has a limit like this, so gradients that are still this large were not limited.
 _UNLIMITED = 1e6

@@ -11,8 +11,8 @@ from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.checks.gradients import parameters_on
 
 if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.checker import Sentinel
     from firstfault._integrations.torch.checks.judge import Verdict
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
 
 
 class CompiledSteps:

@@ -24,8 +24,8 @@ from firstfault._integrations.torch.names import Names
 from firstfault._integrations.torch.telling import already_bad
 
 if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.checker import Sentinel
     from firstfault._integrations.torch.checks.progress import Progress
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
 
 
 def rests_after_ignored(sentinel: Sentinel) -> bool:

@@ -17,7 +17,7 @@ from firstfault._integrations.torch.diagnose.plan import Sign, place_of
 from firstfault._native import Entry, Kind, Stack, Trait
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 _SELECTS = ("index", "where", "masked_fill", "masked_select", "gather", "index_select", "mul", "and", "logical_and")
 _DECIDES = ("argmax", "argmin", "argsort", "max", "min", "topk", "sort", "gt", "lt", "ge", "le", "round")

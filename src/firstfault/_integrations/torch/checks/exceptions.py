@@ -14,7 +14,7 @@ from firstfault._integrations.torch.diagnose.plan import Sign
 from firstfault._native import Entry, Kind, Trait
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 _NAMES_NAN = re.compile(r"(?<![\w/.'])(nans?|infs?|(non-?|in)?finite|infinity)(?![\w/']|\.\w)", re.IGNORECASE)
 _RECENT_CALLS = 32

@@ -20,7 +20,7 @@ from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind, Trait
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 # With these a program puts an infinity into a divisor on purpose, to leave some weights as they are.
 _SELECTS = ("where", "masked_fill", "index_put", "index_fill", "fill")

@@ -25,7 +25,7 @@ from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 _MOST_UNREAD = 64
 _ENDLESS, _MANY = 50, 10

@@ -19,7 +19,7 @@ from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 _TAME = ("clamp", "clip", "div", "addcdiv", "masked_", "where", "min", "max")
 # These only store the values that they are given, or that they draw.

@@ -15,7 +15,7 @@ from firstfault._integrations.torch.checks.gradients import parameters_of, param
 from firstfault._integrations.torch.diagnose.plan import Sign
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 
 def check(sentinel: Sentinel, optimizer: Optimizer) -> None:

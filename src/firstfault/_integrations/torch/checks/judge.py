@@ -24,11 +24,11 @@ from firstfault import _native
 from firstfault._base import isolation
 from firstfault._base.findings import Finding, Phase
 from firstfault._base.source import Place
+from firstfault._diagnosis.loop_context import LoopContextLog
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch.checks.aggregations import AggregationWatch
-from firstfault._integrations.torch.checks.loop_context import LoopContextLog
 from firstfault._integrations.torch.checks.progress import Progress
 from firstfault._integrations.torch.checks.registries import Models, Optimizers
 from firstfault._integrations.torch.diagnose.plan import Plan
@@ -38,7 +38,7 @@ from firstfault._runtime.damage import FINITE_DAMAGE
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.buffers import BufferWatch
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
     from firstfault._integrations.torch.device.watch import DeviceWatch
     from firstfault._integrations.torch.diagnose.live import Inspection
     from firstfault._integrations.torch.distributed.peers import Peers

@@ -12,7 +12,7 @@ from firstfault._integrations.torch.checks.judge import Case, Verdict
 from firstfault._integrations.torch.diagnose.plan import Sign
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 
 def is_refused(sentinel: Sentinel, model: Module, state: object, before: dict[str, tuple[int, int]]) -> bool:

@@ -23,8 +23,8 @@ from firstfault._native import Entry
 from firstfault._runtime import integration
 
 if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.checker import Sentinel
     from firstfault._integrations.torch.checks.judge import Diagnoser
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
 
 # These say that a value was bad, and not what made it so.
 _SYMPTOMS = ("FF0002", "FF0110", "FF0501", "FF0502", "FF0503", "FF0504", "FF0603", "FF0604")

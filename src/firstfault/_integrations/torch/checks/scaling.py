@@ -15,7 +15,7 @@ from firstfault._integrations.torch.checks.gradients import parameters_of
 from firstfault._integrations.torch.checks.judge import Case, Verdict
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 _FEW = 5
 # A search for the scale is over long before either: below 1, the scale is not what makes a gradient overflow.

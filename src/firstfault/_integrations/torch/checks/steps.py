@@ -20,7 +20,7 @@ from firstfault._integrations.torch.checks.judge import Case, Verdict
 from firstfault._integrations.torch.checks.progress import Progress
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
     from firstfault._integrations.torch.device.update import Update
     from firstfault._integrations.torch.distributed.peers import Peers
 

@@ -13,7 +13,7 @@ from firstfault._integrations.torch.hooks import loaders
 from firstfault._numeric.device.cuda import Reading, Values
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 _LONGEST = 1024
 # A program that gives one false suspicion tends to give more, and a return to the past costs more than waiting.

@@ -18,7 +18,7 @@ from firstfault._numeric.device.cuda import Reading, Values
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.buffers import BufferWatch, Slot
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 
 class _OfGradients(Check):

@@ -20,7 +20,7 @@ from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Explanation, Kind
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
     from firstfault._integrations.torch.hooks.loaders import Batch
 
 _KERNEL_FAILED = re.compile(r"(CUDA|HIP)\b.*(device-side assert|illegal memory access|misaligned address)")

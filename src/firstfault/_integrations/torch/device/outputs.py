@@ -11,7 +11,7 @@ from firstfault._native import Entry
 from firstfault._numeric.device import measure
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 _MOST_BYTES = 256 << 20
 _MOST_CALLS = 4096

@@ -14,7 +14,7 @@ from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose.plan import Sign
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 Norms = Sequence[float | None]  # None for a parameter that had no gradient
 

@@ -16,13 +16,13 @@ from firstfault import _native
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.checks import damage
 from firstfault._integrations.torch.checks.gradients import parameters_of
-from firstfault._integrations.torch.device import aside, stand_ins
+from firstfault._integrations.torch.device import backup, stand_ins
 from firstfault._integrations.torch.device.backlog import Check
 from firstfault._numeric.device import measure
 from firstfault._numeric.device.cuda import Reading, Values
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 
 class Update(Check):
@@ -112,7 +112,7 @@ class Update(Check):
         moved = judge.weights_moved
         judge.weights_moved = moved or not (self.kept or any(self.reading.wait()["gate"]))
         try:
-            with aside.put_back(self.kept, lambda: session.stopped):
+            with backup.put_back(self.kept, lambda: session.stopped):
                 yield
         finally:
             judge.weights_moved = moved

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.checks import damage
 from firstfault._integrations.torch.checks.gradients import parameters_on
-from firstfault._integrations.torch.device import aside, checks, stand_ins
+from firstfault._integrations.torch.device import backup, checks, stand_ins
 from firstfault._integrations.torch.device.backlog import Backlog, Check
 from firstfault._integrations.torch.device.outputs import Outputs
 from firstfault._integrations.torch.device.update import Update
@@ -25,7 +25,7 @@ from firstfault._numeric.device import cuda, measure
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.buffers import BufferWatch, Slot
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 _MOST_MEASURED = 1 << 18
 _MOST_PUT_OFF = 8192
@@ -44,7 +44,7 @@ class DeviceWatch:
             or os.environ.get("FIRSTFAULT_DEVICE_WAIT") == "1"
         )
         self._backlog, self._outputs = Backlog(sentinel), Outputs(sentinel)
-        self._asides: weakref.WeakKeyDictionary[Optimizer, aside.Aside] = weakref.WeakKeyDictionary()
+        self._asides: weakref.WeakKeyDictionary[Optimizer, backup.Aside] = weakref.WeakKeyDictionary()
         self._arithmetic: checks.Arithmetic | None = None
         self._writes: dict[int, tuple[Entry, list[Tensor]]] = {}  # the last to each place
         self._written: dict[int, tuple[int, Tensor]] = {}  # lately, each with the step
@@ -210,7 +210,7 @@ class DeviceWatch:
             return None
         # A step that is compiled would be compiled again for the gate.
         may_gate = not self._sentinel.session.settings.ignore and not self._judge.has_compiled
-        gated = may_gate and aside.can_be_gated(optimizer) and self._judge.would_stop(progress)
+        gated = may_gate and backup.can_be_gated(optimizer) and self._judge.would_stop(progress)
         if not gated and not (update.is_scaled and hasattr(optimizer, "found_inf")):
             if (kept := self._keep_aside(update)) is None:
                 return None
@@ -232,7 +232,7 @@ class DeviceWatch:
         # The state is only for the last good weights.
         state = damage.state_of(update.optimizer) if self._sentinel.session.policy != "warn" else ()
         wanted = [each for _, _, each in state if type(each) is Tensor and each.layout is torch.strided]
-        return self._asides.setdefault(update.optimizer, aside.Aside()).keep(needed, wanted)
+        return self._asides.setdefault(update.optimizer, backup.Aside()).keep(needed, wanted)
 
     def _begin_clip(self, parameters: list[Tensor]) -> checks.Clip | None:
         with measure.unobserved():

@@ -30,17 +30,17 @@ def start(adapter: Adapter) -> None:
 def examine(adapter: Adapter, error: BaseException) -> None:
     """In a rank, and in the process that started the ranks."""
     if adapter.judge.peers is not None or type(error).__module__.startswith(_LAUNCHERS):
-        from firstfault._integrations.torch.distributed import endings
+        from firstfault._integrations.torch.distributed import exits
 
-        endings.examine(adapter.judge, error)
+        exits.examine(adapter.judge, error)
 
 
 def leave(adapter: Adapter, error: BaseException | None = None) -> None:
     """A rank that has left in good order may still raise an exception afterwards."""
     if (peers := adapter.judge.peers) is not None:
-        from firstfault._integrations.torch.distributed import endings
+        from firstfault._integrations.torch.distributed import exits
 
-        endings.leave(adapter.judge, peers, error)
+        exits.leave(adapter.judge, peers, error)
 
 
 def _changing(adapter: Adapter, update: Function) -> Function:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.checker import Sentinel
     from firstfault._integrations.torch.checks.judge import Case
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
     from firstfault._integrations.torch.distributed.peers import Peers
 
 

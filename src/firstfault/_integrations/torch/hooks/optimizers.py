@@ -25,7 +25,7 @@ from firstfault._native import Stack, compiled_tape, find_instances, outermost_t
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.adapter import Adapter
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 _MARK = "_firstfault"
 

@@ -12,7 +12,7 @@ from firstfault._integrations.torch.compiler import exempt
 from firstfault._native import outermost_tape
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.sentinel import Sentinel
+    from firstfault._integrations.torch.checks.checker import Sentinel
 
 Function = Callable[..., Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from firstfault._diagnosis.environments import bad_values
 from firstfault._diagnosis.environments.bad_values import REWARD, BadEnvValue
-from firstfault._diagnosis.environments.hooks import EnvHooks
+from firstfault._diagnosis.environments.integration import EnvHooks
 from firstfault._diagnosis.environments.monitor import EnvMonitor
 
 Function = Callable[..., Any]

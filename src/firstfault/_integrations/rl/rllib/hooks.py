@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from firstfault._diagnosis.environments.hooks import EnvHooks
+from firstfault._diagnosis.environments.integration import EnvHooks
 from firstfault._runtime import process
 
 Function = Callable[..., Any]
