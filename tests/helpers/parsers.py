@@ -15,6 +15,7 @@ import numpy as np
 from paths import STORED
 from safetensors.numpy import save_file
 
+TEXT = ("x.csv", "x.json", "x.jsonl")
 VALUES = np.float32([[1.0, np.nan], [0.0, -1.0]])
 
 
@@ -47,8 +48,9 @@ def _scans(path):
     import scanning
 
     files = scanning.scan(path)["files"]
-    errors = [each for file in files for each in file["errors"]]
-    assert not any("(MemoryError" in each or "(RecursionError" in each for each in errors), errors
+    errors = [error for file in files for error in file["errors"]]
+    assert not any("(MemoryError" in error or "(RecursionError" in error for error in errors), errors
+    assert not any("may be damaged (" in error for error in errors if path.name in TEXT), errors  # our own exception
     assert scanning.output(path)[1].replace("\n", "").isprintable()
     return not errors
 
@@ -82,6 +84,9 @@ PARSERS = {
     "pickle": Parser("x.pt", _checkpoint(_use_new_zipfile_serialization=False), _scans),
     "npy": Parser("x.npy", lambda path: np.save(path, VALUES), _scans),
     "npz": Parser("x.npz", lambda path: np.savez(path, w=VALUES), _scans),
+    "csv": Parser("x.csv", lambda path: path.write_text('Title\n\na,b\n1,"[2, nan]"\n"x\ny",\nTotal,3\n'), _scans),
+    "json": Parser("x.json", lambda path: path.write_text('[{"a": [[1, NaN]],\n"b": "\\"1"}, null]'), _scans),
+    "jsonl": Parser("x.jsonl", lambda path: path.write_text('{"a": [1e9], "b": "2"}\n{"a": [null]}\n'), _scans),
     "quarantine": Parser("quarantine.txt", _quarantine, _lists),
 }
 

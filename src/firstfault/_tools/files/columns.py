@@ -1,76 +1,121 @@
-"""Decides which columns of a table are numeric, and words what was found in them."""
+"""Counts the kinds of value in a table's columns, decides which columns are numeric, and reports their problems."""
 
+import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from firstfault import _native
+from firstfault._base.catalogue import Message
 from firstfault._base.terminal import counted
+from firstfault._tools.files import cells
 from firstfault._tools.files.job import Job
 from firstfault._tools.files.results import Problem
 
-NON_FINITE = "FF0801"
-MISSING = "FF0802"
-FIXES = {
-    NON_FINITE: "Correct the step that computed these values, or drop their rows before training.",
-    MISSING: "Fill these cells or drop their rows, unless the program deals with missing values itself.",
-}
+NON_FINITE, MISSING = "files.non_finite", "files.missing"
 NUMBERS_PER_STRAY_TEXT = 9
+LISTED_LINES = 10
+SHOWN_CHARACTERS = 160
 
 
-def problem(code: str, column: str, count: int, first: str, place: str, row: int | None, lines: list[int]) -> Problem:
-    if code == NON_FINITE:
-        what = f"{counted(count, 'value')} that {'is' if count == 1 else 'are'} not finite"
-    else:
-        what = f"{counted(count, 'missing value')}, which {'loads' if count == 1 else 'load'} as NaN"
-    cause = f"{column} has {what}: {'' if count == 1 else 'the first is '}{first} {place}."
-    return Problem(code, cause, FIXES[code], count, row=row, lines=lines)
+@dataclass(slots=True)
+class Tally:
+    """Counts one kind of value, and remembers the first."""
+
+    count: int = 0
+    lines: tuple[int, ...] = ()  # the first few, from 1
+    row: int = 0  # from 0
+    text: str = ""
+    path: str = ""  # in JSON: "[3].features[7]"
+
+    def add(self, line: int, row: int, text: str) -> None:
+        """Count one value."""
+        if not self.count:
+            self.row, self.text = row, text[:SHOWN_CHARACTERS]
+        self.count += 1
+        if len(self.lines) < LISTED_LINES and line not in self.lines:
+            self.lines += (line,)
+
+    @property
+    def place(self) -> str:
+        """Say where the first value is, with its path if the field's name does not give that."""
+        return f"on line {self.lines[0]}" + (f", at {self.path}" if re.search(r"[\[.]\d", self.path) else "")
 
 
-def judge(
+@dataclass(slots=True)
+class Column:
+    """Holds the counts of one column, and none of its values."""
+
+    name: str  # in JSON: "[].features[]"
+    numbers: int = 0
+    quoted_numbers: int = 0  # JSON strings, which may as well be identifiers
+    literal: Tally = field(default_factory=Tally)  # JSON's bare NaN and Infinity, which are floats in any column
+    non_finite: Tally = field(default_factory=Tally)
+    missing: Tally = field(default_factory=Tally)
+    text: Tally = field(default_factory=Tally)
+    listed: "Column | None" = None  # the items of the CSV cells that are lists. Those cells also count as text
+
+    def tally(self, kind: str) -> Tally:
+        """Return the tally for a kind of cell other than a number."""
+        return self.text if kind == "text" else self.non_finite if kind == "non_finite" else self.missing
+
+    def add(self, kind: str, cell: str, line: int, row: int) -> None:
+        """Count a CSV cell, and its items if it is a list."""
+        if kind == "number":
+            self.numbers += 1
+            return
+        self.tally(kind).add(line, row, cell)
+        if kind == "text" and (items := cells.as_list(cell)):
+            listed = self.listed = self.listed or Column(self.name)
+            listed.numbers += items[0]
+            for tally, words in ((listed.non_finite, items[1]), (listed.missing, items[2])):
+                for word in words:
+                    tally.add(line, row, word)
+
+
+def report(
     job: Job,
     name: str,
     title: str,
-    column: _native.Column,
-    place: Callable[[_native.Tally], str],
-    row: Callable[[_native.Tally], int | None] = lambda tally: tally.row,
+    column: Column,
+    row: Callable[[Tally], int | None] = lambda tally: tally.row,
     *,
     typed: bool,
 ) -> bool:
-    """Reports the column, and says whether it is numeric. In a `typed` format, a string alone never makes it so."""
+    """Report the column, and return whether it is numeric. In a `typed` format, strings alone never make it so."""
 
-    def report(code: str, tally: _native.Tally) -> None:
-        if tally.count:
+    def add_problem(key: str, tally: Tally) -> None:
+        if count := tally.count:
             first = repr(tally.text.strip()) if tally.text.strip() else "an empty cell"
-            found = problem(code, title, tally.count, first, place(tally), row(tally), tally.lines)
-            found.column = name
-            job.report(found)
+            message = Message(key, column=title, count=count, first=first, place=tally.place)
+            job.report(Problem.of(message, count=count, column=name, row=row(tally), lines=list(tally.lines)))
 
     numbers = column.numbers + column.literal.count + (0 if typed else column.non_finite.count)
     texts = column.text.count
     numeric = numbers > texts and (texts <= 1 or numbers >= NUMBERS_PER_STRAY_TEXT * texts)
     mostly_numbers = numbers + column.quoted_numbers > texts
-    report(NON_FINITE, column.literal)
-    if has_lists := column.listed_numbers > 0:
-        report(NON_FINITE, column.listed_non_finite)
-        report(MISSING, column.listed_missing)
-        job.result.values += column.listed_numbers + column.listed_non_finite.count + column.listed_missing.count
+    add_problem(NON_FINITE, column.literal)
+    if listed := column.listed if column.listed and column.listed.numbers else None:
+        add_problem(NON_FINITE, listed.non_finite)
+        add_problem(MISSING, listed.missing)
+        job.result.values += listed.numbers + listed.non_finite.count + listed.missing.count
     if mostly_numbers:
-        report(NON_FINITE, column.non_finite)
+        add_problem(NON_FINITE, column.non_finite)
     if numeric:
-        report(MISSING, column.missing)
+        add_problem(MISSING, column.missing)
     elif column.missing.count and column.quoted_numbers > texts:
-        job.note(f"{title} holds numbers as strings, which may be identifiers, and lacks one {place(column.missing)}")
+        job.note(f"{title} holds numbers as strings, which may be identifiers, and lacks one {column.missing.place}")
     if texts and numbers >= texts:
-        unjudged = ", and its empty cells were not judged" if column.missing.count and not numeric else ""
+        unchecked = ", and its empty cells were not checked" if column.missing.count and not numeric else ""
         job.note(
-            f"{title} mixes {counted(numbers, 'number')} with text, first {column.text.text!r} {place(column.text)}, "
-            f"so it will not load as numbers{unjudged}"
+            f"{title} mixes {counted(numbers, 'number')} with text, first {column.text.text!r} {column.text.place}, "
+            f"so it will not load as numbers{unchecked}"
         )
     job.result.values += column.numbers + column.literal.count
     job.result.values += column.non_finite.count + column.missing.count if numeric else 0
-    return mostly_numbers or has_lists
+    return mostly_numbers or listed is not None
 
 
-def report_damage(job: Job, damage: _native.Tally) -> None:
+def report_damage(job: Job, damage: Tally) -> None:
+    """Report the first damaged row, and how many follow."""
     if damage.count:
         more = f" ({counted(damage.count - 1, 'more damaged row')} after it)" if damage.count > 1 else ""
         job.error(f"line {damage.lines[0]}: {damage.text}{more}")

@@ -1,54 +1,141 @@
-"""CSV and TSV."""
+"""Checks CSV and TSV files, which the `csv` module splits into cells."""
 
-import io
+import csv
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from firstfault import _native
 from firstfault._base.terminal import counted
-from firstfault._tools.files import columns, layout, text
+from firstfault._tools.files import cells, columns, layout, text
+from firstfault._tools.files.columns import Column, Tally
 from firstfault._tools.files.job import Job
 from firstfault._tools.files.results import Unreadable
 
-MAX_SAMPLE_CHARACTERS = 1 << 23
+MAX_CHARACTERS = 1 << 23  # of a line, and of a cell
+BATCH_CELLS = 1 << 14
+TOTALS = ("Total", "TOTAL", "Grand Total")
+OPEN_QUOTE = "a quote opens in this row and never closes, so the file is cut short or the quote is stray"
 
 
 def check(job: Job) -> None:
-    pieces = text.pieces(job)
-    start, sample = _start(pieces)
-    if job.result.errors and not sample.strip():
+    """Find the file's layout from its start, then count and report the cells of each column."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    lines = _lines(text.pieces(job))
+    start, size = [], 0
+    for line in lines:
+        start.append(line)
+        if (size := size + len(line)) > MAX_CHARACTERS or (size > 1 << 16 and len(start) > layout.SAMPLE_ROWS):
+            break
+    if job.result.errors and not "".join(start).strip():
         return
-    found = layout.detect(sample, job.delimiter, "\t" if job.result.format == "tsv" else ",")
+    found = layout.detect("".join(start), job.delimiter, "\t" if job.result.format == "tsv" else ",")
     if found.skipped_values:
         job.note(f"took line {found.skipped_values} for a part of the heading, and did not check it")
-    rest = io.StringIO(start, newline="")
-    for _ in range(found.skipped_lines):
-        rest.readline()
-    reader = _native.csv_reader(found.delimiter, len(found.names), found.skipped_lines + 1)
-    for piece in itertools.chain([rest.read()], pieces):
-        reader.feed(piece)
-    _judge(job, reader.finish(), found.names)
+    table = _Table(found)
+    table.read(itertools.chain(start[found.skipped_lines :], lines))
+    _report(job, table, found.names)
 
 
-def _start(pieces: Iterator[str]) -> tuple[str, str]:
-    """The first pieces of the text, and the whole lines among them."""
-    start = ""
+def _lines(pieces: Iterator[str]) -> Iterator[str]:
+    rest = ""
     for piece in pieces:
-        start += piece
-        lines = max(start.count("\n"), start.count("\r"))
-        if lines > layout.SAMPLE_ROWS or len(start) > MAX_SAMPLE_CHARACTERS:
-            if lines < 2:
-                raise Unreadable(f"its first rows are longer than the limit of {MAX_SAMPLE_CHARACTERS:,} characters")
-            return start, start[: max(start.rfind("\n"), start.rfind("\r")) + 1]
-    return start, start
+        *whole, last = piece.split("\n")
+        for line in whole:
+            yield f"{rest}{line}\n"
+            rest = ""
+        if len(rest := rest + last) > MAX_CHARACTERS:
+            raise Unreadable(f"a row is longer than the limit of {MAX_CHARACTERS:,} characters")
+    if rest:
+        yield rest
 
 
-def _place(tally: _native.Tally) -> str:
-    return f"on line {tally.lines[0]}"
+class _Table:
+    """Counts the kinds of cell in each column, a batch of rows at a time."""
+
+    def __init__(self, found: layout.Layout) -> None:
+        self.columns = [Column(name) for name in found.names]
+        self.rows = 0
+        self.damage, self.empty_rows, self.remarks = Tally(), Tally(), Tally()
+        self._layout = found
+        self._last_line = ""  # the latest that the parser took, or "" once it has asked for one past the end
+        self._batch: list[str] = []
+        self._places: list[tuple[int, int]] = []  # the line and row of each row in the batch
+        self._characters = 0  # of the batch
+
+    def read(self, lines: Iterable[str]) -> None:
+        """Count the rows in these lines, which follow the heading."""
+        width, first_line = len(self.columns), self._layout.skipped_lines + 1
+        reader = csv.reader(self._followed(lines), delimiter=self._layout.delimiter, skipinitialspace=True)
+        line = first_line
+        try:
+            for row in reader:
+                is_regular = len(row) == width and self._last_line and row[0].strip()
+                if is_regular or self._fit(row, line):
+                    if len(self._batch) > BATCH_CELLS or self._characters > MAX_CHARACTERS:
+                        self._count_batch()
+                    self._batch += row
+                    self._places.append((line, self.rows))
+                    self.rows += 1
+                line = first_line + reader.line_num
+        except csv.Error:
+            self.damage.add(line, self.rows, f"{OPEN_QUOTE}, or its cell is over {MAX_CHARACTERS:,} characters long")
+        except Unreadable as error:
+            self.damage.add(line, self.rows, str(error))
+        # A last row of totals may have gaps. Anywhere else, its gaps count.
+        totals = self._batch[-width:] if self._batch and self._batch[-width] in TOTALS else []
+        if totals:
+            del self._batch[-width:]
+            self.rows -= 1
+        place = self._places.pop() if totals else (0, 0)
+        self._count_batch()
+        for column, cell in zip(self.columns[1:], totals[1:], strict=False):
+            if (kind := cells.kind_of(cell)) != "empty":
+                column.add(kind, cell, *place)
+
+    def _followed(self, lines: Iterable[str]) -> Iterator[str]:
+        for self._last_line in lines:
+            self._characters += len(self._last_line)
+            yield self._last_line
+        self._last_line = ""
+
+    def _fit(self, row: list[str], line: int) -> bool:
+        """Pad or trim a row to the table's width. Return False if it is no row of data."""
+        width = len(self.columns)
+        used = max((number for number, cell in enumerate(row, 1) if cell.strip()), default=0)
+        starts_with_text = bool(row) and cells.kind_of(row[0]) == "text"
+        if not self._last_line:
+            self.damage.add(line, self.rows, OPEN_QUOTE)
+        elif 1 < len(row) < width and not self._last_line.endswith("\n"):
+            cut = f"the file ends in the middle of this row, after {len(row)} of {width} cells"
+            self.damage.add(line, self.rows, cut)
+        elif starts_with_text and row[0].startswith("#"):
+            pass
+        elif not used and not (width == 1 and '"' in self._last_line):  # "" is how one column spells a missing value
+            if len(row) > 1:
+                self.empty_rows.add(line, self.rows, "")
+        elif used > width:
+            self.damage.add(line, self.rows, f"this row has {used} cells, and the table has {width}")
+            self.rows += 1
+        elif starts_with_text and len(row) == 1:
+            self.remarks.add(line, self.rows, row[0])
+        else:
+            row[:] = row[:width] + [""] * (width - len(row))
+            return True
+        return False
+
+    def _count_batch(self) -> None:
+        batch, kinds, width = self._batch, cells.kinds_of(self._batch), len(self.columns)
+        for number, column in enumerate(self.columns):
+            own = kinds[number::width]
+            column.numbers += (numbers := own.count("number"))
+            if numbers < len(own):
+                for kind, cell, (line, row) in zip(own, batch[number::width], self._places, strict=True):
+                    if kind != "number" and (number or cell not in TOTALS):
+                        column.add(kind, cell, line, row)
+        self._batch, self._places, self._characters = [], [], 0
 
 
-def _judge(job: Job, table: _native.Table, names: list[str]) -> None:
+def _report(job: Job, table: _Table, names: list[str]) -> None:
     job.result.rows = table.rows
     columns.report_damage(job, table.damage)
     uses = Counter(names)
@@ -57,14 +144,14 @@ def _judge(job: Job, table: _native.Table, names: list[str]) -> None:
         title = f"column {name!r}" if name else f"column {number}"
         if name and uses[name] > 1:
             title += f" (number {number})"
-        any_numeric |= columns.judge(job, name or str(number), title, column, _place, typed=False)
+        any_numeric |= columns.report(job, name or str(number), title, column, typed=False)
         if name and table.rows and column.missing.count == table.rows:
             job.note(f"{title} has no values at all, and may load as NaN")
     if not any_numeric and not job.result.errors:
         job.note("no column is numeric" if table.rows else "it has a header and no rows")
     if empty := table.empty_rows.count:
         job.note(
-            f"skipped {counted(empty, 'row')} of empty cells, first {_place(table.empty_rows)}; pandas reads NaN there"
+            f"skipped {counted(empty, 'row')} of empty cells, first {table.empty_rows.place}; pandas reads NaN there"
         )
     if remarks := table.remarks.count:
-        job.note(f"skipped {counted(remarks, 'line')} of text among the rows, first {_place(table.remarks)}")
+        job.note(f"skipped {counted(remarks, 'line')} of text among the rows, first {table.remarks.place}")

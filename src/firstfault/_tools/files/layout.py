@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from firstfault import _native
+from firstfault._tools.files.cells import kinds_of
 from firstfault._tools.files.results import Unreadable
 
 DELIMITERS = ",;\t|"
@@ -41,7 +41,7 @@ class Layout:
 
 def detect(sample: str, delimiter: str | None, usual: str) -> Layout:
     """`usual` is the delimiter that the file's name suggests."""
-    declared = re.match(r'"?sep=([ -~\t])"?[,;]*(\r\n?|\n)', sample, re.IGNORECASE)
+    declared = re.match(r'"?sep=([ -~\t])"?[,;]*\n', sample, re.IGNORECASE)
     if declared:
         sample, delimiter = "\n" + sample[declared.end() :], delimiter or declared[1]
     delimiter = delimiter or _delimiter(sample, usual)
@@ -59,12 +59,11 @@ def detect(sample: str, delimiter: str | None, usual: str) -> Layout:
 
 
 def _rows(sample: str, delimiter: str) -> list[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(sample)))
-    reader = csv.reader(io.StringIO(sample.replace("\0", "?"), newline=""), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
     rows: list[Row] = []
     cells_seen, after_gap = 0, False
     for cells in reader:
-        row = Row(cells, list(map(_native.cell_kind, cells)), reader.line_num, after_gap)
+        row = Row(cells, kinds_of(cells), reader.line_num, after_gap)
         after_gap = not row.filled
         if row.filled:
             rows.append(row)

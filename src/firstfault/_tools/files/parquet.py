@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from firstfault._base.catalogue import Message
 from firstfault._tools.files import columns
 from firstfault._tools.files.job import Job, require
-from firstfault._tools.files.results import Unreadable
+from firstfault._tools.files.results import Problem, Unreadable
 
 MAGIC = b"PAR1"
 BATCH_VALUES = 1 << 18
@@ -41,10 +42,11 @@ def check(job: Job) -> None:
             _read_column(job, file, field.name, batch_rows.get(field.name.partition(".")[0], 1024), found)
         except (arrow.ArrowException, OSError) as error:
             job.error(f"column {field.name!r} is damaged: {error}")
-        for (name, code), bad in found.items():
-            problem = columns.problem(code, f"column {name!r}", bad.count, bad.first, f"in row {bad.row}", bad.row, [])
-            problem.column = name
-            job.report(problem)
+        for (name, key), bad in found.items():
+            message = Message(
+                key, column=f"column {name!r}", count=bad.count, first=bad.first, place=f"in row {bad.row}"
+            )
+            job.report(Problem.of(message, count=bad.count, column=name, row=bad.row))
 
 
 def _batch_rows(metadata: Any) -> dict[str, int]:
@@ -73,8 +75,8 @@ def _read_column(job: Job, file: Any, name: str, batch_rows: int, found: dict[tu
     for group in range(file.num_row_groups):
         for batch in file.iter_batches(batch_rows, [group], [name], use_threads=False):
             for column in batch.columns:
-                for path, code, bad in _inspect(job, name, column, lambda position: position):
-                    found.setdefault((path, code), Found(0, start + bad.row, bad.first)).count += bad.count
+                for path, key, bad in _inspect(job, name, column, lambda position: position):
+                    found.setdefault((path, key), Found(0, start + bad.row, bad.first)).count += bad.count
             start += batch.num_rows
 
 

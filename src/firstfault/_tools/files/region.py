@@ -13,9 +13,11 @@ from typing import Any
 
 from firstfault._tools.files.results import Unreadable
 
+OnRead = Callable[[int], object]  # given the count of bytes
+
 
 class Region(io.RawIOBase):
-    def __init__(self, descriptor: int, start: int, size: int, on_read: Callable[[int], None]) -> None:
+    def __init__(self, descriptor: int, start: int, size: int, on_read: OnRead) -> None:
         self._descriptor = descriptor
         self._start = start
         self._position = 0
@@ -82,7 +84,7 @@ class Region(io.RawIOBase):
 
 
 @contextmanager
-def opened(path: str, on_read: Callable[[int], None] = lambda count: None) -> Iterator[Region]:
+def opened(path: str, on_read: OnRead = lambda count: None) -> Iterator[Region]:
     if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for a writer
         raise Unreadable("not a regular file")
     with open(path, "rb", buffering=0) as file:

@@ -2,13 +2,16 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
+from firstfault._base.progress import progress_bar
+from firstfault._base.terminal import printable
 from firstfault._tools.files import formats, series, shards, walk
 from firstfault._tools.files.job import History, Job
-from firstfault._tools.files.progress import Progress
-from firstfault._tools.files.region import opened
+from firstfault._tools.files.region import OnRead, opened
 from firstfault._tools.files.results import FileResult, describe
 
 
@@ -29,18 +32,15 @@ def scan_paths(
     listing = walk.list_files(paths)
     found = series.as_given(listing.targets) if as_series else series.find(listing.targets)
     scan = Scan([], found, listing.skipped)
-    progress = Progress(sum(_size(target.path) for target in listing.targets))
+    in_series = {target.path for run in found for checkpoint in run.checkpoints for target in checkpoint.targets}
 
     def check(target: walk.Target, history: History) -> FileResult:
-        progress.start_file(target.path, _size(target.path))
-        result = _check_file(target, history, delimiter, progress)
-        scan.files.append(result)
-        progress.clear()
+        with _shown(bar, target.path) as on_read:
+            scan.files.append(result := _check_file(target, history, delimiter, on_read))
         on_file(result)
         return result
 
-    in_series = {target.path for run in found for checkpoint in run.checkpoints for target in checkpoint.targets}
-    try:
+    with progress_bar(sum(_size(target.path) for target in listing.targets), unit="B", unit_scale=True) as bar:
         for target in listing.targets:
             if target.path not in in_series:
                 check(target, {})
@@ -51,9 +51,20 @@ def scan_paths(
                     # A tensor may move to another shard between two saves.
                     part = shards.NUMBERED.sub("", os.path.relpath(target.path, checkpoint.path))
                     checkpoint.results.append(check(target, histories[part]))
-    finally:
-        progress.clear()
     return scan
+
+
+@contextmanager
+def _shown(bar: Any, path: str) -> Iterator[OnRead]:
+    """Yield the function that moves the bar while this file is read, which may be more than once over."""
+    if bar is None:
+        yield lambda count: None
+        return
+    end = bar.n + _size(path)
+    bar.set_postfix_str(printable(os.path.basename(path)))
+    yield lambda count: bar.update(min(count, end - bar.n))
+    bar.n = end
+    bar.clear()
 
 
 def _size(path: str) -> int:
@@ -63,13 +74,13 @@ def _size(path: str) -> int:
         return 0
 
 
-def _check_file(target: walk.Target, history: History, delimiter: str | None, progress: Progress) -> FileResult:
+def _check_file(target: walk.Target, history: History, delimiter: str | None, on_read: OnRead) -> FileResult:
     result = FileResult(target.path)
     if target.error:
         result.errors.append(target.error)
         return result
     try:
-        with opened(target.path, progress.advance) as file:
+        with opened(target.path, on_read) as file:
             result.format = formats.identify(target.path, file)
             formats.reader(result.format)(Job(result, file, history, delimiter))
     except Exception as error:  # on damaged bytes, the formats' libraries raise nearly anything

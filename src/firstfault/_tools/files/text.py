@@ -1,74 +1,47 @@
-"""The text of a file, in pieces, whatever its encoding and whether or not it is gzipped."""
+"""Reads the text of a file in pieces, whatever its encoding and whether or not it is gzipped."""
 
 import codecs
 import gzip
 import io
+import itertools
 import zlib
 from collections.abc import Iterator
 
+from firstfault._base import encoding
 from firstfault._tools.files.job import Job
 from firstfault._tools.files.results import Unreadable
 
 GZIP_MAGIC = b"\x1f\x8b"
-PIECE_BYTES = 1 << 20
-MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+PIECE_BYTES = 1 << 16
+SAMPLE_BYTES = 1 << 20
 ZEROS = "\0" * 16
 
 
 def pieces(job: Job) -> Iterator[str]:
-    """Damage ends the text, and is reported, so that what came before it is still judged."""
-    try:
-        for piece in _decoded(_bytes(job)):
-            before, zeros, _ = piece.partition(ZEROS)
-            yield before
-            if zeros:
-                raise Unreadable("damaged or not text: it has a run of zero bytes, as a crash or a full disk leaves")
-    except Unreadable as error:
-        job.error(str(error))
+    """Yield the text with "\\n" for every line ending. Damage is reported, and ends the text."""
+    blocks, start = _blocks(job), bytearray()
+    while len(start) < SAMPLE_BYTES and (block := next(blocks, b"")):
+        start += block
+    # Digits and separators are the same in every code page, so one stands for all.
+    codec = encoding.detect(bytes(start), ["utf_16_le", "utf_16_be"] if 0 in start[:4] else ["cp1252"])
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(codec)("replace"), translate=True)
+    first = (bytes(start[at : at + PIECE_BYTES]) for at in range(0, len(start), PIECE_BYTES))
+    for data in itertools.chain(first, blocks, [b""]):
+        before, zeros, _ = decoder.decode(data, final=not data).partition(ZEROS)
+        yield before.replace("\0", "\ufffd")
+        if zeros:
+            job.error("damaged or not text: it has a run of zero bytes, as a crash or a full disk leaves")
+            return
 
 
-def _bytes(job: Job) -> Iterator[bytes]:
-    if job.file.head(2) != GZIP_MAGIC:
-        yield from iter(lambda: job.file.read(PIECE_BYTES), b"")
-        return
-    gathered = bytearray()
+def _blocks(job: Job) -> Iterator[bytes]:
+    is_gzipped = job.file.head(2) == GZIP_MAGIC
     try:
-        with gzip.open(io.BufferedReader(job.file)) as stream:
-            while data := stream.read1(PIECE_BYTES):
-                gathered += data
-                if len(gathered) >= PIECE_BYTES:
-                    yield bytes(gathered)
-                    gathered.clear()
+        read = gzip.GzipFile(fileobj=job.file).read1 if is_gzipped else job.file.read
+        yield from iter(lambda: read(PIECE_BYTES), b"")
     except EOFError:
         job.error("truncated: its gzip stream stops before its end")
     except (gzip.BadGzipFile, zlib.error) as error:
         job.error(f"damaged: its gzip stream is not valid ({error})")
-    yield bytes(gathered)
-
-
-def _encoding(start: bytes) -> str:
-    for marks, encoding in MARKS:
-        if start.startswith(marks):
-            return encoding
-    sample = start[:4096]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) / 5 and max(even, odd) > 4 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
-
-
-def _decoded(blocks: Iterator[bytes]) -> Iterator[str]:
-    decoder = None
-    for block in blocks:
-        if decoder is None:
-            encoding = _encoding(block)
-            decoder = codecs.getincrementaldecoder(encoding)("strict" if encoding == "utf-8-sig" else "replace")
-        try:
-            yield decoder.decode(block)
-        except UnicodeDecodeError:
-            # Digits and separators are the same in every code page, so a wrong guess can only misspell a name.
-            decoder = codecs.getincrementaldecoder("cp1252")("replace")
-            yield decoder.decode(block.removeprefix(codecs.BOM_UTF8))
+    except Unreadable as error:
+        job.error(str(error))

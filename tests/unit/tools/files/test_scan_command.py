@@ -1,9 +1,12 @@
 """Folders, series of checkpoints, damage in every format, and what the terminal shows."""
 
+import fcntl
 import os
 import pty
 import random
+import struct
 import sys
+import termios
 from math import inf, nan
 from pathlib import Path
 
@@ -83,11 +86,12 @@ def test_names_stay_text():
 def test_a_terminal_gets_a_progress_bar():
     checkpoint("a.pt")
     reader, writer = pty.openpty()
+    fcntl.ioctl(writer, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     result = execute([*FIRSTFAULT, "scan", "a.pt"], cwd=".", stderr=writer, env={"TERM": "xterm"})
     shown = os.read(reader, 4096).decode()
     os.close(reader)
     os.close(writer)
-    assert "% of" in shown and "a.pt" in shown and shown.endswith("\r\x1b[K")
+    assert "%|" in shown and "a.pt" in shown and shown.endswith("\r") and "\n" not in shown
     assert result.stdout.startswith("a.pt: ok")
 
 

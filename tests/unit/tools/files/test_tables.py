@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 from scanning import bad_cells, damage, scan_file
 
-from firstfault._tools.files import parquet, text
+from firstfault._tools.files import cells, delimited, json_stream, parquet, text
+from firstfault._tools.files import json as json_file
 
 NON_FINITE, MISSING = "FF0801", "FF0802"
 FRAME = pd.DataFrame(
@@ -36,6 +37,7 @@ SPELLINGS = {
     "with its index": FRAME.to_csv(),
     "BOM": CSV.encode("utf-8-sig"),
     "UTF-16 with tabs": FRAME.to_csv(index=False, sep="\t").encode("utf-16"),
+    "UTF-16 with no mark": CSV.encode("utf-16-be"),
     "Windows-1252": CSV.encode("cp1252"),
     "CRLF": CSV.replace("\n", "\r\n"),
     "CR": CSV.replace("\n", "\r"),
@@ -142,6 +144,11 @@ def test_an_ambiguous_table_asks_for_the_delimiter(tmp_path):
         ("t.csv.gz", gzip.compress(b"a,b\n1,2\n", mtime=0)[:-6], "truncated"),
         ("t.json", '{"a": [1,\n2', "line 2: the file ends in the middle"),
         ("t.json", '{"a": 1,\n}', "line 2: '}' stands where a name"),
+        ("t.json", '{"a": "b\nc"}', "line 1: the line ends inside a string"),
+        ("t.json", '["C:\\data"]', "line 1: a string has an invalid escape"),
+        ("t.json", "[1, 2,]", "line 1: ']' stands where a value"),
+        ("t.json", "2024-03-01", "line 1: '2024-03-01' stands where a value"),
+        ("t.json", "[" * 201 + "]" * 201, "nested more than 200"),
         ("t.json", "[" * 1000, "nested more than 200"),
     ],
     ids=lambda value: repr(value)[:20],
@@ -167,6 +174,63 @@ def test_json_lines_go_on_after_a_damaged_line(tmp_path):
     result = scan_file(written(tmp_path, '{"x": 1}\n{"x": [\n\n{"x": -Infinity}\n', "t.jsonl"))
     assert result["errors"] == ["line 2: the line ends in the middle of its record"]
     assert [(problem["column"], problem["lines"]) for problem in result["problems"]] == [("x", [4])]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("window", [20, 50, 333, 1 << 16])
+def test_json_reads_the_same_whatever_fits_the_window(window, indent, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "PIECE_BYTES", window // 3)
+    monkeypatch.setattr(json_stream, "WINDOW", window)
+    document = {
+        "text": '" NaN \\, ' * 50,
+        "flat": [*range(150), -inf, 1],
+        "rows": [{"s": "},", "in": {"x": nan if row == 70 else row}} for row in range(90)],
+        "by_id": {str(row): None if row == 80 else row for row in range(90)},
+    }
+    content = json.dumps(document, indent=indent)
+    result = scan_file(written(tmp_path, content, "t.json"))
+    lines = [content[: content.index(token)].count("\n") + 1 for token in ("-Inf", ": NaN", "null")]
+    assert [problem["cause"].partition(": ")[2] for problem in result["problems"]] == [
+        f"'-Infinity' on line {lines[0]}, at flat[150].",
+        f"'NaN' on line {lines[1]}, at rows[70].in.x.",
+        f"'null' on line {lines[2]}, at by_id.80.",
+    ]
+    assert (result["values"], result["errors"]) == (152 + 90 + 90, [])
+
+
+def test_json_fields_are_bounded_and_nan_is_still_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_file, "MAX_FIELDS", 20)
+    content = json.dumps({f"k{number}": 1 for number in range(30)} | {"gap": None, "last": nan})
+    assert bad_cells(written(tmp_path, content, "t.json")) == [(NON_FINITE, "(further fields)", 1, None)]
+
+
+def test_a_json_key_that_comes_twice_is_checked_twice(tmp_path):
+    assert bad_cells(written(tmp_path, '{"x": 1e999, "x": 1}', "t.json")) == [(NON_FINITE, "x", 1, None)]
+
+
+def test_what_is_held_in_memory_has_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "PIECE_BYTES", 100)
+    monkeypatch.setattr(delimited, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr(json_stream, "MAX_STRING", 100_000)
+    result = scan_file(written(tmp_path, "a,b\n1,nan\n" + "1,2\n" * 300 + "3," * 1000))
+    assert result["errors"] == ["line 303: a row is longer than the limit of 1,000 characters"]
+    assert result["problem_count"] == 1
+    assert "a string is longer than the limit" in damage(written(tmp_path, json.dumps(["x" * 200_000]), "t.json"))
+
+
+CELLS = {
+    "number": "0|-1.5e-3|.5|1,5|1.234,5|1 234|12,34,567|(12)|$1,200|4 %|\u22123|1.7976931348623157e308|0e999|0.001e310",
+    "non_finite": "nan| NaN |-inf|Infinity|Infinity  |#DIV/0!|-1.#IND|1.797693134862316e308|1e99999999999|" + "9" * 309,
+    "missing": "NA|n/a|null|?|\\N",
+    "empty": "|  |\u00a0",
+    "text": "01.02.2024|2024-03-01|info|banana|1e|e5|$|()|1_000|192.168.100.1|012 345",
+}
+
+
+@pytest.mark.parametrize("kind", CELLS)
+def test_cells_in_many_spellings(kind):
+    spellings = CELLS[kind].split("|")
+    assert dict(zip(spellings, cells.kinds_of(spellings), strict=True)) == dict.fromkeys(spellings, kind)
 
 
 def test_settings_may_hold_infinity(tmp_path):
