@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # versions.sh PYTHON-TORCH [PYTEST ARGUMENTS]: builds firstfault for that pair, as in 3.10-2.4.0, and tests it there.
 set -euo pipefail
-cd "$(dirname "$0")/../.."
+cd "$(dirname "$0")/../../.."
 pair=$1
 shift
 version=${pair%-*} torch=${pair#*-} home=build/versions/$pair
