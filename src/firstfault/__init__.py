@@ -7,18 +7,18 @@ if TYPE_CHECKING:
     from firstfault._base.notes import note as note
     from firstfault._diagnosis.quarantine.wrapper import quarantined as quarantined
     from firstfault._native import Stats as Stats
-    from firstfault._numeric.aggregation.round import aggregate as aggregate
     from firstfault._numeric.arrays import scan as scan
     from firstfault._numeric.clip import clip_grad_norm_ as clip_grad_norm_
     from firstfault._numeric.clip import clip_norm_ as clip_norm_
     from firstfault._runtime.watching import watch as watch
+    from firstfault.aggregation import aggregate as aggregate
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "Fault": "firstfault._base.errors",
     "Stats": "firstfault._native",
-    "aggregate": "firstfault._numeric.aggregation.round",
+    "aggregate": "firstfault.aggregation",
     "note": "firstfault._base.notes",
     "clip_grad_norm_": "firstfault._numeric.clip",
     "clip_norm_": "firstfault._numeric.clip",
