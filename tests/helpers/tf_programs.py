@@ -76,5 +76,3 @@ def scaled(mode, features, data, epochs=1, scale=2.0**15):
 
 def in_half(x):
     return tf.cast(tf.cast(x, tf.float16), tf.float32)
-
-

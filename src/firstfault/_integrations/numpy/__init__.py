@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from firstfault._base.findings import Finding, Frame
-    from firstfault._integrations.numpy.adapter import Adapter
+    from firstfault._integrations.numpy.monitor import Adapter
     from firstfault._runtime.session import Session
 
 _FOR_EVER = 1e6  # seconds
@@ -54,7 +54,7 @@ def _started() -> Adapter | None:
         join, _join = _join, None
         join()
     if _adapter is None and (session := _session) is not None:
-        from firstfault._integrations.numpy.adapter import Adapter
+        from firstfault._integrations.numpy.monitor import Adapter
 
         try:
             _adapter = _adapter or Adapter(session)  # another thread may have been here during the import
@@ -71,7 +71,7 @@ def _at_exit() -> None:
     try:
         if not any(stats.nan for value in variables for _, stats in _native.bad_values_in(value)):
             return
-        from firstfault._integrations.numpy import endings
+        from firstfault._integrations.numpy.checks import endings
 
         if endings.unheard() is not None and _started() is not None:
             integration.stop()

@@ -15,7 +15,7 @@ from firstfault._integrations.numpy.marks import Origin
 from firstfault._native import LineEvent
 
 if TYPE_CHECKING:
-    from firstfault._integrations.numpy.adapter import Adapter
+    from firstfault._integrations.numpy.monitor import Adapter
 
 _MOST_EVENTS = 2_000_000  # lines and calls, with those that are passed over natively
 _EXPRESSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>", "<lambda>")

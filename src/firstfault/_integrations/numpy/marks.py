@@ -17,7 +17,7 @@ from firstfault._diagnosis.handwritten.statements import Statement, is_array
 from firstfault._native import Stack, Stats
 
 if TYPE_CHECKING:
-    from firstfault._integrations.numpy.rerun import RoundStart
+    from firstfault._integrations.numpy.diagnose.rerun import RoundStart
 
 _MOST_MARKS, _MOST_TWINS = 4096, 256
 _serials = itertools.count()

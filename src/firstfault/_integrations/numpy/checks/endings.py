@@ -22,10 +22,10 @@ from firstfault._diagnosis.handwritten import syntax, trials
 from firstfault._diagnosis.handwritten.learning import learning_in
 from firstfault._diagnosis.handwritten.statements import statement_at, statement_frames, statement_in, variable
 from firstfault._diagnosis.handwritten.syntax import Script
-from firstfault._integrations.numpy import causes
+from firstfault._integrations.numpy.checks.models import Model, Variables, variables_of
+from firstfault._integrations.numpy.diagnose import causes
 from firstfault._integrations.numpy.execution import NEED_INFINITY
 from firstfault._integrations.numpy.marks import Marks, Origin, earliest
-from firstfault._integrations.numpy.models import Model, Variables, variables_of
 
 _MOST_LOST = 8
 _UNFOLLOWED = "it was not followed all the way, but the source leads from there to the model with no test for NaN"

@@ -26,13 +26,14 @@ from firstfault._diagnosis.handwritten.learning import learning_in
 from firstfault._diagnosis.handwritten.statements import TESTS, Statement, statement_frames, statement_in, variable
 from firstfault._diagnosis.policy.handler import FaultHandler, Incident
 from firstfault._diagnosis.policy.signs import is_under_search, signs_at
-from firstfault._integrations.numpy import causes, endings
 from firstfault._integrations.numpy.budget import LONGEST_PURSUIT, Budget
-from firstfault._integrations.numpy.endings import Endings, Infection
+from firstfault._integrations.numpy.checks import endings
+from firstfault._integrations.numpy.checks.endings import Endings, Infection
+from firstfault._integrations.numpy.diagnose import causes
+from firstfault._integrations.numpy.diagnose.rerun import RoundStart
 from firstfault._integrations.numpy.execution import Execution
 from firstfault._integrations.numpy.follower import Follower
 from firstfault._integrations.numpy.marks import Marks, Origin, earliest
-from firstfault._integrations.numpy.rerun import RoundStart
 from firstfault._integrations.numpy.saving import Savers
 from firstfault._native import LineEvent, Stats
 from firstfault._runtime import integration

@@ -27,7 +27,7 @@ from firstfault._diagnosis.handwritten.flows import Variable
 from firstfault._diagnosis.handwritten.learning import learning_in
 from firstfault._diagnosis.handwritten.statements import attributes_of, is_array, statement_in, variable, variables_in
 from firstfault._diagnosis.handwritten.syntax import Loop, Script
-from firstfault._integrations.numpy.models import Model, variables_of
+from firstfault._integrations.numpy.checks.models import Model, variables_of
 
 _MOST_COPIED = 1 << 20  # values
 _SAFE_NORM = 1e6  # large beside any data, and far from overflowing

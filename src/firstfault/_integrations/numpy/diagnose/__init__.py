@@ -1,0 +1,1 @@
+"""Explains the NumPy warning behind a bad value."""
