@@ -4,8 +4,8 @@ import os
 
 from firstfault._base.findings import Finding, Frame
 from firstfault._base.settings import Settings
+from firstfault._report import live
 from firstfault._runtime.session import Session
-from firstfault._store import attempts
 
 
 def generate(folder, hosts, ranks_on_a_host, origin):
@@ -14,7 +14,7 @@ def generate(folder, hosts, ranks_on_a_host, origin):
     stack = [Frame("forward", __file__, line) for line in range(1, 21)]
     for host in reversed(range(hosts)):
         folders.append(os.path.join(folder, f"host-{host}"))
-        attempt = attempts.begin(folders[-1], ["torchrun", "train.py"], settings)
+        attempt = live.begin(folders[-1], ["torchrun", "train.py"], settings)
         for rank in range(host * ranks_on_a_host, (host + 1) * ranks_on_a_host):
             session = Session(attempt.folder, settings)
             session.record("torch").steps = 1000

@@ -1,4 +1,4 @@
-"""Runs the user's program as a child, follows its records, and ends as it ended."""
+"""Runs the user's program as a child, follows its event logs, and ends as it ended."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import time
 
 import firstfault
 from firstfault import __version__, _native
+from firstfault._base import debug
 from firstfault._base.errors import FAULT_STATUS, USAGE_STATUS, UsageError, own_failure
-from firstfault._base.terminal import printable, say, stderr_colour, write_stderr
+from firstfault._base.terminal import say, stderr_colour, write_stderr
 from firstfault._diagnosis.crashes.monitor import CrashMonitor
-from firstfault._report import report
-from firstfault._report.formats import json, text
+from firstfault._report.formats import text
+from firstfault._report.paths import shorten
 from firstfault._runtime.notify import Notifier
 from firstfault._store import event_log
 from firstfault._store.runs import write_atomically
@@ -22,7 +23,8 @@ from firstfault._store.runs import write_atomically
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from firstfault._base.settings import Settings
-    from firstfault._store.attempts import Attempt
+    from firstfault._report.live import LiveAttempt
+    from firstfault._report.model import Report
 
 POLL_MS = 200
 GRACE_SECONDS = 10.0
@@ -32,8 +34,10 @@ _BOOT = os.path.join("firstfault", "_boot")
 
 
 class Launcher:
+    """Supervises one attempt: it starts the program, publishes its report, and ends it after a fault."""
+
     def __init__(
-        self, attempt: Attempt, settings: Settings, notify: str | None, grace: float, tensorboard: str | None = None
+        self, attempt: LiveAttempt, settings: Settings, notify: str | None, grace: float, tensorboard: str | None = None
     ) -> None:
         self._attempt = attempt
         self._settings = settings
@@ -41,10 +45,10 @@ class Launcher:
         self._grace = grace
         self._tensorboard = tensorboard
         self._shown: object = None
-        self._attendant = CrashMonitor(attempt.folder, settings)
+        self._monitor = CrashMonitor(attempt.folder, settings)
 
     def run(self, argv: list[str]) -> int:
-        """Returns the exit status, or dies by the signal that ended the program."""
+        """Run the program and return the exit status, or die by the signal that ended it."""
         gc.freeze()  # collecting our modules at exit would take a sixth of all the time that we add
         try:
             status = self._supervise(argv)
@@ -62,12 +66,12 @@ class Launcher:
             status = self._follow(program)
         except Exception as error:  # if the launcher were to end, so would the program
             status = self._only_wait(program, error)
-        self._attendant.close()
+        self._monitor.close()
         self._attempt.finish({"status": status} if status >= 0 else {"signal": _signal_name(-status)})
         try:
             final, damage = self._publish()
         except Exception as error:
-            say(own_failure("there is no report", error))
+            _fail(error, own_failure("there is no report", error))
             return status
         if self._settings.quarantine and status == 0:
             from firstfault._diagnosis.quarantine.applied import warn_of_unused
@@ -80,7 +84,8 @@ class Launcher:
             say(f"error: {damage[0]}", safe=True)
         else:
             self._show(final)
-            write_stderr(text.closing(self._attempt.shown(final), stderr_colour()) + self._write_page(final), safe=True)
+            write_stderr(text.closing(self._attempt.shown(final), stderr_colour()), safe=True)
+            self._write_page(final)
             if self._tensorboard is not None:
                 self._write_events(final, self._tensorboard)
         with contextlib.suppress(KeyboardInterrupt):
@@ -93,7 +98,7 @@ class Launcher:
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join([os.path.join(firstfault.__path__[0], "_boot"), *others]),
-            "FIRSTFAULT_LAUNCHER": self._attendant.identity,
+            "FIRSTFAULT_LAUNCHER": self._monitor.identity,
             "FIRSTFAULT_RUN": self._attempt.folder,
             "FIRSTFAULT_SETTINGS": self._settings.encode(),
             "FIRSTFAULT_STARTED": str(time.time()),
@@ -103,7 +108,7 @@ class Launcher:
         try:
             return _native.Supervisor([os.fsencode(word) for word in argv], variables)
         except OSError as error:
-            self._attendant.close()
+            self._monitor.close()
             self._attempt.finish({"status": USAGE_STATUS})
             self._publish()
             raise UsageError(f"cannot run {argv[0]}: {error.strerror}") from None
@@ -111,7 +116,7 @@ class Launcher:
     def _follow(self, program: _native.Supervisor) -> int:
         known, published = 0, time.monotonic()
         while (status := program.wait(POLL_MS)) is None:
-            self._attendant.poll(program)
+            self._monitor.poll(program)
             news = event_log.fault_news(self._attempt.folder)
             if news == known and time.monotonic() - published < self._attempt.refresh_seconds:
                 continue
@@ -120,24 +125,26 @@ class Launcher:
             if current["fault"]:
                 self._notifier.send()
             if current["stopped"]:
-                self._attendant.close()
+                self._monitor.close()
                 return self._end(program)
             if self._settings.policy not in ("auto", "stop"):
                 self._show(current)
-        self._attendant.poll(program, status)
+        self._monitor.poll(program, status)
         return status
 
     def _only_wait(self, program: _native.Supervisor, error: Exception) -> int:
+        from firstfault._base import unwatched
+
         what = own_failure("crashes and hangs", error)
-        say(f"not watching {what}")
-        event_log.leave_word(self._attempt.folder, what)
-        self._attendant.close()
+        _fail(error, f"not watching {what}")
+        unwatched.note(self._attempt.folder, what, "own-failure")
+        self._monitor.close()
         while (status := program.wait(POLL_MS)) is None:
             pass
         return status
 
     def _end(self, program: _native.Supervisor) -> int:
-        """A fault stops only its own thread or process, and the rest of the program may never notice."""
+        """End the program after a fault, which stops only its own thread or process, and return its status."""
         status = self._wait_while_saving(program)
         if status is None:
             say("the program is still running after its fault, so it is being ended", safe=True)
@@ -157,41 +164,49 @@ class Launcher:
                 break
         return status
 
-    def _publish(self) -> tuple[report.Report, list[str]]:
-        current, damage = report.gather(self._attempt)
-        self._attempt.publish(json.render(current))
+    def _publish(self) -> tuple[Report, list[str]]:
+        current, damage = self._attempt.gather()
+        self._attempt.publish(current)
         return current, damage
 
-    def _write_page(self, final: report.Report) -> str:
-        """Returns a line that tells of it. The run is over and recorded, so a failure must not change its status."""
+    def _write_page(self, final: Report) -> None:
+        """Write report.html. The run is over and recorded, so a failure must not change its status."""
         if not (final["fault"] or final["findings"]) or self._settings.private:
-            return ""
+            return
         path = os.path.join(self._attempt.folder, "report.html")
         try:
             from firstfault._report.formats import html
 
             write_atomically(path, html.render(final))
-            news = f"the report as a page: {path.removeprefix(os.path.join(final['run']['directory'], ''))}"
         except Exception as error:
-            news = f"cannot write report.html: {error}"
-        return f"firstfault: {printable(news)}\n"
+            return _fail(error, f"cannot write report.html: {error}", safe=True)
+        say(f"the report as a page: {shorten(path, final['run']['directory'])}", safe=True)
 
-    def _write_events(self, final: report.Report, folder: str) -> None:
+    def _write_events(self, final: Report, folder: str) -> None:
         try:
             from firstfault._report.formats import _tensorboard
 
             _tensorboard.write(self._attempt.public(final), folder)
         except Exception as error:
-            say(f"nothing was written for TensorBoard: {error}", safe=True)
+            _fail(error, f"nothing was written for TensorBoard: {error}", safe=True)
 
-    def _show(self, current: report.Report) -> None:
+    def _show(self, current: Report) -> None:
         if current["fault"] and current["fault"] != self._shown:
             self._shown = current["fault"]
-            write_stderr(text.diagnostic(self._attempt.shown(current)["fault"], stderr_colour()), safe=True)
+            if fault := self._attempt.shown(current)["fault"]:
+                write_stderr(text.diagnostic(fault, stderr_colour()), safe=True)
+
+
+def _fail(error: Exception, message: str, *, safe: bool = False) -> None:
+    """Print what was lost to an exception in the launcher. Under test, raise it if it is a bug of ours."""
+    say(message, safe=safe)
+    debug.log("failed in the launcher", error)
+    if debug.raises() and not isinstance(error, OSError | UsageError):
+        raise error
 
 
 def _release_inherited_descriptors() -> None:
-    """When the program closes a pipe, whoever holds the other end must see it closed."""
+    """Close our copies of the program's pipes, so that a reader sees it when the program closes one."""
     null = os.open(os.devnull, os.O_RDWR)
     with contextlib.suppress(OSError):
         for descriptor in map(int, os.listdir("/dev/fd")):

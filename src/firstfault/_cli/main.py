@@ -1,4 +1,4 @@
-"""The `firstfault` program: finds the command's module and hands over to it."""
+"""Parses the command line, and hands over to the command's module."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ examples:
 
 
 class Parser(argparse.ArgumentParser):
+    """Parses arguments, ends its help with examples, and raises UsageError in place of exiting."""
+
     def __init__(self, examples: str = "", **options: Any) -> None:
         self._examples = examples  # as an epilog they would be wrapped like prose
         # argparse makes a formatter for every argument, and to learn the width it imports shutil, with its compressors.
@@ -48,11 +50,13 @@ class Parser(argparse.ArgumentParser):
 
 
 def public_modules(package: ModuleType) -> list[str]:
-    files = os.listdir(os.path.dirname(package.__file__ or ""))
+    """Return the names of a package's modules that do not start with an underscore, without importing them."""
+    files = [name for folder in package.__path__ for name in os.listdir(folder)]
     return sorted(name[:-3] for name in files if name.endswith(".py") and not name.startswith("_"))
 
 
 def build_parser(argv: list[str]) -> Parser:
+    """Return the parser. If `argv` names a command, only that command is imported."""
     parser = Parser(EXAMPLES, prog="firstfault", description=firstfault.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"firstfault {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -69,6 +73,7 @@ def build_parser(argv: list[str]) -> Parser:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run a command, and return the exit status."""
     argv = sys.argv[1:] if argv is None else argv
     try:
         arguments, unknown = build_parser(argv).parse_known_args(argv)

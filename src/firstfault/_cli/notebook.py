@@ -1,4 +1,4 @@
-"""`%load_ext firstfault`: each later cell is a `watch` block of its own."""
+"""Implements `%load_ext firstfault`, which makes each later cell a `watch` block of its own."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ _extension: Extension | None = None
 
 
 def load(shell: Any) -> None:
+    """Start watching the cells of this IPython shell."""
     global _extension
     if _extension is None:
         _extension = Extension(shell)
 
 
 def unload() -> None:
+    """Stop watching cells."""
     global _extension
     extension, _extension = _extension, None
     if extension is not None:
@@ -33,6 +35,8 @@ def unload() -> None:
 
 
 class Extension:
+    """Opens a `watch` block before each cell, and closes it afterwards."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._settings = choose()
@@ -45,6 +49,7 @@ class Extension:
         self._open()  # for the rest of the cell that loads it
 
     def remove(self) -> None:
+        """Unregister the hooks and the magic, and close the open block."""
         self._shell.events.unregister("pre_run_cell", self._before)
         self._shell.events.unregister("post_run_cell", self._after)
         self._shell.magics_manager.magics["line"].pop("firstfault", None)
@@ -116,7 +121,7 @@ class Extension:
 
 
 class _CellWatch(Watch):
-    """Most cells train nothing. They print nothing, and leave no folder."""
+    """Watches one cell. If it trains nothing, as most do, it prints nothing and leaves no folder."""
 
     def __init__(self, chosen: settings.Settings, said: set[str]) -> None:
         self._own = attempts.new_default_folder()
@@ -128,6 +133,7 @@ class _CellWatch(Watch):
         return bool(report and (report["fault"] or report["warnings"] or report["coverage"]["steps"]))
 
     def tidy(self) -> None:
+        """Make this run the latest, or delete its folder if it has nothing to show."""
         if self._is_worth_telling():
             attempts.link_latest(self._own)
             return

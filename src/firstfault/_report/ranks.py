@@ -1,4 +1,4 @@
-"""The ranks of a distributed run, as one report: each fault is told once, and a rank that left the others is named."""
+"""Merges the ranks of a distributed run: each fault is reported once, and a rank that left the others is named."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ _TERMINATED = -15
 
 
 def join(events: dict[str, list[Event]], states: Sequence[str]) -> None:
-    """Rewrites the events. `states` has each host's."""
+    """Merge the ranks' faults and skips in `events`. `states` has the state of each host."""
     events["skip"] = _once(events.get("skip", []))
     # The hosts' clocks may differ, and a rank that knows only of a symptom may be the first to speak.
-    faults = sorted(events.get("fault", []), key=lambda each: (_is_echo(each["fault"]), _step(each["fault"])))
+    faults = sorted(events.get("fault", []), key=lambda event: (_has_no_origin(event["fault"]), _step(event["fault"])))
     events["fault"] = _once(faults)
     if not faults:
         _explain_endings(events, states)
 
 
-def _is_echo(fault: Event) -> bool:
-    return fault.get("ranks") == []
+def _has_no_origin(fault: Event) -> bool:
+    return bool(fault["ranks"] == [])
 
 
 def _step(fault: Event) -> float:
@@ -29,7 +29,7 @@ def _step(fault: Event) -> float:
 
 
 def _once(events: list[Event]) -> list[Event]:
-    """All the ranks record the finding that they agreed on. The copy of the rank that made it is kept."""
+    """Drop the copies of a finding that all the ranks logged, and keep that of the rank that made it."""
     kept: dict[object, Event] = {}
     written: dict[object, int] = {}
     for event in events:
@@ -45,12 +45,14 @@ def _once(events: list[Event]) -> list[Event]:
 def _explain_endings(events: dict[str, list[Event]], states: Sequence[str]) -> None:
     joined = {event["rank"]: event for event in events["rank"]}
     ends = {end["rank"]: end for end in events.get("rank_end", []) if _is_of(end, joined.get(end["rank"]))}
-    raised = [end for end in ends.values() if end["how"] == "raised"]
-    stranded = [end for end in ends.values() if end["how"] == "stranded"]
+    raised = [end for end in ends.values() if end["how"] == "raised" and end.get("fault")]
+    stranded = [end for end in ends.values() if end["how"] == "stranded" and end.get("fault")]
     if raised:
         first = min(raised, key=lambda end: end["time"])
-        if "exception" in first and len(raised) < joined[first["rank"]]["world"]:
-            _warn(events, first, f"Rank {first['rank']} raised {first['exception']}, which ended the other ranks too.")
+        if len(raised) < joined[first["rank"]]["world"]:
+            _warn(
+                events, first, f"Rank {first['rank']} raised {first.get('exception')}, which ended the other ranks too."
+            )
     if raised or not stranded or events.get("ranks_dismissed") or "interrupted" in states:
         return
     waiter = stranded[0]
@@ -70,7 +72,9 @@ def _explain_endings(events: dict[str, list[Event]], states: Sequence[str]) -> N
         return None
     else:
         # torchrun ends the other ranks once one has failed.
-        ended = {(each["part"], each["pid"]) for each in events.get("rank_exit", []) if each["status"] == _TERMINATED}
+        ended = {
+            (event["part"], event["pid"]) for event in events.get("rank_exit", []) if event["status"] == _TERMINATED
+        }
         absent = [rank for rank in absent if (joined[rank]["part"], joined[rank]["writer"]) not in ended] or absent
         what = "did not come" if waiter["timed_out"] else "ended abruptly"
         cause = f"{'One of ' * (len(absent) > 1)}{_named(absent)} {what}, while {waited}."
@@ -85,7 +89,7 @@ def _explain_endings(events: dict[str, list[Event]], states: Sequence[str]) -> N
 
 
 def _is_of(end: Event, joined: Event | None) -> bool:
-    """A rank that was restarted has joined again since."""
+    """Return whether this ending is of the process that last joined as that rank, and not of one before a restart."""
     return joined is not None and (end["part"], end["writer"]) == (joined["part"], joined["writer"])
 
 

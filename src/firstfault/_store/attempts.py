@@ -1,4 +1,4 @@
-"""Making a run folder, and writing an attempt into it whatever happens to the disk meanwhile."""
+"""Makes a run folder, and writes an attempt into it whatever happens to the disk meanwhile."""
 
 from __future__ import annotations
 
@@ -21,18 +21,15 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
-    from firstfault._base.settings import Settings
-    from firstfault._report.report import Report
-
 _NO_ROOM = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_DELETED = "crashes and hangs after the run's folder was deleted, and processes that had ended by then"
-_UNWRITABLE = "crashes, hangs and new processes while the run's folder could not be written"
+_DELETED = {
+    "folder-deleted": "crashes and hangs after the run's folder was deleted, and processes that had ended by then"
+}
+_UNWRITABLE = {"folder-unwritable": "crashes, hangs and new processes while the run's folder could not be written"}
 
 
 class Attempt:
-    """One start of the program, as its owner sees it: the launcher, or a `watch` block."""
-
-    refresh_seconds = float("inf")  # how often the report is published although no fault has come
+    """Writes the folder of one start of the program. Its owner is the launcher, or a `watch` block."""
 
     def __init__(self, out: str | None, command: list[str], policy: str, *, private: bool = False) -> None:
         try:
@@ -46,7 +43,7 @@ class Attempt:
                 "policy": policy,
                 "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
                 "exit": None,
-                "unwatched": [],
+                "gaps": {},
             }
             self.folder = self._create()
             self._ignore_report()
@@ -61,46 +58,35 @@ class Attempt:
         self._began = time.monotonic()
 
     def finish(self, ending: dict[str, Any]) -> None:
+        """Store how the program ended, in the lock if run.json cannot be written, and release the lock."""
         self.note_exit(ending)
         if not self.save_info():
-            self._miss(_UNWRITABLE)
-            last_word = {name: self.info[name] for name in ("exit", "seconds", "unwatched") if name in self.info}
+            self.info["gaps"] |= _UNWRITABLE
+            ending = {name: self.info[name] for name in ("exit", "seconds", "gaps") if name in self.info}
             with contextlib.suppress(OSError):
-                os.pwrite(self._lock, json.dumps(last_word).encode(), 0)
+                os.pwrite(self._lock, json.dumps(ending).encode(), 0)
         os.close(self._lock)
 
     def note_exit(self, ending: dict[str, Any]) -> None:
+        """Add the ending and the duration to `info`, without writing it."""
         self.info["exit"] = ending
         if not self.info["private"]:  # there the shared report has it, rounded
             self.info["seconds"] = round(time.monotonic() - self._began, 3)
 
     def save_info(self) -> bool:
-        self._mend()
+        """Write run.json, and return whether that worked."""
+        self._restore()
         return self._write(os.path.join(self.folder, "run.json"), json.dumps(self.info))
 
-    def publish(self, report: str) -> None:
-        self.put("report.json", report)
-
     def put(self, name: str, text: str) -> None:
-        """In the attempt's folder and, while it is the newest, in the run's."""
-        self._mend()
+        """Write a file into the attempt's folder and, while it is the newest attempt, into the run's."""
+        self._restore()
         self._write(os.path.join(self.folder, name), text)
         if runs.newest(self.run_folder) == self.folder:
             self._write(os.path.join(self.run_folder, name), text)
 
-    def public(self, report: Report) -> Report:
-        """As much of the report as may be kept."""
-        return report
-
-    def shown(self, report: Report) -> Report:
-        """As much of the report as stderr may be given."""
-        return report
-
-    def close(self) -> None:
-        """Call when all has been published and shown."""
-
     def _create(self) -> str:
-        """An attempt appears whole, so that one which is killed as it starts does not hide those before it."""
+        """Make the folder under another name and rename it, so that an early kill hides no earlier attempt."""
         draft = os.path.join(self.run_folder, f".{os.urandom(6).hex()}.part")
         os.mkdir(draft, runs.PRIVATE)
         try:
@@ -122,12 +108,12 @@ class Attempt:
         if not self.info["private"]:
             gitignore.ignore_report(self.run_folder)
 
-    def _mend(self) -> None:
-        """Only when there is something to write: a program that has just deleted its folder may be about to make it."""
+    def _restore(self) -> None:
+        """Make the folder again if it is gone. Call it only to write, as the program may be about to make it itself."""
         info = os.path.join(self.folder, "run.json")
         if os.path.exists(info):
             return
-        self._miss(_DELETED)
+        self.info["gaps"] |= _DELETED
         with contextlib.suppress(OSError):
             runs.restore(self.folder)
             self._ignore_report()
@@ -135,10 +121,6 @@ class Attempt:
                 self._lock, lost = _hold_lock(self.folder), self._lock
                 os.close(lost)
             write_atomically(info, json.dumps(self.info))
-
-    def _miss(self, what: str) -> None:
-        if what not in self.info["unwatched"]:
-            self.info["unwatched"].append(what)
 
     def _write(self, path: str, text: str) -> bool:
         try:
@@ -151,31 +133,8 @@ class Attempt:
         return True
 
 
-def begin(out: str | None, command: list[str], settings: Settings) -> Attempt:
-    """A folder that is full or read-only gives way to a temporary one. Raises NoRoom if there is none either."""
-    try:
-        return _begin(out, command, settings)
-    except NoRoom as refusal:
-        import tempfile
-
-        try:
-            attempt = _begin(tempfile.mkdtemp(prefix="firstfault-run-"), command, settings)
-        except (OSError, UsageError):
-            raise refusal from None
-        say(f"{refusal}. It is recorded in {attempt.public_folder} instead", safe=True)
-        return attempt
-
-
-def _begin(out: str | None, command: list[str], settings: Settings) -> Attempt:
-    if not settings.private:
-        return Attempt(out, command, settings.policy)
-    from firstfault._report.share.private import PrivateAttempt
-
-    return PrivateAttempt(out, command, settings)
-
-
 def _hold_lock(attempt: str) -> int:
-    """Held until this process ends, however it ends: this is how a reader tells running from killed."""
+    """Lock the attempt until this process ends, however it ends. That is how a reader tells running from killed."""
     lock = os.open(os.path.join(attempt, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
     with contextlib.suppress(OSError):
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -209,6 +168,7 @@ def _open_run_folder(out: str) -> str:
 
 
 def new_default_folder() -> str:
+    """Make a run folder under firstfault-runs/, named after the time."""
     parent = os.path.abspath(runs.DEFAULT_PARENT)
     with contextlib.suppress(FileExistsError):
         os.mkdir(parent)
@@ -218,6 +178,7 @@ def new_default_folder() -> str:
 
 
 def link_latest(folder: str) -> str:
+    """Point the link `latest` at this run folder, and return the folder."""
     with contextlib.suppress(OSError):  # some file systems have no links
         os.symlink(os.path.basename(folder), f"{folder}.link")
         try:
@@ -225,3 +186,9 @@ def link_latest(folder: str) -> str:
         except OSError:
             os.unlink(f"{folder}.link")
     return folder
+
+
+def begin(*arguments: Any) -> Any:  # TEMPORARY
+    from firstfault._report import live
+
+    return live.begin(*arguments)

@@ -1,4 +1,4 @@
-"""Deleting attempts. `--out` may name a folder that holds the user's files too, so nothing else is touched."""
+"""Finds and deletes attempts. `--out` may name a folder that holds the user's files too, so nothing else is touched."""
 
 from __future__ import annotations
 
@@ -13,14 +13,16 @@ from firstfault._store import gitignore, runs
 _COPIES = ("report.json", "share.json", "share.html")  # of the newest attempt's, in the run's folder
 
 
-class Stored(NamedTuple):
+class AttemptUsage(NamedTuple):
+    """Gives the time of an attempt's last change, and its bytes on disk."""
+
     changed: float
     path: str
     size: int
 
 
-def find(folder: str) -> list[Stored]:
-    """The attempts of the run in this folder and of those just below it, newest first. No link is followed."""
+def find(folder: str) -> list[AttemptUsage]:
+    """Return the attempts of the run in this folder and of those just below it, newest first. No link is followed."""
     try:
         below = [entry.path for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False)]
     except OSError as error:
@@ -30,6 +32,7 @@ def find(folder: str) -> list[Stored]:
 
 
 def delete(attempt: str) -> None:
+    """Delete an attempt, and its run folder too if nothing else is left there."""
     run = os.path.dirname(attempt)
     was_newest = runs.newest(run) == attempt
     try:
@@ -57,11 +60,11 @@ def _is_attempt(path: str) -> bool:
         return False
 
 
-def _measured(attempt: str) -> Stored:
+def _measured(attempt: str) -> AttemptUsage:
     changed, size = 0.0, 0
     for folder, _, names in os.walk(attempt):
         for name in names:
             with contextlib.suppress(OSError):  # a run that is going replaces its files
                 status = os.lstat(os.path.join(folder, name))
                 changed, size = max(changed, status.st_mtime), size + 512 * status.st_blocks
-    return Stored(changed, attempt, size)
+    return AttemptUsage(changed, attempt, size)

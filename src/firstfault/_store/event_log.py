@@ -1,4 +1,4 @@
-"""Reading what the watched processes left in an attempt's folder."""
+"""Reads the event logs and notes that the watched processes left in an attempt's folder."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from firstfault._store import runs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 SUFFIX = ".ffrec"
-UNRECORDED = "a process that could not write its record"
+NO_EVENT_LOG = "a process that could not write its record"
 
 
 class Log:
-    """What one process recorded. Each event is a mapping with a `type` and a `time`."""
+    """Holds what one process logged. Each event is a mapping with a `type` and a `time`."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -32,64 +33,67 @@ class Log:
 
 
 def paths(attempt: str) -> list[str]:
+    """Return the paths of an attempt's event logs."""
     return _files(attempt, "process-", SUFFIX)
 
 
 def ledgers(attempt: str) -> list[str]:
+    """Return the paths of an attempt's federation ledgers."""
     return _files(attempt, "federation-", ".jsonl")
 
 
 def load(path: str) -> Log:
+    """Read one event log, or raise UsageError."""
     try:
         contents = _native.read_event_log(os.fsencode(path))
         log = Log(contents.pid)
         log.events = [{**json.loads(payload), "time": time} for _, time, payload in contents.events]
     except _native.EventLogError as error:
-        raise UsageError(f"cannot read the record {path}: {error}") from None
+        raise UsageError(f"cannot read the event log {path}: {error}") from None
     except (ValueError, TypeError, RecursionError):
-        raise UsageError(f"cannot read the record {path}: an event is not a JSON object") from None
+        raise UsageError(f"cannot read the event log {path}: an event is not a JSON object") from None
     log.steps, log.calls, log.ignored = contents.steps, contents.calls, contents.ignored
     log.path, log.step_seconds = path, contents.step_seconds
-    log.dropped = {f"{lane.name.lower()}s": contents.dropped(lane) for lane in LogSection}
+    log.dropped = {f"{section.name.lower()}s": contents.dropped(section) for section in LogSection}
     return log
 
 
-def load_all(attempt: str) -> tuple[list[Log], list[str]]:
-    """The records that can be read, and a message for each of the others."""
+def load_all(attempt: str, check: Callable[[Log], None] | None = None) -> tuple[list[Log], list[str]]:
+    """Return the event logs that can be read and that pass `check`, and an error for each of the others."""
     logs, damage = [], []
     for path in paths(attempt):
         try:
-            logs.append(load(path))
+            log = load(path)
+            if check is not None:
+                check(log)
+            logs.append(log)
         except UsageError as error:
             damage.append(str(error))
     return logs, damage
 
 
 def fault_news(attempt: str) -> int:
-    """A number that changes whenever some process records a fault, a finding or a skip."""
+    """Return a number that changes whenever some process logs a fault, a finding or a skip."""
     total = 0
     for path in paths(attempt):
         with contextlib.suppress(_native.EventLogError):
-            total += sum(_native.section_bytes(os.fsencode(path), lane) for lane in (LogSection.FAULT, LogSection.SKIP))
+            total += sum(
+                _native.section_bytes(os.fsencode(path), section) for section in (LogSection.FAULT, LogSection.SKIP)
+            )
     return total
 
 
-def leave_word(attempt: str, what: str) -> None:
-    """List something as unwatched, without a record."""
-    path = os.path.join(attempt, f"unwatched-{os.getpid()}.txt")
-    with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as file:
-        file.write(f"{what}\n".encode(errors="replace"))
-
-
-def unrecorded(attempt: str) -> list[str]:
-    """The word left by processes that could not keep a record."""
-    lines = []
+def unwatched_notes(attempt: str) -> list[dict[str, Any]]:
+    """Return what processes have listed through `_base.unwatched`, each with its `what`, `reason` and `framework`."""
+    notes = []
     for path in _files(attempt, "unwatched-", ".txt"):
         text = ""
         with contextlib.suppress(UsageError):
             text = runs.read_stored(path, 1 << 20)[:10_000].decode(errors="replace")
-        lines += [line.rpartition("\t")[2] for line in text.splitlines()] or [UNRECORDED]
-    return lines
+        for line in text.splitlines() or [f"no-event-log\t\t{NO_EVENT_LOG}"]:  # a full disk leaves the file empty
+            reason, framework, what = line.split("\t", 2) if line.count("\t") > 1 else (None, None, line)
+            notes.append({"what": what, "reason": reason, "framework": framework or None})
+    return notes
 
 
 def _files(attempt: str, prefix: str, suffix: str) -> list[str]:
@@ -98,3 +102,9 @@ def _files(attempt: str, prefix: str, suffix: str) -> list[str]:
     except OSError:
         return []
     return [os.path.join(attempt, name) for name in names if name.startswith(prefix) and name.endswith(suffix)]
+
+
+def leave_word(attempt: str, what: str) -> None:  # TEMPORARY
+    from firstfault._base import unwatched
+
+    unwatched.note(attempt, what, "own-failure")

@@ -1,4 +1,4 @@
-"""The series of steps in the records: how parameters form layers, and what a report keeps of them for its charts."""
+"""Reads the series of steps in the event logs, groups parameters into layers, and thins the series for a report."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ LAYERS = 48
 _THROUGH = " .. "
 
 
-class Stored:
-    """Where one series is."""
+class StoredSeries:
+    """Locates one series in an event log."""
 
     def __init__(self, log: Log, event: dict[str, Any]) -> None:
         self.pid, self.path = log.pid, log.path or ""
@@ -31,20 +31,21 @@ class Stored:
         self.time: int = event["time"]
 
     def read(self) -> _native.Series:
+        """Read the series, or raise UsageError."""
         try:
             return _native.read_series(os.fsencode(self.path), self.slot)
         except _native.EventLogError as error:
-            raise UsageError(f"cannot read the record {self.path}: {error}") from None
+            raise UsageError(f"cannot read the event log {self.path}: {error}") from None
 
 
-def stored(logs: Sequence[Log]) -> list[Stored]:
-    """By rank, and then by when they began."""
-    found = [Stored(log, event) for log in logs if log.path for event in log.events if event.get("type") == "series"]
-    return sorted(found, key=lambda each: (each.rank or 0, each.time))
+def stored(logs: Sequence[Log]) -> list[StoredSeries]:
+    """Return the series of these logs, by rank and then by when they began."""
+    found = [StoredSeries(log, event) for log in logs if log.path for event in log.events if event["type"] == "series"]
+    return sorted(found, key=lambda series: (series.rank or 0, series.time))
 
 
 def layers_of(names: Sequence[str], most: int) -> tuple[list[str], list[int]]:
-    """At most so many layers, and the position of each parameter's. A layer is a name up to its last dot or slash."""
+    """Return at most `most` layers, and each parameter's position. A layer is a name up to its last dot or slash."""
     own = [name[:cut] if (cut := max(name.rfind("."), name.rfind("/"))) > 0 else name for name in names]
     positions = {layer: position for position, layer in enumerate(dict.fromkeys(own))}
     group = _group(len(positions), most)
@@ -52,22 +53,22 @@ def layers_of(names: Sequence[str], most: int) -> tuple[list[str], list[int]]:
 
 
 def charts(logs: Sequence[Log], faulty: int | None, damage: list[str]) -> list[dict[str, Any]]:
-    """The report's `history`, which begins with the process that has the fault."""
+    """Return the report's `history`, which begins with the process that has the fault."""
     entries = []
-    for each in sorted(stored(logs), key=lambda each: each.pid != faulty)[:MOST_CHARTS]:
-        group = _group(len(each.layers), LAYERS)
+    for series in sorted(stored(logs), key=lambda series: series.pid != faulty)[:MOST_CHARTS]:
+        group = _group(len(series.layers), LAYERS)
         try:
-            steps, columns = each.read().chart(POINTS, group)
+            steps, columns = series.read().chart(POINTS, group)
         except UsageError as error:
             damage.append(str(error))
             continue
         if steps:
             loss, rate, gradient, _, *norms = columns
-            layers = zip(_grouped(each.layers, group), norms, strict=False)
+            layers = zip(_grouped(series.layers, group), norms, strict=False)
             entries.append(
                 {
-                    "pid": each.pid,
-                    "rank": each.rank,
+                    "pid": series.pid,
+                    "rank": series.rank,
                     "steps": steps,
                     "loss": loss,
                     "learning_rate": rate,

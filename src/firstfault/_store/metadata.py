@@ -1,4 +1,4 @@
-"""What a process notes about itself, for charts and for `compare`. Integrations reach it as `session.metadata`."""
+"""Logs what a process is made of, for charts and for `compare`. Integrations reach it as `session.metadata`."""
 
 from __future__ import annotations
 
@@ -24,27 +24,27 @@ LONGEST_NAME = 100
 
 
 class Facts:
-    """In a private run, steps are only timed, and a number of records is kept only as its power of ten."""
+    """Logs models, inputs, datasets and versions. A private run only times its steps, and rounds a dataset's size."""
 
-    def __init__(self, journal: Journal, private: bool) -> None:
-        self._journal, self._private = journal, private
+    def __init__(self, events: Journal, private: bool) -> None:
+        self._events, self._private = events, private
         self._lock = threading.RLock()
         self._series: dict[object, _native.SeriesWriter] = {}
         self.latest_inputs: list[dict[str, Any]] | None = None  # None until the model is next given something
         self._has_inputs = False
         self._datasets: set[tuple[str, int]] = set()
-        self._surroundings = versions.Surroundings()
-        self._waiting: list[dict[str, Any]] | None = []  # a process that never trains keeps no record
+        self._loaded = versions.LoadedCode()
+        self._waiting: list[dict[str, Any]] | None = []  # a process that never trains keeps no event log
 
     def attach(self, steps: _native.History, names: Sequence[str], parameters: Sequence[Any] = ()) -> None:
-        """Keep in the record whatever is added to this history from now on.
+        """Keep in the event log whatever is added to this history from now on.
 
         `names` are the parameters', in the order of their norms, and each of `parameters` has a `shape` and a `dtype`.
         Histories of the same model share one series, as when each round of a federation makes a new optimizer.
         """
-        if (record := self._journal.record()) is None:
+        if (log := self._events.record()) is None:
             return
-        forms = [_form(each) for each in parameters]
+        forms = [_form(parameter) for parameter in parameters]
         names = [name[-LONGEST_NAME:] for name in names]
         key: object = repr((names, forms))
         with self._lock:
@@ -53,7 +53,7 @@ class Facts:
             if key not in self._series:
                 slot = len(self._series)
                 layers, layer_of = history.layers_of(names, _native.most_layers(slot))
-                self._series[key] = _native.SeriesWriter(record, slot, layer_of)
+                self._series[key] = _native.SeriesWriter(log, slot, layer_of)
                 if key is not None and not self._private:
                     self._write({"type": "series", "slot": slot, "layers": layers, "rank": own_rank()})
                 if key is not None and forms:
@@ -64,22 +64,22 @@ class Facts:
         """Note what the model is given. Only the first call is recorded."""
         if self.latest_inputs is not None:
             return
-        self.latest_inputs = forms = [_form(each) for each in list(arrays)[:MOST_INPUTS]]
+        self.latest_inputs = forms = [_form(array) for array in list(arrays)[:MOST_INPUTS]]
         for form in forms if self._private else ():
-            form["shape"][:1] = [None] * len(form["shape"][:1])  # one batch may be all the records
+            form["shape"][:1] = [None] * len(form["shape"][:1])  # one batch may be all the samples
         if not self._has_inputs:
             self._has_inputs = True
             self._write({"type": "inputs", "inputs": forms})
 
     def dataset(self, kind: str, size: int) -> None:
-        """`kind` is the name of its class."""
+        """Note a dataset, by the name of its class and its length."""
         size = 10 ** (len(str(size)) - 1) if self._private and size else size
         if (kind, size) not in self._datasets and len(self._datasets) < MOST_DATASETS:
             self._datasets.add((kind, size))
             self._write({"type": "dataset", "dataset": {"kind": kind[:LONGEST_NAME], "size": size}})
 
     def begin(self) -> None:
-        """The process has been seen to train."""
+        """Log what has been held back, now that the process has been seen to train."""
         with self._lock:
             waiting, self._waiting = self._waiting or [], None
             for event in waiting:
@@ -89,20 +89,20 @@ class Facts:
     def refresh(self) -> None:
         """Note the packages and source files that have been loaded since the last time."""
         with self._lock:
-            if self._waiting is None and any((news := self._surroundings.news()).values()):
-                self._write({"type": "loaded", **news})
+            if self._waiting is None and any((changes := self._loaded.changes()).values()):
+                self._write({"type": "loaded", **changes})
 
     def _write(self, event: dict[str, Any]) -> None:
         with self._lock:
             if self._waiting is None:
-                self._journal.write(LogSection.FACT, event)
+                self._events.write(LogSection.FACT, event)
             else:
                 self._waiting.append(event)
 
 
 def _form(array: Any) -> dict[str, Any]:
     try:
-        shape = [each if type(each) is int else None for each in array.shape]
+        shape = [size if type(size) is int else None for size in array.shape]
     except (RuntimeError, ValueError, TypeError):  # a lazy or nested tensor, or one of unknown rank
         shape = [None]
     return {"shape": shape, "dtype": str(getattr(array.dtype, "name", array.dtype)).removeprefix("torch.")}

@@ -1,4 +1,4 @@
-"""Finding and reading the attempts in a run folder. docs/formats.md gives the layout."""
+"""Finds and reads the attempts in a run folder. docs/formats.md gives the layout."""
 
 from __future__ import annotations
 
@@ -25,24 +25,18 @@ IN_MEMORY = "firstfault-private-"  # how the name of a private run's folder in m
 PREFIX = "attempt-"
 ENDING_BYTES = 1024  # claimed in the lock at the start, so that a run can say how it ended on a disk that is full
 MOST_INFO_BYTES = 16 << 20
-_INFO_TYPES: dict[str, type | tuple[type, ...]] = {
-    "command": list,
-    "directory": str,
-    "policy": str,
-    "started": str,
-    "exit": (dict, type(None)),
-}
+_INFO_FIELDS = ("command", "directory", "policy", "started", "exit")
 
 
 def restore(attempt: str) -> None:
-    """Programs do clear their output folder. A private run's is gone only when nobody is left to remove it again."""
+    """Make an attempt's folder again if the program has cleared it. Nobody would remove a private run's."""
     if not os.path.basename(os.path.dirname(attempt)).startswith(IN_MEMORY):
         os.makedirs(attempt, PRIVATE, exist_ok=True)
         gitignore.ignore_everything(attempt)
 
 
 def find_attempt(path: str | os.PathLike[str]) -> str:
-    """The folder of the newest attempt of a run, or the attempt that `path` names itself."""
+    """Return the folder of the newest attempt of a run, or the attempt that `path` names itself."""
     path = os.fspath(path)
     if not os.path.isdir(path):
         raise UsageError(f"{path} is not a folder" if os.path.exists(path) else f"there is no folder {path}")
@@ -58,43 +52,43 @@ def find_attempt(path: str | os.PathLike[str]) -> str:
 
 
 def address(attempt: str) -> str:
-    """The simplest folder that `find_attempt` takes to this attempt."""
+    """Return the simplest folder that `find_attempt` takes to this attempt."""
     attempt = os.path.realpath(attempt)
     parent = os.path.dirname(attempt)
     return parent if newest(parent) == attempt else attempt
 
 
 def read_info(attempt: str) -> dict[str, Any]:
+    """Read an attempt's run.json, or raise UsageError. `_report.loading` checks the types of a stored one."""
     path = os.path.join(attempt, "run.json")
     try:
         info = json.loads(read_stored(path, MOST_INFO_BYTES))
     except (ValueError, RecursionError):
         info = None
-    if isinstance(info, dict) and info.get("schema", SCHEMA) != SCHEMA:
+    if not isinstance(info, dict):
+        raise UsageError(f"{path} is damaged: it is not a JSON object")
+    if info.get("schema", SCHEMA) != SCHEMA:
         raise UsageError(f"{path} has schema {info['schema']}, and this firstfault reads {SCHEMA}")
-    if isinstance(info, dict) and info.get("exit", ...) is None:
-        info |= _last_word(attempt)
-    if not isinstance(info, dict) or not all(isinstance(info.get(key, ...), kind) for key, kind in _INFO_TYPES.items()):
-        raise UsageError(f"{path} is damaged")
-    if not isinstance(gaps := info.get("unwatched", []), list) or not all(isinstance(each, str) for each in gaps):
-        raise UsageError(f"{path} is damaged")
-    return info
+    if missing := [name for name in _INFO_FIELDS if name not in info]:
+        raise UsageError(f"{path} is damaged: it has no `{missing[0]}`")
+    return info if info["exit"] is not None else info | _ending_in_lock(attempt)
 
 
-def _last_word(attempt: str) -> dict[str, Any]:
-    """What a run that could no longer replace its run.json has left in its lock."""
+def _ending_in_lock(attempt: str) -> dict[str, Any]:
+    """Return what a run that could no longer replace its run.json has left in its lock."""
     with contextlib.suppress(UsageError, ValueError, RecursionError):
-        word = json.loads(read_stored(os.path.join(attempt, "lock"), ENDING_BYTES))
-        return word if isinstance(word, dict) else {}
+        ending = json.loads(read_stored(os.path.join(attempt, "lock"), ENDING_BYTES))
+        return ending if isinstance(ending, dict) else {}
     return {}
 
 
 def original_of(file: str) -> str:
-    """Flower runs a copy of the user's project, which it unpacks. This is the file's path within that project."""
+    """Return a file's path within the user's project, if it is in the copy that Flower unpacks and runs."""
     return re.sub(r"^.*/apps/[\w-]+\.[\w-]+\.[^/]+\.[0-9a-f]{8}/", "", file)
 
 
 def has_owner(attempt: str) -> bool:
+    """Return whether a living process holds the attempt's lock."""
     try:
         with open(os.open(os.path.join(attempt, "lock"), os.O_RDONLY | os.O_NONBLOCK), "rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -104,7 +98,7 @@ def has_owner(attempt: str) -> bool:
 
 
 def read_stored(path: str, most_bytes: int) -> bytes:
-    """Raises UsageError, and at once for what is too large or would never end, such as a pipe."""
+    """Read a file, or raise UsageError. What is too large or would never end, such as a pipe, is refused at once."""
     try:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
@@ -118,6 +112,7 @@ def read_stored(path: str, most_bytes: int) -> bytes:
 
 
 def write_atomically(path: str, text: str) -> None:
+    """Replace a file, so that a reader sees either the old text or all of the new."""
     draft = f"{path}.{os.getpid()}-{_thread.get_ident()}.part"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
@@ -130,6 +125,7 @@ def write_atomically(path: str, text: str) -> None:
 
 
 def numbers(run_folder: str) -> list[int]:
+    """Return the numbers of a run's attempts."""
     try:
         names = os.listdir(run_folder)
     except OSError:
@@ -138,5 +134,6 @@ def numbers(run_folder: str) -> list[int]:
 
 
 def newest(run_folder: str) -> str | None:
+    """Return the folder of a run's newest attempt, if it has any."""
     found = numbers(run_folder)
     return os.path.join(run_folder, f"{PREFIX}{max(found)}") if found else None

@@ -1,4 +1,4 @@
-"""A finding as plain data of bounded size, complete enough to be shown on another machine."""
+"""Turns a finding into plain data of bounded size, complete enough to be shown on another machine."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ from firstfault._base import ipython, notes
 from firstfault._base.findings import Finding, Frame
 from firstfault._store import runs
 
-MOST_BYTES = 80 * 1024  # a record holds three faults of this size
+MOST_BYTES = 80 * 1024  # an event log holds three faults of this size
 # Tried in turn until the finding fits: the longest text, and the most items of a list or mapping.
 _LIMITS = ((4000, 100), (1000, 40), (200, 10), (40, 3))
 
 
 def describe(finding: Finding, started: float, most_bytes: int = MOST_BYTES) -> dict[str, Any]:
+    """Return a finding as an event log stores it, with its source lines, cut until it fits in `most_bytes`."""
     fields = {field.name: getattr(finding, field.name) for field in dataclasses.fields(finding)}
     fields["location"] = place(finding.location)
     stack = itertools.takewhile(lambda frame: not ipython.is_shells(frame.file), finding.stack)
     fields["stack"] = [place(frame) for frame in stack]
     fields["source"] = _source(finding.location)
-    if names := [each for each in (finding.module, finding.tensor, *finding.path) if each]:
+    if names := [name for name in (finding.module, finding.tensor, *finding.path) if name]:
         from firstfault._store import source_names
 
         fields["written_names"] = source_names.written_parts(names, (frame.file for frame in finding.stack))
@@ -42,6 +43,7 @@ def describe(finding: Finding, started: float, most_bytes: int = MOST_BYTES) -> 
 
 
 def place(frame: Frame | None) -> dict[str, Any] | None:
+    """Return a frame as plain data, with an absolute path or a notebook cell's name."""
     if frame is None:
         return None
     file = ipython.name_of(frame.file)
@@ -50,7 +52,7 @@ def place(frame: Frame | None) -> dict[str, Any] | None:
 
 
 def plain(value: Any, longest: int = 1000, most: int = 40, depth: int = 4) -> Any:
-    """Only what strict JSON can hold. NaN and infinities become the strings "nan", "inf" and "-inf"."""
+    """Return only what strict JSON can hold. NaN and the infinities become the strings "nan", "inf" and "-inf"."""
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         value = value.item()
     if value is None or isinstance(value, int):
@@ -68,11 +70,12 @@ def plain(value: Any, longest: int = 1000, most: int = 40, depth: int = 4) -> An
 
 
 def own_rank() -> int | None:
+    """Return this process's rank, from `note` or else from $RANK."""
     return _whole(notes.current.get("rank", os.environ.get("RANK")))
 
 
 def _identity(finding: Finding) -> dict[str, int | str | None]:
-    """Only notes say who is meant: a loop variable named `rank` may be the rank of a matrix."""
+    """Return the rank, round and client. Only notes give them, as a loop variable `rank` may be a matrix's."""
     noted = {name: finding.context.get(name, value) for name, value in notes.current.items()}
     is_servers = finding.phase == "aggregate" and "client" not in finding.context
     client = None if is_servers else noted.get("client")

@@ -15,8 +15,9 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from firstfault._base import source
+from firstfault._base import debug, source
 from firstfault._native import find_instances
+from firstfault._store.versions import members
 
 # The code of these classes and of their subclasses gives parts of models their names.
 _BASES = (
@@ -49,23 +50,23 @@ def written_parts(names: Iterable[str | None], files: Iterable[str]) -> list[str
     parts = {part for name in names if name for part in parts_of(name)}
     if not parts:
         return []
-    try:
+    with debug.tolerate():  # the program's threads go on meanwhile. If this fails, the fault shares no name
         known = _vocabulary(frozenset(filter(source.is_users, files)), len(sys.modules), len(linecache.cache))
         written = {part for part in parts if part in known.program and not part.isdecimal()}
         made = {part for part in parts - written if _is_made_by_code(part, known)}
         # A key such as "17" or "ward_7" looks like a counted layer, and one such as "score" like a library's own name.
         keys = _dictionary_keys() - set(_OURS) if made.difference(_OURS) else set()
-    except Exception:  # other threads go on meanwhile. The fault must still be recorded, and shares no name
-        return []
-    return sorted(written | (made - keys))
+        return sorted(written | (made - keys))
+    return []
 
 
 def words_of(text: str) -> set[str]:
+    """Return the words of a source text, also those with hyphens."""
     return {*re.findall(r"\w+", text), *re.findall(r"\w+(?:-\w+)+", text)}
 
 
 def is_position(part: str) -> bool:
-    """Whether this is a number as small as those of the layers in a sequence."""
+    """Return whether this is a number as small as those of the layers in a sequence."""
     return part.isdecimal() and (counted := _COUNTER.fullmatch(part)) is not None and not counted[1]
 
 
@@ -81,37 +82,34 @@ def _is_made_by_code(part: str, known: _Vocabulary) -> bool:
 def _dictionary_keys() -> set[str]:
     kinds = tuple(filter(None, map(_loaded, ("torch.nn:ModuleDict", "torch.nn:ParameterDict"))))
     modules = find_instances(_loaded("torch.nn:Module")) if kinds else []
-    members = [vars(each) for each in modules if issubclass(type(each), kinds)]
-    return {key for each in members for name in ("_modules", "_parameters") for key in each.get(name, ())}
+    found = [vars(module) for module in modules if issubclass(type(module), kinds)]
+    return {key for attributes in found for name in ("_modules", "_parameters") for key in attributes.get(name, ())}
 
 
 @functools.lru_cache(maxsize=1)
 def _vocabulary(on_stack: frozenset[str], *_: int) -> _Vocabulary:
-    """The other arguments change when more code has been loaded."""
-    modules = {name: _members(each) for name, each in sys.modules.copy().items()}
-    files = {file for each in modules.values() if type(file := each.get("__file__")) is str and file.endswith(".py")}
+    """Collect the words of the program and its libraries. The other arguments change when more code is loaded."""
+    modules = {name: members(module) for name, module in sys.modules.copy().items()}
+    files = {
+        file
+        for namespace in modules.values()
+        if type(file := namespace.get("__file__")) is str and file.endswith(".py")
+    }
     cells = {file for file in linecache.cache.copy() if not os.path.exists(file)}
     texts = ["".join(linecache.getlines(file)) for file in files | cells | on_stack if source.is_users(file)]
     command = sys.orig_argv
     texts += command[command.index("-c") + 1 :][:1] if sys.argv[:1] == ["-c"] and "-c" in command else []
     classes = set(_subclasses(filter(None, map(_loaded, _BASES))))
-    states = [each for name, found in modules.items() if name.startswith("optax.") for each in found.values()]
-    classes |= {each for each in states if type(each) is type and issubclass(each, tuple)}
+    states = [member for name, found in modules.items() if name.startswith("optax.") for member in found.values()]
+    classes |= {state for state in states if type(state) is type and issubclass(state, tuple)}
     libraries = {*_OURS, *(word for kind in classes for word in _words_of_class(kind))}
-    libraries.update(*(_members(_loaded(each)) for each in _OPERATIONS))
+    libraries.update(*(members(_loaded(path)) for path in _OPERATIONS))
     return _Vocabulary(words_of("\n".join(texts)), libraries, {kind.__name__.lower() for kind in classes})
 
 
 def _loaded(path: str) -> Any:
     module, _, name = path.partition(":")
-    return _members(sys.modules.get(module)).get(name) if name else sys.modules.get(module)
-
-
-def _members(value: object) -> dict[str, Any]:
-    """Return the namespace of a module or a class. Any other way of asking would make a lazy module load."""
-    if issubclass(type(value), type):
-        return dict(vars(value))
-    return object.__getattribute__(value, "__dict__") if issubclass(type(value), types.ModuleType) else {}
+    return members(sys.modules.get(module)).get(name) if name else sys.modules.get(module)
 
 
 def _subclasses(kinds: Iterable[type]) -> Iterator[type]:
@@ -123,7 +121,7 @@ def _subclasses(kinds: Iterable[type]) -> Iterator[type]:
 def _words_of_class(kind: type) -> Iterator[str]:
     yield kind.__name__
     yield from getattr(kind, "__dataclass_fields__", ())
-    for name, member in _members(kind).items():
+    for name, member in members(kind).items():
         yield name
         if type(member) is types.FunctionType:
             yield from _words_of_code(getattr(inspect.unwrap(member), "__code__", member.__code__))
@@ -132,8 +130,8 @@ def _words_of_class(kind: type) -> Iterator[str]:
 def _words_of_code(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
-        for each in constant if type(constant) is tuple else [constant]:
-            if type(each) is str and " " not in each:  # which leaves out docstrings and messages
-                yield from re.findall(r"\w+", each.replace("%d", ""))
-            elif type(each) is types.CodeType:
-                yield from _words_of_code(each)
+        for item in constant if type(constant) is tuple else [constant]:
+            if type(item) is str and " " not in item:  # which leaves out docstrings and messages
+                yield from re.findall(r"\w+", item.replace("%d", ""))
+            elif type(item) is types.CodeType:
+                yield from _words_of_code(item)

@@ -1,4 +1,4 @@
-"""The versions of the packages that this process has loaded, and digests of the project's own source files."""
+"""Finds the versions of the packages that this process has loaded, and digests of the project's own source files."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ opacus openfl optax pandas peft PIL pyarrow pytorch_lightning ray scipy sklearn 
 torch torchaudio torchvision transformers triton xformers"""
 
 
-class Surroundings:
+class LoadedCode:
+    """Tracks which packages and source files have been reported."""
+
     def __init__(self) -> None:
         self._modules: set[str] = set()
         self._versions: set[str] = set()
         self._files: set[str] = set()
         self._directory = ""
 
-    def news(self) -> dict[str, dict[str, str]]:
-        """What has not been told yet."""
+    def changes(self) -> dict[str, dict[str, str]]:
+        """Return the versions and digests that are new since the last call."""
         versions = {name: version for name, version in _versions().items() if name not in self._versions}
         self._versions.update(versions)
         code = {}
@@ -43,7 +45,7 @@ class Surroundings:
 
         library, found = os.path.dirname(os.__file__) + os.sep, []
         for name, module in sys.modules.copy().items():
-            if name not in self._modules and type(file := _namespace(module).get("__file__")) is str:
+            if name not in self._modules and type(file := members(module).get("__file__")) is str:
                 self._modules.add(name)
                 is_candidate = file.endswith(".py") and "-packages" not in file and not file.startswith(library)
                 if is_candidate and not name.startswith(("firstfault", "__autograph_")) and source.is_users(file):
@@ -51,7 +53,7 @@ class Surroundings:
         return found
 
     def _relative(self, module: str, file: str) -> str:
-        """From the run's directory, or else from where the module was imported."""
+        """Return a file's path from the run's directory, or else from where its module was imported."""
         if not self._directory:
             self._directory = os.path.join(_run_directory(), "")
         if (original := runs.original_of(file)) != file:
@@ -78,14 +80,16 @@ def _versions() -> dict[str, str]:
         "firstfault": __version__,
     }
     for name in _PACKAGES.split():
-        if isinstance(version := _namespace(sys.modules.get(name)).get("__version__"), str):
+        if isinstance(version := members(sys.modules.get(name)).get("__version__"), str):
             versions[name] = str(version)[:64]
     return versions
 
 
-def _namespace(module: object) -> dict[str, Any]:
-    """Any other way of asking would make a lazy module load."""
-    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+def members(value: object) -> dict[str, Any]:
+    """Return the namespace of a module or a class. Any other way of asking would make a lazy module load."""
+    if issubclass(type(value), type):
+        return dict(vars(value))
+    return object.__getattribute__(value, "__dict__") if issubclass(type(value), ModuleType) else {}
 
 
 def _digest(file: str) -> str:

@@ -10,7 +10,7 @@ from firstfault._store import attempts
 
 def stored(out, days_ago):
     attempt = attempts.Attempt(out and str(out), ["train.py"], "stop")
-    attempt.publish("{}")
+    attempt.put("report.json", "{}")
     attempt.finish({"status": 0})
     then = time.time() - days_ago * 86_400
     for entry in os.scandir(attempt.folder):

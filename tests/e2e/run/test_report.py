@@ -9,6 +9,7 @@ from paths import ROOT, STORED
 from support import FIRSTFAULT, execute, firstfault, run, script, started
 
 from firstfault._base.findings import Finding, Frame
+from firstfault._report import model
 from firstfault._report.formats import text
 from firstfault._store.serialize import describe
 
@@ -36,15 +37,18 @@ def shown(location=None, **fields):
 
 def test_the_manual_names_every_field():
     manual = (ROOT / "docs/formats.md").read_text()
-    report = json.loads((SAMPLE / "report.json").read_text())
-    fields = [*report, *report["fault"], *report["coverage"], *report["run"]]
+    kinds = model.Report, model.FaultEntry, model.Coverage, model.Run, model.Facts
+    fields = [name for kind in kinds for name in kind.__annotations__]
     assert [name for name in fields if f"`{name}`" not in manual] == []
 
 
 def test_the_sample_run_reads_as_it_always_has(cwd, sample):
     assert firstfault("report", "out", cwd=cwd).stdout == SAMPLE_TEXT
     report = json.loads(firstfault("report", "out", "--format", "json", cwd=cwd).stdout)
-    assert report == {**json.loads((SAMPLE / "report.json").read_text()), "findings": []}
+    stored = json.loads((SAMPLE / "report.json").read_text())
+    later = {name: value for name, value in report["fault"].items() if name not in stored["fault"]}
+    assert report == {**stored, "fault": stored["fault"] | later, "findings": [], "gaps": []}
+    assert not any(later.values())
 
 
 @pytest.mark.parametrize(

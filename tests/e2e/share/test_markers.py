@@ -76,7 +76,7 @@ def check(site, case, kind, control, tmp_path):
     assert {path.name for path in (tmp_path / "sent").iterdir()} == {"share.json", "share.html"}
     assert {path.name for path in private.rglob("*") if not path.is_dir()} == KEPT
 
-    full, sent, kept = read_report(ordinary), store.load(str(tmp_path / "sent")), store.load(str(private))
+    full, sent, kept = read_report(ordinary), store.load_shared(str(tmp_path / "sent")), store.load(str(private))
     assert sent["verdict"] == kept["verdict"] == read_report(private)["verdict"] == ("fault" if kind else "error")
     for fault in (sent["fault"], kept["fault"]) if kind else ():
         assert fault["kind"] == kind
@@ -167,7 +167,7 @@ def test_flower(make_site, tmp_path):
     fault = check(site, "flower", "dropped", {"message", "examples", "value", "output"}, tmp_path)
     assert (fault["code"], fault["round"], fault["exception"]) == ("FF1107", 2, "KeyError")
     assert fault["location"]["file"] == "study_flower.py"
-    rounds = store.load(str(site.project / "private" / "flower"))["federation"]["rounds"]
+    rounds = store.load_shared(str(site.project / "private" / "flower"))["federation"]["rounds"]
     turns = [next(turn for turn in round["clients"] if turn["client"] == fault["client"]) for round in rounds]
     assert [turn["status"] for turn in turns] == ["answered", "raised", "rejected"]
     assert (turns[0]["examples"], rounds[0]["limit"]) == ("10000-99999", 300)

@@ -40,7 +40,7 @@ def shared_both_ways(program, tmp_path, on_fault="stop"):
             pass
     assert main.main(["share", str(tmp_path / "ordinary"), "--out", str(tmp_path / "sent")]) == 0
     files = [*(tmp_path / "sent").iterdir(), *(tmp_path / "private").rglob("*.*")]
-    return [store.load(str(tmp_path / each)) for each in ("sent", "private")], "".join(
+    return [store.load_shared(str(tmp_path / each)) for each in ("sent", "private")], "".join(
         map(type(tmp_path).read_text, files)
     )
 

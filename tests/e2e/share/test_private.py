@@ -49,7 +49,7 @@ def test_whatever_an_adapter_writes_ends_with_the_run(tmp_path):
         assert "FF0101" in firstfault("report", "out", "--format", format, cwd=tmp_path).stdout
 
     assert firstfault("share", "out", "--strict", "--out", "sent", cwd=tmp_path).status == 0
-    fault = store.load(str(tmp_path / "sent"))["fault"]
+    fault = store.load_shared(str(tmp_path / "sent"))["fault"]
     assert (fault["op"], fault["step"], fault["module"]) == ("log", None, None)
     for command, words in (("replay", "private"), ("report out", "private run"), ("share out", "private run")):
         refusal = firstfault(*command.split(), "out", cwd=tmp_path)
@@ -88,7 +88,7 @@ def test_a_block_puts_back_what_it_changed(tmp_path):
         raise KeyError("secret")
     assert (resource.getrlimit(resource.RLIMIT_CORE), len(os.listdir("/proc/self/fd"))) == before
     assert (terminal.discreet, watch.folder, watch.report["verdict"]) == (False, tmp_path, "error")
-    assert store.load(str(tmp_path))["run"]["exception"] == "KeyError"
+    assert store.load_shared(str(tmp_path))["run"]["exception"] == "KeyError"
     with pytest.raises(ValueError, match="private"):
         package.watch(strict=True)
 

@@ -5,36 +5,26 @@ import os
 import random
 import shutil
 import stat
-import tarfile
 from pathlib import Path
 
 import pytest
 from paths import STORED
+from stored_runs import write_everything, write_log
 from support import run
 
-from firstfault import _native
 from firstfault._cli import main
 from firstfault._store import event_log
 
 READERS = [
-    *(["report", "run", "--format", each] for each in ("text", "json", "html", "markdown")),
+    *(["report", "run", "--format", form] for form in ("text", "json", "html", "markdown")),
     ["share", "run", "--out", "shared"],
-    *(["compare", "run", "sound", "--format", each] for each in ("text", "html")),
+    *(["compare", "run", "sound", "--format", form] for form in ("text", "html")),
 ]
 ODD = [None, True, -1, 10**400, 1e308, float("nan"), "", "\ud800\0", [], [[]], [None], {}, {"": {}}]
-LANES = {
-    "fault": _native.LogSection.FAULT,
-    "warning": _native.LogSection.WARNING,
-    "unwatched": _native.LogSection.WARNING,
-}
 
 
 @pytest.fixture(autouse=True)
-def sound(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    with tarfile.open(STORED / "ledgers.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+def sound(hosts):
     os.rename("server", "sound")
     afresh()
 
@@ -48,24 +38,15 @@ def stored(pattern):
     return max(Path("run/attempt-1").glob(pattern), key=lambda path: len(path.read_bytes().replace(b"\0", b"")))
 
 
-def write_record(path, payloads):
-    path.unlink()
-    record = _native.EventLogWriter(os.fsencode(path))
-    for lane, payload in payloads:
-        record.append(lane, payload.encode())
-
-
 def rewrite(pattern, change):
-    """`change` is given the list of the file's JSON values. A record gets the right checksums."""
+    """`change` is given the list of the file's JSON values. An event log gets the right checksums."""
     path = stored(pattern)
     if path.suffix == ".ffrec":
-        events = change(event_log.load(str(path)).events)
-        sorts = [str(each.get("type")) if isinstance(each, dict) else "" for each in events]
-        lanes = [LANES.get(sort, _native.LogSection.FACT) for sort in sorts]
-        write_record(path, zip(lanes, map(json.dumps, events), strict=True))
+        write_log(path, map(json.dumps, change(event_log.load(str(path)).events)))
     else:
-        values = change([json.loads(line) for line in path.read_text().splitlines()])
-        path.write_text("".join(f"{json.dumps(each)}\n" for each in values))
+        text = path.read_text()
+        values = change([json.loads(line) for line in ([text] if path.suffix == ".json" else text.splitlines())])
+        path.write_text("".join(f"{json.dumps(value)}\n" for value in values))
 
 
 def places(value):
@@ -100,6 +81,22 @@ def test_a_run_with_any_value_changed_is_shown_or_refused(capsys, pattern):
     assert statuses == {0, 2}
 
 
+@pytest.mark.parametrize(("private", "pattern"), [(False, "*.ffrec"), (False, "*.jsonl"), (True, "share.json")])
+def test_so_is_a_run_with_every_sort_of_event(capsys, private, pattern):
+    shutil.rmtree("sound")
+    write_everything("sound", private)
+    afresh()
+    assert {status_of(arguments, capsys) for arguments in READERS} == {0}
+    statuses = set()
+    for seed in range(int(os.environ.get("MUTATIONS", 30))):
+        afresh()
+        rewrite(pattern, lambda values, seed=seed: mutated(values, random.Random(seed)))
+        if (status := status_of(READERS[0], capsys)) == 0:
+            statuses |= {status_of(arguments, capsys) for arguments in READERS[1:]}
+        statuses.add(status)
+    assert statuses == {0, 2}
+
+
 def test_a_shared_report_with_any_value_changed_is_compared_or_refused(capsys):
     statuses, text = set(), (STORED / "share.json").read_text()
     for seed in range(5 * int(os.environ.get("MUTATIONS", 30))):
@@ -115,7 +112,7 @@ def endless(path):
 
 def nested(path):
     if path.suffix == ".ffrec":
-        write_record(path, [(_native.LogSection.FAULT, "[" * 200_000)])
+        write_log(path, ["[" * 200_000])
     else:
         path.write_text("[" * 200_000 + "\n")
 

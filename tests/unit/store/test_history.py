@@ -81,8 +81,8 @@ def from_step_80(before, after):
 )
 def test_a_change_is_dated_and_named(settings, change, words, seed):
     found = regress(seed, **settings).diverged()
-    assert (found.code, found.onset, found.change) == ("FF0701", 80, change)
-    assert words in found.cause
+    assert (found.message.code, found.onset, found.change) == ("FF0701", 80, change)
+    assert words in found.message.cause
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -90,15 +90,15 @@ def test_a_warm_up_that_goes_too_far_warns_before_it_overflows(seed):
     trainer = regress(seed, rate=lambda step: step / 200, model=lambda: nn.Linear(8, 1))
     (warning,) = trainer.warnings
     found = trainer.diverged()
-    assert (warning.code, found.code, found.onset) == ("FF0702", "FF0701", warning.onset)
+    assert (warning.message.code, found.message.code, found.onset) == ("FF0702", "FF0701", warning.onset)
     assert 130 <= found.onset <= 200  # with exact gradients, the largest stable rate would be 1
-    assert "which was rising" in found.cause
+    assert "which was rising" in found.message.cause
 
 
 def test_a_rate_that_was_always_too_high():
     found = regress(0, rate=lambda _: 5).diverged()
     assert (found.onset, found.change) == (0, None)
-    assert "learning rate from 5," in found.fix
+    assert "learning rate from 5," in found.message.fix
 
 
 def test_the_unstable_layer_is_named():

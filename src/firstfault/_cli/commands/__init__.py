@@ -1,4 +1,4 @@
-"""One module per command, named after it and imported only when it is used.
+"""Holds one module per command, named after it and imported only when it is used.
 
 The first line of a module's docstring is its summary, and the rest, its examples, ends its `--help`. It defines
 `add_arguments(parser: ArgumentParser) -> None` and `run(arguments: Namespace) -> int`, which returns the exit status or

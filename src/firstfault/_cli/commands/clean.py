@@ -19,6 +19,7 @@ _DAY = 86_400
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `clean`."""
     add = parser.add_argument
     about = f"a run folder, or a folder of them (default: {runs.DEFAULT_PARENT})"
     add("folder", metavar="DIR", nargs="?", default=runs.DEFAULT_PARENT, help=about)
@@ -28,15 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Delete the attempts that are old enough and no longer running, and list them."""
     if not arguments.older_than >= 0 or arguments.keep < 0:
         raise UsageError("--older-than and --keep must be 0 or more")
     found = cleaning.find(arguments.folder)
     before = time.time() - arguments.older_than * _DAY
-    old = [each for each in found[arguments.keep :] if each.changed <= before and not runs.has_owner(each.path)]
-    for each in reversed(old):
+    old = [
+        attempt for attempt in found[arguments.keep :] if attempt.changed <= before and not runs.has_owner(attempt.path)
+    ]
+    for attempt in reversed(old):
         if not arguments.dry_run:
-            cleaning.delete(each.path)
-        write_stdout(f"{printable(each.path)}\n")
-    verb, megabytes = "would delete" if arguments.dry_run else "deleted", sum(each.size for each in old) / 1e6
+            cleaning.delete(attempt.path)
+        write_stdout(f"{printable(attempt.path)}\n")
+    verb, megabytes = "would delete" if arguments.dry_run else "deleted", sum(attempt.size for attempt in old) / 1e6
     write_stdout(f"{verb} {len(old):,} of {counted(len(found), 'attempt')}, {megabytes:,.1f} MB\n")
     return 0

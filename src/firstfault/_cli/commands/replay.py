@@ -17,8 +17,8 @@ from pathlib import Path
 from firstfault._base.errors import UsageError
 from firstfault._base.terminal import printable, stderr_colour, write_stderr
 from firstfault._diagnosis.capsule import store
-from firstfault._report import report
 from firstfault._report.formats import text
+from firstfault._report.paths import with_short_paths
 from firstfault._store import runs
 
 _FRAMEWORKS = ("torch", "jax", "keras")
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         rerun = replaying.Rerun(folder, manifest)
         answer = rerun.answer()
     if answer.fault is not None:
-        write_stderr(text.diagnostic(report.with_short_paths(answer.fault, here), stderr_colour()))
+        write_stderr(text.diagnostic(with_short_paths(answer.fault, here), stderr_colour()))
     write_stderr("".join(f"{printable(line)}\n" for line in (answer.conclusion, *answer.notes)))
     if arguments.pdb:
         rerun.debug()
@@ -63,7 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _capsule_in(path: str) -> Path:
     if any(os.path.exists(os.path.join(path, name)) for name in (store.MANIFEST, store.OBJECTS)):
         return Path(path)
-    loaded, damage = report.salvage(path)
+    from firstfault._report import loading
+
+    loaded, damage = loading.salvage(path)
     has_capsule = any(each["kind"] == "capsule" for each in loaded["saved"])
     if (fault := loaded["fault"] or (loaded["findings"][0] if has_capsule and loaded["findings"] else None)) is None:
         raise UsageError(damage[0] if damage else f"{path} has no fault to replay")
@@ -73,7 +75,7 @@ def _capsule_in(path: str) -> Path:
     attempt = runs.find_attempt(path)
     saved = [Path(attempt, os.path.basename(each["path"])) for each in loaded["saved"] if each["kind"] == "capsule"]
     if saved:
-        return first if (first := store.folder_for(attempt, fault["pid"])) in saved else saved[0]
+        return first if (first := store.folder_for(attempt, fault["pid"] or 0)) in saved else saved[0]
     refusals = [each["message"] for each in loaded["warnings"] if each["message"].startswith(store.REFUSAL)]
     if refusals:
         reason = refusals[0].removeprefix(store.REFUSAL).rstrip(".")
@@ -82,5 +84,7 @@ def _capsule_in(path: str) -> Path:
     elif fault["confidence"] == "reproduced" or fault["phase"] == "clip":
         reason = "none was saved, as happens with --capsule-limit 0, --inspect and a repaired clip"
     else:
-        reason = _NO_STEP.get(fault["phase"], "the fault was observed, and running its step again did not give it")
+        reason = _NO_STEP.get(
+            fault["phase"] or "", "the fault was observed, and running its step again did not give it"
+        )
     raise UsageError(f"{path} has no capsule: {reason}")

@@ -13,14 +13,15 @@ import importlib
 import os
 import sys
 
-from firstfault._base.errors import Reading, UsageError
+from firstfault._base.errors import UsageError
 from firstfault._base.terminal import wants_colour, write_stdout
 from firstfault._cli.main import public_modules
-from firstfault._report import formats, report
+from firstfault._report import formats
 from firstfault._store.runs import DEFAULT_PARENT, LATEST
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `report`. Each public module in `formats` is a format."""
     latest = os.path.join(DEFAULT_PARENT, LATEST)
     about = f"a run folder, or one for each host of a federation (default: {latest})"
     parser.add_argument("folders", metavar="DIR", nargs="*", default=[latest], help=about)
@@ -29,11 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    reporter = importlib.import_module(f"{formats.__name__}.{arguments.format}")
-    with Reading(*arguments.folders):
-        loaded, damage = report.salvage(*arguments.folders)
-        text = reporter.render(loaded, wants_colour(sys.stdout)) if loaded["fault"] or not damage else None
-    if text is not None:
+    """Print the report. A damaged file is an error, but does not hide a fault that another file holds."""
+    from firstfault._report import loading
+
+    loaded, damage = loading.salvage(*arguments.folders)
+    if loaded["fault"] or not damage:
+        text = importlib.import_module(f"{formats.__name__}.{arguments.format}").render(
+            loaded, wants_colour(sys.stdout)
+        )
         if arguments.tensorboard is not None:
             from firstfault._report.formats import _tensorboard
 

@@ -18,7 +18,7 @@ from firstfault._base import settings
 from firstfault._base.errors import NoRoom, UsageError
 from firstfault._base.terminal import say
 from firstfault._cli.launcher import GRACE_SECONDS, Launcher
-from firstfault._store import attempts
+from firstfault._report import live
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ LONGEST_GRACE_SECONDS = 1_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `run`."""
     parser.usage = "%(prog)s [OPTIONS] (script.py | -m module | -- command) [ARGS]"
     add = parser.add_argument
     add("--out", metavar="DIR", help="where to record the run (default: a new folder under firstfault-runs/)")
@@ -55,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the largest capsule to save; 0 saves no capsule and no weights (default: %(default)s)",
     )
     add("--inspect", metavar="STEP", type=int, help="inspect every operation of this step as it runs")
-    add("--quarantine", metavar="FILE", action="append", default=[], help="leave out the records that sweep listed")
+    add("--quarantine", metavar="FILE", action="append", default=[], help="leave out the samples that sweep listed")
     add("--trap", action="store_true", help="find the line of a C or C++ extension that makes a NaN (x86-64 Linux)")
     add("--tensorboard", metavar="DIR", help="at the end, write the history and the fault there for TensorBoard")
     add("--private", action="store_true", help="keep nothing of the data on disk, only the report of `share`")
@@ -72,12 +73,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Start the program under a launcher, or replace this process with it if it cannot be watched."""
     command = arguments.program if arguments.module is None else ["-m", *arguments.module, *arguments.program]
     argv = _argv(command)
     if settings.disabled():
         if arguments.quarantine:
             say("warning: FIRSTFAULT_DISABLE is set, so --quarantine leaves nothing out")
-        _become(argv)
+        _exec_unwatched(argv)
     if not 0 <= arguments.grace <= LONGEST_GRACE_SECONDS:
         raise UsageError(f"--grace must be from 0 to {LONGEST_GRACE_SECONDS:,} seconds")
     try:
@@ -108,18 +110,18 @@ def run(arguments: argparse.Namespace) -> int:
 
         _tensorboard.prepare(arguments.tensorboard)
     try:
-        attempt = attempts.begin(arguments.out, command, chosen)
+        attempt = live.begin(arguments.out, command, chosen)
     except NoRoom as refusal:
-        if chosen.quarantine:  # without a folder it would train on the records that it was told to leave out
+        if chosen.quarantine:  # without a folder it would train on the samples that it was told to leave out
             raise
         say(f"{refusal}. The program runs unwatched", safe=True)
-        _become(argv)
+        _exec_unwatched(argv)
     if chosen.quarantine:
         applied.keep_copies(lists, attempt.folder)
     if outer := os.environ.get("FIRSTFAULT_RUN"):
-        from firstfault._store.event_log import leave_word
+        from firstfault._base import unwatched
 
-        leave_word(outer, f"a nested run, which is recorded in {attempt.public_folder}")
+        unwatched.note(outer, f"a nested run, which is recorded in {attempt.public_folder}", "nested-run")
     return Launcher(attempt, chosen, arguments.notify, arguments.grace, arguments.tensorboard).run(argv)
 
 
@@ -147,14 +149,14 @@ def _is_command(name: str) -> bool:
 
 
 def _interpreter_options() -> list[str]:
-    """Those of `python -u -m firstfault run ...`, less the ones that would keep us out of the program."""
+    """Return the options of `python -u -m firstfault run ...`, less those that would keep us out of the program."""
     before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     if before[-2:] != ["-m", "firstfault"]:
         return []
     return [option for option in before[:-2] if option not in ("-I", "-E", "-S")]
 
 
-def _become(argv: list[str]) -> NoReturn:
+def _exec_unwatched(argv: list[str]) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

@@ -10,15 +10,16 @@ from __future__ import annotations
 import argparse
 import os
 
-from firstfault._base.errors import Reading, UsageError
+from firstfault._base.errors import UsageError
 from firstfault._base.terminal import printable, say, write_stdout
-from firstfault._report import report
+from firstfault._report import loading
 from firstfault._report.share import private, store
 from firstfault._report.share.pseudonyms import Pseudonyms, key_path
 from firstfault._store import runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `share`."""
     latest = os.path.join(runs.DEFAULT_PARENT, runs.LATEST)
     add = parser.add_argument
     about = f"a run folder, or one for each host of a federation (default: {latest})"
@@ -30,9 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Write the two files and tell the owner what to check, or only print the pseudonyms."""
     pseudonyms = Pseudonyms()
     if arguments.who:
-        return _tell_who({name: pseudonyms.of(name) for name in arguments.who})
+        return _print_pseudonyms({name: pseudonyms.of(name) for name in arguments.who})
     if arguments.out == "":
         raise UsageError("the name of the folder for --out is empty")
     first = arguments.folders[0]
@@ -40,14 +42,13 @@ def run(arguments: argparse.Namespace) -> int:
     if is_private and arguments.who is not None:
         raise UsageError("a private run keeps no client's name, so give the names after --who")
     if is_private:
-        shared = store.tightened(private.shared_of(first), strict=arguments.strict)
+        shared = store.tightened(private.shared_report(first), strict=arguments.strict)
     else:
-        shared = _of_records(arguments.folders, pseudonyms, strict=arguments.strict)
+        shared = _build_shared(arguments.folders, pseudonyms, strict=arguments.strict)
     if arguments.who is not None:
-        return _tell_who(pseudonyms.given)
+        return _print_pseudonyms(pseudonyms.given)
     out = arguments.out or first
-    with Reading(*arguments.folders):
-        store.write(shared, out)
+    store.write(shared, out)
     lines = store.advice(out, [*arguments.folders, *(["--out", out] if arguments.out else [])], private=is_private)
     if pseudonyms.given:
         lines.append(f"Clients have pseudonyms, which `firstfault share --who` lists. Never send the key, {key_path()}")
@@ -55,18 +56,16 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _of_records(folders: list[str], pseudonyms: Pseudonyms, *, strict: bool) -> store.Shared:
-    with Reading(*folders):
-        loaded, damage = report.salvage(*folders)
-        if damage and not loaded["fault"]:
-            raise UsageError(damage[0])
-        shared = store.build(loaded, pseudonyms, strict=strict)
+def _build_shared(folders: list[str], pseudonyms: Pseudonyms, *, strict: bool) -> store.Shared:
+    loaded, damage = loading.salvage(*folders)
+    if damage and not loaded["fault"]:
+        raise UsageError(damage[0])
     if damage:
         say(f"warning: {damage[0]}")
-    return shared
+    return store.build(loaded, pseudonyms, strict=strict)
 
 
-def _tell_who(pseudonyms: dict[str, str]) -> int:
+def _print_pseudonyms(pseudonyms: dict[str, str]) -> int:
     lines = sorted(f"{pseudonym}  {printable(name)}\n" for name, pseudonym in pseudonyms.items())
     write_stdout("".join(lines) or "this run has no clients\n")
     return 0

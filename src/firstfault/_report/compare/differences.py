@@ -1,4 +1,4 @@
-"""What a comparison finds."""
+"""Defines a difference between two runs, and formats the values in it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _MOST_LISTED = 5
 
 
 class Topic(enum.IntEnum):
-    """In the order of how much each matters."""
+    """Ranks the subjects of differences, the most important first."""
 
     OUTCOME = enum.auto()
     CLIENTS = enum.auto()
@@ -32,6 +32,8 @@ class Topic(enum.IntEnum):
 
 @dataclass
 class Difference:
+    """Describes one way in which run A differs from run B."""
+
     topic: Topic
     summary: str
     a: Any = None
@@ -48,26 +50,30 @@ class Difference:
     slower: str | None = None  # the run that this makes slower, or shows to be
 
     def stored(self) -> dict[str, Any]:
+        """Return the fields that the JSON format has."""
         fields = {name: value for name, value in vars(self).items() if name != "slower"}
         return {**fields, "topic": self.topic.name.lower()}
 
 
 def contrast(topic: Topic, subject: str, a: object, b: object, *, matters: bool = True) -> Difference:
+    """Make a difference that states one value of each run."""
     return Difference(topic, f"{subject} is {a} in A and {b} in B", a, b, matters)
 
 
 def listed(names: Sequence[str]) -> str:
+    """Join the first few names with commas and "and", and count the rest."""
     shown = [*names[:_MOST_LISTED], *([f"{len(names) - _MOST_LISTED:,} more"] if len(names) > _MOST_LISTED else [])]
     return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
 
 
-def seconds(value: float) -> str:
-    if 0 < value < 0.1:
+def seconds(stored: float | str) -> str:
+    """Format a duration with its unit."""
+    if 0 < (value := float(stored)) < 0.1:
         return f"{value * 1000:.2g} ms" if value < 0.0995 else "0.1 s"
     return f"{value:,.0f} s" if value >= 100 else f"{value:.3g} s"
 
 
 def apart(a: float, b: float) -> tuple[str, str]:
-    """With as few digits as tell them apart, and at least three."""
+    """Format two numbers with as few digits as tell them apart, and at least three."""
     digits = next((digits for digits in range(3, 10) if f"{a:.{digits}g}" != f"{b:.{digits}g}"), 3)
     return f"{a:.{digits}g}", f"{b:.{digits}g}"

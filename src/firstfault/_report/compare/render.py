@@ -1,4 +1,4 @@
-"""A comparison as text, JSON and HTML."""
+"""Renders a comparison as text, JSON or HTML."""
 
 from __future__ import annotations
 
@@ -12,24 +12,27 @@ Comparison = dict[str, Any]
 
 
 def text(comparison: Comparison) -> str:
+    """Render the comparison for a terminal."""
     lead, others, minor = _sorted(comparison)
     lines = [_headline(comparison)]
     if lead:
         lines += [f"   = {f'{label}:':6} {said}" for label, said in _details(lead)]
     lines += ["", *(f"{name.upper()}: {comparison[name]['path']}: {comparison[name]['outcome']}" for name in "ab")]
-    for title, differences in (("Also different:", others), ("Probably of no account:", minor)):
+    for title, differences in (("Also different:", others), ("Probably unimportant:", minor)):
         lines += ["", title] if differences else []
-        for each in differences:
-            lines += [f"  - {each['summary']}", *([f"    {each['cause']}"] if each["cause"] else [])]
+        for difference in differences:
+            lines += [f"  - {difference['summary']}", *([f"    {difference['cause']}"] if difference["cause"] else [])]
     lines += ["", *(f"{label}: {said}" for label, said in _scope(comparison))]
     return "".join(f"{printable(line)}\n" for line in lines).rstrip("\n") + "\n"
 
 
 def json(comparison: Comparison) -> str:
+    """Render the comparison as strict JSON."""
     return json_module.dumps(comparison, indent=2, allow_nan=False) + "\n"
 
 
 def html(comparison: Comparison) -> str:
+    """Render the comparison as a page that stands alone."""
     from firstfault._report.formats import _page
 
     lead, others, minor = _sorted(comparison)
@@ -51,8 +54,8 @@ FORMATS = {"text": text, "json": json, "html": html}
 
 
 def _sorted(comparison: Comparison) -> tuple[dict[str, Any] | None, list[dict[str, Any]], list[dict[str, Any]]]:
-    major = [each for each in comparison["differences"] if each["matters"]]
-    return next(iter(major), None), major[1:], [each for each in comparison["differences"] if not each["matters"]]
+    major = [entry for entry in comparison["differences"] if entry["matters"]]
+    return next(iter(major), None), major[1:], [entry for entry in comparison["differences"] if not entry["matters"]]
 
 
 def _headline(comparison: Comparison) -> str:

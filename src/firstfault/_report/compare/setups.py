@@ -1,4 +1,4 @@
-"""What the two runs were made of: model, inputs, data, code and versions. In a shared report a size is only a class."""
+"""Compares what two runs were made of: model, inputs, data, code and versions."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ _LAST = ("platform", "python", "firstfault")
 
 
 def model(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
+    """Yield the differences in what is trained. `whole` says that both runs ran to their end."""
     mine, theirs = a["models"], b["models"]
-    only = [[each for each in own if each not in other] for own, other in ((mine, theirs), (theirs, mine))]
+    only = [[entry for entry in own if entry not in other] for own, other in ((mine, theirs), (theirs, mine))]
     for one, other in zip(*only, strict=False):
         yield _model(one, other) if "parameters" in one else _outline(one, other)
     if len(mine) != len(theirs):
@@ -25,8 +26,8 @@ def model(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
 
 
 def _outline(one: Entry, other: Entry) -> Difference:
-    """All that a shared report says of a model."""
-    said = (f"{_extent(each)} of {listed(each['dtypes']) or 'another type'}" for each in (one, other))
+    """Contrast two models by the little that a shared report says of them."""
+    said = (f"{_extent(entry)} of {listed(entry['dtypes']) or 'another type'}" for entry in (one, other))
     return contrast(Topic.MODEL, "what is trained", *said)
 
 
@@ -35,7 +36,7 @@ def _extent(model: Entry) -> str:
 
 
 def _model(one: Entry, other: Entry) -> Difference:
-    mine, theirs = ({each["name"]: each for each in it["parameters"]} for it in (one, other))
+    mine, theirs = ({parameter["name"]: parameter for parameter in it["parameters"]} for it in (one, other))
     changed = [name for name in mine if name in theirs and mine[name] != theirs[name]]
     if changed:
         found = contrast(Topic.MODEL, changed[0], _form(mine[changed[0]]), _form(theirs[changed[0]]))
@@ -52,6 +53,7 @@ def _model(one: Entry, other: Entry) -> Difference:
 
 
 def inputs(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
+    """Yield the differences in the shapes and types of the first batch."""
     mine, theirs = a["inputs"], b["inputs"]
     if len(mine) != len(theirs):
         yield contrast(Topic.INPUTS, "the number of the model's inputs", len(mine), len(theirs))
@@ -65,8 +67,8 @@ def inputs(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
 
 
 def data(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
-    """A run that ended early may not have reached each dataset, so what matters is the largest."""
-    mine, theirs = (list(dict.fromkeys(size(each["size"]) for each in facts["datasets"])) for facts in (a, b))
+    """Yield the difference in the datasets' sizes. The largest counts, as a short run may not have reached all."""
+    mine, theirs = (list(dict.fromkeys(size(dataset["size"]) for dataset in facts["datasets"])) for facts in (a, b))
     if mine[0] != theirs[0] and (whole or not (set(mine) < set(theirs) or set(theirs) < set(mine))):
         subject = "the largest dataset" if len(mine) + len(theirs) > 2 else "the dataset"
         summary = f"{subject} has {mine[0]} records in A and {theirs[0]} in B"
@@ -80,7 +82,7 @@ def data(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
 
 
 def code(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
-    """A file that has only moved is the same code."""
+    """Yield the differences in the source files. A file that has only moved is the same code."""
     mine, theirs = a["code"], b["code"]
     if edited := [name for name in mine if theirs.get(name, mine[name]) != mine[name]]:
         before, after = ({name: files[name] for name in edited} for files in (mine, theirs))
@@ -97,6 +99,7 @@ def code(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
 
 
 def versions(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
+    """Yield the differences in the packages that were loaded, and in their versions."""
     mine, theirs = a["versions"], b["versions"]
     for name in sorted(mine.keys() & theirs.keys(), key=lambda name: (name in _LAST, name)):
         if mine[name] != theirs[name]:
@@ -117,6 +120,7 @@ PARTS = (
 
 
 def size(value: int | str | None) -> str:
+    """Format a number or a class of sizes."""
     return "?" if value in _UNKNOWN else " to ".join(f"{int(end):,}" for end in str(value).split("-"))
 
 

@@ -1,1 +1,1 @@
-"""One module per format, named after it. Each defines `render(report, colour=False) -> str`."""
+"""Holds one module per format, named after it. Each defines `render(report, colour=False) -> str`."""

@@ -1,4 +1,4 @@
-"""Scales for the charts. A position is a percentage, so that a chart takes any width while its text keeps its size."""
+"""Scales the charts. A position is a percentage, so that a chart takes any width while its text keeps its size."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ _LOG_BEYOND = 50
 
 @dataclass(frozen=True)
 class Axis:
+    """Maps values to positions, on a linear or a logarithmic scale."""
+
     low: float
     high: float
     log: bool = False  # then `low` and `high` are exponents
@@ -19,7 +21,7 @@ class Axis:
 
     @classmethod
     def around(cls, values: Sequence[float]) -> Axis:
-        """For finite values. A logarithmic axis puts zeros at its foot."""
+        """Choose an axis for these finite values. A logarithmic one puts zeros at its foot."""
         low, high = _bounded(min(values)), _bounded(max(values))
         least = min((value for value in values if value > 0), default=math.inf)
         if low >= 0 and high > least * _LOG_BEYOND:
@@ -28,15 +30,17 @@ class Axis:
         return cls(max(low - margin, 0) if low >= 0 else low - margin, high + margin)
 
     def at(self, value: float) -> float:
+        """Return the position of a value, from 0 to 100."""
         if self.log:
             value = math.log10(value) if value > 0 else self.low
         return self._position(_bounded(value))
 
     def ticks(self, most: int = 4) -> list[tuple[float, str]]:
+        """Return the position and label of each round value on the axis."""
         rough = max((self.high - self.low) / most, 1 if self.whole else 1 / _LARGEST)
         power = 10.0 ** math.floor(math.log10(rough))
-        gap = next(power * each for each in (1, 2, 5, 10) if power * each >= rough)
-        values = [gap * each for each in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
+        gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        values = [gap * index for index in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
         return [(self._position(value), self._label(value)) for value in values]
 
     def _position(self, value: float) -> float:
@@ -47,7 +51,7 @@ class Axis:
 
 
 def number(value: float | str | None) -> str:
-    """A report holds NaN and the infinities as strings."""
+    """Format a number briefly. A report holds NaN and the infinities as strings."""
     if value is None or isinstance(value, str):
         return value or ""
     if 1000 <= abs(value) < 1e5:

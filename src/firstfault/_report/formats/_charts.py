@@ -1,4 +1,4 @@
-"""The history of a run as line charts and heat maps, whose size does not grow with the run."""
+"""Lays out the history of a run as line charts and heat maps, whose size does not grow with the run."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from firstfault._report.formats._axes import Axis
 from firstfault._report.formats._heat import HeatMap, heat_map
 
 if TYPE_CHECKING:
-    from firstfault._report.report import Report
+    from firstfault._report.model import Report
 
 SERIES = {"loss": "Loss", "gradient_norm": "Gradient norm", "learning_rate": "Learning rate"}
 _MOST_OPTIMIZERS = 4
@@ -23,6 +23,8 @@ _CLOSE_STEPS = 30  # how much of the time before a fault its close view shows, a
 
 @dataclass
 class Line:
+    """Draws one series."""
+
     title: str
     log: bool
     ticks: list[tuple[float, str]]
@@ -32,6 +34,8 @@ class Line:
 
 @dataclass
 class Mark:
+    """Marks a step on the charts."""
+
     sort: str  # onset, fault or skip
     step: int
     label: str = ""
@@ -39,6 +43,8 @@ class Mark:
 
 @dataclass
 class View:
+    """Groups the charts of one optimizer over one span of steps."""
+
     title: str
     axis: Axis
     marks: list[Mark]
@@ -48,14 +54,14 @@ class View:
 
 
 def views(report: Report) -> tuple[list[View], int]:
-    """Those of the process with the fault come first. Also how many optimizers are left out."""
-    entries = [entry for entry in report.get("history") or () if entry["steps"]]
+    """Return the views, those of the process with the fault first, and the number of optimizers that are left out."""
+    entries = [entry for entry in report["history"] if entry["steps"]]
     pids = [entry["pid"] for entry in entries]
     pid = report["fault"] and report["fault"]["pid"]
     if len(set(pids)) == 1 and report["fault"] and report["fault"]["kind"] in ("crash", "hang"):
         pid = pids[0]  # a loader's worker counts the steps of the process that it feeds
     shown = []
-    for position in sorted(range(len(entries)), key=lambda each: pids[each] != pid)[:_MOST_OPTIMIZERS]:
+    for position in sorted(range(len(entries)), key=lambda index: pids[index] != pid)[:_MOST_OPTIMIZERS]:
         entry = entries[position]
         names = [f"process {entry['pid']}" if entry["rank"] is None else f"rank {entry['rank']}"] * (len(set(pids)) > 1)
         names += [f"optimizer {pids[: position + 1].count(entry['pid'])}"] * (pids.count(entry["pid"]) > 1)
@@ -67,9 +73,11 @@ def views(report: Report) -> tuple[list[View], int]:
 def _marks(report: Report, entry: dict[str, Any]) -> list[Mark]:
     fault = report["fault"]
     marks = [Mark("skip", skip["step"]) for skip in report["skips"][:_MOST_SKIPS] if skip["step"] is not None]
-    onsets = [each["step"] for each in report["warnings"] if each["code"] == "FF0702" and each["step"] is not None]
-    step = fault and fault["step"]
-    if step is not None and fault["kind"] == "divergence":
+    onsets = [
+        warning["step"] for warning in report["warnings"] if warning["code"] == "FF0702" and warning["step"] is not None
+    ]
+    step = fault["step"] if fault else None
+    if fault and step is not None and fault["kind"] == "divergence":
         finite = [at for at, value in points(entry, "gradient_norm") if math.isfinite(value)]
         onsets, step = [step], None
         marks += [Mark("fault", at, f"last finite step, {at:,}") for at in finite[-1:]]
@@ -90,7 +98,7 @@ def _views_of(entry: dict[str, Any], names: list[str], marks: list[Mark]) -> lis
     found: list[View] = []
     for title, start, end in spans:
         axis = Axis(start, max(end, start + 1), whole=True)
-        series = {name: [each for each in points(entry, name) if start <= each[0] <= end] for name in SERIES}
+        series = {name: [point for point in points(entry, name) if start <= point[0] <= end] for name in SERIES}
         if len({value for _, value in series["learning_rate"]}) < 2:
             del series["learning_rate"]
         lines = [line for name, own in series.items() if (line := line_of(SERIES[name], own, axis))]
@@ -104,11 +112,13 @@ def _views_of(entry: dict[str, Any], names: list[str], marks: list[Mark]) -> lis
 
 
 def points(entry: dict[str, Any], name: str) -> list[tuple[int, float]]:
+    """Return the step and value of each known point of a series."""
     values = zip(entry["steps"], entry.get(name) or (), strict=False)
     return [(step, float(value)) for step, value in values if value is not None]
 
 
 def line_of(title: str, values: Sequence[tuple[int, float]], across: Axis) -> Line | None:
+    """Return the chart of a series, or None if it has no finite value."""
     finite = [(step, value) for step, value in values if math.isfinite(value)]
     if not finite:
         return None
@@ -118,7 +128,7 @@ def line_of(title: str, values: Sequence[tuple[int, float]], across: Axis) -> Li
 
 
 def path_of(values: Sequence[tuple[int, float]], across: Axis, up: Axis) -> str:
-    """Of the values that share a column, the least and the greatest are kept, so no spike is lost."""
+    """Return an SVG path that keeps the least and the greatest value of each column, so that no spike is lost."""
     placed = [(across.at(step), round(100 - up.at(value), 1)) for step, value in values]
     kept = []
     for _, column in itertools.groupby(placed, lambda point: int(point[0] * _COLUMNS / 100)):

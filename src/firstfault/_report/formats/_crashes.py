@@ -1,4 +1,4 @@
-"""The lines that only a crash or a hang has."""
+"""Formats the lines that only a crash or a hang has."""
 
 from __future__ import annotations
 
@@ -6,30 +6,35 @@ import itertools
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
     from typing import Any
+
+    from firstfault._report.model import FaultEntry, NativeFrame
 
 _MOST_FRAMES = 8
 _MOST_PROCESSES = 8
 
 
-def native_frame(frame: dict[str, Any]) -> str:
-    return f"{frame['function'] or '?'} {'at' if frame.get('line') else 'in'} {_native_place(frame)}"
+def native_frame(frame: Mapping[str, Any]) -> str:
+    """Format a native frame as its function and place."""
+    return f"{frame.get('function') or '?'} {'at' if frame.get('line') else 'in'} {_native_place(frame)}"
 
 
-def details(fault: dict[str, Any]) -> list[tuple[str, str]]:
-    """A line with no label continues the one before it."""
+def details(fault: FaultEntry) -> list[tuple[str, str]]:
+    """Return the labelled lines on native code, worker, memory and processes. An empty label continues a line."""
     lines = _labelled("native", _native(fault["native_stack"]) or [fault["native_function"] or ""])
-    if worker := fault.get("worker"):
+    if worker := fault["worker"]:
         lines.append(("worker", f"{worker['id']}, with seed {worker['seed']}"))
-    if memory := fault.get("memory"):
-        history = [f"{_size(each['bytes'])} ({each['seconds_before']:g} s before)" for each in memory["history"]]
+    if memory := fault["memory"]:
+        history = [f"{_size(use['bytes'])} ({_age(use['seconds_before'])})" for use in memory["history"]]
         limit = f"; the limit is {_size(memory['limit'])}" if memory["limit"] else ""
-        lines.append(("memory", (" -> ".join(history).replace("(0 s before)", "(last seen)") or "not seen") + limit))
-    others = (fault.get("processes") or [])[1 : _MOST_PROCESSES + 1]
+        lines.append(("memory", (" -> ".join(history) or "not seen") + limit))
+    others = fault["processes"][1 : _MOST_PROCESSES + 1]
     return lines + _labelled("others", [_heading(process) for process in others])
 
 
-def all_stacks(processes: list[dict[str, Any]]) -> list[str]:
+def all_stacks(processes: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return the lines that show where each process stood."""
     lines = []
     for process in processes:
         lines.append(f"  {_heading(process)}")
@@ -37,14 +42,14 @@ def all_stacks(processes: list[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def joined(fault: dict[str, Any]) -> list[dict[str, Any]]:
-    """One stack, innermost first, with a run of equal frames as one. `own` marks those to look at."""
+def joined(fault: FaultEntry) -> list[dict[str, Any]]:
+    """Join the native and Python stacks, innermost first, and merge repeats. `own` marks the frames to look at."""
     native = list(fault["native_stack"])
     if any(not frame.get("runtime") and not _is_glue(frame) for frame in native):
         while _is_glue(native[-1]):  # how Python calls native code is the same every time
             native.pop()
     frames = [
-        ("native", frame["function"] or "?", _native_place(frame), not frame.get("runtime") and not _is_glue(frame))
+        ("native", frame.get("function") or "?", _native_place(frame), not frame.get("runtime") and not _is_glue(frame))
         for frame in native
     ]
     frames += [
@@ -57,13 +62,13 @@ def joined(fault: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _native_place(frame: dict[str, Any]) -> str:
+def _native_place(frame: Mapping[str, Any]) -> str:
     if frame.get("line"):
-        return f"{frame['file']}:{frame['line']}"
+        return f"{frame.get('file')}:{frame['line']}"
     return f"{(frame.get('module') or '').rpartition('/')[2]}+{frame.get('offset', 0):#x}"
 
 
-def _heading(process: dict[str, Any]) -> str:
+def _heading(process: Mapping[str, Any]) -> str:
     return f"{process['name']} is {process['state']}" + (f" at {process['location']}" if process["location"] else "")
 
 
@@ -71,8 +76,8 @@ def _labelled(label: str, texts: list[str]) -> list[tuple[str, str]]:
     return [("" if position else label, text) for position, text in enumerate(texts)]
 
 
-def _native(stack: list[dict[str, Any]]) -> list[str]:
-    """From the runtime function that the culprit called, to where Python called in."""
+def _native(stack: list[NativeFrame]) -> list[str]:
+    """Format the frames from the runtime function that the faulty code called, out to where Python called in."""
     start = next((position for position, frame in enumerate(stack) if not frame.get("runtime")), 0)
     shown = stack[max(start - 1, 0) : start + 1]
     shown += itertools.takewhile(lambda frame: not _is_glue(frame), stack[start + 1 :])
@@ -80,9 +85,13 @@ def _native(stack: list[dict[str, Any]]) -> list[str]:
     return [text if count == 1 else f"{text}, {count} times or more" for text, count in runs[:_MOST_FRAMES]]
 
 
-def _is_glue(frame: dict[str, Any]) -> bool:
+def _is_glue(frame: NativeFrame) -> bool:
     return (frame.get("module") or "").rpartition("/")[2].startswith(("libffi", "_ctypes", "python", "libpython"))
 
 
-def _size(count: int) -> str:
+def _age(seconds: float) -> str:
+    return f"{seconds:g} s before" if seconds else "last seen"
+
+
+def _size(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

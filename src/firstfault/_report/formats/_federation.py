@@ -1,30 +1,20 @@
-"""A federation's rounds, as lines of text."""
+"""Formats a federation's rounds as a table of text."""
 
 from __future__ import annotations
 
-from firstfault._base.terminal import counted
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from typing import Any
 
 _MOST_ROWS = 20
 _MOST_NAMED = 5
 _COLUMNS = ("round", "asked", "answered", "slowest", "result", "clients")
 
 
-def work(federation: dict[str, Any]) -> list[str]:
-    if rounds := federation["rounds"]:
-        return [counted(sum(each["stage"] == "train" for each in rounds) or len(rounds), "round")]
-    return [counted(federation["messages"], "message")] if federation["messages"] else []
-
-
 def table(federation: dict[str, Any] | None) -> list[str]:
-    """Of a long run, the first rounds in which something went wrong, and the last ones."""
-    rounds = [each for each in (federation["rounds"] if federation else ()) if each["stage"] == "train"]
+    """Return the table's lines. A long run keeps the first rounds in which something went wrong, and the last ones."""
+    rounds = [round for round in (federation["rounds"] if federation else ()) if round["stage"] == "train"]
     if not rounds:
         return []
-    troubled = [position for position, each in enumerate(rounds) if _trouble(each) or each["outcome"] == "invalid"]
+    troubled = [position for position, round in enumerate(rounds) if _trouble(round) or round["outcome"] == "invalid"]
     shown = sorted({*troubled[: _MOST_ROWS // 2], *range(len(rounds))[-_MOST_ROWS // 2 :]})
     rows = [_COLUMNS, *(_row(rounds[position]) for position in shown)]
     widths = [max(len(row[column]) for row in rows) for column in range(len(_COLUMNS))]
@@ -44,7 +34,7 @@ def _trouble(round: dict[str, Any]) -> str:
         if turn["status"] != "answered":
             names.setdefault(turn["status"], []).append(turn["client"])
     return "; ".join(
-        f"{status}: {', '.join(each[:_MOST_NAMED])}"
-        + (f" and {len(each) - _MOST_NAMED:,} more" * (len(each) > _MOST_NAMED))
-        for status, each in names.items()
+        f"{status}: {', '.join(clients[:_MOST_NAMED])}"
+        + (f" and {len(clients) - _MOST_NAMED:,} more" * (len(clients) > _MOST_NAMED))
+        for status, clients in names.items()
     )

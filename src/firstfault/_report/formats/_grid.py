@@ -1,4 +1,4 @@
-"""A federation as pictures: who did what in each round, and how long they took."""
+"""Lays out a federation as pictures: who did what in each round, and how long they took."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from firstfault._report.formats._charts import path_of
 
 Round = dict[str, Any]
 
-# The gravest first: a cell that covers several rounds or clients shows the gravest. Each has a sign and a meaning.
+# The worst first, which is what a cell of several rounds or clients shows. Each has a sign and a meaning.
 STATUSES = {
     "died": ("\u2715", "its process died"),
     "stopped": ("S", "stopped at a fault of its own"),
@@ -24,7 +24,7 @@ STATUSES = {
     "waiting": ("?", "not yet heard from"),
     "answered": ("\u2713", "answered"),
 }
-_GRAVITY = {status: position for position, status in enumerate(STATUSES)}
+_SEVERITY = {status: position for position, status in enumerate(STATUSES)}
 _MOST_CLIENTS = 30
 _UNTROUBLED = 5  # how many of a larger federation are shown for comparison
 _MOST_COLUMNS = 30
@@ -35,6 +35,8 @@ _FAR = 20  # a limit this many times the slowest client would leave nothing to s
 
 @dataclass
 class Grid:
+    """Shows the status of each client in each round of one stage."""
+
     stage: str
     columns: list[str]
     rows: list[tuple[str, list[tuple[str, str] | None]]]  # a client, and in each column its status and what to write
@@ -46,6 +48,8 @@ class Grid:
 
 @dataclass
 class Durations:
+    """Shows how long each client took in one round."""
+
     round: Round
     bars: list[tuple[str, str, float, str]]  # client, status, length, words
     limit: float | None  # its position, unless it is off the scale
@@ -54,16 +58,18 @@ class Durations:
 
 @dataclass
 class Trend:
+    """Shows how long the rounds took."""
+
     across: Axis
     up: Axis
     paths: dict[str, str]
 
 
 def grids(rounds: list[Round]) -> list[Grid]:
-    """Evaluation gets a grid only if something went wrong in it, or there was no training."""
-    training, evaluation = ([each for each in rounds if each["stage"] == stage] for stage in ("train", "evaluate"))
+    """Return the grid of training, and that of evaluation if something went wrong in it or there was no training."""
+    training, evaluation = ([round for round in rounds if round["stage"] == stage] for stage in ("train", "evaluate"))
     shown = [training, evaluation if not training or any(map(_is_troubled, evaluation)) else []]
-    return [_grid(each) for each in shown if each]
+    return [_grid(rounds_of_stage) for rounds_of_stage in shown if rounds_of_stage]
 
 
 def _grid(rounds: list[Round]) -> Grid:
@@ -103,9 +109,9 @@ def _grid(rounds: list[Round]) -> Grid:
 
 def _cell(turns: list[dict[str, Any]], in_words: bool) -> tuple[str, str]:
     counts = Counter(turn["status"] for turn in turns)
-    status = min(counts, key=lambda each: _GRAVITY.get(each, 0))
+    status = min(counts, key=_SEVERITY.__getitem__)
     if not in_words:
-        return status, STATUSES.get(status, ("!",))[0]
+        return status, STATUSES[status][0]
     if len(turns) > 1:
         return status, f"{counts[status]:,} {status}"
     timed = status == "answered" and turns[0]["seconds"] is not None
@@ -113,17 +119,17 @@ def _cell(turns: list[dict[str, Any]], in_words: bool) -> tuple[str, str]:
 
 
 def durations(rounds: list[Round], fault: dict[str, Any] | None) -> Durations | None:
-    """Of the round with the fault, or else the first with trouble, or else the slowest."""
-    timed = [each for each in rounds if _seconds(each)]
+    """Return the durations of the round with the fault, or else of the first with trouble, or else of the slowest."""
+    timed = [round for round in rounds if _seconds(round)]
     troubled = list(filter(_is_troubled, timed))
-    faulty = [each for each in (*troubled, *timed) if fault and each["round"] == fault["round"]]
+    faulty = [round for round in (*troubled, *timed) if fault and round["round"] == fault["round"]]
     if not timed:
         return None
-    round = (faulty or troubled or [max(timed, key=lambda each: max(_seconds(each)))])[0]
+    round = (faulty or troubled or [max(timed, key=lambda round: max(_seconds(round)))])[0]
     turns = [turn for turn in round["clients"] if turn["seconds"] is not None]
     turns.sort(key=lambda turn: (turn["status"] == "answered", -turn["seconds"]))
     slowest, limit = max(_seconds(round)), round["limit"]
-    near = isinstance(limit, int | float) and limit <= slowest * _FAR
+    near = isinstance(limit, int | float) and 0 <= limit <= slowest * _FAR
     axis = Axis(0, max(slowest, limit if near else 0) * 1.04)
     bars = [
         (turn["client"], turn["status"], axis.at(turn["seconds"]), seconds(turn["seconds"]))
@@ -133,8 +139,8 @@ def durations(rounds: list[Round], fault: dict[str, Any] | None) -> Durations | 
 
 
 def trend(rounds: list[Round]) -> Trend | None:
-    """The slowest and the median client of each round of training."""
-    timed = [(each, _seconds(each)) for each in rounds if each["stage"] == "train" and _seconds(each)]
+    """Return the times of the slowest and the median client in each round of training, if there are enough rounds."""
+    timed = [(round, _seconds(round)) for round in rounds if round["stage"] == "train" and _seconds(round)]
     if len(timed) <= _WORDS_UP_TO:
         return None
     numbers = [round["round"] for round, _ in timed]
@@ -142,7 +148,7 @@ def trend(rounds: list[Round]) -> Trend | None:
         numbers = list(range(1, len(timed) + 1))
     series = {"slowest": [max(own) for _, own in timed], "median": [statistics.median(own) for _, own in timed]}
     limits = [round["limit"] for round, _ in timed]
-    if all(isinstance(limit, int | float) and limit <= max(series["slowest"]) * _FAR for limit in limits):
+    if all(isinstance(limit, int | float) and 0 <= limit <= max(series["slowest"]) * _FAR for limit in limits):
         series["limit"] = limits
     across, up = Axis(numbers[0], numbers[-1], whole=True), Axis(0, 1.1 * max(map(max, series.values())) or 1)
     paths = {name: path_of(list(zip(numbers, own, strict=True)), across, up) for name, own in series.items()}
@@ -150,6 +156,7 @@ def trend(rounds: list[Round]) -> Trend | None:
 
 
 def seconds(value: float | str) -> str:
+    """Format a duration with its unit."""
     return f"{number(value)} s"
 
 

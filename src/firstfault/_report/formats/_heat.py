@@ -1,4 +1,4 @@
-"""Each layer's gradient norm at each step, against what is usual for that layer."""
+"""Lays out a heat map of each layer's gradient norm at each step, against what is usual for that layer."""
 
 from __future__ import annotations
 
@@ -15,19 +15,29 @@ _MOST_ROWS = 48
 COLUMNS = 120
 _FALLS, _RISES = (100, 10, 3, 1.5), (1.5, 3, 10, 100, 10_000)
 _RATIOS = (*(1 / factor for factor in _FALLS), *_RISES)
-LEGEND = ("0", *(f"\u00f7{each}" for each in _FALLS), "usual", *(f"\u00d7{each:,}" for each in _RISES), "NaN, Inf")
+LEGEND = (
+    "0",
+    *(f"\u00f7{factor}" for factor in _FALLS),
+    "usual",
+    *(f"\u00d7{factor:,}" for factor in _RISES),
+    "NaN, Inf",
+)
 _ZERO, _USUAL, _BAD = 0, LEGEND.index("usual"), len(LEGEND) - 1
 
 
 @dataclass
 class HeatMap:
+    """Holds the rows' names, and an SVG path for each level."""
+
     names: list[str]
     paths: dict[int, str]  # the cells of each level in LEGEND
     layers_in_row: int
 
 
 def heat_map(entry: dict[str, Any], axis: Axis, trouble: int | None) -> HeatMap | None:
-    """`trouble` is the step from which values are no longer usual. A cell shows the most unusual that it covers."""
+    """Return the heat map, in which a cell shows the most unusual value that it covers. Values are usual before step
+    `trouble`.
+    """
     steps, layers = entry["steps"], list((entry.get("layers") or {}).items())
     if not layers or len(steps) < 2:
         return None

@@ -1,4 +1,4 @@
-"""What every HTML page shares: the layout in `templates/`, and an environment in which text stays text."""
+"""Renders the templates of every HTML page, in an environment in which text stays text."""
 
 from __future__ import annotations
 
@@ -6,44 +6,35 @@ import base64
 import functools
 import hashlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
 
 from firstfault import __version__
 from firstfault._base.terminal import counted, printable
 from firstfault._report.formats._wording import clip
 
-if TYPE_CHECKING:
-    import jinja2
-
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def page(template: str, styles: tuple[str, ...] = (), /, **values: Any) -> str:
-    """Renders a template that extends `layout.html`, with `page.css` and these further stylesheets.
+    """Render a template that extends `layout.html`, with `page.css` and these further stylesheets.
 
     The page's policy allows that one stylesheet and nothing else: no script, no request, and no `style` attribute.
     """
-    from markupsafe import Markup
-
     style = "".join((_TEMPLATES / name).read_text(encoding="ascii") for name in ("page.css", *styles))
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     return fragment(template, style=Markup(style), style_digest=digest, **values)
 
 
 def fragment(template: str, /, **values: Any) -> str:
-    """In ASCII, so that it is right whatever encoding it is written in."""
-    from jinja2 import UndefinedError
-
-    try:
-        return _environment().get_template(template).render(values).encode("ascii", "xmlcharrefreplace").decode()
-    except UndefinedError as error:  # as the other formats say that a field is missing
-        raise KeyError(error.message) from error
+    """Render a template in ASCII, so that it is right whatever encoding it is written in."""
+    return _environment().get_template(template).render(values).encode("ascii", "xmlcharrefreplace").decode()
 
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    import jinja2
-
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
@@ -59,7 +50,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _as_text(value: object) -> object:
-    """Escaping deals with markup. This deals with control characters, which could reorder the text around them."""
+    """Spell out control characters, which escaping leaves alone, and which could reorder the text around them."""
     if value is None:
         return ""
     return value if hasattr(value, "__html__") else printable(str(value))

@@ -1,4 +1,4 @@
-"""A fault in words for someone who does not program. They depend on code and kind alone, so are safe to send."""
+"""Words a fault for someone who does not program. The words depend on code and kind alone, so they are safe to send."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Plain(NamedTuple):
+    """Says what happened, what that means, and what to do."""
+
     headline: str
     meaning: str
     action: str
@@ -58,7 +60,7 @@ _UNKNOWN = Plain("Something went wrong in training", "firstfault found a fault i
 _BAD_DATA = Plain(
     "The data holds a missing or infinite value",
     f"The value was already bad when it reached the model. Often it is an empty cell in a table. {_SPREADS}",
-    "Repair or remove the bad records, and then run again.",
+    "Repair or remove the bad samples, and then run again.",
 )
 _BAD_MODEL = Plain(
     "The model holds a damaged value",
@@ -191,6 +193,7 @@ VERDICTS = {
 
 
 def plain(code: str | None, kind: str | None) -> Plain:
+    """Return the words for a code, or else for its family, or else for its kind."""
     usual = _KINDS.get(kind or "", _UNKNOWN)
     special = _CODES.get(code or "") or _CODES.get((code or "")[:4], usual)
     return usual._replace(headline=special) if isinstance(special, str) else special

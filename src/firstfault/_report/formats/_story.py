@@ -1,16 +1,16 @@
-"""The opening of a report: what happened in this run and what to do, for someone who does not program."""
+"""Words the opening of a report: what happened in this run and what to do, for someone who does not program."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from firstfault._base.terminal import counted
 from firstfault._report.formats import _wording as wording
 from firstfault._report.formats._plain import VERDICTS, Plain, plain
 
 if TYPE_CHECKING:
-    from firstfault._report.report import Report
+    from firstfault._report.model import FaultEntry, Report
 
 _BADGES = {
     "healthy": ("good", "Healthy"),
@@ -42,6 +42,8 @@ _ENDED_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGXCPU")
 
 @dataclass
 class Story:
+    """Holds the opening of a page."""
+
     tone: str
     badge: str
     words: Plain
@@ -50,17 +52,18 @@ class Story:
 
 
 def story(report: Report) -> Story:
+    """Return the opening for a report, with or without a fault."""
     if fault := report["fault"]:
-        events = [_when(fault), _record(fault), _outcome(report)]
-        words, actions = plain(fault["code"], fault["kind"]), _said(_actions(report))
-        if _blames_data(fault) and fault["kind"] in ("crash", "hang"):
+        events = [_when(fault), _sample(fault), _outcome(report, fault)]
+        words, actions = plain(fault["code"], fault["kind"]), list(filter(None, _actions(report, fault)))
+        if wording.blames_sample(fault) and fault["kind"] in ("crash", "hang"):
             words = words._replace(action="Repair or remove that part of the data, and then run again.")
-        return Story("bad", "Fault", words, _said(events), actions)
+        return Story("bad", "Fault", words, list(filter(None, events)), actions)
     run, verdict = report["run"], report["verdict"]
     state = "killed" if run["signal"] in _ENDED_FROM_OUTSIDE else run["state"]
     tone, badge = ("warn", state.capitalize()) if state in _CUT_SHORT else _BADGES[verdict]
     in_part = verdict == "unwatched" and bool(report["coverage"]["unwatched"])
-    events = [] if verdict == "unwatched" else [_seen(report)]
+    events = [] if verdict == "unwatched" else [_sentence(wording.watched(report, "firstfault watched "))]
     if run["state"] == "failed":
         events.insert(0, _sentence(wording.ending(run)))
     if report["coverage"]["unwatched"]:
@@ -68,19 +71,14 @@ def story(report: Report) -> Story:
     if accepted := report["ignored"]["count"]:
         events.append(f"As asked, it let {counted(accepted, 'fault')} pass.")
     words = _CUT_SHORT.get(state) or (_IN_PART if in_part else VERDICTS[verdict])
-    told = (len(report.get("findings", ())), "finding"), (len(wording.other_warnings(report)), "warning")
-    if counts := " and ".join(counted(*each) for each in told if each[0]):
+    told = (len(report["findings"]), "finding"), (len(wording.other_warnings(report)), "warning")
+    if counts := " and ".join(counted(*pair) for pair in told if pair[0]):
         tone = "warn"
         events.append(f"It has {counts}, listed below.")
     return Story(tone, badge, words, events, [])
 
 
-def _seen(report: Report) -> str:
-    watched = wording.watched(report)
-    return f"firstfault {watched}." if watched.startswith("watched") else _sentence(watched)
-
-
-def _when(fault: dict[str, Any]) -> str:
+def _when(fault: FaultEntry) -> str:
     parts = []
     if fault["round"] is not None:
         parts.append(f"in round {fault['round']}")
@@ -95,19 +93,17 @@ def _when(fault: dict[str, Any]) -> str:
     return f"It {'began' if fault['kind'] == 'divergence' else 'happened'} {', '.join(parts)}."
 
 
-def _record(fault: dict[str, Any]) -> str:
-    if not _blames_data(fault):
-        return "Data was being loaded at the time, but none of it was shown to be at fault." * bool(
-            fault.get("in_flight")
-        )
+def _sample(fault: FaultEntry) -> str:
+    if not wording.blames_sample(fault):
+        return "Data was being loaded at the time, but none of it was shown to be at fault." * bool(fault["in_flight"])
     if fault["sample"] is None:
         return f"A test showed that the file {fault['data_file']} sets it off."
     file = f", from the file {fault['data_file']}" if fault["data_file"] else ""
-    return f"A test showed that one record of the data sets it off: number {fault['sample']}, counting from 0{file}."
+    return f"A test showed that one sample of the data sets it off: number {fault['sample']}, counting from 0{file}."
 
 
-def _outcome(report: Report) -> str:
-    final, run = report["stopped_by"] or report["fault"], report["run"]
+def _outcome(report: Report, fault: FaultEntry) -> str:
+    final, run = report["stopped_by"] or fault, report["run"]
     left_out = "firstfault left out the bad work, and " if report["skips"] else ""
     if report["stopped_by"]:
         return _sentence(f"{left_out}the run went on until a later fault ended it")
@@ -119,9 +115,8 @@ def _outcome(report: Report) -> str:
     return ended + (", and the last good model was saved." if saved else ".")
 
 
-def _actions(report: Report) -> list[str]:
-    fault = report["fault"]
-    blamed = _blames_data(fault) and fault["kind"] not in ("crash", "hang") and fault["code"] != "FF0501"
+def _actions(report: Report, fault: FaultEntry) -> list[str]:
+    blamed = wording.blames_sample(fault) and fault["kind"] not in ("crash", "hang") and fault["code"] != "FF0501"
     went_on = report["run"]["policy"] == "warn" or (report["run"]["policy"] == "auto" and not fault["weights_intact"])
     harmed = went_on and fault["kind"] in ("nan", "inf")
     return [
@@ -130,13 +125,5 @@ def _actions(report: Report) -> list[str]:
     ]
 
 
-def _blames_data(fault: dict[str, Any]) -> bool:
-    return fault["sample"] is not None or bool(fault["data_file"])
-
-
 def _sentence(text: str) -> str:
     return (text if text.startswith("firstfault") else text[0].upper() + text[1:]) + "."
-
-
-def _said(sentences: list[str]) -> list[str]:
-    return [sentence for sentence in sentences if sentence]

@@ -1,4 +1,4 @@
-"""The history and the fault as TensorBoard's event files."""
+"""Writes the history and the fault as TensorBoard's event files."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from firstfault._base.terminal import printable
 from firstfault._report.formats import _charts, markdown
 
 if TYPE_CHECKING:
-    from firstfault._report.report import Report
+    from firstfault._report.model import Report
 
 
 def prepare(folder: str) -> str:
-    """Makes the folder, and refuses now what would fail at the end of a run."""
+    """Make the folder, and refuse now what would fail at the end of a run."""
     if importlib.util.find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs the package of that name: pip install tensorboard")
     try:
@@ -30,22 +30,22 @@ def prepare(folder: str) -> str:
 
 
 def write(report: Report, folder: str) -> None:
-    """Each optimizer is one of TensorBoard's runs. The first, which has the fault if any has, is the folder itself."""
+    """Write one TensorBoard run for each optimizer. The first, which has the fault if any has, is the folder itself."""
     from tensorboard.compat.proto import event_pb2, summary_pb2
     from tensorboard.summary.writer.record_writer import RecordWriter
     from tensorboard.util.tensor_util import make_tensor_proto
 
-    now, entries = time.time(), report.get("history") or []
+    now, entries = time.time(), report["history"]
     runs = [
         [(step, {"tag": f"firstfault/{tag}", "simple_value": value}) for tag, step, value in _scalars(entry)]
         for entry in entries
     ] or [[]]
-    account = {
+    summary = {
         "tag": "firstfault/report",
         "metadata": summary_pb2.SummaryMetadata(plugin_data={"plugin_name": "text"}),
         "tensor": make_tensor_proto(markdown.render(report).encode()),
     }
-    runs[0].append(((report["fault"] or {}).get("step") or 0, account))
+    runs[0].append(((report["fault"]["step"] or 0) if report["fault"] else 0, summary))
     # The same name each time, so that writing a run again replaces it. TensorBoard reads files in the order of names.
     name = "events.out.tfevents.firstfault." + "".join(filter(str.isdigit, report["run"]["started"]))
     try:

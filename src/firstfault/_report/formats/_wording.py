@@ -1,15 +1,14 @@
-"""The sentences of a report, as plain text that each format escapes in its own way."""
+"""Words the sentences of a report, as plain text that each format escapes in its own way."""
 
 from __future__ import annotations
 
 from firstfault._base.terminal import counted
-from firstfault._report.formats import _crashes, _federation
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from firstfault._report.report import Report
+    from firstfault._report.model import FaultEntry, FrameEntry, Located, Report, Run, WarningEntry
 
 _VALUES = {"nan": "NaN", "inf": "Inf"}
 _EVENTS = {
@@ -47,38 +46,47 @@ _MOST_STEPS = 12
 
 
 def clip(text: str, longest: int) -> str:
+    """Cut a text to this length, with an ellipsis."""
     return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
-def cause_of(entry: dict[str, Any]) -> tuple[str, str | None]:
+def cause_of(entry: Located) -> tuple[str, str | None]:
     """Return what a warning, a finding and a fault share when they tell of the same cause."""
     code = "FF0701" if entry["code"] == "FF0702" else entry["code"]  # a blow-up that then overflows
-    return code, entry["location"] and place(entry["location"])
+    return code, place(entry["location"]) if entry["location"] else None
 
 
-def other_warnings(report: Report) -> list[dict[str, Any]]:
+def other_warnings(report: Report) -> list[WarningEntry]:
     """Return the warnings that are not the short form of a finding or of the fault."""
-    told = {cause_of(entry) for entry in (report["fault"], *report.get("findings", ())) if entry}
+    told = {cause_of(entry) for entry in (report["fault"], *report["findings"]) if entry}
     return [entry for entry in report["warnings"] if cause_of(entry) not in told or entry["code"].startswith("FF11")]
 
 
-def how_to_go_on(report: Report) -> str:
+def blames_sample(fault: FaultEntry) -> bool:
+    """Return whether a test has shown that one sample, or one file of data, causes the fault."""
+    return fault["sample"] is not None or bool(fault["data_file"])
+
+
+def how_to_go_on(report: Report, fault: FaultEntry) -> str:
     """Return the sentence that says how to get past the fault that ended the run."""
-    fault, run = report["stopped_by"] or report["fault"], report["run"]
+    run = report["run"]
     is_block = run["command"] == [] and not report.get("private")
 
     def option(name: str, value: str) -> str:
         return f'watch({name.replace("-", "_")}="{value}")' if is_block else f"--{name} {value}"
 
-    is_record = fault["sample"] is not None or bool(fault["data_file"])
     if fault["kind"] in ("crash", "hang"):
-        if is_record and fault.get("worker") and run["policy"] != "skip":
-            return f"To go on without that record, use {option('on-fault', 'skip')}."
+        if blames_sample(fault) and fault["worker"] and run["policy"] != "skip":
+            return f"To go on without that sample, use {option('on-fault', 'skip')}."
         if fault["code"] == "FF0904":
             return f"To go on through a stall, raise --hang-after or use {option('on-fault', 'warn')}."
-        found = "`firstfault sweep` lists the bad records, for --quarantine" if is_record else "apply the fix above"
+        found = (
+            "`firstfault sweep` lists the bad samples, for --quarantine"
+            if blames_sample(fault)
+            else "apply the fix above"
+        )
         return f"To go on, {found}."
-    if fault.get("ended_by_program"):
+    if fault["ended_by_program"]:
         return "The program ended by itself at this value. To go on, apply the fix above."
     ways = [f"{option('on-fault', 'warn')} only reports it", f"{option('ignore', fault['code'])} accepts this fault"]
     if run["policy"] == "skip":
@@ -88,12 +96,13 @@ def how_to_go_on(report: Report) -> str:
     return f"To go on past it: {'; '.join(ways)}."
 
 
-def place(frame: dict[str, Any]) -> str:
+def place(frame: FrameEntry) -> str:
+    """Format a frame as file:line."""
     return f"{frame['file']}:{frame['line']}"
 
 
-def marked(line: str, location: dict[str, Any]) -> tuple[str, ...]:
-    """What is before the operation, the operation, and what is after. Without good columns, it is the whole line."""
+def marked(line: str, location: FrameEntry) -> tuple[str, ...]:
+    """Split a line into before the operation, the operation, and after. With bad columns, all of it is marked."""
     encoded = line.encode(errors="replace")
     start, end = location["column"], location["end_column"]
     if start is None or not 0 <= start < len(encoded):
@@ -103,9 +112,9 @@ def marked(line: str, location: dict[str, Any]) -> tuple[str, ...]:
     return tuple(part.decode(errors="ignore") for part in (encoded[:start], encoded[start:end], encoded[end:]))
 
 
-def excerpt(fault: dict[str, Any]) -> list[tuple[int | str, ...]]:
-    """Each source line's number and the three parts of `marked`, without the indentation that the lines share."""
-    if not fault["source"]:
+def excerpt(fault: FaultEntry) -> list[tuple[int | str, ...]]:
+    """Return each source line's number and the three parts of `marked`, without the lines' shared indentation."""
+    if not fault["source"] or not fault["location"]:
         return []
     *context, last = fault["source"]["lines"]
     lines = [*((line, "", "") for line in context), marked(last, fault["location"])]
@@ -115,28 +124,30 @@ def excerpt(fault: dict[str, Any]) -> list[tuple[int | str, ...]]:
     return [(first + position, start[shared:], *lines[position][1:]) for position, start in enumerate(starts)]
 
 
-def folder(run: dict[str, Any]) -> str:
-    """As a word of a shell command."""
+def folder(run: Run) -> str:
+    """Return the run's folder, quoted for a shell."""
     import shlex
 
     return shlex.quote(run["folder"])
 
 
 def replay(report: Report) -> str | None:
-    """The command that reproduces the fault, if there is one."""
+    """Return the command that reproduces the fault, if there is one."""
     capsule = next((entry for entry in report["saved"] if entry["kind"] == "capsule"), None)
     if capsule is None:
         return None
     return f"firstfault replay {folder(report['hosts'][capsule['host']] if 'host' in capsule else report['run'])}"
 
 
-def command(run: dict[str, Any]) -> str:
+def command(run: Run) -> str:
+    """Return the program's command line, quoted for a shell."""
     import shlex
 
     return shlex.join(run["command"][1:] if run["command"][:1] == ["--"] else run["command"])
 
 
-def headline(fault: dict[str, Any]) -> str:
+def headline(fault: FaultEntry) -> str:
+    """Say in one line what happened, when and where."""
     op, phase, value = fault["op"], fault["phase"], _VALUES.get(fault["kind"])
     if fault["code"] in _ROUNDS and not op:
         text = _ROUNDS[fault["code"]].format(client=f"client {fault['client']}" if fault["client"] else "a client")
@@ -153,31 +164,34 @@ def headline(fault: dict[str, Any]) -> str:
         text += f" at step {fault['step']}"
     module, tensor = fault["module"], fault["tensor"]
     subject = (module or tensor) if phase in ("forward", "backward") else (tensor or module)
-    if where := " of ".join(filter(None, (_PHASES.get(phase), subject))):
+    if where := " of ".join(filter(None, (_PHASES.get(phase or ""), subject))):
         text += f", in {where}"
     return text
 
 
-def context(fault: dict[str, Any]) -> str:
-    known = {name: fault[name] for name in ("rank", "round", "client") if fault[name] is not None}
+def context(fault: FaultEntry) -> str:
+    """Format the rank, round, client and loop variables of a fault."""
+    identity = {"rank": fault["rank"], "round": fault["round"], "client": fault["client"]}
+    known = {name: value for name, value in identity.items() if value is not None}
     return ", ".join(f"{name}={value}" for name, value in {**known, **fault["context"]}.items())
 
 
-def details(fault: dict[str, Any]) -> list[tuple[str, str]]:
-    """The labelled lines under the source, in the order in which they are shown."""
-    record = fault["sample_test"] or ("" if fault["sample"] is None else str(fault["sample"]))
-    if fault["data_file"] and fault["data_file"] not in record:
-        record = f"{record} ({fault['data_file']})" if record else fault["data_file"]
-    stack = fault["stack"]
-    places = [place(frame) for frame in stack]
+def details(fault: FaultEntry) -> list[tuple[str, str]]:
+    """Return the labelled lines under the source, in the order in which they are shown."""
+    from firstfault._report.formats import _crashes
+
+    sample = fault["sample_test"] or ("" if fault["sample"] is None else str(fault["sample"]))
+    if fault["data_file"] and fault["data_file"] not in sample:
+        sample = f"{sample} ({fault['data_file']})" if sample else fault["data_file"]
+    places = [place(frame) for frame in fault["stack"]]
     here = place(fault["location"]) if fault["location"] else None
-    callers = places[places.index(here) + 1 :] if here in places else []
+    callers = places[places.index(here) + 1 :] if here and here in places else []
     cause, *more = fault["cause"].split("\n") if fault["code"] == "FF1107" else [fault["cause"]]  # a client's error
     lines = [
         ("cause", cause),
         *(("", line.expandtabs(4)) for line in more),
         ("tensor", "" if (fault["tensor"] or "") in headline(fault) else fault["tensor"]),
-        ("record", record),
+        ("record", sample),
         ("path", " -> ".join(fault["path"])),
         ("from", " <- ".join(callers[:_MOST_CALLERS])),
         *_crashes.details(fault),
@@ -188,38 +202,42 @@ def details(fault: dict[str, Any]) -> list[tuple[str, str]]:
     return [(label, text) for label, text in lines if text]
 
 
-def watched(report: Report) -> str:
+def watched(report: Report, verb: str = "watched ") -> str:
+    """Say how much training was seen, after this verb."""
     coverage = report["coverage"]
-    work = _federation.work(report["federation"]) if report.get("federation") else []
-    if coverage["steps"] or coverage["model_calls"]:
-        work.append(
-            counted(coverage["steps"], "step") if coverage["steps"] else counted(coverage["model_calls"], "model call")
-        )
+    work = _federated_work(report["federation"]) if report["federation"] else []
+    if count := coverage["steps"] or coverage["model_calls"]:
+        work.append(counted(count, "step" if coverage["steps"] else "model call"))
     if not work:
         return "no training was seen"
     frameworks = " and ".join(coverage["frameworks"])
-    return f"watched {' and '.join(work)} of {frameworks} in {counted(coverage['processes'], 'process')}"
+    return f"{verb}{' and '.join(work)} of {frameworks} in {counted(coverage['processes'], 'process')}"
+
+
+def _federated_work(federation: dict[str, Any]) -> list[str]:
+    if rounds := federation["rounds"]:
+        return [counted(sum(round["stage"] == "train" for round in rounds) or len(rounds), "round")]
+    return [counted(federation["messages"], "message")] if federation["messages"] else []
 
 
 def facts(report: Report) -> list[tuple[str, str]]:
-    """What someone who tries to repeat the run would ask."""
-    known = report.get("facts") or {}
-    seconds, step = (known.get("timings", {}).get(name) for name in ("seconds", "step_seconds"))
+    """Return the labelled lines that someone would need to repeat the run."""
+    known = report["facts"]
+    seconds, step = known["timings"]["seconds"], known["timings"]["step_seconds"]
     times = [f"{seconds:,.1f} s"] if seconds else []
     times += [f"about {step * 1000:g} ms a step" if step < 1 else f"about {step:g} s a step"] if step else []
     lines = {
         "Time": times,
-        "Model": [
-            f"{counted(m['values'], 'value')} in {counted(m['tensors'], 'tensor')}" for m in known.get("models", ())
-        ],
-        "Input": [f"{each['dtype']} {each['shape']}" for each in known.get("inputs", ())],
-        "Data": [f"{each['kind']} of {counted(each['size'], 'record')}" for each in known.get("datasets", ())],
-        "Versions": [f"{name} {version}" for name, version in known.get("versions", {}).items()],
+        "Model": [f"{counted(m['values'], 'value')} in {counted(m['tensors'], 'tensor')}" for m in known["models"]],
+        "Input": [f"{form['dtype']} {form['shape']}" for form in known["inputs"]],
+        "Data": [f"{dataset['kind']} of {counted(dataset['size'], 'sample')}" for dataset in known["datasets"]],
+        "Versions": [f"{name} {version}" for name, version in known["versions"].items()],
     }
     return [(label, ", ".join(parts)) for label, parts in lines.items() if parts]
 
 
 def skips(report: Report) -> str:
+    """Say how many steps, samples or faults were skipped, and where."""
     steps = [str(skip["step"]) for skip in report["skips"] if skip["step"] is not None]
     if all(skip["code"] in _ROUNDS for skip in report["skips"]):
         numbers = list(dict.fromkeys(str(skip["round"]) for skip in report["skips"]))
@@ -232,7 +250,8 @@ def skips(report: Report) -> str:
     return f"skipped {counted(total, noun)}" + (f" (at {listed})" if steps else "")
 
 
-def ending(run: dict[str, Any]) -> str:
+def ending(run: Run) -> str:
+    """Say how the program ended."""
     if run["state"] == "running":
         return "the program is still running"
     if run["state"] == "killed":
@@ -247,33 +266,27 @@ def ending(run: dict[str, Any]) -> str:
 
 
 def may_have_been_shut_out(report: Report) -> bool:
-    """A command starts Python in its own way, and no process has said that it imported a framework."""
+    """Return whether a command started Python in its own way, and no process reported a framework."""
     coverage = report["coverage"]
     return report["run"]["command"][:1] == ["--"] and not coverage["frameworks"] and not coverage["unwatched"]
 
 
 def summary(report: Report) -> str:
-    """One line for a run that no fault stopped."""
+    """Return the closing line of a run that no fault stopped."""
     verdict, fault = report["verdict"], report["fault"]
-    if verdict == "healthy":
-        parts = [f"healthy: {watched(report)}"]
-    elif verdict == "suspect":
-        parts = [f"suspect: {watched(report)}"]
-    elif verdict == "unwatched":
-        parts = [f"unwatched: {watched(report)}"]
-        if may_have_been_shut_out(report):
+    if verdict in ("healthy", "suspect", "unwatched"):
+        parts = [f"{verdict}: {watched(report)}"]
+        if verdict == "unwatched" and may_have_been_shut_out(report):
             parts.append(SHUT_OUT)
     else:
         found = f"fault {fault['code']}" if fault else "no fault found"
         parts = [f"{found}: {ending(report['run'])}", watched(report)]
-        if report["run"]["state"] != "running" and (report.get("federation") or {}).get("server") in (
-            "failed",
-            "running",
-        ):
+        server = (report["federation"] or {}).get("server")
+        if report["run"]["state"] != "running" and server in ("failed", "running"):
             parts.insert(1, "its server did not finish")
     if report["skips"]:
         parts.append(skips(report))
-    if findings := report.get("findings"):
+    if findings := report["findings"]:
         parts.append(counted(len(findings), "finding"))
     if warnings := other_warnings(report):
         parts.append(counted(len(warnings), "warning"))

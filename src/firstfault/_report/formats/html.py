@@ -1,23 +1,24 @@
-"""One page that stands alone, for people who program and people who do not."""
+"""Renders a report as one page that stands alone, for people who program and people who do not."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from markupsafe import Markup, escape
+
 from firstfault._report.formats import _axes, _charts, _crashes, _grid, _heat, _page, _story, _wording
 
 if TYPE_CHECKING:
-    from firstfault._report.report import Report
+    from firstfault._report.model import Report
 
 
 def render(report: Report, colour: bool = False) -> str:
+    """Return the page."""
     return _page.page("report.html", ("report.css",), **_values(report))
 
 
 def card(report: Report) -> str:
-    """The fault as a notebook shows it, with the whole page folded inside."""
-    from markupsafe import Markup, escape
-
+    """Return the fault as a notebook shows it, with the whole page folded inside."""
     return _page.fragment("card.html", page=Markup(escape(render(report))), **_values(report))
 
 

@@ -1,4 +1,4 @@
-"""report.json."""
+"""Renders report.json."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from firstfault._report.report import Report
+    from firstfault._report.model import Report
 
 
 def render(report: Report, colour: bool = False) -> str:
-    """Each entry of the history takes one line, where indenting would give one to each number."""
-    if not report.get("history"):
+    """Return indented JSON, in which each entry of the history takes one line and not one for each number."""
+    if not report["history"]:
         return json.dumps(report, indent=2, allow_nan=False) + "\n"
     rest = json.dumps({name: value for name, value in report.items() if name != "history"}, indent=2, allow_nan=False)
-    entries = ",\n    ".join(json.dumps(each, separators=(",", ":"), allow_nan=False) for each in report["history"])
+    entries = ",\n    ".join(json.dumps(entry, separators=(",", ":"), allow_nan=False) for entry in report["history"])
     return f'{rest[:-2]},\n  "history": [\n    {entries}\n  ]\n}}\n'

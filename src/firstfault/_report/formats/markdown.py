@@ -1,4 +1,4 @@
-"""A bug report that is ready to paste. All of the user's text is in code blocks, where nothing is markup."""
+"""Renders a bug report that is ready to paste. All of the user's text is in code blocks, where nothing is markup."""
 
 from __future__ import annotations
 
@@ -14,28 +14,29 @@ from firstfault._report.formats._story import story
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from firstfault._report.report import Report
+    from firstfault._report.model import Report
 
 _LONGEST_BLOCK = 7000  # all the blocks together stay under the 65,536 characters that issue trackers accept
 _LONGEST_LINE = 1500
 
 
 def render(report: Report, colour: bool = False) -> str:
+    """Return the Markdown."""
     words, fault, run = story(report).words, report["fault"], report["run"]
     parts = [f"## {words.headline}", words.meaning]
     if fault:
         frames = [
-            f"{each['function']} at {each['place']}" + f", {each['times']} times" * (each["times"] > 1)
-            for each in _crashes.joined(fault)
+            f"{frame['function']} at {frame['place']}" + f", {frame['times']} times" * (frame["times"] > 1)
+            for frame in _crashes.joined(fault)
         ]
         parts.append(_block(text.diagnostic(fault).splitlines()))
         parts += _folded("Stack, innermost first", frames if len(frames) > 1 else [])
-        parts += _folded("Where each process stood", _crashes.all_stacks(fault.get("processes") or []))
+        parts += _folded("Where each process stood", _crashes.all_stacks(fault["processes"]))
     if report["stopped_by"]:
         parts += _section("The fault that ended the run", text.diagnostic(report["stopped_by"]).splitlines())
-    findings = "".join(text.diagnostic(entry, sort="finding") for entry in report.get("findings", ()))
+    findings = "".join(text.diagnostic(entry, sort="finding") for entry in report["findings"])
     parts += _section("Findings", findings.splitlines())
-    parts += _section("Rounds", _federation.table(report.get("federation")))
+    parts += _section("Rounds", _federation.table(report["federation"]))
     parts += _section("Warnings", [text.warning(entry).rstrip() for entry in wording.other_warnings(report)])
     facts = [
         ("Command", wording.command(run)),
@@ -57,7 +58,7 @@ def _folded(title: str, lines: list[str]) -> list[str]:
 
 
 def _block(lines: Iterable[str]) -> str:
-    """Its fence is longer than any run of backticks inside, so nothing can close it early."""
+    """Return a code block whose fence is longer than any run of backticks inside, so none can close it early."""
     body = "\n".join(wording.clip(printable(line), _LONGEST_LINE) for line in lines).rstrip()
     body = wording.clip(re.sub("`{100,}", "`" * 97 + "...", body), _LONGEST_BLOCK)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])

@@ -1,32 +1,31 @@
-"""The diagnostic for a terminal."""
+"""Renders a report, or one diagnostic, for a terminal."""
 
 from __future__ import annotations
 
 from firstfault._base.terminal import printable
-from firstfault._report.formats import _federation
 from firstfault._report.formats import _wording as wording
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
-    from firstfault._report.report import Report
+    from firstfault._report.model import FaultEntry, FrameEntry, Report, WarningEntry
 
 _RED, _YELLOW, _BLUE, _BOLD = "1;31", "1;33", "1;34", "1"
 _MOST_LISTED = 5
 
 
 def render(report: Report, colour: bool = False) -> str:
+    """Return the rounds, warnings, findings, first fault and closing lines."""
+    from firstfault._report.formats import _federation
+
     warnings = "".join(warning(entry, colour) for entry in wording.other_warnings(report))
-    findings = "".join(diagnostic(entry, colour, "finding") for entry in report.get("findings", ()))
-    rounds = "".join(f"{printable(line)}\n" for line in _federation.table(report.get("federation")))
+    findings = "".join(diagnostic(entry, colour, "finding") for entry in report["findings"])
+    rounds = "".join(f"{printable(line)}\n" for line in _federation.table(report["federation"]))
     fault = diagnostic(report["fault"], colour) if report["fault"] else ""
-    return (
-        (f"{rounds}\n" if rounds else "") + warnings + findings + fault + closing(report, colour, with_findings=False)
-    )
+    return (rounds and f"{rounds}\n") + warnings + findings + fault + closing(report, colour, with_findings=False)
 
 
-def warning(entry: dict[str, Any], colour: bool = False) -> str:
+def warning(entry: WarningEntry, colour: bool = False) -> str:
+    """Return a warning as one line."""
     where = [wording.place(entry["location"])] if entry["location"] else []
     where += [] if entry["step"] is None else [f"step {entry['step']}"]
     message = entry["message"] + (f" ({', '.join(where)})" if where else "")
@@ -34,7 +33,7 @@ def warning(entry: dict[str, Any], colour: bool = False) -> str:
     return f"{_paint(title, _YELLOW, colour)}: {printable(message)}\n"
 
 
-def diagnostic(fault: dict[str, Any], colour: bool = False, sort: str = "fault") -> str:
+def diagnostic(fault: FaultEntry, colour: bool = False, sort: str = "fault") -> str:
     """Return the marked source and the details. `sort` is "fault" or "finding"."""
     tone = _RED if sort == "fault" else _YELLOW
     location, source = fault["location"], fault["source"]
@@ -43,10 +42,10 @@ def diagnostic(fault: dict[str, Any], colour: bool = False, sort: str = "fault")
     title = printable(f"{sort}[{fault['code']}]")
     lines = [_paint(title, tone, colour) + _paint(f": {printable(wording.headline(fault))}", _BOLD, colour)]
     context = wording.context(fault)
-    if where := "  ".join(filter(None, (location and wording.place(location), context and f"({context})"))):
+    if where := "  ".join(filter(None, (wording.place(location) if location else "", context and f"({context})"))):
         lines.append(f"{margin}{_paint('-->', _BLUE, colour)} {printable(where)}")
     details = wording.details(fault)
-    if source:
+    if source and location:
         lines.append(bar)
         for number, line in enumerate(source["lines"], source["first_line"]):
             lines.append(f"{_paint(f'{number:>{len(margin)}} |', _BLUE, colour)} {_shown(line)}")
@@ -62,11 +61,9 @@ def diagnostic(fault: dict[str, Any], colour: bool = False, sort: str = "fault")
 
 
 def closing(report: Report, colour: bool = False, *, with_findings: bool = True) -> str:
-    """All that follows the diagnostic of the first fault."""
-    lines = []
-    opening = ""
-    if report["stopped"]:
-        final = report["stopped_by"] or report["fault"]
+    """Return all that follows the diagnostic of the first fault."""
+    lines, opening = [], ""
+    if final := (report["stopped_by"] or report["fault"]) if report["stopped"] else None:
         if report["stopped_by"]:
             reason = f"{wording.skips(report).capitalize()}. Then" if report["skips"] else "Later,"
             opening = f"{reason} this fault ended the run:\n\n{diagnostic(final, colour)}"
@@ -79,18 +76,17 @@ def closing(report: Report, colour: bool = False, *, with_findings: bool = True)
         replay = wording.replay(report)
         advice = f"To reproduce: {replay}" if replay else f"Recorded in {wording.folder(report['run'])}"
         lines[-1] += f" {advice}" if report["stopped"] else f". {advice}"
-    if report["stopped"]:
-        lines.append(wording.how_to_go_on(report))
-    if with_findings and (findings := report.get("findings")):
+    if final:
+        lines.append(wording.how_to_go_on(report, final))
+    if with_findings and (findings := report["findings"]):
         for entry in findings[:_MOST_LISTED]:
             where = f" ({wording.place(entry['location'])})" if entry["location"] else ""
             lines.append(f"    finding[{entry['code']}]: {wording.headline(entry)}{where}")
         lines.append(f"To read the findings: firstfault report {wording.folder(report['run'])}")
-    for entry in report["saved"]:
-        if entry["lines"]:
-            if entry["kind"] == "checkpoint":
-                lines.append("To load the last good weights:")
-            lines += [f"    {line}" for line in entry["lines"]]
+    for saved in report["saved"]:
+        if saved["lines"] and saved["kind"] == "checkpoint":
+            lines.append("To load the last good weights:")
+        lines += [f"    {line}" for line in saved["lines"]]
     return opening + "".join(f"{printable(line)}\n" for line in lines)
 
 
@@ -102,8 +98,8 @@ def _shown(source: str) -> str:
     return printable(source.replace("\t", "    "))
 
 
-def _span(line: str, location: dict[str, Any]) -> tuple[int, int]:
-    """The first screen column of the mark, and its width."""
+def _span(line: str, location: FrameEntry) -> tuple[int, int]:
+    """Return the first screen column of the mark, and its width."""
     before, marked, _ = (_width(_shown(part)) for part in wording.marked(line, location))
     return before, max(marked, 1)
 

@@ -1,1 +1,1 @@
-"""The report that may leave the data's owner, and runs that keep nothing else. docs/sharing.md says what is in it."""
+"""Makes the report that may leave the data's owner (docs/sharing.md), and runs that keep nothing else."""

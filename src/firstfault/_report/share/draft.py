@@ -8,6 +8,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from firstfault import __version__
+from firstfault._report.formats._wording import blames_sample
 from firstfault._report.share import schema, vocabulary
 from firstfault._report.share.fields import size_class
 from firstfault._report.share.places import Project
@@ -15,7 +16,7 @@ from firstfault._report.share.pseudonyms import Pseudonyms
 from firstfault._store.source_names import is_position, parts_of, words_of
 
 if TYPE_CHECKING:
-    from firstfault._report.report import Report
+    from firstfault._report.model import Facts, FaultEntry, Form, Model, Operand, Report
 
 Entry = dict[str, Any]
 _MOST_UNCOUNTED_ROUNDS = 10_000
@@ -24,6 +25,8 @@ _OF_DATA = ("FF0501", "FF0502")
 
 
 class Draft:
+    """Converts one report, with its names hidden, its paths cut and its sizes rounded."""
+
     def __init__(self, report: Report, pseudonyms: Pseudonyms) -> None:
         self._report, self._pseudonyms = report, pseudonyms
         self._project = Project(report["run"])
@@ -31,6 +34,7 @@ class Draft:
         self._clients = {turn["client"] for round in self._rounds for turn in round["clients"]}
 
     def whole(self) -> Entry:
+        """Return the draft, which has every field that the allow-list may take and many that it will not."""
         report, coverage = self._report, self._report["coverage"]
         return {
             **report,
@@ -41,25 +45,27 @@ class Draft:
             "ignored": size_class(report["ignored"]["count"]),
             "fault": report["fault"] and self._fault(report["fault"]),
             "stopped_by": report["stopped_by"] and self._fault(report["stopped_by"]),
-            "findings": [self._fault(each) for each in report.get("findings", ())],
-            "warnings": [{**each, "location": self._project.frame(each["location"])} for each in report["warnings"]],
+            "findings": [self._fault(finding) for finding in report["findings"]],
+            "warnings": [
+                {**warning, "location": self._project.frame(warning["location"])} for warning in report["warnings"]
+            ],
             "coverage": {
                 **coverage,
                 "steps": size_class(coverage["steps"]),
                 "model_calls": size_class(coverage["model_calls"]),
-                "unwatched": list(dict.fromkeys(map(vocabulary.gap_in, coverage["unwatched"]))),
+                "unwatched": list(dict.fromkeys(vocabulary.describe_gap(**gap) for gap in report["gaps"])),
             },
-            "facts": report.get("facts") and self._facts(report["facts"]),
+            "facts": self._facts(report["facts"]),
             "federation": report["federation"] and self._federation(report["federation"]),
         }
 
-    def _fault(self, fault: Entry) -> Entry:
+    def _fault(self, fault: FaultEntry) -> Entry:
         client, project = fault["client"], self._project
         self._clients |= {client} - {None}
         is_data = fault["phase"] == "input" or fault["code"] in _OF_DATA
         column = fault["tensor"] if is_data else None  # the parts of a batch are named after columns
         name = functools.partial(self._name, written=_written_in(fault))
-        kills = (fault.get("memory") or {}).get("oom_kills")
+        kills = fault["memory"]["oom_kills"] if fault["memory"] else None
         return {
             **fault,
             "round": self._round_of(fault),
@@ -67,18 +73,18 @@ class Draft:
             "op": name(fault["op"]),
             "module": name(fault["module"]),
             "tensor": None if is_data else name(fault["tensor"]),
-            "path": [name(each) for each in fault["path"] if each != column],
+            "path": [name(step) for step in fault["path"] if step != column],
             "location": project.frame(fault["location"]),
             "stack": [project.frame(frame) for frame in fault["stack"]],
-            "operands": [_operand(each) for each in fault["operands"]],
-            "record_blamed": fault["sample"] is not None or fault["data_file"] is not None,
-            "record_cleared": "does not depend on" in (fault["sample_test"] or "") or None,
-            "crash": vocabulary.crash_in(fault["cause"]),
-            "in_worker": bool(fault.get("worker")) or None,
+            "operands": [_operand(operand) for operand in fault["operands"]],
+            "record_blamed": blames_sample(fault),
+            "record_cleared": fault["sample_cleared"] or None,
+            "crash": vocabulary.CRASHES.get(fault["crash_reason"] or ""),
+            "in_worker": bool(fault["worker"]) or None,
             "out_of_memory": None if kills is None else kills > 0,
             "native_stack": [project.native_frame(frame) for frame in fault["native_stack"]],
-            "waiting": [project.frame(_place(each["location"])) for each in (fault.get("processes") or [])[1:]],
-            "exception": vocabulary.exception_in(fault["cause"]) if fault["code"] == "FF1107" else None,
+            "waiting": [project.frame(_place(process["location"])) for process in fault["processes"][1:]],
+            "exception": fault["exception_type"],
             **self._timing(fault),
         }
 
@@ -95,34 +101,34 @@ class Draft:
         stem, bracket, _ = name.partition("[")
         return re.sub(r"[^./]+", shown, stem) + ("[...]" if bracket else "")
 
-    def _round_of(self, fault: Entry) -> object:
-        """Without a server to count them it is a variable of the program's, which may hold a date."""
+    def _round_of(self, fault: FaultEntry) -> object:
+        """Return the fault's round, unless no server counted it and it is large enough to be a date."""
         number = fault["round"]
         counted = any(round["round"] == number for round in self._rounds)
         return number if counted or (number or 0) <= max(_MOST_UNCOUNTED_ROUNDS, (fault["step"] or 0) + 1) else None
 
-    def _timing(self, fault: Entry) -> Entry:
+    def _timing(self, fault: FaultEntry) -> Entry:
         timing = dict.fromkeys(("seconds", "ran", "limit", "setting"))
-        if fault["code"] == "FF0904" and (limit := re.match(r"Nothing has moved for ([\d.]+) s", fault["cause"])):
-            return {**timing, "limit": float(limit[1]), "setting": vocabulary.HANG_AFTER}
-        for round in (each for each in self._rounds if each["round"] == fault["round"]):
+        if fault["hang_limit"] is not None:
+            return {**timing, "limit": fault["hang_limit"], "setting": vocabulary.HANG_AFTER}
+        for round in (round for round in self._rounds if round["round"] == fault["round"]):
             for turn in round["clients"]:
                 if turn["client"] == fault["client"] and turn["status"] != "answered":
                     return {name: {**round, **turn}.get(name) for name in timing}
         return timing
 
-    def _facts(self, facts: Entry) -> Entry:
-        """A whole digest would confirm a guess at a line that the owner has edited."""
+    def _facts(self, facts: Facts) -> Entry:
+        """Round the sizes, and cut the digests, as a whole one would confirm a guess at an edited line."""
         return {
             **facts,
             "code": {self._project.file(file): digest[:4] for file, digest in facts["code"].items()},
-            "inputs": [_input(each) for each in facts["inputs"]],
-            "models": [_model(each) for each in facts["models"]],
-            "datasets": [{**each, "size": size_class(each["size"])} for each in facts["datasets"]],
+            "inputs": [_input(form) for form in facts["inputs"]],
+            "models": [_model(model) for model in facts["models"]],
+            "datasets": [{**dataset, "size": size_class(dataset["size"])} for dataset in facts["datasets"]],
         }
 
     def _federation(self, federation: Entry) -> Entry:
-        """Of a long run, the first rounds with trouble and those at either end, which share the room for clients."""
+        """Keep a long run's first rounds with trouble and those at either end, which share the room for clients."""
         rounds, third = self._rounds, schema.MOST_ROUNDS // 3
         troubled = [at for at, round in enumerate(rounds) if _has_trouble(round)][:third]
         everyone = range(len(rounds))
@@ -149,9 +155,9 @@ class Draft:
         }
 
 
-def _written_in(fault: Entry) -> set[str]:
+def _written_in(fault: FaultEntry) -> set[str]:
     """Return the parts of names that the process found in the source, or else the words of the fault's own lines."""
-    lines = (fault.get("source") or {}).get("lines", ())
+    lines = fault["source"]["lines"] if fault["source"] else ()
     quoted = {word for word in words_of("\n".join(lines)) if not word.isdecimal()}
     return {*fault.get("written_names", quoted), *parts_of(fault["op"] or "")}
 
@@ -160,23 +166,23 @@ def _has_trouble(round: Entry) -> bool:
     return round["outcome"] in ("nothing", "invalid") or any(turn["status"] != "answered" for turn in round["clients"])
 
 
-def _operand(operand: Entry) -> Entry:
-    shape = operand.get("shape")
-    if not isinstance(shape, list) or not all(isinstance(each, int) for each in shape):
+def _operand(operand: Operand) -> Entry:
+    shape: Any = operand.get("shape")
+    if shape is None or None in shape:
         return {"dtype": operand.get("dtype")}
     return {"dtype": operand.get("dtype"), "dimensions": len(shape), "values": size_class(math.prod(shape))}
 
 
-def _input(form: Entry) -> Entry:
-    """A private run does not know the first dimension, and both sorts of run are to give the same report."""
+def _input(form: Form) -> Entry:
+    """Round a shape, and hide its first dimension. A private run lacks that, and must give the same report."""
     return {**form, "shape": [(size_class(size) if axis else None) or "?" for axis, size in enumerate(form["shape"])]}
 
 
-def _model(model: Entry) -> Entry:
-    dtypes = sorted({each["dtype"] for each in model["parameters"]})
+def _model(model: Model) -> Entry:
+    dtypes = sorted({parameter["dtype"] for parameter in model["parameters"]})
     return {**model, "values": size_class(model["values"]), "dtypes": dtypes}
 
 
 def _place(text: str | None) -> Entry | None:
     file, _, line = (text or "").rpartition(":")
-    return {"file": file, "line": int(line)} if line.isdecimal() else None
+    return {"file": file, "line": int(line)} if line.isdecimal() and len(line) < 20 else None

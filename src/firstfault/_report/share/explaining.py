@@ -1,10 +1,10 @@
-"""The words of a shared report. They are made from its fields and the code's page, so they add nothing to it."""
+"""Words a shared report. The words come from its fields and the code's page, so they add nothing to what it reveals."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from firstfault._base import catalogue
 from firstfault._base.findings import Finding
@@ -12,15 +12,16 @@ from firstfault._report import report
 from firstfault._report.formats import _wording as wording
 
 if TYPE_CHECKING:
-    from firstfault._report.report import Report
+    from firstfault._report.model import FaultEntry, Report
 
 Entry = dict[str, Any]
 
 
 def explanation(fault: Entry | None) -> dict[str, str] | None:
+    """Return the headline, cause and fix of a shared fault."""
     if fault is None:
         return None
-    title, meaning, fix = _page(fault["code"])
+    title, meaning, fix = _summary(fault["code"])
     meaning = "" if fault["crash"] or fault["exception"] else meaning  # it would only list what might have happened
     cause = " ".join([f"{title[0].upper()}{title[1:]}.", *_seen(fault), meaning]).strip()
     if fault["code"] == "FF1106" and fault["limit"] is not None:
@@ -28,7 +29,7 @@ def explanation(fault: Entry | None) -> dict[str, str] | None:
         fix = (
             f"Raise the limit, which is {fault['setting'] or 'the timeout'}, or give each client less work in a round."
         )
-    return {"headline": wording.headline(fault), "cause": cause, "fix": fix}
+    return {"headline": wording.headline(cast("FaultEntry", fault)), "cause": cause, "fix": fix}
 
 
 def _late(fault: Entry) -> str:
@@ -46,26 +47,22 @@ def _seen(fault: Entry) -> list[str]:
         f"The client raised {fault['exception']}.": fault["exception"],
         f"Nothing moved for {fault['limit'] or 0:,g} s, the limit of {fault['setting']}.": fault["code"] == "FF0904"
         and fault["limit"],
-        "A test showed that one record of the data causes this fault.": fault["record_blamed"],
-        "A test showed that the record being read does not cause this fault by itself.": fault["record_cleared"],
+        "A test showed that one sample of the data causes this fault.": fault["record_blamed"],
+        "A test showed that the sample being read does not cause this fault by itself.": fault["record_cleared"],
     }
     return [sentence for sentence, holds in sentences.items() if holds]
 
 
-def _page(code: str) -> tuple[str, str, str]:
-    """Its title, its opening and its fix."""
-    if (page := catalogue.page(code)) is None:
-        return f"fault {code}", "A later version of firstfault explains it.", ""
-    heading, _, body = page.partition("\n")
-    opening, fix = body.strip().partition("\n\n")[0], body.partition("\n## Fix\n")[2].strip().partition("\n\n")[0]
-    return heading.partition(": ")[2], " ".join(opening.split()), " ".join(fix.split())
+def _summary(code: str) -> tuple[str, str, str]:
+    return catalogue.summary(code) or (f"fault {code}", "A later version of firstfault explains it.", "")
 
 
 def as_report(shared: Entry, info: Entry, folder: str) -> Report:
-    """A private run's report, for every reporter. `info` is its run.json, which has the exact counts."""
+    """Return a private run's report, for every format. `info` is its run.json, which has the exact counts."""
     whole = report.assemble([report.Part(os.devnull, info, [])], [])
-    counts = {"steps": 0, "model_calls": 0, **info.get("counts", {})}
-    federation, facts = shared["federation"], shared["facts"] or {}
+    counts, federation, facts = info.get("counts", {}), shared["federation"], shared["facts"] or {}
+    coverage = shared["coverage"] | {name: counts.get(name, 0) for name in ("steps", "model_calls")}
+    timings = facts.get("timings") or whole["facts"]["timings"]
     return {
         **whole,
         "private": True,
@@ -74,19 +71,16 @@ def as_report(shared: Entry, info: Entry, folder: str) -> Report:
         "fault": _as_fault(shared["fault"]),
         "stopped": bool(shared["stopped"]),
         "stopped_by": _as_fault(shared["stopped_by"]),
-        "findings": [_as_fault(each) for each in shared["findings"]],
-        "warnings": [
-            {**each, "message": _page(each["code"])[0], "location": _as_frame(each["location"])}
-            for each in shared["warnings"]
-        ],
-        "ignored": {"count": counts.pop("ignored", 0), "faults": []},
-        "facts": {**whole["facts"], **{name: facts[name] for name in ("versions", "timings") if facts.get(name)}},
-        "coverage": {**shared["coverage"], **counts},
-        "federation": federation and {**federation, "rounds": [_as_round(each) for each in federation["rounds"]]},
+        "findings": [_as_fault(finding) for finding in shared["findings"]],
+        "warnings": [_as_warning(warning) for warning in shared["warnings"]],
+        "ignored": {"count": counts.get("ignored", 0), "faults": []},
+        "facts": {**whole["facts"], "versions": facts.get("versions", {}), "timings": timings},
+        "coverage": coverage,
+        "federation": federation and {**federation, "rounds": [_as_round(round) for round in federation["rounds"]]},
     }
 
 
-def _as_fault(fault: Entry | None) -> Entry | None:
+def _as_fault(fault: Entry | None) -> Any:
     if fault is None or (words := explanation(fault)) is None:
         return None
     blank = dataclasses.asdict(Finding(fault["code"], fault["kind"], words["cause"], words["fix"], "observed"))
@@ -94,14 +88,20 @@ def _as_fault(fault: Entry | None) -> Entry | None:
         **blank,
         **{name: value for name, value in fault.items() if name in blank},
         "location": _as_frame(fault["location"]),
-        "stack": [_as_frame(each) for each in fault["stack"]],
-        "native_stack": [{**each, "offset": each["offset"] or 0, "inlined": False} for each in fault["native_stack"]],
+        "stack": [_as_frame(frame) for frame in fault["stack"]],
+        "native_stack": [
+            {**frame, "offset": frame["offset"] or 0, "inlined": False} for frame in fault["native_stack"]
+        ],
         "operands": [],
         "source": None,
     }
 
 
-def _as_frame(frame: Entry | None) -> Entry | None:
+def _as_warning(warning: Entry) -> Any:
+    return {**warning, "message": _summary(warning["code"])[0], "location": _as_frame(warning["location"])}
+
+
+def _as_frame(frame: Entry | None) -> Any:
     return frame and {**frame, "function": frame["function"] or "?", "column": None, "end_column": None}
 
 

@@ -1,4 +1,4 @@
-"""The types of a shared field. None of them takes free text, and a group takes only the fields that it declares."""
+"""Defines the types of shared fields. None takes free text, and a group takes only the fields that it declares."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 @dataclass
 class Gate:
-    """One pass through the allow-list. `refused` names each declared field whose value was not of its type."""
+    """Tracks one pass through the allow-list. `refused` names each declared field whose value was not of its type."""
 
     strict: bool = False
     refused: list[str] = field(default_factory=list)
@@ -19,13 +19,15 @@ class Gate:
 
 @dataclass
 class Field:
+    """Declares one field of share.json."""
+
     label: str  # what the owner's page calls it
-    telling: bool = field(default=False, kw_only=True)  # allowed, but it can hint at the data, so --strict hides it
+    sensitive: bool = field(default=False, kw_only=True)  # allowed, but it can hint at the data, so --strict hides it
     required: bool = field(default=False, kw_only=True)
 
     def admit(self, value: Any, gate: Gate, where: str = "") -> Any:
-        """The value as it may be shared, or else this type's blank."""
-        if self.telling and gate.strict:
+        """Return the value as it may be shared, or else this type's blank."""
+        if self.sensitive and gate.strict:
             return self.blank()
         if value is not None and self.fits(value):
             return self.passed(value, gate, where)
@@ -34,34 +36,41 @@ class Field:
         return self.blank()
 
     def fits(self, value: Any) -> bool:
+        """Return whether the value is of this type."""
         raise NotImplementedError
 
     def passed(self, value: Any, gate: Gate, where: str) -> Any:
+        """Return what is kept of a value that fits."""
         return value
 
     def blank(self) -> Any:
+        """Return the value that stands for unknown or hidden."""
         return None
 
 
 class Flag(Field):
+    """Takes true or false."""
+
     def fits(self, value: Any) -> bool:
         return isinstance(value, bool)
 
 
 class Whole(Field):
+    """Takes a whole number."""
+
     def fits(self, value: Any) -> bool:
         return type(value) is int and 0 <= value < 2**48
 
 
 class Limit(Field):
-    """Seconds that a setting gives."""
+    """Takes the seconds that a setting gives."""
 
     def fits(self, value: Any) -> bool:
         return type(value) in (int, float) and 0 <= value < 1e12
 
 
 class Seconds(Limit):
-    """Seconds that were measured. They grow with the data, so few digits are kept."""
+    """Takes seconds that were measured. They grow with the data, so few digits are kept."""
 
     def passed(self, value: Any, gate: Gate, where: str) -> float:
         return float(f"{value:.{1 if gate.strict else 4 if value >= 100 else 3}g}")
@@ -69,6 +78,8 @@ class Seconds(Limit):
 
 @dataclass
 class Choice(Field):
+    """Takes one of a fixed set of strings."""
+
     choices: Iterable[str]
 
     def fits(self, value: Any) -> bool:
@@ -77,7 +88,7 @@ class Choice(Field):
 
 @dataclass
 class Token(Field):
-    """A name from the code."""
+    """Takes a name from the code, which must match a pattern."""
 
     pattern: str
 
@@ -86,14 +97,14 @@ class Token(Field):
 
 
 class Size(Field):
-    """What `size_class` gives."""
+    """Takes what `size_class` gives."""
 
     def fits(self, value: Any) -> bool:
         return value in _CLASSES
 
 
 class Extent(Size):
-    """The size of one dimension, or "?"."""
+    """Takes the size of one dimension, or "?"."""
 
     def fits(self, value: Any) -> bool:
         return value == "?" or super().fits(value)
@@ -101,6 +112,8 @@ class Extent(Size):
 
 @dataclass
 class Many(Field):
+    """Takes a list of bounded length."""
+
     item: Field
     most: int
 
@@ -109,8 +122,8 @@ class Many(Field):
 
     def passed(self, value: Any, gate: Gate, where: str) -> list[Any]:
         gate.refused += [where] * (None in value)
-        items = (self.item.admit(each, gate, where) for each in value[: self.most])
-        return [each for each in items if each is not None]
+        items = (self.item.admit(item, gate, where) for item in value[: self.most])
+        return [item for item in items if item is not None]
 
     def blank(self) -> list[Any]:
         return []
@@ -118,7 +131,7 @@ class Many(Field):
 
 @dataclass
 class Named(Field):
-    """A mapping whose keys are names from the code."""
+    """Takes a mapping whose keys are names from the code."""
 
     key: Field
     item: Field
@@ -128,7 +141,7 @@ class Named(Field):
         return isinstance(value, dict)
 
     def passed(self, value: Any, gate: Gate, where: str) -> dict[str, Any]:
-        pairs = [(self.key.admit(key, gate, where), self.item.admit(each, gate, where)) for key, each in value.items()]
+        pairs = [(self.key.admit(key, gate, where), self.item.admit(item, gate, where)) for key, item in value.items()]
         return dict([pair for pair in pairs if None not in pair][: self.most])
 
     def blank(self) -> dict[str, Any]:
@@ -137,6 +150,8 @@ class Named(Field):
 
 @dataclass
 class Group(Field):
+    """Takes the fields that it declares, and drops all others."""
+
     fields: dict[str, Field]
 
     def fits(self, value: Any) -> bool:
@@ -144,20 +159,20 @@ class Group(Field):
 
     def passed(self, value: Any, gate: Gate, where: str) -> dict[str, Any] | None:
         inside = f"{where}." if where else ""
-        group = {name: each.admit(value.get(name), gate, inside + name) for name, each in self.fields.items()}
-        return None if any(each.required and group[name] is None for name, each in self.fields.items()) else group
+        group = {name: kind.admit(value.get(name), gate, inside + name) for name, kind in self.fields.items()}
+        return None if any(kind.required and group[name] is None for name, kind in self.fields.items()) else group
 
 
 _CLASSES = ("0", *(f"{10**power}-{10 ** (power + 1) - 1}" for power in range(19)))
 
 
 def size_class(number: object) -> str | None:
-    """Only how many digits it has: "0", "1-9", "10-99" and so on."""
+    """Return only how many digits a number has: "0", "1-9", "10-99" and so on."""
     if isinstance(number, bool) or not isinstance(number, int | float) or not 0 <= number < 1e19:
         return None
     return _CLASSES[len(str(math.floor(number))) if number >= 1 else 0]
 
 
 def size_floor(size: str) -> int:
-    """The least number of a class."""
+    """Return the least number of a class."""
     return int(size.partition("-")[0])

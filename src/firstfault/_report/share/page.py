@@ -1,4 +1,4 @@
-"""share.html. It is laid out by walking the allow-list, so that no field can be shared without being shown."""
+"""Renders share.html by walking the allow-list, so that no field can be shared without being shown."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from firstfault._report.share.fields import Field, Group, Many, Named, Size
 
 @dataclass
 class Table:
+    """Shows a list of groups, or a mapping."""
+
     title: str
     columns: list[str]
     rows: list[list[str]]
@@ -19,12 +21,15 @@ class Table:
 
 @dataclass
 class Section:
+    """Shows one group."""
+
     title: str
     facts: list[tuple[str, str]] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
 
 
 def render(shared: dict[str, Any]) -> str:
+    """Return the page."""
     fault = shared["fault"]
     return _page.page(
         "share.html",
@@ -38,6 +43,7 @@ def render(shared: dict[str, Any]) -> str:
 
 
 def sections(group: Group, values: dict[str, Any]) -> list[Section]:
+    """Return the section of a group, and those of the groups inside it."""
     own, inner = Section(group.label), []
     for name, kind in group.fields.items():
         if (value := values[name]) is None or value in ([], {}):
@@ -45,11 +51,11 @@ def sections(group: Group, values: dict[str, Any]) -> list[Section]:
         if isinstance(kind, Group) and not _is_place(kind):
             inner += sections(kind, value)
         elif name == "findings" and isinstance(kind, Many) and isinstance(kind.item, Group):  # too wide for a table
-            inner += [section for each in value for section in sections(kind.item, each)]
+            inner += [section for item in value for section in sections(kind.item, item)]
         elif isinstance(kind, Many) and isinstance(kind.item, Group):
             own.tables += _tables(kind.label, kind.item, value)
         elif isinstance(kind, Named):
-            rows = [[key, _text(kind.item, each)] for key, each in value.items()]
+            rows = [[key, _text(kind.item, item)] for key, item in value.items()]
             own.tables.append(Table(kind.label, [kind.key.label, kind.item.label], rows))
         else:
             own.facts.append((kind.label, _text(kind, value)))
@@ -57,7 +63,7 @@ def sections(group: Group, values: dict[str, Any]) -> list[Section]:
 
 
 def _tables(title: str, group: Group, rows: list[dict[str, Any]]) -> list[Table]:
-    """The lists of groups inside each row follow, under the row's first two cells."""
+    """Return the table of these rows. Any list of groups inside a row follows, titled by the row's first two cells."""
     nested = {
         name: (kind.label, kind.item)
         for name, kind in group.fields.items()
@@ -83,9 +89,11 @@ def _text(kind: Field, value: Any) -> str:
     if isinstance(kind, Group) and _is_place(kind):
         return f"{value['file']}:{value['line']}" + (f", in {value['function']}" if value["function"] else "")
     if isinstance(kind, Group):
-        return ", ".join(f"{each.label}: {_text(each, value[name])}" for name, each in kind.fields.items())
+        return ", ".join(
+            f"{field_kind.label}: {_text(field_kind, value[name])}" for name, field_kind in kind.fields.items()
+        )
     if isinstance(kind, Many):
-        return ", ".join(_text(kind.item, each) for each in value)
+        return ", ".join(_text(kind.item, item) for item in value)
     if isinstance(kind, Size) and value != "?":
         return " to ".join(f"{int(end):,}" for end in value.split("-"))
     if isinstance(value, bool):

@@ -1,12 +1,16 @@
-"""Paths of code, without the folders that would name a user, a host or a study."""
+"""Strips from paths of code the folders that would name a user, a host or a study."""
 
 from __future__ import annotations
 
 import os
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from firstfault._store import runs
+
+if TYPE_CHECKING:
+    from firstfault._report.model import NativeFrame, Run
 
 ELSEWHERE = "<elsewhere>"
 _SOURCE = re.compile(r".*\.(py[iwx]?|ipynb|[ch](pp|xx|\+\+|c|h)?|cuh?|tcc|in[cl]|rs|S|f(90|95)?)|<(string|stdin)>")
@@ -16,15 +20,16 @@ _HOME = re.compile(r"(?:^|/)(?:home|Users|users|u)/[^/]+/")
 
 
 class Project:
-    """It is the script's folder, or else the working directory."""
+    """Makes paths relative to the script's folder, or else to the working directory."""
 
-    def __init__(self, run: dict[str, Any]) -> None:
+    def __init__(self, run: Run) -> None:
         self._directory = run["directory"]
-        scripts = [word for word in map(str, run["command"]) if word.endswith(".py")]
+        scripts = [word for word in run["command"] if word.endswith(".py")]
         roots = [os.path.dirname(script) for script in scripts[:1]] + [""]
         self._roots = [os.path.join(os.path.normpath(os.path.join(self._directory, root)), "") for root in roots]
 
     def file(self, path: str | None) -> str | None:
+        """Return as much of a path as may be shared."""
         if not path:
             return None
         if not _SOURCE.fullmatch(path):
@@ -37,11 +42,12 @@ class Project:
             return os.path.basename(whole)
         return whole.removeprefix(root)
 
-    def frame(self, frame: dict[str, Any] | None) -> dict[str, Any] | None:
-        return frame and {**frame, "file": self.file(frame["file"])}
+    def frame(self, frame: Mapping[str, Any] | None) -> dict[str, Any] | None:
+        """Return a frame with its file stripped."""
+        return {**frame, "file": self.file(frame["file"])} if frame else None
 
-    def native_frame(self, frame: dict[str, Any]) -> dict[str, Any]:
-        """A source file's folders are those of whoever built it, and without a library the offset is an address."""
+    def native_frame(self, frame: NativeFrame) -> dict[str, Any]:
+        """Return a native frame without its builder's folders, and without an offset that is really an address."""
         library = os.path.basename(frame.get("module") or "")
         known = {"module": library, "offset": frame.get("offset")} if _LIBRARY.fullmatch(library) else {}
         file = self.file(os.path.basename(frame.get("file") or ""))

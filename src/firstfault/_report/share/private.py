@@ -1,21 +1,19 @@
-"""A private run. Its processes are given a folder in memory, and only the shared report is copied from there to disk.
+"""Implements a private run. Its processes write to a folder in memory, and only the shared report is copied to disk.
 
-So an adapter need not know that a run is private: whatever it leaves in its session's folder ends with the run.
+So an integration need not know that a run is private: whatever it leaves in its session's folder ends with the run.
 """
 
 from __future__ import annotations
 
-import json
 import os
 import resource
 import sys
 from typing import TYPE_CHECKING, Any
 
-from firstfault._base import terminal
-from firstfault._base.errors import UsageError
+from firstfault._base import debug, terminal
 from firstfault._report.formats import _wording as wording
-from firstfault._report.formats import json as json_reporter
-from firstfault._report.formats import text
+from firstfault._report.formats import json, text
+from firstfault._report.live import LiveAttempt
 from firstfault._report.share import store, vocabulary
 from firstfault._report.share.explaining import as_report
 from firstfault._report.share.pseudonyms import Pseudonyms
@@ -24,13 +22,15 @@ from firstfault._store.memory_folder import MemoryFolder
 
 if TYPE_CHECKING:
     from firstfault._base.settings import Settings
-    from firstfault._report.report import Report
+    from firstfault._report.model import Report, WarningEntry
 
 _NO_CORE = 1  # too small for a file, and the one limit that also stops a dump into a pipe
 
 
-class PrivateAttempt(attempts.Attempt):
-    refresh_seconds = 60.0  # if the launcher is killed, there are no records to read afterwards
+class PrivateAttempt(LiveAttempt):
+    """Keeps an attempt in memory, and publishes only its shared report."""
+
+    refresh_seconds = 60.0  # if the launcher is killed, there are no event logs to read afterwards
 
     def __init__(self, out: str | None, command: list[str], settings: Settings) -> None:
         self._memory = MemoryFolder()
@@ -43,7 +43,7 @@ class PrivateAttempt(attempts.Attempt):
         self.public_folder = self._disk.run_folder
         self._strict = settings.strict
         self._pseudonyms = Pseudonyms()
-        self._warnings: list[dict[str, Any]] = []
+        self._warnings: list[WarningEntry] = []
         self._closed = False
         self._was_discreet, terminal.discreet = terminal.discreet, True
         self._core = soft, hard = resource.getrlimit(resource.RLIMIT_CORE)
@@ -52,18 +52,20 @@ class PrivateAttempt(attempts.Attempt):
     def finish(self, ending: dict[str, Any]) -> None:
         self.note_exit(ending)  # the disk learns of it with the last report, and the locks are kept until then
 
-    def publish(self, report: str) -> None:
-        if self._closed:  # a thread has outlived its `watch` block, and the records are gone
+    def publish(self, current: Report) -> None:
+        if self._closed:  # a thread has outlived its `watch` block, and the event logs are gone
             return
         try:
-            self._publish(json.loads(report))
-        except Exception as error:  # the program is to go on
+            self._publish(__import__("json").loads(current) if isinstance(current, str) else current)
+        except Exception as error:  # the program is to go on, and the message could hold values
+            if debug.raises():
+                raise
             if not self._complained:
                 terminal.say(f"cannot make the shared report (firstfault failed: {type(error).__name__})", safe=True)
             self._complained = True
 
     def _publish(self, full: Report) -> None:
-        counts = {name: full["coverage"][name] for name in ("steps", "model_calls")}
+        counts = {"steps": full["coverage"]["steps"], "model_calls": full["coverage"]["model_calls"]}
         self._disk.info["counts"] = {**counts, "ignored": full["ignored"]["count"]}
         if (ending := self.info["exit"]) is not None:
             raised = ending.get("exception") and (vocabulary.exception_in(ending["exception"]) or "Exception")
@@ -73,17 +75,17 @@ class PrivateAttempt(attempts.Attempt):
             self._disk.put(name, contents)
         public = as_report(shared, self._disk.info, ".")  # its own path may name a user or a study
         self._warnings = wording.other_warnings(public)
-        self._disk.publish(json_reporter.render(public))
+        self._disk.put("report.json", json.render(public))
         self._disk.save_info()
 
-    def public(self, report: Report) -> Report:
-        shared = store.build(report, self._pseudonyms, strict=self._strict)
+    def public(self, current: Report) -> Report:
+        shared = store.build(current, self._pseudonyms, strict=self._strict)
         return as_report(shared, self._disk.info, self._shown_folder())
 
-    def shown(self, report: Report) -> Report:
+    def shown(self, current: Report) -> Report:
         if not terminal.is_screen(sys.stderr):
-            return self.public(report)
-        return {**report, "saved": [], "run": {**report["run"], "folder": self._shown_folder()}}
+            return self.public(current)
+        return {**current, "saved": [], "run": {**current["run"], "folder": self._shown_folder()}}
 
     def close(self) -> None:
         self._closed = True
@@ -91,37 +93,31 @@ class PrivateAttempt(attempts.Attempt):
         os.close(self._lock)
         if self._disk.info["exit"] is not None:
             self._disk.finish(self._disk.info["exit"])
-            self._take_leave()
+            self._print_advice()
         terminal.discreet = self._was_discreet
         resource.setrlimit(resource.RLIMIT_CORE, self._core)
 
-    def _take_leave(self) -> None:
-        unheard = [] if terminal.is_screen(sys.stderr) else self._warnings
+    def _print_advice(self) -> None:
+        unshown = [] if terminal.is_screen(sys.stderr) else self._warnings
         folder = self._shown_folder()
         lines = ["", "firstfault kept nothing of the data.", *store.advice(folder, [folder], private=True)]
         advice = "".join(f"{terminal.printable(line)}\n" for line in lines)
-        terminal.write_stderr("".join(map(text.warning, unheard)) + advice, safe=True)
+        terminal.write_stderr("".join(map(text.warning, unshown)) + advice, safe=True)
 
     def _shown_folder(self) -> str:
         return runs.address(self._disk.folder).removeprefix(os.path.join(self.info["directory"], ""))
 
 
 def is_private(path: str) -> bool:
+    """Return whether this folder holds a private run."""
     return bool(runs.read_info(runs.find_attempt(path)).get("private"))
 
 
-def shared_of(path: str) -> store.Shared:
-    """What a private run kept, brought up to date if the run was killed."""
+def shared_report(path: str) -> store.Shared:
+    """Return what a private run kept, brought up to date if the run was killed."""
     attempt = runs.find_attempt(path)
     alive = runs.has_owner(attempt)
-    shared = store.load(attempt)
+    shared = store.load_shared(attempt)
     if shared["run"]["state"] == "running" and not alive:
         shared |= {"verdict": shared["verdict"] or "error", "run": {**shared["run"], "state": "killed"}}
     return shared
-
-
-def report_of(attempt: str, info: dict[str, Any]) -> Report:
-    counts = info.get("counts", {})
-    if not isinstance(counts, dict) or not all(isinstance(each, int) for each in counts.values()):
-        raise UsageError(f"{os.path.join(attempt, 'run.json')} is damaged")
-    return as_report(shared_of(attempt), info, attempt)

@@ -1,4 +1,4 @@
-"""Names for clients that only the holder of a secret key can match with the real ones."""
+"""Gives clients names that only the holder of a secret key can match with the real ones."""
 
 from __future__ import annotations
 
@@ -16,16 +16,20 @@ PATTERN = r"[a-z]{6}-[a-z]{6}"
 
 
 def key_path() -> str:
+    """Return the path of this user's key."""
     state = os.environ.get("XDG_STATE_HOME", "")
     state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
     return os.path.join(state, "firstfault", "share.key")
 
 
 class Pseudonyms:
+    """Makes pseudonyms, and remembers in `given` those that it has made."""
+
     def __init__(self) -> None:
         self.given: dict[str, str] = {}
 
     def of(self, client: str) -> str:
+        """Return a client's pseudonym, which is the same for as long as the key is."""
         if client not in self.given:
             number = int.from_bytes(hmac.digest(self._key, client.encode(errors="surrogatepass"), "sha256"), "big")
             word = "".join(_SYLLABLES[number // len(_SYLLABLES) ** place % len(_SYLLABLES)] for place in range(6))
@@ -34,7 +38,7 @@ class Pseudonyms:
 
     @functools.cached_property
     def _key(self) -> bytes:
-        """Read, or made, only when there is a client to name."""
+        """Read the key, or make it. That happens only when there is a client to name."""
         path = key_path()
         try:
             if not os.path.exists(path):
@@ -50,7 +54,7 @@ class Pseudonyms:
 
 
 def _make_key(path: str) -> None:
-    """Of several processes that make one at once, all end with the same."""
+    """Make the key, so that several processes which do so at once all end with the same."""
     os.makedirs(os.path.dirname(path), runs.PRIVATE, exist_ok=True)
     runs.write_atomically(draft := f"{path}.{os.urandom(4).hex()}", os.urandom(_KEY_BYTES).hex() + "\n")
     try:

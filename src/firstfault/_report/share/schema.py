@@ -1,4 +1,4 @@
-"""The allow-list: every field of share.json. Whatever is not declared here stays with the owner."""
+"""Declares the allow-list: every field of share.json. Whatever is not declared here stays with the owner."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ _NAME = r"[\w./:+<>-]{1,200}(\[\.\.\.\])?"
 _FILE = r"[^/].{0,299}"
 _RELEASE = r"\d[\w.+-]{0,39}"
 _DTYPE = r"(b?float|u?int|complex)\d{1,3}(_e\dm\d\w{0,8})?|bool|object|str|string"
-_SIGNALS = frozenset(each.name for each in signal.Signals)
+_SIGNALS = frozenset(number.name for number in signal.Signals)
 
 _CODE = Token("Fault code", r"FF\d{4}", required=True)
-_STEP = Whole("Step", telling=True)
+_STEP = Whole("Step", sensitive=True)
 _CLIENT = Token("Client's pseudonym", pseudonyms.PATTERN)
 _EXCEPTION = Choice("Type of exception", vocabulary.EXCEPTIONS)
 _LIMIT = Limit("Time limit, in seconds")
@@ -77,14 +77,14 @@ _FAULT: dict[str, Field] = {
     "client": _CLIENT,
     "phase": Choice("Phase", get_args(Phase)),
     "op": Token("Operation", _NAME),
-    "module": Token("Module", _NAME, telling=True),
-    "tensor": Token("Tensor", _NAME, telling=True),
-    "path": Many("From origin to symptom", Token("Name", _NAME), 40, telling=True),
+    "module": Token("Module", _NAME, sensitive=True),
+    "tensor": Token("Tensor", _NAME, sensitive=True),
+    "path": Many("From origin to symptom", Token("Name", _NAME), 40, sensitive=True),
     "location": _frame("Place in the code"),
     "stack": Many("Calls, innermost first", _frame("Call"), 40),
     "operands": Many("Operands", Group("Operand", _OPERAND), 8),
-    "record_blamed": Flag("A test blames one record"),
-    "record_cleared": Flag("A test clears the record that was being read"),
+    "record_blamed": Flag("A test blames one sample"),
+    "record_cleared": Flag("A test clears the sample that was being read"),
     "weights_intact": Flag("Caught before the weights changed"),
     "ended_by_program": Flag("The program ended by itself there"),
     "signal": Choice("Signal", _SIGNALS),
@@ -127,7 +127,7 @@ _FEDERATION: dict[str, Field] = {
     "rounds": Many("Rounds", Group("Round", _ROUND), MOST_ROUNDS),
 }
 _COVERAGE: dict[str, Field] = {
-    "processes": Whole("Processes"),
+    "processes": Whole("Processes", required=True),
     "steps": Size("Steps"),
     "model_calls": Size("Calls of a model"),
     "frameworks": Many("Frameworks", Choice("Framework", vocabulary.FRAMEWORKS), len(vocabulary.FRAMEWORKS)),
@@ -145,10 +145,10 @@ _MODEL: dict[str, Field] = {
     "values": Size("Number of values"),
     "dtypes": Many("Types", Token("Type", _DTYPE), 8),
 }
-_DATASET: dict[str, Field] = {"kind": Token("Class", _NAME), "size": Size("Number of records", required=True)}
+_DATASET: dict[str, Field] = {"kind": Token("Class", _NAME), "size": Size("Number of samples", required=True)}
 _FACTS: dict[str, Field] = {
     "versions": Named("Versions", Token("Package", r"\w{1,40}"), Token("Version", rf"{_RELEASE}|linux-\w{{1,20}}"), 60),
-    "code": Named("Source files", Token("File", _FILE), Token("Checksum", r"[0-9a-f]{4}"), 300, telling=True),
+    "code": Named("Source files", Token("File", _FILE), Token("Checksum", r"[0-9a-f]{4}"), 300, sensitive=True),
     "inputs": Many("The model's inputs", Group("Input", _INPUT), 8),
     "models": Many("Models", Group("Model", _MODEL), 4),
     "datasets": Many("Datasets", Group("Dataset", _DATASET), 32),

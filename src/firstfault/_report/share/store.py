@@ -1,4 +1,4 @@
-"""Making, writing and reading share.json. Each way leads through the allow-list."""
+"""Makes, writes and reads share.json. Each of these passes it through the allow-list."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from firstfault._report.share.pseudonyms import Pseudonyms
 from firstfault._store import runs
 
 if TYPE_CHECKING:
-    from firstfault._report.report import Report
+    from firstfault._report.model import Report
 
 Shared = dict[str, Any]
 JSON, HTML = "share.json", "share.html"
@@ -24,17 +24,22 @@ MOST_BYTES = 16 << 20
 
 
 def build(report: Report, pseudonyms: Pseudonyms | None = None, *, strict: bool = False) -> Shared:
+    """Return the shared form of a report."""
     return tightened({**Draft(report, pseudonyms or Pseudonyms()).whole(), "strict": False}, strict=strict)
 
 
 def tightened(shared: Shared, *, strict: bool) -> Shared:
+    """Pass a shared report through the allow-list, strictly if that is asked for or it was strict before."""
     strict = strict or bool(shared["strict"])
     return _explained(schema.SHARE.admit({**shared, "strict": strict}, Gate(strict)))
 
 
-def load(path: str) -> Shared:
-    """A share.json, or the one in this folder. Fields that are not declared are dropped. Raises UsageError."""
-    path = os.path.join(path, JSON) if os.path.isdir(path) else path
+def load_shared(path: str | os.PathLike[str]) -> Shared:
+    """Read a share.json, or the one in this folder, and drop the fields that the format does not declare.
+
+    It runs nothing from the file. If that is missing or damaged, the exception's text says what is wrong.
+    """
+    path = os.path.join(path, JSON) if os.path.isdir(path) else os.fspath(path)
     try:
         stored = json.loads(runs.read_stored(path, MOST_BYTES))
     except (ValueError, RecursionError):
@@ -50,13 +55,14 @@ def load(path: str) -> Shared:
 
 
 def files(shared: Shared) -> dict[str, str]:
-    """The text of each, by name."""
+    """Return the text of share.json and share.html, by name."""
     from firstfault._report.share import page
 
     return {JSON: json.dumps(shared, indent=1, allow_nan=False) + "\n", HTML: page.render(shared)}
 
 
 def write(shared: Shared, folder: str) -> None:
+    """Write both files into a folder, or raise UsageError."""
     try:
         os.makedirs(folder, exist_ok=True)
         for name, text in files(shared).items():
@@ -66,7 +72,7 @@ def write(shared: Shared, folder: str) -> None:
 
 
 def advice(folder: str, arguments: list[str], *, private: bool) -> list[str]:
-    """For the owner, who may not be a programmer. `arguments` are those of `share` that give this report."""
+    """Return what the owner should check. `arguments` are those of `share` that give this report."""
     command = shlex.join(["firstfault", "share", "--strict", *arguments])
     page, data = (os.path.join(folder, name) for name in (HTML, JSON))
     return [
@@ -81,5 +87,5 @@ def advice(folder: str, arguments: list[str], *, private: bool) -> list[str]:
 
 
 def _explained(shared: Shared) -> Shared:
-    of_findings = [explanation(each) for each in shared["findings"]]
+    of_findings = [explanation(finding) for finding in shared["findings"]]
     return {**shared, "explanation": explanation(shared["fault"]), "finding_explanations": of_findings}

@@ -14,7 +14,7 @@ from torch import nn
 from watched import outcome, report_of
 
 import firstfault
-from firstfault._report import report
+from firstfault._report import loading
 
 CRASH = "import ctypes\ndef read():\n    return ctypes.string_at(0)\nread()\n"
 HANG = "import ctypes, time\nwhile True:\n    time.sleep(1)\n"
@@ -102,12 +102,12 @@ class Runs:
             [*FIRSTFAULT, "run", "--out", "out", script("print(flush=True); input()", folder)], cwd=folder
         ) as job:
             job.stdout.readline()
-        return report.load(str(folder / "out"))
+        return loading.load(str(folder / "out"))
 
     def deployment(self, folder):
         with tarfile.open(STORED / "ledgers.tar.gz") as archive:
             archive.extractall(folder, filter="data")
-        return report.salvage(*(str(folder / host) for host in ("server", "site-0", "site-1")))[0]
+        return loading.salvage(*(str(folder / host) for host in ("server", "site-0", "site-1")))[0]
 
     def rounds(self, folder):
         trouble = {(3, 1): "late", (5, 2): "rejected", (8, 0): "died"}

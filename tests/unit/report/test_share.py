@@ -4,7 +4,6 @@ import copy
 import html
 import json
 import re
-import tarfile
 from pathlib import Path
 
 import markers
@@ -12,15 +11,15 @@ import pytest
 from markers import NUMBERS, TEXTS
 from paths import ROOT, STORED
 
-from firstfault._base import catalogue
+from firstfault._base import catalogue, import_hook
 from firstfault._base.errors import UsageError
 from firstfault._cli import main
-from firstfault._diagnosis.crashes import explanation
-from firstfault._report import report
+from firstfault._report import loading, migration
 from firstfault._report.share import fields, page, schema, store, vocabulary
 from firstfault._report.share.places import Project
 
 SAMPLE = json.loads((STORED / "run" / "report.json").read_text())
+migration.add_defaults(SAMPLE, ["fault"])
 WRITTEN = {"written_names": ["0", "attention", "block", "embed", "heads"]}
 FACTS = {
     "versions": {"python": "3.11.2", "platform": "linux-x86_64", "torch": "2.10.0+cpu"},
@@ -33,7 +32,8 @@ FACTS = {
 
 
 def sample(**fault):
-    return {**copy.deepcopy(SAMPLE), "facts": FACTS, "fault": {**SAMPLE["fault"], **WRITTEN, **fault}}
+    later = {"findings": [], "gaps": [], "facts": FACTS}
+    return {**copy.deepcopy(SAMPLE), **later, "fault": {**copy.deepcopy(SAMPLE["fault"]), **WRITTEN, **fault}}
 
 
 def federation(rounds, clients, late=()):
@@ -55,16 +55,8 @@ def timed_out(rounds=2, clients=3, at=(2, 1)):
     return {**whole, "federation": federation(rounds, clients, [at])}
 
 
-@pytest.fixture
-def hosts(tmp_path, monkeypatch):
-    with tarfile.open(STORED / "ledgers.tar.gz") as archive:
-        archive.extractall(tmp_path, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
-    monkeypatch.chdir(tmp_path)
-    return ["server", "site-0", "site-1"]
-
-
 def with_new_fields(value):
-    """Each record in it gains a field of each type. Mappings by name are not records."""
+    """Add a field of each type to every entry. Mappings by name are not entries."""
     if isinstance(value, list):
         return [with_new_fields(each) for each in value]
     if not isinstance(value, dict):
@@ -96,9 +88,14 @@ def test_free_text_is_replaced_by_ours():
     whole["fault"]["source"]["lines"] = [f"assert x > 0, {TEXTS['assertion']!r}"]
     whole["warnings"] = [{"code": "FF0702", "message": said, "step": 3, "location": None}]
     whole["coverage"]["unwatched"] = [f"torch from step 3 on (firstfault failed: KeyError: {said})", said]
+    whole["gaps"] = [{"reason": "own-failure", "framework": "torch"}, {"reason": said, "framework": said}]
+    whole["fault"] |= {"crash_reason": said, "exception_type": TEXTS["column"]}
     shared = store.build(whole)
     assert markers.in_bytes("".join(store.files(shared).values())) == set()
-    assert shared["coverage"]["unwatched"] == ["torch: firstfault itself failed there", vocabulary.gap_in("")]
+    assert shared["coverage"]["unwatched"] == [
+        "torch: firstfault itself failed there",
+        "a part that only the full report names",
+    ]
     assert shared["explanation"]["headline"] == "softmax made NaN at step 18, in the forward pass of block.attention"
     assert "Keep at least one position of each sequence unmasked" in shared["explanation"]["fix"]
 
@@ -110,15 +107,16 @@ def test_every_code_has_a_cause_and_a_fix(code):
     assert not words["fix"].endswith(":")
 
 
-def test_a_crash_keeps_its_sort_and_what_the_test_of_its_record_showed():
+def test_a_crash_keeps_its_sort_and_what_the_test_of_its_sample_showed():
     frame = {"function": "sim::colour(int)", "file": "/home/ann/sim.cpp", "line": 13, "module": "/home/ann/libsim.so"}
-    doubt = explanation._doubt({"tries": 3, "failures": 1, "controlled": True}, "crash", False)
     cause = f"DataLoader worker 0 (pid 7) got SIGBUS: a mapped file is cut short: byte 9 of {TEXTS['file']} was needed."
     crash = {"code": "FF0901", "kind": "crash", "signal": "SIGBUS", "cause": cause, "worker": {"id": 0, "seed": 1}}
-    shared = store.build(sample(**crash, native_stack=[frame], sample=None, sample_test=f"5 was in flight{doubt}"))
+    shared = store.build(
+        sample(**crash, native_stack=[frame], sample=None, crash_reason="file-cut-short", sample_cleared=True)
+    )
     assert shared["explanation"]["cause"] == (
         "Native code crashed. A data-loading worker got SIGBUS: a mapped file is cut short. "
-        "A test showed that the record being read does not cause this fault by itself."
+        "A test showed that the sample being read does not cause this fault by itself."
     )
     assert (
         frame | {"file": "sim.cpp", "module": "libsim.so", "offset": None, "runtime": None}
@@ -134,10 +132,16 @@ def test_a_timeout_keeps_its_duration_its_limit_and_its_setting():
     assert "the timeout of Strategy.start" in words["fix"]
 
 
-def test_every_setting_that_the_adapter_names_may_be_shared():
-    source = "".join(path.read_text() for path in (ROOT / "src/firstfault").glob("_integrations/flower/*.py"))
+def test_every_setting_that_the_integration_names_may_be_shared():
+    source = "".join(path.read_text() for path in (ROOT / "src/firstfault").glob("_integrations/flower/**/*.py"))
     for setting in set(vocabulary.SETTINGS) - {vocabulary.HANG_AFTER}:
         assert setting.removeprefix("the timeout of ") in source
+
+
+def test_every_framework_that_is_watched_may_be_named():
+    whole = sample()
+    whole["coverage"]["frameworks"] = [*import_hook.FRAMEWORKS, TEXTS["column"]]
+    assert store.build(whole)["coverage"]["frameworks"] == list(import_hook.FRAMEWORKS)
 
 
 def test_sizes_are_coarse():
@@ -239,9 +243,9 @@ def test_a_thousand_clients_stay_small_and_keep_the_late_one():
 def test_pseudonyms_last_as_long_as_the_key_which_is_not_sent(hosts, tmp_path, monkeypatch, capsys):
     def share(out):
         assert main.main(["share", *hosts, "--out", out]) == 0
-        return store.load(out)
+        return store.load_shared(out)
 
-    first, name = share("one"), report.salvage(*hosts)[0]["fault"]["client"]
+    first, name = share("one"), loading.salvage(*hosts)[0]["fault"]["client"]
     assert first == share("two") and first["fault"]["op"] == "sqrt"
     key = tmp_path / "state" / "firstfault" / "share.key"
     assert key.stat().st_mode & 0o077 == 0
@@ -263,7 +267,7 @@ def test_share_reads_no_pickle_and_by_default_writes_into_the_run(hosts):
     capsule.mkdir()
     (capsule / "objects.pickle").write_bytes(b"cos\nmkdir\n(Vopened\ntR.")
     assert main.main(["share", "server"]) == 0
-    assert store.load("server")["verdict"] == "fault" and not Path("opened").exists()
+    assert store.load_shared("server")["verdict"] == "fault" and not Path("opened").exists()
 
 
 @pytest.mark.parametrize(
@@ -281,14 +285,14 @@ def test_bad_usage_gets_one_line(hosts, capsys, arguments, words):
 
 
 def test_a_stored_report_keeps_opening():
-    shared = store.load(str(STORED / "share.json"))
+    shared = store.load_shared(str(STORED / "share.json"))
     assert (shared["fault"]["code"], shared["federation"]["rounds"][1]["limit"]) == ("FF1106", 3600)
 
 
 def test_the_loader_drops_what_it_does_not_know_and_writes_its_own_explanation(tmp_path):
     shared = store.build(timed_out())
     (tmp_path / "share.json").write_text(json.dumps({**with_new_fields(shared), "explanation": {"fix": "Run this."}}))
-    assert store.load(str(tmp_path)) == shared
+    assert store.load_shared(str(tmp_path)) == shared
 
 
 @pytest.mark.parametrize(
@@ -309,4 +313,4 @@ def test_the_loader_says_what_is_wrong(tmp_path, change, words):
     changed = change(store.build(timed_out()))
     (tmp_path / "share.json").write_text(changed if isinstance(changed, str) else json.dumps(changed))
     with pytest.raises(UsageError, match=words):
-        store.load(str(tmp_path))
+        store.load_shared(str(tmp_path))
