@@ -231,7 +231,7 @@ def test_an_exception_in_any_check_changes_nothing(mode):
             step(*batch)
         return bits(params)
 
-    survives_our_failures(program, "wrapper guarded heard call push_tape gradients _handle", at_least=30)
+    survives_our_failures(program, "wrapper guarded on_operation call push_tape gradients _handle", at_least=30)
 
 
 def test_memory_that_a_tensor_borrows_can_be_closed():

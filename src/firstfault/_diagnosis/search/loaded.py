@@ -7,21 +7,18 @@ from typing import Any
 
 from firstfault._base.findings import Finding, kind_of
 from firstfault._base.source import Place
-from firstfault._diagnosis.search.explaining import Dialect
+from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._native import Stats, check_state
 from firstfault._runtime import integration
 
-_PLAIN = Dialect(())
 
-
-def seen_here(name: str, stats: Stats, step: int, *, trainable: bool, dialect: Dialect = _PLAIN) -> Finding:
-    explanation = check_state(name, stats)
-    assert explanation is not None
+def seen_here(name: str, stats: Stats, step: int, *, trainable: bool, framework: str | None = None) -> Finding:
+    """Return the finding for an invalid tensor that the program is loading at this moment."""
+    message = check_state(name, stats)
+    assert message is not None
     kind = kind_of(stats) if trainable and stats.bad else "silent"
-    label = "the state that this line loads is invalid"
-    return dialect.finding_of(
-        explanation, kind, "observed", Place.here(), phase="state", tensor=name, step=step, label=label
-    )
+    fields = {"phase": "state", "tensor": name, "step": step, "label": "the state that this line loads is invalid"}
+    return finding_of(message.worded_for(framework), kind, "observed", Place.here(), **fields)
 
 
 def with_origin(seen: Finding, values: list[Any], stats: Stats) -> Finding | None:

@@ -38,7 +38,7 @@ def first_divergence(histories: Iterable[History]) -> Divergence | None:
 
 def blow_up(found: Divergence, place: Place) -> Finding:
     """Return the finding for a run whose loss is blowing up. `place` is the update's."""
-    finding = Finding(found.code, "divergence", found.cause, found.fix, "observed", found.onset, "optimizer")
+    finding = Finding.of(found.message, "divergence", "observed", step=found.onset, phase="optimizer")
     finding.location, finding.stack = place.location, place.stack
     return finding
 

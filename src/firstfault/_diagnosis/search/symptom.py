@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from firstfault._native import Explanation, Stats, check_state
+from firstfault._base.catalogue import Message
+from firstfault._native import Stats, check_state
 
 # A search for the loss scale is over long before either: below 1, the scale is not what makes a gradient overflow.
-_MANY_SKIPS, _TINY_SCALE = 20, 2.0**-6
+_MANY_SKIPS, TINY_SCALE = 20, 2.0**-6
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Symptom:
     role: str  # "parameter", "gradient", "loss", "optimizer", "buffer", "statistic", "clip", "error" or "other"
     stats: Stats
     variable: Any = None  # in JAX, the position of the result
-    invalid: Explanation | None = None  # why the rules of state refuse it
+    invalid: Message | None = None  # why the rules of state refuse it
     error: str = ""  # the type of the exception
     harmless: bool = False  # it is the loss, and every variable is sound
     inherited: bool = False  # it was just as bad before the step
@@ -53,4 +54,4 @@ def is_worse(stats: Stats, before: Stats) -> bool:
 
 def is_scale_hopeless(skips: int, scale: float) -> bool:
     """Return whether a loss scaler has skipped so many steps in a row that no scale will help."""
-    return skips >= _MANY_SKIPS and scale <= _TINY_SCALE
+    return skips >= _MANY_SKIPS and scale <= TINY_SCALE

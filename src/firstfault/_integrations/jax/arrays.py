@@ -12,7 +12,6 @@ import numpy as np
 
 from firstfault import _native
 from firstfault._base import linux
-from firstfault._base.findings import label as label
 from firstfault._native import Stats
 from firstfault._numeric.arrays import scan
 

@@ -108,8 +108,7 @@ class Call:
 
     def left_state_alive(self) -> bool:
         """Whether the program still holds the weights from before this call, and so can go back to them."""
-        weights = [each.argument for each in self.step.checked if each.role in ("parameter", "gradient")]
-        return not self.donated and all(_is_shared(self.arguments, at) for at in weights)
+        return not self.donated and all(_is_shared(self.arguments, weight.argument) for weight in self.step.weights)
 
     def result_is_alive(self, position: int) -> bool:
         return _is_shared(self.results, position)

@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from firstfault import _native
+from firstfault._diagnosis.search.symptom import Symptom, is_invalid, is_unusual, is_worse, most_urgent
 from firstfault._diagnosis.search.zero_gradients import is_idle, is_multiple
 from firstfault._integrations.jax import arrays
 from firstfault._integrations.jax.calls import Call
 from firstfault._integrations.jax.steps import Checked, state_name
-from firstfault._native import Explanation, Stats
+from firstfault._native import Stats
 
 _URGENCY = ("parameter", "gradient", "loss", "optimizer", "statistic")
-
-
-@dataclass
-class Symptom:
-    result: int
-    name: str
-    role: str  # as in Checked, or "loss"
-    stats: Stats
-    inherited: bool = False  # the argument that it replaces was just as bad
-    invalid: Explanation | None = None  # why the rules of state refuse it
-    harmless: bool = False  # it is the loss, and all the state is sound
 
 
 def loss_of(call: Call) -> Stats | None:
@@ -34,10 +22,10 @@ def loss_of(call: Call) -> Stats | None:
 
 def symptom_of(call: Call, loss: Stats | None) -> Symptom | None:
     step = call.step
-    found = list(filter(None, (_judged(call, each, stats, loss) for each, stats in _unusual(call))))
+    found = list(filter(None, (_symptom_in(call, each, stats, loss) for each, stats in _unusual(call))))
     if loss is not None and loss.bad and step.loss is not None and not step.flows.guarded:
-        found.append(Symptom(step.loss, "loss", "loss", loss, harmless=not found))
-    return min(found, key=lambda each: (_URGENCY.index(each.role), not each.inherited), default=None)
+        found.append(Symptom("loss", "loss", loss, step.loss, harmless=not found))
+    return most_urgent(found, _URGENCY)
 
 
 def was_sound(call: Call) -> bool:
@@ -45,8 +33,7 @@ def was_sound(call: Call) -> bool:
     # Donated arguments are gone, and what was made of them has to stand for them.
     pairs = ((each, call.arguments[each.argument], call.results[each.result]) for each in call.step.checked)
     given = ((each, result if arrays.is_gone(argument) else argument) for each, argument, result in pairs)
-    found = ((each, arrays.stats_of(value)) for each, value in given if not arrays.is_gone(value))
-    return not any(s.nan or s.inf > s.negative_inf or (each.squares and s.min < 0) for each, s in found)
+    return not any(is_invalid(arrays.stats_of(now), each.squares) for each, now in given if not arrays.is_gone(now))
 
 
 def _unusual(call: Call) -> list[tuple[Checked, Stats]]:
@@ -59,24 +46,24 @@ def _unusual(call: Call) -> list[tuple[Checked, Stats]]:
         if call.results[each.result].is_deleted():
             continue
         stats = arrays.stats_of(call.results[each.result])
-        if stats.bad or (each.squares and stats.min < 0):
+        if is_unusual(stats, each.squares):
             found.append((each, stats))
     return found
 
 
-def _judged(call: Call, checked: Checked, stats: Stats, loss: Stats | None) -> Symptom | None:
+def _symptom_in(call: Call, checked: Checked, stats: Stats, loss: Stats | None) -> Symptom | None:
     argument = call.arguments[checked.argument]
     before = None if arrays.is_gone(argument) else arrays.stats_of(argument)
-    symptom = Symptom(checked.result, checked.name, checked.role, stats)
+    symptom = Symptom(checked.name, checked.role, stats, checked.result)
     if checked.role == "gradient":
         symptom.inherited = before is not None and before.bad
         return symptom
     if before is None:  # only what cannot be deliberate
         is_fault = stats.nan > 0 and checked.role == "parameter"
     else:
-        symptom.inherited = before.bad or (checked.squares and before.min < 0)
-        # What a tensor held in the same number before, it holds on purpose, unless the loss shows otherwise.
-        is_fault = stats.nan > before.nan or stats.nan + stats.inf > before.nan + before.inf
+        symptom.inherited = is_unusual(before, checked.squares)
+        # Bad values that it already held are deliberate, unless the loss shows otherwise.
+        is_fault = is_worse(stats, before)
         is_fault |= checked.role == "parameter" and stats.nan > 0 and (loss.bad if loss else stats.nan == stats.count)
     if checked.role != "parameter" and (is_fault or checked.squares):
         was = "finite" if before is not None and not before.bad else "unknown"
@@ -91,22 +78,22 @@ def _judged(call: Call, checked: Checked, stats: Stats, loss: Stats | None) -> S
 def standing_still(call: Call) -> set[int]:
     """Return the results that moved just as they would for gradients of 0: they were only multiplied by a number."""
 
-    def is_still(witness: Checked) -> bool:
-        old, new = call.arguments[witness.argument], call.results[witness.result]
+    def is_still(checked: Checked) -> bool:
+        old, new = call.arguments[checked.argument], call.results[checked.result]
         if arrays.is_gone(old) or arrays.is_gone(new):
             return False
-        return (is_idle if each_alone else is_multiple)(arrays.on_host(old), arrays.on_host(new))
+        return (is_idle if per_tensor else is_multiple)(arrays.on_host(old), arrays.on_host(new))
 
-    witnesses, each_alone = call.step.witnesses, call.step.clips_each_tensor
-    if each_alone:
+    clipped, per_tensor = call.step.clipped_state, call.step.clips_per_tensor
+    if per_tensor:
         if call.extremes is not None:  # on a device, a step reads one of them
-            witnesses = [witnesses[call.number % len(witnesses)]]
-        return {each.result for each in witnesses if is_still(each)}
-    for position, each in enumerate(witnesses):
+            clipped = [clipped[call.number % len(clipped)]]
+        return {each.result for each in clipped if is_still(each)}
+    for position, each in enumerate(clipped):
         if not is_still(each):
-            witnesses.insert(0, witnesses.pop(position))  # so that a healthy step reads one tensor
+            clipped.insert(0, clipped.pop(position))  # so that a healthy step reads one tensor
             return set()
-    return {each.result for each in witnesses}
+    return {each.result for each in clipped}
 
 
 def changed_nothing(call: Call) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from firstfault import _native
+from firstfault._diagnosis.search.symptom import holds_squares
 from firstfault._integrations.jax import integration
 from firstfault._integrations.jax.arrays import is_float
 from firstfault._integrations.jax.compat import core
@@ -22,7 +22,6 @@ from firstfault._integrations.jax.nnx import Graphs
 Path = tuple[str, ...]
 Handed = tuple[Sequence[int], Sequence[int]]  # the arguments that are another function's gradients, and their weights
 _STATISTIC = re.compile(r"batch_stats|\W(running_|moving_)?(mean|var|variance)(\.value)?$")
-_NEGATIVE = _native.Stats(1, min=-1.0, max=-1.0)
 
 _steps: weakref.WeakKeyDictionary[Any, Step] = weakref.WeakKeyDictionary()
 
@@ -67,7 +66,7 @@ class Step:
         self.checked: list[Checked] = []
         self.updates = False  # as opposed to only returning gradients
         self.loss: int | None = None
-        self.witnesses: list[Checked] = []  # the state that the clipped gradients reach first
+        self.clipped_state: list[Checked] = []  # the state that the clipped gradients reach first
         self.guarded_weights: list[Checked] = []  # the smallest first
         self.fed_back: set[int] = set()  # results that the program has been seen to pass to the next call
         self.handed: Handed = ((), ())
@@ -86,9 +85,14 @@ class Step:
                 self._choose(unsorted[1])
 
     @property
-    def clips_each_tensor(self) -> bool:
+    def weights(self) -> list[Checked]:
+        """Return the results that are new weights, or gradients of weights."""
+        return [state for state in self.checked if state.role in ("parameter", "gradient")]
+
+    @functools.cached_property
+    def clips_per_tensor(self) -> bool:
         """Whether it takes a norm for each weight, so that one gradient can be wiped while the others are not."""
-        return self.flows.norms >= sum(each.role in ("parameter", "gradient") for each in self.checked) > 1
+        return self.flows.norms >= len(self.weights) > 1
 
     @property
     def droppable(self) -> bool:
@@ -148,8 +152,7 @@ class Step:
             else:
                 role = "statistic" if marks & Mark.FORWARD and self._is_statistic(argument) else ""
             if role and is_float(avals[result].dtype):
-                squares = _native.check_state(state_name(name, role), _NEGATIVE) is not None
-                self.checked.append(Checked(result, argument, name, role, squares))
+                self.checked.append(Checked(result, argument, name, role, holds_squares(state_name(name, role))))
         self.updates = any(each.role == "parameter" for each in self.checked)
         if self.updates:  # a history of gradient norms is no part of the optimizer
             weights = [flows[each.result].reached for each in self.checked if each.role == "parameter"]
@@ -167,7 +170,7 @@ class Step:
         state = sum(1 << each.argument for each in self.checked)
         by_size = sorted(self.checked, key=lambda each: math.prod(avals[each.result].shape))
         self.guarded_weights = [each for each in by_size if each.role == "parameter" and self.flows.guarded]
-        self.witnesses = [
+        self.clipped_state = [
             each
             for each in by_size
             if flows[each.result].marks & Mark.NORM and not flows[each.result].direct & state & ~(1 << each.argument)

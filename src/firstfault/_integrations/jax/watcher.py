@@ -14,12 +14,12 @@ import jax
 
 from firstfault._base.errors import Fault
 from firstfault._diagnosis.policy import giving_up, nan_tests
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.jax import arrays, checks, hooks
 from firstfault._integrations.jax.calls import Call
-from firstfault._integrations.jax.checks import Symptom
 from firstfault._integrations.jax.compat import core
+from firstfault._integrations.jax.diagnoser import DamagedRun, Diagnoser
 from firstfault._integrations.jax.flow import Mark
-from firstfault._integrations.jax.judge import DamagedRun, Diagnoser
 from firstfault._integrations.jax.steps import Step
 from firstfault._runtime.damage import FINITE_DAMAGE
 from firstfault._runtime.guard import guard
@@ -37,13 +37,13 @@ class Begun:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     call: Call | None = None
-    lane: Lane | None = None
+    thread: ThreadState | None = None
     follows_gradients: bool = False
     failure: Exception | None = None
 
 
 @dataclass
-class Lane:
+class ThreadState:
     """One thread's training."""
 
     pending: Call | None = None  # its results have not been read
@@ -58,9 +58,9 @@ class Lane:
 
 class Watcher:
     def __init__(self, session: Session) -> None:
-        self.session, self.judge = session, Diagnoser(session)
-        self.steps = 0
-        self._lanes: dict[int, Lane] = {}
+        self.session, self.diagnoser, self.steps = session, Diagnoser(session), 0
+        self.handler = self.diagnoser.handler
+        self._threads: dict[int, ThreadState] = {}
         self._roomy: weakref.WeakKeyDictionary[Step, bool] = weakref.WeakKeyDictionary()
         self._off = self._has_updated = False
         self._guard = guard(
@@ -69,8 +69,8 @@ class Watcher:
 
     @property
     def is_busy(self) -> bool:
-        """Whether this thread is in a check, or is watched by another adapter."""
-        return (lane := self._lanes.get(threading.get_ident())) is not None and lane.busy
+        """Whether this thread is in a check, or is watched by another integration."""
+        return (thread := self._threads.get(threading.get_ident())) is not None and thread.busy
 
     def before(
         self, function: Any, steps: dict[object, Step | None], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -78,21 +78,21 @@ class Watcher:
         begun = Begun(steps, args, kwargs)
         if self.session.stopped:
             self.session.insist()
-        lane = self._lanes.get(threading.get_ident())
-        if self._off or self.session.stopped or (lane is not None and lane.busy):
+        thread = self._threads.get(threading.get_ident())
+        if self._off or self.session.stopped or (thread is not None and thread.busy):
             return begun
         try:
             call = Call(function, args, kwargs)
-            begun.follows_gradients = lane is not None and lane.last is not None and lane.last.is_applied_by(call)
+            begun.follows_gradients = thread is not None and thread.last is not None and thread.last.is_applied_by(call)
             is_new, step = call.form not in steps, steps.get(call.form)
             matters = is_new or (step is not None and (step.flows.has_backward or begun.follows_gradients))
-            if call.donated and not self.judge.handler.disabled:
-                self._before_donation(call, step, matters, lane)
+            if call.donated and not self.handler.disabled:
+                self._before_donation(call, step, matters, thread)
             if matters:
-                begun.call, begun.lane = call, self._lane()
-            elif lane is not None and lane.pending is not None and lane.pending.is_ready():
-                with self._working(lane):  # training may be over, and the program may need the memory
-                    self._settle(lane)
+                begun.call, begun.thread = call, self._thread()
+            elif thread is not None and thread.pending is not None and thread.pending.is_ready():
+                with self._working(thread):  # training may be over, and the program may need the memory
+                    self._settle(thread)
         except Fault:
             raise
         except Exception as failure:  # most likely the arguments are wrong, and JAX is about to say so
@@ -102,9 +102,9 @@ class Watcher:
     def after(self, begun: Begun, result: Any) -> Any:
         if begun.failure is not None:
             self._guard.fail(begun.failure)
-        if (call := begun.call) is None or begun.lane is None:
+        if (call := begun.call) is None or begun.thread is None:
             return result
-        with self._working(begun.lane) as lane:
+        with self._working(begun.thread) as thread:
             known = call.form in begun.steps
             step = begun.steps[call.form] if known else call.learn(begun.steps, begun.args, begun.kwargs)
             if step is None or not (step.flows.has_backward or begun.follows_gradients):
@@ -112,12 +112,12 @@ class Watcher:
             results, structure = jax.tree_util.tree_flatten(result)
             if len(results) != step.results.num_leaves or step.jaxpr() is None:
                 step = call.learn(begun.steps, begun.args, begun.kwargs)
-            if step is not None and begun.follows_gradients and lane.last is not None:
-                step.sort(lane.last.handed_to(call))
-                lane.last.step.is_applied |= bool(step.checked)
+            if step is not None and begun.follows_gradients and thread.last is not None:
+                step.sort(thread.last.handed_to(call))
+                thread.last.step.is_applied |= bool(step.checked)
             if step is None or not self._can_watch(step, results):
                 begun.steps[call.form] = None
-            elif self._follow(lane, call, step, results):
+            elif self._follow(thread, call, step, results):
                 for position, argument in step.carried.items():
                     results[position] = call.arguments[argument]
                 return jax.tree_util.tree_unflatten(structure, results)
@@ -125,89 +125,89 @@ class Watcher:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Another adapter watches what this thread does meanwhile."""
+        """Another integration watches what this thread does meanwhile."""
         self.before_save()
-        lane = self._lane()
-        was_busy, lane.busy = lane.busy, True
+        thread = self._thread()
+        was_busy, thread.busy = thread.busy, True
         try:
             yield
         finally:
-            lane.busy = was_busy
+            thread.busy = was_busy
 
     def add_steps(self, updates: int) -> None:
-        """Another adapter has counted these."""
+        """Another integration has counted these."""
         self.steps += updates
-        self.judge.counted += updates
+        self.diagnoser.counted += updates
 
     def before_save(self) -> None:
         """The program is about to write a file, which may be a checkpoint."""
-        lane = self._lanes.get(threading.get_ident())
-        if lane is None or lane.pending is None or lane.busy or not core.trace_state_clean():
+        thread = self._threads.get(threading.get_ident())
+        if thread is None or thread.pending is None or thread.busy or not core.trace_state_clean():
             return
-        with self._working(lane):
-            self._settle(lane)
-            call = None if lane.suspect is None or lane.stale else lane.suspect[0]
+        with self._working(thread):
+            self._settle(thread)
+            call = None if thread.suspect is None or thread.stale else thread.suspect[0]
             if call is not None and self._trains(call) and not call.left_state_alive() and not _tests_for_nan(call):
-                self._convict(lane)
+                self._report(thread)
 
     def examine(self, error: BaseException) -> None:
         """Check the pending steps, as an exception is ending the program."""
         self.finish(fatal=True)
 
     def finish(self, *, fatal: bool = False) -> None:
-        for lane in list(self._lanes.values()):
-            with self._working(lane):
-                self._settle(lane, fatal=fatal, ending=True)
-                if lane.suspect is None:
+        for thread in list(self._threads.values()):
+            with self._working(thread):
+                self._settle(thread, fatal=fatal, ending=True)
+                if thread.suspect is None:
                     continue
-                call, symptom = lane.suspect
-                discarded = call.left_state_alive() and (self.judge.has_discarded or _tests_for_nan(call))
-                is_kept = not lane.stale or (call.result_is_alive(symptom.result) and not _tests_for_nan(call))
-                if (fatal and not lane.stale) or (is_kept and not discarded and self._trains(call)):
-                    self._convict(lane, fatal=fatal, ending=True)
-                elif not lane.stale and giving_up.gives_up(call.place.stack, call.place.stack):
-                    self.judge.gave_up(call, symptom)
+                call, symptom = thread.suspect
+                discarded = call.left_state_alive() and (self.diagnoser.has_discarded or _tests_for_nan(call))
+                is_kept = not thread.stale or (call.result_is_alive(symptom.variable) and not _tests_for_nan(call))
+                if (fatal and not thread.stale) or (is_kept and not discarded and self._trains(call)):
+                    self._report(thread, fatal=fatal, ending=True)
+                elif not thread.stale and giving_up.gives_up(call.place.stack, call.place.stack):
+                    self.diagnoser.gave_up(call, symptom)
                 elif not _tests_for_nan(call):
-                    self.judge.mention(call, symptom)
-        self._lanes.clear()
+                    self.diagnoser.report_harmless(call, symptom)
+        self._threads.clear()
 
     def _trains(self, call: Call) -> bool:
         """Where other steps update the weights, a gradient that nothing applies is for a saliency map or the like."""
         return call.step.updates or call.step.is_applied or not self._has_updated
 
-    def _lane(self) -> Lane:
-        if (lane := self._lanes.get(ident := threading.get_ident())) is None:
+    def _thread(self) -> ThreadState:
+        if (thread := self._threads.get(ident := threading.get_ident())) is None:
             # Threads that come and go must not each leave a model behind, so a new one takes over.
-            gone = self._lanes.keys() - sys._current_frames().keys()
-            lane = self._lanes[ident] = self._lanes.pop(gone.pop(), Lane()) if gone else Lane()
-        return lane
+            gone = self._threads.keys() - sys._current_frames().keys()
+            thread = self._threads[ident] = self._threads.pop(gone.pop(), ThreadState()) if gone else ThreadState()
+        return thread
 
     @contextlib.contextmanager
-    def _working(self, lane: Lane) -> Iterator[Lane]:
-        lane.busy = True
+    def _working(self, thread: ThreadState) -> Iterator[ThreadState]:
+        thread.busy = True
         try:
             with self._guard:
-                yield lane
+                yield thread
         finally:
-            lane.busy = False
+            thread.busy = False
 
     def _disable(self) -> None:
         self._off = True
-        self._lanes.clear()
+        self._threads.clear()
 
-    def _before_donation(self, call: Call, step: Step | None, matters: bool, lane: Lane | None) -> None:
+    def _before_donation(self, call: Call, step: Step | None, matters: bool, thread: ThreadState | None) -> None:
         """The call is about to destroy arguments, which may be the results of the step before."""
         copies = call.copy_donated() if matters and self._has_room(call, step) else {}
         call.is_whole = bool(copies)
-        if lane is None or (pending := lane.pending) is None:
+        if thread is None or (pending := thread.pending) is None:
             return
         if copies:
             call.given += map(id, copies.values())
             pending.results = [copies.get(id(each), each) for each in pending.results]
             pending.arguments = [copies.get(id(each), each) for each in pending.arguments]
         elif not {call.given[at] for at in call.donated}.isdisjoint(map(id, pending.results)):
-            with self._working(lane):
-                self._settle(lane, call if matters else None)
+            with self._working(thread):
+                self._settle(thread, call if matters else None)
 
     def _has_room(self, call: Call, step: Step | None) -> bool:
         if step is None:
@@ -235,56 +235,56 @@ class Watcher:
             return False
         return True
 
-    def _follow(self, lane: Lane, call: Call, step: Step, results: list[Any]) -> bool:
+    def _follow(self, thread: ThreadState, call: Call, step: Step, results: list[Any]) -> bool:
         """True if the step is to be dropped."""
         call.step, call.results = step, results
-        self._count(lane, call)
-        self._follow_up(lane, call)
-        if self.judge.resting:
+        self._count(thread, call)
+        self._follow_up(thread, call)
+        if self.handler.is_quiet:
             return False
         call.keep(step, results)
         hooks.watch_saves()
-        self._settle(lane, call)
-        if self.judge.resting:
-            for damage in self.judge.handler.damages(DamagedRun)[:1]:
-                damage.model.newest = lane.newest
+        self._settle(thread, call)
+        if self.handler.is_quiet:
+            for damage in self.handler.damages(DamagedRun)[:1]:
+                damage.model.newest = thread.newest
             return False
-        lane.pending = call
+        thread.pending = call
         if self.session.policy == "skip":
-            if lane.previous is not None:
-                lane.previous.step.fed_back |= lane.previous.feeds(call)
-            lane.previous = call
+            if thread.previous is not None:
+                thread.previous.step.fed_back |= thread.previous.feeds(call)
+            thread.previous = call
         if self.session.policy == "skip" or not self._has_room(call, step):
-            dropped = self._settle(lane, droppable=step.droppable and call.is_whole)
+            dropped = self._settle(thread, droppable=step.droppable and call.is_whole)
             self.steps -= dropped
             return dropped
         return False
 
-    def _follow_up(self, lane: Lane, call: Call) -> None:
+    def _follow_up(self, thread: ThreadState, call: Call) -> None:
         """Note whether this call trains new weights, and tell the handler what becomes of damaged ones."""
-        step, handler, log = call.step, self.judge.handler, self.session.damage
-        is_new = step.updates and lane.newest is not None and id(lane.newest()) not in call.given
+        step, handler, log = call.step, self.handler, self.session.damage
+        is_new = step.updates and thread.newest is not None and id(thread.newest()) not in call.given
         if step.updates:
-            lane.newest = weakref.ref(call.results[step.checked[0].result])
+            thread.newest = weakref.ref(call.results[step.checked[0].result])
         if handler.is_following:
             damages = handler.damages(DamagedRun)
             fed = next((each for each in damages if each.model.newest and id(each.model.newest()) in call.given), None)
             known = fed or (next(iter(damages), None) if log.is_muted else None)
             if known is not None and ((fed and known.finding.code in FINITE_DAMAGE) or not checks.was_sound(call)):
-                known.model.newest = lane.newest
+                known.model.newest = thread.newest
                 handler.damaged_step(known, carried=is_new and fed is None)
             else:
                 if log.is_muted:
-                    is_new, lane.pending, lane.suspect = True, None, None
+                    is_new, thread.pending, thread.suspect = True, None, None
                 handler.sound_step()
-        if (is_new or lane.training is None) and not log.is_muted:
-            lane.training = log.begin_training()
-        call.training = lane.training
+        if (is_new or thread.training is None) and not log.is_muted:
+            thread.training = log.begin_training()
+        call.training = thread.training
 
-    def _count(self, lane: Lane, call: Call) -> None:
+    def _count(self, thread: ThreadState, call: Call) -> None:
         """Gradients alone are no training until the weights are seen to have changed."""
-        last, step = lane.last, call.step
-        lane.last = None if step.updates else call
+        last, step = thread.last, call.step
+        thread.last = None if step.updates else call
         self._has_updated |= step.updates
         call.number = self.steps if step.flows.has_backward else max(self.steps - 1, 0)
         is_repeat = last is not None and last.step is step and _same_weights(last, call)
@@ -293,57 +293,55 @@ class Watcher:
         elif step.flows.has_backward:
             self.steps += 1
         if step.updates or (last is not None and not is_repeat):
-            self.judge.count(self.steps)
+            self.diagnoser.count(self.steps)
 
-    def _settle(self, lane: Lane, following: Call | None = None, **how: bool) -> bool:
+    def _settle(self, thread: ThreadState, following: Call | None = None, **how: bool) -> bool:
         """Read the pending results. True if their step is to be dropped."""
-        call, lane.pending = lane.pending, None
-        if self.judge.resting or self.session.stopped:
-            lane.suspect = None
+        call, thread.pending = thread.pending, None
+        if self.handler.is_quiet or self.session.stopped:
+            thread.suspect = None
             return False
-        if call is not None and self._check(lane, call, how):
+        if call is not None and self._check(thread, call, how):
             return True
-        if following is None:
-            return False
-        if lane.suspect is not None and lane.suspect[0].step.updates:
-            accused = lane.suspect[0]
-            if not accused.feeds(following).isdisjoint(each.result for each in accused.step.checked):
-                self._convict(lane)
+        if following is not None and thread.suspect is not None and thread.suspect[0].step.updates:
+            suspect = thread.suspect[0]
+            if not suspect.feeds(following).isdisjoint(each.result for each in suspect.step.checked):
+                self._report(thread)
         return False
 
-    def _check(self, lane: Lane, call: Call, how: dict[str, bool]) -> bool:
+    def _check(self, thread: ThreadState, call: Call, how: dict[str, bool]) -> bool:
         loss = checks.loss_of(call)
         symptom = checks.symptom_of(call, loss)
-        if symptom is not None and symptom.harmless and self.judge.handler.is_lenient:
-            self.judge.mention(call, symptom)
+        if symptom is not None and symptom.harmless and self.handler.is_lenient:
+            self.diagnoser.report_harmless(call, symptom)
             symptom = None
-        self.judge.tally(call, symptom)
+        self.diagnoser.count_wasted(call, symptom)
         if symptom is None:
-            self._after_healthy(lane, call)
-            self.judge.remember(call, loss)
-            return self.judge.examine_clip(call, **how)
-        if lane.suspect is not None and ((is_fed := lane.suspect[0].feeds(call)) or symptom.inherited):
-            return self._convict(lane, inferred=bool(lane.stale and not is_fed), **how)
-        if lane.suspect is None or lane.stale or not _same_weights(lane.suspect[0], call):
-            lane.suspect, lane.stale = (call, symptom), 0
-        return bool(how.get("droppable")) and self._convict(lane, **how)
+            self._after_healthy(thread, call)
+            self.diagnoser.add_loss(call, loss)
+            return self.diagnoser.examine_clip(call, **how)
+        if thread.suspect is not None and ((is_fed := thread.suspect[0].feeds(call)) or symptom.inherited):
+            return self._report(thread, inferred=bool(thread.stale and not is_fed), **how)
+        if thread.suspect is None or thread.stale or not _same_weights(thread.suspect[0], call):
+            thread.suspect, thread.stale = (call, symptom), 0
+        return bool(how.get("droppable")) and self._report(thread, **how)
 
-    def _after_healthy(self, lane: Lane, call: Call) -> None:
-        if lane.suspect is None:
+    def _after_healthy(self, thread: ThreadState, call: Call) -> None:
+        if thread.suspect is None:
             return
-        accused = lane.suspect[0]
-        if not (accused.step.updates or call.step.updates or any(call.step.handed)) and _same_weights(accused, call):
+        suspect = thread.suspect[0]
+        if not (suspect.step.updates or call.step.updates or any(call.step.handed)) and _same_weights(suspect, call):
             return
-        lane.stale += 1
-        self.judge.has_discarded |= _same_weights(accused, call)
-        is_mended = not accused.step.updates and (call.step.updates or any(call.step.handed)) and accused.feeds(call)
-        if is_mended or (lane.stale == _LONGEST_DOUBT and _tests_for_nan(accused)):
-            lane.suspect = None
+        thread.stale += 1
+        self.diagnoser.has_discarded |= _same_weights(suspect, call)
+        is_repaired = not suspect.step.updates and (call.step.updates or any(call.step.handed)) and suspect.feeds(call)
+        if is_repaired or (thread.stale == _LONGEST_DOUBT and _tests_for_nan(suspect)):
+            thread.suspect = None
 
-    def _convict(self, lane: Lane, **how: bool) -> bool:
-        assert lane.suspect is not None
-        (call, symptom), lane.suspect = lane.suspect, None
-        return self.judge.convict(call, symptom, **how)
+    def _report(self, thread: ThreadState, **how: bool) -> bool:
+        assert thread.suspect is not None
+        (call, symptom), thread.suspect = thread.suspect, None
+        return self.diagnoser.report(call, symptom, **how)
 
 
 def _same_weights(one: Call, other: Call) -> bool:

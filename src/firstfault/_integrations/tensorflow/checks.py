@@ -1,55 +1,62 @@
-"""Says what is wrong with the variables that a step has written."""
+"""Finds what is wrong with the variables that a step has written, or that the program is loading."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import Any
 
-from firstfault import _native
+import numpy as np
+
+from firstfault._diagnosis.search.symptom import Symptom, is_invalid, is_unusual, is_worse
 from firstfault._integrations.tensorflow import tensors
 from firstfault._integrations.tensorflow.tape import Tape
 from firstfault._integrations.tensorflow.variables import Variable
-from firstfault._native import Explanation, Stats
+from firstfault._native import Stats, check_state
+from firstfault._numeric.arrays import scan
 
-_URGENCY = ("parameter", "loss", "statistic", "optimizer", "other")
-
-
-@dataclass
-class Symptom:
-    role: str  # as in _URGENCY. Any other variable may be a metric, and is blamed only if it spoils a later step
-    variable: Variable | None
-    stats: Stats
-    inherited: bool = False  # it was bad before the step
-    invalid: Explanation | None = None  # why the rules of state refuse it
-
-    @property
-    def name(self) -> str:
-        return "loss" if self.variable is None else self.variable.name
-
-    @property
-    def urgency(self) -> tuple[int, bool]:
-        return _URGENCY.index(self.role), not self.inherited
-
-
-def is_worse(stats: Stats, before: Stats) -> bool:
-    return stats.nan > before.nan or stats.nan + stats.inf > before.nan + before.inf
+# An "other" variable may be a metric, and is blamed only if it spoils a later step.
+URGENCY = ("parameter", "loss", "statistic", "optimizer", "other")
+BAD_LOSS = Symptom("loss", "loss", Stats(1, nan=1))
 
 
 def symptom_in(tape: Tape, variable: Variable, stats: Stats) -> Symptom | None:
-    if not (stats.bad or (stats.min < 0 and variable.squares)):
+    """Return what is wrong with a variable that the step has just written, if anything."""
+    if not is_unusual(stats, variable.squares):
         return None
     before = tensors.stats_of(tape.before[variable]) if variable in tape.before else Stats()
-    inherited = before.bad or (before.min < 0 and variable.squares)
+    symptom = Symptom(variable.name, "parameter", stats, variable, inherited=is_unusual(before, variable.squares))
     if variable.is_parameter:
-        # What it held in the same number before, it holds on purpose, unless the loss shows otherwise.
-        shows = stats.nan == stats.count or any(each.is_bad for each in tape.losses)
-        is_fault = is_worse(stats, before) or (stats.nan > 0 and shows)
-        return Symptom("parameter", variable, stats, inherited) if is_fault else None
+        # A NaN that it already held is deliberate, unless the loss shows otherwise.
+        shows = stats.nan == stats.count or any(loss.is_bad for loss in tape.losses)
+        return symptom if is_worse(stats, before) or (stats.nan > 0 and shows) else None
     if variable.squares or variable.is_statistic:
-        invalid = _native.check_state(variable.name, stats, "unknown" if before.bad else "finite")
-        role = "statistic" if variable.is_statistic else "optimizer"
-        return None if invalid is None else Symptom(role, variable, stats, inherited, invalid)
-    return Symptom("other", variable, stats) if stats.count > 1 and not before.bad else None
+        symptom.invalid = check_state(variable.name, stats, "unknown" if before.bad else "finite")
+        symptom.role = "statistic" if variable.is_statistic else "optimizer"
+        return None if symptom.invalid is None else symptom
+    return Symptom(variable.name, "other", stats, variable) if stats.count > 1 and not before.bad else None
+
+
+def invalid_load(variable: Variable | None, value: Any) -> tuple[Variable, Any, Stats] | None:
+    """Return the variable, the value and its statistics, if the value may not be loaded into the variable."""
+    is_array = type(value) is np.ndarray or tensors.is_tensor(value)
+    if variable is None or not variable.is_float or not is_array or variable.shape != value.shape:
+        return None
+    with np.errstate(all="ignore"):  # an average in float64 may not fit the variable
+        stats = scan(np.asarray(value).astype(variable.dtype.as_numpy_dtype, copy=False), threads=1)
+    if not is_unusual(stats, variable.squares) or check_state(variable.name, stats) is None:
+        return None
+    held = tensors.stats_of(variable.read(variable.handle()))  # as many bad values as it holds now are deliberate
+    return None if stats.bad and (held.nan, held.inf) == (stats.nan, stats.inf) else (variable, value, stats)
+
+
+def any_invalid(values: Iterable[tuple[Variable, Any]]) -> bool:
+    """Return whether any weight, second moment or statistic is invalid. Any other variable may be a metric."""
+    return any(
+        is_invalid(tensors.stats_of(value), variable.squares)
+        for variable, value in values
+        if variable.is_float and (variable.is_parameter or variable.squares or variable.is_statistic)
+    )
 
 
 def standing_still(tape: Tape) -> set[Variable]:

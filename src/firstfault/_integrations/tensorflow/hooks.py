@@ -61,15 +61,15 @@ def _calling(call_flat: Wrapped) -> Wrapped:
                 return call_flat(atomic, *args)
             if (begun := current.guarded(current.before_call, function, args)) is None:
                 return call_flat(atomic, *args)
-            current.lane.busy = True
+            current.thread.busy = True
             try:
                 outputs = call_flat(atomic, *args)
             except Exception as error:
-                current.lane.busy = False
+                current.thread.busy = False
                 current.guarded(current.failed_call, begun[0], atomic.graph, args, function, error)
                 raise
             finally:
-                current.lane.busy = False
+                current.thread.busy = False
             current.guarded(current.after_call, *begun, function, atomic.graph, args, outputs or ())
             return outputs
         finally:
@@ -154,7 +154,7 @@ def _handle(variable: Any) -> Any:
     integration.touches += 1
     if (watcher := integration.watcher) is not None:
         try:
-            found, tape = variables.notice(variable), watcher.lane.tape
+            found, tape = variables.notice(variable), watcher.thread.tape
             if found is not None and tape is not None and found not in tape.before and context.executing_eagerly():
                 watcher.touched(tape, found)
         except Exception as error:  # it is still being made, or has no value yet. Each operation comes this way

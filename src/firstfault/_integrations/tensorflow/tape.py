@@ -11,6 +11,7 @@ from firstfault._base import notes, source
 from firstfault._base.source import Place
 from firstfault._diagnosis.policy.nan_tests import file_tests_for_nan
 from firstfault._diagnosis.search import borrowed
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.tensorflow import tensors
 from firstfault._integrations.tensorflow.functions import Function
 from firstfault._integrations.tensorflow.taps import Tap
@@ -65,7 +66,7 @@ class Tape:
         self.updates = 0  # as the optimizers count them
         self.has_update = False
         self.quiet_since = (0, 0)  # the number of entries, and of held values, when a parameter was last written
-        self.suspects: list[Any] = []  # symptoms that wait for the next write to a parameter
+        self.suspects: list[Symptom] = []  # symptoms that wait for the next write to a parameter
         self.overflowed = False  # a norm has come out infinite since a backward pass
         self.dropped_at: object = None  # under skip, the user's line whose writes are being undone
         self.refusal: Refusal | None = None
@@ -83,8 +84,14 @@ class Tape:
         self.entries.append(entry)
         return entry
 
-    def place(self, entry: Entry | None = None) -> Place:
-        return Place.of((entry or self.entries[-1]).stack.frames(), self.notes)
+    @property
+    def place(self) -> Place:
+        """Return where the program made the last entry."""
+        return self.place_of(self.entries[-1])
+
+    def place_of(self, entry: Entry) -> Place:
+        """Return where the program made this entry."""
+        return Place.of(entry.stack.frames(), self.notes)
 
     def tests_for_nan(self) -> bool:
         return file_tests_for_nan(self.entries[-1].stack.frames())

@@ -7,10 +7,9 @@ import re
 import weakref
 from typing import Any
 
-from firstfault import _native
+from firstfault._diagnosis.search.symptom import holds_squares
 from firstfault._integrations.tensorflow import tensors
 
-_NEGATIVE = _native.Stats(1, min=-1.0, max=-1.0)
 _STATISTIC = re.compile(r"(moving|running)_(mean|var|variance|stddev)$")
 _COUNTER = re.compile(r"(^|/)(iter|iteration)$")
 _LOSS_SCALE = re.compile(r"(^|/)(dynamic_scale|current_loss_scale)$")
@@ -35,7 +34,7 @@ class Variable:
     @functools.cached_property
     def squares(self) -> bool:
         """It may not be negative."""
-        return not self.trainable and _native.check_state(self.name, _NEGATIVE) is not None
+        return not self.trainable and holds_squares(self.name)
 
     @functools.cached_property
     def is_statistic(self) -> bool:

@@ -15,10 +15,10 @@ import tensorflow as tf
 from firstfault import _native
 from firstfault._base import source
 from firstfault._base.errors import Fault
-from firstfault._integrations.tensorflow import functions, integration, loading, tensors, variables
+from firstfault._integrations.tensorflow import functions, integration, tensors, variables
 from firstfault._integrations.tensorflow.compat import context, no_tape_is_open, op_callbacks
+from firstfault._integrations.tensorflow.diagnoser import Diagnoser
 from firstfault._integrations.tensorflow.functions import Function, State
-from firstfault._integrations.tensorflow.judge import Diagnoser
 from firstfault._integrations.tensorflow.kernels import Effect, effect_of
 from firstfault._integrations.tensorflow.tape import Loss, Refusal, Tape
 from firstfault._integrations.tensorflow.variables import Variable
@@ -33,19 +33,19 @@ _MOST_AFTER_UPDATE = 5_000
 _RESOURCE = tf.resource.as_datatype_enum
 
 
-class Lane(threading.local):
-    tape: Tape | None = None  # while eager operations are heard
+class ThreadState(threading.local):
+    tape: Tape | None = None  # while eager operations are taped
     busy = False
-    aside = False  # another adapter watches what this thread does
+    is_paused = False  # another integration watches what this thread does
 
 
 class Watcher:
     def __init__(self, session: Session) -> None:
-        self.session, self.judge, self.lane = session, Diagnoser(session), Lane()
+        self.session, self.diagnoser, self.thread = session, Diagnoser(session), ThreadState()
         self.off = False
         self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
         self._guard = guard(
-            lambda: f"tensorflow after step {self.judge.steps}",
+            lambda: f"tensorflow after step {self.diagnoser.steps}",
             disable=self._disable,
             blind=True,
             framework="tensorflow",
@@ -55,15 +55,15 @@ class Watcher:
     @property
     def steps(self) -> int:
         """An eager update is counted when its tape is closed, and that may be much later."""
-        tape = self.lane.tape
+        tape = self.thread.tape
         is_open = tape is not None and tape.has_update and tape.dropped_at is None
-        return self.judge.steps + (tape.updates or 1 if tape is not None and is_open else 0)
+        return self.diagnoser.steps + (tape.updates or 1 if tape is not None and is_open else 0)
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        lane = self.lane
-        if lane.busy or self.off:
+        thread = self.thread
+        if thread.busy or self.off:
             return None
-        lane.busy = True
+        thread.busy = True
         try:
             return action(*args)
         except Fault:
@@ -71,10 +71,10 @@ class Watcher:
         except Exception as failure:
             self._guard.fail(failure)
         finally:
-            lane.busy = False
+            thread.busy = False
 
     def before_call(self, function: Function, args: Sequence[Any]) -> tuple[Tape, State] | None:
-        if self.lane.aside:
+        if self.thread.is_paused:
             return None
         state = function.state(args)
         if function.trains and state.sources and no_tape_is_open():
@@ -82,23 +82,23 @@ class Watcher:
                 self._insist()
                 self._close()
                 self._release()
-                tape = Tape(self.judge.steps)
+                tape = Tape(self.diagnoser.steps)
                 tape.before = state.latest if state.touches == integration.touches else state.kept.values(args)
                 state.latest, state.touches = {}, -1
                 return tape, state
             self.begin()
-        if (heard := self.lane.tape) is None:
+        if (eager := self.thread.tape) is None:
             return None
-        if not all(each in heard.before for each in state.kept.members):
-            heard.before = state.kept.values(args) | heard.before
-        return heard, state
+        if not all(each in eager.before for each in state.kept.members):
+            eager.before = state.kept.values(args) | eager.before
+        return eager, state
 
     def after_call(
         self, tape: Tape, state: State, function: Function, graph: Any, args: Sequence[Any], outputs: Sequence[Any]
     ) -> None:
         tape.add(graph, args, None, outputs)
         tape.functions.append(function)
-        touches, is_step = integration.touches, tape is not self.lane.tape
+        touches, is_step = integration.touches, tape is not self.thread.tape
         after = (state.kept if is_step and state.is_whole else state.checked).values(args)
         floats = [after[each] for each in state.floats]
         found = dict(zip(state.floats, tensors.stats_of_all(floats), strict=True))
@@ -110,34 +110,34 @@ class Watcher:
                 tape.losses += _tracked_loss(tape, state, found)
         for counter in state.counters:
             self._counted(tape, counter, after[counter])
-        self.judge.written(tape, state.written, found)
+        self.diagnoser.written(tape, state.written, found)
         if not is_step:
             self._bound(tape)
             return
-        self.judge.close(tape, state)
+        self.diagnoser.close(tape, state)
         if state.is_whole and tape.dropped_at is None:
             state.latest, state.touches = after, touches + 1  # this call counts when it has returned
 
     def failed_call(self, tape: Tape, graph: Any, args: Sequence[Any], function: Function, error: Exception) -> None:
         tape.add(graph, args, None, [])
         tape.functions.append(function)
-        self.judge.raised(tape, error)
+        self.diagnoser.raised(tape, error)
 
     def begin(self) -> None:
         """The program has opened a GradientTape, or calls a function that returns gradients."""
-        if self.lane.aside:
+        if self.thread.is_paused:
             return
         self._insist()
-        tape = self.lane.tape
+        tape = self.thread.tape
         if tape is not None and no_tape_is_open() and (tape.has_update or _is_full(tape)):
             self._close()
-        if self.lane.tape is None:
-            self.lane.tape = Tape(self.judge.steps)
-            self._tapes.add(self.lane.tape)
-            op_callbacks.add_op_callback(self.heard)
+        if self.thread.tape is None:
+            self.thread.tape = Tape(self.diagnoser.steps)
+            self._tapes.add(self.thread.tape)
+            op_callbacks.add_op_callback(self.on_operation)
 
     def before_gradient(self, targets: Sequence[Any], handles: Sequence[Any]) -> None:
-        if (tape := self.lane.tape) is None or not (sources := functions.sources_in(handles)):
+        if (tape := self.thread.tape) is None or not (sources := functions.sources_in(handles)):
             return
         tape.sources.update(dict.fromkeys(sources))
         tape.losses += [_loss_in(each, sources) for each in targets if tensors.is_tensor(each)]
@@ -147,7 +147,7 @@ class Watcher:
 
     def after_gradient(self, sources: Sequence[Any], gradients: Sequence[Any]) -> None:
         """Updates to plain tensors are not watched. Their gradients may be for saliency, so only bad ones count."""
-        if self.lane.aside or not no_tape_is_open() or any(each.dtype == tf.resource for each in sources):
+        if self.thread.is_paused or not no_tape_is_open() or any(each.dtype == tf.resource for each in sources):
             return
         if any(tensors.stats_of(each).bad for each in gradients if tensors.is_tensor(each)):
             self.session.unwatched("tensors that are not variables, whose gradient is not finite", blind=True)
@@ -155,7 +155,7 @@ class Watcher:
     def refused(self, frame: FrameType) -> None:
         """Keep the operands of the eager operation that is raising in this frame."""
         code, function = frame.f_code, frame.f_globals.get(frame.f_code.co_name)
-        if (tape := self.lane.tape) is not None and function is not None:
+        if (tape := self.thread.tape) is not None and function is not None:
             arguments = {name: frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
             tape.refusal = Refusal(function, arguments, _native.Stack.capture(source.loop_variables), len(tape.entries))
 
@@ -163,9 +163,11 @@ class Watcher:
         if variable not in tape.before and (handle := variable.handle()) is not None:
             tape.before[variable] = variable.read(handle)
 
-    def heard(self, kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, graph: Any = None, **__: Any) -> Any:
+    def on_operation(
+        self, kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, graph: Any = None, **__: Any
+    ) -> Any:
         """TensorFlow's callback, after each operation on this thread."""
-        if graph is None and (tape := self.lane.tape) is not None:
+        if graph is None and (tape := self.thread.tape) is not None:
             self.guarded(self._operation, tape, kind, inputs, attrs, outputs or ())
         return outputs if graph is not None else None
 
@@ -173,31 +175,31 @@ class Watcher:
     def paused(self) -> Iterator[None]:
         self.guarded(self._close)
         self._release()
-        was_aside, self.lane.aside = self.lane.aside, True
+        was_paused, self.thread.is_paused = self.thread.is_paused, True
         try:
             yield
         finally:
-            self.lane.aside = was_aside
+            self.thread.is_paused = was_paused
 
     def add_steps(self, updates: int) -> None:
         """Advance the step number by updates that another integration has logged."""
-        self.judge.steps += updates
+        self.diagnoser.steps += updates
 
     def is_refused(self, layer: Any, values: Any) -> bool:
         if no_tape_is_open():
             self.guarded(self._close)
             self._release()
-        return bool(self.guarded(loading.is_refused, self.judge, layer, values))
+        return bool(self.guarded(self.diagnoser.is_refused, layer, values))
 
     def examine(self, error: BaseException) -> None:
-        self.guarded(self.judge.examine, self.lane.tape, error)
+        self.guarded(self.diagnoser.examine, self.thread.tape, error)
 
     def finish(self) -> None:
         for tape in list(self._tapes):
-            self.guarded(self.judge.close, tape, None, True)
+            self.guarded(self.diagnoser.close, tape, None)
             if not tape.has_update and tape.entries:
-                self.guarded(self.judge.abandoned, tape)
-        self.guarded(self.judge.finish)
+                self.guarded(self.diagnoser.abandoned, tape)
+        self.guarded(self.diagnoser.finish)
         self._disable()
 
     def _disable(self) -> None:
@@ -227,7 +229,7 @@ class Watcher:
         if first.is_counter:
             self._counted(tape, first, values.pop(first))
         found = dict(zip(values, tensors.stats_of_all(list(values.values())), strict=True))
-        self.judge.written(tape, written, found)
+        self.diagnoser.written(tape, written, found)
 
     def _counted(self, tape: Tape, counter: Variable, value: Any) -> None:
         before = tape.counts[counter] if counter in tape.counts else tensors.number_in(tape.before[counter])
@@ -247,15 +249,15 @@ class Watcher:
             self.session.insist()
 
     def _close(self) -> None:
-        tape, self.lane.tape = self.lane.tape, None
+        tape, self.thread.tape = self.thread.tape, None
         if tape is not None:
             self._tapes.discard(tape)
-            self.judge.close(tape, None)
+            self.diagnoser.close(tape, None)
 
     def _release(self) -> None:
-        self.lane.tape = None
-        if self.heard in context.context().op_callbacks:
-            op_callbacks.remove_op_callback(self.heard)
+        self.thread.tape = None
+        if self.on_operation in context.context().op_callbacks:
+            op_callbacks.remove_op_callback(self.on_operation)
 
 
 def _is_full(tape: Tape) -> bool:

@@ -13,20 +13,20 @@ from jax._src import core
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule import debugger
 from firstfault._diagnosis.capsule.debugger import Scope
-from firstfault._integrations.jax.diagnose.account import Account
-from firstfault._integrations.jax.diagnose.recorder import Cell, Op
+from firstfault._diagnosis.search.origin import Origin
+from firstfault._diagnosis.search.recording import Cell, Op
 
 
-def at_operation(step: Callable[[], object], accounts: Sequence[Account], finding: Finding) -> None:
+def at_operation(step: Callable[[], object], origins: Sequence[Origin], finding: Finding) -> None:
     values: dict[str, Any] = {}
     scopes: list[Scope] = []
-    for account in accounts:
-        if account.arrival is not None:
-            values = {"operands": {"value": account.arrival.array}}
-        elif (op := account.forward or account.op) is not None:
+    for origin in origins:
+        if origin.bad_input is not None:
+            values = {"operands": {"value": origin.bad_input.array}}
+        elif (op := origin.forward or origin.op) is not None:
             values, scopes = _values_of(op), _scopes_at(step, op, finding)
-            if account.backward and account.op is not None:
-                values["backward_operands"] = _values_of(account.op).get("operands", {})
+            if origin.backward and origin.op is not None:
+                values["backward_operands"] = _values_of(origin.op).get("operands", {})
     debugger.interact(finding, values, scopes=scopes)
 
 
@@ -43,7 +43,7 @@ def _scopes_at(step: Callable[[], object], op: Op, finding: Finding) -> list[Sco
     evaluate: Any = core.EvalTrace.process_primitive
 
     def heard(trace: Any, primitive: Any, args: Any, params: Any, /) -> Any:
-        if primitive.name == op.site.primitive and debugger.are_alike(args, _arrays(op.inputs)):
+        if primitive.name == op.site.kind and debugger.are_alike(args, _arrays(op.inputs)):
             found.extend(debugger.scopes_at(finding, sys._getframe(), _scopes_at.__code__))
             for scope in found:
                 scope.locals = {name: _concrete(each) for name, each in scope.locals.items()}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,85 +11,90 @@ import jax.numpy as jnp
 import numpy as np
 
 from firstfault._base import isolation
-from firstfault._integrations.jax.arrays import is_opaque
+from firstfault._diagnosis.search.recording import CannotReplay, Cell, Input, Rounds
+from firstfault._integrations.jax import arrays
 from firstfault._integrations.jax.compat import core
-from firstfault._integrations.jax.diagnose.precision import bound, in_float64
-from firstfault._integrations.jax.diagnose.recorder import Cell, Recorder
-from firstfault._integrations.jax.diagnose.sites import Site
+from firstfault._integrations.jax.diagnose.recorder import JaxRecorder
+from firstfault._integrations.jax.diagnose.sites import JaxSite
 from firstfault._integrations.jax.flow import opened
+from firstfault._native import Source
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
 # Later rounds of a loop run compiled, and are taken apart only if they give a bad value.
 _ROUNDS_TAKEN_APART = 8
-
-
-class CannotReplay(Exception):
-    pass
+_EXACT = ("bitcast_convert_type", "nextafter")  # they read or make the bits of a float, as a random draw does
 
 
 class Interpreter:
-    """`compiled` keeps the bodies of loops from one replay to the next. `wide` runs every equation in float64."""
+    """Runs one replay. `compiled` keeps loop bodies between replays, and `wide` runs every equation in float64."""
 
-    def __init__(self, recorder: Recorder, deadline: float, compiled: dict[Any, Any], *, wide: bool = False) -> None:
-        self._recorder, self._deadline, self._compiled, self._wide = recorder, deadline, compiled, wide
+    def __init__(self, recorder: JaxRecorder, compiled: dict[Any, Any], losses: Collection[Any], wide: bool) -> None:
+        self._recorder, self._compiled, self._losses, self._wide = recorder, compiled, losses, wide
+        self._constants: dict[Any, Cell] = {}
 
-    def run(self, closed: Any, given: Sequence[Cell], site: Site, rounds: tuple[int, ...] = ()) -> list[Cell]:
+    def run(self, closed: Any, given: Sequence[Cell], site: JaxSite, rounds: Rounds = ()) -> list[Cell]:
         jaxpr, recorder = opened(closed), self._recorder
         cells = dict(zip(jaxpr.invars, given, strict=True))
         for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             if not isinstance(variable.aval, core.ShapedArray):
                 raise CannotReplay("it uses a mutable array")
-            cells[variable] = recorder.constant(variable, constant)
+            if variable not in self._constants:
+                self._constants[variable] = recorder.add_input(Input(variable, Source.tensor, constant))
+            cells[variable] = self._constants[variable]
 
         def read(atoms: Any) -> list[Cell]:
             return [_literal(each) if isinstance(each, core.Literal) else cells[each] for each in atoms]
 
         last_used = core.last_used(jaxpr)
-        for position, equation in enumerate(jaxpr.eqns):
-            if time.monotonic() > self._deadline:
-                raise CannotReplay("it takes too long, one operation at a time")
-            results = self._equation(site.inner(equation, position), read(equation.invars), rounds)
-            cells.update(zip(equation.outvars, results, strict=True))
-            recorder.notice_losses(equation.outvars, results)
+        for equation in jaxpr.eqns:
+            recorder.check_time()
+            results = self._equation(site.inner(equation), read(equation.invars), rounds)
+            for variable, cell in zip(equation.outvars, results, strict=True):
+                cells[variable] = cell
+                if variable in self._losses:
+                    recorder.notice_loss(cell)
             core.clean_up_dead_vars(equation, cells, last_used)
         return read(jaxpr.outvars)
 
-    def _equation(self, site: Site, inputs: list[Cell], rounds: tuple[int, ...]) -> list[Cell]:
+    def _equation(self, site: JaxSite, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
         equation, params = site.equation, site.equation.params
-        if site.primitive in _CALLS:
-            with self._recorder.inside(inputs):
-                return self.run(params.get("jaxpr", params.get("call_jaxpr")), inputs, site, rounds)
-        if site.primitive == "cond":
+        if site.kind in _CALLS:
+            outer, self._recorder.enclosing = self._recorder.enclosing, inputs
+            results = self.run(params.get("jaxpr", params.get("call_jaxpr")), inputs, site, rounds)
+            self._recorder.enclosing = outer
+            return results
+        if site.kind == "cond":
             chosen = min(max(int(inputs[0].array), 0), len(params["branches"]) - 1)
             return self.run(params["branches"][chosen], inputs[1:], site, rounds)
-        if site.primitive == "scan":
+        if site.kind == "scan":
             return self._scan(site, inputs, rounds)
-        if site.primitive == "while":
+        if site.kind == "while":
             return self._while(site, inputs, rounds)
-        if _has_effects(equation):  # a print or a callback has already happened once
+        # A print or a callback has already happened once. Naming the axis of a mesh counts as an effect too.
+        if any(not isinstance(effect, core.NamedAxisEffect) for effect in equation.effects):
             if equation.outvars:
-                raise CannotReplay(f"its {site.primitive} has side effects")
+                raise CannotReplay(f"its {site.kind} has side effects")
             return []
 
         def apply(*operands: Any) -> Any:
             with equation.ctx.manager:
-                return in_float64(equation, operands) if self._wide else bound(equation, operands, params)
+                return in_float64(equation, operands) if self._wide else _bind(equation, operands, params)
 
-        if site.primitive == "pure_callback":  # nothing checks that it is pure
+        if site.kind == "pure_callback":  # nothing checks that it is pure
             try:
                 made = isolation.guarded(lambda: jax.block_until_ready(apply(*(each.array for each in inputs))))
             except isolation.NotRepeatable as error:
                 raise CannotReplay(str(error)) from None
             return self._recorder.record(site, rounds, inputs, made)
         # Outside jit, shard_map compiles its parts anew each time.
-        run = self._compiled.setdefault(site, jax.jit(apply)) if site.primitive == "shard_map" else apply
+        run = self._compiled.setdefault(site, jax.jit(apply)) if site.kind == "shard_map" else apply
         return self._recorder.record(site, rounds, inputs, run(*(each.array for each in inputs)))
 
-    def _scan(self, site: Site, inputs: list[Cell], rounds: tuple[int, ...]) -> list[Cell]:
+    def _scan(self, site: JaxSite, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
         params, recorder = site.equation.params, self._recorder
         first, count = params["num_consts"], params["num_carry"]
         fixed, carry, tables = inputs[:first], inputs[first : first + count], inputs[first + count :]
-        sources = [each.array if is_opaque(each.array.dtype) else np.asarray(each.array) for each in tables]
+        sources = [each.array if arrays.is_opaque(each.array.dtype) else np.asarray(each.array) for each in tables]
         order = range(params["length"])[:: -1 if params["reverse"] else 1]
         rows: dict[int, list[Cell]] = {}
         loop = _Loop(params["jaxpr"])
@@ -105,7 +110,7 @@ class Interpreter:
             carry.append(recorder.moved(site, rounds, column, _stacked(column, variable.aval)))
         return carry
 
-    def _while(self, site: Site, inputs: list[Cell], rounds: tuple[int, ...]) -> list[Cell]:
+    def _while(self, site: JaxSite, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
         params = site.equation.params
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry, loop = inputs[second:], _Loop(params["body_jaxpr"])
@@ -122,11 +127,10 @@ class Interpreter:
                 ]
             carry = results
 
-    def _round(self, loop: _Loop, given: list[Cell], site: Site, rounds: tuple[int, ...]) -> list[Cell]:
+    def _round(self, loop: _Loop, given: list[Cell], site: JaxSite, rounds: Rounds) -> list[Cell]:
         loop.rounds += 1
         if loop.rounds > _ROUNDS_TAKEN_APART and not loop.calls_out and not self._wide:
-            if time.monotonic() > self._deadline:
-                raise CannotReplay("its loop takes too long, one round at a time")
+            self._recorder.check_time()
             if (body := self._compiled.get(loop.body)) is None:
                 body = self._compiled[loop.body] = jax.jit(core.jaxpr_as_fun(loop.body))
             made = body(*(each.array for each in given))
@@ -155,16 +159,45 @@ def _literal(atom: Any) -> Cell:
         return Cell(np.asarray(atom.val, atom.aval.dtype), literal=True)
 
 
-def _has_effects(equation: Any) -> bool:
-    """Naming the axis of a mesh counts as an effect too."""
-    return any(not isinstance(each, core.NamedAxisEffect) for each in equation.effects)
-
-
 def _stacked(column: list[Cell], aval: Any) -> Any:
     if not column:
         return jnp.zeros(aval.shape, aval.dtype)
-    return (jnp if is_opaque(aval.dtype) else np).stack([each.array for each in column])
+    return (jnp if arrays.is_opaque(aval.dtype) else np).stack([each.array for each in column])
 
 
 def _chosen(flags: Any, new: Any, old: Any) -> Any:
     return jnp.where(flags.reshape(flags.shape + (1,) * (new.ndim - flags.ndim)), new, old)
+
+
+@contextlib.contextmanager
+def float64_on_cpu() -> Iterator[None]:
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def _bind(equation: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    made = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(params))
+    return list(made) if equation.primitive.multiple_results else [made]
+
+
+def in_float64(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    """Inside `float64_on_cpu`. Raises OverflowError if it can be run only in a type that its operands do not fit."""
+    if equation.primitive.name in _EXACT or next(core.jaxprs_in_params(equation.params), None) is not None:
+        narrow = [_cast(each, atom.aval.dtype) for each, atom in zip(operands, equation.invars, strict=True)]
+        if any(_is_bad(one) and not _is_bad(other) for one, other in zip(narrow, operands, strict=True)):
+            raise OverflowError
+        return [_cast(each, np.float64) for each in _bind(equation, narrow, equation.params)]
+    params = {name: np.dtype(np.float64) if _is_real_type(each) else each for name, each in equation.params.items()}
+    return _bind(equation, [_cast(each, np.float64) for each in operands], params)
+
+
+def _is_real_type(value: Any) -> bool:
+    return isinstance(value, np.dtype) and bool(jnp.issubdtype(value, jnp.floating))
+
+
+def _cast(array: Any, dtype: Any) -> Any:
+    return np.asarray(array).astype(dtype, copy=False) if _is_real_type(array.dtype) else array
+
+
+def _is_bad(array: Any) -> bool:
+    return _is_real_type(array.dtype) and arrays.stats_of(array).bad

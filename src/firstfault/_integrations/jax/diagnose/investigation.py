@@ -1,246 +1,174 @@
-"""The whole diagnosis of one symptom: reproduce it, isolate its origin, and then look for the row."""
+"""Diagnoses a call of a jitted step, whether JAX's watcher, a capsule or Keras brings it."""
 
 from __future__ import annotations
 
 import contextlib
-import math
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from firstfault import _native
-from firstfault._base.crash_log import pause_hang_timer
-from firstfault._base.findings import Finding, kind_of
+from firstfault._base import debug
+from firstfault._base.findings import Finding, label
+from firstfault._base.source import Place
 from firstfault._diagnosis import second_opinion
-from firstfault._diagnosis.search import rows
-from firstfault._diagnosis.search.explaining import benign
-from firstfault._diagnosis.search.tracing import Key
+from firstfault._diagnosis.search.investigation import Investigation
+from firstfault._diagnosis.search.origin import Origin
+from firstfault._diagnosis.search.recording import CannotReplay, Cell, Input, Key
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.jax import arrays
 from firstfault._integrations.jax.calls import Call
-from firstfault._integrations.jax.checks import Symptom
-from firstfault._integrations.jax.diagnose.account import Account
-from firstfault._integrations.jax.diagnose.interpreter import CannotReplay, Interpreter
-from firstfault._integrations.jax.diagnose.precision import widely
-from firstfault._integrations.jax.diagnose.recompute import blame_installation
-from firstfault._integrations.jax.diagnose.recorder import Cell, Recorder
-from firstfault._integrations.jax.diagnose.sites import Site
-from firstfault._integrations.jax.diagnose.wording import finding_of, in_jax
+from firstfault._integrations.jax.diagnose.interpreter import Interpreter, float64_on_cpu
+from firstfault._integrations.jax.diagnose.origin import JaxOrigin
+from firstfault._integrations.jax.diagnose.recorder import JaxRecorder
+from firstfault._integrations.jax.diagnose.sites import JaxSite
 from firstfault._integrations.jax.flow import Flows
-from firstfault._native import Explanation, Source
+from firstfault._integrations.jax.steps import Checked, Step
+from firstfault._native import Source
 
-_SECONDS_TO_EXPLAIN, _SECONDS_TO_EXPERIMENT, _SECONDS_IN_FLOAT64 = 180, 60, 20
+_SECONDS_IN_FLOAT64 = 20
 
-
-@dataclass
-class Replayed:
-    recorder: Recorder
-    trace: _native.Trace | None
-    of_loss: bool = False
-
-    @property
-    def origin(self) -> Key | None:
-        return None if self.trace is None else self.recorder.key_of(self.trace.origin)
+Pick = Callable[[JaxRecorder, list[Cell]], Cell | None]  # given a replay and its results, picks the value to explain
 
 
-def investigate(
-    call: Call, symptom: Symptom, accounts: list[Account] | None = None, *, thorough: bool = True
-) -> Finding:
-    """Always answers, if only with what was seen. `accounts` is given the one that the finding comes from."""
-    with undisturbed():
-        try:
-            if not symptom.stats.bad or (symptom.inherited and symptom.invalid is not None):
-                return _observed(call, symptom)
-            investigation = Investigation(
-                call, lambda _, results: results[symptom.result], loss_too=symptom.invalid is None
+class JaxInvestigation(Investigation):
+    """Replays the jaxpr of one call. `ending` names the value that `pick` gives."""
+
+    recorder_type, origin_type = JaxRecorder, JaxOrigin
+    taped: Call
+
+    def __init__(self, call: Call, pick: Pick, ending: str, *, loss_too: bool = False) -> None:
+        super().__init__(call, loss_too=loss_too)
+        self._pick, self._ending, self._is_wide = pick, ending, False
+        self._root, self._compiled = JaxSite(call.place), dict[Any, Any]()
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        with super().undisturbed(), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+            yield
+
+    def try_float64(self, finding: Finding) -> None:
+        """Run the step in float64, and note whether more range would have helped."""
+        self.allow(_SECONDS_IN_FLOAT64)
+        self._is_wide = True
+        with self.undisturbed(), debug.tolerate(), float64_on_cpu():  # not every step can be run that way
+            finding.notes.append(second_opinion.about_range(self.replay(self.benign) is not None))
+
+    @functools.cached_property
+    def _jaxpr(self) -> Any:
+        if any(map(arrays.is_gone, self.taped.arguments)):
+            raise CannotReplay(
+                "its arguments have been deleted"
+                if self.taped.is_whole
+                else "its arguments were donated, and there was no room for a copy. Run it without donation"
             )
-            account = investigation.isolate()
-            ending = f"the gradient of {symptom.name}" if symptom.role == "gradient" else symptom.name
-            finding = account.finding("loss" if investigation.first.of_loss else ending)
-            if accounts is not None:
-                accounts.append(account)
-            if (blamed := blame_installation(finding, account)) is not None:
-                return blamed
-            if symptom.invalid is not None:
-                _as_silent(finding, account, symptom)
-        except Exception as failure:
-            reason = str(failure) if isinstance(failure, CannotReplay) else f"it raised {failure!r}"
-            finding = _observed(call, symptom)
-            finding.notes.append(f"a replay of the step did not reproduce it: {reason}")
-            return finding
-        if thorough and finding.phase != "state":
-            investigation.find_rows(finding)
-            if account.arrival is None:
-                investigation.try_float64(finding)
-        return finding
+        return self.taped.traced()
+
+    @functools.cached_property
+    def _losses(self) -> set[Any]:
+        return Flows(self._jaxpr.jaxpr).losses if self.loss_too else set()
+
+    @functools.cached_property
+    def _inputs(self) -> list[Input]:
+        """Return the arguments as the step saw them: JAX narrows Python's numbers and NumPy's float64."""
+        step, inputs = self.taped.step, []
+        known = dict.fromkeys(step.handed[0], Source.tensor) | dict.fromkeys(step.carried.values(), Source.buffer)
+        known |= {weight.argument: Source.parameter for weight in step.weights}
+        for at, (given, aval) in enumerate(zip(self.taped.arguments, self._jaxpr.in_avals, strict=True)):
+            array = given if isinstance(given, jax.Array) else np.asarray(given).astype(aval.dtype)
+            inputs.append(
+                Input(at, known.get(at, Source.batch if array.ndim else Source.tensor), array, step.names[at])
+            )
+        return inputs
+
+    def _run(self, recorder: JaxRecorder, others: Mapping[Key, Any]) -> tuple[Cell | None, str]:
+        cells = []
+        for given in self._inputs:
+            chosen = Input(given.key, given.source, others.get(given.key, given.array), given.name)
+            cells.append(recorder.add_input(chosen, from_state=given.source in (Source.parameter, Source.buffer)))
+            cells[-1].from_gradient = given.key in self.taped.step.handed[0]
+        interpreter = Interpreter(recorder, self._compiled, self._losses, wide=self._is_wide)
+        return self._pick(recorder, interpreter.run(self._jaxpr, cells, self._root)), self._ending
+
+    def _prefers(self, of_loss: Origin, of_symptom: Origin | None) -> bool:
+        return of_symptom is None or of_loss.trace.origin < of_symptom.trace.origin
+
+    def _batch(self) -> Mapping[Key, Any]:
+        return {given.key: given.array for given in self._inputs if given.source is Source.batch}
+
+
+def investigate(call: Call, symptom: Symptom, origins: list[Origin] | None = None, *, thorough: bool = True) -> Finding:
+    """Return the origin of a bad result, or else just what was seen. A debugger passes `origins` to be given it."""
+    ending = f"the gradient of {symptom.name}" if symptom.role == "gradient" else symptom.name
+    search = JaxInvestigation(call, lambda _, results: results[symptom.variable], ending, loss_too=not symptom.invalid)
+    finding = search.explain(symptom, thorough=thorough)
+    if finding.confidence == "reproduced":
+        if origins is not None:
+            origins.append(search.origin)
+        if thorough and search.origin.bad_input is None and finding.code != "FF1209":
+            search.try_float64(finding)
+    return finding
 
 
 def dropped_gradient(call: Call) -> Finding | None:
-    """For a step that changed no weight: the origin of the gradient that its guard refused, if there was one."""
-    with undisturbed(), contextlib.suppress(Exception):
-        investigation = Investigation(call, lambda recorder, _: recorder.bad_gradient, loss_too=True)
-        return investigation.isolate().finding("the gradient")
+    """Return the origin of the gradient that a step's own guard refused, if there was one."""
+    search = JaxInvestigation(call, lambda recorder, _: recorder.bad_gradient, "the gradient", loss_too=True)
+    with search.undisturbed(), debug.tolerate():
+        return search.isolate().finding()
     return None
 
 
-def overflowing_clip(call: Call, accounts: list[Account] | None = None, *, thorough: bool = True) -> Finding | None:
-    with undisturbed(), contextlib.suppress(Exception):  # then nothing shows that the step was anything but idle
-        investigation = Investigation(call, lambda recorder, _: recorder.divisor)
-        replayed = investigation.first = investigation.replay()
-        if replayed.trace is None or (divisor := replayed.recorder.divisor) is None:
+def overflowing_clip(call: Call, origins: list[Origin] | None = None, *, thorough: bool = True) -> Finding | None:
+    """Return the finding for a step whose clip overflowed, or None if a replay shows no such thing."""
+    search = JaxInvestigation(call, lambda recorder, _: recorder.divisor, "the norm")
+    with search.undisturbed(), debug.tolerate():
+        origin = search.replay()
+        if origin is None or origin.op is None or origin.bad_input is not None or origin.op.site.differentiated:
             return None
-        account = Account(call, replayed.recorder, replayed.trace)
-        if account.op is None or account.arrival is not None or account.op.site.differentiated:
-            return None
-        parts = list((divisor.squares or {}).values())
-        weights = [each for each in call.step.checked if each.role in ("parameter", "gradient")]
-        in_order = [call.step.avals[each.argument].shape for each in weights] == [shape for shape, _ in parts]
-        named = [(each.name, norm) for each, (_, norm) in zip(weights, parts, strict=False)] if in_order else []
-        total = math.hypot(*(norm for _, norm in parts))
-        explanation = _native.explain_clip(total, str(divisor.array.dtype), named, True)
-        name = "clip_by_global_norm" if account.op.site.mentions("_clipping.py") else account.op.site.name
-        finding = finding_of(explanation, "silent", "reproduced", account.place(account.op), phase="clip", op=name)
-        finding.step, finding.label = call.number, "the norm of the gradients is Inf"
-        if accounts is not None:
-            accounts.append(Account(call, investigation.replay(kept=account.operations()).recorder, replayed.trace))
-        if thorough:
-            investigation.find_rows(finding)
-        return finding
+        search.origin = origin
+        if origins is not None:
+            origins.append(search.replay(kept=origin.operations()) or origin)
+        weights = [(weight.name, call.step.avals[weight.argument].shape) for weight in call.step.weights]
+        name = "clip_by_global_norm" if origin.op.site.mentions("_clipping.py") else origin.op.site.name
+        finding = search.as_clip(origin.symptom, weights, name, "silent")
+        return search.experiment(finding) if thorough else finding
     return None
 
 
-class Investigation:
-    """`symptom` picks from a replay, and its results, the value that is to be explained."""
-
-    def __init__(
-        self, call: Call, symptom: Callable[[Recorder, list[Cell]], Cell | None], *, loss_too: bool = False
-    ) -> None:
-        if any(map(arrays.is_gone, call.arguments)):
-            raise CannotReplay(
-                "its arguments have been deleted"
-                if call.is_whole
-                else "its arguments were donated, and there was no room for a copy. Run it without donation"
-            )
-        self._call, self._symptom, self._jaxpr = call, symptom, call.traced()
-        self._arguments = [_typed(*each) for each in zip(call.arguments, self._jaxpr.in_avals, strict=True)]
-        weights = {each.argument for each in call.step.checked if each.role in ("parameter", "gradient")}
-        state = set(call.step.carried.values())
-        self._sources = [
-            Source.parameter
-            if at in weights
-            else Source.buffer
-            if at in state
-            else Source.batch
-            if each.ndim and at not in call.step.handed[0]
-            else Source.tensor
-            for at, each in enumerate(self._arguments)
-        ]
-        self._losses = Flows(self._jaxpr.jaxpr).losses if loss_too else set()
-        self._root, self._compiled = Site(), dict[Any, Any]()
-        self._deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
-        self._bystanders: list[Key] = []
-        self.first: Replayed
-
-    def replay(
-        self,
-        sanitized: Collection[Key] = (),
-        kept: Collection[object] = (),
-        others: Mapping[int, Any] | None = None,
-        *,
-        wide: bool = False,
-    ) -> Replayed:
-        recorder = Recorder(sanitized, kept, self._losses)
-        given = [
-            recorder.arrive(at, (others or {}).get(at, each), self._sources[at])
-            for at, each in enumerate(self._arguments)
-        ]
-        for at in self._call.step.handed[0]:
-            given[at].from_gradient = True
-        results = Interpreter(recorder, self._deadline, self._compiled, wide=wide).run(self._jaxpr, given, self._root)
-        symptom = self._symptom(recorder, results)
-        trace = None if symptom is None or symptom.value < 0 else recorder.graph.trace(symptom.value)
-        # What spoils the loss often spoils its own derivative afresh, and then the gradients do not lead back to it.
-        earlier = None if recorder.bad_loss is None else recorder.graph.trace(recorder.bad_loss.value)
-        if earlier is not None and (trace is None or earlier.origin < trace.origin):
-            return Replayed(recorder, earlier, of_loss=True)
-        return Replayed(recorder, trace)
-
-    def isolate(self) -> Account:
-        first = self.replay()
-        if first.trace is None:
-            raise CannotReplay("one operation at a time, the same step gave no bad value but deliberate infinities")
-        with contextlib.suppress(CannotReplay):
-            self._bystanders = benign(first.origin, lambda sanitized: self.replay(sanitized).origin)
-        self._deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
-        alone = self.replay(self._bystanders) if self._bystanders else first
-        assert alone.trace is not None
-        again = self.replay(self._bystanders, Account(self._call, alone.recorder, alone.trace).operations())
-        self.first = again if again.origin == alone.origin else alone
-        assert self.first.trace is not None
-        return Account(self._call, self.first.recorder, self.first.trace)
-
-    def find_rows(self, finding: Finding) -> None:
-        def faulty(others: dict[int, Any]) -> bool | None:
-            origin = self.replay(self._bystanders, others=others).origin
-            return False if origin is None else True if origin == self.first.origin else None
-
-        self._deadline = time.monotonic() + _SECONDS_TO_EXPERIMENT
-        try:
-            batch = rows.batch_in(
-                {at: self._arguments[at] for at, each in enumerate(self._sources) if each is Source.batch}
-            )
-            if guilty := rows.guilty_rows(batch, faulty):
-                rows.accuse(
-                    finding, batch, guilty, lambda each: isinstance(each, jax.Array) and not each.is_deleted(), faulty
-                )
-        except Exception as failure:
-            finding.notes.append(f"the experiments did not finish: {failure}")
-
-    def try_float64(self, finding: Finding) -> None:
-        self._deadline = time.monotonic() + _SECONDS_IN_FLOAT64
-        with contextlib.suppress(Exception), widely():  # not every step can be run that way
-            remains = self.replay(self._bystanders, wide=True).trace is not None
-            finding.notes.append(second_opinion.about_range(remains))
+class _PlacedCall(Call):
+    place = Place()
 
 
-@contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    with (
-        pause_hang_timer(),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-        np.errstate(all="ignore"),
-    ):
-        yield
+def explain_step(
+    function: Callable[[Any, Any], Any],
+    state: Any,
+    batch: Any,
+    names: Sequence[str],
+    roles: Sequence[str],
+    symptom: Symptom,
+    place: Place,
+    on_origin: Callable[[Origin], None],
+) -> Finding:
+    """Diagnose a step for Keras. `function` returns the bad value; `names` and `roles` describe `state`'s leaves."""
+    jitted, arguments = jax.jit(function), (state, jax.device_put(batch))
+    call, traced = _PlacedCall(jitted, arguments, {}), jitted.trace(*arguments)
+    call.step, call.jaxpr, call.place = (step := Step(traced)), traced.jaxpr, place
+    step.names = [*names, *[""] * (len(step.names) - len(names))]
+    step.carried = {at: at for at in range(len(names))}
+    step.checked = [Checked(at, at, names[at], role, False) for at, role in enumerate(roles) if role == "parameter"]
 
+    def pick(recorder: JaxRecorder, results: list[Cell]) -> Cell | None:
+        return recorder.bad_gradient if symptom.role == "gradient" else results[0]
 
-def _typed(argument: Any, aval: Any) -> Any:
-    """As the step saw it: JAX narrows Python's numbers and NumPy's float64."""
-    return argument if isinstance(argument, jax.Array) else np.asarray(argument).astype(aval.dtype)
-
-
-def _observed(call: Call, symptom: Symptom) -> Finding:
-    label = f"in {symptom.name}, {arrays.label(symptom.stats)}" if symptom.stats.bad else None
-    fields = {"step": call.number, "label": label, "tensor": None if symptom.role == "loss" else symptom.name}
-    if symptom.invalid is not None:
-        return finding_of(symptom.invalid, "silent", "observed", call.place, phase="state", **fields)
-    what = f"gradient of {symptom.name}" if symptom.role == "gradient" else symptom.name
-    fix = (
-        "Run the step again with JAX_DISABLE_JIT=1 and JAX_DEBUG_NANS=1, which stop at its first NaN, harmless or not."
-    )
-    seen = Explanation("FF0002", f"This step returned a {what} that is not finite.", fix)
-    return finding_of(seen, kind_of(symptom.stats), "observed", call.place, **fields)
-
-
-def _as_silent(finding: Finding, account: Account, symptom: Symptom) -> None:
-    assert symptom.invalid is not None
-    explanation = symptom.invalid
-    if symptom.role == "optimizer" and finding.phase == "optimizer" and account.op is not None and account.op.inputs:
-        gradient = account.op.inputs[0].array
-        stats = arrays.stats_of(gradient)
-        explanation = _native.explain_frozen(symptom.name, "state", max(-stats.min, stats.max), str(gradient.dtype))
-    in_jax.make_silent(finding, explanation, symptom.name)
+    search = JaxInvestigation(call, pick, symptom.name, loss_too=symptom.invalid is None)
+    with search.undisturbed():
+        on_origin(origin := search.isolate())
+        finding = origin.finding()
+    # JAX computes an infinite slope apart, and then multiplies by it. The other frameworks show only the product.
+    graph, own = origin.recorder.graph, origin.forward
+    products = [op for op in origin.path if own is not None and op.site.backward and op.site.line == own.site.line]
+    if products and (stats := graph.value(graph.first_output(products[-1].id)).stats).nan:
+        finding.kind, finding.label = "nan", f"in its gradient, {label(stats)}"
+    return finding

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import linecache
 import os
 import re
@@ -11,6 +12,7 @@ from typing import Any
 
 from firstfault._base import source
 from firstfault._base.source import Place
+from firstfault._diagnosis.search.recording import SPELLINGS, Site
 from firstfault._integrations.jax.flow import differentiation
 
 Frames = tuple[tuple[CodeType, int], ...]  # outermost first
@@ -19,7 +21,8 @@ Frames = tuple[tuple[CodeType, int], ...]  # outermost first
 _LIBRARY = re.compile(r"/(jax/_src/(numpy|nn|scipy|ops|image)|optax/losses)/|/jax/_src/(random|lax/linalg)")
 _OPERATORS = ("op", "meth", "wrapper", "wrapped", "deferring_binary_op")
 _CUSTOM = f"{os.sep}custom_derivatives.py"
-KERNELS = {
+_KERNELS = {
+    **{f"reduce_{name}": name for name in ("max", "min", "prod", "sum")},
     "add_any": "add",
     "convert_element_type": "cast",
     "conv_general_dilated": "conv",
@@ -27,32 +30,21 @@ KERNELS = {
     "erf_inv": "erfinv",
     "integer_pow": "pow",
     "logistic": "sigmoid",
-    "reduce_max": "max",
-    "reduce_min": "min",
-    "reduce_prod": "prod",
-    "reduce_sum": "sum",
     "rem": "remainder",
     "scatter-add": "scatter_add",
     "select_n": "where",
 }
-_SPELLINGS = {
-    "true_divide": "div",
-    "divide": "div",
-    "multiply": "mul",
-    "subtract": "sub",
-    "power": "pow",
-    "rewriting_take": "index",
-}
+_SPELLINGS = {**SPELLINGS, "rewriting_take": "index"}
 
 
-class Site:
-    """One equation, as it is reached through those that enclose it. It is the same in every round of a loop."""
+class JaxSite(Site):
+    """Stands for one equation. The outermost site has none, and stands for the call at `call_place`."""
 
-    def __init__(self, equation: Any = None, outer: Site | None = None, position: int = 0) -> None:
-        self.equation, self.outer, self.position = equation, outer, position
-        self.primitive: str = "" if equation is None else equation.primitive.name
-        self.kernel = KERNELS.get(self.primitive, self.primitive)
-        self._inner: dict[object, Site] = {}
+    def __init__(self, call_place: Place, equation: Any = None, outer: JaxSite | None = None) -> None:
+        self._call_place, self.equation, self.outer = call_place, equation, outer
+        self.kind = "" if equation is None else equation.primitive.name
+        self.kernel = _KERNELS.get(self.kind, self.kind)
+        self._inner: dict[object, JaxSite] = {}
         self.differentiated = self.backward = False
         self.scopes: tuple[str, ...] = ()
         if outer is not None:
@@ -63,9 +55,10 @@ class Site:
             self.backward = (outer.backward or backward) and "rematted_computation" not in scopes
             self.scopes = (*outer.scopes, *(each for each in scopes if each != "rematted_computation"))
 
-    def inner(self, equation: Any, position: int) -> Site:
+    def inner(self, equation: Any) -> JaxSite:
+        """Return the site of an equation inside this one."""
         if (site := self._inner.get(id(equation))) is None:
-            site = self._inner[id(equation)] = Site(equation, self, position)
+            site = self._inner[id(equation)] = JaxSite(self._call_place, equation, self)
         return site
 
     @functools.cached_property
@@ -75,20 +68,12 @@ class Site:
             return ()
         traceback = self.equation.source_info.traceback
         own = reversed(list(zip(*traceback.raw_frames(), strict=True))) if traceback else ()
-        return (*self.outer.frames, *(each for each in own if _tells(each[0].co_filename)))
-
-    @functools.cached_property
-    def custom(self) -> int | None:
-        """The number of frames up to the user's call of a function with a derivative of its own."""
-        files = [code.co_filename for code, _ in self.frames]
-        applies = (at for at in range(1, len(files)) if files[at].endswith(_CUSTOM) and source.is_users(files[at - 1]))
-        return next(applies, None)
+        return (*self.outer.frames, *(each for each in own if _is_relevant(each[0].co_filename)))
 
     @functools.cached_property
     def line(self) -> Frames:
-        """What an operation has in common with those that compute its derivative."""
-        files = [code.co_filename for code, _ in self.frames]
-        return self.frames[: next((at for at, file in enumerate(files) if file.endswith(_CUSTOM)), None)]
+        """Return the frames that an operation has in common with those that compute its derivative."""
+        return tuple(itertools.takewhile(lambda frame: not frame[0].co_filename.endswith(_CUSTOM), self.frames))
 
     @functools.cached_property
     def function(self) -> str:
@@ -103,31 +88,31 @@ class Site:
     def name(self) -> str:
         return self.function or self.kernel
 
-    @property
-    def module(self) -> str | None:
-        """Flax names a scope after each module. An einsum names one too."""
-        return ".".join(each for each in self.scopes if "->" not in each) or None
+    @functools.cached_property
+    def callers(self) -> list[tuple[str, str]]:
+        return [(code.co_name, code.co_filename) for code, _ in self.frames]
 
-    def place(self, *, outside_custom: bool = False) -> Place:
-        frames = self.frames[: self.custom] if outside_custom else self.frames
-        return Place.of((code, offset, {}) for code, offset in reversed(frames))
-
-    def custom_name(self) -> str:
-        """As it is spelled where the program calls it."""
-        frame = self.place(outside_custom=True).stack[0]
+    @functools.cached_property
+    def custom_name(self) -> str | None:
+        if self._custom_depth is None:
+            return None
+        frame = self.place(of_custom=True).stack[0]
         text = linecache.getline(frame.file, frame.line).encode()[frame.column or 0 :].decode(errors="replace")
         called = re.match(r"([\w.]+)\(", text) if frame.column is not None else None
         return called[1].rpartition(".")[2] if called else "a custom derivative"
 
-    def mentions(self, *words: str) -> bool:
-        return any(
-            word in code.co_name.lower() + os.path.basename(code.co_filename)
-            for code, _ in self.frames
-            for word in words
-        )
+    def place(self, *, of_custom: bool = False) -> Place:
+        frames = self.frames[: self._custom_depth] if of_custom else self.frames
+        return Place.of((code, offset, {}) for code, offset in reversed(frames)).inside(self._call_place)
+
+    @property
+    def _custom_depth(self) -> int | None:
+        """Return the number of frames up to the user's call of a function with a derivative of its own."""
+        calls = enumerate(itertools.pairwise(file for _, file in self.callers), 1)
+        return next((at for at, (outer, inner) in calls if inner.endswith(_CUSTOM) and source.is_users(outer)), None)
 
 
 @functools.cache
-def _tells(file: str) -> bool:
+def _is_relevant(file: str) -> bool:
     is_library = _LIBRARY.search(file) is not None or f"{os.sep}optax{os.sep}" in file
     return is_library or file.endswith(_CUSTOM) or not source.is_hidden(file)

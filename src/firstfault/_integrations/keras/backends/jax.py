@@ -124,7 +124,7 @@ class Steps(Backend):
         self.model.jax_state_sync()
 
     def explain(self, batch: Any, symptom: Symptom, place: Place) -> Iterator[Finding]:
-        from firstfault._integrations.jax.diagnose.foreign import explain_step
+        from firstfault._integrations.jax.diagnose.investigation import explain_step
 
         def step(state: Any, data: Any) -> Any:
             logs, state = self.model.train_step(state, data)

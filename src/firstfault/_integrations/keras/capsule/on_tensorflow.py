@@ -72,8 +72,8 @@ def debug(step: Callable[[], object], evidence: Any, finding: Finding) -> None:
     """`evidence` is the account. The step is run eagerly as far as its operation."""
     values: dict[str, Any] = {}
     scopes: list[debugger.Scope] = []
-    if evidence.arrival is not None:
-        values = {"operands": {"value": evidence.arrival.tensor}}
+    if evidence.bad_input is not None:
+        values = {"operands": {"value": evidence.bad_input.array}}
     elif (op := evidence.forward or evidence.op).inputs is not None:
         values = debugger.values_of(_tensors(op.inputs), _tensors(op.outputs))
         if op is not evidence.op:
@@ -83,7 +83,7 @@ def debug(step: Callable[[], object], evidence: Any, finding: Finding) -> None:
 
 
 def _tensors(cells: Any) -> list[Any]:
-    return [each.tensor for each in cells or ()]
+    return [each.array for each in cells or ()]
 
 
 def _scopes_at(step: Callable[[], object], op: Any, finding: Finding) -> list[debugger.Scope]:

@@ -10,7 +10,6 @@ import keras
 
 from firstfault import _native
 from firstfault._base.findings import Finding, Frame
-from firstfault._diagnosis.search.explaining import Dialect, with_functions
 from firstfault._native import find_instances
 
 _HOME = os.path.dirname(keras.__file__) + os.sep
@@ -18,15 +17,6 @@ _OPERATIONS = re.compile(r"src/(ops/(?!operation|function)|activations/|backend/
 _OPTIMIZERS = re.compile(r"src/(optimizers/|backend/\w+/optimizer)")
 _NOT_NAMES = re.compile(r"[_<]|\w*(wrapper|wrapped)|call$|convert_to_tensor$")
 _SPELLINGS = {"divide": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "power": "pow"}
-_ADVICE = (
-    *with_functions("ops."),
-    (r"call (\.float\(\)|\.astype\(jnp\.float32\)) on its operands(, outside autocast)?", "cast its operands"),
-    (r"\b(jnp|tf\.math|tf)\.(?=(maximum|sqrt|sign|abs|where|log)\b)", "ops."),
-    (r"Clip the gradients before the step with firstfault\.[\w.]+\w", "Give the optimizer a global_clipnorm"),
-    (r"firstfault\.(clip_grad_norm_|optax\.clip_by_global_norm)", "firstfault.keras.clip_safely(optimizer)"),
-    (r"Take the norm in float64, as in cast\(g, 'float64'\)", "Use firstfault.keras.clip_safely(optimizer)"),
-    (r"GradScaler", "LossScaleOptimizer"),
-)
 
 
 def in_keras(finding: Finding, model: Any = None) -> None:
@@ -53,7 +43,7 @@ def in_keras(finding: Finding, model: Any = None) -> None:
 
 def advise(finding: Finding) -> None:
     """The rules give their advice in PyTorch's words, and the backends' adapters in their own."""
-    finding.cause, finding.fix = map(Dialect(_ADVICE), (finding.cause, finding.fix))
+    finding.reword(finding.message.worded_for("keras"))
 
 
 def _as_overflowing_clip(finding: Finding) -> None:

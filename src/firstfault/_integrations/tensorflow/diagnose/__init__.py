@@ -1,1 +1,1 @@
-"""Runs a step again, one operation at a time, to find where its bad value was born."""
+"""Runs a step again, one operation at a time, to find the origin of its bad value."""

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 from typing import Any
 
 import tensorflow as tf
 
-from firstfault._base import source
+from firstfault._base import debug, source
 from firstfault._base.findings import Finding
+from firstfault._diagnosis.search.origin import Origin
+from firstfault._diagnosis.search.recording import CannotReplay, Cell
 from firstfault._integrations.tensorflow import tensors
-from firstfault._integrations.tensorflow.diagnose.account import Account
-from firstfault._integrations.tensorflow.diagnose.interpreter import CannotReplay
-from firstfault._integrations.tensorflow.diagnose.investigation import Investigation, undisturbed
-from firstfault._integrations.tensorflow.diagnose.recorder import Cell
+from firstfault._integrations.tensorflow.diagnose.investigation import TapeInvestigation, pick_check
 from firstfault._integrations.tensorflow.tape import Refusal, Tape
 
 _MOST_SEARCHED = 200  # an assertion runs more operations, to word its message
@@ -23,26 +21,24 @@ _LINES_OF_A_TEST = 3
 
 def explain(tape: Tape, error: BaseException, *, in_function: bool) -> Finding | None:
     """Return the origin of the bad value without which the step would not have raised, if there is one."""
-    with undisturbed(), contextlib.suppress(Exception):
-        investigation, account = isolate(tape, error, in_function=in_function)
-        investigation.finish(finding := account.finding())
-        return finding
+    search = TapeInvestigation(tape, pick_check, may_call_python=True)
+    with search.undisturbed(), debug.tolerate():
+        return search.experiment(isolate(search, error, in_function=in_function).finding())
     return None
 
 
-def isolate(tape: Tape, error: BaseException, *, in_function: bool) -> tuple[Investigation, Account]:
+def isolate(search: TapeInvestigation, error: BaseException, *, in_function: bool) -> Origin:
     """Replay the step up to its exception. Raises `CannotReplay` if no bad value is the cause."""
-    investigation = Investigation(tape, lambda _, variable, cell: None if variable else cell, may_call_python=True)
-    investigation.expects_error = True
+    tape, search.expects_error = search.taped, True
     refusal, tape.refusal = tape.refusal, None
     if not in_function and refusal and refusal.position == len(tape.entries) and isinstance(error, tf.errors.OpError):
         _add_to(tape, refusal)
     elif not in_function:
-        investigation.ends_in_error = _SameAnswer(_test_behind(tape, error))
-    account = investigation.isolate()
-    if not investigation.is_cured_by_healing():
+        search.ends_in_error = _SameAnswer(_test_behind(tape, error))
+    origin = search.isolate()
+    if search.replay([*search.benign, origin.key]) is not None:
         raise CannotReplay("it raises without the bad value too")
-    return investigation, account
+    return origin
 
 
 def _add_to(tape: Tape, refusal: Refusal) -> None:
@@ -92,7 +88,7 @@ class _SameAnswer:
         self._answer: tuple[int, bool] | None = None
 
     def __call__(self, position: int, results: list[Cell]) -> bool:
-        if position not in self._positions or len(results) != 1 or (tensor := results[0].tensor) is None:
+        if position not in self._positions or len(results) != 1 or (tensor := results[0].array) is None:
             return False
         if tensor.dtype != tf.bool or tensor._num_elements() != 1:
             return False

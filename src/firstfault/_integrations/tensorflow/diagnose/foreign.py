@@ -10,15 +10,16 @@ import numpy as np
 
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
+from firstfault._diagnosis.search.origin import Origin
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.tensorflow import checks, integration, variables
 from firstfault._integrations.tensorflow.diagnose import exceptions
-from firstfault._integrations.tensorflow.diagnose.investigation import Investigation, picker
-from firstfault._integrations.tensorflow.judge import Diagnoser
+from firstfault._integrations.tensorflow.diagnose.investigation import TapeInvestigation, pick_check, picker
+from firstfault._integrations.tensorflow.diagnoser import Diagnoser
 from firstfault._integrations.tensorflow.tape import Tape
 from firstfault._integrations.tensorflow.watcher import Watcher
 
 if TYPE_CHECKING:
-    from firstfault._diagnosis.search.symptom import Symptom
     from firstfault._runtime.session import Session
 
 
@@ -43,9 +44,9 @@ class _Keeper(Diagnoser):
 
 
 def explain_step(
-    step: Callable[[], object], symptom: Symptom, place: Place, witness: Callable[[Any], None]
+    step: Callable[[], object], symptom: Symptom, place: Place, on_origin: Callable[[Origin], None]
 ) -> Finding | None:
-    """`step` is taken once more, and taped this time."""
+    """Take `step` once more, on a tape, and return the origin of its symptom if that comes back."""
     reason: Exception | None = None
     if (keeper := _taped(step, may_raise=symptom.role == "error")) is None:
         return None
@@ -53,11 +54,12 @@ def explain_step(
         try:
             with np.errstate(all="ignore"):
                 if keeper.error is None:
-                    account = _investigation(tape, symptom).isolate()
+                    origin = _investigation(tape, symptom).isolate()
                 else:
-                    _, account = exceptions.isolate(tape, keeper.error, in_function=keeper.has_failed_call)
-                witness(account)
-                finding = account.finding()
+                    search = TapeInvestigation(tape, pick_check, may_call_python=True)
+                    origin = exceptions.isolate(search, keeper.error, in_function=keeper.has_failed_call)
+                on_origin(origin)
+                finding = origin.finding()
         except Exception as failure:  # an eager step with two optimizers has two tapes
             reason = failure
             continue
@@ -69,19 +71,19 @@ def explain_step(
     return None
 
 
-def _investigation(tape: Tape, symptom: Symptom) -> Investigation:
+def _investigation(tape: Tape, symptom: Symptom) -> TapeInvestigation:
     variable = None if symptom.variable is None else variables.notice(symptom.variable._value)
-    own = checks.Symptom("loss" if variable is None else symptom.role, variable, symptom.stats)
+    own = Symptom(symptom.name, "loss" if variable is None else symptom.role, symptom.stats, variable)
     if variable in tape.after and symptom.role == "parameter":
         own = checks.symptom_in(tape, variable, tape.after[variable]) or own
     picks = [picker(tape, own)]
-    if symptom.invalid is None:  # a bad loss is a fault even where the gradients are mended
-        picks.append(picker(tape, checks.Symptom("loss", None, symptom.stats)))
+    if symptom.invalid is None:  # a bad loss is a fault even where the gradients are repaired
+        picks.append(picker(tape, checks.BAD_LOSS))
 
     def pick(*given: Any) -> Any:
         return next(filter(None, (each(*given) for each in picks)), None)
 
-    investigation = Investigation(tape, pick, loss_too=symptom.invalid is None, may_call_python=True)
+    investigation = TapeInvestigation(tape, pick, loss_too=symptom.invalid is None, may_call_python=True)
     if variable is None:
         investigation.last_resort = lambda recorder: recorder.bad_gradient or recorder.bad_loss
     return investigation
@@ -91,7 +93,7 @@ def _taped(step: Callable[[], object], *, may_raise: bool) -> _Keeper | None:
     if (usual := integration.watcher) is None:
         return None
     integration.watcher = taper = Watcher(usual.session)
-    taper.judge = keeper = _Keeper(usual.session)
+    taper.diagnoser = keeper = _Keeper(usual.session)
     try:
         step()
     except Exception as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import secrets
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,18 +12,17 @@ import numpy as np
 import tensorflow as tf
 
 from firstfault._base import isolation
-from firstfault._diagnosis.search.tracing import Key
+from firstfault._diagnosis.search.recording import CannotReplay, Cell, Key, Rounds
 from firstfault._integrations.tensorflow import functions, taps, tensors, variables
 from firstfault._integrations.tensorflow.compat import context
-from firstfault._integrations.tensorflow.diagnose.graphs import Plan
-from firstfault._integrations.tensorflow.diagnose.recorder import Cell, Recorder
-from firstfault._integrations.tensorflow.diagnose.sites import Site
+from firstfault._integrations.tensorflow.diagnose.recorder import TapeRecorder
+from firstfault._integrations.tensorflow.diagnose.sites import TapeSite
 from firstfault._integrations.tensorflow.kernels import Effect, effect_of
 from firstfault._integrations.tensorflow.tape import Tape
 from firstfault._integrations.tensorflow.variables import Variable
 from firstfault._native import Source
 
-Rounds = tuple[int, ...]
+OnWrite = Callable[[Variable | None, Cell], None]
 _UNCHANGED = ("Identity", "IdentityN", "StopGradient", "Snapshot", "PreventGradient", "PlaceholderWithDefault")
 _SHARED = ("CollectiveReduce", "CollectiveReduceV2", "NcclAllReduce")
 _CHECKS = ("CheckNumerics", "CheckNumericsV2", "DebugNumericSummaryV2")
@@ -32,8 +30,21 @@ _HARMLESS = ("LookupTableFind", "LookupTableSize")
 _PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
 
-class CannotReplay(Exception):
-    pass
+class Plan:
+    """Tensors are known by their names."""
+
+    def __init__(self, graph: Any) -> None:
+        self.inputs = [each.name for each in graph.inputs]
+        self.outputs = [each.name for each in graph.outputs]
+        self.losses = getattr(functions.marks.get(graph), "losses", ())
+        ordered = [op for op in _in_order(graph) if "firstfault/" not in op.name and "firstfault_" not in op.name]
+        self.steps = [
+            (op, [each.name for each in op.inputs], [each.name for each in op.outputs])
+            for op in ordered
+            if op.type not in ("Placeholder", "NoOp")
+        ]
+        self.uses = collections.Counter(name for _, inputs, _ in self.steps for name in inputs)
+        self.uses.update(self.outputs)
 
 
 class Found(Exception):
@@ -49,28 +60,21 @@ class Shared:
 
     tape: Tape
     may_call_python: bool
-    deadline: float = 0.0
-    sites: dict[int, Site] = field(default_factory=dict)
+    sites: dict[int, TapeSite] = field(default_factory=dict)
     plans: dict[Any, Plan] = field(default_factory=dict)
-    constants: dict[Site, Any] = field(default_factory=dict)
+    constants: dict[TapeSite, Any] = field(default_factory=dict)
     draws: dict[object, list[Any]] = field(default_factory=dict)  # random numbers, which cannot be the step's own
 
 
 class Interpreter:
-    """`heard` is told of each write to a variable, and of each of the program's own checks. It may raise."""
+    """`on_write` is told of each write to a variable, and of each of the program's own checks. It may raise."""
 
-    def __init__(
-        self,
-        shared: Shared,
-        recorder: Recorder,
-        others: Mapping[Key, Any],
-        heard: Callable[[Variable | None, Cell], None],
-    ) -> None:
-        self._shared, self._tape, self._recorder, self._others = shared, shared.tape, recorder, others
-        self._heard = heard
+    def __init__(self, shared: Shared, recorder: TapeRecorder, others: Mapping[Key, Any], on_write: OnWrite) -> None:
+        self._shared, self._tape, self._recorder = shared, shared.tape, recorder
+        self._others, self._on_write = others, on_write
         self._state: dict[Variable, Cell] = {}
         self._taken: collections.Counter[object] = collections.Counter()
-        self._constants: dict[Site, Cell] = {}
+        self._constants: dict[TapeSite, Cell] = {}
 
     def run(self, ends_in_error: Callable[[int, list[Cell]], bool] | None = None) -> None:
         """`ends_in_error` is given each entry's position and results, and says whether the program raises at them."""
@@ -78,7 +82,7 @@ class Interpreter:
         uses = collections.Counter(key for entry in tape.entries for key in entry.inputs)
         losses = {each.tensor for each in tape.losses}
         for position, entry in enumerate(tape.entries):
-            site = self._shared.sites.get(position) or self._shared.sites.setdefault(position, Site(tape, entry))
+            site = self._shared.sites.get(position) or self._shared.sites.setdefault(position, TapeSite(tape, entry))
             for key in entry.inputs:
                 if key not in cells:
                     cells[key] = self._outsider(key, tape.outside[key], site)
@@ -98,7 +102,7 @@ class Interpreter:
                 if not uses[key]:
                     cells.pop(key, None)
 
-    def _outsider(self, key: Key, tensor: Any, site: Site) -> Cell:
+    def _outsider(self, key: Key, tensor: Any, site: TapeSite) -> Cell:
         if tensor.dtype == tf.resource:
             return Cell(tensor, inside=variables.known.get(tensor._id))
         if not tensors.is_numeric(tensor) and tensor.dtype != tf.string:
@@ -110,7 +114,8 @@ class Interpreter:
         if not tensor.shape.rank and not tensors.stats_of(tensor).nan:
             return Cell(tensor, literal=True)
         source = Source.batch if tensor.shape.rank and not site.backward else Source.tensor
-        return self._recorder.arrive(key, self._others.get(key, tensor), source, site)
+        given = tensors.tensor_of(self._others[key], tensor.dtype) if key in self._others else tensor
+        return self._recorder.arrive(key, given, source, site)
 
     def _variable_holding(self, tensor: Any) -> Variable | None:
         for variable, value in self._tape.before.items():
@@ -119,7 +124,7 @@ class Interpreter:
                 return variable
         return None
 
-    def _graph(self, graph: Any, given: Sequence[Cell], site: Site, rounds: Rounds) -> list[Cell]:
+    def _graph(self, graph: Any, given: Sequence[Cell], site: TapeSite, rounds: Rounds) -> list[Cell]:
         plan = self._shared.plans.get(graph) or self._shared.plans.setdefault(graph, Plan(graph))
         cells, uses, missing = dict(zip(plan.inputs, given, strict=False)), plan.uses.copy(), Cell(None)
         for op, inputs, outputs in plan.steps:
@@ -135,7 +140,7 @@ class Interpreter:
                     cells.pop(name, None)
         return [cells.get(each, missing) for each in plan.outputs]
 
-    def _op(self, site: Site, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
+    def _op(self, site: TapeSite, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
         kind = site.kind
         if kind in _UNCHANGED:
             return inputs
@@ -143,14 +148,13 @@ class Interpreter:
             return inputs[:1]
         if kind == "Const":
             return [self._constants.get(site) or self._constants.setdefault(site, self._constant(site))]
-        if time.monotonic() > self._shared.deadline:
-            raise CannotReplay("it takes too long, one operation at a time")
+        self._recorder.check_time()
         if kind in functions.BODIES:
             return self._nested(site, inputs, rounds)
         if kind in _CHECKS:
-            self._heard(None, inputs[0])
+            self._on_write(None, inputs[0])
             return inputs
-        if kind == "Assert" and inputs[0].tensor is not None and not _known(inputs[0]).all():
+        if kind == "Assert" and inputs[0].array is not None and not _known(inputs[0]).all():
             raise AssertionError("one of its assertions fails")
         if kind in ("IteratorGetNext", "IteratorGetNextAsOptional"):
             return self._next_batch(site)
@@ -159,9 +163,9 @@ class Interpreter:
         effect = effect_of(kind)
         if effect is Effect.READS or effect is Effect.WRITES:
             return self._on_variables(site, inputs, rounds, writes=effect is Effect.WRITES)
-        if (lost := next((each for each in inputs if each.tensor is None), None)) is not None:
+        if (lost := next((each for each in inputs if each.array is None), None)) is not None:
             return [lost] * site.count
-        given = [each.tensor for each in inputs]
+        given = [each.array for each in inputs]
         may_run = kind.startswith(_HARMLESS) or (kind in _PYTHON and site.count and self._shared.may_call_python)
         if effect is Effect.FOREIGN and not may_run:
             if "seed2" not in site.settings or not site.count or "Dataset" in kind or "Cudnn" in kind:
@@ -169,11 +173,11 @@ class Interpreter:
             made = self._drawn(site, given, rounds)
         elif kind in _PYTHON:
             try:
-                made = isolation.guarded(lambda: tensors.run(kind, given, site.attrs, site.count))
+                made = isolation.guarded(lambda: site.run(given))
             except isolation.NotRepeatable as error:
                 return [Cell(None, inside=str(error))] * site.count
         else:
-            made = tensors.run(kind, given, site.attrs, site.count)
+            made = site.run(given)
         outputs = self._recorder.record(site, rounds, inputs, made)
         if kind == "TensorListPushBack":  # how a loop keeps its values for the backward pass
             outputs[0].inside = (inputs[1], inputs[0].inside)
@@ -183,23 +187,21 @@ class Interpreter:
             outputs[0].inside = inputs
         return outputs
 
-    def _constant(self, site: Site) -> Cell:
+    def _constant(self, site: TapeSite) -> Cell:
         if (tensor := self._shared.constants.get(site)) is None:
             tensor = self._shared.constants[site] = _value_of_constant(site.op)
         if not tensor.shape.rank or not tensors.is_numeric(tensor):
             return Cell(tensor, literal=tensors.is_numeric(tensor))
         return self._recorder.arrive(site, tensor, Source.tensor, site)
 
-    def _drawn(self, site: Site, given: list[Any], rounds: Rounds) -> list[Any]:
+    def _drawn(self, site: TapeSite, given: list[Any], rounds: Rounds) -> list[Any]:
         """With seeds of its own, so that no stream of the program's moves on."""
         key = (site, rounds, *(tensors.on_host(each).tobytes() for each in given))
         if key not in self._shared.draws:
-            settings = site.settings | {"seed": secrets.randbits(31) + 1, "seed2": secrets.randbits(31)}
-            attrs = tuple(part for each in settings.items() for part in each)
-            self._shared.draws[key] = tensors.run(site.kind, given, attrs, site.count)
+            self._shared.draws[key] = site.run(given, seed=secrets.randbits(31) + 1, seed2=secrets.randbits(31))
         return self._shared.draws[key]
 
-    def _nested(self, site: Site, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
+    def _nested(self, site: TapeSite, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
         bodies = functions.bodies_of(site.op)
         if site.kind in functions.CALLS:
             return self._graph(bodies[0], inputs, site, rounds)
@@ -215,7 +217,7 @@ class Interpreter:
             inputs, count = self._graph(bodies[1], inputs, site, (*rounds, count)), count + 1
         return inputs
 
-    def _over_dataset(self, site: Site, body: Any, inputs: list[Cell], rounds: Rounds) -> None:
+    def _over_dataset(self, site: TapeSite, body: Any, inputs: list[Cell], rounds: Rounds) -> None:
         if (tap := taps.of(body).get(taps.ELEMENT)) is None:
             return
         count = len(site.settings["Tstate"])
@@ -225,7 +227,7 @@ class Interpreter:
             element = [self._outsider((tap, number, at), each, site) for at, each in enumerate(batch)]
             state = self._graph(body, [*state, *element, *captured], site, (*rounds, number))[:count]
 
-    def _next_batch(self, site: Site) -> list[Cell]:
+    def _next_batch(self, site: TapeSite) -> list[Cell]:
         tap = taps.of(site.op.graph).get(site.op.name)
         if tap is None:
             raise CannotReplay("it takes its batch from an iterator, and was traced before the watching began")
@@ -237,33 +239,33 @@ class Interpreter:
             return [Cell(batches[number][0], inside=(tap, number))]
         return [self._outsider((tap, number, at), each, site) for at, each in enumerate(batches[number])]
 
-    def _contents(self, site: Site, optional: Cell) -> list[Cell]:
+    def _contents(self, site: TapeSite, optional: Cell) -> list[Cell]:
         if isinstance(optional.inside, list):
             return optional.inside
-        batch = tensors.run(site.kind, [optional.tensor], site.attrs, site.count)
+        batch = site.run([optional.array])
         return [self._outsider((*optional.inside, at), each, site) for at, each in enumerate(batch)]
 
-    def _on_variables(self, site: Site, inputs: list[Cell], rounds: Rounds, *, writes: bool) -> list[Cell]:
+    def _on_variables(self, site: TapeSite, inputs: list[Cell], rounds: Rounds, *, writes: bool) -> list[Cell]:
         given = {at: each.inside for at, each in enumerate(inputs) if isinstance(each.inside, Variable)}
         if 0 not in given:
             return [Cell(None, inside="it uses a variable that was not seen")] * site.count
         values = [self._value_of(given[at], site) if at in given else each for at, each in enumerate(inputs)]
         if site.kind == "ReadVariableOp":
             return values
-        lost = next((each for each in values if each.tensor is None), None)
+        lost = next((each for each in values if each.array is None), None)
         if lost is not None or site.kind == "AssignVariableOp":
             results = [lost] * (site.count + len(given)) if lost is not None else [values[1]]
         else:
-            scratch = {at: _scratch(values[at].tensor) for at in given}
-            operands = [scratch.get(at, each.tensor) for at, each in enumerate(values)]
-            made = tensors.run(site.kind, operands, site.attrs, site.count)
+            scratch = {at: _scratch(values[at].array) for at in given}
+            operands = [scratch.get(at, each.array) for at, each in enumerate(values)]
+            made = site.run(operands)
             made += [given[at].read(each) for at, each in scratch.items() if writes]
             results = self._recorder.record(site, rounds, values, made)
         for variable, cell in zip(given.values(), results[site.count :], strict=False):
             self._write(variable, cell)
         return results[: site.count]
 
-    def _value_of(self, variable: Variable, site: Site) -> Cell:
+    def _value_of(self, variable: Variable, site: TapeSite) -> Cell:
         if variable not in self._state:
             if variable not in self._tape.before:
                 raise CannotReplay("there was no room to keep the variables as they were before it")
@@ -272,7 +274,7 @@ class Interpreter:
         return self._state[variable]
 
     def _write(self, variable: Variable, cell: Cell) -> None:
-        if cell.tensor is None:
+        if cell.array is None:
             if variable.is_parameter:
                 _known(cell)
             self._state[variable] = cell
@@ -280,9 +282,9 @@ class Interpreter:
         if variable.is_counter:
             self._recorder.updates += 1
             self._recorder.bad_loss, self._recorder.in_model, self._recorder.has_backward = None, False, False
-        self._heard(variable, cell)
+        self._on_write(variable, cell)
         if variable.is_parameter:  # the next update starts afresh
-            cell = Cell(cell.tensor, cell.value, from_state=True, norm=cell.norm)
+            cell = Cell(cell.array, cell.value, from_state=True, norm=cell.norm)
         self._state[variable] = cell
 
 
@@ -291,9 +293,9 @@ def _source_of(variable: Variable) -> Source:
 
 
 def _known(cell: Cell) -> np.ndarray:
-    if cell.tensor is None:
+    if cell.array is None:
         raise CannotReplay(cell.inside or "it needs a value that was not kept")
-    return tensors.on_host(cell.tensor)
+    return tensors.on_host(cell.array)
 
 
 def _value_of_constant(op: Any) -> Any:
@@ -306,3 +308,17 @@ def _scratch(value: Any) -> Any:
     handle = tensors.run("VarHandleOp", [], attrs)[0]
     tensors.assign(handle, value)
     return handle
+
+
+def _in_order(graph: Any) -> list[Any]:
+    """As the program made them, except that a gradient adds inputs to a loop after the loop was made."""
+    ordered: dict[Any, None] = {}
+    for last in graph.get_operations():
+        pending = [last]
+        while pending:
+            missing = [each.op for each in pending[-1].inputs if each.op not in ordered]
+            if missing:
+                pending += missing
+            else:
+                ordered[pending.pop()] = None
+    return list(ordered)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import linecache
-import os
 import re
-import sys
 from typing import Any
 
 import tensorflow as tf
@@ -14,10 +12,10 @@ import tensorflow as tf
 from firstfault._base import source
 from firstfault._base.findings import Frame
 from firstfault._base.source import Place
-from firstfault._integrations.tensorflow import functions, kernels
+from firstfault._diagnosis.search.recording import SPELLINGS, Site
+from firstfault._integrations.tensorflow import functions, kernels, tensors
 from firstfault._integrations.tensorflow.compat import ops
 from firstfault._integrations.tensorflow.tape import Entry, Tape
-from firstfault._native import find_instances
 
 # The files of the functions that a user calls by name.
 _LIBRARY = re.compile(
@@ -28,12 +26,10 @@ _MACHINERY = ("wrapper", "call", "decorated", "convert_to_tensor", "compute_outp
 _DIFFERENTIATES = ("imperative_grad", "_GradientsHelper")
 _CUSTOM = ("tape_grad_fn", "actual_grad_fn")
 _SPELLINGS = {
-    **dict.fromkeys(("truediv", "divide", "true_divide", "real_div"), "div"),
+    **SPELLINGS,
+    **dict.fromkeys(("truediv", "real_div"), "div"),
     **dict.fromkeys(("mat_mul", "batch_mat_mul"), "matmul"),
     **dict.fromkeys(("add_n", "bias_add"), "add"),
-    "multiply": "mul",
-    "subtract": "sub",
-    "power": "pow",
     "select": "where",
     "strided_slice": "index",
 }
@@ -55,32 +51,33 @@ _KERNELS = {
 }
 
 
-class Site:
-    """One operation, as it is reached through those that enclose it. It is the same in every round of a loop."""
+class TapeSite(Site):
+    """Stands for an entry of the tape, or for the operation `op` inside the function that the entry called."""
 
-    def __init__(self, tape: Tape, entry: Entry, op: Any = None, outer: Site | None = None) -> None:
+    def __init__(self, tape: Tape, entry: Entry, op: Any = None, outer: TapeSite | None = None) -> None:
         self.tape, self.entry, self.op, self.outer = tape, entry, op, outer
         is_call = op is None and not isinstance(entry.kind, str | bytes)
-        self.kind: str = op.type if op is not None else "Call" if is_call else kernels.name_of(entry.kind)
+        self.kind = op.type if op is not None else "Call" if is_call else kernels.name_of(entry.kind)
+        self.kernel = _kernel_of(self.kind)
         self.count = len(entry.outputs if op is None else op.outputs)
-        self._inner: dict[object, Site] = {}
+        self._inner: dict[object, TapeSite] = {}
 
-    def inner(self, op: Any) -> Site:
-        if (site := self._inner.get(op)) is None:
-            site = self._inner[op] = Site(self.tape, self.entry, op, self)
-        return site
+    def inner(self, op: Any) -> TapeSite:
+        """Return the site of an operation inside this one."""
+        return self._inner.get(op) or self._inner.setdefault(op, TapeSite(self.tape, self.entry, op, self))
 
     @functools.cached_property
-    def attrs(self) -> tuple[Any, ...]:
-        if self.op is None:
-            given = zip(self.entry.attrs[::2], self.entry.attrs[1::2], strict=True) if self.entry.attrs else ()
-            return tuple(part for each in given if each[1] is not None for part in each)
-        definition = kernels.definition_of(self.kind)
-        return tuple(part for each in definition.attr for part in (each.name, _plain(self.op.get_attr(each.name))))
-
-    @property
     def settings(self) -> dict[str, Any]:
-        return dict(zip(self.attrs[::2], self.attrs[1::2], strict=True))
+        """Return the operation's attributes by name."""
+        if self.op is not None:
+            return {attr.name: _plain(self.op.get_attr(attr.name)) for attr in kernels.definition_of(self.kind).attr}
+        attrs = self.entry.attrs or ()
+        return {name: value for name, value in zip(attrs[::2], attrs[1::2], strict=True) if value is not None}
+
+    def run(self, inputs: list[Any], **changes: Any) -> list[Any]:
+        """Run the operation's kernel on these tensors, with changes to its attributes."""
+        attrs = tuple(part for setting in (self.settings | changes).items() for part in setting)
+        return tensors.run(self.kind, inputs, attrs, self.count)
 
     @functools.cached_property
     def frames(self) -> list[Frame]:
@@ -107,33 +104,27 @@ class Site:
         """The kinds of operation whose gradient this may be part of."""
         known = _gradient_functions()
         starts = [at for at, each in enumerate(self.frames) if each.function in _DIFFERENTIATES]
-        keys = ((each.file, each.function) for each in self.frames[starts[-1] if starts else 0 :])
-        return next((known[each] for each in keys if each in known), frozenset())
+        callers = self.callers[starts[-1] if starts else 0 :]
+        return next((known[caller] for caller in callers if caller in known), frozenset())
 
     @functools.cached_property
-    def custom(self) -> bool:
-        """Whether it is part of a gradient that the program wrote itself."""
-        return any(each.function in _CUSTOM for each in self.frames)
+    def callers(self) -> list[tuple[str, str]]:
+        return [(frame.function, frame.file) for frame in self.frames]
 
-    def custom_name(self) -> str:
-        """The function that the gradient is defined in."""
-        start = max(at for at, each in enumerate(self.frames) if each.function in _CUSTOM)
-        frame = next((each for each in self.frames[start:] if not source.is_plumbing(each.file)), None)
+    @functools.cached_property
+    def custom_name(self) -> str | None:
+        if not (starts := [at for at, frame in enumerate(self.frames) if frame.function in _CUSTOM]):
+            return None
+        frame = next((frame for frame in self.frames[starts[-1] :] if not source.is_plumbing(frame.file)), None)
         lines = linecache.getlines(frame.file)[: frame.line] if frame else []
         decorated = re.findall(r"custom_gradient\s+def (\w+)", "".join(lines))
         return decorated[-1] if decorated else "a custom function"
 
-    def differentiated_name(self) -> str | None:
-        """For a gradient that shares no value with its forward operation."""
+    def forward_name(self) -> str | None:
         return _kernel_of(min(self.differentiates, key=len)) if self.differentiates else None
-
-    @property
-    def kernel(self) -> str:
-        return _kernel_of(self.kind)
 
     @functools.cached_property
     def name(self) -> str:
-        """The function that the program called, or that a layer did."""
         inner = [at for at, each in enumerate(self.frames) if _is_callers(each)]
         called = (each.function for each in self.frames[inner[-1] + 1 if inner else 0 :] if _LIBRARY.search(each.file))
         name = next((each for each in called if each[0] not in "_<" and each not in _MACHINERY), "")
@@ -146,12 +137,7 @@ class Site:
         own = self.op.name.split("/")[:-1]
         return own if own and own[0] in self.outer.scopes else [*self.outer.scopes, *own]
 
-    def module(self, layers: set[str]) -> str | None:
-        """Keras names a scope after each layer, and TensorFlow numbers the second use of a name."""
-        names = (each if each in layers else re.sub(r"_\d+$", "", each) for each in self.scopes)
-        return "/".join(dict.fromkeys(each for each in names if each in layers)) or None
-
-    def place(self) -> Place:
+    def place(self, *, of_custom: bool = False) -> Place:
         stack: list[Frame] = []
         inside_branch = False
         for frame in self.frames:
@@ -161,23 +147,14 @@ class Site:
                     del stack[0]  # AutoGraph made a function of the body of an `if` or a loop
                 stack.insert(0, frame)
                 inside_branch = False
-        return Place(stack, self.tape.place(self.entry).context)
-
-    def mentions(self, *words: str) -> bool:
-        texts = (each.function.lower() + os.path.basename(each.file) for each in self.frames)
-        return any(word in text for text in texts for word in words)
-
-
-def layer_names() -> set[str]:
-    homes = (sys.modules.get(name) for name in ("keras.src.layers.layer", "tf_keras.src.engine.base_layer"))
-    found = find_instances(tf.Module, *(home.Layer for home in homes if home is not None))
-    return {str(getattr(each, "name", "")) for each in found} - {""}
+        return Place(stack, self.tape.place_of(self.entry).context)
 
 
 def _is_callers(frame: Frame) -> bool:
     return not source.is_plumbing(frame.file) or (frame.function == "call" and "/layers/" in frame.file)
 
 
+@functools.cache
 def _kernel_of(kind: str) -> str:
     """As the engine's rules name it."""
     name = _spelled(re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])|(?<=L2)", "_", kind).lower())
@@ -202,6 +179,6 @@ def _gradient_functions() -> dict[tuple[str, str], frozenset[str]]:
     known: dict[tuple[str, str], frozenset[str]] = {}
     for kind in ops._gradient_registry.list():
         if (code := getattr(ops._gradient_registry.lookup(kind), "__code__", None)) is not None:
-            key = (code.co_filename, code.co_name)
+            key = (code.co_name, code.co_filename)
             known[key] = known.get(key, frozenset()) | {kind}
     return known

@@ -6,7 +6,6 @@ The code for the diagnosis is imported at the first fault, so that a healthy run
 from __future__ import annotations
 
 import functools
-import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,25 +18,25 @@ from firstfault._diagnosis.capsule.keep import keep
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.policy.last_good import save_arrays
 from firstfault._diagnosis.search import run_context
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._diagnosis.search.zero_gradients import ClipReplays
 from firstfault._integrations.jax import checks
 from firstfault._integrations.jax.calls import Call
-from firstfault._integrations.jax.checks import Symptom
 from firstfault._integrations.jax.steps import Step
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
-_MOST_MENTIONS = 4
+_MOST_HARMLESS = 4
 _ENDLESS = 50
 
 
 @dataclass
-class Progress:
-    history: _native.History = field(default_factory=_native.History)
+class JaxProgress(run_context.Progress):
+    """Adds what decides when a jitted step is replayed."""
+
     replays: ClipReplays = field(default_factory=ClipReplays)
-    wasted: int = 0  # steps in a row that gave no usable weights
-    has_warned: bool = False
+    has_warned: bool = False  # that all of its steps are wasted
 
 
 class DamagedRun:
@@ -50,29 +49,21 @@ class Diagnoser:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.handler = FaultHandler(session)
-        self._mentions = 0  # of losses that harmed nothing
+        self._harmless = 0  # bad results that harmed nothing
         self.has_discarded = False  # the program has gone on without a bad result
         self.counted = 0
-        self._progress: weakref.WeakKeyDictionary[Step, Progress] = weakref.WeakKeyDictionary()
-
-    @property
-    def resting(self) -> bool:
-        """Whether this thread is to report nothing."""
-        return self.handler.is_quiet
+        self._progress: weakref.WeakKeyDictionary[Step, JaxProgress] = weakref.WeakKeyDictionary()
 
     def count(self, steps: int) -> None:
         if steps > self.counted and (record := self.session.record("jax")) is not None:
             record.steps += steps - self.counted
             self.counted = steps
 
-    def remember(self, call: Call, loss: _native.Stats | None) -> None:
-        if loss is None or loss.bad:
-            return
-        history = self._progress_of(call).history
-        if history.add(call.number, loss.max, math.nan, math.nan, None, b"") and (found := history.diverged([])):
+    def add_loss(self, call: Call, loss: _native.Stats | None) -> None:
+        if loss is not None and not loss.bad and (found := self._progress_of(call).add_loss(call.number, loss.max)):
             self.handler.note(run_context.blow_up(found, call.place))
 
-    def tally(self, call: Call, symptom: Symptom | None) -> None:
+    def count_wasted(self, call: Call, symptom: Symptom | None) -> None:
         """Discarding a few steps is healthy, and all of them is not."""
         if (progress := self._progress_of(call)).has_warned:
             return
@@ -83,11 +74,13 @@ class Diagnoser:
 
         progress.has_warned = True
         finding = dropped_gradient(call) if symptom is None else investigate(call, symptom, thorough=False)
-        self._warn(finding, f"{_ENDLESS} steps in a row have given no usable weights, so the model is not learning.")
+        if finding is not None:
+            why = f"{_ENDLESS} steps in a row have given no usable weights, so the model is not learning."
+            self.handler.note(finding, why)
 
     def examine_clip(self, call: Call, **how: Any) -> bool:
         """A clip that overflows makes the gradients 0. So do dead units and a learning rate of 0: a replay tells."""
-        if not call.step.witnesses:
+        if not call.step.clipped_state:
             return False
         replays = self._progress_of(call).replays
         if not replays.is_due(checks.standing_still(call), call.number):
@@ -101,7 +94,7 @@ class Diagnoser:
         replays.note_onset(finding)
         return self._handle(call, Incident(finding, **how), finding) is Action.SKIP
 
-    def convict(self, call: Call, symptom: Symptom, *, inferred: bool = False, **how: Any) -> bool:
+    def report(self, call: Call, symptom: Symptom, *, inferred: bool = False, **how: Any) -> bool:
         """Hand a fault to the handler. Return whether the step is to be dropped. Raises if the run is to stop."""
         from firstfault._integrations.jax.diagnose.investigation import investigate
 
@@ -125,18 +118,18 @@ class Diagnoser:
         finding = self._with_history(call, investigate(call, symptom))
         self.handler.gave_up(Incident(finding, place=call.place, trainings=[call.training]))
 
-    def mention(self, call: Call, symptom: Symptom) -> None:
+    def report_harmless(self, call: Call, symptom: Symptom) -> None:
         """Report a bad result that harms nothing."""
         from firstfault._integrations.jax.diagnose.investigation import investigate
 
-        self._mentions += 1
-        if self._mentions > _MOST_MENTIONS:
+        self._harmless += 1
+        if self._harmless > _MOST_HARMLESS:
             return
         if symptom.harmless and self.handler.is_lenient:
             self.handler.handle(Incident(self._with_history(call, investigate(call, symptom)), harmless=True))
         else:
             finding = investigate(call, symptom, thorough=False)
-            self._warn(finding, "A step's result was not finite, and no later step used it.")
+            self.handler.note(finding, "A step's result was not finite, and no later step used it.")
 
     def _handle(self, call: Call, incident: Incident, reproduced: Finding | None) -> Action:
         def write(folder: Path) -> None:
@@ -156,26 +149,16 @@ class Diagnoser:
             self._progress.pop(call.step, None)  # a later fault is not the doing of the steps so far
         return action
 
-    def _warn(self, finding: Finding | None, why: str) -> None:
-        if finding is not None:
-            self.handler.note(finding, why)
-
-    def _progress_of(self, call: Call) -> Progress:
+    def _progress_of(self, call: Call) -> JaxProgress:
+        """Return the progress of this call's step, after adding the step to the session's metadata if it is new."""
         if (progress := self._progress.get(step := call.step)) is None:
-            progress = self._progress[step] = Progress()
+            progress, metadata = self._progress.setdefault(step, JaxProgress()), self.session.metadata
             if step.flows.has_backward:
-                self._record(step, progress.history)
+                avals = [step.avals[weight.argument] for weight in step.weights]
+                metadata.attach(progress.history, [weight.name for weight in step.weights], avals)
+                state = {*step.carried.values(), *step.gradients.values()}
+                metadata.inputs(aval for at, aval in enumerate(step.avals) if at not in state and aval.shape)
         return progress
 
-    def _record(self, step: Step, history: _native.History) -> None:
-        trained = [each for each in step.checked if each.role in ("parameter", "gradient")]
-        state = {*step.carried.values(), *step.gradients.values()}
-        facts = self.session.metadata
-        facts.attach(history, [each.name for each in trained], [step.avals[each.argument] for each in trained])
-        facts.inputs(aval for at, aval in enumerate(step.avals) if at not in state and aval.shape)
-
     def _with_history(self, call: Call, fault: Finding) -> Finding:
-        history = self._progress_of(call).history
-        if run_context.may_follow_divergence(fault) and (found := run_context.first_divergence([history])):
-            return run_context.as_divergence(found, fault, call.place)
-        return fault
+        return run_context.with_divergence(fault, [self._progress_of(call).history], call.place)

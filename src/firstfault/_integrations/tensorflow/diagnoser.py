@@ -12,14 +12,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from firstfault import _native
 from firstfault._base import source
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.policy.last_good import save_arrays
 from firstfault._diagnosis.search import run_context
-from firstfault._integrations.tensorflow import checks, tensors
-from firstfault._integrations.tensorflow.checks import Symptom
+from firstfault._diagnosis.search.symptom import Symptom, is_scale_hopeless, most_urgent
+from firstfault._integrations.tensorflow import checks, tensors, variables
 from firstfault._integrations.tensorflow.functions import State
 from firstfault._integrations.tensorflow.tape import Loss, Tape
 from firstfault._integrations.tensorflow.variables import Variable
@@ -29,23 +28,33 @@ from firstfault._runtime.damage import FINITE_DAMAGE
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
-_MOST_MENTIONS, _MOST_SEARCHED = 4, 5000
+_MOST_HARMLESS, _MOST_SEARCHED = 4, 5000
 _FREE_REPLAYS = 4  # that show no overflow; after them, one is allowed whenever the run has doubled in length
-# A search for the loss scale is over long before either: below 1, it is not what makes a gradient overflow.
-_MANY, _ENDLESS, _TINY_SCALE = 20, 100, 2.0**-6
+_ENDLESS = 100  # steps in a row that change no weight
 
 
 @dataclass
-class Progress:
-    """One model's training."""
+class TapeProgress(run_context.Progress):
+    """Adds what decides when a step is replayed in search of an overflowing clip."""
 
-    history: _native.History = field(default_factory=_native.History)
-    is_recorded: bool = False
     still: set[int] = field(default_factory=set)  # the variables that the last step moved as gradients of 0 would
     idle_replays: int = 0
     next_replay: int = 0
-    wasted: int = 0  # steps in a row that changed no weight
-    training: int | None = None  # its number in the session's `DamageLog`
+
+
+@dataclass(eq=False)
+class DamagedModel:
+    """Stands for a model that the program was left to repair."""
+
+    variables: set[Variable]
+    step: int  # the last that the handler was told of
+    needs_load: bool  # its values are finite, so they cannot show that it has been repaired
+
+    def is_repaired(self) -> bool:
+        """Return whether all of its variables are alive and valid again."""
+        alive = [(variable, handle) for variable in self.variables if (handle := variable.handle()) is not None]
+        is_whole = len(alive) == len(self.variables) > 0 and not self.needs_load
+        return is_whole and not checks.any_invalid((variable, variable.read(handle)) for variable, handle in alive)
 
 
 class Diagnoser:
@@ -53,17 +62,12 @@ class Diagnoser:
         self.session = session
         self.steps = 0
         self.handler = FaultHandler(session)
-        self._mentions = 0  # of losses that harmed nothing
+        self._harmless = 0  # bad losses that harmed nothing
         self._state_replays = 0  # the steps that spoiled a variable of no known part
-        self._progress: weakref.WeakKeyDictionary[Variable, Progress] = weakref.WeakKeyDictionary()
+        self._progress: weakref.WeakKeyDictionary[Variable, TapeProgress] = weakref.WeakKeyDictionary()
         self._earlier: tuple[Tape, Symptom] | None = None  # the last step that spoiled a variable of no known part
         self._skipped: tuple[Tape, int, float] | None = None  # the last step, while a loss scaler has skipped them all
         self._raised: tuple[Tape, int] | None = None  # a call that failed, and the id of its exception
-
-    @property
-    def resting(self) -> bool:
-        """Whether this thread is to report nothing."""
-        return self.handler.is_quiet
 
     def written(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
         """An operation or a function has written these. `found` describes the floats among them."""
@@ -74,50 +78,63 @@ class Diagnoser:
         tape.after.update(found)
         is_update = any(each in tape.sources for each in found)
         if is_update and not tape.has_update and self.handler.is_following:
-            from firstfault._integrations.tensorflow import follow_up
-
-            follow_up.at_update(self.handler, tape)
+            self._follow_up(tape)
         if is_update:
             tape.has_update, tape.quiet_since = True, (len(tape.entries), tape.held)
-        if self.resting:
+        if self.handler.is_quiet:
             return
         for variable, stats in found.items():
-            is_unusual = stats.bad or (variable.squares and stats.min < 0)
-            if is_unusual and (symptom := checks.symptom_in(tape, variable, stats)) is not None:
+            if (stats.bad or variable.squares) and (symptom := checks.symptom_in(tape, variable, stats)) is not None:
                 tape.suspects.append(symptom)
         if is_update:
             self._settle(tape)
         elif len(found) == 1 and next(iter(found)).is_loss_scale and not tape.has_update:
-            self._tally(tape, True, next(iter(found.values())).max)
+            self._count_wasted(tape, True, next(iter(found.values())).max)
 
-    def close(self, tape: Tape, state: State | None, ending: bool = False) -> None:
+    def close(self, tape: Tape, state: State | None) -> None:
         """`state` is that of the function, if the step was one call."""
         if not tape.has_update or tape.dropped_at is not None:
             return
         is_wasted = any(each.is_guarded for each in tape.functions) and checks.changed_nothing(tape)
         self._count(tape.updates if tape.counts else int(not is_wasted))
-        if self.resting or self.session.stopped:
+        if self.handler.is_quiet or self.session.stopped:
             return
         scale = None if state is None or state.loss_scale is None else tape.after.get(state.loss_scale)
-        self._tally(tape, is_wasted, None if scale is None else scale.max)
+        self._count_wasted(tape, is_wasted, None if scale is None else scale.max)
         if state is None and any(each.is_loss_scale for each in tape.before):
             return
         rate = math.nan if state is None or state.rate is None else tensors.number_in(tape.before[state.rate])
         losses = [each for each in tape.losses if not each.is_bad] or [Loss(None, math.nan, False, list(tape.sources))]
         for loss in {each.sources[0]: each for each in losses}.values():
-            history = self._history_of(tape, loss.sources)
-            if history.add(tape.number, loss.value, rate, math.nan, None, b"") and (found := history.diverged([])):
-                self.handler.note(run_context.blow_up(found, tape.place()))
+            if found := self._recorded(tape, loss.sources).add_loss(tape.number, loss.value, rate):
+                self.handler.note(run_context.blow_up(found, tape.place))
+
+    def is_refused(self, layer: Any, values: Sequence[Any]) -> bool:
+        """Check the values that tf_keras's `set_weights` is given. Return whether the call is to be left out."""
+        for damage in self.session.damage.open:
+            if hasattr(damage.model, "needs_load"):
+                damage.model.needs_load = False
+        if self.handler.is_quiet or not hasattr(values, "__len__") or len(values) != len(weights := layer.weights):
+            return False
+        if not (invalid := list(filter(None, map(checks.invalid_load, map(variables.notice, weights), values)))):
+            return False
+        from firstfault._diagnosis.search import loaded
+
+        variable, _, stats = invalid[0]
+        seen = loaded.seen_here(variable.name, stats, self.steps, trainable=variable.trainable, framework="tensorflow")
+        seen.weights_intact = self.session.policy != "warn"
+        finding = loaded.phased(loaded.with_origin(seen, [value for _, value, _ in invalid], stats) or seen)
+        return self.handle(Incident(finding, droppable=True, copied=True)) is Action.SKIP
 
     def raised(self, tape: Tape, error: Exception) -> None:
         self._fetch_batches(tape)
         self._raised = (tape, id(error))
 
-    def examine(self, heard: Tape | None, error: BaseException) -> None:
+    def examine(self, tape_in_use: Tape | None, error: BaseException) -> None:
         """Look for a bad value behind an exception that nothing caught."""
         in_function = self._raised is not None and self._raised[1] == id(error)
-        tape = self._raised[0] if self._raised and in_function else heard
-        if tape is None or not tape.entries or self.resting:
+        tape = self._raised[0] if self._raised and in_function else tape_in_use
+        if tape is None or not tape.entries or self.handler.is_quiet:
             return
         from firstfault._integrations.tensorflow.diagnose.exceptions import explain
 
@@ -131,12 +148,12 @@ class Diagnoser:
         return self.handler.handle(incident)
 
     def abandoned(self, tape: Tape) -> None:
-        """At the end, judge a step that never came to its update: the program may have given up at its loss."""
+        """At the end, diagnose a step that never came to its update: the program may have given up at its loss."""
         from firstfault._diagnosis.policy import giving_up, program
 
-        places = (tape.place(entry) for entry in reversed(tape.entries[:_MOST_SEARCHED]))
+        places = (tape.place_of(entry) for entry in reversed(tape.entries[:_MOST_SEARCHED]))
         place = next((each for each in places if program.loops_of(each.stack)), None)
-        if self.resting or place is None or not giving_up.gives_up(place.stack, place.stack):
+        if self.handler.is_quiet or place is None or not giving_up.gives_up(place.stack, place.stack):
             return
         from firstfault._integrations.tensorflow.diagnose.investigation import failed_check
 
@@ -147,35 +164,49 @@ class Diagnoser:
 
     def finish(self) -> None:
         skipped, self._earlier, self._raised, self._skipped = self._skipped, None, None, None
-        if skipped is None or self.steps or self.resting:
+        if skipped is None or self.steps or self.handler.is_quiet:
             return
         from firstfault._integrations.tensorflow.diagnose.investigation import endless_skipping
 
         if (finding := endless_skipping(*skipped)) is None:
             return
         # An overflow in the backward pass is what a lower scale cures.
-        if finding.phase == "backward" and any(f"({code})" in finding.cause for code in ("FF0001", "FF0202", "FF0304")):
+        if finding.phase == "backward" and finding.message.parameters["gradient"].code in (
+            "FF0001",
+            "FF0202",
+            "FF0304",
+        ):
             self.handler.note(finding)
         else:
             self.handle(Incident(finding, ending=True, final=True))
+
+    def _follow_up(self, tape: Tape) -> None:
+        """Tell the handler whether the model was sound before this update. It may stop the run."""
+        damages = self.handler.damages(DamagedModel)
+        known = next((damage for damage in damages if not damage.model.variables.isdisjoint(tape.sources)), None)
+        is_sound, steps = not checks.any_invalid(tape.before.items()), 1
+        if known is not None:
+            is_sound &= not known.model.needs_load
+            steps, known.model.step = max(tape.number - known.model.step, 1), tape.number
+        self.handler.follow_up(known, is_sound, steps)
 
     def _settle(self, tape: Tape) -> None:
         """A parameter has just been written."""
         suspects, tape.suspects = tape.suspects, []
         if any(each.is_bad for each in tape.losses) and self._went_on_with_bad_loss(tape):
             if self.handler.is_lenient and all(each.role == "other" for each in suspects):
-                self._mention_loss(tape)
+                self._report_harmless_loss(tape)
             else:
-                suspects.append(Symptom("loss", None, Stats(1, nan=1)))
-        symptom = min(suspects, key=lambda each: each.urgency, default=None)
+                suspects.append(checks.BAD_LOSS)
+        symptom = most_urgent(suspects, checks.URGENCY)
         if symptom is not None and symptom.role != "other":
-            self._convict(tape, symptom)
+            self._report(tape, symptom)
             return
         if symptom is not None:
             self._fetch_batches(tape)
             self._earlier = (tape, symptom)
             if (frozen := self._freezing(tape, suspects)) is not None:
-                self._convict(tape, frozen)
+                self._report(tape, frozen)
                 return
         if tape.overflowed or (any(each.has_norm for each in tape.functions) and self._fell_still(tape)):
             self._examine_clip(tape)
@@ -210,27 +241,27 @@ class Diagnoser:
         if tape.number < progress.next_replay:
             return
         self._fetch_batches(tape)
-        if (finding := overflowing_clip(tape)) is not None and self._sentence(tape, finding) is not Action.IGNORE:
+        if (finding := overflowing_clip(tape)) is not None and self._apply_policy(tape, finding) is not Action.IGNORE:
             progress.still = set()
             return
         progress.idle_replays += 1
         if progress.idle_replays >= _FREE_REPLAYS:
             progress.next_replay = 2 * tape.number + 1
 
-    def _mention_loss(self, tape: Tape) -> None:
+    def _report_harmless_loss(self, tape: Tape) -> None:
         from firstfault._integrations.tensorflow.diagnose.investigation import investigate
 
-        self._mentions += 1
-        if self._mentions <= _MOST_MENTIONS:
+        self._harmless += 1
+        if self._harmless <= _MOST_HARMLESS:
             self._fetch_batches(tape)
-            finding = investigate(tape, Symptom("loss", None, Stats(1, nan=1)))
+            finding = investigate(tape, checks.BAD_LOSS)
             self.handle(Incident(self._with_history(tape, finding), harmless=True))
         tape.losses.clear()
 
-    def _convict(self, tape: Tape, symptom: Symptom) -> None:
-        finding = self.handler.repeated(tape.place()) or self._diagnose(tape, symptom)
+    def _report(self, tape: Tape, symptom: Symptom) -> None:
+        finding = self.handler.repeated(tape.place) or self._diagnose(tape, symptom)
         droppable = finding.phase != "state" and not symptom.inherited
-        if self._sentence(tape, finding, droppable=droppable, copied=symptom.inherited) is not Action.IGNORE:
+        if self._apply_policy(tape, finding, droppable=droppable, copied=symptom.inherited) is not Action.IGNORE:
             return
         if symptom.role == "loss":
             tape.losses.clear()
@@ -248,9 +279,7 @@ class Diagnoser:
             finding = earlier if earlier.confidence == "reproduced" else finding
         return self._with_history(tape, finding)
 
-    def _sentence(self, tape: Tape, finding: Finding, *, droppable: bool = True, copied: bool = False) -> Action:
-        from firstfault._integrations.tensorflow.follow_up import DamagedModel
-
+    def _apply_policy(self, tape: Tape, finding: Finding, *, droppable: bool = True, copied: bool = False) -> Action:
         def undo() -> None:
             _restore(tape, tape.written)
             tape.dropped_at, finding.weights_intact = _users_line(tape), True
@@ -259,8 +288,8 @@ class Diagnoser:
 
         droppable = droppable and tape.written <= tape.before.keys()
         progresses = {each: self._progress[each] for each in tape.sources if each in self._progress}
-        model = DamagedModel(tape.sources, tape.number, needs_load=finding.code in FINITE_DAMAGE)
-        incident = Incident(finding, droppable=droppable, copied=copied, place=tape.place(), model=model)
+        model = DamagedModel(set(tape.sources), tape.number, needs_load=finding.code in FINITE_DAMAGE)
+        incident = Incident(finding, droppable=droppable, copied=copied, place=tape.place, model=model)
         incident.is_repaired, incident.undo = model.is_repaired, undo if droppable else None
         incident.trainings = [each.training for each in progresses.values()]
         incident.sweeps = any(each.history.sweeps for each in progresses.values())
@@ -279,7 +308,7 @@ class Diagnoser:
             tape.written.update(written)
             tape.quiet_since = (len(tape.entries), tape.held)
 
-    def _tally(self, tape: Tape, is_wasted: bool, scale: float | None) -> None:
+    def _count_wasted(self, tape: Tape, is_wasted: bool, scale: float | None) -> None:
         """Discarding a few steps is healthy, and all of them is not."""
         if not tape.sources:
             return
@@ -288,8 +317,7 @@ class Diagnoser:
         self._skipped = (tape, progress.wasted, scale) if is_wasted and scale is not None and not self.steps else None
         if self._skipped is not None:
             self._fetch_batches(tape)
-        is_hopeless = progress.wasted >= _MANY and scale is not None and scale <= _TINY_SCALE
-        if progress.wasted != _ENDLESS and not is_hopeless:
+        if progress.wasted != _ENDLESS and not (scale is not None and is_scale_hopeless(progress.wasted, scale)):
             return
         from firstfault._integrations.tensorflow.diagnose.investigation import endless_skipping
 
@@ -301,7 +329,7 @@ class Diagnoser:
         if scale is None:
             self.handler.note(finding)
         else:
-            self._sentence(tape, finding, droppable=False)
+            self._apply_policy(tape, finding, droppable=False)
 
     def _count(self, updates: int) -> None:
         self.steps += updates
@@ -312,25 +340,22 @@ class Diagnoser:
         for tap in tape.functions[-1].taps if tape.functions else ():
             tape.batches[tap] = tape.batches.get(tap) or tap.batches()
 
-    def _progress_of(self, first: Variable) -> Progress:
-        return self._progress.get(first) or self._progress.setdefault(first, Progress())
+    def _progress_of(self, first: Variable) -> TapeProgress:
+        return self._progress.get(first) or self._progress.setdefault(first, TapeProgress())
 
-    def _history_of(self, tape: Tape, sources: list[Variable]) -> _native.History:
+    def _recorded(self, tape: Tape, sources: list[Variable]) -> TapeProgress:
+        """Return a model's progress, after adding the model to the session's metadata if it is new."""
         progress = self._progress_of(sources[0])
-        if not progress.is_recorded:
-            progress.is_recorded, progress.training = True, self.session.damage.begin_training()
+        if progress.training is None:
+            progress.training = self.session.damage.begin_training()
             self.session.metadata.attach(progress.history, [each.name.replace("/", ".") for each in sources], sources)
             given = [each for each in tape.outside.values() if each.shape.rank and tensors.is_numeric(each)]
             self.session.metadata.inputs(given[:1] if len(tape.entries) > 1 else given)
-        return progress.history
-
-    def _histories(self, tape: Tape) -> list[_native.History]:
-        return [self._progress[each].history for each in tape.sources if each in self._progress]
+        return progress
 
     def _with_history(self, tape: Tape, fault: Finding) -> Finding:
-        if run_context.may_follow_divergence(fault) and (found := run_context.first_divergence(self._histories(tape))):
-            return run_context.as_divergence(found, fault, tape.place())
-        return fault
+        histories = [self._progress[source].history for source in tape.sources if source in self._progress]
+        return run_context.with_divergence(fault, histories, tape.place)
 
 
 def _restore(tape: Tape, written: Any) -> None:
