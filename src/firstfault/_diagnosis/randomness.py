@@ -1,4 +1,4 @@
-"""The state of Python's and NumPy's global generators, as regions of memory that the tape can copy at once."""
+"""Exposes the state of Python's and NumPy's global generators as regions of memory that the tape can copy at once."""
 
 from __future__ import annotations
 
@@ -19,15 +19,19 @@ Region = tuple[int, int]
 
 @dataclass
 class HostState:
+    """The states of both generators. None stands for one that is not known."""
+
     python: Any = None
     numpy: Any = None
 
     @classmethod
     def now(cls) -> HostState:
+        """Read the present states."""
         numpy = sys.modules.get("numpy.random")
         return cls(random.getstate(), numpy and numpy.get_state(legacy=False))
 
     def restore(self) -> None:
+        """Set the generators to these states."""
         if self.python:
             random.setstate(self.python)
         if self.numpy and (numpy := sys.modules.get("numpy.random")):
@@ -35,7 +39,7 @@ class HostState:
 
 
 class HostGenerators:
-    """Each layout is used only after it has been checked against a generator whose state is known."""
+    """Finds those regions. A layout is used only after it has been checked against a generator in a known state."""
 
     def __init__(self) -> None:
         self.regions: list[Region] = []
@@ -47,7 +51,7 @@ class HostGenerators:
             self._add("python", _python_regions(random.random.__self__), _python_state)  # type: ignore[attr-defined]
 
     def refresh(self) -> bool:
-        """Take in NumPy's generator, once the program has imported it. True if `regions` changed."""
+        """Add NumPy's generator, once the program has imported it. Return whether `regions` changed."""
         numpy = None if self._numpy_seen else sys.modules.get("numpy.random")
         if numpy is None or not hasattr(numpy, "mtrand"):
             return False
@@ -70,6 +74,7 @@ class HostGenerators:
         return True
 
     def decode(self, copy: bytes) -> HostState:
+        """Turn a copy of the regions back into states."""
         state = HostState()
         for name, size, parse in self._parts:
             if len(copy) >= size:

@@ -105,7 +105,7 @@ def test_missing_values_that_leave_for_numpy_after_training_only_warn(where):
 
 
 def sample(out):
-    return torch.distributions.Normal(out, 1.0).sample()
+    return torch.distributions.Normal(out, 1.0, validate_args=True).sample()  # compiling turns the default off
 
 
 def assertion(out):

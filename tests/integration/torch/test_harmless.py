@@ -256,11 +256,13 @@ def test_what_is_kept_does_not_grow_with_steps(work):
     assert min(objects[1] - objects[0], objects[2] - objects[1]) < 300
 
 
-def test_a_failure_of_ours_turns_watching_off_and_the_program_goes_on(monkeypatch, tmp_path):
-    monkeypatch.setattr("firstfault._integrations.torch.checks.steps.Steps._meet", lambda *_: 1 / 0)
+def test_a_failure_of_ours_turns_watching_off_and_the_program_goes_on(forgiving, monkeypatch, tmp_path):
+    monkeypatch.setattr("firstfault._integrations.torch.checks.steps.StepChecks._register", lambda *_: 1 / 0)
     seed()
     with firstfault.watch(out=tmp_path) as watch:
         watched = train(Net(), batches())
     seed()
     assert identical(watched, train(Net(), batches()))
     assert "ZeroDivisionError" in watch.report["coverage"]["unwatched"][0]
+    (log,) = tmp_path.glob("*/internal-errors-*.log")
+    assert "in _before" in log.read_text()

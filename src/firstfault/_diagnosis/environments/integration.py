@@ -1,4 +1,4 @@
-"""The state of an adapter that hooks environments: its session, and a way to fail without hurting the program."""
+"""Defines what the integrations of reinforcement learning libraries have in common."""
 
 from __future__ import annotations
 
@@ -6,39 +6,40 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from firstfault._base.errors import Fault
+from firstfault._diagnosis.environments import bad_values
 from firstfault._diagnosis.environments.monitor import EnvMonitor
+from firstfault._runtime.guard import guard
+from firstfault._runtime.integration import Integration
 
 if TYPE_CHECKING:
+    from firstfault._base.findings import Finding
     from firstfault._runtime.session import Session
 
 Result = TypeVar("Result")
 
 
-class EnvHooks:
-    def __init__(self, library: str) -> None:
-        self.session: Session | None = None
-        self._library = library
-        self._lookouts: weakref.WeakKeyDictionary[Any, EnvMonitor] = weakref.WeakKeyDictionary()
+class EnvIntegration(Integration):
+    """Monitors a library's vectors of environments, and traces a bad input back to one. PyTorch's watches training."""
 
-    def start(self, session: Session | None) -> None:
-        self.session = session
-        self._lookouts.clear()
+    def __init__(self, library: str, package: str) -> None:
+        super().__init__()
+        self._package = package
+        self._guard = guard(f"{library}'s environments", disable=lambda: setattr(self, "session", None))
+        self._monitors: weakref.WeakKeyDictionary[Any, EnvMonitor] = weakref.WeakKeyDictionary()
 
-    def lookout(self, vector: Any) -> EnvMonitor:
-        if (known := self._lookouts.get(vector)) is None:
+    def start(self, session: Session) -> None:
+        self._monitors.clear()
+
+    def trace_back(self, finding: Finding) -> Finding:
+        return finding if self.session is None else bad_values.explain(finding, self.session.folder, self._package)
+
+    def monitor(self, vector: Any) -> EnvMonitor:
+        """Return the monitor of a vector of environments."""
+        if (known := self._monitors.get(vector)) is None:
             envs = vars(vector).get("envs")
-            known = self._lookouts[vector] = EnvMonitor(type(vector).__name__, envs if type(envs) is list else ())
+            known = self._monitors[vector] = EnvMonitor(type(vector).__name__, envs if type(envs) is list else ())
         return known
 
-    def safely(self, check: Callable[..., Result], *arguments: Any) -> Result | None:
-        if (session := self.session) is None:
-            return None
-        try:
-            return check(*arguments)
-        except Fault:
-            raise
-        except Exception as error:
-            self.session = None
-            session.failed(f"{self._library}'s environments", error)
-            return None
+    def guarded(self, check: Callable[..., Result], *arguments: Any) -> Result | None:
+        """Call a check inside the guard, unless nothing is being watched."""
+        return None if self.session is None else self._guard.call(check, *arguments)

@@ -1,10 +1,10 @@
-"""Looks at what a vector of environments gives, with one native pass over each array."""
+"""Checks what a vector of environments gives, with one native pass over each array."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +12,11 @@ from firstfault import _native
 from firstfault._diagnosis.environments.bad_values import REWARD, BadEnvValue
 from firstfault._diagnosis.environments.rerun import Rerun
 
-if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
-
-_MOST_SIGHTINGS, _MOST_TRACED = 256, 8
+_MOST_BAD_VALUES, _MOST_TRACED = 256, 8
 
 
 def parts_of(observation: Any, reward: Any = None) -> Iterator[tuple[str, Any]]:
+    """Yield the reward and each part of the observation, with its name."""
     if reward is not None:
         yield REWARD, reward
     if isinstance(observation, Mapping | tuple):
@@ -29,7 +27,7 @@ def parts_of(observation: Any, reward: Any = None) -> Iterator[tuple[str, Any]]:
 
 
 class EnvMonitor:
-    """`envs` are those that step in this process, if any. It keeps none of them alive."""
+    """Follows the steps of one vector. `envs` are those that step in this process, and it keeps none alive."""
 
     def __init__(self, name: str, envs: Sequence[Any] = ()) -> None:
         self.steps = 0
@@ -43,7 +41,7 @@ class EnvMonitor:
         self._actions: Any = None
 
     def before(self, actions: Any) -> None:
-        """`actions` is None before a reset."""
+        """Note that a step is about to be taken, or a reset if `actions` is None."""
         self._actions = actions
         if actions is None:
             self._idle.subtract(index for index, began in self._began.items() if began > self.steps)
@@ -54,7 +52,7 @@ class EnvMonitor:
             rerun.remember()
 
     def look(self, observations: Any, rewards: Any = None, *, only: int | None = None) -> list[BadEnvValue]:
-        """With `only`, these are the values of that one environment. Else each has a row."""
+        """Return the bad values. Each environment has a row, unless these are the values of the one named by `only`."""
         if not _native.bad_values_in((observations, rewards)):
             return []
         found = []
@@ -63,53 +61,49 @@ class EnvMonitor:
             for index, row in enumerate(values) if only is None else [(only, values)]:
                 if (bad := _native.bad_values_in(row)) and (features := _bad_features(row)) not in known:
                     known.add(features)
-                    found.append(self._sighting(part, index, bad[0][1]))
+                    found.append(self._bad_value(part, index, bad[0][1]))
                     found[-1].features = features
         return found
 
     def ended(self, index: int, *, later: bool = False) -> None:
-        """`later` if the vector's next step only resets this environment."""
+        """Note the end of an episode. With `later`, the vector's next step only resets this environment."""
         self._began[index] = self.steps + later
         self._idle[index] += later
 
-    def is_first(self, sighting: BadEnvValue) -> bool:
+    def is_first(self, bad: BadEnvValue) -> bool:
         """Note a value that leaves this vector, and return whether its part is bad in this way for the first time."""
         known = len(self._given)
-        self._given.add((sighting.part, sighting.kind))
+        self._given.add((bad.part, bad.kind))
         return len(self._given) > known
 
-    def has_made(self, sighting: BadEnvValue) -> bool:
-        return (sighting.part, sighting.kind) in self._seen
+    def has_made(self, bad: BadEnvValue) -> bool:
+        """Return whether this vector has been the source of such a value before."""
+        return (bad.part, bad.kind) in self._seen
 
-    def is_new(self, sighting: BadEnvValue) -> bool:
-        """Note the sighting, and return whether a feature is bad in this way for the first time."""
-        seen = self._seen.get(key := (sighting.part, sighting.kind), 0)
-        if seen and not (sighting.features & ~seen and self._count < _MOST_SIGHTINGS):
+    def is_new(self, bad: BadEnvValue) -> bool:
+        """Note the value, and return whether a feature is bad in this way for the first time."""
+        seen = self._seen.get(key := (bad.part, bad.kind), 0)
+        if seen and not (bad.features & ~seen and self._count < _MOST_BAD_VALUES):
             return False
-        self._seen[key], sighting.is_mixed = seen | sighting.features, bool(seen & sighting.features)
+        self._seen[key], bad.is_mixed = seen | bad.features, bool(seen & bad.features)
         self._count += 1
         return True
 
-    def trace(self, sighting: BadEnvValue) -> None:
+    def trace(self, bad: BadEnvValue) -> None:
         """Look for the line, while the environment is still as this step left it."""
-        if sighting.is_mixed or self._traced >= _MOST_TRACED:  # the line found might be that of the older value
+        if bad.is_mixed or self._traced >= _MOST_TRACED:  # the line found might be that of the older value
             return
         self._traced += 1
-        if sighting.index is not None and sighting.index < len(self._reruns):
+        if bad.index is not None and bad.index < len(self._reruns):
             try:
-                action = None if sighting.resets else _row(self._actions, sighting.index)
+                action = None if bad.resets else _row(self._actions, bad.index)
             except (LookupError, TypeError):  # a vector of its own make
                 return
-            birth = self._reruns[sighting.index].birth(action, lambda *result: _is_bad(sighting.part, *result))
-            if birth is not None:
-                sighting.stack, sighting.complaint = birth.stack, birth.complaint
+            origin = self._reruns[bad.index].find_origin(action, lambda *result: _is_bad(bad.part, *result))
+            if origin is not None:
+                bad.stack, bad.complaint = origin.stack, origin.complaint
 
-    def report(self, sightings: list[BadEnvValue], session: Session) -> None:
-        for sighting in filter(self.is_new, sightings):
-            self.trace(sighting)
-            sighting.store(session)
-
-    def _sighting(self, part: str, index: int, stats: _native.Stats) -> BadEnvValue:
+    def _bad_value(self, part: str, index: int, stats: _native.Stats) -> BadEnvValue:
         name = self._reruns[index].name if index < len(self._reruns) else self._name
         count, what = (stats.nan, "NaN") if stats.nan else (stats.inf, "Inf")
         label = f"the value is {what}" if stats.count == 1 else f"{count:,} of {stats.count:,} values are {what}"
@@ -126,10 +120,10 @@ def _bad_features(value: Any) -> int:
 
 
 def _row(actions: Any, index: int) -> Any:
-    return {key: _row(each, index) for key, each in actions.items()} if isinstance(actions, Mapping) else actions[index]
+    return {key: _row(part, index) for key, part in actions.items()} if isinstance(actions, Mapping) else actions[index]
 
 
 def _is_bad(part: str, observation: Any, reward: Any) -> Any:
-    """The part's value if it is bad, and otherwise None."""
+    """Return the part's value if it is bad, and otherwise None."""
     value = dict(parts_of(observation, reward)).get(part)
     return value if _native.bad_values_in(value) else None

@@ -20,7 +20,7 @@ _SECONDS = 10
 
 
 class Rerun:
-    """A copy of each layer's attributes, one level deep, is all that a healthy step pays for."""
+    """Takes one environment's step again. A healthy step pays only for a shallow copy of each layer's attributes."""
 
     def __init__(self, env: Any) -> None:
         layers = [env]
@@ -32,11 +32,12 @@ class Rerun:
         self._attributes: list[dict[str, Any]] = []
 
     def remember(self) -> None:
+        """Copy the attributes as they are before a step."""
         if self._layers:
             self._attributes = [vars(layer()).copy() for layer in self._layers]
 
-    def birth(self, action: Any, bad_part: Callable[[Any, Any], Any]) -> Origin | None:
-        """With no action, of a reset. `bad_part` picks the bad value from an observation and a reward."""
+    def find_origin(self, action: Any, bad_part: Callable[[Any, Any], Any]) -> Origin | None:
+        """Return the line at which a step, or with no action a reset, makes the value that `bad_part` picks."""
         if not self._layers or not isolation.can_fork():
             return None
         try:
@@ -47,7 +48,7 @@ class Rerun:
     def _search(self, action: Any, bad_part: Callable[[Any, Any], Any]) -> Origin | None:
         from firstfault._diagnosis.line_trace import LineTracer
 
-        layers: list[Any] = [each() for each in self._layers]
+        layers: list[Any] = [reference() for reference in self._layers]
         rewind, began = _rewinder(self._attributes), time.monotonic()
         for draws in range(_MOST_DRAWS):
             for layer, attributes in zip(layers, self._attributes, strict=True):
@@ -64,11 +65,13 @@ class Rerun:
 
 def _is_users(layer: object) -> bool:
     methods = (getattr(type(layer), name, None) for name in ("step", "reset", "observation", "reward"))
-    return any(source.is_users(each.__code__.co_filename) for each in methods if each and hasattr(each, "__code__"))
+    return any(
+        source.is_users(method.__code__.co_filename) for method in methods if method and hasattr(method, "__code__")
+    )
 
 
 def _as_before(value: Any) -> Any:
-    """An array that the step wrote into holds its result already."""
+    """Return a stand-in for an attribute's earlier value, as an array that the step wrote into has changed."""
     numpy = sys.modules["numpy"]
     if type(value) is numpy.ndarray and value.dtype.kind == "f":
         return numpy.nan_to_num(value, nan=0.5, posinf=numpy.inf, neginf=-numpy.inf)
@@ -76,10 +79,10 @@ def _as_before(value: Any) -> Any:
 
 
 def _rewinder(attributes: list[dict[str, Any]]) -> Callable[[int], None]:
-    """Sets the generators back by some draws: saving them before each step would cost more than many a step does."""
+    """Return a function that sets the generators back by some draws. Saving them before each step costs too much."""
     numpy = sys.modules["numpy"]
-    owned = [each for layer in attributes for each in layer.values() if isinstance(each, numpy.random.Generator)]
-    states = [(each.bit_generator, each.bit_generator.state) for each in owned]
+    owned = [value for layer in attributes for value in layer.values() if isinstance(value, numpy.random.Generator)]
+    states = [(generator.bit_generator, generator.bit_generator.state) for generator in owned]
     legacy, (version, words, gauss) = numpy.random.get_state(), random.getstate()
 
     def rewind(draws: int) -> None:

@@ -1,50 +1,72 @@
-"""PyTorch. `hooks` reach into the framework, `watch` decides what is a fault, and `diagnose` finds its origin."""
+"""Watches PyTorch: `hooks` patch it, `checks` find a bad value, `diagnose` finds its origin and `capsule` saves it."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from firstfault._base import crash_log
 from firstfault._runtime.integration import Integration
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.adapter import Adapter
     from firstfault._runtime.session import Session
 
-_adapter: Adapter | None = None
-
-
-def credit(updates: int) -> None:
-    """Another adapter has counted these."""
-    if _adapter is not None:
-        _adapter.context.steps += updates
-
-
-def has_optimizers() -> bool:
-    return _adapter is not None and not all(hasattr(each, "stands_in") for each in _adapter.judge.optimizers)
-
 
 class TorchIntegration(Integration):
+    """Installs the hooks and starts the tapes. It imports them late, as a replay loads this package without them."""
+
     minimum_version, tested_version = "2.4", "2.16"
+    tapes: Adapter
+
+    def install(self, session: Session) -> None:
+        from firstfault._integrations.torch import distributed
+        from firstfault._integrations.torch.adapter import Adapter
+        from firstfault._integrations.torch.capsule import constructors
+        from firstfault._integrations.torch.hooks import attention, compiled, loaders, modules, optimizers, transforms
+
+        self.tapes = Adapter(session)
+        if crash_log.folder:  # first, so that the other hooks see a batch as it is after samples were dropped
+            from firstfault._integrations.torch.hooks import fetches, workers
+
+            fetches.install()
+            workers.WorkerMonitor().install(restarts=session.policy == "skip")
+        attention.install()
+        transforms.install()
+        for hooks in (modules, optimizers, loaders, compiled, constructors, distributed):
+            hooks.install(self.tapes)
+        modules.install_flushes()  # last, so that they run before the wrappers that pause the tape
+        if session.quarantine:
+            from firstfault._integrations.torch import quarantine
+
+            quarantine.install(session.quarantine, str(session.folder))
+        if session.trap:
+            from firstfault._integrations.torch.trap import live
+
+            live.install(session)
 
     def start(self, session: Session) -> None:
-        global _adapter
-        if _adapter is None:
-            from firstfault._integrations.torch.adapter import Adapter
-
-            _adapter = Adapter()
-        _adapter.start(session)
+        self.tapes.start(session)
 
     def steps(self) -> int | None:
-        """The updates so far, if PyTorch is being watched."""
-        return _adapter.context.steps if _adapter is not None and _adapter.context.enabled else None
+        return self.tapes.context.steps if hasattr(self, "tapes") and self.tapes.context.enabled else None
 
     def examine(self, error: BaseException) -> None:
-        if _adapter is not None:
-            _adapter.examine(error)
+        self.tapes.examine(error)
 
     def stop(self) -> None:
-        if _adapter is not None:
-            _adapter.stop()
+        self.tapes.stop()
 
 
 integration = TorchIntegration()
+
+
+def credit(updates: int) -> None:
+    """Add updates that Keras has counted to PyTorch's count of steps."""
+    if hasattr(integration, "tapes"):
+        integration.tapes.context.steps += updates
+
+
+def has_optimizers() -> bool:
+    """Return whether the program has a PyTorch optimizer that does not stand in for one of Keras's."""
+    optimizers = integration.tapes.diagnoser.optimizers if hasattr(integration, "tapes") else ()
+    return not all(hasattr(optimizer, "stands_in") for optimizer in optimizers)

@@ -1,4 +1,4 @@
-"""The one object per process that the native tape calls back, and that gives each thread its tape."""
+"""Gives each thread its tape, and answers the native tapes' calls for what is shared by the process."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import struct
 import threading
 import types
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,28 +18,30 @@ from firstfault import _native
 from firstfault._base import isolation, notes, source
 from firstfault._base.errors import Fault
 from firstfault._diagnosis.randomness import HostGenerators
-from firstfault._integrations.torch import distributed, hooks, traits
-from firstfault._integrations.torch.checks import hook_steps
-from firstfault._integrations.torch.checks.checker import Sentinel
+from firstfault._integrations.torch import compat, compiler, distributed, traits
+from firstfault._integrations.torch.checks.checker import ThreadChecker
 from firstfault._integrations.torch.checks.judge import Diagnoser
 from firstfault._integrations.torch.diagnose.plan import Hole
 from firstfault._runtime import integration
+from firstfault._runtime.guard import guard
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
 _HIDDEN_STEPS = "optimizer steps inside a backward pass or a compiled function"
-_AUTOCAST_DEVICES = [each for each in ("cpu", "cuda", "mps", "xpu") if torch.amp.is_autocast_available(each)]
+_AUTOCAST_DEVICES = [device for device in ("cpu", "cuda", "mps", "xpu") if torch.amp.is_autocast_available(device)]
 
 
 class TapeMode(TorchFunctionMode):
+    """Sends each PyTorch function that a thread calls to its tape."""
+
     def __init__(self) -> None:
         super().__init__()
         self.__torch_function__ = types.MethodType(_native.make_function_handler(), self)  # type: ignore[method-assign]
 
 
 class _Attachment:
-    """Lives in a thread's local storage, so that the thread's tape is closed when the thread ends."""
+    """Closes a thread's tape when the thread ends, as it lives in the thread's local storage."""
 
     def __init__(self, tape: _native.Tape) -> None:
         self.tape = tape
@@ -47,126 +50,147 @@ class _Attachment:
         self.tape.close()
 
 
+class _TapeGuard(guard):
+    """Turns the tapes off when our code fails. A failed kernel that only surfaced there is the program's fault."""
+
+    def __init__(self, tapes: Adapter) -> None:
+        super().__init__(
+            lambda: f"torch from step {tapes.context.steps} on", disable=tapes.disable, blind=True, framework="torch"
+        )
+        self._tapes = tapes
+
+    def fail(self, error: BaseException) -> None:
+        from firstfault._integrations.torch.device import failures
+
+        if (tape := self._tapes.own_tape) is None or not failures.is_kernel_failure(error):
+            return super().fail(error)
+        self._tapes.disable()
+        failures.report(tape.hooks, error)  # the program's next call to the device will raise it too
+
+
 class Adapter:
+    """Owns the tapes, their shared context and the diagnoser. The tapes read the attributes below by name."""
+
     hole = Hole
     fault_type = Fault
     notes = notes
     loop_variables = staticmethod(source.loop_variables)
     traits_of = staticmethod(traits.traits_of)
 
-    def __init__(self) -> None:
-        self.judge: Diagnoser
+    def __init__(self, session: Session) -> None:
         self.generators = HostGenerators()
         self.context = _native.TapeContext(self)
         self.context.generators = [torch.default_generator]
         self.context.regions = self.generators.regions
         self.context.generator_region = _region_of_default_generator()
         self.context.install()
+        self.diagnoser = Diagnoser(session, self.context)
+        self.guard = _TapeGuard(self)
+        self.broke = self.guard.fail  # for failures in the native tape
+        # For each DataLoader iterator, by task: the indices that it has asked for and not yet handed out.
+        self.pending_indices: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
         self._local = threading.local()
-        self._sentinels: weakref.WeakSet[Sentinel] = weakref.WeakSet()
-        self._installed = False
+        self._checkers: weakref.WeakSet[ThreadChecker] = weakref.WeakSet()
         self._inherited: list[object] = []
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    @property
+    def own_tape(self) -> _native.Tape | None:
+        """Return this thread's tape, paused or not."""
+        return getattr(getattr(self._local, "attachment", None), "tape", None)
 
     def start(self, session: Session) -> None:
-        self.judge = Diagnoser(session, self.context)
-        if not self._installed:
-            self._installed = True
-            hooks.install(self)
-            os.register_at_fork(after_in_child=self._after_fork)
-        self._forget_run()
+        """Begin a session, on this thread at once and on others at their first call."""
+        self._begin_run(session)
         self.context.enabled = True
         self.find_generators()
         _native.outermost_tape()
         distributed.start(self)
 
     def examine(self, error: BaseException) -> None:
+        """Look for a fault behind an exception that nothing caught."""
         if (tape := _native.outermost_tape()) is not None:
-            tape.pause()
-            try:
+            with tape.paused:
                 tape.hooks.examine(error)
-            finally:
-                tape.resume()
         distributed.examine(self, error)
 
     def stop(self) -> None:
+        """Make each thread's last checks, and empty the tapes."""
         watching, self.context.enabled = self.context.enabled, False
         try:
-            for sentinel in list(self._sentinels) if watching else ():
-                sentinel.finish()
-            if (
-                watching
-                and self.judge.has_compiled
-                and self.context.has_optimizer
-                and not self.context.optimizer_stepped
-            ):
-                self.judge.session.unwatched(_HIDDEN_STEPS)
+            for checker in list(self._checkers) if watching else ():
+                checker.finish()
+            never_stepped = self.context.has_optimizer and not self.context.optimizer_stepped
+            if watching and self.diagnoser.has_compiled and never_stepped:
+                self.diagnoser.session.unwatched(_HIDDEN_STEPS)
         finally:
             distributed.leave(self)
             self._local.__dict__.clear()
             self.context.forget_origins()
-            for sentinel in self._sentinels:
-                sentinel.tape.clear()
+            for checker in self._checkers:
+                checker.tape.clear()
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Drop every reference to the program's tensors, weak ones too."""
-        for sentinel in self._sentinels:
-            sentinel.tape.clear()
-        for progress in (*self.judge.optimizers.values(), *self.judge.recent, self.judge.by_hand):
-            progress.let_go()
-        for damage in self.judge.session.damage.past:
-            getattr(damage.model, "let_go", bool)()
+        for checker in self._checkers:
+            checker.tape.clear()
+        for progress in (*self.diagnoser.optimizers.values(), *self.diagnoser.recent, self.diagnoser.by_hand):
+            progress.release()
+        for damage in self.diagnoser.session.damage.past:
+            getattr(damage.model, "release", bool)()  # another framework's model holds no tensor of PyTorch's
         self.context.forget_origins()
         for other in integration.loaded():
             other.release()
 
     def nested_step(self, optimizer: torch.optim.Optimizer | None = None) -> None:
-        """An optimizer steps where the tape is paused. That is in order only inside another optimizer's step."""
-        attachment = getattr(self._local, "attachment", None)
-        in_order = attachment.tape.stepping if attachment else isolation.is_diagnosing()
-        if self.context.enabled and not in_order:
-            self.judge.session.unwatched(_HIDDEN_STEPS)
-            if attachment and optimizer is not None:
-                attachment.tape.hooks.safely(hook_steps.check, attachment.tape.hooks, optimizer)
+        """Report an optimizer's step where the tape is paused as unwatched, unless it is inside another's."""
+        tape = self.own_tape
+        if self.context.enabled and not (tape.stepping if tape else isolation.is_diagnosing()):
+            self.diagnoser.session.unwatched(_HIDDEN_STEPS)
+            if tape and optimizer is not None:
+                tape.hooks.guarded(tape.hooks.steps.check_in_backward, optimizer)
 
-    def rest(self) -> None:
-        """Watch nothing more in this process."""
+    def detach(self) -> None:
+        """Watch nothing more in this process, and close this thread's tape."""
         self.context.enabled = False
         self._local.__dict__.clear()
 
-    def broke(self, error: object) -> None:
-        from firstfault._integrations.torch.device import failures
-
+    def disable(self) -> None:
+        """Turn every check off, and give up the other ranks' votes and the device's memory."""
         self.context.enabled = False
-        if self.judge.peers is not None:
-            self.judge.peers.rest()
-        for sentinel in list(self._sentinels):
-            sentinel.leave_device()
-        attachment = getattr(self._local, "attachment", None)
-        if attachment and isinstance(error, BaseException) and failures.is_kernel_failure(error):
-            # Ours was merely the first call to hear of it. The program's next one will.
-            failures.report(attachment.tape.hooks, error)
-            return
-        self.judge.session.failed(f"torch from step {self.context.steps} on", error, blind=True)
+        if self.diagnoser.peers is not None:
+            self.diagnoser.peers.close()
+        for checker in list(self._checkers):
+            checker.leave_device()
+
+    @compiler.exempt
+    def untraced(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Call our own code inside the guard and with Dynamo off, for a hook that a compiled function may reach."""
+        compiler.under(None, self.guard.call, function, *arguments)
+
+    def datasets_in_use(self) -> list[Any]:
+        """Return the datasets of the DataLoaders that are being iterated."""
+        return [iterator._dataset for iterator in list(self.pending_indices)]
 
     def attach_thread(self) -> _native.Tape | None:
+        """Make this thread's tape, unless the thread is autograd's or a diagnosis's."""
         # Autograd's own threads inherit the modes of whichever thread they are working for.
-        if isolation.is_diagnosing() or torch._C._current_graph_task_id() != -1:
+        if isolation.is_diagnosing() or compat.is_in_backward():
             return None
         tape = _native.Tape(self.context, TapeMode())
         tape.pause()
-        tape.hooks = sentinel = Sentinel(self, tape)
-        self._sentinels.add(sentinel)
+        tape.hooks = checker = ThreadChecker(self, tape)
+        self._checkers.add(checker)
         self._local.attachment = _Attachment(tape)
         tape.resume()
         return tape
 
-    def is_this_threads(self, tape: _native.Tape) -> bool:
-        return tape is getattr(getattr(self._local, "attachment", None), "tape", None)
-
     def open_record(self) -> _native.EventLogWriter | None:
-        return self.judge.session.record("torch")
+        """Return the event log in which the tapes count steps and calls."""
+        return self.diagnoser.session.record("torch")
 
     def find_generators(self) -> None:
+        """Add the random generators that have come into being since the last look."""
         if self.generators.refresh():
             self.context.regions = self.generators.regions
         if len(self.context.generators) == 1 and torch.cuda.is_initialized():
@@ -174,28 +198,28 @@ class Adapter:
 
     @staticmethod
     def autocast_state() -> dict[str, Any]:
-        return {each: torch.get_autocast_dtype(each) for each in _AUTOCAST_DEVICES if torch.is_autocast_enabled(each)}
+        """Return the autocast type of each kind of device that has autocast on."""
+        return {kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)}
 
-    def _forget_run(self) -> None:
-        context = self.context
+    def _begin_run(self, session: Session) -> None:
+        context, self.diagnoser = self.context, Diagnoser(session, self.context)
         context.forget_run()
-        self.judge.reset_calm()
+        self.diagnoser.reset_calm()
         context.steps = 0
         context.has_optimizer = context.optimizer_stepped = context.has_backward = False
-        for sentinel in self._sentinels:
-            sentinel.reset()
+        for checker in self._checkers:
+            checker.reset()
 
     def _after_fork(self) -> None:
-        self._inherited += self.judge.behind  # to free pinned memory or an event, a child would have to call CUDA
+        self._inherited += self.diagnoser.behind  # to free pinned memory or an event, a child would have to call CUDA
         if isolation.is_forking():
             self.context.enabled = False
         elif self.context.enabled:
-            self.judge = Diagnoser(self.judge.session, self.context)
-            self._forget_run()
+            self._begin_run(self.diagnoser.session)
 
 
 def _region_of_default_generator() -> tuple[int, int]:
-    """Its Mersenne Twister, with the position before it and the cached normal samples after. Empty if not found."""
+    """Return the address and size of its Mersenne Twister, with its position and cached samples, or zeros."""
     seed, words, before, after = 0x5EED1234, 624 * 4, 24, 28
     probe = torch.Generator().manual_seed(seed)
     start = struct.pack("=II", seed, (1812433253 * (seed ^ (seed >> 30)) + 1) % 2**32)

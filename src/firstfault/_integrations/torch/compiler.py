@@ -1,4 +1,4 @@
-"""What torch.compile hides: the models behind a function, and the backward passes and steps between its graphs.
+"""Finds what torch.compile hides: the models behind a function, and the backward passes and steps between its graphs.
 
 Dynamo traces our wrappers as calls that only pass through. Where a graph ends at one, it runs as plain Python, with
 Dynamo still waiting for the next frame: so the wrapper's frame is exempt, and Dynamo is off for all that it calls.
@@ -11,31 +11,31 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
 
 from firstfault._base import source
+from firstfault._integrations.torch.compat import eval_frame
 from firstfault._native import compiled_tape
+from firstfault._runtime.patch import patch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_frames: Any = torch._C._dynamo.eval_frame
-set_callback = _frames.set_eval_frame
+set_callback = eval_frame.set_eval_frame
 _MOST_OBJECTS = 256
 _replay = threading.local()
 
 
 def exempt(function: Function) -> Function:
-    """Its own frame is never compiled. It can still be traced as a part of another."""
+    """Keep Dynamo from compiling the function's own frame. It can still be traced as a part of another."""
     if inspect.isfunction(function):
-        if hasattr(_frames, "set_code_exec_strategy"):
-            strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
-            _frames.set_code_exec_strategy(function.__code__, strategy)
+        if hasattr(eval_frame, "set_code_exec_strategy"):
+            strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
+            eval_frame.set_code_exec_strategy(function.__code__, strategy)
         else:
-            _frames.skip_code(function.__code__)
+            eval_frame.skip_code(function.__code__)
     return function
 
 
@@ -46,12 +46,12 @@ def _callback_by_exchange() -> object:
 
 
 # Not None inside a compiled function.
-callback: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", _callback_by_exchange)
+callback: Callable[[], object] = getattr(eval_frame, "get_eval_frame_callback", _callback_by_exchange)
 
 
 @exempt
 def under(given: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function with this as Dynamo's callback. None turns Dynamo off."""
+    """Call a function with this as Dynamo's callback. None turns Dynamo off."""
     before = set_callback(given)
     try:
         return function(*args, **kwargs)
@@ -60,22 +60,23 @@ def under(given: object, function: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 def is_compiled(target: object) -> bool:
+    """Return whether a function, or any part of a module, is compiled."""
     if isinstance(target, Module):
-        return any("_orig_mod" in each._modules or "_compiled_call_impl" in vars(each) for each in target.modules())
+        return any("_orig_mod" in part._modules or "_compiled_call_impl" in vars(part) for part in target.modules())
     return hasattr(target, "_torchdynamo_orig_callable")
 
 
 def models_of(function: object) -> list[Module]:
-    """Those that it can reach through its object, its closure, the globals that it names and the functions there."""
+    """Return the modules that a function reaches through its object, its closure, its globals and other functions."""
     found: list[Module] = []
     waiting, seen = [function], set[int]()
     while waiting and len(seen) < _MOST_OBJECTS:
-        if id(each := waiting.pop(0)) not in seen:
-            seen.add(id(each))
-            if issubclass(type(each), Module):
-                found.append(each)  # type: ignore[arg-type]
+        if id(item := waiting.pop(0)) not in seen:
+            seen.add(id(item))
+            if issubclass(type(item), Module):
+                found.append(item)  # type: ignore[arg-type]
             else:
-                waiting += _reached_by(each)
+                waiting += _reached_by(item)
     return found
 
 
@@ -97,52 +98,47 @@ def _reached_by(item: Any) -> Iterable[object]:
     return reached
 
 
-@dataclass
-class _Rehearsal:
-    passes_left: int
-
-
 class _Reached(BaseException):
     """Leaves a function at its backward pass, with the losses."""
 
 
 def is_rehearsing() -> bool:
-    return getattr(_replay, "now", None) is not None
+    """Return whether this thread is inside `rehearsed`."""
+    return getattr(_replay, "passes_left", None) is not None
 
 
 @contextlib.contextmanager
 def rehearsed(until_backward: int) -> Iterator[list[Any]]:
-    """Leaves out the backward passes and steps in the block, and ends it at this pass, if any, giving its losses."""
+    """Leave out the block's backward passes and steps. End it at this pass, if any, and give that pass's losses."""
     intercept_backward()
     losses: list[Any] = []
-    _replay.now = _Rehearsal(until_backward)
+    _replay.passes_left = until_backward
     try:
         yield losses
     except _Reached as reached:
         losses += reached.args[0]
     finally:
-        _replay.now = None
-
-
-# Given the engine's function and its arguments, for a backward pass inside a compiled function.
-on_backward: Callable[..., Any] | None = None
+        _replay.passes_left = None
 
 
 @functools.cache
 def intercept_backward() -> None:
-    """This is beneath anything that Dynamo traces or knows by name."""
-    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    """Patch the call of autograd's engine, which lies beneath anything that Dynamo traces or knows by name."""
+    patch(torch.autograd, "_engine_run_backward", _intercepting)
 
+
+def _intercepting(run: Callable[..., Any]) -> Callable[..., Any]:
     @exempt
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("accumulate_grad"):
-            if (rehearsal := getattr(_replay, "now", None)) is not None:
-                rehearsal.passes_left -= 1
-                if rehearsal.passes_left == 0:
+            if (passes_left := getattr(_replay, "passes_left", None)) is not None:
+                _replay.passes_left -= 1
+                if passes_left == 1:
                     raise _Reached(args[0])
                 return ()
-            if on_backward is not None and compiled_tape() is not None:
-                return under(None, on_backward, functools.partial(under, callback(), run, *args, **kwargs), *args)
+            if (tape := compiled_tape()) is not None:
+                traced = functools.partial(under, callback(), run, *args, **kwargs)
+                return under(None, tape.hooks.compiled.backward, traced, *args)
         return run(*args, **kwargs)
 
-    torch.autograd._engine_run_backward = run_backward  # type: ignore[attr-defined]
+    return run_backward

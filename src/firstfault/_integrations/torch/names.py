@@ -1,4 +1,4 @@
-"""What the program calls its modules and tensors. `Names` is slow, so it is only for when there is a fault to tell."""
+"""Finds what the program calls its modules and tensors."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from firstfault._native import find_instances
 
 
 def unwrap(module: Module) -> Module:
+    """Return the module inside any wrappers for parallelism or compilation."""
     while True:
         if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
             module = module.module
@@ -26,29 +27,35 @@ def unwrap(module: Module) -> Module:
 
 
 def names_within(models: Iterable[Module], parameters: list[Tensor]) -> list[str]:
-    """A quick naming, by the models that have been called. If there are several, each name begins with its model's."""
+    """Name parameters quickly, by the models that have been called. With several, a name begins with its model's."""
     wanted, owned = set(map(id, parameters)), []
     members = [(model, [*model.named_parameters()]) for model in map(unwrap, models) if _is_built(model)]
-    for model, named in sorted(members, key=lambda each: -len(each[1])):
-        if own := {id(each): name.replace("_orig_mod.", "") for name, each in named if id(each) in wanted}:
+    for model, named in sorted(members, key=lambda member: -len(member[1])):
+        if own := {id(p): name.replace("_orig_mod.", "") for name, p in named if id(p) in wanted}:
             owned.append((type(model).__name__, own))
             wanted -= own.keys()
     kinds, names = [kind for kind, _ in owned], dict[int, str]()
     for position, (kind, own) in enumerate(owned):
         prefix = f"{kind}#{kinds[: position + 1].count(kind)}." if kinds.count(kind) > 1 else f"{kind}."
         names |= {key: (prefix if len(owned) > 1 else "") + name for key, name in own.items()}
-    return [names.get(id(each), f"parameter {position}") for position, each in enumerate(parameters)]
+    return [names.get(id(p), f"parameter {position}") for position, p in enumerate(parameters)]
 
 
 class Names:
+    """Names any module or tensor. It walks the heap, so make one only when there is a fault to report."""
+
     @functools.cached_property
     def models(self) -> list[Module]:
-        """The modules that are not part of another, largest first."""
-        alive = [each for each in find_instances(Module) if _is_built(each)]
-        plain = [each for each in alive if unwrap(each) is each]
-        parts = {id(unwrap(child)) for each in plain for child in each.children()}
-        parts |= {id(layer) for each in plain if isinstance(each, _keras_layer()) for layer in vars(each)["_layers"]}
-        return sorted((each for each in plain if id(each) not in parts), key=lambda each: -len([*each.modules()]))
+        """Return the modules that are not part of another, largest first."""
+        alive = [module for module in find_instances(Module) if _is_built(module)]
+        plain = [module for module in alive if unwrap(module) is module]
+        parts = {id(unwrap(child)) for module in plain for child in module.children()}
+        parts |= {
+            id(layer) for module in plain if isinstance(module, _keras_layer()) for layer in vars(module)["_layers"]
+        }
+        return sorted(
+            (module for module in plain if id(module) not in parts), key=lambda module: -len([*module.modules()])
+        )
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
@@ -64,27 +71,29 @@ class Names:
         return names | _keras_paths(self.models)
 
     def module(self, module: Module | None) -> str | None:
-        """None for a whole model."""
+        """Return a module's path in its model, or None for a whole model."""
         return None if module is None else self._names.get(id(module)) or None
 
     def tensor(self, tensor: Tensor) -> str | None:
+        """Return the name of a parameter or a buffer, or of the one that a tensor shares its memory with."""
         return self._names.get(id(tensor)) or self._names.get(tensors.address(tensor))
 
     def parameter(self, tensor: Tensor) -> str:
+        """Return a parameter's name, or else a description of it."""
         return self.tensor(tensor) or f"the parameter of shape {list(tensor.shape)}"
 
 
 def _keras_layer() -> Any:
-    """A Keras layer is a module that keeps its parts out of PyTorch's sight, and has names of its own for them."""
+    """Return Keras's Layer, if it is imported. It hides its parts from PyTorch, and has its own names for them."""
     return getattr(sys.modules.get("keras"), "Layer", ())
 
 
 def _keras_paths(models: list[Module]) -> dict[int, str]:
     paths: dict[int, str] = {}
-    roots: list[Any] = [each for model in models for each in model.modules() if isinstance(each, _keras_layer())]
+    roots: list[Any] = [part for model in models for part in model.modules() if isinstance(part, _keras_layer())]
     for root in roots:
         paths |= {id(layer): layer.path or layer.name for layer in root._flatten_layers(include_self=False)}
-        for variable in (each for each in root.variables if isinstance(each._value, Tensor)):
+        for variable in (v for v in root.variables if isinstance(v._value, Tensor)):
             paths[id(variable._value)] = paths[tensors.address(variable._value)] = variable.path
     return paths
 

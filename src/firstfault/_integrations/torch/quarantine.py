@@ -1,8 +1,9 @@
-"""`run --quarantine`: PyTorch's DataLoaders leave out the listed records, and every other index keeps its meaning."""
+"""Makes DataLoaders leave out the samples that `run --quarantine` lists. Every other index keeps its meaning."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import operator
 import os
@@ -19,23 +20,25 @@ from firstfault._diagnosis.quarantine import applied, listing, matching
 from firstfault._diagnosis.quarantine.identity import FILES
 from firstfault._diagnosis.quarantine.wrapper import Subset
 from firstfault._native import find_instances
+from firstfault._runtime.patch import patch
 
 
 def install(names: list[str], folder: str) -> None:
-    """`folder` is the attempt's, where the launcher has put a copy of each file."""
+    """Patch DataLoader's sampler. `folder` is the attempt's, where the launcher has put a copy of each file."""
     quarantines = [_Quarantine(name, applied.copy_in(folder, position)) for position, name in enumerate(names)]
-    original: Any = data.DataLoader._index_sampler
     known: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
-    def index_sampler(loader: Any) -> Any:
+    def index_sampler(original: Any, loader: Any) -> Any:
         if loader not in known:
-            known[loader] = set().union(*(each.left_out_of(loader.dataset) for each in quarantines))
+            known[loader] = set().union(*(file.left_out_of(loader.dataset) for file in quarantines))
         return _without(known[loader], loader) if known[loader] else original.fget(loader)
 
-    data.DataLoader._index_sampler = property(index_sampler)  # type: ignore[method-assign, assignment]
+    patch(data.DataLoader, "_index_sampler", lambda original: property(functools.partial(index_sampler, original)))
 
 
 class _Quarantine:
+    """Matches one quarantine file against the program's datasets."""
+
     def __init__(self, name: str, path: str) -> None:
         self._name, self._path = name, path
         self._listing = listing.read_whole(path)
@@ -43,17 +46,17 @@ class _Quarantine:
         self._exists = False
 
     def left_out_of(self, dataset: Any) -> set[int]:
-        """A loader of another dataset is let be, as long as the program also has the one that was swept."""
+        """Return the indices to leave out. Exit if none of the program's datasets is the one that was swept."""
         reasons: list[str] = []
         found = self._through(dataset, reasons)
-        if not self._exists and not any(isinstance(self._match(each), set) for each in self._candidates()):
+        if not self._exists and not any(isinstance(self._match(other), set) for other in self._candidates()):
             say(f"error: {self._name} is for a different dataset: {reasons[-1]}")
             raise SystemExit(USAGE_STATUS)
         return found
 
     def _through(self, dataset: Any, reasons: list[str]) -> set[int]:
         if isinstance(answer := self._match(dataset), set):
-            applied.mark(self._path, lambda: say(f"leaving out {len(answer):,} records that {self._name} lists"))
+            applied.mark(self._path, lambda: say(f"leaving out {len(answer):,} samples that {self._name} lists"))
             return answer
         reasons.append(answer)
         if isinstance(dataset, data.Subset | Subset):
@@ -65,7 +68,7 @@ class _Quarantine:
         return set()
 
     def _match(self, dataset: Any) -> set[int] | str:
-        """The indices, or why the list is not for this dataset."""
+        """Return the indices, or why the list is not for this dataset."""
         if id(dataset) in self._answers and self._answers[id(dataset)][0]() is dataset:
             return self._answers[id(dataset)][1]
         answer: set[int] | str
@@ -81,10 +84,10 @@ class _Quarantine:
         return answer
 
     def _candidates(self) -> list[Any]:
-        """No generator: while the collector's list lives, a tuple that is being built cannot grow."""
+        """List the objects that may be that dataset. A generator would keep any tuple being built from growing."""
         if (name := self._listing.identity.name) == FILES:
             return find_instances(data.Dataset)
-        return [each for each in gc.get_objects() if type(each).__name__ == name]
+        return [item for item in gc.get_objects() if type(item).__name__ == name]
 
 
 def _without(left_out: set[int], loader: Any) -> Any:
@@ -108,7 +111,7 @@ class _Sampler:
     """Filters a sampler of indices or of batches.
 
     A rank with fewer batches than the others would leave them waiting for ever. So when ranks are to stay `in_step`,
-    each record is replaced by the last good one, and none is dropped.
+    each bad sample is replaced by the last good one, and none is dropped.
     """
 
     def __init__(self, sampler: Iterable[Any], left_out: set[int], count: int, in_step: bool) -> None:
@@ -119,7 +122,7 @@ class _Sampler:
         return self._replacing(iter(self._sampler)) if self._in_step else self._dropping(iter(self._sampler))
 
     def __len__(self) -> int:
-        """Exact for samplers that go through their records once. For others it is the most that there can be."""
+        """Return the length: exact for samplers that go through their samples once, and for others an upper bound."""
         sampler, length = self._sampler, len(self._sampler)
         if self._in_step:
             return length
@@ -146,7 +149,7 @@ class _Sampler:
             good = next((index for index in reversed(list(indices)) if _number(index) not in self._left_out), good)
             while waiting and good is not None:
                 yield self._replaced(waiting.pop(0), good)
-        for item in waiting:  # the sampler gave nothing but bad records
+        for item in waiting:  # the sampler gave nothing but bad samples
             yield self._replaced(item, next(index for index in range(self._count) if index not in self._left_out))
 
     def _replaced(self, item: Any, good: Any) -> Any:

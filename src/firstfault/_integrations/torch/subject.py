@@ -1,4 +1,4 @@
-"""A DataLoader's way of loading, for the experiment that tests a record after a crash."""
+"""Loads samples as a DataLoader does, for the experiment that tests one after a crash."""
 
 from __future__ import annotations
 
@@ -12,11 +12,14 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
-from torch.utils.data._utils import fetch, worker
+
+from firstfault._integrations.torch.compat import fetch, worker
 
 
 @dataclass
 class Loading:
+    """The parts of a DataLoader that load its samples."""
+
     dataset: Any
     collate: Callable[..., Any]
     batched: bool
@@ -30,15 +33,18 @@ class Loading:
 
     @classmethod
     def of_loader(cls, loader: DataLoader[Any]) -> Loading:
+        """Take them from a loader without workers."""
         return cls(loader.dataset, loader.collate_fn, loader._auto_collation, loader._index_sampler)
 
     @classmethod
     def of_iterator(cls, it: Any) -> Loading:
+        """Take them from the iterator of a loader with workers."""
         return cls(
             it._dataset, it._collate_fn, it._auto_collation, it._index_sampler, it._num_workers, it._worker_init_fn
         )
 
     def prepare(self, number: int | None, seed: int | None, attempt: int) -> None:
+        """Seed this process and set it up as the worker of this number, if any."""
         torch.set_num_threads(1)
         if seed is not None or attempt:
             _seed((seed or 0) + attempt, number or 0)
@@ -49,17 +55,19 @@ class Loading:
                 self.start_worker(number)
 
     def load(self, key: Any, listed: bool) -> object:
+        """Load and collate one sample."""
         fetcher = fetch._MapDatasetFetcher(self.dataset, self.batched, self.collate, False)
         return fetcher.fetch([key] if self.batched or listed else key)
 
     def batches(self) -> Iterator[object]:
+        """Yield the batches of an iterable dataset."""
         fetcher = fetch._IterableDatasetFetcher(self.dataset, self.batched, self.collate, False)
         with contextlib.suppress(StopIteration):
             for keys in self.sampler:
                 yield fetcher.fetch(keys)
 
     def others(self, key: Any) -> list[Any]:
-        """Near and far, because bad records come in runs."""
+        """Return other keys to compare with, near and far, because bad samples come in runs."""
         if not isinstance(key, int):
             return []
         count = len(self.dataset) if hasattr(self.dataset, "__len__") else key + 1
@@ -67,6 +75,7 @@ class Loading:
         return [other for other in spread if other != key]
 
     def underlying(self, key: Any) -> Any:
+        """Return a key's index in the dataset beneath any subsets."""
         dataset = self.dataset
         while isinstance(dataset, Subset):
             key = dataset.indices[key]
@@ -75,12 +84,14 @@ class Loading:
 
 
 def innermost(dataset: Any) -> Any:
+    """Return the dataset beneath any subsets."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return dataset
 
 
 def plain_key(key: Any) -> Any:
+    """Return a key as an int if it is any kind of integer."""
     try:
         return operator.index(key)
     except TypeError:
@@ -88,7 +99,7 @@ def plain_key(key: Any) -> Any:
 
 
 def _seed(seed: int, number: int) -> None:
-    """As a worker seeds itself."""
+    """Seed the generators as a worker does."""
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
     if numpy := sys.modules.get("numpy"):

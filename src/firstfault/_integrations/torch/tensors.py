@@ -1,4 +1,4 @@
-"""Questions about tensors of any layout, on any device."""
+"""Reads the values of tensors of any layout, on any device."""
 
 from __future__ import annotations
 
@@ -10,20 +10,22 @@ import torch
 from torch import Tensor
 
 from firstfault import _native
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import label as label
 from firstfault._base.findings import operand_of
+from firstfault._integrations.torch import compat
 from firstfault._native import Stats
 from firstfault._numeric.arrays import scan
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
-    """A dense, real tensor with the stored values. None if there are none, or none that could be NaN."""
+    """Return the stored values as a dense, real tensor, or None if there are none that could be NaN."""
     tensor = getattr(tensor, "_local_tensor", tensor)
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
         return None
     if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if compat.is_functorch_wrapped(tensor):
         return None
     tensor = tensor.detach()
     if tensor.is_nested:
@@ -36,11 +38,12 @@ def values_of(tensor: Tensor) -> Tensor | None:
 
 
 def runs_behind(tensor: Tensor) -> bool:
-    """Whether it is on a device for which checks are put off."""
+    """Return whether the tensor is on a device for which checks are deferred."""
     return not _native.is_on_host(tensor) and (tensor.is_cuda or _native.device_path_forced())
 
 
 def stats_of(tensor: Tensor) -> Stats:
+    """Return the statistics of a tensor's values."""
     if _native.is_on_host(tensor):
         return _native.scan(tensor)
     values = values_of(tensor)
@@ -48,7 +51,7 @@ def stats_of(tensor: Tensor) -> Stats:
 
 
 def stats_if_bad(tensor: Tensor) -> Stats | None:
-    """Values leave their device only if they are bad."""
+    """Return the statistics if a value is NaN or Inf. Nothing but a norm leaves the device otherwise."""
     if not _native.is_on_host(tensor) and not math.isnan(norms_of([tensor])[0]):
         return None
     stats = stats_of(tensor)
@@ -56,7 +59,7 @@ def stats_if_bad(tensor: Tensor) -> Stats | None:
 
 
 def norms_of(tensors: Sequence[Tensor]) -> list[float]:
-    """L2 norms, with NaN for a tensor that is not finite. It waits once for each device."""
+    """Return the L2 norms, with NaN for a tensor that is not finite. It waits once for each device."""
     norms = [0.0] * len(tensors)
     by_device: dict[torch.device, dict[int, Tensor]] = {}
     for position, tensor in enumerate(tensors):
@@ -78,7 +81,7 @@ def _device_norms(device: torch.device, tensors: list[Tensor]) -> list[float]:
         return [0.0] * len(tensors)
     wide = torch.float32 if device.type == "mps" else torch.float64
     tensors = [tensor.float() if tensor.element_size() == 1 else tensor for tensor in tensors]
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).tolist()
+    return torch.stack(compat.foreach_norm(tensors, 2, dtype=wide)).tolist()
 
 
 def completed(survey: _native.Survey) -> _native.Survey:
@@ -97,10 +100,12 @@ def completed(survey: _native.Survey) -> _native.Survey:
 
 
 def survey(tensors: Iterable[Tensor | None]) -> _native.Survey:
+    """Measure the norms of these tensors, wherever they are."""
     return completed(_native.survey_tensors(tensors))
 
 
 def any_bad(tensors: Iterable[Tensor], allow_negative_infinity: bool = False) -> bool:
+    """Return whether any of the tensors holds a NaN or an Inf."""
     found = filter(None, map(stats_if_bad, tensors))
     return any(not allow_negative_infinity or stats.nan or stats.inf > stats.negative_inf for stats in found)
 
@@ -114,23 +119,25 @@ def bad_rows(tensor: Tensor) -> list[bool]:
 
 
 def sanitized(tensor: Tensor) -> Tensor:
-    """A copy in which each bad value is 0.5, which lies inside the domain of nearly every operation."""
+    """Return a copy in which each bad value is 0.5, which lies inside the domain of nearly every operation."""
     return tensor.detach().nan_to_num(0.5, 0.5, 0.5)
 
 
 def address(tensor: Tensor) -> int:
-    """The same for all tensors that share memory."""
+    """Return a number that is the same for all tensors that share memory."""
     try:
-        return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+        return int(compat.storage_address(tensor))
     except RuntimeError:
         return id(tensor)
 
 
 def dtype_name(tensor: Tensor) -> str:
+    """Return a name such as "float32"."""
     return str(tensor.dtype).removeprefix("torch.")
 
 
 def describe(name: str, tensor: Tensor) -> dict[str, Any]:
+    """Return a tensor's entry in `Finding.operands`."""
     return operand_of(name, dtype_name(tensor), None if tensor.is_nested else tensor.shape, stats_of(tensor))
 
 
@@ -143,7 +150,7 @@ def operand(name: str, value: Any, *, mask: bool = False, made_at: str = "") -> 
     return _native.Operand(name, value, mask, made_at)
 
 
-def already_bad(value: Tensor, origin: str, name: str | None = None, **evidence: Any) -> _native.Explanation:
+def already_bad(value: Tensor, origin: str, name: str | None = None, **evidence: Any) -> Message:
     """Explain a tensor that was not finite before any operation read it."""
     call = _native.Call("", "", [], [operand("", value)])
     return _native.explain(**{"phase": "input", **evidence}, call=call, source=origin, tensor=name or "")

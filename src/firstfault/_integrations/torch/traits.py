@@ -1,4 +1,4 @@
-"""How the tape treats each PyTorch function, and what its user would call it."""
+"""Says how the tape treats each PyTorch function, and what its user would call it."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ _REFLECTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "
 
 
 def property_of(function: Any) -> str | None:
-    """The name of the tensor attribute that this function gets or sets."""
+    """Return the name of the tensor attribute that this function gets or sets, if any."""
     if getattr(function, "__name__", "") not in ("__get__", "__set__", "__delete__"):
         return None
     descriptor = getattr(function, "__self__", None)
@@ -83,6 +83,7 @@ def property_of(function: Any) -> str | None:
 
 
 def traits_of(function: Any) -> int:
+    """Return the function's `Trait` bits."""
     name = _name(function)
     if (attribute := property_of(function)) is not None:
         return int((_GETTERS if name == "__get__" else _SETTERS).get(attribute, Trait.IGNORED))
@@ -100,6 +101,7 @@ def allocates(name: str) -> bool:
 
 
 def op_name(function: Any) -> str:
+    """Return the name of the operation in a report, such as "div" for `__itruediv__`."""
     name = property_of(function) or _name(function)
     operator = name.startswith("__")
     name = name.strip("_").removeprefix("foreach_").removeprefix("linalg_").removeprefix("special_")

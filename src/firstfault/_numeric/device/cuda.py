@@ -1,4 +1,4 @@
-"""All that this package asks of CUDA itself. For a tensor on the CPU, each is left out."""
+"""Holds all that this package asks of CUDA itself. For a tensor on the CPU, each call is left out."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ Values = collections.defaultdict[str, list[float]]
 
 
 def is_capturing() -> bool:
-    """Whatever is queued now becomes part of a CUDA graph, and waiting is an error."""
+    """Return whether a CUDA graph is being captured. What is queued becomes part of it, and waiting is an error."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def spare_bytes(device: torch.device) -> int:
-    """What would still be free at the program's highest use so far."""
+    """Return the memory that would still be free at the program's highest use so far."""
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     free, _ = torch.cuda.mem_get_info(device)
@@ -26,7 +26,7 @@ def spare_bytes(device: torch.device) -> int:
 
 
 def upload(numbers: list[int], device: torch.device) -> Tensor:
-    """A copy from memory that is not pinned would wait for the device."""
+    """Send numbers to a device through pinned memory, as any other copy would wait for it."""
     table = torch.tensor(numbers, dtype=torch.int64, device="cpu")
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
 
@@ -44,7 +44,7 @@ class Reading:
         self._arrival = torch.cuda.current_stream(device).record_event() if joined.is_cuda else None
 
     def wait(self) -> Values:
-        """Only for the work that was queued before this reading. A row that was not given is empty."""
+        """Return the rows, waiting only for the work that was queued before them. A row that was not given is empty."""
         if self._arrival is not None:
             self._arrival.synchronize()
         values = iter(self._host.tolist())

@@ -1,4 +1,4 @@
-"""One pass over many tensors, in Triton. Each program takes one chunk, and a second kernel sums up each tensor's.
+"""Scans many tensors in one pass, in Triton. Each program takes one chunk, and a second kernel sums up each tensor's.
 
 The order of every sum is fixed, so the same values always give the same result.
 """
@@ -20,15 +20,15 @@ _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 
 
 def scan(tensors: list[Tensor]) -> Tensor | None:
-    """A row for each of some tensors of one type and device. None if one has gaps in memory."""
-    if not all(each.is_contiguous() or _is_dense(each) for each in tensors):
+    """Return a row of `COLUMNS` for each tensor of one type and device, or None if one has gaps in memory."""
+    if not all(tensor.is_contiguous() or _is_dense(tensor) for tensor in tensors):
         return None
-    device, addresses = tensors[0].device, tuple(each.data_ptr() for each in tensors)
+    device, addresses = tensors[0].device, tuple(tensor.data_ptr() for tensor in tensors)
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
-    sizes, firsts, owners = _layout(tuple(each.numel() for each in tensors), device, stream)
+    sizes, firsts, owners = _layout(tuple(tensor.numel() for tensor in tensors), device, stream)
     parts = torch.empty((len(owners), COLUMNS), dtype=torch.float64, device=device)
     rows = torch.empty((len(tensors), COLUMNS), dtype=torch.float64, device=device)
-    aligned = not any(each % 16 for each in addresses)
+    aligned = not any(address % 16 for address in addresses)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         table, dtype = _table(addresses, device, stream), _TYPES[tensors[0].dtype]
         scan_chunks[len(parts),](table, sizes, firsts, owners, parts, dtype, aligned, BLOCK, CHUNK, num_warps=8)
@@ -37,22 +37,22 @@ def scan(tensors: list[Tensor]) -> Tensor | None:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """In any order of its dimensions, as with channels last."""
+    """Return whether a tensor is contiguous in some order of its dimensions, as with channels last."""
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 @functools.lru_cache(maxsize=64)
 def _table(numbers: tuple[int, ...], device: torch.device, stream: int) -> Tensor:
-    """Another stream could not know when the upload is done, so each has its own."""
+    """Upload addresses, once for each stream: another could not know when the upload is done."""
     return cuda.upload(list(numbers), device)
 
 
 @functools.lru_cache(maxsize=64)
 def _layout(sizes: tuple[int, ...], device: torch.device, stream: int) -> tuple[Tensor, ...]:
-    """Each tensor's size and first chunk, and each chunk's tensor."""
+    """Upload each tensor's size and first chunk, and each chunk's tensor."""
     counts = [max(1, -(-size // CHUNK)) for size in sizes]
     owners = [owner for owner, count in enumerate(counts) for _ in range(count)]
-    return tuple(cuda.upload(each, device) for each in (list(sizes), [0, *itertools.accumulate(counts)], owners))
+    return tuple(cuda.upload(row, device) for row in (list(sizes), [0, *itertools.accumulate(counts)], owners))
 
 
 @triton.jit
@@ -67,6 +67,7 @@ def scan_chunks(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ):
+    """Write one chunk's statistics to its row of `parts`."""
     chunk = tl.program_id(0).to(tl.int64)
     owner = tl.load(owners + chunk)
     start = (chunk - tl.load(firsts + owner)) * CHUNK
@@ -125,6 +126,7 @@ def _scan_with_care(values, start, count, row, BLOCK: tl.constexpr):
 
 @triton.jit
 def sum_chunks(parts, firsts, rows, BLOCK: tl.constexpr):
+    """Merge the rows of one tensor's chunks into its row of `rows`."""
     owner = tl.program_id(0)
     end = tl.load(firsts + owner + 1)
     nans = tl.zeros([BLOCK], tl.float64)

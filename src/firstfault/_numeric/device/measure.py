@@ -1,4 +1,4 @@
-"""Norms, statistics and copies of tensors, made where the tensors are."""
+"""Computes the norms, statistics and copies of tensors on the device that holds them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from firstfault import _native
+from firstfault._base import debug
 from firstfault._native import Stats
 from firstfault._numeric.device import cuda
 
@@ -24,30 +25,31 @@ _kernel: Any = None  # the module, or False once it is known not to work here
 
 
 def are_on_device(tensors: Sequence[Tensor]) -> bool:
-    """Whether all are ordinary dense tensors, on a device whose work the host runs ahead of."""
+    """Return whether all are ordinary dense tensors, on a device whose work the host runs ahead of."""
     forced = _native.device_path_forced()
     return all(
-        type(each) in (Tensor, Parameter)
-        and (each.is_cuda or (forced and _native.is_viewable(each)))
-        and each.layout is torch.strided
-        and not each.is_nested
-        for each in tensors
+        type(tensor) in (Tensor, Parameter)
+        and (tensor.is_cuda or (forced and _native.is_viewable(tensor)))
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        for tensor in tensors
     )
 
 
 def are_measurable(tensors: Sequence[Tensor]) -> bool:
-    return bool(tensors) and are_on_device(tensors) and all(each.dtype in FLOATS for each in tensors)
+    """Return whether there are tensors, and all are real floats on such a device."""
+    return bool(tensors) and are_on_device(tensors) and all(tensor.dtype in FLOATS for tensor in tensors)
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """By autograd, autocast and the program's function modes."""
+    """Hide the block from autograd, autocast and the program's function modes."""
     with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
         yield
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
-    """The L2 norm of each in float64, without waiting: NaN if it holds a NaN, else Inf if it holds an Inf."""
+    """Return each L2 norm in float64, without waiting: NaN if the tensor holds a NaN, else Inf if it holds an Inf."""
     groups = alike(tensors)
     rows = [_norms_of_alike([tensors[at] for at in group]) for group in groups]
     if len(rows) == 1:
@@ -58,19 +60,19 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def numbers(tensors: Sequence[Tensor]) -> Tensor | None:
-    """Tensors of one value each, as one row."""
+    """Join tensors of one value each into one row."""
     if not tensors:
         return None
-    return torch.cat([each.reshape(1).to(tensors[0].device) for each in tensors]).double()
+    return torch.cat([tensor.reshape(1).to(tensors[0].device) for tensor in tensors]).double()
 
 
 def scan(tensor: Tensor) -> Stats:
-    """Only the statistics leave the device."""
+    """Return a tensor's statistics. Only they leave the device."""
     if not tensor.numel():
         return Stats()
     if tensor.is_contiguous() and (rows := _fused([tensor])) is not None:
         return _stats(tensor.numel(), *rows[0].tolist())
-    ends = [each.double() for each in torch.aminmax(tensor)]
+    ends = [end.double() for end in torch.aminmax(tensor)]
     low, high, norm = torch.stack([*ends, *torch._foreach_norm([tensor], 2, dtype=torch.float64)]).tolist()
     if math.isfinite(norm) and (tensor.dtype in NARROW or norm > 1e-100):
         return Stats(tensor.numel(), min=low, max=high, norm=norm)
@@ -81,17 +83,18 @@ def scan(tensor: Tensor) -> Stats:
 
 
 def copies(tensors: Sequence[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
-    into = into or [torch.empty_like(each) for each in tensors]
+    """Copy the tensors, with one kernel for each device and type."""
+    into = into or [torch.empty_like(tensor) for tensor in tensors]
     for group in alike(tensors):
         torch._foreach_copy_([into[at] for at in group], [tensors[at] for at in group])
     return into
 
 
 def alike(tensors: Sequence[Tensor]) -> list[list[int]]:
-    """A `_foreach` operation is one kernel only for tensors of one device and type."""
+    """Group the positions by device and type, as only then is a `_foreach` operation one kernel."""
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for position, each in enumerate(tensors):
-        groups.setdefault((each.device, each.dtype), []).append(position)
+    for position, tensor in enumerate(tensors):
+        groups.setdefault((tensor.device, tensor.dtype), []).append(position)
     return list(groups.values())
 
 
@@ -102,7 +105,7 @@ def _norms_of_alike(tensors: list[Tensor]) -> Tensor:
 
 
 def _fused(tensors: list[Tensor]) -> Tensor | None:
-    """None where Triton is absent, or cannot take these."""
+    """Scan with the Triton kernel. Return None where Triton is absent, or cannot take these tensors."""
     global _kernel
     interpreted = tensors[0].is_cpu and os.environ.get("TRITON_INTERPRET") == "1"
     if _kernel is False or not (tensors[0].is_cuda or interpreted) or tensors[0].dtype not in NARROW:
@@ -114,7 +117,8 @@ def _fused(tensors: list[Tensor]) -> Tensor | None:
         rows: Tensor | None = _kernel.scan(tensors)
     except torch.cuda.OutOfMemoryError:
         raise
-    except Exception:  # Triton may also lack a C compiler, or not know this GPU
+    except Exception as error:  # Triton may also lack a C compiler, or not know this GPU
+        debug.log("the Triton kernel cannot be used", error)
         _kernel, rows = False, None
     return rows
 
@@ -127,7 +131,7 @@ def _scan_with_care(chunk: Tensor) -> Stats:
     row = [chunk.isnan().sum(), chunk.isinf().sum(), chunk.isneginf().sum(), finite.byte().argmin()]
     row += [chunk.where(finite, math.inf).min(), chunk.where(finite, -math.inf).max()]
     row += [(peak * torch.linalg.vector_norm(values / peak)).clamp(max=torch.finfo(torch.float64).max)]
-    return _stats(len(chunk), *torch.stack([each.double() for each in row]).tolist())
+    return _stats(len(chunk), *torch.stack([value.double() for value in row]).tolist())
 
 
 def _stats(

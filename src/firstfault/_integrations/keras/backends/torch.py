@@ -16,7 +16,7 @@ from firstfault._integrations.keras.backends import torch_loops, torch_statistic
 from firstfault._integrations.keras.backends.base import Backend, Hear, Logs, Replace, Take
 from firstfault._integrations.keras.checks.state import losses_in
 from firstfault._integrations.keras.variables import has_own_step
-from firstfault._integrations.torch.forking import survives_fork
+from firstfault._integrations.torch.compat import survives_fork
 
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding

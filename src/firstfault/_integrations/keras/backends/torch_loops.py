@@ -50,14 +50,14 @@ def applying(apply: Callable[..., Any]) -> Callable[..., Any]:
         )
         tape.pause()
         try:
-            stand_in = tape.hooks.safely(_stand_in, self, grads, variables)
+            stand_in = tape.hooks.guarded(_stand_in, self, grads, variables)
             if stand_in is not None and hasattr(self, "inner_optimizer"):
                 tape.scaled = True
                 if tensors.any_bad(each for each in grads if each is not None):
-                    tape.hooks.safely(lambda: tape.hooks.steps.close(counts=False))
+                    tape.hooks.guarded(lambda: tape.hooks.steps.close(counts=False))
                     return apply(self, grads, variables)
             elif stand_in is not None and (_drops_clip(self, grads, variables) or torch_statistics.drops_step(grads)):
-                return tape.hooks.safely(tape.hooks.steps.drop, [each._value for each in variables])
+                return tape.hooks.guarded(tape.hooks.steps.drop, [each._value for each in variables])
         finally:
             tape.resume()
         if stand_in is None:

@@ -1,1 +1,1 @@
-"""The checks of a running program, and the decision that what they saw is a fault."""
+"""Decides whether a bad value that the tape has seen is a fault, and hands it to the diagnosis and the policy."""

@@ -1,4 +1,4 @@
-"""Reads a model's weights when it is loaded and when its training starts, to judge a hand-written aggregation."""
+"""Reads a model's weights when it is loaded and when its training starts, to check a hand-written aggregation."""
 
 from __future__ import annotations
 
@@ -13,35 +13,37 @@ from torch.nn import Module, Parameter
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.federation.growth import Weights, position_to_sample
 from firstfault._diagnosis.handwritten.trainings import TrainingLog
-from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch import compat, tensors
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.judge import Diagnoser
-    from firstfault._integrations.torch.checks.progress import Progress
+    from firstfault._integrations.torch.checks.progress import OptimizerProgress
     from firstfault._integrations.torch.diagnose.plan import Plan
 
 
-class AggregationWatch:
-    def __init__(self, judge: Diagnoser) -> None:
-        self._judge = judge
-        self._log = TrainingLog(judge.session)
+class AggregationChecks:
+    """Logs each training's first weights."""
+
+    def __init__(self, diagnoser: Diagnoser) -> None:
+        self._diagnoser = diagnoser
+        self._log = TrainingLog(diagnoser.session)
 
     @property
     def has_clients(self) -> bool:
-        """Whether several trainings have started from the same weights."""
+        """Return whether several trainings have started from the same weights."""
         return self._log.has_clients
 
-    def started(self, progress: Progress) -> None:
-        """Call before an optimizer's first step."""
+    def started(self, progress: OptimizerProgress) -> None:
+        """Log the weights before an optimizer's first step."""
         if (read := _read(progress.parameters())) is not None:
-            self._log.started(*read, self._judge.context.steps, progress.history)
+            self._log.started(*read, self._diagnoser.context.steps, progress.history)
 
     def loaded(self, model: Module) -> None:
-        """Call after `load_state_dict`. An optimizer that has trained this model may go on to train it."""
+        """Log the weights after `load_state_dict`. An optimizer that has trained this model may go on to train it."""
         if (progress := self._progress_of([model])) is not None:
             self.started(progress)
         elif self.has_clients and (read := _read(model.parameters())) is not None:
-            self._log.loaded(*read, self._judge.context.steps)
+            self._log.loaded(*read, self._diagnoser.context.steps)
 
     def blame(self, fault: Finding, plan: Plan | None) -> Finding:
         """Return the aggregation's fault in place of one that it caused, or else the same fault."""
@@ -50,15 +52,15 @@ class AggregationWatch:
         parameters = {id(parameter): parameter for model in untrained for parameter in model.parameters()}
         return self._log.blame(fault, *(_read(parameters.values()) or ()))
 
-    def _progress_of(self, models: list[Module]) -> Progress | None:
+    def _progress_of(self, models: list[Module]) -> OptimizerProgress | None:
         own = {id(parameter) for model in models for parameter in model.parameters()}
-        known = (*reversed(self._judge.recent), *self._judge.optimizers.values())
+        known = (*reversed(self._diagnoser.recent), *self._diagnoser.optimizers.values())
         return next((progress for progress in known if not own.isdisjoint(map(id, progress.parameters()))), None)
 
 
 def _read(parameters: Iterable[Tensor | None]) -> tuple[int, Weights] | None:
     """Return the number of trained values and their `Weights`, unless some are sharded or of a special type."""
-    with torch._C.DisableTorchFunction():
+    with compat.DisableTorchFunction():
         trained = [parameter for parameter in parameters if parameter is not None and parameter.requires_grad]
         if not trained or not all(map(_is_plain, trained)):
             return None

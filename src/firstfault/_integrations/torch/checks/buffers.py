@@ -1,4 +1,4 @@
-"""A model's buffers: checked after each of its calls, and copied before a step so that the step can be undone."""
+"""Checks a model's buffers after each of its calls, and copies them before a step so that it can be undone."""
 
 from __future__ import annotations
 
@@ -12,57 +12,68 @@ import torch
 from torch import Tensor
 
 from firstfault import _native
+from firstfault._base.catalogue import Message
 from firstfault._diagnosis.search.explaining import finding_of
-from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.checks.judge import Case, Verdict
+from firstfault._integrations.torch import compat, tensors
+from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
 from firstfault._integrations.torch.diagnose.plan import Sign, place_of
 from firstfault._integrations.torch.names import Names
-from firstfault._native import Entry, Explanation, Stats
+from firstfault._native import Entry, Stats
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.checker import Sentinel
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
 
 
 @dataclass
 class Slot:
+    """What is known of one buffer."""
+
     name: str
     before: str  # what it held when it was last seen valid: "unknown", "finite" or "infinite"
-    settled: bool  # what is wrong with it has been told, or is as the program made it
-    began_as_nan: bool  # which stands for "not set yet"
     is_variance: bool
+    is_accepted: bool  # what is wrong with it has been reported, or is as the program made it
+    began_as_nan: bool  # which stands for "not set yet"
     stamp: tuple[int, int] | None = None  # of a large buffer on a device, when it was last read
 
 
-class BufferWatch:
-    def __init__(self, sentinel: Sentinel, model: torch.nn.Module) -> None:
-        self._sentinel, self._model = weakref.ref(sentinel), weakref.ref(model)
-        self._copies_all = sentinel.session.policy == "skip"
+class BufferChecks:
+    """Watches one model's buffers. The tape calls `keep` and `check` for those that it cannot deal with itself."""
+
+    def __init__(self, checker: ThreadChecker, model: torch.nn.Module) -> None:
+        self._checker, self._model = weakref.ref(checker), weakref.ref(model)
+        self._copies_all = checker.session.policy == "skip"
         self.buffers = _native.Buffers(self._copies_all)
         self._slots: list[Slot] = []
         self._copies: dict[int, Tensor] = {}  # those that the engine could not make
         self.past: dict[int, Tensor] | None = None  # those of an earlier step, while its check is read late
-        self._context = sentinel.context
+        self._context = checker.context
         for prefix, module in model.named_modules():
             for key in module._buffers if isinstance(module._buffers, dict) else ():
                 self._add(module, key, f"{prefix}.{key}".lstrip("."))
         self.has_buffers = bool(self._slots)
 
     def keep(self, positions: list[int]) -> None:
+        """Copy these buffers before a step."""
         from firstfault._numeric.device import measure
 
         self._copies = {}
         with measure.unobserved():
-            found = {at: each for at in positions if type(each := self.buffers.get(at)) is Tensor and not each.is_meta}
-            found = {at: each for at, each in found.items() if self._copies_all or _is_small(each)}
+            found = {
+                at: buffer for at in positions if type(buffer := self.buffers.get(at)) is Tensor and not buffer.is_meta
+            }
+            found = {at: buffer for at, buffer in found.items() if self._copies_all or _is_small(buffer)}
             buffers = list(found.values())
-            copies = measure.copies(buffers) if measure.are_on_device(buffers) else [each.clone() for each in buffers]
+            copies = (
+                measure.copies(buffers) if measure.are_on_device(buffers) else [buffer.clone() for buffer in buffers]
+            )
         self._copies = dict(zip(found, copies, strict=True))
 
     def kept(self) -> dict[int, Tensor] | None:
+        """Return the copies, if they are of this step."""
         return self._copies if self.buffers.kept_in == self._context.epoch else None
 
     def earlier(self) -> list[tuple[Tensor, Tensor]]:
-        """Each buffer, with what it held before this step."""
+        """Return each buffer with what it held before this step."""
         pairs = []
         copies = self.kept() if self.past is None else self.past
         for position in () if copies is None else range(len(self._slots)):
@@ -74,85 +85,87 @@ class BufferWatch:
         return pairs
 
     def was_placeholder(self, buffer: Tensor) -> bool:
+        """Return whether the buffer was all NaN to begin with."""
         return any(slot.began_as_nan and self.buffers.get(at) is buffer for at, slot in enumerate(self._slots))
 
     def restore(self) -> None:
+        """Put back what the buffers held before this step."""
         for buffer, values in self.earlier():
             buffer.data.copy_(values)
 
     def check(self, positions: list[int], entry: Entry, outputs: list[Tensor]) -> None:
-        if (sentinel := self._sentinel()) is None or sentinel.judge.resting:
+        """Check these buffers after a call of the model, now or once their device has caught up."""
+        if (checker := self._checker()) is None or checker.diagnoser.is_quiet:
             return
-        with torch._C.DisableTorchFunction():
+        with compat.DisableTorchFunction():
             doubtful = [(self._slots[position], self.buffers.get(position)) for position in positions]
             doubtful = [(slot, buffer) for slot, buffer in doubtful if _is_due(slot, buffer)]
             on_device = bool(doubtful) and tensors.runs_behind(doubtful[0][1])
-            if not doubtful or (on_device and sentinel.device.puts_off_buffers(self, doubtful, entry)):
+            if not doubtful or (on_device and checker.device.defers_buffers(self, doubtful, entry)):
                 return
         if on_device:
-            sentinel.settle()
+            checker.flush()
         self.examine(doubtful, entry, outputs)
 
     def now(self, slots: list[Slot]) -> list[tuple[Slot, Tensor]]:
+        """Return the buffers that these slots hold at present."""
         wanted = set(map(id, slots))
         found = ((slot, self.buffers.get(at)) for at, slot in enumerate(self._slots) if id(slot) in wanted)
         return [(slot, buffer) for slot, buffer in found if buffer is not None]
 
     def examine(self, doubtful: list[tuple[Slot, Tensor]], entry: Entry, outputs: list[Tensor]) -> None:
-        with torch._C.DisableTorchFunction():
+        """Read these buffers, and report any that is invalid."""
+        with compat.DisableTorchFunction():
             norms = tensors.survey(buffer for _, buffer in doubtful).norms
             for (slot, buffer), norm in zip(doubtful, norms, strict=True):
                 stats = tensors.stats_of(buffer) if math.isnan(norm) or buffer.is_cpu or slot.is_variance else Stats()
                 if not stats.bad and not stats.min < 0:
-                    slot.before, slot.settled = "finite", False
+                    slot.before, slot.is_accepted = "finite", False
                 else:
-                    self._judge(slot, buffer, stats, entry, outputs)
-
-    def _parameters(self) -> list[Tensor] | None:
-        model = self._model()
-        return None if model is None else list(model.parameters())
+                    self._report(slot, buffer, stats, entry, outputs)
 
     def _add(self, module: torch.nn.Module, key: str, name: str) -> None:
         is_variance = _native.check_state(name, Stats(count=1, min=-1.0, max=-1.0)) is not None
         self.buffers.add(module, key, is_variance)
         if is_variance:
             self._context.watch_signs()
-        with torch._C.DisableTorchFunction():
+        with compat.DisableTorchFunction():
             stats = Stats() if (buffer := module._buffers[key]) is None else tensors.stats_of(buffer)
         before = "unknown" if not stats.count else "infinite" if stats.inf and not is_variance else "finite"
         is_placeholder = stats.nan == stats.count > 0 and not is_variance
-        self._slots.append(
-            Slot(name, before, settled=is_placeholder, began_as_nan=is_placeholder, is_variance=is_variance)
-        )
+        self._slots.append(Slot(name, before, is_variance, is_accepted=is_placeholder, began_as_nan=is_placeholder))
 
-    def _judge(self, slot: Slot, buffer: Tensor, stats: Stats, entry: Entry, outputs: list[Tensor]) -> None:
-        sentinel = self._sentinel()
+    def _report(self, slot: Slot, buffer: Tensor, stats: Stats, entry: Entry, outputs: list[Tensor]) -> None:
+        checker = self._checker()
         is_unset = slot.began_as_nan and stats.nan == stats.count and not tensors.any_bad(outputs)
-        explanation = None if slot.settled or is_unset else _native.check_state(slot.name, stats, slot.before)
-        if sentinel is None or explanation is None or sentinel.judge.resting:
+        explanation = None if slot.is_accepted or is_unset else _native.check_state(slot.name, stats, slot.before)
+        if checker is None or explanation is None or checker.diagnoser.is_quiet:
             return
         copy = next((then for now, then in self.earlier() if now is buffer), None)
         was_valid = copy is not None and _native.check_state(slot.name, tensors.stats_of(copy), slot.before) is None
-        session, peers = sentinel.session, sentinel.judge.peers
+        session, peers = checker.session, checker.diagnoser.peers
+        parameters = None if (model := self._model()) is None else list[Tensor](model.parameters())
 
         def diagnose() -> Verdict | None:
-            verdict = _diagnose(sentinel, buffer, slot.name, explanation, entry, outputs, was_valid)
-            slot.before = "infinite" if verdict is None else slot.before
-            slot.settled = verdict is not None and (session.policy != "skip" or bool(session.rule_for(verdict.finding)))
-            return verdict
+            diagnosis = _diagnose(checker, buffer, slot.name, explanation, entry, outputs, was_valid)
+            slot.before = "infinite" if diagnosis is None else slot.before
+            slot.is_accepted = diagnosis is not None and (
+                session.policy != "skip" or bool(session.rule_for(diagnosis.finding))
+            )
+            return diagnosis
 
         # The other ranks cannot be asked before the update.
         if peers is not None and was_valid and entry.grad_enabled and peers.votes_on(entry.callable.parameters()):
-            slot.settled = True
+            slot.is_accepted = True
             peers.deferred.append(diagnose)
-        elif (verdict := diagnose()) is None:
+        elif (diagnosis := diagnose()) is None:
             return
-        elif sentinel.judge.convict(verdict, droppable=was_valid, parameters=self._parameters()):
+        elif checker.diagnoser.handle(diagnosis, droppable=was_valid, parameters=parameters):
             self.restore()
-            sentinel.gradients.doomed.add(entry.id)
-            sentinel.tape.alert = True
+            checker.gradients.dropped_calls.add(entry.id)
+            checker.tape.alert = True
         else:
-            slot.settled = True
+            slot.is_accepted = True
 
 
 def _is_small(buffer: Tensor) -> bool:
@@ -169,43 +182,41 @@ def _is_due(slot: Slot, buffer: Tensor) -> bool:
 
 
 def _diagnose(
-    sentinel: Sentinel,
+    checker: ThreadChecker,
     buffer: Tensor,
     name: str,
-    explanation: Explanation,
+    explanation: Message,
     entry: Entry,
     outputs: list[Tensor],
     was_valid: bool,
 ) -> Verdict | None:
     name = Names().tensor(buffer) or name
     stats = tensors.stats_of(buffer)
-    writers = [each for each in sentinel.tape.entries() if any(a.written and a.value is buffer for a in each.arguments)]
+    writers = [call for call in checker.tape.entries() if any(a.written and a.value is buffer for a in call.arguments)]
     culprit = entry if was_valid or not writers else writers[-1]
-    seen = finding_of(
-        explanation, "silent", "observed", place_of(culprit), phase="state", step=culprit.step, tensor=name
-    )
-    seen.operands = [tensors.describe(name, buffer)]
+    seen = finding_of(explanation, "silent", "observed", place_of(culprit), phase="state", step=culprit.step)
+    seen.tensor, seen.operands = name, [tensors.describe(name, buffer)]
     if not stats.bad:
         return Verdict(seen, stored=[buffer])
-    plans = sentinel.plans(Sign.BUFFER if culprit is entry else Sign.OUTPUT, [culprit])
+    plans = checker.plans(Sign.BUFFER if culprit is entry else Sign.OUTPUT, [culprit])
     for plan in plans:
         plan.suspects = [buffer]
-    verdict = sentinel.judge.diagnose(Case(seen, name, plans, [buffer]))
-    found = verdict.finding
-    if not stats.nan and (not verdict.explained or found.phase == "state") and _is_written_as_mask(stats):
+    diagnosis = checker.diagnoser.diagnose(Anomaly(seen, name, plans, [buffer]))
+    found = diagnosis.finding
+    if not stats.nan and (not diagnosis.explained or found.phase == "state") and _is_written_as_mask(stats):
         return None
     if found.code == "FF0101" and not stats.nan and not tensors.any_bad(outputs, allow_negative_infinity=True):
         return None  # the logarithm of a probability of 0, as in a table of priors
-    if not verdict.explained or found.phase == "state":
+    if not diagnosis.explained or found.phase == "state":
         return Verdict(seen, stored=[buffer])
     if tensors.any_bad(outputs, allow_negative_infinity=True):
         found.notes.append(f"it has also reached {name}, which would outlast a discarded step")
-        return verdict
-    finding = dataclasses.replace(found, code=seen.code, kind="silent", tensor=name, fix=seen.fix, phase="state")
-    finding.cause, finding.notes = seen.cause, [f"how it came about: {found.cause}", *found.notes]
-    return dataclasses.replace(verdict, finding=finding)
+        return diagnosis
+    finding = dataclasses.replace(found, kind="silent", tensor=name, phase="state").reword(explanation)
+    finding.notes = [f"how it came about: {found.cause}", *found.notes]
+    return dataclasses.replace(diagnosis, finding=finding)
 
 
 def _is_written_as_mask(stats: Stats) -> bool:
-    """No operation was seen to compute these infinities, and they look like a mask or a starting value."""
+    """Return whether infinities that no operation was seen to compute look like a mask or a starting value."""
     return stats.negative_inf == stats.inf or stats.inf == stats.count

@@ -1,9 +1,7 @@
-"""The last good weights and optimizer state of a run that is being stopped."""
+"""Saves the last good weights and optimizer state of a run that is being stopped."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +12,7 @@ from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault._base import source
+from firstfault._diagnosis.policy import last_good
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.names import Names
 
@@ -23,37 +22,46 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 
-def save_last_good(judge: Diagnoser) -> None:
-    """Whatever goes wrong here, the fault must still be reported."""
-    path = judge.session.folder / f"last-good-{os.getpid()}.pt"
-    try:
-        checkpoint = _Checkpoint(judge)
-        if checkpoint.lines:
-            torch.save(checkpoint.contents, path)
-            judge.session.saved("checkpoint", path, [f"saved = torch.load({_shown(path)!r})", *checkpoint.lines])
-    except Exception as error:
-        with contextlib.suppress(OSError):
-            path.unlink()
-        judge.session.warn("FF0003", f"The last good weights could not be saved: {error}")
+def save_last_good(diagnoser: Diagnoser) -> None:
+    """Save a checkpoint in the run folder, with the lines that load it."""
+
+    def write(path: Path, shown: str) -> list[str]:
+        if not (checkpoint := _Checkpoint(diagnoser)).lines:
+            return []
+        torch.save(checkpoint.contents, path)
+        return [f"saved = torch.load({shown!r})", *checkpoint.lines]
+
+    last_good.save(diagnoser.session, ".pt", write)
 
 
 class _Checkpoint:
-    def __init__(self, judge: Diagnoser) -> None:
+    """Collects the state of all that has been trained, without its damaged parts."""
+
+    def __init__(self, diagnoser: Diagnoser) -> None:
         self.contents: dict[str, Any] = {"format": FORMAT}
         self.lines: list[str] = []
-        self._earlier = {tensors.address(now): then for watch in judge.buffers for now, then in watch.earlier()}
-        progresses = [each for each in (*judge.optimizers.values(), judge.by_hand) if each.steps]
-        trained = {id(each): each for progress in progresses for each in progress.parameters() if each is not None}
+        self._earlier = {
+            tensors.address(now): then for buffer_checks in diagnoser.buffers for now, then in buffer_checks.earlier()
+        }
+        progresses = [progress for progress in (*diagnoser.optimizers.values(), diagnoser.by_hand) if progress.steps]
+        trained = {
+            id(parameter): parameter
+            for progress in progresses
+            for parameter in progress.parameters()
+            if parameter is not None
+        }
         names = Names()
         for model in names.models:
-            if any(id(each) in trained for each in model.parameters()) and not _is_sharded(model):
+            if any(id(parameter) in trained for parameter in model.parameters()) and not _is_sharded(model):
                 self._add_model(model)
-                trained = {key: each for key, each in trained.items() if not any(each is p for p in model.parameters())}
+                trained = {
+                    key: tensor for key, tensor in trained.items() if not any(tensor is p for p in model.parameters())
+                }
         for tensor in trained.values():
             if type(tensor) in (Tensor, torch.nn.Parameter) and not tensors.any_bad([tensor]):
                 name = self._add(tensor, "parameter", tensor.detach())
                 self.lines.append(f"{name}.data.copy_(saved[{name!r}])")
-        for optimizer in list(judge.optimizers) if self.lines else ():
+        for optimizer in list(diagnoser.optimizers) if self.lines else ():
             if not hasattr(optimizer, "stands_in"):  # for one of Keras's
                 self._add_optimizer(optimizer)
 
@@ -74,7 +82,7 @@ class _Checkpoint:
         state = optimizer.state_dict()
         # A parameter with no entry starts its state afresh.
         state["state"] = {
-            key: each for key, each in state["state"].items() if not tensors.any_bad(_native.tensors_in(each))
+            key: values for key, values in state["state"].items() if not tensors.any_bad(_native.tensors_in(values))
         }
         name = self._add(optimizer, "optimizer", state)
         self.lines.append(f"{name}.load_state_dict(saved[{name!r}])")
@@ -88,22 +96,17 @@ class _Checkpoint:
 
 
 def _variable_for(value: object) -> str | None:
-    """The outermost of the program's names for it."""
+    """Return the outermost of the program's names for a value."""
     scopes = [vars(sys.modules["__main__"])]
     frame: Any = sys._getframe()
     while frame is not None:
         if source.is_users(frame.f_code.co_filename):
             scopes.insert(1, frame.f_locals)
         frame = frame.f_back
-    return next(
-        (name for scope in scopes for name, each in list(scope.items()) if each is value and name != "self"), None
-    )
+    names = (name for scope in scopes for name, held in list(scope.items()) if held is value and name != "self")
+    return next(names, None)
 
 
 def _is_sharded(model: torch.nn.Module) -> bool:
-    """Its state can be gathered only if every rank asks at once."""
+    """Return whether the model is under FSDP. Its state can then be gathered only if every rank asks at once."""
     return any("fsdp" in base.__module__ for module in model.modules() for base in type(module).__mro__)
-
-
-def _shown(path: Path) -> str:
-    return str(path).removeprefix(os.path.join(os.getcwd(), ""))

@@ -1,9 +1,8 @@
-"""Gradient clips whose norm overflows: PyTorch's own, and those written by hand."""
+"""Finds gradient clips whose norm overflows, both PyTorch's own and those written by hand."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,12 +19,12 @@ from firstfault._integrations.torch import tensors, traits
 from firstfault._integrations.torch.checks import damage
 from firstfault._integrations.torch.checks.gradients import parameters_on
 from firstfault._integrations.torch.checks.judge import Verdict
-from firstfault._integrations.torch.diagnose.plan import Plan, Sign, place_of
+from firstfault._integrations.torch.diagnose.plan import Sign, place_of
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind, Trait
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.checker import Sentinel
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
 
 # No clip has a limit like this, so gradients that are still this large were not limited.
 _UNLIMITED = 1e6
@@ -35,6 +34,8 @@ _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 @dataclass
 class _Overflow:
+    """A norm that has overflowed. It is a fault once an update uses the gradients."""
+
     parameters: list[Tensor]
     norms: list[float]  # before the clip
     dtype: str
@@ -44,9 +45,11 @@ class _Overflow:
     by_hand: bool
 
 
-class Clips:
-    def __init__(self, sentinel: Sentinel) -> None:
-        self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
+class ClipChecks:
+    """Remembers the overflow of the step under way, and diagnoses it at the update."""
+
+    def __init__(self, checker: ThreadChecker) -> None:
+        self._checker, self._tape, self._diagnoser = checker, checker.tape, checker.diagnoser
         self._overflow: _Overflow | None = None
         self._in_step: tuple[int, _Overflow] | None = None  # a hand-written one with its epoch; `forget` leaves it
         self._wipes = self._hooked_wipes = 0
@@ -54,116 +57,110 @@ class Clips:
     def clip(
         self, clip: Callable[..., Tensor], parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor:
-        if self._sentinel.safely(tensors.runs_behind, parameters[0]):
-            late = self._sentinel.device.clip(parameters, lambda: clip(parameters, *args, **kwargs))
+        """Run PyTorch's `clip_grad_norm_` and check it. Under skip, use the safe clip if it would overflow."""
+        if self._checker.guarded(tensors.runs_behind, parameters[0]):
+            late = self._checker.device.clip(parameters, lambda: clip(parameters, *args, **kwargs))
             if late is not None:
                 return late
-        survey = (
-            None if self._judge.resting else self._sentinel.safely(tensors.survey, (each.grad for each in parameters))
-        )
-        peers = self._judge.peers
-        is_sharded = survey is not None and peers is not None and self._sentinel.safely(peers.shares, parameters)
-        if peers is not None and is_sharded and not self._sentinel.safely(peers.complete, parameters, survey):
+        gradients, peers = (parameter.grad for parameter in parameters), self._diagnoser.peers
+        survey = None if self._diagnoser.is_quiet else self._checker.guarded(tensors.survey, gradients)
+        is_sharded = survey is not None and peers is not None and self._checker.guarded(peers.shares, parameters)
+        if peers is not None and is_sharded and not self._checker.guarded(peers.complete, parameters, survey):
             survey = None
         if survey is None or math.isnan(survey.largest):
             if survey is not None:
-                self._sentinel.safely(self._sentinel.gradients.discarded)
+                self._checker.guarded(self._checker.gradients.discarded)
             return clip(parameters, *args, **kwargs)
         self._tape.unclipped_norms = survey.norms
-        if self._tape.skipping and self._sentinel.safely(self._is_repaired, parameters, survey, args, kwargs):
+        if self._tape.skipping and self._checker.guarded(self._is_repaired, parameters, survey, args, kwargs):
             from firstfault._numeric.clip import clip_grad_norm_
 
             return clip_grad_norm_(parameters, *args, **kwargs)
         try:
             total = clip(parameters, *args, **kwargs)
         except RuntimeError:  # error_if_nonfinite
-            self._sentinel.safely(self._suspect, parameters, survey, None)
+            self._checker.guarded(self._suspect, parameters, survey, None)
             raise
         if is_sharded:  # the total is not known until it is asked of every rank
-            self._sentinel.safely(self._suspect, parameters, survey, None)
+            self._checker.guarded(self._suspect, parameters, survey, None)
         # On a device, reading the total would mean waiting again: do so only if it can have overflowed.
         elif _native.is_on_host(total) or survey.largest * len(parameters) > 256:
-            self._sentinel.safely(self._suspect, parameters, survey, total)
+            self._checker.guarded(self._suspect, parameters, survey, total)
         return total
 
     def overflowed(self, entry: Entry, number: Tensor) -> None:
-        """A number computed from the gradients is infinite. It may be only for a log: the update will tell."""
-        if self._judge.resting or self._standing():
+        """Note an infinite number that was computed from the gradients. It may be only for a log."""
+        if self._diagnoser.is_quiet or self._pending():
             return
         parameters = parameters_on(self._tape)
-        for owners, gradients in ((parameters, [each.grad for each in parameters]), self._returned_gradients()):
+        for owners, gradients in (
+            (parameters, [parameter.grad for parameter in parameters]),
+            self._returned_gradients(),
+        ):
             norms = tensors.survey(gradients).norms
             if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(number) / 2:
                 op, resets = traits.op_name(entry.callable), self._tape.resets
                 self._overflow = _Overflow(owners, norms, tensors.dtype_name(number), op, place_of(entry), resets, True)
-                self._in_step = (self._sentinel.context.epoch, self._overflow)
+                self._in_step = (self._checker.context.epoch, self._overflow)
                 self._tape.alert = True
                 return
 
-    def verdict_on_update(self) -> Verdict | None:
+    def diagnosis_of_update(self) -> Verdict | None:
         """Return the fault for a hand-written update that was scaled by a norm which overflowed."""
         (epoch, overflow), self._in_step = self._in_step or (-1, None), None
-        if overflow is None or epoch != self._sentinel.context.epoch:
+        if overflow is None or epoch != self._checker.context.epoch:
             return None
         return self._with_sample(overflow, zeroed=True)
 
     def zero_after_hooks(self, hooked: list[Tensor]) -> None:
         """Check whether gradients that have just become zero were wiped by a clip in their hooks."""
         self._hooked_wipes += 1
-        count = self._hooked_wipes
-        if (
-            self._judge.resting or self._standing() or (count > _FREE_REPLAYS and count & (count - 1))
-        ):  # ever more rarely
+        is_skipped = self._hooked_wipes > _FREE_REPLAYS and self._hooked_wipes.bit_count() > 1  # ever more rarely
+        if self._diagnoser.is_quiet or self._pending() or is_skipped:
             return
-        passes = [each for each in self._tape.entries() if each.kind is Kind.backward]
-        for plan in self._sentinel.plans(Sign.GRADIENT, passes[-1:]):
-            plan.suspects = plan.parameters = hooked
-            norms = self._judge.apart(functools.partial(_norms_without_hooks, plan)).result or [0.0]
-            largest = hooked[norms.index(max(norms))]
-            if math.isfinite(sum(norms)) and max(norms) > _root_of_largest(largest.real):
-                place, dtype = _place_of_hook(largest, place_of(passes[-1])), tensors.dtype_name(largest.real)
-                self._overflow = _Overflow(hooked, norms, dtype, "norm", place, self._tape.resets, True)
-                self._tape.alert = self._tape.gradients_written = True
-                self._hooked_wipes = 0
+        passes = [entry for entry in self._tape.entries() if entry.kind is Kind.backward]
+        with without_hooks(hooked):
+            if not (norms := self._checker.replayed_norms(passes[-1:], hooked)):
+                return
+        largest = hooked[norms.index(max(norms))]
+        if math.isfinite(sum(norms)) and max(norms) > _root_of_largest(largest.real):
+            place, dtype = _place_of_hook(largest, place_of(passes[-1])), tensors.dtype_name(largest.real)
+            self._overflow = _Overflow(hooked, norms, dtype, "norm", place, self._tape.resets, True)
+            self._tape.alert = self._tape.gradients_written = True
+            self._hooked_wipes = 0
 
-    def verdict(self, *, raised: bool = False) -> Verdict | None:
-        """For an update that is about to use the clipped gradients."""
-        if (overflow := self._standing()) is None:
+    def diagnosis(self, *, raised: bool = False) -> Verdict | None:
+        """Return the fault of an update that is about to use gradients that a clip has spoiled, if any."""
+        if (overflow := self._pending()) is None:
             return None
-        after = tensors.survey(each.grad for each in overflow.parameters).norms
+        after = tensors.survey(parameter.grad for parameter in overflow.parameters).norms
         largest = overflow.norms.index(max(overflow.norms))
         zeroed = after[largest] == 0
-        if (
-            overflow.by_hand
-            and not (self._tape.gradients_written and (zeroed or after[largest] > _UNLIMITED))
-            and not raised
-        ):
-            return None
-        return self._with_sample(overflow, zeroed)
+        has_failed = self._tape.gradients_written and (zeroed or after[largest] > _UNLIMITED)
+        return self._with_sample(overflow, zeroed) if raised or has_failed or not overflow.by_hand else None
 
     def wiped(self, parameters: list[Tensor]) -> None:
-        """The program has written gradients of zero. Dead units give those too, so only a replay can blame its clip."""
+        """Replay a step whose gradients were overwritten with zeros, to tell a failed clip from dead units."""
         self._wipes += 1
-        if self._standing() or self._wipes & (self._wipes - 1):  # ever more rarely
+        if self._pending() or self._wipes.bit_count() > 1:  # ever more rarely
             return
-        entries = [each for each in self._tape.entries() if each.pinned]
-        passes = [each for each in entries if each.kind is Kind.backward and not each.cleared]
-        writes = [each for each in entries if each.kind is not Kind.backward]
-        for plan in self._sentinel.plans(Sign.GRADIENT, passes) if writes or self._judge.has_compiled else ():
-            from firstfault._integrations.torch.diagnose.replay import gradient_norms
-
-            plan.suspects = plan.parameters = parameters
-            norms = self._judge.apart(functools.partial(gradient_norms, plan)).result or [0.0]
-            largest = parameters[norms.index(max(norms))].real
-            if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(largest):
-                # A clip inside a compiled graph is known only by the step after it.
-                op = traits.op_name(writes[0].callable) if writes else "step"
-                dtype, place = tensors.dtype_name(largest), place_of(writes[0]) if writes else Place.here()
-                self._overflow = _Overflow(parameters, norms, dtype, op, place, self._tape.resets, True)
-                self._tape.alert = True
+        entries = [entry for entry in self._tape.entries() if entry.pinned]
+        passes = [entry for entry in entries if entry.kind is Kind.backward and not entry.cleared]
+        writes = [entry for entry in entries if entry.kind is not Kind.backward]
+        if not (writes or self._diagnoser.has_compiled) or not (
+            norms := self._checker.replayed_norms(passes, parameters)
+        ):
+            return
+        largest = parameters[norms.index(max(norms))].real
+        if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(largest):
+            # A clip inside a compiled graph is known only by the step after it.
+            op = traits.op_name(writes[0].callable) if writes else "step"
+            dtype, place = tensors.dtype_name(largest), place_of(writes[0]) if writes else Place.here()
+            self._overflow = _Overflow(parameters, norms, dtype, op, place, self._tape.resets, True)
+            self._tape.alert = True
 
     def inside_optimizer(self, parameters: list[Tensor], norms: list[float]) -> Verdict | None:
-        """A step was given gradients whose squares overflow. If it has left them zero, it has a clip of its own."""
+        """Return the fault of a step that has zeroed gradients whose squares overflow, in a clip of its own."""
         largest = parameters[norms.index(max(norms))]
         if largest.grad is None or tensors.survey([largest.grad]).largest != 0:
             return None
@@ -172,24 +169,28 @@ class Clips:
         return self._with_sample(overflow, zeroed=True)
 
     def suspect(self, parameters: list[Tensor], norms: list[float]) -> None:
-        """PyTorch's clip has overflowed on gradients that had these norms."""
+        """Note that PyTorch's clip has overflowed on gradients that had these norms."""
         self._overflow = self._of_torch(parameters, norms)
         self._tape.alert = True
 
     def refused(self, parameters: list[Tensor]) -> None:
-        if not math.isnan((survey := tensors.survey(each.grad for each in parameters)).largest):
+        """Check a clip that has raised because of `error_if_nonfinite`."""
+        if not math.isnan((survey := tensors.survey(parameter.grad for parameter in parameters)).largest):
             self._suspect(parameters, survey, None)
 
     def forget(self) -> None:
+        """Drop the overflow, as its step is over."""
         self._overflow = None
 
     def _returned_gradients(self) -> tuple[list[Tensor], list[Tensor | None]]:
         """Return the weights of the last `autograd.grad` or torch.func call, and the gradients that it gave."""
-        calls = [each for each in self._tape.entries() if each.traits & Trait.DIFFERENTIATES]
+        calls = [entry for entry in self._tape.entries() if entry.traits & Trait.DIFFERENTIATES]
         if not calls:
             return [], []
-        weights = [each.value for each in calls[-1].arguments if each.from_model and each.value is not None]
-        weights = [each for each in weights if each.is_leaf]
+        weights = [
+            argument.value for argument in calls[-1].arguments if argument.from_model and argument.value is not None
+        ]
+        weights = [weight for weight in weights if weight.is_leaf]
         outputs = sorted(self._tape.live_outputs(calls[-1].id), key=lambda pair: pair[0])
         owners = [
             weights[at] if at < len(weights) and weights[at].shape == gradient.shape else gradient
@@ -197,7 +198,7 @@ class Clips:
         ]
         return owners, [gradient for _, gradient in outputs]
 
-    def _standing(self) -> _Overflow | None:
+    def _pending(self) -> _Overflow | None:
         return self._overflow if self._overflow and self._overflow.resets == self._tape.resets else None
 
     def _suspect(self, parameters: list[Tensor], survey: _native.Survey, total: Tensor | None) -> None:
@@ -214,34 +215,37 @@ class Clips:
         order = float(kwargs.get("norm_type", args[1] if len(args) > 1 else 2))
         if survey.largest == 0 or (order == 2 and survey.largest * len(parameters) < 256):
             return False
-        if (peers := self._judge.peers) is not None and peers.shares(parameters):
+        if (peers := self._diagnoser.peers) is not None and peers.shares(parameters):
             overflows = order == 2 and survey.near_overflow
         else:
-            gradients = (tensors.values_of(each.grad) for each in parameters if each.grad is not None)
-            norms = [each.norm(order).cpu() for each in gradients if each is not None]
+            gradients = (tensors.values_of(parameter.grad) for parameter in parameters if parameter.grad is not None)
+            norms = [gradient.norm(order).cpu() for gradient in gradients if gradient is not None]
             overflows = not torch.linalg.vector_norm(torch.stack(norms), order).isfinite()
         if not overflows:
             return False
-        finding = self._verdict(self._of_torch(parameters, survey.norms), zeroed=True).finding
-        if self._sentinel.session.ignores(finding):
+        finding = self._diagnosis(self._of_torch(parameters, survey.norms), zeroed=True).finding
+        if self._checker.session.ignores(finding):
             return False
-        self._sentinel.session.repaired(finding)
+        self._checker.session.repaired(finding)
         return True
 
     def _with_sample(self, overflow: _Overflow, zeroed: bool) -> Verdict:
-        verdict = self._verdict(overflow, zeroed)
-        return damage.with_sample(self._sentinel, verdict, overflow.parameters, math.hypot(*overflow.norms))
+        diagnosis = self._diagnosis(overflow, zeroed)
+        return damage.with_sample(self._checker, diagnosis, overflow.parameters, math.hypot(*overflow.norms))
 
-    def _verdict(self, overflow: _Overflow, zeroed: bool) -> Verdict:
+    def _diagnosis(self, overflow: _Overflow, zeroed: bool) -> Verdict:
         names = Names()
-        named = [(names.parameter(each), norm) for each, norm in zip(overflow.parameters, overflow.norms, strict=True)]
+        named = [
+            (names.parameter(parameter), norm)
+            for parameter, norm in zip(overflow.parameters, overflow.norms, strict=True)
+        ]
         norm = math.hypot(*overflow.norms)
         explanation = _native.explain_clip(norm, overflow.dtype, named, zeroed)
         finding = finding_of(explanation, "silent", "observed", overflow.place, phase="clip", op=overflow.op)
-        finding.step, finding.label = self._sentinel.context.steps, f"gives Inf for a norm of {norm:.3g}"
+        finding.step, finding.label = self._checker.context.steps, f"gives Inf for a norm of {norm:.3g}"
         finding.tensor = names.tensor(overflow.parameters[overflow.norms.index(max(overflow.norms))])
-        passes = [each for each in self._tape.entries() if each.kind is Kind.backward and each.pinned]
-        for plan in self._sentinel.plans(Sign.GRADIENT, [each for each in passes if not each.cleared] or passes):
+        passes = [entry for entry in self._tape.entries() if entry.kind is Kind.backward and entry.pinned]
+        for plan in self._checker.plans(Sign.GRADIENT, [entry for entry in passes if not entry.cleared] or passes):
             plan.parameters = overflow.parameters
             return Verdict(finding, plan, norm=norm)
         return Verdict(finding)
@@ -250,7 +254,7 @@ class Clips:
 @contextlib.contextmanager
 def without_hooks(parameters: list[Tensor], kinds: Sequence[str] = _HOOKS) -> Iterator[None]:
     """Take the gradient hooks off these parameters for a while."""
-    tables = [(table, dict(table)) for each in parameters for kind in kinds if (table := getattr(each, kind, None))]
+    tables = [(table, dict(table)) for tensor in parameters for kind in kinds if (table := getattr(tensor, kind, None))]
     try:
         for table, _ in tables:
             table.clear()
@@ -258,14 +262,6 @@ def without_hooks(parameters: list[Tensor], kinds: Sequence[str] = _HOOKS) -> It
     finally:
         for table, hooks in tables:
             table.update(hooks)
-
-
-def _norms_without_hooks(plan: Plan) -> Iterator[list[float]]:
-    from firstfault._integrations.torch.diagnose.replay import gradient_norms
-
-    with without_hooks(plan.suspects):
-        norms = list(gradient_norms(plan))
-    yield from norms
 
 
 def _place_of_hook(parameter: Tensor, backward: Place) -> Place:
@@ -277,5 +273,5 @@ def _place_of_hook(parameter: Tensor, backward: Place) -> Place:
 
 
 def _root_of_largest(number: Tensor) -> float:
-    """The least norm that can overflow: float16 sums its squares in float32, but may be asked to hold them."""
+    """Return the least norm that can overflow. Float16 sums its squares in float32, but may have to hold them."""
     return math.sqrt(torch.finfo(number.dtype).max)

@@ -60,7 +60,7 @@ class _Scope:
     def around(cls, frame: FrameType, line: int) -> _Scope | None:
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
         parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-        around = [each for each in parents if isinstance(each, ast.stmt) and line in _lines_of(each)]
+        around = [node for node in parents if isinstance(node, ast.stmt) and line in _lines_of(node)]
         return cls(parents, around[-1]) if around else None
 
     def follow(self, node: ast.expr | ast.stmt) -> None:
@@ -68,11 +68,11 @@ class _Scope:
         self.lines.update(_lines_of(node))
         fresh = _names(node, ast.Load) - self.names
         self.names |= fresh
-        for each in ast.walk(self._root) if fresh else ():
-            assigns = isinstance(each, ast.Assign | ast.AugAssign | ast.AnnAssign)
-            if assigns and fresh & _names(each, ast.Store) and self._scope_of(each) is self._root:
-                self.follow(each)  # type: ignore[arg-type]
-                self.follow_tests(each)
+        for other in ast.walk(self._root) if fresh else ():
+            assigns = isinstance(other, ast.Assign | ast.AugAssign | ast.AnnAssign)
+            if assigns and fresh & _names(other, ast.Store) and self._scope_of(other) is self._root:
+                self.follow(other)  # type: ignore[arg-type]
+                self.follow_tests(other)
 
     def follow_tests(self, statement: ast.AST) -> None:
         """Add the tests of the `if` statements that it is in, and of one that returns just before it."""
@@ -100,4 +100,4 @@ def _lines_of(node: ast.expr | ast.stmt) -> range:
 
 
 def _names(node: ast.AST, use: type[ast.expr_context]) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, use)}
+    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, use)}

@@ -1,4 +1,4 @@
-"""Exceptions and exits that a NaN caused, as when torch.distributions checks its arguments."""
+"""Finds the NaN behind an exception or an exit, as when torch.distributions checks its arguments."""
 
 from __future__ import annotations
 
@@ -6,22 +6,25 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from firstfault._base.source import Place, frame_at
+from firstfault._base.catalogue import Message
+from firstfault._base.findings import Finding
+from firstfault._base.source import frame_at
 from firstfault._integrations.torch.checks import conditions
 from firstfault._integrations.torch.checks.gradients import parameters_on
-from firstfault._integrations.torch.checks.judge import Case, Verdict, observed
+from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
 from firstfault._integrations.torch.diagnose.plan import Sign
 from firstfault._native import Entry, Kind, Trait
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.checker import Sentinel
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
 
 _NAMES_NAN = re.compile(r"(?<![\w/.'])(nans?|infs?|(non-?|in)?finite|infinity)(?![\w/']|\.\w)", re.IGNORECASE)
 _RECENT_CALLS = 32
 _MOST_READS = 3
 
 
-def examine(sentinel: Sentinel, error: BaseException) -> None:
+def examine(checker: ThreadChecker, error: BaseException) -> None:
+    """Report the failure of a device, or the bad value, behind an exception or one of its causes."""
     from firstfault._integrations.torch.device import failures
 
     chain = [error]
@@ -29,62 +32,74 @@ def examine(sentinel: Sentinel, error: BaseException) -> None:
         chain.append(cause)
     # A device that has failed cannot be asked for anything.
     if not any(map(failures.is_kernel_failure, chain)):
-        sentinel.settle_at_end()
-    if sentinel.judge.resting:
+        checker.flush_at_end()
+    if checker.diagnoser.is_quiet:
         return
     if (failure := failures.among(chain)) is not None:
-        failures.report(sentinel, failure)
+        failures.report(checker, failure)
         return
-    for each in chain:
-        if (verdict := _behind(sentinel, each)) is not None:
-            first_line = str(each).strip().partition("\n")[0]
-            verdict.finding.notes.insert(0, f"it made the program raise {type(each).__name__}: {first_line[:200]}")
-            sentinel.judge.convict(verdict, fatal=True)
+    for raised in chain:
+        if (diagnosis := _behind(checker, raised)) is not None:
+            first_line = str(raised).strip().partition("\n")[0]
+            diagnosis.finding.notes.insert(0, f"it made the program raise {type(raised).__name__}: {first_line[:200]}")
+            checker.diagnoser.handle(diagnosis, fatal=True)
             return
 
 
-def examine_exit(sentinel: Sentinel) -> None:
-    """The program gives up with a status of its own, right after it has looked at a bad loss."""
-    case = sentinel.evaluation.reading
-    if case is not None and not sentinel.judge.resting and (verdict := sentinel.judge.diagnose(case)).explained:
-        verdict.finding.notes.insert(0, "the program saw the value, and exited")
-        sentinel.judge.convict(verdict, fatal=True)
+def examine_exit(checker: ThreadChecker) -> None:
+    """Report the bad loss that the program has looked at just before it exits with a status of its own."""
+    anomaly = checker.evaluation.reading
+    if (
+        anomaly is not None
+        and not checker.diagnoser.is_quiet
+        and (diagnosis := checker.diagnoser.diagnose(anomaly)).explained
+    ):
+        diagnosis.finding.notes.insert(0, "the program saw the value, and exited")
+        checker.diagnoser.handle(diagnosis, fatal=True)
 
 
-def _behind(sentinel: Sentinel, error: BaseException) -> Verdict | None:
+def _behind(checker: ThreadChecker, error: BaseException) -> Verdict | None:
     """Return the diagnosis of the bad value that this exception depends on, if there is one."""
     if not isinstance(error, Exception):
         return None
-    judge, entries, name = sentinel.judge, sentinel.tape.entries()[-_RECENT_CALLS:], type(error).__name__
-    seen = observed("", "nan", "forward", Place(), sentinel.context.steps)
+    diagnoser, entries, name = checker.diagnoser, checker.tape.entries()[-_RECENT_CALLS:], type(error).__name__
+    seen = Finding.of(
+        Message("torch.raised", error=name), "nan", "observed", phase="forward", step=checker.context.steps
+    )
 
-    def first_explained(cases: Iterable[Case | None]) -> Verdict | None:
-        return next((verdict for verdict in map(judge.diagnose, filter(None, cases)) if verdict.explained), None)
+    def first_explained(anomalies: Iterable[Anomaly | None]) -> Verdict | None:
+        return next(
+            (diagnosis for diagnosis in map(diagnoser.diagnose, filter(None, anomalies)) if diagnosis.explained), None
+        )
 
-    def case_of(sign: Sign, entry: Entry) -> Case:
-        plans = sentinel.plans(sign, [entry])
+    def anomaly_of(sign: Sign, entry: Entry) -> Anomaly:
+        plans = checker.plans(sign, [entry])
         for plan in plans:
             plan.error = name
-        return Case(seen, name, plans)
+        return Anomaly(seen, name, plans)
 
     if failed := [entry for entry in entries if entry.error == id(error)]:
-        return first_explained([case_of(Sign.EXCEPTION, failed[-1])])
+        return first_explained([anomaly_of(Sign.EXCEPTION, failed[-1])])
     if not conditions.is_deliberate(error):
         return None
-    recent = [each for each in entries if not each.constant and each.step == seen.step]
-    recent = [each for each in reversed(recent) if each.kind is Kind.function and not each.error]
-    verdict = first_explained(case_of(Sign.LAST_READ, each) for each in _deciding_calls(error, recent))
-    # Code that is given plain numbers or arrays cannot be replayed, so only its own word ties it to a bad value.
-    if verdict is None and not _NAMES_NAN.search(str(error)):
+    recent = [entry for entry in entries if not entry.constant and entry.step == seen.step]
+    recent = [entry for entry in reversed(recent) if entry.kind is Kind.function and not entry.error]
+    diagnosis = first_explained(anomaly_of(Sign.LAST_READ, entry) for entry in _deciding_calls(error, recent))
+    # Code that is given plain numbers or arrays cannot be replayed, so only its message ties it to a bad value.
+    if diagnosis is None and not _NAMES_NAN.search(str(error)):
         return None
-    if verdict is not None and verdict.finding.code != "FF0502" and verdict.finding.phase not in ("clip", "optimizer"):
-        return verdict
-    if (clip := sentinel.clips.verdict(raised=True)) is not None and (verdict or "norm" in str(error)):
+    if (
+        diagnosis is not None
+        and diagnosis.finding.code != "FF0502"
+        and diagnosis.finding.phase not in ("clip", "optimizer")
+    ):
+        return diagnosis
+    if (clip := checker.clips.diagnosis(raised=True)) is not None and (diagnosis or "norm" in str(error)):
         return clip
-    if (gradient := first_explained([sentinel.gradients.case(parameters_on(sentinel.tape))])) or verdict:
-        return gradient or verdict
-    reads = [each for each in recent if each.traits & Trait.READS_OUT or each is recent[0]][:_MOST_READS]
-    return first_explained([sentinel.evaluation.reading, *(case_of(Sign.LAST_READ, each) for each in reads)])
+    if (gradient := first_explained([checker.gradients.anomaly(parameters_on(checker.tape))])) or diagnosis:
+        return gradient or diagnosis
+    reads = [entry for entry in recent if entry.traits & Trait.READS_OUT or entry is recent[0]][:_MOST_READS]
+    return first_explained([checker.evaluation.reading, *(anomaly_of(Sign.LAST_READ, entry) for entry in reads)])
 
 
 def _deciding_calls(error: BaseException, latest_first: list[Entry]) -> list[Entry]:

@@ -20,7 +20,7 @@ from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind, Trait
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.checker import Sentinel
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
 
 # With these a program puts an infinity into a divisor on purpose, to leave some weights as they are.
 _SELECTS = ("where", "masked_fill", "index_put", "index_fill", "fill")
@@ -28,6 +28,8 @@ _SELECTS = ("where", "masked_fill", "index_put", "index_fill", "fill")
 
 @dataclass
 class _Overflow:
+    """Infinite state that a division has read."""
+
     entry: Entry  # the call that left the state infinite
     stats: _native.Stats
     dtype: str
@@ -36,20 +38,26 @@ class _Overflow:
 
 
 class HandwrittenState:
-    def __init__(self, sentinel: Sentinel) -> None:
-        self._sentinel, self._tape = sentinel, sentinel.tape
+    """Remembers that state from the division until the write to a parameter."""
+
+    def __init__(self, checker: ThreadChecker) -> None:
+        self._checker, self._tape = checker, checker.tape
         self._overflow: _Overflow | None = None
-        self._settled: set[tuple[object, int]] = set()  # lines that were reported, or whose infinities are deliberate
+        self._accepted: set[tuple[object, int]] = set()  # lines that were reported, or whose infinities are deliberate
 
     def infinite_divisor(self, division: Entry, position: int) -> None:
         """Look for infinite state behind a divisor that was computed from gradients."""
-        epoch = self._sentinel.context.epoch
-        line = _native.Stack.capture(self._sentinel.adapter.loop_variables).frames()[0][:2]
-        if self._sentinel.judge.resting or line in self._settled or (self._overflow and self._overflow.epoch == epoch):
+        epoch = self._checker.context.epoch
+        line = _native.Stack.capture(self._checker.tapes.loop_variables).frames()[0][:2]
+        if (
+            self._checker.diagnoser.is_quiet
+            or line in self._accepted
+            or (self._overflow and self._overflow.epoch == epoch)
+        ):
             return
         calls, carries_state = self._calls_behind(division.arguments[position].producer)
         if any(traits.op_name(entry.callable) in _SELECTS for entry in calls):
-            self._settled.add(line)
+            self._accepted.add(line)
             return
         for entry in calls if carries_state else ():
             for _, state in self._tape.live_outputs(entry.id):
@@ -57,14 +65,14 @@ class HandwrittenState:
                     self._overflow = _Overflow(entry, stats, tensors.dtype_name(state), epoch, line)
                     return
 
-    def verdict(self, write: Entry, target: Tensor) -> Verdict | None:
+    def diagnosis(self, write: Entry, target: Tensor) -> Verdict | None:
         """Return the fault, if this write to a parameter was computed from such a division."""
         overflow = self._overflow
-        if overflow is None or not write.stalled or overflow.epoch != self._sentinel.context.epoch:
+        if overflow is None or not write.stalled or overflow.epoch != self._checker.context.epoch:
             return None
         self._overflow = None
-        self._settled.add(overflow.line)
-        same = [each for each in parameters_on(self._tape) if tensors.address(each) == tensors.address(target)]
+        self._accepted.add(overflow.line)
+        same = [p for p in parameters_on(self._tape) if tensors.address(p) == tensors.address(target)]
         gradient = tensors.stats_of(same[0].grad) if same and same[0].grad is not None else _native.Stats()
         largest = max(abs(gradient.min), abs(gradient.max)) if gradient.count else 0.0
         if gradient.bad:  # that is the fault, and the state only shows it
@@ -79,8 +87,8 @@ class HandwrittenState:
     def _calls_behind(self, root: int) -> tuple[list[Entry], bool]:
         """Return this step's arithmetic that leads to a call, in order, and whether it reads more than gradients."""
         entries = self._tape.entries()
-        passes = [each.id for each in entries if each.kind is Kind.backward or each.traits & Trait.DIFFERENTIATES]
-        recent = {each.id: each for each in entries if each.id >= max(passes, default=0) and each.from_gradient}
+        passes = [call.id for call in entries if call.kind is Kind.backward or call.traits & Trait.DIFFERENTIATES]
+        recent = {call.id: call for call in entries if call.id >= max(passes, default=0) and call.from_gradient}
         found: dict[int, Entry] = {}
         waiting, carries_state = [root], False
         while waiting:

@@ -1,4 +1,4 @@
-"""Updates that a program writes into its parameters itself, with no optimizer."""
+"""Checks the updates that a program writes into its parameters itself, with no optimizer."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 
 from firstfault import _native
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import kind_of
+from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors, traits
-from firstfault._integrations.torch.checks import damage
+from firstfault._integrations.torch.checks import damage, follow_up
 from firstfault._integrations.torch.checks.frozen import HandwrittenState
-from firstfault._integrations.torch.checks.gradients import parameters_on, zero_gradients
-from firstfault._integrations.torch.checks.judge import Case, Verdict, observed
+from firstfault._integrations.torch.checks.gradients import parameters_on
+from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
 from firstfault._integrations.torch.diagnose.plan import Input, Plan, Sign, place_of
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.checker import Sentinel
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
 
 _TAME = ("clamp", "clip", "div", "addcdiv", "masked_", "where", "min", "max")
 # These only store the values that they are given, or that they draw.
@@ -29,96 +31,103 @@ _STORES = """
 
 
 class HandwrittenUpdates:
-    def __init__(self, sentinel: Sentinel) -> None:
-        self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
+    """Checks one thread's writes to parameters."""
+
+    def __init__(self, checker: ThreadChecker) -> None:
+        self._checker, self._tape, self._diagnoser = checker, checker.tape, checker.diagnoser
         self._harmless: set[tuple[object, int]] = set()  # lines whose infinities are deliberate
-        self.state = HandwrittenState(sentinel)
+        self.state = HandwrittenState(checker)
 
     def updating(self) -> None:
-        """The first write of a step is about to happen."""
-        sentinel, progress = self._sentinel, self._judge.by_hand
-        if sentinel.session.stopped:
-            sentinel.session.insist()
-        sentinel.catch_up()
-        if not self._judge.resting:
+        """Count a step and add it to the history, before its first write."""
+        checker, progress = self._checker, self._diagnoser.by_hand
+        if self._diagnoser.handler.is_following:
+            follow_up.before_update(self._diagnoser, checker.parameters_of_step(), None)
+        if not self._diagnoser.is_quiet and (
+            progress.training is None or any(p is None for p in progress.parameters())
+        ):
+            progress.training = checker.session.damage.begin_training()
+        if checker.session.stopped:
+            checker.session.insist()
+        checker.catch_up()
+        if not self._diagnoser.is_quiet:
             parameters = progress.parameters()
-            if not parameters or any(each is None for each in parameters):
+            if not parameters or any(parameter is None for parameter in parameters):
                 progress.follow(parameters_on(self._tape))
-                progress.record(sentinel.session, self._judge.models.values())
+                progress.attach_to_log(checker.session, self._diagnoser.models.values())
                 parameters = progress.parameters()
-                self._judge.landmarks.add(sentinel.context.steps)
-            survey = tensors.survey([None if each is None else each.grad for each in parameters])
+                self._diagnoser.loop_contexts.add(checker.context.steps)
+            survey = tensors.survey([None if p is None else p.grad for p in parameters])
             if self._tape.remember_step(progress.history, survey.norms, ()):
-                progress.warn(sentinel.session)
-        sentinel.updated(sentinel.context.steps + 1)
+                progress.warn(self._diagnoser.handler)
+        checker.updated(checker.context.steps + 1)
 
     def before_write(self, entry: Entry, inputs: list[Tensor]) -> None:
-        sentinel, judge = self._sentinel, self._judge
-        if judge.resting or _line(entry) in self._harmless:
+        """Report a write that is about to use a bad value, or gradients that an overflow has spoiled."""
+        checker, diagnoser = self._checker, self._diagnoser
+        if diagnoser.is_quiet or _line(entry) in self._harmless:
             return
         target, operands = _target_and_operands(entry, inputs)
         if self._is_unfilled(operands):
             return
-        verdict: Verdict | None = None
+        diagnosis: Verdict | None = None
         bad = [stats for stats in map(tensors.stats_if_bad, operands or inputs) if stats is not None]
         # An infinite bound or divisor leaves a finite result, and that is checked after the write.
         if bad and (any(stats.nan for stats in bad) or not traits.op_name(entry.callable).startswith(_TAME)):
-            case = sentinel.gradients.case(parameters_on(self._tape))
-            verdict = judge.diagnose(case) if case else None
-            if verdict is None or not verdict.explained:
-                verdict = (
-                    self._diagnose(entry, inputs, operands or inputs, sentinel.plans(Sign.INPUT, [entry])) or verdict
-                )
-        elif (case := sentinel.gradients.bad_loss()) is not None and not tensors.any_bad(_gradients(self._tape)):
-            verdict = judge.diagnose(case) if sentinel.gradients.case(parameters_on(self._tape)) else None
+            anomaly = checker.gradients.anomaly(parameters_on(self._tape))
+            diagnosis = diagnoser.diagnose(anomaly) if anomaly else None
+            if diagnosis is None or not diagnosis.explained:
+                plans = checker.plans(Sign.INPUT, [entry])
+                diagnosis = self._diagnose(entry, inputs, operands or inputs, plans) or diagnosis
+        elif (anomaly := checker.gradients.bad_loss()) is not None and not tensors.any_bad(_gradients(self._tape)):
+            diagnosis = diagnoser.diagnose(anomaly) if checker.gradients.anomaly(parameters_on(self._tape)) else None
         else:
-            verdict = self.state.verdict(entry, target) or sentinel.clips.verdict()
-            verdict = verdict or (sentinel.clips.verdict_on_update() if entry.stalled else None)
-        if sentinel.gradients.bad_loss() is None or verdict is not None:
-            sentinel.gradients.dropping = False
-            sentinel.gradients.forget()
-            sentinel.clips.forget()
-        if verdict is not None:
-            judge.convict(verdict, intact=not self._tape.updating_by_hand)
+            diagnosis = self.state.diagnosis(entry, target) or checker.clips.diagnosis()
+            diagnosis = diagnosis or (checker.clips.diagnosis_of_update() if entry.stalled else None)
+        if checker.gradients.bad_loss() is None or diagnosis is not None:
+            checker.gradients.dropping = False
+            checker.gradients.forget()
+            checker.clips.forget()
+        if diagnosis is not None:
+            diagnoser.handle(diagnosis, intact=not self._tape.updating_by_hand)
 
     def after_bad_write(self, entry: Entry, inputs: list[Tensor]) -> None:
-        if self._judge.resting or _line(entry) in self._harmless:
+        """Report a write that has left a bad value in a parameter."""
+        if self._diagnoser.is_quiet or _line(entry) in self._harmless:
             return
         target, operands = _target_and_operands(entry, inputs)
         # A parameter that has been trained was initialised long ago, whatever its memory held when it was allocated.
-        runs = (*self._judge.optimizers.values(), *self._judge.recent, self._judge.by_hand)
-        trained = [each for run in runs for each in run.parameters()]
-        is_new = all(each is None or tensors.address(each) != tensors.address(target) for each in trained)
+        runs = (*self._diagnoser.optimizers.values(), *self._diagnoser.recent, self._diagnoser.by_hand)
+        trained = [parameter for run in runs for parameter in run.parameters()]
+        is_new = all(p is None or tensors.address(p) != tensors.address(target) for p in trained)
         if _stores_finite_values(entry, target, operands) or self._is_unfilled(inputs if is_new else operands):
             return  # the bad values were there before, and are a fault only if the model uses them
-        if damage.rests_after_ignored(self._sentinel):
+        if damage.stop_after_ignored(self._checker):
             return
-        plans = self._sentinel.plans(Sign.OUTPUT, [entry])
+        plans = self._checker.plans(Sign.OUTPUT, [entry])
         targets = []
         for position, (argument, tensor) in enumerate(zip(entry.arguments, inputs, strict=True)):
             targets += [tensor] if argument.written else []
             for plan in plans if argument.written else ():
                 plan.calls[-1].inputs[position] = Input(_as_before(entry, tensor), written=True)
-        if (verdict := self._diagnose(entry, inputs, targets, plans)) is not None:
-            self._judge.convict(verdict, intact=False)
+        if (diagnosis := self._diagnose(entry, inputs, targets, plans)) is not None:
+            self._diagnoser.handle(diagnosis, intact=False)
 
     def drop_if_bad(self) -> None:
-        """The program's own update cannot be left out, but it can be given gradients of zero."""
-        sentinel, parameters = self._sentinel, parameters_on(self._tape)
-        if not sentinel.gradients.dropping:
-            case = sentinel.gradients.case(parameters)
-            if case is None or not self._judge.convict(self._judge.diagnose(case), droppable=True):
+        """Zero the gradients of a bad step under skip, as the program's own update cannot be left out."""
+        checker, parameters = self._checker, parameters_on(self._tape)
+        if not checker.gradients.dropping:
+            anomaly = checker.gradients.anomaly(parameters)
+            if anomaly is None or not self._diagnoser.handle(self._diagnoser.diagnose(anomaly), droppable=True):
                 return
-        zero_gradients(parameters)
-        for watch in self._judge.buffers:
-            watch.restore()
-        sentinel.gradients.dropping = False
-        sentinel.gradients.forget()
+        checker.gradients.undo_step(parameters)
+        checker.gradients.dropping = False
+        checker.gradients.forget()
 
     def _is_unfilled(self, values: list[Tensor]) -> bool:
         """Tell whether some are bad, and all of those only because `torch.empty` has left them so."""
-        origins = [self._sentinel.context.origin_of_bad(each) for each in values if tensors.any_bad([each])]
-        return bool(origins) and all(each and "empty" in traits.op_name(each[0].callable) for each in origins)
+        origins = [self._checker.context.origin_of_bad(value) for value in values if tensors.any_bad([value])]
+        return bool(origins) and all(origin and "empty" in traits.op_name(origin[0].callable) for origin in origins)
 
     def _diagnose(
         self, entry: Entry, inputs: list[Tensor], symptoms: list[Tensor], plans: list[Plan]
@@ -127,22 +136,17 @@ class HandwrittenUpdates:
         target, _ = _target_and_operands(entry, inputs)
         names = Names()
         name = names.parameter(target)
-        seen = observed(
-            f"In the update of {name}, {tensors.label(stats)}.",
-            kind_of(stats),
-            "optimizer",
-            place_of(entry),
-            entry.step,
-        )
+        message = Message("torch.bad_update", name=name, label=tensors.label(stats))
+        seen = finding_of(message, kind_of(stats), "observed", place_of(entry), phase="optimizer", step=entry.step)
         for plan in plans:
             plan.calls[-1].updates = True
-        verdict = self._judge.diagnose(Case(seen, name, plans, symptoms))
-        if not verdict.explained and not stats.nan:
+        diagnosis = self._diagnoser.diagnose(Anomaly(seen, name, plans, symptoms))
+        if not diagnosis.explained and not stats.nan:
             self._harmless.add(_line(entry))
             return None
-        verdict.finding.tensor = verdict.finding.tensor or names.tensor(target)
-        verdict.stored = [*symptoms, *inputs]
-        return verdict
+        diagnosis.finding.tensor = diagnosis.finding.tensor or names.tensor(target)
+        diagnosis.stored = [*symptoms, *inputs]
+        return diagnosis
 
 
 def _target_and_operands(write: Entry, inputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -157,13 +161,13 @@ def _stores_finite_values(write: Entry, target: Tensor, operands: list[Tensor]) 
     if traits.op_name(write.callable) not in _STORES.split() or write.constant:
         return False
     others = [*(write.args or ()), *(write.kwargs or {}).values()]
-    numbers = [torch.tensor(each, dtype=torch.float64) for each in others if isinstance(each, float)]
+    numbers = [torch.tensor(value, dtype=torch.float64) for value in others if isinstance(value, float)]
     # A value that is finite may still overflow the target's type.
-    return not tensors.any_bad(each.detach().to(target.dtype) for each in (*operands, *numbers))
+    return not tensors.any_bad(value.detach().to(target.dtype) for value in (*operands, *numbers))
 
 
 def _as_before(entry: Entry, target: Tensor) -> Tensor:
-    """A stand-in for what a write has overwritten. A division leaves NaN only where it found 0."""
+    """Return a stand-in for what a write has overwritten. A division leaves NaN only where it found 0."""
     divides = traits.op_name(entry.callable) == "div"
     return target.detach().nan_to_num(0.0, 0.5, 0.5) if divides else tensors.sanitized(target)
 
@@ -173,4 +177,4 @@ def _line(entry: Entry) -> tuple[object, int]:
 
 
 def _gradients(tape: _native.Tape) -> list[Tensor]:
-    return [each.grad for each in parameters_on(tape) if each.grad is not None]
+    return [parameter.grad for parameter in parameters_on(tape) if parameter.grad is not None]

@@ -1,4 +1,4 @@
-"""What happens once a check has failed: the diagnosis, and then whatever the run's policy says.
+"""Diagnoses what a check has found, and hands the result to the run's policy.
 
 The code for either is imported at the first fault, so that a healthy run does not wait for it.
 """
@@ -22,24 +22,24 @@ from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault._base import isolation
-from firstfault._base.findings import Finding, Phase
+from firstfault._base.catalogue import Message
+from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.loop_context import LoopContextLog
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.search import run_context
-from firstfault._diagnosis.search.explaining import finding_of
-from firstfault._integrations.torch.checks.aggregations import AggregationWatch
-from firstfault._integrations.torch.checks.progress import Progress
-from firstfault._integrations.torch.checks.registries import Models, Optimizers
+from firstfault._integrations.torch import compat
+from firstfault._integrations.torch.checks.aggregations import AggregationChecks
+from firstfault._integrations.torch.checks.progress import Models, OptimizerProgress, Optimizers
 from firstfault._integrations.torch.diagnose.plan import Plan
-from firstfault._integrations.torch.forking import survives_fork
-from firstfault._native import Explanation
 from firstfault._runtime.damage import FINITE_DAMAGE
+from firstfault._runtime.guard import guard
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.buffers import BufferWatch
-    from firstfault._integrations.torch.checks.checker import Sentinel
-    from firstfault._integrations.torch.device.watch import DeviceWatch
+    from firstfault._integrations.torch.checks.buffers import BufferChecks
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
+    from firstfault._integrations.torch.device.watch import DeviceChecks
+    from firstfault._integrations.torch.diagnose.investigation import InvestigationResult
     from firstfault._integrations.torch.diagnose.live import Inspection
     from firstfault._integrations.torch.distributed.peers import Peers
     from firstfault._runtime.session import Session
@@ -49,8 +49,8 @@ _MOST_DIAGNOSED_WARNINGS = 5
 
 
 @dataclass
-class Case:
-    """A symptom, with the plans that may reproduce it and what to say if none does."""
+class Anomaly:
+    """A bad value that a check has seen, with the plans that may reproduce it and what to say if none does."""
 
     seen: Finding
     ending: str
@@ -61,24 +61,24 @@ class Case:
 
 @dataclass
 class Verdict:
+    """A finding, with what the policy and the capsule need to know of how it was found."""
+
     finding: Finding
     plan: Plan | None = None
     explained: bool = True
     in_model: bool = True
-    # For the capsule: the true norm of an overflowing clip, or the update that a fault was born in.
+    # For the capsule: the true norm of an overflowing clip, or the update in which a fault originated.
     norm: float | None = None
     update: tuple[Optimizer, Tensor, Place] | None = None
     stored: list[Tensor] = field(default_factory=list)  # the bad tensors, if they are the model's or about to be
     refined: bool = False  # their origin has been looked for outside the step
     harmless: bool = False
-    repeated: bool = False  # the same has been told before, and this time there was no diagnosis
-
-
-def observed(what: str, kind: str, phase: Phase, place: Place, step: int) -> Finding:
-    return finding_of(Explanation("FF0002", what, ""), kind, "observed", place, phase=phase, step=step)
+    repeated: bool = False  # the same has been reported before, and this time there was no diagnosis
 
 
 class Diagnoser:
+    """Holds what all threads know of the models and optimizers, and deals with their faults."""
+
     def __init__(self, session: Session, context: _native.TapeContext) -> None:
         self.session, self.context = session, context
         self.handler = FaultHandler(session, self._at_fault)
@@ -88,72 +88,83 @@ class Diagnoser:
         self.inspection: Inspection | None = None
         self.peers: Peers | None = None
         self.optimizers = Optimizers()
-        self.by_hand = Progress()
-        self.landmarks = LoopContextLog()
-        self.aggregations = AggregationWatch(self)
-        self.recent: collections.deque[Progress] = collections.deque(maxlen=4)  # also of optimizers that are gone
+        self.by_hand = OptimizerProgress()
+        self.loop_contexts = LoopContextLog()
+        self.aggregations = AggregationChecks(self)
+        self.recent: collections.deque[OptimizerProgress] = collections.deque(
+            maxlen=4
+        )  # also of optimizers that are gone
         self.models = Models()
-        self.buffers: weakref.WeakSet[BufferWatch] = weakref.WeakSet()
-        self.sentinels: weakref.WeakSet[Sentinel] = weakref.WeakSet()
-        self.behind: set[DeviceWatch] = set()  # those that have put off checks, which must outlast their threads
+        self.buffers: weakref.WeakSet[BufferChecks] = weakref.WeakSet()
+        self.checkers: weakref.WeakSet[ThreadChecker] = weakref.WeakSet()
+        self.behind: set[DeviceChecks] = set()  # those with deferred checks, which must outlast their threads
         self.weights_moved = False  # since the check that is being read late, and no copy was kept
         self._warned_at: set[object] = set()
 
     @property
-    def resting(self) -> bool:
-        """Whether this thread is to report nothing."""
+    def is_quiet(self) -> bool:
+        """Return whether this thread is to report nothing."""
         return self.handler.is_quiet
 
-    def settle(self) -> None:
-        for each in list(self.behind):
-            if each.thread is threading.current_thread() or not each.thread.is_alive():
-                each.settle()
+    def flush(self) -> None:
+        """Make the deferred checks of this thread, and of those that have ended."""
+        for device in list(self.behind):
+            if device.thread is threading.current_thread() or not device.thread.is_alive():
+                device.flush()
 
-    def diagnose(self, case: Case, *, thorough: bool = True) -> Verdict:
-        """Find the origin of a symptom, unless the run goes on past such ones and has been told of enough."""
-        if case.harmless and self.handler.is_lenient and not self.may_warn_at(case.seen.location):
-            return Verdict(case.seen, explained=False, harmless=True, repeated=True)
+    def diagnose(self, anomaly: Anomaly, *, thorough: bool = True) -> Verdict:
+        """Find the origin of an anomaly, unless the run goes on past such ones and enough have been reported."""
+        if anomaly.harmless and self.handler.is_lenient and not self.may_warn_at(anomaly.seen.location):
+            return Verdict(anomaly.seen, explained=False, harmless=True, repeated=True)
         if self.peers is None and self.session.damage.past and (earlier := self.handler.repeated(Place.here())):
             return Verdict(earlier, repeated=True)
-        verdict = self._investigate(case, thorough)
-        verdict.harmless = case.harmless
-        return verdict
+        diagnosis = self._investigate(anomaly, thorough)
+        diagnosis.harmless = anomaly.harmless
+        return diagnosis
 
-    def _investigate(self, case: Case, thorough: bool) -> Verdict:
-        if self.inspection is not None and (live := self.inspection.finding(case.symptoms, case.ending)):
+    def _investigate(self, anomaly: Anomaly, thorough: bool) -> Verdict:
+        if self.inspection is not None and (live := self.inspection.finding(anomaly.symptoms, anomaly.ending)):
             return Verdict(live)
-        earlier = [pair for watch in self.buffers for pair in watch.earlier()]
-        for plan in case.plans:
+        earlier = [pair for buffer_checks in self.buffers for pair in buffer_checks.earlier()]
+        for plan in anomaly.plans:
             if self.peers is not None:
                 self.peers.adapt(plan)
-            buffers = {id(each) for module in plan.modules() for each in module.buffers()}
+            buffers = {id(buffer) for module in plan.modules() for buffer in module.buffers()}
             plan.earlier = plan.earlier or [pair for pair in earlier if id(pair[0]) in buffers]
 
         def worth_more(finding: Finding) -> bool:
             return thorough and self.session.rule_for(finding) is None
 
-        if not case.plans:
-            return self._unexplained(case, "its calls were not taped")
-        from firstfault._integrations.torch.diagnose.investigation import investigate
+        if not anomaly.plans:
+            return self._unexplained(anomaly, "its calls were not taped")
+        from firstfault._integrations.torch.diagnose.investigation import NotReproduced, investigate
 
-        outcome = self.apart(lambda: investigate(case.plans, case.ending, worth_more))
-        if (diagnosis := outcome.result) is None:
-            reason = (outcome.failure or "").removeprefix("NotReproduced: ")
-            return self._unexplained(case, reason)
+        def work() -> Iterator[InvestigationResult | str]:
+            try:
+                yield from investigate(anomaly.plans, anomaly.ending, worth_more)
+            except NotReproduced as error:
+                yield str(error)
+
+        outcome = self.isolated(work)
+        if (result := outcome.result) is None or isinstance(result, str):
+            return self._unexplained(anomaly, result or outcome.failure or "")
         if outcome.failure:
-            diagnosis.finding.notes.append(f"the experiments did not finish: {outcome.failure}")
-        reproducing = None if diagnosis.plan is None else case.plans[diagnosis.plan]
-        return Verdict(diagnosis.finding, reproducing, in_model=diagnosis.in_model)
+            result.finding.notes.append(f"the experiments did not finish: {outcome.failure}")
+        reproducing = None if result.plan is None else anomaly.plans[result.plan]
+        return Verdict(result.finding, reproducing, in_model=result.in_model)
 
-    def apart(self, work: Callable[[], Iterator[Result]]) -> isolation.Outcome[Result]:
+    def isolated(self, work: Callable[[], Iterator[Result]]) -> isolation.Outcome[Result]:
+        """Run a replay where it cannot change the program: in a forked child if possible, or else on a thread."""
         with contextlib.nullcontext() if self.peers is None else self.peers.busy():
             if torch.cuda.is_initialized():
                 return isolation.run(_on_device(work, torch.cuda.current_device()), fork=False)
-            return isolation.run(work, fork=survives_fork() and not _native.device_path_forced())
+            return isolation.run(work, fork=compat.survives_fork() and not _native.device_path_forced())
 
-    def convict(
+    apart = isolated  # until capsule/keep.py has moved
+
+    def handle(
         self,
-        verdict: Verdict,
+        diagnosis: Verdict,
         *,
         droppable: bool = False,
         intact: bool = True,
@@ -165,113 +176,104 @@ class Diagnoser:
 
         `parameters` are those of the model, if it is not the one that this thread is updating or loading.
         """
-        is_minor = verdict.harmless and self.handler.is_lenient and not fatal
-        if verdict.repeated and is_minor:
+        is_minor = diagnosis.harmless and self.handler.is_lenient and not fatal
+        if diagnosis.repeated and is_minor:
             return False
-        if not verdict.repeated:
-            verdict = self._completed(verdict)
-        finding, is_own = verdict.finding, True
-        if not verdict.repeated:
-            finding = self._with_history(finding)
-            with contextlib.suppress(Exception):
-                finding = self.aggregations.blame(finding, verdict.plan)
+        finding, is_own = diagnosis.finding, True
+        if not diagnosis.repeated:
+            diagnosis = self._completed(diagnosis)
+            finding = self._with_history(diagnosis.finding)
+            finding = guard().call(self.aggregations.blame, finding, diagnosis.plan) or finding
             run_context.find_round_and_client(finding)
             if self.session.trap:
                 from firstfault._integrations.torch.trap.blame import refine
 
-                finding = refine(self, finding, verdict.plan)
+                finding = refine(self, finding, diagnosis.plan)
             intact = intact and not self.weights_moved
             finding.weights_intact = intact and finding.kind != "divergence" and finding.phase != "state"
         if self.peers is not None and not is_minor:
-            ruling = self.peers.rule(finding, explained=verdict.explained)
-            finding, is_own, droppable = ruling.finding, ruling.is_own, droppable and ruling.unanimous
+            consensus = self.peers.agree(finding, explained=diagnosis.explained)
+            finding, is_own, droppable = consensus.finding, consensus.is_own, droppable and consensus.unanimous
         incident = Incident(finding, harmless=is_minor, droppable=droppable, fatal=fatal, ending=ending)
         if is_own:
-            self._add_savers(incident, verdict)
+            self._add_savers(incident, diagnosis)
         if self.peers is not None and not is_minor:
             incident.saving = self.peers.saving
         progresses = self._describe_model(incident, parameters) if self.handler.is_lenient else []
         action = self.handler.handle(incident)
         self.has_ignored |= action is Action.IGNORE
-        if any(each.model is incident.model for each in self.session.damage.open[-1:]):
-            self.context.calm = False
-            for progress in progresses:
-                progress.restart()
+        if any(damage.model is incident.model for damage in self.session.damage.open[-1:]):
+            self._restart(progresses)
         return action is Action.SKIP
 
-    def gave_up(self, verdict: Verdict) -> None:
+    def gave_up(self, diagnosis: Verdict) -> None:
         """Tell the handler that the program is leaving its training loop at this value."""
-        verdict = self._completed(verdict)
-        incident = Incident(self._with_history(verdict.finding))
+        diagnosis = self._completed(diagnosis)
+        incident = Incident(self._with_history(diagnosis.finding))
         run_context.find_round_and_client(incident.finding)
-        self._add_savers(incident, verdict)
+        self._add_savers(incident, diagnosis)
         progresses = self._describe_model(incident, None)
         self.handler.gave_up(incident)
-        self.context.calm = False
-        for progress in progresses:
-            progress.restart()
-
-    def follow_up(self, parameters: list[Tensor], optimizer: Optimizer | None) -> None:
-        """Before an update: tell the handler whether the model is sound, if it is waiting to hear."""
-        if self.handler.is_following:
-            from firstfault._integrations.torch.checks import follow_up
-
-            follow_up.before_update(self, parameters, optimizer)
-            self.reset_calm()
+        self._restart(progresses)
 
     def reset_calm(self) -> None:
         """Let healthy steps run without Python of ours, unless the policy, the options or a damage need it."""
         session, log = self.session, self.session.damage
-        is_waiting = log.muted or any(each.gave_up for each in log.open[-1:])
+        is_waiting = log.muted or any(damage.gave_up for damage in log.open[-1:])
         is_plain = session.policy != "skip" and session.inspect_step is None
         self.context.calm = is_plain and not self.handler.disabled and not is_waiting
 
-    def would_stop(self, progress: Progress) -> bool:
+    def would_stop(self, progress: OptimizerProgress) -> bool:
         """Return whether a step of this optimizer that damages its model is sure to end the run."""
         if progress.would_stop is None:
             progress.would_stop = self.handler.would_stop(progress.place, progress.built_place)
         return progress.would_stop and not (self.handler.is_lenient and progress.history.sweeps)
 
-    def _completed(self, verdict: Verdict) -> Verdict:
+    def _restart(self, progresses: list[OptimizerProgress]) -> None:
+        self.context.calm = False
+        for progress in progresses:
+            progress.restart()
+
+    def _completed(self, diagnosis: Verdict) -> Verdict:
         from firstfault._integrations.torch.checks import origins
 
-        with contextlib.suppress(Exception):  # what is known so far must be told in any case
-            verdict = origins.refine(self, verdict)
-            verdict.finding = self.session.integrations.trace_back(verdict.finding)
-        return verdict
+        with guard():  # what is known so far must be reported in any case
+            diagnosis = origins.refine(self, diagnosis)
+            diagnosis.finding = self.session.integrations.trace_back(diagnosis.finding)
+        return diagnosis
 
-    def _add_savers(self, incident: Incident, verdict: Verdict) -> None:
+    def _add_savers(self, incident: Incident, diagnosis: Verdict) -> None:
         from firstfault._integrations.torch.capsule.keep import keep_capsule
         from firstfault._integrations.torch.checks.checkpoint import save_last_good
 
-        incident.save_capsule = functools.partial(keep_capsule, self, verdict, incident.finding.kind == "divergence")
+        incident.save_capsule = functools.partial(keep_capsule, self, diagnosis, incident.finding.kind == "divergence")
         incident.save_weights = functools.partial(save_last_good, self)
 
-    def _describe_model(self, incident: Incident, parameters: list[Tensor] | None) -> list[Progress]:
+    def _describe_model(self, incident: Incident, parameters: list[Tensor] | None) -> list[OptimizerProgress]:
         """Fill in which model is at stake, and return the progress of its optimizers."""
         from firstfault._integrations.torch.checks.follow_up import DamagedModel
         from firstfault._integrations.torch.checks.gradients import parameters_of
 
-        sentinel = next((each for each in self.sentinels if each.adapter.is_this_threads(each.tape)), None)
-        optimizer = None if sentinel is None else sentinel.steps.optimizer
-        if parameters is None and sentinel is not None:
-            parameters = sentinel.copied_to
+        checker = next((checker for checker in self.checkers if checker.tapes.own_tape is checker.tape), None)
+        optimizer = None if checker is None else checker.steps.optimizer
+        if parameters is None and checker is not None:
+            parameters = checker.copied_to
         if parameters is None and optimizer is not None:
             parameters = parameters_of(optimizer)
         elif parameters is None:
-            recent = [] if sentinel is None else sentinel.parameters_of_step()
-            parameters = [each for each in recent if each.requires_grad]
+            recent = [] if checker is None else checker.parameters_of_step()
+            parameters = [parameter for parameter in recent if parameter.requires_grad]
         own = set(map(id, parameters))
-        owners = [each for each in list(self.optimizers) if not own.isdisjoint(map(id, parameters_of(each)))]
-        progresses = [self.optimizers[each] for each in owners] or [self.by_hand]
+        owners = [known for known in list(self.optimizers) if not own.isdisjoint(map(id, parameters_of(known)))]
+        progresses = [self.optimizers[owner] for owner in owners] or [self.by_hand]
         model = DamagedModel(self, parameters, optimizer or (owners[-1] if owners else None))
         model.needs_load = incident.finding.code in FINITE_DAMAGE
         incident.model, incident.is_repaired = model, model.is_repaired
         incident.built_at = (self.optimizers[optimizer] if optimizer in owners else progresses[-1]).built_place
-        incident.sweeps = any(each.history.sweeps for each in progresses)
-        incident.trainings = [each.training for each in progresses]
+        incident.sweeps = any(progress.history.sweeps for progress in progresses)
+        incident.trainings = [progress.training for progress in progresses]
         # No step makes a variance negative, so it has been written from outside, as by a server.
-        incident.copied = (sentinel is not None and sentinel.copied_to is not None) or incident.finding.code == "FF0604"
+        incident.copied = (checker is not None and checker.copied_to is not None) or incident.finding.code == "FF0604"
         if incident.ending and progresses[-1].place.stack:
             incident.place = progresses[-1].place
         return progresses
@@ -279,42 +281,36 @@ class Diagnoser:
     def _at_fault(self, finding: Finding) -> None:
         self.context.calm = False
         if self.peers is not None:
-            self.peers.rest(None if self.session.policy == "warn" else finding)
+            self.peers.close(None if self.session.policy == "warn" else finding)
 
     def may_warn_at(self, place: object) -> bool:
-        """A warning that needs a diagnosis is given once for each place, and only a few times in all."""
+        """Return whether to diagnose a warning here. That is done once for a place, and only a few times in all."""
         if place in self._warned_at or len(self._warned_at) >= _MOST_DIAGNOSED_WARNINGS:
             return False
         self._warned_at.add(place)
         return True
 
-    def warn(self, verdict: Verdict, why: str) -> None:
+    def warn(self, diagnosis: Verdict, why: str) -> None:
         """Report a diagnosed value that stops nothing."""
-        if not verdict.repeated:
-            self.handler.note(verdict.finding, why)
+        if not diagnosis.repeated:
+            self.handler.note(diagnosis.finding, why)
 
-    def _unexplained(self, case: Case, reason: str) -> Verdict:
-        """A gradient that no backward pass explains may have been assigned, as by a server with an optimizer."""
-        assigned = case.symptoms if case.seen.phase == "backward" else []
-        return Verdict(self._as_seen(case, reason), explained=False, stored=assigned)
-
-    def _as_seen(self, case: Case, reason: str) -> Finding:
-        seen, command = case.seen, self.session.command
-        notes = [*seen.notes, f"a replay of the step did not reproduce it: {reason}"]
-        if seen.fix or self.inspection is not None:
-            return dataclasses.replace(seen, notes=notes, fix=seen.fix or "Check the values that reach this line.")
-        rerun = (
-            f"firstfault run --inspect {seen.step} {shlex.join(command)}" if command else f"watch(inspect={seen.step})"
-        )
-        return dataclasses.replace(seen, notes=notes, fix=f"Run again with that step inspected live: {rerun}")
+    def _unexplained(self, anomaly: Anomaly, reason: str) -> Verdict:
+        """Report only what was seen. A bad gradient may then have been assigned, as by a server."""
+        seen, command = anomaly.seen, shlex.join(self.session.command)
+        seen = dataclasses.replace(seen, notes=[*seen.notes, f"a replay of the step did not reproduce it: {reason}"])
+        if not seen.fix:
+            key = "torch.unreproduced" if self.inspection is None else "torch.inspected"
+            seen.reword(Message(key, seen=seen.message, step=str(seen.step), command=command))
+        return Verdict(seen, explained=False, stored=anomaly.symptoms if seen.phase == "backward" else [])
 
     def _with_history(self, finding: Finding) -> Finding:
         if not run_context.may_follow_divergence(finding):
             return finding
-        accounts = (progress.divergence(finding) for progress in (*self.optimizers.values(), self.by_hand))
-        first = min(filter(None, accounts), key=lambda each: each.step or 0, default=finding)
+        divergences = (progress.divergence(finding) for progress in (*self.optimizers.values(), self.by_hand))
+        first = min(filter(None, divergences), key=lambda found: found.step or 0, default=finding)
         if first is not finding and first.step is not None:
-            first.context = self.landmarks.context_at(first.step, finding.context)
+            first.context = self.loop_contexts.context_at(first.step, finding.context)
         return first
 
 

@@ -1,28 +1,31 @@
-"""The history of one optimizer's steps, and what it says about a run that blows up."""
+"""Keeps the history of each optimizer's steps, and reads a divergence from it."""
 
 from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.policy.handler import FaultHandler
 from firstfault._diagnosis.search import run_context
+from firstfault._integrations.torch import compat
 from firstfault._integrations.torch.names import Names, names_within
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
 
-class Progress:
+class OptimizerProgress:
+    """Holds what is known of one optimizer, or of the updates by hand. It keeps no parameter alive."""
+
     def __init__(self) -> None:
         self.history = _native.History()
         self.place = Place()  # of the update
@@ -36,6 +39,7 @@ class Progress:
 
     @property
     def built_place(self) -> Place | None:
+        """Return where the optimizer was made."""
         return None if self.built_at is None else Place.of(self.built_at.frames())
 
     def restart(self) -> None:
@@ -43,37 +47,42 @@ class Progress:
         self.history, self.training, self._parameters = _native.History(), None, []
 
     def follow(self, parameters: Iterable[Tensor]) -> None:
-        self._parameters = [weakref.ref(each) for each in parameters]
+        """Take these as the parameters, and this as the place of the update."""
+        self._parameters = [weakref.ref(parameter) for parameter in parameters]
         self.place = Place(Place.here().stack)
 
-    def record(self, session: Session, models: Iterable[Module]) -> None:
-        """Keep the history in the run's record."""
-        parameters = [each for each in self.parameters() if each is not None]
-        with torch._C.DisableTorchFunction():
+    def attach_to_log(self, session: Session, models: Iterable[Module]) -> None:
+        """Keep the history in the run's event log."""
+        parameters = [parameter for parameter in self.parameters() if parameter is not None]
+        with compat.DisableTorchFunction():
             session.metadata.attach(self.history, names_within(models, parameters), parameters)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
+        """Drop the references to the parameters."""
         self._parameters = []
 
     def parameters(self) -> list[Tensor | None]:
+        """Return the parameters, with None for each that has been freed."""
         return [reference() for reference in self._parameters]
 
     def follows(self, count: int) -> bool:
+        """Return whether it has this many parameters."""
         return count == len(self._parameters)
 
     @property
     def steps(self) -> int:
+        """Count the steps in the history."""
         return self.history.steps
 
-    def warn(self, session: Session) -> None:
-        """For when the history has just said that the run is blowing up."""
+    def warn(self, handler: FaultHandler) -> None:
+        """Report that the history shows the run to be diverging."""
         if (found := self._ask()) is not None:
             finding = run_context.blow_up(found, self.place)
             finding.module = found.layer or None
-            FaultHandler(session).note(finding)
+            handler.note(finding)
 
     def divergence(self, fault: Finding) -> Finding | None:
-        """The finding to give in place of this one, if the run was already blowing up."""
+        """Return the finding to give in place of this one, if the run was already diverging."""
         if not self.steps or (found := self._ask()) is None:
             return None
         finding = run_context.as_divergence(found, fault, self.place)
@@ -82,4 +91,21 @@ class Progress:
 
     def _ask(self) -> _native.Divergence | None:
         names = Names()
-        return self.history.diverged([(each is not None and names.tensor(each)) or "" for each in self.parameters()])
+        return self.history.diverged([(p is not None and names.tensor(p)) or "" for p in self.parameters()])
+
+
+class Models(weakref.WeakValueDictionary[int, Module]):
+    """Holds the modules that have been called, by id. One thread can walk it while another adds to it."""
+
+    def values(self) -> Iterator[Module]:  # type: ignore[override]
+        return iter([model for reference in self.valuerefs() if (model := reference()) is not None])
+
+
+class Optimizers(weakref.WeakKeyDictionary[Optimizer, OptimizerProgress]):
+    """Holds the progress of each optimizer. One thread can walk it while another adds to it."""
+
+    def __iter__(self) -> Iterator[Optimizer]:
+        return iter([optimizer for reference in self.keyrefs() if (optimizer := reference()) is not None])
+
+    def values(self) -> Iterator[OptimizerProgress]:  # type: ignore[override]
+        return iter([progress for optimizer in self if (progress := self.get(optimizer)) is not None])

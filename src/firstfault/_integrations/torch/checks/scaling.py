@@ -1,4 +1,4 @@
-"""GradScaler. Skipping a few steps is how it finds its scale; skipping them all is a fault."""
+"""Checks GradScaler. Skipping a few steps is how it finds its scale, and skipping them all is a fault."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from firstfault import _native
+from firstfault._base.catalogue import Message
 from firstfault._integrations.torch.checks.gradients import parameters_of
-from firstfault._integrations.torch.checks.judge import Case, Verdict
+from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.checker import Sentinel
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
 
 _FEW = 5
 # A search for the scale is over long before either: below 1, the scale is not what makes a gradient overflow.
@@ -27,69 +27,73 @@ _ORIGIN = ("code", "phase", "op", "module", "location")
 
 @dataclasses.dataclass
 class _Streak:
+    """The steps that an optimizer has skipped in a row."""
+
     count: int = 0
     scale: float = 0.0
     scale_tensor: Tensor | None = None
     is_whole_run: bool = False  # the optimizer has never made an update
-    first: Case | None = None
-    last: Case | None = None  # once the streak is one that the run must not end in
+    first: Anomaly | None = None
+    last: Anomaly | None = None  # once the streak is one that the run must not end in
     owner: weakref.ref[Optimizer] | None = None
 
 
-class Scaling:
-    def __init__(self, sentinel: Sentinel) -> None:
-        self._sentinel, self._judge = sentinel, sentinel.judge
+class ScalerChecks:
+    """Counts each optimizer's skipped steps."""
+
+    def __init__(self, checker: ThreadChecker) -> None:
+        self._checker, self._diagnoser = checker, checker.diagnoser
         self._streaks: dict[int, _Streak] = {}  # by optimizer
         self._ended: list[_Streak] = []  # at most one, as each keeps its model alive
 
     def stepped(self, scaler: Any, optimizer: Optimizer, reached: bool) -> None:
-        sentinel, judge = self._sentinel, self._judge
+        """Check a call of `GradScaler.step`. `reached` says that the optimizer has taken its step."""
+        checker, diagnoser = self._checker, self._diagnoser
         # An optimizer that only wraps another may take its step where the tape does not see it.
         if reached or not any(scaler._found_inf_per_device(optimizer).values()):
             self._streaks.pop(id(optimizer), None)
             return
-        if sentinel.session.stopped:
-            sentinel.session.insist()
+        if checker.session.stopped:
+            checker.session.insist()
         try:
-            sentinel.catch_up()
-            if not judge.resting and not sentinel.gradients.dropping:
+            checker.catch_up()
+            if not diagnoser.is_quiet and not checker.gradients.dropping:
                 self.skipped(scaler.get_scale(), optimizer, scaler._scale)
         finally:
-            sentinel.steps.close(counts=False)
+            checker.steps.close(counts=False)
 
     def finish(self) -> None:
-        judge = self._judge
+        """Report the streaks that the run ends in."""
+        diagnoser = self._diagnoser
         for streak in [*self._ended, *self._streaks.values()]:
-            if streak.last is None or judge.resting:
+            if streak.last is None or diagnoser.is_quiet:
                 continue
-            verdict = self._diagnose(streak)
-            if verdict.explained or (streak.count >= _FEW and streak.scale <= 1):
-                judge.convict(_endless(streak, verdict), ending=True)
+            diagnosis = self._diagnose(streak)
+            if diagnosis.explained or (streak.count >= _FEW and streak.scale <= 1):
+                diagnoser.handle(_endless(streak, diagnosis), ending=True)
             elif streak.is_whole_run:
-                seen = streak.last.seen
-                cause = f"GradScaler skipped all {streak.count} steps while it was lowering its scale"
-                cause = "GradScaler skipped the only step, to lower its scale" if streak.count == 1 else cause
-                cause += ", so the weights were never updated. Train for longer, or pass a smaller init_scale."
-                if judge.session.rule_for(dataclasses.replace(seen, code="FF0605")) is None:
-                    judge.session.warn("FF0605", cause, step=seen.step, location=seen.location)
+                seen, message = streak.last.seen, Message("torch.scale_not_found", count=streak.count)
+                if diagnoser.session.rule_for(dataclasses.replace(seen, code=message.code)) is None:
+                    diagnoser.session.warn(message.code, message.cause, step=seen.step, location=seen.location)
 
     def skipped(self, scale: float, optimizer: Optimizer, scale_tensor: Tensor | None = None) -> None:
-        sentinel, judge = self._sentinel, self._judge
+        """Count a skipped step, and report a streak that no scale will end."""
+        checker, diagnoser = self._checker, self._diagnoser
         if (streak := self._streaks.get(id(optimizer))) is None:
             streak = self._streaks[id(optimizer)] = _Streak()
             streak.owner = weakref.ref(optimizer, functools.partial(self._freed, id(optimizer)))
         streak.count, streak.scale, streak.scale_tensor = streak.count + 1, scale, scale_tensor
-        streak.is_whole_run = (progress := judge.optimizers.get(optimizer)) is None or not progress.steps
-        loss = sentinel.gradients.bad_loss()
-        if loss is not None and loss.seen.kind == "nan" and judge.may_warn_at(loss.seen.location):
-            judge.warn(judge.diagnose(loss), "GradScaler skipped a step whose loss was NaN.")
+        streak.is_whole_run = (progress := diagnoser.optimizers.get(optimizer)) is None or not progress.steps
+        loss = checker.gradients.bad_loss()
+        if loss is not None and loss.seen.kind == "nan" and diagnoser.may_warn_at(loss.seen.location):
+            diagnoser.warn(diagnoser.diagnose(loss), "GradScaler skipped a step whose loss was NaN.")
         is_suspect = streak.count >= _FEW or streak.is_whole_run
         if streak.count == 1 or is_suspect:
-            case = sentinel.gradients.case(parameters_of(optimizer))
-            streak.first, streak.last = streak.first or case, case if is_suspect else None
+            anomaly = checker.gradients.anomaly(parameters_of(optimizer))
+            streak.first, streak.last = streak.first or anomaly, anomaly if is_suspect else None
         if streak.last and (streak.count >= _ENDLESS or (streak.count >= _MANY and streak.scale <= _TINY_SCALE)):
             del self._streaks[id(optimizer)]
-            judge.convict(_endless(streak, self._diagnose(streak)))
+            diagnoser.handle(_endless(streak, self._diagnose(streak)))
 
     def _freed(self, key: int, _: object) -> None:
         if (streak := self._streaks.pop(key, None)) is not None and streak.last is not None:
@@ -102,31 +106,29 @@ class Scaling:
         """
         assert streak.last is not None
         is_rescaled = _lower_scale(streak.last, streak.scale_tensor)
-        last = self._judge.diagnose(streak.last, thorough=False)
+        last = self._diagnoser.diagnose(streak.last, thorough=False)
         is_range = last.finding.phase == "backward" and last.finding.code in _CURED_BY_SCALING
         if is_range and not is_rescaled and streak.scale > 1 and streak.count < _ENDLESS:
             return dataclasses.replace(last, explained=False)
         if not last.explained or streak.first is None or streak.first is streak.last:
             return last
         _lower_scale(streak.first, streak.scale_tensor)
-        first = self._judge.diagnose(streak.first, thorough=False)
-        is_same = all(getattr(first.finding, each) == getattr(last.finding, each) for each in _ORIGIN)
+        first = self._diagnoser.diagnose(streak.first, thorough=False)
+        is_same = all(getattr(first.finding, name) == getattr(last.finding, name) for name in _ORIGIN)
         return first if first.explained and is_same else last
 
 
-def _lower_scale(case: Case, scale: Tensor | None) -> bool:
+def _lower_scale(anomaly: Anomaly, scale: Tensor | None) -> bool:
     """Make the case's replays use a loss scale that overflows nothing. Return whether they had the scaler's."""
     if scale is None:
         return False
-    found = [each for plan in case.plans for each in plan.held() if each.value is scale]
-    for each in found:
-        each.value = scale.clamp(max=_TINY_SCALE)
+    found = [given for plan in anomaly.plans for given in plan.held() if given.value is scale]
+    for given in found:
+        given.value = scale.clamp(max=_TINY_SCALE)
     return bool(found)
 
 
-def _endless(streak: _Streak, verdict: Verdict) -> Verdict:
-    inner = verdict.finding
-    behind = _native.Explanation(inner.code, inner.cause, inner.fix) if verdict.explained else None
-    whole = _native.explain_skipping(streak.count, streak.scale, behind)
-    finding = dataclasses.replace(inner, code=whole.code, cause=whole.cause, fix=whole.fix, kind="silent")
-    return dataclasses.replace(verdict, finding=finding)
+def _endless(streak: _Streak, diagnosis: Verdict) -> Verdict:
+    gradient = diagnosis.finding.message if diagnosis.explained else None
+    message = Message("rules.skipping", count=streak.count, scale=streak.scale, gradient=gradient)
+    return dataclasses.replace(diagnosis, finding=dataclasses.replace(diagnosis.finding, kind="silent").reword(message))

@@ -1,4 +1,4 @@
-"""An optimizer's step that the tape found out of the ordinary: checks before it, and of what it leaves behind."""
+"""Checks an optimizer's step that the tape found out of the ordinary: before it, and what it leaves behind."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault._diagnosis.policy.nan_tests import tests_for_nan
-from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.checks import damage
-from firstfault._integrations.torch.checks.gradients import parameters_of, zero_gradients
-from firstfault._integrations.torch.checks.judge import Case, Verdict
-from firstfault._integrations.torch.checks.progress import Progress
+from firstfault._integrations.torch import compat, tensors
+from firstfault._integrations.torch.checks import damage, follow_up
+from firstfault._integrations.torch.checks.clips import without_hooks
+from firstfault._integrations.torch.checks.gradients import parameters_of, parameters_on
+from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
+from firstfault._integrations.torch.checks.progress import OptimizerProgress
+from firstfault._integrations.torch.diagnose.plan import Sign
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.checker import Sentinel
-    from firstfault._integrations.torch.device.update import Update
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
+    from firstfault._integrations.torch.device.update import UpdateCheck
     from firstfault._integrations.torch.distributed.peers import Peers
 
 
@@ -30,36 +32,38 @@ class _Dropped(BaseException):
 
 
 def _guards_itself(optimizer: Optimizer) -> bool:
-    """Its own `step` looks for NaN, so only the weights that it leaves can tell whether it let one through."""
+    """Return whether its own `step` looks for NaN. Only its weights can then tell whether it let one through."""
     code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
-    inner = [each for each in getattr(code, "co_consts", ()) if inspect.iscode(each)]
-    return code is not None and tests_for_nan((each, 0, {}) for each in (code, *inner))
+    inner = [const for const in getattr(code, "co_consts", ()) if inspect.iscode(const)]
+    return code is not None and tests_for_nan((part, 0, {}) for part in (code, *inner))
 
 
-class Steps:
-    def __init__(self, sentinel: Sentinel) -> None:
-        self._sentinel, self._tape, self._judge = sentinel, sentinel.tape, sentinel.judge
+class StepChecks:
+    """Checks the steps of one thread's optimizers."""
+
+    def __init__(self, checker: ThreadChecker) -> None:
+        self._checker, self._tape, self._diagnoser = checker, checker.tape, checker.diagnoser
         self._near_overflow = False
         self._norms: list[float] = []
         self._trial: Verdict | None = None
-        self._late: Update | None = None  # the check of the step under way, if it is to be read late
+        self._late: UpdateCheck | None = None  # the check of the step under way, if it is to be read late
         self.optimizer: Optimizer | None = None  # the one whose step is being checked
 
     def step(self, step: Callable[..., Any], given: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        sentinel, optimizer, args = self._sentinel, given[0], given[1:]
-        if sentinel.session.stopped:
-            sentinel.session.insist()
+        """Run an optimizer's step between its checks, or leave it out if it is to be dropped."""
+        checker, optimizer, args = self._checker, given[0], given[1:]
+        if checker.session.stopped:
+            checker.session.insist()
         closure = kwargs.get("closure", args[0] if args else None)
-        if callable(closure):
-            watched = self._watched(closure, optimizer)
-            args, kwargs = (
-                (args, {**kwargs, "closure": watched}) if "closure" in kwargs else ((watched, *args[1:]), kwargs)
-            )
-        elif sentinel.safely(self._puts_off, optimizer):
+        if callable(closure) and "closure" in kwargs:
+            kwargs = {**kwargs, "closure": self._watched(closure, optimizer)}
+        elif callable(closure):
+            args = (self._watched(closure, optimizer), *args[1:])
+        elif checker.guarded(self._defers, optimizer):
             pass
         elif (found_inf := getattr(optimizer, "found_inf", None)) is not None and found_inf:
             return step(optimizer, *args, **kwargs)  # a fused optimizer, told by its GradScaler to do nothing
-        elif sentinel.safely(self._before, optimizer):
+        elif checker.guarded(self._before, optimizer):
             return None
         try:
             result = step(optimizer, *args, **kwargs)
@@ -70,42 +74,57 @@ class Steps:
                 self._late = None
                 late.remove_gate()
         if late is None:
-            sentinel.safely(self.after, optimizer)
+            checker.guarded(self.after, optimizer)
         else:
-            sentinel.safely(self._after_late, late)
+            checker.guarded(self._after_late, late)
         return result
 
+    def check_in_backward(self, optimizer: Optimizer) -> None:
+        """Report a bad gradient before a step in a backward hook uses it. Gradients on a device are not read."""
+        checker, diagnoser = self._checker, self._diagnoser
+        if diagnoser.is_quiet or not compat.is_in_backward():
+            return
+        if not math.isnan(_native.survey_groups(optimizer.param_groups, True).largest):
+            return
+        parameters = parameters_on(self._tape)
+        # Once a weight is bad, this only repeats what was reported then.
+        if tensors.any_bad(parameters) or not (anomaly := checker.gradients.gradient_anomaly(parameters_of(optimizer))):
+            return
+        anomaly.plans[:0] = checker.plans(Sign.INPUT, checker.gradients.passes()[-1:])
+        with without_hooks(parameters, ["_post_accumulate_grad_hooks"]):  # they would step in the replay too
+            diagnosis = diagnoser.diagnose(anomaly)
+        diagnoser.handle(diagnosis, parameters=parameters)
+
     def finish(self) -> None:
-        if (peers := self._judge.peers) is not None and (deferred := peers.take_deferred()):
-            self._judge.convict(deferred, ending=True)
-        for optimizer, progress in list(self._judge.optimizers.items()):
-            if (
-                progress.steps
-                and not self._judge.resting
-                and (verdict := damage.in_state(self._sentinel, optimizer, None))
-            ):
-                self._judge.convict(verdict, ending=True, parameters=parameters_of(optimizer))
+        """Report deferred faults, and optimizer state that has overflowed since it was last read."""
+        if (peers := self._diagnoser.peers) is not None and (deferred := peers.take_deferred()):
+            self._diagnoser.handle(deferred, ending=True)
+        for optimizer, progress in list(self._diagnoser.optimizers.items()):
+            is_checked = progress.steps and not self._diagnoser.is_quiet
+            if is_checked and (diagnosis := damage.in_state(self._checker, optimizer, None)):
+                self._diagnoser.handle(diagnosis, ending=True, parameters=parameters_of(optimizer))
 
     def blowing_up(self, optimizer: Optimizer) -> None:
-        self._judge.optimizers[optimizer].warn(self._sentinel.session)
+        """Warn that this optimizer's run is diverging."""
+        self._diagnoser.optimizers[optimizer].warn(self._diagnoser.handler)
 
     def drop(self, parameters: list[Tensor]) -> None:
-        zero_gradients(parameters)
-        for watch in self._judge.buffers:
-            watch.restore()
-        self._sentinel.gradients.dropping = self._tape.alert = True  # the next backward pass ends both
+        """Undo the step under way, and leave out every update until the next backward pass."""
+        self._checker.gradients.undo_step(parameters)
+        self._checker.gradients.dropping = self._tape.alert = True  # the next backward pass ends both
         self.close(counts=False)
 
     def close(self, *, counts: bool) -> None:
-        sentinel = self._sentinel
+        """End the step. It is added to the count only with `counts`."""
+        checker = self._checker
         if self._tape.alert:
-            sentinel.gradients.forget()
-            sentinel.clips.forget()
+            checker.gradients.forget()
+            checker.clips.forget()
         self._tape.updated(counts)
-        sentinel.updated(sentinel.context.steps)
+        checker.updated(checker.context.steps)
 
     def _watched(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
-        evaluations, last_loss = 0, None
+        checker, evaluations, last_loss = self._checker, 0, None
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             nonlocal evaluations, last_loss
@@ -118,35 +137,35 @@ class Steps:
             finally:
                 self._tape.pause()
             if evaluations > 1:
-                self._sentinel.safely(self._check_trial, optimizer, last_loss)
-            elif not self._sentinel.safely(self._puts_off, optimizer) and self._sentinel.safely(
-                self._before, optimizer
-            ):
+                checker.guarded(self._check_trial, optimizer, last_loss)
+            elif not checker.guarded(self._defers, optimizer) and checker.guarded(self._before, optimizer):
                 raise _Dropped(loss)
             last_loss = loss.detach() if isinstance(loss, Tensor) else loss
             return loss
 
         return watched
 
-    def _puts_off(self, optimizer: Optimizer) -> bool:
-        first = next((each for group in optimizer.param_groups for each in group["params"]), None)
+    def _defers(self, optimizer: Optimizer) -> bool:
+        first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
         if first is None or not tensors.runs_behind(first):
-            self._sentinel.catch_up()
+            self._checker.catch_up()
             return False
-        self._late = self._sentinel.device.begin_update(optimizer)
+        self._late = self._checker.device.begin_update(optimizer)
         return self._late is not None
 
-    def _after_late(self, update: Update) -> None:
-        self._sentinel.device.end_update(update)
+    def _after_late(self, update: UpdateCheck) -> None:
+        self._checker.device.end_update(update)
         self.close(counts=True)
 
     def _check_trial(self, optimizer: Optimizer, last_loss: object) -> None:
-        """A line search may step back from a bad point, but the weights that gave it will be gone by then."""
-        if (progress := self._judge.optimizers.get(optimizer)) is not None:
+        """Diagnose a line search's bad point now. It may step back, but the weights will be gone by then."""
+        if (progress := self._diagnoser.optimizers.get(optimizer)) is not None:
             progress.needs_waiting = True
-        if self._trial is None and not self._judge.resting:
-            case = self._sentinel.gradients.case(parameters_of(optimizer))
-            self._trial = None if case is None else damage.at_trial_point(self._sentinel, optimizer, case, last_loss)
+        if self._trial is None and not self._diagnoser.is_quiet:
+            anomaly = self._checker.gradients.anomaly(parameters_of(optimizer))
+            self._trial = (
+                None if anomaly is None else damage.at_trial_point(self._checker, optimizer, anomaly, last_loss)
+            )
 
     @contextlib.contextmanager
     def checking(self, optimizer: Optimizer) -> Iterator[None]:
@@ -158,105 +177,100 @@ class Steps:
             self.optimizer = outer
 
     def _before(self, optimizer: Optimizer) -> bool:
-        """True if the step is to be dropped."""
+        """Check the gradients that a step is about to use, and return whether it is to be dropped."""
+        diagnoser, self._trial = self._diagnoser, None
         with self.checking(optimizer):
-            return self._check_before(optimizer)
-
-    def _check_before(self, optimizer: Optimizer) -> bool:
-        sentinel, judge = self._sentinel, self._judge
-        self._trial = None
-        judge.follow_up(parameters_of(optimizer), optimizer)
-        if judge.resting:
-            if judge.peers is not None:
-                judge.peers.rest()
+            if diagnoser.handler.is_following:
+                follow_up.before_update(diagnoser, parameters_of(optimizer), optimizer)
+            if diagnoser.is_quiet:
+                if diagnoser.peers is not None:
+                    diagnoser.peers.close()
+                return False
+            survey = tensors.completed(_native.survey_groups(optimizer.param_groups, True))
+            progress = diagnoser.optimizers.get(optimizer)
+            if progress is None or not progress.follows(len(survey.norms)):
+                progress = self._register(optimizer)
+            if survey.largest == 0 and self._tape.gradients_written:
+                self._checker.clips.wiped(parameters_of(optimizer))
+            if (is_dropped := self._is_dropped(optimizer, not math.isnan(survey.largest))) or diagnoser.is_quiet:
+                return is_dropped
+            self._near_overflow, self._norms = survey.near_overflow, survey.norms
+            norms = [math.nan] * len(survey.norms) if self._tape.fused_scaling else survey.norms
+            if self._tape.remember_step(progress.history, norms, optimizer.param_groups):
+                progress.warn(diagnoser.handler)
             return False
-        survey = tensors.completed(_native.survey_groups(optimizer.param_groups, True))
-        progress = judge.optimizers.get(optimizer)
-        if progress is None or not progress.follows(len(survey.norms)):
-            progress = self._meet(optimizer)
-        finite = not math.isnan(survey.largest)
-        if survey.largest == 0 and self._tape.gradients_written:
-            sentinel.clips.wiped(parameters_of(optimizer))
-        if self._is_dropped(optimizer, finite):
-            return True
-        if judge.resting:
-            return False
-        self._near_overflow, self._norms = survey.near_overflow, survey.norms
-        norms = [math.nan] * len(survey.norms) if self._tape.fused_scaling else survey.norms
-        if self._tape.remember_step(progress.history, norms, optimizer.param_groups):
-            progress.warn(sentinel.session)
-        return False
 
-    def _meet(self, optimizer: Optimizer) -> Progress:
-        progress = self._judge.optimizers.setdefault(optimizer, Progress())
+    def _register(self, optimizer: Optimizer) -> OptimizerProgress:
+        progress = self._diagnoser.optimizers.setdefault(optimizer, OptimizerProgress())
         parameters = parameters_of(optimizer)
         # A program that makes a new optimizer for each round is still training the same weights.
-        for earlier in list(self._judge.recent) if not progress.steps else ():
+        for earlier in list(self._diagnoser.recent) if not progress.steps else ():
             if list(map(id, earlier.parameters())) == list(map(id, parameters)):
                 progress.history = earlier.history
-                progress.training = None if self._judge.has_loaded else earlier.training
+                progress.training = None if self._diagnoser.has_loaded else earlier.training
         if progress.training is None:
-            progress.training, self._judge.has_loaded = self._sentinel.session.damage.begin_training(), False
-        self._judge.recent.append(progress)
+            progress.training, self._diagnoser.has_loaded = self._checker.session.damage.begin_training(), False
+        self._diagnoser.recent.append(progress)
         progress.follow(parameters)
-        progress.record(self._sentinel.session, self._judge.models.values())
-        self._judge.landmarks.add(self._sentinel.context.steps)
-        self._judge.aggregations.started(progress)
-        progress.known_bad = {id(each): stats for each in parameters if (stats := tensors.stats_if_bad(each))}
-        progress.needs_waiting = _guards_itself(optimizer) or any(each.nan for each in progress.known_bad.values())
-        self._sentinel.context.has_optimizer = True
-        self._sentinel.context.follow(optimizer, progress.history)
+        progress.attach_to_log(self._checker.session, self._diagnoser.models.values())
+        self._diagnoser.loop_contexts.add(self._checker.context.steps)
+        self._diagnoser.aggregations.started(progress)
+        progress.known_bad = {id(p): stats for p in parameters if (stats := tensors.stats_if_bad(p))}
+        progress.needs_waiting = _guards_itself(optimizer) or any(stats.nan for stats in progress.known_bad.values())
+        self._checker.context.has_optimizer = True
+        self._checker.context.follow(optimizer, progress.history)
         return progress
 
     def _is_dropped(self, optimizer: Optimizer, finite: bool) -> bool:
-        sentinel, judge = self._sentinel, self._judge
+        checker, diagnoser = self._checker, self._diagnoser
         # A step is dropped whole: also by an optimizer that comes before the one whose gradients are bad.
-        others = [each for each in judge.optimizers if each is not optimizer] if self._tape.skipping else []
-        peers = judge.peers if judge.peers and judge.peers.votes_on(parameters_of(optimizer)) else None
+        others = [other for other in diagnoser.optimizers if other is not optimizer] if self._tape.skipping else []
+        peers = diagnoser.peers if diagnoser.peers and diagnoser.peers.votes_on(parameters_of(optimizer)) else None
         quiet = finite and not others and not self._tape.alert
         if quiet and not peers:
             return False
-        parameters = [parameter for each in (optimizer, *others) for parameter in parameters_of(each)]
-        dropped = sentinel.gradients.dropping
+        parameters = [parameter for owner in (optimizer, *others) for parameter in parameters_of(owner)]
+        dropped = checker.gradients.dropping
         if not dropped:
-            case = None if quiet else sentinel.gradients.case(parameters)
-            dropped = self._settle(optimizer, parameters, case, peers)
+            anomaly = None if quiet else checker.gradients.anomaly(parameters)
+            dropped = self._decide(optimizer, parameters, anomaly, peers)
         if dropped:
             self.drop(parameters)
         return dropped
 
-    def _settle(self, optimizer: Optimizer, parameters: list[Tensor], case: Case | None, peers: Peers | None) -> bool:
-        sentinel, judge = self._sentinel, self._judge
-        if case is not None and case.harmless and judge.handler.is_lenient:
-            judge.convict(judge.diagnose(case))
-            case = None
-        is_guarded = case is not None and _guards_itself(optimizer)
-        if peers is not None:
-            from firstfault._integrations.torch.distributed import updates
-
-            if (dropped := updates.is_dropped(sentinel, peers, parameters, None if is_guarded else case)) is not None:
-                return dropped
-        verdict = judge.diagnose(case) if case else sentinel.clips.verdict()
+    def _decide(
+        self, optimizer: Optimizer, parameters: list[Tensor], anomaly: Anomaly | None, peers: Peers | None
+    ) -> bool:
+        checker, diagnoser = self._checker, self._diagnoser
+        if anomaly is not None and anomaly.harmless and diagnoser.handler.is_lenient:
+            diagnoser.handle(diagnoser.diagnose(anomaly))
+            anomaly = None
+        is_guarded = anomaly is not None and _guards_itself(optimizer)
+        dropped = None if peers is None else peers.drop_together(checker, parameters, None if is_guarded else anomaly)
+        if dropped is not None:
+            return dropped
+        diagnosis = diagnoser.diagnose(anomaly) if anomaly else checker.clips.diagnosis()
         if is_guarded:
-            self._trial, verdict = verdict, None
-        return verdict is not None and judge.convict(verdict, droppable=True)
+            self._trial, diagnosis = diagnosis, None
+        return diagnosis is not None and diagnoser.handle(diagnosis, droppable=True)
 
     def after(self, optimizer: Optimizer) -> None:
-        sentinel, judge = self._sentinel, self._judge
-        verdict = None
-        if not judge.resting and (progress := judge.optimizers.get(optimizer)) is not None and progress.steps:
+        """Check the weights and the state that a step has left, and end it."""
+        checker, diagnoser = self._checker, self._diagnoser
+        diagnosis = None
+        if not diagnoser.is_quiet and (progress := diagnoser.optimizers.get(optimizer)) is not None and progress.steps:
             survey = tensors.completed(_native.survey_groups(optimizer.param_groups, False))
             progress.history.weigh(survey.norms)
             if math.isnan(survey.largest):
-                verdict = damage.in_weights(sentinel, optimizer, progress, self._trial)
-            if verdict is None and self._near_overflow:
-                verdict = sentinel.clips.inside_optimizer(parameters_of(optimizer), self._norms)
-            if verdict is None and (self._near_overflow or progress.steps % _native.Tape.STATE_PERIOD == 1):
-                verdict = damage.in_state(sentinel, optimizer, sentinel.context.steps if self._near_overflow else None)
+                diagnosis = damage.in_weights(checker, optimizer, progress, self._trial)
+            if diagnosis is None and self._near_overflow:
+                diagnosis = checker.clips.inside_optimizer(parameters_of(optimizer), self._norms)
+            if diagnosis is None and (self._near_overflow or progress.steps % _native.Tape.STATE_PERIOD == 1):
+                diagnosis = damage.in_state(checker, optimizer, checker.context.steps if self._near_overflow else None)
         try:
-            if verdict is not None:
+            if diagnosis is not None:
                 with self.checking(optimizer):
-                    judge.convict(verdict, intact=False)
+                    diagnoser.handle(diagnosis, intact=False)
         finally:
             self._near_overflow, self._trial = False, None
             self.close(counts=True)

@@ -1,4 +1,4 @@
-"""Checks whose values are on their way to the host, and the return to the past when one of them fails."""
+"""Queues the checks whose values are on their way to the host, and rewinds to the step of one that fails."""
 
 from __future__ import annotations
 
@@ -9,88 +9,97 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from firstfault._base.source import Place
-from firstfault._integrations.torch.hooks import loaders
 from firstfault._numeric.device.cuda import Reading, Values
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.checker import Sentinel
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
 
 _LONGEST = 1024
 # A program that gives one false suspicion tends to give more, and a return to the past costs more than waiting.
-_WARY_UPDATES = 64
+_EAGER_UPDATES = 64
 
 
-class Check(abc.ABC):
-    """It is read when the next check of its lane is made: by then the device has other work to go on with."""
+class DeferredCheck(abc.ABC):
+    """A check that is read when the next one with its key is made. By then the device has other work to do."""
 
     reading: Reading
 
-    def __init__(self, sentinel: Sentinel, lane: object) -> None:
-        self.sentinel, self.lane = sentinel, lane
-        self.moment = sentinel.tape.moment()
+    def __init__(self, checker: ThreadChecker, key: object) -> None:
+        self.checker, self.key = checker, key
+        self.moment = checker.tape.moment()
         # The tape refers to these weakly, and a function that trains may return before its last check is read.
-        self._needed = [*sentinel.judge.models.values(), *loaders.datasets_in_use()]
-        self.buffers = {watch: copies for watch in sentinel.judge.buffers if (copies := watch.kept()) is not None}
+        self._needed = [*checker.diagnoser.models.values(), *checker.tapes.datasets_in_use()]
+        self.buffers = {
+            buffer_checks: copies
+            for buffer_checks in checker.diagnoser.buffers
+            if (copies := buffer_checks.kept()) is not None
+        }
 
     @abc.abstractmethod
     def accept(self, values: Values) -> bool:
-        """Whether the values are ordinary."""
+        """Return whether the values are ordinary."""
 
     @abc.abstractmethod
     def examine(self, values: Values) -> None:
         """Make the full check. The tape, the weights and the place are those of this check's moment."""
 
     def undone(self) -> contextlib.AbstractContextManager[None]:
-        """Takes back the update that this check is about, if any."""
+        """Return a context that takes back the update that this check is about, if any."""
         return contextlib.nullcontext()
 
 
 class Backlog:
-    def __init__(self, sentinel: Sentinel) -> None:
-        self._sentinel = sentinel
-        self.checks: collections.deque[Check] = collections.deque()
-        self.wary = 0  # updates for which every check is to be made at once
+    """Holds one thread's deferred checks, oldest first."""
 
-    def add(self, check: Check) -> None:
+    def __init__(self, checker: ThreadChecker) -> None:
+        self._checker = checker
+        self.checks: collections.deque[DeferredCheck] = collections.deque()
+        self.eager_updates = 0  # updates for which every check is to be made at once
+
+    def add(self, check: DeferredCheck) -> None:
+        """Queue a check, and read the last one with the same key."""
         self.checks.append(check)
-        self.read(check.lane, but=check)
+        self.read(check.key, but=check)
 
-    def read(self, lane: object, but: Check | None = None) -> None:
-        """That lane's check, and so all before it."""
-        due = next((each for each in self.checks if each.lane == lane and each is not but), None)
+    def read(self, key: object, but: DeferredCheck | None = None) -> None:
+        """Read the check with this key, and so all before it."""
+        due = next((check for check in self.checks if check.key == key and check is not but), None)
         while due in self.checks or len(self.checks) > _LONGEST:
             if not self._read_first():
                 self.read_all()
 
     def read_all(self) -> None:
+        """Read every check."""
         while self.checks:
             self._read_first()
 
     def _read_first(self) -> bool:
         check = self.checks.popleft()
-        if self._sentinel.judge.resting or check.accept(values := check.reading.wait()):
+        if self._checker.diagnoser.is_quiet or check.accept(values := check.reading.wait()):
             return True
-        self.wary = _WARY_UPDATES
+        self.eager_updates = _EAGER_UPDATES
         with self._revisiting(check):
             check.examine(values)
         return False
 
     @contextlib.contextmanager
-    def _revisiting(self, check: Check) -> Iterator[None]:
-        sentinel, tape, judge = self._sentinel, self._sentinel.tape, self._sentinel.judge
+    def _revisiting(self, check: DeferredCheck) -> Iterator[None]:
+        checker, tape, diagnoser = self._checker, self._checker.tape, self._checker.diagnoser
         later, self.checks = self.checks, collections.deque()
         with contextlib.ExitStack() as past:
             past.callback(setattr, self, "checks", later)
-            for each in reversed(later):
-                past.enter_context(each.undone())
-            for watch in list(judge.buffers):
-                watch.past = next((each.buffers[watch] for each in (check, *later) if watch in each.buffers), None)
-                past.callback(setattr, watch, "past", None)
-                past.callback(lambda watch=watch: sentinel.session.stopped and watch.restore())  # type: ignore[misc]
-            sentinel.later_entries = tape.entries()
-            past.callback(sentinel.later_entries.clear)
-            unread = sentinel.gradients.take_unread()
-            past.callback(sentinel.gradients.unread.extend, unread)
+            for other in reversed(later):
+                past.enter_context(other.undone())
+            for buffer_checks in list(diagnoser.buffers):
+                buffer_checks.past = next(
+                    (other.buffers[buffer_checks] for other in (check, *later) if buffer_checks in other.buffers), None
+                )
+                past.callback(setattr, buffer_checks, "past", None)
+                past.callback(lambda buffer_checks=buffer_checks: checker.session.stopped and buffer_checks.restore())  # type: ignore[misc]
+            checker.later_entries = tape.entries()
+            past.callback(checker.later_entries.clear)
+            unread = checker.gradients.take_unread()
+            past.callback(checker.gradients.unread.extend, unread)
             tape.exchange(check.moment)
             past.callback(tape.exchange, check.moment)
             past.enter_context(Place.of(check.moment.stack.frames(), check.moment.notes).as_here())

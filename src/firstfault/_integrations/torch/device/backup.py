@@ -1,4 +1,4 @@
-"""The weights from before an update, which a replay needs once a late check has failed."""
+"""Keeps the weights from before an update, which a replay needs once a deferred check has failed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _UPDATES_BETWEEN_LOOKS = 64
 
 
 def can_be_gated(optimizer: Optimizer) -> bool:
-    """PyTorch's fused kernels do nothing if `found_inf` is 1. Its other implementations refuse that attribute."""
+    """Return whether setting `found_inf` to 1 turns the step off. Only PyTorch's fused kernels accept that."""
     return (
         type(optimizer).__module__.startswith("torch.optim.")
         and getattr(optimizer, "_step_supports_amp_scaling", False)
@@ -27,7 +27,7 @@ def can_be_gated(optimizer: Optimizer) -> bool:
     )
 
 
-class Aside:
+class WeightBackup:
     """One optimizer's copies, which each of its updates writes over."""
 
     def __init__(self) -> None:
@@ -36,17 +36,17 @@ class Aside:
         self._needed = self._age = 0
 
     def keep(self, needed: list[Tensor], wanted: list[Tensor]) -> list[tuple[Tensor, Tensor]] | None:
-        """Each tensor with its copy, leaving out the `wanted` if room is short. None if there is too little."""
+        """Return each tensor with its copy: without the `wanted` if room is short, or None if there is too little."""
         tensors = [*needed, *wanted]
-        forms: list[object] = [(each.shape, each.dtype, each.device) for each in tensors]
+        forms: list[object] = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
         if forms != self._forms or len(needed) != self._needed or self._age >= _UPDATES_BETWEEN_LOOKS:
-            held = sum(each.nbytes for each in self._copies)
-            count = next((len(each) for each in (tensors, needed) if _fits(each, held)), 0)
+            held = sum(copy.nbytes for copy in self._copies)
+            count = next((len(group) for group in (tensors, needed) if _fits(group, held)), 0)
             same = forms == self._forms and count == len(self._copies)
             self._copies = self._copies if same else []
             self._forms, self._needed, self._age = forms, len(needed), 0
             with contextlib.suppress(torch.cuda.OutOfMemoryError):
-                self._copies = self._copies or [torch.empty_like(each) for each in tensors[:count]]
+                self._copies = self._copies or [torch.empty_like(tensor) for tensor in tensors[:count]]
         self._age += 1
         if not self._copies:
             return None
@@ -56,15 +56,15 @@ class Aside:
 
 def _fits(tensors: list[Tensor], held: int) -> bool:
     sizes = collections.Counter[torch.device]()
-    for each in tensors:
-        sizes[each.device] += each.nbytes
+    for tensor in tensors:
+        sizes[tensor.device] += tensor.nbytes
     return all(size <= (cuda.spare_bytes(device) + held / len(sizes)) * _SHARE for device, size in sizes.items())
 
 
 @contextlib.contextmanager
 def put_back(pairs: list[tuple[Tensor, Tensor]], for_good: Callable[[], bool]) -> Iterator[None]:
-    """The present values wait on the host, as the replay needs the device's memory. Autograd sees no write."""
-    present = [(each, each.detach().to("cpu", copy=True)) for each, _ in pairs]
+    """Write the copies back, unseen by autograd. The present values wait on the host, to leave room for a replay."""
+    present = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor, _ in pairs]
     try:
         _write(pairs)
         yield

@@ -1,4 +1,4 @@
-"""Gradients for a step whose own are gone, so that its checks can be made as they would have been at the time."""
+"""Makes gradients for a step whose own are gone, so that it can be checked as it would have been at the time."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose.plan import Sign
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.checker import Sentinel
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
 
 Norms = Sequence[float | None]  # None for a parameter that had no gradient
 
 
 def gradients_of(parameters: list[Tensor]) -> tuple[list[Tensor], list[int]]:
-    """With the positions of the parameters that have one."""
-    gradients = [each.grad for each in parameters]
-    return [each for each in gradients if each is not None], [at for at, g in enumerate(gradients) if g is not None]
+    """Return the gradients, and the positions of the parameters that have one."""
+    gradients = {at: gradient for at, parameter in enumerate(parameters) if (gradient := parameter.grad) is not None}
+    return list(gradients.values()), list(gradients)
 
 
 def spread(values: list[float], positions: list[int], count: int) -> list[float | None]:
+    """Return a list of `count` norms with these values at these positions, and None elsewhere."""
     norms: list[float | None] = [None] * count
     for position, value in zip(positions, values, strict=True):
         norms[position] = value
@@ -34,30 +35,30 @@ def spread(values: list[float], positions: list[int], count: int) -> list[float 
 
 @contextlib.contextmanager
 def gradients_like(parameters: list[Tensor], norms: Norms, known: Sequence[Tensor | None] = ()) -> Iterator[None]:
-    """Each has its measured norm. Unless its direction is `known`, it is one value repeated, and takes no memory."""
-    present = [each.grad for each in parameters]
+    """Give each parameter a gradient of this norm for a while: the `known` one scaled, or one value repeated."""
+    present = [parameter.grad for parameter in parameters]
     try:
-        for each, norm, direction in zip(parameters, norms, known or [None] * len(parameters), strict=True):
-            each.grad = None if norm is None else _with_norm(each, norm, direction)
+        for parameter, norm, direction in zip(parameters, norms, known or [None] * len(parameters), strict=True):
+            parameter.grad = None if norm is None else _with_norm(parameter, norm, direction)
         yield
     finally:
-        for each, gradient in zip(parameters, present, strict=True):
-            each.grad = gradient
+        for parameter, gradient in zip(parameters, present, strict=True):
+            parameter.grad = gradient
 
 
-def replayed_gradients(sentinel: Sentinel, parameters: list[Tensor]) -> list[Tensor | None]:
-    """Those of the backward passes on the tape, before any clip. Empty if they cannot be run again."""
+def replayed_gradients(checker: ThreadChecker, parameters: list[Tensor]) -> list[Tensor | None]:
+    """Return the gradients of the backward passes on the tape, before any clip. Empty if there is no replay."""
     from firstfault._integrations.torch.diagnose.replay import Replay
 
     found: list[Tensor | None] = []
 
     class Keeping(Replay):
         def _look(self, last: list[Tensor]) -> None:
-            found.extend(each.grad for each in parameters)
+            found.extend(parameter.grad for parameter in parameters)
 
-    for plan in sentinel.plans(Sign.GRADIENT, sentinel.gradients.passes()):
+    for plan in checker.plans(Sign.GRADIENT, checker.gradients.passes()):
         plan.parameters = parameters
-        sentinel.judge.apart(lambda plan=plan: iter([Keeping(plan, naming=False, places=False).run().present]))  # type: ignore[misc]
+        checker.diagnoser.isolated(lambda plan=plan: iter([Keeping(plan, naming=False, places=False).run().present]))  # type: ignore[misc]
     return found
 
 

@@ -1,4 +1,4 @@
-"""torch.distributed. Nothing else in this package is loaded until the program has a process group."""
+"""Watches torch.distributed. Nothing else in this package is loaded until the program has a process group."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firstfault._integrations.torch.hooks.wrapping import Function, replace
+from firstfault._integrations.torch.hooks.wrapping import replace
+from firstfault._runtime.guard import guard
+from firstfault._runtime.patch import Function
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.adapter import Adapter
@@ -16,51 +18,47 @@ if TYPE_CHECKING:
 _LAUNCHERS = ("torch.distributed.elastic", "torch.multiprocessing")
 
 
-def install(adapter: Adapter) -> None:
+def install(tapes: Adapter) -> None:
+    """Patch the function that sets and clears the default process group."""
     if torch.distributed.is_available():
-        replace(torch.distributed.distributed_c10d, "_update_default_pg", functools.partial(_changing, adapter))
+        replace(torch.distributed.distributed_c10d, "_update_default_pg", functools.partial(_changing, tapes))
 
 
-def start(adapter: Adapter) -> None:
-    """For a `watch` block in a program that has its process group already."""
+def start(tapes: Adapter) -> None:
+    """Join the other ranks, for a `watch` block in a program that has its process group already."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        _join(adapter)
+        _join(tapes)
 
 
-def examine(adapter: Adapter, error: BaseException) -> None:
-    """In a rank, and in the process that started the ranks."""
-    if adapter.judge.peers is not None or type(error).__module__.startswith(_LAUNCHERS):
+def examine(tapes: Adapter, error: BaseException) -> None:
+    """Note how a rank has ended, in the rank itself or in the process that started the ranks."""
+    if tapes.diagnoser.peers is not None or type(error).__module__.startswith(_LAUNCHERS):
         from firstfault._integrations.torch.distributed import exits
 
-        exits.examine(adapter.judge, error)
+        exits.examine(tapes.diagnoser, error)
 
 
-def leave(adapter: Adapter, error: BaseException | None = None) -> None:
-    """A rank that has left in good order may still raise an exception afterwards."""
-    if (peers := adapter.judge.peers) is not None:
+def leave(tapes: Adapter, error: BaseException | None = None) -> None:
+    """Note that this rank leaves its process group. It may still raise an exception afterwards."""
+    if (peers := tapes.diagnoser.peers) is not None:
         from firstfault._integrations.torch.distributed import exits
 
-        exits.leave(adapter.judge, peers, error)
+        exits.leave(tapes.diagnoser, peers, error)
 
 
-def _changing(adapter: Adapter, update: Function) -> Function:
+def _changing(tapes: Adapter, update: Function) -> Function:
     def wrapper(group: Any) -> None:
-        try:
-            if group is None and adapter.context.enabled:
-                leave(adapter, sys.exc_info()[1])
-        except Exception as error:
-            adapter.broke(error)
+        if group is None and tapes.context.enabled:
+            tapes.guard.call(leave, tapes, sys.exc_info()[1])
         update(group)
-        if group is not None and adapter.context.enabled:
-            _join(adapter)
+        if group is not None and tapes.context.enabled:
+            _join(tapes)
 
     return wrapper
 
 
-def _join(adapter: Adapter) -> None:
-    try:
+def _join(tapes: Adapter) -> None:
+    with guard("the other ranks"):
         from firstfault._integrations.torch.distributed.peers import Peers
 
-        adapter.judge.peers = Peers.of_world(adapter.judge)
-    except Exception as error:
-        adapter.judge.session.failed("the other ranks", error)
+        tapes.diagnoser.peers = Peers.of_world(tapes.diagnoser)

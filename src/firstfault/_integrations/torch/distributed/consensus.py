@@ -1,4 +1,4 @@
-"""At a fault, each rank tells what it found, and all take the same finding for theirs.
+"""Has the ranks exchange their findings at a fault, and all take the best one for theirs.
 
 An all-reduce hands one rank's NaN to every other, whose own replay then finds nothing.
 """
@@ -16,7 +16,7 @@ from typing import Any
 from firstfault._base import isolation
 from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.findings import Finding, Frame
-from firstfault._integrations.torch.distributed.channel import heard, naps, say, store
+from firstfault._integrations.torch.distributed.channel import poll, post, read_posts, store
 
 _SECONDS_WITH_ORIGIN, _SECONDS_WITHOUT = 3.0, 60.0
 # How well a rank's finding accounts for the fault. One that arrived in a tensor may have come from another rank.
@@ -27,6 +27,8 @@ _MOST_NAMED = 8
 
 @dataclass
 class Consensus:
+    """The finding that the ranks have agreed on."""
+
     finding: Finding
     is_own: bool  # this rank speaks for the fault, and saves what there is to save
     unanimous: bool  # every rank has the same
@@ -34,13 +36,15 @@ class Consensus:
     present: int = 1
 
 
-class Hearing:
+class FindingExchange:
+    """Exchanges one rank's findings with the others, through the store."""
+
     def __init__(self, prefix: str, rank: int, size: int) -> None:
         self._prefix, self._rank, self._size = prefix, rank, size
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        """While a rank diagnoses, the others wait for it."""
+        """Make the other ranks wait while this one diagnoses."""
         with contextlib.suppress(RuntimeError):
             store().add(f"{self._prefix}/busy", 1)
         try:
@@ -49,38 +53,39 @@ class Hearing:
             with contextlib.suppress(RuntimeError):
                 store().add(f"{self._prefix}/busy", -1)
 
-    def rule(self, occasion: str, finding: Finding, *, explained: bool, size: int, waits: bool) -> Consensus:
-        """`size` ranks are expected."""
-        key, standing = f"{self._prefix}/{occasion}", _standing(finding, explained)
+    def agree(self, occasion: str, finding: Finding, *, explained: bool, size: int, waits: bool) -> Consensus:
+        """Post this rank's finding, wait for `size` ranks in all if `waits`, and return the best."""
+        key, quality = f"{self._prefix}/{occasion}", _quality_of(finding, explained)
         finding = dataclasses.replace(finding, pid=os.getpid())
         where = finding.location and [os.path.basename(finding.location.file), finding.location.line]
-        own = [standing, finding.step or 0, _PHASES.index(finding.phase), self._rank, [finding.code, where]]
+        own = [quality, finding.step or 0, _PHASES.index(finding.phase), self._rank, [finding.code, where]]
         try:
             with pause_hang_timer():
                 store().set(f"{key}/{self._rank}", _encoded(finding))
-                say(key, own)
+                post(key, own)
                 claims = self._claims(key, size if waits else 0)
                 best = min(claims)
                 finding = finding if best == own else _decoded(store().get(f"{key}/{best[3]}"))
         except RuntimeError:  # the store has gone with its host
             claims, best = [own], own
-        _credit(finding, best, claims, self._size)
+        _name_ranks(finding, best, claims, self._size)
         return Consensus(finding, best == own, len(claims) >= size, key, len(claims))
 
-    def adjourn(self, ruling: Consensus) -> None:
-        """Waits for the ranks that were heard. The store, too, may live in a process that is about to end."""
+    def wait_for_all(self, consensus: Consensus) -> None:
+        """Wait for the ranks that took part. The store, too, may live in a process that is about to end."""
         with contextlib.suppress(RuntimeError):
-            store().add(f"{ruling.key}/done", 1)
-            for waited in naps(self._size):
-                if store().add(f"{ruling.key}/done", 0) >= ruling.present or waited > isolation.TIME_LIMIT:
+            store().add(f"{consensus.key}/done", 1)
+            for waited in poll(self._size):
+                if store().add(f"{consensus.key}/done", 0) >= consensus.present or waited > isolation.TIME_LIMIT:
                     return
 
     def announce_stop(self, finding: Finding) -> None:
+        """Leave the fault at which this rank stops for the others to find."""
         with contextlib.suppress(RuntimeError):
             store().compare_set(f"{self._prefix}/stop", "", _encoded(finding))
 
     def stop(self) -> Finding | None:
-        """The fault at which another rank has stopped."""
+        """Return the fault at which another rank has stopped."""
         with contextlib.suppress(RuntimeError, ValueError):
             if store().check([f"{self._prefix}/stop"]):
                 return _decoded(store().get(f"{self._prefix}/stop"))
@@ -88,8 +93,8 @@ class Hearing:
 
     def _claims(self, key: str, size: int) -> list[Any]:
         quiet_since, claims = 0.0, list[Any]()
-        for waited in naps(self._size):
-            claims = list({claim[3]: claim for claim in heard(key)}.values())
+        for waited in poll(self._size):
+            claims = list({claim[3]: claim for claim in read_posts(key)}.values())
             if store().add(f"{self._prefix}/busy", 0) > 0 and waited < 2 * isolation.TIME_LIMIT:
                 quiet_since = waited
             patience = _SECONDS_WITHOUT if min(claims)[0] == _ECHO else _SECONDS_WITH_ORIGIN
@@ -98,14 +103,14 @@ class Hearing:
         return claims
 
 
-def _standing(finding: Finding, explained: bool) -> int:
+def _quality_of(finding: Finding, explained: bool) -> int:
     if not explained:
         return _SEEN if finding.phase == "forward" else _ECHO  # a loss is the rank's own, and a gradient is not
     return _ARRIVED if finding.code == "FF0502" else _COMPUTED
 
 
-def _credit(finding: Finding, best: list[Any], claims: list[Any], size: int) -> None:
-    """Says on which ranks the fault was born."""
+def _name_ranks(finding: Finding, best: list[Any], claims: list[Any], size: int) -> None:
+    """Put into the finding the ranks on which the fault originated."""
     alike = sorted(claim[3] for claim in claims if (claim[:3], claim[4]) == (best[:3], best[4]))
     finding.ranks = [] if best[0] == _ECHO else alike
     everywhere = len(alike) == size
@@ -116,7 +121,7 @@ def _credit(finding: Finding, best: list[Any], claims: list[Any], size: int) -> 
         finding.notes.append(f"all {size:,} ranks met it")
     elif others := alike[1:]:
         more = f" and {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""
-        finding.notes.append(f"it was also born on rank {', '.join(map(str, others[:_MOST_NAMED]))}{more}")
+        finding.notes.append(f"it also originated on rank {', '.join(map(str, others[:_MOST_NAMED]))}{more}")
 
 
 def _encoded(finding: Finding) -> str:
@@ -125,7 +130,9 @@ def _encoded(finding: Finding) -> str:
 
 def _decoded(text: bytes) -> Finding:
     fields = json.loads(text)
-    finding = Finding(**{each.name: fields[each.name] for each in dataclasses.fields(Finding) if each.name in fields})
+    finding = Finding(
+        **{field.name: fields[field.name] for field in dataclasses.fields(Finding) if field.name in fields}
+    )
     finding.location = fields["location"] and Frame(**fields["location"])
     finding.stack = [Frame(**frame) for frame in fields["stack"]]
     return finding

@@ -1,4 +1,4 @@
-"""How each rank ended, so that the report can tell the one that left from those that it left waiting."""
+"""Logs how each rank ended, so that the report can tell the one that left from those that it left waiting."""
 
 from __future__ import annotations
 
@@ -24,38 +24,39 @@ _PEER_IS_GONE = re.compile(r"closed by (remote )?peer|reset by peer|broken pipe|
 _SECONDS_FOR_LAUNCHER = 20
 
 
-def examine(judge: Diagnoser, error: BaseException) -> None:
-    if judge.peers is not None:
-        leave(judge, judge.peers, error)
+def examine(diagnoser: Diagnoser, error: BaseException) -> None:
+    """Log the exception that ends a rank, or what a launcher's exception says of its ranks."""
+    if diagnoser.peers is not None:
+        leave(diagnoser, diagnoser.peers, error)
     elif type(error).__name__ == "SignalException":
-        judge.session.fact({"type": "ranks_dismissed"})
+        diagnoser.session.fact({"type": "ranks_dismissed"})
     else:
         for pid, status in _statuses(error).items():
-            judge.session.fact({"type": "rank_exit", "pid": pid, "status": status})
+            diagnoser.session.fact({"type": "rank_exit", "pid": pid, "status": status})
 
 
-def leave(judge: Diagnoser, peers: Peers, error: BaseException | None) -> None:
-    """Call when the rank gives up its process group, and when it ends."""
-    session = judge.session
+def leave(diagnoser: Diagnoser, peers: Peers, error: BaseException | None) -> None:
+    """Log how this rank ends, when it gives up its process group and when it exits."""
+    session = diagnoser.session
     how = "stopped" if session.stopped else _how(error)
     if peers.ending not in (None, "finished") or peers.ending == how:
         return
-    if how == "stranded" and peers.ending is None and (stop := peers.hearing.stop()) is not None:
+    if how == "stranded" and peers.ending is None and (stop := peers.exchange.stop()) is not None:
         how = "stopped"
         session.fault(stop, fatal=True)
     if how != "stranded" and peers.ending is None:
-        peers.rest()
+        peers.close()
     peers.ending = how
-    event: dict[str, Any] = {"type": "rank_end", "rank": peers.rank, "how": how, "steps": judge.context.steps}
+    event: dict[str, Any] = {"type": "rank_end", "rank": peers.rank, "how": how, "steps": diagnoser.context.steps}
     if error is not None and how in ("raised", "stranded"):
         place = Place.of_traceback(error.__traceback__)
-        seen = Finding("FF0907", "hang", "", "", "observed", judge.context.steps)
+        seen = Finding("FF0907", "hang", "", "", "observed", diagnoser.context.steps)
         seen.location, seen.stack, seen.context = place.location, place.stack, place.context
         event |= {"exception": type(error).__name__, "timed_out": bool(_TIMED_OUT.search(str(error)))}
         event["fault"] = describe(seen, session.started, 8192)
     session.fact(event)
     if how == "stranded" and event["timed_out"] and crash_log.is_attended():
-        _have_the_others_looked_at()
+        _report_stranded()
 
 
 def _how(error: BaseException | None) -> str:
@@ -66,8 +67,8 @@ def _how(error: BaseException | None) -> str:
     return "stranded" if in_collective and (_TIMED_OUT.search(text) or _PEER_IS_GONE.search(text)) else "raised"
 
 
-def _have_the_others_looked_at() -> None:
-    """Once this process ends, the rank that it waited for is killed, and its stack is lost."""
+def _report_stranded() -> None:
+    """Have the launcher read the other ranks' stacks. Once this process ends, they are killed."""
     ipc.post(crash_log.folder, "stranded", os.getpid(), {})
     give_up = time.monotonic() + _SECONDS_FOR_LAUNCHER
     while ipc.take(crash_log.folder, "verdict", os.getpid()) is None and time.monotonic() < give_up:
@@ -77,7 +78,7 @@ def _have_the_others_looked_at() -> None:
 
 
 def _statuses(error: Any) -> dict[int, int]:
-    """From what torchrun and torch.multiprocessing raise when a child fails."""
+    """Return the status of each failed child, from what torchrun and torch.multiprocessing raise."""
     if type(error).__name__ == "ChildFailedError":
         return {failure.pid: failure.exitcode for failure in error.failures.values()}
     return {error.error_pid: error.exit_code} if type(error).__name__ == "ProcessExitedException" else {}

@@ -1,6 +1,6 @@
-"""The other ranks, as one rank's judge sees them.
+"""Keeps one rank's checks in step with those of the other ranks.
 
-Replicas get the same gradients, so they meet a fault together and a healthy step needs no word between them. They vote
+Replicas get the same gradients, so they meet a fault together and exchange nothing in a healthy step. They vote
 before each update only if they could otherwise part ways: when steps may be skipped, or each holds a shard.
 """
 
@@ -21,11 +21,12 @@ from firstfault import _native
 from firstfault._base import crash_log
 from firstfault._integrations.torch.distributed import shards
 from firstfault._integrations.torch.distributed.channel import StoreChannel, store
-from firstfault._integrations.torch.distributed.consensus import Consensus, Hearing
+from firstfault._integrations.torch.distributed.consensus import Consensus, FindingExchange
 
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
-    from firstfault._integrations.torch.checks.judge import Diagnoser, Verdict
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
+    from firstfault._integrations.torch.checks.judge import Anomaly, Diagnoser, Verdict
     from firstfault._integrations.torch.diagnose.plan import Plan
 
 _PATIENCE = "FIRSTFAULT_VOTE_SECONDS"
@@ -33,86 +34,110 @@ _LOST = "the agreement of the ranks, since one did not come to an update: no ste
 
 
 class Peers:
-    def __init__(self, judge: Diagnoser, rank: int, size: int, prefix: str) -> None:
+    """Votes and exchanges findings with the other ranks of the default process group."""
+
+    def __init__(self, diagnoser: Diagnoser, rank: int, size: int, prefix: str) -> None:
         self.rank, self.size = rank, size
-        self.hearing = Hearing(prefix, rank, size)
+        self.exchange = FindingExchange(prefix, rank, size)
         self.ending: str | None = None  # how this rank has left
         self.deferred: list[Callable[[], Verdict | None]] = []  # diagnoses that wait for the next update
-        self._judge, self._prefix = judge, prefix
-        self._councils: dict[tuple[int, ...], StoreChannel] = {}
-        self._council: StoreChannel | None = None  # the last that voted
-        self._ruling: Consensus | None = None
+        self._diagnoser, self._prefix = diagnoser, prefix
+        self._channels: dict[tuple[int, ...], StoreChannel] = {}
+        self._channel: StoreChannel | None = None  # the last that voted
+        self._consensus: Consensus | None = None
         self._whole: dict[int, Tensor] = {}
 
     @classmethod
-    def of_world(cls, judge: Diagnoser) -> Peers | None:
+    def of_world(cls, diagnoser: Diagnoser) -> Peers | None:
+        """Log this process's rank and return its peers, or None if it has none."""
         rank, size = dist.get_rank(), dist.get_world_size()
         if size < 2 or dist.get_backend() == "fake":
             return None
         if crash_log.folder:
             crash_log.introduce(rank=str(rank), world=size)
-        judge.session.fact({"type": "rank", "rank": rank, "world": size})
+        diagnoser.session.fact({"type": "rank", "rank": rank, "world": size})
         # A store outlives a restart of the ranks, and their earlier votes with it.
-        return cls(judge, rank, size, f"firstfault/{store().add(f'firstfault/lives/{rank}', 1)}")
+        return cls(diagnoser, rank, size, f"firstfault/{store().add(f'firstfault/lives/{rank}', 1)}")
 
     def votes_on(self, parameters: Iterable[Tensor]) -> bool:
-        return (self.ending is None and self._judge.session.policy == "skip") or self.shares(parameters)
+        """Return whether the ranks vote before each update of these parameters."""
+        return (self.ending is None and self._diagnoser.session.policy == "skip") or self.shares(parameters)
 
     def shares(self, parameters: Iterable[Tensor]) -> bool:
+        """Return whether these parameters are sharded over the ranks."""
         return self.ending is None and shards.mesh_of(parameters) is not None
 
-    def vote(self, parameters: list[Tensor], word: object = None) -> list[object] | None:
-        """Among the ranks that train these parameters together."""
+    def _vote(self, parameters: list[Tensor], value: object = None) -> list[object] | None:
+        """Vote among the ranks that train these parameters together."""
         members = self._members(parameters)
-        if (council := self._councils.get(members)) is None:
+        if (channel := self._channels.get(members)) is None:
             prefix = f"{self._prefix}/{zlib.crc32(repr(members).encode())}"
-            council = self._councils[members] = StoreChannel(prefix, len(members), float(os.environ.get(_PATIENCE, 60)))
-        self._council = council
-        if (words := council.vote(word)) is None:
-            self._judge.session.unwatched(_LOST)
-        return words
+            channel = self._channels[members] = StoreChannel(prefix, len(members), float(os.environ.get(_PATIENCE, 60)))
+        self._channel = channel
+        if (values := channel.vote(value)) is None:
+            self._diagnoser.session.unwatched(_LOST)
+        return values
+
+    def drop_together(self, checker: ThreadChecker, parameters: list[Tensor], anomaly: Anomaly | None) -> bool | None:
+        """Return whether all ranks drop an update, given this rank's anomaly. Return None if no rank has one."""
+        clip = None if anomaly else checker.clips.diagnosis()
+        troubled = bool(anomaly or clip or self.deferred)
+        if not self._vote(parameters, troubled or None) and not troubled:
+            return None
+        of_another_rank = checker.gradients.anomaly_of_another_rank(parameters)
+        with self._unsharded(parameters):
+            diagnosis = self.take_deferred() or clip
+            # What was deferred may have turned out to be harmless.
+            values = self._vote(parameters, bool(anomaly or diagnosis) or None)
+            if not (values or anomaly or diagnosis):
+                return None
+            diagnosis = diagnosis or self._diagnoser.diagnose(anomaly or of_another_rank)
+            return self._diagnoser.handle(diagnosis, droppable=values is not None)
 
     def take_deferred(self) -> Verdict | None:
+        """Make the diagnoses that have waited for this update, and return the first."""
         deferred, self.deferred = self.deferred, []
         return next(filter(None, [diagnose() for diagnose in deferred]), None)
 
     def busy(self) -> contextlib.AbstractContextManager[None]:
-        return self.hearing.busy() if self.ending is None else contextlib.nullcontext()
+        """Return a context that makes the other ranks wait for this one's diagnosis."""
+        return self.exchange.busy() if self.ending is None else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
-        """No rank goes on until what one of them saves is whole: the first to end has the others killed."""
+        """Wait after the block until all ranks have saved, as the first to end has the others killed."""
         yield
-        if self._ruling is not None:
-            self.hearing.adjourn(self._ruling)
+        if self._consensus is not None:
+            self.exchange.wait_for_all(self._consensus)
 
-    def rest(self, stopped_at: Finding | None = None) -> None:
-        """This rank will vote no more."""
+    def close(self, stopped_at: Finding | None = None) -> None:
+        """Vote no more, and tell the others of the fault at which this rank stops, if any."""
         if stopped_at is not None and self.ending is None:
-            self.hearing.announce_stop(stopped_at)
-        for council in self._councils.values():
+            self.exchange.announce_stop(stopped_at)
+        for channel in self._channels.values():
             with contextlib.suppress(RuntimeError, ValueError):
-                council.close()
+                channel.close()
 
-    def rule(self, finding: Finding, *, explained: bool) -> Consensus:
-        session = self._judge.session
+    def agree(self, finding: Finding, *, explained: bool) -> Consensus:
+        """Return the finding that all ranks are to report."""
+        session = self._diagnoser.session
         if self.ending is not None:
-            self._ruling = None
+            self._consensus = None
             finding.rank, finding.ranks = (self.rank, None) if explained else (None, [])
             return Consensus(finding, is_own=True, unanimous=False)
-        size = self.size if self._council is None else self._council.size
+        size = self.size if self._channel is None else self._channel.size
         waits = not explained or session.rule_for(finding) is None
-        occasion = f"{self._judge.context.steps}-{session.skips}"
-        self._ruling = self.hearing.rule(occasion, finding, explained=explained, size=size, waits=waits)
-        return self._ruling
+        occasion = f"{self._diagnoser.context.steps}-{session.skips}"
+        self._consensus = self.exchange.agree(occasion, finding, explained=explained, size=size, waits=waits)
+        return self._consensus
 
     @contextlib.contextmanager
-    def whole(self, parameters: list[Tensor]) -> Iterator[None]:
-        """Inside, a sharded model is an ordinary one, if every rank has room for it. All must enter."""
-        models = [each for each in self._judge.models.values() if shards.mesh_of(each.parameters()) is not None]
+    def _unsharded(self, parameters: list[Tensor]) -> Iterator[None]:
+        """Make a sharded model an ordinary one for a while, if every rank has room for it. All must enter."""
+        models = [model for model in self._diagnoser.models.values() if shards.mesh_of(model.parameters()) is not None]
         offer = [shards.sizes(models), shards.has_room(models, self.size)] if models else None
-        offers = self.vote(parameters, offer) if self.shares(parameters) else None
-        agreed = offer and offer[1] and self._council and offers == [offer] * self._council.size
+        offers = self._vote(parameters, offer) if self.shares(parameters) else None
+        agreed = offer and offer[1] and self._channel and offers == [offer] * self._channel.size
         with shards.gathered(models if agreed else []) as self._whole:
             try:
                 yield
@@ -120,24 +145,24 @@ class Peers:
                 self._whole = {}
 
     def adapt(self, plan: Plan) -> None:
-        """Makes a plan refer to whole parameters, while there are such."""
+        """Make a plan refer to whole parameters, while there are such."""
         if self._whole:
-            plan.suspects = [each for each in plan.suspects if id(each) not in self._whole]
-            plan.parameters = [self._whole.get(id(each), each) for each in plan.parameters]
+            plan.suspects = [p for p in plan.suspects if id(p) not in self._whole]
+            plan.parameters = [self._whole.get(id(p), p) for p in plan.parameters]
             for held in plan.held():
                 held.value = self._whole.get(id(held.value), held.value)
 
     def complete(self, parameters: list[Tensor], survey: _native.Survey) -> bool:
-        """Turns the survey of this rank's shards into that of the whole gradients, if their norm may overflow.
+        """Turn the survey of this rank's shards into that of the whole gradients, if their norm may overflow.
 
         False if the ranks could not be asked.
         """
-        limit = min(math.sqrt(torch.finfo(each.dtype).max) for each in parameters if each.is_floating_point())
+        limit = min(math.sqrt(torch.finfo(p.dtype).max) for p in parameters if p.is_floating_point())
         is_small = math.hypot(*survey.norms) * math.sqrt(self.size) < limit
-        if not (words := self.vote(parameters, None if is_small else "large")):
-            return words is not None
-        shares = [norm / math.sqrt(shards.copies_of(each)) for each, norm in zip(parameters, survey.norms, strict=True)]
-        if (all_shares := self.vote(parameters, shares)) is None:
+        if not (values := self._vote(parameters, None if is_small else "large")):
+            return values is not None
+        shares = [norm / math.sqrt(shards.copies_of(p)) for p, norm in zip(parameters, survey.norms, strict=True)]
+        if (all_shares := self._vote(parameters, shares)) is None:
             return False
         survey.norms = [math.hypot(*column) for column in zip(*all_shares, strict=True)]
         total = math.hypot(*survey.norms)
@@ -148,7 +173,7 @@ class Peers:
     def _members(self, parameters: list[Tensor]) -> tuple[int, ...]:
         if (mesh := shards.mesh_of(parameters)) is not None:
             return shards.ranks_in(mesh)
-        for model in self._judge.models.values():
+        for model in self._diagnoser.models.values():
             if isinstance(model, torch.nn.parallel.DistributedDataParallel):
                 return tuple(dist.get_process_group_ranks(model.process_group))
         return tuple(range(self.size))

@@ -1,4 +1,4 @@
-"""Sharded parameters, and an FSDP2 model made whole for as long as a diagnosis takes."""
+"""Reads sharded parameters, and makes an FSDP2 model whole for as long as a diagnosis takes."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.utils._pytree import tree_map_only
 
 from firstfault._base import linux
+from firstfault._integrations.torch.compat import tree_map_only
 
 _FSDP = "torch.distributed.fsdp"
 _COPIES_IN_A_REPLAY = 4  # the weights and their gradients, and half as much again for the test in float64
@@ -22,16 +22,18 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_load_state_dict_pre_hooks", 
 
 
 def mesh_of(parameters: Iterable[Tensor]) -> Any:
-    return next((each.device_mesh for each in parameters if hasattr(each, "device_mesh")), None)
+    """Return the device mesh of the first sharded parameter, or None."""
+    return next((parameter.device_mesh for parameter in parameters if hasattr(parameter, "device_mesh")), None)
 
 
 @functools.cache
 def ranks_in(mesh: Any) -> tuple[int, ...]:
+    """Return the ranks of a mesh, in order."""
     return tuple(sorted(mesh.mesh.flatten().tolist()))
 
 
 def copies_of(parameter: Any) -> int:
-    """How many ranks hold each of its values."""
+    """Count the ranks that hold each of a parameter's values."""
     if not hasattr(parameter, "device_mesh"):
         return torch.distributed.get_world_size()
     dimensions = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
@@ -39,10 +41,12 @@ def copies_of(parameter: Any) -> int:
 
 
 def sizes(models: list[Module]) -> list[int]:
-    return [sum(each.numel() * each.element_size() for each in model.parameters()) for model in models]
+    """Return the bytes of each model's whole parameters."""
+    return [sum(p.numel() * p.element_size() for p in model.parameters()) for model in models]
 
 
 def has_room(models: list[Module], ranks: int) -> bool:
+    """Return whether this rank has the memory to replay the whole models."""
     needed, device = _COPIES_IN_A_REPLAY * sum(sizes(models)), next(models[0].parameters()).device
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -52,22 +56,22 @@ def has_room(models: list[Module], ranks: int) -> bool:
 
 @contextlib.contextmanager
 def gathered(models: list[Module]) -> Iterator[dict[int, Tensor]]:
-    """A collective. Gives the whole parameter for the id of each sharded one."""
+    """Gather the models on all ranks at once, and give the whole parameter for the id of each sharded one."""
     policies: dict[Module, Any] = {}
-    for module in (each for model in models for each in model.modules()):
+    for module in (part for model in models for part in model.modules()):
         policy = module._get_fsdp_state()._mp_policy if _is_fsdp(module) else policies.get(module)  # type: ignore[operator]
         policies |= dict.fromkeys([module, *module.children()], policy)
     whole: dict[int, Tensor] = {}
     with torch.no_grad():
         for module, policy in policies.items():
-            for each in module.parameters(recurse=False):
-                if hasattr(each, "full_tensor") and id(each) not in whole:
-                    values = _cast(getattr(policy, "param_dtype", None), each.full_tensor())
-                    whole[id(each)] = Parameter(values, each.requires_grad)
+            for parameter in module.parameters(recurse=False):
+                if hasattr(parameter, "full_tensor") and id(parameter) not in whole:
+                    values = cast_floats(getattr(policy, "param_dtype", None), parameter.full_tensor())
+                    whole[id(parameter)] = Parameter(values, parameter.requires_grad)
     with contextlib.ExitStack() as undo:
         for module, policy in policies.items():
             undo.callback(_restore, module, type(module), dict(vars(module)))
-            vars(module)["_parameters"] = {key: whole.get(id(each), each) for key, each in module._parameters.items()}
+            vars(module)["_parameters"] = {key: whole.get(id(p), p) for key, p in module._parameters.items()}
             if _is_fsdp(module):
                 _make_plain(module, policy)
         yield whole
@@ -78,7 +82,7 @@ def _is_fsdp(module: Module) -> bool:
 
 
 def _make_plain(module: Module, policy: Any) -> None:
-    """Of all that FSDP does around a call, only the changes of type remain."""
+    """Take off all that FSDP does around a call, except its changes of type."""
     attributes = vars(module)
     for name in _HOOKS:
         kept = {key: hook for key, hook in attributes[name].items() if not _is_of_fsdp(hook)}
@@ -89,20 +93,21 @@ def _make_plain(module: Module, policy: Any) -> None:
     module.__class__ = type(module).__bases__[-1]
     if policy.cast_forward_inputs and policy.param_dtype:
         module.register_forward_pre_hook(
-            lambda _, *given: _cast(policy.param_dtype, given), prepend=True, with_kwargs=True
+            lambda _, *given: cast_floats(policy.param_dtype, given), prepend=True, with_kwargs=True
         )
     if policy.output_dtype:
-        module.register_forward_hook(lambda _, __, output: _cast(policy.output_dtype, output))
+        module.register_forward_hook(lambda _, __, output: cast_floats(policy.output_dtype, output))
 
 
 def _is_of_fsdp(hook: object) -> bool:
     return (getattr(getattr(hook, "hook", hook), "__module__", None) or "").startswith(_FSDP)
 
 
-def _cast(dtype: torch.dtype | None, values: Any) -> Any:
+def cast_floats(dtype: torch.dtype | None, values: Any) -> Any:
+    """Cast the floating-point tensors in a structure. Stored capsules refer to this function."""
     if dtype is None:
         return values
-    return tree_map_only(Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, values)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, values)
 
 
 def _restore(module: Module, kind: type[Module], attributes: dict[str, Any]) -> None:

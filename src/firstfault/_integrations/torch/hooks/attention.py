@@ -6,23 +6,20 @@ tape's mode off; these wrappers do the same for a call of its `forward`.
 
 from __future__ import annotations
 
-import functools
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from firstfault._integrations.torch.hooks.wrapping import Function
 from firstfault._native import Kind, outermost_tape
-
-if TYPE_CHECKING:
-    from firstfault._integrations.torch.adapter import Adapter
+from firstfault._runtime.patch import Function, patch
 
 
-def install(adapter: Adapter) -> None:
+def install() -> None:
+    """Patch `forward` in the three modules that have a fast path."""
     for owner in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
-        owner.forward = _taped_as_module(owner.forward)  # type: ignore[method-assign]
+        patch(owner, "forward", _taped_as_module)
 
 
 def _taped_as_module(forward: Function) -> Function:
@@ -39,7 +36,7 @@ def _taped_as_module(forward: Function) -> Function:
     code = wrapper.__code__.replace(
         co_filename=original.co_filename, co_firstlineno=original.co_firstlineno, co_name=original.co_name
     )
-    return functools.wraps(forward)(types.FunctionType(code, forward.__globals__, closure=wrapper.__closure__))
+    return types.FunctionType(code, forward.__globals__, closure=wrapper.__closure__)
 
 
 def _call_on(tape: Any, forward: Function, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Compiled functions: each call is taped whole, and so are the backward passes and the steps that it makes."""
+"""Tapes each call of a compiled function whole, with the backward passes and the steps that it makes."""
 
 from __future__ import annotations
 
@@ -7,20 +7,42 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from firstfault._integrations.torch import compiler
+from firstfault._integrations.torch.hooks.wrapping import replace, untaped
 from firstfault._native import compiled_tape, outermost_tape
+from firstfault._runtime.patch import Function
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.adapter import Adapter
-    from firstfault._integrations.torch.hooks.wrapping import Function
 
 
-def taped(compiled: Function) -> Function:
-    compiler.on_backward = _backward
+def install(tapes: Adapter) -> None:
+    """Patch the compiler and the exporters, which would trace the tape's function mode if they met it."""
+    replace(torch, "compile", functools.partial(_compiling, tapes))
+    replace(torch, "save load", untaped())
+    replace(torch.fx.Tracer, "trace", untaped())
+    replace(torch.export, "export", untaped())
+    replace(torch.export, "export_for_training", untaped(), optional=True)  # neither in 2.4 nor in the newest
+    replace(torch.jit, "trace trace_module _get_trace_graph", untaped(), optional=True)  # 2.16 has no TorchScript
+
+
+def _compiling(tapes: Adapter, compile_: Function) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        compiled = untaped()(compile_)(*args, **kwargs)
+        given = args[0] if args else kwargs.get("model")
+        # A compiled module is taped as any other. With no function yet, the decorator comes back to torch.compile.
+        if given is None or compiled is given or isinstance(compiled, Module | type):
+            return compiled
+        tapes.diagnoser.has_compiled = True
+        return _taped(compiled)
+
+    return wrapper
+
+
+def _taped(compiled: Function) -> Function:
     compiler.intercept_backward()
     known: list[weakref.ref[Module]] | None = None
 
@@ -29,31 +51,28 @@ def taped(compiled: Function) -> Function:
         nonlocal known
         if is_dynamo_compiling() or (tape := outermost_tape()) is None:
             return compiled(*args, **kwargs)
-        sentinel = tape.hooks
+        checker = tape.hooks
         if known is None:  # not when it was compiled: a decorated function comes before its model
-            known = list(map(weakref.ref, sentinel.safely(compiler.models_of, compiled) or ()))
-        models = [model for each in known if (model := each()) is not None]
-        models += [each for each in (*args, *kwargs.values()) if issubclass(type(each), Module)]
+            known = list(map(weakref.ref, checker.guarded(compiler.models_of, compiled) or ()))
+        models = [model for reference in known if (model := reference()) is not None]
+        models += [arg for arg in (*args, *kwargs.values()) if issubclass(type(arg), Module)]
         result = tape.call_compiled(compiled, args, kwargs, models)
-        if sentinel.compiled.weights:
-            tape.pause()
-            try:
-                sentinel.safely(sentinel.compiled.returned)
-            finally:
-                tape.resume()
+        if checker.compiled.weights:
+            with tape.paused:
+                checker.guarded(checker.compiled.returned)
         return result
 
     return functools.wraps(compiled)(wrapper)
 
 
-def step(adapter: Adapter, callback: object, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """An optimizer's step between two graphs. Dynamo is off, and `callback` turns it on."""
+def step(tapes: Adapter, callback: object, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Check an optimizer's step between two graphs. Dynamo is off, and `callback` turns it on."""
     if compiler.is_rehearsing():
         return rehearse_step(args, kwargs)
     traced = functools.partial(compiler.under, callback, run)
     # Dynamo would trace the wrapper of a closure.
     if (tape := compiled_tape()) is None or any(map(callable, (*args[1:], *kwargs.values()))):
-        adapter.nested_step()
+        tapes.nested_step()
         if tape is not None:
             tape.hooks.compiled.hides_steps = True
         return traced(*args, **kwargs)
@@ -66,16 +85,3 @@ def rehearse_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     with torch.enable_grad():
         return closure() if callable(closure) else None
-
-
-def _backward(run: Function, losses: tuple[Tensor, ...], gradients: Any, *options: Any) -> Any:
-    if (tape := compiled_tape()) is None:
-        return run()
-    sentinel = tape.hooks
-    if tape.alert:
-        sentinel.safely(sentinel.compiled.before_backward)
-    kwargs = {"create_graph": options[1], "inputs": options[2] or None}
-    result = tape.backward_inside(lambda *_, **__: run(), torch.autograd.backward, (losses, gradients), kwargs)
-    if not sentinel.context.has_optimizer or sentinel.compiled.hides_steps:
-        sentinel.safely(sentinel.compiled.after_backward)
-    return result

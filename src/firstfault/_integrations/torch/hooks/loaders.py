@@ -1,4 +1,4 @@
-"""DataLoader: each batch's tensors are tagged with the records that they hold."""
+"""Tags the tensors of each batch from a DataLoader with the samples that they hold."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import dataloader
-from torch.utils.data._utils import fetch, worker
 
-from firstfault._integrations.torch.hooks.wrapping import Function, replace, untaped
+from firstfault._base import debug
+from firstfault._integrations.torch.compat import fetch, worker
+from firstfault._integrations.torch.hooks.wrapping import replace, untaped
 from firstfault._native import OnUnwind, outermost_tape
+from firstfault._runtime.patch import Function
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.adapter import Adapter
@@ -23,34 +25,38 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Batch:
+    """The origin of one batch, from which its samples can be loaded again."""
+
     dataset: Callable[[], Any]  # a weak reference: a batch that the program keeps must not keep its dataset
     index: Any  # what the sampler gave; None for an iterable dataset
     collate: Function
     batched: bool
-    loader: Callable[[], Any] = lambda: None  # a weak reference to the DataLoader, or to its `_Remains`
+    loader: Callable[[], Any] = lambda: None  # a weak reference to the DataLoader, or to its `_LoaderRemains`
 
     def indices(self) -> list[Any]:
+        """Return the indices of its samples, or none for an iterable dataset."""
         if self.index is None:
             return []
         single = not self.batched and not isinstance(self.index, list)
         return [
-            each.item() if getattr(each, "shape", None) == () else each
-            for each in ([self.index] if single else self.index)
+            index.item() if getattr(index, "shape", None) == () else index
+            for index in ([self.index] if single else self.index)
         ]
 
     def fetch(self, indices: list[Any]) -> Any:
+        """Load and collate these samples as the loader would."""
         index = indices if self.batched or isinstance(self.index, list) else indices[0]
         return fetch._MapDatasetFetcher(self.dataset(), self.batched, self.collate, False).fetch(index)
 
 
-class _Remains:
+class _LoaderRemains:
     """Holds what is needed of a DataLoader to load its samples again, for as long as its iterator lives.
 
     An exception that leaves `for batch in DataLoader(...)` frees the loader, the iterator and perhaps the dataset,
     before anyone can tell what raised it. The frame then keeps this, until it ends or another loader starts.
     """
 
-    kept: ClassVar[weakref.WeakSet[_Remains]] = weakref.WeakSet()
+    kept: ClassVar[weakref.WeakSet[_LoaderRemains]] = weakref.WeakSet()
 
     def __init__(self, loader: Any) -> None:
         self.dataset, self.num_workers, self.worker_init_fn = loader.dataset, loader.num_workers, loader.worker_init_fn
@@ -59,7 +65,7 @@ class _Remains:
     def keep(self) -> None:
         # A frame has no other attribute that can be set. This one is used only while a debugger traces it.
         frame = sys._getframe(1)
-        if self.loader() is None and (frame.f_trace is None or isinstance(frame.f_trace, _Remains)):
+        if self.loader() is None and (frame.f_trace is None or isinstance(frame.f_trace, _LoaderRemains)):
             frame.f_trace = self
             self.kept.add(self)
 
@@ -71,62 +77,52 @@ class _Source:
     """Finds an iterator's loader and dataset while they live, and keeps neither alive."""
 
     def __init__(self, dataset: Any, *holders: Any) -> None:
-        self._holders = [weakref.ref(each) for each in holders]
+        self._holders = [weakref.ref(holder) for holder in holders]
         self._dataset: Callable[[], Any] = lambda: None
         with contextlib.suppress(TypeError):  # a list
             self._dataset = weakref.ref(dataset)
 
     def loader(self) -> Any:
-        return next((holder for each in self._holders if (holder := each()) is not None), None)
+        return next((holder for reference in self._holders if (holder := reference()) is not None), None)
 
     def dataset(self) -> Any:
         return getattr(self.loader(), "dataset", None) if (dataset := self._dataset()) is None else dataset
 
 
-# For each iterator, by task: the indices that it has asked for and not yet handed out.
-_sent: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
-
-
-def install(adapter: Adapter) -> None:
+def install(tapes: Adapter) -> None:
+    """Patch DataLoader's iterators, and turn the tape off in their workers."""
     iterator = dataloader._BaseDataLoaderIter
     replace(dataloader.DataLoader, "__iter__", untaped())
-    replace(iterator, "__init__", functools.partial(_starting, adapter))
-    replace(iterator, "_next_index", functools.partial(_noting, adapter))
-    replace(iterator, "__next__", functools.partial(_tagging, adapter))
-    replace(worker, "_worker_loop", functools.partial(_resting, adapter))
+    replace(iterator, "__init__", functools.partial(_starting, tapes))
+    replace(iterator, "_next_index", functools.partial(_noting, tapes))
+    replace(iterator, "__next__", functools.partial(_tagging, tapes))
+    replace(worker, "_worker_loop", functools.partial(_detaching, tapes))
 
 
-def datasets_in_use() -> list[Any]:
-    return [iterator._dataset for iterator in list(_sent)]
-
-
-def _starting(adapter: Adapter, start: Function) -> Function:
+def _starting(tapes: Adapter, start: Function) -> Function:
     def wrapper(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         start(self, loader, *args, **kwargs)
-        if not is_dynamo_compiling() and adapter.context.enabled:
-            try:
-                _follow(self, loader)
-            except Exception as error:
-                adapter.broke(error)
+        if not is_dynamo_compiling() and tapes.context.enabled:
+            tapes.untraced(_follow, self, loader)
 
     return wrapper
 
 
 def _follow(iterator: Any, loader: Any) -> None:
     with contextlib.suppress(KeyError):  # another thread has emptied it
-        while _Remains.kept:
-            vars(_Remains.kept.pop()).update(dataset=None, worker_init_fn=None)
+        while _LoaderRemains.kept:
+            vars(_LoaderRemains.kept.pop()).update(dataset=None, worker_init_fn=None)
     with contextlib.suppress(AttributeError, TypeError):  # not a loader as we know it
-        remains = _Remains(loader)
+        remains = _LoaderRemains(loader)
         iterator._firstfault_source = _Source(loader.dataset, loader, remains)
         iterator._firstfault_unwind = OnUnwind(remains.keep)
 
 
-def _noting(adapter: Adapter, next_index: Function) -> Function:
+def _noting(tapes: Adapter, next_index: Function) -> Function:
     def wrapper(self: Any) -> Any:
         index = next_index(self)
-        if adapter.context.enabled:
-            sent = _sent.setdefault(self, {})
+        if tapes.context.enabled:
+            sent = tapes.pending_indices.setdefault(self, {})
             if (task := getattr(self, "_send_idx", 0)) == 0:
                 sent.clear()
             sent[task] = index
@@ -135,48 +131,45 @@ def _noting(adapter: Adapter, next_index: Function) -> Function:
     return wrapper
 
 
-def _tagging(adapter: Adapter, next_batch: Function) -> Function:
+def _tagging(tapes: Adapter, next_batch: Function) -> Function:
     def wrapper(self: Any) -> Any:
         if is_dynamo_compiling() or (tape := outermost_tape()) is None:
             data = next_batch(self)
-            try:
-                _handed_out(self)
+            try:  # not `with`, as Dynamo may be tracing this
+                _handed_out(tapes, self)
             except Exception as error:
-                adapter.broke(error)
+                tapes.guard.fail(error)
             return data
         tape.finish_manual_update()  # so that a crash in the dataset finds the step counted
-        tape.pause()
-        try:
+        with tape.paused:
             data = next_batch(self)
-            tape.hooks.safely(_tag, adapter, self, data)
+            tape.hooks.guarded(_tag, tapes, self, data)
             return data
-        finally:
-            tape.resume()
 
     return wrapper
 
 
-def _handed_out(iterator: Any) -> Any:
-    """The index of the batch that was just returned: the one task that the iterator no longer waits for."""
-    sent = _sent.get(iterator, {})
+def _handed_out(tapes: Adapter, iterator: Any) -> Any:
+    """Return the index of the batch that was just returned: the one task that the iterator no longer waits for."""
+    sent = tapes.pending_indices.get(iterator, {})
     done = [sent.pop(task) for task in list(sent) if task not in getattr(iterator, "_task_info", ())]
     return done[0] if len(done) == 1 else None
 
 
-def _tag(adapter: Adapter, iterator: Any, data: Any) -> None:
-    index = _handed_out(iterator)
+def _tag(tapes: Adapter, iterator: Any, data: Any) -> None:
+    index = _handed_out(tapes, iterator)
     source = getattr(iterator, "_firstfault_source", None) or _Source(iterator._dataset)
     index = index if iterator._dataset_kind == dataloader._DatasetKind.Map else None
     if index is not None and iterator._num_yielded == 1:
-        with contextlib.suppress(Exception):  # a dataset need not know its length
-            adapter.judge.session.metadata.dataset(type(iterator._dataset).__name__, len(iterator._dataset))
+        with debug.tolerate():  # a dataset need not know its length
+            tapes.diagnoser.session.metadata.dataset(type(iterator._dataset).__name__, len(iterator._dataset))
     batch = Batch(source.dataset, index, iterator._collate_fn, iterator._auto_collation, source.loader)
-    adapter.context.tag_batch(data, batch)
+    tapes.context.tag_batch(data, batch)
 
 
-def _resting(adapter: Adapter, loop: Function) -> Function:
+def _detaching(tapes: Adapter, loop: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        adapter.rest()
+        tapes.detach()
         return loop(*args, **kwargs)
 
     return wrapper

@@ -7,38 +7,35 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import inspect
 from collections.abc import Iterator
 from types import CellType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from firstfault._base import source
+from firstfault._integrations.torch import compat
 from firstfault._integrations.torch.compiler import exempt
-from firstfault._integrations.torch.hooks.wrapping import Function, replace
+from firstfault._integrations.torch.hooks.wrapping import replace
 from firstfault._native import Kind, holds_borrowed_memory, note_differentiation, outermost_tape
-
-if TYPE_CHECKING:
-    from firstfault._integrations.torch.adapter import Adapter
+from firstfault._runtime.patch import Function
 
 _MOST_FUNCTIONS = 16
 _LONGEST_CONTAINER = 1024
 _Variable = tuple[str, CellType | dict[str, Any], str]  # a key that lasts, the cell or the globals, and the name
 
 
-def install(adapter: Adapter) -> None:
-    apis, eager = (importlib.import_module(f"torch._functorch.{name}") for name in ("apis", "eager_transforms"))
-    replace(apis, "vmap_impl", _taped)
+def install() -> None:
+    """Patch the functions beneath vmap, grad, vjp and jvp, and those that combine them."""
+    eager = compat.functorch_transforms
+    replace(compat.functorch_apis, "vmap_impl", _taped)
     replace(eager, "_jvp_with_argnums", _taped)
-    for name in ("grad_and_value_impl", "_vjp_with_argnums"):
-        replace(eager, name, lambda transform: _taped(_differentiating(transform)))
+    replace(eager, "grad_and_value_impl _vjp_with_argnums", lambda transform: _taped(_differentiating(transform)))
     # These make several transforms in a row, which hand each other functions.
-    for name in ("jacrev", "jacfwd", "hessian"):
-        replace(torch.func, name, _making_taped)
+    replace(torch.func, "jacrev jacfwd hessian", _making_taped)
 
 
 def run_transform(
@@ -63,7 +60,7 @@ def _taped(transform: Function) -> Function:
         if is_dynamo_compiling() or (tape := outermost_tape()) is None:
             return transform(function, *args, **kwargs)
         tape.finish_manual_update()
-        captured = tape.hooks.safely(_captured_by, function) or {}
+        captured = tape.hooks.guarded(_captured_by, function) or {}
         replayed = functools.partial(run_transform, transform, function)
         run = functools.partial(_run_now, transform, function)
         return tape.call_as(Kind.compound, run, replayed, (captured, *args), kwargs, holds_borrowed_memory(captured))

@@ -1,8 +1,7 @@
-"""DataLoader: a worker arms the crash handler, and its parent waits for the diagnosis before it raises."""
+"""Arms the crash handler in a DataLoader's workers, and has their parent wait for the diagnosis before it raises."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import multiprocessing
@@ -14,40 +13,126 @@ import weakref
 from typing import Any
 
 from torch.utils.data import dataloader
-from torch.utils.data._utils import signal_handling, worker
 
 from firstfault import _native
-from firstfault._base import crash_log, linux
+from firstfault._base import crash_log, debug, linux
 from firstfault._base.source import Place
 from firstfault._diagnosis.crashes import ipc, snapshot
-from firstfault._integrations.torch.hooks import restarts
-from firstfault._integrations.torch.hooks.wrapping import Function, replace
+from firstfault._integrations.torch.compat import signal_handling, worker
+from firstfault._integrations.torch.hooks.restarts import WorkerRestarter
+from firstfault._integrations.torch.hooks.wrapping import replace
 from firstfault._integrations.torch.subject import Loading
+from firstfault._runtime.guard import guard
+from firstfault._runtime.patch import Function
 
-# Someone is ending the whole job.
+# With these, someone is ending the whole job.
 _POLITE = {-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGQUIT, -signal.SIGUSR1, -signal.SIGUSR2}
 _DYING_SECONDS = 1.0
 _POLL_SECONDS = 0.02
 
-_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-_explained: weakref.WeakSet[Any] = weakref.WeakSet()
-_receiving: set[tuple[int, int]] = set()  # threads, and the iterators in which they wait for a batch
-_explaining: set[int] = set()
 
+class WorkerMonitor:
+    """Notices that a worker has died, and holds the exception back until the launcher has diagnosed it."""
 
-def install() -> None:
-    iterator = dataloader._MultiProcessingDataLoaderIter
-    replace(worker, "_worker_loop", _introducing)
-    replace(signal_handling, "_set_worker_signal_handlers", _arming)
-    replace(signal_handling, "_error_if_any_worker_fails", _on_sigchld)
-    replace(iterator, "_reset", _registering)
-    replace(iterator, "_try_get_data", _on_receive)
-    os.register_at_fork(after_in_child=_iterators.clear)
+    def __init__(self) -> None:
+        self._restarter = WorkerRestarter()
+        self._iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._explained: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._receiving: set[tuple[int, int]] = set()  # threads, and the iterators in which they wait for a batch
+        self._explaining: set[int] = set()
+
+    def install(self, *, restarts: bool) -> None:
+        """Patch the workers and their iterator. With `restarts`, loading goes on without a sample that kills one."""
+        replace(worker, "_worker_loop", _introducing)
+        replace(signal_handling, "_set_worker_signal_handlers", _arming)
+        replace(signal_handling, "_error_if_any_worker_fails", self._on_sigchld)
+        replace(dataloader._MultiProcessingDataLoaderIter, "_reset", self._registering)
+        replace(dataloader._MultiProcessingDataLoaderIter, "_try_get_data", self._on_receive)
+        os.register_at_fork(after_in_child=self._iterators.clear)
+        if restarts:
+            self._restarter.install()
+
+    def _registering(self, reset: Function) -> Function:
+        def wrapper(iterator: Any, *args: Any, **kwargs: Any) -> Any:
+            self._iterators.add(iterator)
+            return reset(iterator, *args, **kwargs)
+
+        return wrapper
+
+    def _on_sigchld(self, check: Function) -> Function:
+        def wrapper() -> None:
+            self._answer_questions()
+            if threading.get_ident() in self._explaining:
+                return
+            try:
+                check()
+            except RuntimeError:
+                broken = [iterator for iterator in list(self._iterators) if self._explain_deaths(iterator)]
+                waiting = any((threading.get_ident(), id(iterator)) in self._receiving for iterator in broken)
+                if waiting or not broken or not all(map(self._restarter.is_due, broken)):
+                    raise
+
+        return wrapper
+
+    def _on_receive(self, receive: Function) -> Function:
+        def wrapper(iterator: Any, *args: Any, **kwargs: Any) -> Any:
+            self._receiving.add(entry := (threading.get_ident(), id(iterator)))
+            try:
+                try:
+                    received = receive(iterator, *args, **kwargs)
+                finally:
+                    self._receiving.discard(entry)
+            except Exception as error:
+                # A dying worker's socket closes before its death shows, and `exit` unloads what authenticates it.
+                is_sign = isinstance(error, OSError | EOFError | multiprocessing.AuthenticationError)
+                give_up = time.monotonic() + _DYING_SECONDS * is_sign
+                while not self._explain_deaths(iterator) and time.monotonic() < give_up:
+                    time.sleep(_POLL_SECONDS)
+                raise
+            if not received[0]:
+                self._answer_questions()
+            return received
+
+        return wrapper
+
+    def _answer_questions(self) -> None:
+        with debug.tolerate():  # PyTorch's handler of SIGCHLD may raise in here
+            for iterator in list(self._iterators):
+                for child in iterator._workers:
+                    if ipc.is_waiting(crash_log.folder, "question", child.pid):
+                        spec = functools.partial(Loading.of_iterator, iterator)
+                        snapshot.answer_for(child.pid, spec, Place.here().context)
+
+    def _explain_deaths(self, iterator: Any) -> bool:
+        """Have dead workers diagnosed, and return whether there are any.
+
+        Once we raise, the program may delete the files that the diagnosis needs.
+        """
+        self._explaining.add(threading.get_ident())
+        try:
+            dead = [child for child in iterator._workers if child.exitcode and not iterator._shutdown]
+            for child in dead:
+                if child not in self._explained and child.exitcode not in _POLITE:
+                    self._explained.add(child)
+                    self._restarter.follow(iterator, self._report_death(child))
+            return bool(dead)
+        finally:
+            self._explaining.discard(threading.get_ident())
+
+    def _report_death(self, child: Any) -> dict[str, Any]:
+        if not crash_log.folder or not ipc.post(crash_log.folder, "death", child.pid, {"status": child.exitcode}):
+            return {}
+        while (answer := ipc.take(crash_log.folder, "verdict", child.pid)) is None:
+            if not crash_log.is_attended() or not ipc.gets_through(crash_log.folder):
+                break
+            self._answer_questions()
+            time.sleep(_POLL_SECONDS)
+        return answer or {}
 
 
 def _introducing(loop: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.suppress(Exception):
+        with guard():
             given = inspect.signature(loop).bind(*args, **kwargs).arguments
             if parent := multiprocessing.parent_process():  # under forkserver, it is not the one that forked us
                 number = given["worker_id"]
@@ -66,84 +151,3 @@ def _arming(set_handlers: Function) -> Function:
         _native.die_with_parent()
 
     return wrapper
-
-
-def _registering(reset: Function) -> Function:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _iterators.add(self)
-        return reset(self, *args, **kwargs)
-
-    return wrapper
-
-
-def _on_sigchld(check: Function) -> Function:
-    def wrapper() -> None:
-        _answer_questions()
-        if threading.get_ident() in _explaining:
-            return
-        try:
-            check()
-        except RuntimeError:
-            broken = [each for each in list(_iterators) if _explain_deaths(each)]
-            waiting = any((threading.get_ident(), id(each)) in _receiving for each in broken)
-            if waiting or not broken or not all(map(restarts.is_due, broken)):
-                raise
-
-    return wrapper
-
-
-def _on_receive(receive: Function) -> Function:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _receiving.add(entry := (threading.get_ident(), id(self)))
-        try:
-            try:
-                received = receive(self, *args, **kwargs)
-            finally:
-                _receiving.discard(entry)
-        except Exception as error:
-            # A dying worker's socket closes before its death can be seen, and `exit` unloads what authenticates it.
-            is_sign = isinstance(error, OSError | EOFError | multiprocessing.AuthenticationError)
-            give_up = time.monotonic() + _DYING_SECONDS * is_sign
-            while not _explain_deaths(self) and time.monotonic() < give_up:
-                time.sleep(_POLL_SECONDS)
-            raise
-        if not received[0]:
-            _answer_questions()
-        return received
-
-    return wrapper
-
-
-def _answer_questions() -> None:
-    with contextlib.suppress(Exception):
-        for iterator in list(_iterators):
-            for child in iterator._workers:
-                if ipc.is_waiting(crash_log.folder, "question", child.pid):
-                    snapshot.answer_for(
-                        child.pid, functools.partial(Loading.of_iterator, iterator), Place.here().context
-                    )
-
-
-def _explain_deaths(iterator: Any) -> bool:
-    """True if a worker is dead. Once we raise, the program may delete the files that the diagnosis needs."""
-    _explaining.add(threading.get_ident())
-    try:
-        dead = [child for child in iterator._workers if child.exitcode and not iterator._shutdown]
-        for child in dead:
-            if child not in _explained and child.exitcode not in _POLITE:
-                _explained.add(child)
-                restarts.follow(iterator, _verdict_on(child))
-        return bool(dead)
-    finally:
-        _explaining.discard(threading.get_ident())
-
-
-def _verdict_on(child: Any) -> dict[str, Any]:
-    if not crash_log.folder or not ipc.post(crash_log.folder, "death", child.pid, {"status": child.exitcode}):
-        return {}
-    while (verdict := ipc.take(crash_log.folder, "verdict", child.pid)) is None:
-        if not crash_log.is_attended() or not ipc.gets_through(crash_log.folder):
-            break
-        _answer_questions()
-        time.sleep(_POLL_SECONDS)
-    return verdict or {}

@@ -1,1 +1,1 @@
-"""`run --trap`: `live` notes where native code makes NaNs, and `blame` tests whether one of them caused a fault."""
+"""Implements `run --trap`: `live` notes where native code makes NaNs, and `blame` tests whether one caused a fault."""

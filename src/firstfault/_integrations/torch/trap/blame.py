@@ -1,4 +1,4 @@
-"""Whether a NaN that reached the model was made by native code, and where."""
+"""Finds out whether a NaN that reached the model was made by native code, and where."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from firstfault import _native
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import Confidence, Finding
 from firstfault._integrations.torch.diagnose.plan import Plan
 from firstfault._integrations.torch.diagnose.records import batches_in
+from firstfault._integrations.torch.diagnose.refetch import STORED_NOTE, UNREPEATABLE_NOTE
 from firstfault._integrations.torch.diagnose.replay import Replay
 from firstfault._integrations.torch.diagnose.sandbox import Sandbox
 from firstfault._integrations.torch.trap import live
@@ -22,37 +24,27 @@ if TYPE_CHECKING:
 # The faults in which a NaN came from somewhere that replay cannot see into.
 _OPEN_QUESTIONS = ("FF0001", "FF0002", "FF0305", "FF0501", "FF0502", "FF0504")
 _PREFETCHED_STEPS = 64
-_OPERANDS = {
-    "divide": "divides 0 by 0, or infinity by infinity",
-    "sqrt": "takes the square root of a negative number",
-    "add": "adds infinities of opposite signs",
-    "subtract": "subtracts infinity from infinity",
-    "multiply": "multiplies 0 by infinity",
-    "multiply-add": "multiplies 0 by infinity, or adds infinities of opposite signs",
-    "": "calls a math function outside its domain",
-}
-_FIX = "Keep the operands of that native line inside its domain, or handle the case before it."
 
 Site = tuple[str, list[tuple[str, int]]]  # the operation, and the stack
 
 
-def refine(judge: Diagnoser, finding: Finding, plan: Plan | None) -> Finding:
-    """Making a NaN is no fault. A site is blamed if the fault goes when it is healed, or else if its timing fits."""
+def refine(diagnoser: Diagnoser, finding: Finding, plan: Plan | None) -> Finding:
+    """Blame a native site if the fault goes when its NaNs are replaced, or else if its timing fits."""
     if finding.kind != "nan" or finding.code not in _OPEN_QUESTIONS:
         return finding
-    if not (firsts := live.first_nans(judge.session.folder)):
+    if not (firsts := live.first_nans(diagnoser.session.folder)):
         return finding
-    tested = judge.apart(lambda: _experiment(finding, plan)).result if plan is not None else None
+    tested = diagnoser.isolated(lambda: _experiment(finding, plan)).result if plan is not None else None
     if tested:
-        return _accuse(finding, tested[0], "reproduced", "with 1 in place of the NaNs of this line, there is no fault")
+        return _blame(finding, tested[0], "reproduced", "with 1 in place of the NaNs of this line, there is no fault")
     if tested is not None:
         return finding
     earliest: dict[str, live.FirstNaN] = {}
     for first in firsts:
-        earliest.setdefault(_Own(first.stack).place, first)
+        earliest.setdefault(_NativeStack(first.stack).place, first)
     if len(suspects := [first for first in earliest.values() if _coincides(first, finding)]) == 1:
         why = "this line made its first NaN of the run just then, but a replay could not test it"
-        return _accuse(finding, (suspects[0].operation, suspects[0].stack), "inferred", why)
+        return _blame(finding, (suspects[0].operation, suspects[0].stack), "inferred", why)
     note = f"native code has made NaNs, which may have nothing to do with this one: {'; '.join(list(earliest)[:3])}"
     return dataclasses.replace(finding, notes=[*finding.notes, note])
 
@@ -66,7 +58,7 @@ def _coincides(first: live.FirstNaN, finding: Finding) -> bool:
 
 
 def _experiment(finding: Finding, plan: Plan) -> Iterator[list[Site]]:
-    """Yields the guilty site, or none if native code is cleared. Yields nothing if it cannot tell."""
+    """Yield the site to blame, or an empty list if native code is cleared. Yield nothing if it cannot tell."""
     _native.trap_this_thread()
     reloads = finding.phase == "input" and any(batch.indices() for batch in batches_in(plan))
 
@@ -95,7 +87,7 @@ def _experiment(finding: Finding, plan: Plan) -> Iterator[list[Site]]:
 
 
 def _needed(fired: list[int], faulty: Callable[[list[int]], bool]) -> list[int]:
-    """The first site that brings the fault back when it alone is not healed."""
+    """Return the first site that brings the fault back when its NaNs alone are not replaced."""
     sanitized = list(fired)
     for number in fired:
         sanitized.remove(number)
@@ -111,7 +103,7 @@ def _reloaded_holds_nan(plan: Plan) -> bool:
     return any(scan(tensor).nan for tensor in _native.tensors_in(fetched))
 
 
-class _Own:
+class _NativeStack:
     """The frames of a stack, and the innermost that is not the runtime's."""
 
     def __init__(self, stack: list[tuple[str, int]]) -> None:
@@ -131,18 +123,11 @@ class _Own:
         self.place = f"{self.function or 'a function'} {where}"
 
 
-def _accuse(finding: Finding, site: Site, confidence: Confidence, why: str) -> Finding:
-    own = _Own(site[1])
+def _blame(finding: Finding, site: Site, confidence: Confidence, why: str) -> Finding:
+    own = _NativeStack(site[1])
     # What was said about the NaN's origin while it was unknown no longer holds.
-    notes = [note for note in finding.notes if "stored in the dataset" not in note and "random transform" not in note]
+    notes = [note for note in finding.notes if note not in (STORED_NOTE, UNREPEATABLE_NOTE)]
     notes += [why] if own.has_line else [why, "compile the extension with -g to get its file and line"]
-    return dataclasses.replace(
-        finding,
-        code="FF1001",
-        cause=f"Native code made the NaN: {own.place} {_OPERANDS[site[0]]}.",
-        fix=_FIX,
-        confidence=confidence,
-        native_function=own.function,
-        native_stack=own.frames,
-        notes=notes,
-    )
+    finding = dataclasses.replace(finding, confidence=confidence, notes=notes)
+    finding.native_function, finding.native_stack = own.function, own.frames
+    return finding.reword(Message("trap.native_nan", place=own.place, how=Message(f"trap.{site[0] or 'math'}")))

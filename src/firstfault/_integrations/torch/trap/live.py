@@ -19,6 +19,7 @@ import torch
 
 from firstfault import _native
 from firstfault._base import isolation
+from firstfault._integrations.torch import compat
 from firstfault._store import event_log
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ _FOREIGN_LIBRARIES = ("<program>", "libpython", "/lib-dynload/", "libffi", "blas
 
 @dataclass
 class FirstNaN:
+    """The first NaN that one native instruction made in one process."""
+
     pid: int
     time: float
     step: int  # of the process that trains
@@ -43,6 +46,7 @@ class FirstNaN:
 
 
 def install(session: Session) -> None:
+    """Arm the traps on this thread and on every new one."""
     packages = [f"-packages/{name}{end}" for name in _FOREIGN_PACKAGES for end in ("/", ".libs/")]
     homes = [os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__), os.__file__)]
     usable = _native.prepare_traps(
@@ -50,26 +54,27 @@ def install(session: Session) -> None:
         ["<frozen", *packages, *homes],
         [os.path.join(homes[0], "_ops.py")],
         lambda number, frame: _keep(session.folder, number, frame),
-        torch._C._dynamo.eval_frame.set_eval_frame,
+        compat.eval_frame.set_eval_frame,
     )
     if not usable or sys.getprofile() is not None:
-        session.unwatched("NaNs in native code (a debugger or profiler is in the way of --trap)")
+        session.unwatched("NaNs in native code (a debugger or profiler is in the way of --trap)", "trap")
         return
     threading.setprofile(lambda *event: _native.trap_this_thread())
     _native.trap_this_thread()
 
 
 def first_nans(folder: Path) -> list[FirstNaN]:
-    """Those of every process, oldest first."""
+    """Return those of every process, oldest first."""
     found = []
     for path in folder.glob("traps-*.jsonl"):
         with contextlib.suppress(OSError, ValueError, TypeError):
             for line in path.read_text().splitlines():
                 found.append(FirstNaN(**json.loads(line)))
-    return sorted(found, key=lambda each: each.time)
+    return sorted(found, key=lambda first: first.time)
 
 
 def site(number: int) -> tuple[str, list[tuple[str, int]]]:
+    """Return the operation and the native stack of the trapped instruction with this number."""
     operation, stack = _native.trap_site(number)
     return operation, [(os.fsdecode(module), offset) for module, offset in stack]
 
