@@ -1,3 +1,4 @@
+// Binds federated aggregation.
 #include "firstfault/aggregate.h"
 
 #include <nanobind/nanobind.h>

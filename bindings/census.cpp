@@ -24,7 +24,7 @@ struct Generation {
   int count;
 };
 
-// Empty unless this interpreter is seen to lay them out as above.
+// Returns the collector's generations, or none unless this interpreter is seen to lay them out as above.
 std::span<const Generation> generations(nb::handle gc) {
 #if defined(Py_GIL_DISABLED) || (PY_VERSION_HEX >= 0x030E0000 && PY_VERSION_HEX < 0x030F0000)
   return {};  // the first has no rings, and Python 3.14 keeps flags in `next`

@@ -1,3 +1,4 @@
+// Binds the steps of the safe clip.
 #include "firstfault/clip.h"
 
 #include <nanobind/nanobind.h>

@@ -1,4 +1,4 @@
-// The parts of the DLPack ABI, version 1, that are read here.
+// Declares the parts of the DLPack ABI, version 1, that are read here.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,7 @@
 
 namespace firstfault::python::dlpack {
 
+// Mirrors DLTensor.
 struct Tensor {
   void* data;
   std::int32_t device_type, device_id;
@@ -19,6 +20,7 @@ struct Tensor {
   std::uint64_t byte_offset;
 };
 
+// Mirrors the table of functions through which a framework describes its tensors.
 struct ExchangeApi {
   std::uint32_t major, minor;
   const void* older_api;

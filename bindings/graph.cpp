@@ -1,3 +1,4 @@
+// Binds the graph of a step, and the searches for the origin and the sample.
 #include "firstfault/graph.h"
 
 #include <nanobind/nanobind.h>

@@ -1,4 +1,4 @@
-// An optimizer's history, as Python and the tape share it.
+// Shares an optimizer's history between Python and the tape.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,6 +12,7 @@
 
 namespace firstfault::python {
 
+// Feeds each step to the divergence check and to the stored series.
 struct StepHistory {
   bool add(const Observation& observation, std::span<const double> norms) {
     ++steps;

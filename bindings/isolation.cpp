@@ -1,3 +1,4 @@
+// Binds the isolation of a replay, and the hook that checks each of its lines.
 #include "firstfault/isolation.h"
 
 #include <nanobind/nanobind.h>
@@ -22,7 +23,7 @@ std::vector<std::string> texts_of(const std::vector<nb::bytes>& paths) {
   return texts;
 }
 
-// As os.fork(), but the child is isolated before the program's own fork hooks run in it. It gives the process id, and
+// Does as os.fork(), but isolates the child before the program's own fork hooks run in it. It gives the process id, and
 // in the child also whether the kernel redirects its writes.
 std::pair<pid_t, bool> fork_isolated(int keep, const nb::bytes& scratch, const std::vector<nb::bytes>& writable) {
   PyOS_BeforeFork();

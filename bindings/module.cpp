@@ -1,3 +1,4 @@
+// Defines the module `firstfault._native`. Its type stub is generated from the bindings.
 #include <nanobind/nanobind.h>
 
 namespace firstfault::python {

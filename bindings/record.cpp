@@ -1,3 +1,4 @@
+// Binds the event log.
 #include "firstfault/record.h"
 
 #include <nanobind/nanobind.h>

@@ -1,3 +1,4 @@
+// Binds the cause rules.
 #include "firstfault/rules.h"
 
 #include <nanobind/nanobind.h>
@@ -20,7 +21,7 @@ using namespace nb::literals;
 namespace firstfault::python {
 namespace {
 
-// The engine's operands borrow their values; these keep them alive.
+// Keeps alive the values that an operand borrows.
 struct OwnedOperand {
   Operand operand;
   nb::object owner;

@@ -1,3 +1,4 @@
+// Binds the scan, and the choice of instruction set.
 #include "firstfault/scan.h"
 
 #include <nanobind/nanobind.h>

@@ -1,3 +1,4 @@
+// Binds the stored series of an optimizer, and the comparison of two.
 #include "firstfault/series.h"
 
 #include <nanobind/nanobind.h>

@@ -1,3 +1,4 @@
+// Binds the check of stored state.
 #include "firstfault/state.h"
 
 #include <nanobind/nanobind.h>

@@ -1,3 +1,4 @@
+// Binds the supervisor of the watched program.
 #include "firstfault/supervise.h"
 
 #include <nanobind/nanobind.h>

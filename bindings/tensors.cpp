@@ -1,5 +1,5 @@
-// PyTorch tensors as engine views. Any tensor can be asked through its public attributes; ordinary ones have a way
-// that is ten times as fast.
+// Turns PyTorch tensors into engine views. Any tensor can be asked through its public attributes; ordinary ones have a
+// way that is ten times as fast.
 #include <nanobind/stl/string.h>
 
 #include <cstdlib>
@@ -16,7 +16,7 @@ using namespace nb::literals;
 namespace firstfault::python {
 namespace {
 
-// A Python `with` block.
+// Runs a Python `with` block.
 class Entered {
  public:
   explicit Entered(nb::object manager) : manager_(std::move(manager)) { manager_.attr("__enter__")(); }
@@ -38,9 +38,10 @@ std::uint64_t word_at(std::uintptr_t base, std::size_t offset) {
   return word;
 }
 
-// DLPack describes a negated view, a tensor of implicit zeros and one whose storage was freed as if they were ordinary,
-// and asking a tensor about these goes through __torch_function__. Its dispatch keys and storage offset tell them all
-// apart, so those two fields are read in place. Where they lie is found by looking at tensors with known values.
+// Reads two fields of a tensor in place. DLPack describes a negated view, a tensor of implicit zeros and one whose
+// storage was freed as if they were ordinary, and asking a tensor about these goes through __torch_function__. Its
+// dispatch keys and storage offset tell them all apart, so those two fields are read in place. Where they lie is found
+// by looking at tensors with known values.
 struct Shortcut {
   const dlpack::ExchangeApi* api;
   std::size_t impl_at;  // in the Python object; the next two are in the TensorImpl that it points to

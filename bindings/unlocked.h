@@ -1,3 +1,4 @@
+// Releases the GIL for work on large arrays.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -1,3 +1,4 @@
+// Binds the crash log, and the forks that retry a sample.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>

@@ -1,4 +1,4 @@
-// The fetch of one batch: the per-record path of a watched DataLoader.
+// Notes each sample of a batch in the crash log, as a watched DataLoader fetches it.
 #include <nanobind/nanobind.h>
 
 #include <array>
@@ -27,7 +27,7 @@ std::int64_t index_of(PyObject* key) {
   return RecordScope::kNoIndex;
 }
 
-// As an iterator over the batch's keys, it knows which record the fetcher has come to.
+// Iterates over the batch's keys, and so knows which sample the fetcher has come to.
 class SampleTracker {
  public:
   explicit SampleTracker(nb::object keys) : keys_(std::move(keys)) {}

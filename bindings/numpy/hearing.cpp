@@ -1,4 +1,4 @@
-// NumPy's floating-point warnings, and the lines that run after one.
+// Catches NumPy's floating-point warnings, and traces the lines that run after one.
 //
 // np.seterrcall would hear of them too, but it is per thread, shows in np.geterr, and takes the place of the warning.
 // So NumPy's own call of PyErr_WarnEx is redirected, which changes nothing that the program can see.
@@ -49,7 +49,8 @@ void set_untraced(bool untraced) {
 #endif
 }
 
-// False, with the Python error set, only for Ctrl-C and the like. The flags are NumPy's to read.
+// Runs our own code, and keeps the flags for NumPy. Returns false, with the Python error set, only for Ctrl-C and the
+// like.
 template <class Body>
 bool unnoticed(Body body) {
   std::fexcept_t flags{};
@@ -130,7 +131,7 @@ bool hear(nb::handle array_type, nb::handle callback) {
   return redirected;
 }
 
-// With no object for sys.gettrace to give, and none of the copying of locals that sys.settrace does.
+// Traces lines with no object for sys.gettrace to give, and none of the copying of locals that sys.settrace does.
 bool follow_lines(nb::handle callback, nb::handle skip, std::int64_t events) {
   const Py_tracefunc present = PyThreadState_Get()->c_tracefunc;
   if (present != nullptr && present != trace) return false;

@@ -1,4 +1,4 @@
-// The arrays and numbers inside any object of the program's, found without running any of its code.
+// Finds the arrays and numbers inside any object of the program's, found without running any of its code.
 #include <nanobind/nanobind.h>
 // After Python.h. Python 3.10 declares frames only here.
 #include <frameobject.h>
@@ -35,7 +35,7 @@ bool is_value(PyObject* object) {
          is_tensor(object);
 }
 
-// Through these, everything in the process can be reached.
+// Returns whether the walk must stop at an object, as everything in the process can be reached through it.
 bool is_barrier(PyObject* object) {
   return PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object) || PyFrame_Check(object) ||
          PyCode_Check(object) || PyExceptionInstance_Check(object);

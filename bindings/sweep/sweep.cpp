@@ -1,3 +1,4 @@
+// Binds the sweep's supervisor.
 #include "firstfault/sweep.h"
 
 #include <nanobind/nanobind.h>
@@ -21,7 +22,7 @@ namespace {
 
 using Pairs = std::vector<std::pair<std::uint64_t, std::uint64_t>>;
 
-// An object with the methods of SweepTask, whose texts are bytes.
+// Wraps an object with the methods of SweepTask, whose texts are bytes.
 class PythonTask final : public SweepTask {
  public:
   explicit PythonTask(nb::object task) : task_(std::move(task)), load_(task_.attr("load")) {}

@@ -1,4 +1,4 @@
-// The check of every record in a sweep: whether anything in it is not finite.
+// Checks whether anything in a sample of a sweep is not finite.
 #include <nanobind/nanobind.h>
 
 #include <algorithm>

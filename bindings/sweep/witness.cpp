@@ -1,4 +1,4 @@
-// What a sweep asks of the crash handler.
+// Writes and reads the crash logs of a sweep's workers.
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
@@ -24,7 +24,8 @@ class Witness {
     return;
   }
 
-  // The reason for a crash, and the module, function, file and line of the innermost frame outside the runtimes.
+  // Returns the reason for a crash, and the module, function, file and line of the innermost frame outside the
+  // runtimes.
   nb::object account(const nb::bytes& path, bool living) try {
     crash::CrashLog box(text_of(path));
     const auto evidence = living ? box.sample(std::chrono::seconds(1)) : box.crash();

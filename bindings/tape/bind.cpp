@@ -1,3 +1,4 @@
+// Binds the tape and its entries.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>

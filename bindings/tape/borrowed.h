@@ -1,4 +1,4 @@
-// Remembering tensors whose memory belongs to something else, such as a NumPy array or a mapped file. The owner refuses
+// Remembers tensors whose memory belongs to something else, such as a NumPy array or a mapped file. The owner refuses
 // to close or resize while such a tensor is alive, so the tape must never be what keeps one alive.
 #pragma once
 
@@ -14,11 +14,11 @@ namespace firstfault::python {
 // a table which stays alive is therefore never copied.
 class BorrowedTensor {
  public:
-  // Call under `Torch::Unobserved`.
+  // Starts to follow a tensor. Call it under `Torch::Unobserved`.
   static std::shared_ptr<BorrowedTensor> of(PyObject* tensor);
 
   [[nodiscard]] bool refers_to(PyObject* tensor) const;
-  // The tensor, or another with its values. None if the memory is gone and could not be copied.
+  // Returns the tensor, or another with its values. None if the memory is gone and could not be copied.
   [[nodiscard]] nb::object tensor();
 
  private:
@@ -34,7 +34,7 @@ class BorrowedTensor {
   bool needs_grad_ = false;
 };
 
-// The same tensor, or a copy if its memory is borrowed.
+// Returns the same tensor, or a copy if its memory is borrowed.
 nb::object with_own_memory(const nb::object& tensor);
 
 }  // namespace firstfault::python

@@ -1,4 +1,4 @@
-// A model's buffers, copied before a step and read after each call. Python hears only of those that need it.
+// Copies a model's buffers before a step and checks them after each call. Python sees only those that need it.
 #pragma once
 
 #include <string>
@@ -9,6 +9,7 @@
 
 namespace firstfault::python {
 
+// Tracks the buffers of one model.
 class Buffers {
  public:
   // Batch normalization writes its statistics without touching their version, so small buffers are read every time.
@@ -20,9 +21,9 @@ class Buffers {
   void add(nb::handle module, nb::object key, bool is_variance);
   [[nodiscard]] nb::object get(std::size_t position) const;
   [[nodiscard]] nb::bytearray copy(std::size_t position) const;
-  // Gives the positions of those that the engine cannot copy.
+  // Copies the buffers, and returns the positions of those that the engine cannot copy.
   std::vector<std::size_t> keep();
-  // Gives the positions of those that may be invalid, or that the engine cannot read.
+  // Returns the positions of the buffers that may be invalid, or that the engine cannot read.
   std::vector<std::size_t> check();
 
   std::int64_t kept_in = -1;  // the context's epoch when the copies were made

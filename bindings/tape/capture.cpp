@@ -1,4 +1,4 @@
-// Turning one call into an entry.
+// Turns one call into an entry.
 #include <algorithm>
 
 #include "tape/structure.h"
@@ -32,7 +32,7 @@ const Keywords& keywords() {
   return names;
 }
 
-// The tensors that a function changes in place.
+// Returns the tensors that a function changes in place.
 std::vector<nb::object> targets_of(const Torch& torch, const Invocation& call, unsigned traits,
                                    const std::vector<nb::object>& inputs) {
   std::vector<nb::object> targets;

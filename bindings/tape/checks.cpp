@@ -1,4 +1,4 @@
-// The checks that ride on taped calls. Each is a few comparisons, or one pass over values that are in cache.
+// Makes the checks around taped calls. Each is a few comparisons, or one pass over values that are in cache.
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 

@@ -1,5 +1,6 @@
-// A compiled function that trains. The compiler runs its backward passes and its optimizers' steps between graphs, and
-// there they are taped: a backward pass as a call that is cut short where it has its loss, and then the pass itself.
+// Tapes a compiled function that trains. The compiler runs its backward passes and its optimizers' steps between
+// graphs, and there they are taped: a backward pass as a call that is cut short where it has its loss, and then the
+// pass itself.
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 

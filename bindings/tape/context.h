@@ -1,4 +1,4 @@
-// What the tapes of all threads in a process share.
+// Holds what the tapes of all threads in a process share.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +16,7 @@
 
 namespace firstfault::python {
 
-// How the tape treats a PyTorch function. The adapter decides, once for each.
+// Says how the tape treats a PyTorch function. The integration decides, once for each.
 enum Trait : std::uint32_t {
   kIgnored = 1,
   kWrites = 2,  // it changes its first argument in place
@@ -41,19 +41,21 @@ enum Trait : std::uint32_t {
   kRaises = 1 << 20,      // its first argument to a power
 };
 
-// A parameter with a gradient hook, which may be a clip.
+// Refers to a parameter with a gradient hook, which may be a clip.
 struct HookedParameter {
   nb::object parameter;   // a weak reference
   bool was_zero = false;  // its gradient, after the last backward pass
 };
 
+// Holds the settings, the counters and the caches of the tapes.
 struct Context {
   using Region = std::pair<std::uintptr_t, std::size_t>;
 
   explicit Context(nb::handle adapter_object);
 
   [[nodiscard]] unsigned traits_of(PyObject* function, PyObject* args);
-  // (states of `generators`, bytes of `regions`). Python's and NumPy's own getters would take 14 and 70 microseconds.
+  // Returns (states of `generators`, bytes of `regions`). Python's and NumPy's own getters would take 14 and 70
+  // microseconds.
   [[nodiscard]] nb::object random_state();
   [[nodiscard]] nb::object notes() const { return nb::getattr(notes_module_, current_); }
   void count_call();

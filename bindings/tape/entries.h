@@ -1,4 +1,4 @@
-// The tape's memory: recent calls, which live tensor came from which call, and when each is forgotten.
+// Stores recent calls and which live tensor came from which, and decides when each is forgotten.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ using EntryId = std::int64_t;
 
 enum class Kind : std::uint8_t { function, module, compound, backward };
 
-// What a value descends from. Outputs inherit these from arguments.
+// Says what a value descends from. Outputs inherit these from arguments.
 enum Lineage : std::uint8_t {
   kFromBatch = 1,
   kFromModel = 2,
@@ -27,6 +27,7 @@ enum Lineage : std::uint8_t {
   kStalled = 32,     // it was computed from gradients that an overflow had scaled to zero
 };
 
+// Says where one tensor argument of a call came from.
 struct Argument {
   EntryId producer = -1;
   int output = 0;
@@ -43,6 +44,7 @@ struct Argument {
   bool foreign = false;  // it has a history that the tape did not see, such as a loss that a module stored on itself
 };
 
+// Holds enough of one call to run it again.
 struct Entry {
   EntryId id = -1;
   Kind kind = Kind::function;
@@ -75,6 +77,7 @@ struct Entry {
   void make_constant();
 };
 
+// Links a live tensor to the call that made it.
 struct Slot {
   nb::object tensor;  // a weak reference: the address alone may have been reused
   EntryId producer = -1;
@@ -84,6 +87,7 @@ struct Slot {
   bool needs_grad = false;
 };
 
+// Stores the entries of one tape, within a budget of memory.
 class Entries {
  public:
   // Tensors that only the tape keeps alive may come to about this much before older calls are forgotten.
@@ -99,12 +103,12 @@ class Entries {
   void note_write(std::int64_t storage, EntryId entry) { writes_[storage] = entry; }
   [[nodiscard]] EntryId last_write(std::int64_t storage) const;
 
-  // One for each tensor, so that a replay knows two uses of it to be the same.
+  // Returns one object for each tensor, so that a replay knows two uses of it to be the same.
   [[nodiscard]] std::shared_ptr<BorrowedTensor> borrow(PyObject* tensor);
-  // The outputs of a call that are still alive, by their position.
+  // Returns the outputs of a call that are still alive, by their position.
   [[nodiscard]] std::vector<std::pair<int, nb::object>> live_outputs(EntryId id) const;
-  // Whether it is a short way from the latest batch. Such calls are kept however many others follow, as the search for
-  // the sample needs them.
+  // Returns whether a call is a short way from the latest batch. Such calls are kept however many others follow, as the
+  // search for the sample needs them.
   [[nodiscard]] bool is_near_batch(const Entry& entry, std::int64_t step) const;
 
   // A call holds the values that it takes from an earlier generation, so no chain of calls grows for ever.

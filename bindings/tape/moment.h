@@ -1,4 +1,4 @@
-// The tape as it stood at one point, kept for a check that is read later, as on a GPU.
+// Keeps the tape as it stood at one point, for a check that is read later, as on a GPU.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 
 namespace firstfault::python {
 
+// Holds the entries and the step's state at that point.
 struct TapeSnapshot {
   struct Marks {
     std::shared_ptr<Entry> entry;

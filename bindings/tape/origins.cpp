@@ -17,7 +17,7 @@ constexpr std::int64_t kMostScanned = 1 << 16;
 constexpr std::int64_t kOriginBytes = 1 << 14;
 constexpr std::size_t kMostOutputs = 1024;
 
-// Null for a tensor whose values are not in the host's memory.
+// Returns the tensor's storage, or null if its values are not in the host's memory.
 nb::object storage_of(PyObject* tensor) {
   static PyObject* const untyped_storage = PyUnicode_InternFromString("untyped_storage");
   if (!view_on_host(tensor)) return {};

@@ -1,5 +1,5 @@
-// Which call made the bad values in a tensor. In a federation they reach the model long after the tape has forgotten
-// that call, when other clients have trained.
+// Remembers which call made the bad values in a tensor. In a federation they reach the model long after the tape has
+// forgotten that call, when other clients have trained.
 #pragma once
 
 #include <cstdint>
@@ -12,15 +12,15 @@
 
 namespace firstfault::python {
 
-// Facts are kept by storage, so that they hold for every view, and for the parameter behind a state_dict's tensor.
+// Keeps origins by storage, so that they hold for every view, and for the parameter behind a state_dict's tensor.
 class Origins {
  public:
-  // After a call of a function. `inputs` are the tensors of the entry's arguments.
+  // Notes the outputs of a function's call. `inputs` are the tensors of the entry's arguments.
   void note(const Entry& entry, const std::vector<nb::object>& inputs, const std::vector<nb::object>& outputs);
-  // After a call that is not taped, and that gave a tensor for a tensor, as `deepcopy` does.
+  // Passes the origin on after a call that is not taped, and that gave a tensor for a tensor, as `deepcopy` does.
   void pass_on(PyObject* from, PyObject* to);
 
-  // [the entry without its arguments, its tensors or None]. Null if none is known.
+  // Return [the entry without its arguments, its tensors or None], or null if no origin is known.
   [[nodiscard]] nb::object of_bad(PyObject* tensor) const { return find(bad_, tensor); }
   [[nodiscard]] nb::object of_negative(PyObject* tensor) const { return find(negative_, tensor); }
   [[nodiscard]] bool empty() const { return bad_.empty() && negative_.empty(); }

@@ -1,4 +1,5 @@
-// Overflows in hand-written clips and updates. They scale gradients to zero, so the loss and the weights stay finite.
+// Finds overflows in hand-written clips and updates. They scale gradients to zero, so the loss and the weights stay
+// finite.
 #include <nanobind/stl/shared_ptr.h>
 
 #include <algorithm>
@@ -10,7 +11,7 @@
 namespace firstfault::python {
 namespace {
 
-// Whether a plain number among the arguments makes the result zero, as `limit / norm.item()` does.
+// Returns whether a plain number among the arguments makes the result zero, as `limit / norm.item()` does.
 bool has_zero_factor(const Invocation& call, unsigned traits) {
   const auto is_zero = [](PyObject* value) {
     return value != nullptr && PyFloat_Check(value) && PyFloat_AS_DOUBLE(value) == 0;

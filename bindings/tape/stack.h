@@ -1,4 +1,4 @@
-// Where the program is, and the variables of the loops that it is in, at the cost of a few pointer copies.
+// Captures where the program is, and the variables of the loops that it is in, at the cost of a few pointer copies.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -10,16 +10,17 @@ namespace firstfault::python {
 struct Site;
 
 int offset_of(PyFrameObject* frame);
-// Null if it is not bound. `index` is its place among the frame's locals, or -1 for a global.
+// Returns a frame's variable, or null if it is not bound. `index` is its place among the locals, or -1 for a global.
 nanobind::object variable(PyFrameObject* frame, nanobind::handle name, int index);
 
+// Holds the frames of one call, without keeping them alive.
 class Stack {
  public:
-  // `loop_variables(code, offset)` lists (name, index among the frame's locals or -1 for a global). It is asked
-  // once for each place.
+  // Captures the caller's stack. `loop_variables(code, offset)` lists (name, index among the frame's locals or -1 for a
+  // global). It is asked once for each place.
   static Stack capture(nanobind::handle loop_variables);
 
-  // Innermost first: (code, offset, {loop variable: value}).
+  // Returns (code, offset, {loop variable: value}) for each frame, innermost first.
   [[nodiscard]] nanobind::list frames() const;
 
  private:

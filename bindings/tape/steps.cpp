@@ -1,4 +1,4 @@
-// An optimizer's step. The ordinary one, with finite values and nothing under suspicion, runs no Python of ours.
+// Runs an optimizer's step. The ordinary one, with finite values and nothing under suspicion, runs no Python of ours.
 #include <cmath>
 
 #include "arrays.h"
@@ -33,7 +33,7 @@ bool Tape::remember_step(StepHistory& history, std::span<const double> norms, nb
   return history.add(seen, norms);
 }
 
-// The weights to check afterwards. Nothing if this step is one for the hooks.
+// Returns the weights to check afterwards. Nothing if this step is one for the hooks.
 std::optional<std::vector<nb::object>> Tape::begin_ordinary_step(PyObject* optimizer) {
   static PyObject* const param_groups = PyUnicode_InternFromString("param_groups");
   const nb::object known = context_.histories.get(optimizer);

@@ -37,14 +37,14 @@ bool is_ndarray(PyObject* object) {
 
 bool is_array(PyObject* object) { return PyMemoryView_Check(object) || is_ndarray(object); }
 
-// Whether the memory belongs to something other than an array: a mapping, a bytearray or a shared block.
+// Returns whether the memory belongs to something other than an array: a mapping, a bytearray or a shared block.
 bool views_a_buffer(PyObject* array) {
   nb::object owner = nb::borrow(array);
   while (is_ndarray(owner.ptr())) owner = owner.attr("base");
   return !owner.is_none() && !PyBytes_Check(owner.ptr()) && PyObject_CheckBuffer(owner.ptr()) != 0;
 }
 
-// Whether a `class` statement made it. All such classes have the same deallocator.
+// Returns whether a `class` statement made it. All such classes have the same deallocator.
 bool is_python_class(const PyTypeObject* type) {
   static const destructor deallocator = [] {
     const nb::object probe = nb::handle(reinterpret_cast<PyObject*>(&PyType_Type))("Probe", nb::tuple(), nb::dict());
@@ -53,7 +53,7 @@ bool is_python_class(const PyTypeObject* type) {
   return type->tp_dealloc == deallocator;
 }
 
-// An object's own dictionary, or a new one if it has slots. Null if it has neither, or is not a holder of data.
+// Returns an object's own dictionary, or a new one if it has slots. Null if it has neither, or is not a holder of data.
 nb::object attributes_of(const Torch& torch, PyObject* object) {
   if (PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object) || torch.is_module(object)) return {};
   nb::object attributes;
@@ -75,7 +75,8 @@ nb::object attributes_of(const Torch& torch, PyObject* object) {
   return attributes;
 }
 
-// The built-in class from which an object like this can be made without running its own code. Null if there is none.
+// Returns the built-in class from which an object like this can be made without running its own code. Null if there is
+// none.
 PyObject* plain_base_of(PyObject* object) {
   PyTypeObject* type = Py_TYPE(object);
   if (type->tp_finalize != nullptr) return nullptr;  // `__del__` would run for the new object too

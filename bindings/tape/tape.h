@@ -1,5 +1,5 @@
-// One thread's tape: it runs each outermost call, remembers enough to run it again, and makes the cheap checks.
-// Whatever a check finds goes to the adapter's `hooks`, which decide whether it is a fault.
+// Defines one thread's tape: it runs each outermost call, remembers enough to run it again, and makes the cheap checks.
+// Whatever a check finds goes to the integration's `hooks`, which decide whether it is a fault.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +16,7 @@
 
 namespace firstfault::python {
 
+// Describes one call that the tape is to run.
 struct Invocation {
   Kind kind;
   PyObject* run;      // what to call
@@ -27,45 +28,46 @@ struct Invocation {
   bool holds_borrowed = false;        // the subject keeps borrowed memory alive
 };
 
+// Runs, remembers and checks the outermost calls of one thread.
 class Tape {
  public:
   Tape(Context& context, nb::object mode) : context_(context), mode_(std::move(mode)) {}
 
-  // The calling thread's tape, made on first use. Null inside a taped call, and wherever taping is off.
+  // Returns the calling thread's tape, made on first use. Null inside a taped call, and wherever taping is off.
   static Tape* outermost();
   static void set_context(Context* context);
   static Context* context();
 
-  // Returns a new reference, or null with the Python error set. No failure of ours gets in the program's way.
+  // Runs and tapes a call. Returns a new reference, or null with the Python error set. Our own failures never stop it.
   PyObject* call(const Invocation& call);
 
-  // Between these, nothing is taped and the function mode is off: for modules, optimizers and loaders.
+  // Turn taping and the function mode off, and on again: for modules, optimizers and loaders.
   void pause();
   void resume();
   void close();
-  // A module that trains inside its own `forward` is a program, not a model: this gives up its entry, and tapes the
-  // calls that it makes from here on. Null if the calling thread is not directly inside a module's call.
+  // Gives up the entry of the module that is running, and tapes the calls that it makes from here on: a module that
+  // trains inside its own `forward` is a program. Returns null if the calling thread is not directly inside a module's
+  // call.
   static Tape* surface();
 
-  // Null unless the calling thread is directly inside a compiled function.
+  // Returns the tape if the calling thread is directly inside a compiled function, and otherwise null.
   static Tape* in_compiled_call();
   // Tapes a backward pass that it makes. `args` begins with the losses, and `run` takes the place of `function`.
   nb::object backward_inside(nb::handle run, nb::handle function, const nb::tuple& args, const nb::dict& kwargs);
 
-  // The calling thread's outermost call has computed gradients with torch.func, and may return them.
+  // Notes that the thread's outermost call has computed gradients with torch.func, and may return them.
   static void note_differentiation();
 
-  // What torch.overrides.handle_torch_function comes to when the tape's mode is the first to hear of a function.
-  // Nothing if it is not.
+  // Does the work of torch.overrides.handle_torch_function if the tape's mode is on top, and otherwise returns nothing.
   std::optional<nb::object> call_from_python(PyObject* function, PyObject* args, PyObject* kwargs);
 
   // An optimizer's state can overflow slowly, as a sum, so every so many steps are left to the hooks.
   static constexpr std::int64_t kStatePeriod = 256;
-  // `args` begins with the optimizer.
+  // Runs and checks an optimizer's step. `args` begins with the optimizer.
   nb::object step(nb::handle run, const nb::tuple& args, const nb::dict& kwargs);
-  // True if the run is blowing up.
+  // Adds the step to the history, and returns whether the run is blowing up.
   bool remember_step(StepHistory& history, std::span<const double> norms, nb::handle groups);
-  // The weights have been updated, or the step was dropped.
+  // Ends a step: the weights have been updated, or the step was dropped.
   void updated(bool counts);
   void finish_manual_update();
   [[nodiscard]] bool updating_by_hand() const { return manual_update_; }
@@ -73,13 +75,13 @@ class Tape {
   void release_backward_passes();
   Entries& entries() { return entries_; }
 
-  // moment.cpp: for checks that are read late.
+  // Takes a snapshot, for checks that are read late.
   [[nodiscard]] TapeSnapshot moment() const;
-  // Puts the tape back to a moment, for reading only. A second call returns it to the present.
+  // Puts the tape back to a snapshot, for reading only. A second call returns it to the present.
   void exchange(TapeSnapshot& moment);
-  // What the tape could not read when it met them.
+  // Supplies the numbers that the tape could not read when it met them.
   void observe(std::optional<double> loss, std::optional<double> input_scale);
-  // An update that was counted has turned out not to have been made.
+  // Takes back an update that was counted, and has turned out not to have been made.
   void take_back_step(std::int64_t step);
 
   nb::object hooks;
@@ -168,7 +170,7 @@ class Tape {
   bool in_module_ = false;       // the outermost call is a module's, and is still running
 };
 
-// False, with the Python error set, only for what must reach the program: a stop at a fault, or Ctrl-C.
+// Runs our own code. Returns false, with the Python error set, only for what must reach the program: a stop or Ctrl-C.
 template <class Body>
 bool Tape::safely(Body body) {
   try {

@@ -1,4 +1,4 @@
-// What the tape asks of PyTorch, through its Python objects: nothing links against libtorch.
+// Calls PyTorch through its Python objects, so that nothing links against libtorch.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -18,9 +18,10 @@ inline nb::object checked(PyObject* result) {
 
 inline nb::object intern(const char* text) { return checked(PyUnicode_InternFromString(text)); }
 
-// The referent, or None once it is gone.
+// Returns the referent, or None once it is gone.
 inline nb::object referent(nb::handle weak) { return checked(PyObject_CallNoArgs(weak.ptr())); }
 
+// Holds the PyTorch functions and attribute names that the tape uses.
 class Torch {
  public:
   // Never destroyed, as it must outlive the interpreter. PyTorch must have been imported.
@@ -49,7 +50,7 @@ class Torch {
   [[nodiscard]] std::int64_t version(PyObject* tensor, bool trains = false) const;  // -1 where PyTorch keeps none
   [[nodiscard]] std::int64_t bytes(PyObject* tensor) const;
   [[nodiscard]] std::int64_t storage(PyObject* tensor) const;  // 0 where there is none
-  // Whether the memory belongs to something else, as after from_numpy, frombuffer or from_dlpack.
+  // Returns whether the memory belongs to something else, as after from_numpy, frombuffer or from_dlpack.
   [[nodiscard]] bool borrows_memory(PyObject* tensor) const;
 
   // Takes `mode` off this thread's stack of function modes, wherever it is, and gives its position.
@@ -58,7 +59,7 @@ class Torch {
   [[nodiscard]] nb::object pop_mode() const { return checked(PyObject_CallNoArgs(pop_mode_.ptr())); }
   void push_mode(nb::handle mode) const { checked(PyObject_CallOneArg(push_mode_.ptr(), mode.ptr())); }
 
-  // While it lives, the program's own modes and tensor subclasses do not see our questions.
+  // Hides our calls from the program's own modes and tensor subclasses, while it lives.
   class Unobserved {
    public:
     explicit Unobserved(const Torch& torch, bool needed = true);

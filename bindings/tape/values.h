@@ -1,4 +1,4 @@
-// Reading a tensor's values for the tape's checks.
+// Reads a tensor's values for the tape's checks.
 #pragma once
 
 #include <optional>
@@ -8,13 +8,14 @@
 
 namespace firstfault::python {
 
-// NaN if a value is not finite.
+// Returns the L2 norm, or NaN if a value is not finite.
 inline double norm_of(const ArrayView& view) {
   double norm = 0;
   checked_norms({&view, 1}, {&norm, 1});
   return norm;
 }
 
+// Returns the value of a host tensor that holds one float.
 inline std::optional<double> number_in(PyObject* tensor) {
   const std::optional<ArrayView> view = view_on_host(tensor);
   if (!view || !is_float(view->dtype) || view->count() != 1) return std::nullopt;

@@ -1,4 +1,4 @@
-// Facts about Python objects, kept by identity, without keeping the objects alive or putting attributes on them.
+// Maps Python objects to values by identity, without keeping the objects alive or putting attributes on them.
 #pragma once
 
 #include <algorithm>
@@ -10,10 +10,10 @@
 
 namespace firstfault::python {
 
-// Dropping a reference can let another thread run, so nothing is dropped while the table is being changed.
+// Holds the map. Dropping a reference can let another thread run, so nothing is dropped while it is being changed.
 class WeakMap {
  public:
-  // Null if there is none.
+  // Returns the key's value, or null.
   [[nodiscard]] nb::object get(PyObject* key) const {
     const auto at = items_.find(key);
     return at != items_.end() && referent(at->second.first).is(key) ? at->second.second : nb::object();

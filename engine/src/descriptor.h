@@ -1,3 +1,4 @@
+// Closes file descriptors by scope.
 #pragma once
 
 #include <unistd.h>

@@ -1,16 +1,17 @@
-// A weighted mean that takes updates one at a time.
+// Computes a weighted mean that takes updates one at a time.
 #pragma once
 
 #include "firstfault/aggregate.h"
 
 namespace firstfault::aggregation {
 
+// Accumulates the mean without keeping any update.
 class RunningMean {
  public:
   // The tensors' `model` arrays must outlive this object. An update is needed only during its own call.
   explicit RunningMean(std::vector<Tensor> tensors, unsigned threads = 1);
 
-  // An update with a problem changes nothing.
+  // Adds an update, or returns its problem and changes nothing.
   std::optional<Problem> add(const Update& update);
 
   [[nodiscard]] bool empty() const { return total_ == 0; }

@@ -1,4 +1,4 @@
-// Server optimizers, which move the global model along its difference from a round's aggregate.
+// Implements server optimizers, which move the global model along its difference from a round's aggregate.
 #pragma once
 
 #include "firstfault/aggregate.h"
@@ -7,6 +7,7 @@ namespace firstfault::aggregation {
 
 enum class Optimizer : std::uint8_t { momentum, adam, yogi, adagrad };
 
+// Chooses the server optimizer and its settings.
 struct ServerSettings {
   Optimizer optimizer = Optimizer::momentum;
   double rate = 1;
@@ -17,12 +18,13 @@ struct ServerSettings {
   unsigned threads = 1;
 };
 
+// Says whether a server step was taken, and which tensors it only averaged.
 struct ServerOutcome {
   std::optional<Problem> invalid;   // if set, nothing was written
   std::vector<std::size_t> spared;  // tensors of unknown role that were taken for statistics
 };
 
-// How many float64 values of state a tensor needs. They start as zeros.
+// Returns how many float64 values of state a tensor needs. They start as zeros.
 std::int64_t state_size(Optimizer optimizer, const Tensor& tensor);
 
 // Turns `results` from the round's aggregate into the next model, copies that to each tensor's `model`, and advances

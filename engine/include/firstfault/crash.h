@@ -1,5 +1,5 @@
-// A black box for one process: a small mapped file that says which record was in flight and, after a crash, why and
-// where the process died. Another process reads it, so it also serves after SIGKILL.
+// Keeps a crash log for one process: a small mapped file that says which sample was in flight and, after a crash, why
+// and where the process died. Another process reads it, so it also serves after SIGKILL.
 //
 //   // in the worker                               // in its parent, once the worker has died
 //   crash::open_crash_log(path);                         crash::Box box(path);
@@ -28,8 +28,9 @@ namespace firstfault::crash {
 struct Layout;
 struct Slot;
 
-// Gives this process a box, in place of any that it had. The child of a fork starts with none. With an `attendant`, a
-// crashed process waits until that process calls Box::release, dies or deletes the box. Throws std::system_error.
+// Gives this process a crash log, in place of any that it had. The child of a fork starts with none. With a `monitor`,
+// a crashed process waits until that process calls CrashLog::release, dies or deletes the log. Throws
+// std::system_error.
 void open_crash_log(const std::string& path, pid_t attendant = 0);
 
 // Handles SIGSEGV, SIGBUS, SIGFPE, SIGILL and SIGABRT: fills the box, then does what would have been done before.
@@ -44,7 +45,7 @@ void die_with_parent();
 using StackWriter = std::size_t (*)(std::span<char> room);
 void set_script_stack_writer(StackWriter writer);
 
-// Names what this thread is working on, while it lives. Scopes nest, and do nothing in a process with no box.
+// Names the sample that this thread is working on. Scopes nest, and do nothing in a process with no crash log.
 class RecordScope {
  public:
   static constexpr std::int64_t kNoIndex = INT64_MIN;
@@ -62,17 +63,19 @@ class RecordScope {
   Slot* slot_ = nullptr;
 };
 
-// Room for whatever else the reader should know. A note that is too long is left empty.
+// `write_note` stores whatever else the reader should know. A note that is too long is left empty.
 inline constexpr std::size_t kNotes = 6;
 inline constexpr std::size_t kNoteBytes = 8184;
 void write_note(std::size_t number, std::string_view bytes) noexcept;
 
+// Names the sample that a thread was working on.
 struct InFlight {
   std::optional<std::int64_t> index;
   std::string name;
   pid_t thread = 0;
 };
 
+// Holds what the signal handler captured.
 struct Evidence {
   int signal = 0;
   pid_t thread = 0;
@@ -85,7 +88,7 @@ struct Evidence {
   std::string script_stack;
 };
 
-// The box of another process, living or dead.
+// Reads the crash log of another process, living or dead.
 class CrashLog {
  public:
   explicit CrashLog(const std::string& path);  // throws std::system_error
@@ -97,21 +100,24 @@ class CrashLog {
   [[nodiscard]] std::uint64_t progress() const;
   [[nodiscard]] std::string note(std::size_t number) const;
 
-  // The innermost scope of a thread, or by default the newest of any thread.
+  // Returns the innermost scope of a thread, or by default the newest of any thread.
   [[nodiscard]] std::optional<InFlight> in_flight(pid_t thread = 0) const;
 
+  // Returns the evidence, if the process has crashed.
   [[nodiscard]] std::optional<Evidence> crash() const;
+  // Tell whether the crashed process is waiting for its monitor, and let it go.
   [[nodiscard]] bool is_held() const;
   void release();
 
-  // Where a living process is: the thread with a record in flight, or else its first. The process goes on unharmed.
+  // Captures the stack of a living process, in the thread with a sample in flight or else its first. It goes on
+  // unharmed.
   std::optional<Evidence> sample(std::chrono::milliseconds limit);
 
  private:
   Layout* layout_;
 };
 
-// The signal, its reason, the record in flight and the native stack, as lines of text.
+// Writes the signal, its reason, the record in flight and the native stack, as lines of text.
 std::string describe(const CrashLog& box);
 
 }  // namespace firstfault::crash

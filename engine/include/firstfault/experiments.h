@@ -1,4 +1,4 @@
-// Experiments that test a suspicion before it becomes an accusation. The adapter runs each trial as a replay.
+// Runs the experiments that test a suspect before it is blamed. The integration runs each trial as a replay.
 #pragma once
 
 #include <cstdint>
@@ -11,17 +11,18 @@ namespace firstfault {
 // Names one bad value in a way that holds from one replay to the next.
 using Origin = std::int64_t;
 
-// Replays with these births made finite, and gives the origin that the walk then finds: none if the symptom is gone.
+// Replays with these origins made finite, and gives the origin that the walk then finds: none if the symptom is gone.
 using HealingTrial = std::function<std::optional<Origin>(const std::vector<Origin>& sanitized)>;
 
+// Holds the origin that causes the symptom, and the harmless ones beside it.
 struct Isolated {
   Origin origin = 0;
   std::vector<Origin> benign;  // bad values to keep healed, so that the origin is seen alone
   bool confirmed = false;      // with them all healed, the symptom was gone
 };
 
-// The walk follows whole tensors, and one tensor can carry both a harmless NaN that is masked later and the harmful
-// one. This finds the first birth that gives the symptom with no help from the others.
+// Finds the first origin that gives the symptom with no help from the others. The walk follows whole tensors, and one
+// tensor can carry both a harmless NaN that is masked later and the harmful one.
 Isolated isolate_origin(Origin first, const HealingTrial& trial);
 
 enum class Outcome : std::uint8_t { faulty, healthy, unknown };
@@ -29,6 +30,7 @@ enum class Outcome : std::uint8_t { faulty, healthy, unknown };
 // Replays with position i of the batch holding record `rows[i]`. Rows past the batch's end are the spare records.
 using BatchTrial = std::function<Outcome(const std::vector<int>& rows)>;
 
+// Describes the batch to search, and limits the trials.
 struct BatchSearch {
   int count = 0;           // records in the batch
   int spare = 0;           // records from outside it that may stand in
@@ -36,8 +38,8 @@ struct BatchSearch {
   int max_trials = 120;
 };
 
-// The few records without which the batch is healthy, when the same change to other records cures nothing.
-// Empty when the fault belongs to the batch as a whole, or to the weights.
+// Finds the few samples without which the batch is healthy, while the same change to other samples does not help. It is
+// empty when the fault belongs to the batch as a whole, or to the weights.
 std::vector<int> find_bad_samples(const BatchSearch& search, const BatchTrial& trial);
 
 }  // namespace firstfault

@@ -1,4 +1,4 @@
-// The operations of one inspected step, and the walk from a symptom back to the value that started it.
+// Holds the operations of one inspected step, and walks from a symptom back to the value that started it.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,7 @@ namespace firstfault {
 using ValueId = std::int32_t;
 using OpId = std::int32_t;
 
+// Says what the walk must know about an operation.
 struct OpTraits {
   bool backward = false;
   bool keeps_masks = false;      // it moves or shifts values, so a deliberate infinity stays deliberate
@@ -23,6 +24,7 @@ struct OpTraits {
   OpId forward = -1;             // in the backward pass, the operation whose gradient this is part of
 };
 
+// Describes one tensor in the graph.
 struct Value {
   Stats stats;
   OpId producer = -1;  // -1 for a value that came from outside the step
@@ -32,25 +34,28 @@ struct Value {
   [[nodiscard]] bool suspect() const { return stats.bad() && !mask; }
 };
 
+// Holds the result of a walk.
 struct Trace {
   ValueId origin = -1;     // the first bad value that leads to the symptom
   std::vector<OpId> path;  // from the operation that made or first read it to the one that made the symptom
   OpId hidden_by = -1;     // the forward operation that kept the bad value out of the loss, but not out of the gradient
 };
 
+// Links the values of a step by the operations that read and made them.
 class Graph {
  public:
+  // Adds a value that came from outside the step.
   ValueId add_source(const Stats& stats, Source source);
-  // Operations are added in the order in which they ran. Their outputs get consecutive ids: see `first_output`.
+  // Adds an operation, in the order in which they ran. Its outputs get consecutive ids from `first_output`.
   OpId add_op(const OpTraits& traits, std::span<const ValueId> inputs, std::span<const Stats> outputs);
 
   [[nodiscard]] const Value& value(ValueId id) const { return values_.at(id); }
   [[nodiscard]] ValueId first_output(OpId op) const { return ops_.at(op).first_output; }
-  // Whether the operation made a bad value that none of its inputs accounts for.
+  // Returns whether the operation made a bad value that none of its inputs accounts for.
   [[nodiscard]] bool is_origin(OpId op) const;
-  // The latest bad value that one of the last `window` operations read: what a failed check was looking at.
+  // Returns the latest bad value that one of the last `window` operations read: what a failed check was looking at.
   [[nodiscard]] std::optional<ValueId> last_read(int window) const;
-  // Nothing if the symptom is finite, or is only a mask.
+  // Walks back from a symptom to its origin. Returns nothing if the symptom is finite, or is only a mask.
   [[nodiscard]] std::optional<Trace> trace(ValueId symptom) const;
 
  private:

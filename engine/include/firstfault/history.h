@@ -1,4 +1,4 @@
-// A bounded history of one optimizer's steps, which tells whether a run has blown up, since when, and why.
+// Keeps a bounded history of one optimizer's steps, which tells whether a run has blown up, since when, and why.
 #pragma once
 
 #include <array>
@@ -13,6 +13,7 @@
 
 namespace firstfault {
 
+// Identifies the shape of a step's input.
 struct InputShape {
   static constexpr int kMaxRank = 6;
 
@@ -23,6 +24,7 @@ struct InputShape {
   static InputShape of(std::span<const std::int64_t> sizes);
 };
 
+// Holds the numbers of one step. NaN is unknown.
 struct Observation {
   static constexpr double kUnknown = std::numeric_limits<double>::quiet_NaN();
 
@@ -35,6 +37,7 @@ struct Observation {
 
 enum class Change : std::uint8_t { none, learning_rate, input_scale, input_shape };
 
+// Describes a blow-up: when it began, where, and what changed then.
 struct Divergence {
   std::int64_t onset = 0;
   std::int64_t steps = 0;  // from the onset to the last finite step, both included
@@ -52,15 +55,15 @@ class History {
   History& operator=(History&&) noexcept;
   ~History();
 
-  // `norms` has the gradient norm of each parameter, in a fixed order; more may be appended later.
-  // Returns true, once at most, when the run is blowing up although its values are finite.
+  // Adds a step. `norms` has the gradient norm of each parameter, in a fixed order; more may be appended later. Returns
+  // true, once at most, when the run is blowing up although its values are finite.
   bool add(const Observation& observation, std::span<const double> norms);
 
-  // The blow-up that the run is in, if any. `names` are the parameters', and a layer is a name up to its last dot.
-  // `overflowed` says that a NaN or an Inf has appeared, which makes it a fault and not a warning.
+  // Returns the blow-up that the run is in, if any. `names` are the parameters', and a layer is a name up to its last
+  // dot. `overflowed` says that a NaN or an Inf has appeared, which makes it a fault and not a warning.
   [[nodiscard]] std::optional<Divergence> diverged(std::span<const std::string> names, bool overflowed) const;
 
-  // Whether the learning rate is rising as it does in a range test.
+  // Returns whether the learning rate is rising as it does in a range test.
   [[nodiscard]] bool sweeps() const;
 
   [[nodiscard]] std::size_t entries() const;

@@ -1,4 +1,4 @@
-// The instruction sets for which the array kernels are built, and the choice among them.
+// Lists the instruction sets for which the array kernels are built, and chooses among them.
 #pragma once
 
 #include <cstdint>
@@ -11,11 +11,11 @@ enum class Isa : std::uint8_t { portable, avx2, avx512, neon };
 
 std::string_view name_of(Isa isa);
 
-// Those that this processor can run, slowest first.
+// Returns those that this processor can run, slowest first.
 std::vector<Isa> supported_isas();
 
-// The fastest one, unless FIRSTFAULT_ISA or `force_isa` names another. Both throw std::invalid_argument for a name
-// that is not among `supported_isas`.
+// Returns the fastest one, unless FIRSTFAULT_ISA or `force_isa` names another. Both throw std::invalid_argument for a
+// name that is not among `supported_isas`.
 Isa active_isa();
 void force_isa(std::string_view name);
 

@@ -6,8 +6,8 @@
 
 namespace firstfault::crash {
 
-// From now on, each path that this thread or a new one opens for reading is written to `log`, followed by a zero byte.
-// If the path is `original`, the file `substitute` is opened in its place. False where seccomp is not available.
+// Writes to `log` each path that this thread or a new one opens for reading, followed by a zero byte. If the path is
+// `original`, the file `substitute` is opened in its place. Returns false where seccomp is not available.
 bool trace_opens(int log, const std::string& original = {}, const std::string& substitute = {});
 
 }  // namespace firstfault::crash

@@ -1,4 +1,4 @@
-// One pass over an array that finds what is not finite and measures what is.
+// Scans an array in one pass, to find what is not finite and measure what is.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,7 @@
 
 namespace firstfault {
 
+// Holds the result of a scan.
 struct Stats {
   std::int64_t count = 0;
   std::int64_t nan = 0;
@@ -22,16 +23,17 @@ struct Stats {
   double norm = 0;
 
   [[nodiscard]] bool bad() const { return nan + inf > 0; }
-  // The statistics of this array followed by `later`.
+  // Returns the statistics of this array followed by `later`.
   [[nodiscard]] Stats merged(const Stats& later) const;
 };
 
-// `threads` is the most that may be used; 0 means as many as the process may run at once. Small inputs use one.
+// Scan one array, or several. `threads` is the most that may be used; 0 means as many as the process may run at once.
+// Small inputs use one.
 Stats scan(const ArrayView& array, unsigned threads = 1);
 void scan_many(std::span<const ArrayView> arrays, std::span<Stats> results, unsigned threads = 1);
 
-// The check of every healthy step: each array's L2 norm, or NaN for an array that holds a NaN or an Inf.
-// Good to 1e-4 and finite for every finite input. Allocates nothing unless it starts threads.
+// Computes each array's L2 norm, or NaN for an array that holds a NaN or an Inf. This is the check of every healthy
+// step. It is good to 1e-4, is finite for every finite input, and allocates nothing unless it starts threads.
 void checked_norms(std::span<const ArrayView> arrays, std::span<double> norms, unsigned threads = 1);
 
 }  // namespace firstfault

@@ -1,4 +1,4 @@
-// One optimizer's steps in a process's record, for charts and for comparing runs. docs/formats.md gives the layout.
+// Stores one optimizer's steps in the event log, for charts and for comparing runs. docs/formats.md gives the layout.
 #pragma once
 
 #include <chrono>
@@ -14,21 +14,22 @@
 
 namespace firstfault {
 
-// The values of a row. Each layer's gradient norm follows these, and then the norm of its weights as the update
+// Numbers the values of a row. Each layer's gradient norm follows these, and then the norm of its weights as the update
 // before left them.
 enum SeriesColumn : std::uint8_t { kLoss, kLearningRate, kGradientNorm, kInputScale, kFirstLayer };
 
-// How many layers this slot of a record tells apart; 0 if there is no such slot.
+// Returns how many layers this slot of an event log tells apart, or 0 if there is no such slot.
 std::size_t most_layers(std::size_t slot);
 
-// Not thread-safe, and valid while the record lives.
+// Writes the series of one optimizer. It is not thread-safe, and is valid while the event log lives.
 class SeriesWriter {
  public:
   // `layer_of` has the layer of each parameter. With no room in the record or on the disk, the steps are only timed.
   SeriesWriter(EventLogWriter& record, std::size_t slot, std::vector<std::uint32_t> layer_of);
 
+  // Adds a step, with the gradient norm of each parameter.
   void add(const Observation& observation, std::span<const double> norms);
-  // The norm of each parameter after the update, where that is known.
+  // Adds the norm of each parameter after the update, where that is known.
   void weigh(std::span<const double> norms);
 
  private:
@@ -49,7 +50,7 @@ class SeriesWriter {
   std::optional<std::chrono::steady_clock::time_point> last_;
 };
 
-// Neighbouring updates, and the largest value that each column had in them. NaN is unknown.
+// Holds neighbouring updates, and the largest value that each column had in them. NaN is unknown.
 struct Row {
   std::uint64_t begin = 0;  // positions among this optimizer's updates
   std::uint64_t end = 0;
@@ -60,13 +61,14 @@ struct Row {
   void absorb(const Row& later);
 };
 
-// A digest of every update before `end`, the last of which was `step`.
+// Holds a digest of every update before `end`, the last of which was `step`.
 struct Checkmark {
   std::uint64_t end = 0;
   std::uint32_t step = 0;
   std::uint32_t digest = 0;
 };
 
+// Holds a series as it was read.
 struct Series {
   std::uint64_t count = 0;
   std::size_t layers = 0;
@@ -74,10 +76,10 @@ struct Series {
   std::vector<Checkmark> marks;
 };
 
-// May be called while the record is being written. Throws EventLogError.
+// Reads one slot's series. May be called while the record is being written. Throws EventLogError.
 Series read_series(const std::string& path, std::size_t slot);
 
-// At most `points` rows, in which the latest updates stay single, and each `group` neighbouring layers are one.
+// Returns at most `points` rows, in which the latest updates stay single, and each `group` neighbouring layers are one.
 // The weights are left out.
 std::vector<Row> chart(const Series& series, std::size_t points, std::size_t group);
 

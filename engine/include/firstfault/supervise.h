@@ -10,14 +10,16 @@
 
 namespace firstfault {
 
+// Says how the program ended.
 struct Exit {
   int status = 0;  // when `signal` is 0
   int signal = 0;
 };
 
-// The program shares our process group, so the terminal treats it as the job. A signal sent to us alone is passed
-// on; one sent to the whole group has reached it already, and is not. If we are killed, so is the program.
-// This takes over the process's signal handlers while it lives, so there can be only one at a time.
+// Starts the program and passes signals on to it. The program shares our process group, so the terminal treats it as
+// the job. A signal sent to us alone is passed on; one sent to the whole group has reached it already, and is not. If
+// we are killed, so is the program. This takes over the process's signal handlers while it lives, so there can be only
+// one at a time.
 class Supervisor {
  public:
   // Searches our PATH for command[0]. `environment` holds NAME=value. Throws std::system_error if it cannot start.
@@ -32,7 +34,7 @@ class Supervisor {
   // Signals the program and its descendants, including those that an earlier call found and that are now orphans.
   void signal_all(int signal);
 
-  // What the program and its living descendants have written so far. It tells saving from hanging.
+  // Returns what the program and its living descendants have written so far. It tells saving from hanging.
   [[nodiscard]] std::uint64_t bytes_written() const;
 
  private:

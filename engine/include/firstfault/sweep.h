@@ -1,4 +1,4 @@
-// Loads records in forked workers, and goes on whatever becomes of them.
+// Loads samples in forked workers, and goes on whatever becomes of them.
 #pragma once
 
 #include <sys/types.h>
@@ -12,12 +12,14 @@
 
 namespace firstfault {
 
+// Holds a range of sample indices.
 struct IndexRange {
   std::uint64_t begin = 0;
   std::uint64_t end = 0;  // one past the last
   bool operator==(const IndexRange&) const = default;
 };
 
+// Holds the limits of a sweep.
 struct SweepOptions {
   unsigned workers = 1;
   unsigned retries = 3;                       // of a record that failed, each alone in a new process
@@ -25,7 +27,7 @@ struct SweepOptions {
   std::uint64_t memory_limit = 0;             // bytes that a worker may hold beyond the supervisor's; 0 for any
 };
 
-// One failed try of a record.
+// Describes one failed try of a record.
 struct Mishap {
   enum class Ending : std::uint8_t { complained, signalled, exited, timed_out, out_of_memory };
 
@@ -34,34 +36,36 @@ struct Mishap {
   std::string text;  // the complaint, or else what `SweepTask::examine` said
 };
 
+// Describes a sample that failed, once its retries are over.
 struct FailedRecord {
   std::uint64_t index = 0;
   unsigned tries = 0;
   std::vector<Mishap> mishaps;  // the first is from the sweep itself, the others from retries
 };
 
+// Says how to load a sample. A user of the sweep derives from it.
 class SweepTask {
  public:
   static constexpr std::size_t kLongestComplaint = 32 * 1024;
 
   virtual ~SweepTask() = default;
 
-  // In a worker: what is wrong with this record, if anything. An exception is a complaint too.
+  // Loads a sample in a worker, and returns what is wrong with it, if anything. An exception is a complaint too.
   virtual std::optional<std::string> load(std::uint64_t index) = 0;
-  // In each new worker, first and last. No two workers of a sweep have the same `serial`.
+  // Run in each new worker, first and last. No two workers of a sweep have the same `serial`.
   virtual void start(std::uint64_t /*serial*/) {}
   virtual void finish() {}
 
-  // In the supervisor, for a runtime that must know of forks.
+  // Forks a worker. Override it for a runtime that must know of forks.
   virtual pid_t fork();
-  // A worker has run out of time or memory, and is about to be killed.
+  // Runs when a worker has run out of time or memory, and is about to be killed.
   virtual void interrupt(pid_t /*worker*/) {}
-  // A worker has gone. Unless it `died` in a record, the answer is not used.
+  // Describes a worker that has gone. Unless it `died` in a sample, the answer is not used.
   virtual std::string examine(pid_t /*worker*/, bool /*died*/) { return {}; }
 };
 
-// Every failure ends its worker, so that no record is judged in a process that another has damaged. No worker, and
-// nothing in a worker's process group, outlives this object or the thread that calls `advance`.
+// Supervises the workers. Every failure ends its worker, so that no sample is tested in a process that another has
+// damaged. No worker, and nothing in a worker's process group, outlives this object or the thread that calls `advance`.
 class Sweep {
  public:
   // `records` are in order and do not overlap. The task must outlive the sweep.
@@ -77,7 +81,7 @@ class Sweep {
   void wait() const;
 
   [[nodiscard]] bool finished() const;
-  // The records that were healthy, or that `advance` has returned.
+  // Returns the records that were healthy, or that `advance` has returned.
   [[nodiscard]] std::vector<IndexRange> settled() const;
 
  private:

@@ -15,13 +15,14 @@
 
 namespace firstfault {
 
-// A place in a file of code. Unlike a pointer, it means the same in every process.
+// Names a place in a file of code. Unlike a pointer, it means the same in every process.
 struct CodeAddress {
   std::string module;  // empty if no file is mapped there
   std::uint64_t offset = 0;
   bool operator==(const CodeAddress&) const = default;
 };
 
+// Describes one frame of a native stack.
 struct NativeFrame {
   std::string function;  // this and `file` are empty where they are unknown
   std::string file;
@@ -31,17 +32,17 @@ struct NativeFrame {
   bool runtime = false;  // part of the C or C++ runtime, its headers included
 };
 
-// For addresses in this process. Subtract 1 from a return address first, so that it lies in the call.
+// Locates addresses of this process. Subtract 1 from a return address first, so that it lies in the call.
 std::vector<CodeAddress> locate(std::span<const std::uintptr_t> addresses);
 
-// At least one frame for each address, in order. Whatever is not resolved within the limit has no file or line.
+// Returns at least one frame for each address, in order. What is not resolved within the limit has no file or line.
 std::vector<NativeFrame> symbolize(std::span<const CodeAddress> addresses,
                                    std::chrono::milliseconds limit = std::chrono::seconds(10));
 
-// The first frame outside the runtimes, or null.
+// Returns the first frame outside the runtimes, or null.
 const NativeFrame* innermost_own(std::span<const NativeFrame> stack);
 
-// "parse(char const*) at reader.cpp:12", or as much of that as is known.
+// Writes "parse(char const*) at reader.cpp:12", or as much of that as is known.
 std::string to_string(const NativeFrame& frame);
 
 }  // namespace firstfault

@@ -13,28 +13,29 @@ namespace firstfault::trap {
 
 inline constexpr std::size_t kMostSites = 256;
 
-// A place that has made a NaN from values that were not NaN.
+// Describes a place that has made a NaN from values that were not NaN.
 struct Site {
   std::string_view operation;         // "divide", "sqrt", ...; empty inside the math library
   std::vector<std::uintptr_t> stack;  // innermost first, ready for `locate`
   std::uint64_t count = 0;
 };
 
-// Call once, first. A library is foreign, and is never a site, if its path holds one of these texts. The path of the
-// program itself is "<program>". False where there are no traps, or a debugger would take them.
+// Installs the handlers: call it once, first. A library is foreign, and is never a site, if its path holds one of these
+// texts. The path of the program itself is "<program>". Returns false where there are no traps, or a debugger would
+// take them.
 bool prepare(std::vector<std::string> foreign);
 bool is_foreign(const void* code);
 
-// For this thread, and the threads that it starts. Arming does nothing while SIGFPE is blocked. A trap costs
-// microseconds, so after many the thread is disarmed: arm it again at each unit of work.
+// Turn the trap on and off for this thread, and the threads that it starts. Arming does nothing while SIGFPE is
+// blocked. A trap costs microseconds, so after many the thread is disarmed: arm it again at each unit of work.
 void arm();
 void disarm();
 
-// In the order of their first NaNs. A site keeps its number for good, also in the child of a fork.
+// List the sites in the order of their first NaNs. A site keeps its number for good, also in the child of a fork.
 std::size_t site_count();
 Site site(std::size_t number);
 
-// For experiments, in this thread: it is never disarmed for cost, and these sites give 1 in place of NaN.
+// Make these sites give 1 in place of NaN in this thread, which is meanwhile never disarmed for cost.
 void begin_experiment(std::span<const std::size_t> sanitized);
 void end_experiment();
 

@@ -1,5 +1,5 @@
-// A round is first aggregated as if every update were valid, and checked in that same pass. If one was not, the round
-// starts again without it, so that it leaves no trace in the result.
+// Aggregates one round. A round is first aggregated as if every update were valid, and checked in that same pass. If
+// one was not, the round starts again without it, so that it leaves no trace in the result.
 #include "firstfault/aggregate.h"
 
 #include <algorithm>
@@ -13,7 +13,7 @@
 namespace firstfault::aggregation {
 namespace {
 
-// Some of a round's updates.
+// Holds some of a round's updates.
 struct Selection {
   Selection(std::span<const Update> updates, std::vector<std::size_t> chosen, unsigned threads)
       : positions(std::move(chosen)), table(rows_of(updates, positions), threads) {
@@ -34,6 +34,7 @@ struct Selection {
   std::vector<double> weights;
 };
 
+// Combines one selection of updates, and checks them on the way.
 class Round {
  public:
   Round(std::span<const Tensor> tensors, std::span<const Update> updates, std::vector<std::size_t> positions,

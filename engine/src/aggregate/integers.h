@@ -1,4 +1,4 @@
-// Integers and booleans, which are combined exactly and rounded once.
+// Reads, writes and rounds integers and booleans, which are combined exactly and rounded once.
 #pragma once
 
 #include <cstddef>
@@ -34,7 +34,7 @@ inline void write_integer(DType dtype, std::byte* row, std::size_t index, std::i
   }
 }
 
-// base + offset / total, to the nearest and to even.
+// Rounds base + offset / total, to the nearest and to even.
 inline __int128_t rounded(std::int64_t base, __int128_t offset, std::int64_t total) {
   if (offset == 0) return base;
   __int128_t whole = offset / total;

@@ -1,5 +1,5 @@
-// The loops of aggregation. A row is one update's values for a block of a tensor, side by side, and every `count` is a
-// multiple of kGrain.
+// Declares the loops of aggregation. A row is one update's values for a block of a tensor, side by side, and every
+// `count` is a multiple of kGrain.
 #pragma once
 
 #include <cstddef>
@@ -11,11 +11,13 @@ namespace firstfault::aggregation {
 
 constexpr std::size_t kGrain = 64;
 
+// Points to `size` rows of `count` values.
 struct Rows {
   const std::byte* const* data;
   std::size_t size, count;
 };
 
+// Names two ranks that a sorting network puts in order.
 struct Comparator {
   std::uint32_t low, high;
 };
@@ -27,8 +29,8 @@ struct Network {
   double share, total;  // a power of two below 1 / kept, and its product with kept
 };
 
-// A "rough gap" is a sum of squared differences with no care taken: it may overflow or underflow, and is not finite if
-// either row holds a value that is not.
+// Holds the loops for one element type. A "rough gap" is a sum of squared differences with no care taken: it may
+// overflow or underflow, and is not finite if either row holds a value that is not.
 struct RowKernel {
   void (*widen)(const std::byte* row, std::size_t count, double* values);
   // Returns whether all that it wrote is finite.
@@ -47,7 +49,7 @@ struct RowKernel {
 template <Isa isa>
 const RowKernel* row_kernels();
 
-// With `change` = mean - model:
+// Holds a server optimizer's constants. With `change` = mean - model:
 //   first = beta1 * first + gain * change
 //   second^2 = beta2 * second^2 + square_gain * change^2, where for Yogi the last term has the sign that closes the gap
 struct StepRule {
@@ -55,8 +57,9 @@ struct StepRule {
   double rate, beta1, gain, beta2, square_gain, tau;
 };
 
+// Holds the loops over values that are already doubles.
 struct WideKernel {
-  // The sum of ((a * before - b * before) * after)^2 over the places where both are finite.
+  // Returns the sum of ((a * before - b * before) * after)^2 over the places where both are finite.
   double (*gap)(const double* a, const double* b, std::size_t count, double before, double after);
   // Replaces `mean` with the next model.
   void (*step)(const StepRule& rule, const double* model, std::size_t count, double* mean, double* first,

@@ -1,5 +1,5 @@
-// An update is an outlier if it lies many times as far from the median of the updates as they usually do. Statistics
-// are judged apart, and far more loosely: they describe each client's data, which may well be unlike any other's.
+// Finds the updates that lie many times further from the median than the others do. Statistics are checked apart, and
+// far more loosely: they describe each client's data, which may well be unlike any other's.
 #include <algorithm>
 #include <limits>
 
@@ -23,7 +23,7 @@ double upper_median(std::vector<double> values) {
   return *middle;
 }
 
-// Whether the medians are worth computing, which takes another pass.
+// Returns whether the medians are worth computing, which takes another pass.
 bool ring_is_uneven(const Table& table, const Survey& survey, const std::vector<bool>& ignored, const Rule& median) {
   std::vector<double> ring(table.rows());
   std::vector<bool> unmeasured(table.tensors());

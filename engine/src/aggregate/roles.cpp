@@ -1,3 +1,4 @@
+// Tells statistics from parameters, by name or by place and values.
 #include <algorithm>
 
 #include "aggregate/validate.h"

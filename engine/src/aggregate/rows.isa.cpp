@@ -1,5 +1,6 @@
-// Sums are kept in doubles, with shares that add up to less than 1, so that none can overflow. Narrower types then
-// round to the right value by themselves; a float64 result is held between its column's least and greatest value.
+// Implements the loops over rows. Sums are kept in doubles, with shares that add up to less than 1, so that none can
+// overflow. Narrower types then round to the right value by themselves; a float64 result is held between its column's
+// least and greatest value.
 #include "aggregate/kernel.h"
 #include "simd/formats.h"
 
@@ -34,7 +35,7 @@ template <class F>
   return sum_of<typename F::Real>(v);
 }
 
-// As `as_doubles`, for the vector that was read at `data`. Converting from memory saves a shuffle.
+// Does as `as_doubles`, for the vector that was read at `data`. Converting from memory saves a shuffle.
 template <class F, class Body>
 FIRSTFAULT_INLINE void reread_as_doubles([[maybe_unused]] const std::byte* data, typename F::Reals v, Body body) {
 #if defined(FIRSTFAULT_AVX2)

@@ -9,7 +9,7 @@
 namespace firstfault::aggregation {
 namespace {
 
-// Batcher's merge exchange, which sorts any number of values.
+// Builds Batcher's merge exchange, which sorts any number of values.
 std::vector<Comparator> sorting_network(std::uint32_t size) {
   std::vector<Comparator> network;
   const std::uint32_t top = std::bit_ceil(size) / 2;
@@ -26,7 +26,7 @@ std::vector<Comparator> sorting_network(std::uint32_t size) {
   return network;
 }
 
-// Without the comparators that no rank from `cut` to `size - cut` depends on.
+// Drops the comparators that no rank from `cut` to `size - cut` depends on.
 std::vector<Comparator> pruned(const std::vector<Comparator>& network, std::size_t size, std::size_t cut) {
   std::vector<bool> needed(size);
   for (std::size_t rank = cut; rank < size - cut; ++rank) needed[rank] = true;

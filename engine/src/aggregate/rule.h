@@ -1,4 +1,4 @@
-// How a column of values becomes one.
+// Combines a column of values into one.
 #pragma once
 
 #include <span>
@@ -8,17 +8,18 @@
 
 namespace firstfault::aggregation {
 
+// Computes a weighted mean, a trimmed mean or a median, a block at a time.
 class Rule {
  public:
-  // The weights are finite and not negative, and one at least is positive.
+  // Makes a weighted mean. The weights are finite and not negative, and one at least is positive.
   static Rule mean(std::span<const double> weights);
-  // The mean of what is left without the `cut` least and the `cut` greatest.
+  // Makes the mean of what is left without the `cut` least and the `cut` greatest.
   static Rule trimmed(std::size_t rows, std::size_t cut);
   static Rule median(std::size_t rows) { return trimmed(rows, (rows - 1) / 2); }
 
-  // For floats: leaves the block's result in `scratch.values`, and adds its rough gaps to `ring` if there is one.
+  // Leaves a block of floats' result in `scratch.values`, and adds its rough gaps to `ring` if there is one.
   void apply(const Block& block, double* ring = nullptr) const;
-  // For any type. Returns whether the result is finite.
+  // Writes the result of a block of any type, and returns whether it is finite.
   bool write(const Block& block, const ArrayView& result, double* ring = nullptr) const;
 
  private:

@@ -1,4 +1,5 @@
-// A step is computed twice: once to see that its result is valid, and once to keep it. That takes no copy of the state.
+// Computes a server step twice: once to see that its result is valid, and once to keep it. That needs no copy of the
+// state.
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -55,6 +56,7 @@ void step_block(const StepRule& rule, const Block& block, const ArrayView& state
   for (std::int64_t i = 0; keep && i < count; ++i) std::memcpy(stored(i), moments[i], block.count * sizeof(double));
 }
 
+// Holds what the first computation found wrong with a tensor.
 struct Trial {
   std::int64_t overflowed = 0;
   bool negative = false;

@@ -1,5 +1,6 @@
-// What the first pass over a round learns on the way, from the gap between each update and the one before it. A NaN or
-// an Inf spoils both gaps of its update, and an update that is far from the others makes one gap much the longest.
+// Finds suspect updates during the first pass over a round, from the gap between each update and the one before it. A
+// NaN or an Inf spoils both gaps of its update, and an update that is far from the others makes one gap much the
+// longest.
 #pragma once
 
 #include <cmath>
@@ -9,6 +10,7 @@
 
 namespace firstfault::aggregation {
 
+// Collects those gaps, by tensor and row.
 class Survey {
  public:
   explicit Survey(const Table& table)
@@ -25,7 +27,7 @@ class Survey {
   }
 
   [[nodiscard]] double gap(std::size_t tensor, std::size_t row) const { return by_tensor_[tensor * rows_ + row]; }
-  // False only if the array is finite.
+  // Returns false only if the array is finite.
   [[nodiscard]] bool suspect(std::size_t tensor, std::size_t row) const {
     return !std::isfinite(gap(tensor, row)) && !std::isfinite(gap(tensor, (row + 1) % rows_));
   }

@@ -1,5 +1,5 @@
-// The arrays of a round, as one row for each update, read a block of columns at a time. The cuts depend on the arrays
-// alone, so any number of threads gives the same bits.
+// Holds the arrays of a round, as one row for each update, read a block of columns at a time. The cuts depend on the
+// arrays alone, so any number of threads gives the same bits.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@ namespace firstfault::aggregation {
 
 constexpr std::size_t kBlock = 2048;
 
-// One thread's working memory.
+// Holds one thread's working memory.
 struct Scratch {
   struct alignas(64) Line {
     std::array<std::byte, kGrain * sizeof(double)> bytes;
@@ -28,6 +28,7 @@ struct Scratch {
   std::vector<double> gaps;
 };
 
+// Points to the same columns of every row.
 struct Block {
   std::size_t group, piece, tensor;
   DType dtype;
@@ -38,13 +39,14 @@ struct Block {
 
   [[nodiscard]] const RowKernel& kernel() const;  // for floats only
   [[nodiscard]] std::size_t bytes() const { return count * info(dtype).size; }
-  // Where this block lies in a writable row-major array.
+  // Returns where this block lies in a writable row-major array.
   [[nodiscard]] std::byte* place(const ArrayView& result) const;
   void widen(std::size_t row, Scratch::Values& values) const;
   // Rounds floats into `to`, and returns whether they are all finite there.
   bool narrow(const Scratch::Values& values, std::byte* to) const;
 };
 
+// Cuts a round's arrays into blocks, and visits them on several threads.
 class Table {
  public:
   struct Piece {
@@ -65,7 +67,7 @@ class Table {
   [[nodiscard]] std::span<const Piece> pieces() const { return pieces_; }
   [[nodiscard]] std::size_t groups() const { return group_ends_.size(); }
 
-  // The blocks of a piece, and the pieces of a group, are visited in order on one thread.
+  // Visits every block. The blocks of a piece, and the pieces of a group, are visited in order on one thread.
   void sweep(const Visit& visit, const Filter& wanted = nullptr) const;
 
  private:
@@ -78,10 +80,11 @@ class Table {
   std::vector<std::size_t> group_ends_;
 };
 
+// Returns the double-precision loops of the active instruction set.
 const WideKernel& wide();
 
 bool is_row_major(const ArrayView& array);
-// These throw std::invalid_argument.
+// Check shapes and types, and throw std::invalid_argument.
 void require_alike(const ArrayView& a, const ArrayView& b);
 void require_fit(std::span<const Tensor> tensors, std::span<const ArrayView> arrays);
 void require_result(const ArrayView& result, const ArrayView& like);

@@ -15,7 +15,7 @@ Problem not_finite(std::span<const Tensor> tensors, std::size_t tensor, const St
   return {stats.nan > 0 ? Defect::nan : Defect::inf, tensor, describe_bad_values(tensors[tensor].name, stats)};
 }
 
-// Who else must hold the same infinities for them to count as written on purpose.
+// Says how many updates must hold the same infinities for them to count as written on purpose.
 enum class Witnesses : std::uint8_t { not_needed, most, all, none_suffice };
 
 Witnesses witnesses_for(const Tensor& tensor, const ArrayView& array, const Stats& stats) {
@@ -33,7 +33,7 @@ Witnesses witnesses_for(const Tensor& tensor, const ArrayView& array, const Stat
   return array.rank >= 2 && telling && 4 * stats.inf >= stats.count ? Witnesses::most : Witnesses::all;
 }
 
-// For each of some arrays, the fewest of them that share any one of its infinities.
+// Returns for each array the fewest of the arrays that share any one of its infinities.
 std::vector<std::size_t> least_support(std::span<const ArrayView> arrays) {
   std::vector<std::span<const ArrayView>> rows;
   for (const ArrayView& array : arrays) rows.emplace_back(&array, 1);

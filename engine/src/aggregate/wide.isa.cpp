@@ -1,4 +1,4 @@
-// Loops over values that are already doubles.
+// Implements the loops over values that are already doubles.
 #include "aggregate/kernel.h"
 #include "simd/vector.h"
 

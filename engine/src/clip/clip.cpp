@@ -29,7 +29,7 @@ void require_order(double p) {
   if (std::isnan(p)) throw std::invalid_argument("norm_type must not be NaN");
 }
 
-// `run(array, kernel, data, count)` gives the Part of one run. Returns each array's merged Part.
+// Reduces the arrays. `run(array, kernel, data, count)` gives the Part of one run. Returns each array's merged Part.
 template <class Part, class Run>
 std::vector<Part> reduce_runs(std::span<const ArrayView> arrays, unsigned threads, Run run) {
   const ClipKernel* kernels = kernels_for(arrays);
@@ -63,7 +63,7 @@ struct Extent {
   }
 };
 
-// (size / pivot)^p. With a small p, a ratio far too small for a double still counts.
+// Returns (size / pivot)^p. With a small p, a ratio far too small for a double still counts.
 double relative_power(Magnitude size, Magnitude pivot, double p) {
   if (size.fraction() == 0) return 0;
   const double ratio = size.fraction() / pivot.fraction();
@@ -94,8 +94,8 @@ WideSum sum_relative_powers(const ClipKernel& kernel, const std::byte* data, std
 
 double repeats(const ArrayView& array) { return static_cast<double>(Layout(array).repeats()); }
 
-// Two passes. The first finds the value with the greatest power, and the second divides all by it, so that every term
-// is at most 1 and their sum at least 1.
+// Computes norms in two passes. The first finds the value with the greatest power, and the second divides all by it, so
+// that every term is at most 1 and their sum at least 1.
 void norms_by_pivot(std::span<const ArrayView> arrays, double p, std::span<Magnitude> norms, unsigned threads) {
   const auto extents = reduce_runs<Extent>(
       arrays, threads, [](std::size_t, const ClipKernel& kernel, const std::byte* data, std::int64_t count) {

@@ -1,4 +1,4 @@
-// The loops of a clip, over values of one type that lie side by side.
+// Declares the loops of a clip, over values of one type that lie side by side.
 #pragma once
 
 #include <cstddef>
@@ -7,16 +7,17 @@
 
 namespace firstfault {
 
-// The least and greatest absolute value. `greatest` is NaN if any value is.
+// Holds the least and greatest absolute value. `greatest` is NaN if any value is.
 struct Sizes {
   double least, greatest;
 };
 
-// A factor in parts that are each a normal number of the type in which values are multiplied.
+// Holds a factor in parts that are each a normal number of the type in which values are multiplied.
 struct SplitFactor {
   double parts[3];
 };
 
+// Holds the loops for one element type.
 struct ClipKernel {
   // Sums in double precision. Only float64 values can overflow or underflow them.
   double (*sum_sizes)(const std::byte* data, std::size_t count);

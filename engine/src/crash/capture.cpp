@@ -16,7 +16,7 @@
 namespace firstfault::crash {
 namespace {
 
-// Where glibc keeps the text of a failed assertion or heap check.
+// Shows where glibc keeps the text of a failed assertion or heap check.
 struct AbortMessage {
   unsigned size;
   char text;

@@ -12,10 +12,10 @@ namespace firstfault::crash {
 // Does beforehand whatever would allocate or load a library.
 void prepare_capture();
 
-// False if another thread is capturing just now.
+// Captures the signal and the stacks. Returns false if another thread is capturing just now.
 bool capture(Capture& into, const siginfo_t& info, ucontext_t& context) noexcept;
 
-// Call first in the handler. If the signal came from reading a damaged stack, the capture goes on with its next part.
+// Resumes the capture at its next part, if the signal came from reading a damaged stack. Call it first in the handler.
 void escape_if_capturing() noexcept;
 
 }  // namespace firstfault::crash

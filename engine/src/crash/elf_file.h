@@ -1,4 +1,4 @@
-// As much of a 64-bit ELF file as it takes to name a function.
+// Reads as much of a 64-bit ELF file as it takes to name a function.
 #pragma once
 
 #include <elf.h>
@@ -11,7 +11,7 @@
 
 namespace firstfault::crash {
 
-// A file that is missing or damaged behaves as one with nothing in it.
+// Maps an ELF file. A file that is missing or damaged behaves as one with nothing in it.
 class ElfFile {
  public:
   explicit ElfFile(const std::string& path);
@@ -19,9 +19,9 @@ class ElfFile {
   ElfFile(const ElfFile&) = delete;
   ElfFile& operator=(const ElfFile&) = delete;
 
-  // The address that symbols and debug information use for this offset in the file.
+  // Returns the address that symbols and debug information use for this offset in the file.
   [[nodiscard]] std::optional<std::uint64_t> address_at(std::uint64_t offset) const;
-  // Mangled. Empty if no symbol covers the address: the nearest one would be a wrong accusation.
+  // Returns the mangled name. It is empty if no symbol covers the address, as the nearest one would be wrong.
   [[nodiscard]] std::string function_at(std::uint64_t address) const;
   [[nodiscard]] bool has_section(std::string_view name) const;
 

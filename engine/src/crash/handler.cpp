@@ -1,3 +1,4 @@
+// Installs the signal handlers that fill the crash log, and passes each signal on afterwards.
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -16,7 +17,7 @@ constexpr std::array kSignals{SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
 constexpr std::size_t kStackBytes = std::size_t{256} << 10U;
 constexpr int kCaptureWaits = 200;
 
-// For each signal, the handlers that `arm` displaced: the first that it ever found, and the latest.
+// Holds a signal's handlers that `arm` displaced: the first that it ever found, and the latest.
 struct Displaced {
   struct sigaction first, latest;
   bool known = false;
@@ -30,6 +31,7 @@ std::atomic<pid_t> fatal_parent;
 
 bool has(int flags, unsigned flag) { return (static_cast<unsigned>(flags) & flag) != 0; }
 
+// Gives a thread a stack for signal handlers, so that a stack overflow can be captured.
 class SignalStack {
  public:
   SignalStack() noexcept {

@@ -1,4 +1,4 @@
-// The bytes of a black box. It lasts no longer than its run, so writer and reader are always the same build.
+// Defines the bytes of a crash log. It lasts no longer than its run, so writer and reader are always the same build.
 #pragma once
 
 #include <array>
@@ -14,9 +14,10 @@ inline constexpr std::uint64_t kMagic = 0x01'584F'4246'46;  // "FFBOX", and vers
 inline constexpr std::size_t kDeepest = 128;
 inline constexpr std::size_t kSlots = 32;
 
-// Asks a process for a sample. Its value is the system call that the thread is blocked in, or -1.
+// Returns the signal that asks a process for its stack. Its value is the system call that the thread is in, or -1.
 inline int sample_signal() { return SIGRTMAX - 3; }
 
+// Names the sample of one open scope.
 struct Slot {
   std::atomic<pid_t> thread;  // 0 while it is free
   std::uint32_t name_bytes;
@@ -25,11 +26,13 @@ struct Slot {
   std::array<char, 488> name;
 };
 
+// Locates an address in a mapped file.
 struct Place {
   std::uint64_t offset;  // in the file, or the address itself where no file is mapped
   std::uint32_t path;    // where the file's name starts in Capture::paths; 0 is the empty name
 };
 
+// Holds what the signal handler captured.
 struct Capture {
   std::atomic<std::uint32_t> finished;  // how many times it has been filled
   int signal, code;
@@ -44,11 +47,13 @@ struct Capture {
   std::array<char, 8192> script;
 };
 
+// Holds one note from the process.
 struct Note {
   std::atomic<std::uint64_t> size;
   std::array<char, kNoteBytes> bytes;
 };
 
+// Lays out the whole file.
 struct Layout {
   std::uint64_t magic;
   pid_t pid;
@@ -59,13 +64,13 @@ struct Layout {
   Capture crash, sample;
 };
 
-// These are safe in a signal handler.
+// Return this process's log and thread, and wait for the monitor. These are safe in a signal handler.
 Layout* own_box() noexcept;
 pid_t own_thread() noexcept;
 void wait_for_release(const Layout& box) noexcept;
 
 void ensure_signal_stack() noexcept;
-// For a child that was made without fork(), which would have done this.
+// Drops the parent's log in a child that was made without fork(), which would have done this.
 void forget_box() noexcept;
 
 }  // namespace firstfault::crash

@@ -10,16 +10,17 @@
 
 namespace firstfault::crash {
 
+// Names a function and a line in it.
 struct SourceLine {
   std::string function;  // mangled
   std::string file;
   int line = 0;
 };
 
-// For each address, the calls inlined there, innermost first, and then their function.
+// Holds for each address the calls inlined there, innermost first, and then their function.
 using SourceLines = std::map<std::uint64_t, std::vector<SourceLine>>;
 
-// Of the addresses that were resolved in time.
+// Returns the lines of the addresses that were resolved in time.
 SourceLines source_lines(const std::string& module, const std::set<std::uint64_t>& addresses,
                          std::chrono::steady_clock::time_point deadline);
 

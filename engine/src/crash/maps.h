@@ -14,6 +14,7 @@
 
 namespace firstfault::crash {
 
+// Describes one mapping.
 struct Mapping {
   std::uint64_t start = 0, end = 0, offset = 0, inode = 0;
   bool is_writable = false, is_shared = false;
@@ -23,7 +24,7 @@ struct Mapping {
   [[nodiscard]] std::uint64_t offset_of(std::uint64_t address) const { return address - start + offset; }
 };
 
-// "start-end permissions offset device inode   path"
+// Parses "start-end permissions offset device inode path".
 inline Mapping parse_mapping(std::string_view line) noexcept {
   const auto field = [&line](char separator, int base = 16) {
     std::uint64_t value = 0;
@@ -45,6 +46,7 @@ inline Mapping parse_mapping(std::string_view line) noexcept {
   return mapping;
 }
 
+// Calls `visit` with each mapping of this process.
 template <class Visit>
 void for_each_mapping(Visit visit) {
   const Descriptor file(open("/proc/self/maps", O_RDONLY | O_CLOEXEC));

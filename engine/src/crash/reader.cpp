@@ -1,3 +1,4 @@
+// Reads another process's crash log, and trusts none of it.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>

@@ -1,4 +1,4 @@
-// What differs between processors in the context that a signal handler is given.
+// Reads and changes the context that a signal handler is given, on each processor.
 #pragma once
 
 #include <ucontext.h>
@@ -14,14 +14,15 @@ namespace firstfault::crash {
 inline std::uint64_t program_counter(const ucontext_t& context) { return context.uc_mcontext.gregs[REG_RIP]; }
 inline std::uint64_t stack_pointer(const ucontext_t& context) { return context.uc_mcontext.gregs[REG_RSP]; }
 
-// After a call through a bad pointer, the unwinder can start only from the caller.
+// Returns from a call through a bad pointer, as the unwinder can start only from the caller.
 inline void step_back_to_caller(ucontext_t& context) {
   greg_t* registers = context.uc_mcontext.gregs;
   registers[REG_RIP] = *reinterpret_cast<const greg_t*>(registers[REG_RSP]) - 1;
   registers[REG_RSP] += sizeof(greg_t);
 }
 
-// SA_RESTART leaves out sleeps and polls, and native code that does not expect EINTR would go wrong.
+// Restarts an interrupted system call. SA_RESTART leaves out sleeps and polls, and native code that does not expect
+// EINTR would go wrong.
 inline void restart_system_call(ucontext_t& context, int number) {
   greg_t* registers = context.uc_mcontext.gregs;
   if (number < 0 || registers[REG_RAX] != -EINTR) return;

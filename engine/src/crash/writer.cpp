@@ -1,3 +1,4 @@
+// Creates this process's crash log, and writes the samples in flight and the notes.
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>

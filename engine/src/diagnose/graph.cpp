@@ -9,7 +9,7 @@ namespace {
 bool only_infinities(const Stats& stats) { return stats.nan == 0 && stats.inf > 0; }
 bool both_signs(const Stats& stats) { return stats.negative_inf > 0 && stats.negative_inf < stats.inf; }
 
-// Nothing shows how a value from outside the step was made, so its look has to decide.
+// Guesses from its values whether a tensor from outside the step is a mask, as nothing shows how it was made.
 bool looks_like_mask(const Stats& stats, Source source) {
   if (!only_infinities(stats) || both_signs(stats)) return false;
   if (source == Source::parameter) return false;

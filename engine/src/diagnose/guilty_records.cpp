@@ -1,3 +1,4 @@
+// Searches a batch for the samples that cause a fault.
 #include <algorithm>
 #include <iterator>
 #include <numeric>
@@ -27,7 +28,7 @@ std::pair<Rows, Rows> halves(const Rows& rows) {
   return {{rows.begin(), middle}, {middle, rows.end()}};
 }
 
-// Records are replaced, never removed: a program may have its batch size written into its code.
+// Runs the search. Samples are replaced, never removed: a program may have its batch size written into its code.
 class Searcher {
  public:
   Searcher(const BatchSearch& search, const BatchTrial& trial)

@@ -1,3 +1,4 @@
+// Finds which of several bad values causes the symptom.
 #include <algorithm>
 
 #include "firstfault/experiments.h"

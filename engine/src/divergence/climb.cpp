@@ -21,7 +21,7 @@ constexpr std::size_t kPointsBeforeLeap = 4;
 
 using Heights = std::vector<double>;
 
-// The highest of each point and the two before it, so that a climb which oscillates is still one climb.
+// Returns the highest of each point and the two before it, so that a climb which oscillates is still one climb.
 Heights envelope(const Heights& heights) {
   Heights result = heights;
   for (std::size_t i = 1; i < heights.size(); ++i) {

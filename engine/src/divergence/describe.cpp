@@ -9,6 +9,7 @@
 namespace firstfault::divergence {
 namespace {
 
+// Says what changed, and at which point.
 struct Trigger {
   Change change = Change::none;
   std::size_t at = 0;

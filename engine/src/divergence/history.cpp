@@ -17,7 +17,7 @@ constexpr std::size_t kTiers = 8;
 constexpr std::size_t kTierPoints = 64;
 constexpr std::size_t kMerged = 4;
 
-// A ring whose slots keep their memory, so that a step allocates nothing.
+// Keeps points in a ring whose slots keep their memory, so that a step allocates nothing.
 class Tier {
  public:
   [[nodiscard]] std::size_t size() const { return size_; }
@@ -62,7 +62,7 @@ void fill(Point& point, const Observation& observation, std::span<const double> 
   if (std::isnan(point.gradient)) point.norms.clear();
 }
 
-// The history as it was when the warning fell due, since the onset's detail is merged away later.
+// Keeps the history as it was when the warning fell due, since the onset's detail is merged away later.
 struct Episode {
   std::vector<Point> points;
   Signal signal;

@@ -11,7 +11,7 @@ namespace {
 constexpr double kRounding = 1e-4;
 constexpr double kVisible = 1e-2;
 
-// The same updates of both runs.
+// Holds the same updates of both runs.
 struct Pair {
   Row a;
   Row b;
@@ -39,7 +39,7 @@ struct Pair {
   }
 };
 
-// Rows are joined until both runs' spans end together.
+// Joins rows until both runs' spans end together.
 std::vector<Pair> line_up(std::span<const Row> a, std::span<const Row> b) {
   std::vector<Pair> pairs;
   for (std::size_t i = 0, j = 0; i < a.size() && j < b.size(); ++i, ++j) {

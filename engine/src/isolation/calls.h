@@ -1,4 +1,4 @@
-// What each system call with an outside effect does, and where its subject is among its arguments.
+// Lists what each system call with an outside effect does, and where its subject is among its arguments.
 #pragma once
 
 #include <sys/syscall.h>
@@ -7,6 +7,7 @@
 
 namespace firstfault::isolation {
 
+// Describes one system call.
 struct CallKind {
   int number;
   Action action;

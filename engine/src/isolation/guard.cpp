@@ -1,4 +1,4 @@
-// The policy for a thread of the program: refuse whatever the program could notice, and remember the first refusal.
+// Implements the policy for a thread of the program: it refuses whatever the program could notice.
 #include <sched.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -16,7 +16,7 @@ namespace {
 // A GPU driver wakes its own threads by writing this few bytes to a pipe.
 constexpr std::uint64_t kWakeUpBytes = 8;
 
-// Where Python and the compilers of GPU kernels keep what they can make again.
+// Returns whether a path is in a cache of Python or of a GPU compiler, which can be made again.
 bool is_cache(const Path& path) {
   return std::ranges::any_of(
       std::array{"/__pycache__", "/.nv/", "/.triton", "/torchinductor_", "/torch/kernels", "/miopen"},

@@ -26,7 +26,7 @@ Descriptor reopened(int fd, int flags) {
   return own;
 }
 
-// A pipe that gives what is waiting in `fd`, and then ends. tee() takes nothing out of the original.
+// Makes a pipe that gives what is waiting in `fd`, and then ends. tee() takes nothing out of the original.
 Descriptor copy_of_pipe(int fd) {
   std::array<int, 2> ends{};
   if (pipe(ends.data()) != 0) return Descriptor();

@@ -51,7 +51,7 @@ enum class Action : std::uint8_t {
   forbidden,
 };
 
-// One system call, whose thread waits for the answer.
+// Describes one system call, whose thread waits for the answer.
 class Call {
  public:
   int listener;
@@ -63,12 +63,12 @@ class Call {
   int subject;      // which argument is the path, the descriptor or the process
   bool has_folder;  // whether the argument before each path is the folder that it starts from
 
-  // The argument this many places after the subject.
+  // Returns the argument this many places after the subject.
   [[nodiscard]] std::uint64_t after(int places) const { return arguments[subject + places]; }
   [[nodiscard]] int descriptor() const { return static_cast<int>(after(0)); }
   [[nodiscard]] Path descriptor_link() const { return Path("/proc/", thread, "/fd/", descriptor()); }
 
-  // The path as this process can use it. Empty if the call gave none.
+  // Returns the path as this process can use it. Empty if the call gave none.
   [[nodiscard]] Path path() const { return path_at(subject); }
   [[nodiscard]] Path second_path() const { return path_at(subject + (has_folder ? 2 : 1)); }
 
@@ -95,15 +95,16 @@ inline constexpr std::nullopt_t kProceed = std::nullopt;
 
 inline long result_of(long returned) { return returned < 0 ? -errno : returned; }
 
+// Decides the answer to each system call.
 class Policy {
  public:
   virtual ~Policy() = default;
-  // It must not allocate.
+  // Answers one call. It must not allocate.
   virtual Answer answer(const Call& call) = 0;
 };
 
-// Put this thread, and all that it starts, under `policy` for good, except for the `ignored` actions. The policy's
-// thread ends when the last of them has. False if the kernel cannot do this.
+// Puts this thread, and all that it starts, under `policy` for good, except for the `ignored` actions. The policy's
+// thread ends when the last of them has. Returns false if the kernel cannot do this.
 bool listen(const std::shared_ptr<Policy>& policy, std::initializer_list<Action> ignored);
 
 }  // namespace firstfault::isolation

@@ -1,4 +1,5 @@
-// A private view of the file system: files that were written are copies in a scratch folder, and the rest are real.
+// Keeps a private view of the file system: files that were written are copies in a scratch folder, and the rest are
+// real.
 #pragma once
 
 #include <string>
@@ -7,21 +8,22 @@
 
 namespace firstfault::isolation {
 
-// Every path is absolute and resolved. Results are those of system calls, with -errno for a failure.
+// Applies file operations to the copies. Every path is absolute and resolved. Results are those of system calls, with
+// -errno for a failure.
 class Overlay {
  public:
   explicit Overlay(const std::string& scratch);
 
   [[nodiscard]] bool is_untouched() const { return untouched_; }
-  // The real path that `path` stands for, if it is that of a copy.
+  // Returns the real path that `path` stands for, if it is that of a copy.
   [[nodiscard]] Path original_of(const Path& path) const;
-  // Where `path` is now: itself, its copy, or nothing if it was removed.
+  // Returns where `path` is now: itself, its copy, or nothing if it was removed.
   [[nodiscard]] Path current(const Path& path) const;
   [[nodiscard]] Path copy_of(const Path& path) const { return Path(copies_, path); }
 
-  // A new descriptor. A file that is too large to copy is opened read-only.
+  // Returns a new descriptor. A file that is too large to copy is opened read-only.
   long open_to_write(const Path& path, int flags);
-  // Make sure that `path` has a copy, with the contents of `source`. False if that is too large.
+  // Makes sure that `path` has a copy, with the contents of `source`. Returns false if that is too large.
   bool copy(const Path& path, const Path& source);
   long make_folder(const Path& path);
   long remove(const Path& path);

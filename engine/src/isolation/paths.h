@@ -1,4 +1,5 @@
-// Paths in fixed buffers. The thread that answers system calls must not allocate: the caller may hold malloc's locks.
+// Keeps paths in fixed buffers. The thread that answers system calls must not allocate: the caller may hold malloc's
+// locks.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +13,7 @@
 
 namespace firstfault::isolation {
 
-// Text and numbers, joined. What does not fit makes it longer than any path that the kernel accepts.
+// Joins text and numbers. What does not fit makes it longer than any path that the kernel accepts.
 class Path {
  public:
   template <class... Parts>
@@ -36,7 +37,7 @@ class Path {
   [[nodiscard]] bool empty() const { return size_ == 0; }
   [[nodiscard]] bool contains(std::string_view part) const { return view().find(part) != std::string_view::npos; }
 
-  // Whether this is `folder` or something in it.
+  // Returns whether this is `folder` or something in it.
   [[nodiscard]] bool is_under(std::string_view folder) const {
     return view().starts_with(folder) && (size_ == folder.size() || text_[folder.size()] == '/');
   }
@@ -49,13 +50,14 @@ class Path {
   std::size_t size_ = 0;
 };
 
-// Where a symbolic link points. Empty if it cannot be read.
+// Returns where a symbolic link points. Empty if it cannot be read.
 Path target_of(const Path& link);
 
-// The path without links and dots, even if its end does not exist. Empty if that cannot be told.
+// Returns the path without links and dots, even if its end does not exist. Empty if that cannot be told.
 Path resolved(const Path& path, bool follow_last);
 
-// Whether this is a GPU's device file, a device that keeps nothing such as /dev/null, or a setting of a process.
+// Returns whether this is a GPU's device file, a device that keeps nothing such as /dev/null, or a setting of a
+// process.
 bool is_exempt(const Path& path);
 bool is_gpu(const Path& path);
 

@@ -1,5 +1,5 @@
-// The policy for a forked child. No descriptor that it holds can write to anything of the program's, so a call that
-// is let through is safe, and the work here is to keep it so while most calls still succeed.
+// Implements the policy for a forked child. No descriptor that it holds can write to anything of the program's, so a
+// call that is let through is safe, and the work here is to keep it so while most calls still succeed.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -24,7 +24,7 @@ long bytes_in_vectors(const Call& call, std::uint64_t address, std::uint64_t cou
   return total;
 }
 
-// The result of a call that wrote all that it was given.
+// Returns the result of a call that wrote all that it was given.
 long as_if_written(const Call& call) {
   if (call.action == Action::resize) return 0;
   if (call.action == Action::write_vectors) return bytes_in_vectors(call, call.after(1), call.after(2));
@@ -34,7 +34,7 @@ long as_if_written(const Call& call) {
   return static_cast<long>(call.after(2));
 }
 
-// The offset and the flags of the call's descriptor.
+// Returns the offset and the flags of the call's descriptor.
 std::pair<off_t, int> state_of_descriptor(const Call& call) {
   const Descriptor file(open(Path("/proc/", call.thread, "/fdinfo/", call.descriptor()).c_str(), O_RDONLY | O_CLOEXEC));
   std::array<char, 128> buffer{};

@@ -1,4 +1,4 @@
-// The bytes of a record, shared by its writer and its reader.
+// Defines the bytes of an event log, for its writer and its reader.
 #pragma once
 
 #include <algorithm>
@@ -20,16 +20,17 @@ inline constexpr std::uint32_t kVersion = 1;
 inline constexpr std::size_t kHeaderBytes = 4096;
 inline constexpr std::size_t kSections = 12;
 
-// The first sections are the lanes. Two reserved ones and the history follow; the rest of the table is empty.
+// The first sections hold events. Two reserved ones and the history follow; the rest of the table is empty.
 enum Reserved : std::uint8_t { kInFlight = kLanes, kCrash, kHistory };
 inline constexpr std::size_t kHistoryBytes = std::size_t{2560} << 10U;
 
+// Locates a section in the file.
 struct Section {
   std::uint64_t offset;
   std::uint64_t size;
 };
 
-// Written once, before the file gets its name.
+// Describes the file. It is written once, before the file gets its name.
 struct Header {
   std::array<char, 8> magic;
   std::uint32_t version;
@@ -39,6 +40,7 @@ struct Header {
   std::array<Section, kSections> sections;
 };
 
+// Counts the bytes and the dropped events of one section.
 struct LaneState {
   std::uint64_t used;  // raised only once an event is whole, so a death in mid-write leaves no trace
   std::uint64_t dropped;
@@ -62,7 +64,7 @@ constexpr double pace_seconds(std::size_t bin) {
   return (static_cast<double>(bin - shift * 8) + 0.5) * static_cast<double>(std::uint64_t{1} << shift) * 1e-9;
 }
 
-// Followed by the payload, padded to a multiple of 8 bytes.
+// Starts an event. The payload follows, padded to a multiple of 8 bytes.
 struct EventHeader {
   std::uint32_t checksum;  // of the rest of this struct and the payload
   std::uint32_t length;
@@ -71,7 +73,7 @@ struct EventHeader {
 
 constexpr std::uint64_t event_bytes(std::uint64_t length) { return sizeof(EventHeader) + (length + 7) / 8 * 8; }
 
-// The CRC-32 of zlib, so that other tools can check a record.
+// Computes the CRC-32 of zlib, so that other tools can check a record.
 inline std::uint32_t crc32(std::string_view bytes, std::uint32_t crc = 0) {
   static constexpr auto kTable = [] {
     std::array<std::uint32_t, 256> table{};

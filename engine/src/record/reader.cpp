@@ -1,3 +1,4 @@
+// Reads and validates an event log.
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>

@@ -1,5 +1,5 @@
-// The bytes of a series. Its place for an update depends only on the update's position, so nothing is ever moved, and
-// the series of two runs line up.
+// Defines the bytes of a series. Its place for an update depends only on the update's position, so nothing is ever
+// moved, and the series of two runs line up.
 #pragma once
 
 #include <algorithm>
@@ -21,23 +21,25 @@ inline constexpr std::uint64_t kMostUpdates = UINT32_MAX;
 inline constexpr std::uint64_t kLatest = 64;  // updates wait in a ring for so long before they join a row
 inline constexpr std::uint64_t kRing = 96;
 
+// Starts a series.
 struct SeriesHeader {
   std::uint64_t count;  // raised only once an update is whole
   std::uint64_t layers;
 };
 
+// Stores a digest of the updates up to a step.
 struct StoredMark {
   std::uint32_t step;
   std::uint32_t digest;
 };
 
-// Followed by a float for each column.
+// Starts a row. A float for each column follows.
 struct StoredRow {
   std::uint32_t first_step;
   std::uint32_t last_step;
 };
 
-// A place each for the first `exact` positions, and then 2^bits places each time that the position doubles.
+// Gives a place each for the first `exact` positions, and then 2^bits places each time that the position doubles.
 struct Scale {
   std::uint64_t exact;
   unsigned bits;
@@ -46,7 +48,7 @@ struct Scale {
     return position < exact ? position : exact + coarse(position) - coarse(exact);
   }
 
-  // The first position of the next place.
+  // Returns the first position of the next place.
   [[nodiscard]] constexpr std::uint64_t end(std::uint64_t position) const {
     return position < exact ? position + 1 : ((position >> shift(position)) + 1) << shift(position);
   }
@@ -60,7 +62,8 @@ struct Scale {
   }
 };
 
-// The header and the marks take the first quarter of a slot. The ring and the rows follow.
+// Locates the parts of a series. The header and the marks take the first quarter of a slot. The ring and the rows
+// follow.
 struct SeriesLayout {
   static constexpr std::uint64_t kCoarseMarks = 21 << 8;
   static constexpr std::uint64_t kCoarseRows = 25 << 5;

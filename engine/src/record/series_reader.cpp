@@ -1,3 +1,4 @@
+// Reads a series, and thins it for a chart.
 #include <algorithm>
 #include <cmath>
 #include <cstring>

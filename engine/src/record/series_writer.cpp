@@ -1,3 +1,4 @@
+// Writes a series into the event log.
 #include <sys/syscall.h>
 #include <unistd.h>
 

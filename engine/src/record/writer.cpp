@@ -1,3 +1,4 @@
+// Creates an event log and appends to it.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>

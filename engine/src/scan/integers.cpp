@@ -1,3 +1,4 @@
+// Implements the scan of integers and booleans.
 #include <algorithm>
 #include <cstring>
 #include <limits>

@@ -1,4 +1,4 @@
-// The loops of a scan, over values of one type that lie side by side.
+// Declares the loops of a scan, over values of one type that lie side by side.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,8 @@
 
 namespace firstfault {
 
-// No default values: a constructor would be compiled into every build of the kernel (see simd/vector.h).
+// Holds the statistics of one run. It has no default values, as a constructor would be compiled into every build of the
+// kernel (see simd/vector.h).
 struct RunStats {
   std::int64_t nan, inf, negative_inf;
   double min, max;  // +inf and -inf with no finite value
@@ -17,11 +18,12 @@ struct RunStats {
   int exponent;
 };
 
+// Holds the loops for one element type.
 struct ScanKernel {
   RunStats (*measure)(const std::byte* data, std::size_t count);
-  // The sum of squares with no care taken: it may overflow or underflow, and is not finite if any value is not.
+  // Returns the sum of squares with no care taken: it may overflow or underflow, and is not finite if any value is not.
   double (*rough_squares)(const std::byte* data, std::size_t count);
-  // The position of the first NaN or Inf, or `count`.
+  // Returns the position of the first NaN or Inf, or `count`.
   std::size_t (*find_bad)(const std::byte* data, std::size_t count);
 };
 

@@ -1,5 +1,6 @@
-// A run is first measured as if its values were finite and of ordinary size, which keeps up with memory. The result
-// shows whether they were; if not, the run is measured again with care while it is still in the cache.
+// Implements the scan of floats. A run is first measured as if its values were finite and of ordinary size, which keeps
+// up with memory. The result shows whether they were; if not, the run is measured again with care while it is still in
+// the cache.
 #include "scan/kernel.h"
 
 #include "simd/formats.h"
@@ -12,7 +13,7 @@ constexpr double kInfinity = __builtin_inf();
 template <class F>
 constexpr bool kIsDouble = F::kSize == sizeof(double);
 
-// The least and greatest of finite values, by comparing them.
+// Tracks the least and greatest of finite values, by comparing them.
 template <class F>
 class ComparedRange {
  public:
@@ -33,8 +34,9 @@ class ComparedRange {
   Reals high_ = -low_;
 };
 
-// The same for narrow types, from their bits, of which more fit in a vector. As integers, the greatest signed is the
-// most positive value, the greatest unsigned the most negative, and the least unsigned the nearest to zero of one sign.
+// Tracks the same for narrow types, from their bits, of which more fit in a vector. As integers, the greatest signed is
+// the most positive value, the greatest unsigned the most negative, and the least unsigned the nearest to zero of one
+// sign.
 template <class F>
 class BitRange {
  public:
@@ -96,7 +98,8 @@ RunStats measure_hopefully(const std::byte* data, std::size_t count) {
   return stats;
 }
 
-// Whether the squares were summed with no NaN, no overflow and no underflow that matters, and leave room to add more.
+// Returns whether the squares were summed with no NaN, no overflow and no underflow that matters, and leave room to add
+// more.
 template <class F>
 bool ordinary(const RunStats& stats) {
   const double largest = greater(-stats.min, stats.max);

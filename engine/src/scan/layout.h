@@ -1,4 +1,4 @@
-// An array in the order of its memory, so that a transposed or reversed one is read as fast as a plain one.
+// Reads an array in the order of its memory, so that a transposed or reversed one is read as fast as a plain one.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +10,7 @@
 
 namespace firstfault {
 
+// Sorts an array's axes by stride, and cuts it into runs of adjacent values.
 class Layout {
  public:
   // The most values that a kernel gets at once: few enough to stay in the cache, and to count in a float.
@@ -18,11 +19,11 @@ class Layout {
   explicit Layout(const ArrayView& array);
 
   [[nodiscard]] DType dtype() const { return dtype_; }
-  // The values to read. Each stands for `repeats` elements of the array, which is more than one if it is broadcast.
+  // Returns how many values there are to read. Each stands for `repeats` elements: more than one if it is broadcast.
   [[nodiscard]] std::int64_t count() const { return count_; }
   [[nodiscard]] std::int64_t repeats() const { return repeats_; }
   [[nodiscard]] std::int64_t bytes() const { return count_ * size_; }
-  // Whether a position here is the same as the row-major position in the array.
+  // Returns whether a position here is the same as the row-major position in the array.
   [[nodiscard]] bool row_major() const { return row_major_; }
 
   // Calls `body(data, count)` on runs of adjacent values that cover positions [begin, end) in order.
@@ -30,7 +31,7 @@ class Layout {
   void read(std::int64_t begin, std::int64_t end, Body body) const {
     visit<false>(begin, end, body);
   }
-  // The same, keeping what `body` writes.
+  // Does the same, and keeps what `body` writes.
   template <class Body>
   void update(std::int64_t begin, std::int64_t end, Body body) const {
     visit<true>(begin, end, body);

@@ -1,4 +1,4 @@
-// Work over many arrays, cut into pieces. The cuts and the order in which results are merged depend on the arrays
+// Cuts work over many arrays into pieces. The cuts and the order in which results are merged depend on the arrays
 // alone, so any number of threads gives the same bits.
 #pragma once
 
@@ -11,15 +11,15 @@
 
 namespace firstfault {
 
-// How many of at most `allowed` threads (0 for no limit) would each have enough of these arrays to pay for starting.
+// Returns how many of at most `allowed` threads (0 for no limit) would have enough work to pay for starting.
 unsigned useful_threads(std::span<const ArrayView> arrays, unsigned allowed);
 
 // Calls `task`, which must not throw, with each number below `count`. The threads end with the call: with no pool,
 // there is nothing for a fork to break.
 void run_tasks(std::size_t count, unsigned threads, const std::function<void(std::size_t)>& task);
 
-// `work(array, layout, begin, end)` gives the Part of one piece, and `finish(array, layout, part)` gets the merger of
-// each array's Parts, on the calling thread. `array` is a position in `arrays`.
+// Reduces each array, piece by piece. `work(array, layout, begin, end)` gives the Part of one piece, and `finish(array,
+// layout, part)` gets the merger of each array's Parts, on the calling thread. `array` is a position in `arrays`.
 template <class Part, class Work, class Finish>
 void reduce_pieces(std::span<const ArrayView> arrays, unsigned threads, Work work, Finish finish) {
   constexpr std::int64_t kPiece = 4 * Layout::kRun;

@@ -72,7 +72,7 @@ Stats stats_of(const Layout& layout, const Tally& tally) {
   return stats;
 }
 
-// As `scan_many`, but `first_bad` is in the order of memory.
+// Does as `scan_many`, but `first_bad` is in the order of memory.
 void scan_in_memory_order(std::span<const ArrayView> arrays, std::span<Stats> results, unsigned threads) {
   const Kernels kernels;
   reduce_pieces<Tally>(
@@ -89,8 +89,9 @@ Stats scan_in_memory_order(const ArrayView& array, unsigned threads) {
   return stats;
 }
 
-// The row-major position of the first bad value of an array that has one. Halving each axis in turn reads about as
-// much as one more scan, and in the order of memory, where a walk in row-major order would miss the cache every time.
+// Finds the row-major position of the first bad value of an array that has one. Halving each axis in turn reads about
+// as much as one more scan, and in the order of memory, where a walk in row-major order would miss the cache every
+// time.
 std::int64_t locate_first_bad(ArrayView array, unsigned threads) {
   std::int64_t position = 0;
   for (int axis = 0; axis < array.rank; ++axis) {
@@ -116,7 +117,7 @@ struct RoughSum {
   void merge(RoughSum other) { value += other.value; }
 };
 
-// Whether a sum of squares is finite, and large enough that what underflowed cannot matter.
+// Returns whether a sum of squares is finite, and large enough that what underflowed cannot matter.
 bool trustworthy(double squares, const Layout& layout) {
   const double least = layout.dtype() == DType::float64 ? 0x1p-1000 : 0x1p-126;
   return squares < 0x1p900 && squares >= least * static_cast<double>(layout.count());

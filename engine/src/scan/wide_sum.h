@@ -1,11 +1,12 @@
+// Sums beyond the range of a double.
 #pragma once
 
 #include <cmath>
 
 namespace firstfault {
 
-// A sum of terms that are not negative, with more range than a double and no drift over many terms. Not long double,
-// which is a plain double on some platforms and emulated on others.
+// Holds a sum of terms that are not negative, with more range than a double and no drift over many terms. Not long
+// double, which is a plain double on some platforms and emulated on others.
 class WideSum {
  public:
   // Adds term * 2^exponent.

@@ -1,4 +1,4 @@
-// From the instruction set chosen at run time to the build of a kernel for it.
+// Picks the build of a kernel for the instruction set that was chosen at run time.
 #pragma once
 
 #include <type_traits>

@@ -1,3 +1,4 @@
+// Shields the kernels from the program's floating-point settings.
 #pragma once
 
 #include <cfenv>
@@ -5,8 +6,9 @@
 
 namespace firstfault {
 
-// IEEE arithmetic for one scope, whatever the program has set: kernels need subnormals, and overflow on purpose,
-// which must not trap. The thread's state is as it was afterwards, and is not written at all in the usual case.
+// Restores IEEE arithmetic for one scope, whatever the program has set: kernels need subnormals, and overflow on
+// purpose, which must not trap. The thread's state is as it was afterwards, and is not written at all in the usual
+// case.
 class DefaultFloatMode {
  public:
   DefaultFloatMode(const DefaultFloatMode&) = delete;

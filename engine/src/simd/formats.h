@@ -1,5 +1,5 @@
-// The float types as kernels see them: `read` gives a vector of exact values, NaN and Inf included, and `write` rounds
-// finite values that are in range to the nearest. For *.isa.cpp files only.
+// Defines the float types as kernels see them: `read` gives a vector of exact values, NaN and Inf included, and `write`
+// rounds finite values that are in range to the nearest. For *.isa.cpp files only.
 #pragma once
 
 #include <type_traits>
@@ -9,6 +9,7 @@
 namespace firstfault {
 namespace {
 
+// Holds the sizes and the bit pattern that every format has.
 template <class RealType, class BitsType, BitsType bad>
 struct Format {
   using Real = RealType;
@@ -20,6 +21,7 @@ struct Format {
   static constexpr Bits kBad = bad;                     // all set in a NaN or an Inf, and in nothing else
 };
 
+// Reads and writes float32 or float64.
 template <class Real, class Bits, Bits bad>
 struct NativeFloat : Format<Real, Bits, bad> {
   FIRSTFAULT_INLINE static Vector<Real> read(const std::byte* data) { return load<Vector<Real>>(data); }
@@ -35,6 +37,7 @@ FIRSTFAULT_INLINE Words round_off(Words words) {
   return (words + ((1U << (bits - 1)) - 1) + ((words >> bits) & 1U)) >> bits;
 }
 
+// Reads and writes bfloat16, as the upper half of a float32.
 struct BFloat16 : Format<float, std::uint16_t, 0x7f80> {
   FIRSTFAULT_INLINE static Floats read(const std::byte* data) {
     return bits_as<Floats>(load_widened<Bits>(data) << 16);
@@ -44,7 +47,8 @@ struct BFloat16 : Format<float, std::uint16_t, 0x7f80> {
   }
 };
 
-// No step here makes a subnormal float, which some processors take a hundred times as long over.
+// Reads and writes float16 or a float8. No step here makes a subnormal float, which some processors take a hundred
+// times as long over.
 template <class Bits, unsigned fraction_bits, Bits bad>
 struct SmallFloat : Format<float, Bits, bad> {
   static constexpr unsigned kSignBit = 8 * sizeof(Bits) - 1;
@@ -78,6 +82,7 @@ struct SmallFloat : Format<float, Bits, bad> {
 using Float8E4M3 = SmallFloat<std::uint8_t, 3, 0x7f>;
 using Float8E5M2 = SmallFloat<std::uint8_t, 2, 0x7c>;
 
+// Reads and writes float16, with the processor's own conversion where it has one.
 struct Float16 : SmallFloat<std::uint16_t, 10, 0x7c00> {
 #if defined(FIRSTFAULT_AVX512)
   FIRSTFAULT_INLINE static Floats read(const std::byte* data) { return _mm512_cvtph_ps(load<__m256i>(data)); }
@@ -91,7 +96,7 @@ struct Float16 : SmallFloat<std::uint16_t, 10, 0x7c00> {
 #endif
 };
 
-// Two vectors of values in no particular order, which is cheaper for bfloat16.
+// Reads two vectors of values in no particular order, which is cheaper for bfloat16.
 template <class F>
 FIRSTFAULT_INLINE void read_two(const std::byte* data, typename F::Reals& first, typename F::Reals& second) {
   if constexpr (std::is_same_v<F, BFloat16>) {
@@ -116,7 +121,7 @@ FIRSTFAULT_INLINE void for_each_vector(const std::byte* data, std::size_t count,
   body(lane < static_cast<typename F::Real>(count) ? values : filler - typename F::Reals{});
 }
 
-// One entry per float type, in the order of `DType`.
+// Holds one entry per float type, in the order of `DType`.
 template <class Entry, template <class> class Make>
 constexpr Entry kPerFloatType[] = {Make<Float64>::kEntry,  Make<Float32>::kEntry,    Make<Float16>::kEntry,
                                    Make<BFloat16>::kEntry, Make<Float8E4M3>::kEntry, Make<Float8E5M2>::kEntry};

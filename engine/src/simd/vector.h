@@ -1,4 +1,4 @@
-// Vectors of the width that this build targets. For *.isa.cpp files only.
+// Defines vectors of the width that this build targets. For *.isa.cpp files only.
 //
 // Those files must define nothing that another file might define too: the linker keeps one copy of an inline function,
 // and it could be the AVX-512 one. So everything here has internal linkage, and they call builtins in place of the
@@ -60,7 +60,7 @@ FIRSTFAULT_INLINE To bits_as(From value) {
   return __builtin_bit_cast(To, value);
 }
 
-// The second operand wins over a NaN in the first.
+// Return the lesser and the greater. The second operand wins over a NaN in the first.
 template <class V>
 FIRSTFAULT_INLINE V lesser(V a, V b) {
   return a < b ? a : b;
@@ -75,7 +75,7 @@ FIRSTFAULT_INLINE Doubles magnitude(Doubles v) {
   return bits_as<Doubles>(bits_as<Vector<std::uint64_t>>(v) & 0x7fffffffffffffffU);
 }
 
-// All lanes into one, by halves.
+// Combines all lanes into one, by halves.
 template <class T, class V, class Combine>
 FIRSTFAULT_INLINE T fold(V v, Combine combine) {
   if constexpr (sizeof v == 2 * sizeof(T)) {
@@ -123,7 +123,7 @@ FIRSTFAULT_INLINE void as_doubles(Floats v, Body body) {
 #endif
 }
 
-// One 8-bit or 16-bit value into each 32-bit lane. GCC 12 converts wide vectors in pieces, hence the intrinsics.
+// Loads one 8-bit or 16-bit value into each 32-bit lane. GCC 12 converts wide vectors in pieces, hence the intrinsics.
 template <class Bits>
 FIRSTFAULT_INLINE Words load_widened(const std::byte* data) {
 #if defined(FIRSTFAULT_AVX512)
@@ -145,7 +145,7 @@ FIRSTFAULT_INLINE void store_narrowed(std::byte* data, Words words) {
   store(data, __builtin_convertvector(words, Vector<Bits, kWidth / 4 * sizeof(Bits)>));
 }
 
-// The end of an array that is shorter than a vector, with zeros after it.
+// Holds the end of an array that is shorter than a vector, with zeros after it.
 class Tail {
  public:
   FIRSTFAULT_INLINE Tail(const std::byte* data, std::size_t bytes) {

@@ -1,4 +1,4 @@
-// What a tensor's name says about the values that it may hold.
+// Reads from a tensor's name which values it may hold.
 #pragma once
 
 #include <cstdint>
@@ -17,9 +17,10 @@ enum class Purpose : std::uint8_t {
   running_max,
 };
 
+// Guesses from its name what a tensor is for.
 Purpose purpose_of(std::string_view name);
 
-// Whether it is measured or counted, and not learned.
+// Returns whether a tensor is measured or counted, and not learned.
 bool is_statistic(std::string_view name);
 
 }  // namespace firstfault::state

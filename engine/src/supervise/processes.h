@@ -1,4 +1,4 @@
-// What /proc says about processes. Where there is no /proc, these find nothing.
+// Reads what /proc says about processes. Where there is no /proc, these find nothing.
 #pragma once
 
 #include <sys/types.h>
@@ -9,18 +9,20 @@
 
 namespace firstfault::supervise {
 
+// Identifies a process.
 struct Process {
   pid_t pid;
   std::uint64_t started;  // tells it from a later process with the same id
   bool operator==(const Process&) const = default;
 };
 
-// Those of `known` that are still there, `root` unless it is 0, and all their descendants.
+// Returns those of `known` that are still there, `root` unless it is 0, and all their descendants.
 std::vector<Process> family(pid_t root, const std::vector<Process>& known = {});
 
+// Returns how many bytes a process has written.
 std::uint64_t bytes_written(pid_t pid);
 
-// The memory that `ps` shows as this process's command line.
+// Returns the memory that `ps` shows as this process's command line.
 std::span<char> own_command_line();
 
 }  // namespace firstfault::supervise

@@ -1,4 +1,4 @@
-// Signals as bytes on a socket, in the supervisor and in its witness.
+// Delivers signals as bytes on a socket, in the supervisor and in its probe.
 #pragma once
 
 #include <sys/types.h>
@@ -12,10 +12,10 @@
 
 namespace firstfault::supervise {
 
-// Two connected sockets that close on exec.
+// Returns two connected sockets that close on exec.
 std::pair<Descriptor, Descriptor> socket_pair();
 
-// What has arrived on a socket, without waiting. Closes it if the other end has gone.
+// Returns what has arrived on a socket, without waiting. Closes it if the other end has gone.
 std::string receive(Descriptor& socket);
 
 // Catches SIGCHLD and every signal that one process may send another to tell it something. They stay blocked until
@@ -28,7 +28,7 @@ class Inbox {
   Inbox& operator=(const Inbox&) = delete;
 
   void open() const;
-  // Between fork and exec: back to what this process inherited.
+  // Restores what this process inherited. Call it between fork and exec.
   void restore_for_program() const;
   [[nodiscard]] int fd() const { return reader_.get(); }
   std::string take() { return receive(reader_); }
@@ -39,8 +39,8 @@ class Inbox {
   std::vector<std::pair<int, struct sigaction>> old_actions_;
 };
 
-// An idle process in our group. Nothing in a signal says whether it went to one process or to all, but only one
-// that went to all reaches the witness too.
+// Runs an idle process in our group. Nothing in a signal says whether it went to one process or to all, but only one
+// that went to all reaches this probe too.
 class Witness {
  public:
   Witness(const Inbox& inbox, const std::vector<std::string>& command);
@@ -49,9 +49,9 @@ class Witness {
   Witness& operator=(const Witness&) = delete;
 
   [[nodiscard]] int fd() const { return socket_.get(); }
-  // The signals that it has told of since the last call.
+  // Returns the signals that it has reported since the last call.
   std::string take();
-  // The same, after making sure that it has told of all that were sent to it so far.
+  // Does the same, after making sure that it has reported all that were sent to it so far.
   std::string take_all();
   void resume() const;
 

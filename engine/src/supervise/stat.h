@@ -1,3 +1,4 @@
+// Parses /proc/PID/stat.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,7 @@
 
 namespace firstfault::supervise {
 
-// The fields of /proc/PID/stat, numbered as in proc(5).
+// Holds the fields of /proc/PID/stat, numbered as in proc(5).
 class Stat {
  public:
   static constexpr std::size_t kParent = 4, kStarted = 22, kArgumentsStart = 48, kArgumentsEnd = 49;

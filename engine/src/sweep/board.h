@@ -1,5 +1,5 @@
-// The memory that a sweep's processes share. A worker may be killed between any two instructions, so it always says
-// which positions are still to be loaded. Positions number the sweep's records from 0, without gaps.
+// Defines the memory that a sweep's processes share. A worker may be killed between any two instructions, so it always
+// says which positions are still to be loaded. Positions number the sweep's records from 0, without gaps.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@ namespace firstfault::sweep {
 
 enum class Stage : std::uint8_t { starting, loading, between, complained, finished };
 
-// One worker's place, which passes to the worker that replaces it.
+// Holds one worker's place, which passes to the worker that replaces it.
 struct alignas(128) Seat {
   std::atomic<std::uint64_t> next;  // the positions that it has claimed and not yet settled
   std::atomic<std::uint64_t> end;
@@ -23,6 +23,7 @@ struct alignas(128) Seat {
   std::array<char, SweepTask::kLongestComplaint> complaint;
 };
 
+// Hands out the samples to the workers' slots, in shared memory.
 class Board {
  public:
   Board(std::vector<IndexRange> records, unsigned seats);

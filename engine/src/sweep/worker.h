@@ -1,13 +1,14 @@
+// Runs and measures the workers of a sweep.
 #pragma once
 
 #include "sweep/board.h"
 
 namespace firstfault::sweep {
 
-// The whole life of a forked worker. `alone` makes it try the seat's next record and no other.
+// Runs the whole life of a forked worker. `alone` makes it try the seat's next record and no other.
 [[noreturn]] void work(SweepTask& task, Board& board, Seat& seat, pid_t supervisor, std::uint64_t serial, bool alone);
 
-// What a process holds in memory, less mapped files. 0 where that cannot be read.
+// Returns what a process holds in memory, less mapped files. 0 where that cannot be read.
 std::uint64_t memory_of(pid_t pid);
 
 }  // namespace firstfault::sweep

@@ -64,7 +64,7 @@ void replace(char* bytes, std::size_t size, Word from, Word to) {
   }
 }
 
-// A part of the registers in the signal frame's XSAVE area, or null if it holds only zeros.
+// Returns a part of the registers in the signal frame's XSAVE area, or null if it holds only zeros.
 char* component(char* area, unsigned number) {
   constexpr std::size_t kMagicAt = 464, kPresentAt = 512;
   std::uint32_t magic = 0;

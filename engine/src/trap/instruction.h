@@ -1,4 +1,4 @@
-// As much of x86-64 as it takes to tell what a trapped instruction does, and to reach its result.
+// Decodes as much of x86-64 as it takes to tell what a trapped instruction does, and to reach its result.
 #pragma once
 
 #include <ucontext.h>
@@ -9,13 +9,14 @@
 
 namespace firstfault::trap {
 
+// Describes an instruction that can make a NaN.
 struct Arithmetic {
   std::string_view operation;
   unsigned destination = 0;  // the number of a vector register
   bool doubles = false;
 };
 
-// Nothing for comparisons, conversions and the like, which trap on a NaN but do not make one.
+// Decodes an instruction. Returns nothing for comparisons, conversions and the like, which trap but make no NaN.
 std::optional<Arithmetic> decode(const std::uint8_t* code);
 
 // Puts 1 in each element of the result that holds a new NaN: one with no payload.

@@ -52,7 +52,8 @@ struct ThreadState {
   int steps = 0;
 };
 
-// The handlers that ours replaced, oldest first. One of them may hand a signal back to us, which then tries the next.
+// Holds the handlers that ours replaced, oldest first. One of them may hand a signal back to us, which then tries the
+// next.
 struct Displaced {
   std::array<struct sigaction, 8> actions;
   std::atomic<std::size_t> count;
@@ -103,7 +104,7 @@ Stack stack_from(std::uintptr_t instruction) {
   return stack;
 }
 
-// Whether the code is the user's. The math library counts as part of whoever called it.
+// Returns whether the code is the user's. The math library counts as part of whoever called it.
 bool note(std::uintptr_t address) {
   const std::optional<Arithmetic> instruction = decode(reinterpret_cast<const std::uint8_t*>(address));
   const Owner innermost = owner_of(address);
