@@ -9,7 +9,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "firstfault/parting.h"
+#include "firstfault/first_difference.h"
 #include "os.h"
 
 namespace nb = nanobind;

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "firstfault/record.h"
+#include "firstfault/event_log.h"
 #include "tape/origins.h"
 #include "tape/structure.h"
 #include "tape/torch_api.h"

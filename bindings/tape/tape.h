@@ -12,7 +12,7 @@
 #include "tape/buffers.h"
 #include "tape/context.h"
 #include "tape/entries.h"
-#include "tape/moment.h"
+#include "tape/snapshot.h"
 
 namespace firstfault::python {
 

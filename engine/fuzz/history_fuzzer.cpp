@@ -1,8 +1,8 @@
 // The input is the headers of two series, and the values that fill them. They are read, charted and compared.
-#include "firstfault/parting.h"
+#include "firstfault/first_difference.h"
 #include "firstfault/series.h"
 #include "fuzz.h"
-#include "record/series_layout.h"
+#include "event_log/series_layout.h"
 
 using namespace firstfault;
 using record::SeriesHeader;

@@ -12,7 +12,7 @@
 
 #include "../src/record/series_layout.h"
 #include "check.h"
-#include "firstfault/parting.h"
+#include "firstfault/first_difference.h"
 #include "scratch.h"
 
 using namespace firstfault;

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "firstfault/history.h"
-#include "firstfault/record.h"
+#include "firstfault/event_log.h"
 
 namespace firstfault {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "divergence/climb.h"
-#include "divergence/sweep.h"
+#include "divergence/range_test.h"
 
 namespace firstfault {
 

@@ -13,7 +13,7 @@
 #include <system_error>
 
 #include "descriptor.h"
-#include "sweep/board.h"
+#include "sweep/work_queue.h"
 #include "sweep/worker.h"
 
 namespace firstfault {

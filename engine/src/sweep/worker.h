@@ -1,7 +1,7 @@
 // Runs and measures the workers of a sweep.
 #pragma once
 
-#include "sweep/board.h"
+#include "sweep/work_queue.h"
 
 namespace firstfault::sweep {
 

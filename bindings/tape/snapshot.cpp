@@ -1,4 +1,4 @@
-#include "tape/moment.h"
+#include "tape/snapshot.h"
 
 #include <utility>
 

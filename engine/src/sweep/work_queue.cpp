@@ -1,4 +1,4 @@
-#include "sweep/board.h"
+#include "sweep/work_queue.h"
 
 #include <sys/mman.h>
 

@@ -1,4 +1,4 @@
-#include "firstfault/record.h"
+#include "firstfault/event_log.h"
 
 #include <sys/resource.h>
 #include <sys/wait.h>

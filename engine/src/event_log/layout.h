@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "firstfault/record.h"
+#include "firstfault/event_log.h"
 
 namespace firstfault::record {
 

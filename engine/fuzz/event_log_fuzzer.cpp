@@ -1,7 +1,7 @@
 // The input is a record. It is read as it is, and again with its checksums mended, so that they hide nothing.
-#include "firstfault/record.h"
+#include "firstfault/event_log.h"
 #include "fuzz.h"
-#include "record/layout.h"
+#include "event_log/layout.h"
 
 using namespace firstfault;
 using record::EventHeader;

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "firstfault/series.h"
-#include "record/series_layout.h"
+#include "event_log/series_layout.h"
 
 namespace firstfault {
 namespace {

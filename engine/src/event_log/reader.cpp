@@ -9,8 +9,8 @@
 #include <system_error>
 
 #include "descriptor.h"
-#include "firstfault/record.h"
-#include "record/layout.h"
+#include "firstfault/event_log.h"
+#include "event_log/layout.h"
 
 namespace firstfault {
 namespace {

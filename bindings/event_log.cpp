@@ -1,5 +1,5 @@
 // Binds the event log.
-#include "firstfault/record.h"
+#include "firstfault/event_log.h"
 
 #include <nanobind/nanobind.h>
 

@@ -1,4 +1,4 @@
-#include "firstfault/parting.h"
+#include "firstfault/first_difference.h"
 
 #include <algorithm>
 #include <cmath>

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "firstfault/series.h"
-#include "record/series_layout.h"
+#include "event_log/series_layout.h"
 
 namespace firstfault {
 namespace {
