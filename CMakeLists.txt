@@ -21,3 +21,7 @@ target_compile_options(_native PRIVATE -Wall -Wextra)
 target_include_directories(_native PRIVATE bindings)
 target_link_libraries(_native PRIVATE firstfault::engine)
 install(TARGETS _native LIBRARY DESTINATION firstfault)
+
+nanobind_add_stub(native_stub MODULE _native OUTPUT _native.pyi PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native
+  PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/bindings/stub_patterns.txt)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi DESTINATION firstfault)

@@ -42,14 +42,14 @@ std::span<const Generation> generations(nb::handle gc) {
 
 nb::list find_instances(const nb::args& classes) {
   std::vector<PyTypeObject*> wanted;
-  for (const nb::handle each : classes) {
-    if (!each.is_type()) throw nb::type_error("find_instances takes classes");
-    wanted.push_back(reinterpret_cast<PyTypeObject*>(each.ptr()));
+  for (const nb::handle type : classes) {
+    if (!type.is_type()) throw nb::type_error("find_instances takes classes");
+    wanted.push_back(reinterpret_cast<PyTypeObject*>(type.ptr()));
   }
   nb::list found;
-  const auto look_at = [&](nb::handle each) {
-    const auto is_its = [&each](PyTypeObject* type) { return PyObject_TypeCheck(each.ptr(), type) != 0; };
-    if (std::ranges::any_of(wanted, is_its)) found.append(each);
+  const auto look_at = [&](nb::handle object) {
+    const auto is_its = [&object](PyTypeObject* type) { return PyObject_TypeCheck(object.ptr(), type) != 0; };
+    if (std::ranges::any_of(wanted, is_its)) found.append(object);
   };
   // gc.get_objects writes to the reference count of every object, which on either side of a fork copies the heap.
   const nb::module_ gc = nb::module_::import_("gc");
@@ -60,13 +60,13 @@ nb::list find_instances(const nb::args& classes) {
     }
   }
   if (all.empty()) {
-    for (const nb::handle each : gc.attr("get_objects")()) look_at(each);
+    for (const nb::handle object : gc.attr("get_objects")()) look_at(object);
   }
   return found;
 }
 
 }  // namespace
 
-void bind_census(nb::module_& module) { module.def("find_instances", &find_instances); }
+void bind_find_instances(nb::module_& module) { module.def("find_instances", &find_instances); }
 
 }  // namespace firstfault::python

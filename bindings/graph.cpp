@@ -50,7 +50,8 @@ void bind_graph(nb::module_& module) {
       .def_ro("origin", &Isolated::origin)
       .def_ro("benign", &Isolated::benign)
       .def_ro("confirmed", &Isolated::confirmed);
-  module.def("isolate_origin", &isolate_origin);
+  module.def("isolate_origin", &isolate_origin,
+             nb::sig("def isolate_origin(first: int, trial: Callable[[list[int]], int | None], /) -> Isolated"));
   module.def(
       "find_bad_samples",
       [](int count, int spare, const std::vector<int>& hints,
@@ -61,7 +62,9 @@ void bind_graph(nb::module_& module) {
           return *answer ? Outcome::faulty : Outcome::healthy;
         });
       },
-      "count"_a, "spare"_a, "hints"_a, "faulty"_a);
+      "count"_a, "spare"_a, "hints"_a, "faulty"_a,
+      nb::sig("def find_bad_samples(count: int, spare: int, hints: list[int], faulty: Callable[[list[int]], bool | "
+              "None]) -> list[int]"));
 }
 
 }  // namespace firstfault::python

@@ -66,14 +66,16 @@ void bind_history(nb::module_& module) {
       .def_prop_ro("fix", [](const Divergence& found) { return nb::getattr(to_python(found.message), "fix"); });
   nb::class_<StepHistory>(module, "History")
       .def(nb::init<>())
-      .def("add", &add, "step"_a, "loss"_a, "lr"_a, "input_scale"_a, "input_shape"_a.none(), "norms"_a)
+      .def("add", &add, "step"_a, "loss"_a, "lr"_a, "input_scale"_a, "input_shape"_a.none(), "norms"_a,
+           nb::sig("def add(self, step: int, loss: float, lr: float, input_scale: float, input_shape: tuple[int, ...] "
+                   "| int | None, norms: bytes) -> bool"))
       .def("attach",
            [](StepHistory& self, nb::pointer_and_handle<SeriesWriter> series) { self.series = nb::borrow(series.h); })
       .def("weigh", [](StepHistory& self, const std::vector<double>& norms) { self.weigh(norms); })
       .def_ro("steps", &StepHistory::steps)
       .def_prop_ro("sweeps", [](const StepHistory& self) { return self.history.sweeps(); })
       .def_ro("weights_norm", &StepHistory::weights_norm)
-      .def("diverged", &diverged, "names"_a);
+      .def("diverged", &diverged, "names"_a, nb::sig("def diverged(self, names: list[str]) -> Divergence | None"));
 }
 
 }  // namespace firstfault::python

@@ -97,11 +97,14 @@ class LineHook {
 
 void bind_isolation(nb::module_& module) {
   module.def("fork_isolated", fork_isolated);
-  module.def("trace_lines", [](nb::object guard, nb::object checker_for) {
-    const nb::capsule hook(new LineHook(std::move(guard), std::move(checker_for)),
-                           [](void* owned) noexcept { delete static_cast<LineHook*>(owned); });
-    PyEval_SetTrace(LineHook::on_event, hook.ptr());
-  });
+  module.def(
+      "trace_lines",
+      [](nb::object guard, nb::object checker_for) {
+        const nb::capsule hook(new LineHook(std::move(guard), std::move(checker_for)),
+                               [](void* owned) noexcept { delete static_cast<LineHook*>(owned); });
+        PyEval_SetTrace(LineHook::on_event, hook.ptr());
+      },
+      nb::sig("def trace_lines(guard: WriteGuard, checker_for: Callable[[CodeType], object], /) -> None"));
   nb::class_<WriteGuard>(module, "WriteGuard")
       .def("__init__", [](WriteGuard* guard,
                           const std::vector<nb::bytes>& writable) { new (guard) WriteGuard(texts_of(writable)); })

@@ -14,7 +14,7 @@ nanobind::object to_python(const Message& message);
 
 template <>
 struct nanobind::detail::type_caster<firstfault::Message> {
-  NB_TYPE_CASTER(firstfault::Message, const_name("firstfault._base.catalogue.Message"))
+  NB_TYPE_CASTER(firstfault::Message, const_name("Message"))
 
   static handle from_cpp(const Value& message, rv_policy, cleanup_list*) {
     return firstfault::python::to_python(message).release();

@@ -7,7 +7,7 @@ void bind_history(nanobind::module_& module);
 void bind_series(nanobind::module_& module);
 void bind_files(nanobind::module_& module);
 void bind_crash(nanobind::module_& module);
-void bind_record(nanobind::module_& module);
+void bind_event_log(nanobind::module_& module);
 void bind_rules(nanobind::module_& module);
 void bind_unwinding(nanobind::module_& module);
 void bind_supervise(nanobind::module_& module);
@@ -21,9 +21,9 @@ void bind_graph(nanobind::module_& module);
 void bind_tape(nanobind::module_& module);
 void bind_survey(nanobind::module_& module);
 void bind_buffers(nanobind::module_& module);
-void bind_hearing(nanobind::module_& module);
-void bind_holdings(nanobind::module_& module);
-void bind_census(nanobind::module_& module);
+void bind_numpy_warnings(nanobind::module_& module);
+void bind_reachable_values(nanobind::module_& module);
+void bind_find_instances(nanobind::module_& module);
 void bind_isolation(nanobind::module_& module);
 
 }  // namespace firstfault::python
@@ -36,7 +36,7 @@ NB_MODULE(_native, module) {
   bind_series(module);
   bind_files(module);
   bind_crash(module);
-  bind_record(module);
+  bind_event_log(module);
   bind_rules(module);
   bind_unwinding(module);
   bind_supervise(module);
@@ -50,8 +50,8 @@ NB_MODULE(_native, module) {
   bind_tape(module);
   bind_survey(module);
   bind_buffers(module);
-  bind_hearing(module);
-  bind_holdings(module);
-  bind_census(module);
+  bind_numpy_warnings(module);
+  bind_reachable_values(module);
+  bind_find_instances(module);
   bind_isolation(module);
 }

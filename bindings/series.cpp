@@ -41,7 +41,7 @@ nb::tuple chart_of(const Series& series, std::size_t points, std::size_t group) 
   return nb::make_tuple(steps, columns);
 }
 
-void bind_parting(nb::module_& module) {
+void bind_first_difference(nb::module_& module) {
   nb::class_<StepRange>(module, "StepRange").def_ro("first", &StepRange::first).def_ro("last", &StepRange::last);
   nb::class_<Contrast>(module, "Contrast")
       .def_ro("steps", &Contrast::steps)
@@ -73,8 +73,11 @@ void bind_parting(nb::module_& module) {
 void bind_series(nb::module_& module) {
   nb::class_<SeriesWriter>(module, "SeriesWriter")
       .def(nb::init<EventLogWriter&, std::size_t, std::vector<std::uint32_t>>(), nb::keep_alive<1, 2>());
-  nb::class_<Series>(module, "Series").def_ro("count", &Series::count).def("chart", &chart_of, "points"_a, "group"_a);
-  bind_parting(module);
+  nb::class_<Series>(module, "Series")
+      .def_ro("count", &Series::count)
+      .def("chart", &chart_of, "points"_a, "group"_a,
+           nb::sig("def chart(self, points: int, group: int) -> tuple[list[int], list[list[float | None]]]"));
+  bind_first_difference(module);
   module.def("most_layers", &most_layers);
   module.def("read_series", [](const nb::bytes& path, std::size_t slot) { return read_series(text_of(path), slot); });
 }

@@ -22,14 +22,16 @@ std::vector<std::string> texts_of(const nb::list& words) {
 
 void bind_supervise(nb::module_& module) {
   nb::class_<Supervisor>(module, "Supervisor")
-      .def("__init__",
-           [](Supervisor* self, const nb::list& command, const nb::list& environment) {
-             try {
-               new (self) Supervisor(texts_of(command), texts_of(environment));
-             } catch (const std::system_error& error) {
-               raise_os_error(error);
-             }
-           })
+      .def(
+          "__init__",
+          [](Supervisor* self, const nb::list& command, const nb::list& environment) {
+            try {
+              new (self) Supervisor(texts_of(command), texts_of(environment));
+            } catch (const std::system_error& error) {
+              raise_os_error(error);
+            }
+          },
+          nb::sig("def __init__(self, command: list[bytes], environment: list[bytes], /) -> None"))
       .def("wait",
            [](Supervisor& self, int milliseconds) -> std::optional<int> {
              const std::optional<Exit> exit = self.wait(std::chrono::milliseconds(milliseconds));
@@ -38,7 +40,7 @@ void bind_supervise(nb::module_& module) {
            })
       .def("signal_all", &Supervisor::signal_all)
       .def("bytes_written", &Supervisor::bytes_written);
-  module.def("die_by", &die_by);
+  module.def("die_by", &die_by, nb::sig("def die_by(signal: int, /) -> NoReturn"));
 }
 
 }  // namespace firstfault::python

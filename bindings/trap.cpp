@@ -94,14 +94,15 @@ nb::bytes bytes_of(const std::string& text) { return nb::bytes(text.data(), text
 nb::tuple describe_site(std::size_t number) {
   const trap::Site site = trap::site(number);
   nb::list stack;
-  for (const CodeAddress& each : locate(site.stack)) stack.append(nb::make_tuple(bytes_of(each.module), each.offset));
+  for (const CodeAddress& place : locate(site.stack))
+    stack.append(nb::make_tuple(bytes_of(place.module), place.offset));
   return nb::make_tuple(site.operation, stack);
 }
 
 nb::list frames_of(const nb::list& stack) {
   std::vector<CodeAddress> addresses;
-  for (const nb::handle each : stack) {
-    addresses.push_back({text_of(nb::cast<nb::bytes>(each[0])), nb::cast<std::uint64_t>(each[1])});
+  for (const nb::handle place : stack) {
+    addresses.push_back({text_of(nb::cast<nb::bytes>(place[0])), nb::cast<std::uint64_t>(place[1])});
   }
   nb::list frames;
   for (const NativeFrame& frame : symbolize(addresses)) {
@@ -114,11 +115,15 @@ nb::list frames_of(const nb::list& stack) {
 }  // namespace
 
 void bind_trap(nb::module_& module) {
-  module.def("prepare_traps", [](std::vector<std::string> libraries, std::vector<std::string> files,
-                                 std::vector<std::string> gateways, nb::object announce, nb::object set_compiler) {
-    watch = new Watch{std::move(files), std::move(gateways), std::move(announce), std::move(set_compiler), {}, {}};
-    return trap::prepare(std::move(libraries));
-  });
+  module.def(
+      "prepare_traps",
+      [](std::vector<std::string> libraries, std::vector<std::string> files, std::vector<std::string> gateways,
+         nb::object announce, nb::object set_compiler) {
+        watch = new Watch{std::move(files), std::move(gateways), std::move(announce), std::move(set_compiler), {}, {}};
+        return trap::prepare(std::move(libraries));
+      },
+      nb::sig("def prepare_traps(libraries: list[str], files: list[str], gateways: list[str], announce: Callable[[int, "
+              "Any], None], set_compiler: Callable[[Any], object], /) -> bool"));
   module.def("trap_this_thread", [] {
     if (watch != nullptr) PyEval_SetProfile(on_event, nullptr);
   });
@@ -127,8 +132,11 @@ void bind_trap(nb::module_& module) {
     for (std::size_t number = 0; number < counts.size(); ++number) counts[number] = trap::site(number).count;
     return counts;
   });
-  module.def("trap_site", describe_site);
-  module.def("trap_frames", frames_of);
+  module.def("trap_site", describe_site,
+             nb::sig("def trap_site(number: int, /) -> tuple[str, list[tuple[bytes, int]]]"));
+  module.def(
+      "trap_frames", frames_of,
+      nb::sig("def trap_frames(stack: list[tuple[bytes, int]], /) -> list[tuple[bytes, bytes, bytes, int, bool]]"));
   module.def("begin_trap_experiment",
              [](const std::vector<std::size_t>& sanitized) { trap::begin_experiment(sanitized); });
   module.def("end_trap_experiment", trap::end_experiment);

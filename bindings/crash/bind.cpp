@@ -61,21 +61,26 @@ pid_t copy_interpreter(pid_t (*copy)(), Isolate isolate) {
   return pid;
 }
 
-void bind_box(nb::module_& module) {
+void bind_crash_log(nb::module_& module) {
   nb::class_<InFlight>(module, "InFlight")
       .def_ro("index", &InFlight::index)
-      .def_prop_ro("name", [](const InFlight& self) { return decoded(self.name); });
+      .def_prop_ro("name", [](const InFlight& self) { return decoded(self.name); }, nb::sig("def name(self) -> str"));
   nb::class_<Evidence>(module, "Evidence")
       .def_ro("signal", &Evidence::signal)
       .def_ro("thread", &Evidence::thread)
       .def_ro("time_ns", &Evidence::time_ns)
       .def_ro("fatal", &Evidence::fatal)
       .def_prop_ro("depth", [](const Evidence& self) { return self.stack.size(); })
-      .def_prop_ro("reason", [](const Evidence& self) { return decoded(self.reason); })
-      .def_prop_ro("reason_code", [](const Evidence& self) { return decoded(self.reason_code); })
-      .def_prop_ro("mapped_file", [](const Evidence& self) { return decoded_or_none(self.mapped_file); })
+      .def_prop_ro(
+          "reason", [](const Evidence& self) { return decoded(self.reason); }, nb::sig("def reason(self) -> str"))
+      .def_prop_ro(
+          "reason_code", [](const Evidence& self) { return decoded(self.reason_code); },
+          nb::sig("def reason_code(self) -> str"))
+      .def_prop_ro(
+          "mapped_file", [](const Evidence& self) { return decoded_or_none(self.mapped_file); },
+          nb::sig("def mapped_file(self) -> str | None"))
       .def_prop_ro("python_stack", [](const Evidence& self) { return bytes_of(self.script_stack); })
-      .def("native_stack", native_stack);
+      .def("native_stack", native_stack, nb::sig("def native_stack(self) -> list[dict[str, Any]]"));
   nb::class_<CrashLog>(module, "CrashLog")
       .def("__init__",
            [](CrashLog* self, const nb::bytes& path) {
@@ -98,14 +103,14 @@ void bind_box(nb::module_& module) {
 
 }  // namespace
 
-void bind_flight(nb::module_& module);
+void bind_sample_tracker(nb::module_& module);
 
 void bind_crash(nb::module_& module) {
-  bind_box(module);
-  bind_flight(module);
-  module.def("open_crash_log", [](const nb::bytes& path, pid_t attendant) {
+  bind_crash_log(module);
+  bind_sample_tracker(module);
+  module.def("open_crash_log", [](const nb::bytes& path, pid_t monitor) {
     try {
-      crash::open_crash_log(text_of(path), attendant);
+      crash::open_crash_log(text_of(path), monitor);
     } catch (const std::system_error& error) {
       raise_os_error(error);
     }

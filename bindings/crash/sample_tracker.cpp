@@ -75,7 +75,7 @@ class SampleTracker {
 
 }  // namespace
 
-void bind_flight(nb::module_& module) {
+void bind_sample_tracker(nb::module_& module) {
   static std::array<PyType_Slot, 3> slots{{{Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
                                            {Py_tp_iternext, reinterpret_cast<void*>(SampleTracker::next)},
                                            {0, nullptr}}};

@@ -88,7 +88,7 @@ Stats stats_of(nb::handle value) {
 
 }  // namespace
 
-void bind_holdings(nb::module_& module) {
+void bind_reachable_values(nb::module_& module) {
   module.def(
       "values_in",
       [](nb::handle object) {
@@ -106,7 +106,7 @@ void bind_holdings(nb::module_& module) {
         }
         return found;
       },
-      "object"_a.none());
+      "object"_a.none(), nb::sig("def bad_values_in(object: object) -> list[tuple[Any, Stats]]"));
 }
 
 }  // namespace firstfault::python

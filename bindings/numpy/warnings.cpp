@@ -1,7 +1,7 @@
 // Catches NumPy's floating-point warnings, and traces the lines that run after one.
 //
-// np.seterrcall would hear of them too, but it is per thread, shows in np.geterr, and takes the place of the warning.
-// So NumPy's own call of PyErr_WarnEx is redirected, which changes nothing that the program can see.
+// np.seterrcall would listen_to_numpy of them too, but it is per thread, shows in np.geterr, and takes the place of the
+// warning. So NumPy's own call of PyErr_WarnEx is redirected, which changes nothing that the program can see.
 #include <nanobind/nanobind.h>
 
 #include <cfenv>
@@ -123,7 +123,7 @@ void replace(PyObject*& slot, nb::handle callback) {
   slot = callback.is_none() ? nullptr : callback.inc_ref().ptr();
 }
 
-bool hear(nb::handle array_type, nb::handle callback) {
+bool listen_to_numpy(nb::handle array_type, nb::handle callback) {
   // NumPy's array type is a static object of the library that does its arithmetic.
   static const bool redirected = redirect_import(array_type.ptr(), "PyErr_WarnEx", reinterpret_cast<void*>(warn));
   replace(listener, callback);
@@ -157,20 +157,27 @@ void call_in_main_thread(nb::handle callback) {
 
 }  // namespace
 
-void bind_hearing(nb::module_& module) {
+void bind_numpy_warnings(nb::module_& module) {
   nb::enum_<LineEvent>(module, "LineEvent")
       .value("call", LineEvent::call)
       .value("line", LineEvent::line)
       .value("leave", LineEvent::leave)
       .value("tired", LineEvent::tired);
-  module.def("listen_to_numpy", &hear, "array_type"_a, "listener"_a.none());
-  module.def("follow_lines", &follow_lines, "follower"_a, "skip"_a.none(), "events"_a);
+  module.def("listen_to_numpy", &listen_to_numpy, "array_type"_a, "listener"_a.none(),
+             nb::sig("def listen_to_numpy(array_type: type, listener: Callable[[str, int], float] | None) -> bool"));
+  module.def("follow_lines", &follow_lines, "follower"_a, "skip"_a.none(), "events"_a,
+             nb::sig("def follow_lines(follower: Callable[[LineEvent, FrameType, Any], FrameType | None], skip: "
+                     "FrameType | None, events: int) -> bool"));
   module.def("stop_following", &stop_following);
-  module.def("call_in_main_thread", &call_in_main_thread);
-  module.def("frame_variable", [](nb::handle frame, const nb::str& name, int index) {
-    const nb::object value = variable(reinterpret_cast<PyFrameObject*>(frame.ptr()), name, index);
-    return value.is_valid() ? value : nb::none();
-  });
+  module.def("call_in_main_thread", &call_in_main_thread,
+             nb::sig("def call_in_main_thread(callback: Callable[[], object], /) -> None"));
+  module.def(
+      "frame_variable",
+      [](nb::handle frame, const nb::str& name, int index) {
+        const nb::object value = variable(reinterpret_cast<PyFrameObject*>(frame.ptr()), name, index);
+        return value.is_valid() ? value : nb::none();
+      },
+      nb::sig("def frame_variable(frame: FrameType, name: str, index: int, /) -> Any"));
 }
 
 }  // namespace firstfault::python

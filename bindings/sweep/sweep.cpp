@@ -16,7 +16,7 @@ using namespace nb::literals;
 namespace firstfault::python {
 
 void bind_values(nb::module_& module);
-void bind_witness(nb::module_& module);
+void bind_worker_log(nb::module_& module);
 
 namespace {
 
@@ -54,11 +54,11 @@ struct PythonSweep {
   PythonTask task;
   std::unique_ptr<Sweep> sweep;
 
-  PythonSweep(nb::object given, const Pairs& records, unsigned workers, unsigned retries, std::int64_t timeout_ms,
+  PythonSweep(nb::object given, const Pairs& samples, unsigned workers, unsigned retries, std::int64_t timeout_ms,
               std::uint64_t memory_limit)
       : task(std::move(given)) {
     std::vector<IndexRange> ranges;
-    for (const auto& [begin, end] : records) ranges.push_back({begin, end});
+    for (const auto& [begin, end] : samples) ranges.push_back({begin, end});
     const SweepOptions options{workers, retries, std::chrono::milliseconds(timeout_ms), memory_limit};
     sweep = std::make_unique<Sweep>(task, std::move(ranges), options);
   }
@@ -71,12 +71,13 @@ struct PythonSweep {
 
 nb::list advance(const PythonSweep& self) {
   nb::list failed;
-  for (const FailedRecord& record : self.open().advance()) {
-    nb::list mishaps;
-    for (const Mishap& each : record.mishaps) {
-      mishaps.append(nb::make_tuple(each.ending, each.code, nb::bytes(each.text.data(), each.text.size())));
+  for (const FailedSample& sample : self.open().advance()) {
+    nb::list failures;
+    for (const FailedTry& failure : sample.failures) {
+      failures.append(
+          nb::make_tuple(failure.ending, failure.code, nb::bytes(failure.text.data(), failure.text.size())));
     }
-    failed.append(nb::make_tuple(record.index, record.tries, mishaps));
+    failed.append(nb::make_tuple(sample.index, sample.tries, failures));
   }
   return failed;
 }
@@ -90,16 +91,17 @@ Pairs settled(const PythonSweep& self) {
 }  // namespace
 
 void bind_sweep(nb::module_& module) {
-  nb::enum_<Mishap::Ending>(module, "SweepEnding")
-      .value("complained", Mishap::Ending::complained)
-      .value("signalled", Mishap::Ending::signalled)
-      .value("exited", Mishap::Ending::exited)
-      .value("timed_out", Mishap::Ending::timed_out)
-      .value("out_of_memory", Mishap::Ending::out_of_memory);
+  nb::enum_<FailedTry::Ending>(module, "SweepEnding")
+      .value("complained", FailedTry::Ending::complained)
+      .value("signalled", FailedTry::Ending::signalled)
+      .value("exited", FailedTry::Ending::exited)
+      .value("timed_out", FailedTry::Ending::timed_out)
+      .value("out_of_memory", FailedTry::Ending::out_of_memory);
   nb::class_<PythonSweep>(module, "Sweep")
       .def(nb::init<nb::object, const Pairs&, unsigned, unsigned, std::int64_t, std::uint64_t>(), "task"_a, "records"_a,
            "workers"_a, "retries"_a, "timeout_ms"_a, "memory_limit"_a)
-      .def("advance", advance)
+      .def("advance", advance,
+           nb::sig("def advance(self) -> list[tuple[int, int, list[tuple[SweepEnding, int, bytes]]]]"))
       .def("wait",
            [](const PythonSweep& self) {
              const Sweep& sweep = self.open();
@@ -110,7 +112,7 @@ void bind_sweep(nb::module_& module) {
       .def("settled", settled)
       .def("close", [](PythonSweep& self) { self.sweep.reset(); });
   bind_values(module);
-  bind_witness(module);
+  bind_worker_log(module);
 }
 
 }  // namespace firstfault::python

@@ -14,7 +14,7 @@ using namespace nb::literals;
 namespace firstfault::python {
 namespace {
 
-// Knows the types that most records are made of, and asks `other` about the rest.
+// Knows the types that most samples are made of, and asks `other` about the rest.
 struct Search {
   static constexpr std::size_t kDeepest = 32;
 
@@ -65,8 +65,9 @@ struct Search {
 void bind_values(nb::module_& module) {
   module.def(
       "holds_bad_value",
-      [](nb::handle record, bool nan, bool inf, nb::handle other) { return Search{nan, inf, other, {}}.in(record); },
-      "record"_a.none(), "nan"_a, "inf"_a, "other"_a);
+      [](nb::handle sample, bool nan, bool inf, nb::handle other) { return Search{nan, inf, other, {}}.in(sample); },
+      "sample"_a.none(), "nan"_a, "inf"_a, "other"_a,
+      nb::sig("def holds_bad_value(sample: object, nan: bool, inf: bool, other: Callable[[object], bool]) -> bool"));
 }
 
 }  // namespace firstfault::python

@@ -14,9 +14,9 @@ namespace {
 
 nb::bytes bytes_of(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
-class Witness {
+class WorkerLog {
  public:
-  // A sweep goes on without native stacks where a box cannot be had.
+  // A sweep goes on without native stacks where a crash log cannot be had.
   static void begin(const nb::bytes& path) try {
     crash::open_crash_log(text_of(path));
     crash::arm();
@@ -26,9 +26,9 @@ class Witness {
 
   // Returns the reason for a crash, and the module, function, file and line of the innermost frame outside the
   // runtimes.
-  nb::object account(const nb::bytes& path, bool living) try {
-    crash::CrashLog box(text_of(path));
-    const auto evidence = living ? box.sample(std::chrono::seconds(1)) : box.crash();
+  nb::object read(const nb::bytes& path, bool living) try {
+    crash::CrashLog crash_log(text_of(path));
+    const auto evidence = living ? crash_log.sample(std::chrono::seconds(1)) : crash_log.crash();
     if (!evidence) return nb::none();
     const NativeFrame& frame = own_frame(evidence->stack);
     return nb::make_tuple(bytes_of(evidence->reason), bytes_of(frame.address.module), bytes_of(frame.function),
@@ -61,11 +61,12 @@ class Witness {
 
 }  // namespace
 
-void bind_witness(nb::module_& module) {
-  nb::class_<Witness>(module, "WorkerLog")
+void bind_worker_log(nb::module_& module) {
+  nb::class_<WorkerLog>(module, "WorkerLog")
       .def(nb::init<>())
-      .def_static("begin", &Witness::begin)
-      .def("account", &Witness::account);
+      .def_static("begin", &WorkerLog::begin)
+      .def("account", &WorkerLog::read,
+           nb::sig("def account(self, path: bytes, living: bool, /) -> tuple[bytes, bytes, bytes, bytes, int] | None"));
 }
 
 }  // namespace firstfault::python

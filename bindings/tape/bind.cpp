@@ -48,7 +48,10 @@ void bind_entries(nb::module_& module) {
       .value("DIVIDES", kDivides)
       .value("INVERTS", kInverts)
       .value("RAISES", kRaises);
-  nb::class_<Stack>(module, "Stack").def_static("capture", &Stack::capture).def("frames", &Stack::frames);
+  nb::class_<Stack>(module, "Stack")
+      .def_static("capture", &Stack::capture,
+                  nb::sig("def capture(loop_variables: Callable[[CodeType, int], list[tuple[str, int]]], /) -> Stack"))
+      .def("frames", &Stack::frames, nb::sig("def frames(self) -> list[tuple[CodeType, int, dict[str, object]]]"));
   nb::class_<Argument>(module, "Argument")
       .def_ro("producer", &Argument::producer)
       .def_ro("output", &Argument::output)
@@ -88,14 +91,20 @@ void bind_entries(nb::module_& module) {
       .def_prop_ro("callable", [](const Entry& entry) { return strong(entry.callable, entry.weak); })
       .def_prop_ro("args", [](const Entry& entry) { return or_none(entry.args); })
       .def_prop_ro("kwargs", [](const Entry& entry) { return or_none(entry.kwargs); })
-      .def_prop_ro("rng", [](const Entry& entry) { return or_none(entry.rng); })
-      .def_prop_ro("autocast", [](const Entry& entry) { return or_none(entry.autocast); })
-      .def_prop_ro("notes", [](const Entry& entry) { return or_none(entry.notes); });
+      .def_prop_ro(
+          "rng", [](const Entry& entry) { return or_none(entry.rng); },
+          nb::sig("def rng(self) -> tuple[list[Any], bytes] | None"))
+      .def_prop_ro(
+          "autocast", [](const Entry& entry) { return or_none(entry.autocast); },
+          nb::sig("def autocast(self) -> dict[str, Any] | None"))
+      .def_prop_ro(
+          "notes", [](const Entry& entry) { return or_none(entry.notes); },
+          nb::sig("def notes(self) -> dict[str, int | float | str | bool] | None"));
 }
 
 void bind_context(nb::module_& module) {
   nb::class_<Context>(module, "TapeContext")
-      .def(nb::init<nb::handle>(), "adapter"_a)
+      .def(nb::init<nb::handle>(), "integration"_a)
       .def("install",
            [](nb::pointer_and_handle<Context> self) {
              self.h.inc_ref();  // gates may be called until the interpreter ends
@@ -116,10 +125,14 @@ void bind_context(nb::module_& module) {
       .def_rw("generator_region", &Context::generator_region)
       .def_rw("regions", &Context::regions)
       .def("watch_signs", [](Context& context) { context.origins.negatives_matter = true; })
-      .def("origin_of_bad",
-           [](const Context& context, nb::handle tensor) { return or_none(context.origins.of_bad(tensor.ptr())); })
-      .def("origin_of_negative",
-           [](const Context& context, nb::handle tensor) { return or_none(context.origins.of_negative(tensor.ptr())); })
+      .def(
+          "origin_of_bad",
+          [](const Context& context, nb::handle tensor) { return or_none(context.origins.of_bad(tensor.ptr())); },
+          nb::sig("def origin_of_bad(self, tensor: object, /) -> tuple[Entry, list[Any] | None] | None"))
+      .def(
+          "origin_of_negative",
+          [](const Context& context, nb::handle tensor) { return or_none(context.origins.of_negative(tensor.ptr())); },
+          nb::sig("def origin_of_negative(self, tensor: object, /) -> tuple[Entry, None] | None"))
       .def("forget_origins",
            [](Context& context) {
              context.origins.clear();
@@ -130,7 +143,7 @@ void bind_context(nb::module_& module) {
              context.origins.clear();
              context.histories.clear();
              context.counters = nullptr;
-             context.record = nb::object();
+             context.event_log = nb::object();
            })
       .def(
           "tag_batch",
@@ -149,15 +162,18 @@ void bind_context(nb::module_& module) {
         collect_tensors(Torch::shared(), object.ptr(), tensors);
         return tensors;
       },
-      "object"_a.none());
+      "object"_a.none(), nb::sig("def tensors_in(object: object) -> list[Any]"));
   module.def(
       "holds_borrowed_memory", [](nb::handle object) { return holds_borrowed_memory(Torch::shared(), object.ptr()); },
       "object"_a.none());
-  module.def("with_own_memory", [](const nb::object& tensor) {
-    nb::object copy = with_own_memory(tensor);
-    if (!copy.is(tensor) && Tape::context() != nullptr) Tape::context()->origins.pass_on(tensor.ptr(), copy.ptr());
-    return copy;
-  });
+  module.def(
+      "with_own_memory",
+      [](const nb::object& tensor) {
+        nb::object copy = with_own_memory(tensor);
+        if (!copy.is(tensor) && Tape::context() != nullptr) Tape::context()->origins.pass_on(tensor.ptr(), copy.ptr());
+        return copy;
+      },
+      nb::sig("def with_own_memory(tensor: Any, /) -> Any"));
 }
 
 }  // namespace
@@ -167,7 +183,9 @@ void bind_tape(nb::module_& module) {
   bind_context(module);
   nb::class_<TapeSnapshot>(module, "TapeSnapshot")
       .def_ro("stack", &TapeSnapshot::stack)
-      .def_prop_ro("notes", [](const TapeSnapshot& moment) { return or_none(moment.notes); });
+      .def_prop_ro(
+          "notes", [](const TapeSnapshot& snapshot) { return or_none(snapshot.notes); },
+          nb::sig("def notes(self) -> Any"));
   nb::class_<Tape>(module, "Tape")
       .def(nb::init<Context&, nb::object>(), "context"_a, "mode"_a)
       .def_prop_rw(
@@ -191,14 +209,15 @@ void bind_tape(nb::module_& module) {
       .def("pause", &Tape::pause)
       .def("resume", &Tape::resume)
       // `with tape.paused:` calls `pause` and `resume` around a block.
-      .def_prop_ro("paused", [](nb::handle tape) { return nb::borrow(tape); })
+      .def_prop_ro(
+          "paused", [](nb::handle tape) { return nb::borrow(tape); }, nb::sig("def paused(self) -> Tape"))
       .def("__enter__", &Tape::pause)
       .def("__exit__", [](Tape& tape, const nb::args&) { tape.resume(); })
       .def("close", &Tape::close)
-      .def("step", &Tape::step)
+      .def("step", &Tape::step, nb::sig("def step(self, run: object, args: tuple, kwargs: dict, /) -> Any"))
       .def("remember_step", [](Tape& tape, StepHistory& history, const std::vector<double>& norms,
                                nb::handle groups) { return tape.remember_step(history, norms, groups); })
-      .def("moment", &Tape::moment)
+      .def("moment", &Tape::snapshot)
       .def("exchange", &Tape::exchange)
       .def("observe", &Tape::observe, "loss"_a.none(), "input_scale"_a.none())
       .def("take_back_step", &Tape::take_back_step)
@@ -213,30 +232,46 @@ void bind_tape(nb::module_& module) {
             return std::vector(std::ranges::upper_bound(all, after, {}, &Entry::id), all.end());
           },
           "after"_a = -1)
-      .def("live_outputs", [](Tape& tape, EntryId id) { return tape.entries().live_outputs(id); })
+      .def(
+          "live_outputs", [](Tape& tape, EntryId id) { return tape.entries().live_outputs(id); },
+          nb::sig("def live_outputs(self, entry: int, /) -> list[tuple[int, Any]]"))
       .def("clear", [](Tape& tape) { tape.entries().clear(); })
-      .def("call_as",
-           [](Tape& tape, Kind kind, nb::handle run, nb::handle subject, const nb::tuple& args, const nb::dict& kwargs,
-              bool holds_borrowed) {
-             return checked(
-                 tape.call({kind, run.ptr(), subject.ptr(), args.ptr(), kwargs.ptr(), {}, nullptr, holds_borrowed}));
-           })
-      .def("backward_inside", &Tape::backward_inside)
-      .def("call_compiled",
-           [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs, const nb::list& models) {
-             return checked(tape.call(
-                 {Kind::compound, function.ptr(), function.ptr(), args.ptr(), kwargs.ptr(), {}, models.ptr()}));
-           })
-      .def("call", [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
-        return checked(tape.call({Kind::compound, function.ptr(), function.ptr(), args.ptr(), kwargs.ptr()}));
-      });
-  module.def("outermost_tape", &Tape::outermost, nb::rv_policy::reference);
-  module.def("surface_tape", &Tape::surface, nb::rv_policy::reference);
-  module.def("compiled_tape", &Tape::in_compiled_call, nb::rv_policy::reference);
+      .def(
+          "call_as",
+          [](Tape& tape, Kind kind, nb::handle run, nb::handle subject, const nb::tuple& args, const nb::dict& kwargs,
+             bool holds_borrowed) {
+            return checked(
+                tape.call({kind, run.ptr(), subject.ptr(), args.ptr(), kwargs.ptr(), {}, nullptr, holds_borrowed}));
+          },
+          nb::sig("def call_as(self, kind: Kind, run: object, subject: object, args: tuple, kwargs: dict, "
+                  "holds_borrowed: bool, /) -> Any"))
+      .def("backward_inside", &Tape::backward_inside,
+           nb::sig("def backward_inside(self, run: object, function: object, args: tuple, kwargs: dict, /) -> Any"))
+      .def(
+          "call_compiled",
+          [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs, const nb::list& models) {
+            return checked(tape.call(
+                {Kind::compound, function.ptr(), function.ptr(), args.ptr(), kwargs.ptr(), {}, models.ptr()}));
+          },
+          nb::sig("def call_compiled(self, function: object, args: tuple, kwargs: dict, models: list, /) -> Any"))
+      .def(
+          "call",
+          [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
+            return checked(tape.call({Kind::compound, function.ptr(), function.ptr(), args.ptr(), kwargs.ptr()}));
+          },
+          nb::sig("def call(self, function: object, args: tuple, kwargs: dict, /) -> Any"));
+  module.def("outermost_tape", &Tape::outermost, nb::rv_policy::reference,
+             nb::sig("def outermost_tape() -> Tape | None"));
+  module.def("surface_tape", &Tape::surface, nb::rv_policy::reference, nb::sig("def surface_tape() -> Tape | None"));
+  module.def("compiled_tape", &Tape::in_compiled_call, nb::rv_policy::reference,
+             nb::sig("def compiled_tape() -> Tape | None"));
   module.def("note_differentiation", &Tape::note_differentiation);
-  module.def("make_gate", &make_gate, "kind"_a, "original"_a.none());
-  module.def("make_function_dispatcher", &make_function_dispatcher);
-  module.def("make_function_handler", &make_function_handler);
+  module.def("make_gate", &make_gate, "kind"_a, "original"_a.none(),
+             nb::sig("def make_gate(kind: Kind, original: object) -> Any"));
+  module.def("make_function_dispatcher", &make_function_dispatcher,
+             nb::sig("def make_function_dispatcher(original: object, /) -> Callable[..., Any]"));
+  module.def("make_function_handler", &make_function_handler,
+             nb::sig("def make_function_handler() -> Callable[..., Any]"));
 }
 
 }  // namespace firstfault::python

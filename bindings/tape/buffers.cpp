@@ -92,7 +92,7 @@ void bind_buffers(nb::module_& module) {
       .def(nb::init<bool>(), "copy_all"_a)
       .def_ro_static("SMALL", &Buffers::kSmall)
       .def("add", &Buffers::add)
-      .def("get", &Buffers::get)
+      .def("get", &Buffers::get, nb::sig("def get(self, position: int, /) -> Any"))
       .def_ro("kept_in", &Buffers::kept_in)
       .def("copy", &Buffers::copy);
 }

@@ -118,7 +118,7 @@ void Tape::capture(const Invocation& call, Pending& pending) {
     entry->bytes += kRandomStateBytes;
   }
   if (entry->kind != Kind::backward && torch.autocast_enabled())
-    entry->autocast = context_.adapter.attr("autocast_state")();
+    entry->autocast = context_.integration.attr("autocast_state")();
 }
 
 Argument Tape::describe(PyObject* tensor, bool enclosed, Pending& pending) {

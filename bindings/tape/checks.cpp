@@ -155,7 +155,9 @@ void Tape::before_write(Pending& pending) {
     pending.put_off = hooks.attr("puts_off_write")(pending.entry, as_list(pending.inputs)).is(Py_True);
     if (pending.put_off) return;
   }
-  const auto is_fresh = [](const Argument& each) { return each.producer >= 0 && (each.lineage & kIsParameter) == 0; };
+  const auto is_fresh = [](const Argument& argument) {
+    return argument.producer >= 0 && (argument.lineage & kIsParameter) == 0;
+  };
   if (in_step ? alert || stalled || any_bad(operands, false)
               : std::ranges::any_of(entry.arguments, is_fresh) && any_bad(operands, false)) {
     hooks.attr("before_update")(pending.entry, as_list(pending.inputs));

@@ -13,12 +13,12 @@ Placeholders placeholders_beside(const nb::object& hole) {
 
 }  // namespace
 
-Context::Context(nb::handle adapter_object)
-    : adapter(nb::borrow(adapter_object)),
-      loop_variables(adapter.attr("loop_variables")),
-      fault_type(adapter.attr("fault_type")),
-      placeholders(placeholders_beside(adapter.attr("hole"))),
-      notes_module_(adapter.attr("notes")) {}
+Context::Context(nb::handle integration_object)
+    : integration(nb::borrow(integration_object)),
+      loop_variables(integration.attr("loop_variables")),
+      fault_type(integration.attr("fault_type")),
+      placeholders(placeholders_beside(integration.attr("hole"))),
+      notes_module_(integration.attr("notes")) {}
 
 unsigned Context::traits_of(PyObject* function, PyObject* args) {
   constexpr std::size_t kMostFunctions = 8192;
@@ -27,7 +27,7 @@ unsigned Context::traits_of(PyObject* function, PyObject* args) {
   const nb::object identity = property ? nb::getattr(function, self_) : nb::borrow(function);
   const auto key = reinterpret_cast<std::uintptr_t>(identity.ptr()) + (property && PyTuple_GET_SIZE(args) > 1 ? 1 : 0);
   if (const auto known = traits_.find(key); known != traits_.end()) return known->second.second;
-  const auto traits = nb::cast<unsigned>(adapter.attr("traits_of")(nb::handle(function)));
+  const auto traits = nb::cast<unsigned>(integration.attr("traits_of")(nb::handle(function)));
   if (traits_.size() < kMostFunctions) traits_.try_emplace(key, identity, traits);
   return traits;
 }
@@ -62,19 +62,19 @@ nb::object Context::random_state() {
   return last_state_ = nb::make_tuple(states, host);
 }
 
-void Context::open_record() {
-  record = adapter.attr("open_record")();
-  counters = record.is_none() ? nullptr : &nb::cast<EventLogWriter&>(record).counters();
+void Context::open_event_log() {
+  event_log = integration.attr("open_record")();
+  counters = event_log.is_none() ? nullptr : &nb::cast<EventLogWriter&>(event_log).counters();
 }
 
 void Context::count_call() {
-  if (!record.is_valid()) open_record();
+  if (!event_log.is_valid()) open_event_log();
   if (counters != nullptr) counters->calls.fetch_add(1, std::memory_order_relaxed);
 }
 
 void Context::count_step() {
   ++steps;
-  if (!record.is_valid()) open_record();
+  if (!event_log.is_valid()) open_event_log();
   if (counters != nullptr) counters->steps.fetch_add(1, std::memory_order_relaxed);
 }
 

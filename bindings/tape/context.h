@@ -51,7 +51,7 @@ struct HookedParameter {
 struct Context {
   using Region = std::pair<std::uintptr_t, std::size_t>;
 
-  explicit Context(nb::handle adapter_object);
+  explicit Context(nb::handle integration_object);
 
   [[nodiscard]] unsigned traits_of(PyObject* function, PyObject* args);
   // Returns (states of `generators`, bytes of `regions`). Python's and NumPy's own getters would take 14 and 70
@@ -62,7 +62,7 @@ struct Context {
   void count_step();
 
   const Torch& torch = Torch::shared();
-  nb::object adapter, loop_variables, fault_type;
+  nb::object integration, loop_variables, fault_type;
   Placeholders placeholders;
   nb::list generators;
   std::vector<Region> regions;
@@ -81,11 +81,11 @@ struct Context {
   bool has_backward = false;
 
   // Null until this process first trains, and again after a fork.
-  nb::object record;
+  nb::object event_log;
   Counters* counters = nullptr;
 
  private:
-  void open_record();
+  void open_event_log();
 
   std::unordered_map<std::uintptr_t, std::pair<nb::object, unsigned>> traits_;
   nb::object notes_module_, last_state_;

@@ -113,7 +113,7 @@ void Origins::note(const Entry& entry, const std::vector<nb::object>& inputs, co
       continue;
     }
     if (!origin.is_valid() && (aliases || (stats.nan == 0 && was_given_infinity(entry, inputs)))) continue;
-    if (!origin.is_valid()) origin = born(entry, inputs);
+    if (!origin.is_valid()) origin = new_origin(entry, inputs);
     bad_.set(storage_of(output.ptr()).ptr(), origin);
   }
 }
@@ -128,7 +128,7 @@ void Origins::note_negative(const Entry& entry, const std::vector<nb::object>& i
   negative_.set(storage_of(output).ptr(), origin.is_valid() ? origin : without_tensors(entry));
 }
 
-nb::object Origins::born(const Entry& entry, const std::vector<nb::object>& inputs) {
+nb::object Origins::new_origin(const Entry& entry, const std::vector<nb::object>& inputs) {
   const Torch& torch = Torch::shared();
   const Torch::Unobserved unobserved(torch);
   nb::list origin = without_tensors(entry);

@@ -32,7 +32,7 @@ class Origins {
   static nb::object find(const WeakMap& facts, PyObject* tensor);
   [[nodiscard]] nb::object inherited(const std::vector<nb::object>& inputs) const;
   void note_negative(const Entry& entry, const std::vector<nb::object>& inputs, PyObject* output);
-  nb::object born(const Entry& entry, const std::vector<nb::object>& inputs);
+  nb::object new_origin(const Entry& entry, const std::vector<nb::object>& inputs);
 
   WeakMap bad_, negative_;
   std::deque<std::pair<nb::object, std::int64_t>> holding_;  // origins that still have their tensors, and the bytes

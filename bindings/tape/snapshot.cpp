@@ -6,7 +6,7 @@
 
 namespace firstfault::python {
 
-TapeSnapshot Tape::moment() const {
+TapeSnapshot Tape::snapshot() const {
   TapeSnapshot now{.entries = entries_.all(),
                    .marks = {},
                    .stack = Stack::capture(context_.loop_variables),
@@ -22,18 +22,18 @@ TapeSnapshot Tape::moment() const {
   return now;
 }
 
-void Tape::exchange(TapeSnapshot& moment) {
-  entries_.exchange(moment.entries);
-  for (TapeSnapshot::Marks& marks : moment.marks) {
+void Tape::exchange(TapeSnapshot& snapshot) {
+  entries_.exchange(snapshot.entries);
+  for (TapeSnapshot::Marks& marks : snapshot.marks) {
     std::swap(marks.entry->pinned, marks.pinned);
     std::swap(marks.entry->cleared, marks.cleared);
   }
-  std::swap(context_.steps, moment.steps);
-  std::swap(resets, moment.resets);
-  std::swap(gradients_written, moment.gradients_written);
-  std::swap(loss_, moment.loss);
-  std::swap(input_scale_, moment.input_scale);
-  std::swap(input_shape_, moment.input_shape);
+  std::swap(context_.steps, snapshot.steps);
+  std::swap(resets, snapshot.resets);
+  std::swap(gradients_written, snapshot.gradients_written);
+  std::swap(loss_, snapshot.loss);
+  std::swap(input_scale_, snapshot.input_scale);
+  std::swap(input_shape_, snapshot.input_shape);
 }
 
 void Tape::observe(std::optional<double> loss, std::optional<double> input_scale) {

@@ -24,7 +24,7 @@ Tape* Tape::outermost() {
   if (shared_context == nullptr || !shared_context->enabled) return nullptr;
   if (thread_tape == nullptr && !attaching) {
     attaching = true;
-    PyObject* made = PyObject_CallMethod(shared_context->adapter.ptr(), "attach_thread", nullptr);
+    PyObject* made = PyObject_CallMethod(shared_context->integration.ptr(), "attach_thread", nullptr);
     attaching = false;
     if (made != nullptr && nb::isinstance<Tape>(made)) {
       thread_tape_object = made;
@@ -76,7 +76,7 @@ void Tape::close() {
 
 void Tape::turn_off(nb::handle error) {
   context_.enabled = false;
-  PyObject* result = PyObject_CallMethod(context_.adapter.ptr(), "broke", "O", error.ptr());
+  PyObject* result = PyObject_CallMethod(context_.integration.ptr(), "broke", "O", error.ptr());
   if (result == nullptr) PyErr_Clear();
   Py_XDECREF(result);
 }

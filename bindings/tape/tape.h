@@ -76,9 +76,9 @@ class Tape {
   Entries& entries() { return entries_; }
 
   // Takes a snapshot, for checks that are read late.
-  [[nodiscard]] TapeSnapshot moment() const;
+  [[nodiscard]] TapeSnapshot snapshot() const;
   // Puts the tape back to a snapshot, for reading only. A second call returns it to the present.
-  void exchange(TapeSnapshot& moment);
+  void exchange(TapeSnapshot& snapshot);
   // Supplies the numbers that the tape could not read when it met them.
   void observe(std::optional<double> loss, std::optional<double> input_scale);
   // Takes back an update that was counted, and has turned out not to have been made.

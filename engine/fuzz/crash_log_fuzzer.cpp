@@ -1,4 +1,4 @@
-// The input is stray writes into a black box: each is an offset, a length and its bytes.
+// The input is stray writes into a crash log: each is an offset, a length and its bytes.
 #include <system_error>
 
 #include "crash/layout.h"
@@ -16,11 +16,12 @@ std::string stray_write(std::size_t offset, const T& value) {
       .append(fuzz::bytes_of(value));
 }
 
-void check(const CrashLog& box) {
-  for (std::size_t number = 0; number < kNotes; ++number) REQUIRE(box.note(number).size() <= kNoteBytes);
-  if (const auto record = box.in_flight()) REQUIRE(record->thread != 0 && record->name.size() <= sizeof(Slot::name));
-  const auto evidence = box.crash();
-  REQUIRE(evidence || !box.is_held());
+void check(const CrashLog& crash_log) {
+  for (std::size_t number = 0; number < kNotes; ++number) REQUIRE(crash_log.note(number).size() <= kNoteBytes);
+  if (const auto sample = crash_log.in_flight())
+    REQUIRE(sample->thread != 0 && sample->name.size() <= sizeof(Slot::name));
+  const auto evidence = crash_log.crash();
+  REQUIRE(evidence || !crash_log.is_held());
   if (!evidence) return;
   REQUIRE(!evidence->reason.empty() && evidence->stack.size() <= kDeepest);
   REQUIRE(evidence->script_stack.size() <= sizeof(Capture::script));

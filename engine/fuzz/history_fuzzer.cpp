@@ -1,11 +1,11 @@
 // The input is the headers of two series, and the values that fill them. They are read, charted and compared.
+#include "event_log/series_layout.h"
 #include "firstfault/first_difference.h"
 #include "firstfault/series.h"
 #include "fuzz.h"
-#include "event_log/series_layout.h"
 
 using namespace firstfault;
-using record::SeriesHeader;
+using event_log::SeriesHeader;
 
 namespace {
 
@@ -13,15 +13,16 @@ constexpr std::size_t kSlot = 3;
 constexpr std::size_t kPoints = 200;
 
 Series read(const SeriesHeader& start, std::string_view values) {
-  constexpr record::Section kRoom = record::kSlots[kSlot];
-  record::Header header{record::kMagic, record::kVersion, 0, record::kHeaderBytes + record::kHistoryBytes, 7, {}};
-  header.sections[record::kHistory] = {record::kHeaderBytes, record::kHistoryBytes};
-  header.checksum = record::checksum(header);
+  constexpr event_log::Section kRoom = event_log::kSlots[kSlot];
+  event_log::Header header{
+      event_log::kMagic, event_log::kVersion, 0, event_log::kHeaderBytes + event_log::kHistoryBytes, 7, {}};
+  header.sections[event_log::kHistory] = {event_log::kHeaderBytes, event_log::kHistoryBytes};
+  header.checksum = event_log::checksum(header);
   std::string slot = fuzz::bytes_of(start).append(values);
   while (slot.size() < kRoom.size) slot.append(slot, sizeof start).push_back('\0');
   const fuzz::MemoryFile file(header.file_size);
   file.write(0, fuzz::bytes_of(header));
-  file.write(record::kHeaderBytes + kRoom.offset, std::string_view(slot).substr(0, kRoom.size));
+  file.write(event_log::kHeaderBytes + kRoom.offset, std::string_view(slot).substr(0, kRoom.size));
   return read_series(file.path(), kSlot);
 }
 
@@ -42,7 +43,7 @@ std::vector<std::string> fuzz::seeds() {
   const std::string values = bytes_of(std::array{1.0F, 0.5F, 2.0F, 3.0F, 1.0F, 0.5F, 2.5F, 3.0F});
   return {bytes_of(std::array<SeriesHeader, 2>{{{10, 2}, {12, 2}}}) + values,
           bytes_of(std::array<SeriesHeader, 2>{{{300, 21}, {100, 21}}}) + values,
-          bytes_of(std::array<SeriesHeader, 2>{{{record::kMostUpdates, 1}, {0, 0}}}) + values};
+          bytes_of(std::array<SeriesHeader, 2>{{{event_log::kMostUpdates, 1}, {0, 0}}}) + values};
 }
 
 bool fuzz::test(std::string_view input) {
@@ -52,9 +53,10 @@ bool fuzz::test(std::string_view input) {
     const Series b = read(headers[1], input);
     check(a);
     check(b);
-    const FirstDifference parting = find_first_difference(a, b, true);
-    REQUIRE(parting.agreed <= std::min(a.count, b.count) && parting.agreed == find_first_difference(b, a, true).agreed);
-    REQUIRE(!parting.suspect || parting.suspect->layer < a.layers);
+    const FirstDifference difference = find_first_difference(a, b, true);
+    REQUIRE(difference.agreed <= std::min(a.count, b.count) &&
+            difference.agreed == find_first_difference(b, a, true).agreed);
+    REQUIRE(!difference.suspect || difference.suspect->layer < a.layers);
     REQUIRE(!find_first_difference(a, a, true).steps);
   } catch (const EventLogError& error) {
     REQUIRE(error.damage() == Damage::kBadLayout);

@@ -60,11 +60,11 @@ bool redirect_imports(const dl_phdr_info& library, const Replacements& replaceme
   bool done = false;
   for (const auto& [table, bytes] : {std::pair(DT_JMPREL, DT_PLTRELSZ), std::pair(DT_RELA, DT_RELASZ)}) {
     const auto* first = reinterpret_cast<const Elf64_Rela*>(address(table));
-    for (const Elf64_Rela& each : std::span(first, tags[bytes] / sizeof(Elf64_Rela))) {
-      if (std::ranges::count(kSlotTypes, ELF64_R_TYPE(each.r_info)) == 0) continue;
-      const Elf64_Sym& symbol = symbols[ELF64_R_SYM(each.r_info)];
+    for (const Elf64_Rela& relocation : std::span(first, tags[bytes] / sizeof(Elf64_Rela))) {
+      if (std::ranges::count(kSlotTypes, ELF64_R_TYPE(relocation.r_info)) == 0) continue;
+      const Elf64_Sym& symbol = symbols[ELF64_R_SYM(relocation.r_info)];
       void* target = symbol.st_shndx == SHN_UNDEF ? replacements(names + symbol.st_name) : nullptr;
-      if (target != nullptr) done = overwrite(library, library.dlpi_addr + each.r_offset, target) || done;
+      if (target != nullptr) done = overwrite(library, library.dlpi_addr + relocation.r_offset, target) || done;
     }
   }
   return done;

@@ -17,9 +17,9 @@ Whole joined(Half low, Half high) {
 template <class Half, class Whole>
 Half half_of(Whole whole, int index) {
   struct Halves {
-    Half each[2];
+    Half part[2];
   };
-  return __builtin_bit_cast(Halves, whole).each[index];
+  return __builtin_bit_cast(Halves, whole).part[index];
 }
 
 inline __m512i masked_bytes(unsigned long long mask, const void* data) {

@@ -61,20 +61,20 @@ class Child {
  public:
   explicit Child(const std::function<void()>& body, bool held = false) {
     const std::string path = path_;
-    const pid_t attendant = held ? getpid() : 0;
+    const pid_t monitor = held ? getpid() : 0;
     pid_ = fork();
     if (pid_ == 0) {
       const rlimit no_core{0, 0};
       setrlimit(RLIMIT_CORE, &no_core);
       dup2(open("/dev/null", O_WRONLY), STDERR_FILENO);
       crash::arm();
-      crash::open_crash_log(path, attendant);
+      crash::open_crash_log(path, monitor);
       const crash::RecordScope scope(41, "bones/41.bin");
       body();
       _exit(0);
     }
     while (!std::filesystem::exists(path)) std::this_thread::sleep_for(1ms);
-    box = std::make_unique<crash::CrashLog>(path);
+    crash_log = std::make_unique<crash::CrashLog>(path);
   }
   ~Child() { unlink(path_.c_str()); }
 
@@ -85,10 +85,10 @@ class Child {
     return WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status);
   }
 
-  std::unique_ptr<crash::CrashLog> box;
+  std::unique_ptr<crash::CrashLog> crash_log;
 
  private:
-  std::string path_ = scratch("box");
+  std::string path_ = scratch("crash-log");
   pid_t pid_;
 };
 
@@ -98,7 +98,7 @@ std::string culprit(const crash::Evidence& evidence) {
   return frame == nullptr ? "" : frame->function;
 }
 
-crash::Evidence evidence_of(const Child& child) { return child.box->crash().value_or(crash::Evidence{}); }
+crash::Evidence evidence_of(const Child& child) { return child.crash_log->crash().value_or(crash::Evidence{}); }
 
 void expect(void (*victim)(), int signal, const std::string& reason, const std::string& function) {
   const Child child([victim] {
@@ -112,7 +112,7 @@ void expect(void (*victim)(), int signal, const std::string& reason, const std::
   CHECK_EQ(evidence.signal, signal);
   CHECK_EQ(evidence.reason.substr(0, reason.size()), reason);
   CHECK_EQ(culprit(evidence), "victims::" + function + "()");
-  CHECK(child.box->in_flight(evidence.thread).value_or(crash::InFlight{}).index == 42);
+  CHECK(child.crash_log->in_flight(evidence.thread).value_or(crash::InFlight{}).index == 42);
 }
 
 }  // namespace
@@ -144,7 +144,7 @@ TEST(a_mapped_file_that_is_cut_short_is_named) {
   unlink(path.c_str());
 }
 
-TEST(the_record_survives_sigkill_and_a_closed_scope_does_not) {
+TEST(the_sample_survives_sigkill_and_a_closed_scope_does_not) {
   const Child child([] {
     {
       const crash::RecordScope finished(99);
@@ -152,8 +152,8 @@ TEST(the_record_survives_sigkill_and_a_closed_scope_does_not) {
     raise(SIGKILL);
   });
   CHECK_EQ(child.end(), SIGKILL);
-  CHECK(!child.box->crash());
-  CHECK(crash::describe(*child.box).ends_with("in flight: record 41 (bones/41.bin)\n"));
+  CHECK(!child.crash_log->crash());
+  CHECK(crash::describe(*child.crash_log).ends_with("in flight: sample 41 (bones/41.bin)\n"));
 }
 
 TEST(a_displaced_handler_still_runs) {
@@ -167,12 +167,12 @@ TEST(a_displaced_handler_still_runs) {
   CHECK_EQ(culprit(evidence_of(child)), "victims::follow_null()");
 }
 
-TEST(a_crashed_process_waits_for_its_attendant) {
+TEST(a_crashed_process_waits_for_its_monitor) {
   const Child child(victims::follow_null, true);
-  while (!child.box->is_held()) std::this_thread::sleep_for(1ms);
+  while (!child.crash_log->is_held()) std::this_thread::sleep_for(1ms);
   std::this_thread::sleep_for(50ms);
-  CHECK_EQ(waitpid(child.box->pid(), nullptr, WNOHANG), 0);
-  child.box->release();
+  CHECK_EQ(waitpid(child.crash_log->pid(), nullptr, WNOHANG), 0);
+  child.crash_log->release();
   CHECK_EQ(child.end(), SIGSEGV);
 }
 
@@ -181,10 +181,10 @@ TEST(a_sample_shows_where_a_process_spins) {
   const Child child(victims::spin);
   std::string function;
   for (int tries = 0; tries < 100 && function != "victims::spin()"; ++tries) {
-    function = culprit(child.box->sample(5s).value_or(crash::Evidence{}));
+    function = culprit(child.crash_log->sample(5s).value_or(crash::Evidence{}));
   }
   CHECK_EQ(function, "victims::spin()");
-  kill(child.box->pid(), SIGKILL);
+  kill(child.crash_log->pid(), SIGKILL);
   CHECK_EQ(child.end(), SIGKILL);
 }
 #endif
@@ -193,7 +193,7 @@ TEST(a_sample_shows_where_a_process_spins) {
 TEST(a_sample_does_not_cut_a_sleep_short) {
   const Child child([] { _exit(usleep(600'000) == 0 ? 0 : 1); });
   std::this_thread::sleep_for(200ms);
-  CHECK(child.box->sample(5s).has_value());
+  CHECK(child.crash_log->sample(5s).has_value());
   CHECK_EQ(child.end(), 0);
 }
 #endif

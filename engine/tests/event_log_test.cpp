@@ -62,7 +62,7 @@ std::string numbered(std::size_t number) { return std::string(1 + number * 37 % 
 
 }  // namespace
 
-TEST(the_checksum_is_that_of_zlib) { CHECK_EQ(record::crc32("123456789"), 0xCBF43926U); }
+TEST(the_checksum_is_that_of_zlib) { CHECK_EQ(event_log::crc32("123456789"), 0xCBF43926U); }
 
 TEST(counters_and_events_are_read_back_while_the_writer_lives) {
   const Scratch scratch;
@@ -79,7 +79,7 @@ TEST(counters_and_events_are_read_back_while_the_writer_lives) {
   CHECK_EQ(contents.steps, 18U);
   CHECK_EQ(contents.calls, 19U);
   CHECK_EQ(contents.events.size(), 2U);
-  CHECK(contents.events.at(0).lane == LogSection::kFault);
+  CHECK(contents.events.at(0).section == LogSection::kFault);
   CHECK_EQ(contents.events.at(1).payload, binary);
   CHECK(contents.events.at(1).time_ns <= contents.events.at(0).time_ns);
   CHECK(section_bytes(scratch.path, LogSection::kFault) > 0);
@@ -118,7 +118,7 @@ TEST(threads_lose_no_event) {
   CHECK_EQ(read_event_log(scratch.path).events.size(), 8000U);
 }
 
-TEST(a_record_is_whole_while_it_is_written_and_after_sigkill) {
+TEST(a_log_is_whole_while_it_is_written_and_after_sigkill) {
   for (std::size_t round = 1; round <= 8; ++round) {
     const Scratch scratch;
     const pid_t child = in_child([&] {
@@ -140,11 +140,11 @@ TEST(a_record_is_whole_while_it_is_written_and_after_sigkill) {
 }
 
 TEST(half_an_event_is_not_seen) {
-  const std::size_t next = record::kHeaderBytes + record::event_bytes(std::string("the fault").size());
-  CHECK(!damage_after_writing(next, record::EventHeader{1, 500, 1}));
+  const std::size_t next = event_log::kHeaderBytes + event_log::event_bytes(std::string("the fault").size());
+  CHECK(!damage_after_writing(next, event_log::EventHeader{1, 500, 1}));
 }
 
-TEST(a_detached_child_cannot_touch_its_parents_record) {
+TEST(a_detached_child_cannot_touch_its_parents_log) {
   const Scratch scratch;
   EventLogWriter writer(scratch.path);
   Counters& held = writer.counters();
@@ -176,7 +176,7 @@ TEST(without_room_there_is_an_error_at_once_and_no_file) {
   CHECK(fs::is_empty(scratch.folder));
 }
 
-TEST(an_existing_record_is_not_overwritten) {
+TEST(an_existing_log_is_not_overwritten) {
   const Scratch scratch;
   EventLogWriter(scratch.path).append(LogSection::kFault, "first");
   int code = 0;
@@ -190,17 +190,17 @@ TEST(an_existing_record_is_not_overwritten) {
 }
 
 TEST(each_kind_of_damage_has_its_name) {
-  using record::Header;
+  using event_log::Header;
   CHECK(damage_after([](const std::string& path) { fs::remove(path); }) == Damage::kUnreadable);
   for (const std::uintmax_t size : {0, 5, 100, 5000, 400'000}) {
     CHECK(damage_after([&](const std::string& path) { fs::resize_file(path, size); }) == Damage::kTruncated);
   }
-  CHECK(damage_after_writing(0, 'x') == Damage::kNotARecord);
+  CHECK(damage_after_writing(0, 'x') == Damage::kNotAnEventLog);
   CHECK(damage_after_writing(offsetof(Header, version), 2) == Damage::kUnknownVersion);
   CHECK(damage_after_writing(offsetof(Header, sections), 1) == Damage::kHeaderChecksum);
-  CHECK(damage_after_writing(record::kLaneStatesOffset, ~std::uint64_t{0}) == Damage::kBadLayout);
-  CHECK(damage_after_writing(record::kLaneStatesOffset, std::uint64_t{3}) == Damage::kEventLength);
-  CHECK(damage_after_writing(record::kHeaderBytes + offsetof(record::EventHeader, length), ~0U) ==
+  CHECK(damage_after_writing(event_log::kSectionStatesOffset, ~std::uint64_t{0}) == Damage::kBadLayout);
+  CHECK(damage_after_writing(event_log::kSectionStatesOffset, std::uint64_t{3}) == Damage::kEventLength);
+  CHECK(damage_after_writing(event_log::kHeaderBytes + offsetof(event_log::EventHeader, length), ~0U) ==
         Damage::kEventLength);
-  CHECK(damage_after_writing(record::kHeaderBytes + sizeof(record::EventHeader), 'x') == Damage::kEventChecksum);
+  CHECK(damage_after_writing(event_log::kHeaderBytes + sizeof(event_log::EventHeader), 'x') == Damage::kEventChecksum);
 }

@@ -11,19 +11,18 @@ namespace {
 
 using Rows = std::vector<int>;
 
-// The walk names the first birth that is not healed, while any harmful one is left.
-HealingTrial births(const std::vector<Origin>& all, const std::set<Origin>& harmful) {
+// The walk names the first origin that is not sanitized, while any harmful one is left.
+SanitizingTrial origins(const std::vector<Origin>& all, const std::set<Origin>& harmful) {
   return [=](const std::vector<Origin>& sanitized) -> std::optional<Origin> {
-    const auto left = [&](Origin birth) { return std::ranges::count(sanitized, birth) == 0; };
+    const auto left = [&](Origin origin) { return std::ranges::count(sanitized, origin) == 0; };
     if (std::ranges::none_of(harmful, left)) return std::nullopt;
     return *std::ranges::find_if(all, left);
   };
 }
 
-BatchTrial poisoned(const std::set<int>& guilty) {
+BatchTrial poisoned(const std::set<int>& bad) {
   return [=](const Rows& rows) {
-    return std::ranges::any_of(rows, [&](int row) { return guilty.contains(row); }) ? Outcome::faulty
-                                                                                    : Outcome::healthy;
+    return std::ranges::any_of(rows, [&](int row) { return bad.contains(row); }) ? Outcome::faulty : Outcome::healthy;
   };
 }
 
@@ -31,20 +30,20 @@ BatchSearch batch_of(int count, const Rows& hints = {}) { return {.count = count
 
 }  // namespace
 
-TEST(a_harmless_birth_is_passed_over) {
-  const Isolated found = isolate_origin(1, births({1, 2, 3}, {2}));
+TEST(a_harmless_origin_is_passed_over) {
+  const Isolated found = isolate_origin(1, origins({1, 2, 3}, {2}));
   CHECK_EQ(found.origin, 2);
   CHECK_EQ(found.benign, std::vector<Origin>{1});
   CHECK(found.confirmed);
 }
 
-TEST(of_two_harmful_births_the_first_is_blamed) { CHECK_EQ(isolate_origin(1, births({1, 2}, {1, 2})).origin, 1); }
+TEST(of_two_harmful_origins_the_first_is_blamed) { CHECK_EQ(isolate_origin(1, origins({1, 2}, {1, 2})).origin, 1); }
 
-TEST(a_birth_that_healing_does_not_cure_is_unconfirmed) {
+TEST(a_origin_that_sanitizing_does_not_cure_is_unconfirmed) {
   CHECK(!isolate_origin(1, [](const auto&) { return std::optional<Origin>(1); }).confirmed);
 }
 
-TEST(one_guilty_record_is_found_at_any_position_whatever_the_hint) {
+TEST(one_bad_sample_is_found_at_any_position_whatever_the_hint) {
   for (const int count : {2, 3, 16, 37}) {
     for (int row = 0; row < count; ++row) {
       for (const Rows& hints : {Rows{}, Rows{row}, Rows{(row + 1) % count}, Rows{-5, 99}}) {
@@ -54,11 +53,11 @@ TEST(one_guilty_record_is_found_at_any_position_whatever_the_hint) {
   }
 }
 
-TEST(several_guilty_records_are_all_found) {
+TEST(several_bad_samples_are_all_found) {
   CHECK_EQ(find_bad_samples(batch_of(32), poisoned({3, 20, 31})), (Rows{3, 20, 31}));
 }
 
-TEST(a_batch_of_one_needs_a_spare_record) {
+TEST(a_batch_of_one_needs_a_spare_sample) {
   CHECK(find_bad_samples(batch_of(1), poisoned({0})).empty());
   CHECK_EQ(find_bad_samples({.count = 1, .spare = 2, .hints = {}}, poisoned({0, 1})), Rows{0});
 }
@@ -79,7 +78,7 @@ TEST(nobody_is_blamed_when_the_trials_run_out) {
   CHECK(find_bad_samples({.count = 64, .hints = {}, .max_trials = 4}, poisoned({40})).empty());
 }
 
-TEST(nobody_is_blamed_when_one_outside_record_cures_wherever_it_stands) {
+TEST(nobody_is_blamed_when_one_outside_sample_cures_wherever_it_stands) {
   const auto lacks_a_label = [](const Rows& rows) {
     return std::ranges::max(rows) < 16 ? Outcome::faulty : Outcome::healthy;
   };

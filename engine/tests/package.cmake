@@ -27,9 +27,9 @@ endfunction()
 
 expect(0 "^$" good.txt)
 expect(3 "^parked.txt: 1 NaN and 0 Inf in 3 values, the first at 1\n$" good.txt parked.txt)
-expect(3 "number of lanes.*record 1 \\(empty.txt\\).*simulator::seconds_to_contact" good.txt empty.txt)
+expect(3 "number of lanes.*sample 1 \\(empty.txt\\).*simulator::seconds_to_contact" good.txt empty.txt)
 cmake_host_system_information(RESULT processor QUERY OS_PLATFORM)
 if(processor STREQUAL x86_64)  # elsewhere an integer division by zero does not trap
-  expect(3 "integer division by zero.*record 2 \\(no_lanes.txt\\).*seconds_to_contact[^\n]*check_scenes.cpp:24"
+  expect(3 "integer division by zero.*sample 2 \\(no_lanes.txt\\).*seconds_to_contact[^\n]*check_scenes.cpp:24"
     good.txt good.txt no_lanes.txt)
 endif()

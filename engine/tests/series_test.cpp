@@ -29,10 +29,10 @@ using Edit = std::function<void(Update&)>;
 
 void write(const std::string& path, std::int64_t steps, const Edit& edit, std::size_t layers = 4,
            std::size_t slot = 0) {
-  EventLogWriter record(path, 0, true);
+  EventLogWriter log(path, 0, true);
   std::vector<std::uint32_t> layer_of(layers);
   std::iota(layer_of.begin(), layer_of.end(), 0);
-  SeriesWriter writer(record, slot, layer_of);
+  SeriesWriter writer(log, slot, layer_of);
   Update update;
   for (std::int64_t step = 0; step < steps; ++step) {
     update.seen = {step, static_cast<double>(step + 1), 0.1, 1};
@@ -102,23 +102,23 @@ TEST(a_series_survives_sigkill) {
 
 TEST(with_no_room_steps_are_only_timed) {
   const Scratch scratch;
-  EventLogWriter record(scratch.path);
-  SeriesWriter writer(record, 0, {0});
+  EventLogWriter log(scratch.path);
+  SeriesWriter writer(log, 0, {0});
   for (int step = 0; step < 3; ++step) writer.add({step, 1}, std::vector{1.0});
   CHECK_EQ(read_series(scratch.path, 0).count, 0U);
   CHECK(read_event_log(scratch.path).step_seconds > 0);
   for (const double seconds : {1e-6, 0.0008, 0.25, 3600.0}) {
-    CHECK(std::abs(record::pace_seconds(record::pace_bin(static_cast<std::uint64_t>(seconds * 1e9))) / seconds - 1) <
-          0.07);
+    CHECK(std::abs(event_log::pace_seconds(event_log::pace_bin(static_cast<std::uint64_t>(seconds * 1e9))) / seconds -
+                   1) < 0.07);
   }
 }
 
 TEST(a_page_that_the_disk_refuses_ends_the_series_and_not_the_program) {
   const Scratch scratch;
-  EventLogWriter record(scratch.path, 0, true);
-  SeriesWriter writer(record, 0, {0});
+  EventLogWriter log(scratch.path, 0, true);
+  SeriesWriter writer(log, 0, {0});
   const std::uintmax_t size = std::filesystem::file_size(scratch.path);
-  std::filesystem::resize_file(scratch.path, size - record::kHistoryBytes + record::kSlots[0].size / 4 + 65'536);
+  std::filesystem::resize_file(scratch.path, size - event_log::kHistoryBytes + event_log::kSlots[0].size / 4 + 65'536);
   for (int step = 0; step < 5000; ++step) writer.add({step, static_cast<double>(step + 1)}, std::vector{1.0});
   std::filesystem::resize_file(scratch.path, size);
   const Series series = read_series(scratch.path, 0);
@@ -128,7 +128,7 @@ TEST(a_page_that_the_disk_refuses_ends_the_series_and_not_the_program) {
 TEST(a_damaged_series_is_refused) {
   const Scratch scratch;
   write(scratch.path, 10, {});
-  const auto start = static_cast<std::streamoff>(std::filesystem::file_size(scratch.path) - record::kHistoryBytes);
+  const auto start = static_cast<std::streamoff>(std::filesystem::file_size(scratch.path) - event_log::kHistoryBytes);
   std::fstream(scratch.path, std::ios::in | std::ios::out).seekp(start + 8).write("\xff\xff", 2);
   try {
     read_series(scratch.path, 0);
@@ -139,38 +139,38 @@ TEST(a_damaged_series_is_refused) {
 }
 
 TEST(equal_runs_do_not_part_even_if_one_is_longer) {
-  const FirstDifference parting = find_first_difference(run(300), run(100'000), true);
-  CHECK(!parting.steps);
-  CHECK_EQ(parting.agreed, 300U);
+  const FirstDifference difference = find_first_difference(run(300), run(100'000), true);
+  CHECK(!difference.steps);
+  CHECK_EQ(difference.agreed, 300U);
 }
 
 TEST(a_backward_pass_parts_at_the_layer_nearest_the_loss) {
   const Edit edit = from(700, [](Update& update) { update.gradients = {9, 2.5, 2, 2}; });
-  const FirstDifference parting = find_first_difference(run(2000), run(900, edit), true);
-  CHECK(parting.steps && parting.steps->first == 700 && parting.steps->last == 700);
-  CHECK(parting.suspect && parting.suspect->layer == 1 && parting.suspect->clue == Clue::kFirstGradient);
-  CHECK(!parting.loss && !parting.rounding && parting.visible && parting.visible->first == 700);
+  const FirstDifference difference = find_first_difference(run(2000), run(900, edit), true);
+  CHECK(difference.steps && difference.steps->first == 700 && difference.steps->last == 700);
+  CHECK(difference.suspect && difference.suspect->layer == 1 && difference.suspect->clue == Clue::kFirstGradient);
+  CHECK(!difference.loss && !difference.rounding && difference.visible && difference.visible->first == 700);
 }
 
 TEST(an_update_that_differs_names_its_layer) {
-  const FirstDifference parting =
+  const FirstDifference difference =
       find_first_difference(run(50), run(50, from(9, [](Update& update) { update.weights[2] = 4; })), true);
-  CHECK(parting.steps && parting.steps->first == 10);
-  CHECK(parting.suspect && parting.suspect->layer == 2 && parting.suspect->clue == Clue::kOnlyWeights);
+  CHECK(difference.steps && difference.steps->first == 10);
+  CHECK(difference.suspect && difference.suspect->layer == 2 && difference.suspect->clue == Clue::kOnlyWeights);
 }
 
 TEST(rounding_is_told_from_a_real_difference) {
   const Edit edit = [](Update& update) { update.seen.loss *= update.seen.step < 30 ? 1 + 1e-6 : 1.5; };
-  const FirstDifference parting = find_first_difference(run(50), run(50, edit), true);
-  CHECK(parting.rounding && parting.steps && parting.steps->first == 0);
-  CHECK(parting.visible && parting.visible->first == 30);
+  const FirstDifference difference = find_first_difference(run(50), run(50, edit), true);
+  CHECK(difference.rounding && difference.steps && difference.steps->first == 0);
+  CHECK(difference.visible && difference.visible->first == 30);
 }
 
-TEST(late_in_a_long_run_the_parting_is_a_range_that_holds_it) {
+TEST(late_in_a_long_run_the_first_difference_is_a_range_that_holds_it) {
   for (const std::uint32_t step : {40'000U, 43'774U, 43'775U, 300'001U}) {
     const Edit once = [&](Update& update) { update.gradients[0] = update.seen.step == step ? 1 : 2; };
-    const FirstDifference parting = find_first_difference(run(400'000), run(350'000, once), true);
-    CHECK(parting.steps && parting.steps->first <= step && step <= parting.steps->last);
-    CHECK(parting.steps && parting.steps->last - parting.steps->first <= (step < 43'774 ? 0 : step / 256));
+    const FirstDifference difference = find_first_difference(run(400'000), run(350'000, once), true);
+    CHECK(difference.steps && difference.steps->first <= step && step <= difference.steps->last);
+    CHECK(difference.steps && difference.steps->last - difference.steps->first <= (step < 43'774 ? 0 : step / 256));
   }
 }

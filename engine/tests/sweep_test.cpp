@@ -15,13 +15,13 @@
 
 using namespace firstfault;
 using namespace std::chrono_literals;
-using Ending = Mishap::Ending;
+using Ending = FailedTry::Ending;
 
 namespace {
 
 constexpr std::uint64_t kMost = 20'000;
 
-// Counts the loads of each record, in memory that the workers share.
+// Counts the loads of each sample, in memory that the workers share.
 struct Counting : SweepTask {
   using Counts = std::array<std::atomic<int>, kMost>;
   Counts& loads =
@@ -36,10 +36,10 @@ struct Counting : SweepTask {
   pid_t fork() override { return forked.emplace_back(SweepTask::fork()); }
 };
 
-std::map<std::uint64_t, FailedRecord> run(Sweep& sweep, const std::function<void()>& between = [] {}) {
-  std::map<std::uint64_t, FailedRecord> failed;
+std::map<std::uint64_t, FailedSample> run(Sweep& sweep, const std::function<void()>& between = [] {}) {
+  std::map<std::uint64_t, FailedSample> failed;
   while (!sweep.finished()) {
-    for (FailedRecord& record : sweep.advance()) failed[record.index] = std::move(record);
+    for (FailedSample& sample : sweep.advance()) failed[sample.index] = std::move(sample);
     between();
     sweep.wait();
   }
@@ -48,7 +48,7 @@ std::map<std::uint64_t, FailedRecord> run(Sweep& sweep, const std::function<void
 
 }  // namespace
 
-TEST(every_record_asked_for_is_loaded_once) {
+TEST(every_sample_asked_for_is_loaded_once) {
   Counting task;
   const std::vector<IndexRange> wanted{{3, 4}, {10, 5000}, {7000, kMost}};
   Sweep sweep(task, wanted, {.workers = 3});
@@ -74,9 +74,9 @@ TEST(each_way_of_failing_is_told_apart_and_retried) {
   auto failed = run(sweep);
   CHECK_EQ(failed.size(), 7U);
   const auto is = [&](std::uint64_t index, std::size_t failures, Ending ending, int code, const std::string& text) {
-    const FailedRecord& record = failed[index];
-    if (record.tries != 3 || record.mishaps.size() != failures) return false;
-    const Mishap& last = record.mishaps.back();
+    const FailedSample& sample = failed[index];
+    if (sample.tries != 3 || sample.failures.size() != failures) return false;
+    const FailedTry& last = sample.failures.back();
     return last.ending == ending && last.code == code && last.text == text;
   };
   CHECK(is(0, 3, Ending::signalled, SIGSEGV, ""));
@@ -89,7 +89,7 @@ TEST(each_way_of_failing_is_told_apart_and_retried) {
   CHECK(sweep.settled() == std::vector<IndexRange>({{0, 100}}));
 }
 
-TEST(killing_workers_at_any_moment_loses_no_record_and_settles_none_early) {
+TEST(killing_workers_at_any_moment_loses_no_sample_and_settles_none_early) {
   Counting task;
   task.body = [](std::uint64_t, int) {
     for (const auto until = std::chrono::steady_clock::now() + 5us; std::chrono::steady_clock::now() < until;) continue;
@@ -112,7 +112,7 @@ TEST(killing_workers_at_any_moment_loses_no_record_and_settles_none_early) {
   CHECK(std::ranges::none_of(task.loads, [](const auto& count) { return count == 0; }));
 }
 
-TEST(a_record_that_takes_too_much_memory_is_stopped) {
+TEST(a_sample_that_takes_too_much_memory_is_stopped) {
   Counting task;
   task.body = [](std::uint64_t index, int) {
     const std::vector<char> memory(index == 1 ? 64U << 20U : 1, 1);
@@ -121,10 +121,10 @@ TEST(a_record_that_takes_too_much_memory_is_stopped) {
   };
   Sweep sweep(task, {{0, 3}}, {.retries = 0, .memory_limit = 32U << 20U});
   auto failed = run(sweep);
-  CHECK(failed.size() == 1 && failed[1].mishaps.at(0).ending == Ending::out_of_memory);
+  CHECK(failed.size() == 1 && failed[1].failures.at(0).ending == Ending::out_of_memory);
 }
 
-TEST(workers_that_cannot_start_are_an_error_and_blame_no_record) {
+TEST(workers_that_cannot_start_are_an_error_and_blame_no_sample) {
   struct : Counting {
     void start(std::uint64_t /*serial*/) override { _exit(1); }
   } task;

@@ -63,7 +63,7 @@ struct Armed {
 
 }  // namespace
 
-TEST(each_nan_is_noted_and_is_unchanged_unless_it_is_healed) {
+TEST(each_nan_is_noted_and_is_unchanged_unless_it_is_sanitized) {
   check_site(quotient, "divide");
   check_site(difference, "subtract");
   check_site(logarithm, "");

@@ -33,8 +33,8 @@ namespace {
 
 constexpr int kFault = 3;
 
-int check(std::span<char*> paths, const std::string& box) {
-  firstfault::crash::open_crash_log(box);
+int check(std::span<char*> paths, const std::string& crash_log) {
+  firstfault::crash::open_crash_log(crash_log);
   firstfault::crash::arm();
   int status = 0;
   std::int64_t index = 0;
@@ -56,14 +56,14 @@ int check(std::span<char*> paths, const std::string& box) {
 int main(int argc, char** argv) {
   std::string folder = std::filesystem::temp_directory_path() / "check_scenes-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) return 1;
-  const std::string box = folder + "/box";
+  const std::string crash_log = folder + "/crash-log";
 
-  // The work is done in a child, so that a sound process is left to read the box.
+  // The work is done in a child, so that a sound process is left to read the crash log.
   const pid_t worker = fork();
-  if (worker == 0) return check(std::span(argv, static_cast<std::size_t>(argc)).subspan(1), box);
+  if (worker == 0) return check(std::span(argv, static_cast<std::size_t>(argc)).subspan(1), crash_log);
   int status = 0;
   if (worker < 0 || waitpid(worker, &status, 0) < 0) return 1;
-  if (WIFSIGNALED(status)) std::cerr << firstfault::crash::describe(firstfault::crash::Box(box));
+  if (WIFSIGNALED(status)) std::cerr << firstfault::crash::describe(firstfault::crash::CrashLog(crash_log));
   std::filesystem::remove_all(folder);
   return WIFSIGNALED(status) ? kFault : WEXITSTATUS(status);
 }

@@ -2,8 +2,8 @@
 // and where the process died. Another process reads it, so it also serves after SIGKILL.
 //
 //   // in the worker                               // in its parent, once the worker has died
-//   crash::open_crash_log(path);                         crash::Box box(path);
-//   crash::arm();                                  std::cerr << crash::describe(box);
+//   crash::open_crash_log(path);                   crash::CrashLog log(path);
+//   crash::arm();                                  std::cerr << crash::describe(log);
 //   for (int i = 0; i < count; ++i) {
 //     crash::RecordScope scope(i, files[i]);
 //     load(files[i]);
@@ -31,9 +31,9 @@ struct Slot;
 // Gives this process a crash log, in place of any that it had. The child of a fork starts with none. With a `monitor`,
 // a crashed process waits until that process calls CrashLog::release, dies or deletes the log. Throws
 // std::system_error.
-void open_crash_log(const std::string& path, pid_t attendant = 0);
+void open_crash_log(const std::string& path, pid_t monitor = 0);
 
-// Handles SIGSEGV, SIGBUS, SIGFPE, SIGILL and SIGABRT: fills the box, then does what would have been done before.
+// Handles SIGSEGV, SIGBUS, SIGFPE, SIGILL and SIGABRT: fills the crash log, then does what would have been done before.
 // Call it again after a library has replaced the handlers. A stack overflow is caught in each thread that has called
 // this or opened a RecordScope.
 void arm();
@@ -55,11 +55,11 @@ class RecordScope {
   RecordScope(const RecordScope&) = delete;
   RecordScope& operator=(const RecordScope&) = delete;
 
-  // Goes on to another record, for less than a new scope costs.
+  // Goes on to another sample, for less than a new scope costs.
   void move_to(std::int64_t index, std::string_view name = {}) noexcept;
 
  private:
-  Layout* box_;
+  Layout* log_;
   Slot* slot_ = nullptr;
 };
 
@@ -117,7 +117,7 @@ class CrashLog {
   Layout* layout_;
 };
 
-// Writes the signal, its reason, the record in flight and the native stack, as lines of text.
-std::string describe(const CrashLog& box);
+// Writes the signal, its reason, the sample in flight and the native stack, as lines of text.
+std::string describe(const CrashLog& crash_log);
 
 }  // namespace firstfault::crash

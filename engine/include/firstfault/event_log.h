@@ -15,10 +15,10 @@
 
 namespace firstfault {
 
-// Names a section of events. Each lane has room of its own, so that no number of warnings or skips can crowd out a
+// Names a section of events. Each section has room of its own, so that no number of warnings or skips can crowd out a
 // fault.
 enum class LogSection : std::uint8_t { kFault, kFact, kWarning, kSkip };
-inline constexpr std::size_t kLanes = 4;
+inline constexpr std::size_t kEventSections = 4;
 
 // Counts a process's progress, in the mapped file.
 struct Counters {
@@ -46,7 +46,7 @@ class EventLogWriter {
   std::span<std::uint32_t> pace();
 
   // Appends an event, or counts it as dropped and returns false if its section is full. Thread-safe.
-  bool append(LogSection lane, std::string_view payload);
+  bool append(LogSection section, std::string_view payload);
 
   // Swaps the file for private memory in the child of a fork, so that whoever still holds counters() cannot write to
   // the parent's log.
@@ -66,7 +66,7 @@ class EventLogWriter {
 
 enum class Damage : std::uint8_t {
   kUnreadable,
-  kNotARecord,
+  kNotAnEventLog,
   kUnknownVersion,
   kTruncated,
   kHeaderChecksum,
@@ -86,8 +86,8 @@ class EventLogError : public std::runtime_error {
 };
 
 // Holds one event as it was read.
-struct RecordEvent {
-  LogSection lane;
+struct LogEvent {
+  LogSection section;
   std::uint64_t time_ns;  // since the Unix epoch
   std::string payload;
 };
@@ -99,14 +99,14 @@ struct EventLogContents {
   std::uint64_t calls = 0;
   std::uint64_t ignored = 0;
   double step_seconds = 0;  // the median, within 5%; 0 for unknown
-  std::array<std::uint64_t, kLanes> dropped{};
-  std::vector<RecordEvent> events;  // lane by lane, oldest first
+  std::array<std::uint64_t, kEventSections> dropped{};
+  std::vector<LogEvent> events;  // section by section, oldest first
 };
 
 // Reads a whole log. All these may be called while the log is being written, and throw EventLogError.
 EventLogContents read_event_log(const std::string& path);
 // Returns a value that grows with every event in a section. It reads the header alone, so it is cheap enough to poll.
-std::uint64_t section_bytes(const std::string& path, LogSection lane);
+std::uint64_t section_bytes(const std::string& path, LogSection section);
 // Reads a part of the history's section. It is empty if the log has no room for one.
 std::string history_bytes(const std::string& path, std::size_t offset, std::size_t size);
 // Returns the process id, and its steps and model calls so far. It is as cheap as section_bytes.

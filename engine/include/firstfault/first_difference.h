@@ -41,8 +41,8 @@ struct Suspect {
 struct FirstDifference {
   std::uint64_t agreed = 0;        // updates that are known to be the same in both
   std::optional<StepRange> steps;  // the first difference lies here; nothing if none was seen
-  std::optional<Suspect> suspect;  // judged over `norms.steps`, which may be wider
-  std::optional<Contrast> loss;    // these three, where they differ at the parting
+  std::optional<Suspect> suspect;  // compared over `norms.steps`, which may be wider
+  std::optional<Contrast> loss;    // these three, where they differ at the difference
   std::optional<Contrast> learning_rate;
   std::optional<Contrast> input_scale;
   bool rounding = false;             // every value is then still within 1e-4 of the other run's

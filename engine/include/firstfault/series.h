@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "firstfault/history.h"
 #include "firstfault/event_log.h"
+#include "firstfault/history.h"
 
 namespace firstfault {
 
@@ -24,8 +24,8 @@ std::size_t most_layers(std::size_t slot);
 // Writes the series of one optimizer. It is not thread-safe, and is valid while the event log lives.
 class SeriesWriter {
  public:
-  // `layer_of` has the layer of each parameter. With no room in the record or on the disk, the steps are only timed.
-  SeriesWriter(EventLogWriter& record, std::size_t slot, std::vector<std::uint32_t> layer_of);
+  // `layer_of` has the layer of each parameter. With no room in the event log or on the disk, the steps are only timed.
+  SeriesWriter(EventLogWriter& log, std::size_t slot, std::vector<std::uint32_t> layer_of);
 
   // Adds a step, with the gradient norm of each parameter.
   void add(const Observation& observation, std::span<const double> norms);
@@ -76,7 +76,7 @@ struct Series {
   std::vector<Checkmark> marks;
 };
 
-// Reads one slot's series. May be called while the record is being written. Throws EventLogError.
+// Reads one slot's series. May be called while the event log is being written. Throws EventLogError.
 Series read_series(const std::string& path, std::size_t slot);
 
 // Returns at most `points` rows, in which the latest updates stay single, and each `group` neighbouring layers are one.

@@ -22,13 +22,13 @@ struct IndexRange {
 // Holds the limits of a sweep.
 struct SweepOptions {
   unsigned workers = 1;
-  unsigned retries = 3;                       // of a record that failed, each alone in a new process
-  std::chrono::milliseconds timeout{60'000};  // for one record
+  unsigned retries = 3;                       // of a sample that failed, each alone in a new process
+  std::chrono::milliseconds timeout{60'000};  // for one sample
   std::uint64_t memory_limit = 0;             // bytes that a worker may hold beyond the supervisor's; 0 for any
 };
 
-// Describes one failed try of a record.
-struct Mishap {
+// Describes one failed try of a sample.
+struct FailedTry {
   enum class Ending : std::uint8_t { complained, signalled, exited, timed_out, out_of_memory };
 
   Ending ending = Ending::complained;
@@ -37,10 +37,10 @@ struct Mishap {
 };
 
 // Describes a sample that failed, once its retries are over.
-struct FailedRecord {
+struct FailedSample {
   std::uint64_t index = 0;
   unsigned tries = 0;
-  std::vector<Mishap> mishaps;  // the first is from the sweep itself, the others from retries
+  std::vector<FailedTry> failures;  // the first is from the sweep itself, the others from retries
 };
 
 // Says how to load a sample. A user of the sweep derives from it.
@@ -68,20 +68,20 @@ class SweepTask {
 // damaged. No worker, and nothing in a worker's process group, outlives this object or the thread that calls `advance`.
 class Sweep {
  public:
-  // `records` are in order and do not overlap. The task must outlive the sweep.
-  Sweep(SweepTask& task, std::vector<IndexRange> records, const SweepOptions& options);
+  // `samples` are in order and do not overlap. The task must outlive the sweep.
+  Sweep(SweepTask& task, std::vector<IndexRange> samples, const SweepOptions& options);
   ~Sweep();
   Sweep(const Sweep&) = delete;
   Sweep& operator=(const Sweep&) = delete;
 
-  // Starts, ends and replaces workers, and returns the records whose retries are over. Does not wait. Throws
+  // Starts, ends and replaces workers, and returns the samples whose retries are over. Does not wait. Throws
   // std::runtime_error if workers cannot be started.
-  std::vector<FailedRecord> advance();
+  std::vector<FailedSample> advance();
   // Sleeps until `advance` has something to do, or a signal comes, and never for long.
   void wait() const;
 
   [[nodiscard]] bool finished() const;
-  // Returns the records that were healthy, or that `advance` has returned.
+  // Returns the samples that were healthy, or that `advance` has returned.
   [[nodiscard]] std::vector<IndexRange> settled() const;
 
  private:

@@ -67,7 +67,7 @@ class Round {
     }
     survey_.finish(table);
     scan_suspects();
-    return judge_rows(tensors_, table, stats_);
+    return check_rows(tensors_, table, stats_);
   }
 
   // For a round with no problem.
@@ -147,7 +147,7 @@ class Round {
     for (std::size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
       if (!not_finite_[tensor] && tensors_[tensor].role != TensorRole::variance) continue;
       const bool masked = std::ranges::any_of(std::span(stats_).subspan(tensor * rows, rows), &Stats::bad);
-      if (auto problem = judge_result(tensors_, tensor, scan(results_[tensor]), masked)) return problem;
+      if (auto problem = check_tensor(tensors_, tensor, scan(results_[tensor]), masked)) return problem;
     }
     return std::nullopt;
   }
@@ -191,7 +191,7 @@ Outcome aggregate(std::span<const Tensor> tensors, std::span<const Update> updat
       valid.push_back(position);
     }
   };
-  for (std::size_t i = 0; i < updates.size(); ++i) sort_out(i, judge_weight(updates[i].weight));
+  for (std::size_t i = 0; i < updates.size(); ++i) sort_out(i, check_weight(updates[i].weight));
   while (!valid.empty()) {
     const std::vector<std::size_t> tried = std::exchange(valid, {});
     Round round(tensors, updates, tried, options, results);
@@ -210,10 +210,10 @@ Inspection inspect(std::span<const Tensor> tensors, const Update& update, unsign
   require_fit(tensors, update.arrays);
   std::vector<Stats> stats(tensors.size());
   scan_many(update.arrays, stats, threads);
-  Inspection inspection{judge_weight(update.weight), {}};
-  for (const Stats& each : stats) inspection.stats = inspection.stats.merged(each);
+  Inspection inspection{check_weight(update.weight), {}};
+  for (const Stats& part : stats) inspection.stats = inspection.stats.merged(part);
   if (inspection.problem) return inspection;
-  inspection.problem = judge_rows(tensors, Table(std::array{std::span(update.arrays)}, 1), stats).front();
+  inspection.problem = check_rows(tensors, Table(std::array{std::span(update.arrays)}, 1), stats).front();
   return inspection;
 }
 

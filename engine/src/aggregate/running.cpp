@@ -109,7 +109,7 @@ std::optional<Problem> RunningMean::finish(std::span<const ArrayView> results) c
   scan_many(results, stats, threads_);
   for (std::size_t i = 0; i < stats.size(); ++i) {
     // A blend lies between its two values, so an infinity can only be one that an update was allowed to hold.
-    if (auto problem = judge_result(tensors_, i, stats[i], true)) return problem;
+    if (auto problem = check_tensor(tensors_, i, stats[i], true)) return problem;
   }
   return std::nullopt;
 }

@@ -16,21 +16,21 @@ Problem not_finite(std::span<const Tensor> tensors, std::size_t tensor, const St
 }
 
 // Says how many updates must hold the same infinities for them to count as written on purpose.
-enum class Witnesses : std::uint8_t { not_needed, most, all, none_suffice };
+enum class Support : std::uint8_t { not_needed, most, all, none_suffice };
 
-Witnesses witnesses_for(const Tensor& tensor, const ArrayView& array, const Stats& stats) {
+Support support_needed(const Tensor& tensor, const ArrayView& array, const Stats& stats) {
   const Purpose purpose = state::purpose_of(tensor.name);
   const bool negative = stats.negative_inf == stats.inf, whole = stats.inf == stats.count;
   // These are written again while a model trains, so what the global one holds says nothing.
   if ((purpose == Purpose::mask && negative) || (purpose == Purpose::running_max && negative && whole) ||
       (purpose == Purpose::running_min && stats.negative_inf == 0 && whole)) {
-    return Witnesses::most;
+    return Support::most;
   }
-  if (tensor.model || purpose == Purpose::learned) return Witnesses::none_suffice;
-  if (purpose == Purpose::bound || (purpose == Purpose::log_domain && negative)) return Witnesses::most;
-  if (!negative || whole) return Witnesses::none_suffice;
+  if (tensor.model || purpose == Purpose::learned) return Support::none_suffice;
+  if (purpose == Purpose::bound || (purpose == Purpose::log_domain && negative)) return Support::most;
+  if (!negative || whole) return Support::none_suffice;
   const bool telling = stats.count >= 16 || (stats.min == 0 && stats.max == 0);
-  return array.rank >= 2 && telling && 4 * stats.inf >= stats.count ? Witnesses::most : Witnesses::all;
+  return array.rank >= 2 && telling && 4 * stats.inf >= stats.count ? Support::most : Support::all;
 }
 
 // Returns for each array the fewest of the arrays that share any one of its infinities.
@@ -68,13 +68,13 @@ bool model_holds_them(const Tensor& tensor, const ArrayView& array, const Stats&
 
 }  // namespace
 
-std::optional<Problem> judge_weight(double weight) {
+std::optional<Problem> check_weight(double weight) {
   if (std::isfinite(weight) && weight >= 0) return std::nullopt;
   return Problem{
       Defect::weight, std::nullopt, {"state.bad_weight", {{"weight", weight}, {"finite", std::isfinite(weight)}}}};
 }
 
-std::optional<Problem> judge_result(std::span<const Tensor> tensors, std::size_t tensor, const Stats& stats,
+std::optional<Problem> check_tensor(std::span<const Tensor> tensors, std::size_t tensor, const Stats& stats,
                                     bool may_be_infinite) {
   const std::string& name = tensors[tensor].name;
   const bool variance = tensors[tensor].role == TensorRole::variance;
@@ -83,19 +83,19 @@ std::optional<Problem> judge_result(std::span<const Tensor> tensors, std::size_t
   return Problem{Defect::state, tensor, {"state.below_zero", {{"name", name}, {"min", stats.min}}}};
 }
 
-std::vector<std::optional<Problem>> judge_rows(std::span<const Tensor> tensors, const Table& table,
+std::vector<std::optional<Problem>> check_rows(std::span<const Tensor> tensors, const Table& table,
                                                std::span<const Stats> stats) {
   const std::size_t rows = table.rows();
   std::vector<std::optional<Problem>> problems(rows);
-  std::vector<Witnesses> needs(stats.size(), Witnesses::not_needed);
+  std::vector<Support> needs(stats.size(), Support::not_needed);
   for (std::size_t i = 0; i < stats.size(); ++i) {
     const std::size_t tensor = i / rows, row = i % rows;
     if (problems[row]) continue;
     const ArrayView& array = table.at(tensor, row);
     if (stats[i].inf > 0 && stats[i].nan == 0 && !model_holds_them(tensors[tensor], array, stats[i])) {
-      needs[i] = witnesses_for(tensors[tensor], array, stats[i]);
+      needs[i] = support_needed(tensors[tensor], array, stats[i]);
     }
-    problems[row] = judge_result(tensors, tensor, stats[i], needs[i] != Witnesses::none_suffice);
+    problems[row] = check_tensor(tensors, tensor, stats[i], needs[i] != Support::none_suffice);
   }
   if (std::ranges::any_of(problems, [](const auto& problem) { return problem.has_value(); })) return problems;
 
@@ -103,9 +103,9 @@ std::vector<std::optional<Problem>> judge_rows(std::span<const Tensor> tensors, 
     std::vector<std::size_t> support;
     for (std::size_t row = 0; row < rows; ++row) {
       const std::size_t i = tensor * rows + row;
-      if (problems[row] || needs[i] == Witnesses::not_needed) continue;
+      if (problems[row] || needs[i] == Support::not_needed) continue;
       if (support.empty()) support = least_support({&table.at(tensor), rows});
-      const std::size_t enough = needs[i] == Witnesses::most ? rows / 2 + 1 : std::max<std::size_t>(rows, 2);
+      const std::size_t enough = needs[i] == Support::most ? rows / 2 + 1 : std::max<std::size_t>(rows, 2);
       if (support[row] < enough) problems[row] = not_finite(tensors, tensor, stats[i]);
     }
   }

@@ -40,7 +40,7 @@ pid_t copy_aside() {
   // A child with no exit signal is also hidden from wait().
   const pid_t between = bare_clone(0);
   if (between == 0) {
-    forget_box();
+    forget_log();
     isolation::detach_descriptors();
     const pid_t copy = bare_fork();
     if (copy != 0) {
@@ -69,7 +69,7 @@ pid_t copy_as_child() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(1);
   setpgid(0, 0);
-  forget_box();
+  forget_log();
   isolation::detach_descriptors();
   isolation::detach_memory();
   for (int signal = 1; signal < SIGRTMIN; ++signal) std::signal(signal, SIG_DFL);

@@ -57,19 +57,19 @@ bool is_function(const struct sigaction& action) {
   return action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
 }
 
-void record(Layout& box, const siginfo_t& info, ucontext_t& context, bool fatal) {
+void sample(Layout& crash_log, const siginfo_t& info, ucontext_t& context, bool fatal) {
   // The first signal is kept, unless the process turned out to survive it.
-  const bool again = crashed_process.exchange(box.pid) == box.pid;
-  const bool survived = again && box.released != 0 && box.crash.fatal == 0 && chaining_thread == 0;
+  const bool again = crashed_process.exchange(crash_log.pid) == crash_log.pid;
+  const bool survived = again && crash_log.released != 0 && crash_log.crash.fatal == 0 && chaining_thread == 0;
   if (!again || (survived && fatal)) {
     crashed_thread = own_thread();
-    box.crash.fatal = fatal ? 1 : 0;
-    for (int wait = 0; !capture(box.crash, info, context) && wait < kCaptureWaits; ++wait) poll(nullptr, 0, 10);
-    box.released = 0;
+    crash_log.crash.fatal = fatal ? 1 : 0;
+    for (int wait = 0; !capture(crash_log.crash, info, context) && wait < kCaptureWaits; ++wait) poll(nullptr, 0, 10);
+    crash_log.released = 0;
   } else if (crashed_thread != own_thread()) {
-    for (int wait = 0; box.crash.finished == 0 && wait < kCaptureWaits; ++wait) poll(nullptr, 0, 10);
+    for (int wait = 0; crash_log.crash.finished == 0 && wait < kCaptureWaits; ++wait) poll(nullptr, 0, 10);
   }
-  wait_for_release(box);
+  wait_for_release(crash_log);
 }
 
 void on_crash(int signal, siginfo_t* info, void* context) {
@@ -80,8 +80,8 @@ void on_crash(int signal, siginfo_t* info, void* context) {
   const bool handed_back = chaining_thread == own_thread();
   const struct sigaction next = handed_back ? displaced[signal].first : displaced[signal].latest;
   if (next.sa_handler == SIG_IGN && sent) return;
-  if (Layout* box = own_box(); box != nullptr && box->pid == getpid()) {
-    record(*box, *info, *static_cast<ucontext_t*>(context), !is_function(next));
+  if (Layout* crash_log = own_log(); crash_log != nullptr && crash_log->pid == getpid()) {
+    sample(*crash_log, *info, *static_cast<ucontext_t*>(context), !is_function(next));
   }
   if (is_function(next)) {
     if (has(next.sa_flags, SA_RESETHAND)) std::signal(signal, SIG_DFL);
@@ -104,7 +104,7 @@ void on_sample(int /*signal*/, siginfo_t* info, void* raw_context) {
   auto& context = *static_cast<ucontext_t*>(raw_context);
   // The kernel also sends this when only the thread that forked us ends.
   if (info->si_code == SI_USER && fatal_parent != 0 && getppid() != fatal_parent) raise(SIGKILL);
-  if (Layout* box = own_box()) capture(box->sample, *info, context);
+  if (Layout* crash_log = own_log()) capture(crash_log->sample, *info, context);
   if (info->si_code == SI_QUEUE) restart_system_call(context, info->si_value.sival_int);
   errno = error;
 }

@@ -65,12 +65,12 @@ struct Layout {
 };
 
 // Return this process's log and thread, and wait for the monitor. These are safe in a signal handler.
-Layout* own_box() noexcept;
+Layout* own_log() noexcept;
 pid_t own_thread() noexcept;
-void wait_for_release(const Layout& box) noexcept;
+void wait_for_release(const Layout& crash_log) noexcept;
 
 void ensure_signal_stack() noexcept;
 // Drops the parent's log in a child that was made without fork(), which would have done this.
-void forget_box() noexcept;
+void forget_log() noexcept;
 
 }  // namespace firstfault::crash

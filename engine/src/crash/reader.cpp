@@ -18,7 +18,7 @@
 namespace firstfault::crash {
 namespace {
 
-// A process that wrote through a wild pointer may have left anything in its box, so every length is bounded.
+// A process that wrote through a wild pointer may have left anything in its crash log, so every length is bounded.
 template <std::size_t kSize>
 std::string first_bytes(const std::array<char, kSize>& bytes, std::uint64_t count) {
   return {bytes.data(), std::min<std::size_t>(count, kSize)};
@@ -115,8 +115,8 @@ bool CrashLog::is_held() const { return layout_->crash.finished != 0 && layout_-
 void CrashLog::release() { layout_->released = 1; }
 
 std::optional<Evidence> CrashLog::sample(std::chrono::milliseconds limit) {
-  const std::optional<InFlight> record = in_flight();
-  const pid_t thread = record ? record->thread : pid();
+  const std::optional<InFlight> sample = in_flight();
+  const pid_t thread = sample ? sample->thread : pid();
   const std::string task = "/proc/" + std::to_string(pid()) + "/task/" + std::to_string(thread);
   if (!handles_sample_signal(task)) return std::nullopt;
   const std::uint32_t before = layout_->sample.finished;
@@ -134,15 +134,15 @@ std::optional<Evidence> CrashLog::sample(std::chrono::milliseconds limit) {
   return evidence_of(layout_->sample);
 }
 
-std::string describe(const CrashLog& box) {
-  const std::optional<Evidence> evidence = box.crash();
-  std::string text = "process " + std::to_string(box.pid());
+std::string describe(const CrashLog& crash_log) {
+  const std::optional<Evidence> evidence = crash_log.crash();
+  std::string text = "process " + std::to_string(crash_log.pid());
   text += evidence ? std::string(" crashed (") + strsignal(evidence->signal) + "): " + evidence->reason + "\n"
                    : " recorded no crash\n";
-  if (const std::optional<InFlight> record = box.in_flight(evidence ? evidence->thread : 0)) {
-    text += "in flight: record";
-    if (record->index) text.append(" ").append(std::to_string(*record->index));
-    text += record->name.empty() ? "\n" : " (" + record->name + ")\n";
+  if (const std::optional<InFlight> sample = crash_log.in_flight(evidence ? evidence->thread : 0)) {
+    text += "in flight: sample";
+    if (sample->index) text.append(" ").append(std::to_string(*sample->index));
+    text += sample->name.empty() ? "\n" : " (" + sample->name + ")\n";
   }
   if (evidence) {
     for (const NativeFrame& frame : symbolize(evidence->stack)) text += "  " + to_string(frame) + "\n";

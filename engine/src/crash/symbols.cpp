@@ -52,9 +52,9 @@ Resolved resolve(const std::string& module, std::span<const CodeAddress> all, Cl
   const crash::ElfFile elf(module);
   std::map<std::uint64_t, std::optional<std::uint64_t>> by_offset;
   std::set<std::uint64_t> addresses;
-  for (const CodeAddress& each : all) {
-    if (each.module != module) continue;
-    if (const auto address = by_offset[each.offset] = elf.address_at(each.offset)) addresses.insert(*address);
+  for (const CodeAddress& place : all) {
+    if (place.module != module) continue;
+    if (const auto address = by_offset[place.offset] = elf.address_at(place.offset)) addresses.insert(*address);
   }
   const bool runtime = is_runtime_module(module);
   std::map<std::uint64_t, std::vector<crash::SourceLine>> lines;

@@ -36,11 +36,11 @@ class Searcher {
 
   Rows run() {
     if (!find_cure()) return {};
-    Rows guilty = shrink(cure_, {});
+    Rows bad = shrink(cure_, {});
     const auto most = static_cast<std::size_t>(std::clamp(search_.count / 8, 1, 4));
-    if (guilty.size() > most || !controls_stay_faulty(guilty) || gave_up_) return {};
-    std::ranges::sort(guilty);
-    return guilty;
+    if (bad.size() > most || !controls_stay_faulty(bad) || gave_up_) return {};
+    std::ranges::sort(bad);
+    return bad;
   }
 
  private:
@@ -64,7 +64,7 @@ class Searcher {
     if (try_cure(hints, without(all_, hints))) return true;
     const auto [front, back] = halves(all_);
     if (try_cure(front, back) || try_cure(back, front)) return true;
-    // Guilty records in both halves: look for a quarter or an eighth with none, and fill the batch from it.
+    // Bad samples in both halves: look for a quarter or an eighth with none, and fill the batch from it.
     for (const int parts : {4, 8}) {
       for (int part = 0; part < parts && search_.count >= 2 * parts; ++part) {
         const Rows donors = range(part * search_.count / parts, (part + 1) * search_.count / parts);
@@ -91,11 +91,11 @@ class Searcher {
     return joined(needed, shrink(back, joined(needed, also)));
   }
 
-  // A sum that only just overflows is cured by replacing almost anything, and no one record is to blame for it.
-  bool controls_stay_faulty(const Rows& guilty) {
-    const auto [front, back] = halves(without(all_, guilty));
+  // A sum that only just overflows is cured by replacing almost anything, and no one sample is to blame for it.
+  bool controls_stay_faulty(const Rows& bad) {
+    const auto [front, back] = halves(without(all_, bad));
     // A batch that lacks something, such as any label at all, is cured by the same donor in whichever row it stands.
-    const Rows others = without(all_, guilty);
+    const Rows others = without(all_, bad);
     if (!others.empty() && donors_.front() >= search_.count && replace(others, donors_) != Outcome::faulty)
       return false;
     if (front.empty()) return true;

@@ -105,10 +105,10 @@ std::optional<Trace> Graph::trace(ValueId symptom) const {
 
 OpId Graph::find_hider(ValueId origin) const {
   std::vector<bool> spoiled(values_.size());
-  const OpId born = values_[origin].producer;
-  if (born >= 0 && ops_[born].traits.backward) {
-    if (ops_[born].traits.forward < 0) return -1;
-    const Op& forward = ops_[ops_[born].traits.forward];
+  const OpId producer = values_[origin].producer;
+  if (producer >= 0 && ops_[producer].traits.backward) {
+    if (ops_[producer].traits.forward < 0) return -1;
+    const Op& forward = ops_[ops_[producer].traits.forward];
     for (ValueId id = forward.first_output; id < forward.first_output + forward.output_count; ++id) {
       spoiled[id] = values_[id].suspect();
     }

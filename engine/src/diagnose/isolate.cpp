@@ -5,20 +5,20 @@
 
 namespace firstfault {
 
-Isolated isolate_origin(Origin first, const HealingTrial& trial) {
-  constexpr std::size_t kMostBirths = 8;
-  std::vector<Origin> births{first};
+Isolated isolate_origin(Origin first, const SanitizingTrial& trial) {
+  constexpr std::size_t kMostOrigins = 8;
+  std::vector<Origin> origins{first};
   bool cured = false;
   while (true) {
-    const std::optional<Origin> next = trial(births);
+    const std::optional<Origin> next = trial(origins);
     cured = !next;
-    if (cured || births.size() == kMostBirths || std::ranges::count(births, *next) > 0) break;
-    births.push_back(*next);
+    if (cured || origins.size() == kMostOrigins || std::ranges::count(origins, *next) > 0) break;
+    origins.push_back(*next);
   }
-  if (births.size() == 1) return {.origin = first, .benign = {}, .confirmed = cured};
+  if (origins.size() == 1) return {.origin = first, .benign = {}, .confirmed = cured};
 
-  for (const Origin candidate : births) {
-    std::vector<Origin> others = births;
+  for (const Origin candidate : origins) {
+    std::vector<Origin> others = origins;
     std::erase(others, candidate);
     if (trial(others) == candidate) return {.origin = candidate, .benign = others, .confirmed = cured};
   }

@@ -132,26 +132,26 @@ std::optional<Climb> find_climb_after_leap(Points points, double first_loss) {
   return Climb{.start = start, .usual = std::max(median(before), kSmallest), .top = top};
 }
 
-std::optional<Climb> find_climb(Points points, Signal signal, double first_size, const Bar& bar) {
+std::optional<Climb> find_climb(Points points, Signal signal, double first_size, const Threshold& threshold) {
   if (points.empty()) return std::nullopt;
   Heights heights;
   heights.reserve(points.size());
   for (const Point* point : points) heights.push_back(std::log10(std::max(size_of(*point, signal), kSmallest)));
   const Heights upper = envelope(heights);
   const double top = std::pow(10.0, upper.back());
-  if (top < bar.size || top < first_size * bar.over_first) return std::nullopt;
+  if (top < threshold.size || top < first_size * threshold.over_first) return std::nullopt;
 
   const std::optional<std::size_t> foot = find_foot(points, upper);
   if (!foot) return std::nullopt;
   const Band band = usual_band(upper, *foot);
   const std::size_t start = last_below(upper, band.edge).value_or(*foot) + 1;
-  if (points.size() - start < bar.points) return std::nullopt;
+  if (points.size() - start < threshold.points) return std::nullopt;
   const bool rising = keeps_rising(points, upper, start, band.edge);
-  if (!rising && !(bar.may_explode && explodes(upper, band.edge))) return std::nullopt;
+  if (!rising && !(threshold.may_explode && explodes(upper, band.edge))) return std::nullopt;
 
   // Gradients also grow on the way to a singular point, which is then the better answer.
   const bool doubtful = signal == Signal::gradient || points.back()->step - points[start]->step > kSlowSteps;
-  if (upper.back() - band.edge < std::log10(doubtful ? kWhileFinite.growth : bar.growth)) return std::nullopt;
+  if (upper.back() - band.edge < std::log10(doubtful ? kWhileFinite.growth : threshold.growth)) return std::nullopt;
   return Climb{.start = start, .usual = std::pow(10.0, band.middle), .top = top};
 }
 

@@ -35,7 +35,7 @@ struct Climb {
 };
 
 // Says what it takes to call a climb a blow-up.
-struct Bar {
+struct Threshold {
   double growth;       // over the upper edge of the usual sizes
   double over_first;   // over the run's first size: a converged run may bounce back to where it began
   double size;         // a loss that starts near 0, as with sparse rewards, grows by any factor
@@ -43,11 +43,11 @@ struct Bar {
   bool may_explode;    // one huge last rise is enough
 };
 // An overflow is evidence in itself, and float16 overflows early.
-constexpr Bar kAfterOverflow{.growth = 1e3, .over_first = 1e2, .size = 1e3, .points = 2, .may_explode = true};
-constexpr Bar kWhileFinite{.growth = 1e6, .over_first = 1e3, .size = 1e6, .points = 4, .may_explode = false};
+constexpr Threshold kAfterOverflow{.growth = 1e3, .over_first = 1e2, .size = 1e3, .points = 2, .may_explode = true};
+constexpr Threshold kWhileFinite{.growth = 1e6, .over_first = 1e3, .size = 1e6, .points = 4, .may_explode = false};
 
 // Finds the climb that the points end in, if it passes the threshold.
-std::optional<Climb> find_climb(Points points, Signal signal, double first_size, const Bar& bar);
+std::optional<Climb> find_climb(Points points, Signal signal, double first_size, const Threshold& threshold);
 
 // Finds a blow-up that overflowed too soon to show its shape, known by the leap in the learning rate that set it off.
 std::optional<Climb> find_climb_after_leap(Points points, double first_loss);

@@ -55,7 +55,7 @@ std::vector<Pair> line_up(std::span<const Row> a, std::span<const Row> b) {
 }
 
 // Returns the end of the updates among which the first difference lies.
-std::uint64_t compare_marks(const Series& a, const Series& b, FirstDifference& parting) {
+std::uint64_t compare_marks(const Series& a, const Series& b, FirstDifference& difference) {
   std::uint32_t next_step = 0;
   for (std::size_t i = 0, j = 0; i < a.marks.size() && j < b.marks.size();) {
     const Checkmark& one = a.marks[i];
@@ -64,13 +64,13 @@ std::uint64_t compare_marks(const Series& a, const Series& b, FirstDifference& p
     j += other.end <= one.end ? 1 : 0;
     if (one.end != other.end) continue;
     if (one.digest != other.digest) {
-      parting.steps = {one.end == parting.agreed + 1 ? one.step : std::min(next_step, one.step), one.step};
+      difference.steps = {one.end == difference.agreed + 1 ? one.step : std::min(next_step, one.step), one.step};
       return one.end;
     }
-    parting.agreed = one.end;
+    difference.agreed = one.end;
     next_step = one.step + 1;
   }
-  return parting.agreed;
+  return difference.agreed;
 }
 
 std::size_t count_differing(std::span<const double> gaps) {
@@ -112,30 +112,30 @@ std::optional<Suspect> find_suspect(const Pair& pair, const Pair* next, std::siz
 }  // namespace
 
 FirstDifference find_first_difference(const Series& a, const Series& b, bool same_layers) {
-  FirstDifference parting;
-  const std::uint64_t end = compare_marks(a, b, parting);
-  if (!parting.steps) return parting;
+  FirstDifference difference;
+  const std::uint64_t end = compare_marks(a, b, difference);
+  if (!difference.steps) return difference;
 
   const std::size_t layers = same_layers && a.layers == b.layers ? a.layers : 0;
   const std::vector<Pair> pairs = line_up(a.rows, b.rows);
-  const auto from = std::ranges::find_if(pairs, [&](const Pair& pair) { return pair.a.end > parting.agreed; });
+  const auto from = std::ranges::find_if(pairs, [&](const Pair& pair) { return pair.a.end > difference.agreed; });
   const auto visible = std::find_if(from, pairs.end(), [](const Pair& pair) {
     return std::max(pair.gap(kLoss), pair.gap(kGradientNorm)) > kVisible;
   });
   if (visible != pairs.end()) {
-    parting.visible = {std::max(visible->a.first_step, parting.steps->first), visible->a.last_step};
+    difference.visible = {std::max(visible->a.first_step, difference.steps->first), visible->a.last_step};
   }
   for (auto pair = from; pair != pairs.end() && pair->a.begin < end; ++pair) {
     const std::vector<double> gaps = pair->gaps(0, kFirstLayer + 2 * layers);
     if (count_differing(gaps) == 0) continue;
-    parting.loss = pair->difference(kLoss);
-    parting.learning_rate = pair->difference(kLearningRate);
-    parting.input_scale = pair->difference(kInputScale);
-    parting.rounding = gaps[widest(gaps)] < kRounding;
-    if (layers > 0) parting.suspect = find_suspect(*pair, pair + 1 == pairs.end() ? nullptr : &pair[1], layers);
+    difference.loss = pair->difference(kLoss);
+    difference.learning_rate = pair->difference(kLearningRate);
+    difference.input_scale = pair->difference(kInputScale);
+    difference.rounding = gaps[widest(gaps)] < kRounding;
+    if (layers > 0) difference.suspect = find_suspect(*pair, pair + 1 == pairs.end() ? nullptr : &pair[1], layers);
     break;
   }
-  return parting;
+  return difference;
 }
 
 }  // namespace firstfault

@@ -80,7 +80,7 @@ struct History::State {
   double examined = 0;  // the size at the last search for a climb
   bool warned = false;
   std::optional<Episode> episode;
-  RateSweep sweep;
+  RangeTest sweep;
 
   [[nodiscard]] Signal signal() const { return loss_votes >= 0 ? Signal::loss : Signal::gradient; }
 
@@ -117,7 +117,7 @@ struct History::State {
     if (episode->calm_steps == 3) episode.reset();
   }
 
-  // Searches only when the size is past the bar and has doubled, so that a run with large values pays nothing.
+  // Searches only when the size is past the threshold and has doubled, so that a run with large values pays nothing.
   bool warning_due(double size) {
     if (size < examined / 100) examined = size;
     const double first_size = size_of(first, signal());

@@ -8,7 +8,7 @@ namespace firstfault {
 
 // Follows the learning rate. A range test multiplies the rate by one factor again and again, or adds to it until it
 // passes 1. A warm-up adds to it and stays far below 1, and a schedule stops raising it.
-class RateSweep {
+class RangeTest {
  public:
   void add(double rate) {
     ++held_;

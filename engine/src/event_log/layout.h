@@ -10,7 +10,7 @@
 
 #include "firstfault/event_log.h"
 
-namespace firstfault::record {
+namespace firstfault::event_log {
 
 static_assert(std::endian::native == std::endian::little);
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
@@ -21,7 +21,7 @@ inline constexpr std::size_t kHeaderBytes = 4096;
 inline constexpr std::size_t kSections = 12;
 
 // The first sections hold events. Two reserved ones and the history follow; the rest of the table is empty.
-enum Reserved : std::uint8_t { kInFlight = kLanes, kCrash, kHistory };
+enum Reserved : std::uint8_t { kInFlight = kEventSections, kCrash, kHistory };
 inline constexpr std::size_t kHistoryBytes = std::size_t{2560} << 10U;
 
 // Locates a section in the file.
@@ -41,13 +41,13 @@ struct Header {
 };
 
 // Counts the bytes and the dropped events of one section.
-struct LaneState {
+struct SectionState {
   std::uint64_t used;  // raised only once an event is whole, so a death in mid-write leaves no trace
   std::uint64_t dropped;
 };
 
 inline constexpr std::size_t kCountersOffset = 512;
-inline constexpr std::size_t kLaneStatesOffset = 1024;
+inline constexpr std::size_t kSectionStatesOffset = 1024;
 static_assert(sizeof(Header) <= kCountersOffset);
 
 // A histogram of the nanoseconds from one step to the next, with eight bins for each doubling.
@@ -73,7 +73,7 @@ struct EventHeader {
 
 constexpr std::uint64_t event_bytes(std::uint64_t length) { return sizeof(EventHeader) + (length + 7) / 8 * 8; }
 
-// Computes the CRC-32 of zlib, so that other tools can check a record.
+// Computes the CRC-32 of zlib, so that other tools can check an event log.
 inline std::uint32_t crc32(std::string_view bytes, std::uint32_t crc = 0) {
   static constexpr auto kTable = [] {
     std::array<std::uint32_t, 256> table{};
@@ -100,4 +100,4 @@ inline std::uint32_t checksum(const EventHeader& event, std::string_view payload
   return crc32(payload, crc32(bytes_from(event, offsetof(EventHeader, length))));
 }
 
-}  // namespace firstfault::record
+}  // namespace firstfault::event_log

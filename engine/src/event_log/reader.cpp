@@ -9,15 +9,15 @@
 #include <system_error>
 
 #include "descriptor.h"
-#include "firstfault/event_log.h"
 #include "event_log/layout.h"
+#include "firstfault/event_log.h"
 
 namespace firstfault {
 namespace {
 
-using record::EventHeader;
-using record::Header;
-using record::LaneState;
+using event_log::EventHeader;
+using event_log::Header;
+using event_log::SectionState;
 
 // Reads with pread: a mapping would turn a file that shrinks into a SIGBUS.
 class Reader {
@@ -25,16 +25,16 @@ class Reader {
   explicit Reader(const std::string& path) : file_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
     struct stat status{};
     if (file_.get() < 0 || fstat(file_.get(), &status) != 0) unreadable();
-    if (!S_ISREG(status.st_mode) || value<decltype(Header::magic)>(0) != record::kMagic) {
-      throw EventLogError(Damage::kNotARecord, "it is not a firstfault record");
+    if (!S_ISREG(status.st_mode) || value<decltype(Header::magic)>(0) != event_log::kMagic) {
+      throw EventLogError(Damage::kNotAnEventLog, "it is not a firstfault record");
     }
     header_ = value<Header>(0);
-    if (header_.version != record::kVersion) {
+    if (header_.version != event_log::kVersion) {
       throw EventLogError(Damage::kUnknownVersion, "it has format version " + std::to_string(header_.version) +
                                                        ", and this firstfault reads " +
-                                                       std::to_string(record::kVersion));
+                                                       std::to_string(event_log::kVersion));
     }
-    if (header_.checksum != record::checksum(header_)) {
+    if (header_.checksum != event_log::checksum(header_)) {
       throw EventLogError(Damage::kHeaderChecksum, "its header fails its checksum");
     }
     if (static_cast<std::uint64_t>(status.st_size) < header_.file_size) truncated();
@@ -42,12 +42,12 @@ class Reader {
 
   [[nodiscard]] std::uint64_t pid() const { return header_.pid; }
 
-  [[nodiscard]] std::uint64_t counter(std::size_t offset) const { return live(record::kCountersOffset + offset); }
+  [[nodiscard]] std::uint64_t counter(std::size_t offset) const { return live(event_log::kCountersOffset + offset); }
 
-  [[nodiscard]] LaneState state(std::size_t lane) const {
-    const std::size_t offset = record::kLaneStatesOffset + lane * sizeof(LaneState);
-    const LaneState state{live(offset), live(offset + offsetof(LaneState, dropped))};
-    const auto [start, size] = header_.sections.at(lane);
+  [[nodiscard]] SectionState state(std::size_t section) const {
+    const std::size_t offset = event_log::kSectionStatesOffset + section * sizeof(SectionState);
+    const SectionState state{live(offset), live(offset + offsetof(SectionState, dropped))};
+    const auto [start, size] = header_.sections.at(section);
     if (start > header_.file_size || size > header_.file_size - start || size > EventLogWriter::kMostSkipBytes ||
         state.used > size) {
       throw EventLogError(Damage::kBadLayout, "its events lie outside the room set aside for them");
@@ -55,38 +55,38 @@ class Reader {
     return state;
   }
 
-  void read_events(std::size_t lane, std::uint64_t used, std::vector<RecordEvent>& events) const {
+  void read_events(std::size_t section, std::uint64_t used, std::vector<LogEvent>& events) const {
     std::string bytes(used, '\0');
-    read(header_.sections.at(lane).offset, bytes.data(), bytes.size());
+    read(header_.sections.at(section).offset, bytes.data(), bytes.size());
     for (std::string_view rest = bytes; !rest.empty();) {
       EventHeader event{};
       if (rest.size() >= sizeof event) std::memcpy(&event, rest.data(), sizeof event);
-      if (record::event_bytes(event.length) > rest.size()) {
+      if (event_log::event_bytes(event.length) > rest.size()) {
         throw EventLogError(Damage::kEventLength, "an event runs past the end of what was written");
       }
       const std::string_view payload = rest.substr(sizeof event, event.length);
-      if (event.checksum != record::checksum(event, payload)) {
+      if (event.checksum != event_log::checksum(event, payload)) {
         throw EventLogError(Damage::kEventChecksum, "an event fails its checksum");
       }
-      events.push_back({static_cast<LogSection>(lane), event.time_ns, std::string(payload)});
-      rest.remove_prefix(record::event_bytes(event.length));
+      events.push_back({static_cast<LogSection>(section), event.time_ns, std::string(payload)});
+      rest.remove_prefix(event_log::event_bytes(event.length));
     }
   }
 
   [[nodiscard]] double step_seconds() const {
-    const auto bins = value<std::array<std::uint32_t, record::kPaceBins>>(record::kPaceOffset);
+    const auto bins = value<std::array<std::uint32_t, event_log::kPaceBins>>(event_log::kPaceOffset);
     const std::uint64_t total = std::accumulate(bins.begin(), bins.end(), std::uint64_t{0});
     std::uint64_t below = 0;
     for (std::size_t bin = 0; total > 0 && bin < bins.size(); ++bin) {
       below += bins[bin];
-      if (2 * below >= total) return record::pace_seconds(bin);
+      if (2 * below >= total) return event_log::pace_seconds(bin);
     }
     return 0;
   }
 
   [[nodiscard]] std::string history(std::size_t offset, std::size_t size) const {
-    const record::Section section = header_.sections[record::kHistory];
-    if (section.size != record::kHistoryBytes) return {};
+    const event_log::Section section = header_.sections[event_log::kHistory];
+    if (section.size != event_log::kHistoryBytes) return {};
     std::string bytes(size, '\0');
     read(section.offset + offset, bytes.data(), size);
     return bytes;
@@ -140,16 +140,16 @@ EventLogContents read_event_log(const std::string& path) {
   contents.calls = reader.counter(offsetof(Counters, calls));
   contents.ignored = reader.counter(offsetof(Counters, ignored));
   contents.step_seconds = reader.step_seconds();
-  for (std::size_t lane = 0; lane < kLanes; ++lane) {
-    const LaneState state = reader.state(lane);
-    contents.dropped[lane] = state.dropped;
-    reader.read_events(lane, state.used, contents.events);
+  for (std::size_t section = 0; section < kEventSections; ++section) {
+    const SectionState state = reader.state(section);
+    contents.dropped[section] = state.dropped;
+    reader.read_events(section, state.used, contents.events);
   }
   return contents;
 }
 
-std::uint64_t section_bytes(const std::string& path, LogSection lane) {
-  return Reader(path).state(static_cast<std::size_t>(lane)).used;
+std::uint64_t section_bytes(const std::string& path, LogSection section) {
+  return Reader(path).state(static_cast<std::size_t>(section)).used;
 }
 
 std::string history_bytes(const std::string& path, std::size_t offset, std::size_t size) {

@@ -11,7 +11,7 @@
 #include "firstfault/series.h"
 #include "layout.h"
 
-namespace firstfault::record {
+namespace firstfault::event_log {
 
 inline constexpr std::array<Section, 4> kSlots{
     {{0, 1536 << 10}, {1536 << 10, 512 << 10}, {2048 << 10, 256 << 10}, {2304 << 10, 256 << 10}}};
@@ -97,4 +97,4 @@ static_assert(std::ranges::all_of(kSlots, [](const Section& slot) {
   return layout.mark(kMostUpdates) < layout.ring_offset && layout.row(kMostUpdates) + layout.row_bytes <= slot.size;
 }));
 
-}  // namespace firstfault::record
+}  // namespace firstfault::event_log

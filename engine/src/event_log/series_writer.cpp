@@ -10,14 +10,14 @@
 #include <stdexcept>
 #include <utility>
 
-#include "firstfault/series.h"
 #include "event_log/series_layout.h"
+#include "firstfault/series.h"
 
 namespace firstfault {
 namespace {
 
-using record::SeriesHeader;
-using record::StoredRow;
+using event_log::SeriesHeader;
+using event_log::StoredRow;
 
 constexpr float kUnknown = std::numeric_limits<float>::quiet_NaN();
 
@@ -38,18 +38,18 @@ std::span<float> values_of(StoredRow& row, std::size_t layers) {
 }  // namespace
 
 std::size_t most_layers(std::size_t slot) {
-  return slot < record::kSlots.size() ? record::layers_in(record::kSlots.at(slot)) : 0;
+  return slot < event_log::kSlots.size() ? event_log::layers_in(event_log::kSlots.at(slot)) : 0;
 }
 
-SeriesWriter::SeriesWriter(EventLogWriter& record, std::size_t slot, std::vector<std::uint32_t> layer_of)
-    : pace_(record.pace()), layer_of_(std::move(layer_of)) {
-  if (record.history().empty() || most_layers(slot) == 0) return;
+SeriesWriter::SeriesWriter(EventLogWriter& log, std::size_t slot, std::vector<std::uint32_t> layer_of)
+    : pace_(log.pace()), layer_of_(std::move(layer_of)) {
+  if (log.history().empty() || most_layers(slot) == 0) return;
   const std::size_t layers = layer_of_.empty() ? 0 : std::size_t{std::ranges::max(layer_of_)} + 1;
   if (layers > most_layers(slot)) throw std::invalid_argument("too many layers for this slot");
-  room_ = record.history().subspan(record::kSlots.at(slot).offset, record::kSlots.at(slot).size);
+  room_ = log.history().subspan(event_log::kSlots.at(slot).offset, event_log::kSlots.at(slot).size);
   squares_.resize(layers);
   weights_.assign(layers, kUnknown);
-  rows_claimed_ = record::SeriesLayout(room_.size(), layers).ring_offset;
+  rows_claimed_ = event_log::SeriesLayout(room_.size(), layers).ring_offset;
   if (claim(marks_claimed_, sizeof(SeriesHeader))) reinterpret_cast<SeriesHeader*>(room_.data())->layers = layers;
 }
 
@@ -71,11 +71,12 @@ bool SeriesWriter::claim(std::size_t& claimed, std::size_t end) {
 
 void SeriesWriter::add(const Observation& observation, std::span<const double> norms) {
   time_step();
-  if (room_.empty() || count_ == record::kMostUpdates) return;
+  if (room_.empty() || count_ == event_log::kMostUpdates) return;
   const std::size_t layers = squares_.size();
-  const record::SeriesLayout layout(room_.size(), layers);
-  const std::size_t last_row = count_ < record::kLatest ? layout.latest(count_) : layout.row(count_ - record::kLatest);
-  if (!claim(marks_claimed_, layout.mark(count_) + sizeof(record::StoredMark))) return;
+  const event_log::SeriesLayout layout(room_.size(), layers);
+  const std::size_t last_row =
+      count_ < event_log::kLatest ? layout.latest(count_) : layout.row(count_ - event_log::kLatest);
+  if (!claim(marks_claimed_, layout.mark(count_) + sizeof(event_log::StoredMark))) return;
   if (!claim(rows_claimed_, last_row + layout.row_bytes)) return;
   const auto row_at = [&](std::size_t offset) -> StoredRow& { return *reinterpret_cast<StoredRow*>(&room_[offset]); };
   const auto step = static_cast<std::uint32_t>(observation.step);
@@ -83,10 +84,10 @@ void SeriesWriter::add(const Observation& observation, std::span<const double> n
   StoredRow& latest = row_at(layout.latest(count_));
   latest = {step, step};
   measure(observation, norms, values_of(latest, layers));
-  *reinterpret_cast<record::StoredMark*>(&room_[layout.mark(count_)]) = {step,
-                                                                         static_cast<std::uint32_t>(digest_ >> 32U)};
-  if (count_ >= record::kLatest) {
-    const std::uint64_t position = count_ - record::kLatest;
+  *reinterpret_cast<event_log::StoredMark*>(&room_[layout.mark(count_)]) = {step,
+                                                                            static_cast<std::uint32_t>(digest_ >> 32U)};
+  if (count_ >= event_log::kLatest) {
+    const std::uint64_t position = count_ - event_log::kLatest;
     StoredRow& leaving = row_at(layout.latest(position));
     StoredRow& row = row_at(layout.row(position));
     if (position == 0 || layout.row(position - 1) != layout.row(position)) {
@@ -104,7 +105,7 @@ void SeriesWriter::add(const Observation& observation, std::span<const double> n
 void SeriesWriter::time_step() {
   const auto now = std::chrono::steady_clock::now();
   if (const auto before = std::exchange(last_, now)) {
-    ++pace_[record::pace_bin(static_cast<std::uint64_t>(std::chrono::nanoseconds(now - *before).count()))];
+    ++pace_[event_log::pace_bin(static_cast<std::uint64_t>(std::chrono::nanoseconds(now - *before).count()))];
   }
 }
 

@@ -11,33 +11,34 @@
 #include <system_error>
 
 #include "descriptor.h"
-#include "firstfault/event_log.h"
 #include "event_log/layout.h"
+#include "firstfault/event_log.h"
 
 namespace firstfault {
 namespace {
 
-using record::Header;
+using event_log::Header;
 
 constexpr std::size_t kKiB = 1024;
 
 Header plan(std::size_t skip_bytes, bool with_history) {
-  std::array<std::uint64_t, record::kSections> sizes{};
+  std::array<std::uint64_t, event_log::kSections> sizes{};
   sizes[static_cast<std::size_t>(LogSection::kFault)] = 256 * kKiB;
   sizes[static_cast<std::size_t>(LogSection::kFact)] = 128 * kKiB;
   sizes[static_cast<std::size_t>(LogSection::kWarning)] = 64 * kKiB;
   sizes[static_cast<std::size_t>(LogSection::kSkip)] =
       (std::min(skip_bytes, EventLogWriter::kMostSkipBytes) + 7) / 8 * 8;
-  sizes[record::kInFlight] = 8 * kKiB;
-  sizes[record::kCrash] = 8 * kKiB;
-  sizes[record::kHistory] = with_history ? record::kHistoryBytes : 0;
+  sizes[event_log::kInFlight] = 8 * kKiB;
+  sizes[event_log::kCrash] = 8 * kKiB;
+  sizes[event_log::kHistory] = with_history ? event_log::kHistoryBytes : 0;
 
-  Header header{record::kMagic, record::kVersion, 0, record::kHeaderBytes, static_cast<std::uint64_t>(getpid()), {}};
+  Header header{
+      event_log::kMagic, event_log::kVersion, 0, event_log::kHeaderBytes, static_cast<std::uint64_t>(getpid()), {}};
   for (std::size_t index = 0; index < sizes.size(); ++index) {
     header.sections[index] = {header.file_size, sizes[index]};
     header.file_size += sizes[index];
   }
-  header.checksum = record::checksum(header);
+  header.checksum = event_log::checksum(header);
   return header;
 }
 
@@ -77,14 +78,14 @@ EventLogWriter::EventLogWriter(const std::string& path, std::size_t skip_bytes, 
   try {
     // Only the holder of the draft can create `path`, so this check does not race.
     if (access(path.c_str(), F_OK) == 0) throw std::system_error(EEXIST, std::generic_category(), path);
-    if (!fill(file.get(), header.sections[record::kHistory].offset)) fail(path);
+    if (!fill(file.get(), header.sections[event_log::kHistory].offset)) fail(path);
     if (ftruncate(file.get(), static_cast<off_t>(size_)) != 0) fail(path);
     void* mapping = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
     if (mapping == MAP_FAILED) fail(path);
     base_ = static_cast<std::byte*>(mapping);
     std::memcpy(base_, &header, sizeof header);
-    counters_ = new (base_ + record::kCountersOffset) Counters{};
-    history_ = {base_ + header.sections[record::kHistory].offset, header.sections[record::kHistory].size};
+    counters_ = new (base_ + event_log::kCountersOffset) Counters{};
+    history_ = {base_ + header.sections[event_log::kHistory].offset, header.sections[event_log::kHistory].size};
     if (rename(draft.c_str(), path.c_str()) != 0) fail(path);
   } catch (...) {
     if (base_ != nullptr) munmap(base_, size_);
@@ -96,24 +97,25 @@ EventLogWriter::EventLogWriter(const std::string& path, std::size_t skip_bytes, 
 EventLogWriter::~EventLogWriter() { munmap(base_, size_); }
 
 std::span<std::uint32_t> EventLogWriter::pace() {
-  return {reinterpret_cast<std::uint32_t*>(base_ + record::kPaceOffset), record::kPaceBins};
+  return {reinterpret_cast<std::uint32_t*>(base_ + event_log::kPaceOffset), event_log::kPaceBins};
 }
 
-bool EventLogWriter::append(LogSection lane, std::string_view payload) {
+bool EventLogWriter::append(LogSection section, std::string_view payload) {
   if (detached_) return false;
-  const auto index = static_cast<std::size_t>(lane);
-  const record::Section section = reinterpret_cast<const Header*>(base_)->sections.at(index);
-  record::LaneState& state = reinterpret_cast<record::LaneState*>(base_ + record::kLaneStatesOffset)[index];
-  const std::uint64_t needed = record::event_bytes(payload.size());
+  const auto index = static_cast<std::size_t>(section);
+  const event_log::Section room = reinterpret_cast<const Header*>(base_)->sections.at(index);
+  event_log::SectionState& state =
+      reinterpret_cast<event_log::SectionState*>(base_ + event_log::kSectionStatesOffset)[index];
+  const std::uint64_t needed = event_log::event_bytes(payload.size());
 
   const std::scoped_lock lock(mutex_);
-  if (state.used + needed > section.size) {
+  if (state.used + needed > room.size) {
     ++state.dropped;
     return false;
   }
-  record::EventHeader event{0, static_cast<std::uint32_t>(payload.size()), now_ns()};
-  event.checksum = record::checksum(event, payload);
-  std::byte* place = base_ + section.offset + state.used;
+  event_log::EventHeader event{0, static_cast<std::uint32_t>(payload.size()), now_ns()};
+  event.checksum = event_log::checksum(event, payload);
+  std::byte* place = base_ + room.offset + state.used;
   std::memcpy(place, &event, sizeof event);
   std::ranges::copy(payload, reinterpret_cast<char*>(place + sizeof event));
   std::atomic_ref(state.used).store(state.used + needed, std::memory_order_release);

@@ -44,7 +44,7 @@ std::vector<int> caught_signals() {
   return signals;
 }
 
-// `pkill` and `killall` choose by name. The witness must be chosen exactly when the program is, so it takes the
+// `pkill` and `killall` choose by name. The probe must be chosen exactly when the program is, so it takes the
 // program's name in place of ours.
 void take_name(const std::vector<std::string>& command) {
   std::string title;
@@ -70,7 +70,7 @@ void close_all_but(int kept) {
   }
 }
 
-[[noreturn]] void be_witness(int socket, const Inbox& inbox, const std::vector<std::string>& command) noexcept {
+[[noreturn]] void run_probe(int socket, const Inbox& inbox, const std::vector<std::string>& command) noexcept {
   close_all_but(socket);
   take_name(command);
   destination = socket;
@@ -136,29 +136,29 @@ void Inbox::restore_for_program() const {
   pthread_sigmask(SIG_SETMASK, &old_mask_, nullptr);
 }
 
-Witness::Witness(const Inbox& inbox, const std::vector<std::string>& command) {
+SignalProbe::SignalProbe(const Inbox& inbox, const std::vector<std::string>& command) {
   auto [ours, theirs] = socket_pair();
   pid_ = fork();
   if (pid_ < 0) throw std::system_error(errno, std::generic_category(), "fork");
   if (pid_ == 0) {
     ours.reset();
-    be_witness(theirs.get(), inbox, command);
+    run_probe(theirs.get(), inbox, command);
   }
   socket_ = std::move(ours);
 }
 
-Witness::~Witness() {
+SignalProbe::~SignalProbe() {
   kill(pid_, SIGKILL);
   waitpid(pid_, nullptr, 0);
 }
 
-std::string Witness::take() {
+std::string SignalProbe::take() {
   std::string signals = receive(socket_);
   std::erase(signals, kRollCall);
   return signals;
 }
 
-std::string Witness::take_all() {
+std::string SignalProbe::take_all() {
   constexpr int kPatienceMs = 1000;
   std::string signals = take();
   send_byte(fd(), kRollCall);
@@ -170,6 +170,6 @@ std::string Witness::take_all() {
   return signals;
 }
 
-void Witness::resume() const { kill(pid_, SIGCONT); }
+void SignalProbe::resume() const { kill(pid_, SIGCONT); }
 
 }  // namespace firstfault::supervise

@@ -41,12 +41,12 @@ class Inbox {
 
 // Runs an idle process in our group. Nothing in a signal says whether it went to one process or to all, but only one
 // that went to all reaches this probe too.
-class Witness {
+class SignalProbe {
  public:
-  Witness(const Inbox& inbox, const std::vector<std::string>& command);
-  ~Witness();
-  Witness(const Witness&) = delete;
-  Witness& operator=(const Witness&) = delete;
+  SignalProbe(const Inbox& inbox, const std::vector<std::string>& command);
+  ~SignalProbe();
+  SignalProbe(const SignalProbe&) = delete;
+  SignalProbe& operator=(const SignalProbe&) = delete;
 
   [[nodiscard]] int fd() const { return socket_.get(); }
   // Returns the signals that it has reported since the last call.

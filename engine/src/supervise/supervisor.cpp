@@ -76,16 +76,16 @@ void suffer(int signal) {
 
 struct Supervisor::State {
   State(const std::vector<std::string>& command, const std::vector<std::string>& environment)
-      : witness(inbox, command), program(spawn(command, environment, inbox)) {
+      : probe(inbox, command), program(spawn(command, environment, inbox)) {
     inbox.open();
   }
 
-  void note_witnessed(const std::string& signals) {
-    for (const char signal : signals) witnessed[signal] = Clock::now();
+  void note_probed(const std::string& signals) {
+    for (const char signal : signals) probed[signal] = Clock::now();
   }
 
   void collect() {
-    note_witnessed(witness.take());
+    note_probed(probe.take());
     for (const char signal : inbox.take()) {
       if (signal == SIGTSTP || signal == SIGCONT) asked_to_stop = signal == SIGTSTP;
       if (signal != SIGCHLD) undecided.emplace_back(signal, Clock::now());
@@ -97,9 +97,9 @@ struct Supervisor::State {
       const auto [signal, arrived] = undecided.front();
       undecided.pop_front();
       if (signal == SIGCONT && !seen_since(signal, arrived)) {
-        witness.resume();
+        probe.resume();
       } else {
-        note_witnessed(witness.take_all());
+        note_probed(probe.take_all());
         if (seen_since(signal, arrived) && getpgid(program) == getpgrp()) continue;
       }
       kill(program, signal);
@@ -107,8 +107,8 @@ struct Supervisor::State {
   }
 
   [[nodiscard]] bool seen_since(int signal, Clock::time_point arrived) const {
-    const auto seen = witnessed.find(signal);
-    return seen != witnessed.end() && seen->second + kSameSending >= arrived;
+    const auto seen = probed.find(signal);
+    return seen != probed.end() && seen->second + kSameSending >= arrived;
   }
 
   void reap() {
@@ -126,13 +126,13 @@ struct Supervisor::State {
   }
 
   supervise::Inbox inbox;
-  supervise::Witness witness;
+  supervise::SignalProbe probe;
   pid_t program;
   std::optional<Exit> exit;
   bool stopped = false;
   bool asked_to_stop = false;
   std::deque<std::pair<int, Clock::time_point>> undecided;
-  std::map<int, Clock::time_point> witnessed;
+  std::map<int, Clock::time_point> probed;
   std::vector<supervise::Process> signalled;
 };
 
@@ -158,7 +158,7 @@ std::optional<Exit> Supervisor::wait(std::chrono::milliseconds limit) {
     if (Clock::now() >= deadline) return std::nullopt;
     const auto wake = state.undecided.empty() ? deadline : state.undecided.front().second + kSameSending;
     const auto rest = std::chrono::ceil<std::chrono::milliseconds>(std::min(wake, deadline) - Clock::now());
-    std::array<pollfd, 2> sources{{{state.inbox.fd(), POLLIN, 0}, {state.witness.fd(), POLLIN, 0}}};
+    std::array<pollfd, 2> sources{{{state.inbox.fd(), POLLIN, 0}, {state.probe.fd(), POLLIN, 0}}};
     poll(sources.data(), sources.size(), std::max(0, static_cast<int>(rest.count())));
   }
 }

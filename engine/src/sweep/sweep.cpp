@@ -20,10 +20,10 @@ namespace firstfault {
 namespace {
 
 using namespace std::chrono_literals;
-using sweep::Seat;
 using sweep::Stage;
+using sweep::WorkerSlot;
 using Clock = std::chrono::steady_clock;
-using Ending = Mishap::Ending;
+using Ending = FailedTry::Ending;
 
 constexpr int kTickMs = 50;
 constexpr auto kLongestTick = 250ms;  // a longer gap is time for which the machine, or this job, was suspended
@@ -37,7 +37,7 @@ struct Worker {
   Stage stage = Stage::starting;
   Clock::duration still{};  // for how long those two have not changed
   std::optional<Ending> killed_for;
-  std::optional<FailedRecord> suspect;
+  std::optional<FailedSample> suspect;
   unsigned false_starts = 0;
 };
 
@@ -47,15 +47,15 @@ void kill_group(pid_t leader) {
 }
 
 // The group is ended before its leader is reaped, while the id can belong to nothing else.
-std::optional<Mishap> reap(pid_t pid) {
+std::optional<FailedTry> reap(pid_t pid) {
   siginfo_t info{};
   if (waitid(P_PID, static_cast<id_t>(pid), &info, WEXITED | WNOHANG | WNOWAIT) != 0) {
-    return errno == ECHILD ? std::optional(Mishap{Ending::exited, -1, {}}) : std::nullopt;  // SIGCHLD is ignored
+    return errno == ECHILD ? std::optional(FailedTry{Ending::exited, -1, {}}) : std::nullopt;  // SIGCHLD is ignored
   }
   if (info.si_pid == 0) return std::nullopt;
   kill_group(pid);
   waitpid(pid, nullptr, 0);
-  return Mishap{info.si_code == CLD_EXITED ? Ending::exited : Ending::signalled, info.si_status, {}};
+  return FailedTry{info.si_code == CLD_EXITED ? Ending::exited : Ending::signalled, info.si_status, {}};
 }
 
 }  // namespace
@@ -63,26 +63,26 @@ std::optional<Mishap> reap(pid_t pid) {
 struct Sweep::State {
   SweepTask& task;
   SweepOptions options;
-  sweep::Board board;
+  sweep::WorkQueue queue;
   std::vector<Worker> workers;
   pid_t supervisor = getpid();
   std::uint64_t serial = 0;
   Clock::time_point ticked = Clock::now();
 
-  State(SweepTask& given, std::vector<IndexRange> records, const SweepOptions& chosen)
-      : task(given), options(chosen), board(std::move(records), chosen.workers), workers(chosen.workers) {}
+  State(SweepTask& given, std::vector<IndexRange> samples, const SweepOptions& chosen)
+      : task(given), options(chosen), queue(std::move(samples), chosen.workers), workers(chosen.workers) {}
 
-  void start(Worker& worker, Seat& seat) {
+  void start(Worker& worker, WorkerSlot& slot) {
     std::array<int, 2> ends{};
     if (pipe(ends.data()) != 0) throw std::system_error(errno, std::generic_category(), "cannot start a worker");
     Descriptor reader(ends[0]);
     const Descriptor writer(ends[1]);
     for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
-    seat.stage = worker.stage = Stage::starting;
+    slot.stage = worker.stage = Stage::starting;
     std::fflush(nullptr);
     const pid_t pid = task.fork();
     if (pid < 0) throw std::system_error(errno, std::generic_category(), "cannot start a worker");
-    if (pid == 0) sweep::work(task, board, seat, supervisor, serial, worker.suspect.has_value());
+    if (pid == 0) sweep::work(task, queue, slot, supervisor, serial, worker.suspect.has_value());
     ++serial;
     worker.pid = pid;
     worker.lifeline = std::move(reader);
@@ -90,8 +90,8 @@ struct Sweep::State {
     worker.killed_for.reset();
   }
 
-  void watch(Worker& worker, const Seat& seat, Clock::duration elapsed) {
-    const auto now = std::pair(seat.next.load(), seat.stage.load());
+  void watch(Worker& worker, const WorkerSlot& slot, Clock::duration elapsed) {
+    const auto now = std::pair(slot.next.load(), slot.stage.load());
     worker.still = now == std::pair(worker.position, worker.stage) ? worker.still + elapsed : Clock::duration{};
     std::tie(worker.position, worker.stage) = now;
     if (worker.killed_for) return;
@@ -107,34 +107,34 @@ struct Sweep::State {
     kill_group(worker.pid);
   }
 
-  std::optional<FailedRecord> judge(Worker& worker, Seat& seat, Mishap mishap) {
-    const Stage stage = seat.stage;
-    // One that got on to another record just as it was killed did not die of that record.
-    const bool died = stage == Stage::loading && (!worker.killed_for || worker.position == seat.next);
+  std::optional<FailedSample> settle(Worker& worker, WorkerSlot& slot, FailedTry failure) {
+    const Stage stage = slot.stage;
+    // One that got on to another sample just as it was killed did not die of that sample.
+    const bool died = stage == Stage::loading && (!worker.killed_for || worker.position == slot.next);
     worker.lifeline.reset();
-    mishap.text = task.examine(std::exchange(worker.pid, 0), died);
-    mishap.ending = worker.killed_for.value_or(mishap.ending);
+    failure.text = task.examine(std::exchange(worker.pid, 0), died);
+    failure.ending = worker.killed_for.value_or(failure.ending);
     if (stage == Stage::complained) {
-      mishap = {Ending::complained, 0, {seat.complaint.data(), std::min(seat.complaint_size, seat.complaint.size())}};
+      failure = {Ending::complained, 0, {slot.complaint.data(), std::min(slot.complaint_size, slot.complaint.size())}};
     }
     worker.false_starts = stage == Stage::starting ? worker.false_starts + 1 : 0;
     if (worker.false_starts == kMostFalseStarts) throw std::runtime_error("the workers die before they load a record");
 
     const bool failed = died || stage == Stage::complained;
-    if (failed && !worker.suspect) worker.suspect = FailedRecord{board.index_at(seat.next), 0, {}};
+    if (failed && !worker.suspect) worker.suspect = FailedSample{queue.index_at(slot.next), 0, {}};
     if (!worker.suspect || (!failed && stage != Stage::finished)) return std::nullopt;
-    if (failed) worker.suspect->mishaps.push_back(std::move(mishap));
+    if (failed) worker.suspect->failures.push_back(std::move(failure));
     if (++worker.suspect->tries <= options.retries) return std::nullopt;
-    ++seat.next;
+    ++slot.next;
     return std::exchange(worker.suspect, std::nullopt);
   }
 };
 
 pid_t SweepTask::fork() { return ::fork(); }
 
-Sweep::Sweep(SweepTask& task, std::vector<IndexRange> records, const SweepOptions& options) {
+Sweep::Sweep(SweepTask& task, std::vector<IndexRange> samples, const SweepOptions& options) {
   if (options.workers == 0) throw std::invalid_argument("a sweep needs a worker");
-  state_ = std::make_unique<State>(task, std::move(records), options);
+  state_ = std::make_unique<State>(task, std::move(samples), options);
 }
 
 Sweep::~Sweep() {
@@ -146,22 +146,22 @@ Sweep::~Sweep() {
   }
 }
 
-std::vector<FailedRecord> Sweep::advance() {
+std::vector<FailedSample> Sweep::advance() {
   State& state = *state_;
   const auto now = Clock::now();
   const auto elapsed = std::min<Clock::duration>(now - std::exchange(state.ticked, now), kLongestTick);
-  std::vector<FailedRecord> failed;
+  std::vector<FailedSample> failed;
   for (std::size_t place = 0; place < state.workers.size(); ++place) {
     Worker& worker = state.workers[place];
-    Seat& seat = state.board.seats()[place];
+    WorkerSlot& slot = state.queue.slots()[place];
     if (worker.pid != 0) {
-      if (auto mishap = reap(worker.pid); !mishap) {
-        state.watch(worker, seat, elapsed);
-      } else if (auto record = state.judge(worker, seat, std::move(*mishap))) {
-        failed.push_back(std::move(*record));
+      if (auto failure = reap(worker.pid); !failure) {
+        state.watch(worker, slot, elapsed);
+      } else if (auto sample = state.settle(worker, slot, std::move(*failure))) {
+        failed.push_back(std::move(*sample));
       }
     }
-    if (worker.pid == 0 && state.board.has_work(seat)) state.start(worker, seat);
+    if (worker.pid == 0 && state.queue.has_work(slot)) state.start(worker, slot);
   }
   return failed;
 }
@@ -178,9 +178,10 @@ void Sweep::wait() const {
 
 bool Sweep::finished() const {
   return std::ranges::all_of(state_->workers, [](const Worker& worker) { return worker.pid == 0; }) &&
-         std::ranges::none_of(state_->board.seats(), [&](const Seat& seat) { return state_->board.has_work(seat); });
+         std::ranges::none_of(state_->queue.slots(),
+                              [&](const WorkerSlot& slot) { return state_->queue.has_work(slot); });
 }
 
-std::vector<IndexRange> Sweep::settled() const { return state_->board.settled(); }
+std::vector<IndexRange> Sweep::settled() const { return state_->queue.settled(); }
 
 }  // namespace firstfault

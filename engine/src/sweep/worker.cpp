@@ -37,38 +37,38 @@ void set_apart(pid_t supervisor) {
   if (const int null = open("/dev/null", O_RDONLY); null > STDIN_FILENO) dup2(Descriptor(null).get(), STDIN_FILENO);
 }
 
-bool is_healthy(SweepTask& task, Seat& seat, std::uint64_t index) {
+bool is_healthy(SweepTask& task, WorkerSlot& slot, std::uint64_t index) {
   std::optional<std::string> complaint;
-  seat.stage.store(Stage::loading, std::memory_order_release);
+  slot.stage.store(Stage::loading, std::memory_order_release);
   try {
     complaint = task.load(index);
   } catch (const std::exception& error) {
     complaint = error.what();
   }
-  if (complaint) seat.complaint_size = complaint->copy(seat.complaint.data(), seat.complaint.size());
-  seat.stage.store(complaint ? Stage::complained : Stage::between, std::memory_order_release);
+  if (complaint) slot.complaint_size = complaint->copy(slot.complaint.data(), slot.complaint.size());
+  slot.stage.store(complaint ? Stage::complained : Stage::between, std::memory_order_release);
   return !complaint;
 }
 
-bool are_healthy(SweepTask& task, Board& board, Seat& seat, pid_t supervisor) {
+bool are_healthy(SweepTask& task, WorkQueue& queue, WorkerSlot& slot, pid_t supervisor) {
   do {
-    for (std::uint64_t position = seat.next; position < seat.end; ++position) {
-      if (!is_healthy(task, seat, board.index_at(position))) return false;
-      seat.next.store(position + 1, std::memory_order_release);
+    for (std::uint64_t position = slot.next; position < slot.end; ++position) {
+      if (!is_healthy(task, slot, queue.index_at(position))) return false;
+      slot.next.store(position + 1, std::memory_order_release);
     }
-  } while (getppid() == supervisor && board.claim(seat));
+  } while (getppid() == supervisor && queue.claim(slot));
   return true;
 }
 
 }  // namespace
 
-void work(SweepTask& task, Board& board, Seat& seat, pid_t supervisor, std::uint64_t serial, bool alone) {
+void work(SweepTask& task, WorkQueue& queue, WorkerSlot& slot, pid_t supervisor, std::uint64_t serial, bool alone) {
   // Nothing may unwind from here into the copy of the supervisor's stack.
   [&]() noexcept {
     set_apart(supervisor);
     task.start(serial);
-    if (alone ? is_healthy(task, seat, board.index_at(seat.next)) : are_healthy(task, board, seat, supervisor)) {
-      seat.stage = Stage::finished;
+    if (alone ? is_healthy(task, slot, queue.index_at(slot.next)) : are_healthy(task, queue, slot, supervisor)) {
+      slot.stage = Stage::finished;
     }
     task.finish();
   }();

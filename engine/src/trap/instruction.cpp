@@ -88,8 +88,8 @@ std::optional<Arithmetic> decode(const std::uint8_t* code) {
   return Arithmetic{operation, encoding.high_register + encoding.opcode[1] / 8U % 8U, doubles};
 }
 
-void heal(const Arithmetic& instruction, ucontext_t& context) {
-  const auto mend = [&](char* registers, std::size_t size, std::size_t number) {
+void sanitize(const Arithmetic& instruction, ucontext_t& context) {
+  const auto replace_nans = [&](char* registers, std::size_t size, std::size_t number) {
     if (registers == nullptr) return;
     char* bytes = registers + number * size;
     if (instruction.doubles) {
@@ -102,10 +102,10 @@ void heal(const Arithmetic& instruction, ucontext_t& context) {
     }
   };
   auto* area = reinterpret_cast<char*>(context.uc_mcontext.fpregs);
-  if (instruction.destination >= 16) return mend(component(area, 7), 64, instruction.destination - 16);
-  mend(reinterpret_cast<char*>(context.uc_mcontext.fpregs->_xmm), 16, instruction.destination);
-  mend(component(area, 2), 16, instruction.destination);
-  mend(component(area, 6), 32, instruction.destination);
+  if (instruction.destination >= 16) return replace_nans(component(area, 7), 64, instruction.destination - 16);
+  replace_nans(reinterpret_cast<char*>(context.uc_mcontext.fpregs->_xmm), 16, instruction.destination);
+  replace_nans(component(area, 2), 16, instruction.destination);
+  replace_nans(component(area, 6), 32, instruction.destination);
 }
 
 }  // namespace firstfault::trap

@@ -20,6 +20,6 @@ struct Arithmetic {
 std::optional<Arithmetic> decode(const std::uint8_t* code);
 
 // Puts 1 in each element of the result that holds a new NaN: one with no payload.
-void heal(const Arithmetic& instruction, ucontext_t& context);
+void sanitize(const Arithmetic& instruction, ucontext_t& context);
 
 }  // namespace firstfault::trap

@@ -46,9 +46,9 @@ struct ThreadState {
   int spent = 0;
   bool stepping = false, experimenting = false;
   std::bitset<kMostSites> sanitized;
-  std::optional<Arithmetic> to_heal;
+  std::optional<Arithmetic> to_sanitize;
   // A math function may raise the exception with one NaN and return another, so it is stepped through to here.
-  std::uintptr_t heal_on_return_to = 0;
+  std::uintptr_t sanitize_on_return_to = 0;
   int steps = 0;
 };
 
@@ -129,8 +129,8 @@ bool note(std::uintptr_t address) {
     }
     ++entry.count;
     if (state.sanitized[number]) {
-      state.to_heal = instruction;
-      state.heal_on_return_to = innermost == Owner::runtime ? first_own + 1 : 0;
+      state.to_sanitize = instruction;
+      state.sanitize_on_return_to = innermost == Owner::runtime ? first_own + 1 : 0;
       state.steps = 0;
     }
     break;
@@ -146,11 +146,11 @@ void set_single_step(mcontext_t& machine, bool on) {
 void on_step(int signal, siginfo_t* info, void* raw) {
   if (!state.stepping) return pass_on(signal, info, raw, displaced_step);
   auto& context = *static_cast<ucontext_t*>(raw);
-  if (state.to_heal && state.heal_on_return_to == 0) {
-    heal(*state.to_heal, context);
-  } else if (state.to_heal) {
-    if (static_cast<std::uintptr_t>(context.uc_mcontext.gregs[REG_RIP]) == state.heal_on_return_to) {
-      for (const bool doubles : {true, false}) heal({"", 0, doubles}, context);
+  if (state.to_sanitize && state.sanitize_on_return_to == 0) {
+    sanitize(*state.to_sanitize, context);
+  } else if (state.to_sanitize) {
+    if (static_cast<std::uintptr_t>(context.uc_mcontext.gregs[REG_RIP]) == state.sanitize_on_return_to) {
+      for (const bool doubles : {true, false}) sanitize({"", 0, doubles}, context);
     } else if (++state.steps < kLongestMathFunction) {
       return;
     }
@@ -167,10 +167,10 @@ void on_fault(int signal, siginfo_t* info, void* raw) {
   if (!invalid || (machine.fpregs->mxcsr & kMasked) != 0) return pass_on(signal, info, raw, displaced_fault);
   const int error = errno;
   machine.fpregs->mxcsr |= kMasked;
-  state.to_heal.reset();
+  state.to_sanitize.reset();
   const bool users = note(static_cast<std::uintptr_t>(machine.gregs[REG_RIP]));
   state.spent += !users ? kForeignCost : state.experimenting ? 0 : 1;
-  if ((state.spent < kBudget || state.to_heal) && sigismember(&context.uc_sigmask, SIGTRAP) == 0) {
+  if ((state.spent < kBudget || state.to_sanitize) && sigismember(&context.uc_sigmask, SIGTRAP) == 0) {
     take(SIGTRAP, on_step, displaced_step);
     state.stepping = true;
     set_single_step(machine, true);
