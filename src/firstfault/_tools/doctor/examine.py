@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from firstfault._tools.doctor import environment
 from firstfault._tools.doctor.results import Check, Device, Installation, Problem
-from firstfault._tools.doctor.visit import Visit, visit
+from firstfault._tools.doctor.probe import Visit, visit
 
 _MOST_FAILURES = 3  # on one device; each costs a new process
 _REINSTALL = "Install the framework afresh in an empty environment, and run doctor there."
