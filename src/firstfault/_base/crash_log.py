@@ -1,4 +1,4 @@
-"""This process's black box. It is loaded before any framework, so it imports next to nothing."""
+"""Keeps this process's crash log. It is loaded before any framework, so it imports next to nothing."""
 
 import atexit
 import marshal
@@ -10,17 +10,17 @@ from firstfault._base import linux
 
 FOLDER = "live"  # in the attempt, while it runs
 SUFFIX = ".box"
-# The notes of a box. The bindings write BATCH too.
-ABOUT, BATCH, CONTEXT, LINES, EXCUSED, ENDED = range(6)
+# The notes of a crash log. The bindings write BATCH too.
+ABOUT, BATCH, CONTEXT, LINES, PAUSED, ENDED = range(6)
 
-folder = ""  # empty while this process has no box
+folder = ""  # empty while this process has no crash log
 copying = False  # whether the next fork is a copy of ours
 _launcher = (0, 0)
 _about: dict[str, object] = {}
 
 
 def start(environment: dict[str, str]) -> None:
-    """Only the first call does anything."""
+    """Open the crash log and arm the signal handlers, under a launcher. Only the first call does anything."""
     global folder, _launcher
     if _launcher == (0, 0) and "FIRSTFAULT_LAUNCHER" in environment:
         pid, started = map(int, environment["FIRSTFAULT_LAUNCHER"].split())
@@ -33,6 +33,7 @@ def start(environment: dict[str, str]) -> None:
 
 
 def open_crash_log(**about: object) -> bool:
+    """Open a new crash log for this process, and return whether that worked."""
     global folder
     try:
         name = f"{os.getpid()}-{os.urandom(4).hex()}{SUFFIX}"
@@ -51,29 +52,31 @@ def open_crash_log(**about: object) -> bool:
 
 
 def introduce(**about: object) -> None:
+    """Add to what the crash log tells the launcher about this process, such as its role or rank."""
     _about.update(about)
     _native.write_note(ABOUT, marshal.dumps(_about))
 
 
 def is_attended() -> bool:
+    """Return whether the launcher is still there to read the crash log."""
     return os.path.isdir(folder) and linux.is_alive(*_launcher)
 
 
 class pause_hang_timer:
-    """A block of firstfault's own work, which is no hang however long it takes."""
+    """Marks a block of firstfault's own work, which is no hang however long it takes."""
 
     _depth = 0
 
     def __enter__(self) -> None:
         pause_hang_timer._depth += 1
-        _native.write_note(EXCUSED, b"1")
+        _native.write_note(PAUSED, b"1")
 
     def __exit__(self, *error: object) -> None:
         pause_hang_timer._depth -= 1
-        _native.write_note(EXCUSED, b"1" if pause_hang_timer._depth else b"")
+        _native.write_note(PAUSED, b"1" if pause_hang_timer._depth else b"")
 
 
 def _after_fork() -> None:
-    apart = sys.modules.get("firstfault._base.isolation")
-    if folder and not copying and not (apart and apart.is_forking()):
+    isolation = sys.modules.get("firstfault._base.isolation")
+    if folder and not copying and not (isolation and isolation.is_forking()):
         open_crash_log(role="process")

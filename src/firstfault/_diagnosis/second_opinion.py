@@ -1,8 +1,8 @@
-"""Whether a bad value that no rule explains is the fault of the installation, and not of the model.
+"""Decides whether a bad value that no rule explains is the fault of the installation, and not of the model.
 
-An adapter describes the kernel and offers to run it again on the CPU in float64. A finite answer alone proves nothing,
-since float64 has more range and more precision. So only kernels whose intermediate values have known bounds are judged,
-and only on operands that keep those bounds inside the type.
+An integration describes the kernel and offers to run it again on the CPU in float64. A finite answer alone proves
+nothing, since float64 has more range and more precision. So only kernels whose intermediate values have known bounds
+are considered, and only on operands that keep those bounds inside the type.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from firstfault._base import debug
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._native import Stats
 
-CODE = "FF1209"
 _UNEXPLAINED = "FF0001"
 _NORMALIZATION = re.compile(r"(batch|layer|group|rms)_norm")
 _ORDINARY = re.compile(
@@ -37,7 +38,7 @@ _WORST_CONDITION = 1e3  # of a value over its group's spread; beyond it, a varia
 
 @dataclass(frozen=True)
 class Suspect:
-    """The kernel at which a bad value was born."""
+    """Describes the kernel that first produced a bad value."""
 
     kernel: str  # as the engine's rules name it
     device: str
@@ -47,7 +48,7 @@ class Suspect:
 
 
 def reconsider(finding: Finding, suspect: Suspect, recompute: Callable[[], Sequence[Stats]]) -> Finding | None:
-    """A finding that blames the installation, or None. `recompute` describes every result in float64, and may raise.
+    """Return a finding that blames the installation, or None. `recompute` gives every result in float64, and may raise.
 
     For a normalization, the results or the operands must include the reciprocal of the spread.
     """
@@ -58,32 +59,24 @@ def reconsider(finding: Finding, suspect: Suspect, recompute: Callable[[], Seque
         return None
     dtype = min(suspect.dtypes, key=lambda name: _RANGES[name][1])
     smallest, largest = _RANGES[dtype]
-    if not suspect.operands or not all(_is_ordinary(each, largest) for each in suspect.operands):
+    if not suspect.operands or not all(_is_ordinary(stats, largest) for stats in suspect.operands):
         return None
-    if not all(each == 0 or smallest <= abs(each) <= min(largest, _LARGEST_ORDINARY) for each in suspect.numbers):
+    if not all(number == 0 or smallest <= abs(number) <= min(largest, _LARGEST_ORDINARY) for number in suspect.numbers):
         return None
-    try:
-        results = [each for each in recompute() if each.count]
-    except Exception:  # the kernel exists only on its device, or only in its type
-        return None
-    if not results or any(each.bad or _peak(each) > largest / 2 for each in results):
+    results = []
+    with debug.tolerate():  # the kernel may exist only on its device, or only in its type
+        results = [stats for stats in recompute() if stats.count]
+    if not results or any(stats.bad or _peak(stats) > largest / 2 for stats in results):
         return None
     given, made = max(map(_peak, suspect.operands)), max(map(_peak, results))
     if normalizes and given * made > _WORST_CONDITION:
         return None
-    return dataclasses.replace(
-        finding,
-        code=CODE,
-        cause=f"{finding.cause} The same kernel on the CPU in float64 gives finite values of size up to {made:.3g}, "
-        f"which {dtype} can hold. So the installation or the hardware computed wrongly on {suspect.device}, "
-        "and the model is not to blame.",
-        fix="Run `firstfault doctor` in the same environment. Then install the framework afresh, or try another "
-        "device or machine.",
-    )
+    message = Message("doctor.broken_kernel", inner=finding.message, size=made, dtype=dtype, device=suspect.device)
+    return dataclasses.replace(finding).reword(message)
 
 
 def about_range(remains: bool) -> str:
-    """What a run of the whole step in float64 has shown."""
+    """Say what a run of the whole step in float64 has shown."""
     if remains:
         return "the fault remains in float64, so more range would not have helped"
     return "the same step is finite in float64, so more range or precision would have helped"
@@ -94,6 +87,6 @@ def _peak(stats: Stats) -> float:
 
 
 def _is_ordinary(stats: Stats, largest: float) -> bool:
-    """No sum of its values, nor of their products with those of another such operand, can overflow."""
+    """Return whether no sum of these values, nor of their products with another such operand's, can overflow."""
     reach = stats.norm * max(stats.norm, math.sqrt(stats.count))
     return not stats.bad and _peak(stats) <= _LARGEST_ORDINARY and reach <= largest / 4

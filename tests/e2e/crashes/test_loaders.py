@@ -1,4 +1,4 @@
-"""Dead and hung DataLoader workers, and the test of the record in flight."""
+"""Dead and hung DataLoader workers, and the test of the sample that was being loaded."""
 
 import json
 import os
@@ -44,6 +44,7 @@ def test_of_two_workers_that_crash_the_earlier_batch_is_reported(train):
     fault = result.fault
     assert (result.status, fault["code"], fault["signal"], fault["phase"]) == (3, "FF0901", "SIGSEGV", "input")
     assert blamed(fault) == (5, "05.bone", CALL)
+    assert fault["crash_reason"] == "null-pointer"
     assert (fault["worker"]["id"], fault["context"], fault["confidence"]) == (0, {"epoch": 0}, "reproduced")
     assert (fault["native_function"], fault["native_stack"][0]["line"]) == (MEASURE, line_of(READER, "== 's'"))
     for words in ("null pointer", f"{MEASURE} at ", "3 of 3 times", f"with seed {fault['worker']['seed']}"):
@@ -60,12 +61,12 @@ def test_other_start_methods_and_a_batch_that_is_loaded_whole(train, method):
     assert fault["in_flight"]["batch"] == [8, 9, 10, 11]
 
 
-def test_a_record_that_was_only_being_read_is_not_blamed(train):
+def test_a_sample_that_was_only_being_read_is_not_blamed(train):
     result = train(fatal_call=30)
     fault = result.fault
     assert (blamed(fault), fault["native_function"]) == ((None, None, CALL), MEASURE)
     assert (fault["in_flight"]["sample"], fault["context"], fault["step"]) == (5, {"epoch": 1}, 7)
-    assert "does not depend on this record alone" in result.stderr
+    assert "does not depend on this sample alone" in result.stderr and fault["sample_cleared"]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -102,18 +103,19 @@ def test_a_hang(train):
     result = train("--hang-after", "3", bad={"6": "h"}, loader={"num_workers": 2, "multiprocessing_context": "fork"})
     fault = result.fault
     assert (result.status, fault["kind"], fault["native_function"], fault["step"]) == (3, "hang", MEASURE, 1)
+    assert fault["hang_limit"] == 3 and "Repair or remove the sample" in fault["fix"]
     assert blamed(fault) == (6, "06.bone", CALL)
     assert [process["state"] for process in fault["processes"]] == ["loading", "waiting", "waiting"]
     assert all(process["python_stack"] and process["native_stack"] for process in fault["processes"])
 
 
-def test_skip_drops_the_records_and_no_others(train):
+def test_skip_drops_the_samples_and_no_others(train):
     loader = {"num_workers": 2, "persistent_workers": True}
     result = train("--on-fault", "skip", bad={"2": "s", "7": "k", "21": "a"}, loader=loader)
     rest = [index for index in range(24) if index not in (2, 7, 21)]
     assert (result.status, result.stdout) == (0, f"0 {rest}\n1 {rest}\n")
     assert sorted(skip["sample"] for skip in result.report["skips"]) == [2, 7, 21]
-    assert "skipped 3 bad records" in result.stderr
+    assert "skipped 3 bad " in result.stderr
 
 
 @pytest.mark.parametrize("method", [None, "fork", "forkserver"])

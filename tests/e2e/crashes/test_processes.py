@@ -118,7 +118,7 @@ def test_a_stall_warns_and_disturbs_nothing(tmp_path):
     assert "usleep" in (tmp_path / "out/attempt-1/stall-1.txt").read_text()
 
 
-def test_the_standby_cannot_be_noticed(tmp_path):
+def test_the_snapshot_cannot_be_noticed(tmp_path):
     source = program("""
         import fcntl, random, torch
         signal.signal(signal.SIGCHLD, lambda *_: print("SIGCHLD"))

@@ -1,6 +1,5 @@
 """The command, on this installation and on ones that a sitecustomize has damaged."""
 
-import importlib.util
 import json
 import subprocess
 import textwrap
@@ -40,8 +39,6 @@ def codes(problems):
     ("framework", "backend"), [("torch", None), ("jax", None), ("tensorflow", None), ("keras", "torch")]
 )
 def test_a_sound_installation_passes(framework, backend, tmp_path):
-    if importlib.util.find_spec(framework) is None:
-        pytest.skip(f"{framework} is not installed")
     (tmp_path / f"{framework}.py").write_text("raise SystemExit('a file of the user was imported')")
     home = tmp_path / "keras-home"
     home.mkdir()
@@ -111,12 +108,24 @@ def test_a_hang_names_its_operation(tmp_path):
     env = damaged(
         tmp_path,
         """
-        import time, torch
+        import json, time
+        from firstfault._base.child_process import send
+
+        # However slow the machine is, nothing before the broken kernel passes the short time limit.
+        if (heartbeat := os.fork()) == 0:
+            try:
+                while not os.path.exists("hanging"):
+                    send(json.loads(sys.argv[1])["pipe"], '["alive", {}]')
+                    time.sleep(0.1)
+            finally:
+                os._exit(0)
+
+        import torch
         library = torch.library.Library("aten", "IMPL")
-        library.impl("addcdiv_", lambda *arguments, **options: time.sleep(600), "CPU")
+        library.impl("addcdiv_", lambda *arguments, **options: (os.mkdir("hanging"), time.sleep(600)), "CPU")
         """,
     )
-    status, found = doctor("torch", "--timeout", "30", cwd=tmp_path, env=env)
+    status, found = doctor("torch", "--timeout", "3", cwd=tmp_path, env=env)
     assert (status, codes(found["faults"])) == (3, [("FF1202", "adam")])
     assert "hung while running adam in float32 on cpu" in found["faults"][0]["cause"]
 

@@ -18,7 +18,7 @@ _everywhere: list[tuple[list[str], Callable[[str], None]]] = []
 
 
 def refuse_writes(writable: list[str], refuse: Callable[[str], None], *, every_thread: bool = False) -> None:
-    """From now on, call `refuse` with what is about to happen outside the `writable` folders. It should raise."""
+    """Make every later effect outside the `writable` folders first call `refuse`, which should raise."""
     _install()
     _local.rule = writable, refuse
     if every_thread:

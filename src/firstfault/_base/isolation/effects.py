@@ -79,6 +79,7 @@ def lasting_use(value: Any, line: Line, shared: list[range], *, is_local: bool, 
 
 
 def is_shared(address: int, shared: list[range]) -> bool:
+    """Return whether the address is in one of the shared regions."""
     return any(address in region for region in shared)
 
 

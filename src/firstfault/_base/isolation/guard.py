@@ -47,7 +47,7 @@ class ThreadGuard:
 
     @property
     def reason(self) -> str | None:
-        """Why the replay was abandoned, if it was."""
+        """Say why the replay was abandoned, if it was."""
         attempt = self._attempt or os.fsdecode(self._kernel.refused)
         return f"it was abandoned, because the step was about to {attempt} a second time" if attempt else None
 

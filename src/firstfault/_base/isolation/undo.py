@@ -15,6 +15,7 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from firstfault._base import debug
 from firstfault._base.isolation.lines import MISSING, attribute_of, own_attributes
 
 MOST_ARRAY_BYTES = 16 << 20
@@ -38,7 +39,7 @@ class UndoLog:
         self._only_read.clear()
         self.new.clear()
         while self._steps:
-            with contextlib.suppress(Exception):
+            with debug.tolerate():
                 self._steps.popitem()[1]()
 
     def keep_generator(self, value: Any) -> None:
@@ -75,10 +76,12 @@ class UndoLog:
         self._only_read.discard(id(value))
 
     def keep_global(self, namespace: dict[str, Any], name: str) -> None:
+        """Keep one entry of a namespace, or its absence."""
         step = functools.partial(_reassign, namespace, name, namespace.get(name, MISSING))
         self._steps.setdefault((id(namespace), name), step)
 
     def keep_attribute(self, owner: Any, name: str) -> None:
+        """Keep one attribute of an instance or a class, unless the replay made the owner."""
         if id(owner) in self.new:
             return
         if isinstance(own := own_attributes(owner), dict) and type(owner).__dictoffset__:
@@ -99,6 +102,7 @@ class UndoLog:
 
 
 def is_writable_array(value: Any) -> bool:
+    """Return whether the value is a NumPy array that can be written to."""
     return _is(type(value), "numpy", "ndarray") and bool(value.flags.writeable)
 
 

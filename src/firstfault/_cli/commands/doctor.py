@@ -19,6 +19,7 @@ _LONGEST_TIMEOUT = 86_400
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Declare the command's options."""
     parser.add_argument(
         "frameworks",
         nargs="*",
@@ -37,6 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    """Test each framework, print the results and return the exit status."""
     from firstfault._tools.doctor import environment, facts, render
     from firstfault._tools.doctor.examine import examine
 

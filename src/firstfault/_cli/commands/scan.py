@@ -15,6 +15,7 @@ EXIT_STATUS = {"ok": 0, "unreadable": 2, "invalid": 3}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Declare the command's options."""
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, or a folder to search")
     parser.add_argument("--format", choices=["text", "json"], default="text", help="of the results (default: text)")
     parser.add_argument("--series", action="store_true", help="each PATH is a checkpoint of one run, oldest first")
@@ -22,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    """Check the files, print the results and return the exit status."""
     from firstfault._tools.files import render
     from firstfault._tools.files.results import FileResult, worst
     from firstfault._tools.files.scanner import scan_paths

@@ -1,5 +1,5 @@
-"""Dead and hung processes. docs/crashes.md says how the parts fit.
+"""Explains dead and hung processes.
 
-In the program: `flight` keeps the black box, and `standby` a copy of the process that can run an `experiment`.
-In the launcher: `watcher` follows the boxes, and `account` turns what they hold into a finding.
+In the program, `_base.crash_log` keeps the crash log, and `snapshot` a copy of the process that runs an `experiment`.
+In the launcher, `watcher` polls the logs, `policy` decides, and `explanation` turns the evidence into a finding.
 """

@@ -1,4 +1,4 @@
-"""Tests whether the record in flight is to blame: it must fail when loaded alone, while another loads."""
+"""Tests whether the sample that was being loaded is to blame: it must fail when loaded alone, while another loads."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from firstfault._base import crash_log, linux
 from firstfault._diagnosis.crashes.trials import HUNG, LOADED, Trial, data_files
 
 TRIES = 3
-NEEDED = 2  # a random transform may spare a bad record once
+NEEDED = 2  # a random transform may spare a bad sample once
 TIME_LIMIT = 30.0
-# A record hangs if it takes this long, and this many times as long as another.
+# A sample hangs if it takes this long, and this many times as long as another.
 LEAST_HANG_SECONDS = 3.0
 HANG_FACTOR = 50
 _NO_SWAP = ("", "")
 
 
 class Subject(Protocol):
-    """A dataset, and the way in which the program loads from it."""
+    """Loads from a dataset in the way that the program does."""
 
     name: str
     is_stream: bool
@@ -33,14 +33,16 @@ class Subject(Protocol):
         """Make this process like the worker that died, if one did. Each attempt after 0 draws other random numbers."""
 
     def load(self, key: Any, listed: bool) -> object:
-        """`listed` says whether the key was one of a list."""
+        """Load one sample. `listed` says whether the key was one of a list."""
 
-    def batches(self) -> Iterator[object]: ...
+    def batches(self) -> Iterator[object]:
+        """Iterate over a stream's batches from its start."""
 
-    def others(self, key: Any) -> list[Any]: ...
+    def others(self, key: Any) -> list[Any]:
+        """Return the keys of some other samples, to serve as controls."""
 
     def underlying(self, key: Any) -> Any:
-        """The key in the dataset that holds the record."""
+        """Return the key in the innermost dataset, which holds the sample."""
 
 
 @contextlib.contextmanager
@@ -52,7 +54,7 @@ def _at(position: int) -> Iterator[None]:
 
 
 class Experiment:
-    """The question says how the process ended and what was in flight. `answer` grows as the trials end."""
+    """Runs the trials. The question says how the process ended and what it was loading, and `answer` grows."""
 
     def __init__(self, subject: Subject, question: dict[str, Any], answer: dict[str, Any]) -> None:
         self._subject, self._question, self._answer = subject, question, answer
@@ -62,24 +64,25 @@ class Experiment:
         self._open = [path for path in data_files(question["files"]) if path not in inherited]
 
     def run(self) -> None:
+        """Test the stream, or the samples that were being loaded, and fill in the answer."""
         self._answer["dataset"] = self._subject.name
         if self._subject.is_stream:
             self._test_stream(self._question["index"] + 1)
         else:
-            self._test_records(*self._suspects())
+            self._test_samples(*self._suspects())
 
     def _start(self, load: Callable[[Trial], object], attempt: int = 0, **options: Any) -> Trial:
         question = self._question
         prepare = functools.partial(self._subject.prepare, question["worker"], question["seed"], attempt)
         return Trial(prepare, load, **options)
 
-    def _each(self, starts: list[Callable[[], Trial]]) -> list[Trial]:
-        """Hangs wait side by side. All else takes turns, because each may need all the memory that it is allowed."""
+    def _run_all(self, starts: list[Callable[[], Trial]]) -> list[Trial]:
+        """Run hangs side by side, and other trials in turn, as each may need all the memory that it is allowed."""
         if self._ending == HUNG:
             return [trial.wait(self._limit) for trial in [start() for start in starts]]
         return [start().wait(self._limit) for start in starts]
 
-    def _pace(self, control: Trial) -> None:
+    def _set_hang_limit(self, control: Trial) -> None:
         if self._ending == HUNG:
             self._limit = min(self._question["hang_after"], max(LEAST_HANG_SECONDS, HANG_FACTOR * control.seconds))
 
@@ -102,7 +105,7 @@ class Experiment:
         keys = array("q", batch).tolist()[1:] if not any(batch[:1]) else pickle.loads(batch)
         return (keys, True) if isinstance(keys, list) else ([keys], False)
 
-    def _test_records(self, suspects: list[Any], listed: bool) -> None:
+    def _test_samples(self, suspects: list[Any], listed: bool) -> None:
         if not suspects:
             return
         subject, answer = self._subject, self._answer
@@ -117,30 +120,30 @@ class Experiment:
 
         key = suspects[0]
         if len(suspects) > 1:
-            answer["batch"] = [_shown(subject.underlying(each)) for each in suspects]
+            answer["batch"] = [_shown(subject.underlying(suspect)) for suspect in suspects]
             screen = self._start(loading(*suspects)).wait(self._limit)
             if screen.ending != self._ending or (position := screen.index()) is None:
                 answer["screened"] = screen.ending == LOADED
                 return
             key = suspects[position]
-        answer["record"] = _shown(subject.underlying(key))
-        others = [*subject.others(key), *(each for each in suspects if each is not key)][:TRIES]
+        answer["sample"] = _shown(subject.underlying(key))
+        others = [*subject.others(key), *(suspect for suspect in suspects if suspect is not key)][:TRIES]
         controls = ((other, self._start(loading(other)).wait(self._limit)) for other in others)
         good, control = next((pair for pair in controls if pair[1].ending == LOADED), (None, None))
         if control:
-            self._pace(control)
+            self._set_hang_limit(control)
         starts: list[Callable[[], Trial]] = [
             functools.partial(self._start, loading(key), attempt, lines=self._question["lines"])
             for attempt in range(TRIES)
         ]
-        *tries, traced = self._each([*starts, lambda: self._start(loading(key), swap=_NO_SWAP)])
+        *tries, traced = self._run_all([*starts, lambda: self._start(loading(key), swap=_NO_SWAP)])
         shared = self._start(loading(good), swap=_NO_SWAP).wait(self._limit).files() if control else []
         self._name_file(traced.files(), shared)
         if self._conclude([trial for trial in tries if trial.ending == self._ending], control is not None):
             answer["key"] = pickle.dumps(key).hex()
 
     def _name_file(self, opened: list[str], shared: list[str]) -> None:
-        """Of the files that only this record opens, one that was still open, or else the last."""
+        """Choose, of the files that only this sample opens, one that was still open, or else the last."""
         own = [os.path.abspath(path) for path in opened if path not in shared]
         if not own and len(opened) == 1:
             own = [os.path.abspath(opened[0])]
@@ -149,7 +152,7 @@ class Experiment:
         self._answer["file"] = self._question["mapped_file"] or next(reversed(still_open or own), None)
 
     def _test_stream(self, batches: int) -> None:
-        """A stream cannot start in the middle. So its first file is swapped for the suspect, which then comes alone."""
+        """Swap the stream's first file for the suspect, which then comes alone. A stream cannot start in the middle."""
 
         def read(trial: Trial, enough: Callable[[Trial], bool] = lambda trial: False) -> None:
             stream = self._subject.batches()
@@ -185,9 +188,11 @@ class Experiment:
         control = first_as(other).wait(self._limit)
         controlled = control.ending == LOADED or len(alike(control)) > 1
         if control.ending == LOADED:
-            self._pace(control)
-        tries = self._each([lambda: first_as(suspect)] * TRIES)
-        self._conclude([each for each in tries if each.ending == self._ending and alike(each) == [first]], controlled)
+            self._set_hang_limit(control)
+        tries = self._run_all([lambda: first_as(suspect)] * TRIES)
+        self._conclude(
+            [trial for trial in tries if trial.ending == self._ending and alike(trial) == [first]], controlled
+        )
 
 
 def _shown(key: Any) -> int | str:

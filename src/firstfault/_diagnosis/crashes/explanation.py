@@ -1,4 +1,4 @@
-"""Puts a death or a hang into words."""
+"""Turns the evidence about a dead or hung process into a finding."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from firstfault._base import linux
-from firstfault._base.findings import Finding
+from firstfault._base.catalogue import Message
+from firstfault._base.findings import Confidence, Finding
 from firstfault._diagnosis.crashes.stacks import Stacks
 from firstfault._diagnosis.crashes.trials import HUNG, data_files
 
@@ -19,26 +20,30 @@ _HISTORY_SECONDS = (600, 60, 10, 1, 0)
 
 
 @dataclass
-class Case:
-    """What is known of one process. `ending` is a signal's name, "status N" or "hung"."""
+class Incident:
+    """Holds what is known of one process. `ending` is a signal's name, "status N" or "hung"."""
 
     process: Process
     ending: str
-    reason: str = ""
+    reason: str = ""  # of a crash, in the engine's words
+    reason_code: str = ""
     stacks: Stacks = field(default_factory=Stacks)
     question: dict[str, Any] = field(default_factory=dict)
     answer: dict[str, Any] = field(default_factory=dict)
 
     @property
     def in_flight(self) -> bool:
+        """Return whether the process was loading a sample."""
         return self.question.get("loader") is not None
 
     @property
     def blamed(self) -> bool:
+        """Return whether the test showed that sample to be the cause."""
         return bool(self.answer.get("blamed"))
 
 
 def name_of(process: Process) -> str:
+    """Name a process for a message, by its role and its id."""
     if process.is_worker:
         return f"DataLoader worker {process.about['id']} (pid {process.pid})"
     if "world" in process.about:
@@ -46,30 +51,34 @@ def name_of(process: Process) -> str:
     return f"the {'main ' if process.about.get('parent') == os.getpid() else ''}process (pid {process.pid})"
 
 
-def finding_of(case: Case, step: int | None, oom_kills_before: int | None) -> Finding:
-    process, answer, stacks = case.process, case.answer, case.stacks
+def finding_of(
+    incident: Incident, step: int | None, oom_kills_before: int | None, hang: Message | None = None
+) -> Finding:
+    """Describe a process's death, or the hang that the message `hang` tells of."""
+    process, answer, stacks = incident.process, incident.answer, incident.stacks
     if not stacks.frames and "lines" in answer:
         stacks = Stacks(bytes.fromhex(answer["lines"]), stacks.native)
-    confidence = "reproduced" if case.blamed else "observed"
-    finding = Finding("", "hang" if case.ending == HUNG else "crash", "", "", confidence, step)  # type: ignore[arg-type]
+    confidence: Confidence = "reproduced" if incident.blamed else "observed"
+    finding = Finding(
+        "", "hang" if hang else "crash", "", "", confidence, step, crash_reason=incident.reason_code or None
+    )
     finding.pid = process.pid
     finding.rank = int(rank) if (rank := process.about.get("rank") or "").isdecimal() else None
-    finding.phase = "input" if case.in_flight or process.is_worker else stacks.phase
+    finding.phase = "input" if incident.in_flight or process.is_worker else stacks.phase
     finding.location, finding.stack = stacks.place.location, stacks.place.stack
     finding.context = answer.get("context", {})
-    finding.signal = case.ending if case.ending.startswith("SIG") else None
+    finding.signal = incident.ending if incident.ending.startswith("SIG") else None
     finding.native_stack = stacks.native
     if process.is_worker:
         finding.worker = {name: process.about[name] for name in ("id", "seed")}
-    if (own := stacks.own) and not (case.ending == HUNG and stacks.in_interpreter):
+    if (own := stacks.own) and not (incident.ending == HUNG and stacks.in_interpreter):
         finding.native_function = own["function"]
         if own["line"] is None and not stacks.in_interpreter:
             finding.notes.append(_missing_symbols(own))
-    _state_cause(finding, case, oom_kills_before)
-    if case.in_flight:
-        _state_record(finding, case)
-    finding.fix = _fix(finding, case)
-    return finding
+    if incident.in_flight:
+        _describe_sample(finding, incident)
+    message = hang or _death(finding, incident, oom_kills_before)
+    return finding.reword(message.with_parameters(advice=_advice(finding, incident, message)))
 
 
 def _missing_symbols(frame: dict[str, Any]) -> str:
@@ -82,26 +91,15 @@ def _missing_symbols(frame: dict[str, Any]) -> str:
     )
 
 
-def _state_cause(finding: Finding, case: Case, oom_kills_before: int | None) -> None:
-    who = name_of(case.process)
-    who = who[0].upper() + who[1:]
-    if case.ending == HUNG:
-        finding.code, finding.cause = "FF0904", case.reason
-    elif case.reason:
-        finding.code, finding.cause = "FF0901", f"{who} got {case.ending}: {case.reason}."
-    elif case.ending == "SIGKILL":
-        finding.code, finding.memory = "FF0902", _memory(case.process, oom_kills_before)
-        kills = finding.memory["oom_kills"]
-        if kills:
-            why = f"The kernel has killed {kills} of its control group's processes for lack of memory in this run."
-        elif kills == 0:
-            why = "Its control group counts no kill for lack of memory, so a process sent the signal."
-        else:
-            why = "That is usually the out-of-memory killer, whose count cannot be read here."
-        finding.cause = f"{who} was killed by SIGKILL. {why}"
-    else:
-        how = f"was ended by {case.ending}" if finding.signal else f"exited abruptly with {case.ending}"
-        finding.code, finding.cause = "FF0903", f"{who} {how}."
+def _death(finding: Finding, incident: Incident, oom_kills_before: int | None) -> Message:
+    facts = {"who": name_of(incident.process), "ending": incident.ending}
+    if incident.reason:
+        return Message("crashes.crashed", reason=incident.reason, **facts)
+    if incident.ending != "SIGKILL":
+        return Message("crashes.ended", by_signal=bool(finding.signal), **facts)
+    finding.memory = _memory(incident.process, oom_kills_before)
+    kills = finding.memory["oom_kills"]
+    return Message("crashes.killed", kills=kills or None, counted=kills is not None, **facts)
 
 
 def _memory(process: Process, oom_kills_before: int | None) -> dict[str, Any]:
@@ -117,21 +115,21 @@ def _memory(process: Process, oom_kills_before: int | None) -> dict[str, Any]:
     }
 
 
-def _state_record(finding: Finding, case: Case) -> None:
-    answer, question = case.answer, case.question
-    record, dataset = answer.get("record"), answer.get("dataset", "the dataset")
+def _describe_sample(finding: Finding, incident: Incident) -> None:
+    answer, question = incident.answer, incident.question
+    key, dataset = answer.get("sample"), answer.get("dataset", "the dataset")
     is_stream = question["stream"]
     still_open = [] if "files" in answer else data_files(question["files"])
     file = answer.get("file") or question["mapped_file"] or next(reversed(still_open), None)
     finding.in_flight = {
         "dataset": answer.get("dataset"),
-        "sample": record,
+        "sample": key,
         "data_file": file,
         "batch": answer.get("batch"),
         "position": question["index"] if is_stream else None,
     }
-    if record is not None:
-        what = f"{record} of {dataset}"
+    if key is not None:
+        what = f"{key} of {dataset}"
     elif is_stream:
         what = f"batch {question['index']} of this process's stream from {dataset}"
     elif question["index"] is not None:
@@ -139,48 +137,47 @@ def _state_record(finding: Finding, case: Case) -> None:
     else:
         what = f"a batch of {dataset}"
     what += f" ({file})" if file else ""
-    event = "hang" if case.ending == HUNG else "crash"
-    if case.blamed:
-        finding.sample = record if isinstance(record, int) else None
+    event = "hang" if incident.ending == HUNG else "crash"
+    if incident.blamed:
+        finding.sample = key if isinstance(key, int) else None
         finding.data_file = answer.get("file")
-        failed = f"did not finish in {answer['limit']:.3g} s" if case.ending == HUNG else "failed in the same way"
+        failed = f"did not finish in {answer['limit']:.3g} s" if incident.ending == HUNG else "failed in the same way"
         failed = "took over half of the free memory" if answer["out_of_memory"] else failed
         alone = "read first, that file" if is_stream else "loaded alone, it"
         tally = f"{answer['failures']} of {answer['tries']} times"
         finding.sample_test = f"{what}; {alone} {failed} {tally}, and another loads"
         if len(answer.get("files", ())) > 1:
-            finding.notes.append(f"the record opens {', '.join(answer['files'])}")
+            finding.notes.append(f"the sample opens {', '.join(answer['files'])}")
     else:
-        finding.sample_test = f"{what} was in flight{_doubt(answer, event, is_stream)}"
-    if answer.get("replayed") and not case.blamed:
+        doubt, finding.sample_cleared = _doubt(answer, event, is_stream)
+        finding.sample_test = f"{what} was being loaded{doubt}"
+    if answer.get("replayed") and not incident.blamed:
         finding.notes.append("reading the stream again from its start, with the same seed, ends at the same batch")
 
 
-def _doubt(answer: dict[str, Any], event: str, is_stream: bool) -> str:
-    cleared = f"so the {event} does not depend on this record alone"
+def _doubt(answer: dict[str, Any], event: str, is_stream: bool) -> tuple[str, bool | None]:
+    """Say why the sample is not blamed. The second value is True if the test cleared it."""
     if answer.get("screened"):
-        return f", but each of its records loads alone, so the {event} does not depend on one record alone"
+        return f", but each of its samples loads alone, so the {event} does not depend on one sample alone", True
     if "tries" not in answer:
-        why = "a stream can be tested only by swapping its files" if is_stream else "no one record could be singled out"
-        return f". It was not tested, and is not blamed: {answer.get('failure', why)}"
+        why = "a stream can be tested only by swapping its files" if is_stream else "no one sample could be singled out"
+        return f". It was not tested, and is not blamed: {answer.get('failure', why)}", None
     if answer["controlled"] or not answer["failures"]:
-        return f", but alone it failed {answer['failures']} of {answer['tries']} times, {cleared}"
-    return ", but no other record could be loaded alone either, so it is not blamed"
+        tally = f"{answer['failures']} of {answer['tries']} times"
+        return f", but alone it failed {tally}, so the {event} does not depend on this sample alone", True
+    return ", but no other sample could be loaded alone either, so it is not blamed", None
 
 
-def _fix(finding: Finding, case: Case) -> str:
-    own = case.stacks.own if finding.native_function and not case.stacks.in_interpreter else None
+def _advice(finding: Finding, incident: Incident, message: Message) -> Message | None:
+    """Return the fix that the sample's test or the native stack calls for, or None if the message's own is best."""
+    own = incident.stacks.own if finding.native_function and not incident.stacks.in_interpreter else None
     if own and finding.location and "-packages/" in (own["module"] or ""):
         own = None  # a library that the user did not write
-    code = own["function"] if own else "the marked line" if finding.location else "the code that loads it"
-    if case.blamed:
-        return f"Repair or remove the record, and make {code} reject such input. `firstfault sweep` finds any others."
-    if finding.code == "FF0902":
-        return "If memory ran out, use fewer workers or smaller batches, or find what grows. Else find who sent it."
-    if case.answer.get("tries") and case.answer["controlled"]:
-        return f"Look in {code} for what differs between calls: random numbers, state that builds up, or threads."
-    if finding.code == "FF0904":
-        return "Find what the marked line waits for. If it is only slow, raise --hang-after."
-    if own:
-        return f"Look at {code} and at what it is given. A build with -fsanitize=address finds earlier damage."
-    return "Look at the native code that this process calls, and at what it is given."
+    place = {"function": own and own["function"], "marked": finding.location is not None}
+    if incident.blamed:
+        return Message("crashes.fix_sample", **place)
+    if message.key == "crashes.killed":
+        return None
+    if incident.answer.get("tries") and incident.answer["controlled"]:
+        return Message("crashes.fix_varying", **place)
+    return Message("crashes.fix_function", **place) if own and incident.ending != HUNG else None

@@ -1,4 +1,4 @@
-"""Where every process stands when nothing moves, and which one the others wait for."""
+"""Finds where every process is when nothing moves, and which one the others wait for."""
 
 from __future__ import annotations
 
@@ -32,31 +32,34 @@ _WAITING = (
 
 
 def sample(process: Process, times: int = 1) -> Stacks:
-    """Of a running process, the shallowest of several samples: it is in the loop itself, not in what the loop calls."""
+    """Return a process's stacks. Of several samples the shallowest wins: it is in the loop, not in what that calls."""
     samples: list[Evidence] = []
-    while len(samples) < times and (evidence := process.box.sample(_SAMPLE_MS)):
+    while len(samples) < times and (evidence := process.log.sample(_SAMPLE_MS)):
         samples.append(evidence)
         if not linux.is_running(evidence.thread):
             break
-    return Stacks.of(min(samples, key=lambda each: each.depth, default=None))
+    return Stacks.of(min(samples, key=lambda evidence: evidence.depth, default=None))
 
 
 class Survey:
+    """Samples the stacks of every process, and picks the `blocker` that the others wait for."""
+
     def __init__(self, processes: list[Process], *, goes_on: bool) -> None:
-        """A program that goes on is interrupted as little as possible."""
+        """Take only one sample of each if the program `goes_on`, so as to interrupt it as little as possible."""
         self.stacks = {process: sample(process, 1 if goes_on else _SAMPLES) for process in processes}
         parents = {process.about.get("parent") for process in processes if not process.is_worker}
 
-        def innocence(process: Process) -> tuple[object, ...]:
-            loading = process.box.in_flight() is not None
+        def likeliest_first(process: Process) -> tuple[object, ...]:
+            loading = process.log.in_flight() is not None
             waits = not loading and self._waits(process)
             return not loading, waits, waits and process.is_worker, process.pid in parents, process.turn, process.moved
 
-        self.culprit = min(processes, key=innocence)
+        self.blocker = min(processes, key=likeliest_first)
 
     @property
     def is_deadlock(self) -> bool:
-        return self.culprit.box.in_flight() is None and self._waits(self.culprit)
+        """Return whether even the blocker is only waiting for another process."""
+        return self.blocker.log.in_flight() is None and self._waits(self.blocker)
 
     def _waits(self, process: Process) -> bool:
         stacks = self.stacks[process]
@@ -64,32 +67,34 @@ class Survey:
         return in_collective or stacks.waits_in(*_WAITING)
 
     def summary(self) -> str:
-        culprit = self.culprit
-        who, where = name_of(culprit), str(self.stacks[culprit].place)
+        """Say in one clause which process is stuck, and where."""
+        blocker = self.blocker
+        who, where = name_of(blocker), str(self.stacks[blocker].place)
         at = f" at {where}" if where else ""
-        if culprit.box.in_flight():
+        if blocker.log.in_flight():
             text = f"{who} is still loading{at}"
-        elif self._waits(culprit):
-            places = {str(stacks.place): each for each, stacks in self.stacks.items() if "world" in each.about}
-            ranks = [f"{name_of(each)} at {place}" for place, each in places.items()][:_MOST_PLACES]
+        elif self._waits(blocker):
+            places = {str(stacks.place): process for process, stacks in self.stacks.items() if "world" in process.about}
+            ranks = [f"{name_of(process)} at {place}" for place, process in places.items()][:_MOST_PLACES]
             return f"every process is waiting, {', '.join(ranks) or who + at}"
         else:
             text = f"{who} is stuck{at}"
         others = len(self.stacks) - 1
-        waiting = others and all(self._waits(each) for each in self.stacks if each is not culprit)
+        waiting = others and all(self._waits(process) for process in self.stacks if process is not blocker)
         return text + (", and the others wait for it" if waiting else "")
 
     def entries(self) -> list[dict[str, Any]]:
-        """The one that the others wait for comes first."""
+        """Return the report's `processes`, with the blocker first."""
         return [
-            self._entry(each) for each in sorted(self.stacks, key=lambda each: (each is not self.culprit, each.pid))
+            self._entry(process)
+            for process in sorted(self.stacks, key=lambda process: (process is not self.blocker, process.pid))
         ]
 
     def _entry(self, process: Process) -> dict[str, Any]:
         stacks = self.stacks[process]
         frames = stacks.frames[:_MOST_FRAMES]
         frames += [frame for frame in stacks.place.stack[:_MOST_FRAMES] if frame not in frames]
-        state = "loading" if process.box.in_flight() else "waiting" if self._waits(process) else "busy or blocked"
+        state = "loading" if process.log.in_flight() else "waiting" if self._waits(process) else "busy or blocked"
         return {
             "pid": process.pid,
             "name": name_of(process),

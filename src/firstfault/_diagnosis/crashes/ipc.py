@@ -1,7 +1,7 @@
-"""Messages between the launcher and the program, as files beside the boxes. Each is about one process.
+"""Passes messages between the launcher and the program, as files beside the crash logs.
 
 The launcher asks a `question`, and a copy of the process that holds the dataset gives the `answer`. The parent of a
-dead worker tells of its `death`, and waits for the `verdict`, as does a rank that is `stranded` in a collective.
+dead worker tells of its `death`, and waits for the `decision`, as does a rank that is `stranded` in a collective.
 """
 
 from __future__ import annotations
@@ -18,12 +18,15 @@ if TYPE_CHECKING:
 
     Message = dict[str, Any]
 
+DECISION = "verdict"
+
 
 def _path(folder: str, sort: str, pid: int) -> str:
     return os.path.join(folder, f"{sort}-{pid}.json")
 
 
 def post(folder: str, sort: str, pid: int, message: Message) -> bool:
+    """Leave a message about a process, and return whether it could be written."""
     try:
         write_atomically(_path(folder, sort, pid), json.dumps(message))
     except OSError:  # the run is over, or its folder is full or read-only
@@ -32,16 +35,17 @@ def post(folder: str, sort: str, pid: int, message: Message) -> bool:
 
 
 def gets_through(folder: str) -> bool:
-    """Whether there is any use in waiting for a message."""
+    """Return whether messages can be written, so that there is any use in waiting for one."""
     return post(folder, "probe", os.getpid(), {}) and take(folder, "probe", os.getpid()) is not None
 
 
 def is_waiting(folder: str, sort: str, pid: int) -> bool:
+    """Return whether such a message has been posted and not yet taken."""
     return os.path.exists(_path(folder, sort, pid))
 
 
 def take(folder: str, sort: str, pid: int, wanted: Callable[[Message], bool] = lambda _: True) -> Message | None:
-    """Of several processes that try, one gets it."""
+    """Remove and return a message, if it is there and `wanted`. Of several processes that try, one gets it."""
     try:
         with open(_path(folder, sort, pid), encoding="utf-8") as file:
             if not wanted(message := dict(json.load(file))):
@@ -53,5 +57,5 @@ def take(folder: str, sort: str, pid: int, wanted: Callable[[Message], bool] = l
 
 
 def subjects(names: list[str], sort: str) -> list[int]:
-    """The processes that the messages among these file names are about."""
+    """Return the processes that the messages among these file names are about."""
     return [int(name[len(sort) + 1 : -5]) for name in names if name.startswith(f"{sort}-") and name.endswith(".json")]

@@ -1,15 +1,14 @@
-"""What the launcher knows of crashes. It loads the watcher only once some process has opened a box."""
+"""Connects the launcher to the crash watcher, which it loads only once some process has opened a crash log."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 
-from firstfault._base import linux
+from firstfault._base import debug, linux, unwatched
 from firstfault._base.crash_log import FOLDER
 from firstfault._base.errors import own_failure
 from firstfault._base.terminal import say
-from firstfault._store import event_log
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class CrashMonitor:
+    """Makes the folder for crash logs, and keeps a failure of the watcher from ending the run."""
+
     def __init__(self, attempt: str, settings: Settings) -> None:
         self._attempt, self._settings = attempt, settings
         self._folder = os.path.join(attempt, FOLDER)
@@ -30,7 +31,7 @@ class CrashMonitor:
             os.mkdir(self._folder, 0o700)
 
     def poll(self, program: Supervisor, status: int | None = None) -> None:
-        """Call a few times a second, and with its status when the program has ended."""
+        """Look for crashes and hangs. Call it a few times a second, and with the status when the program has ended."""
         if self._closed:
             return
         try:
@@ -45,10 +46,14 @@ class CrashMonitor:
         except Exception as error:
             what = own_failure("crashes and hangs", error)
             say(f"not watching {what}")
-            event_log.leave_word(self._attempt, what)
+            unwatched.note(self._attempt, what, "own-failure")
             self.close()
+            debug.log(f"failed: {what}", error)
+            if debug.raises():
+                raise
 
     def close(self) -> None:
+        """Stop watching, and remove the folder."""
         self._closed = True
         if self._watcher is not None:
             self._watcher.close()

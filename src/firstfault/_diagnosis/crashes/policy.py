@@ -1,4 +1,4 @@
-"""What a death or a hang means for the run, under its policy."""
+"""Decides what a death or a hang means for the run, under its policy."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from firstfault._base import crash_log, linux
+from firstfault._base.catalogue import Message
+from firstfault._base.child_process import ending_of
 from firstfault._base.findings import Finding
 from firstfault._base.terminal import printable, write_stderr
 from firstfault._diagnosis.crashes import hangs, ipc
 from firstfault._diagnosis.crashes.analyzer import CrashAnalyzer
-from firstfault._diagnosis.crashes.explanation import Case, finding_of, name_of
-from firstfault._diagnosis.crashes.trials import HUNG, ending_of
+from firstfault._diagnosis.crashes.explanation import Incident, finding_of, name_of
+from firstfault._diagnosis.crashes.trials import HUNG
 from firstfault._report.formats import _crashes
 from firstfault._runtime.session import Session
 from firstfault._store import event_log
@@ -26,14 +28,14 @@ if TYPE_CHECKING:
 
 _PAUSE_MS = 20
 _DYING_SECONDS = 2.0
-_AFTERMATH_SECONDS = 10.0
+_RECENT_SECONDS = 10.0
 _KILLED_IN_A_SHELL = 128 + signal.SIGKILL
 _MOST_STALLS = 5
 
 
 @dataclass
-class Aside:
-    """The crash of a process that the program may be able to do without."""
+class HelperCrash:
+    """Holds the crash of a process that the program may be able to do without."""
 
     finding: Finding
     parent: int
@@ -43,89 +45,92 @@ class Aside:
 
 
 class CrashPolicy:
+    """Turns the watcher's events into faults, warnings and skipped samples."""
+
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._session = Session(watcher.attempt, watcher.settings, _start_of(watcher.attempt))
-        self._inquest = CrashAnalyzer(watcher.folder, self._pause, watcher.settings.hang_after)
-        self._asides: list[Aside] = []
+        self._analyzer = CrashAnalyzer(watcher.folder, self._pause, watcher.settings.hang_after)
+        self._helper_crashes: list[HelperCrash] = []
         self._stalls = 0
 
     def crashed(self, process: Process) -> None:
-        evidence = process.box.crash()
+        """Handle a process that waits in its signal handler."""
+        evidence = process.log.crash()
         assert evidence is not None
         if self._was_replaced(process):
-            process.box.release()
+            process.log.release()
             return
-        case = self._inquest.examine(process, ending_of(-evidence.signal), evidence)
-        finding = self._finding(case)
+        incident = self._analyzer.examine(process, ending_of(-evidence.signal), evidence)
+        finding = self._finding(incident)
         replaced = self._was_replaced(process)
-        process.box.release()
+        process.log.release()
         if replaced or not (evidence.fatal or self._dies(process)):
             return
         process.settled = True
         trains = finding.step is not None or process.about.get("serving")
-        if process.is_worker or case.in_flight or trains or self._is_program(process):
-            self._convict(case, finding)
+        if process.is_worker or incident.in_flight or trains or self._is_program(process):
+            self._skip_or_stop(incident, finding)
         else:
-            self._asides.append(Aside(finding, process.about["parent"], self._steps(), time.monotonic()))
+            self._helper_crashes.append(HelperCrash(finding, process.about["parent"], self._steps(), time.monotonic()))
 
     def died(self, pid: int) -> None:
-        """A parent has found this worker dead, and waits."""
+        """Handle a worker whose parent has found it dead, and waits for our decision."""
         watcher = self._watcher
         death = ipc.take(watcher.folder, "death", pid)
-        process = next((each for each in reversed(watcher.dead + watcher.living) if each.pid == pid), None)
+        process = next((known for known in reversed(watcher.dead + watcher.living) if known.pid == pid), None)
         if death is None or (process and process.settled):
             return
-        # Without a record in flight, an exit status comes from Python, which has said why.
-        if process and (death["status"] < 0 or process.box.in_flight()):
+        # If no sample was being loaded, an exit status comes from Python, which has said why.
+        if process and (death["status"] < 0 or process.log.in_flight()):
             process.settled = True
-            case = self._inquest.examine(process, ending_of(death["status"]), process.box.crash())
-            self._convict(case, self._finding(case))
+            incident = self._analyzer.examine(process, ending_of(death["status"]), process.log.crash())
+            self._skip_or_stop(incident, self._finding(incident))
         else:
-            ipc.post(watcher.folder, "verdict", pid, {})
+            ipc.post(watcher.folder, ipc.DECISION, pid, {})
 
     def hung(self, programs: list[Process]) -> None:
-        if any(self._is_awaited(aside, programs) for aside in list(self._asides)):
+        """Handle a program that has not moved for as long as --hang-after allows."""
+        if any(self._is_awaited(crash, programs) for crash in list(self._helper_crashes)):
             return
         survey = hangs.Survey(programs, goes_on=self._session.policy == "warn")
-        culprit = survey.culprit
-        summary = survey.summary()
-        case = self._inquest.examine(culprit, HUNG, None, survey.stacks[culprit])
-        case.reason = f"Nothing has moved for {self._watcher.settings.hang_after:g} s: {summary}."
-        finding = self._finding(case)
-        finding.processes = survey.entries()
-        if survey.is_deadlock and "world" in culprit.about:
+        blocker = survey.blocker
+        limit = self._watcher.settings.hang_after
+        incident, finding = self._examine_hang(survey, Message("crashes.hung", seconds=limit, summary=survey.summary()))
+        finding.hang_limit = limit
+        if survey.is_deadlock and "world" in blocker.about:
             finding.rank, finding.ranks = None, []
         if self._session.ignores(finding):
             return
         if self._session.policy == "warn":
             self._session.fault(finding)
             return
-        culprit.settled = True
-        self._convict(case, finding)
-        if culprit.is_worker:
-            culprit.kill()  # its parent raises, and so cleans up
+        blocker.settled = True
+        self._skip_or_stop(incident, finding)
+        if blocker.is_worker:
+            blocker.kill()  # its parent raises, and so cleans up
         else:
             self._watcher.program.signal_all(signal.SIGTERM)
 
     def stranded(self, pid: int) -> None:
-        """This rank's collective has timed out. If another is still elsewhere, that one is the fault."""
+        """Handle a rank whose collective has timed out. If another is still elsewhere, that one is the fault."""
         watcher = self._watcher
         left = {log.pid for log in event_log.load_all(watcher.attempt)[0] if _ends(log)}
-        ranks = [each.pid for each in watcher.living if "world" in each.about and each.pid not in left]
-        others = [each for each in watcher.living if (each.about["parent"] if each.is_worker else each.pid) in ranks]
+        ranks = [process.pid for process in watcher.living if "world" in process.about and process.pid not in left]
+        others = [
+            process
+            for process in watcher.living
+            if (process.about["parent"] if process.is_worker else process.pid) in ranks
+        ]
         if ipc.take(watcher.folder, "stranded", pid) is not None and others and not self._session.has_fault:
             survey = hangs.Survey(others, goes_on=False)
             if not survey.is_deadlock:
-                case = self._inquest.examine(survey.culprit, HUNG, None, survey.stacks[survey.culprit])
-                case.reason = f"A collective timed out: {survey.summary()}."
-                finding = self._finding(case)
-                finding.processes = survey.entries()
-                finding.fix = finding.fix.replace("--hang-after", "the process group's timeout")
+                _, finding = self._examine_hang(survey, Message("crashes.timed_out", summary=survey.summary()))
                 self._session.fault(finding, fatal=True)
-        ipc.post(watcher.folder, "verdict", pid, {})
+        ipc.post(watcher.folder, ipc.DECISION, pid, {})
 
     def stalled(self, programs: list[Process]) -> None:
+        """Warn of an unusually long pause, with the stacks of every process."""
         self._stalls += 1
         if self._stalls > _MOST_STALLS or self._session.rule_for(Finding("FF0905", "hang", "", "", "observed")):
             return
@@ -134,65 +139,65 @@ class CrashPolicy:
         path = os.path.join(self._watcher.attempt, f"stall-{self._stalls}.txt")
         with contextlib.suppress(OSError), open(path, "w", encoding="utf-8") as file:
             file.write(stacks)
-        message = (
-            f"Nothing has moved for {self._watcher.clock.seconds:.0f} s, far longer than usual: {survey.summary()}. "
-            f"The run goes on. The stacks are also in {path}"
+        message = Message(
+            "crashes.stalled", seconds=round(self._watcher.clock.seconds), summary=survey.summary(), path=path
         )
-        location = survey.stacks[survey.culprit].place.location
-        self._session.warn("FF0905", message, step=self._step_of(survey.culprit), location=location)
+        location = survey.stacks[survey.blocker].place.location
+        self._session.warn(message.code, message.cause, step=self._step_of(survey.blocker), location=location)
         write_stderr(stacks)
 
     def review(self, programs: list[Process]) -> bool:
-        """A pool or a queue waits for a dead process for ever. True if that turned a crash into the fault."""
-        for aside in list(self._asides):
+        """Return True if a helper's crash has become the fault, because a pool or a queue waits for it for ever."""
+        for crash in list(self._helper_crashes):
             now = time.monotonic()
-            if now - max(aside.time, aside.looked) < _AFTERMATH_SECONDS:
+            if now - max(crash.time, crash.looked) < _RECENT_SECONDS:
                 continue
-            aside.looked = now
-            if self._watcher.clock.seconds < _AFTERMATH_SECONDS / 2:
-                self._remark(aside)
-            elif self._is_awaited(aside, programs):
+            crash.looked = now
+            if self._watcher.clock.seconds < _RECENT_SECONDS / 2:
+                self._warn_of(crash)
+            elif self._is_awaited(crash, programs):
                 return True
         return False
 
-    def _is_awaited(self, aside: Aside, programs: list[Process]) -> bool:
-        parent = next((each for each in programs if each.pid == aside.parent), None)
+    def _is_awaited(self, crash: HelperCrash, programs: list[Process]) -> bool:
+        parent = next((process for process in programs if process.pid == crash.parent), None)
         if not parent or not hangs.sample(parent).waits_in("/multiprocessing/pool.py", "/multiprocessing/queues.py"):
             return False
-        self._asides.remove(aside)
-        aside.finding.step = self._step_of(parent)
-        aside.finding.notes.append(f"{name_of(parent)} is waiting for it")
-        self._session.fault(aside.finding, fatal=True)
+        self._helper_crashes.remove(crash)
+        crash.finding.step = self._step_of(parent)
+        crash.finding.notes.append(f"{name_of(parent)} is waiting for it")
+        self._session.fault(crash.finding, fatal=True)
         if self._session.policy != "warn":
             self._watcher.program.signal_all(signal.SIGTERM)
         return True
 
     def ended(self, status: int) -> None:
+        """Look for a dead process that explains the program's exit status."""
         steps = self._steps()
-        for aside in self._asides:
-            recent = aside.steps > 0 and time.monotonic() - aside.time < _AFTERMATH_SECONDS
-            if status != 0 and status != -signal.SIGINT and (aside.steps == steps or recent):
-                aside.finding.step = aside.steps or None
-                self._session.fault(aside.finding, fatal=True)
+        for crash in self._helper_crashes:
+            recent = crash.steps > 0 and time.monotonic() - crash.time < _RECENT_SECONDS
+            if status != 0 and status != -signal.SIGINT and (crash.steps == steps or recent):
+                crash.finding.step = crash.steps or None
+                self._session.fault(crash.finding, fatal=True)
                 return
-            self._remark(aside)
+            self._warn_of(crash)
         if status > 0 and self._blames_a_rank():
             return
         killed = status in (-signal.SIGKILL, _KILLED_IN_A_SHELL)
         for process in reversed(self._watcher.dead if killed or status > 0 else ()):
-            if process.settled or process.is_worker or process.is_ours or process.box.note(crash_log.ENDED):
+            if process.settled or process.is_worker or process.is_ours or process.log.note(crash_log.ENDED):
                 continue
             certain = self._is_program(process) if status < 0 else killed and self._step_of(process) is not None
-            if certain or process.box.in_flight():
+            if certain or process.log.in_flight():
                 own_status = self._is_program(process) and status > 0
                 ending = ending_of(status) if own_status else "SIGKILL"
-                case = self._inquest.examine(process, ending, None)
-                if certain or case.blamed:
-                    self._session.fault(self._finding(case), fatal=True)
+                incident = self._analyzer.examine(process, ending, None)
+                if certain or incident.blamed:
+                    self._session.fault(self._finding(incident), fatal=True)
                     return
 
     def _blames_a_rank(self) -> bool:
-        """What started the ranks knows how each one ended. It gives SIGTERM to the rest, and SIGKILL if they stay."""
+        """Report a rank that ended abruptly. Their launcher logs how each ended, and sends the rest SIGTERM."""
         logs, _ = event_log.load_all(self._watcher.attempt)
         events = [event for log in logs for event in log.events]
         if any(event["type"] == "fault" or event.get("how") == "raised" for event in events):
@@ -202,32 +207,38 @@ class CrashPolicy:
             status = statuses.get(process.pid, -signal.SIGTERM)
             is_abrupt = status != -signal.SIGTERM and not any(_ends(log) for log in logs if log.pid == process.pid)
             if "world" in process.about and is_abrupt and not process.settled:
-                case = self._inquest.examine(process, ending_of(status), None)
-                self._session.fault(self._finding(case), fatal=True)
+                incident = self._analyzer.examine(process, ending_of(status), None)
+                self._session.fault(self._finding(incident), fatal=True)
                 return True
         return False
 
-    def _convict(self, case: Case, finding: Finding) -> None:
-        session, process = self._session, case.process
-        key = case.answer.get("key")
+    def _skip_or_stop(self, incident: Incident, finding: Finding) -> None:
+        session, process = self._session, incident.process
+        key = incident.answer.get("key")
         if session.may_skip and process.is_worker and key:
             session.skipped(finding)
-            ipc.post(self._watcher.folder, "verdict", process.pid, {"drop": key})
+            ipc.post(self._watcher.folder, ipc.DECISION, process.pid, {"drop": key})
             return
         session.fault(finding, fatal=True)
-        ipc.post(self._watcher.folder, "verdict", process.pid, {})
+        ipc.post(self._watcher.folder, ipc.DECISION, process.pid, {})
 
-    def _remark(self, aside: Aside) -> None:
-        finding = aside.finding
-        where = f" It was in {finding.native_function}." if finding.native_function else ""
-        self._session.warn("FF0906", f"{finding.cause}{where} The program went on.", location=finding.location)
+    def _warn_of(self, crash: HelperCrash) -> None:
+        finding = crash.finding
+        message = Message("crashes.survived", inner=finding.message, function=finding.native_function)
+        self._session.warn(message.code, message.cause, location=finding.location)
 
-    def _finding(self, case: Case) -> Finding:
-        step = self._step_of(case.process)
-        return finding_of(case, 0 if step is None and case.in_flight else step, self._watcher.oom_kills)
+    def _examine_hang(self, survey: hangs.Survey, message: Message) -> tuple[Incident, Finding]:
+        incident = self._analyzer.examine(survey.blocker, HUNG, None, survey.stacks[survey.blocker])
+        finding = self._finding(incident, message)
+        finding.processes = survey.entries()
+        return incident, finding
+
+    def _finding(self, incident: Incident, hang: Message | None = None) -> Finding:
+        step = self._step_of(incident.process)
+        return finding_of(incident, 0 if step is None and incident.in_flight else step, self._watcher.oom_kills, hang)
 
     def _step_of(self, process: Process) -> int | None:
-        """None for a process that does not train."""
+        """Return the steps that a process, or a worker's parent, has made, or None if it does not train."""
         pid = process.about["parent"] if process.is_worker else process.pid
         logs, _ = event_log.load_all(self._watcher.attempt)
         return next((log.steps for log in logs if log.pid == pid and (log.steps or log.calls)), None)
@@ -236,17 +247,17 @@ class CrashPolicy:
         return sum(log.steps for log in event_log.load_all(self._watcher.attempt)[0])
 
     def _was_replaced(self, process: Process) -> bool:
-        """Its parent has started new workers after another's crash, and one of them will meet the same record."""
+        """Return whether new workers have replaced this one after another's crash. One of them will meet its sample."""
         return process.is_worker and self._session.skips > 0 and not process.is_alive()
 
     def _dies(self, process: Process) -> bool:
-        """The handler that comes after ours may recover, as a Java machine's does."""
-        progress, give_up = process.box.progress, time.monotonic() + _DYING_SECONDS
+        """Wait to see whether the process dies. The handler after ours may recover, as a Java machine's does."""
+        progress, give_up = process.log.progress, time.monotonic() + _DYING_SECONDS
         while process.is_alive() and not linux.is_dumping_core(process.pid):
             if time.monotonic() > give_up:
                 return False
             self._pause()
-        return not process.box.note(crash_log.ENDED) and process.box.progress == progress
+        return not process.log.note(crash_log.ENDED) and process.log.progress == progress
 
     @staticmethod
     def _is_program(process: Process) -> bool:

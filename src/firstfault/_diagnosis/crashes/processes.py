@@ -1,4 +1,4 @@
-"""The program's processes, as their boxes show them from outside."""
+"""Follows the program's processes from outside, through their crash logs."""
 
 from __future__ import annotations
 
@@ -20,10 +20,12 @@ _MOST_SAMPLES = 64
 
 
 class Process:
+    """Reads one process's crash log, and tracks its progress and memory."""
+
     def __init__(self, path: str) -> None:
         self.path = path
-        self.box = _native.CrashLog(os.fsencode(path))
-        self.pid = self.box.pid
+        self.log = _native.CrashLog(os.fsencode(path))
+        self.pid = self.log.pid
         self.progress = 0
         self.moved = time.monotonic()  # when its progress last changed
         self.memory: list[tuple[float, int]] = []  # resident bytes, ever more thinly into the past
@@ -32,14 +34,16 @@ class Process:
         self._about: dict[str, Any] = {}
 
     def read(self, note: int) -> dict[str, Any]:
+        """Return one of the log's notes as a dict, which is empty if the note is missing or damaged."""
         try:
-            return dict(marshal.loads(self.box.note(note)))
+            return dict(marshal.loads(self.log.note(note)))
         except (EOFError, ValueError, TypeError):
             return {}
 
     @property
     def about(self) -> dict[str, Any]:
-        """`role` (process, worker, standby or tester), `parent`, `started` and `rank`; a worker's `id` and `seed`.
+        """Return `role` (process, worker, snapshot or tester), `parent`, `started`, `rank`, and a worker's `id` and
+        `seed`.
 
         In a federation, a service `idles`, and a client is `serving` while it handles a message.
         """
@@ -48,25 +52,30 @@ class Process:
 
     @property
     def is_worker(self) -> bool:
+        """Return whether this is a DataLoader's worker."""
         return self.about.get("role") == "worker"
 
     @property
     def is_ours(self) -> bool:
-        return self.about.get("role") in ("standby", "tester")
+        """Return whether this is a copy that firstfault made."""
+        return self.about.get("role") in ("snapshot", "tester")
 
     @property
     def turn(self) -> tuple[float, int]:
-        """Orders a loader's workers by when the program would receive the batches that they have in flight."""
-        number = record.name.rpartition(" ")[2] if (record := self.box.in_flight()) else ""
+        """Return a key that orders a loader's workers by when the program would receive the batches that they are
+        loading.
+        """
+        number = sample.name.rpartition(" ")[2] if (sample := self.log.in_flight()) else ""
         return int(number) if number.isdecimal() else float("inf"), self.about.get("id", 0)
 
     def is_alive(self) -> bool:
+        """Return whether this very process, and not a later one with its id, is running."""
         return linux.is_alive(self.pid, self.about.get("started"))
 
     def update(self) -> bool:
-        """False if it has died."""
+        """Read the process's progress and memory. Return False if it has died."""
         now = time.monotonic()
-        if self.progress != (progress := self.box.progress):
+        if self.progress != (progress := self.log.progress):
             self.progress, self.moved = progress, now
         started, resident = linux.vitals(self.pid) or (None, 0)
         if started is None or started != self.about.get("started", started):
@@ -79,12 +88,14 @@ class Process:
         return True
 
     def kill(self) -> None:
+        """Send SIGKILL if the process is still alive."""
         if self.is_alive():
             with contextlib.suppress(OSError):
                 os.kill(self.pid, signal.SIGKILL)
 
 
 def listing(folder: str) -> list[str]:
+    """Return the names in a folder, or none if it is gone."""
     try:
         return os.listdir(folder)
     except OSError:
@@ -92,6 +103,7 @@ def listing(folder: str) -> list[str]:
 
 
 def open_all(folder: str, names: list[str]) -> list[Process]:
+    """Open the crash logs among these file names."""
     found = []
     for name in names:
         if name.endswith(SUFFIX):
@@ -101,8 +113,8 @@ def open_all(folder: str, names: list[str]) -> list[Process]:
 
 
 def kill_orphans(processes: list[Process]) -> list[Process]:
-    """A worker that is stuck in native code never notices that its parent has gone."""
-    workers = [each for each in processes if each.is_worker and not linux.vitals(each.about["parent"])]
+    """Kill and return the workers whose parent has gone, which one that is stuck in native code never notices."""
+    workers = [process for process in processes if process.is_worker and not linux.vitals(process.about["parent"])]
     for worker in workers:
         worker.kill()
     return workers

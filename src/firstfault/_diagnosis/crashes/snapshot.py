@@ -1,6 +1,6 @@
-"""Copies of a process that holds a dataset, which test a record when the launcher asks.
+"""Makes copies of a process that holds a dataset, which test a sample when the launcher asks.
 
-The parent of a worker outlives it, and is copied only then. A process that loads its own records is copied beforehand.
+The parent of a worker outlives it, and is copied only then. A process that loads its own samples is copied beforehand.
 """
 
 from __future__ import annotations
@@ -33,20 +33,21 @@ class ForkedSnapshot:
     """Keeps one copy that knows the loaders of this process, for as long as that costs next to nothing."""
 
     def __init__(self) -> None:
-        self._born = self._copied = time.monotonic()
+        self._created = self._copied = time.monotonic()
         self._spent = self._cost = 0.0
         self._known: set[str] = set()
 
     def refresh(self, loader: str, subjects: Callable[[], dict[str, Subject]]) -> None:
+        """Make a new copy if this loader is new or the last copy is old, and time and memory allow."""
         now = time.monotonic()
         if loader in self._known and (now - self._copied) * SHARE < 3 * self._cost:
             return
-        if self._spent > FREE_SECONDS + (now - self._born) * SHARE:
+        if self._spent > FREE_SECONDS + (now - self._created) * SHARE:
             return
         held = subjects()
         if linux.available_bytes() > linux.anonymous_bytes():  # even if every page were to change
             owner = os.getpid()
-            _in_copy("standby", lambda: _stand_by(owner, held))
+            _in_copy("snapshot", lambda: _await_questions(owner, held))
         self._known, self._copied = set(held), time.monotonic()
         self._cost = self._copied - now
         self._spent += self._cost
@@ -79,7 +80,7 @@ def _in_copy(role: str, work: Callable[[], None]) -> bool:
     return copy > 0
 
 
-def _stand_by(owner: int, subjects: dict[str, Subject]) -> None:
+def _await_questions(owner: int, subjects: dict[str, Subject]) -> None:
     weigh_at = 0.0
     while crash_log.is_attended():
         if question := ipc.take(crash_log.folder, "question", owner, lambda asked: asked["loader"] in subjects):
@@ -106,10 +107,10 @@ def _answer(pid: int, question: dict[str, Any], subject: Subject, answer: dict[s
 
 
 def _use_one_blas_thread() -> None:
-    """A copy has none of OpenBLAS's threads, and would wait for them for ever."""
+    """Limit OpenBLAS to one thread. A copy has none of its other threads, and would wait for them for ever."""
     import ctypes
 
-    for path in [each for each in linux.loaded_libraries() if "openblas" in each]:
+    for path in [library for library in linux.loaded_libraries() if "openblas" in library]:
         for name in (f"{start}openblas_set_num_threads{end}" for start in ("", "scipy_") for end in ("", "64_")):
             with contextlib.suppress(OSError, AttributeError):
                 getattr(ctypes.CDLL(path, os.RTLD_NOLOAD), name)(1)

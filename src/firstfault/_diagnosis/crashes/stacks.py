@@ -1,4 +1,4 @@
-"""The Python and native stacks that a box holds, as a report gives them."""
+"""Reads the Python and native stacks from a crash log, in the form that a report gives them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _PHASES: dict[str, Phase] = {
 
 
 class Stacks:
+    """Holds both stacks of one thread, innermost frame first."""
+
     def __init__(self, python: bytes = b"", native: list[dict[str, Any]] | None = None) -> None:
         self.native = _without_interpreter(native or [])
         self.frames = _parse(python)
@@ -29,23 +31,26 @@ class Stacks:
 
     @classmethod
     def of(cls, evidence: _native.Evidence | None) -> Stacks:
+        """Read the stacks from the engine's evidence, if there is any."""
         return cls(evidence.python_stack, evidence.native_stack()) if evidence else cls()
 
     @property
     def own(self) -> dict[str, Any] | None:
-        """The innermost native frame outside the C and C++ runtimes."""
+        """Return the innermost native frame outside the C and C++ runtimes."""
         return next((frame for frame in self.native if not frame["runtime"]), None)
 
     @property
     def in_interpreter(self) -> bool:
+        """Return whether the thread is in Python itself, and not in an extension or a library."""
         return self.own is None or _is_interpreter(self.own)
 
     @property
     def phase(self) -> Phase | None:
+        """Return the phase of training that the Python stack shows."""
         return next((phase for frame in self.frames for part, phase in _PHASES.items() if part in frame.file), None)
 
     def waits_in(self, *files: str) -> bool:
-        """Whether one of these files of Python's or the framework's is further in than any of the program's."""
+        """Return whether one of these files of Python's or the framework's is further in than any of the program's."""
         innermost = self.frames.index(self.place.stack[0]) if self.place.stack else len(self.frames)
         return any(frame.file.endswith(files) for frame in self.frames[:innermost])
 
@@ -56,7 +61,7 @@ def _parse(python: bytes) -> list[Frame]:
         fields = python.decode(errors="surrogatepass").split("\0")
         for start in range(0, len(fields) - _FIELDS, _FIELDS):
             line, column, end = map(int, fields[start + 2 : start + _FIELDS])
-            columns = (each if each >= 0 else None for each in (column, end))
+            columns = (number if number >= 0 else None for number in (column, end))
             frames.append(Frame(fields[start], fields[start + 1], line, *columns))
     except ValueError:  # the crash damaged it
         pass
@@ -69,6 +74,6 @@ def _is_interpreter(frame: dict[str, Any]) -> bool:
 
 
 def _without_interpreter(native: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """From the innermost Python frame outwards, the Python stack says the same thing better."""
+    """Drop the native frames beyond the innermost Python frame, which the Python stack gives better."""
     ends = (position for position, frame in enumerate(native) if frame["function"] == "_PyEval_EvalFrameDefault")
     return native[: next(ends, len(native)) + 1]

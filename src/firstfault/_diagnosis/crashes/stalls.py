@@ -1,4 +1,4 @@
-"""How long the program has gone without progress, and how long it usually does."""
+"""Measures how long the program has gone without progress, and how long it usually does."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ _LONGEST_TICK = 2.0  # after a longer one, the whole job was suspended, or we we
 
 
 class StallClock:
+    """Counts the seconds since the last progress."""
+
     def __init__(self) -> None:
         self.seconds = 0.0
         self.reported = False
@@ -18,10 +20,11 @@ class StallClock:
         self._training = False
         self._ticked = time.monotonic()
 
-    def tick(self, progress: object, *, training: bool, excused: bool) -> None:
+    def tick(self, progress: object, *, training: bool, paused: bool) -> None:
+        """Add the time since the last call, or start again if `progress` has changed or the timer is `paused`."""
         now = time.monotonic()
         passed, self._ticked = min(now - self._ticked, _LONGEST_TICK), now
-        if excused:
+        if paused:
             self.seconds = 0.0
         elif progress == self._progress:
             self.seconds += passed
@@ -32,4 +35,5 @@ class StallClock:
 
     @property
     def is_unusual(self) -> bool:
+        """Return whether training has stood still far longer than it ever has."""
         return self._training and self.seconds > max(LEAST_WARNING_SECONDS, WARNING_FACTOR * self._longest)

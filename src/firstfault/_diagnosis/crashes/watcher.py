@@ -1,4 +1,4 @@
-"""The launcher's watch over the boxes. A healthy run needs this file alone, so the rest is imported at a fault."""
+"""Polls the crash logs in the launcher. A healthy run needs this file alone, so the rest is imported at a fault."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _LEAST_WORK = 6  # the first steps compile and tune, and say nothing of what is 
 
 
 class Watcher:
+    """Tracks the living and dead processes, and passes crashes, deaths and stalls to the policy."""
+
     def __init__(self, attempt: str, settings: Settings, program: _native.Supervisor) -> None:
         self.attempt, self.settings, self.program = attempt, settings, program
         self.folder = os.path.join(attempt, FOLDER)
@@ -32,67 +34,75 @@ class Watcher:
         self.dead: list[Process] = []
         self.clock = StallClock()
         self.oom_kills = linux.oom_kills()
-        self._rulings: CrashPolicy | None = None
+        self._policy: CrashPolicy | None = None
 
     @property
-    def rulings(self) -> CrashPolicy:
-        if self._rulings is None:
+    def policy(self) -> CrashPolicy:
+        """Return the policy, which is imported and made on first use."""
+        if self._policy is None:
             from firstfault._diagnosis.crashes.policy import CrashPolicy
 
-            self._rulings = CrashPolicy(self)
-        return self._rulings
+            self._policy = CrashPolicy(self)
+        return self._policy
 
     def poll(self) -> None:
+        """Read every crash log and message once, and act on what is new."""
         names = processes.listing(self.folder)
         self._update(names)
-        crashed = [each for each in (*self.living, *self.dead) if each.box.held and not each.is_ours]
+        crashed = [process for process in (*self.living, *self.dead) if process.log.held and not process.is_ours]
         if crashed:
-            self.rulings.crashed(self._first(crashed))
+            self.policy.crashed(self._first(crashed))
             return
         for pid in ipc.subjects(names, "death"):
-            self.rulings.died(pid)
+            self.policy.died(pid)
         for pid in ipc.subjects(names, "stranded"):
-            self.rulings.stranded(pid)
-        self._dismiss_copies()
+            self.policy.stranded(pid)
+        self._end_spare_snapshots()
         self._time_progress()
 
     def finish(self, status: int) -> None:
-        """Call when the program has ended, unless a fault has stopped it."""
+        """Explain the program's exit status. Call it when the program has ended, unless a fault has stopped it."""
         self._update(processes.listing(self.folder))
-        if self._rulings or status > 0 or status == -9:
-            self.rulings.ended(status)
+        if self._policy or status > 0 or status == -9:
+            self.policy.ended(status)
 
     def close(self) -> None:
-        """Lets go of every process that waits for us, and ends ours. It may be called again."""
+        """Release every process that waits for us, and end our copies. It may be called again."""
         with contextlib.suppress(OSError):
             os.rename(self.folder, closed := f"{self.folder}-closed")  # so that nothing new can appear in it
             names = processes.listing(closed)
-            known = {each.pid for each in self.living}
-            self.living += [each for each in processes.open_all(closed, names) if each.pid not in known]
+            known = {process.pid for process in self.living}
+            self.living += [process for process in processes.open_all(closed, names) if process.pid not in known]
             for name in names:
                 os.unlink(os.path.join(closed, name))
             os.rmdir(closed)
-        ours = [each for each in self.living if each.is_ours]
+        ours = [process for process in self.living if process.is_ours]
         for copy in ours:
             copy.kill()
-        doomed = ours + processes.kill_orphans(self.living)
+        killed = ours + processes.kill_orphans(self.living)
         give_up = time.monotonic() + 2
-        while any(each.is_alive() for each in doomed) and time.monotonic() < give_up:
+        while any(process.is_alive() for process in killed) and time.monotonic() < give_up:
             time.sleep(0.001)
 
     def _first(self, crashed: list[Process]) -> Process:
-        """Workers race. Of those that crash together, the one with the earliest batch is chosen, in every run."""
-        first = min(crashed, key=lambda each: getattr(each.box.crash(), "time_ns", 0))
+        """Choose, of the workers that crash together, the one with the earliest batch, so that every run reports the
+        same.
+        """
+        first = min(crashed, key=lambda process: getattr(process.log.crash(), "time_ns", 0))
         if not first.is_worker:
             return first
-        peers = [each for each in self.living if each.is_worker and each.about["parent"] == first.about["parent"]]
+        peers = [
+            process for process in self.living if process.is_worker and process.about["parent"] == first.about["parent"]
+        ]
         give_up = time.monotonic() + _RACE_SECONDS
-        while any(each.turn < first.turn and not each.box.held for each in peers) and time.monotonic() < give_up:
+        while (
+            any(process.turn < first.turn and not process.log.held for process in peers) and time.monotonic() < give_up
+        ):
             time.sleep(0.01)
-        return min([first, *(each for each in peers if each.box.held)], key=lambda each: each.turn)
+        return min([first, *(process for process in peers if process.log.held)], key=lambda process: process.turn)
 
     def _update(self, names: list[str]) -> None:
-        known = {os.path.basename(each.path) for each in self.living}
+        known = {os.path.basename(process.path) for process in self.living}
         everyone = self.living + processes.open_all(self.folder, [name for name in names if name not in known])
         self.living = []
         for process in everyone:
@@ -103,31 +113,33 @@ class Watcher:
             with contextlib.suppress(OSError):
                 os.unlink(process.path)
 
-    def _dismiss_copies(self) -> None:
-        """One standby is kept for each process that lives, or that died with a record in flight."""
-        needed = {each.pid for each in self.living}
-        needed |= {each.pid for each in self.dead if not each.settled and each.box.in_flight()}
-        standbys = [each for each in self.living if each.about.get("role") == "standby"]
-        for standby in sorted(standbys, key=lambda each: (each.about["started"], each.pid), reverse=True):
-            if standby.about["parent"] not in needed:
-                standby.kill()
-            needed.discard(standby.about["parent"])
+    def _end_spare_snapshots(self) -> None:
+        """Keep only the newest snapshot of each process that lives, or that died while loading a sample."""
+        needed = {process.pid for process in self.living}
+        needed |= {process.pid for process in self.dead if not process.settled and process.log.in_flight()}
+        snapshots = [process for process in self.living if process.about.get("role") == "snapshot"]
+        for snapshot in sorted(snapshots, key=lambda process: (process.about["started"], process.pid), reverse=True):
+            if snapshot.about["parent"] not in needed:
+                snapshot.kill()
+            needed.discard(snapshot.about["parent"])
 
     def _time_progress(self) -> None:
-        programs = [each for each in self.living if not each.is_ours]
+        programs = [process for process in self.living if not process.is_ours]
         work: dict[int, int] = {}  # steps and model calls, by process
         for path in event_log.paths(self.attempt):
             with contextlib.suppress(_native.EventLogError):
                 pid, steps, calls = _native.event_log_progress(os.fsencode(path))
                 work[pid] = work.get(pid, 0) + steps + calls
         # A process that is still importing, or building its dataset, shows it only by growing.
-        own = {each.pid: (each.progress or work.get(each.pid) or -(each.peak >> 20)) for each in programs}
-        excused = not programs or any(each.box.note(crash_log.EXCUSED) for each in programs)
+        own = {
+            process.pid: (process.progress or work.get(process.pid) or -(process.peak >> 20)) for process in programs
+        }
+        paused = not programs or any(process.log.note(crash_log.PAUSED) for process in programs)
         clock, limit, total = self.clock, self.settings.hang_after, sum(work.values())
-        clock.tick((total, own), training=total >= _LEAST_WORK, excused=excused)
-        if self._rulings and self._rulings.review(programs):
+        clock.tick((total, own), training=total >= _LEAST_WORK, paused=paused)
+        if self._policy and self._policy.review(programs):
             return
-        idles = any(each.about.get("idles") for each in programs)  # a service waits for work as long as it takes
+        idles = any(process.about.get("idles") for process in programs)  # a service waits for work as long as it takes
         if not clock.reported and (clock.seconds >= limit if limit else clock.is_unusual and not idles):
             clock.reported = True
-            (self.rulings.hung if limit else self.rulings.stalled)(programs)
+            (self.policy.hung if limit else self.policy.stalled)(programs)

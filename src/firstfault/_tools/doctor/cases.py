@@ -1,4 +1,4 @@
-"""The operands of each check, and how far from the reference a sound kernel may be."""
+"""Makes the operands of each check, and decides how far from the reference a sound kernel may be."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ _WINOGRAD_MARGIN = 3  # on an accelerator, that algorithm may also round its tra
 
 @dataclass(frozen=True)
 class Case:
+    """Holds the operands and the tolerance of one operation in one precision."""
+
     op: str
     precision: str
     gradient: Array  # of the result; for the optimizer, of the weights
@@ -40,18 +42,20 @@ class Case:
     tolerance: float
 
     def expected(self) -> list[Array]:
+        """Return the reference's result and gradients."""
         values: list[Array] = getattr(references, self.op)(self.gradient, *self.operands)
         return values
 
 
 def rounded(values: Array, bits: int) -> Array:
+    """Round the values to this many significant bits."""
     fraction, exponent = np.frexp(values)
     result: Array = np.ldexp(np.round(fraction * 2.0**bits), exponent - bits)
     return result
 
 
 def case_of(op: str, precision: str, products: str = "float32") -> Case:
-    """`products` is the precision to which the device may round float32 factors, such as "tfloat32"."""
+    """Make a check's operands. `products` is the precision to which the device may round float32 factors."""
     random = np.random.RandomState(0)  # whose stream is the same in every version of NumPy
     result, shapes = SHAPES[op]
     gradient, *operands = (random.uniform(-1, 1, shape) for shape in (result, *shapes.values()))
@@ -62,7 +66,7 @@ def case_of(op: str, precision: str, products: str = "float32") -> Case:
     elif op == "softmax":
         operands[0] *= 3
     elif op == "lstm":
-        operands[1:] = [each / 2 for each in operands[1:]]
+        operands[1:] = [operand / 2 for operand in operands[1:]]
     elif op == "adam":
         operands[2] = operands[2] / 4 + 0.5
 
@@ -74,11 +78,11 @@ def case_of(op: str, precision: str, products: str = "float32") -> Case:
             tolerance = TOLERANCES[products]
     if op == "convolution" and products != "float32" and precision != "float64":
         tolerance *= _WINOGRAD_MARGIN
-    return Case(op, precision, rounded(gradient, bits), [rounded(each, bits) for each in operands], tolerance)
+    return Case(op, precision, rounded(gradient, bits), [rounded(operand, bits) for operand in operands], tolerance)
 
 
-def judge(case: Case, found: Sequence[Array]) -> Check:
-    """Names the first part that is wrong: a wrong result often makes its gradients wrong too."""
+def compare(case: Case, found: Sequence[Array]) -> Check:
+    """Compare with the reference, and name the first wrong part: a wrong result often makes its gradients wrong too."""
     names = list(SHAPES[case.op][1])
     parts = ["the result", *(f"the gradient of the {name}" for name in names)]
     if case.op == "adam":

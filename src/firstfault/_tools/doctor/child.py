@@ -1,4 +1,4 @@
-"""The process that tests one device. It says what it is about to do, so that a crash or a hang has a name."""
+"""Tests one device, in a child process. It announces each step, so that a crash or a hang has a name."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from firstfault._base import linux
+from firstfault._base.child_process import send
 from firstfault._tools.doctor import environment, facts
 from firstfault._tools.doctor.results import Check, Problem
 
@@ -38,11 +39,12 @@ _BUSY = re.compile(r"out of memory|resource_?exhausted|alloc_failed|busy or unav
 
 
 def described(error: BaseException) -> str:
+    """Return an exception's type and message on one short line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:400].rstrip(":. ")
 
 
-def excuse(error: Exception, precision: str) -> str | None:
-    """Why an exception says nothing against the installation. None if it does."""
+def skip_reason(error: Exception, precision: str) -> str | None:
+    """Return why an exception only skips a check, or None if it shows a damaged installation."""
     text = f"{type(error).__name__}: {error}"
     if _DAMAGED.search(text):
         return None
@@ -57,11 +59,13 @@ def excuse(error: Exception, precision: str) -> str | None:
 
 
 def is_installed(name: str) -> bool:
+    """Return whether a package can be imported, without importing it."""
     spec = importlib.util.find_spec(name)
     return spec is not None and spec.origin is not None  # a bare folder of that name is no framework
 
 
 def configured_backend() -> str:
+    """Return the backend that Keras would choose."""
     home = os.environ.get("KERAS_HOME") or os.path.expanduser("~/.keras")
     stored = None
     with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -70,22 +74,27 @@ def configured_backend() -> str:
 
 
 class Child:
+    """Runs the checks that the parent's request asks for."""
+
     def __init__(self, request: dict[str, Any]) -> None:
         self._request = request
         self._framework: str = request["framework"]
 
     def tell(self, event: str, **fields: Any) -> None:
-        with open(self._request["pipe"], "w", closefd=False) as pipe:
-            print(json.dumps({"event": event, **fields}), file=pipe)
+        """Send an event to the parent."""
+        send(self._request["pipe"], json.dumps([event, fields]))  # as JSON, so that the parent imports no framework
 
     def begin(self, doing: str, **fields: Any) -> None:
+        """Announce the step that comes next."""
         self.tell("begin", doing=doing, **fields)
 
     def warn(self, problems: Iterable[Problem]) -> None:
+        """Send advice about the installation."""
         for problem in problems:
             self.tell("warning", **asdict(problem))
 
     def work(self) -> None:
+        """Import the framework, open the device and run every check."""
         if not is_installed(self._framework):
             return self.tell("absent")
         if not is_installed("numpy"):
@@ -107,7 +116,7 @@ class Child:
             driver.use(self._request["device"])
         except Exception as error:
             # A framework can be told to leave the CPU alone, as by JAX_PLATFORMS=cuda.
-            if self._request["device"] != "cpu" and excuse(error, "float32") is None:
+            if self._request["device"] != "cpu" and skip_reason(error, "float32") is None:
                 raise
             return self.tell("note", text=f"{self._request['device']} could not be opened ({described(error)})")
         self._advise(driver)
@@ -145,11 +154,11 @@ class Child:
                 try:
                     found = driver.run(case)
                 except Exception as error:
-                    if (reason := excuse(error, precision)) is None:
-                        raise  # a GPU's error sticks to its process, and would accuse every later operation
+                    if (reason := skip_reason(error, precision)) is None:
+                        raise  # a GPU's error sticks to its process, and would fail every later operation
                     self.tell("check", **asdict(Check(op, precision, "skipped", reason)))
                 else:
-                    self.tell("check", **asdict(cases.judge(case, found)))
+                    self.tell("check", **asdict(cases.compare(case, found)))
 
     def _advise(self, driver: Base) -> None:
         self.begin("reading the versions of its libraries")
@@ -165,6 +174,7 @@ class Child:
 
 
 def main(request: str) -> None:
+    """Serve a request, given as JSON, and exit."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     linux.signal_when_orphaned(signal.SIGKILL)  # one that hangs must not outlive a killed parent
     child = Child(json.loads(request))

@@ -1,4 +1,4 @@
-"""Advice about an installation, as pure functions of the facts that were gathered about it."""
+"""Gives advice about an installation, as pure functions of the facts that were gathered about it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
+from firstfault._base.catalogue import Message
 from firstfault._tools.doctor.results import Problem
 
 Version = tuple[int, ...]  # empty if it is not known
@@ -21,6 +23,8 @@ _OTHER_NUMPY = re.compile(
 
 @dataclass
 class Cuda:
+    """Holds the CUDA versions that a framework was built for, and those that it runs with."""
+
     built: Version
     cudnn_built: Version = ()
     architectures: list[str] = field(default_factory=list)  # "sm_80" is machine code, and "compute_90" is PTX
@@ -31,16 +35,23 @@ class Cuda:
 
 
 def version_of(text: str) -> Version:
+    """Return the first two numbers in a version's text."""
     return tuple(int(number) for number in re.findall(r"\d+", text)[:2])
 
 
 def cuda_version(number: int) -> Version:
+    """Decode CUDA's version number, in which 12040 is 12.4."""
     return (number // 1000, number % 1000 // 10) if number > 0 else ()
 
 
 def cudnn_version(number: int) -> Version:
+    """Decode cuDNN's version number, whose form changed in version 9."""
     major, rest = divmod(number, 10000 if number >= 90000 else 1000)
     return (major, rest // 100) if number > 0 else ()
+
+
+def _problem(key: str, **parameters: Any) -> Problem:
+    return Problem.of(Message(key, **parameters))
 
 
 def _dotted(version: Version) -> str:
@@ -48,49 +59,38 @@ def _dotted(version: Version) -> str:
 
 
 def gpu_too_new(cuda: Cuda) -> Iterator[Problem]:
-    """Machine code runs on later GPUs of the same major version, and the driver compiles PTX for any later one."""
-    matches = (re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", each) for each in cuda.architectures)
-    targets = [(each[1], (int(each[2]), int(each[3])), each[4]) for each in matches if each]
+    """Warn if the build has no machine code for the GPU.
+
+    Machine code runs on later GPUs of the same major version, and the driver compiles PTX for any later one.
+    """
+    matches = (re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", name) for name in cuda.architectures)
+    targets = [(match[1], (int(match[2]), int(match[3])), match[4]) for match in matches if match]
     if not cuda.capability or not targets:
         return
     older = [(kind, version, suffix) for kind, version, suffix in targets if version <= cuda.capability]
     # The suffix "a" ties code to one capability, and "f" to one major version.
-    family = [each for each in older if each[1][0] == cuda.capability[0]]
+    family = [target for target in older if target[1][0] == cuda.capability[0]]
     if not older or any(suffix != "a" or version == cuda.capability for _, version, suffix in family):
         return
-    outcome = (
-        "The driver must compile each kernel from PTX, which is slow and was not tested by the framework's makers."
-        if any(kind == "compute" and not suffix for kind, _, suffix in older)
-        else "None of its kernels can run there."
-    )
-    yield Problem(
-        "FF1204",
-        f"The GPU has compute capability {_dotted(cuda.capability)}, and this build is for "
-        f"{', '.join(cuda.architectures)}. {outcome}",
-        "Install a build of the framework for a CUDA version that knows this GPU.",
-    )
+    has_ptx = any(kind == "compute" and not suffix for kind, _, suffix in older)
+    yield _problem("doctor.gpu_too_new", capability=_dotted(cuda.capability), targets=cuda.architectures, ptx=has_ptx)
 
 
 def cuda_mismatches(cuda: Cuda) -> Iterator[Problem]:
-    built = f"The framework was built for CUDA {_dotted(cuda.built)}"
-    paths = "Install the version that it was built for, and take other copies off LD_LIBRARY_PATH."
+    """Warn if the driver, the CUDA runtime or cuDNN does not fit the build."""
+    built = _dotted(cuda.built)
     if cuda.driver and cuda.driver[:1] < cuda.built[:1]:
-        yield Problem(
-            "FF1205",
-            f"{built}, and the driver runs only CUDA {_dotted(cuda.driver)} or older.",
-            "Update the NVIDIA driver, or install a build for the older CUDA.",
-        )
+        yield _problem("doctor.old_driver", built=built, driver=_dotted(cuda.driver))
     # A second framework in the process may have brought a library of its own.
-    if cuda.built and cuda.runtimes and all(each[0] != cuda.built[0] for each in cuda.runtimes):
-        yield Problem("FF1205", f"{built}, and has loaded CUDA {_dotted(cuda.runtimes[0])}.", paths)
+    if cuda.built and cuda.runtimes and all(runtime[0] != cuda.built[0] for runtime in cuda.runtimes):
+        yield _problem("doctor.other_library", library="CUDA", built=built, loaded=_dotted(cuda.runtimes[0]))
     wanted = cuda.cudnn_built
-    if wanted and cuda.cudnns and not any(each[0] == wanted[0] and each >= wanted for each in cuda.cudnns):
-        cause = f"The framework was built for cuDNN {_dotted(wanted)}, and has loaded cuDNN {_dotted(cuda.cudnns[0])}."
-        yield Problem("FF1205", cause, paths)
+    if wanted and cuda.cudnns and not any(cudnn[0] == wanted[0] and cudnn >= wanted for cudnn in cuda.cudnns):
+        yield _problem("doctor.other_library", library="cuDNN", built=_dotted(wanted), loaded=_dotted(cuda.cudnns[0]))
 
 
 def numpy_mismatches(version: str, requirements: dict[str, list[str]]) -> Iterator[Problem]:
-    """`requirements` are those that each package declares."""
+    """Warn of each package whose declared `requirements` exclude this version of NumPy."""
     try:
         from packaging.requirements import InvalidRequirement, Requirement
     except ImportError:
@@ -103,42 +103,27 @@ def numpy_mismatches(version: str, requirements: dict[str, list[str]]) -> Iterat
                 continue
             applies = wanted.name.lower() == "numpy" and (not wanted.marker or wanted.marker.evaluate({"extra": ""}))
             if applies and not wanted.specifier.contains(version, prereleases=True):
-                yield Problem(
-                    "FF1206",
-                    f"{package} needs numpy{wanted.specifier}, and NumPy {version} is installed.",
-                    f"Run pip install 'numpy{wanted.specifier}', or install a {package} that takes this NumPy.",
-                )
+                yield _problem("doctor.numpy_required", package=package, wanted=str(wanted.specifier), version=version)
 
 
 def complaints(output: str) -> Iterator[Problem]:
-    """From what a process printed or raised, which is all there is if it could not load the framework."""
+    """Find known warnings in what a process printed or raised, which is all there is if it could not load the
+    framework.
+    """
     if match := _OTHER_NUMPY.search(output):
-        yield Problem(
-            "FF1206",
-            f'A compiled module was built for another version of NumPy: it says "{match[0]}".',
-            "Upgrade the framework, or install the NumPy that it was built for, which is usually 'numpy<2'.",
-        )
+        yield _problem("doctor.other_numpy", output=match[0])
     if "OMP: Error #15" in output:
-        yield _two_runtimes("An OpenMP runtime found another one in the process, and ended it.")
+        yield _problem("doctor.openmp_abort")
 
 
 def duplicate_openmp(libraries: list[str]) -> Iterator[Problem]:
-    """Many wheels bring a copy of GNU's runtime each, and those work side by side."""
+    """Warn of several OpenMP runtimes, unless all are GNU's: many wheels bring a copy, and those work side by side."""
     kinds = {path: match[1] for path in libraries if (match := _OPENMP.match(os.path.basename(path)))}
     if len(kinds) > 1 and set(kinds.values()) != {"gomp"}:
-        yield _two_runtimes(f"{len(kinds)} OpenMP runtimes are loaded in one process: {', '.join(sorted(kinds))}.")
-
-
-def _two_runtimes(cause: str) -> Problem:
-    fix = "Install the framework and NumPy from one source, pip or conda. KMP_DUPLICATE_LIB_OK only hides the problem."
-    return Problem("FF1207", cause, fix)
+        yield _problem("doctor.openmp_loaded", count=len(kinds), paths=sorted(kinds))
 
 
 def little_shared_memory(free: int | None) -> Iterator[Problem]:
+    """Warn if /dev/shm has too few free bytes for data loaders."""
     if free is not None and free < ENOUGH_SHARED_MEMORY:
-        yield Problem(
-            "FF1208",
-            f"/dev/shm has {free >> 20} MiB free. Data loaders pass batches through it, and their workers die of a "
-            "bus error when it is full.",
-            "Start the container with --shm-size=8g or --ipc=host, or clear /dev/shm.",
-        )
+        yield _problem("doctor.shared_memory", mebibytes=free >> 20)

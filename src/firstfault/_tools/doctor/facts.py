@@ -1,4 +1,4 @@
-"""Gathers what `environment` judges. Whatever cannot be read is left unknown."""
+"""Gathers the facts for `environment`. Whatever cannot be read is left unknown."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _DISTRIBUTIONS = {"jax": ("jax", "jaxlib"), "tensorflow": ("tensorflow", "tensor
 
 
 def free_shared_memory() -> int | None:
+    """Return the free bytes of /dev/shm, or None if it has no limit."""
     try:
         usage = os.statvfs("/dev/shm")
     except OSError:
@@ -21,6 +22,7 @@ def free_shared_memory() -> int | None:
 
 
 def requirements(framework: str) -> dict[str, list[str]]:
+    """Return what each installed distribution of a framework says that it requires."""
     found = {}
     for name in _DISTRIBUTIONS.get(framework, (framework,)):
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -29,6 +31,8 @@ def requirements(framework: str) -> dict[str, list[str]]:
 
 
 def add_loaded_versions(cuda: Cuda, libraries: list[str]) -> None:
+    """Ask the driver, and each loaded CUDA runtime and cuDNN, for its version."""
+
     def asked(library: str, function: str) -> int:
         number = ctypes.c_int()
         getattr(ctypes.CDLL(library), function)(ctypes.byref(number))

@@ -1,4 +1,4 @@
-"""Each operation and its gradients in float64, by NumPy alone.
+"""Computes each operation and its gradients in float64, by NumPy alone.
 
 A function takes the gradient of its result and then its operands. It returns the result and then the gradient of each
 operand. Images are NHWC and filters HWIO. Products use `einsum`, which does not call the BLAS that may be at fault.
@@ -18,16 +18,18 @@ ADAM_EPS = 1e-14  # too small to matter, since frameworks add it in different pl
 
 
 def product(a: Array, b: Array) -> Array:
+    """Multiply two matrices without BLAS."""
     result: Array = np.einsum("ik,kj->ij", a, b)
     return result
 
 
 def matmul(dy: Array, a: Array, b: Array) -> list[Array]:
+    """Multiply two matrices."""
     return [product(a, b), product(dy, b.T), product(a.T, dy)]
 
 
 def convolution(dy: Array, x: Array, w: Array) -> list[Array]:
-    """With a stride of 1, and padded with zeros to keep its size."""
+    """Convolve with a stride of 1, padding with zeros to keep the size."""
     _, height, width, channels = x.shape
     margin = len(w) // 2
     padded = np.pad(x, [(0, 0), (margin, margin), (margin, margin), (0, 0)])
@@ -48,12 +50,14 @@ def _windows(x: Array) -> Array:
 
 
 def max_pool(dy: Array, x: Array) -> list[Array]:
+    """Take the maximum of each 2 by 2 window."""
     y = _windows(x).max(axis=(2, 4))
     chosen = _windows(x) == y[:, :, None, :, None]
     return [y, (chosen * dy[:, :, None, :, None]).reshape(x.shape)]
 
 
 def avg_pool(dy: Array, x: Array) -> list[Array]:
+    """Take the mean of each 2 by 2 window."""
     return [_windows(x).mean(axis=(2, 4)), dy.repeat(2, axis=1).repeat(2, axis=2) / 4]
 
 
@@ -67,21 +71,24 @@ def _normalized(dy: Array, x: Array, scale: Array, shift: Array, axes: tuple[int
 
 
 def batch_norm(dy: Array, x: Array, scale: Array, shift: Array) -> list[Array]:
+    """Normalize each channel over the batch."""
     return _normalized(dy, x, scale, shift, (0, 1, 2))
 
 
 def layer_norm(dy: Array, x: Array, scale: Array, shift: Array) -> list[Array]:
+    """Normalize each row."""
     return _normalized(dy, x, scale, shift, (-1,))
 
 
 def softmax(dy: Array, x: Array) -> list[Array]:
+    """Take the softmax of each row."""
     y = np.exp(x - x.max(-1, keepdims=True))
     y /= y.sum(-1, keepdims=True)
     return [y, y * (dy - (dy * y).sum(-1, keepdims=True))]
 
 
 def lstm(dy: Array, x: Array, w: Array, u: Array, bias: Array) -> list[Array]:
-    """`x` is batch by time by features. The gates are in the order input, forget, candidate, output."""
+    """Run an LSTM over `x`, batch by time by features. The gates are in the order input, forget, candidate, output."""
     y, h, c = np.zeros_like(dy), np.zeros_like(dy[:, 0]), np.zeros_like(dy[:, 0])
     steps = []
     for time in range(x.shape[1]):
@@ -90,7 +97,7 @@ def lstm(dy: Array, x: Array, w: Array, u: Array, bias: Array) -> list[Array]:
         steps.append((time, h, c, i, f, g, o))
         c = f * c + i * g
         h = y[:, time] = o * np.tanh(c)
-    dx, dw, du, dbias, dh, dc = (np.zeros_like(each) for each in (x, w, u, bias, h, c))
+    dx, dw, du, dbias, dh, dc = (np.zeros_like(array) for array in (x, w, u, bias, h, c))
     for time, h, c, i, f, g, o in reversed(steps):
         squashed = np.tanh(f * c + i * g)
         dh = dh + dy[:, time]
@@ -107,7 +114,7 @@ def lstm(dy: Array, x: Array, w: Array, u: Array, bias: Array) -> list[Array]:
 
 
 def adam(gradient: Array, weights: Array, mean: Array, square: Array) -> list[Array]:
-    """Returns the weights and both moments after step number STEP."""
+    """Return the weights and both moments after step number STEP."""
     mean = BETA1 * mean + (1 - BETA1) * gradient
     square = BETA2 * square + (1 - BETA2) * gradient**2
     change = RATE * mean / (1 - BETA1**STEP) / (np.sqrt(square / (1 - BETA2**STEP)) + ADAM_EPS)

@@ -1,4 +1,4 @@
-"""What `doctor` found, as text and as JSON."""
+"""Writes what `doctor` found, as text and as JSON."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ SCHEMA = 1
 
 
 def installation_lines(found: Installation) -> Iterator[str]:
+    """Yield the lines about one framework."""
     title = " ".join(filter(None, [found.name, found.version, found.backend and f"on {found.backend}"]))
     yield f"{title}: {found.status} ({found.seconds:g} s)"
     for device in found.devices:
@@ -26,7 +27,9 @@ def _device_lines(device: Device) -> Iterator[str]:
     if not device.checks:
         return
     counts = Counter(check.outcome for check in device.checks)
-    totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in sorted(counts, key=lambda each: each != "ok"))
+    totals = ", ".join(
+        f"{counts[outcome]} {outcome}" for outcome in sorted(counts, key=lambda outcome: outcome != "ok")
+    )
     yield f"  {device.name}{f' ({device.model})' if device.model else ''}: {totals}"
     skipped: dict[tuple[str, str], list[str]] = {}
     for check in device.checks:
@@ -43,10 +46,11 @@ def _problem_lines(severity: str, problems: list[Problem]) -> Iterator[str]:
 
 
 def summary_lines(installations: list[Installation], warnings: list[Problem]) -> Iterator[str]:
+    """Yield the warnings about the machine, and the closing line."""
     yield from _problem_lines("warning", warnings)
     yield ""
     status = overall(installations)
-    names = ", ".join(each.name for each in installations if each.status == status)
+    names = ", ".join(found.name for found in installations if found.status == status)
     yield {
         "fault": f"Faults were found in: {names}.",
         "ok": f"No fault was found in: {names}.",
@@ -55,10 +59,11 @@ def summary_lines(installations: list[Installation], warnings: list[Problem]) ->
 
 
 def as_json(installations: list[Installation], warnings: list[Problem]) -> str:
+    """Return all results as one JSON document."""
     document = {
         "schema": SCHEMA,
         "status": overall(installations),
-        "frameworks": [{"name": each.name, "status": each.status, **asdict(each)} for each in installations],
-        "warnings": [asdict(each) for each in warnings],
+        "frameworks": [{"name": found.name, "status": found.status, **asdict(found)} for found in installations],
+        "warnings": [asdict(warning) for warning in warnings],
     }
     return json.dumps(document, indent=2, allow_nan=False)

@@ -1,9 +1,11 @@
-"""What `doctor` found. Fields keep their names in its JSON."""
+"""Defines what `doctor` finds. Fields keep their names in its JSON."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Literal
+
+from firstfault._base.catalogue import Message
 
 FRAMEWORKS = ("torch", "jax", "tensorflow", "keras")
 Outcome = Literal["ok", "wrong", "raised", "crashed", "hung", "skipped"]
@@ -11,7 +13,7 @@ Outcome = Literal["ok", "wrong", "raised", "crashed", "hung", "skipped"]
 
 @dataclass
 class Check:
-    """One operation in one precision, forward and backward."""
+    """Holds the outcome of one operation in one precision, forward and backward."""
 
     op: str
     precision: str
@@ -23,15 +25,24 @@ class Check:
 
 @dataclass
 class Problem:
+    """Describes one fault or warning."""
+
     code: str
     cause: str
     fix: str
     device: str | None = None
     op: str | None = None
 
+    @staticmethod
+    def of(message: Message, device: str | None = None, op: str | None = None) -> Problem:
+        """Make a problem whose code, cause and fix come from the catalogue."""
+        return Problem(message.code, message.cause, message.fix, device, op)
+
 
 @dataclass
 class Device:
+    """Holds the checks of one device."""
+
     name: str
     model: str | None = None
     checks: list[Check] = field(default_factory=list)
@@ -39,7 +50,7 @@ class Device:
 
 @dataclass
 class Installation:
-    """One framework. A fault was seen to go wrong; a warning is advice."""
+    """Holds the results of one framework. A fault was seen to go wrong, and a warning is advice."""
 
     name: str
     version: str | None = None
@@ -52,11 +63,13 @@ class Installation:
 
     @property
     def status(self) -> str:
+        """Return "fault", "ok", or "untested" if no check passed."""
         if self.faults:
             return "fault"
-        return "ok" if any(check.outcome == "ok" for each in self.devices for check in each.checks) else "untested"
+        return "ok" if any(check.outcome == "ok" for device in self.devices for check in device.checks) else "untested"
 
 
 def overall(installations: list[Installation]) -> str:
-    statuses = {each.status for each in installations}
+    """Return "fault" if any framework has one, else "ok" if any passed, else "untested"."""
+    statuses = {found.status for found in installations}
     return next((status for status in ("fault", "ok") if status in statuses), "untested")

@@ -1,1 +1,1 @@
-"""What `firstfault scan` reads. Each format is one module with a `check(job)`, listed in formats.py."""
+"""Reads the files that `firstfault scan` checks. Each format has a module with `check(job)`, listed in formats.py."""

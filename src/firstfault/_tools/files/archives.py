@@ -1,4 +1,4 @@
-"""Zip archives, which .npz, .keras and PyTorch checkpoints all are."""
+"""Reads zip archives, which .npz, .keras and PyTorch checkpoints all are."""
 
 import shutil
 import struct
@@ -18,6 +18,8 @@ BAD_CHECKSUM = "damaged: its bytes do not match their checksum"
 
 
 class Archive:
+    """Opens the members of a zip archive, and verifies their checksums."""
+
     def __init__(self, file: Region) -> None:
         self._file = file
         try:
@@ -35,7 +37,7 @@ class Archive:
 
     @contextmanager
     def stream(self, name: str) -> Iterator[zipfile.ZipExtFile]:
-        """For reading in order. The checksum is tested at the end."""
+        """Open a member for reading in order. The checksum is tested at its end."""
         try:
             with self._zip.open(self._info(name)) as member:
                 assert isinstance(member, zipfile.ZipExtFile)
@@ -45,7 +47,7 @@ class Archive:
 
     @contextmanager
     def region(self, name: str) -> Iterator[Region]:
-        """For reading in any order. A compressed member has to be unpacked to a temporary file for that."""
+        """Open a member for reading in any order. A compressed one is first unpacked to a temporary file."""
         info = self._info(name)
         if info.compress_type == zipfile.ZIP_STORED:
             yield self._in_place(info)

@@ -15,7 +15,7 @@ Block = tuple[Sequence[int], Any]  # where it starts in the whole array, and its
 
 
 def float_fields(dtype: Any, path: Fields = ()) -> Iterator[Fields]:
-    """The path of each float in a record type. A plain float type has one, which is empty."""
+    """Yield the path of each float in a structured type. A plain float type has one, which is empty."""
     dtype = dtype.base
     if dtype.names:
         for name in dtype.names:
@@ -34,7 +34,9 @@ def check_blocks(
     flat_order: str | None = None,
     stored_as: str | None = None,
 ) -> None:
-    """With `flat_order`, blocks are runs of the array flattened in that order. `stored_as` overrides their type."""
+    """Check an array that arrives in blocks. With `flat_order` they are runs of the array flattened in that order, and
+    `stored_as` overrides their type.
+    """
     fields = [()] if stored_as else list(float_fields(dtype))
     totals: dict[Fields, Measured] = {}
     for start, block in blocks:
@@ -54,7 +56,7 @@ def check_blocks(
         if flat_order and found.first_bad:
             way = 1 if flat_order == "C" else -1
             found.first_bad[:1] = stored.unravel(found.first_bad[0], shape[::way])[::way]
-        job.judge(".".join((name, *path)), shape, found)
+        job.check_tensor(".".join((name, *path)), shape, found)
 
 
 def _measure(values: Any, stored_as: str | None) -> Measured:

@@ -1,4 +1,4 @@
-"""Which reader a file needs. Its first bytes outrank its name."""
+"""Chooses the reader for a file. Its first bytes outrank its name."""
 
 import importlib
 import os
@@ -12,6 +12,8 @@ from firstfault._tools.files.results import Unreadable
 
 @dataclass(frozen=True)
 class Format:
+    """Names a format's reader and its file suffixes."""
+
     reader: str  # module and function, imported when first needed
     suffixes: tuple[str, ...]
     holds_tensors: bool = False
@@ -39,15 +41,18 @@ TORCH_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 def named(path: str) -> str | None:
+    """Return the format that a file's name suggests."""
     name = os.path.basename(path).lower()
     return next((key for key, form in FORMATS.items() if name.endswith(form.suffixes)), None)
 
 
 def holds_tensors(name: str | None) -> bool:
+    """Return whether files of this format can be checkpoints."""
     return name is not None and FORMATS[name].holds_tensors
 
 
 def by_content(start: bytes) -> str | None:
+    """Return the binary format that starts with these bytes."""
     if start.startswith(b"\x93NUMPY"):
         return "npy"
     if start.startswith(b"\x89HDF\r\n\x1a\n"):
@@ -68,6 +73,7 @@ def by_content(start: bytes) -> str | None:
 
 
 def identify(path: str, file: Region) -> str:
+    """Return a file's format, or raise `Unreadable` with what the file is instead."""
     start = file.head(1024)
     if not start:
         raise Unreadable("it is empty")
@@ -86,6 +92,7 @@ def identify(path: str, file: Region) -> str:
 
 
 def reader(name: str) -> Callable[[Job], None]:
+    """Import and return the function that checks this format."""
     module, function = FORMATS[name].reader.split(".")
     check: Callable[[Job], None] = getattr(importlib.import_module(f"{__package__}.{module}"), function)
     return check

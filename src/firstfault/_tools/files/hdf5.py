@@ -1,4 +1,4 @@
-"""HDF5: data sets, and the weights of Keras 2 and 3."""
+"""Checks HDF5 files: datasets, and the weights of Keras 2 and 3."""
 
 import itertools
 import math
@@ -16,10 +16,12 @@ _ELSEWHERE = "not checked: its values are in other files"
 
 
 def check(job: Job) -> None:
+    """Check every dataset of the file."""
     check_region(job, job.file)
 
 
 def check_region(job: Job, file: Region, optimizer: object = None) -> None:
+    """Check HDF5 bytes in a child process. `optimizer` is its entry in a Keras model's config.json."""
     h5py = require("h5py")
     isolated.run(job, file, lambda observed: _check_root(job, h5py, observed, optimizer))
 
@@ -81,7 +83,7 @@ def _check_dataset(job: Job, name: str, dataset: Any) -> None:
 
 
 def _blocks(dataset: Any) -> Iterator[arrays.Block]:
-    """Boxes made of whole chunks, so that none is unpacked twice."""
+    """Yield blocks that are made of whole chunks, so that none is unpacked twice."""
     box = list(dataset.chunks or [1] * dataset.ndim)
     for axis in reversed(range(dataset.ndim)):
         times = max(arrays.BLOCK_BYTES // (math.prod(box) * dataset.dtype.itemsize), 1)

@@ -1,11 +1,11 @@
 """Runs a reader in a child process. On some damaged files, a native library crashes or loops for ever."""
 
 import os
-import pickle
 import signal
 from collections.abc import Callable
 from typing import NoReturn
 
+from firstfault._base.child_process import ChildProcess, send
 from firstfault._tools.files.job import Job
 from firstfault._tools.files.region import Region
 from firstfault._tools.files.results import Unreadable, describe
@@ -14,25 +14,23 @@ STALL_SECONDS = 30.0  # of processor time without a read, so that a slow disk is
 
 
 def run(job: Job, file: Region, check: Callable[[Region], None]) -> None:
+    """Call `check` in a forked child, and copy its results into the job."""
     reader, writer = os.pipe()
-    child = os.fork()
-    if child == 0:
+    if (pid := os.fork()) == 0:
         _in_child(job, file, check, writer)
+    child = ChildProcess(pid)
     try:
         os.close(writer)
-        with open(reader, "rb") as pipe:
-            answer = pipe.read()
-    except BaseException:
-        os.kill(child, signal.SIGKILL)
-        raise
+        answers = list(child.listen(reader))
     finally:
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os.close(reader)
+        status = child.end() or 0
     if status == -signal.SIGPROF:
-        raise Unreadable("damaged: its format's library goes round in circles on it")
-    if status != 0:
+        raise Unreadable("damaged: its format's library loops for ever on it")
+    if not answers:
         ending = signal.strsignal(-status) if status < 0 else f"status {status}"
         raise Unreadable(f"it may be damaged: its format's library ended on it ({ending})")
-    result, history = pickle.loads(answer)
+    result, history = answers[0]
     vars(job.result).update(vars(result))
     job.history.update(history)
 
@@ -48,8 +46,7 @@ def _in_child(job: Job, file: Region, check: Callable[[Region], None], writer: i
             check(file.observed(restart_clock))
         except Exception as error:
             job.result.errors.append(describe(error))
-        with open(writer, "wb") as pipe:
-            pickle.dump((job.result, job.history), pipe)
+        send(writer, (job.result, job.history))
         os._exit(0)
     finally:
         os._exit(1)

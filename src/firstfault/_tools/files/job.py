@@ -1,4 +1,4 @@
-"""The check of one file: what a format's reader is given, and where it reports."""
+"""Defines the check of one file: what a format's reader is given, and where it reports."""
 
 import importlib
 from collections.abc import Iterator, Sequence
@@ -19,51 +19,60 @@ History = dict[tuple[str, tuple[int, ...]], str]
 
 @dataclass
 class Measured:
+    """Holds a tensor's statistics, and the index of its first bad value."""
+
     stats: _native.Stats
     first_bad: list[int] | None
 
 
 @dataclass
 class Job:
+    """Holds one open file, and collects what its reader finds."""
+
     result: FileResult
     file: Region
     history: History = field(default_factory=dict)
     delimiter: str | None = None
 
     def report(self, problem: Problem) -> None:
+        """Add an invalid tensor or column."""
         self.result.problem_count += 1
         if len(self.result.problems) < MAX_PROBLEMS:
             self.result.problems.append(problem)
 
     def note(self, text: str) -> None:
+        """Add a remark that does not change the file's status."""
         _add_message(self.result.notes, text)
 
     def error(self, text: str) -> None:
+        """Add a reason why some of the file could not be checked."""
         _add_message(self.result.errors, text)
 
     @contextmanager
     def part(self, name: str) -> Iterator[None]:
-        """Damage to one part of a file does not keep the others from being checked."""
+        """Turn `Unreadable` in this block into an error, so that the file's other parts are still checked."""
         try:
             yield
         except Unreadable as error:
             self.error(f"{name}: {error}")
 
     def count_tensor(self) -> None:
+        """Count one tensor of the file."""
         self.result.tensors = (self.result.tensors or 0) + 1
 
-    def judge(self, name: str, shape: Sequence[int], measured: Measured) -> None:
+    def check_tensor(self, name: str, shape: Sequence[int], measured: Measured) -> None:
+        """Report a tensor if its statistics are invalid for its name and its history."""
         name = name.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
         stats, key = measured.stats, (name, tuple(shape))
         self.result.values += stats.count
-        verdict = _native.check_state(name, stats, self.history.get(key, "unknown"))
-        if verdict is None:
+        message = _native.check_state(name, stats, self.history.get(key, "unknown"))
+        if message is None:
             self.history[key] = "infinite" if stats.inf else "finite"
             if stats.inf:
                 self.note(f"{name} holds Inf in {stats.inf:,} of {stats.count:,} values, which looks deliberate")
         else:
             count = stats.nan + stats.inf or None
-            self.report(Problem(verdict.code, verdict.cause, verdict.fix, count, name, measured.first_bad or None))
+            self.report(Problem(message.code, message.cause, message.fix, count, name, measured.first_bad or None))
 
 
 def _add_message(messages: list[str], text: str) -> None:
@@ -72,6 +81,7 @@ def _add_message(messages: list[str], text: str) -> None:
 
 
 def require(module: str) -> Any:
+    """Import an optional library, or raise `Unreadable` with how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -46,6 +46,8 @@ def check(job: Job) -> None:
 
 @dataclass(slots=True)
 class _Field(Column):
+    """Counts the values at one place of every record, and leads to the places inside it."""
+
     is_item: bool = False  # of a list, so that a list here is a row of a table, with a column for each position
     children: dict[Any, "_Field"] = field(default_factory=dict)
 

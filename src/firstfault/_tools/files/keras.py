@@ -1,4 +1,4 @@
-"""A .keras archive: a description in JSON, and weights in HDF5 or .npz. Needs no Keras."""
+"""Checks a .keras archive, without Keras: a description in JSON, and weights in HDF5 or .npz."""
 
 import json
 
@@ -11,6 +11,7 @@ MAX_CONFIG_BYTES = 100_000_000
 
 
 def check(job: Job) -> None:
+    """Check the archive's weights, naming the optimizer's variables from its description."""
     archive = Archive(job.file)
     optimizer = None
     with job.part("config.json"):

@@ -1,4 +1,4 @@
-"""Keras 3 saves variables by number, as `layers/dense/vars/0`. This says what they are, where that is certain."""
+"""Names the variables that Keras 3 saves by number, as `layers/dense/vars/0`, where their meaning is certain."""
 
 import re
 from collections import defaultdict
@@ -10,7 +10,7 @@ FIRST_SLOT = 2  # after the iteration count and the learning rate
 
 
 def labels(root: Any, paths: list[str], optimizer: object) -> dict[str, str]:
-    """`optimizer` is its entry in the model's config.json, if there is one."""
+    """Return a name for each path that can be named. `optimizer` is its entry in the model's config.json."""
     groups = defaultdict(set)
     for path in paths:
         group, _, number = path.rpartition("/")
@@ -48,6 +48,6 @@ def _is_plain_adam(optimizer: object) -> bool:
 
 
 def _is_interleaved(shapes: list[tuple[int, ...]]) -> bool:
-    """The order of slots is not part of the format, so it counts only if the shapes allow no other."""
+    """Return whether the shapes allow no order of Adam's slots but pairs. The format does not fix the order."""
     half = len(shapes) // 2
     return shapes[::2] == shapes[1::2] and (half == 1 or shapes[:half] != shapes[half:])

@@ -21,6 +21,8 @@ VALUES = ("number", "non_finite")
 
 @dataclass
 class Row:
+    """Holds one row of the sample, with the kind of each cell."""
+
     cells: list[str]
     kinds: list[str]
     last_line: int
@@ -28,11 +30,14 @@ class Row:
 
     @property
     def filled(self) -> int:
+        """Return how many cells are not empty."""
         return len(self.kinds) - self.kinds.count("empty")
 
 
 @dataclass
 class Layout:
+    """Says how to read a CSV file's data."""
+
     delimiter: str
     names: list[str]  # one for each column; empty where it has none
     skipped_lines: int
@@ -40,7 +45,7 @@ class Layout:
 
 
 def detect(sample: str, delimiter: str | None, usual: str) -> Layout:
-    """`usual` is the delimiter that the file's name suggests."""
+    """Find the layout from a file's first lines. `usual` is the delimiter that its name suggests."""
     declared = re.match(r'"?sep=([ -~\t])"?[,;]*\n', sample, re.IGNORECASE)
     if declared:
         sample, delimiter = "\n" + sample[declared.end() :], delimiter or declared[1]
@@ -74,13 +79,13 @@ def _rows(sample: str, delimiter: str) -> list[Row]:
 
 
 def _usual_width(rows: list[Row]) -> int:
-    """Titles and comments may outnumber the rows of a short table, but they hold no values."""
+    """Return the commonest width among rows with numbers. Titles and comments may outnumber those in a short table."""
     widths = Counter(len(row.cells) for row in [row for row in rows if any(k in VALUES for k in row.kinds)] or rows)
     return max(widths, key=lambda width: (widths[width], width))
 
 
 def _fit(rows: list[Row]) -> tuple[int, int]:
-    """How many rows have the usual width, then how many cells of those read as numbers, in percent."""
+    """Return the percentage of rows that have the usual width, and of their cells that are numbers."""
     width = _usual_width(rows) if rows else 1
     regular = [row for row in rows if len(row.cells) == width]
     if width == 1:
@@ -106,7 +111,7 @@ def _delimiter(sample: str, usual: str) -> str:
 
 
 def _heading_size(rows: list[Row], width: int) -> int:
-    """How many rows come before the data: titles, notes, the header, units."""
+    """Return how many rows come before the data: titles, notes, the header, units."""
     body = [row for row in rows if len(row.cells) == width][-SAMPLE_ROWS + MAX_HEADING_ROWS :]
     valued = [row for row in body if any(kind in VALUES for kind in row.kinds)]
     numeric = [column for column in range(width) if _is_numeric([row.kinds[column] for row in valued])]
@@ -147,7 +152,7 @@ def _has_header(rows: list[Row], width: int) -> bool:
 
 
 def _counts_up(row: Row, numeric: list[int]) -> bool:
-    """Whether numbers are the names of columns: 0, 1, 2 as pandas writes them, or years."""
+    """Return whether a row's numbers are names of columns: 0, 1, 2 as pandas writes them, or years."""
     cells = [row.cells[column] for column in numeric if column < len(row.cells) and (column or row.cells[0].isdigit())]
     if not cells or not re.fullmatch(r"0|(19|20)\d\d", cells[0]):
         return False

@@ -1,4 +1,4 @@
-"""NumPy's .npy and .npz."""
+"""Checks NumPy's .npy and .npz files."""
 
 import ast
 import io
@@ -31,10 +31,12 @@ def check(job: Job) -> None:
 
 
 def check_npz(job: Job) -> None:
+    """Check every array of an .npz file."""
     check_members(job, Archive(job.file))
 
 
 def check_members(job: Job, archive: Archive) -> None:
+    """Check every .npy member of an archive."""
     job.result.tensors = 0
     for member in archive.names:
         name = member.removesuffix(".npy")
@@ -46,7 +48,10 @@ def check_members(job: Job, archive: Archive) -> None:
 
 
 def _read_header(stream: io.BufferedIOBase) -> tuple[Any, tuple[int, ...], bool]:
-    """NumPy's own reader has no public form for version 3, and reads a header of any length before refusing it."""
+    """Return the type, the shape and whether the order is Fortran's.
+
+    NumPy's own reader has no public form for version 3, and reads a header of any length before refusing it.
+    """
     start = stream.read(8)
     if len(start) < 8 or not start.startswith(MAGIC):
         raise Unreadable("truncated or damaged: it does not start as a .npy array does")

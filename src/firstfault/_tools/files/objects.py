@@ -23,7 +23,7 @@ UNNAMED_KEYS = ("_modules", "_parameters", "_buffers")
 
 
 def find(job: Job, root: Any, root_name: str = "") -> list[tuple[str, Node]]:
-    """Tensors, storages and arrays, in the order of the file. Each has the shortest of the names that lead to it."""
+    """Return the tensors, storages and arrays in the file's order, each with the shortest name that leads to it."""
     found = []
     seen: dict[int, object] = {}
     queue = deque([(root_name, root, 0)])
@@ -52,7 +52,7 @@ def _joined(name: str, key: str) -> str:
 
 
 def _unwrapped(node: Node) -> Node:
-    """A subclass of Tensor is pickled as a call that makes the plain tensor."""
+    """Return the plain tensor inside a subclass of Tensor, which is pickled as a call that makes it."""
     match node.arguments:
         case (Global(maker), _, tuple(arguments), state) if node.maker.startswith("torch._tensor._rebuild_from_type"):
             return Node(maker, node.position, arguments, state)
@@ -94,6 +94,7 @@ def _numbered(items: Any) -> Iterator[tuple[str, Any]]:
 
 
 def check_arrays(job: Job, root: Any, name: str) -> None:
+    """Check every NumPy array in a parsed pickle."""
     job.result.tensors = job.result.tensors or 0
     for path, node in find(job, root, name):
         with job.part(path):
@@ -101,6 +102,7 @@ def check_arrays(job: Job, root: Any, name: str) -> None:
 
 
 def check_array(job: Job, name: str, node: Node) -> None:
+    """Check one pickled NumPy array."""
     match node.state, node.arguments:
         case (_, shape, Node() as dtype, fortran, data), _ if node.maker in ARRAY_MAKERS:
             order = "F" if fortran else "C"
@@ -129,7 +131,7 @@ def check_array(job: Job, name: str, node: Node) -> None:
 
 
 def _bytes_of(data: Any) -> Any:
-    """Protocol 2, which PyTorch uses, has no bytes: it spells them as Latin-1 text."""
+    """Return an array's bytes. Protocol 2, which PyTorch uses, spells them as Latin-1 text."""
     if isinstance(data, Node):
         data = data.arguments[0] if data.arguments else b""
     return data.encode("latin-1") if isinstance(data, str) else data

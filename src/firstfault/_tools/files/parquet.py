@@ -1,4 +1,4 @@
-"""Parquet, through pyarrow, a few megabytes of one column at a time."""
+"""Checks Parquet files through pyarrow, a few megabytes of one column at a time."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,12 +18,15 @@ RowOf = Callable[[int], int]
 
 @dataclass
 class Found:
+    """Counts one kind of bad value in a column, and remembers the first."""
+
     count: int
     row: int
     first: str
 
 
 def check(job: Job) -> None:
+    """Check each column that holds numbers."""
     arrow, parquet = require("pyarrow"), require("pyarrow.parquet")
     tail = job.file.part(max(job.file.size - 8, 0)).head(8)
     if not tail.endswith((MAGIC, b"PARE")) or len(tail) < 8:
@@ -50,7 +53,7 @@ def check(job: Job) -> None:
 
 
 def _batch_rows(metadata: Any) -> dict[str, int]:
-    """A row may hold one number or a whole embedding."""
+    """Return how many rows of each column to read at once. A row may hold one number or a whole embedding."""
     rows: dict[str, int] = {}
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         for chunk in map(group.column, range(group.num_columns)):

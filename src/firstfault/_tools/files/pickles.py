@@ -16,12 +16,14 @@ PERSISTENT = "(persistent)"
 
 @dataclass(frozen=True)
 class Global:
+    """Stands for a class or function that the pickle names."""
+
     name: str
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """An object, a list or a dict. Keys are never hashed."""
+    """Stands for an object, a list or a dict. Keys are never hashed."""
 
     maker: str
     position: int
@@ -32,6 +34,8 @@ class Node:
 
 
 class _Bounded:
+    """Reads a stream up to the limit on a pickle's size."""
+
     def __init__(self, stream: io.BufferedIOBase) -> None:
         self._stream = stream
         self._left = MAX_BYTES
@@ -56,7 +60,7 @@ class _Bounded:
 
 
 def parse(stream: io.BufferedIOBase) -> Any:
-    """Leaves the stream just after the pickle."""
+    """Return the pickle's root value, and leave the stream just after it."""
     source: Any = _Bounded(stream)
     machine = _Machine()
     try:
@@ -72,6 +76,8 @@ def parse(stream: io.BufferedIOBase) -> Any:
 
 
 class _Machine:
+    """Runs pickle opcodes on a stack of plain values and nodes."""
+
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self._outer: list[list[Any]] = []

@@ -1,4 +1,4 @@
-"""What torch.save writes, as a zip or in the format before PyTorch 1.6, and TorchScript archives. Needs no PyTorch."""
+"""Checks what torch.save writes, as a zip or as before PyTorch 1.6, and TorchScript archives. It needs no PyTorch."""
 
 import io
 from collections.abc import Callable
@@ -30,6 +30,8 @@ OpenStorage = Callable[[str], AbstractContextManager[Region]]
 
 @dataclass(frozen=True)
 class Storage:
+    """Describes the block of memory that one or more tensors view."""
+
     key: str
     dtype: str
     count: int
@@ -37,6 +39,7 @@ class Storage:
 
 
 def check(job: Job) -> None:
+    """Check every tensor of a checkpoint."""
     job.result.tensors = 0
     if TORCH_LEGACY_MAGIC in job.file.head(32):
         _check_legacy(job)
@@ -56,12 +59,12 @@ def _check_zip(job: Job) -> None:
     folder = main.removesuffix("data.pkl")
     big_endian = False
     if folder + "byteorder" in archive.names:
-        with archive.region(folder + "byteorder") as record:
-            big_endian = record.head(3) == b"big"
+        with archive.region(folder + "byteorder") as member:
+            big_endian = member.head(3) == b"big"
 
     def check_pickle(stem: str, root_name: str) -> None:
-        with archive.region(f"{folder}{stem}.pkl") as record:
-            found = objects.find(job, pickles.parse(io.BufferedReader(record)), root_name)
+        with archive.region(f"{folder}{stem}.pkl") as member:
+            found = objects.find(job, pickles.parse(io.BufferedReader(member)), root_name)
         _check_tensors(job, found, lambda key: archive.region(f"{folder}{stem}/{key}"), big_endian)
 
     check_pickle("data", "")
@@ -135,7 +138,7 @@ def _check_tensor(job: Job, name: str, node: Node, storage: Storage, open_it: Op
         data.expect(storage.count * storage.item_size)
         if stored.can_be_bad(dtype):
             view = data.part(min(offset * stored.item_size(dtype), data.size))
-            job.judge(name, shape, stored.measure(view, dtype, shape, strides, big_endian=big_endian))
+            job.check_tensor(name, shape, stored.measure(view, dtype, shape, strides, big_endian=big_endian))
         elif not dtype.startswith(ALWAYS_FINITE):
             raise Unreadable(f"not checked, as its type {dtype} is unknown")
     job.count_tensor()

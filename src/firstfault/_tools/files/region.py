@@ -1,4 +1,4 @@
-"""A range of bytes in an open file.
+"""Reads a range of bytes in an open file.
 
 Files are read, not mapped: a mapping counts as the process's memory, and kills it with SIGBUS if a training run
 rewrites the checkpoint meanwhile.
@@ -17,6 +17,8 @@ OnRead = Callable[[int], object]  # given the count of bytes
 
 
 class Region(io.RawIOBase):
+    """Presents a range of a file as a raw stream, and calls `on_read` with the size of each read."""
+
     def __init__(self, descriptor: int, start: int, size: int, on_read: OnRead) -> None:
         self._descriptor = descriptor
         self._start = start
@@ -25,15 +27,18 @@ class Region(io.RawIOBase):
         self.size = size
 
     def part(self, start: int, size: int | None = None) -> "Region":
+        """Return a range inside this one, which runs to the end if no size is given."""
         size = max(self.size - start, 0) if size is None else size
         self.expect(start + size)
         return Region(self._descriptor, self._start + start, size, self._on_read)
 
     def quiet(self) -> "Region":
-        """The same bytes, for an extra pass that the progress bar should not count."""
+        """Return the same bytes, for an extra pass that the progress bar should not count."""
         return Region(self._descriptor, self._start, self.size, lambda count: None)
 
     def observed(self, after_read: Callable[[], None]) -> "Region":
+        """Return the same bytes, with a function to call after each read."""
+
         def on_read(count: int) -> None:
             self._on_read(count)
             after_read()
@@ -41,11 +46,12 @@ class Region(io.RawIOBase):
         return Region(self._descriptor, self._start, self.size, on_read)
 
     def expect(self, size: int) -> None:
+        """Raise `Unreadable` if the range is shorter than this."""
         if size > self.size:
             raise Unreadable(f"truncated: it has {self.size:,} bytes of the {size:,} that it should have")
 
     def fill(self, buffer: memoryview, offset: int) -> None:
-        """Does not move the position, so threads may call it at once."""
+        """Fill a buffer from an offset. The position does not move, so threads may call it at once."""
         self.expect(offset + len(buffer))
         while buffer:
             count = os.preadv(self._descriptor, [buffer], self._start + offset)
@@ -55,6 +61,7 @@ class Region(io.RawIOBase):
             buffer, offset = buffer[count:], offset + count
 
     def head(self, size: int) -> bytes:
+        """Return the first bytes, without moving the position."""
         return os.pread(self._descriptor, min(size, self.size), self._start)
 
     def readinto(self, buffer: Any) -> int:
@@ -65,7 +72,7 @@ class Region(io.RawIOBase):
         return len(view)
 
     def read(self, size: int | None = -1) -> bytes:
-        """Never allocates more than is there, whatever size a damaged header asks for."""
+        """Read bytes, never allocating more than is there, whatever size a damaged header asks for."""
         left = max(self.size - self._position, 0)
         return super().read(left if size is None or size < 0 else min(size, left)) or b""
 
@@ -85,6 +92,7 @@ class Region(io.RawIOBase):
 
 @contextmanager
 def opened(path: str, on_read: OnRead = lambda count: None) -> Iterator[Region]:
+    """Open a regular file as a region."""
     if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for a writer
         raise Unreadable("not a regular file")
     with open(path, "rb", buffering=0) as file:

@@ -1,4 +1,4 @@
-"""The results of a scan as text and as JSON."""
+"""Writes the results of a scan as text and as JSON."""
 
 import json
 from collections import Counter
@@ -14,6 +14,7 @@ SHOWN_PROBLEMS = 20
 
 
 def file_lines(result: FileResult) -> Iterator[str]:
+    """Yield the lines about one file."""
     sizes = [(result.tensors, "tensor"), (result.rows, "row"), (result.values or None, "value")]
     facts = [counted(number, noun) for number, noun in sizes if number is not None and (number or not result.errors)]
     details = f" ({', '.join([result.format, *facts])})" if result.format else ""
@@ -37,6 +38,7 @@ def _further_places(problem: Problem) -> str:
 
 
 def summary_lines(scan: Scan) -> Iterator[str]:
+    """Yield the lines about each series, and the totals."""
     yield ""
     for run in scan.series:
         paths = [checkpoint.path for checkpoint in run.checkpoints]
@@ -54,13 +56,14 @@ def summary_lines(scan: Scan) -> Iterator[str]:
 
 
 def as_json(scan: Scan) -> str:
+    """Return the whole scan as one JSON document."""
     document = {
         "schema": SCHEMA,
         "status": worst(scan.files),
         "files": [{"path": result.path, "status": result.status, **asdict(result)} for result in scan.files],
         "series": [
             {
-                "checkpoints": [{"path": each.path, "status": each.status} for each in run.checkpoints],
+                "checkpoints": [{"path": saved.path, "status": saved.status} for saved in run.checkpoints],
                 "last_good": run.last_good,
                 "first_bad": run.first_bad,
             }

@@ -1,4 +1,4 @@
-"""What a scan finds. Fields keep their names in the JSON output."""
+"""Defines what a scan finds. Fields keep their names in the JSON output."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,10 +9,11 @@ Status = Literal["ok", "invalid", "unreadable"]
 
 
 class Unreadable(Exception):
-    """The rest of this file cannot be checked. The text says why."""
+    """Says why the rest of a file cannot be checked."""
 
 
 def describe(error: Exception) -> str:
+    """Word an exception that ended the check of a file."""
     if isinstance(error, Unreadable):
         return str(error)
     if isinstance(error, OSError):
@@ -22,7 +23,7 @@ def describe(error: Exception) -> str:
 
 @dataclass
 class Problem:
-    """One invalid tensor or column. Places are those of its first bad value."""
+    """Describes one invalid tensor or column. Places are those of its first bad value."""
 
     code: str
     cause: str
@@ -42,6 +43,8 @@ class Problem:
 
 @dataclass
 class FileResult:
+    """Holds all that was found in one file."""
+
     path: str
     format: str | None = None
     tensors: int | None = None
@@ -54,9 +57,11 @@ class FileResult:
 
     @property
     def status(self) -> Status:
+        """Return "invalid" for any bad value, else "unreadable" for any error, else "ok"."""
         return "invalid" if self.problem_count else "unreadable" if self.errors else "ok"
 
 
 def worst(results: list[FileResult]) -> Status:
+    """Return the worst status among the files."""
     found = {result.status for result in results}
     return "invalid" if "invalid" in found else "unreadable" if "unreadable" in found else "ok"

@@ -1,4 +1,4 @@
-"""safetensors. The header is read here because the library maps the whole file and does not give offsets."""
+"""Checks safetensors files. The header is read here, because the library maps the whole file and gives no offsets."""
 
 import json
 import math
@@ -30,6 +30,8 @@ BITS_OF_ALWAYS_FINITE = {"BOOL": 8, "F4": 4, "F6_E2M3": 6, "F6_E3M2": 6} | {
 
 @dataclass
 class Entry:
+    """Locates one tensor in the file."""
+
     name: str
     dtype: str
     shape: list[int]
@@ -38,7 +40,7 @@ class Entry:
 
 
 def read_header(file: Region) -> list[Entry]:
-    """The tensors in the order of their bytes, with offsets from the start of the file."""
+    """Return the tensors in the order of their bytes, with offsets from the start of the file."""
     if file.size < 8:
         raise Unreadable("truncated: it ends before its header")
     size = int.from_bytes(file.head(8), "little")
@@ -65,6 +67,7 @@ def _entry(name: str, fields: object, base: int) -> Entry:
 
 
 def check(job: Job) -> None:
+    """Check every tensor, and that the tensors fill the file exactly."""
     entries = read_header(job.file)
     job.result.tensors = 0
     end = 8 + int.from_bytes(job.file.head(8), "little")
@@ -95,4 +98,4 @@ def _check_tensor(job: Job, entry: Entry) -> None:
         raise Unreadable(f"damaged: {size:,} bytes cannot hold {entry.dtype} of shape {entry.shape}")
     job.count_tensor()
     if dtype:
-        job.judge(entry.name, entry.shape, stored.measure(job.file.part(entry.start, size), dtype, entry.shape))
+        job.check_tensor(entry.name, entry.shape, stored.measure(job.file.part(entry.start, size), dtype, entry.shape))

@@ -17,6 +17,8 @@ from firstfault._tools.files.results import FileResult, describe
 
 @dataclass
 class Scan:
+    """Holds the results of every file and series."""
+
     files: list[FileResult]
     series: list[series.Series]
     skipped: int
@@ -29,6 +31,7 @@ def scan_paths(
     as_series: bool = False,
     delimiter: str | None = None,
 ) -> Scan:
+    """Check the files under these paths, and call `on_file` with each result as soon as it is known."""
     listing = walk.list_files(paths)
     found = series.as_given(listing.targets) if as_series else series.find(listing.targets)
     scan = Scan([], found, listing.skipped)

@@ -22,6 +22,8 @@ PEER_WORDS = re.compile(
 
 @dataclass
 class Checkpoint:
+    """Groups the files that one save wrote."""
+
     path: str
     order: tuple[int, ...] = ()
     targets: list[Target] = field(default_factory=list)
@@ -29,7 +31,10 @@ class Checkpoint:
 
     @property
     def status(self) -> Status:
-        """A gap in a table of metrics does not spoil the weights beside it, but settings alone are no checkpoint."""
+        """Return the status of its weights.
+
+        A gap in a table of metrics does not spoil the weights beside it, but settings alone are no checkpoint.
+        """
         if any(result.problem_count and result.tensors for result in self.results):
             return "invalid"
         whole = any(result.tensors for result in self.results) and not any(result.errors for result in self.results)
@@ -38,19 +43,25 @@ class Checkpoint:
 
 @dataclass
 class Series:
+    """Holds the checkpoints of one run, oldest first."""
+
     checkpoints: list[Checkpoint]
 
     @property
     def last_good(self) -> str | None:
-        return next((each.path for each in reversed(self.checkpoints) if each.status == "ok"), None)
+        """Return the path of the latest sound checkpoint."""
+        return next((saved.path for saved in reversed(self.checkpoints) if saved.status == "ok"), None)
 
     @property
     def first_bad(self) -> str | None:
-        return next((each.path for each in self.checkpoints if each.status != "ok"), None)
+        """Return the path of the earliest checkpoint that is not sound."""
+        return next((saved.path for saved in self.checkpoints if saved.status != "ok"), None)
 
 
 @dataclass(frozen=True)
 class _Reading:
+    """Holds a name with its numbers blanked out, and the order that they give."""
+
     pattern: str
     order: tuple[int, ...]
     certainty: int  # 2 with a word such as "epoch", 1 with one such as "model", else 0
@@ -79,7 +90,7 @@ def _read_name(name: str) -> _Reading | None:
 
 
 def _candidates(path: str) -> list[tuple[str, _Reading]]:
-    """The file and the folders around it that have a numbered name, the likeliest checkpoint first."""
+    """Return the file and the folders around it that have a numbered name, the likeliest checkpoint first."""
     found = []
     least = {"npy": 2, "npz": 1, "hdf5": 1}.get(formats.named(path) or "", 0)  # these hold data just as often
     while name := os.path.basename(path):
@@ -90,7 +101,10 @@ def _candidates(path: str) -> list[tuple[str, _Reading]]:
 
 
 def find(targets: list[Target]) -> list[Series]:
-    tensor_files = [os.path.normpath(each.path) for each in targets if formats.holds_tensors(formats.named(each.path))]
+    """Group files into series by the numbers in their names, or in their folders' names."""
+    tensor_files = [
+        os.path.normpath(target.path) for target in targets if formats.holds_tensors(formats.named(target.path))
+    ]
     options = [_candidates(path) for path in tensor_files]
     peers = defaultdict(set)
     for path, reading in (option for choices in options for option in choices):
@@ -115,6 +129,7 @@ def find(targets: list[Target]) -> list[Series]:
 
 
 def as_given(targets: list[Target]) -> list[Series]:
+    """Make one series with a checkpoint for each argument of the command."""
     checkpoints: dict[str, Checkpoint] = {}
     for target in targets:
         checkpoints.setdefault(target.origin, Checkpoint(os.path.normpath(target.origin))).targets.append(target)

@@ -1,4 +1,4 @@
-"""Checkpoints in several files: the index that lists them, and names such as model-00002-of-00005.safetensors."""
+"""Checks that a checkpoint in several files is complete, by its index or by names such as model-00002-of-00005.bin."""
 
 import json
 import os
@@ -17,7 +17,7 @@ NUMBERED = re.compile(r"-(\d{5,6})-of-(\d{5,6})(?=\.(?:safetensors|bin)$)")
 
 
 def _read_index(file: Region) -> dict[str, list[str]]:
-    """The names of the tensors in each shard."""
+    """Return the names of the tensors in each shard."""
     if file.size > MAX_INDEX_BYTES:
         raise Unreadable(f"the index has {file.size:,} bytes, and the limit is {MAX_INDEX_BYTES:,}")
     try:
@@ -36,7 +36,7 @@ def _read_index(file: Region) -> dict[str, list[str]]:
 
 
 def listed(index: str) -> list[str]:
-    """The shards that are there. What is wrong with the index is reported when it is checked."""
+    """Return the index's shards that exist. What is wrong with the index is reported when it is checked."""
     try:
         with opened(index) as file:
             paths = [os.path.join(os.path.dirname(index), shard) for shard in _read_index(file)]
@@ -46,7 +46,7 @@ def listed(index: str) -> list[str]:
 
 
 def absent(names: list[str]) -> list[str]:
-    """The shards that a folder with no index lacks. The index is written last, so a save that was killed has none."""
+    """Return the shards that a folder with no index lacks. The index is written last, so a killed save has none."""
     sets = {
         (name[: found.start()], found[2], name[found.end() :]) for name in names if (found := NUMBERED.search(name))
     }
@@ -60,6 +60,7 @@ def absent(names: list[str]) -> list[str]:
 
 
 def check(job: Job) -> None:
+    """Check that every shard of an index exists, and holds the tensors that the index puts there."""
     for shard, tensors in sorted(_read_index(job.file).items()):
         path = os.path.join(os.path.dirname(job.result.path), shard)
         if not os.path.exists(path):

@@ -28,23 +28,27 @@ Window = tuple[int, Axes]
 
 
 def can_be_bad(dtype: str) -> bool:
+    """Return whether this type can hold NaN or Inf."""
     return dtype in FLOAT_SIZES or dtype in COMPLEX_PARTS or dtype in RECODED
 
 
 def item_size(dtype: str) -> int:
+    """Return the bytes of one element of a floating-point or complex type."""
     return 2 * FLOAT_SIZES[COMPLEX_PARTS[dtype]] if dtype in COMPLEX_PARTS else FLOAT_SIZES.get(dtype, 1)
 
 
 def row_major(shape: Sequence[int]) -> list[int]:
+    """Return the strides of a contiguous array, in elements."""
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def unravel(position: int, shape: Sequence[int]) -> list[int]:
+    """Turn a flat position into an index."""
     return [position // stride % size for size, stride in zip(shape, row_major(shape), strict=True)]
 
 
 def is_sizes(value: object) -> bool:
-    """Whether a file's claim can be a shape, or strides."""
+    """Return whether a value from a file can be a shape, or strides."""
     return (
         isinstance(value, list | tuple)
         and len(value) <= 64
@@ -55,7 +59,7 @@ def is_sizes(value: object) -> bool:
 def measure(
     data: Region, dtype: str, shape: Sequence[int], strides: Sequence[int] | None = None, *, big_endian: bool = False
 ) -> Measured:
-    """Only the view's own elements count: the rest of a shared storage may hold anything."""
+    """Scan a tensor's own elements. The rest of a shared storage may hold anything."""
     strides = row_major(shape) if strides is None else strides
     if dtype in COMPLEX_PARTS:
         doubled = [2 * stride for stride in strides]
@@ -125,7 +129,7 @@ def _scan_bytes(view: memoryview, dtype: str, axes: Axes, big_endian: bool) -> _
 
 
 def _in_threads(scan: Callable[[Iterator[Window]], _native.Stats], axes: Axes, item: int) -> _native.Stats:
-    """Copying from the page cache is slower than scanning, so each thread does both for its own share."""
+    """Split a large tensor among threads, which each read and scan, as the read is the slower part."""
     (size, stride), limit = axes[0], WINDOW_BYTES // item
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     count = min(MAX_THREADS, cores, size, _span(axes) * item // BYTES_PER_THREAD)

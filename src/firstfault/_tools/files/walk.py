@@ -16,6 +16,8 @@ UNREAD_WEIGHTS = re.compile(r".*\.(onnx|gguf|ggml|tflite|msgpack|distcp|eqx|ocdb
 
 @dataclass
 class Target:
+    """Names one file to check, or says why it cannot be checked."""
+
     path: str
     origin: str  # the argument that led to it
     error: str | None = None
@@ -23,15 +25,19 @@ class Target:
 
 @dataclass
 class Listing:
+    """Holds the files to check."""
+
     targets: list[Target] = field(default_factory=list)
     skipped: int = 0  # files of other formats
 
 
 def natural(text: str) -> list[str | int]:
+    """Return a sort key under which "epoch-9" comes before "epoch-10"."""
     return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"([0-9]+)", text))]
 
 
 def list_files(paths: list[str]) -> Listing:
+    """List the files under these paths, each once, with the shards that an index names."""
     listing = Listing()
     for path in paths:
         before = len(listing.targets)

@@ -3,7 +3,7 @@
 import pytest
 
 from firstfault._tools.doctor import environment
-from firstfault._tools.doctor.child import excuse
+from firstfault._tools.doctor.child import skip_reason
 from firstfault._tools.doctor.environment import Cuda
 
 OLD_BUILD = ["sm_50", "sm_70", "sm_80", "sm_86", "sm_90"]
@@ -121,4 +121,4 @@ def test_shared_memory(free, expected):
     ],
 )
 def test_what_a_device_lacks_is_told_from_what_is_broken(error, precision, excused):
-    assert (excuse(error, precision) is not None) == excused
+    assert (skip_reason(error, precision) is not None) == excused

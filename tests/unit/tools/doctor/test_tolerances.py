@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from firstfault._tools.doctor import cases, references
-from firstfault._tools.doctor.cases import SHAPES, SIGNIFICANT_BITS, case_of, judge, rounded
+from firstfault._tools.doctor.cases import SHAPES, SIGNIFICANT_BITS, case_of, compare, rounded
 
 TF32_BITS = 11
 
@@ -40,7 +40,7 @@ def test_short_factors_pass_only_where_the_device_may_use_them(op, products, bit
     for allowed, outcome in ((products, "ok"), ("float32", "wrong")):
         case = case_of(op, "float32", allowed)
         found = with_product(case, lambda a, b: shorten(a, bits) @ shorten(b, bits), monkeypatch)
-        assert judge(case, found).outcome == outcome
+        assert compare(case, found).outcome == outcome
 
 
 @pytest.mark.parametrize("op", ["matmul", "convolution", "lstm"])
@@ -53,7 +53,7 @@ def test_sums_that_are_kept_in_the_narrow_type_pass(op, precision, monkeypatch):
         return total
 
     bits, case = SIGNIFICANT_BITS[precision], case_of(op, precision)
-    check = judge(case, with_product(case, product, monkeypatch))
+    check = compare(case, with_product(case, product, monkeypatch))
     assert check.outcome == "ok" and 2.0**-bits < check.error < check.tolerance / 2
 
 
@@ -86,7 +86,7 @@ def winograd(x, w, bits):
 )
 def test_a_winograd_convolution_passes(precision, products, bits):
     case = case_of("convolution", precision, products)
-    check = judge(case, [winograd(*case.operands, bits), *case.expected()[1:]])
+    check = compare(case, [winograd(*case.operands, bits), *case.expected()[1:]])
     assert check.outcome == "ok" and check.error < check.tolerance / 2, check
 
 
@@ -99,15 +99,15 @@ def test_one_value_that_is_slightly_off_is_caught_in_every_part(op, precision, s
     for position in range(len(case.expected())):
         found = case.expected()
         found[position].flat[-1] += share * np.abs(found[position]).max()
-        check = judge(case, found)
+        check = compare(case, found)
         assert check.outcome == "wrong" and "wrong in 1 of" in check.detail
 
 
 def test_the_matrix_product_stays_strict_on_a_device_with_tf32():
     case = case_of("matmul", "float32", "tfloat32")
-    assert judge(case, [each * 1.0005 for each in case.expected()]).outcome == "wrong"
+    assert compare(case, [each * 1.0005 for each in case.expected()]).outcome == "wrong"
 
 
 def test_a_wrong_shape_is_not_broadcast():
     case = case_of("softmax", "float32")
-    assert "has the shape [43]" in cases.judge(case, [each[0] for each in case.expected()]).detail
+    assert "has the shape [43]" in cases.compare(case, [each[0] for each in case.expected()]).detail

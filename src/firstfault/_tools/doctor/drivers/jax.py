@@ -1,4 +1,4 @@
-"""The checks in JAX, each compiled by XLA."""
+"""Runs the checks in JAX."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _config: Any = jax.config  # whose options are not annotated
 
 
 def _devices() -> dict[str, Any]:
-    return {f"{each.platform}:{each.id}": each for each in jax.local_devices() if each.platform != "cpu"}
+    return {f"{device.platform}:{device.id}": device for device in jax.local_devices() if device.platform != "cpu"}
 
 
 def _normalized(x: Any, scale: Any, shift: Any, axes: tuple[int, ...]) -> Any:
@@ -28,10 +28,12 @@ def _normalized(x: Any, scale: Any, shift: Any, axes: tuple[int, ...]) -> Any:
 
 
 class Driver(Base):
+    """Compiles each operation and its gradients with XLA."""
+
     version = jax.__version__
 
     def devices(self) -> dict[str, str | None]:
-        return {"cpu": None} | {name: each.device_kind for name, each in _devices().items()}
+        return {"cpu": None} | {name: device.device_kind for name, device in _devices().items()}
 
     def cuda(self) -> Cuda | None:
         from jax._src import lib
@@ -53,17 +55,19 @@ class Driver(Base):
         return super().products() if asked in (None, "highest", "float32") else "bfloat16"
 
     def tensor(self, values: Array, precision: str) -> Any:
+        """Copy values to the device, in this precision."""
         if precision == "float64" and self.device.startswith("tpu"):
             raise NotImplementedError("a TPU only emulates float64")
         _config.update("jax_enable_x64", precision == "float64")
         return jax.device_put(values.astype(getattr(jnp, precision)))
 
     def array(self, tensor: Any) -> Array:
+        """Copy a result back, as float64."""
         return np.asarray(tensor).astype(np.float64)
 
     def _compiled(self, function: Callable[..., Any], case: Case) -> list[Array]:
-        tensors = [self.tensor(each, case.precision) for each in (case.gradient, *case.operands)]
-        return [self.array(each) for each in jax.jit(function)(*tensors)]
+        tensors = [self.tensor(values, case.precision) for values in (case.gradient, *case.operands)]
+        return [self.array(tensor) for tensor in jax.jit(function)(*tensors)]
 
     def differentiate(self, function: Callable[..., Any], case: Case) -> list[Array]:
         def both_passes(gradient: Any, *operands: Any) -> Any:
@@ -82,27 +86,36 @@ class Driver(Base):
         return self._compiled(step, case)
 
     def convolution(self, x: Any, w: Any) -> Any:
+        """Convolve NHWC images with HWIO filters, keeping their size."""
         return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
     def max_pool(self, x: Any) -> Any:
+        """Take the maximum of each 2 by 2 window."""
         return lax.reduce_window(x, -np.inf, lax.max, _WINDOW, _WINDOW, "VALID")
 
     def avg_pool(self, x: Any) -> Any:
+        """Take the mean of each 2 by 2 window."""
         return lax.reduce_window(x, 0.0, lax.add, _WINDOW, _WINDOW, "VALID") / 4
 
     def matmul(self, a: Any, b: Any) -> Any:
+        """Multiply two matrices."""
         return a @ b
 
     def batch_norm(self, x: Any, scale: Any, shift: Any) -> Any:
+        """Normalize each channel over the batch."""
         return _normalized(x, scale, shift, (0, 1, 2))
 
     def layer_norm(self, x: Any, scale: Any, shift: Any) -> Any:
+        """Normalize each row."""
         return _normalized(x, scale, shift, (-1,))
 
     def softmax(self, x: Any) -> Any:
+        """Take the softmax of each row."""
         return jax.nn.softmax(x)
 
     def lstm(self, x: Any, w: Any, u: Any, bias: Any) -> Any:
+        """Run an LSTM cell over time, as a scan."""
+
         def cell(state: Any, now: Any) -> Any:
             gates = now + state[0] @ u
             i, f, _, o = jnp.split(jax.nn.sigmoid(gates), 4, axis=1)

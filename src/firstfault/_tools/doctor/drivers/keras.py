@@ -1,4 +1,4 @@
-"""The checks in Keras 3's layers and optimizer. The driver of its backend places and differentiates them."""
+"""Runs the checks in Keras 3's layers and optimizer."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from firstfault._tools.doctor.references import ADAM_EPS, BETA1, BETA2, NORM_EPS
 
 
 class Driver(Base):
+    """Builds Keras's layers, which the driver of its backend places and differentiates."""
+
     version = keras.__version__
 
     def __init__(self) -> None:
@@ -44,7 +46,7 @@ class Driver(Base):
             if (layer := self._layer(case)) is None:
                 return super().run(case)
             layer.build(case.operands[0].shape)
-            state = [each.value for each in layer.non_trainable_variables]
+            state = [variable.value for variable in layer.non_trainable_variables]
             options = {"training": True} if case.op == "batch_norm" else {}
 
             def call(x: Any, *weights: Any) -> Any:
@@ -71,7 +73,7 @@ class Driver(Base):
 
     def adam(self, case: Case) -> list[Array]:
         gradient, start, *moments = (
-            self._backend.tensor(each, case.precision) for each in (case.gradient, *case.operands)
+            self._backend.tensor(values, case.precision) for values in (case.gradient, *case.operands)
         )
         weights = keras.Variable(start, dtype=case.precision)
         optimizer = keras.optimizers.Adam(RATE, BETA1, BETA2, ADAM_EPS)
@@ -81,16 +83,20 @@ class Driver(Base):
         for variable, values in zip(state, moments, strict=True):
             variable.assign(values)
         optimizer.apply([gradient], [weights])
-        return [self._backend.array(each.value) for each in (weights, *state)]
+        return [self._backend.array(variable.value) for variable in (weights, *state)]
 
     def max_pool(self, x: Any) -> Any:
+        """Take the maximum of each 2 by 2 window."""
         return keras.ops.max_pool(x, 2, 2)
 
     def avg_pool(self, x: Any) -> Any:
+        """Take the mean of each 2 by 2 window."""
         return keras.ops.average_pool(x, 2, 2)
 
     def matmul(self, a: Any, b: Any) -> Any:
+        """Multiply two matrices."""
         return keras.ops.matmul(a, b)
 
     def softmax(self, x: Any) -> Any:
+        """Take the softmax of each row."""
         return keras.ops.softmax(x)

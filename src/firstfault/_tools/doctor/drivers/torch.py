@@ -1,4 +1,4 @@
-"""The checks in PyTorch."""
+"""Runs the checks in PyTorch."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ def _on_planes(function: Callable[..., Tensor], x: Tensor, *arguments: Any, **op
 
 
 class Driver(Base):
+    """Calls the kernels that PyTorch's modules call, in its own layout of images."""
+
     version = str(torch.__version__)
 
     def devices(self) -> dict[str, str | None]:
@@ -48,20 +50,22 @@ class Driver(Base):
 
     # Values travel as lists, which works even if this PyTorch was built for another NumPy.
     def tensor(self, values: Array, precision: str) -> Tensor:
+        """Copy values to the device, in this precision."""
         return torch.tensor(values.tolist(), dtype=getattr(torch, precision)).to(self.device)
 
     def array(self, tensor: Tensor) -> Array:
+        """Copy a result back, as float64."""
         return np.array(tensor.tolist(), np.float64)
 
     def differentiate(self, function: Callable[..., Any], case: Case) -> list[Array]:
-        operands = [self.tensor(each, case.precision).requires_grad_() for each in case.operands]
+        operands = [self.tensor(values, case.precision).requires_grad_() for values in case.operands]
         result = function(*operands)
         gradients = torch.autograd.grad(result, operands, self.tensor(case.gradient, case.precision))
-        return [self.array(each) for each in (result, *gradients)]
+        return [self.array(tensor) for tensor in (result, *gradients)]
 
     def adam(self, case: Case) -> list[Array]:
         gradient, weights, mean, square = (
-            self.tensor(each, case.precision) for each in (case.gradient, *case.operands)
+            self.tensor(values, case.precision) for values in (case.gradient, *case.operands)
         )
         # What Adam.step calls. The class would import the compiler, which takes seconds.
         adam(
@@ -79,30 +83,38 @@ class Driver(Base):
             eps=ADAM_EPS,
             maximize=False,
         )
-        return [self.array(each) for each in (weights, mean, square)]
+        return [self.array(tensor) for tensor in (weights, mean, square)]
 
     def convolution(self, x: Tensor, w: Tensor) -> Tensor:
+        """Convolve NHWC images with HWIO filters, keeping their size."""
         return _on_planes(functional.conv2d, x, w.permute(3, 2, 0, 1).contiguous(), padding=1)
 
     def max_pool(self, x: Tensor) -> Tensor:
+        """Take the maximum of each 2 by 2 window."""
         return _on_planes(functional.max_pool2d, x, 2)
 
     def avg_pool(self, x: Tensor) -> Tensor:
+        """Take the mean of each 2 by 2 window."""
         return _on_planes(functional.avg_pool2d, x, 2)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """Multiply two matrices."""
         return a @ b
 
     def batch_norm(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        """Normalize each channel over the batch."""
         return _on_planes(functional.batch_norm, x, None, None, scale, shift, training=True, eps=NORM_EPS)
 
     def layer_norm(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        """Normalize each row."""
         return functional.layer_norm(x, scale.shape, scale, shift, NORM_EPS)
 
     def softmax(self, x: Tensor) -> Tensor:
+        """Take the softmax of each row."""
         return torch.softmax(x, -1)
 
     def lstm(self, x: Tensor, w: Tensor, u: Tensor, bias: Tensor) -> Tensor:
+        """Run the fused LSTM."""
         state = x.new_zeros(1, len(x), len(u))
         weights = [w.T.contiguous(), u.T.contiguous(), bias, torch.zeros_like(bias)]
         # As nn.LSTM calls it: with biases, one layer, no dropout, in training, one direction, batch first.
