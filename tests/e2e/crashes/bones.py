@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shutil
+import signal
 import sys
 import tempfile
 import threading
@@ -62,9 +63,14 @@ def train(folder):
         print(epoch, seen, flush=True)
 
 
+def stuck():
+    signal.alarm(min(signal.alarm(0), 1))  # a timer that is set, as in a copy, goes off sooner
+    threading.Event().wait()
+
+
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if when := OPTIONS.get("stuck_hook"):
-        os.register_at_fork(**{when: threading.Event().wait})
+        os.register_at_fork(**{when: stuck})
     with tempfile.TemporaryDirectory() as scratch:
         train(scratch)
