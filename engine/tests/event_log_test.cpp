@@ -12,7 +12,7 @@
 #include <system_error>
 #include <thread>
 
-#include "../src/record/layout.h"
+#include "../src/event_log/layout.h"
 #include "check.h"
 #include "scratch.h"
 

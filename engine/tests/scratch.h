@@ -10,7 +10,7 @@
 struct Scratch {
   Scratch() {
     if (mkdtemp(folder.data()) == nullptr) throw std::runtime_error("no temporary folder");
-    path = folder + "/record";
+    path = folder + "/event-log";
   }
   ~Scratch() {
     std::error_code ignored;

@@ -10,7 +10,7 @@
 #include <functional>
 #include <numeric>
 
-#include "../src/record/series_layout.h"
+#include "../src/event_log/series_layout.h"
 #include "check.h"
 #include "firstfault/first_difference.h"
 #include "scratch.h"
