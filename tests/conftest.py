@@ -4,9 +4,36 @@ import gc
 import os
 
 import pytest
+from paths import ROOT
 
 os.environ.setdefault("FIRSTFAULT_DEBUG", "raise")
 gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark each test as unit, integration or e2e, by its folder. Unit tests are quick unless they are marked slow."""
+    for item in items:
+        item.add_marker(level := item.path.relative_to(ROOT / "tests").parts[0])
+        if level == "unit" and not item.get_closest_marker("slow"):
+            item.add_marker("quick")
+
+
+def _forbid_skip(report):
+    """In CI, a test may be skipped only for lack of a GPU."""
+    if os.environ.get("CI") == "true" and report.skipped and "needs CUDA" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"CI must have what a test needs: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _forbid_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skip((yield))
 
 
 def pytest_unconfigure():
