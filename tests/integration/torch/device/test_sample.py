@@ -1,4 +1,4 @@
-"""Some of the tests of PyTorch's adapter, run again with every tensor sent down the device path."""
+"""Some of the tests of the PyTorch integration, run again with every tensor sent down the device path."""
 
 # ruff: noqa: F401
 import pytest
