@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 from firstfault._diagnosis.capsule.unpacking import NotStored
 from firstfault._integrations.torch.capsule.arrays import Arrays, Layout
-from firstfault._integrations.torch.capsule.packing import Packer
+from firstfault._integrations.torch.capsule.objects import Packer
 from firstfault._integrations.torch.capsule.unpacking import Unpacker
 
 

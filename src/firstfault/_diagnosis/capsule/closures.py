@@ -18,9 +18,9 @@ import numpy as np
 from firstfault._base import source
 from firstfault._diagnosis.capsule import packing, unpacking
 from firstfault._diagnosis.capsule.arrays import Arrays, is_numeric
+from firstfault._diagnosis.capsule.collector import SPARE_BYTES
 from firstfault._diagnosis.capsule.definitions import Source, is_literal
 from firstfault._diagnosis.capsule.program import Program
-from firstfault._diagnosis.capsule.survey import SPARE_BYTES
 
 _DESCRIPTION = ("__name__", "__qualname__", "__module__")
 Route = list[tuple[str, int]]  # to nested code: each name, and its position among those of that name

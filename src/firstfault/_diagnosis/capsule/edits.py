@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 from firstfault._base.findings import Frame
 from firstfault._diagnosis.capsule import definitions
+from firstfault._diagnosis.capsule.collector import digest
 from firstfault._diagnosis.capsule.definitions import DEFINITIONS, IMPORTS, Source
 from firstfault._diagnosis.capsule.program import Program
-from firstfault._diagnosis.capsule.survey import digest
 
 Key = tuple[str, str]  # a file, and a qualified name in it; "" is the code at its top level
 

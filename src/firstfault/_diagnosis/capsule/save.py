@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule import store
+from firstfault._diagnosis.capsule.collector import Survey
 from firstfault._diagnosis.capsule.keep import Refused
-from firstfault._diagnosis.capsule.survey import Survey
 from firstfault._store.runs import PRIVATE
 from firstfault._store.serialize import describe
 

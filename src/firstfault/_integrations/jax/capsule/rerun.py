@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
-from firstfault._diagnosis.capsule import rerun, store
+from firstfault._diagnosis.capsule import replayer, store
 from firstfault._diagnosis.capsule.arrays import Arrays
 from firstfault._diagnosis.capsule.program import Program
 from firstfault._integrations.jax.capsule import objects
-from firstfault._integrations.jax.capsule.scene import Scene
+from firstfault._integrations.jax.capsule.replay import Scene
 
 
-class Rerun(rerun.Rerun):
+class Rerun(replayer.Rerun):
     reloads_local_functions = True
 
     def __init__(self, folder: Path, manifest: store.Manifest) -> None:

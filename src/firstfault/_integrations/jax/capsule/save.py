@@ -16,9 +16,9 @@ from firstfault._base import source
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule import save
 from firstfault._diagnosis.capsule.arrays import Layout
-from firstfault._diagnosis.capsule.survey import Survey, with_globals
+from firstfault._diagnosis.capsule.collector import Survey, with_globals
 from firstfault._integrations.jax.calls import Call
-from firstfault._integrations.jax.capsule import objects, scene
+from firstfault._integrations.jax.capsule import objects, replay
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
@@ -35,7 +35,7 @@ def write(folder: Path, session: Session, call: Call, finding: Finding, diverged
     manifest |= save.facts(session, finding, finding, diverged)
     with jax.transfer_guard("allow"):
         survey = Survey(packer, session.started, ran, traced - ran.keys(), complete=False)
-        packed = packer.pack(scene.encode(call, survey.selection))
+        packed = packer.pack(replay.encode(call, survey.selection))
         survey.collect()
         labels = packer.labels(dict(zip(map(id, call.arguments), call.step.names, strict=True)))
         save.write(folder, session.capsule_limit, manifest, packed, survey, Layout(packer.dense), labels)

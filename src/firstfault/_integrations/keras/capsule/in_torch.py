@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn import Module
 
 from firstfault._integrations.keras.capsule import objects
-from firstfault._integrations.torch.capsule import packing
+from firstfault._integrations.torch.capsule import objects as packing
 
 
 class Packer(packing.Packer):

@@ -9,12 +9,12 @@ from typing import Any
 
 import keras
 
+from firstfault._diagnosis.capsule.collector import noting_calls
 from firstfault._diagnosis.capsule.definitions import constant_text
 from firstfault._diagnosis.capsule.edits import Edits, Key, constructors_of
 from firstfault._diagnosis.capsule.literals import MARK
 from firstfault._diagnosis.capsule.program import Program
-from firstfault._diagnosis.capsule.rerun import Rebuilt
-from firstfault._diagnosis.capsule.survey import noting_calls
+from firstfault._diagnosis.capsule.replayer import Rebuilt
 from firstfault._diagnosis.capsule.unpacking import Absent
 
 

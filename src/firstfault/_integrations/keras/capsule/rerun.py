@@ -12,23 +12,23 @@ import keras
 import numpy as np
 
 from firstfault._base.settings import Settings
-from firstfault._diagnosis.capsule import rerun, store
+from firstfault._diagnosis.capsule import replayer, store
 from firstfault._diagnosis.capsule.arrays import Arrays
 from firstfault._diagnosis.capsule.program import Program
 from firstfault._integrations.keras.capsule import objects
 from firstfault._integrations.keras.capsule.rebuild import Rebuild
-from firstfault._integrations.keras.capsule.scene import Scene
+from firstfault._integrations.keras.capsule.replay import Scene
 from firstfault._runtime.session import Session
 
 
-class Rerun(rerun.Rerun):
+class Rerun(replayer.Rerun):
     reloads_local_functions = True
 
     def __init__(self, folder: Path, manifest: store.Manifest) -> None:
         objects.configure(manifest)
         super().__init__(folder, manifest)
 
-    def answer(self) -> rerun.Answer:
+    def answer(self) -> replayer.Answer:
         with _hooked(), np.errstate(all="ignore"):
             return super().answer()
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule import save
 from firstfault._diagnosis.capsule.arrays import Layout
-from firstfault._diagnosis.capsule.scene import encode_place
-from firstfault._diagnosis.capsule.survey import Survey, noting_calls
+from firstfault._diagnosis.capsule.collector import Survey, noting_calls
+from firstfault._diagnosis.capsule.stored_step import encode_place
 from firstfault._integrations.keras.capsule import objects
 from firstfault._integrations.keras.step_window import BadStep
 

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from firstfault._diagnosis.capsule.collector import noting_calls
 from firstfault._diagnosis.capsule.edits import Edits, Key, constructors_of
 from firstfault._diagnosis.capsule.literals import MARK
 from firstfault._diagnosis.capsule.program import Program
-from firstfault._diagnosis.capsule.rerun import Rebuilt
-from firstfault._diagnosis.capsule.survey import noting_calls
+from firstfault._diagnosis.capsule.replayer import Rebuilt
 from firstfault._diagnosis.capsule.unpacking import Absent
 
 _MISSING = object()

@@ -7,26 +7,26 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from firstfault._diagnosis.capsule import rerun, store
+from firstfault._diagnosis.capsule import replayer, store
 from firstfault._diagnosis.capsule.program import Program
-from firstfault._diagnosis.capsule.scene import Outcome
-from firstfault._integrations.torch.capsule import scenes
+from firstfault._diagnosis.capsule.stored_step import Outcome
+from firstfault._integrations.torch.capsule import steps
 from firstfault._integrations.torch.capsule.arrays import Arrays, available
 from firstfault._integrations.torch.capsule.rebuild import Rebuild
 from firstfault._integrations.torch.capsule.unpacking import Unpacker
 
 
 class _Named:
-    def __init__(self, scene: scenes.Scene, named: list[tuple[Any, str]]) -> None:
+    def __init__(self, scene: steps.Scene, named: list[tuple[Any, str]]) -> None:
         self.places, self.after_edit, self.debug = scene.places, scene.after_edit, scene.debug
         self._scene, self._named = scene, named
 
     def play(self) -> Outcome:
-        return self._scene.run(scenes.StoredNames(self._named))
+        return self._scene.run(steps.StoredNames(self._named))
 
 
-class Rerun(rerun.Rerun):
-    def answer(self) -> rerun.Answer:
+class Rerun(replayer.Rerun):
+    def answer(self) -> replayer.Answer:
         if any(available(each["device"]).type == "cuda" for each in self._manifest["tensors"]):
             torch.cuda.init()
         return super().answer()
@@ -36,7 +36,7 @@ class Rerun(rerun.Rerun):
         return Unpacker(self._objects["shared"], arrays, program.find)
 
     def _scene(self, main: Any) -> _Named:
-        return _Named(scenes.DECODERS[self._manifest["scene"]](main["scene"]), main["names"])
+        return _Named(steps.DECODERS[self._manifest["scene"]](main["scene"]), main["names"])
 
     def _rebuild(self, old: Program) -> Rebuild:
         rebuild = Rebuild(old, self._now.program, self._objects["constructors"], self._edits)

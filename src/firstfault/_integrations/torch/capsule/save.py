@@ -15,11 +15,11 @@ from torch.nn import Module
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.capsule import save
+from firstfault._diagnosis.capsule.collector import noting_calls
 from firstfault._diagnosis.capsule.keep import Refused
-from firstfault._diagnosis.capsule.survey import noting_calls
 from firstfault._integrations.torch.capsule.arrays import Layout
-from firstfault._integrations.torch.capsule.packing import Packer
-from firstfault._integrations.torch.capsule.scenes import Clip, Scene, Step, Update
+from firstfault._integrations.torch.capsule.objects import Packer
+from firstfault._integrations.torch.capsule.steps import Clip, Scene, Step, Update
 from firstfault._integrations.torch.capsule.survey import Survey
 from firstfault._integrations.torch.capsule.trim import trimmed
 from firstfault._integrations.torch.names import Names

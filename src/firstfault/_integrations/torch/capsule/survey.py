@@ -12,13 +12,13 @@ from typing import Any
 
 from torch.nn import Module
 
-from firstfault._diagnosis.capsule import survey
+from firstfault._diagnosis.capsule import collector
+from firstfault._diagnosis.capsule.collector import SPARE_BYTES
 from firstfault._diagnosis.capsule.packing import Packer
-from firstfault._diagnosis.capsule.survey import SPARE_BYTES
 from firstfault._integrations.torch.capsule.constructors import Construction, construction_of
 
 
-class Survey(survey.Survey):
+class Survey(collector.Survey):
     def __init__(
         self,
         packer: Packer,

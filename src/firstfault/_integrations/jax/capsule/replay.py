@@ -11,12 +11,12 @@ import jax
 
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
-from firstfault._diagnosis.capsule.scene import Outcome, decode_place, encode_place
 from firstfault._diagnosis.capsule.selection import Selection
-from firstfault._diagnosis.search.origin import Origin
+from firstfault._diagnosis.capsule.stored_step import Outcome, decode_place, encode_place
 from firstfault._integrations.jax import checks
 from firstfault._integrations.jax.calls import Call
 from firstfault._integrations.jax.capsule import objects
+from firstfault._integrations.jax.diagnose.account import Account
 from firstfault._integrations.jax.diagnose.investigation import investigate, overflowing_clip
 from firstfault._integrations.jax.steps import step_of
 
@@ -45,7 +45,7 @@ class Scene:
     def __init__(self, data: dict[str, Any]) -> None:
         self._data, self._place = data, decode_place(data["place"])
         self._function = _as_nnx(data["function"]) if data["nnx"] else data["function"]
-        self._origins: list[Origin] = []
+        self._accounts: list[Account] = []
 
     def places(self) -> list[Place]:
         return [self._place]
@@ -61,9 +61,9 @@ class Scene:
         if not call.step.checked:
             return Outcome(error=ValueError("it returns neither new weights nor gradients"))
         if (symptom := checks.symptom_of(call, checks.loss_of(call))) is None:
-            is_still = bool(call.step.clipped_state) and checks.standing_still(call)
-            return Outcome(overflowing_clip(call, self._origins, thorough=False) if is_still else None)
-        finding = investigate(call, symptom, self._origins, thorough=False)
+            is_still = bool(call.step.witnesses) and checks.standing_still(call)
+            return Outcome(overflowing_clip(call, self._accounts, thorough=False) if is_still else None)
+        finding = investigate(call, symptom, self._accounts, thorough=False)
         is_explained = finding.confidence == "reproduced" or symptom.invalid is not None
         return Outcome(finding) if is_explained else Outcome(unclear=True)
 
@@ -71,7 +71,7 @@ class Scene:
         from firstfault._integrations.jax.capsule import debugger
 
         args, kwargs = self._arguments()
-        debugger.at_operation(lambda: self._function(*args, **kwargs), self._origins[-1:], finding)
+        debugger.at_operation(lambda: self._function(*args, **kwargs), self._accounts[-1:], finding)
 
     def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return Call.assembled(self._data["structure"], self._data["leaves"], self._data["static"])

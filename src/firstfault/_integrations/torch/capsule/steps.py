@@ -21,8 +21,8 @@ from torch.utils.data import default_collate
 from firstfault import _native
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
-from firstfault._diagnosis.capsule.scene import Outcome, decode_place, encode_place
 from firstfault._diagnosis.capsule.selection import Selection
+from firstfault._diagnosis.capsule.stored_step import Outcome, decode_place, encode_place
 from firstfault._diagnosis.randomness import HostState
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors

@@ -10,7 +10,7 @@ from typing import Any
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.capsule import debugger
-from firstfault._diagnosis.capsule.scene import Outcome, decode_place
+from firstfault._diagnosis.capsule.stored_step import Outcome, decode_place
 from firstfault._diagnosis.randomness import HostState
 from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.keras import backends

@@ -19,10 +19,10 @@ from firstfault._base import source
 from firstfault._base.errors import FAULT_STATUS, UsageError
 from firstfault._base.findings import Finding, Frame
 from firstfault._diagnosis.capsule import store
+from firstfault._diagnosis.capsule.collector import noting_calls
 from firstfault._diagnosis.capsule.edits import Edits, Key, listed
 from firstfault._diagnosis.capsule.program import Program, restore_sources
-from firstfault._diagnosis.capsule.scene import Outcome, Scene
-from firstfault._diagnosis.capsule.survey import noting_calls
+from firstfault._diagnosis.capsule.stored_step import Outcome, Scene
 from firstfault._diagnosis.capsule.unpacking import NotStored, Unpacker
 from firstfault._store.serialize import describe
 
