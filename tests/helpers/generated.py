@@ -1,4 +1,4 @@
-"""Seeded random PyTorch programs, each with one planted fault that one record sets off."""
+"""Seeded random PyTorch programs, each with one planted fault that one sample sets off."""
 
 import random
 import runpy
@@ -21,7 +21,7 @@ HEALTHY = [
     "checkpoint(self.linear, {a}, use_reentrant=False)",
     "torch.einsum('bi,bj->bi', {a}, torch.sin({b})) / 6",
 ]
-# `key` is 1 for every record but one, and there 0.
+# `key` is 1 for every sample but one, and there 0.
 PLANTED = [
     ("log", "forward", "nan", "{a} + torch.log(2 * key - 1)"),
     ("log", "forward", "inf", "{a} + torch.log(key)"),
@@ -80,7 +80,7 @@ def block_of(number, expressions, chance):
 
 @dataclass
 class Case:
-    train: Callable  # takes the list of bad records
+    train: Callable  # takes the list of bad samples
     steps: int
     line: int
     fault: dict  # the right fields of its report
@@ -90,9 +90,9 @@ def case(seed, path):
     chance = random.Random(seed)
     op, phase, kind, expression = PLANTED[seed % len(PLANTED)]
     blocks = [chance.choices(HEALTHY, k=chance.randint(1, 5)) for _ in range(chance.randint(1, 4))]
-    guilty, record, batch = chance.randrange(len(blocks)), chance.randrange(48), chance.choice([4, 8, 12])
-    blocks[guilty].insert(chance.randint(0, len(blocks[guilty])), f"{expression}  # planted")
-    text = "".join(block_of(number, each, chance) for number, each in enumerate(blocks))
+    faulty, sample, batch = chance.randrange(len(blocks)), chance.randrange(48), chance.choice([4, 8, 12])
+    blocks[faulty].insert(chance.randint(0, len(blocks[faulty])), f"{expression}  # planted")
+    text = "".join(block_of(number, lines, chance) for number, lines in enumerate(blocks))
     text = PROGRAM.format(
         blocks=text, optimizer=chance.choice(["SGD", "Adam", "AdamW", "RMSprop", "Adagrad"]), batch=batch
     )
@@ -101,8 +101,8 @@ def case(seed, path):
         "op": op,
         "phase": phase,
         "kind": kind,
-        "module": f"blocks.{guilty}",
-        "step": record // batch,
-        "sample": record,
+        "module": f"blocks.{faulty}",
+        "step": sample // batch,
+        "sample": sample,
     }
     return Case(runpy.run_path(str(path))["train"], 48 // batch, text.partition("# planted")[0].count("\n") + 1, fault)

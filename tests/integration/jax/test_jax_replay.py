@@ -184,3 +184,86 @@ def test_a_custom_derivative_in_a_method_whose_object_holds_the_data(by_hand):
     assert replay(by_hand) == (3, f"{by_hand.diagnostic}\n\nReproduced.\n")
     status, said = replay(by_hand, ("2 * y", "2 * y + 1e-6"))
     assert status == 0 and "after the change to root_backward." in said
+
+
+SETTINGS = """
+    import dataclasses, functools, json, os
+
+    import flax.linen as nn
+    import jax
+    import jax.numpy as jnp
+    from flax import nnx
+
+    import firstfault
+
+    CONFIG = json.load(open("config.json"))
+    TOKEN = os.environ.get("TOKEN")
+
+
+    @dataclasses.dataclass(frozen=True)
+    class Options:
+        mode: str
+        password: str
+
+
+    def shift():
+        return CONFIG["model"]["shift"]
+
+
+    class Linen(nn.Module):
+        options: Options
+        token: str
+
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(1)(jnp.log(x + shift()) if self.options.mode == "log" else x)
+
+
+    class Plain(nnx.Module):
+        def __init__(self, config):
+            self.weight, self.config, self.token = nnx.Param(jnp.ones(4)), config, TOKEN
+
+        def __call__(self, x):
+            return (jnp.log(x) * self.weight * self.config["unit"]).sum()
+
+
+    def linen(config):
+        model = Linen(Options("log", TOKEN), TOKEN)
+
+        @functools.partial(jax.jit, static_argnames="options")
+        def step(params, x, options):
+            grads = jax.grad(lambda p: model.apply(p, x).sum() * config["unit"] * len(options.mode))(params)
+            return jax.tree.map(lambda p, g: p - g, params, grads)
+
+        params = {"params": {"Dense_0": {"kernel": jnp.ones((4, 1)), "bias": jnp.zeros(1)}}}
+        print(TOKEN, CONFIG["db"]["password"])
+        for _ in range(2):
+            params = step(params, jnp.zeros((2, 4)), options=model.options)
+
+
+    @nnx.jit
+    def update(model, x):
+        model.weight[...] -= nnx.grad(lambda model: model(x))(model).weight[...]
+
+
+    def with_nnx(config):
+        model = Plain(config)
+        for _ in range(2):
+            update(model, jnp.zeros(4))
+
+
+    for program in (linen, with_nnx):
+        try:
+            with firstfault.watch("stop", program.__name__):
+                program(dict(CONFIG))
+        except firstfault.Fault:
+            pass
+"""
+
+
+def test_no_secret_is_stored(tmp_path):
+    replaying.keeps_secrets(SETTINGS, tmp_path, "linen", "with_nnx")
+
+
+def test_a_capsule_of_the_first_release_that_holds_our_clip(tmp_path):
+    replaying.check_released("jax", tmp_path)

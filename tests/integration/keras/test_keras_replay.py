@@ -1,8 +1,7 @@
-"""`firstfault replay` for Keras. A process has one backend, so each gets one for its runs and one for replays."""
+"""`firstfault replay` for Keras, on the backend of this process."""
 
-import json
-import sys
-
+import keras
+import numpy as np
 import pytest
 import replaying
 import support
@@ -74,48 +73,93 @@ TRAIN = """
         except firstfault.Fault:
             pass
 """
-# The run, an edit, the options, and the status and words that it must give.
-REPLAYS = [
-    ("pairs", None, ["--pdb"], 3, "\nReproduced.\n"),
-    ("pairs", ("floor=0.0", "floor=1e-6"), [], 0, "healthy after the change to Distance.__init__."),
-    ("prices", ("/ price", "/ (price + 1)"), [], 0, "healthy after the change to prices.relative_error."),
-    ("prices", ("self.head(x)", "self.head(2 * x)"), [], 3, "still there after the change to Regression.call."),
-    ("prices", ("arange(8.0)", "ones(8)"), [], 1, "A replay cannot try the change to prices,"),
-]
-REPLAYER = """
-import contextlib, io, json, pathlib, sys
-from firstfault._cli import main as cli
+SETTINGS = """
+    import contextlib, json, os
 
-script, answers = pathlib.Path("train.py"), []
-source = script.read_text()
-for run, edit, options in json.loads(sys.argv[1]):
-    script.write_text(source.replace(*edit) if edit else source)
-    with contextlib.redirect_stderr(io.StringIO()) as said:
-        answers.append((cli.main(["replay", run, *options]), said.getvalue()))
-pathlib.Path("answers.json").write_text(json.dumps(answers))
+    import firstfault
+    import keras
+    import numpy as np
+
+    CONFIG = json.load(open("config.json"))
+
+
+    class Compress(keras.layers.Layer):
+        def __init__(self, config, token, floor=0.0):
+            super().__init__()
+            self.config, self.token, self.floor = config, token, floor
+
+        def call(self, x):
+            return keras.ops.log(x * CONFIG["unit"] + self.config["model"]["shift"] + self.floor)
+
+
+    model = keras.Sequential([keras.Input((4,)), Compress(CONFIG, os.environ.get("TOKEN")), keras.layers.Dense(1)])
+    model.password = os.environ.get("TOKEN")
+    model.compile("sgd", "mse")
+    with contextlib.suppress(firstfault.Fault), firstfault.watch("stop", "out"):
+        model.train_on_batch(np.zeros((2, 4), "float32"), np.ones((2, 1)))
 """
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
-def test_replays(backend, tmp_path):
-    run = support.plain(TRAIN, cwd=tmp_path, env={"KERAS_BACKEND": backend}, timeout=600)
-    assert run.status == 0, run.stderr
-    for name in ("pairs", "prices"):
-        report = support.read_report(tmp_path / name)
-        assert replaying.Faulted(TRAIN, tmp_path, support.Result(0, "", "", report)).size < 300_000, report["warnings"]
+@pytest.fixture(scope="module")
+def faulted(tmp_path_factory):
+    replaying.run_here(TRAIN, home := tmp_path_factory.mktemp("run"))
+    return replaying.Faulted(TRAIN, home, None)
+
+
+@pytest.mark.parametrize("folder", ["pairs", "prices"])
+def test_it_does_not_hold_the_dataset(faulted, folder):
+    assert len(replaying.bytes_in(faulted.home / folder)) < 300_000
+
+
+def test_it_takes_the_backend_of_the_run_and_stops_in_the_users_frame(faulted):
+    faulted.edit()
     commands = "p 'local', float(ops.min(squared)), tuple(operands[next(iter(operands))].shape)\nc\n"
-    replays = REPLAYS + [("loop", None, [], 3, "\nReproduced.\n")] * (backend != "tensorflow")
-    command = [sys.executable, "-c", REPLAYER, json.dumps([each[:3] for each in replays])]
-    result = support.execute(command, cwd=tmp_path, stdin=commands, timeout=600)
-    assert result.status == 0, result.stderr
-    answers = json.loads((tmp_path / "answers.json").read_text())
-    wrong = [
-        (edit, said)
-        for (_, edit, _, expected, words), (status, said) in zip(replays, answers, strict=True)
-        if status != expected or words not in said
-    ]
-    assert not wrong
-    fault = support.read_report(tmp_path / "pairs")["fault"]
-    assert fault["op"] == "sqrt" and fault["cause"] in answers[0][1]
+    other = {"KERAS_BACKEND": "numpy"}
+    result = support.firstfault("replay", "pairs", "--pdb", cwd=faulted.home, stdin=commands, env=other)
+    assert result.status == 3 and "\nReproduced.\n" in result.stderr, result.stderr
+    fault = support.read_report(faulted.home / "pairs")["fault"]
+    assert fault["op"] == "sqrt" and fault["cause"] in result.stderr
     assert f"train.py({support.line_of(TRAIN, 'ops.sqrt')})call()" in result.stdout
     assert "('local', 0.0, (8, 1))" in result.stdout, result.stdout
+
+
+@pytest.mark.parametrize(
+    ("folder", "edit", "expected", "words"),
+    [
+        ("pairs", ("floor=0.0", "floor=1e-6"), 0, "healthy after the change to Distance.__init__."),
+        ("prices", ("/ price", "/ (price + 1)"), 0, "healthy after the change to prices.relative_error."),
+        ("prices", ("self.head(x)", "self.head(2 * x)"), 3, "still there after the change to Regression.call."),
+        ("prices", ("arange(8.0)", "ones(8)"), 1, "A replay cannot try the change to prices,"),
+    ],
+)
+def test_an_edit(faulted, folder, edit, expected, words):
+    status, said = replaying.replay(faulted, edit, folder=folder)
+    assert status == expected and words in said, said
+
+
+@pytest.mark.backend("torch", "jax")
+def test_a_loop_of_the_programs_own(faulted):
+    status, said = replaying.replay(faulted, folder="loop")
+    assert status == 3 and "\nReproduced.\n" in said, said
+
+
+def test_no_secret_is_stored(tmp_path):
+    replaying.keeps_secrets(SETTINGS, tmp_path, "out")
+    status, said = replaying.replay(replaying.Faulted(SETTINGS, tmp_path, None), ("floor=0.0", "floor=0.5"))
+    assert status == 0 and "after the change to Compress.__init__" in said, said
+
+
+def test_a_capsule_of_the_first_release_that_holds_our_clip(tmp_path):
+    replaying.check_released(f"keras-{keras.backend.backend()}", tmp_path)
+
+
+def test_the_weights_and_the_clipped_model_of_the_first_release_load(tmp_path):
+    class Compress(keras.layers.Layer):
+        def call(self, x):
+            return keras.ops.log(x)
+
+    model = keras.saving.load_model(replaying.released("clipped.keras", tmp_path), {"Compress": Compress})
+    assert model.optimizer.global_clipnorm == 1
+    model.set_weights([np.full_like(weight, np.nan) for weight in model.get_weights()])
+    model.load_weights(tmp_path / "last-good.weights.h5")
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())

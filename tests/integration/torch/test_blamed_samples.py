@@ -113,7 +113,7 @@ def test_a_dataset_that_loads_only_in_a_worker_is_loaded_as_in_one():
 
 @pytest.mark.parametrize(("change", "sample"), [(jittered, 21), (mixed, None)])
 def test_samples_are_loaded_in_a_child_when_the_model_is_replayed_on_a_thread(monkeypatch, change, sample):
-    monkeypatch.setattr("firstfault._integrations.torch.checks.judge.survives_fork", lambda: False)
+    monkeypatch.setattr("firstfault._integrations.torch.compat.survives_fork", lambda: False)
     loads = []
 
     def counted(*given):

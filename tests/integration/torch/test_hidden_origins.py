@@ -52,7 +52,7 @@ def per_sample(model, x, y):
     def loss(weights, row, target):
         return F.mse_loss(func.functional_call(model, weights, (row.log(),)), target)
 
-    weights = {name: each.detach() for name, each in model.named_parameters()}
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
     gradients = torch.vmap(func.grad(loss), (None, 0, 0))(weights, x, y)
     for name, parameter in model.named_parameters():
         parameter.grad = gradients[name].mean(0)

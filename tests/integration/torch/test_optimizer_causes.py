@@ -80,8 +80,8 @@ def per_sequence(scores, labels):
 
 
 def masked(scores, labels):
-    each = -scores.log_softmax(1).gather(1, labels.clamp(min=0)[:, None])[:, 0]
-    return (each * (labels != -100)).sum() / (labels != -100).sum()
+    losses = -scores.log_softmax(1).gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    return (losses * (labels != -100)).sum() / (labels != -100).sum()
 
 
 def beside_another_ratio(scores, labels):

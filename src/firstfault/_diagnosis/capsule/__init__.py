@@ -1,5 +1,6 @@
-"""A fault's step, saved so that another process can run it again. Each adapter adds what its framework needs.
+"""Saves a fault's step so that another process can run it again.
 
-`keep` and `save` write a capsule, and `rerun` replays one. Between them stand the folder (`store`), the objects
-(`packing`, `unpacking`) and the user's code (`survey`, `definitions`, `program`, `edits`).
+`keep` and `save` write a capsule, and `replayer` runs one. Between them stand the folder (`store`), the objects
+(`packing`, `unpacking`, `selection`) and the user's code (`collector`, `definitions`, `program`, `edits`). A framework
+adds a package `capsule` to its integration, whose module `replay` has a function `open_capsule`.
 """

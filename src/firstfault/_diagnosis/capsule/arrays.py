@@ -1,9 +1,9 @@
-"""Whatever NumPy can read, in a safetensors file."""
+"""Stores whatever NumPy can read in a safetensors file."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +11,48 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-_PORTABLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+PORTABLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
+    """Return whether arrays of this dtype can be stored as bytes."""
     return dtype.isnative and (dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes")
 
 
+def block_name(number: int, names: Mapping[int, str], taken: Container[str]) -> str:
+    """Return the name in the file for the array at this position: its own if it has one, made unique."""
+    name = names.get(number, "tensor")
+    return name if number in names and name not in taken else f"{name}#{number}"
+
+
 class Layout:
+    """Writes arrays to a file. Its `size` is known before any value is copied."""
+
     def __init__(self, dense: Sequence[Any]) -> None:
         self._dense = dense
-        self.size = sum(each.nbytes for each in dense)
+        self.size = sum(array.nbytes for array in dense)
 
     def write(self, path: Path, names: Mapping[int, str]) -> list[dict[str, Any]]:
+        """Write the file, and return how to make each array from it. `names` are by position."""
         stored: dict[str, np.ndarray] = {}
         views = []
-        for number, each in enumerate(self._dense):
-            values, name = np.asarray(each, order="C"), names.get(number, "tensor")
-            name = name if number in names and name not in stored else f"{name}#{number}"
-            stored[name] = values if values.dtype.name in _PORTABLE else values.reshape(-1).view(np.uint8)
+        for number, array in enumerate(self._dense):
+            values, name = np.asarray(array, order="C"), block_name(number, names, stored)
+            stored[name] = values if values.dtype.name in PORTABLE else values.reshape(-1).view(np.uint8)
             views.append({"block": name, "dtype": values.dtype.name, "shape": list(values.shape)})
         save_file(stored, str(path))
         return views
 
 
 class Arrays:
+    """Reads the file that a `Layout` wrote."""
+
     def __init__(self, path: Path, views: list[dict[str, Any]]) -> None:
         self._file: Any = safe_open(str(path), "np")
         self._views = views
 
     def get(self, number: int) -> np.ndarray:
+        """Return a copy of the array at this position."""
         view = self._views[number]
         dtype = getattr(sys.modules.get("ml_dtypes"), view["dtype"], view["dtype"])
         values: np.ndarray = np.array(self._file.get_tensor(view["block"])).reshape(-1).view(dtype)

@@ -1,4 +1,4 @@
-"""Programs that are made of closures and NumPy's arrays, as those for JAX and Keras are.
+"""Packs and unpacks programs that are made of closures and NumPy's arrays, as those for JAX and Keras are.
 
 A function with no name in its module is stored as its code and its cells, and keeps that module's globals. If it is
 the user's, a replay gives it the code that the file now has.
@@ -17,26 +17,26 @@ import numpy as np
 
 from firstfault._base import source
 from firstfault._diagnosis.capsule import packing, unpacking
-from firstfault._diagnosis.capsule.arrays import Arrays, is_numeric
+from firstfault._diagnosis.capsule.arrays import is_numeric
 from firstfault._diagnosis.capsule.collector import SPARE_BYTES
 from firstfault._diagnosis.capsule.definitions import Source, is_literal
-from firstfault._diagnosis.capsule.program import Program
 
 _DESCRIPTION = ("__name__", "__qualname__", "__module__")
 Route = list[tuple[str, int]]  # to nested code: each name, and its position among those of that name
 
 
 class Packer(packing.Packer):
-    """`ran` is the user's code in the step. A large attribute that it never mentions is left out."""
+    """Adds closures, arrays and plain objects. It drops a large attribute that no code in `ran` mentions."""
 
     def __init__(self, ran: Collection[types.CodeType]) -> None:
         super().__init__()
         self._mentioned = {name for code in ran for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+        self._earlier: dict[int, np.ndarray] = {}  # the values to store for a tensor, by its id
 
-    def labels(self, names: dict[int, str]) -> dict[int, str]:
-        """From the ids of arrays to their positions in `dense`."""
-        pairs = zip(self.shared, self.originals, strict=True)
-        return {entry["part"]: names[id(each)] for entry, each in pairs if "part" in entry and id(each) in names}
+    def standing_for(self, held: Any, values: np.ndarray) -> Any:
+        """Return the tensor to pack so that a variable which holds `held` is stored with these earlier values."""
+        self._earlier[id(held)] = values
+        return held
 
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if kind in (np.ndarray, np.memmap) and is_numeric(value.dtype):
@@ -50,9 +50,9 @@ class Packer(packing.Packer):
         match found := super()._callable(value):
             case ("name", module, name):
                 named = unpacking.member(sys.modules[module], name)
-                depth = next(at for at, each in enumerate(_layers(named)) if each is value)
+                depth = next(at for at, layer in enumerate(_layers(named)) if layer is value)
                 return ("unwrapped", module, name, depth) if depth else found
-        if type(value) is types.FunctionType and packing.has_home(value.__globals__):
+        if found is None and type(value) is types.FunctionType and packing.has_home(value.__globals__):
             del self.by_value[frozen:]
             return self._share(value, self._function)
         return found
@@ -80,14 +80,14 @@ class Packer(packing.Packer):
             **self._state({**vars(function), **{name: getattr(function, name) for name in _DESCRIPTION}}),
         }
 
-    def _object(self, value: Any) -> dict[str, Any]:
+    def _attributes_state(self, value: Any) -> dict[str, Any]:
         state = self.selected(value, vars(value))
-        return {"sort": "object", "class": self.pack(type(value)), **self._lean_state(state, state)}
+        return self._lean_state(state, state)
 
     def _lean_state(self, attributes: dict[str, Any], doubtful: Collection[str]) -> dict[str, Any]:
-        """Those of `doubtful` that the step does not mention are kept only if they are small."""
+        """Pack attributes. Those of `doubtful` that the step does not mention are kept only if they are small."""
         spare = [name for name in doubtful if name not in self._mentioned]
-        entry = self._state({name: each for name, each in attributes.items() if name not in spare})
+        entry = self._state({name: value for name, value in attributes.items() if name not in spare})
         for name in spare:
             packed = self.try_pack({name: attributes[name]}, SPARE_BYTES)
             entry["state" if packed else "absent"].append(packed or name)
@@ -95,9 +95,10 @@ class Packer(packing.Packer):
 
 
 class Unpacker(unpacking.Unpacker):
-    def __init__(self, shared: list[dict[str, Any]], arrays: Arrays, program: Program) -> None:
-        super().__init__(shared, program.find)
-        self._arrays, self._program = arrays, program
+    """Makes closures again, with the code that the user's files have now."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._texts: dict[str, Source] = {}
 
     def _resolve(self, reference: tuple[Any, ...]) -> Any:
@@ -110,6 +111,11 @@ class Unpacker(unpacking.Unpacker):
         self.made[number] = self._arrays.get(entry["part"])
 
     def _function(self, number: int, entry: dict[str, Any]) -> None:
+        if entry["module"] == "firstfault.optax":  # its stored code would call private helpers that may be gone
+            max_norm = self._state(entry["cells"]).get("max_norm")
+            clip = self._find(entry["module"], "clip_by_global_norm")(1 if max_norm is None else max_norm)
+            self.made[number] = clip.init if max_norm is None else clip.update
+            return
         home = vars(self._find(entry["module"], ""))
         code, literals = self._current(entry["module"], self.unpack(entry["code"]))
         cells = {name: types.CellType() for name in code.co_freevars}
@@ -125,14 +131,14 @@ class Unpacker(unpacking.Unpacker):
                 cells[name].cell_contents = value
 
     def _current(self, module: str, stored: types.CodeType) -> tuple[types.CodeType, dict[str, Any]]:
-        """The code that has taken its place, and the defaults that are written out there."""
+        """Return the code that has replaced the stored code, and the literal defaults that it has."""
         if (recorded := self._program.facts["modules"].get(module)) is None:
             return stored, {}
         old = self._texts.get(module) or self._texts.setdefault(module, Source(recorded["file"], recorded["source"]))
         new, start = self._program.sources[module], (stored.co_name, stored.co_firstlineno)
         alike = [(route, code) for route, code in _nested(old.code) if (code.co_name, code.co_firstlineno) == start]
         route = alike[0][0] if len(alike) == 1 else None
-        if (code := next((code for each, code in _nested(new.code) if each == route), None)) is None:
+        if (code := next((code for found, code in _nested(new.code) if found == route), None)) is None:
             return stored, {}
         if code.co_name == "<lambda>":  # only its line may have changed: nothing tells that it is the same one
             return code if _body(code) == _body(stored) else stored, {}
@@ -146,25 +152,25 @@ def _layers(value: Any) -> Iterator[Any]:
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Of a class of the user's, with nothing from a library in it, and which does not say how it is pickled."""
+    """Return whether all its classes are the user's, and none says how it is pickled."""
     bases = type(value).__mro__[:-1]
-    files = [getattr(sys.modules.get(each.__module__), "__file__", None) for each in bases]
+    files = [getattr(sys.modules.get(base.__module__), "__file__", None) for base in bases]
     if not bases or not all(isinstance(file, str) and source.is_users(file) for file in files):
         return False
     own = ("__slots__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
-    return not any(name in vars(each) for each in bases for name in own)
+    return not any(name in vars(base) for base in bases for name in own)
 
 
 def _nested(code: types.CodeType, route: Route | None = None) -> Iterator[tuple[Route, types.CodeType]]:
     names: list[str] = []
-    for each in filter(inspect.iscode, code.co_consts):
-        yield (inner := [*(route or ()), (each.co_name, names.count(each.co_name))]), each
-        yield from _nested(each, inner)
-        names.append(each.co_name)
+    for child in filter(inspect.iscode, code.co_consts):
+        yield (inner := [*(route or ()), (child.co_name, names.count(child.co_name))]), child
+        yield from _nested(child, inner)
+        names.append(child.co_name)
 
 
 def _body(code: types.CodeType) -> object:
-    constants = [_body(each) if inspect.iscode(each) else each for each in code.co_consts]
+    constants = [_body(const) if inspect.iscode(const) else const for const in code.co_consts]
     return code.co_code, code.co_names, code.co_freevars, constants
 
 
@@ -176,5 +182,5 @@ def _literal_defaults(text: Source, code: types.CodeType) -> dict[str, Any]:
             given = node.args
             positional = zip(reversed([*given.posonlyargs, *given.args]), reversed(given.defaults), strict=False)
             pairs = [*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True)]
-            return {each.arg: ast.literal_eval(value) for each, value in pairs if value and is_literal(value)}
+            return {argument.arg: ast.literal_eval(value) for argument, value in pairs if value and is_literal(value)}
     return {}

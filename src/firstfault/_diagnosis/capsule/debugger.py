@@ -1,8 +1,9 @@
-"""A pdb prompt at the faulty operation, in a live frame of the user's or in frames that are made up."""
+"""Opens a pdb prompt at the faulty operation, in a live frame of the user's or in reconstructed frames."""
 
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 import pdb
 import sys
@@ -11,9 +12,13 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
-from firstfault._base import source
+import numpy as np
+
+from firstfault._base import debug, source
 from firstfault._base.findings import Finding, Frame
 from firstfault._base.terminal import say
+from firstfault._diagnosis.search.origin import Origin
+from firstfault._diagnosis.search.recording import Op
 
 _MEANINGS = {
     "operands": "what it was given",
@@ -35,10 +40,14 @@ class Scope:
     locals: dict[str, Any] = field(default_factory=dict)
 
 
+# Takes an operation's kind and operands. It returns the user's frames, once the faulty operation has been reached.
+OnOperation = Callable[[str, Sequence[Any]], list[Scope]]
+
+
 def interact(
     finding: Finding, values: dict[str, Any], frame: FrameType | None = None, scopes: Sequence[Scope] = ()
 ) -> None:
-    """The values are put among the builtins, where they hide none of the program's names. Scopes go outwards."""
+    """Open the prompt. The values go among the builtins, where they hide no name. `scopes` run outwards."""
     vars(builtins).update(values)
     say("stopped at the operation" + "".join(f"; `{name}` is {_MEANINGS[name]}" for name in values))
     if frame is not None or finding.location is None:
@@ -53,33 +62,54 @@ def interact(
     enter()
 
 
-def values_of(operands: Sequence[Any], made: Sequence[Any]) -> dict[str, Any]:
-    """For an operation whose operands have no names."""
-    return {"operands": dict(zip("xyzw", operands, strict=False)), "produced": made[0] if len(made) == 1 else made}
+def at_origin(finding: Finding, origin: Origin | None, run_watching: Callable[[OnOperation], object]) -> None:
+    """Open the prompt at the origin in a traced step. `run_watching` runs it eagerly, and reports each operation."""
+    values: dict[str, Any] = {}
+    scopes: list[Scope] = []
+    if origin and origin.bad_input is not None:
+        values = {"operands": {"value": origin.bad_input.array}}
+    elif origin and origin.op and (op := origin.forward or origin.op):
+        made = [cell.array for cell in op.outputs]
+        if op.inputs is not None:
+            values = {"operands": _operands(op), "produced": made[0] if len(made) == 1 else made}
+        if origin.backward:
+            values["backward_operands"] = _operands(origin.op)
+
+        def on_operation(kind: str, operands: Sequence[Any]) -> list[Scope]:
+            recorded = [cell.array for cell in op.inputs or ()]
+            if not scopes and kind == op.site.kind and _are_alike(operands, recorded):
+                scopes.extend(_scopes_at(finding, sys._getframe(), at_origin.__code__))
+            return scopes
+
+        with contextlib.suppress(Stopped), debug.tolerate():
+            run_watching(on_operation)
+    interact(finding, values, scopes=scopes)
 
 
-def are_alike(operands: Sequence[Any], recorded: Sequence[Any]) -> bool:
-    """A line may run many times. The right run is the one with the faulty operation's operands."""
-    import numpy as np
+def _operands(op: Op) -> dict[str, Any]:
+    return {name: cell.array for name, cell in zip("xyzw", op.inputs or (), strict=False)}
+
+
+def _are_alike(operands: Sequence[Any], recorded: Sequence[Any]) -> bool:
+    """Return whether these are the faulty operation's operands. Its line may run many times."""
 
     def is_close(one: Any, other: Any) -> bool:
-        try:
+        with debug.tolerate():  # a random key or a variable's handle has no numbers
             one, other = np.asarray(one).astype(np.complex128), np.asarray(other).astype(np.complex128)
-        except Exception:  # such as a random key, or a variable's handle
-            return True
-        return bool(one.shape == other.shape and np.allclose(one, other, rtol=1e-3, atol=1e-6, equal_nan=True))
+            return bool(one.shape == other.shape and np.allclose(one, other, rtol=1e-3, atol=1e-6, equal_nan=True))
+        return True
 
     return len(operands) == len(recorded) and all(map(is_close, operands, recorded))
 
 
-def scopes_at(finding: Finding, frame: FrameType | None, outer: CodeType) -> list[Scope]:
-    """The user's frames from this one out to a call of `outer`, if the fault's line is among them."""
+def _scopes_at(finding: Finding, frame: FrameType | None, outer: CodeType) -> list[Scope]:
+    """Return the user's frames from this one out to a call of `outer`, if the fault's line is among them."""
     found = []
     while frame is not None and frame.f_code is not outer:
         if source.is_users(frame.f_code.co_filename):
             found.append(Scope(source.frame_at(frame.f_code, frame.f_lasti), frame.f_globals, dict(frame.f_locals)))
         frame = frame.f_back
-    lines = [(each.frame.file, each.frame.line) for each in found]
+    lines = [(scope.frame.file, scope.frame.line) for scope in found]
     return found if finding.location and (finding.location.file, finding.location.line) in lines else []
 
 

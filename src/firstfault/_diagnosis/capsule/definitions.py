@@ -1,4 +1,4 @@
-"""The part of a source file that only defines things. Running it trains nothing and loads no data."""
+"""Runs the part of a source file that only defines things, which trains nothing and loads no data."""
 
 from __future__ import annotations
 import __future__
@@ -14,6 +14,8 @@ import re
 import types
 from collections.abc import Iterator
 from typing import Any
+
+from firstfault._base import debug
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
@@ -32,26 +34,31 @@ _SETTINGS = ("dtype", "device", "DType")  # of any framework
 
 
 class Source:
+    """One Python file, parsed."""
+
     def __init__(self, file: str, text: str) -> None:
         self.file, self.text = file, text
         self.tree = ast.parse(text, file)
-        futures = [each for each in self.tree.body if isinstance(each, ast.ImportFrom) and each.module == "__future__"]
-        postponed = any(alias.name == "annotations" for each in futures for alias in each.names)
+        futures = [node for node in self.tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
+        postponed = any(alias.name == "annotations" for node in futures for alias in node.names)
         self._flags = __future__.annotations.compiler_flag if postponed else 0
 
     @functools.cached_property
     def code(self) -> types.CodeType:
+        """The whole file, compiled."""
         return compile(self.tree, self.file, "exec", dont_inherit=True)
 
     def compiled(self, statement: ast.stmt) -> types.CodeType:
+        """Compile one of the file's statements alone."""
         code: types.CodeType = compile(ast.Module([statement], []), self.file, "exec", self._flags, dont_inherit=True)
         return code
 
     def definitions(self) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef]:
-        return (each for each in flattened(self.tree.body) if isinstance(each, DEFINITIONS))
+        """Yield the functions and classes at the file's top level, in any branch."""
+        return (node for node in flattened(self.tree.body) if isinstance(node, DEFINITIONS))
 
 
-class Walk:
+class TopLevelWalk:
     """Goes through a file's top level, and runs its imports, its definitions and its assignments of constants."""
 
     def __init__(self, source: Source, name: str, namespace: dict[str, Any]) -> None:
@@ -62,16 +69,19 @@ class Walk:
         self._failed = 0
 
     def run(self) -> None:
+        """Go through the file."""
         self._block(self.source.tree.body, certain=True)
 
     def define(self, statement: ast.stmt) -> None:
+        """Run an import, a definition or a registration."""
         exec(self.source.compiled(statement), self.namespace)
 
     def can_evaluate(self, expression: ast.expr) -> bool:
+        """Return whether an expression is pure, and needs no value from a statement that was skipped."""
         return is_pure(expression) and self.computed.isdisjoint(names_in(expression))
 
     def bound(self, names: list[str], fresh: bool) -> None:
-        """Called after each statement. `fresh` if the statement gave these names their values."""
+        """Take note of a statement's names. `fresh` says that it ran and gave them their values."""
 
     def _block(self, statements: list[ast.stmt], certain: bool) -> None:
         for statement in statements:
@@ -117,13 +127,11 @@ class Walk:
         self.bound(names, False)
 
     def _truth(self, test: ast.expr) -> bool | None:
-        if not self.can_evaluate(test):
-            return None
-        try:
-            code = compile(ast.Expression(test), self.source.file, "eval", dont_inherit=True)
-            return bool(eval(code, self.namespace, {"__name__": self.name}))
-        except Exception:
-            return None
+        if self.can_evaluate(test):
+            with debug.tolerate():
+                code = compile(ast.Expression(test), self.source.file, "eval", dont_inherit=True)
+                return bool(eval(code, self.namespace, {"__name__": self.name}))
+        return None
 
 
 def needed_to_define(tree: ast.Module, live: dict[str, Any], wanted: set[str]) -> Iterator[ast.AST]:
@@ -135,7 +143,7 @@ def needed_to_define(tree: ast.Module, live: dict[str, Any], wanted: set[str]) -
             yield statement.test
         elif (value := assigned_value(statement)) and is_pure(value):
             made = {name: live.get(name) for name in names_bound(statement)}
-            if any(isinstance(each, type) or (callable(each) and name in wanted) for name, each in made.items()):
+            if any(isinstance(item, type) or (callable(item) and name in wanted) for name, item in made.items()):
                 yield value
     for node in ast.walk(tree):
         if isinstance(node, DEFINITIONS):
@@ -162,6 +170,7 @@ def _wanted_entries(value: ast.expr, wanted: set[str]) -> Iterator[ast.expr]:
 
 
 def is_pure(node: ast.AST) -> bool:
+    """Return whether an expression calls only functions that are known to be quick and to have no effect."""
     if isinstance(node, ast.Lambda):
         return is_pure(node.args)
     if isinstance(node, ast.Call) and not _PURE.fullmatch(ast.unparse(node.func)):
@@ -170,6 +179,7 @@ def is_pure(node: ast.AST) -> bool:
 
 
 def is_literal(node: ast.expr) -> bool:
+    """Return whether an expression is a constant, perhaps with a sign."""
     return isinstance(node.operand if isinstance(node, ast.UnaryOp) else node, ast.Constant)
 
 
@@ -179,15 +189,16 @@ def _registers(statement: ast.stmt) -> bool:
 
 
 def assigned_value(statement: ast.stmt) -> ast.expr | None:
-    """The right-hand side, if the statement only binds names."""
+    """Return the right-hand side, if the statement only binds names."""
     if not isinstance(statement, ast.Assign | ast.AnnAssign):
         return None
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-    mutates = any(isinstance(node, ast.Attribute | ast.Subscript) for each in targets for node in ast.walk(each))
+    mutates = any(isinstance(node, ast.Attribute | ast.Subscript) for target in targets for node in ast.walk(target))
     return None if mutates else statement.value
 
 
 def blocks_of(statement: ast.stmt) -> list[list[ast.stmt]]:
+    """Return the blocks of a compound statement that is no definition."""
     if isinstance(statement, DEFINITIONS):
         return []
     clauses = (*getattr(statement, "handlers", ()), *getattr(statement, "cases", ()))
@@ -196,6 +207,7 @@ def blocks_of(statement: ast.stmt) -> list[list[ast.stmt]]:
 
 
 def flattened(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yield these statements and all those in their blocks."""
     for statement in statements:
         yield statement
         for block in blocks_of(statement):
@@ -203,34 +215,51 @@ def flattened(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def one_by_one(statement: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
+    """Split an import into one statement for each name."""
     fields = dict(ast.iter_fields(statement))
-    return [ast.copy_location(type(statement)(**{**fields, "names": [each]}), statement) for each in statement.names]
+    return [ast.copy_location(type(statement)(**{**fields, "names": [alias]}), statement) for alias in statement.names]
+
+
+def calls_of(tree: ast.AST, cls: type) -> list[ast.Call]:
+    """Return the calls in a file that may construct this class, going by its name."""
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    return [call for call in calls if ast.unparse(call.func).rpartition(".")[2] == cls.__name__]
+
+
+def has_unpacking(call: ast.Call) -> bool:
+    """Return whether a call has `*args` or `**kwargs`, and so may give any argument."""
+    return any(isinstance(arg, ast.Starred) for arg in call.args) or any(not given.arg for given in call.keywords)
 
 
 def names_bound(statement: ast.stmt) -> list[str]:
+    """Return the names that a statement imports, defines or assigns."""
     if isinstance(statement, IMPORTS):
         return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
     return [statement.name] if isinstance(statement, DEFINITIONS) else stored_in(statement)
 
 
 def stored_in(node: ast.AST) -> list[str]:
-    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
+    """Return the variables that are assigned anywhere in a node."""
+    return [part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
 
 
 def names_in(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    """Return the variables that appear anywhere in a node."""
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
 
 
 def strings_in(node: ast.AST) -> set[str]:
-    return {each.value for each in ast.walk(node) if isinstance(each, ast.Constant) and isinstance(each.value, str)}
+    """Return the string constants in a node."""
+    return {part.value for part in ast.walk(node) if isinstance(part, ast.Constant) and isinstance(part.value, str)}
 
 
 def reads_environment(node: ast.AST) -> bool:
+    """Return whether a node mentions `environ` or `getenv`."""
     return re.search(r"\b(environ|getenv)\b", ast.unparse(node)) is not None
 
 
 def globals_read(code: types.CodeType, *, nested: bool = True) -> Iterator[list[str]]:
-    """Each global that the code loads, followed by the attributes that it takes from it."""
+    """Yield each global that the code loads, followed by the attributes that it takes from it."""
     chain: list[str] = []
     for instruction in dis.get_instructions(code):
         if chain and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -245,7 +274,7 @@ def globals_read(code: types.CodeType, *, nested: bool = True) -> Iterator[list[
 
 
 def constant_text(value: Any) -> str | None:
-    """Equal for equal constants, in any process. None for anything else."""
+    """Return text that is equal for equal constants in any process, or None for anything else."""
     kind = type(value)
     if isinstance(value, _PLAIN) or kind.__module__ in ("typing", "numpy") or kind.__name__ in _SETTINGS:
         return None if getattr(value, "shape", ()) else repr(value)
@@ -255,6 +284,6 @@ def constant_text(value: Any) -> str | None:
         return value.name
     if type(value).__name__ not in vars(builtins) or not isinstance(value, tuple | list | set | frozenset | dict):
         return None
-    parts = [constant_text(each) for each in (value.items() if isinstance(value, dict) else value)]
+    parts = [constant_text(item) for item in (value.items() if isinstance(value, dict) else value)]
     ordered = sorted(map(str, parts)) if isinstance(value, set | frozenset) else parts
     return None if None in parts else f"{type(value).__name__}{ordered}"

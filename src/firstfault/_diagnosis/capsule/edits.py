@@ -1,4 +1,4 @@
-"""What the user has changed since the fault, by function, and where the old lines are now."""
+"""Finds what the user has changed since the fault, by function, and where the old lines are now."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ class _Unit:
 
 
 class Edits:
-    """With `nested`, a function that is defined inside another is a unit of its own."""
+    """The differences between a capsule's sources and the files. With `nested`, an inner function is a unit too."""
 
     def __init__(self, program: Program, *, nested: bool = False) -> None:
         self._old: dict[Key, _Unit] = {}
         self._new: dict[Key, _Unit] = {}
         self._moves: dict[str, list[tuple[str, int, int, int, int]]] = {}
         recorded = program.facts["modules"]
-        pairs = {name: (Source(each["file"], each["source"]), program.sources[name]) for name, each in recorded.items()}
+        pairs = {name: (Source(old["file"], old["source"]), program.sources[name]) for name, old in recorded.items()}
         self.constants = _changed_constants(program, pairs)
         for name, (old, new) in pairs.items():
             if old.text != new.text:
@@ -51,22 +51,22 @@ class Edits:
             constants = set(recorded[name]["constants"]) - (computed & self.constants)
             self._old |= _units(old, constants, nested)
             self._new |= _units(new, constants | (_assigned(new).keys() - _assigned(old).keys()), nested)
+        kept = {key: unit for key, unit in self._new.items() if key in self._old}
         self.changed = {
-            key
-            for key, unit in self._new.items()
-            if key in self._old and (unit.text != self._old[key].text or unit.reads & self.constants)
+            key for key, new in kept.items() if new.text != self._old[key].text or new.reads & self.constants
         }
         # A method that comes or goes changes its class, though nothing else need mention it.
-        self.changed |= {
-            key for key in self._new.keys() ^ self._old.keys() if "." in key[1] and _owner(key) in self._old
-        }
+        for file, name in self._new.keys() ^ self._old.keys():
+            if "." in name and (file, name.rpartition(".")[0]) in self._old:
+                self.changed.add((file, name))
 
     @property
     def moved(self) -> bool:
+        """Whether any file has changed, so that lines may have moved."""
         return bool(self._moves)
 
     def ran(self, codes: Iterable[types.CodeType]) -> set[Key]:
-        """A function stored by value is nested in another, and is not taken for it."""
+        """Return the units that have this code. A function stored by value is not taken for the one around it."""
         starts = {(code.co_filename, code.co_name, code.co_firstlineno) for code in codes}
         return {
             (file, name)
@@ -75,14 +75,12 @@ class Edits:
         }
 
     def holding(self, frames: Iterable[Frame]) -> set[Key]:
-        """The functions that had these lines at the fault."""
+        """Return the functions that had these lines at the fault."""
         lines = {(os.path.abspath(frame.file), frame.line) for frame in frames}
-        return {
-            key for key, unit in self._old.items() if any(file == key[0] and line in unit.lines for file, line in lines)
-        }
+        return {key for key, unit in self._old.items() for file, line in lines if file == key[0] and line in unit.lines}
 
     def behind(self, constructors: Iterable[Key]) -> set[Key]:
-        """The changes that these constructors can reach, going by names."""
+        """Return the changes that these constructors can reach, going by names."""
         reached, waiting = set(), [key for key in constructors if key in self._new]
         while waiting:
             if (key := waiting.pop()) not in reached:
@@ -95,48 +93,45 @@ class Edits:
         return reached & self.changed
 
     def lines_for(self, frame: Frame) -> range:
-        """Where a line of the recorded source is now, or the lines that have replaced it."""
+        """Return where a line of the stored source is now, or the lines that have replaced it."""
         for tag, start, end, new_start, new_end in self._moves.get(os.path.abspath(frame.file), ()):
             if start < frame.line <= end:
                 line = frame.line - start + new_start
-                return (
-                    range(line, line + 1) if tag == "equal" else range(new_start + 1, max(new_end, new_start + 1) + 1)
-                )
+                first, last = (line, line) if tag == "equal" else (new_start + 1, max(new_end, new_start + 1))
+                return range(first, last + 1)
         return range(frame.line, frame.line + 1)
 
     def follow(self, frame: Frame) -> Frame:
+        """Return a stored frame with the line number that it has now."""
         return dataclasses.replace(frame, line=self.lines_for(frame).start)
 
 
 def constructors_of(cls: type) -> list[Key]:
+    """Return the `__init__` methods of a class and its bases."""
     functions = [inspect.unwrap(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base)]
-    return [(each.__code__.co_filename, each.__qualname__) for each in functions if hasattr(each, "__code__")]
+    return [(init.__code__.co_filename, init.__qualname__) for init in functions if hasattr(init, "__code__")]
 
 
 def listed(keys: Iterable[Key]) -> str:
+    """Return the names of some units, for a message."""
     names = sorted({name or f"the top level of {os.path.basename(file)}" for file, name in keys})
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
-
-
-def _owner(key: Key) -> Key:
-    return key[0], key[1].rpartition(".")[0]
 
 
 def _assigned(text: Source) -> dict[str, list[ast.stmt]]:
     found: dict[str, list[ast.stmt]] = {}
     for statement in definitions.flattened(text.tree.body):
         singles = definitions.one_by_one(statement) if isinstance(statement, IMPORTS) else [statement]
-        for each in singles:
-            if isinstance(each, IMPORTS) or (
-                (value := definitions.assigned_value(each)) and definitions.is_pure(value)
-            ):
-                for name in definitions.names_bound(each):
-                    found.setdefault(name, []).append(each)
+        for single in singles:
+            value = definitions.assigned_value(single)
+            if isinstance(single, IMPORTS) or (value and definitions.is_pure(value)):
+                for name in definitions.names_bound(single):
+                    found.setdefault(name, []).append(single)
     return found
 
 
 def _changed_constants(program: Program, pairs: dict[str, tuple[Source, Source]]) -> set[str]:
-    """By an edit or by the environment. One that differs only because this is another machine is no change."""
+    """Return the constants that an edit or the environment has changed, and not just another machine."""
     changed: set[str] = set()
     inputs: dict[str, set[str]] = {}
     for module, (old, new) in pairs.items():
@@ -163,11 +158,11 @@ def _units(text: Source, constants: set[str], nested: bool) -> dict[Key, _Unit]:
         except SyntaxError:  # `nonlocal` needs the function around it
             reads = _mentions(node)
         unit = _Unit(ast.dump(node), reads, _mentions(node), range(first, last + 1), isinstance(node, ast.ClassDef))
-        if (twin := units.get((text.file, name))) is not None:  # defined twice, as a property and its setter are
-            unit.text, unit.reads = twin.text + unit.text, twin.reads | unit.reads
+        if (earlier := units.get((text.file, name))) is not None:  # defined twice, as a property and its setter are
+            unit.text, unit.reads = earlier.text + unit.text, earlier.reads | unit.reads
         units[text.file, name] = unit
     rest = _without_definitions(text.tree.body, constants)
-    reads = {name for each in rest for name in _mentions(each)}
+    reads = {name for statement in rest for name in _mentions(statement)}
     units[text.file, ""] = _Unit("".join(map(ast.dump, rest)), reads, set(), range(0))
     return units
 
@@ -175,25 +170,25 @@ def _units(text: Source, constants: set[str], nested: bool) -> dict[Key, _Unit]:
 def _parts(body: list[ast.stmt], prefix: str, nested: bool) -> Iterator[tuple[str, ast.stmt, int, int]]:
     for node in definitions.flattened(body):
         if isinstance(node, DEFINITIONS):
-            bare, first = copy.copy(node), min(each.lineno for each in (node, *node.decorator_list))
+            bare, first = copy.copy(node), min(part.lineno for part in (node, *node.decorator_list))
             if isinstance(node, ast.ClassDef):
                 bare.body = _without_definitions(node.body, set()) or [ast.copy_location(ast.Pass(), node)]
                 yield prefix + node.name, bare, 0, -1
                 yield from _parts(node.body, f"{prefix}{node.name}.", nested)
             else:
-                bare.body = [each for each in node.body if not _is_comment(each)] or node.body
+                bare.body = [part for part in node.body if not _is_comment(part)] or node.body
                 if nested:
-                    bare.body = [_Hollow().visit(copy.deepcopy(each)) for each in bare.body]
+                    bare.body = [_InnerFunctionStripper().visit(copy.deepcopy(part)) for part in bare.body]
                     yield from _parts(node.body, f"{prefix}{node.name}.", nested)
                 yield prefix + node.name, bare, first, node.end_lineno or first
 
 
-class _Hollow(ast.NodeTransformer):
+class _InnerFunctionStripper(ast.NodeTransformer):
     """Leaves of an inner function what the outer one evaluates: its decorators, and the defaults that are computed."""
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        defaults = [each for each in (*node.args.defaults, *node.args.kw_defaults) if each]
-        computed = [ast.Expr(each) for each in defaults if not definitions.is_literal(each)]
+        defaults = [default for default in (*node.args.defaults, *node.args.kw_defaults) if default]
+        computed = [ast.Expr(default) for default in defaults if not definitions.is_literal(default)]
         node.args, node.body = ast.arguments([], [], None, [], [], None, []), [*computed, ast.Pass()]
         return ast.fix_missing_locations(node)
 
@@ -219,7 +214,6 @@ def _is_comment(statement: ast.stmt) -> bool:
 
 
 def _mentions(node: ast.AST) -> set[str]:
-    attributes = {each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute)}
-    return (
-        definitions.names_in(node) | attributes | {each.name for each in ast.walk(node) if isinstance(each, ast.alias)}
-    )
+    attributes = {part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute)}
+    imported = {part.name for part in ast.walk(node) if isinstance(part, ast.alias)}
+    return definitions.names_in(node) | attributes | imported

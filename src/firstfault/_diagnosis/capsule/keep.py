@@ -1,37 +1,52 @@
-"""Saving a capsule, as the watched process sees it: whatever goes wrong, the fault must still be reported."""
+"""Saves a capsule for the watched process. Whatever goes wrong, the fault must still be reported."""
 
 from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from firstfault._base import isolation
+from firstfault._base.catalogue import Message
 from firstfault._diagnosis.capsule import store
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
 HOLDS_DATA = "# The capsule holds data: the batch, the weights, your source and the values that the step read."
+Work = Callable[[], Iterator[str]]  # yields why there is no capsule, or "" if there is one
 
 
 class Refused(Exception):
-    """Its message says why there is no capsule."""
+    """Raised when no capsule is to be saved. Its message says why."""
 
 
-def keep(session: Session, write: Callable[[Path], None]) -> None:
-    """Every capsule is saved through this. `write` makes the folder that it is given, or raises."""
+def keep(
+    session: Session, write: Callable[[Path], None], isolate: Callable[[Work], isolation.Outcome[str]] | None = None
+) -> None:
+    """Have `write` make the capsule's folder, or warn. If it runs the program's code, `isolate` must run it."""
     if not session.capsule_limit or (folder := store.folder_for(session.folder, os.getpid())).exists():
         return
     draft = folder.with_suffix(".part")
+
+    def work() -> Iterator[str]:
+        try:
+            write(draft)
+            yield ""
+        except Refused as refusal:
+            yield str(refusal)
+
     try:
         with isolation.may_write(draft):
-            write(draft)
+            outcome = isolate(work) if isolate else isolation.Outcome(next(work()))
+        if outcome.result != "":
+            raise Refused(outcome.result or outcome.failure)
         draft.rename(folder)
     except Exception as error:
-        session.warn("FF0003", f"{store.REFUSAL}{error}.")
+        message = Message("replay.not_saved", reason=str(error))
+        session.warn(message.code, message.cause)
     else:
         session.saved("capsule", folder, [HOLDS_DATA])
     finally:

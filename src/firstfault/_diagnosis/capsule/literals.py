@@ -22,6 +22,8 @@ STAND_IN = "<withheld 0000>"  # for text that no file has
 
 
 class _Span(NamedTuple):
+    """The position of a literal or a comment in a file."""
+
     start: int  # in bytes
     end: int
     node: ast.expr | None  # None for a comment

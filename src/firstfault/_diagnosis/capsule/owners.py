@@ -31,6 +31,7 @@ class Inherited(NamedTuple):
 
 @functools.cache
 def inherited_attributes(kind: type) -> Inherited:
+    """Return the attributes that a class's bases from frameworks and from other libraries use."""
     of_framework, of_library = set[str](), set[str]()
     for base in kind.__mro__:
         if not is_users(base) and base not in NAMESPACES and _package(base) not in ("builtins", "abc", "typing"):
@@ -40,17 +41,18 @@ def inherited_attributes(kind: type) -> Inherited:
 
 @functools.cache
 def is_users(kind: type) -> bool:
+    """Return whether the user's code defines this class."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return kind.__module__ == "__main__" or (isinstance(file, str) and source.is_users(file))
 
 
 def is_numeric(kind: type) -> bool:
-    """Whether this class is one of Python's containers, or comes from a framework or a numerical library."""
+    """Return whether this class is one of Python's containers, or comes from a framework or a numerical library."""
     return _package(kind) in _NUMERIC
 
 
 def is_opaque(value: Any) -> bool:
-    """Whether this is a library's object that may hold text in a form of its own, as a database client does."""
+    """Return whether this is a library's object that may hold text in a form of its own, as a database client does."""
     kind: type = type(value)
     if _package(kind) == "numpy":
         return getattr(getattr(value, "dtype", None), "kind", "f") in ("O", "S", "U", "T")
@@ -60,7 +62,7 @@ def is_opaque(value: Any) -> bool:
 
 
 def may_read_settings(code: types.CodeType) -> bool:
-    """Whether this is a function of a library, such as a model's. Python and the frameworks know no user's keys."""
+    """Return whether this is a library's function. Python and the frameworks know none of the user's keys."""
     homes = [getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS]
     is_frameworks = code.co_filename.startswith(tuple(os.path.dirname(home) + os.sep for home in homes if home))
     return bool(code.co_flags & inspect.CO_OPTIMIZED) and not is_frameworks and not source.is_plumbing(code.co_filename)
@@ -89,7 +91,7 @@ def _attributes_used(kind: type) -> frozenset[str]:
 
 
 def _of_self(code: types.CodeType) -> Iterator[str]:
-    instructions = (each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "COPY"))
+    instructions = (step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "COPY"))
     for first, second in itertools.pairwise(instructions):
         loaded = first.argval[-1] if type(first.argval) is tuple and first.argval else first.argval
         if type(loaded) is str and loaded == "self" and type(second.argval) is str:

@@ -1,4 +1,4 @@
-"""Objects as pickles. What must be shared, stored elsewhere or taken from the current code is a persistent id."""
+"""Pickles objects. What must be shared, stored elsewhere or taken from the current code becomes a persistent id."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from firstfault._base import source
+from firstfault._base import debug, source
+from firstfault._diagnosis.capsule import own_names
+from firstfault._diagnosis.capsule.arrays import Layout
 from firstfault._diagnosis.capsule.selection import Pruned, Selection, Withheld
 from firstfault._diagnosis.capsule.unpacking import member
 
@@ -22,11 +24,13 @@ _PROTOCOL = 4
 
 
 class TooLarge(Exception):
-    pass
+    """Raised when a value takes more room than `try_pack` has given it."""
 
 
 class Packer:
-    """An adapter adds its framework's objects in `_reference`."""
+    """Makes the pickles of one capsule. A framework adds its own objects in `_reference`."""
+
+    layout: Any = Layout  # writes `dense`
 
     def __init__(self) -> None:
         self.dense: list[Any] = []  # the values for the safetensors file
@@ -39,12 +43,13 @@ class Packer:
         self._room = float("inf")
 
     def pack(self, value: Any) -> bytes:
+        """Return the value's pickle."""
         stream = Stream(self)
         _Pickler(stream, self).dump(value)
         return stream.getvalue()
 
     def try_pack(self, value: Any, room: float = float("inf")) -> bytes | None:
-        """None, with nothing kept, if it cannot be pickled or adds more than `room` bytes."""
+        """Return the pickle, or None, with nothing kept, if there is none or it adds more than `room` bytes."""
         tables: list[list[Any]] = [self.dense, self.shared, self.originals, self.named, self.by_value]
         lengths, before = [len(table) for table in tables], self._room
         self._room = min(room, before)
@@ -61,15 +66,14 @@ class Packer:
         finally:
             self._room = before if room < before else self._room
 
-    def number_of(self, identity: int) -> int | None:
-        return self._numbers.get(identity)
-
     def spend(self, size: int) -> None:
+        """Count these bytes against the room that `try_pack` has given."""
         self._room -= size
         if self._room < 0:
             raise TooLarge
 
     def reference(self, value: Any) -> tuple[Any, ...] | None:
+        """Return the value's persistent id, or None if it is pickled in the usual way."""
         kind = type(value)
         if kind is str and self.selection:
             self.selection.texts.add(value)
@@ -96,7 +100,7 @@ class Packer:
         if not self.selection or not source.is_users(function.__code__.co_filename):
             return values
         self.selection.notice_code(function.__code__)
-        return {name: self.selection.variable(name, each) for name, each in values.items()}
+        return {name: self.selection.variable(name, value) for name, value in values.items()}
 
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if issubclass(kind, io.IOBase):
@@ -117,9 +121,11 @@ class Packer:
         module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
         if not isinstance(module, str) or not isinstance(name, str):
             return None
-        if is_called(value, module, name):
+        if is_importable(value, module, name):
             self.named.append((module, name))
-            return ("name", module, name)
+            return ("name", own_names.public_module(value, module, name), name)
+        if own_names.is_wrapper(value):
+            return ("plain", value.__wrapped__)
         if isinstance(value, type | types.FunctionType) and module != "builtins":
             self.by_value.append(name)
         return None
@@ -132,8 +138,17 @@ class Packer:
             self.shared[number] = describe(value)
         return ("shared", self._numbers[id(value)])
 
+    def _object(self, value: Any) -> dict[str, Any]:
+        return {"sort": "object", "class": self.pack(type(value)), **self._attributes_state(value)}
+
+    def _attributes_state(self, value: Any) -> dict[str, Any]:
+        return self._state(self.selected(value, self._attributes(value)))
+
+    def _attributes(self, value: Any) -> dict[str, Any]:
+        return dict(vars(value))
+
     def _state(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        """An attribute that cannot be pickled, such as a lock or a log writer, is seldom one that the step needs."""
+        """Pack attributes, without those that cannot be pickled. A step seldom needs a lock or a log writer."""
         if (whole := self.try_pack(attributes)) is not None:
             return {"state": [whole], "absent": []}
         packed = {name: self.try_pack({name: value}) for name, value in attributes.items()}
@@ -141,6 +156,8 @@ class Packer:
 
 
 class Stream(io.BytesIO):
+    """A buffer whose bytes count against a packer's room."""
+
     def __init__(self, packer: Packer) -> None:
         super().__init__()
         self._packer = packer
@@ -151,6 +168,8 @@ class Stream(io.BytesIO):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Asks a packer for persistent ids, and prunes objects by its selection."""
+
     def __init__(self, stream: Stream, packer: Packer) -> None:
         self._packer = packer
         super().__init__(stream, _PROTOCOL)
@@ -170,7 +189,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return parts if isinstance(parts, str) else selection.reduced(value, parts)
 
     def _pruned_function(self, function: types.FunctionType, parts: Any) -> Any:
-        """cloudpickle stores a function that has no name together with its globals and its cells."""
+        """Prune the globals and cells that cloudpickle stores with a function that has no name."""
         slots = parts[2][1]
         slots["__globals__"] = self._packer.variables(function, slots["__globals__"])
         if cells := cells_of(function):
@@ -192,18 +211,18 @@ def cells_of(function: types.FunctionType) -> dict[str, Any]:
 
 
 def has_home(namespace: dict[str, Any]) -> bool:
-    """Whether these are the globals of a module that another process can load. A notebook has no file."""
+    """Return whether these are the globals of a module that another process can load. A notebook has no file."""
     name, file = namespace.get("__name__", ""), namespace.get("__file__")
     if not file or name not in sys.modules:
         return False
     return name != "__main__" or (os.path.isfile(file) and source.is_users(file))
 
 
-def is_called(value: Any, module: str, name: str) -> bool:
-    """Whether another process finds it under this name, perhaps decorated."""
+def is_importable(value: Any, module: str, name: str) -> bool:
+    """Return whether another process finds the value under this name, perhaps decorated."""
     if not has_home(getattr(home := sys.modules.get(module), "__dict__", {})):
         return False
-    with contextlib.suppress(Exception):
+    with debug.tolerate():
         found = member(home, name)
-        return inspect.unwrap(found, stop=lambda each: each is value) is value
+        return inspect.unwrap(found, stop=lambda layer: layer is value) is value
     return False

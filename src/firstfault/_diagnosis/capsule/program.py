@@ -1,4 +1,4 @@
-"""The user's modules, loaded as definitions only, with the capsule's values for their other globals."""
+"""Loads the user's modules as definitions only, with the capsule's values for their other globals."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import ast
 import contextlib
 import importlib
 import importlib.abc
-import importlib.machinery
 import importlib.util
 import linecache
 import os
@@ -14,6 +13,7 @@ import sys
 import tokenize
 import types
 from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -21,7 +21,7 @@ import cloudpickle  # type: ignore[import-untyped]
 from firstfault._base import source
 from firstfault._base.errors import UsageError
 from firstfault._diagnosis.capsule import definitions, literals
-from firstfault._diagnosis.capsule.definitions import Source, Walk
+from firstfault._diagnosis.capsule.definitions import Source, TopLevelWalk
 from firstfault._diagnosis.capsule.unpacking import Absent, Unpacker, member
 
 # Not __main__, because some decorators start the training when they find themselves there.
@@ -32,26 +32,21 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """The code as it is now, or with `as_recorded` as it was at the fault. A file that is gone is as it was."""
 
     def __init__(
-        self,
-        facts: dict[str, Any],
-        objects: dict[str, Any],
-        unpacking: Callable[[Program], Unpacker],
-        *,
-        as_recorded: bool,
+        self, facts: dict[str, Any], values: list[bytes], unpacker: Callable[[Program], Unpacker], *, as_recorded: bool
     ) -> None:
-        self.facts, self.as_recorded = facts, as_recorded
-        self.unpacker = unpacking(self)
+        self.facts, self.as_recorded, self._packed = facts, as_recorded, values
+        self.unpacker = unpacker(self)
         # cloudpickle makes each local class once, and the old code and the new must not share one.
         getattr(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {}).clear()
-        self.walks: dict[str, _Loading] = {}
+        self.walks: dict[str, _ModuleLoader] = {}
         self.missing: list[str] = []
-        self.sources = {name: self._source(each["file"], each["source"]) for name, each in facts["modules"].items()}
-        self._packed: list[bytes] = objects["values"]
+        self.sources = {name: self._source(old["file"], old["source"]) for name, old in facts["modules"].items()}
         self._values: dict[int, Any] = {}
         self._modules: dict[str, types.ModuleType] = {}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        """Make imports and tracebacks use this version of the code, inside the block."""
         path = sys.path[:]
         sys.path[:0] = self.facts["path"]
         sys.meta_path.insert(0, self)
@@ -68,11 +63,12 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 sys.modules.pop(name, None)
 
     def load(self) -> None:
-        """The script and what it imports. Other modules are loaded when something names them."""
+        """Load the script and what it imports. Other modules are loaded when something names them."""
         if "__main__" in self.sources:
             self._import("__main__")
 
     def complete(self) -> None:
+        """Set the stored globals that had to wait for a class, and delete those whose values are unknown."""
         for walk in list(self.walks.values()):
             walk.fill(kept := list(walk.facts.get("globals", ())))
             # The program had changed these, and their first values would pass for the ones at the fault.
@@ -80,6 +76,7 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 walk.namespace.pop(name, None)
 
     def find(self, module: str, name: str) -> Any:
+        """Return the object that a module has under a qualified name, or raise LookupError."""
         home = self._import(module)
         try:
             return member(home, name)
@@ -89,33 +86,34 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             raise LookupError(f"{getattr(home, '__file__', module)} no longer defines {name}") from None
 
     def value(self, number: int) -> Any:
+        """Return a stored global, which is unpacked only once."""
         if number not in self._values:
             self._values[number] = self.unpacker.unpack(self._packed[number])
         return self._values[number]
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: object = None
-    ) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        """Claim the import of any of the user's modules."""
         if (recorded := "__main__" if name == _SCRIPT else name) in self.sources:
             return importlib.util.spec_from_file_location(name, self.sources[recorded].file, loader=self)
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        spec = PathFinder.find_spec(name, path)
         if spec is None or not (spec.origin or "").endswith(".py") or not source.is_users(file := spec.origin or ""):
             return None
         self.sources[name] = self._source(file, None)
         return importlib.util.spec_from_file_location(name, file, loader=self)
 
     def is_package(self, name: str) -> bool:
+        """Return whether this module is a package."""
         return name != _SCRIPT and os.path.basename(self.sources[name].file) == "__init__.py"
 
     def exec_module(self, module: types.ModuleType) -> None:
+        """Run a module's definitions, and set its stored globals."""
         self._modules[module.__name__] = module
         name = "__main__" if module.__name__ == _SCRIPT else module.__name__
-        facts = self.facts["modules"].get(name, {})
+        walk = self.walks[name] = _ModuleLoader(self, name, vars(module))
         if name == "__main__":
-            module.__package__, module.__spec__ = facts["package"], None
-        walk = self.walks[name] = _Loading(self, facts, self.sources[name], name, vars(module))
+            module.__package__, module.__spec__ = walk.facts["package"], None
         walk.run()
-        walk.fill(list(facts.get("globals", ())))
+        walk.fill(list(walk.facts.get("globals", ())))
 
     def _import(self, name: str) -> types.ModuleType:
         return importlib.import_module(_SCRIPT if name == "__main__" and name in self.sources else name)
@@ -141,18 +139,18 @@ def restore_sources(facts: dict[str, Any]) -> None:
                 module["source"] = literals.restore(module["source"], stream.read())
 
 
-class _Loading(Walk):
-    def __init__(
-        self, program: Program, facts: dict[str, Any], text: Source, name: str, namespace: dict[str, Any]
-    ) -> None:
-        super().__init__(text, name, namespace)
-        self.facts, self._program = facts, program
+class _ModuleLoader(TopLevelWalk):
+    """Runs one module's definitions, and takes its other globals from the capsule."""
+
+    def __init__(self, program: Program, name: str, namespace: dict[str, Any]) -> None:
+        super().__init__(program.sources[name], name, namespace)
+        self.facts, self._program = program.facts["modules"].get(name, {}), program
         self._settled: set[str] = set()
-        self._defined = {each.name for each in text.definitions()}
-        self._unset = set(facts.get("environment", ())) - set(os.environ)
+        self._defined = {node.name for node in self.source.definitions()}
+        self._unset = set(self.facts.get("environment", ())) - set(os.environ)
 
     def can_evaluate(self, expression: ast.expr) -> bool:
-        """A variable that the run was given need not be given again."""
+        """Refuse also what reads withheld text, or an environment variable that is no longer set."""
         is_withheld = literals.MARK.search(ast.dump(expression)) is not None
         is_given = self._unset.isdisjoint(definitions.strings_in(expression))
         return super().can_evaluate(expression) and is_given and not is_withheld

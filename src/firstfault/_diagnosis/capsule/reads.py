@@ -20,25 +20,7 @@ from firstfault._diagnosis.capsule.definitions import Source
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _LOOKUPS = ("get", "pop", "setdefault")
 _ELEMENTS = ("items", "values", "keys", "copy", "to_dict")
-_ITERATING = frozenset(
-    [
-        "all",
-        "any",
-        "dict",
-        "enumerate",
-        "iter",
-        "len",
-        "list",
-        "map",
-        "max",
-        "min",
-        "set",
-        "sorted",
-        "sum",
-        "tuple",
-        "zip",
-    ]
-)
+_ITERATING = "all any dict enumerate iter len list map max min set sorted sum tuple zip".split()  # noqa: SIM905
 _OF_DATACLASS = ("__init__", "__eq__", "__hash__", "__repr__")  # generated, and naming every field
 _OPENING = ("vars", "asdict", "astuple", "_asdict")
 
@@ -59,6 +41,7 @@ class Functions:
             self._index(text.file, text.tree)
 
     def of(self, code: types.CodeType) -> list[Function]:
+        """Return the functions in the source that may be this code."""
         if (file := os.path.abspath(code.co_filename)) not in self._files:  # such as a notebook's cell
             try:
                 self._index(file, ast.parse("".join(linecache.getlines(code.co_filename))))
@@ -74,7 +57,7 @@ class Functions:
                 case ast.ClassDef(body=body):
                     members.update(body)
                 case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
-                    self._starts[file, name, min(each.lineno for each in (node, *node.decorator_list))].append(node)
+                    self._starts[file, name, min(part.lineno for part in (node, *node.decorator_list))].append(node)
                     (self.methods if node in members else self.plain)[name].append(node)
                 case ast.Lambda():
                     self._starts[file, "<lambda>", node.lineno].append(node)
@@ -93,7 +76,7 @@ class Functions:
 
 
 class Reads:
-    """What a set of functions read. With `follow_calls`, so do the functions that they name."""
+    """Collects what some functions read. With `follow_calls`, it adds the functions that they name."""
 
     def __init__(self, functions: Functions, *, follow_calls: bool) -> None:
         self.nodes: set[Function] = set()
@@ -109,6 +92,7 @@ class Reads:
         self._functions, self._follow_calls = functions, follow_calls
 
     def add(self, code: types.CodeType) -> None:
+        """Add what this code reads."""
         if code in self.codes or (code.co_filename == "<string>" and code.co_name in _OF_DATACLASS):
             return
         self.codes.add(code)
@@ -122,10 +106,11 @@ class Reads:
                 waiting += named if self._follow_calls else []
 
     def has_field(self, key: object) -> bool:
-        return key in self.fields or (isinstance(key, str) and any(re.fullmatch(each, key) for each in self._patterns))
+        """Return whether the code names this attribute or key, or can make it with an f-string."""
+        return key in self.fields or (isinstance(key, str) and any(re.fullmatch(form, key) for form in self._patterns))
 
     def takes_any_entry(self, labels: Iterable[str]) -> bool:
-        """Whether the code may take an entry of this dictionary without naming its key."""
+        """Return whether the code may take an entry of this dictionary without naming its key."""
         return not self.aliases(labels).isdisjoint(self.keyed | self.iterated | self.opened)
 
     def aliases(self, labels: Iterable[str]) -> set[str]:
@@ -222,9 +207,9 @@ class Reads:
             self._mark(self.iterated, *arguments)
         elif name != "isinstance":
             callees = [*self._functions.plain.get(name, ()), *self._functions.methods.get(name, ())]
-            callees = [each for each in callees if not each.args.vararg and not each.args.kwarg and name != "__init__"]
+            callees = [f for f in callees if not f.args.vararg and not f.args.kwarg and name != "__init__"]
             for position, value in enumerate(arguments):
-                parameters = [label for each in callees for label in _parameters(each)[position : position + 1]]
+                parameters = [label for callee in callees for label in _parameters(callee)[position : position + 1]]
                 self._flow(value, *(parameters or [f"({position})"]))
             for keyword in call.keywords:
                 self._flow(keyword.value, keyword.arg)
@@ -244,8 +229,8 @@ class Reads:
             self._flow(value, _label(target))
 
     def _unpack(self, target: ast.expr, value: ast.expr) -> None:
-        for each in ast.walk(value):  # through `enumerate`, `zip` and `items`
-            if (label := _label(each)) and label != "self":
+        for node in ast.walk(value):  # through `enumerate`, `zip` and `items`
+            if (label := _label(node)) and label != "self":
                 self._flows[f"{label}[]"].update(filter(None, map(_label, ast.walk(target))))
         self._mark(self.iterated, value)
 
@@ -259,7 +244,7 @@ class Reads:
 
 def words_in(code: types.CodeType) -> set[str]:
     """Return the attributes, globals and string constants that compiled code names."""
-    return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
+    return {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
 
 
 def _walk(function: Function, *, constructs: bool) -> Iterator[ast.AST]:
@@ -267,16 +252,16 @@ def _walk(function: Function, *, constructs: bool) -> Iterator[ast.AST]:
     waiting: list[ast.AST] = [function]
     while waiting:
         match node := waiting.pop():
-            case ast.Assign(targets=[ast.Attribute(attr=name)], value=ast.Name(id=given)) if (
-                constructs and name == given
-            ):
+            case ast.Assign([ast.Attribute(attr=name)], ast.Name(id=given)) if constructs and name == given:
                 continue
         yield node
         waiting += ast.iter_child_nodes(node)
 
 
 def _parameters(function: Function) -> list[str]:
-    return [each.arg for each in (*function.args.posonlyargs, *function.args.args) if each.arg not in ("self", "cls")]
+    return [
+        given.arg for given in (*function.args.posonlyargs, *function.args.args) if given.arg not in ("self", "cls")
+    ]
 
 
 def _constant_key(node: ast.AST | None) -> str | None:

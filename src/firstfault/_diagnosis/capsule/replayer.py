@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import math
 import os
 import pickle
 import sys
 import traceback
-import types
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from firstfault._base import source
+from firstfault._base import debug, source
 from firstfault._base.errors import FAULT_STATUS, UsageError
 from firstfault._base.findings import Finding, Frame
 from firstfault._diagnosis.capsule import store
-from firstfault._diagnosis.capsule.collector import noting_calls
+from firstfault._diagnosis.capsule.collector import Ran, recording_calls
 from firstfault._diagnosis.capsule.edits import Edits, Key, listed
 from firstfault._diagnosis.capsule.program import Program, restore_sources
-from firstfault._diagnosis.capsule.stored_step import Outcome, Scene
+from firstfault._diagnosis.capsule.stored_step import Outcome, StoredStep
 from firstfault._diagnosis.capsule.unpacking import NotStored, Unpacker
 from firstfault._store.serialize import describe
 
@@ -33,14 +33,16 @@ _RERUN = "Run the program again to find out."
 
 @dataclass
 class Answer:
+    """The exit status of a replay, and what it prints."""
+
     status: int
     conclusion: str
     fault: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
 
 
-class Rebuilt:
-    """What came of carrying edits of constructors over to the trained model."""
+class ConstructorEdits:
+    """The outcome of carrying edits of constructors over to the trained model."""
 
     def __init__(self) -> None:
         self.applied: set[Key] = set()
@@ -51,20 +53,26 @@ class Rebuilt:
 
 
 @dataclass
-class Run:
+class _Loaded:
+    """A stored step, loaded with one version of the user's code."""
+
     program: Program
-    scene: Scene
-    ran: dict[types.CodeType, Any] = field(default_factory=dict)
+    step: StoredStep
+    ran: Ran = field(default_factory=dict)
 
-    def play(self) -> Outcome:
-        with self.program.active(), noting_calls(self.ran):
-            return self.scene.play()
+    def run(self) -> Outcome:
+        """Run the step, and record which of the user's functions it calls."""
+        with self.program.active(), recording_calls(self.ran):
+            return self.step.run()
 
 
-class Rerun(abc.ABC):
-    """Each adapter that saves capsules has one of these in `capsule/rerun.py`."""
+class Replayer(abc.ABC):
+    """Loads a capsule and answers whether its fault is still there. Each framework has a subclass."""
 
-    reloads_local_functions = False
+    title: str  # the framework's name
+    unpacker: type[Unpacker]
+    layers: tuple[type, ...] = ()  # the bases of the objects that see their class's attributes as they are now
+    reloads_local_functions = True
 
     def __init__(self, folder: Path, manifest: store.Manifest) -> None:
         self._folder, self._manifest, facts = folder, manifest, manifest["program"]
@@ -85,80 +93,79 @@ class Rerun(abc.ABC):
         self._finding: Finding | None = None
 
     def answer(self) -> Answer:
+        """Run the step, and after an edit also with the old code as a control."""
         answer = self._after_edit() if self._edits.changed else self._unedited()
-        answer.notes += self._circumstances()
+        answer.notes += self._notes()
         return answer
 
     def debug(self) -> None:
+        """Stop in pdb at the fault that `answer` found, if it found one."""
         if self._finding is not None:
             with self._now.program.active():
-                self._now.scene.debug(self._finding)
+                self._now.step.debug(self._finding)
 
     @abc.abstractmethod
-    def _unpacker(self, program: Program) -> Unpacker: ...
+    def _decode(self, main: Any) -> StoredStep:
+        """Make the step from what the framework gave to `save.write`."""
 
-    @abc.abstractmethod
-    def _scene(self, main: Any) -> Scene: ...
+    def _rebuild(self, old: Program) -> ConstructorEdits:
+        """Carry the edits of constructors over to the trained model."""
+        return ConstructorEdits()
 
-    def _rebuild(self, old: Program) -> Rebuilt:
-        return Rebuilt()
-
-    def _live_classes(self) -> list[type]:
-        return []
-
-    def _release(self, package: str, title: str, now: str) -> list[str]:
-        then = self._manifest[package]
-        is_same = then.partition("+")[0] == now.partition("+")[0]
-        return [] if is_same else [f"The run had {title} {then}, and this is {now}."]
-
-    def _load(self, *, as_recorded: bool) -> Run:
-        program = Program(self._manifest["program"], self._objects, self._unpacker, as_recorded=as_recorded)
+    def _load(self, *, as_recorded: bool) -> _Loaded:
+        arrays = self.unpacker.arrays(self._folder / store.TENSORS, self._manifest["tensors"])
+        unpacker = functools.partial(self.unpacker, self._objects["shared"], arrays)
+        program = Program(self._manifest["program"], self._objects["values"], unpacker, as_recorded=as_recorded)
         with program.active(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             program.load()
             main = program.unpacker.unpack(self._objects["main"])
             program.complete()
             program.unpacker.reconnect()
-        return Run(program, self._scene(main))
+        return _Loaded(program, self._decode(main))
 
     def _unedited(self) -> Answer:
-        outcome = self._play()
+        outcome = self._run_now()
         if outcome.finding is None:
-            reason = "its values were finite" if outcome.error is None else f"it raised {self._told(outcome.error)}"
+            reason = (
+                "its values were finite" if outcome.error is None else f"it raised {self._error_text(outcome.error)}"
+            )
             return Answer(UNDECIDED_STATUS, f"Not reproduced, although the code is as it was: {reason}.")
         if not self._is_same(outcome.finding):
-            return Answer(FAULT_STATUS, "A different fault appears, although the code is as it was.", self._shown())
-        return Answer(FAULT_STATUS, "Reproduced.", self._shown() if self._edits.moved else self._manifest["fault"])
+            return Answer(FAULT_STATUS, "A different fault appears, although the code is as it was.", self._described())
+        return Answer(FAULT_STATUS, "Reproduced.", self._described() if self._edits.moved else self._manifest["fault"])
 
     def _after_edit(self) -> Answer:
         edits, now = self._edits, self._now
-        recorded = edits.holding(frame for place in now.scene.places() for frame in place.stack)
+        recorded = edits.holding(frame for place in now.step.places() for frame in place.stack)
         rebuild, control = self._control()
-        now.scene.after_edit()
-        outcome = Outcome(error=rebuild.errors[0]) if rebuild.errors else self._play()
+        now.step.after_edit()
+        outcome = Outcome(error=rebuild.errors[0]) if rebuild.errors else self._run_now()
         ran = edits.ran(now.ran) | rebuild.applied | self._classes()
         tried = (edits.changed & ran) - recorded - rebuild.unapplied
         untried = edits.changed - tried
         beyond = f"A replay cannot try the change to {listed(untried)}"
         if outcome.error is not None:
-            return Answer(UNDECIDED_STATUS, f"Cannot tell: the step now raises {self._told(outcome.error)}.")
+            return Answer(UNDECIDED_STATUS, f"Cannot tell: the step now raises {self._error_text(outcome.error)}.")
         if outcome.finding is not None and self._is_same(outcome.finding):
             if untried:
                 conclusion = f"Cannot tell. {beyond}, and without it the step gives this fault. {_RERUN}"
-                return Answer(UNDECIDED_STATUS, conclusion, self._shown())
-            return Answer(FAULT_STATUS, f"The fault is still there after the change to {listed(tried)}.", self._shown())
+                return Answer(UNDECIDED_STATUS, conclusion, self._described())
+            return Answer(
+                FAULT_STATUS, f"The fault is still there after the change to {listed(tried)}.", self._described()
+            )
 
         notes = [f"{beyond}."] if untried else []
         if rebuild.untrained:
             notes.append(f"The new weights of {', '.join(sorted(set(rebuild.untrained)))} are untrained.")
         if outcome.finding is not None:
-            return Answer(FAULT_STATUS, "A different fault appears.", self._shown(), notes)
-        if doubt := self._doubt(outcome, control, rebuild):
+            return Answer(FAULT_STATUS, "A different fault appears.", self._described(), notes)
+        if doubt := self._reason_to_doubt(outcome, control, rebuild):
             return Answer(UNDECIDED_STATUS, f"Cannot tell: {doubt}. {_RERUN}", None, notes)
         after = f" after the change to {listed(tried)}" if tried else ""
         return Answer(GONE_STATUS, f"The fault is gone: the same step is healthy{after}.", None, notes)
 
-    def _doubt(self, outcome: Outcome, control: bool, rebuild: Rebuilt) -> str | None:
+    def _reason_to_doubt(self, outcome: Outcome, control: bool, rebuild: ConstructorEdits) -> str | None:
         if not control:
             return "the step is healthy here, but the old code does not give the fault here either"
         if outcome.unclear:
@@ -169,24 +176,26 @@ class Rerun(abc.ABC):
             return "this step is healthy now, but the run began to diverge before it"
         return None
 
-    def _control(self) -> tuple[Rebuilt, bool]:
-        """Applies edits of constructors, which takes the old code too, and sees whether that code gives the fault."""
-        try:
+    def _control(self) -> tuple[ConstructorEdits, bool]:
+        """Apply the edits of constructors, and return whether the old code gives the fault here."""
+        old = None
+        with debug.tolerate():
             old = self._load(as_recorded=True)
-        except Exception:
-            return Rebuilt(), False
-        return self._rebuild(old.program), old.play().finding is not None
+        if old is None:
+            return ConstructorEdits(), False
+        return self._rebuild(old.program), old.run().finding is not None
 
-    def _play(self) -> Outcome:
-        for place in self._now.scene.places():
+    def _run_now(self) -> Outcome:
+        for place in self._now.step.places():
             place.stack[:] = map(self._edits.follow, place.stack)
-        outcome = self._now.play()
+        outcome = self._now.run()
         self._finding = outcome.finding
         return outcome
 
     def _classes(self) -> set[Key]:
-        """Those whose attributes the step sees as they are now. Most objects have copied them."""
-        classes = {(base.__module__, base.__qualname__) for each in self._live_classes() for base in each.__mro__}
+        """Return the classes whose attributes the step sees as they are now. Most objects have copied them."""
+        kinds = [type(made) for made in self._now.program.unpacker.made.values() if isinstance(made, self.layers)]
+        classes = {(base.__module__, base.__qualname__) for kind in kinds for base in kind.__mro__}
         walks = self._now.program.walks.values()
         files = {walk.namespace["__name__"]: walk.source.file for walk in walks}
         return {(files[module], name) for module, name in classes if module in files}
@@ -201,13 +210,13 @@ class Rerun(abc.ABC):
         in_place = os.path.abspath(finding.location.file) == os.path.abspath(before.file)
         return in_place and finding.location.line in self._edits.lines_for(before)
 
-    def _shown(self) -> dict[str, Any]:
+    def _described(self) -> dict[str, Any]:
         assert self._finding is not None
         with self._now.program.active():
             return describe(self._finding, math.inf)
 
-    def _told(self, error: Exception) -> str:
-        frames = [each for each in traceback.extract_tb(error.__traceback__) if source.is_users(each.filename)]
+    def _error_text(self, error: Exception) -> str:
+        frames = [at for at in traceback.extract_tb(error.__traceback__) if source.is_users(at.filename)]
         where = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
         hint = ""
         if isinstance(error, NameError):
@@ -218,13 +227,13 @@ class Rerun(abc.ABC):
             hint = " (a capsule holds only the attributes and entries that the old code read)"
         return f"{type(error).__name__}{where}: {str(error).strip().partition(chr(10))[0]}{hint}"
 
-    def _circumstances(self) -> list[str]:
+    def _notes(self) -> list[str]:
         manifest, facts = self._manifest, self._manifest["program"]
         notes = [f"{file} is gone, so the capsule's copy of it was used." for file in self._now.program.missing]
         notes += [
-            f"{each['file']} was changed while the program ran, so the capsule's copy may not be the code that failed."
-            for each in facts["modules"].values()
-            if each["stale"]
+            f"{module['file']} was changed during the run, so the capsule's copy may not be the code that failed."
+            for module in facts["modules"].values()
+            if module["stale"]
         ]
         if manifest["diverged"]:
             notes.append("This is the step in which a divergence ended. The report has its onset.")
@@ -232,4 +241,7 @@ class Rerun(abc.ABC):
         if self._edits.changed and (local := [name for name in facts["by_value"] if frozen in name]):
             what = "Lambdas" if self.reloads_local_functions else "Local classes and lambdas"
             notes.append(f"{what} are stored as they were, so edits to them are not seen: {local[0]}.")
+        then, now = manifest[manifest["framework"]], sys.modules[manifest["framework"]].__version__
+        if then.partition("+")[0] != now.partition("+")[0]:
+            notes.append(f"The run had {self.title} {then}, and this is {now}.")
         return notes

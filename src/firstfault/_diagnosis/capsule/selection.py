@@ -6,7 +6,6 @@ text that the capsule does not hold already. Every other value is withheld.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
 import functools
@@ -17,12 +16,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from firstfault._base import source
+from firstfault._base import debug, source
 from firstfault._diagnosis.capsule import owners
 from firstfault._diagnosis.capsule.literals import LONG_NUMBER, STAND_IN, checksum
 from firstfault._diagnosis.capsule.reads import Functions, Reads, words_in
 
 _LAYER_NAMESPACES = ("torch", "torch.nn", "torch.nn.functional", "keras.activations", "jax.nn")
+_UNITED = ("certain", "handed_on", "by_constructor")  # an object with several uses has these if any use has
 _SCALARS = {type(None), bool, int, float, complex}
 _CONTAINERS = (dict, list, tuple, set, frozenset, types.MappingProxyType, os._Environ)
 _CODE = (type, types.FunctionType, types.ModuleType)
@@ -52,7 +52,7 @@ class Pruned:
 
 @dataclass(frozen=True)
 class Use:
-    """How the code reaches a value."""
+    """Describes how the code reaches a value."""
 
     name: str  # for the message if it is missed
     labels: frozenset[str]
@@ -112,13 +112,12 @@ class Selection:
             reads.add(code)
 
     def knows(self, text: object) -> bool:
-        """Whether storing this text tells nothing new: the code or the capsule has it, or it names a layer."""
+        """Return whether storing this text tells nothing new: the code or the capsule has it, or it names a layer."""
         if not isinstance(text, str):
             return False
         layers = [getattr(sys.modules.get(name), "__dict__", ()) for name in _LAYER_NAMESPACES]
-        return not text or any(
-            text in each for each in (self.texts, self.step.fields, self._constructors.compared, *layers)
-        )
+        known = (self.texts, self.step.fields, self._constructors.compared, *layers)
+        return not text or any(text in words for words in known)
 
     def variable(self, name: str, value: Any, aliases: Collection[str] = (), *, of_module: bool = False) -> Any:
         """Return what to store for a closure's variable or a global. Only a global has `aliases`.
@@ -141,9 +140,8 @@ class Selection:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return what to store for all the arguments of a call in the step."""
         chosen = functools.partial(self.argument, handed_on=handed_on)
-        return tuple(chosen(*each) for each in enumerate(args)), {
-            key: chosen(key, each) for key, each in kwargs.items()
-        }
+        positional = tuple(chosen(position, value) for position, value in enumerate(args))
+        return positional, {key: chosen(key, value) for key, value in kwargs.items()}
 
     def constructor_argument(self, name: str, value: Any, *, is_keyword: bool = False) -> Any:
         """Return what to store for an argument that is needed only to try an edit of `__init__`.
@@ -152,10 +150,13 @@ class Selection:
         """
         reads = self._constructors
         if name in reads.variables or reads.has_field(name) or (is_keyword and type(value) in (*_SCALARS, str, tuple)):
-            return self._choose(
-                value, Use(name, frozenset([name]), certain=False, by_constructor=True, is_argument=True)
-            )
+            use = Use(name, frozenset([name]), certain=False, by_constructor=True, is_argument=True)
+            return self._choose(value, use)
         return self._unread(value, name)
+
+    def constructor_keywords(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what to store for the `**kwargs` of a constructor."""
+        return {name: self.constructor_argument(name, value, is_keyword=True) for name, value in keywords.items()}
 
     def attribute(self, name: str, value: Any) -> Any:
         """Return what to store for an attribute that a framework keeps apart from its object."""
@@ -174,13 +175,11 @@ class Selection:
         labels = (reads := self._reads(use)).aliases(use.labels)
         every = not self.step.aliases(use.labels).isdisjoint(self.step.opened)
         keyed = use.handed_on or not labels.isdisjoint(reads.keyed | reads.opened)
-        is_plain = isinstance(owner, owners.NAMESPACES) or (
-            owners.is_users(kind) and not of_framework and not of_library
-        )
+        is_plain = isinstance(owner, owners.NAMESPACES) or (owners.is_users(kind) and not of_framework | of_library)
         self._note_keys(state)
         chosen = {}
         for name, value in state.items():
-            names = frozenset([name, name.lstrip("_"), *(f"{each}[]" for each in labels)])
+            names = frozenset([name, name.lstrip("_"), *(f"{label}[]" for label in labels)])
             inner = replace(use, name=f"the attribute {name}", labels=names, handed_on=False, by_library=False)
             is_own = is_plain or name in self._functions.attributes
             is_internal = name.startswith("_") and of_framework and not is_own and name not in of_library
@@ -199,7 +198,7 @@ class Selection:
         return chosen
 
     def applies_to(self, value: Any) -> bool:
-        """Whether an object is pruned: it is the user's, or the user's code reaches it and it is no framework's."""
+        """Return whether to prune an object: it is the user's, or no framework's and their code reaches it."""
         kind: type = type(value)
         if issubclass(type(value), _NEVER_PRUNED):
             return False
@@ -223,17 +222,16 @@ class Selection:
             arguments = (kind, *self.attributes(value, value._asdict()).values())
         elif issubclass(kind, Mapping) or (has_setter and hasattr(kind, "keys")):
             pairs = pairs and iter(self._entries(dict(pairs), use).items())
-            arguments = tuple(self._storage(value, each, use) for each in arguments)
+            arguments = tuple(self._storage(value, part, use) for part in arguments)
             if type(state) is dict:
-                state = {
-                    name: self._storage(value, each, use) for name, each in self._storage(value, state, use).items()
-                }
+                state = self._storage(value, state, use)
+                state = {name: self._storage(value, part, use) for name, part in state.items()}
         elif type(state) is dict and type(state.get("__dict__")) is dict:  # pydantic
             state = {**state, "__dict__": self.attributes(value, state["__dict__"])}
         elif type(state) is dict and not has_setter and all(type(name) is str for name in state):
             state = self.attributes(value, state)
         elif type(state) is tuple and not has_setter:  # it has slots
-            state = tuple(each and self.attributes(value, each) for each in state)
+            state = tuple(part and self.attributes(value, part) for part in state)
         elif type(state) is list and dataclasses.is_dataclass(value) and len(state) == len(dataclasses.fields(value)):
             names = [field.name for field in dataclasses.fields(value)]
             state = list(self.attributes(value, dict(zip(names, state, strict=True))).values())
@@ -263,9 +261,7 @@ class Selection:
                 return Withheld(use.name)
             use = replace(use, certain=True)
         _, other = self._uses.get(id(value), (value, use))
-        flags = {
-            name: getattr(use, name) or getattr(other, name) for name in ("certain", "handed_on", "by_constructor")
-        }
+        flags = {flag: getattr(use, flag) or getattr(other, flag) for flag in _UNITED}
         self._uses[id(value)] = value, replace(use, labels=use.labels | other.labels, **flags)
         return value
 
@@ -282,7 +278,7 @@ class Selection:
         """Prune a part of a mapping's state if it is the dictionary that has the mapping's entries."""
         if issubclass(type(part), Mapping) and type(part) is not dict:  # such as the configuration around it
             return self._choose(part, replace(use, certain=True))
-        with contextlib.suppress(Exception):
+        with debug.tolerate():
             if type(part) is dict and part and part.keys() <= set(mapping.keys()):
                 return self._entries(part, use)
         return part
@@ -292,15 +288,15 @@ class Selection:
             return values
         labels = self._reads(use).aliases(use.labels)
         handed_on = use.handed_on or not self._possible.aliases(use.labels).isdisjoint(self._possible.keyed)
-        inner = replace(use, labels=frozenset(f"{each}[]" for each in labels), handed_on=handed_on)
-        chosen = [self._choose(each, inner) for each in values]
+        inner = replace(use, labels=frozenset(f"{label}[]" for label in labels), handed_on=handed_on)
+        chosen = [self._choose(item, inner) for item in values]
         return values if all(new is old for new, old in zip(chosen, values, strict=True)) else type(values)(chosen)
 
     def _dictionary(self, mapping: Mapping[Any, Any], use: Use) -> Any:
         entries = self._entries(dict(mapping), use)
         if removed := {checksum(repr(key)) for key in mapping.keys() - entries.keys()}:
-            return Pruned(entries, frozenset(removed - {checksum(repr(each)) for each in self._reads(use).fields}))
-        is_same = type(mapping) is dict and all(entries[key] is each for key, each in mapping.items())
+            return Pruned(entries, frozenset(removed - {checksum(repr(name)) for name in self._reads(use).fields}))
+        is_same = type(mapping) is dict and all(entries[key] is value for key, value in mapping.items())
         return mapping if is_same else entries
 
     def _entries(self, entries: dict[Any, Any], use: Use) -> dict[Any, Any]:
@@ -310,7 +306,7 @@ class Selection:
         keyed = use.handed_on or possible.takes_any_entry(use.labels)
         is_copied = reads.takes_any_entry(use.labels)  # perhaps only by a constructor
         handed_on = use.handed_on or every or not possible.aliases(use.labels).isdisjoint(possible.keyed)
-        elements, chosen = frozenset(f"{each}[]" for each in reads.aliases(use.labels)), {}
+        elements, chosen = frozenset(f"{label}[]" for label in reads.aliases(use.labels)), {}
         self._note_keys(entries)
         for key, value in entries.items():
             is_written = key in self._functions.words or reads.has_field(key)
@@ -320,9 +316,8 @@ class Selection:
             elif is_open or is_written:
                 name = f"the entry {key!r}" if is_written else "an entry"
                 inner = replace(use, name=name, labels=elements | {str(key)}, handed_on=handed_on)
-                chosen[key] = self._entry(
-                    key, value, inner, use, every=every, keyed=keyed or (is_copied and use.is_argument)
-                )
+                may_be_taken = keyed or (is_copied and use.is_argument)
+                chosen[key] = self._entry(key, value, inner, use, every=every, keyed=may_be_taken)
         return chosen
 
     def _entry(self, key: Any, value: Any, inner: Use, outer: Use, *, every: bool, keyed: bool) -> Any:
@@ -337,12 +332,12 @@ class Selection:
         """Note the text that the step reads here, which may be the key of a dictionary beside it."""
         for key, value in entries.items():
             if key in self.step.fields and type(value) in (str, list, tuple):
-                self._keys.update(each for each in ([value] if type(value) is str else value) if type(each) is str)
+                self._keys.update(item for item in ([value] if type(value) is str else value) if type(item) is str)
 
     def _unread(self, value: Any, name: str) -> Any:
         """Withhold a value that nothing reads, unless the stored source tells as much. An edit may come to read it."""
         if type(value) in (int, float):
-            is_told = abs(value) in self._functions.numbers and (type(value) is float or abs(value) < LONG_NUMBER)
+            is_in_source = abs(value) in self._functions.numbers and (type(value) is float or abs(value) < LONG_NUMBER)
         else:
-            is_told = value is None or issubclass(type(value), (bool, *_CODE))
-        return value if is_told else Withheld(name)
+            is_in_source = value is None or issubclass(type(value), (bool, *_CODE))
+        return value if is_in_source else Withheld(name)

@@ -1,33 +1,69 @@
-"""The capsule's folder. docs/formats.md gives the layout."""
+"""Writes and checks a capsule's manifest. docs/formats.md gives the folder's layout."""
 
 from __future__ import annotations
 
 import json
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from firstfault import __version__
 from firstfault._base.errors import UsageError
 
 FORMAT = 1
 MANIFEST, TENSORS, OBJECTS = "capsule.json", "tensors.safetensors", "objects.pickle"
-REFUSAL = "No capsule was saved: "  # opens the warning that says why
 Manifest = dict[str, Any]
 
 
+class _Module(TypedDict):
+    """The fields that a manifest must have for each of the user's modules."""
+
+    file: str
+    package: str | None
+    source: str
+    stale: bool
+    constants: dict[str, str]
+    globals: dict[str, int]
+
+
+class _Program(TypedDict):
+    """The fields that a manifest must have for the user's code."""
+
+    python: tuple[int, int]
+    directory: str
+    path: list[str]
+    by_value: list[str]
+    modules: dict[str, _Module]
+
+
+class _Required(TypedDict):
+    """The fields that a manifest must have, whatever its framework."""
+
+    framework: str
+    scene: str
+    fault: dict[str, Any]
+    expected: dict[str, Any]
+    diverged: bool
+    program: _Program
+    tensors: list[dict[str, Any]]
+
+
 def folder_for(attempt: str | Path, pid: int) -> Path:
+    """Return the folder of a process's capsule."""
     return Path(attempt, f"capsule-{pid}")
 
 
-def seal(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Write the manifest, with the checksums of the other files and its own."""
     files = {name: _checksum(folder / name) for name in (TENSORS, OBJECTS)}
     whole = {"format": FORMAT, "version": __version__, **manifest, "files": files}
     (folder / MANIFEST).write_text(json.dumps({**whole, "crc32": _own_checksum(whole)}, indent=1))
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Raises UsageError unless the whole capsule is as it was written."""
+    """Return the manifest. Raise UsageError unless the whole capsule is as it was written."""
+    from firstfault._report import loading, migration, model
+
     path = folder / MANIFEST
     try:
         manifest: Manifest = json.loads(path.read_bytes())
@@ -42,7 +78,12 @@ def read_manifest(folder: Path) -> Manifest:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, RecursionError):
         raise UsageError(f"{path} is damaged") from None
-    return manifest
+    loading.check(manifest, _Required, file := str(folder / MANIFEST))
+    for fault in (manifest["fault"], manifest["expected"]):
+        migration.add_defaults({"fault": fault}, ["fault"])
+        loading.check(fault, model.FaultEntry, file, " in a fault")
+    # The first release did not say that Keras replays a JAX capsule which holds its objects.
+    return {"replayed_by": "keras" if "keras" in manifest else manifest["framework"], **manifest}
 
 
 def _own_checksum(manifest: Manifest) -> int:

@@ -1,4 +1,4 @@
-"""The objects of a capsule, made again from the classes of a given program."""
+"""Makes a capsule's objects again, from the classes of a given version of the program."""
 
 from __future__ import annotations
 
@@ -8,28 +8,33 @@ import io
 import marshal
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Protocol
 
 from firstfault._base import source
+from firstfault._diagnosis.capsule import own_names
+from firstfault._diagnosis.capsule.arrays import Arrays
+from firstfault._diagnosis.capsule.definitions import Source
 from firstfault._diagnosis.capsule.literals import checksum
 
 
 class NotStored(AttributeError):
-    pass
+    """Raised when the step uses something that the capsule does not hold."""
 
 
 class Absent:
     """Stands for an object that a capsule does not hold. Using it raises NotStored."""
 
+    _what = ""
+
     def __init__(self, what: str) -> None:
         self._what = what
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotStored(f"the step uses {vars(self).get('_what')}, which the capsule does not hold")
+        raise NotStored(f"the step uses {self._what}, which the capsule does not hold")
 
     def __eq__(self, other: object) -> bool:
-        """JAX compares and hashes whole configurations."""
+        """Equal any other absent object, as JAX compares and hashes whole configurations."""
         return isinstance(other, Absent) or self._refuse()
 
     def __hash__(self) -> int:
@@ -62,8 +67,7 @@ class PrunedDict(dict[Any, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[Any]:
-        keys: Iterable[Any] = self._whole(super().keys(), _called_by_user())
-        return iter(keys)
+        return iter(self._whole(super().keys(), _called_by_user()))  # type: ignore[no-any-return]
 
     def keys(self) -> Any:
         return self._whole(super().keys(), _called_by_user())
@@ -75,36 +79,51 @@ class PrunedDict(dict[Any, Any]):
         return self._whole(super().items(), _called_by_user())
 
     def _whole(self, view: Any, refused: bool) -> Any:
-        """A constructor may copy it: the old and the new one get the same part, and only their difference counts."""
+        """Refuse the user's code, except a constructor: the old and new one get the same part of the entries."""
         if refused and not any(frame.f_code.co_name == "__init__" for frame in source.users_frames(sys._getframe())):
             raise NotStored("the step uses all of a dictionary, of which the capsule holds only a part")
         return view
 
 
 def _called_by_user() -> bool:
-    """Whether the user's code called the caller. Frameworks copy, hash and print objects that they do not use."""
+    """Return whether the user's code called the caller. Frameworks copy and print what they do not use."""
     file = sys._getframe(2).f_code.co_filename
     return not file.startswith("<") and source.is_users(file)
 
 
 def member(module: Any, name: str) -> Any:
+    """Return the object that a module has under a qualified name, or the module for an empty name."""
     return functools.reduce(getattr, filter(None, name.split(".")), module)
 
 
-class Unpacker:
-    """`find` gives the object that a module has under a qualified name.
+class Code(Protocol):
+    """The user's code as an unpacker needs it. `Program` is the one implementation."""
 
-    An adapter adds a method for each sort of shared object, which puts it in `made` before whatever it refers to.
+    facts: dict[str, Any]
+    sources: dict[str, Source]
+
+    def find(self, module: str, name: str) -> Any:
+        """Return the object that a module has under a qualified name."""
+
+
+class Unpacker:
+    """Loads the pickles of one capsule.
+
+    A framework adds a method for each sort of shared object, which puts it in `made` before whatever it refers to.
     """
 
-    def __init__(self, shared: list[dict[str, Any]], find: Callable[[str, str], Any]) -> None:
+    arrays: Any = Arrays  # reads what the packer's `layout` wrote
+
+    def __init__(self, shared: list[dict[str, Any]], arrays: Any, program: Code) -> None:
         self.made: dict[int, Any] = {}
-        self._shared, self._find = shared, find
+        self._shared, self._arrays, self._program, self._find = shared, arrays, program, program.find
 
     def unpack(self, packed: bytes) -> Any:
+        """Load one pickle."""
         return _Unpickler(packed, self._resolve).load()
 
     def shared(self, number: int) -> Any:
+        """Return a shared object, which is made only once."""
         if number not in self.made:
             entry = self._shared[number]
             try:
@@ -115,12 +134,16 @@ class Unpacker:
         return self.made[number]
 
     def reconnect(self) -> None:
-        """Called once everything has been made."""
+        """Repair what refers to objects by identity, once all have been made."""
 
     def _resolve(self, reference: tuple[Any, ...]) -> Any:
         match reference:
             case ("shared", number):
                 return self.shared(number)
+            case ("name", module, name) if own_names.is_ours(module):
+                # A private class that is gone makes objects that fail only if the step uses them.
+                members = {"_what": f"firstfault's {name or module}", "__init__": lambda *_, **__: None}
+                return own_names.locate(self._find, module, name) or type(name, (Absent,), members)
             case ("name", module, name):
                 return self._find(module, name)
             case ("code", compiled):
@@ -149,6 +172,8 @@ class Unpacker:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Resolves persistent ids with a given function."""
+
     def __init__(self, packed: bytes, resolve: Callable[[tuple[Any, ...]], Any]) -> None:
         super().__init__(io.BytesIO(packed))
         self._resolve = resolve

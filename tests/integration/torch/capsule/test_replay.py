@@ -4,10 +4,14 @@ import json
 import shutil
 import sys
 import textwrap
+import zlib
 
 import pytest
+import replaying
 import support
+import torch
 from paths import STORED
+from replaying import replay, replay_in
 from safetensors import safe_open
 
 SAMPLE = STORED / "capsule"
@@ -71,72 +75,84 @@ TRAIN = """
 
 @pytest.fixture(scope="module")
 def faulted(tmp_path_factory):
-    import torch
-
     home = tmp_path_factory.mktemp("faulted")
     table = torch.rand(50_000, 4, generator=torch.Generator().manual_seed(0)) + 0.5
     table[33, 2] = 0
     torch.save(table, home / "table.pt")
     support.script(DATA, home, "data.py")
-    result = support.run(TRAIN, cwd=home, env={"SHIFT": "0"})
-    assert result.status == 3 and "To reproduce: firstfault replay out" in result.stderr, result.stderr
+    run = replaying.run(TRAIN, home, env={"SHIFT": "0"})
+    assert run.run.status == 3
     (home / "table.pt").unlink()
-    return home, result
-
-
-def replay_edited(home, *replacements):
-    source = TRAIN
-    for old, new in replacements:
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    support.script(source, home)
-    return support.firstfault("replay", "out", cwd=home)
+    return run
 
 
 def test_it_gives_the_same_diagnostic_without_data_or_training_and_stops_in_the_users_frame(faulted):
-    home, run = faulted
-    support.script(TRAIN, home)
+    home = faulted.home
+    faulted.edit()
     commands = "p 'local', int((level == 0).sum())\np 'operand', operands['self'].shape, produced.min()\nc\n"
     result = support.firstfault("replay", "out", "--pdb", cwd=home, stdin=commands)
-    diagnostic = run.stderr[run.stderr.index("fault[") :].partition("\n\n")[0]
-    assert result.status == 3 and result.stderr.startswith(f"{diagnostic}\n\nReproduced.\n"), result.stderr
+    assert result.status == 3 and result.stderr.startswith(f"{faulted.diagnostic}\n\nReproduced.\n"), result.stderr
     assert f"train.py({support.line_of(TRAIN, 'torch.log')})forward()" in result.stdout
     assert "('local', 1)" in result.stdout and "('operand', torch.Size([10, 4]), tensor(-inf))" in result.stdout
     assert [(home / name).read_text() for name in ("loads.txt", "steps.txt")] == ["x", "xxxx"]
 
 
 def test_it_holds_the_weights_by_name_and_not_the_table(faulted):
-    home, run = faulted
-    (capsule,) = [home / each["path"] for each in run.report["saved"] if each["kind"] == "capsule"]
-    assert sum(file.stat().st_size for file in capsule.iterdir()) < 100_000  # the table has 800,000
-    with safe_open(capsule / "tensors.safetensors", "pt") as tensors:
+    assert faulted.size < 100_000  # the table has 800,000
+    with safe_open(faulted.capsule / "tensors.safetensors", "pt") as tensors:
         assert tensors.get_tensor("body.0.weight").shape == (8, 4)
 
 
 def test_edits_of_constructors_take_effect(faulted):
-    result = replay_edited(
-        faulted[0], ("floor=0.0", "floor=1e-6"), ("nn.Sequential(", "nn.Sequential(nn.LayerNorm(4), ")
-    )
-    assert result.status == 0, result.stderr
-    assert result.stderr.startswith("The fault is gone") and "Compress.__init__, Net.__init__" in result.stderr
-    assert "The new weights of LayerNorm are untrained." in result.stderr
+    status, said = replay(faulted, ("floor=0.0", "floor=1e-6"), ("nn.Sequential(", "nn.Sequential(nn.LayerNorm(4), "))
+    assert status == 0, said
+    assert said.startswith("The fault is gone") and "Compress.__init__, Net.__init__" in said
+    assert "The new weights of LayerNorm are untrained." in said
 
 
-def test_an_edit_that_mends_the_loss_and_not_the_gradient_is_no_cure(faulted):
+def test_an_edit_that_repairs_the_loss_and_not_the_gradient_is_no_cure(faulted):
     hidden = ("self.body(self.compress(x))", "self.body(self.compress(x)).nan_to_num(0, 0, 0)")
-    result = replay_edited(faulted[0], hidden, ("import os", "import os\n"))
-    assert result.status == 3 and "still there after the change to Net.forward" in result.stderr, result.stderr
-    assert f"--> train.py:{support.line_of(TRAIN, 'torch.log') + 1} " in result.stderr
+    status, said = replay(faulted, hidden, ("import os", "import os\n"))
+    assert status == 3 and "still there after the change to Net.forward" in said, said
+    assert f"--> train.py:{support.line_of(TRAIN, 'torch.log') + 1} " in said
 
 
 def test_an_edit_may_bring_a_different_fault(faulted):
-    result = replay_edited(faulted[0], ("torch.log(level)", "torch.sqrt(level - 1)"))
-    assert result.status == 3 and "sqrt made NaN" in result.stderr and "A different fault appears." in result.stderr
+    status, said = replay(faulted, ("torch.log(level)", "torch.sqrt(level - 1)"))
+    assert status == 3 and "sqrt made NaN" in said and "A different fault appears." in said
 
 
-def test_an_edit_of_recorded_operations_gets_no_verdict(faulted):
-    result = replay_edited(faulted[0], ("y.square()", "y.nan_to_num(0, 0, 0).square()"))
-    assert result.status == 1 and "Cannot tell. A replay cannot try the change to penalty" in result.stderr
+def test_an_edit_of_recorded_operations_gets_no_answer(faulted):
+    status, said = replay(faulted, ("y.square()", "y.nan_to_num(0, 0, 0).square()"))
+    assert status == 1 and "Cannot tell. A replay cannot try the change to penalty" in said
+
+
+def test_our_own_objects_and_hooks_are_stored_without_our_modules(tmp_path):
+    source = """
+        import contextlib, firstfault, torch
+        from firstfault import aggregation, note
+
+        class Net(torch.nn.Linear):
+            def __init__(self):
+                super().__init__(2, 1)
+                self.clip, self.kind = firstfault.clip_norm_, aggregation.RunningMean
+                self.compress = torch.compile(lambda x: x.log(), backend="eager")
+
+            def forward(self, x):
+                note(kind=None if self.kind is aggregation.RunningMean else self.missing)
+                self.clip([x.numpy().copy()], 1.0)
+                return super().forward(self.compress(x))
+
+        with contextlib.suppress(firstfault.Fault), firstfault.watch("stop", "out"):
+            model = Net()
+            model(torch.zeros(3, 2)).sum().backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+    """
+    replaying.run_here(source, tmp_path)
+    (objects,) = tmp_path.glob("out/*/capsule-*/objects.pickle")
+    assert b"clip_norm_" in objects.read_bytes() and b"firstfault._" not in objects.read_bytes()
+    status, said = replay_in(tmp_path, "out")
+    assert status == 3 and "\nReproduced.\n" in said, said
 
 
 def test_an_update_in_a_package_is_replayed_from_anywhere(tmp_path):
@@ -164,8 +180,8 @@ def test_an_update_in_a_package_is_replayed_from_anywhere(tmp_path):
     run = support.firstfault("run", "--out", "out", "--on-fault", "warn", "-m", "tuning.train", cwd=package.parent)
     assert run.status == 0 and run.fault["phase"] == "optimizer"
     support.script(optimizers.replace("norm()", "norm().clamp_min(1e-9)"), package, "optimizers.py")
-    result = support.firstfault("replay", "project/out", cwd=tmp_path)
-    assert result.status == 0 and "after the change to Normalised.step" in result.stderr, result.stderr
+    status, said = replay_in(tmp_path, "project/out")
+    assert status == 0 and "after the change to Normalised.step" in said, said
 
 
 def test_an_overflowing_clip_in_a_program_with_no_file(tmp_path):
@@ -191,8 +207,8 @@ def test_an_overflowing_clip_in_a_program_with_no_file(tmp_path):
     """
     run = support.execute([sys.executable, "-"], cwd=tmp_path, stdin=textwrap.dedent(source))
     assert run.fault["phase"] == "clip"
-    result = support.firstfault("replay", "out", cwd=tmp_path)
-    assert result.status == 3 and run.fault["cause"] in result.stderr and "\nReproduced." in result.stderr
+    status, said = replay_in(tmp_path, "out")
+    assert status == 3 and run.fault["cause"] in said and "\nReproduced." in said
 
 
 def test_silencing_an_exception_in_a_spawned_process_is_no_cure(tmp_path):
@@ -215,8 +231,8 @@ def test_silencing_an_exception_in_a_spawned_process_is_no_cure(tmp_path):
     """
     assert support.run(source, cwd=tmp_path).fault["op"] == "log"
     support.script(source.replace("1.0)", "1.0, validate_args=False)"), tmp_path)
-    result = support.firstfault("replay", "out", cwd=tmp_path)
-    assert result.status == 3 and "still there after the change to Policy.forward" in result.stderr, result.stderr
+    status, said = replay_in(tmp_path, "out")
+    assert status == 3 and "still there after the change to Policy.forward" in said, said
 
 
 def test_over_the_limit_nothing_is_written_and_replay_says_why(tmp_path):
@@ -230,23 +246,39 @@ def test_over_the_limit_nothing_is_written_and_replay_says_why(tmp_path):
     assert run.status == 3 and warning["code"] == "FF0003" and "--capsule-limit 3" in warning["message"]
     assert not list(tmp_path.glob("out/*/capsule*"))
     result = support.firstfault("replay", "out", cwd=tmp_path)
-    assert result.status == 2 and result.stderr.startswith("firstfault: error: out has no capsule: it would take 3")
+    assert result.status == 2 and result.stderr.startswith("firstfault: error: out has no capsule.")
+    assert "it would take 3" in result.stderr
 
 
 def test_a_capsule_of_the_first_format_still_opens(tmp_path):
-    result = support.firstfault("replay", SAMPLE, cwd=tmp_path)
-    assert result.status == 3 and "\nReproduced.\n" in result.stderr, result.stderr
-    assert "the gradient of sqrt became Inf" in result.stderr and "the capsule's copy of it was used" in result.stderr
+    status, said = replay_in(tmp_path, SAMPLE)
+    assert status == 3 and "\nReproduced.\n" in said, said
+    assert "the gradient of sqrt became Inf" in said and "the capsule's copy of it was used" in said
 
 
-def newer(text):
-    return json.dumps({**json.loads(text), "format": 2}).encode()
+@pytest.mark.parametrize("name", ["torch", "sharded"])
+def test_a_capsule_of_the_first_release_that_holds_our_objects(tmp_path, name):
+    replaying.check_released(name, tmp_path)
+
+
+def rewritten(**fields):
+    """Return a change to a manifest that leaves its checksum right."""
+
+    def change(text):
+        manifest = {name: value for name, value in json.loads(text).items() if name != "crc32"} | fields
+        return json.dumps({**manifest, "crc32": zlib.crc32(json.dumps(manifest, sort_keys=True).encode())}).encode()
+
+    return change
 
 
 @pytest.mark.parametrize(
     ("name", "change", "complaint"),
     [
-        ("capsule.json", newer, "has format 2, and this firstfault reads 1"),
+        ("capsule.json", rewritten(format=2), "has format 2, and this firstfault reads 1"),
+        ("capsule.json", rewritten(framework="mlx"), "cannot replay a capsule from mlx"),
+        ("capsule.json", rewritten(framework="flwr"), "cannot replay a capsule from flwr"),
+        ("capsule.json", rewritten(program={"modules": 1}), "capsule.json is damaged"),
+        ("capsule.json", rewritten(fault={"code": 1}), "capsule.json is damaged"),
         ("capsule.json", lambda data: data[:100], "capsule.json is damaged"),
         ("capsule.json", lambda data: data.replace(b'"offset": 0', b'"offset": 9'), "capsule.json is damaged"),
         ("capsule.json", None, "capsule.json: No such file"),

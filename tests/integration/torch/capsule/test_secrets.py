@@ -1,19 +1,10 @@
 """A capsule holds what the step read, and no password beside it. Every secret here contains `hush`."""
 
-import json
-import re
-import struct
-
 import pytest
 import replaying
 import support
-from replaying import replay
+from replaying import SECRETS, replay, secrets_in, with_secrets
 
-from firstfault._cli import main
-from firstfault._diagnosis.capsule import literals
-from firstfault._diagnosis.capsule.definitions import Source
-
-PIN = 918273645
 SETTINGS = """
     import os
 
@@ -104,102 +95,6 @@ TORCH = """
     net(torch.zeros(2, 4), types.SimpleNamespace(scale=1.0, cookie=TOKEN)).sum().backward()
     torch.optim.SGD(net.parameters(), lr=0.1).step()
 """
-JAX = """
-    import dataclasses, functools, json, os
-
-    import flax.linen as nn
-    import jax
-    import jax.numpy as jnp
-    from flax import nnx
-
-    import firstfault
-
-    CONFIG = json.load(open("config.json"))
-    TOKEN = os.environ.get("TOKEN")
-
-
-    @dataclasses.dataclass(frozen=True)
-    class Options:
-        mode: str
-        password: str
-
-
-    def shift():
-        return CONFIG["model"]["shift"]
-
-
-    class Linen(nn.Module):
-        options: Options
-        token: str
-
-        @nn.compact
-        def __call__(self, x):
-            return nn.Dense(1)(jnp.log(x + shift()) if self.options.mode == "log" else x)
-
-
-    class Plain(nnx.Module):
-        def __init__(self, config):
-            self.weight, self.config, self.token = nnx.Param(jnp.ones(4)), config, TOKEN
-
-        def __call__(self, x):
-            return (jnp.log(x) * self.weight * self.config["unit"]).sum()
-
-
-    def linen(config):
-        model = Linen(Options("log", TOKEN), TOKEN)
-
-        @functools.partial(jax.jit, static_argnames="options")
-        def step(params, x, options):
-            grads = jax.grad(lambda p: model.apply(p, x).sum() * config["unit"] * len(options.mode))(params)
-            return jax.tree.map(lambda p, g: p - g, params, grads)
-
-        params = {"params": {"Dense_0": {"kernel": jnp.ones((4, 1)), "bias": jnp.zeros(1)}}}
-        print(TOKEN, CONFIG["db"]["password"])
-        for _ in range(2):
-            params = step(params, jnp.zeros((2, 4)), options=model.options)
-
-
-    @nnx.jit
-    def update(model, x):
-        model.weight[...] -= nnx.grad(lambda model: model(x))(model).weight[...]
-
-
-    def with_nnx(config):
-        model = Plain(config)
-        for _ in range(2):
-            update(model, jnp.zeros(4))
-
-
-    for program in (linen, with_nnx):
-        try:
-            with firstfault.watch("stop", program.__name__):
-                program(dict(CONFIG))
-        except firstfault.Fault:
-            pass
-"""
-KERAS = """
-    import json, os
-
-    import keras
-    import numpy as np
-
-    CONFIG = json.load(open("config.json"))
-
-
-    class Compress(keras.layers.Layer):
-        def __init__(self, config, token, floor=0.0):
-            super().__init__()
-            self.config, self.token, self.floor = config, token, floor
-
-        def call(self, x):
-            return keras.ops.log(x * CONFIG["unit"] + self.config["model"]["shift"] + self.floor)
-
-
-    model = keras.Sequential([keras.Input((4,)), Compress(CONFIG, os.environ.get("TOKEN")), keras.layers.Dense(1)])
-    model.password = os.environ.get("TOKEN")
-    model.compile("sgd", "mse")
-    model.train_on_batch(np.zeros((2, 4), "float32"), np.ones((2, 1)))
-"""
 INDIRECT = """
     import json, os
 
@@ -278,28 +173,13 @@ INDIRECT = """
         except firstfault.Fault:
             pass
 """
-ENVIRONMENT = {"TOKEN": "hush-environment", "PIN": str(PIN)}
-
-
-def prepare(home):
-    config = {"unit": 1.0, "model": {"shift": 0.0, "key": "hush-nested", "lift": 0.375}, "pin": PIN, "hush-key": 1}
-    config |= {"db": {"password": "hush-file"}, "gains": {"a": 1.0, "a_more": 1.0, "b": "hush-keyed"}}
-    (home / "config.json").write_text(json.dumps(config))
-    support.script(SETTINGS, home, "settings.py")
-    return home
-
-
-def secrets_in(run_folder):
-    (capsule,) = run_folder.glob("attempt-*/capsule-*")
-    data = b"".join(file.read_bytes() for file in capsule.iterdir())
-    found = re.findall(rb"(?s).{0,40}hush.{0,12}", data)
-    return found + [PIN] * (struct.pack("<i", PIN) in data)
 
 
 @pytest.fixture(scope="module")
 def faulted(tmp_path_factory):
-    home = prepare(tmp_path_factory.mktemp("run"))
-    return replaying.run(TORCH, home, env=ENVIRONMENT, args=["--password", "hush-argument"])
+    home = with_secrets(tmp_path_factory.mktemp("run"))
+    support.script(SETTINGS, home, "settings.py")
+    return replaying.run(TORCH, home, env=SECRETS, args=["--password", "hush-argument"])
 
 
 def test_pytorch_stores_no_secret_and_says_that_it_stores_data(faulted):
@@ -336,38 +216,10 @@ def test_an_edit_that_needs_more_is_told_what(faulted, edit, lacking):
 def test_it_replays_without_the_files(faulted):
     for name in ("train.py", "settings.py"):
         (faulted.home / name).unlink()
-    result = support.firstfault("replay", "out", cwd=faulted.home)
+    status, said = replaying.replay_in(faulted.home, "out")
     support.script(SETTINGS, faulted.home, "settings.py")
-    assert result.status == 3 and "\nReproduced.\n" in result.stderr, result.stderr
+    assert status == 3 and "\nReproduced.\n" in said, said
 
 
-@pytest.mark.parametrize(
-    ("source", "names"),
-    [(JAX, ["linen", "with_nnx"]), (INDIRECT, ["computed", "local", "llama"])],
-    ids=["jax", "torch"],
-)
-def test_other_ways_to_read_a_setting(tmp_path, monkeypatch, capsys, source, names):
-    assert support.plain(source, cwd=prepare(tmp_path), env=ENVIRONMENT).status == 0
-    monkeypatch.chdir(tmp_path)
-    for name in names:
-        assert secrets_in(tmp_path / name) == []
-        status = main.main(["replay", name])
-        assert (status, capsys.readouterr().err.splitlines()[-1]) == (3, "Reproduced.")
-
-
-def test_keras(tmp_path):
-    faulted = replaying.run(KERAS, prepare(tmp_path), env={**ENVIRONMENT, "KERAS_BACKEND": "torch"})
-    assert secrets_in(tmp_path / "out") == []
-    faulted.edit(("floor=0.0", "floor=0.5"))
-    result = support.firstfault("replay", "out", cwd=tmp_path)
-    assert result.status == 0 and "after the change to Compress.__init__" in result.stderr, result.stderr
-
-
-def test_withheld_literals_come_back_from_an_edited_file():
-    text = 'é = "hush é"  # hush\nb = (f"{é}hush"  # hush\n  "hush")\n'
-    text += 'c = b"hush", 123456, 7\nd = """hush\n"""\ne = "hush"\n'
-    stored = literals.withhold(text, Source("a.py", text).tree, lambda node: False)
-    assert "hush" not in stored and "123456" not in stored and stored.count("\n") == text.count("\n")
-    assert literals.restore(stored, "x = 'new'\n" + text) == text
-    edited = literals.restore(stored, text.replace('e = "hush"', 'e = "other"'))
-    assert edited.splitlines()[:-1] == text.splitlines()[:-1] and literals.MARK.search(edited.splitlines()[-1])
+def test_other_ways_to_read_a_setting(tmp_path):
+    replaying.keeps_secrets(INDIRECT, tmp_path, "computed", "local", "llama")

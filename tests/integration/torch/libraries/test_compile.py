@@ -100,7 +100,7 @@ def test_no_graph_break_frame_or_recompile_is_added(tmp_path):
 @pytest.mark.parametrize("part", PARTS)
 def test_a_healthy_run_is_unchanged(part, recwarn):
     unharmed(lambda: fit(part, table(32), "aot_eager" if part == "step" else "eager"), steps=4)
-    assert [str(each.message) for each in recwarn if "firstfault/_integrations" in str(each.message)] == []
+    assert [str(seen.message) for seen in recwarn if "firstfault/_integrations" in str(seen.message)] == []
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -126,7 +126,7 @@ def test_a_whole_step_under_inductor():
 def test_a_whole_step_goes_on_under_skip_and_warn():
     model, report = outcome(lambda: fit("step", table(32, r20=-1.0)), on_fault="skip")
     assert (report["fault"]["sample"], report["coverage"]["steps"]) == (20, 3)
-    assert all(each.isfinite().all() for each in model.state_dict().values())
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
     model, report = outcome(lambda: fit("step", table(32, r20=0.5)), on_fault="warn")
     seed()
     assert (report["fault"]["sample"], identical(model, fit("step", table(32, r20=0.5)))) == (20, True)

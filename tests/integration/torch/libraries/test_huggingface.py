@@ -2,18 +2,20 @@
 
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+from peft import LoraConfig, get_peft_model
 from pretrained import distilgpt2
 from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 from verdicts import check
 from watched import fault_of, finding_of, identical, outcome, report_of, seed, unharmed
 
-RARE = 49  # a token that only a planted record has
+RARE = 49  # a token that only a planted sample has
 
 
 @pytest.fixture(autouse=True)
 def fresh_accelerate(monkeypatch, tmp_path):
-    from accelerate.state import AcceleratorState, GradientState
-
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     yield
@@ -33,10 +35,10 @@ class Texts(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         tokens = self.tokens[index]
-        record = {"input_ids": tokens, "labels": torch.full_like(tokens, -100) if index in self.unlabelled else tokens}
+        sample = {"input_ids": tokens, "labels": torch.full_like(tokens, -100) if index in self.unlabelled else tokens}
         if self.weights is not None:
-            record["weight"] = torch.tensor(self.weights.get(index, 2.0)).log()
-        return record
+            sample["weight"] = torch.tensor(self.weights.get(index, 2.0)).log()
+        return sample
 
 
 class Rarity(nn.Module):
@@ -54,8 +56,6 @@ class Rarity(nn.Module):
 
 
 def small():
-    from transformers import GPT2Config, GPT2LMHeadModel
-
     sizes = {"vocab_size": 50, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, tie_word_embeddings=False))
 
@@ -66,15 +66,11 @@ def planted(model, phase):
 
 
 def with_lora(model):
-    from peft import LoraConfig, get_peft_model
-
     return get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, target_modules=["c_attn"], fan_in_fan_out=True))
 
 
 def trainer_for(model, data, kind=None, evaluation=None, **options):
-    """Two records make a batch and two batches a step, in order: record 9 is in the first batch of step 2."""
-    from transformers import Trainer, TrainingArguments
-
+    """Two samples make a batch and two batches a step, in order: sample 9 is in the first batch of step 2."""
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
     settings |= {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True, "logging_steps": 2}
     settings |= {"train_sampling_strategy": "sequential", "remove_unused_columns": False, **options}
@@ -85,12 +81,10 @@ def trainer_for(model, data, kind=None, evaluation=None, **options):
 
 def fit(model, data, **options):
     trainer_for(model, data, **options).train()
-    return [each for each in model.parameters() if each.requires_grad]
+    return [weight for weight in model.parameters() if weight.requires_grad]
 
 
 def fit_weighted(data):
-    from transformers import Trainer
-
     class Weighted(Trainer):
         def compute_loss(self, model, inputs, **options):
             weight = inputs.pop("weight")
@@ -100,8 +94,6 @@ def fit_weighted(data):
 
 
 def accelerated(model, data, precision="bf16"):
-    from accelerate import Accelerator
-
     accelerator = Accelerator(cpu=True, mixed_precision=precision, gradient_accumulation_steps=2)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     model, optimizer, loader = accelerator.prepare(model, optimizer, torch.utils.data.DataLoader(data, batch_size=2))
@@ -144,15 +136,15 @@ def test_a_batch_with_no_labels_beside_one_that_has_some_is_healthy():
     unharmed(lambda: fit(small(), Texts(unlabelled=(8, 9))), steps=4)
 
 
-@pytest.mark.parametrize("record", [9, 10])
+@pytest.mark.parametrize("sample", [9, 10])
 @pytest.mark.parametrize(("phase", "op", "line"), [("forward", "div", "/ distance"), ("backward", "sqrt", ".sqrt()")])
-def test_the_trainer_stops_at_a_fault_in_either_batch_of_a_step(phase, op, line, record):
-    fault = fault_of(lambda: fit(planted(small(), phase), Texts(rare=record), bf16=True))
-    check(fault, step=2, phase=phase, op=op, line=line, module="transformer.wte", sample=record)
+def test_the_trainer_stops_at_a_fault_in_either_batch_of_a_step(phase, op, line, sample):
+    fault = fault_of(lambda: fit(planted(small(), phase), Texts(rare=sample), bf16=True))
+    check(fault, step=2, phase=phase, op=op, line=line, module="transformer.wte", sample=sample)
     assert fault["weights_intact"]
 
 
-def test_a_bad_record_is_traced_into_the_dataset():
+def test_a_bad_sample_is_traced_into_the_dataset():
     fault = fault_of(lambda: fit_weighted(Texts(weights={9: -1.0})))
     check(fault, step=2, phase="input", op="log", line=".log()", sample=9)
 
@@ -166,7 +158,7 @@ def test_a_fault_in_the_library_has_the_line_that_called_it_and_the_line_inside(
 
 def test_a_fault_is_stopped_before_the_checkpoint(tmp_path):
     report_of(lambda: fit(planted(small(), "backward"), Texts(rare=9), save_strategy="steps", save_steps=1))
-    assert sorted(each.name for each in tmp_path.glob("trained/checkpoint-*")) == ["checkpoint-1", "checkpoint-2"]
+    assert sorted(path.name for path in tmp_path.glob("trained/checkpoint-*")) == ["checkpoint-1", "checkpoint-2"]
 
 
 def test_the_trainer_goes_on_under_skip_and_warn():
@@ -175,7 +167,7 @@ def test_the_trainer_goes_on_under_skip_and_warn():
 
     weights, report = outcome(program, on_fault="skip")
     assert (report["fault"]["sample"], report["coverage"]["steps"]) == (9, 3)
-    assert all(each.isfinite().all() for each in weights)
+    assert all(weight.isfinite().all() for weight in weights)
     weights, report = outcome(program, on_fault="warn")
     seed()
     assert (report["fault"]["sample"], identical(weights, program())) == (9, True)

@@ -1,13 +1,25 @@
 """Short programs on libraries from PyPI, under the default policy: healthy, and with one planted bad sample."""
 
-import importlib
 import math
 
+import gpytorch
+import lightning
+import optuna
+import pyro
 import pytest
 import torch
 import torch.nn.functional as F
+from gpytorch import variational
+from lightning.pytorch.tuner import Tuner
+from opacus import PrivacyEngine
+from pyro import distributions
+from sklearn.model_selection import GridSearchCV
+from skorch import NeuralNetRegressor
 from torch import nn
 from torch.utils.data import DataLoader
+from torch_geometric import nn as geometric
+from torch_geometric.data import Data
+from torch_geometric.loader import DataLoader as GraphLoader
 from verdicts import check
 from watched import fault_of, identical, outcome, seed, table, unharmed
 
@@ -45,8 +57,6 @@ def findings_of(program):
 
 
 def study(data, rates):
-    import optuna
-
     def objective(trial):
         model, rate = small(), trial.suggest_categorical("rate", rates)
         return epochs(model, torch.optim.SGD(model.parameters(), lr=rate), DataLoader(data, 8), 4)
@@ -57,15 +67,12 @@ def study(data, rates):
 
 
 def test_optuna():
-    importlib.import_module("optuna")
     unharmed(lambda: study(table(), [0.01, 0.02]))
-    assert [each["kind"] for each in findings_of(lambda: study(table(), [0.01, 100.0, 200.0]))] == ["divergence"]
+    assert [found["kind"] for found in findings_of(lambda: study(table(), [0.01, 100.0, 200.0]))] == ["divergence"]
     check(fault_of(lambda: study(table(**PLANTED), [0.01, 0.02])), phase="input", sample=21)
 
 
 def private(data, size):
-    from opacus import PrivacyEngine
-
     model = small()
     given = {"optimizer": torch.optim.SGD(model.parameters(), lr=0.01), "data_loader": DataLoader(data, size)}
     wrapped, optimizer, loader = PrivacyEngine().make_private(
@@ -76,16 +83,12 @@ def private(data, size):
 
 
 def test_opacus():
-    importlib.import_module("opacus")
     unharmed(lambda: private(table(), 16))
-    assert [each["code"] for each in findings_of(lambda: private(table(), 1))] == ["FF0209"]
+    assert [found["code"] for found in findings_of(lambda: private(table(), 1))] == ["FF0209"]
     check(fault_of(lambda: private(table(**PLANTED), 16)), phase="input", sample=21, weights_intact=True)
 
 
 def regression(data):
-    import pyro
-    from pyro import distributions
-
     def model(x, y):
         weight = pyro.sample("weight", distributions.Normal(torch.zeros(4), 1.0).to_event(1))
         with pyro.plate("rows", len(x)):
@@ -100,15 +103,11 @@ def regression(data):
 
 
 def test_pyro():
-    importlib.import_module("pyro")
     unharmed(lambda: regression(table()))
     check(fault_of(lambda: regression(table(**PLANTED))), phase="input", sample=21)
 
 
 def process(data):
-    import gpytorch
-    from gpytorch import variational
-
     class Sparse(gpytorch.models.ApproximateGP):
         def __init__(self, points):
             posterior = variational.CholeskyVariationalDistribution(len(points))
@@ -129,21 +128,16 @@ def process(data):
 
 
 def test_gpytorch():
-    importlib.import_module("gpytorch")
     unharmed(lambda: process(table()))
     check(fault_of(lambda: process(table(**PLANTED))), phase="input", sample=21)
 
 
 def graphs(data):
-    from torch_geometric import loader
-    from torch_geometric import nn as geometric
-    from torch_geometric.data import Data
-
     ring = torch.tensor([[0, 1, 2, 3], [1, 2, 3, 0]])
     samples = [Data(x=x[:, None], edge_index=ring, y=y) for x, y in data]
     model = geometric.GCN(1, 8, 2, 1)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for batch in loader.DataLoader(samples, 8):
+    for batch in GraphLoader(samples, 8):
         optimizer.zero_grad()
         pooled = geometric.global_mean_pool(model(batch.x, batch.edge_index), batch.batch)
         F.mse_loss(pooled[:, 0], batch.y).backward()
@@ -152,31 +146,23 @@ def graphs(data):
 
 
 def test_pytorch_geometric():
-    importlib.import_module("torch_geometric")
     unharmed(lambda: graphs(table()))
     check(fault_of(lambda: graphs(table(**PLANTED))), phase="input", sample=21, weights_intact=True)
 
 
 def estimator(data, rates=None):
-    from sklearn.model_selection import GridSearchCV
-    from skorch import NeuralNetRegressor
-
     net = NeuralNetRegressor(small(), max_epochs=4, batch_size=8, train_split=None, verbose=0)
-    x, y = (each.numpy() for each in data.tensors)
+    x, y = (tensor.numpy() for tensor in data.tensors)
     return (GridSearchCV(net, {"lr": rates}, cv=2).fit(x, y).best_estimator_ if rates else net.fit(x, y)).module_
 
 
 def test_skorch():
-    importlib.import_module("skorch")
     unharmed(lambda: estimator(table()))
     assert findings_of(lambda: estimator(table(), [1e3, 0.01]))[0]["kind"] == "divergence"
     check(fault_of(lambda: estimator(table(**PLANTED))), phase="input", sample=21, weights_intact=True)
 
 
 def tuned(data, most):
-    import lightning
-    from lightning.pytorch.tuner import Tuner
-
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -197,7 +183,6 @@ def tuned(data, most):
 
 
 def test_lightnings_tuner():
-    importlib.import_module("lightning")
     unharmed(lambda: tuned(table(), 0.01))
-    assert [each["kind"] for each in findings_of(lambda: tuned(table(), 1e6))] == ["divergence"]
+    assert [found["kind"] for found in findings_of(lambda: tuned(table(), 1e6))] == ["divergence"]
     check(fault_of(lambda: tuned(table(**PLANTED), 0.01)), phase="input", sample=21, weights_intact=True)

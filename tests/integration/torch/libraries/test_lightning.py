@@ -1,7 +1,6 @@
 """Lightning, whose optimizer runs the whole step as a closure, and whose validation runs in inference mode."""
 
-import importlib
-
+import lightning
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,13 +14,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
 @pytest.fixture(autouse=True)
 def in_scratch(monkeypatch, tmp_path):
-    importlib.import_module("lightning")  # which draws random numbers
     monkeypatch.chdir(tmp_path)
 
 
 def fit(data, *, root=False, manual=False, validation=None, **options):
-    import lightning
-
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -92,7 +88,7 @@ def test_a_fault_in_validation_is_named():
 def test_it_goes_on_under_skip_and_warn():
     task, report = outcome(lambda: fit(table(r35=-1.0), gradient_clip_val=1.0), on_fault="skip")
     assert (report["fault"]["sample"], report["coverage"]["steps"]) == (35, 14)
-    assert all(each.isfinite().all() for each in task.state_dict().values())
+    assert all(tensor.isfinite().all() for tensor in task.state_dict().values())
     task, report = outcome(lambda: fit(table(r35=-1.0)), on_fault="warn")
     seed()
     assert (report["fault"]["sample"], identical(task, fit(table(r35=-1.0)))) == (35, True)

@@ -39,9 +39,9 @@ OWN_SIZES = {
     "mobilenet_v2": {"depth_multiplier": 0.1, "finegrained_output": False},
 }
 OPTIMIZERS = [
-    each
-    for each in vars(torch.optim).values()
-    if isinstance(each, type) and each not in (torch.optim.Optimizer, torch.optim.SparseAdam)
+    kind
+    for kind in vars(torch.optim).values()
+    if isinstance(kind, type) and kind not in (torch.optim.Optimizer, torch.optim.SparseAdam)
 ]
 
 
@@ -56,7 +56,7 @@ def small(name):
 def trained(parameters, loss, turn):
     """Two steps of one of the optimizers. Muon takes only matrices, and LBFGS needs the closure."""
     kind, parameters = OPTIMIZERS[turn % len(OPTIMIZERS)], list(parameters)
-    optimizer = kind([each for each in parameters if each.dim() == 2 or kind.__name__ != "Muon"], lr=1e-3)
+    optimizer = kind([weight for weight in parameters if weight.dim() == 2 or kind.__name__ != "Muon"], lr=1e-3)
 
     def closure():
         optimizer.zero_grad()

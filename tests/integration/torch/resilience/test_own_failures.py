@@ -34,7 +34,7 @@ def program():
 
 
 def test_an_exception_in_any_check_leaves_pytorch_unchanged():
-    survives_our_failures(program, "wrapper safely clip step run_backward", at_least=30)
+    survives_our_failures(program, "wrapper guarded untraced under clip step run_backward", at_least=30)
 
 
 class Greedy(nn.Module):
@@ -67,4 +67,4 @@ def test_a_diagnosis_that_runs_out_still_reports_what_was_observed(monkeypatch, 
     fault = fault_of(lambda: train(Net(Greedy(misbehave)), batches(r27=-1.0)))
     check(fault, code="FF0002", kind="nan", step=3, confidence="observed", line=".backward()")
     assert words in str(fault["notes"]) + fault["cause"]
-    assert not any(isinstance(each, isolation.DiagnosisThread) for each in threading.enumerate())
+    assert not any(isinstance(thread, isolation.DiagnosisThread) for thread in threading.enumerate())

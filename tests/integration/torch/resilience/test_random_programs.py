@@ -1,4 +1,4 @@
-"""The planted fault's operation, line, module, phase, step and record are all found."""
+"""The planted fault's operation, line, module, phase, step and sample are all found."""
 
 import os
 

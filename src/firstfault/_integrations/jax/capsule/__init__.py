@@ -1,1 +1,1 @@
-"""JAX's part of a capsule: one call of a jitted function, which a replay traces anew."""
+"""Stores one call of a jitted function, which a replay traces anew."""

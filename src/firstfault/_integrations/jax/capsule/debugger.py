@@ -2,66 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import core
 
+from firstfault._base import debug
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule import debugger
-from firstfault._diagnosis.capsule.debugger import Scope
 from firstfault._diagnosis.search.origin import Origin
-from firstfault._diagnosis.search.recording import Cell, Op
+from firstfault._integrations.jax.compat import core
+from firstfault._runtime.patch import Function, patch
 
 
-def at_operation(step: Callable[[], object], origins: Sequence[Origin], finding: Finding) -> None:
-    values: dict[str, Any] = {}
-    scopes: list[Scope] = []
-    for origin in origins:
-        if origin.bad_input is not None:
-            values = {"operands": {"value": origin.bad_input.array}}
-        elif (op := origin.forward or origin.op) is not None:
-            values, scopes = _values_of(op), _scopes_at(step, op, finding)
-            if origin.backward and origin.op is not None:
-                values["backward_operands"] = _values_of(origin.op).get("operands", {})
-    debugger.interact(finding, values, scopes=scopes)
+def at_operation(step: Callable[[], object], origin: Origin | None, finding: Finding) -> None:
+    """Stop in pdb at the origin."""
 
-
-def _values_of(op: Op) -> dict[str, Any]:
-    return {} if op.inputs is None else debugger.values_of(_arrays(op.inputs), _arrays(op.outputs))
-
-
-def _arrays(cells: Sequence[Cell] | None) -> list[Any]:
-    return [each.array for each in cells or ()]
-
-
-def _scopes_at(step: Callable[[], object], op: Op, finding: Finding) -> list[Scope]:
-    found: list[Scope] = []
-    evaluate: Any = core.EvalTrace.process_primitive
-
-    def heard(trace: Any, primitive: Any, args: Any, params: Any, /) -> Any:
-        if primitive.name == op.site.kind and debugger.are_alike(args, _arrays(op.inputs)):
-            found.extend(debugger.scopes_at(finding, sys._getframe(), _scopes_at.__code__))
-            for scope in found:
-                scope.locals = {name: _concrete(each) for name, each in scope.locals.items()}
-            if found:
+    def run_watching(on_operation: debugger.OnOperation) -> None:
+        def wrap(evaluate: Function) -> Function:
+            def wrapper(trace: Any, primitive: Any, args: Any, params: Any, /) -> Any:
+                if not (scopes := on_operation(primitive.name, args)):
+                    return evaluate(trace, primitive, args, params)
+                for scope in scopes:
+                    scope.locals = {name: _concrete(value) for name, value in scope.locals.items()}
                 raise debugger.Stopped
-        return evaluate(trace, primitive, args, params)
 
-    core.EvalTrace.process_primitive = heard  # type: ignore[method-assign]
-    try:
-        with contextlib.suppress(debugger.Stopped, Exception), jax.disable_jit():
-            step()
-    finally:
-        core.EvalTrace.process_primitive = evaluate  # type: ignore[method-assign]
-    return found
+            return wrapper
+
+        undo = patch(core.EvalTrace, "process_primitive", wrap)
+        try:
+            with jax.disable_jit():
+                step()
+        finally:
+            undo()
+
+    debugger.at_origin(finding, origin, run_watching)
 
 
 def _concrete(value: Any) -> Any:
-    """Under `grad` a tracer holds its value, and under `vmap` those of the whole batch."""
+    """Replace tracers with what they hold: their value under `grad`, and the whole batch's under `vmap`."""
 
     def inside(leaf: Any) -> Any:
         while isinstance(leaf, core.Tracer):
@@ -70,7 +49,7 @@ def _concrete(value: Any) -> Any:
             leaf = inner
         return leaf
 
-    with contextlib.suppress(Exception):
-        if any(isinstance(each, core.Tracer) for each in jax.tree_util.tree_leaves(value)):
+    with debug.tolerate():
+        if any(isinstance(leaf, core.Tracer) for leaf in jax.tree_util.tree_leaves(value)):
             return jax.tree_util.tree_map(inside, value)
     return value

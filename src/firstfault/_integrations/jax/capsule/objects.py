@@ -1,8 +1,7 @@
-"""JAX's arrays, keys, devices and jitted functions in a capsule's pickles."""
+"""Packs and unpacks JAX's arrays, keys, devices and jitted functions."""
 
 from __future__ import annotations
 
-import importlib
 from typing import Any
 
 import jax
@@ -23,19 +22,15 @@ _SETTINGS = (
 )
 
 
-def chosen(with_keras: bool) -> Any:
-    """This module, or the one that adds Keras's layers and optimizers to it."""
-    return importlib.import_module("firstfault._integrations.keras.capsule.objects" if with_keras else __name__)
-
-
 def facts() -> dict[str, Any]:
+    """Return the manifest's fields for JAX."""
     settings = {name: getattr(jax.config, name) for name in _SETTINGS}
     plain = {name: getattr(value, "value", value) for name, value in settings.items()}
     return {"jax": jax.__version__, "settings": plain, "platform": jax.default_backend(), "devices": jax.device_count()}
 
 
 def configure(manifest: dict[str, Any]) -> None:
-    """Before any array is made."""
+    """Apply the run's settings. This must come before any array is made."""
     for name, value in manifest["settings"].items():
         jax.config.update(name, value)
     if manifest["devices"] > 1:
@@ -43,13 +38,15 @@ def configure(manifest: dict[str, Any]) -> None:
 
 
 def static_options(function: Any) -> dict[str, Any]:
-    """Donation and the shardings of arguments change no value."""
+    """Return the options of `jit` that matter. Donation and the shardings of arguments change no value."""
     return {name: getattr(function._jit_info, name) for name in ("static_argnums", "static_argnames")}
 
 
 class Packer(closures.Packer):
+    """Adds JAX's objects to a capsule."""
+
     def reference(self, value: Any) -> tuple[Any, ...] | None:
-        """NNX keeps a module's plain attributes in the structure of its tree, each as a name and a `Static`."""
+        """Prune also an NNX module's plain attributes, which its tree's structure holds as (name, `Static`)."""
         if type(value) is tuple and len(value) == 2 and self.selection and _is_nnx_static(static := value[1]):
             return ("static", value[0], type(static), self.selection.attribute(value[0], static.value))
         return super().reference(value)
@@ -83,6 +80,8 @@ def _is_nnx_static(value: Any) -> bool:
 
 
 class Unpacker(closures.Unpacker):
+    """Makes JAX's objects again."""
+
     def _resolve(self, reference: tuple[Any, ...]) -> Any:
         match reference:
             case ("jit", function, options):

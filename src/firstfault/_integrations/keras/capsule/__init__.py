@@ -1,1 +1,1 @@
-"""Keras's part of a capsule: a model as it was before the step, and that step's batch."""
+"""Stores a Keras model as it was before the step, with that step's batch."""

@@ -1,4 +1,4 @@
-"""Keras's layers in the capsule of a PyTorch loop of the program's own, where they are modules like any other."""
+"""Packs Keras's layers for the capsule of a hand-written PyTorch loop, where they are modules like any other."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from typing import Any
 from torch.nn import Module
 
 from firstfault._integrations.keras.capsule import objects
-from firstfault._integrations.torch.capsule import objects as packing
+from firstfault._integrations.torch.capsule.objects import Packer as TorchPacker
 
 
-class Packer(packing.Packer):
+class Packer(TorchPacker):
+    """Adds Keras's objects to a PyTorch capsule."""
+
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if issubclass(kind, objects.SHARED) and not issubclass(kind, Module):
             return self._share(value, self._object)
@@ -24,11 +26,7 @@ class Packer(packing.Packer):
             return objects.selected(self.selection, owner, attributes)
         return super().selected(owner, attributes)
 
-    def _object(self, value: Any) -> dict[str, Any]:
-        state = self.selected(value, self._attributes(value))
-        return {"sort": "object", "class": self.pack(type(value)), **self._state(state)}
-
     def _attributes(self, value: Any) -> dict[str, Any]:
         if not isinstance(value, objects.SHARED):
             return super()._attributes(value)
-        return {name: each for name, each in objects.attributes_of(value).items() if name != "build"}
+        return {name: part for name, part in objects.attributes_of(value).items() if name != "build"}

@@ -1,4 +1,4 @@
-"""Keras's objects, stored attribute by attribute. Its own saving would need a `get_config` for each custom layer."""
+"""Stores Keras's objects attribute by attribute. Its own saving would need a `get_config` for each custom layer."""
 
 from __future__ import annotations
 
@@ -10,12 +10,9 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.ops.node import Node
-from keras.src.optimizers.base_optimizer import BaseOptimizer
-from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.utils import tracking
 
 from firstfault._diagnosis.capsule.selection import Selection
+from firstfault._integrations.keras.compat import BaseOptimizer, KerasSaveable, Node, tracking
 
 SHARED = (KerasSaveable, keras.Operation, keras.Variable, keras.KerasTensor, Node, keras.random.SeedGenerator)
 _CONTAINERS = {
@@ -33,26 +30,21 @@ backend: Any = importlib.import_module(f"{__package__}.on_{keras.backend.backend
 
 
 def facts() -> dict[str, Any]:
-    config = keras.config
-    return {
-        **backend.facts(),
-        "keras": keras.__version__,
-        "config": {
-            "floatx": config.floatx(),
-            "epsilon": config.epsilon(),
-            "image_data_format": config.image_data_format(),
-        },
-    }
+    """Return the manifest's fields for Keras and its backend."""
+    config = {name: getattr(keras.config, name)() for name in ("floatx", "epsilon", "image_data_format")}
+    return {**backend.facts(), "keras": keras.__version__, "config": config, "replayed_by": "keras"}
 
 
 def configure(manifest: dict[str, Any]) -> None:
-    backend.configure(manifest)
+    """Apply the run's settings. This must come before any array is made."""
+    if hasattr(backend, "configure"):
+        backend.configure(manifest)
     for name, value in manifest["config"].items():
         getattr(keras.config, f"set_{name}")(value)
 
 
 def untracked(value: Any, kind: type) -> tuple[str, Any] | None:
-    """Keras's containers cannot be unpickled."""
+    """Return the persistent id for one of Keras's containers, which cannot be unpickled."""
     is_tracked = kind.__name__ in _CONTAINERS and kind.__module__ == tracking.__name__
     return ("plain", _CONTAINERS[kind.__name__](value)) if is_tracked else None
 
@@ -67,28 +59,24 @@ def plain(value: Any) -> Any:
 
 def selected(selection: Selection, value: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Return what to store of the attributes of a Keras object. Its layers and variables are always stored."""
-    state = state | selection.attributes(value, {name: each for name, each in state.items() if not _holds_parts(each)})
+    state = state | selection.attributes(value, {name: part for name, part in state.items() if not _holds_parts(part)})
     if (recorded := state.get("_auto_config")) is not None:  # the arguments of its constructor
-        state["_auto_config"] = type(recorded)(
-            **{
-                name: selection.constructor_argument(name, each, is_keyword=True)
-                for name, each in recorded.config.items()
-            }
-        )
+        state["_auto_config"] = type(recorded)(**selection.constructor_keywords(recorded.config))
     return state
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    state = {name: each for name, each in vars(value).items() if not backend.is_bookkeeping(name)}
+    """Return an object's attributes, without those that Keras or its backend makes again."""
+    state = {name: part for name, part in vars(value).items() if not backend.is_bookkeeping(name)}
     return state | dict.fromkeys(state.keys() & _REMADE) | {name: [] for name in state.keys() & _LINKS}
 
 
 class Packer(backend.Packer):  # type: ignore[misc]
-    """`earlier` has the values to store for variables."""
+    """Adds Keras's objects to a capsule. `earlier` has the values to store for variables."""
 
     def __init__(self, ran: Collection[types.CodeType], earlier: Collection[tuple[Any, np.ndarray]] = ()) -> None:
         super().__init__(ran)
-        self._held = {id(variable): self._standing_for(variable._value, values) for variable, values in earlier}
+        self._held = {id(variable): self.standing_for(variable._value, values) for variable, values in earlier}
         self.names = {id(self._held[id(variable)]): variable.path for variable, _ in earlier}
 
     def _reference(self, value: Any, kind: type) -> Any:
@@ -109,13 +97,15 @@ class Packer(backend.Packer):  # type: ignore[misc]
         elif isinstance(value, BaseOptimizer):
             entry["keys"] = list(map(value._var_key, value._trainable_variables))
         is_users = not type(value).__module__.startswith("keras.")
-        doubtful = [name for name, each in state.items() if is_users and name[0] != "_" and _may_be_data(each)]
+        doubtful = [name for name, part in state.items() if is_users and name[0] != "_" and _may_be_data(part)]
         return {**entry, **self._lean_state(state, doubtful)}
 
 
 class Unpacker(backend.Unpacker):  # type: ignore[misc]
+    """Makes Keras's objects again."""
+
     def reconnect(self) -> None:
-        """Trackers and optimizers know their variables by identities that have changed."""
+        """Update the trackers and optimizers, which know their variables by identities that have changed."""
         for number, made in self.made.items():
             if not isinstance(made, SHARED):
                 continue
@@ -125,7 +115,7 @@ class Unpacker(backend.Unpacker):  # type: ignore[misc]
                 keys = dict(zip(old, map(made._var_key, made._trainable_variables), strict=True))
                 for name, table in list(vars(made).items()):
                     if isinstance(table, dict) and table and table.keys() <= keys.keys():
-                        vars(made)[name] = {keys[key]: each for key, each in table.items()}
+                        vars(made)[name] = {keys[key]: value for key, value in table.items()}
                     elif isinstance(table, set):
                         vars(made)[name] = {keys.get(key, key) for key in table}
 
@@ -137,4 +127,4 @@ def _holds_parts(value: Any) -> bool:
 
 
 def _may_be_data(value: Any) -> bool:
-    return not any(isinstance(each, SHARED) or callable(each) for each in keras.tree.flatten(value))
+    return not any(isinstance(leaf, SHARED) or callable(leaf) for leaf in keras.tree.flatten(value))

@@ -1,36 +1,32 @@
-"""A capsule's part for the TensorFlow backend."""
+"""Adapts Keras's capsule to the TensorFlow backend."""
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import op_callbacks
 
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule import closures, debugger
 from firstfault._diagnosis.capsule.arrays import is_numeric
-from firstfault._integrations.keras.capsule import earlier
+from firstfault._integrations.tensorflow.compat import op_callbacks
 
 
 def facts() -> dict[str, Any]:
+    """Return the manifest's fields for TensorFlow."""
     return {"tensorflow": tf.__version__}
 
 
-def configure(manifest: dict[str, Any]) -> None:
-    pass
-
-
 def is_bookkeeping(attribute: str) -> bool:
-    """What checkpoints need. It is made again when it is asked for."""
+    """Return whether an attribute is left out, because only checkpoints need it and it is made on demand."""
     return attribute.startswith("_self_") and attribute != "_self_setattr_tracking"
 
 
-class Packer(earlier.Packer):
+class Packer(closures.Packer):
+    """Adds TensorFlow's tensors, variables and functions to a capsule."""
+
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if issubclass(kind, tf.Tensor | tf.Variable):
             if tf.is_symbolic_tensor(value):
@@ -47,7 +43,7 @@ class Packer(earlier.Packer):
         return found
 
     def _tensor(self, tensor: Any) -> dict[str, Any]:
-        values = self._values.get(id(tensor))
+        values = self._earlier.get(id(tensor))
         options = None
         if isinstance(tensor, tf.Variable):
             options = {"trainable": tensor.trainable, "name": tensor.name.partition(":")[0]}
@@ -55,6 +51,8 @@ class Packer(earlier.Packer):
 
 
 class Unpacker(closures.Unpacker):
+    """Makes TensorFlow's objects again."""
+
     def _resolve(self, reference: tuple[Any, ...]) -> Any:
         match reference:
             case ("strategy",):
@@ -68,38 +66,20 @@ class Unpacker(closures.Unpacker):
         self.made[number] = tf.constant(values) if entry["of"] is None else tf.Variable(values, **entry["of"])
 
 
-def debug(step: Callable[[], object], evidence: Any, finding: Finding) -> None:
-    """`evidence` is the account. The step is run eagerly as far as its operation."""
-    values: dict[str, Any] = {}
-    scopes: list[debugger.Scope] = []
-    if evidence.bad_input is not None:
-        values = {"operands": {"value": evidence.bad_input.array}}
-    elif (op := evidence.forward or evidence.op).inputs is not None:
-        values = debugger.values_of(_tensors(op.inputs), _tensors(op.outputs))
-        if op is not evidence.op:
-            values["backward_operands"] = debugger.values_of(_tensors(evidence.op.inputs), [])["operands"]
-        scopes = _scopes_at(step, op, finding)
-    debugger.interact(finding, values, scopes=scopes)
+def debug(step: Callable[[], object], origin: Any, finding: Finding) -> None:
+    """Run the step eagerly, and open pdb at the origin with the variables that it had there."""
 
+    def run_watching(on_operation: debugger.OnOperation) -> None:
+        def callback(kind: str, inputs: Any, *_: Any, **__: Any) -> None:
+            on_operation(kind, inputs)
 
-def _tensors(cells: Any) -> list[Any]:
-    return [each.array for each in cells or ()]
-
-
-def _scopes_at(step: Callable[[], object], op: Any, finding: Finding) -> list[debugger.Scope]:
-    found: list[debugger.Scope] = []
-
-    def heard(kind: str, inputs: Any, *_: Any, **__: Any) -> None:
-        if not found and kind == op.site.kind and debugger.are_alike(inputs, _tensors(op.inputs)):
-            found.extend(debugger.scopes_at(finding, sys._getframe(), _scopes_at.__code__))
-
-    was_eager = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    op_callbacks.add_op_callback(heard)
-    try:
-        with contextlib.suppress(Exception):
+        was_eager = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        op_callbacks.add_op_callback(callback)
+        try:
             step()
-    finally:
-        op_callbacks.remove_op_callback(heard)
-        tf.config.run_functions_eagerly(was_eager)
-    return found
+        finally:
+            op_callbacks.remove_op_callback(callback)
+            tf.config.run_functions_eagerly(was_eager)
+
+    debugger.at_origin(finding, origin, run_watching)

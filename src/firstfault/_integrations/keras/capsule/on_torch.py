@@ -1,4 +1,4 @@
-"""A capsule's part for the PyTorch backend."""
+"""Adapts Keras's capsule to the PyTorch backend."""
 
 from __future__ import annotations
 
@@ -11,23 +11,22 @@ import torch
 
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule import closures
-from firstfault._integrations.keras.capsule import earlier
 from firstfault._integrations.torch.capsule.arrays import available
 
 
 def facts() -> dict[str, Any]:
+    """Return the manifest's fields for PyTorch."""
     return {"torch": str(torch.__version__)}
 
 
-def configure(manifest: dict[str, Any]) -> None:
-    pass
-
-
 def is_bookkeeping(attribute: str) -> bool:
+    """Return whether an attribute is left out, because it holds compiled code."""
     return attribute == "_compiled_call_impl"
 
 
-class Packer(earlier.Packer):
+class Packer(closures.Packer):
+    """Adds PyTorch's tensors to a capsule."""
+
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if issubclass(kind, torch.Tensor) and value.layout == torch.strided:
             return self._share(value, self._tensor)
@@ -36,7 +35,7 @@ class Packer(earlier.Packer):
         return super()._reference(value, kind)
 
     def _tensor(self, tensor: torch.Tensor) -> dict[str, Any]:
-        values = self._values.get(id(tensor))
+        values = self._earlier.get(id(tensor))
         return {
             "sort": "tensor",
             "part": self._part(keras.ops.convert_to_numpy(tensor) if values is None else values),
@@ -47,6 +46,8 @@ class Packer(earlier.Packer):
 
 
 class Unpacker(closures.Unpacker):
+    """Makes PyTorch's tensors again."""
+
     def _tensor(self, number: int, entry: dict[str, Any]) -> None:
         values = self._arrays.get(entry["part"])
         wide = values.astype(np.float32) if values.dtype.type.__module__ == "ml_dtypes" else values
@@ -55,6 +56,7 @@ class Unpacker(closures.Unpacker):
 
 
 def debug(step: Callable[[], object], evidence: Any, finding: Finding) -> None:
+    """Stop in pdb at the faulty operation."""
     from firstfault._integrations.torch.capsule import debugger
 
     debugger.at_operation(evidence, finding)

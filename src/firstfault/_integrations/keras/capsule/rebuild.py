@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
-import types
 from typing import Any
 
 import keras
 
-from firstfault._diagnosis.capsule.collector import noting_calls
-from firstfault._diagnosis.capsule.definitions import constant_text
+from firstfault._diagnosis.capsule.collector import Ran, recording_calls
+from firstfault._diagnosis.capsule.definitions import calls_of, constant_text, has_unpacking
 from firstfault._diagnosis.capsule.edits import Edits, Key, constructors_of
 from firstfault._diagnosis.capsule.literals import MARK
 from firstfault._diagnosis.capsule.program import Program
-from firstfault._diagnosis.capsule.replayer import Rebuilt
+from firstfault._diagnosis.capsule.replayer import ConstructorEdits
 from firstfault._diagnosis.capsule.unpacking import Absent
 
 
-class Rebuild(Rebuilt):
+class Rebuild(ConstructorEdits):
+    """Constructs each edited layer with the old code and the new, and applies the difference."""
+
     def __init__(self, old: Program, new: Program, edits: Edits) -> None:
         super().__init__()
         self._old, self._new, self._edits = old, new, edits
@@ -27,17 +27,17 @@ class Rebuild(Rebuilt):
             if is_part and (changes := edits.behind(constructors_of(type(made)))):
                 self._rebuild(made, old.unpacker.shared(number), changes)
 
-    def _rebuild(self, trained: Any, twin: Any, changes: set[Key]) -> None:
-        ran: dict[types.CodeType, Any] = {}
+    def _rebuild(self, trained: Any, original: Any, changes: set[Key]) -> None:
+        ran: Ran = {}
         try:
-            arguments = self._arguments(twin)
+            arguments = self._arguments(original)
             with self._old.active():
-                before = _attributes(type(twin)(**arguments))
+                before = _attributes(type(original)(**arguments))
         except Exception:
             self.unapplied |= changes
             return
         try:
-            with self._new.active(), noting_calls(ran):
+            with self._new.active(), recording_calls(ran):
                 edited = type(trained)(**arguments)
         except Exception as error:
             self.errors.append(error)
@@ -53,27 +53,20 @@ class Rebuild(Rebuilt):
             self.unapplied |= changes
 
     def _arguments(self, made: Any) -> dict[str, Any]:
-        """Keras keeps them if they are plain. Without those that no call gives, so that an edited default counts."""
+        """Return the arguments that Keras kept, without those that no call gives, so an edited default counts."""
         parameters = list(inspect.signature(type(made).__init__).parameters.values())[1:]
-        calls = [
-            node
-            for text in self._old.sources.values()
-            for node in ast.walk(text.tree)
-            if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == type(made).__name__
-        ]
-        given = {each.name for call in calls for each in parameters[: len(call.args)]}
+        calls = [call for text in self._old.sources.values() for call in calls_of(text.tree, type(made))]
+        given = {parameter.name for call in calls for parameter in parameters[: len(call.args)]}
         given |= {keyword.arg or "**" for call in calls for keyword in call.keywords}
         if calls and not given:
             return {}
-        is_open = (
-            not calls or "**" in given or any(isinstance(each, ast.Starred) for call in calls for each in call.args)
-        )
-        return {name: each for name, each in made._auto_config.config.items() if is_open or name in given}
+        is_open = not calls or any(map(has_unpacking, calls))
+        return {name: value for name, value in made._auto_config.config.items() if is_open or name in given}
 
 
 def _attributes(made: Any) -> dict[str, object]:
-    """In a form that is equal for two objects which were made in the same way."""
-    return {name: _form(each) for name, each in vars(made).items() if name not in ("name", "_auto_config", "build")}
+    """Return the attributes in a form that is equal for two objects which were made in the same way."""
+    return {name: _form(v) for name, v in vars(made).items() if name not in ("name", "_auto_config", "build")}
 
 
 def _form(value: Any) -> object:

@@ -1,30 +1,74 @@
-"""A stored step. It runs the user's code as it is now, and gets the checks and the diagnosis of a run."""
+"""Replays a capsule from Keras, on the backend that the run had."""
 
 from __future__ import annotations
 
 import builtins
-import contextlib
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
+import keras
+import numpy as np
+
+from firstfault._base import debug
 from firstfault._base.findings import Finding
-from firstfault._base.source import Place
-from firstfault._diagnosis.capsule import debugger
-from firstfault._diagnosis.capsule.stored_step import Outcome, decode_place
+from firstfault._base.settings import Settings
+from firstfault._diagnosis.capsule import debugger, store
+from firstfault._diagnosis.capsule.program import Program
+from firstfault._diagnosis.capsule.replayer import Answer, Replayer
+from firstfault._diagnosis.capsule.stored_step import Outcome, StoredStep, decode_place
 from firstfault._diagnosis.randomness import HostState
 from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.keras import backends
 from firstfault._integrations.keras.capsule import objects
+from firstfault._integrations.keras.capsule.rebuild import Rebuild
 from firstfault._integrations.keras.checks import clips
 from firstfault._integrations.keras.diagnose import investigation
 from firstfault._integrations.keras.step_window import BadStep, take_checked_step
+from firstfault._runtime.session import Session
 
 
-class Scene:
+def open_capsule(folder: Path, manifest: store.Manifest) -> Replayer:
+    """Load a capsule of Keras's, or one of JAX's that holds Keras's objects."""
+    if manifest["framework"] == "jax":
+        from firstfault._integrations.jax.capsule import replay
+
+        return replay.open_capsule(folder, manifest, objects)
+    objects.configure(manifest)
+    return _KerasReplayer(folder, manifest)
+
+
+class _KerasReplayer(Replayer):
+    """Replays one training step of a model."""
+
+    title, unpacker, layers = "Keras", objects.Unpacker, (keras.Layer,)
+
+    def answer(self) -> Answer:
+        # TensorFlow's diagnosis tapes the step through its integration's hooks, and those need a session.
+        with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
+            session = Session(folder, Settings("warn", capsule_limit=0))
+            if keras.backend.backend() == "tensorflow":
+                session.integrations.attach("tensorflow")
+            try:
+                return super().answer()
+            finally:
+                session.integrations.stop()
+
+    def _decode(self, main: Any) -> StoredStep:
+        return _Step(main)
+
+    def _rebuild(self, old: Program) -> Rebuild:
+        return Rebuild(old, self._now.program, self._edits)
+
+
+class _Step(StoredStep):
+    """A stored step. It runs the user's code as it is now, and gets the checks and the diagnosis of a run."""
+
     def __init__(self, data: dict[str, Any]) -> None:
         kind, model = backends.current(), data["model"]
         assert kind is not None
-        self._batch, self._place, self._data = data["batch"], decode_place(data["place"]), data
+        self._batch, self.place, self._data = data["batch"], decode_place(data["place"]), data
         model.make_train_function()
         self._backend = backend = kind(model, model.train_function)
         self._evidence: list[Any] = []
@@ -33,15 +77,9 @@ class Scene:
         self._before = backend.snapshot()
         self._before.generators, self._before.host = data["generators"], data["host"] and HostState(*data["host"])
 
-    def places(self) -> list[Place]:
-        return [self._place]
-
-    def after_edit(self) -> None:
-        """Every check is made in any case."""
-
-    def play(self) -> Outcome:
+    def run(self) -> Outcome:
         backend = self._backend
-        with contextlib.suppress(Exception):  # only to see which functions run, which AutoGraph's copies would hide
+        with debug.tolerate():  # only to see which functions run, which AutoGraph's copies would hide
             self._plain_step()
         sys.setprofile(None)
         try:
@@ -51,7 +89,7 @@ class Scene:
             return Outcome(error=error)
         if symptom is None:
             return Outcome()
-        finding = investigation.explain_alone(backend, BadStep(self._before, self._batch, symptom), self._place)
+        finding = investigation.explain_alone(backend, BadStep(self._before, self._batch, symptom), self.place)
         finding.step = self._data["step"]
         return Outcome(finding) if finding.confidence == "reproduced" or symptom.invalid else Outcome(unclear=True)
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import types
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from firstfault._base import debug
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule import save
-from firstfault._diagnosis.capsule.arrays import Layout
-from firstfault._diagnosis.capsule.collector import Survey, noting_calls
+from firstfault._diagnosis.capsule.collector import Collector, Ran, recording_calls
 from firstfault._diagnosis.capsule.stored_step import encode_place
 from firstfault._integrations.keras.capsule import objects
 from firstfault._integrations.keras.step_window import BadStep
@@ -19,28 +18,19 @@ if TYPE_CHECKING:
     from firstfault._integrations.keras.training import Training
 
 
-def write(folder: Path, training: Training, culprit: BadStep, told: Finding) -> None:
-    """`told` is what the report tells, which may be a divergence that ended in this step."""
-    session, backend, before, own = training.session, training.backend, culprit.before, culprit.finding
+def write(folder: Path, training: Training, bad_step: BadStep, reported: Finding) -> None:
+    """Write the capsule, or raise Refused. `reported` may be a divergence that ended in this step."""
+    session, backend, before, own = training.session, training.backend, bad_step.before, bad_step.finding
     assert own is not None
-    diverged = told.kind == "divergence"
-    manifest = {"framework": "keras", "scene": "step", **objects.facts()}
-    manifest |= save.facts(session, own if diverged else told, own, diverged)
-    ran: dict[types.CodeType, dict[str, Any]] = {}
-    library: set[types.CodeType] = set()
+    diverged = reported.kind == "divergence"
+    manifest = save.manifest_for("keras", session, own if diverged else reported, own, diverged) | objects.facts()
+    ran, library = Ran(), set[types.CodeType]()
     backend.restore(before)
-    with (
-        backend.unwatched(),
-        noting_calls(ran, library),
-        contextlib.suppress(Exception),
-    ):  # the fault may be an exception
-        backend.plain_step(culprit.batch)
-    packer = objects.Packer(ran, [(each, before.values[id(each)]) for each in backend.variables.all])
-    main: dict[str, Any] = {"place": encode_place(training.place), "step": own.step, "role": culprit.symptom.role}
-    main |= {"model": backend.model, "batch": culprit.batch, "generators": before.generators}
+    with backend.unwatched(), recording_calls(ran, library), debug.tolerate():  # the fault may be an exception
+        backend.plain_step(bad_step.batch)
+    packer = objects.Packer(ran, [(held, before.values[id(held)]) for held in backend.variables.all])
+    main: dict[str, Any] = {"place": encode_place(training.place), "step": own.step, "role": bad_step.symptom.role}
+    main |= {"model": backend.model, "batch": bad_step.batch, "generators": before.generators}
     main |= {"host": before.host and (before.host.python, before.host.numpy)}
-    survey = Survey(packer, session.started, ran, library)
-    packed = packer.pack(main)
-    survey.collect()
-    layout = Layout(packer.dense)
-    save.write(folder, session.capsule_limit, manifest, packed, survey, layout, packer.labels(packer.names))
+    collector = Collector(packer, session.started, ran, library)
+    save.write(folder, session.capsule_limit, manifest, main, collector, lambda array: packer.names.get(id(array)))

@@ -1,1 +1,1 @@
-"""PyTorch's part of a capsule: what is run (`scenes`), its tensors and modules, and edits of their constructors."""
+"""Stores a PyTorch step with its tensors and modules, and replays it with edits of their constructors."""

@@ -1,4 +1,4 @@
-"""Dense tensors in a safetensors file. Those that overlap share a block, and a view brings only its own part."""
+"""Stores dense tensors in a safetensors file. Those that overlap share a block, and a view brings only its own part."""
 
 from __future__ import annotations
 
@@ -8,23 +8,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
+from firstfault._diagnosis.capsule.arrays import PORTABLE, block_name
 from firstfault._integrations.torch import tensors
 
-_PORTABLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+_PORTABLE = (*PORTABLE, "bfloat16")
 _WIDEST = 16  # bytes in a value
 
 
 @dataclass
 class _Block:
+    """A range of one storage, and the tensors that lie in it."""
+
     start: int  # in bytes of the storage
     end: int
     members: dict[int, Tensor] = field(default_factory=dict)
 
 
 class Layout:
-    """Its size is known before any value is copied."""
+    """Writes tensors to a file. Its `size` is known before any value is copied."""
 
     def __init__(self, dense: Sequence[Tensor]) -> None:
         self._dense = dense
@@ -36,7 +41,7 @@ class Layout:
         for numbers in storages.values():
             for block in _overlapping({number: dense[number] for number in numbers}):
                 first, *others = block.members.values()
-                used = sum(each.nbytes for each in block.members.values())
+                used = sum(member.nbytes for member in block.members.values())
                 if (first.is_contiguous() and not others) or block.end - block.start > used * (2 if others else 1):
                     self._alone += block.members
                 else:
@@ -44,16 +49,12 @@ class Layout:
         self.size = sum(dense[number].nbytes for number in self._alone) + sum(b.end - b.start for b in self._blocks)
 
     def write(self, path: Path, names: Mapping[int, str]) -> list[dict[str, Any]]:
-        """Returns how to make each tensor from the file. `names` are by position."""
-        from safetensors.torch import save_file
-
+        """Write the file, and return how to make each tensor from it. `names` are by position."""
         stored: dict[str, Tensor] = {}
         views: dict[int, dict[str, Any]] = {}
 
         def add(number: int, values: Tensor) -> str:
-            name = names.get(number, "tensor")
-            name = name if number in names and name not in stored else f"{name}#{number}"
-            stored[name] = values
+            stored[name := block_name(number, names, stored)] = values
             return name
 
         for number in self._alone:
@@ -64,27 +65,27 @@ class Layout:
             views[number] = _view(name, tensor, values.stride(), 0)
         for block in self._blocks:
             number, first = next(iter(block.members.items()))
-            start = block.start if len({each.dtype for each in block.members.values()}) == 1 else _aligned(block.start)
+            has_one_dtype = len({member.dtype for member in block.members.values()}) == 1
+            start = block.start if has_one_dtype else block.start - block.start % _WIDEST
             values = _bytes_of(first)[start : block.end].to("cpu", copy=True)
-            typed = all(
-                each.dtype == first.dtype and tensors.dtype_name(each) in _PORTABLE for each in block.members.values()
-            )
+            typed = has_one_dtype and tensors.dtype_name(first) in _PORTABLE
             name = add(number, values.view(first.dtype) if typed else values)
-            for number, each in block.members.items():
-                views[number] = _view(name, each, each.stride(), (_span(each)[0] - start) // each.element_size())
+            for number, view in block.members.items():
+                views[number] = _view(name, view, view.stride(), (_span(view)[0] - start) // view.element_size())
         save_file(stored, str(path))
         return [views[number] for number in range(len(views))]
 
 
 class Arrays:
-    def __init__(self, path: Path, views: list[dict[str, Any]]) -> None:
-        from safetensors import safe_open
+    """Reads the file that a `Layout` wrote."""
 
+    def __init__(self, path: Path, views: list[dict[str, Any]]) -> None:
         self._file: Any = safe_open(str(path), "pt")
         self._views = views
         self._blocks: dict[str, Tensor] = {}
 
     def get(self, number: int) -> Tensor:
+        """Return the tensor at this position. It shares memory with those that it overlapped."""
         view = self._views[number]
         device = available(view["device"])
         if view["block"] not in self._blocks:
@@ -95,7 +96,7 @@ class Arrays:
 
 
 def available(name: str) -> torch.device:
-    """This device, or the nearest that this machine has."""
+    """Return this device, or the nearest that this machine has."""
     device = torch.device(name)
     if device.type in ("cpu", "meta"):
         return device
@@ -120,10 +121,6 @@ def _span(tensor: Tensor) -> tuple[int, int]:
     first = int(tensor.storage_offset())
     last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return first * tensor.element_size(), (last + 1) * tensor.element_size()
-
-
-def _aligned(offset: int) -> int:
-    return offset - offset % _WIDEST
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

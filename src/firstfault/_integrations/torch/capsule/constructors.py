@@ -1,4 +1,4 @@
-"""The arguments that the user's modules were made with, so that a replay can run an edited `__init__`."""
+"""Records the arguments that the user's modules are made with, so that a replay can run an edited `__init__`."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from firstfault._base import source
+from firstfault._base import debug, source
 from firstfault._integrations.torch import compiler
-from firstfault._integrations.torch.hooks.wrapping import Function, replace
+from firstfault._integrations.torch.hooks.wrapping import replace
+from firstfault._runtime.patch import Function
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.adapter import Adapter
@@ -29,40 +30,42 @@ _MOST_VALUES = 512
 
 
 class _Weak(weakref.ref[Any]):
-    """Unlike a reference that the program itself passed."""
+    """A weak reference of ours, as opposed to one that the program passed."""
 
 
 @dataclass
 class Construction:
+    """One call of a module's constructor."""
+
     owner: weakref.ref[Module]
     values: dict[str, Any]  # by parameter, defaults included
     file: str  # of the call
     line: int
 
     def arguments(self) -> dict[str, Any]:
-        """Raises ReferenceError if one of them no longer exists."""
+        """Return the arguments. Raise ReferenceError if one of them no longer exists."""
         return dict(_mapped(self.values, _alive))
 
 
 _made: dict[int, Construction] = {}
 
 
-def install(adapter: Adapter) -> None:
-    replace(Module, "__init__", functools.partial(_noting, adapter))
+def install(tapes: Adapter) -> None:
+    """Patch `Module.__init__`."""
+    replace(Module, "__init__", functools.partial(_noting, tapes))
 
 
 def construction_of(module: Module) -> Construction | None:
+    """Return the call that made a module, if it was recorded."""
     return _made.get(id(module))
 
 
-def _noting(adapter: Adapter, initialise: Function) -> Function:
+def _noting(tapes: Adapter, initialise: Function) -> Function:
     def wrapper(self: Module, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
-        if not is_dynamo_compiling() and compiler.callback() is None and adapter.context.enabled:
-            try:  # noqa: SIM105
+        if not is_dynamo_compiling() and compiler.callback() is None and tapes.context.enabled:
+            with debug.tolerate():  # without the arguments, a replay says that it cannot try an edit of `__init__`
                 _note(self)
-            except Exception:  # without it, a replay says that it cannot try an edit of this constructor
-                pass
 
     return wrapper
 
@@ -92,9 +95,9 @@ def _note(module: Module) -> None:
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if type(value) in (tuple, list):
-        return type(value)([_mapped(each, change) for each in value])
+        return type(value)([_mapped(item, change) for item in value])
     if type(value) is dict:
-        return {key: _mapped(each, change) for key, each in value.items()}
+        return {key: _mapped(item, change) for key, item in value.items()}
     if type(value) is types.SimpleNamespace:
         return types.SimpleNamespace(**_mapped(vars(value), change))
     return change(value)
@@ -105,18 +108,18 @@ def _kept(value: Any, _: int) -> Any:
         return value
     if not _is_settings(value):
         return _Weak(value)
-    twin = object.__new__(type(value))
-    vars(twin).update(_mapped(vars(value), lambda each: each))
-    return twin
+    copied = object.__new__(type(value))
+    vars(copied).update(_mapped(vars(value), lambda item: item))
+    return copied
 
 
 def _is_settings(value: Any) -> bool:
-    """A small object of plain values, such as `Config(width=8)`, which the program often does not keep."""
+    """Return whether this is a small object of plain values, such as `Config(width=8)`, which is often dropped."""
     kind = type(value)
     if not (hasattr(kind, "__dataclass_fields__") or kind.__name__ == "Namespace") or hasattr(kind, "__del__"):
         return False
-    parts = [each if type(each) in (tuple, list) else [each] for each in vars(value).values()]
-    return sum(map(len, parts)) <= _MOST_VALUES and all(isinstance(each, _PLAIN) for part in parts for each in part)
+    parts = [v if type(v) in (tuple, list) else [v] for v in vars(value).values()]
+    return sum(map(len, parts)) <= _MOST_VALUES and all(isinstance(v, _PLAIN) for part in parts for v in part)
 
 
 def _alive(value: Any) -> Any:

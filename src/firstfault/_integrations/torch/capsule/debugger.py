@@ -21,7 +21,7 @@ from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder
 
 
 def at_operation(investigation: Investigation, finding: Finding) -> None:
-    """For a fault in the backward pass it stops at the forward operation, which is the one that has frames."""
+    """Replay up to the fault and stop. For a backward fault it stops at the forward operation, which has frames."""
     explainer = investigation.explainer
     op = explainer.op.forward or explainer.op
     values = _values_of(op)
@@ -47,13 +47,15 @@ def at_operation(investigation: Investigation, finding: Finding) -> None:
 
 
 def at_first_bad_value(action: Callable[[], object], finding: Finding) -> None:
+    """Run an update, and stop at its first kernel that makes a bad value from finite ones."""
+
     class Stopping(compat.TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             bound = kernel_of(func).bind(args, kwargs or {})
-            given = {name: each.clone() if hasattr(each, "clone") else each for name, each in bound.items()}
+            given = {name: value.clone() if hasattr(value, "clone") else value for name, value in bound.items()}
             was_finite = not tensors.any_bad(_native.tensors_in(bound))
             result = func(*args, **(kwargs or {}))
-            if was_finite and _is_in_update() and tensors.any_bad(_native.tensors_in([result, bound])):
+            if was_finite and _replayed_frames() and tensors.any_bad(_native.tensors_in([result, bound])):
                 interact(finding, {"operands": given, "produced": args[0] if result is None else result})
                 raise debugger.Stopped
             return result
@@ -64,14 +66,14 @@ def at_first_bad_value(action: Callable[[], object], finding: Finding) -> None:
 
 
 def interact(finding: Finding, values: dict[str, Any]) -> None:
-    """An operation that was recorded outside any module has no frame of the user's."""
-    frame = next((each for each in _replayed_frames() if source.is_users(each.f_code.co_filename)), None)
+    """Open the prompt, in the user's innermost frame if the operation has one."""
+    frame = next((inner for inner in _replayed_frames() if source.is_users(inner.f_code.co_filename)), None)
     with compat.disable_current_modes():
         debugger.interact(finding, values, frame)
 
 
 def _replayed_frames() -> list[FrameType]:
-    """Innermost first. None at all outside a replayed call."""
+    """Return the frames inside the replayed call, innermost first. There are none outside such a call."""
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not invoke.__code__:
@@ -80,16 +82,12 @@ def _replayed_frames() -> list[FrameType]:
     return [] if frame is None else frames
 
 
-def _is_in_update() -> bool:
-    return bool(_replayed_frames())
-
-
 def _values_of(op: Op) -> dict[str, Any]:
     if op.operands is None:
         return {}
     grouped: dict[str, list[Any]] = {}
     for name, value, _ in op.operands.inputs:
         grouped.setdefault(name, []).append(value)
-    operands = {name: each[0] if len(each) == 1 else each for name, each in grouped.items()}
+    operands = {name: held[0] if len(held) == 1 else held for name, held in grouped.items()}
     outputs = op.operands.outputs
     return {"operands": operands, "produced": outputs[0] if len(outputs) == 1 else outputs}

@@ -1,27 +1,23 @@
-"""A capsule is written apart from the program, because its step is run once more."""
+"""Saves a PyTorch fault's capsule in isolation from the program, because its step is run once more."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from firstfault._diagnosis.capsule.keep import Refused, keep
+from firstfault._diagnosis.capsule.keep import keep
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.judge import Diagnoser, Verdict
 
 
-def keep_capsule(judge: Diagnoser, verdict: Verdict, diverged: bool) -> None:
-    def write_apart(folder: Path) -> None:
-        def work() -> Iterator[bool]:
-            from firstfault._integrations.torch.capsule.save import write
+def keep_capsule(diagnoser: Diagnoser, diagnosis: Verdict, diverged: bool) -> None:
+    """Save the capsule, if the diagnosis has a step or an update to run again."""
 
-            write(folder, judge.session, verdict, diverged)
-            yield True
+    def write(folder: Path) -> None:
+        from firstfault._integrations.torch.capsule import save
 
-        if not (outcome := judge.apart(work)).result:
-            raise Refused((outcome.failure or "").removeprefix("Refused: "))
+        save.write(folder, diagnoser.session, diagnosis, diverged)
 
-    if verdict.plan is not None or verdict.update is not None:
-        keep(judge.session, write_apart)
+    if diagnosis.plan is not None or diagnosis.update is not None:
+        keep(diagnoser.session, write, diagnoser.isolated)

@@ -1,9 +1,10 @@
-"""PyTorch's tensors, modules and functions in a capsule's pickles."""
+"""Packs and unpacks PyTorch's tensors, modules and functions."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import io
 import sys
 import types
 import weakref
@@ -16,9 +17,12 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler, dataloader
 
-from firstfault._diagnosis.capsule import packing
-from firstfault._integrations.torch import traits
+from firstfault._diagnosis.capsule import packing, unpacking
+from firstfault._diagnosis.capsule.unpacking import Absent
+from firstfault._integrations.torch import compat, traits
+from firstfault._integrations.torch.capsule.arrays import Arrays, Layout, available
 from firstfault._integrations.torch.diagnose.plan import Hole
+from firstfault._integrations.torch.distributed.shards import cast_floats
 from firstfault._integrations.torch.names import unwrap
 
 _NEVER_STORED = (Dataset, DataLoader, Sampler, dataloader._BaseDataLoaderIter, Optimizer)
@@ -27,7 +31,9 @@ _COMPRESSED = {torch.sparse_csr: "row", torch.sparse_bsr: "row", torch.sparse_cs
 
 
 class Packer(packing.Packer):
-    """By the ids of tensors: `earlier` gives the values to store for one, and `gradients` whose gradient to store."""
+    """Adds PyTorch's objects. By tensor id, `earlier` has values to store instead, and `gradients` those to store."""
+
+    layout = Layout
 
     def __init__(self, earlier: Mapping[int, Tensor], gradients: set[int]) -> None:
         super().__init__()
@@ -49,16 +55,21 @@ class Packer(packing.Packer):
         return super()._reference(value, kind)
 
     def _callable(self, value: Any) -> tuple[Any, ...] | None:
-        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(value, compat.OpOverload | compat.OpOverloadPacket):
             return ("name", "torch", f"ops.{value}")
         if (known := _torch_functions().get(id(value))) is not None:
             return ("name", *known[0].split(":"))
         if isinstance(value, types.MethodWrapperType) and (attribute := traits.property_of(value)):
             return ("name", "torch", f"Tensor.{attribute}.{value.__name__}")
-        return super()._callable(value)
+        if value is cast_floats:
+            return ("cast",)
+        match found := super()._callable(value):
+            case ("plain", wrapped):  # Dynamo's own wrapper cannot be pickled, and a replay runs uncompiled
+                return ("plain", getattr(wrapped, "_torchdynamo_orig_callable", wrapped))
+        return found
 
     def _tensor(self, tensor: Tensor) -> dict[str, Any]:
-        with torch._C.DisableTorchFunction():
+        with compat.DisableTorchFunction():
             values = self._earlier.get(id(tensor), tensor).detach().resolve_conj().resolve_neg()
             parts = [values]
             if values.is_sparse:
@@ -82,29 +93,20 @@ class Packer(packing.Packer):
                 "grad": tensor.grad if id(tensor) in self._gradients and tensor.is_leaf else None,
                 "hooks": list((tensor._backward_hooks or {}).values()) if tensor.is_leaf else [],
             }
-        return {
-            **entry,
-            "class": self.pack(type(tensor)),
-            "extras": self.pack(extras),
-            **self._state(self.selected(tensor, vars(tensor))),
-        }
+        return {**self._object(tensor), **entry, "extras": self.pack(extras)}
 
     def _module(self, module: Module) -> dict[str, Any]:
         if isinstance(module, torch.jit.ScriptModule):
             torch.jit.save(module, stream := packing.Stream(self))
             return {"sort": "script", "archive": stream.getvalue()}
-        return {
-            "sort": "module",
-            "class": self.pack(type(module)),
-            **self._state(self.selected(module, self._attributes(module))),
-        }
+        return {**self._object(module), "sort": "module"}
 
     def _attributes(self, value: Any) -> dict[str, Any]:
-        return {name: each for name, each in vars(value).items() if name != "_compiled_call_impl"}
+        return {name: part for name, part in vars(value).items() if name != "_compiled_call_impl"}
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    """The others pickle themselves."""
+    """Return whether we store this tensor. The others pickle themselves."""
     special = tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_mkldnn
     dispatches = type(tensor).__torch_dispatch__ is not Parameter.__torch_dispatch__
     return not (special or dispatches or torch.nn.parameter.is_lazy(tensor))
@@ -112,7 +114,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 @functools.cache
 def _torch_functions() -> dict[int, tuple[str, Any]]:
-    """Their own names are those of private classes, or of whatever they wrap."""
+    """Return the public names of PyTorch's functions, by id. Their own names are often private."""
 
     def members(namespace: str) -> Iterator[tuple[str, Any]]:
         module, _, path = namespace.partition(":")
@@ -125,3 +127,55 @@ def _torch_functions() -> dict[int, tuple[str, Any]]:
     found = [pair for namespace in reversed(_NAMESPACES) for pair in members(namespace)]
     found.sort(key=lambda pair: pair[0].endswith(getattr(pair[1], "__name__", "")))  # its own name over an alias
     return {id(member): (name, member) for name, member in found}
+
+
+class Unpacker(unpacking.Unpacker):
+    """Makes PyTorch's objects again."""
+
+    arrays = Arrays
+
+    def _resolve(self, reference: tuple[Any, ...]) -> Any:
+        match reference:
+            case ("hole",):
+                return Hole
+            case ("cast",) | ("name", "firstfault.adapters.torch.distributed.shards", "_cast"):  # as first released
+                return cast_floats
+            case ("device", name):
+                return available(name)
+            case ("weak", target):
+                return weakref.ref(Absent("") if target is None else target)
+        return super()._resolve(reference)
+
+    def _tensor(self, number: int, entry: dict[str, Any]) -> None:
+        parts, layout = [self._arrays.get(part) for part in entry["parts"]], getattr(torch, entry["layout"])
+        if layout == torch.strided:
+            (values,) = parts
+        elif layout == torch.sparse_coo:
+            values = torch.sparse_coo_tensor(parts[0], parts[1], entry["shape"], check_invariants=False)
+            values._coalesced_(entry["coalesced"])
+        else:
+            size, (compressed, plain, data) = entry["shape"], parts
+            values = torch.sparse_compressed_tensor(
+                compressed, plain, data, size, layout=layout, check_invariants=False
+            )
+        tensor = Tensor._make_subclass(self.unpack(entry["class"]), values, entry["requires_grad"])
+        self.made[number] = tensor = tensor if entry["leaf"] else tensor.clone()
+        vars(tensor).update(self._state(entry))
+        extras = self.unpack(entry["extras"])
+        if extras["grad"] is not None:
+            tensor.grad = extras["grad"]
+        for hook in extras["hooks"] if tensor.requires_grad else ():
+            tensor.register_hook(hook)
+
+    def _module(self, number: int, entry: dict[str, Any]) -> None:
+        # It exists before its class does, because a class made for one module may refer to that module.
+        self.made[number] = module = object.__new__(Module)
+        kind = self.unpack(entry["class"])
+        try:
+            object.__setattr__(module, "__class__", kind)
+        except TypeError:  # it has slots, or a built-in base
+            self.made[number] = module = kind.__new__(kind)
+        Module.__setstate__(module, self._state(entry))
+
+    def _script(self, number: int, entry: dict[str, Any]) -> None:
+        self.made[number] = torch.jit.load(io.BytesIO(entry["archive"]), None if torch.cuda.is_available() else "cpu")

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from firstfault._diagnosis.capsule.collector import noting_calls
+from firstfault._diagnosis.capsule.collector import Ran, recording_calls
 from firstfault._diagnosis.capsule.edits import Edits, Key, constructors_of
 from firstfault._diagnosis.capsule.literals import MARK
 from firstfault._diagnosis.capsule.program import Program
-from firstfault._diagnosis.capsule.replayer import Rebuilt
+from firstfault._diagnosis.capsule.replayer import ConstructorEdits
 from firstfault._diagnosis.capsule.unpacking import Absent
 
 _MISSING = object()
@@ -27,15 +27,15 @@ _DEEPEST = 6
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 
 
-class Rebuild(Rebuilt):
+class Rebuild(ConstructorEdits):
+    """Constructs each edited module with the old code and the new, and applies the difference."""
+
     def __init__(self, old: Program, new: Program, constructors: dict[int, bytes], edits: Edits) -> None:
         super().__init__()
         self._old, self._new, self._constructors, self._edits = old, new, constructors, edits
         self._done: set[int] = set()
         self._given: set[int] = set()
         self._differences = self._conflicts = 0
-
-    def run(self) -> None:
         # A module has a lower number than its parts.
         for number, module in sorted(self._new.unpacker.made.items()):
             if not isinstance(module, Module) or id(module) in self._done:
@@ -44,7 +44,7 @@ class Rebuild(Rebuilt):
                 self._rebuild(number, module, changes)
 
     def _rebuild(self, number: int, module: Module, changes: set[Key]) -> None:
-        ran: dict[types.CodeType, Any] = {}
+        ran: Ran = {}
         try:
             with self._old.active():
                 base = self._construct(self._old, number)
@@ -52,7 +52,7 @@ class Rebuild(Rebuilt):
             self.unapplied |= changes.intersection(constructors_of(type(module)))
             return
         try:
-            with self._new.active(), noting_calls(ran):
+            with self._new.active(), recording_calls(ran):
                 edited = self._construct(self._new, number)
         except Exception as error:
             self.errors.append(error)
@@ -65,7 +65,7 @@ class Rebuild(Rebuilt):
     def _construct(self, program: Program, number: int) -> Module:
         copies: dict[int, Any] = {}
         args, kwargs = copy.deepcopy(program.unpacker.unpack(self._constructors[number]), copies)
-        self._given.update(id(each) for each in copies.values() if isinstance(each, Module))
+        self._given.update(id(given) for given in copies.values() if isinstance(given, Module))
         torch.manual_seed(0)
         module: Module = type(program.unpacker.shared(number))(*args, **kwargs)
         return module
@@ -87,7 +87,7 @@ class Rebuild(Rebuilt):
     ) -> dict[str, Any]:
         merged = dict(trained)
         for name in {**base, **edited}:
-            now, before, after = (each.get(name, _MISSING) for each in (trained, base, edited))
+            now, before, after = (table.get(name, _MISSING) for table in (trained, base, edited))
             if name.startswith("_flat_weight") or _same(before, after):
                 continue
             is_known = isinstance(after, Tensor) or not MARK.search(_text(after, _DEEPEST))
@@ -105,7 +105,7 @@ class Rebuild(Rebuilt):
     def _merge_weights(self, trained: Module, base: Module, edited: Module) -> dict[str, Any]:
         merged = dict(trained._parameters)
         for name in {**base._parameters, **edited._parameters}:
-            now, before, after = (each._parameters.get(name) for each in (trained, base, edited))
+            now, before, after = (module._parameters.get(name) for module in (trained, base, edited))
             if before is not None and after is not None and _shape(before) == _shape(after):
                 if now is not None and (before.dtype, before.requires_grad) != (after.dtype, after.requires_grad):
                     self._differences += 1
@@ -135,7 +135,7 @@ class Rebuild(Rebuilt):
             if part is not None and before is not None and _kind(merged[name]) == _kind(part):
                 self._merge(merged[name], before, part)
         self._differences += len(left)
-        self.lost += [type(each).__name__ for each in left.values() if gained and each and [*each.parameters()]]
+        self.lost += [type(gone).__name__ for gone in left.values() if gained and gone and [*gone.parameters()]]
         later = {name: part for name, part in trained._modules.items() if name not in base._modules}
         return merged | later
 
@@ -145,8 +145,8 @@ def _attributes(module: Module) -> dict[str, Any]:
 
 
 def _counterpart(name: str, part: Module | None, left: dict[str, Module | None], owner: Module) -> str | None:
-    """The old name of a part. In a sequence, one that is inserted moves all that follow."""
-    alike = [key for key, each in left.items() if _kind(each) == _kind(part)]
+    """Return the old name of a part. In a sequence, one that is inserted moves all that follow."""
+    alike = [key for key, old in left.items() if _kind(old) == _kind(part)]
     if name.isdigit():
         return next((key for key in alike if _shapes(left[key]) == _shapes(part)), name if name in alike else None)
     renamed = (key for key in alike if key not in owner._modules and _shapes(left[key]) == _shapes(part))
@@ -162,25 +162,23 @@ def _shape(tensor: Tensor) -> torch.Size | None:
 
 
 def _shapes(module: Module | None) -> list[torch.Size | None]:
-    return [] if module is None else [_shape(each) for name, each in module.named_parameters() if "bias" not in name]
+    return [] if module is None else [_shape(held) for name, held in module.named_parameters() if "bias" not in name]
 
 
 def _device_of(module: Module) -> torch.device:
-    return next((each.device for each in (*module.parameters(), *module.buffers())), torch.device("cpu"))
+    return next((tensor.device for tensor in (*module.parameters(), *module.buffers())), torch.device("cpu"))
 
 
 def _same(one: Any, other: Any) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         if (_shape(one), one.dtype) != (_shape(other), other.dtype):
             return False
-        return _shape(one) is None or torch.equal(
-            one.cpu().to_dense().nan_to_num(), other.cpu().to_dense().nan_to_num()
-        )
+        return _shape(one) is None or torch.equal(*(tensor.cpu().to_dense().nan_to_num() for tensor in (one, other)))
     return (one is _MISSING) == (other is _MISSING) and _text(one, _DEEPEST) == _text(other, _DEEPEST)
 
 
 def _text(value: Any, depth: int) -> str:
-    """The old and the new program have different classes, so their objects are never equal."""
+    """Return text by which to compare a value. The old and new programs have different classes, so `==` fails."""
     if isinstance(value, int | float | str | bytes | None):
         return repr(value)
     if isinstance(value, Module) or not depth:
@@ -189,9 +187,9 @@ def _text(value: Any, depth: int) -> str:
         code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
         return _text([code.co_code, code.co_names, code.co_consts, value.__defaults__, cells], depth)
     if isinstance(value, dict):  # the keys of hooks are numbers from a counter
-        return str([(None if callable(each) else key, _text(each, depth - 1)) for key, each in value.items()])
+        return str([(None if callable(item) else key, _text(item, depth - 1)) for key, item in value.items()])
     if isinstance(value, list | tuple):
-        return str([_text(each, depth - 1) for each in value])
+        return str([_text(item, depth - 1) for item in value])
     if isinstance(value, types.MethodType | type):
         return value.__qualname__
     if repr(value) == object.__repr__(value) and hasattr(value, "__dict__"):

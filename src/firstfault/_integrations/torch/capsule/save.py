@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import math
+import os
 import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.capsule import save
-from firstfault._diagnosis.capsule.collector import noting_calls
+from firstfault._diagnosis.capsule.collector import SPARE_BYTES, Collector, Ran, recording_calls
+from firstfault._diagnosis.capsule.definitions import calls_of, has_unpacking
 from firstfault._diagnosis.capsule.keep import Refused
-from firstfault._integrations.torch.capsule.arrays import Layout
-from firstfault._integrations.torch.capsule.objects import Packer
-from firstfault._integrations.torch.capsule.steps import Clip, Scene, Step, Update
-from firstfault._integrations.torch.capsule.survey import Survey
+from firstfault._integrations.torch.capsule import objects
+from firstfault._integrations.torch.capsule.constructors import Construction, construction_of
+from firstfault._integrations.torch.capsule.steps import Clip, Step, TorchStep, Update
 from firstfault._integrations.torch.capsule.trim import trimmed
 from firstfault._integrations.torch.names import Names
 
@@ -29,58 +31,79 @@ if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
 
-def write(folder: Path, session: Session, verdict: Verdict, diverged: bool) -> None:
-    names = Names()
-    library: set[types.CodeType] = set()
-    scene, expected, ran = _rehearsed(verdict, names, library)
-    packer = _packing()(scene.earlier(), scene.gradients())
-    survey = Survey(packer, session.started, ran, library)
-    named = [
-        (each, name)
-        for each in scene.members()
-        if (name := (names.module(each) or "") if isinstance(each, Module) else names.tensor(each)) is not None
-    ]
-    packed = packer.pack({"scene": scene.encode(survey.selection), "names": named})
-    survey.collect()
-    labels = {
-        entry["parts"][-1]: name
-        for entry, original in zip(packer.shared, packer.originals, strict=True)
-        if isinstance(original, Tensor) and (name := names.tensor(original))
-    }
-    manifest = {"framework": "torch", "torch": str(torch.__version__), "scene": scene.sort}
-    manifest |= save.facts(session, verdict.finding, expected, diverged)
-    save.write(folder, session.capsule_limit, manifest, packed, survey, Layout(packer.dense), labels)
+def write(folder: Path, session: Session, diagnosis: Verdict, diverged: bool) -> None:
+    """Write the capsule, or raise Refused. This runs the program's code."""
+    names, library = Names(), set[types.CodeType]()
+    step, expected, ran = _failing_step(diagnosis, names, library)
+    members, gradients, earlier = step.contents()
+    packer = (save.added_objects("torch") or objects).Packer(earlier, gradients)
+    collector = _Collector(packer, session.started, ran, library)
+    found = [(part, names.module(part) or "" if isinstance(part, Module) else names.tensor(part)) for part in members]
+    main = {"scene": step.encode(collector.selection), "names": [pair for pair in found if pair[1] is not None]}
+    manifest = save.manifest_for("torch", session, diagnosis.finding, expected, diverged)
+    manifest |= {"torch": str(torch.__version__), "scene": step.sort}
+    save.write(folder, session.capsule_limit, manifest, main, collector, names.tensor)
 
 
-def _packing() -> type[Packer]:
-    if save.keras_backend() != "torch":
-        return Packer
-    from firstfault._integrations.keras.capsule import in_torch
-
-    return in_torch.Packer
-
-
-def _rehearsed(
-    verdict: Verdict, names: Names, library: set[types.CodeType]
-) -> tuple[Scene, Finding, dict[types.CodeType, dict[str, Any]]]:
-    for scene in _scenes(verdict):
-        ran: dict[types.CodeType, dict[str, Any]] = {}
-        with noting_calls(ran, library):
-            finding = scene.run(names).finding
+def _failing_step(diagnosis: Verdict, names: Names, library: set[types.CodeType]) -> tuple[TorchStep, Finding, Ran]:
+    """Return the smallest step that gives the fault again, with its finding and the user's code that it runs."""
+    for step in _steps(diagnosis):
+        with recording_calls(ran := Ran(), library):
+            finding = step.run_with(names).finding
         # Gradients that were scaled or changed on their way to the clip are not those that the calls give.
-        if finding and (not isinstance(scene, Clip) or math.isclose(scene.norm, verdict.norm or 0, rel_tol=0.01)):
-            return scene, finding, ran
+        if finding and (not isinstance(step, Clip) or math.isclose(step.norm, diagnosis.norm or 0, rel_tol=0.01)):
+            return step, finding, ran
     raise Refused("running the step again did not give the fault")
 
 
-def _scenes(verdict: Verdict) -> Iterator[Scene]:
-    seen = verdict.finding
-    if verdict.update is not None:
-        optimizer, parameter, place = verdict.update
+def _steps(diagnosis: Verdict) -> Iterator[TorchStep]:
+    seen = diagnosis.finding
+    if diagnosis.update is not None:
+        optimizer, parameter, place = diagnosis.update
         yield Update(optimizer, parameter, place, seen.step)
-    elif verdict.plan is not None:
-        for plan in filter(None, (trimmed(verdict.plan), verdict.plan)):
-            if verdict.norm is None:
+    elif diagnosis.plan is not None:
+        for plan in filter(None, (trimmed(diagnosis.plan), diagnosis.plan)):
+            if diagnosis.norm is None:
                 yield Step(plan, seen.path[-1] if seen.path else "result")
             else:
                 yield Clip(plan, Place(seen.stack, seen.context), seen.op, seen.step)
+
+
+class _Collector(Collector):
+    """Collects the arguments of the modules' constructors too."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.constructors: dict[int, bytes] = {}  # by the module's number
+
+    def objects(self) -> dict[str, Any]:
+        return {**super().objects(), "constructors": self.constructors}
+
+    def _notice(self, number: int, module: Any) -> None:
+        if isinstance(module, Module) and (construction := construction_of(module)) is not None:
+            with contextlib.suppress(ReferenceError):
+                if packed := self.packer.try_pack(self._given(type(module), construction), SPARE_BYTES):
+                    self.constructors[number] = packed
+
+    def _given(self, cls: type[Module], construction: Construction) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the arguments without those that the call left out, so that an edited default takes effect."""
+        signature, values = inspect.signature(cls.__init__), construction.arguments()
+        parameters = list(signature.parameters.values())[1:]
+        trees = [text.tree for text in self._sources.values() if text.file == os.path.abspath(construction.file)]
+        calls = [call for tree in trees for call in calls_of(tree, cls) if call.lineno == construction.line]
+        count = max((len(call.args) for call in calls), default=len(parameters))
+        keywords = {keyword.arg for call in calls for keyword in call.keywords}
+        if not any(map(has_unpacking, calls)):
+            for parameter in parameters[count:]:
+                if parameter.name not in keywords and parameter.default is not parameter.empty:
+                    del values[parameter.name]
+        for parameter in parameters:
+            if parameter.kind is parameter.VAR_KEYWORD:
+                values[parameter.name] = self.selection.constructor_keywords(values[parameter.name])
+            elif parameter.name in values:
+                values[parameter.name] = self.selection.constructor_argument(parameter.name, values[parameter.name])
+        if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY) for parameter in parameters):
+            bound = inspect.BoundArguments(signature.replace(parameters=parameters), values)
+            return bound.args, bound.kwargs
+        rest: dict[str, Any] = next((values.pop(last.name) for last in parameters if last.kind is last.VAR_KEYWORD), {})
+        return (), values | rest

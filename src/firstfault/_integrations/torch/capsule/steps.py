@@ -1,16 +1,18 @@
-"""What a capsule runs: the calls of a step, the same followed by a gradient norm, or an optimizer's update.
+"""Defines what a capsule runs: the calls of a step, the same followed by a gradient norm, or an optimizer's update.
 
 Each is stored as plain data, and knows how to look for its fault and how to stop at it.
 """
 
 from __future__ import annotations
 
+import abc
 import collections
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +24,7 @@ from firstfault import _native
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.capsule.selection import Selection
-from firstfault._diagnosis.capsule.stored_step import Outcome, decode_place, encode_place
+from firstfault._diagnosis.capsule.stored_step import Outcome, StoredStep, decode_place, encode_place
 from firstfault._diagnosis.randomness import HostState
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors
@@ -45,23 +47,54 @@ _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
 
 
 class StoredNames(Names):
-    """The model that gave a part its name need not be in the capsule."""
+    """Gives parts the names that they had in the run. The model that named them need not be in the capsule."""
 
     def __init__(self, named: list[tuple[Any, str]]) -> None:
         self._names = {id(member): name for member, name in named}
         for member, prefix in named:
-            parts = (
-                (member.named_modules, member.named_parameters, member.named_buffers)
-                if isinstance(member, Module)
-                else ()
-            )
-            self._names |= {id(part): name for each in parts for name, part in each(prefix=prefix)}
-            for name, part in [(prefix, member), *(pair for each in parts[1:] for pair in each(prefix=prefix))]:
+            parts = [(prefix, member)]
+            if isinstance(member, Module):
+                parts = [*member.named_modules(prefix=prefix), *member.named_parameters(prefix)]
+                parts += member.named_buffers(prefix)
+                self._names |= {id(part): name for name, part in parts}
+            for name, part in parts:
                 if isinstance(part, Tensor) and not torch.nn.parameter.is_lazy(part):
                     self._names[tensors.address(part)] = name
 
 
-class Step:
+class TorchStep(StoredStep):
+    """A stored step of any sort. `named` has the names that its modules and tensors had in the run."""
+
+    sort: str
+    named: list[tuple[Any, str]]
+
+    def run(self) -> Outcome:
+        return self.run_with(StoredNames(self.named))
+
+    @abc.abstractmethod
+    def run_with(self, names: Names) -> Outcome:
+        """Run the step, and diagnose it in these names if it fails."""
+
+    @abc.abstractmethod
+    def encode(self, selection: Selection) -> dict[str, Any]:
+        """Return the step as plain data, for the `decode` of its class."""
+
+    @abc.abstractmethod
+    def contents(self) -> Contents:
+        """Return what a packer needs to know of the step's tensors."""
+
+
+class Contents(NamedTuple):
+    """The tensors and modules of a step."""
+
+    members: list[Any]  # those that may have names
+    gradients: set[int]  # the ids of the tensors whose gradients are stored
+    earlier: dict[int, Tensor]  # the values that buffers had before the step, by their ids
+
+
+class Step(TorchStep):
+    """The calls that lead to a symptom."""
+
     sort = "step"
 
     def __init__(self, plan: Plan, ending: str) -> None:
@@ -82,30 +115,25 @@ class Step:
         }
 
     @classmethod
-    def decode(cls, data: dict[str, Any]) -> Scene:
+    def decode(cls, data: dict[str, Any]) -> TorchStep:
+        """Make the step from what `encode` returned."""
         return cls(_decode_plan(data), data["ending"])
 
-    def members(self) -> list[Any]:
-        """The modules and tensors that may have names."""
-        held = [each.value for each in self.plan.held()]
-        return [*held, *self.plan.suspects, *self.plan.parameters, *map(unwrap, self.plan.modules())]
-
-    def earlier(self) -> dict[int, Tensor]:
-        return {id(buffer): values for buffer, values in self.plan.earlier}
-
-    def gradients(self) -> set[int]:
-        return {id(each.value) for call in self.plan.calls if call.traits & Trait.GETS_GRADIENT for each in call.inputs}
+    def contents(self) -> Contents:
+        plan = self.plan
+        members = [given.value for given in plan.held()], plan.suspects, plan.parameters, map(unwrap, plan.modules())
+        read = {id(given.value) for call in plan.calls if call.traits & Trait.GETS_GRADIENT for given in call.inputs}
+        return Contents([*itertools.chain(*members)], read, {id(buffer): values for buffer, values in plan.earlier})
 
     def places(self) -> list[Place]:
-        """Those whose code is not run again."""
         return [call.place for call in (*self.plan.calls, *self.plan.makers.values())]
 
     def after_edit(self) -> None:
-        """An edit may only move the symptom: from the loss to a gradient, or from an exception to an output."""
+        """Look further: an edit may move the symptom from the loss to a gradient, or from an exception to an output."""
         plan = self.plan
         if plan.sign is Sign.BUFFER:
-            buffers = [each for module in plan.modules() for each in module.buffers()]
-            plan.suspects += [each for each in buffers if not tensors.any_bad([each])]
+            buffers = [buffer for module in plan.modules() for buffer in module.buffers()]
+            plan.suspects += [buffer for buffer in buffers if not tensors.any_bad([buffer])]
         elif plan.sign is Sign.EXCEPTION:
             self._further = [(Sign.OUTPUT, "output")]
         elif plan.calls[-1].traits & Trait.BACKWARD:
@@ -113,7 +141,7 @@ class Step:
         elif plan.sign is Sign.GRADIENT:
             self._further = [(Sign.GRADIENT, "gradient")]
 
-    def run(self, names: Names) -> Outcome:
+    def run_with(self, names: Names) -> Outcome:
         outcome = self._look(self.plan, self.ending, names)
         for sign, ending in self._further:
             if outcome == Outcome():
@@ -136,41 +164,41 @@ class Step:
 
 
 class Clip(Step):
-    """The clip has overwritten the gradients, so they are computed again. After a run, `norm` is their true norm."""
+    """A step whose gradient norm overflows. The clip overwrote the gradients, so a run computes them, and `norm`."""
 
     sort = "clip"
 
     def __init__(self, plan: Plan, place: Place, op: str | None, step: int | None) -> None:
         super().__init__(plan, "gradient")
         self.norm = math.nan
-        self._place, self._op, self._step = place, op, step
+        self.place, self._op, self._step = place, op, step
         self._gradients: dict[str, Tensor] = {}
 
     def encode(self, selection: Selection) -> dict[str, Any]:
-        return {**super().encode(selection), "place": encode_place(self._place), "op": self._op, "step": self._step}
+        return {**super().encode(selection), "place": encode_place(self.place), "op": self._op, "step": self._step}
 
     @classmethod
-    def decode(cls, data: dict[str, Any]) -> Scene:
+    def decode(cls, data: dict[str, Any]) -> TorchStep:
         return cls(_decode_plan(data), decode_place(data["place"]), data["op"], data["step"])
 
     def places(self) -> list[Place]:
-        return [*super().places(), self._place]
+        return [*super().places(), self.place]
 
-    def run(self, names: Names) -> Outcome:
+    def run_with(self, names: Names) -> Outcome:
         replay = _KeepingGradients(self.plan, places=False)
         if (result := replay.run()).error is not None or result.present:
-            return super().run(names)
-        self._gradients = {names.parameter(each): values for each, values in replay.gradients}
+            return super().run_with(names)
+        self._gradients = {names.parameter(leaf): values for leaf, values in replay.gradients}
         gradients = [values for _, values in replay.gradients]
         norms = tensors.norms_of(gradients)
         self.norm = math.hypot(*norms)
-        if not gradients or torch.stack([each.norm().cpu() for each in gradients]).norm().isfinite():
+        if not gradients or torch.stack([grad.norm().cpu() for grad in gradients]).norm().isfinite():
             return Outcome()
         largest, values = replay.gradients[norms.index(max(norms))]
-        named = [(names.parameter(each), norm) for (each, _), norm in zip(replay.gradients, norms, strict=True)]
+        named = [(names.parameter(leaf), norm) for (leaf, _), norm in zip(replay.gradients, norms, strict=True)]
         explanation = _native.explain_clip(self.norm, tensors.dtype_name(values), named, True)
         facts = {"phase": "clip", "op": self._op, "step": self._step, "tensor": names.tensor(largest)}
-        return Outcome(finding_of(explanation, "silent", "reproduced", self._place, **facts))
+        return Outcome(finding_of(explanation, "silent", "reproduced", self.place, **facts))
 
     def debug(self, finding: Finding) -> None:
         if finding.phase == "clip":
@@ -179,11 +207,13 @@ class Clip(Step):
             super().debug(finding)
 
 
-class Update:
+class Update(TorchStep):
+    """An optimizer's update of one parameter."""
+
     sort = "update"
 
     def __init__(self, optimizer: Optimizer, parameter: Tensor, place: Place, step: int | None) -> None:
-        self._optimizer, self._parameter, self._place, self._step = optimizer, parameter, place, step
+        self._optimizer, self._parameter, self.place, self._step = optimizer, parameter, place, step
         self._names = Names()
 
     def encode(self, selection: Selection) -> dict[str, Any]:
@@ -196,40 +226,29 @@ class Update:
             "attributes": selection.attributes(optimizer, own),
             "group": selection.argument("group", {**group_of(optimizer, parameter), "params": [parameter]}),
             "state": dict(optimizer.state.get(parameter, {})),
-            "place": encode_place(self._place),
+            "place": encode_place(self.place),
             "step": self._step,
         }
 
     @classmethod
-    def decode(cls, data: dict[str, Any]) -> Scene:
+    def decode(cls, data: dict[str, Any]) -> TorchStep:
+        """Make the update from what `encode` returned."""
         optimizer, (parameter,) = object.__new__(data["class"]), data["group"]["params"]
         state = collections.defaultdict(dict, {parameter: data["state"]})
         vars(optimizer).update(data["attributes"], param_groups=[data["group"]], state=state)
         return cls(optimizer, parameter, decode_place(data["place"]), data["step"])
 
-    def members(self) -> list[Any]:
-        return [self._parameter]
+    def contents(self) -> Contents:
+        return Contents([self._parameter], {id(self._parameter)}, {})
 
-    def earlier(self) -> dict[int, Tensor]:
-        return {}
-
-    def gradients(self) -> set[int]:
-        return {id(self._parameter)}
-
-    def places(self) -> list[Place]:
-        return [self._place]
-
-    def after_edit(self) -> None:
-        pass
-
-    def run(self, names: Names) -> Outcome:
+    def run_with(self, names: Names) -> Outcome:
         self._names = names
         try:
             finding = next(self._rerun(), None)
         except Exception as error:
             return Outcome(error=error)
         if finding is not None:
-            place = Place(finding.stack).inside(self._place)
+            place = Place(finding.stack).inside(self.place)
             finding.location, finding.stack, finding.context = place.location, place.stack, place.context
             finding.step, finding.tensor = self._step, names.tensor(self._parameter)
         return Outcome(finding)
@@ -241,42 +260,34 @@ class Update:
         return rerun_update(self._optimizer, self._parameter, self._names.parameter(self._parameter), self._names)
 
 
-Scene = Step | Update
-DECODERS: dict[str, Callable[[dict[str, Any]], Scene]] = {each.sort: each.decode for each in (Step, Clip, Update)}
+DECODERS: dict[str, Callable[[dict[str, Any]], TorchStep]] = {kind.sort: kind.decode for kind in (Step, Clip, Update)}
 
 
 class _KeepingGradients(Replay):
+    """A replay that keeps the gradients of the clipped parameters."""
+
     gradients: list[tuple[Tensor, Tensor]]
 
     def _look(self, last: list[Tensor]) -> None:
         super()._look(last)
-        clipped = {id(each) for each in self.plan.parameters}
-        found = [(each, each.grad) for each in self.sandbox.leaves if id(each) in clipped and each.grad is not None]
-        self.gradients = [(each, values) for each, grad in found if (values := tensors.values_of(grad)) is not None]
+        clipped = {id(parameter) for parameter in self.plan.parameters}
+        found = [(leaf, leaf.grad) for leaf in self.sandbox.leaves if id(leaf) in clipped and leaf.grad is not None]
+        self.gradients = [(leaf, values) for leaf, grad in found if (values := tensors.values_of(grad)) is not None]
 
 
 def _encode_call(call: Call, selection: Selection) -> dict[str, Any]:
     data = {name: getattr(call, name) for name in _CALL.split()}
     data["args"], data["kwargs"] = selection.arguments(call.args, call.kwargs or {})
-    data["target"] = (
-        call.target
-        if isinstance(call.target, Module)
-        else getattr(call.target, "_torchdynamo_orig_callable", call.target)
-    )
+    if not isinstance(call.target, Module):
+        data["target"] = getattr(call.target, "_torchdynamo_orig_callable", call.target)
     data["traits"], data["autocast"], data["place"] = int(call.traits), call.autocast, encode_place(call.place)
     data["until_backward"] = call.until_backward
     data["host_rng"] = call.host_rng and (call.host_rng.python, call.host_rng.numpy)
-    data["inputs"] = [
-        {
-            **{name: getattr(each, name) for name in _INPUT.split()},
-            "batch": each.batch and each.batch[1],
-            "computed": each.computed,
-        }
-        for each in call.inputs
-    ]
-    enclosed = {id(each): each for each in _native.tensors_in([call.args, call.kwargs])}
-    for each in data["inputs"]:
-        each["original"] = enclosed.get(each["original"])
+    enclosed = {id(tensor): tensor for tensor in _native.tensors_in([call.args, call.kwargs])}
+    data["inputs"] = [{name: getattr(given, name) for name in _INPUT.split()} for given in call.inputs]
+    for stored, given in zip(data["inputs"], call.inputs, strict=True):
+        stored.update(batch=given.batch and given.batch[1], computed=given.computed)
+        stored["original"] = enclosed.get(given.original)
     return data
 
 
@@ -287,10 +298,10 @@ def _decode_call(data: dict[str, Any]) -> Call:
     call.autocast = {available(device).type: dtype for device, dtype in data["autocast"].items()}
     call.torch_rng = [state if state is None else state.cpu() for state in call.torch_rng]
     for stored in data["inputs"]:
-        call.inputs.append(each := Input(**{name: stored[name] for name in _INPUT.split()}))
-        each.batch = None if stored["batch"] is None else (_BATCH, stored["batch"])
-        each.computed = stored.get("computed", False)
-        each.original = 0 if stored["original"] is None else id(stored["original"])
+        call.inputs.append(given := Input(**{name: stored[name] for name in _INPUT.split()}))
+        given.batch = None if stored["batch"] is None else (_BATCH, stored["batch"])
+        given.computed = stored.get("computed", False)
+        given.original = 0 if stored["original"] is None else id(stored["original"])
     if not isinstance(call.target, Module):
         call.args = tuple(map(_on_this_machine, call.args))
         call.kwargs = {name: _on_this_machine(value) for name, value in (call.kwargs or {}).items()}
@@ -304,6 +315,6 @@ def _on_this_machine(value: Any) -> Any:
 
 
 def _decode_plan(data: dict[str, Any]) -> Plan:
-    calls, makers = ([_decode_call(each) for each in data[key]] for key in ("calls", "makers"))
-    by_id = {each.id: each for each in makers}
+    calls, makers = ([_decode_call(call) for call in data[key]] for key in ("calls", "makers"))
+    by_id = {call.id: call for call in makers}
     return Plan(calls, Sign(data["sign"]), by_id, data["suspects"], data["parameters"], data["error"])

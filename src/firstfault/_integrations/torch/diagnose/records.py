@@ -22,7 +22,7 @@ from firstfault._base.opened_files import files_opened_by
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose import reloading
 from firstfault._integrations.torch.diagnose.plan import Plan
-from firstfault._integrations.torch.diagnose.refetch import trace_sample
+from firstfault._integrations.torch.diagnose.refetch import OriginGuess, trace_sample
 from firstfault._integrations.torch.diagnose.reloading import Reloader, Trial
 from firstfault._integrations.torch.hooks.loaders import Batch
 from firstfault._integrations.torch.names import Names
@@ -70,7 +70,7 @@ def with_sample(
             listed = f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}"
             why = "a random transform, a sample that was mixed in, or a file that has changed is likely"
             note = f"the fault is in {listed} of the batch, but loading that sample again does not bring it back: {why}"
-            yield (finding := _with_note(finding, note))
+            yield (finding := _with_note(finding, OriginGuess(note)))
         if position is not None:
             traced = trace_sample(finding, batch, blamed[:1] or batch.indices(), position, Names()).finding
             yield dataclasses.replace(traced, notes=list(dict.fromkeys([*finding.notes, *traced.notes])))

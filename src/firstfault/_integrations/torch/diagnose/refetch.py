@@ -21,8 +21,13 @@ from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder, San
 from firstfault._integrations.torch.hooks.loaders import Batch
 from firstfault._integrations.torch.names import Names
 
-STORED_NOTE = "the value is stored in the dataset: none of the program's lines makes it while the sample is loaded"
-UNREPEATABLE_NOTE = "loading it again gave finite values, so a random transform or a changing file is likely"
+
+class OriginGuess(str):
+    """A note on where a bad input may have come from. `--trap` drops it once it has found the line."""
+
+
+_STORED = "the value is stored in the dataset: none of the program's lines makes it while the sample is loaded"
+_UNREPEATABLE = "loading it again gave finite values, so a random transform or a changing file is likely"
 _MOST_LOADS, _MOST_SECONDS = 400, 10
 
 
@@ -71,7 +76,7 @@ class _Tracer:
             kept = {name: getattr(finding, name) for name in ("step", "sample", "sample_test", "data_file", "context")}
             path, stack = [*inner.path, *finding.path[1:]], [*inner.stack, *finding.stack]
             return Traced(dataclasses.replace(inner, **kept, path=path, stack=stack))
-        return self._noted(UNREPEATABLE_NOTE)
+        return self._noted(_UNREPEATABLE)
 
     def _trace_lines(self, first: int) -> Traced:
         for _ in self._loads(first):
@@ -81,7 +86,7 @@ class _Tracer:
         else:
             return Traced(self.finding)
         if (birth := tracer.birth) is None:
-            return self._noted(STORED_NOTE, is_stored=True)
+            return self._noted(_STORED, is_stored=True)
         finding, place = self.finding, source.Place(birth.stack)
         traced = dataclasses.replace(finding, location=place.location, stack=birth.stack + finding.stack, op=birth.op)
         traced.label = f"in the sample, {tensors.label(tensors.stats_of(bad[0]))}"
@@ -104,4 +109,4 @@ class _Tracer:
         return [part for part in _native.tensors_in(fetched)[self.position :][:1] if tensors.any_bad([part])]
 
     def _noted(self, note: str, *, is_stored: bool = False) -> Traced:
-        return Traced(dataclasses.replace(self.finding, notes=[*self.finding.notes, note]), is_stored)
+        return Traced(dataclasses.replace(self.finding, notes=[*self.finding.notes, OriginGuess(note)]), is_stored)

@@ -1,4 +1,4 @@
-"""The guilty record, and the line of the dataset that spoiled it."""
+"""The bad sample, and the line of the dataset that spoiled it."""
 
 import math
 
@@ -12,8 +12,8 @@ from verdicts import check
 from watched import Net, fault_of, finding_of, table, train, unharmed
 
 
-def backwards(records):
-    return default_collate(records[::-1])
+def backwards(samples):
+    return default_collate(samples[::-1])
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def backwards(records):
     ],
     ids=" ".join,
 )
-def test_the_record_is_found_through_the_loader(options):
+def test_the_sample_is_found_through_the_loader(options):
     def program():
         data = Subset(Subset(table(r37=-1.0), range(63, -1, -1)), torch.arange(10, 60))
         train(Net(), DataLoader(data, **{"batch_size": 8, **options}))
@@ -67,18 +67,18 @@ def test_the_index_is_followed_through_wrapped_subsets(wrap, sample):
     check(fault_of(lambda: train(Net(), DataLoader(wrap(table(r37=-1.0)), 8))), op="log", sample=sample)
 
 
-def test_the_longest_record_of_a_padded_batch_is_found():
+def test_the_longest_sample_of_a_padded_batch_is_found():
     class Flat(nn.Linear):
         def forward(self, x):
             rows, length, _ = x.shape
             return super().forward(x.log().view(rows * length, 4)).view(rows, length).mean(1, keepdim=True)
 
-    def pad(records):
-        return pad_sequence(records, batch_first=True, padding_value=1.0), torch.ones(len(records), 1)
+    def pad(samples):
+        return pad_sequence(samples, batch_first=True, padding_value=1.0), torch.ones(len(samples), 1)
 
-    records = [torch.rand(3 + index % 4, 4) + 1 for index in range(32)]
-    records[19] = -torch.ones(12, 4)
-    check(fault_of(lambda: train(Flat(4, 1), DataLoader(records, 8, collate_fn=pad))), op="log", sample=19)
+    samples = [torch.rand(3 + index % 4, 4) + 1 for index in range(32)]
+    samples[19] = -torch.ones(12, 4)
+    check(fault_of(lambda: train(Flat(4, 1), DataLoader(samples, 8, collate_fn=pad))), op="log", sample=19)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -86,13 +86,13 @@ def test_a_loader_gives_the_same_batches_when_watched(workers):
     unharmed(lambda: train(Net(), DataLoader(table(), 8, shuffle=True, num_workers=workers), epochs=2), steps=16)
 
 
-def test_two_guilty_records_are_both_named():
+def test_two_bad_samples_are_both_named():
     fault = fault_of(lambda: train(Net(), DataLoader(table(r3=-1.0, r20=-1.0), 32)))
     assert fault["sample"] == 3
     assert fault["sample_test"].startswith("3, 20 of TensorDataset")
 
 
-def test_no_record_is_blamed_for_what_the_whole_batch_lacks():
+def test_no_sample_is_blamed_for_what_the_whole_batch_lacks():
     def program():
         data = table()
         data.tensors[1][16:24] = -1
@@ -101,12 +101,12 @@ def test_no_record_is_blamed_for_what_the_whole_batch_lacks():
     check(finding_of(program), code="FF0209", step=2, sample=None)
 
 
-def test_no_record_is_blamed_for_a_fault_of_the_weights():
+def test_no_sample_is_blamed_for_a_fault_of_the_weights():
     fault = finding_of(lambda: train(Net(), DataLoader(table(), 1), loss=lambda out, y: (out - 50).log().sum()))
     check(fault, op="log", sample=None)
 
 
-def test_an_iterable_dataset_gets_its_fault_and_no_record():
+def test_an_iterable_dataset_gets_its_fault_and_no_sample():
     class Stream(IterableDataset):
         def __iter__(self):
             return iter(table(r12=math.nan))
@@ -141,7 +141,7 @@ def in_numpy(row):
 
 
 def in_python(row):
-    values = [float(each) for each in row]
+    values = [float(value) for value in row]
     values[0] = float("nan" if values[0] == 0 else values[0])
     return np.float32(values)
 
@@ -159,9 +159,9 @@ def test_the_datasets_line_is_found(load, op, line, workers):
     check(fault_of(program), step=3, phase="input", sample=29, op=op, line=line, context={"epoch": 0})
 
 
-def restacked(records):
-    x = torch.stack([record[0] for record in records])
-    return x, torch.stack([record[1] for record in records])
+def restacked(samples):
+    x = torch.stack([sample[0] for sample in samples])
+    return x, torch.stack([sample[1] for sample in samples])
 
 
 def test_a_collate_function_is_not_blamed_for_a_stored_value():
@@ -177,7 +177,7 @@ def test_a_collate_function_is_not_blamed_for_the_datasets_line():
 
 
 @pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Doubled(Subset(data, range(8, 16)))])
-def test_the_file_of_the_record_is_named(tmp_path, wrap):
+def test_the_file_of_the_sample_is_named(tmp_path, wrap):
     for index, (x, _) in enumerate(table(rows=16, r11=math.inf)):
         np.save(tmp_path / f"{index}.npy", x.numpy())
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import types
 
 import pytest
 import torch
@@ -10,8 +11,7 @@ from torch.utils.data import TensorDataset
 
 from firstfault._diagnosis.capsule.unpacking import NotStored
 from firstfault._integrations.torch.capsule.arrays import Arrays, Layout
-from firstfault._integrations.torch.capsule.objects import Packer
-from firstfault._integrations.torch.capsule.unpacking import Unpacker
+from firstfault._integrations.torch.capsule.objects import Packer, Unpacker
 
 
 def find(module, name):
@@ -26,7 +26,7 @@ def through(tmp_path):
         views = Layout(packer.dense).write(path, {})
         round_trip.size = path.stat().st_size
         views = [{**view, "device": device or view["device"]} for view in views]
-        return Unpacker(packer.shared, Arrays(path, views), find).unpack(packed)
+        return Unpacker(packer.shared, Arrays(path, views), types.SimpleNamespace(find=find)).unpack(packed)
 
     return round_trip
 
