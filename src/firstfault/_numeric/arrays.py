@@ -1,4 +1,4 @@
-"""`firstfault.scan`: one pass over an array of any framework."""
+"""Implements `firstfault.scan`: one pass over an array of any framework."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _scan_ndarray(array: Any, threads: int) -> Stats:
 
 
 def _clamped_to_float64(chunk: Any) -> Any:
-    """A finite long double must not be counted as an Inf."""
+    """Convert long doubles so that no finite one becomes an Inf."""
     numpy = sys.modules["numpy"]
     clamped = chunk.clip(-sys.float_info.max, sys.float_info.max)
     return numpy.where(numpy.isinf(chunk), chunk, clamped).astype("float64").reshape(-1)
@@ -103,7 +103,7 @@ def _scan_copies(torch: Any, tensor: Any, threads: int) -> Stats:
 
 
 def _scan_sparse(tensor: Any, threads: int) -> Stats:
-    """The statistics of the dense tensor that a coalesced one stands for."""
+    """Return the statistics of the dense tensor that a coalesced one stands for."""
     values = tensor.values()
     stored = scan(values, threads=threads)
     if stored.count == 0:
@@ -124,7 +124,7 @@ def _scan_sparse(tensor: Any, threads: int) -> Stats:
 
 
 def _chunks(array: Any) -> Iterator[Any]:
-    """Views of bounded size that cover an array in row-major order."""
+    """Yield views of bounded size that cover an array in row-major order."""
     count = math.prod(array.shape)
     if count <= _CHUNK:
         yield array

@@ -1,4 +1,4 @@
-"""Clipping by norm that is right for every finite input, for PyTorch and NumPy."""
+"""Clips PyTorch gradients and NumPy arrays by a norm that is right for every finite input."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def _checked_settings(max_norm: float, norm_type: float) -> tuple[float, float]:
 
 
 def _label(items: Iterable[Any]) -> list[_Labelled]:
-    """Each item once, as one that was passed twice would be counted twice and scaled twice."""
+    """Return each item once, with its label. One that was passed twice would be counted twice and scaled twice."""
     unique: dict[int, _Labelled] = {}
     pairs: Iterable[_Labelled] = items.items() if isinstance(items, Mapping) else enumerate(items)
     for label, value in pairs:
@@ -144,7 +144,7 @@ def _real_view(array: Any) -> Any:
 
 
 def _sizes(array: Any, p: float) -> tuple[Any, int]:
-    """Real values whose p-norm, times 2 to the power of the second result, is that of the array."""
+    """Return real values whose p-norm, times 2 to the power of the second result, is that of the array."""
     import numpy as np
 
     if array.dtype.kind != "c" or p == 2:

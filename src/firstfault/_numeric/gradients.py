@@ -1,4 +1,4 @@
-"""Measuring and scaling PyTorch gradients: in the engine where it can read them, else in PyTorch's own operations."""
+"""Measures and scales PyTorch gradients: in the engine where it can read them, else in PyTorch's own operations."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _LEAST_QUEUED_LIMIT = 2.0**-64
 
 
 def norms(grads: list[Tensor], p: float, foreach: bool | None) -> list[Magnitude]:
+    """Return the p-norm of each gradient, with no overflow or underflow."""
     if all(map(is_viewable, grads)):
         return _native.p_norms(grads, p, torch.get_num_threads())
     measured = [(grad, 0) if is_viewable(grad) else _sizes(grad, p) for grad in grads]
@@ -33,6 +34,7 @@ def norms(grads: list[Tensor], p: float, foreach: bool | None) -> list[Magnitude
 
 
 def scale(grads: list[Tensor], factor: Magnitude, foreach: bool | None) -> None:
+    """Multiply the gradients by the factor, in place."""
     grads = _distinct(grads)[::-1]  # the last to be read are still in the cache
     tensors = [grad if is_viewable(grad) else _real_view(_stored(grad)) for grad in grads]
     host, groups = _by_place(tensors)
@@ -44,7 +46,7 @@ def scale(grads: list[Tensor], factor: Magnitude, foreach: bool | None) -> None:
 
 
 def can_queue(grads: list[Tensor], max_norm: float, p: float) -> bool:
-    """Whether all are on devices that can do the whole clip in float64, so that the host need not wait for the norm."""
+    """Return whether every device can do the whole clip in float64, so that the host need not wait for the norm."""
     return (
         bool(grads)
         and p in (1, 2, math.inf)
@@ -61,7 +63,7 @@ def can_queue(grads: list[Tensor], max_norm: float, p: float) -> bool:
 
 
 def queue_clip(grads: list[Tensor], max_norm: float, p: float, foreach: bool | None) -> Tensor:
-    """The norm stays in float64, as only waiting for it would tell whether a narrower type can hold it."""
+    """Clip on the devices. The norm is returned in float64, as only a wait would tell if less can hold it."""
     from firstfault._numeric.device import measure
 
     if p == 2 and foreach is not False:
@@ -90,7 +92,7 @@ def queue_clip(grads: list[Tensor], max_norm: float, p: float, foreach: bool | N
 
 
 def norm_as_tensor(norm: float, grads: list[Tensor]) -> Tensor:
-    """In the gradients' type and on their device, as PyTorch gives it, unless that type cannot hold it."""
+    """Return the norm in the gradients' type and on their device, as PyTorch does, if that type can hold it."""
     if not grads:
         return torch.tensor(0.0)
     dtype, device = _common_type(frozenset(grad.dtype for grad in grads)), grads[0].device
@@ -109,17 +111,17 @@ def _common_type(dtypes: frozenset[torch.dtype]) -> torch.dtype:
 
 
 def _distinct(grads: list[Tensor]) -> list[Tensor]:
-    """Parameters can share a gradient, which must be scaled once."""
+    """Return each gradient once. Parameters can share one, which must be scaled once."""
     return list({id(grad): grad for grad in grads}.values())
 
 
 def _widest(device: torch.device) -> torch.dtype:
-    """Other kinds of device may lack float64, or narrow it in silence."""
+    """Return the widest float type of a device. Other kinds may lack float64, or narrow it in silence."""
     return torch.float64 if device.type in ("cpu", "cuda", "meta") else torch.float32
 
 
 def _by_place(tensors: list[Tensor]) -> tuple[list[int], list[list[int]]]:
-    """The positions of those that the engine reads, and of the rest in groups that one operation can take."""
+    """Return the positions of the tensors that the engine reads, and of the rest in groups for one operation."""
     host = []
     groups = defaultdict(list)
     for position, tensor in enumerate(tensors):
@@ -131,7 +133,7 @@ def _by_place(tensors: list[Tensor]) -> tuple[list[int], list[list[int]]]:
 
 
 def _stored(grad: Tensor) -> Tensor:
-    """The values in a gradient's memory, up to sign."""
+    """Return the values in a gradient's memory, up to sign."""
     if grad.layout != torch.strided:
         return grad._values() if grad.is_sparse else grad.values()
     if grad.is_conj():
@@ -144,7 +146,7 @@ def _real_view(values: Tensor) -> Tensor:
 
 
 def _sizes(grad: Tensor, p: float) -> tuple[Tensor, int]:
-    """Real, dense values whose p-norm, times 2 to the power of the second result, is that of the gradient."""
+    """Return real, dense values whose p-norm, times 2 to the power of the second result, is the gradient's."""
     stored = _stored(grad)
     repeated = grad.is_sparse and not grad.is_coalesced()
     if grad.layout == torch.strided and (p == 2 or not grad.is_complex()):
@@ -169,7 +171,7 @@ def _sizes(grad: Tensor, p: float) -> tuple[Tensor, int]:
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    """A DTensor, or a reduction of one, covers only this rank's shard until it is asked for in full."""
+    """Gather a DTensor, or a reduction of one, which otherwise covers only this rank's shard."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
@@ -180,7 +182,7 @@ def _wide_norms(tensors: list[Tensor], p: float, foreach: bool | None) -> Tensor
 
 
 def _start_norms(tensors: list[Tensor], p: float, foreach: bool | None) -> Tensor:
-    """A row for each of some tensors of one type: its norm, or what `_finish_norm` needs to find that."""
+    """Return a row for each of some tensors of one type: its norm, or what `_finish_norm` needs to find that."""
     wide = _widest(tensors[0].device)
     if p in (1, 2) and wide == torch.float64 and tensors[0].dtype in _NARROW:
         return _whole(_wide_norms(tensors, p, foreach))[:, None]
@@ -189,7 +191,7 @@ def _start_norms(tensors: list[Tensor], p: float, foreach: bool | None) -> Tenso
 
 
 def _powers(sizes: Tensor, p: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The greatest size, the size with the greatest power, and the sum of all powers relative to that one."""
+    """Return the greatest size, the size with the greatest power, and the sum of all powers relative to that one."""
     greatest = sizes.max()
     pivot = sizes.min() if p < 0 else greatest
     if math.isinf(p):

@@ -5,15 +5,16 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from firstfault._base.catalogue import Message
 from firstfault._base.errors import UsageError
-from firstfault._diagnosis.federation import growth
 from firstfault._store import ledger
-from firstfault._store.rounds import TURN_FIELDS
+from firstfault._store.rounds import TURN_FIELDS, may_follow_from_growth
 
 Event = dict[str, Any]
+Reader = Callable[[str], tuple[int | None, list[Event]]]
 _HEADING = ("round", "stage", "limit", "setting", "asked", "answered", "outcome", "result")
 _PLACE = ("location", "stack", "source")
 _OF_GROWTH = ("kind", "phase", "code", "client")
@@ -21,8 +22,10 @@ _ENDINGS = ("skipped", "warned", "raised", "stopped")
 
 
 class Federation:
-    def __init__(self, paths: Sequence[Sequence[str]], damage: list[str]) -> None:
-        """`paths` has the ledgers of each part of the report."""
+    """Holds the rounds and the clients' messages that a run's ledgers describe."""
+
+    def __init__(self, paths: Sequence[Sequence[str]], damage: list[str], read: Reader = ledger.read) -> None:
+        """Read the ledgers that `paths` lists for each part of the report. Add to `damage` what cannot be read."""
         self.server = 0  # the position of its part
         self._states: list[str] = []
         self._rounds: list[Event] = []
@@ -30,7 +33,7 @@ class Federation:
         self._inflated: list[Event] = []  # the rounds after which the aggregation had made the model too large
         for part, path in ((part, path) for part, own in enumerate(paths) for path in own):
             try:
-                self._read(part, *ledger.read(path))
+                self._read(part, *read(path))
             except UsageError as error:
                 damage.append(str(error))
             except (KeyError, TypeError, ValueError, IndexError):
@@ -80,16 +83,20 @@ class Federation:
 
     @property
     def trained(self) -> bool:
-        return any(round["answered"] for round in self._rounds) or any(each.get("stage") for each in self._visits)
+        """Return whether any client was seen to do a round's work."""
+        return any(round["answered"] for round in self._rounds) or any(visit.get("stage") for visit in self._visits)
 
     @property
     def unfinished(self) -> bool:
-        """Flower exits with 0 whatever became of the ServerApp."""
+        """Return whether a ServerApp failed or still runs, as Flower exits with 0 in either case."""
         return any(state != "finished" for state in self._states)
 
     def summary(self) -> dict[str, Any]:
+        """Return the `federation` field of the report."""
         return {
-            "server": next((each for each in self._states if each != "finished"), "finished" if self._states else None),
+            "server": next(
+                (state for state in self._states if state != "finished"), "finished" if self._states else None
+            ),
             "messages": len(self._visits),
             "rounds": [
                 {**{name: round[name] for name in _HEADING}, "clients": list(round["turns"].values())}
@@ -98,13 +105,14 @@ class Federation:
         }
 
     def join(self, events: dict[str, list[Event]]) -> None:
+        """Give each client's fault its round and client, and merge the server's view of it into it."""
         for event in (*events.get("fault", ()), *events.get("skip", ())):
             if visit := self._visit_during(event):
                 self._attribute(event, visit)
         faults = events.get("fault", [])
         for view in [event for event in faults if "visit" not in event and event["fault"].get("node")]:
             if inside := next((event for event in faults if _is_behind(event, view)), None):
-                inside["fault"]["notes"] = [*inside["fault"]["notes"], *_seen_from_server(view["fault"])]
+                _add_notes(inside["fault"], *_seen_from_server(view["fault"], self._was_stopped(view["fault"])))
                 inside["outcome"] = max(inside["outcome"], view["outcome"], key=_ENDINGS.index)
                 faults.remove(view)
             elif visit := self._visit_behind(view["fault"]):
@@ -113,34 +121,39 @@ class Federation:
             self._blame_aggregation(event)
             self._note_odd_inputs(event["fault"])
         if len({event["part"] for event in faults}) > 1:  # the clocks of two hosts need not agree
-            faults.sort(key=lambda event: (_or_last(event["fault"]["round"]), _turn_in_round(event), event["time"]))
+            faults.sort(key=lambda event: (_or_last(event["fault"]["round"]), _order_in_round(event), event["time"]))
         if not self._rounds:
             events.setdefault("warning", []).extend(self._warnings_of_clients())
+
+    def _was_stopped(self, fault: Event) -> bool:
+        """Return whether the server's fault says only that the client's own firstfault stopped it."""
+        turns = (round["turns"].get(fault["node"]) for round in self._rounds if round["round"] == fault["round"])
+        return fault["code"] == "FF1107" and any(turn and turn["status"] == "stopped" for turn in turns)
 
     def _blame_aggregation(self, event: Event) -> None:
         """Replace a fault that only follows from the model which the aggregation had made too large."""
         fault = event["fault"]
-        if fault["round"] is None or not growth.may_be_result(*(fault[name] for name in _OF_GROWTH)):
+        if fault["round"] is None or not may_follow_from_growth(*(fault[name] for name in _OF_GROWTH)):
             return
-        last = fault["round"] - (_turn_in_round(event) < 2)
-        if inflated := next((each for each in reversed(self._inflated) if each["round"] == last), None):
-            notes = [*inflated["fault"]["notes"], growth.ending_note(fault["cause"], f"in round {fault['round']}")]
+        last = fault["round"] - (_order_in_round(event) < 2)
+        if inflated := next((found for found in reversed(self._inflated) if found["round"] == last), None):
+            consequence = Message("federation.consequence", where=f"in round {fault['round']}", cause=fault["cause"])
+            notes = [*inflated["fault"]["notes"], str(consequence)]
             event["fault"], event["part"] = {**inflated["fault"], "notes": notes}, inflated["part"]
 
     def _note_odd_inputs(self, fault: Event) -> None:
-        for round in (each for each in self._rounds if each["round"] == fault["round"]):
+        for round in (round for round in self._rounds if round["round"] == fault["round"]):
             if (turn := round["turns"].get(fault["node"])) and turn.get("odd_inputs"):
-                usual = next(each for each in round["turns"].values() if each.get("inputs") and each is not turn)
-                note = f"its model was given {_shapes(turn)}, and the other clients' {_shapes(usual)}"
-                fault["notes"] = [*fault["notes"], note]
+                usual = next(other for other in round["turns"].values() if other.get("inputs") and other is not turn)
+                _add_notes(fault, f"its model was given {_shapes(turn)}, and the other clients' {_shapes(usual)}")
                 return
 
     def _visit_during(self, event: Event) -> Event | None:
-        """The launcher records a crash, so the process is the fault's own and not the writer."""
+        """Return the message that was being handled at the fault. A crash is written by the launcher instead."""
         fault = event["fault"]
-        during = [each for each in self._visits if each["part"] == event["part"] and each["time"] <= event["time"]]
-        during = [each for each in during if event["time"] <= each["ended"]]
-        own = [each for each in during if each["pid"] in (fault["pid"], event["writer"])]
+        during = [visit for visit in self._visits if visit["part"] == event["part"] and visit["time"] <= event["time"]]
+        during = [visit for visit in during if event["time"] <= visit["ended"]]
+        own = [visit for visit in during if visit["pid"] in (fault["pid"], event["writer"])]
         return own[-1] if own else during[0] if fault.get("worker") and len(during) == 1 else None
 
     @staticmethod
@@ -150,33 +163,29 @@ class Federation:
         fault["client"], fault["node"] = fault["client"] or visit["client"], visit["node"]
         fault["stack"] = _within_client(fault["stack"])
         if fault["step"] and visit.get("steps"):
-            fault["notes"] = [
-                *fault["notes"],
-                f"of this client's work in the round, it is step {fault['step'] - visit['steps']}",
-            ]
+            _add_notes(fault, f"of this client's work in the round, it is step {fault['step'] - visit['steps']}")
         if visit.get("received") and fault["kind"] not in ("crash", "hang"):
             fault["client"] = fault["node"] = None
             fault["context"] = {name: value for name, value in fault["context"].items() if name != "client"}
-            note = f"the model that client {visit['client']} was sent was already bad: {visit['received']}"
-            fault["notes"] = [*fault["notes"], note]
+            _add_notes(fault, f"the model that client {visit['client']} was sent was already bad: {visit['received']}")
 
     def _visit_behind(self, fault: Event) -> Event | None:
-        own = [each for each in self._visits if (each["node"], each["round"]) == (fault["node"], fault["round"])]
+        own = [visit for visit in self._visits if (visit["node"], visit["round"]) == (fault["node"], fault["round"])]
         if fault["code"] != "FF1108":
-            own = [each for each in own if each.get("stage") == "train"]
+            own = [visit for visit in own if visit.get("stage") == "train"]
         return own[-1] if own else None
 
     def _warnings_of_clients(self) -> list[Event]:
-        """Without the server's record, nobody can say what harm was done."""
+        """Warn of the clients' troubles when there is no server's ledger to say what harm they did."""
         warnings = {}
         for visit in self._visits:
-            when = "" if visit["round"] is None else f" in round {visit['round']}"
-            for code, field, deed in (("FF1101", "sent", "sent a bad update"), ("FF1107", "raised", "failed")):
-                if visit.get(field) and (code, visit["node"]) not in warnings:
+            for field in ("sent", "raised"):
+                if visit.get(field) and (field, visit["node"]) not in warnings:
+                    facts = {"client": visit["client"], "round": visit["round"], "detail": visit[field]}
+                    message = Message(f"federation.client_{field}", **facts)
                     location = (visit.get("origin") or {}).get("location")
-                    message = f"Client {visit['client']} {deed}{when}: {visit[field]}"
-                    warning = {"code": code, "message": message, "step": None, "location": location}
-                    warnings[code, visit["node"]] = {**warning, "part": visit["part"]}
+                    warning = {"code": message.code, "message": message.cause, "step": None, "location": location}
+                    warnings[field, visit["node"]] = {**warning, "part": visit["part"]}
         return list(warnings.values())
 
 
@@ -201,13 +210,16 @@ def _is_behind(inside: Event, view: Event) -> bool:
     return (own["node"], own["round"]) == (seen["node"], seen["round"])
 
 
-def _seen_from_server(fault: Event) -> list[str]:
-    said = [] if "its own firstfault" in fault["cause"] else [f"on the server: {fault['cause']}"]
-    return [*said, *fault["notes"]]
+def _add_notes(fault: Event, *notes: str) -> None:
+    fault["notes"] = [*fault["notes"], *notes]
+
+
+def _seen_from_server(fault: Event, was_stopped: bool = False) -> list[str]:
+    return list(fault["notes"]) if was_stopped else [f"on the server: {fault['cause']}", *fault["notes"]]
 
 
 def _enrich(view: Event, visit: Event) -> None:
-    """The client saw no fault of its own, but its record says more."""
+    """Add to the server's fault what the ledger of a client that had no fault of its own says."""
     fault, origin = view["fault"], visit.get("origin")
     if origin and fault["code"] == "FF1101" and visit.get("sent"):
         kept = {name: fault[name] for name in ("round", "client", "node")}
@@ -218,21 +230,23 @@ def _enrich(view: Event, visit: Event) -> None:
         view["part"] = visit["part"]
     elif origin and fault["code"] == "FF1107" and visit.get("raised"):
         fault |= {name: origin[name] for name in _PLACE}
-        fault |= {"cause": f"Client {fault['client']} raised {visit['raised']}", "pid": visit["pid"], "context": {}}
+        message = Message("federation.raised_inside", client=fault["client"], error=visit["raised"])
+        fault |= {"cause": message.cause, "pid": visit["pid"], "context": {}}
+        fault["exception_type"] = origin.get("exception_type") or fault.get("exception_type")
         view["part"] = visit["part"]
     elif fault["code"] == "FF1106" and visit.get("seconds") is not None:
-        fault["notes"] = [*fault["notes"], f"by the client's own record, its work took {visit['seconds']:.1f} s in all"]
+        _add_notes(fault, f"by the client's own log, its work took {visit['seconds']:.1f} s in all")
     elif fault["code"] == "FF1108" and visit["ended"] == math.inf:
         fault["pid"] = visit["pid"]
-        fault["notes"] = [*fault["notes"], f"process {visit['pid']} began this client's work, and never finished it"]
+        _add_notes(fault, f"process {visit['pid']} began this client's work, and never finished it")
 
 
 def _within_client(stack: list[Event]) -> list[Event]:
     return list(itertools.takewhile(lambda frame: "/flwr/" not in frame["file"], stack))
 
 
-def _turn_in_round(event: Event) -> int:
-    """Clients train, the server aggregates, and clients evaluate."""
+def _order_in_round(event: Event) -> int:
+    """Rank an event within its round: clients train, the server aggregates, and clients evaluate."""
     return 1 if "visit" not in event else 2 if event["visit"].get("stage") == "evaluate" else 0
 
 

@@ -1,4 +1,4 @@
-"""The file in which one process keeps its part in a federation. docs/formats.md describes it."""
+"""Reads and writes the ledger, in which one process logs its part in a federation. See docs/formats.md."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _TYPES: tuple[tuple[Any, tuple[str, ...]], ...] = (
 
 
 class Ledger:
-    """Each event is one write of one line, so a death leaves at most a last line that is not whole."""
+    """Appends each event as one line in one write, so a death leaves at most a last line that is not whole."""
 
     def __init__(self, folder: os.PathLike[str] | str) -> None:
         self._path = os.path.join(folder, f"{PREFIX}{os.getpid()}-{os.urandom(4).hex()}{SUFFIX}")
@@ -35,10 +35,11 @@ class Ledger:
 
     @property
     def has_room(self) -> bool:
+        """Return whether routine events are still to be written."""
         return self._bytes < ROUTINE_BYTES
 
     def write(self, event: dict[str, Any]) -> None:
-        """Raises OSError."""
+        """Append an event with the time, or raise OSError."""
         lines = [{**event, "time": time.time_ns()}]
         with self._lock:
             if self._bytes >= MOST_BYTES:
@@ -52,7 +53,7 @@ class Ledger:
 
 
 def read(path: str) -> tuple[int | None, list[dict[str, Any]]]:
-    """The writer's process id, and its events."""
+    """Return the writer's process id, and its events."""
     try:
         lines = [json.loads(line) for line in runs.read_stored(path, 2 * MOST_BYTES).split(b"\n")[:-1]]
     except (ValueError, RecursionError):

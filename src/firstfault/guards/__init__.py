@@ -1,1 +1,1 @@
-"""Drop-in guards for federated frameworks, one module for each. See docs/guards.md."""
+"""Holds the guards for federated frameworks, one module for each. See docs/guards.md."""

@@ -1,4 +1,4 @@
-"""What the guards read from NVFlare's messages and contexts."""
+"""Reads NVFlare's messages and contexts for the guards."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _WITHHELD_FOR = {
 
 
 def remember_task(fl_ctx: FLContext) -> None:
-    """A client drops its task before the result is filtered. Only the round and the model's masks are worth keeping."""
+    """Keep a task's round and the model's masks, as a client drops the task before its result is filtered."""
     task = fl_ctx.get_prop(FLContextKey.TASK_DATA)
     if not isinstance(task, Shareable):
         return
@@ -42,16 +42,19 @@ def remember_task(fl_ctx: FLContext) -> None:
 
 
 def masks_of_task(fl_ctx: FLContext) -> Mapping[str, Any]:
+    """Return the tensors of the remembered task that hold infinities."""
     return dict(fl_ctx.get_prop(_TASK, (None, {}))[1])
 
 
 def global_model(fl_ctx: FLContext | None) -> Mapping[str, Any]:
+    """Return the server's model, or an empty one."""
     learnable = fl_ctx and fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)
     weights = learnable.get(ModelLearnableKey.WEIGHTS) if isinstance(learnable, Mapping) else None
     return weights if isinstance(weights, Mapping) else {}
 
 
 def dxo_of(shareable: Any) -> DXO | None:
+    """Return the DXO in a Shareable, or None if it has none."""
     try:
         return from_shareable(shareable) if isinstance(shareable, Shareable) else None
     except (TypeError, ValueError):
@@ -59,11 +62,12 @@ def dxo_of(shareable: Any) -> DXO | None:
 
 
 def is_incoming(fl_ctx: FLContext) -> bool:
+    """Return whether the filter is running on the side that receives the result."""
     return bool(fl_ctx.get_prop(FLContextKey.FILTER_DIRECTION) == FilterKey.IN)
 
 
 def sender(shareable: Shareable, fl_ctx: FLContext) -> tuple[int | None, str]:
-    """The round and the client."""
+    """Return the round and the client of a result."""
     if is_incoming(fl_ctx):
         client = shareable.get_peer_prop(ReservedKey.IDENTITY_NAME, "?")
         return shareable.get_cookie(AppConstants.CONTRIBUTION_ROUND), client
@@ -71,6 +75,7 @@ def sender(shareable: Shareable, fl_ctx: FLContext) -> tuple[int | None, str]:
 
 
 def updates_in(dxo: DXO) -> Iterator[DXO]:
+    """Yield the weights and differences in a DXO, which may be a collection."""
     if dxo.data_kind in UPDATES:
         yield dxo
     elif dxo.data_kind == DataKind.COLLECTION:
@@ -80,11 +85,13 @@ def updates_in(dxo: DXO) -> Iterator[DXO]:
 
 
 def is_empty(result: Any) -> bool:
+    """Return whether a result has updates, none of which holds a tensor."""
     parts = list(updates_in(whole)) if (whole := dxo_of(result)) else []
     return bool(parts) and not any(part.data for part in parts)
 
 
 def why_withheld(meta: Mapping[str, Any]) -> Reason | None:
+    """Return the reason that a client's filter gave for emptying its update."""
     note = meta[WITHHELD]
     if not isinstance(note, Mapping) or str(note.get("kind")) not in _WITHHELD_FOR:
         return None
@@ -93,11 +100,13 @@ def why_withheld(meta: Mapping[str, Any]) -> Reason | None:
 
 
 def steps(meta: Mapping[str, Any]) -> float:
+    """Return an update's number of steps, which is 1 if it gives none."""
     count = meta.get(MetaKey.NUM_STEPS_CURRENT_ROUND)
     return 1.0 if count is None else number(count)
 
 
 def number(value: Any) -> float:
+    """Return the value as a float, or NaN if it is no number."""
     try:
         return float(value)
     except (OverflowError, RuntimeError, TypeError, ValueError):

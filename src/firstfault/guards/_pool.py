@@ -1,4 +1,4 @@
-"""One round's updates, as a framework hands them over.
+"""Collects and aggregates one round's updates, as a framework hands them over.
 
 The frameworks accept more than `aggregate` does: a part of the model, tensors that it lacks, and mixed precisions. So
 which tensors belong in an update is settled only when all are in.
@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from firstfault._base.catalogue import Message
 from firstfault._base.errors import Fault
 from firstfault._numeric.aggregation.outcome import Reason
 from firstfault._numeric.aggregation.round import aggregate, inspect_update
 from firstfault._numeric.aggregation.running import RunningMean
 from firstfault.guards import _tensors
-from firstfault.guards._account import Account
+from firstfault.guards._reporter import Reporter
 from firstfault.guards._tensors import Tensors
 
 
@@ -29,6 +30,8 @@ def recipe(method: str, trim: float | None, malicious: int | None, select: int |
 
 @dataclass(frozen=True)
 class _Form:
+    """Holds an update's names and shapes, and whether it is a difference."""
+
     shapes: frozenset[tuple[str, tuple[int, ...]]]
     difference: bool
 
@@ -38,8 +41,8 @@ class _Form:
 
 
 @dataclass
-class _Party:
-    """The clients whose updates have one form and the same types."""
+class _Group:
+    """Holds the clients whose updates have one form and the same types."""
 
     form: _Form
     mean: RunningMean | None
@@ -49,43 +52,44 @@ class _Party:
 
 
 class Pool:
+    """Checks and aggregates one round. With `streaming`, a mean keeps no update, and so names no outliers."""
+
     def __init__(
-        self, account: Account, round: int | None, model: Tensors, recipe: dict[str, Any], *, streaming: bool
+        self, reporter: Reporter, round: int | None, model: Tensors, recipe: dict[str, Any], *, streaming: bool
     ) -> None:
-        """With `streaming`, a mean keeps no update, and so names no outliers."""
         self.used: dict[str, float] = {}  # the weight of each client in the result
         self.difference = False
         self.round = round
-        self._account, self._recipe = account, recipe
+        self._reporter, self._recipe = reporter, recipe
         self._model = {name: tensor for name, tensor in model.items() if _tensors.is_tensor(tensor)}
         self._streaming = streaming and recipe["method"] == "mean"
-        self._parties: dict[object, _Party] = {}
+        self._groups: dict[object, _Group] = {}
 
     def add(self, client: str, update: Tensors, weight: Any, *, difference: bool = False) -> bool:
+        """Take an update in, or reject it and return False."""
         reason = self._misfit(update, difference) or self._place(client, update, weight, difference)
         if reason is not None:
-            self._account.reject(self.round, client, reason)
+            self._reporter.reject(self.round, client, reason)
         return reason is None
 
     def finish(self) -> Tensors | None:
-        """None if the previous model is to be kept."""
-        parties = self._agreeing()
-        weights = {client: weight for party in parties for client, weight in party.weights.items()}
+        """Return the aggregate, or None if the previous model is to be kept."""
+        groups = self._agreeing()
+        weights = {client: weight for group in groups for client, weight in group.weights.items()}
         if not any(weights.values()):
-            why = "every valid update has a weight of 0" if weights else "no valid update arrived"
-            self._account.keep_model(self.round, "FF1105", why)
-            self._account.close_round(self.round, weights)
+            self._reporter.keep_model(self.round, Message("guards.kept_no_update", weightless=bool(weights)))
+            self._reporter.close_round(self.round, weights)
             return None
-        self.difference = parties[0].form.difference
+        self.difference = groups[0].form.difference
         try:
-            result = self._combine(parties, weights)
+            result = self._combine(groups, weights)
         except Fault as fault:
-            found = fault.report["fault"]
-            self._account.keep_model(self.round, found["code"], f"{found['tensor'] or 'the result'} came out invalid")
-            self._account.close_round(self.round, weights, invalid=True)
+            code, tensor = fault.report["fault"]["code"], fault.report["fault"]["tensor"]
+            self._reporter.keep_model(self.round, Message("guards.kept_invalid", code=code, tensor=tensor))
+            self._reporter.close_round(self.round, weights, invalid=True)
             return None
         self.used = weights
-        self._account.close_round(self.round, weights)
+        self._reporter.close_round(self.round, weights)
         return result
 
     def _misfit(self, update: Tensors, difference: bool) -> Reason | None:
@@ -103,59 +107,59 @@ class Pool:
     def _place(self, client: str, update: Tensors, weight: Any, difference: bool) -> Reason | None:
         form = _Form(frozenset((name, tuple(tensor.shape)) for name, tensor in update.items()), difference)
         key = form, frozenset((name, _tensors.type_name(tensor)) for name, tensor in update.items())
-        party = self._parties.setdefault(key, _Party(form, None))
-        party.votes += 1
+        group = self._groups.setdefault(key, _Group(form, None))
+        group.votes += 1
         if self._streaming:
-            party.mean = party.mean or RunningMean(**self._context(update, difference))
-            reason = party.mean.add(update, weight)
+            group.mean = group.mean or RunningMean(**self._context(update, difference))
+            reason = group.mean.add(update, weight)
         elif (reason := inspect_update(update, weight, **self._context(update, difference)).reason) is None:
-            party.updates.append(update)
+            group.updates.append(update)
         if reason is None:
-            party.weights[client] = float(weight)
+            group.weights[client] = float(weight)
         return reason
 
     def _context(self, update: Tensors, difference: bool) -> dict[str, Any]:
         return {"like": _tensors.reference(update, self._model), "roles": _tensors.roles(update, difference=difference)}
 
-    def _agreeing(self) -> list[_Party]:
-        """Those with the usual form: of the forms that cover the model, if any does, the one that most clients sent."""
-        parties = list(self._parties.values())
+    def _agreeing(self) -> list[_Group]:
+        """Return the groups with the usual form, and reject the rest. Forms that cover the model win, then votes."""
+        groups = list(self._groups.values())
 
-        def standing(form: _Form) -> tuple[bool, int, bool]:
-            votes = sum(party.votes for party in parties if party.form == form)
+        def rank(form: _Form) -> tuple[bool, int, bool]:
+            votes = sum(group.votes for group in groups if group.form == form)
             return form.names >= self._model.keys(), votes, form.names == self._model.keys()
 
-        usual = max((party.form for party in parties), key=standing, default=None)
-        for party in parties:
-            if usual is not None and party.form != usual:
-                for client in party.weights:
-                    self._account.reject(self.round, client, _departure(party.form, usual))
-        return [party for party in parties if party.form == usual and party.weights]
+        usual = max((group.form for group in groups), key=rank, default=None)
+        for group in groups:
+            if usual is not None and group.form != usual:
+                for client in group.weights:
+                    self._reporter.reject(self.round, client, _difference_from(group.form, usual))
+        return [group for group in groups if group.form == usual and group.weights]
 
-    def _combine(self, parties: list[_Party], weights: dict[str, float]) -> Tensors:
+    def _combine(self, groups: list[_Group], weights: dict[str, float]) -> Tensors:
         if self._streaming:
-            means = [(party.mean, total) for party in parties if (total := sum(party.weights.values()))]
+            means = [(group.mean, total) for group in groups if (total := sum(group.weights.values()))]
             updates: list[Tensors] = [mean.finish().result for mean, _ in means if mean is not None]
             if len(updates) == 1:
                 return updates[0]
             shares = [total for _, total in means]
         else:
-            updates, shares = [update for party in parties for update in party.updates], list(weights.values())
+            updates, shares = [update for group in groups for update in group.updates], list(weights.values())
         updates = _tensors.in_common_types(updates)
         outcome = aggregate(updates, shares, **self._recipe, **self._context(updates[0], self.difference))
         if not self._streaming:
             clients = list(weights)
             for position, reason in outcome.rejected.items():
-                self._account.reject(self.round, clients[position], reason)
+                self._reporter.reject(self.round, clients[position], reason)
                 del weights[clients[position]]
             for position, text in outcome.outliers.items():
-                self._account.outlier(self.round, clients[position], text)
+                self._reporter.outlier(self.round, clients[position], text)
         for note in outcome.notes:
-            self._account.remark(note)
+            self._reporter.remark(note)
         return dict(outcome.result)
 
 
-def _departure(form: _Form, usual: _Form) -> Reason:
+def _difference_from(form: _Form, usual: _Form) -> Reason:
     if form.difference != usual.difference:
         kinds = ("differences", "weights") if form.difference else ("weights", "differences")
         return Reason("it holds {}, where the other updates hold {}".format(*kinds), "type")

@@ -1,4 +1,4 @@
-"""Puts right what a Flower strategy makes of the tensors that are not parameters."""
+"""Repairs what a Flower strategy makes of the tensors that are not parameters."""
 
 from __future__ import annotations
 
@@ -18,24 +18,25 @@ _OPTIMIZERS = {"FedAvgM", "FedOpt", "QFedAvg"}
 _ROBUST = {"Bulyan", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum"}
 
 
-class Mending:
+class StatisticsRepair:
+    """Recomputes statistics. `kinds` names the classes of the strategy, and of those that it wraps."""
+
     def __init__(self, kinds: set[str], updates: Sequence[Update], model: Arrays | None) -> None:
-        """`kinds` has the names of the strategy's classes, and of those of the strategies that it wraps."""
         self._private = any(kind.startswith(("DifferentialPrivacy", "DPFed")) for kind in kinds)
         self._optimizes = bool(kinds & _OPTIMIZERS)
         self._method = "median" if kinds & _ROBUST else "mean"
         self._updates, self._model = updates, model or {}
 
-    def of(self, result: Arrays) -> Arrays:
-        """The tensors to put in place of the result's."""
-        mended = {}
+    def replacements(self, result: Arrays) -> Arrays:
+        """Return the tensors to put in place of the result's."""
+        repaired = {}
         for name, array in result.items():
             if (better := self._kept(name, array) if self._private else self._averaged(name, array)) is not None:
-                mended[name] = np.asarray(better)
-        return mended
+                repaired[name] = np.asarray(better)
+        return repaired
 
     def _kept(self, name: str, array: Any) -> Any | None:
-        """A clean mean would undo the noise, so a variance that has gone negative keeps its last value."""
+        """Give a variance that has gone negative its last value. A clean mean would undo the noise."""
         before = self._model.get(name)
         if before is None or before.shape != array.shape or not _is_negative_variance(name, array):
             return None
@@ -43,11 +44,13 @@ class Mending:
 
     def _averaged(self, name: str, array: Any) -> Any | None:
         sent = [update.arrays.get(name) for update in self._updates]
-        if any(each is None or each.shape != array.shape for each in sent) or not self._needs_mean(name, array, sent):
+        if any(value is None or value.shape != array.shape for value in sent) or not self._needs_mean(
+            name, array, sent
+        ):
             return None
         weights = [1.0 if update.weight is None else update.weight for update in self._updates]
-        common = np.result_type(*{each.dtype for each in sent if each is not None})
-        columns = [{name: np.asarray(each, common)} for each in sent]
+        common = np.result_type(*{value.dtype for value in sent if value is not None})
+        columns = [{name: np.asarray(value, common)} for value in sent]
         masked = columns[0] if scan(columns[0][name]).inf else None  # these updates have passed their checks
         return aggregate(columns, weights if self._method == "mean" else None, self._method, like=masked).result[name]
 
@@ -55,13 +58,13 @@ class Mending:
         if array.dtype.kind == "c":
             return False
         if sent[0].dtype.kind in "biu":
-            return is_statistic(name) or all(np.array_equal(each, sent[0]) for each in sent)
+            return is_statistic(name) or all(np.array_equal(value, sent[0]) for value in sent)
         if not self._optimizes:
-            return _is_negative_variance(name, array) and all(scan(each).min >= 0 for each in sent)
+            return _is_negative_variance(name, array) and all(scan(value).min >= 0 for value in sent)
         if is_statistic(name) or scan(sent[0]).inf:
             return True
         # Without a name, this is all that tells a variance from a weight.
-        return name.isdecimal() and scan(array).min < 0 and all(scan(each).min >= 0 for each in sent)
+        return name.isdecimal() and scan(array).min < 0 and all(scan(value).min >= 0 for value in sent)
 
 
 def _is_negative_variance(name: str, array: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A framework's tensors beside the global model's, which may have other types or come from another library."""
+"""Compares a framework's tensors with the global model's, which may have other types or come from another library."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ROUNDING = 1 + 2**-7
 
 
 def read(params: Mapping[Any, Any]) -> Tensors:
-    """Numbers and lists of them become arrays. Whatever is neither that nor a tensor is left as it is."""
+    """Turn numbers and lists of them into arrays, and leave all else as it is."""
     return {name: _read(value) for name, value in params.items()}
 
 
@@ -35,6 +35,7 @@ def _read(value: Any) -> Any:
 
 
 def is_tensor(value: Any) -> bool:
+    """Return whether the value is a NumPy array or a PyTorch tensor of a type that can be aggregated."""
     return (_is_torch(value) or isinstance(value, np.ndarray)) and _can_aggregate(value.dtype)
 
 
@@ -50,6 +51,7 @@ def _is_torch(value: Any) -> bool:
 
 
 def type_name(tensor: Any) -> str:
+    """Return the name of a tensor's element type, which is the same in both libraries."""
     return str(tensor.dtype).removeprefix("torch.")
 
 
@@ -61,7 +63,7 @@ def _as_numpy(tensor: Any) -> Any:
 
 
 def _like(tensor: Any, other: Any) -> Any:
-    """The values of `tensor`, in the type of `other`."""
+    """Return the values of `tensor` in the type of `other`."""
     if type_name(tensor) == type_name(other):
         return tensor
     if _is_torch(other):
@@ -77,7 +79,7 @@ def _zeros(other: Any) -> Any:
 
 
 def reference(update: Tensors, model: Tensors) -> Tensors | None:
-    """The model in an update's own form, which tells the masks that it has always held from new infinities."""
+    """Return the model in an update's own form, by which its masks are told from new infinities."""
     if not model:
         return None
     return {
@@ -87,11 +89,12 @@ def reference(update: Tensors, model: Tensors) -> Tensors | None:
 
 
 def roles(update: Tensors, *, difference: bool) -> dict[str, str] | None:
-    """A variance that shrinks has a negative difference."""
+    """Return the roles of an update's tensors. A difference has no variances, as those may shrink."""
     return dict.fromkeys(update, "statistic") if difference else None
 
 
 def misfit(update: Tensors, model: Tensors) -> Reason | None:
+    """Return the reason if a tensor has another shape than in the model."""
     for name, tensor in update.items():
         if name in model and model[name].shape != tensor.shape:
             shapes = f"{tuple(tensor.shape)}, against {tuple(model[name].shape)}"
@@ -100,7 +103,7 @@ def misfit(update: Tensors, model: Tensors) -> Reason | None:
 
 
 def invalid_state(difference: Tensors, model: Tensors) -> Reason | None:
-    """Whether a difference takes a variance of the model below 0."""
+    """Return the reason if a difference takes a variance of the model below 0."""
     with np.errstate(all="ignore"):
         sums = {
             name: _as_numpy(model[name]) * _ROUNDING + _as_numpy(tensor)
@@ -112,7 +115,7 @@ def invalid_state(difference: Tensors, model: Tensors) -> Reason | None:
 
 
 def in_common_types(updates: list[Tensors]) -> list[Tensors]:
-    """The frameworks let clients differ in precision, and widen as they add."""
+    """Widen the updates to the same types, as the frameworks do when clients differ in precision."""
     widest = {name: _widest(update[name] for update in updates) for name in updates[0]}
     return [{name: _like(tensor, widest[name]) for name, tensor in update.items()} for update in updates]
 

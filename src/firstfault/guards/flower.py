@@ -1,4 +1,4 @@
-"""Guards for Flower: `guard` for a strategy of either API, and `guard_mod` for a client."""
+"""Guards Flower: `guard` is for a strategy of either API, and `guard_mod` for a client."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 
 from flwr.app import Array, ArrayRecord, Error, Message
 
-from firstfault._base.errors import Fault
+from firstfault._base import catalogue
 from firstfault._diagnosis.federation import screening
-from firstfault._integrations.flower import errors, records
-from firstfault.guards._account import Rejection
-from firstfault.guards._statistics import Mending
+from firstfault._integrations.flower import compat, errors, records
+from firstfault._numeric.aggregation.outcome import fault, fault_kind
+from firstfault.guards._reporter import Rejection, log_warning
+from firstfault.guards._statistics import StatisticsRepair
 
 Strategy = TypeVar("Strategy")
 _log = logging.getLogger("flwr")
 _AGGREGATIONS = ("aggregate_train", "aggregate_fit")
-_PRECONDITION_FAILED = 6  # Flower's ErrorCode
 
 
 def guard(strategy: Strategy, *, names: Iterable[str] | None = None) -> Strategy:
@@ -39,7 +39,7 @@ def guard(strategy: Strategy, *, names: Iterable[str] | None = None) -> Strategy
 
 
 def guard_mod(message: Message, context: Any, call_next: Callable[[Message, Any], Message]) -> Message:
-    """A client mod that answers with an error in place of an update that holds NaN or Inf."""
+    """Answer with an error in place of an update that holds NaN or Inf. Use it as a ClientApp's mod."""
     model = records.of_message(message)
     reply = call_next(message, context)
     arrays = records.of_message(reply) if records.stage_of(message) == "train" else None
@@ -47,8 +47,7 @@ def guard_mod(message: Message, context: Any, call_next: Callable[[Message, Any]
     if reason is None:
         return reply
     _log.warning("%s%s", errors.WITHHELD, reason)
-    brief = f"{reason.tensor} holds {'NaN' if reason.kind == 'nan' else 'Inf'}"
-    return Message(Error(_PRECONDITION_FAILED, errors.WITHHELD + brief), reply_to=message)
+    return Message(Error(compat.PRECONDITION_FAILED, errors.withheld(reason.tensor, reason.kind)), reply_to=message)
 
 
 def _guarded_base(cls: type[Any]) -> list[type[Any]]:
@@ -68,7 +67,7 @@ def _is_flowers(definition: Any) -> bool:
 
 
 def _reduce(strategy: Any, protocol: int) -> tuple[Any, ...]:
-    """The guarded class has no name by which to be found again."""
+    """Pickle a strategy by its own class, as the guarded one cannot be imported by name."""
     return _guarded_blank, type(strategy).__bases__[:1], vars(strategy)
 
 
@@ -87,6 +86,8 @@ def _override(cls: type[Any], name: str, method: Callable[..., Any]) -> Callable
 
 
 class _Guard:
+    """Wraps the methods of one strategy."""
+
     def __init__(self, names: list[str] | None) -> None:
         self._names = names
         self._model: dict[str, Any] | None = None
@@ -96,7 +97,7 @@ class _Guard:
         self._asked = self._aggregated = False
         result = original(strategy, *args, **kwargs)
         if self._asked and not self._aggregated:
-            raise _fault("FF1109", "No round had a valid update, so the final model is empty.")
+            raise fault(catalogue.Message("guards.empty_model"), "silent", {})
         return result
 
     def configure(self, strategy: Any, original: Callable[..., Any], number: int, *args: Any, **kwargs: Any) -> Any:
@@ -124,8 +125,8 @@ class _Guard:
         for update in updates:
             if update.reason is not None:
                 strategy.rejected.append(Rejection(number, update.node, update.reason))
-                message = f"The update of node {update.node} was left out of round {number}: {update.reason}."
-                _log.warning("firstfault[%s]: %s", update.reason.code, message)
+                facts = {"code": update.reason.code, "client": update.node, "reason": update.reason}
+                log_warning(_log, catalogue.Message("guards.left_out", is_node=True, round=number, advice="", **facts))
         valid = [update for update in updates if update.reason is None]
         if all(update.weight == 0 for update in valid):
             valid = []
@@ -135,27 +136,29 @@ class _Guard:
         result = original(strategy, number, kept, *args[1:], **kwargs)
         if not result[0]:
             if self._asked:
-                _log.warning("firstfault[FF1105]: Round %s aggregated nothing, so the model stays as it was", number)
+                log_warning(_log, catalogue.Message("guards.nothing_aggregated", round=number))
             return result
         self._aggregated = True
         if valid and (arrays := records.of_model(result[0])):
-            mended = {} if differences else Mending(kinds, valid, model).of(records.renamed(arrays, names))
+            arrays = records.renamed(arrays, names)
+            repaired = {} if differences else StatisticsRepair(kinds, valid, model).replacements(arrays)
             own = {new: old for old, new in names.items()}
-            for name, array in mended.items():
+            for name, array in repaired.items():
                 _put(result[0], own.get(name, name), array)
-            if reason := screening.check(records.renamed(arrays, names) | mended, model, deltas=differences)[0]:
-                raise _fault("FF1104", f"Every update of round {number} was valid, but the result is not: {reason}")
+            if reason := screening.check(arrays | repaired, model, deltas=differences)[0]:
+                message = catalogue.Message("guards.invalid_round", round=number, reason=reason)
+                raise fault(message, fault_kind(reason), {}, reason.tensor)
         return result
 
     def _names_for(self, updates: list[screening.Update]) -> dict[str, str]:
         if self._names is None:
             return records.names_for(updates)
-        if self._model is not None and self._model and len(self._model) != len(self._names):
+        if self._model and len(self._model) != len(self._names):
             raise ValueError(f"guard was given {len(self._names)} names, and the model has {len(self._model)} tensors")
         return {str(position): name for position, name in enumerate(self._names)}
 
     def _in_order(self, reply: Any) -> Any:
-        """FedAvgM and the privacy wrappers pair tensors by position."""
+        """Put a reply's tensors in the model's order, as FedAvgM and the privacy wrappers pair them by position."""
         if not isinstance(reply, tuple) and reply.has_content() and self._model:
             for key, record in list(reply.content.array_records.items()):
                 if set(record) == self._model.keys() and list(record) != list(self._model):
@@ -168,10 +171,6 @@ def _put(model: Any, name: str, array: Any) -> None:
         model.tensors[int(name)] = Array(array).data
     else:
         model[name] = Array(array)
-
-
-def _fault(code: str, cause: str) -> Fault:
-    return Fault(f"fault[{code}]: {cause}", {"verdict": "fault", "fault": {"code": code, "cause": cause}})
 
 
 _METHODS: dict[str, Callable[..., Any]] = {

@@ -1,4 +1,4 @@
-"""The guards for NVFlare: an aggregator, and a filter for jobs that keep an aggregator of their own."""
+"""Guards NVFlare, with an aggregator, and with a filter for jobs that keep an aggregator of their own."""
 
 from __future__ import annotations
 
@@ -21,16 +21,17 @@ from nvflare.app_common.app_event_type import AppEventType
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.fuel.utils.log_utils import get_obj_logger
 
+from firstfault._base.catalogue import Message
 from firstfault._numeric.aggregation.outcome import Reason
 from firstfault._numeric.aggregation.round import inspect_update
 from firstfault.guards import _dxos, _tensors
-from firstfault.guards._account import Account, Rejection
 from firstfault.guards._pool import Pool, recipe
+from firstfault.guards._reporter import Rejection, Reporter
 from firstfault.guards._tensors import Tensors
 
 __all__ = ["GuardedAggregator", "UpdateFilter"]
 
-_TOLD = "firstfault_told"  # the aggregator has said that the model is kept, so a filter need not
+_REPORTED = "firstfault_reported"  # the aggregator has said that the model is kept, so a filter need not
 
 
 class GuardedAggregator(ModelAggregator):
@@ -55,21 +56,23 @@ class GuardedAggregator(ModelAggregator):
         self.exclude_vars, self.aggregation_weights = exclude_vars, aggregation_weights
         self._recipe = recipe(method, trim, malicious, select)
         self._excluded = re.compile(exclude_vars) if exclude_vars else None
-        self._account = Account("nvflare", get_obj_logger(self))
+        self._reporter = Reporter("nvflare", get_obj_logger(self))
         self._lock = threading.RLock()
         self.reset_stats()
 
     @property
     def rejected(self) -> list[Rejection]:
-        """The `(round, client, reason)` of each update that was left out."""
-        return self._account.rejected
+        """Return the `(round, client, reason)` of each update that was left out."""
+        return self._reporter.rejected
 
     def reset_stats(self) -> None:
+        """Forget the round so far."""
         with self._lock:
             self._pool: Pool | None = None
             self._metrics: dict[str, Mapping[str, Any]] = {}  # of each client that has answered
 
     def accept(self, shareable: Shareable, fl_ctx: FLContext) -> bool:
+        """Take a result from ScatterAndGather, and return whether it will be used."""
         self.fl_ctx = fl_ctx
         client = shareable.get_peer_prop(ReservedKey.IDENTITY_NAME, None)
         round = shareable.get_cookie(AppConstants.CONTRIBUTION_ROUND)
@@ -86,28 +89,30 @@ class GuardedAggregator(ModelAggregator):
         return self.accept_model(model)
 
     def accept_model(self, model: FLModel) -> bool:
+        """Take one client's update, and return whether it will be used."""
         with self._lock:
             pool = self._open(model.current_round)
             client = model.meta.get("client_name") or f"#{len(self._metrics) + 1}"
             if client in self._metrics:
-                self._account.remark(f"Client {client} answered twice in one round; only its first answer counts.")
+                self._reporter.remark(f"Client {client} answered twice in one round; only its first answer counts.")
                 return False
             self._metrics[client] = model.metrics or {}
             if not model.params and _dxos.WITHHELD in model.meta:
                 if reason := _dxos.why_withheld(model.meta):
-                    self._account.reject(pool.round, client, reason)
+                    self._reporter.reject(pool.round, client, reason)
                 return False
             weight = _dxos.steps(model.meta) * (self.aggregation_weights or {}).get(client, 1.0)
             update = _tensors.read(self._included(model.params))
             return pool.add(client, update, weight, difference=model.params_type == ParamsType.DIFF)
 
     def aggregate_model(self) -> FLModel:
+        """End the round, and return its aggregate."""
         with self._lock:
             pool, metrics = self._open(None), self._metrics
             self.reset_stats()
             result = pool.finish()
         if self.fl_ctx is not None:
-            self.fl_ctx.set_prop(_TOLD, result is None, private=True, sticky=False)
+            self.fl_ctx.set_prop(_REPORTED, result is None, private=True, sticky=False)
         # An empty difference keeps the model. Empty weights would replace it.
         kind = ParamsType.DIFF if result is None or pool.difference else ParamsType.FULL
         return FLModel(kind, result or {}, metrics=_mean_metrics(metrics, pool.used), current_round=pool.round)
@@ -117,7 +122,7 @@ class GuardedAggregator(ModelAggregator):
             if self.fl_ctx is not None:
                 round = self.fl_ctx.get_prop(AppConstants.CURRENT_ROUND, round)
             model = _tensors.read(self._included(_dxos.global_model(self.fl_ctx)))
-            self._pool = Pool(self._account, round, model, self._recipe, streaming=True)
+            self._pool = Pool(self._reporter, round, model, self._recipe, streaming=True)
         return self._pool
 
     def _included(self, params: Any) -> dict[str, Any]:
@@ -134,14 +139,15 @@ class UpdateFilter(DXOFilter):
     def __init__(self, check_shapes: bool = True) -> None:
         super().__init__(supported_data_kinds=_dxos.UPDATES, data_kinds_to_filter=None)
         self.check_shapes = check_shapes
-        self._account = Account("nvflare", get_obj_logger(self))
+        self._reporter = Reporter("nvflare", get_obj_logger(self))
 
     @property
     def rejected(self) -> list[Rejection]:
-        """The `(round, client, reason)` of each update that was emptied."""
-        return self._account.rejected
+        """Return the `(round, client, reason)` of each update that was emptied."""
+        return self._reporter.rejected
 
     def process(self, shareable: Shareable, fl_ctx: FLContext) -> Shareable:
+        """Filter a result. If one of its updates is bad, all are emptied."""
         # An error code would be plainer than an empty update, but by default it ends the job.
         shareable = super().process(shareable, fl_ctx)
         if (whole := _dxos.dxo_of(shareable)) is None:
@@ -153,7 +159,7 @@ class UpdateFilter(DXOFilter):
         note = withheld[_dxos.WITHHELD]
         if _dxos.is_incoming(fl_ctx):
             if reason := _dxos.why_withheld(withheld):
-                self._account.reject(*_dxos.sender(shareable, fl_ctx), reason)
+                self._reporter.reject(*_dxos.sender(shareable, fl_ctx), reason)
             note = {}
         for part in parts:
             part.data = {}
@@ -161,15 +167,17 @@ class UpdateFilter(DXOFilter):
         return whole.update_shareable(shareable)
 
     def process_dxo(self, dxo: DXO, shareable: Shareable, fl_ctx: FLContext) -> DXO | None:
+        """Return an empty update in place of a bad one, or None for a valid one."""
         model = _dxos.global_model(fl_ctx) if _dxos.is_incoming(fl_ctx) else _dxos.masks_of_task(fl_ctx)
-        reason = self._judge(dxo, model)
+        reason = self._check(dxo, model)
         if reason is None:
             return None
-        self._account.reject(*_dxos.sender(shareable, fl_ctx), reason)
+        self._reporter.reject(*_dxos.sender(shareable, fl_ctx), reason)
         note = {} if _dxos.is_incoming(fl_ctx) else {"kind": reason.kind, "tensor": reason.tensor}
         return DXO(dxo.data_kind, {}, {**dxo.meta, _dxos.WITHHELD: note})
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        """Remember a client's task, or keep the server's model after a round with no valid update."""
         if event_type == EventType.AFTER_TASK_DATA_FILTER:
             _dxos.remember_task(fl_ctx)
         elif event_type == AppEventType.AFTER_AGGREGATION:
@@ -181,17 +189,17 @@ class UpdateFilter(DXOFilter):
             if result.params or result.params_type != ParamsType.FULL:
                 return
             result.params_type = ParamsType.DIFF  # FedAvg would put these empty weights in the model's place
-        elif fl_ctx.get_prop(_TOLD) or not _dxos.is_empty(result):
+        elif fl_ctx.get_prop(_REPORTED) or not _dxos.is_empty(result):
             return
         round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
-        self._account.keep_model(round, "FF1105", "no valid update arrived")
+        self._reporter.keep_model(round, Message("guards.kept_no_update"))
 
-    def _judge(self, dxo: DXO, model: Mapping[str, Any]) -> Reason | None:
+    def _check(self, dxo: DXO, model: Mapping[str, Any]) -> Reason | None:
         everything = _tensors.read(dxo.data)
         update = {name: value for name, value in everything.items() if _tensors.is_tensor(value)}
         if len(update) < len(everything):
             unread = min(map(str, everything.keys() - update.keys()))
-            self._account.remark(f"{unread} is not an array of numbers, so it passes unchecked.")
+            self._reporter.remark(f"{unread} is not an array of numbers, so it passes unchecked.")
         if not update:
             return None
         # Quantized or masked values say nothing about the model's shapes and variances.
@@ -206,7 +214,7 @@ class UpdateFilter(DXOFilter):
 
 
 def _mean_metrics(metrics: Mapping[str, Mapping[str, Any]], weights: Mapping[str, float]) -> dict[str, float] | None:
-    """Each metric over the clients in the result that gave a finite number for it."""
+    """Average each metric over the clients in the result that gave a finite number for it."""
     sums: dict[str, tuple[float, float]] = {}
     for client, weight in weights.items():
         for name, value in metrics[client].items():

@@ -1,4 +1,4 @@
-"""The guard for OpenFL: an aggregation function, for a task's `aggregation_type` in plan.yaml."""
+"""Guards OpenFL, with an aggregation function for a task's `aggregation_type` in plan.yaml."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ import numpy as np
 from openfl.interface.aggregation_functions import AggregationFunction, WeightedAverage
 from openfl.utilities import LocalTensor, SingletonABCMeta
 
-from firstfault._base.errors import Fault
-from firstfault.guards._account import Account, Rejection
+from firstfault._base.catalogue import Message
+from firstfault._numeric.aggregation.outcome import fault
 from firstfault.guards._pool import Pool, recipe
+from firstfault.guards._reporter import Rejection, Reporter
 from firstfault.guards._tensors import Tensors
 
 __all__ = ["GuardedAggregation"]
 
 
 class _ManyInstances(SingletonABCMeta):
-    """As a singleton, the guard would give every task of a plan the settings of the first."""
+    """Undoes OpenFL's singletons, under which every task of a plan would get the settings of the first."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return type.__call__(cls, *args, **kwargs)
@@ -37,15 +38,15 @@ class GuardedAggregation(AggregationFunction, metaclass=_ManyInstances):
     ) -> None:
         super().__init__()
         self._recipe = recipe(method, trim, malicious, select)
-        self._account = Account("openfl", logging.getLogger(__name__))
+        self._reporter = Reporter("openfl", logging.getLogger(__name__))
         self._task: object = None
         self._results: Tensors = {}
         self._left_out: set[str] = set()
 
     @property
     def rejected(self) -> list[Rejection]:
-        """The `(round, client, reason)` of each update that was left out."""
-        return self._account.rejected
+        """Return the `(round, client, reason)` of each update that was left out."""
+        return self._reporter.rejected
 
     def call(
         self,
@@ -55,6 +56,7 @@ class GuardedAggregation(AggregationFunction, metaclass=_ManyInstances):
         fl_round: int,
         tags: Sequence[str],
     ) -> Any:
+        """Return one tensor of the round's aggregate."""
         if "metric" in tags:
             return WeightedAverage()(local_tensors, db_iterator, tensor_name, fl_round, tags)
         task = fl_round, tuple(tags), [local.col_name for local in local_tensors]
@@ -67,7 +69,7 @@ class GuardedAggregation(AggregationFunction, metaclass=_ManyInstances):
         return self._results.pop(tensor_name)
 
     def _aggregate(self, round: int, updates: dict[str, Tensors], weights: dict[str, Any], model: Tensors) -> Tensors:
-        pool = Pool(self._account, round, model, self._recipe, streaming=False)
+        pool = Pool(self._reporter, round, model, self._recipe, streaming=False)
         for client, update in updates.items():
             if client not in self._left_out:
                 pool.add(client, update, weights[client])
@@ -76,8 +78,7 @@ class GuardedAggregation(AggregationFunction, metaclass=_ManyInstances):
         if result is not None:
             return result
         if not model:
-            cause = f"Round {round} has no valid update, and there is no previous model to keep."
-            raise Fault(f"fault[FF1105]: {cause}", {"verdict": "fault", "fault": {"code": "FF1105", "cause": cause}})
+            raise fault(Message("guards.nothing_to_keep", round=round), "dropped", {})
         # An optimizer's state is not in the first model, and starts from 0.
         sent = {name: tensor for update in updates.values() for name, tensor in update.items()}
         return {name: model[name].copy() if name in model else np.zeros_like(sent[name]) for name in sent}
@@ -102,6 +103,6 @@ def _read_round(rows: Iterable[Any], round: int, tags: Sequence[str], updates: d
 
 
 def _weights(local_tensors: Sequence[LocalTensor]) -> dict[str, Any]:
-    """OpenFL divides by the sum of the sizes, so one large negative size turns the signs of all the others."""
+    """Return the clients' weights. OpenFL divides by their sum, so one large negative size turns every sign."""
     turned = 2 * sum(local.weight < 0 for local in local_tensors) > len(local_tensors)
     return {local.col_name: -local.weight if turned else local.weight for local in local_tensors}

@@ -1,4 +1,4 @@
-"""An RLlib learner whose clip is right for every finite gradient.
+"""Gives an RLlib learner a clip that is right for every finite gradient.
 
 config.learners(learner_class=with_safe_clip(PPOTorchLearner))
 """
@@ -34,7 +34,7 @@ class SafeClip:
 
 
 def with_safe_clip(learner: type[Learner]) -> type[Learner]:
-    """A subclass of this learner, such as PPOTorchLearner or your own, that has the safe clip."""
+    """Return a subclass of this learner, such as PPOTorchLearner or your own, that has the safe clip."""
     if not isinstance(learner, type) or not issubclass(learner, TorchLearner):
         raise TypeError(f"with_safe_clip takes a subclass of TorchLearner, not {learner!r}")
     return learner if issubclass(learner, SafeClip) else type(f"Safe{learner.__name__}", (SafeClip, learner), {})
@@ -51,8 +51,8 @@ def _clip(gradients: dict[Any, Any], *, grad_clip: float | None = None, grad_cli
 
 
 def _limited(gradients: Iterable[Tensor | None], limit: float = float("inf")) -> Tensor:
-    """Their norm, after which they are scaled to the limit. If one is not finite, none is changed."""
-    present = [each for each in gradients if each is not None and each.numel()]
+    """Scale the gradients to the limit, and return the norm that they had. If one is not finite, none is changed."""
+    present = [gradient for gradient in gradients if gradient is not None and gradient.numel()]
     with torch.no_grad():
         norm = _native.total_norm(_gradients.norms(present, 2.0, None), 2.0)
         if (factor := _native.clip_factor(norm, float(limit))) is not None:

@@ -26,7 +26,7 @@ def computer(folder, records):
 def test_two_shared_reports_give_the_cause_and_the_setting(tmp_path):
     blocks = re.findall(r"```sh\n(.*?)```", GUIDE.read_text(), re.DOTALL)
     run_real, hide_more, run_synthetic, compare = "".join(blocks).splitlines()
-    # A round is 60 steps or 10 million, so no load on the machine brings either near the limit of 20 s.
+    # A round is 60 steps or 10 million, so no load on the machine brings either near the limit of 4 s.
     owners, owner = computer(tmp_path / "owner", 2_000_000)
     authors, author = computer(tmp_path / "author", 12)
 
@@ -47,10 +47,10 @@ def test_two_shared_reports_give_the_cause_and_the_setting(tmp_path):
         said = dict(re.fullmatch(r" +=\s(\w+): +(.*)", line).groups() for line in details)
         assert re.fullmatch(
             r"round 1: in A the client answered after [\d.]+ m?s; "
-            r"in B it was still training when the server stopped waiting at 20 s",
+            r"in B it was still training when the server stopped waiting at 4 s",
             headline,
         )
         assert "the dataset has 10 to 99 records in A and 1,000,000 to 9,999,999 in B" in said["cause"]
         assert "the timeout of Strategy.start" in said["fix"]
-        assert said["where"] == f"clinic/server_app.py:{line_of(APP / 'clinic/server_app.py', 'timeout=20')}"
+        assert said["where"] == f"clinic/server_app.py:{line_of(APP / 'clinic/server_app.py', 'timeout=4')}"
         assert re.search(r"The same in both: .*the versions", result.stdout)

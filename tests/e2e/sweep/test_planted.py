@@ -1,7 +1,6 @@
 """A sweep finds exactly the planted failures: in one go, killed and resumed, in shards, and on Ray."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import runpy
@@ -10,7 +9,6 @@ import sys
 from pathlib import Path
 
 import offline
-import pytest
 from support import FIRSTFAULT, execute, firstfault, line_of, script, started, wait_until
 
 from firstfault._diagnosis.quarantine import listing, ranges
@@ -25,7 +23,7 @@ def assert_exactly_planted(result):
     output = json.loads(result.stdout)
     found = {}
     for cause in output["causes"]:
-        found.setdefault(cause["kind"], []).extend(each["record"] for each in cause["records"] if each["left_out"])
+        found.setdefault(cause["kind"], []).extend(sample["record"] for sample in cause["records"] if sample["left_out"])
     assert {kind: sorted(records) for kind, records in found.items()} == PLANTED
     assert sum(map(len, PLANTED.values())) == 50
     assert output["checked"] == output["records"] == 100_000
@@ -54,8 +52,8 @@ def test_in_one_go_grouped_by_cause(tmp_path):
         "NaN in record['values']",
         "Inf in record['values']",
     }
-    records = {each["record"]: each for cause in causes for each in cause["records"]}
-    assert {(each["frequency"], each["tries"]) for each in records.values() if each["left_out"]} == {("always", 2)}
+    records = {sample["record"]: sample for cause in causes for sample in cause["records"]}
+    assert {(sample["frequency"], sample["tries"]) for sample in records.values() if sample["left_out"]} == {("always", 2)}
     assert records[PLANTED["raise"][0]]["detail"] == f"record {PLANTED['raise'][0]} has a negative length"
     assert [path.name for path in tmp_path.iterdir()] == ["quarantine.txt"]
 
@@ -75,7 +73,7 @@ def test_killed_halfway_and_resumed(tmp_path):
     refused = firstfault(*SWEEP, "--allow", "inf", cwd=tmp_path)
     assert (refused.status, "--restart discards it" in refused.stderr) == (2, True)
     result = firstfault(*SWEEP, cwd=tmp_path)
-    assert f"resuming after {done:,} of 100,000 records" in result.stderr
+    assert f"resuming after {done:,} of 100,000 samples" in result.stderr
     assert_exactly_planted(result)
     assert not partial.exists()
 
@@ -87,7 +85,7 @@ def test_in_shards_that_are_merged(tmp_path):
     assert shards == [f"quarantine.shard-{shard}-of-3.txt" for shard in range(3)]
 
     short = firstfault("sweep", "--merge", shards[0], shards[2], cwd=tmp_path)
-    assert (short.status, "nothing covers records 33333-66665" in short.stderr) == (2, True)
+    assert (short.status, "nothing covers samples 33333-66665" in short.stderr) == (2, True)
     unmerged = firstfault("run", "--quarantine", shards[0], SOURCE, cwd=tmp_path)
     assert (unmerged.status, "covers only 33,333 of 100,000" in unmerged.stderr) == (2, True)
     assert_exactly_planted(firstfault("sweep", "--merge", *shards, "--format", "json", cwd=tmp_path))
@@ -111,9 +109,5 @@ CLUSTER = """
 
 
 def test_on_a_ray_cluster(tmp_path):
-    if importlib.util.find_spec("ray") is None:
-        pytest.skip("Ray is not installed")
-    if not offline.is_available():
-        pytest.skip("Ray is started only where it can be kept off the network")
     command = [sys.executable, script(CLUSTER, tmp_path, "cluster.py"), *FIRSTFAULT, *SWEEP]
     assert_exactly_planted(execute(offline.wrapped(command), cwd=tmp_path))

@@ -1,7 +1,8 @@
-"""Leaving the listed records out: `firstfault.quarantined` and `run --quarantine`."""
+"""Leaving the listed samples out: `firstfault.quarantined` and `run --quarantine`."""
 
 import os
 import random
+import re
 import runpy
 
 import numpy as np
@@ -37,7 +38,7 @@ def swept(tmp_path):
     return runpy.run_path(str(tmp_path / "data.py"))["Scenes"], tmp_path / "quarantine.txt"
 
 
-def test_the_wrapper_leaves_out_the_records_and_touches_nothing(swept):
+def test_the_wrapper_leaves_out_the_samples_and_touches_nothing(swept):
     scenes, file = swept
     before = random.getstate(), np.random.get_state()[1].tolist()
     kept = quarantined(dataset := scenes(), file)
@@ -50,11 +51,11 @@ def test_the_wrapper_accepts_augmentation_and_rounding_but_no_other_dataset(swep
     scenes, file = swept
     assert len(quarantined(scenes(noise=0.5), file)) == len(quarantined(scenes(scale=1 + 1e-7), file)) == 36
     others = {
-        "this is Scenes with 41 records": scenes(count=41),
-        "record 3 differs": scenes(order=-1, noise=0.5),
+        "this is Scenes with 41 samples": scenes(count=41),
+        "sample 3 differs": scenes(order=-1, noise=0.5),
         "or preprocessing": scenes(scale=2),
         "this is list with 40": list(range(40)),
-        "no numbered records": iter([]),
+        "no numbered samples": iter([]),
     }
     for message, other in others.items():
         with pytest.raises(ValueError, match=f"is for a different dataset.*{message}"):
@@ -124,7 +125,7 @@ LOADERS = """
 def test_run_leaves_them_out_of_every_loader_of_that_dataset(swept, tmp_path):
     result = run(LOADERS, "--quarantine", "quarantine.txt", cwd=tmp_path)
     assert (result.status, result.stdout) == (0, "done\n"), result.stderr
-    assert result.stderr.count("leaving out 4 records that quarantine.txt lists") == 1
+    assert len(re.findall(r"leaving out 4 \w+ that quarantine.txt lists", result.stderr)) == 1
     assert "warning" not in result.stderr
 
 

@@ -1,13 +1,18 @@
+import fcntl
 import json
 import os
 import pty
+import re
 import signal
+import struct
 import subprocess
+import termios
 
 import pytest
 from support import FIRSTFAULT, firstfault, line_of, script, started, wait_until
 
 from firstfault._diagnosis.quarantine import listing
+from firstfault._tools.sweep import job
 
 
 def sweep(source, *options, cwd, name="dataset"):
@@ -16,7 +21,7 @@ def sweep(source, *options, cwd, name="dataset"):
     assert result.status in (0, 3), result.stderr
     causes = json.loads(result.stdout)["causes"]
     assert result.status == (3 if causes else 0)
-    return {each["record"]: {**cause, **each} for cause in causes for each in cause["records"]}
+    return {sample["record"]: {**cause, **sample} for cause in causes for sample in cause["records"]}
 
 
 def test_a_crash_in_native_code_names_the_function_and_both_lines(tmp_path):
@@ -37,7 +42,7 @@ def test_a_crash_in_native_code_names_the_function_and_both_lines(tmp_path):
     for name, length in lengths.items():
         (tmp_path / "scenes" / name).write_text(length)
     found = sweep(source, "--files", "scenes", cwd=tmp_path, name="load")
-    assert {name: each["kind"] for name, each in found.items()} == {"deep/b #1.txt": "crash", "c\x1b[2J\n.txt": "raise"}
+    assert {name: sample["kind"] for name, sample in found.items()} == {"deep/b #1.txt": "crash", "c\x1b[2J\n.txt": "raise"}
     crash = found["deep/b #1.txt"]
     assert crash["cause"] == f"SIGABRT in read_scene (reader.cpp:3), called at data.py:{line_of(source, 'read_scene')}"
     assert "length >= 0" in crash["detail"]
@@ -50,7 +55,7 @@ def test_a_crash_in_native_code_names_the_function_and_both_lines(tmp_path):
     assert text.replace("\n", "").isprintable()
 
 
-def test_retries_tell_always_from_sometimes_and_clear_a_bystander(tmp_path):
+def test_retries_tell_always_from_sometimes_and_keep_a_sample_that_failed_once(tmp_path):
     source = """
         import os
         class Flaky:
@@ -74,7 +79,7 @@ def test_retries_tell_always_from_sometimes_and_clear_a_bystander(tmp_path):
         dataset = Flaky()
     """
     found = sweep(source, "--workers", "1", cwd=tmp_path)
-    assert {index: (each["frequency"], each["failures"], each["left_out"]) for index, each in found.items()} == {
+    assert {index: (sample["frequency"], sample["failures"], sample["left_out"]) for index, sample in found.items()} == {
         21: ("once", 1, False),
         30: ("always", 4, True),
         40: ("sometimes", 2, True),
@@ -110,7 +115,7 @@ def test_values_are_found_in_every_kind_of_record(tmp_path):
             collections.UserDict(scores=np.array([None, nan], object)),
         ]
     """
-    causes = {index: each["cause"] for index, each in sweep(source, "--retries", "0", cwd=tmp_path).items()}
+    causes = {index: sample["cause"] for index, sample in sweep(source, "--retries", "0", cwd=tmp_path).items()}
     assert causes == {
         2: "NaN in record[1]",
         3: "Inf in record['mask']",
@@ -141,7 +146,7 @@ def test_a_record_of_the_users_own_class_is_searched_but_not_what_it_shares_with
             def __getitem__(self, index):
                 return {"sample": Sample(self, index)}
     """
-    causes = {index: each["cause"] for index, each in sweep(source, "--retries", "0", cwd=tmp_path).items()}
+    causes = {index: sample["cause"] for index, sample in sweep(source, "--retries", "0", cwd=tmp_path).items()}
     assert causes == {1: "NaN in record['sample'].row", 3: "Inf in record['sample'].box.size"}
 
 
@@ -149,13 +154,13 @@ def test_check_adds_a_rule_and_allow_removes_one(tmp_path):
     source = """
         import numpy as np
         def dataset():
-            return [np.array(each, float) for each in ([1, 2], [1, -2], [], [7], [np.inf], [np.nan])]
+            return [np.array(row, float) for row in ([1, 2], [1, -2], [], [7], [np.inf], [np.nan])]
         def positive(lengths):
             assert len(lengths), "it is empty"
             return "unlucky" if 7 in lengths else lengths > 0
     """
     found = sweep(source, "--check", "data.py:positive", "--allow", "inf", cwd=tmp_path)
-    assert {index: (each["kind"], each["detail"]) for index, each in found.items()} == {
+    assert {index: (sample["kind"], sample["detail"]) for index, sample in found.items()} == {
         1: ("check", "it returned False"),
         2: ("check", "it is empty"),
         3: ("check", "unlucky"),
@@ -172,7 +177,7 @@ def test_a_limit_on_memory_names_the_line(tmp_path):
         dataset = Greedy(range(100))
     """
     found = sweep(source, "--memory-limit", "50MB", "--retries", "0", cwd=tmp_path)
-    assert {index: each["cause"] for index, each in found.items()} == {1: "over the memory limit at data.py:4"}
+    assert {index: sample["cause"] for index, sample in found.items()} == {1: "over the memory limit at data.py:4"}
 
 
 def test_a_new_sweep_keeps_the_old_list_and_what_was_added_by_hand(tmp_path):
@@ -198,15 +203,15 @@ def test_progress_and_an_interrupt_that_leaves_nothing_running(tmp_path):
     """
     script(source, tmp_path, "data.py")
     screen, terminal = pty.openpty()
-    with started([*FIRSTFAULT, "sweep", "data:dataset"], cwd=tmp_path, stderr=terminal, env={"TERM": "xterm"}) as job:
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+    with started([*FIRSTFAULT, "sweep", "data:dataset"], cwd=tmp_path, stderr=terminal, env={"TERM": "xterm"}) as process:
         shown = b""
-        while b" left" not in shown:
+        while not re.search(rb"\d/100000 .*samples/s, 0 failed", shown):
             shown += os.read(screen, 1000)
-        job.send_signal(signal.SIGTERM)
-        assert job.wait() == 130
+        process.send_signal(signal.SIGTERM)
+        assert process.wait() == 130
     os.close(screen)
     os.close(terminal)
-    assert b" of 100,000 records, 0 failed, " in shown
     assert listing.read(tmp_path / "quarantine.txt.partial").checked
     status = f"/proc/{int((tmp_path / 'child').read_text())}/cwd"
     wait_until(lambda: not os.path.exists(status), timeout=10)
@@ -233,10 +238,10 @@ BAD_INPUT = """
         (["gone.py:dataset"], "there is no file gone.py"),
         (["gone:dataset"], "cannot import gone: ModuleNotFoundError"),
         (["data:other"], "data has no other"),
-        (["data:empty"], "has no records"),
+        (["data:empty"], "has no samples"),
         (["data:stream"], "cannot be loaded by number"),
         (["data:broken"], "KeyError: 'root' (at data.py:5)"),
-        (["data:hopeless", "--retries", "0"], "not mounted; if the records are to blame, add --keep-going"),
+        (["data:hopeless", "--retries", "0"], "not mounted; if the samples are to blame, add --keep-going"),
         (["data:dataset", "--check", "data:empty"], "not a function"),
         (["data:broken", "--files", "*.npy"], "no file matches *.npy"),
         (["data:dataset", "--shard", "2/2"], "I from 0 to N-1"),
@@ -252,3 +257,10 @@ def test_bad_input_gets_one_line_and_changes_nothing(tmp_path, arguments, messag
     assert message in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr
     assert os.listdir(tmp_path) == ["data.py"]
+
+
+def test_progress_in_a_log_is_an_occasional_line(monkeypatch, capsys):
+    monkeypatch.setattr(job, "FIRST_LINE_SECONDS", 0)
+    with job._progress(1000, 200) as show:
+        show(250, 3)
+    assert re.fullmatch(r"firstfault: +25% 250/1000 \[.*<.* samples/s, 3 failed\]\n", capsys.readouterr().err)

@@ -41,7 +41,7 @@ home.mkdir(exist_ok=True)
     '[superlink]\ndefault = "own"\n[superlink.own]\naddress = "127.0.0.1:9091"\ninsecure = true\n'
 )
 subprocess.run(["flwr", "run", ".", "--stream", "--run-config", "trouble='bad-record'"], check=True)
-for each in (*sites, server):
-    each.terminate()
-for each in (*sites, server):
-    each.wait()
+for process in (*sites, server):
+    process.terminate()
+for process in (*sites, server):
+    process.wait()

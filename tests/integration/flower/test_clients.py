@@ -1,20 +1,19 @@
-"""What a client's own record adds to the server's view, and the simulation that has no Grid."""
+"""What a client's own ledger adds to the server's view, and the simulation that has no Grid."""
 
 import pytest
-from federating import needs_flower, watched
+from federating import nearby, statuses, training, watched
 from support import line_of, script
 
-pytestmark = needs_flower
-
 APP = """
-import ctypes, os, sys
+import ctypes, os, signal, sys
 import numpy as np
 import flwr
 from flwr.common import ndarrays_to_parameters
 from flwr.server import ServerApp, ServerAppComponents, ServerConfig
 from flwr.server.strategy import FedAvg
 
-trouble, way = sys.argv[1:]
+trouble, way, clients, address = sys.argv[1:]
+clients = int(clients)
 
 class Site(flwr.client.NumPyClient):
     def __init__(self, number):
@@ -26,6 +25,8 @@ class Site(flwr.client.NumPyClient):
             raise KeyError("age")
         if mine == "crash":
             ctypes.string_at(0)
+        if mine == "death":
+            os.kill(os.getpid(), signal.SIGKILL)
         step = np.zeros(4) if mine == "nan" else np.ones(4)
         step = step / np.linalg.norm(step)
         return [parameters[0] + step], 10, {}
@@ -38,7 +39,8 @@ def evaluate(round, parameters, config):
         raise ValueError("the server's own mistake")
 
 strategy = FedAvg(
-    min_fit_clients=3, min_available_clients=3, fraction_evaluate=int(trouble == "exit"), evaluate_fn=evaluate,
+    min_fit_clients=clients, min_available_clients=clients,
+    fraction_evaluate=int(trouble == "exit"), evaluate_fn=evaluate,
     initial_parameters=ndarrays_to_parameters([np.zeros(4)]), on_fit_config_fn=lambda round: {"round": round},
 )
 config = ServerConfig(num_rounds=3)
@@ -47,22 +49,29 @@ def client_fn(context):
 
 if way == "app":
     server = ServerApp(server_fn=lambda context: ServerAppComponents(strategy=strategy, config=config))
-    backend = {"init_args": {"num_cpus": 2}}
+    backend = {"init_args": {"address": address} if address else {"num_cpus": 2}}
     try:
-        flwr.simulation.run_simulation(server, flwr.client.ClientApp(client_fn), 3, backend_config=backend)
+        flwr.simulation.run_simulation(server, flwr.client.ClientApp(client_fn), clients, backend_config=backend)
     except ValueError:
         pass
 else:
     flwr.simulation.start_simulation(
-        client_fn=client_fn, num_clients=3, strategy=strategy, config=config,
+        client_fn=client_fn, num_clients=clients, strategy=strategy, config=config,
         ray_init_args={"num_cpus": 1, "include_dashboard": False},
     )
 print("went on")
 """
 
 
-def run(folder, trouble, way="app"):
-    return watched(script(APP, folder), trouble, way, cwd=folder)
+@pytest.fixture
+def run(tmp_path, ray_address):
+    def run(trouble, way="app", clients=3):
+        arguments = script(APP, tmp_path), trouble, way, clients
+        if trouble == "crash" or way == "simulation":  # these need workers that descend from `firstfault run`
+            return watched(*arguments, "", cwd=tmp_path)
+        return watched(*arguments, ray_address, cwd=tmp_path, launch=nearby)
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -74,8 +83,8 @@ def run(folder, trouble, way="app"):
         ("raise", "simulation", "FF1107", "raise KeyError"),
     ],
 )
-def test_the_line_in_the_client_is_given(tmp_path, trouble, way, code, fragment):
-    result = run(tmp_path, trouble, way)
+def test_the_line_in_the_client_is_given(run, trouble, way, code, fragment):
+    result = run(trouble, way)
     fault = result.fault
     assert (result.status, fault["code"], fault["round"], fault["client"]) == (3, code, 2, "1"), result.stderr[-3000:]
     assert fault["location"]["line"] == line_of(APP, fragment)
@@ -83,19 +92,30 @@ def test_the_line_in_the_client_is_given(tmp_path, trouble, way, code, fragment)
     assert "went on" not in result.stdout
 
 
-def test_a_server_that_fails_is_not_healthy_whatever_the_exit_status(tmp_path):
-    result = run(tmp_path, "server")
+def test_a_server_that_fails_is_not_healthy_whatever_the_exit_status(run):
+    result = run("server")
     assert (result.status, result.report["verdict"], result.report["fault"]) == (0, "error", None)
     assert "its server did not finish" in result.stderr
 
 
-def test_a_death_in_an_evaluation_is_not_blamed_on_the_next_client(tmp_path):
-    fault = run(tmp_path, "exit").fault
+def test_a_death_in_an_evaluation_is_not_blamed_on_the_next_client(run):
+    fault = run("exit").fault
     assert (fault["code"], fault["round"], fault["client"]) == ("FF1108", 1, "1")
     assert "that cost the work of clients 0, 1, 2 in round 2" in fault["notes"]
 
 
+def test_a_death_blames_only_the_client_that_was_running(run):
+    result = run("death", clients=12)
+    fault = result.fault
+    assert (result.status, fault["code"], fault["round"], fault["client"]) == (3, "FF1108", 2, "1")
+    after = statuses(training(result.report)[1])
+    assert after.pop("1") == "died"
+    assert set(after.values()) <= {"answered", "lost"}
+    assert any("never finished" in note for note in fault["notes"])
+
+
 GOES_ON = """
+import sys
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -123,15 +143,13 @@ def train(message, context):
 def main(grid, context):
     FedAvg(fraction_evaluate=0.0).start(grid, ArrayRecord(torch.nn.Linear(3, 1).state_dict()), 2)
 
-run_simulation(server, client, 2, backend_config={"init_args": {"num_cpus": 1}, "client_resources": {"num_cpus": 1}})
+run_simulation(server, client, 2, backend_config={"init_args": {"address": sys.argv[1]}})
 """
 
 
-def test_a_client_that_goes_on_and_sends_its_damaged_model_still_gives_the_line(tmp_path):
-    result = watched(script(GOES_ON, tmp_path), cwd=tmp_path)
+def test_a_client_that_goes_on_and_sends_its_damaged_model_still_gives_the_line(tmp_path, ray_address):
+    result = watched(script(GOES_ON, tmp_path), ray_address, cwd=tmp_path, launch=nearby)
     fault = result.fault
-    assert (result.status, fault["code"], fault["round"], fault["client"]) == (3, "FF0103", 1, "1"), result.stderr[
-        -3000:
-    ]
+    assert (result.status, fault["code"], fault["round"], fault["client"]) == (3, "FF0103", 1, "1"), result.stderr
     assert (fault["phase"], fault["location"]["line"]) == ("forward", line_of(GOES_ON, ".sqrt()"))
     assert any("on the server" in note for note in fault["notes"])

@@ -2,18 +2,19 @@
 
 import re
 
-from federating import copy_example, isolated, needs_flower, training, watched
-from support import read_report
-
-pytestmark = needs_flower
+from federating import EXAMPLE, copy_example, isolated, training, watched
+from support import line_of, read_report
 
 
-def test_the_command_waits_for_the_run_and_names_its_fault(tmp_path):
+def test_the_command_waits_for_the_run_and_names_one_fault_with_its_line(tmp_path):
     settings = ["--run-config", "trouble='bad-record' clients=3", "--federation-config", "num-supernodes=3"]
     result = watched("--", "flwr", "run", ".", *settings, cwd=copy_example(tmp_path))
     fault = result.fault
-    assert (result.status, fault["op"], fault["round"], fault["client"]) == (3, "sqrt", 2, "1")
-    assert fault["location"]["file"] == "digits/task.py"
+    assert (result.status, fault["code"], fault["op"], fault["sample"]) == (3, "FF0103", "sqrt", 7)
+    assert (fault["round"], fault["client"], fault["location"]["file"]) == (2, "1", "digits/task.py")
+    assert fault["location"]["line"] == line_of(EXAMPLE / "digits/task.py", "pixels.sqrt()")
+    assert result.report["stopped_by"] is None
+    assert result.stderr.count("fault[") == 1
 
 
 def test_a_superlink_that_is_already_running_lends_its_settings_and_is_left_alone(tmp_path):

@@ -1,4 +1,4 @@
-"""Which histories of norms accuse the aggregation."""
+"""Which histories of norms blame the aggregation."""
 
 import numpy as np
 import pytest
@@ -29,13 +29,13 @@ def test_a_server_that_has_stopped_inflating_is_cleared():
 
 
 @pytest.mark.parametrize("rounds", range(2, 40))
-def test_momentum_and_adam_from_a_model_of_zeros_are_innocent(rounds):
+def test_momentum_and_adam_from_a_model_of_zeros_are_normal(rounds):
     adam = [(number + 0.01, number + 1) for number in range(rounds)]
     for norms in (history(0, *momentum_from_zero(rounds)), history(0, *adam)):
         assert (inflating_rounds(norms), warning_about(norms)) == ([], None)
 
 
-def test_momentum_that_carries_one_clients_huge_update_is_innocent():
+def test_momentum_that_carries_one_clients_huge_update_is_normal():
     assert not inflating_rounds(history(5, (5.1, 5.1), (4e6, 1e6), (1e6, 1.9e6)))
 
 

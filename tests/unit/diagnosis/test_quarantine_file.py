@@ -63,20 +63,20 @@ def test_an_editor_changes_nothing(content, tmp_path):
         ("990", {990}),
     ],
 )
-def test_records_are_added_by_hand(line, added, tmp_path):
+def test_samples_are_added_by_hand(line, added, tmp_path):
     assert read(TEXT + line, tmp_path).left_out == LEFT_OUT | added
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (TEXT + "1,234", "may be one record or several"),
-        (TEXT + "1\u00a0234", "may be one record or several"),
+        (TEXT + "1,234", "may be one sample or several"),
+        (TEXT + "1\u00a0234", "may be one sample or several"),
         (TEXT + "1.234", "not a whole number"),
         (TEXT + "-3", "not a whole number"),
         (TEXT + "12 too dark", "start a comment with #"),
         (TEXT + "9-5", "runs backwards"),
-        (TEXT + "5000", f"line {len(TEXT.splitlines()) + 1}: there is no record 5000"),
+        (TEXT + "5000", f"line {len(TEXT.splitlines()) + 1}: there is no sample 5000"),
         (TEXT + "[mine]", "is not one of"),
         (TEXT + TEXT, "a second list starts here"),
         (TEXT.replace("quarantine 1", "quarantine 2"), "this is version 2"),

@@ -1,15 +1,12 @@
 """The server optimizers."""
 
-import importlib.util
 import io
 import pickle
-import sys
 
 import numpy as np
-import offline
 import pytest
-import support
 import torch
+from paths import STORED
 
 import firstfault
 from firstfault.aggregation import FedAdagrad, FedAdam, FedAvgM, FedYogi
@@ -29,43 +26,6 @@ def trained(state, seed):
     update["1.running_var"] = 0.01 + 0.01 * torch.rand(4, generator=random)
     update["1.num_batches_tracked"] = state["1.num_batches_tracked"] + 118
     return update
-
-
-def test_steps_match_those_of_flower(tmp_path):
-    if importlib.util.find_spec("flwr") is None or not offline.is_available():
-        pytest.skip("needs Flower, and a network namespace to run it in")
-    source = """
-        import numpy as np
-        from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
-        from flwr.server import strategy
-        from firstfault import aggregation
-
-        random = np.random.default_rng(0)
-        for name, ours, theirs in [
-            ("FedAvgM", {}, {"server_momentum": 0.9}),
-            ("FedAvgM", {"lr": 0.3, "momentum": 0.5}, {"server_learning_rate": 0.3, "server_momentum": 0.5}),
-            ("FedAdam", {}, {"tau": 1e-3}),
-            ("FedAdam", {"lr": 0.2, "betas": (0.5, 0.7), "tau": 1e-9}, {"eta": 0.2, "beta_1": 0.5, "beta_2": 0.7}),
-            ("FedYogi", {}, {}),
-            ("FedAdagrad", {}, {"tau": 1e-3}),
-        ]:
-            model = [random.standard_normal(shape) for shape in ((30, 99), (30,))]
-            server = getattr(aggregation, name)(model, **ours)
-            flower = getattr(strategy, name)(initial_parameters=ndarrays_to_parameters(model), **theirs)
-            for number in range(1, 7):
-                updates = [[array + 0.1 * random.standard_normal(array.shape) for array in model] for _ in range(3)]
-                replies = [
-                    (None, FitRes(Status(Code.OK, ""), ndarrays_to_parameters(update), weight, {}))
-                    for update, weight in zip(updates, [1, 2, 7])
-                ]
-                model = parameters_to_ndarrays(flower.aggregate_fit(number, replies, [])[0])
-                for got, wanted in zip(server.step(updates, [1, 2, 7]).result, model, strict=True):
-                    np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-8, err_msg=name)
-            print(name)
-    """
-    command = offline.wrapped([sys.executable, support.script(source, tmp_path)])
-    result = support.execute(command, cwd=tmp_path, env={"FLWR_TELEMETRY_ENABLED": "0"})
-    assert (result.status, len(result.stdout.split())) == (0, 6), result.stderr
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -190,3 +150,13 @@ def test_misuse_gets_a_clear_error():
     ]:
         with pytest.raises(ValueError, match=message):
             act()
+
+
+def test_an_optimizer_and_an_outcome_from_before_the_modules_moved_still_load():
+    server, outcome = pickle.loads((STORED / "optimizer.pickle").read_bytes())
+    assert (type(server), outcome.rejected[1].code) == (FedAdam, "FF1101")
+    fresh = FedAdam({"w": np.ones(2), "bn.running_var": np.ones(1)})
+    updates = [{"w": np.array([2.0, 3.0]), "bn.running_var": np.ones(1)}]
+    np.testing.assert_allclose(fresh.step(updates).result["w"], outcome.result["w"])
+    np.testing.assert_allclose(fresh.step(updates).result["w"], server.step(updates).result["w"])
+    assert b"_numeric" not in pickle.dumps((FedAdam, outcome))

@@ -1,4 +1,4 @@
-"""Load every record in isolation, and list those that crash, hang, raise or hold non-finite values.
+"""Load every sample in isolation, and list those that crash, hang, raise or hold non-finite values.
 
 examples:
   firstfault sweep data:train_set  # writes quarantine.txt
@@ -17,6 +17,7 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator
 
+from firstfault._base import encoding
 from firstfault._base.errors import FAULT_STATUS, UsageError
 from firstfault._base.settings import parse_size
 from firstfault._base.terminal import write_stdout
@@ -25,6 +26,7 @@ DEFAULT_OUT = "quarantine.txt"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.usage = (
         "%(prog)s (module:dataset | file.py:function) [OPTIONS]\n       %(prog)s --merge FILE... [--out FILE]"
     )
@@ -32,22 +34,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("target", nargs="?", help="a dataset, or a function that builds one; with --files, one that loads a file")
     add("--files", nargs="+", metavar="PATH", default=[], help="sweep these files, folders or quoted patterns")
     add("--files-from", metavar="LIST", help="sweep the files that this one lists, one to a line")
-    add("--check", metavar="module:function", help="your own rule: it gets a record, and returns False or raises")
-    add("--allow", choices=["nan", "inf"], action="append", default=[], help="accept such values in a record")
+    add("--check", metavar="module:function", help="your own rule: it gets a sample, and returns False or raises")
+    add("--allow", choices=["nan", "inf"], action="append", default=[], help="accept such values in a sample")
     add("--out", metavar="FILE", help=f"the quarantine file (default: {DEFAULT_OUT})")
     add("--format", choices=["text", "json"], default="text", help="of the results (default: text)")
     add("--workers", metavar="N", type=_within(int, 1, 4096), help="on each machine (default: one for each processor)")
-    add("--timeout", metavar="SECONDS", type=_within(float, 0.01, 1e6), default=60.0, help="per record (default: 60)")
-    add("--retries", metavar="N", type=_within(int, 0, 1000), default=3, help="of a record that fails (default: 3)")
+    add("--timeout", metavar="SECONDS", type=_within(float, 0.01, 1e6), default=60.0, help="per sample (default: 60)")
+    add("--retries", metavar="N", type=_within(int, 0, 1000), default=3, help="of a sample that fails (default: 3)")
     add("--memory-limit", metavar="SIZE", default="0", help="the most that a worker may add to the dataset's memory")
     add("--restart", action="store_true", help="start over instead of resuming an unfinished sweep")
-    add("--keep-going", action="store_true", help="go on even if all of the first 100 records fail")
+    add("--keep-going", action="store_true", help="go on even if all of the first 100 samples fail")
     add("--shard", metavar="I/N", type=_shard, help="sweep only part I of N, counted from 0")
     add("--merge", nargs="+", metavar="FILE", help="join the results of shards into one quarantine file")
     add("--ray", metavar="ADDRESS", help="sweep on this Ray cluster: auto, HOST:PORT, or local for a new one")
 
 
 def run(arguments: Namespace) -> int:
+    """Sweep the dataset or merge the shards, print the results, and return the exit status."""
     from firstfault._tools.sweep import job, render
     from firstfault._tools.sweep.local import Local, Sweeper
     from firstfault._tools.sweep.request import Request
@@ -107,8 +110,7 @@ def _listed(path: str) -> list[str]:
     try:
         with open(path, "rb") as file:
             content = file.read()
-        wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        text = content.decode("utf-16") if wide else os.fsdecode(content.removeprefix(b"\xef\xbb\xbf"))
+        text = content.decode(encoding.detect(content[:4096]), "surrogateescape")
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     lines = [line for line in re.split(r"[\r\n\0]", text) if line.strip()]
@@ -117,7 +119,7 @@ def _listed(path: str) -> list[str]:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """What the dataset prints must not end up in our results."""
+    """Keep what the dataset prints out of our results."""
     if sys.stdout is None or sys.stderr is None:
         yield
         return

@@ -1,1 +1,1 @@
-"""A federation's rounds, whatever framework runs them: the ledger, the server's judgement, and the joined report."""
+"""Checks the rounds of a federation on its server, whatever framework runs them."""

@@ -1,7 +1,7 @@
 """Decides, from the norms of each round, whether the aggregation is what makes the model grow or shrink.
 
 A mean of models is never larger than the largest of them. Server momentum and Adam do exceed it, but by less in each
-round, so that alone accuses nobody.
+round, so that alone is no fault.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
+from firstfault._store.rounds import may_follow_from_growth
 
-CODE = "FF1111"
 MOST_ROUNDS = 256
 LEAST_GAIN = 1.02
 _SAMPLE_SIZE, _LARGEST_SAMPLED = 256, 1 << 16
@@ -25,15 +26,11 @@ _MOST_MOMENTUM = 12  # momentum of 0.9 moves a model 10 times as far as its clie
 _UNSTABLE, _BLOWN_UP = 1.2, 2  # by how much a client's training multiplies the norm
 _SHRINKING = 0.8
 _MOST_EXPLAINED = 0.25  # of the square of a step that is taken for noise
-_FIX = "Divide each client's weight by the sum of the weights in that round, as firstfault.aggregate does."
-_FIX_STEP = (
-    "Lower the server's learning rate or momentum, and check that it averages the updates and does not add them."
-)
 
 
 @dataclass(frozen=True)
 class Weights:
-    """The norm of a model, with some values of one tensor that tell its direction."""
+    """Holds the norm of a model, and some values of one tensor that give its direction."""
 
     norm: float
     shape: tuple[int, ...]
@@ -47,6 +44,7 @@ class Weights:
 
     @property
     def sample_norm(self) -> float:
+        """Return the norm of the sampled values."""
         return math.hypot(*self.sample)
 
     def is_version_of(self, model: Weights) -> bool:
@@ -54,7 +52,7 @@ class Weights:
         return 2 * self.cosine(model) * self.sample_norm > model.sample_norm
 
     def cosine(self, other: Weights) -> float:
-        """Return 0 if the two cannot be compared."""
+        """Return the cosine between the two samples, or 0 if they cannot be compared."""
         return _cosine(self.sample, other.sample) if self.shape == other.shape else 0.0
 
 
@@ -95,7 +93,7 @@ def position_to_sample(arrays: Sequence[Any]) -> int:
 
 @dataclass
 class RoundNorms:
-    """The model's norm before a round, after its clients' training, and after its aggregation."""
+    """Holds the model's norm before a round, after its clients' training, and after its aggregation."""
 
     before: float
     smallest: float
@@ -109,21 +107,23 @@ class RoundNorms:
 
     @property
     def gain(self) -> float:
-        """How many times as large the result is as anything that went into it."""
+        """Return how many times as large the result is as anything that went into it."""
         return self.after / largest if (largest := max(self.before, self.largest)) > 0 else 1.0
 
     @property
     def client_gain(self) -> float:
+        """Return the most by which a client's training multiplied the norm."""
         return self.largest / self.before if self.before > 0 else 1.0
 
     @property
     def shrinks(self) -> bool:
+        """Return whether the result is a scaled-down copy of the model."""
         return self.cosine > _PARALLEL and self.after < _SHRINKING * min(self.before, self.smallest)
 
 
 def inflating_rounds(rounds: Sequence[RoundNorms]) -> list[RoundNorms]:
-    """Return the rounds whose aggregation made the model as large as it now is, or none if that is innocent."""
-    guilty: list[RoundNorms] = []
+    """Return the rounds whose aggregation made the model as large as it now is, or none if that is normal."""
+    inflating: list[RoundNorms] = []
     streak: list[RoundNorms] = []
     follows_outlier = False  # momentum goes on applying one client's huge update
     follows_noise = False  # and noise, which adds up as a random walk does
@@ -131,13 +131,13 @@ def inflating_rounds(rounds: Sequence[RoundNorms]) -> list[RoundNorms]:
         streak = [*streak, round] if round.gain > LEAST_GAIN and not round.is_noise else []
         is_carried = follows_noise and _total_gain(streak) < _MOST_MOMENTUM * math.sqrt(len(streak))
         if streak and not follows_outlier and not is_carried and _is_unexplained(streak):
-            guilty = streak
+            inflating = streak
         elif round.client_gain < _UNSTABLE:  # else the clients have begun to fail on what they were handed
-            guilty = []
+            inflating = []
         if not streak:
-            follows_outlier = position > 0 and not guilty and round.client_gain >= _BLOWN_UP
+            follows_outlier = position > 0 and not inflating and round.client_gain >= _BLOWN_UP
             follows_noise = round.is_noise
-    return guilty
+    return inflating
 
 
 def warning_about(rounds: Sequence[RoundNorms]) -> Finding | None:
@@ -151,14 +151,13 @@ def warning_about(rounds: Sequence[RoundNorms]) -> Finding | None:
     if len(shrinking := list(rounds)[first:]) < 2 or shrinking[-1].after > shrinking[0].before / 4:
         return None
     factor = statistics.median(round.after / min(round.before, round.smallest) for round in shrinking)
-    cause = f"{_effect(shrinking, factor)} The weights of the clients add up to about {factor:.2g} instead of 1."
-    return _finding(shrinking[0], cause, _FIX)
+    return _finding(shrinking[0], Message("federation.shrunk", effect=_effect(shrinking, factor), factor=factor))
 
 
 def finding_of(inflating: Sequence[RoundNorms]) -> Finding:
-    factor = statistics.geometric_mean(round.gain for round in inflating)
-    fix = _FIX if _keeps_direction(inflating) else _FIX_STEP
-    return _finding(inflating[0], f"{_effect(inflating, factor)} {reason_for(inflating)}", fix)
+    """Blame the aggregation for the growth in these rounds."""
+    effect = _effect(inflating, statistics.geometric_mean(round.gain for round in inflating))
+    return _finding(inflating[0], Message("federation.inflated", effect=effect, is_sum=_keeps_direction(inflating)))
 
 
 def reason_for(inflating: Sequence[RoundNorms]) -> str:
@@ -177,14 +176,12 @@ def any_larger(result: Weights, arrays: Iterable[Any]) -> bool:
     return False
 
 
-def may_be_result(kind: str, phase: str | None, code: str, client: str | None) -> bool:
-    """Tell whether too large a model can explain this fault, and it does not blame the aggregation already."""
-    is_numeric = kind in ("nan", "inf", "divergence") and code != "FF1209"
-    return is_numeric and phase != "input" and (phase != "aggregate" or client is not None)
+may_be_result = may_follow_from_growth
 
 
 def ending_note(cause: str, where: str) -> str:
-    return f"as a result, training failed {where}: {cause}"
+    """Return the note that keeps the later fault, which the aggregation's finding replaces."""
+    return str(Message("federation.consequence", where=where, cause=cause))
 
 
 def _total_gain(streak: Sequence[RoundNorms]) -> float:
@@ -212,14 +209,13 @@ def _is_unexplained(streak: Sequence[RoundNorms]) -> bool:
     return (is_steady or is_still_fast) and total >= max(least, math.prod(round.client_gain for round in streak))
 
 
-def _effect(rounds: Sequence[RoundNorms], factor: float) -> str:
-    when = "" if len(rounds) == 1 else f" in each of {len(rounds):,} rounds"
-    norms = f"from {rounds[0].before:.3g} to {rounds[-1].after:.3g}"
-    return f"The aggregation multiplied the clients' models by about {factor:.3g}{when}, so the norm went {norms}."
+def _effect(rounds: Sequence[RoundNorms], factor: float) -> Message:
+    norms = {"before": rounds[0].before, "after": rounds[-1].after}
+    return Message("federation.rescaled", factor=factor, rounds=len(rounds), **norms)
 
 
-def _finding(first: RoundNorms, cause: str, fix: str) -> Finding:
-    finding = Finding(CODE, "divergence", cause, fix, "observed", first.step, "aggregate", round=first.round)
+def _finding(first: RoundNorms, message: Message) -> Finding:
+    finding = Finding.of(message, "divergence", "observed", step=first.step, phase="aggregate", round=first.round)
     finding.location, finding.stack, finding.context = first.place.location, first.place.stack, first.place.context
     finding.weights_intact = False
     return finding

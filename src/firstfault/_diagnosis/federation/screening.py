@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,49 +21,57 @@ _BATCH_NORM = ("weight", "bias", "running_mean", "running_var", "num_batches_tra
 
 @dataclass
 class Update:
+    """Holds one client's arrays and weight, and what `screen` found in them."""
+
     node: str
     arrays: Arrays
     weight: float | None = None
     # What `screen` found.
     reason: Reason | None = None
-    statistics: dict[str, Any] | None = None
+    statistics: dict[str, Any] = field(default_factory=dict)
 
     @property
     def layout(self) -> Layout:
+        """Return the names and shapes of its arrays."""
         return layout_of(self.arrays)
 
     @property
-    def is_poison(self) -> bool:
-        return self.reason is not None and self.reason.kind in ("nan", "inf")
+    def is_non_finite(self) -> bool:
+        """Return whether it was rejected for NaN or Inf."""
+        return self.has_defect("nan", "inf")
+
+    def has_defect(self, *kinds: str) -> bool:
+        """Return whether the update was rejected for one of these kinds of `Reason`."""
+        return self.reason is not None and self.reason.kind in kinds
 
 
 def layout_of(arrays: Arrays) -> Layout:
+    """Return the names and shapes of the arrays."""
     return frozenset((name, array.shape) for name, array in arrays.items())
 
 
 def screen(updates: Sequence[Update], model: Arrays | None, *, same_layout: bool = True, deltas: bool = False) -> None:
+    """Set each update's `reason` and `statistics`."""
     usual = usual_layout(updates, model) if same_layout else None
     for update in updates:
         update.reason, update.statistics = check(update.arrays, model, update.weight, usual, deltas=deltas)
-        if update.reason and not update.is_poison and (update.statistics["nan"] or update.statistics["inf"]):
+        if update.reason and not update.is_non_finite and (update.statistics["nan"] or update.statistics["inf"]):
             own = check(update.arrays, model, deltas=True)[0]  # another layout may be harmless, and NaN never is
             update.reason = own or update.reason
 
 
 def screen_models_or_differences(updates: Sequence[Update], model: Arrays | None) -> bool:
-    """True if they are differences, as they must be if most hold a negative variance, which training cannot make."""
+    """Screen the updates, and return whether they are differences, as when most hold a negative variance."""
     screen(updates, model)
-    if differences := _have_negative_variances(updates):
+    if differences := 2 * sum(update.has_defect("state") for update in updates) > len(updates):
         screen(updates, model, deltas=True)
     return differences
 
 
 def are_differences(updates: Sequence[Update], model: Arrays | None) -> bool:
     """Tell whether screened updates are changes: most hold a negative variance, and are nearer to 0 than the model."""
-    negative = [update for update in updates if update.reason is not None and update.reason.kind == "state"]
-    return (
-        model is not None and _have_negative_variances(updates) and all(_is_change(u.arrays, model) for u in negative)
-    )
+    negative = [update for update in updates if update.has_defect("state")]
+    return bool(model and 2 * len(negative) > len(updates) and all(_is_change(u.arrays, model) for u in negative))
 
 
 def are_parts_of(updates: Sequence[Update], model: Arrays | None) -> bool:
@@ -77,10 +85,6 @@ def are_parts_of(updates: Sequence[Update], model: Arrays | None) -> bool:
     counts = collections.Counter(update.layout for update in updates if update.layout != layout_of(model))
     shapes = ((shape, model[name].shape) for layout in counts for name, shape in layout)
     return min(counts.values(), default=0) > 1 and all(itertools.starmap(fits, shapes))
-
-
-def _have_negative_variances(updates: Sequence[Update]) -> bool:
-    return 2 * sum(update.reason is not None and update.reason.kind == "state" for update in updates) > len(updates)
 
 
 def _is_change(update: Arrays, model: Arrays) -> bool:
@@ -98,7 +102,7 @@ def check(
     *,
     deltas: bool = False,
 ) -> tuple[Reason | None, dict[str, Any]]:
-    """Types are not compared, since frameworks change them freely. The model says only which infinities are masks."""
+    """Return what is wrong with the arrays, and their statistics. Types may differ; the model only identifies masks."""
     like = {}
     for name, shape in sorted(layout or layout_of(arrays)):
         dtype = arrays[name].dtype if name in arrays else np.dtype(np.float32)
@@ -115,7 +119,7 @@ def check(
 
 
 def usual_layout(updates: Sequence[Update], model: Arrays | None) -> Layout | None:
-    """The model's, unless no client sends that, as when they send a part of it. Then the majority's, if any."""
+    """Return the model's layout if any client sends that, or else the majority's, if there is one."""
     counts = collections.Counter(update.layout for update in updates)
     if model is not None and layout_of(model) in counts:
         return layout_of(model)
@@ -123,6 +127,7 @@ def usual_layout(updates: Sequence[Update], model: Arrays | None) -> Layout | No
 
 
 def holds_same_values(update: Arrays, model: Arrays) -> bool:
+    """Return whether an update is the model that was sent, up to its types."""
     if update.keys() != model.keys():
         return False
     with np.errstate(all="ignore"):
@@ -130,11 +135,11 @@ def holds_same_values(update: Arrays, model: Arrays) -> bool:
 
 
 def guess_names(arrays: Sequence[Any]) -> list[str]:
-    """Positions. PyTorch's BatchNorm gives itself away in an unnamed list: four like vectors, then a lone integer."""
+    """Name arrays by position, and add the roles of PyTorch's BatchNorm: four like vectors, then a lone integer."""
     names = [str(position) for position in range(len(arrays))]
     for end in range(len(_BATCH_NORM), len(arrays) + 1):
         *vectors, counter = arrays[end - len(_BATCH_NORM) : end]
-        alike = all(each.ndim == 1 and each.shape == vectors[0].shape and each.dtype.kind == "f" for each in vectors)
+        alike = all(v.ndim == 1 and v.shape == vectors[0].shape and v.dtype.kind == "f" for v in vectors)
         if alike and counter.size == 1 and counter.dtype.kind == "i" and not (vectors[-1] < 0).any():
             for position, role in enumerate(_BATCH_NORM[2:], end - 3):
                 names[position] = f"{position}.{role}"

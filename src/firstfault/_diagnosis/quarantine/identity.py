@@ -1,4 +1,4 @@
-"""What tells one dataset from another: its class, its length, and a digest of a few of its records."""
+"""Tells one dataset from another, by its class, its length, and digests of a few of its samples."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from firstfault._base import debug
 from firstfault._base.opened_files import files_opened_by
 from firstfault._diagnosis.quarantine import ranges, values
+from firstfault._diagnosis.quarantine.workers import Task, seed_generators, supervise
 from firstfault._native import SweepEnding
-from firstfault._tools.sweep.request import Files
-from firstfault._tools.sweep.workers import Task, seed_generators, supervise
 
 FILES = "list of files"
 _PROBES = 6
 _LOADS = 3
 _FIELDS = 6
-_SAMPLES = 64
+_VALUES = 64
 _TOLERANCE = 1e-5  # processors round differently
 
 Digest = dict[str, str]  # by the checksum of a field's name: "x" and the checksum of its value, or a sum of its floats
@@ -30,6 +30,8 @@ Digest = dict[str, str]  # by the checksum of a field's name: "x" and the checks
 
 @dataclass
 class Identity:
+    """Describes a dataset well enough to recognise it."""
+
     name: str
     records: int
     probes: dict[int, Digest] = field(default_factory=dict)
@@ -39,18 +41,19 @@ class Identity:
     def __str__(self) -> str:
         if self.name == FILES:
             return f"{self.records:,} files in {self.folder}"
-        return f"{self.name} with {self.records:,} records"
+        return f"{self.name} with {self.records:,} samples"
 
     def difference(self, other: Identity, ignored: Collection[object] = ()) -> str | None:
-        """Why the other is not this dataset."""
+        """Return why the other is not this dataset, or None if it may be."""
         if (self.name, self.records, self.names) != (other.name, other.records, other.names):
             return f"it was made for {self}, and this is {other}" + (", under other names" * (str(self) == str(other)))
         for index, ours, theirs in self.comparable(other, ignored):
             if not _agree(ours, theirs):
-                return f"it was made for another {self}, or another order or preprocessing: record {index} differs"
+                return f"it was made for another {self}, or another order or preprocessing: sample {index} differs"
         return None
 
     def comparable(self, other: Identity, ignored: Collection[object] = ()) -> list[tuple[int, str, str]]:
+        """Return the index and both digests of each field that the two have probed."""
         return [
             (index, value, other.probes[index][name])
             for index, digest in self.probes.items()
@@ -60,9 +63,7 @@ class Identity:
 
 
 def identify(dataset: Any, timeout: float, ignored: Collection[object] = ()) -> Identity:
-    """Records are loaded in other processes, so the dataset and the random generators are left as they were."""
-    if isinstance(dataset, Files):
-        return identify_files(dataset.paths)[0]
+    """Probe a dataset. Samples are loaded in other processes, so it and the random generators stay as they were."""
     count = len(dataset)
     spread = {(2 * part + 1) * count // (2 * _PROBES) for part in range(_PROBES)}
     chosen = ranges.union((index, index + 1) for index in spread if index < count and index not in ignored)
@@ -71,14 +72,14 @@ def identify(dataset: Any, timeout: float, ignored: Collection[object] = ()) -> 
         for index, _, [(ending, _, text)] in failed:
             if ending is SweepEnding.complained and text.startswith(b"{"):
                 loads[index] = json.loads(text)
-    # A field that a random transform changed in one record may be unchanged in another only by chance.
+    # A field that a random transform changed in one sample may be unchanged in another only by chance.
     varying = {name for digest in loads.values() for name, value in digest.items() if value is None}
     steady = {index: {n: v for n, v in loads[index].items() if v and n not in varying} for index in sorted(loads)}
     return Identity(type(dataset).__name__, count, {index: digest for index, digest in steady.items() if digest})
 
 
 def identify_files(paths: list[str]) -> tuple[Identity, list[str]]:
-    """Also returns the files' names inside the folder that holds them all."""
+    """Return the identity of a list of files, and their names inside the folder that holds them all."""
     whole = whole_paths(paths)
     folder = os.path.commonpath({os.path.dirname(path) for path in whole})
     names = [path[len(folder) :].lstrip(os.sep) for path in whole]
@@ -86,11 +87,14 @@ def identify_files(paths: list[str]) -> tuple[Identity, list[str]]:
 
 
 def whole_paths(paths: list[str]) -> list[str]:
+    """Return the paths as absolute, normal ones."""
     here = os.getcwd()
     return [os.path.normpath(os.path.join(here, path)) for path in paths]
 
 
 class _Probing(Task):
+    """Loads a sample several times, and digests the fields that stay the same."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 
@@ -114,10 +118,11 @@ class _Probing(Task):
 
 def _summary(leaf: Any) -> str:
     if hasattr(leaf, "reshape") and hasattr(leaf, "tolist"):
-        try:
+        items = None
+        with debug.tolerate():  # it may be sparse, or otherwise not to be sliced
             flat = leaf.reshape(-1)
-            items = flat[:: len(flat) // _SAMPLES | 1].tolist()
-        except Exception:  # sparse, or otherwise not to be sliced
+            items = flat[:: len(flat) // _VALUES | 1].tolist()
+        if items is None:
             return ""
     elif isinstance(leaf, int | float | str | bytes | list):
         items = leaf if isinstance(leaf, list) else [leaf]

@@ -1,8 +1,7 @@
-"""The quarantine file, which also holds a shard's result and the state of an unfinished sweep. See docs/sweep.md."""
+"""Reads and writes the quarantine file, which also holds a shard or an unfinished sweep. See docs/sweep.md."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
 import os
@@ -10,6 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from firstfault._base import encoding
 from firstfault._base.errors import UsageError
 from firstfault._base.terminal import printable
 from firstfault._diagnosis.quarantine import ranges
@@ -20,16 +20,18 @@ VERSION = 1
 KINDS = ("crash", "hang", "raise", "nonfinite", "check", "manual")
 _TITLE = "firstfault quarantine"
 _ADVICE = """\
-# Training leaves out the records below. Delete a line to let its record back in, or add one under [manual].
-# A record marked ? failed once and passed every retry: it stays in unless you remove the mark."""
+# Training leaves out the samples below. Delete a line to let its sample back in, or add one under [manual].
+# A sample marked ? failed once and passed every retry: it stays in unless you remove the mark."""
 _LONGEST_RANGE = 10_000_000
 _PLAIN_NAME = re.compile(r'[^\s#?"\[][^#]*(?<!\s)')
 
-Key = int | str  # a record's index, or a file's name
+Key = int | str  # a sample's index, or a file's name
 
 
 @dataclass(frozen=True)
 class Entry:
+    """Says why one sample is listed."""
+
     kind: str = "manual"
     cause: str = ""
     note: str = ""
@@ -38,6 +40,8 @@ class Entry:
 
 @dataclass
 class Listing:
+    """Holds the contents of a quarantine file."""
+
     identity: Identity
     rules: str
     checked: Ranges = field(default_factory=list)
@@ -45,14 +49,16 @@ class Listing:
 
     @property
     def unchecked(self) -> Ranges:
+        """Return the samples that the file does not cover."""
         return ranges.without([(0, self.identity.records)], self.checked)
 
     @property
     def left_out(self) -> set[Key]:
+        """Return the samples that training is to leave out."""
         return {key for key, entry in self.entries.items() if entry.left_out}
 
     def groups(self) -> dict[tuple[str, str], list[Key]]:
-        """The records of each kind and cause."""
+        """Return the samples of each kind and cause."""
         groups: dict[tuple[str, str], list[Key]] = {}
         for key in sorted(self.entries):
             groups.setdefault((self.entries[key].kind, self.entries[key].cause), []).append(key)
@@ -60,7 +66,7 @@ class Listing:
 
 
 def write(path: str, listing: Listing) -> None:
-    """Whole or not at all, also after a loss of power."""
+    """Write the file whole or not at all, even if the power fails."""
     draft = f"{path}.new"
     try:
         with open(draft, "w", encoding="utf-8") as file:
@@ -98,14 +104,14 @@ def _spell(key: Key) -> str:
 
 
 def read(path: str | os.PathLike[str]) -> Listing:
+    """Read a file, or raise UsageError with the line that is wrong."""
     try:
         with open(path, "rb") as file:
             start = file.read(4096)
-            wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            encoding = "utf-16" if wide else "utf-8-sig"
-            if _TITLE not in " ".join(start.decode(encoding, "replace").lower().split()):
+            codec = encoding.detect(start)
+            if _TITLE not in " ".join(start.decode(codec, "replace").lower().split()):
                 raise UsageError(f"{path} is not a quarantine file: it does not start with `{_TITLE} {VERSION}`")
-            text = (start + file.read()).decode(encoding, "replace")
+            text = (start + file.read()).decode(codec, "replace")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     reader = _Reader()
@@ -121,15 +127,18 @@ def read(path: str | os.PathLike[str]) -> Listing:
 
 
 def read_whole(path: str | os.PathLike[str]) -> Listing:
+    """Read a file that must cover its whole dataset."""
     if (listing := read(path)).unchecked:
         raise UsageError(
-            f"{path} covers only {ranges.size(listing.checked):,} of {listing.identity.records:,} records; "
+            f"{path} covers only {ranges.size(listing.checked):,} of {listing.identity.records:,} samples; "
             "finish the sweep, or join its shards with `firstfault sweep --merge`"
         )
     return listing
 
 
 class _Reader:
+    """Parses a file line by line."""
+
     def __init__(self) -> None:
         self._titled = False
         self._header: dict[str, str] = {}
@@ -179,7 +188,7 @@ class _Reader:
         value = value if name == "folder" else re.sub(r"\s+#.*", "", value)
         if name == "probe":
             index, *fields = value.split() or [""]
-            self._probes[_number(index)] = {key: digest for key, _, digest in (each.partition("=") for each in fields)}
+            self._probes[_number(index)] = {key: digest for key, _, digest in (pair.partition("=") for pair in fields)}
         elif self._header.setdefault(name, value) != value:
             raise ValueError(f"`{name}:` is given twice")
 
@@ -193,7 +202,7 @@ class _Reader:
             numbers, _, note = text.partition("#")
             listed = _ranges(numbers, listing.identity.records)
             if ranges.size(listed) > _LONGEST_RANGE:
-                raise ValueError(f"one line may list {_LONGEST_RANGE:,} records at most")
+                raise ValueError(f"one line may list {_LONGEST_RANGE:,} samples at most")
             keys.extend(index for begin, end in listed for index in range(begin, end))
         entry = Entry(*self._group, note.strip(), left_out=not line.startswith("?"))
         for key in keys:
@@ -202,7 +211,7 @@ class _Reader:
 
 
 def _name(text: str) -> tuple[str, str]:
-    """A file's name, and the comment after it."""
+    """Split a line into a file's name and the comment after it."""
     if not text.startswith('"'):
         name, *note = re.split(r"\s+#", text, maxsplit=1)
         return name, "".join(note)
@@ -223,13 +232,13 @@ def _ranges(text: str, count: int) -> Ranges:
     if unclear := re.search(r"(?<![0-9])[0-9]{1,3}(?:[,\s][0-9]{3})+(?![0-9])", text):
         grouped = unclear[0]
         if "," in grouped or not grouped.isascii() or " 0" in grouped:
-            raise ValueError(f"{grouped!r} may be one record or several; write 1234 for one, and `1, 234` for two")
+            raise ValueError(f"{grouped!r} may be one sample or several; write 1234 for one, and `1, 234` for two")
     found = []
     for word in filter(None, re.split(r"[\s,;]+", re.sub(r"(?<=[0-9])\s*[-\u2013]\s*(?=[0-9])", "-", text))):
         first, last = map(_number, word.split("-") if re.fullmatch(r"[0-9]+-[0-9]+", word) else (word, word))
         if last < first:
             raise ValueError(f"the range {word} runs backwards")
         if last >= count:
-            raise ValueError(f"there is no record {last}: the last is {count - 1}")
+            raise ValueError(f"there is no sample {last}: the last is {count - 1}")
         found.append((first, last + 1))
     return ranges.union(found)

@@ -1,4 +1,4 @@
-"""Which of a dataset's indices a quarantine file means, if it was made for that dataset at all."""
+"""Finds the indices that a quarantine file means in a dataset."""
 
 from __future__ import annotations
 
@@ -14,17 +14,18 @@ _PROBE_SECONDS = 60.0
 
 
 class Mismatch(Exception):
-    pass
+    """Says why a quarantine file is not for this dataset."""
 
 
 def indices(listing: Listing, dataset: Any) -> set[int]:
+    """Return the indices to leave out, or raise Mismatch."""
     wanted = listing.identity
     try:
         count = len(dataset) if hasattr(dataset, "__getitem__") else None
     except (TypeError, NotImplementedError):
         count = None
     if count is None:
-        raise Mismatch(f"it was made for {wanted}, and this {type(dataset).__name__} has no numbered records")
+        raise Mismatch(f"it was made for {wanted}, and this {type(dataset).__name__} has no numbered samples")
     if wanted.name == FILES:
         return _of_files(listing, dataset, count)
     found = Identity(type(dataset).__name__, count)
@@ -33,13 +34,13 @@ def indices(listing: Listing, dataset: Any) -> set[int]:
     if difference := wanted.difference(found, listing.entries):
         raise Mismatch(difference + (". If you know better, delete its probe lines" if found.probes else ""))
     if wanted.probes and not wanted.comparable(found, listing.entries):
-        say(f"no record of {found} could be compared with the sweep's, so only its class and length were checked")
+        say(f"no sample of {found} could be compared with the sweep's, so only its class and length were checked")
     return {int(key) for key in listing.left_out}
 
 
 def _of_files(listing: Listing, dataset: Any, count: int) -> set[int]:
-    """The same files in another folder will do, and so will any selection from the same folder."""
-    wanted, other = listing.identity, f"this {type(dataset).__name__} has no list of files, one for each record"
+    """Match by file name. The same files in another folder will do, and so will any selection from the same folder."""
+    wanted, other = listing.identity, f"this {type(dataset).__name__} has no list of files, one for each sample"
     home = os.path.join(wanted.folder, "")
     for paths in _lists_of_paths(dataset, count):
         found, names = identify_files(paths)
@@ -55,7 +56,7 @@ def _of_files(listing: Listing, dataset: Any, count: int) -> set[int]:
 
 
 def _known(key: str, home: str, names: set[str]) -> str:
-    """A person may have written the path from the working directory, or whole."""
+    """Return the key as a name inside the folder. A person may have written a relative or an absolute path."""
     return key if key in names else os.path.abspath(key).removeprefix(home)
 
 
@@ -63,7 +64,7 @@ def _lists_of_paths(dataset: Any, count: int) -> Iterator[list[str]]:
     for candidate in (dataset, *getattr(dataset, "__dict__", {}).values()):
         is_array = hasattr(candidate, "tolist") and getattr(getattr(candidate, "dtype", None), "kind", "") in ("O", "U")
         if count and (isinstance(candidate, list | tuple) or (is_array and candidate.ndim)) and len(candidate) == count:
-            items = [each[0] if isinstance(each, list | tuple) and each else each for each in candidate]
+            items = [item[0] if isinstance(item, list | tuple) and item else item for item in candidate]
             if all(isinstance(item, str | os.PathLike) for item in items):
                 paths = [os.fsdecode(item) for item in items]
                 if any(map(os.path.isfile, paths)):  # labels are text too

@@ -1,4 +1,4 @@
-"""The values inside a record, whatever holds them."""
+"""Finds the values inside a sample, whatever containers hold them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def leaves(
 
 
 def shared_by(dataset: object) -> set[int]:
-    """Return the ids of a dataset, the datasets inside it and their attributes, which belong to no one record."""
+    """Return the ids of a dataset, the datasets inside it and their attributes, which belong to no one sample."""
     found, waiting = set[int](), [dataset]
     while waiting:
         if id(holder := waiting.pop()) not in found:
@@ -42,12 +42,13 @@ def shared_by(dataset: object) -> set[int]:
             members = getattr(holder, "__dict__", {})
             waiting += [members["dataset"]] if "dataset" in members else []
             waiting += members["datasets"] if type(members.get("datasets")) is list else []
-            found.update(id(each) for name, each in members.items() if name != "dataset" and type(each) is not float)
+            found.update(id(part) for name, part in members.items() if name != "dataset" and type(part) is not float)
     return found
 
 
-def first_bad(record: object, allow: Collection[str], shared: Collection[int]) -> tuple[str, Stats] | None:
-    for path, leaf in leaves(record, shared=shared):
+def first_bad(sample: object, allow: Collection[str], shared: Collection[int]) -> tuple[str, Stats] | None:
+    """Return the path and the statistics of the first value with a NaN or an Inf that is not allowed."""
+    for path, leaf in leaves(sample, shared=shared):
         stats = _stats(leaf)
         if (stats.nan and "nan" not in allow) or (stats.inf and "inf" not in allow):
             return path, stats
@@ -57,15 +58,15 @@ def first_bad(record: object, allow: Collection[str], shared: Collection[int]) -
 def _attributes(value: Any, shared: Collection[int]) -> Iterable[tuple[str, Any]] | None:
     """Return the attributes of an object of the user's own class. A library's may keep NaN to mean "not set"."""
     kind: type = type(value)
-    if not _is_record_class(kind):
+    if not _is_sample_class(kind):
         return None
-    slots = [name for base in kind.__mro__ for name, each in vars(base).items() if type(each) is MemberDescriptorType]
+    slots = [name for base in kind.__mro__ for name, part in vars(base).items() if type(part) is MemberDescriptorType]
     members = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
     return ((f".{name}", part) for name, part in members.items() if id(part) not in shared)
 
 
 @functools.cache
-def _is_record_class(kind: type) -> bool:
+def _is_sample_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     is_array = hasattr(kind, "__array__") or issubclass(kind, int | float | complex | str | bytes | enum.Enum | type)
     return isinstance(file, str) and source.is_users(file) and not is_array

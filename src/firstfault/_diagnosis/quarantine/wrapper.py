@@ -1,4 +1,4 @@
-"""`firstfault.quarantined`: a dataset without the records that a sweep listed."""
+"""Implements `firstfault.quarantined`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from firstfault._diagnosis.quarantine import listing, matching
 
 
 def quarantined(dataset: Any, file: str | os.PathLike[str]) -> Any:
-    """The dataset without the records in a quarantine file. A list gives a shorter list.
+    """Return the dataset without the samples in a quarantine file. A list gives a shorter list.
 
     Anything else gives a view, whose `indices` are those that are kept of its `dataset`.
     Raises ValueError if the file cannot be read, or was made for a different dataset.
@@ -25,14 +25,17 @@ def quarantined(dataset: Any, file: str | os.PathLike[str]) -> Any:
     except UsageError as error:
         raise ValueError(str(error)) from None
     if isinstance(dataset, list | tuple):
-        return [record for index, record in enumerate(dataset) if index not in left_out]
+        return [sample for index, sample in enumerate(dataset) if index not in left_out]
     # Faults are traced through PyTorch's own Subset to the index in the whole dataset.
     subset = getattr(sys.modules.get("torch.utils.data"), "Subset", Subset)
     return subset(dataset, Kept(len(dataset), left_out))
 
 
+quarantined.__module__ = "firstfault"
+
+
 class Kept(Sequence[int]):
-    """The indices that are not left out, in memory that does not grow with the dataset."""
+    """Lists the indices that are not left out, in memory that does not grow with the dataset."""
 
     def __init__(self, count: int, left_out: set[int]) -> None:
         self._positions = range(count - len(left_out))
@@ -43,11 +46,13 @@ class Kept(Sequence[int]):
 
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position := self._positions[position], range):
-            return [self[each] for each in position]
+            return [self[at] for at in position]
         return position + bisect.bisect_right(self._kept_before, position)
 
 
 class Subset:
+    """Stands in for PyTorch's Subset in a program that has not imported it."""
+
     def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
         self.dataset, self.indices = dataset, indices
 

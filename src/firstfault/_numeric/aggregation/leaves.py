@@ -1,4 +1,4 @@
-"""The arrays of each framework: how the engine can read one, and how a result becomes one."""
+"""Converts each framework's arrays for the engine to read, and the engine's results back."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _MAX_RANK = 16
 
 
 class UnreadableError(Exception):
-    """Its text completes a sentence that begins with the tensor's name."""
+    """Says why a tensor cannot be read, in words that follow its name."""
 
 
 def read(leaf: Any) -> tuple[Any, Shape, str]:
-    """An array for the engine, which is no copy unless it has to be, with the leaf's own shape and type."""
+    """Return an array for the engine, copied only if it has to be, with the leaf's own shape and type."""
     try:
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(leaf, torch.Tensor):
@@ -81,7 +81,7 @@ def _read_array(leaf: Any) -> tuple[Any, Shape, str]:
 
 @dataclass(frozen=True)
 class Mould:
-    """All that is needed to make an array like a given one, without keeping that one alive."""
+    """Holds what is needed to make an array like a given one, without keeping that one alive."""
 
     family: Literal["numpy", "scalar", "number", "torch", "jax"]
     dtype: Any
@@ -92,7 +92,7 @@ class Mould:
 
     @classmethod
     def of(cls, leaf: Any, array: Any) -> Mould:
-        """`array` is what `read` gave for the leaf."""
+        """Describe a leaf, given the `array` that `read` returned for it."""
         engine = array.dtype, tuple(array.shape)
         torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
         if torch is not None and isinstance(leaf, torch.Tensor):
@@ -109,26 +109,26 @@ class Mould:
         return cls("numpy" if hasattr(leaf, "__array__") else "number", plain.dtype, plain.shape, *engine)
 
     def empty(self) -> Any:
-        """A row-major array for the engine to write."""
+        """Return a row-major array for the engine to write."""
         if self.family == "torch":
             return sys.modules["torch"].empty(self.engine_shape, dtype=self.engine_dtype, device="cpu")
         return sys.modules["numpy"].empty(self.engine_shape, self.engine_dtype)
 
     def copy(self, array: Any) -> Any:
-        """The same, filled from an array of any framework."""
+        """Return such an array, filled from one of any framework."""
         filled = self.empty()
         _native.copy_array(array, filled)
         return filled
 
     def zeros(self, count: int) -> Any:
-        """Values of float64, in the framework that can store them beside this array."""
+        """Return float64 zeros, in the framework that can store them beside this array."""
         if self.family == "torch":
             torch = sys.modules["torch"]
             return torch.zeros(count, dtype=torch.float64, device="cpu")
         return sys.modules["numpy"].zeros(count)
 
     def cast(self, array: Any) -> Any:
-        """From what `empty` gave to what the user gave."""
+        """Convert an array from `empty` to the framework, type and shape of the leaf."""
         name = _type_name(self.dtype)
         if name == "uint64":
             array ^= _TOP_BIT

@@ -1,4 +1,4 @@
-"""What aggregation returns, and what it raises."""
+"""Defines what aggregation returns, and what it raises."""
 
 from __future__ import annotations
 
@@ -6,25 +6,21 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from firstfault._base.errors import Fault
+from firstfault._base.catalogue import Message
+from firstfault._base.errors import REPORT_SCHEMA, Fault
 from firstfault._base.findings import Finding, Kind
-from firstfault._report.report import SCHEMA
 
 _CODES = {
     **dict.fromkeys(("nan", "inf", "state"), "FF1101"),
     **dict.fromkeys(("names", "shape", "type"), "FF1102"),
     "weight": "FF1103",
 }
-_CHECKS = {
-    "FF1101": "check that the model sent to the clients was itself valid",
-    "FF1102": "check that the server and the clients build the same one, in the same types",
-    "FF1103": "check that each client reports how many examples it trained on",
-}
+_KINDS: dict[str, Kind] = {"nan": "nan", "inf": "inf"}
 _SHOWN = 3
 
 
 class Reason(str):
-    """Why an update was rejected. `tensor` is the name of the tensor at fault, or its position as text."""
+    """Says why an update was rejected. `tensor` is the name of the tensor at fault, or its position as text."""
 
     kind: str
     tensor: str | None
@@ -39,12 +35,13 @@ class Reason(str):
 
     @property
     def code(self) -> str:
+        """Return the fault code."""
         return _CODES[self.kind]
 
 
 @dataclass
 class Outcome:
-    """A round's result. Updates are known by their position among those given."""
+    """Holds a round's result. Updates are known by their position among those given."""
 
     result: Any = field(repr=False)
     rejected: dict[int, Reason] = field(default_factory=dict)
@@ -54,12 +51,13 @@ class Outcome:
 
     @property
     def warnings(self) -> list[str]:
+        """Return a sentence for each outlier."""
         return [f"update {position} is far from its peers: {text}" for position, text in self.outliers.items()]
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """One update's verdict, and its statistics over all tensors. `min`, `max` and `norm` cover finite values."""
+    """Holds one update's `reason` for rejection, and its statistics. `min`, `max` and `norm` cover finite values."""
 
     reason: Reason | None
     count: int
@@ -70,37 +68,34 @@ class Inspection:
     norm: float
 
 
+def fault_kind(reason: Reason) -> Kind:
+    """Return the kind of fault that a rejection stands for."""
+    return _KINDS.get(reason.kind, "silent")
+
+
 def nothing_to_aggregate(count: int, rejected: Mapping[int, Reason]) -> Fault:
+    """Return the exception for a round whose `count` updates leave no valid weight."""
     reasons = [f"update {position}: {reason}" for position, reason in sorted(rejected.items())[:_SHOWN]]
     if len(rejected) > _SHOWN:
         reasons.append(f"and {len(rejected) - _SHOWN:,} more")
-    listed = f" ({'; '.join(reasons)})" if reasons else ""
     if count == 0:
-        cause, fix = "There is no update to aggregate.", "Keep the previous model, and find out why no client answered."
+        message = Message("guards.no_update")
     elif len(rejected) == count:
-        cause = f"No valid update is left{listed}."
-        fix = f"Keep the previous model, and {_CHECKS[rejected[0].code]}."
-        if all(reason.kind == "state" for reason in rejected.values()):
-            fix += " If the updates are changes to a model, pass deltas=True."
+        check, negative = Message(f"guards.check_{rejected[0].code}"), {r.kind for r in rejected.values()} == {"state"}
+        message = Message("guards.no_valid_update", reasons=reasons, check=check, may_be_deltas=negative)
     else:
-        cause = f"The weights of the valid updates add up to zero{listed}."
-        fix = f"Keep the previous model, and {_CHECKS['FF1103']}."
-    return _fault(Finding("FF1105", "dropped", cause, fix, "observed", phase="aggregate"), rejected)
+        message = Message("guards.no_weight", reasons=reasons)
+    return fault(message, "dropped", rejected)
 
 
 def invalid_result(reason: Reason, rejected: Mapping[int, Reason]) -> Fault:
-    kinds: dict[str, Kind] = {"nan": "nan", "inf": "inf"}
-    cause = f"Every update that was used is valid, but the result is not: {reason}."
-    fix = "Keep the previous model. With a server optimizer, lower its learning rate or momentum, or use a wider type."
-    kind = kinds.get(reason.kind, "silent")
-    return _fault(Finding("FF1104", kind, cause, fix, "observed", phase="aggregate", tensor=reason.tensor), rejected)
+    """Return the exception for an invalid result of valid updates."""
+    return fault(Message("guards.invalid_result", reason=reason), fault_kind(reason), rejected, reason.tensor)
 
 
-def _fault(finding: Finding, rejected: Mapping[int, Reason]) -> Fault:
-    report = {
-        "schema": SCHEMA,
-        "verdict": "fault",
-        "fault": asdict(finding),
-        "rejected": dict(sorted(rejected.items())),
-    }
-    return Fault(f"fault[{finding.code}]: {finding.cause} {finding.fix}", report)
+def fault(message: Message, kind: Kind, rejected: Mapping[int, Reason], tensor: str | None = None) -> Fault:
+    """Return the exception for a fault of aggregation, with a report in the form of report.json."""
+    finding = Finding.of(message, kind, "observed", phase="aggregate", tensor=tensor)
+    report = {"schema": REPORT_SCHEMA, "verdict": "fault", "fault": asdict(finding)}
+    text = f"fault[{finding.code}]: {finding.cause} {finding.fix}".rstrip()
+    return Fault(text, {**report, "rejected": dict(sorted(rejected.items()))})

@@ -1,4 +1,4 @@
-"""The names, shapes and types that updates must have, and the way from an update to the engine."""
+"""Reads arguments, and matches updates against the names, shapes and types that they must have."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ _MAX_THREADS = 1 << 16
 
 
 def listing(names: Sequence[str]) -> str:
+    """Name the first few tensors, and count the rest."""
     more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
     return ", ".join(map(label, names[:_SHOWN])) + more
 
 
 def read_model(model: Any, argument: str) -> Flat:
+    """Flatten a model, or raise TypeError."""
     flat = flatten(model)
     if isinstance(flat, Reason):
         raise TypeError(f"{argument} must be a model, or a mapping or list of arrays, but {flat}")
@@ -30,7 +32,7 @@ def read_model(model: Any, argument: str) -> Flat:
 
 
 def read_weight(weight: Any) -> float | Reason:
-    """A weight comes from a client, so a bad one is a reason, and not an error."""
+    """Return a weight as a float. It comes from a client, so a bad one gives a Reason and raises nothing."""
     try:
         number = weight.item() if hasattr(weight, "item") else weight
         if not isinstance(number, str | bytes | bytearray):
@@ -43,6 +45,7 @@ def read_weight(weight: Any) -> float | Reason:
 
 
 def whole_number(value: Any, argument: str, least: int) -> int:
+    """Return an argument that must be an integer of at least `least`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -53,11 +56,12 @@ def whole_number(value: Any, argument: str, least: int) -> int:
 
 
 def read_threads(threads: int | None) -> int:
+    """Return the engine's limit on threads, where 0 means every processor."""
     return 0 if threads is None else min(whole_number(threads, "threads", 0), _MAX_THREADS)
 
 
 class Reference:
-    """Made from the global model, or else from an update that stands for the others."""
+    """Describes the tensors of the global model, or else of an update that stands for the others."""
 
     def __init__(self, flat: Flat, roles: Roles, *, is_model: bool, tentative: bool = False) -> None:
         self.forms = flat.forms
@@ -73,7 +77,7 @@ class Reference:
         self.schema = _native.Schema([label(name) for name in self.names], self.roles, model)
 
     def align(self, flat: Flat) -> list[str] | Reason:
-        """The update's own names, in the order of the reference."""
+        """Return the update's own names in the order of the reference, or why it does not match."""
         if flat.forms == self.forms:
             return self.keys
         order, theirs = self.keys, "the model" if self.is_model else "the other updates"
@@ -103,9 +107,11 @@ class Reference:
         return Reason(f"it {', and '.join(parts)}", "names", (missing or extra)[0])
 
     def reason(self, problem: _native.UpdateProblem) -> Reason:
+        """Turn the engine's problem into a Reason."""
         return Reason(problem.text, problem.defect.name, None if problem.tensor is None else self.names[problem.tensor])
 
     def notes(self) -> list[str]:
+        """Return a note if the roles of some tensors are unknown."""
         unknown = sum(
             role == TensorRole.unknown and "float" in dtype
             for role, (_, dtype) in zip(self.roles, self.forms.values(), strict=True)
@@ -120,7 +126,7 @@ class Reference:
 
 
 def own_problem(flat: Flat, weight: float, roles: Roles, threads: int) -> tuple[Reason | None, _native.Stats]:
-    """What is wrong with an update's values, whatever it should look like."""
+    """Return what is wrong with an update's values whatever its structure, and its statistics."""
     reference = Reference(flat, roles, is_model=False, tentative=True)
     problem, stats = _native.inspect_update(reference.schema, list(flat.arrays.values()), weight, threads)
     return None if problem is None else reference.reason(problem), stats

@@ -1,4 +1,4 @@
-"""Which tensors are learned, and which are measured or counted."""
+"""Tells the tensors that are learned from those that are measured or counted."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _UNNAMED = re.compile(r"((arr|array|tensor|layer|param)_?)?\d+(/\d+)*")
 
 
 def is_statistic(name: str) -> bool:
-    """Whether a PyTorch, Keras or Flax name is that of a running statistic or a counter."""
+    """Return whether a PyTorch, Keras or Flax name is that of a running statistic or a counter."""
     return _from_name(name) in (TensorRole.statistic, TensorRole.variance)
 
 
@@ -47,11 +47,12 @@ def _from_model(model: Any) -> list[tuple[str, TensorRole]]:
 
 
 def is_model(value: object) -> bool:
+    """Return whether the value is a PyTorch module or a Keras model."""
     return trees.is_module(value) or trees.is_keras_model(value)
 
 
 class Roles:
-    """What the caller said about the tensors: by `roles`, and by passing a model as `like`."""
+    """Holds what the caller said about the tensors: by `roles`, and by passing a model as `like`."""
 
     def __init__(self, roles: Any, like: Any, deltas: bool = False) -> None:
         self.deltas = deltas  # the change of a variance may be negative
@@ -72,7 +73,7 @@ class Roles:
             raise TypeError("roles must be a model, a mapping of names to roles, or a list of names or of roles")
 
     def assign(self, keys: list[str]) -> list[tuple[str, TensorRole]]:
-        """The name and the role of each tensor. Raises ValueError if the caller spoke of other tensors."""
+        """Return the name and the role of each tensor. Raise ValueError if the caller spoke of other tensors."""
         known = {name: role for name, role in self._listed if name is not None}
         positions = [str(position) for position in range(len(self._listed))]
         if self._listed and set(keys) == set(positions):
@@ -91,7 +92,7 @@ class Roles:
         return [(name, given.get(key, given.get(name, role))) for key, (name, role) in zip(keys, entries, strict=True)]
 
     def guess(self, keys: list[str]) -> list[tuple[str, TensorRole]]:
-        """The same for an update that may be the odd one."""
+        """Do as `assign` does, but fall back on the names, for an update that may be the odd one."""
         try:
             return self.assign(keys)
         except ValueError:

@@ -1,4 +1,4 @@
-"""One round's updates, all at once."""
+"""Aggregates one round's updates, all at once."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def find_outliers(
     deltas: bool = False,
     threads: int | None = None,
 ) -> dict[int, str]:
-    """The `outliers` that `aggregate` would give: the valid updates that are far from their peers."""
+    """Return the `outliers` that `aggregate` would give: the valid updates that are far from their peers."""
     recipe = Recipe("mean", None, None, None, threads)
     known = Roles(roles, like, deltas)
     round_ = Round(updates, weights, _model(like, known), known, recipe.threads)
@@ -105,7 +105,7 @@ def _model(like: Any, roles: Roles) -> Reference | None:
 
 
 class Recipe:
-    """A method with its options, checked."""
+    """Checks and holds a method and its options."""
 
     def __init__(
         self, method: str, trim: float | None, malicious: int | None, select: int | None, threads: int | None
@@ -169,19 +169,19 @@ class Round:
                 self.orders[position] = order
 
     def _commonest(self, roles: Roles, threads: int) -> Flat:
-        """An update with the structure that most of the valid ones have."""
+        """Return an update with the structure that most of the valid ones have."""
         first = next(iter(self.flats.values()))
         if all(flat.forms == first.forms for flat in self.flats.values()):
             return first
-        parties: dict[object, list[int]] = {}
+        groups: dict[object, list[int]] = {}
         for position, flat in self.flats.items():
-            parties.setdefault(frozenset(flat.forms.items()), []).append(position)
+            groups.setdefault(frozenset(flat.forms.items()), []).append(position)
 
-        def strength(party: list[int]) -> tuple[int, int, float]:
-            valid = [at for at in party if own_problem(self.flats[at], self.weights[at], roles, threads)[0] is None]
-            return len(valid), len(party), sum(self.weights[at] for at in valid)
+        def strength(group: list[int]) -> tuple[int, int, float]:
+            valid = [at for at in group if own_problem(self.flats[at], self.weights[at], roles, threads)[0] is None]
+            return len(valid), len(group), sum(self.weights[at] for at in valid)
 
-        ranked = sorted(((strength(party), party[0]) for party in parties.values()), key=lambda r: r[0], reverse=True)
+        ranked = sorted(((strength(group), group[0]) for group in groups.values()), key=lambda r: r[0], reverse=True)
         (best, winner), (second, _) = ranked[:2]
         if best[0] == second[0]:
             self.notes.append(
@@ -191,19 +191,21 @@ class Round:
         return self.flats[winner]
 
     def run(self, recipe: Recipe, results: list[Any]) -> _native.AggregationOutcome:
+        """Have the engine aggregate into `results`, and take in the updates that it rejects."""
         arrays = [[self.flats[at].arrays[key] for key in order] for at, order in self.orders.items()]
         weights = [self.weights[at] for at in self.orders]
         found = _native.aggregate(self.reference.schema, arrays, weights, recipe.options, results)
         positions = list(self.orders)
-        self.rejected.update({positions[each.update]: self.reference.reason(each.problem) for each in found.rejected})
+        self.rejected.update({positions[bad.update]: self.reference.reason(bad.problem) for bad in found.rejected})
         return found
 
     def outliers(self, found: _native.AggregationOutcome) -> dict[int, str]:
+        """Return the engine's outliers by their position among all the updates."""
         positions = list(self.orders)
-        return {positions[each.update]: each.text for each in found.outliers}
+        return {positions[outlier.update]: outlier.text for outlier in found.outliers}
 
     def combine(self, recipe: Recipe) -> tuple[Outcome, Template, list[Any]]:
-        """An outcome whose result is yet to be made, from the template and the engine's arrays."""
+        """Aggregate, and return an outcome with no result yet, and the template and the arrays to make it from."""
         if not self.orders:
             raise nothing_to_aggregate(self.count, self.rejected)
         positions = list(self.orders)

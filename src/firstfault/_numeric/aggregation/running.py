@@ -1,4 +1,4 @@
-"""The weighted mean of updates that arrive one at a time."""
+"""Computes the weighted mean of updates that arrive one at a time."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from firstfault._numeric.aggregation.reference import Reference, read_model, rea
 from firstfault._numeric.aggregation.roles import Roles
 from firstfault._numeric.aggregation.trees import Flat, Template, flatten
 
-_MAX_PARTIES = 4
+_MAX_GROUPS = 4
 
 
-class _Party:
-    """The valid updates that have one structure."""
+class _Group:
+    """Sums the valid updates that have one structure."""
 
     def __init__(self, reference: Reference, threads: int) -> None:
         self.reference = reference
@@ -36,9 +36,9 @@ class _Party:
 
 
 class RunningMean:
-    """A weighted mean in memory that does not grow with the clients. Any thread may call its methods.
+    """Keeps a weighted mean in memory that does not grow with the clients. Any thread may call its methods.
 
-    With no `like`, the structure that most updates have is known only at the end. `add` then judges by the updates so
+    With no `like`, the structure that most updates have is known only at the end. `add` then goes by the updates so
     far, and `finish` has the last word.
     """
 
@@ -50,10 +50,10 @@ class RunningMean:
         self._lock = threading.Lock()
         self._count = 0
         self._rejected: dict[int, Reason] = {}
-        self._parties: list[_Party] = []
+        self._groups: list[_Group] = []
         self._has_model = like is not None
         if like is not None:
-            self._parties.append(_Party(Reference(read_model(like, "like"), self._roles, is_model=True), self._threads))
+            self._groups.append(_Group(Reference(read_model(like, "like"), self._roles, is_model=True), self._threads))
 
     def add(self, update: Any, weight: Any = 1.0) -> Reason | None:
         """Take an update in, or return why not. Its arrays are not needed after the call."""
@@ -73,19 +73,19 @@ class RunningMean:
             return order if isinstance(order, Reason) else None
 
     def finish(self) -> Outcome:
-        """The mean of the valid updates so far; more may be added later. Raises `Fault` if they have no weight."""
+        """Return the mean of the valid updates so far; more may be added. Raise `Fault` if they have no weight."""
         with self._lock:
             rejected = dict(self._rejected)
-            if not self._parties:
+            if not self._groups:
                 raise nothing_to_aggregate(self._count, rejected)
             leader = self._leader()
             reference, notes = leader.reference, leader.reference.notes()
             self._roles.assign(reference.keys)  # raises if they were meant for other tensors
-            for party in self._parties:
-                reason = reference.align(Flat(None, {}, party.reference.forms))
+            for group in self._groups:
+                reason = reference.align(Flat(None, {}, group.reference.forms))
                 if isinstance(reason, Reason):
-                    rejected.update({position: reason for run in party.runs for position in run})
-            if sum(party.size == leader.size for party in self._parties) > 1:
+                    rejected.update({position: reason for run in group.runs for position in run})
+            if sum(group.size == leader.size for group in self._groups) > 1:
                 notes.append(
                     "As many valid updates have another structure, so which is right is unknown; "
                     "the earlier was taken. Pass the global model as like=."
@@ -97,20 +97,20 @@ class RunningMean:
                 raise invalid_result(reference.reason(problem), rejected)
             return Outcome(leader.template.fill(arrays), dict(sorted(rejected.items())), notes=notes)
 
-    def _leader(self) -> _Party:
-        return max(self._parties, key=lambda party: party.size)
+    def _leader(self) -> _Group:
+        return max(self._groups, key=lambda group: group.size)
 
     def _place(self, position: int, flat: Flat, weight: float) -> Reason | None:
-        for party in self._parties:
-            order = party.reference.align(flat)
+        for group in self._groups:
+            order = group.reference.align(flat)
             if not isinstance(order, Reason):
-                return party.add(position, flat, order, weight)
-        if self._has_model or len(self._parties) == _MAX_PARTIES:
+                return group.add(position, flat, order, weight)
+        if self._has_model or len(self._groups) == _MAX_GROUPS:
             mismatch = self._leader().reference.align(flat)
             assert isinstance(mismatch, Reason)
             return mismatch
-        party = _Party(Reference(flat, self._roles, is_model=False, tentative=True), self._threads)
-        reason = party.add(position, flat, party.reference.keys, weight)
+        group = _Group(Reference(flat, self._roles, is_model=False, tentative=True), self._threads)
+        reason = group.add(position, flat, group.reference.keys, weight)
         if reason is None:
-            self._parties.append(party)
+            self._groups.append(group)
         return reason

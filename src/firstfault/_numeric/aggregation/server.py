@@ -1,4 +1,4 @@
-"""Server optimizers, which take the difference between the mean of a round and the global model for a gradient."""
+"""Implements server optimizers, whose gradient is the difference between a round's mean and the global model."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _share(value: float, argument: str) -> float:
 
 
 class ServerOptimizer:
-    """The base of the four below. It keeps its own copy of the global model, and never writes to the one given.
+    """Steps its own copy of the global model, and never writes to the one given. It is the base of the four below.
 
     Statistics and integers take the round's aggregate as it is. `lr` may be changed between steps.
     """
@@ -62,7 +62,7 @@ class ServerOptimizer:
 
     @property
     def model(self) -> Any:
-        """A copy of the global model. Set it if the model has changed in some other way; the momentum stays."""
+        """Return a copy of the global model. Set it if the model has changed some other way; the momentum stays."""
         return self._template.fill(self._template.copies(self._arrays))
 
     @model.setter
@@ -98,7 +98,7 @@ class ServerOptimizer:
         return outcome
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the model and the moments, in plain containers and arrays. The settings are not part of it."""
+        """Return a copy of the model and the moments, in plain containers and arrays, without the settings."""
         moments = {}
         for key, mould, state in zip(self._reference.keys, self._template.moulds, self._state, strict=True):
             moments[key] = mould.zeros(len(state))
@@ -136,14 +136,14 @@ class ServerOptimizer:
 
 
 class FedAvgM(ServerOptimizer):
-    """Federated averaging with server momentum."""
+    """Averages with server momentum."""
 
     def __init__(self, model: Any, lr: float = 1.0, momentum: float = 0.9, *, roles: Any = None) -> None:
         super().__init__(_native.ServerOptimizer.momentum, model, roles, lr, (_share(momentum, "momentum"), 0), 1)
 
 
 class FedAdam(ServerOptimizer):
-    """Adam on the server, with Flower's defaults and bias correction."""
+    """Applies Adam on the server, with Flower's defaults and bias correction."""
 
     def __init__(
         self,
@@ -158,7 +158,7 @@ class FedAdam(ServerOptimizer):
 
 
 class FedYogi(ServerOptimizer):
-    """Yogi on the server, with Flower's defaults."""
+    """Applies Yogi on the server, with Flower's defaults."""
 
     def __init__(
         self,
@@ -173,7 +173,7 @@ class FedYogi(ServerOptimizer):
 
 
 class FedAdagrad(ServerOptimizer):
-    """Adagrad on the server, with Flower's defaults."""
+    """Applies Adagrad on the server, with Flower's defaults."""
 
     def __init__(self, model: Any, lr: float = 0.1, tau: float = 1e-3, *, roles: Any = None) -> None:
         super().__init__(_native.ServerOptimizer.adagrad, model, roles, lr, (0, 0), tau)

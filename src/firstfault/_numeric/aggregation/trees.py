@@ -1,4 +1,4 @@
-"""Updates as named leaves. Mappings and lists may be nested, and the parts of a name are joined by slashes."""
+"""Flattens nested mappings and lists into named leaves, and back. The parts of a name are joined by slashes."""
 
 from __future__ import annotations
 
@@ -15,16 +15,19 @@ Form = tuple[_leaves.Shape, str]
 
 
 def is_module(value: object) -> bool:
+    """Return whether the value is a PyTorch module."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
 def is_keras_model(value: object) -> bool:
+    """Return whether the value is a Keras model or layer."""
     layers = getattr(sys.modules.get("keras"), "layers", None)  # any folder named keras can be imported
     return isinstance(value, getattr(layers, "Layer", ()))
 
 
 def tree_of(model: Any) -> Any:
+    """Return a model's tensors, or any other value as it is."""
     if is_module(model):
         return model.state_dict()
     if is_keras_model(model):
@@ -48,7 +51,7 @@ def _collect(children: Iterable[tuple[Any, Any]], prefix: str, found: list[tuple
 
 
 def named_leaves(tree: Any) -> list[tuple[str, Any]]:
-    """A lone array is named as the first of a list."""
+    """Return each leaf with its name. A lone array is named as the first of a list."""
     found: list[tuple[str, Any]] = []
     children = _children(tree)
     _collect([(0, tree)] if children is None else children, "", found)
@@ -56,7 +59,7 @@ def named_leaves(tree: Any) -> list[tuple[str, Any]]:
 
 
 def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """The same containers with other leaves, which are changed in the order of `named_leaves`."""
+    """Return the same containers with each leaf changed, in the order of `named_leaves`."""
     children = _children(tree)
     if children is None:
         return change(tree)
@@ -77,12 +80,13 @@ def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def label(name: str) -> str:
+    """Return a tensor's name as a sentence gives it."""
     return f"tensor {name}" if name.replace("/", "").isdigit() else name
 
 
 @dataclass
 class Flat:
-    """An update, or a model, that the engine can read."""
+    """Holds an update, or a model, in arrays that the engine can read."""
 
     tree: Any
     arrays: dict[str, Any]
@@ -90,6 +94,7 @@ class Flat:
 
 
 def flatten(update: Any) -> Flat | Reason:
+    """Return the update's arrays by name, or why they cannot be read."""
     tree = tree_of(update)
     try:
         leaves = named_leaves(tree)
@@ -109,10 +114,10 @@ def flatten(update: Any) -> Flat | Reason:
 
 
 class Template:
-    """The containers and array types of an update, to give to a result. It holds none of the update's arrays."""
+    """Remembers an update's containers and array types, but none of its arrays, to give them to a result."""
 
     def __init__(self, flat: Flat, order: list[str]) -> None:
-        """`order` has the update's own names, in the order in which the engine takes its arrays."""
+        """Take the update's own names in the `order` in which the engine takes its arrays."""
         leaves = dict(named_leaves(flat.tree))
         self.moulds = [_leaves.Mould.of(leaves[name], flat.arrays[name]) for name in order]
         places = {name: place for place, name in enumerate(order)}
@@ -120,11 +125,13 @@ class Template:
         self._skeleton = mapped(flat.tree, lambda _: next(in_tree_order))
 
     def empty(self) -> list[Any]:
+        """Return new arrays for the engine to write."""
         return [mould.empty() for mould in self.moulds]
 
     def copies(self, arrays: list[Any]) -> list[Any]:
+        """Return such arrays, filled from these."""
         return [mould.copy(array) for mould, array in zip(self.moulds, arrays, strict=True)]
 
     def fill(self, arrays: list[Any]) -> Any:
-        """Takes over what `empty` or `copies` gave."""
+        """Return the result, which takes over the arrays that `empty` or `copies` gave."""
         return mapped(self._skeleton, lambda place: self.moulds[place].cast(arrays[place]))

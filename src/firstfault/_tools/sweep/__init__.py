@@ -1,1 +1,1 @@
-"""`firstfault sweep`, which finds a dataset's bad records, and the quarantine that keeps them out of training."""
+"""Implements `firstfault sweep`, which finds a dataset's bad samples."""

@@ -1,4 +1,4 @@
-"""Puts the tries of a failed record into words. Records with the same cause are listed together."""
+"""Turns the tries of a failed sample into its entry in the quarantine file. Samples with one cause form a group."""
 
 from __future__ import annotations
 
@@ -7,41 +7,41 @@ import re
 import signal
 from collections import Counter
 
+from firstfault._base.catalogue import Message
 from firstfault._diagnosis.quarantine.listing import Entry
+from firstfault._diagnosis.quarantine.workers import FailedTry
 from firstfault._native import SweepEnding
-from firstfault._tools.sweep.request import Request
-from firstfault._tools.sweep.workers import Mishap
+
+# An entry's note, as the quarantine file stores it. It is all that a resumed or merged sweep knows of the tries.
+NOTE = re.compile(r"(always|sometimes|once) \((\d{1,9}) of (\d{1,9})\)(?:: (.*))?")
 
 
-def entry(tries: int, mishaps: list[Mishap], request: Request) -> Entry:
-    accounts = [_account(mishap, request) for mishap in mishaps]
-    [(commonest, _)] = Counter(account[:2] for account in accounts).most_common(1)
-    kind, cause, detail = next(account for account in accounts if account[:2] == commonest)
-    doubted = len(mishaps) == 1 < tries
-    frequency = "once" if len(mishaps) == 1 else "always" if len(mishaps) == tries else "sometimes"
-    note = f"{frequency} ({len(mishaps)} of {tries})" + (f": {detail}" if detail else "")
-    return Entry(kind, cause, note, left_out=not doubted)
+def entry(tries: int, failed: list[FailedTry], timeout: float) -> Entry:
+    """Return the entry for a sample, with the commonest cause of its failed tries."""
+    described = [(kind, str(cause), detail) for kind, cause, detail in (_describe(*one, timeout) for one in failed)]
+    [(commonest, _)] = Counter(one[:2] for one in described).most_common(1)
+    kind, cause, detail = next(one for one in described if one[:2] == commonest)
+    frequency = "once" if len(failed) == 1 else "always" if len(failed) == tries else "sometimes"
+    note = f"{frequency} ({len(failed)} of {tries})" + (f": {detail}" if detail else "")
+    return Entry(kind, cause, note, left_out=not len(failed) == 1 < tries)
 
 
-def _account(mishap: Mishap, request: Request) -> tuple[str, str, str]:
-    """The kind, the cause and the detail."""
-    ending, code, text = mishap
+def _describe(ending: SweepEnding, code: int, text: bytes, timeout: float) -> tuple[str, Message | str, str]:
+    """Return the kind, the cause and the detail of one try."""
     try:
         facts = json.loads(text)
     except ValueError:  # from the engine, when the worker could not even report an exception
-        return "raise", "an exception", text.decode(errors="replace")[-300:]
+        return "raise", Message("sweep.unreported"), text.decode(errors="replace")[-300:]
     if ending is SweepEnding.complained:
         return facts[0], facts[1], facts[2]
     native, line, reason = (facts.get(name, "") for name in ("native", "line", "reason"))
-    at = f" at {line}" if line else ""
     if ending is SweepEnding.timed_out:
-        return "hang", f"no answer in {request.timeout:g} s{at}", native and f"in {native}"
+        return "hang", Message("sweep.timed_out", seconds=timeout, line=line), native and f"in {native}"
     if ending is SweepEnding.out_of_memory:
-        return "crash", f"over the memory limit{at}", native and f"in {native}"
+        return "crash", Message("sweep.out_of_memory", line=line), native and f"in {native}"
     if ending is SweepEnding.exited:
-        return "crash", f"the process exited with {'an unknown status' if code < 0 else f'status {code}'}", ""
+        return "crash", Message("sweep.exited", status=None if code < 0 else code), ""
     if code == signal.SIGKILL:
         return "crash", "SIGKILL", "perhaps for lack of memory; --memory-limit finds the line"
-    name = next((each.name for each in signal.Signals if each == code), f"signal {code}")
-    where = f" in {native}" + (f", called at {line}" if line else "") if native else at
-    return "crash", name + where, re.sub(r"\s+", " ", reason)
+    name = next((known.name for known in signal.Signals if known == code), f"signal {code}")
+    return "crash", Message("sweep.signal", signal=name, native=native, line=line), re.sub(r"\s+", " ", reason)

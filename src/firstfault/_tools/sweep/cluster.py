@@ -1,8 +1,7 @@
-"""A sweep on Ray: one actor on each machine, which takes pieces of the dataset until none are left."""
+"""Sweeps on Ray, with one actor on each machine, which takes pieces of the dataset until none are left."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
 import os
@@ -12,11 +11,13 @@ import sys
 from collections.abc import Generator
 from typing import Any
 
+from firstfault._base import debug
 from firstfault._base.errors import UsageError
 from firstfault._base.terminal import say
 from firstfault._diagnosis.quarantine import ranges
 from firstfault._diagnosis.quarantine.identity import Identity
 from firstfault._diagnosis.quarantine.ranges import Ranges
+from firstfault._tools.sweep import node
 from firstfault._tools.sweep.local import News
 from firstfault._tools.sweep.request import Request
 
@@ -26,19 +27,17 @@ _PATIENCE_SECONDS = 30.0
 
 
 class Node:
-    """The actor. It passes messages to and from the program in node.py."""
+    """Passes messages to and from the program in node.py, as a Ray actor."""
 
     def open(self, request: Request, folder: str) -> object:
+        """Start the program, and return the identity of the dataset that it builds."""
         folder = folder if os.path.isdir(folder) else os.getcwd()
-        command = [
-            sys.executable,
-            "-c",
-            "import sys; del sys.path[0]; import firstfault._tools.sweep.node as n; n.main()",
-        ]
+        command = [sys.executable, "-c", f"import sys; del sys.path[0]; import {node.__name__} as n; n.main()"]
         self._process = subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         return self.exchange(request)
 
     def exchange(self, order: object = None) -> object:
+        """Send an order if there is one, and return the program's next message."""
         assert self._process.stdin and self._process.stdout
         if order is not None:
             pickle.dump(order, self._process.stdin)
@@ -48,6 +47,8 @@ class Node:
 
 @dataclasses.dataclass(eq=False)
 class _Member:
+    """Holds the state of one machine."""
+
     actor: Any
     host: str
     workers: int
@@ -55,6 +56,8 @@ class _Member:
 
 
 class Cluster:
+    """Shares a sweep among the machines of a Ray cluster."""
+
     identity: Identity  # that of the first machine to answer
 
     def __init__(self, request: Request, address: str) -> None:
@@ -64,13 +67,13 @@ class Cluster:
         self._left: Ranges = []
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        for node in ray.nodes():
-            if node["Alive"] and (processors := int(node["Resources"].get("CPU", 0))):
+        for machine in ray.nodes():
+            if machine["Alive"] and (processors := int(machine["Resources"].get("CPU", 0))):
                 workers = request.workers or processors
-                place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+                place = NodeAffinitySchedulingStrategy(machine["NodeID"], soft=False)
                 actor = ray.remote(Node).options(num_cpus=min(workers, processors), scheduling_strategy=place).remote()
                 opened = actor.open.remote(dataclasses.replace(request, workers=workers), os.getcwd())
-                self._asked[opened] = _Member(actor, node["NodeManagerHostname"], workers)
+                self._asked[opened] = _Member(actor, machine["NodeManagerHostname"], workers)
         if not self._asked:
             raise UsageError("the Ray cluster has no machine with a CPU")
         # The sweep starts with the first machine that is ready. A busy one joins when it can.
@@ -79,8 +82,9 @@ class Cluster:
         while not self._idle:
             self._listen()
 
-    def sweep(self, records: Ranges) -> Generator[News]:
-        self._left = records
+    def sweep(self, samples: Ranges) -> Generator[News]:
+        """Yield results as the machines give them."""
+        self._left = samples
         while self._left or any(member.piece for member in self._asked.values()):
             while self._left and self._idle:
                 share = ranges.size(self._left) // ((len(self._asked) + len(self._idle)) * _PIECES_PER_NODE)
@@ -91,6 +95,7 @@ class Cluster:
             yield self._listen() or ([], {})
 
     def close(self) -> None:
+        """Disconnect from Ray."""
         self._ray.shutdown()
 
     def _listen(self) -> News | None:
@@ -102,7 +107,7 @@ class Cluster:
         try:
             message = self._ray.get(ready[0])
         except self._ray.exceptions.RayError as error:
-            say(f"lost the sweep on {member.host} ({type(error).__name__}); other machines take its records")
+            say(f"lost the sweep on {member.host} ({type(error).__name__}); other machines take its samples")
             self._left = ranges.union(self._left, member.piece)
             self._ray.kill(member.actor)
             return None
@@ -129,7 +134,7 @@ def _connect(address: str) -> Any:
     try:
         ray.init(address=address, logging_level=logging.ERROR, **options)
     except Exception as error:
-        with contextlib.suppress(Exception):
+        with debug.tolerate():
             ray.shutdown()
         raise UsageError(f"cannot reach Ray at {address}: {error}") from None
     return ray

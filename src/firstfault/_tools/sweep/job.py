@@ -1,4 +1,4 @@
-"""One sweep from start to end: resuming it, saving as it goes, and merging its shards."""
+"""Runs one sweep from start to end: resumes it, saves it as it goes, and merges its shards."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import errno
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from firstfault._base.errors import UsageError
+from firstfault._base.progress import progress_bar
 from firstfault._base.terminal import say
 from firstfault._diagnosis.quarantine import listing as listings
 from firstfault._diagnosis.quarantine import ranges
@@ -17,16 +18,16 @@ from firstfault._diagnosis.quarantine.identity import identify_files
 from firstfault._diagnosis.quarantine.listing import Listing
 from firstfault._diagnosis.quarantine.ranges import Ranges
 from firstfault._tools.sweep.local import Sweeper
-from firstfault._tools.sweep.progress import Progress
 from firstfault._tools.sweep.request import Request
 
 SECONDS_BETWEEN_SAVES = 1.0
 SAVING_SHARE = 0.02  # of the time, however long the list
-HOPELESS = 100  # failures before the first healthy record
+HOPELESS = 100  # failures before the first healthy sample
+FIRST_LINE_SECONDS, LONGEST_SILENCE_SECONDS = 10.0, 300.0
 
 
 class Output:
-    """The quarantine file, which changes only when a sweep ends, and the partial one beside it."""
+    """Manages the quarantine file, which changes only when a sweep ends, and the partial one beside it."""
 
     def __init__(self, path: str) -> None:
         self.path, self.partial = path, f"{path}.partial"
@@ -34,6 +35,7 @@ class Output:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
+        """Lock the file against other sweeps."""
         name = f"{self.path}.lock"
         try:
             lock = os.open(name, os.O_WRONLY | os.O_CREAT, 0o666)
@@ -52,13 +54,14 @@ class Output:
             os.close(lock)
 
     def earlier(self) -> Listing | None:
+        """Return the list that is there already, if there is one."""
         try:
             return listings.read(self.path) if os.path.lexists(self.path) else None
         except UsageError as error:
-            raise UsageError(f"{error}; it will not be replaced, so mend it or choose another --out") from None
+            raise UsageError(f"{error}; it will not be replaced, so fix it or choose another --out") from None
 
     def publish(self, listing: Listing) -> None:
-        """What a person added to an earlier list for this dataset is carried over."""
+        """Replace the file, keep the old one beside it, and carry over what a person added for this dataset."""
         if earlier := self.earlier():
             if not earlier.identity.difference(listing.identity, earlier.entries):
                 for key, entry in earlier.entries.items():
@@ -77,44 +80,62 @@ class Output:
 def sweep(
     sweeper: Sweeper, request: Request, output: Output, shard: tuple[int, int], *, restart: bool, keep_going: bool
 ) -> Listing:
+    """Sweep one shard, from where an earlier try stopped, and publish the list."""
     count = sweeper.identity.records
     wanted = ranges.union([(count * shard[0] // shard[1], count * (shard[0] + 1) // shard[1])])
     listing = Listing(sweeper.identity, request.rules)
     if os.path.exists(output.partial) and not restart:
         listing = _resumed(output.partial, listing, wanted)
     names = identify_files(request.files)[1] if request.files else None
-    progress = Progress(ranges.size(wanted), ranges.size(listing.checked))
     save_at = time.monotonic() + SECONDS_BETWEEN_SAVES
+    news = sweeper.sweep(ranges.without(wanted, listing.checked))
     try:
-        with contextlib.closing(sweeper.sweep(ranges.without(wanted, listing.checked))) as news:
+        with _progress(ranges.size(wanted), ranges.size(listing.checked)) as show, contextlib.closing(news):
             for settled, failed in news:
                 listing.entries.update({names[index] if names else index: entry for index, entry in failed.items()})
                 listing.checked = ranges.union(listing.checked, settled)
                 done = ranges.size(listing.checked)
-                progress.show(done, len(listing.entries))
+                show(done, len(listing.entries))
                 if not keep_going and HOPELESS <= done <= len(listing.entries) < ranges.size(wanted):
                     entry = next(iter(listing.entries.values()))
                     raise UsageError(
-                        f"all of the first {done} records failed, with {entry.cause}: {entry.note}; "
-                        "if the records are to blame, add --keep-going"
+                        f"all of the first {done} samples failed, with {entry.cause}: {entry.note}; "
+                        "if the samples are to blame, add --keep-going"
                     )
                 if (now := time.monotonic()) > save_at:
                     listings.write(output.partial, listing)
                     save_at = now + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - now) / SAVING_SHARE)
     except KeyboardInterrupt:
-        progress.clear()
         listings.write(output.partial, listing)
-        say(f"stopped after {ranges.size(listing.checked):,} records; run the same command again to go on")
+        say(f"stopped after {ranges.size(listing.checked):,} samples; run the same command again to go on")
         raise
     except UsageError:
-        if ranges.size(listing.checked) <= len(listing.entries):  # nothing worth resuming once the dataset is mended
+        if ranges.size(listing.checked) <= len(listing.entries):  # nothing worth resuming once the dataset is fixed
             with contextlib.suppress(OSError):
                 os.unlink(output.partial)
         raise
-    finally:
-        progress.clear()
     output.publish(listing)
     return listing
+
+
+@contextlib.contextmanager
+def _progress(total: int, initial: int) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function that shows the samples done and failed: as a bar on a terminal, or an occasional line."""
+    started, due = time.monotonic(), FIRST_LINE_SECONDS
+
+    def show(done: int, failed: int) -> None:
+        nonlocal due
+        if bar is not None:
+            bar.set_postfix_str(f"{failed:,} failed", refresh=False)
+            bar.update(done - bar.n)
+        elif (elapsed := time.monotonic() - started) >= due:
+            from tqdm import tqdm  # type: ignore[import-untyped]
+
+            due = elapsed + min(elapsed, LONGEST_SILENCE_SECONDS)
+            say(tqdm.format_meter(done, total, elapsed, 0, initial=initial, unit=unit, postfix=f"{failed:,} failed"))
+
+    with progress_bar(total, initial=initial, unit=(unit := " samples")) as bar:
+        yield show
 
 
 def _resumed(path: str, fresh: Listing, wanted: Ranges) -> Listing:
@@ -125,11 +146,12 @@ def _resumed(path: str, fresh: Listing, wanted: Ranges) -> Listing:
             raise UsageError(f"cannot resume from {path}: {reason}")
     except UsageError as error:
         raise UsageError(f"{error}; --restart discards it") from None
-    say(f"resuming after {ranges.size(saved.checked):,} of {ranges.size(wanted):,} records")
+    say(f"resuming after {ranges.size(saved.checked):,} of {ranges.size(wanted):,} samples")
     return saved
 
 
 def merge(paths: list[str], output: Output) -> Listing:
+    """Join the lists of shards that cover one dataset, and publish the result."""
     merged, *others = map(listings.read, paths)
     for path, other in zip(paths[1:], others, strict=True):
         if reason := _conflict(other, merged):
@@ -139,7 +161,7 @@ def merge(paths: list[str], output: Output) -> Listing:
         merged.entries |= {key: entry for key, entry in other.entries.items() if key not in left_out}
     if missing := merged.unchecked:
         more = " ..." if len(missing) > 5 else ""
-        raise UsageError(f"a shard is missing or unfinished: nothing covers records {ranges.spell(missing[:5])}{more}")
+        raise UsageError(f"a shard is missing or unfinished: nothing covers samples {ranges.spell(missing[:5])}{more}")
     output.publish(merged)
     return merged
 

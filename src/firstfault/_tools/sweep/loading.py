@@ -1,4 +1,4 @@
-"""What a worker does with each record, and what is learnt from a worker that dies."""
+"""Checks each sample in a worker, and finds where a worker died or hung."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from firstfault import _native
-from firstfault._base import source
+from firstfault._base import debug, source
+from firstfault._base.catalogue import Message
 from firstfault._base.errors import UsageError
 from firstfault._diagnosis.quarantine import values
+from firstfault._diagnosis.quarantine.workers import Task
 from firstfault._tools.sweep.request import short_path
-from firstfault._tools.sweep.workers import Task
 
 _STACK_SIGNAL = signal.SIGVTALRM
 _STACK_SECONDS = 1.0
@@ -30,18 +31,22 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in ')
 
 
 class Loading(Task):
+    """Loads and checks the samples of a dataset."""
+
     def __init__(self, dataset: Any, check: Callable[[Any], object] | None, allow: Collection[str]) -> None:
         self._dataset, self._check, self._allow = dataset, check, allow
         self._nan, self._inf = "nan" not in allow, "inf" not in allow
         self._shared = values.shared_by(dataset)
-        self._witness = _native.WorkerLog()
+        self._crash_log = _native.WorkerLog()
         self._sampled: dict[int, dict[str, str]] = {}
+        str(Message("sweep.unreported"))  # loads the catalogue once, and not in every worker that fails
         try:
             self._folder = tempfile.mkdtemp(prefix="firstfault-sweep-")
         except OSError as error:
             raise UsageError(f"cannot make a temporary folder: {error.strerror}") from None
 
     def close(self) -> None:
+        """Remove the workers' temporary files."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def start(self) -> int:
@@ -49,30 +54,31 @@ class Loading(Task):
             stack = os.open(self._path(os.getpid(), "stack"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
             faulthandler.enable(stack, all_threads=False)
             faulthandler.register(_STACK_SIGNAL, stack, all_threads=False)
-        self._witness.begin(os.fsencode(self._path(os.getpid(), "box")))
+        self._crash_log.begin(os.fsencode(self._path(os.getpid(), "box")))
         return super().start()
 
     def load(self, index: int) -> bytes | None:
         try:
-            record = self._dataset[index]
-            if hasattr(record, "__next__") and isinstance(record, Iterator):  # a loader that yields a file's rows
-                return next(filter(None, map(self._judge, record)), None)
-            return self._judge(record)
+            sample = self._dataset[index]
+            if hasattr(sample, "__next__") and isinstance(sample, Iterator):  # a loader that yields a file's rows
+                return next(filter(None, map(self._check_sample, sample)), None)
+            return self._check_sample(sample)
         except BaseException as error:
             return _raised("raise", error)
 
-    def _judge(self, record: object) -> bytes | None:
-        suspect = _native.holds_bad_value(record, self._nan, self._inf, self._holds_bad_value)
-        if suspect and (found := values.first_bad(record, self._allow, self._shared)):
+    def _check_sample(self, sample: object) -> bytes | None:
+        suspect = _native.holds_bad_value(sample, self._nan, self._inf, self._holds_bad_value)
+        if suspect and (found := values.first_bad(sample, self._allow, self._shared)):
             return _not_finite(*found)
         if self._check is None:
             return None
         try:
-            answer: Any = self._check(record)
-            if isinstance(answer, str):
-                return _complaint("check", _name(self._check), answer) if answer else None
-            passed = answer is None or (answer.all() if hasattr(answer, "all") else answer)
-            return None if passed else _complaint("check", _name(self._check), "it returned False")
+            answer: Any = self._check(sample)
+            if not isinstance(answer, str):
+                passed = answer is None or (answer.all() if hasattr(answer, "all") else answer)
+                answer = "" if passed else "it returned False"
+            name = getattr(self._check, "__name__", type(self._check).__name__)
+            return _failure("check", Message("sweep.rejected", function=name), answer) if answer else None
         except BaseException as error:
             return _raised("check", error)
 
@@ -103,21 +109,21 @@ class Loading(Task):
         return json.dumps(facts).encode()
 
     def _native_facts(self, worker: int, living: bool) -> dict[str, str]:
-        if (account := self._witness.account(os.fsencode(self._path(worker, "box")), living)) is None:
+        if (crash := self._crash_log.account(os.fsencode(self._path(worker, "box")), living)) is None:
             return {}
-        reason, module, function, file = map(os.fsdecode, account[:4])
+        reason, module, function, file = map(os.fsdecode, crash[:4])
         library = os.path.basename(module)
         if not module or library.startswith(("python", "libpython", "libffi")) or "lib-dynload" in module:
             return {"reason": reason}
-        where = f"{short_path(file)}:{account[4]}" if account[4] else library
+        where = f"{short_path(file)}:{crash[4]}" if crash[4] else library
         return {"reason": reason, "native": f"{function[:_LONGEST_TEXT]} ({where})" if function else where}
 
     def _path(self, worker: int, kind: str) -> str:
         return os.path.join(self._folder, f"{worker}.{kind}")
 
 
-def _complaint(kind: str, cause: str, detail: str) -> bytes:
-    cause, detail = (text[:_LONGEST_TEXT] + "..." * (len(text) > _LONGEST_TEXT) for text in (cause, detail))
+def _failure(kind: str, message: Message, detail: str) -> bytes:
+    cause, detail = (text[:_LONGEST_TEXT] + "..." * (len(text) > _LONGEST_TEXT) for text in (str(message), detail))
     return json.dumps([kind, cause, " ".join(detail.split())]).encode()
 
 
@@ -125,30 +131,24 @@ def _not_finite(path: str, stats: _native.Stats) -> bytes:
     name, count = ("NaN", stats.nan) if stats.nan else ("Inf", stats.inf)
     field = re.sub(r"(?<=.)\[\d+\]|\[\d{2,}\]", "[...]", path)  # positions in a long list are one cause
     detail = f"record{path} is {name}" if stats.count == 1 else f"{count:,} of {stats.count:,} values are {name}"
-    return _complaint("nonfinite", f"{name} in record{field}", detail)
+    return _failure("nonfinite", Message("sweep.not_finite", value=name, field=field), detail)
 
 
 def _raised(kind: str, error: BaseException) -> bytes:
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    try:
-        message = str(error)
-    except Exception:
-        message = ""
-    place = _place(reversed(frames))
-    return _complaint(kind, type(error).__name__ + (f" at {place}" if place else ""), message)
+    detail = ""
+    with debug.tolerate():
+        detail = str(error)
+    return _failure(kind, Message("sweep.raised", type=type(error).__name__, line=_place(reversed(frames))), detail)
 
 
 def _place(frames: Iterable[tuple[str, int]]) -> str:
-    """The innermost line of the user's own code, or else of a library's. Frames are innermost first."""
+    """Return the innermost line of the user's own code, or else of a library's. Frames are innermost first."""
     known = [(file, line) for file, line in frames if not source.is_plumbing(file)]
     file, line = next((frame for frame in known if source.is_users(frame[0])), known[0] if known else ("", 0))
     return f"{short_path(file)}:{line}" if file else ""
 
 
 def _unescaped(text: str) -> str:
-    """faulthandler writes ASCII."""
+    """Undo the escapes with which faulthandler writes a path in ASCII."""
     return re.sub(r"\\(?:x(\w{2})|u(\w{4})|U(\w{8}))", lambda code: chr(int(code[code.lastindex or 0], 16)), text)
-
-
-def _name(function: object) -> str:
-    return f"rejected by {getattr(function, '__name__', type(function).__name__)}"

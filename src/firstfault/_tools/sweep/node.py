@@ -1,4 +1,4 @@
-"""The program that sweeps for one machine of a cluster. Ray's own processes have threads, so they cannot fork workers.
+"""Sweeps for one machine of a cluster, as a program of its own: Ray's processes have threads, so they cannot fork.
 
 It reads pickles on stdin: a request, and then ranges to sweep. For each it writes news, and then None.
 """
@@ -17,6 +17,7 @@ SECONDS_BETWEEN_NEWS = 0.25
 
 
 def main() -> None:
+    """Answer orders until stdin ends."""
     orders, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -31,12 +32,12 @@ def main() -> None:
         local = Local(pickle.load(orders))
         reply(local.identity)
         while True:
-            records = pickle.load(orders)
+            samples = pickle.load(orders)
             entries: dict[int, Entry] = {}
             due = time.monotonic() + SECONDS_BETWEEN_NEWS
-            for settled, failed in local.sweep(records):
+            for settled, failed in local.sweep(samples):
                 entries |= failed
-                if time.monotonic() > due or settled == records:
+                if time.monotonic() > due or settled == samples:
                     reply((settled, entries))
                     entries, due = {}, time.monotonic() + SECONDS_BETWEEN_NEWS
             reply(None)
@@ -44,7 +45,3 @@ def main() -> None:
         reply(error)
     except (EOFError, BrokenPipeError):
         os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,9 +1,8 @@
-"""The result of a sweep, as text and as JSON."""
+"""Renders the result of a sweep, as text or as JSON."""
 
 from __future__ import annotations
 
 import json
-import re
 import shlex
 from typing import Any
 
@@ -11,14 +10,15 @@ from firstfault._base.terminal import counted, printable
 from firstfault._diagnosis.quarantine import ranges
 from firstfault._diagnosis.quarantine.identity import FILES
 from firstfault._diagnosis.quarantine.listing import Entry, Key, Listing
+from firstfault._tools.sweep.causes import NOTE
 
 SCHEMA = 1
 _SHOWN = 5
-_NOTE = re.compile(r"(always|sometimes|once) \((\d{1,9}) of (\d{1,9})\)(?:: (.*))?")
 
 
 def as_text(listing: Listing, path: str) -> str:
-    noun = "file" if listing.identity.name == FILES else "record"
+    """List the first samples of each cause, and say what to do next."""
+    noun = "file" if listing.identity.name == FILES else "sample"
     lines = []
     for (kind, cause), keys in listing.groups().items():
         lines.append(f"{kind}: {cause or 'added by hand'}  ({counted(len(keys), noun)})")
@@ -41,8 +41,9 @@ def as_text(listing: Listing, path: str) -> str:
 
 
 def as_json(listing: Listing, path: str) -> str:
+    """List every sample that failed, by cause."""
     causes = [
-        {"kind": kind, "cause": cause, "records": [_record(key, listing.entries[key]) for key in keys]}
+        {"kind": kind, "cause": cause, "records": [_sample(key, listing.entries[key]) for key in keys]}
         for (kind, cause), keys in listing.groups().items()
     ]
     identity = listing.identity
@@ -51,8 +52,8 @@ def as_json(listing: Listing, path: str) -> str:
     return json.dumps(result, indent=2) + "\n"
 
 
-def _record(key: Key, entry: Entry) -> dict[str, Any]:
-    note = _NOTE.fullmatch(entry.note)
+def _sample(key: Key, entry: Entry) -> dict[str, Any]:
+    note = NOTE.fullmatch(entry.note)
     return {
         "record": key,
         "left_out": entry.left_out,

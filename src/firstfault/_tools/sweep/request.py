@@ -1,4 +1,4 @@
-"""What is to be swept and how. It is plain data, so that it can be sent to other machines."""
+"""Describes what is to be swept, and builds the dataset from that."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from firstfault._base.errors import UsageError
 
 @dataclass
 class Request:
+    """Holds a sweep's settings as plain data, which can be sent to other machines."""
+
     target: str  # the dataset or, with `files`, their loader
     files: list[str] | None = None
     check: str | None = None
@@ -30,13 +32,13 @@ class Request:
 
     @property
     def rules(self) -> str:
-        """What counts as a bad record. Results are combined only if they agree on it."""
+        """Return what counts as a bad sample. Results are combined only if they agree on it."""
         rules = [f"no {name}" for name in ("nan", "inf") if name not in self.allow]
         return ", ".join(["loads", *rules, *filter(None, [self.check])])
 
 
 class Files:
-    """A list of files and their loader, as a dataset."""
+    """Presents a list of files and their loader as a dataset."""
 
     def __init__(self, paths: list[str], loader: Callable[[str], object]) -> None:
         self.paths, self._loader = paths, loader
@@ -49,6 +51,7 @@ class Files:
 
 
 def build_dataset(request: Request) -> Any:
+    """Import the target and return its dataset, or raise UsageError."""
     if request.files is not None:
         return Files(request.files, function(request.target))
     dataset = _resolve(request.target)
@@ -60,15 +63,16 @@ def build_dataset(request: Request) -> Any:
     streams = data is not None and isinstance(dataset, data.IterableDataset)
     if streams or isinstance(dataset, str | dict) or not all(hasattr(dataset, n) for n in ("__len__", "__getitem__")):
         raise UsageError(
-            f"{request.target} gives a {type(dataset).__name__}, whose records cannot be loaded by number; "
+            f"{request.target} gives a {type(dataset).__name__}, whose samples cannot be loaded by number; "
             "name a dataset with __len__ and __getitem__, or a function that loads one file, with --files"
         )
     if not _users_code(f"cannot take the length of {request.target}", lambda: len(dataset)):
-        raise UsageError(f"{request.target} has no records")
+        raise UsageError(f"{request.target} has no samples")
     return dataset
 
 
 def function(name: str) -> Callable[[Any], object]:
+    """Import the function that `module:name` or `file.py:name` means."""
     found: Callable[[Any], object] = _resolve(name)
     if not callable(found):
         raise UsageError(f"{name} is a {type(found).__name__}, not a function")
@@ -119,4 +123,5 @@ def _users_code(failure: str, action: Callable[[], Any]) -> Any:
 
 
 def short_path(path: str) -> str:
+    """Return the path from the working directory, if it lies inside that."""
     return path.removeprefix(os.getcwd() + os.sep)

@@ -13,4 +13,4 @@ def main(grid, context):
     grid.send_and_receive([Message(RecordDict(), node, "query") for node in nodes])
     initial = ArrayRecord({"weight": Array(np.zeros((1, 4), "float32")), "bias": Array(np.zeros(1, "float32"))})
     strategy = FedAvg(min_train_nodes=1, min_available_nodes=1, fraction_evaluate=0.0)
-    strategy.start(grid, initial, num_rounds=2, timeout=20)
+    strategy.start(grid, initial, num_rounds=2, timeout=4)

@@ -38,7 +38,7 @@ def servers_ledger(folder):
 def test_the_sample_opens_in_any_order(hosts, names):
     report = merged(hosts, *names)
     assert (report["fault"]["op"], report["fault"]["round"], report["stopped_by"]) == ("sqrt", 2, None)
-    assert [(each["asked"], each["answered"]) for each in report["federation"]["rounds"]] == [(2, 2), (2, 1)]
+    assert [(round["asked"], round["answered"]) for round in report["federation"]["rounds"]] == [(2, 2), (2, 1)]
     assert (len(report["hosts"]), report["run"]["folder"], report["federation"]["messages"]) == (3, "server", 4)
 
 
@@ -75,13 +75,13 @@ def test_a_clients_name_stays_text(hosts):
 
 def test_a_long_run_keeps_its_counts_and_its_troubles_in_bounded_room(tmp_path, monkeypatch):
     monkeypatch.setattr(ledger, "ROUTINE_BYTES", 20_000)
-    register = RoundTracker(Session(str(tmp_path), Settings()), "flwr")
+    tracker = RoundTracker(Session(str(tmp_path), Settings()), "flwr")
     for number in range(1, 51):
-        round = register.open(number, "train")
+        round = tracker.open(number, "train")
         for node in range(100):
-            register.ask(round, str(node)).end("late" if node == 7 else "answered")
-        register.write(round, round.turns.values())
-    register.finish()
+            tracker.ask(round, str(node)).end("late" if node == 7 else "answered")
+        tracker.write(round, round.turns.values())
+    tracker.finish()
     (path,) = tmp_path.glob("federation-*")
     last = Federation([[str(path)]], []).summary()["rounds"][-1]
     assert (last["round"], last["answered"], [turn["client"] for turn in last["clients"]]) == (50, 99, ["7"])

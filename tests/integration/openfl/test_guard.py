@@ -1,4 +1,4 @@
-"""Rounds of OpenFL's own Aggregator, without the network. test_openfl.py runs these in OpenFL's environment."""
+"""Rounds of OpenFL's own Aggregator, without the network."""
 
 import numpy as np
 import pytest
@@ -102,7 +102,7 @@ def test_optimizer_state_need_not_be_in_the_first_model():
     assert Federation("a").round(update([np.nan, 1], **{state: [2]})) == {**MODEL, state: [0]}
 
 
-def test_tensors_that_are_not_the_tasks_accuse_nobody():
+def test_tensors_that_are_not_the_tasks_blame_nobody():
     federation = Federation("abc", {"x": [0], "y": [0]})
     for client in "bc":  # as another task of theirs would
         key = TensorKey("y", "aggregator", 0, False, (client, "trained"))

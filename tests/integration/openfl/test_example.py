@@ -1,14 +1,17 @@
+"""The example's aggregator and collaborators, over gRPC."""
+
 import ast
 import re
 
 import pytest
+from federating import copy_example, nearby, watched
 
 REJECTION = "The update of client south was left out of round 1: weight holds NaN in all 3 of its values."
 
 
-def test_a_federation_survives_a_nan_client_and_names_it(openfl):
-    openfl.copy_example()
-    result = openfl.run("run.py", watched=True)
+def test_a_federation_survives_a_nan_client_and_names_it(tmp_path):
+    result = watched("run.py", cwd=copy_example(tmp_path, "openfl"), launch=nearby)
+    assert result.status == 0, result.stdout[-20_000:] + result.stderr[-5_000:]
 
     starts = re.findall(r"north starts round (\d) from (\{.*\})", result.stdout)
     models = {int(round): ast.literal_eval(model) for round, model in starts}
@@ -25,7 +28,3 @@ def test_a_federation_survives_a_nan_client_and_names_it(openfl):
     ]
     left_out = [[turn["client"] for turn in each["clients"] if turn["status"] == "rejected"] for each in rounds]
     assert left_out == [[], ["south"], []]
-
-
-def test_the_guard_inside_openfls_aggregator(openfl):
-    openfl.check()

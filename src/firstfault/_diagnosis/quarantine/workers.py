@@ -1,8 +1,7 @@
-"""Python's side of the engine's supervisor."""
+"""Loads samples in forked workers, under the engine's supervisor."""
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import math
 import os
@@ -12,22 +11,23 @@ import sys
 from collections.abc import Generator
 
 from firstfault import _native
-from firstfault._base import isolation
+from firstfault._base import debug, isolation
 from firstfault._base.errors import UsageError
 from firstfault._diagnosis.quarantine.ranges import Ranges
 
-Mishap = tuple[_native.SweepEnding, int, bytes]  # with the signal or status, and the text
-Failed = tuple[int, int, list[Mishap]]  # the index, the number of tries, and those that failed
+FailedTry = tuple[_native.SweepEnding, int, bytes]  # with the signal or status, and the text
+Failed = tuple[int, int, list[FailedTry]]  # the index, the number of tries, and those that failed
 
 
 class Task:
-    """The methods of the engine's SweepTask."""
+    """Declares the methods of the engine's SweepTask."""
 
     def load(self, index: int) -> bytes | None:
+        """Load one sample in a worker. Return None if it is good, or else a text for the supervisor."""
         raise NotImplementedError
 
     def start(self) -> int:
-        """Makes the process what a DataLoader's worker would be. Returns the seed for C's generator."""
+        """Prepare a worker as a DataLoader would, and return the seed for C's generator."""
         gc.freeze()  # a collection would copy every page of the supervisor's objects
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_DFL)
@@ -37,24 +37,26 @@ class Task:
         return seed
 
     def finish(self) -> None:
-        flush_output()
+        """Prepare a worker to exit."""
+        _flush_output()
 
     def interrupt(self, worker: int) -> None:
-        pass
+        """Take what can be learnt from a worker that the supervisor is about to kill."""
 
     def examine(self, worker: int, died: bool) -> bytes:
+        """Return a text that describes how a worker ended."""
         return b""
 
 
 def supervise(
-    task: Task, records: Ranges, *, workers: int, retries: int, timeout: float, memory_limit: int = 0
+    task: Task, samples: Ranges, workers: int, retries: int, timeout: float, memory_limit: int = 0
 ) -> Generator[tuple[Ranges, list[Failed]]]:
-    """Yields many times a second: all that is settled so far, and the records that have newly failed."""
-    sweep = _native.Sweep(task, records, workers, retries, math.ceil(timeout * 1000), memory_limit)
+    """Load the samples. Many times a second, yield all that are settled, and those that have newly failed."""
+    sweep = _native.Sweep(task, samples, workers, retries, math.ceil(timeout * 1000), memory_limit)
     try:
         while not sweep.finished():
             sweep.wait()
-            flush_output()
+            _flush_output()
             try:
                 with isolation.forking():
                     failed = sweep.advance()
@@ -66,6 +68,7 @@ def supervise(
 
 
 def seed_generators(seed: int) -> None:
+    """Seed the random generators of Python, and of NumPy and PyTorch if they are loaded."""
     random.seed(seed)
     if numpy := sys.modules.get("numpy.random"):
         numpy.seed(seed % 2**32)
@@ -73,11 +76,7 @@ def seed_generators(seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
-def flush_output() -> None:
+def _flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
+        with debug.tolerate():  # the dataset's code may have replaced or closed it
             stream.flush()
-
-
-def processors() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

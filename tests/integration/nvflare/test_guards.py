@@ -1,6 +1,6 @@
-"""The guards among NVFlare's own components, without the network. test_nvflare.py runs these in its environment."""
+"""The guards among NVFlare's own components, without the network."""
 
-import os
+import subprocess
 import sys
 import weakref
 
@@ -16,6 +16,7 @@ from nvflare.app_common.abstract.model import make_model_learnable
 from nvflare.app_common.aggregators import InTimeAccumulateWeightedAggregator
 from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.shareablegenerators import FullModelShareableGenerator
+from paths import ROOT
 
 from firstfault.guards.nvflare import GuardedAggregator, UpdateFilter
 
@@ -54,8 +55,8 @@ def play(aggregator, model, *replies, filter=None):
     """One round as ScatterAndGather plays it. Gives the next model."""
     fl_ctx = context(model)
     aggregator.handle_event(EventType.START_RUN, fl_ctx)
-    for each in replies:
-        aggregator.accept(filter.process(each, fl_ctx) if filter else each, fl_ctx)
+    for sent in replies:
+        aggregator.accept(filter.process(sent, fl_ctx) if filter else sent, fl_ctx)
     result = aggregator.aggregate(fl_ctx)
     aggregator.reset(fl_ctx)
     return FullModelShareableGenerator().shareable_to_learnable(result, fl_ctx)["weights"]
@@ -121,10 +122,17 @@ def test_what_nvflare_accepts_is_not_rejected(guarded):
     assert guarded({"table": np.array([-np.inf, 0], "float32")}, *masked) == ({"table": [-np.inf, 2]}, [])
 
 
-def test_pytorch_tensors(guarded):
-    sys.path.append(os.environ["TORCH_PACKAGES"])
+@pytest.fixture(scope="module")
+def torch():
+    """Borrow PyTorch from the project's own environment."""
+    code = "import importlib.util, pathlib; print(pathlib.Path(importlib.util.find_spec('torch').origin).parents[1])"
+    sys.path.append(subprocess.check_output([ROOT / ".venv/bin/python", "-c", code], text=True).strip())
     import torch
 
+    return torch
+
+
+def test_pytorch_tensors(guarded, torch):
     def state(w, variance, dtype=torch.bfloat16):
         return {"w": torch.tensor([w], dtype=dtype), "bn.running_var": torch.tensor([variance], dtype=dtype)}
 
@@ -204,7 +212,7 @@ def test_the_filter_empties_every_part_of_a_collection():
     assert rejections(guard) == [(7, "a", "FF1101", "w")]
 
 
-def test_the_filter_passes_what_it_cannot_judge(caplog):
+def test_the_filter_passes_what_it_cannot_check(caplog):
     def passes(guard, *arguments, **meta):
         return bool(from_shareable(guard.process(reply("a", *arguments, **meta), context(tensors([0, 0])))).data)
 
