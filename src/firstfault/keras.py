@@ -1,4 +1,4 @@
-"""The safe clip, for Keras optimizers on every backend."""
+"""Clips the gradients of Keras optimizers without overflowing, on every backend."""
 
 from __future__ import annotations
 
@@ -39,38 +39,38 @@ def clip_by_global_norm(gradients: Sequence[Any], max_norm: Any) -> list[Any]:
     if isinstance(max_norm, int | float) and not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, not {max_norm}")
     result = list(gradients)
-    present = {at: _coalesced(each) for at, each in enumerate(result) if each is not None}
-    values = {at: ops.convert_to_tensor(each.values if _is_slices(each) else each) for at, each in present.items()}
-    values = {at: each for at, each in values.items() if 0 not in tuple(each.shape)}
+    present = {at: _coalesced(part) for at, part in enumerate(result) if part is not None}
+    values = {at: ops.convert_to_tensor(part.values if _is_slices(part) else part) for at, part in present.items()}
+    values = {at: part for at, part in values.items() if 0 not in tuple(part.shape)}
     for at, clipped in zip(values, _clipped(list(values.values()), max_norm) if values else (), strict=True):
         like = present[at]
         result[at] = type(like)(clipped, like.indices, like.dense_shape) if _is_slices(like) else clipped
     return result
 
 
-def _clip_gradients(optimizer: Any, gradients: Sequence[Any]) -> Any:
+def _clip_gradients(optimizer: Any, gradients: Sequence[Any]) -> Any:  # stored capsules name this function
     if optimizer.clipnorm and optimizer.clipnorm > 0:
-        return [clip_by_global_norm([each], optimizer.clipnorm)[0] for each in gradients]
+        return [clip_by_global_norm([part], optimizer.clipnorm)[0] for part in gradients]
     if optimizer.global_clipnorm and optimizer.global_clipnorm > 0:
         return clip_by_global_norm(gradients, optimizer.global_clipnorm)
     return type(optimizer)._clip_gradients(optimizer, gradients)
 
 
 def _clipped(tensors: list[Any], max_norm: Any) -> list[Any]:
-    dtypes = [keras.backend.standardize_dtype(each.dtype) for each in tensors]
+    dtypes = [keras.backend.standardize_dtype(part.dtype) for part in tensors]
     dtype, reach = ("float64", 2.0**900) if "float64" in dtypes else ("float32", 2.0**100)
-    wide = [ops.cast(each, dtype) for each in tensors]
+    wide = [ops.cast(part, dtype) for part in tensors]
     limit, one = ops.cast(ops.convert_to_tensor(max_norm, dtype), dtype), ops.convert_to_tensor(1.0, dtype)
-    peak = ops.stop_gradient(functools.reduce(ops.maximum, [ops.max(ops.abs(each)) for each in wide]))
+    peak = ops.stop_gradient(functools.reduce(ops.maximum, [ops.max(ops.abs(part)) for part in wide]))
     # The unit is kept well inside the range, as XLA flushes subnormal numbers to 0.
     unit = one / ops.minimum(ops.maximum(peak, one / reach), one * reach)
-    scaled = [each * unit for each in wide]
-    norm = ops.sqrt(functools.reduce(ops.add, [ops.sum(ops.square(each)) for each in scaled]))
+    scaled = [part * unit for part in wide]
+    norm = ops.sqrt(functools.reduce(ops.add, [ops.sum(ops.square(part)) for part in scaled]))
     exceeds = ops.logical_and(ops.isfinite(norm), norm > limit * unit)
     factor = ops.where(exceeds, limit / norm, one)
     # The selection keeps a compiler from multiplying the two factors first, which would underflow.
-    results = [ops.where(exceeds, small, each) * factor for each, small in zip(wide, scaled, strict=True)]
-    return [ops.cast(each, own) for each, own in zip(results, dtypes, strict=True)]
+    results = [ops.where(exceeds, small, part) * factor for part, small in zip(wide, scaled, strict=True)]
+    return [ops.cast(part, own) for part, own in zip(results, dtypes, strict=True)]
 
 
 def _is_slices(gradient: Any) -> bool:
@@ -78,7 +78,7 @@ def _is_slices(gradient: Any) -> bool:
 
 
 def _coalesced(gradient: Any) -> Any:
-    """TensorFlow gives an embedding's gradient by rows, and a row that was used twice comes twice."""
+    """Add up the repeated rows of an embedding's gradient, which TensorFlow gives once for each use."""
     if not _is_slices(gradient):
         return gradient
     import tensorflow as tf

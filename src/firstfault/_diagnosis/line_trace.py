@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from firstfault._base import source
+from firstfault._base import debug, source
 from firstfault._base.findings import Frame
 from firstfault._numeric.arrays import scan
 
@@ -23,16 +23,19 @@ _NUMPY_NAMES = {"divide": "div", "true_divide": "div", "multiply": "mul", "subtr
 
 @dataclass
 class Origin:
+    """Holds the line at which a bad value first appeared."""
+
     stack: list[Frame]
     complaint: str = ""  # NumPy's, about this line: "invalid value encountered in log"
 
     @property
     def op(self) -> str | None:
+        """Return the operation that NumPy warned of on this line."""
         return op_named(self.complaint) or None
 
 
 def op_named(complaint: str) -> str:
-    """NumPy 1.23 names no operation for scalars, but a type such as double_scalars."""
+    """Return our name for the operation that ends a warning of NumPy's, such as div for divide."""
     name = complaint.rpartition(" ")[2]
     return _NUMPY_NAMES.get(name, name)
 
@@ -49,18 +52,19 @@ class _Activation:
 
 
 def is_bad(value: Any, depth: int = 3) -> bool:
+    """Return whether a number, an array or a small container of them holds NaN or Inf."""
     if isinstance(value, float):
         return not math.isfinite(value)
     if isinstance(value, dict | list | tuple):
         items = list(value.values() if isinstance(value, dict) else value)[:_MOST_ITEMS]
         return depth > 0 and any(is_bad(item, depth - 1) for item in items)
-    with contextlib.suppress(Exception):
+    with debug.tolerate():  # `__array__` is the program's code
         return hasattr(type(value), "__array__") and scan(value, threads=1).bad
     return False
 
 
 class LineTracer:
-    """The attributes of `owners` are followed like variables. `pick` takes from the result the part that matters."""
+    """Traces one call. The attributes of `owners` count as variables, and `pick` selects part of the result."""
 
     def __init__(self, owners: Sequence[object] = (), pick: Callable[[Any], object] | None = None) -> None:
         self.birth: Origin | None = None
@@ -70,8 +74,9 @@ class LineTracer:
         self._lines_left = _MOST_LINES
 
     def run(self, action: Callable[[], object]) -> object:
-        previous = sys.gettrace()
-        with self._hearing_numpy():
+        """Call the action under the trace, and return its result."""
+        previous, numpy = sys.gettrace(), sys.modules.get("numpy")
+        with numpy.errstate(call=self, divide="log", over="log", invalid="log") if numpy else contextlib.nullcontext():
             sys.settrace(self._enter)
             try:
                 return action()
@@ -79,14 +84,9 @@ class LineTracer:
                 sys.settrace(previous)
 
     def write(self, message: str) -> None:
+        """Receive a warning from NumPy's error log."""
         if self._active and not self._active[-1].complaint:
             self._active[-1].complaint = re.sub(r"^Warning: |scalar |\s+$", "", message)
-
-    @contextlib.contextmanager
-    def _hearing_numpy(self) -> Iterator[None]:
-        numpy = sys.modules.get("numpy")
-        with numpy.errstate(call=self, divide="log", over="log", invalid="log") if numpy else contextlib.nullcontext():
-            yield
 
     def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
         if not source.is_users(frame.f_code.co_filename):
@@ -104,15 +104,15 @@ class LineTracer:
             held = self._bad_attributes()
             stored = [name for name, value in held.items() if self._held.get(name, (None,))[0] is not value]
             if fresh or stored or result_is_bad:
-                birth = self._birth(frame, now)
+                origin = self._origin(frame, now)
                 if result_is_bad and self._pick is not None and len(self._active) == 1:
-                    birth = self._birth_of(self._pick(argument), now) or birth
-                self._held.update({name: (held[name], birth) for name in stored})
-                now.bad.update({name: (bad[name], birth) for name in fresh})
+                    origin = self._origin_of(self._pick(argument), now) or origin
+                self._held.update({name: (held[name], origin) for name in stored})
+                now.bad.update({name: (bad[name], origin) for name in fresh})
                 if result_is_bad:
-                    self.birth = None if birth is _STORED else birth
+                    self.birth = None if origin is _STORED else origin
                     for caller in self._active[-2:-1]:
-                        caller.returned = caller.returned or birth
+                        caller.returned = caller.returned or origin
             now.bad = {name: now.bad[name] for name in bad}
             self._held = {name: self._held[name] for name in held}
             now.line, now.complaint, now.returned = frame.f_lineno, "", None
@@ -123,24 +123,24 @@ class LineTracer:
     def _bad_attributes(self) -> dict[str, object]:
         return {f".{name}": value for owner in self._owners for name, value in vars(owner).items() if is_bad(value)}
 
-    def _birth_of(self, value: object, now: _Activation) -> Origin | None:
-        return next((birth for each, birth in (*now.bad.values(), *self._held.values()) if each is value), None)
+    def _origin_of(self, value: object, now: _Activation) -> Origin | None:
+        return next((origin for held, origin in (*now.bad.values(), *self._held.values()) if held is value), None)
 
-    def _birth(self, frame: FrameType, now: _Activation) -> Origin:
-        """Of a bad value that the line which has just run gave: that of a bad value which it read, or else its own."""
-        caller = _users_caller(frame) if len(self._active) > 1 else None
+    def _origin(self, frame: FrameType, now: _Activation) -> Origin:
+        """Return the origin of the last line's bad result: that of a bad value which it read, or the line."""
+        caller = next(source.users_frames(frame.f_back), None) if len(self._active) > 1 else None
         if not now.line:  # an argument
             if caller is None:
                 return self.birth or _STORED
             outer = self._active.pop()
             try:
-                return self._birth(caller, self._active[-1])
+                return self._origin(caller, self._active[-1])
             finally:
                 self._active.append(outer)
-        inherited = _births_read(frame, now)
+        inherited = _origins_read(frame, now)
         inherited += [self._held[name][1] for name in _names_read(frame, now.line) if name in self._held]
         if caller is not None and ".0" in frame.f_code.co_varnames:  # a comprehension, whose iterator hides its items
-            inherited += _births_read(caller, self._active[-2])
+            inherited += _origins_read(caller, self._active[-2])
         if now.returned or (inherited and not now.complaint):
             return now.returned or inherited[0]
         stack = [Frame(frame.f_code.co_name, frame.f_code.co_filename, now.line or frame.f_lineno)]
@@ -150,14 +150,7 @@ class LineTracer:
         return Origin(stack, now.complaint)
 
 
-def _users_caller(frame: FrameType) -> FrameType | None:
-    caller = frame.f_back
-    while caller is not None and not source.is_users(caller.f_code.co_filename):
-        caller = caller.f_back
-    return caller
-
-
-def _births_read(frame: FrameType, now: _Activation) -> list[Origin]:
+def _origins_read(frame: FrameType, now: _Activation) -> list[Origin]:
     return [now.bad[name][1] for name in _names_read(frame, now.line) if name in now.bad]
 
 

@@ -93,7 +93,7 @@ HARMLESS = {
         sys.settrace(trace)
         (lambda: zeros / zeros)()
         sys.settrace(None)
-        print(lines[:2], lines[-1], [each for each in lines if "heard" in each[0]])
+        print(lines[:2], lines[-1], [line for line in lines if "on_warning" in line[0]])
     """,
     "resized": """
         table = zeros / zeros
@@ -173,8 +173,8 @@ def test_a_value_that_is_computed_once_is_no_model_whatever_its_name(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_an_exception_in_any_check_changes_nothing(tmp_path, monkeypatch, capsys):
-    """This adapter works in a trace function, which no other can see into, so its methods are replaced in turn."""
+def test_an_exception_in_any_check_changes_nothing(tmp_path, monkeypatch, capsys, forgiving):
+    """This integration works in a trace function, which no other can see into, so its methods are replaced in turn."""
     parts = (HARMLESS[name] for name in ("guards", "metrics", "repaired", "a rejected client"))
     source = PROGRAM.format(textwrap.indent("".join(map(textwrap.dedent, parts)), " " * 4))
     monkeypatch.chdir(tmp_path)
@@ -191,15 +191,11 @@ def test_an_exception_in_any_check_changes_nothing(tmp_path, monkeypatch, capsys
 
     expected, raised, admitted = printed(), [], 0
     assert outcome(printed)[0] == expected
-    modules = [each for name, each in sys.modules.items() if name.startswith("firstfault._integrations.numpy.")]
-    classes = [(module, each) for module in modules for each in vars(module).values() if inspect.isclass(each)]
-    for owner in (each for module, each in classes if each.__module__ == module.__name__):
-        for name in (name for name, each in list(vars(owner).items()) if inspect.isfunction(each)):
-            if f"{owner.__name__}.{name}" in (
-                "Adapter.heard",
-                "Adapter.on_event",
-                "Adapter._before_saving",
-            ):  # the guards
+    modules = [module for name, module in sys.modules.items() if name.startswith("firstfault._integrations.numpy.")]
+    classes = [(module, kind) for module in modules for kind in vars(module).values() if inspect.isclass(kind)]
+    for owner in (kind for module, kind in classes if kind.__module__ == module.__name__):
+        for name in (name for name, member in list(vars(owner).items()) if inspect.isfunction(member)):
+            if owner.__name__ == "WarningMonitor" and name in ("on_warning", "on_event"):  # these hold the guard
                 continue
             with monkeypatch.context() as patch:
                 patch.setattr(owner, name, fail)

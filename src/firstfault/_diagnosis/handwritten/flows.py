@@ -11,7 +11,7 @@ import collections
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from firstfault._diagnosis.handwritten import syntax
 from firstfault._diagnosis.handwritten.syntax import Comprehension, Function, Loop, Script
@@ -24,17 +24,19 @@ _SEEDERS = {"seed", "default_rng", "RandomState", "Random", "SeedSequence", "PCG
 
 
 class Variable(NamedTuple):
+    """Identifies a variable by its scope and its name."""
+
     scope: ast.AST | None  # None for an attribute or a string key
     name: str  # empty for what a function returns
 
 
 SEED = Variable(None, "")  # of every random generator
-Edges = Mapping[Variable, set[Variable]]
+Node = TypeVar("Node")
 
 
 @dataclass
 class Effect:
-    """What one statement reads and writes."""
+    """Holds what one statement reads and writes."""
 
     statement: ast.stmt
     nodes: list[ast.AST]
@@ -42,9 +44,9 @@ class Effect:
     writes: set[Variable]
 
 
-def reach(edges: Edges, starts: Iterable[Variable]) -> set[Variable]:
+def reach(edges: Mapping[Node, set[Node]], starts: Iterable[Node]) -> set[Node]:
     """Return the variables that one or more edges lead to."""
-    found: set[Variable] = set()
+    found: set[Node] = set()
     waiting = list(starts)
     while waiting:
         fresh = edges.get(waiting.pop(), set()) - found
@@ -54,6 +56,8 @@ def reach(edges: Edges, starts: Iterable[Variable]) -> set[Variable]:
 
 
 class Flows:
+    """Holds the graph of one file's variables, with each statement's effect and each function's callers."""
+
     def __init__(self, script: Script) -> None:
         self.script = script
         self.feeds: dict[Variable, set[Variable]] = collections.defaultdict(set)
@@ -115,16 +119,18 @@ class Flows:
         waiting, seen = [node], set()
         while waiting:
             *inner, scope = reversed(self.script.around(waiting.pop()))
-            yield from (each for each in inner if isinstance(each, Loop | Comprehension) or self.is_map(each))
+            yield from (outer for outer in inner if isinstance(outer, Loop | Comprehension) or self.is_map(outer))
             if isinstance(scope, Function) and scope not in seen:
                 seen.add(scope)
                 waiting += self._callers[scope]
                 yield from [] if self._callers[scope] else [None]
 
     def callers_of(self, function: ast.AST) -> list[ast.AST]:
+        """Return the nodes of this file that refer to a function."""
         return self._callers[function]
 
     def is_map(self, node: ast.AST) -> bool:
+        """Return whether a node is a call of `map`, or of a pool's."""
         return isinstance(node, ast.Call) and self.script.library_name(node) in ("map", "starmap", "imap")
 
     def _add(self, statement: ast.stmt) -> Effect:

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import ast
 import functools
-import sys
 from collections.abc import Iterator
 
-from firstfault._base import source
 from firstfault._diagnosis.handwritten import syntax
 from firstfault._diagnosis.handwritten.flows import SEED, Effect, Variable, flows_of, reach
-from firstfault._diagnosis.handwritten.syntax import Comprehension, Loop, Script
+from firstfault._diagnosis.handwritten.syntax import Comprehension, Loop, Script, names_in
 
 _PRODUCTS = {"dot", "matmul", "einsum", "tensordot", "inner", "outer", "solve", "lstsq", "fit", "partial_fit"}
 _SOLVERS = {"solve", "lstsq"}
@@ -24,6 +22,8 @@ _DRAWS = {"uniform", "loguniform", "choice"}
 
 
 class Learning:
+    """Holds the variables that one file trains, by the way in which it trains them."""
+
     def __init__(self, script: Script) -> None:
         self.script, self.flows = script, flows_of(script)
         self.stepped: set[Variable] = set()  # by a step, or copied to a variable that is
@@ -42,9 +42,11 @@ class Learning:
 
     @property
     def trains(self) -> bool:
+        """Return whether the file trains anything."""
         return bool(self.stepped or self.handed_out)
 
     def is_trained(self, variable: Variable | None) -> bool:
+        """Return whether a variable is stepped, or handed to clients."""
         return variable in self.stepped or variable in self.handed_out
 
     def is_part_of_training(self, function: ast.AST) -> bool:
@@ -95,7 +97,7 @@ class Learning:
                 yield from (variable for argument in node.args for variable in flows.originals(argument))
 
     def _adds_step(self, operator: ast.operator, value: ast.expr) -> bool:
-        """As in `w += v` after `v = 0.9 * v - rate * g`."""
+        """Return whether this adds a velocity, as in `w += v` after `v = 0.9 * v - rate * g`."""
         return isinstance(operator, ast.Add) and self.flows.place(value) in self._velocities
 
     @functools.cached_property
@@ -115,11 +117,11 @@ class Learning:
             self.fitted |= trained
 
     def _is_repeated(self, effect: Effect) -> bool:
-        """A loop that only picks the column to work on, as in standardising data, does not repeat the work."""
+        """Return whether a loop repeats a statement. One that only picks the column to work on does not."""
         targets = syntax.targets_of(effect.statement)
-        indices = {name for target in targets if isinstance(target, ast.Subscript) for name in _names_in(target.slice)}
+        indices = {name for target in targets if isinstance(target, ast.Subscript) for name in names_in(target.slice)}
         loops = self.flows.loops_around(effect.statement)
-        return any(not isinstance(loop, ast.For) or indices.isdisjoint(_names_in(loop.target)) for loop in loops)
+        return any(not isinstance(loop, ast.For) or indices.isdisjoint(names_in(loop.target)) for loop in loops)
 
     def _add_clients(self, effect: Effect) -> None:
         """Look for a statement that gathers, several times in each round, what is made of a trained variable."""
@@ -131,7 +133,7 @@ class Learning:
         sites: list[ast.AST] = [*calls] or ([statement] if is_collecting else [])
         for node in sites:
             around = self.script.around(node)
-            fans_out = any(isinstance(each, Comprehension) or flows.is_map(each) for each in around)
+            fans_out = any(isinstance(outer, Comprehension) or flows.is_map(outer) for outer in around)
             if len(set(flows.loops_around(node))) < 2 or not (fans_out or isinstance(around[-2], Loop) or calls):
                 continue
             given = [*node.args, *(word.value for word in node.keywords)] if isinstance(node, ast.Call) else []
@@ -197,11 +199,7 @@ class Learning:
 
     def _script_behind(self, call: ast.Call) -> Script | None:
         module, name = self.script.imports.get(syntax.root_of(call.func), ("", ""))
-        for dotted in (f"{module}.{name}", module):
-            file = getattr(sys.modules.get(dotted), "__dict__", {}).get("__file__")
-            if isinstance(file, str) and source.is_users(file):
-                return syntax.script_of(file)
-        return None
+        return syntax.script_of_module(f"{module}.{name}") or syntax.script_of_module(module)
 
 
 learning_in = functools.lru_cache(maxsize=32)(Learning)
@@ -211,7 +209,3 @@ def _subtracts_product(node: ast.AugAssign | ast.BinOp) -> bool:
     step = node.value if isinstance(node, ast.AugAssign) else node.right
     is_product = isinstance(step, ast.BinOp) and isinstance(step.op, ast.Mult | ast.Div | ast.MatMult)
     return isinstance(node.op, ast.Sub) and is_product
-
-
-def _names_in(node: ast.AST) -> set[str]:
-    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}

@@ -1,4 +1,4 @@
-"""What a variable's name says of it. That may label a report, and must never decide a stop or a verdict."""
+"""Reads what a variable's name says of it. That may label a report, and must never decide a stop or a fault."""
 
 from firstfault._diagnosis.handwritten import syntax
 
@@ -10,9 +10,11 @@ _METRICS = """loss losses acc accs accuracy accuracies metric metrics score scor
 
 
 def is_model_name(name: str) -> bool:
+    """Return whether the name suggests a model's weights, as `w_global` does."""
     parts, models = set(syntax.words(name)), set(_MODELS.split())
     return bool(parts & models) and parts <= models | set(_QUALIFIERS.split())
 
 
 def is_metric_name(name: str) -> bool:
+    """Return whether the name suggests a metric or a log, as `val_losses` does."""
     return not set(_METRICS.split()).isdisjoint(syntax.words(name))

@@ -1,6 +1,6 @@
-"""Where in a hand-written federation a line stands: in which round, and whether it is a client's or the server's.
+"""Finds the round of a hand-written federation that a line runs in, and whether it is a client's or the server's.
 
-This reads names, so it only labels a report. Nothing here may decide a stop or a verdict.
+This reads names, so it only labels a report. Nothing here may decide a stop or a fault.
 """
 
 from __future__ import annotations
@@ -26,14 +26,16 @@ _WRITTEN_BY_HAND = "FF0504"
 
 
 class Part(enum.Enum):
+    """Names whose work a line is."""
+
     SETUP = "setup"  # before the first round
     CLIENT = "client"
     SERVER = "server"
 
 
 @dataclass
-class Standing:
-    """`part` is None where the program is not evidently a federation."""
+class Position:
+    """Locates a line in a federation. `part` is None where the program is not evidently one."""
 
     part: Part | None = None
     round: int | None = None
@@ -43,41 +45,42 @@ class Standing:
 _Link = tuple[Script, ast.AST]
 
 
-def standing_of(stack: list[Frame], context: Context) -> Standing:
+def position_of(stack: list[Frame], context: Context) -> Position:
+    """Return the part, the round and the client of the line with this stack and these loop variables."""
     chain = _chain(stack)
     loops = [at for at, (script, node) in enumerate(chain) if shapes.is_round_loop(script, node)]
     start = next((at for at in loops if shapes.counts_rounds(chain[at][1])), loops[0] if loops else -1)
     if not any(map(shapes.is_federation, {script for script, _ in chain})):
-        return Standing()
+        return Position()
     part = _part(chain[start + 1 :], in_round=start >= 0)
-    standing = Standing(Part.SERVER if part is Part.SETUP and _makes_shares(chain[-1][1]) else part)
+    position = Position(Part.SERVER if part is Part.SETUP and _makes_shares(chain[-1][1]) else part)
     clients = {str(value) for name, value in context.items() if _is_named(name, _CLIENTS)}
     for _, node in chain:
         if isinstance(node, ast.For):
             value = _counter(node, context, shapes.ROUNDS, shapes.ROUNDS)
             # As in `for client in range(start, start + PER_ROUND)`, which counts no rounds.
             is_round = type(value) is int and not _is_named(syntax.name_of(node.target), _CLIENTS)
-            standing.round = value if is_round and isinstance(value, int) else standing.round
+            position.round = value if is_round and isinstance(value, int) else position.round
             if (value := _counter(node, context, _CLIENTS, _MANY_CLIENTS)) is not None:
                 clients.add(str(value))
-    standing.client = clients.pop() if len(clients) == 1 else None  # a loop over pairs of clients accuses neither
-    return standing
+    position.client = clients.pop() if len(clients) == 1 else None  # a loop over pairs of clients names neither
+    return position
 
 
 def identify(finding: Finding) -> None:
     """Fill in the round and the client. State that is loaded for a client to train on is not that client's doing."""
-    standing = standing_of(finding.stack, finding.context)
+    position = position_of(finding.stack, finding.context)
     if finding.round is None and "round" not in notes.current:
-        finding.round = standing.round
+        finding.round = position.round
     if finding.client is None and "client" not in notes.current and finding.phase != "state":
-        finding.client = standing.client
+        finding.client = position.client
 
 
 def set_phase(finding: Finding, *, has_clients: bool = False) -> None:
     """Set the phase of a bad value that was made outside any step. `has_clients` if clients were seen to train."""
-    if finding.module or finding.phase == "backward" or any(each.function == "forward" for each in finding.stack):
+    if finding.module or finding.phase == "backward" or any(frame.function == "forward" for frame in finding.stack):
         return
-    part = standing_of(finding.stack, finding.context).part
+    part = position_of(finding.stack, finding.context).part
     if part is Part.SERVER:
         finding.phase = "aggregate"
     elif finding.phase == "state" and finding.op is not None and (part is Part.CLIENT or has_clients):
@@ -104,7 +107,7 @@ def phase_after_training(stack: list[Frame]) -> Phase | None:
 
 def move_to_aggregation(finding: Finding) -> None:
     """Point a finding at the server's line, if it stands where a client was handed that line's result."""
-    if standing_of(finding.stack, finding.context).part is Part.SERVER:
+    if position_of(finding.stack, finding.context).part is Part.SERVER:
         return
     for at, frame in enumerate(finding.stack):
         chain = _chain([frame])
@@ -153,11 +156,11 @@ def _phase_of_update(chain: list[_Link]) -> Phase:
 
 
 def _makes_shares(statement: ast.AST) -> bool:
-    return any(not _SHARES.isdisjoint(syntax.words(syntax.name_of(each))) for each in syntax.targets_of(statement))
+    return any(not _SHARES.isdisjoint(syntax.words(syntax.name_of(target))) for target in syntax.targets_of(statement))
 
 
 def _chain(stack: list[Frame]) -> list[_Link]:
-    """The functions and statements around a place, through all the user's frames, outermost first."""
+    """Return the functions and statements around a place, through all the user's frames, outermost first."""
     chain: list[_Link] = []
     for frame in reversed(stack):
         script = syntax.script_of(frame.file) if source.is_users(frame.file) else None
@@ -168,10 +171,10 @@ def _chain(stack: list[Frame]) -> list[_Link]:
 
 
 def _part(chain: list[_Link], *, in_round: bool) -> Part:
-    """In each block, the first statement that has several clients trained is theirs, and the rest is the server's."""
+    """Return whose line it is. The first statement of a block that trains several clients is theirs."""
     for at, (script, node) in enumerate(chain):
         block = script.block_of(node) if isinstance(node, ast.stmt) and not isinstance(node, Function) else []
-        if (first := next((each for each in block if shapes.gathers(script, each)), None)) is None:
+        if (first := next((line for line in block if shapes.gathers(script, line)), None)) is None:
             continue
         if first is not node:
             return Part.SERVER if in_round or block.index(first) < block.index(node) else Part.SETUP
@@ -184,7 +187,7 @@ def _part(chain: list[_Link], *, in_round: bool) -> Part:
 
 
 def _accumulates(chain: list[_Link]) -> bool:
-    """Whether, inside the loop over clients, this line weighs an update or adds it to the others."""
+    """Return whether a line inside the loop over clients weighs an update, or adds it to the others."""
     end = next((at for at, (_, node) in enumerate(chain) if isinstance(node, Function)), len(chain))
     (script, statement), loop = chain[end - 1], chain[0][1]
     if any(shapes.trains(*link) for link in chain[end:] if isinstance(link[1], Function)):
@@ -193,11 +196,11 @@ def _accumulates(chain: list[_Link]) -> bool:
         return True
     if statement is loop:  # a comprehension that trains, with arithmetic of its own around that
         return end == len(chain) and not isinstance(loop, Loop)
-    own = {syntax.root_of(each) for each in syntax.inside(loop) if _is_bound_afresh(script, each)}
-    roots = {syntax.root_of(each) for each in syntax.targets_of(statement)}
+    own = {syntax.root_of(node) for node in syntax.inside(loop) if _is_bound_afresh(script, node)}
+    roots = {syntax.root_of(target) for target in syntax.targets_of(statement)}
     if _makes_shares(statement) and (not roots <= own or not shapes.trains(script, statement)):
         return True
-    reads = {each.id for each in syntax.inside(getattr(statement, "value", statement)) if isinstance(each, ast.Name)}
+    reads = {node.id for node in syntax.inside(getattr(statement, "value", statement)) if isinstance(node, ast.Name)}
     adds = isinstance(statement, ast.AugAssign) or syntax.name_of(getattr(statement, "value", loop)) == "add_"
     return bool(roots) and roots.isdisjoint(own) and (adds or (isinstance(statement, ast.Assign) and roots <= reads))
 
@@ -207,7 +210,7 @@ def _is_bound_afresh(script: Script, node: ast.AST) -> bool:
         return False
     parent = script.parents[node]
     if isinstance(parent, ast.Assign):
-        return not any(isinstance(each, ast.Name) and each.id == node.id for each in ast.walk(parent.value))
+        return node.id not in syntax.names_in(parent.value)
     return not isinstance(parent, ast.AugAssign)
 
 
@@ -225,11 +228,11 @@ def _is_named(name: str, wanted: set[str]) -> bool:
 
 
 def _counter(loop: ast.For, context: Context, one: set[str], many: set[str]) -> object:
-    """The value of `rnd` in `for rnd in ...`, or of `t` in `for t in range(ROUNDS)`."""
-    names = [each.id for each in syntax.targets_of(loop) if isinstance(each, ast.Name)]
+    """Return the value of `rnd` in `for rnd in ...`, or of `t` in `for t in range(ROUNDS)`."""
+    names = [target.id for target in syntax.targets_of(loop) if isinstance(target, ast.Name)]
     named = [name for name in names if _is_named(name, one)]
     if not named and isinstance(loop.target, ast.Name):
         counted = isinstance(loop.iter, ast.Call) and syntax.name_of(loop.iter) == "range"
-        limits = [each for each in ast.walk(loop.iter) if isinstance(each, ast.Name | ast.Attribute)]
-        named = names if counted and any(_is_named(syntax.name_of(each), many) for each in limits) else []
+        limits = [node for node in ast.walk(loop.iter) if isinstance(node, ast.Name | ast.Attribute)]
+        named = names if counted and any(_is_named(syntax.name_of(limit), many) for limit in limits) else []
     return next((context[name] for name in named if name in context), None)

@@ -1,6 +1,6 @@
-"""What a piece of source evidently does: train, have several clients trained, or run a federation's rounds.
+"""Recognises source that trains, has several clients trained, or runs a federation's rounds.
 
-This reads names and comments, so it only labels a report. What decides a verdict is in `learning`.
+This reads names and comments, so it only labels a report. What decides a fault is in `learning`.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _remembered = functools.lru_cache(maxsize=8192)
 
 @functools.lru_cache(maxsize=32)
 def is_federation(script: Script) -> bool:
-    """It says so, or counts rounds, or in each iteration collects several trained models."""
+    """Return whether a file says that it is one, counts rounds, or collects several trained models in a loop."""
     loops = [node for node in script.parts if isinstance(node, Loop)]
     # A word such as "client" has other uses, so it counts only as the name of a loop's variable or of a function.
     names = {word for name in script.functions for word in syntax.words(name)}.union(*map(_header_words, loops))
@@ -36,25 +36,28 @@ def is_federation(script: Script) -> bool:
     if says_so and any(counts_rounds(n) or gathers(script, n) for n in loops):
         return True
     rounds = (node for node in loops if is_round_loop(script, node))
-    return any(counts_rounds(node) or any(_anywhere(_collects, script, each) for each in node.body) for node in rounds)
+    return any(counts_rounds(node) or any(_anywhere(_collects, script, line) for line in node.body) for node in rounds)
 
 
 def is_round_loop(script: Script, node: ast.AST) -> bool:
+    """Return whether a node is a loop whose iterations each have several clients trained."""
     if not isinstance(node, Loop) or (_header_words(node) & _REPEATS and not counts_rounds(node)):
         return False
-    return any(gathers(script, each) for each in node.body)
+    return any(gathers(script, statement) for statement in node.body)
 
 
 def counts_rounds(node: ast.AST) -> bool:
+    """Return whether a node is a loop whose header speaks of rounds."""
     return isinstance(node, Loop) and not ROUNDS.isdisjoint(_header_words(node))
 
 
 def gathers(script: Script, node: ast.AST) -> bool:
-    """Whether running it has something trained several times over, other than for epochs or batches."""
+    """Return whether a node has something trained several times over, other than for epochs or batches."""
     return not isinstance(node, Function | ast.ClassDef) and _anywhere(_is_gathering, script, node)
 
 
 def trains(script: Script, node: ast.AST) -> bool:
+    """Return whether a node, or a function that it leads to, takes a training step."""
     return _anywhere(_is_own_call if _has_no_gradients(script) else _is_training, script, node)
 
 
@@ -64,14 +67,14 @@ def runs_training(script: Script, node: ast.AST) -> bool:
 
 
 def fans_out(script: Script, statement: ast.AST) -> bool:
-    """It trains in a comprehension, or through a pool's `map`."""
+    """Return whether a statement trains in a comprehension, or through a pool's `map`."""
     parts = script.parts.get(statement, ()) if isinstance(statement, ast.stmt) else ()
-    nodes = (each for part in parts for each in ast.walk(part))
-    return any(trains(script, each) for each in nodes if isinstance(each, Comprehension) or _is_map(each))
+    nodes = (node for part in parts for node in ast.walk(part))
+    return any(trains(script, node) for node in nodes if isinstance(node, Comprehension) or _is_map(node))
 
 
 def _anywhere(test: _Test, script: Script, node: ast.AST) -> bool:
-    """In the node, or in the functions of this file that it leads to."""
+    """Return whether the test holds in the node, or in the functions of this file that it leads to."""
     waiting, seen = [node], {node}
     while waiting:
         if _within(test, script, current := waiting.pop()):
@@ -84,12 +87,12 @@ def _anywhere(test: _Test, script: Script, node: ast.AST) -> bool:
 
 @_remembered
 def _within(test: _Test, script: Script, node: ast.AST) -> bool:
-    return any(test(script, each) for each in (node, *syntax.inside(node)))
+    return any(test(script, part) for part in (node, *syntax.inside(node)))
 
 
 @_remembered
 def _callees(script: Script, node: ast.AST) -> set[ast.AST]:
-    names = {syntax.name_of(each) for each in syntax.inside(node) if isinstance(each, ast.Name | ast.Attribute)}
+    names = {syntax.name_of(part) for part in syntax.inside(node) if isinstance(part, ast.Name | ast.Attribute)}
     return {function for name in names for function in script.functions.get(name, ())}
 
 
@@ -102,11 +105,11 @@ def _collects(script: Script, node: ast.AST) -> bool:
     if isinstance(node, ast.Assign) and fans_out(script, node):
         kept = node.targets
     elif _is_plain_loop(node) and any(
-        _anywhere(_is_training_loop, script, each) for each in ast.iter_child_nodes(node)
+        _anywhere(_is_training_loop, script, child) for child in ast.iter_child_nodes(node)
     ):
-        methods = (each.func for each in syntax.inside(node) if isinstance(each, ast.Call))
-        kept = [each.value for each in methods if isinstance(each, ast.Attribute) and each.attr == "append"]
-    return not all(is_metric_name(syntax.name_of(each)) for each in kept)
+        methods = (call.func for call in syntax.inside(node) if isinstance(call, ast.Call))
+        kept = [func.value for func in methods if isinstance(func, ast.Attribute) and func.attr == "append"]
+    return not all(is_metric_name(syntax.name_of(name)) for name in kept)
 
 
 def _is_training_loop(script: Script, node: ast.AST) -> bool:
@@ -132,9 +135,9 @@ def _header_words(loop: ast.stmt) -> set[str]:
 
 @functools.lru_cache(maxsize=32)
 def _has_no_gradients(script: Script) -> bool:
-    """In a federation such as k-means, any function that is called for each client is that client's work."""
+    """Return whether a federation is like k-means, where any call for each client is that client's work."""
     says_so = any(word.startswith("federat") for word in script.words)
-    return says_so and not any(_is_training(script, each) for each in ast.walk(script.tree))
+    return says_so and not any(_is_training(script, node) for node in ast.walk(script.tree))
 
 
 def _is_own_call(script: Script, node: ast.AST) -> bool:

@@ -1,4 +1,4 @@
-"""What a statement reads and writes, and the values that those names have in a running frame."""
+"""Finds what a statement reads and writes, and the values that those names have in a running frame."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import inspect
 import sys
 from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 from firstfault import _native
 from firstfault._base import source
 from firstfault._diagnosis.handwritten import syntax
 from firstfault._diagnosis.handwritten.syntax import Script
 
-_EXPRESSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>", "<lambda>")
+EXPRESSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>", "<lambda>")
 TESTS = {"isnan", "isinf", "isfinite", "isna", "notna", "isnull", "notnull"}
 _SKIP_NAN = "sum prod mean median std var min max argmin argmax cumsum cumprod percentile quantile"
 REPAIRS = {"where", "masked_invalid", "fillna", "dropna", "fmax", "fmin", "nan_to_num", "nan_to_num_"}
@@ -39,26 +39,31 @@ class Path:
 
     @property
     def in_place(self) -> bool:
+        """Return whether the statement changes the value, as `+=` and `out=` do."""
         return self.read and self.written
 
 
 class Statement:
+    """Holds one statement of the user's, with the paths that it reads and writes."""
+
     def __init__(self, script: Script, node: ast.stmt) -> None:
         self.script, self.node = script, node
-        self.nodes = [each for part in script.parts[node] for each in ast.walk(part)]
+        self.nodes = [inner for part in script.parts[node] for inner in ast.walk(part)]
         around = script.around(node)
         self.scope = around[0]
-        self.in_loop = any(isinstance(each, syntax.Loop) for each in around)
-        self.repeats = self.in_loop or any(isinstance(each, syntax.Comprehension) for each in self.nodes)
-        own = {each.arg for each in self.nodes if isinstance(each, ast.arg)}
-        for each in self.nodes:
-            if isinstance(each, ast.comprehension):
-                own |= {name.id for name in ast.walk(each.target) if isinstance(name, ast.Name)}
-        self._own = own
-        self.paths = [self._path(each) for each in self.nodes if isinstance(each, ast.Name) and each.id not in own]
+        self.in_loop = any(isinstance(outer, syntax.Loop) for outer in around)
+        self.repeats = self.in_loop or any(isinstance(part, syntax.Comprehension) for part in self.nodes)
+        loops = (part for part in self.nodes if isinstance(part, ast.comprehension))
+        self._own = {part.arg for part in self.nodes if isinstance(part, ast.arg)}
+        self._own.update(*(syntax.names_in(loop.target) for loop in loops))
+        self.paths = [self._path(part) for part in self.nodes if self.is_variable(part)]
 
-    def enclosing(self, node: ast.AST) -> list[tuple[ast.AST, ast.AST]]:
-        """The expressions around a node, innermost first, each with its child on the way."""
+    def is_variable(self, node: ast.AST | None) -> TypeGuard[ast.Name]:
+        """Return whether a node names a variable of the frame, and not one of a lambda or a comprehension."""
+        return isinstance(node, ast.Name) and node.id not in self._own
+
+    def _enclosing(self, node: ast.AST) -> list[tuple[ast.AST, ast.AST]]:
+        """Return the expressions around a node, innermost first, each with its child on the way."""
         pairs = []
         while not isinstance(parent := self.script.parents[node], ast.stmt):
             pairs.append((parent, node))
@@ -66,6 +71,7 @@ class Statement:
         return pairs
 
     def is_guarded(self, node: ast.AST) -> bool:
+        """Return whether the statement tests, repairs, bounds or absorbs the value of this node."""
         return self.is_absorbed(node) or any(_is_guard(name) or name in _BOUNDS for name in self._calls_around(node))
 
     def checks_result_of(self, function: str) -> bool:
@@ -74,17 +80,17 @@ class Statement:
         return any(_is_guard(name) for call in calls for name in self._calls_around(call))
 
     def is_absorbed(self, node: ast.AST) -> bool:
-        """An infinity here comes to 0, as in 1 / (1 + exp(-x))."""
+        """Return whether an infinity at this node comes to 0, as in 1 / (1 + exp(-x))."""
         return any(
             isinstance(outer, ast.BinOp)
             and isinstance(outer.op, ast.Div)
             and outer.right is child
             and isinstance(outer.left, ast.Constant)
-            for outer, child in self.enclosing(node)
+            for outer, child in self._enclosing(node)
         )
 
     def value_of(self, path: Path, frame: FrameType, *, whole: bool = False) -> Any:
-        """As much of the path as can be followed without running the program's code. `whole` stops at an array."""
+        """Follow a path as far as possible without running the program's code. `whole` stops at an array."""
         value = variable(frame, path.root)
         for step in path.steps:
             if isinstance(step, ast.Attribute):
@@ -112,15 +118,15 @@ class Statement:
         return Path(name.id, tuple(steps), ast.unparse(shown), guarded, tested, read, stored or in_place)
 
     def _selects(self, index: ast.expr) -> bool:
-        return any(isinstance(each, ast.Compare | ast.Call | ast.Invert) for each in ast.walk(index))
+        return any(isinstance(node, ast.Compare | ast.Call | ast.Invert) for node in ast.walk(index))
 
     def _calls_around(self, node: ast.AST) -> list[str]:
-        return [self.script.library_name(outer) for outer, _ in self.enclosing(node) if isinstance(outer, ast.Call)]
+        return [self.script.library_name(outer) for outer, _ in self._enclosing(node) if isinstance(outer, ast.Call)]
 
     def _index(self, node: ast.expr | None, frame: FrameType) -> Any:
         if node is None or isinstance(node, ast.Constant):
             return node and node.value
-        if isinstance(node, ast.Name) and node.id not in self._own:
+        if self.is_variable(node):
             value = variable(frame, node.id)
             plain = type(value) in (int, str) or type(value).__module__ == "numpy"
             return value if plain else _UNKNOWN
@@ -129,19 +135,20 @@ class Statement:
             return -value if type(value) is int else _UNKNOWN
         if isinstance(node, ast.Slice | ast.Tuple):
             given = node.elts if isinstance(node, ast.Tuple) else (node.lower, node.upper, node.step)
-            parts = [self._index(each, frame) for each in given]
-            if not any(each is _UNKNOWN for each in parts):
+            parts = [self._index(part, frame) for part in given]
+            if not any(part is _UNKNOWN for part in parts):
                 return tuple(parts) if isinstance(node, ast.Tuple) else slice(*parts)
         return _UNKNOWN
 
 
 def statement_in(frame: FrameType) -> Statement | None:
+    """Return the statement that a frame is running, or None if it has no source."""
     return statement_at(frame.f_code, frame.f_code.co_filename, frame.f_lineno)
 
 
 @functools.lru_cache(maxsize=4096)
 def statement_at(code: CodeType, file: str, line: int | None) -> Statement | None:
-    """Equal code may come from two files, and a notebook may give one file new code."""
+    """Return the statement at a line. The cache needs the code too, as a notebook may give one file new code."""
     script = _script_of(code, file)
     node = script and script.statement_at(line)
     return _statement(script, node) if script and node else None
@@ -156,7 +163,7 @@ _statement = functools.lru_cache(maxsize=4096)(Statement)
 
 
 def variable(frame: FrameType, name: str) -> Any:
-    """`f_locals` would keep a copy of every variable alive until the function returns."""
+    """Return a variable's value. `f_locals` would keep a copy of every variable alive until the function returns."""
     return _native.frame_variable(frame, name, locals_of(frame.f_code).get(name, -1))
 
 
@@ -167,6 +174,7 @@ def variables_in(frame: FrameType) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1024)
 def locals_of(code: CodeType) -> dict[str, int]:
+    """Return the slot of each of a function's own variables."""
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return {}
     cells = [name for name in code.co_cellvars if sys.version_info < (3, 11) or name not in code.co_varnames]
@@ -174,6 +182,7 @@ def locals_of(code: CodeType) -> dict[str, int]:
 
 
 def attributes_of(value: object) -> dict[str, Any]:
+    """Return an object's `__dict__`, without running any of its code."""
     try:
         attributes = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -182,6 +191,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 def is_array(value: object) -> bool:
+    """Return whether a value is a plain NumPy array."""
     return type(value) is sys.modules["numpy"].ndarray
 
 
@@ -201,5 +211,5 @@ def _is_guard(function: str) -> bool:
 
 
 def statement_frames(frame: FrameType | None) -> list[FrameType]:
-    """The user's, innermost first. A comprehension is part of the statement that holds it."""
-    return [each for each in source.users_frames(frame) if each.f_code.co_name not in _EXPRESSIONS]
+    """Return the user's frames, innermost first. A comprehension is part of the statement that holds it."""
+    return [own for own in source.users_frames(frame) if own.f_code.co_name not in EXPRESSIONS]

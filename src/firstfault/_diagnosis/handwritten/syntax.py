@@ -1,4 +1,4 @@
-"""A file of the program's as a syntax tree, with ways to get from a line to what surrounds it."""
+"""Parses a file of the program's, and gets from a line to what surrounds it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import ast
 import functools
 import linecache
 import re
+import sys
 from collections.abc import Iterator
+
+from firstfault._base import source
 
 Loop = ast.For | ast.AsyncFor | ast.While
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -17,6 +20,8 @@ _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
 class Script:
+    """Holds a file's syntax tree, indexed by parent, line, function and import."""
+
     def __init__(self, text: str) -> None:
         # Python would warn again of a bad escape, and a change of filters would make it repeat other warnings.
         self.tree = ast.parse(re.sub(r"\\(?=[^\n\r\\'\"])|(\\.)", lambda match: match[1] or "_", text))
@@ -40,12 +45,12 @@ class Script:
     def functions_meant_by(self, node: ast.AST) -> list[Function]:
         """Return the functions or methods of this file to which a name or an attribute may refer."""
         if isinstance(node, ast.Name) and node.id in self._classes:
-            return [each for each in self.functions.get("__init__", ()) if self.parents[each] is self._classes[node.id]]
+            return [init for init in self.functions.get("__init__", ()) if self.parents[init] is self._classes[node.id]]
         is_method = isinstance(node, ast.Attribute)
         if not isinstance(node, ast.Name | ast.Attribute) or root_of(node) in self.imports:
             return []
         named = self.functions.get(name_of(node), ())
-        return [each for each in named if isinstance(self.parents[each], ast.ClassDef) is is_method]
+        return [function for function in named if isinstance(self.parents[function], ast.ClassDef) is is_method]
 
     def library_name(self, call: ast.Call) -> str:
         """Return the name that a library gives to what is called, or "" if the name is of this file's choosing."""
@@ -56,24 +61,26 @@ class Script:
         return name_of(call.func) if is_named and not is_variable and not self.functions_meant_by(call.func) else ""
 
     def statement_at(self, line: int | None) -> ast.stmt | None:
+        """Return the statement that a line belongs to."""
         return self._by_line.get(line or 0)
 
     def around(self, node: ast.AST) -> list[ast.AST]:
-        """From the node's function, or the module, down to the node itself."""
+        """Return the nodes from a node's function, or the module, down to the node itself."""
         chain = [node]
         while not isinstance(chain[0], Scope):
             chain.insert(0, self.parents[chain[0]])
         return chain
 
     def block_of(self, node: ast.AST) -> list[ast.AST]:
+        """Return the list of statements that holds this one."""
         blocks = (getattr(self.parents.get(node), name, None) for name in _BLOCKS)
         return next((block for block in blocks if isinstance(block, list) and node in block), [node])
 
     def _note_binding(self, node: ast.AST) -> None:
         if isinstance(node, ast.Import):
-            self.imports |= {each.asname or each.name.partition(".")[0]: (each.name, "") for each in node.names}
+            self.imports |= {alias.asname or alias.name.partition(".")[0]: (alias.name, "") for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            self.imports |= {each.asname or each.name: (node.module or "", each.name) for each in node.names}
+            self.imports |= {alias.asname or alias.name: (node.module or "", alias.name) for alias in node.names}
         elif isinstance(node, ast.ClassDef):
             self._classes[node.name] = node
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
@@ -83,14 +90,20 @@ class Script:
         parts = header_of(statement)
         first = self._by_line.get(statement.lineno, statement)
         self.parts.setdefault(first, []).extend(parts)
-        ends = [getattr(each, "end_lineno", None) or 0 for part in parts for each in ast.walk(part)]
+        ends = [getattr(node, "end_lineno", None) or 0 for part in parts for node in ast.walk(part)]
         for line in range(statement.lineno, max([statement.lineno, *ends]) + 1):
             self._by_line.setdefault(line, first)
 
 
 def script_of(file: str) -> Script | None:
-    """None if there is no source, as under `python -c`."""
+    """Parse a file. Return None if there is no source, as under `python -c`."""
     return _parsed("".join(linecache.getlines(file)))
+
+
+def script_of_module(name: str) -> Script | None:
+    """Return the script of a module that has been imported, if it is one of the user's."""
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    return script_of(file) if isinstance(file, str) and source.is_users(file) else None
 
 
 @functools.lru_cache(maxsize=32)
@@ -102,15 +115,15 @@ def _parsed(text: str) -> Script | None:
 
 
 def header_of(statement: ast.stmt) -> list[ast.AST]:
-    """What runs when the statement's own lines do."""
+    """Return what runs when the statement's own lines do, without its body."""
     if not any(hasattr(statement, name) for name in _BLOCKS):
         return [statement]
     children = ast.iter_child_nodes(statement)
-    return [each for each in children if not isinstance(each, ast.stmt | ast.ExceptHandler | ast.match_case)]
+    return [child for child in children if not isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case)]
 
 
 def inside(node: ast.AST) -> Iterator[ast.AST]:
-    """In the order of the source, without the functions and classes that it defines."""
+    """Yield a node's descendants in the order of the source, without the functions and classes that it defines."""
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, Function | ast.ClassDef):
             yield child
@@ -118,47 +131,54 @@ def inside(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def words(name: str) -> list[str]:
-    """`numClients_2` has the words num and clients."""
+    """Split a name into words: `numClients_2` has num and clients."""
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
 def name_of(node: ast.AST) -> str:
-    """The last name in `a.b`, `a.b[i]` or `a.b()`."""
+    """Return the last name in `a.b`, `a.b[i]` or `a.b()`."""
     while isinstance(node, ast.Subscript | ast.Call):
         node = node.value if isinstance(node, ast.Subscript) else node.func
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
 def root_of(node: ast.AST) -> str:
-    """The first name in `a.b[i]`."""
+    """Return the first name in `a.b[i]`."""
     while isinstance(node, ast.Subscript | ast.Attribute):
         node = node.value
     return node.id if isinstance(node, ast.Name) else ""
 
 
+def names_in(node: ast.AST) -> set[str]:
+    """Return the variables that a node reads or writes."""
+    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+
+
 def names_read(node: ast.AST) -> set[str]:
+    """Return the variables that a node reads."""
     return {name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Load)}
 
 
 def words_in(node: ast.AST) -> set[str]:
-    named = (each for each in (node, *inside(node)) if isinstance(each, ast.Name | ast.Attribute))
-    return {word for each in named for word in words(name_of(each))}
+    """Return the words of the variables and attributes in a node."""
+    named = (part for part in (node, *inside(node)) if isinstance(part, ast.Name | ast.Attribute))
+    return {word for part in named for word in words(name_of(part))}
 
 
 def targets_of(node: ast.AST) -> list[ast.expr]:
-    """What a statement assigns to, or adds an item to."""
+    """Return what a statement assigns to, or adds an item to."""
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and isinstance(node.value.func, ast.Attribute):
         return [node.value.func.value]
     if isinstance(node, ast.Assign):
         targets = list(node.targets)
     else:
         targets = [node.target] if isinstance(node, ast.AugAssign | ast.AnnAssign | ast.For) else []
-    return [each for target in targets for each in _unpacked(target)]
+    return [part for target in targets for part in _unpacked(target)]
 
 
 def _unpacked(target: ast.expr) -> Iterator[ast.expr]:
     if isinstance(target, ast.Tuple | ast.List):
-        for each in target.elts:
-            yield from _unpacked(each)
+        for part in target.elts:
+            yield from _unpacked(part)
     else:
         yield target.value if isinstance(target, ast.Starred) else target

@@ -38,7 +38,7 @@ class Training(Protocol):
     weights_norm: float
 
 
-class _Moment:
+class _CallSite:
     def __init__(self, step: int) -> None:
         self.step, self.stack, self.noted = step, _native.Stack.capture(source.loop_variables), notes.current
 
@@ -47,25 +47,25 @@ class _Moment:
 
 
 @dataclass
-class _Arrival:
+class _FirstLoad:
     """The first sight of some weights."""
 
-    moment: _Moment
+    site: _CallSite
     had_large_update: bool  # the program held an update that explains their size
 
 
 @dataclass
 class _Round:
     start: Weights
-    arrival: _Arrival
-    running: dict[int, tuple[Training, int, _Moment]] = field(default_factory=dict)  # with its steps at the start
+    first_load: _FirstLoad
+    running: dict[int, tuple[Training, int, _CallSite]] = field(default_factory=dict)  # with its steps at the start
     norms: list[float] = field(default_factory=list)  # of the trainings that have ended
-    moments: list[_Moment] = field(default_factory=list)  # the starts of the first and the last of them
+    sites: list[_CallSite] = field(default_factory=list)  # the starts of the first and the last of them
 
     def end(self, key: int) -> None:
         if (found := self.running.pop(key, None)) is not None and found[0].steps > found[1]:
             self.norms.append(found[0].weights_norm)
-            self.moments[1:] = [found[2]]
+            self.sites[1:] = [found[2]]
 
     def trained(self) -> list[int]:
         return [key for key, (training, steps, _) in self.running.items() if training.steps > steps]
@@ -75,8 +75,8 @@ class _Round:
 
     def shared_context(self) -> Context:
         """Return the loop variables that all its clients have in common."""
-        moments = [*self.moments, *(self.running[key][2] for key in self.trained())]
-        first, last = (moment.place().context for moment in (moments[0], moments[-1]))
+        sites = [*self.sites, *(self.running[key][2] for key in self.trained())]
+        first, last = (site.place().context for site in (sites[0], sites[-1]))
         shared = dict(itertools.takewhile(lambda item: item in last.items(), first.items()))
         return {name: value for name, value in shared.items() if name != "client"}
 
@@ -84,34 +84,34 @@ class _Round:
 class _Model:
     """The rounds of the models that have one size."""
 
-    def __init__(self, start: Weights, arrival: _Arrival) -> None:
+    def __init__(self, start: Weights, first_load: _FirstLoad) -> None:
         self.rounds: collections.deque[RoundNorms] = collections.deque(maxlen=growth.MOST_ROUNDS)
-        self.loads: dict[Weights, _Arrival] = {}
+        self.loads: dict[Weights, _FirstLoad] = {}
         self.previous: _Round | None = None
-        self.current = _Round(start, arrival)
+        self.current = _Round(start, first_load)
 
-    def arrival_of(self, weights: Weights, step: int) -> _Arrival:
-        if (arrival := self.loads.get(weights)) is None:
+    def first_load_of(self, weights: Weights, step: int) -> _FirstLoad:
+        if (first_load := self.loads.get(weights)) is None:
             norms = self.current.trained_norms()
             has_grown = len(norms) > 1 and weights.norm > growth.LEAST_GAIN * max(self.current.start.norm, *norms)
             had_large_update = has_grown and growth.any_larger(weights, _arrays_in_variables())
-            arrival = self.loads[weights] = _Arrival(_Moment(step), had_large_update)
+            first_load = self.loads[weights] = _FirstLoad(_CallSite(step), had_large_update)
             if len(self.loads) > _MOST_LOADS:
                 del self.loads[next(iter(self.loads))]
-        return arrival
+        return first_load
 
     def turn_to(self, weights: Weights, step: int) -> None:
         """Weights that were loaded and never trained, as for an evaluation, make no round."""
         if weights == self.current.start:
             return
-        arrival = self.arrival_of(weights, step)
+        first_load = self.first_load_of(weights, step)
         if self.current.trained_norms():
             self.confirm()
-            self.previous, self.current = self.current, _Round(weights, arrival)
+            self.previous, self.current = self.current, _Round(weights, first_load)
         elif self.previous is not None and weights == self.previous.start:
             self.current, self.previous = self.previous, None
         else:
-            self.current = _Round(weights, arrival)
+            self.current = _Round(weights, first_load)
 
     def confirm(self) -> bool:
         """Take the start of the current round for the result of the previous one. True if that adds a round."""
@@ -125,15 +125,15 @@ class _Model:
         if len(norms) < 2 or not all(map(math.isfinite, norms)) or is_new:
             self.rounds.clear()
             return False
-        largest = max(*norms, result.start.norm if result.arrival.had_large_update else 0.0)
-        place = Place(result.arrival.moment.place().stack, previous.shared_context())
-        step = result.arrival.moment.step
+        largest = max(*norms, result.start.norm if result.first_load.had_large_update else 0.0)
+        place = Place(result.first_load.site.place().stack, previous.shared_context())
+        step = result.first_load.site.step
         self.rounds.append(RoundNorms(previous.start.norm, min(norms), largest, result.start.norm, cosine, place, step))
         return True
 
 
 class TrainingLog:
-    """What an adapter tells of the weights that a program loads and trains. `size` tells its models apart."""
+    """Logs the weights that a program loads and trains, to see an aggregation rescale them. `size` names a model."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -146,7 +146,7 @@ class TrainingLog:
         """Note where these weights first reached a model."""
         with self._lock:
             if size in self._models and math.isfinite(weights.norm):
-                self._models[size].arrival_of(weights, step)
+                self._models[size].first_load_of(weights, step)
 
     def started(self, size: int, weights: Weights, step: int, training: Training) -> None:
         """Note that any further steps of `training` start from these weights."""
@@ -155,7 +155,7 @@ class TrainingLog:
             if is_extra or not math.isfinite(weights.norm) or not self._sees_every_client():
                 return
             if (model := self._models.get(size)) is None:
-                model = self._models[size] = _Model(weights, _Arrival(_Moment(step), had_large_update=False))
+                model = self._models[size] = _Model(weights, _FirstLoad(_CallSite(step), had_large_update=False))
             for round in filter(None, (model.previous, model.current)):
                 round.end(id(training))
             if model.current.trained_norms() and model.confirm():
@@ -164,7 +164,7 @@ class TrainingLog:
             for key in model.current.trained()[:-_MOST_OPEN]:
                 model.current.end(key)
             self.has_clients |= bool(model.current.trained_norms())
-            model.current.running[id(training)] = training, training.steps, _Moment(step)
+            model.current.running[id(training)] = training, training.steps, _CallSite(step)
 
     def blame(self, fault: Finding, size: int | None = None, weights: Weights | None = None) -> Finding:
         """Return the aggregation's fault in place of one that it caused, or else the same fault.
@@ -182,15 +182,14 @@ class TrainingLog:
                 model.confirm()
                 if (inflating := growth.inflating_rounds(model.rounds)) and _is_derived(inflating[0]):
                     finding = growth.finding_of(inflating)
-                    finding.notes.append(
-                        growth.ending_note(fault.cause, f"at {Place(fault.stack)}" if fault.stack else "later")
-                    )
+                    where = f"at {Place(fault.stack)}" if fault.stack else "later"
+                    finding.notes.append(growth.ending_note(fault.cause, where))
                     rounds.move_to_aggregation(finding)
                     return finding
         return fault
 
     def _sees_every_client(self) -> bool:
-        """A worker or a rank trains only some of a round's clients, and the others may explain its result."""
+        """Return False in a worker or a rank, which trains only some of a round's clients."""
         workers = sys.modules.get("multiprocessing")
         is_worker = workers is not None and workers.parent_process() is not None
         return not is_worker and own_rank() is None and "flwr" not in self._session.frameworks
@@ -207,10 +206,10 @@ class TrainingLog:
 
 
 def _is_derived(round: RoundNorms) -> bool:
-    """A huge step leaves nothing of the old direction, and neither does a new model. Then the source has to tell."""
+    """Return whether a round's result came from its start. After a huge step, only the source can tell."""
     from firstfault._diagnosis.handwritten import rounds
 
-    return round.cosine >= _RELATED or rounds.standing_of(round.place.stack, round.place.context).part is not None
+    return round.cosine >= _RELATED or rounds.position_of(round.place.stack, round.place.context).part is not None
 
 
 def _arrays_in_variables() -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""A training that is one of several attempts. Some settings of a search are expected to diverge."""
+"""Recognises a training that is one of several attempts. Some settings of a search are expected to diverge."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from firstfault._diagnosis.handwritten.syntax import Comprehension, Loop, Script
 
 
 def is_only_attempt(script: Script, statement: ast.stmt, function: str) -> bool:
-    """Whether this statement calls the function itself, once, and with nothing to fall back on."""
+    """Return whether this statement calls the function itself, once, and with nothing to fall back on."""
     around = script.around(statement)
-    nodes = [each for part in script.parts[statement] for each in ast.walk(part)]
-    loops: list[ast.AST] = [each for each in around if isinstance(each, Loop)]
-    loops += [loop for each in nodes if isinstance(each, Comprehension) for loop in each.generators]
+    nodes = [node for part in script.parts[statement] for node in ast.walk(part)]
+    loops: list[ast.AST] = [node for node in around if isinstance(node, Loop)]
+    loops += [loop for node in nodes if isinstance(node, Comprehension) for loop in node.generators]
     if not all(map(learning_in(script).is_repetition, loops)) or any(map(_recovers, around)):
         return False
-    calls = [each for each in syntax.inside(around[0]) if _is_call(script, each, function)]
+    calls = [node for node in syntax.inside(around[0]) if _is_call(script, node, function)]
     return function == "<module>" or (len(calls) == 1 and calls[0] in nodes)
 
 
@@ -33,7 +33,7 @@ def restarted_in(script: Script, scope: ast.AST) -> set[str]:
             read |= syntax.names_read(statement)
             if isinstance(statement, ast.Assign):
                 sources = learning.flows.reads(statement.value)
-                names = {each.id for each in syntax.targets_of(statement) if isinstance(each, ast.Name)} - read
+                names = {target.id for target in syntax.targets_of(statement) if isinstance(target, ast.Name)} - read
                 cycles = {name: learning.flows.cycle_of(learning.flows.variable(name, scope)) for name in names}
                 found |= {name for name, cycle in cycles.items() if cycle.isdisjoint(sources)}
     return found
@@ -46,6 +46,6 @@ def _is_call(script: Script, node: ast.AST, function: str) -> bool:
 def _recovers(node: ast.AST) -> bool:
     handlers = node.handlers if isinstance(node, ast.Try) else []
     return any(
-        not isinstance(each.body[-1], ast.Raise) and syntax.name_of(each.type or each) != "KeyboardInterrupt"
-        for each in handlers
+        not isinstance(handler.body[-1], ast.Raise) and syntax.name_of(handler.type or handler) != "KeyboardInterrupt"
+        for handler in handlers
     )

@@ -1,4 +1,4 @@
-"""The line that computed an array, read from the source. A variance turns negative with no warning to say where."""
+"""Finds in the source the line that computed an array. A variance turns negative with no warning to say where."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_HOPS = 8
 
 
 def writer_of(stats: Stats, now: Place) -> Place | None:
-    """Of the array with these statistics that the program, standing at `now`, is handing to a model."""
+    """Return the line that computed the array with these statistics, which the line `now` is giving to a model."""
     for frame in reversed(statement_frames(sys._getframe())):
         if (statement := statement_in(frame)) is None:
             continue
@@ -29,17 +29,17 @@ def writer_of(stats: Stats, now: Place) -> Place | None:
         if first is None or (found := _arithmetic_behind(script, first)) is None:
             continue
         stack = [
-            Frame(getattr(script.around(each)[0], "name", "<module>"), file, each.lineno) for each in (found, first)
+            Frame(getattr(script.around(line)[0], "name", "<module>"), file, line.lineno) for line in (found, first)
         ]
-        at = next((at for at, each in enumerate(now.stack) if (each.file, each.line) == (file, frame.f_lineno)), 0)
-        callers = [each for each in now.stack[at:] if each.line != frame.f_lineno]
+        at = next((at for at, call in enumerate(now.stack) if (call.file, call.line) == (file, frame.f_lineno)), 0)
+        callers = [call for call in now.stack[at:] if call.line != frame.f_lineno]
         return Place([*dict.fromkeys(stack), *callers], _context(script, first, statement.node, now.context))
     return None
 
 
 def _context(script: Script, writer: ast.stmt, reader: ast.stmt, now: Context) -> Context:
-    """The variables of the loops around both, as they were when the writer ran."""
-    loops = [each for each in script.around(writer) if isinstance(each, ast.For) and each in script.around(reader)]
+    """Return the variables of the loops around both statements, as they were when the writer ran."""
+    loops = [node for node in script.around(writer) if isinstance(node, ast.For) and node in script.around(reader)]
     names = [syntax.name_of(target) for loop in loops for target in syntax.targets_of(loop)]
     shared = max((at + 1 for at, name in enumerate(now) if name in names), default=0)
     context = dict(list(now.items())[:shared])
@@ -52,27 +52,27 @@ def _context(script: Script, writer: ast.stmt, reader: ast.stmt, now: Context) -
 
 
 def _holds(holder: Any, stats: Stats) -> bool:
-    arrays = (each for each in _native.values_in(holder) if is_array(each) and each.size == stats.count)
-    return any(each.dtype.kind == "f" and math.isclose(each.min(), stats.min, rel_tol=1e-2) for each in arrays)
+    arrays = (array for array in _native.values_in(holder) if is_array(array) and array.size == stats.count)
+    return any(array.dtype.kind == "f" and math.isclose(array.min(), stats.min, rel_tol=1e-2) for array in arrays)
 
 
 def _last_write(script: Script, reader: ast.stmt, name: str) -> ast.stmt | None:
-    """In a loop, that may be further down."""
+    """Return the statement that last wrote a variable before the reader. In a loop, that may be further down."""
     around = script.around(reader)
-    for region in (*(each for each in reversed(around) if isinstance(each, syntax.Loop)), around[0]):
-        statements = (each for each in syntax.inside(region) if isinstance(each, ast.stmt) and each is not reader)
-        if writes := [each for each in statements if name in map(syntax.root_of, syntax.targets_of(each))]:
-            return ([each for each in writes if each.lineno < reader.lineno] or writes)[-1]
+    for region in (*(loop for loop in reversed(around) if isinstance(loop, syntax.Loop)), around[0]):
+        statements = (node for node in syntax.inside(region) if isinstance(node, ast.stmt) and node is not reader)
+        if writes := [line for line in statements if name in map(syntax.root_of, syntax.targets_of(line))]:
+            return ([line for line in writes if line.lineno < reader.lineno] or writes)[-1]
     return None
 
 
 def _arithmetic_behind(script: Script, statement: ast.stmt | None) -> ast.stmt | None:
-    """Through plain copies of a name, and the returns of this file's functions."""
+    """Find the sum or difference behind a statement, through copies of a name and this file's functions."""
     for _ in range(_MOST_HOPS):
         value = getattr(statement, "value", None)
         if statement is None or value is None:
             return None
-        if any(isinstance(each, ast.Add | ast.Sub) for each in ast.walk(statement)):
+        if any(isinstance(node, ast.Add | ast.Sub) for node in ast.walk(statement)):
             return statement
         called = script.functions.get(syntax.name_of(value), []) if isinstance(value, ast.Call) else []
         if len(called) == 1:

@@ -1,11 +1,15 @@
-"""Keras 3. It knows where a step begins and what its state is; the backend's own adapter diagnoses that step.
+"""Watches Keras 3, which knows where a step begins and what its state is. The backend's integration diagnoses it.
 
-`hooks` reach into the framework, `training` finds the first bad step, `inquest` explains it and `judge` applies the
-policy. The backend's adapter watches a loop of the program's own, and `telling` puts its findings in Keras's terms.
+`hooks` patch Keras, `training` finds the first bad step with `checks`, `diagnose` explains it, and `diagnoser` applies
+the policy. A loop of the program's own is watched by the backend's integration, and `refine` renames its findings.
 """
 
 from __future__ import annotations
 
+import importlib
+import sys
+import threading
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from firstfault._runtime.integration import Integration
@@ -13,35 +17,45 @@ from firstfault._runtime.integration import Integration
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
     from firstfault._integrations.keras.diagnoser import Diagnoser
+    from firstfault._integrations.keras.training import Training
     from firstfault._runtime.session import Session
 
-judge: Diagnoser | None = None
+
+class _ThreadState(threading.local):
+    training: Training | None = None  # the watched call of `fit` or `train_on_batch` that this thread is in
 
 
 class KerasIntegration(Integration):
-    minimum_version, tested_version = "3.0", "3.16"
+    """Watches `fit`, `train_on_batch`, and the weights that a program sets or loads."""
 
-    def start(self, session: Session) -> None:
-        global judge
+    minimum_version, tested_version = "3.7", "3.16"
+    diagnoser: Diagnoser | None = None
+    thread = _ThreadState()
+
+    def install(self, session: Session) -> None:
         from firstfault._integrations.keras import hooks
-        from firstfault._integrations.keras.diagnoser import Diagnoser
 
         hooks.install()
-        judge = Diagnoser(session)
 
-    def steps(self) -> int | None:
-        """The updates so far, if Keras has trained a model."""
-        return judge.steps if judge is not None and judge.has_trained else None
+    def start(self, session: Session) -> None:
+        from firstfault._integrations.keras.diagnoser import Diagnoser
 
-    def refine(self, finding: Finding) -> None:
-        if judge is not None:
-            from firstfault._integrations.keras.diagnose.naming import in_keras
-
-            in_keras(finding)
+        self.diagnoser = Diagnoser(session)
 
     def stop(self) -> None:
-        global judge
-        judge = None
+        self.diagnoser = None
+
+    def steps(self) -> int | None:
+        return self.diagnoser.steps if self.diagnoser is not None and self.diagnoser.has_trained else None
+
+    def refine(self, finding: Finding) -> None:
+        from firstfault._integrations.keras.diagnose.naming import use_keras_names
+
+        use_keras_names(finding)
+
+    def capsule_objects(self, framework: str) -> ModuleType | None:
+        module = f"{__name__}.capsule.{'in_torch' if framework == 'torch' else 'objects'}"  # in_torch imports PyTorch
+        return importlib.import_module(module) if sys.modules["keras"].config.backend() == framework else None
 
 
 integration = KerasIntegration()

@@ -1,4 +1,7 @@
-"""Imports what the integration needs of Keras's private modules."""
+"""Holds what the integration needs of Keras's private modules, and of the layout of its source."""
+
+import re
+from typing import Any
 
 from keras.src.backend.common import in_stateless_scope
 from keras.src.backend.common.variables import Variable
@@ -10,7 +13,10 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.utils import tracking
 
-__all__ = ["BaseOptimizer", "KerasSaveable", "Node", "PartialBatchList", "Variable", "in_stateless_scope"]
+__all__ = ["BaseOptimizer", "KerasSaveable", "Node", "Variable", "in_stateless_scope"]
 __all__ += ["legacy_h5_format", "saving_api", "saving_lib", "tracking"]
 
-PartialBatchList = getattr(data_adapter_utils, "PartialBatchList", None)  # the batches of one call on JAX
+PartialBatchList: Any = getattr(data_adapter_utils, "PartialBatchList", ())  # the batches of one call on JAX, if any
+OPS_FILES = re.compile(r"src/(ops/(?!operation|function)|activations/|backend/\w+/(?!trainer|layer|optimizer|rnn))")
+OPTIMIZER_FILES = re.compile(r"src/(optimizers/|backend/\w+/optimizer)")
+HELPER_FUNCTIONS = re.compile(r"[_<]|\w*(wrapper|wrapped)|call$|convert_to_tensor$")  # in `OPS_FILES`

@@ -1,4 +1,4 @@
-"""The changes made to Keras. They are made once, and pass every call through while nothing is watching."""
+"""Patches Keras. The patches pass every call through while nothing is watching."""
 
 from __future__ import annotations
 
@@ -6,103 +6,87 @@ import contextlib
 import functools
 import inspect
 import math
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-from keras.src.backend.common import in_stateless_scope
-from keras.src.backend.common.variables import Variable
-from keras.src.legacy.saving import legacy_h5_format
-from keras.src.saving import saving_api, saving_lib
 
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
-from firstfault._integrations import keras as adapter
-from firstfault._integrations.keras import backends
-from firstfault._integrations.keras.checks import loading
-from firstfault._integrations.keras.checks.aggregations import AggregationWatch
+from firstfault._integrations.keras import backends, compat, integration
+from firstfault._integrations.keras.checks import follow_up, loading
 from firstfault._integrations.keras.training import Training
+from firstfault._runtime.patch import Function, patch
 
-Function = Callable[..., Any]
-
-
-class _Local(threading.local):
-    training: Training | None = None
+_thread = integration.thread
 
 
-_local = _Local()
-
-
-@functools.cache
 def install() -> None:
+    """Patch the loading of weights and, on a backend that is supported, the training."""
     model, callbacks = keras.Model, keras.callbacks.CallbackList
-    _replace(keras.Layer, "set_weights", _setting)
-    _replace(keras.Layer, "get_weights", _measuring)
-    for name in ("load_weights", "set_state_tree"):
-        _replace(model, name, _loading)
-    _replace(saving_lib, "load_model", _loading_model)
-    _replace(legacy_h5_format, "load_model_from_hdf5", _loading_model)
+    patch(keras.Layer, "set_weights", _setting)
+    patch(keras.Layer, "get_weights", _measuring)
+    patch(model, "load_weights", _loading)
+    patch(model, "set_state_tree", _loading)
+    patch(compat.saving_lib, "load_model", _loading_model)
+    patch(compat.legacy_h5_format, "load_model_from_hdf5", _loading_model)
     if (kind := backends.current()) is None:
         return
-    _replace(model, "fit", functools.partial(_training, has_data=True))
-    _replace(model, "fit", _measuring)
-    _replace(model, "train_on_batch", functools.partial(_training, has_data=False))
-    _replace(model, "make_train_function", _making)
-    _replace(model, "evaluate", _evaluating)
+    patch(model, "fit", functools.partial(_training, has_data=True))
+    patch(model, "fit", _measuring)
+    patch(model, "train_on_batch", functools.partial(_training, has_data=False))
+    patch(model, "make_train_function", _making)
+    patch(model, "evaluate", _evaluating)
     for name in ("predict", "predict_on_batch", "test_on_batch"):
-        _replace(model, name, _untaped)
-    _replace(Variable, "__init__", _creating)
-    _replace(callbacks, "on_epoch_begin", _beginning_epoch)
-    for owner, name in (
-        (callbacks, "on_epoch_end"),
-        (keras.Layer, "get_weights"),
-        (saving_api, "save_model"),
-        (saving_api, "save_weights"),
-        (model, "export"),
-    ):
-        _replace(owner, name, _settled)
-    kind.install(_replace)
-    keras.callbacks.Callback.model = property(_settled(keras.callbacks.Callback.model.fget))
+        patch(model, name, _inferring)
+    patch(compat.Variable, "__init__", _creating)
+    patch(callbacks, "on_epoch_begin", _beginning_epoch)
+    patch(callbacks, "on_epoch_end", _after_pending_checks)
+    patch(keras.Layer, "get_weights", _after_pending_checks)
+    patch(compat.saving_api, "save_model", _after_pending_checks)
+    patch(compat.saving_api, "save_weights", _after_pending_checks)
+    patch(model, "export", _after_pending_checks)
+    patch(keras.callbacks.Callback, "model", lambda original: property(_after_pending_checks(original.fget)))
+    kind.install()
 
 
-def _replace(owner: object, name: str, wrap: Callable[[Function], Function]) -> None:
-    """What a version of Keras lacks needs no wrapping."""
-    if (original := getattr(owner, name, None)) is not None:
-        setattr(owner, name, functools.wraps(original)(wrap(original)))
+def _check_pending() -> None:
+    if (training := _thread.training) is not None:
+        training.check_pending()
 
 
-def is_in_fit() -> bool:
-    """Return whether this thread is in a watched call of `fit` or `train_on_batch`."""
-    return _local.training is not None
-
-
-def _settle() -> None:
-    if (training := _local.training) is not None:
-        training.settle()
+def _check(check: Function, *args: Any, even_if_quiet: bool = False) -> Any:
+    """Call `check(diagnoser, *args)` in the guard, but not inside a step, where weights may be only symbols."""
+    if (diagnoser := integration.diagnoser) is not None:
+        with diagnoser.guard:
+            is_in_step = (_thread.training is not None and _thread.training.is_in_step) or compat.in_stateless_scope()
+            if not is_in_step and (even_if_quiet or not diagnoser.handler.is_quiet):
+                return check(diagnoser, *args)
+    return None
 
 
 @contextlib.contextmanager
-def _aside() -> Iterator[None]:
+def _backend_unwatched() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if (judge := adapter.judge) is not None and (kind := backends.current()) is not None:
-            with judge.guard():
+        if (diagnoser := integration.diagnoser) is not None and (kind := backends.current()) is not None:
+            with diagnoser.guard:
                 stack.enter_context(kind.unwatched())
         yield
 
 
-def _settled(original: Function) -> Function:
+def _after_pending_checks(original: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        _settle()
+        _check_pending()
         return original(*args, **kwargs)
 
     return wrapper
 
 
-def _untaped(original: Function) -> Function:
+def _inferring(original: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        _settle()
-        with _aside():
+        _check_pending()
+        with _backend_unwatched():
             return original(*args, **kwargs)
 
     return wrapper
@@ -110,17 +94,15 @@ def _untaped(original: Function) -> Function:
 
 def _evaluating(evaluate: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        result = _untaped(evaluate)(*args, **kwargs)
-        values = [result.get("loss")] if isinstance(result, dict) else keras.tree.flatten(result)
-        loss = values[0] if values else None
-        judge = adapter.judge
-        if judge is not None and not judge.resting and isinstance(loss, float) and not math.isfinite(loss):
-            cause, fix = f"The loss of this evaluation is {loss}.", "Check its data with `firstfault scan`."
-            finding = Finding("FF0002", "nan" if math.isnan(loss) else "inf", cause, fix, "observed", judge.steps)
-            here = Place.here()
-            finding.phase, finding.location, finding.stack = "forward", here.location, here.stack
-            with judge.guard():
-                judge.handler.note(finding)
+        result = _inferring(evaluate)(*args, **kwargs)
+        if (diagnoser := integration.diagnoser) is not None and not diagnoser.handler.is_quiet:
+            with diagnoser.guard:
+                loss = result.get("loss") if isinstance(result, dict) else next(iter(keras.tree.flatten(result)), None)
+                if isinstance(loss, float) and not math.isfinite(loss):
+                    message, here = Message("keras.bad_evaluation", loss=loss), Place.here()
+                    finding = Finding.of(message, "nan" if math.isnan(loss) else "inf", "observed", phase="forward")
+                    finding.step, finding.location, finding.stack = diagnoser.steps, here.location, here.stack
+                    diagnoser.handler.note(finding)
         return result
 
     return wrapper
@@ -130,40 +112,36 @@ def _training(original: Function, *, has_data: bool) -> Function:
     signature = inspect.signature(original)
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _settle()
-        judge, kind, training = adapter.judge, backends.current(), None
-        if judge is not None and kind is not None and not judge.broken:
-            with judge.guard(), contextlib.suppress(TypeError):  # Keras is about to refuse these arguments
+        _check_pending()
+        diagnoser, kind, training = integration.diagnoser, backends.current(), None
+        if diagnoser is not None and kind is not None and not diagnoser.has_failed:
+            with diagnoser.guard, contextlib.suppress(TypeError):  # Keras is about to refuse these arguments
                 given = signature.bind(self, *args, **kwargs).arguments if has_data else None
                 data = None if given is None else (given.get("x"), given.get("y"), given.get("sample_weight"))
-                training = Training(judge, kind, self, data) if kind.takes(self) and judge.has_room(self) else None
-        with _watching(training):
-            return original(self, *args, **kwargs)
+                if kind.supports(self) and diagnoser.has_room(self):
+                    training = Training(diagnoser, kind, self, data)
+        outer, _thread.training = _thread.training, training
+        try:
+            if training is None:
+                return original(self, *args, **kwargs)
+            with _backend_unwatched():
+                try:
+                    result = original(self, *args, **kwargs)
+                except Exception:
+                    training.check_pending()
+                    raise
+                training.diagnoser.guard.call(training.finish)
+                return result
+        finally:
+            _thread.training = outer
 
     return wrapper
-
-
-@contextlib.contextmanager
-def _watching(training: Training | None) -> Iterator[None]:
-    outer, _local.training = _local.training, training
-    try:
-        with contextlib.nullcontext() if training is None else _aside():
-            try:
-                yield
-            except Exception:
-                _settle()
-                raise
-            if training is not None:
-                with training.judge.guard():
-                    training.finish()
-    finally:
-        _local.training = outer
 
 
 def _making(make: Function) -> Function:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = make(self, *args, **kwargs)
-        if _local.training is not None and not isinstance(self.train_function, _TrainFunction):
+        if _thread.training is not None and not isinstance(self.train_function, _TrainFunction):
             self.train_function = _TrainFunction(self.train_function)
         return result
 
@@ -171,14 +149,16 @@ def _making(make: Function) -> Function:
 
 
 class _TrainFunction:
+    """Replaces a model's `train_function`, and sends its calls through the thread's `Training`."""
+
     __slots__ = ("__wrapped__",)
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self.__wrapped__ = function
 
     def __call__(self, *args: Any) -> Any:
-        training = _local.training
-        if training is None or training.model.train_function is not self or training.born is not None:
+        training = _thread.training
+        if training is None or training.model.train_function is not self or training.is_in_step:
             return self.__wrapped__(*args)
         return training.train(self.__wrapped__, args)
 
@@ -186,49 +166,33 @@ class _TrainFunction:
 def _creating(create: Function) -> Function:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
         create(self, *args, **kwargs)
-        if (training := _local.training) is not None and training.born is not None:
-            initializer = args[0] if args else kwargs.get("initializer")
-            training.born.append(
-                (self, keras.initializers.get(initializer) if type(initializer) is str else initializer)
-            )
+        if (training := _thread.training) is not None and training.is_in_step:
+            given = args[0] if args else kwargs.get("initializer")
+            training.new_variables.append((self, keras.initializers.get(given) if type(given) is str else given))
 
     return wrapper
 
 
 def _beginning_epoch(begin: Function) -> Function:
     def wrapper(self: Any, epoch: int, *args: Any, **kwargs: Any) -> Any:
-        if (training := _local.training) is not None:
-            training.settle()
+        if (training := _thread.training) is not None:
+            training.check_pending()
             training.epoch, training.batches = epoch, 0
         return begin(self, epoch, *args, **kwargs)
 
     return wrapper
 
 
-def _is_in_step() -> bool:
-    """Inside a step, weights may be set from values that are only symbols."""
-    return (_local.training is not None and _local.training.born is not None) or in_stateless_scope()
-
-
-def _is_checked() -> bool:
-    if (judge := adapter.judge) is not None:
-        with judge.guard():
-            return not judge.resting and not _is_in_step()
-    return False
-
-
 def _setting(set_weights: Function) -> Function:
     def wrapper(self: Any, weights: Any) -> Any:
-        _settle()
-        with _aside():
-            if (judge := adapter.judge) is not None and _is_checked() and hasattr(weights, "__len__"):
-                with judge.guard():
-                    if loading.is_refused(judge, self, weights):
-                        return None
-            _tell_aggregations(AggregationWatch.measure, self)
+        _check_pending()
+        with _backend_unwatched():
+            if hasattr(weights, "__len__") and _check(loading.is_refused, self, weights):
+                return None
+            _check(loading.measure_training, self)
             result = set_weights(self, weights)
-            _tell_aggregations(AggregationWatch.loaded, self)
-            _follow_load(self)
+            _check(loading.begin_training, self)
+            _check(follow_up.after_load, self, even_if_quiet=True)
             return result
 
     return wrapper
@@ -237,45 +201,22 @@ def _setting(set_weights: Function) -> Function:
 def _measuring(original: Function) -> Function:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        with _aside():
-            _tell_aggregations(AggregationWatch.measure, self)
+        with _backend_unwatched():
+            _check(loading.measure_training, self)
         return result
 
     return wrapper
 
 
-def _tell_aggregations(method: Callable[[AggregationWatch, Any], None], model: Any) -> None:
-    if (judge := adapter.judge) is not None and _is_checked():
-        with judge.guard():
-            method(judge.aggregations, model)
-
-
-def _follow_load(model: Any) -> None:
-    """A load may repair a damaged model, or spread its damage."""
-    if (judge := adapter.judge) is not None:
-        with judge.guard():
-            if judge.handler.is_following and not _is_in_step():
-                from firstfault._integrations.keras.checks import follow_up
-
-                follow_up.loaded(judge, model)
-
-
 def _loading(load: Function) -> Function:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _settle()
-        if (judge := adapter.judge) is None or not _is_checked():
+        _check_pending()
+        with _backend_unwatched():
+            before = _check(lambda _: loading.bad_counts(loading.stored_in(self)))
             result = load(self, *args, **kwargs)
-            with _aside():
-                _follow_load(self)
-            return result
-        with _aside():
-            before: loading.Damage = {}
-            with judge.guard():
-                before = loading.damage_of(loading.stored_in(self))
-            result = load(self, *args, **kwargs)
-            with judge.guard():
-                loading.after_load(judge, self, before)
-            _follow_load(self)
+            if before is not None:
+                _check(loading.check_loaded, self, before)
+            _check(follow_up.after_load, self, even_if_quiet=True)
             return result
 
     return wrapper
@@ -283,11 +224,9 @@ def _loading(load: Function) -> Function:
 
 def _loading_model(load: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with _aside():
-            model = load(*args, **kwargs)
-            if (judge := adapter.judge) is not None and _is_checked() and isinstance(model, keras.Layer):
-                with judge.guard():
-                    loading.after_load(judge, model, {})
+        with _backend_unwatched():
+            if isinstance(model := load(*args, **kwargs), keras.Layer):
+                _check(loading.check_loaded, model, {})
             return model
 
     return wrapper

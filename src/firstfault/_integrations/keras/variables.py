@@ -1,4 +1,4 @@
-"""All that a training step may change, and the part that each variable plays."""
+"""Finds all that a training step may change, and the part that each variable plays."""
 
 from __future__ import annotations
 
@@ -9,62 +9,58 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
-from keras.src.optimizers.base_optimizer import BaseOptimizer
 
-from firstfault import _native
+from firstfault._diagnosis.search.symptom import holds_squares
+from firstfault._integrations.keras.compat import BaseOptimizer
 
-_NEGATIVE = _native.Stats(1, min=-1.0, max=-1.0)
+is_squares = functools.lru_cache(maxsize=4096)(holds_squares)
 
 
 class Variables:
-    """`born` are those that the first step made, wherever they belong."""
+    """Lists a model's variables by role. `made` are those that its first step made, wherever they belong."""
 
-    def __init__(self, model: Any, born: Iterable[Any] = ()) -> None:
+    def __init__(self, model: Any, made: Iterable[Any] = ()) -> None:
         owners = [model, *_attributes(model), *_named_by(type(model).train_step)]
-        layers = _distinct(each for each in owners if isinstance(each, keras.Layer))
-        outer = _distinct(each for each in owners if isinstance(each, BaseOptimizer))
-        self.scalers = [each for each in outer if hasattr(each, "inner_optimizer")]
-        self.optimizers = _distinct(getattr(each, "inner_optimizer", each) for each in outer)
-        self.metrics = _distinct([*model.metrics, *(each for each in owners if isinstance(each, keras.Metric))])
+        layers = _distinct(owner for owner in owners if isinstance(owner, keras.Layer))
+        outer = _distinct(owner for owner in owners if isinstance(owner, BaseOptimizer))
+        self.scalers = [optimizer for optimizer in outer if hasattr(optimizer, "inner_optimizer")]
+        self.optimizers = _distinct(getattr(optimizer, "inner_optimizer", optimizer) for optimizer in outer)
+        self.metrics = _distinct([*model.metrics, *(owner for owner in owners if isinstance(owner, keras.Metric))])
         weights = _distinct(variable for layer in layers for variable in layer.variables)
         state = _distinct(variable for optimizer in outer for variable in optimizer.variables)
         measured = [variable for metric in self.metrics for variable in metric.variables]
-        self.all = _distinct([*weights, *state, *measured, *born])
-        self.parameters = [each for each in weights if each.trainable and is_float(each)]
-        self.roles = {id(each): "optimizer" for each in state if each.shape}
-        self.roles |= {id(each): "parameter" if each.trainable else "buffer" for each in weights}
-        self.checked = [each for each in self.all if id(each) in self.roles and is_float(each)]
-        self._witnesses: dict[int, list[Any]] = {}
+        self.all = _distinct([*weights, *state, *measured, *made])
+        self.parameters = [weight for weight in weights if weight.trainable and is_float(weight)]
+        self.roles = {id(slot): "optimizer" for slot in state if slot.shape}
+        self.roles |= {id(weight): "parameter" if weight.trainable else "buffer" for weight in weights}
+        self.checked = [variable for variable in self.all if id(variable) in self.roles and is_float(variable)]
+        self._first_slots: dict[int, list[Any]] = {}
 
-    def witnesses(self, optimizer: Any) -> list[Any]:
+    def first_slots(self, optimizer: Any) -> list[Any]:
         """Return what each weight's gradient reaches first: one of the optimizer's moments, or the weight itself."""
-        if not self._witnesses.get(id(optimizer)):
+        if not self._first_slots.get(id(optimizer)):
             sums = [*getattr(optimizer, "_accumulated_gradients", ())]
             others = set(map(id, [*sums, *getattr(optimizer, "_model_variables_moving_average", ())]))
-            slots = [each for each in optimizer.variables if id(each) not in others and each.shape]
-            self._witnesses[id(optimizer)] = [
+            slots = [slot for slot in optimizer.variables if id(slot) not in others and slot.shape]
+            self._first_slots[id(optimizer)] = [
                 next((slot for slot in slots if _is_slot_of(slot, weight)), weight)
                 for weight in getattr(optimizer, "_trainable_variables", ())
             ]
-        return self._witnesses[id(optimizer)]
+        return self._first_slots[id(optimizer)]
 
     def tracker(self, name: str) -> Any:
-        """The running mean behind this entry of the logs, if it is one."""
-        means = (each for each in self.metrics if isinstance(each, keras.metrics.Mean))
-        return next((each for each in means if each.name == name), None)
+        """Return the running mean behind this entry of the logs, if it is one."""
+        means = (metric for metric in self.metrics if isinstance(metric, keras.metrics.Mean))
+        return next((mean for mean in means if mean.name == name), None)
 
 
 def is_float(variable: Any) -> bool:
+    """Return whether the variable holds floating-point numbers."""
     return "float" in variable._dtype
 
 
-@functools.lru_cache(maxsize=4096)
-def is_squares(path: str) -> bool:
-    """Whether a variable of this name may not be negative."""
-    return _native.check_state(path, _NEGATIVE) is not None
-
-
 def has_own_step(model: Any) -> bool:
+    """Return whether the program has replaced the model's `train_step`."""
     return not type(model).train_step.__module__.startswith("keras.") or "train_step" in vars(model)
 
 
@@ -83,7 +79,7 @@ def _attributes(model: Any) -> Iterator[Any]:
 
 
 def _named_by(step: Any) -> list[Any]:
-    """An overridden step may use an optimizer, a metric or a second model that is a global variable."""
+    """Return the globals and closure of an overridden step, which may hold an optimizer, a metric or a model."""
     if not getattr(step, "__module__", "").startswith("keras."):
         with contextlib.suppress(TypeError, ValueError):
             found = inspect.getclosurevars(inspect.unwrap(step))
@@ -92,4 +88,4 @@ def _named_by(step: Any) -> list[Any]:
 
 
 def _distinct(items: Iterable[Any]) -> list[Any]:
-    return list({id(each): each for each in items}.values())
+    return list({id(item): item for item in items}.values())

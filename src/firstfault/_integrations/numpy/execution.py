@@ -1,4 +1,4 @@
-"""One run of one statement: what was bad before it, and so what is to blame for whatever is bad after it."""
+"""Compares the values before and after one run of a statement, to find the origin of those that it made bad."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from firstfault._base.findings import operand_of
 from firstfault._diagnosis.handwritten.learning import learning_in
 from firstfault._diagnosis.handwritten.names import is_metric_name
 from firstfault._diagnosis.handwritten.statements import Path, Statement, is_array
+from firstfault._integrations.numpy.diagnose.causes import explain_operands
 from firstfault._integrations.numpy.marks import Marks, Origin, earliest
 from firstfault._native import Stats
 
@@ -23,14 +24,15 @@ NEED_INFINITY = ("add", "subtract", "multiply", "matmul", "dot", "reduce", "accu
 
 
 class Execution:
+    """Follows one run of a statement. If NumPy has `warned` already, an operation in place has changed its target."""
+
     def __init__(self, statement: Statement, frame: FrameType, marks: Marks, *, warned: bool = False) -> None:
-        """If NumPy has `warned` already, an operation in place has changed its target."""
         self.statement, self._marks = statement, marks
         self.kept = False  # it has left a marked value behind
         self._warnings: list[Origin] = []
         self._before: dict[int, tuple[int, int]] = {}
-        self._reads: dict[int, tuple[Origin, bool]] = {}  # by value: its birth, and whether the read is guarded
-        self._strange: list[bool] = []  # the same, for each NaN that no warning explains
+        self._reads: dict[int, tuple[Origin, bool]] = {}  # by value: its origin, and whether the read is guarded
+        self._unexplained: list[bool] = []  # the same, for each NaN that no warning explains
         self._replaced: dict[Path, Origin | None] = {}
         for path in statement.paths:
             if path.read or path.steps:
@@ -39,26 +41,31 @@ class Execution:
             if earlier is not None and _is_trained(statement, path):
                 self._replaced[path] = earlier
 
-    def warn(self, birth: Origin, frame: FrameType) -> None:
+    def warn(self, origin: Origin, frame: FrameType) -> None:
+        """Note a warning that the statement has just caused."""
         if len(self._warnings) < _MOST_WARNINGS:
-            self._warnings.append(birth)
-            birth.operands = self._operands(frame)
+            self._warnings.append(origin)
+            origin.operands = self._operands(frame)
+            if (node := self._node_of(origin)) is not None and not self.statement.is_guarded(node):
+                origin.rule = explain_operands(origin, node, frame)
 
     def passes(self, arguments: object) -> None:
-        """To a function that is followed itself, and whose result will tell what became of them."""
+        """Note arguments to a function that is followed itself, and whose result will tell what became of them."""
         for value, stats in _native.bad_values_in(arguments):
             if id(value) in self._reads:
                 self._reads[id(value)] = self._reads[id(value)][0], True
             self._settle(value, stats, None)
 
     def receives(self, result: object) -> None:
+        """Note what a call in the statement has returned."""
         for value, stats in _native.bad_values_in(result):
             # A marked result may be freed at once, and its id given to what the statement computes from it.
             if self._note(value, stats, guarded=False) is None:
                 self._before[id(value)] = stats.nan, stats.inf
 
     def finish(self, frame: FrameType, result: object = None) -> None:
-        for path in sorted(self.statement.paths, key=lambda each: not each.written):
+        """Mark the bad values that the statement has left, and unmark those that it has repaired."""
+        for path in sorted(self.statement.paths, key=lambda own: not own.written):
             holder = self.statement.value_of(path, frame, whole=True)
             bad = _native.bad_values_in(holder)
             for value in _native.values_in(holder) if not bad else ():
@@ -69,15 +76,15 @@ class Execution:
             self._settle(value, stats, None)
 
     def cause(self, stats: Stats, *, sure: bool = False) -> Origin | None:
-        """Of a bad value with these statistics, which the statement made. If `sure`, a guarded read is no answer."""
-        if birth := earliest(birth for birth, guarded in self._reads.values() if not guarded):
-            return birth
+        """Return the origin of a bad value that the statement made. If `sure`, a guarded read is no answer."""
+        if origin := earliest(origin for origin, guarded in self._reads.values() if not guarded):
+            return origin
         for guarded in (False, True):
-            if stats.nan and guarded in self._strange:
+            if stats.nan and guarded in self._unexplained:
                 return None
-            if birth := self._own([each for each in self._warnings if self._is_guarded(each) is guarded], stats):
-                return birth
-        return None if sure else earliest(birth for birth, _ in self._reads.values())
+            if origin := self._own([origin for origin in self._warnings if self._is_guarded(origin) is guarded], stats):
+                return origin
+        return None if sure else earliest(origin for origin, _ in self._reads.values())
 
     def _look_before(self, path: Path, frame: FrameType, warned: bool) -> None:
         holder = self.statement.value_of(path, frame, whole=True)
@@ -88,64 +95,60 @@ class Execution:
         if is_array(holder) and path.steps and not _native.bad_values_in(self.statement.value_of(path, frame)):
             return  # the part that it reads is finite
         for value, stats in bad if path.read else ():
-            birth = self._note(value, stats, path.guarded)
-            if birth is not None and path.tested:
-                birth.settled = True
+            origin = self._note(value, stats, path.guarded)
+            if origin is not None and path.tested:
+                origin.is_tested = True
 
     def _note(self, value: object, stats: Stats, guarded: bool) -> Origin | None:
-        if (birth := self._marks.of(value)) is not None:
-            self._reads[id(value)] = birth, guarded and self._reads.get(id(value), (birth, True))[1]
+        if (origin := self._marks.of(value)) is not None:
+            self._reads[id(value)] = origin, guarded and self._reads.get(id(value), (origin, True))[1]
         elif stats.nan:
-            self._strange.append(guarded)
-        return birth
+            self._unexplained.append(guarded)
+        return origin
 
     def _settle(self, value: Any, stats: Stats, path: Path | None) -> None:
-        birth = self._marks.of(value)
+        origin = self._marks.of(value)
         nan, inf = self._before.get(id(value), (0, 0))
-        if birth is None and (stats.nan > nan or stats.inf > inf) and (birth := self.cause(stats)) is not None:
+        if origin is None and (stats.nan > nan or stats.inf > inf) and (origin := self.cause(stats)) is not None:
             earlier = self._replaced.get(path) if path else None
             # A model that one line spoils again and again, as k-means does, was spoilt the first time.
-            birth = earlier if earlier is not None and earlier.frame == birth.frame else birth
-            self._marks.put(value, birth)
+            origin = earlier if earlier is not None and earlier.frame == origin.frame else origin
+            self._marks.put(value, origin)
             if is_array(value) and is_array(value.base) and path is not None and (path.steps or path.in_place):
-                self._marks.put(value.base, birth)
+                self._marks.put(value.base, origin)
             if path is None or not is_metric_name(_name(path)):
-                self._marks.remember(stats, birth)
+                self._marks.remember(stats, origin)
             self.kept = True
-            birth.looped = birth.looped or self.statement.in_loop
-            birth.result = birth.result or (_name(path) if path else "the result", stats)
-        if birth is not None and path is not None and path.written and len(birth.path) < _LONGEST_PATH:
-            birth.path += [] if _name(path) in birth.path else [_name(path)]
+            origin.looped = origin.looped or self.statement.in_loop
+            origin.result = origin.result or (_name(path) if path else "the result", stats)
+        if origin is not None and path is not None and path.written and len(origin.path) < _LONGEST_PATH:
+            origin.path += [] if _name(path) in origin.path else [_name(path)]
 
     def _own(self, warnings: list[Origin], stats: Stats) -> Origin | None:
-        infinities = [each for each in warnings if not each.is_nan and not self._is_absorbed(each)]
+        infinities = [origin for origin in warnings if not origin.is_nan and not self._is_absorbed(origin)]
         if not stats.nan:
             return earliest(infinities)
-        if (invalid := earliest(each for each in warnings if each.is_nan)) is None:
+        if (invalid := earliest(origin for origin in warnings if origin.is_nan)) is None:
             return None
         outer = self._node_of(invalid)
-        for birth in infinities:
-            inner = self._node_of(birth)
-            twice = inner is outer and birth.message.split()[-1] in invalid.message
-            if birth.serial > invalid.serial or (twice and not invalid.message.endswith(NEED_INFINITY)):
+        for origin in infinities:
+            inner = self._node_of(origin)
+            twice = inner is outer and origin.message.split()[-1] in invalid.message
+            if origin.serial > invalid.serial or (twice and not invalid.message.endswith(NEED_INFINITY)):
                 continue  # 1/0 and 0/0 in one division
-            if (
-                invalid.message.endswith(NEED_INFINITY)
-                or outer is None
-                or any(each is inner for each in ast.walk(outer))
-            ):
-                return birth
+            if invalid.message.endswith(NEED_INFINITY) or outer is None or inner in list(ast.walk(outer)):
+                return origin
         return invalid
 
-    def _is_guarded(self, birth: Origin) -> bool:
-        return (node := self._node_of(birth)) is not None and self.statement.is_guarded(node)
+    def _is_guarded(self, origin: Origin) -> bool:
+        return (node := self._node_of(origin)) is not None and self.statement.is_guarded(node)
 
-    def _is_absorbed(self, birth: Origin) -> bool:
-        return (node := self._node_of(birth)) is not None and self.statement.is_absorbed(node)
+    def _is_absorbed(self, origin: Origin) -> bool:
+        return (node := self._node_of(origin)) is not None and self.statement.is_absorbed(node)
 
-    def _node_of(self, birth: Origin) -> ast.expr | None:
-        """None before Python 3.11, which has no columns."""
-        at = birth.frame
+    def _node_of(self, origin: Origin) -> ast.expr | None:
+        """Return the operation that warned, or None before Python 3.11, which has no columns."""
+        at = origin.frame
         for node in self.statement.nodes:
             if not isinstance(node, ast.BinOp | ast.Call) or (node.lineno, node.col_offset) != (at.line, at.column):
                 continue

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from firstfault import _native
 from firstfault._base import source
+from firstfault._diagnosis.handwritten import statements
 from firstfault._diagnosis.handwritten.statements import Statement, locals_of, statement_frames, statement_in, variable
 from firstfault._integrations.numpy.execution import Execution
 from firstfault._integrations.numpy.marks import Origin
 from firstfault._native import LineEvent
 
 if TYPE_CHECKING:
-    from firstfault._integrations.numpy.monitor import Adapter
+    from firstfault._integrations.numpy.monitor import WarningMonitor
 
 _MOST_EVENTS = 2_000_000  # lines and calls, with those that are passed over natively
-_EXPRESSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>", "<lambda>")
 
 
 @dataclass
@@ -29,39 +29,47 @@ class _Activation:
 
 
 class Follower:
-    def __init__(self, adapter: Adapter, since: int) -> None:
-        self._adapter, self._marks = adapter, adapter.marks
-        self.since = since  # the serial number of the first birth that it follows
+    """Keeps an `Execution` for each running statement of one thread that touches a marked value."""
+
+    def __init__(self, monitor: WarningMonitor, site: int, since: int, limit: float) -> None:
+        self._monitor, self._marks = monitor, monitor.marks
+        self.site, self.since = site, since  # of the first warning that it follows, and its serial number
+        self.spent, self.limit = 0.0, limit  # in seconds of our own work
         self._active: dict[FrameType, _Activation] = {}
         self.kept = False  # some bad value has outlived its statement
 
     @property
     def frames(self) -> list[FrameType]:
+        """Return the frames that are being followed."""
         return list(self._active)
 
     def join(self, frame: FrameType) -> bool:
         """Begin, or take in the frames of a call that was being passed over. False if a debugger is tracing."""
-        for each in statement_frames(frame):
-            self._active.setdefault(each, _Activation(each, statement_in(each)))
-        return _native.follow_lines(self._adapter.on_event, self._library_call(frame), _MOST_EVENTS)
+        for own in statement_frames(frame):
+            self._active.setdefault(own, _Activation(own, statement_in(own)))
+        return _native.follow_lines(self._monitor.on_event, self._library_call(frame), _MOST_EVENTS)
 
-    def warned(self, birth: Origin, frame: FrameType) -> None:
+    def warned(self, origin: Origin, frame: FrameType) -> None:
+        """Note a warning in the statement that this frame is running."""
         if (execution := self._open(self._active[frame], warned=True)) is not None:
-            execution.warn(birth, frame)
+            execution.warn(origin, frame)
 
     def receives(self, value: object, frame: FrameType) -> None:
+        """Note that this frame's statement has been given a value by another framework."""
         if (execution := self._open(self._active[frame])) is not None:
             execution.receives(value)
 
     def execution_in(self, frame: FrameType) -> Execution | None:
+        """Return the execution of this frame's statement, if it is being followed."""
         return self._active[frame].execution if frame in self._active else None
 
     def has_work(self) -> bool:
-        pending = any(each.execution for each in self._active.values())
+        """Return whether a statement is unfinished, or a marked value is still alive."""
+        pending = any(active.execution for active in self._active.values())
         return bool(self._active) and (pending or self._marks.any_alive(self.since))
 
     def on_event(self, event: LineEvent, frame: FrameType, value: Any) -> FrameType | None:
-        """The result is a frame to pass over until it returns."""
+        """Handle a call, a line or a return. Return a frame to pass over until it returns."""
         if event is LineEvent.call:
             return self._call(frame)
         if event is LineEvent.leave:
@@ -78,7 +86,7 @@ class Follower:
         code = frame.f_code
         if not source.is_users(code.co_filename):
             return frame
-        if code.co_name in _EXPRESSIONS:
+        if code.co_name in statements.EXPRESSIONS:
             return None
         given = [variable(frame, name) for name in locals_of(code)]
         if (caller := self._caller(frame)) is not None and caller.execution is not None:
@@ -92,8 +100,8 @@ class Follower:
         code = frame.f_code
         if (active := self._active.pop(frame, None)) is not None:
             self._finish(active, value)
-            self._adapter.left(frame)
-        is_function = source.is_users(code.co_filename) and code.co_name not in _EXPRESSIONS
+            self._monitor.on_return(frame)
+        is_function = source.is_users(code.co_filename) and code.co_name not in statements.EXPRESSIONS
         if is_function and value is not None and (caller := self._caller(frame)) is not None:
             execution = self._open(caller) if self._marks.touch(value) else caller.execution
             if execution is not None:
@@ -118,13 +126,13 @@ class Follower:
             execution.finish(active.frame, result)
             if execution.kept and not self.kept:
                 self.kept = True
-                self._adapter.kept()
+                self._monitor.check_saves()
 
     def _caller(self, frame: FrameType) -> _Activation | None:
-        return next((self._active[each] for each in source.users_frames(frame.f_back) if each in self._active), None)
+        return next((self._active[own] for own in source.users_frames(frame.f_back) if own in self._active), None)
 
     def _library_call(self, frame: FrameType | None) -> FrameType | None:
-        """The outermost frame of a library between this one and the innermost that is followed."""
+        """Return the outermost frame of a library between this one and the innermost that is followed."""
         found = None
         while frame is not None and frame not in self._active:
             found = found if source.is_users(frame.f_code.co_filename) else frame
@@ -133,7 +141,7 @@ class Follower:
 
 
 def _globals_used(code: CodeType, scope: dict[str, Any]) -> list[Any]:
-    """By this function, and by those of its module that it calls."""
+    """Return the globals that this function uses, and those of its module that it calls."""
     found, waiting = {}, list(_names_in(code))
     while waiting:
         if (name := waiting.pop()) not in found and name in scope:
@@ -145,5 +153,5 @@ def _globals_used(code: CodeType, scope: dict[str, Any]) -> list[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> tuple[str, ...]:
-    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each))
+    inner = (name for part in code.co_consts if isinstance(part, CodeType) for name in _names_in(part))
     return (*code.co_names, *inner)

@@ -1,4 +1,4 @@
-"""What differs from one backend to the next: how a step is called, where its state is, and who diagnoses it."""
+"""Holds what differs between backends: how a step is called, where its state is, and who diagnoses it."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ import keras
 
 from firstfault._integrations.keras.backends.base import Backend
 
-_NAMES = ("jax", "tensorflow", "torch")
-
 
 def current() -> type[Backend] | None:
-    if (name := keras.backend.backend()) not in _NAMES:
+    """Return the class for the backend that Keras is using, or None if that is not supported."""
+    if (name := keras.backend.backend()) not in ("jax", "tensorflow", "torch"):
         return None
-    backend: type[Backend] = importlib.import_module(f"{__name__}.{name}").Steps
+    backend: type[Backend] = getattr(importlib.import_module(f"{__name__}.{name}"), f"{name.title()}Backend")
     return backend

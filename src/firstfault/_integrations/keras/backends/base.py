@@ -1,4 +1,4 @@
-"""A model's training step as something that can be run, taken back and run again."""
+"""Defines a model's training step as something that can be run, taken back and run again."""
 
 from __future__ import annotations
 
@@ -7,29 +7,26 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
 
 from firstfault._base import isolation
+from firstfault._base.findings import Finding
+from firstfault._base.source import Place
 from firstfault._diagnosis.randomness import HostState
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.keras.variables import Variables
-
-if TYPE_CHECKING:
-    from firstfault._base.findings import Finding
-    from firstfault._base.source import Place
-    from firstfault._diagnosis.search.symptom import Symptom
 
 Logs = Any
 Result = TypeVar("Result")
-Replace = Callable[[object, str, Callable[[Any], Any]], None]
 Take = Callable[[Any], Logs]
-Hear = Callable[[list[Any]], None]
+Listener = Callable[[list[Any]], None]
 
 
 class Values(dict[int, np.ndarray]):
-    """By the id of the variable. One that was made later gets its first value only when that is asked for."""
+    """Maps a variable's id to its values. One that was made later gets its first values when they are asked for."""
 
     def __init__(self, values: dict[int, np.ndarray]) -> None:
         super().__init__(values)
@@ -41,7 +38,7 @@ class Values(dict[int, np.ndarray]):
 
 @dataclass
 class Snapshot:
-    """It is kept on the host, so that watching takes none of a device's memory."""
+    """Holds a model's state on the host, so that watching takes none of a device's memory."""
 
     values: Values
     host: HostState | None
@@ -49,56 +46,77 @@ class Snapshot:
 
 
 class NotReproduced(Exception):
-    pass
+    """Says why a step that was taken again did not show its fault."""
 
 
 class Backend(abc.ABC):
+    """Runs one model's steps, and reads and writes its state."""
+
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
-        self.model, self.function = model, function
-        self.variables = Variables(model)
+        self.model, self.function, self.variables = model, function, Variables(model)
         self.keep_evidence: Callable[[Any], None] = lambda _: None  # is given what a debugger needs of a diagnosis
         self.runs_python = bool(model.run_eagerly)  # the program's own code runs in each step
 
     @staticmethod  # noqa: B027
-    def install(replace: Replace) -> None:
-        """Tell the backend's adapter what it needs for a loop of the program's own."""
+    def install() -> None:
+        """Patch what the backend's integration needs to watch a loop of the program's own."""
 
     @staticmethod
-    def takes(model: Any) -> bool:
-        """If not, the backend's adapter watches this model as it would any other program."""
+    def supports(model: Any) -> bool:
+        """Return whether this class can run the model. If not, the backend's integration watches it."""
         return keras.distribution.distribution() is None
 
     @staticmethod
     @abc.abstractmethod
     def unwatched() -> AbstractContextManager[object]:
-        """The backend's adapter does not watch this thread meanwhile."""
+        """Keep the backend's integration from watching this thread, for a block."""
 
-    @staticmethod
     @abc.abstractmethod
-    def credit(updates: int) -> None:
-        """Tell the backend's adapter of updates that it has not seen."""
+    def credit(self, updates: int) -> None:
+        """Tell the backend's integration of updates that it has not seen."""
 
     @abc.abstractmethod
     def train(self, take: Take, *args: Any) -> Any:
-        """Stands for Keras's `train_function`, and has `take` make each call of `execute`."""
+        """Stand in for Keras's `train_function`, and have `take` make each call of `execute`."""
 
     @abc.abstractmethod
-    def step(self, batch: Any) -> Logs: ...
+    def step(self, batch: Any) -> Logs:
+        """Take one step as the program would."""
+
+    @abc.abstractmethod
+    def try_step(self, batch: Any) -> Logs:
+        """Take one step as an experiment, which leaves no state that `restore` cannot put back."""
+
+    @abc.abstractmethod
+    def plain_step(self, batch: Any) -> None:
+        """Take one step as an experiment, uncompiled, so that the program's functions are given real values."""
 
     @abc.abstractmethod
     def explain(self, batch: Any, symptom: Symptom, place: Place) -> Iterator[Finding]:
-        """Ever better findings for the step that the present state takes with this batch."""
+        """Yield ever better findings for the step that the present state takes with this batch."""
 
     @abc.abstractmethod
-    def hearing_gradients(self, hear: Hear) -> AbstractContextManager[object]:
-        """Give `hear` the gradients that each backward pass of a `plain_step` makes, before any clip."""
+    def observing_gradients(self, listener: Listener) -> AbstractContextManager[object]:
+        """Give the listener the gradients that each backward pass of a `plain_step` makes, before any clip."""
+
+    @abc.abstractmethod
+    def value(self, variable: Any) -> Any:
+        """Return the variable's present tensor."""
+
+    @abc.abstractmethod
+    def on_host(self, value: Any) -> Any:
+        """Return a tensor as an array. It may be a view, and so is not to be kept."""
+
+    @abc.abstractmethod
+    def free_view(self, value: Any) -> Any:
+        """Return a tensor as an array if that costs nothing, and otherwise None."""
 
     def can_fork(self) -> bool:
-        """Whether a diagnosis may run in a forked child."""
+        """Return whether a diagnosis may run in a forked child."""
         return False
 
     def retake(self, steps: Callable[[], Result]) -> Result | None:
-        """Run `steps`, which takes steps a second time, on a guarded thread. None if they would have had an effect."""
+        """Take steps a second time, on a guarded thread. Return None if they would have had an effect."""
 
         def run() -> Result:
             with self.unwatched(), np.errstate(all="ignore"):
@@ -110,95 +128,86 @@ class Backend(abc.ABC):
             return None
 
     def has_own_code(self) -> bool:
-        """Whether the model has a layer or a loss that is not Keras's own."""
+        """Return whether the model has a layer or a loss that is not Keras's own."""
         parts = [*self.model._flatten_layers(), *keras.tree.flatten(getattr(self.model, "loss", None))]
         return not all(map(_is_stock, parts))
 
     def execute(self, given: Any) -> Logs:
+        """Make one call of the compiled step, which on JAX may have several batches."""
         return self.step(given)
 
     def split(self, given: Any) -> list[Any]:
-        """The batches of one call of `execute`."""
+        """Return the batches of one call of `execute`."""
         return [given]
 
     def count(self, given: Any) -> int:
+        """Return the number of batches in one call of `execute`."""
         return 1
 
     def is_stacked(self, given: Any) -> bool:
+        """Return whether the batches of one call lie along a first axis of its tensors."""
         return False
 
     def join(self, batch: Any) -> Any:
-        """What `execute` takes for this one batch."""
+        """Return what `execute` takes for this one batch."""
         return batch
 
-    def try_step(self, batch: Any) -> Logs:
-        """A step that is an experiment."""
-        return self.step(batch)
-
-    def plain_step(self, batch: Any) -> None:
-        """An experiment in which the program's functions are given real values."""
-        self.model.train_step(batch)
-
-    def is_caused_by_nan(self, error: Exception) -> bool:
-        """Whether that is likely enough to be worth a replay."""
+    def may_come_from_nan(self, error: Exception) -> bool:
+        """Return whether a step's exception is worth a replay, which tests whether it goes with the bad value."""
         return False
 
-    def value(self, variable: Any) -> Any:
-        return variable.value
-
-    def on_host(self, value: Any) -> Any:
-        """Where it can be, this is a view, and so is not to be kept."""
-        return np.asarray(value)
-
-    def glimpse(self, value: Any) -> Any:
-        """The same, if it costs nothing."""
-        return value if type(value) is np.ndarray else None
-
     def read(self, variable: Any) -> Any:
+        """Return the variable's present values as an array, which is not to be kept."""
         return self.on_host(self.value(variable))
 
-    def generators(self) -> Any:
-        """The random state that is not in a variable."""
-        return None
+    def number(self, value: Any) -> float:
+        """Return the mean of a tensor's values."""
+        values = self.on_host(value)
+        return float(values) if values.ndim == 0 else float(values.astype(np.float64).sum()) / max(values.size, 1)
+
+    def generators(self) -> Any:  # noqa: B027
+        """Return the random state that is not in a variable."""
 
     def set_generators(self, state: Any) -> None:  # noqa: B027
-        pass
+        """Put back what `generators` returned."""
 
     def snapshot(self) -> Snapshot:
-        values = Values({id(each): np.array(self.read(each)) for each in self.variables.all})
+        """Copy all that a step may change."""
+        values = Values({id(variable): np.array(self.read(variable)) for variable in self.variables.all})
         return Snapshot(values, HostState.now() if self.runs_python else None, self.generators())
 
-    def adopt(self, born: list[tuple[Any, Any]], start: Snapshot) -> None:
-        """TensorFlow builds a model in its first step, as does a second optimizer. `born` has their initializers."""
-        self.variables, makers = Variables(self.model, [each for each, _ in born]), start.values.makers
-
-        def first(variable: Any, initializer: Any) -> Any:
-            return self.on_host(initializer(variable.shape, dtype=variable._dtype))
-
-        makers |= {id(each[0]): functools.partial(first, *each) for each in born if callable(each[1])}
-        for variable in self.variables.all:
-            if id(variable) not in start.values and id(variable) not in makers:
-                start.values[id(variable)] = np.array(self.read(variable))
-
     def restore(self, snapshot: Snapshot) -> None:
-        self.write(snapshot.values)
+        """Go back to a snapshot."""
+        self._write(snapshot.values)
         self.set_generators(snapshot.generators)
         if snapshot.host is not None:
             snapshot.host.restore()
 
-    def write(self, values: dict[int, np.ndarray]) -> None:
+    def add_variables(self, made: list[tuple[Any, Any]], start: Snapshot) -> None:
+        """Add to `start` the variables that a step has made, as TensorFlow's first does. Each has its initializer."""
+        self.variables, makers = Variables(self.model, [variable for variable, _ in made]), start.values.makers
+
+        def first(variable: Any, initializer: Any) -> Any:
+            return self.on_host(initializer(variable.shape, dtype=variable._dtype))
+
+        makers |= {id(variable): functools.partial(first, variable, make) for variable, make in made if callable(make)}
+        for variable in self.variables.all:
+            if id(variable) not in start.values and id(variable) not in makers:
+                start.values[id(variable)] = np.array(self.read(variable))
+
+    def read_from_model(self) -> None:  # noqa: B027
+        """Have steps begin from the model's own state, and not from one that `fit` hands in."""
+
+    def write_to_model(self) -> None:  # noqa: B027
+        """Give the model the present state, as when the training ends here."""
+
+    def _write(self, values: Values) -> None:
         for variable in self.variables.all:
             variable.assign(values[id(variable)].copy())
 
-    def read_from_model(self) -> None:  # noqa: B027
-        """Steps are to begin from the model's own state, and not from one that `fit` hands in."""
-
-    def write_to_model(self) -> None:  # noqa: B027
-        """The training ends here, and the model is to have the present state."""
-
 
 def _is_stock(part: Any) -> bool:
-    """Such a layer or loss draws no random numbers but PyTorch's, and keeps no state but its variables."""
+    """Return whether a layer or a loss draws no random numbers but PyTorch's, and keeps no state but its variables."""
     if part is None or isinstance(part, str):
         return True
     return part.__module__.startswith("keras.") and type(part).__name__ not in ("Lambda", "TorchModuleWrapper")

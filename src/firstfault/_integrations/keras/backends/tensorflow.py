@@ -1,4 +1,4 @@
-"""On TensorFlow the batches are taken from the iterator here, since a traced function would not give them back."""
+"""Runs Keras steps on TensorFlow."""
 
 from __future__ import annotations
 
@@ -6,41 +6,40 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from firstfault._base import isolation
-from firstfault._integrations.keras.backends.base import Backend, Hear, Logs, NotReproduced, Take
+from firstfault._base.findings import Finding
+from firstfault._base.source import Place
+from firstfault._diagnosis.search.symptom import Symptom
+from firstfault._integrations.keras.backends.base import Backend, Listener, Logs, NotReproduced, Take
 from firstfault._integrations.tensorflow import integration, tensors
 from firstfault._runtime import process
-
-if TYPE_CHECKING:
-    from firstfault._base.findings import Finding
-    from firstfault._base.source import Place
-    from firstfault._diagnosis.search.symptom import Symptom
 
 _OUTWARD = ("PyFunc", "EagerPyFunc", "Print", "Write")  # how the names of such operations begin
 
 
-class Steps(Backend):
+class TensorflowBackend(Backend):
+    """Takes the batches from the iterator itself, since a traced function would not give them back."""
+
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         super().__init__(model, function)
         self.runs_python |= tf.config.functions_run_eagerly()
         self._has_outward_op: bool | None = None
 
     @staticmethod
-    def takes(model: Any) -> bool:
-        return Backend.takes(model) and model._distribute_strategy is None and not tf.distribute.has_strategy()
+    def supports(model: Any) -> bool:
+        return Backend.supports(model) and model._distribute_strategy is None and not tf.distribute.has_strategy()
 
     @staticmethod
     def unwatched() -> AbstractContextManager[object]:
         return integration.paused()
 
-    @staticmethod
-    def credit(updates: int) -> None:
+    def credit(self, updates: int) -> None:
         integration.add_steps(updates)
 
     def train(self, take: Take, *args: Any) -> Any:
@@ -62,11 +61,10 @@ class Steps(Backend):
         with self.unwatched():
             self.model.train_step(_as_tensors(batch))
 
-    def hearing_gradients(self, hear: Hear) -> AbstractContextManager[None]:
-        return integration.listening(hear)
+    def observing_gradients(self, listener: Listener) -> AbstractContextManager[None]:
+        return integration.listening(listener)
 
-    def is_caused_by_nan(self, error: Exception) -> bool:
-        """Any that a value can raise may be: the diagnosis tests whether it goes away with the bad value."""
+    def may_come_from_nan(self, error: Exception) -> bool:
         is_from_values = self.runs_python or isinstance(error, tf.errors.OpError)
         return is_from_values and not isinstance(error, tf.errors.ResourceExhaustedError)
 
@@ -77,9 +75,9 @@ class Steps(Backend):
     def on_host(self, value: Any) -> Any:
         return tensors.on_host(value) if tensors.is_tensor(value) else np.asarray(value)
 
-    def glimpse(self, value: Any) -> Any:
+    def free_view(self, value: Any) -> Any:
         is_free = tensors.is_tensor(value) and value.dtype.is_floating and tensors.is_on_host(value.device)
-        return tensors.on_host(value) if is_free else super().glimpse(value)
+        return tensors.on_host(value) if is_free else value if type(value) is np.ndarray else None
 
     def explain(self, batch: Any, symptom: Symptom, place: Place) -> Iterator[Finding]:
         from firstfault._integrations.tensorflow.diagnose.foreign import explain_step
@@ -91,7 +89,7 @@ class Steps(Backend):
         yield finding
 
     def _acts_outside(self, batch: Any) -> bool:
-        """Whether the traced step prints or calls Python. That happens on TensorFlow's threads, which have no guard."""
+        """Return whether the traced step prints or calls Python, which it does on TensorFlow's unguarded threads."""
         if self._has_outward_op is None and self.has_own_code() and not self.runs_python:
             graph = tf.function(self.model.train_step).get_concrete_function(_as_tensors(batch)).graph.as_graph_def()
             nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
@@ -100,11 +98,11 @@ class Steps(Backend):
 
     @functools.cached_property
     def _experimental(self) -> Any:
-        """A traced function keeps the state of its own random operations, which a run that goes on will need."""
+        """Return a step for experiments. A run that goes on needs the random state of its own traced function."""
         session = process.current()
         is_ending = session is not None and session.policy == "stop" and not self.variables.scalers
         return self.function if is_ending else self.model._make_function(self.model.train_step)
 
 
 def _as_tensors(batch: Any) -> Any:
-    return keras.tree.map_structure(lambda each: tf.constant(each) if type(each) is np.ndarray else each, batch)
+    return keras.tree.map_structure(lambda leaf: tf.constant(leaf) if type(leaf) is np.ndarray else leaf, batch)

@@ -1,30 +1,30 @@
-"""On PyTorch a step is plain Python, unless `jit_compile` is set."""
+"""Runs Keras steps on PyTorch."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
+import numpy as np
 import torch
-from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from firstfault import _native
-from firstfault._integrations import torch as adapter
-from firstfault._integrations.keras.backends import torch_loops, torch_statistics
-from firstfault._integrations.keras.backends.base import Backend, Hear, Logs, Replace, Take
+from firstfault._base.findings import Finding
+from firstfault._base.source import Place
+from firstfault._diagnosis.search.symptom import Symptom
+from firstfault._integrations import torch as pytorch
+from firstfault._integrations.keras.backends import torch_loops
+from firstfault._integrations.keras.backends.base import Backend, Listener, Logs, Take
 from firstfault._integrations.keras.checks.state import losses_in
 from firstfault._integrations.keras.variables import has_own_step
 from firstfault._integrations.torch.compat import survives_fork
 
-if TYPE_CHECKING:
-    from firstfault._base.findings import Finding
-    from firstfault._base.source import Place
-    from firstfault._diagnosis.search.symptom import Symptom
 
+class TorchBackend(Backend):
+    """Runs steps that are plain Python, unless `jit_compile` is set."""
 
-class Steps(Backend):
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         super().__init__(model, function)
         self.runs_python = self.has_own_code()
@@ -33,31 +33,20 @@ class Steps(Backend):
         return survives_fork()
 
     @staticmethod
-    def install(replace: Replace) -> None:
-        for owner in (BaseOptimizer, keras.optimizers.LossScaleOptimizer):
-            replace(owner, "apply", torch_loops.applying)
-        replace(keras.layers.BatchNormalization, "call", torch_statistics.noting)
+    def install() -> None:
+        torch_loops.install()
 
     @staticmethod
-    def takes(model: Any) -> bool:
+    def supports(model: Any) -> bool:
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return Backend.takes(model) and not is_distributed and not (has_own_step(model) and adapter.has_optimizers())
+        return Backend.supports(model) and not is_distributed and not (has_own_step(model) and pytorch.has_optimizers())
 
     @staticmethod
-    @contextlib.contextmanager
-    def unwatched() -> Iterator[None]:
-        if (tape := _native.outermost_tape()) is None:
-            yield
-            return
-        tape.pause()
-        try:
-            yield
-        finally:
-            tape.resume()
+    def unwatched() -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if (tape := _native.outermost_tape()) is None else tape.paused
 
-    @staticmethod
-    def credit(updates: int) -> None:
-        adapter.credit(updates)
+    def credit(self, updates: int) -> None:
+        pytorch.credit(updates)
 
     def train(self, take: Take, *args: Any) -> Any:
         logs = {}
@@ -71,19 +60,21 @@ class Steps(Backend):
     def try_step(self, batch: Any) -> Logs:
         return self.model.train_step(_as_tensors(batch))
 
+    def plain_step(self, batch: Any) -> None:
+        self.model.train_step(batch)
+
     @contextlib.contextmanager
-    def hearing_gradients(self, hear: Hear) -> Iterator[None]:
+    def observing_gradients(self, listener: Listener) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
-            for weight in (each.value for each in self.variables.parameters if each.value.requires_grad):
-                hooks.enter_context(weight.register_hook(lambda gradient: hear([gradient])))
+            for weight in (variable.value for variable in self.variables.parameters if variable.value.requires_grad):
+                hooks.enter_context(weight.register_hook(lambda gradient: listener([gradient])))
             yield
 
-    def is_caused_by_nan(self, error: Exception) -> bool:
-        """Any may be: the diagnosis tests whether it goes away with the bad value."""
+    def may_come_from_nan(self, error: Exception) -> bool:
         return True
 
     def value(self, variable: Any) -> Any:
-        """Keras's own property looks up three scopes, which costs more than reading a small tensor does."""
+        # Keras's own property looks up three scopes, which costs more than reading a small tensor does.
         return variable.value if variable._value is None else variable._value
 
     def on_host(self, value: Any) -> Any:
@@ -92,8 +83,8 @@ class Steps(Backend):
                 return value.detach().numpy()
         return keras.ops.convert_to_numpy(value)
 
-    def glimpse(self, value: Any) -> Any:
-        return self.on_host(value) if _native.is_viewable(value) else super().glimpse(value)
+    def free_view(self, value: Any) -> Any:
+        return self.on_host(value) if _native.is_viewable(value) else value if type(value) is np.ndarray else None
 
     def generators(self) -> Any:
         return torch.get_rng_state(), torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
@@ -108,17 +99,17 @@ class Steps(Backend):
 
         def step(*given: Any) -> Any:
             tensors = iter(given)
-            data = [next(tensors) if isinstance(each, torch.Tensor) else each for each in leaves]
+            data = [next(tensors) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
             logs = self.model.train_step(keras.tree.pack_sequence_as(batch, data))
             # What spoils the loss often spoils its own derivative afresh, and the earliest origin counts.
             losses = [logs[name] for name in losses_in(logs) if symptom.invalid is None]
             return losses if symptom.variable is None else [*losses, symptom.variable.value]
 
         leaves = keras.tree.flatten(_as_tensors(batch))
-        tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
-        state = [each.value for each in self.variables.all]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        state = [variable.value for variable in self.variables.all]
         yield from explain_step(step, tensors, state, symptom, place, self.keep_evidence)
 
 
 def _as_tensors(batch: Any) -> Any:
-    return keras.tree.map_structure(lambda each: each if each is None else keras.ops.convert_to_tensor(each), batch)
+    return keras.tree.map_structure(lambda leaf: leaf if leaf is None else keras.ops.convert_to_tensor(leaf), batch)

@@ -1,4 +1,4 @@
-"""The history of one model's steps, and what it says about a run that blows up."""
+"""Keeps the history of one model's steps, which shows when a run began to blow up."""
 
 from __future__ import annotations
 
@@ -7,21 +7,19 @@ from typing import Any, NamedTuple
 
 import keras
 
-from firstfault import _native
-from firstfault._base.findings import Finding
-from firstfault._base.source import Place
-from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.zero_gradients import ClipReplays
 from firstfault._integrations.keras.backends.base import Backend, Snapshot
 from firstfault._integrations.keras.checks import state
-from firstfault._integrations.keras.step_window import Taken
+from firstfault._integrations.keras.checks.loading import LocalTraining
+from firstfault._integrations.keras.step_window import StepCall
+from firstfault._native import Divergence, History
 from firstfault._numeric.arrays import scan
 
 _MOST_MEASURED = 4096
 
 
 class Observation(NamedTuple):
-    """Of one call."""
+    """Describes one call: its loss, and the typical size and the shape of its first input."""
 
     batches: int
     loss: float
@@ -29,72 +27,73 @@ class Observation(NamedTuple):
     shape: tuple[int, ...] | None
 
 
-class Progress:
+class ModelProgress:
+    """Holds what is known of one model's training, across calls of `fit`."""
+
     def __init__(self) -> None:
-        self.history = _native.History()
         self.cost = math.inf  # of a snapshot, in seconds
         self.wasted = 0  # steps in a row that changed no weight
         self.probes = 0  # diagnoses that may have shown nothing
         self.last_checked = 0  # the steps between the last two checks
         self.clip_replays = ClipReplays()
         self.has_stalled = self.has_updated = False
-        self.training: int | None = None  # its number in the session's `DamageLog`
         self.has_room: bool | None = None
+        self.local_training: LocalTraining | None = None
         self._last = -1
-        # A federation's loss is set back for each client. Its first client in each round gives an unbroken line.
-        self._lineage = _native.History()
         self._last_set: list[float] = []
         self._is_repeat = False  # an earlier client has begun from the same weights
         self._is_fresh = True  # no step has been taken since they were set
+        self.restart()
 
-    def was_set(self, norms: list[float]) -> None:
-        """The program has replaced the weights by ones with these norms."""
+    def restart(self) -> None:
+        """Forget the steps so far, as when they have led to damage: a later fault is not their doing."""
+        self.history = History()
+        # A federation's loss is set back for each client. The second has only each round's first: an unbroken line.
+        self.histories = [self.history, History()]
+        self.training: int | None = None  # its number in the session's `DamageLog`
+
+    def note_new_weights(self, norms: list[float]) -> None:
+        """Note that the program has replaced the weights by ones with these norms."""
         self._is_repeat = norms == self._last_set and (self._is_repeat or not self._is_fresh)
         self._last_set, self._is_fresh, self.training = norms, True, None
 
-    def restart(self) -> None:
-        """Forget the steps so far, which led to damage: a later fault is not their doing."""
-        self.history, self._lineage, self.training = _native.History(), _native.History(), None
-
     def add(
-        self, backend: Backend, start: Snapshot, taken: list[Taken], first: int, updates: int
-    ) -> _native.Divergence | None:
-        """The warning, if the run has just been found to be blowing up."""
-        rate, done, found = _rate_of(backend, start), 0, None
-        seen = observe(backend, start, taken)
-        batches = sum(each.batches for each in seen)
-        for each in seen:
-            step, done = first + done * updates // batches, done + each.batches
-            if step <= self._last or not math.isfinite(each.loss):
+        self, backend: Backend, start: Snapshot, calls: list[StepCall], first: int, updates: int
+    ) -> Divergence | None:
+        """Add the calls to the history. Return the divergence, if they are the first to show one."""
+        # A schedule's rate stays unknown: it is the program's code, and is not run for our sake.
+        variable = getattr(next(iter(backend.variables.optimizers), None), "_learning_rate", None)
+        rate = float(start.values[id(variable)]) if id(variable) in start.values else math.nan
+        observations, done, found = observe(backend, start, calls), 0, None
+        batches = sum(seen.batches for seen in observations)
+        for seen in observations:
+            step, done = first + done * updates // batches, done + seen.batches
+            if step <= self._last or not math.isfinite(seen.loss):
                 continue
             self._last = step
-            for history in (self.history,) if self._is_repeat else (self.history, self._lineage):
-                if history.add(step, each.loss, rate, each.scale, each.shape, b""):
+            for history in [self.history] if self._is_repeat else self.histories:
+                if history.add(step, seen.loss, rate, seen.scale, seen.shape, b""):
                     found = history.diverged([]) or found
         self._is_fresh = False
         return found
 
-    def divergence(self, fault: Finding, place: Place) -> Finding | None:
-        """The finding to give in place of this one, if the run was already blowing up."""
-        found = run_context.first_divergence((self.history, self._lineage))
-        return None if found is None else run_context.as_divergence(found, fault, place)
 
-
-def observe(backend: Backend, start: Snapshot, taken: list[Taken]) -> list[Observation]:
-    counts = [backend.count(each.given) for each in taken]
-    inputs = [_input_of(backend, each.given) for each in taken]
+def observe(backend: Backend, start: Snapshot, calls: list[StepCall]) -> list[Observation]:
+    """Describe each of the calls that followed `start`."""
+    counts = [backend.count(call.given) for call in calls]
+    inputs = [_input_of(backend, call.given) for call in calls]
     rows = [count * (shape[0] if shape else 1) for count, (_, shape) in zip(counts, inputs, strict=True)]
-    losses = _losses(backend, start, taken, rows)
+    losses = _losses(backend, start, calls, rows)
     return [Observation(count, loss, *seen) for count, loss, seen in zip(counts, losses, inputs, strict=True)]
 
 
-def _losses(backend: Backend, start: Snapshot, taken: list[Taken], rows: list[int]) -> list[float]:
-    """Each call's own, from the running means in its logs."""
-    name = next(iter(state.losses_in(taken[0].logs)), "") if taken else ""
-    means = [state.number(backend, each.logs[name]) if name and name in each.logs else math.nan for each in taken]
+def _losses(backend: Backend, start: Snapshot, calls: list[StepCall], rows: list[int]) -> list[float]:
+    """Recover each call's own loss from the running means in the logs."""
+    name = next(iter(state.losses_in(calls[0].logs)), "") if calls else ""
+    means = [backend.number(call.logs[name]) if name and name in call.logs else math.nan for call in calls]
     if (tracker := backend.variables.tracker(name)) is None:
         return means
-    total, count = (float(start.values[id(each)]) for each in (tracker.total, tracker.count))
+    total, count = float(start.values[id(tracker.total)]), float(start.values[id(tracker.count)])
     weights = [1] * len(rows) if tracker is not backend.model._loss_tracker else rows
     losses = []
     for mean, weight in zip(means, weights, strict=True):
@@ -105,17 +104,11 @@ def _losses(backend: Backend, start: Snapshot, taken: list[Taken], rows: list[in
     return losses
 
 
-def _rate_of(backend: Backend, start: Snapshot) -> float:
-    """Unknown for a schedule, which is the program's code and is not run for our sake."""
-    rate = getattr(next(iter(backend.variables.optimizers), None), "_learning_rate", None)
-    return float(start.values[id(rate)]) if id(rate) in start.values else math.nan
-
-
 def _input_of(backend: Backend, given: Any) -> tuple[float, tuple[int, ...] | None]:
-    """The size of a typical value of the first input, and its shape."""
-    first = next((each for each in keras.tree.flatten(given) if each is not None), None)
-    values = None if first is None else backend.glimpse(first)
-    shape = tuple(each or 0 for each in getattr(first, "shape", ()))[1 if backend.is_stacked(given) else 0 :]
+    """Return the size of a typical value of the first input, and its shape."""
+    first = next((leaf for leaf in keras.tree.flatten(given) if leaf is not None), None)
+    values = None if first is None else backend.free_view(first)
+    shape = tuple(size or 0 for size in getattr(first, "shape", ()))[1 if backend.is_stacked(given) else 0 :]
     if values is None or values.dtype.kind != "f" or not values.size:
         return math.nan, shape or None
     values = values.ravel()[:_MOST_MEASURED]

@@ -1,31 +1,39 @@
-"""Weights that the program sets or loads. This is where the server of a hand-written federation shows its work."""
+"""Checks the weights that a program sets or loads, where the server of a hand-written federation shows its work."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 
-from firstfault import _native
-from firstfault._base.findings import Finding
+from firstfault._diagnosis.federation.growth import Weights, position_to_sample
 from firstfault._diagnosis.search import loaded
+from firstfault._diagnosis.search.symptom import is_unusual
 from firstfault._integrations.keras.variables import is_float, is_squares
-from firstfault._native import Stats
+from firstfault._native import Stats, check_state
 from firstfault._numeric.arrays import scan
 
 if TYPE_CHECKING:
     from firstfault._integrations.keras.diagnoser import Diagnoser
 
-Damage = dict[int, tuple[int, int]]  # the NaN and the Inf that each variable holds, by its id
+BadCounts = dict[int, tuple[int, int]]  # the NaN and the Inf that each variable holds, by its id
 
 
-def is_refused(judge: Diagnoser, layer: Any, values: Sequence[Any]) -> bool:
-    """Before `set_weights`, when the model is still as it was. True if the call is to be left out."""
-    judge.landmarks.add(judge.steps)
-    weights = layer.weights
-    if len(weights) != len(values):
+class LocalTraining:
+    """Holds what `TrainingLog` reads of the training that follows one call of `set_weights`."""
+
+    def __init__(self, weights_norm: float) -> None:
+        self.weights_norm = weights_norm
+        self.steps = 0  # the times that the norm was found to have changed
+
+
+def is_refused(diagnoser: Diagnoser, layer: Any, values: Sequence[Any]) -> bool:
+    """Check the argument of `set_weights` before it changes the layer. Return whether to leave the call out."""
+    diagnoser.loop_contexts.add(diagnoser.steps)
+    if len(weights := layer.weights) != len(values):
         return False
     given = [
         (variable, value, stats_of(value, variable))
@@ -33,51 +41,74 @@ def is_refused(judge: Diagnoser, layer: Any, values: Sequence[Any]) -> bool:
         if is_float(variable) and getattr(value, "shape", None) == variable.shape
     ]
     if isinstance(layer, keras.Model):
-        judge.progress_of(layer).was_set([stats.norm for _, _, stats in given])
+        diagnoser.progress_of(layer).note_new_weights([stats.norm for _, _, stats in given])
     invalid = [
         (variable, value, stats)
         for variable, value, stats in given
-        if _is_invalid(variable, stats) and damage_of([variable]).get(id(variable)) != (stats.nan, stats.inf)
+        if _is_invalid(variable, stats) and bad_counts([variable]).get(id(variable)) != (stats.nan, stats.inf)
     ]
     if not invalid:
         return False
     variable, _, stats = invalid[0]
-    seen = _of_loaded(judge, variable, stats)
-    seen.weights_intact = judge.session.policy != "warn"
+    seen = loaded.seen_here(variable.path, stats, diagnoser.steps, trainable=variable.trainable)
+    seen.weights_intact = diagnoser.session.policy != "warn"
     finding = loaded.with_origin(seen, [value for _, value, _ in invalid], stats)
-    return judge.sentence_state(loaded.phased(finding or seen), droppable=True, copied_to=layer)
+    return diagnoser.handle_outside_fit(loaded.phased(finding or seen), droppable=True, copied_to=layer)
 
 
-def damage_of(variables: Iterable[Any]) -> Damage:
-    """What a model held in the same number before, it holds on purpose."""
-    found = ((each, stats_of(each)) for each in variables if is_float(each) and each._value is not None)
-    return {id(each): (stats.nan, stats.inf) for each, stats in found if stats.bad}
-
-
-def stored_in(model: Any) -> list[Any]:
-    return [*model.weights, *getattr(getattr(model, "optimizer", None), "variables", ())]
-
-
-def after_load(judge: Diagnoser, model: Any, before: Damage) -> None:
+def check_loaded(diagnoser: Diagnoser, model: Any, before: BadCounts) -> None:
+    """Report the first invalid variable that a load has left. One that is as bad as before is so on purpose."""
     for variable in filter(is_float, stored_in(model)):
         if _is_invalid(variable, stats := stats_of(variable)) and before.get(id(variable)) != (stats.nan, stats.inf):
-            judge.sentence_state(loaded.phased(_of_loaded(judge, variable, stats)), droppable=False, copied_to=model)
+            seen = loaded.seen_here(variable.path, stats, diagnoser.steps, trainable=variable.trainable)
+            diagnoser.handle_outside_fit(loaded.phased(seen), droppable=False, copied_to=model)
             return
 
 
-def stats_of(value: Any, home: Any = None) -> Stats:
+def begin_training(diagnoser: Diagnoser, model: Any) -> None:
+    """Log the weights that `set_weights` has given a model, which may be a client's in a new round."""
+    if isinstance(model, keras.Model) and (read := _read(model)) is not None:
+        diagnoser.progress_of(model).local_training = training = LocalTraining(read[1].norm)
+        diagnoser.trainings.started(*read, diagnoser.steps, training)
+
+
+def measure_training(diagnoser: Diagnoser, model: Any) -> None:
+    """Measure a model that may have ended its training: after `fit`, and where its weights are read or set."""
+    training = diagnoser.progress_of(model).local_training if isinstance(model, keras.Model) else None
+    if training is not None and (read := _read(model)) is not None and read[1].norm != training.weights_norm:
+        training.weights_norm, training.steps = read[1].norm, training.steps + 1
+
+
+def bad_counts(variables: Iterable[Any]) -> BadCounts:
+    """Count the NaN and the Inf in those of the variables that hold any."""
+    found = ((id(part), stats_of(part)) for part in variables if is_float(part) and part._value is not None)
+    return {key: (stats.nan, stats.inf) for key, stats in found if stats.bad}
+
+
+def stored_in(model: Any) -> list[Any]:
+    """Return the variables that a checkpoint of the model holds."""
+    return [*model.weights, *getattr(getattr(model, "optimizer", None), "variables", ())]
+
+
+def stats_of(value: Any, variable: Any = None) -> Stats:
+    """Scan an array, a tensor or a variable, as it would be in the type of `variable`."""
     values = value if isinstance(value, np.ndarray) else keras.ops.convert_to_numpy(value)
     stats = scan(values, threads=1)
-    if home is not None and values.dtype == np.float64 and max(-stats.min, stats.max) > np.finfo(np.float16).max:
+    if variable is not None and values.dtype == np.float64 and max(-stats.min, stats.max) > np.finfo(np.float16).max:
         with np.errstate(all="ignore"):  # an average in float64 may not fit the variable
-            return scan(values.astype(home._dtype), threads=1)
+            return scan(values.astype(variable._dtype), threads=1)
     return stats
 
 
 def _is_invalid(variable: Any, stats: Stats) -> bool:
-    is_unusual = stats.bad or (stats.min < 0 and is_squares(variable.path))
-    return is_unusual and _native.check_state(variable.path, stats) is not None
+    return is_unusual(stats, is_squares(variable.path)) and check_state(variable.path, stats) is not None
 
 
-def _of_loaded(judge: Diagnoser, variable: Any, stats: Stats) -> Finding:
-    return loaded.seen_here(variable.path, stats, judge.steps, trainable=variable.trainable)
+def _read(model: Any) -> tuple[int, Weights] | None:
+    """Return the number of trained values, and their `Weights`."""
+    variables = [variable for variable in model.trainable_weights if is_float(variable)]
+    if not variables or any(variable._value is None for variable in variables):
+        return None
+    norm = math.hypot(*(stats_of(variable).norm for variable in variables))
+    sampled = keras.ops.convert_to_numpy(variables[position_to_sample(variables)])
+    return sum(math.prod(variable.shape) for variable in variables), Weights.of(norm, sampled)

@@ -7,31 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from firstfault import _native
-from firstfault._diagnosis.search.symptom import Symptom
+from firstfault._diagnosis.search.symptom import Symptom, is_unusual, is_worse, most_urgent
 from firstfault._integrations.keras.backends.base import Backend, Logs, Snapshot
 from firstfault._integrations.keras.variables import is_squares
-from firstfault._native import Stats
+from firstfault._native import Stats, check_state
 from firstfault._numeric.arrays import scan
 
 _URGENCY = ("parameter", "loss", "buffer", "optimizer")
 
 
 def losses_in(logs: Logs) -> list[str]:
-    """The keys. A GAN has several, and a model with several outputs has their sum."""
-    names = [each for each in logs if "loss" in str(each)] if isinstance(logs, dict) else []
+    """Return the keys of the losses. A GAN has several, and a model with several outputs has their sum."""
+    names = [name for name in logs if "loss" in str(name)] if isinstance(logs, dict) else []
     return ["loss"] if "loss" in names else names
 
 
-def number(backend: Backend, value: Any) -> float:
-    values = backend.on_host(value)
-    return float(values) if values.ndim == 0 else float(values.astype(np.float64).sum()) / max(values.size, 1)
-
-
 def bad_loss(backend: Backend, before: Snapshot, logs: Logs) -> Symptom | None:
-    """The logs hold running means, and one that was bad already says nothing of these steps."""
+    """Return the symptom of a loss that is not finite, unless it is a running mean that was bad already."""
     for name in losses_in(logs):
-        if not math.isfinite(value := number(backend, logs[name])):
+        if not math.isfinite(value := backend.number(logs[name])):
             tracker = backend.variables.tracker(name)
             if tracker is None or np.isfinite(before.values[id(tracker.total)]).all():
                 return Symptom(name, "loss", scan(np.array([value], np.float64)))
@@ -39,33 +33,32 @@ def bad_loss(backend: Backend, before: Snapshot, logs: Logs) -> Symptom | None:
 
 
 def symptom_of(backend: Backend, before: Snapshot, logs: Logs) -> Symptom | None:
+    """Return the most urgent thing that has gone wrong with the variables or the loss since `before`."""
     variables, loss, found = backend.variables, bad_loss(backend, before, logs), []
     for variable in variables.checked:
         stats = scan(backend.read(variable), threads=1)
-        if stats.bad or (stats.min < 0 and is_squares(variable.path)):
+        if is_unusual(stats, is_squares(variable.path)):
             was = scan(before.values[id(variable)], threads=1)
-            found.append(_judged(variable, variables.roles[id(variable)], stats, was, loss is not None))
-    if loss is not None and not variables.scalers and has_moved(backend, before):
+            found.append(_symptom_in(variable, variables.roles[id(variable)], stats, was, loss is not None))
+    # A step may test for NaN itself, and leave the weights as they were.
+    unchanged = (np.array_equal(backend.read(weight), before.values[id(weight)]) for weight in variables.parameters)
+    if loss is not None and not variables.scalers and not all(unchanged):
         loss.harmless = not any(found)
         found.append(loss)
-    return min(filter(None, found), key=lambda each: _URGENCY.index(each.role), default=None)
+    return most_urgent(found, _URGENCY)
 
 
-def raised(error: Exception) -> Symptom:
+def symptom_of_error(error: Exception) -> Symptom:
+    """Return the symptom of a step that has raised."""
     return Symptom("loss", "error", Stats(1, nan=1), error=type(error).__name__)
 
 
-def has_moved(backend: Backend, before: Snapshot) -> bool:
-    """A step may have a guard in it, which leaves the weights as they were."""
-    return not all(np.array_equal(backend.read(each), before.values[id(each)]) for each in backend.variables.parameters)
-
-
 def updates_between(backend: Backend, before: Snapshot, after: Snapshot | None, batches: int) -> int:
-    """By the optimizers' own counts, which leave out accumulated gradients and what a loss scaler refused."""
+    """Count updates as the optimizers do, without accumulated gradients and steps that a loss scaler refused."""
     variables = backend.variables
-    total = sum(updates_of(each, backend, before, after) for each in variables.optimizers)
-    may_rest = variables.scalers or any(each.gradient_accumulation_steps for each in variables.optimizers)
-    return total if total or may_rest else batches
+    total = sum(updates_of(optimizer, backend, before, after) for optimizer in variables.optimizers)
+    may_skip = variables.scalers or any(optimizer.gradient_accumulation_steps for optimizer in variables.optimizers)
+    return total if total or may_skip else batches
 
 
 def updates_of(optimizer: Any, backend: Backend, before: Snapshot, after: Snapshot | None) -> int:
@@ -75,12 +68,11 @@ def updates_of(optimizer: Any, backend: Backend, before: Snapshot, after: Snapsh
     return max(int(now) // period - int(before.values[id(counter)]) // period, 0)
 
 
-def _judged(variable: Any, role: str, stats: Stats, was: Stats, is_loss_bad: bool) -> Symptom | None:
-    """What a variable held in the same number before, it holds on purpose, unless the loss shows otherwise."""
+def _symptom_in(variable: Any, role: str, stats: Stats, was: Stats, is_loss_bad: bool) -> Symptom | None:
+    """Check one variable. As many bad values as it held before are there on purpose, unless the loss is bad too."""
     symptom = Symptom(variable.path, role, stats, variable)
-    has_grown = stats.nan > was.nan or stats.nan + stats.inf > was.nan + was.inf
     if role == "parameter" and (stats.bad or not is_squares(variable.path)):
-        return symptom if has_grown or (stats.nan and is_loss_bad) else None
-    if has_grown or not stats.bad:
-        symptom.invalid = _native.check_state(variable.path, stats, "unknown" if was.bad else "finite")
+        return symptom if is_worse(stats, was) or (stats.nan and is_loss_bad) else None
+    if is_worse(stats, was) or not stats.bad:
+        symptom.invalid = check_state(variable.path, stats, "unknown" if was.bad else "finite")
     return None if symptom.invalid is None else symptom

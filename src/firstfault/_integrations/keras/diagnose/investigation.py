@@ -1,46 +1,42 @@
-"""The whole diagnosis of one step: the backend finds the origin, and then rows are replaced to find the record."""
+"""Diagnoses one step: the backend finds the origin, and then rows of the batch are replaced to find the sample."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 
 from firstfault import _native
-from firstfault._base import isolation
+from firstfault._base import debug, isolation
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding, kind_of, label
 from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten import rounds
-from firstfault._diagnosis.search.explaining import finding_of
-from firstfault._diagnosis.search.symptom import Symptom
+from firstfault._diagnosis.search.explaining import finding_of, make_silent
+from firstfault._diagnosis.search.rows import bad_rows
+from firstfault._diagnosis.search.symptom import TINY_SCALE, Symptom
 from firstfault._integrations.keras.backends.base import Backend
 from firstfault._integrations.keras.checks import clips, state
 from firstfault._integrations.keras.diagnose import samples
-from firstfault._integrations.keras.diagnose.naming import in_keras
-from firstfault._integrations.keras.step_window import BadStep, StepWindow, take_checked_step
-from firstfault._native import Explanation
-from firstfault._numeric.arrays import scan
+from firstfault._integrations.keras.diagnose.naming import use_keras_names
+from firstfault._integrations.keras.step_window import BadStep, StepCall, StepWindow, take_checked_step
+from firstfault._integrations.keras.training import Training
 from firstfault._runtime import integration
 
-if TYPE_CHECKING:
-    from firstfault._integrations.keras.training import Training
-
 _SECONDS_TO_EXPERIMENT = 120
-_Answer = tuple[Finding, list[int]]
 
 
-def explain(training: Training, culprit: BadStep, step: int) -> Finding:
-    """Always answers, if only with what was seen. It may leave the backend in any state."""
-    backend, symptom, place = training.backend, culprit.symptom, training.place
-    finding, rows = _observed(symptom, place), list[int]()
-    if symptom.stats.bad:
-        outcome = isolation.run(lambda: _investigate(backend, culprit, place), fork=backend.can_fork())
+def explain(training: Training, bad: BadStep, step: int) -> Finding:
+    """Return the step's finding, if only with what was seen. This may leave the backend in any state."""
+    backend, place = training.backend, training.place
+    finding, rows = _observed(bad.symptom, place), list[int]()
+    if bad.symptom.stats.bad:
+        outcome = isolation.run(lambda: _investigate(backend, bad, place), fork=backend.can_fork())
         finding, rows = outcome.result or (finding, rows)
         if outcome.failure and outcome.result is None:
             reason = outcome.failure.removeprefix("NotReproduced: ").removeprefix("CannotReplay: ")
@@ -48,147 +44,146 @@ def explain(training: Training, culprit: BadStep, step: int) -> Finding:
         elif outcome.failure:
             finding.notes.append(f"the experiments did not finish: {outcome.failure}")
     finding.step = step
-    in_keras(finding, backend.model)
-    culprit.finding = dataclasses.replace(finding)
-    with contextlib.suppress(Exception):  # the program's own datasets are read here
+    use_keras_names(finding, backend.model)
+    bad.finding = dataclasses.replace(finding)
+    with debug.tolerate():  # the program's own datasets are read here
         if rows:
-            samples.accuse(
-                finding, backend, culprit.batch, rows, training.data, functools.partial(_fails_apart, backend, culprit)
-            )
+            trial = functools.partial(_fails_in_isolation, backend, bad)
+            samples.name_samples(finding, _arrays_of(backend, bad.batch), rows, training.data, trial)
         if finding.code == "FF0501":
             finding.label = "the batch holds values that are not finite"
-            finding = _with_origin(finding, training, culprit)
+            finding = _with_origin(finding, training, bad)
     if training.epoch is not None:
         finding.notes.append(f"it is in batch {training.batches} of fit's epoch {training.epoch}, counting from 0")
     return finding
 
 
-def explain_alone(backend: Backend, culprit: BadStep, place: Place) -> Finding:
-    """For a replay: in this process, and without the search for a record."""
-    finding = _observed(culprit.symptom, place)
-    if culprit.symptom.stats.bad:
-        outcome = isolation.run(lambda: _investigate(backend, culprit, place, thorough=False), fork=False)
+def explain_alone(backend: Backend, bad: BadStep, place: Place) -> Finding:
+    """Return the step's finding for a replay: in this process, and without the search for a sample."""
+    finding = _observed(bad.symptom, place)
+    if bad.symptom.stats.bad:
+        outcome = isolation.run(lambda: _investigate(backend, bad, place, thorough=False), fork=False)
         finding, _ = outcome.result or (finding, [])
-    in_keras(finding, backend.model)
+    use_keras_names(finding, backend.model)
     return finding
 
 
-def unlocated(training: Training, stretch: StepWindow, symptom: Symptom, first: int) -> Finding:
-    """For steps that were not taken again, or that went another way then."""
+def explain_window(training: Training, window: StepWindow, symptom: Symptom, first: int) -> Finding:
+    """Return the finding of steps that were not taken again, or that went another way then."""
     backend, finding = training.backend, _observed(symptom, training.place)
-    spoiled = stretch.spoiled(backend)
-    finding.step = first + sum(backend.count(each.given) for each in stretch.taken[:spoiled]) - (spoiled is None)
+    position = window.first_bad_logs(backend)
+    finding.step = first + sum(backend.count(call.given) for call in window.calls[:position]) - (position is None)
     finding.confidence = "inferred"
-    finding.notes.append(f"it was born between step {first} and this one, and taking them again did not reproduce it")
+    finding.notes.append(f"it began between step {first} and this one, and taking them again did not reproduce it")
     return finding
 
 
-def _investigate(backend: Backend, culprit: BadStep, place: Place, *, thorough: bool = True) -> Iterator[_Answer]:
-    symptom = culprit.symptom
-    backend.restore(culprit.before)
+def explain_skips(training: Training, last: StepCall, count: int, step: int) -> Finding:
+    """Return the finding of a loss scaler that skips every step. It is `reproduced` only if a tiny scale fails too."""
+    backend = training.backend
+    now, lowered = backend.snapshot(), backend.snapshot()
+    scales = {id(scaler.dynamic_scale): now.values[id(scaler.dynamic_scale)] for scaler in backend.variables.scalers}
+    lowered.values |= {key: np.minimum(scale, np.array(TINY_SCALE, scale.dtype)) for key, scale in scales.items()}
+    symptom = Symptom(next(iter(state.losses_in(last.logs)), ""), "gradient", _native.Stats(1, nan=1))
+    try:
+        inner = explain(training, BadStep(lowered, backend.split(last.given)[-1], symptom), step)
+    finally:
+        backend.restore(now)
+    scale = min(map(float, scales.values()))
+    message = Message("rules.skipping", count=count, scale=scale).worded_for("keras")
+    if inner.confidence == "reproduced":
+        return dataclasses.replace(inner, kind="silent").reword(message.with_parameters(gradient=inner.message))
+    message = Message("keras.scale_not_found", skipping=message) if scale > 1 else message
+    return finding_of(message, "silent", "observed", training.place, step=step)
+
+
+def _investigate(
+    backend: Backend, bad: BadStep, place: Place, *, thorough: bool = True
+) -> Iterator[tuple[Finding, list[int]]]:
+    """Yield ever better findings, each with the rows of the batch that cause it."""
+    symptom = bad.symptom
+    backend.restore(bad.before)
     if symptom.role == "clip":
-        finding = clips.told(place, backend, culprit)
-        yield finding, []
-        yield finding, _guilty_rows(backend, culprit) if thorough else []
-        return
-    for finding in backend.explain(culprit.batch, symptom, place):
-        in_keras(finding, backend.model)
-        yield finding, []
-    if finding.op == "clip_by_global_norm" and finding.code == "FF0601":
-        finding = clips.told(place, backend, culprit)
-    elif finding.phase == "optimizer" and symptom.role == "parameter":
-        _with_settings(finding, backend, culprit)
-    if symptom.invalid is not None:
-        _as_silent(finding, symptom)
+        finding = clips.explain(place, backend, bad)
+    else:
+        for finding in backend.explain(bad.batch, symptom, place):
+            use_keras_names(finding, backend.model)
+            yield finding, []
+        if finding.op == "clip_by_global_norm" and finding.code == "FF0601":
+            finding = clips.explain(place, backend, bad)
+        elif finding.phase == "optimizer" and symptom.role == "parameter":
+            _add_settings(finding, backend, bad)
+    if (invalid := symptom.invalid) is not None:
+        if symptom.role == "optimizer" and finding.phase == "optimizer":
+            largest = max((max(-operand["min"], operand["max"]) for operand in finding.operands[:1]), default=0.0)
+            invalid = _native.explain_frozen(symptom.name, "state", largest, symptom.variable._dtype)
+        make_silent(finding, invalid, symptom.name)
     yield finding, []
     if thorough and finding.phase != "state" and finding.code != "FF1209" and symptom.role != "gradient":
-        yield finding, _guilty_rows(backend, culprit)
+        yield finding, _bad_rows(backend, bad)
 
 
-def _guilty_rows(backend: Backend, culprit: BadStep) -> list[int]:
-    deadline = time.monotonic() + _SECONDS_TO_EXPERIMENT
-    tables = [np.array(backend.on_host(each)) for each in keras.tree.flatten(culprit.batch) if each is not None]
-    if not all(each.ndim and len(each) == len(tables[0]) > 1 for each in tables):
-        return []
+def _arrays_of(backend: Backend, batch: Any) -> list[np.ndarray]:
+    return [np.array(backend.on_host(leaf)) for leaf in keras.tree.flatten(batch) if leaf is not None]
 
-    def faulty(rows: list[int]) -> bool | None:
+
+def _bad_rows(backend: Backend, bad: BadStep) -> list[int]:
+    deadline, arrays = time.monotonic() + _SECONDS_TO_EXPERIMENT, dict(enumerate(_arrays_of(backend, bad.batch)))
+
+    def trial(changed: dict[int, Any]) -> bool:
         if time.monotonic() > deadline:
-            raise TimeoutError("the step is too slow to run once for each test of its records")
-        return _fails(backend, culprit, [each[rows] for each in tables])
+            raise TimeoutError("the step is too slow to run once for each test of its samples")
+        return _fails(backend, bad, changed)
 
-    count = len(tables[0])
-    floats = [each for each in tables if "float" in each.dtype.name]
-    hints = [row for row in range(count) if any(scan(each[row : row + 1], threads=1).bad for each in floats)]
-    return _native.find_bad_samples(count, 0, hints, faulty) if faulty(list(range(count))) else []
+    has_rows = all(array.ndim and len(array) == len(arrays[0]) > 1 for array in arrays.values())
+    return bad_rows(arrays, trial) if has_rows and trial({at: a.copy() for at, a in arrays.items()}) else []
 
 
-def _fails(backend: Backend, culprit: BadStep, tables: list[np.ndarray]) -> bool:
+def _fails(backend: Backend, bad: BadStep, arrays: dict[int, Any]) -> bool:
     """Return whether the step has a fault with these arrays as its batch."""
-    given = iter(tables)
-    leaves = [each if each is None else next(given) for each in keras.tree.flatten(culprit.batch)]
-    batch = keras.tree.pack_sequence_as(culprit.batch, leaves)
-    if culprit.symptom.role == "clip":
-        return bool(clips.overflowing(backend, culprit.before, batch))
-    backend.restore(culprit.before)
-    logs, found = take_checked_step(backend, culprit.before, batch, trying=True)
-    is_loss_bad = culprit.symptom.role == "loss" and state.bad_loss(backend, culprit.before, logs) is not None
-    return found is not None or is_loss_bad
+    given = iter(arrays.values())
+    leaves = [leaf if leaf is None else next(given) for leaf in keras.tree.flatten(bad.batch)]
+    batch = keras.tree.pack_sequence_as(bad.batch, leaves)
+    if bad.symptom.role == "clip":
+        return clips.symptom_of(backend, bad.before, batch) is not None
+    backend.restore(bad.before)
+    logs, found = take_checked_step(backend, bad.before, batch, trying=True)
+    return found is not None or (bad.symptom.role == "loss" and state.bad_loss(backend, bad.before, logs) is not None)
 
 
-def _fails_apart(backend: Backend, culprit: BadStep, tables: dict[int, Any]) -> bool | None:
-    return isolation.run(
-        lambda: iter([_fails(backend, culprit, list(tables.values()))]), fork=backend.can_fork()
-    ).result
+def _fails_in_isolation(backend: Backend, bad: BadStep, arrays: dict[int, Any]) -> bool | None:
+    return isolation.run(lambda: iter([_fails(backend, bad, arrays)]), fork=backend.can_fork()).result
 
 
-def _with_settings(finding: Finding, backend: Backend, culprit: BadStep) -> None:
-    """The rules for an optimizer's own faults read its settings, which the backend's adapter does not know."""
-    symptom = culprit.symptom
-    owners = (each for each in backend.variables.optimizers if each.built)
-    optimizer = next(
-        (each for each in owners if any(own is symptom.variable for own in each._trainable_variables)), None
-    )
-    finding.tensor = symptom.name
-    if optimizer is None:
+def _add_settings(finding: Finding, backend: Backend, bad: BadStep) -> None:
+    """Ask the rules again with the optimizer's settings, which the backend's integration does not know."""
+    variable, finding.tensor = bad.symptom.variable, bad.symptom.name
+    built = (optimizer for optimizer in backend.variables.optimizers if optimizer.built)
+    if (owner := next((one for one in built if id(variable) in map(id, one._trainable_variables)), None)) is None:
         return
-    backend.restore(culprit.before)
+    backend.restore(bad.before)
     backend.write_to_model()
-    settings = {name: float(each) for name, each in optimizer.get_config().items() if type(each) in (int, float)}
-    settings["learning_rate"] = state.number(backend, keras.ops.convert_to_tensor(optimizer.learning_rate))
-    values = np.full(1, np.nan if finding.kind == "nan" else np.inf, culprit.before.values[id(symptom.variable)].dtype)
-    call = _native.Call("", "", [], [_native.Operand("", values)])
-    name = type(optimizer).__name__
-    told = _native.explain(
-        phase="optimizer", call=call, source="parameter", tensor=symptom.name, optimizer=name, settings=settings
+    settings = {name: float(value) for name, value in owner.get_config().items() if type(value) in (int, float)}
+    settings["learning_rate"] = backend.number(keras.ops.convert_to_tensor(owner.learning_rate))
+    values = np.full(1, np.nan if finding.kind == "nan" else np.inf, bad.before.values[id(variable)].dtype)
+    call, name = _native.Call("", "", [], [_native.Operand("", values)]), type(owner).__name__
+    message = _native.explain(
+        phase="optimizer", call=call, source="parameter", tensor=bad.symptom.name, optimizer=name, settings=settings
     )
-    if told.code != "FF0403":
-        finding.code, finding.cause, finding.fix = told.code, told.cause, told.fix
+    if message.code != "FF0403":
+        finding.reword(message)
 
 
-def _as_silent(finding: Finding, symptom: Symptom) -> None:
-    """The loss and the weights are finite, so the damage to the state comes first, and its origin second."""
-    assert symptom.invalid is not None
-    told = symptom.invalid
-    if symptom.role == "optimizer" and finding.phase == "optimizer":
-        largest = max((max(-each["min"], each["max"]) for each in finding.operands[:1]), default=0.0)
-        told = _native.explain_frozen(symptom.name, "state", largest, symptom.variable._dtype)
-    finding.notes.append(f"it began here: {finding.cause}")
-    finding.code, finding.cause, finding.fix = told.code, told.cause, told.fix
-    finding.kind, finding.tensor = "silent", symptom.name
-
-
-def _with_origin(seen: Finding, training: Training, culprit: BadStep) -> Finding:
-    """The step, the record and the loops stay those of the training: only the line is that of the preparation."""
-    given = culprit.batch if training.data is None else training.data
-    origin = integration.origin_of_given(keras.tree.flatten(given), [], all_of_them=True)
-    if origin is None:
+def _with_origin(seen: Finding, training: Training, bad: BadStep) -> Finding:
+    """Point a bad batch at the line that prepared it. The step, the sample and the loops stay the training's."""
+    given = bad.batch if training.data is None else training.data
+    if (origin := integration.origin_of_given(keras.tree.flatten(given), [], all_of_them=True)) is None:
         return seen
-    own = {name: getattr(seen, name) for name in ("step", "phase", "sample", "sample_test")}
+    rounds.identify(seen)
+    own = {name: getattr(seen, name) for name in ("step", "phase", "sample", "sample_test", "round", "client")}
     finding = dataclasses.replace(origin, **own, context=origin.context | seen.context)
     finding.path = [*origin.path, *seen.path]
     finding.notes = [*origin.notes, f"the training meets it at {training.place}"]
-    rounds.identify(seen)
-    finding.round, finding.client = seen.round, seen.client
     return finding
 
 
@@ -197,6 +192,5 @@ def _observed(symptom: Symptom, place: Place) -> Finding:
     fields = {"tensor": tensor, "label": f"in {symptom.name}, {label(symptom.stats)}" if symptom.stats.bad else None}
     if symptom.invalid is not None:
         return finding_of(symptom.invalid, "silent", "observed", place, phase="state", **fields)
-    fix = "Run it again with the policy warn, which checks each step at once, and with seeds for all random numbers."
-    seen = Explanation("FF0002", f"After this step, {symptom.name} is not finite.", fix)
-    return finding_of(seen, kind_of(symptom.stats), "observed", place, **fields)
+    message = Message("keras.not_finite", name=symptom.name)
+    return finding_of(message, kind_of(symptom.stats), "observed", place, **fields)

@@ -10,40 +10,26 @@ from typing import Any
 import keras
 import numpy as np
 
-from firstfault._base import isolation, source
+from firstfault._base import debug, isolation, source
 from firstfault._base.findings import Finding
-from firstfault._diagnosis.search.rows import Trial, brings_back
-from firstfault._integrations.keras.backends.base import Backend
+from firstfault._diagnosis.search.rows import Trial, brings_back, describe_rows
 
 _CHUNK = 1 << 22  # values compared at once
-_FEWEST_VALUES = 4  # fewer, as in a label, identify no record in an array that may be any
+_FEWEST_VALUES = 4  # fewer, as in a label, identify no sample in an array that may be any
 _LOADS, _SECONDS_TO_FIND = 12, 30
 
 
-def accuse(
-    finding: Finding, backend: Backend, batch: Any, rows: list[int], data: Any, faulty: Trial | None = None
-) -> None:
-    """`data` is (x, y, sample_weight). `faulty` takes the batch's arrays by position, without those that are None."""
-    tables = [np.array(backend.on_host(each)) for each in keras.tree.flatten(batch) if each is not None]
-    many = len(rows) > 1
-    where = f"row{'s' * many} {', '.join(map(str, rows))} of the batch"
-    homes = [_in_given(tables, row, data) or _elsewhere(tables, rows, row, data, faulty) for row in rows]
-    # A shuffled copy beside the original gives two answers, and nothing tells which is the dataset.
-    if all(len(set(each.values())) == 1 for each in homes):
-        indices, name = zip(
-            *sorted((index, name) for each in homes for name, index in list(each.items())[:1]), strict=True
-        )
-        finding.sample, where = indices[0], f"{', '.join(map(str, indices))} of {name[0]}, which is {where}"
-    elif not many and homes[0]:
-        where += f" ({', '.join(f'{index} of {name}' for name, index in list(homes[0].items())[:4])})"
-    finding.sample_test = f"{where}; the same batch without {'them' if many else 'it'} is healthy"
+def name_samples(finding: Finding, tables: list[np.ndarray], rows: list[int], data: Any, trial: Trial) -> None:
+    """Name the samples in these rows of a batch's arrays. `data` is the (x, y, sample_weight) that `fit` was given."""
+    homes = [_in_given(tables, row, data) or _elsewhere(tables, rows, row, data, trial) for row in rows]
+    describe_rows(finding, rows, homes, True)
 
 
 def _in_given(tables: list[np.ndarray], row: int, data: Any) -> dict[str, int]:
-    """Records that are the same in every array are guilty alike, and the first stands for them."""
+    """Find a row in the arrays given to `fit`. Of samples that are the same in every array, the first is named."""
     x, y = (data or (None, None))[:2]
-    given = [_as_array(each) for each in keras.tree.flatten((x, y)) if each is not None]
-    if not given or len(given) > len(tables) or any(each is None for each in given):
+    given = [_as_array(leaf) for leaf in keras.tree.flatten((x, y)) if leaf is not None]
+    if not given or len(given) > len(tables) or any(whole is None for whole in given):
         return {}
     found: set[int] | None = None
     for whole, table in zip(given, tables, strict=False):
@@ -52,10 +38,8 @@ def _in_given(tables: list[np.ndarray], row: int, data: Any) -> dict[str, int]:
     return {"the data given to fit": min(found)} if found else {}
 
 
-def _elsewhere(
-    tables: list[np.ndarray], guilty: list[int], row: int, data: Any, faulty: Trial | None
-) -> dict[str, int]:
-    """The longer arrays of the dataset, or else of the program, that hold this row once and bring the fault back."""
+def _elsewhere(tables: list[np.ndarray], bad_rows: list[int], row: int, data: Any, trial: Trial) -> dict[str, int]:
+    """Find the longer arrays of the dataset, or else the program's, that hold a row once and bring the fault back."""
     for candidates in (_held_by(data[0] if data else None), _program_arrays()):
         found: dict[str, int] = {}
         arrays = [(name, whole) for name, value in candidates if (whole := _as_array(value)) is not None]
@@ -63,17 +47,17 @@ def _elsewhere(
         for name, whole in arrays:
             for table in tables:
                 fits = len(whole) > len(table) and whole.shape[1:] == table.shape[1:]
-                telling = table[row].size >= _FEWEST_VALUES or "float" in table.dtype.name
-                if fits and telling and ("float" in whole.dtype.name) == ("float" in table.dtype.name):
+                is_distinct = table[row].size >= _FEWEST_VALUES or "float" in table.dtype.name
+                if fits and is_distinct and ("float" in whole.dtype.name) == ("float" in table.dtype.name):
                     matches = _matches(whole, table[row])
-                    is_sure = table[row].size > 1 or all(_matches(whole, each) for each in table[:_FEWEST_VALUES])
+                    is_sure = table[row].size > 1 or all(_matches(whole, other) for other in table[:_FEWEST_VALUES])
                     if len(matches) == 1 and is_sure:
                         found[name] = matches[0]
                         lengths.add(len(whole))
         if len(set(found.values())) == 1:
             index, stored = next(iter(found.values())), [whole for _, whole in arrays if len(whole) in lengths]
-            is_guilty = brings_back(dict(enumerate(tables)), guilty, row, index, stored, faulty)
-            return found if is_guilty or _loads_the_same(data[0] if data else None, tables, row, index) else {}
+            is_cause = brings_back(dict(enumerate(tables)), bad_rows, row, index, stored, trial)
+            return found if is_cause or _loads_the_same(data[0] if data else None, tables, row, index) else {}
         if found:
             return found
     return {}
@@ -88,15 +72,12 @@ def _loads_the_same(dataset: Any, tables: list[np.ndarray], row: int, index: int
         )
 
     def has_row(batch: Any) -> bool:
-        parts = [np.asarray(each) for each in keras.tree.flatten(batch) if each is not None]
+        parts = [np.asarray(leaf) for leaf in keras.tree.flatten(batch) if leaf is not None]
         return any(is_row([part[at] for part in parts]) for at in _matches(parts[0], tables[0][row]))
 
     def in_child() -> bool:
         if not isinstance(dataset, keras.utils.PyDataset):
-            inner = dataset
-            while hasattr(inner, "dataset"):
-                inner = inner.dataset
-            return all(is_row(keras.tree.flatten(inner[index])) for _ in range(_LOADS))
+            return all(is_row(keras.tree.flatten(_innermost(dataset)[index])) for _ in range(_LOADS))
         deadline = time.monotonic() + _SECONDS_TO_FIND
         for number in range(len(dataset)):
             if has_row(dataset[number]):
@@ -106,15 +87,14 @@ def _loads_the_same(dataset: Any, tables: list[np.ndarray], row: int, index: int
         return False
 
     try:
-        return (isinstance(dataset, keras.utils.PyDataset) or hasattr(dataset, "dataset")) and isolation.in_child(
-            in_child
-        )
+        can_load = isinstance(dataset, keras.utils.PyDataset) or hasattr(dataset, "dataset")
+        return can_load and isolation.in_child(in_child)
     except isolation.ChildFailed:
         return False
 
 
-def _matches(whole: Any, record: np.ndarray) -> list[int]:
-    wanted, found = record.reshape(-1), []
+def _matches(whole: Any, sample: np.ndarray) -> list[int]:
+    wanted, found = sample.reshape(-1), []
     if not len(whole) or whole[0].size != wanted.size:
         return []
     for start in range(0, len(whole), length := max(1, _CHUNK // max(wanted.size, 1))):
@@ -127,26 +107,27 @@ def _matches(whole: Any, record: np.ndarray) -> list[int]:
 
 def _as_array(value: Any) -> Any:
     if keras.ops.is_tensor(value) and not isinstance(value, keras.Variable):
-        try:
+        with debug.tolerate():  # it may have been donated, or stand for a value in a graph
             value = keras.ops.convert_to_numpy(value)
-        except Exception:  # it has been donated, or it stands for a value in a graph
-            return None
     elif type(value).__module__.startswith("pandas.") and hasattr(value, "to_numpy"):
         value = value.to_numpy()
     return value if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biufV" else None
 
 
 def _held_by(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """A DataLoader has a dataset, and a Subset has another."""
-    while hasattr(dataset, "dataset"):
-        dataset = dataset.dataset
-    for _, value in _parts(getattr(dataset, "__dict__", {})):
-        yield type(dataset).__name__, value
+    """Yield the attributes of the innermost dataset."""
+    inner = _innermost(dataset)
+    return ((type(inner).__name__, value) for _, value in _parts(getattr(inner, "__dict__", {})))
+
+
+def _innermost(dataset: Any) -> Any:
+    """Unwrap a DataLoader or a Subset."""
+    return _innermost(dataset.dataset) if hasattr(dataset, "dataset") else dataset
 
 
 def _program_arrays() -> Iterator[tuple[str, Any]]:
     spaces = [space for frame in source.users_frames(sys._getframe()) for space in (frame.f_locals, frame.f_globals)]
-    yield from {id(each): (name, each) for space in reversed(spaces) for name, each in _parts(space)}.values()
+    yield from {id(value): (name, value) for space in reversed(spaces) for name, value in _parts(space)}.values()
 
 
 def _parts(space: Any) -> Iterator[tuple[str, Any]]:

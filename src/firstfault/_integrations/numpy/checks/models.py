@@ -1,4 +1,4 @@
-"""Which variables of a running function hold the model, in a program with no framework to say so.
+"""Finds the variables of a running function that hold the model, in a program with no framework to say so.
 
 A model is trained, as `handwritten.learning` finds, and lasts from one iteration to the next. No name is read.
 """
@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import ast
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from firstfault import _native
-from firstfault._base import source
 from firstfault._diagnosis.handwritten import syntax, trials
-from firstfault._diagnosis.handwritten.flows import Variable
+from firstfault._diagnosis.handwritten.flows import Variable, reach
 from firstfault._diagnosis.handwritten.learning import Learning, learning_in
 from firstfault._diagnosis.handwritten.statements import REPAIRS, TESTS, attributes_of
 from firstfault._diagnosis.handwritten.syntax import Script
@@ -25,7 +23,7 @@ _MOST_DEPTH = 3
 
 @dataclass
 class Model:
-    """An array or a collection of arrays that the program trains."""
+    """Holds an array or a collection of arrays that the program trains."""
 
     name: str  # of the variable through which it is reached
     label: str  # such as `server.weights`
@@ -35,31 +33,31 @@ class Model:
     can_roll_back: bool
 
     def bad_values(self) -> list[Any]:
-        """Without data, some values may fail by design, as in Newton's method from many starts."""
+        """Return its bad arrays. Without data, some may fail by design, as in Newton's method from many starts."""
         bad = _native.bad_values_in(self.value)
         return [value for value, stats in bad if self.is_fitted or self.is_federated or stats.nan == stats.count > 1]
 
 
 class Variables:
-    """Those of one function or module."""
+    """Holds what the source says of the variables of one function or module."""
 
     def __init__(self, script: Script, scope: ast.AST) -> None:
-        statements = [each for each in syntax.inside(scope) if isinstance(each, ast.stmt)]
-        self.has_loop = any(isinstance(each, syntax.Loop) for each in statements)
+        statements = [node for node in syntax.inside(scope) if isinstance(node, ast.stmt)]
+        self.has_loop = any(isinstance(node, syntax.Loop) for node in statements)
         self._script, self._scope, self._learning = script, scope, learning_in(script)
         self._flows: dict[str, set[str]] = {}
-        self._born: dict[str, int] = {}  # in how many loops it is first bound
+        self._bound_in: dict[str, int] = {}  # in how many loops it is first bound
         self._changed: dict[str, int] = {}  # in how many, at most, it is changed
         self._rebound: set[str] = set()  # as a whole, in a loop
         self._tolerated: set[str] = set()
         self._appended: set[str] = set()
         self._names: set[str] = set()
         for statement in statements:
-            self._add(statement, sum(isinstance(each, syntax.Loop) for each in script.around(statement)))
+            self._add(statement, sum(isinstance(node, syntax.Loop) for node in script.around(statement)))
             self._tolerated |= _filtered_by(script, statement)
-        self._lasting = self._born_at(0)
+        self._lasting = self._first_bound_in(0)
         if not any(map(self._changed.get, self._trained())) and any(map(self._learning.is_repetition, statements)):
-            self._lasting += self._born_at(1)
+            self._lasting += self._first_bound_in(1)
         passed_over = trials.restarted_in(script, scope) | self._tolerated | (self._appended - self._rebound)
         self._lasting = [name for name in self._lasting if name not in passed_over]
         # Beside a model that is replaced as a whole, one that is changed in parts is a store of the clients' own.
@@ -69,7 +67,7 @@ class Variables:
 
     @property
     def runs_rounds(self) -> bool:
-        """Whether this is the server of a federation."""
+        """Return whether this is the server of a federation."""
         learning = self._learning
         fields = any(variable.scope is None for variable in learning.federated if learning.is_trained(variable))
         has_model = any(self._variable(name) in learning.federated for name in self._models)
@@ -77,22 +75,19 @@ class Variables:
         return self.has_loop and (has_model or (fields and is_only_caller))
 
     def unchanged_in_loops(self) -> list[str]:
+        """Return the variables that no loop changes, such as the data."""
         return [name for name in self.names() if not self._changed.get(name) and name not in self._models]
 
     def reach(self, names: Iterable[str]) -> set[str]:
-        """The variables that are computed from these, by statements that do not look for NaN."""
-        found: set[str] = set()
-        waiting = list(names)
-        while waiting:
-            fresh = self._flows.get(waiting.pop(), set()) - found
-            found |= fresh
-            waiting += fresh
-        return found
+        """Return the variables that are computed from these, by statements that do not look for NaN."""
+        return reach(self._flows, names)
 
     def names(self) -> list[str]:
+        """Return every variable that is read or written."""
         return sorted(self._names)
 
     def models(self, value_of: Callable[[str], Any]) -> Iterator[Model]:
+        """Yield the models, with the values that `value_of` gives their variables."""
         for name in self._lasting:
             value = value_of(name)
             parts = list(_trained_parts(self._learning, name, name, value, _MOST_DEPTH))
@@ -101,13 +96,14 @@ class Variables:
                 yield from _model(self._learning, self._variable(name), name, name, value)
 
     def bad_models(self, value_of: Callable[[str], Any]) -> Iterator[tuple[Model, list[Any]]]:
+        """Yield each model that has bad arrays, with those arrays."""
         return ((model, values) for model in self.models(value_of) if (values := model.bad_values()))
 
     def _variable(self, name: str) -> Variable:
         return self._learning.flows.variable(name, self._scope)
 
     def _trained(self) -> list[str]:
-        """What else is handed to clients, beside a model that they step, is the server's bookkeeping."""
+        """Return the trained variables. Beside a model that clients step, what else they get is bookkeeping."""
         stepped = [name for name in self._lasting if self._variable(name) in self._learning.stepped]
         return stepped or [name for name in self._lasting if self._variable(name) in self._learning.handed_out]
 
@@ -115,30 +111,30 @@ class Variables:
         flows = self._learning.flows
         return any(any(flows.loops_around(caller)) for caller in flows.callers_of(self._scope))
 
-    def _born_at(self, depth: int) -> list[str]:
-        return [name for name in self.names() if self._born.get(name, 0) == depth]
+    def _first_bound_in(self, depth: int) -> list[str]:
+        return [name for name in self.names() if self._bound_in.get(name, 0) == depth]
 
     def _add(self, statement: ast.stmt, depth: int) -> None:
-        nodes = [each for part in syntax.header_of(statement) for each in ast.walk(part)]
+        nodes = [node for part in syntax.header_of(statement) for node in ast.walk(part)]
         targets = syntax.targets_of(statement)
-        written = {syntax.root_of(each) for each in targets} - {""}
-        read = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
-        bound = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+        written = {syntax.root_of(target) for target in targets} - {""}
+        read = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+        bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         read -= bound - written  # a comprehension's own
         self._names |= read | written
         in_place = isinstance(statement, ast.AugAssign)
         for name in read | (written if in_place else set()):
-            self._born.setdefault(name, 0)  # a global, an argument, or from an earlier cell of a notebook
+            self._bound_in.setdefault(name, 0)  # a global, an argument, or from an earlier cell of a notebook
         for name in written:
-            self._born.setdefault(name, depth)
+            self._bound_in.setdefault(name, depth)
             self._changed[name] = max(depth, self._changed.get(name, 0))
         if depth and not isinstance(statement, ast.For | ast.Expr):
-            self._rebound |= {each.id for each in targets if isinstance(each, ast.Name)}
-        calls = {each: self._script.library_name(each) for each in nodes if isinstance(each, ast.Call)}
+            self._rebound |= {target.id for target in targets if isinstance(target, ast.Name)}
+        calls = {node: self._script.library_name(node) for node in nodes if isinstance(node, ast.Call)}
         if depth and isinstance(statement, ast.Expr) and not {"append", "extend"}.isdisjoint(calls.values()):
-            self._appended |= {each.id for each in targets if isinstance(each, ast.Name)}
+            self._appended |= {target.id for target in targets if isinstance(target, ast.Name)}
         for call in (call for call, name in calls.items() if name in REPAIRS and name != "where"):
-            self._tolerated |= {each.id for each in call.args if isinstance(each, ast.Name)} - written
+            self._tolerated |= {arg.id for arg in call.args if isinstance(arg, ast.Name)} - written
         if (TESTS | REPAIRS).isdisjoint(calls.values()):
             for name in read:
                 self._flows.setdefault(name, set()).update(written)
@@ -148,15 +144,15 @@ variables_of = functools.lru_cache(maxsize=256)(Variables)
 
 
 def _filtered_by(script: Script, statement: ast.stmt) -> set[str]:
-    """As by `x[np.isfinite(x)]`: the program expects some of their values to be bad, and picks the others."""
+    """Return the variables whose finite values a statement picks, as `x[np.isfinite(x)]` does."""
     found: set[str] = set()
-    for call in (each for part in syntax.header_of(statement) for each in ast.walk(part)):
+    for call in (node for part in syntax.header_of(statement) for node in ast.walk(part)):
         if isinstance(call, ast.Call) and script.library_name(call) in TESTS:
             user = script.parents[call]
             while isinstance(user, ast.UnaryOp | ast.BinOp | ast.Tuple):
                 user = script.parents[user]
             if isinstance(user, ast.Subscript | ast.Assign):
-                found |= {each.id for each in call.args if isinstance(each, ast.Name)}
+                found |= {arg.id for arg in call.args if isinstance(arg, ast.Name)}
     return found.difference(map(syntax.root_of, syntax.targets_of(statement)))
 
 
@@ -168,24 +164,18 @@ def _model(learning: Learning, variable: Variable, name: str, label: str, value:
 
 
 def _trained_parts(learning: Learning, name: str, label: str, value: Any, depth: int) -> Iterator[Model]:
-    """A server holds its model beside other things, and a model may hold its own history."""
+    """Yield the trained attributes or keys of a value, as a server holds its model beside other things."""
     if not depth or isinstance(value, type) or type(value).__name__ in ("module", "function", "Tensor"):
         return
     if type(value) is dict:
         children = [(f"{label}[{key!r}]", key, part) for key, part in list(value.items())[:256] if type(key) is str]
     else:
         children = [(f"{label}.{key}", key, part) for key, part in list(attributes_of(value).items())]
-    readings = [learning, *_learning_of_class(type(value))] if children else []
+    script = syntax.script_of_module(type(value).__module__) if children else None  # a class trains in its own file
+    readings = [learning] if script is None else [learning, learning_in(script)]
     for inner, key, part in children:
         field = Variable(None, key)
         parts = list(_trained_parts(readings[-1], name, inner, part, depth - 1))
         yield from parts
-        if not parts and (reading := next((each for each in readings if each.is_trained(field)), None)):
+        if not parts and (reading := next((known for known in readings if known.is_trained(field)), None)):
             yield from _model(reading, field, name, inner, part)
-
-
-def _learning_of_class(cls: type) -> list[Learning]:
-    """A class from another file of the user's trains its attributes there."""
-    file = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get("__file__")
-    script = syntax.script_of(file) if isinstance(file, str) and source.is_users(file) else None
-    return [learning_in(script)] if script is not None else []

@@ -18,6 +18,7 @@ from typing import Any
 
 from firstfault import _native
 from firstfault._base import isolation, source
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.federation import growth
@@ -37,7 +38,7 @@ _HUGE_NORM = 1e15  # no training starts from such a model
 
 @dataclass
 class RoundStart:
-    """The model that a round's clients were handed, and the loop that runs the rounds."""
+    """Holds the model that a round's clients were handed, and the loop that runs the rounds."""
 
     frame: FrameType
     script: Script
@@ -73,8 +74,8 @@ class RoundStart:
         if large and is_proportional and large.gain > large.client_gain:
             large.place = Place(fault.stack)
             finding = growth.finding_of([large])
-            effect = f"multiplies the clients' models by about {large.gain:.3g} in each round"
-            finding.cause = f"The aggregation {effect}, so the norm grew to {norm:.3g}. {growth.reason_for([large])}"
+            effect = Message("numpy.inflating", gain=large.gain, norm=norm)
+            finding.reword(finding.message.with_parameters(effect=effect))
             finding.confidence, finding.tensor = "reproduced", fault.tensor
             finding.notes = [growth.ending_note(fault.cause, f"at {Place(fault.stack)}"), *fault.notes]
             rounds.move_to_aggregation(finding)
@@ -130,7 +131,7 @@ class RoundStart:
 
 
 class _ClientNorms:
-    """A trace function that measures what each client has trained."""
+    """Measures, as a trace function, what each client has trained."""
 
     def __init__(self, start: RoundStart) -> None:
         self._start, self._learning = start, learning_in(start.script)
@@ -138,7 +139,7 @@ class _ClientNorms:
         self._norms: dict[object, list[float]] = collections.defaultdict(list)
 
     def norms(self) -> list[float]:
-        """A function that ran only once is the server's."""
+        """Return the clients' norms. A function that ran only once is the server's."""
         return [norm for norms in self._norms.values() if len(norms) > 1 for norm in norms]
 
     def on_event(self, frame: FrameType, event: str, value: Any) -> Any:
@@ -172,7 +173,7 @@ def _arrays_in(holder: Any) -> list[Any]:
 
 def _norm(holder: Any) -> float:
     stats = [_native.scan(array) for array in _arrays_in(holder)]
-    return math.nan if any(each.bad for each in stats) else math.hypot(*(each.norm for each in stats))
+    return math.nan if any(part.bad for part in stats) else math.hypot(*(part.norm for part in stats))
 
 
 def _largest(norms: list[float]) -> float:

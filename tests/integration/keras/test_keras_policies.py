@@ -6,7 +6,7 @@ import tempfile
 import keras
 import numpy as np
 from keras import layers
-from kit import Log, bits, fitted, network, outcome, scene, table
+from keras_models import Log, bits, fitted, network, outcome, table
 from verdicts import check, fault_of
 
 import firstfault
@@ -21,8 +21,7 @@ def without(rows, data):
     return [np.delete(each, rows, axis=0) for each in data]
 
 
-@scene
-def stop_leaves_the_last_good_weights():
+def test_stop_leaves_the_last_good_weights():
     expected = bits(fitted(noisy(), [each[:24] for each in table()]))
     model = noisy()
     with tempfile.TemporaryDirectory() as out:
@@ -38,8 +37,7 @@ def stop_leaves_the_last_good_weights():
     assert bits(model) == expected
 
 
-@scene
-def stop_comes_before_a_checkpoint():
+def test_stop_comes_before_a_checkpoint():
     for frequency, expected in (("epoch", []), (2, ["2.weights.h5"])):
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "last.weights.h5" if frequency == "epoch" else "{batch}.weights.h5")
@@ -48,14 +46,12 @@ def stop_comes_before_a_checkpoint():
             assert os.listdir(folder) == expected
 
 
-@scene
-def terminate_on_nan_hides_nothing():
+def test_terminate_on_nan_hides_nothing():
     callbacks = [keras.callbacks.TerminateOnNaN()]
     check(fault_of(lambda: fitted(network(Log), table(r27=-1.0), callbacks=callbacks)), op="log", step=3, sample=27)
 
 
-@scene
-def warn_changes_nothing():
+def test_warn_changes_nothing():
     def program():
         return fitted(noisy(steps_per_execution=2), table(r27=-1.0), epochs=2)
 
@@ -69,8 +65,7 @@ def warn_changes_nothing():
     np.testing.assert_equal(numbers(model), plain)
 
 
-@scene
-def skip_is_as_if_the_batch_had_never_come():
+def test_skip_is_as_if_the_batch_had_never_come():
     data = table(r11=-1.0, r44=np.nan)
     expected = fitted(noisy(), without([*range(8, 16), *range(40, 48)], data))
     model, report = outcome(lambda: fitted(noisy(), data), on_fault="skip")
@@ -80,8 +75,7 @@ def skip_is_as_if_the_batch_had_never_come():
     assert model.history.history["loss"] == expected.history.history["loss"]
 
 
-@scene
-def skip_drops_one_step_of_a_call():
+def test_skip_drops_one_step_of_a_call():
     data = table(r11=-1.0)
     expected = fitted(network(Log), without(range(8, 16), data))
     model, report = outcome(lambda: fitted(network(Log, steps_per_execution=3), data), on_fault="skip")
@@ -90,14 +84,12 @@ def skip_drops_one_step_of_a_call():
         np.testing.assert_allclose(found, wanted, rtol=1e-5)
 
 
-@scene
-def skips_run_out():
+def test_skips_run_out():
     program = lambda: fitted(network(Log), table(r3=-1.0, r11=-1.0))  # noqa: E731
     check(fault_of(program, on_fault="skip", max_skips=1), step=0, sample=3)
 
 
-@scene
-def a_layer_can_be_ignored():
+def test_a_layer_can_be_ignored():
     with tempfile.TemporaryDirectory() as out, firstfault.watch(out=out, ignore="net/scaled") as watch:
         fitted(network(Log), table(r27=-1.0))
     assert (watch.report["fault"], watch.report["ignored"]["count"]) == (None, 1)
@@ -105,8 +97,7 @@ def a_layer_can_be_ignored():
     assert "an ignored fault reached the weights" in watch.report["coverage"]["unwatched"][0]
 
 
-@scene
-def loss_scaler_that_skips_for_ever():
+def test_loss_scaler_that_skips_for_ever():
     x, y = table()
     x[:, 0] = 0
 
@@ -120,18 +111,16 @@ def loss_scaler_that_skips_for_ever():
     assert "LossScaleOptimizer" in fault["cause"]
 
 
-@scene
-def loss_scaler_that_skips_a_bad_record():
+def test_loss_scaler_that_skips_a_bad_sample():
     def program():
         return fitted(network(optimizer=keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())), table(r29=np.nan))
 
     model, report = outcome(program)
     (warning,) = report["warnings"]
     assert (report["verdict"], warning["code"], warning["step"]) == ("suspect", "FF0501", 3), warning
-    assert "Record 29 " in warning["message"] and bits(model) == bits(program())
+    assert " 29 of the data given to fit" in warning["message"] and bits(model) == bits(program())
 
 
-@scene
-def bad_validation_data_is_a_warning():
+def test_bad_validation_data_is_a_warning():
     _, report = outcome(lambda: fitted(network(), table(), validation_data=table(r5=np.nan)))
     assert (report["verdict"], [each["code"] for each in report["warnings"]]) == ("suspect", ["FF0002"])

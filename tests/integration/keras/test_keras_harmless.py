@@ -3,12 +3,11 @@
 import keras
 import numpy as np
 from keras import layers, ops
-from kit import bits, fitted, network, outcome, scene, table, unharmed
+from keras_models import bits, fitted, network, outcome, table, unharmed
 from planting import survives_our_failures
 
 
-@scene
-def everything_at_once():
+def test_everything_at_once():
     def program():
         optimizer = keras.optimizers.AdamW(0.01, global_clipnorm=1.0, use_ema=True)
         model = network(layers.BatchNormalization, lambda: layers.Dropout(0.3), optimizer=optimizer, metrics=["mae"])
@@ -21,21 +20,18 @@ def everything_at_once():
     assert "keras" in unharmed(program, steps=12)["coverage"]["frameworks"]
 
 
-@scene
-def several_steps_in_a_call():
+def test_several_steps_in_a_call():
     unharmed(lambda: fitted(network(lambda: layers.Dropout(0.3), steps_per_execution=4), table(), epochs=2), steps=12)
 
 
-@scene
-def accumulated_gradients_are_signed_and_make_one_update():
+def test_accumulated_gradients_are_signed_and_make_one_update():
     def program():
         return fitted(network(optimizer=keras.optimizers.Adam(gradient_accumulation_steps=4)), table(), epochs=3)
 
     unharmed(program, steps=4)
 
 
-@scene
-def callback_that_changes_each_step():
+def test_callback_that_changes_each_step():
     class Warmup(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):
             self.model.optimizer.learning_rate = 0.001 * (batch + 1)
@@ -43,8 +39,7 @@ def callback_that_changes_each_step():
     unharmed(lambda: fitted(network(), table(), callbacks=[Warmup()]))
 
 
-@scene
-def masks_and_missing_values():
+def test_masks_and_missing_values():
     class Attend(layers.Layer):
         def build(self, shape):
             mask = np.float32([0, 0, 0, -np.inf])
@@ -64,8 +59,7 @@ def masks_and_missing_values():
     unharmed(program)
 
 
-@scene
-def loss_scaler_that_finds_its_scale():
+def test_loss_scaler_that_finds_its_scale():
     def program():
         optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), initial_scale=2.0**20)
         model = network(lambda: layers.Dense(4, dtype="mixed_float16"), optimizer=optimizer)
@@ -74,16 +68,14 @@ def loss_scaler_that_finds_its_scale():
     assert 0 < unharmed(program, steps=None)["coverage"]["steps"] < 18
 
 
-@scene
-def model_that_was_trained_before_the_block():
+def test_model_that_was_trained_before_the_block():
     model, twin = fitted(network(), table()), fitted(network(), table(), epochs=3)
     _, report = outcome(lambda: fitted(model, table()))
     assert (report["verdict"], report["coverage"]["steps"]) == ("healthy", 6)
     assert bits(fitted(model, table())) == bits(twin)
 
 
-@scene
-def error_of_the_programs_own():
+def test_error_of_the_programs_own():
     def program():
         try:
             network().fit(table()[0], table()[1][:5], verbose=0)
@@ -94,8 +86,7 @@ def error_of_the_programs_own():
     assert "cardinality" in message and report["fault"] is None
 
 
-@scene
-def an_exception_in_any_check():
+def test_an_exception_in_any_check():
     model = network(layers.BatchNormalization, optimizer=keras.optimizers.SGD(0.01, clipnorm=1.0))
     start, data = model.get_weights(), table()
 
@@ -104,7 +95,6 @@ def an_exception_in_any_check():
         fitted(model, data, batch_size=24).train_on_batch(data[0][:24], data[1][:24])
         return [each.tobytes() for each in model.get_weights()]
 
-    conduits = """wrapper guard _working _watching current _aside _settle settle _is_checked resting is_quiet is_muted
-        is_following _is_in_step _tell_aggregations _follow_load __call__ train _take execute step safely _handle
-        tapped call put is_diagnosing"""
+    conduits = """wrapper _checking current _backend_unwatched _check_pending check_pending _check __call__ train _take
+        execute step guarded _handle tapped call put is_diagnosing"""
     survives_our_failures(program, conduits, at_least=30)

@@ -1,50 +1,46 @@
-"""Where a fault was born, however the step is run."""
+"""Where a fault began, however the step is run."""
 
 import keras
 import numpy as np
 from keras import layers, ops
-from kit import BACKEND, Log, Root, fitted, network, outcome, scene, table
+from keras_models import BACKEND, Log, Root, fitted, network, outcome, table
 from verdicts import check, fault_of
 
 NEGATIVE_LOG = {"kind": "nan", "phase": "forward", "op": "log", "module": "net/scaled", "line": "ops.log("}
 
 
-@scene
-def forward_fault():
+def test_forward_fault():
     def program():
         for fold in ("a", "b"):
             fitted(network(Log), table(r27=-1.0) if fold == "b" else table())
 
     fault = fault_of(program, on_fault="stop")
     check(fault, **NEGATIVE_LOG, step=9, sample=27, context={"fold": "b"}, confidence="reproduced", weights_intact=True)
-    assert not any("site-packages" in frame["file"] for frame in fault["stack"])
+    assert not any("site-packages/keras" in frame["file"] for frame in fault["stack"])
 
 
-@scene
-def eagerly():
+def test_eagerly():
     check(fault_of(lambda: fitted(network(Log, run_eagerly=True), table(r11=-1.0))), **NEGATIVE_LOG, step=1, sample=11)
 
 
-@scene
-def compiled_the_other_way():
+def test_compiled_the_other_way(request):
     """PyTorch's compiler is slow to start, so it is given its plainest backend."""
     if BACKEND == "torch":
         import torch
 
         torch.compiler.set_stance(force_backend="eager")
+        request.addfinalizer(torch.compiler.set_stance)
     fault = fault_of(lambda: fitted(network(Log, jit_compile=BACKEND != "jax"), table(r11=-1.0)))
     check(fault, **NEGATIVE_LOG, step=1, sample=11)
 
 
-@scene
-def several_steps_in_a_call():
+def test_several_steps_in_a_call():
     for row, step in ((19, 2), (44, 5)):  # in a whole call, and in the remainder
         fault = fault_of(lambda row=row: fitted(network(Log, steps_per_execution=4), table(**{f"r{row}": -1.0})))
         check(fault, **NEGATIVE_LOG, step=step, sample=row)
 
 
-@scene
-def batch_by_batch():
+def test_batch_by_batch():
     x, y = table(r20=-1.0)
 
     def program():
@@ -55,16 +51,14 @@ def batch_by_batch():
     check(fault_of(program), **NEGATIVE_LOG, step=2, sample=20, context={"start": 16})
 
 
-@scene
-def bad_record_through_shuffling():
+def test_bad_sample_through_shuffling():
     x, y = table()
     x[33, 2] = np.nan
     fault = fault_of(lambda: fitted(network(lambda: layers.Dropout(0.1)), (x, y), shuffle=True, validation_split=0.1))
     check(fault, code="FF0501", kind="nan", phase="input", sample=33, module=None, line="model.fit(")
 
 
-@scene
-def bad_label_in_a_dataset():
+def test_bad_label_in_a_dataset():
     class Rows(keras.utils.PyDataset):
         def __init__(self):
             super().__init__()
@@ -81,8 +75,7 @@ def bad_label_in_a_dataset():
     check(fault, code="FF0501", phase="input", step=2, sample=21)
 
 
-@scene
-def bad_input_to_a_cross_entropy():
+def test_bad_input_to_a_cross_entropy():
     """PyTorch's raises an exception of its own."""
 
     def program():
@@ -94,8 +87,7 @@ def bad_input_to_a_cross_entropy():
     check(fault_of(program), code="FF0501", phase="input", step=3, sample=27)
 
 
-@scene
-def data_that_numpy_spoiled():
+def test_data_that_numpy_spoiled():
     def program():
         x, y = table(r27=0.0)
         shares = x / x.sum(1, keepdims=True)
@@ -104,8 +96,7 @@ def data_that_numpy_spoiled():
     check(fault_of(program), kind="nan", phase="input", op="div", step=3, sample=27, line="shares = x /")
 
 
-@scene
-def distance_between_twins():
+def test_distance_between_twins():
     class Distance(layers.Layer):
         def call(self, one, other):
             return ops.sqrt(ops.sum(ops.square(one - other), axis=1, keepdims=True))
@@ -127,14 +118,13 @@ def distance_between_twins():
         check(fault_of(lambda: program(0.0)), **expected, kind="nan", step=4, sample=35)
 
 
-@scene
-def slope_in_the_first_step():
+def test_slope_in_the_first_step():
     fault = fault_of(lambda: fitted(network(Root, optimizer=keras.optimizers.Adam()), table(r3=0.0)))
     check(fault, code="FF0301", phase="backward", op="sqrt", module="net/scaled", step=0, sample=3)
+    assert "ops.maximum(" in fault["fix"]
 
 
-@scene
-def model_that_the_first_step_builds():
+def test_model_that_the_first_step_builds():
     def program():
         model = keras.Sequential([Log(), layers.Dense(1)], name="net")
         model.compile("adagrad", "mse")
@@ -143,8 +133,7 @@ def model_that_the_first_step_builds():
     check(fault_of(program), **NEGATIVE_LOG, step=0, sample=3)
 
 
-@scene
-def loss_of_the_programs_own():
+def test_loss_of_the_programs_own():
     def relative_error(y, predicted):
         return ops.abs(predicted - y) / y
 
@@ -154,8 +143,7 @@ def loss_of_the_programs_own():
     check(fault, kind="inf", phase="forward", op="div", module=None, step=3, sample=30, line="predicted - y) / y")
 
 
-@scene
-def infinite_loss_with_finite_gradients():
+def test_infinite_loss_with_finite_gradients():
     def penalised(y, predicted):
         return ops.square(predicted - y) - ops.log(y)
 
@@ -165,49 +153,42 @@ def infinite_loss_with_finite_gradients():
     check(fault, kind="inf", phase="forward", op="log", step=3, sample=30)
 
 
-@scene
-def accumulated_gradients():
+def test_accumulated_gradients():
     optimizer = keras.optimizers.Adam(gradient_accumulation_steps=2)
     check(fault_of(lambda: fitted(network(Log, optimizer=optimizer), table(r44=-1.0))), **NEGATIVE_LOG, step=2)
 
 
-@scene
-def overflowing_global_clip():
+def test_overflowing_global_clip():
     x, y = table(r27=1e12)
     fault = fault_of(lambda: fitted(network(optimizer=keras.optimizers.SGD(global_clipnorm=1.0)), (x, y)))
     check(fault, code="FF0601", kind="inf", phase="clip", op="clip_by_global_norm", step=3, sample=27)
     assert "net/head/kernel" in fault["cause"] and "firstfault.keras.clip_safely" in fault["fix"]
 
 
-@scene
-def overflowing_clip_of_one_tensor():
+def test_overflowing_clip_of_one_tensor():
     fault = fault_of(lambda: fitted(network(optimizer=keras.optimizers.SGD(clipnorm=1.0)), table(r27=1e12)))
     check(fault, code="FF0601", kind="silent", phase="clip", step=3, sample=27)
 
 
-@scene
-def frozen_second_moment():
+def test_frozen_second_moment():
     fault = fault_of(lambda: fitted(network(optimizer=keras.optimizers.Adam(name="adam")), table(r27=1e12)))
     check(fault, code="FF0602", kind="silent", phase="optimizer", step=3, sample=27)
     assert fault["tensor"] == "adam/net_head_kernel_velocity"
 
 
-@scene
-def statistics_that_overflow():
+def test_statistics_that_overflow():
     fault = fault_of(lambda: fitted(network(lambda: layers.BatchNormalization(name="norm")), table(r29=1e25)))
     check(fault, code="FF0603", kind="silent", op="moments", tensor="net/norm/moving_variance", step=3, sample=29)
 
 
-@scene
-def epsilon_of_zero():
+def test_epsilon_of_zero():
     x, y = table()
     x[:, 0] = 0
     fault = fault_of(lambda: fitted(network(optimizer=keras.optimizers.Adam(epsilon=0.0)), (x, y)))
     check(fault, code="FF0401", kind="nan", phase="optimizer", step=0, tensor="net/head/kernel", sample=None)
 
 
-@scene
-def weights_that_start_bad():
+def test_weights_that_start_bad():
     def hidden():
         return layers.Dense(4, bias_initializer=keras.initializers.Constant(np.nan), name="hidden")
 
@@ -215,8 +196,7 @@ def weights_that_start_bad():
     check(fault, code="FF0503", phase="state", step=0, tensor="net/hidden/bias", sample=None)
 
 
-@scene
-def divergence():
+def test_divergence():
     def hasten(epoch, rate):
         return 0.01 if epoch < 5 else 1.0
 

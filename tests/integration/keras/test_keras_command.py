@@ -1,5 +1,6 @@
 """`firstfault run` on a Keras program that knows nothing of it."""
 
+import pytest
 from support import line_of, run
 
 RENTS = """
@@ -19,8 +20,9 @@ RENTS = """
 """
 
 
+@pytest.mark.backend("torch")
 def test_an_empty_field_stops_the_run_before_it_saves(tmp_path):
-    result = run(RENTS, cwd=tmp_path, env={"KERAS_BACKEND": "torch", "CUDA_VISIBLE_DEVICES": ""}, timeout=600)
+    result = run(RENTS, cwd=tmp_path)
     fault = result.fault
     assert (result.status, result.stdout, result.report["coverage"]["unwatched"]) == (3, "", [])
     assert (fault["kind"], fault["phase"], fault["step"], fault["sample"]) == ("nan", "input", 4, 37)

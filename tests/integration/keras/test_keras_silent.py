@@ -4,8 +4,20 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from kit import BACKEND, Log, Scaled, bits, fitted, network, outcome, scene, table, unharmed
-from loops import adam, mean_error, own_loop
+from keras_models import (
+    BACKEND,
+    Log,
+    Scaled,
+    adam,
+    bits,
+    fitted,
+    mean_error,
+    network,
+    outcome,
+    own_loop,
+    table,
+    unharmed,
+)
 from verdicts import check, fault_of
 
 
@@ -60,8 +72,7 @@ def batch_by_batch(model, data):
         model.train_on_batch(*(each[start : start + 8] for each in data))
 
 
-@scene
-def clipnorm_with_an_ordinary_loss():
+def test_clipnorm_with_an_ordinary_loss():
     for optimizer in (keras.optimizers.SGD, keras.optimizers.Adam):
         model = network(Steep, optimizer=optimizer(0.01, clipnorm=1.0))
         fault = fault_of(lambda model=model: fitted(model, steep_from(0)), on_fault="stop")
@@ -70,37 +81,31 @@ def clipnorm_with_an_ordinary_loss():
     check(fault_of(lambda: batch_by_batch(adam(Steep, clipnorm=1.0), table(r27=200.0))), step=3, sample=27)
 
 
-@scene
-def clip_by_hand():
+def test_clip_by_hand():
     check(fault_of(lambda: fitted(by_hand(Steep), steep_from(0))), code="FF0601", step=0, line="apply(")
     check(fault_of(lambda: batch_by_batch(by_hand(Steep), table(r27=200.0))), code="FF0601", step=3, sample=27)
 
 
-@scene
-def dead_layers_are_no_overflow():
+def test_dead_layers_are_no_overflow():
     dead = (lambda: layers.Dense(4), lambda: layers.ReLU(threshold=50.0), lambda: layers.Dropout(0.2))
     unharmed(lambda: fitted(adam(*dead, clipnorm=1.0), table()))
     unharmed(lambda: fitted(by_hand(*dead[:2]), table()))
 
 
-@scene
-def healthy_steps_are_not_run_again():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr("firstfault._integrations.keras.checks.clips._first_overflow")
-        for model in (adam(lambda: layers.Dense(4), layers.BatchNormalization, clipnorm=1.0), by_hand()):
-            assert outcome(lambda model=model: fitted(model, table(), epochs=2))[1]["verdict"] == "healthy"
+def test_healthy_steps_are_not_run_again(monkeypatch):
+    monkeypatch.delattr("firstfault._integrations.keras.checks.clips._first_overflow")
+    for model in (adam(lambda: layers.Dense(4), layers.BatchNormalization, clipnorm=1.0), by_hand()):
+        assert outcome(lambda model=model: fitted(model, table(), epochs=2))[1]["verdict"] == "healthy"
 
 
-@scene
-def moving_variance_in_a_loop():
+def test_moving_variance_in_a_loop():
     data = table(r13=1e20)
     fault = fault_of(lambda: own_loop(adam(layers.BatchNormalization), data), on_fault="stop")
     check(fault, kind="silent", step=1)
     assert fault["tensor"].endswith("moving_variance")
 
 
-@scene
-def skip_puts_statistics_back_in_a_loop():
+def test_skip_puts_statistics_back_in_a_loop():
     expected = own_loop(adam(layers.BatchNormalization), [np.delete(each, range(8, 16), axis=0) for each in table()])
     for value in (np.nan, 1e20):
         data = table(r13=value)
@@ -118,10 +123,8 @@ class Lookup(layers.Layer):
         return x + __import__("tensorflow").gather(ops.convert_to_tensor([0.0, 1.0]), index)
 
 
-@scene
-def exception_that_does_not_name_its_nan():
-    if BACKEND != "tensorflow":  # the lookup is TensorFlow's
-        return
+@pytest.mark.backend("tensorflow")  # the lookup is TensorFlow's
+def test_exception_that_does_not_name_its_nan():
     for eagerly in (False, True):
         options = {"run_eagerly": eagerly, "jit_compile": False}
         fault = fault_of(lambda options=options: fitted(network(Log, Lookup(0), **options), table(r13=-1.0)))

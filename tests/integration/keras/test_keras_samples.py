@@ -2,8 +2,9 @@
 
 import keras
 import numpy as np
+import pytest
 from keras import layers, ops
-from kit import BACKEND, Log, bits, fitted, network, outcome, scene, table
+from keras_models import Log, bits, fitted, network, outcome, table
 from verdicts import check, fault_of
 
 
@@ -25,33 +26,25 @@ def fault_in(data):
     return fault_of(lambda: network(Log).fit(data, shuffle=False, verbose=0, epochs=9), capsule_limit=0)
 
 
-@scene
-def sample_that_drew_a_bad_partner():
+def test_sample_that_drew_a_bad_partner():
     fault = fault_in(Changed(lambda data, x: (x + data.x[data.random.integers(48, size=8)]) / 2, r44=np.nan))
     check(fault, code="FF0501", sample=None)
 
 
-@scene
-def sample_that_drew_an_unlucky_transform():
+def test_sample_that_drew_an_unlucky_transform():
     check(fault_in(Changed(lambda data, x: x * (data.random.random((8, 1)) > 0.04))), op="log", sample=None)
 
 
-@scene
-def bad_sample_under_a_harmless_transform():
+def test_bad_sample_under_a_harmless_transform():
     check(fault_in(Changed(lambda data, x: x * (1 + data.random.random()), r21=-1.0)), op="log", sample=21)
 
 
-@scene
-def sample_that_a_fixed_transform_spoils():
+def test_sample_that_a_fixed_transform_spoils():
     check(fault_in(Changed(lambda _, x: x - 0.9, r21=0.5)), op="log", sample=21)
 
 
-@scene
-def exception_that_does_not_name_its_nan():
-    """Only PyTorch refuses an index that is out of range."""
-    if BACKEND != "torch":
-        return
-
+@pytest.mark.backend("torch")  # only it refuses an index that is out of range
+def test_exception_that_does_not_name_its_nan():
     def looked_up(index_of):
         def lookup(x):
             return x + x.gather(1, index_of(x))
@@ -76,8 +69,7 @@ def scaled(layer, data, scale):
     return fitted(network(layer, optimizer=optimizer), [each[:16] for each in data], validation_data=table())
 
 
-@scene
-def short_fit_that_no_loss_scale_would_cure():
+def test_short_fit_that_no_loss_scale_would_cure():
     class Root(layers.Dense):
         def call(self, x):
             return ops.sqrt(ops.abs(x * self.kernel[0]))
@@ -87,8 +79,7 @@ def short_fit_that_no_loss_scale_would_cure():
     check(fault_of(lambda: scaled(lambda: Root(4), (x, y), 2.0**15)), code="FF0605", op="sqrt", step=0)
 
 
-@scene
-def short_fit_that_ends_while_the_loss_scale_is_being_found():
+def test_short_fit_that_ends_while_the_loss_scale_is_being_found():
     def program():
         return scaled(lambda: layers.Dense(4, dtype="mixed_float16"), table(), 2.0**30)
 

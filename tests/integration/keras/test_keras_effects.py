@@ -6,7 +6,7 @@ import tempfile
 
 import keras
 import numpy as np
-from kit import BACKEND, Log, fitted, network, outcome, scene, table
+from keras_models import BACKEND, Log, fitted, network, outcome, table
 
 
 def calling(function):
@@ -32,8 +32,7 @@ def calling(function):
     return Calling()
 
 
-@scene
-def a_layer_that_logs_writes_each_line_once():
+def test_a_layer_that_logs_writes_each_line_once():
     def program():
         with tempfile.TemporaryFile("w+") as log:
             fitted(network(calling(lambda: np.float32(log.write("step\n"))), Log), table(r29=-1.0))
@@ -43,8 +42,7 @@ def a_layer_that_logs_writes_each_line_once():
     assert (size, report["fault"]["step"]) == (program(), 3)
 
 
-@scene
-def a_layer_that_counts_and_prints_keeps_its_diagnosis():
+def test_a_layer_that_counts_and_prints_keeps_its_diagnosis():
     def program():
         calls = []
 

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from kit import BACKEND, fitted, network, outcome, scene, table
+from keras_models import BACKEND, fitted, network, outcome, table
 
 from firstfault.keras import clip_by_global_norm, clip_safely
 
@@ -19,8 +19,7 @@ def clipped(clip, *gradients):
     return [ops.convert_to_numpy(each) for each in clip([ops.convert_to_tensor(each) for each in gradients])]
 
 
-@scene
-def right_for_every_size():
+def test_right_for_every_size():
     directions = [np.float64([0.6, 0, -0.48]), np.float64([[0.64]])]  # of norm 1
     for limit in (1.0, 1e-6):
         plain = lambda gradients, limit=limit: clip_by_global_norm(gradients, limit)  # noqa: E731
@@ -34,8 +33,7 @@ def right_for_every_size():
                         np.testing.assert_allclose(found, limit * direction, rtol=1e-5)
 
 
-@scene
-def odd_gradients():
+def test_odd_gradients():
     def clip(gradients):
         return clip_by_global_norm(gradients, 1.0)
 
@@ -48,8 +46,7 @@ def odd_gradients():
     assert clip([None]) == [None]
 
 
-@scene
-def mistakes_are_refused():
+def test_mistakes_are_refused():
     with pytest.raises(ValueError, match="0 or more"):
         clip_by_global_norm([], -1)
     with pytest.raises(ValueError, match="global_clipnorm"):
@@ -58,8 +55,7 @@ def mistakes_are_refused():
         clip_safely("sgd")
 
 
-@scene
-def cures_an_overflowing_fit():
+def test_cures_an_overflowing_fit():
     for setting, most in (({"global_clipnorm": 1.0}, 1.0), ({"clipnorm": 1.0}, 2**0.5)):
         model = network(optimizer=clip_safely(keras.optimizers.SGD(1.0, **setting)), jit_compile=BACKEND != "torch")
         before = model.get_weights()
@@ -70,8 +66,7 @@ def cures_an_overflowing_fit():
         assert report["verdict"] == "healthy" and moved == pytest.approx(most, rel=1e-4)
 
 
-@scene
-def rows_of_an_embedding_that_come_twice():
+def test_rows_of_an_embedding_that_come_twice():
     model = keras.Sequential([keras.Input((4,), dtype="int32"), layers.Embedding(5, 1), layers.Flatten()])
     model.compile(clip_safely(keras.optimizers.SGD(1.0, global_clipnorm=0.5)), "mse")
     (before,) = model.get_weights()

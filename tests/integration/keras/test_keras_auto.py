@@ -5,7 +5,7 @@ import tempfile
 
 import keras
 from keras import layers
-from kit import Log, bits, fitted, network, scene, table
+from keras_models import Log, bits, fitted, network, table
 from verdicts import check, fault_of, findings_of
 
 import firstfault
@@ -15,8 +15,7 @@ def noisy():
     return network(Log, lambda: layers.Dropout(0.2), optimizer=keras.optimizers.Adam(0.01))
 
 
-@scene
-def one_trial_of_a_grid_may_fail():
+def test_one_trial_of_a_grid_may_fail():
     def program():
         return [fitted(noisy(), data, epochs=2) for data in (table(), table(r27=-1.0))]
 
@@ -24,8 +23,7 @@ def one_trial_of_a_grid_may_fail():
     check(finding, op="log", step=15)
 
 
-@scene
-def a_rollback_goes_on_with_the_last_good_weights_saved():
+def test_a_rollback_goes_on_with_the_last_good_weights_saved():
     def program():
         model = network(Log)
         saved = model.get_weights()
@@ -43,8 +41,7 @@ def a_rollback_goes_on_with_the_last_good_weights_saved():
     assert bits(model)[:3] == bits(fitted(network(Log), [each[:24] for each in table()]))[:3]
 
 
-@scene
-def damage_that_is_left_or_averaged_is_a_fault():
+def test_damage_that_is_left_or_averaged_is_a_fault():
     def left():
         print(math.isnan(fitted(network(Log), table(r27=-1.0)).history.history["loss"][-1]))
 
@@ -60,8 +57,7 @@ def damage_that_is_left_or_averaged_is_a_fault():
         assert ending in fault["notes"][-1], fault["notes"]
 
 
-@scene
-def a_bad_loss_that_harms_nothing_is_a_finding():
+def test_a_bad_loss_that_harms_nothing_is_a_finding():
     def loss(y, out):
         return keras.ops.mean(keras.ops.square(out - y), axis=-1) + keras.ops.log(y[:, 0] + 1)
 

@@ -2,20 +2,20 @@
 
 import json
 
+import pytest
 from paths import ROOT
 from support import line_of, run
 
 EXAMPLE = ROOT / "examples/keras/fedavg.py"
-ENVIRONMENT = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": ""}
 # One process for all of them, as TensorFlow takes seconds to import. The broken kernel stays, so it comes last.
-EACH = f"""
+ALL_CAUSES = f"""
     import json, sys, firstfault
     sys.path.insert(0, {str(EXAMPLE.parent)!r})
     import fedavg
 
     def report_of(cause):
         try:
-            with firstfault.watch(out=f"watch-{{cause}}") as watch:
+            with firstfault.watch(out=f"watch-{{cause}}", capsule_limit=0) as watch:
                 fedavg.main(cause)
         except firstfault.Fault:
             pass
@@ -25,10 +25,11 @@ EACH = f"""
 """
 
 
+@pytest.mark.backend("tensorflow")
 def test_three_causes_are_told_apart(tmp_path):
-    result = run(EACH, cwd=tmp_path, env=ENVIRONMENT, timeout=900)
+    result = run(ALL_CAUSES, cwd=tmp_path, timeout=900)
     healthy, *others = json.loads(result.stdout.splitlines()[-1])
-    data, rate, kernel = (each["fault"] for each in others)
+    data, rate, kernel = (report["fault"] for report in others)
     assert (healthy["verdict"], healthy["warnings"], healthy["coverage"]["steps"]) == ("healthy", [], 192)
 
     assert (data["kind"], data["phase"], data["op"]) == ("nan", "input", "div")
