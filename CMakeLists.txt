@@ -15,13 +15,13 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
 # NOMINSIZE: the tape's per-call path lives here, and nanobind would otherwise compile it for size.
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
-target_compile_features(_native PRIVATE cxx_std_20)
-target_compile_options(_native PRIVATE -Wall -Wextra)
-target_include_directories(_native PRIVATE bindings)
-target_link_libraries(_native PRIVATE firstfault::engine)
-install(TARGETS _native LIBRARY DESTINATION firstfault)
+nanobind_add_module(_extension NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+target_compile_features(_extension PRIVATE cxx_std_20)
+target_compile_options(_extension PRIVATE -Wall -Wextra)
+target_include_directories(_extension PRIVATE bindings)
+target_link_libraries(_extension PRIVATE firstfault::engine)
+install(TARGETS _extension LIBRARY DESTINATION firstfault/_native)
 
-nanobind_add_stub(native_stub MODULE _native OUTPUT _native.pyi PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native
+nanobind_add_stub(native_stub MODULE _extension OUTPUT _extension.pyi PYTHON_PATH $<TARGET_FILE_DIR:_extension> DEPENDS _extension
   PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/bindings/stub_patterns.txt)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi DESTINATION firstfault)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_extension.pyi DESTINATION firstfault/_native)

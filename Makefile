@@ -38,6 +38,7 @@ install:
 	$(MAKE) --no-print-directory -j 2 $(VENV)/.ready engine
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable . --config-settings=build-dir=build/python \
 		--config-settings=cmake.define.FIRSTFAULT_ENGINE=$(CURDIR)/build/installed
+	cp build/python/_extension.pyi src/firstfault/_native
 	$(BIN)/python -m compileall -q src
 
 test: install test-engine test-neon test-python
@@ -73,7 +74,7 @@ fuzz-python: install build/atheris/.ready
 			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=build/fuzz/$$name- || exit; \
 	done
 
-build/frameworks/%/.ready: tests/integration/guards/requirements-%.txt | $(VENV)/.ready
+build/frameworks/%/.ready: tests/integration/%/requirements.txt | $(VENV)/.ready
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --no-deps -r $< || \
 		$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-compile -r $<
@@ -115,6 +116,7 @@ lint: install
 	ruff check .
 	ruff format --check .
 	mypy
+	lint-imports
 	clang-format --dry-run --Werror $(CXX_FILES)
 
 tidy: install test-engine

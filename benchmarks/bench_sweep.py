@@ -9,11 +9,11 @@ import zlib
 
 import numpy as np
 import torch
+from firstfault._tools.sweep.workers import processors
 from timing import Targets, alternate
 from torch.utils.data import DataLoader, Dataset
 
 from firstfault._cli import main as cli
-from firstfault._tools.sweep.workers import processors
 
 BATCH = 64
 

@@ -1,4 +1,4 @@
-// Defines the module `firstfault._native`. Its type stub is generated from the bindings.
+// Defines the contents of `firstfault._native`. Its type stub is generated from the bindings.
 #include <nanobind/nanobind.h>
 
 namespace firstfault::python {
@@ -28,8 +28,10 @@ void bind_isolation(nanobind::module_& module);
 
 }  // namespace firstfault::python
 
-NB_MODULE(_native, module) {
+NB_MODULE(_extension, module) {
   using namespace firstfault::python;
+  // Users' pickles name their classes by this, the package that imports them all.
+  module.attr("__name__") = "firstfault._native";
   // Hooks stay installed until the interpreter is gone, which nanobind would report on the user's stderr.
   nanobind::set_leak_warnings(false);
   bind_history(module);

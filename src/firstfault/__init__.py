@@ -1,6 +1,8 @@
 """Names the first fault of a training run, with its cause and fix."""
 
-# Every watched process imports this package, so it loads nothing, not even `typing`, until a name is used.
+from firstfault._base import VERSION as __version__  # noqa: F401
+
+# Every watched process imports this package, so it loads no more, not even `typing`, until a name is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from firstfault._base.errors import Fault as Fault
@@ -10,15 +12,15 @@ if TYPE_CHECKING:
     from firstfault._numeric.arrays import scan as scan
     from firstfault._numeric.clip import clip_grad_norm_ as clip_grad_norm_
     from firstfault._numeric.clip import clip_norm_ as clip_norm_
+    from firstfault._report.share.store import load_shared as load_shared
     from firstfault._runtime.watching import watch as watch
     from firstfault.aggregation import aggregate as aggregate
-
-__version__ = "0.1.0"
 
 _HOMES = {
     "Fault": "firstfault._base.errors",
     "Stats": "firstfault._native",
     "aggregate": "firstfault.aggregation",
+    "load_shared": "firstfault._report.share.store",
     "note": "firstfault._base.notes",
     "clip_grad_norm_": "firstfault._numeric.clip",
     "clip_norm_": "firstfault._numeric.clip",

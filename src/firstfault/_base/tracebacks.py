@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from types import TracebackType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from firstfault._base import PACKAGE_FOLDER
+
 _DISPATCHER = "handle_torch_function"  # the tape has a native one, which leaves no frame
 _TORCH_FOLDER = f"{os.sep}torch{os.sep}"
 _LONGEST_DETOUR = 3  # frames from a public torch function to its call of the dispatcher
@@ -27,7 +28,7 @@ def clean(error: BaseException) -> None:
 def _cleaned(entry: TracebackType | None) -> TracebackType | None:
     kept: list[TracebackType] = []
     while entry is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        if not entry.tb_frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
             _drop_detour(kept, entry)
             kept.append(entry)
         entry = entry.tb_next

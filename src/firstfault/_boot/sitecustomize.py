@@ -18,10 +18,10 @@ _environment = {name: value for name, value in os.environ.items() if name.starts
 
 def _imported(framework: str) -> None:
     try:
-        import firstfault
+        from firstfault._base import VERSION
 
-        if firstfault.__version__ != _environment["FIRSTFAULT_VERSION"]:
-            raise ImportError("it has firstfault " + firstfault.__version__)
+        if _environment["FIRSTFAULT_VERSION"] != VERSION:
+            raise ImportError("it has firstfault " + VERSION)
         from firstfault._base import crash_log
 
         crash_log.start(_environment)

@@ -8,9 +8,8 @@ import os
 import signal
 import time
 
-import firstfault
-from firstfault import __version__, _native
-from firstfault._base import debug
+from firstfault import _native
+from firstfault._base import PACKAGE_FOLDER, VERSION, debug
 from firstfault._base.errors import FAULT_STATUS, USAGE_STATUS, UsageError, own_failure
 from firstfault._base.terminal import say, stderr_colour, write_stderr
 from firstfault._diagnosis.crashes.monitor import CrashMonitor
@@ -97,12 +96,12 @@ class Launcher:
         others = [entry for entry in inherited.split(os.pathsep) if not entry.endswith(_BOOT)] if inherited else []
         environment = {
             **os.environ,
-            "PYTHONPATH": os.pathsep.join([os.path.join(firstfault.__path__[0], "_boot"), *others]),
+            "PYTHONPATH": os.pathsep.join([PACKAGE_FOLDER + "_boot", *others]),
             "FIRSTFAULT_LAUNCHER": self._monitor.identity,
             "FIRSTFAULT_RUN": self._attempt.folder,
             "FIRSTFAULT_SETTINGS": self._settings.encode(),
             "FIRSTFAULT_STARTED": str(time.time()),
-            "FIRSTFAULT_VERSION": __version__,
+            "FIRSTFAULT_VERSION": VERSION,
         }
         variables = [os.fsencode(f"{name}={value}") for name, value in environment.items()]
         try:

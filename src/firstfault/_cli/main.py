@@ -7,8 +7,7 @@ import importlib
 import os
 import sys
 
-import firstfault
-from firstfault import __version__
+from firstfault._base import VERSION
 from firstfault._base.errors import USAGE_STATUS, UsageError
 from firstfault._base.terminal import discard_stdout, say, write_stdout
 from firstfault._cli import commands
@@ -57,8 +56,9 @@ def public_modules(package: ModuleType) -> list[str]:
 
 def build_parser(argv: list[str]) -> Parser:
     """Return the parser. If `argv` names a command, only that command is imported."""
-    parser = Parser(EXAMPLES, prog="firstfault", description=firstfault.__doc__, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"firstfault {__version__}")
+    description = "Names the first fault of a training run, with its cause and fix."
+    parser = Parser(EXAMPLES, prog="firstfault", description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"firstfault {VERSION}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     names = public_modules(commands)
     for name in argv[:1] if argv and argv[0] in names else names:

@@ -10,7 +10,7 @@ import json
 import os
 import time
 
-from firstfault import __version__
+from firstfault._base import VERSION
 from firstfault._base.errors import NoRoom, UsageError
 from firstfault._base.terminal import say
 from firstfault._store import gitignore, runs
@@ -36,7 +36,7 @@ class Attempt:
             self.run_folder = _open_run_folder(out) if out is not None else new_default_folder()
             self.info: dict[str, Any] = {
                 "schema": runs.SCHEMA,
-                "version": __version__,
+                "version": VERSION,
                 "command": command,
                 "directory": "" if private else os.getcwd(),
                 "private": private,

@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from firstfault import __version__
+from firstfault._base import VERSION
 from firstfault._base.errors import UsageError
 from firstfault._store import runs
 
@@ -77,7 +77,7 @@ def _versions() -> dict[str, str]:
     versions = {
         "python": ".".join(map(str, sys.version_info[:3])),
         "platform": f"{system.sysname.lower()}-{system.machine}",
-        "firstfault": __version__,
+        "firstfault": VERSION,
     }
     for name in _PACKAGES.split():
         if isinstance(version := members(sys.modules.get(name)).get("__version__"), str):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import firstfault
+from firstfault._base import VERSION
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.federation.tracker import RoundTracker
@@ -102,6 +102,6 @@ def _join_run() -> Session | None:
     """Return the session of `firstfault run`, which a server that imports no watched framework lacks until now."""
     if os.environ.get("FIRSTFAULT_DISABLE", "") not in ("", "0"):
         return None
-    if "FIRSTFAULT_RUN" not in os.environ or os.environ.get("FIRSTFAULT_VERSION") != firstfault.__version__:
+    if "FIRSTFAULT_RUN" not in os.environ or os.environ.get("FIRSTFAULT_VERSION") != VERSION:
         return None
     return process.join_run()

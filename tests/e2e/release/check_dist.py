@@ -60,8 +60,9 @@ def test_the_wheel_holds_the_package_one_module_and_the_licences():
     sources = {name.removeprefix("src/") for name in tracked("src")}
     assert sources <= names
     # A library that auditwheel had copied in would need a notice.
-    (module,) = {name for name in names - sources if not name.startswith(about)}
-    assert re.fullmatch(r"firstfault/_native\.cpython-.*\.so", module)
+    module, stub = sorted(name for name in names - sources if not name.startswith(about))
+    assert re.fullmatch(r"firstfault/_native/_extension\.cpython-.*\.so", module)
+    assert stub == "firstfault/_native/_extension.pyi"
 
 
 def test_an_index_would_accept_them():

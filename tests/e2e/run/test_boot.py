@@ -81,7 +81,7 @@ def test_an_interpreter_without_firstfault_runs_unharmed_and_is_listed(cwd):
 
 
 def test_another_version_stays_out(cwd):
-    result = run("import firstfault; firstfault.__version__ = '0.0.1'; import keras", cwd=cwd)
+    result = run("import firstfault._base; firstfault._base.VERSION = '0.0.1'; import keras", cwd=cwd)
     (listed,) = result.report["coverage"]["unwatched"]
     assert "it has firstfault 0.0.1" in listed
 

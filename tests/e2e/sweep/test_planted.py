@@ -23,7 +23,9 @@ def assert_exactly_planted(result):
     output = json.loads(result.stdout)
     found = {}
     for cause in output["causes"]:
-        found.setdefault(cause["kind"], []).extend(sample["record"] for sample in cause["records"] if sample["left_out"])
+        found.setdefault(cause["kind"], []).extend(
+            sample["record"] for sample in cause["records"] if sample["left_out"]
+        )
     assert {kind: sorted(records) for kind, records in found.items()} == PLANTED
     assert sum(map(len, PLANTED.values())) == 50
     assert output["checked"] == output["records"] == 100_000
@@ -53,7 +55,9 @@ def test_in_one_go_grouped_by_cause(tmp_path):
         "Inf in record['values']",
     }
     records = {sample["record"]: sample for cause in causes for sample in cause["records"]}
-    assert {(sample["frequency"], sample["tries"]) for sample in records.values() if sample["left_out"]} == {("always", 2)}
+    assert {(sample["frequency"], sample["tries"]) for sample in records.values() if sample["left_out"]} == {
+        ("always", 2)
+    }
     assert records[PLANTED["raise"][0]]["detail"] == f"record {PLANTED['raise'][0]} has a negative length"
     assert [path.name for path in tmp_path.iterdir()] == ["quarantine.txt"]
 

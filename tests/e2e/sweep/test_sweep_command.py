@@ -42,7 +42,10 @@ def test_a_crash_in_native_code_names_the_function_and_both_lines(tmp_path):
     for name, length in lengths.items():
         (tmp_path / "scenes" / name).write_text(length)
     found = sweep(source, "--files", "scenes", cwd=tmp_path, name="load")
-    assert {name: sample["kind"] for name, sample in found.items()} == {"deep/b #1.txt": "crash", "c\x1b[2J\n.txt": "raise"}
+    assert {name: sample["kind"] for name, sample in found.items()} == {
+        "deep/b #1.txt": "crash",
+        "c\x1b[2J\n.txt": "raise",
+    }
     crash = found["deep/b #1.txt"]
     assert crash["cause"] == f"SIGABRT in read_scene (reader.cpp:3), called at data.py:{line_of(source, 'read_scene')}"
     assert "length >= 0" in crash["detail"]
@@ -79,7 +82,9 @@ def test_retries_tell_always_from_sometimes_and_keep_a_sample_that_failed_once(t
         dataset = Flaky()
     """
     found = sweep(source, "--workers", "1", cwd=tmp_path)
-    assert {index: (sample["frequency"], sample["failures"], sample["left_out"]) for index, sample in found.items()} == {
+    assert {
+        index: (sample["frequency"], sample["failures"], sample["left_out"]) for index, sample in found.items()
+    } == {
         21: ("once", 1, False),
         30: ("always", 4, True),
         40: ("sometimes", 2, True),
@@ -204,7 +209,9 @@ def test_progress_and_an_interrupt_that_leaves_nothing_running(tmp_path):
     script(source, tmp_path, "data.py")
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
-    with started([*FIRSTFAULT, "sweep", "data:dataset"], cwd=tmp_path, stderr=terminal, env={"TERM": "xterm"}) as process:
+    with started(
+        [*FIRSTFAULT, "sweep", "data:dataset"], cwd=tmp_path, stderr=terminal, env={"TERM": "xterm"}
+    ) as process:
         shown = b""
         while not re.search(rb"\d/100000 .*samples/s, 0 failed", shown):
             shown += os.read(screen, 1000)

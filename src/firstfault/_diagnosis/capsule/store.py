@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 from typing import Any, TypedDict
 
-from firstfault import __version__
+from firstfault._base import VERSION
 from firstfault._base.errors import UsageError
 
 FORMAT = 1
@@ -56,7 +56,7 @@ def folder_for(attempt: str | Path, pid: int) -> Path:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write the manifest, with the checksums of the other files and its own."""
     files = {name: _checksum(folder / name) for name in (TENSORS, OBJECTS)}
-    whole = {"format": FORMAT, "version": __version__, **manifest, "files": files}
+    whole = {"format": FORMAT, "version": VERSION, **manifest, "files": files}
     (folder / MANIFEST).write_text(json.dumps({**whole, "crc32": _own_checksum(whole)}, indent=1))
 
 

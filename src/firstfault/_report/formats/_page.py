@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from firstfault import __version__
+from firstfault._base import VERSION
 from firstfault._base.terminal import counted, printable
 from firstfault._report.formats._wording import clip
 
@@ -44,7 +44,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(counted=counted, version=__version__)
+    environment.globals.update(counted=counted, version=VERSION)
     environment.filters.update(clip=clip)
     return environment
 

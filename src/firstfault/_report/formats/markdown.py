@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from firstfault import __version__
+from firstfault._base import VERSION
 from firstfault._base.terminal import printable
 from firstfault._report.formats import _crashes, _federation, text
 from firstfault._report.formats import _wording as wording
@@ -43,7 +43,7 @@ def render(report: Report, colour: bool = False) -> str:
         ("Outcome", wording.summary(report)),
         ("On a fault", run["policy"]),
         *wording.facts(report),
-        ("Reported by", f"firstfault {__version__}"),
+        ("Reported by", f"firstfault {VERSION}"),
     ]
     parts += _section("The run", [f"{label + ':':13}{value}" for label, value in facts if value])
     return "\n\n".join(parts) + "\n"

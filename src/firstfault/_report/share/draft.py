@@ -7,7 +7,7 @@ import math
 import re
 from typing import TYPE_CHECKING, Any
 
-from firstfault import __version__
+from firstfault._base import VERSION
 from firstfault._report.formats._wording import blames_sample
 from firstfault._report.share import schema, vocabulary
 from firstfault._report.share.fields import size_class
@@ -40,7 +40,7 @@ class Draft:
             **report,
             "format": schema.FORMAT,
             "schema": schema.VERSION,
-            "version": __version__,
+            "version": VERSION,
             "skips": size_class(len(report["skips"]) + report["dropped"]["skips"]),
             "ignored": size_class(report["ignored"]["count"]),
             "fault": report["fault"] and self._fault(report["fault"]),

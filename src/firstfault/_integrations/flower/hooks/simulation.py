@@ -9,7 +9,7 @@ import time
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import firstfault
+from firstfault._base import PACKAGE_FOLDER
 from firstfault._integrations.flower import compat, integration
 from firstfault._integrations.flower.hooks import intercept
 from firstfault._runtime.patch import Function, when_imported
@@ -45,7 +45,7 @@ def _start_ray(original: Function, *args: Any, **kwargs: Any) -> Any:
     variables = environment.get("env_vars") if isinstance(environment, dict) else None
     if variables and "PYTHONPATH" in variables and "FIRSTFAULT_RUN" in os.environ:
         ours = {name: value for name, value in os.environ.items() if name.startswith("FIRSTFAULT_")}
-        path = os.pathsep.join([os.path.join(firstfault.__path__[0], "_boot"), variables["PYTHONPATH"]])
+        path = os.pathsep.join([PACKAGE_FOLDER + "_boot", variables["PYTHONPATH"]])
         kwargs["runtime_env"] = {**(environment or {}), "env_vars": {**ours, **variables, "PYTHONPATH": path}}
     return original(*args, **kwargs)
 

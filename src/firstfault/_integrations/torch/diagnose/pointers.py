@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-import firstfault
-from firstfault._base import source
+from firstfault._base import PACKAGE_FOLDER, source
 from firstfault._integrations.torch import compat, tensors
 from firstfault._native import Stats
 
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 
 EXPOSING = ("data_ptr", "numpy", "array", "dlpack")  # by the names of `traits.op_name`
 _MOST_EXPOSED = 8
-_TORCH, _OURS = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, firstfault))
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 @dataclass
@@ -123,9 +122,9 @@ def _program_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
-        if path.startswith(_OURS) and frame.f_code.co_name == "invoke":
+        if path.startswith(PACKAGE_FOLDER) and frame.f_code.co_name == "invoke":
             return
-        if not path.startswith((_TORCH, _OURS)):
+        if not path.startswith((_TORCH, PACKAGE_FOLDER)):
             yield frame
         frame = frame.f_back
 

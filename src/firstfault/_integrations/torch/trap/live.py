@@ -50,7 +50,7 @@ def install(session: Session) -> None:
     packages = [f"-packages/{name}{end}" for name in _FOREIGN_PACKAGES for end in ("/", ".libs/")]
     homes = [os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__), os.__file__)]
     usable = _native.prepare_traps(
-        [*_FOREIGN_LIBRARIES, *packages, homes[0], _native.__file__],
+        [*_FOREIGN_LIBRARIES, *packages, homes[0], _native._extension.__file__],
         ["<frozen", *packages, *homes],
         [os.path.join(homes[0], "_ops.py")],
         lambda number, frame: _keep(session.folder, number, frame),
