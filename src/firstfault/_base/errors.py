@@ -45,6 +45,6 @@ class Fault(Exception):
 
     __module__ = "firstfault"
 
-    def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
+    def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
-        self.report: dict[str, Any] = report or {}
+        self.report: Any = report or {}

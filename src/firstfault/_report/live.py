@@ -33,7 +33,7 @@ class LiveAttempt(attempts.Attempt):
 
     def publish(self, current: Report) -> None:
         """Replace report.json."""
-        self.put("report.json", current if isinstance(current, str) else json.render(current))
+        self.put("report.json", json.render(current))
 
     def public(self, current: Report) -> Report:
         """Return as much of the report as may be kept."""

@@ -116,8 +116,6 @@ def _read_federation(parts: Sequence[Part], damage: list[str], read: LedgerReade
     from firstfault._report.federation import Federation
     from firstfault._store import ledger
 
-    if "read" not in Federation.__init__.__code__.co_varnames:  # TEMPORARY
-        return Federation(ledgers, damage)
     return Federation(ledgers, damage, read or ledger.read)
 
 
@@ -225,16 +223,3 @@ def _run(part: Part) -> Run:
         "started": info["started"],
         "folder": shorten(runs.address(part.attempt), info["directory"]),
     }
-
-
-def gather(attempt: Any, unwritten: Any = ()) -> Any:  # TEMPORARY
-    return attempt.gather(unwritten)
-
-
-def load(path: str) -> Any:  # TEMPORARY
-    from firstfault._report import loading
-
-    return loading.load(path)
-
-
-SCHEMA = REPORT_SCHEMA  # TEMPORARY

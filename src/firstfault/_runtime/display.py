@@ -10,7 +10,7 @@ from firstfault._report.formats import text
 
 if TYPE_CHECKING:
     from firstfault._base.errors import Fault
-    from firstfault._report.report import Report
+    from firstfault._report.model import Report
 
 _displayed: tuple[int, int] | None = None
 
@@ -38,6 +38,7 @@ def is_displayable(error: BaseException | None) -> bool:
 def _views(report: Report) -> dict[str, str]:
     from firstfault._report.formats import html
 
+    assert report["fault"] is not None
     return {"text/plain": text.diagnostic(report["fault"]).rstrip(), "text/html": html.card(report)}
 
 

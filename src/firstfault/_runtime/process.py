@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from firstfault._base import terminal, tracebacks
 from firstfault._base.errors import Fault
@@ -17,6 +17,9 @@ from firstfault._base.settings import Settings
 from firstfault._runtime.guard import guard
 from firstfault._runtime.patch import Undo, patch
 from firstfault._runtime.session import Session, Stop
+
+if TYPE_CHECKING:
+    from firstfault._report.model import Report
 
 # The run's session, if there is one, and then those of the open `watch` blocks. Only the last one is watching.
 _sessions: list[Session] = []
@@ -58,7 +61,7 @@ def enter(session: Session) -> None:
         _sessions.append(session)
 
 
-def leave(session: Session, report: dict[str, Any] | None) -> None:
+def leave(session: Session, report: Report | None) -> None:
     """End a `watch` block's session, and hand its report to the one around it."""
     with _lock:
         was_watching = session is _sessions[-1]

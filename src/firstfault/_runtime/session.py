@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from firstfault import _native
 from firstfault._base.catalogue import Message
@@ -23,6 +23,7 @@ from firstfault._base.terminal import say, stderr_colour, write_stderr
 from firstfault._native import LogSection
 from firstfault._report import report
 from firstfault._report.formats import text
+from firstfault._report.paths import with_short_paths
 from firstfault._runtime.damage import DamageLog
 from firstfault._runtime.guard import guard
 from firstfault._runtime.registry import IntegrationRegistry
@@ -30,6 +31,9 @@ from firstfault._store import runs
 from firstfault._store.event_writer import Journal
 from firstfault._store.metadata import Facts
 from firstfault._store.serialize import describe, place, plain
+
+if TYPE_CHECKING:
+    from firstfault._report.model import Report
 
 MOST_REMARKS = 50  # of each sort: warnings, unwatched things, accepted faults
 SKIP_BYTES = 8 * 1024
@@ -153,7 +157,7 @@ class Session:
             LogSection.SKIP, {"type": "finding", "is_damage": is_damage, "steps": steps, "fault": described}
         )
         if is_damage:
-            shown = report.with_short_paths(described, self._info()["directory"])
+            shown = with_short_paths(described, self._info()["directory"])
             write_stderr(text.diagnostic(shown, stderr_colour(), "finding"))
 
     def left_unsound(self, finding: Finding, *, is_trial: bool, seconds_ago: float) -> None:
@@ -226,7 +230,7 @@ class Session:
         warning = plain({"code": code, "message": message, "step": step, "location": place(location)})
         self._events.write(LogSection.WARNING, {"type": "warning", **warning})
         if not quietly:
-            write_stderr(text.warning(report.with_short_paths(warning, self._info()["directory"]), stderr_colour()))
+            write_stderr(text.warning(with_short_paths(warning, self._info()["directory"]), stderr_colour()))
 
     def unwatched(self, what: str, reason: str = "other", *, framework: str | None = None, blind: bool = False) -> None:
         """List something in `coverage.unwatched`. A shared report gives only the `reason`'s code and the `framework`.
@@ -258,7 +262,7 @@ class Session:
         event = {"type": "saved", "kind": kind, "path": os.path.abspath(path), "lines": list(lines)}
         self._events.write(LogSection.FACT, event)
 
-    def adopt(self, inner: dict[str, Any]) -> None:
+    def adopt(self, inner: Report) -> None:
         """Count in the report of a `watch` block that ran inside this session."""
         coverage = inner["coverage"]
         for framework in coverage["frameworks"]:
@@ -318,7 +322,8 @@ class Session:
         """Print the diagnostic if the event log is lost. Otherwise the launcher prints it."""
         if self._events.lost:
             own = report.assemble([report.Part(str(self.folder), self._info(), [self._events.log])], [])
-            write_stderr(text.diagnostic(own["stopped_by"] or own["fault"], stderr_colour()))
+            if fault := own["stopped_by"] or own["fault"]:
+                write_stderr(text.diagnostic(fault, stderr_colour()))
 
     def _say(self, message: str) -> None:
         say(message)

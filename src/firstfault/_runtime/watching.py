@@ -6,19 +6,20 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from firstfault._base import settings
 from firstfault._base.errors import Fault, NoRoom, UsageError, own_failure
 from firstfault._base.import_hook import FrameworkImports
 from firstfault._base.terminal import say, stderr_colour, write_stderr
-from firstfault._report import report
-from firstfault._report.formats import json, text
+from firstfault._report import live
+from firstfault._report.formats import text
 from firstfault._runtime import display, process
 from firstfault._runtime.notify import Notifier
 from firstfault._runtime.session import Session
-from firstfault._store import attempts
-from firstfault._store.attempts import Attempt
+
+if TYPE_CHECKING:
+    from firstfault._report.model import Report
 
 
 def watch(
@@ -64,7 +65,7 @@ class Watch:
     """Watches a `with` block. Afterwards `report` holds what report.json in `folder` does, or None if unwatched."""
 
     def __init__(self, out: str | None, chosen: settings.Settings, notify: str | None) -> None:
-        self.report: dict[str, Any] | None = None
+        self.report: Report | None = None
         self.folder: Path | None = None
         self._out, self._settings, self._notify = out, chosen, notify
         self._session: _BlockSession | None = None
@@ -77,7 +78,7 @@ class Watch:
             return self
         self._settings.inherit(outer.settings if (outer := process.current()) else None)
         try:
-            attempt = attempts.begin(self._out, [], self._settings)
+            attempt = live.begin(self._out, [], self._settings)
         except NoRoom as refusal:
             say(f"{refusal}. The block runs unwatched", safe=True)
             return self
@@ -133,7 +134,9 @@ class _BlockSession(Session):
 
     is_block = True
 
-    def __init__(self, attempt: Attempt, chosen: settings.Settings, notify: str | None, said: set[str]) -> None:
+    def __init__(
+        self, attempt: live.LiveAttempt, chosen: settings.Settings, notify: str | None, said: set[str]
+    ) -> None:
         super().__init__(attempt.folder, chosen)
         self._said = said
         self._attempt = attempt
@@ -141,24 +144,24 @@ class _BlockSession(Session):
         self._owner = os.getpid()
         self._shown = False
 
-    def publish(self) -> report.Report:
+    def publish(self) -> Report:
         """Write report.json as it stands, and return the report."""
         self._events.mend()
-        current, _ = report.gather(self._attempt, [self._events.log] if self._events.lost else [])
+        current, _ = self._attempt.gather([self._events.log] if self._events.lost else [])
         if os.getpid() == self._owner:
-            self._attempt.publish(json.render(current))
+            self._attempt.publish(current)
             if current["fault"]:
                 self._notifier.send()
         return self._attempt.public(current)
 
-    def show(self, current: report.Report) -> None:
+    def show(self, current: Report) -> None:
         """Show the report's fault, once."""
         if current["fault"] and not self._shown and os.getpid() == self._owner:
             self._shown = True
             if not display.show(current):
                 write_stderr(text.diagnostic(current["fault"], stderr_colour()), safe=True)
 
-    def close(self, error: BaseException | None) -> report.Report | None:
+    def close(self, error: BaseException | None) -> Report | None:
         """Mark the attempt as finished, and return its final report. A forked child gets None."""
         if os.getpid() != self._owner:
             return None
@@ -173,7 +176,7 @@ class _BlockSession(Session):
         if os.getpid() == self._owner:
             self._attempt.close()
 
-    def adopt(self, inner: dict[str, Any]) -> None:
+    def adopt(self, inner: Report) -> None:
         self._shown = self._shown or bool(inner["fault"])  # that block has shown it, or is raising it
         super().adopt(inner)
 
@@ -197,7 +200,7 @@ class _BlockSession(Session):
         raise _as_fault(self.publish())
 
 
-def _as_fault(current: report.Report) -> Fault:
-    return display.make_displayable(
-        Fault((text.diagnostic(current["fault"]) + text.closing(current)).rstrip(), current)
-    )
+def _as_fault(current: Report) -> Fault:
+    assert current["fault"] is not None
+    message = text.diagnostic(current["fault"]) + text.closing(current)
+    return display.make_displayable(Fault(message.rstrip(), current))

@@ -186,9 +186,3 @@ def link_latest(folder: str) -> str:
         except OSError:
             os.unlink(f"{folder}.link")
     return folder
-
-
-def begin(*arguments: Any) -> Any:  # TEMPORARY
-    from firstfault._report import live
-
-    return live.begin(*arguments)

@@ -102,9 +102,3 @@ def _files(attempt: str, prefix: str, suffix: str) -> list[str]:
     except OSError:
         return []
     return [os.path.join(attempt, name) for name in names if name.startswith(prefix) and name.endswith(suffix)]
-
-
-def leave_word(attempt: str, what: str) -> None:  # TEMPORARY
-    from firstfault._base import unwatched
-
-    unwatched.note(attempt, what, "own-failure")

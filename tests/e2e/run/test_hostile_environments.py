@@ -14,7 +14,7 @@ import pytest
 from support import FIRSTFAULT, execute, plain, read_report, run, script, started, wait_until
 
 from firstfault._cli import main
-from firstfault._report import report
+from firstfault._report import loading
 
 TRAINING = """
     import os, shutil, subprocess, sys
@@ -84,7 +84,7 @@ def on_a_small_disk(cwd, source, *args, before="true", tmp="tmp"):
 def test_a_healthy_run_outlives_its_folder(cwd, weights, harm, words):
     result = on_a_small_disk(cwd, TRAINING, harm)
     assert (result.status, result.stdout) == (0, weights) and "Traceback" not in result.stderr
-    kept = report.load(str(cwd / "kept/out"))
+    kept = loading.load(str(cwd / "kept/out"))
     assert (kept["run"]["state"], kept["coverage"]["steps"], kept["fault"]) == ("succeeded", 200, None)
     assert words in kept["coverage"]["unwatched"][0]
 
@@ -94,7 +94,7 @@ def test_a_healthy_run_outlives_its_folder(cwd, weights, harm, words):
 def test_a_fault_after_that_is_still_diagnosed(cwd, harm):
     result = on_a_small_disk(cwd, TRAINING, harm, "fault")
     assert (result.status, result.stderr.count("fault[FF0102]")) == (3, 1) and "Traceback" not in result.stderr
-    fault = report.load(str(cwd / "kept/out"))["fault"]
+    fault = loading.load(str(cwd / "kept/out"))["fault"]
     assert (fault["op"], fault["step"]) == ("log", 100)
 
 

@@ -34,8 +34,13 @@ _RELATED = 0.5  # a cosine
 class Training(Protocol):
     """A model's progress, as `_native.History` has it."""
 
-    steps: int
-    weights_norm: float
+    @property
+    def steps(self) -> int:
+        """Return the number of updates so far."""
+
+    @property
+    def weights_norm(self) -> float:
+        """Return the latest norm of the weights."""
 
 
 class _CallSite:

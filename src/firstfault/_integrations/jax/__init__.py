@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from firstfault._integrations.traced import TracedIntegration
+from firstfault._runtime.traced import TracedIntegration
 
 if TYPE_CHECKING:
     from firstfault._integrations.jax.watcher import Watcher

@@ -51,6 +51,8 @@ class _ThreadState(threading.local):
 class WarningMonitor:
     """Holds one session's marked values, and each thread's `Follower`."""
 
+    _checker: ModelChecker
+
     def __init__(self, session: Session) -> None:
         self._session, self._handler = session, FaultHandler(session)
         self._guard = guard("numpy", disable=self._disable, framework="numpy", session=session)
@@ -170,7 +172,7 @@ class WarningMonitor:
 
     def _begin_process(self) -> None:
         self.marks, self._budget, self._thread, self._pid = Marks(), Budget(), _ThreadState(), os.getpid()
-        self._checker: ModelChecker = ModelChecker(self.marks)
+        self._checker = ModelChecker(self.marks)
         self._is_disabled = self._has_noted_save = False
 
     def _warned(self, message: str, site: int, frame: FrameType) -> float:

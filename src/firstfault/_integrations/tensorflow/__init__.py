@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 from typing import TYPE_CHECKING
 
-from firstfault._integrations.traced import TracedIntegration
+from firstfault._runtime.traced import TracedIntegration
 
 if TYPE_CHECKING:
     from firstfault._integrations.tensorflow.watcher import Watcher

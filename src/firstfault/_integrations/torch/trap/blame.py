@@ -12,7 +12,7 @@ from firstfault._base.catalogue import Message
 from firstfault._base.findings import Confidence, Finding
 from firstfault._integrations.torch.diagnose.plan import Plan
 from firstfault._integrations.torch.diagnose.records import batches_in
-from firstfault._integrations.torch.diagnose.refetch import STORED_NOTE, UNREPEATABLE_NOTE
+from firstfault._integrations.torch.diagnose.refetch import OriginGuess
 from firstfault._integrations.torch.diagnose.replay import Replay
 from firstfault._integrations.torch.diagnose.sandbox import Sandbox
 from firstfault._integrations.torch.trap import live
@@ -126,7 +126,7 @@ class _NativeStack:
 def _blame(finding: Finding, site: Site, confidence: Confidence, why: str) -> Finding:
     own = _NativeStack(site[1])
     # What was said about the NaN's origin while it was unknown no longer holds.
-    notes = [note for note in finding.notes if note not in (STORED_NOTE, UNREPEATABLE_NOTE)]
+    notes = [note for note in finding.notes if not isinstance(note, OriginGuess)]
     notes += [why] if own.has_line else [why, "compile the extension with -g to get its file and line"]
     finding = dataclasses.replace(finding, confidence=confidence, notes=notes)
     finding.native_function, finding.native_stack = own.function, own.frames
