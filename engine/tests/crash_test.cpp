@@ -31,7 +31,7 @@ volatile int zero = 0;
 [[gnu::noinline, gnu::no_sanitize_undefined]] void divide() { zero = 7 / zero; }
 [[gnu::noinline]] void follow_null() { reinterpret_cast<volatile int*>(zero)[2] = 1; }
 [[gnu::noinline]] void trap() { __builtin_trap(); }
-[[gnu::noinline]] void insist() { assert(zero > 0); }
+[[gnu::noinline]] void stop_again() { assert(zero > 0); }
 [[gnu::noinline]] void throw_up() { throw std::out_of_range("no such bone"); }
 
 [[gnu::noinline]] void call_null() {
@@ -234,6 +234,6 @@ TEST(a_copy_aside_is_no_child_and_holds_no_pipe) {
 TEST(addresses_of_this_process_are_named) {
   const std::array addresses{reinterpret_cast<std::uintptr_t>(&victims::insist), std::uintptr_t{16}};
   const std::vector<NativeFrame> stack = symbolize(locate(addresses));
-  CHECK_EQ(stack.front().function, "victims::insist()");
+  CHECK_EQ(stack.front().function, "victims::stop_again()");
   CHECK_EQ(stack.back().function, "");
 }

@@ -19,21 +19,6 @@ class NoRoom(UsageError):
     """Signals that a run cannot be recorded, because its folder is full or read-only."""
 
 
-class Reading:
-    """Around work on stored files. JSON can be sound, with the right checksum, and yet not be what we write."""
-
-    def __init__(self, *paths: str) -> None:
-        self._paths = paths
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, sort: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, ArithmeticError | AttributeError | LookupError | RecursionError | TypeError | ValueError):
-            what = " or ".join(self._paths)
-            raise UsageError(f"{what} is damaged, or holds what this firstfault cannot show: {error!r:.200}") from None
-
-
 def own_failure(what: str, error: object) -> str:
     """Say what went unwatched because firstfault itself failed, as a report lists it."""
     reason = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else error

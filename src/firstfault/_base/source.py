@@ -28,7 +28,7 @@ _GLOBAL = -1
 
 
 @functools.cache
-def is_plumbing(file: str) -> bool:
+def is_internal(file: str) -> bool:
     """Return whether this file is a framework's, Python's or ours, which a report leaves out of its stack."""
     homes = [getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS]
     if file.startswith((*_GENERATED, *(os.path.dirname(home) + os.sep for home in homes if home))):
@@ -40,13 +40,13 @@ def is_plumbing(file: str) -> bool:
 def is_hidden(file: str) -> bool:
     """Return whether a `Place` omits this file's frames. Keras's stay until its integration has read them."""
     home = getattr(sys.modules.get("keras"), "__file__", None)
-    return is_plumbing(file) and not (home and file.startswith(os.path.join(os.path.dirname(home), "src", "")))
+    return is_internal(file) and not (home and file.startswith(os.path.join(os.path.dirname(home), "src", "")))
 
 
 @functools.cache
 def is_users(file: str) -> bool:
     """Return whether the user wrote this file: it is not installed, and is neither Python's nor a framework's."""
-    return not _is_installed(file) and not is_plumbing(file) and not file.startswith(_scripts())
+    return not _is_installed(file) and not is_internal(file) and not file.startswith(_scripts())
 
 
 @functools.cache

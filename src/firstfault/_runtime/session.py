@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -35,9 +36,9 @@ from firstfault._store.serialize import describe, place, plain
 if TYPE_CHECKING:
     from firstfault._report.model import Report
 
-MOST_REMARKS = 50  # of each sort: warnings, unwatched things, accepted faults
+_MOST_ENTRIES = 50  # of each sort: warnings, unwatched things, accepted faults
 SKIP_BYTES = 8 * 1024
-MOST_FINDINGS = 8  # of each sort: damage, and the rest. They share the lane of the skips
+MOST_FINDINGS = 8  # of each sort: damage, and the rest. They share the skips' section of the event log
 _MOST_TRACEBACK_BYTES = 1 << 18
 _DAMAGE = "what became of a damaged model"
 
@@ -68,7 +69,7 @@ class Session:
         self.integrations = IntegrationRegistry(self)
         self._rules = settings.ignore
         self.started = time.time() if started is None else started
-        self._remarks: dict[str, set[object]] = {}
+        self._seen: dict[str, set[object]] = {}
         skip_bytes = settings.max_skips * SKIP_BYTES if self.policy == "skip" else 0
         self._events = Journal(folder, skip_bytes + 2 * MOST_FINDINGS * SKIP_BYTES, with_history=not self.private)
         self._begin()
@@ -127,8 +128,8 @@ class Session:
         if (rule := self.rule_for(finding)) is None:
             return False
         with self._lock:
-            if record := self._events.record():
-                record.ignored += 1
+            if log := self._events.record():
+                log.ignored += 1
             if self._is_new("ignored", (rule, finding.code, finding.location)):
                 event = {"rule": rule, "code": finding.code, "step": finding.step, "location": place(finding.location)}
                 self._events.write(LogSection.WARNING, {"type": "ignored", **plain(event)})
@@ -207,7 +208,7 @@ class Session:
         """Append an event that describes the run to the event log."""
         self._events.write(LogSection.FACT, event)
 
-    def insist(self) -> None:
+    def stop_again(self) -> None:
         """Raise `Stop` again, or exit the process if the program has swallowed it."""
         if threading.current_thread() not in self._told_to_stop:
             self._raise()
@@ -267,9 +268,9 @@ class Session:
         coverage = inner["coverage"]
         for framework in coverage["frameworks"]:
             self.record(framework)
-        if coverage["frameworks"] and (record := self._events.record()):
-            record.steps += coverage["steps"]
-            record.calls += coverage["model_calls"]
+        if coverage["frameworks"] and (log := self._events.record()):
+            log.steps += coverage["steps"]
+            log.calls += coverage["model_calls"]
         if inner["fault"]:
             self._write_fault(inner["fault"], "raised" if inner["stopped"] else "warned")
         for found in inner.get("findings", ()):
@@ -308,7 +309,7 @@ class Session:
         if self._outcomes & {"stopped", "unsound"} and self._events.lost:
             _exit_now()  # the status is the only way left to tell the launcher
 
-    def _write_fault(self, fault: dict[str, Any], outcome: str) -> None:
+    def _write_fault(self, fault: Mapping[str, Any], outcome: str) -> None:
         """Keep the first fault, the first that raised an exception, and the first that stops the run."""
         with self._lock:
             if self._outcomes & {"stopped", outcome} or (self._outcomes and outcome not in ("stopped", "raised")):
@@ -332,9 +333,9 @@ class Session:
         self._told_to_stop.add(threading.current_thread())
         raise Stop
 
-    def _is_new(self, sort: str, key: object, most: int = MOST_REMARKS) -> bool:
+    def _is_new(self, sort: str, key: object, most: int = _MOST_ENTRIES) -> bool:
         with self._lock:
-            seen = self._remarks.setdefault(sort, set())
+            seen = self._seen.setdefault(sort, set())
             if key in seen or len(seen) > most:
                 return False
             seen.add(key)

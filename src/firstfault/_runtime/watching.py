@@ -180,7 +180,7 @@ class _BlockSession(Session):
         self._shown = self._shown or bool(inner["fault"])  # that block has shown it, or is raising it
         super().adopt(inner)
 
-    def insist(self) -> None:
+    def stop_again(self) -> None:
         self._raise()
 
     def finish(self) -> None:

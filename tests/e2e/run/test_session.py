@@ -15,7 +15,7 @@ def test_stop_passes_except_exception_and_runs_finally(cwd):
             print("caught")
         finally:
             print("stopped", session().stopped, file=sys.stderr)
-            session().insist()
+            session().stop_again()
             print("saved", file=sys.stderr)
     """
     result = run(source, cwd=cwd)
@@ -32,7 +32,7 @@ def test_a_program_that_swallows_the_stop_is_ended(cwd):
             session().fault(finding())
         except BaseException:
             print("swallowed")
-        session().insist()
+        session().stop_again()
         print("went on")
     """
     result = run(source, cwd=cwd)
@@ -47,7 +47,7 @@ def test_a_fault_in_one_thread_stops_another_gently(cwd):
         thread.start()
         thread.join()
         try:
-            session().insist()
+            session().stop_again()
         finally:
             print("cleaned up")
     """

@@ -100,7 +100,7 @@ class ThreadGuard:
         if file == "<string>" and (code.co_name.startswith("__") or code.co_varnames[:1] == ("_cls",)):
             return None
         is_users = source.is_users(file)
-        if not is_users and (source.is_plumbing(file) or _PURE_PACKAGES.intersection(file.split(os.sep))):
+        if not is_users and (source.is_internal(file) or _PURE_PACKAGES.intersection(file.split(os.sep))):
             return None
         return functools.partial(self._check_line, lines_of(code), is_users)
 

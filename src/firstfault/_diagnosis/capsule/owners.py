@@ -65,7 +65,7 @@ def may_read_settings(code: types.CodeType) -> bool:
     """Return whether this is a library's function. Python and the frameworks know none of the user's keys."""
     homes = [getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS]
     is_frameworks = code.co_filename.startswith(tuple(os.path.dirname(home) + os.sep for home in homes if home))
-    return bool(code.co_flags & inspect.CO_OPTIMIZED) and not is_frameworks and not source.is_plumbing(code.co_filename)
+    return bool(code.co_flags & inspect.CO_OPTIMIZED) and not is_frameworks and not source.is_internal(code.co_filename)
 
 
 def code_of(value: Any) -> types.CodeType | None:

@@ -26,7 +26,7 @@ class Stacks:
     def __init__(self, python: bytes = b"", native: list[dict[str, Any]] | None = None) -> None:
         self.native = _without_interpreter(native or [])
         self.frames = _parse(python)
-        outside = [frame for frame in self.frames if not source.is_plumbing(frame.file)]
+        outside = [frame for frame in self.frames if not source.is_internal(frame.file)]
         self.place = source.Place([frame for frame in outside if "-packages/torch/" not in frame.file])
 
     @classmethod

@@ -128,7 +128,7 @@ class Trial:
 
 def _follow_lines(frame: FrameType, event: str, argument: object) -> Any:
     """Write down the stack before each line, as the signal handler would, since SIGKILL runs no handler."""
-    if source.is_plumbing(frame.f_code.co_filename):
+    if source.is_internal(frame.f_code.co_filename):
         return None
     if event in ("line", "return"):
         fields = []

@@ -77,7 +77,7 @@ class Watcher:
     ) -> Begun:
         begun = Begun(steps, args, kwargs)
         if self.session.stopped:
-            self.session.insist()
+            self.session.stop_again()
         thread = self._threads.get(threading.get_ident())
         if self._off or self.session.stopped or (thread is not None and thread.busy):
             return begun

@@ -51,7 +51,7 @@ class Training:
     def train(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Make one call of the model's `train_function`."""
         if self.session.stopped:
-            self.session.insist()
+            self.session.stop_again()
         if self._kind is not None and not self.diagnoser.has_failed:
             with self.diagnoser.guard:
                 self.backend, self._kind = self._kind(self.model, function), None

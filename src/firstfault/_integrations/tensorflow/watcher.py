@@ -246,7 +246,7 @@ class Watcher:
 
     def _insist(self) -> None:
         if self.session.stopped:
-            self.session.insist()
+            self.session.stop_again()
 
     def _close(self) -> None:
         tape, self.thread.tape = self.thread.tape, None

@@ -144,7 +144,7 @@ def _raised(kind: str, error: BaseException) -> bytes:
 
 def _place(frames: Iterable[tuple[str, int]]) -> str:
     """Return the innermost line of the user's own code, or else of a library's. Frames are innermost first."""
-    known = [(file, line) for file, line in frames if not source.is_plumbing(file)]
+    known = [(file, line) for file, line in frames if not source.is_internal(file)]
     file, line = next((frame for frame in known if source.is_users(frame[0])), known[0] if known else ("", 0))
     return f"{short_path(file)}:{line}" if file else ""
 

@@ -78,7 +78,7 @@ class JaxSite(Site):
     @functools.cached_property
     def function(self) -> str:
         """The function of JAX's that the program called, if it was not an operator."""
-        users = [at for at, (code, _) in enumerate(self.frames) if not source.is_plumbing(code.co_filename)]
+        users = [at for at, (code, _) in enumerate(self.frames) if not source.is_internal(code.co_filename)]
         called = self.frames[users[-1] + 1 if users else 0 :]
         names = [code.co_name for code, _ in called if _LIBRARY.search(code.co_filename)]
         name = next((each for each in names if each[0] not in "_<" and each not in _OPERATORS), "")

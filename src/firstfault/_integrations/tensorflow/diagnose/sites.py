@@ -115,7 +115,7 @@ class TapeSite(Site):
     def custom_name(self) -> str | None:
         if not (starts := [at for at, frame in enumerate(self.frames) if frame.function in _CUSTOM]):
             return None
-        frame = next((frame for frame in self.frames[starts[-1] :] if not source.is_plumbing(frame.file)), None)
+        frame = next((frame for frame in self.frames[starts[-1] :] if not source.is_internal(frame.file)), None)
         lines = linecache.getlines(frame.file)[: frame.line] if frame else []
         decorated = re.findall(r"custom_gradient\s+def (\w+)", "".join(lines))
         return decorated[-1] if decorated else "a custom function"
@@ -151,7 +151,7 @@ class TapeSite(Site):
 
 
 def _is_callers(frame: Frame) -> bool:
-    return not source.is_plumbing(frame.file) or (frame.function == "call" and "/layers/" in frame.file)
+    return not source.is_internal(frame.file) or (frame.function == "call" and "/layers/" in frame.file)
 
 
 @functools.cache

@@ -48,7 +48,7 @@ class HandwrittenUpdates:
         ):
             progress.training = checker.session.damage.begin_training()
         if checker.session.stopped:
-            checker.session.insist()
+            checker.session.stop_again()
         checker.catch_up()
         if not self._diagnoser.is_quiet:
             parameters = progress.parameters()

@@ -54,7 +54,7 @@ class ScalerChecks:
             self._streaks.pop(id(optimizer), None)
             return
         if checker.session.stopped:
-            checker.session.insist()
+            checker.session.stop_again()
         try:
             checker.catch_up()
             if not diagnoser.is_quiet and not checker.gradients.dropping:

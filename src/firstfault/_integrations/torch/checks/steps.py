@@ -53,7 +53,7 @@ class StepChecks:
         """Run an optimizer's step between its checks, or leave it out if it is to be dropped."""
         checker, optimizer, args = self._checker, given[0], given[1:]
         if checker.session.stopped:
-            checker.session.insist()
+            checker.session.stop_again()
         closure = kwargs.get("closure", args[0] if args else None)
         if callable(closure) and "closure" in kwargs:
             kwargs = {**kwargs, "closure": self._watched(closure, optimizer)}
