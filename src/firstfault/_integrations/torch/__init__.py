@@ -8,7 +8,7 @@ from firstfault._base import crash_log
 from firstfault._runtime.integration import Integration
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.adapter import Adapter
+    from firstfault._integrations.torch.tapes import TapeManager
     from firstfault._runtime.session import Session
 
 
@@ -16,15 +16,15 @@ class TorchIntegration(Integration):
     """Installs the hooks and starts the tapes. It imports them late, as a replay loads this package without them."""
 
     minimum_version, tested_version = "2.4", "2.16"
-    tapes: Adapter
+    tapes: TapeManager
 
     def install(self, session: Session) -> None:
         from firstfault._integrations.torch import distributed
-        from firstfault._integrations.torch.adapter import Adapter
         from firstfault._integrations.torch.capsule import constructors
         from firstfault._integrations.torch.hooks import attention, compiled, loaders, modules, optimizers, transforms
+        from firstfault._integrations.torch.tapes import TapeManager
 
-        self.tapes = Adapter(session)
+        self.tapes = TapeManager(session)
         if crash_log.folder:  # first, so that the other hooks see a batch as it is after samples were dropped
             from firstfault._integrations.torch.hooks import fetches, workers
 

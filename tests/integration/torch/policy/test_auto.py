@@ -128,7 +128,7 @@ def test_a_grid_in_which_every_trial_fails_is_a_fault():
 
 
 def test_many_failed_trials_are_not_all_diagnosed(monkeypatch):
-    from firstfault._integrations.torch.checks.judge import Diagnoser
+    from firstfault._integrations.torch.checks.diagnoser import Diagnoser
 
     diagnoses, investigate = [], Diagnoser._investigate
     monkeypatch.setattr(Diagnoser, "_investigate", lambda *given: diagnoses.append(1) or investigate(*given))

@@ -23,7 +23,7 @@ from firstfault._integrations.torch.hooks.wrapping import replace
 from firstfault._runtime.patch import Function
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.adapter import Adapter
+    from firstfault._integrations.torch.tapes import TapeManager
 
 _PLAIN = (type(None), int, float, complex, str, enum.Enum, pathlib.PurePath, torch.dtype, torch.device, torch.Size)
 _MOST_VALUES = 512
@@ -50,7 +50,7 @@ class Construction:
 _made: dict[int, Construction] = {}
 
 
-def install(tapes: Adapter) -> None:
+def install(tapes: TapeManager) -> None:
     """Patch `Module.__init__`."""
     replace(Module, "__init__", functools.partial(_noting, tapes))
 
@@ -60,7 +60,7 @@ def construction_of(module: Module) -> Construction | None:
     return _made.get(id(module))
 
 
-def _noting(tapes: Adapter, initialise: Function) -> Function:
+def _noting(tapes: TapeManager, initialise: Function) -> Function:
     def wrapper(self: Module, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
         if not is_dynamo_compiling() and compiler.callback() is None and tapes.context.enabled:

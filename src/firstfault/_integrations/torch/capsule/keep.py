@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from firstfault._diagnosis.capsule.keep import keep
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Diagnoser, Verdict
+    from firstfault._integrations.torch.checks.diagnoser import Diagnoser, Diagnosis
 
 
-def keep_capsule(diagnoser: Diagnoser, diagnosis: Verdict, diverged: bool) -> None:
+def keep_capsule(diagnoser: Diagnoser, diagnosis: Diagnosis, diverged: bool) -> None:
     """Save the capsule, if the diagnosis has a step or an update to run again."""
 
     def write(folder: Path) -> None:

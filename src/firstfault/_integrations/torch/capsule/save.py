@@ -27,11 +27,11 @@ from firstfault._integrations.torch.capsule.trim import trimmed
 from firstfault._integrations.torch.names import Names
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Verdict
+    from firstfault._integrations.torch.checks.diagnoser import Diagnosis
     from firstfault._runtime.session import Session
 
 
-def write(folder: Path, session: Session, diagnosis: Verdict, diverged: bool) -> None:
+def write(folder: Path, session: Session, diagnosis: Diagnosis, diverged: bool) -> None:
     """Write the capsule, or raise Refused. This runs the program's code."""
     names, library = Names(), set[types.CodeType]()
     step, expected, ran = _failing_step(diagnosis, names, library)
@@ -45,7 +45,7 @@ def write(folder: Path, session: Session, diagnosis: Verdict, diverged: bool) ->
     save.write(folder, session.capsule_limit, manifest, main, collector, names.tensor)
 
 
-def _failing_step(diagnosis: Verdict, names: Names, library: set[types.CodeType]) -> tuple[TorchStep, Finding, Ran]:
+def _failing_step(diagnosis: Diagnosis, names: Names, library: set[types.CodeType]) -> tuple[TorchStep, Finding, Ran]:
     """Return the smallest step that gives the fault again, with its finding and the user's code that it runs."""
     for step in _steps(diagnosis):
         with recording_calls(ran := Ran(), library):
@@ -56,7 +56,7 @@ def _failing_step(diagnosis: Verdict, names: Names, library: set[types.CodeType]
     raise Refused("running the step again did not give the fault")
 
 
-def _steps(diagnosis: Verdict) -> Iterator[TorchStep]:
+def _steps(diagnosis: Diagnosis) -> Iterator[TorchStep]:
     seen = diagnosis.finding
     if diagnosis.update is not None:
         optimizer, parameter, place = diagnosis.update

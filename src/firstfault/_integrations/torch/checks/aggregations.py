@@ -16,7 +16,7 @@ from firstfault._diagnosis.handwritten.trainings import TrainingLog
 from firstfault._integrations.torch import compat, tensors
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Diagnoser
+    from firstfault._integrations.torch.checks.diagnoser import Diagnoser
     from firstfault._integrations.torch.checks.progress import OptimizerProgress
     from firstfault._integrations.torch.diagnose.plan import Plan
 

@@ -15,7 +15,7 @@ from firstfault import _native
 from firstfault._base.catalogue import Message
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import compat, tensors
-from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
+from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.diagnose.plan import Sign, place_of
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Stats
@@ -146,7 +146,7 @@ class BufferChecks:
         session, peers = checker.session, checker.diagnoser.peers
         parameters = None if (model := self._model()) is None else list[Tensor](model.parameters())
 
-        def diagnose() -> Verdict | None:
+        def diagnose() -> Diagnosis | None:
             diagnosis = _diagnose(checker, buffer, slot.name, explanation, entry, outputs, was_valid)
             slot.before = "infinite" if diagnosis is None else slot.before
             slot.is_accepted = diagnosis is not None and (
@@ -189,7 +189,7 @@ def _diagnose(
     entry: Entry,
     outputs: list[Tensor],
     was_valid: bool,
-) -> Verdict | None:
+) -> Diagnosis | None:
     name = Names().tensor(buffer) or name
     stats = tensors.stats_of(buffer)
     writers = [call for call in checker.tape.entries() if any(a.written and a.value is buffer for a in call.arguments)]
@@ -197,7 +197,7 @@ def _diagnose(
     seen = finding_of(explanation, "silent", "observed", place_of(culprit), phase="state", step=culprit.step)
     seen.tensor, seen.operands = name, [tensors.describe(name, buffer)]
     if not stats.bad:
-        return Verdict(seen, stored=[buffer])
+        return Diagnosis(seen, stored=[buffer])
     plans = checker.plans(Sign.BUFFER if culprit is entry else Sign.OUTPUT, [culprit])
     for plan in plans:
         plan.suspects = [buffer]
@@ -208,7 +208,7 @@ def _diagnose(
     if found.code == "FF0101" and not stats.nan and not tensors.any_bad(outputs, allow_negative_infinity=True):
         return None  # the logarithm of a probability of 0, as in a table of priors
     if not diagnosis.explained or found.phase == "state":
-        return Verdict(seen, stored=[buffer])
+        return Diagnosis(seen, stored=[buffer])
     if tensors.any_bad(outputs, allow_negative_infinity=True):
         found.notes.append(f"it has also reached {name}, which would outlast a discarded step")
         return diagnosis

@@ -27,9 +27,9 @@ from firstfault._integrations.torch.diagnose.plan import Plan, Planner, Sign
 from firstfault._native import Entry
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.adapter import Adapter
     from firstfault._integrations.torch.device.watch import DeviceChecks
     from firstfault._integrations.torch.diagnose.live import Inspection
+    from firstfault._integrations.torch.tapes import TapeManager
 
 Result = TypeVar("Result")
 _LARGEST_COPY = 8 << 20
@@ -40,7 +40,7 @@ class ThreadChecker:
 
     any_bad = staticmethod(tensors.any_bad)
 
-    def __init__(self, tapes: Adapter, tape: _native.Tape) -> None:
+    def __init__(self, tapes: TapeManager, tape: _native.Tape) -> None:
         self.tapes, self.tape, self.context, self.guard = tapes, tape, tapes.context, tapes.guard
         self.thread = threading.current_thread()
         self.copied_to: list[Tensor] | None = None  # the parameters that a load or an average is being written to

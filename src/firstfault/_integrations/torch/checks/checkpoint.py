@@ -17,7 +17,7 @@ from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.names import Names
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Diagnoser
+    from firstfault._integrations.torch.checks.diagnoser import Diagnoser
 
 FORMAT = 1
 

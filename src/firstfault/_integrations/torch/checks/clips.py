@@ -17,8 +17,8 @@ from firstfault._base.source import Place
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors, traits
 from firstfault._integrations.torch.checks import damage
+from firstfault._integrations.torch.checks.diagnoser import Diagnosis
 from firstfault._integrations.torch.checks.gradients import parameters_on
-from firstfault._integrations.torch.checks.judge import Verdict
 from firstfault._integrations.torch.diagnose.plan import Sign, place_of
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind, Trait
@@ -105,7 +105,7 @@ class ClipChecks:
                 self._tape.alert = True
                 return
 
-    def diagnosis_of_update(self) -> Verdict | None:
+    def diagnosis_of_update(self) -> Diagnosis | None:
         """Return the fault for a hand-written update that was scaled by a norm which overflowed."""
         (epoch, overflow), self._in_step = self._in_step or (-1, None), None
         if overflow is None or epoch != self._checker.context.epoch:
@@ -129,7 +129,7 @@ class ClipChecks:
             self._tape.alert = self._tape.gradients_written = True
             self._hooked_wipes = 0
 
-    def diagnosis(self, *, raised: bool = False) -> Verdict | None:
+    def diagnosis(self, *, raised: bool = False) -> Diagnosis | None:
         """Return the fault of an update that is about to use gradients that a clip has spoiled, if any."""
         if (overflow := self._pending()) is None:
             return None
@@ -159,7 +159,7 @@ class ClipChecks:
             self._overflow = _Overflow(parameters, norms, dtype, op, place, self._tape.resets, True)
             self._tape.alert = True
 
-    def inside_optimizer(self, parameters: list[Tensor], norms: list[float]) -> Verdict | None:
+    def inside_optimizer(self, parameters: list[Tensor], norms: list[float]) -> Diagnosis | None:
         """Return the fault of a step that has zeroed gradients whose squares overflow, in a clip of its own."""
         largest = parameters[norms.index(max(norms))]
         if largest.grad is None or tensors.survey([largest.grad]).largest != 0:
@@ -229,11 +229,11 @@ class ClipChecks:
         self._checker.session.repaired(finding)
         return True
 
-    def _with_sample(self, overflow: _Overflow, zeroed: bool) -> Verdict:
+    def _with_sample(self, overflow: _Overflow, zeroed: bool) -> Diagnosis:
         diagnosis = self._diagnosis(overflow, zeroed)
         return damage.with_sample(self._checker, diagnosis, overflow.parameters, math.hypot(*overflow.norms))
 
-    def _diagnosis(self, overflow: _Overflow, zeroed: bool) -> Verdict:
+    def _diagnosis(self, overflow: _Overflow, zeroed: bool) -> Diagnosis:
         names = Names()
         named = [
             (names.parameter(parameter), norm)
@@ -247,8 +247,8 @@ class ClipChecks:
         passes = [entry for entry in self._tape.entries() if entry.kind is Kind.backward and entry.pinned]
         for plan in self._checker.plans(Sign.GRADIENT, [entry for entry in passes if not entry.cleared] or passes):
             plan.parameters = overflow.parameters
-            return Verdict(finding, plan, norm=norm)
-        return Verdict(finding)
+            return Diagnosis(finding, plan, norm=norm)
+        return Diagnosis(finding)
 
 
 @contextlib.contextmanager

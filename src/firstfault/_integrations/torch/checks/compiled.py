@@ -13,7 +13,7 @@ from firstfault._integrations.torch.checks.gradients import parameters_on
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
-    from firstfault._integrations.torch.checks.judge import Verdict
+    from firstfault._integrations.torch.checks.diagnoser import Diagnosis
 
 
 class CompiledSteps:
@@ -24,7 +24,7 @@ class CompiledSteps:
         self.weights: list[Tensor] = []  # those that the running function may be about to update by hand
         self.hides_steps = False  # an optimizer's step has a closure, so it is checked as an update by hand
         self._norms: list[float] = []
-        self._diagnosis: Verdict | None = None
+        self._diagnosis: Diagnosis | None = None
 
     def backward(self, run: Callable[[], Any], losses: tuple[Tensor, ...], gradients: Any, *options: Any) -> Any:
         """Run and tape a backward pass inside a compiled function. The arguments after `run` are the engine's."""

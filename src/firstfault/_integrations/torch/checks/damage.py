@@ -18,8 +18,8 @@ from firstfault._base.findings import Finding, kind_of
 from firstfault._base.source import Place
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.checks.gradients import parameters_of
-from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
 from firstfault._integrations.torch.diagnose.plan import Sign
 from firstfault._integrations.torch.names import Names
 
@@ -44,7 +44,7 @@ def _newly_bad(optimizer: Optimizer, progress: OptimizerProgress) -> Iterator[tu
             yield parameter, stats
 
 
-def at_trial_point(checker: ThreadChecker, optimizer: Optimizer, anomaly: Anomaly, last_loss: object) -> Verdict:
+def at_trial_point(checker: ThreadChecker, optimizer: Optimizer, anomaly: Anomaly, last_loss: object) -> Diagnosis:
     """Explain a bad evaluation of a closure, other than a step's first. `last_loss` is that of the one before it."""
     from firstfault._integrations.torch.diagnose.update import as_bad_trial_point
 
@@ -55,13 +55,13 @@ def at_trial_point(checker: ThreadChecker, optimizer: Optimizer, anomaly: Anomal
         finding = finding_of(explanation, kind_of(stats), "observed", Place.here(), phase="optimizer")
         finding.step, finding.tensor = checker.context.steps, names.tensor(parameter)
         finding.label = f"in {name}, {tensors.label(stats)}"
-        return Verdict(finding)
+        return Diagnosis(finding)
     return checker.diagnoser.diagnose(anomaly)
 
 
 def in_weights(
-    checker: ThreadChecker, optimizer: Optimizer, progress: OptimizerProgress, trial: Verdict | None
-) -> Verdict | None:
+    checker: ThreadChecker, optimizer: Optimizer, progress: OptimizerProgress, trial: Diagnosis | None
+) -> Diagnosis | None:
     """Diagnose the first weight that a step has made bad. `trial` is a diagnosis made before the step, if any."""
     for parameter, stats in _newly_bad(optimizer, progress):
         if trial is not None:
@@ -76,7 +76,7 @@ def in_weights(
 
 def _explain_update(
     checker: ThreadChecker, optimizer: Optimizer, parameter: Tensor, stats: _native.Stats
-) -> Verdict | None:
+) -> Diagnosis | None:
     from firstfault._integrations.torch.diagnose.update import evidence_of, rerun_update
 
     names, place = Names(), Place.here()
@@ -94,7 +94,7 @@ def _explain_update(
         return None  # the program wrote -inf there itself, as into a table of forbidden transitions
     finding.step, finding.tensor = checker.context.steps, names.tensor(parameter)
     finding.label = f"in {name}, {tensors.label(stats)}"
-    return Verdict(finding, update=update)
+    return Diagnosis(finding, update=update)
 
 
 def state_of(optimizer: Optimizer) -> Iterator[tuple[Tensor, str, Tensor]]:
@@ -104,7 +104,7 @@ def state_of(optimizer: Optimizer) -> Iterator[tuple[Tensor, str, Tensor]]:
             yield from ((parameter, key, value) for key, value in state.items() if isinstance(value, Tensor))
 
 
-def in_state(checker: ThreadChecker, optimizer: Optimizer, step: int | None) -> Verdict | None:
+def in_state(checker: ThreadChecker, optimizer: Optimizer, step: int | None) -> Diagnosis | None:
     """Diagnose optimizer state that has overflowed. `step` is the one that did it, if that is known."""
     for parameter, key, value in state_of(optimizer):
         if value.shape != parameter.shape or (stats := tensors.stats_if_bad(value)) is None:
@@ -120,12 +120,12 @@ def in_state(checker: ThreadChecker, optimizer: Optimizer, step: int | None) -> 
         finding.tensor, finding.label = f"{name}.{key}", f"in {key}, {tensors.label(stats)}"
         if step is None:
             finding.notes.append(f"it grew slowly, and was found at step {checker.context.steps}")
-            return Verdict(finding)
-        return with_sample(checker, Verdict(finding), [parameter], gradient.norm)
+            return Diagnosis(finding)
+        return with_sample(checker, Diagnosis(finding), [parameter], gradient.norm)
     return None
 
 
-def with_sample(checker: ThreadChecker, diagnosis: Verdict, parameters: list[Tensor], norm: float) -> Verdict:
+def with_sample(checker: ThreadChecker, diagnosis: Diagnosis, parameters: list[Tensor], norm: float) -> Diagnosis:
     """Add the sample that made these parameters' gradients, whose true norm is `norm`, too large to square."""
     from firstfault._integrations.torch.diagnose import overflow, records
 
@@ -185,6 +185,6 @@ def in_loaded(checker: ThreadChecker, named: Iterable[tuple[str, Tensor]]) -> No
         if is_invalid(name, tensor) is None:
             continue
         finding = of_loaded(checker, name, tensor, is_weight=isinstance(tensor, Parameter))
-        checker.diagnoser.handle(Verdict(finding), intact=False)
+        checker.diagnoser.handle(Diagnosis(finding), intact=False)
         if checker.diagnoser.is_quiet:
             return

@@ -14,7 +14,7 @@ from firstfault._base.source import Place, loop_variables
 from firstfault._diagnosis.policy import giving_up, nan_tests
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors, traits
-from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
+from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.diagnose.plan import Sign, place_of
 from firstfault._native import Entry, Kind, Stack, Trait
 
@@ -34,7 +34,7 @@ class EvaluationChecks:
         self._of_model = self._had_bad_input = False
         self._handled = False  # the program has got rid of the bad part
         self._tainted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._metric: Verdict | None = None
+        self._metric: Diagnosis | None = None
         self.reading: Anomaly | None = None  # a bad training loss that the program has looked at, since the last update
         self.suspicious = False
 

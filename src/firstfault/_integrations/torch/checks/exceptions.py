@@ -10,8 +10,8 @@ from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._base.source import frame_at
 from firstfault._integrations.torch.checks import conditions
+from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.checks.gradients import parameters_on
-from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
 from firstfault._integrations.torch.diagnose.plan import Sign
 from firstfault._native import Entry, Kind, Trait
 
@@ -58,7 +58,7 @@ def examine_exit(checker: ThreadChecker) -> None:
         checker.diagnoser.handle(diagnosis, fatal=True)
 
 
-def _behind(checker: ThreadChecker, error: BaseException) -> Verdict | None:
+def _behind(checker: ThreadChecker, error: BaseException) -> Diagnosis | None:
     """Return the diagnosis of the bad value that this exception depends on, if there is one."""
     if not isinstance(error, Exception):
         return None
@@ -67,7 +67,7 @@ def _behind(checker: ThreadChecker, error: BaseException) -> Verdict | None:
         Message("torch.raised", error=name), "nan", "observed", phase="forward", step=checker.context.steps
     )
 
-    def first_explained(anomalies: Iterable[Anomaly | None]) -> Verdict | None:
+    def first_explained(anomalies: Iterable[Anomaly | None]) -> Diagnosis | None:
         return next(
             (diagnosis for diagnosis in map(diagnoser.diagnose, filter(None, anomalies)) if diagnosis.explained), None
         )

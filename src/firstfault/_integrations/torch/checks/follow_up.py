@@ -15,7 +15,7 @@ from firstfault._integrations.torch import compat, tensors
 from firstfault._integrations.torch.checks import damage
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Diagnoser
+    from firstfault._integrations.torch.checks.diagnoser import Diagnoser
     from firstfault._runtime.damage import Damage
 
 _LARGEST_KEPT = 1 << 16  # values

@@ -13,8 +13,8 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors, traits
+from firstfault._integrations.torch.checks.diagnoser import Diagnosis
 from firstfault._integrations.torch.checks.gradients import parameters_on
-from firstfault._integrations.torch.checks.judge import Verdict
 from firstfault._integrations.torch.diagnose.plan import place_of
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind, Trait
@@ -65,7 +65,7 @@ class HandwrittenState:
                     self._overflow = _Overflow(entry, stats, tensors.dtype_name(state), epoch, line)
                     return
 
-    def diagnosis(self, write: Entry, target: Tensor) -> Verdict | None:
+    def diagnosis(self, write: Entry, target: Tensor) -> Diagnosis | None:
         """Return the fault, if this write to a parameter was computed from such a division."""
         overflow = self._overflow
         if overflow is None or not write.stalled or overflow.epoch != self._checker.context.epoch:
@@ -82,7 +82,7 @@ class HandwrittenState:
         finding = finding_of(explanation, "silent", "observed", place, phase="optimizer", step=write.step)
         finding.op, finding.tensor = traits.op_name(overflow.entry.callable), names.tensor(target)
         finding.label = f"in this state, {tensors.label(overflow.stats)}"
-        return Verdict(finding)
+        return Diagnosis(finding)
 
     def _calls_behind(self, root: int) -> tuple[list[Entry], bool]:
         """Return this step's arithmetic that leads to a call, in order, and whether it reads more than gradients."""

@@ -20,7 +20,7 @@ from firstfault._base.findings import kind_of, label
 from firstfault._base.source import Place
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import compiler, tensors
-from firstfault._integrations.torch.checks.judge import Anomaly
+from firstfault._integrations.torch.checks.diagnoser import Anomaly
 from firstfault._integrations.torch.diagnose.plan import Sign, place_of
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind

@@ -13,9 +13,9 @@ from firstfault._base.findings import kind_of
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors, traits
 from firstfault._integrations.torch.checks import damage, follow_up
+from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.checks.frozen import HandwrittenState
 from firstfault._integrations.torch.checks.gradients import parameters_on
-from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
 from firstfault._integrations.torch.diagnose.plan import Input, Plan, Sign, place_of
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry
@@ -70,7 +70,7 @@ class HandwrittenUpdates:
         target, operands = _target_and_operands(entry, inputs)
         if self._is_unfilled(operands):
             return
-        diagnosis: Verdict | None = None
+        diagnosis: Diagnosis | None = None
         bad = [stats for stats in map(tensors.stats_if_bad, operands or inputs) if stats is not None]
         # An infinite bound or divisor leaves a finite result, and that is checked after the write.
         if bad and (any(stats.nan for stats in bad) or not traits.op_name(entry.callable).startswith(_TAME)):
@@ -131,7 +131,7 @@ class HandwrittenUpdates:
 
     def _diagnose(
         self, entry: Entry, inputs: list[Tensor], symptoms: list[Tensor], plans: list[Plan]
-    ) -> Verdict | None:
+    ) -> Diagnosis | None:
         stats = next(filter(None, map(tensors.stats_if_bad, symptoms)))
         target, _ = _target_and_operands(entry, inputs)
         names = Names()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from firstfault._integrations.torch.checks import damage, follow_up
-from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
+from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.diagnose.plan import Sign
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def is_refused(checker: ThreadChecker, model: Module, state: object, before: dic
     made = origins.first_made(diagnoser, list(invalid.values()))
     name = next(name for name, given in invalid.items() if made is None or given is made[0])
     seen = damage.of_loaded(checker, name, invalid[name], is_weight=name in dict(model.named_parameters()))
-    diagnosis = _replayed(checker, Anomaly(seen, name), invalid[name]) or Verdict(seen)
+    diagnosis = _replayed(checker, Anomaly(seen, name), invalid[name]) or Diagnosis(seen)
     diagnosis.stored = [invalid[name]] if seen.code == "FF0604" else list(invalid.values())
     diagnosis = origins.refine(diagnoser, diagnosis)
     if diagnosis.finding is seen:
@@ -69,7 +69,7 @@ def after_load(checker: ThreadChecker, model: Module, before: dict[str, tuple[in
     diagnoser.aggregations.loaded(model)
 
 
-def _replayed(checker: ThreadChecker, anomaly: Anomaly, tensor: Tensor) -> Verdict | None:
+def _replayed(checker: ThreadChecker, anomaly: Anomaly, tensor: Tensor) -> Diagnosis | None:
     """Diagnose a tensor by replay. One more call, which only takes it, gives a plan its starting point."""
     if anomaly.seen.code == "FF0604":
         return None

@@ -16,7 +16,7 @@ from firstfault._diagnosis.handwritten import rounds
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._diagnosis.search.tracing import ArrivalNote
 from firstfault._integrations.torch import compat, tensors, traits
-from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
+from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.diagnose.plan import Plan, Sign, place_of, plan_alone
 from firstfault._integrations.torch.tensors import already_bad, operand
 from firstfault._native import Entry
@@ -24,7 +24,7 @@ from firstfault._runtime import integration
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
-    from firstfault._integrations.torch.checks.judge import Diagnoser
+    from firstfault._integrations.torch.checks.diagnoser import Diagnoser
 
 # These say that a value was bad, and not what made it so.
 _SYMPTOMS = ("FF0002", "FF0110", "FF0501", "FF0502", "FF0503", "FF0504", "FF0603", "FF0604")
@@ -32,7 +32,7 @@ _LARGEST_SAMPLE = 1024
 _Origin = tuple[Entry, list[Any] | None]
 
 
-def refine(diagnoser: Diagnoser, diagnosis: Verdict) -> Verdict:
+def refine(diagnoser: Diagnoser, diagnosis: Diagnosis) -> Diagnosis:
     """Return the diagnosis with its origin outside the step, or unchanged if there is none."""
     if diagnosis.refined:
         return diagnosis
@@ -76,7 +76,7 @@ def follow_outside(diagnoser: Diagnoser, tensor: Tensor, value: object) -> None:
         other.follow(value, site, lambda: _diagnose(diagnoser, sample, origin).finding)
 
 
-def _of_state(diagnoser: Diagnoser, diagnosis: Verdict, stored: list[Tensor]) -> Verdict | None:
+def _of_state(diagnoser: Diagnoser, diagnosis: Diagnosis, stored: list[Tensor]) -> Diagnosis | None:
     seen = diagnosis.finding
     if seen.code in ("FF0604", "FF0110"):
         return _of_negative(diagnoser, seen, stored)
@@ -86,7 +86,7 @@ def _of_state(diagnoser: Diagnoser, diagnosis: Verdict, stored: list[Tensor]) ->
     if earlier is None or earlier.finding.code in _SYMPTOMS:
         given = [stored, held, made[1][1] if made else None]
         if (finding := integration.origin_of_given(given, (earlier or diagnosis).finding.stack)) is not None:
-            earlier = Verdict(finding)
+            earlier = Diagnosis(finding)
         elif earlier is not None and not diagnoser.aggregations.has_clients:
             return None  # a line that only hands on a bad value tells whose it is; elsewhere the load says more
     if earlier is not None:
@@ -97,7 +97,7 @@ def _of_state(diagnoser: Diagnoser, diagnosis: Verdict, stored: list[Tensor]) ->
     return earlier
 
 
-def _of_negative(diagnoser: Diagnoser, seen: Finding, stored: list[Tensor]) -> Verdict | None:
+def _of_negative(diagnoser: Diagnoser, seen: Finding, stored: list[Tensor]) -> Diagnosis | None:
     variances = [tensor for tensor in stored if seen.code == "FF0604" or not isinstance(tensor, Parameter)]
     origins = [diagnoser.context.origin_of_negative(tensor) for tensor in variances if tensors.stats_of(tensor).min < 0]
     if (entry := next((origin[0] for origin in origins if origin), None)) is not None:
@@ -113,7 +113,7 @@ def _of_negative(diagnoser: Diagnoser, seen: Finding, stored: list[Tensor]) -> V
     finding.label = "this is the last arithmetic on it, and its result is negative"
     if seen.location != place.location:
         finding.notes = [*seen.notes, f"it reaches the model at {_line(seen)}"]
-    return Verdict(finding)
+    return Diagnosis(finding)
 
 
 def _written_in_numpy(variance: Tensor, seen: Finding) -> Place | None:
@@ -122,7 +122,7 @@ def _written_in_numpy(variance: Tensor, seen: Finding) -> Place | None:
     return writer_of(tensors.stats_of(variance), Place(seen.stack, seen.context)) if "numpy" in sys.modules else None
 
 
-def _of_data(diagnoser: Diagnoser, diagnosis: Verdict) -> Verdict | None:
+def _of_data(diagnoser: Diagnoser, diagnosis: Diagnosis) -> Diagnosis | None:
     """Trace a bad input to the line that prepared it. The step, sample and loops stay those of the training."""
     seen, plan = diagnosis.finding, diagnosis.plan
     if plan is None:
@@ -144,7 +144,7 @@ def _of_data(diagnoser: Diagnoser, diagnosis: Verdict) -> Verdict | None:
     return dataclasses.replace(diagnosis, finding=finding)
 
 
-def _diagnose(diagnoser: Diagnoser, result: Tensor, origin: _Origin) -> Verdict:
+def _diagnose(diagnoser: Diagnoser, result: Tensor, origin: _Origin) -> Diagnosis:
     entry, operands = origin
     op, stats = traits.op_name(entry.callable), tensors.stats_of(result)
     given = [value for value in operands or () if value is not None]
@@ -158,7 +158,7 @@ def _diagnose(diagnoser: Diagnoser, result: Tensor, origin: _Origin) -> Verdict:
         inputs = [operand(f"input {position}", value) for position, value in enumerate([*given[:4], *numbers])]
         explanation = _native.explain(phase="state", call=_native.Call(op, "", inputs, [operand("", result)]))
     seen = finding_of(explanation, kind_of(stats), "observed", place_of(entry), phase="state", step=entry.step, op=op)
-    seen.label, diagnosis = tensors.label(stats), Verdict(seen)
+    seen.label, diagnosis = tensors.label(stats), Diagnosis(seen)
     plans = [plan for checker in list(diagnoser.checkers) for plan in _plans_on(checker, entry)]
     if operands is not None and len(given) == len(operands) > 0:
         plans.append(plan_alone(entry, operands))

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from firstfault._base.catalogue import Message
+from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.checks.gradients import parameters_of
-from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
@@ -99,7 +99,7 @@ class ScalerChecks:
         if (streak := self._streaks.pop(key, None)) is not None and streak.last is not None:
             self._ended = [streak]
 
-    def _diagnose(self, streak: _Streak) -> Verdict:
+    def _diagnose(self, streak: _Streak) -> Diagnosis:
         """Diagnose the last skipped step at a tiny scale, and return the first one's diagnosis if it is the same.
 
         The first may have been skipped for another reason, such as a scale that was too large.
@@ -128,7 +128,7 @@ def _lower_scale(anomaly: Anomaly, scale: Tensor | None) -> bool:
     return bool(found)
 
 
-def _endless(streak: _Streak, diagnosis: Verdict) -> Verdict:
+def _endless(streak: _Streak, diagnosis: Diagnosis) -> Diagnosis:
     gradient = diagnosis.finding.message if diagnosis.explained else None
     message = Message("rules.skipping", count=streak.count, scale=streak.scale, gradient=gradient)
     return dataclasses.replace(diagnosis, finding=dataclasses.replace(diagnosis.finding, kind="silent").reword(message))

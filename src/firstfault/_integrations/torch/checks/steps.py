@@ -16,8 +16,8 @@ from firstfault._diagnosis.policy.nan_tests import tests_for_nan
 from firstfault._integrations.torch import compat, tensors
 from firstfault._integrations.torch.checks import damage, follow_up
 from firstfault._integrations.torch.checks.clips import without_hooks
+from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.checks.gradients import parameters_of, parameters_on
-from firstfault._integrations.torch.checks.judge import Anomaly, Verdict
 from firstfault._integrations.torch.checks.progress import OptimizerProgress
 from firstfault._integrations.torch.diagnose.plan import Sign
 
@@ -45,7 +45,7 @@ class StepChecks:
         self._checker, self._tape, self._diagnoser = checker, checker.tape, checker.diagnoser
         self._near_overflow = False
         self._norms: list[float] = []
-        self._trial: Verdict | None = None
+        self._trial: Diagnosis | None = None
         self._late: UpdateCheck | None = None  # the check of the step under way, if it is to be read late
         self.optimizer: Optimizer | None = None  # the one whose step is being checked
 

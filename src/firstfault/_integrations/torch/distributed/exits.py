@@ -16,7 +16,7 @@ from firstfault._diagnosis.crashes import ipc
 from firstfault._store.serialize import describe
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Diagnoser
+    from firstfault._integrations.torch.checks.diagnoser import Diagnoser
     from firstfault._integrations.torch.distributed.peers import Peers
 
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)

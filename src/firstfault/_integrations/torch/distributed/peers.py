@@ -26,7 +26,7 @@ from firstfault._integrations.torch.distributed.consensus import Consensus, Find
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
     from firstfault._integrations.torch.checks.checker import ThreadChecker
-    from firstfault._integrations.torch.checks.judge import Anomaly, Diagnoser, Verdict
+    from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnoser, Diagnosis
     from firstfault._integrations.torch.diagnose.plan import Plan
 
 _PATIENCE = "FIRSTFAULT_VOTE_SECONDS"
@@ -40,7 +40,7 @@ class Peers:
         self.rank, self.size = rank, size
         self.exchange = FindingExchange(prefix, rank, size)
         self.ending: str | None = None  # how this rank has left
-        self.deferred: list[Callable[[], Verdict | None]] = []  # diagnoses that wait for the next update
+        self.deferred: list[Callable[[], Diagnosis | None]] = []  # diagnoses that wait for the next update
         self._diagnoser, self._prefix = diagnoser, prefix
         self._channels: dict[tuple[int, ...], StoreChannel] = {}
         self._channel: StoreChannel | None = None  # the last that voted
@@ -94,7 +94,7 @@ class Peers:
             diagnosis = diagnosis or self._diagnoser.diagnose(anomaly or of_another_rank)
             return self._diagnoser.handle(diagnosis, droppable=values is not None)
 
-    def take_deferred(self) -> Verdict | None:
+    def take_deferred(self) -> Diagnosis | None:
         """Make the diagnoses that have waited for this update, and return the first."""
         deferred, self.deferred = self.deferred, []
         return next(filter(None, [diagnose() for diagnose in deferred]), None)

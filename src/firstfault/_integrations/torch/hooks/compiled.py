@@ -16,10 +16,10 @@ from firstfault._native import compiled_tape, outermost_tape
 from firstfault._runtime.patch import Function
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.adapter import Adapter
+    from firstfault._integrations.torch.tapes import TapeManager
 
 
-def install(tapes: Adapter) -> None:
+def install(tapes: TapeManager) -> None:
     """Patch the compiler and the exporters, which would trace the tape's function mode if they met it."""
     replace(torch, "compile", functools.partial(_compiling, tapes))
     replace(torch, "save load", untaped())
@@ -29,7 +29,7 @@ def install(tapes: Adapter) -> None:
     replace(torch.jit, "trace trace_module _get_trace_graph", untaped(), optional=True)  # 2.16 has no TorchScript
 
 
-def _compiling(tapes: Adapter, compile_: Function) -> Function:
+def _compiling(tapes: TapeManager, compile_: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         compiled = untaped()(compile_)(*args, **kwargs)
         given = args[0] if args else kwargs.get("model")
@@ -65,7 +65,7 @@ def _taped(compiled: Function) -> Function:
     return functools.wraps(compiled)(wrapper)
 
 
-def step(tapes: Adapter, callback: object, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def step(tapes: TapeManager, callback: object, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Check an optimizer's step between two graphs. Dynamo is off, and `callback` turns it on."""
     if compiler.is_rehearsing():
         return rehearse_step(args, kwargs)

@@ -20,7 +20,7 @@ from firstfault._base import crash_log, debug, notes, source
 from firstfault._diagnosis.crashes.snapshot import ForkedSnapshot
 from firstfault._integrations.torch.compat import collate, fetch
 from firstfault._integrations.torch.hooks.wrapping import replace
-from firstfault._integrations.torch.subject import Loading, innermost
+from firstfault._integrations.torch.loader_spec import LoaderSpec, innermost
 from firstfault._runtime.patch import Function, patch
 
 _IN_MEMORY = (TensorDataset, list, tuple, range)
@@ -86,7 +86,7 @@ class _FetchHooks:
         return wrapper
 
     def _specs(self) -> dict[str, Any]:
-        return {name: Loading.of_loader(loader) for loader, name in self._loaders.items()}
+        return {name: LoaderSpec.of_loader(loader) for loader, name in self._loaders.items()}
 
     def _reset(self) -> None:
         self._snapshot, self._noted_place = ForkedSnapshot(), object()

@@ -20,7 +20,7 @@ from firstfault._native import OnUnwind, outermost_tape
 from firstfault._runtime.patch import Function
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.adapter import Adapter
+    from firstfault._integrations.torch.tapes import TapeManager
 
 
 @dataclass(eq=False)
@@ -89,7 +89,7 @@ class _Source:
         return getattr(self.loader(), "dataset", None) if (dataset := self._dataset()) is None else dataset
 
 
-def install(tapes: Adapter) -> None:
+def install(tapes: TapeManager) -> None:
     """Patch DataLoader's iterators, and turn the tape off in their workers."""
     iterator = dataloader._BaseDataLoaderIter
     replace(dataloader.DataLoader, "__iter__", untaped())
@@ -99,7 +99,7 @@ def install(tapes: Adapter) -> None:
     replace(worker, "_worker_loop", functools.partial(_detaching, tapes))
 
 
-def _starting(tapes: Adapter, start: Function) -> Function:
+def _starting(tapes: TapeManager, start: Function) -> Function:
     def wrapper(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         start(self, loader, *args, **kwargs)
         if not is_dynamo_compiling() and tapes.context.enabled:
@@ -118,7 +118,7 @@ def _follow(iterator: Any, loader: Any) -> None:
         iterator._firstfault_unwind = OnUnwind(remains.keep)
 
 
-def _noting(tapes: Adapter, next_index: Function) -> Function:
+def _noting(tapes: TapeManager, next_index: Function) -> Function:
     def wrapper(self: Any) -> Any:
         index = next_index(self)
         if tapes.context.enabled:
@@ -131,7 +131,7 @@ def _noting(tapes: Adapter, next_index: Function) -> Function:
     return wrapper
 
 
-def _tagging(tapes: Adapter, next_batch: Function) -> Function:
+def _tagging(tapes: TapeManager, next_batch: Function) -> Function:
     def wrapper(self: Any) -> Any:
         if is_dynamo_compiling() or (tape := outermost_tape()) is None:
             data = next_batch(self)
@@ -149,14 +149,14 @@ def _tagging(tapes: Adapter, next_batch: Function) -> Function:
     return wrapper
 
 
-def _handed_out(tapes: Adapter, iterator: Any) -> Any:
+def _handed_out(tapes: TapeManager, iterator: Any) -> Any:
     """Return the index of the batch that was just returned: the one task that the iterator no longer waits for."""
     sent = tapes.pending_indices.get(iterator, {})
     done = [sent.pop(task) for task in list(sent) if task not in getattr(iterator, "_task_info", ())]
     return done[0] if len(done) == 1 else None
 
 
-def _tag(tapes: Adapter, iterator: Any, data: Any) -> None:
+def _tag(tapes: TapeManager, iterator: Any, data: Any) -> None:
     index = _handed_out(tapes, iterator)
     source = getattr(iterator, "_firstfault_source", None) or _Source(iterator._dataset)
     index = index if iterator._dataset_kind == dataloader._DatasetKind.Map else None
@@ -167,7 +167,7 @@ def _tag(tapes: Adapter, iterator: Any, data: Any) -> None:
     tapes.context.tag_batch(data, batch)
 
 
-def _detaching(tapes: Adapter, loop: Function) -> Function:
+def _detaching(tapes: TapeManager, loop: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         tapes.detach()
         return loop(*args, **kwargs)

@@ -17,10 +17,10 @@ from firstfault._native import Kind
 from firstfault._runtime.patch import Function, patch
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.adapter import Adapter
+    from firstfault._integrations.torch.tapes import TapeManager
 
 
-def install(tapes: Adapter) -> None:
+def install(tapes: TapeManager) -> None:
     """Patch modules, autograd functions and `sys.exit`."""
     # A module calls this attribute in place of its own `_call_impl` whenever it is not None.
     Module._compiled_call_impl = _native.make_gate(Kind.module, None)
@@ -49,7 +49,7 @@ def install_flushes() -> None:
     replace(torch.cuda, "empty_cache", flushing)  # a check holds its model, which the program may just have deleted
 
 
-def _releasing(tapes: Adapter, swap: Function) -> Function:
+def _releasing(tapes: TapeManager, swap: Function) -> Function:
     """Wrap `swap_tensors`, which refuses a tensor that anything else refers to, even weakly."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -25,13 +25,13 @@ from firstfault._native import Stack, compiled_tape, find_instances, outermost_t
 from firstfault._runtime.patch import Function, patch
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.adapter import Adapter
     from firstfault._integrations.torch.checks.checker import ThreadChecker
+    from firstfault._integrations.torch.tapes import TapeManager
 
 _MARK = "_firstfault"
 
 
-def install(tapes: Adapter) -> None:
+def install(tapes: TapeManager) -> None:
     """Patch them, and the optimizers that exist already."""
     replace(Optimizer, "_patch_step_function", functools.partial(_registering, tapes))
     replace(Optimizer, "zero_grad", _zeroing)
@@ -54,7 +54,7 @@ def _subclasses(base: type[Optimizer]) -> list[type[Optimizer]]:
     return [kind for child in base.__subclasses__() for kind in (child, *_subclasses(child))]
 
 
-def _registering(tapes: Adapter, initialise: Function) -> Function:
+def _registering(tapes: TapeManager, initialise: Function) -> Function:
     def wrapper(self: Optimizer) -> None:
         initialise(self)
         if not is_dynamo_compiling():
@@ -63,7 +63,7 @@ def _registering(tapes: Adapter, initialise: Function) -> Function:
     return wrapper
 
 
-def _register(tapes: Adapter, optimizer: Optimizer) -> None:
+def _register(tapes: TapeManager, optimizer: Optimizer) -> None:
     if not getattr(type(optimizer).step, _MARK, False):
         replace(type(optimizer), "step", functools.partial(_stepping, tapes))
     if tapes.context.enabled and type(optimizer).__hash__ is not None:
@@ -72,7 +72,7 @@ def _register(tapes: Adapter, optimizer: Optimizer) -> None:
         progress.built_at = progress.built_at or Stack.capture(source.loop_variables)
 
 
-def _adopt(tapes: Adapter, optimizer: Optimizer) -> None:
+def _adopt(tapes: TapeManager, optimizer: Optimizer) -> None:
     """Patch an optimizer that was made before watching began. A scheduler's `step` on it would bypass ours."""
     if not getattr(type(optimizer).step, "hooked", False):
         return
@@ -82,7 +82,7 @@ def _adopt(tapes: Adapter, optimizer: Optimizer) -> None:
         vars(optimizer)["step"] = functools.wraps(own)(lambda *args, **kwargs: watched(owner(), *args, **kwargs))
 
 
-def _stepping(tapes: Adapter, step: Function) -> Function:
+def _stepping(tapes: TapeManager, step: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not args:
             return step(*args, **kwargs)

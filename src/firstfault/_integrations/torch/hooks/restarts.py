@@ -13,7 +13,7 @@ from torch.utils.data import dataloader
 
 from firstfault._integrations.torch import compat
 from firstfault._integrations.torch.hooks.wrapping import replace
-from firstfault._integrations.torch.subject import plain_key
+from firstfault._integrations.torch.loader_spec import plain_key
 from firstfault._runtime.patch import Function
 
 

@@ -21,7 +21,7 @@ from firstfault._diagnosis.crashes import ipc, snapshot
 from firstfault._integrations.torch.compat import signal_handling, worker
 from firstfault._integrations.torch.hooks.restarts import WorkerRestarter
 from firstfault._integrations.torch.hooks.wrapping import replace
-from firstfault._integrations.torch.subject import Loading
+from firstfault._integrations.torch.loader_spec import LoaderSpec
 from firstfault._runtime.guard import guard
 from firstfault._runtime.patch import Function
 
@@ -100,7 +100,7 @@ class WorkerMonitor:
             for iterator in list(self._iterators):
                 for child in iterator._workers:
                     if ipc.is_waiting(crash_log.folder, "question", child.pid):
-                        spec = functools.partial(Loading.of_iterator, iterator)
+                        spec = functools.partial(LoaderSpec.of_iterator, iterator)
                         snapshot.answer_for(child.pid, spec, Place.here().context)
 
     def _explain_deaths(self, iterator: Any) -> bool:

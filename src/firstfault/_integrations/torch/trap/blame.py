@@ -19,7 +19,7 @@ from firstfault._integrations.torch.trap import live
 from firstfault._numeric.arrays import scan
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.judge import Diagnoser
+    from firstfault._integrations.torch.checks.diagnoser import Diagnoser
 
 # The faults in which a NaN came from somewhere that replay cannot see into.
 _OPEN_QUESTIONS = ("FF0001", "FF0002", "FF0305", "FF0501", "FF0502", "FF0504")

@@ -60,7 +60,7 @@ class Anomaly:
 
 
 @dataclass
-class Verdict:
+class Diagnosis:
     """A finding, with what the policy and the capsule need to know of how it was found."""
 
     finding: Finding
@@ -112,19 +112,19 @@ class Diagnoser:
             if device.thread is threading.current_thread() or not device.thread.is_alive():
                 device.flush()
 
-    def diagnose(self, anomaly: Anomaly, *, thorough: bool = True) -> Verdict:
+    def diagnose(self, anomaly: Anomaly, *, thorough: bool = True) -> Diagnosis:
         """Find the origin of an anomaly, unless the run goes on past such ones and enough have been reported."""
         if anomaly.harmless and self.handler.is_lenient and not self.may_warn_at(anomaly.seen.location):
-            return Verdict(anomaly.seen, explained=False, harmless=True, repeated=True)
+            return Diagnosis(anomaly.seen, explained=False, harmless=True, repeated=True)
         if self.peers is None and self.session.damage.past and (earlier := self.handler.repeated(Place.here())):
-            return Verdict(earlier, repeated=True)
+            return Diagnosis(earlier, repeated=True)
         diagnosis = self._investigate(anomaly, thorough)
         diagnosis.harmless = anomaly.harmless
         return diagnosis
 
-    def _investigate(self, anomaly: Anomaly, thorough: bool) -> Verdict:
+    def _investigate(self, anomaly: Anomaly, thorough: bool) -> Diagnosis:
         if self.inspection is not None and (live := self.inspection.finding(anomaly.symptoms, anomaly.ending)):
-            return Verdict(live)
+            return Diagnosis(live)
         earlier = [pair for buffer_checks in self.buffers for pair in buffer_checks.earlier()]
         for plan in anomaly.plans:
             if self.peers is not None:
@@ -151,7 +151,7 @@ class Diagnoser:
         if outcome.failure:
             result.finding.notes.append(f"the experiments did not finish: {outcome.failure}")
         reproducing = None if result.plan is None else anomaly.plans[result.plan]
-        return Verdict(result.finding, reproducing, in_model=result.in_model)
+        return Diagnosis(result.finding, reproducing, in_model=result.in_model)
 
     def isolated(self, work: Callable[[], Iterator[Result]]) -> isolation.Outcome[Result]:
         """Run a replay where it cannot change the program: in a forked child if possible, or else on a thread."""
@@ -160,11 +160,9 @@ class Diagnoser:
                 return isolation.run(_on_device(work, torch.cuda.current_device()), fork=False)
             return isolation.run(work, fork=compat.survives_fork() and not _native.device_path_forced())
 
-    apart = isolated  # until capsule/keep.py has moved
-
     def handle(
         self,
-        diagnosis: Verdict,
+        diagnosis: Diagnosis,
         *,
         droppable: bool = False,
         intact: bool = True,
@@ -206,7 +204,7 @@ class Diagnoser:
             self._restart(progresses)
         return action is Action.SKIP
 
-    def gave_up(self, diagnosis: Verdict) -> None:
+    def gave_up(self, diagnosis: Diagnosis) -> None:
         """Tell the handler that the program is leaving its training loop at this value."""
         diagnosis = self._completed(diagnosis)
         incident = Incident(self._with_history(diagnosis.finding))
@@ -234,7 +232,7 @@ class Diagnoser:
         for progress in progresses:
             progress.restart()
 
-    def _completed(self, diagnosis: Verdict) -> Verdict:
+    def _completed(self, diagnosis: Diagnosis) -> Diagnosis:
         from firstfault._integrations.torch.checks import origins
 
         with guard():  # what is known so far must be reported in any case
@@ -242,7 +240,7 @@ class Diagnoser:
             diagnosis.finding = self.session.integrations.trace_back(diagnosis.finding)
         return diagnosis
 
-    def _add_savers(self, incident: Incident, diagnosis: Verdict) -> None:
+    def _add_savers(self, incident: Incident, diagnosis: Diagnosis) -> None:
         from firstfault._integrations.torch.capsule.keep import keep_capsule
         from firstfault._integrations.torch.checks.checkpoint import save_last_good
 
@@ -290,19 +288,19 @@ class Diagnoser:
         self._warned_at.add(place)
         return True
 
-    def warn(self, diagnosis: Verdict, why: str) -> None:
+    def warn(self, diagnosis: Diagnosis, why: str) -> None:
         """Report a diagnosed value that stops nothing."""
         if not diagnosis.repeated:
             self.handler.note(diagnosis.finding, why)
 
-    def _unexplained(self, anomaly: Anomaly, reason: str) -> Verdict:
+    def _unexplained(self, anomaly: Anomaly, reason: str) -> Diagnosis:
         """Report only what was seen. A bad gradient may then have been assigned, as by a server."""
         seen, command = anomaly.seen, shlex.join(self.session.command)
         seen = dataclasses.replace(seen, notes=[*seen.notes, f"a replay of the step did not reproduce it: {reason}"])
         if not seen.fix:
             key = "torch.unreproduced" if self.inspection is None else "torch.inspected"
             seen.reword(Message(key, seen=seen.message, step=str(seen.step), command=command))
-        return Verdict(seen, explained=False, stored=anomaly.symptoms if seen.phase == "backward" else [])
+        return Diagnosis(seen, explained=False, stored=anomaly.symptoms if seen.phase == "backward" else [])
 
     def _with_history(self, finding: Finding) -> Finding:
         if not run_context.may_follow_divergence(finding):

@@ -20,7 +20,7 @@ from firstfault._base.errors import Fault
 from firstfault._diagnosis.randomness import HostGenerators
 from firstfault._integrations.torch import compat, compiler, distributed, traits
 from firstfault._integrations.torch.checks.checker import ThreadChecker
-from firstfault._integrations.torch.checks.judge import Diagnoser
+from firstfault._integrations.torch.checks.diagnoser import Diagnoser
 from firstfault._integrations.torch.diagnose.plan import Hole
 from firstfault._runtime import integration
 from firstfault._runtime.guard import guard
@@ -53,7 +53,7 @@ class _Attachment:
 class _TapeGuard(guard):
     """Turns the tapes off when our code fails. A failed kernel that only surfaced there is the program's fault."""
 
-    def __init__(self, tapes: Adapter) -> None:
+    def __init__(self, tapes: TapeManager) -> None:
         super().__init__(
             lambda: f"torch from step {tapes.context.steps} on", disable=tapes.disable, blind=True, framework="torch"
         )
@@ -68,7 +68,7 @@ class _TapeGuard(guard):
         failures.report(tape.hooks, error)  # the program's next call to the device will raise it too
 
 
-class Adapter:
+class TapeManager:
     """Owns the tapes, their shared context and the diagnoser. The tapes read the attributes below by name."""
 
     hole = Hole

@@ -17,7 +17,7 @@ from firstfault._integrations.torch.compat import fetch, worker
 
 
 @dataclass
-class Loading:
+class LoaderSpec:
     """The parts of a DataLoader that load its samples."""
 
     dataset: Any
@@ -32,12 +32,12 @@ class Loading:
         self.name = type(innermost(self.dataset)).__name__
 
     @classmethod
-    def of_loader(cls, loader: DataLoader[Any]) -> Loading:
+    def of_loader(cls, loader: DataLoader[Any]) -> LoaderSpec:
         """Take them from a loader without workers."""
         return cls(loader.dataset, loader.collate_fn, loader._auto_collation, loader._index_sampler)
 
     @classmethod
-    def of_iterator(cls, it: Any) -> Loading:
+    def of_iterator(cls, it: Any) -> LoaderSpec:
         """Take them from the iterator of a loader with workers."""
         return cls(
             it._dataset, it._collate_fn, it._auto_collation, it._index_sampler, it._num_workers, it._worker_init_fn
