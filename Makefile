@@ -7,6 +7,12 @@ FUZZ_SECONDS ?= 30
 CXX_FILES = $(shell find engine bindings examples -name '*.cpp' -o -name '*.h')
 # Each has an environment of its own, because their pins conflict. OpenFL stops at Python 3.12.
 FRAMEWORKS = nvflare $(shell $(PYTHON) -c 'import sys; print("openfl" * (sys.version_info < (3, 13)))')
+# A suite is one pytest process, so that its tests share its imports. The longest go first.
+SUITES = suite-torch suite-e2e $(addprefix suite-keras-on-,tensorflow jax torch) suite-unit $(FRAMEWORKS:%=suite-%) \
+	$(addprefix suite-,$(filter-out torch keras nvflare openfl,$(notdir $(wildcard tests/integration/*))))
+SIDE_BY_SIDE = OMP_NUM_THREADS=1 $(MAKE) --no-print-directory -j $(JOBS) --keep-going --output-sync=target
+PYTEST = $(BIN)/python -m pytest -q
+OFFLINE = $(BIN)/python tests/helpers/offline.py
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo install quick test test-engine test-neon test-python sanitize fuzz lint tidy format bench gpu clean
@@ -41,12 +47,14 @@ install:
 	cp build/python/_extension.pyi src/firstfault/_native
 	$(BIN)/python -m compileall -q src
 
-test: install test-engine test-neon test-python
+test: install
+	$(SIDE_BY_SIDE) $(SUITES) test-engine test-neon
 
-QUICK = tests/test_[achrs]*.py tests/test_tensor_views.py tests/files tests/e2e/run tests/e2e/manual/test_pages.py \
-	tests/pytorch/test_loops.py tests/pytorch/test_origins.py tests/e2e/share/test_share.py
+test-python: install
+	$(SIDE_BY_SIDE) $(SUITES)
+
 quick: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) $(QUICK)
+	OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) -m quick tests/unit tests/e2e tests/integration/torch
 
 test-engine: engine
 	cmake --build build/engine
@@ -85,9 +93,24 @@ build/triton/.ready: tests/integration/torch/device/requirements-triton.txt | $(
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) -r $<
 	touch $@
 
-test-python: install build/triton/.ready $(FRAMEWORKS:%=build/frameworks/%/.ready)
+suite-torch: build/triton/.ready
+suite-flower suite-rl: PYTEST = $(OFFLINE) $(BIN)/python -m pytest -q
+
+suite-%:
+	$(PYTEST) tests/integration/$*
+
+suite-keras-on-%:
+	KERAS_BACKEND=$* $(PYTEST) tests/integration/keras
+
+$(FRAMEWORKS:%=suite-%): suite-%: build/frameworks/%/.ready
+	$(OFFLINE) $(<D)/bin/python -m pytest -q tests/integration/$*
+
+suite-unit:
 	tests/unit/report/formats/chromium.sh
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --dist loadgroup
+	$(PYTEST) tests/unit
+
+suite-e2e:
+	$(PYTEST) tests/e2e
 
 build/release/.ready: tests/e2e/release/requirements-tools.txt
 	$(PYTHON) -m venv --clear $(@D)
@@ -102,13 +125,14 @@ dist: build/release/.ready
 	cp build/unrepaired/*.tar.gz dist
 
 test-dist: dist $(VENV)/.ready
-	$(BIN)/python -m pytest -q tests/e2e/release/check_*.py
+	$(PYTEST) tests/e2e/release/check_*.py
 
 # Pairs of Python and PyTorch: the oldest and the newest that docs/install.md names.
 VERSIONS ?= 3.10-2.4.0 3.15-2.16.0
 # Those that depend on the interpreter's frames and bytecode, or on PyTorch's insides.
-VERSION_TESTS ?= -n $(JOBS) tests/pytorch --ignore tests/pytorch/test_distilgpt2.py tests/stacks/test_compile.py \
-	tests/capsule/test_replay.py tests/crashes tests/handwritten tests/e2e/run tests/test_census.py tests/test_terminal.py
+VERSION_TESTS ?= -n $(JOBS) tests/integration/torch/test_*.py tests/integration/torch/libraries/test_compile.py \
+	--ignore-glob '*distilgpt2*' tests/integration/torch/capsule/test_replay.py tests/integration/torch/federation \
+	tests/integration/numpy tests/e2e/crashes tests/e2e/run tests/unit/base
 test-versions: engine
 	status=0; for pair in $(VERSIONS); do tests/e2e/release/versions.sh $$pair $(VERSION_TESTS) || status=1; done; exit $$status
 

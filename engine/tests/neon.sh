@@ -15,8 +15,9 @@ can_install() { [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; }
 
 if ! have_tools && can_install; then
   echo "test-neon: installing g++-aarch64-linux-gnu and qemu-user"
-  apt-get update -qq || true
-  DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends g++-aarch64-linux-gnu qemu-user >/dev/null || true
+  export DEBIAN_FRONTEND=noninteractive
+  flock /etc/apt apt-get update -qq || true  # another test target may be installing too
+  flock /etc/apt apt-get install -qq -y --no-install-recommends g++-aarch64-linux-gnu qemu-user >/dev/null || true
 fi
 if ! have_tools; then
   echo "test-neon: SKIPPED, so the NEON kernels are untested. It needs the packages g++-aarch64-linux-gnu and qemu-user." >&2
