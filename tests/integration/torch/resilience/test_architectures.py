@@ -76,7 +76,6 @@ def trained(parameters, loss, turn):
 CASES = [(task, name) for task, names in ARCHITECTURES.items() for name in names.split()]
 
 
-@pytest.mark.xdist_group("architectures")
 @pytest.mark.parametrize(("task", "name"), CASES, ids=[name for _, name in CASES])
 def test_an_architecture_of_transformers(task, name):
     def program():

@@ -127,13 +127,13 @@ def in_state(checker: ThreadChecker, optimizer: Optimizer, step: int | None) -> 
 
 def with_sample(checker: ThreadChecker, diagnosis: Diagnosis, parameters: list[Tensor], norm: float) -> Diagnosis:
     """Add the sample that made these parameters' gradients, whose true norm is `norm`, too large to square."""
-    from firstfault._integrations.torch.diagnose import overflow, records
+    from firstfault._integrations.torch.diagnose import samples
 
     for plan in checker.plans(Sign.GRADIENT, checker.gradients.passes()):
-        if records.batches_in(plan) and checker.session.rule_for(diagnosis.finding) is None:
+        if samples.batches_in(plan) and checker.session.rule_for(diagnosis.finding) is None:
             if checker.diagnoser.peers is not None:
                 checker.diagnoser.peers.adapt(plan)
-            search = functools.partial(overflow.with_sample, diagnosis.finding, plan, parameters, norm)
+            search = functools.partial(samples.with_overflowing_sample, diagnosis.finding, plan, parameters, norm)
             diagnosis.finding = checker.diagnoser.isolated(search).result or diagnosis.finding
     return diagnosis
 

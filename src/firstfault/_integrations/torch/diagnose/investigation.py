@@ -13,7 +13,7 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._base.findings import Finding
 from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.diagnose import raising, records
+from firstfault._integrations.torch.diagnose import raising, samples
 from firstfault._integrations.torch.diagnose.compiled import only_when_compiled
 from firstfault._integrations.torch.diagnose.explainer import TraceExplainer
 from firstfault._integrations.torch.diagnose.labels import as_missing_labels
@@ -132,7 +132,7 @@ class Investigation:
         bad_input = self.explainer.bad_input
         given = bad_input and self.result.inputs.get(tensors.address(bad_input.tensor))
         if bad_input is None or bad_input.source is Source.batch:
-            for fuller in records.with_sample(finding, self.plan, self._faulty, given.batch if given else None):
+            for fuller in samples.with_sample(finding, self.plan, self._faulty, given.batch if given else None):
                 yield (finding := fuller)
         if bad_input is None and (note := note_on_float64(self.plan, self.benign, self.naming)):
             yield dataclasses.replace(finding, notes=[*finding.notes, note])
@@ -149,7 +149,7 @@ class Investigation:
         return first, []
 
     def _faulty(self, substitutes: Mapping[int, Tensor]) -> bool | None:
-        records.check_time(self._began)
+        samples.check_time(self._began)
         result = self._replay(sanitized=self.benign, substitutes=substitutes, places=False)
         if not result.present:
             return None if result.error else False

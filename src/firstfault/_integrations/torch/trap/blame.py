@@ -11,9 +11,9 @@ from firstfault import _native
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Confidence, Finding
 from firstfault._integrations.torch.diagnose.plan import Plan
-from firstfault._integrations.torch.diagnose.records import batches_in
 from firstfault._integrations.torch.diagnose.refetch import OriginGuess
 from firstfault._integrations.torch.diagnose.replay import Replay
+from firstfault._integrations.torch.diagnose.samples import batches_in
 from firstfault._integrations.torch.diagnose.sandbox import Sandbox
 from firstfault._integrations.torch.trap import live
 from firstfault._numeric.arrays import scan

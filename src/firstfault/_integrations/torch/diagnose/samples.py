@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset, Subset, default_collate
 
 from firstfault import _native
@@ -24,6 +26,7 @@ from firstfault._integrations.torch.diagnose import reloading
 from firstfault._integrations.torch.diagnose.plan import Plan
 from firstfault._integrations.torch.diagnose.refetch import OriginGuess, trace_sample
 from firstfault._integrations.torch.diagnose.reloading import Reloader, Trial
+from firstfault._integrations.torch.diagnose.replay import gradient_norms
 from firstfault._integrations.torch.hooks.loaders import Batch
 from firstfault._integrations.torch.names import Names
 
@@ -47,7 +50,7 @@ def with_sample(
 ) -> Iterator[Finding]:
     """Yield the finding with its sample, and then with the line of the dataset that made the bad value.
 
-    `arrival` is the batch that came with the bad value, and the position of that tensor, if one did.
+    `bad_input` is the batch that came with the bad value, and the position of that tensor, if one did.
     """
     position = None if bad_input is None else bad_input[1]
     for batch in batches_in(plan)[-_MOST_BATCHES:] if bad_input is None else bad_input[:1]:
@@ -76,6 +79,27 @@ def with_sample(
             yield dataclasses.replace(traced, notes=list(dict.fromkeys([*finding.notes, *traced.notes])))
         if rows:
             return
+
+
+def with_overflowing_sample(finding: Finding, plan: Plan, parameters: list[Tensor], norm: float) -> Iterator[Finding]:
+    """Yield the finding with the sample that makes these parameters' gradients, of true `norm`, too large to square."""
+    plan = dataclasses.replace(plan, suspects=parameters, parameters=[*plan.parameters, *parameters])
+    limit = min(math.sqrt(torch.finfo(parameter.dtype).max) for parameter in parameters)
+    began = time.monotonic()
+
+    def replayed_norm(substitutes: Mapping[int, Tensor]) -> float:
+        check_time(began)
+        return math.hypot(*next(gradient_norms(plan, substitutes), [math.nan]))
+
+    # A replay leaves out what the program did to the gradients afterwards, such as dividing them by a loss scale.
+    if not 0 < (whole := replayed_norm({})) < math.inf:
+        return
+
+    def overflows(substitutes: Mapping[int, Tensor]) -> bool | None:
+        found = replayed_norm(substitutes) / whole * norm
+        return None if math.isnan(found) else found > limit
+
+    yield from with_sample(finding, plan, overflows)
 
 
 def _with_note(finding: Finding, note: str) -> Finding:
