@@ -1,4 +1,4 @@
-"""What naming each record in the black box adds to a DataLoader's fetch."""
+"""Measures what naming each sample in the crash log adds to a DataLoader's fetch."""
 
 import os
 import tempfile
@@ -39,7 +39,7 @@ def main() -> None:
             times = alternate(sides, clock=time.thread_time)
             added = (times.median("watched") - times.median("plain")) / RECORDS * 1e6
             how = f"batches of {size}" if size else "unbatched"
-            targets.at_most(f"records: one, {how}, {'in a worker' if in_worker else 'no workers'}", added, 2, " us")
+            targets.at_most(f"samples: one, {how}, {'in a worker' if in_worker else 'no workers'}", added, 2, " us")
     targets.finish()
 
 
