@@ -25,7 +25,7 @@ def test_the_engines_analysis_and_the_bindings_need_nothing_of_linux():
     headers = r"#include <(linux/|sys/(prctl|syscall|signalfd|epoll|auxv)\.h|(elf|link|ucontext)\.h)"
     found = holding(headers + r'|"/proc', "engine/src/**/*", "engine/include/**/*", "bindings/**/*")
     parts = {Path(path).parts[2] if path.startswith("engine/src/") else path for path in found}
-    assert parts == {"crash", "imports.cpp", "isolation", "record", "supervise", "sweep", "trap"}
+    assert parts == {"crash", "event_log", "imports.cpp", "isolation", "supervise", "sweep", "trap"}
 
 
 @pytest.mark.parametrize(("folder", "system"), [(".", "Darwin"), (".", "Windows"), ("engine", "FreeBSD")])

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from firstfault import _native
-from firstfault._base import linux
+from firstfault._base import debug, linux
 from firstfault._base.child_process import ChildProcess, send
 from firstfault._base.isolation.thread import OUT_OF_TIME, DiagnosisThread, Tell, run_on_thread
 
@@ -56,7 +56,7 @@ def run_in_child(work: Work, tell: Tell, writable: list[str], time_limit: float)
     def errand() -> None:
         forked = False
         try:
-            with contextlib.suppress(Exception):
+            with debug.tolerate():  # it unpickles the program's objects
                 _fork_and_listen(work, tell, writable, time_limit)
                 forked = True
         finally:

@@ -71,7 +71,7 @@ def _report_stranded() -> None:
     """Have the launcher read the other ranks' stacks. Once this process ends, they are killed."""
     ipc.post(crash_log.folder, "stranded", os.getpid(), {})
     give_up = time.monotonic() + _SECONDS_FOR_LAUNCHER
-    while ipc.take(crash_log.folder, "verdict", os.getpid()) is None and time.monotonic() < give_up:
+    while ipc.take(crash_log.folder, ipc.DECISION, os.getpid()) is None and time.monotonic() < give_up:
         if not crash_log.is_attended():
             return
         time.sleep(0.05)

@@ -122,7 +122,7 @@ class WorkerMonitor:
     def _report_death(self, child: Any) -> dict[str, Any]:
         if not crash_log.folder or not ipc.post(crash_log.folder, "death", child.pid, {"status": child.exitcode}):
             return {}
-        while (answer := ipc.take(crash_log.folder, "verdict", child.pid)) is None:
+        while (answer := ipc.take(crash_log.folder, ipc.DECISION, child.pid)) is None:
             if not crash_log.is_attended() or not ipc.gets_through(crash_log.folder):
                 break
             self._answer_questions()

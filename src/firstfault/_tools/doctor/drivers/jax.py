@@ -36,7 +36,7 @@ class Driver(Base):
         return {"cpu": None} | {name: device.device_kind for name, device in _devices().items()}
 
     def cuda(self) -> Cuda | None:
-        from jax._src import lib
+        from firstfault._integrations.jax.compat import lib
 
         if (versions := getattr(lib, "cuda_versions", None)) is None:
             return None
