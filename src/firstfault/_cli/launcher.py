@@ -14,7 +14,7 @@ from firstfault._base.errors import FAULT_STATUS, USAGE_STATUS, UsageError, own_
 from firstfault._base.terminal import say, stderr_colour, write_stderr
 from firstfault._diagnosis.crashes.monitor import CrashMonitor
 from firstfault._report.formats import text
-from firstfault._report.paths import shorten
+from firstfault._report.report import shorten
 from firstfault._runtime.notify import Notifier
 from firstfault._store import event_log
 from firstfault._store.runs import write_atomically

@@ -5,16 +5,15 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from firstfault._base.catalogue import Message
 from firstfault._base.errors import UsageError
-from firstfault._store import ledger
+from firstfault._report import checking
 from firstfault._store.rounds import TURN_FIELDS, may_follow_from_growth
 
 Event = dict[str, Any]
-Reader = Callable[[str], tuple[int | None, list[Event]]]
 _HEADING = ("round", "stage", "limit", "setting", "asked", "answered", "outcome", "result")
 _PLACE = ("location", "stack", "source")
 _OF_GROWTH = ("kind", "phase", "code", "client")
@@ -24,7 +23,7 @@ _ENDINGS = ("skipped", "warned", "raised", "stopped")
 class Federation:
     """Holds the rounds and the clients' messages that a run's ledgers describe."""
 
-    def __init__(self, paths: Sequence[Sequence[str]], damage: list[str], read: Reader = ledger.read) -> None:
+    def __init__(self, paths: Sequence[Sequence[str]], damage: list[str]) -> None:
         """Read the ledgers that `paths` lists for each part of the report. Add to `damage` what cannot be read."""
         self.server = 0  # the position of its part
         self._states: list[str] = []
@@ -33,21 +32,19 @@ class Federation:
         self._inflated: list[Event] = []  # the rounds after which the aggregation had made the model too large
         for part, path in ((part, path) for part, own in enumerate(paths) for path in own):
             try:
-                self._read(part, *read(path))
+                self._read(part, *checking.read_ledger(path))
             except UsageError as error:
                 damage.append(str(error))
-            except (KeyError, TypeError, ValueError, IndexError):
-                damage.append(f"{path} is damaged")
         self._rounds.sort(key=lambda round: round["time"])
-        self._turns = {
+        turns = {
             turn["message"]: (round, turn)
             for round in self._rounds
             for turn in round["turns"].values()
             if turn["message"]
         }
         for visit in self._visits:
-            if visit["message"] in self._turns:
-                round, turn = self._turns[visit["message"]]
+            if visit["message"] in turns:
+                round, turn = turns[visit["message"]]
                 visit |= {"round": round["round"], "client": turn["client"]}
                 turn["ran"] = turn["ran"] if visit.get("seconds") is None else visit["seconds"]
                 turn |= {"inputs": visit["inputs"]} if visit.get("inputs") else {}
@@ -56,28 +53,24 @@ class Federation:
 
     def _read(self, part: int, pid: int | None, events: list[Event]) -> None:
         rounds: dict[int, Event] = {}
-        visits: list[Event] = []
         states: list[str] = []
+        visit: Event = {}
         for event in events:
-            sort, time = event["type"], int(event["time"])
+            sort = event["type"]
             if sort == "round":
-                round = rounds.setdefault(event["serial"], {"time": time, "turns": {}})
-                round |= {name: {"setting": None, **event}[name] for name in _HEADING}
-                round["turns"] |= {
-                    row["node"]: {name: row.get(name) for name in TURN_FIELDS} for row in event["clients"]
-                }
+                round = rounds.setdefault(event["serial"], {"time": event["time"], "turns": {}})
+                round |= {name: event[name] for name in _HEADING}
+                for row in event["clients"]:
+                    round["turns"][row["node"]] = {name: row.get(name) for name in TURN_FIELDS}
             elif sort == "server":
                 states = [*states[: None if event["state"] == "running" else -1], event["state"]]
             elif sort == "inflated":
-                fault = {**event["origin"], "pid": pid, "notes": list(event["origin"]["notes"])}
-                self._inflated.append({"round": int(event["round"]), "fault": fault, "part": part})
+                self._inflated.append({"round": event["round"], "fault": {**event["origin"], "pid": pid}, "part": part})
             elif sort == "visit":
-                named = {name: event[name] for name in ("node", "client", "message")}
-                visits.append({"round": None, **event, **named, "part": part, "pid": pid, "ended": math.inf})
-            elif sort == "farewell" and visits:
-                visits[-1] |= {**event, "time": visits[-1]["time"], "ended": time}
+                self._visits.append(visit := {**event, "part": part, "pid": pid, "ended": math.inf})
+            elif sort == "farewell" and visit:
+                visit |= {**event, "time": visit["time"], "ended": event["time"]}
         self._rounds += rounds.values()
-        self._visits += visits
         self._states += states
         self.server = part if rounds else self.server
 
@@ -93,10 +86,9 @@ class Federation:
 
     def summary(self) -> dict[str, Any]:
         """Return the `federation` field of the report."""
+        unfinished = [state for state in self._states if state != "finished"]
         return {
-            "server": next(
-                (state for state in self._states if state != "finished"), "finished" if self._states else None
-            ),
+            "server": next(iter(unfinished or self._states), None),
             "messages": len(self._visits),
             "rounds": [
                 {**{name: round[name] for name in _HEADING}, "clients": list(round["turns"].values())}

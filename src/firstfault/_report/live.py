@@ -72,6 +72,6 @@ def _begin(out: str | None, command: list[str], settings: Settings) -> LiveAttem
 
 def _check(log: event_log.Log) -> None:
     if log.events:
-        from firstfault._report import loading
+        from firstfault._report import checking
 
-        loading.check_log(log)
+        checking.check_log(log)

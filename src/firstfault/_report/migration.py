@@ -4,38 +4,14 @@ The first release stored only sentences where there are now codes. This is the o
 phrases here are those of that release, and never change.
 """
 
-from __future__ import annotations
-
-import dataclasses
 import re
-from collections.abc import Iterable
-from typing import Any
 
-from firstfault._base.findings import Finding
 from firstfault._report.model import Report
 from firstfault._report.report import Part
-from firstfault._report.share.vocabulary import FRAMEWORKS, exception_in
+from firstfault._report.share.vocabulary import CRASHES, FRAMEWORKS, exception_in
 
 _CRASHES = {
-    "integer division by zero": "integer-division",
-    "integer overflow": "integer-overflow",
-    "floating-point division by zero": "float-division",
-    "floating-point overflow": "float-overflow",
-    "floating-point underflow": "float-underflow",
-    "an invalid floating-point operation": "float-invalid",
-    "use of a wild pointer": "wild-pointer",
-    "a call through a bad function pointer": "bad-function-pointer",
-    "use of a null pointer": "null-pointer",
-    "stack overflow": "stack-overflow",
-    "access to unmapped memory": "unmapped",
-    "access to read-only or protected memory": "protected",
-    "a misaligned access": "misaligned",
-    "a hardware memory error": "hardware",
-    "a mapped file is cut short": "file-cut-short",
-    "shared memory is full": "shared-memory-full",
-    "an illegal instruction": "illegal-instruction",
-    "abort() was called": "abort",
-    "the process raised the signal itself": "raised",
+    **{words: code for code, words in CRASHES.items()},
     "the signal was sent by process": "sent",
     "Assertion": "assertion",
 }
@@ -56,18 +32,6 @@ _GAPS = {
     "mutable arrays": "mutable-arrays",
     "in the way of --trap": "trap",
 }
-
-
-def add_defaults(event: dict[str, Any], fields: Iterable[str]) -> None:
-    """Set the fields that an event lacks to None, and those that its fault lacks to the defaults of `Finding`."""
-    for name in fields:
-        if isinstance(fault := event.setdefault(name), dict) and name in ("fault", "origin"):
-            fault.setdefault("source")
-            for field in dataclasses.fields(Finding):
-                if field.default_factory is not dataclasses.MISSING:
-                    fault.setdefault(field.name, field.default_factory())
-                elif field.default is not dataclasses.MISSING:
-                    fault.setdefault(field.name, field.default)
 
 
 def add_gap_reasons(part: Part) -> None:

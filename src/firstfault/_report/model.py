@@ -1,7 +1,7 @@
 """Declares the types of report.json, and of the files that it is built from. docs/formats.md gives their meaning.
 
-They are plain dictionaries at run time. mypy holds the renderers to them, and `loading` checks stored files against
-them. Every other module imports this one only for type checking, so a run never loads msgspec.
+They are plain dictionaries at run time. mypy holds the renderers to them, and `checking` holds stored files to them.
+What a run needs imports this module only for type checking, so only a federation's ledger makes a run load msgspec.
 """
 
 import sys
@@ -321,7 +321,16 @@ LEDGER_EVENTS: dict[str, dict[str, Any]] = {
         "clients": list[TurnEntry],
     },
     "server": {"state": str},
-    "visit": {"node": str, "client": str, "message": _TEXT, "round": Int | None, "steps": Int | None},
-    "farewell": {"seconds": Seconds, "origin": FaultEntry | None, "inputs": list[str] | None},
+    "visit": {
+        **dict.fromkeys(("node", "client"), str),
+        **dict.fromkeys(("message", "stage", "received"), _TEXT),
+        **dict.fromkeys(("round", "steps"), Int | None),
+    },
+    "farewell": {
+        **dict.fromkeys(("sent", "raised"), _TEXT),
+        "seconds": Seconds,
+        "origin": FaultEntry | None,
+        "inputs": list[str] | None,
+    },
     "inflated": {"round": Int, "origin": FaultEntry},
 }

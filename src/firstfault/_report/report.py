@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import os
+
 from firstfault._base.errors import REPORT_SCHEMA
 from firstfault._report.formats._wording import cause_of
-from firstfault._report.paths import shorten, with_short_paths
 from firstfault._store import event_log, history, runs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Sequence
     from typing import Any
 
-    from firstfault._report.federation import Federation
     from firstfault._report.model import Facts, FaultEntry, Report, Run
 
     Events = dict[str, list[dict[str, Any]]]
-    LedgerReader = Callable[[str], tuple[int | None, list[dict[str, Any]]]]
 
 _NOT_ABOUT_TRAINING = ("FF0003", "FF0905")  # warnings that something was not saved, and of a stall
 _WITH_A_FAULT = ("fault", "finding", "skip", "unsound", "rank_end")
@@ -34,14 +33,18 @@ class Part:
         self.gaps += [{"what": what, "reason": reason} for reason, what in info.get("gaps", {}).items()]
 
 
-def assemble(parts: Sequence[Part], damage: list[str], read_ledger: LedgerReader | None = None) -> Report:
+def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
     """Return the report of these attempts, and add to `damage` an error for each file that cannot be read."""
     logs = [log for part in parts for log in part.logs]
     events = _events_by_type(parts)
     hosts = [_run(part) for part in parts]
     if all(host["state"] != "running" and host["policy"] != "warn" for host in hosts):
         _add_unsound_endings(events, logs)
-    if federation := _read_federation(parts, damage, read_ledger):
+    federation = None
+    if any(ledgers := [event_log.ledgers(part.attempt) for part in parts]):
+        from firstfault._report.federation import Federation
+
+        federation = Federation(ledgers, damage)
         federation.join(events)
     if "rank" in events:
         from firstfault._report import ranks
@@ -94,6 +97,25 @@ def assemble(parts: Sequence[Part], damage: list[str], read_ledger: LedgerReader
     }
 
 
+def shorten(path: str, directory: str) -> str:
+    """Return the path relative to the directory, if it lies inside."""
+    return path.removeprefix(os.path.join(directory, ""))
+
+
+def with_short_paths(entry: Any, directory: str) -> Any:
+    """Return a copy of a fault or a warning in which paths inside `directory` are relative to it."""
+
+    def short_frame(frame: dict[str, Any]) -> dict[str, Any]:
+        return {**frame, "file": shorten(runs.original_of(frame["file"]), directory)}
+
+    entry = {**entry, "location": entry["location"] and short_frame(entry["location"])}
+    if entry.get("stack"):
+        entry["stack"] = [short_frame(frame) for frame in entry["stack"]]
+    if entry.get("data_file"):
+        entry["data_file"] = shorten(entry["data_file"], directory)
+    return entry
+
+
 def _events_by_type(parts: Sequence[Part]) -> Events:
     """Return the events, oldest first, each with the position of its `part` and the `writer`'s process id."""
     everything = [
@@ -108,15 +130,6 @@ def _events_by_type(parts: Sequence[Part]) -> Events:
             event["fault"] = {**fault, "pid": fault["pid"] or event["writer"]}
         events.setdefault(event["type"], []).append(event)
     return events
-
-
-def _read_federation(parts: Sequence[Part], damage: list[str], read: LedgerReader | None) -> Federation | None:
-    if not any(ledgers := [event_log.ledgers(part.attempt) for part in parts]):
-        return None
-    from firstfault._report.federation import Federation
-    from firstfault._store import ledger
-
-    return Federation(ledgers, damage, read or ledger.read)
 
 
 def _add_unsound_endings(events: Events, logs: Sequence[event_log.Log]) -> None:

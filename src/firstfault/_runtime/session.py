@@ -24,7 +24,7 @@ from firstfault._base.terminal import say, stderr_colour, write_stderr
 from firstfault._native import LogSection
 from firstfault._report import report
 from firstfault._report.formats import text
-from firstfault._report.paths import with_short_paths
+from firstfault._report.report import with_short_paths
 from firstfault._runtime.damage import DamageLog
 from firstfault._runtime.guard import guard
 from firstfault._runtime.registry import IntegrationRegistry

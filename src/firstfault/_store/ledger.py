@@ -16,13 +16,6 @@ VERSION = 1
 PREFIX, SUFFIX = "federation-", ".jsonl"
 ROUTINE_BYTES = 16 << 20  # past this, what went well is no longer written
 MOST_BYTES = 32 << 20
-_TYPES: tuple[tuple[Any, tuple[str, ...]], ...] = (
-    (str, ("type", "stage", "state", "outcome", "node", "client", "message", "status", "sent", "raised", "received")),
-    (int, ("time", "pid", "serial", "round", "asked", "answered", "steps")),
-    (int | float, ("seconds", "ran")),
-    (list, ("clients", "inputs")),
-    (dict, ("origin",)),
-)
 
 
 class Ledger:
@@ -53,22 +46,9 @@ class Ledger:
 
 
 def read(path: str) -> tuple[int | None, list[dict[str, Any]]]:
-    """Return the writer's process id, and its events."""
-    try:
-        lines = [json.loads(line) for line in runs.read_stored(path, 2 * MOST_BYTES).split(b"\n")[:-1]]
-    except (ValueError, RecursionError):
-        raise UsageError(f"{path} is damaged") from None
-    if not all(isinstance(line, dict) for line in lines):
-        raise UsageError(f"{path} is damaged")
+    """Return the writer's process id and its events, whose types are not checked. Raise UsageError if it cannot."""
+    texts = runs.read_stored(path, 2 * MOST_BYTES).split(b"\n")[:-1]
+    lines = [runs.parse_object(text, f"line {number} of {path}") for number, text in enumerate(texts, 1)]
     if lines and lines[0].get("format") != VERSION:
         raise UsageError(f"{path} has format {lines[0].get('format')}, and this firstfault reads {VERSION}")
-    if not all(map(_is_sound, lines)):
-        raise UsageError(f"{path} is damaged")
     return (lines[0].get("pid"), lines[1:]) if lines else (None, [])
-
-
-def _is_sound(entry: object) -> bool:
-    if not isinstance(entry, dict):
-        return False
-    typed = all(entry.get(name) is None or isinstance(entry[name], kind) for kind, names in _TYPES for name in names)
-    return typed and all(map(_is_sound, entry.get("clients") or ()))

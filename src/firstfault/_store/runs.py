@@ -59,27 +59,25 @@ def address(attempt: str) -> str:
 
 
 def read_info(attempt: str) -> dict[str, Any]:
-    """Read an attempt's run.json, or raise UsageError. `_report.loading` checks the types of a stored one."""
+    """Read an attempt's run.json, or raise UsageError. `_report.checking` checks the types of a stored one."""
     path = os.path.join(attempt, "run.json")
-    try:
-        info = json.loads(read_stored(path, MOST_INFO_BYTES))
-    except (ValueError, RecursionError):
-        info = None
-    if not isinstance(info, dict):
-        raise UsageError(f"{path} is damaged: it is not a JSON object")
+    info = parse_object(read_stored(path, MOST_INFO_BYTES), path)
     if info.get("schema", SCHEMA) != SCHEMA:
         raise UsageError(f"{path} has schema {info['schema']}, and this firstfault reads {SCHEMA}")
     if missing := [name for name in _INFO_FIELDS if name not in info]:
         raise UsageError(f"{path} is damaged: it has no `{missing[0]}`")
-    return info if info["exit"] is not None else info | _ending_in_lock(attempt)
+    if info["exit"] is None:  # a run that could no longer replace its run.json leaves its ending in its lock
+        with contextlib.suppress(UsageError):
+            info |= parse_object(read_stored(lock := os.path.join(attempt, "lock"), ENDING_BYTES), lock)
+    return info
 
 
-def _ending_in_lock(attempt: str) -> dict[str, Any]:
-    """Return what a run that could no longer replace its run.json has left in its lock."""
-    with contextlib.suppress(UsageError, ValueError, RecursionError):
-        ending = json.loads(read_stored(os.path.join(attempt, "lock"), ENDING_BYTES))
-        return ending if isinstance(ending, dict) else {}
-    return {}
+def parse_object(text: bytes, where: str) -> dict[str, Any]:
+    """Parse a JSON object, or raise a UsageError that says where the damage is."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(text), dict):
+            return parsed
+    raise UsageError(f"{where} is damaged: it is not a JSON object")
 
 
 def original_of(file: str) -> str:

@@ -76,7 +76,7 @@ def check(site, case, kind, control, tmp_path):
     assert {path.name for path in (tmp_path / "sent").iterdir()} == {"share.json", "share.html"}
     assert {path.name for path in private.rglob("*") if not path.is_dir()} == KEPT
 
-    full, sent, kept = read_report(ordinary), store.load_shared(str(tmp_path / "sent")), store.load(str(private))
+    full, sent, kept = read_report(ordinary), store.load_shared(str(tmp_path / "sent")), store.load_shared(str(private))
     assert sent["verdict"] == kept["verdict"] == read_report(private)["verdict"] == ("fault" if kind else "error")
     for fault in (sent["fault"], kept["fault"]) if kind else ():
         assert fault["kind"] == kind

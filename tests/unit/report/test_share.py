@@ -14,12 +14,12 @@ from paths import ROOT, STORED
 from firstfault._base import catalogue, import_hook
 from firstfault._base.errors import UsageError
 from firstfault._cli import main
-from firstfault._report import loading, migration
+from firstfault._report import checking, loading
 from firstfault._report.share import fields, page, schema, store, vocabulary
 from firstfault._report.share.places import Project
 
 SAMPLE = json.loads((STORED / "run" / "report.json").read_text())
-migration.add_defaults(SAMPLE, ["fault"])
+checking.add_defaults(SAMPLE["fault"])
 WRITTEN = {"written_names": ["0", "attention", "block", "embed", "heads"]}
 FACTS = {
     "versions": {"python": "3.11.2", "platform": "linux-x86_64", "torch": "2.10.0+cpu"},

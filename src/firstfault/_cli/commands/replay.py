@@ -21,7 +21,7 @@ from firstfault._base.terminal import printable, stderr_colour, write_stderr
 from firstfault._diagnosis.capsule import store
 from firstfault._report import loading
 from firstfault._report.formats import text
-from firstfault._report.paths import with_short_paths
+from firstfault._report.report import with_short_paths
 from firstfault._store import runs
 
 _OBSERVED = "the fault was observed, and running its step again did not give it"

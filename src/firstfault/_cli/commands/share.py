@@ -13,7 +13,7 @@ import os
 from firstfault._base.errors import UsageError
 from firstfault._base.terminal import printable, say, write_stdout
 from firstfault._report import loading
-from firstfault._report.share import private, store
+from firstfault._report.share import store
 from firstfault._report.share.pseudonyms import Pseudonyms, key_path
 from firstfault._store import runs
 
@@ -38,31 +38,27 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.out == "":
         raise UsageError("the name of the folder for --out is empty")
     first = arguments.folders[0]
-    is_private = len(arguments.folders) == 1 and private.is_private(first)
-    if is_private and arguments.who is not None:
+    kept = store.of_private_run(first) if len(arguments.folders) == 1 else None
+    if kept and arguments.who is not None:
         raise UsageError("a private run keeps no client's name, so give the names after --who")
-    if is_private:
-        shared = store.tightened(private.shared_report(first), strict=arguments.strict)
+    if kept:
+        shared = store.tightened(kept, strict=arguments.strict)
     else:
-        shared = _build_shared(arguments.folders, pseudonyms, strict=arguments.strict)
+        loaded, damage = loading.salvage(*arguments.folders)
+        if damage and not loaded["fault"]:
+            raise UsageError(damage[0])
+        if damage:
+            say(f"warning: {damage[0]}")
+        shared = store.build(loaded, pseudonyms, strict=arguments.strict)
     if arguments.who is not None:
         return _print_pseudonyms(pseudonyms.given)
     out = arguments.out or first
     store.write(shared, out)
-    lines = store.advice(out, [*arguments.folders, *(["--out", out] if arguments.out else [])], private=is_private)
+    lines = store.advice(out, [*arguments.folders, *(["--out", out] if arguments.out else [])], private=bool(kept))
     if pseudonyms.given:
         lines.append(f"Clients have pseudonyms, which `firstfault share --who` lists. Never send the key, {key_path()}")
     write_stdout("".join(f"{printable(line)}\n" for line in lines))
     return 0
-
-
-def _build_shared(folders: list[str], pseudonyms: Pseudonyms, *, strict: bool) -> store.Shared:
-    loaded, damage = loading.salvage(*folders)
-    if damage and not loaded["fault"]:
-        raise UsageError(damage[0])
-    if damage:
-        say(f"warning: {damage[0]}")
-    return store.build(loaded, pseudonyms, strict=strict)
 
 
 def _print_pseudonyms(pseudonyms: dict[str, str]) -> int:

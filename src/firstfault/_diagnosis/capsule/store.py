@@ -62,7 +62,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def read_manifest(folder: Path) -> Manifest:
     """Return the manifest. Raise UsageError unless the whole capsule is as it was written."""
-    from firstfault._report import loading, migration, model
+    from firstfault._report import checking, model
 
     path = folder / MANIFEST
     try:
@@ -78,10 +78,10 @@ def read_manifest(folder: Path) -> Manifest:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, RecursionError):
         raise UsageError(f"{path} is damaged") from None
-    loading.check(manifest, _Required, file := str(folder / MANIFEST))
+    checking.check(manifest, _Required, file := str(folder / MANIFEST))
     for fault in (manifest["fault"], manifest["expected"]):
-        migration.add_defaults({"fault": fault}, ["fault"])
-        loading.check(fault, model.FaultEntry, file, " in a fault")
+        checking.add_defaults(fault)
+        checking.check(fault, model.FaultEntry, file, " in a fault")
     # The first release did not say that Keras replays a JAX capsule which holds its objects.
     return {"replayed_by": "keras" if "keras" in manifest else manifest["framework"], **manifest}
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from firstfault._base.errors import UsageError
-from firstfault._report import loading
+from firstfault._report import checking, loading
 from firstfault._report.compare.differences import listed
 from firstfault._report.formats import _wording as wording
 from firstfault._report.model import Report
-from firstfault._report.share import private, store
+from firstfault._report.share import store
 from firstfault._report.share.explaining import explanation
 from firstfault._report.share.pseudonyms import Pseudonyms
 from firstfault._store import event_log, history, runs
@@ -104,10 +104,10 @@ def _of_folder(label: str, path: str) -> Side:
     if not _holds_a_run(path) and os.path.exists(os.path.join(path, store.JSON)):
         return Side(label, path, store.load_shared(path), True)
     attempt = runs.find_attempt(path)
-    if private.is_private(attempt):
-        return Side(label, path, private.shared_report(attempt), True)
+    if shared := store.of_private_run(attempt):
+        return Side(label, path, shared, True)
     report = dict(loading.load(attempt))
-    return Side(label, path, report, False, history.stored(event_log.load_all(attempt, loading.check_log)[0]))
+    return Side(label, path, report, False, history.stored(event_log.load_all(attempt, checking.check_log)[0]))
 
 
 def _holds_a_run(path: str) -> bool:

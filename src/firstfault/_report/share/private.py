@@ -14,6 +14,7 @@ from firstfault._base import debug, terminal
 from firstfault._report.formats import _wording as wording
 from firstfault._report.formats import json, text
 from firstfault._report.live import LiveAttempt
+from firstfault._report.report import shorten
 from firstfault._report.share import store, vocabulary
 from firstfault._report.share.explaining import as_report
 from firstfault._report.share.pseudonyms import Pseudonyms
@@ -56,7 +57,7 @@ class PrivateAttempt(LiveAttempt):
         if self._closed:  # a thread has outlived its `watch` block, and the event logs are gone
             return
         try:
-            self._publish(__import__("json").loads(current) if isinstance(current, str) else current)
+            self._publish(current)
         except Exception as error:  # the program is to go on, and the message could hold values
             if debug.raises():
                 raise
@@ -105,19 +106,4 @@ class PrivateAttempt(LiveAttempt):
         terminal.write_stderr("".join(map(text.warning, unshown)) + advice, safe=True)
 
     def _shown_folder(self) -> str:
-        return runs.address(self._disk.folder).removeprefix(os.path.join(self.info["directory"], ""))
-
-
-def is_private(path: str) -> bool:
-    """Return whether this folder holds a private run."""
-    return bool(runs.read_info(runs.find_attempt(path)).get("private"))
-
-
-def shared_report(path: str) -> store.Shared:
-    """Return what a private run kept, brought up to date if the run was killed."""
-    attempt = runs.find_attempt(path)
-    alive = runs.has_owner(attempt)
-    shared = store.load_shared(attempt)
-    if shared["run"]["state"] == "running" and not alive:
-        shared |= {"verdict": shared["verdict"] or "error", "run": {**shared["run"], "state": "killed"}}
-    return shared
+        return shorten(runs.address(self._disk.folder), self.info["directory"])

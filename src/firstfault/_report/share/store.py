@@ -54,6 +54,18 @@ def load_shared(path: str | os.PathLike[str]) -> Shared:
     return _explained(shared)
 
 
+def of_private_run(path: str) -> Shared | None:
+    """Return what the run in this folder kept, brought up to date if it was killed, or None if it is not private."""
+    attempt = runs.find_attempt(path)
+    if not runs.read_info(attempt).get("private"):
+        return None
+    alive = runs.has_owner(attempt)
+    shared = load_shared(attempt)
+    if shared["run"]["state"] == "running" and not alive:
+        shared |= {"verdict": shared["verdict"] or "error", "run": {**shared["run"], "state": "killed"}}
+    return shared
+
+
 def files(shared: Shared) -> dict[str, str]:
     """Return the text of share.json and share.html, by name."""
     from firstfault._report.share import page
