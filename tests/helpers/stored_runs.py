@@ -8,7 +8,7 @@ from firstfault._base.settings import Settings
 from firstfault._report import live
 from firstfault._runtime.session import Session
 from firstfault._store.ledger import Ledger
-from firstfault._store.serialize import describe
+from firstfault._store.serialize import serialize
 
 
 class Array:
@@ -67,7 +67,7 @@ def write_everything(out, private=False):
 
 
 def _write_rounds(ledger):
-    origin = describe(finding("FF0103"), float("inf"))
+    origin = serialize(finding("FF0103"), float("inf"))
     for number, status in enumerate(("answered", "late"), 1):
         who = {"node": "1", "client": "north", "message": f"message-{number}"}
         turn = {**who, "status": status, "seconds": 2.5, "ran": 2.0, "weight": 9, "update": {"norm": 1.5}}

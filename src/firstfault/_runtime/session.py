@@ -29,9 +29,9 @@ from firstfault._runtime.damage import DamageLog
 from firstfault._runtime.guard import guard
 from firstfault._runtime.registry import IntegrationRegistry
 from firstfault._store import runs
-from firstfault._store.event_writer import Journal
-from firstfault._store.metadata import Facts
-from firstfault._store.serialize import describe, place, plain
+from firstfault._store.event_writer import EventWriter
+from firstfault._store.metadata import Metadata
+from firstfault._store.serialize import place, plain, serialize
 
 if TYPE_CHECKING:
     from firstfault._report.model import Report
@@ -71,11 +71,11 @@ class Session:
         self.started = time.time() if started is None else started
         self._seen: dict[str, set[object]] = {}
         skip_bytes = settings.max_skips * SKIP_BYTES if self.policy == "skip" else 0
-        self._events = Journal(folder, skip_bytes + 2 * MOST_FINDINGS * SKIP_BYTES, with_history=not self.private)
+        self._events = EventWriter(folder, skip_bytes + 2 * MOST_FINDINGS * SKIP_BYTES, with_history=not self.private)
         self._begin()
 
     def _begin(self) -> None:
-        self.metadata = Facts(self._events, self.private)
+        self.metadata = Metadata(self._events, self.private)
         self.damage = DamageLog()
         self.stopped = False
         self.skips = 0
@@ -111,7 +111,7 @@ class Session:
             self._frameworks.add(framework)
             self._events.write(LogSection.FACT, {"type": "framework", "name": framework})
             self.metadata.begin()
-        return self._events.record()
+        return self._events.open()
 
     def rule_for(self, finding: Finding) -> str | None:
         """Return the user's rule that accepts this finding, if there is one."""
@@ -128,7 +128,7 @@ class Session:
         if (rule := self.rule_for(finding)) is None:
             return False
         with self._lock:
-            if log := self._events.record():
+            if log := self._events.open():
                 log.ignored += 1
             if self._is_new("ignored", (rule, finding.code, finding.location)):
                 event = {"rule": rule, "code": finding.code, "step": finding.step, "location": place(finding.location)}
@@ -139,7 +139,7 @@ class Session:
         """Record a fault. Unless the policy is warn, or the program is ending anyway, this raises."""
         stops, self.last_code = self.policy != "warn", finding.code
         if fatal or stops or not self._outcomes:
-            self._write_fault(describe(finding, self.started), "stopped" if stops else "raised" if fatal else "warned")
+            self._write_fault(serialize(finding, self.started), "stopped" if stops else "raised" if fatal else "warned")
         if stops and not fatal and not ending and not self.integrations.is_paused:
             self.stopped = True
             self._raise()
@@ -152,8 +152,8 @@ class Session:
         if not self._is_new("damage" if is_damage else "finding", (finding.code, finding.location), MOST_FINDINGS):
             return
         told = dataclasses.replace(finding, notes=[*filter(None, [why]), *finding.notes])
-        described = describe(told, self.started, SKIP_BYTES - 128)
-        steps = getattr(self._events.record(), "steps", None)
+        described = serialize(told, self.started, SKIP_BYTES - 128)
+        steps = getattr(self._events.open(), "steps", None)
         self._events.write(
             LogSection.SKIP, {"type": "finding", "is_damage": is_damage, "steps": steps, "fault": described}
         )
@@ -166,7 +166,7 @@ class Session:
         since = 0 if is_trial else time.time_ns() - round(seconds_ago * 1e9)
         self._outcomes.add("unsound")
         self._events.write(
-            LogSection.FAULT, {"type": "unsound", "since": since, "fault": describe(finding, self.started)}
+            LogSection.FAULT, {"type": "unsound", "since": since, "fault": serialize(finding, self.started)}
         )
 
     @property
@@ -178,17 +178,17 @@ class Session:
         """Record a fault whose step was dropped."""
         with self._lock:
             self.skips += 1
-            brief = describe(finding, self.started, SKIP_BYTES - 64)
+            brief = serialize(finding, self.started, SKIP_BYTES - 64)
             self._events.write(LogSection.SKIP, {"type": "skip", "fault": brief})
             if not self._outcomes:
-                self._write_fault(describe(finding, self.started), "skipped")
+                self._write_fault(serialize(finding, self.started), "skipped")
 
     def repaired(self, finding: Finding) -> None:
         """Record a fault that was repaired under `skip`, so that its step could be taken. It is not a skip."""
         finding.notes.append("it was repaired, and the step was taken")
         with self._lock:
             if not self._outcomes:
-                self._write_fault(describe(finding, self.started), "skipped")
+                self._write_fault(serialize(finding, self.started), "skipped")
         self.warn(
             finding.code,
             f"Repaired, here and whenever it recurs. {finding.cause}",
@@ -200,7 +200,7 @@ class Session:
         """Record a fault that a guard in the program has dealt with. It stops nothing, and is not a skip."""
         with self._lock:
             if not self._outcomes:
-                self._write_fault(describe(finding, self.started), "skipped")
+                self._write_fault(serialize(finding, self.started), "skipped")
         if not repeated:
             self.warn(finding.code, finding.cause)
 
@@ -268,7 +268,7 @@ class Session:
         coverage = inner["coverage"]
         for framework in coverage["frameworks"]:
             self.record(framework)
-        if coverage["frameworks"] and (log := self._events.record()):
+        if coverage["frameworks"] and (log := self._events.open()):
             log.steps += coverage["steps"]
             log.calls += coverage["model_calls"]
         if inner["fault"]:
@@ -304,7 +304,7 @@ class Session:
             from firstfault._runtime import background_writers
 
             background_writers.wait(str(self.folder), last_chance=True)
-        self._events.mend()
+        self._events.restore()
         self.metadata.refresh()
         if self._outcomes & {"stopped", "unsound"} and self._events.lost:
             _exit_now()  # the status is the only way left to tell the launcher
@@ -316,7 +316,7 @@ class Session:
                 return
             self._outcomes.add(outcome)
             self._events.write(LogSection.FAULT, {"type": "fault", "outcome": outcome, "fault": fault})
-            self._events.mend()
+            self._events.restore()
             self._announce()
 
     def _announce(self) -> None:

@@ -146,7 +146,7 @@ class _BlockSession(Session):
 
     def publish(self) -> Report:
         """Write report.json as it stands, and return the report."""
-        self._events.mend()
+        self._events.restore()
         current, _ = self._attempt.gather([self._events.log] if self._events.lost else [])
         if os.getpid() == self._owner:
             self._attempt.publish(current)

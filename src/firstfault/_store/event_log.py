@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 SUFFIX = ".ffrec"
-NO_EVENT_LOG = "a process that could not write its record"
+NO_EVENT_LOG = "a process that could not write its event log"
 
 
 class Log:

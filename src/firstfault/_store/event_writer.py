@@ -16,7 +16,7 @@ from firstfault._native import LogSection
 from firstfault._store import event_log, runs
 
 
-class Journal:
+class EventWriter:
     """Creates the event log on first use, and keeps a copy of its events in `log` in case the file is lost."""
 
     def __init__(self, folder: str, skip_bytes: int, with_history: bool) -> None:
@@ -29,7 +29,7 @@ class Journal:
         self._failed = False
         self.log = event_log.Log(os.getpid())
 
-    def record(self) -> _native.EventLogWriter | None:
+    def open(self) -> _native.EventLogWriter | None:
         """Return the native writer, which has the counters, or None if the file cannot be made."""
         with self._lock:
             if self._writer is None and not self._failed:
@@ -38,7 +38,7 @@ class Journal:
 
     def write(self, section: LogSection, event: dict[str, Any]) -> None:
         """Append an event to a section of the log."""
-        log = self.record()
+        log = self.open()
         if log is None or log.append(section, json.dumps(event, separators=(",", ":"), allow_nan=False).encode()):
             self.log.events.append({**event, "time": time.time_ns()})
 
@@ -47,18 +47,18 @@ class Journal:
         """Return whether no other process can read what was written here."""
         return self._failed or (self._writer is not None and not os.path.exists(self._path))
 
-    def mend(self) -> None:
+    def restore(self) -> None:
         """Write the file again if it has been deleted. The memory still has all of it."""
         with self._lock, contextlib.suppress(OSError):
             if self._writer is not None and self.lost:
                 runs.restore(self._folder)
                 self._writer.store_again(os.fsencode(self._path))
 
-    def for_child(self) -> Journal:
+    def for_child(self) -> EventWriter:
         """Return a new writer for a child process. Call it after a fork, in the child."""
         if self._writer is not None:
             self._writer.detach()
-        return Journal(self._folder, self._skip_bytes, self._with_history)
+        return EventWriter(self._folder, self._skip_bytes, self._with_history)
 
     def _create(self) -> None:
         try:

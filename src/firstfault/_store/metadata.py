@@ -14,7 +14,7 @@ from firstfault._store import history, versions
 from firstfault._store.serialize import own_rank
 
 if TYPE_CHECKING:
-    from firstfault._store.event_writer import Journal
+    from firstfault._store.event_writer import EventWriter
 
 MOST_MODELS = 4
 MOST_PARAMETERS = 100
@@ -23,10 +23,10 @@ MOST_DATASETS = 16
 LONGEST_NAME = 100
 
 
-class Facts:
+class Metadata:
     """Logs models, inputs, datasets and versions. A private run only times its steps, and rounds a dataset's size."""
 
-    def __init__(self, events: Journal, private: bool) -> None:
+    def __init__(self, events: EventWriter, private: bool) -> None:
         self._events, self._private = events, private
         self._lock = threading.RLock()
         self._series: dict[object, _native.SeriesWriter] = {}
@@ -42,7 +42,7 @@ class Facts:
         `names` are the parameters', in the order of their norms, and each of `parameters` has a `shape` and a `dtype`.
         Histories of the same model share one series, as when each round of a federation makes a new optimizer.
         """
-        if (log := self._events.record()) is None:
+        if (log := self._events.open()) is None:
             return
         forms = [_form(parameter) for parameter in parameters]
         names = [name[-LONGEST_NAME:] for name in names]

@@ -19,7 +19,7 @@ MOST_BYTES = 80 * 1024  # an event log holds three faults of this size
 _LIMITS = ((4000, 100), (1000, 40), (200, 10), (40, 3))
 
 
-def describe(finding: Finding, started: float, most_bytes: int = MOST_BYTES) -> dict[str, Any]:
+def serialize(finding: Finding, started: float, most_bytes: int = MOST_BYTES) -> dict[str, Any]:
     """Return a finding as an event log stores it, with its source lines, cut until it fits in `most_bytes`."""
     fields = {field.name: getattr(finding, field.name) for field in dataclasses.fields(finding)}
     fields["location"] = place(finding.location)
@@ -36,10 +36,10 @@ def describe(finding: Finding, started: float, most_bytes: int = MOST_BYTES) -> 
         if fields[name] is None:
             fields[name] = value
     for longest, most in _LIMITS:
-        described = {name: plain(value, longest, most) for name, value in fields.items()}
-        if len(json.dumps(described)) <= most_bytes:
+        serialized = {name: plain(value, longest, most) for name, value in fields.items()}
+        if len(json.dumps(serialized)) <= most_bytes:
             break
-    return described
+    return serialized
 
 
 def place(frame: Frame | None) -> dict[str, Any] | None:

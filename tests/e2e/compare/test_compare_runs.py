@@ -137,7 +137,7 @@ def test_runs_and_shared_reports_in_any_mix(recorded, compared, command, tmp_pat
     forms = [tmp_path / "large", tmp_path / "large/share.json", tmp_path / "large/share.html"]
     for a, b in itertools.product([small, small / "report.json", tmp_path / "small"], forms):
         comparison = compared(a, b)
-        assert lead(comparison)["summary"] == "the dataset has 10 to 99 records in A and 1,000 to 9,999 in B"
+        assert lead(comparison)["summary"] == "the dataset has 10 to 99 samples in A and 1,000 to 9,999 in B"
         assert comparison["alike"] == ["the code", "the versions"]
     assert compared(small, tmp_path / "small")["differences"] == []
     assert command("share", small, "--strict", "--out", tmp_path / "strict")[0] == 0

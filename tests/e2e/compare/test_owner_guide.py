@@ -50,7 +50,7 @@ def test_two_shared_reports_give_the_cause_and_the_setting(tmp_path):
             r"in B it was still training when the server stopped waiting at 4 s",
             headline,
         )
-        assert "the dataset has 10 to 99 records in A and 1,000,000 to 9,999,999 in B" in said["cause"]
+        assert "the dataset has 10 to 99 samples in A and 1,000,000 to 9,999,999 in B" in said["cause"]
         assert "the timeout of Strategy.start" in said["fix"]
         assert said["where"] == f"clinic/server_app.py:{line_of(APP / 'clinic/server_app.py', 'timeout=4')}"
         assert re.search(r"The same in both: .*the versions", result.stdout)

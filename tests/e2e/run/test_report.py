@@ -11,10 +11,10 @@ from support import FIRSTFAULT, execute, firstfault, run, script, started
 from firstfault._base.findings import Finding, Frame
 from firstfault._report import model
 from firstfault._report.formats import text
-from firstfault._store.serialize import describe
+from firstfault._store.serialize import serialize
 
 SAMPLE = STORED / "run"
-SAMPLE_TEXT = (SAMPLE / "report.txt").read_text() + (
+SAMPLE_TEXT = (SAMPLE / "report.txt").read_text().replace("= record:", "= sample:") + (
     "To go on past it: --on-fault skip drops each bad step; --on-fault warn only reports it; "
     "--ignore FF0203 accepts this fault.\n"
 )
@@ -32,7 +32,7 @@ def sample(cwd):
 
 def shown(location=None, **fields):
     usual = {"code": "FF0201", "kind": "nan", "cause": "why", "fix": "how", "confidence": "observed"}
-    return text.diagnostic(describe(Finding(**{**usual, **fields}, location=location), float("inf")))
+    return text.diagnostic(serialize(Finding(**{**usual, **fields}, location=location), float("inf")))
 
 
 def test_the_manual_names_every_field():

@@ -163,10 +163,10 @@ print("saved")
 def test_without_room_for_a_record_training_goes_on_and_a_fault_still_stops_it(cwd, ending, status):
     source = f"from reporting import *; train(); train(); print('trained'); session().{ending or 'policy'}"
     result = run(source, cwd=cwd, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)))
-    assert (result.status, result.stdout, result.stderr.count("cannot write a record")) == (status, "trained\n", 1)
+    assert (result.status, result.stdout, result.stderr.count("cannot write an event log")) == (status, "trained\n", 1)
     assert result.stderr.count("fault[FF0201]") == bool(ending)
     assert result.report["verdict"] != "healthy"
-    assert "could not write its record" in result.report["coverage"]["unwatched"][0]
+    assert "could not write its event log" in result.report["coverage"]["unwatched"][0]
 
 
 def test_warnings_are_shown_once_and_bounded(cwd):

@@ -24,7 +24,7 @@ from firstfault._diagnosis.capsule.edits import Edits, Key, listed
 from firstfault._diagnosis.capsule.program import Program, restore_sources
 from firstfault._diagnosis.capsule.stored_step import Outcome, StoredStep
 from firstfault._diagnosis.capsule.unpacking import NotStored, Unpacker
-from firstfault._store.serialize import describe
+from firstfault._store.serialize import serialize
 
 GONE_STATUS, UNDECIDED_STATUS = 0, 1
 _IDENTITY = ("kind", "phase", "op")
@@ -213,7 +213,7 @@ class Replayer(abc.ABC):
     def _described(self) -> dict[str, Any]:
         assert self._finding is not None
         with self._now.program.active():
-            return describe(self._finding, math.inf)
+            return serialize(self._finding, math.inf)
 
     def _error_text(self, error: Exception) -> str:
         frames = [at for at in traceback.extract_tb(error.__traceback__) if source.is_users(at.filename)]

@@ -15,7 +15,7 @@ from firstfault._diagnosis.capsule.collector import Collector
 from firstfault._diagnosis.capsule.keep import Refused
 from firstfault._runtime import integration
 from firstfault._store.runs import PRIVATE
-from firstfault._store.serialize import describe
+from firstfault._store.serialize import serialize
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def manifest_for(framework: str, session: Session, fault: Finding, expected: Finding, diverged: bool) -> store.Manifest:
     """Begin a manifest. `expected` is what the stored step gives, and `diverged` that it only ends a divergence."""
     manifest = {"framework": framework, "scene": "step", "diverged": diverged}
-    manifest |= {"fault": describe(fault, session.started), "expected": describe(expected, math.inf)}
+    manifest |= {"fault": serialize(fault, session.started), "expected": serialize(expected, math.inf)}
     if config := getattr(sys.modules.get("keras"), "config", None):  # the program's import would choose the default
         manifest["environment"] = {"KERAS_BACKEND": config.backend()}
     return manifest

@@ -11,7 +11,7 @@ from firstfault._base.findings import Finding
 from firstfault._runtime.session import Session
 from firstfault._store.ledger import Ledger
 from firstfault._store.rounds import Arrays, Round, Stage, Turn
-from firstfault._store.serialize import describe
+from firstfault._store.serialize import serialize
 
 _MOST_PENDING = 100_000  # a program need never collect its replies
 _MOST_BYTES = 8 * 1024  # of a finding
@@ -69,7 +69,7 @@ class RoundTracker:
         """Write an event to the ledger."""
         self._session.record(self._framework)
         if origin is not None:
-            fields["origin"] = describe(origin, self._session.started, _MOST_BYTES)
+            fields["origin"] = serialize(origin, self._session.started, _MOST_BYTES)
         try:
             self._ledger.write({"type": type, **fields})
         except OSError as error:

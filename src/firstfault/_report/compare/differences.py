@@ -73,7 +73,7 @@ def seconds(stored: float | str) -> str:
     return f"{value:,.0f} s" if value >= 100 else f"{value:.3g} s"
 
 
-def apart(a: float, b: float) -> tuple[str, str]:
+def distinguish(a: float, b: float) -> tuple[str, str]:
     """Format two numbers with as few digits as tell them apart, and at least three."""
     digits = next((digits for digits in range(3, 10) if f"{a:.{digits}g}" != f"{b:.{digits}g}"), 3)
     return f"{a:.{digits}g}", f"{b:.{digits}g}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from firstfault import _native
 from firstfault._native import Clue
-from firstfault._report.compare.differences import Difference, Topic, apart
+from firstfault._report.compare.differences import Difference, Topic, distinguish
 from firstfault._report.compare.sides import Side
 from firstfault._store.history import StoredSeries
 
@@ -133,7 +133,7 @@ def _when(steps: _native.StepRange) -> str:
 
 
 def _measure(subject: str, contrast: _native.Contrast, steps: _native.StepRange) -> str:
-    a, b = apart(contrast.a, contrast.b)
+    a, b = distinguish(contrast.a, contrast.b)
     own = contrast.steps
     if own.first != own.last:
         return f"{subject} reaches {a} in A and {b} in B, {_when(own)}"

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from firstfault._report.compare.differences import Difference, Topic, apart, contrast, listed, seconds
+from firstfault._report.compare.differences import Difference, Topic, contrast, distinguish, listed, seconds
 from firstfault._report.compare.sides import Entry, Side
 from firstfault._store.serialize import plain
 
@@ -105,7 +105,7 @@ def first_difference(a: Side, b: Side) -> Difference | None:
     for one, other in _paired(a, b):
         if not (norms := _differing_norms(one.get("result"), other.get("result"))):
             continue
-        shown = apart(*norms)
+        shown = distinguish(*norms)
         summary = (
             f"the two runs first differ in {_name(one)}: the new model's norm is {shown[0]} in A and {shown[1]} in B"
         )

@@ -71,13 +71,13 @@ def data(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
     mine, theirs = (list(dict.fromkeys(size(dataset["size"]) for dataset in facts["datasets"])) for facts in (a, b))
     if mine[0] != theirs[0] and (whole or not (set(mine) < set(theirs) or set(theirs) < set(mine))):
         subject = "the largest dataset" if len(mine) + len(theirs) > 2 else "the dataset"
-        summary = f"{subject} has {mine[0]} records in A and {theirs[0]} in B"
+        summary = f"{subject} has {mine[0]} samples in A and {theirs[0]} in B"
         one, other = (facts["datasets"][0]["size"] for facts in (a, b))
         larger = "A" if size_floor(str(one)) > size_floor(str(other)) else "B"
         yield Difference(Topic.DATA, summary, one, other, slower=larger)
     elif mine != theirs:
         yield Difference(
-            Topic.DATA, f"the datasets have {listed(mine)} records in A; {listed(theirs)} in B", matters=whole
+            Topic.DATA, f"the datasets have {listed(mine)} samples in A; {listed(theirs)} in B", matters=whole
         )
 
 

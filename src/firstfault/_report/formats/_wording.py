@@ -191,7 +191,7 @@ def details(fault: FaultEntry) -> list[tuple[str, str]]:
         ("cause", cause),
         *(("", line.expandtabs(4)) for line in more),
         ("tensor", "" if (fault["tensor"] or "") in headline(fault) else fault["tensor"]),
-        ("record", sample),
+        ("sample", sample),
         ("path", " -> ".join(fault["path"])),
         ("from", " <- ".join(callers[:_MOST_CALLERS])),
         *_crashes.details(fault),
@@ -246,7 +246,7 @@ def skips(report: Report) -> str:
     total = len(report["skips"]) + report["dropped"]["skips"]
     listed = ", ".join(steps[:_MOST_STEPS]) + (", ..." if total > _MOST_STEPS else "")
     dead = [skip["kind"] in ("crash", "hang") for skip in report["skips"]]
-    noun = "bad step" if not any(dead) else "bad record" if all(dead) else "fault"
+    noun = "bad step" if not any(dead) else "bad sample" if all(dead) else "fault"
     return f"skipped {counted(total, noun)}" + (f" (at {listed})" if steps else "")
 
 

@@ -13,7 +13,7 @@ from firstfault._base import crash_log
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.crashes import ipc
-from firstfault._store.serialize import describe
+from firstfault._store.serialize import serialize
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.diagnoser import Diagnoser
@@ -53,7 +53,7 @@ def leave(diagnoser: Diagnoser, peers: Peers, error: BaseException | None) -> No
         seen = Finding("FF0907", "hang", "", "", "observed", diagnoser.context.steps)
         seen.location, seen.stack, seen.context = place.location, place.stack, place.context
         event |= {"exception": type(error).__name__, "timed_out": bool(_TIMED_OUT.search(str(error)))}
-        event["fault"] = describe(seen, session.started, 8192)
+        event["fault"] = serialize(seen, session.started, 8192)
     session.fact(event)
     if how == "stranded" and event["timed_out"] and crash_log.is_attended():
         _report_stranded()
