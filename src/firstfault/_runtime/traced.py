@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class _Local(threading.local):
+    """Holds the function that is given the gradients of each eager backward pass on this thread."""
+
     listener: Callable[[list[Any]], None] | None = None
 
 

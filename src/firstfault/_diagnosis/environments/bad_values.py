@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding, Frame
 from firstfault._base.source import Place, is_users
-from firstfault._diagnosis.search.tracing import ArrivalNote
+from firstfault._diagnosis.search.explaining import ArrivalNote
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Confidence, Finding
 from firstfault._base.source import Place
-from firstfault._native import isolate_origin
+from firstfault._native import Graph, isolate_origin
 
 Key = TypeVar("Key")
+_LONGEST_PATH = 7
 
 
 def finding_of(message: Message, kind: Any, confidence: Confidence, place: Place, **fields: Any) -> Finding:
@@ -27,7 +28,7 @@ def make_silent(finding: Finding, damage: Message, tensor: str) -> Finding:
 
 
 def benign(first: Key, origin_without: Callable[[list[Key]], Key | None]) -> list[Key]:
-    """The bad values that are not to blame. `origin_without` runs the step again with those that it is given finite."""
+    """Return the bad values that are not to blame. `origin_without` replays the step with the given ones finite."""
     origins = [first]
 
     def trial(sanitized: list[int]) -> int | None:
@@ -37,3 +38,28 @@ def benign(first: Key, origin_without: Callable[[list[Key]], Key | None]) -> lis
         return None if origin is None else origins.index(origin)
 
     return [origins[number] for number in isolate_origin(0, trial).benign]
+
+
+def masked_at(graph: Graph, value: int, place_of: Callable[[int], object]) -> str | None:
+    """Return where a mask was made, or "" if no operation made it. Return None if the value is not a mask."""
+    known = graph.value(value) if value >= 0 else None
+    if known is None or not known.mask:
+        return None
+    return str(place_of(known.masked_by)) if known.masked_by >= 0 else ""
+
+
+def set_path(finding: Finding, steps: list[str], ending: str) -> None:
+    """Set the finding's path, and leave out the middle of a long one."""
+    if len(steps) >= _LONGEST_PATH:
+        steps = [*steps[: _LONGEST_PATH - 3], "...", *steps[-2:]]
+    finding.path = [*steps, ending]
+
+
+class ArrivalNote(str):
+    """Says where a bad value arrived. It is dropped once the value is traced back to an environment."""
+
+
+def note_inner_frame(finding: Finding) -> None:
+    """Add a note if the operation is inside a library, below the line that the finding shows."""
+    if finding.stack and (inner := finding.stack[0]) != finding.location:
+        finding.notes.append(ArrivalNote(f"the operation is in {inner.function}, at {inner.file}:{inner.line}"))

@@ -13,9 +13,8 @@ from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding, Phase, kind_of, label, operand_of
 from firstfault._base.source import Place
 from firstfault._diagnosis import second_opinion
-from firstfault._diagnosis.search.explaining import finding_of
+from firstfault._diagnosis.search.explaining import finding_of, masked_at, note_inner_frame, set_path
 from firstfault._diagnosis.search.recording import Cell, Input, Op, Recorder
-from firstfault._diagnosis.search.tracing import masked_at, note_inner_frame, set_path
 
 NamedCells = list[tuple[str, Cell]]
 _MOST_OPERANDS, _MOST_SHOWN = 10, 3

@@ -18,34 +18,32 @@ from firstfault._base.findings import Finding
 _LARGEST_DATASET = 1 << 30  # bytes
 _FEWEST_INTEGERS = 4  # fewer, as in a label, identify no sample
 _MOST_REBUILDS = 4
+_CHUNK = 1 << 22  # values compared at once
 Batch = dict[Any, np.ndarray]
 # Replays the step with these arrays as its batch. True if the fault comes, None if something else does.
 Trial = Callable[[Batch], bool | None]
 
 
 def batch_in(arguments: Mapping[Any, Any]) -> Batch:
-    """Those that have the commonest number of rows. Unsigned pairs are random keys."""
-    tables = {
-        at: np.asarray(each)
-        for at, each in arguments.items()
-        if each.ndim
-        and len(each) > 1
-        and not str(each.dtype).startswith("key<")
-        and (each.shape, each.dtype) != ((2,), np.uint32)
-    }
-    lengths = collections.Counter(len(each) for each in tables.values()).most_common(1)
-    return {at: each for at, each in tables.items() if len(each) == lengths[0][0]}
+    """Return the arguments that have the commonest number of rows."""
+    tables = {at: np.asarray(array) for at, array in arguments.items() if _has_rows(array)}
+    lengths = collections.Counter(map(len, tables.values())).most_common(1)
+    return {at: table for at, table in tables.items() if len(table) == lengths[0][0]}
+
+
+def _has_rows(array: Any) -> bool:
+    is_random_key = str(array.dtype).startswith("key<") or (array.shape, array.dtype) == ((2,), np.uint32)
+    return bool(array.ndim) and len(array) > 1 and not is_random_key
 
 
 def bad_rows(batch: Batch, faulty: Trial) -> list[int]:
+    """Return the rows without which the batch is healthy. Those that hold NaN or Inf are tried first."""
     if not batch:
         return []
     count = len(next(iter(batch.values())))
     floats = [each.reshape(count, -1) for each in batch.values() if _is_float(each.dtype)]
     hints = sorted({int(row) for each in floats for row in np.flatnonzero(~np.isfinite(each).all(axis=1))})
-    return _native.find_bad_samples(
-        count, 0, hints, lambda rows: faulty({at: each[rows] for at, each in batch.items()})
-    )
+    return _native.find_bad_samples(count, 0, hints, lambda rows: faulty({at: batch[at][rows] for at in batch}))
 
 
 def name_samples(
@@ -53,7 +51,7 @@ def name_samples(
 ) -> None:
     """Look for the bad rows in the program's own arrays. `is_array` knows the framework's that NumPy can read."""
     arrays = dict(_program_arrays(is_array))
-    homes = [_homes(batch, row, arrays) for row in rows]
+    homes = [homes_of(batch, row, arrays) for row in rows]
 
     def is_confirmed(row: int, home: dict[str, int]) -> bool:
         name, index = next(iter(home.items()))
@@ -89,13 +87,10 @@ def brings_back(
     """
     choices, is_exact = {}, True
     for at, table in batch.items():
+        samples = [whole[index] for whole in stored if whole[index].size == table[row].size]
         with np.errstate(all="ignore"):
-            alike = [
-                each[index].astype(table.dtype).reshape(table.shape[1:])
-                for each in stored
-                if each[index].size == table[row].size
-            ]
-        exact = [each for each in alike if ((each == table[row]) | ((each != each) & (table[row] != table[row]))).all()]
+            alike = [sample.astype(table.dtype).reshape(table.shape[1:]) for sample in samples]
+        exact = [sample for sample in alike if _equal(sample, table[row]).all()]
         choices[at], is_exact = exact[:1] or alike or [None], is_exact and bool(exact)
     if is_exact or faulty is None:
         return is_exact
@@ -111,43 +106,64 @@ def brings_back(
     return False
 
 
-def _homes(batch: Batch, row: int, arrays: dict[str, np.ndarray]) -> dict[str, int]:
-    """The program's longer arrays that hold this row exactly once, and where."""
+def homes_of(batch: Batch, row: int, arrays: dict[str, np.ndarray]) -> dict[str, int]:
+    """Return this row's index in each of the program's longer arrays that holds it exactly once."""
     found = {}
-    for name, whole in arrays.items():
-        for table in batch.values():
-            if whole.shape[1:] != table.shape[1:] or len(whole) <= len(table):
-                continue
-            sample = table[row].reshape(-1)
-            is_float = _is_float(table.dtype)
-            if is_float != _is_float(whole.dtype) or (not is_float and sample.size < _FEWEST_INTEGERS):
-                continue
-            with np.errstate(all="ignore"):
-                values = whole.astype(table.dtype, copy=False).reshape(len(whole), -1)
-                same = (values == sample) | ((values != values) & (sample != sample))
+    for (name, whole), table in itertools.product(arrays.items(), batch.values()):
+        fits = whole.shape[1:] == table.shape[1:] and len(whole) > len(table)
+        is_float, sample = _is_float(table.dtype), table[row]
+        if not fits or is_float != _is_float(whole.dtype) or (not is_float and sample.size < _FEWEST_INTEGERS):
+            continue
+        with np.errstate(all="ignore"):
+            indices = matches(whole, sample)
             # One number proves little, unless the rest of the batch is in that array too.
-            if len(matches := np.flatnonzero(same.all(axis=1))) == 1 and (
-                sample.size > 1 or np.isin(table[table == table], values).all()
-            ):
-                found[name] = int(matches[0])
+            is_sure = sample.size > 1 or np.isin(table[table == table], whole.astype(table.dtype, copy=False)).all()
+        if len(indices) == 1 and is_sure:
+            found[name] = indices[0]
     return found
 
 
-def _program_arrays(is_array: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+def matches(whole: Any, sample: np.ndarray) -> list[int]:
+    """Return the indices of the rows that equal the sample, NaN included. It compares a chunk at a time."""
+    wanted, found = sample.reshape(-1), []
+    if not len(whole) or whole[0].size != wanted.size:
+        return []
+    for start in range(0, len(whole), length := max(1, _CHUNK // max(wanted.size, 1))):
+        part = whole[start : start + length]
+        same = _equal(part.astype(wanted.dtype, copy=False).reshape(len(part), -1), wanted)
+        found += (start + np.flatnonzero(same.all(axis=1))).tolist()
+    return found
+
+
+def program_spaces() -> list[Mapping[str, Any]]:
+    """Return the namespaces of the program's frames, innermost first, and then that of its main module."""
     spaces = [space for frame in source.users_frames(sys._getframe()) for space in (frame.f_locals, frame.f_globals)]
-    spaces.append(getattr(sys.modules.get("__main__"), "__dict__", {}))
-    seen = set()
-    for name, value in (each for space in spaces for each in list(space.items())):
+    return [*spaces, getattr(sys.modules.get("__main__"), "__dict__", {})]
+
+
+def named_values(space: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the values of a namespace with their names, and the items of its dicts and tuples."""
+    for name, value in list(space.items()):
+        yield name, value
         parts = value.items() if type(value) is dict else enumerate(value) if type(value) is tuple else ()
-        for label, each in ((name, value), *((f"{name}[{key!r}]", part) for key, part in parts)):
-            if not (type(each) is np.ndarray or is_array(each)) or id(each) in seen or not each.ndim:
-                continue
-            seen.add(id(each))
-            dtype = getattr(each.dtype, "as_numpy_dtype", each.dtype)
-            dtype = np.dtype(dtype) if isinstance(dtype, type) else dtype
-            is_plain = getattr(dtype, "kind", "") in ("f", "i", "u")
-            if is_plain and math.prod(each.shape) * dtype.itemsize <= _LARGEST_DATASET:
-                yield label, np.asarray(each)
+        yield from ((f"{name}[{key!r}]", part) for key, part in parts)
+
+
+def _program_arrays(is_array: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for name, array in itertools.chain.from_iterable(map(named_values, program_spaces())):
+        if not (type(array) is np.ndarray or is_array(array)) or id(array) in seen or not array.ndim:
+            continue
+        seen.add(id(array))
+        dtype = getattr(array.dtype, "as_numpy_dtype", array.dtype)
+        dtype = np.dtype(dtype) if isinstance(dtype, type) else dtype
+        is_plain = getattr(dtype, "kind", "") in ("f", "i", "u")
+        if is_plain and math.prod(array.shape) * dtype.itemsize <= _LARGEST_DATASET:
+            yield name, np.asarray(array)
+
+
+def _equal(one: Any, other: Any) -> Any:
+    return (one == other) | ((one != one) & (other != other))
 
 
 def _is_float(dtype: Any) -> bool:

@@ -120,10 +120,9 @@ class Diagnoser:
             return False
         from firstfault._diagnosis.search import loaded
 
-        variable, _, stats = invalid[0]
-        seen = loaded.seen_here(variable.name, stats, self.steps, trainable=variable.trainable, framework="tensorflow")
-        seen.weights_intact = self.session.policy != "warn"
-        finding = loaded.phased(loaded.with_origin(seen, [value for _, value, _ in invalid], stats) or seen)
+        (one, _, stats), given = invalid[0], [value for _, value, _ in invalid]
+        finding = loaded.explain(one.name, stats, self.steps, given, trainable=one.trainable, framework="tensorflow")
+        finding.weights_intact = self.session.policy != "warn"
         return self.handle(Incident(finding, droppable=True, copied=True)) is Action.SKIP
 
     def raised(self, tape: Tape, error: Exception) -> None:

@@ -50,18 +50,18 @@ def is_refused(diagnoser: Diagnoser, layer: Any, values: Sequence[Any]) -> bool:
     if not invalid:
         return False
     variable, _, stats = invalid[0]
-    seen = loaded.seen_here(variable.path, stats, diagnoser.steps, trainable=variable.trainable)
-    seen.weights_intact = diagnoser.session.policy != "warn"
-    finding = loaded.with_origin(seen, [value for _, value, _ in invalid], stats)
-    return diagnoser.handle_outside_fit(loaded.phased(finding or seen), droppable=True, copied_to=layer)
+    arrays = [value for _, value, _ in invalid]
+    finding = loaded.explain(variable.path, stats, diagnoser.steps, arrays, trainable=variable.trainable)
+    finding.weights_intact = diagnoser.session.policy != "warn"
+    return diagnoser.handle_outside_fit(finding, droppable=True, copied_to=layer)
 
 
 def check_loaded(diagnoser: Diagnoser, model: Any, before: BadCounts) -> None:
     """Report the first invalid variable that a load has left. One that is as bad as before is so on purpose."""
     for variable in filter(is_float, stored_in(model)):
         if _is_invalid(variable, stats := stats_of(variable)) and before.get(id(variable)) != (stats.nan, stats.inf):
-            seen = loaded.seen_here(variable.path, stats, diagnoser.steps, trainable=variable.trainable)
-            diagnoser.handle_outside_fit(loaded.phased(seen), droppable=False, copied_to=model)
+            seen = loaded.explain(variable.path, stats, diagnoser.steps, [], trainable=variable.trainable)
+            diagnoser.handle_outside_fit(seen, droppable=False, copied_to=model)
             return
 
 

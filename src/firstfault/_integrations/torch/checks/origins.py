@@ -13,8 +13,7 @@ from firstfault import _native
 from firstfault._base.findings import Finding, kind_of
 from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten import rounds
-from firstfault._diagnosis.search.explaining import finding_of
-from firstfault._diagnosis.search.tracing import ArrivalNote
+from firstfault._diagnosis.search.explaining import ArrivalNote, finding_of
 from firstfault._integrations.torch import compat, tensors, traits
 from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.diagnose.plan import Plan, Sign, place_of, plan_alone

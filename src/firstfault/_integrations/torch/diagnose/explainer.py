@@ -13,8 +13,7 @@ from firstfault._base import notes
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding, Phase, kind_of
 from firstfault._base.source import Place
-from firstfault._diagnosis.search.explaining import finding_of
-from firstfault._diagnosis.search.tracing import masked_at, note_inner_frame, set_path
+from firstfault._diagnosis.search.explaining import finding_of, masked_at, note_inner_frame, set_path
 from firstfault._integrations.torch import tensors, traits
 from firstfault._integrations.torch.diagnose.plan import Call
 from firstfault._integrations.torch.diagnose.precision import blame_installation
