@@ -22,9 +22,10 @@ _NUMBER = re.compile(
 # The typographic and full-width forms of what numbers are written with.
 _TO_ASCII = str.maketrans("\u00a0\u202f\u2009\u3000\u2212\u2013\u2014\u2019€£¥₹", "    ---'$$$$")
 _TO_ASCII |= {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
-_FINITE_SHAPE = re.compile(rb"-?0{1,99}([.,]0{0,99})?([eE][-+]?00?)?")
-_LIST = re.compile(r"(tensor\(|array\(|[\[({]).*[\])}]\s*", re.DOTALL)
+_DIGITS_TO_ONE = bytes.maketrans(b"0123456789", b"1111111111")
+_FINITE_SHAPE = re.compile(rb"-?1{1,99}([.,]1{0,99})?([eE][-+]?11?)?")
+_ERROR_SHAPE = re.compile(rb"(?i)err:111|div/1!")
+LIST = re.compile(r"(tensor\(|array\(|[\[({]).*[\])}]\s*", re.DOTALL)
 _LIST_MARKS = str.maketrans("[]){},;", "       ")
 
 
@@ -45,13 +46,24 @@ def _kind_of(cell: str) -> str:
 
 
 def kinds_of(cells: list[str]) -> list[str]:
-    """Return the kind of every cell. None may hold a NUL.
+    """Return the kind of every cell.
 
-    With its digits set to 0, a plain number has one of a few shapes, so each shape is matched only once.
+    With their digits set to 1, numbers, dates and identifiers have few shapes, and each shape is matched only once.
     """
-    shapes = "\0".join(cells).encode().translate(_DIGITS_TO_ZERO).split(b"\0")
-    finite = set(filter(_FINITE_SHAPE.fullmatch, set(shapes)))
-    return ["number" if shape in finite else kind_of(cell) for shape, cell in zip(shapes, cells, strict=False)]
+    shapes = "\0".join(cells).encode(errors="backslashreplace").translate(_DIGITS_TO_ONE).split(b"\0")
+    if len(shapes) != len(cells):  # one holds a NUL
+        return list(map(kind_of, cells))
+    known = {shape: _kind_of_shape(shape) for shape in set(shapes)}
+    kinds = list(map(known.__getitem__, shapes))
+    return kinds if all(known.values()) else [kind or kind_of(cell) for kind, cell in zip(kinds, cells, strict=True)]
+
+
+def _kind_of_shape(shape: bytes) -> str:
+    """Return the kind of all cells of this shape, or "" if that depends on their digits."""
+    if _FINITE_SHAPE.fullmatch(shape):
+        return "number"
+    kind = kind_of(shape.decode())
+    return kind if b"1" not in shape or (kind == "text" and not _ERROR_SHAPE.search(shape)) else ""
 
 
 def as_list(cell: str) -> tuple[int, list[str], list[str]] | None:
@@ -59,7 +71,7 @@ def as_list(cell: str) -> tuple[int, list[str], list[str]] | None:
 
     Otherwise return the count of its numbers, its non-finite items and its missing items.
     """
-    if not _LIST.fullmatch(cell):
+    if not LIST.fullmatch(cell):
         return None
     words = cell.translate(_LIST_MARKS).replace("(", "( ").split()
     kinds = kinds_of(words)

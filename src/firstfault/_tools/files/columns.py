@@ -20,6 +20,7 @@ SHOWN_CHARACTERS = 160
 class Tally:
     """Counts one kind of value, and remembers the first."""
 
+    most_lines: int = LISTED_LINES
     count: int = 0
     lines: tuple[int, ...] = ()  # the first few, from 1
     row: int = 0  # from 0
@@ -27,12 +28,21 @@ class Tally:
     path: str = ""  # in JSON: "[3].features[7]"
 
     def add(self, line: int, row: int, text: str) -> None:
-        """Count one value."""
-        if not self.count:
-            self.row, self.text = row, text[:SHOWN_CHARACTERS]
+        """Count one value, and remember its place."""
         self.count += 1
-        if len(self.lines) < LISTED_LINES and line not in self.lines:
+        self.remember(line, row, text)
+
+    def remember(self, line: int, row: int, text: str, path: str = "") -> None:
+        """Keep the place of a value, if it is among the first."""
+        if not self.lines:
+            self.row, self.text, self.path = row, text[:SHOWN_CHARACTERS], path
+        if not self.is_full and line not in self.lines:
             self.lines += (line,)
+
+    @property
+    def is_full(self) -> bool:
+        """Return whether further values need only be counted."""
+        return len(self.lines) == self.most_lines
 
     @property
     def place(self) -> str:
@@ -40,7 +50,7 @@ class Tally:
         return f"on line {self.lines[0]}" + (f", at {self.path}" if re.search(r"[\[.]\d", self.path) else "")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Column:
     """Holds the counts of one column, and none of its values."""
 
@@ -50,12 +60,13 @@ class Column:
     literal: Tally = field(default_factory=Tally)  # JSON's bare NaN and Infinity, which are floats in any column
     non_finite: Tally = field(default_factory=Tally)
     missing: Tally = field(default_factory=Tally)
-    text: Tally = field(default_factory=Tally)
+    text: Tally = field(default_factory=lambda: Tally(most_lines=1))
     listed: "Column | None" = None  # the items of the CSV cells that are lists. Those cells also count as text
 
     def tally(self, kind: str) -> Tally:
         """Return the tally for a kind of cell other than a number."""
-        return self.text if kind == "text" else self.non_finite if kind == "non_finite" else self.missing
+        tally: Tally = getattr(self, "missing" if kind == "empty" else kind)
+        return tally
 
     def add(self, kind: str, cell: str, line: int, row: int) -> None:
         """Count a CSV cell, and its items if it is a list."""

@@ -1,6 +1,7 @@
 """Checks CSV and TSV files, which the `csv` module splits into cells."""
 
 import csv
+import io
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ from firstfault._tools.files.results import Unreadable
 
 MAX_CHARACTERS = 1 << 23  # of a line, and of a cell
 BATCH_CELLS = 1 << 14
-TOTALS = ("Total", "TOTAL", "Grand Total")
+TOTALS = {"Total", "TOTAL", "Grand Total"}
 OPEN_QUOTE = "a quote opens in this row and never closes, so the file is cut short or the quote is stray"
 
 
@@ -39,11 +40,9 @@ def check(job: Job) -> None:
 def _lines(pieces: Iterator[str]) -> Iterator[str]:
     rest = ""
     for piece in pieces:
-        *whole, last = piece.split("\n")
-        for line in whole:
-            yield f"{rest}{line}\n"
-            rest = ""
-        if len(rest := rest + last) > MAX_CHARACTERS:
+        whole, ending, rest = (rest + piece).rpartition("\n")
+        yield from io.StringIO(whole + ending)
+        if len(rest) > MAX_CHARACTERS:
             raise Unreadable(f"a row is longer than the limit of {MAX_CHARACTERS:,} characters")
     if rest:
         yield rest
@@ -124,14 +123,21 @@ class _Table:
         return False
 
     def _count_batch(self) -> None:
-        batch, kinds, width = self._batch, cells.kinds_of(self._batch), len(self.columns)
+        batch_kinds, width = cells.kinds_of(self._batch), len(self.columns)
         for number, column in enumerate(self.columns):
-            own = kinds[number::width]
-            column.numbers += (numbers := own.count("number"))
-            if numbers < len(own):
-                for kind, cell, (line, row) in zip(own, batch[number::width], self._places, strict=True):
-                    if kind != "number" and (number or cell not in TOTALS):
-                        column.add(kind, cell, line, row)
+            kinds = batch_kinds[number::width]
+            column.numbers += (numbers := kinds.count("number"))
+            if numbers == len(kinds):
+                continue
+            own, others = self._batch[number::width], set(kinds) - {"number"}
+            is_plain = "text" not in others or (TOTALS.isdisjoint(own) and not any(map(cells.LIST.match, own)))
+            if is_plain and all(column.tally(kind).is_full for kind in others):
+                for kind in others:
+                    column.tally(kind).count += kinds.count(kind)
+                continue
+            for kind, cell, (line, row) in zip(kinds, own, self._places, strict=True):
+                if kind != "number" and (number or cell not in TOTALS):
+                    column.add(kind, cell, line, row)
         self._batch, self._places, self._characters = [], [], 0
 
 

@@ -3,7 +3,10 @@
 import math
 import os
 import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from firstfault._tools.files import cells, columns, text
@@ -16,6 +19,7 @@ from firstfault._tools.files.json_stream import Items, JsonStream, Path, check_d
 SETTINGS = re.compile(r"(.*[_.-])?(config|args|hparams|params)\.json|trainer_state\.json|tokenizer\.json")
 MAX_FIELDS = 50_000  # further fields share one column, in which only NaN and Infinity are reported
 WIDEST_ROW = 64
+SHORT_STRING = 40  # longer ones seldom share a shape
 LONGEST_KEY, LONGEST_NAME = 100, 400
 
 
@@ -44,7 +48,7 @@ def check(job: Job) -> None:
             job.note(f"{name} is {column.literal.text} {column.literal.place}, which a setting or a log may be")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Field(Column):
     """Counts the values at one place of every record, and leads to the places inside it."""
 
@@ -52,8 +56,14 @@ class _Field(Column):
     children: dict[Any, "_Field"] = field(default_factory=dict)
 
 
+Counts = Iterator[tuple[_Field, str, int]]  # a field, a kind of value, and how many of those it has
+
+
 class _Table:
-    """Sorts the values of a stream into fields, and counts them."""
+    """Sorts the values of a stream into fields and counts them, a field at a time, which is quick.
+
+    Only where a tally still lacks places does it go through the same values again, in the order of the file.
+    """
 
     def __init__(self, job: Job) -> None:
         self.stream = JsonStream(text.pieces(job), self._visit)
@@ -66,12 +76,25 @@ class _Table:
         parent = self._top
         for step in path:
             parent = self._child(parent, step)
+        stream, lacks_places = self.stream, False
+        for column, kind, count in list(self._count_items(parent, items, path)):  # all or, if too deep, nothing
+            if kind == "finite":
+                column.numbers += count
+            elif column is self._others and kind != "literal":
+                pass
+            elif kind == "number":
+                column.quoted_numbers += count
+            else:
+                (tally := column.tally(kind)).count += count
+                lacks_places |= not tally.is_full and (stream.spans_lines or stream.line() not in tally.lines)
+        scalars = 0
+        for number, item in enumerate(items if lacks_places else ()):
+            scalars = self._locate(parent, path, [item], stream.rows + (0 if path else number), scalars)
         step, value = items[-1] if items else ("", None)
         if not path and type(value) is list:
             self.length = len(value)
         elif path and type(position := (*path, step)[1]) is int:
             self.length = position + 1
-        self._count(parent, path, items, 0)
 
     def _child(self, parent: _Field, step: Any) -> _Field:
         if type(step) is str:
@@ -85,48 +108,56 @@ class _Table:
             self.fields.append(parent.children.setdefault(step, child))
         return parent.children[step]
 
-    def _count(self, parent: _Field, path: Path, items: Items, scalars: int) -> int:
-        """Count these items of the container at `path`. Return `scalars`, raised by the scalars in them."""
+    def _count_items(self, parent: _Field, items: Items, path: Path) -> Counts:
+        """Count the items of containers that share a field. Only the length of their `path` matters."""
+        check_depth(path)
+        groups, children = defaultdict(list), parent.children
         for step, value in items:
-            column, kind = parent.children.get(step) or self._child(parent, step), type(value)
-            if kind is float and math.isfinite(value):
-                column.numbers += 1
-            elif kind is list or kind is tuple:
-                check_depth(inner := (*path, step))
-                scalars = (self._count_list if kind is list else self._count)(column, inner, value, scalars)
-                continue
-            elif kind is float:
-                self._add(column.literal, (*path, step), value, scalars)
-            elif column is self._others:
-                pass
-            elif (found := cells.kind_of(value) if kind is str else "text" if kind is bool else "missing") == "number":
-                column.quoted_numbers += 1
+            groups[children.get(step) or self._child(parent, step)].append(value)
+        for column, values in groups.items():
+            yield from self._count(column, values, (*path, ...))
+
+    def _count(self, column: _Field, values: list[Any], path: Path) -> Counts:
+        types = dict.fromkeys(map(type, values))
+        for kind in types:
+            own = values if len(types) == 1 else [value for value in values if type(value) is kind]
+            if kind is tuple:
+                yield from self._count_items(column, chain.from_iterable(own), path)
+            elif kind is list:
+                apart = WIDEST_ROW if column.is_item else 0
+                yield from self._count_items(column, chain(*(enumerate(row[:apart]) for row in own)), path)
+                if shared := list(chain(*(row[apart:] for row in own))):
+                    yield from self._count(self._child(column, apart), shared, (*path, ...))
+            elif kind is float and math.isfinite(sum(own)):
+                yield column, "finite", len(own)
             else:
-                self._add(column.tally(found), (*path, step), value, scalars)
+                are_short = kind is str and len(own[0]) < SHORT_STRING
+                kinds = Counter(cells.kinds_of(own) if are_short else map(_kind_of, own))
+                yield from ((column, *pair) for pair in kinds.items())
+
+    def _locate(self, parent: _Field, path: Path, items: Items, row: int, scalars: int) -> int:
+        """Give the tallies the places of these items. Return `scalars`, raised by the scalars among them."""
+        for step, value in items:
+            column = self._child(parent, step)
+            if type(value) in (list, tuple):
+                inner = enumerate(value) if type(value) is list else value
+                scalars = self._locate(column, (*path, step), inner, row, scalars)
+                continue
+            if (kind := _kind_of(value)) not in ("finite", "number") and not (tally := column.tally(kind)).is_full:
+                line, spelling = self.stream.locate(scalars)
+                spelled = "".join(map(_spelled, (*path, step)[1:]))[:LONGEST_NAME].removeprefix(".")
+                tally.remember(line, row, value if type(value) is str else spelling, spelled)
             scalars += 1
         return scalars
 
-    def _count_list(self, parent: _Field, path: Path, values: list[Any], scalars: int) -> int:
-        """Count a list as `_count` does, and all at once where it is finite numbers that share a field."""
-        apart = WIDEST_ROW if parent.is_item else 0
-        shared = values[apart:]
-        if set(map(type, shared)) != {float} or not math.isfinite(sum(shared)):
-            return self._count(parent, path, enumerate(values), scalars)
-        scalars = self._count(parent, path, enumerate(values[:apart]), scalars)
-        self._child(parent, apart).numbers += len(shared)
-        return scalars + len(shared)
 
-    def _add(self, tally: Tally, path: Path, value: object, scalar: int) -> None:
-        stream = self.stream
-        if len(tally.lines) == columns.LISTED_LINES:
-            tally.count += 1
-        elif tally.count and not stream.spans_lines:
-            tally.add(stream.line(), stream.rows, "")
-        else:
-            line, spelling = stream.locate(scalar)
-            if not tally.count:
-                tally.path = "".join(map(_spelled, path[1:]))[:LONGEST_NAME].removeprefix(".")
-            tally.add(line, stream.rows, value if isinstance(value, str) else spelling)
+def _kind_of(value: object) -> str:
+    """Return "finite" or "literal" for a bare number, and else the kind that a cell with this value would have."""
+    if type(value) is str:
+        return cells.kind_of(value)
+    if type(value) is float:
+        return "finite" if math.isfinite(value) else "literal"
+    return "missing" if value is None else "text"
 
 
 def _spelled(step: Any) -> str:

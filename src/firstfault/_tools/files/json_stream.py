@@ -4,10 +4,10 @@ The streaming libraries refuse NaN and give no line numbers. So a value that fit
 one that is larger, or damaged, is taken apart into its items.
 """
 
-import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
 from typing import Any
 
 from firstfault._tools.files.columns import Tally
@@ -40,7 +40,10 @@ def check_depth(path: Path) -> None:
 
 
 class JsonStream:
-    """Passes decoded items to `visit`, with the path of their container, in the order of the file."""
+    """Passes decoded items to `visit`, with the path of their container, in the order of the file.
+
+    If `visit` raises `Damaged`, it gets the same items again in smaller parts.
+    """
 
     def __init__(self, pieces: Iterator[str], visit: Callable[[Path, list[tuple[Any, Any]]], object]) -> None:
         self.rows = 0  # top-level values so far
@@ -55,6 +58,8 @@ class JsonStream:
     def read(self, *, resume: bool) -> None:
         """Read every value. With `resume`, or if the first value fills one line, go on after a damaged line."""
         while mark := self._peek():
+            if self._one_per_line and self._refilled and self._read_lines():
+                continue
             first_line = 0 if self.rows else self.line()
             try:
                 self._read_value((), None)
@@ -111,19 +116,34 @@ class JsonStream:
         self.spans_lines = text.find("\n", start, end) >= 0
         return None if self.spans_lines and self._one_per_line else (value, end - start)
 
-    def _pass_on(self, path: Path, items: Items, length: int) -> None:
+    def _pass_on(self, path: Path, items: Items, length: int) -> bool:
         self._scalars = None
-        self._visit(path, list(items))
+        try:
+            self._visit(path, list(items))
+        except Damaged:
+            return False
         self._at += length
+        return True
+
+    def _read_lines(self) -> bool:
+        """Try once in each window to pass on all of its whole lines at once, and return whether that worked."""
+        self._refilled, self.spans_lines = False, True
+        text = self._text[self._at :].rpartition("\n")[0]
+        lines = list(filter(None, text.split("\n")))
+        try:
+            values, ends = zip(*map(_decode, lines), strict=True)
+        except (ValueError, RecursionError):
+            return False
+        if passed := sum(ends) == sum(map(len, lines)) and self._pass_on((), zip(repeat(None), values), len(text)):
+            self.rows += len(lines)
+        return passed
 
     def _read_value(self, path: Path, step: Any) -> str:
         """Read the item `step` of the container at `path`. Return its closing bracket, or "" for a scalar."""
         mark = self._peek()
         decoded = self._try_decode(self._text, self._at) if mark in _CLOSERS else self._scalar()
-        if decoded is None:
+        if decoded is None or not self._pass_on(path, [(step, decoded[0])], decoded[1]):
             self._read_items((*path, step), mark)
-        else:
-            self._pass_on(path, [(step, decoded[0])], decoded[1])
         return _CLOSERS.get(mark, "")
 
     def _scalar(self) -> tuple[Any, int]:
@@ -176,8 +196,8 @@ class JsonStream:
         self._refilled = False
         run = self._text[self._at :].rpartition(f"{ending},")[0]
         items, length = (run and self._try_decode(opener + run + ending + _CLOSERS[opener], 0)) or ((), 2)
-        self._pass_on(path, zip(itertools.count(first), items) if opener == "[" else items, length - 2)
-        return len(items)
+        passed = self._pass_on(path, enumerate(items, first) if opener == "[" else items, length - 2)
+        return len(items) if passed else 0
 
     def _expect(self, mark: str, wanted: str) -> None:
         if self._peek() != mark:

@@ -198,6 +198,30 @@ def test_json_reads_the_same_whatever_fits_the_window(window, indent, tmp_path, 
     assert (result["values"], result["errors"]) == (152 + 90 + 90, [])
 
 
+@pytest.mark.parametrize("window", [50, 333, 1 << 16])
+def test_json_lines_read_the_same_however_many_fit_the_window(window, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "PIECE_BYTES", window // 3)
+    monkeypatch.setattr(json_stream, "WINDOW", window)
+    lines = [json.dumps({"id": f"a\0{row}", "x": [row, nan if row % 7 == 6 else 1]}) for row in range(200)]
+    lines[3:3] = [""]
+    lines += ['{"y": NaN, "deep": ' + "[" * 200 + "]" * 200 + "}", '{"x": [null]} {"x": [1]}']
+    result = scan_file(written(tmp_path, "\n".join(lines) + "\n", "t.jsonl"))
+    assert [(found["column"], found["count"], found["row"], found["lines"]) for found in result["problems"]] == [
+        ("x[]", 28, 6, list(range(8, 78, 7))),
+        ("x[]", 1, 201, [203]),
+        ("y", 1, 200, [202]),
+    ]
+    assert result["errors"] == ["line 202: values are nested more than 200 deep, which is the limit"]
+    assert result["rows"] == 203
+
+
+def test_cells_are_still_counted_after_the_listed_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "BATCH_CELLS", 20)
+    rows = [f"u{row},{('', 'NA', 1)[row % 3]},{'[nan 1]' if row == 90 else 'none yet'}\n" for row in range(99)]
+    found = bad_cells(written(tmp_path, "id,x,y\n" + "".join(rows)))
+    assert found == [(MISSING, "x", 66, 0), (NON_FINITE, "y", 1, 90)]
+
+
 def test_json_fields_are_bounded_and_nan_is_still_found(tmp_path, monkeypatch):
     monkeypatch.setattr(json_file, "MAX_FIELDS", 20)
     content = json.dumps({f"k{number}": 1 for number in range(30)} | {"gap": None, "last": nan})
@@ -220,10 +244,12 @@ def test_what_is_held_in_memory_has_a_limit(tmp_path, monkeypatch):
 
 CELLS = {
     "number": "0|-1.5e-3|.5|1,5|1.234,5|1 234|12,34,567|(12)|$1,200|4 %|\u22123|1.7976931348623157e308|0e999|0.001e310",
-    "non_finite": "nan| NaN |-inf|Infinity|Infinity  |#DIV/0!|-1.#IND|1.797693134862316e308|1e99999999999|" + "9" * 309,
+    "non_finite": "nan| NaN |-inf|Infinity|Infinity  |#DIV/0!|-1.#IND|1.797693134862316e308|1e99999999999|"
+    + "Err:502|"
+    + "9" * 309,
     "missing": "NA|n/a|null|?|\\N",
     "empty": "|  |\u00a0",
-    "text": "01.02.2024|2024-03-01|info|banana|1e|e5|$|()|1_000|192.168.100.1|012 345",
+    "text": "01.02.2024|2024-03-01|info|banana|1e|e5|$|()|1_000|192.168.100.1|012 345|Err:404|#DIV/1!|a\0b",
 }
 
 
@@ -231,6 +257,7 @@ CELLS = {
 def test_cells_in_many_spellings(kind):
     spellings = CELLS[kind].split("|")
     assert dict(zip(spellings, cells.kinds_of(spellings), strict=True)) == dict.fromkeys(spellings, kind)
+    assert [cell for cell in spellings if cells.kinds_of([cell]) != [kind]] == []
 
 
 def test_settings_may_hold_infinity(tmp_path):
