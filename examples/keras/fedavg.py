@@ -75,9 +75,9 @@ def main(cause: str | None = None) -> None:
         updates = []
         for client in range(round_number * PER_ROUND, (round_number + 1) * PER_ROUND):
             updates.append(train_client(model, global_weights, *shards[client]))
-        global_weights = [np.mean(each, axis=0) for each in zip(*updates, strict=True)]
-        for position, each in enumerate(global_weights):
-            if np.isnan(each).any():
+        global_weights = [np.mean(copies, axis=0) for copies in zip(*updates, strict=True)]
+        for position, weights in enumerate(global_weights):
+            if np.isnan(weights).any():
                 print(f"Layer {position} is NaN!")
         print(f"round {round_number}: loss {model.history.history['loss'][-1]:.4f}")
 

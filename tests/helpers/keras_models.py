@@ -76,7 +76,7 @@ def update(model, optimizer, x, y):
     model.zero_grad()
     loss.backward()
     with torch.no_grad():
-        optimizer.apply([each.value.grad for each in model.trainable_weights], model.trainable_weights)
+        optimizer.apply([weight.value.grad for weight in model.trainable_weights], model.trainable_weights)
     return loss
 
 
@@ -105,7 +105,7 @@ def own_loop(model, data):
     import jax
 
     held = (model.trainable_variables, model.non_trainable_variables, optimizer.variables)
-    state = tuple([each.value for each in part] for part in held)
+    state = tuple([variable.value for variable in part] for part in held)
     step = jax.jit(lambda state, x, y: updated(model, optimizer, state, x, y))
     for start in range(0, len(x), 8):
         _, state = step(state, x[start : start + 8], y[start : start + 8])

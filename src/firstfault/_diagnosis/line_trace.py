@@ -67,7 +67,7 @@ class LineTracer:
     """Traces one call. The attributes of `owners` count as variables, and `pick` selects part of the result."""
 
     def __init__(self, owners: Sequence[object] = (), pick: Callable[[Any], object] | None = None) -> None:
-        self.birth: Origin | None = None
+        self.origin: Origin | None = None
         self._owners, self._pick = owners, pick
         self._held = {name: (value, _STORED) for name, value in self._bad_attributes().items()}
         self._active: list[_Activation] = []
@@ -110,7 +110,7 @@ class LineTracer:
                 self._held.update({name: (held[name], origin) for name in stored})
                 now.bad.update({name: (bad[name], origin) for name in fresh})
                 if result_is_bad:
-                    self.birth = None if origin is _STORED else origin
+                    self.origin = None if origin is _STORED else origin
                     for caller in self._active[-2:-1]:
                         caller.returned = caller.returned or origin
             now.bad = {name: now.bad[name] for name in bad}
@@ -131,7 +131,7 @@ class LineTracer:
         caller = next(source.users_frames(frame.f_back), None) if len(self._active) > 1 else None
         if not now.line:  # an argument
             if caller is None:
-                return self.birth or _STORED
+                return self.origin or _STORED
             outer = self._active.pop()
             try:
                 return self._origin(caller, self._active[-1])

@@ -19,7 +19,7 @@ def test_one_trial_of_a_grid_may_fail():
     def program():
         return [fitted(noisy(), data, epochs=2) for data in (table(), table(r27=-1.0))]
 
-    (finding,) = findings_of(lambda models: [bits(each) for each in models], program)
+    (finding,) = findings_of(lambda models: [bits(model) for model in models], program)
     check(finding, op="log", step=15)
 
 
@@ -35,10 +35,10 @@ def test_a_rollback_goes_on_with_the_last_good_weights_saved():
     with tempfile.TemporaryDirectory() as out:
         with firstfault.watch(out=out) as watched:
             result = bits(program())
-        (saved,) = [each for each in watched.report["saved"] if each["kind"] == "checkpoint"]
+        (saved,) = [file for file in watched.report["saved"] if file["kind"] == "checkpoint"]
         exec(saved["lines"][0], {"model": (model := network(Log))})
     assert (watched.report["verdict"], result) == ("suspect", bits(program()))
-    assert bits(model)[:3] == bits(fitted(network(Log), [each[:24] for each in table()]))[:3]
+    assert bits(model)[:3] == bits(fitted(network(Log), [array[:24] for array in table()]))[:3]
 
 
 def test_damage_that_is_left_or_averaged_is_a_fault():

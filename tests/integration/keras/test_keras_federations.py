@@ -43,13 +43,13 @@ def test_shares_of_nothing():
     fault = fault_of(lambda: federate(model, empty_round=1))
     check(fault, kind="nan", phase="aggregate", op="div", step=8, round=1, client=None, line="shares = np.array")
     check(fault, tensor="net/head/kernel", context={"round_number": 1})
-    assert all(np.isfinite(each).all() for each in model.get_weights())
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
 
 
 def test_bad_average_is_left_out():
     model, report = outcome(lambda: federate(network(), empty_round=2), on_fault="skip")
-    assert [each["round"] for each in report["skips"]] == [2]
-    assert all(np.isfinite(each).all() for each in model.get_weights())
+    assert [skip["round"] for skip in report["skips"]] == [2]
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
 
 
 def test_server_momentum_over_a_variance():
@@ -61,7 +61,7 @@ def test_server_momentum_over_a_variance():
             for client in range(2):  # noqa: B007
                 model.set_weights(global_weights)
                 updates.append(fitted(model, table()).get_weights())
-            average = [np.mean(each, axis=0) for each in zip(*updates, strict=True)]
+            average = [np.mean(copies, axis=0) for copies in zip(*updates, strict=True)]
             global_weights = [old + 1.9 * (new - old) for old, new in zip(global_weights, average, strict=True)]
 
     fault = fault_of(program)
@@ -78,8 +78,8 @@ def test_divergence_that_each_client_starts_again():
             updates = []
             for client in range(3):  # noqa: B007
                 model.set_weights(global_weights)
-                updates.append(fitted(model, [each[:32] for each in table()]).get_weights())
-            global_weights = [np.mean(each, axis=0) for each in zip(*updates, strict=True)]
+                updates.append(fitted(model, [array[:32] for array in table()]).get_weights())
+            global_weights = [np.mean(copies, axis=0) for copies in zip(*updates, strict=True)]
 
     fault = fault_of(program)
     check(fault, kind="divergence", round=4, client=None)
@@ -89,7 +89,7 @@ def test_divergence_that_each_client_starts_again():
 
 def test_damaged_checkpoints():
     damaged = network()
-    damaged.set_weights([each * np.nan for each in damaged.get_weights()])
+    damaged.set_weights([weight * np.nan for weight in damaged.get_weights()])
     with tempfile.TemporaryDirectory() as folder:
         weights, whole = os.path.join(folder, "a.weights.h5"), os.path.join(folder, "a.keras")
         damaged.save_weights(weights)

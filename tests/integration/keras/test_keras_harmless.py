@@ -93,8 +93,8 @@ def test_an_exception_in_any_check():
     def program():
         model.set_weights(start)
         fitted(model, data, batch_size=24).train_on_batch(data[0][:24], data[1][:24])
-        return [each.tobytes() for each in model.get_weights()]
+        return [weight.tobytes() for weight in model.get_weights()]
 
     conduits = """wrapper _checking current _backend_unwatched _check_pending check_pending _check __call__ train _take
-        execute step guarded _handle tapped call put is_diagnosing"""
+        execute step guarded _handle tapped call put is_diagnosing untraced under"""
     survives_our_failures(program, conduits, at_least=30)

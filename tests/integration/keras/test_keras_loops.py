@@ -74,6 +74,6 @@ def test_frozen_moment_in_a_loop():
 
 def test_skip_in_a_loop():
     data = table(r27=-1.0)
-    expected = own_loop(adam(Log), [np.delete(each, range(24, 32), axis=0) for each in data])
+    expected = own_loop(adam(Log), [np.delete(array, range(24, 32), axis=0) for array in data])
     model, report = outcome(lambda: own_loop(adam(Log), data), on_fault="skip")
     assert len(report["skips"]) == 1 and bits(model) == bits(expected)

@@ -18,21 +18,21 @@ def noisy(**options):
 
 
 def without(rows, data):
-    return [np.delete(each, rows, axis=0) for each in data]
+    return [np.delete(array, rows, axis=0) for array in data]
 
 
 def test_stop_leaves_the_last_good_weights():
-    expected = bits(fitted(noisy(), [each[:24] for each in table()]))
+    expected = bits(fitted(noisy(), [array[:24] for array in table()]))
     model = noisy()
     with tempfile.TemporaryDirectory() as out:
         try:
             with firstfault.watch(out=out):
                 fitted(model, table(r27=-1.0))
         except firstfault.Fault as fault:
-            (saved,) = [each for each in fault.report["saved"] if each["kind"] == "checkpoint"]
+            (saved,) = [file for file in fault.report["saved"] if file["kind"] == "checkpoint"]
             assert fault.report["coverage"]["steps"] == 3
         assert bits(model) == expected
-        model.set_weights([np.zeros_like(each) for each in model.get_weights()])
+        model.set_weights([np.zeros_like(weight) for weight in model.get_weights()])
         exec(saved["lines"][0], {"model": model})
     assert bits(model) == expected
 
@@ -56,7 +56,7 @@ def test_warn_changes_nothing():
         return fitted(noisy(steps_per_execution=2), table(r27=-1.0), epochs=2)
 
     def numbers(model):
-        return [keras.ops.convert_to_numpy(each) for each in (*model.variables, *model.optimizer.variables)]
+        return [keras.ops.convert_to_numpy(variable) for variable in (*model.variables, *model.optimizer.variables)]
 
     plain = numbers(program())
     model, report = outcome(program, on_fault="warn")
@@ -69,7 +69,7 @@ def test_skip_is_as_if_the_batch_had_never_come():
     data = table(r11=-1.0, r44=np.nan)
     expected = fitted(noisy(), without([*range(8, 16), *range(40, 48)], data))
     model, report = outcome(lambda: fitted(noisy(), data), on_fault="skip")
-    assert [(each["step"], each["sample"]) for each in report["skips"]] == [(1, 11), (4, 44)], report
+    assert [(skip["step"], skip["sample"]) for skip in report["skips"]] == [(1, 11), (4, 44)], report
     assert report["coverage"]["steps"] == 4
     assert bits(model) == bits(expected)
     assert model.history.history["loss"] == expected.history.history["loss"]
@@ -123,4 +123,4 @@ def test_loss_scaler_that_skips_a_bad_sample():
 
 def test_bad_validation_data_is_a_warning():
     _, report = outcome(lambda: fitted(network(), table(), validation_data=table(r5=np.nan)))
-    assert (report["verdict"], [each["code"] for each in report["warnings"]]) == ("suspect", ["FF0002"])
+    assert (report["verdict"], [warning["code"] for warning in report["warnings"]]) == ("suspect", ["FF0002"])

@@ -16,7 +16,9 @@ def compiled(function):
 
 
 def clipped(clip, *gradients):
-    return [ops.convert_to_numpy(each) for each in clip([ops.convert_to_tensor(each) for each in gradients])]
+    return [
+        ops.convert_to_numpy(gradient) for gradient in clip([ops.convert_to_tensor(gradient) for gradient in gradients])
+    ]
 
 
 def test_right_for_every_size():
@@ -25,7 +27,7 @@ def test_right_for_every_size():
         plain = lambda gradients, limit=limit: clip_by_global_norm(gradients, limit)  # noqa: E731
         for clip in (plain, compiled(plain)):
             for size in (0.0, 1e-30, 0.5, 7.0, 3e19, 1e30, 5e38):
-                given = [(size * each).astype("float32") for each in directions]
+                given = [(size * direction).astype("float32") for direction in directions]
                 for found, direction, before in zip(clipped(clip, *given), directions, given, strict=True):
                     if size <= limit:
                         assert found.tobytes() == before.tobytes()
@@ -59,7 +61,7 @@ def test_cures_an_overflowing_fit():
     for setting, most in (({"global_clipnorm": 1.0}, 1.0), ({"clipnorm": 1.0}, 2**0.5)):
         model = network(optimizer=clip_safely(keras.optimizers.SGD(1.0, **setting)), jit_compile=BACKEND != "torch")
         before = model.get_weights()
-        _, report = outcome(lambda model=model: fitted(model, [each[24:32] for each in table(r27=1e12)]))
+        _, report = outcome(lambda model=model: fitted(model, [array[24:32] for array in table(r27=1e12)]))
         moved = np.hypot.reduce(
             [np.linalg.norm(new - old) for new, old in zip(model.get_weights(), before, strict=True)]
         )

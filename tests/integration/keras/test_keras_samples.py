@@ -43,6 +43,17 @@ def test_sample_that_a_fixed_transform_spoils():
     check(fault_in(Changed(lambda _, x: x - 0.9, r21=0.5)), op="log", sample=21)
 
 
+@pytest.mark.backend("torch")
+def test_the_lowest_of_several_samples_is_named_whatever_their_order_in_the_batch():
+    def program():
+        x, y = table(r9=-1.0, r12=-2.0)
+        network(Log).train_on_batch(x[15:7:-1].copy(), y[15:7:-1].copy())
+
+    fault = fault_of(program)
+    check(fault, op="log", sample=9)
+    assert fault["sample_test"].startswith("9, 12 of x, which is rows 6, 3 of the batch"), fault["sample_test"]
+
+
 @pytest.mark.backend("torch")  # only it refuses an index that is out of range
 def test_exception_that_does_not_name_its_nan():
     def looked_up(index_of):
@@ -66,7 +77,7 @@ def test_exception_that_does_not_name_its_nan():
 
 def scaled(layer, data, scale):
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), initial_scale=scale)
-    return fitted(network(layer, optimizer=optimizer), [each[:16] for each in data], validation_data=table())
+    return fitted(network(layer, optimizer=optimizer), [array[:16] for array in data], validation_data=table())
 
 
 def test_short_fit_that_no_loss_scale_would_cure():
@@ -84,5 +95,5 @@ def test_short_fit_that_ends_while_the_loss_scale_is_being_found():
         return scaled(lambda: layers.Dense(4, dtype="mixed_float16"), table(), 2.0**30)
 
     model, report = outcome(program)
-    assert (report["fault"], [each["code"] for each in report["warnings"]]) == (None, ["FF0605"]), report
+    assert (report["fault"], [warning["code"] for warning in report["warnings"]]) == (None, ["FF0605"]), report
     assert bits(model) == bits(program())

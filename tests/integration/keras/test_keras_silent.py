@@ -30,12 +30,12 @@ class Steep(Scaled):
 
 
 def steep_from(row):
-    return table(**{f"r{each}": 200.0 for each in range(row, 48)})
+    return table(**{f"r{at}": 200.0 for at in range(row, 48)})
 
 
 def clip(gradients):
-    norm = ops.sqrt(sum(ops.sum(ops.square(each)) for each in gradients))
-    return [each * ops.minimum(1.0, 1.0 / norm) for each in gradients]
+    norm = ops.sqrt(sum(ops.sum(ops.square(gradient)) for gradient in gradients))
+    return [gradient * ops.minimum(1.0, 1.0 / norm) for gradient in gradients]
 
 
 class ClipsByHand(keras.Sequential):
@@ -55,21 +55,21 @@ class ClipsByHand(keras.Sequential):
         else:
             self.zero_grad()
             (loss := mean_error(ops.convert_to_tensor(y), self(x))).backward()
-            gradients = [each.value.grad for each in self.trainable_weights]
+            gradients = [weight.value.grad for weight in self.trainable_weights]
         self.optimizer.apply(clip(gradients), self.trainable_weights)
         return {"loss": loss}
 
 
 def by_hand(*first):
     keras.utils.set_random_seed(0)
-    model = ClipsByHand([keras.Input((4,)), *(each() for each in first), layers.Dense(1)], name="net")
+    model = ClipsByHand([keras.Input((4,)), *(make() for make in first), layers.Dense(1)], name="net")
     model.compile(keras.optimizers.Adam(0.01))
     return model
 
 
 def batch_by_batch(model, data):
     for start in range(0, 48, 8):
-        model.train_on_batch(*(each[start : start + 8] for each in data))
+        model.train_on_batch(*(array[start : start + 8] for array in data))
 
 
 def test_clipnorm_with_an_ordinary_loss():
@@ -106,7 +106,7 @@ def test_moving_variance_in_a_loop():
 
 
 def test_skip_puts_statistics_back_in_a_loop():
-    expected = own_loop(adam(layers.BatchNormalization), [np.delete(each, range(8, 16), axis=0) for each in table()])
+    expected = own_loop(adam(layers.BatchNormalization), [np.delete(array, range(8, 16), axis=0) for array in table()])
     for value in (np.nan, 1e20):
         data = table(r13=value)
         model, report = outcome(lambda data=data: own_loop(adam(layers.BatchNormalization), data), on_fault="skip")

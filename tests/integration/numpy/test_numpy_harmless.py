@@ -143,6 +143,11 @@ def test_nothing_is_loaded_before_the_first_warning(tmp_path):
     assert not list(tmp_path.glob("out/*/*.ffrec"))
 
 
+def test_a_failure_of_the_check_at_exit_prints_no_traceback(tmp_path, forgiving):
+    result = run("import numpy, firstfault._native as native; native.bad_values_in = None", cwd=tmp_path)
+    assert (result.status, "Traceback" in result.stderr) == (0, False), result.stderr
+
+
 def test_a_noisy_line_is_soon_muted_and_hides_no_other(tmp_path):
     source = """
         import numpy as np

@@ -117,7 +117,7 @@ PROGRAMS = {
 def test_renaming_and_commenting_change_nothing(tmp_path, monkeypatch, name):
     source, expected = PROGRAMS[name]
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("firstfault._integrations.numpy.checks.endings._is_run_by_test_runner", lambda frame: False)
+    monkeypatch.setattr("firstfault._integrations.numpy.checks.endings._TEST_RUNNERS", ())
     monkeypatch.setattr("firstfault._base.source.is_users", lambda file: file.startswith(str(tmp_path)))
     versions = [renamed(source, plain_words()), *(COMMENT + renamed(source, loaded_words(at)) for at in (0, 9))]
     for version in (textwrap.dedent(source), *versions):

@@ -15,7 +15,7 @@ SOFTMAX = """
             w = w - 0.1 * x.T @ (odds / (1 + odds) - (y > 0)) / len(x)
         return w
 """
-GUILTY = {
+INFLATING = {
     "a sum": federation(SUM),
     "in a function, with inline clients": in_main(federation(SUM, INLINE)),
     "a server rate": federation("w_global = w_global - 40 * (w_global - np.mean(updates, axis=0))  # here"),
@@ -23,9 +23,9 @@ GUILTY = {
 }
 
 
-@pytest.mark.parametrize("name", GUILTY)
+@pytest.mark.parametrize("name", INFLATING)
 def test_the_aggregation_is_blamed(tmp_path, name):
-    source = GUILTY[name].replace("= 6, 4", "= 900, 4")
+    source = INFLATING[name].replace("= 6, 4", "= 900, 4")
     fault = run(source, cwd=tmp_path).fault
     assert (fault["code"], fault["phase"], fault["client"]) == ("FF1111", "aggregate", None), fault
     assert fault["location"]["line"] == line_of(source, "# here")

@@ -57,7 +57,7 @@ class Rerun:
             tracer = LineTracer(layers, lambda result: bad_part(result[0], None if action is None else result[1]))
             result: Any = tracer.run(layers[0].reset if action is None else lambda: layers[0].step(action))
             if bad_part(result[0], None if action is None else result[1]) is not None:
-                return tracer.birth
+                return tracer.origin
             if time.monotonic() - began > _SECONDS:
                 break
         return None

@@ -64,8 +64,8 @@ class Flows:
         self.fed_by: dict[Variable, set[Variable]] = collections.defaultdict(set)
         self.copy_of: dict[Variable, set[Variable]] = collections.defaultdict(set)
         self._view_of: dict[Variable, set[Variable]] = collections.defaultdict(set)
-        self._bound: dict[ast.AST, set[str]] = {}
-        self._callers: dict[ast.AST, list[ast.AST]] = collections.defaultdict(list)
+        self._names_bound_by = functools.cache(_names_bound_by)
+        self.callers: dict[ast.AST, list[ast.AST]] = collections.defaultdict(list)  # the nodes that name a function
         self._changed_in_place: set[Variable] = set()
         statements = (node for node in ast.walk(script.tree) if isinstance(node, ast.stmt))
         self.effects = [self._add(node) for node in statements if not isinstance(node, Function | ast.ClassDef)]
@@ -122,12 +122,8 @@ class Flows:
             yield from (outer for outer in inner if isinstance(outer, Loop | Comprehension) or self.is_map(outer))
             if isinstance(scope, Function) and scope not in seen:
                 seen.add(scope)
-                waiting += self._callers[scope]
-                yield from [] if self._callers[scope] else [None]
-
-    def callers_of(self, function: ast.AST) -> list[ast.AST]:
-        """Return the nodes of this file that refer to a function."""
-        return self._callers[function]
+                waiting += self.callers[scope]
+                yield from [] if self.callers[scope] else [None]
 
     def is_map(self, node: ast.AST) -> bool:
         """Return whether a node is a call of `map`, or of a pool's."""
@@ -156,7 +152,7 @@ class Flows:
 
     def _add_bindings(self, node: ast.AST) -> None:
         for function in self.script.functions_meant_by(node):
-            self._callers[function].append(node)
+            self.callers[function].append(node)
         if isinstance(node, ast.Assign):
             for target in node.targets:
                 self._bind(target, node.value)
@@ -209,14 +205,6 @@ class Flows:
             self.feeds[source].update(targets)
             for target in targets:
                 self.fed_by[target].add(source)
-
-    def _names_bound_by(self, scope: ast.AST) -> set[str]:
-        if scope not in self._bound:
-            self._bound[scope] = _names_bound_by(scope)
-        return self._bound[scope]
-
-
-flows_of = functools.lru_cache(maxsize=32)(Flows)
 
 
 def _key_of(node: ast.AST) -> str | None:

@@ -11,8 +11,8 @@ import functools
 from collections.abc import Iterator
 
 from firstfault._diagnosis.handwritten import syntax
-from firstfault._diagnosis.handwritten.flows import SEED, Effect, Variable, flows_of, reach
-from firstfault._diagnosis.handwritten.syntax import Comprehension, Loop, Script, names_in
+from firstfault._diagnosis.handwritten.flows import SEED, Effect, Flows, Variable, reach
+from firstfault._diagnosis.handwritten.syntax import Comprehension, Loop, Script, names_in, subtracts_product
 
 _PRODUCTS = {"dot", "matmul", "einsum", "tensordot", "inner", "outer", "solve", "lstsq", "fit", "partial_fit"}
 _SOLVERS = {"solve", "lstsq"}
@@ -25,7 +25,7 @@ class Learning:
     """Holds the variables that one file trains, by the way in which it trains them."""
 
     def __init__(self, script: Script) -> None:
-        self.script, self.flows = script, flows_of(script)
+        self.script, self.flows = script, Flows(script)
         self.stepped: set[Variable] = set()  # by a step, or copied to a variable that is
         self.fitted: set[Variable] = set()  # those of them whose step comes from a product with data
         self.handed_out: set[Variable] = set()  # to clients, whose results are combined into it
@@ -51,7 +51,7 @@ class Learning:
 
     def is_part_of_training(self, function: ast.AST) -> bool:
         """Tell whether a loop elsewhere goes on training what this function returns, as a server does a client's."""
-        callers = self.flows.callers_of(function)
+        callers = self.flows.callers[function]
         is_repeated = any(loop is not None for caller in callers for loop in self.flows.loops_around(caller))
         return is_repeated and Variable(function, "") in self._cycles
 
@@ -89,7 +89,7 @@ class Learning:
                 isinstance(node.op, ast.Sub) or self._adds_step(node.op, node.value)
             ):
                 yield from flows.originals(node.target)
-            elif isinstance(node, ast.BinOp) and (_subtracts_product(node) or self._adds_step(node.op, node.right)):
+            elif isinstance(node, ast.BinOp) and (subtracts_product(node) or self._adds_step(node.op, node.right)):
                 yield from flows.originals(node.left)
             elif isinstance(node, ast.Call) and self.script.library_name(node) in _SOLVERS:
                 yield from effect.writes
@@ -103,7 +103,7 @@ class Learning:
     @functools.cached_property
     def _velocities(self) -> set[Variable]:
         assigned = ((effect, getattr(effect.statement, "value", None)) for effect in self.flows.effects)
-        steps = (effect for effect, value in assigned if isinstance(value, ast.BinOp) and _subtracts_product(value))
+        steps = (effect for effect, value in assigned if isinstance(value, ast.BinOp) and subtracts_product(value))
         return {variable for effect in steps for variable in effect.writes & effect.reads}
 
     def _add_step(self, effect: Effect, variable: Variable) -> None:
@@ -113,7 +113,7 @@ class Learning:
         self.stepped |= trained
         self._cycles |= cycle
         self.stepping_scopes.add(self.script.around(effect.statement)[0])
-        if any(self._multiplies_data(node) for node in self._nodes_on(cycle)):
+        if any(self._multiplies_data(node) for effect in self._effects_on(cycle) for node in effect.nodes):
             self.fitted |= trained
 
     def _is_repeated(self, effect: Effect) -> bool:
@@ -172,9 +172,6 @@ class Learning:
     def _effects_on(self, cycle: set[Variable]) -> Iterator[Effect]:
         return (effect for effect in self.flows.effects if effect.reads & cycle and effect.writes & cycle)
 
-    def _nodes_on(self, cycle: set[Variable]) -> Iterator[ast.AST]:
-        return (node for effect in self._effects_on(cycle) for node in effect.nodes)
-
     def _multiplies_data(self, node: ast.AST) -> bool:
         if not isinstance(node, ast.Call):
             return isinstance(node, ast.MatMult)
@@ -195,7 +192,7 @@ class Learning:
         name = self.script.library_name(call)
         nodes = [node for function in script.functions.get(name, ()) for node in ast.walk(function)]
         steps = (node for node in nodes if isinstance(node, ast.AugAssign | ast.BinOp))
-        return any(map(_subtracts_product, steps)) and any(isinstance(n, ast.MatMult) for n in ast.walk(script.tree))
+        return any(map(subtracts_product, steps)) and any(isinstance(n, ast.MatMult) for n in ast.walk(script.tree))
 
     def _script_behind(self, call: ast.Call) -> Script | None:
         module, name = self.script.imports.get(syntax.root_of(call.func), ("", ""))
@@ -203,9 +200,3 @@ class Learning:
 
 
 learning_in = functools.lru_cache(maxsize=32)(Learning)
-
-
-def _subtracts_product(node: ast.AugAssign | ast.BinOp) -> bool:
-    step = node.value if isinstance(node, ast.AugAssign) else node.right
-    is_product = isinstance(step, ast.BinOp) and isinstance(step.op, ast.Mult | ast.Div | ast.MatMult)
-    return isinstance(node.op, ast.Sub) and is_product

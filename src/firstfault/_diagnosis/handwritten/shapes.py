@@ -1,4 +1,4 @@
-"""Recognises source that trains, has several clients trained, or runs a federation's rounds.
+"""Recognises names of models and metrics, and source that trains, has several clients trained, or runs rounds.
 
 This reads names and comments, so it only labels a report. What decides a fault is in `learning`.
 """
@@ -11,7 +11,6 @@ import re
 from collections.abc import Callable
 
 from firstfault._diagnosis.handwritten import syntax
-from firstfault._diagnosis.handwritten.names import is_metric_name
 from firstfault._diagnosis.handwritten.syntax import Comprehension, Function, Loop, Script
 
 ROUNDS = {"round", "rounds", "rnd", "rnds"}
@@ -21,9 +20,25 @@ _REPEATS = {"seed", "seeds", "trial", "trials", "run", "runs", "config", "config
 _STEPS = {"epoch", "epochs", "batch", "batches", "step", "steps", "loader"}
 _RATES = {"lr", "eta", "grad", "grads", "gradient", "learning"}
 _TRAINERS = {"train", "fit", "sgd", "backward", "step", "solve", "lstsq"}
+_MODELS = """w weight weights theta param params parameters model net network coef coefs coefficients beta b bias biases
+    intercept layers centroids centers centres prototypes embeddings global shared consensus"""
+_QUALIFIERS = "server central final current cur state vector vec flat hat g fed avg my the out hidden"
+_METRICS = """loss losses acc accs accuracy accuracies metric metrics score scores history hist log logs err error
+    errors stats recall precision auc rmse mse mae curve report trace norm norms sim sims best ema smoothed mean"""
 
 _Test = Callable[[Script, ast.AST], bool]
 _remembered = functools.lru_cache(maxsize=8192)
+
+
+def is_model_name(name: str) -> bool:
+    """Return whether the name suggests a model's weights, as `w_global` does."""
+    parts, models = set(syntax.words(name)), set(_MODELS.split())
+    return bool(parts & models) and parts <= models | set(_QUALIFIERS.split())
+
+
+def is_metric_name(name: str) -> bool:
+    """Return whether the name suggests a metric or a log, as `val_losses` does."""
+    return not set(_METRICS.split()).isdisjoint(syntax.words(name))
 
 
 @functools.lru_cache(maxsize=32)
@@ -150,8 +165,8 @@ def _is_training(script: Script, node: ast.AST) -> bool:
         sets_mode = name == "train" and len(node.args) < 2 and isinstance(node.func, ast.Attribute)
         is_local = "update" in parts and bool(parts & {"local", "client"})
         return (is_local or bool(parts & _TRAINERS)) and not parts & {"split", "transform", "load"} and not sets_mode
-    if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Sub):
-        return isinstance(node.value, ast.BinOp) and isinstance(node.value.op, ast.Mult | ast.Div | ast.MatMult)
+    if isinstance(node, ast.AugAssign):
+        return syntax.subtracts_product(node)
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub) and isinstance(step := node.right, ast.BinOp):
         return not _RATES.isdisjoint(syntax.words_in(step)) or any(isinstance(e, ast.MatMult) for e in ast.walk(step))
     return False

@@ -27,7 +27,7 @@ _UNKNOWN = object()
 
 @dataclass(frozen=True)
 class Path:
-    """A name with the attributes and subscripts that follow it, as in `self.updates[cid]`."""
+    """Holds a name with the attributes and subscripts that follow it, as in `self.updates[cid]`."""
 
     root: str
     steps: tuple[ast.Attribute | ast.Subscript, ...]
@@ -36,11 +36,7 @@ class Path:
     tested: bool  # and is certainly looking for one
     read: bool
     written: bool
-
-    @property
-    def in_place(self) -> bool:
-        """Return whether the statement changes the value, as `+=` and `out=` do."""
-        return self.read and self.written
+    in_place: bool  # as with `+=` and `out=`
 
 
 class Statement:
@@ -62,15 +58,15 @@ class Statement:
         """Return whether a node names a variable of the frame, and not one of a lambda or a comprehension."""
         return isinstance(node, ast.Name) and node.id not in self._own
 
-    def _enclosing(self, node: ast.AST) -> list[tuple[ast.AST, ast.AST]]:
+    def _enclosing(self, node: ast.AST | None) -> list[tuple[ast.AST, ast.AST]]:
         """Return the expressions around a node, innermost first, each with its child on the way."""
         pairs = []
-        while not isinstance(parent := self.script.parents[node], ast.stmt):
+        while node is not None and not isinstance(parent := self.script.parents[node], ast.stmt):
             pairs.append((parent, node))
             node = parent
         return pairs
 
-    def is_guarded(self, node: ast.AST) -> bool:
+    def is_guarded(self, node: ast.AST | None) -> bool:
         """Return whether the statement tests, repairs, bounds or absorbs the value of this node."""
         return self.is_absorbed(node) or any(_is_guard(name) or name in _BOUNDS for name in self._calls_around(node))
 
@@ -79,7 +75,7 @@ class Statement:
         calls = (node for node in self.nodes if isinstance(node, ast.Call) and syntax.name_of(node.func) == function)
         return any(_is_guard(name) for call in calls for name in self._calls_around(call))
 
-    def is_absorbed(self, node: ast.AST) -> bool:
+    def is_absorbed(self, node: ast.AST | None) -> bool:
         """Return whether an infinity at this node comes to 0, as in 1 / (1 + exp(-x))."""
         return any(
             isinstance(outer, ast.BinOp)
@@ -112,15 +108,13 @@ class Statement:
         stored, calls = isinstance(top.ctx, ast.Store), self._calls_around(top)
         in_place = (stored and isinstance(outer, ast.AugAssign)) or getattr(outer, "arg", "") == "out"
         read = in_place or (not stored and _SIZES.isdisjoint(calls[:1]))
-        masked = any(isinstance(step, ast.Subscript) and self._selects(step.slice) for step in steps)
+        indices = (node for step in steps if isinstance(step, ast.Subscript) for node in ast.walk(step.slice))
+        masked = any(isinstance(node, ast.Compare | ast.Call | ast.Invert) for node in indices)
         shown = steps[-1].value if steps and isinstance(outer, ast.Call) and outer.func is top else top
         guarded, tested = masked or self.is_guarded(top), any(map(_is_guard, calls))
-        return Path(name.id, tuple(steps), ast.unparse(shown), guarded, tested, read, stored or in_place)
+        return Path(name.id, tuple(steps), ast.unparse(shown), guarded, tested, read, stored or in_place, in_place)
 
-    def _selects(self, index: ast.expr) -> bool:
-        return any(isinstance(node, ast.Compare | ast.Call | ast.Invert) for node in ast.walk(index))
-
-    def _calls_around(self, node: ast.AST) -> list[str]:
+    def _calls_around(self, node: ast.AST | None) -> list[str]:
         return [self.script.library_name(outer) for outer, _ in self._enclosing(node) if isinstance(outer, ast.Call)]
 
     def _index(self, node: ast.expr | None, frame: FrameType) -> Any:

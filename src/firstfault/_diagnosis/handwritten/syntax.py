@@ -102,7 +102,8 @@ def script_of(file: str) -> Script | None:
 
 def script_of_module(name: str) -> Script | None:
     """Return the script of a module that has been imported, if it is one of the user's."""
-    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    scope = getattr(sys.modules.get(name), "__dict__", {})
+    file = scope.get("__file__") or getattr(scope.get("__loader__"), "path", None)  # a script that has ended has none
     return script_of(file) if isinstance(file, str) and source.is_users(file) else None
 
 
@@ -174,6 +175,13 @@ def targets_of(node: ast.AST) -> list[ast.expr]:
     else:
         targets = [node.target] if isinstance(node, ast.AugAssign | ast.AnnAssign | ast.For) else []
     return [part for target in targets for part in _unpacked(target)]
+
+
+def subtracts_product(node: ast.AugAssign | ast.BinOp) -> bool:
+    """Return whether a node has the form of a training step, as in `w -= rate * g`."""
+    step = node.value if isinstance(node, ast.AugAssign) else node.right
+    is_product = isinstance(step, ast.BinOp) and isinstance(step.op, ast.Mult | ast.Div | ast.MatMult)
+    return isinstance(node.op, ast.Sub) and is_product
 
 
 def _unpacked(target: ast.expr) -> Iterator[ast.expr]:

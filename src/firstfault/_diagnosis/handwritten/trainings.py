@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from firstfault import _native
 from firstfault._base import notes, source
@@ -31,38 +31,34 @@ _MOST_MODELS = 4
 _RELATED = 0.5  # a cosine
 
 
-class Training(Protocol):
-    """A model's progress, as `_native.History` has it."""
+@dataclass
+class LocalTraining:
+    """Stands for a `History` in a framework whose weights are measured only when the program reads or sets them."""
 
-    @property
-    def steps(self) -> int:
-        """Return the number of updates so far."""
+    weights_norm: float
+    steps: int = 0  # the times that the norm was found to have changed
 
-    @property
-    def weights_norm(self) -> float:
-        """Return the latest norm of the weights."""
+
+Training = _native.History | LocalTraining
 
 
 class _CallSite:
-    def __init__(self, step: int) -> None:
+    """Holds where the program loaded some weights, or began to train them."""
+
+    def __init__(self, step: int, had_large_update: bool = False) -> None:
         self.step, self.stack, self.noted = step, _native.Stack.capture(source.loop_variables), notes.current
+        self.had_large_update = had_large_update  # the program held an update that explains their size
 
     def place(self) -> Place:
         return Place.of(self.stack.frames(), self.noted)
 
 
 @dataclass
-class _FirstLoad:
-    """The first sight of some weights."""
-
-    site: _CallSite
-    had_large_update: bool  # the program held an update that explains their size
-
-
-@dataclass
 class _Round:
+    """Holds the trainings that began from the same weights."""
+
     start: Weights
-    first_load: _FirstLoad
+    first_load: _CallSite
     running: dict[int, tuple[Training, int, _CallSite]] = field(default_factory=dict)  # with its steps at the start
     norms: list[float] = field(default_factory=list)  # of the trainings that have ended
     sites: list[_CallSite] = field(default_factory=list)  # the starts of the first and the last of them
@@ -87,20 +83,20 @@ class _Round:
 
 
 class _Model:
-    """The rounds of the models that have one size."""
+    """Holds the rounds of the models that have one size."""
 
-    def __init__(self, start: Weights, first_load: _FirstLoad) -> None:
+    def __init__(self, start: Weights, first_load: _CallSite) -> None:
         self.rounds: collections.deque[RoundNorms] = collections.deque(maxlen=growth.MOST_ROUNDS)
-        self.loads: dict[Weights, _FirstLoad] = {}
+        self.loads: dict[Weights, _CallSite] = {}
         self.previous: _Round | None = None
         self.current = _Round(start, first_load)
 
-    def first_load_of(self, weights: Weights, step: int) -> _FirstLoad:
+    def first_load_of(self, weights: Weights, step: int) -> _CallSite:
         if (first_load := self.loads.get(weights)) is None:
             norms = self.current.trained_norms()
             has_grown = len(norms) > 1 and weights.norm > growth.LEAST_GAIN * max(self.current.start.norm, *norms)
             had_large_update = has_grown and growth.any_larger(weights, _arrays_in_variables())
-            first_load = self.loads[weights] = _FirstLoad(_CallSite(step), had_large_update)
+            first_load = self.loads[weights] = _CallSite(step, had_large_update)
             if len(self.loads) > _MOST_LOADS:
                 del self.loads[next(iter(self.loads))]
         return first_load
@@ -131,8 +127,8 @@ class _Model:
             self.rounds.clear()
             return False
         largest = max(*norms, result.start.norm if result.first_load.had_large_update else 0.0)
-        place = Place(result.first_load.site.place().stack, previous.shared_context())
-        step = result.first_load.site.step
+        place = Place(result.first_load.place().stack, previous.shared_context())
+        step = result.first_load.step
         self.rounds.append(RoundNorms(previous.start.norm, min(norms), largest, result.start.norm, cosine, place, step))
         return True
 
@@ -160,7 +156,7 @@ class TrainingLog:
             if is_extra or not math.isfinite(weights.norm) or not self._sees_every_client():
                 return
             if (model := self._models.get(size)) is None:
-                model = self._models[size] = _Model(weights, _FirstLoad(_CallSite(step), had_large_update=False))
+                model = self._models[size] = _Model(weights, _CallSite(step))
             for round in filter(None, (model.previous, model.current)):
                 round.end(id(training))
             if model.current.trained_norms() and model.confirm():

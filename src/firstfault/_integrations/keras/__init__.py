@@ -55,7 +55,7 @@ class KerasIntegration(Integration):
 
     def capsule_objects(self, framework: str) -> ModuleType | None:
         module = f"{__name__}.capsule.{'in_torch' if framework == 'torch' else 'objects'}"  # in_torch imports PyTorch
-        return importlib.import_module(module) if sys.modules["keras"].config.backend() == framework else None
+        return importlib.import_module(module) if sys.modules["keras"].backend.backend() == framework else None
 
 
 integration = KerasIntegration()

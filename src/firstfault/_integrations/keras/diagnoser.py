@@ -20,8 +20,8 @@ from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.symptom import Symptom, is_scale_hopeless
 from firstfault._integrations.keras.backends.base import Snapshot
 from firstfault._integrations.keras.checks import clips, state
-from firstfault._integrations.keras.checks.follow_up import DamagedModel
 from firstfault._integrations.keras.checks.history import ModelProgress
+from firstfault._integrations.keras.checks.loading import DamagedModel
 from firstfault._integrations.keras.step_window import BadStep, StepCall, StepWindow
 from firstfault._runtime.damage import FINITE_DAMAGE
 from firstfault._runtime.guard import guard

@@ -15,7 +15,7 @@ from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._integrations.keras import backends, compat, integration
-from firstfault._integrations.keras.checks import follow_up, loading
+from firstfault._integrations.keras.checks import loading
 from firstfault._integrations.keras.training import Training
 from firstfault._runtime.patch import Function, patch
 
@@ -192,7 +192,7 @@ def _setting(set_weights: Function) -> Function:
             _check(loading.measure_training, self)
             result = set_weights(self, weights)
             _check(loading.begin_training, self)
-            _check(follow_up.after_load, self, even_if_quiet=True)
+            _check(loading.after_load, self, even_if_quiet=True)
             return result
 
     return wrapper
@@ -216,7 +216,7 @@ def _loading(load: Function) -> Function:
             result = load(self, *args, **kwargs)
             if before is not None:
                 _check(loading.check_loaded, self, before)
-            _check(follow_up.after_load, self, even_if_quiet=True)
+            _check(loading.after_load, self, even_if_quiet=True)
             return result
 
     return wrapper

@@ -16,7 +16,7 @@ from firstfault._base import debug, notes, source
 from firstfault._base.source import Place
 from firstfault._diagnosis.policy.nan_tests import tests_for_nan
 from firstfault._integrations.keras.backends.base import Backend, Logs
-from firstfault._integrations.keras.checks import follow_up, state
+from firstfault._integrations.keras.checks import loading, state
 from firstfault._integrations.keras.diagnoser import Diagnoser
 from firstfault._integrations.keras.step_window import StepCall, StepWindow
 from firstfault._integrations.keras.variables import has_own_step
@@ -124,7 +124,7 @@ class Training:
         # The time to wait for a device is no cost of ours, so the least that has been seen counts.
         progress.cost = min(progress.cost, time.perf_counter() - began)
         if handler.is_following:
-            follow_up.before_steps(self.diagnoser, self.backend, start)
+            loading.before_steps(self.diagnoser, self.backend, start)
         if progress.training is None and not handler.is_quiet:
             progress.training = self.session.damage.begin_training()
         self._window = StepWindow(start, began + min(2 * _COST_RATIO * progress.cost, _MOST_SECONDS))

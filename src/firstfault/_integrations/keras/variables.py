@@ -43,7 +43,7 @@ class Variables:
             others = set(map(id, [*sums, *getattr(optimizer, "_model_variables_moving_average", ())]))
             slots = [slot for slot in optimizer.variables if id(slot) not in others and slot.shape]
             self._first_slots[id(optimizer)] = [
-                next((slot for slot in slots if _is_slot_of(slot, weight)), weight)
+                next((slot for _, slot in slots_of(weight, slots)), weight)
                 for weight in getattr(optimizer, "_trainable_variables", ())
             ]
         return self._first_slots[id(optimizer)]
@@ -64,8 +64,10 @@ def has_own_step(model: Any) -> bool:
     return not type(model).train_step.__module__.startswith("keras.") or "train_step" in vars(model)
 
 
-def _is_slot_of(slot: Any, weight: Any) -> bool:
-    return bool(slot.shape == weight.shape and slot.name.startswith(weight.path.replace("/", "_") + "_"))
+def slots_of(weight: Any, slots: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield those of an optimizer's variables that belong to this weight, each with a name such as momentum."""
+    prefix = weight.path.replace("/", "_") + "_"
+    return ((s.name.removeprefix(prefix), s) for s in slots if s.name.startswith(prefix) and s.shape == weight.shape)
 
 
 def _attributes(model: Any) -> Iterator[Any]:

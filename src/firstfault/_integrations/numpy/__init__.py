@@ -100,11 +100,13 @@ def _at_exit() -> None:
     if integration.join_run is None or "torch" in sys.modules:
         return
     variables = list(getattr(sys.modules.get("__main__"), "__dict__", {}).values())
-    if any(stats.nan for value in variables for _, stats in _native.bad_values_in(value)):
-        from firstfault._runtime.guard import guard
-
-        with guard():
+    try:
+        if any(stats.nan for value in variables for _, stats in _native.bad_values_in(value)):
             from firstfault._integrations.numpy.checks import endings
 
             if endings.unexplained_nan() is not None and integration.monitor() is not None:
                 integration.stop()
+    except Exception as error:  # not `with guard`, whose import would slow the exit of every process
+        from firstfault._runtime.guard import guard
+
+        guard().fail(error)

@@ -7,9 +7,9 @@ from types import FrameType
 from typing import Any
 
 from firstfault import _native
-from firstfault._base.findings import operand_of
+from firstfault._base.findings import Frame, operand_of
 from firstfault._diagnosis.handwritten.learning import learning_in
-from firstfault._diagnosis.handwritten.names import is_metric_name
+from firstfault._diagnosis.handwritten.shapes import is_metric_name
 from firstfault._diagnosis.handwritten.statements import Path, Statement, is_array
 from firstfault._integrations.numpy.diagnose.causes import explain_operands
 from firstfault._integrations.numpy.marks import Marks, Origin, earliest
@@ -45,9 +45,9 @@ class Execution:
         """Note a warning that the statement has just caused."""
         if len(self._warnings) < _MOST_WARNINGS:
             self._warnings.append(origin)
-            origin.operands = self._operands(frame)
-            if (node := self._node_of(origin)) is not None and not self.statement.is_guarded(node):
-                origin.rule = explain_operands(origin, node, frame)
+            origin.operands, origin.node = self._operands(frame), self._node_at(origin.frame)
+            if origin.node is not None and not self.statement.is_guarded(origin.node):
+                origin.rule = explain_operands(origin, origin.node, frame)
 
     def passes(self, arguments: object) -> None:
         """Note arguments to a function that is followed itself, and whose result will tell what became of them."""
@@ -82,7 +82,7 @@ class Execution:
         for guarded in (False, True):
             if stats.nan and guarded in self._unexplained:
                 return None
-            if origin := self._own([origin for origin in self._warnings if self._is_guarded(origin) is guarded], stats):
+            if origin := self._own([w for w in self._warnings if self.statement.is_guarded(w.node) is guarded], stats):
                 return origin
         return None if sure else earliest(origin for origin, _ in self._reads.values())
 
@@ -125,14 +125,13 @@ class Execution:
             origin.path += [] if _name(path) in origin.path else [_name(path)]
 
     def _own(self, warnings: list[Origin], stats: Stats) -> Origin | None:
-        infinities = [origin for origin in warnings if not origin.is_nan and not self._is_absorbed(origin)]
+        infinities = [origin for origin in warnings if not (origin.is_nan or self.statement.is_absorbed(origin.node))]
         if not stats.nan:
             return earliest(infinities)
         if (invalid := earliest(origin for origin in warnings if origin.is_nan)) is None:
             return None
-        outer = self._node_of(invalid)
         for origin in infinities:
-            inner = self._node_of(origin)
+            inner, outer = origin.node, invalid.node
             twice = inner is outer and origin.message.split()[-1] in invalid.message
             if origin.serial > invalid.serial or (twice and not invalid.message.endswith(NEED_INFINITY)):
                 continue  # 1/0 and 0/0 in one division
@@ -140,15 +139,8 @@ class Execution:
                 return origin
         return invalid
 
-    def _is_guarded(self, origin: Origin) -> bool:
-        return (node := self._node_of(origin)) is not None and self.statement.is_guarded(node)
-
-    def _is_absorbed(self, origin: Origin) -> bool:
-        return (node := self._node_of(origin)) is not None and self.statement.is_absorbed(node)
-
-    def _node_of(self, origin: Origin) -> ast.expr | None:
+    def _node_at(self, at: Frame) -> ast.expr | None:
         """Return the operation that warned, or None before Python 3.11, which has no columns."""
-        at = origin.frame
         for node in self.statement.nodes:
             if not isinstance(node, ast.BinOp | ast.Call) or (node.lineno, node.col_offset) != (at.line, at.column):
                 continue

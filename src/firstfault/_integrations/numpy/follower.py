@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import time
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
@@ -12,17 +14,54 @@ from firstfault._base import source
 from firstfault._diagnosis.handwritten import statements
 from firstfault._diagnosis.handwritten.statements import Statement, locals_of, statement_frames, statement_in, variable
 from firstfault._integrations.numpy.execution import Execution
-from firstfault._integrations.numpy.marks import Origin
 from firstfault._native import LineEvent
 
 if TYPE_CHECKING:
     from firstfault._integrations.numpy.monitor import WarningMonitor
 
 _MOST_EVENTS = 2_000_000  # lines and calls, with those that are passed over natively
+LONGEST_FOLLOWING = 0.25  # seconds of our own work, from a warning until its values are let go
+_FOR_A_SITE, _FOR_ALL = 0.5, 2.0  # before only a share of the run's time is allowed
+_SHARE = 0.02
+# A warning that leaves nothing behind, such as the overflow in a sigmoid, is the least likely to matter next time.
+_WEIGHT_OF_IDLE = 20
+
+
+class Budget:
+    """Limits the time for following each site, which is an instruction that warns, so a noisy program stays fast."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._spent: collections.defaultdict[int, float] = collections.defaultdict(float)
+        self._total = 0.0
+
+    def knows(self, site: int) -> bool:
+        """Return whether this site's warnings have been followed before."""
+        return site in self._spent
+
+    def pause(self, site: int) -> float:
+        """Return the seconds for which this site is to be ignored. A new one never is."""
+        if not self.knows(site):
+            return 0.0
+        earned = _SHARE * (time.monotonic() - self._began)
+        debt = max(self._spent[site] - _FOR_A_SITE - earned, self._total - _FOR_ALL - earned)
+        return max(debt, 0.0) / _SHARE
+
+    def allowance(self) -> float:
+        """Return the seconds that following one warning may take."""
+        spare = _FOR_ALL + _SHARE * (time.monotonic() - self._began) - self._total
+        return LONGEST_FOLLOWING if spare > 0 else LONGEST_FOLLOWING / 10
+
+    def charge(self, site: int, seconds: float, *, idle: bool) -> None:
+        """Count time spent on a site. `idle` says that no bad value outlived its statement."""
+        self._spent[site] += min(seconds * _WEIGHT_OF_IDLE, _FOR_A_SITE / 10) if idle else seconds
+        self._total += seconds
 
 
 @dataclass
 class _Activation:
+    """Holds a followed frame, and the statement that it is running."""
+
     frame: FrameType
     statement: Statement | None = None
     execution: Execution | None = None
@@ -35,38 +74,25 @@ class Follower:
         self._monitor, self._marks = monitor, monitor.marks
         self.site, self.since = site, since  # of the first warning that it follows, and its serial number
         self.spent, self.limit = 0.0, limit  # in seconds of our own work
-        self._active: dict[FrameType, _Activation] = {}
+        self.active: dict[FrameType, _Activation] = {}  # the frames that are being followed
         self.kept = False  # some bad value has outlived its statement
-
-    @property
-    def frames(self) -> list[FrameType]:
-        """Return the frames that are being followed."""
-        return list(self._active)
 
     def join(self, frame: FrameType) -> bool:
         """Begin, or take in the frames of a call that was being passed over. False if a debugger is tracing."""
         for own in statement_frames(frame):
-            self._active.setdefault(own, _Activation(own, statement_in(own)))
+            self.active.setdefault(own, _Activation(own, statement_in(own)))
         return _native.follow_lines(self._monitor.on_event, self._library_call(frame), _MOST_EVENTS)
 
-    def warned(self, origin: Origin, frame: FrameType) -> None:
-        """Note a warning in the statement that this frame is running."""
-        if (execution := self._open(self._active[frame], warned=True)) is not None:
-            execution.warn(origin, frame)
-
-    def receives(self, value: object, frame: FrameType) -> None:
-        """Note that this frame's statement has been given a value by another framework."""
-        if (execution := self._open(self._active[frame])) is not None:
-            execution.receives(value)
-
-    def execution_in(self, frame: FrameType) -> Execution | None:
-        """Return the execution of this frame's statement, if it is being followed."""
-        return self._active[frame].execution if frame in self._active else None
+    def open(self, frame: FrameType, *, warned: bool = False) -> Execution | None:
+        """Return the execution of a followed frame's statement, which begins now if it has not yet."""
+        if (active := self.active[frame]).execution is None and active.statement is not None:
+            active.execution = Execution(active.statement, frame, self._marks, warned=warned)
+        return active.execution
 
     def has_work(self) -> bool:
         """Return whether a statement is unfinished, or a marked value is still alive."""
-        pending = any(active.execution for active in self._active.values())
-        return bool(self._active) and (pending or self._marks.any_alive(self.since))
+        pending = any(active.execution for active in self.active.values())
+        return bool(self.active) and (pending or self._marks.any_alive(self.since))
 
     def on_event(self, event: LineEvent, frame: FrameType, value: Any) -> FrameType | None:
         """Handle a call, a line or a return. Return a frame to pass over until it returns."""
@@ -74,12 +100,12 @@ class Follower:
             return self._call(frame)
         if event is LineEvent.leave:
             return self._leave(frame, value)
-        active = self._active.get(frame)
+        active = self.active.get(frame)
         if active is not None and (statement := statement_in(frame)) is not active.statement:
             self._finish(active)
             active.statement = statement
             if statement is not None and self._marks and self._touches(statement, frame):
-                self._open(active)
+                self.open(frame)
         return None
 
     def _call(self, frame: FrameType) -> FrameType | None:
@@ -93,17 +119,17 @@ class Follower:
             caller.execution.passes(given)
         if not self._marks.touch([given, _globals_used(code, frame.f_globals)]):
             return frame
-        self._active[frame] = _Activation(frame)
+        self.active[frame] = _Activation(frame)
         return None
 
     def _leave(self, frame: FrameType, value: Any) -> FrameType | None:
         code = frame.f_code
-        if (active := self._active.pop(frame, None)) is not None:
+        if (active := self.active.pop(frame, None)) is not None:
             self._finish(active, value)
             self._monitor.on_return(frame)
         is_function = source.is_users(code.co_filename) and code.co_name not in statements.EXPRESSIONS
         if is_function and value is not None and (caller := self._caller(frame)) is not None:
-            execution = self._open(caller) if self._marks.touch(value) else caller.execution
+            execution = self.open(caller.frame) if self._marks.touch(value) else caller.execution
             if execution is not None:
                 execution.receives(value)
         return self._library_call(frame.f_back)
@@ -115,11 +141,6 @@ class Follower:
         paths = (path for path in statement.paths if path.read or path.steps)
         return self._marks.touch([statement.value_of(path, frame, whole=True) for path in paths])
 
-    def _open(self, active: _Activation, *, warned: bool = False) -> Execution | None:
-        if active.execution is None and active.statement is not None:
-            active.execution = Execution(active.statement, active.frame, self._marks, warned=warned)
-        return active.execution
-
     def _finish(self, active: _Activation, result: object = None) -> None:
         execution, active.execution = active.execution, None
         if execution is not None:
@@ -129,12 +150,12 @@ class Follower:
                 self._monitor.check_saves()
 
     def _caller(self, frame: FrameType) -> _Activation | None:
-        return next((self._active[own] for own in source.users_frames(frame.f_back) if own in self._active), None)
+        return next((self.active[own] for own in source.users_frames(frame.f_back) if own in self.active), None)
 
     def _library_call(self, frame: FrameType | None) -> FrameType | None:
         """Return the outermost frame of a library between this one and the innermost that is followed."""
         found = None
-        while frame is not None and frame not in self._active:
+        while frame is not None and frame not in self.active:
             found = found if source.is_users(frame.f_code.co_filename) else frame
             frame = frame.f_back
         return found

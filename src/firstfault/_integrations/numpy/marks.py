@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import math
 import sys
@@ -37,6 +38,7 @@ class Origin:
     library: str  # the outermost function of a library that the statement was in, such as "mean"
     explain: Callable[[], Finding] | None = None  # by the framework that made the value, in place of a warning
     serial: int = field(default_factory=lambda: next(_serials))
+    node: ast.expr | None = None  # the operation that warned
     operands: list[dict[str, Any]] = field(default_factory=list)
     rule: Message | None = None  # what the rules say of the operation's real operands, if those could be read
     result: tuple[str, Stats] | None = None  # the first value that was seen to hold it

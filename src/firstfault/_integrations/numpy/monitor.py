@@ -26,13 +26,12 @@ from firstfault._diagnosis.handwritten.statements import TESTS, Statement, state
 from firstfault._diagnosis.policy.handler import FaultHandler, Incident
 from firstfault._diagnosis.policy.signs import is_under_search, signs_at
 from firstfault._integrations.numpy import FOR_EVER
-from firstfault._integrations.numpy.budget import LONGEST_FOLLOWING, Budget
 from firstfault._integrations.numpy.checks import endings
 from firstfault._integrations.numpy.checks.endings import BadModel, ModelChecker
 from firstfault._integrations.numpy.diagnose import causes
 from firstfault._integrations.numpy.diagnose.rerun import RoundStart
 from firstfault._integrations.numpy.execution import Execution
-from firstfault._integrations.numpy.follower import Follower
+from firstfault._integrations.numpy.follower import LONGEST_FOLLOWING, Budget, Follower
 from firstfault._integrations.numpy.marks import Marks, Origin, earliest
 from firstfault._native import LineEvent, Stats
 from firstfault._runtime import integration
@@ -82,8 +81,9 @@ class WarningMonitor:
         for part, stats in _native.bad_values_in(value):
             self.marks.put(part, origin)
             self.marks.remember(stats, origin)
-        if (follower := self._follow(sys._getframe(), site, origin.serial)) is not None:
-            follower.receives(value, frames[0])
+        follower = self._follow(sys._getframe(), site, origin.serial)
+        if follower is not None and (execution := follower.open(frames[0])) is not None:
+            execution.receives(value)
         self._budget.charge(site, time.perf_counter() - began, idle=True)
 
     def on_event(self, event: LineEvent, frame: FrameType, value: Any) -> FrameType | None:
@@ -189,7 +189,8 @@ class WarningMonitor:
         origin.looped = any(outer and outer.repeats for outer in map(statement_in, frames))
         if (follower := self._follow(frame, site, origin.serial)) is None:
             return LONGEST_FOLLOWING
-        follower.warned(origin, frames[0])
+        if (execution := follower.open(frames[0], warned=True)) is not None:
+            execution.warn(origin, frames[0])
         self._budget.charge(site, time.perf_counter() - began, idle=True)
         return 0.0
 
@@ -210,7 +211,7 @@ class WarningMonitor:
         began, site, since = time.perf_counter(), follower.site, follower.since
         if self.marks.any_alive(since):
             if self._is_alone():
-                self._checker.lose(follower.frames)
+                self._checker.lose(list(follower.active))
             if threading.current_thread() is not threading.main_thread():
                 _native.call_in_main_thread(lambda: self._take_over(site, since))
         self._budget.charge(site, follower.spent + time.perf_counter() - began, idle=not follower.kept)
@@ -221,8 +222,9 @@ class WarningMonitor:
             self._follow(frame, site, since)
 
     def _cause_in(self, frames: list[FrameType], stats: Stats) -> Origin | None:
+        followed = self._thread.follower.active if self._thread.follower else {}
         for frame in frames:
-            execution = self._thread.follower.execution_in(frame) if self._thread.follower else None
+            execution = followed[frame].execution if frame in followed else None
             if execution is None and (statement := statement_in(frame)) is not None:
                 execution = Execution(statement, frame, self.marks)
             if execution is not None and (origin := execution.cause(stats, sure=True)) is not None:

@@ -45,12 +45,12 @@ class Snapshot:
     generators: Any = None
 
 
-class NotReproduced(Exception):
-    """Says why a step that was taken again did not show its fault."""
-
-
 class Backend(abc.ABC):
     """Runs one model's steps, and reads and writes its state."""
+
+    # The backend's integration provides these.
+    unwatched: Callable[[], AbstractContextManager[object]]  # keeps it from watching this thread, for a block
+    credit: Callable[[int], None]  # tells it of updates that it has not seen
 
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         self.model, self.function, self.variables = model, function, Variables(model)
@@ -66,15 +66,6 @@ class Backend(abc.ABC):
         """Return whether this class can run the model. If not, the backend's integration watches it."""
         return keras.distribution.distribution() is None
 
-    @staticmethod
-    @abc.abstractmethod
-    def unwatched() -> AbstractContextManager[object]:
-        """Keep the backend's integration from watching this thread, for a block."""
-
-    @abc.abstractmethod
-    def credit(self, updates: int) -> None:
-        """Tell the backend's integration of updates that it has not seen."""
-
     @abc.abstractmethod
     def train(self, take: Take, *args: Any) -> Any:
         """Stand in for Keras's `train_function`, and have `take` make each call of `execute`."""
@@ -86,10 +77,6 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def try_step(self, batch: Any) -> Logs:
         """Take one step as an experiment, which leaves no state that `restore` cannot put back."""
-
-    @abc.abstractmethod
-    def plain_step(self, batch: Any) -> None:
-        """Take one step as an experiment, uncompiled, so that the program's functions are given real values."""
 
     @abc.abstractmethod
     def explain(self, batch: Any, symptom: Symptom, place: Place) -> Iterator[Finding]:
@@ -110,6 +97,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def free_view(self, value: Any) -> Any:
         """Return a tensor as an array if that costs nothing, and otherwise None."""
+
+    def plain_step(self, batch: Any) -> None:
+        """Take one step as an experiment, uncompiled, so that the program's functions are given real values."""
+        self.model.train_step(batch)
 
     def can_fork(self) -> bool:
         """Return whether a diagnosis may run in a forked child."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -14,9 +13,10 @@ import numpy as np
 
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
+from firstfault._diagnosis.search.recording import CannotReplay
 from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.jax import arrays, integration
-from firstfault._integrations.keras.backends.base import Backend, Listener, Logs, NotReproduced, Take, Values
+from firstfault._integrations.keras.backends.base import Backend, Logs, Take, Values
 from firstfault._integrations.keras.compat import BaseOptimizer, PartialBatchList
 from firstfault._runtime.patch import Function, patch
 
@@ -25,6 +25,9 @@ _PARTS = ("trainable_variables", "non_trainable_variables", "optimizer_variables
 
 class JaxBackend(Backend):
     """Holds the state that `fit` passes to the compiled step."""
+
+    unwatched, credit = staticmethod(integration.paused), staticmethod(integration.add_steps)
+    observing_gradients = staticmethod(integration.listening)
 
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         super().__init__(model, function)
@@ -55,13 +58,6 @@ class JaxBackend(Backend):
     def supports(model: Any) -> bool:
         is_nnx = getattr(keras.config, "is_nnx_enabled", bool)()
         return Backend.supports(model) and not is_nnx and (model.steps_per_execution == 1 or bool(PartialBatchList))
-
-    @staticmethod
-    def unwatched() -> AbstractContextManager[object]:
-        return integration.paused()
-
-    def credit(self, updates: int) -> None:
-        integration.add_steps(updates)
 
     def train(self, take: Take, *args: Any) -> Any:
         self.state, iterator = args
@@ -102,9 +98,6 @@ class JaxBackend(Backend):
         with jax.disable_jit(), jax.debug_nans(False), jax.debug_infs(False):
             self.model.train_step(self.state, jax.device_put(batch))
 
-    def observing_gradients(self, listener: Listener) -> AbstractContextManager[None]:
-        return integration.listening(listener)
-
     def value(self, variable: Any) -> Any:
         home = self._homes.get(id(variable))
         return variable.value if home is None else self.state[home[0]][home[1]]
@@ -140,7 +133,7 @@ class JaxBackend(Backend):
             with self.unwatched():
                 yield explain_step(step, self.state, batch, names, roles, symptom, place, self.keep_evidence)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            raise NotReproduced(f"its code cannot be traced ({type(error).__name__})") from None
+            raise CannotReplay(f"its code cannot be traced ({type(error).__name__})") from None
 
 
 def _names_for(shapes: list[tuple[int, ...]], owners: list[Any]) -> list[str] | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -15,8 +14,9 @@ import tensorflow as tf
 from firstfault._base import isolation
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
+from firstfault._diagnosis.search.recording import CannotReplay
 from firstfault._diagnosis.search.symptom import Symptom
-from firstfault._integrations.keras.backends.base import Backend, Listener, Logs, NotReproduced, Take
+from firstfault._integrations.keras.backends.base import Backend, Logs, Take
 from firstfault._integrations.tensorflow import integration, tensors
 from firstfault._runtime import process
 
@@ -26,6 +26,9 @@ _OUTWARD = ("PyFunc", "EagerPyFunc", "Print", "Write")  # how the names of such 
 class TensorflowBackend(Backend):
     """Takes the batches from the iterator itself, since a traced function would not give them back."""
 
+    unwatched, credit = staticmethod(integration.paused), staticmethod(integration.add_steps)
+    observing_gradients = staticmethod(integration.listening)
+
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         super().__init__(model, function)
         self.runs_python |= tf.config.functions_run_eagerly()
@@ -34,13 +37,6 @@ class TensorflowBackend(Backend):
     @staticmethod
     def supports(model: Any) -> bool:
         return Backend.supports(model) and model._distribute_strategy is None and not tf.distribute.has_strategy()
-
-    @staticmethod
-    def unwatched() -> AbstractContextManager[object]:
-        return integration.paused()
-
-    def credit(self, updates: int) -> None:
-        integration.add_steps(updates)
 
     def train(self, take: Take, *args: Any) -> Any:
         logs = take(next(args[0]))
@@ -60,9 +56,6 @@ class TensorflowBackend(Backend):
     def plain_step(self, batch: Any) -> None:
         with self.unwatched():
             self.model.train_step(_as_tensors(batch))
-
-    def observing_gradients(self, listener: Listener) -> AbstractContextManager[None]:
-        return integration.listening(listener)
 
     def may_come_from_nan(self, error: Exception) -> bool:
         is_from_values = self.runs_python or isinstance(error, tf.errors.OpError)
@@ -85,7 +78,7 @@ class TensorflowBackend(Backend):
         step = self.model.train_step if self._acts_outside(batch) else lambda data: self._experimental([data])
         finding = explain_step(lambda: step(_as_tensors(batch)), symptom, place, self.keep_evidence)
         if finding is None:
-            raise NotReproduced("it gave finite values")
+            raise CannotReplay("it gave finite values")
         yield finding
 
     def _acts_outside(self, batch: Any) -> bool:

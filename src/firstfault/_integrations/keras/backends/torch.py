@@ -25,16 +25,14 @@ from firstfault._integrations.torch.compat import survives_fork
 class TorchBackend(Backend):
     """Runs steps that are plain Python, unless `jit_compile` is set."""
 
+    install, credit = staticmethod(torch_loops.install), staticmethod(pytorch.credit)
+
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         super().__init__(model, function)
         self.runs_python = self.has_own_code()
 
     def can_fork(self) -> bool:
         return survives_fork()
-
-    @staticmethod
-    def install() -> None:
-        torch_loops.install()
 
     @staticmethod
     def supports(model: Any) -> bool:
@@ -44,9 +42,6 @@ class TorchBackend(Backend):
     @staticmethod
     def unwatched() -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if (tape := _native.outermost_tape()) is None else tape.paused
-
-    def credit(self, updates: int) -> None:
-        pytorch.credit(updates)
 
     def train(self, take: Take, *args: Any) -> Any:
         logs = {}
@@ -59,9 +54,6 @@ class TorchBackend(Backend):
 
     def try_step(self, batch: Any) -> Logs:
         return self.model.train_step(_as_tensors(batch))
-
-    def plain_step(self, batch: Any) -> None:
-        self.model.train_step(batch)
 
     @contextlib.contextmanager
     def observing_gradients(self, listener: Listener) -> Iterator[None]:

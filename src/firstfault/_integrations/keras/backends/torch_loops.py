@@ -23,6 +23,7 @@ from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.keras import compat, integration
 from firstfault._integrations.keras.checks import clips
 from firstfault._integrations.keras.diagnoser import Diagnoser
+from firstfault._integrations.keras.variables import slots_of
 from firstfault._integrations.torch import integration as pytorch
 from firstfault._integrations.torch import tensors
 from firstfault._runtime.patch import Function, patch
@@ -77,7 +78,8 @@ def _applying(stand_ins: Any, apply: Function) -> Function:
 
         def update() -> None:
             apply(self, grads, variables)
-            _note_state(stand_in, self, variables)
+            for weight in () if stand_in.state else variables:  # the optimizer makes its state in its first step
+                stand_in.state[weight._value] = {name: slot._value for name, slot in slots_of(weight, self.variables)}
 
         stand_in.apply = update
         try:
@@ -116,14 +118,6 @@ def _stand_in(stand_ins: Any, optimizer: Any, grads: Any, variables: list[Any]) 
         found = stand_ins[optimizer] = type(type(inner).__name__, (StandIn,), {})(weights, settings)
     found.param_groups[0]["lr"] = getattr(inner._learning_rate, "_value", math.nan)
     return found
-
-
-def _note_state(stand_in: StandIn, optimizer: Any, variables: list[Any]) -> None:
-    """Give the stand-in the optimizer's state, which is made in its first step and named after the weights."""
-    for variable in () if stand_in.state else variables:
-        prefix = variable.path.replace("/", "_") + "_"
-        own = (slot for slot in optimizer.variables if slot.name.startswith(prefix) and slot.shape == variable.shape)
-        stand_in.state[variable._value] = {slot.name.removeprefix(prefix): slot._value for slot in own}
 
 
 def _drops_step(diagnoser: Diagnoser, optimizer: Any, grads: Any, variables: list[Any]) -> bool:

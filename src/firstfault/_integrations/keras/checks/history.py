@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import keras
 
+from firstfault._diagnosis.handwritten.trainings import LocalTraining
 from firstfault._diagnosis.search.zero_gradients import ClipReplays
 from firstfault._integrations.keras.backends.base import Backend, Snapshot
 from firstfault._integrations.keras.checks import state
-from firstfault._integrations.keras.checks.loading import LocalTraining
 from firstfault._integrations.keras.step_window import StepCall
 from firstfault._native import Divergence, History
 from firstfault._numeric.arrays import scan

@@ -29,22 +29,14 @@ from firstfault._integrations.keras.training import Training
 from firstfault._runtime import integration
 
 _SECONDS_TO_EXPERIMENT = 120
+_Answer = tuple[Finding, list[int]]  # with the rows of the batch that cause it
 
 
 def explain(training: Training, bad: BadStep, step: int) -> Finding:
     """Return the step's finding, if only with what was seen. This may leave the backend in any state."""
-    backend, place = training.backend, training.place
-    finding, rows = _observed(bad.symptom, place), list[int]()
-    if bad.symptom.stats.bad:
-        outcome = isolation.run(lambda: _investigate(backend, bad, place), fork=backend.can_fork())
-        finding, rows = outcome.result or (finding, rows)
-        if outcome.failure and outcome.result is None:
-            reason = outcome.failure.removeprefix("NotReproduced: ").removeprefix("CannotReplay: ")
-            finding.notes.append(f"a replay of the step did not reproduce it: {reason}")
-        elif outcome.failure:
-            finding.notes.append(f"the experiments did not finish: {outcome.failure}")
+    backend = training.backend
+    finding, rows = _diagnose(backend, bad, training.place, thorough=True)
     finding.step = step
-    use_keras_names(finding, backend.model)
     bad.finding = dataclasses.replace(finding)
     with debug.tolerate():  # the program's own datasets are read here
         if rows:
@@ -60,12 +52,7 @@ def explain(training: Training, bad: BadStep, step: int) -> Finding:
 
 def explain_alone(backend: Backend, bad: BadStep, place: Place) -> Finding:
     """Return the step's finding for a replay: in this process, and without the search for a sample."""
-    finding = _observed(bad.symptom, place)
-    if bad.symptom.stats.bad:
-        outcome = isolation.run(lambda: _investigate(backend, bad, place, thorough=False), fork=False)
-        finding, _ = outcome.result or (finding, [])
-    use_keras_names(finding, backend.model)
-    return finding
+    return _diagnose(backend, bad, place, thorough=False)[0]
 
 
 def explain_window(training: Training, window: StepWindow, symptom: Symptom, first: int) -> Finding:
@@ -97,10 +84,23 @@ def explain_skips(training: Training, last: StepCall, count: int, step: int) -> 
     return finding_of(message, "silent", "observed", training.place, step=step)
 
 
-def _investigate(
-    backend: Backend, bad: BadStep, place: Place, *, thorough: bool = True
-) -> Iterator[tuple[Finding, list[int]]]:
-    """Yield ever better findings, each with the rows of the batch that cause it."""
+def _diagnose(backend: Backend, bad: BadStep, place: Place, *, thorough: bool) -> _Answer:
+    finding, rows = _observed(bad.symptom, place), list[int]()
+    if bad.symptom.stats.bad:
+        work = functools.partial(_investigate, backend, bad, place, thorough)
+        outcome = isolation.run(work, fork=thorough and backend.can_fork())
+        finding, rows = outcome.result or (finding, rows)
+        if outcome.failure and outcome.result is None:
+            reason = outcome.failure.removeprefix("NotReproduced: ").removeprefix("CannotReplay: ")
+            finding.notes.append(f"a replay of the step did not reproduce it: {reason}")
+        elif outcome.failure:
+            finding.notes.append(f"the experiments did not finish: {outcome.failure}")
+    use_keras_names(finding, backend.model)
+    return finding, rows
+
+
+def _investigate(backend: Backend, bad: BadStep, place: Place, thorough: bool) -> Iterator[_Answer]:
+    """Yield ever better answers."""
     symptom = bad.symptom
     backend.restore(bad.before)
     if symptom.role == "clip":

@@ -22,7 +22,9 @@ _LOADS, _SECONDS_TO_FIND = 12, 30
 def name_samples(finding: Finding, tables: list[np.ndarray], rows: list[int], data: Any, trial: Trial) -> None:
     """Name the samples in these rows of a batch's arrays. `data` is the (x, y, sample_weight) that `fit` was given."""
     homes = [_in_given(tables, row, data) or _elsewhere(tables, rows, row, data, trial) for row in rows]
-    describe_rows(finding, rows, homes, True)
+    # By index, so that `sample` is the same however a backend has shuffled the batch.
+    order = sorted(range(len(rows)), key=lambda at: min(homes[at].values(), default=0) * all(homes))
+    describe_rows(finding, [rows[at] for at in order], [homes[at] for at in order])
 
 
 def _in_given(tables: list[np.ndarray], row: int, data: Any) -> dict[str, int]:

@@ -10,7 +10,6 @@ import multiprocessing
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -22,13 +21,13 @@ from firstfault._base.findings import Finding, Frame
 from firstfault._diagnosis.handwritten import syntax, trials
 from firstfault._diagnosis.handwritten.learning import learning_in
 from firstfault._diagnosis.handwritten.statements import statement_at, statement_frames, statement_in, variable
-from firstfault._diagnosis.handwritten.syntax import Script
 from firstfault._integrations.numpy.checks.models import Model, Variables, variables_of
 from firstfault._integrations.numpy.diagnose import causes
 from firstfault._integrations.numpy.execution import NEED_INFINITY
 from firstfault._integrations.numpy.marks import Marks, Origin, earliest
 
 _MOST_LOST = 8
+_TEST_RUNNERS = ("_pytest.python", "unittest.case")
 _UNFOLLOWED = "it was not followed all the way, but the source leads from there to the model with no test for NaN"
 
 
@@ -127,7 +126,7 @@ class ModelChecker:
             if (variables := _variables_if_outermost(frame)) is None or self._certain_in(frame):
                 continue
             value_of = functools.partial(variable, frame)
-            held = {name: origin for name in variables.names() if (origin := self._marks.within(value_of(name)))}
+            held = {name: origin for name in variables.names if (origin := self._marks.within(value_of(name)))}
             models = {model.name for model in variables.models(value_of)}
             leads = [name for name in held if variables.reach([name]) & models]
             bad_model = self.in_frame(frame)
@@ -188,7 +187,7 @@ def leading_to(stack: list[Frame], running: list[FrameType], marks: Marks) -> Ba
         variables, value_of = variables_of(statement.script, statement.scope), functools.partial(variable, frame)
         read = {path.root for path in statement.paths if path.read and not path.guarded}
         read = {name for name in read if _native.bad_values_in(value_of(name))}
-        names = [name for name in variables.names() if read & {name, *variables.reach([name])}]
+        names = [name for name in variables.names if read & {name, *variables.reach([name])}]
         if origin := earliest(marks.within(value_of(name)) for name in names):
             return BadModel(origin, "", certain=False)
     return None
@@ -196,11 +195,10 @@ def leading_to(stack: list[Frame], running: list[FrameType], marks: Marks) -> Ba
 
 def unexplained_nan() -> Finding | None:
     """Return a finding if the script's model has NaN that no warning explains. An infinity may be a mask."""
-    script, value_of = _main()
     label = next((model.label for model, values in _main_models() if _is_ruined(model, values)), None)
-    if script is None or label is None:
+    if label is None or (script := syntax.script_of_module("__main__")) is None:
         return None
-    variables = variables_of(script, script.tree)
+    variables, value_of = variables_of(script, script.tree), vars(sys.modules["__main__"]).get
     finding = Finding.of(Message("numpy.unexplained", model=label), "nan", "observed", phase="state", tensor=label)
     stored = [name for name in variables.unchanged_in_loops() if _native.bad_values_in(value_of(name))]
     finding.notes = [f"{_first_bad(name, value_of(name))} holds NaN or Inf too" for name in stored[:3]]
@@ -228,18 +226,10 @@ def _first_bad(label: str, value: Any) -> str:
     return label
 
 
-def _main() -> tuple[Script | None, Callable[[str], Any]]:
-    """Return the main script, and the getter of its globals. Python takes `__file__` away when a script ends."""
-    scope = getattr(sys.modules.get("__main__"), "__dict__", {})
-    file = scope.get("__file__") or getattr(scope.get("__loader__"), "path", None)
-    return syntax.script_of(file) if isinstance(file, str) and source.is_users(file) else None, scope.get
-
-
 def _main_models() -> list[tuple[Model, list[Any]]]:
-    script, value_of = _main()
-    if script is None or multiprocessing.parent_process() is not None:
+    if (script := syntax.script_of_module("__main__")) is None or multiprocessing.parent_process() is not None:
         return []
-    return list(variables_of(script, script.tree).bad_models(value_of))
+    return list(variables_of(script, script.tree).bad_models(vars(sys.modules["__main__"]).get))
 
 
 def _variables_if_outermost(frame: FrameType) -> Variables | None:
@@ -262,18 +252,12 @@ def _is_failed_attempt(origin: Origin, frame: FrameType) -> bool:
 def _is_only_attempt(frame: FrameType) -> bool:
     if threading.current_thread() is not threading.main_thread() or multiprocessing.parent_process() is not None:
         return False
-    frames = statement_frames(frame)
-    if _is_run_by_test_runner(frame):
+    if any(caller.f_globals.get("__name__") in _TEST_RUNNERS for caller, _ in traceback.walk_stack(frame)):
         return False  # it may be there to show that a setting diverges
-    for called, caller in itertools.pairwise(frames):
+    for called, caller in itertools.pairwise(statement_frames(frame)):
         statement = statement_in(caller)
         if statement and not trials.is_only_attempt(statement.script, statement.node, called.f_code.co_name):
             return False
         if statement and statement.checks_result_of(called.f_code.co_name):
             return False
     return True
-
-
-def _is_run_by_test_runner(frame: FrameType) -> bool:
-    modules = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
-    return any(module in ("_pytest.python", "unittest.case") for module in modules)

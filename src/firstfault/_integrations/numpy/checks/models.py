@@ -32,11 +32,6 @@ class Model:
     is_fitted: bool  # to data. Otherwise it may be the state of a solver or a simulation
     can_roll_back: bool
 
-    def bad_values(self) -> list[Any]:
-        """Return its bad arrays. Without data, some may fail by design, as in Newton's method from many starts."""
-        bad = _native.bad_values_in(self.value)
-        return [value for value, stats in bad if self.is_fitted or self.is_federated or stats.nan == stats.count > 1]
-
 
 class Variables:
     """Holds what the source says of the variables of one function or module."""
@@ -51,10 +46,10 @@ class Variables:
         self._rebound: set[str] = set()  # as a whole, in a loop
         self._tolerated: set[str] = set()
         self._appended: set[str] = set()
-        self._names: set[str] = set()
         for statement in statements:
             self._add(statement, sum(isinstance(node, syntax.Loop) for node in script.around(statement)))
             self._tolerated |= _filtered_by(script, statement)
+        self.names = sorted(self._bound_in)  # of every variable that is read or written
         self._lasting = self._first_bound_in(0)
         if not any(map(self._changed.get, self._trained())) and any(map(self._learning.is_repetition, statements)):
             self._lasting += self._first_bound_in(1)
@@ -68,23 +63,19 @@ class Variables:
     @property
     def runs_rounds(self) -> bool:
         """Return whether this is the server of a federation."""
-        learning = self._learning
+        learning, callers = self._learning, self._learning.flows.callers[self._scope]
         fields = any(variable.scope is None for variable in learning.federated if learning.is_trained(variable))
         has_model = any(self._variable(name) in learning.federated for name in self._models)
-        is_only_caller = len(learning.flows.callers_of(self._scope)) < 2 and not self._is_called_in_loop()
+        is_only_caller = len(callers) < 2 and not any(any(learning.flows.loops_around(call)) for call in callers)
         return self.has_loop and (has_model or (fields and is_only_caller))
 
     def unchanged_in_loops(self) -> list[str]:
         """Return the variables that no loop changes, such as the data."""
-        return [name for name in self.names() if not self._changed.get(name) and name not in self._models]
+        return [name for name in self.names if not self._changed.get(name) and name not in self._models]
 
     def reach(self, names: Iterable[str]) -> set[str]:
         """Return the variables that are computed from these, by statements that do not look for NaN."""
         return reach(self._flows, names)
-
-    def names(self) -> list[str]:
-        """Return every variable that is read or written."""
-        return sorted(self._names)
 
     def models(self, value_of: Callable[[str], Any]) -> Iterator[Model]:
         """Yield the models, with the values that `value_of` gives their variables."""
@@ -97,7 +88,11 @@ class Variables:
 
     def bad_models(self, value_of: Callable[[str], Any]) -> Iterator[tuple[Model, list[Any]]]:
         """Yield each model that has bad arrays, with those arrays."""
-        return ((model, values) for model in self.models(value_of) if (values := model.bad_values()))
+        for model in self.models(value_of):
+            # Without data, some values may fail by design, as in Newton's method from many starts.
+            is_strict, bad = model.is_fitted or model.is_federated, _native.bad_values_in(model.value)
+            if values := [value for value, stats in bad if is_strict or stats.nan == stats.count > 1]:
+                yield model, values
 
     def _variable(self, name: str) -> Variable:
         return self._learning.flows.variable(name, self._scope)
@@ -107,12 +102,8 @@ class Variables:
         stepped = [name for name in self._lasting if self._variable(name) in self._learning.stepped]
         return stepped or [name for name in self._lasting if self._variable(name) in self._learning.handed_out]
 
-    def _is_called_in_loop(self) -> bool:
-        flows = self._learning.flows
-        return any(any(flows.loops_around(caller)) for caller in flows.callers_of(self._scope))
-
     def _first_bound_in(self, depth: int) -> list[str]:
-        return [name for name in self.names() if self._bound_in.get(name, 0) == depth]
+        return [name for name in self.names if self._bound_in.get(name, 0) == depth]
 
     def _add(self, statement: ast.stmt, depth: int) -> None:
         nodes = [node for part in syntax.header_of(statement) for node in ast.walk(part)]
@@ -121,7 +112,6 @@ class Variables:
         read = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
         bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         read -= bound - written  # a comprehension's own
-        self._names |= read | written
         in_place = isinstance(statement, ast.AugAssign)
         for name in read | (written if in_place else set()):
             self._bound_in.setdefault(name, 0)  # a global, an argument, or from an earlier cell of a notebook

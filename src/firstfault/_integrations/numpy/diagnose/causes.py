@@ -19,8 +19,8 @@ from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding, Phase
 from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten import rounds, syntax
-from firstfault._diagnosis.handwritten.names import is_model_name
 from firstfault._diagnosis.handwritten.rounds import Part
+from firstfault._diagnosis.handwritten.shapes import is_model_name
 from firstfault._diagnosis.handwritten.statements import variable
 from firstfault._diagnosis.line_trace import op_named
 from firstfault._integrations.numpy.marks import Origin

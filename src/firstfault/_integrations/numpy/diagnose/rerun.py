@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from firstfault import _native
 from firstfault._base import isolation, source
 from firstfault._base.catalogue import Message
@@ -164,7 +166,7 @@ class _ClientNorms:
             # A model may be one variable or several, and an upper bound can only clear the aggregation.
             norms = [_norm(returned), *map(_norm, trained)]
             is_split = len(self._start.models) > 1
-            self._norms[frame.f_code].append(max(_norm(trained), norms[0]) if is_split else _largest(norms))
+            self._norms[frame.f_code].append(max(_norm(trained), norms[0]) if is_split else float(np.max(norms)))
 
 
 def _arrays_in(holder: Any) -> list[Any]:
@@ -174,10 +176,6 @@ def _arrays_in(holder: Any) -> list[Any]:
 def _norm(holder: Any) -> float:
     stats = [_native.scan(array) for array in _arrays_in(holder)]
     return math.nan if any(part.bad for part in stats) else math.hypot(*(part.norm for part in stats))
-
-
-def _largest(norms: list[float]) -> float:
-    return math.nan if any(map(math.isnan, norms)) else max(norms)
 
 
 def _copied(value: Any) -> Any:

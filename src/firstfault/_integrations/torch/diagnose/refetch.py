@@ -85,7 +85,7 @@ class _Tracer:
                 break
         else:
             return Traced(self.finding)
-        if (birth := tracer.birth) is None:
+        if (birth := tracer.origin) is None:
             return self._noted(_STORED, is_stored=True)
         finding, place = self.finding, source.Place(birth.stack)
         traced = dataclasses.replace(finding, location=place.location, stack=birth.stack + finding.stack, op=birth.op)
