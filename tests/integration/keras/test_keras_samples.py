@@ -47,11 +47,11 @@ def test_sample_that_a_fixed_transform_spoils():
 def test_the_lowest_of_several_samples_is_named_whatever_their_order_in_the_batch():
     def program():
         x, y = table(r9=-1.0, r12=-2.0)
-        network(Log).train_on_batch(x[15:7:-1].copy(), y[15:7:-1].copy())
+        network(Log).train_on_batch(x[23:7:-1].copy(), y[23:7:-1].copy())
 
     fault = fault_of(program)
     check(fault, op="log", sample=9)
-    assert fault["sample_test"].startswith("9, 12 of x, which is rows 6, 3 of the batch"), fault["sample_test"]
+    assert fault["sample_test"].startswith("9, 12 of x, which is rows 14, 11 of the batch"), fault["sample_test"]
 
 
 @pytest.mark.backend("torch")  # only it refuses an index that is out of range

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Any
 
-from firstfault._base import source
 from firstfault._diagnosis.policy import last_good
+from firstfault._diagnosis.search.rows import program_spaces
 from firstfault._integrations.keras.backends.base import Backend, Snapshot
 from firstfault._integrations.keras.compat import saving_lib
 from firstfault._runtime.session import Session
@@ -36,6 +35,5 @@ def save_last_good(session: Session, backend: Backend, good: Snapshot) -> None:
 
 
 def _name_of(model: Any) -> str:
-    scopes = [scope for frame in source.users_frames(sys._getframe()) for scope in (frame.f_locals, frame.f_globals)]
-    names = (name for scope in reversed(scopes) for name, value in list(scope.items()) if value is model)
+    names = (name for scope in reversed(program_spaces()) for name, value in list(scope.items()) if value is model)
     return next((name for name in names if name != "self"), "model")
