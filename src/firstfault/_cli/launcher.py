@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from firstfault._report.model import Report
 
 POLL_MS = 200
-GRACE_SECONDS = 10.0
 SAVING_BYTES = 256 * 1024  # more than logs grow by in one grace period
 LONGEST_SAVE_SECONDS = 600
 _BOOT = os.path.join("firstfault", "_boot")
@@ -69,27 +68,23 @@ class Launcher:
         self._attempt.finish({"status": status} if status >= 0 else {"signal": _signal_name(-status)})
         try:
             final, damage = self._publish()
-        except Exception as error:
-            _fail(error, own_failure("there is no report", error))
-            return status
-        if self._settings.quarantine and status == 0:
-            from firstfault._diagnosis.quarantine.applied import warn_of_unused
+            if self._settings.quarantine and status == 0:
+                from firstfault._diagnosis.quarantine.applied import warn_of_unused
 
-            warn_of_unused(self._settings.quarantine, self._attempt.folder)
-        del program  # gives our signals back, so that a slow notify command can be interrupted
-        if final["fault"]:
-            self._notifier.send()
-        if damage and not final["fault"]:
-            say(f"error: {damage[0]}", safe=True)
-        else:
-            self._show(final)
-            write_stderr(text.closing(self._attempt.shown(final), stderr_colour()), safe=True)
-            self._write_page(final)
-            if self._tensorboard is not None:
-                self._write_events(final, self._tensorboard)
+                warn_of_unused(self._settings.quarantine, self._attempt.folder)
+            status = FAULT_STATUS if final["stopped"] else status
+            del program  # gives our signals back, so that a slow notify command can be interrupted
+            if final["fault"]:
+                self._notifier.send()
+            if damage and not final["fault"]:
+                say(f"error: {damage[0]}", safe=True)
+            else:
+                self._present(final)
+        except Exception as error:  # the run is over, so a failure must not change its status
+            self._fail(error, own_failure("the report is not complete", error))
         with contextlib.suppress(KeyboardInterrupt):
             self._notifier.wait()
-        return FAULT_STATUS if final["stopped"] else status
+        return status
 
     def _start(self, argv: list[str]) -> _native.Supervisor:
         inherited = os.environ.get("PYTHONPATH")
@@ -135,7 +130,7 @@ class Launcher:
         from firstfault._base import unwatched
 
         what = own_failure("crashes and hangs", error)
-        _fail(error, f"not watching {what}")
+        self._fail(error, f"not watching {what}")
         unwatched.note(self._attempt.folder, what, "own-failure")
         self._monitor.close()
         while (status := program.wait(POLL_MS)) is None:
@@ -168,26 +163,25 @@ class Launcher:
         self._attempt.publish(current)
         return current, damage
 
-    def _write_page(self, final: Report) -> None:
-        """Write report.html. The run is over and recorded, so a failure must not change its status."""
-        if not (final["fault"] or final["findings"]) or self._settings.private:
-            return
-        path = os.path.join(self._attempt.folder, "report.html")
-        try:
-            from firstfault._report.formats import html
+    def _present(self, final: Report) -> None:
+        """Print the end of the report, and write report.html and the files for TensorBoard."""
+        self._show(final)
+        write_stderr(text.closing(self._attempt.shown(final), stderr_colour()), safe=True)
+        if (final["fault"] or final["findings"]) and not self._settings.private:
+            try:
+                from firstfault._report.formats import html
 
-            write_atomically(path, html.render(final))
-        except Exception as error:
-            return _fail(error, f"cannot write report.html: {error}", safe=True)
-        say(f"the report as a page: {shorten(path, final['run']['directory'])}", safe=True)
+                write_atomically(path := os.path.join(self._attempt.folder, "report.html"), html.render(final))
+                say(f"the report as a page: {shorten(path, final['run']['directory'])}", safe=True)
+            except Exception as error:
+                self._fail(error, f"cannot write report.html: {error}")
+        if self._tensorboard is not None:
+            try:
+                from firstfault._report.formats import _tensorboard
 
-    def _write_events(self, final: Report, folder: str) -> None:
-        try:
-            from firstfault._report.formats import _tensorboard
-
-            _tensorboard.write(self._attempt.public(final), folder)
-        except Exception as error:
-            _fail(error, f"nothing was written for TensorBoard: {error}", safe=True)
+                _tensorboard.write(self._attempt.public(final), self._tensorboard)
+            except Exception as error:
+                self._fail(error, f"nothing was written for TensorBoard: {error}", safe=True)
 
     def _show(self, current: Report) -> None:
         if current["fault"] and current["fault"] != self._shown:
@@ -195,13 +189,19 @@ class Launcher:
             if fault := self._attempt.shown(current)["fault"]:
                 write_stderr(text.diagnostic(fault, stderr_colour()), safe=True)
 
+    def _fail(self, error: Exception, message: str, *, safe: bool = False) -> None:
+        """Print what was lost to an exception. If it is a bug of ours, keep its traceback, and under test raise it."""
+        is_ours = not isinstance(error, OSError | UsageError)
+        say(message, safe=safe)
+        debug.log("failed in the launcher", error)
+        if is_ours and not self._settings.private:
+            import traceback
 
-def _fail(error: Exception, message: str, *, safe: bool = False) -> None:
-    """Print what was lost to an exception in the launcher. Under test, raise it if it is a bug of ours."""
-    say(message, safe=safe)
-    debug.log("failed in the launcher", error)
-    if debug.raises() and not isinstance(error, OSError | UsageError):
-        raise error
+            path = os.path.join(self._attempt.folder, f"internal-errors-{os.getpid()}.log")
+            with contextlib.suppress(OSError), open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+                traceback.print_exception(error, file=file)
+        if is_ours and debug.raises():
+            raise error
 
 
 def _release_inherited_descriptors() -> None:

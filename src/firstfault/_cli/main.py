@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import os
 import sys
 
 from firstfault._base import VERSION
-from firstfault._base.errors import USAGE_STATUS, UsageError
-from firstfault._base.terminal import discard_stdout, say, write_stdout
+from firstfault._base.errors import USAGE_STATUS, UsageError, own_failure
+from firstfault._base.terminal import discard_stdout, printable, say, write_stdout
 from firstfault._cli import commands
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
     from types import ModuleType
     from typing import Any, NoReturn
 
@@ -48,6 +50,23 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
+def within(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    """Return the type of an option that takes a number in this range."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= kind(text) <= most:
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"give a {'whole ' * (kind is int)}number from {least} to {most:,.0f}")
+
+    return parse
+
+
+def write_lines(lines: Iterable[str]) -> None:
+    """Print the lines of a command's result, with their control characters spelled out."""
+    write_stdout("".join(f"{printable(line)}\n" for line in lines))
+
+
 def public_modules(package: ModuleType) -> list[str]:
     """Return the names of a package's modules that do not start with an underscore, without importing them."""
     files = [name for folder in package.__path__ for name in os.listdir(folder)]
@@ -59,14 +78,12 @@ def build_parser(argv: list[str]) -> Parser:
     description = "Names the first fault of a training run, with its cause and fix."
     parser = Parser(EXAMPLES, prog="firstfault", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"firstfault {VERSION}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    add_command = parser.add_subparsers(title="commands", metavar="COMMAND", required=True).add_parser
     names = public_modules(commands)
     for name in argv[:1] if argv and argv[0] in names else names:
         module = importlib.import_module(f"{commands.__name__}.{name}")
         summary, _, examples = (module.__doc__ or "").partition("\n\n")
-        subparser = subparsers.add_parser(
-            name, examples=examples, help=summary, description=summary, allow_abbrev=False
-        )
+        subparser = add_command(name, examples=examples, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(subparser)
         subparser.set_defaults(handler=module.run, refuse=subparser.error)
     return parser
@@ -90,4 +107,7 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has left, as `head` does
         discard_stdout()
         return SIGPIPE_STATUS
+    except Exception as error:
+        say(own_failure("the command did not finish", error))
+        raise
     return status

@@ -177,12 +177,11 @@ def new_default_folder() -> str:
     return _claim(f"{stem}-{n}" if n > 1 else stem for n in itertools.count(1))
 
 
-def link_latest(folder: str) -> str:
-    """Point the link `latest` at this run folder, and return the folder."""
+def link_latest(folder: str) -> None:
+    """Point the link `latest` at this run folder."""
     with contextlib.suppress(OSError):  # some file systems have no links
         os.symlink(os.path.basename(folder), f"{folder}.link")
         try:
             os.replace(f"{folder}.link", os.path.join(os.path.dirname(folder), runs.LATEST))
         except OSError:
             os.unlink(f"{folder}.link")
-    return folder

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 SCHEMA = 1
 DEFAULT_PARENT = "firstfault-runs"
 LATEST = "latest"
+LATEST_RUN = os.path.join(DEFAULT_PARENT, LATEST)
 PRIVATE = 0o700
 IN_MEMORY = "firstfault-private-"  # how the name of a private run's folder in memory begins
 PREFIX = "attempt-"

@@ -34,9 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--older-than and --keep must be 0 or more")
     found = cleaning.find(arguments.folder)
     before = time.time() - arguments.older_than * _DAY
-    old = [
-        attempt for attempt in found[arguments.keep :] if attempt.changed <= before and not runs.has_owner(attempt.path)
-    ]
+    old = [usage for usage in found[arguments.keep :] if usage.changed <= before and not runs.has_owner(usage.path)]
     for attempt in reversed(old):
         if not arguments.dry_run:
             cleaning.delete(attempt.path)

@@ -5,36 +5,25 @@ examples:
   firstfault doctor torch --format json
 """
 
-import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable
 
 from firstfault._base.errors import FAULT_STATUS, USAGE_STATUS, UsageError
-from firstfault._base.terminal import printable, write_stdout
+from firstfault._base.terminal import write_stdout
+from firstfault._cli.main import within, write_lines
 from firstfault._tools.doctor.results import FRAMEWORKS, overall
 
 EXIT_STATUS = {"ok": 0, "untested": USAGE_STATUS, "fault": FAULT_STATUS}
-_LONGEST_TIMEOUT = 86_400
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Declare the command's options."""
-    parser.add_argument(
-        "frameworks",
-        nargs="*",
-        type=_framework,
-        metavar="FRAMEWORK",
-        help=f"any of {', '.join(FRAMEWORKS)} (default: all that are installed)",
-    )
-    parser.add_argument("--format", choices=["text", "json"], default="text", help="of the results (default: text)")
-    parser.add_argument(
-        "--timeout",
-        type=_seconds,
-        default=120.0,
-        metavar="SECONDS",
-        help="an import or an operation that takes longer has hung (default: 120)",
-    )
+    add = parser.add_argument
+    about = f"any of {', '.join(FRAMEWORKS)} (default: all that are installed)"
+    add("frameworks", nargs="*", type=_framework, metavar="FRAMEWORK", help=about)
+    add("--format", choices=["text", "json"], default="text", help="of the results (default: text)")
+    about = "an import or an operation that takes longer has hung (default: 120)"
+    add("--timeout", type=within(float, 0.001, 86_400), default=120.0, metavar="SECONDS", help=about)
 
 
 def run(arguments: Namespace) -> int:
@@ -47,14 +36,14 @@ def run(arguments: Namespace) -> int:
         if (found := examine(name, arguments.timeout)) is not None:
             installations.append(found)
             if arguments.format == "text":
-                _write(render.installation_lines(found))
+                write_lines(render.installation_lines(found))
         elif arguments.frameworks:
             raise UsageError(f"{name} is not installed for {sys.executable}")
     if not installations:
         raise UsageError(f"none of {', '.join(FRAMEWORKS)} is installed for {sys.executable}")
     warnings = list(environment.little_shared_memory(facts.free_shared_memory()))
     if arguments.format == "text":
-        _write(render.summary_lines(installations, warnings))
+        write_lines(render.summary_lines(installations, warnings))
     else:
         write_stdout(render.as_json(installations, warnings) + "\n")
     return EXIT_STATUS[overall(installations)]
@@ -64,17 +53,3 @@ def _framework(text: str) -> str:
     if text not in FRAMEWORKS:
         raise ArgumentTypeError(f"{text!r} is not one of {', '.join(FRAMEWORKS)}")
     return text
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= _LONGEST_TIMEOUT:
-        raise ArgumentTypeError(f"give a number of seconds above 0, and at most {_LONGEST_TIMEOUT}")
-    return seconds
-
-
-def _write(lines: Iterable[str]) -> None:
-    write_stdout("".join(f"{printable(line)}\n" for line in lines))

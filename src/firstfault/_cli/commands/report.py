@@ -10,21 +10,24 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import os
 import sys
 
 from firstfault._base.errors import UsageError
 from firstfault._base.terminal import wants_colour, write_stdout
 from firstfault._cli.main import public_modules
 from firstfault._report import formats
-from firstfault._store.runs import DEFAULT_PARENT, LATEST
+from firstfault._store.runs import LATEST_RUN
+
+
+def add_folders(parser: argparse.ArgumentParser) -> None:
+    """Declare the run folders that a command reads."""
+    about = f"a run folder, or one for each host of a federation (default: {LATEST_RUN})"
+    parser.add_argument("folders", metavar="DIR", nargs="*", default=[LATEST_RUN], help=about)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options of `report`. Each public module in `formats` is a format."""
-    latest = os.path.join(DEFAULT_PARENT, LATEST)
-    about = f"a run folder, or one for each host of a federation (default: {latest})"
-    parser.add_argument("folders", metavar="DIR", nargs="*", default=[latest], help=about)
+    add_folders(parser)
     parser.add_argument("--format", choices=public_modules(formats), default="text", help="default: text")
     parser.add_argument("--tensorboard", metavar="DIR", help="also write the history and the fault for TensorBoard")
 
@@ -35,9 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     loaded, damage = loading.salvage(*arguments.folders)
     if loaded["fault"] or not damage:
-        text = importlib.import_module(f"{formats.__name__}.{arguments.format}").render(
-            loaded, wants_colour(sys.stdout)
-        )
+        renderer = importlib.import_module(f"{formats.__name__}.{arguments.format}")
+        text = renderer.render(loaded, wants_colour(sys.stdout))
         if arguments.tensorboard is not None:
             from firstfault._report.formats import _tensorboard
 

@@ -17,14 +17,13 @@ import sys
 from firstfault._base import settings
 from firstfault._base.errors import NoRoom, UsageError
 from firstfault._base.terminal import say
-from firstfault._cli.launcher import GRACE_SECONDS, Launcher
+from firstfault._cli.launcher import Launcher
+from firstfault._cli.main import within
 from firstfault._report import live
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
-
-LONGEST_GRACE_SECONDS = 1_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,42 +31,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] (script.py | -m module | -- command) [ARGS]"
     add = parser.add_argument
     add("--out", metavar="DIR", help="where to record the run (default: a new folder under firstfault-runs/)")
-    add(
-        "--on-fault",
-        choices=settings.POLICIES,
-        default=settings.POLICY,
-        help="what to do at a fault; auto stops only where going on is useless (default: %(default)s)",
-    )
-    add(
-        "--max-skips",
-        metavar="N",
-        type=int,
-        default=settings.MAX_SKIPS,
-        help="under skip, stop after this many (default: %(default)s)",
-    )
+    about = "what to do at a fault; auto stops only where going on is useless (default: %(default)s)"
+    add("--on-fault", choices=settings.POLICIES, default=settings.POLICY, help=about)
+    about = "under skip, stop after this many (default: %(default)s)"
+    add("--max-skips", metavar="N", type=int, default=settings.MAX_SKIPS, help=about)
     add("--ignore", metavar="RULE", action="append", default=[], help="accept faults by code, location or tensor")
     add("--fail-on", metavar="RULE", action="append", default=[], help="treat the findings that match as faults")
     add("--notify", metavar="COMMAND", help="run this on a fault, with the run folder as its last argument")
     add("--hang-after", metavar="SECONDS", type=float, help="no progress for this long is a fault")
-    add(
-        "--capsule-limit",
-        metavar="SIZE",
-        default=settings.CAPSULE_LIMIT,
-        help="the largest capsule to save; 0 saves no capsule and no weights (default: %(default)s)",
-    )
+    about = "the largest capsule to save; 0 saves no capsule and no weights (default: %(default)s)"
+    add("--capsule-limit", metavar="SIZE", default=settings.CAPSULE_LIMIT, help=about)
     add("--inspect", metavar="STEP", type=int, help="inspect every operation of this step as it runs")
     add("--quarantine", metavar="FILE", action="append", default=[], help="leave out the samples that sweep listed")
     add("--trap", action="store_true", help="find the line of a C or C++ extension that makes a NaN (x86-64 Linux)")
     add("--tensorboard", metavar="DIR", help="at the end, write the history and the fault there for TensorBoard")
     add("--private", action="store_true", help="keep nothing of the data on disk, only the report of `share`")
     add("--strict", action="store_true", help="under --private, also hide steps and the names of modules and tensors")
-    add(
-        "--grace",
-        metavar="SECONDS",
-        type=float,
-        default=GRACE_SECONDS,
-        help="how long the program may outlive the fault that stops it (default: %(default)g)",
-    )
+    about = "how long the program may outlive the fault that stops it (default: %(default)g)"
+    add("--grace", metavar="SECONDS", type=within(float, 0, 1e6), default=10.0, help=about)
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -80,8 +61,6 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.quarantine:
             say("warning: FIRSTFAULT_DISABLE is set, so --quarantine leaves nothing out")
         _exec_unwatched(argv)
-    if not 0 <= arguments.grace <= LONGEST_GRACE_SECONDS:
-        raise UsageError(f"--grace must be from 0 to {LONGEST_GRACE_SECONDS:,} seconds")
     try:
         rules = settings.project_rules(os.getcwd(), os.path.dirname(command[0]))
     except FileNotFoundError:

@@ -8,22 +8,20 @@ examples:
 from __future__ import annotations
 
 import argparse
-import os
 
 from firstfault._base.errors import UsageError
-from firstfault._base.terminal import printable, say, write_stdout
+from firstfault._base.terminal import say
+from firstfault._cli.commands.report import add_folders
+from firstfault._cli.main import write_lines
 from firstfault._report import loading
 from firstfault._report.share import store
 from firstfault._report.share.pseudonyms import Pseudonyms, key_path
-from firstfault._store import runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options of `share`."""
-    latest = os.path.join(runs.DEFAULT_PARENT, runs.LATEST)
+    add_folders(parser)
     add = parser.add_argument
-    about = f"a run folder, or one for each host of a federation (default: {latest})"
-    add("folders", metavar="DIR", nargs="*", default=[latest], help=about)
     add("--out", metavar="DIR", help="where to write the two files (default: the run folder)")
     add("--strict", action="store_true", help="also hide steps and the names of modules and tensors, and round times")
     about = "write nothing, and print the pseudonyms of these clients, or of all that the run folder names"
@@ -57,11 +55,10 @@ def run(arguments: argparse.Namespace) -> int:
     lines = store.advice(out, [*arguments.folders, *(["--out", out] if arguments.out else [])], private=bool(kept))
     if pseudonyms.given:
         lines.append(f"Clients have pseudonyms, which `firstfault share --who` lists. Never send the key, {key_path()}")
-    write_stdout("".join(f"{printable(line)}\n" for line in lines))
+    write_lines(lines)
     return 0
 
 
 def _print_pseudonyms(pseudonyms: dict[str, str]) -> int:
-    lines = sorted(f"{pseudonym}  {printable(name)}\n" for name, pseudonym in pseudonyms.items())
-    write_stdout("".join(lines) or "this run has no clients\n")
+    write_lines(sorted(f"{pseudonym}  {name}" for name, pseudonym in pseudonyms.items()) or ["this run has no clients"])
     return 0

@@ -15,12 +15,13 @@ import re
 import signal
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from firstfault._base import encoding
 from firstfault._base.errors import FAULT_STATUS, UsageError
 from firstfault._base.settings import parse_size
 from firstfault._base.terminal import write_stdout
+from firstfault._cli.main import within
 
 DEFAULT_OUT = "quarantine.txt"
 
@@ -38,9 +39,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--allow", choices=["nan", "inf"], action="append", default=[], help="accept such values in a sample")
     add("--out", metavar="FILE", help=f"the quarantine file (default: {DEFAULT_OUT})")
     add("--format", choices=["text", "json"], default="text", help="of the results (default: text)")
-    add("--workers", metavar="N", type=_within(int, 1, 4096), help="on each machine (default: one for each processor)")
-    add("--timeout", metavar="SECONDS", type=_within(float, 0.01, 1e6), default=60.0, help="per sample (default: 60)")
-    add("--retries", metavar="N", type=_within(int, 0, 1000), default=3, help="of a sample that fails (default: 3)")
+    add("--workers", metavar="N", type=within(int, 1, 4096), help="on each machine (default: one for each processor)")
+    add("--timeout", metavar="SECONDS", type=within(float, 0.01, 1e6), default=60.0, help="per sample (default: 60)")
+    add("--retries", metavar="N", type=within(int, 0, 1000), default=3, help="of a sample that fails (default: 3)")
     add("--memory-limit", metavar="SIZE", default="0", help="the most that a worker may add to the dataset's memory")
     add("--restart", action="store_true", help="start over instead of resuming an unfinished sweep")
     add("--keep-going", action="store_true", help="go on even if all of the first 100 samples fail")
@@ -133,16 +134,6 @@ def _stdout_to_stderr() -> Iterator[None]:
             stream.flush()
         os.dup2(saved, 1)
         os.close(saved)
-
-
-def _within(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        with contextlib.suppress(ValueError):
-            if least <= kind(text) <= most:
-                return kind(text)
-        raise ArgumentTypeError(f"give a {'whole ' * (kind is int)}number from {least} to {most:,.0f}")
-
-    return parse
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from firstfault._base.terminal import counted
 from firstfault._report.compare import numbers, outcomes, rounds, setups, sides
 from firstfault._report.compare.differences import Difference, Topic, contrast, seconds
 from firstfault._report.compare.sides import Entry, Side
-from firstfault._report.share.fields import size_floor
+from firstfault._report.share.fields import size_floor, size_text
 
 FORMAT = "firstfault-comparison"
 SCHEMA = 1
@@ -58,10 +58,9 @@ class _Comparison:
     def _setups(self) -> Iterator[Difference]:
         for name, field, differences in setups.PARTS:
             lacking = [label for label, facts in zip("AB", self._facts, strict=True) if not facts.get(field)]
-            if len(lacking) == 1:
-                self._unknown.append(f"{name}, which {lacking[0]} does not give")
-            elif lacking:
-                self._unknown.append(f"{name}, which neither gives")
+            if lacking:
+                who = f"{lacking[0]} does not give" if len(lacking) == 1 else "neither gives"
+                self._unknown.append(f"{name}, which {who}")
             elif found := self._differences_in(field, differences):
                 yield from found
             elif self._coarse and field in setups.SIZED:
@@ -115,7 +114,7 @@ class _Comparison:
     def _length(self) -> Iterator[Difference]:
         """Compare the numbers of rounds or steps, unless a run was cut short."""
         counts = [rounds.count(side) for side in (self._a, self._b)]
-        steps = [setups.size(terms["coverage"]["steps"]) for terms in self._terms]
+        steps = [size_text(terms["coverage"]["steps"]) for terms in self._terms]
         if self._whole and counts[0] != counts[1]:
             yield contrast(Topic.LENGTH, "the number of rounds, of training and evaluation,", *counts)
         elif self._whole and steps[0] != steps[1]:

@@ -31,9 +31,8 @@ def differences(a: Side, b: Side) -> Iterator[Difference]:
     gaps = [sorted(side.report["coverage"]["unwatched"]) for side in (a, b)]
     if a.is_shared == b.is_shared and gaps[0] != gaps[1]:
         said = [listed(gap) or "nothing" for gap in gaps]
-        yield Difference(
-            Topic.COVERAGE, f"not watched: in A {said[0]}; in B {said[1]}", gaps[0], gaps[1], matters=False
-        )
+        summary = f"not watched: in A {said[0]}; in B {said[1]}"
+        yield Difference(Topic.COVERAGE, summary, gaps[0], gaps[1], matters=False)
 
 
 def unknown(a: Side, b: Side) -> Iterator[str]:
@@ -41,15 +40,13 @@ def unknown(a: Side, b: Side) -> Iterator[str]:
     pairs = [(a.fault, b.fault, "fault")] if a.fault and b.fault else []
     pairs += [(one, other, "finding") for one in a.findings for other in b.findings]
     for one, other, noun in pairs if a.is_shared or b.is_shared else ():
-        if _is_same_fault(a, one, b, other):
+        if not _differing_fields(a, one, b, other):
             yield f"the sample, the client and the values of the {noun} {one['code']}, which a shared report hides"
 
 
 def _outcome(a: Side, b: Side) -> Difference | None:
-    if a.fault and b.fault:
-        if _is_same_fault(a, a.fault, b, b.fault):
-            return None
-    elif not a.fault and not b.fault and _ends_alike(a, b):
+    fields = _differing_fields(a, a.fault, b, b.fault) if a.fault and b.fault else None
+    if fields == {} or (not a.fault and not b.fault and _ends_alike(a, b)):
         return None
     found = Difference(Topic.OUTCOME, f"{_state(a)}; {_state(b)}", a.outcome, b.outcome)
     found.matters = bool(a.fault or b.fault) or None not in (a.report["verdict"], b.report["verdict"])
@@ -57,8 +54,7 @@ def _outcome(a: Side, b: Side) -> Difference | None:
         _fill(found, side, fault)
     elif side := next((side for side in (b, a) if side.findings), None):
         _fill(found, side, side.findings[0])
-    if a.fault and b.fault and a.outcome == b.outcome:
-        fields = _differing_fields(a, a.fault, b, b.fault)
+    if fields and a.outcome == b.outcome:
         found.notes += [f"the fault's {name} is {one} in A and {other} in B" for name, (one, other) in fields.items()]
     return found
 
@@ -80,9 +76,8 @@ def _ends_alike(a: Side, b: Side) -> bool:
     names = ("state", "signal") if a.is_shared or b.is_shared else ("state", "signal", "status", "exception")
     runs = a.report["run"], b.report["run"]
     raised = {exception_in(run.get("exception")) for run in runs} - {None}
-    return (
-        a.report["verdict"] == b.report["verdict"] and len(raised) < 2 and all(runs[0][n] == runs[1][n] for n in names)
-    )
+    agree = all(runs[0][name] == runs[1][name] for name in names)
+    return a.report["verdict"] == b.report["verdict"] and len(raised) < 2 and agree
 
 
 def _first_to_fail(a: Side, b: Side) -> Side | None:
@@ -91,10 +86,6 @@ def _first_to_fail(a: Side, b: Side) -> Side | None:
         return [math.inf if fault[name] is None else fault[name] for name in ("round", "step")]
 
     return min((side for side in (b, a) if side.fault), key=when, default=None)
-
-
-def _is_same_fault(a: Side, one: Entry, b: Side, other: Entry) -> bool:
-    return not _differing_fields(a, one, b, other)
 
 
 def _differing_fields(a: Side, one: Entry, b: Side, other: Entry) -> dict[str, tuple[object, object]]:
@@ -120,7 +111,7 @@ def _findings(a: Side, b: Side) -> Iterator[Difference]:
     """Report each finding that the other run has not, and those that the two have at different places."""
     for side, other in ((b, a), (a, b)):
         for finding in side.findings:
-            if any(_is_same_fault(side, finding, other, theirs) for theirs in other.findings):
+            if any(not _differing_fields(side, finding, other, theirs) for theirs in other.findings):
                 continue
             code, like = finding["code"], [theirs for theirs in other.findings if theirs["code"] == finding["code"]]
             codes = [code if run is side or like else None for run in (a, b)]

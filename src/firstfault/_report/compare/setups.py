@@ -7,7 +7,7 @@ from typing import Any
 
 from firstfault._report.compare.differences import Difference, Topic, contrast, listed
 from firstfault._report.compare.sides import Entry
-from firstfault._report.share.fields import size_floor
+from firstfault._report.share.fields import size_floor, size_text
 
 Compare = Callable[..., Iterator[Difference]]
 SIZED = ("models", "inputs", "datasets")
@@ -32,7 +32,7 @@ def _outline(one: Entry, other: Entry) -> Difference:
 
 
 def _extent(model: Entry) -> str:
-    return f"{size(model['values'])} values in {size(model['tensors'])} tensors"
+    return f"{size_text(model['values'])} values in {size_text(model['tensors'])} tensors"
 
 
 def _model(one: Entry, other: Entry) -> Difference:
@@ -68,7 +68,7 @@ def inputs(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
 
 def data(a: Entry, b: Entry, *, whole: bool) -> Iterator[Difference]:
     """Yield the difference in the datasets' sizes. The largest counts, as a short run may not have reached all."""
-    mine, theirs = (list(dict.fromkeys(size(dataset["size"]) for dataset in facts["datasets"])) for facts in (a, b))
+    mine, theirs = (list(dict.fromkeys(size_text(entry["size"]) for entry in facts["datasets"])) for facts in (a, b))
     if mine[0] != theirs[0] and (whole or not (set(mine) < set(theirs) or set(theirs) < set(mine))):
         subject = "the largest dataset" if len(mine) + len(theirs) > 2 else "the dataset"
         summary = f"{subject} has {mine[0]} samples in A and {theirs[0]} in B"
@@ -119,10 +119,5 @@ PARTS = (
 )
 
 
-def size(value: int | str | None) -> str:
-    """Format a number or a class of sizes."""
-    return "?" if value in _UNKNOWN else " to ".join(f"{int(end):,}" for end in str(value).split("-"))
-
-
 def _form(array: dict[str, Any]) -> str:
-    return f"{array['dtype'] or 'another type'} [{', '.join(map(size, array['shape']))}]"
+    return f"{array['dtype'] or 'another type'} [{', '.join(map(size_text, array['shape']))}]"

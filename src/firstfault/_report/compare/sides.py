@@ -25,26 +25,17 @@ class Side:
 
     label: str
     path: str
-    report: Entry  # the fields that a report and a shared report have in common are read from either
+    report: Entry
     is_shared: bool
     series: list[history.StoredSeries] = field(default_factory=list)
 
-    @property
-    def fault(self) -> Any:
-        """Return the first fault, with its cause and fix."""
-        fault = self.report["fault"]
-        return fault and {**fault, **(self.report.get("explanation") or {})}
+    def __post_init__(self) -> None:
+        def explained(fault: Entry) -> Entry:
+            return fault | explanation(fault) if self.is_shared else fault
 
-    @property
-    def findings(self) -> list[Any]:
-        """Return the findings, with their causes and fixes."""
-        found: list[Entry] = self.report["findings"]
-        return [{**finding, **(explanation(finding) or {})} for finding in found] if self.is_shared else found
-
-    @property
-    def rounds(self) -> list[Entry]:
-        """Return the rounds of the federation, if there was one."""
-        return (self.report["federation"] or {}).get("rounds", [])  # type: ignore[no-any-return]
+        self.fault: Any = self.report["fault"] and explained(self.report["fault"])
+        self.findings: list[Any] = list(map(explained, self.report["findings"]))
+        self.rounds: list[Entry] = (self.report["federation"] or {}).get("rounds", [])
 
     @property
     def ran_to_its_end(self) -> bool:

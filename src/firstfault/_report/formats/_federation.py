@@ -22,8 +22,13 @@ def table(federation: dict[str, Any] | None) -> list[str]:
     return lines + ([f"and {len(rounds) - len(shown):,} more, in --format json"] if len(shown) < len(rounds) else [])
 
 
+def durations_of(round: dict[str, Any]) -> list[float]:
+    """Return the seconds that the clients of a round took, as far as they are known."""
+    return [turn["seconds"] for turn in round["clients"] if turn["seconds"] is not None]
+
+
 def _row(round: dict[str, Any]) -> tuple[str, ...]:
-    slowest = max((turn["seconds"] for turn in round["clients"] if turn["seconds"] is not None), default=None)
+    slowest = max(durations_of(round), default=None)
     counts = (str(round[name]) for name in ("round", "asked", "answered"))
     return (*counts, "" if slowest is None else f"{slowest:.1f} s", round["outcome"] or "", _trouble(round))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from firstfault._report.formats._axes import Axis, number
 from firstfault._report.formats._charts import path_of
+from firstfault._report.formats._federation import durations_of
 
 Round = dict[str, Any]
 
@@ -120,15 +121,15 @@ def _cell(turns: list[dict[str, Any]], in_words: bool) -> tuple[str, str]:
 
 def durations(rounds: list[Round], fault: dict[str, Any] | None) -> Durations | None:
     """Return the durations of the round with the fault, or else of the first with trouble, or else of the slowest."""
-    timed = [round for round in rounds if _seconds(round)]
+    timed = [round for round in rounds if durations_of(round)]
     troubled = list(filter(_is_troubled, timed))
     faulty = [round for round in (*troubled, *timed) if fault and round["round"] == fault["round"]]
     if not timed:
         return None
-    round = (faulty or troubled or [max(timed, key=lambda round: max(_seconds(round)))])[0]
+    round = (faulty or troubled or [max(timed, key=lambda round: max(durations_of(round)))])[0]
     turns = [turn for turn in round["clients"] if turn["seconds"] is not None]
     turns.sort(key=lambda turn: (turn["status"] == "answered", -turn["seconds"]))
-    slowest, limit = max(_seconds(round)), round["limit"]
+    slowest, limit = max(durations_of(round)), round["limit"]
     near = isinstance(limit, int | float) and 0 <= limit <= slowest * _FAR
     axis = Axis(0, max(slowest, limit if near else 0) * 1.04)
     bars = [
@@ -140,7 +141,7 @@ def durations(rounds: list[Round], fault: dict[str, Any] | None) -> Durations | 
 
 def trend(rounds: list[Round]) -> Trend | None:
     """Return the times of the slowest and the median client in each round of training, if there are enough rounds."""
-    timed = [(round, _seconds(round)) for round in rounds if round["stage"] == "train" and _seconds(round)]
+    timed = [(round, durations_of(round)) for round in rounds if round["stage"] == "train" and durations_of(round)]
     if len(timed) <= _WORDS_UP_TO:
         return None
     numbers = [round["round"] for round, _ in timed]
@@ -158,10 +159,6 @@ def trend(rounds: list[Round]) -> Trend | None:
 def seconds(value: float | str) -> str:
     """Format a duration with its unit."""
     return f"{number(value)} s"
-
-
-def _seconds(round: Round) -> list[float]:
-    return [turn["seconds"] for turn in round["clients"] if turn["seconds"] is not None]
 
 
 def _is_troubled(round: Round) -> bool:

@@ -12,7 +12,7 @@ from firstfault._report.formats._plain import VERDICTS, Plain, plain
 if TYPE_CHECKING:
     from firstfault._report.model import FaultEntry, Report
 
-_BADGES = {
+BADGES = {
     "healthy": ("good", "Healthy"),
     "suspect": ("warn", "Suspect"),
     "error": ("warn", "Failed"),
@@ -61,7 +61,7 @@ def story(report: Report) -> Story:
         return Story("bad", "Fault", words, list(filter(None, events)), actions)
     run, verdict = report["run"], report["verdict"]
     state = "killed" if run["signal"] in _ENDED_FROM_OUTSIDE else run["state"]
-    tone, badge = ("warn", state.capitalize()) if state in _CUT_SHORT else _BADGES[verdict]
+    tone, badge = ("warn", state.capitalize()) if state in _CUT_SHORT else BADGES[verdict]
     in_part = verdict == "unwatched" and bool(report["coverage"]["unwatched"])
     events = [] if verdict == "unwatched" else [_sentence(wording.watched(report, "firstfault watched "))]
     if run["state"] == "failed":

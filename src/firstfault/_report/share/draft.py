@@ -8,6 +8,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from firstfault._base import VERSION
+from firstfault._report.formats._federation import durations_of
 from firstfault._report.formats._wording import blames_sample
 from firstfault._report.share import schema, vocabulary
 from firstfault._report.share.fields import size_class
@@ -141,10 +142,9 @@ class Draft:
 
     def _round(self, round: Entry, room: int) -> Entry:
         turns = sorted(round["clients"], key=lambda turn: (turn["status"] == "answered", -(turn["seconds"] or 0)))
-        slowest = max((turn["seconds"] for turn in turns if turn["seconds"] is not None), default=None)
         # Any order but the pseudonyms' own would say something of the real names.
         clients = sorted(map(self._turn, turns[:room]), key=lambda turn: turn["client"])
-        return {**round, "slowest": slowest, "clients": clients}
+        return {**round, "slowest": max(durations_of(round), default=None), "clients": clients}
 
     def _turn(self, turn: Entry) -> Entry:
         return {

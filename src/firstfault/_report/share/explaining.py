@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING, Any, cast
 
 from firstfault._base import catalogue
+from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._report import report
 from firstfault._report.formats import _wording as wording
@@ -17,40 +18,16 @@ if TYPE_CHECKING:
 Entry = dict[str, Any]
 
 
-def explanation(fault: Entry | None) -> dict[str, str] | None:
+def explanation(fault: Entry) -> dict[str, str]:
     """Return the headline, cause and fix of a shared fault."""
-    if fault is None:
-        return None
     title, meaning, fix = _summary(fault["code"])
     meaning = "" if fault["crash"] or fault["exception"] else meaning  # it would only list what might have happened
-    cause = " ".join([f"{title[0].upper()}{title[1:]}.", *_seen(fault), meaning]).strip()
+    seen = Message("report.seen", hung=fault["code"] == "FF0904" and bool(fault["limit"]), **fault)
+    cause = f"{title[0].upper()}{title[1:]}.{seen} {meaning}".strip()
     if fault["code"] == "FF1106" and fault["limit"] is not None:
-        cause = _late(fault)
-        fix = (
-            f"Raise the limit, which is {fault['setting'] or 'the timeout'}, or give each client less work in a round."
-        )
+        timeout = Message("report.shared_timeout", **fault)
+        cause, fix = timeout.cause, timeout.fix
     return {"headline": wording.headline(cast("FaultEntry", fault)), "cause": cause, "fix": fix}
-
-
-def _late(fault: Entry) -> str:
-    who = f"Client {fault['client']}" if fault["client"] else "A client"
-    state = "had not answered" if fault["ran"] is None else "was still running"
-    took = "" if fault["ran"] is None else f" Its work took {fault['ran']:,g} s or more."
-    return f"{who} {state} when the server stopped waiting, at its limit of {fault['limit']:,g} s.{took}"
-
-
-def _seen(fault: Entry) -> list[str]:
-    who = "A data-loading worker" if fault["in_worker"] else "The process"
-    sentences = {
-        f"{who} got {fault['signal']}: {fault['crash']}.": fault["crash"],
-        "The kernel had run out of memory.": fault["out_of_memory"],
-        f"The client raised {fault['exception']}.": fault["exception"],
-        f"Nothing moved for {fault['limit'] or 0:,g} s, the limit of {fault['setting']}.": fault["code"] == "FF0904"
-        and fault["limit"],
-        "A test showed that one sample of the data causes this fault.": fault["record_blamed"],
-        "A test showed that the sample being read does not cause this fault by itself.": fault["record_cleared"],
-    }
-    return [sentence for sentence, holds in sentences.items() if holds]
 
 
 def _summary(code: str) -> tuple[str, str, str]:
@@ -68,9 +45,9 @@ def as_report(shared: Entry, info: Entry, folder: str) -> Report:
         "private": True,
         "run": {**whole["run"], "folder": folder},
         "verdict": shared["verdict"],
-        "fault": _as_fault(shared["fault"]),
+        "fault": shared["fault"] and _as_fault(shared["fault"]),
         "stopped": bool(shared["stopped"]),
-        "stopped_by": _as_fault(shared["stopped_by"]),
+        "stopped_by": shared["stopped_by"] and _as_fault(shared["stopped_by"]),
         "findings": [_as_fault(finding) for finding in shared["findings"]],
         "warnings": [_as_warning(warning) for warning in shared["warnings"]],
         "ignored": {"count": counts.get("ignored", 0), "faults": []},
@@ -80,18 +57,15 @@ def as_report(shared: Entry, info: Entry, folder: str) -> Report:
     }
 
 
-def _as_fault(fault: Entry | None) -> Any:
-    if fault is None or (words := explanation(fault)) is None:
-        return None
+def _as_fault(fault: Entry) -> Any:
+    words = explanation(fault)
     blank = dataclasses.asdict(Finding(fault["code"], fault["kind"], words["cause"], words["fix"], "observed"))
     return {
         **blank,
         **{name: value for name, value in fault.items() if name in blank},
         "location": _as_frame(fault["location"]),
         "stack": [_as_frame(frame) for frame in fault["stack"]],
-        "native_stack": [
-            {**frame, "offset": frame["offset"] or 0, "inlined": False} for frame in fault["native_stack"]
-        ],
+        "native_stack": [frame | {"offset": frame["offset"] or 0, "inlined": False} for frame in fault["native_stack"]],
         "operands": [],
         "source": None,
     }

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+SIZES = ("0", *(f"{10**power}-{10 ** (power + 1) - 1}" for power in range(19)))
+
 
 @dataclass
 class Gate:
@@ -96,18 +98,11 @@ class Token(Field):
         return isinstance(value, str) and value.isprintable() and re.fullmatch(self.pattern, value) is not None
 
 
-class Size(Field):
+@dataclass
+class Size(Choice):
     """Takes what `size_class` gives."""
 
-    def fits(self, value: Any) -> bool:
-        return value in _CLASSES
-
-
-class Extent(Size):
-    """Takes the size of one dimension, or "?"."""
-
-    def fits(self, value: Any) -> bool:
-        return value == "?" or super().fits(value)
+    choices: Iterable[str] = SIZES
 
 
 @dataclass
@@ -163,14 +158,16 @@ class Group(Field):
         return None if any(kind.required and group[name] is None for name, kind in self.fields.items()) else group
 
 
-_CLASSES = ("0", *(f"{10**power}-{10 ** (power + 1) - 1}" for power in range(19)))
-
-
 def size_class(number: object) -> str | None:
     """Return only how many digits a number has: "0", "1-9", "10-99" and so on."""
     if isinstance(number, bool) or not isinstance(number, int | float) or not 0 <= number < 1e19:
         return None
-    return _CLASSES[len(str(math.floor(number))) if number >= 1 else 0]
+    return SIZES[len(str(math.floor(number))) if number >= 1 else 0]
+
+
+def size_text(size: int | str | None) -> str:
+    """Format a number or a class of sizes."""
+    return "?" if size in (None, "?") else " to ".join(f"{int(end):,}" for end in str(size).split("-"))
 
 
 def size_floor(size: str) -> int:

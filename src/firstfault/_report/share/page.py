@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from firstfault._report.formats import _page, _plain
+from firstfault._report.formats import _page, _plain, _story
 from firstfault._report.share import schema
-from firstfault._report.share.fields import Field, Group, Many, Named, Size
+from firstfault._report.share.fields import Field, Group, Many, Named, Size, size_text
 
 
 @dataclass
@@ -30,16 +30,10 @@ class Section:
 
 def render(shared: dict[str, Any]) -> str:
     """Return the page."""
-    fault = shared["fault"]
-    return _page.page(
-        "share.html",
-        shared=shared,
-        plain=_plain.plain(fault["code"], fault["kind"]) if fault else _plain.VERDICTS[shared["verdict"]],
-        tone="bad"
-        if fault
-        else {"healthy": "good", "suspect": "warn", "error": "warn"}.get(shared["verdict"], "quiet"),
-        sections=sections(schema.SHARE, shared),
-    )
+    fault, verdict = shared["fault"], shared["verdict"]
+    plain = _plain.plain(fault["code"], fault["kind"]) if fault else _plain.VERDICTS[verdict]
+    tone = "bad" if fault else _story.BADGES[verdict][0]
+    return _page.page("share.html", shared=shared, plain=plain, tone=tone, sections=sections(schema.SHARE, shared))
 
 
 def sections(group: Group, values: dict[str, Any]) -> list[Section]:
@@ -48,7 +42,7 @@ def sections(group: Group, values: dict[str, Any]) -> list[Section]:
     for name, kind in group.fields.items():
         if (value := values[name]) is None or value in ([], {}):
             continue
-        if isinstance(kind, Group) and not _is_place(kind):
+        if isinstance(kind, Group) and kind.fields is not schema.FRAME:
             inner += sections(kind, value)
         elif name == "findings" and isinstance(kind, Many) and isinstance(kind.item, Group):  # too wide for a table
             inner += [section for item in value for section in sections(kind.item, item)]
@@ -79,23 +73,15 @@ def _tables(title: str, group: Group, rows: list[dict[str, Any]]) -> list[Table]
     return tables
 
 
-def _is_place(group: Group) -> bool:
-    return list(group.fields) == ["file", "line", "function"]
-
-
 def _text(kind: Field, value: Any) -> str:
     if value is None:
         return ""
-    if isinstance(kind, Group) and _is_place(kind):
+    if isinstance(kind, Group) and kind.fields is schema.FRAME:
         return f"{value['file']}:{value['line']}" + (f", in {value['function']}" if value["function"] else "")
-    if isinstance(kind, Group):
-        return ", ".join(
-            f"{field_kind.label}: {_text(field_kind, value[name])}" for name, field_kind in kind.fields.items()
-        )
     if isinstance(kind, Many):
         return ", ".join(_text(kind.item, item) for item in value)
-    if isinstance(kind, Size) and value != "?":
-        return " to ".join(f"{int(end):,}" for end in value.split("-"))
+    if isinstance(kind, Size):
+        return size_text(value)
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:g}" if isinstance(value, float) and float(f"{value:g}") == value else str(value)

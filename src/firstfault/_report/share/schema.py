@@ -8,20 +8,7 @@ from typing import get_args
 from firstfault._base.findings import Confidence, Kind, Phase
 from firstfault._base.settings import POLICIES
 from firstfault._report.share import pseudonyms, vocabulary
-from firstfault._report.share.fields import (
-    Choice,
-    Extent,
-    Field,
-    Flag,
-    Group,
-    Limit,
-    Many,
-    Named,
-    Seconds,
-    Size,
-    Token,
-    Whole,
-)
+from firstfault._report.share.fields import Choice, Field, Flag, Group, Limit, Many, Named, Seconds, Size, Token, Whole
 from firstfault._store.rounds import Stage, Status
 
 FORMAT = "firstfault-share"
@@ -33,28 +20,24 @@ MOST_TURNS = 4000
 _NAME = r"[\w./:+<>-]{1,200}(\[\.\.\.\])?"
 _FILE = r"[^/].{0,299}"
 _RELEASE = r"\d[\w.+-]{0,39}"
-_DTYPE = r"(b?float|u?int|complex)\d{1,3}(_e\dm\d\w{0,8})?|bool|object|str|string"
 _SIGNALS = frozenset(number.name for number in signal.Signals)
 
 _CODE = Token("Fault code", r"FF\d{4}", required=True)
+_DTYPE = Token("Type", r"(b?float|u?int|complex)\d{1,3}(_e\dm\d\w{0,8})?|bool|object|str|string")
 _STEP = Whole("Step", sensitive=True)
 _CLIENT = Token("Client's pseudonym", pseudonyms.PATTERN)
 _EXCEPTION = Choice("Type of exception", vocabulary.EXCEPTIONS)
+_VALUES = Size("Number of values")
 _LIMIT = Limit("Time limit, in seconds")
 _SETTING = Choice("What sets the limit", vocabulary.SETTINGS)
 _ASKED = Seconds("Seconds since it was asked")
 _RAN = Seconds("Seconds that it ran")
 
-
-def _frame(label: str) -> Group:
-    fields: dict[str, Field] = {
-        "file": Token("File", _FILE, required=True),
-        "line": Whole("Line", required=True),
-        "function": Token("Function", _NAME),
-    }
-    return Group(label, fields)
-
-
+FRAME: dict[str, Field] = {
+    "file": Token("File", _FILE, required=True),
+    "line": Whole("Line", required=True),
+    "function": Token("Function", _NAME),
+}
 _NATIVE_FRAME: dict[str, Field] = {
     "function": Token("Function", r".{1,1000}"),
     "file": Token("File", _FILE),
@@ -63,11 +46,7 @@ _NATIVE_FRAME: dict[str, Field] = {
     "offset": Whole("Offset in the library"),
     "runtime": Flag("Part of the C or C++ runtime"),
 }
-_OPERAND: dict[str, Field] = {
-    "dtype": Token("Type", _DTYPE),
-    "dimensions": Whole("Dimensions"),
-    "values": Size("Number of values"),
-}
+_OPERAND: dict[str, Field] = {"dtype": _DTYPE, "dimensions": Whole("Dimensions"), "values": _VALUES}
 _FAULT: dict[str, Field] = {
     "code": _CODE,
     "kind": Choice("Kind", get_args(Kind), required=True),
@@ -80,8 +59,8 @@ _FAULT: dict[str, Field] = {
     "module": Token("Module", _NAME, sensitive=True),
     "tensor": Token("Tensor", _NAME, sensitive=True),
     "path": Many("From origin to symptom", Token("Name", _NAME), 40, sensitive=True),
-    "location": _frame("Place in the code"),
-    "stack": Many("Calls, innermost first", _frame("Call"), 40),
+    "location": Group("Place in the code", FRAME),
+    "stack": Many("Calls, innermost first", Group("Call", FRAME), 40),
     "operands": Many("Operands", Group("Operand", _OPERAND), 8),
     "record_blamed": Flag("A test blames one sample"),
     "record_cleared": Flag("A test clears the sample that was being read"),
@@ -93,7 +72,7 @@ _FAULT: dict[str, Field] = {
     "out_of_memory": Flag("The kernel ran out of memory"),
     "native_function": _NATIVE_FRAME["function"],
     "native_stack": Many("Native calls, innermost first", Group("Call", _NATIVE_FRAME), 40),
-    "waiting": Many("Where the other processes stood", _frame("Place"), 8),
+    "waiting": Many("Where the other processes stood", Group("Place", FRAME), 8),
     "exception": _EXCEPTION,
     "seconds": _ASKED,
     "ran": _RAN,
@@ -139,12 +118,8 @@ _RUN: dict[str, Field] = {
     "exception": _EXCEPTION,
     "policy": Choice("What to do at a fault", POLICIES),
 }
-_INPUT: dict[str, Field] = {"dtype": Token("Type", _DTYPE), "shape": Many("Shape", Extent("Dimension"), 16)}
-_MODEL: dict[str, Field] = {
-    "tensors": Whole("Tensors"),
-    "values": Size("Number of values"),
-    "dtypes": Many("Types", Token("Type", _DTYPE), 8),
-}
+_INPUT: dict[str, Field] = {"dtype": _DTYPE, "shape": Many("Shape", Size("Dimension", ("?", *Size.choices)), 16)}
+_MODEL: dict[str, Field] = {"tensors": Whole("Tensors"), "values": _VALUES, "dtypes": Many("Types", _DTYPE, 8)}
 _DATASET: dict[str, Field] = {"kind": Token("Class", _NAME), "size": Size("Number of samples", required=True)}
 _FACTS: dict[str, Field] = {
     "versions": Named("Versions", Token("Package", r"\w{1,40}"), Token("Version", rf"{_RELEASE}|linux-\w{{1,20}}"), 60),
@@ -154,7 +129,7 @@ _FACTS: dict[str, Field] = {
     "datasets": Many("Datasets", Group("Dataset", _DATASET), 32),
     "timings": Group("Timings", {"seconds": Seconds("Seconds in all"), "step_seconds": Seconds("Seconds for a step")}),
 }
-_WARNING: dict[str, Field] = {"code": _CODE, "step": _STEP, "location": _frame("Place in the code")}
+_WARNING: dict[str, Field] = {"code": _CODE, "step": _STEP, "location": Group("Place in the code", FRAME)}
 
 SHARE = Group(
     "Shared report",

@@ -99,5 +99,5 @@ def advice(folder: str, arguments: list[str], *, private: bool) -> list[str]:
 
 
 def _explained(shared: Shared) -> Shared:
-    of_findings = [explanation(finding) for finding in shared["findings"]]
-    return {**shared, "explanation": explanation(shared["fault"]), "finding_explanations": of_findings}
+    words = shared["fault"] and explanation(shared["fault"])
+    return {**shared, "explanation": words, "finding_explanations": list(map(explanation, shared["findings"]))}
