@@ -1,7 +1,5 @@
 """Reads the ledgers of a server and its clients, and makes one fault of what each saw of it."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import math

@@ -1,11 +1,10 @@
 """Merges the ranks of a distributed run: each fault is reported once, and a rank that left the others is named."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 from firstfault._base.catalogue import Message
+from firstfault._report.formats._wording import first_few
 
 Event = dict[str, Any]
 _MOST_NAMED = 8
@@ -91,5 +90,4 @@ def _warn(events: dict[str, list[Event]], end: Event, message: Message) -> None:
 
 
 def _named(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - _MOST_NAMED:,} more" if len(ranks) > _MOST_NAMED else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_NAMED]))}{more}"
+    return f"rank{'s' * (len(ranks) > 1)} {first_few(ranks, _MOST_NAMED)}"

@@ -46,7 +46,8 @@ class Attempt:
                 "gaps": {},
             }
             self.folder = self._create()
-            self._ignore_report()
+            if not private:  # its report holds no data
+                gitignore.ignore_report(self.run_folder)
         except OSError as error:
             where = runs.DEFAULT_PARENT if out is None else out
             sort = NoRoom if error.errno in _NO_ROOM else UsageError
@@ -103,11 +104,6 @@ class Attempt:
             shutil.rmtree(draft, ignore_errors=True)
             raise
 
-    def _ignore_report(self) -> None:
-        """Keep the run folder's copy of the report out of git. A private run's holds no data."""
-        if not self.info["private"]:
-            gitignore.ignore_report(self.run_folder)
-
     def _restore(self) -> None:
         """Make the folder again if it is gone. Call it only to write, as the program may be about to make it itself."""
         info = os.path.join(self.folder, "run.json")
@@ -116,7 +112,8 @@ class Attempt:
         self.info["gaps"] |= _DELETED
         with contextlib.suppress(OSError):
             runs.restore(self.folder)
-            self._ignore_report()
+            if not self.info["private"]:
+                gitignore.ignore_report(self.run_folder)
             if self.info["exit"] is None:
                 self._lock, lost = _hold_lock(self.folder), self._lock
                 os.close(lost)

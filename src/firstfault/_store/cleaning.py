@@ -1,7 +1,5 @@
 """Finds and deletes attempts. `--out` may name a folder that holds the user's files too, so nothing else is touched."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

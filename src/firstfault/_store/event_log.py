@@ -77,9 +77,7 @@ def fault_news(attempt: str) -> int:
     total = 0
     for path in paths(attempt):
         with contextlib.suppress(_native.EventLogError):
-            total += sum(
-                _native.section_bytes(os.fsencode(path), section) for section in (LogSection.FAULT, LogSection.SKIP)
-            )
+            total += sum(_native.section_bytes(os.fsencode(path), part) for part in (LogSection.FAULT, LogSection.SKIP))
     return total
 
 
@@ -97,8 +95,5 @@ def unwatched_notes(attempt: str) -> list[dict[str, Any]]:
 
 
 def _files(attempt: str, prefix: str, suffix: str) -> list[str]:
-    try:
-        names = sorted(os.listdir(attempt))
-    except OSError:
-        return []
+    names = sorted(runs.names_in(attempt))
     return [os.path.join(attempt, name) for name in names if name.startswith(prefix) and name.endswith(suffix)]

@@ -1,7 +1,5 @@
 """Keeps the files of a run out of git, without hiding the user's own files beside them."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

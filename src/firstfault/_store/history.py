@@ -65,17 +65,9 @@ def charts(logs: Sequence[Log], faulty: int | None, damage: list[str]) -> list[d
         if steps:
             loss, rate, gradient, _, *norms = columns
             layers = zip(_grouped(series.layers, group), norms, strict=False)
-            entries.append(
-                {
-                    "pid": series.pid,
-                    "rank": series.rank,
-                    "steps": steps,
-                    "loss": loss,
-                    "learning_rate": rate,
-                    "gradient_norm": gradient,
-                    "layers": {name: values for name, values in layers if values.count(None) < len(values)},
-                }
-            )
+            known = {name: values for name, values in layers if values.count(None) < len(values)}
+            curves = {"loss": loss, "learning_rate": rate, "gradient_norm": gradient, "layers": known}
+            entries.append({"pid": series.pid, "rank": series.rank, "steps": steps, **curves})
     return entries
 
 

@@ -1,7 +1,5 @@
 """Reads and writes the ledger, in which one process logs its part in a federation. See docs/formats.md."""
 
-from __future__ import annotations
-
 import json
 import os
 import threading

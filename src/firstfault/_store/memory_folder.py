@@ -1,7 +1,5 @@
 """Provides a folder that is never on a disk, and that does not outlive its process."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os

@@ -123,12 +123,16 @@ def write_atomically(path: str, text: str) -> None:
         raise
 
 
+def names_in(folder: str) -> list[str]:
+    """Return the names in a folder, or none if it cannot be read."""
+    with contextlib.suppress(OSError):
+        return os.listdir(folder)
+    return []
+
+
 def numbers(run_folder: str) -> list[int]:
     """Return the numbers of a run's attempts."""
-    try:
-        names = os.listdir(run_folder)
-    except OSError:
-        return []
+    names = names_in(run_folder)
     return [int(name[len(PREFIX) :]) for name in names if name.startswith(PREFIX) and name[len(PREFIX) :].isdecimal()]
 
 

@@ -1,7 +1,5 @@
 """Turns a finding into plain data of bounded size, complete enough to be shown on another machine."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import json

@@ -3,8 +3,6 @@
 Only the watched process can tell, so it notes them in the fault, and a shared report hides the rest.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import linecache

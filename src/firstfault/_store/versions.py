@@ -1,7 +1,5 @@
 """Finds the versions of the packages that this process has loaded, and digests of the project's own source files."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

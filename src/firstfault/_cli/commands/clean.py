@@ -6,8 +6,6 @@ examples:
   firstfault clean out --older-than 7  # the earlier attempts of one run
 """
 
-from __future__ import annotations
-
 import argparse
 import time
 

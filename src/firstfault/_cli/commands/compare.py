@@ -5,8 +5,6 @@ examples:
   firstfault compare synthetic/share.json from-owner/share.json --format json
 """
 
-from __future__ import annotations
-
 import argparse
 
 from firstfault._base.terminal import write_stdout

@@ -5,8 +5,6 @@ examples:
   firstfault explain  # list the codes
 """
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from firstfault._base import catalogue

@@ -6,8 +6,6 @@ examples:
   firstfault report server site-a  # the hosts of a federation, as one run
 """
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import sys

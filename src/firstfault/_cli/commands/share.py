@@ -5,8 +5,6 @@ examples:
   firstfault share out --who  # which client each pseudonym stands for
 """
 
-from __future__ import annotations
-
 import argparse
 
 from firstfault._base.errors import UsageError

@@ -6,8 +6,6 @@ examples:
   firstfault run --quarantine quarantine.txt train.py
 """
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os

@@ -1,7 +1,5 @@
 """Builds the comparison that each format renders. docs/compare.md lists its fields."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator
 
@@ -48,7 +46,7 @@ class _Comparison:
         return {
             "format": FORMAT,
             "schema": SCHEMA,
-            **{side.label.lower(): _described(side) for side in (a, b)},
+            **{side.label.lower(): side.summary() for side in (a, b)},
             "same": not any(difference.matters for difference in found),
             "differences": [difference.stored() for difference in found],
             "alike": self._alike,
@@ -58,10 +56,12 @@ class _Comparison:
     def _setups(self) -> Iterator[Difference]:
         for name, field, differences in setups.PARTS:
             lacking = [label for label, facts in zip("AB", self._facts, strict=True) if not facts.get(field)]
+            # The facts' inputs are one client's, so a federation's are compared by round.
+            by_client = list(rounds.inputs(self._a, self._b)) if field == "inputs" else []
             if lacking:
                 who = f"{lacking[0]} does not give" if len(lacking) == 1 else "neither gives"
                 self._unknown.append(f"{name}, which {who}")
-            elif found := self._differences_in(field, differences):
+            elif found := by_client or list(differences(self._facts[0], self._facts[1], whole=self._whole)):
                 yield from found
             elif self._coarse and field in setups.SIZED:
                 self._unknown.append(f"{name} exactly, since a shared report gives each size only as a power of ten")
@@ -69,11 +69,6 @@ class _Comparison:
                 self._unknown.append(f"{name}, since {doubt}")
             else:
                 self._alike.append(name)
-
-    def _differences_in(self, field: str, differences: setups.Compare) -> list[Difference]:
-        """Compare one field of the facts. Their inputs are one client's, so a federation's are compared by round."""
-        by_client = list(rounds.inputs(self._a, self._b)) if field == "inputs" else []
-        return by_client or list(differences(self._facts[0], self._facts[1], whole=self._whole))
 
     def _doubt_about_inputs(self) -> str | None:
         if any(None in form["shape"] for facts in self._facts for form in facts["inputs"]):
@@ -146,12 +141,3 @@ def _slower(subject: str, times: list[float | None], least: float = _START_UP_SE
         summary = f"{subject} takes {seconds(a)} in A and {seconds(b)} in B"
         matters = ratio >= _MUCH_SLOWER and abs(a - b) >= least
         yield Difference(Topic.TIMINGS, summary, a, b, matters, slower="A" if a > b else "B")
-
-
-def _described(side: Side) -> Entry:
-    return {
-        "path": side.path,
-        "kind": "shared report" if side.is_shared else "run",
-        "verdict": side.report["verdict"],
-        "outcome": side.outcome,
-    }

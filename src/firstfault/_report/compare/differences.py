@@ -1,7 +1,5 @@
 """Defines a difference between two runs, and formats the values in it."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field

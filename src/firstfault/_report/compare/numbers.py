@@ -1,7 +1,5 @@
 """Finds the first step and layer at which two full runs differ. The engine does the search."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from firstfault import _native

@@ -1,7 +1,5 @@
 """Compares how two runs ended, and the findings and warnings that they reported."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

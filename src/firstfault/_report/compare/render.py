@@ -1,7 +1,5 @@
 """Renders a comparison as text, JSON or HTML."""
 
-from __future__ import annotations
-
 import json as json_module
 from typing import Any
 

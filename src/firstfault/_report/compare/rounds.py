@@ -1,7 +1,5 @@
 """Finds where two federations differ. Clients are matched by their status, since their names differ between owners."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator

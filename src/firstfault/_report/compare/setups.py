@@ -1,15 +1,11 @@
 """Compares what two runs were made of: model, inputs, data, code and versions."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from firstfault._report.compare.differences import Difference, Topic, contrast, listed
 from firstfault._report.compare.sides import Entry
 from firstfault._report.share.fields import size_floor, size_text
 
-Compare = Callable[..., Iterator[Difference]]
 SIZED = ("models", "inputs", "datasets")
 _UNKNOWN = {None, "?"}
 _LAST = ("platform", "python", "firstfault")
@@ -119,5 +115,5 @@ PARTS = (
 )
 
 
-def _form(array: dict[str, Any]) -> str:
+def _form(array: Entry) -> str:
     return f"{array['dtype'] or 'another type'} [{', '.join(map(size_text, array['shape']))}]"

@@ -1,7 +1,5 @@
 """Loads one of the two things that are compared: a run folder, or a shared report."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -64,6 +62,11 @@ class Side:
         known = run["state"] != "failed" or run["signal"] or run["exception"] or run["status"]
         return wording.ending(run) if known else "the program failed"
 
+    def summary(self) -> Entry:
+        """Return what the comparison says of this side."""
+        kind = "shared report" if self.is_shared else "run"
+        return {"path": self.path, "kind": kind, "verdict": self.report["verdict"], "outcome": self.outcome}
+
     def in_shared_terms(self) -> Entry:
         """Return the shared report, which is made now if this is a full run."""
         return self.report if self.is_shared else store.build(cast("Report", self.report), _Nameless())
@@ -79,23 +82,16 @@ def load(label: str, path: str) -> Side:
     """Load a side, or raise UsageError. It reads JSON and event logs, and nothing that could run."""
     if not os.path.exists(path):
         raise UsageError(f"there is no file or folder {path}")
-    if os.path.isdir(path):
-        return _of_folder(label, path)
     stem, extension = os.path.splitext(path)
     if os.path.basename(path) == "report.json" and _holds_a_run(folder := os.path.dirname(path) or "."):
-        return _of_folder(label, folder)
-    if extension.lower() not in (".html", ".htm"):
+        path = folder
+    if not os.path.isdir(path) and extension.lower() in (".html", ".htm"):
+        if not os.path.exists(f"{stem}.json"):
+            raise UsageError(f"{path} is a page for people, and compare reads the {store.JSON} that was sent with it")
+        return Side(label, path, store.load_shared(f"{stem}.json"), True)
+    if not os.path.isdir(path) or (not _holds_a_run(path) and os.path.exists(os.path.join(path, store.JSON))):
         return Side(label, path, store.load_shared(path), True)
-    if not os.path.exists(f"{stem}.json"):
-        raise UsageError(f"{path} is a page for people, and compare reads the {store.JSON} that was sent with it")
-    return Side(label, path, store.load_shared(f"{stem}.json"), True)
-
-
-def _of_folder(label: str, path: str) -> Side:
-    if not _holds_a_run(path) and os.path.exists(os.path.join(path, store.JSON)):
-        return Side(label, path, store.load_shared(path), True)
-    attempt = runs.find_attempt(path)
-    if shared := store.of_private_run(attempt):
+    if shared := store.of_private_run(attempt := runs.find_attempt(path)):
         return Side(label, path, shared, True)
     report = dict(loading.load(attempt))
     return Side(label, path, report, False, history.stored(event_log.load_all(attempt, checking.check_log)[0]))

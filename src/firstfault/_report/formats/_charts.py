@@ -73,9 +73,7 @@ def views(report: Report) -> tuple[list[View], int]:
 def _marks(report: Report, entry: dict[str, Any]) -> list[Mark]:
     fault = report["fault"]
     marks = [Mark("skip", skip["step"]) for skip in report["skips"][:_MOST_SKIPS] if skip["step"] is not None]
-    onsets = [
-        warning["step"] for warning in report["warnings"] if warning["code"] == "FF0702" and warning["step"] is not None
-    ]
+    onsets = [early["step"] for early in report["warnings"] if early["code"] == "FF0702" and early["step"] is not None]
     step = fault["step"] if fault else None
     if fault and step is not None and fault["kind"] == "divergence":
         finite = [at for at, value in points(entry, "gradient_norm") if math.isfinite(value)]

@@ -1,8 +1,8 @@
 """Formats a federation's rounds as a table of text."""
 
-from __future__ import annotations
-
 from typing import Any
+
+from firstfault._report.formats._wording import first_few
 
 _MOST_ROWS = 20
 _MOST_NAMED = 5
@@ -38,8 +38,4 @@ def _trouble(round: dict[str, Any]) -> str:
     for turn in sorted(round["clients"], key=lambda turn: (turn["status"], len(turn["client"]), turn["client"])):
         if turn["status"] != "answered":
             names.setdefault(turn["status"], []).append(turn["client"])
-    return "; ".join(
-        f"{status}: {', '.join(clients[:_MOST_NAMED])}"
-        + (f" and {len(clients) - _MOST_NAMED:,} more" * (len(clients) > _MOST_NAMED))
-        for status, clients in names.items()
-    )
+    return "; ".join(f"{status}: {first_few(clients, _MOST_NAMED)}" for status, clients in names.items())

@@ -1,7 +1,5 @@
 """Lays out a federation as pictures: who did what in each round, and how long they took."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import Counter

@@ -1,7 +1,5 @@
 """Lays out a heat map of each layer's gradient norm at each step, against what is usual for that layer."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math
@@ -35,9 +33,7 @@ class HeatMap:
 
 
 def heat_map(entry: dict[str, Any], axis: Axis, trouble: int | None) -> HeatMap | None:
-    """Return the heat map, in which a cell shows the most unusual value that it covers. Values are usual before step
-    `trouble`.
-    """
+    """Return the heat map. A cell shows its most unusual value, and values before step `trouble` count as usual."""
     steps, layers = entry["steps"], list((entry.get("layers") or {}).items())
     if not layers or len(steps) < 2:
         return None

@@ -1,7 +1,5 @@
 """Renders the templates of every HTML page, in an environment in which text stays text."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Words a fault for someone who does not program. The words depend on code and kind alone, so they are safe to send."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 

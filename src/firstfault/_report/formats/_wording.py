@@ -50,6 +50,11 @@ def clip(text: str, longest: int) -> str:
     return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
+def first_few(names: list[Any], most: int) -> str:
+    """Join the first names with commas, and count the rest."""
+    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def cause_of(entry: Located) -> tuple[str, str | None]:
     """Return what a warning, a finding and a fault share when they tell of the same cause."""
     code = "FF0701" if entry["code"] == "FF0702" else entry["code"]  # a blow-up that then overflows
@@ -80,12 +85,9 @@ def how_to_go_on(report: Report, fault: FaultEntry) -> str:
             return f"To go on without that sample, use {option('on-fault', 'skip')}."
         if fault["code"] == "FF0904":
             return f"To go on through a stall, raise --hang-after or use {option('on-fault', 'warn')}."
-        found = (
-            "`firstfault sweep` lists the bad samples, for --quarantine"
-            if blames_sample(fault)
-            else "apply the fix above"
-        )
-        return f"To go on, {found}."
+        if blames_sample(fault):
+            return "To go on, `firstfault sweep` lists the bad samples, for --quarantine."
+        return "To go on, apply the fix above."
     if fault["ended_by_program"]:
         return "The program ended by itself at this value. To go on, apply the fix above."
     ways = [f"{option('on-fault', 'warn')} only reports it", f"{option('ignore', fault['code'])} accepts this fault"]

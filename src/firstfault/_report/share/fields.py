@@ -1,7 +1,5 @@
 """Defines the types of shared fields. None takes free text, and a group takes only the fields that it declares."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Renders share.html by walking the allow-list, so that no field can be shared without being shown."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

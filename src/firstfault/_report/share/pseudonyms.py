@@ -1,7 +1,5 @@
 """Gives clients names that only the holder of a secret key can match with the real ones."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hmac

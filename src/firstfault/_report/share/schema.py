@@ -1,7 +1,5 @@
 """Declares the allow-list: every field of share.json. Whatever is not declared here stays with the owner."""
 
-from __future__ import annotations
-
 import signal
 from typing import get_args
 

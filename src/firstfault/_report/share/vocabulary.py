@@ -1,7 +1,5 @@
 """Lists the only sentences that a shared report may hold. Stored reports have them, so none may be reworded."""
 
-from __future__ import annotations
-
 import builtins
 import re
 
