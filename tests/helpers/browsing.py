@@ -61,10 +61,10 @@ class Tab:
         return [event["params"] for event in self.events if event["method"] == method]
 
     def requests(self):
-        return [each["request"]["url"] for each in self.heard("Network.requestWillBeSent")]
+        return [event["request"]["url"] for event in self.heard("Network.requestWillBeSent")]
 
     def complaints(self):
-        return [each["entry"]["text"] for each in self.heard("Log.entryAdded")]
+        return [event["entry"]["text"] for event in self.heard("Log.entryAdded")]
 
     def value(self, expression):
         answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True)

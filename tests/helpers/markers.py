@@ -33,7 +33,7 @@ def _spellings(data):
         for encode in (base64.b64encode, base64.urlsafe_b64encode):
             whole = encode(bytes(before) + data)
             found.add(whole[(0, 2, 3)[before] : (before + len(data)) * 8 // 6])
-    return {each for each in found if each == data or len(each) >= 7}
+    return {form for form in found if form == data or len(form) >= 7}
 
 
 def _of_text(text):
@@ -42,7 +42,7 @@ def _of_text(text):
     for pattern in ("\\u{:04x}", "&#{};", "&#x{:x};", "%{:02X}"):
         escaped.add("".join(pattern.format(ord(char)) for char in text))
     wide = {text.encode(encoding) for encoding in ("utf-16-le", "utf-16-be", "utf-32-le")}
-    return {form for data in {each.encode() for each in escaped} | wide for form in _spellings(data)}
+    return {form for data in {spelling.encode() for spelling in escaped} | wide for form in _spellings(data)}
 
 
 def _of_number(number):
@@ -66,7 +66,7 @@ def _forms():
 def in_bytes(data):
     """The names of the markers that it holds."""
     data = data.encode() if isinstance(data, str) else data
-    data = re.sub(rb"\0{32,}", bytes(16), data)  # records are mostly empty
+    data = re.sub(rb"\0{32,}", bytes(16), data)  # event logs are mostly empty
     return {name for name, forms in _forms().items() if any(form in data for form in forms)}
 
 

@@ -1,3 +1,5 @@
+"""Gives a test's programs their helper."""
+
 import shutil
 from pathlib import Path
 

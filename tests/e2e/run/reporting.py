@@ -1,4 +1,4 @@
-"""For test programs that play an adapter's part, so that the runner is tested without the cost of importing one."""
+"""For test programs that play an integration's part, so that the runner is tested without the cost of importing one."""
 
 import sys
 
@@ -11,9 +11,9 @@ def session():
 
 
 def train(steps=1):
-    if record := session().record("torch"):
-        record.steps += steps
-        record.calls += steps
+    if log := session().record("torch"):
+        log.steps += steps
+        log.calls += steps
 
 
 def finding(**fields):

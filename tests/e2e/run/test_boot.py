@@ -91,8 +91,8 @@ def test_the_off_switch_works_for_one_child(cwd):
     assert firstfault("run", "--out", "out", "--", *command, cwd=cwd).report["coverage"]["unwatched"] == []
 
 
-# Registers the program itself as the adapter of the empty framework.
-ADAPTER = """
+# Registers the program itself as the integration of the empty framework.
+INTEGRATION = """
 import multiprocessing, os, sys, threading
 from firstfault._runtime.integration import Integration
 sys.modules["firstfault._integrations.keras"] = sys.modules[__name__]
@@ -127,8 +127,8 @@ def fail():
         ("in_child('fork', __import__, 'keras')", "start stop"),
     ],
 )
-def test_what_an_adapter_is_told(cwd, ending, calls):
-    source = f"""{ADAPTER}
+def test_what_an_integration_is_told(cwd, ending, calls):
+    source = f"""{INTEGRATION}
 def in_child(method, target, *args):
     child = multiprocessing.get_context(method).Process(target=target, args=args)
     child.start()
@@ -141,8 +141,8 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("hook", ["start", "examine", "stop"])
-def test_an_adapter_that_fails_does_not_harm_the_program(cwd, hook, forgiving):
-    result = run(f"{ADAPTER}\nTelling.{hook} = lambda *_: 1 / 0\nfail()", cwd=cwd)
+def test_an_integration_that_fails_does_not_harm_the_program(cwd, hook, forgiving):
+    result = run(f"{INTEGRATION}\nTelling.{hook} = lambda *_: 1 / 0\nfail()", cwd=cwd)
     assert (result.status, result.stderr.count("Traceback")) == (1, 1)
     assert "ValueError: bad" in result.stderr
     (listed,) = result.report["coverage"]["unwatched"]

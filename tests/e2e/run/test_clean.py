@@ -1,3 +1,5 @@
+"""`firstfault clean` deletes old attempts, and nothing else."""
+
 import os
 import time
 
@@ -6,6 +8,8 @@ from support import FIRSTFAULT, firstfault, script, started
 
 from firstfault._cli import main
 from firstfault._store import attempts
+
+pytestmark = pytest.mark.quick
 
 
 def stored(out, days_ago):
@@ -40,7 +44,7 @@ def test_the_oldest_go_and_a_dry_run_lists_the_same(capsys, options, gone):
     assert listed[:-1] == made[:gone] and all(map(os.path.exists, made))
     assert main.main(["clean", *options]) == 0
     assert capsys.readouterr().out.splitlines() == [line.replace("would delete", "deleted") for line in listed]
-    assert [os.path.exists(os.path.dirname(each)) for each in made] == [False] * gone + [True] * (4 - gone)
+    assert [os.path.exists(os.path.dirname(path)) for path in made] == [False] * gone + [True] * (4 - gone)
     assert os.path.lexists("firstfault-runs/latest") == (gone < 4)
 
 

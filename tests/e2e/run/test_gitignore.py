@@ -8,6 +8,8 @@ import support
 import firstfault
 from firstfault._cli import main
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def git(tmp_path, monkeypatch):

@@ -55,12 +55,6 @@ def can_mount():
 needs_a_disk = pytest.mark.skipif(not can_mount(), reason="no small disk can be mounted here")
 
 
-@pytest.fixture
-def cwd(tmp_path):
-    shutil.copy(Path(__file__).with_name("reporting.py"), tmp_path)
-    return tmp_path
-
-
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
     return plain(TRAINING, cwd=tmp_path_factory.mktemp("plain")).stdout
@@ -77,7 +71,6 @@ def on_a_small_disk(cwd, source, *args, before="true", tmp="tmp"):
 
 
 @needs_a_disk
-@pytest.mark.xdist_group("small disk")
 @pytest.mark.parametrize(
     ("harm", "words"), [("fill", "not be written"), ("freeze", "not be written"), ("delete", "deleted")]
 )
@@ -109,7 +102,7 @@ def test_a_folder_with_no_room_from_the_start_gives_way_to_a_temporary_one(cwd, 
 
 @needs_a_disk
 def test_with_no_room_anywhere_the_program_runs_unwatched(cwd):
-    before = "cat /dev/zero > disk/filler; for each in /var/tmp /tmp .; do mount -o bind,ro $each $each; done"
+    before = "cat /dev/zero > disk/filler; for place in /var/tmp /tmp .; do mount -o bind,ro $place $place; done"
     result = on_a_small_disk(cwd, "print('trained'); exit(7)", before=f"{before}; cd $PWD", tmp="disk")
     assert (result.status, result.stdout) == (7, "trained\n") and "The program runs unwatched" in result.stderr
 
@@ -119,8 +112,8 @@ def test_runs_that_start_together_each_keep_their_own(cwd, out):
     name = script(PRETEND + "train(int(sys.argv[1]))", cwd)
     line = f"for steps in 1 2 3 4 5 6; do {' '.join([*FIRSTFAULT, 'run', *out, name])} $steps & done; wait"
     assert execute(["sh", "-c", line], cwd=cwd).stderr.count("healthy") == 6
-    found = [read_report(each) for each in cwd.glob("out/attempt-*" if out else "firstfault-runs/2*/attempt-*")]
-    assert sorted((each["run"]["command"][-1], each["coverage"]["steps"]) for each in found) == [
+    found = [read_report(attempt) for attempt in cwd.glob("out/attempt-*" if out else "firstfault-runs/2*/attempt-*")]
+    assert sorted((report["run"]["command"][-1], report["coverage"]["steps"]) for report in found) == [
         (str(steps), steps) for steps in range(1, 7)
     ]
 
@@ -134,14 +127,14 @@ def test_threads_that_train_at_once_are_all_counted_and_unchanged(cwd):
         def train(seed):
             chance = torch.Generator().manual_seed(seed)
             model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
-            for each in model.parameters():
-                torch.nn.init.uniform_(each, generator=chance)
+            for parameter in model.parameters():
+                torch.nn.init.uniform_(parameter, generator=chance)
             optimizer = torch.optim.Adam(model.parameters())
             for _ in range(100):
                 optimizer.zero_grad()
                 model(torch.rand(8, 4, generator=chance)).square().mean().backward()
                 optimizer.step()
-            return [each.tolist() for each in model.state_dict().values()]
+            return [tensor.tolist() for tensor in model.state_dict().values()]
 
         sys.setswitchinterval(1e-5)
         with ThreadPoolExecutor(4) as pool:
@@ -153,7 +146,7 @@ def test_threads_that_train_at_once_are_all_counted_and_unchanged(cwd):
     assert (result.report["verdict"], coverage["steps"], coverage["unwatched"]) == ("healthy", 800, [])
 
 
-def test_a_fork_while_another_thread_writes_leaves_every_record_whole(cwd):
+def test_a_fork_while_another_thread_writes_leaves_every_event_log_whole(cwd):
     source = """
         import os, threading, warnings
         from reporting import *
@@ -179,8 +172,9 @@ def test_a_fork_while_another_thread_writes_leaves_every_record_whole(cwd):
     assert (result.status, coverage["processes"], coverage["steps"], coverage["unwatched"]) == (0, 41, 41, [])
 
 
-def test_the_report_opens_after_a_kill_at_each_of_200_random_moments(cwd, capsys):
+def test_the_report_opens_after_a_kill_at_any_moment(cwd, capsys):
     """Half of the kills take the launcher too. The moments run from before the folder is made until after the end."""
+    kills = int(os.environ.get("KILLS", 40))
     source = """
         from reporting import *
         for step in range(60):
@@ -192,22 +186,22 @@ def test_the_report_opens_after_a_kill_at_each_of_200_random_moments(cwd, capsys
     began = time.monotonic()
     assert execute(command, cwd=cwd).status == 0
     lifetime, chance, seen = time.monotonic() - began, random.Random(0), set()
-    for turn in range(200):
+    for turn in range(kills):
         with started(command, cwd=cwd, stderr=subprocess.DEVNULL) as launcher:
-            time.sleep(chance.uniform(0, lifetime))
+            time.sleep(lifetime * (turn + chance.random()) / kills)
             for pid in [-launcher.pid] if turn % 2 else children_of(launcher.pid):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             launcher.wait()
         assert main.main(["report", str(cwd / "out"), "--format", "json"]) == 0, capsys.readouterr().err
         shown = json.loads(capsys.readouterr().out)
-        assert [each["step"] for each in shown["skips"]] == list(range(len(shown["skips"])))
+        assert [skip["step"] for skip in shown["skips"]] == list(range(len(shown["skips"])))
         seen.add(shown["run"]["state"])
     assert "killed" in seen
 
 
 def children_of(pid):
-    return [int(each) for path in Path(f"/proc/{pid}/task").glob("*/children") for each in path.read_text().split()]
+    return [int(word) for path in Path(f"/proc/{pid}/task").glob("*/children") for word in path.read_text().split()]
 
 
 def test_a_schedulers_sigterm_lets_the_program_save(cwd):

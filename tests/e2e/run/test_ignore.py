@@ -1,9 +1,12 @@
+"""The rules that accept a fault."""
+
 import pytest
 from support import run
 
 from firstfault._base.findings import Frame
 from firstfault._base.ignore import matching_rule
 
+pytestmark = pytest.mark.quick
 ASKING = "from reporting import *; train(); print([session().ignores(finding(code=c)) for c in sys.argv[1:]])"
 
 

@@ -1,3 +1,5 @@
+"""`firstfault report`, and the text of a diagnostic."""
+
 import json
 import os
 import pty
@@ -13,6 +15,7 @@ from firstfault._report import model
 from firstfault._report.formats import text
 from firstfault._store.serialize import serialize
 
+pytestmark = pytest.mark.quick
 SAMPLE = STORED / "run"
 SAMPLE_TEXT = (SAMPLE / "report.txt").read_text().replace("= record:", "= sample:") + (
     "To go on past it: --on-fault skip drops each bad step; --on-fault warn only reports it; "
@@ -71,12 +74,12 @@ def test_damage_gets_one_line(cwd, sample, pattern, harm, words):
     assert words in result.stderr and path.name in result.stderr
 
 
-def test_a_run_with_a_damaged_record_keeps_its_status_but_is_not_healthy(cwd):
+def test_a_run_with_a_damaged_event_log_keeps_its_status_but_is_not_healthy(cwd):
     result = run("from reporting import *; train(); (session().folder / 'process-1.ffrec').touch()", cwd=cwd)
     assert (result.status, result.report["verdict"], result.stderr.count("\n")) == (0, "unwatched", 1)
 
 
-def test_one_damaged_record_does_not_hide_the_fault_in_another(cwd, sample):
+def test_one_damaged_event_log_does_not_hide_the_fault_in_another(cwd, sample):
     (sample / "process-1.ffrec").write_text("something else entirely")
     result = firstfault("report", "out", cwd=cwd)
     assert (result.status, result.stdout) == (2, SAMPLE_TEXT)

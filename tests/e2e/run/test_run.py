@@ -134,7 +134,7 @@ def test_an_older_attempt_that_ends_later_does_not_replace_the_report(cwd):
     assert (launcher.returncode, read_report(cwd / "out")["verdict"]) == (3, "healthy")
 
 
-def test_a_nested_run_keeps_its_own_record(cwd):
+def test_a_nested_run_keeps_its_own_event_log(cwd):
     inner = [*FIRSTFAULT, "run", "--out", "inner", "--on-fault", "warn", script(FAULTY, cwd)]
     outer = firstfault("run", "--out", "out", "--", *inner, cwd=cwd)
     assert (outer.status, outer.report["verdict"], read_report(cwd / "inner")["verdict"]) == (0, "unwatched", "fault")
@@ -219,13 +219,21 @@ def test_the_launcher_imports_nothing_heavy(cwd):
     log = subprocess.run([sys.executable, "-X", "importtime", "-c", source], cwd=cwd, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in log.stderr.splitlines()}
     assert "firstfault._cli.launcher" in imported
-    assert not imported & {
-        "dataclasses",
-        "shutil",
-        "subprocess",
-        "typing",
-        "numpy",
-        "torch",
-        "tomllib",
-        "firstfault._runtime.session",
-    }
+    assert not imported & {"dataclasses", "shutil", "subprocess", "typing", "numpy", "torch", "tomllib", "msgspec"}
+    assert not imported & {"firstfault._runtime.session", "firstfault._base.catalogue", "traceback"}
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_bug_in_the_launchers_renderer_keeps_the_status_and_a_private_run_keeps_no_traceback(cwd, private, forgiving):
+    arguments = ["run", "--out", "out", *["--private"] * private, script(FAULTY, cwd)]
+    source = f"""
+        from firstfault._cli.main import main
+        from firstfault._report.formats import text
+        text.closing = lambda *_: int("secret")
+        raise SystemExit(main({arguments}))
+    """
+    result = execute([sys.executable, script(source, cwd, "launch.py")], cwd=cwd)
+    assert (result.status, result.fault["code"], "Traceback" in result.stderr) == (3, "FF0201", False)
+    kept = [path.name for path in cwd.glob("out/**/*.*") if b"secret" in path.read_bytes()]
+    assert [name.startswith("internal-errors-") for name in kept] == [True] * (not private)
+    assert ("firstfault failed: ValueError" in result.stderr) == ("secret" in result.stderr) == (not private)

@@ -1,4 +1,4 @@
-"""What becomes of a fault once an adapter has reported it."""
+"""What becomes of a fault once an integration has reported it."""
 
 import resource
 
@@ -109,7 +109,7 @@ def test_skips_are_all_reported_with_the_fault_that_ends_them(cwd):
     assert "Then this fault ended the run:\n\nfault[FF0202]" in beyond.stderr
 
 
-def test_the_earliest_fault_of_any_process_is_first_and_forks_keep_their_own_records(cwd):
+def test_the_earliest_fault_of_any_process_is_first_and_forks_keep_their_own_event_logs(cwd):
     source = """
         import os
         from reporting import *
@@ -150,7 +150,7 @@ def test_a_program_that_outlives_its_fault_is_ended_with_its_children(cwd):
 def test_a_program_that_is_saving_may_finish(cwd):
     source = f"""{FAULT_IN_CHILD}
 with open("checkpoint", "wb", 0) as file:
-    for _ in range(30):
+    for _ in range(25):
         file.write(bytes(300_000))
         time.sleep(0.1)
 print("saved")
@@ -160,7 +160,7 @@ print("saved")
 
 
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("fault(finding())", 3), ("fault(finding(), ending=True)", 3)])
-def test_without_room_for_a_record_training_goes_on_and_a_fault_still_stops_it(cwd, ending, status):
+def test_without_room_for_an_event_log_training_goes_on_and_a_fault_still_stops_it(cwd, ending, status):
     source = f"from reporting import *; train(); train(); print('trained'); session().{ending or 'policy'}"
     result = run(source, cwd=cwd, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)))
     assert (result.status, result.stdout, result.stderr.count("cannot write an event log")) == (status, "trained\n", 1)

@@ -1,3 +1,5 @@
+"""`firstfault.watch` around a block of code."""
+
 import pickle
 
 import numpy as np
@@ -6,6 +8,8 @@ from support import plain, read_report, run
 
 import firstfault
 from firstfault._base import notes
+
+pytestmark = pytest.mark.quick
 
 
 def test_a_fault_is_raised_with_its_report_and_watch_can_be_used_again(cwd):

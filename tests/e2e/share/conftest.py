@@ -1,3 +1,5 @@
+"""Makes a machine whose names all bear markers."""
+
 import shutil
 from dataclasses import dataclass
 from pathlib import Path

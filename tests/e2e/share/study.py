@@ -39,9 +39,9 @@ def fit(deed, first=lambda x: x, workers=0):
 
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    records = torch.utils.data.Subset(Patients(deed), range(FIRST, FIRST + 16))
+    samples = torch.utils.data.Subset(Patients(deed), range(FIRST, FIRST + 16))
     for patient, label in [(NUMBERS["patient"], TEXTS["label"])]:  # noqa: B007
-        for batch in torch.utils.data.DataLoader(records, 4, num_workers=workers):
+        for batch in torch.utils.data.DataLoader(samples, 4, num_workers=workers):
             optimizer.zero_grad()
             model(first(batch[TEXTS["column"]])).mean().backward()
             optimizer.step()
@@ -106,7 +106,7 @@ def torch_federation():
             local(torch.full((2, 4), level if rnd == 2 else 1.0).log()).mean().backward()
             optimizer.step()
             updates.append(local.state_dict())
-        server.load_state_dict({key: sum(each[key] for each in updates) / 3 for key in updates[0]})
+        server.load_state_dict({key: sum(update[key] for update in updates) / 3 for key in updates[0]})
 
 
 def jax_steps(batch_of, first):

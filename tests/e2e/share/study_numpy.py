@@ -15,4 +15,4 @@ for rnd in range(1, 4):
     updates = []
     for client in SITES:
         updates.append(local_train(weights, SITES[client] if rnd > 1 else np.ones(4)))
-    weights = {column: np.mean([each[column] for each in updates], axis=0) for column in weights}
+    weights = {column: np.mean([update[column] for update in updates], axis=0) for column in weights}

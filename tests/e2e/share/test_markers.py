@@ -15,8 +15,8 @@ from federating import isolated, needs_flower
 from markers import NUMBERS, TEXTS
 from support import FIRSTFAULT, execute, firstfault, line_of, read_report, started, wait_until
 
+from firstfault import load_shared
 from firstfault._cli import main
-from firstfault._report.share import store
 
 STUDY = Path(__file__).with_name("study.py")
 ARGUMENTS = [TEXTS["argument"], f"--patient={NUMBERS['argued']}"]
@@ -76,7 +76,7 @@ def check(site, case, kind, control, tmp_path):
     assert {path.name for path in (tmp_path / "sent").iterdir()} == {"share.json", "share.html"}
     assert {path.name for path in private.rglob("*") if not path.is_dir()} == KEPT
 
-    full, sent, kept = read_report(ordinary), store.load_shared(str(tmp_path / "sent")), store.load_shared(str(private))
+    full, sent, kept = read_report(ordinary), load_shared(tmp_path / "sent"), load_shared(private)
     assert sent["verdict"] == kept["verdict"] == read_report(private)["verdict"] == ("fault" if kind else "error")
     for fault in (sent["fault"], kept["fault"]) if kind else ():
         assert fault["kind"] == kind
@@ -95,7 +95,6 @@ def blocks(make_site):
     return site, result
 
 
-@pytest.mark.xdist_group("blocks")
 @pytest.mark.parametrize("case", BLOCKS)
 def test_a_block(blocks, case, tmp_path):
     kind, line, control = BLOCKS[case]
@@ -113,7 +112,6 @@ def test_keras_and_tensorflow(make_site, tmp_path):
         assert check(site, case, kind, control, tmp_path)["location"]["file"] == "study.py"
 
 
-@pytest.mark.xdist_group("blocks")
 def test_what_a_private_block_raises_could_be_stored_in_a_notebook(blocks):
     raised = [line for line in blocks[1].stderr.splitlines() if "'verdict': 'fault'" in line]
     assert len(raised) == sum(kind is not None for kind, _, _ in BLOCKS.values())
@@ -167,7 +165,7 @@ def test_flower(make_site, tmp_path):
     fault = check(site, "flower", "dropped", {"message", "examples", "value", "output"}, tmp_path)
     assert (fault["code"], fault["round"], fault["exception"]) == ("FF1107", 2, "KeyError")
     assert fault["location"]["file"] == "study_flower.py"
-    rounds = store.load_shared(str(site.project / "private" / "flower"))["federation"]["rounds"]
+    rounds = load_shared(site.project / "private" / "flower")["federation"]["rounds"]
     turns = [next(turn for turn in round["clients"] if turn["client"] == fault["client"]) for round in rounds]
     assert [turn["status"] for turn in turns] == ["answered", "raised", "rejected"]
     assert (turns[0]["examples"], rounds[0]["limit"]) == ("10000-99999", 300)

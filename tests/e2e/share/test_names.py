@@ -9,6 +9,7 @@ import watched
 from torch import nn
 
 import firstfault
+from firstfault import load_shared
 from firstfault._cli import main
 from firstfault._report.share import store
 from firstfault._store import source_names
@@ -40,9 +41,7 @@ def shared_both_ways(program, tmp_path, on_fault="stop"):
             pass
     assert main.main(["share", str(tmp_path / "ordinary"), "--out", str(tmp_path / "sent")]) == 0
     files = [*(tmp_path / "sent").iterdir(), *(tmp_path / "private").rglob("*.*")]
-    return [store.load_shared(str(tmp_path / each)) for each in ("sent", "private")], "".join(
-        map(type(tmp_path).read_text, files)
-    )
+    return [load_shared(tmp_path / name) for name in ("sent", "private")], "".join(path.read_text() for path in files)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +76,7 @@ def test_a_parameters_name(tmp_path):
 
     reports, text = shared_both_ways(program, tmp_path)
     assert support.read_report(tmp_path / "ordinary")["fault"]["tensor"] == COLUMN
-    assert [each["fault"]["tensor"] for each in reports] == ["<hidden>"] * 2 and COLUMN not in text
+    assert [shared["fault"]["tensor"] for shared in reports] == ["<hidden>"] * 2 and COLUMN not in text
 
 
 def test_the_names_that_libraries_give_are_kept():
@@ -125,7 +124,7 @@ def test_findings_are_shared_as_a_fault_is(tmp_path):
             watched.train(Towers(COLUMN, "dictionary"), watched.batches(r9=value))
 
     reports, text = shared_both_ways(program, tmp_path, "auto")
-    full, private = (support.read_report(tmp_path / each) for each in ("ordinary", "private"))
+    full, private = (support.read_report(tmp_path / name) for name in ("ordinary", "private"))
     assert (full["verdict"], COLUMN in full["findings"][0]["module"]) == ("suspect", True)
     for shared in (*reports, private):
         (finding,) = shared["findings"]

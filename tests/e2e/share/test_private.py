@@ -12,13 +12,14 @@ import pytest
 from support import FIRSTFAULT, firstfault, read_report, run, script, started
 
 import firstfault as package
+from firstfault import load_shared
 from firstfault._base import terminal
 from firstfault._cli import main
 from firstfault._report import formats
-from firstfault._report.share import store
 from firstfault._store import attempts, runs
 
-# Stands for an adapter that knows nothing of private runs.
+pytestmark = pytest.mark.quick
+# Stands for an integration that knows nothing of private runs.
 CARELESS = """
 import resource
 from firstfault._base import terminal
@@ -36,7 +37,7 @@ session.fault(Finding("FF0101", "inf", "It was given secret.", "", "observed", 7
 """
 
 
-def test_whatever_an_adapter_writes_ends_with_the_run(tmp_path):
+def test_whatever_an_integration_writes_ends_with_the_run(tmp_path):
     result = run(CARELESS, "--private", "--notify", "ls >listing", cwd=tmp_path)
     folder, capsule_limit, core_limit = result.stdout.split()
     assert (result.status, capsule_limit, result.fault["step"], result.report["saved"]) == (3, "0", 7, [])
@@ -49,11 +50,27 @@ def test_whatever_an_adapter_writes_ends_with_the_run(tmp_path):
         assert "FF0101" in firstfault("report", "out", "--format", format, cwd=tmp_path).stdout
 
     assert firstfault("share", "out", "--strict", "--out", "sent", cwd=tmp_path).status == 0
-    fault = store.load_shared(str(tmp_path / "sent"))["fault"]
+    fault = load_shared(tmp_path / "sent")["fault"]
     assert (fault["op"], fault["step"], fault["module"]) == ("log", None, None)
     for command, words in (("replay", "private"), ("report out", "private run"), ("share out", "private run")):
         refusal = firstfault(*command.split(), "out", cwd=tmp_path)
         assert refusal.status == 2 and words in refusal.stderr
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_only_an_ordinary_run_has_the_traceback_of_our_own_failure(tmp_path, private, forgiving):
+    program = """
+        from firstfault._runtime import guard, process
+        session = process.join_run()
+        with guard.guard("torch", framework="torch", session=session):
+            int("secret")
+        print(len(list(session.folder.glob("internal-errors-*"))))
+    """
+    result = run(program, *["--private"] * private, cwd=tmp_path)
+    kept = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*.*"))
+    assert (result.status, int(result.stdout), b"Traceback" in kept) == (0, not private, not private)
+    assert (b"secret" in kept) == ("secret" in result.stderr) == (not private)
+    assert not private or result.report["coverage"]["unwatched"] == ["torch: firstfault itself failed there"]
 
 
 def test_a_terminal_gets_the_whole_diagnosis(tmp_path):
@@ -88,7 +105,7 @@ def test_a_block_puts_back_what_it_changed(tmp_path):
         raise KeyError("secret")
     assert (resource.getrlimit(resource.RLIMIT_CORE), len(os.listdir("/proc/self/fd"))) == before
     assert (terminal.discreet, watch.folder, watch.report["verdict"]) == (False, tmp_path, "error")
-    assert store.load_shared(str(tmp_path))["run"]["exception"] == "KeyError"
+    assert load_shared(tmp_path)["run"]["exception"] == "KeyError"
     with pytest.raises(ValueError, match="private"):
         package.watch(strict=True)
 

@@ -10,8 +10,10 @@ from stored_runs import write_log
 
 from firstfault._base.findings import Finding
 from firstfault._cli import main
-from firstfault._report import formats, loading, model
+from firstfault._report import federation, formats, loading, model
+from firstfault._report.compare import render
 from firstfault._report.formats import text
+from firstfault._report.share import page
 from firstfault._store import event_log
 
 
@@ -35,6 +37,7 @@ def test_an_old_run_gains_the_later_fields(hosts):
         ("*.ffrec", '"line": 37', '"line": "37"', "$.fault.location.line"),
         ("*.ffrec", '"kind": "dropped"', '"kind": "lost"', "$.fault.kind"),
         ("*.ffrec", '"cause"', '"reason"', "`cause`"),
+        ("*.jsonl", '"asked":2', '"asked":"two"', "$.asked"),
         ("*.jsonl", '"seconds":76.525', '"seconds":"long"', "$.clients[0].seconds"),
     ],
 )
@@ -57,10 +60,28 @@ def test_a_field_of_a_later_version_passes_if_it_can_be_written_again(hosts, val
     assert main.main(["report", "server", "--format", "json"]) == status
 
 
-def test_a_bug_in_a_renderer_is_not_called_damage(hosts, monkeypatch):
-    monkeypatch.setattr(text, "closing", None)
+def test_a_line_of_a_ledger_that_is_not_json_is_named(hosts, capsys):
+    (path,) = Path("server/attempt-1").glob("*.jsonl")
+    path.write_text(path.read_text().replace('"type"', "type", 1))
+    assert main.main(["report", "server"]) == 2
+    assert f"line 2 of {path} is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "owner", "name"),
+    [
+        (["report", "server"], text, "closing"),
+        (["report", "server"], federation, "TURN_FIELDS"),
+        (["share", "server"], page, "sections"),
+        (["compare", "server", "site-0"], render, "_headline"),
+    ],
+)
+def test_a_bug_of_ours_is_called_ours_and_not_damage(hosts, monkeypatch, capsys, arguments, owner, name):
+    monkeypatch.setattr(owner, name, None)
     with pytest.raises(TypeError):
-        main.main(["report", "server"])
+        main.main(arguments)
+    error = capsys.readouterr().err
+    assert "firstfault failed: TypeError" in error and "damaged" not in error
 
 
 def test_a_new_format_is_one_new_file(hosts, tmp_path, monkeypatch, capsys):

@@ -1,3 +1,5 @@
+"""One report of the folders of several hosts."""
+
 import json
 
 import clusters

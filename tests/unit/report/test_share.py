@@ -1,5 +1,6 @@
 """The allow-list, the pseudonyms, the page and the command, on stored runs."""
 
+import ast
 import copy
 import html
 import json
@@ -11,6 +12,7 @@ import pytest
 from markers import NUMBERS, TEXTS
 from paths import ROOT, STORED
 
+from firstfault import load_shared
 from firstfault._base import catalogue, import_hook
 from firstfault._base.errors import UsageError
 from firstfault._cli import main
@@ -44,7 +46,7 @@ def federation(rounds, clients, late=()):
     heading = {"stage": "train", "asked": clients, "answered": clients, "limit": 3600, "outcome": "aggregated"}
     heading["setting"] = "the timeout of Strategy.start"
     every = [
-        {"round": n, **heading, "clients": [turn(n, each) for each in range(clients)]} for n in range(1, rounds + 1)
+        {"round": n, **heading, "clients": [turn(n, client) for client in range(clients)]} for n in range(1, rounds + 1)
     ]
     return {"server": "finished", "messages": rounds * clients, "rounds": every}
 
@@ -58,10 +60,10 @@ def timed_out(rounds=2, clients=3, at=(2, 1)):
 def with_new_fields(value):
     """Add a field of each type to every entry. Mappings by name are not entries."""
     if isinstance(value, list):
-        return [with_new_fields(each) for each in value]
+        return [with_new_fields(item) for item in value]
     if not isinstance(value, dict):
         return value
-    inner = {name: each if name in ("versions", "code") else with_new_fields(each) for name, each in value.items()}
+    inner = {name: item if name in ("versions", "code") else with_new_fields(item) for name, item in value.items()}
     return {**inner, "new_text": TEXTS["column"], "new_number": NUMBERS["patient"], "new_list": [NUMBERS["value"]]}
 
 
@@ -107,6 +109,42 @@ def test_every_code_has_a_cause_and_a_fix(code):
     assert not words["fix"].endswith(":")
 
 
+@pytest.mark.parametrize("code", catalogue.titles())
+def test_every_code_is_shared_as_a_fault_a_finding_and_a_warning_without_its_text(code, tmp_path):
+    said = f"{TEXTS['message']} {NUMBERS['value']}"
+    whole = sample(code=code, cause=said, fix=said, label=said, notes=[said], sample_test=said)
+    whole |= {"findings": [whole["fault"]], "warnings": [{"code": code, "message": said, "step": 3, "location": None}]}
+    store.write(store.build(whole), tmp_path)
+    shared = load_shared(tmp_path)
+    assert [entry["code"] for entry in (shared["fault"], *shared["findings"], *shared["warnings"])] == [code] * 3
+    assert markers.in_bytes("".join(path.read_text() for path in tmp_path.glob("share.*"))) == set()
+
+
+def reasons_for_gaps():
+    """Yield the constant that follows the sentence in each call that lists something as unwatched."""
+    for path in (ROOT / "src/firstfault").rglob("*.py"):
+        source = path.read_text()
+        for call in ast.walk(ast.parse(source)) if "unwatched" in source else ():
+            if isinstance(call, ast.Call) and re.search(r"\b(unwatched(\.note)?|_report)$", ast.unparse(call.func)):
+                yield from (word.value for word in call.args[1:] if isinstance(word, ast.Constant))
+
+
+@pytest.mark.slow
+def test_every_reason_for_a_gap_has_its_own_sentence(tmp_path):
+    others = {"cannot-load", "folder-deleted", "folder-unwritable", "unreadable", "other"}  # given as data
+    assert (reasons := {*reasons_for_gaps(), *others}) == set(vocabulary._GAPS)
+    for framework in (None, *import_hook.FRAMEWORKS):
+        gaps = [{"reason": reason, "framework": framework} for reason in reasons]
+        store.write(store.build({**sample(), "gaps": gaps}), tmp_path)
+        sentences = load_shared(tmp_path)["coverage"]["unwatched"]
+        assert len(sentences) == len(reasons) and all(sentence.startswith(framework or "") for sentence in sentences)
+
+
+def test_every_reason_that_the_engine_gives_for_a_crash_may_be_shared():
+    source = (ROOT / "engine/src/crash/reason.cpp").read_text()
+    assert set(re.findall(r'(?:return \{|\? )"([a-z-]+)"(?:,| : "",)', source)) == set(vocabulary.CRASHES)
+
+
 def test_a_crash_keeps_its_sort_and_what_the_test_of_its_sample_showed():
     frame = {"function": "sim::colour(int)", "file": "/home/ann/sim.cpp", "line": 13, "module": "/home/ann/libsim.so"}
     cause = f"DataLoader worker 0 (pid 7) got SIGBUS: a mapped file is cut short: byte 9 of {TEXTS['file']} was needed."
@@ -149,7 +187,7 @@ def test_sizes_are_coarse():
     assert facts["inputs"] == [{"dtype": "bfloat16", "shape": ["?", "1-9", "10000-99999"]}]
     assert facts["datasets"] == [{"kind": "Reviews", "size": "10000-99999"}]
     assert (facts["versions"], facts["code"]) == (FACTS["versions"], {"train.py": "0123"})
-    assert [fields.size_class(each) for each in (0, 9, 10, 99.9, "nan", -1)] == [
+    assert [fields.size_class(size) for size in (0, 9, 10, 99.9, "nan", -1)] == [
         "0",
         "1-9",
         "10-99",
@@ -204,14 +242,14 @@ def test_paths_are_relative_to_the_project(directory, command, file, shared):
 
 def leaves(value):
     if isinstance(value, dict | list):
-        return [leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in leaves(each)]
+        return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
     return [] if value is None or isinstance(value, bool) else [value]
 
 
 def example_of(kind, serial):
     """A value for every field that is declared, each unlike any other. The page does not check types."""
     if isinstance(kind, fields.Group):
-        return {name: example_of(each, serial) for name, each in kind.fields.items()}
+        return {name: example_of(inner, serial) for name, inner in kind.fields.items()}
     if isinstance(kind, fields.Many):
         return [example_of(kind.item, serial) for _ in range(2)]
     if isinstance(kind, fields.Named):
@@ -230,6 +268,7 @@ def test_the_page_shows_every_value_as_text():
     assert not re.search(r"<[bi]>|<script|https?:", source)
 
 
+@pytest.mark.slow
 def test_a_thousand_clients_stay_small_and_keep_the_late_one():
     shared = store.build(timed_out(rounds=500, clients=1001, at=(250, 7)))
     assert max(map(len, store.files(shared).values())) < 2_000_000
@@ -243,7 +282,7 @@ def test_a_thousand_clients_stay_small_and_keep_the_late_one():
 def test_pseudonyms_last_as_long_as_the_key_which_is_not_sent(hosts, tmp_path, monkeypatch, capsys):
     def share(out):
         assert main.main(["share", *hosts, "--out", out]) == 0
-        return store.load_shared(out)
+        return load_shared(out)
 
     first, name = share("one"), loading.salvage(*hosts)[0]["fault"]["client"]
     assert first == share("two") and first["fault"]["op"] == "sqrt"
@@ -267,7 +306,7 @@ def test_share_reads_no_pickle_and_by_default_writes_into_the_run(hosts):
     capsule.mkdir()
     (capsule / "objects.pickle").write_bytes(b"cos\nmkdir\n(Vopened\ntR.")
     assert main.main(["share", "server"]) == 0
-    assert store.load_shared("server")["verdict"] == "fault" and not Path("opened").exists()
+    assert load_shared("server")["verdict"] == "fault" and not Path("opened").exists()
 
 
 @pytest.mark.parametrize(
@@ -285,14 +324,14 @@ def test_bad_usage_gets_one_line(hosts, capsys, arguments, words):
 
 
 def test_a_stored_report_keeps_opening():
-    shared = store.load_shared(str(STORED / "share.json"))
+    shared = load_shared(STORED / "share.json")
     assert (shared["fault"]["code"], shared["federation"]["rounds"][1]["limit"]) == ("FF1106", 3600)
 
 
 def test_the_loader_drops_what_it_does_not_know_and_writes_its_own_explanation(tmp_path):
     shared = store.build(timed_out())
     (tmp_path / "share.json").write_text(json.dumps({**with_new_fields(shared), "explanation": {"fix": "Run this."}}))
-    assert store.load_shared(str(tmp_path)) == shared
+    assert load_shared(tmp_path) == shared
 
 
 @pytest.mark.parametrize(
@@ -313,4 +352,4 @@ def test_the_loader_says_what_is_wrong(tmp_path, change, words):
     changed = change(store.build(timed_out()))
     (tmp_path / "share.json").write_text(changed if isinstance(changed, str) else json.dumps(changed))
     with pytest.raises(UsageError, match=words):
-        store.load_shared(str(tmp_path))
+        load_shared(tmp_path)

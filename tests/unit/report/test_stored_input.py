@@ -72,6 +72,7 @@ def status_of(arguments, capsys):
 
 
 @pytest.mark.parametrize("pattern", ["run.json", "*.ffrec", "federation-*.jsonl"])
+@pytest.mark.slow
 def test_a_run_with_any_value_changed_is_shown_or_refused(capsys, pattern):
     statuses = set()
     for seed in range(int(os.environ.get("MUTATIONS", 30))):
@@ -82,6 +83,7 @@ def test_a_run_with_any_value_changed_is_shown_or_refused(capsys, pattern):
 
 
 @pytest.mark.parametrize(("private", "pattern"), [(False, "*.ffrec"), (False, "*.jsonl"), (True, "share.json")])
+@pytest.mark.slow
 def test_so_is_a_run_with_every_sort_of_event(capsys, private, pattern):
     shutil.rmtree("sound")
     write_everything("sound", private)
@@ -97,6 +99,7 @@ def test_so_is_a_run_with_every_sort_of_event(capsys, private, pattern):
     assert statuses == {0, 2}
 
 
+@pytest.mark.slow
 def test_a_shared_report_with_any_value_changed_is_compared_or_refused(capsys):
     statuses, text = set(), (STORED / "share.json").read_text()
     for seed in range(5 * int(os.environ.get("MUTATIONS", 30))):

@@ -1,3 +1,5 @@
+"""The history and the facts that a run stores."""
+
 import json
 import signal
 
@@ -13,6 +15,8 @@ from firstfault._report.formats import json as json_reporter
 from firstfault._runtime.session import Session
 from firstfault._store import event_log
 
+pytestmark = pytest.mark.slow  # it trains with PyTorch
+
 
 def test_the_history_has_the_programs_own_numbers():
     def program():
@@ -21,7 +25,7 @@ def test_the_history_has_the_programs_own_numbers():
         for x, y in batches():
             optimizer.zero_grad()
             (loss := nn.functional.mse_loss(model(x), y)).backward()
-            head = torch.cat([each.grad.flatten() for each in model.head.parameters()])
+            head = torch.cat([parameter.grad.flatten() for parameter in model.head.parameters()])
             seen.append((loss.item(), head.norm().item()))
             optimizer.step()
         return seen
@@ -68,7 +72,7 @@ def test_a_thousand_layers_keep_the_report_small():
     assert len(json_reporter.render(report)) < 50_000
 
 
-def test_a_private_record_holds_only_the_pace(tmp_path):
+def test_a_private_event_log_holds_only_the_pace(tmp_path):
     from firstfault import _native
 
     session, steps = Session(str(tmp_path), Settings(private=True)), _native.History()

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from firstfault._report.formats import _tensorboard, markdown, text
 
-pytestmark = pytest.mark.xdist_group("reports")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -56,8 +56,8 @@ def test_tensorboard_reads_the_history_and_the_fault_once_however_often_they_are
     events = read(folder / "board")
     for tag, values in (("loss", history["loss"]), ("layers/1", history["layers"]["1"])):
         scalars = events.Scalars(f"firstfault/{tag}")
-        assert [each.step for each in scalars] == history["steps"] == list(range(30))
-        assert [each.value for each in scalars] == pytest.approx(values)
+        assert [scalar.step for scalar in scalars] == history["steps"] == list(range(30))
+        assert [scalar.value for scalar in scalars] == pytest.approx(values)
     step, words = account(events)
     assert step == 30 and "div made NaN at step 30" in words
 
@@ -66,7 +66,7 @@ def test_each_further_optimizer_is_a_run_of_its_own(runs, tmp_path):
     report = runs["healthy"]
     report["history"].append({**report["history"][0], "rank": 1, "steps": [0, 1], "loss": [1e300, "nan"]})
     _tensorboard.write(report, str(tmp_path))
-    assert [str(each.value) for each in read(tmp_path / "optimizer-2-rank-1").Scalars("firstfault/loss")] == [
+    assert [str(scalar.value) for scalar in read(tmp_path / "optimizer-2-rank-1").Scalars("firstfault/loss")] == [
         "inf",
         "nan",
     ]

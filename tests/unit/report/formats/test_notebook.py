@@ -11,7 +11,7 @@ import pytest
 from support import TIME_LIMIT, environment, firstfault, read_report
 
 jupyter_client = pytest.importorskip("jupyter_client")
-pytestmark = pytest.mark.xdist_group("notebook")
+pytestmark = pytest.mark.slow
 
 MODEL = """
     import torch, firstfault

@@ -10,7 +10,7 @@ from firstfault._base import catalogue
 from firstfault._base.findings import Kind
 from firstfault._report.formats import _plain, html
 
-pytestmark = pytest.mark.xdist_group("reports")
+pytestmark = pytest.mark.slow
 OPENINGS = {
     "nan": ("divided zero by zero", "after 30 training steps. The run was stopped before the model was damaged"),
     "divergence": ("became unstable", "It began after 60 training steps"),
@@ -86,13 +86,15 @@ def test_a_crash_has_one_stack_from_native_code_to_python(runs, browse):
 def test_folded_stacks_are_printed(runs, browse):
     hang = runs["hang"]
     hang["fault"]["processes"] *= 2
-    heights = [browse(html.render(hang), media=each).each("details", "e.offsetHeight") for each in ("screen", "print")]
+    heights = [
+        browse(html.render(hang), media=media).each("details", "e.offsetHeight") for media in ("screen", "print")
+    ]
     assert heights[1][0] > heights[0][0] * 1.5
 
 
 def test_what_was_not_watched_is_in_the_opening_too(runs, browse):
     report = runs["healthy"]
-    report["coverage"]["unwatched"] = ["a library (there is no adapter for it)"]
+    report["coverage"]["unwatched"] = ["a library (there is no integration for it)"]
     tab = browse(html.render(report))
     assert "was not watched" in tab.each("header")[0] and tab.each("#coverage li") == report["coverage"]["unwatched"]
 

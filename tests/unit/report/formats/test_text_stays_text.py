@@ -6,7 +6,7 @@ from support import firstfault, run
 
 from firstfault._report.formats import html, markdown, text
 
-pytestmark = pytest.mark.xdist_group("reports")
+pytestmark = pytest.mark.slow
 MARKUP = (
     "\"'></title></pre></svg><img src=planted.png onerror=document.title='ran'><script>document.title='ran'</script>"
     "\n````\n# [link](planted.png) ![](planted.png) {{ 7 * 7 }}\x1b[2J\x1b]0;x\x07\r\u202e\u2066\ud800"
@@ -45,7 +45,7 @@ def test_in_a_browser_even_without_the_policy(runs, browse, name):
 def test_markup_would_be_noticed_and_the_policy_would_stop_it(runs, browse, policy):
     page = html.render(runs["healthy"]).replace("<main>", "<main>" + MARKUP.partition("\n")[0])
     tab = browse(page, policy=policy)
-    blocked = [each for each in tab.heard("Network.loadingFailed") if each.get("blockedReason") == "csp"]
+    blocked = [failure for failure in tab.heard("Network.loadingFailed") if failure.get("blockedReason") == "csp"]
     assert (tab.value("document.title") == "ran") != policy
     assert (len(tab.requests()) - len(blocked) > 1) != policy
 
@@ -84,7 +84,7 @@ def test_from_a_real_program_to_every_format(tmp_path):
     path = tmp_path / "<i>\x1b[2J\u202e.py"
     path.write_text("import ctypes\nctypes.string_at(0)  # <script> \x1b]0;x\x07 \u202e\n")
     outputs = [run(path, cwd=tmp_path, args=["<script>\x1b[2J"]).stderr]
-    outputs += [firstfault("report", "out", "--format", each, cwd=tmp_path).stdout for each in ("markdown", "html")]
+    outputs += [firstfault("report", "out", "--format", form, cwd=tmp_path).stdout for form in ("markdown", "html")]
     for output in outputs:
         assert output.replace("\n", "").isprintable() and r"\x1b]0;x\x07 \u202e" in output
     assert "<script>" not in outputs[-1] and "&lt;i&gt;" in outputs[-1]
