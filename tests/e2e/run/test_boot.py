@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import firstfault, plain, run, script
 
-TOO_OLD = "keras 2.15.0 (firstfault needs 3.0 or later)"
+TOO_OLD = "keras 2.15.0 (firstfault needs 3.7 or later)"
 
 
 @pytest.fixture(autouse=True)

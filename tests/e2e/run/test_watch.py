@@ -79,7 +79,7 @@ def test_an_ordinary_exception_passes_through(cwd):
 def test_a_framework_is_seen_whenever_it_was_imported(cwd, before, inside):
     (cwd / "keras.py").write_text("__version__ = '2.15.0'")
     result = plain(f"import firstfault\n{before}\nwith firstfault.watch(out='out'): {inside}", cwd=cwd)
-    assert result.report["coverage"]["unwatched"] == ["keras 2.15.0 (firstfault needs 3.0 or later)"]
+    assert result.report["coverage"]["unwatched"] == ["keras 2.15.0 (firstfault needs 3.7 or later)"]
 
 
 @pytest.mark.parametrize(("caught", "status"), [("firstfault.Fault", 0), ("KeyError", 3)])

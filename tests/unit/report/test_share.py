@@ -132,7 +132,8 @@ def reasons_for_gaps():
 @pytest.mark.slow
 def test_every_reason_for_a_gap_has_its_own_sentence(tmp_path):
     others = {"cannot-load", "folder-deleted", "folder-unwritable", "unreadable", "other"}  # given as data
-    assert (reasons := {*reasons_for_gaps(), *others}) == set(vocabulary._GAPS)
+    reasons = {*reasons_for_gaps(), *others}
+    assert reasons == set(vocabulary._GAPS)
     for framework in (None, *import_hook.FRAMEWORKS):
         gaps = [{"reason": reason, "framework": framework} for reason in reasons]
         store.write(store.build({**sample(), "gaps": gaps}), tmp_path)
