@@ -64,10 +64,8 @@ class Rerun:
 
 
 def _is_users(layer: object) -> bool:
-    methods = (getattr(type(layer), name, None) for name in ("step", "reset", "observation", "reward"))
-    return any(
-        source.is_users(method.__code__.co_filename) for method in methods if method and hasattr(method, "__code__")
-    )
+    methods: Any = (getattr(type(layer), name, None) for name in ("step", "reset", "observation", "reward"))
+    return any(hasattr(method, "__code__") and source.is_users(method.__code__.co_filename) for method in methods)
 
 
 def _as_before(value: Any) -> Any:

@@ -21,7 +21,7 @@ class TorchIntegration(Integration):
     def install(self, session: Session) -> None:
         from firstfault._integrations.torch import distributed
         from firstfault._integrations.torch.capsule import constructors
-        from firstfault._integrations.torch.hooks import attention, compiled, loaders, modules, optimizers, transforms
+        from firstfault._integrations.torch.hooks import compiled, loaders, modules, optimizers, transforms
         from firstfault._integrations.torch.tapes import TapeManager
 
         self.tapes = TapeManager(session)
@@ -30,11 +30,10 @@ class TorchIntegration(Integration):
 
             fetches.install()
             workers.WorkerMonitor().install(restarts=session.policy == "skip")
-        attention.install()
         transforms.install()
         for hooks in (modules, optimizers, loaders, compiled, constructors, distributed):
             hooks.install(self.tapes)
-        modules.install_flushes()  # last, so that they run before the wrappers that pause the tape
+        modules.install_flushes(self.tapes)  # last, so that they run before the wrappers that pause the tape
         if session.quarantine:
             from firstfault._integrations.torch import quarantine
 

@@ -50,12 +50,9 @@ class Names:
         alive = [module for module in find_instances(Module) if _is_built(module)]
         plain = [module for module in alive if unwrap(module) is module]
         parts = {id(unwrap(child)) for module in plain for child in module.children()}
-        parts |= {
-            id(layer) for module in plain if isinstance(module, _keras_layer()) for layer in vars(module)["_layers"]
-        }
-        return sorted(
-            (module for module in plain if id(module) not in parts), key=lambda module: -len([*module.modules()])
-        )
+        parts |= {id(layer) for owner in plain if isinstance(owner, _keras_layer()) for layer in vars(owner)["_layers"]}
+        roots = (module for module in plain if id(module) not in parts)
+        return sorted(roots, key=lambda module: -len([*module.modules()]))
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:

@@ -8,7 +8,6 @@ import struct
 import threading
 import types
 import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +17,8 @@ from firstfault import _native
 from firstfault._base import isolation, notes, source
 from firstfault._base.errors import Fault
 from firstfault._diagnosis.randomness import HostGenerators
-from firstfault._integrations.torch import compat, compiler, distributed, traits
+from firstfault._integrations.torch import compat, distributed, traits
+from firstfault._integrations.torch.checks import exceptions
 from firstfault._integrations.torch.checks.checker import ThreadChecker
 from firstfault._integrations.torch.checks.diagnoser import Diagnoser
 from firstfault._integrations.torch.diagnose.plan import Hole
@@ -105,13 +105,13 @@ class TapeManager:
         self.context.enabled = True
         self.find_generators()
         _native.outermost_tape()
-        distributed.start(self)
+        distributed.join(self)
 
     def examine(self, error: BaseException) -> None:
         """Look for a fault behind an exception that nothing caught."""
         if (tape := _native.outermost_tape()) is not None:
             with tape.paused:
-                tape.hooks.examine(error)
+                exceptions.examine(tape.hooks, error)
         distributed.examine(self, error)
 
     def stop(self) -> None:
@@ -162,11 +162,6 @@ class TapeManager:
             self.diagnoser.peers.close()
         for checker in list(self._checkers):
             checker.leave_device()
-
-    @compiler.exempt
-    def untraced(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Call our own code inside the guard and with Dynamo off, for a hook that a compiled function may reach."""
-        compiler.under(None, self.guard.call, function, *arguments)
 
     def datasets_in_use(self) -> list[Any]:
         """Return the datasets of the DataLoaders that are being iterated."""

@@ -42,11 +42,11 @@ def runs_behind(tensor: Tensor) -> bool:
     return not _native.is_on_host(tensor) and (tensor.is_cuda or _native.device_path_forced())
 
 
-def stats_of(tensor: Tensor) -> Stats:
-    """Return the statistics of a tensor's values."""
-    if _native.is_on_host(tensor):
+def stats_of(tensor: Tensor | None) -> Stats:
+    """Return the statistics of a tensor's values. They are empty for None."""
+    if tensor is not None and _native.is_on_host(tensor):
         return _native.scan(tensor)
-    values = values_of(tensor)
+    values = None if tensor is None else values_of(tensor)
     return Stats() if values is None else scan(values)
 
 
@@ -104,9 +104,9 @@ def survey(tensors: Iterable[Tensor | None]) -> _native.Survey:
     return completed(_native.survey_tensors(tensors))
 
 
-def any_bad(tensors: Iterable[Tensor], allow_negative_infinity: bool = False) -> bool:
+def any_bad(tensors: Iterable[Tensor | None], allow_negative_infinity: bool = False) -> bool:
     """Return whether any of the tensors holds a NaN or an Inf."""
-    found = filter(None, map(stats_if_bad, tensors))
+    found = filter(None, (stats_if_bad(tensor) for tensor in tensors if tensor is not None))
     return any(not allow_negative_infinity or stats.nan or stats.inf > stats.negative_inf for stats in found)
 
 

@@ -26,31 +26,26 @@ class AggregationChecks:
 
     def __init__(self, diagnoser: Diagnoser) -> None:
         self._diagnoser = diagnoser
-        self._log = TrainingLog(diagnoser.session)
-
-    @property
-    def has_clients(self) -> bool:
-        """Return whether several trainings have started from the same weights."""
-        return self._log.has_clients
+        self.log = TrainingLog(diagnoser.session)
 
     def started(self, progress: OptimizerProgress) -> None:
         """Log the weights before an optimizer's first step."""
         if (read := _read(progress.parameters())) is not None:
-            self._log.started(*read, self._diagnoser.context.steps, progress.history)
+            self.log.started(*read, self._diagnoser.context.steps, progress.history)
 
     def loaded(self, model: Module) -> None:
         """Log the weights after `load_state_dict`. An optimizer that has trained this model may go on to train it."""
         if (progress := self._progress_of([model])) is not None:
             self.started(progress)
-        elif self.has_clients and (read := _read(model.parameters())) is not None:
-            self._log.loaded(*read, self._diagnoser.context.steps)
+        elif self.log.has_clients and (read := _read(model.parameters())) is not None:
+            self.log.loaded(*read, self._diagnoser.context.steps)
 
     def blame(self, fault: Finding, plan: Plan | None) -> Finding:
         """Return the aggregation's fault in place of one that it caused, or else the same fault."""
-        models = list(plan.modules()) if plan is not None and self.has_clients else []
+        models = list(plan.modules()) if plan is not None and self.log.has_clients else []
         untrained = models if self._progress_of(models) is None else []
         parameters = {id(parameter): parameter for model in untrained for parameter in model.parameters()}
-        return self._log.blame(fault, *(_read(parameters.values()) or ()))
+        return self.log.blame(fault, *(_read(parameters.values()) or ()))
 
     def _progress_of(self, models: list[Module]) -> OptimizerProgress | None:
         own = {id(parameter) for model in models for parameter in model.parameters()}

@@ -58,14 +58,10 @@ class BufferChecks:
 
         self._copies = {}
         with measure.unobserved():
-            found = {
-                at: buffer for at in positions if type(buffer := self.buffers.get(at)) is Tensor and not buffer.is_meta
-            }
-            found = {at: buffer for at, buffer in found.items() if self._copies_all or _is_small(buffer)}
+            found = {at: buffer for at in positions if type(buffer := self.buffers.get(at)) is Tensor}
+            found = {at: old for at, old in found.items() if not old.is_meta and (self._copies_all or _is_small(old))}
             buffers = list(found.values())
-            copies = (
-                measure.copies(buffers) if measure.are_on_device(buffers) else [buffer.clone() for buffer in buffers]
-            )
+            copies = measure.copies(buffers) if measure.are_on_device(buffers) else [old.clone() for old in buffers]
         self._copies = dict(zip(found, copies, strict=True))
 
     def kept(self) -> dict[int, Tensor] | None:
@@ -130,7 +126,7 @@ class BufferChecks:
         if is_variance:
             self._context.watch_signs()
         with compat.DisableTorchFunction():
-            stats = Stats() if (buffer := module._buffers[key]) is None else tensors.stats_of(buffer)
+            stats = tensors.stats_of(module._buffers[key])
         before = "unknown" if not stats.count else "infinite" if stats.inf and not is_variance else "finite"
         is_placeholder = stats.nan == stats.count > 0 and not is_variance
         self._slots.append(Slot(name, before, is_variance, is_accepted=is_placeholder, began_as_nan=is_placeholder))
@@ -149,9 +145,8 @@ class BufferChecks:
         def diagnose() -> Diagnosis | None:
             diagnosis = _diagnose(checker, buffer, slot.name, explanation, entry, outputs, was_valid)
             slot.before = "infinite" if diagnosis is None else slot.before
-            slot.is_accepted = diagnosis is not None and (
-                session.policy != "skip" or bool(session.rule_for(diagnosis.finding))
-            )
+            is_skipped = diagnosis and session.policy == "skip" and not session.rule_for(diagnosis.finding)
+            slot.is_accepted = diagnosis is not None and not is_skipped
             return diagnosis
 
         # The other ranks cannot be asked before the update.
@@ -198,9 +193,7 @@ def _diagnose(
     seen.tensor, seen.operands = name, [tensors.describe(name, buffer)]
     if not stats.bad:
         return Diagnosis(seen, stored=[buffer])
-    plans = checker.plans(Sign.BUFFER if culprit is entry else Sign.OUTPUT, [culprit])
-    for plan in plans:
-        plan.suspects = [buffer]
+    plans = checker.plans(Sign.BUFFER if culprit is entry else Sign.OUTPUT, [culprit], suspects=[buffer])
     diagnosis = checker.diagnoser.diagnose(Anomaly(seen, name, plans, [buffer]))
     found = diagnosis.finding
     if not stats.nan and (not diagnosis.explained or found.phase == "state") and _is_written_as_mask(stats):

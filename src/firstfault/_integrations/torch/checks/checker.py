@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from firstfault import _native
 from firstfault._base.errors import Fault
 from firstfault._integrations.torch import compat, tensors
-from firstfault._integrations.torch.checks import exceptions, follow_up
+from firstfault._integrations.torch.checks import follow_up
 from firstfault._integrations.torch.checks.buffers import BufferChecks
 from firstfault._integrations.torch.checks.clips import ClipChecks
 from firstfault._integrations.torch.checks.compiled import CompiledSteps
@@ -61,8 +62,8 @@ class ThreadChecker:
         # The tape's other hooks.
         self.before_backward, self.after_backward = self.gradients.before_backward, self.gradients.after_backward
         self.accumulated, self.overflowed = self.gradients.accumulated, self._flushed(self.clips.overflowed)
-        self.before_update = self._flushed(self._writing(self.by_hand.before_write))
-        self.after_bad_update = self._flushed(self._writing(self.by_hand.after_bad_write))
+        self.before_update = functools.partial(self.by_hand.writing, self.by_hand.before_write)
+        self.after_bad_update = functools.partial(self.by_hand.writing, self.by_hand.after_bad_write)
         self.bad_output = self._flushed(self.evaluation.bad_output)
         self.bad_reading = self._flushed(self.evaluation.bad_reading)
         self.follow, self.updating_by_hand = self.evaluation.follow, self.by_hand.updating
@@ -104,17 +105,16 @@ class ThreadChecker:
         """Call a check from a Python wrapper inside the guard, unless watching is off. The tape guards its own."""
         return self.guard.call(check, *arguments) if self.context.enabled else None
 
-    def plans(self, sign: Sign, *alternatives: Iterable[Entry]) -> list[Plan]:
-        """Return a plan to replay each list of calls, leaving out those that the tape cannot replay."""
+    def plans(self, sign: Sign, *alternatives: Iterable[Entry], **fields: Any) -> list[Plan]:
+        """Return a plan with these fields for each list of calls, leaving out those that the tape cannot replay."""
         planner = Planner(self.tape, self.tapes.generators, self.later_entries)
-        return [plan for roots in alternatives if (plan := planner.plan(roots, sign)) is not None]
+        return [dataclasses.replace(plan, **fields) for roots in alternatives if (plan := planner.plan(roots, sign))]
 
     def replayed_norms(self, passes: list[Entry], parameters: list[Tensor]) -> list[float] | None:
         """Return the norms of the gradients that these backward passes give when they are run again, if they can be."""
         from firstfault._integrations.torch.diagnose.replay import gradient_norms
 
-        for plan in self.plans(Sign.GRADIENT, passes):
-            plan.suspects = plan.parameters = parameters
+        for plan in self.plans(Sign.GRADIENT, passes, suspects=parameters, parameters=parameters):
             return self.diagnoser.isolated(functools.partial(gradient_norms, plan)).result
         return None
 
@@ -132,15 +132,6 @@ class ThreadChecker:
         entries = self.tape.entries()
         earlier = [entry.id for entry in entries if entries and entry.step < entries[-1].step]
         return parameters_on(self.tape, max(earlier, default=-1))
-
-    @contextlib.contextmanager
-    def copying(self, parameters: list[Tensor] | None) -> Iterator[None]:
-        """Mark the faults inside as those of weights that are being copied into these parameters."""
-        outer, self.copied_to = self.copied_to, parameters
-        try:
-            yield
-        finally:
-            self.copied_to = outer
 
     def first_inputs(self, inputs: list[Tensor]) -> None:
         """Put the shapes and types of the first inputs into the run's metadata."""
@@ -204,12 +195,6 @@ class ThreadChecker:
         if not self.diagnoser.is_quiet:
             origins.follow_outside(self.diagnoser, tensor, value)
 
-    def examine(self, error: BaseException) -> None:
-        """Look for a bad value behind an exception that nothing caught."""
-        self.gradients.was_cut_short = True
-        if not self.diagnoser.is_quiet:
-            exceptions.examine(self, error)
-
     def flush_at_end(self) -> None:
         """Make the deferred checks when there is nothing left to stop."""
         with contextlib.suppress(self.session.Stop, Fault):
@@ -235,21 +220,6 @@ class ThreadChecker:
             hook(*arguments)
 
         return flushing
-
-    def _writing(self, check: Callable[[Entry, list[Tensor]], None]) -> Callable[[Entry, list[Tensor]], None]:
-        """Wrap a check of a write to a parameter. With no gradient behind it, that is a copy and no step."""
-
-        def writing(entry: Entry, inputs: list[Tensor]) -> None:
-            targets = [tensor for argument, tensor in zip(entry.arguments, inputs, strict=True) if argument.written]
-            is_copy = not self.tape.updating_by_hand and not any(e.pinned for e in self.tape.entries())
-            if is_copy and self.session.damage.is_muted and self.diagnoser.handler.is_following:
-                follow_up.written(self.diagnoser, targets)
-            elif not is_copy and not self.tape.updating_by_hand and self.diagnoser.handler.is_following:
-                follow_up.before_update(self.diagnoser, self.parameters_of_step(), None)
-            with self.copying(targets if is_copy else None):
-                check(entry, inputs)
-
-        return writing
 
     def _inspect(self, step: int) -> None:
         if step == self.session.inspect_step and self.diagnoser.inspection is None:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from firstfault import _native
 from firstfault._base import source
 from firstfault._diagnosis.policy import last_good
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.names import Names
+from firstfault._native import check_state, tensors_in
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.diagnoser import Diagnoser
@@ -40,23 +40,14 @@ class _Checkpoint:
     def __init__(self, diagnoser: Diagnoser) -> None:
         self.contents: dict[str, Any] = {"format": FORMAT}
         self.lines: list[str] = []
-        self._earlier = {
-            tensors.address(now): then for buffer_checks in diagnoser.buffers for now, then in buffer_checks.earlier()
-        }
+        self._earlier = {tensors.address(now): then for checks in diagnoser.buffers for now, then in checks.earlier()}
         progresses = [progress for progress in (*diagnoser.optimizers.values(), diagnoser.by_hand) if progress.steps]
-        trained = {
-            id(parameter): parameter
-            for progress in progresses
-            for parameter in progress.parameters()
-            if parameter is not None
-        }
-        names = Names()
-        for model in names.models:
-            if any(id(parameter) in trained for parameter in model.parameters()) and not _is_sharded(model):
+        trained = {id(p): p for progress in progresses for p in progress.parameters() if p is not None}
+        for model in Names().models:
+            own = set(map(id, model.parameters()))
+            if not own.isdisjoint(trained) and not _is_sharded(model):
                 self._add_model(model)
-                trained = {
-                    key: tensor for key, tensor in trained.items() if not any(tensor is p for p in model.parameters())
-                }
+                trained = {key: tensor for key, tensor in trained.items() if key not in own}
         for tensor in trained.values():
             if type(tensor) in (Tensor, torch.nn.Parameter) and not tensors.any_bad([tensor]):
                 name = self._add(tensor, "parameter", tensor.detach())
@@ -71,7 +62,7 @@ class _Checkpoint:
             if isinstance(value, Tensor):
                 earlier = self._earlier.get(tensors.address(value))
                 state[key] = earlier if earlier is not None and earlier.shape == value.shape else value
-                if _native.check_state(key, tensors.stats_of(state[key])) is not None:
+                if check_state(key, tensors.stats_of(state[key])) is not None:
                     left_out.append(key)
                     del state[key]
         name = self._add(model, "model", state)
@@ -81,9 +72,7 @@ class _Checkpoint:
     def _add_optimizer(self, optimizer: Optimizer) -> None:
         state = optimizer.state_dict()
         # A parameter with no entry starts its state afresh.
-        state["state"] = {
-            key: values for key, values in state["state"].items() if not tensors.any_bad(_native.tensors_in(values))
-        }
+        state["state"] = {key: own for key, own in state["state"].items() if not tensors.any_bad(tensors_in(own))}
         name = self._add(optimizer, "optimizer", state)
         self.lines.append(f"{name}.load_state_dict(saved[{name!r}])")
 
@@ -97,12 +86,8 @@ class _Checkpoint:
 
 def _variable_for(value: object) -> str | None:
     """Return the outermost of the program's names for a value."""
-    scopes = [vars(sys.modules["__main__"])]
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if source.is_users(frame.f_code.co_filename):
-            scopes.insert(1, frame.f_locals)
-        frame = frame.f_back
+    frames = reversed(list(source.users_frames(sys._getframe())))
+    scopes = [vars(sys.modules["__main__"]), *(frame.f_locals for frame in frames)]
     names = (name for scope in scopes for name, held in list(scope.items()) if held is value and name != "self")
     return next(names, None)
 

@@ -42,7 +42,7 @@ class _Overflow:
     op: str
     place: Place
     resets: int
-    by_hand: bool
+    by_hand: bool = True
 
 
 class ClipChecks:
@@ -93,14 +93,12 @@ class ClipChecks:
         if self._diagnoser.is_quiet or self._pending():
             return
         parameters = parameters_on(self._tape)
-        for owners, gradients in (
-            (parameters, [parameter.grad for parameter in parameters]),
-            self._returned_gradients(),
-        ):
+        accumulated = (parameters, [parameter.grad for parameter in parameters])
+        for owners, gradients in (accumulated, self._returned_gradients()):
             norms = tensors.survey(gradients).norms
             if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(number) / 2:
                 op, resets = traits.op_name(entry.callable), self._tape.resets
-                self._overflow = _Overflow(owners, norms, tensors.dtype_name(number), op, place_of(entry), resets, True)
+                self._overflow = _Overflow(owners, norms, tensors.dtype_name(number), op, place_of(entry), resets)
                 self._in_step = (self._checker.context.epoch, self._overflow)
                 self._tape.alert = True
                 return
@@ -125,7 +123,7 @@ class ClipChecks:
         largest = hooked[norms.index(max(norms))]
         if math.isfinite(sum(norms)) and max(norms) > _root_of_largest(largest.real):
             place, dtype = _place_of_hook(largest, place_of(passes[-1])), tensors.dtype_name(largest.real)
-            self._overflow = _Overflow(hooked, norms, dtype, "norm", place, self._tape.resets, True)
+            self._overflow = _Overflow(hooked, norms, dtype, "norm", place, self._tape.resets)
             self._tape.alert = self._tape.gradients_written = True
             self._hooked_wipes = 0
 
@@ -147,16 +145,15 @@ class ClipChecks:
         entries = [entry for entry in self._tape.entries() if entry.pinned]
         passes = [entry for entry in entries if entry.kind is Kind.backward and not entry.cleared]
         writes = [entry for entry in entries if entry.kind is not Kind.backward]
-        if not (writes or self._diagnoser.has_compiled) or not (
-            norms := self._checker.replayed_norms(passes, parameters)
-        ):
+        may_clip = writes or self._diagnoser.has_compiled
+        if not may_clip or not (norms := self._checker.replayed_norms(passes, parameters)):
             return
         largest = parameters[norms.index(max(norms))].real
         if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(largest):
             # A clip inside a compiled graph is known only by the step after it.
             op = traits.op_name(writes[0].callable) if writes else "step"
             dtype, place = tensors.dtype_name(largest), place_of(writes[0]) if writes else Place.here()
-            self._overflow = _Overflow(parameters, norms, dtype, op, place, self._tape.resets, True)
+            self._overflow = _Overflow(parameters, norms, dtype, op, place, self._tape.resets)
             self._tape.alert = True
 
     def inside_optimizer(self, parameters: list[Tensor], norms: list[float]) -> Diagnosis | None:
@@ -165,7 +162,7 @@ class ClipChecks:
         if largest.grad is None or tensors.survey([largest.grad]).largest != 0:
             return None
         dtype = tensors.dtype_name(largest.real)
-        overflow = _Overflow(parameters, norms, dtype, "step", Place.here(), self._tape.resets, True)
+        overflow = _Overflow(parameters, norms, dtype, "step", Place.here(), self._tape.resets)
         return self._with_sample(overflow, zeroed=True)
 
     def suspect(self, parameters: list[Tensor], norms: list[float]) -> None:
@@ -187,15 +184,10 @@ class ClipChecks:
         calls = [entry for entry in self._tape.entries() if entry.traits & Trait.DIFFERENTIATES]
         if not calls:
             return [], []
-        weights = [
-            argument.value for argument in calls[-1].arguments if argument.from_model and argument.value is not None
-        ]
-        weights = [weight for weight in weights if weight.is_leaf]
+        given = (argument.value for argument in calls[-1].arguments if argument.from_model)
+        weights = dict(enumerate(weight for weight in given if weight is not None and weight.is_leaf))
         outputs = sorted(self._tape.live_outputs(calls[-1].id), key=lambda pair: pair[0])
-        owners = [
-            weights[at] if at < len(weights) and weights[at].shape == gradient.shape else gradient
-            for at, gradient in outputs
-        ]
+        owners = [weights[at] if at in weights and weights[at].shape == got.shape else got for at, got in outputs]
         return owners, [gradient for _, gradient in outputs]
 
     def _pending(self) -> _Overflow | None:
@@ -207,7 +199,7 @@ class ClipChecks:
 
     def _of_torch(self, parameters: list[Tensor], norms: list[float]) -> _Overflow:
         dtype = tensors.dtype_name(parameters[norms.index(max(norms))].real)
-        return _Overflow(parameters, norms, dtype, "clip_grad_norm", Place.here(), self._tape.resets, False)
+        return _Overflow(parameters, norms, dtype, "clip_grad_norm", Place.here(), self._tape.resets, by_hand=False)
 
     def _is_repaired(
         self, parameters: list[Tensor], survey: _native.Survey, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -235,20 +227,16 @@ class ClipChecks:
 
     def _diagnosis(self, overflow: _Overflow, zeroed: bool) -> Diagnosis:
         names = Names()
-        named = [
-            (names.parameter(parameter), norm)
-            for parameter, norm in zip(overflow.parameters, overflow.norms, strict=True)
-        ]
+        named = list(zip(map(names.parameter, overflow.parameters), overflow.norms, strict=True))
         norm = math.hypot(*overflow.norms)
         explanation = _native.explain_clip(norm, overflow.dtype, named, zeroed)
         finding = finding_of(explanation, "silent", "observed", overflow.place, phase="clip", op=overflow.op)
         finding.step, finding.label = self._checker.context.steps, f"gives Inf for a norm of {norm:.3g}"
         finding.tensor = names.tensor(overflow.parameters[overflow.norms.index(max(overflow.norms))])
         passes = [entry for entry in self._tape.entries() if entry.kind is Kind.backward and entry.pinned]
-        for plan in self._checker.plans(Sign.GRADIENT, [entry for entry in passes if not entry.cleared] or passes):
-            plan.parameters = overflow.parameters
-            return Diagnosis(finding, plan, norm=norm)
-        return Diagnosis(finding)
+        passes = [entry for entry in passes if not entry.cleared] or passes
+        plans = self._checker.plans(Sign.GRADIENT, passes, parameters=overflow.parameters)
+        return Diagnosis(finding, plans[0], norm=norm) if plans else Diagnosis(finding)
 
 
 @contextlib.contextmanager

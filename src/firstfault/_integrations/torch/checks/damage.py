@@ -1,20 +1,20 @@
-"""Finds the weights and optimizer state that a step, or a checkpoint, has left invalid."""
+"""Finds the weights and optimizer state that a step has left invalid."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault._base.catalogue import Message
-from firstfault._base.findings import Finding, kind_of
+from firstfault._base.findings import kind_of
 from firstfault._base.source import Place
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors
@@ -66,7 +66,7 @@ def in_weights(
     for parameter, stats in _newly_bad(optimizer, progress):
         if trial is not None:
             return trial
-        if parameter.grad is not None and tensors.any_bad([parameter.grad]) and stop_after_ignored(checker):
+        if tensors.any_bad([parameter.grad]) and stop_after_ignored(checker):
             return None
         if (diagnosis := _explain_update(checker, optimizer, parameter, stats)) is not None:
             return diagnosis
@@ -112,7 +112,7 @@ def in_state(checker: ThreadChecker, optimizer: Optimizer, step: int | None) -> 
         if _native.check_state(f"optimizer.parameter.{key}", stats) is None or tensors.any_bad([parameter]):
             continue
         name = Names().parameter(parameter)
-        gradient = _native.Stats() if parameter.grad is None else tensors.stats_of(parameter.grad)
+        gradient = tensors.stats_of(parameter.grad)
         largest = max(abs(gradient.min), abs(gradient.max)) if gradient.count else 0.0
         explanation = _native.explain_frozen(name, key, largest, tensors.dtype_name(value.real))
         place = Place.here() if step is not None else checker.diagnoser.optimizers[optimizer].place
@@ -150,41 +150,3 @@ def stored_in(model: Module) -> Iterator[tuple[str, Tensor]]:
         for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if key not in module._non_persistent_buffers_set and not is_lazy(tensor):
                 yield f"{prefix}.{key}".lstrip("."), tensor
-
-
-def bad_state_of(model: Module) -> dict[str, tuple[int, int]]:
-    """Return the counts of NaN and Inf in each of those that has any."""
-    found = ((name, tensors.stats_if_bad(tensor)) for name, tensor in stored_in(model))
-    return {name: (stats.nan, stats.inf) for name, stats in found if stats is not None}
-
-
-def is_deliberate(checker: ThreadChecker, values: Tensor, before: tuple[int, int] | None, home: Tensor) -> bool:
-    """Return whether loaded values are bad only as the model's own were before, which means on purpose."""
-    if (stats := tensors.stats_if_bad(values)) is None:
-        return False
-    is_unset = stats.nan == stats.count and any(
-        buffer_checks.was_placeholder(home) for buffer_checks in checker.diagnoser.buffers
-    )
-    return is_unset or before == (stats.nan, stats.inf)
-
-
-def of_loaded(checker: ThreadChecker, name: str, tensor: Tensor, *, is_weight: bool) -> Finding:
-    """Return the finding for an invalid tensor that this line loads."""
-    explanation, stats = is_invalid(name, tensor), tensors.stats_of(tensor)
-    assert explanation is not None
-    finding = finding_of(explanation, kind_of(stats) if is_weight and stats.bad else "silent", "observed", Place.here())
-    finding.phase, finding.step, finding.tensor = "state", checker.context.steps, name
-    finding.label = "the state that this line loads is invalid"
-    finding.operands = [tensors.describe(name, tensor)]
-    return finding
-
-
-def in_loaded(checker: ThreadChecker, named: Iterable[tuple[str, Tensor]]) -> None:
-    """Report the invalid ones among tensors that have been loaded."""
-    for name, tensor in () if checker.diagnoser.is_quiet else named:
-        if is_invalid(name, tensor) is None:
-            continue
-        finding = of_loaded(checker, name, tensor, is_weight=isinstance(tensor, Parameter))
-        checker.diagnoser.handle(Diagnosis(finding), intact=False)
-        if checker.diagnoser.is_quiet:
-            return

@@ -91,9 +91,7 @@ class Diagnoser:
         self.by_hand = OptimizerProgress()
         self.loop_contexts = LoopContextLog()
         self.aggregations = AggregationChecks(self)
-        self.recent: collections.deque[OptimizerProgress] = collections.deque(
-            maxlen=4
-        )  # also of optimizers that are gone
+        self.recent = collections.deque[OptimizerProgress](maxlen=4)  # also of optimizers that are gone
         self.models = Models()
         self.buffers: weakref.WeakSet[BufferChecks] = weakref.WeakSet()
         self.checkers: weakref.WeakSet[ThreadChecker] = weakref.WeakSet()
@@ -111,6 +109,10 @@ class Diagnoser:
         for device in list(self.behind):
             if device.thread is threading.current_thread() or not device.thread.is_alive():
                 device.flush()
+
+    def was_placeholder(self, buffer: Tensor) -> bool:
+        """Return whether a buffer was all NaN to begin with."""
+        return any(checks.was_placeholder(buffer) for checks in self.buffers)
 
     def diagnose(self, anomaly: Anomaly, *, thorough: bool = True) -> Diagnosis:
         """Find the origin of an anomaly, unless the run goes on past such ones and enough have been reported."""

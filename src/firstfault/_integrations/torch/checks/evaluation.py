@@ -143,14 +143,9 @@ class EvaluationChecks:
         diagnoser, here = self._diagnoser, place_of(entry).stack or Place.here().stack
         if any(damage.gave_up for damage in diagnoser.session.damage.open):
             return
-        trained_at = (
-            here
-            if entry.grad_enabled
-            else (diagnoser.recent[-1] if diagnoser.recent else diagnoser.by_hand).place.stack
-        )
-        built = max(
-            diagnoser.optimizers.values(), key=lambda progress: progress.made, default=diagnoser.by_hand
-        ).built_place
+        last = diagnoser.recent[-1] if diagnoser.recent else diagnoser.by_hand
+        newest = max(diagnoser.optimizers.values(), key=lambda progress: progress.made, default=diagnoser.by_hand)
+        trained_at, built = here if entry.grad_enabled else last.place.stack, newest.built_place
         if giving_up.gives_up(here, trained_at, self._checker.gradients.discards, built.stack if built else None):
             diagnosis = diagnoser.diagnose(anomaly)
             if diagnosis.explained or anomaly.symptoms[0].numel() == 1:

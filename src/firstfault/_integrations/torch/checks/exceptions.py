@@ -27,11 +27,11 @@ def examine(checker: ThreadChecker, error: BaseException) -> None:
     """Report the failure of a device, or the bad value, behind an exception or one of its causes."""
     from firstfault._integrations.torch.device import failures
 
-    chain = [error]
+    checker.gradients.was_cut_short, chain = True, [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and len(chain) < 8:
         chain.append(cause)
     # A device that has failed cannot be asked for anything.
-    if not any(map(failures.is_kernel_failure, chain)):
+    if not checker.diagnoser.is_quiet and not any(map(failures.is_kernel_failure, chain)):
         checker.flush_at_end()
     if checker.diagnoser.is_quiet:
         return
@@ -48,14 +48,10 @@ def examine(checker: ThreadChecker, error: BaseException) -> None:
 
 def examine_exit(checker: ThreadChecker) -> None:
     """Report the bad loss that the program has looked at just before it exits with a status of its own."""
-    anomaly = checker.evaluation.reading
-    if (
-        anomaly is not None
-        and not checker.diagnoser.is_quiet
-        and (diagnosis := checker.diagnoser.diagnose(anomaly)).explained
-    ):
+    diagnoser, anomaly = checker.diagnoser, checker.evaluation.reading
+    if anomaly is not None and not diagnoser.is_quiet and (diagnosis := diagnoser.diagnose(anomaly)).explained:
         diagnosis.finding.notes.insert(0, "the program saw the value, and exited")
-        checker.diagnoser.handle(diagnosis, fatal=True)
+        diagnoser.handle(diagnosis, fatal=True)
 
 
 def _behind(checker: ThreadChecker, error: BaseException) -> Diagnosis | None:
@@ -63,20 +59,14 @@ def _behind(checker: ThreadChecker, error: BaseException) -> Diagnosis | None:
     if not isinstance(error, Exception):
         return None
     diagnoser, entries, name = checker.diagnoser, checker.tape.entries()[-_RECENT_CALLS:], type(error).__name__
-    seen = Finding.of(
-        Message("torch.raised", error=name), "nan", "observed", phase="forward", step=checker.context.steps
-    )
+    message = Message("torch.raised", error=name)
+    seen = Finding.of(message, "nan", "observed", phase="forward", step=checker.context.steps)
 
     def first_explained(anomalies: Iterable[Anomaly | None]) -> Diagnosis | None:
-        return next(
-            (diagnosis for diagnosis in map(diagnoser.diagnose, filter(None, anomalies)) if diagnosis.explained), None
-        )
+        return next((found for found in map(diagnoser.diagnose, filter(None, anomalies)) if found.explained), None)
 
     def anomaly_of(sign: Sign, entry: Entry) -> Anomaly:
-        plans = checker.plans(sign, [entry])
-        for plan in plans:
-            plan.error = name
-        return Anomaly(seen, name, plans)
+        return Anomaly(seen, name, checker.plans(sign, [entry], error=name))
 
     if failed := [entry for entry in entries if entry.error == id(error)]:
         return first_explained([anomaly_of(Sign.EXCEPTION, failed[-1])])
@@ -88,11 +78,7 @@ def _behind(checker: ThreadChecker, error: BaseException) -> Diagnosis | None:
     # Code that is given plain numbers or arrays cannot be replayed, so only its message ties it to a bad value.
     if diagnosis is None and not _NAMES_NAN.search(str(error)):
         return None
-    if (
-        diagnosis is not None
-        and diagnosis.finding.code != "FF0502"
-        and diagnosis.finding.phase not in ("clip", "optimizer")
-    ):
+    if diagnosis and diagnosis.finding.code != "FF0502" and diagnosis.finding.phase not in ("clip", "optimizer"):
         return diagnosis
     if (clip := checker.clips.diagnosis(raised=True)) is not None and (diagnosis or "norm" in str(error)):
         return clip

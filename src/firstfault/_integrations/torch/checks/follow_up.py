@@ -28,9 +28,8 @@ class DamagedModel:
         own = set(map(id, parameters))
         self._diagnoser = diagnoser
         self._parameters = [weakref.ref(parameter) for parameter in parameters]
-        self._modules = [
-            weakref.ref(m) for m in diagnoser.models.values() if not own.isdisjoint(map(id, m.parameters()))
-        ]
+        owners = (model for model in diagnoser.models.values() if not own.isdisjoint(map(id, model.parameters())))
+        self._modules = [weakref.ref(model) for model in owners]
         self.optimizer = weakref.ref(optimizer) if optimizer is not None else None
         self.step = diagnoser.context.steps  # the one that damages it, which may not have been taken yet
         self.needs_load = False  # its values are finite, so they cannot show that it has been repaired
@@ -78,11 +77,7 @@ class DamagedModel:
     def _has_invalid_buffer(self) -> bool:
         modules = [module for reference in self._modules if (module := reference()) is not None]
         stored = (pair for module in modules for pair in damage.stored_in(module) if not pair[1].requires_grad)
-        return any(
-            damage.is_invalid(name, tensor)
-            and not any(buffer_checks.was_placeholder(tensor) for buffer_checks in self._diagnoser.buffers)
-            for name, tensor in stored
-        )
+        return any(damage.is_invalid(*pair) and not self._diagnoser.was_placeholder(pair[1]) for pair in stored)
 
 
 def is_bad(weights: Iterable[Tensor]) -> bool:
@@ -105,7 +100,9 @@ def before_update(diagnoser: Diagnoser, parameters: list[Tensor], optimizer: Opt
         if not (is_sound := model.is_sound() and not is_bad([*state, *parameters])):
             model.was_sound = model.is_replaced = False
         is_new = model.optimizer is not None and optimizer is not None and model.optimizer() is not optimizer
-        handler.follow_up(known, is_sound, carried=is_new and not _is_companion(diagnoser, known, optimizer))
+        progress = None if optimizer is None else diagnoser.optimizers.get(optimizer)
+        is_companion = progress is not None and progress.made < known.began  # as the other one of a pair is
+        handler.follow_up(known, is_sound, carried=is_new and not is_companion)
     diagnoser.reset_calm()
 
 
@@ -137,13 +134,5 @@ def written(diagnoser: Diagnoser, targets: list[Tensor]) -> None:
 
 
 def _damage_of(diagnoser: Diagnoser, parameters: Iterable[Tensor]) -> Damage | None:
-    parameters = list(parameters)
-    return next(
-        (known for known in diagnoser.handler.damages(DamagedModel) if known.model.has_any_of(parameters)), None
-    )
-
-
-def _is_companion(diagnoser: Diagnoser, known: Damage, optimizer: Optimizer | None) -> bool:
-    """Return whether this optimizer already existed at the damage, as the other one of a pair does."""
-    progress = None if optimizer is None else diagnoser.optimizers.get(optimizer)
-    return progress is not None and progress.made < known.began
+    parameters, damages = list(parameters), diagnoser.handler.damages(DamagedModel)
+    return next((known for known in damages if known.model.has_any_of(parameters)), None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -187,12 +188,10 @@ class GradientChecks:
             return None
         passes = self.passes()
         writes = [entry for entry in self._tape.entries() if entry.pinned and entry.kind is not Kind.backward]
-        loss, has_bad_gradients = self._pending(self._loss), self._loss.entry if self._loss else -1
-        alternatives = [[entry] for entry in passes if loss is None or entry.id < has_bad_gradients]
-        plans = self._checker.plans(Sign.GRADIENT, *alternatives)
-        together = self._checker.plans(Sign.GRADIENT, passes + writes) if writes or len(passes) > 1 else []
-        for plan in plans + together:
-            plan.suspects, plan.parameters = bad, parameters
+        loss, bad_pass = self._pending(self._loss), self._loss.entry if self._loss else -1
+        make_plans = functools.partial(self._checker.plans, Sign.GRADIENT, suspects=bad, parameters=parameters)
+        plans = make_plans(*([entry] for entry in passes if loss is None or entry.id < bad_pass))
+        together = make_plans(passes + writes) if writes or len(passes) > 1 else []
         if loss is not None:
             return Anomaly(loss.seen, loss.ending, [*plans, *loss.plans, *together], loss.symptoms)
 
@@ -206,9 +205,7 @@ class GradientChecks:
     def anomaly_of_another_rank(self, parameters: list[Tensor]) -> Anomaly:
         """Return an anomaly for a rank whose shards are finite, as its batch may have spoiled another's."""
         passes = self.passes()
-        plans = self._checker.plans(Sign.GRADIENT, *([entry] for entry in passes))
-        for plan in plans:
-            plan.parameters = parameters
+        plans = self._checker.plans(Sign.GRADIENT, *([entry] for entry in passes), parameters=parameters)
         place = place_of(passes[-1]) if passes else Place.here()
         what, step = Message("torch.other_rank"), self._checker.context.steps
         return Anomaly(finding_of(what, "nan", "observed", place, phase="optimizer", step=step), "gradient", plans)
@@ -237,13 +234,10 @@ class GradientChecks:
             anomaly = self.gradient_anomaly(parameters_on(self._tape))
         if anomaly is None or self._checker.session.damage.open:
             return
-        if context.steps and discarded:
-            why = f"The program met {self.discards} bad values after its last update, and made no more."
+        if context.steps:
+            many = f"The program met {self.discards} bad values after its last update, and made no more."
+            why = many if discarded else "The last loss was not finite, and no update used it."
             self._diagnoser.warn(self._diagnoser.diagnose(anomaly), why)
-        elif context.steps:
-            self._diagnoser.warn(
-                self._diagnoser.diagnose(anomaly), "The last loss was not finite, and no update used it."
-            )
         else:
             self._diagnoser.handle(self._diagnoser.diagnose(dataclasses.replace(anomaly, harmless=False)), ending=True)
 
@@ -262,9 +256,7 @@ class GradientChecks:
         owned = [p for plan in anomaly.plans for module in plan.modules() for p in module.parameters()]
         reached = [p for p in (*held, *owned) if p is not None and p.is_leaf and p.grad is not None]
         has_bad_gradients = math.isnan(tensors.survey(p.grad for p in reached).largest)
-        if (
-            late and not has_bad_gradients
-        ):  # by the time that a loss on a device is read, the program may have rewritten them
+        if late and not has_bad_gradients:  # the program may have rewritten them before the loss was read
             norms = self._checker.replayed_norms([entry], reached)
             has_bad_gradients = self._tape.gradients_written if norms is None else math.isnan(sum(norms))
         self._loss = _Suspect(anomaly, entry.id, resets, set(map(id, reached)), has_bad_gradients=has_bad_gradients)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,18 +14,19 @@ from firstfault._base.catalogue import Message
 from firstfault._base.findings import kind_of
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors, traits
-from firstfault._integrations.torch.checks import damage, follow_up
+from firstfault._integrations.torch.checks import assigned, damage, follow_up
 from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
-from firstfault._integrations.torch.checks.frozen import HandwrittenState
 from firstfault._integrations.torch.checks.gradients import parameters_on
 from firstfault._integrations.torch.diagnose.plan import Input, Plan, Sign, place_of
 from firstfault._integrations.torch.names import Names
-from firstfault._native import Entry
+from firstfault._native import Entry, Kind, Trait
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
 
 _TAME = ("clamp", "clip", "div", "addcdiv", "masked_", "where", "min", "max")
+# With these a program puts an infinity into a divisor on purpose, to leave some weights as they are.
+_SELECTS = ("where", "masked_fill", "index_put", "index_fill", "fill")
 # These only store the values that they are given, or that they draw.
 _STORES = """
     copy index_put index_copy fill masked_fill index_fill zero normal uniform trunc_normal constant kaiming_uniform
@@ -43,28 +46,37 @@ class HandwrittenUpdates:
         checker, progress = self._checker, self._diagnoser.by_hand
         if self._diagnoser.handler.is_following:
             follow_up.before_update(self._diagnoser, checker.parameters_of_step(), None)
-        if not self._diagnoser.is_quiet and (
-            progress.training is None or any(p is None for p in progress.parameters())
-        ):
+        is_new = progress.training is None or any(parameter is None for parameter in progress.parameters())
+        if is_new and not self._diagnoser.is_quiet:
             progress.training = checker.session.damage.begin_training()
         if checker.session.stopped:
             checker.session.stop_again()
         checker.catch_up()
         if not self._diagnoser.is_quiet:
-            parameters = progress.parameters()
-            if not parameters or any(parameter is None for parameter in parameters):
-                progress.follow(parameters_on(self._tape))
-                progress.attach_to_log(checker.session, self._diagnoser.models.values())
+            if not (parameters := progress.parameters()) or any(parameter is None for parameter in parameters):
+                progress.follow(parameters_on(self._tape), self._diagnoser)
                 parameters = progress.parameters()
-                self._diagnoser.loop_contexts.add(checker.context.steps)
             survey = tensors.survey([None if p is None else p.grad for p in parameters])
             if self._tape.remember_step(progress.history, survey.norms, ()):
                 progress.warn(self._diagnoser.handler)
         checker.updated(checker.context.steps + 1)
 
+    def writing(self, check: Callable[[Entry, list[Tensor]], None], entry: Entry, inputs: list[Tensor]) -> None:
+        """Make a check of a write to a parameter. With no gradient behind it, that is a copy and no step."""
+        checker, diagnoser = self._checker, self._diagnoser
+        checker.flush()
+        targets = [tensor for argument, tensor in zip(entry.arguments, inputs, strict=True) if argument.written]
+        is_copy = not self._tape.updating_by_hand and not any(call.pinned for call in self._tape.entries())
+        if is_copy and checker.session.damage.is_muted and diagnoser.handler.is_following:
+            follow_up.written(diagnoser, targets)
+        elif not is_copy and not self._tape.updating_by_hand and diagnoser.handler.is_following:
+            follow_up.before_update(diagnoser, checker.parameters_of_step(), None)
+        with assigned(checker, "copied_to", targets if is_copy else None):
+            check(entry, inputs)
+
     def before_write(self, entry: Entry, inputs: list[Tensor]) -> None:
         """Report a write that is about to use a bad value, or gradients that an overflow has spoiled."""
-        checker, diagnoser = self._checker, self._diagnoser
+        checker, diagnoser, tape = self._checker, self._diagnoser, self._tape
         if diagnoser.is_quiet or _line(entry) in self._harmless:
             return
         target, operands = _target_and_operands(entry, inputs)
@@ -79,7 +91,7 @@ class HandwrittenUpdates:
             if diagnosis is None or not diagnosis.explained:
                 plans = checker.plans(Sign.INPUT, [entry])
                 diagnosis = self._diagnose(entry, inputs, operands or inputs, plans) or diagnosis
-        elif (anomaly := checker.gradients.bad_loss()) is not None and not tensors.any_bad(_gradients(self._tape)):
+        elif (anomaly := checker.gradients.bad_loss()) and not tensors.any_bad(p.grad for p in parameters_on(tape)):
             diagnosis = diagnoser.diagnose(anomaly) if checker.gradients.anomaly(parameters_on(self._tape)) else None
         else:
             diagnosis = self.state.diagnosis(entry, target) or checker.clips.diagnosis()
@@ -176,5 +188,76 @@ def _line(entry: Entry) -> tuple[object, int]:
     return entry.stack.frames()[0][:2]
 
 
-def _gradients(tape: _native.Tape) -> list[Tensor]:
-    return [parameter.grad for parameter in parameters_on(tape) if parameter.grad is not None]
+@dataclass
+class _Overflow:
+    """Infinite state that a division has read."""
+
+    entry: Entry  # the call that left the state infinite
+    stats: _native.Stats
+    dtype: str
+    epoch: int
+    line: tuple[object, int]  # of the division
+
+
+class HandwrittenState:
+    """Finds the state of a hand-written update that has overflowed, such as its own second moment.
+
+    The update divides by that state, so it is zero from then on, while the loss and the weights stay finite.
+    """
+
+    def __init__(self, checker: ThreadChecker) -> None:
+        self._checker, self._tape = checker, checker.tape
+        self._overflow: _Overflow | None = None
+        self._accepted: set[tuple[object, int]] = set()  # lines that were reported, or whose infinities are deliberate
+
+    def infinite_divisor(self, division: Entry, position: int) -> None:
+        """Look for infinite state behind a divisor that was computed from gradients."""
+        epoch = self._checker.context.epoch
+        line = _native.Stack.capture(self._checker.tapes.loop_variables).frames()[0][:2]
+        is_known = line in self._accepted or (self._overflow and self._overflow.epoch == epoch)
+        if is_known or self._checker.diagnoser.is_quiet:
+            return
+        calls, carries_state = self._calls_behind(division.arguments[position].producer)
+        if any(traits.op_name(entry.callable) in _SELECTS for entry in calls):
+            self._accepted.add(line)
+            return
+        for entry in calls if carries_state else ():
+            for _, state in self._tape.live_outputs(entry.id):
+                if (stats := tensors.stats_if_bad(state)) is not None:
+                    self._overflow = _Overflow(entry, stats, tensors.dtype_name(state), epoch, line)
+                    return
+
+    def diagnosis(self, write: Entry, target: Tensor) -> Diagnosis | None:
+        """Return the fault, if this write to a parameter was computed from such a division."""
+        overflow = self._overflow
+        if overflow is None or not write.stalled or overflow.epoch != self._checker.context.epoch:
+            return None
+        self._overflow = None
+        self._accepted.add(overflow.line)
+        same = [p for p in parameters_on(self._tape) if tensors.address(p) == tensors.address(target)]
+        gradient = tensors.stats_of(same[0].grad if same else None)
+        largest = max(abs(gradient.min), abs(gradient.max)) if gradient.count else 0.0
+        if gradient.bad:  # that is the fault, and the state only shows it
+            return None
+        names, place = Names(), place_of(overflow.entry)
+        explanation = _native.explain_frozen(names.parameter(target), "state", largest, overflow.dtype)
+        finding = finding_of(explanation, "silent", "observed", place, phase="optimizer", step=write.step)
+        finding.op, finding.tensor = traits.op_name(overflow.entry.callable), names.tensor(target)
+        finding.label = f"in this state, {tensors.label(overflow.stats)}"
+        return Diagnosis(finding)
+
+    def _calls_behind(self, root: int) -> tuple[list[Entry], bool]:
+        """Return this step's arithmetic that leads to a call, in order, and whether it reads more than gradients."""
+        entries = self._tape.entries()
+        passes = [call.id for call in entries if call.kind is Kind.backward or call.traits & Trait.DIFFERENTIATES]
+        recent = {call.id: call for call in entries if call.id >= max(passes, default=0) and call.from_gradient}
+        found: dict[int, Entry] = {}
+        waiting, carries_state = [root], False
+        while waiting:
+            entry = recent.get(waiting.pop())
+            if entry is None or entry.id in found or entry.traits & (Trait.GETS_GRADIENT | Trait.DIFFERENTIATES):
+                continue
+            found[entry.id] = entry
+            waiting += (producers := [argument.producer for argument in entry.arguments])
+            carries_state = carries_state or any(producer not in recent for producer in producers)
+        return [found[key] for key in sorted(found)], carries_state

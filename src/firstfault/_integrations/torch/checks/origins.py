@@ -50,7 +50,7 @@ def refine(diagnoser: Diagnoser, diagnosis: Diagnosis) -> Diagnosis:
     # Arithmetic on gradients counts as a clip, but a server that is sent gradients averages them.
     on_gradients = finding.phase == "clip" and finding.code != "FF0601"
     if (stored or on_gradients) and diagnosis.explained:
-        rounds.set_phase(finding, has_clients=diagnoser.aggregations.has_clients)
+        rounds.set_phase(finding, has_clients=diagnoser.aggregations.log.has_clients)
     diagnosis.refined = True
     return diagnosis
 
@@ -86,7 +86,7 @@ def _of_state(diagnoser: Diagnoser, diagnosis: Diagnosis, stored: list[Tensor]) 
         given = [stored, held, made[1][1] if made else None]
         if (finding := integration.origin_of_given(given, (earlier or diagnosis).finding.stack)) is not None:
             earlier = Diagnosis(finding)
-        elif earlier is not None and not diagnoser.aggregations.has_clients:
+        elif earlier is not None and not diagnoser.aggregations.log.has_clients:
             return None  # a line that only hands on a bad value tells whose it is; elsewhere the load says more
     if earlier is not None:
         earlier.finding.tensor = seen.tensor
@@ -102,23 +102,21 @@ def _of_negative(diagnoser: Diagnoser, seen: Finding, stored: list[Tensor]) -> D
     if (entry := next((origin[0] for origin in origins if origin), None)) is not None:
         place = place_of(entry)
         finding = dataclasses.replace(seen, op=traits.op_name(entry.callable), step=entry.step)
-    elif len(stored) == 1 and (written := _written_in_numpy(stored[0], seen)) is not None:
+    elif len(stored) == 1 and "numpy" in sys.modules:
+        from firstfault._diagnosis.handwritten.writers import writer_of
+
+        if (written := writer_of(tensors.stats_of(stored[0]), Place(seen.stack, seen.context))) is None:
+            return None
         place, finding = written, dataclasses.replace(seen, confidence="inferred")
     else:
         return None
-    if finding.op not in (None, "add", "sub", "lerp") and not diagnoser.aggregations.has_clients:
+    if finding.op not in (None, "add", "sub", "lerp") and not diagnoser.aggregations.log.has_clients:
         return None
     finding.location, finding.stack, finding.context = place.location, place.stack, place.context
     finding.label = "this is the last arithmetic on it, and its result is negative"
     if seen.location != place.location:
         finding.notes = [*seen.notes, f"it reaches the model at {_line(seen)}"]
     return Diagnosis(finding)
-
-
-def _written_in_numpy(variance: Tensor, seen: Finding) -> Place | None:
-    from firstfault._diagnosis.handwritten.writers import writer_of
-
-    return writer_of(tensors.stats_of(variance), Place(seen.stack, seen.context)) if "numpy" in sys.modules else None
 
 
 def _of_data(diagnoser: Diagnoser, diagnosis: Diagnosis) -> Diagnosis | None:
@@ -148,9 +146,7 @@ def _diagnose(diagnoser: Diagnoser, result: Tensor, origin: _Origin) -> Diagnosi
     op, stats = traits.op_name(entry.callable), tensors.stats_of(result)
     given = [value for value in operands or () if value is not None]
     bad = [position for position, value in enumerate(given) if tensors.any_bad([value])]
-    numbers = [
-        value for value in (*(entry.args or ()), *(entry.kwargs or {}).values()) if isinstance(value, int | float)
-    ]
+    numbers = [arg for arg in (*(entry.args or ()), *(entry.kwargs or {}).values()) if isinstance(arg, int | float)]
     if entry.constant or bad:
         explanation = already_bad(given[bad[0]] if bad else result, "tensor")
     else:

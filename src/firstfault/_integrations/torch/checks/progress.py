@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -20,7 +20,7 @@ from firstfault._integrations.torch import compat
 from firstfault._integrations.torch.names import Names, names_within
 
 if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
+    from firstfault._integrations.torch.checks.diagnoser import Diagnoser
 
 
 class OptimizerProgress:
@@ -46,16 +46,14 @@ class OptimizerProgress:
         """Forget the steps so far, which led to damage: a later fault is not their doing."""
         self.history, self.training, self._parameters = _native.History(), None, []
 
-    def follow(self, parameters: Iterable[Tensor]) -> None:
-        """Take these as the parameters, and this as the place of the update."""
+    def follow(self, parameters: list[Tensor], diagnoser: Diagnoser) -> None:
+        """Take these as the parameters and this as the place of the update, and keep the history in the event log."""
         self._parameters = [weakref.ref(parameter) for parameter in parameters]
         self.place = Place(Place.here().stack)
-
-    def attach_to_log(self, session: Session, models: Iterable[Module]) -> None:
-        """Keep the history in the run's event log."""
-        parameters = [parameter for parameter in self.parameters() if parameter is not None]
         with compat.DisableTorchFunction():
-            session.metadata.attach(self.history, names_within(models, parameters), parameters)
+            names = names_within(diagnoser.models.values(), parameters)
+            diagnoser.session.metadata.attach(self.history, names, parameters)
+        diagnoser.loop_contexts.add(diagnoser.context.steps)
 
     def release(self) -> None:
         """Drop the references to the parameters."""

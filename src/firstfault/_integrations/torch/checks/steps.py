@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch.optim import Optimizer
 from firstfault import _native
 from firstfault._diagnosis.policy.nan_tests import tests_for_nan
 from firstfault._integrations.torch import compat, tensors
-from firstfault._integrations.torch.checks import damage, follow_up
+from firstfault._integrations.torch.checks import assigned, damage, follow_up
 from firstfault._integrations.torch.checks.clips import without_hooks
 from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.checks.gradients import parameters_of, parameters_on
@@ -163,23 +162,12 @@ class StepChecks:
             progress.needs_waiting = True
         if self._trial is None and not self._diagnoser.is_quiet:
             anomaly = self._checker.gradients.anomaly(parameters_of(optimizer))
-            self._trial = (
-                None if anomaly is None else damage.at_trial_point(self._checker, optimizer, anomaly, last_loss)
-            )
-
-    @contextlib.contextmanager
-    def checking(self, optimizer: Optimizer) -> Iterator[None]:
-        """Mark the faults inside as those of this optimizer's model."""
-        outer, self.optimizer = self.optimizer, optimizer
-        try:
-            yield
-        finally:
-            self.optimizer = outer
+            self._trial = anomaly and damage.at_trial_point(self._checker, optimizer, anomaly, last_loss)
 
     def _before(self, optimizer: Optimizer) -> bool:
         """Check the gradients that a step is about to use, and return whether it is to be dropped."""
         diagnoser, self._trial = self._diagnoser, None
-        with self.checking(optimizer):
+        with assigned(self, "optimizer", optimizer):
             if diagnoser.handler.is_following:
                 follow_up.before_update(diagnoser, parameters_of(optimizer), optimizer)
             if diagnoser.is_quiet:
@@ -211,9 +199,7 @@ class StepChecks:
         if progress.training is None:
             progress.training, self._diagnoser.has_loaded = self._checker.session.damage.begin_training(), False
         self._diagnoser.recent.append(progress)
-        progress.follow(parameters)
-        progress.attach_to_log(self._checker.session, self._diagnoser.models.values())
-        self._diagnoser.loop_contexts.add(self._checker.context.steps)
+        progress.follow(parameters, self._diagnoser)
         self._diagnoser.aggregations.started(progress)
         progress.known_bad = {id(p): stats for p in parameters if (stats := tensors.stats_if_bad(p))}
         progress.needs_waiting = _guards_itself(optimizer) or any(stats.nan for stats in progress.known_bad.values())
@@ -269,7 +255,7 @@ class StepChecks:
                 diagnosis = damage.in_state(checker, optimizer, checker.context.steps if self._near_overflow else None)
         try:
             if diagnosis is not None:
-                with self.checking(optimizer):
+                with assigned(self, "optimizer", optimizer):
                     diagnoser.handle(diagnosis, intact=False)
         finally:
             self._near_overflow, self._trial = False, None

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from firstfault._base.source import Place
+from firstfault._integrations.torch.checks import assigned
 from firstfault._numeric.device.cuda import Reading, Values
 
 if TYPE_CHECKING:
@@ -29,11 +30,7 @@ class DeferredCheck(abc.ABC):
         self.moment = checker.tape.moment()
         # The tape refers to these weakly, and a function that trains may return before its last check is read.
         self._needed = [*checker.diagnoser.models.values(), *checker.tapes.datasets_in_use()]
-        self.buffers = {
-            buffer_checks: copies
-            for buffer_checks in checker.diagnoser.buffers
-            if (copies := buffer_checks.kept()) is not None
-        }
+        self.buffers = {checks: copies for checks in checker.diagnoser.buffers if (copies := checks.kept()) is not None}
 
     @abc.abstractmethod
     def accept(self, values: Values) -> bool:
@@ -85,17 +82,14 @@ class Backlog:
     @contextlib.contextmanager
     def _revisiting(self, check: DeferredCheck) -> Iterator[None]:
         checker, tape, diagnoser = self._checker, self._checker.tape, self._checker.diagnoser
-        later, self.checks = self.checks, collections.deque()
-        with contextlib.ExitStack() as past:
-            past.callback(setattr, self, "checks", later)
+        later = self.checks
+        with assigned(self, "checks", collections.deque()), contextlib.ExitStack() as past:
             for other in reversed(later):
                 past.enter_context(other.undone())
-            for buffer_checks in list(diagnoser.buffers):
-                buffer_checks.past = next(
-                    (other.buffers[buffer_checks] for other in (check, *later) if buffer_checks in other.buffers), None
-                )
-                past.callback(setattr, buffer_checks, "past", None)
-                past.callback(lambda buffer_checks=buffer_checks: checker.session.stopped and buffer_checks.restore())  # type: ignore[misc]
+            for checks in list(diagnoser.buffers):
+                copies = next((other.buffers[checks] for other in (check, *later) if checks in other.buffers), None)
+                past.enter_context(assigned(checks, "past", copies))
+                past.callback(lambda checks: checker.session.stopped and checks.restore(), checks)
             checker.later_entries = tape.entries()
             past.callback(checker.later_entries.clear)
             unread = checker.gradients.take_unread()

@@ -64,9 +64,8 @@ class ArithmeticCheck(_OfGradients):
 
     def end(self) -> None:
         """Send the norms and the numbers to the host."""
-        self.reading = Reading(
-            gradients=self._measured, numbers=measure.numbers([number for _, number in self.numbers])
-        )
+        numbers = measure.numbers([number for _, number in self.numbers])
+        self.reading = Reading(gradients=self._measured, numbers=numbers)
 
     def accept(self, values: Values) -> bool:
         return not any(map(math.isinf, values["numbers"])) or not math.isfinite(sum(values["gradients"]))

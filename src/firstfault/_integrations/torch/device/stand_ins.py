@@ -27,10 +27,7 @@ def gradients_of(parameters: list[Tensor]) -> tuple[list[Tensor], list[int]]:
 
 def spread(values: list[float], positions: list[int], count: int) -> list[float | None]:
     """Return a list of `count` norms with these values at these positions, and None elsewhere."""
-    norms: list[float | None] = [None] * count
-    for position, value in zip(positions, values, strict=True):
-        norms[position] = value
-    return norms
+    return list(map(dict(zip(positions, values, strict=True)).get, range(count)))
 
 
 @contextlib.contextmanager
@@ -56,8 +53,7 @@ def replayed_gradients(checker: ThreadChecker, parameters: list[Tensor]) -> list
         def _look(self, last: list[Tensor]) -> None:
             found.extend(parameter.grad for parameter in parameters)
 
-    for plan in checker.plans(Sign.GRADIENT, checker.gradients.passes()):
-        plan.parameters = parameters
+    for plan in checker.plans(Sign.GRADIENT, checker.gradients.passes(), parameters=parameters):
         checker.diagnoser.isolated(lambda plan=plan: iter([Keeping(plan, naming=False, places=False).run().present]))  # type: ignore[misc]
     return found
 

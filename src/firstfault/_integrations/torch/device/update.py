@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.checks import damage
+from firstfault._integrations.torch.checks import assigned, damage
 from firstfault._integrations.torch.checks.gradients import parameters_of
 from firstfault._integrations.torch.device import backup, stand_ins
 from firstfault._integrations.torch.device.backlog import DeferredCheck
@@ -96,11 +96,10 @@ class UpdateCheck(DeferredCheck):
         return True
 
     def examine(self, values: Values) -> None:
-        checker = self.checker
+        checker, optimizer = self.checker, self.optimizer
         norms = stand_ins.spread(values["gradients"], self._positions, len(self.parameters))
-        groups, self.optimizer.param_groups = self.optimizer.param_groups, self._groups
         try:
-            with checker.steps.checking(self.optimizer):
+            with assigned(optimizer, "param_groups", self._groups), assigned(checker.steps, "optimizer", optimizer):
                 if self._is_doubtful(values):
                     with self.undone(), stand_ins.gradients_like(self.parameters, norms):
                         self._examine_before(values)
@@ -108,20 +107,15 @@ class UpdateCheck(DeferredCheck):
                     self._remember(values)
                     self._examine_after(values, norms)
         finally:
-            self.optimizer.param_groups = groups
             checker.gradients.forget()
             checker.clips.forget()
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
         diagnoser, session = self.checker.diagnoser, self.checker.session
-        moved = diagnoser.weights_moved
-        diagnoser.weights_moved = moved or not (self.kept or any(self.reading.wait()["gate"]))
-        try:
-            with backup.put_back(self.kept, lambda: session.stopped):
-                yield
-        finally:
-            diagnoser.weights_moved = moved
+        moved = diagnoser.weights_moved or not (self.kept or any(self.reading.wait()["gate"]))
+        with assigned(diagnoser, "weights_moved", moved), backup.put_back(self.kept, lambda: session.stopped):
+            yield
 
     def _state(self) -> list[Tensor]:
         found = damage.state_of(self.optimizer)

@@ -174,12 +174,8 @@ class DeviceChecks:
 
     def number_elsewhere(self, entry: Entry, number: Tensor) -> None:
         """Add a number that was computed from gradients to the step's `ArithmeticCheck`."""
-        if (
-            number.numel() != 1
-            or not measure.are_measurable([number])
-            or cuda.is_capturing()
-            or self._diagnoser.is_quiet
-        ):
+        is_number = number.numel() == 1 and measure.are_measurable([number])
+        if not is_number or cuda.is_capturing() or self._diagnoser.is_quiet:
             return
         if self._arithmetic is None or self._arithmetic.resets != self._tape.resets:
             parameters = parameters_on(self._tape)

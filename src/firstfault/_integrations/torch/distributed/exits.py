@@ -18,21 +18,22 @@ from firstfault._store.serialize import serialize
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.diagnoser import Diagnoser
     from firstfault._integrations.torch.distributed.peers import Peers
+    from firstfault._runtime.session import Session
 
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _PEER_IS_GONE = re.compile(r"closed by (remote )?peer|reset by peer|broken pipe|remote process exited", re.IGNORECASE)
 _SECONDS_FOR_LAUNCHER = 20
 
 
-def examine(diagnoser: Diagnoser, error: BaseException) -> None:
-    """Log the exception that ends a rank, or what a launcher's exception says of its ranks."""
-    if diagnoser.peers is not None:
-        leave(diagnoser, diagnoser.peers, error)
-    elif type(error).__name__ == "SignalException":
-        diagnoser.session.fact({"type": "ranks_dismissed"})
-    else:
-        for pid, status in _statuses(error).items():
-            diagnoser.session.fact({"type": "rank_exit", "pid": pid, "status": status})
+def examine_launcher(session: Session, error: Any) -> None:
+    """Log what an exception of torchrun or torch.multiprocessing says of their ranks."""
+    if (kind := type(error).__name__) == "SignalException":
+        session.fact({"type": "ranks_dismissed"})
+    elif kind == "ProcessExitedException":
+        session.fact({"type": "rank_exit", "pid": error.error_pid, "status": error.exit_code})
+    elif kind == "ChildFailedError":
+        for failure in error.failures.values():
+            session.fact({"type": "rank_exit", "pid": failure.pid, "status": failure.exitcode})
 
 
 def leave(diagnoser: Diagnoser, peers: Peers, error: BaseException | None) -> None:
@@ -75,10 +76,3 @@ def _report_stranded() -> None:
         if not crash_log.is_attended():
             return
         time.sleep(0.05)
-
-
-def _statuses(error: Any) -> dict[int, int]:
-    """Return the status of each failed child, from what torchrun and torch.multiprocessing raise."""
-    if type(error).__name__ == "ChildFailedError":
-        return {failure.pid: failure.exitcode for failure in error.failures.values()}
-    return {error.error_pid: error.exit_code} if type(error).__name__ == "ProcessExitedException" else {}

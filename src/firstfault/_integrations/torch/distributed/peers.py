@@ -19,6 +19,7 @@ from torch import Tensor
 
 from firstfault import _native
 from firstfault._base import crash_log
+from firstfault._integrations.torch.checks import assigned
 from firstfault._integrations.torch.distributed import shards
 from firstfault._integrations.torch.distributed.channel import StoreChannel, store
 from firstfault._integrations.torch.distributed.consensus import Consensus, FindingExchange
@@ -138,11 +139,8 @@ class Peers:
         offer = [shards.sizes(models), shards.has_room(models, self.size)] if models else None
         offers = self._vote(parameters, offer) if self.shares(parameters) else None
         agreed = offer and offer[1] and self._channel and offers == [offer] * self._channel.size
-        with shards.gathered(models if agreed else []) as self._whole:
-            try:
-                yield
-            finally:
-                self._whole = {}
+        with shards.gathered(models if agreed else []) as whole, assigned(self, "_whole", whole):
+            yield
 
     def adapt(self, plan: Plan) -> None:
         """Make a plan refer to whole parameters, while there are such."""

@@ -19,8 +19,9 @@ from firstfault import _native
 from firstfault._base import crash_log, debug, notes, source
 from firstfault._diagnosis.crashes.snapshot import ForkedSnapshot
 from firstfault._integrations.torch.compat import collate, fetch
-from firstfault._integrations.torch.hooks.wrapping import replace
+from firstfault._integrations.torch.hooks.wrapping import around, replace
 from firstfault._integrations.torch.loader_spec import LoaderSpec, innermost
+from firstfault._runtime.guard import guard
 from firstfault._runtime.patch import Function, patch
 
 _IN_MEMORY = (TensorDataset, list, tuple, range)
@@ -71,22 +72,15 @@ class _FetchHooks:
 
         return wrapper
 
-    def starting(self, start: Function) -> Function:
-        def wrapper(iterator: Any, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
-            start(iterator, loader, *args, **kwargs)
-            if is_dynamo_compiling() or not crash_log.folder or crash_log.copying or get_worker_info() is not None:
+    def started(self, iterator: Any, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
+        if not crash_log.folder or crash_log.copying or get_worker_info() is not None:
+            return
+        with debug.tolerate():  # a loader of the program's own make goes unwatched
+            if type(innermost(loader.dataset)) in _IN_MEMORY and loader.collate_fn in _PLAIN_COLLATES:
                 return
-            with debug.tolerate():  # a loader of the program's own make goes unwatched
-                if type(innermost(loader.dataset)) in _IN_MEMORY and loader.collate_fn in _PLAIN_COLLATES:
-                    return
-                name = self._loaders.setdefault(loader, f"{_kind(loader.dataset)} {next(self._numbers)}")
-                iterator._dataset_fetcher._firstfault = Watch(iterator._dataset_fetcher, name, trains=True)
-                self._snapshot.refresh(name, self._specs)
-
-        return wrapper
-
-    def _specs(self) -> dict[str, Any]:
-        return {name: LoaderSpec.of_loader(loader) for loader, name in self._loaders.items()}
+            name = self._loaders.setdefault(loader, f"{_kind(loader.dataset)} {next(self._numbers)}")
+            iterator._dataset_fetcher._firstfault = Watch(iterator._dataset_fetcher, name, trains=True)
+            self._snapshot.refresh(name, lambda: {key: LoaderSpec.of_loader(it) for it, key in self._loaders.items()})
 
     def _reset(self) -> None:
         self._snapshot, self._noted_place = ForkedSnapshot(), object()
@@ -105,7 +99,7 @@ def install() -> None:
     hooks = _FetchHooks()
     replace(fetch._MapDatasetFetcher, "fetch", hooks.fetching)
     replace(fetch._IterableDatasetFetcher, "fetch", hooks.fetching)
-    replace(dataloader._SingleProcessDataLoaderIter, "__init__", hooks.starting)
+    replace(dataloader._SingleProcessDataLoaderIter, "__init__", around(guard(), after=hooks.started))
     patch(dataloader._DatasetKind, "create_fetcher", lambda create: staticmethod(_in_worker(create)))
 
 

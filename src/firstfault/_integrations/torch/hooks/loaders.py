@@ -15,7 +15,7 @@ from torch.utils.data import dataloader
 
 from firstfault._base import debug
 from firstfault._integrations.torch.compat import fetch, worker
-from firstfault._integrations.torch.hooks.wrapping import replace, untaped
+from firstfault._integrations.torch.hooks.wrapping import around, replace, untaped
 from firstfault._native import OnUnwind, outermost_tape
 from firstfault._runtime.patch import Function
 
@@ -38,10 +38,8 @@ class Batch:
         if self.index is None:
             return []
         single = not self.batched and not isinstance(self.index, list)
-        return [
-            index.item() if getattr(index, "shape", None) == () else index
-            for index in ([self.index] if single else self.index)
-        ]
+        given = [self.index] if single else self.index
+        return [index.item() if getattr(index, "shape", None) == () else index for index in given]
 
     def fetch(self, indices: list[Any]) -> Any:
         """Load and collate these samples as the loader would."""
@@ -93,22 +91,15 @@ def install(tapes: TapeManager) -> None:
     """Patch DataLoader's iterators, and turn the tape off in their workers."""
     iterator = dataloader._BaseDataLoaderIter
     replace(dataloader.DataLoader, "__iter__", untaped())
-    replace(iterator, "__init__", functools.partial(_starting, tapes))
+    replace(iterator, "__init__", around(tapes.guard, after=functools.partial(_follow, tapes)))
     replace(iterator, "_next_index", functools.partial(_noting, tapes))
     replace(iterator, "__next__", functools.partial(_tagging, tapes))
-    replace(worker, "_worker_loop", functools.partial(_detaching, tapes))
+    replace(worker, "_worker_loop", around(tapes.guard, lambda *_, **__: tapes.detach()))
 
 
-def _starting(tapes: TapeManager, start: Function) -> Function:
-    def wrapper(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        start(self, loader, *args, **kwargs)
-        if not is_dynamo_compiling() and tapes.context.enabled:
-            tapes.untraced(_follow, self, loader)
-
-    return wrapper
-
-
-def _follow(iterator: Any, loader: Any) -> None:
+def _follow(tapes: TapeManager, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    if not tapes.context.enabled:
+        return
     with contextlib.suppress(KeyError):  # another thread has emptied it
         while _LoaderRemains.kept:
             vars(_LoaderRemains.kept.pop()).update(dataset=None, worker_init_fn=None)
@@ -165,11 +156,3 @@ def _tag(tapes: TapeManager, iterator: Any, data: Any) -> None:
             tapes.diagnoser.session.metadata.dataset(type(iterator._dataset).__name__, len(iterator._dataset))
     batch = Batch(source.dataset, index, iterator._collate_fn, iterator._auto_collation, source.loader)
     tapes.context.tag_batch(data, batch)
-
-
-def _detaching(tapes: TapeManager, loop: Function) -> Function:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        tapes.detach()
-        return loop(*args, **kwargs)
-
-    return wrapper

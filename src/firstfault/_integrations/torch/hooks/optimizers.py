@@ -15,17 +15,15 @@ from torch.optim import Optimizer
 
 from firstfault._base import source
 from firstfault._integrations.torch import compiler
-from firstfault._integrations.torch.checks import damage
+from firstfault._integrations.torch.checks import loading
 from firstfault._integrations.torch.checks.gradients import parameters_of
 from firstfault._integrations.torch.checks.progress import OptimizerProgress
 from firstfault._integrations.torch.hooks import compiled
-from firstfault._integrations.torch.hooks.wrapping import replace, taped_whole, untaped
-from firstfault._integrations.torch.names import Names
+from firstfault._integrations.torch.hooks.wrapping import around, replace, taped_whole, untaped
 from firstfault._native import Stack, compiled_tape, find_instances, outermost_tape, surface_tape
 from firstfault._runtime.patch import Function, patch
 
 if TYPE_CHECKING:
-    from firstfault._integrations.torch.checks.checker import ThreadChecker
     from firstfault._integrations.torch.tapes import TapeManager
 
 _MARK = "_firstfault"
@@ -33,10 +31,10 @@ _MARK = "_firstfault"
 
 def install(tapes: TapeManager) -> None:
     """Patch them, and the optimizers that exist already."""
-    replace(Optimizer, "_patch_step_function", functools.partial(_registering, tapes))
+    replace(Optimizer, "_patch_step_function", around(tapes.guard, after=functools.partial(_register, tapes)))
     replace(Optimizer, "zero_grad", _zeroing)
     replace(Optimizer, "state_dict", untaped())
-    replace(Optimizer, "load_state_dict", untaped(_loaded))
+    replace(Optimizer, "load_state_dict", untaped(loading.after_optimizer_load))
     replace(GradScaler, "step", _scaled_step)
     replace(GradScaler, "unscale_ update _check_inf_per_device", untaped())
     utils = torch.nn.utils
@@ -52,15 +50,6 @@ def install(tapes: TapeManager) -> None:
 
 def _subclasses(base: type[Optimizer]) -> list[type[Optimizer]]:
     return [kind for child in base.__subclasses__() for kind in (child, *_subclasses(child))]
-
-
-def _registering(tapes: TapeManager, initialise: Function) -> Function:
-    def wrapper(self: Optimizer) -> None:
-        initialise(self)
-        if not is_dynamo_compiling():
-            tapes.untraced(_register, tapes, self)
-
-    return wrapper
 
 
 def _register(tapes: TapeManager, optimizer: Optimizer) -> None:
@@ -116,13 +105,6 @@ def _zeroing(zero_grad: Function) -> Function:
             return zero_grad(self, *args, **kwargs)
 
     return wrapper
-
-
-def _loaded(checker: ThreadChecker, optimizer: Optimizer) -> None:
-    state = list(damage.state_of(optimizer))
-    if any(damage.is_invalid(f"optimizer.parameter.{key}", value) for _, key, value in state):
-        names = Names()
-        damage.in_loaded(checker, ((f"optimizer.{names.parameter(p)}.{key}", value) for p, key, value in state))
 
 
 def _scaled_step(step: Function) -> Function:

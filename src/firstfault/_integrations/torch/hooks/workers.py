@@ -20,7 +20,7 @@ from firstfault._base.source import Place
 from firstfault._diagnosis.crashes import ipc, snapshot
 from firstfault._integrations.torch.compat import signal_handling, worker
 from firstfault._integrations.torch.hooks.restarts import WorkerRestarter
-from firstfault._integrations.torch.hooks.wrapping import replace
+from firstfault._integrations.torch.hooks.wrapping import around, replace
 from firstfault._integrations.torch.loader_spec import LoaderSpec
 from firstfault._runtime.guard import guard
 from firstfault._runtime.patch import Function
@@ -43,21 +43,15 @@ class WorkerMonitor:
 
     def install(self, *, restarts: bool) -> None:
         """Patch the workers and their iterator. With `restarts`, loading goes on without a sample that kills one."""
-        replace(worker, "_worker_loop", _introducing)
-        replace(signal_handling, "_set_worker_signal_handlers", _arming)
+        replace(worker, "_worker_loop", around(guard(), functools.partial(_introduce, worker._worker_loop)))
+        replace(signal_handling, "_set_worker_signal_handlers", around(guard(), after=_arm))
         replace(signal_handling, "_error_if_any_worker_fails", self._on_sigchld)
-        replace(dataloader._MultiProcessingDataLoaderIter, "_reset", self._registering)
-        replace(dataloader._MultiProcessingDataLoaderIter, "_try_get_data", self._on_receive)
+        iterators = dataloader._MultiProcessingDataLoaderIter
+        replace(iterators, "_reset", around(guard(), lambda iterator, *_, **__: self._iterators.add(iterator)))
+        replace(iterators, "_try_get_data", self._on_receive)
         os.register_at_fork(after_in_child=self._iterators.clear)
         if restarts:
             self._restarter.install()
-
-    def _registering(self, reset: Function) -> Function:
-        def wrapper(iterator: Any, *args: Any, **kwargs: Any) -> Any:
-            self._iterators.add(iterator)
-            return reset(iterator, *args, **kwargs)
-
-        return wrapper
 
     def _on_sigchld(self, check: Function) -> Function:
         def wrapper() -> None:
@@ -130,24 +124,15 @@ class WorkerMonitor:
         return answer or {}
 
 
-def _introducing(loop: Function) -> Function:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with guard():
-            given = inspect.signature(loop).bind(*args, **kwargs).arguments
-            if parent := multiprocessing.parent_process():  # under forkserver, it is not the one that forked us
-                number = given["worker_id"]
-                crash_log.introduce(role="worker", parent=parent.pid, id=number, seed=given["base_seed"] + number)
-                if parent.pid != os.getppid():  # and that server stays for as long as we do
-                    linux.die_when_closed(parent.sentinel)
-        return loop(*args, **kwargs)
-
-    return wrapper
+def _introduce(loop: Function, /, *args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(loop).bind(*args, **kwargs).arguments
+    if parent := multiprocessing.parent_process():  # under forkserver, it is not the one that forked us
+        number = given["worker_id"]
+        crash_log.introduce(role="worker", parent=parent.pid, id=number, seed=given["base_seed"] + number)
+        if parent.pid != os.getppid():  # and that server stays for as long as we do
+            linux.die_when_closed(parent.sentinel)
 
 
-def _arming(set_handlers: Function) -> Function:
-    def wrapper() -> None:
-        set_handlers()
-        _native.arm()
-        _native.die_with_parent()
-
-    return wrapper
+def _arm() -> None:
+    _native.arm()
+    _native.die_with_parent()
