@@ -50,7 +50,7 @@ def make_step(name: str) -> Callable[[], None]:
     torch.manual_seed(0)
     model, batch = resnet() if "ResNet" in name else gpt2()
     model.to(DEVICE).train()
-    batch = {key: each.to(DEVICE) for key, each in batch.items()}
+    batch = {key: tensor.to(DEVICE) for key, tensor in batch.items()}
     if "SGD" in name:
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
     else:

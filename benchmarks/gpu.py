@@ -36,7 +36,7 @@ def main() -> None:
             sys.exit("firstfault could not be installed")
     tests = ["-m", "pytest", "-q", "tests/integration/torch/device", "-k", "forced" if options.tiny else "cuda"]
     benchmark = ["benchmarks/bench_gpu.py", *["--tiny"] * options.tiny]
-    statuses = [subprocess.call([sys.executable, *each], cwd=ROOT, env=environment) for each in (tests, benchmark)]
+    statuses = [subprocess.call([sys.executable, *args], cwd=ROOT, env=environment) for args in (tests, benchmark)]
     sys.exit(1 if any(statuses) else 0)
 
 
