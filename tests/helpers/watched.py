@@ -67,7 +67,7 @@ def unharmed(program, steps=None, warnings=()):
     after = (torch.rand(1).item(), random.random(), np.random.rand())
     result, report = outcome(program)
     verdict = "suspect" if warnings else "healthy"
-    assert (report["verdict"], [each["code"] for each in report["warnings"]]) == (verdict, list(warnings)), report
+    assert (report["verdict"], [warning["code"] for warning in report["warnings"]]) == (verdict, list(warnings)), report
     assert identical(result, plain)
     assert (torch.rand(1).item(), random.random(), np.random.rand()) == after
     assert steps is None or report["coverage"]["steps"] == steps

@@ -122,7 +122,7 @@ def test_an_environment_in_a_worker_has_its_line_found_there():
     assert "(Drift)" in fault["cause"]
 
 
-def test_a_bad_observation_that_the_policy_mends_is_healthy_and_no_step_is_sent_twice():
+def test_a_bad_observation_that_the_policy_sanitizes_is_healthy_and_no_step_is_sent_twice():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         unharmed(lambda: learn(flaw="state", wire=ours, **features(lambda x, gain: x.nan_to_num() * gain)), steps=3)
@@ -164,5 +164,5 @@ def test_under_run_with_workers_that_start_afresh(tmp_path):
 
 def test_an_exception_in_any_check_changes_nothing():
     survives_our_failures(
-        lambda: bits(learn(steps=48)), "wrapper _run safely", at_least=8, within=("baselines", "environments")
+        lambda: bits(learn(steps=48)), "wrapper _run guarded", at_least=8, within=("baselines", "environments")
     )

@@ -1,35 +1,42 @@
 """RLlib, with a learner in the program's process and with one in a Ray actor."""
 
-import json
+import functools
 import math
-import sys
 from pathlib import Path
 
 import offline
 import pytest
 import support
-from verdicts import check
+from verdicts import check, fault_of, outcome
 
-SCENES = Path(__file__).with_name("rllib_scenes.py")
+PROGRAM = Path(__file__).with_name("rllib_training.py")
 LEAN = {"RLLIB_TEST_NO_TF_IMPORT": "1", "RLLIB_TEST_NO_JAX_IMPORT": "1"}  # RLlib imports whatever is installed
-pytestmark = [
-    pytest.mark.skipif(not offline.is_available(), reason="Ray is started only in a network namespace"),
-    pytest.mark.xdist_group("rllib"),
-]
+pytestmark = pytest.mark.skipif(not offline.is_inside(), reason="Ray is started only under tests/helpers/offline.py")
 
 
 @pytest.fixture(scope="module")
-def scenes(tmp_path_factory):
-    command = offline.wrapped([sys.executable, SCENES, "local"])
-    result = support.execute(command, cwd=tmp_path_factory.mktemp("rllib"), env=LEAN, timeout=900)
-    assert result.status == 0, result.stderr[-4000:]
-    return json.loads(next(line for line in result.stdout.splitlines() if line.startswith('{"plain"')))
+def program():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in LEAN.items():
+            patch.setenv(name, value)
+        from integration.rl import rllib_training
+
+        rllib_training.start_ray()
+        yield rllib_training
+        rllib_training.ray.shutdown()
 
 
-def test_a_healthy_run_is_unchanged(scenes):
-    report = scenes["healthy"]["report"]
+@pytest.fixture(scope="module")
+def faults(program):
+    flaws = ("forward", "backward", "reward", "observation", "huge")
+    return {flaw: fault_of(functools.partial(program.train, flaw), on_fault="stop") for flaw in flaws}
+
+
+def test_a_healthy_run_is_unchanged(program):
+    plain = program.train(None)
+    watched, report = outcome(lambda: program.train(None), on_fault="stop")
     assert (report["verdict"], report["warnings"], report["coverage"]["unwatched"]) == ("healthy", [], [])
-    assert (report["coverage"]["steps"], scenes["healthy"]["weights"]) == (2, scenes["plain"]["weights"])
+    assert (report["coverage"]["steps"], watched["weights"]) == (2, plain["weights"])
 
 
 @pytest.mark.parametrize(
@@ -42,26 +49,29 @@ def test_a_healthy_run_is_unchanged(scenes):
         ("huge", {"code": "FF0601", "kind": "silent", "phase": "clip"}),
     ],
 )
-def test_a_fault_is_named(scenes, flaw, expected):
-    fault = scenes[flaw]["report"]["fault"]
+def test_a_fault_is_named(faults, flaw, expected):
+    fault = faults[flaw]
     check(fault, step=1, weights_intact=True, **expected)
     environment = {"env": 0, "env_step": 45} if expected["phase"] == "input" else {}
     assert fault["context"] == {"flaw": flaw, "iteration": 1, **environment}
 
 
-def test_a_bad_step_can_be_skipped(scenes):
-    report = scenes["skip"]["report"]
+def test_a_bad_step_can_be_skipped(program):
+    _, report = outcome(lambda: program.train("backward"), on_fault="skip")
     assert (len(report["skips"]), report["coverage"]["steps"]) == (1, 1)
 
 
-def test_the_safe_learner_clips_what_rllib_leaves_huge(scenes):
-    assert "with_safe_clip" in scenes["huge"]["report"]["fault"]["fix"]
-    assert scenes["safe"]["report"]["verdict"] == "healthy"
-    assert 1e20 < scenes["safe"]["norm"] < math.inf
+def test_the_safe_learner_clips_what_rllib_leaves_huge(program, faults):
+    from firstfault.guards.rllib import with_safe_clip
+
+    assert "with_safe_clip" in faults["huge"]["fix"]
+    result, report = outcome(lambda: program.train("huge", learner=with_safe_clip(program.Planted)), on_fault="stop")
+    assert report["verdict"] == "healthy"
+    assert 1e20 < result["norm"] < math.inf
 
 
 def test_a_remote_learner_has_its_clip_caught_at_the_line_of_the_library(tmp_path):
-    command = offline.wrapped([*support.FIRSTFAULT, "run", "--out", "out", SCENES, "huge"])
-    result = support.execute(command, cwd=tmp_path, env=LEAN, timeout=900)
+    command = offline.wrapped([*support.FIRSTFAULT, "run", "--out", "out", PROGRAM, "huge"])
+    result = support.execute(command, cwd=tmp_path, env=LEAN, timeout=600)
     check(result.fault, code="FF0601", step=1, line="torch.norm(")
     assert (result.status, Path(result.fault["location"]["file"]).name) == (3, "torch_utils.py")

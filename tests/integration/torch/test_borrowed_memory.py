@@ -194,5 +194,5 @@ def test_only_borrowed_memory_is_copied():
     shared = torch.ones(3).share_memory_()
     exported = torch.ones(3)
     exported.numpy()
-    assert all(_native.with_own_memory(each) is each for each in (shared, exported, nn.Parameter(torch.ones(1))))
+    assert all(_native.with_own_memory(tensor) is tensor for tensor in (shared, exported, nn.Parameter(torch.ones(1))))
     assert _native.with_own_memory(torch.from_numpy(ROWS)).data_ptr() != ROWS.ctypes.data

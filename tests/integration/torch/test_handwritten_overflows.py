@@ -19,12 +19,12 @@ def losses(model, factor):
 
 
 def norm_of(gradients):
-    return torch.stack([each.norm() for each in gradients]).norm()
+    return torch.stack([gradient.norm() for gradient in gradients]).norm()
 
 
 def scaled_copies(parameters, gradients):
     scale = (1 / norm_of(gradients)).clamp(max=1)
-    for parameter, gradient in zip(parameters, [each * scale for each in gradients], strict=True):
+    for parameter, gradient in zip(parameters, [gradient * scale for gradient in gradients], strict=True):
         parameter -= 0.01 * gradient
 
 
@@ -52,7 +52,7 @@ def updated(update, factor, returned=False):
         model.zero_grad()
         gradients = torch.autograd.grad(loss, parameters) if returned else loss.backward()
         with torch.no_grad():
-            update(parameters, gradients or [each.grad for each in parameters])
+            update(parameters, gradients or [p.grad for p in parameters])
     return model
 
 

@@ -1,5 +1,6 @@
 """What a healthy program may do with PyTorch, none of which watching may change."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -46,10 +47,10 @@ def test_a_converted_model(name):
     unharmed(lambda: train(CONVERSIONS[name](train(Net(), batches())), batches()), steps=16)
 
 
-OPTIMIZERS = [each for each in vars(torch.optim).values() if isinstance(each, type)]
+OPTIMIZERS = [kind for kind in vars(torch.optim).values() if isinstance(kind, type)]
 
 
-@pytest.mark.parametrize("kind", [each for each in OPTIMIZERS if each.__name__ not in ("Optimizer", "LBFGS")])
+@pytest.mark.parametrize("kind", [kind for kind in OPTIMIZERS if kind.__name__ not in ("Optimizer", "LBFGS")])
 def test_every_optimizer(kind):
     def program():
         model = nn.Embedding(4, 4, sparse=kind is torch.optim.SparseAdam)
@@ -93,7 +94,7 @@ def test_function_transforms():
             return F.mse_loss(torch.func.functional_call(model, weights, (x,)), y)
 
         for x, y in batches():
-            weights = {name: each.detach() for name, each in model.named_parameters()}
+            weights = {name: weight.detach() for name, weight in model.named_parameters()}
             gradients = torch.vmap(torch.func.grad(loss), (None, 0, 0))(weights, x, y)
             for name, parameter in model.named_parameters():
                 parameter.grad = gradients[name].mean(0)
@@ -201,12 +202,29 @@ def test_what_the_program_deletes_is_freed():
         optimizer = torch.optim.Adam(model.parameters())
         train(model, DataLoader(data, 64), optimizer)
         owned = [data, model, optimizer, model.head.weight, model.head.weight.grad, model.body[1].running_var]
-        references = [weakref.ref(each) for each in owned]
+        references = [weakref.ref(thing) for thing in owned]
         del data, model, optimizer, owned
         gc.collect()
         return [reference() for reference in references]
 
     assert outcome(program)[0] == [None] * 6
+
+
+def test_a_fault_that_the_program_catches_keeps_no_model_alive(tmp_path):
+    """Until the model is freed, it holds its memory on a GPU and its process group."""
+
+    def program():
+        references.append(weakref.ref(model := Net()))
+        train(model, batches(r20=-1.0))
+
+    references = []
+    gc.disable()
+    try:
+        with contextlib.suppress(firstfault.Fault), firstfault.watch("stop", tmp_path, capsule_limit=0):
+            program()
+        assert references[0]() is None
+    finally:
+        gc.enable()
 
 
 def training(model, optimizer, state):

@@ -12,6 +12,8 @@ from watched import Net, batches, fault_of, outcome, unharmed
 
 import firstfault
 
+pytestmark = pytest.mark.quick
+
 
 def accumulation(data, every=4):
     model = Net()
@@ -77,7 +79,7 @@ def by_hand(data):
 
 def by_hand_with_momentum(data):
     model = Net()
-    velocities = [torch.zeros_like(each) for each in model.parameters()]
+    velocities = [torch.zeros_like(p) for p in model.parameters()]
     for x, y in data:
         gradients = torch.autograd.grad(F.mse_loss(model(x), y), list(model.parameters()))
         with torch.no_grad():
@@ -305,7 +307,7 @@ def test_a_bad_loss_with_finite_gradients_is_not_excused_by_other_work_on_gradie
 def test_an_optimizer_that_skips_bad_gradients_itself_is_healthy():
     class Careful(torch.optim.SGD):
         def step(self):
-            if all(each.grad.isfinite().all() for each in self.param_groups[0]["params"]):
+            if all(p.grad.isfinite().all() for p in self.param_groups[0]["params"]):
                 super().step()
 
     unharmed(lambda: stepping(kind=Careful, r20=-1.0))

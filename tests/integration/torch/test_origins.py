@@ -16,6 +16,8 @@ from watched import Log, Net, batches, fault_of, finding_of, train
 
 import firstfault
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_forward_fault_is_named_whole():
     def program():

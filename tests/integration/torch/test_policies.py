@@ -77,7 +77,7 @@ def test_skip_gives_a_hand_written_update_gradients_of_zero():
 
     skipped, report = outcome(lambda: program(batches(**POISON)), on_fault="skip")
     seed()
-    assert identical(skipped, program(each for at, each in enumerate(batches()) if at not in POISONED_BATCHES))
+    assert identical(skipped, program(batch for at, batch in enumerate(batches()) if at not in POISONED_BATCHES))
     assert len(report["skips"]) == 3
 
 
@@ -102,7 +102,7 @@ def test_warn_lets_the_run_go_on_exactly_as_it_would_have(capsys):
         model = Net(nn.Dropout(0.2), nn.BatchNorm1d(8), talkative := Talkative())
         # The loss is infinite and the gradients are not, so the weights still tell two runs apart.
         train(model, DataLoader(table(), 8, shuffle=True), loss=lambda out, y: F.mse_loss(out, y) + y.sum() / 0)
-        return [*model.state_dict().values(), *talkative.seen, *(each.grad for each in model.parameters())]
+        return [*model.state_dict().values(), *talkative.seen, *(p.grad for p in model.parameters())]
 
     watched, report = outcome(program, on_fault="warn")
     check(report["fault"], op="div", step=0)
@@ -150,14 +150,14 @@ def test_a_diagnosis_that_dies_still_reports_what_was_seen():
 def test_a_step_dropped_for_its_gradient_alone_does_not_drop_the_next():
     def program():
         weights = [nn.Parameter(torch.ones(())) for _ in range(2)]
-        optimizers = [torch.optim.SGD([each], lr=0.125) for each in weights]
+        optimizers = [torch.optim.SGD([weight], lr=0.125) for weight in weights]
         for step in range(4):
             for optimizer in optimizers:
                 optimizer.zero_grad()
             (sum(weights) + (weights[0] * 0).sqrt() if step == 1 else sum(weights)).backward()
             for optimizer in optimizers:
                 optimizer.step()
-        return [each.item() for each in weights]
+        return [weight.item() for weight in weights]
 
     weights, report = outcome(program, on_fault="skip")
     assert (weights, len(report["skips"])) == ([0.625, 0.625], 1)

@@ -130,7 +130,7 @@ if __name__ == "__main__":
 """
 
 
-def test_the_rank_that_only_received_a_nan_leaves_the_telling_to_the_one_that_made_it(tmp_path):
+def test_the_rank_that_only_received_a_nan_leaves_the_report_to_the_one_that_made_it(tmp_path):
     fault = run(RANKS, cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"}).fault
     assert (fault["op"], fault["rank"], fault["step"]) == ("sqrt", 1, 2)
 

@@ -15,36 +15,36 @@ import firstfault
 
 
 def by_hand(parameters, limit):
-    gradients = [each.grad for each in parameters]
-    norm = torch.stack([each.norm() for each in gradients]).norm()
+    gradients = [p.grad for p in parameters]
+    norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
     for gradient in gradients:
         gradient.mul_((limit / norm).clamp(max=1))
 
 
 def in_floats(parameters, limit):
-    gradients = [each.grad.data for each in parameters]
-    norm = math.sqrt(sum(each.norm().item() ** 2 for each in gradients))
+    gradients = [p.grad.data for p in parameters]
+    norm = math.sqrt(sum(gradient.norm().item() ** 2 for gradient in gradients))
     for gradient in gradients:
         gradient *= min(1, limit / norm)
 
 
 def capped(parameters, limit):
-    gradients = [each.grad for each in parameters]
-    norm = torch.stack([each.norm() for each in gradients]).norm().nan_to_num(posinf=1e10)
+    gradients = [p.grad for p in parameters]
+    norm = torch.stack([gradient.norm() for gradient in gradients]).norm().nan_to_num(posinf=1e10)
     for gradient in gradients:
         gradient.mul_((limit / norm).clamp(max=1))
 
 
 def in_numpy(parameters, limit):
-    gradients = [each.grad for each in parameters]
-    norm = float(np.sqrt(sum(np.square(each.numpy()).sum() for each in gradients)))
+    gradients = [p.grad for p in parameters]
+    norm = float(np.sqrt(sum(np.square(gradient.numpy()).sum() for gradient in gradients)))
     for gradient in gradients:
         gradient.mul_(min(1, limit / norm))
 
 
 def by_value(parameters, limit):
-    gradients = [each.grad for each in parameters]
-    print(torch.stack([each.norm() for each in gradients]).norm())
+    gradients = [p.grad for p in parameters]
+    print(torch.stack([gradient.norm() for gradient in gradients]).norm())
     for gradient in gradients:
         gradient.clamp_(-limit, limit)
 
@@ -66,7 +66,7 @@ def torch_clip(parameters, limit, **options):
 
 def in_two_calls(parameters, limit):
     parameters = list(parameters)
-    total = torch.stack([nn.utils.get_total_norm([each.grad for each in parameters])]).norm()
+    total = torch.stack([nn.utils.get_total_norm([p.grad for p in parameters])]).norm()
     nn.utils.clip_grads_with_norm_(parameters, limit, total)
 
 
@@ -75,16 +75,16 @@ def in_two_calls(parameters, limit):
     [
         (torch_clip, "clip_grad_norm_", "to 0"),
         (lambda *given: torch_clip(*given, error_if_nonfinite=True), "clip_grad_norm_", "overflows"),
-        (by_hand, "each.norm()", "to 0"),
+        (by_hand, "gradient.norm()", "to 0"),
         pytest.param(
             in_two_calls,
             "get_total_norm",
             "to 0",
             marks=pytest.mark.skipif(torch.__version__ < "2.6", reason="it is new in PyTorch 2.6"),
         ),
-        (in_floats, "each.norm()", "to 0"),
+        (in_floats, "gradient.norm()", "to 0"),
         (in_numpy, "gradient.mul_", "to 0"),
-        (capped, "each.norm()", "failed to limit"),
+        (capped, "gradient.norm()", "failed to limit"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -291,6 +291,6 @@ def test_a_divergence_is_followed_from_one_optimizer_to_the_next():
 
 def test_a_divergence_only_warns_while_it_is_finite():
     model, report = outcome(lambda: diverging(75))
-    assert (report["verdict"], [each["code"] for each in report["warnings"]]) == ("suspect", ["FF0702"])
+    assert (report["verdict"], [warning["code"] for warning in report["warnings"]]) == ("suspect", ["FF0702"])
     seed()
     assert identical(model, diverging(75))

@@ -51,7 +51,7 @@ def test_a_short_run_that_no_scale_would_cure_is_a_fault(steps, scale, options, 
 @pytest.mark.parametrize("steps", [1, 7])
 def test_a_run_that_ends_while_the_scale_is_being_found_gets_a_warning_and_no_fault(steps):
     _, report = outcome(lambda: scaled(steps, 2.0**40, lambda _: {}))
-    assert (report["fault"], [each["code"] for each in report["warnings"]]) == (None, ["FF0605"])
+    assert (report["fault"], [warning["code"] for warning in report["warnings"]]) == (None, ["FF0605"])
 
 
 def test_a_short_run_that_finds_its_scale_is_healthy():

@@ -54,7 +54,7 @@ PROGRAM = """
         def __len__(self):
             return 32
         def __getitem__(self, index):
-            x = features(-1 if (case, index) == ("record", 21) else index + 1)
+            x = features(-1 if (case, index) == ("sample", 21) else index + 1)
             return x + np.float32("nan" if (case, index) == ("stored", 21) else 0)
 
     class Model(torch.nn.Linear):
@@ -98,7 +98,7 @@ def test_a_healthy_run_is_the_same_to_the_bit(library, tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "step", "sample", "confidence"),
-    [("record", 5, 21, "reproduced"), ("model", 3, None, "reproduced"), ("loop", 3, None, "inferred")],
+    [("sample", 5, 21, "reproduced"), ("model", 3, None, "reproduced"), ("loop", 3, None, "inferred")],
 )
 def test_the_line_whose_nan_reaches_the_model_is_blamed(library, tmp_path, case, step, sample, confidence):
     fault = run(PROGRAM, "--trap", cwd=tmp_path, args=[library, case]).fault

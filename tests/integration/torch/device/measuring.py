@@ -19,7 +19,7 @@ def samples(dtype):
     spoiled[[40000, 40001, 50000, LONG - 1]] = torch.tensor([-math.inf, math.nan, math.inf, math.nan], dtype=dtype)
     hidden, masked = zeros.clone(), plain[:9].clone()
     hidden[77], masked[3] = math.nan, -math.inf
-    extremes = [torch.full((32768,), each, dtype=dtype) for each in (limits.max / 1024, limits.tiny)]
+    extremes = [torch.full((32768,), value, dtype=dtype) for value in (limits.max / 1024, limits.tiny)]
     small = [plain[:0], plain[0], plain[1:8].abs(), masked, spoiled[40001:40002]]
     return [plain, spoiled, zeros, hidden, *extremes, *small, plain[:24].view(2, 3, 4).permute(2, 0, 1)]
 
@@ -33,20 +33,22 @@ def compare_scans(device, dtype):
 
 
 def compare_norms(device, dtypes):
-    tensors = [each for same in zip(*map(samples, dtypes), strict=True) for each in same]
-    found = measure.norms([each.to(device) for each in tensors]).cpu()
-    expected = torch.stack([each.double().norm() for each in tensors])
+    tensors = [tensor for same in zip(*map(samples, dtypes), strict=True) for tensor in same]
+    found = measure.norms([tensor.to(device) for tensor in tensors]).cpu()
+    expected = torch.stack([tensor.double().norm() for tensor in tensors])
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=0, equal_nan=True)
 
 
 def compare_clip(device):
     parameters = [torch.zeros(size, device=device, requires_grad=True) for size in (3, 32768)]
-    for each in parameters:
-        each.grad = torch.full_like(each, 1e30)
+    for parameter in parameters:
+        parameter.grad = torch.full_like(parameter, 1e30)
     norm = firstfault.clip_grad_norm_(parameters, 2.0)
     assert (norm.dtype, norm.device.type) == (torch.float64, device)
     assert math.isclose(norm.item(), 1e30 * math.sqrt(32771), rel_tol=1e-6)
-    assert math.isclose(torch.cat([each.grad for each in parameters]).double().norm().item(), 2.0, rel_tol=1e-6)
+    assert math.isclose(
+        torch.cat([parameter.grad for parameter in parameters]).double().norm().item(), 2.0, rel_tol=1e-6
+    )
 
 
 def compile_for_hopper():

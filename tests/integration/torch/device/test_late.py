@@ -35,7 +35,7 @@ class Run:
 
 
 def checkpoint_of(report):
-    (path,) = [each["path"] for each in report["saved"] if each["kind"] == "checkpoint"]
+    (path,) = [saved["path"] for saved in report["saved"] if saved["kind"] == "checkpoint"]
     return torch.load(path)
 
 
@@ -43,7 +43,7 @@ def checkpoint_of(report):
 def test_stop_leaves_and_saves_the_last_good_weights(device, kept, tmp_path, monkeypatch):
     run, good = Run(device, kept == "gate"), Run(device, kept == "gate").train(DataLoader(table(24), 8))
     if kept != "copies":
-        size = sum(each.nbytes for each in run.model.parameters())
+        size = sum(p.nbytes for p in run.model.parameters())
         monkeypatch.setattr(cuda, "spare_bytes", lambda device: 4 * size if kept == "weights only" else 0)
     report = report_of(lambda: run.train(DataLoader(table(r27=-1.0), 8)), out=tmp_path)
     check(report["fault"], op="log", step=3, sample=27, context={"batch": 3}, weights_intact=True)
@@ -73,7 +73,7 @@ def test_skip_ends_as_a_run_that_never_had_the_bad_batch(device):
         return run.train(data).model
 
     skipped, report = outcome(lambda: program(batches(r27=-1.0)), on_fault="skip")
-    assert [each["step"] for each in report["skips"]] == [3]
+    assert [skip["step"] for skip in report["skips"]] == [3]
     assert identical(skipped, program(batches()[:3] + batches()[4:]))
 
 
@@ -90,7 +90,7 @@ def test_a_check_is_settled_before_state_is_saved(device, how, tmp_path):
     run = Run(device)
     fault = fault_of(lambda: run.train(batches(r27=-1.0), lambda: SAVES[how](run, tmp_path / str(run.finished))))
     check(fault, op="log", step=3)
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["1", "2", "3"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2", "3"]
 
 
 @pytest.mark.parametrize("ending", ["end", "exception", "thread"])
@@ -170,4 +170,4 @@ def test_a_step_that_a_scaler_skipped_on_the_device_is_not_counted(device):
 
     optimizer, report = outcome(program)
     assert (report["verdict"], report["coverage"]["steps"]) == ("healthy", 7)
-    assert {int(each["step"]) for each in optimizer.state.values()} == {7}
+    assert {int(state["step"]) for state in optimizer.state.values()} == {7}

@@ -55,9 +55,9 @@ class Reads:
 
 
 def clip_by_hand(parameters):
-    factor = (0.5 / torch.stack([each.grad.norm() for each in parameters]).norm()).clamp(max=1.0)
-    for each in parameters:
-        each.grad.mul_(factor)
+    factor = (0.5 / torch.stack([parameter.grad.norm() for parameter in parameters]).norm()).clamp(max=1.0)
+    for parameter in parameters:
+        parameter.grad.mul_(factor)
 
 
 def program(device, style, reads=None):
@@ -65,7 +65,7 @@ def program(device, style, reads=None):
     teacher = copy.deepcopy(model).requires_grad_(False).eval()
     fused = {"fused": True} if "fused" in style else {}
     parts = [model.body, model.head] if style == "two optimizers" else [model]
-    optimizers = [torch.optim.AdamW(each.parameters(), **fused) for each in parts]
+    optimizers = [torch.optim.AdamW(part.parameters(), **fused) for part in parts]
     scaler = torch.amp.GradScaler(device, init_scale=4.0, enabled="scaler" in style)
     data = [(x.to(device), y.to(device)) for x, y in batches()]
 
@@ -120,7 +120,7 @@ def strictly(reads, step, device):
 STYLES = "plain, fused, fused scaler, clip, safe clip, clip by hand, closure, two optimizers, teacher, evaluation"
 
 
-@pytest.mark.parametrize(("style", "policy"), [*((each, "stop") for each in STYLES.split(", ")), ("fused", "warn")])
+@pytest.mark.parametrize(("style", "policy"), [*((style, "stop") for style in STYLES.split(", ")), ("fused", "warn")])
 def test_a_healthy_step_reads_nothing_of_its_own(device, style, policy, monkeypatch):
     seed()
     plain = program(device, style)

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import support
 
-pytestmark = pytest.mark.xdist_group("agreement")
-PROGRAM = Path(__file__).with_name("scenes.py")
+PROGRAM = Path(__file__).with_name("two_ranks.py")
 WRAPS = ("ddp", "fsdp")
 ORIGINS = {
     "forward": ("forward", "log", ".log()\n"),
@@ -16,9 +15,9 @@ ORIGINS = {
 }
 SKIPS = ("forward", "backward", "loss")
 
-SCENES = {}
+CASES = {}
 for wrap in WRAPS:
-    SCENES |= {
+    CASES |= {
         f"{wrap}-{name}": {"wrap": wrap, **options}
         for name, options in {
             "plain": {"norm": True, "clip": "torch"},
@@ -36,7 +35,7 @@ for wrap in WRAPS:
             "huge-safe": {"fault": "huge", "clip": "safe", "policy": "stop"},
         }.items()
     }
-SCENES |= {
+CASES |= {
     "bfloat16": {"wrap": "fsdp", "fault": "forward", "bfloat16": True, "policy": "stop"},
     "none": {"wrap": "none", "fault": "forward", "policy": "stop"},
     "gather": {"wrap": "ddp", "fault": "forward", "gather": True, "policy": "stop"},
@@ -46,12 +45,12 @@ SCENES |= {
 }
 
 
-def play(scenes, folder, **env):
+def run(cases, folder, **env):
     env = {"GLOO_SOCKET_IFNAME": "lo", **env}
-    result = support.plain(PROGRAM, cwd=folder, args=[json.dumps(scenes)], env=env, timeout=900)
+    result = support.plain(PROGRAM, cwd=folder, args=[json.dumps(cases)], env=env, timeout=300)
     assert result.status == 0, result.stderr
     ranks = [json.loads(Path(folder, f"seen-{rank}.json").read_text()) for rank in (0, 1)]
-    return {name: [rank[name] for rank in ranks] for name in scenes}
+    return {name: [rank[name] for rank in ranks] for name in cases}
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +60,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def seen(folder):
-    return play(SCENES, folder)
+    return run(CASES, folder)
 
 
 def weights(ranks):
@@ -94,7 +93,7 @@ def test_a_healthy_run_is_bit_identical(seen, wrap, policy):
 
 @pytest.mark.parametrize("name", ORIGINS)
 @pytest.mark.parametrize("wrap", WRAPS)
-def test_both_ranks_stop_and_name_the_one_where_it_was_born(seen, wrap, name):
+def test_both_ranks_stop_and_name_the_one_where_it_originated(seen, wrap, name):
     ranks = seen[f"{wrap}-{name}"]
     fault = check_origin(ranks, name)
     assert (fault["sample"], fault["context"]["step"], fault["confidence"]) == (27, 3, "reproduced")
@@ -103,9 +102,9 @@ def test_both_ranks_stop_and_name_the_one_where_it_was_born(seen, wrap, name):
     assert [len(rank["report"]["saved"]) > 0 for rank in ranks] == [False, True]
 
 
-@pytest.mark.parametrize("scene", ["ddp-norm", "fsdp-norm", "bfloat16", "none", "gather"])
-def test_buffers_casts_and_the_programs_own_collectives_do_not_hide_the_origin(seen, scene):
-    check_origin(seen[scene], "forward")
+@pytest.mark.parametrize("case", ["ddp-norm", "fsdp-norm", "bfloat16", "none", "gather"])
+def test_buffers_casts_and_the_programs_own_collectives_do_not_hide_the_origin(seen, case):
+    check_origin(seen[case], "forward")
 
 
 def test_a_sharded_models_capsule_is_replayed_in_one_process(seen, folder):
@@ -137,7 +136,7 @@ def test_a_rule_accepts_a_fault_on_every_rank(seen, wrap):
 
 def test_a_clip_that_overflows_blames_no_rank_and_gives_the_norm_of_all_shards(seen):
     faults = [agreed(seen[f"{wrap}-huge"]) for wrap in WRAPS]
-    assert [(each["phase"], each["step"], each["rank"], each["ranks"]) for each in faults] == [
+    assert [(fault["phase"], fault["step"], fault["rank"], fault["ranks"]) for fault in faults] == [
         ("clip", 3, None, [0, 1])
     ] * 2
     assert faults[0]["label"] == faults[1]["label"]
@@ -157,8 +156,8 @@ def test_an_update_with_no_optimizer(seen):
 
 
 def test_a_rank_that_is_not_watched_hangs_nobody(tmp_path):
-    scenes = {"plain": {"wrap": "fsdp"}, "half": {"wrap": "fsdp", "policy": "skip", "absent": 1}}
-    seen = play(scenes, tmp_path, FIRSTFAULT_VOTE_SECONDS="0.2")
+    cases = {"plain": {"wrap": "fsdp"}, "half": {"wrap": "fsdp", "policy": "skip", "absent": 1}}
+    seen = run(cases, tmp_path, FIRSTFAULT_VOTE_SECONDS="0.2")
     assert weights(seen["half"]) == weights(seen["plain"])
     (unwatched,) = seen["half"][0]["report"]["coverage"]["unwatched"]
     assert "agreement of the ranks" in unwatched

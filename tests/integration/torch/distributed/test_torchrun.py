@@ -32,7 +32,7 @@ def test_a_healthy_run(tmp_path):
     assert result.report["coverage"]["processes"] == result.stdout.count("final") == 2
 
 
-def test_a_nan_is_told_once(tmp_path):
+def test_a_nan_is_reported_once(tmp_path):
     result = launch("nan", tmp_path)
     assert (result.status, result.fault["rank"], result.fault["op"], result.fault["step"]) == (3, 1, "sqrt", 3)
     assert (result.report["stopped_by"], result.stderr.count("fault[FF")) == (None, 1)
@@ -43,7 +43,7 @@ def test_a_nan_is_told_once(tmp_path):
     [
         ("kill", [], "FF0902", None),
         ("segfault", [], "FF0901", "string_at"),
-        ("stuck", ["--hang-after", "45"], "FF0904", "time.sleep"),
+        ("stuck", ["--hang-after", "6"], "FF0904", "time.sleep"),
         ("late", [], "FF0904", "time.sleep"),
         ("leave", [], "FF0907", "backward"),
     ],
@@ -106,7 +106,7 @@ def test_each_host_has_the_answer_and_so_has_the_merged_report(tmp_path):
 
 
 @needs_ip
-def test_a_rank_that_left_on_another_host_is_named_only_with_that_hosts_records(tmp_path):
+def test_a_rank_that_left_on_another_host_is_named_only_with_that_hosts_folder(tmp_path):
     _, (waiting, leaving), merged = on_two_hosts("leave", tmp_path)
     assert (waiting["verdict"], leaving["fault"]) == ("error", None)
     assert "give `report` every host's folder" in waiting["warnings"][0]["message"]

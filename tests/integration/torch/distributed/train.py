@@ -8,13 +8,14 @@ import sys
 import time
 
 import torch
+import torch._dynamo  # or DDP would import it, and keep the other rank waiting
 import torch.distributed as dist
 
 trouble = sys.argv[1]
 dist.init_process_group("gloo")
 if trouble == "late":
     dist.barrier()
-    group = dist.new_group(timeout=datetime.timedelta(seconds=8))
+    group = dist.new_group(timeout=datetime.timedelta(seconds=4))
 torch.manual_seed(0)
 model = torch.nn.Linear(2, 1)
 model = torch.nn.parallel.DistributedDataParallel(model, process_group=group if trouble == "late" else None)

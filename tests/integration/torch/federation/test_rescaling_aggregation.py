@@ -121,7 +121,9 @@ def test_a_client_that_scales_up_what_it_sends_is_not_the_aggregations_fault(tmp
 def test_a_model_that_is_rescaled_and_stays_finite_gets_a_warning(tmp_path, total, rate):
     source = federation(f"shared.load_state_dict({{k: {total} * mean[k] for k in old}})  # here", rounds=4)
     warnings = outcome(program(source.replace("0.02", str(rate)), tmp_path))[1]["warnings"]
-    assert [each["location"]["line"] for each in warnings if each["code"] == "FF1111"] == [line_of(source, "# here")]
+    assert [warning["location"]["line"] for warning in warnings if warning["code"] == "FF1111"] == [
+        line_of(source, "# here")
+    ]
 
 
 @pytest.mark.parametrize("server", [MEAN, MOMENTUM, SIGNS])

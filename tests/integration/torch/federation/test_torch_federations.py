@@ -211,7 +211,7 @@ def test_a_variance_that_numpy_makes_negative_is_found_in_the_source(tmp_path):
         arrays = None
     """
     server = """
-        old, new = ([v.numpy() for v in each.values()] for each in (shared.state_dict(), states[0]))
+        old, new = ([v.numpy() for v in state.values()] for state in (shared.state_dict(), states[0]))
         arrays = stretched(old, new, 50 if rnd == 2 else 1)
     """
     source = federation(server, before=before).replace("train(copy.deepcopy(shared)", "train(model_with(arrays)")
@@ -281,7 +281,7 @@ def test_harmless_values_change_nothing(tmp_path):
 def test_skip_drops_the_round(tmp_path):
     server = SERVERS["a comprehension"]
     model, report = outcome(program(federation(server), tmp_path), on_fault="skip", capsule_limit=0)
-    assert [(each["round"], each["phase"]) for each in report["skips"]] == [(2, "aggregate")]
+    assert [(skip["round"], skip["phase"]) for skip in report["skips"]] == [(2, "aggregate")]
     torch.manual_seed(0)
     without = federation(server).replace("shared.load_state_dict", "rnd == 2 or shared.load_state_dict")
     assert identical(model, program(without, tmp_path)())
@@ -311,7 +311,7 @@ def test_the_origin_of_an_update_that_leaves_in_a_message(tmp_path):
     with firstfault.watch(out=tmp_path / "out"):
         sent = np.frombuffer(program(source, tmp_path)())
         origin, stranger = (
-            process.current().integrations.origin_of_sent([each]) for each in (sent, np.full(4, np.nan))
+            process.current().integrations.origin_of_sent([array]) for array in (sent, np.full(4, np.nan))
         )
     assert (origin.location.line, origin.code, stranger) == (line_of(source, "# here"), "FF0107", None)
 
@@ -327,4 +327,6 @@ def test_numpy_alone_under_watch(tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         check(source, tmp_path, round=2, phase="aggregate", tensor="shared")
-    assert [(str(each.message), each.lineno) for each in caught] == [("invalid value encountered in divide", 5)]
+    assert [(str(warning.message), warning.lineno) for warning in caught] == [
+        ("invalid value encountered in divide", 5)
+    ]

@@ -31,7 +31,9 @@ def goes_on(program, codes):
     seed()
     plain = program()
     result, report = outcome(program)
-    assert (report["verdict"], [each["code"] for each in report["findings"]]) == ("suspect", codes), report["fault"]
+    assert (report["verdict"], [finding["code"] for finding in report["findings"]]) == ("suspect", codes), report[
+        "fault"
+    ]
     assert identical(result, plain)
     return report
 
@@ -82,7 +84,7 @@ def copy_in(model, saved):
 def test_damage_that_the_program_undoes_is_a_finding_with_the_last_good_weights(restore):
     report = goes_on(lambda: rolling_back(restore), ["FF0102"])
     check(report["findings"][0], op="log", step=2)
-    assert [each["kind"] for each in report["saved"]] == ["capsule", "checkpoint"]
+    assert [saved["kind"] for saved in report["saved"]] == ["capsule", "checkpoint"]
 
 
 def test_damage_that_the_program_leaves_is_a_fault_at_its_end():
@@ -111,7 +113,7 @@ def test_a_later_fault_is_found_after_a_repair():
 
     report = report_of(program)
     check(report["fault"], op="sqrt", phase="backward", step=16, weights_intact=True)
-    assert [each["code"] for each in report["findings"]] == ["FF0102"]
+    assert [finding["code"] for finding in report["findings"]] == ["FF0102"]
 
 
 @pytest.mark.parametrize("bad", [0, 2])
@@ -146,7 +148,7 @@ def test_trials_on_threads_do_not_hide_each_other():
             return list(pool.map(trial, [batches(**BAD), batches()]))
 
     _, report = outcome(program)
-    assert (report["verdict"], [each["op"] for each in report["findings"]]) == ("suspect", ["log"])
+    assert (report["verdict"], [finding["op"] for finding in report["findings"]]) == ("suspect", ["log"])
 
 
 def test_a_grid_with_updates_by_hand_goes_on():
@@ -161,13 +163,13 @@ def test_a_grid_with_updates_by_hand_goes_on():
 
 
 def load_mean(server, clients):
-    states = [each.state_dict() for each in clients]
-    server.load_state_dict({name: sum(each[name] for each in states) / len(states) for name in states[0]})
+    states = [client.state_dict() for client in clients]
+    server.load_state_dict({name: sum(state[name] for state in states) / len(states) for name in states[0]})
 
 
 def write_mean(server, clients):
     with torch.no_grad():
-        for mine, *theirs in zip(server.parameters(), *(each.parameters() for each in clients), strict=True):
+        for mine, *theirs in zip(server.parameters(), *(client.parameters() for client in clients), strict=True):
             mine.copy_(torch.stack(theirs).mean(0))
 
 
@@ -178,7 +180,7 @@ def test_damage_that_is_averaged_into_another_model_stops_the_run(average, bad):
         server = Net()
         for t in range(3):
             data = [batches(**(BAD if (t, k) == (1, bad) else {})) for k in range(3)]
-            average(server, [train(copy.deepcopy(server), each) for each in data])
+            average(server, [train(copy.deepcopy(server), own) for own in data])
 
     report = report_of(program)
     check(report["fault"], op="log", step=24 + 8 * bad + 2)

@@ -61,7 +61,7 @@ train(3, during)
 """
 
 
-def test_a_finding_is_told_at_once_and_in_every_format(tmp_path):
+def test_a_finding_is_printed_at_once_and_in_every_format(tmp_path):
     result = run(GRID, cwd=tmp_path)
     assert (result.status, result.stdout, result.report["verdict"]) == (0, "done\n", "suspect")
     (finding,) = result.report["findings"]
@@ -80,7 +80,7 @@ def test_fail_on_gives_status_3_and_the_stop_says_how_to_go_on(tmp_path):
 
 
 @pytest.mark.parametrize(("trials", "status", "verdict"), [("[None, 3]", 0, "suspect"), ("[2, 3]", 3, "fault")])
-def test_trials_in_processes_are_judged_together(tmp_path, trials, status, verdict):
+def test_trials_in_processes_share_one_verdict(tmp_path, trials, status, verdict):
     result = run(POOL, args=[trials], cwd=tmp_path)
     assert (result.status, result.stdout, result.report["verdict"]) == (status, "done\n", verdict)
 

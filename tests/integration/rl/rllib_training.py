@@ -1,9 +1,7 @@
-"""RLlib's PPO with planted faults. `local` runs every scene in this process, and prints what `watch` says of each."""
+"""Trains with RLlib's PPO and a planted fault. As a program, it takes the fault's name, and has a remote learner."""
 
-import json
 import math
 import sys
-import tempfile
 
 import gymnasium
 import numpy as np
@@ -11,8 +9,6 @@ import ray
 import torch
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
-
-import firstfault
 
 
 class Walk(gymnasium.Env):
@@ -62,30 +58,13 @@ def train(flaw, *, learner=Planted, learners=0, runners=0):
     weights = algorithm.learner_group.get_weights()["default_policy"]
     algorithm.stop()
     norm = float(results["learners"]["default_policy"]["gradients_default_optimizer_global_norm"])
-    return {"weights": [np.asarray(each).tolist() for each in weights.values()], "norm": norm}
+    return {"weights": [np.asarray(weight).tolist() for weight in weights.values()], "norm": norm}
 
 
-def watched(flaw, on_fault="stop", **options):
-    with tempfile.TemporaryDirectory() as out:
-        try:
-            with firstfault.watch(on_fault, out) as watch:
-                result = train(flaw, **options)
-        except firstfault.Fault as fault:
-            return {"report": fault.report}
-        return {"report": watch.report, **result}
-
-
-def local():
-    from firstfault.guards.rllib import with_safe_clip
-
-    scenes = {"plain": train(None), "healthy": watched(None), "skip": watched("backward", "skip")}
-    scenes |= {flaw: watched(flaw) for flaw in ("forward", "backward", "reward", "observation", "huge")}
-    return scenes | {"safe": watched("huge", learner=with_safe_clip(Planted))}
+def start_ray():
+    ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)
 
 
 if __name__ == "__main__":
-    ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)
-    if sys.argv[1] == "local":
-        print("\n" + json.dumps(local()))
-    else:
-        train(sys.argv[1], learners=1)
+    start_ray()
+    train(sys.argv[1], learners=1)

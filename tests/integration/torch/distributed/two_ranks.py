@@ -1,6 +1,6 @@
-"""Trains on two ranks once for each scene named in a JSON argument, and prints what each rank saw.
+"""Trains on two ranks once for each case named in a JSON argument, and prints what each rank saw.
 
-One pair of processes plays every scene, because importing PyTorch takes longer than any of them.
+One pair of processes runs every case, because importing PyTorch takes longer than any of them.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import firstfault
 
-RECORD = 27  # the second row of rank 1's fourth batch
+SAMPLE = 27  # the second row of rank 1's fourth batch
 
 
 class Gate(nn.Module):
@@ -35,7 +35,7 @@ def training(wrap, fault=None, norm=False, clip=None, without=None, gather=False
     torch.manual_seed(0)
     x, y = torch.rand(48, 4) + 0.5, torch.rand(48, 1)
     column, value = {"forward": (1, -1.0), "backward": (0, 0.0), "input": (2, torch.nan)}.get(fault, (2, 1.0))
-    x[RECORD, column] = value
+    x[SAMPLE, column] = value
     data = TensorDataset(x, y)
     model = nn.Sequential(Gate(), nn.Linear(4, 6), nn.BatchNorm1d(6) if norm else nn.Tanh(), nn.Linear(6, 1))
     if wrap == "fsdp":
@@ -68,10 +68,10 @@ def training(wrap, fault=None, norm=False, clip=None, without=None, gather=False
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter -= 0.01 * parameter.grad
-    return torch.cat([getattr(each, "_local_tensor", each).flatten() for each in model.state_dict().values()]).tolist()
+    return torch.cat([getattr(part, "_local_tensor", part).flatten() for part in model.state_dict().values()]).tolist()
 
 
-def play(name, rank, policy=None, ignore=(), absent=None, **options):
+def run(name, rank, policy=None, ignore=(), absent=None, **options):
     dist.init_process_group("gloo", f"file://{os.path.abspath(name)}.store", rank=rank, world_size=2)
     seen = {}
     watch = firstfault.watch(policy or "stop", f"{name}-{rank}", ignore=ignore)
@@ -85,7 +85,7 @@ def play(name, rank, policy=None, ignore=(), absent=None, **options):
 if __name__ == "__main__":
     child = os.fork()
     rank = int(child == 0)
-    seen = {name: play(name, rank, **options) for name, options in json.loads(sys.argv[1]).items()}
+    seen = {name: run(name, rank, **options) for name, options in json.loads(sys.argv[1]).items()}
     with open(f"seen-{rank}.json", "w") as file:
         json.dump(seen, file)
     sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
