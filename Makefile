@@ -39,12 +39,13 @@ engine: $(VENV)/.tools
 	MAKEFLAGS= cmake --build build/engine --target firstfault_engine
 	cmake --install build/engine --prefix build/installed
 
+# The type checker and the frameworks' own environments find the extension in src/.
 # Under PYTHONDONTWRITEBYTECODE, every process of every test would otherwise compile the package again.
 install:
 	$(MAKE) --no-print-directory -j 2 $(VENV)/.ready engine
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable . --config-settings=build-dir=build/python \
 		--config-settings=cmake.define.FIRSTFAULT_ENGINE=$(CURDIR)/build/installed
-	cp build/python/_extension.pyi src/firstfault/_native
+	install build/python/_extension.pyi build/python/_extension.*.so src/firstfault/_native
 	$(BIN)/python -m compileall -q src
 
 test: install
@@ -103,7 +104,7 @@ suite-keras-on-%:
 	KERAS_BACKEND=$* $(PYTEST) tests/integration/keras
 
 $(FRAMEWORKS:%=suite-%): suite-%: build/frameworks/%/.ready
-	$(OFFLINE) $(<D)/bin/python -m pytest -q tests/integration/$*
+	PYTHONPATH=$(CURDIR)/src PYTHONDONTWRITEBYTECODE= $(OFFLINE) $(<D)/bin/python -m pytest -q tests/integration/$*
 
 suite-unit:
 	tests/unit/report/formats/chromium.sh

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
+from firstfault._base.errors import Fault
 from firstfault._base.ipython import shell
 from firstfault._report.formats import text
 
 if TYPE_CHECKING:
-    from firstfault._base.errors import Fault
     from firstfault._report.model import Report
 
 _displayed: tuple[int, int] | None = None
@@ -25,8 +25,9 @@ def show(report: Report) -> bool:
 
 def make_displayable(fault: Fault) -> Fault:
     """Give a fault that has a whole report the methods by which IPython displays it and prints its traceback."""
-    vars(fault)["_repr_mimebundle_"] = functools.partial(_bundle, fault)
-    vars(fault)["_render_traceback_"] = functools.partial(_traceback, fault)
+    copy = Fault(str(fault), fault.report)  # the fault itself would be in a cycle, and keep its frames' tensors alive
+    vars(fault)["_repr_mimebundle_"] = functools.partial(_bundle, copy)
+    vars(fault)["_render_traceback_"] = functools.partial(_traceback, copy)
     return fault
 
 

@@ -45,8 +45,11 @@ class guard:
 
     def call(self, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result | None:
         """Call the function inside this guard. Return None if it fails."""
-        with self:
+        try:  # not `with self`, which would cost every step two more calls
             return function(*args, **kwargs)
+        except Exception as error:
+            if not self.__exit__(None, error, None):
+                raise
         return None
 
     def fail(self, error: BaseException) -> None:
