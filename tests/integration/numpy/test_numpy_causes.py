@@ -47,6 +47,8 @@ OTHERS = [
     ("np.concatenate([inf, -inf]).sum()", "FF0205"),
     ("zero[:0].mean()", "FF0209"),
     ("one[:1].std(ddof=1)", "FF0210"),
+    ("np.ldexp(huge, 5)", "FF0204"),
+    ("np.float_power(zero, minus)", "FF0106"),
     ("np.float_power(minus, 0.5)", "FF0001"),
 ]
 

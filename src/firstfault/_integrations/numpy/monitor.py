@@ -51,6 +51,7 @@ class WarningMonitor:
     """Holds one session's marked values, and each thread's `Follower`."""
 
     _checker: ModelChecker
+    _is_disabled: bool
 
     def __init__(self, session: Session) -> None:
         self._session, self._handler = session, FaultHandler(session)

@@ -95,7 +95,8 @@ def _explain_example(origin: Origin, op: str) -> Message:
         kernel, examples = ("mean", [[[]]]) if op in _AVERAGES else ("var", [[[1]]])
     elif kernel in ("reduce", "accumulate"):
         kernel, examples = "sum", [[example] for example in examples]
-    answers = (_explain(kernel, [np.array(value, dtype) for value in example], result) for example in examples)
+    kernels = [kernel, *{"overflow": ["mul"], "divide": ["pow"]}.get(kind, ())]  # for a function that has no rule
+    answers = (_explain(k, [np.array(x, dtype) for x in example], result) for k in kernels for example in examples)
     return next(filter(None, answers), None) or Message(_NO_RULE)
 
 
