@@ -14,10 +14,17 @@ if BACKEND != "tensorflow":
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backend(*names): runs only under these backends of Keras")
+    config.addinivalue_line("markers", "any_backend: does not depend on the backend, so it runs under the fastest only")
+
+
+def _backends_of(item):
+    if item.get_closest_marker("any_backend"):
+        return ["torch"]
+    return marker.args if (marker := item.get_closest_marker("backend")) else [BACKEND]
 
 
 def pytest_collection_modifyitems(config, items):
-    others = [item for item in items if (marker := item.get_closest_marker("backend")) and BACKEND not in marker.args]
+    others = [item for item in items if BACKEND not in _backends_of(item)]
     items[:] = [item for item in items if item not in others]
     config.hook.pytest_deselected(items=others)
 

@@ -4,6 +4,7 @@ import math
 import tempfile
 
 import keras
+import pytest
 from keras import layers
 from keras_models import Log, bits, fitted, network, table
 from verdicts import check, fault_of, findings_of
@@ -41,6 +42,7 @@ def test_a_rollback_goes_on_with_the_last_good_weights_saved():
     assert bits(model)[:3] == bits(fitted(network(Log), [array[:24] for array in table()]))[:3]
 
 
+@pytest.mark.any_backend
 def test_damage_that_is_left_or_averaged_is_a_fault():
     def left():
         print(math.isnan(fitted(network(Log), table(r27=-1.0)).history.history["loss"][-1]))

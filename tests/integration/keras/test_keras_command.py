@@ -20,7 +20,7 @@ RENTS = """
 """
 
 
-@pytest.mark.backend("torch")
+@pytest.mark.any_backend
 def test_an_empty_field_stops_the_run_before_it_saves(tmp_path):
     result = run(RENTS, cwd=tmp_path)
     fault = result.fault

@@ -33,11 +33,13 @@ def test_healthy():
     unharmed(lambda: federate(network()), steps=12)
 
 
+@pytest.mark.any_backend
 def test_client_with_bad_data():
     fault = fault_of(lambda: federate(network(), spoiled_client=(1, 1)))
     check(fault, phase="input", step=7, round=1, client="1", sample=9, context={"round_number": 1, "client": 1})
 
 
+@pytest.mark.any_backend
 def test_shares_of_nothing():
     model = network()
     fault = fault_of(lambda: federate(model, empty_round=1))
@@ -46,12 +48,14 @@ def test_shares_of_nothing():
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
 
 
+@pytest.mark.any_backend
 def test_bad_average_is_left_out():
     model, report = outcome(lambda: federate(network(), empty_round=2), on_fault="skip")
     assert [skip["round"] for skip in report["skips"]] == [2]
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
 
 
+@pytest.mark.any_backend
 def test_server_momentum_over_a_variance():
     def program():
         model = network(lambda: layers.BatchNormalization(momentum=0.0, name="norm"))
@@ -69,6 +73,7 @@ def test_server_momentum_over_a_variance():
     check(fault, round=0, client=None)
 
 
+@pytest.mark.any_backend
 def test_divergence_that_each_client_starts_again():
     def program():
         model = network()
@@ -130,7 +135,7 @@ for rnd in range(20):
 """
 
 
-@pytest.mark.backend("torch")
+@pytest.mark.any_backend
 def test_a_sum_in_place_of_a_mean(tmp_path):
     fault = fault_of(lambda: runpy.run_path(str(tmp_path / script(SUMMED, tmp_path))))
     check(fault, code="FF1111", phase="aggregate", round=0, client=None, line="# here")

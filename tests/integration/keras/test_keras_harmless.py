@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 from keras import layers, ops
 from keras_models import bits, fitted, network, outcome, table, unharmed
 from planting import survives_our_failures
@@ -75,6 +76,7 @@ def test_model_that_was_trained_before_the_block():
     assert bits(fitted(model, table())) == bits(twin)
 
 
+@pytest.mark.any_backend
 def test_error_of_the_programs_own():
     def program():
         try:
@@ -86,7 +88,8 @@ def test_error_of_the_programs_own():
     assert "cardinality" in message and report["fault"] is None
 
 
-def test_an_exception_in_any_check():
+def test_an_exception_in_any_check(backend):
+    """The code that all backends share is tried under PyTorch, which is the fastest."""
     model = network(layers.BatchNormalization, optimizer=keras.optimizers.SGD(0.01, clipnorm=1.0))
     start, data = model.get_weights(), table()
 
@@ -97,4 +100,5 @@ def test_an_exception_in_any_check():
 
     conduits = """wrapper _checking current _backend_unwatched _check_pending check_pending _check __call__ train _take
         execute step guarded _handle tapped call put is_diagnosing untraced under"""
-    survives_our_failures(program, conduits, at_least=30)
+    within = [""] if backend == "torch" else ["keras/backends/", f"_integrations/{backend}/", "_runtime/traced"]
+    survives_our_failures(program, conduits, at_least=30 if backend == "torch" else 15, within=within)

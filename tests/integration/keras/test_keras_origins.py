@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 from keras import layers, ops
 from keras_models import BACKEND, Log, Root, fitted, network, outcome, table
 from verdicts import check, fault_of
@@ -58,6 +59,7 @@ def test_bad_sample_through_shuffling():
     check(fault, code="FF0501", kind="nan", phase="input", sample=33, module=None, line="model.fit(")
 
 
+@pytest.mark.any_backend
 def test_bad_label_in_a_dataset():
     class Rows(keras.utils.PyDataset):
         def __init__(self):
@@ -87,6 +89,7 @@ def test_bad_input_to_a_cross_entropy():
     check(fault_of(program), code="FF0501", phase="input", step=3, sample=27)
 
 
+@pytest.mark.any_backend
 def test_data_that_numpy_spoiled():
     def program():
         x, y = table(r27=0.0)

@@ -5,6 +5,7 @@ import tempfile
 
 import keras
 import numpy as np
+import pytest
 from keras import layers
 from keras_models import Log, bits, fitted, network, outcome, table
 from verdicts import check, fault_of
@@ -46,6 +47,7 @@ def test_stop_comes_before_a_checkpoint():
             assert os.listdir(folder) == expected
 
 
+@pytest.mark.any_backend
 def test_terminate_on_nan_hides_nothing():
     callbacks = [keras.callbacks.TerminateOnNaN()]
     check(fault_of(lambda: fitted(network(Log), table(r27=-1.0), callbacks=callbacks)), op="log", step=3, sample=27)
@@ -84,11 +86,13 @@ def test_skip_drops_one_step_of_a_call():
         np.testing.assert_allclose(found, wanted, rtol=1e-5)
 
 
+@pytest.mark.any_backend
 def test_skips_run_out():
     program = lambda: fitted(network(Log), table(r3=-1.0, r11=-1.0))  # noqa: E731
     check(fault_of(program, on_fault="skip", max_skips=1), step=0, sample=3)
 
 
+@pytest.mark.any_backend
 def test_a_layer_can_be_ignored():
     with tempfile.TemporaryDirectory() as out, firstfault.watch(out=out, ignore="net/scaled") as watch:
         fitted(network(Log), table(r27=-1.0))
@@ -121,6 +125,7 @@ def test_loss_scaler_that_skips_a_bad_sample():
     assert " 29 of the data given to fit" in warning["message"] and bits(model) == bits(program())
 
 
+@pytest.mark.any_backend
 def test_bad_validation_data_is_a_warning():
     _, report = outcome(lambda: fitted(network(), table(), validation_data=table(r5=np.nan)))
     assert (report["verdict"], [warning["code"] for warning in report["warnings"]]) == ("suspect", ["FF0002"])

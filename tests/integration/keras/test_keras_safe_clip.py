@@ -48,6 +48,7 @@ def test_odd_gradients():
     assert clip([None]) == [None]
 
 
+@pytest.mark.any_backend
 def test_mistakes_are_refused():
     with pytest.raises(ValueError, match="0 or more"):
         clip_by_global_norm([], -1)

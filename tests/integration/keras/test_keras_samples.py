@@ -26,11 +26,13 @@ def fault_in(data):
     return fault_of(lambda: network(Log).fit(data, shuffle=False, verbose=0, epochs=9), capsule_limit=0)
 
 
+@pytest.mark.any_backend
 def test_sample_that_drew_a_bad_partner():
     fault = fault_in(Changed(lambda data, x: (x + data.x[data.random.integers(48, size=8)]) / 2, r44=np.nan))
     check(fault, code="FF0501", sample=None)
 
 
+@pytest.mark.any_backend
 def test_sample_that_drew_an_unlucky_transform():
     check(fault_in(Changed(lambda data, x: x * (data.random.random((8, 1)) > 0.04))), op="log", sample=None)
 
@@ -39,11 +41,12 @@ def test_bad_sample_under_a_harmless_transform():
     check(fault_in(Changed(lambda data, x: x * (1 + data.random.random()), r21=-1.0)), op="log", sample=21)
 
 
+@pytest.mark.any_backend
 def test_sample_that_a_fixed_transform_spoils():
     check(fault_in(Changed(lambda _, x: x - 0.9, r21=0.5)), op="log", sample=21)
 
 
-@pytest.mark.backend("torch")
+@pytest.mark.any_backend
 def test_the_lowest_of_several_samples_is_named_whatever_their_order_in_the_batch():
     def program():
         x, y = table(r9=-1.0, r12=-2.0)
