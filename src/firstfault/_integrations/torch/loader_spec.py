@@ -76,11 +76,15 @@ class LoaderSpec:
 
     def underlying(self, key: Any) -> Any:
         """Return a key's index in the dataset beneath any subsets."""
-        dataset = self.dataset
-        while isinstance(dataset, Subset):
-            key = dataset.indices[key]
-            dataset = dataset.dataset
-        return plain_key(key)
+        return plain_key(through_subsets(self.dataset, key)[1])
+
+
+def through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """Return the dataset and the index that an index of nested Subsets refers to."""
+    while isinstance(dataset, Subset):
+        dataset, index = dataset.dataset, dataset.indices[index]
+        index = index.item() if hasattr(index, "item") else index
+    return dataset, index
 
 
 def innermost(dataset: Any) -> Any:

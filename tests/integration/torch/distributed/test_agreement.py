@@ -23,7 +23,7 @@ for wrap in WRAPS:
             "plain": {"norm": True, "clip": "torch"},
             "healthy-stop": {"norm": True, "clip": "torch", "policy": "stop"},
             "healthy-skip": {"norm": True, "clip": "torch", "policy": "skip"},
-            **{fault: {"fault": fault, "policy": "stop"} for fault in ORIGINS},
+            **{fault: {"fault": fault, "policy": "stop", "saves": True} for fault in ORIGINS},
             "norm": {"fault": "forward", "norm": True, "policy": "stop"},
             "without": {"norm": True, "without": 3},
             **{f"skip-{fault}": {"fault": fault, "norm": True, "policy": "skip"} for fault in SKIPS},
@@ -36,7 +36,7 @@ for wrap in WRAPS:
         }.items()
     }
 CASES |= {
-    "bfloat16": {"wrap": "fsdp", "fault": "forward", "bfloat16": True, "policy": "stop"},
+    "bfloat16": {"wrap": "fsdp", "fault": "forward", "bfloat16": True, "policy": "stop", "saves": True},
     "none": {"wrap": "none", "fault": "forward", "policy": "stop"},
     "gather": {"wrap": "ddp", "fault": "forward", "gather": True, "policy": "stop"},
     "by-hand": {"wrap": "ddp", "fault": "backward", "by_hand": True, "policy": "stop"},

@@ -71,10 +71,10 @@ def training(wrap, fault=None, norm=False, clip=None, without=None, gather=False
     return torch.cat([getattr(part, "_local_tensor", part).flatten() for part in model.state_dict().values()]).tolist()
 
 
-def run(name, rank, policy=None, ignore=(), absent=None, **options):
+def run(name, rank, policy=None, ignore=(), absent=None, saves=False, **options):
     dist.init_process_group("gloo", f"file://{os.path.abspath(name)}.store", rank=rank, world_size=2)
     seen = {}
-    watch = firstfault.watch(policy or "stop", f"{name}-{rank}", ignore=ignore)
+    watch = firstfault.watch(policy or "stop", f"{name}-{rank}", ignore=ignore, capsule_limit="1G" if saves else 0)
     watching = policy and rank != absent
     with contextlib.suppress(firstfault.Fault), watch if watching else contextlib.nullcontext():
         seen["weights"] = training(**options)

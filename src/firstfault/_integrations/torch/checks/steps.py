@@ -160,9 +160,9 @@ class StepChecks:
         """Diagnose a line search's bad point now. It may step back, but the weights will be gone by then."""
         if (progress := self._diagnoser.optimizers.get(optimizer)) is not None:
             progress.needs_waiting = True
-        if self._trial is None and not self._diagnoser.is_quiet:
-            anomaly = self._checker.gradients.anomaly(parameters_of(optimizer))
-            self._trial = anomaly and damage.at_trial_point(self._checker, optimizer, anomaly, last_loss)
+        is_first = self._trial is None and not self._diagnoser.is_quiet
+        if is_first and (anomaly := self._checker.gradients.anomaly(parameters_of(optimizer))):
+            self._trial = damage.at_trial_point(self._checker, optimizer, anomaly, last_loss)
 
     def _before(self, optimizer: Optimizer) -> bool:
         """Check the gradients that a step is about to use, and return whether it is to be dropped."""

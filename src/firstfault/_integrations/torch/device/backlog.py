@@ -89,7 +89,7 @@ class Backlog:
             for checks in list(diagnoser.buffers):
                 copies = next((other.buffers[checks] for other in (check, *later) if checks in other.buffers), None)
                 past.enter_context(assigned(checks, "past", copies))
-                past.callback(lambda checks: checker.session.stopped and checks.restore(), checks)
+                past.callback(lambda checks: checks.restore() if checker.session.stopped else None, checks)
             checker.later_entries = tape.entries()
             past.callback(checker.later_entries.clear)
             unread = checker.gradients.take_unread()

@@ -17,8 +17,8 @@ from firstfault._base.findings import Finding, Phase
 from firstfault._base.source import Place
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import compat
-from firstfault._integrations.torch.diagnose import samples
 from firstfault._integrations.torch.diagnose.plan import place_of
+from firstfault._integrations.torch.loader_spec import through_subsets
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind
 
@@ -101,7 +101,7 @@ def _add_samples(finding: Finding, entries: list[Entry], is_exact: bool) -> None
     described = []
     for batch, step in reversed(batches[-2:]):
         with debug.tolerate():  # a dataset of the program's own
-            found = [samples.through_subsets(batch.dataset(), index) for index in batch.indices()]
+            found = [through_subsets(batch.dataset(), index) for index in batch.indices()]
             name, indices = type(found[0][0]).__name__, [index for _, index in found]
             shown = ", ".join(map(repr, indices[:_MOST_SHOWN])) + (", ..." if indices[_MOST_SHOWN:] else "")
             described.append(f"{shown} of {name}" + ("" if step == finding.step else f" (step {step})"))

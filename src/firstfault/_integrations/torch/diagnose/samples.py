@@ -28,6 +28,7 @@ from firstfault._integrations.torch.diagnose.refetch import OriginGuess, trace_s
 from firstfault._integrations.torch.diagnose.reloading import Reloader, Trial
 from firstfault._integrations.torch.diagnose.replay import gradient_norms
 from firstfault._integrations.torch.hooks.loaders import Batch
+from firstfault._integrations.torch.loader_spec import through_subsets
 from firstfault._integrations.torch.names import Names
 
 _SPARES = _MOST_BATCHES = 4
@@ -244,14 +245,6 @@ def _subset_behind(dataset: Any, index: Any) -> tuple[Any, int] | None:
                 found = owner, operator.index(key)
             calls = asked[frame]
     return found
-
-
-def through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
-    """Return the dataset and the index that an index of nested Subsets refers to."""
-    while isinstance(dataset, Subset):
-        dataset, index = dataset.dataset, dataset.indices[index]
-        index = index.item() if hasattr(index, "item") else index
-    return dataset, index
 
 
 def _file_of(dataset: Any, index: Any) -> str | None:

@@ -130,6 +130,6 @@ def _encoded(finding: Finding) -> str:
 
 def _decoded(text: bytes) -> Finding:
     fields = json.loads(text)
-    location, stack = fields["location"] and Frame(**fields["location"]), [Frame(**frame) for frame in fields["stack"]]
-    known = {field.name: fields[field.name] for field in dataclasses.fields(Finding) if field.name in fields}
-    return Finding(**known | {"location": location, "stack": stack})
+    fields["location"] = fields["location"] and Frame(**fields["location"])
+    fields["stack"] = [Frame(**frame) for frame in fields["stack"]]
+    return Finding(**{field.name: fields[field.name] for field in dataclasses.fields(Finding) if field.name in fields})
