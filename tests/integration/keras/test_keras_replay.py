@@ -38,10 +38,10 @@ TRAIN = """
     class Regression(keras.Model):
         def __init__(self, table):
             super().__init__()
-            self.table, self.head = table, layers.Dense(1, kernel_initializer="ones")
+            self.table, self._self_head = table, layers.Dense(1, kernel_initializer="ones")
 
         def call(self, x):
-            return self.head(x)
+            return self._self_head(x)  # named as TensorFlow's own attributes are
 
 
     def prices():
@@ -58,12 +58,12 @@ TRAIN = """
         x = np.zeros((8, 4), np.float32)
         if keras.backend.backend() == "torch":
             model(x).mean().backward()
-            keras.optimizers.SGD().apply([each.value.grad for each in model.weights], model.weights)
+            keras.optimizers.SGD().apply([weight.value.grad for weight in model.weights], model.weights)
         elif keras.backend.backend() == "jax":
             import jax
 
             step = jax.jit(jax.grad(lambda weights, x: model.stateless_call(weights, [], x)[0].mean()))
-            return step([each.value for each in model.weights], x)
+            return step([weight.value for weight in model.weights], x)
 
 
     for program in (pairs, prices, loop):
@@ -128,7 +128,7 @@ def test_it_takes_the_backend_of_the_run_and_stops_in_the_users_frame(faulted):
     [
         ("pairs", ("floor=0.0", "floor=1e-6"), 0, "healthy after the change to Distance.__init__."),
         ("prices", ("/ price", "/ (price + 1)"), 0, "healthy after the change to prices.relative_error."),
-        ("prices", ("self.head(x)", "self.head(2 * x)"), 3, "still there after the change to Regression.call."),
+        ("prices", ("_head(x)", "_head(2 * x)"), 3, "still there after the change to Regression.call."),
         ("prices", ("arange(8.0)", "ones(8)"), 1, "A replay cannot try the change to prices,"),
     ],
 )

@@ -57,11 +57,6 @@ class Packer(packing.Packer):
             return self._share(value, self._function)
         return found
 
-    def _part(self, values: Any) -> int:
-        self.spend(values.nbytes)
-        self.dense.append(values)
-        return len(self.dense) - 1
-
     def _numpy(self, array: np.ndarray) -> dict[str, Any]:
         return {"sort": "numpy", "part": self._part(array)}
 
@@ -80,9 +75,9 @@ class Packer(packing.Packer):
             **self._state({**vars(function), **{name: getattr(function, name) for name in _DESCRIPTION}}),
         }
 
-    def _attributes_state(self, value: Any) -> dict[str, Any]:
-        state = self.selected(value, vars(value))
-        return self._lean_state(state, state)
+    def _object(self, value: Any) -> dict[str, Any]:
+        state = self.attributes(value)
+        return {"sort": "object", "class": self.pack(type(value)), **self._lean_state(state, state)}
 
     def _lean_state(self, attributes: dict[str, Any], doubtful: Collection[str]) -> dict[str, Any]:
         """Pack attributes. Those of `doubtful` that the step does not mention are kept only if they are small."""
@@ -96,10 +91,6 @@ class Packer(packing.Packer):
 
 class Unpacker(unpacking.Unpacker):
     """Makes closures again, with the code that the user's files have now."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._texts: dict[str, Source] = {}
 
     def _resolve(self, reference: tuple[Any, ...]) -> Any:
         match reference:
@@ -132,9 +123,8 @@ class Unpacker(unpacking.Unpacker):
 
     def _current(self, module: str, stored: types.CodeType) -> tuple[types.CodeType, dict[str, Any]]:
         """Return the code that has replaced the stored code, and the literal defaults that it has."""
-        if (recorded := self._program.facts["modules"].get(module)) is None:
+        if (old := self._program.recorded.get(module)) is None:
             return stored, {}
-        old = self._texts.get(module) or self._texts.setdefault(module, Source(recorded["file"], recorded["source"]))
         new, start = self._program.sources[module], (stored.co_name, stored.co_firstlineno)
         alike = [(route, code) for route, code in _nested(old.code) if (code.co_name, code.co_firstlineno) == start]
         route = alike[0][0] if len(alike) == 1 else None

@@ -63,6 +63,7 @@ class Collector:
         self, packer: Packer, started: float, ran: Ran, library: Iterable[types.CodeType], *, complete: bool = True
     ) -> None:
         self.values: list[bytes] = []
+        self.objects: dict[str, Any] = {"shared": packer.shared, "values": self.values}  # for objects.pickle
         self.packer, self._started, self._ran = packer, started, ran
         self._modules: dict[str, dict[str, Any]] = {}  # their globals
         self._sources: dict[str, Source] = {}
@@ -93,10 +94,6 @@ class Collector:
             else:
                 self._notice(objects, self.packer.originals[objects])
                 objects += 1
-
-    def objects(self) -> dict[str, Any]:
-        """Return this collector's part of objects.pickle."""
-        return {"shared": self.packer.shared, "values": self.values}
 
     def _notice(self, number: int, shared: Any) -> None:
         """Keep whatever else a shared object needs. This is called once for each."""

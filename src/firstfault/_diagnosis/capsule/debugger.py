@@ -5,11 +5,13 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import itertools
 import pdb
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -78,7 +80,7 @@ def at_origin(finding: Finding, origin: Origin | None, run_watching: Callable[[O
         def on_operation(kind: str, operands: Sequence[Any]) -> list[Scope]:
             recorded = [cell.array for cell in op.inputs or ()]
             if not scopes and kind == op.site.kind and _are_alike(operands, recorded):
-                scopes.extend(_scopes_at(finding, sys._getframe(), at_origin.__code__))
+                scopes.extend(_scopes_at(finding))
             return scopes
 
         with contextlib.suppress(Stopped), debug.tolerate():
@@ -102,13 +104,12 @@ def _are_alike(operands: Sequence[Any], recorded: Sequence[Any]) -> bool:
     return len(operands) == len(recorded) and all(map(is_close, operands, recorded))
 
 
-def _scopes_at(finding: Finding, frame: FrameType | None, outer: CodeType) -> list[Scope]:
-    """Return the user's frames from this one out to a call of `outer`, if the fault's line is among them."""
-    found = []
-    while frame is not None and frame.f_code is not outer:
-        if source.is_users(frame.f_code.co_filename):
-            found.append(Scope(source.frame_at(frame.f_code, frame.f_lasti), frame.f_globals, dict(frame.f_locals)))
-        frame = frame.f_back
+def _scopes_at(finding: Finding) -> list[Scope]:
+    """Return the user's frames in the step that is running, if the fault's line is among them."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    inside = itertools.takewhile(lambda frame: frame.f_code is not at_origin.__code__, stack)
+    frames = [frame for frame in inside if source.is_users(frame.f_code.co_filename)]
+    found = [Scope(source.frame_at(at.f_code, at.f_lasti), at.f_globals, dict(at.f_locals)) for at in frames]
     lines = [(scope.frame.file, scope.frame.line) for scope in found]
     return found if finding.location and (finding.location.file, finding.location.line) in lines else []
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import copy
-import dataclasses
 import difflib
 import inspect
 import os
@@ -38,17 +37,16 @@ class Edits:
     def __init__(self, program: Program, *, nested: bool = False) -> None:
         self._old: dict[Key, _Unit] = {}
         self._new: dict[Key, _Unit] = {}
-        self._moves: dict[str, list[tuple[str, int, int, int, int]]] = {}
-        recorded = program.facts["modules"]
-        pairs = {name: (Source(old["file"], old["source"]), program.sources[name]) for name, old in recorded.items()}
-        self.constants = _changed_constants(program, pairs)
-        for name, (old, new) in pairs.items():
+        self.moves: dict[str, list[tuple[str, int, int, int, int]]] = {}  # difflib's opcodes, by changed file
+        self.constants = _changed_constants(program)
+        for name, old in program.recorded.items():
+            new = program.sources[name]
             if old.text != new.text:
                 matcher = difflib.SequenceMatcher(None, old.text.split("\n"), new.text.split("\n"), autojunk=False)
-                self._moves[old.file] = list(matcher.get_opcodes())
+                self.moves[old.file] = list(matcher.get_opcodes())
             # A constant that can no longer be worked out has its old value, so its edit is one of the top level.
             computed = program.walks[name].computed if name in program.walks else set()
-            constants = set(recorded[name]["constants"]) - (computed & self.constants)
+            constants = set(program.facts["modules"][name]["constants"]) - (computed & self.constants)
             self._old |= _units(old, constants, nested)
             self._new |= _units(new, constants | (_assigned(new).keys() - _assigned(old).keys()), nested)
         kept = {key: unit for key, unit in self._new.items() if key in self._old}
@@ -59,11 +57,6 @@ class Edits:
         for file, name in self._new.keys() ^ self._old.keys():
             if "." in name and (file, name.rpartition(".")[0]) in self._old:
                 self.changed.add((file, name))
-
-    @property
-    def moved(self) -> bool:
-        """Whether any file has changed, so that lines may have moved."""
-        return bool(self._moves)
 
     def ran(self, codes: Iterable[types.CodeType]) -> set[Key]:
         """Return the units that have this code. A function stored by value is not taken for the one around it."""
@@ -94,16 +87,12 @@ class Edits:
 
     def lines_for(self, frame: Frame) -> range:
         """Return where a line of the stored source is now, or the lines that have replaced it."""
-        for tag, start, end, new_start, new_end in self._moves.get(os.path.abspath(frame.file), ()):
+        for tag, start, end, new_start, new_end in self.moves.get(os.path.abspath(frame.file), ()):
             if start < frame.line <= end:
                 line = frame.line - start + new_start
                 first, last = (line, line) if tag == "equal" else (new_start + 1, max(new_end, new_start + 1))
                 return range(first, last + 1)
         return range(frame.line, frame.line + 1)
-
-    def follow(self, frame: Frame) -> Frame:
-        """Return a stored frame with the line number that it has now."""
-        return dataclasses.replace(frame, line=self.lines_for(frame).start)
 
 
 def constructors_of(cls: type) -> list[Key]:
@@ -130,14 +119,14 @@ def _assigned(text: Source) -> dict[str, list[ast.stmt]]:
     return found
 
 
-def _changed_constants(program: Program, pairs: dict[str, tuple[Source, Source]]) -> set[str]:
+def _changed_constants(program: Program) -> set[str]:
     """Return the constants that an edit or the environment has changed, and not just another machine."""
     changed: set[str] = set()
     inputs: dict[str, set[str]] = {}
-    for module, (old, new) in pairs.items():
+    for module, old in program.recorded.items():
         before, digests = _assigned(old), program.facts["modules"][module]["constants"]
         walk = program.walks.get(module)
-        for name, statements in _assigned(new).items():
+        for name, statements in _assigned(program.sources[module]).items():
             edited = name in before and list(map(ast.dump, statements)) != list(map(ast.dump, before[name]))
             known = walk is not None and name in digests and name in walk.namespace and name not in walk.computed
             differs = walk is not None and known and digest(walk.namespace[name]) != digests[name][:4]

@@ -6,14 +6,11 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from firstfault._base import isolation
 from firstfault._base.catalogue import Message
 from firstfault._diagnosis.capsule import store
-
-if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
+from firstfault._runtime.session import Session
 
 HOLDS_DATA = "# The capsule holds data: the batch, the weights, your source and the values that the step read."
 Work = Callable[[], Iterator[str]]  # yields why there is no capsule, or "" if there is one

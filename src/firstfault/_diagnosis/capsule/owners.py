@@ -13,7 +13,7 @@ import os
 import sys
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from firstfault._base import source
 
@@ -22,21 +22,14 @@ _FRAMEWORKS = ("torch", "keras", "jax", "jaxlib", "flax", "optax", "optree", "eq
 _NUMERIC = (*_FRAMEWORKS, "ml_dtypes", "scipy", "sklearn", "builtins", "typing", "collections", "functools")
 
 
-class Inherited(NamedTuple):
-    """The attributes that the bases of a class use."""
-
-    of_framework: frozenset[str]
-    of_library: frozenset[str]
-
-
 @functools.cache
-def inherited_attributes(kind: type) -> Inherited:
-    """Return the attributes that a class's bases from frameworks and from other libraries use."""
+def inherited_attributes(kind: type) -> tuple[frozenset[str], frozenset[str]]:
+    """Return the attributes that a class's bases use: those from frameworks, and those from other libraries."""
     of_framework, of_library = set[str](), set[str]()
     for base in kind.__mro__:
         if not is_users(base) and base not in NAMESPACES and _package(base) not in ("builtins", "abc", "typing"):
             (of_framework if _package(base) in _FRAMEWORKS else of_library).update(_attributes_used(base))
-    return Inherited(frozenset(of_framework), frozenset(of_library))
+    return frozenset(of_framework), frozenset(of_library)
 
 
 @functools.cache

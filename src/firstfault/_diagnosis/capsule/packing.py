@@ -31,6 +31,7 @@ class Packer:
     """Makes the pickles of one capsule. A framework adds its own objects in `_reference`."""
 
     layout: Any = Layout  # writes `dense`
+    left_out: tuple[str, ...] = ()  # attributes that are never stored
 
     def __init__(self) -> None:
         self.dense: list[Any] = []  # the values for the safetensors file
@@ -91,9 +92,10 @@ class Packer:
         """Return Python's own container for one of the framework's, and any other value as it is."""
         return value
 
-    def selected(self, owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    def attributes(self, owner: Any) -> dict[str, Any]:
         """Return what to store of an object's attributes."""
-        return self.selection.attributes(owner, attributes) if self.selection else attributes
+        state = {name: part for name, part in vars(owner).items() if name not in self.left_out}
+        return self.selection.attributes(owner, state) if self.selection else state
 
     def variables(self, function: types.FunctionType, values: dict[str, Any]) -> dict[str, Any]:
         """Return what to store of the globals or the closure of a function."""
@@ -138,14 +140,13 @@ class Packer:
             self.shared[number] = describe(value)
         return ("shared", self._numbers[id(value)])
 
+    def _part(self, values: Any) -> int:
+        self.spend(values.nbytes)
+        self.dense.append(values)
+        return len(self.dense) - 1
+
     def _object(self, value: Any) -> dict[str, Any]:
-        return {"sort": "object", "class": self.pack(type(value)), **self._attributes_state(value)}
-
-    def _attributes_state(self, value: Any) -> dict[str, Any]:
-        return self._state(self.selected(value, self._attributes(value)))
-
-    def _attributes(self, value: Any) -> dict[str, Any]:
-        return dict(vars(value))
+        return {"sort": "object", "class": self.pack(type(value)), **self._state(self.attributes(value))}
 
     def _state(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """Pack attributes, without those that cannot be pickled. A step seldom needs a lock or a log writer."""

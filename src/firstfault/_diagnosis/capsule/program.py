@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import importlib
 import importlib.abc
 import importlib.util
@@ -34,14 +35,15 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(
         self, facts: dict[str, Any], values: list[bytes], unpacker: Callable[[Program], Unpacker], *, as_recorded: bool
     ) -> None:
-        self.facts, self.as_recorded, self._packed = facts, as_recorded, values
+        self.facts, self.as_recorded = facts, as_recorded
         self.unpacker = unpacker(self)
         # cloudpickle makes each local class once, and the old code and the new must not share one.
         getattr(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {}).clear()
         self.walks: dict[str, _ModuleLoader] = {}
         self.missing: list[str] = []
-        self.sources = {name: self._source(old["file"], old["source"]) for name, old in facts["modules"].items()}
-        self._values: dict[int, Any] = {}
+        self.recorded = {name: Source(old["file"], old["source"]) for name, old in facts["modules"].items()}
+        self.sources = {name: self._source(old.file, old) for name, old in self.recorded.items()}
+        self.value = functools.cache(lambda number: self.unpacker.unpack(values[number]))  # of a stored global
         self._modules: dict[str, types.ModuleType] = {}
 
     @contextlib.contextmanager
@@ -85,12 +87,6 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 raise LookupError(f"defining {name} raised {type(error).__name__}: {error}") from None
             raise LookupError(f"{getattr(home, '__file__', module)} no longer defines {name}") from None
 
-    def value(self, number: int) -> Any:
-        """Return a stored global, which is unpacked only once."""
-        if number not in self._values:
-            self._values[number] = self.unpacker.unpack(self._packed[number])
-        return self._values[number]
-
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         """Claim the import of any of the user's modules."""
         if (recorded := "__main__" if name == _SCRIPT else name) in self.sources:
@@ -118,10 +114,10 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def _import(self, name: str) -> types.ModuleType:
         return importlib.import_module(_SCRIPT if name == "__main__" and name in self.sources else name)
 
-    def _source(self, file: str, recorded: str | None) -> Source:
+    def _source(self, file: str, recorded: Source | None) -> Source:
         if recorded is not None and (self.as_recorded or not os.path.exists(file)):
             self.missing += [] if self.as_recorded else [file]
-            return Source(file, recorded)
+            return recorded
         try:
             with tokenize.open(file) as stream:
                 return Source(file, stream.read())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import functools
 import math
@@ -11,7 +10,8 @@ import pickle
 import sys
 import traceback
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from firstfault._base.errors import FAULT_STATUS, UsageError
 from firstfault._base.findings import Finding, Frame
 from firstfault._diagnosis.capsule import store
 from firstfault._diagnosis.capsule.collector import Ran, recording_calls
-from firstfault._diagnosis.capsule.edits import Edits, Key, listed
+from firstfault._diagnosis.capsule.edits import Edits, Key, constructors_of, listed
 from firstfault._diagnosis.capsule.program import Program, restore_sources
 from firstfault._diagnosis.capsule.stored_step import Outcome, StoredStep
 from firstfault._diagnosis.capsule.unpacking import NotStored, Unpacker
@@ -41,56 +41,78 @@ class Answer:
     notes: list[str] = field(default_factory=list)
 
 
-class ConstructorEdits:
-    """The outcome of carrying edits of constructors over to the trained model."""
+class Rebuilder:
+    """Carries edits of constructors over to the trained model. A framework that can do so has a subclass.
 
-    def __init__(self) -> None:
+    Each part is constructed twice, by the old code and by the new, and the trained one changes only where those differ.
+    """
+
+    kinds: tuple[type, ...] = ()  # the bases of the parts
+    _construct: Callable[..., Any]  # makes a program's part, by its number
+    _apply: Callable[..., None]  # takes the trained part, the old, the new, the edits behind it and those that ran
+
+    def __init__(self, new: Program, edits: Edits, objects: dict[str, Any]) -> None:
+        self._new, self._edits, self._objects = new, edits, objects
+        self._done: set[int] = set()  # the ids of parts that were rebuilt with their owners
         self.applied: set[Key] = set()
         self.unapplied: set[Key] = set()
         self.errors: list[Exception] = []  # of edited constructors
         self.untrained: list[str] = []  # classes that have gained weights
         self.lost: list[str] = []  # classes whose trained weights no longer fit
 
+    def run(self, old: Program) -> None:
+        """Rebuild each part whose constructor can reach an edit. A part has a lower number than its own parts."""
+        self._old = old
+        for number, trained in sorted(self._new.unpacker.made.items()):
+            is_due = isinstance(trained, self.kinds) and id(trained) not in self._done
+            if not is_due or not (changes := self._edits.behind(constructors_of(type(trained)))):
+                continue
+            try:
+                with old.active():
+                    base = self._construct(old, number)
+            except Exception:  # its arguments were not kept, or it reads a file
+                self._give_up(trained, changes)
+                continue
+            try:
+                with self._new.active(), recording_calls(ran := Ran()):
+                    edited = self._construct(self._new, number)
+            except Exception as error:
+                self.errors.append(error)
+            else:
+                self._apply(trained, base, edited, changes, self._edits.ran(ran))
 
-@dataclass
-class _Loaded:
-    """A stored step, loaded with one version of the user's code."""
-
-    program: Program
-    step: StoredStep
-    ran: Ran = field(default_factory=dict)
-
-    def run(self) -> Outcome:
-        """Run the step, and record which of the user's functions it calls."""
-        with self.program.active(), recording_calls(self.ran):
-            return self.step.run()
+    def _give_up(self, trained: Any, changes: set[Key]) -> None:
+        self.unapplied |= changes
 
 
-class Replayer(abc.ABC):
+class Replayer:
     """Loads a capsule and answers whether its fault is still there. Each framework has a subclass."""
 
     title: str  # the framework's name
     unpacker: type[Unpacker]
     layers: tuple[type, ...] = ()  # the bases of the objects that see their class's attributes as they are now
+    decode: Callable[..., StoredStep]  # makes the step from what the framework gave to `save.write`
+    rebuilder: type[Rebuilder] = Rebuilder
     reloads_local_functions = True
 
     def __init__(self, folder: Path, manifest: store.Manifest) -> None:
         self._folder, self._manifest, facts = folder, manifest, manifest["program"]
-        if facts["by_value"] and tuple(facts["python"]) != sys.version_info[:2]:
-            version = ".".join(map(str, facts["python"]))
-            raise UsageError(f"this capsule holds compiled code ({facts['by_value'][0]}), and needs Python {version}")
-        with contextlib.suppress(OSError):
-            os.chdir(facts["directory"])
-        restore_sources(facts)
         try:
+            if (compiled := facts["by_value"]) and tuple(facts["python"]) != sys.version_info[:2]:
+                version = ".".join(map(str, facts["python"]))
+                raise UsageError(f"this capsule holds compiled code ({compiled[0]}), and needs Python {version}")
+            with contextlib.suppress(OSError):
+                os.chdir(facts["directory"])
+            restore_sources(facts)
             self._objects = pickle.loads((folder / store.OBJECTS).read_bytes())
-            self._now = self._load(as_recorded=False)
+            self._program, self._step = self._load(as_recorded=False)
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
             raise UsageError(f"cannot load the capsule: {error}") from None
-        self._edits = Edits(self._now.program, nested=self.reloads_local_functions)
+        self._edits = Edits(self._program, nested=self.reloads_local_functions)
         self._finding: Finding | None = None
+        self._ran: Ran = {}
 
     def answer(self) -> Answer:
         """Run the step, and after an edit also with the old code as a control."""
@@ -101,18 +123,10 @@ class Replayer(abc.ABC):
     def debug(self) -> None:
         """Stop in pdb at the fault that `answer` found, if it found one."""
         if self._finding is not None:
-            with self._now.program.active():
-                self._now.step.debug(self._finding)
+            with self._program.active():
+                self._step.debug(self._finding)
 
-    @abc.abstractmethod
-    def _decode(self, main: Any) -> StoredStep:
-        """Make the step from what the framework gave to `save.write`."""
-
-    def _rebuild(self, old: Program) -> ConstructorEdits:
-        """Carry the edits of constructors over to the trained model."""
-        return ConstructorEdits()
-
-    def _load(self, *, as_recorded: bool) -> _Loaded:
+    def _load(self, *, as_recorded: bool) -> tuple[Program, StoredStep]:
         arrays = self.unpacker.arrays(self._folder / store.TENSORS, self._manifest["tensors"])
         unpacker = functools.partial(self.unpacker, self._objects["shared"], arrays)
         program = Program(self._manifest["program"], self._objects["values"], unpacker, as_recorded=as_recorded)
@@ -122,7 +136,7 @@ class Replayer(abc.ABC):
             main = program.unpacker.unpack(self._objects["main"])
             program.complete()
             program.unpacker.reconnect()
-        return _Loaded(program, self._decode(main))
+        return program, self.decode(main)
 
     def _unedited(self) -> Answer:
         outcome = self._run_now()
@@ -133,15 +147,16 @@ class Replayer(abc.ABC):
             return Answer(UNDECIDED_STATUS, f"Not reproduced, although the code is as it was: {reason}.")
         if not self._is_same(outcome.finding):
             return Answer(FAULT_STATUS, "A different fault appears, although the code is as it was.", self._described())
-        return Answer(FAULT_STATUS, "Reproduced.", self._described() if self._edits.moved else self._manifest["fault"])
+        return Answer(FAULT_STATUS, "Reproduced.", self._described() if self._edits.moves else self._manifest["fault"])
 
     def _after_edit(self) -> Answer:
-        edits, now = self._edits, self._now
-        recorded = edits.holding(frame for place in now.step.places() for frame in place.stack)
-        rebuild, control = self._control()
-        now.step.after_edit()
+        edits, step = self._edits, self._step
+        recorded = edits.holding(frame for place in step.places() for frame in place.stack)
+        rebuild = self.rebuilder(self._program, edits, self._objects)
+        control = self._control(rebuild)
+        step.after_edit()
         outcome = Outcome(error=rebuild.errors[0]) if rebuild.errors else self._run_now()
-        ran = edits.ran(now.ran) | rebuild.applied | self._classes()
+        ran = edits.ran(self._ran) | rebuild.applied | self._classes()
         tried = (edits.changed & ran) - recorded - rebuild.unapplied
         untried = edits.changed - tried
         beyond = f"A replay cannot try the change to {listed(untried)}"
@@ -165,7 +180,7 @@ class Replayer(abc.ABC):
         after = f" after the change to {listed(tried)}" if tried else ""
         return Answer(GONE_STATUS, f"The fault is gone: the same step is healthy{after}.", None, notes)
 
-    def _reason_to_doubt(self, outcome: Outcome, control: bool, rebuild: ConstructorEdits) -> str | None:
+    def _reason_to_doubt(self, outcome: Outcome, control: bool, rebuild: Rebuilder) -> str | None:
         if not control:
             return "the step is healthy here, but the old code does not give the fault here either"
         if outcome.unclear:
@@ -176,27 +191,30 @@ class Replayer(abc.ABC):
             return "this step is healthy now, but the run began to diverge before it"
         return None
 
-    def _control(self) -> tuple[ConstructorEdits, bool]:
+    def _control(self, rebuild: Rebuilder) -> bool:
         """Apply the edits of constructors, and return whether the old code gives the fault here."""
-        old = None
+        step = None
         with debug.tolerate():
-            old = self._load(as_recorded=True)
-        if old is None:
-            return ConstructorEdits(), False
-        return self._rebuild(old.program), old.run().finding is not None
+            old, step = self._load(as_recorded=True)
+        if step is None:
+            return False
+        rebuild.run(old)
+        with old.active():
+            return step.run().finding is not None
 
     def _run_now(self) -> Outcome:
-        for place in self._now.step.places():
-            place.stack[:] = map(self._edits.follow, place.stack)
-        outcome = self._now.run()
+        for place in self._step.places():
+            place.stack[:] = [replace(frame, line=self._edits.lines_for(frame).start) for frame in place.stack]
+        with self._program.active(), recording_calls(self._ran):
+            outcome = self._step.run()
         self._finding = outcome.finding
         return outcome
 
     def _classes(self) -> set[Key]:
         """Return the classes whose attributes the step sees as they are now. Most objects have copied them."""
-        kinds = [type(made) for made in self._now.program.unpacker.made.values() if isinstance(made, self.layers)]
+        kinds = [type(made) for made in self._program.unpacker.made.values() if isinstance(made, self.layers)]
         classes = {(base.__module__, base.__qualname__) for kind in kinds for base in kind.__mro__}
-        walks = self._now.program.walks.values()
+        walks = self._program.walks.values()
         files = {walk.namespace["__name__"]: walk.source.file for walk in walks}
         return {(files[module], name) for module, name in classes if module in files}
 
@@ -212,7 +230,7 @@ class Replayer(abc.ABC):
 
     def _described(self) -> dict[str, Any]:
         assert self._finding is not None
-        with self._now.program.active():
+        with self._program.active():
             return serialize(self._finding, math.inf)
 
     def _error_text(self, error: Exception) -> str:
@@ -220,7 +238,7 @@ class Replayer(abc.ABC):
         where = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
         hint = ""
         if isinstance(error, NameError):
-            failures = [walk.failures.get(error.name or "") for walk in self._now.program.walks.values()]
+            failures = [walk.failures.get(error.name or "") for walk in self._program.walks.values()]
             failure = next(filter(None, failures), None)
             hint = f" ({failure})" if failure else " (a capsule holds only the globals that the old code read)"
         elif isinstance(error, NotStored | KeyError) or "Absent" in str(error):
@@ -229,7 +247,7 @@ class Replayer(abc.ABC):
 
     def _notes(self) -> list[str]:
         manifest, facts = self._manifest, self._manifest["program"]
-        notes = [f"{file} is gone, so the capsule's copy of it was used." for file in self._now.program.missing]
+        notes = [f"{file} is gone, so the capsule's copy of it was used." for file in self._program.missing]
         notes += [
             f"{module['file']} was changed during the run, so the capsule's copy may not be the code that failed."
             for module in facts["modules"].values()

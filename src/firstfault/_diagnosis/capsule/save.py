@@ -7,23 +7,22 @@ import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule import store
 from firstfault._diagnosis.capsule.collector import Collector
 from firstfault._diagnosis.capsule.keep import Refused
 from firstfault._runtime import integration
+from firstfault._runtime.session import Session
 from firstfault._store.runs import PRIVATE
 from firstfault._store.serialize import serialize
-
-if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
 
 
 def manifest_for(framework: str, session: Session, fault: Finding, expected: Finding, diverged: bool) -> store.Manifest:
     """Begin a manifest. `expected` is what the stored step gives, and `diverged` that it only ends a divergence."""
-    manifest = {"framework": framework, "scene": "step", "diverged": diverged}
+    manifest: store.Manifest = {"framework": framework, "scene": "step", "diverged": diverged}
+    manifest[framework] = str(sys.modules[framework].__version__)
     manifest |= {"fault": serialize(fault, session.started), "expected": serialize(expected, math.inf)}
     if config := getattr(sys.modules.get("keras"), "config", None):  # the program's import would choose the default
         manifest["environment"] = {"KERAS_BACKEND": config.backend()}
@@ -42,7 +41,7 @@ def write(
     packer = collector.packer
     main = packer.pack(step)
     collector.collect()
-    pickled, program = pickle.dumps({"main": main, **collector.objects()}, 4), collector.describe()
+    pickled, program = pickle.dumps({"main": main, **collector.objects}, 4), collector.describe()
     layout = packer.layout(packer.dense)
     size = layout.size + len(pickled) + sum(len(module["source"]) for module in program["modules"].values())
     if size > limit:

@@ -271,8 +271,8 @@ class Selection:
     def _use_of(self, value: Any) -> Use:
         use = self._uses[id(value)][1] if id(value) in self._uses else Use("an object", frozenset())
         kind: type = type(value)
-        # A layer is part of the model, however it is reached.
-        return replace(use, certain=True) if owners.inherited_attributes(kind).of_framework else use
+        is_layer, _ = owners.inherited_attributes(kind)  # and so part of the model, however it is reached
+        return replace(use, certain=True) if is_layer else use
 
     def _storage(self, mapping: Any, part: Any, use: Use) -> Any:
         """Prune a part of a mapping's state if it is the dictionary that has the mapping's entries."""

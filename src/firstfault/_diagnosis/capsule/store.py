@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from firstfault._base import VERSION
 from firstfault._base.errors import UsageError
@@ -13,39 +13,6 @@ from firstfault._base.errors import UsageError
 FORMAT = 1
 MANIFEST, TENSORS, OBJECTS = "capsule.json", "tensors.safetensors", "objects.pickle"
 Manifest = dict[str, Any]
-
-
-class _Module(TypedDict):
-    """The fields that a manifest must have for each of the user's modules."""
-
-    file: str
-    package: str | None
-    source: str
-    stale: bool
-    constants: dict[str, str]
-    globals: dict[str, int]
-
-
-class _Program(TypedDict):
-    """The fields that a manifest must have for the user's code."""
-
-    python: tuple[int, int]
-    directory: str
-    path: list[str]
-    by_value: list[str]
-    modules: dict[str, _Module]
-
-
-class _Required(TypedDict):
-    """The fields that a manifest must have, whatever its framework."""
-
-    framework: str
-    scene: str
-    fault: dict[str, Any]
-    expected: dict[str, Any]
-    diverged: bool
-    program: _Program
-    tensors: list[dict[str, Any]]
 
 
 def folder_for(attempt: str | Path, pid: int) -> Path:
@@ -74,16 +41,17 @@ def read_manifest(folder: Path) -> Manifest:
         for name in (TENSORS, OBJECTS):
             if _checksum(path := folder / name) != manifest["files"][name]:
                 raise ValueError
+        faults = manifest["fault"], manifest["expected"]
+        # The first release did not say that Keras replays a JAX capsule which holds its objects.
+        manifest.setdefault("replayed_by", "keras" if "keras" in manifest else manifest["framework"])
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, RecursionError):
         raise UsageError(f"{path} is damaged") from None
-    checking.check(manifest, _Required, file := str(folder / MANIFEST))
-    for fault in (manifest["fault"], manifest["expected"]):
+    for fault in faults:
         checking.add_defaults(fault)
-        checking.check(fault, model.FaultEntry, file, " in a fault")
-    # The first release did not say that Keras replays a JAX capsule which holds its objects.
-    return {"replayed_by": "keras" if "keras" in manifest else manifest["framework"], **manifest}
+        checking.check(fault, model.FaultEntry, str(folder / MANIFEST), " in a fault")
+    return manifest
 
 
 def _own_checksum(manifest: Manifest) -> int:

@@ -9,12 +9,11 @@ import marshal
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from firstfault._base import source
 from firstfault._diagnosis.capsule import own_names
 from firstfault._diagnosis.capsule.arrays import Arrays
-from firstfault._diagnosis.capsule.definitions import Source
 from firstfault._diagnosis.capsule.literals import checksum
 
 
@@ -96,16 +95,6 @@ def member(module: Any, name: str) -> Any:
     return functools.reduce(getattr, filter(None, name.split(".")), module)
 
 
-class Code(Protocol):
-    """The user's code as an unpacker needs it. `Program` is the one implementation."""
-
-    facts: dict[str, Any]
-    sources: dict[str, Source]
-
-    def find(self, module: str, name: str) -> Any:
-        """Return the object that a module has under a qualified name."""
-
-
 class Unpacker:
     """Loads the pickles of one capsule.
 
@@ -114,7 +103,7 @@ class Unpacker:
 
     arrays: Any = Arrays  # reads what the packer's `layout` wrote
 
-    def __init__(self, shared: list[dict[str, Any]], arrays: Any, program: Code) -> None:
+    def __init__(self, shared: list[dict[str, Any]], arrays: Any, program: Any) -> None:
         self.made: dict[int, Any] = {}
         self._shared, self._arrays, self._program, self._find = shared, arrays, program, program.find
 

@@ -27,8 +27,11 @@ def make_silent(finding: Finding, damage: Message, tensor: str) -> Finding:
     return finding.reword(damage)
 
 
-def benign(first: Key, origin_without: Callable[[list[Key]], Key | None]) -> list[Key]:
-    """Return the bad values that are not to blame. `origin_without` replays the step with the given ones finite."""
+def benign(first: Key, origin_without: Callable[[list[Key]], Key | None]) -> tuple[list[Key], bool]:
+    """Return the bad values that are not to blame, and whether the step is healthy without them and the origin.
+
+    `origin_without` replays the step with the given ones finite.
+    """
     origins = [first]
 
     def trial(sanitized: list[int]) -> int | None:
@@ -37,7 +40,8 @@ def benign(first: Key, origin_without: Callable[[list[Key]], Key | None]) -> lis
             origins.append(origin)
         return None if origin is None else origins.index(origin)
 
-    return [origins[number] for number in isolate_origin(0, trial).benign]
+    isolated = isolate_origin(0, trial)
+    return [origins[number] for number in isolated.benign], isolated.confirmed
 
 
 def masked_at(graph: Graph, value: int, place_of: Callable[[int], object]) -> str | None:

@@ -83,7 +83,7 @@ class Investigation:
         """Find the one bad value that causes the symptom, with its operands. Raises if the symptom does not recur."""
         first = self._reproduce()
         with debug.tolerate():  # a step may fail in another way once a value has been replaced
-            self.benign = benign(first.key, lambda sanitized: getattr(self.replay(sanitized), "key", None))
+            self.benign, _ = benign(first.key, lambda sanitized: getattr(self.replay(sanitized), "key", None))
         self.allow(_SECONDS_TO_EXPLAIN)
         alone = self.replay(self.benign) if self.benign else first
         assert alone is not None

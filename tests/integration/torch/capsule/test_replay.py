@@ -277,7 +277,7 @@ def rewritten(**fields):
         ("capsule.json", rewritten(format=2), "has format 2, and this firstfault reads 1"),
         ("capsule.json", rewritten(framework="mlx"), "cannot replay a capsule from mlx"),
         ("capsule.json", rewritten(framework="flwr"), "cannot replay a capsule from flwr"),
-        ("capsule.json", rewritten(program={"modules": 1}), "capsule.json is damaged"),
+        ("capsule.json", rewritten(program={"modules": 1}), "cannot load the capsule"),
         ("capsule.json", rewritten(fault={"code": 1}), "capsule.json is damaged"),
         ("capsule.json", lambda data: data[:100], "capsule.json is damaged"),
         ("capsule.json", lambda data: data.replace(b'"offset": 0', b'"offset": 9'), "capsule.json is damaged"),

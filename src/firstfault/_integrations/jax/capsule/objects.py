@@ -26,7 +26,7 @@ def facts() -> dict[str, Any]:
     """Return the manifest's fields for JAX."""
     settings = {name: getattr(jax.config, name) for name in _SETTINGS}
     plain = {name: getattr(value, "value", value) for name, value in settings.items()}
-    return {"jax": jax.__version__, "settings": plain, "platform": jax.default_backend(), "devices": jax.device_count()}
+    return {"settings": plain, "platform": jax.default_backend(), "devices": jax.device_count()}
 
 
 def configure(manifest: dict[str, Any]) -> None:

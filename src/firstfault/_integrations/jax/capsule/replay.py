@@ -28,10 +28,7 @@ def open_capsule(folder: Path, manifest: store.Manifest, stored: Any = objects) 
     stored.configure(manifest)
 
     class JaxReplayer(Replayer):
-        title, unpacker = "JAX", stored.Unpacker
-
-        def _decode(self, main: Any) -> StoredStep:
-            return _Step(main)
+        title, unpacker, decode = "JAX", stored.Unpacker, _Step
 
         def _notes(self) -> list[str]:
             then, now = manifest["platform"], jax.default_backend()

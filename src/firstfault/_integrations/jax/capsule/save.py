@@ -7,7 +7,7 @@ import os
 import types
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
@@ -20,9 +20,7 @@ from firstfault._diagnosis.capsule.stored_step import encode_place
 from firstfault._integrations.jax.calls import Call
 from firstfault._integrations.jax.capsule import objects
 from firstfault._integrations.jax.compat import core
-
-if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
+from firstfault._runtime.session import Session
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 

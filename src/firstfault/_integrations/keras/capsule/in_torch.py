@@ -13,20 +13,14 @@ from firstfault._integrations.torch.capsule.objects import Packer as TorchPacker
 class Packer(TorchPacker):
     """Adds Keras's objects to a PyTorch capsule."""
 
+    plain = staticmethod(objects.plain)
+
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
         if issubclass(kind, objects.SHARED) and not issubclass(kind, Module):
             return self._share(value, self._object)
         return objects.untracked(value, kind) or super()._reference(value, kind)
 
-    def plain(self, value: Any) -> Any:
-        return objects.plain(value)
-
-    def selected(self, owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    def attributes(self, owner: Any) -> dict[str, Any]:
         if self.selection and isinstance(owner, objects.SHARED):
-            return objects.selected(self.selection, owner, attributes)
-        return super().selected(owner, attributes)
-
-    def _attributes(self, value: Any) -> dict[str, Any]:
-        if not isinstance(value, objects.SHARED):
-            return super()._attributes(value)
-        return {name: part for name, part in objects.attributes_of(value).items() if name != "build"}
+            return objects.selected(self.selection, owner, "build")
+        return super().attributes(owner)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import importlib
+import sys
 import types
 from collections.abc import Collection
 from typing import Any
@@ -25,6 +26,12 @@ _WRAPPERS = {"ListWrapper": list, "_DictWrapper": dict}
 _REMADE = ("train_function", "test_function", "predict_function", "history", "_jax_state", "_eval_epoch_iterator")
 # A step reads its model's own list of nodes. These would chain every layer to the next, too deeply for pickle.
 _LINKS = ("_inbound_nodes", "_outbound_nodes")
+# PyTorch's compiled code, and what TensorFlow makes on demand for its checkpoints.
+_BOOKKEEPING = (
+    *("_compiled_call_impl", "_self_name_based_restores", "_self_saveable_object_factories", "_self_update_uid"),
+    *("_self_unconditional_checkpoint_dependencies", "_self_unconditional_deferred_dependencies"),
+    *("_self_unconditional_dependency_names", "_self_tracked_trackables"),
+)
 
 backend: Any = importlib.import_module(f"{__package__}.on_{keras.backend.backend()}")
 
@@ -32,7 +39,8 @@ backend: Any = importlib.import_module(f"{__package__}.on_{keras.backend.backend
 def facts() -> dict[str, Any]:
     """Return the manifest's fields for Keras and its backend."""
     config = {name: getattr(keras.config, name)() for name in ("floatx", "epsilon", "image_data_format")}
-    return {**backend.facts(), "keras": keras.__version__, "config": config, "replayed_by": "keras"}
+    versions = {name: str(sys.modules[name].__version__) for name in ("keras", keras.backend.backend())}
+    return {**getattr(backend, "facts", dict)(), **versions, "config": config, "replayed_by": "keras"}
 
 
 def configure(manifest: dict[str, Any]) -> None:
@@ -57,22 +65,20 @@ def plain(value: Any) -> Any:
     return found[1] if (found := untracked(value, kind)) else value
 
 
-def selected(selection: Selection, value: Any, state: dict[str, Any]) -> dict[str, Any]:
+def selected(selection: Selection, value: Any, *left_out: str) -> dict[str, Any]:
     """Return what to store of the attributes of a Keras object. Its layers and variables are always stored."""
-    state = state | selection.attributes(value, {name: part for name, part in state.items() if not _holds_parts(part)})
+    state = {name: part for name, part in vars(value).items() if name not in (*_BOOKKEEPING, *left_out)}
+    state |= dict.fromkeys(state.keys() & _REMADE) | {name: [] for name in state.keys() & _LINKS}
+    state |= selection.attributes(value, {name: part for name, part in state.items() if not _holds_parts(part)})
     if (recorded := state.get("_auto_config")) is not None:  # the arguments of its constructor
         state["_auto_config"] = type(recorded)(**selection.constructor_keywords(recorded.config))
     return state
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
-    """Return an object's attributes, without those that Keras or its backend makes again."""
-    state = {name: part for name, part in vars(value).items() if not backend.is_bookkeeping(name)}
-    return state | dict.fromkeys(state.keys() & _REMADE) | {name: [] for name in state.keys() & _LINKS}
-
-
 class Packer(backend.Packer):  # type: ignore[misc]
     """Adds Keras's objects to a capsule. `earlier` has the values to store for variables."""
+
+    plain = staticmethod(plain)
 
     def __init__(self, ran: Collection[types.CodeType], earlier: Collection[tuple[Any, np.ndarray]] = ()) -> None:
         super().__init__(ran)
@@ -86,11 +92,8 @@ class Packer(backend.Packer):  # type: ignore[misc]
             return ("absent", f"a {kind.__name__}")
         return untracked(value, kind) or super()._reference(value, kind)
 
-    def plain(self, value: Any) -> Any:
-        return plain(value)
-
     def _keras(self, value: Any) -> dict[str, Any]:
-        state = selected(self.selection, value, attributes_of(value))
+        state = selected(self.selection, value)
         entry: dict[str, Any] = {"sort": "object", "class": self.pack(type(value))}
         if isinstance(value, keras.Variable):
             state["_value"] = self._held.get(id(value), value._value)

@@ -11,17 +11,11 @@ from firstfault._integrations.jax.capsule import objects
 from firstfault._integrations.jax.capsule.debugger import at_operation as debug
 from firstfault._integrations.jax.capsule.objects import Unpacker, configure, facts
 
-__all__ = ["Packer", "Unpacker", "configure", "debug", "facts", "is_bookkeeping"]
-
-
-def is_bookkeeping(attribute: str) -> bool:
-    """Return whether an attribute is left out, which on this backend none is."""
-    return False
+__all__ = ["Packer", "Unpacker", "configure", "debug", "facts"]
 
 
 class Packer(objects.Packer):
     """Packs a model whose variables hold nothing, as during `fit`."""
 
     def standing_for(self, held: Any, values: np.ndarray) -> Any:
-        """During `fit` a variable holds nothing."""
         return jnp.asarray(values)

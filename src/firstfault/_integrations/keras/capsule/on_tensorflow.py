@@ -14,16 +14,6 @@ from firstfault._diagnosis.capsule.arrays import is_numeric
 from firstfault._integrations.tensorflow.compat import op_callbacks
 
 
-def facts() -> dict[str, Any]:
-    """Return the manifest's fields for TensorFlow."""
-    return {"tensorflow": tf.__version__}
-
-
-def is_bookkeeping(attribute: str) -> bool:
-    """Return whether an attribute is left out, because only checkpoints need it and it is made on demand."""
-    return attribute.startswith("_self_") and attribute != "_self_setattr_tracking"
-
-
 class Packer(closures.Packer):
     """Adds TensorFlow's tensors, variables and functions to a capsule."""
 

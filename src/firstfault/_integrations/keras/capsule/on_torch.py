@@ -14,16 +14,6 @@ from firstfault._diagnosis.capsule import closures
 from firstfault._integrations.torch.capsule.arrays import available
 
 
-def facts() -> dict[str, Any]:
-    """Return the manifest's fields for PyTorch."""
-    return {"torch": str(torch.__version__)}
-
-
-def is_bookkeeping(attribute: str) -> bool:
-    """Return whether an attribute is left out, because it holds compiled code."""
-    return attribute == "_compiled_call_impl"
-
-
 class Packer(closures.Packer):
     """Adds PyTorch's tensors to a capsule."""
 

@@ -7,48 +7,30 @@ from typing import Any
 
 import keras
 
-from firstfault._diagnosis.capsule.collector import Ran, recording_calls
 from firstfault._diagnosis.capsule.definitions import calls_of, constant_text, has_unpacking
-from firstfault._diagnosis.capsule.edits import Edits, Key, constructors_of
+from firstfault._diagnosis.capsule.edits import Key
 from firstfault._diagnosis.capsule.literals import MARK
 from firstfault._diagnosis.capsule.program import Program
-from firstfault._diagnosis.capsule.replayer import ConstructorEdits
+from firstfault._diagnosis.capsule.replayer import Rebuilder
 from firstfault._diagnosis.capsule.unpacking import Absent
 
 
-class Rebuild(ConstructorEdits):
-    """Constructs each edited layer with the old code and the new, and applies the difference."""
+class Rebuild(Rebuilder):
+    """Applies the difference between two constructions to a trained layer or loss."""
 
-    def __init__(self, old: Program, new: Program, edits: Edits) -> None:
-        super().__init__()
-        self._old, self._new, self._edits = old, new, edits
-        for number, made in list(new.unpacker.made.items()):
-            is_part = isinstance(made, keras.Layer | keras.losses.Loss)
-            if is_part and (changes := edits.behind(constructors_of(type(made)))):
-                self._rebuild(made, old.unpacker.shared(number), changes)
+    kinds = (keras.Layer, keras.losses.Loss)
 
-    def _rebuild(self, trained: Any, original: Any, changes: set[Key]) -> None:
-        ran: Ran = {}
-        try:
-            arguments = self._arguments(original)
-            with self._old.active():
-                before = _attributes(type(original)(**arguments))
-        except Exception:
-            self.unapplied |= changes
-            return
-        try:
-            with self._new.active(), recording_calls(ran):
-                edited = type(trained)(**arguments)
-        except Exception as error:
-            self.errors.append(error)
-            return
-        after, now = _attributes(edited), _attributes(trained)
+    def _construct(self, program: Program, number: int) -> Any:
+        return type(program.unpacker.shared(number))(**self._arguments(self._old.unpacker.shared(number)))
+
+    def _apply(self, trained: Any, base: Any, edited: Any, changes: set[Key], ran: set[Key]) -> None:
+        before, after, now = map(_attributes, (base, edited, trained))
         differing = [name for name in before | after if before.get(name) != after.get(name)]
         texts = {name: constant_text(vars(edited).get(name, edited)) for name in differing}
         is_plain = all(text and not MARK.search(text) for text in texts.values())
         if is_plain and all(now.get(name) in (before.get(name), Absent.__name__) for name in differing):
             vars(trained).update({name: vars(edited)[name] for name in differing})
-            self.applied |= self._edits.ran(ran) if differing else set()
+            self.applied |= ran if differing else set()
         else:
             self.unapplied |= changes
 

@@ -15,7 +15,6 @@ from firstfault._base import debug
 from firstfault._base.findings import Finding
 from firstfault._base.settings import Settings
 from firstfault._diagnosis.capsule import debugger, store
-from firstfault._diagnosis.capsule.program import Program
 from firstfault._diagnosis.capsule.replayer import Answer, Replayer
 from firstfault._diagnosis.capsule.stored_step import Outcome, StoredStep, decode_place
 from firstfault._diagnosis.randomness import HostState
@@ -37,29 +36,6 @@ def open_capsule(folder: Path, manifest: store.Manifest) -> Replayer:
         return replay.open_capsule(folder, manifest, objects)
     objects.configure(manifest)
     return _KerasReplayer(folder, manifest)
-
-
-class _KerasReplayer(Replayer):
-    """Replays one training step of a model."""
-
-    title, unpacker, layers = "Keras", objects.Unpacker, (keras.Layer,)
-
-    def answer(self) -> Answer:
-        # TensorFlow's diagnosis tapes the step through its integration's hooks, and those need a session.
-        with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
-            session = Session(folder, Settings("warn", capsule_limit=0))
-            if keras.backend.backend() == "tensorflow":
-                session.integrations.attach("tensorflow")
-            try:
-                return super().answer()
-            finally:
-                session.integrations.stop()
-
-    def _decode(self, main: Any) -> StoredStep:
-        return _Step(main)
-
-    def _rebuild(self, old: Program) -> Rebuild:
-        return Rebuild(old, self._now.program, self._edits)
 
 
 class _Step(StoredStep):
@@ -113,3 +89,21 @@ class _Step(StoredStep):
         if symptom is None and self._data["role"] == "clip":
             return clips.symptom_of(backend, before, self._batch)
         return symptom
+
+
+class _KerasReplayer(Replayer):
+    """Replays one training step of a model."""
+
+    title, layers = "Keras", (keras.Layer,)
+    unpacker, decode, rebuilder = objects.Unpacker, _Step, Rebuild
+
+    def answer(self) -> Answer:
+        # TensorFlow's diagnosis tapes the step through its integration's hooks, and those need a session.
+        with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
+            session = Session(folder, Settings("warn", capsule_limit=0))
+            if keras.backend.backend() == "tensorflow":
+                session.integrations.attach("tensorflow")
+            try:
+                return super().answer()
+            finally:
+                session.integrations.stop()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstfault._base import debug
 from firstfault._base.findings import Finding
@@ -13,9 +13,7 @@ from firstfault._diagnosis.capsule.collector import Collector, Ran, recording_ca
 from firstfault._diagnosis.capsule.stored_step import encode_place
 from firstfault._integrations.keras.capsule import objects
 from firstfault._integrations.keras.step_window import BadStep
-
-if TYPE_CHECKING:
-    from firstfault._integrations.keras.training import Training
+from firstfault._integrations.keras.training import Training
 
 
 def write(folder: Path, training: Training, bad_step: BadStep, reported: Finding) -> None:

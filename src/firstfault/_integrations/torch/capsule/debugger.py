@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -74,12 +75,8 @@ def interact(finding: Finding, values: dict[str, Any]) -> None:
 
 def _replayed_frames() -> list[FrameType]:
     """Return the frames inside the replayed call, innermost first. There are none outside such a call."""
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not invoke.__code__:
-        frames.append(frame)
-        frame = frame.f_back
-    return [] if frame is None else frames
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return next((frames[:at] for at, frame in enumerate(frames) if frame.f_code is invoke.__code__), [])
 
 
 def _values_of(op: Op) -> dict[str, Any]:

@@ -27,13 +27,17 @@ from firstfault._integrations.torch.names import unwrap
 
 _NEVER_STORED = (Dataset, DataLoader, Sampler, dataloader._BaseDataLoaderIter, Optimizer)
 _NAMESPACES = ("torch:", "torch:Tensor", "torch.nn.functional:", "torch:linalg", "torch:special", "torch:fft")
-_COMPRESSED = {torch.sparse_csr: "row", torch.sparse_bsr: "row", torch.sparse_csc: "col", torch.sparse_bsc: "col"}
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
+}
 
 
 class Packer(packing.Packer):
     """Adds PyTorch's objects. By tensor id, `earlier` has values to store instead, and `gradients` those to store."""
 
-    layout = Layout
+    layout, left_out = Layout, ("_compiled_call_impl",)
 
     def __init__(self, earlier: Mapping[int, Tensor], gradients: set[int]) -> None:
         super().__init__()
@@ -71,18 +75,10 @@ class Packer(packing.Packer):
     def _tensor(self, tensor: Tensor) -> dict[str, Any]:
         with compat.DisableTorchFunction():
             values = self._earlier.get(id(tensor), tensor).detach().resolve_conj().resolve_neg()
-            parts = [values]
-            if values.is_sparse:
-                parts = [values._indices(), values._values()]
-            elif _COMPRESSED.get(values.layout) == "row":
-                parts = [values.crow_indices(), values.col_indices(), values.values()]
-            elif values.layout in _COMPRESSED:
-                parts = [values.ccol_indices(), values.row_indices(), values.values()]
-            self.spend(sum(part.nbytes for part in parts))
-            self.dense += parts
+            parts = [getattr(values, name)() for name in _SPARSE_PARTS.get(values.layout, ())] or [values]
             entry = {
                 "sort": "tensor",
-                "parts": list(range(len(self.dense) - len(parts), len(self.dense))),
+                "parts": list(map(self._part, parts)),
                 "layout": str(values.layout).removeprefix("torch."),
                 "shape": list(values.shape),
                 "coalesced": values.is_sparse and values.is_coalesced(),
@@ -100,9 +96,6 @@ class Packer(packing.Packer):
             torch.jit.save(module, stream := packing.Stream(self))
             return {"sort": "script", "archive": stream.getvalue()}
         return {**self._object(module), "sort": "module"}
-
-    def _attributes(self, value: Any) -> dict[str, Any]:
-        return {name: part for name, part in vars(value).items() if name != "_compiled_call_impl"}
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -154,10 +147,8 @@ class Unpacker(unpacking.Unpacker):
             values = torch.sparse_coo_tensor(parts[0], parts[1], entry["shape"], check_invariants=False)
             values._coalesced_(entry["coalesced"])
         else:
-            size, (compressed, plain, data) = entry["shape"], parts
-            values = torch.sparse_compressed_tensor(
-                compressed, plain, data, size, layout=layout, check_invariants=False
-            )
+            (compressed, plain, data), options = parts, {"layout": layout, "check_invariants": False}
+            values = torch.sparse_compressed_tensor(compressed, plain, data, entry["shape"], **options)
         tensor = Tensor._make_subclass(self.unpack(entry["class"]), values, entry["requires_grad"])
         self.made[number] = tensor = tensor if entry["leaf"] else tensor.clone()
         vars(tensor).update(self._state(entry))

@@ -1,8 +1,4 @@
-"""Carries an edit of `__init__` over to a trained module.
-
-The module is constructed twice, by the old code and by the new. The trained one changes only where those two differ,
-so its weights, and whatever the program did to it after constructing it, stay as they were at the fault.
-"""
+"""Carries an edit of `__init__` over to a trained module, which keeps its weights and what the program did to it."""
 
 from __future__ import annotations
 
@@ -15,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from firstfault._diagnosis.capsule.collector import Ran, recording_calls
-from firstfault._diagnosis.capsule.edits import Edits, Key, constructors_of
+from firstfault._diagnosis.capsule.edits import Key, constructors_of
 from firstfault._diagnosis.capsule.literals import MARK
 from firstfault._diagnosis.capsule.program import Program
-from firstfault._diagnosis.capsule.replayer import ConstructorEdits
+from firstfault._diagnosis.capsule.replayer import Rebuilder
 from firstfault._diagnosis.capsule.unpacking import Absent
 
 _MISSING = object()
@@ -27,44 +22,27 @@ _DEEPEST = 6
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 
 
-class Rebuild(ConstructorEdits):
-    """Constructs each edited module with the old code and the new, and applies the difference."""
+class Rebuild(Rebuilder):
+    """Applies the difference between two constructions to a trained module and its parts."""
 
-    def __init__(self, old: Program, new: Program, constructors: dict[int, bytes], edits: Edits) -> None:
-        super().__init__()
-        self._old, self._new, self._constructors, self._edits = old, new, constructors, edits
-        self._done: set[int] = set()
-        self._given: set[int] = set()
-        self._differences = self._conflicts = 0
-        # A module has a lower number than its parts.
-        for number, module in sorted(self._new.unpacker.made.items()):
-            if not isinstance(module, Module) or id(module) in self._done:
-                continue
-            if changes := self._edits.behind(constructors_of(type(module))):
-                self._rebuild(number, module, changes)
+    kinds = (Module,)
 
-    def _rebuild(self, number: int, module: Module, changes: set[Key]) -> None:
-        ran: Ran = {}
-        try:
-            with self._old.active():
-                base = self._construct(self._old, number)
-        except Exception:  # its arguments were not kept, or it reads a file. Its parts may yet be rebuilt.
-            self.unapplied |= changes.intersection(constructors_of(type(module)))
-            return
-        try:
-            with self._new.active(), recording_calls(ran):
-                edited = self._construct(self._new, number)
-        except Exception as error:
-            self.errors.append(error)
-            return
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._given: set[int] = set()  # the ids of the modules that constructors were given
+
+    def _give_up(self, trained: Module, changes: set[Key]) -> None:
+        self.unapplied |= changes.intersection(constructors_of(type(trained)))  # its parts may yet be rebuilt
+
+    def _apply(self, trained: Module, base: Module, edited: Module, changes: set[Key], ran: set[Key]) -> None:
         self._differences = self._conflicts = 0
-        self._merge(module, base, edited)
+        self._merge(trained, base, edited)
         if self._differences:
-            (self.unapplied if self._conflicts else self.applied).update(self._edits.ran(ran))
+            (self.unapplied if self._conflicts else self.applied).update(ran)
 
     def _construct(self, program: Program, number: int) -> Module:
         copies: dict[int, Any] = {}
-        args, kwargs = copy.deepcopy(program.unpacker.unpack(self._constructors[number]), copies)
+        args, kwargs = copy.deepcopy(program.unpacker.unpack(self._objects["constructors"][number]), copies)
         self._given.update(id(given) for given in copies.values() if isinstance(given, Module))
         torch.manual_seed(0)
         module: Module = type(program.unpacker.shared(number))(*args, **kwargs)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from firstfault._diagnosis.capsule import store
-from firstfault._diagnosis.capsule.program import Program
 from firstfault._diagnosis.capsule.replayer import Replayer
 from firstfault._integrations.torch.capsule import objects, steps
 from firstfault._integrations.torch.capsule.arrays import available
@@ -26,15 +25,12 @@ class _TorchReplayer(Replayer):
     """Replays the calls of a step, a clip or an update."""
 
     title, unpacker, layers = "PyTorch", objects.Unpacker, (torch.nn.Module,)
-    reloads_local_functions = False
+    rebuilder, reloads_local_functions = Rebuild, False
 
-    def _decode(self, main: Any) -> steps.TorchStep:
-        step = steps.DECODERS[self._manifest["scene"]](main["scene"])
-        step.named = main["names"]
+    def decode(self, main: Any) -> steps.TorchStep:
+        step = steps.decode(self._manifest["scene"], main["scene"])
+        step.names = steps.StoredNames(main["names"])
         return step
-
-    def _rebuild(self, old: Program) -> Rebuild:
-        return Rebuild(old, self._now.program, self._objects["constructors"], self._edits)
 
     def _notes(self) -> list[str]:
         devices = {view["device"].partition(":")[0] for view in self._manifest["tensors"]}

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.nn import Module
 
 from firstfault._base.findings import Finding
@@ -25,10 +24,10 @@ from firstfault._integrations.torch.capsule.constructors import Construction, co
 from firstfault._integrations.torch.capsule.steps import Clip, Step, TorchStep, Update
 from firstfault._integrations.torch.capsule.trim import trimmed
 from firstfault._integrations.torch.names import Names
+from firstfault._runtime.session import Session
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.diagnoser import Diagnosis
-    from firstfault._runtime.session import Session
 
 
 def write(folder: Path, session: Session, diagnosis: Diagnosis, diverged: bool) -> None:
@@ -40,16 +39,16 @@ def write(folder: Path, session: Session, diagnosis: Diagnosis, diverged: bool) 
     collector = _Collector(packer, session.started, ran, library)
     found = [(part, names.module(part) or "" if isinstance(part, Module) else names.tensor(part)) for part in members]
     main = {"scene": step.encode(collector.selection), "names": [pair for pair in found if pair[1] is not None]}
-    manifest = save.manifest_for("torch", session, diagnosis.finding, expected, diverged)
-    manifest |= {"torch": str(torch.__version__), "scene": step.sort}
+    manifest = save.manifest_for("torch", session, diagnosis.finding, expected, diverged) | {"scene": step.sort}
     save.write(folder, session.capsule_limit, manifest, main, collector, names.tensor)
 
 
 def _failing_step(diagnosis: Diagnosis, names: Names, library: set[types.CodeType]) -> tuple[TorchStep, Finding, Ran]:
     """Return the smallest step that gives the fault again, with its finding and the user's code that it runs."""
     for step in _steps(diagnosis):
+        step.names = names
         with recording_calls(ran := Ran(), library):
-            finding = step.run_with(names).finding
+            finding = step.run().finding
         # Gradients that were scaled or changed on their way to the clip are not those that the calls give.
         if finding and (not isinstance(step, Clip) or math.isclose(step.norm, diagnosis.norm or 0, rel_tol=0.01)):
             return step, finding, ran
@@ -72,18 +71,11 @@ def _steps(diagnosis: Diagnosis) -> Iterator[TorchStep]:
 class _Collector(Collector):
     """Collects the arguments of the modules' constructors too."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.constructors: dict[int, bytes] = {}  # by the module's number
-
-    def objects(self) -> dict[str, Any]:
-        return {**super().objects(), "constructors": self.constructors}
-
     def _notice(self, number: int, module: Any) -> None:
         if isinstance(module, Module) and (construction := construction_of(module)) is not None:
             with contextlib.suppress(ReferenceError):
                 if packed := self.packer.try_pack(self._given(type(module), construction), SPARE_BYTES):
-                    self.constructors[number] = packed
+                    self.objects.setdefault("constructors", {})[number] = packed
 
     def _given(self, cls: type[Module], construction: Construction) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the arguments without those that the call left out, so that an edited default takes effect."""

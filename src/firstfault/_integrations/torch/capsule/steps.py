@@ -5,14 +5,14 @@ Each is stored as plain data, and knows how to look for its fault and how to sto
 
 from __future__ import annotations
 
-import abc
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,70 +32,49 @@ from firstfault._integrations.torch.capsule import debugger
 from firstfault._integrations.torch.capsule.arrays import available
 from firstfault._integrations.torch.diagnose.investigation import Investigation, NotReproduced
 from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan, Sign
-from firstfault._integrations.torch.diagnose.replay import Replay
+from firstfault._integrations.torch.diagnose.replay import GradientReplay
 from firstfault._integrations.torch.diagnose.update import group_of, rerun_update
 from firstfault._integrations.torch.hooks.loaders import Batch
 from firstfault._integrations.torch.names import Names, unwrap
 from firstfault._native import Trait
 
-# These names are part of the format: a field that is renamed in the code keeps its old name here.
+# These names are part of the format: a field that is renamed in the code keeps its old name here. The first
+# release wrote neither `until_backward` nor `computed`.
 _CALL = """id kind target step traits args kwargs holes neighbours torch_rng grad_enabled training from_model
-    from_gradient updates"""
-_INPUT = "value producer output needs_grad written foreign original maker"
+    from_gradient updates until_backward"""
+_INPUT = "value producer output needs_grad written foreign original maker computed"
 _BATCH = Batch(lambda: None, None, default_collate, True)
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
+# The parts that may have names; the ids of the tensors whose gradients are stored; and buffers' earlier values, by id.
+Contents = tuple[list[Any], set[int], dict[int, Tensor]]
 
 
 class StoredNames(Names):
     """Gives parts the names that they had in the run. The model that named them need not be in the capsule."""
 
     def __init__(self, named: list[tuple[Any, str]]) -> None:
-        self._names = {id(member): name for member, name in named}
-        for member, prefix in named:
+        self._named = named
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:  # not before the step runs, as an edited constructor may add parts
+        names = {id(member): name for member, name in self._named}
+        for member, prefix in self._named:
             parts = [(prefix, member)]
             if isinstance(member, Module):
                 parts = [*member.named_modules(prefix=prefix), *member.named_parameters(prefix)]
                 parts += member.named_buffers(prefix)
-                self._names |= {id(part): name for name, part in parts}
+                names |= {id(part): name for name, part in parts}
             for name, part in parts:
                 if isinstance(part, Tensor) and not torch.nn.parameter.is_lazy(part):
-                    self._names[tensors.address(part)] = name
+                    names[tensors.address(part)] = name
+        return names
 
 
-class TorchStep(StoredStep):
-    """A stored step of any sort. `named` has the names that its modules and tensors had in the run."""
-
-    sort: str
-    named: list[tuple[Any, str]]
-
-    def run(self) -> Outcome:
-        return self.run_with(StoredNames(self.named))
-
-    @abc.abstractmethod
-    def run_with(self, names: Names) -> Outcome:
-        """Run the step, and diagnose it in these names if it fails."""
-
-    @abc.abstractmethod
-    def encode(self, selection: Selection) -> dict[str, Any]:
-        """Return the step as plain data, for the `decode` of its class."""
-
-    @abc.abstractmethod
-    def contents(self) -> Contents:
-        """Return what a packer needs to know of the step's tensors."""
-
-
-class Contents(NamedTuple):
-    """The tensors and modules of a step."""
-
-    members: list[Any]  # those that may have names
-    gradients: set[int]  # the ids of the tensors whose gradients are stored
-    earlier: dict[int, Tensor]  # the values that buffers had before the step, by their ids
-
-
-class Step(TorchStep):
+class Step(StoredStep):
     """The calls that lead to a symptom."""
 
     sort = "step"
+    names: Names  # set before it is run
 
     def __init__(self, plan: Plan, ending: str) -> None:
         self.plan, self.ending = plan, ending
@@ -103,6 +82,7 @@ class Step(TorchStep):
         self._further: list[tuple[Sign, str]] = []  # other symptoms to look for
 
     def encode(self, selection: Selection) -> dict[str, Any]:
+        """Return the step as plain data, for `decode`."""
         plan = self.plan
         return {
             "calls": [_encode_call(call, selection) for call in plan.calls],
@@ -114,16 +94,12 @@ class Step(TorchStep):
             "ending": self.ending,
         }
 
-    @classmethod
-    def decode(cls, data: dict[str, Any]) -> TorchStep:
-        """Make the step from what `encode` returned."""
-        return cls(_decode_plan(data), data["ending"])
-
     def contents(self) -> Contents:
+        """Return what a packer needs to know of the step's tensors."""
         plan = self.plan
         members = [given.value for given in plan.held()], plan.suspects, plan.parameters, map(unwrap, plan.modules())
         read = {id(given.value) for call in plan.calls if call.traits & Trait.GETS_GRADIENT for given in call.inputs}
-        return Contents([*itertools.chain(*members)], read, {id(buffer): values for buffer, values in plan.earlier})
+        return [*itertools.chain(*members)], read, {id(buffer): values for buffer, values in plan.earlier}
 
     def places(self) -> list[Place]:
         return [call.place for call in (*self.plan.calls, *self.plan.makers.values())]
@@ -141,16 +117,16 @@ class Step(TorchStep):
         elif plan.sign is Sign.GRADIENT:
             self._further = [(Sign.GRADIENT, "gradient")]
 
-    def run_with(self, names: Names) -> Outcome:
-        outcome = self._look(self.plan, self.ending, names)
+    def run(self) -> Outcome:
+        outcome = self._look(self.plan, self.ending)
         for sign, ending in self._further:
             if outcome == Outcome():
-                outcome = self._look(dataclasses.replace(self.plan, sign=sign, suspects=[]), ending, names)
+                outcome = self._look(dataclasses.replace(self.plan, sign=sign, suspects=[]), ending)
         return outcome
 
-    def _look(self, plan: Plan, ending: str, names: Names) -> Outcome:
+    def _look(self, plan: Plan, ending: str) -> Outcome:
         self._investigation = Investigation(plan)
-        self._investigation.names = names
+        self._investigation.names = self.names
         first = self._investigation.reproduce()
         if first.trace is None:
             return Outcome(None, first.error, first.present)
@@ -177,27 +153,24 @@ class Clip(Step):
     def encode(self, selection: Selection) -> dict[str, Any]:
         return {**super().encode(selection), "place": encode_place(self.place), "op": self._op, "step": self._step}
 
-    @classmethod
-    def decode(cls, data: dict[str, Any]) -> TorchStep:
-        return cls(_decode_plan(data), decode_place(data["place"]), data["op"], data["step"])
-
     def places(self) -> list[Place]:
         return [*super().places(), self.place]
 
-    def run_with(self, names: Names) -> Outcome:
-        replay = _KeepingGradients(self.plan, places=False)
-        if (result := replay.run()).error is not None or result.present:
-            return super().run_with(names)
-        self._gradients = {names.parameter(leaf): values for leaf, values in replay.gradients}
-        gradients = [values for _, values in replay.gradients]
-        norms = tensors.norms_of(gradients)
+    def run(self) -> Outcome:
+        replay = GradientReplay(self.plan, places=False)
+        if (result := replay.run()).error is not None or result.present or replay.gradients is None:
+            return super().run()
+        found = [(leaf, grad) for leaf in replay.sandbox.leaves if (grad := replay.gradients.get(id(leaf))) is not None]
+        pairs = [(leaf, values) for leaf, grad in found if (values := tensors.values_of(grad)) is not None]
+        names, gradients = [self.names.parameter(leaf) for leaf, _ in pairs], [values for _, values in pairs]
+        self._gradients, norms = dict(zip(names, gradients, strict=True)), tensors.norms_of(gradients)
         self.norm = math.hypot(*norms)
         if not gradients or torch.stack([grad.norm().cpu() for grad in gradients]).norm().isfinite():
             return Outcome()
-        largest, values = replay.gradients[norms.index(max(norms))]
-        named = [(names.parameter(leaf), norm) for (leaf, _), norm in zip(replay.gradients, norms, strict=True)]
+        largest, values = pairs[norms.index(max(norms))]
+        named = list(zip(names, norms, strict=True))
         explanation = _native.explain_clip(self.norm, tensors.dtype_name(values), named, True)
-        facts = {"phase": "clip", "op": self._op, "step": self._step, "tensor": names.tensor(largest)}
+        facts = {"phase": "clip", "op": self._op, "step": self._step, "tensor": self.names.tensor(largest)}
         return Outcome(finding_of(explanation, "silent", "reproduced", self.place, **facts))
 
     def debug(self, finding: Finding) -> None:
@@ -207,14 +180,14 @@ class Clip(Step):
             super().debug(finding)
 
 
-class Update(TorchStep):
+class Update(StoredStep):
     """An optimizer's update of one parameter."""
 
     sort = "update"
+    names: Names
 
     def __init__(self, optimizer: Optimizer, parameter: Tensor, place: Place, step: int | None) -> None:
         self._optimizer, self._parameter, self.place, self._step = optimizer, parameter, place, step
-        self._names = Names()
 
     def encode(self, selection: Selection) -> dict[str, Any]:
         optimizer, parameter = self._optimizer, self._parameter
@@ -230,19 +203,10 @@ class Update(TorchStep):
             "step": self._step,
         }
 
-    @classmethod
-    def decode(cls, data: dict[str, Any]) -> TorchStep:
-        """Make the update from what `encode` returned."""
-        optimizer, (parameter,) = object.__new__(data["class"]), data["group"]["params"]
-        state = collections.defaultdict(dict, {parameter: data["state"]})
-        vars(optimizer).update(data["attributes"], param_groups=[data["group"]], state=state)
-        return cls(optimizer, parameter, decode_place(data["place"]), data["step"])
-
     def contents(self) -> Contents:
-        return Contents([self._parameter], {id(self._parameter)}, {})
+        return [self._parameter], {id(self._parameter)}, {}
 
-    def run_with(self, names: Names) -> Outcome:
-        self._names = names
+    def run(self) -> Outcome:
         try:
             finding = next(self._rerun(), None)
         except Exception as error:
@@ -250,29 +214,32 @@ class Update(TorchStep):
         if finding is not None:
             place = Place(finding.stack).inside(self.place)
             finding.location, finding.stack, finding.context = place.location, place.stack, place.context
-            finding.step, finding.tensor = self._step, names.tensor(self._parameter)
+            finding.step, finding.tensor = self._step, self.names.tensor(self._parameter)
         return Outcome(finding)
 
     def debug(self, finding: Finding) -> None:
         debugger.at_first_bad_value(lambda: next(self._rerun(), None), finding)
 
     def _rerun(self) -> Iterator[Finding]:
-        return rerun_update(self._optimizer, self._parameter, self._names.parameter(self._parameter), self._names)
+        return rerun_update(self._optimizer, self._parameter, self.names.parameter(self._parameter), self.names)
 
 
-DECODERS: dict[str, Callable[[dict[str, Any]], TorchStep]] = {kind.sort: kind.decode for kind in (Step, Clip, Update)}
+TorchStep = Step | Update
 
 
-class _KeepingGradients(Replay):
-    """A replay that keeps the gradients of the clipped parameters."""
-
-    gradients: list[tuple[Tensor, Tensor]]
-
-    def _look(self, last: list[Tensor]) -> None:
-        super()._look(last)
-        clipped = {id(parameter) for parameter in self.plan.parameters}
-        found = [(leaf, leaf.grad) for leaf in self.sandbox.leaves if id(leaf) in clipped and leaf.grad is not None]
-        self.gradients = [(leaf, values) for leaf, grad in found if (values := tensors.values_of(grad)) is not None]
+def decode(sort: str, data: dict[str, Any]) -> TorchStep:
+    """Make a step from what its `encode` returned."""
+    if sort == Update.sort:
+        optimizer, (parameter,) = object.__new__(data["class"]), data["group"]["params"]
+        state = collections.defaultdict(dict, {parameter: data["state"]})
+        vars(optimizer).update(data["attributes"], param_groups=[data["group"]], state=state)
+        return Update(optimizer, parameter, decode_place(data["place"]), data["step"])
+    calls, makers = ([_decode_call(call) for call in data[key]] for key in ("calls", "makers"))
+    by_id = {call.id: call for call in makers}
+    plan = Plan(calls, Sign(data["sign"]), by_id, data["suspects"], data["parameters"], data["error"])
+    if sort == Clip.sort:
+        return Clip(plan, decode_place(data["place"]), data["op"], data["step"])
+    return Step(plan, data["ending"])
 
 
 def _encode_call(call: Call, selection: Selection) -> dict[str, Any]:
@@ -281,26 +248,22 @@ def _encode_call(call: Call, selection: Selection) -> dict[str, Any]:
     if not isinstance(call.target, Module):
         data["target"] = getattr(call.target, "_torchdynamo_orig_callable", call.target)
     data["traits"], data["autocast"], data["place"] = int(call.traits), call.autocast, encode_place(call.place)
-    data["until_backward"] = call.until_backward
     data["host_rng"] = call.host_rng and (call.host_rng.python, call.host_rng.numpy)
     enclosed = {id(tensor): tensor for tensor in _native.tensors_in([call.args, call.kwargs])}
     data["inputs"] = [{name: getattr(given, name) for name in _INPUT.split()} for given in call.inputs]
     for stored, given in zip(data["inputs"], call.inputs, strict=True):
-        stored.update(batch=given.batch and given.batch[1], computed=given.computed)
-        stored["original"] = enclosed.get(given.original)
+        stored.update(batch=given.batch and given.batch[1], original=enclosed.get(given.original))
     return data
 
 
 def _decode_call(data: dict[str, Any]) -> Call:
-    call = Call(place=decode_place(data["place"]), **{name: data[name] for name in _CALL.split()})
-    call.until_backward = data.get("until_backward", 0)
+    call = Call(place=decode_place(data["place"]), **{name: data[name] for name in _CALL.split() if name in data})
     call.host_rng = data["host_rng"] and HostState(*data["host_rng"])
     call.autocast = {available(device).type: dtype for device, dtype in data["autocast"].items()}
     call.torch_rng = [state if state is None else state.cpu() for state in call.torch_rng]
     for stored in data["inputs"]:
-        call.inputs.append(given := Input(**{name: stored[name] for name in _INPUT.split()}))
+        call.inputs.append(given := Input(**{name: stored[name] for name in _INPUT.split() if name in stored}))
         given.batch = None if stored["batch"] is None else (_BATCH, stored["batch"])
-        given.computed = stored.get("computed", False)
         given.original = 0 if stored["original"] is None else id(stored["original"])
     if not isinstance(call.target, Module):
         call.args = tuple(map(_on_this_machine, call.args))
@@ -312,9 +275,3 @@ def _decode_call(data: dict[str, Any]) -> Call:
 
 def _on_this_machine(value: Any) -> Any:
     return str(available(value)) if isinstance(value, str) and _ACCELERATOR.fullmatch(value) else value
-
-
-def _decode_plan(data: dict[str, Any]) -> Plan:
-    calls, makers = ([_decode_call(call) for call in data[key]] for key in ("calls", "makers"))
-    by_id = {call.id: call for call in makers}
-    return Plan(calls, Sign(data["sign"]), by_id, data["suspects"], data["parameters"], data["error"])

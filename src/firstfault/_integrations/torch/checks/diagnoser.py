@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -243,10 +244,16 @@ class Diagnoser:
         return diagnosis
 
     def _add_savers(self, incident: Incident, diagnosis: Diagnosis) -> None:
-        from firstfault._integrations.torch.capsule.keep import keep_capsule
+        from firstfault._diagnosis.capsule.keep import keep
         from firstfault._integrations.torch.checks.checkpoint import save_last_good
 
-        incident.save_capsule = functools.partial(keep_capsule, self, diagnosis, incident.finding.kind == "divergence")
+        def write(folder: Path, diverged: bool = incident.finding.kind == "divergence") -> None:
+            from firstfault._integrations.torch.capsule import save
+
+            save.write(folder, self.session, diagnosis, diverged)
+
+        if diagnosis.plan is not None or diagnosis.update is not None:
+            incident.save_capsule = functools.partial(keep, self.session, write, self.isolated)
         incident.save_weights = functools.partial(save_last_good, self)
 
     def _describe_model(self, incident: Incident, parameters: list[Tensor] | None) -> list[OptimizerProgress]:

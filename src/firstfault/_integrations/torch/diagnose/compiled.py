@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 from torch import Tensor
 
@@ -22,13 +21,11 @@ _RANDOM = ("rand", "bernoulli", "dropout", "normal", "uniform", "multinomial", "
 class _Uninspected(Replay):
     """A replay with no recorder, as Dynamo would trace the recorder or refuse to run under it."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, *, compiled: bool) -> None:
         super().__init__(plan, naming=False, places=False)
+        self.compiled, self.inspection = compiled, contextlib.nullcontext()
         self.first_bad: tuple[Call, Tensor] | None = None
         self.symptom: Tensor | None = None
-
-    def inspection(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
 
     def _run_call(self, call: Call, inputs: list[Tensor]) -> list[Tensor]:
         outputs = super()._run_call(call, inputs)
@@ -42,18 +39,12 @@ class _Uninspected(Replay):
         self.symptom = next((t for t in shown if t is not None and tensors.any_bad([t], masks)), None)
 
 
-class _Compiled(_Uninspected):
-    """A replay that keeps compiled code compiled."""
-
-    compiled = True
-
-
 def only_when_compiled(plan: Plan, uncompiled: Result, ending: str) -> Finding | None:
     """Return an FF0004 finding if the symptom comes when the plan runs compiled, and only then."""
     calls = [call for call in plan.calls if compiler.is_compiled(call.target)]
     if not calls or uncompiled.present or uncompiled.error or plan.sign not in _SIGNS:
         return None
-    replay, control = _Compiled(plan), _Uninspected(plan)
+    replay, control = _Uninspected(plan, compiled=True), _Uninspected(plan, compiled=False)
     if replay.run().error or replay.symptom is None or control.run().error or control.symptom is not None:
         return None
     stats = tensors.stats_of(replay.symptom)

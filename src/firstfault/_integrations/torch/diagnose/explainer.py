@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +17,7 @@ from firstfault._diagnosis.search.explaining import finding_of, masked_at, note_
 from firstfault._integrations.torch import tensors, traits
 from firstfault._integrations.torch.diagnose.plan import Call
 from firstfault._integrations.torch.diagnose.precision import blame_installation
-from firstfault._integrations.torch.diagnose.recorder import BadInput, Key, Op, Recorder
+from firstfault._integrations.torch.diagnose.recorder import BadInput, Op, Recorder
 from firstfault._integrations.torch.diagnose.replay import invoke
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Kind, Source, Trait
@@ -38,10 +38,6 @@ class TraceExplainer:
         while self.forward is not None and self.forward.forward is not None:  # the gradient of a gradient
             self.forward = self.forward.forward
         self.call: Call | None = calls.get(self.op.key[0])
-
-    def operations(self) -> set[Key]:
-        """Return the operations whose operands the cause rules need."""
-        return {op.key for op in (self.op, self.forward) if op is not None}
 
     def finding(self, ending: str, maker: Call | None = None, **evidence: Any) -> Finding:
         """Return the finding. `ending` names the symptom, and `maker` made the tensor that came in bad."""
@@ -172,3 +168,10 @@ class TraceExplainer:
             if step and (op is self.op or not op.moves) and step not in steps[-1:]:
                 steps.append(step)
         return steps
+
+
+def explainer_of(recorder: Recorder, symptoms: Iterable[Tensor], names: Names) -> TraceExplainer | None:
+    """Return the explainer of the earliest origin of these tensors' bad values, in a run that has no taped calls."""
+    values = [value for value in map(recorder.value_of, symptoms) if value is not None]
+    earliest = min(filter(None, map(recorder.graph.trace, values)), key=lambda trace: trace.origin, default=None)
+    return None if earliest is None else TraceExplainer(recorder, earliest, names, {})

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.randomness import HostState
+from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.torch.diagnose.investigation import Investigation, NotReproduced
 from firstfault._integrations.torch.diagnose.plan import Call, Hole, Input, Plan, Sign
 from firstfault._integrations.torch.diagnose.sandbox import generators
 from firstfault._native import Kind
-
-if TYPE_CHECKING:
-    from firstfault._diagnosis.search.symptom import Symptom
 
 
 def explain_step(

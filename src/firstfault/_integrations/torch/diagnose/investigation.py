@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from firstfault import _native
 from firstfault._base.findings import Finding
+from firstfault._diagnosis.search.explaining import benign
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose import raising, samples
 from firstfault._integrations.torch.diagnose.compiled import only_when_compiled
@@ -20,6 +19,7 @@ from firstfault._integrations.torch.diagnose.labels import as_missing_labels
 from firstfault._integrations.torch.diagnose.plan import Plan, Sign
 from firstfault._integrations.torch.diagnose.precision import note_on_float64
 from firstfault._integrations.torch.diagnose.recorder import Key
+from firstfault._integrations.torch.diagnose.refetch import with_note
 from firstfault._integrations.torch.diagnose.replay import Replay, Result
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Kind, Source, Trait
@@ -81,6 +81,7 @@ class Investigation:
         self.result: Result
         self.benign: list[Key] = []
         self.naming = True
+        self._calls = {call.id: call for call in plan.calls}
         self._began = time.monotonic()
         self._message = ""  # what tells the exception that is being explained from any other
 
@@ -96,25 +97,24 @@ class Investigation:
         """Return the finding for the bad value without which the symptom goes away."""
         self._message = first.message
         first, cached = self._without_cached(first)
-        origins: list[Key] = [first.origin] if first.origin else []
 
-        def trial(sanitized: list[int]) -> int | None:
+        def origin_without(sanitized: list[Key]) -> Key | None:
             if time.monotonic() - self._began > _SECONDS_TO_ISOLATE and not first.message:
                 return None
-            result = self._replay(sanitized=[*cached, *(origins[number] for number in sanitized)], places=False)
+            result = self._replay(sanitized=cached + sanitized, places=False)
             if result.origin is None and result.present and self._message:
                 raise NotReproduced(_UNRELATED)
-            if result.origin is not None and result.origin not in origins:
-                origins.append(result.origin)
-            return None if result.origin is None else origins.index(result.origin)
+            return result.origin
 
-        isolated = _native.isolate_origin(0, trial)
-        if self._message and not isolated.confirmed:
+        assert first.origin is not None
+        others, confirmed = benign(first.origin, origin_without)
+        if self._message and not confirmed:
             raise NotReproduced(_UNRELATED)
-        self.benign = cached + [origins[number] for number in isolated.benign]
+        self.benign = cached + others
         alone = self._replay(sanitized=self.benign) if self.benign else first
         self._adopt(alone if alone.trace else first)
-        again = self._replay(sanitized=self.benign, kept=self.explainer.operations())
+        kept = {op.key for op in (self.explainer.op, self.explainer.forward) if op}  # the rules need their operands
+        again = self._replay(sanitized=self.benign, kept=kept)
         if again.origin == self.result.origin:
             self._adopt(again)
 
@@ -135,7 +135,7 @@ class Investigation:
             for fuller in samples.with_sample(finding, self.plan, self._faulty, given.batch if given else None):
                 yield (finding := fuller)
         if bad_input is None and (note := note_on_float64(self.plan, self.benign, self.naming)):
-            yield dataclasses.replace(finding, notes=[*finding.notes, note])
+            yield with_note(finding, note)
 
     def _without_cached(self, first: Result) -> tuple[Result, list[Key]]:
         """Replay without the bad values that a module has cached from the real step."""
@@ -159,9 +159,7 @@ class Investigation:
     def _adopt(self, result: Result) -> None:
         assert result.trace is not None
         self.result = result
-        self.explainer = TraceExplainer(
-            result.recorder, result.trace, self.names, {call.id: call for call in self.plan.calls}
-        )
+        self.explainer = TraceExplainer(result.recorder, result.trace, self.names, self._calls)
 
     def _replay(self, **options: Any) -> Result:
         kind = raising.RaisingReplay if self.plan.error else Replay

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,24 +27,30 @@ _IGNORES_SELF = """
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
-@dataclass(frozen=True)
 class Kernel:
-    """Describes what one kernel reads and writes, and how it treats masks and bad values."""
+    """Describes what an operator overload reads and writes, and how it treats masks and bad values."""
 
-    name: str
-    arguments: tuple[tuple[str, Any], ...]  # with their defaults
-    written: frozenset[str]
-    unread: frozenset[str]
-    moves: bool
-    keeps_masks: bool
-    selects: bool
-    scratch_outputs: bool
-    draws: bool
-    collective: bool
+    def __init__(self, function: Any) -> None:
+        namespace, _, name = function._schema.name.partition("::")
+        self.name = name = name.strip("_").removeprefix("foreach_").removeprefix("linalg_").removeprefix("special_")
+        arguments, reshapes = function._schema.arguments, torch.Tag.inplace_view in function.tags
+        self._defaults = {given.name: given.default_value for given in arguments}
+        written = {given.name for given in arguments if given.alias_info is not None and given.alias_info.is_write}
+        self.written = set() if reshapes else written
+        self.unread = {given.name for given in arguments if given.kwarg_only and given.name in written}
+        self.unread |= {"self"} if name in _IGNORES_SELF.split() else set()
+        self.moves = function.is_view or reshapes or name in ("clone", "to_copy", "unsafe_view")
+        self.draws = torch.Tag.nondeterministic_seeded in function.tags and "attention" not in name
+        self.collective = "c10d" in namespace
+        self.graph_flags = {
+            "keeps_masks": function.is_view or reshapes or name in _KEEPS_MASKS.split(),
+            "selects": name in _SELECTS.split(),
+            "scratch_outputs": ("ctc_loss" in name or "attention" in name) and "backward" not in name,
+        }
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments of a call by name, with their defaults."""
-        bound = {name: kwargs.get(name, default) for name, default in self.arguments}
+        bound = {name: kwargs.get(name, default) for name, default in self._defaults.items()}
         bound.update(zip(bound, args, strict=False))
         return bound
 
@@ -55,24 +60,4 @@ class Kernel:
         return _RUNNING_STATISTICS if trains else ()
 
 
-@functools.cache
-def kernel_of(function: Any) -> Kernel:
-    """Return the description of an operator overload."""
-    schema = function._schema
-    namespace, _, full_name = schema.name.partition("::")
-    name = full_name.strip("_").removeprefix("foreach_").removeprefix("linalg_").removeprefix("special_")
-    written = {given.name for given in schema.arguments if given.alias_info is not None and given.alias_info.is_write}
-    unread = {given.name for given in schema.arguments if given.kwarg_only and given.name in written}
-    reshapes = torch.Tag.inplace_view in function.tags
-    return Kernel(
-        name=name,
-        arguments=tuple((given.name, given.default_value) for given in schema.arguments),
-        written=frozenset(() if reshapes else written),
-        unread=frozenset(unread | ({"self"} if name in _IGNORES_SELF.split() else set())),
-        moves=function.is_view or reshapes or name in ("clone", "to_copy", "unsafe_view"),
-        keeps_masks=function.is_view or reshapes or name in _KEEPS_MASKS.split(),
-        selects=name in _SELECTS.split(),
-        scratch_outputs=("ctc_loss" in name or "attention" in name) and "backward" not in name,
-        draws=torch.Tag.nondeterministic_seeded in function.tags and "attention" not in name,
-        collective="c10d" in namespace,
-    )
+kernel_of = functools.cache(Kernel)

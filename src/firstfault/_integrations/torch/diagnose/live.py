@@ -11,7 +11,7 @@ from torch import Tensor
 
 from firstfault._base.findings import Finding
 from firstfault._integrations.torch import compat
-from firstfault._integrations.torch.diagnose.explainer import TraceExplainer
+from firstfault._integrations.torch.diagnose.explainer import explainer_of
 from firstfault._integrations.torch.diagnose.recorder import Op, Recorder
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Source
@@ -60,11 +60,8 @@ class Inspection(Recorder):
         """Return the finding for the earliest origin of these tensors' bad values."""
         was_open, self.open = self.open, False
         try:
-            values = [value for value in map(self.value_of, symptoms) if value is not None]
-            traces = [trace for trace in map(self.graph.trace, values) if trace is not None]
-            if not traces:
+            if (explainer := explainer_of(self, symptoms, Names())) is None:
                 return None
-            explainer = TraceExplainer(self, min(traces, key=lambda trace: trace.origin), Names(), {})
             finding = explainer.finding(ending)
             finding = explainer.second_opinion(finding) or finding
             finding.step, finding.confidence = self._step, "observed"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -119,14 +120,12 @@ def _signature_of(stats: Stats) -> tuple[int, ...]:
 
 def _program_frames() -> Iterator[FrameType]:
     """Yield the frames that are neither PyTorch's nor ours, from the innermost to the start of the replay."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         path = frame.f_code.co_filename
         if path.startswith(PACKAGE_FOLDER) and frame.f_code.co_name == "invoke":
             return
         if not path.startswith((_TORCH, PACKAGE_FOLDER)):
             yield frame
-        frame = frame.f_back
 
 
 def _function_name() -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from firstfault._diagnosis.second_opinion import Suspect, about_range, reconside
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.compat import tree_leaves, tree_map
 from firstfault._integrations.torch.diagnose.kernels import Kernel
-from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan
+from firstfault._integrations.torch.diagnose.plan import Input, Plan
 from firstfault._integrations.torch.diagnose.recorder import Key, Op, Operands
 from firstfault._integrations.torch.diagnose.replay import Replay
 from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder
@@ -25,6 +26,7 @@ def note_on_float64(plan: Plan, sanitized: Collection[Key], naming: bool) -> str
     """Return a note on whether the fault remains in float64, or None if the step cannot run that way."""
     if plan.writes_through_pointers:  # such a kernel would misread float64
         return None
+    plan = replace(plan, calls=[replace(call, autocast={}) for call in plan.calls])
     result = _WideReplay(plan, sanitized=sanitized, naming=naming, places=False, recorder=_WideRecorder).run()
     return None if result.error is not None else about_range(result.present)
 
@@ -68,9 +70,6 @@ class _WideReplay(Replay):
     def copy_of(self, given: Input, value: Tensor) -> Tensor:
         copy = super().copy_of(given, value)
         return self._widen(value) if copy is value else _cast(copy, torch.float64)
-
-    def autocast(self, call: Call) -> dict[str, Any]:
-        return {}
 
     def suspects(self) -> list[Tensor]:
         return [self._wide.get(id(suspect), suspect) for suspect in self.plan.suspects]

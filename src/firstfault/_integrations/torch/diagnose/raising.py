@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,8 +33,8 @@ class RaisingReplay(Replay):
             self._trace([self.recorder.last_read(len(self.recorder.ops))])
         return result
 
-    def _run_call(self, call: Call, inputs: list[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
-        outputs = super()._run_call(call, inputs, *args, **kwargs)
+    def _run_call(self, call: Call, inputs: list[Tensor]) -> list[Tensor]:
+        outputs = super()._run_call(call, inputs)
         if call is self.plan.calls[-1]:
             # The tape has no entry for the reading of a truth value or a count, only for the call that made it.
             answers = [output for output in outputs if output.numel() == 1 and not output.is_floating_point()]

@@ -7,9 +7,9 @@ import dataclasses
 import inspect
 import math
 import sys
+import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
@@ -243,7 +243,7 @@ class Recorder(compat.TorchDispatchMode):
             self._last_node = number
         if self._places:
             op.stack = _native.Stack.capture(source.loop_variables)
-            op.module = next((frame.f_locals["self"] for frame in _frames() if frame.f_code is _MODULE_CALL), None)
+            op.module = _running_module()
         return op
 
     def _read_inputs(
@@ -282,14 +282,8 @@ class Recorder(compat.TorchDispatchMode):
         # `ones * -inf` makes a mask; a learnt value times an infinity is a weight that has gone wrong.
         scales = kernel.name in ("mul", "div") and any(tensor.requires_grad for tensor in _flattened(bound.values()))
         is_infinite = any(isinstance(argument, float) and math.isinf(argument) for argument in bound.values())
-        flags = {
-            "keeps_masks": kernel.keeps_masks,
-            "selects": kernel.selects,
-            "scratch_outputs": kernel.scratch_outputs,
-        }
-        self._add(
-            op, inputs, [stats or Stats() for stats in found], writes_infinity=is_infinite and not scales, **flags
-        )
+        flags = kernel.graph_flags | {"writes_infinity": is_infinite and not scales}
+        self._add(op, inputs, [stats or Stats() for stats in found], **flags)
         first = self.graph.first_output(op.id)
         if traits.allocates(kernel.name) and outputs and (found[0] is None or "empty" in kernel.name):
             self._sanitize_reads(self.pointers.allocated(op, outputs[0], found[0]))
@@ -338,16 +332,14 @@ def _is_numbers(item: Any) -> bool:
     return all(isinstance(part, int | float) for part in (item if isinstance(item, list | tuple) else [item]))
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def _running_module() -> torch.nn.Module | None:
+    calls = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code is _MODULE_CALL)
+    return next((frame.f_locals["self"] for frame in calls), None)
 
 
 def _is_recomputing() -> bool:
     """Return whether checkpointing is running the forward pass again, as opposed to `create_graph`."""
-    for frame in _frames():
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code.co_name == "_engine_run_backward":
             return False
         if frame.f_code is _MODULE_CALL or frame.f_code.co_filename.endswith("checkpoint.py"):

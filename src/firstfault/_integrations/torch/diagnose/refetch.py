@@ -14,10 +14,9 @@ from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.line_trace import LineTracer
 from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.diagnose.explainer import TraceExplainer
+from firstfault._integrations.torch.diagnose.explainer import explainer_of
 from firstfault._integrations.torch.diagnose.reloading import seeding
-from firstfault._integrations.torch.diagnose.replay import Functions, invoke
-from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder, Sandbox
+from firstfault._integrations.torch.diagnose.replay import recorded
 from firstfault._integrations.torch.hooks.loaders import Batch
 from firstfault._integrations.torch.names import Names
 
@@ -37,6 +36,11 @@ class Traced:
 
     finding: Finding
     is_stored: bool = False  # the load gave a bad value again, and no arithmetic made it
+
+
+def with_note(finding: Finding, note: str) -> Finding:
+    """Return a copy of the finding with one more note."""
+    return dataclasses.replace(finding, notes=[*finding.notes, note])
 
 
 def trace_sample(finding: Finding, batch: Batch, indices: list[Any], position: int, names: Names) -> Traced:
@@ -62,21 +66,16 @@ class _Tracer:
         finding = self.finding
         first = next((number for number in self._loads(0) if self._bad_part(self.fetch())), None)
         for _ in () if first is None else self._loads(first):
-            with Sandbox() as sandbox:
-                recorder = GuardedRecorder(sandbox, kept=None)
-                with Functions(recorder), recorder:
-                    fetched = invoke(self.fetch, (), {})
-                bad = self._bad_part(fetched)
-                value = recorder.value_of(bad[0]) if bad else None
-                if value is None or (trace := recorder.graph.trace(value)) is None:
+            with recorded(self.fetch) as (recorder, fetched):
+                if (explainer := explainer_of(recorder, self._bad_part(fetched), names)) is None:
                     continue
-                if (explainer := TraceExplainer(recorder, trace, names, {})).bad_input is not None:
+                if explainer.bad_input is not None:
                     return self._trace_lines(first or 0)
                 inner = explainer.finding("batch", phase="input")
             kept = {name: getattr(finding, name) for name in ("step", "sample", "sample_test", "data_file", "context")}
             path, stack = [*inner.path, *finding.path[1:]], [*inner.stack, *finding.stack]
             return Traced(dataclasses.replace(inner, **kept, path=path, stack=stack))
-        return self._noted(_UNREPEATABLE)
+        return Traced(with_note(finding, OriginGuess(_UNREPEATABLE)))
 
     def _trace_lines(self, first: int) -> Traced:
         for _ in self._loads(first):
@@ -85,16 +84,16 @@ class _Tracer:
                 break
         else:
             return Traced(self.finding)
-        if (birth := tracer.origin) is None:
-            return self._noted(_STORED, is_stored=True)
-        finding, place = self.finding, source.Place(birth.stack)
-        traced = dataclasses.replace(finding, location=place.location, stack=birth.stack + finding.stack, op=birth.op)
+        if (origin := tracer.origin) is None:
+            return Traced(with_note(self.finding, OriginGuess(_STORED)), is_stored=True)
+        finding, place = self.finding, source.Place(origin.stack)
+        traced = dataclasses.replace(finding, location=place.location, stack=origin.stack + finding.stack, op=origin.op)
         traced.label = f"in the sample, {tensors.label(tensors.stats_of(bad[0]))}"
-        if birth.complaint:
-            traced.reword(Message("torch_origins.numpy_in_dataset", seen=finding.message, warning=birth.complaint))
+        if origin.complaint:
+            traced.reword(Message("torch_origins.numpy_in_dataset", seen=finding.message, warning=origin.complaint))
         else:
             traced.notes = [*finding.notes, "this line is the first to hold the value while the sample is loaded"]
-        return Traced(traced, is_stored=not birth.complaint)
+        return Traced(traced, is_stored=not origin.complaint)
 
     def _loads(self, first: int) -> Iterator[int]:
         """Seed the generators for one load after another, as a random transform gives the bad value only at times."""
@@ -107,6 +106,3 @@ class _Tracer:
 
     def _bad_part(self, fetched: object) -> list[Any]:
         return [part for part in _native.tensors_in(fetched)[self.position :][:1] if tensors.any_bad([part])]
-
-    def _noted(self, note: str, *, is_stored: bool = False) -> Traced:
-        return Traced(dataclasses.replace(self.finding, notes=[*self.finding.notes, OriginGuess(note)]), is_stored)

@@ -85,6 +85,7 @@ class Replay:
         self.sandbox = Sandbox()
         self.recorder = recorder(self.sandbox, sanitized, kept, places=places)
         self.recorder.classify = self._classify
+        self.inspection: contextlib.AbstractContextManager[Any] = self.recorder  # watches the kernels of each call
         self._result = Result(self.recorder)
         self.recorder.given = self._result.inputs
         self._functions = Functions(self.recorder)
@@ -129,14 +130,6 @@ class Replay:
         copy = value.detach().clone()
         return copy.requires_grad_().clone() if given.needs_grad else copy
 
-    def inspection(self) -> contextlib.AbstractContextManager[Any]:
-        """Return the context that watches the kernels of a call."""
-        return self.recorder
-
-    def autocast(self, call: Call) -> dict[str, Any]:
-        """Return the autocast dtypes to run a call with, by device type."""
-        return call.autocast
-
     def suspects(self) -> list[Tensor]:
         """Return the parameters or buffers in which to look for the symptom."""
         return self.plan.suspects
@@ -176,7 +169,7 @@ class Replay:
             self.sandbox.callback(written[0].requires_grad_, written[0].requires_grad)
         target, result = call.target if self.compiled and compiler.is_compiled(call.target) else _unwrapped(call), None
         naming = self._functions if self._naming else contextlib.nullcontext()
-        with self._conditions(call), self._without_updates(call) as losses, naming, self.inspection():
+        with self._conditions(call), self._without_updates(call) as losses, naming, self.inspection:
             result = invoke(target, args, kwargs)
         return [*_native.tensors_in(losses or result), *written]
 
@@ -198,7 +191,7 @@ class Replay:
             call.host_rng.restore()
         with contextlib.ExitStack() as conditions:
             conditions.enter_context(torch.set_grad_enabled(call.grad_enabled))
-            for device, dtype in self.autocast(call).items():
+            for device, dtype in call.autocast.items():
                 conditions.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             yield
 
@@ -278,16 +271,33 @@ class Replay:
         return position
 
 
+class GradientReplay(Replay):
+    """A replay that keeps the gradients of the plan's parameters, by their ids, before the sandbox drops them."""
+
+    gradients: dict[int, Tensor | None] | None = None  # if the step did not get to its end
+
+    def _look(self, last: list[Tensor]) -> None:
+        self.gradients = {id(parameter): parameter.grad for parameter in self.plan.parameters}
+        super()._look(last)
+
+
 def gradient_norms(plan: Plan, substitutes: Mapping[int, Tensor] | None = None) -> Iterator[list[float]]:
     """Replay the plan, and yield the norms of its suspects' gradients unless it raises."""
-    found = []
+    replay = GradientReplay(plan, substitutes=substitutes, naming=False, places=False)
+    replay.run()
+    if replay.gradients is not None:
+        yield tensors.survey(replay.gradients[id(suspect)] for suspect in plan.suspects).norms
 
-    class Measuring(Replay):
-        def _look(self, last: list[Tensor]) -> None:
-            found.append(tensors.survey(suspect.grad for suspect in self.suspects()).norms)
 
-    Measuring(plan, substitutes=substitutes, naming=False, places=False).run()
-    yield from found
+@contextlib.contextmanager
+def recorded(function: Any, *args: Any) -> Iterator[tuple[Recorder, Any]]:
+    """Call a function, and give the recorder that has watched it and its result. The call is undone afterwards."""
+    with Sandbox() as sandbox:
+        sandbox.keep_random_state()
+        recorder = GuardedRecorder(sandbox, kept=None)
+        with Functions(recorder), recorder:
+            result = invoke(function, args, {})
+        yield recorder, result
 
 
 def invoke(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -24,7 +24,7 @@ from firstfault._base.opened_files import files_opened_by
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose import reloading
 from firstfault._integrations.torch.diagnose.plan import Plan
-from firstfault._integrations.torch.diagnose.refetch import OriginGuess, trace_sample
+from firstfault._integrations.torch.diagnose.refetch import OriginGuess, trace_sample, with_note
 from firstfault._integrations.torch.diagnose.reloading import Reloader, Trial
 from firstfault._integrations.torch.diagnose.replay import gradient_norms
 from firstfault._integrations.torch.hooks.loaders import Batch
@@ -66,7 +66,7 @@ def with_sample(
         try:
             blamed = search.confirmed(rows, is_stored)
         except isolation.ChildFailed as failure:
-            yield _with_note(finding, f"no sample is blamed, as the samples could not be loaded again: {failure}")
+            yield with_note(finding, f"no sample is blamed, as the samples could not be loaded again: {failure}")
             return
         if blamed:
             yield (finding := _with_blamed_samples(finding, batch, blamed))
@@ -74,7 +74,7 @@ def with_sample(
             listed = f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}"
             why = "a random transform, a sample that was mixed in, or a file that has changed is likely"
             note = f"the fault is in {listed} of the batch, but loading that sample again does not bring it back: {why}"
-            yield (finding := _with_note(finding, OriginGuess(note)))
+            yield (finding := with_note(finding, OriginGuess(note)))
         if position is not None:
             traced = trace_sample(finding, batch, blamed[:1] or batch.indices(), position, Names()).finding
             yield dataclasses.replace(traced, notes=list(dict.fromkeys([*finding.notes, *traced.notes])))
@@ -101,10 +101,6 @@ def with_overflowing_sample(finding: Finding, plan: Plan, parameters: list[Tenso
         return None if math.isnan(found) else found > limit
 
     yield from with_sample(finding, plan, overflows)
-
-
-def _with_note(finding: Finding, note: str) -> Finding:
-    return dataclasses.replace(finding, notes=[*finding.notes, note])
 
 
 class SampleSearch:

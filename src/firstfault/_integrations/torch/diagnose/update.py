@@ -14,9 +14,8 @@ from torch.optim import Optimizer
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.diagnose.explainer import TraceExplainer
-from firstfault._integrations.torch.diagnose.replay import Functions, invoke
-from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder, Sandbox
+from firstfault._integrations.torch.diagnose.explainer import explainer_of
+from firstfault._integrations.torch.diagnose.replay import recorded
 from firstfault._integrations.torch.names import Names
 
 
@@ -59,16 +58,9 @@ def rerun_update(optimizer: Optimizer, parameter: Tensor, name: str, names: Name
     twin.state.clear()
     twin.state[stand_in] = {key: _finite(value) for key, value in optimizer.state.get(parameter, {}).items()}
     step = inspect.unwrap(type(optimizer).step, stop=lambda layer: not getattr(layer, "hooked", False))
-    with Sandbox() as sandbox:
-        sandbox.keep_random_state()
-        recorder = GuardedRecorder(sandbox, kept=None)
-        with Functions(recorder), recorder:
-            invoke(step, (twin,), {})
-        value = recorder.value_of(stand_in)
-        if value is not None and (trace := recorder.graph.trace(value)) is not None:
-            explainer = TraceExplainer(recorder, trace, names, {})
-            if explainer.bad_input is None:
-                yield explainer.finding(name, **evidence_of(optimizer, parameter, name))
+    with recorded(step, twin) as (recorder, _):
+        if (explainer := explainer_of(recorder, [stand_in], names)) is not None and explainer.bad_input is None:
+            yield explainer.finding(name, **evidence_of(optimizer, parameter, name))
 
 
 def _finite(value: Any) -> Any:
