@@ -18,6 +18,11 @@ from paths import STORED
 from firstfault._cli import main
 
 PIN = 918273645
+# As text, because this file is on the program's stack, and the keys of a dictionary literal would count as known.
+CONFIG = f"""{{
+    "unit": 1.0, "model": {{"shift": 0.0, "key": "hush-nested", "lift": 0.375}}, "pin": {PIN}, "hush-key": 1,
+    "db": {{"password": "hush-file"}}, "gains": {{"a": 1.0, "a_more": 1.0, "b": "hush-keyed"}}
+}}"""
 SECRETS = {"TOKEN": "hush-environment", "PIN": str(PIN)}
 
 
@@ -106,10 +111,7 @@ def check_released(name, home):
 
 def with_secrets(home):
     """Write a config.json into the folder. Every secret, there and in `SECRETS`, is the PIN or contains `hush`."""
-    config = {"unit": 1.0, "model": {"shift": 0.0, "key": "hush-nested", "lift": 0.375}, "pin": PIN}
-    config["hush-key"] = 1  # the keys of a literal count as known, and this file is on the stack
-    config |= {"db": {"password": "hush-file"}, "gains": {"a": 1.0, "a_more": 1.0, "b": "hush-keyed"}}
-    (home / "config.json").write_text(json.dumps(config))
+    (home / "config.json").write_text(CONFIG)
     return home
 
 

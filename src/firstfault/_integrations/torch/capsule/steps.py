@@ -38,8 +38,8 @@ from firstfault._integrations.torch.hooks.loaders import Batch
 from firstfault._integrations.torch.names import Names, unwrap
 from firstfault._native import Trait
 
-# These names are part of the format: a field that is renamed in the code keeps its old name here. The first
-# release wrote neither `until_backward` nor `computed`.
+# These names are part of the format: a field that is renamed in the code keeps its old name here. One that an
+# older capsule lacks keeps its default.
 _CALL = """id kind target step traits args kwargs holes neighbours torch_rng grad_enabled training from_model
     from_gradient updates until_backward"""
 _INPUT = "value producer output needs_grad written foreign original maker computed"
