@@ -15,7 +15,6 @@ from firstfault._base.terminal import say, stderr_colour, write_stderr
 from firstfault._diagnosis.crashes.monitor import CrashMonitor
 from firstfault._report.formats import text
 from firstfault._report.report import shorten
-from firstfault._runtime.notify import Notifier
 from firstfault._store import event_log
 from firstfault._store.runs import write_atomically
 
@@ -39,7 +38,11 @@ class Launcher:
     ) -> None:
         self._attempt = attempt
         self._settings = settings
-        self._notifier = Notifier(notify, attempt.public_folder)
+        self._notifier = None
+        if notify:
+            from firstfault._runtime.notify import Notifier
+
+            self._notifier = Notifier(notify, attempt.public_folder)
         self._grace = grace
         self._tensorboard = tensorboard
         self._shown: object = None
@@ -74,7 +77,7 @@ class Launcher:
                 warn_of_unused(self._settings.quarantine, self._attempt.folder)
             status = FAULT_STATUS if final["stopped"] else status
             del program  # gives our signals back, so that a slow notify command can be interrupted
-            if final["fault"]:
+            if final["fault"] and self._notifier:
                 self._notifier.send()
             if damage and not final["fault"]:
                 say(f"error: {damage[0]}", safe=True)
@@ -82,8 +85,9 @@ class Launcher:
                 self._present(final)
         except Exception as error:  # the run is over, so a failure must not change its status
             self._fail(error, own_failure("the report is not complete", error))
-        with contextlib.suppress(KeyboardInterrupt):
-            self._notifier.wait()
+        if self._notifier:
+            with contextlib.suppress(KeyboardInterrupt):
+                self._notifier.wait()
         return status
 
     def _start(self, argv: list[str]) -> _native.Supervisor:
@@ -116,7 +120,7 @@ class Launcher:
                 continue
             known, published = news, time.monotonic()
             current, _ = self._publish()
-            if current["fault"]:
+            if current["fault"] and self._notifier:
                 self._notifier.send()
             if current["stopped"]:
                 self._monitor.close()

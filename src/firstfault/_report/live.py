@@ -25,13 +25,10 @@ class LiveAttempt(attempts.Attempt):
     def gather(self, unwritten: Sequence[event_log.Log] = ()) -> tuple[Report, list[str]]:
         """Return the report so far, and an error for each file that cannot be read.
 
-        Our own events are not checked against the model, as that takes time and could only hide a fault. Under test
+        Our own event logs are not checked against the model, as that takes time and could only hide a fault. Under test
         they are, which shows that all that we write can be loaded again.
         """
-        check = None
-        if debug.raises() and event_log.paths(self.folder):
-            from firstfault._report.checking import check_log as check
-        logs, damage = event_log.load_all(self.folder, check)
+        logs, damage = event_log.load_all(self.folder, _check if debug.raises() else None)
         return report.assemble([report.Part(self.folder, self.info, [*unwritten, *logs])], damage), damage
 
     def publish(self, current: Report) -> None:
@@ -71,3 +68,9 @@ def _begin(out: str | None, command: list[str], settings: Settings) -> LiveAttem
     from firstfault._report.share.private import PrivateAttempt
 
     return PrivateAttempt(out, command, settings)
+
+
+def _check(log: event_log.Log) -> None:
+    from firstfault._report import checking
+
+    checking.check_log(log)

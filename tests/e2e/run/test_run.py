@@ -220,7 +220,7 @@ def test_the_launcher_imports_nothing_heavy(cwd):
     imported = {line.rpartition("|")[2].strip() for line in log.stderr.splitlines()}
     assert "firstfault._cli.launcher" in imported
     assert not imported & {"dataclasses", "shutil", "subprocess", "typing", "numpy", "torch", "tomllib", "msgspec"}
-    assert not imported & {"firstfault._runtime.session", "firstfault._base.catalogue", "traceback"}
+    assert not imported & {"firstfault._runtime", "firstfault._base.catalogue", "traceback"}
 
 
 @pytest.mark.parametrize("private", [False, True])

@@ -41,7 +41,7 @@ KERAS_BLOCKS = {
 RUNS = {
     "numpy": (["study_numpy.py"], "nan", {"value", "client", "column", "argument", "argued"}),
     "crash": (["study.py", "torch_crash"], "crash", {"assertion", "file", "index", "patient", "argument"}),
-    "hang": (["--hang-after", "8", "study.py", "torch_hang"], "hang", {"file", "index", "argument"}),
+    "hang": (["--hang-after", "4", "study.py", "torch_hang"], "hang", {"file", "index", "argument"}),
     "failure": (["study.py", "failure"], None, {"argument", "folder"}),
 }
 
@@ -143,7 +143,7 @@ def test_a_run(make_site, case, tmp_path):
     elif case == "crash":
         assert (fault["crash"], fault["record_blamed"], fault["in_worker"]) == ("a native assertion failed", True, True)
     elif case == "hang":
-        assert (fault["limit"], fault["setting"]) == (8, "--hang-after")
+        assert (fault["limit"], fault["setting"]) == (4, "--hang-after")
     else:
         assert (result.status, markers.in_bytes(result.stdout)) == (1, {"output"})
         assert "message" in markers.in_bytes(result.stderr)  # the program's own traceback is left alone

@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+from paths import STORED
 from stored_runs import write_log
 
-from firstfault._report import loading
+from firstfault import load_shared
+from firstfault._cli import main
+from firstfault._report import formats, loading
 from firstfault._report.share import store, vocabulary
 from firstfault._store import event_log
 
@@ -87,3 +90,28 @@ def test_the_sentences_of_a_newer_run_are_not_read(shared):
     info = json.loads((ATTEMPT / "run.json").read_text())
     (ATTEMPT / "run.json").write_text(json.dumps({**info, "gaps": {}}))
     assert shared(code="FF0901", kind="crash", cause="It got SIGSEGV: stack overflow.")["fault"]["crash"] is None
+
+
+def holds(new, old):
+    """Return whether every value of `old` is in `new`, in the same place."""
+    if isinstance(old, dict):
+        return all(holds(new[name], value) for name, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+
+def test_a_shared_report_loses_nothing():
+    stored = json.loads((STORED / "share.json").read_text())
+    assert holds(load_shared(STORED / "share.json"), stored)
+
+
+@pytest.mark.parametrize("form", main.public_modules(formats))
+def test_a_private_run_opens_in_every_format(hosts, capsys, form):
+    info = json.loads((ATTEMPT / "run.json").read_text())
+    info |= {"private": True, "command": [], "directory": "", "counts": {"steps": 7, "model_calls": 7, "ignored": 0}}
+    (attempt := Path("private/attempt-1")).mkdir(parents=True)
+    (attempt / "run.json").write_text(json.dumps(info))
+    (attempt / "share.json").write_bytes((STORED / "share.json").read_bytes())
+    assert main.main(["report", "private", "--format", form]) == 0
+    assert "FF1106" in capsys.readouterr().out
+    assert main.main(["share", "private", "--out", "sent"]) == 0
+    assert load_shared("sent") == load_shared(STORED / "share.json")
