@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     """Test each framework, print the results and return the exit status."""
-    from firstfault._tools.doctor import environment, facts, render
+    from firstfault._tools.doctor import environment, render
     from firstfault._tools.doctor.examine import examine
 
     installations = []
@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> int:
             raise UsageError(f"{name} is not installed for {sys.executable}")
     if not installations:
         raise UsageError(f"none of {', '.join(FRAMEWORKS)} is installed for {sys.executable}")
-    warnings = list(environment.little_shared_memory(facts.free_shared_memory()))
+    warnings = list(environment.little_shared_memory(environment.free_shared_memory()))
     if arguments.format == "text":
         write_lines(render.summary_lines(installations, warnings))
     else:

@@ -1,7 +1,6 @@
 """Makes the operands of each check, and decides how far from the reference a sound kernel may be."""
 
-from __future__ import annotations
-
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -87,11 +86,10 @@ def compare(case: Case, found: Sequence[Array]) -> Check:
     parts = ["the result", *(f"the gradient of the {name}" for name in names)]
     if case.op == "adam":
         parts = [f"the update of the {name}" for name in names]
-    largest = 0.0
+    outcome, largest = functools.partial(Check, case.op, case.precision, tolerance=case.tolerance), 0.0
     for part, values, right in zip(parts, found, case.expected(), strict=True):
         if values.shape != right.shape:
-            detail = f"{part} has the shape {list(values.shape)}, not {list(right.shape)}"
-            return Check(case.op, case.precision, "wrong", detail, None, case.tolerance)
+            return outcome("wrong", f"{part} has the shape {list(values.shape)}, not {list(right.shape)}")
         errors = np.nan_to_num(np.abs(values - right), nan=np.inf, posinf=np.inf) / np.abs(right).max()
         worst = np.unravel_index(errors.argmax(), errors.shape)
         error = float(errors[worst])
@@ -101,8 +99,6 @@ def compare(case: Case, found: Sequence[Array]) -> Check:
                 f"{part} is wrong in {np.count_nonzero(errors > case.tolerance):,} of {errors.size:,} values, "
                 f"at worst {values[worst]:.{digits}g} in place of {right[worst]:.{digits}g}"
             )
-            return Check(
-                case.op, case.precision, "wrong", detail, error if math.isfinite(error) else None, case.tolerance
-            )
+            return outcome("wrong", detail, error if math.isfinite(error) else None)
         largest = max(largest, error)
-    return Check(case.op, case.precision, "ok", None, largest, case.tolerance)
+    return outcome("ok", error=largest)

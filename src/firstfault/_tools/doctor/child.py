@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from firstfault._base import linux
 from firstfault._base.child_process import send
-from firstfault._tools.doctor import environment, facts
+from firstfault._tools.doctor import environment
 from firstfault._tools.doctor.results import Check, Problem
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Child:
         self.begin("importing NumPy")
         import numpy
 
-        self.warn(environment.numpy_mismatches(numpy.__version__, facts.requirements(self._framework)))
+        self.warn(environment.numpy_mismatches(numpy.__version__, environment.requirements(self._framework)))
         self.begin(f"importing {self._framework}")
         driver: Base = importlib.import_module(f"firstfault._tools.doctor.drivers.{self._framework}").Driver()
         self.tell("about", version=driver.version)
@@ -169,7 +169,7 @@ class Child:
         except Exception as error:
             return self.tell("note", text=f"its CUDA versions could not be read ({described(error)})")
         if cuda is not None:
-            facts.add_loaded_versions(cuda, libraries)
+            environment.add_loaded_versions(cuda, libraries)
             self.warn([*environment.gpu_too_new(cuda), *environment.cuda_mismatches(cuda)])
 
 

@@ -1,11 +1,12 @@
-"""Gives advice about an installation, as pure functions of the facts that were gathered about it."""
+"""Reads the versions of an installation's libraries, and gives advice. Whatever cannot be read is left unknown."""
 
-from __future__ import annotations
-
+import contextlib
+import ctypes
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from importlib import metadata
 from typing import Any
 
 from firstfault._base.catalogue import Message
@@ -14,6 +15,7 @@ from firstfault._tools.doctor.results import Problem
 Version = tuple[int, ...]  # empty if it is not known
 
 ENOUGH_SHARED_MEMORY = 256 << 20
+_DISTRIBUTIONS = {"jax": ("jax", "jaxlib"), "tensorflow": ("tensorflow", "tensorflow-cpu", "tf-nightly")}
 _OPENMP = re.compile(r"lib(gomp|iomp5|omp)(-[0-9a-f]+)*\.so")
 _OTHER_NUMPY = re.compile(
     r"compiled using NumPy 1\.x|_ARRAY_API not found|numpy\.\w+ size changed|compiled against (API|ABI) version"
@@ -127,3 +129,40 @@ def little_shared_memory(free: int | None) -> Iterator[Problem]:
     """Warn if /dev/shm has too few free bytes for data loaders."""
     if free is not None and free < ENOUGH_SHARED_MEMORY:
         yield _problem("doctor.shared_memory", mebibytes=free >> 20)
+
+
+def free_shared_memory() -> int | None:
+    """Return the free bytes of /dev/shm, or None if it has no limit."""
+    try:
+        usage = os.statvfs("/dev/shm")
+    except OSError:
+        return None
+    return usage.f_bavail * usage.f_frsize if usage.f_blocks else None  # one without a limit has no blocks
+
+
+def requirements(framework: str) -> dict[str, list[str]]:
+    """Return what each installed distribution of a framework says that it requires."""
+    found = {}
+    for name in _DISTRIBUTIONS.get(framework, (framework,)):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.requires(name) or []
+    return found
+
+
+def add_loaded_versions(cuda: Cuda, libraries: list[str]) -> None:
+    """Ask the driver, and each loaded CUDA runtime and cuDNN, for its version."""
+
+    def asked(library: str, function: str) -> int:
+        number = ctypes.c_int()
+        getattr(ctypes.CDLL(library), function)(ctypes.byref(number))
+        return number.value
+
+    with contextlib.suppress(OSError, AttributeError):
+        cuda.driver = cuda_version(asked("libcuda.so.1", "cuDriverGetVersion"))
+    for path in libraries:
+        name = os.path.basename(path)
+        with contextlib.suppress(OSError, AttributeError):
+            if name.startswith("libcudart") and (version := cuda_version(asked(path, "cudaRuntimeGetVersion"))):
+                cuda.runtimes.append(version)
+            elif name.startswith("libcudnn.so") and (version := cudnn_version(ctypes.CDLL(path).cudnnGetVersion())):
+                cuda.cudnns.append(version)

@@ -1,7 +1,5 @@
 """Tests each device of one framework, and turns what went wrong into faults."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 

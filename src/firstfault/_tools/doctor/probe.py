@@ -1,7 +1,5 @@
 """Runs one child process under a time limit, and collects what it says."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

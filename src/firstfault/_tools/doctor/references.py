@@ -4,8 +4,6 @@ A function takes the gradient of its result and then its operands. It returns th
 operand. Images are NHWC and filters HWIO. Products use `einsum`, which does not call the BLAS that may be at fault.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -114,8 +112,8 @@ def lstm(dy: Array, x: Array, w: Array, u: Array, bias: Array) -> list[Array]:
 
 
 def adam(gradient: Array, weights: Array, mean: Array, square: Array) -> list[Array]:
-    """Return the weights and both moments after step number STEP."""
+    """Return the weights and both moments after step number STEP. It uses only operators, so JAX can compile it too."""
     mean = BETA1 * mean + (1 - BETA1) * gradient
     square = BETA2 * square + (1 - BETA2) * gradient**2
-    change = RATE * mean / (1 - BETA1**STEP) / (np.sqrt(square / (1 - BETA2**STEP)) + ADAM_EPS)
+    change = RATE * mean / (1 - BETA1**STEP) / ((square / (1 - BETA2**STEP)) ** 0.5 + ADAM_EPS)
     return [weights - change, mean, square]

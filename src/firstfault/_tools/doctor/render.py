@@ -1,7 +1,5 @@
 """Writes what `doctor` found, as text and as JSON."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -27,9 +25,7 @@ def _device_lines(device: Device) -> Iterator[str]:
     if not device.checks:
         return
     counts = Counter(check.outcome for check in device.checks)
-    totals = ", ".join(
-        f"{counts[outcome]} {outcome}" for outcome in sorted(counts, key=lambda outcome: outcome != "ok")
-    )
+    totals = ", ".join(f"{counts[name]} {name}" for name in sorted(counts, key=lambda name: name != "ok"))
     yield f"  {device.name}{f' ({device.model})' if device.model else ''}: {totals}"
     skipped: dict[tuple[str, str], list[str]] = {}
     for check in device.checks:

@@ -1,48 +1,38 @@
 """Runs the checks in Keras 3's layers and optimizer."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import keras
 
 from firstfault._tools.doctor.cases import Case
-from firstfault._tools.doctor.drivers import Base
-from firstfault._tools.doctor.environment import Cuda
 from firstfault._tools.doctor.references import ADAM_EPS, BETA1, BETA2, NORM_EPS, RATE, STEP, Array
 
+_BACKEND = keras.backend.backend()
 
-class Driver(Base):
+if TYPE_CHECKING:
+    from firstfault._tools.doctor.drivers import Base as BackendDriver
+else:
+    BackendDriver = importlib.import_module(f"{__package__}.{_BACKEND}").Driver
+
+
+class Driver(BackendDriver):
     """Builds Keras's layers, which the driver of its backend places and differentiates."""
 
     version = keras.__version__
-
-    def __init__(self) -> None:
-        self._name = keras.backend.backend()
-        self._backend = importlib.import_module(f"{__package__}.{self._name}").Driver()
-
-    def devices(self) -> dict[str, str | None]:
-        return dict(self._backend.devices())
-
-    def cuda(self) -> Cuda | None:
-        cuda: Cuda | None = self._backend.cuda()
-        return cuda
-
-    def use(self, device: str) -> None:
-        super().use(device)
-        self._backend.use(device)
-
-    def products(self) -> str:
-        return str(self._backend.products())
+    ops: ClassVar = {  # those that need no layer
+        "max_pool": lambda x: keras.ops.max_pool(x, 2, 2),
+        "avg_pool": lambda x: keras.ops.average_pool(x, 2, 2),
+        "matmul": keras.ops.matmul,
+        "softmax": keras.ops.softmax,
+    }
 
     def run(self, case: Case) -> list[Array]:
         if case.precision == "float64":
             raise NotImplementedError("Keras narrows float64 to float32 in some operations")
         # On PyTorch, Keras moves every tensor to a device of its own choice.
-        with keras.device(self.device) if self._name == "torch" else contextlib.nullcontext():
+        with keras.device(self.device) if _BACKEND == "torch" else contextlib.nullcontext():
             if (layer := self._layer(case)) is None:
                 return super().run(case)
             layer.build(case.operands[0].shape)
@@ -68,13 +58,8 @@ class Driver(Base):
             return layers.LayerNormalization(epsilon=NORM_EPS, dtype=case.precision)
         return None
 
-    def differentiate(self, function: Callable[..., Any], case: Case) -> list[Array]:
-        return list(self._backend.differentiate(function, case))
-
     def adam(self, case: Case) -> list[Array]:
-        gradient, start, *moments = (
-            self._backend.tensor(values, case.precision) for values in (case.gradient, *case.operands)
-        )
+        gradient, start, *moments = self.tensors(case)
         weights = keras.Variable(start, dtype=case.precision)
         optimizer = keras.optimizers.Adam(RATE, BETA1, BETA2, ADAM_EPS)
         optimizer.build([weights])
@@ -83,20 +68,4 @@ class Driver(Base):
         for variable, values in zip(state, moments, strict=True):
             variable.assign(values)
         optimizer.apply([gradient], [weights])
-        return [self._backend.array(variable.value) for variable in (weights, *state)]
-
-    def max_pool(self, x: Any) -> Any:
-        """Take the maximum of each 2 by 2 window."""
-        return keras.ops.max_pool(x, 2, 2)
-
-    def avg_pool(self, x: Any) -> Any:
-        """Take the mean of each 2 by 2 window."""
-        return keras.ops.average_pool(x, 2, 2)
-
-    def matmul(self, a: Any, b: Any) -> Any:
-        """Multiply two matrices."""
-        return keras.ops.matmul(a, b)
-
-    def softmax(self, x: Any) -> Any:
-        """Take the softmax of each row."""
-        return keras.ops.softmax(x)
+        return self.arrays(*(variable.value for variable in (weights, *state)))

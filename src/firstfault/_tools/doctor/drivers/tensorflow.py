@@ -1,9 +1,7 @@
 """Runs the checks in TensorFlow."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -23,10 +21,38 @@ def _normalized(x: Any, scale: Any, shift: Any, axes: list[int]) -> Any:
     return tf.nn.batch_normalization(x, *tf.nn.moments(x, axes, keepdims=True), shift, scale, NORM_EPS)
 
 
+def _batch_norm(x: Any, scale: Any, shift: Any) -> Any:
+    if x.dtype == tf.float64:  # which the fused kernel does not take
+        return _normalized(x, scale, shift, [0, 1, 2])
+    scale, shift = tf.cast(scale, tf.float32), tf.cast(shift, tf.float32)
+    return tf.compat.v1.nn.fused_batch_norm(x, scale, shift, epsilon=NORM_EPS)[0]
+
+
+def _lstm(x: Any, w: Any, u: Any, bias: Any) -> Any:
+    h = c = tf.zeros((len(x), len(u)), x.dtype)
+    outputs = []
+    for now in tf.unstack(x, axis=1):
+        i, f, g, o = tf.split(now @ w + h @ u + bias, 4, axis=1)
+        c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
+        h = tf.sigmoid(o) * tf.tanh(c)
+        outputs.append(h)
+    return tf.stack(outputs, axis=1)
+
+
 class Driver(Base):
     """Runs each operation eagerly, so that it reaches TensorFlow's own kernels."""
 
     version = tf.__version__
+    ops: ClassVar = {
+        "convolution": lambda x, w: tf.nn.conv2d(x, w, 1, "SAME"),
+        "max_pool": lambda x: tf.nn.max_pool2d(x, 2, 2, "VALID"),
+        "avg_pool": lambda x: tf.nn.avg_pool2d(x, 2, 2, "VALID"),
+        "matmul": tf.matmul,
+        "batch_norm": _batch_norm,
+        "layer_norm": lambda x, scale, shift: _normalized(x, scale, shift, [1]),
+        "softmax": tf.nn.softmax,
+        "lstm": _lstm,
+    }
 
     def devices(self) -> dict[str, str | None]:
         return {"cpu": None} | {name: details.get("device_name") for name, details in _gpus().items()}
@@ -49,23 +75,18 @@ class Driver(Base):
         self._scope.__enter__()
 
     def tensor(self, values: Array, precision: str) -> Any:
-        """Copy values to the device, in this precision."""
         return tf.constant(values.astype(tf.as_dtype(precision).as_numpy_dtype))
 
-    def array(self, tensor: Any) -> Array:
-        """Copy a result back, as float64."""
-        return np.asarray(tensor.numpy()).astype(np.float64)
-
     def differentiate(self, function: Callable[..., Any], case: Case) -> list[Array]:
-        operands = [self.tensor(values, case.precision) for values in case.operands]
+        operands = self.tensors(case)[1:]
         with tf.GradientTape() as tape:
             tape.watch(operands)
             result = function(*operands)
         gradients = tape.gradient(result, operands, self.tensor(case.gradient, result.dtype.name))
-        return [self.array(tensor) for tensor in (result, *gradients)]
+        return self.arrays(result, *gradients)
 
     def adam(self, case: Case) -> list[Array]:
-        weights, mean, square = (tf.Variable(self.tensor(values, case.precision)) for values in case.operands)
+        weights, mean, square = map(tf.Variable, self.tensors(case)[1:])
         settings = {"beta1_power": BETA1**STEP, "beta2_power": BETA2**STEP, "beta1": BETA1, "beta2": BETA2}
         settings |= {"lr": RATE, "epsilon": ADAM_EPS}
         tf.raw_ops.ResourceApplyAdam(
@@ -75,46 +96,4 @@ class Driver(Base):
             grad=self.tensor(case.gradient, case.precision),
             **{name: self.tensor(np.array(value), case.precision) for name, value in settings.items()},
         )
-        return [self.array(variable) for variable in (weights, mean, square)]
-
-    def convolution(self, x: Any, w: Any) -> Any:
-        """Convolve NHWC images with HWIO filters, keeping their size."""
-        return tf.nn.conv2d(x, w, 1, "SAME")
-
-    def max_pool(self, x: Any) -> Any:
-        """Take the maximum of each 2 by 2 window."""
-        return tf.nn.max_pool2d(x, 2, 2, "VALID")
-
-    def avg_pool(self, x: Any) -> Any:
-        """Take the mean of each 2 by 2 window."""
-        return tf.nn.avg_pool2d(x, 2, 2, "VALID")
-
-    def matmul(self, a: Any, b: Any) -> Any:
-        """Multiply two matrices."""
-        return tf.matmul(a, b)
-
-    def batch_norm(self, x: Any, scale: Any, shift: Any) -> Any:
-        """Normalize each channel over the batch, with the fused kernel."""
-        if x.dtype == tf.float64:  # which the fused kernel does not take
-            return _normalized(x, scale, shift, [0, 1, 2])
-        scale, shift = tf.cast(scale, tf.float32), tf.cast(shift, tf.float32)
-        return tf.compat.v1.nn.fused_batch_norm(x, scale, shift, epsilon=NORM_EPS)[0]
-
-    def layer_norm(self, x: Any, scale: Any, shift: Any) -> Any:
-        """Normalize each row."""
-        return _normalized(x, scale, shift, [1])
-
-    def softmax(self, x: Any) -> Any:
-        """Take the softmax of each row."""
-        return tf.nn.softmax(x)
-
-    def lstm(self, x: Any, w: Any, u: Any, bias: Any) -> Any:
-        """Run an LSTM cell over time, one step after another."""
-        h = c = tf.zeros((len(x), len(u)), x.dtype)
-        outputs = []
-        for now in tf.unstack(x, axis=1):
-            i, f, g, o = tf.split(now @ w + h @ u + bias, 4, axis=1)
-            c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
-            h = tf.sigmoid(o) * tf.tanh(c)
-            outputs.append(h)
-        return tf.stack(outputs, axis=1)
+        return self.arrays(weights, mean, square)

@@ -1,11 +1,8 @@
 """Runs the checks in PyTorch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -21,10 +18,27 @@ def _on_planes(function: Callable[..., Tensor], x: Tensor, *arguments: Any, **op
     return function(x.permute(0, 3, 1, 2).contiguous(), *arguments, **options).permute(0, 2, 3, 1)
 
 
+def _lstm(x: Tensor, w: Tensor, u: Tensor, bias: Tensor) -> Tensor:
+    state = x.new_zeros(1, len(x), len(u))
+    weights = [w.T.contiguous(), u.T.contiguous(), bias, torch.zeros_like(bias)]
+    # As nn.LSTM calls it: with biases, one layer, no dropout, in training, one direction, batch first.
+    return torch.lstm(x, (state, state), weights, True, 1, 0.0, True, False, True)[0]
+
+
 class Driver(Base):
     """Calls the kernels that PyTorch's modules call, in its own layout of images."""
 
     version = str(torch.__version__)
+    ops: ClassVar = {
+        "convolution": lambda x, w: _on_planes(functional.conv2d, x, w.permute(3, 2, 0, 1).contiguous(), padding=1),
+        "max_pool": lambda x: _on_planes(functional.max_pool2d, x, 2),
+        "avg_pool": lambda x: _on_planes(functional.avg_pool2d, x, 2),
+        "matmul": torch.matmul,
+        "batch_norm": lambda x, *affine: _on_planes(functional.batch_norm, x, None, None, *affine, True, eps=NORM_EPS),
+        "layer_norm": lambda x, scale, shift: functional.layer_norm(x, scale.shape, scale, shift, NORM_EPS),
+        "softmax": lambda x: torch.softmax(x, -1),
+        "lstm": _lstm,
+    }
 
     def devices(self) -> dict[str, str | None]:
         found: dict[str, str | None] = {"cpu": None}
@@ -50,72 +64,21 @@ class Driver(Base):
 
     # Values travel as lists, which works even if this PyTorch was built for another NumPy.
     def tensor(self, values: Array, precision: str) -> Tensor:
-        """Copy values to the device, in this precision."""
         return torch.tensor(values.tolist(), dtype=getattr(torch, precision)).to(self.device)
 
-    def array(self, tensor: Tensor) -> Array:
-        """Copy a result back, as float64."""
-        return np.array(tensor.tolist(), np.float64)
+    def arrays(self, *tensors: Tensor) -> list[Array]:
+        return super().arrays(*(tensor.tolist() for tensor in tensors))
 
     def differentiate(self, function: Callable[..., Any], case: Case) -> list[Array]:
-        operands = [self.tensor(values, case.precision).requires_grad_() for values in case.operands]
-        result = function(*operands)
-        gradients = torch.autograd.grad(result, operands, self.tensor(case.gradient, case.precision))
-        return [self.array(tensor) for tensor in (result, *gradients)]
+        gradient, *operands = self.tensors(case)
+        result = function(*(operand.requires_grad_() for operand in operands))
+        return self.arrays(result, *torch.autograd.grad(result, operands, gradient))
 
     def adam(self, case: Case) -> list[Array]:
-        gradient, weights, mean, square = (
-            self.tensor(values, case.precision) for values in (case.gradient, *case.operands)
-        )
+        gradient, weights, mean, square = self.tensors(case)
         # What Adam.step calls. The class would import the compiler, which takes seconds.
-        adam(
-            [torch.nn.Parameter(weights, requires_grad=False)],
-            [gradient],
-            [mean],
-            [square],
-            [],
-            [torch.tensor(STEP - 1.0)],
-            amsgrad=False,
-            beta1=BETA1,
-            beta2=BETA2,
-            lr=RATE,
-            weight_decay=0.0,
-            eps=ADAM_EPS,
-            maximize=False,
-        )
-        return [self.array(tensor) for tensor in (weights, mean, square)]
-
-    def convolution(self, x: Tensor, w: Tensor) -> Tensor:
-        """Convolve NHWC images with HWIO filters, keeping their size."""
-        return _on_planes(functional.conv2d, x, w.permute(3, 2, 0, 1).contiguous(), padding=1)
-
-    def max_pool(self, x: Tensor) -> Tensor:
-        """Take the maximum of each 2 by 2 window."""
-        return _on_planes(functional.max_pool2d, x, 2)
-
-    def avg_pool(self, x: Tensor) -> Tensor:
-        """Take the mean of each 2 by 2 window."""
-        return _on_planes(functional.avg_pool2d, x, 2)
-
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """Multiply two matrices."""
-        return a @ b
-
-    def batch_norm(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        """Normalize each channel over the batch."""
-        return _on_planes(functional.batch_norm, x, None, None, scale, shift, training=True, eps=NORM_EPS)
-
-    def layer_norm(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        """Normalize each row."""
-        return functional.layer_norm(x, scale.shape, scale, shift, NORM_EPS)
-
-    def softmax(self, x: Tensor) -> Tensor:
-        """Take the softmax of each row."""
-        return torch.softmax(x, -1)
-
-    def lstm(self, x: Tensor, w: Tensor, u: Tensor, bias: Tensor) -> Tensor:
-        """Run the fused LSTM."""
-        state = x.new_zeros(1, len(x), len(u))
-        weights = [w.T.contiguous(), u.T.contiguous(), bias, torch.zeros_like(bias)]
-        # As nn.LSTM calls it: with biases, one layer, no dropout, in training, one direction, batch first.
-        return torch.lstm(x, (state, state), weights, True, 1, 0.0, True, False, True)[0]
+        parameters: list[Tensor] = [torch.nn.Parameter(weights, requires_grad=False)]
+        settings: dict[str, Any] = {"lr": RATE, "beta1": BETA1, "beta2": BETA2, "eps": ADAM_EPS, "weight_decay": 0.0}
+        steps = [torch.tensor(STEP - 1.0)]
+        adam(parameters, [gradient], [mean], [square], [], steps, amsgrad=False, maximize=False, **settings)
+        return self.arrays(weights, mean, square)
