@@ -1,7 +1,5 @@
 """Times a child process, listens to it and kills it. The caller starts it, as each needs another kind of fork."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pickle

@@ -1,7 +1,5 @@
 """Runs the program's code again without effect: in an isolated child, or else on a guarded thread."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

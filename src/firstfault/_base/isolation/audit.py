@@ -1,7 +1,5 @@
 """Refuses Python's own calls with an outside effect, where the kernel cannot check system calls for us."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

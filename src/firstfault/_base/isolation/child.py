@@ -1,7 +1,5 @@
 """Finishes the isolation of a forked child, after the engine has detached its descriptors and its memory."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import struct

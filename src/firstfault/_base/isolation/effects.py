@@ -3,8 +3,6 @@
 The kernel sees no system call when a buffer, a queue, a transaction or shared memory is written to.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import io

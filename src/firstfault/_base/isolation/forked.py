@@ -1,7 +1,5 @@
 """Runs work in a forked child whose writes are redirected, and listens for its results."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os

@@ -1,7 +1,5 @@
 """Guards a replay that runs on a thread of the program: it is abandoned before it does anything that would last."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc

@@ -1,7 +1,5 @@
 """Finds the objects that a line of Python is about to use, without running any of the program's code."""
 
-from __future__ import annotations
-
 import collections
 import dis
 import functools

@@ -1,7 +1,5 @@
 """Drops what a replay prints and logs, while the program's other threads go on printing and logging."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Runs work on a new thread under a time limit, either in an isolated child or guarded in the program itself."""
 
-from __future__ import annotations
-
 import ctypes
 import queue
 import threading

@@ -1,7 +1,5 @@
 """Puts back the Python objects that a replay has changed in the program's own process."""
 
-from __future__ import annotations
-
 import array
 import collections
 import contextlib

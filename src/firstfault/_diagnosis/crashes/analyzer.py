@@ -1,22 +1,18 @@
 """Reads a crash log in the launcher, and has the sample that was being loaded tested."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstfault._base import crash_log, linux
 from firstfault._diagnosis.crashes import ipc, processes
 from firstfault._diagnosis.crashes.explanation import Incident
+from firstfault._diagnosis.crashes.processes import Process
 from firstfault._diagnosis.crashes.stacks import Stacks
-
-if TYPE_CHECKING:
-    from firstfault._diagnosis.crashes.processes import Process
-    from firstfault._native import Evidence
+from firstfault._native import Evidence
 
 PICK_UP_SECONDS = 15.0  # a parent looks for messages whenever it has waited 5 s for a batch
 START_SECONDS = 5.0

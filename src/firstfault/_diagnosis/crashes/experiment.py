@@ -1,7 +1,5 @@
 """Tests whether the sample that was being loaded is to blame: it must fail when loaded alone, while another loads."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

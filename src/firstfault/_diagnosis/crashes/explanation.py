@@ -1,20 +1,16 @@
 """Turns the evidence about a dead or hung process into a finding."""
 
-from __future__ import annotations
-
 import os
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstfault._base import linux
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Confidence, Finding
+from firstfault._diagnosis.crashes.processes import Process
 from firstfault._diagnosis.crashes.stacks import Stacks
 from firstfault._diagnosis.crashes.trials import HUNG, data_files
-
-if TYPE_CHECKING:
-    from firstfault._diagnosis.crashes.processes import Process
 
 _HISTORY_SECONDS = (600, 60, 10, 1, 0)
 

@@ -1,17 +1,13 @@
 """Finds where every process is when nothing moves, and which one the others wait for."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstfault._base import linux
 from firstfault._diagnosis.crashes.explanation import name_of
+from firstfault._diagnosis.crashes.processes import Process
 from firstfault._diagnosis.crashes.stacks import Stacks
+from firstfault._native import Evidence
 from firstfault._report.formats._crashes import native_frame
-
-if TYPE_CHECKING:
-    from firstfault._diagnosis.crashes.processes import Process
-    from firstfault._native import Evidence
 
 _SAMPLES = 32
 _SAMPLE_MS = 1000

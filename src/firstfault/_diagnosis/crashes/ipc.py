@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     Message = dict[str, Any]
 
-DECISION = "verdict"
+DECISION = "decision"
 
 
 def _path(folder: str, sort: str, pid: int) -> str:

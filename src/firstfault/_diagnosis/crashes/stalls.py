@@ -1,7 +1,5 @@
 """Measures how long the program has gone without progress, and how long it usually does."""
 
-from __future__ import annotations
-
 import time
 
 LEAST_WARNING_SECONDS = 30.0

@@ -73,7 +73,8 @@ class Archive:
 
 
 def _checksum(member: Region) -> int:
-    crc, buffer, source = 0, memoryview(bytearray(min(BLOCK_BYTES, member.size))), member.quiet()
+    source = member.observed(lambda count: None)  # the progress bar does not count this extra pass
+    crc, buffer = 0, memoryview(bytearray(min(BLOCK_BYTES, member.size)))
     while count := source.readinto(buffer):
         crc = zlib.crc32(buffer[:count], crc)
     return crc

@@ -8,7 +8,6 @@ from firstfault._base.catalogue import Message
 from firstfault._base.terminal import counted
 from firstfault._tools.files import cells
 from firstfault._tools.files.job import Job
-from firstfault._tools.files.results import Problem
 
 NON_FINITE, MISSING = "files.non_finite", "files.missing"
 NUMBERS_PER_STRAY_TEXT = 9
@@ -97,7 +96,7 @@ def report(
         if count := tally.count:
             first = repr(tally.text.strip()) if tally.text.strip() else "an empty cell"
             message = Message(key, column=title, count=count, first=first, place=tally.place)
-            job.report(Problem.of(message, count=count, column=name, row=row(tally), lines=list(tally.lines)))
+            job.report(message, count, column=name, row=row(tally), lines=list(tally.lines))
 
     numbers = column.numbers + column.literal.count + (0 if typed else column.non_finite.count)
     texts = column.text.count

@@ -3,52 +3,39 @@
 import importlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from firstfault._tools.files.job import Job
 from firstfault._tools.files.region import Region
 from firstfault._tools.files.results import Unreadable
 
 
-@dataclass(frozen=True)
-class Format:
-    """Names a format's reader and its file suffixes."""
-
-    reader: str  # module and function, imported when first needed
-    suffixes: tuple[str, ...]
-    holds_tensors: bool = False
-
-
 def _text(*suffixes: str) -> tuple[str, ...]:
     return (*suffixes, *(suffix + ".gz" for suffix in suffixes))
 
 
+# The module and function of each reader, which is imported when first needed, and the suffixes of its files.
 FORMATS = {
-    "safetensors": Format("safetensors.check", (".safetensors",), True),
-    "pytorch": Format("pytorch.check", (".pt", ".pth", ".ckpt", ".bin", ".pt.tar", ".pth.tar"), True),
-    "npy": Format("npy.check", (".npy",), True),
-    "npz": Format("npy.check_npz", (".npz",), True),
-    "hdf5": Format("hdf5.check", (".h5", ".hdf5", ".hdf"), True),
-    "keras": Format("keras.check", (".keras",), True),
-    "index": Format("shards.check", (".safetensors.index.json", ".bin.index.json")),
-    "parquet": Format("parquet.check", (".parquet", ".pq")),
-    "csv": Format("delimited.check", _text(".csv")),
-    "tsv": Format("delimited.check", _text(".tsv", ".tab")),
-    "json": Format("json.check", _text(".json")),
-    "jsonl": Format("json.check", _text(".jsonl", ".ndjson")),
+    "safetensors": ("safetensors.check", (".safetensors",)),
+    "pytorch": ("pytorch.check", (".pt", ".pth", ".ckpt", ".bin", ".pt.tar", ".pth.tar")),
+    "npy": ("npy.check", (".npy",)),
+    "npz": ("npy.check_npz", (".npz",)),
+    "hdf5": ("hdf5.check", (".h5", ".hdf5", ".hdf")),
+    "keras": ("keras.check", (".keras",)),
+    "index": ("shards.check", (".safetensors.index.json", ".bin.index.json")),
+    "parquet": ("parquet.check", (".parquet", ".pq")),
+    "csv": ("delimited.check", _text(".csv")),
+    "tsv": ("delimited.check", _text(".tsv", ".tab")),
+    "json": ("json.check", _text(".json")),
+    "jsonl": ("json.check", _text(".jsonl", ".ndjson")),
 }
+OF_TENSORS = ("safetensors", "pytorch", "npy", "npz", "hdf5", "keras")  # these can be checkpoints
 TORCH_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 def named(path: str) -> str | None:
     """Return the format that a file's name suggests."""
     name = os.path.basename(path).lower()
-    return next((key for key, form in FORMATS.items() if name.endswith(form.suffixes)), None)
-
-
-def holds_tensors(name: str | None) -> bool:
-    """Return whether files of this format can be checkpoints."""
-    return name is not None and FORMATS[name].holds_tensors
+    return next((key for key, (_, suffixes) in FORMATS.items() if name.endswith(suffixes)), None)
 
 
 def by_content(start: bytes) -> str | None:
@@ -93,6 +80,6 @@ def identify(path: str, file: Region) -> str:
 
 def reader(name: str) -> Callable[[Job], None]:
     """Import and return the function that checks this format."""
-    module, function = FORMATS[name].reader.split(".")
+    module, function = FORMATS[name][0].split(".")
     check: Callable[[Job], None] = getattr(importlib.import_module(f"{__package__}.{module}"), function)
     return check

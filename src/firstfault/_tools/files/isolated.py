@@ -36,12 +36,13 @@ def run(job: Job, file: Region, check: Callable[[Region], None]) -> None:
 
 
 def _in_child(job: Job, file: Region, check: Callable[[Region], None], writer: int) -> NoReturn:
-    def restart_clock() -> None:
+    def restart_clock(bytes_read: int) -> None:
+        file.on_read(bytes_read)
         signal.setitimer(signal.ITIMER_PROF, STALL_SECONDS)
 
     try:
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
-        restart_clock()
+        restart_clock(0)
         try:
             check(file.observed(restart_clock))
         except Exception as error:

@@ -1,12 +1,14 @@
 """Defines the check of one file: what a format's reader is given, and where it reports."""
 
 import importlib
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from firstfault import _native
+from firstfault._base.catalogue import Message
 from firstfault._tools.files.region import Region
 from firstfault._tools.files.results import FileResult, Problem, Unreadable
 
@@ -34,11 +36,11 @@ class Job:
     history: History = field(default_factory=dict)
     delimiter: str | None = None
 
-    def report(self, problem: Problem) -> None:
+    def report(self, message: Message, count: int | None, **place: Any) -> None:
         """Add an invalid tensor or column."""
         self.result.problem_count += 1
         if len(self.result.problems) < MAX_PROBLEMS:
-            self.result.problems.append(problem)
+            self.result.problems.append(Problem(message.code, message.cause, message.fix, count, **place))
 
     def note(self, text: str) -> None:
         """Add a remark that does not change the file's status."""
@@ -71,13 +73,20 @@ class Job:
             if stats.inf:
                 self.note(f"{name} holds Inf in {stats.inf:,} of {stats.count:,} values, which looks deliberate")
         else:
-            count = stats.nan + stats.inf or None
-            self.report(Problem(message.code, message.cause, message.fix, count, name, measured.first_bad or None))
+            self.report(message, stats.nan + stats.inf or None, tensor=name, index=measured.first_bad or None)
 
 
 def _add_message(messages: list[str], text: str) -> None:
     if len(messages) <= MAX_MESSAGES and text not in messages:
         messages.append(text if len(messages) < MAX_MESSAGES else "there are more of these")
+
+
+def parsed_json(text: bytes, what: str) -> Any:
+    """Parse a header or an index, or raise `Unreadable` with a message that starts with `what`."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Unreadable(f"{what} is not valid JSON ({error})") from error
 
 
 def require(module: str) -> Any:

@@ -120,7 +120,7 @@ class _Table:
     def _count(self, column: _Field, values: list[Any], path: Path) -> Counts:
         types = dict.fromkeys(map(type, values))
         for kind in types:
-            own = values if len(types) == 1 else [value for value in values if type(value) is kind]
+            own: list[Any] = values if len(types) == 1 else [value for value in values if type(value) is kind]
             if kind is tuple:
                 yield from self._count_items(column, chain.from_iterable(own), path)
             elif kind is list:

@@ -1,10 +1,8 @@
 """Checks a .keras archive, without Keras: a description in JSON, and weights in HDF5 or .npz."""
 
-import json
-
 from firstfault._tools.files import hdf5, npy
 from firstfault._tools.files.archives import Archive
-from firstfault._tools.files.job import Job
+from firstfault._tools.files.job import Job, parsed_json
 from firstfault._tools.files.results import Unreadable
 
 MAX_CONFIG_BYTES = 100_000_000
@@ -29,11 +27,7 @@ def _optimizer(archive: Archive) -> object:
         text = stream.read(MAX_CONFIG_BYTES + 1)
     if len(text) > MAX_CONFIG_BYTES:
         raise Unreadable(f"it is larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
-    try:
-        config = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise Unreadable(f"damaged: it is not valid JSON ({error})") from error
-    match config:
+    match parsed_json(text, "damaged: it"):
         case {"compile_config": {"optimizer": optimizer}}:
             return optimizer
     return None

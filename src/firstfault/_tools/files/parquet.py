@@ -1,28 +1,18 @@
 """Checks Parquet files through pyarrow, a few megabytes of one column at a time."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from firstfault._base.catalogue import Message
-from firstfault._tools.files import columns
+from firstfault._tools.files.columns import MISSING, NON_FINITE, Tally
 from firstfault._tools.files.job import Job, require
-from firstfault._tools.files.results import Problem, Unreadable
+from firstfault._tools.files.results import Unreadable
 
 MAGIC = b"PAR1"
 BATCH_VALUES = 1 << 18
 MAX_FOOTER_BYTES = 100_000_000
 
 RowOf = Callable[[int], int]
-
-
-@dataclass
-class Found:
-    """Counts one kind of bad value in a column, and remembers the first."""
-
-    count: int
-    row: int
-    first: str
 
 
 def check(job: Job) -> None:
@@ -40,16 +30,15 @@ def check(job: Job) -> None:
     job.result.rows = file.metadata.num_rows
     batch_rows = _batch_rows(file.metadata)
     for field in {field.name: field for field in file.schema_arrow if _has_numbers(field.type)}.values():
-        found: dict[tuple[str, str], Found] = {}
+        found: dict[tuple[str, str], Tally] = {}
         try:
             _read_column(job, file, field.name, batch_rows.get(field.name.partition(".")[0], 1024), found)
         except (arrow.ArrowException, OSError) as error:
             job.error(f"column {field.name!r} is damaged: {error}")
         for (name, key), bad in found.items():
-            message = Message(
-                key, column=f"column {name!r}", count=bad.count, first=bad.first, place=f"in row {bad.row}"
-            )
-            job.report(Problem.of(message, count=bad.count, column=name, row=bad.row))
+            title = f"column {name!r}"
+            message = Message(key, column=title, count=bad.count, first=bad.text, place=f"in row {bad.row}")
+            job.report(message, bad.count, column=name, row=bad.row)
 
 
 def _batch_rows(metadata: Any) -> dict[str, int]:
@@ -73,17 +62,17 @@ def _has_numbers(kind: Any) -> bool:
     return any(_has_numbers(kind.field(child).type) for child in range(kind.num_fields))
 
 
-def _read_column(job: Job, file: Any, name: str, batch_rows: int, found: dict[tuple[str, str], Found]) -> None:
+def _read_column(job: Job, file: Any, name: str, batch_rows: int, found: dict[tuple[str, str], Tally]) -> None:
     start = 0
     for group in range(file.num_row_groups):
         for batch in file.iter_batches(batch_rows, [group], [name], use_threads=False):
             for column in batch.columns:
                 for path, key, bad in _inspect(job, name, column, lambda position: position):
-                    found.setdefault((path, key), Found(0, start + bad.row, bad.first)).count += bad.count
+                    found.setdefault((path, key), Tally(row=start + bad.row, text=bad.text)).count += bad.count
             start += batch.num_rows
 
 
-def _inspect(job: Job, path: str, values: Any, row_of: RowOf) -> Iterator[tuple[str, str, Found]]:
+def _inspect(job: Job, path: str, values: Any, row_of: RowOf) -> Iterator[tuple[str, str, Tally]]:
     arrow, compute = require("pyarrow"), require("pyarrow.compute")
     values = getattr(values, "storage", values)
     if arrow.types.is_dictionary(values.type):
@@ -97,7 +86,7 @@ def _inspect(job: Job, path: str, values: Any, row_of: RowOf) -> Iterator[tuple[
         return
     if values.null_count:
         position = compute.index(values.is_null(), True).as_py()
-        yield path, columns.MISSING, Found(values.null_count, row_of(position), "null")
+        yield path, MISSING, Tally(count=values.null_count, row=row_of(position), text="null")
     if kind.num_fields:
         lists = values.cast(arrow.list_(kind.field(0))) if arrow.types.is_map(kind) else values
 
@@ -113,4 +102,4 @@ def _inspect(job: Job, path: str, values: Any, row_of: RowOf) -> Iterator[tuple[
         finite = compute.is_finite(values)
         if count := finite.false_count:
             position = compute.index(finite, False).as_py()
-            yield path, columns.NON_FINITE, Found(count, row_of(position), repr(str(values[position].as_py())))
+            yield path, NON_FINITE, Tally(count=count, row=row_of(position), text=repr(str(values[position].as_py())))

@@ -23,26 +23,17 @@ class Region(io.RawIOBase):
         self._descriptor = descriptor
         self._start = start
         self._position = 0
-        self._on_read = on_read
+        self.on_read = on_read
         self.size = size
 
     def part(self, start: int, size: int | None = None) -> "Region":
         """Return a range inside this one, which runs to the end if no size is given."""
         size = max(self.size - start, 0) if size is None else size
         self.expect(start + size)
-        return Region(self._descriptor, self._start + start, size, self._on_read)
+        return Region(self._descriptor, self._start + start, size, self.on_read)
 
-    def quiet(self) -> "Region":
-        """Return the same bytes, for an extra pass that the progress bar should not count."""
-        return Region(self._descriptor, self._start, self.size, lambda count: None)
-
-    def observed(self, after_read: Callable[[], None]) -> "Region":
-        """Return the same bytes, with a function to call after each read."""
-
-        def on_read(count: int) -> None:
-            self._on_read(count)
-            after_read()
-
+    def observed(self, on_read: OnRead) -> "Region":
+        """Return the same bytes, with another function to call at each read."""
         return Region(self._descriptor, self._start, self.size, on_read)
 
     def expect(self, size: int) -> None:
@@ -57,7 +48,7 @@ class Region(io.RawIOBase):
             count = os.preadv(self._descriptor, [buffer], self._start + offset)
             if count == 0:
                 raise Unreadable("it became shorter while it was being read")
-            self._on_read(count)
+            self.on_read(count)
             buffer, offset = buffer[count:], offset + count
 
     def head(self, size: int) -> bytes:

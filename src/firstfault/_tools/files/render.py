@@ -48,9 +48,7 @@ def summary_lines(scan: Scan) -> Iterator[str]:
             yield f"  first bad: {run.first_bad}"
         yield ""
     statuses = Counter(result.status for result in scan.files)
-    totals = ", ".join(
-        f"{statuses[status]:,} {status}" for status in ("invalid", "unreadable", "ok") if statuses[status]
-    )
+    totals = ", ".join(f"{statuses[name]:,} {name}" for name in ("invalid", "unreadable", "ok") if statuses[name])
     skipped = f"; skipped {counted(scan.skipped, 'file')} of other formats" if scan.skipped else ""
     yield f"{counted(len(scan.files), 'file')}: {totals}{skipped}"
 

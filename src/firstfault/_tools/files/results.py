@@ -1,9 +1,7 @@
 """Defines what a scan finds. Fields keep their names in the JSON output."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from firstfault._base.catalogue import Message
+from typing import Literal
 
 Status = Literal["ok", "invalid", "unreadable"]
 
@@ -34,11 +32,6 @@ class Problem:
     column: str | None = None
     row: int | None = None
     lines: list[int] = field(default_factory=list)
-
-    @staticmethod
-    def of(message: Message, **fields: Any) -> "Problem":
-        """Make a problem whose code, cause and fix come from the catalogue."""
-        return Problem(message.code, message.cause, message.fix, **fields)
 
 
 @dataclass

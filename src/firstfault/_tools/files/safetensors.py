@@ -1,11 +1,10 @@
 """Checks safetensors files. The header is read here, because the library maps the whole file and gives no offsets."""
 
-import json
 import math
 from dataclasses import dataclass
 
 from firstfault._tools.files import stored
-from firstfault._tools.files.job import Job
+from firstfault._tools.files.job import Job, parsed_json
 from firstfault._tools.files.region import Region
 from firstfault._tools.files.results import Unreadable
 
@@ -48,10 +47,7 @@ def read_header(file: Region) -> list[Entry]:
         raise Unreadable(f"its header claims {size:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
     if 8 + size > file.size:
         raise Unreadable(f"truncated: it ends inside its header, after {file.size:,} bytes")
-    try:
-        header = json.loads(file.part(8, size).read())
-    except (ValueError, RecursionError) as error:
-        raise Unreadable(f"damaged: its header is not valid JSON ({error})") from error
+    header = parsed_json(file.part(8, size).read(), "damaged: its header")
     if not isinstance(header, dict):
         raise Unreadable("damaged: its header is not a table of tensors")
     entries = [_entry(name, fields, 8 + size) for name, fields in header.items() if name != "__metadata__"]

@@ -102,10 +102,8 @@ def _candidates(path: str) -> list[tuple[str, _Reading]]:
 
 def find(targets: list[Target]) -> list[Series]:
     """Group files into series by the numbers in their names, or in their folders' names."""
-    tensor_files = [
-        os.path.normpath(target.path) for target in targets if formats.holds_tensors(formats.named(target.path))
-    ]
-    options = [_candidates(path) for path in tensor_files]
+    tensor_files = [target.path for target in targets if formats.named(target.path) in formats.OF_TENSORS]
+    options = [_candidates(os.path.normpath(path)) for path in tensor_files]
     peers = defaultdict(set)
     for path, reading in (option for choices in options for option in choices):
         peers[os.path.dirname(path), reading.pattern].add(path)

@@ -1,13 +1,12 @@
 """Checks that a checkpoint in several files is complete, by its index or by names such as model-00002-of-00005.bin."""
 
-import json
 import os
 import re
 from collections import defaultdict
 
 from firstfault._base.terminal import counted
 from firstfault._tools.files import safetensors
-from firstfault._tools.files.job import Job
+from firstfault._tools.files.job import Job, parsed_json
 from firstfault._tools.files.region import Region, opened
 from firstfault._tools.files.results import Unreadable
 
@@ -20,10 +19,7 @@ def _read_index(file: Region) -> dict[str, list[str]]:
     """Return the names of the tensors in each shard."""
     if file.size > MAX_INDEX_BYTES:
         raise Unreadable(f"the index has {file.size:,} bytes, and the limit is {MAX_INDEX_BYTES:,}")
-    try:
-        index = json.loads(file.head(file.size))
-    except (ValueError, RecursionError) as error:
-        raise Unreadable(f"truncated or damaged: the index is not valid JSON ({error})") from error
+    index = parsed_json(file.head(file.size), "truncated or damaged: the index")
     places = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(places, dict) or not places:
         raise Unreadable("damaged: the index has no weight_map")

@@ -131,8 +131,7 @@ def _scan_bytes(view: memoryview, dtype: str, axes: Axes, big_endian: bool) -> _
 def _in_threads(scan: Callable[[Iterator[Window]], _native.Stats], axes: Axes, item: int) -> _native.Stats:
     """Split a large tensor among threads, which each read and scan, as the read is the slower part."""
     (size, stride), limit = axes[0], WINDOW_BYTES // item
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(MAX_THREADS, cores, size, _span(axes) * item // BYTES_PER_THREAD)
+    count = min(MAX_THREADS, len(os.sched_getaffinity(0)), size, _span(axes) * item // BYTES_PER_THREAD)
     if count < 2:
         return scan(_windows(0, axes, limit))
 
