@@ -1,4 +1,4 @@
-"""Trains on files that native code reads. Its argument is JSON: `bad` maps records to the letters in their files."""
+"""Trains on files that native code reads. Its argument is JSON: `bad` maps samples to the letters in their files."""
 
 import ctypes
 import json

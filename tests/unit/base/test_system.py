@@ -13,7 +13,7 @@ CMAKE = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
 
 
 def holding(pattern, *globs):
-    paths = [path for each in globs for path in ROOT.glob(each) if path.is_file()]
+    paths = [path for pattern in globs for path in ROOT.glob(pattern) if path.is_file()]
     return {str(path.relative_to(ROOT)) for path in paths if re.search(pattern, path.read_text(encoding="utf-8"))}
 
 

@@ -17,6 +17,7 @@ def mutated(sound, chance):
 
 
 @pytest.mark.parametrize("name", PARSERS)
+@pytest.mark.slow
 def test_any_bytes_are_read_or_refused(tmp_path, name):
     parser = PARSERS[name]
     parser.write(path := tmp_path / parser.file)

@@ -57,8 +57,8 @@ def test_cuda_and_cudnn_versions(facts, expected):
 
 
 def test_version_numbers_are_decoded():
-    assert [environment.cuda_version(each) for each in (12040, 11080, 0)] == [(12, 4), (11, 8), ()]
-    assert [environment.cudnn_version(each) for each in (8907, 90100, 91002, 0)] == [(8, 9), (9, 1), (9, 10), ()]
+    assert [environment.cuda_version(number) for number in (12040, 11080, 0)] == [(12, 4), (11, 8), ()]
+    assert [environment.cudnn_version(number) for number in (8907, 90100, 91002, 0)] == [(8, 9), (9, 1), (9, 10), ()]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def test_the_gradients_of_the_references_match_finite_differences(op):
         moved = [[*case.operands], [*case.operands]]
         moved[0][position] = case.operands[position] + step * direction
         moved[1][position] = case.operands[position] - step * direction
-        above, below = (getattr(references, op)(case.gradient, *each)[0] for each in moved)
+        above, below = (getattr(references, op)(case.gradient, *values)[0] for values in moved)
         slope = ((above - below) * case.gradient).sum() / (2 * step)
         assert slope == pytest.approx((gradient * direction).sum(), rel=1e-6)
 
@@ -30,7 +30,7 @@ def truncated(values, bits):
 def with_product(case, product, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(references, "product", product)
-        return [rounded(each, SIGNIFICANT_BITS[case.precision]) for each in case.expected()]
+        return [rounded(values, SIGNIFICANT_BITS[case.precision]) for values in case.expected()]
 
 
 @pytest.mark.parametrize("op", ["matmul", "convolution", "lstm"])
@@ -105,9 +105,9 @@ def test_one_value_that_is_slightly_off_is_caught_in_every_part(op, precision, s
 
 def test_the_matrix_product_stays_strict_on_a_device_with_tf32():
     case = case_of("matmul", "float32", "tfloat32")
-    assert compare(case, [each * 1.0005 for each in case.expected()]).outcome == "wrong"
+    assert compare(case, [values * 1.0005 for values in case.expected()]).outcome == "wrong"
 
 
 def test_a_wrong_shape_is_not_broadcast():
     case = case_of("softmax", "float32")
-    assert "has the shape [43]" in cases.compare(case, [each[0] for each in case.expected()]).detail
+    assert "has the shape [43]" in cases.compare(case, [values[0] for values in case.expected()]).detail

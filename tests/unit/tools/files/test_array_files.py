@@ -124,7 +124,7 @@ KERAS_PROGRAM = """
     model.save("good.keras")
     model.layers[0].kernel.assign(np.where(np.eye(4, 3, -3), np.nan, 1))
     model.layers[1].moving_variance.assign([1, -1, 1])
-    velocity = next(each for each in model.optimizer.variables if each.name.endswith("bias_velocity"))
+    velocity = next(variable for variable in model.optimizer.variables if variable.name.endswith("bias_velocity"))
     velocity.assign([0, -1, 0])
     model.save("bad.keras")
     model.save("legacy.h5")
@@ -144,6 +144,7 @@ def keras_files(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_keras(keras_files, tmp_path):
     assert bad_tensors(keras_files / "good.keras") == {}
     weights = {"layers/dense/vars/0 (weight)": [3, 0], "layers/batch_normalization/vars/3 (moving_variance)": None}

@@ -97,6 +97,7 @@ def test_views_count_only_their_own_elements(tmp_path, monkeypatch):
     assert all(views[name][tuple(problem["index"])].isnan() for name, problem in problems.items())
 
 
+@pytest.mark.slow
 def test_a_training_checkpoint_with_optimizer_state(tmp_path):
     model = network()
     optimizer = torch.optim.Adam(model.parameters())
@@ -200,6 +201,7 @@ def test_damaged_safetensors_headers(old, new, message, tmp_path):
     assert message in damage(path)
 
 
+@pytest.mark.slow
 def test_a_sharded_model(tmp_path):
     from transformers import GPT2Config, GPT2Model
 

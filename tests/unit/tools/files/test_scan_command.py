@@ -30,7 +30,7 @@ def checkpoint(path, value=1.0, name="fc.weight"):
     (save_file if path.endswith(".safetensors") else torch.save)({name: torch.tensor([1.0, value])}, path)
 
 
-def verdicts(*arguments):
+def good_and_bad(*arguments):
     return [(series["last_good"], series["first_bad"]) for series in scan(*arguments)["series"]]
 
 
@@ -117,7 +117,7 @@ def test_the_last_good_checkpoint_is_found_by_number(pattern):
     for step, value in ((100, nan), (8, 1), (1000, nan), (90, 1)):
         checkpoint(pattern.format(step), value)
     good, bad = ("/".join(pattern.format(step).split("/")[:2]) for step in (90, 100))
-    assert verdicts("run") == [(good, bad)]
+    assert good_and_bad("run") == [(good, bad)]
 
 
 def test_a_cut_or_unfinished_checkpoint_is_not_good():
@@ -127,7 +127,7 @@ def test_a_cut_or_unfinished_checkpoint_is_not_good():
     Path("checkpoint-1/metrics.csv").write_text("step,loss\n1,\n2,0.5\n")
     os.mkdir("checkpoint-3")
     Path("checkpoint-3/config.json").write_text("{}")
-    assert verdicts(".") == [("checkpoint-1", "checkpoint-2")]
+    assert good_and_bad(".") == [("checkpoint-1", "checkpoint-2")]
 
 
 def test_clients_are_not_a_series_but_each_has_its_own():
@@ -135,8 +135,8 @@ def test_clients_are_not_a_series_but_each_has_its_own():
         checkpoint(f"final/client_{client}.pt")
         for number in (1, 2):
             checkpoint(f"updates/client_{client}_round_{number}.pt", nan if client == number == 2 else 1)
-    assert verdicts("final") == []
-    assert verdicts("updates") == [
+    assert good_and_bad("final") == []
+    assert good_and_bad("updates") == [
         ("updates/client_1_round_2.pt", None),
         ("updates/client_2_round_1.pt", "updates/client_2_round_2.pt"),
     ]
@@ -146,7 +146,7 @@ def test_a_buffer_that_turns_infinite_in_a_series_is_invalid():
     checkpoint("early.pt", name="table")
     checkpoint("late.pt", -inf, name="table")
     assert scan("early.pt", "late.pt")["status"] == "ok"
-    assert verdicts("--series", "early.pt", "late.pt") == [("early.pt", "late.pt")]
+    assert good_and_bad("--series", "early.pt", "late.pt") == [("early.pt", "late.pt")]
 
 
 def write_hdf5(path, values):
@@ -167,6 +167,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.slow
 def test_a_file_cut_anywhere_is_called_cut(name):
     WRITERS[name](name, np.arange(40.0))
     assert scan_file(name)["status"] == "ok"

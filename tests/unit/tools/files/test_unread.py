@@ -15,7 +15,7 @@ LISTS = {
     "tuple": tuple,
     "array": np.array,
     "nested": lambda values: np.array([values]),
-    "scalars": lambda values: [np.float32(each) for each in values],
+    "scalars": lambda values: [np.float32(value) for value in values],
     "tensor": lambda values: f"tensor({values}, dtype=torch.float16)",
     "json": lambda values: str(values).replace("nan", "NaN").replace("inf", "Infinity"),
 }
