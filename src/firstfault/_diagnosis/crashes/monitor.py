@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from firstfault._base import debug, linux, unwatched
+from firstfault._base import debug, linux
 from firstfault._base.crash_log import FOLDER
 from firstfault._base.errors import own_failure
 from firstfault._base.terminal import say
@@ -39,11 +39,11 @@ class CrashMonitor:
                 from firstfault._diagnosis.crashes.watcher import Watcher
 
                 self._watcher = Watcher(self._attempt, self._settings, program)
-            if self._watcher is not None and status is None:
-                self._watcher.poll()
-            elif self._watcher is not None and status is not None:
-                self._watcher.finish(status)
+            if self._watcher is not None:
+                self._watcher.poll() if status is None else self._watcher.finish(status)
         except Exception as error:
+            from firstfault._base import unwatched
+
             what = own_failure("crashes and hangs", error)
             say(f"not watching {what}")
             unwatched.note(self._attempt, what, "own-failure")
