@@ -10,7 +10,7 @@ from verdicts import same_bits
 
 
 def bits(tree):
-    return [np.asarray(each).tobytes() for each in jax.tree.leaves(tree)]
+    return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
 
 
 unharmed = functools.partial(same_bits, bits)

@@ -14,7 +14,7 @@ eager_and_traced = pytest.mark.parametrize("mode", ["eager", "function"])
 
 
 def bits(tree):
-    return [np.asarray(each).tobytes() for each in tf.nest.flatten(tree)]
+    return [np.asarray(leaf).tobytes() for leaf in tf.nest.flatten(tree)]
 
 
 unharmed = functools.partial(same_bits, bits)
@@ -56,7 +56,7 @@ def train(loss, data, mode="function", apply=by_hand, params=None, without=()):
     for number, batch in enumerate(batches(x, y)):
         if number not in without:
             step(*batch)
-    return [each.numpy() for each in params]
+    return [param.numpy() for param in params]
 
 
 def scaled(mode, features, data, epochs=1, scale=2.0**15):

@@ -52,9 +52,9 @@ def test_a_rollback_goes_on_with_the_last_good_weights_saved(tmp_path):
     with firstfault.watch(out=tmp_path) as watched:
         result = rolling_back(restores=True)
     assert (watched.report["verdict"], bits(result)) == ("suspect", bits(rolling_back(restores=True)))
-    (saved,) = [each for each in watched.report["saved"] if each["kind"] == "checkpoint"]
-    good, _ = train(LOG, [each[:8] for each in table()])
-    assert [each.tobytes() for each in np.load(saved["path"]).values()] == bits(good)
+    (saved,) = [file for file in watched.report["saved"] if file["kind"] == "checkpoint"]
+    good, _ = train(LOG, [column[:8] for column in table()])
+    assert [array.tobytes() for array in np.load(saved["path"]).values()] == bits(good)
 
 
 def test_damage_that_is_left_is_a_fault():

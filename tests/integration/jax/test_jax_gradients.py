@@ -76,7 +76,7 @@ def test_a_saliency_map_only_warns():
         return jax.jit(jax.grad(lambda x, params: jnp.sqrt(x * params["w"]).sum()))(jnp.zeros(4), params)
 
     _, report = outcome(program)
-    assert report["verdict"] == "suspect" and [each["code"] for each in report["warnings"]] == ["FF0301"]
+    assert report["verdict"] == "suspect" and [warning["code"] for warning in report["warnings"]] == ["FF0301"]
 
 
 def test_a_where_in_the_optimizer_hides_nothing():

@@ -193,7 +193,7 @@ def test_what_is_not_seen_is_not_healthy():
         for _ in range(3):
             loss(params, x, y)
             params = jax.tree.map(lambda p, g: p - 0.01 * g, params, jax.grad(loss)(params, x, y))
-        stacked = jax.tree.map(lambda each: each[None], (params, (optax.EmptyState(),) * 2, x, y))
+        stacked = jax.tree.map(lambda leaf: leaf[None], (params, (optax.EmptyState(),) * 2, x, y))
         jax.pmap(make_step(squared_error(), optax.sgd(0.01)))(*stacked)
 
     _, report = outcome(program)

@@ -1,4 +1,4 @@
-"""Where a bad value was born, through each of JAX's transformations."""
+"""Where a bad value was made, through each of JAX's transformations."""
 
 import jax
 import jax.numpy as jnp
@@ -142,14 +142,14 @@ def test_whole_batch_is_to_blame():
 
 def test_shuffled_copy_gives_no_index():
     original = table(r27=0.0)
-    shuffled = tuple(each[::-1].copy() for each in original)
+    shuffled = tuple(column[::-1].copy() for column in original)
     fault = fault_of(lambda: train(squared_error(logarithm), shuffled))
     check(fault, step=2, sample=None)
     assert fault["sample_test"].startswith("row 4 of the batch")
 
 
 def test_divergence():
-    data = tuple(np.tile(each, (10, 1)[: each.ndim]) for each in table())
+    data = tuple(np.tile(column, (10, 1)[: column.ndim]) for column in table())
     check(fault_of(lambda: train(squared_error(), data, optax.sgd(0.5))), code="FF0701", kind="divergence")
 
 
@@ -180,7 +180,7 @@ def test_many_steps_in_one_scan():
         def epoch(params, opt_state, xs, ys):
             return lax.scan(lambda state, batch: (step(*state, *batch)[:2], None), (params, opt_state), (xs, ys))[0]
 
-        x, y = (np.tile(each, (8, 1)[: each.ndim]) for each in table())
+        x, y = (np.tile(column, (8, 1)[: column.ndim]) for column in table())
         x[163] = 0
         epoch(weights(), optax.sgd(0.01).init(weights()), x.reshape(48, 8, 4), y.reshape(48, 8))
 

@@ -36,7 +36,7 @@ def test_skip_is_as_if_the_batch_had_never_come(options):
 
     result, report = outcome(program, on_fault="skip")
     assert bits(result) == bits(program(without=(0, 3)))
-    assert ([each["step"] for each in report["skips"]], report["coverage"]["steps"]) == ([0, 2], 4)
+    assert ([skip["step"] for skip in report["skips"]], report["coverage"]["steps"]) == ([0, 2], 4)
     check(fault_of(program, on_fault="skip", max_skips=1), step=0)
 
 
@@ -81,7 +81,8 @@ def test_skip_with_weights_that_are_projected():
 
 
 def test_a_guard_that_drops_every_step():
-    data = tuple(np.tile(each, (9, 1)[: each.ndim]) for each in table(**{f"r{row}": 0.0 for row in range(0, 48, 8)}))
+    x, y = table(**{f"r{row}": 0.0 for row in range(0, 48, 8)})
+    data = np.tile(x, (9, 1)), np.tile(y, 9)
     _, report = outcome(lambda: train(squared_error(jnp.sqrt), data, optax.apply_if_finite(optax.sgd(0.01), 1000)))
     (warning,) = report["warnings"]
     assert (report["fault"], warning["code"], warning["step"]) == (None, "FF0301", 49)
@@ -119,7 +120,7 @@ def test_orbax_saves_no_bad_step(tmp_path):
                 manager.save(number, args=orbax.args.StandardSave(params))
 
     check(fault_of(program), step=1)
-    assert [each.name for each in tmp_path.iterdir()] == ["0"]
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]
 
 
 def test_donation_with_no_room_for_a_copy(monkeypatch):
@@ -131,8 +132,8 @@ def test_donation_with_no_room_for_a_copy(monkeypatch):
 
 
 def clip_by_hand(grads, state, params):
-    norm = jnp.sqrt(sum(jnp.sum(each**2) for each in jax.tree.leaves(grads)))
-    return jax.tree.map(lambda each: each * jnp.minimum(1, 1 / (norm + 1e-6)), grads), state
+    norm = jnp.sqrt(sum(jnp.sum(grad**2) for grad in jax.tree.leaves(grads)))
+    return jax.tree.map(lambda grad: grad * jnp.minimum(1, 1 / (norm + 1e-6)), grads), state
 
 
 @pytest.mark.parametrize(
@@ -186,11 +187,11 @@ def test_safe_clip(dtype, sizes):
     clip = jax.jit(lambda grads: clip_by_global_norm(1.0).update(grads, ())[0])
     for size in sizes:
         grads = [jnp.asarray(np.float32([1, -0.5, 0.25]) * size, dtype), jnp.asarray(np.float32([size]), dtype)]
-        exact = np.concatenate([np.asarray(each, np.float64) for each in grads])
+        exact = np.concatenate([np.asarray(grad, np.float64) for grad in grads])
         clipped, norm = clip([*grads, jnp.int32(7)]), np.linalg.norm(exact)
-        assert [str(each.dtype) for each in clipped] == [dtype, dtype, "int32"]
+        assert [str(grad.dtype) for grad in clipped] == [dtype, dtype, "int32"]
         assert norm > 1 or bits(clipped[:2]) == bits(grads)
-        found = np.concatenate([np.asarray(each, np.float64) for each in clipped[:2]])
+        found = np.concatenate([np.asarray(grad, np.float64) for grad in clipped[:2]])
         np.testing.assert_allclose(found, exact / max(norm, 1), rtol=4 * float(jnp.finfo(dtype).eps))
 
 

@@ -1,4 +1,4 @@
-"""A row that matches a stored sample only in its label does not make that sample guilty."""
+"""A row that matches a stored sample only in its label is no reason to blame that sample."""
 
 import jax
 import jax.numpy as jnp

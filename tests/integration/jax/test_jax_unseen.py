@@ -18,7 +18,7 @@ def descend(params, batch):
 
 
 def stacked(tree):
-    return jax.tree.map(lambda each: each[None], tree)
+    return jax.tree.map(lambda leaf: leaf[None], tree)
 
 
 def compiled_early(params, batch):
@@ -63,7 +63,7 @@ def linear(params, x, y):
 
 
 def clip_each(gradients, _):
-    return jax.tree.map(lambda each: each * jnp.minimum(1.0, 1.0 / jnp.sqrt(jnp.sum(each**2))), gradients)
+    return jax.tree.map(lambda grad: grad * jnp.minimum(1.0, 1.0 / jnp.sqrt(jnp.sum(grad**2))), gradients)
 
 
 @pytest.mark.parametrize("optimizer", [optax.sgd, optax.adam])
@@ -74,7 +74,7 @@ def test_a_clip_that_wipes_one_tensor(optimizer, monkeypatch):
     params = weights() | {"other": jnp.float32([1, 2, 3])}
     clipped = optax.chain(optax.stateless(clip_each), optimizer(0.01))
     fault = fault_of(lambda: train(loss, table(r27=3.2e21), clipped, params))
-    check(fault, code="FF0601", step=3, line="jnp.sum(each**2)", sample=27)
+    check(fault, code="FF0601", step=3, line="jnp.sum(grad**2)", sample=27)
     monkeypatch.delattr(investigation, "overflowing_clip")  # a healthy step is not run again
     unharmed(lambda: train(squared_error(), table(), clipped))
 
@@ -82,7 +82,7 @@ def test_a_clip_that_wipes_one_tensor(optimizer, monkeypatch):
 @pytest.mark.parametrize("rate", [lambda count: 0.01 * (count > 0), lambda count: 0.01 * (count % 2)])
 def test_idle_steps_do_not_hide_a_later_overflow(rate):
     first = 1 if rate(2) else 12
-    x, y = (np.concatenate([each] * 4) for each in table())
+    x, y = (np.concatenate([column] * 4) for column in table())
     x[8 * first :] = 1e21
     fault = fault_of(lambda: train(linear, (x, y), optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(rate))))
     assert fault["code"] == "FF0601" and first <= fault["step"] <= 2 * first

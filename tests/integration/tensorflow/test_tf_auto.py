@@ -20,13 +20,13 @@ def test_one_trial_of_a_grid_may_fail(mode):
 
 def rolling_back(mode, restores):
     params = weights()
-    step, saved = MODES[mode](make_step(ROOT, params)), [each.numpy() for each in params]
+    step, saved = MODES[mode](make_step(ROOT, params)), [param.numpy() for param in params]
     for data in (table(r11=-1.0), table()):
         losses = [step(*batch) for batch in batches(*data)]
         if math.isnan(losses[-1]) and restores:
             for variable, value in zip(params, saved, strict=True):
                 variable.assign(value)
-    return [each.numpy() for each in params]
+    return [param.numpy() for param in params]
 
 
 @eager_and_traced
@@ -34,9 +34,9 @@ def test_a_rollback_goes_on_with_the_last_good_weights_saved(mode, tmp_path):
     with firstfault.watch(out=tmp_path) as watched:
         result = rolling_back(mode, restores=True)
     assert (watched.report["verdict"], bits(result)) == ("suspect", bits(rolling_back(mode, restores=True)))
-    (saved,) = [each for each in watched.report["saved"] if each["kind"] == "checkpoint"]
+    (saved,) = [file for file in watched.report["saved"] if file["kind"] == "checkpoint"]
     good = np.load(saved["path"])
-    assert bits([good["w"], good["b"]]) == bits(train(ROOT, [each[:8] for each in table()], mode))
+    assert bits([good["w"], good["b"]]) == bits(train(ROOT, [column[:8] for column in table()], mode))
 
 
 @eager_and_traced

@@ -8,7 +8,7 @@ from verdicts import check, fault_of, outcome, table
 
 @eager_and_traced
 def test_a_short_run_that_no_scale_would_cure_is_a_fault(mode):
-    x, y = (each[:16] for each in table())
+    x, y = (column[:16] for column in table())
     x[:, 0] = 0
     check(fault_of(lambda: scaled(mode, tf.sqrt, (x, y), epochs=1)), code="FF0605", step=0, op="sqrt")
 
@@ -16,7 +16,7 @@ def test_a_short_run_that_no_scale_would_cure_is_a_fault(mode):
 @eager_and_traced
 def test_a_run_that_ends_while_the_scale_is_being_found_gets_a_warning(mode):
     _, report = outcome(lambda: scaled(mode, in_half, table(), epochs=1, scale=2.0**30))
-    assert (report["fault"], [each["code"] for each in report["warnings"]]) == (None, ["FF0605"])
+    assert (report["fault"], [warning["code"] for warning in report["warnings"]]) == (None, ["FF0605"])
 
 
 def looked_up(offset):

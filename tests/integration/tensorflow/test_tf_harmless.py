@@ -141,7 +141,7 @@ def test_stop_leaves_the_last_good_weights_and_writes_no_checkpoint(mode, tmp_pa
             tf.train.Checkpoint(params=params).write(tmp_path / str(number))
 
     fault_of(program)
-    assert sorted(each.stem for each in tmp_path.glob("*.index")) == ["0", "1", "2"]
+    assert sorted(path.stem for path in tmp_path.glob("*.index")) == ["0", "1", "2"]
     assert bits(params) == bits(train(squared_error(tf.math.log), data, mode, without=(3, 4, 5)))
 
 
@@ -163,7 +163,7 @@ def test_skip_is_as_if_the_batch_had_never_come(mode):
     def program(without=()):
         optimizer, data = keras.optimizers.Adam(), table(r13=-1.0, r29=-1.0)
         params = train(squared_error(tf.math.log), data, mode, optimizer.apply_gradients, without=without)
-        return params, [each.numpy() for each in optimizer.variables]
+        return params, [variable.numpy() for variable in optimizer.variables]
 
     result, report = outcome(program, on_fault="skip")
     assert (report["fault"]["step"], report["coverage"]["steps"]) == (1, 4)
@@ -206,7 +206,7 @@ def test_without_room_for_a_copy_the_fault_is_still_seen(monkeypatch):
 def test_an_ignored_fault_is_not_called_healthy_in_silence():
     _, report = outcome(lambda: train(squared_error(tf.math.log), table(r13=-1.0)), ignore="FF0102")
     assert report["fault"] is None
-    assert any("an ignored fault reached the weights" in each for each in report["coverage"]["unwatched"])
+    assert any("an ignored fault reached the weights" in line for line in report["coverage"]["unwatched"])
 
 
 @pytest.mark.parametrize("values", [[1.0, -2.0], [1.0, np.nan], [np.inf, 0.0], [3e30, 1.0]])
@@ -225,13 +225,13 @@ def test_an_exception_in_any_check_changes_nothing(mode):
     step, data = MODES[mode](make_step(squared_error(), params, optimizer.apply_gradients)), batches(*table())[:2]
 
     def program():
-        for each, start in zip(params, weights(), strict=True):
-            each.assign(start)
+        for param, start in zip(params, weights(), strict=True):
+            param.assign(start)
         for batch in data:
             step(*batch)
         return bits(params)
 
-    survives_our_failures(program, "wrapper guarded on_operation call push_tape gradients _handle", at_least=30)
+    survives_our_failures(program, "wrapper guarded _on_op call push_tape gradients _handle", at_least=30)
 
 
 def test_memory_that_a_tensor_borrows_can_be_closed():

@@ -36,7 +36,7 @@ def test_fit(options):
     check(fault, code="FF0301", step=5, phase="backward", op="sqrt", module="net/root", line="tf.sqrt(x)", sample=41)
 
 
-def test_a_shuffled_record_is_found_in_the_data():
+def test_a_shuffled_sample_is_found_in_the_data():
     x, y = table(r41=np.nan)
     check(fault_of(lambda: fit(compiled(), x, y, shuffle=True)), phase="input", line="model.fit(", sample=41)
 
@@ -67,7 +67,7 @@ def test_a_healthy_fit_is_unchanged():
 def test_skip():
     x, y = table(r20=np.nan)
     result, report = outcome(lambda: fit(compiled(), x, y), on_fault="skip")
-    keep = [each for each in range(48) if each // 8 != 2]
+    keep = [row for row in range(48) if row // 8 != 2]
     assert report["coverage"]["steps"] == 5
     assert bits(result) == bits(fit(compiled(), x[keep], y[keep]))
 
@@ -85,7 +85,7 @@ def federation(combine):
         for client_id in range(2):
             model.set_weights(shared)
             updates.append(fit(model, x[client_id::2], y[client_id::2]))
-        shared = [combine(np.stack(each), round_num) for each in zip(*updates, strict=True)]
+        shared = [combine(np.stack(parts), round_num) for parts in zip(*updates, strict=True)]
     model.set_weights(shared)
     return model.get_weights()
 
@@ -98,7 +98,7 @@ def test_a_server_that_divides_by_zero():
 
     check(fault_of(lambda: federation(weighted)), kind="nan", step=12, round=1, line="shares / shares.sum()")
     result, report = outcome(lambda: federation(weighted), on_fault="skip")
-    assert report["fault"] and all(np.isfinite(each).all() for each in result)
+    assert report["fault"] and all(np.isfinite(weight).all() for weight in result)
 
 
 def test_a_negative_variance_is_refused_at_set_weights():

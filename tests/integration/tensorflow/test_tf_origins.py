@@ -23,12 +23,12 @@ def logarithm(x):
 
 
 @in_every_mode
-def test_a_forward_fault_has_its_line_loop_and_record(mode):
+def test_a_forward_fault_has_its_line_loop_and_sample(mode):
     fault = fault_of(lambda: train(squared_error(logarithm), table(r29=-1.0), mode))
     check(fault, code="FF0102", kind="nan", step=3, phase="forward", op="log", line="tf.math.log(x)", sample=29)
     check(fault, confidence="reproduced", weights_intact=True)
     assert fault["context"]["number"] == 3
-    assert [each["function"] for each in fault["stack"][:4]] == ["logarithm", "loss", "step", "train"]
+    assert [frame["function"] for frame in fault["stack"][:4]] == ["logarithm", "loss", "step", "train"]
     assert (fault["path"][0], fault["path"][-1]) == ("log", "loss")
 
 
@@ -116,7 +116,7 @@ def in_map(x):
 @pytest.mark.parametrize(
     ("features", "mode"),
     [
-        *((each, "function") for each in (in_branch, in_loop, in_function, in_map)),
+        *((wrap, "function") for wrap in (in_branch, in_loop, in_function, in_map)),
         (in_loop, "xla"),
         (in_function, "eager"),
     ],
@@ -125,7 +125,7 @@ def in_map(x):
 def test_through_branches_loops_and_functions(features, mode, value, phase):
     fault = fault_of(lambda: train(squared_error(features), table(r13=value), mode))
     check(fault, step=1, phase=phase, op="sqrt", line="tf.sqrt(", sample=13)
-    assert [each["function"] for each in fault["stack"]].count(features.__name__) == 1
+    assert [frame["function"] for frame in fault["stack"]].count(features.__name__) == 1
 
 
 @tf.custom_gradient
@@ -221,7 +221,7 @@ def test_gradients_that_go_through_numpy():
 def test_a_bad_value_that_waits_in_an_accumulator(mode):
     def program():
         params = weights()
-        sums = [tf.Variable(tf.zeros_like(each), trainable=False, name="sum") for each in params]
+        sums = [tf.Variable(tf.zeros_like(param), trainable=False, name="sum") for param in params]
 
         def late(pairs):
             for (gradient, variable), total in zip(pairs, sums, strict=True):
@@ -240,7 +240,7 @@ def test_two_optimizers_each_count(mode):
             make_step(squared_error(features), weights(), keras.optimizers.SGD(0.01).apply_gradients)
             for features in (tf.abs, logarithm)
         ]
-        both = MODES[mode](lambda x, y: [each(x, y) for each in steps])
+        both = MODES[mode](lambda x, y: [one(x, y) for one in steps])
         for batch in batches(*table(r20=-1.0)):
             both(*batch)
 
@@ -285,7 +285,7 @@ def test_an_embedding_with_sparse_updates():
 def test_random_numbers_are_drawn_afresh_and_the_report_says_so():
     fault = fault_of(lambda: train(squared_error(lambda x: tf.nn.dropout(logarithm(x), 0.1)), table(r13=-1.0)))
     check(fault, step=1, op="log", sample=13)
-    assert any("other random numbers" in each for each in fault["notes"])
+    assert any("other random numbers" in note for note in fault["notes"])
 
 
 def test_what_cannot_be_run_again_blames_nothing():

@@ -28,7 +28,7 @@ def clipped_by_hand(pairs):
 
 
 def clipped_by_tensorflow(pairs):
-    by_hand(zip(tf.clip_by_global_norm([each[0] for each in pairs], 1.0)[0], [each[1] for each in pairs], strict=True))
+    by_hand(zip(tf.clip_by_global_norm([pair[0] for pair in pairs], 1.0)[0], [pair[1] for pair in pairs], strict=True))
 
 
 @in_every_mode
@@ -63,7 +63,7 @@ def test_gradients_of_zero_are_no_overflow(mode):
 @eager_and_traced
 def test_a_norm_that_is_only_logged_may_overflow(mode):
     def logged(pairs):
-        norm = tf.linalg.global_norm([each[0] for each in pairs])
+        norm = tf.linalg.global_norm([pair[0] for pair in pairs])
         by_hand((tf.sign(gradient), variable) for gradient, variable in pairs)
         return 1 / norm
 
@@ -78,7 +78,7 @@ def test_a_second_moment_that_overflows(mode):
 
 
 def with_sums(divides):
-    sums = [tf.Variable(tf.ones_like(each), trainable=False) for each in weights()]
+    sums = [tf.Variable(tf.ones_like(weight), trainable=False) for weight in weights()]
 
     def apply(pairs):
         for total, (gradient, variable) in zip(sums, pairs, strict=True):
@@ -101,7 +101,7 @@ def test_a_sum_that_no_update_uses_may_overflow(mode):
 
 def test_plain_tensors_that_are_ruined_after_watched_steps_are_not_healthy():
     def program(data):
-        params = [tf.constant(each) for each in train(squared_error(), table())]
+        params = [tf.constant(weight) for weight in train(squared_error(), table())]
         with tf.GradientTape() as tape:
             tape.watch(params)
             loss = squared_error()(params, *batches(*data)[0])
@@ -150,8 +150,8 @@ def test_a_guard_that_drops_every_step_gets_a_warning():
         if tf.reduce_all(tf.math.is_finite(pairs[0][0])):
             by_hand(pairs)
 
-    x, y = (np.concatenate([each] * 17) for each in table())
+    x, y = (np.concatenate([column] * 17) for column in table())
     x[:, 0] = 0
     _, report = outcome(lambda: train(squared_error(tf.sqrt), (x, y), "function", guarded))
     assert report["fault"] is None
-    assert [each["code"] for each in report["warnings"]] == ["FF0301"]
+    assert [warning["code"] for warning in report["warnings"]] == ["FF0301"]

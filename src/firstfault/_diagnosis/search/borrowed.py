@@ -1,6 +1,6 @@
 """Remembers which JAX or TensorFlow arrays only borrow their memory, which neither framework can be asked.
 
-The owner refuses to close or resize while such an array is alive, so an adapter keeps a copy in its place.
+The owner refuses to close or resize while such an array is alive, so an integration keeps a copy in its place.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ def note(array: object) -> None:
 
 
 def borrows(array: object) -> bool:
-    """Tell whether this array was noted."""
+    """Return whether this array was noted."""
     return id(array) in _borrowers
 
 

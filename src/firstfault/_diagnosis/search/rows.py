@@ -25,7 +25,7 @@ Trial = Callable[[Batch], bool | None]
 
 
 def batch_in(arguments: Mapping[Any, Any]) -> Batch:
-    """Return the arguments that have the commonest number of rows."""
+    """Return the arguments that have the commonest number of rows. Unsigned pairs are random keys."""
     tables = {at: np.asarray(array) for at, array in arguments.items() if _has_rows(array)}
     lengths = collections.Counter(map(len, tables.values())).most_common(1)
     return {at: table for at, table in tables.items() if len(table) == lengths[0][0]}
@@ -41,8 +41,8 @@ def bad_rows(batch: Batch, faulty: Trial) -> list[int]:
     if not batch:
         return []
     count = len(next(iter(batch.values())))
-    floats = [each.reshape(count, -1) for each in batch.values() if _is_float(each.dtype)]
-    hints = sorted({int(row) for each in floats for row in np.flatnonzero(~np.isfinite(each).all(axis=1))})
+    floats = [table.reshape(count, -1) for table in batch.values() if _is_float(table.dtype)]
+    hints = sorted({int(row) for table in floats for row in np.flatnonzero(~np.isfinite(table).all(axis=1))})
     return _native.find_bad_samples(count, 0, hints, lambda rows: faulty({at: batch[at][rows] for at in batch}))
 
 
@@ -95,8 +95,8 @@ def brings_back(
     if is_exact or faulty is None:
         return is_exact
     count = len(next(iter(batch.values())))
-    donor = next(each for each in range(count) if each not in bad)
-    order = [donor if each in bad else each for each in range(count)]
+    donor = next(at for at in range(count) if at not in bad)
+    order = [donor if at in bad else at for at in range(count)]
     for parts in itertools.islice(itertools.product(*choices.values()), _MOST_REBUILDS):
         rebuilt = {at: table[order] for at, table in batch.items()}
         for table, part in zip(rebuilt.values(), parts, strict=True):

@@ -30,12 +30,6 @@ def may_follow_divergence(fault: Finding) -> bool:
     return fault.phase not in ("input", "state") and fault.code != "FF1209"
 
 
-def first_divergence(histories: Iterable[History]) -> Divergence | None:
-    """Return the divergence with the earliest onset in these histories."""
-    climbs = filter(None, (history.diverged([]) for history in histories if history.steps))
-    return min(climbs, key=lambda climb: climb.onset, default=None)
-
-
 def blow_up(found: Divergence, place: Place) -> Finding:
     """Return the finding for a run whose loss is blowing up. `place` is the update's."""
     finding = Finding.of(found.message, "divergence", "observed", step=found.onset, phase="optimizer")
@@ -53,7 +47,8 @@ def as_divergence(found: Divergence, fault: Finding, place: Place) -> Finding:
 
 def with_divergence(fault: Finding, histories: Iterable[History], place: Place) -> Finding:
     """Return the divergence that led to this fault, or else the fault itself."""
-    found = first_divergence(histories) if may_follow_divergence(fault) else None
+    climbs = (history.diverged([]) for history in histories if history.steps and may_follow_divergence(fault))
+    found = min(filter(None, climbs), key=lambda climb: climb.onset, default=None)
     return fault if found is None else as_divergence(found, fault, place)
 
 

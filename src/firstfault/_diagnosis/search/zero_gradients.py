@@ -33,6 +33,7 @@ class ClipReplays:
         return bool(still) and (step >= self._next or (self._is_unexamined and self._idle < _FREE_REPLAYS))
 
     def found_nothing(self, step: int) -> None:
+        """Note a replay that showed no overflow, and put off the next one."""
         self._is_unexamined, self._idle, self._next = False, self._idle + 1, 2 * step + 1
 
     def note_onset(self, finding: Finding) -> None:

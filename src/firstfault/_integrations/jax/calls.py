@@ -1,7 +1,8 @@
-"""One call of a jitted function: all that is needed to check it later, and to run it again."""
+"""Keeps one call of a jitted function, with all that is needed to check it later and to run it again."""
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -20,7 +21,7 @@ _MOST_FORMS = 64
 
 
 class Call:
-    """It holds the leaves of the arguments, and none of the program's containers, which may change."""
+    """Holds the leaves of a call's arguments, and none of the program's containers, which may change."""
 
     step: Step
     jaxpr: Any
@@ -37,30 +38,30 @@ class Call:
             positions = [at % len(args) for at in info.static_argnums if -len(args) <= at < len(args)]
             self.static = {at: args[at] for at in positions}
             self.static |= {name: kwargs[name] for name in info.static_argnames if name in kwargs}
-            args = tuple(None if at in self.static else each for at, each in enumerate(args))
-            kwargs = {name: None if name in self.static else each for name, each in kwargs.items()}
+            args = tuple(None if at in self.static else arg for at, arg in enumerate(args))
+            kwargs = {name: None if name in self.static else arg for name, arg in kwargs.items()}
         self.arguments, self.structure = jax.tree_util.tree_flatten((args, kwargs))
         self.form = (self.structure, *self.static.items())
         self.donated: list[int] = []
         if info.donate_argnums or info.donate_argnames:
             given = [args[at] for at in info.donate_argnums if at < len(args)]
             given += [kwargs[name] for name in info.donate_argnames if name in kwargs]
-            ids = {id(each) for each in jax.tree_util.tree_leaves(given) if isinstance(each, jax.Array)}
-            self.donated = [at for at, each in enumerate(self.arguments) if id(each) in ids]
+            ids = {id(leaf) for leaf in jax.tree_util.tree_leaves(given) if isinstance(leaf, jax.Array)}
+            self.donated = [at for at, leaf in enumerate(self.arguments) if id(leaf) in ids]
         self.given = list(map(id, self.arguments))
         self.originals: list[Any] = []  # of the arguments that were copied, so that their ids stay theirs
         self.extremes: Any = None
         self.is_whole = True  # no argument was lost to donation
 
     def copy_donated(self) -> dict[int, Any]:
-        """Returns the copies by the ids of their originals."""
+        """Replace the donated arguments with copies, and return those by the ids of their originals."""
         self.originals = [self.arguments[at] for at in self.donated]
         for at, copy in zip(self.donated, arrays.copies(self.originals), strict=True):
             self.arguments[at] = copy
         return {self.given[at]: self.arguments[at] for at in self.donated}
 
     def learn(self, steps: dict[object, Step | None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | None:
-        """After the call, when its jaxpr is in JAX's cache: the program's function is never run for our sake."""
+        """Read the `Step` after the call, when its jaxpr is in JAX's cache, so that the function is not run again."""
         try:
             with config.no_tracing(True):
                 step = step_of(self.function.trace(*args, **kwargs))
@@ -72,6 +73,7 @@ class Call:
         return step
 
     def keep(self, step: Step, results: list[Any]) -> None:
+        """Keep the results and the stack, and copy the arguments that the program may change or close."""
         self.step, self.results, self.jaxpr = step, results, step.jaxpr()
         self.stack, self.notes = _native.Stack.capture(source.loop_variables), notes.current
         for at, argument in enumerate(self.arguments):
@@ -80,43 +82,38 @@ class Call:
             elif borrowed.borrows(argument) and all(at != state.argument for state in step.checked):
                 self.arguments[at] = arrays.with_own_memory(argument)
         if not arrays.is_on_host(results[step.checked[0].result]):
-            self.extremes = arrays.extremes([results[each.result] for each in step.checked])
+            self.extremes = arrays.extremes([results[state.result] for state in step.checked])
 
-    @property
+    @functools.cached_property
     def place(self) -> Place:
+        """Return where the program made the call."""
         return Place.of(self.stack.frames(), self.notes)
 
     def is_ready(self) -> bool:
+        """Return whether the results can be read without waiting."""
         result = self.results[self.step.checked[0].result]
         return bool(result.is_deleted() or result.is_ready())
 
     def feeds(self, later: Call) -> set[int]:
-        """The results that the later call was given."""
+        """Return the positions of the results that the later call was given."""
         given = set(later.given)
-        return {at for at, each in enumerate(self.results) if id(each) in given}
-
-    def is_applied_by(self, later: Call) -> bool:
-        """Whether the later call was given these gradients, and the weights that they are for."""
-        return all(self.handed_to(later))
+        return {at for at, result in enumerate(self.results) if id(result) in given}
 
     def handed_to(self, later: Call) -> Handed:
-        """The positions among its arguments of this call's gradients, and of their weights."""
-        checked = [each for each in self.step.checked if each.role == "gradient"]
+        """Return the positions of this call's gradients, and of their weights, among the later call's arguments."""
+        checked = [state for state in self.step.checked if state.role == "gradient"]
         gradients, weights = {id(self.results[e.result]) for e in checked}, {self.given[e.argument] for e in checked}
         leaves = list(enumerate(later.given[: len(later.arguments)]))
-        return [at for at, each in leaves if each in gradients], [at for at, each in leaves if each in weights]
+        return [at for at, key in leaves if key in gradients], [at for at, key in leaves if key in weights]
 
     def left_state_alive(self) -> bool:
-        """Whether the program still holds the weights from before this call, and so can go back to them."""
-        return not self.donated and all(_is_shared(self.arguments, weight.argument) for weight in self.step.weights)
-
-    def result_is_alive(self, position: int) -> bool:
-        return _is_shared(self.results, position)
+        """Return whether the program still holds the weights from before this call, and can go back to them."""
+        return not self.donated and all(is_shared(self.arguments, weight.argument) for weight in self.step.weights)
 
     def traced(self) -> Any:
-        """The jaxpr for the shapes of this call."""
-        shapes = [getattr(each, "shape", ()) for each in self.arguments]
-        if self.jaxpr is not None and shapes == [each.shape for each in self.step.avals]:
+        """Return the jaxpr for the shapes of this call."""
+        shapes = [getattr(leaf, "shape", ()) for leaf in self.arguments]
+        if self.jaxpr is not None and shapes == [aval.shape for aval in self.step.avals]:
             return self.jaxpr
         args, kwargs = self.assembled(self.structure, self.arguments, self.static)
         return self.function.trace(*args, **kwargs).jaxpr
@@ -125,12 +122,13 @@ class Call:
     def assembled(
         structure: Any, leaves: list[Any], static: dict[int | str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Rebuild the positional and keyword arguments from their leaves and the static ones."""
         args, kwargs = jax.tree_util.tree_unflatten(structure, leaves)
-        args = tuple(static.get(at, each) for at, each in enumerate(args))
-        return args, {name: static.get(name, each) for name, each in kwargs.items()}
+        args = tuple(static.get(at, arg) for at, arg in enumerate(args))
+        return args, {name: static.get(name, arg) for name, arg in kwargs.items()}
 
 
-def _is_shared(leaves: list[Any], position: int) -> bool:
-    """Whether anything but this list refers to the leaf."""
+def is_shared(leaves: list[Any], position: int) -> bool:
+    """Return whether anything but this list refers to the leaf."""
     alone = [object()]
     return sys.getrefcount(leaves[position]) > sys.getrefcount(alone[0])

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from firstfault import _native
@@ -16,13 +19,15 @@ _URGENCY = ("parameter", "gradient", "loss", "optimizer", "statistic")
 
 
 def loss_of(call: Call) -> Stats | None:
+    """Scan the loss, if the step returns one and it has not been deleted."""
     loss = None if call.step.loss is None else call.results[call.step.loss]
     return None if loss is None or arrays.is_gone(loss) else arrays.stats_of(loss)
 
 
 def symptom_of(call: Call, loss: Stats | None) -> Symptom | None:
+    """Return the most urgent thing that is wrong with the call's results, if any."""
     step = call.step
-    found = list(filter(None, (_symptom_in(call, each, stats, loss) for each, stats in _unusual(call))))
+    found = list(filter(None, (_symptom_in(call, state, stats, loss) for state, stats in _unusual(call))))
     if loss is not None and loss.bad and step.loss is not None and not step.flows.guarded:
         found.append(Symptom("loss", "loss", loss, step.loss, harmless=not found))
     return most_urgent(found, _URGENCY)
@@ -31,23 +36,21 @@ def symptom_of(call: Call, loss: Stats | None) -> Symptom | None:
 def was_sound(call: Call) -> bool:
     """Return whether the weights and the state that this call was given are valid. -inf may be a mask."""
     # Donated arguments are gone, and what was made of them has to stand for them.
-    pairs = ((each, call.arguments[each.argument], call.results[each.result]) for each in call.step.checked)
-    given = ((each, result if arrays.is_gone(argument) else argument) for each, argument, result in pairs)
-    return not any(is_invalid(arrays.stats_of(now), each.squares) for each, now in given if not arrays.is_gone(now))
+    pairs = ((state, call.arguments[state.argument], call.results[state.result]) for state in call.step.checked)
+    given = ((state, result if arrays.is_gone(argument) else argument) for state, argument, result in pairs)
+    return not any(is_invalid(arrays.stats_of(now), state.squares) for state, now in given if not arrays.is_gone(now))
 
 
 def _unusual(call: Call) -> list[tuple[Checked, Stats]]:
-    """Values leave their device only if they are unusual."""
+    """Return the results that are not finite, or wrongly negative. Only those leave their device."""
     checked, found = call.step.checked, []
     if call.extremes is not None:
         flags = zip(checked, arrays.on_host(call.extremes).tolist(), strict=True)
-        checked = [each for each, (finite, negative) in flags if not finite or (negative and each.squares)]
-    for each in checked:
-        if call.results[each.result].is_deleted():
-            continue
-        stats = arrays.stats_of(call.results[each.result])
-        if is_unusual(stats, each.squares):
-            found.append((each, stats))
+        checked = [state for state, (finite, negative) in flags if not finite or (negative and state.squares)]
+    for state in checked:
+        result = call.results[state.result]
+        if not result.is_deleted() and is_unusual(stats := arrays.stats_of(result), state.squares):
+            found.append((state, stats))
     return found
 
 
@@ -78,29 +81,25 @@ def _symptom_in(call: Call, checked: Checked, stats: Stats, loss: Stats | None) 
 def standing_still(call: Call) -> set[int]:
     """Return the results that moved just as they would for gradients of 0: they were only multiplied by a number."""
 
-    def is_still(checked: Checked) -> bool:
-        old, new = call.arguments[checked.argument], call.results[checked.result]
-        if arrays.is_gone(old) or arrays.is_gone(new):
-            return False
-        return (is_idle if per_tensor else is_multiple)(arrays.on_host(old), arrays.on_host(new))
-
-    clipped, per_tensor = call.step.clipped_state, call.step.clips_per_tensor
-    if per_tensor:
+    clipped = call.step.clipped_state
+    if call.step.clips_per_tensor:
         if call.extremes is not None:  # on a device, a step reads one of them
             clipped = [clipped[call.number % len(clipped)]]
-        return {each.result for each in clipped if is_still(each)}
-    for position, each in enumerate(clipped):
-        if not is_still(each):
+        return {state.result for state in clipped if _compare(call, state, is_idle)}
+    for position, state in enumerate(clipped):
+        if not _compare(call, state, is_multiple):
             clipped.insert(0, clipped.pop(position))  # so that a healthy step reads one tensor
             return set()
-    return {each.result for each in clipped}
+    return {state.result for state in clipped}
 
 
 def changed_nothing(call: Call) -> bool:
-    """Whether a step with a guard in it has left the weights as they were."""
+    """Return whether a step with a guard in it has left the weights as they were."""
     weights = call.step.guarded_weights
-    pairs = ((call.arguments[each.argument], call.results[each.result]) for each in weights)
-    return bool(weights) and all(
-        not (arrays.is_gone(old) or arrays.is_gone(new)) and np.array_equal(arrays.on_host(old), arrays.on_host(new))
-        for old, new in pairs
-    )
+    return bool(weights) and all(_compare(call, weight, np.array_equal) for weight in weights)
+
+
+def _compare(call: Call, state: Checked, test: Callable[[Any, Any], bool]) -> bool:
+    """Apply the test to a tensor's values before and after the call. Return False if either has been deleted."""
+    old, new = call.arguments[state.argument], call.results[state.result]
+    return not (arrays.is_gone(old) or arrays.is_gone(new)) and test(arrays.on_host(old), arrays.on_host(new))

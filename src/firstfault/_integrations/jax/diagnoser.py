@@ -1,4 +1,4 @@
-"""What happens once a check has failed: the diagnosis, and then whatever the run's policy says.
+"""Has a failed check diagnosed, and gives the finding to the fault handler.
 
 The code for the diagnosis is imported at the first fault, so that a healthy run does not wait for it.
 """
@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstfault import _native
 from firstfault._base.findings import Finding
@@ -23,9 +23,7 @@ from firstfault._diagnosis.search.zero_gradients import ClipReplays
 from firstfault._integrations.jax import checks
 from firstfault._integrations.jax.calls import Call
 from firstfault._integrations.jax.steps import Step
-
-if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
+from firstfault._runtime.session import Session
 
 _MOST_HARMLESS = 4
 _ENDLESS = 50
@@ -46,40 +44,35 @@ class DamagedRun:
 
 
 class Diagnoser:
+    """Keeps each step's history, and reports the symptoms that the watcher has confirmed."""
+
     def __init__(self, session: Session) -> None:
-        self.session = session
-        self.handler = FaultHandler(session)
+        self.session, self.handler = session, FaultHandler(session)
         self._harmless = 0  # bad results that harmed nothing
-        self.has_discarded = False  # the program has gone on without a bad result
-        self.counted = 0
         self._progress: weakref.WeakKeyDictionary[Step, JaxProgress] = weakref.WeakKeyDictionary()
 
-    def count(self, steps: int) -> None:
-        if steps > self.counted and (record := self.session.record("jax")) is not None:
-            record.steps += steps - self.counted
-            self.counted = steps
-
     def add_loss(self, call: Call, loss: _native.Stats | None) -> None:
+        """Add a healthy step's loss to its history, and warn if the run is blowing up."""
         if loss is not None and not loss.bad and (found := self._progress_of(call).add_loss(call.number, loss.max)):
             self.handler.note(run_context.blow_up(found, call.place))
 
     def count_wasted(self, call: Call, symptom: Symptom | None) -> None:
-        """Discarding a few steps is healthy, and all of them is not."""
+        """Count the steps in a row that gave no usable weights, and warn if there are many. A few are healthy."""
         if (progress := self._progress_of(call)).has_warned:
             return
         progress.wasted = progress.wasted + 1 if symptom is not None or checks.changed_nothing(call) else 0
         if progress.wasted < _ENDLESS:
             return
-        from firstfault._integrations.jax.diagnose.investigation import dropped_gradient, investigate
+        from firstfault._integrations.jax.diagnose.investigation import dropped_gradient
 
         progress.has_warned = True
-        finding = dropped_gradient(call) if symptom is None else investigate(call, symptom, thorough=False)
+        finding = dropped_gradient(call) if symptom is None else _investigate(call, symptom, thorough=False)
         if finding is not None:
             why = f"{_ENDLESS} steps in a row have given no usable weights, so the model is not learning."
             self.handler.note(finding, why)
 
     def examine_clip(self, call: Call, **how: Any) -> bool:
-        """A clip that overflows makes the gradients 0. So do dead units and a learning rate of 0: a replay tells."""
+        """Replay a step whose gradients seem to be 0 to see if a clip overflowed. Return whether to drop it."""
         if not call.step.clipped_state:
             return False
         replays = self._progress_of(call).replays
@@ -96,11 +89,9 @@ class Diagnoser:
 
     def report(self, call: Call, symptom: Symptom, *, inferred: bool = False, **how: Any) -> bool:
         """Hand a fault to the handler. Return whether the step is to be dropped. Raises if the run is to stop."""
-        from firstfault._integrations.jax.diagnose.investigation import investigate
-
         seen = None
         if (finding := self.handler.repeated(call.place)) is None:
-            finding = self._with_history(call, seen := investigate(call, symptom))
+            finding = self._with_history(call, seen := _investigate(call, symptom))
             seen = seen if seen.confidence == "reproduced" else None
             if inferred:
                 finding.confidence = "inferred"
@@ -112,23 +103,19 @@ class Diagnoser:
 
     def gave_up(self, call: Call, symptom: Symptom) -> None:
         """Tell the handler that the program has left its training loop at this step's results."""
-        from firstfault._integrations.jax.diagnose.investigation import investigate
-
         self.session.record("jax")
-        finding = self._with_history(call, investigate(call, symptom))
+        finding = self._with_history(call, _investigate(call, symptom))
         self.handler.gave_up(Incident(finding, place=call.place, trainings=[call.training]))
 
     def report_harmless(self, call: Call, symptom: Symptom) -> None:
         """Report a bad result that harms nothing."""
-        from firstfault._integrations.jax.diagnose.investigation import investigate
-
         self._harmless += 1
         if self._harmless > _MOST_HARMLESS:
             return
         if symptom.harmless and self.handler.is_lenient:
-            self.handler.handle(Incident(self._with_history(call, investigate(call, symptom)), harmless=True))
+            self.handler.handle(Incident(self._with_history(call, _investigate(call, symptom)), harmless=True))
         else:
-            finding = investigate(call, symptom, thorough=False)
+            finding = _investigate(call, symptom, thorough=False)
             self.handler.note(finding, "A step's result was not finite, and no later step used it.")
 
     def _handle(self, call: Call, incident: Incident, reproduced: Finding | None) -> Action:
@@ -142,7 +129,7 @@ class Diagnoser:
         incident.place, incident.model, incident.trainings = call.place, DamagedRun(), [call.training]
         incident.save_capsule = None if reproduced is None else functools.partial(keep, self.session, write)
         if not incident.copied and call.is_whole:
-            kept = [(each.name, call.arguments[each.argument]) for each in call.step.checked]
+            kept = [(state.name, call.arguments[state.argument]) for state in call.step.checked]
             incident.save_weights = functools.partial(save_arrays, self.session, kept)
         action = self.handler.handle(incident)
         if self.session.damage.is_muted:
@@ -162,3 +149,9 @@ class Diagnoser:
 
     def _with_history(self, call: Call, fault: Finding) -> Finding:
         return run_context.with_divergence(fault, [self._progress_of(call).history], call.place)
+
+
+def _investigate(call: Call, symptom: Symptom, *, thorough: bool = True) -> Finding:
+    from firstfault._integrations.jax.diagnose.investigation import investigate
+
+    return investigate(call, symptom, thorough=thorough)

@@ -1,8 +1,9 @@
-"""What a jaxpr's results are made from, read off its equations once, before anything has gone wrong."""
+"""Reads what a jaxpr's results are made from off its equations, once, before anything has gone wrong."""
 
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ _COMPARISONS = {"lt", "le", "gt", "ge"}
 
 
 class Mark(enum.IntFlag):
+    """Says what kinds of value a variable depends on."""
+
     FORWARD = 1  # it depends on a function that is differentiated
     GRADIENT = 2
     NORM = 4  # it depends on the root of one number that was made from gradients
@@ -23,7 +26,7 @@ class Mark(enum.IntFlag):
 
 
 class Flow(NamedTuple):
-    """The first three are sets of the step's arguments, as bits."""
+    """Says what a variable is made from. The first three fields are sets of the step's arguments, as bits."""
 
     reached: int = 0
     direct: int = 0  # by a way that passes through no differentiated function
@@ -35,7 +38,7 @@ class Flow(NamedTuple):
 
 
 def differentiation(equation: Any) -> tuple[bool, bool]:
-    """Whether JAX made this equation while differentiating, and whether for the backward pass."""
+    """Return whether JAX made this equation while differentiating, and whether for the backward pass."""
     inside = backward = False
     for part in equation.source_info.name_stack.stack:
         if type(part).__name__ == "Transform":
@@ -44,17 +47,18 @@ def differentiation(equation: Any) -> tuple[bool, bool]:
 
 
 def opened(jaxpr: Any) -> Any:
+    """Return a jaxpr without its constants."""
     return jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr
 
 
 class Flows:
-    """`gradients` are the arguments that another function's backward pass made, and `weights` what they are for."""
+    """Holds each result's `Flow`. The arguments `gradients` come from another function, and are for `weights`."""
 
     def __init__(self, jaxpr: Any, gradients: Collection[int] = (), weights: Collection[int] = ()) -> None:
         self.has_backward = False
         self.guarded = False  # the step looks at its own loss or gradients, and may drop the update
         self.norms = 0  # how often it takes the root of one number that was made from gradients
-        self.differentiated = sum(1 << each for each in weights)  # what a differentiated function takes as it is
+        self.differentiated = sum(1 << at for at in weights)  # what a differentiated function takes as it is
         self.losses: set[Any] = set()  # the variables that hold a loss, or a term of one
         bits = (1 << position for position in range(len(jaxpr.invars)))
         made = Mark.FORWARD | Mark.GRADIENT
@@ -65,7 +69,7 @@ class Flows:
         known, nothing = dict(zip(jaxpr.invars, given, strict=True)), Flow()
 
         def read(atoms: Any) -> list[Flow]:
-            return [nothing if isinstance(each, core.Literal) else known.get(each, nothing) for each in atoms]
+            return [nothing if isinstance(atom, core.Literal) else known.get(atom, nothing) for atom in atoms]
 
         losses = _losses(jaxpr)
         for equation in jaxpr.eqns:
@@ -73,13 +77,13 @@ class Flows:
             for variable in losses.intersection(equation.outvars):
                 known[variable] |= Flow(marks=Mark.LOSS)
             if differentiation(equation)[0]:
-                self.losses.update(each for each in equation.outvars if known[each].marks & Mark.LOSS)
+                self.losses.update(var for var in equation.outvars if known[var].marks & Mark.LOSS)
         return read(jaxpr.outvars)
 
     def _equation(self, equation: Any, inputs: list[Flow]) -> list[Flow]:
         name, (inside, backward) = equation.primitive.name, differentiation(equation)
-        merged = _union(inputs)
-        constant = any(isinstance(each, core.Literal) for each in equation.invars)
+        merged = functools.reduce(Flow.__or__, inputs or [Flow()])
+        constant = any(isinstance(atom, core.Literal) for atom in equation.invars)
         loss = merged.marks & Mark.LOSS if name in _SUMS or (name in ("mul", "div") and constant) else 0
         if inside:
             self.has_backward |= backward
@@ -107,8 +111,8 @@ class Flows:
             given = inputs[params["cond_nconsts"] :]
             return self._loop(params["body_jaxpr"], given, params["body_nconsts"], len(equation.outvars))
         if name == "cond":
-            branches = [self._through(opened(each), inputs[1:]) for each in params["branches"]]
-            return [_union(each) for each in zip(*branches, strict=True)]
+            branches = [self._through(opened(branch), inputs[1:]) for branch in params["branches"]]
+            return [functools.reduce(Flow.__or__, flows) for flows in zip(*branches, strict=True)]
         inner = opened(params.get("jaxpr", params.get("call_jaxpr")))
         fits = isinstance(inner, core.Jaxpr) and len(inner.invars) == len(inputs)
         return self._through(inner, inputs) if fits and len(inner.outvars) == len(equation.outvars) else None
@@ -124,23 +128,16 @@ class Flows:
             inputs[first : first + count] = widened
 
 
-def _union(flows: Sequence[Flow]) -> Flow:
-    merged = flows[0] if flows else Flow()
-    for flow in flows[1:]:
-        merged |= flow
-    return merged
-
-
 def _losses(jaxpr: Any) -> set[Any]:
-    """A backward pass starts at the line that computed its loss."""
+    """Return the variables that hold a loss. A backward pass starts at the line that computed its loss."""
     found, scalars = set(), list[Any]()
     for equation in jaxpr.eqns:
         inside, backward = differentiation(equation)
-        if inside and not backward and any(_is_number(each) for each in equation.outvars):
+        if inside and not backward and any(_is_number(var) for var in equation.outvars):
             scalars.append(equation)
         elif backward and scalars:
             line = _lines(equation)
-            last = next((each for each in reversed(scalars) if _lines(each) == line), None)
+            last = next((scalar for scalar in reversed(scalars) if _lines(scalar) == line), None)
             found |= set() if last is None else {next(filter(_is_number, last.outvars))}
             scalars = []
     return found

@@ -1,7 +1,8 @@
-"""What `jax.jit` returns to a watched program: JAX's own object, with its calls passing through the watcher."""
+"""Defines what `jax.jit` returns to a watched program."""
 
 from __future__ import annotations
 
+import operator
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ compat.hide_frames(__file__)
 
 
 class Jitted:
+    """Acts as JAX's own jitted function, and passes its calls through the watcher."""
+
     __slots__ = ("__dict__", "__weakref__", "_firstfault_function", "_firstfault_steps")
 
     def __init__(self, function: Any) -> None:
@@ -46,18 +49,14 @@ class Jitted:
         return type(self._firstfault_function)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is JAX's own object: whoever loads a pickle may not have firstfault."""
+        """Pickle JAX's own object, as whoever loads it may not have firstfault."""
         return self._firstfault_function.__reduce_ex__(protocol)
 
     # Spelled out, because `isinstance(f, jax.stages.Wrapped)` does not ask `__getattr__` from Python 3.12 on.
-    @property
-    def lower(self) -> Any:
-        return self._firstfault_function.lower
-
-    @property
-    def trace(self) -> Any:
-        return self._firstfault_function.trace
+    lower = property(operator.attrgetter("_firstfault_function.lower"))
+    trace = property(operator.attrgetter("_firstfault_function.trace"))
 
     def clear_cache(self) -> None:
+        """Forget the function's steps along with JAX's compiled code."""
         self._firstfault_steps.clear()
         self._firstfault_function.clear_cache()

@@ -1,4 +1,4 @@
-"""Flax NNX hands `jax.jit` flat lists of arrays. Their names are in the description of the graph beside them."""
+"""Names the flat lists of arrays that Flax NNX hands `jax.jit`, from the description of the graph beside them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Graphs:
-    """`names` are JAX's own for the leaves of `structure`, and are improved in place."""
+    """Reads the NNX graphs in `structure`. `names` are JAX's own for its leaves, and are improved in place."""
 
     def __init__(self, structure: Any, names: list[str]) -> None:
         self._calls: dict[CodeType, list[str]] = {}
@@ -22,11 +22,11 @@ class Graphs:
                 continue
             if leaves and len(leaves) == count:
                 owner = re.sub(r"\.states\..*", "", names[start])
-                names[start : start + count] = [owner + each for each in leaves]
+                names[start : start + count] = [owner + leaf for leaf in leaves]
 
     def module_of(self, codes: list[CodeType]) -> str | None:
-        """Of the innermost `__call__` among these, if only one module has it."""
-        paths = next((self._calls[each] for each in reversed(codes) if each in self._calls), [])
+        """Return the module of the innermost `__call__` among these, if only one module has it."""
+        paths = next((self._calls[code] for code in reversed(codes) if code in self._calls), [])
         return paths[0].lstrip(".") or None if len(paths) == 1 else None
 
     def _walk(self, nodes: Iterator[Any], attributes: Iterator[Any], path: str, leaves: list[str]) -> None:
@@ -45,7 +45,7 @@ class Graphs:
 
 
 def _graphs(node: Any, start: int) -> Iterator[tuple[int, int, Any]]:
-    """Each with the position of its first leaf, and their number."""
+    """Yield each graph after the position of its first leaf and the number of its leaves."""
     if (data := node.node_data()) is None:
         return
     children = node.children()

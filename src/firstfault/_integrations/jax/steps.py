@@ -1,4 +1,4 @@
-"""A jitted function that trains, and the part that each of its arguments and results plays."""
+"""Works out the role of each argument and result of a jitted function that trains."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _steps: weakref.WeakKeyDictionary[Any, Step] = weakref.WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Checked:
-    """A result that is read after every call."""
+    """Describes a result that is read after every call."""
 
     result: int
     argument: int  # what it replaces, or is the gradient of
@@ -38,25 +38,27 @@ class Checked:
 
 
 def step_of(traced: Any) -> Step:
-    """A function that is jitted anew for each call still has the same jaxpr."""
+    """Return the `Step` of a jaxpr. A function that is jitted anew for each call still has the same one."""
     if (step := _steps.get(traced.jaxpr)) is None:
         step = _steps[traced.jaxpr] = Step(traced)
     return step
 
 
 class Step:
+    """Describes one jaxpr: the names of its arguments, and which results are weights, state and the loss."""
+
     def __init__(self, traced: Any) -> None:
         jaxpr = traced.jaxpr.jaxpr
         self.jaxpr = weakref.ref(traced.jaxpr)
         self.flows = Flows(jaxpr)
         self.results = traced.out_tree
-        self.avals = [each.aval for each in jaxpr.invars]
+        self.avals = [var.aval for var in jaxpr.invars]
         given = _paths(traced.in_tree)
         names = list(jaxpr.debug_info.arg_names or ())
-        self.names = [_dotted(each) for each in (names if len(names) == len(given) else map("".join, given))]
+        self.names = [_dotted(name) for name in (names if len(names) == len(given) else map("".join, given))]
         self.graphs = Graphs(traced.in_tree, self.names)
         # Mutable arrays and the like are arguments of the jaxpr that the call does not show.
-        self.is_plain = len(given) == len(self.avals) and all(type(each) is core.ShapedArray for each in self.avals)
+        self.is_plain = len(given) == len(self.avals) and all(type(aval) is core.ShapedArray for aval in self.avals)
         for span, _ in _subtrees(given, self.avals) if integration.namers and self.is_plain else ():
             shapes = [self.avals[at].shape for at in span]
             if len(span) > 1 and (known := next(filter(None, (namer(shapes) for namer in integration.namers)), None)):
@@ -72,10 +74,10 @@ class Step:
         self.handed: Handed = ((), ())
         self.is_applied = False  # its gradients have been seen to go into an update
         self._lock = threading.Lock()
-        self._unsorted = (given, [each.aval for each in jaxpr.outvars]) if self.is_plain else None
+        self._unsorted = (given, [var.aval for var in jaxpr.outvars]) if self.is_plain else None
 
     def sort(self, handed: Handed = ((), ())) -> None:
-        """Give each result its part. This waits until it is needed, as most jitted functions train nothing."""
+        """Give each result its role. This waits until it is needed, as most jitted functions train nothing."""
         with self._lock:
             if (unsorted := self._unsorted) is not None:
                 self._unsorted = None
@@ -91,18 +93,18 @@ class Step:
 
     @functools.cached_property
     def clips_per_tensor(self) -> bool:
-        """Whether it takes a norm for each weight, so that one gradient can be wiped while the others are not."""
+        """Return whether it takes a norm for each weight, so that one gradient alone can be wiped."""
         return self.flows.norms >= len(self.weights) > 1
 
     @property
     def droppable(self) -> bool:
-        """Whether the parameters are known to be new weights: updates that decay the weights look much the same."""
-        parameters = [each for each in self.checked if each.role == "parameter"]
-        kept = (self.flows.results[each.result].kept >> each.argument & 1 for each in parameters)
-        return self.updates and (all(kept) or all(each.result in self.fed_back for each in parameters))
+        """Return whether the parameters are known to be new weights: updates that decay them look much the same."""
+        parameters = [state for state in self.checked if state.role == "parameter"]
+        kept = (self.flows.results[state.result].kept >> state.argument & 1 for state in parameters)
+        return self.updates and (all(kept) or all(state.result in self.fed_back for state in parameters))
 
     def _pair(self, given: list[Path], returned: list[Path], avals: list[Any]) -> None:
-        """Results pair with the arguments that have the same structure and that they are made from, largest first."""
+        """Pair each result with an argument that has the same structure and that it is made from, largest first."""
         arguments: dict[object, list[range]] = {}
         for span, shape in _subtrees(given, self.avals):
             arguments.setdefault(shape, []).append(span)
@@ -128,7 +130,7 @@ class Step:
                 continue
             direct = [bool(flows[result].direct >> argument & 1) for result, argument in pairs]
             marks = [flows[result].marks for result, _ in pairs]
-            if not any(direct) and any(each & Mark.GRADIENT for each in marks):
+            if not any(direct) and any(mark & Mark.GRADIENT for mark in marks):
                 self.gradients.update(pairs)
                 continue
             if len(pairs) > 1 or self._is_statistic(pairs[0][1]):
@@ -143,7 +145,7 @@ class Step:
         return bool(self.avals[argument].shape and _STATISTIC.search(self.names[argument]))
 
     def _choose(self, avals: list[Any]) -> None:
-        """Whatever else a step returns or carries is a metric, and may well be NaN."""
+        """Choose the results to check. Whatever else a step returns or carries is a metric, and may be NaN."""
         flows = self.flows.results
         for result, argument in sorted(self.carried.items()):
             name, marks, shape = self.names[argument], flows[result].marks, avals[result].shape
@@ -153,11 +155,11 @@ class Step:
                 role = "statistic" if marks & Mark.FORWARD and self._is_statistic(argument) else ""
             if role and is_float(avals[result].dtype):
                 self.checked.append(Checked(result, argument, name, role, holds_squares(state_name(name, role))))
-        self.updates = any(each.role == "parameter" for each in self.checked)
+        self.updates = any(state.role == "parameter" for state in self.checked)
         if self.updates:  # a history of gradient norms is no part of the optimizer
-            weights = [flows[each.result].reached for each in self.checked if each.role == "parameter"]
+            weights = [flows[state.result].reached for state in self.checked if state.role == "parameter"]
             used = functools.reduce(operator.or_, weights)
-            self.checked = [each for each in self.checked if each.role != "optimizer" or used >> each.argument & 1]
+            self.checked = [state for state in self.checked if state.role != "optimizer" or used >> state.argument & 1]
         else:
             self._find_sums(avals)
             self.checked += [
@@ -166,55 +168,48 @@ class Step:
                 if is_float(avals[result].dtype) and self.flows.differentiated >> argument & 1
             ]
         losses = (at for at, flow in enumerate(flows) if flow.marks & Mark.LOSS and is_float(avals[at].dtype))
-        self.loss = next((each for each in losses if each not in self.carried), None)
-        state = sum(1 << each.argument for each in self.checked)
-        by_size = sorted(self.checked, key=lambda each: math.prod(avals[each.result].shape))
-        self.guarded_weights = [each for each in by_size if each.role == "parameter" and self.flows.guarded]
+        self.loss = next((at for at in losses if at not in self.carried), None)
+        held = sum(1 << state.argument for state in self.checked)
+        by_size = sorted(self.checked, key=lambda state: math.prod(avals[state.result].shape))
+        self.guarded_weights = [state for state in by_size if state.role == "parameter" and self.flows.guarded]
         self.clipped_state = [
-            each
-            for each in by_size
-            if flows[each.result].marks & Mark.NORM and not flows[each.result].direct & state & ~(1 << each.argument)
+            state
+            for state in by_size
+            if flows[state.result].marks & Mark.NORM and not flows[state.result].direct & held & ~(1 << state.argument)
         ]
 
     def _find_sums(self, avals: list[Any]) -> None:
-        """A step that adds its gradients to running sums returns gradients, and has no optimizer's state."""
-        sums = [each for each in self.checked if each.role == "optimizer"]
+        """Count running sums of gradients as gradients, and not as an optimizer's state."""
+        sums = [state for state in self.checked if state.role == "optimizer"]
         if not self.flows.has_backward or not all(self.flows.results[e.result].kept >> e.argument & 1 for e in sums):
             return
         taken = [at for at in range(len(self.avals)) if self.flows.differentiated >> at & 1]
-        shapes = [avals[each.result].shape for each in sums]
+        shapes = [avals[total.result].shape for total in sums]
         for start in range(len(taken) if sums else 0):
             if [self.avals[at].shape for at in taken[start : start + len(sums)]] == shapes:
-                for each, weight in zip(sums, taken[start:], strict=False):
-                    self.checked.remove(each)
-                    self.gradients[each.result] = weight
-                    del self.carried[each.result]
+                for total, weight in zip(sums, taken[start:], strict=False):
+                    self.checked.remove(total)
+                    self.gradients[total.result] = weight
+                    del self.carried[total.result]
                 return
 
 
 def state_name(name: str, role: str) -> str:
-    """The name by which the engine's rules of state know a tensor. NNX keeps no collection in its paths."""
+    """Return the name by which the engine's rules of state know a tensor. NNX keeps no collection in its paths."""
     name = name.removesuffix(".value")
     return f"batch_stats.{name}" if role == "statistic" and "batch_stats" not in name else name
 
 
-def _paths(structure: Any) -> list[Path]:
-    """Read off the structure, so that no class of the program's is built with placeholders in it."""
-    paths: list[Path] = []
-
-    def walk(node: Any, path: Path) -> None:
-        if (data := node.node_data()) is None:
-            paths.extend([path] * node.num_leaves)
-            return
-        for position, child in enumerate(node.children()):
-            walk(child, (*path, f"[{data[1][position] if data[0] is dict else position}]"))
-
-    walk(structure, ())
-    return paths
+def _paths(node: Any, path: Path = ()) -> list[Path]:
+    """Read the leaves' paths off a structure, so that no class of the program's is built with placeholders in it."""
+    if (data := node.node_data()) is None:
+        return [path] * node.num_leaves
+    children = zip(data[1], node.children(), strict=True) if data[0] is dict else enumerate(node.children())
+    return [leaf for key, child in children for leaf in _paths(child, (*path, f"[{key}]"))]
 
 
 def _subtrees(paths: Sequence[Path], avals: Sequence[Any]) -> Iterator[tuple[range, object]]:
-    """The leaves under each node, and what two nodes of the same form have in common."""
+    """Yield the leaves under each node, with a key that is equal for two nodes of the same form."""
     spans: dict[Path, list[int]] = {}
     for position, path in enumerate(paths):
         for depth in range(len(path) + 1):

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
@@ -16,23 +16,24 @@ from firstfault._base.errors import Fault
 from firstfault._diagnosis.policy import giving_up, nan_tests
 from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.jax import arrays, checks, hooks
-from firstfault._integrations.jax.calls import Call
+from firstfault._integrations.jax.calls import Call, is_shared
 from firstfault._integrations.jax.compat import core
 from firstfault._integrations.jax.diagnoser import DamagedRun, Diagnoser
 from firstfault._integrations.jax.flow import Mark
 from firstfault._integrations.jax.steps import Step
 from firstfault._runtime.damage import FINITE_DAMAGE
 from firstfault._runtime.guard import guard
-
-if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
+from firstfault._runtime.session import Session
 
 # For so many steps a result that the program seems to have discarded may still turn up, as in a federation's average.
 _LONGEST_DOUBT = 200
+_MAKES_WEIGHTS = "a jitted function that makes and trains weights, and gave NaN or Inf"
 
 
 @dataclass
 class Begun:
+    """Holds what `Watcher.before` passes to `Watcher.after`."""
+
     steps: dict[object, Step | None]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -44,7 +45,7 @@ class Begun:
 
 @dataclass
 class ThreadState:
-    """One thread's training."""
+    """Holds one thread's training."""
 
     pending: Call | None = None  # its results have not been read
     last: Call | None = None  # the latest step, if that returned only gradients
@@ -57,9 +58,13 @@ class ThreadState:
 
 
 class Watcher:
+    """Checks each thread's steps, and decides whether the program has gone on with a bad result."""
+
     def __init__(self, session: Session) -> None:
         self.session, self.diagnoser, self.steps = session, Diagnoser(session), 0
         self.handler = self.diagnoser.handler
+        self._logged = 0  # the steps that are in the event log
+        self._has_discarded = False  # the program has gone on without a bad result
         self._threads: dict[int, ThreadState] = {}
         self._roomy: weakref.WeakKeyDictionary[Step, bool] = weakref.WeakKeyDictionary()
         self._off = self._has_updated = False
@@ -69,12 +74,13 @@ class Watcher:
 
     @property
     def is_busy(self) -> bool:
-        """Whether this thread is in a check, or is watched by another integration."""
+        """Return whether this thread is in a check, or is watched by another integration."""
         return (thread := self._threads.get(threading.get_ident())) is not None and thread.busy
 
     def before(
         self, function: Any, steps: dict[object, Step | None], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Begun:
+        """Note the arguments of a call that is about to be made, and copy those that it donates."""
         begun = Begun(steps, args, kwargs)
         if self.session.stopped:
             self.session.stop_again()
@@ -83,7 +89,7 @@ class Watcher:
             return begun
         try:
             call = Call(function, args, kwargs)
-            begun.follows_gradients = thread is not None and thread.last is not None and thread.last.is_applied_by(call)
+            begun.follows_gradients = bool(thread and thread.last and all(thread.last.handed_to(call)))
             is_new, step = call.form not in steps, steps.get(call.form)
             matters = is_new or (step is not None and (step.flows.has_backward or begun.follows_gradients))
             if call.donated and not self.handler.disabled:
@@ -100,6 +106,7 @@ class Watcher:
         return begun
 
     def after(self, begun: Begun, result: Any) -> Any:
+        """Check the step before this one. Return the call's result, with the old state if the step is dropped."""
         if begun.failure is not None:
             self._guard.fail(begun.failure)
         if (call := begun.call) is None or begun.thread is None:
@@ -125,7 +132,7 @@ class Watcher:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Another integration watches what this thread does meanwhile."""
+        """Leave this thread's steps to another integration for the length of a block."""
         self.before_save()
         thread = self._thread()
         was_busy, thread.busy = thread.busy, True
@@ -135,12 +142,12 @@ class Watcher:
             thread.busy = was_busy
 
     def add_steps(self, updates: int) -> None:
-        """Another integration has counted these."""
+        """Advance the step number by updates that another integration has logged."""
         self.steps += updates
-        self.diagnoser.counted += updates
+        self._logged += updates
 
     def before_save(self) -> None:
-        """The program is about to write a file, which may be a checkpoint."""
+        """Check the pending step, as the program is about to write a file that may be a checkpoint."""
         thread = self._threads.get(threading.get_ident())
         if thread is None or thread.pending is None or thread.busy or not core.trace_state_clean():
             return
@@ -155,14 +162,15 @@ class Watcher:
         self.finish(fatal=True)
 
     def finish(self, *, fatal: bool = False) -> None:
+        """Check the pending steps, and decide on each bad result that the program was not seen to use."""
         for thread in list(self._threads.values()):
             with self._working(thread):
                 self._settle(thread, fatal=fatal, ending=True)
                 if thread.suspect is None:
                     continue
                 call, symptom = thread.suspect
-                discarded = call.left_state_alive() and (self.diagnoser.has_discarded or _tests_for_nan(call))
-                is_kept = not thread.stale or (call.result_is_alive(symptom.variable) and not _tests_for_nan(call))
+                discarded = call.left_state_alive() and (self._has_discarded or _tests_for_nan(call))
+                is_kept = not thread.stale or (is_shared(call.results, symptom.variable) and not _tests_for_nan(call))
                 if (fatal and not thread.stale) or (is_kept and not discarded and self._trains(call)):
                     self._report(thread, fatal=fatal, ending=True)
                 elif not thread.stale and giving_up.gives_up(call.place.stack, call.place.stack):
@@ -172,7 +180,7 @@ class Watcher:
         self._threads.clear()
 
     def _trains(self, call: Call) -> bool:
-        """Where other steps update the weights, a gradient that nothing applies is for a saliency map or the like."""
+        """Return False for a gradient that nothing applies while other steps train, as in a saliency map."""
         return call.step.updates or call.step.is_applied or not self._has_updated
 
     def _thread(self) -> ThreadState:
@@ -196,15 +204,15 @@ class Watcher:
         self._threads.clear()
 
     def _before_donation(self, call: Call, step: Step | None, matters: bool, thread: ThreadState | None) -> None:
-        """The call is about to destroy arguments, which may be the results of the step before."""
+        """Copy or check the arguments that the call will destroy, which may be the last step's results."""
         copies = call.copy_donated() if matters and self._has_room(call, step) else {}
         call.is_whole = bool(copies)
         if thread is None or (pending := thread.pending) is None:
             return
         if copies:
             call.given += map(id, copies.values())
-            pending.results = [copies.get(id(each), each) for each in pending.results]
-            pending.arguments = [copies.get(id(each), each) for each in pending.arguments]
+            pending.results = [copies.get(id(leaf), leaf) for leaf in pending.results]
+            pending.arguments = [copies.get(id(leaf), leaf) for leaf in pending.arguments]
         elif not {call.given[at] for at in call.donated}.isdisjoint(map(id, pending.results)):
             with self._working(thread):
                 self._settle(thread, call if matters else None)
@@ -213,7 +221,7 @@ class Watcher:
         if step is None:
             return arrays.has_room_for(call.arguments)
         if (roomy := self._roomy.get(step)) is None:
-            roomy = self._roomy[step] = arrays.has_room_for([call.arguments[each.argument] for each in step.checked])
+            roomy = self._roomy[step] = arrays.has_room_for([call.arguments[state.argument] for state in step.checked])
         return roomy
 
     def _can_watch(self, step: Step, results: list[Any]) -> bool:
@@ -222,13 +230,11 @@ class Watcher:
                 self.session.unwatched("a jitted step that takes mutable arrays", "mutable-arrays", blind=True)
             return False
         step.sort()
-        if not step.updates and all(each.role == "statistic" for each in step.checked):
+        if not step.updates and all(state.role == "statistic" for state in step.checked):
             learnt = [results[at] for at, flow in enumerate(step.flows.results) if flow.marks & Mark.GRADIENT]
-            learnt = [each for each in learnt if arrays.is_float(each.dtype) and each.ndim]
+            learnt = [array for array in learnt if arrays.is_float(array.dtype) and array.ndim]
             if step.flows.has_backward and arrays.any_bad(learnt):
-                self.session.unwatched(
-                    "a jitted function that makes and trains weights, and gave NaN or Inf", blind=True
-                )
+                self.session.unwatched(_MAKES_WEIGHTS, blind=True)
             return False
         if not results[step.checked[0].result].is_fully_addressable:
             self.session.unwatched("a jitted step whose arrays span several hosts", "multi-host", blind=True)
@@ -236,7 +242,7 @@ class Watcher:
         return True
 
     def _follow(self, thread: ThreadState, call: Call, step: Step, results: list[Any]) -> bool:
-        """True if the step is to be dropped."""
+        """Make this call the pending one, and check the one before. Return whether it is to be dropped."""
         call.step, call.results = step, results
         self._count(thread, call)
         self._follow_up(thread, call)
@@ -268,7 +274,7 @@ class Watcher:
             thread.newest = weakref.ref(call.results[step.checked[0].result])
         if handler.is_following:
             damages = handler.damages(DamagedRun)
-            fed = next((each for each in damages if each.model.newest and id(each.model.newest()) in call.given), None)
+            fed = next((run for run in damages if run.model.newest and id(run.model.newest()) in call.given), None)
             known = fed or (next(iter(damages), None) if log.is_muted else None)
             if known is not None and ((fed and known.finding.code in FINITE_DAMAGE) or not checks.was_sound(call)):
                 known.model.newest = thread.newest
@@ -282,21 +288,23 @@ class Watcher:
         call.training = thread.training
 
     def _count(self, thread: ThreadState, call: Call) -> None:
-        """Gradients alone are no training until the weights are seen to have changed."""
+        """Number the call, and log its step. Gradients alone count once the weights are seen to have changed."""
         last, step = thread.last, call.step
         thread.last = None if step.updates else call
         self._has_updated |= step.updates
         call.number = self.steps if step.flows.has_backward else max(self.steps - 1, 0)
         is_repeat = last is not None and last.step is step and _same_weights(last, call)
-        if step.flows.has_backward and is_repeat and last is not None:
+        if step.flows.has_backward and last is not None and is_repeat:
             call.number = last.number  # gradients that are accumulated make one update
         elif step.flows.has_backward:
             self.steps += 1
-        if step.updates or (last is not None and not is_repeat):
-            self.diagnoser.count(self.steps)
+        has_trained = step.updates or (last is not None and not is_repeat)
+        if has_trained and self.steps > self._logged and (log := self.session.record("jax")) is not None:
+            log.steps += self.steps - self._logged
+            self._logged = self.steps
 
     def _settle(self, thread: ThreadState, following: Call | None = None, **how: bool) -> bool:
-        """Read the pending results. True if their step is to be dropped."""
+        """Check the pending results. Return whether their step is to be dropped."""
         call, thread.pending = thread.pending, None
         if self.handler.is_quiet or self.session.stopped:
             thread.suspect = None
@@ -305,7 +313,7 @@ class Watcher:
             return True
         if following is not None and thread.suspect is not None and thread.suspect[0].step.updates:
             suspect = thread.suspect[0]
-            if not suspect.feeds(following).isdisjoint(each.result for each in suspect.step.checked):
+            if not suspect.feeds(following).isdisjoint(state.result for state in suspect.step.checked):
                 self._report(thread)
         return False
 
@@ -333,7 +341,7 @@ class Watcher:
         if not (suspect.step.updates or call.step.updates or any(call.step.handed)) and _same_weights(suspect, call):
             return
         thread.stale += 1
-        self.diagnoser.has_discarded |= _same_weights(suspect, call)
+        self._has_discarded |= _same_weights(suspect, call)
         is_repaired = not suspect.step.updates and (call.step.updates or any(call.step.handed)) and suspect.feeds(call)
         if is_repaired or (thread.stale == _LONGEST_DOUBT and _tests_for_nan(suspect)):
             thread.suspect = None
@@ -345,8 +353,8 @@ class Watcher:
 
 
 def _same_weights(one: Call, other: Call) -> bool:
-    """NumPy's arrays may have been changed in place."""
-    given, weights = set(other.given), [each.argument for each in one.step.checked if each.role != "statistic"]
+    """Return whether two calls were given the same weights. NumPy's never count, as they change in place."""
+    given, weights = set(other.given), [state.argument for state in one.step.checked if state.role != "statistic"]
     return all(one.given[at] in given and isinstance(one.arguments[at], jax.Array) for at in weights)
 
 

@@ -46,7 +46,7 @@ def invalid_load(variable: Variable | None, value: Any) -> tuple[Variable, Any, 
         stats = scan(np.asarray(value).astype(variable.dtype.as_numpy_dtype, copy=False), threads=1)
     if not is_unusual(stats, variable.squares) or check_state(variable.name, stats) is None:
         return None
-    held = tensors.stats_of(variable.read(variable.handle()))  # as many bad values as it holds now are deliberate
+    held = tensors.stats_of(variable.read())  # as many bad values as it holds now are deliberate
     return None if stats.bad and (held.nan, held.inf) == (stats.nan, stats.inf) else (variable, value, stats)
 
 
@@ -60,13 +60,16 @@ def any_invalid(values: Iterable[tuple[Variable, Any]]) -> bool:
 
 
 def standing_still(tape: Tape) -> set[Variable]:
-    """Those that moved just as they would for gradients of 0: they were only multiplied by a number."""
-    written = [each for each in tape.after if each in tape.before and (each.is_parameter or each.shape.rank)]
-    return {each for each in written if _is_multiple(tensors.stats_of(tape.before[each]), tape.after[each])}
+    """Return the variables that moved just as they would for gradients of 0: they were only scaled."""
+    written = [var for var in tape.after if var in tape.before and (var.is_parameter or var.shape.rank)]
+    return {var for var in written if _is_multiple(tensors.stats_of(tape.before[var]), tape.after[var])}
 
 
 def changed_nothing(tape: Tape) -> bool:
-    pairs = ((tape.before.get(each), stats) for each, stats in tape.after.items() if each.is_parameter)
+    """Return whether a step with a guard in it has left the weights as they were."""
+    if not any(function.is_guarded for function in tape.functions):
+        return False
+    pairs = ((tape.before.get(variable), stats) for variable, stats in tape.after.items() if variable.is_parameter)
     return all(old is not None and tensors.stats_of(old).norm == new.norm for old, new in pairs)
 
 
@@ -75,6 +78,5 @@ def _is_multiple(old: Stats, new: Stats) -> bool:
         return old.norm == new.norm
     factor = new.norm / old.norm
     # Early on, a healthy step changes a large tensor by little more than rounding, so this has to be tight.
-    return factor < 1 and all(
-        math.isclose(factor * a, b, rel_tol=3e-7) for a, b in ((old.min, new.min), (old.max, new.max))
-    )
+    extremes = ((old.min, new.min), (old.max, new.max))
+    return factor < 1 and all(math.isclose(factor * was, now, rel_tol=3e-7) for was, now in extremes)

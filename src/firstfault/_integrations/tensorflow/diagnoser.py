@@ -10,12 +10,13 @@ import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstfault._base import source
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.policy.last_good import save_arrays
+from firstfault._diagnosis.policy.nan_tests import file_tests_for_nan
 from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.symptom import Symptom, is_scale_hopeless, most_urgent
 from firstfault._integrations.tensorflow import checks, tensors, variables
@@ -24,12 +25,11 @@ from firstfault._integrations.tensorflow.tape import Loss, Tape
 from firstfault._integrations.tensorflow.variables import Variable
 from firstfault._native import Stats
 from firstfault._runtime.damage import FINITE_DAMAGE
-
-if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
+from firstfault._runtime.session import Session
 
 _MOST_HARMLESS, _MOST_SEARCHED = 4, 5000
 _FREE_REPLAYS = 4  # that show no overflow; after them, one is allowed whenever the run has doubled in length
+_OVERFLOWS = ("FF0001", "FF0202", "FF0304")  # in the backward pass, a lower loss scale cures these
 _ENDLESS = 100  # steps in a row that change no weight
 
 
@@ -52,16 +52,15 @@ class DamagedModel:
 
     def is_repaired(self) -> bool:
         """Return whether all of its variables are alive and valid again."""
-        alive = [(variable, handle) for variable in self.variables if (handle := variable.handle()) is not None]
-        is_whole = len(alive) == len(self.variables) > 0 and not self.needs_load
-        return is_whole and not checks.any_invalid((variable, variable.read(handle)) for variable, handle in alive)
+        alive = [(variable, value) for variable in self.variables if (value := variable.read()) is not None]
+        return len(alive) == len(self.variables) > 0 and not self.needs_load and not checks.any_invalid(alive)
 
 
 class Diagnoser:
+    """Keeps each model's history, and reports the symptoms of each step as its variables are written."""
+
     def __init__(self, session: Session) -> None:
-        self.session = session
-        self.steps = 0
-        self.handler = FaultHandler(session)
+        self.session, self.handler, self.steps = session, FaultHandler(session), 0
         self._harmless = 0  # bad losses that harmed nothing
         self._state_replays = 0  # the steps that spoiled a variable of no known part
         self._progress: weakref.WeakKeyDictionary[Variable, TapeProgress] = weakref.WeakKeyDictionary()
@@ -70,42 +69,44 @@ class Diagnoser:
         self._raised: tuple[Tape, int] | None = None  # a call that failed, and the id of its exception
 
     def written(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
-        """An operation or a function has written these. `found` describes the floats among them."""
+        """Check variables that an operation or a function has just written. `found` describes the floats."""
         if tape.dropped_at is not None:
             self._keep_dropping(tape, written, found)
             return
         tape.written.update(written)
         tape.after.update(found)
-        is_update = any(each in tape.sources for each in found)
-        if is_update and not tape.has_update and self.handler.is_following:
-            self._follow_up(tape)
+        is_update = any(variable in tape.sources for variable in found)
         if is_update:
+            if not tape.has_update and self.handler.is_following:
+                self._follow_up(tape)
             tape.has_update, tape.quiet_since = True, (len(tape.entries), tape.held)
         if self.handler.is_quiet:
             return
         for variable, stats in found.items():
-            if (stats.bad or variable.squares) and (symptom := checks.symptom_in(tape, variable, stats)) is not None:
-                tape.suspects.append(symptom)
+            if stats.bad or (variable.squares and stats.min < 0):  # tested in line, as every variable comes this way
+                tape.suspects += filter(None, [checks.symptom_in(tape, variable, stats)])
         if is_update:
             self._settle(tape)
         elif len(found) == 1 and next(iter(found)).is_loss_scale and not tape.has_update:
             self._count_wasted(tape, True, next(iter(found.values())).max)
 
     def close(self, tape: Tape, state: State | None) -> None:
-        """`state` is that of the function, if the step was one call."""
+        """Count a finished step, and add its losses to the history. It has a `state` if it was one call."""
         if not tape.has_update or tape.dropped_at is not None:
             return
-        is_wasted = any(each.is_guarded for each in tape.functions) and checks.changed_nothing(tape)
-        self._count(tape.updates if tape.counts else int(not is_wasted))
+        is_wasted = checks.changed_nothing(tape)
+        self.steps += (updates := tape.updates if tape.counts else int(not is_wasted))
+        if (log := self.session.record("tensorflow")) is not None:
+            log.steps += updates
         if self.handler.is_quiet or self.session.stopped:
             return
         scale = None if state is None or state.loss_scale is None else tape.after.get(state.loss_scale)
         self._count_wasted(tape, is_wasted, None if scale is None else scale.max)
-        if state is None and any(each.is_loss_scale for each in tape.before):
+        if state is None and any(variable.is_loss_scale for variable in tape.before):
             return
         rate = math.nan if state is None or state.rate is None else tensors.number_in(tape.before[state.rate])
-        losses = [each for each in tape.losses if not each.is_bad] or [Loss(None, math.nan, False, list(tape.sources))]
-        for loss in {each.sources[0]: each for each in losses}.values():
+        losses = [loss for loss in tape.losses if not loss.is_bad] or [Loss(None, math.nan, False, list(tape.sources))]
+        for loss in {loss.sources[0]: loss for loss in losses}.values():
             if found := self._recorded(tape, loss.sources).add_loss(tape.number, loss.value, rate):
                 self.handler.note(run_context.blow_up(found, tape.place))
 
@@ -126,7 +127,8 @@ class Diagnoser:
         return self.handle(Incident(finding, droppable=True, copied=True)) is Action.SKIP
 
     def raised(self, tape: Tape, error: Exception) -> None:
-        self._fetch_batches(tape)
+        """Keep the tape of a call that has raised, for `examine`."""
+        tape.fetch_batches()
         self._raised = (tape, id(error))
 
     def examine(self, tape_in_use: Tape | None, error: BaseException) -> None:
@@ -151,17 +153,18 @@ class Diagnoser:
         from firstfault._diagnosis.policy import giving_up, program
 
         places = (tape.place_of(entry) for entry in reversed(tape.entries[:_MOST_SEARCHED]))
-        place = next((each for each in places if program.loops_of(each.stack)), None)
+        place = next((found for found in places if program.loops_of(found.stack)), None)
         if self.handler.is_quiet or place is None or not giving_up.gives_up(place.stack, place.stack):
             return
         from firstfault._integrations.tensorflow.diagnose.investigation import failed_check
 
         if (finding := failed_check(tape)) is not None:
             self.session.record("tensorflow")
-            trainings = [self._progress[each].training for each in tape.before if each in self._progress]
+            trainings = [self._progress[known].training for known in tape.before if known in self._progress]
             self.handler.gave_up(Incident(finding, place=place, trainings=trainings))
 
     def finish(self) -> None:
+        """Report a run that ends with a loss scaler having skipped every step."""
         skipped, self._earlier, self._raised, self._skipped = self._skipped, None, None, None
         if skipped is None or self.steps or self.handler.is_quiet:
             return
@@ -169,12 +172,7 @@ class Diagnoser:
 
         if (finding := endless_skipping(*skipped)) is None:
             return
-        # An overflow in the backward pass is what a lower scale cures.
-        if finding.phase == "backward" and finding.message.parameters["gradient"].code in (
-            "FF0001",
-            "FF0202",
-            "FF0304",
-        ):
+        if finding.phase == "backward" and finding.message.parameters["gradient"].code in _OVERFLOWS:
             self.handler.note(finding)
         else:
             self.handle(Incident(finding, ending=True, final=True))
@@ -190,10 +188,10 @@ class Diagnoser:
         self.handler.follow_up(known, is_sound, steps)
 
     def _settle(self, tape: Tape) -> None:
-        """A parameter has just been written."""
+        """Report the most urgent symptom so far, now that a parameter has been written."""
         suspects, tape.suspects = tape.suspects, []
-        if any(each.is_bad for each in tape.losses) and self._went_on_with_bad_loss(tape):
-            if self.handler.is_lenient and all(each.role == "other" for each in suspects):
+        if any(loss.is_bad for loss in tape.losses) and self._went_on_with_bad_loss(tape):
+            if self.handler.is_lenient and all(suspect.role == "other" for suspect in suspects):
                 self._report_harmless_loss(tape)
             else:
                 suspects.append(checks.BAD_LOSS)
@@ -202,12 +200,12 @@ class Diagnoser:
             self._report(tape, symptom)
             return
         if symptom is not None:
-            self._fetch_batches(tape)
+            tape.fetch_batches()
             self._earlier = (tape, symptom)
             if (frozen := self._freezing(tape, suspects)) is not None:
                 self._report(tape, frozen)
                 return
-        if tape.overflowed or (any(each.has_norm for each in tape.functions) and self._fell_still(tape)):
+        if tape.overflowed or (any(function.has_norm for function in tape.functions) and self._fell_still(tape)):
             self._examine_clip(tape)
 
     def _freezing(self, tape: Tape, suspects: list[Symptom]) -> Symptom | None:
@@ -216,21 +214,20 @@ class Diagnoser:
 
         self._state_replays += 1
         tested = suspects[:_FREE_REPLAYS] if self._state_replays.bit_count() == 1 or self._state_replays < 8 else []
-        return next(filter(None, (as_optimizer_state(tape, each) for each in tested)), None)
+        return next(filter(None, (as_optimizer_state(tape, suspect) for suspect in tested)), None)
 
     def _went_on_with_bad_loss(self, tape: Tape) -> bool:
-        is_scaled = any(each.is_loss_scale for each in tape.before)
-        is_guarded = any(each.is_guarded for each in tape.functions) and checks.changed_nothing(tape)
-        if is_scaled or is_guarded or tape.tests_for_nan():
+        is_scaled = any(variable.is_loss_scale for variable in tape.before)
+        if is_scaled or checks.changed_nothing(tape) or file_tests_for_nan(tape.entries[-1].stack.frames()):
             return False
-        return any(each.is_bad and not tape.written.isdisjoint(each.sources) for each in tape.losses)
+        return any(loss.is_bad and not tape.written.isdisjoint(loss.sources) for loss in tape.losses)
 
     def _fell_still(self, tape: Tape) -> bool:
-        """A clip that overflows makes the gradients 0. So do dead units and a learning rate of 0: a replay tells."""
+        """Return whether more gradients now seem to be 0. Only a replay tells an overflow from a dead unit."""
         progress = self._progress_of(next(iter(tape.sources)))
         if tape.number < progress.next_replay:
             return False
-        was_still, progress.still = progress.still, {each.key for each in checks.standing_still(tape)}
+        was_still, progress.still = progress.still, {variable.key for variable in checks.standing_still(tape)}
         return not progress.still <= was_still
 
     def _examine_clip(self, tape: Tape) -> None:
@@ -239,7 +236,6 @@ class Diagnoser:
         progress, tape.overflowed = self._progress_of(next(iter(tape.sources))), False
         if tape.number < progress.next_replay:
             return
-        self._fetch_batches(tape)
         if (finding := overflowing_clip(tape)) is not None and self._apply_policy(tape, finding) is not Action.IGNORE:
             progress.still = set()
             return
@@ -252,25 +248,21 @@ class Diagnoser:
 
         self._harmless += 1
         if self._harmless <= _MOST_HARMLESS:
-            self._fetch_batches(tape)
-            finding = investigate(tape, checks.BAD_LOSS)
-            self.handle(Incident(self._with_history(tape, finding), harmless=True))
+            self.handle(Incident(self._with_history(tape, investigate(tape, checks.BAD_LOSS)), harmless=True))
         tape.losses.clear()
 
     def _report(self, tape: Tape, symptom: Symptom) -> None:
         finding = self.handler.repeated(tape.place) or self._diagnose(tape, symptom)
         droppable = finding.phase != "state" and not symptom.inherited
-        if self._apply_policy(tape, finding, droppable=droppable, copied=symptom.inherited) is not Action.IGNORE:
-            return
-        if symptom.role == "loss":
+        action = self._apply_policy(tape, finding, droppable=droppable, copied=symptom.inherited)
+        if action is Action.IGNORE and symptom.role == "loss":
             tape.losses.clear()
-        else:
+        elif action is Action.IGNORE:
             self.handler.lose_track("tensorflow", tape.number)
 
     def _diagnose(self, tape: Tape, symptom: Symptom) -> Finding:
         from firstfault._integrations.tensorflow.diagnose.investigation import investigate
 
-        self._fetch_batches(tape)
         finding = investigate(tape, symptom)
         if self._earlier is not None and finding.phase == "state" and finding.tensor == self._earlier[1].name:
             earlier = investigate(*self._earlier)
@@ -286,13 +278,13 @@ class Diagnoser:
                 finding.notes.append(f"all {tape.updates} updates of the call were dropped")
 
         droppable = droppable and tape.written <= tape.before.keys()
-        progresses = {each: self._progress[each] for each in tape.sources if each in self._progress}
+        progresses = {source: self._progress[source] for source in tape.sources if source in self._progress}
         model = DamagedModel(set(tape.sources), tape.number, needs_load=finding.code in FINITE_DAMAGE)
         incident = Incident(finding, droppable=droppable, copied=copied, place=tape.place, model=model)
         incident.is_repaired, incident.undo = model.is_repaired, undo if droppable else None
-        incident.trainings = [each.training for each in progresses.values()]
-        incident.sweeps = any(each.history.sweeps for each in progresses.values())
-        good = [(each.name, tape.before[each]) for each in tape.before if each.is_parameter or each.is_statistic]
+        incident.trainings = [progress.training for progress in progresses.values()]
+        incident.sweeps = any(progress.history.sweeps for progress in progresses.values())
+        good = [(old.name, tape.before[old]) for old in tape.before if old.is_parameter or old.is_statistic]
         incident.save_weights = functools.partial(save_arrays, self.session, good) if droppable else None
         action = self.handle(incident)
         for variable in progresses if self.session.damage.is_muted else ():
@@ -300,27 +292,26 @@ class Diagnoser:
         return action
 
     def _keep_dropping(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
-        """An eager optimizer goes on to its other variables after the step has been dropped."""
-        is_part = any(each.is_parameter or stats.bad for each, stats in found.items())
+        """Undo the writes that an eager optimizer goes on to make after its step has been dropped."""
+        is_part = any(variable.is_parameter or stats.bad for variable, stats in found.items())
         if is_part or _users_line(tape) == tape.dropped_at:
             _restore(tape, written)
             tape.written.update(written)
             tape.quiet_since = (len(tape.entries), tape.held)
 
     def _count_wasted(self, tape: Tape, is_wasted: bool, scale: float | None) -> None:
-        """Discarding a few steps is healthy, and all of them is not."""
+        """Count the steps in a row that changed no weight, and report if there are many. A few are healthy."""
         if not tape.sources:
             return
         progress = self._progress_of(next(iter(tape.sources)))
         progress.wasted = progress.wasted + 1 if is_wasted else 0
         self._skipped = (tape, progress.wasted, scale) if is_wasted and scale is not None and not self.steps else None
         if self._skipped is not None:
-            self._fetch_batches(tape)
+            tape.fetch_batches()
         if progress.wasted != _ENDLESS and not (scale is not None and is_scale_hopeless(progress.wasted, scale)):
             return
         from firstfault._integrations.tensorflow.diagnose.investigation import endless_skipping
 
-        self._fetch_batches(tape)
         finding = endless_skipping(tape, progress.wasted, scale)
         progress.wasted, self._skipped = 0, None
         if finding is None or self.session.ignores(finding):
@@ -330,15 +321,6 @@ class Diagnoser:
         else:
             self._apply_policy(tape, finding, droppable=False)
 
-    def _count(self, updates: int) -> None:
-        self.steps += updates
-        if (record := self.session.record("tensorflow")) is not None:
-            record.steps += updates
-
-    def _fetch_batches(self, tape: Tape) -> None:
-        for tap in tape.functions[-1].taps if tape.functions else ():
-            tape.batches[tap] = tape.batches.get(tap) or tap.batches()
-
     def _progress_of(self, first: Variable) -> TapeProgress:
         return self._progress.get(first) or self._progress.setdefault(first, TapeProgress())
 
@@ -347,8 +329,9 @@ class Diagnoser:
         progress = self._progress_of(sources[0])
         if progress.training is None:
             progress.training = self.session.damage.begin_training()
-            self.session.metadata.attach(progress.history, [each.name.replace("/", ".") for each in sources], sources)
-            given = [each for each in tape.outside.values() if each.shape.rank and tensors.is_numeric(each)]
+            names = [weight.name.replace("/", ".") for weight in sources]
+            self.session.metadata.attach(progress.history, names, sources)
+            given = [tensor for tensor in tape.outside.values() if tensor.shape.rank and tensors.is_numeric(tensor)]
             self.session.metadata.inputs(given[:1] if len(tape.entries) > 1 else given)
         return progress
 

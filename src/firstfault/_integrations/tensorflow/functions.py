@@ -1,4 +1,4 @@
-"""What a traced function does, read off its graph once, before anything has gone wrong."""
+"""Reads what a traced function does off its graph, once, before anything has gone wrong."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _TESTS = frozenset({"IsFinite", "IsNan", "IsInf"})
 
 @dataclass
 class Marks:
-    """What `GradientTape.gradient` was asked while a graph was traced."""
+    """Holds what `GradientTape.gradient` was asked while a graph was traced."""
 
     losses: set[str] = field(default_factory=set)  # names of tensors
     sources: list[Variable] = field(default_factory=list)
@@ -38,7 +38,8 @@ marks: weakref.WeakKeyDictionary[Any, Marks] = weakref.WeakKeyDictionary()
 
 
 def mark(graph: Any, targets: Sequence[Any], sources: Sequence[Any]) -> None:
-    marked, handles = marks.setdefault(graph, Marks()), [each for each in sources if each.dtype == tf.resource]
+    """Note the losses and the variables of a gradient that is being traced."""
+    marked, handles = marks.setdefault(graph, Marks()), [tensor for tensor in sources if tensor.dtype == tf.resource]
     marked.sources += sources_in(handles)
     marked.vague |= not all(map(tensors.is_tensor, handles))
     for target in targets if handles else ():
@@ -50,16 +51,17 @@ def mark(graph: Any, targets: Sequence[Any], sources: Sequence[Any]) -> None:
 
 
 def sources_in(handles: Sequence[Any]) -> list[Variable]:
-    found = [variables.known.get(each._id) for each in handles if tensors.is_tensor(each)]
-    for each in filter(None, found):
-        each.is_parameter = True
+    """Mark the variables of these handles as parameters, and return them."""
+    found = [variables.known.get(handle._id) for handle in handles if tensors.is_tensor(handle)]
+    for variable in filter(None, found):
+        variable.is_parameter = True
     return list(filter(None, found))
 
 
 def bodies_of(op: Any) -> list[Any]:
-    """The graphs that an operation calls."""
+    """Return the graphs that an operation calls."""
     named = [op.get_attr(name) for name in BODIES.get(op.type, ())]
-    names = [part.name for each in named for part in (each if isinstance(each, list) else [each])]
+    names = [part.name for attr in named for part in (attr if isinstance(attr, list) else [attr])]
     return [_function_named(op.graph, name).graph for name in names]
 
 
@@ -70,11 +72,12 @@ def _function_named(graph: Any, name: str) -> Any:
 
 
 def is_backward(name: str) -> bool:
+    """Return whether an operation of this name is part of a backward pass."""
     return "gradient_tape/" in name or name.startswith("gradients/") or "/gradients/" in name
 
 
 class Function:
-    """It does not hold the graph, which holds the variables."""
+    """Describes a traced function. It does not hold the graph, which holds the variables."""
 
     def __init__(self, graph: Any, count: int) -> None:
         self.name: str = graph.name
@@ -84,16 +87,16 @@ class Function:
         self._survey(graph)
         self.is_vague |= self.has_backward and not self.is_marked
         self.trains = bool(self.sources) or self.is_vague
-        self.loss = next((at for at, each in enumerate(graph.outputs[:count]) if _is_loss(each)), None)
-        self.resources = [at for at, each in enumerate(graph.inputs) if each.dtype == tf.resource]
+        self.loss = next((at for at, output in enumerate(graph.outputs[:count]) if _is_loss(output)), None)
+        self.resources = [at for at, tensor in enumerate(graph.inputs) if tensor.dtype == tf.resource]
         self._read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph))
         self._state: State | None = None
 
     def _survey(self, graph: Any) -> None:
-        for each in getattr(graph, "variables", ()):
-            for part in getattr(each, "_values", [each]):
+        for variable in getattr(graph, "variables", ()):
+            for part in getattr(variable, "_values", [variable]):
                 variables.notice(part)
-        self.taps += [each for each in taps.of(graph).values() if each not in self.taps]
+        self.taps += [tap for tap in taps.of(graph).values() if tap not in self.taps]
         if (marked := marks.get(graph)) is not None:
             self.is_marked, self.is_vague = True, self.is_vague or marked.vague
             self.sources += marked.sources
@@ -107,6 +110,7 @@ class Function:
                 self._survey(body)
 
     def state(self, args: Sequence[Any]) -> State:
+        """Return the variables among these arguments, which are usually those of the last call."""
         keys = [args[at]._id for at in self.resources]
         if self._state is None or self._state.keys != keys:
             self._state = State(self, keys, self._read_only)
@@ -114,44 +118,45 @@ class Function:
 
 
 class State:
-    """The variables among one call's arguments."""
+    """Sorts the variables among one call's arguments by their roles."""
 
     def __init__(self, function: Function, keys: list[int], read_only: set[int]) -> None:
         self.keys = keys
         found = {at: variables.known.get(key) for at, key in zip(function.resources, keys, strict=True)}
-        given = {at: each for at, each in found.items() if each is not None}
-        written = {at: each for at, each in given.items() if at not in read_only}
-        for each in given.values() if function.is_vague else ():
-            each.is_parameter |= each.looks_trained
-        self.sources = list(dict.fromkeys(function.sources)) or [each for each in given.values() if each.is_parameter]
-        size = sum((each.shape.num_elements() or 0) * each.dtype.size for each in written.values() if each.is_float)
+        given = {at: var for at, var in found.items() if var is not None}
+        written = {at: var for at, var in given.items() if at not in read_only}
+        for var in given.values() if function.is_vague else ():
+            var.is_parameter |= var.looks_trained
+        self.sources = list(dict.fromkeys(function.sources)) or [var for var in given.values() if var.is_parameter]
+        size = sum((var.shape.num_elements() or 0) * var.dtype.size for var in written.values() if var.is_float)
         is_roomy = size < _SMALL or _MARGIN * size <= available_bytes()
         self.is_whole, self.latest, self.touches = is_roomy, dict[Variable, Any](), -1  # as the last call left them
-        self.kept = Group({at: each for at, each in given.items() if is_roomy or not each.shape.rank})
+        self.kept = Group({at: var for at, var in given.items() if is_roomy or not var.shape.rank})
         self.written = list(written.values())
-        self.floats = [each for each in self.written if each.is_float]
-        self.counters = [each for each in self.written if each.is_counter]
-        self.checked = Group({at: each for at, each in written.items() if each.is_float or each.is_counter})
-        self.rate = next((each for each in given.values() if each.name.endswith("learning_rate")), None)
-        self.loss_scale = next((each for each in given.values() if each.is_loss_scale), None)
+        self.floats = [var for var in self.written if var.is_float]
+        self.counters = [var for var in self.written if var.is_counter]
+        self.checked = Group({at: var for at, var in written.items() if var.is_float or var.is_counter})
+        self.rate = next((var for var in given.values() if var.name.endswith("learning_rate")), None)
+        self.loss_scale = next((var for var in given.values() if var.is_loss_scale), None)
         # Keras returns only the mean loss of the epoch so far.
         prefix = "" if function.name == "train_function" else "loss/"
-        parts = [[each for each in self.written if each.name == prefix + name][:1] for name in ("total", "count")]
+        parts = [[var for var in self.written if var.name == prefix + name][:1] for name in ("total", "count")]
         self.tracker = (parts[0][0], parts[1][0]) if all(parts) else None
 
 
 class Group:
-    """Variables that are read together, with one operation for each device."""
+    """Holds variables that are read together, with one operation for each device."""
 
     def __init__(self, by_position: dict[int, Variable]) -> None:
         self._parts = []
         self.members: list[Variable] = []
-        for device in dict.fromkeys(each.device for each in by_position.values()):
-            part = {at: each for at, each in by_position.items() if each.device == device}
-            self._parts.append((list(part), [each.enum for each in part.values()]))
+        for device in dict.fromkeys(var.device for var in by_position.values()):
+            part = {at: var for at, var in by_position.items() if var.device == device}
+            self._parts.append((list(part), [var.enum for var in part.values()]))
             self.members += part.values()
 
     def values(self, args: Sequence[Any]) -> dict[Variable, Any]:
+        """Read the variables through the handles among these arguments."""
         values = []
         for positions, dtypes in self._parts:
             values += tensors.read([args[at] for at in positions], dtypes)
@@ -159,11 +164,11 @@ class Group:
 
 
 def _is_counted(tensor: Any) -> bool:
-    """Made from the step's number, as a schedule is, and from no sum over a tensor."""
+    """Return whether the tensor is made from the step's number, as a schedule is, and from no sum."""
     for _ in range(8):
         if tensor.op.type in ("Sum", "L2Loss", "AddN", "Mean", "Placeholder") or not tensor.op.inputs:
             break
-        tensor = next((each for each in tensor.op.inputs if each.op.type != "Const"), tensor.op.inputs[0])
+        tensor = next((given for given in tensor.op.inputs if given.op.type != "Const"), tensor.op.inputs[0])
     return bool(tensor.op.type == "Const" or tensor.dtype == tf.resource)
 
 

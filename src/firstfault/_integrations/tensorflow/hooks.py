@@ -66,7 +66,7 @@ def _calling(call_flat: Wrapped) -> Wrapped:
                 outputs = call_flat(atomic, *args)
             except Exception as error:
                 current.thread.busy = False
-                current.guarded(current.failed_call, begun[0], atomic.graph, args, function, error)
+                current.guarded(current.failed_call, begun[0], function, atomic.graph, args, error)
                 raise
             finally:
                 current.thread.busy = False
@@ -94,7 +94,7 @@ def _differentiating(differentiate: Wrapped) -> Wrapped:
         watcher, is_eager = integration.watcher, context.executing_eagerly()
         if watcher is not None and is_eager:
             watcher.guarded(watcher.before_gradient, target, sources)
-        elif (watcher := integration.watcher) is not None:
+        elif watcher is not None:
             with debug.tolerate():  # the function is then taken for one that was traced earlier
                 functions.mark(tf.compat.v1.get_default_graph(), target, sources)
         result = differentiate(tape, target, sources, *args, **kwargs)
@@ -108,7 +108,7 @@ def _differentiating(differentiate: Wrapped) -> Wrapped:
 
 
 def _refusing(raise_error: Wrapped) -> Wrapped:
-    """Each generated function of an operation calls this when its kernel fails, and still has its operands."""
+    """Wrap what each operation's generated function calls when its kernel fails, and still has its operands."""
 
     def refuse(*args: Any, **kwargs: Any) -> Any:
         if (watcher := integration.watcher) is not None:

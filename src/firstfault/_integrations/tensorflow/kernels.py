@@ -1,4 +1,4 @@
-"""What each of TensorFlow's operations does besides computing its results."""
+"""Says what each of TensorFlow's operations does besides computing its results."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _REPEATABLE = ("CudnnRNN", "TensorList", "Empty", "CheckNumerics")  # they are m
 
 
 class Effect(enum.Enum):
+    """Says how an operation is to be taped and replayed."""
+
     NONE = enum.auto()
     ROOT = enum.auto()  # none, but a norm ends in it
     READS = enum.auto()  # a variable
@@ -23,23 +25,20 @@ class Effect(enum.Enum):
     FOREIGN = enum.auto()  # running it again would change the program, or give other results
 
 
-def name_of(kind: str | bytes) -> str:
-    return kind.decode() if isinstance(kind, bytes) else kind
-
-
 @functools.cache
 def definition_of(kind: str) -> Any:
+    """Return the operation's `OpDef`, or None for a function."""
     return op_def_registry.get(kind)
 
 
 @functools.cache
-def effect_of(kind: str | bytes) -> Effect:
-    kind = name_of(kind)
-    if kind in _READS:
+def effect_of(name: str | bytes) -> Effect:
+    """Classify an operation by its name and its definition."""
+    if (kind := tf.compat.as_str(name)) in _READS:
         return Effect.READS
-    if (definition := definition_of(kind)) is None or any(each.type == "func" for each in definition.attr):
+    if (definition := definition_of(kind)) is None or any(attr.type == "func" for attr in definition.attr):
         return Effect.FOREIGN
-    if any(each.type == tf.resource.as_datatype_enum for each in definition.input_arg):
+    if any(arg.type == tf.resource.as_datatype_enum for arg in definition.input_arg):
         return Effect.WRITES if kind.startswith(_WRITES) else Effect.FOREIGN
     if (definition.is_stateful and not kind.startswith(_REPEATABLE)) or "Dataset" in kind or "PyFunc" in kind:
         return Effect.FOREIGN

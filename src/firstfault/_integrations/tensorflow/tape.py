@@ -1,4 +1,4 @@
-"""All that is needed to run a step again: its calls, the tensors that came from outside, and the variables before."""
+"""Keeps what is needed to run a step again: its calls, the tensors from outside, and the variables before it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from firstfault import _native
 from firstfault._base import notes, source
 from firstfault._base.source import Place
-from firstfault._diagnosis.policy.nan_tests import file_tests_for_nan
 from firstfault._diagnosis.search import borrowed
 from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.tensorflow import tensors
@@ -19,7 +18,7 @@ from firstfault._integrations.tensorflow.variables import Variable
 
 
 class Entry(NamedTuple):
-    """An eager operation, or a call of a traced function. Tensors are known by their ids."""
+    """Describes an eager operation, or a call of a traced function. Tensors are known by their ids."""
 
     kind: Any  # the name of the operation, or the function's graph
     inputs: list[int]
@@ -31,6 +30,8 @@ class Entry(NamedTuple):
 
 @dataclass
 class Loss:
+    """Describes a tensor that a gradient was taken of, and the variables that it was taken for."""
+
     tensor: int | None
     value: float  # NaN if it is bad, or not one number
     is_bad: bool
@@ -38,7 +39,7 @@ class Loss:
 
 
 class Refusal(NamedTuple):
-    """An eager operation that raised."""
+    """Describes an eager operation that raised."""
 
     function: Callable[..., Any]
     arguments: dict[str, Any]
@@ -47,7 +48,7 @@ class Refusal(NamedTuple):
 
 
 class Tape:
-    """It holds no tensor that one of its entries made."""
+    """Lists the entries of one step. It holds no tensor that one of them made."""
 
     def __init__(self, number: int) -> None:
         self.number = number  # of the updates before it
@@ -73,12 +74,13 @@ class Tape:
         self.notes = notes.current
 
     def add(self, kind: Any, inputs: Sequence[Any], attrs: Any, outputs: Sequence[Any], scope: str = "") -> Entry:
-        made, outside, given = self.made, self.outside, [each._id for each in inputs]
+        """Append an entry, and keep those of its inputs that no entry made."""
+        made, outside, given = self.made, self.outside, [tensor._id for tensor in inputs]
         for key, tensor in zip(given, inputs, strict=True):
             if key not in made and key not in outside:
                 outside[key] = tensors.tensor_of(tensor.numpy()) if borrowed.borrows(tensor) else tensor
                 self.held += tensor._num_elements()
-        results = [each._id for each in outputs]
+        results = [tensor._id for tensor in outputs]
         made.update(results)
         entry = Entry(kind, given, attrs, results, _native.Stack.capture(source.loop_variables), scope)
         self.entries.append(entry)
@@ -93,5 +95,7 @@ class Tape:
         """Return where the program made this entry."""
         return Place.of(entry.stack.frames(), self.notes)
 
-    def tests_for_nan(self) -> bool:
-        return file_tests_for_nan(self.entries[-1].stack.frames())
+    def fetch_batches(self) -> None:
+        """Keep the batches that the last call took from iterators, before its taps are cleared."""
+        for tap in self.functions[-1].taps if self.functions else ():
+            self.batches[tap] = self.batches.get(tap) or tap.batches()

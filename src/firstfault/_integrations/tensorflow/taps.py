@@ -24,16 +24,17 @@ _taps: weakref.WeakKeyDictionary[Any, dict[str, Tap]] = weakref.WeakKeyDictionar
 
 @dataclass(frozen=True)
 class Tap:
-    """A store that TensorFlow finds by name, so the function captures nothing new and can still be exported."""
+    """Names a store of batches. TensorFlow finds it by name, so the function captures nothing and can be exported."""
 
     name: str
     dtypes: tuple[int, ...]
 
     def clear(self) -> None:
+        """Empty the store."""
         self._run("MapClear", [], 0)
 
     def batches(self) -> list[list[Any]]:
-        """Those since it was last cleared, as far as there was room."""
+        """Return the batches since it was last cleared, as far as there was room."""
         parts = tensors.tensor_of(list(range(len(self.dtypes))), tf.int32)
         keys = range(int(tensors.number_in(self._run("MapSize", [], 1)[0])))
         return [self._run("MapPeek", [tensors.tensor_of(key, tf.int64), parts], len(self.dtypes)) for key in keys]
@@ -43,17 +44,17 @@ class Tap:
 
 
 def attach(outputs: list[Any]) -> None:
-    """While a function is traced: `outputs` are those of an operation that reads an iterator."""
+    """Tap the outputs of an operation that reads an iterator, while its function is traced."""
     op = outputs[0].op
     types, shapes = op.get_attr("output_types"), map(tf.TensorShape, op.get_attr("output_shapes"))
     _attach(op.name, outputs, zip(types, shapes, strict=True))
 
 
 def attach_to_loop(element: Any) -> None:
-    """While the body of `for element in dataset` is traced."""
+    """Tap the element of `for element in dataset`, while the loop's body is traced."""
     parts = tf.nest.flatten(element)
-    if all(isinstance(each, tf.Tensor) for each in parts):
-        _attach(ELEMENT, parts, ((each.dtype, each.shape) for each in parts))
+    if all(isinstance(part, tf.Tensor) for part in parts):
+        _attach(ELEMENT, parts, ((part.dtype, part.shape) for part in parts))
 
 
 def _attach(name: str, outputs: list[Any], forms: Iterable[tuple[Any, Any]]) -> None:
@@ -62,8 +63,8 @@ def _attach(name: str, outputs: list[Any], forms: Iterable[tuple[Any, Any]]) -> 
         (dtype.size or 8) * math.prod(length or _USUAL_LENGTH for length in (shape if shape.rank else ()))
         for dtype, shape in forms
     )
-    tap = Tap(f"firstfault_{next(_numbers)}", tuple(each.dtype.as_datatype_enum for each in outputs))
-    store = {"dtypes": [each.dtype for each in outputs], "shared_name": tap.name}
+    tap = Tap(f"firstfault_{next(_numbers)}", tuple(output.dtype.as_datatype_enum for output in outputs))
+    store = {"dtypes": [output.dtype for output in outputs], "shared_name": tap.name}
     apart = op.graph.colocate_with(None, ignore_existing=True)
     with apart, tf.name_scope("firstfault"), tf.device("CPU:0"), tf.control_dependencies([op]):
         # The store leaves a key as it is once it has a value, so this bounds it.
@@ -74,5 +75,5 @@ def _attach(name: str, outputs: list[Any], forms: Iterable[tuple[Any, Any]]) -> 
 
 
 def of(graph: Any) -> dict[str, Tap]:
-    """By the name of the operation that reads the iterator, or ELEMENT."""
+    """Return a graph's taps, by ELEMENT or the name of the operation that reads the iterator."""
     return _taps.get(graph, {})

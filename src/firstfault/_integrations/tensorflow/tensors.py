@@ -1,4 +1,4 @@
-"""TensorFlow's kernels and tensors, reached in a way that no gradient tape and no callback hears."""
+"""Runs TensorFlow's kernels and reads its tensors, unseen by any gradient tape or callback."""
 
 from __future__ import annotations
 
@@ -19,41 +19,47 @@ HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
 def run(kind: str, inputs: Sequence[Any], attrs: tuple[Any, ...] | None = None, count: int = 1) -> list[Any]:
-    """`attrs` alternates names and values."""
+    """Run a kernel that has `count` results. `attrs` alternates names and values."""
     return execute.quick_execute(kind, count, list(inputs), attrs, context.context()) or []
 
 
 def run_on_host(kind: str, inputs: Sequence[Any], attrs: tuple[Any, ...], count: int) -> list[Any]:
-    """Whatever device the program has chosen."""
+    """Run a kernel on the CPU, whatever device the program has chosen."""
     return pywrap_tfe.TFE_Py_Execute(context.context()._handle, HOST, kind, list(inputs), attrs, count) or []
 
 
 def tensor_of(array: Any, dtype: Any = None) -> Any:
+    """Make an eager tensor on the current device."""
     return ops.EagerTensor(array, context.context().device_name, None if dtype is None else dtype.as_datatype_enum)
 
 
 def is_tensor(value: object) -> bool:
+    """Return whether this is an eager tensor."""
     return isinstance(value, ops.EagerTensor)
 
 
 def is_numeric(tensor: Any) -> bool:
+    """Return whether the tensor holds numbers or flags, and not strings, handles or containers."""
     return bool(tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool or tensor.dtype.is_complex)
 
 
 def is_on_host(device: str) -> bool:
+    """Return whether this device is the first CPU."""
     return device == HOST
 
 
 def on_host(tensor: Any) -> np.ndarray:
-    """It may share the tensor's memory."""
+    """Return the tensor as a NumPy array, which may share its memory."""
     return np.asarray(tensor._numpy())
 
 
 def number_in(tensor: Any) -> float:
+    """Return the one value of a tensor."""
     return float(on_host(tensor).item())
 
 
 def stats_of(tensor: Any) -> Stats:
+    """Scan a tensor. The result is empty unless it holds floats."""
     if tensor.dtype.is_complex:
         return scan(np.stack([on_host(tensor).real, on_host(tensor).imag]), threads=1)
     if not tensor.dtype.is_floating:
@@ -65,32 +71,33 @@ def stats_of(tensor: Any) -> Stats:
 
 
 def stats_of_all(floats: Sequence[Any]) -> list[Stats]:
-    """Of one device's tensors. Values leave an accelerator only if they are not finite."""
+    """Scan float tensors. Their values leave an accelerator only if they are not finite."""
     if not floats or is_on_host(floats[0].device):
         return list(map(_native.scan, floats))
-    if any(each.device != floats[0].device for each in floats):
+    if any(tensor.device != floats[0].device for tensor in floats):
         return list(map(stats_of, floats))
     summaries = on_host(_summarizer()(list(floats))).tolist()
     return [
-        Stats(each._num_elements(), min=least, max=most, norm=norm) if math.isfinite(norm) else stats_of(each)
-        for each, (least, most, norm) in zip(floats, summaries, strict=True)
+        Stats(tensor._num_elements(), min=least, max=most, norm=norm) if math.isfinite(norm) else stats_of(tensor)
+        for tensor, (least, most, norm) in zip(floats, summaries, strict=True)
     ]
 
 
 @functools.cache
 def _summarizer() -> Any:
     def summarize(floats: list[Any]) -> Any:
-        wide = [each if each.dtype == tf.float64 else tf.cast(each, tf.float32) for each in floats]
-        rows = (tf.stack([tf.reduce_min(each), tf.reduce_max(each), tf.norm(each)]) for each in wide)
-        return tf.stack([tf.cast(each, tf.float64) for each in rows])
+        wide = [tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32) for tensor in floats]
+        rows = (tf.stack([tf.reduce_min(tensor), tf.reduce_max(tensor), tf.norm(tensor)]) for tensor in wide)
+        return tf.stack([tf.cast(row, tf.float64) for row in rows])
 
     return tf.function(summarize, autograph=False, reduce_retracing=True)
 
 
 def read(handles: Sequence[Any], dtypes: Sequence[int]) -> list[Any]:
-    """One device's variables. Nothing is copied until one of them is written, and then the value read stays intact."""
+    """Read one device's variables. Nothing is copied until one is written, and then the value read stays intact."""
     return run("_ReadVariablesOp", handles, ("N", len(handles), "dtypes", dtypes), len(handles)) if handles else []
 
 
 def assign(handle: Any, value: Any) -> None:
+    """Write a value to the variable of this handle."""
     run("AssignVariableOp", [handle, value], ("dtype", value.dtype.as_datatype_enum), 0)

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
@@ -23,9 +23,7 @@ from firstfault._integrations.tensorflow.kernels import Effect, effect_of
 from firstfault._integrations.tensorflow.tape import Loss, Refusal, Tape
 from firstfault._integrations.tensorflow.variables import Variable
 from firstfault._runtime.guard import guard
-
-if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
+from firstfault._runtime.session import Session
 
 # A tape is dropped once so many entries, or values from outside, have gathered since a parameter was written.
 _MOST_ENTRIES, _MOST_VALUES = 50_000, 64 << 20
@@ -34,15 +32,19 @@ _RESOURCE = tf.resource.as_datatype_enum
 
 
 class ThreadState(threading.local):
+    """Holds one thread's open tape."""
+
     tape: Tape | None = None  # while eager operations are taped
     busy = False
     is_paused = False  # another integration watches what this thread does
 
 
 class Watcher:
+    """Receives the hooks' events, cuts them into steps, and gives each write to the diagnoser."""
+
     def __init__(self, session: Session) -> None:
         self.session, self.diagnoser, self.thread = session, Diagnoser(session), ThreadState()
-        self.off = False
+        self._off = False
         self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
         self._guard = guard(
             lambda: f"tensorflow after step {self.diagnoser.steps}",
@@ -54,14 +56,15 @@ class Watcher:
 
     @property
     def steps(self) -> int:
-        """An eager update is counted when its tape is closed, and that may be much later."""
+        """Return the updates so far, with those of the open tape, which may be closed much later."""
         tape = self.thread.tape
         is_open = tape is not None and tape.has_update and tape.dropped_at is None
         return self.diagnoser.steps + (tape.updates or 1 if tape is not None and is_open else 0)
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Call one of our functions for a hook, unless this thread is in one already. Return None if it fails."""
         thread = self.thread
-        if thread.busy or self.off:
+        if thread.busy or self._off:
             return None
         thread.busy = True
         try:
@@ -74,11 +77,12 @@ class Watcher:
             thread.busy = False
 
     def before_call(self, function: Function, args: Sequence[Any]) -> tuple[Tape, State] | None:
+        """Keep the variables that a traced function may write. Return its tape, if it is to be on one."""
         if self.thread.is_paused:
             return None
         state = function.state(args)
         if function.trains and state.sources and no_tape_is_open():
-            if any(each.is_parameter for each in state.written):
+            if any(variable.is_parameter for variable in state.written):
                 self._insist()
                 self._close()
                 self._release()
@@ -89,18 +93,17 @@ class Watcher:
             self.begin()
         if (eager := self.thread.tape) is None:
             return None
-        if not all(each in eager.before for each in state.kept.members):
+        if not all(variable in eager.before for variable in state.kept.members):
             eager.before = state.kept.values(args) | eager.before
         return eager, state
 
-    def after_call(
-        self, tape: Tape, state: State, function: Function, graph: Any, args: Sequence[Any], outputs: Sequence[Any]
-    ) -> None:
+    def after_call(self, tape: Tape, state: State, function: Function, graph: Any, args: Any, outputs: Any) -> None:
+        """Put a call on the tape, and check the variables that it wrote."""
         tape.add(graph, args, None, outputs)
         tape.functions.append(function)
         touches, is_step = integration.touches, tape is not self.thread.tape
         after = (state.kept if is_step and state.is_whole else state.checked).values(args)
-        floats = [after[each] for each in state.floats]
+        floats = [after[variable] for variable in state.floats]
         found = dict(zip(state.floats, tensors.stats_of_all(floats), strict=True))
         if function.trains:
             tape.sources.update(dict.fromkeys(state.sources))
@@ -118,38 +121,41 @@ class Watcher:
         if state.is_whole and tape.dropped_at is None:
             state.latest, state.touches = after, touches + 1  # this call counts when it has returned
 
-    def failed_call(self, tape: Tape, graph: Any, args: Sequence[Any], function: Function, error: Exception) -> None:
-        tape.add(graph, args, None, [])
+    def failed_call(self, tape: Tape, function: Function, graph: Any, args: Sequence[Any], error: Exception) -> None:
+        """Put a call that has raised on the tape, in case nothing catches the exception."""
+        tape.add(graph, args, None, ())
         tape.functions.append(function)
         self.diagnoser.raised(tape, error)
 
     def begin(self) -> None:
-        """The program has opened a GradientTape, or calls a function that returns gradients."""
+        """Start taping, as the program opens a GradientTape or calls a function that returns gradients."""
         if self.thread.is_paused:
             return
         self._insist()
         tape = self.thread.tape
-        if tape is not None and no_tape_is_open() and (tape.has_update or _is_full(tape)):
+        is_over = tape and (tape.has_update or len(tape.entries) > _MOST_ENTRIES or tape.held > _MOST_VALUES)
+        if is_over and no_tape_is_open():
             self._close()
         if self.thread.tape is None:
             self.thread.tape = Tape(self.diagnoser.steps)
             self._tapes.add(self.thread.tape)
-            op_callbacks.add_op_callback(self.on_operation)
+            op_callbacks.add_op_callback(self._on_op)
 
     def before_gradient(self, targets: Sequence[Any], handles: Sequence[Any]) -> None:
+        """Note the losses and the variables of an eager backward pass."""
         if (tape := self.thread.tape) is None or not (sources := functions.sources_in(handles)):
             return
         tape.sources.update(dict.fromkeys(sources))
-        tape.losses += [_loss_in(each, sources) for each in targets if tensors.is_tensor(each)]
+        tape.losses += [_loss_in(target, sources) for target in targets if tensors.is_tensor(target)]
         tape.quiet_since = (len(tape.entries), tape.held) if tape.has_update else tape.quiet_since
-        for each in sources:
-            self.touched(tape, each)
+        for variable in sources:
+            self.touched(tape, variable)
 
     def after_gradient(self, sources: Sequence[Any], gradients: Sequence[Any]) -> None:
-        """Updates to plain tensors are not watched. Their gradients may be for saliency, so only bad ones count."""
-        if self.thread.is_paused or not no_tape_is_open() or any(each.dtype == tf.resource for each in sources):
+        """List plain tensors as unwatched if their gradient is bad. A sound one may be for saliency."""
+        if self.thread.is_paused or not no_tape_is_open() or any(tensor.dtype == tf.resource for tensor in sources):
             return
-        if any(tensors.stats_of(each).bad for each in gradients if tensors.is_tensor(each)):
+        if any(tensors.stats_of(gradient).bad for gradient in gradients if tensors.is_tensor(gradient)):
             self.session.unwatched("tensors that are not variables, whose gradient is not finite", blind=True)
 
     def refused(self, frame: FrameType) -> None:
@@ -160,19 +166,19 @@ class Watcher:
             tape.refusal = Refusal(function, arguments, _native.Stack.capture(source.loop_variables), len(tape.entries))
 
     def touched(self, tape: Tape, variable: Variable) -> None:
-        if variable not in tape.before and (handle := variable.handle()) is not None:
-            tape.before[variable] = variable.read(handle)
+        """Keep a variable's value from before the step, unless the tape has it already."""
+        if variable not in tape.before and (value := variable.read()) is not None:
+            tape.before[variable] = value
 
-    def on_operation(
-        self, kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, graph: Any = None, **__: Any
-    ) -> Any:
-        """TensorFlow's callback, after each operation on this thread."""
+    def _on_op(self, kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, graph: Any = None, **__: Any) -> Any:
+        """Tape an eager operation. TensorFlow calls this after each one on this thread."""
         if graph is None and (tape := self.thread.tape) is not None:
             self.guarded(self._operation, tape, kind, inputs, attrs, outputs or ())
         return outputs if graph is not None else None
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Leave this thread's steps to another integration for the length of a block."""
         self.guarded(self._close)
         self._release()
         was_paused, self.thread.is_paused = self.thread.is_paused, True
@@ -186,15 +192,18 @@ class Watcher:
         self.diagnoser.steps += updates
 
     def is_refused(self, layer: Any, values: Any) -> bool:
+        """End the step, and return whether this call of `set_weights` is to be left out."""
         if no_tape_is_open():
             self.guarded(self._close)
             self._release()
         return bool(self.guarded(self.diagnoser.is_refused, layer, values))
 
     def examine(self, error: BaseException) -> None:
+        """Look for a bad value behind an exception that nothing caught."""
         self.guarded(self.diagnoser.examine, self.thread.tape, error)
 
     def finish(self) -> None:
+        """Close every thread's tape, and watch no more."""
         for tape in list(self._tapes):
             self.guarded(self.diagnoser.close, tape, None)
             if not tape.has_update and tape.entries:
@@ -203,15 +212,15 @@ class Watcher:
         self._disable()
 
     def _disable(self) -> None:
-        self.off = True
+        self._off = True
         self._release()
 
     def _operation(self, tape: Tape, kind: Any, inputs: Any, attrs: Any, outputs: Any) -> None:
         if (effect := effect_of(kind)) is Effect.FOREIGN:
             return
         if effect is Effect.READS or effect is Effect.WRITES:
-            given = [variables.known.get(each._id) for each in inputs if each._datatype_enum() == _RESOURCE]
-            if not all(each in tape.before for each in given):
+            given = [variables.known.get(tensor._id) for tensor in inputs if tensor._datatype_enum() == _RESOURCE]
+            if not all(variable in tape.before for variable in given):
                 return
         tape.add(kind, inputs, attrs, outputs, context.context().scope_name)
         if effect is Effect.WRITES:
@@ -225,7 +234,7 @@ class Watcher:
         is_loaded = kind == "AssignVariableOp" and inputs[1]._id in tape.outside
         if first.is_parameter and is_loaded and (first in tape.written or first not in tape.sources):
             return
-        values = {each: each.read(each.handle()) for each in written if each.is_float or each.is_counter}
+        values = {var: var.read() for var in written if var.is_float or var.is_counter}
         if first.is_counter:
             self._counted(tape, first, values.pop(first))
         found = dict(zip(values, tensors.stats_of_all(list(values.values())), strict=True))
@@ -237,7 +246,7 @@ class Watcher:
         tape.updates += max(int(tape.counts[counter] - before), 0)
 
     def _bound(self, tape: Tape) -> None:
-        """Training may be over, and then nothing else would end the tape."""
+        """End a tape that has grown long with no update. Training may be over, and nothing else would end it."""
         count = len(tape.entries) - tape.quiet_since[0]
         is_over = count > (_MOST_AFTER_UPDATE if tape.has_update else 4 * _MOST_ENTRIES)
         if (is_over or tape.held - tape.quiet_since[1] > 4 * _MOST_VALUES) and no_tape_is_open():
@@ -256,12 +265,8 @@ class Watcher:
 
     def _release(self) -> None:
         self.thread.tape = None
-        if self.on_operation in context.context().op_callbacks:
-            op_callbacks.remove_op_callback(self.on_operation)
-
-
-def _is_full(tape: Tape) -> bool:
-    return len(tape.entries) > _MOST_ENTRIES or tape.held > _MOST_VALUES
+        if self._on_op in context.context().op_callbacks:
+            op_callbacks.remove_op_callback(self._on_op)
 
 
 def _loss_in(tensor: Any, sources: list[Variable]) -> Loss:
@@ -271,7 +276,7 @@ def _loss_in(tensor: Any, sources: list[Variable]) -> Loss:
 
 def _tracked_loss(tape: Tape, state: State, found: dict[Variable, Any]) -> list[Loss]:
     assert state.tracker is not None
-    total, count = (found[each].max - tensors.number_in(tape.before[each]) for each in state.tracker)
+    total, count = (found[part].max - tensors.number_in(tape.before[part]) for part in state.tracker)
     if not count > 0 or tensors.stats_of(tape.before[state.tracker[0]]).bad:
         return []
     return [Loss(None, total / count, found[state.tracker[0]].bad, state.sources)]

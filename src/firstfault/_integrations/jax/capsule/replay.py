@@ -11,7 +11,6 @@ from typing import Any
 import jax
 
 from firstfault._base.findings import Finding
-from firstfault._base.source import Place
 from firstfault._diagnosis.capsule import store
 from firstfault._diagnosis.capsule.replayer import Replayer
 from firstfault._diagnosis.capsule.stored_step import Outcome, StoredStep, decode_place
@@ -35,12 +34,6 @@ def open_capsule(folder: Path, manifest: store.Manifest, stored: Any = objects) 
             return super()._notes() + [f"The step ran on {then}, and here on {now}."] * (then != now)
 
     return JaxReplayer(folder, manifest)
-
-
-class _StoredCall(Call):
-    """A call whose place comes from the capsule, and not from the stack."""
-
-    place = Place()
 
 
 class _Step(StoredStep):
@@ -76,7 +69,7 @@ class _Step(StoredStep):
     def _call(self) -> Call:
         function = jax.jit(self._function, **self._data["options"])
         args, kwargs = self._arguments()
-        call, traced = _StoredCall(function, args, kwargs), function.trace(*args, **kwargs)
+        call, traced = Call(function, args, kwargs), function.trace(*args, **kwargs)
         sys.setprofile(None)  # the user's code has run, and noting calls would only slow the rest
         call.step, call.jaxpr = step_of(traced), traced.jaxpr
         call.place, call.number = self.place, self._data["step"]

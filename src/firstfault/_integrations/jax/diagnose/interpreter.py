@@ -14,7 +14,7 @@ from firstfault._base import isolation
 from firstfault._diagnosis.search.recording import CannotReplay, Cell, Input, Rounds
 from firstfault._integrations.jax import arrays
 from firstfault._integrations.jax.compat import core
-from firstfault._integrations.jax.diagnose.recorder import JaxRecorder
+from firstfault._integrations.jax.diagnose.recorder import JAX, JaxRecorder
 from firstfault._integrations.jax.diagnose.sites import JaxSite
 from firstfault._integrations.jax.flow import opened
 from firstfault._native import Source
@@ -33,6 +33,7 @@ class Interpreter:
         self._constants: dict[Any, Cell] = {}
 
     def run(self, closed: Any, given: Sequence[Cell], site: JaxSite, rounds: Rounds = ()) -> list[Cell]:
+        """Run a jaxpr on these cells, and return those of its results."""
         jaxpr, recorder = opened(closed), self._recorder
         cells = dict(zip(jaxpr.invars, given, strict=True))
         for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
@@ -43,7 +44,7 @@ class Interpreter:
             cells[variable] = self._constants[variable]
 
         def read(atoms: Any) -> list[Cell]:
-            return [_literal(each) if isinstance(each, core.Literal) else cells[each] for each in atoms]
+            return [_literal(atom) if isinstance(atom, core.Literal) else cells[atom] for atom in atoms]
 
         last_used = core.last_used(jaxpr)
         for equation in jaxpr.eqns:
@@ -82,32 +83,30 @@ class Interpreter:
 
         if site.kind == "pure_callback":  # nothing checks that it is pure
             try:
-                made = isolation.guarded(lambda: jax.block_until_ready(apply(*(each.array for each in inputs))))
+                made = isolation.guarded(lambda: jax.block_until_ready(apply(*(cell.array for cell in inputs))))
             except isolation.NotRepeatable as error:
                 raise CannotReplay(str(error)) from None
             return self._recorder.record(site, rounds, inputs, made)
         # Outside jit, shard_map compiles its parts anew each time.
         run = self._compiled.setdefault(site, jax.jit(apply)) if site.kind == "shard_map" else apply
-        return self._recorder.record(site, rounds, inputs, run(*(each.array for each in inputs)))
+        return self._recorder.record(site, rounds, inputs, run(*(cell.array for cell in inputs)))
 
     def _scan(self, site: JaxSite, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
         params, recorder = site.equation.params, self._recorder
         first, count = params["num_consts"], params["num_carry"]
-        fixed, carry, tables = inputs[:first], inputs[first : first + count], inputs[first + count :]
-        sources = [each.array if arrays.is_opaque(each.array.dtype) else np.asarray(each.array) for each in tables]
+        fixed, carry, scanned = inputs[:first], inputs[first : first + count], inputs[first + count :]
+        tables = [(xs, xs.array if arrays.is_opaque(xs.array.dtype) else np.asarray(xs.array)) for xs in scanned]
         order = range(params["length"])[:: -1 if params["reverse"] else 1]
         rows: dict[int, list[Cell]] = {}
         loop = _Loop(params["jaxpr"])
         for index in order:
             here = (*rounds, index)
-            slices = [
-                recorder.moved(site, here, [cell], each[index]) for cell, each in zip(tables, sources, strict=True)
-            ]
+            slices = [recorder.synthetic(site, here, [cell], [table[index]])[0] for cell, table in tables]
             results = self._round(loop, [*fixed, *carry, *slices], site, here)
             carry, rows[index] = results[:count], results[count:]
         for position, variable in enumerate(site.equation.outvars[count:]):
             column = [rows[index][position] for index in sorted(rows)]
-            carry.append(recorder.moved(site, rounds, column, _stacked(column, variable.aval)))
+            carry += recorder.synthetic(site, rounds, column, [_stacked(column, variable.aval)])
         return carry
 
     def _while(self, site: JaxSite, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
@@ -122,7 +121,7 @@ class Interpreter:
             results = self._round(loop, [*inputs[first:second], *carry], site, here)
             if not goes_on.all():  # under vmap, the members that have finished keep their values
                 results = [
-                    self._recorder.moved(site, here, [new, old], _chosen(goes_on, new.array, old.array))
+                    self._recorder.synthetic(site, here, [new, old], [_chosen(goes_on, new.array, old.array)])[0]
                     for new, old in zip(results, carry, strict=True)
                 ]
             carry = results
@@ -133,17 +132,19 @@ class Interpreter:
             self._recorder.check_time()
             if (body := self._compiled.get(loop.body)) is None:
                 body = self._compiled[loop.body] = jax.jit(core.jaxpr_as_fun(loop.body))
-            made = body(*(each.array for each in given))
+            made = body(*(cell.array for cell in given))
             # Rounds that only pass a bad value on need not be seen from inside.
             passes_on = loop.spoiled >= _ROUNDS_TAKEN_APART and any(map(self._recorder.is_suspect, given))
-            if (results := self._recorder.whole(site, rounds, given, made, bad_too=passes_on)) is not None:
-                return results
+            if passes_on or not any(JAX.stats_of(array).bad for array in made):
+                return self._recorder.synthetic(site, rounds, given, made)
         results = self.run(loop.body, given, site, rounds)
         loop.spoiled += any(map(self._recorder.is_suspect, results))
         return results
 
 
 class _Loop:
+    """Counts the rounds of one loop, and those that gave a bad value."""
+
     def __init__(self, body: Any) -> None:
         self.body, self.rounds, self.spoiled = body, 0, 0
         self.calls_out = bool(body.effects) or _has_callback(opened(body))
@@ -162,7 +163,7 @@ def _literal(atom: Any) -> Cell:
 def _stacked(column: list[Cell], aval: Any) -> Any:
     if not column:
         return jnp.zeros(aval.shape, aval.dtype)
-    return (jnp if arrays.is_opaque(aval.dtype) else np).stack([each.array for each in column])
+    return (jnp if arrays.is_opaque(aval.dtype) else np).stack([cell.array for cell in column])
 
 
 def _chosen(flags: Any, new: Any, old: Any) -> Any:
@@ -171,6 +172,7 @@ def _chosen(flags: Any, new: Any, old: Any) -> Any:
 
 @contextlib.contextmanager
 def float64_on_cpu() -> Iterator[None]:
+    """Let JAX compute in float64, on the CPU."""
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         yield
 
@@ -181,14 +183,14 @@ def _bind(equation: Any, operands: Sequence[Any], params: dict[str, Any]) -> lis
 
 
 def in_float64(equation: Any, operands: Sequence[Any]) -> list[Any]:
-    """Inside `float64_on_cpu`. Raises OverflowError if it can be run only in a type that its operands do not fit."""
+    """Run an equation inside `float64_on_cpu`. Raises OverflowError if it needs a type that is too narrow."""
     if equation.primitive.name in _EXACT or next(core.jaxprs_in_params(equation.params), None) is not None:
-        narrow = [_cast(each, atom.aval.dtype) for each, atom in zip(operands, equation.invars, strict=True)]
-        if any(_is_bad(one) and not _is_bad(other) for one, other in zip(narrow, operands, strict=True)):
+        narrow = [_cast(array, atom.aval.dtype) for array, atom in zip(operands, equation.invars, strict=True)]
+        if any(JAX.stats_of(new).bad > JAX.stats_of(old).bad for new, old in zip(narrow, operands, strict=True)):
             raise OverflowError
-        return [_cast(each, np.float64) for each in _bind(equation, narrow, equation.params)]
-    params = {name: np.dtype(np.float64) if _is_real_type(each) else each for name, each in equation.params.items()}
-    return _bind(equation, [_cast(each, np.float64) for each in operands], params)
+        return [_cast(array, np.float64) for array in _bind(equation, narrow, equation.params)]
+    params = {name: np.dtype(np.float64) if _is_real_type(value) else value for name, value in equation.params.items()}
+    return _bind(equation, [_cast(array, np.float64) for array in operands], params)
 
 
 def _is_real_type(value: Any) -> bool:
@@ -197,7 +199,3 @@ def _is_real_type(value: Any) -> bool:
 
 def _cast(array: Any, dtype: Any) -> Any:
     return np.asarray(array).astype(dtype, copy=False) if _is_real_type(array.dtype) else array
-
-
-def _is_bad(array: Any) -> bool:
-    return _is_real_type(array.dtype) and arrays.stats_of(array).bad

@@ -78,9 +78,8 @@ class JaxInvestigation(Investigation):
         known |= {weight.argument: Source.parameter for weight in step.weights}
         for at, (given, aval) in enumerate(zip(self.taped.arguments, self._jaxpr.in_avals, strict=True)):
             array = given if isinstance(given, jax.Array) else np.asarray(given).astype(aval.dtype)
-            inputs.append(
-                Input(at, known.get(at, Source.batch if array.ndim else Source.tensor), array, step.names[at])
-            )
+            source = known.get(at, Source.batch if array.ndim else Source.tensor)
+            inputs.append(Input(at, source, array, step.names[at]))
         return inputs
 
     def _run(self, recorder: JaxRecorder, others: Mapping[Key, Any]) -> tuple[Cell | None, str]:
@@ -137,10 +136,6 @@ def overflowing_clip(call: Call, origins: list[Origin] | None = None, *, thoroug
     return None
 
 
-class _PlacedCall(Call):
-    place = Place()
-
-
 def explain_step(
     function: Callable[[Any, Any], Any],
     state: Any,
@@ -153,7 +148,7 @@ def explain_step(
 ) -> Finding:
     """Diagnose a step for Keras. `function` returns the bad value; `names` and `roles` describe `state`'s leaves."""
     jitted, arguments = jax.jit(function), (state, jax.device_put(batch))
-    call, traced = _PlacedCall(jitted, arguments, {}), jitted.trace(*arguments)
+    call, traced = Call(jitted, arguments, {}), jitted.trace(*arguments)
     call.step, call.jaxpr, call.place = (step := Step(traced)), traced.jaxpr, place
     step.names = [*names, *[""] * (len(step.names) - len(names))]
     step.carried = {at: at for at in range(len(names))}

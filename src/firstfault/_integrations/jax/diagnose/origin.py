@@ -105,6 +105,5 @@ class JaxOrigin(Origin):
         if not op.inputs or not op.outputs:
             return None
         device = str(next(iter(made.devices()))) if isinstance(made := op.outputs[0].array, jax.Array) else "cpu"
-        return self._reconsider(
-            finding, op, recompute, kernel=_KERNELS.get(op.site.kind, op.site.kernel), device=device
-        )
+        kernel = _KERNELS.get(op.site.kind, op.site.kernel)
+        return self._reconsider(finding, op, recompute, kernel=kernel, device=device)

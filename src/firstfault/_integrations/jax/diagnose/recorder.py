@@ -43,17 +43,9 @@ class JaxRecorder(Recorder):
         self.enclosing: list[Cell] = []  # the arguments of the innermost jitted function
         self._by_line: dict[Frames, list[Op]] = {}  # the operations of the forward pass
 
-    def moved(self, site: JaxSite, rounds: Rounds, parts: list[Cell], array: Any) -> Cell:
-        """Record an array that a loop has sliced from these parts, or stacked of them."""
-        return self._add(Op(site, rounds, synthetic=True), parts, [array], [JAX.stats_of(array)], keeps_masks=True)[0]
-
-    def whole(
-        self, site: JaxSite, rounds: Rounds, inputs: list[Cell], made: Sequence[Any], *, bad_too: bool
-    ) -> list[Cell] | None:
-        """Record one round of a loop as a single operation. Return None if it is to be taken apart instead."""
+    def synthetic(self, site: JaxSite, rounds: Rounds, inputs: list[Cell], made: Sequence[Any]) -> list[Cell]:
+        """Record a loop's own slicing or stacking, or a whole round of it, as a single operation."""
         found = list(map(JAX.stats_of, made))
-        if not bad_too and any(stats.bad for stats in found):
-            return None
         return self._add(Op(site, rounds, synthetic=True), inputs, made, found, keeps_masks=True)
 
     def primal_of(self, op: Op) -> Op:

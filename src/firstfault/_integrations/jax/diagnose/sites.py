@@ -1,4 +1,4 @@
-"""Where an equation came from: the user's line, the function that was called there, and the pass."""
+"""Says where an equation came from: the user's line, the function that was called there, and the pass."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class JaxSite(Site):
             inside, backward = differentiation(equation)
             self.differentiated = outer.differentiated or inside
             self.backward = (outer.backward or backward) and "rematted_computation" not in scopes
-            self.scopes = (*outer.scopes, *(each for each in scopes if each != "rematted_computation"))
+            self.scopes = (*outer.scopes, *(scope for scope in scopes if scope != "rematted_computation"))
 
     def inner(self, equation: Any) -> JaxSite:
         """Return the site of an equation inside this one."""
@@ -63,12 +63,12 @@ class JaxSite(Site):
 
     @functools.cached_property
     def frames(self) -> Frames:
-        """Those of the program and its libraries, without the machinery of JAX's transformations."""
+        """Return the frames of the program and its libraries, without the machinery of JAX's transformations."""
         if self.outer is None:
             return ()
         traceback = self.equation.source_info.traceback
         own = reversed(list(zip(*traceback.raw_frames(), strict=True))) if traceback else ()
-        return (*self.outer.frames, *(each for each in own if _is_relevant(each[0].co_filename)))
+        return (*self.outer.frames, *(frame for frame in own if _is_relevant(frame[0].co_filename)))
 
     @functools.cached_property
     def line(self) -> Frames:
@@ -77,11 +77,10 @@ class JaxSite(Site):
 
     @functools.cached_property
     def function(self) -> str:
-        """The function of JAX's that the program called, if it was not an operator."""
-        users = [at for at, (code, _) in enumerate(self.frames) if not source.is_internal(code.co_filename)]
-        called = self.frames[users[-1] + 1 if users else 0 :]
-        names = [code.co_name for code, _ in called if _LIBRARY.search(code.co_filename)]
-        name = next((each for each in names if each[0] not in "_<" and each not in _OPERATORS), "")
+        """Return the function of JAX's that the program called, or "" for an operator."""
+        start = max((at for at, (_, file) in enumerate(self.callers, 1) if not source.is_internal(file)), default=0)
+        names = [name for name, file in self.callers[start:] if _LIBRARY.search(file)]
+        name = next((name for name in names if name[0] not in "_<" and name not in _OPERATORS), "")
         return _SPELLINGS.get(name, name)
 
     @property

@@ -42,13 +42,13 @@ def isolate(search: TapeInvestigation, error: BaseException, *, in_function: boo
 
 
 def _add_to(tape: Tape, refusal: Refusal) -> None:
-    """An operation that raises is never heard, so it joins the tape as a traced function of its operands."""
+    """Tape an operation that raised, which no callback sees, as a traced function of its operands."""
     leaves = tf.nest.flatten(refusal.arguments)
-    operands = [each for each in leaves if tensors.is_tensor(each)]
+    operands = [leaf for leaf in leaves if tensors.is_tensor(leaf)]
 
     def call(*given: Any) -> Any:
         rest = iter(given)
-        arguments = [next(rest) if tensors.is_tensor(each) else each for each in leaves]
+        arguments = [next(rest) if tensors.is_tensor(leaf) else leaf for leaf in leaves]
         return refusal.function(**tf.nest.pack_sequence_as(refusal.arguments, arguments))
 
     graph = tf.function(call, autograph=False).get_concrete_function(*operands).graph
@@ -58,26 +58,21 @@ def _add_to(tape: Tape, refusal: Refusal) -> None:
 
 def _test_behind(tape: Tape, error: BaseException) -> list[int]:
     """Return the positions of the entries that ran on the line that raised, or just before its `raise`."""
-    places = [frame for frame in _traceback_of(error) if source.is_users(frame.tb_frame.f_code.co_filename)]
-    code, line, offset = places[-1].tb_frame.f_code, places[-1].tb_lineno, places[-1].tb_lasti
+    places, entry = [], error.__traceback__
+    while entry is not None:
+        places.append((entry.tb_frame.f_code, entry.tb_lineno, entry.tb_lasti))
+        entry = entry.tb_next
+    code, line, offset = [place for place in places if source.is_users(place[0].co_filename)][-1]
     first = line - (_LINES_OF_A_TEST if dis.opname[code.co_code[offset]] == "RAISE_VARARGS" else 0)
     found = []
     for position in reversed(range(len(tape.entries))[-_MOST_SEARCHED:]):
         frames = tape.entries[position].stack.frames()
-        if not any(each is code and first <= source.frame_at(each, at).line <= line for each, at, _ in frames):
+        if not any(ran is code and first <= source.frame_at(ran, at).line <= line for ran, at, _ in frames):
             break
         found.append(position)
     if not found:
         raise CannotReplay("the line that raised read no tensor")
     return found
-
-
-def _traceback_of(error: BaseException) -> list[Any]:
-    entries, entry = [], error.__traceback__
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    return entries
 
 
 class _SameAnswer:

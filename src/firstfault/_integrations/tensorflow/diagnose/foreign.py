@@ -1,10 +1,10 @@
-"""The diagnosis of a step that another adapter has watched, as Keras's does."""
+"""Diagnoses a step that another integration has watched, as Keras's does."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +18,11 @@ from firstfault._integrations.tensorflow.diagnose.investigation import TapeInves
 from firstfault._integrations.tensorflow.diagnoser import Diagnoser
 from firstfault._integrations.tensorflow.tape import Tape
 from firstfault._integrations.tensorflow.watcher import Watcher
-
-if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
+from firstfault._runtime.session import Session
 
 
 class _Keeper(Diagnoser):
-    """It judges nothing, and keeps the tapes of one thread."""
+    """Keeps the tapes of one thread, and reports nothing."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -81,7 +79,7 @@ def _investigation(tape: Tape, symptom: Symptom) -> TapeInvestigation:
         picks.append(picker(tape, checks.BAD_LOSS))
 
     def pick(*given: Any) -> Any:
-        return next(filter(None, (each(*given) for each in picks)), None)
+        return next(filter(None, (one(*given) for one in picks)), None)
 
     investigation = TapeInvestigation(tape, pick, loss_too=symptom.invalid is None, may_call_python=True)
     if variable is None:

@@ -31,15 +31,15 @@ _PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
 
 class Plan:
-    """Tensors are known by their names."""
+    """Lists a graph's operations in the order in which to run them. Tensors are known by their names."""
 
     def __init__(self, graph: Any) -> None:
-        self.inputs = [each.name for each in graph.inputs]
-        self.outputs = [each.name for each in graph.outputs]
+        self.inputs = [tensor.name for tensor in graph.inputs]
+        self.outputs = [tensor.name for tensor in graph.outputs]
         self.losses = getattr(functions.marks.get(graph), "losses", ())
         ordered = [op for op in _in_order(graph) if "firstfault/" not in op.name and "firstfault_" not in op.name]
         self.steps = [
-            (op, [each.name for each in op.inputs], [each.name for each in op.outputs])
+            (op, [tensor.name for tensor in op.inputs], [tensor.name for tensor in op.outputs])
             for op in ordered
             if op.type not in ("Placeholder", "NoOp")
         ]
@@ -56,18 +56,17 @@ class Found(Exception):
 
 @dataclass
 class Shared:
-    """What is kept from one replay to the next."""
+    """Holds what is kept from one replay to the next."""
 
     tape: Tape
     may_call_python: bool
     sites: dict[int, TapeSite] = field(default_factory=dict)
     plans: dict[Any, Plan] = field(default_factory=dict)
-    constants: dict[TapeSite, Any] = field(default_factory=dict)
     draws: dict[object, list[Any]] = field(default_factory=dict)  # random numbers, which cannot be the step's own
 
 
 class Interpreter:
-    """`on_write` is told of each write to a variable, and of each of the program's own checks. It may raise."""
+    """Runs one replay. `on_write`, which may raise, is told of each write and each of the program's checks."""
 
     def __init__(self, shared: Shared, recorder: TapeRecorder, others: Mapping[Key, Any], on_write: OnWrite) -> None:
         self._shared, self._tape, self._recorder = shared, shared.tape, recorder
@@ -77,10 +76,10 @@ class Interpreter:
         self._constants: dict[TapeSite, Cell] = {}
 
     def run(self, ends_in_error: Callable[[int, list[Cell]], bool] | None = None) -> None:
-        """`ends_in_error` is given each entry's position and results, and says whether the program raises at them."""
+        """Run the tape. Given an entry's position and results, `ends_in_error` says if the program raises there."""
         tape, cells = self._tape, dict[int, Cell]()
         uses = collections.Counter(key for entry in tape.entries for key in entry.inputs)
-        losses = {each.tensor for each in tape.losses}
+        losses = {loss.tensor for loss in tape.losses}
         for position, entry in enumerate(tape.entries):
             site = self._shared.sites.get(position) or self._shared.sites.setdefault(position, TapeSite(tape, entry))
             for key in entry.inputs:
@@ -128,7 +127,7 @@ class Interpreter:
         plan = self._shared.plans.get(graph) or self._shared.plans.setdefault(graph, Plan(graph))
         cells, uses, missing = dict(zip(plan.inputs, given, strict=False)), plan.uses.copy(), Cell(None)
         for op, inputs, outputs in plan.steps:
-            results = self._op(site.inner(op), [cells.get(each, missing) for each in inputs], rounds)
+            results = self._op(site.inner(op), [cells.get(name, missing) for name in inputs], rounds)
             for name, cell in zip(outputs, results, strict=False):
                 if name in plan.losses:
                     self._recorder.notice_loss(cell)
@@ -138,7 +137,7 @@ class Interpreter:
                 uses[name] -= 1
                 if not uses[name]:
                     cells.pop(name, None)
-        return [cells.get(each, missing) for each in plan.outputs]
+        return [cells.get(name, missing) for name in plan.outputs]
 
     def _op(self, site: TapeSite, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
         kind = site.kind
@@ -163,9 +162,9 @@ class Interpreter:
         effect = effect_of(kind)
         if effect is Effect.READS or effect is Effect.WRITES:
             return self._on_variables(site, inputs, rounds, writes=effect is Effect.WRITES)
-        if (lost := next((each for each in inputs if each.array is None), None)) is not None:
+        if (lost := next((cell for cell in inputs if cell.array is None), None)) is not None:
             return [lost] * site.count
-        given = [each.array for each in inputs]
+        given = [cell.array for cell in inputs]
         may_run = kind.startswith(_HARMLESS) or (kind in _PYTHON and site.count and self._shared.may_call_python)
         if effect is Effect.FOREIGN and not may_run:
             if "seed2" not in site.settings or not site.count or "Dataset" in kind or "Cudnn" in kind:
@@ -188,15 +187,13 @@ class Interpreter:
         return outputs
 
     def _constant(self, site: TapeSite) -> Cell:
-        if (tensor := self._shared.constants.get(site)) is None:
-            tensor = self._shared.constants[site] = _value_of_constant(site.op)
-        if not tensor.shape.rank or not tensors.is_numeric(tensor):
+        if not (tensor := site.constant).shape.rank or not tensors.is_numeric(tensor):
             return Cell(tensor, literal=tensors.is_numeric(tensor))
         return self._recorder.arrive(site, tensor, Source.tensor, site)
 
     def _drawn(self, site: TapeSite, given: list[Any], rounds: Rounds) -> list[Any]:
-        """With seeds of its own, so that no stream of the program's moves on."""
-        key = (site, rounds, *(tensors.on_host(each).tobytes() for each in given))
+        """Draw random numbers with seeds of our own, so that no stream of the program's moves on."""
+        key = (site, rounds, *(tensors.on_host(tensor).tobytes() for tensor in given))
         if key not in self._shared.draws:
             self._shared.draws[key] = site.run(given, seed=secrets.randbits(31) + 1, seed2=secrets.randbits(31))
         return self._shared.draws[key]
@@ -224,7 +221,7 @@ class Interpreter:
         state, captured = inputs[:count], inputs[count:]
         for number, batch in list(enumerate(self._tape.batches.get(tap, [])))[self._taken[tap] :]:
             self._taken[tap] += 1
-            element = [self._outsider((tap, number, at), each, site) for at, each in enumerate(batch)]
+            element = [self._outsider((tap, number, at), part, site) for at, part in enumerate(batch)]
             state = self._graph(body, [*state, *element, *captured], site, (*rounds, number))[:count]
 
     def _next_batch(self, site: TapeSite) -> list[Cell]:
@@ -237,29 +234,29 @@ class Interpreter:
             raise CannotReplay(f"only the first {len(batches)} batches of the call were kept")
         if site.kind == "IteratorGetNextAsOptional":
             return [Cell(batches[number][0], inside=(tap, number))]
-        return [self._outsider((tap, number, at), each, site) for at, each in enumerate(batches[number])]
+        return [self._outsider((tap, number, at), part, site) for at, part in enumerate(batches[number])]
 
     def _contents(self, site: TapeSite, optional: Cell) -> list[Cell]:
         if isinstance(optional.inside, list):
             return optional.inside
         batch = site.run([optional.array])
-        return [self._outsider((*optional.inside, at), each, site) for at, each in enumerate(batch)]
+        return [self._outsider((*optional.inside, at), part, site) for at, part in enumerate(batch)]
 
     def _on_variables(self, site: TapeSite, inputs: list[Cell], rounds: Rounds, *, writes: bool) -> list[Cell]:
-        given = {at: each.inside for at, each in enumerate(inputs) if isinstance(each.inside, Variable)}
+        given = {at: cell.inside for at, cell in enumerate(inputs) if isinstance(cell.inside, Variable)}
         if 0 not in given:
             return [Cell(None, inside="it uses a variable that was not seen")] * site.count
-        values = [self._value_of(given[at], site) if at in given else each for at, each in enumerate(inputs)]
+        values = [self._value_of(given[at], site) if at in given else cell for at, cell in enumerate(inputs)]
         if site.kind == "ReadVariableOp":
             return values
-        lost = next((each for each in values if each.array is None), None)
+        lost = next((cell for cell in values if cell.array is None), None)
         if lost is not None or site.kind == "AssignVariableOp":
             results = [lost] * (site.count + len(given)) if lost is not None else [values[1]]
         else:
             scratch = {at: _scratch(values[at].array) for at in given}
-            operands = [scratch.get(at, each.array) for at, each in enumerate(values)]
+            operands = [scratch.get(at, cell.array) for at, cell in enumerate(values)]
             made = site.run(operands)
-            made += [given[at].read(each) for at, each in scratch.items() if writes]
+            made += tensors.read(list(scratch.values()), [given[at].enum for at in scratch]) if writes else []
             results = self._recorder.record(site, rounds, values, made)
         for variable, cell in zip(given.values(), results[site.count :], strict=False):
             self._write(variable, cell)
@@ -298,11 +295,6 @@ def _known(cell: Cell) -> np.ndarray:
     return tensors.on_host(cell.array)
 
 
-def _value_of_constant(op: Any) -> Any:
-    proto = tensors.tensor_of(op.get_attr("value").SerializeToString())
-    return tensors.run("ParseTensor", [proto], ("out_type", op.get_attr("dtype").as_datatype_enum))[0]
-
-
 def _scratch(value: Any) -> Any:
     attrs = ("dtype", value.dtype.as_datatype_enum, "shape", value.shape, "shared_name", context.anonymous_name())
     handle = tensors.run("VarHandleOp", [], attrs)[0]
@@ -311,12 +303,12 @@ def _scratch(value: Any) -> Any:
 
 
 def _in_order(graph: Any) -> list[Any]:
-    """As the program made them, except that a gradient adds inputs to a loop after the loop was made."""
+    """Return the operations in the order in which they were made, but after any input that a gradient added."""
     ordered: dict[Any, None] = {}
     for last in graph.get_operations():
         pending = [last]
         while pending:
-            missing = [each.op for each in pending[-1].inputs if each.op not in ordered]
+            missing = [tensor.op for tensor in pending[-1].inputs if tensor.op not in ordered]
             if missing:
                 pending += missing
             else:

@@ -36,6 +36,7 @@ class TapeInvestigation(Investigation):
 
     def __init__(self, tape: Tape, pick: Pick, *, loss_too: bool = False, may_call_python: bool = False) -> None:
         super().__init__(tape, loss_too=loss_too)
+        tape.fetch_batches()
         self._pick, self._shared = pick, Shared(tape, may_call_python)
         self.last_resort: Callable[[TapeRecorder], Cell | None] = lambda _: None  # if `pick` has given nothing
         self.expects_error = False  # the symptom is then the last bad value before an operation raises

@@ -87,9 +87,8 @@ class TapeOrigin(Origin):
 
     def _kernel(self, op: Op) -> tuple[str, NamedCells, dict[str, Any]]:
         kernel, settings = op.site.kernel, op.site.settings
-        numbers = (
-            {"eps": settings["epsilon"], "training": int(settings["is_training"])} if kernel == "batch_norm" else {}
-        )
+        is_norm = kernel == "batch_norm"
+        numbers = {"eps": settings["epsilon"], "training": int(settings["is_training"])} if is_norm else {}
         return kernel, self._named_inputs(op), numbers
 
     def _optimizer_evidence(self, op: Op) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Where an operation came from: the user's line, the function that was called there, the layer and the pass."""
+"""Says where an operation came from: the user's line, the function that was called there, the layer and the pass."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class TapeSite(Site):
     def __init__(self, tape: Tape, entry: Entry, op: Any = None, outer: TapeSite | None = None) -> None:
         self.tape, self.entry, self.op, self.outer = tape, entry, op, outer
         is_call = op is None and not isinstance(entry.kind, str | bytes)
-        self.kind = op.type if op is not None else "Call" if is_call else kernels.name_of(entry.kind)
+        self.kind = op.type if op is not None else "Call" if is_call else tf.compat.as_str(entry.kind)
         self.kernel = _kernel_of(self.kind)
         self.count = len(entry.outputs if op is None else op.outputs)
         self._inner: dict[object, TapeSite] = {}
@@ -74,6 +74,12 @@ class TapeSite(Site):
         attrs = self.entry.attrs or ()
         return {name: value for name, value in zip(attrs[::2], attrs[1::2], strict=True) if value is not None}
 
+    @functools.cached_property
+    def constant(self) -> Any:
+        """Return the tensor of a `Const` operation."""
+        proto = tensors.tensor_of(self.op.get_attr("value").SerializeToString())
+        return tensors.run("ParseTensor", [proto], ("out_type", self.op.get_attr("dtype").as_datatype_enum))[0]
+
     def run(self, inputs: list[Any], **changes: Any) -> list[Any]:
         """Run the operation's kernel on these tensors, with changes to its attributes."""
         attrs = tuple(part for setting in (self.settings | changes).items() for part in setting)
@@ -81,13 +87,13 @@ class TapeSite(Site):
 
     @functools.cached_property
     def frames(self) -> list[Frame]:
-        """Outermost first, with the framework's own."""
+        """Return the frames, outermost first and with the framework's own."""
         if self.outer is None:
             return [source.frame_at(code, offset) for code, offset, _ in reversed(self.entry.stack.frames())]
-        traced = [Frame(each.name, each.filename, each.lineno) for each in self.op.traceback or ()]
-        starts = [at for at, each in enumerate(traced) if each.function == "func_graph_from_py_func"]
+        traced = [Frame(frame.name, frame.filename, frame.lineno) for frame in self.op.traceback or ()]
+        starts = [at for at, frame in enumerate(traced) if frame.function == "func_graph_from_py_func"]
         # The gradient of a function that an eager tape has called is built in another way.
-        starts = starts or [at for at, each in enumerate(traced) if each.function == "_GradientsHelper"]
+        starts = starts or [at for at, frame in enumerate(traced) if frame.function == "_GradientsHelper"]
         return [*self.outer.frames, *traced[starts[-1] if starts else len(traced) :]]
 
     @functools.cached_property
@@ -97,15 +103,14 @@ class TapeSite(Site):
         if self.outer.backward or functions.is_backward(self.op.name):
             return True
         # Sums of gradients and custom gradients have ordinary names.
-        return self.op.graph in functions.marks and any(each.name in _DIFFERENTIATES for each in self.op.traceback)
+        return self.op.graph in functions.marks and any(frame.name in _DIFFERENTIATES for frame in self.op.traceback)
 
     @functools.cached_property
     def differentiates(self) -> frozenset[str]:
-        """The kinds of operation whose gradient this may be part of."""
+        """Return the kinds of operation whose gradient this may be part of."""
         known = _gradient_functions()
-        starts = [at for at, each in enumerate(self.frames) if each.function in _DIFFERENTIATES]
-        callers = self.callers[starts[-1] if starts else 0 :]
-        return next((known[caller] for caller in callers if caller in known), frozenset())
+        start = max((at for at, frame in enumerate(self.frames) if frame.function in _DIFFERENTIATES), default=0)
+        return next((known[caller] for caller in self.callers[start:] if caller in known), frozenset())
 
     @functools.cached_property
     def callers(self) -> list[tuple[str, str]]:
@@ -125,13 +130,14 @@ class TapeSite(Site):
 
     @functools.cached_property
     def name(self) -> str:
-        inner = [at for at, each in enumerate(self.frames) if _is_callers(each)]
-        called = (each.function for each in self.frames[inner[-1] + 1 if inner else 0 :] if _LIBRARY.search(each.file))
-        name = next((each for each in called if each[0] not in "_<" and each not in _MACHINERY), "")
+        start = max((at for at, frame in enumerate(self.frames, 1) if _is_callers(frame)), default=0)
+        called = (frame.function for frame in self.frames[start:] if _LIBRARY.search(frame.file))
+        name = next((name for name in called if name[0] not in "_<" and name not in _MACHINERY), "")
         return _spelled(name.removeprefix("reduce_").removesuffix("_wrapper")) or self.kernel
 
     @property
     def scopes(self) -> list[str]:
+        """Return the name scopes around the operation, outermost first."""
         if self.outer is None:
             return self.entry.scope.split("/")
         own = self.op.name.split("/")[:-1]
@@ -156,7 +162,7 @@ def _is_callers(frame: Frame) -> bool:
 
 @functools.cache
 def _kernel_of(kind: str) -> str:
-    """As the engine's rules name it."""
+    """Return the name by which the engine's rules know an operation."""
     name = _spelled(re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])|(?<=L2)", "_", kind).lower())
     return _KERNELS.get(name, re.sub(r"_grad$", "_backward", name))
 
@@ -168,7 +174,7 @@ def _spelled(name: str) -> str:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
-        return [_plain(each) for each in value]
+        return [_plain(item) for item in value]
     if isinstance(value, tf.DType):
         return value.as_datatype_enum
     return tf.TensorShape(value) if type(value).__name__ == "TensorShapeProto" else value
