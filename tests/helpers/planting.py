@@ -40,9 +40,9 @@ def survives_our_failures(program, conduits, at_least, within=("",)):
     expected, entered, harmed, admitted = program(), {}, {}, 0
     _traced(program, lambda code: None)  # what is done once in a process
     assert _traced(program, entered.setdefault)[0] == expected
-    targets = [each for each in entered if each.co_name not in conduits.split()]
-    targets = [each for each in targets if not each.co_filename.endswith(("_runtime/guard.py", "_base/debug.py"))]
-    targets = [each for each in targets if any(part in each.co_filename.removeprefix(OURS) for part in within)]
+    targets = [code for code in entered if code.co_name not in conduits.split()]
+    targets = [code for code in targets if not code.co_filename.endswith(("_runtime/guard.py", "_base/debug.py"))]
+    targets = [code for code in targets if any(part in code.co_filename.removeprefix(OURS) for part in within)]
     assert len(targets) >= at_least, len(targets)
     for target in targets:
 
@@ -58,7 +58,7 @@ def survives_our_failures(program, conduits, at_least, within=("",)):
             continue
         if result != expected or report["fault"]:
             harmed[name] = "changed"
-        admitted += any("Planted" in each for each in report["coverage"]["unwatched"])
+        admitted += any("Planted" in gap for gap in report["coverage"]["unwatched"])
     assert not harmed, "\n".join(f"{name} {how}" for name, how in harmed.items())
-    # The rest only collect details, such as the names of records, and the checks go on without them.
+    # The rest only collect details, such as the names of samples, and the checks go on without them.
     assert admitted > len(targets) / 2, (admitted, len(targets))

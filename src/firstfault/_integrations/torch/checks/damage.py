@@ -130,7 +130,7 @@ def with_sample(checker: ThreadChecker, diagnosis: Diagnosis, parameters: list[T
     from firstfault._integrations.torch.diagnose import samples
 
     for plan in checker.plans(Sign.GRADIENT, checker.gradients.passes()):
-        if samples.batches_in(plan) and checker.session.rule_for(diagnosis.finding) is None:
+        if plan.batches and checker.session.rule_for(diagnosis.finding) is None:
             if checker.diagnoser.peers is not None:
                 checker.diagnoser.peers.adapt(plan)
             search = functools.partial(samples.with_overflowing_sample, diagnosis.finding, plan, parameters, norm)

@@ -106,10 +106,14 @@ class Plan:
     writes_through_pointers: bool = False  # a replay has seen a kernel do that
 
     @property
+    def batches(self) -> list[Batch]:
+        """The loaders' batches that the plan reads."""
+        return list({id(given.batch[0]): given.batch[0] for given in self.held() if given.batch}.values())
+
+    @property
     def datasets(self) -> list[Any]:
-        """The datasets of the plan's batches that still exist."""
-        found = (given.batch[0].dataset() for given in self.held() if given.batch)
-        return [dataset for dataset in found if dataset is not None]
+        """The datasets of those batches that still exist."""
+        return list({id(found): found for batch in self.batches if (found := batch.dataset()) is not None}.values())
 
     def modules(self) -> list[Module]:
         """Return the modules that are called, and those that are passed to a call, as to `checkpoint`."""
@@ -168,8 +172,7 @@ class Planner:
             _assemble(call, [self._value_of(argument) for argument in entry.arguments[entry.holes :]])
         plan = Plan([calls[key] for key in sorted(calls)], sign, makers)
         # A plan may wait for the rest of the run, and must not keep the program from closing a dataset's memory.
-        datasets = {id(dataset): dataset for dataset in plan.datasets}.values()
-        plan.kept_alive = [dataset for dataset in datasets if not _native.holds_borrowed_memory(dataset)]
+        plan.kept_alive = [dataset for dataset in plan.datasets if not _native.holds_borrowed_memory(dataset)]
         return plan if calls else None
 
     def _input(self, argument: Argument, enclosed: bool) -> Input:

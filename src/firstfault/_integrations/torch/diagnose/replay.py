@@ -200,8 +200,8 @@ class Replay:
             return self._outputs[given.producer][given.output]
         if (key := id(given.value)) not in self._copies:
             with torch.enable_grad():
-                twin = self._counterpart_of(given.value) if given.foreign else None
-                copy = self.copy_of(given, self._substitutes.get(key, given.value)) if twin is None else twin
+                own = self._counterpart_of(given.value) if given.foreign else None
+                copy = self.copy_of(given, self._substitutes.get(key, given.value)) if own is None else own
             self._copies[key] = copy
             self._result.inputs[tensors.address(copy)] = given
             if given.computed:

@@ -41,11 +41,6 @@ def check_time(began: float) -> None:
         raise TimeoutError("the step is too slow to replay once for each test of its samples")
 
 
-def batches_in(plan: Plan) -> list[Batch]:
-    """Return the loader batches that a plan reads."""
-    return list({id(given.batch[0]): given.batch[0] for given in plan.held() if given.batch}.values())
-
-
 def with_sample(
     finding: Finding, plan: Plan, trial: Trial, bad_input: tuple[Batch, int] | None = None
 ) -> Iterator[Finding]:
@@ -54,7 +49,7 @@ def with_sample(
     `bad_input` is the batch that came with the bad value, and the position of that tensor, if one did.
     """
     position = None if bad_input is None else bad_input[1]
-    for batch in batches_in(plan)[-_MOST_BATCHES:] if bad_input is None else bad_input[:1]:
+    for batch in plan.batches[-_MOST_BATCHES:] if bad_input is None else bad_input[:1]:
         if not batch.indices() or batch.dataset() is None:
             continue
 

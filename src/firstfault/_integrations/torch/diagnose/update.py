@@ -51,14 +51,14 @@ def rerun_update(optimizer: Optimizer, parameter: Tensor, name: str, names: Name
     """Yield the finding that the update gives. The old weights and state are gone, so bad entries are replaced."""
     stand_in = torch.nn.Parameter(tensors.sanitized(parameter))
     stand_in.grad = None if parameter.grad is None else parameter.grad.clone()
-    twin = object.__new__(type(optimizer))
-    vars(twin).update({key: {} if key.endswith("_hooks") else value for key, value in vars(optimizer).items()})
-    twin.param_groups = [{**group_of(optimizer, parameter), "params": [stand_in]}]
-    twin.state = copy.copy(optimizer.state)
-    twin.state.clear()
-    twin.state[stand_in] = {key: _finite(value) for key, value in optimizer.state.get(parameter, {}).items()}
+    alone = object.__new__(type(optimizer))
+    vars(alone).update({key: {} if key.endswith("_hooks") else value for key, value in vars(optimizer).items()})
+    alone.param_groups = [{**group_of(optimizer, parameter), "params": [stand_in]}]
+    alone.state = copy.copy(optimizer.state)
+    alone.state.clear()
+    alone.state[stand_in] = {key: _finite(value) for key, value in optimizer.state.get(parameter, {}).items()}
     step = inspect.unwrap(type(optimizer).step, stop=lambda layer: not getattr(layer, "hooked", False))
-    with recorded(step, twin) as (recorder, _):
+    with recorded(step, alone) as (recorder, _):
         if (explainer := explainer_of(recorder, [stand_in], names)) is not None and explainer.bad_input is None:
             yield explainer.finding(name, **evidence_of(optimizer, parameter, name))
 

@@ -13,7 +13,6 @@ from firstfault._base.findings import Confidence, Finding
 from firstfault._integrations.torch.diagnose.plan import Plan
 from firstfault._integrations.torch.diagnose.refetch import OriginGuess
 from firstfault._integrations.torch.diagnose.replay import Replay
-from firstfault._integrations.torch.diagnose.samples import batches_in
 from firstfault._integrations.torch.diagnose.sandbox import Sandbox
 from firstfault._integrations.torch.trap import live
 from firstfault._numeric.arrays import scan
@@ -60,7 +59,7 @@ def _coincides(first: live.FirstNaN, finding: Finding) -> bool:
 def _experiment(finding: Finding, plan: Plan) -> Iterator[list[Site]]:
     """Yield the site to blame, or an empty list if native code is cleared. Yield nothing if it cannot tell."""
     _native.trap_this_thread()
-    reloads = finding.phase == "input" and any(batch.indices() for batch in batches_in(plan))
+    reloads = finding.phase == "input" and any(batch.indices() for batch in plan.batches)
 
     def faulty(sanitized: list[int]) -> bool:
         _native.begin_trap_experiment(sanitized)
@@ -99,7 +98,7 @@ def _needed(fired: list[int], faulty: Callable[[list[int]], bool]) -> list[int]:
 def _reloaded_holds_nan(plan: Plan) -> bool:
     with Sandbox() as sandbox:
         sandbox.keep_random_state()
-        fetched = [batch.fetch(batch.indices()) for batch in batches_in(plan) if batch.indices()]
+        fetched = [batch.fetch(batch.indices()) for batch in plan.batches if batch.indices()]
     return any(scan(tensor).nan for tensor in _native.tensors_in(fetched))
 
 
