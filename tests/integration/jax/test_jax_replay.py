@@ -1,9 +1,30 @@
 """`firstfault replay` for JAX. Each program runs once, and most replays share this process and its kernels."""
 
+import jax
+import pytest
 import replaying
 import support
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from replaying import replay
 from safetensors import safe_open
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compile_once(tmp_path_factory):
+    """Let the runs and the replays share their compiled kernels, which take most of the time."""
+    settings = {"jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled"))}
+    settings |= {"jax_persistent_cache_min_compile_time_secs": 0, "jax_disable_most_optimizations": True}
+    before = {name: jax.config.values[name] for name in settings}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name.upper(), str(value))
+            jax.config.update(name, value)
+        reset_cache()
+        yield
+    for name, value in before.items():
+        jax.config.update(name, value)
+    reset_cache()
+
 
 LINEN = """
     import functools

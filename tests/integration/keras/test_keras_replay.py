@@ -1,5 +1,7 @@
 """`firstfault replay` for Keras, on the backend of this process."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -115,6 +117,8 @@ def test_it_takes_the_backend_of_the_run_and_stops_in_the_users_frame(faulted):
     faulted.edit()
     commands = "p 'local', float(ops.min(squared)), tuple(operands[next(iter(operands))].shape)\nc\n"
     other = {"KERAS_BACKEND": "numpy"}
+    if keras.backend.backend() == "jax":  # reuse the kernels that this process has compiled
+        other["JAX_COMPILATION_CACHE_DIR"] = sys.modules["jax"].config.jax_compilation_cache_dir or ""
     result = support.firstfault("replay", "pairs", "--pdb", cwd=faulted.home, stdin=commands, env=other)
     assert result.status == 3 and "\nReproduced.\n" in result.stderr, result.stderr
     fault = support.read_report(faulted.home / "pairs")["fault"]
