@@ -74,7 +74,7 @@ def training(wrap, fault=None, norm=False, clip=None, without=None, gather=False
 def run(name, rank, policy=None, ignore=(), absent=None, saves=False, **options):
     dist.init_process_group("gloo", f"file://{os.path.abspath(name)}.store", rank=rank, world_size=2)
     seen = {}
-    watch = firstfault.watch(policy or "stop", f"{name}-{rank}", ignore=ignore, capsule_limit="1G" if saves else 0)
+    watch = firstfault.watch(policy or "stop", f"{name}-{rank}", ignore=ignore, capsule_limit="2GB" if saves else 0)
     watching = policy and rank != absent
     with contextlib.suppress(firstfault.Fault), watch if watching else contextlib.nullcontext():
         seen["weights"] = training(**options)

@@ -2,20 +2,25 @@
 
 import concurrent.futures
 import copy
+import functools
 import math
 
 import pytest
 import torch
+import watched
 from torch import nn
 from torch.nn import functional as F
 from verdicts import check
-from watched import Net, batches, identical, outcome, report_of, seed, train
+from watched import Net, batches, identical, seed, train
 
 import firstfault
 from firstfault import _native
 from firstfault._runtime import damage
 
 BAD = {"r21": -1.0}
+# Writing a capsule takes most of a test's time, so only those that look at what was saved have one.
+outcome, report_of = (functools.partial(run, capsule_limit=0) for run in (watched.outcome, watched.report_of))
+SAVING = {"capsule_limit": "2GB"}
 
 
 @pytest.fixture(params=["host", "device"], autouse=True)
@@ -26,14 +31,13 @@ def path(request):
     _native.force_device_path(before)
 
 
-def goes_on(program, codes):
+def goes_on(program, codes, **options):
     """The program ends as it does unwatched, with these findings. Returns the report."""
     seed()
     plain = program()
-    result, report = outcome(program)
-    assert (report["verdict"], [finding["code"] for finding in report["findings"]]) == ("suspect", codes), report[
-        "fault"
-    ]
+    result, report = outcome(program, **options)
+    found = [finding["code"] for finding in report["findings"]]
+    assert (report["verdict"], found) == ("suspect", codes), report["fault"]
     assert identical(result, plain)
     return report
 
@@ -60,7 +64,7 @@ def test_a_bad_loss_that_harms_nothing_is_one_finding():
     def program():
         return train(Net(), batches(), loss=lambda out, y: F.mse_loss(out, y) + y.sum() / 0)
 
-    report = goes_on(program, ["FF0108"])
+    report = goes_on(program, ["FF0108"], **SAVING)
     check(report["findings"][0], op="div", step=0, confidence="reproduced")
     assert report["saved"] == []
 
@@ -82,7 +86,7 @@ def copy_in(model, saved):
 
 @pytest.mark.parametrize("restore", [nn.Module.load_state_dict, copy_in])
 def test_damage_that_the_program_undoes_is_a_finding_with_the_last_good_weights(restore):
-    report = goes_on(lambda: rolling_back(restore), ["FF0102"])
+    report = goes_on(lambda: rolling_back(restore), ["FF0102"], **SAVING)
     check(report["findings"][0], op="log", step=2)
     assert [saved["kind"] for saved in report["saved"]] == ["capsule", "checkpoint"]
 
@@ -359,9 +363,9 @@ def test_an_exception_that_the_damage_causes_is_its_fault():
 def test_a_block_that_is_one_trial_does_not_end_the_grid(tmp_path):
     verdicts = []
     for data in (batches(**BAD), batches()):
-        with firstfault.watch(out=tmp_path) as watched:
+        with firstfault.watch(out=tmp_path, capsule_limit=0) as watch:
             train(Net(), data)
-        verdicts.append(watched.report["verdict"])
+        verdicts.append(watch.report["verdict"])
     assert verdicts == ["suspect", "healthy"]
 
 
@@ -369,7 +373,7 @@ def test_a_loop_that_catches_the_stop_is_no_sign(tmp_path):
     intact = []
     for data in (batches(**BAD), batches()):
         try:
-            with firstfault.watch(out=tmp_path):
+            with firstfault.watch(out=tmp_path, capsule_limit=0):
                 train(Net(), data)
         except firstfault.Fault as fault:
             intact.append(fault.report["fault"]["weights_intact"])
