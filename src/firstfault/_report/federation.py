@@ -13,8 +13,6 @@ from firstfault._store.rounds import TURN_FIELDS, may_follow_from_growth
 
 Event = dict[str, Any]
 _HEADING = ("round", "stage", "limit", "setting", "asked", "answered", "outcome", "result")
-_PLACE = ("location", "stack", "source")
-_OF_GROWTH = ("kind", "phase", "code", "client")
 _ENDINGS = ("skipped", "warned", "raised", "stopped")
 
 
@@ -102,7 +100,9 @@ class Federation:
         faults = events.get("fault", [])
         for view in [event for event in faults if "visit" not in event and event["fault"].get("node")]:
             if inside := next((event for event in faults if _is_behind(event, view)), None):
-                _add_notes(inside["fault"], *_seen_from_server(view["fault"], self._was_stopped(view["fault"])))
+                # If the client's own firstfault stopped it, the server's cause says nothing more.
+                stopped = any(turn["status"] == "stopped" for _, turn in self._turns_of(view["fault"]))
+                _add_notes(inside["fault"], *(view["fault"]["notes"] if stopped else _seen_from_server(view["fault"])))
                 inside["outcome"] = max(inside["outcome"], view["outcome"], key=_ENDINGS.index)
                 faults.remove(view)
             elif visit := self._visit_behind(view["fault"]):
@@ -111,19 +111,21 @@ class Federation:
             self._blame_aggregation(event)
             self._note_odd_inputs(event["fault"])
         if len({event["part"] for event in faults}) > 1:  # the clocks of two hosts need not agree
-            faults.sort(key=lambda event: (_or_last(event["fault"]["round"]), _order_in_round(event), event["time"]))
+            faults.sort(key=lambda event: (_order_in_round(event), event["time"]))
+            faults.sort(key=lambda event: math.inf if event["fault"]["round"] is None else event["fault"]["round"])
         if not self._rounds:
             events.setdefault("warning", []).extend(self._warnings_of_clients())
 
-    def _was_stopped(self, fault: Event) -> bool:
-        """Return whether the server's fault says only that the client's own firstfault stopped it."""
-        turns = (round["turns"].get(fault["node"]) for round in self._rounds if round["round"] == fault["round"])
-        return fault["code"] == "FF1107" and any(turn and turn["status"] == "stopped" for turn in turns)
+    def _turns_of(self, fault: Event) -> list[tuple[Event, Event]]:
+        """Return the turns that the fault's client had in the training of its round, each with that round."""
+        rounds = (round for round in self._rounds if (round["round"], round["stage"]) == (fault["round"], "train"))
+        return [(round, turn) for round in rounds if (turn := round["turns"].get(fault["node"]))]
 
     def _blame_aggregation(self, event: Event) -> None:
         """Replace a fault that only follows from the model which the aggregation had made too large."""
         fault = event["fault"]
-        if fault["round"] is None or not may_follow_from_growth(*(fault[name] for name in _OF_GROWTH)):
+        may_follow = may_follow_from_growth(fault["kind"], fault["phase"], fault["code"], fault["client"])
+        if fault["round"] is None or not may_follow:
             return
         last = fault["round"] - (_order_in_round(event) < 2)
         if inflated := next((found for found in reversed(self._inflated) if found["round"] == last), None):
@@ -132,8 +134,8 @@ class Federation:
             event["fault"], event["part"] = {**inflated["fault"], "notes": notes}, inflated["part"]
 
     def _note_odd_inputs(self, fault: Event) -> None:
-        for round in (round for round in self._rounds if round["round"] == fault["round"]):
-            if (turn := round["turns"].get(fault["node"])) and turn.get("odd_inputs"):
+        for round, turn in self._turns_of(fault):
+            if turn.get("odd_inputs"):
                 usual = next(other for other in round["turns"].values() if other.get("inputs") and other is not turn)
                 _add_notes(fault, f"its model was given {_shapes(turn)}, and the other clients' {_shapes(usual)}")
                 return
@@ -141,8 +143,8 @@ class Federation:
     def _visit_during(self, event: Event) -> Event | None:
         """Return the message that was being handled at the fault. A crash is written by the launcher instead."""
         fault = event["fault"]
-        during = [visit for visit in self._visits if visit["part"] == event["part"] and visit["time"] <= event["time"]]
-        during = [visit for visit in during if event["time"] <= visit["ended"]]
+        nearby = (visit for visit in self._visits if visit["part"] == event["part"])
+        during = [visit for visit in nearby if visit["time"] <= event["time"] <= visit["ended"]]
         own = [visit for visit in during if visit["pid"] in (fault["pid"], event["writer"])]
         return own[-1] if own else during[0] if fault.get("worker") and len(during) == 1 else None
 
@@ -161,9 +163,7 @@ class Federation:
 
     def _visit_behind(self, fault: Event) -> Event | None:
         own = [visit for visit in self._visits if (visit["node"], visit["round"]) == (fault["node"], fault["round"])]
-        if fault["code"] != "FF1108":
-            own = [visit for visit in own if visit.get("stage") == "train"]
-        return own[-1] if own else None
+        return next((visit for visit in own[::-1] if fault["code"] == "FF1108" or visit.get("stage") == "train"), None)
 
     def _warnings_of_clients(self) -> list[Event]:
         """Warn of the clients' troubles when there is no server's ledger to say what harm they did."""
@@ -204,8 +204,8 @@ def _add_notes(fault: Event, *notes: str) -> None:
     fault["notes"] = [*fault["notes"], *notes]
 
 
-def _seen_from_server(fault: Event, was_stopped: bool = False) -> list[str]:
-    return list(fault["notes"]) if was_stopped else [f"on the server: {fault['cause']}", *fault["notes"]]
+def _seen_from_server(fault: Event) -> list[str]:
+    return [f"on the server: {fault['cause']}", *fault["notes"]]
 
 
 def _enrich(view: Event, visit: Event) -> None:
@@ -219,7 +219,7 @@ def _enrich(view: Event, visit: Event) -> None:
         view["fault"] = {**origin, **kept, "pid": visit["pid"], "notes": origin["notes"] + _seen_from_server(fault)}
         view["part"] = visit["part"]
     elif origin and fault["code"] == "FF1107" and visit.get("raised"):
-        fault |= {name: origin[name] for name in _PLACE}
+        fault |= {name: origin[name] for name in ("location", "stack", "source")}
         message = Message("federation.raised_inside", client=fault["client"], error=visit["raised"])
         fault |= {"cause": message.cause, "pid": visit["pid"], "context": {}}
         fault["exception_type"] = origin.get("exception_type") or fault.get("exception_type")
@@ -238,7 +238,3 @@ def _within_client(stack: list[Event]) -> list[Event]:
 def _order_in_round(event: Event) -> int:
     """Rank an event within its round: clients train, the server aggregates, and clients evaluate."""
     return 1 if "visit" not in event else 2 if event["visit"].get("stage") == "evaluate" else 0
-
-
-def _or_last(number: int | None) -> float:
-    return math.inf if number is None else number

@@ -41,9 +41,9 @@ def remember_task(fl_ctx: FLContext) -> None:
     fl_ctx.set_prop(_TASK, (task.get_header(AppConstants.CURRENT_ROUND), deepcopy(masks)), private=True, sticky=False)
 
 
-def masks_of_task(fl_ctx: FLContext) -> Mapping[str, Any]:
-    """Return the tensors of the remembered task that hold infinities."""
-    return dict(fl_ctx.get_prop(_TASK, (None, {}))[1])
+def model_for_filter(fl_ctx: FLContext) -> Mapping[str, Any]:
+    """Return the server's model, or on a client the tensors of the remembered task that hold infinities."""
+    return global_model(fl_ctx) if is_incoming(fl_ctx) else dict(fl_ctx.get_prop(_TASK, (None, {}))[1])
 
 
 def global_model(fl_ctx: FLContext | None) -> Mapping[str, Any]:

@@ -9,12 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from firstfault._base.catalogue import Message
 from firstfault._base.errors import Fault
 from firstfault._numeric.aggregation.outcome import Reason
-from firstfault._numeric.aggregation.round import aggregate, inspect_update
+from firstfault._numeric.aggregation.round import Recipe, aggregate, inspect_update
 from firstfault._numeric.aggregation.running import RunningMean
 from firstfault.guards import _tensors
 from firstfault.guards._reporter import Reporter
@@ -22,9 +20,9 @@ from firstfault.guards._tensors import Tensors
 
 
 def recipe(method: str, trim: float | None, malicious: int | None, select: int | None) -> dict[str, Any]:
-    """Arguments for `aggregate`. A wrong one is to fail as the job is built, and not after a round of training."""
+    """Return checked arguments for `aggregate`, so that a wrong one fails as the job is built and not a round later."""
     arguments: dict[str, Any] = {"method": method, "trim": trim, "malicious": malicious, "select": select}
-    aggregate([[np.zeros(1)]], **arguments)
+    Recipe(**arguments, threads=None)
     return arguments
 
 
@@ -45,7 +43,7 @@ class _Group:
     """Holds the clients whose updates have one form and the same types."""
 
     form: _Form
-    mean: RunningMean | None
+    mean: RunningMean | None = None
     votes: int = 0  # a client that sends NaN still knows what the model looks like
     weights: dict[str, float] = field(default_factory=dict)
     updates: list[Tensors] = field(default_factory=list)
@@ -76,20 +74,17 @@ class Pool:
         """Return the aggregate, or None if the previous model is to be kept."""
         groups = self._agreeing()
         weights = {client: weight for group in groups for client, weight in group.weights.items()}
-        if not any(weights.values()):
+        result, has_weight = None, any(weights.values())
+        if has_weight:
+            self.difference = groups[0].form.difference
+            try:
+                result, self.used = self._combine(groups, weights), weights
+            except Fault as fault:
+                code, tensor = fault.report["fault"]["code"], fault.report["fault"]["tensor"]
+                self._reporter.keep_model(self.round, Message("guards.kept_invalid", code=code, tensor=tensor))
+        else:
             self._reporter.keep_model(self.round, Message("guards.kept_no_update", weightless=bool(weights)))
-            self._reporter.close_round(self.round, weights)
-            return None
-        self.difference = groups[0].form.difference
-        try:
-            result = self._combine(groups, weights)
-        except Fault as fault:
-            code, tensor = fault.report["fault"]["code"], fault.report["fault"]["tensor"]
-            self._reporter.keep_model(self.round, Message("guards.kept_invalid", code=code, tensor=tensor))
-            self._reporter.close_round(self.round, weights, invalid=True)
-            return None
-        self.used = weights
-        self._reporter.close_round(self.round, weights)
+        self._reporter.close_round(self.round, weights, invalid=has_weight and result is None)
         return result
 
     def _misfit(self, update: Tensors, difference: bool) -> Reason | None:
@@ -107,19 +102,17 @@ class Pool:
     def _place(self, client: str, update: Tensors, weight: Any, difference: bool) -> Reason | None:
         form = _Form(frozenset((name, tuple(tensor.shape)) for name, tensor in update.items()), difference)
         key = form, frozenset((name, _tensors.type_name(tensor)) for name, tensor in update.items())
-        group = self._groups.setdefault(key, _Group(form, None))
+        group = self._groups.setdefault(key, _Group(form))
         group.votes += 1
+        context = _tensors.context(update, self._model, difference=difference)
         if self._streaming:
-            group.mean = group.mean or RunningMean(**self._context(update, difference))
+            group.mean = group.mean or RunningMean(**context)
             reason = group.mean.add(update, weight)
-        elif (reason := inspect_update(update, weight, **self._context(update, difference)).reason) is None:
+        elif (reason := inspect_update(update, weight, **context).reason) is None:
             group.updates.append(update)
         if reason is None:
             group.weights[client] = float(weight)
         return reason
-
-    def _context(self, update: Tensors, difference: bool) -> dict[str, Any]:
-        return {"like": _tensors.reference(update, self._model), "roles": _tensors.roles(update, difference=difference)}
 
     def _agreeing(self) -> list[_Group]:
         """Return the groups with the usual form, and reject the rest. Forms that cover the model win, then votes."""
@@ -146,7 +139,8 @@ class Pool:
         else:
             updates, shares = [update for group in groups for update in group.updates], list(weights.values())
         updates = _tensors.in_common_types(updates)
-        outcome = aggregate(updates, shares, **self._recipe, **self._context(updates[0], self.difference))
+        context = _tensors.context(updates[0], self._model, difference=self.difference)
+        outcome = aggregate(updates, shares, **self._recipe, **context)
         if not self._streaming:
             clients = list(weights)
             for position, reason in outcome.rejected.items():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from firstfault._base import VERSION
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
-from firstfault._diagnosis.federation.tracker import RoundTracker
+from firstfault._diagnosis.federation.validator import RoundValidator
 from firstfault._numeric.aggregation.outcome import Reason, fault_kind
 from firstfault._runtime import process
 from firstfault._runtime.session import Session
@@ -35,9 +35,9 @@ class Reporter:
     def __init__(self, framework: str, log: logging.Logger) -> None:
         self.rejected: list[Rejection] = []
         self._framework, self._log = framework, log
-        self._remarks: set[tuple[str, str | None]] = set()
-        self._tracker: tuple[Session, RoundTracker] | None = None
-        self._recorded = 0  # how many of the rejections the history has
+        self._remarks: set[str] = set()
+        self._validator: RoundValidator | None = None
+        self._logged = 0  # how many of the rejections the history has
 
     def reject(self, round: int | None, client: str, reason: Reason) -> None:
         """Report an update that is left out."""
@@ -55,17 +55,15 @@ class Reporter:
     def outlier(self, round: int | None, client: str, distance: str) -> None:
         """Report a valid update that is far from its peers."""
         log_warning(self._log, message := Message("guards.outlier", client=client, round=round, distance=distance))
-        if (session := self._session()) and self._is_new(message.code, client):
-            session.warn(message.code, message.cause)
+        if validator := self._watching():
+            validator.policy.warn_once(message, client)
 
     def close_round(self, round: int | None, valid: Mapping[str, float], *, invalid: bool = False) -> None:
         """Add the round to the report's history. `valid` has the weight of each update that was not rejected."""
-        rejected, self._recorded = self.rejected[self._recorded :], len(self.rejected)
-        if round is None or (session := self._session()) is None:
+        rejected, self._logged = self.rejected[self._logged :], len(self.rejected)
+        if round is None or (validator := self._watching()) is None:
             return
-        if self._tracker is None or self._tracker[0] is not session:
-            self._tracker = session, RoundTracker(session, self._framework)
-        tracker = self._tracker[1]
+        tracker = validator.tracker
         entry = tracker.open(round, "train")
         entry.outcome = "invalid" if invalid else "aggregated" if any(valid.values()) else "nothing"
         for client, weight in valid.items():
@@ -76,26 +74,24 @@ class Reporter:
 
     def remark(self, text: str) -> None:
         """Log a line that has no code, once."""
-        if self._is_new(text, None):
+        if text not in self._remarks:
+            self._remarks.add(text)
             self._log.warning("firstfault: %s", text)
 
     def _report(self, round: int | None, finding: Finding) -> None:
         log_warning(self._log, finding.message)
         finding.round, finding.phase = round, "aggregate"
-        if (session := self._session()) and not session.ignores(finding):
-            # A client that is bad in every round must not use up the report's warnings.
-            session.averted(finding, repeated=not self._is_new(finding.code, finding.client))
+        if validator := self._watching():
+            validator.policy.report_averted(finding)
 
-    def _is_new(self, what: str, client: str | None) -> bool:
-        new = (what, client) not in self._remarks
-        self._remarks.add((what, client))
-        return new
-
-    def _session(self) -> Session | None:
-        session = process.current() or _join_run()
-        if session is not None:
-            session.record(self._framework)
-        return session
+    def _watching(self) -> RoundValidator | None:
+        """Return the validator through which to report, if the run is watched."""
+        if (session := process.current() or _join_run()) is None:
+            return None
+        session.record(self._framework)
+        if self._validator is None or self._validator.session is not session:
+            self._validator = RoundValidator(session, self._framework)
+        return self._validator
 
 
 def _join_run() -> Session | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Iterable, Mapping
@@ -27,10 +28,8 @@ def _read(value: Any) -> Any:
     if callable(getattr(value, "materialize", None)):  # NVFlare can keep a tensor on disk until it is needed
         value = value.materialize()
     if isinstance(value, int | float | list | tuple | np.generic):
-        try:
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):
             return np.asarray(value)
-        except (RuntimeError, TypeError, ValueError):
-            pass
     return value
 
 
@@ -78,19 +77,17 @@ def _zeros(other: Any) -> Any:
     return np.broadcast_to(np.zeros((), other.dtype), other.shape)
 
 
-def reference(update: Tensors, model: Tensors) -> Tensors | None:
-    """Return the model in an update's own form, by which its masks are told from new infinities."""
-    if not model:
-        return None
-    return {
+def context(update: Tensors, model: Tensors, *, difference: bool) -> dict[str, Any]:
+    """Return the `like` and `roles` with which to check and aggregate an update.
+
+    `like` is the model in the update's own form, by which its masks are told from new infinities. A difference has no
+    variances, as those may shrink.
+    """
+    like = {
         name: _like(model[name], tensor) if name in model and model[name].shape == tensor.shape else _zeros(tensor)
-        for name, tensor in update.items()
+        for name, tensor in (update.items() if model else ())
     }
-
-
-def roles(update: Tensors, *, difference: bool) -> dict[str, str] | None:
-    """Return the roles of an update's tensors. A difference has no variances, as those may shrink."""
-    return dict.fromkeys(update, "statistic") if difference else None
+    return {"like": like or None, "roles": dict.fromkeys(update, "statistic") if difference else None}
 
 
 def misfit(update: Tensors, model: Tensors) -> Reason | None:

@@ -13,7 +13,7 @@ from firstfault._diagnosis.federation import screening
 from firstfault._integrations.flower import compat, errors, records
 from firstfault._numeric.aggregation.outcome import fault, fault_kind
 from firstfault.guards._reporter import Rejection, log_warning
-from firstfault.guards._statistics import StatisticsRepair
+from firstfault.guards._statistics import repaired_statistics
 
 Strategy = TypeVar("Strategy")
 _log = logging.getLogger("flwr")
@@ -32,7 +32,7 @@ def guard(strategy: Strategy, *, names: Iterable[str] | None = None) -> Strategy
         raise TypeError(f"guard takes an instance of a Flower strategy, not {strategy!r}")
     if "_firstfault" not in vars(strategy):
         overrides = {name: _override(cls, name, method) for name, method in methods.items()}
-        members = {**overrides, **_PICKLING, "__module__": cls.__module__}
+        members = {**overrides, "__reduce_ex__": _reduce, "__module__": cls.__module__}
         strategy.__class__ = type(cls)(cls.__name__, (cls, *_guarded_base(cls)), members)
     vars(strategy).update(_firstfault=_Guard(None if names is None else list(names)), rejected=[])
     return strategy
@@ -108,14 +108,11 @@ class _Guard:
 
     def aggregate(self, strategy: Any, original: Callable[..., Any], number: int, *args: Any, **kwargs: Any) -> Any:
         replies = args[0] if args else kwargs.pop("replies" if "replies" in kwargs else "results")
-        pairs = records.paired(replies, strategy)
-        if any(update is None and records.is_unreadable(reply) for reply, update in pairs):
+        read = records.Replies(replies, strategy, self._given_names())
+        if not read.all_read:
             _log.warning("firstfault: updates that are not plain NumPy arrays pass unchecked in round %s", number)
-        updates = [update for _, update in pairs if update is not None]
-        names = self._names_for(updates)
+        updates, names = read.updates, read.names
         model = self._model and records.renamed(self._model, names)
-        for update in updates:
-            update.arrays = records.renamed(update.arrays, names)
         kinds = {cls.__name__ for layer in records.layers(strategy) for cls in type(layer).__mro__}
         has_sizes = not _is_flowers(original) and screening.are_parts_of(updates, model)
         same_layout = not has_sizes and not any("Xgb" in kind for kind in kinds)
@@ -130,10 +127,7 @@ class _Guard:
         valid = [update for update in updates if update.reason is None]
         if all(update.weight == 0 for update in valid):
             valid = []
-        nodes = {update.node for update in valid}
-        kept = [self._in_order(reply) for reply, update in pairs if update is None or update.node in nodes]
-
-        result = original(strategy, number, kept, *args[1:], **kwargs)
+        result = original(strategy, number, list(map(self._in_order, read.keeping(valid))), *args[1:], **kwargs)
         if not result[0]:
             if self._asked:
                 log_warning(_log, catalogue.Message("guards.nothing_aggregated", round=number))
@@ -141,7 +135,7 @@ class _Guard:
         self._aggregated = True
         if valid and (arrays := records.of_model(result[0])):
             arrays = records.renamed(arrays, names)
-            repaired = {} if differences else StatisticsRepair(kinds, valid, model).replacements(arrays)
+            repaired = {} if differences else repaired_statistics(arrays, kinds, valid, model or {})
             own = {new: old for old, new in names.items()}
             for name, array in repaired.items():
                 _put(result[0], own.get(name, name), array)
@@ -150,9 +144,9 @@ class _Guard:
                 raise fault(message, fault_kind(reason), {}, reason.tensor)
         return result
 
-    def _names_for(self, updates: list[screening.Update]) -> dict[str, str]:
+    def _given_names(self) -> dict[str, str] | None:
         if self._names is None:
-            return records.names_for(updates)
+            return None
         if self._model and len(self._model) != len(self._names):
             raise ValueError(f"guard was given {len(self._names)} names, and the model has {len(self._model)} tensors")
         return {str(position): name for position, name in enumerate(self._names)}
@@ -180,4 +174,3 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "aggregate_train": _Guard.aggregate,
     "aggregate_fit": _Guard.aggregate,
 }
-_PICKLING = {"__reduce_ex__": _reduce}

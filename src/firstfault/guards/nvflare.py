@@ -26,7 +26,7 @@ from firstfault._numeric.aggregation.outcome import Reason
 from firstfault._numeric.aggregation.round import inspect_update
 from firstfault.guards import _dxos, _tensors
 from firstfault.guards._pool import Pool, recipe
-from firstfault.guards._reporter import Rejection, Reporter
+from firstfault.guards._reporter import Reporter
 from firstfault.guards._tensors import Tensors
 
 __all__ = ["GuardedAggregator", "UpdateFilter"]
@@ -57,13 +57,9 @@ class GuardedAggregator(ModelAggregator):
         self._recipe = recipe(method, trim, malicious, select)
         self._excluded = re.compile(exclude_vars) if exclude_vars else None
         self._reporter = Reporter("nvflare", get_obj_logger(self))
+        self.rejected = self._reporter.rejected
         self._lock = threading.RLock()
         self.reset_stats()
-
-    @property
-    def rejected(self) -> list[Rejection]:
-        """Return the `(round, client, reason)` of each update that was left out."""
-        return self._reporter.rejected
 
     def reset_stats(self) -> None:
         """Forget the round so far."""
@@ -140,11 +136,7 @@ class UpdateFilter(DXOFilter):
         super().__init__(supported_data_kinds=_dxos.UPDATES, data_kinds_to_filter=None)
         self.check_shapes = check_shapes
         self._reporter = Reporter("nvflare", get_obj_logger(self))
-
-    @property
-    def rejected(self) -> list[Rejection]:
-        """Return the `(round, client, reason)` of each update that was emptied."""
-        return self._reporter.rejected
+        self.rejected = self._reporter.rejected
 
     def process(self, shareable: Shareable, fl_ctx: FLContext) -> Shareable:
         """Filter a result. If one of its updates is bad, all are emptied."""
@@ -168,9 +160,7 @@ class UpdateFilter(DXOFilter):
 
     def process_dxo(self, dxo: DXO, shareable: Shareable, fl_ctx: FLContext) -> DXO | None:
         """Return an empty update in place of a bad one, or None for a valid one."""
-        model = _dxos.global_model(fl_ctx) if _dxos.is_incoming(fl_ctx) else _dxos.masks_of_task(fl_ctx)
-        reason = self._check(dxo, model)
-        if reason is None:
+        if (reason := self._check(dxo, _dxos.model_for_filter(fl_ctx))) is None:
             return None
         self._reporter.reject(*_dxos.sender(shareable, fl_ctx), reason)
         note = {} if _dxos.is_incoming(fl_ctx) else {"kind": reason.kind, "tensor": reason.tensor}
@@ -208,8 +198,8 @@ class UpdateFilter(DXOFilter):
         difference = encoded or dxo.data_kind == DataKind.WEIGHT_DIFF
         if self.check_shapes and (reason := _tensors.misfit(update, known)):
             return reason
-        like, roles = _tensors.reference(update, known), _tensors.roles(update, difference=difference)
-        reason = inspect_update(update, _dxos.steps(dxo.meta), like, roles).reason
+        context = _tensors.context(update, known, difference=difference)
+        reason = inspect_update(update, _dxos.steps(dxo.meta), **context).reason
         return reason or (_tensors.invalid_state(update, known) if difference else None)
 
 

@@ -13,7 +13,7 @@ from openfl.utilities import LocalTensor, SingletonABCMeta
 from firstfault._base.catalogue import Message
 from firstfault._numeric.aggregation.outcome import fault
 from firstfault.guards._pool import Pool, recipe
-from firstfault.guards._reporter import Rejection, Reporter
+from firstfault.guards._reporter import Reporter
 from firstfault.guards._tensors import Tensors
 
 __all__ = ["GuardedAggregation"]
@@ -39,14 +39,10 @@ class GuardedAggregation(AggregationFunction, metaclass=_ManyInstances):
         super().__init__()
         self._recipe = recipe(method, trim, malicious, select)
         self._reporter = Reporter("openfl", logging.getLogger(__name__))
+        self.rejected = self._reporter.rejected
         self._task: object = None
         self._results: Tensors = {}
         self._left_out: set[str] = set()
-
-    @property
-    def rejected(self) -> list[Rejection]:
-        """Return the `(round, client, reason)` of each update that was left out."""
-        return self._reporter.rejected
 
     def call(
         self,

@@ -7,6 +7,7 @@ round, so that alone is no fault.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
@@ -16,7 +17,6 @@ from typing import Any
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
-from firstfault._store.rounds import may_follow_from_growth
 
 MOST_ROUNDS = 256
 LEAST_GAIN = 1.02
@@ -145,10 +145,8 @@ def warning_about(rounds: Sequence[RoundNorms]) -> Finding | None:
     inflating = inflating_rounds(rounds)
     if len(inflating) >= 3 and _total_gain(inflating) >= 10:
         return finding_of(inflating)
-    first = len(rounds)
-    while first and rounds[first - 1].shrinks:
-        first -= 1
-    if len(shrinking := list(rounds)[first:]) < 2 or shrinking[-1].after > shrinking[0].before / 4:
+    shrinking = list(itertools.takewhile(lambda round: round.shrinks, reversed(rounds)))[::-1]
+    if len(shrinking) < 2 or shrinking[-1].after > shrinking[0].before / 4:
         return None
     factor = statistics.median(round.after / min(round.before, round.smallest) for round in shrinking)
     return _finding(shrinking[0], Message("federation.shrunk", effect=_effect(shrinking, factor), factor=factor))
@@ -160,12 +158,6 @@ def finding_of(inflating: Sequence[RoundNorms]) -> Finding:
     return _finding(inflating[0], Message("federation.inflated", effect=effect, is_sum=_keeps_direction(inflating)))
 
 
-def reason_for(inflating: Sequence[RoundNorms]) -> str:
-    if _keeps_direction(inflating):
-        return "That happens when the weights of the clients add up to more than 1, as in a sum."
-    return "The server's step goes far beyond the clients' updates."
-
-
 def any_larger(result: Weights, arrays: Iterable[Any]) -> bool:
     """Tell whether one of the arrays is a larger version of a result, as when a client scales up what it sends."""
     for array in (array for array in arrays if tuple(getattr(array, "shape", ())) == result.shape):
@@ -174,9 +166,6 @@ def any_larger(result: Weights, arrays: Iterable[Any]) -> bool:
             if other.sample_norm > LEAST_GAIN * result.sample_norm and other.cosine(result) > 0.9:
                 return True
     return False
-
-
-may_be_result = may_follow_from_growth
 
 
 def ending_note(cause: str, where: str) -> str:

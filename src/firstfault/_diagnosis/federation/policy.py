@@ -29,9 +29,9 @@ class FederationPolicy:
         return self._handler.handle(Incident(finding, droppable=droppable, fatal=fatal, final=True)) is Action.SKIP
 
     def report_averted(self, finding: Finding) -> None:
-        """Report a fault that a guard in the program has dealt with."""
+        """Report a fault that a guard has dealt with. A client that is always bad must not use up the warnings."""
         if not self._session.ignores(finding):
-            self._session.averted(finding, repeated=not self._is_new(finding.code, finding.node))
+            self._session.averted(finding, repeated=not self._is_new(finding.code, finding.node or finding.client))
 
     def warn_once(self, message: Message, node: str | None = None) -> None:
         """Warn, unless this node has had a warning with the same code."""
@@ -55,7 +55,7 @@ class FederationPolicy:
         for turn in round.having("rejected"):
             if not turn.is_reported and isinstance(turn.reason, Reason):
                 turn.is_reported = True
-                self.report_averted(causes.withheld(round, turn, turn.reason))
+                self.report_averted(causes.finding("withheld", round, turn, turn.reason))
 
     def _is_new(self, code: str, node: str | None) -> bool:
         is_new = (code, node) not in self._warned

@@ -39,7 +39,7 @@ class RescalingCheck:
         if (before := self._before) is None:
             return
         for update in updates:
-            if update.is_non_finite or (own := _weights_of(update.arrays, update.statistics["norm"])) is None:
+            if update.has_defect("nan", "inf") or not (own := _weights_of(update.arrays, update.statistics["norm"])):
                 continue
             if len(self._updates) < _MOST_SAMPLED:
                 self._updates.append(own)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +26,6 @@ class Update:
     node: str
     arrays: Arrays
     weight: float | None = None
-    # What `screen` found.
     reason: Reason | None = None
     statistics: dict[str, Any] = field(default_factory=dict)
 
@@ -34,11 +33,6 @@ class Update:
     def layout(self) -> Layout:
         """Return the names and shapes of its arrays."""
         return layout_of(self.arrays)
-
-    @property
-    def is_non_finite(self) -> bool:
-        """Return whether it was rejected for NaN or Inf."""
-        return self.has_defect("nan", "inf")
 
     def has_defect(self, *kinds: str) -> bool:
         """Return whether the update was rejected for one of these kinds of `Reason`."""
@@ -55,17 +49,10 @@ def screen(updates: Sequence[Update], model: Arrays | None, *, same_layout: bool
     usual = usual_layout(updates, model) if same_layout else None
     for update in updates:
         update.reason, update.statistics = check(update.arrays, model, update.weight, usual, deltas=deltas)
-        if update.reason and not update.is_non_finite and (update.statistics["nan"] or update.statistics["inf"]):
+        non_finite = update.statistics["nan"] or update.statistics["inf"]
+        if non_finite and update.reason and not update.has_defect("nan", "inf"):
             own = check(update.arrays, model, deltas=True)[0]  # another layout may be harmless, and NaN never is
             update.reason = own or update.reason
-
-
-def screen_models_or_differences(updates: Sequence[Update], model: Arrays | None) -> bool:
-    """Screen the updates, and return whether they are differences, as when most hold a negative variance."""
-    screen(updates, model)
-    if differences := 2 * sum(update.has_defect("state") for update in updates) > len(updates):
-        screen(updates, model, deltas=True)
-    return differences
 
 
 def are_differences(updates: Sequence[Update], model: Arrays | None) -> bool:
@@ -76,15 +63,12 @@ def are_differences(updates: Sequence[Update], model: Arrays | None) -> bool:
 
 def are_parts_of(updates: Sequence[Update], model: Arrays | None) -> bool:
     """Tell whether clients train narrower versions of the model. A size that only one client has is a mistake."""
-
-    def fits(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
-        return len(shape) == len(whole) and all(size <= most for size, most in zip(shape, whole, strict=True))
-
     if model is None or any(update.arrays.keys() != model.keys() for update in updates):
         return False
     counts = collections.Counter(update.layout for update in updates if update.layout != layout_of(model))
     shapes = ((shape, model[name].shape) for layout in counts for name, shape in layout)
-    return min(counts.values(), default=0) > 1 and all(itertools.starmap(fits, shapes))
+    fits = all(len(shape) == len(whole) and all(map(operator.le, shape, whole)) for shape, whole in shapes)
+    return fits and min(counts.values(), default=0) > 1
 
 
 def _is_change(update: Arrays, model: Arrays) -> bool:
@@ -109,11 +93,9 @@ def check(
         known = (model or {}).get(name)
         if known is None or known.shape != shape or (known.dtype.kind == "c") != (dtype.kind == "c"):
             like[name] = np.broadcast_to(np.zeros((), dtype), shape)
-        elif known.dtype == dtype:
-            like[name] = known
         else:
             with np.errstate(all="ignore"):
-                like[name] = known.astype(dtype)
+                like[name] = known.astype(dtype, copy=False)
     seen = inspect_update(arrays, 1.0 if weight is None else weight, like=like, deltas=deltas)
     return seen.reason, {name: getattr(seen, name) for name in _STATISTICS}
 

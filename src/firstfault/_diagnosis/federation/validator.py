@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.federation import causes, screening
+from firstfault._diagnosis.federation.causes import bad_update
 from firstfault._diagnosis.federation.policy import FederationPolicy
 from firstfault._diagnosis.federation.rescaling import RescalingCheck
 from firstfault._diagnosis.federation.screening import Update
@@ -19,6 +20,8 @@ from firstfault._numeric.aggregation.outcome import Reason
 from firstfault._numeric.aggregation.round import find_outliers
 from firstfault._runtime.session import Session
 from firstfault._store.rounds import Arrays, Round, Stage
+
+_DISTORTING = ("names", "shape", "weight")  # the defects that spoil a result even when it looks valid
 
 
 @dataclass
@@ -46,11 +49,7 @@ class AggregationState:
         """Return the updates that explain an invalid result."""
         if result.kind != "state":
             return _having(self.updates, "nan", "inf") or _having(self.reached, "weight")
-        return _having(self.updates, "state") or self.distorting()
-
-    def distorting(self) -> list[Update]:
-        """Return the updates that spoil a result even when it looks valid."""
-        return _having(self.reached, "names", "shape", "weight")
+        return _having(self.updates, "state") or _having(self.reached, *_DISTORTING)
 
     def left_model_alone(self, *, returned: bool) -> bool:
         """Return whether the model is known to be unchanged. A strategy of the user's may keep one elsewhere."""
@@ -95,7 +94,7 @@ class RoundValidator:
         self._had_arrays |= bool(model)
         self._rounds += 1
         if first and model:
-            self._check_model(model, model, lambda reason: causes.bad_start(round, reason))
+            self._check_model(model, model, lambda reason: causes.finding("bad_start", round, None, reason))
         return round
 
     def close(self) -> None:
@@ -114,7 +113,10 @@ class RoundValidator:
         model = self._without_accepted(round.model or {})
         for update in updates:
             update.arrays = self._without_accepted(update.arrays)
-        state.differences = screening.screen_models_or_differences(updates, model or None)
+        screening.screen(updates, model or None)
+        state.differences = 2 * len(_having(updates, "state")) > len(updates)  # most hold a negative variance
+        if state.differences:
+            screening.screen(updates, model or None, deltas=True)
         turns = [self.tracker.turn_of(round, update.node) for update in updates]
         for update, turn in zip(updates, turns, strict=True):
             turn.weight, turn.update = update.weight, update.statistics
@@ -129,7 +131,7 @@ class RoundValidator:
         self._warn_of_outliers(state)
         if self.session.policy == "skip" and self._is_valid and not state.guarded:
             bad = filter(state.is_clearly_bad, updates)
-            dropped = {update.node for update in bad if self.policy.handle(_blame(round, [update]), droppable=True)}
+            dropped = {update.node for update in bad if self.policy.handle(bad_update(round, [update]), droppable=True)}
             state.updates = [update for update in updates if update.node not in dropped]
 
     def conclude(self, state: AggregationState, result: Arrays | None, *, returned: bool = True) -> None:
@@ -151,8 +153,8 @@ class RoundValidator:
             self._idle, self._echoes = self._idle + 1, self._echoes + returned
         if reason:
             self._check_model(checked, round.model, lambda reason: _explain_result(state, reason), differences)
-        elif returned and (distorting := state.distorting()):
-            self.policy.handle(_blame(round, distorting))
+        elif returned and (distorting := _having(state.reached, *_DISTORTING)):
+            self.policy.handle(bad_update(round, distorting))
         elif not returned and round.turns and self._had_arrays and (state.stock or not round.having("answered")):
             self.policy.handle(causes.nothing(round, state.strategy), droppable=True)
         else:
@@ -170,7 +172,7 @@ class RoundValidator:
             return
         if (non_finite := _having(state.updates, "nan", "inf")) and not tests_for_nan:
             state.decided = True
-            self.policy.handle(_blame(state.round, non_finite))
+            self.policy.handle(bad_update(state.round, non_finite))
         else:
             self._warn_of_survived(state)
 
@@ -189,7 +191,7 @@ class RoundValidator:
         turns = [self.tracker.turn_of(round, node) for node in reasons]
         for turn in turns:
             turn.reject(reasons[turn.node])
-            self.policy.report_averted(causes.left_out(round, turn, reasons[turn.node]))
+            self.policy.report_averted(causes.finding("left_out", round, turn, reasons[turn.node]))
         self.tracker.write(round, turns)
 
     def finish(self, *, empty: bool) -> None:
@@ -198,7 +200,7 @@ class RoundValidator:
         last, echoed, untrained = self._last, self._echoes > 0, self._had_arrays and self._idle == self._rounds
         self.reset()
         if last is not None and untrained:
-            self.policy.handle(causes.untrained(last, empty=empty, echoed=echoed))
+            self.policy.handle(causes.finding("echoed" if echoed else "untrained", last, empty=empty))
 
     def reset(self) -> None:
         """Forget the training so far, with no further check."""
@@ -246,16 +248,12 @@ def _having(updates: list[Update], *defects: str) -> list[Update]:
 
 def _explain_result(state: AggregationState, reason: Reason) -> Finding:
     blamed = _blame_updates_or_weights(state, state.behind(reason))
-    return blamed or causes.bad_result(state.round, reason, state.strategy, all_read=state.all_read)
+    key = "bad_result" if state.all_read else "bad_result_unchecked"
+    return blamed or causes.finding(key, state.round, None, reason, strategy=state.strategy)
 
 
 def _blame_updates_or_weights(state: AggregationState, bad: Sequence[Update]) -> Finding | None:
     if bad:
-        return _blame(state.round, bad)
+        return bad_update(state.round, bad)
     weightless = state.updates and all(update.weight == 0 for update in state.updates)
-    return causes.weightless(state.round) if weightless else None
-
-
-def _blame(round: Round, bad: Sequence[Update]) -> Finding:
-    assert bad[0].reason is not None
-    return causes.bad_update(round, [round.turns[update.node] for update in bad], bad[0].reason)
+    return causes.finding("weightless", state.round, kind="nan") if weightless else None

@@ -21,6 +21,7 @@ from firstfault._base.findings import Context, Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.federation import growth
 from firstfault._diagnosis.federation.growth import RoundNorms, Weights
+from firstfault._store.rounds import may_follow_from_growth
 from firstfault._store.serialize import own_rank
 
 if TYPE_CHECKING:
@@ -172,7 +173,7 @@ class TrainingLog:
 
         `weights` are those of a model that has failed before its first step.
         """
-        if not self.has_clients or not growth.may_be_result(fault.kind, fault.phase, fault.code, fault.client):
+        if not self.has_clients or not may_follow_from_growth(fault.kind, fault.phase, fault.code, fault.client):
             return fault
         from firstfault._diagnosis.handwritten import rounds
 

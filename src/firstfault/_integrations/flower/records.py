@@ -67,15 +67,23 @@ def update_of(reply: Any, strategy: Any = None) -> Update | None:
     return None if arrays is None else Update(node, arrays, weight if isinstance(weight, int | float) else None)
 
 
-def paired(replies: Iterable[Any], strategy: Any = None) -> list[tuple[Any, Update | None]]:
-    """Pair each reply with its update. A reply with no tensors is an update only beside one that has some."""
-    pairs = [(reply, update_of(reply, strategy)) for reply in replies]
-    return pairs if any(update and update.arrays for _, update in pairs) else [(reply, None) for reply, _ in pairs]
+class Replies:
+    """Holds a round's replies with their updates, whose tensors are under `names` or else the best that are known."""
 
+    def __init__(self, replies: Iterable[Any], strategy: Any = None, names: Mapping[str, str] | None = None) -> None:
+        self._pairs = [(reply, update_of(reply, strategy)) for reply in replies]
+        self.all_read = all(update or not (isinstance(r, tuple) or r.has_content()) for r, update in self._pairs)
+        if not any(update and update.arrays for _, update in self._pairs):  # then the round is not about tensors
+            self._pairs = [(reply, None) for reply, _ in self._pairs]
+        self.updates = [update for _, update in self._pairs if update is not None]
+        self.names = _names_for(self.updates) if names is None else names
+        for update in self.updates:
+            update.arrays = renamed(update.arrays, self.names)
 
-def is_unreadable(reply: Any) -> bool:
-    """Return whether a reply holds arrays that cannot be read."""
-    return (isinstance(reply, tuple) or reply.has_content()) and update_of(reply) is None
+    def keeping(self, updates: Iterable[Update]) -> list[Any]:
+        """Return the replies that hold these updates, and those that hold none."""
+        nodes = {update.node for update in updates}
+        return [reply for reply, update in self._pairs if update is None or update.node in nodes]
 
 
 def layers(strategy: Any) -> list[Any]:
@@ -93,7 +101,7 @@ def _weight(reply: Any, strategy: Any) -> Any:
     return next((metrics[key] for metrics in records for key in keys if key in metrics), None)
 
 
-def names_for(updates: Sequence[Update]) -> dict[str, str]:
+def _names_for(updates: Sequence[Update]) -> dict[str, str]:
     """Return better names for tensors that have only positions, if most of the updates suggest them."""
     listed = [one.arrays for one in updates if list(one.arrays) == list(map(str, range(len(one.arrays))))]
     guesses = collections.Counter(tuple(guess_names(list(arrays.values()))) for arrays in listed)

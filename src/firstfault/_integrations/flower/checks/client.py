@@ -20,7 +20,7 @@ class MessageLog:
     def __init__(self, message: Any, node: str, client: str) -> None:
         self._session, self._tracker = integration.validator.session, integration.validator.tracker
         self._stage, self._model = records.stage_of(message), records.of_message(message)
-        self._began = time.monotonic()
+        self._client, self._began = client, time.monotonic()
         number = records.round_of(message)
         notes.note(round=number, client=client)
         self._session.metadata.latest_inputs = None
@@ -52,10 +52,10 @@ class MessageLog:
 
     def raised(self, error: Exception) -> None:
         """Log an exception, with the user's lines that led to it."""
-        frames = [source.frame_at(entry.tb_frame.f_code, entry.tb_lasti) for entry in _entries(error)]
-        stack = [frame for frame in reversed(frames) if source.is_users(frame.file)]
+        stack = [frame for frame in source.Place.of_traceback(error.__traceback__).stack if source.is_users(frame.file)]
         text = errors.shortened("".join(traceback.format_exception_only(error)).strip())
-        origin = Finding.of(Message("federation.exception", error=text), "dropped", "observed", stack=stack)
+        message = Message("federation.raised_inside", client=self._client, error=text)
+        origin = Finding.of(message, "dropped", "observed", stack=stack)
         origin.location, origin.exception_type = next(iter(stack), None), type(error).__name__
         self.ended(raised=text, origin=origin)
 
@@ -74,11 +74,3 @@ class MessageLog:
 def _without_batch_size(form: dict[str, Any]) -> str:
     sizes = ["?" if size is None or axis == 0 else str(size) for axis, size in enumerate(form["shape"])]
     return f"{form['dtype']} [{', '.join(sizes)}]"
-
-
-def _entries(error: BaseException) -> list[Any]:
-    entries, entry = [], error.__traceback__
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    return entries

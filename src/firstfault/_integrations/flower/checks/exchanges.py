@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from firstfault._diagnosis.federation.policy import server_tests_for_nan
@@ -12,20 +10,12 @@ from firstfault._diagnosis.federation.validator import AggregationState
 from firstfault._integrations.flower import compat, errors, integration, records
 from firstfault._store.rounds import Round, Stage, Turn
 
+Request = tuple[Round, Turn]
 _TTL_SLACK = 0.05
 _ROUND_TIMEOUT = "round_timeout in ServerConfig"
 
 
-@dataclass
-class Request:
-    """Ties a message that is being sent to its round and turn."""
-
-    round: Round
-    turn: Turn
-    message: Any
-
-
-def sending(messages: list[Any]) -> list[Request]:
+def sending(messages: list[Any]) -> list[tuple[Any, Request]]:
     """Begin a turn for each message that belongs to a round."""
     tracker, requests = integration.validator.tracker, []
     with tracker.lock:
@@ -34,7 +24,7 @@ def sending(messages: list[Any]) -> list[Request]:
                 turn = tracker.ask(round, str(message.metadata.dst_node_id))
                 turn.asked -= max(0.0, time.time() - message.metadata.created_at)
                 turn.ttl = message.metadata.ttl
-                requests.append(Request(round, turn, message))
+                requests.append((message, (round, turn)))
     return requests
 
 
@@ -52,17 +42,17 @@ def _round_for(message: Any, stage: Stage) -> Round | None:
     return validator.open(number, stage, model, managed=False)
 
 
-def sent(requests: list[Request], identifiers: list[str | None] | None) -> None:
+def sent(asked: list[tuple[Any, Request]], identifiers: list[str | None] | None) -> list[Request]:
     """Take the ids that the messages now have. `identifiers` are the ones that were sent, if any were not."""
-    tracker = integration.validator.tracker
+    tracker, requests = integration.validator.tracker, [request for _, request in asked]
     with tracker.lock:
-        for request in requests:
-            identifier, request.message = request.message.metadata.message_id, None
-            if identifiers is None or identifier in identifiers:
-                tracker.expect(request.round, request.turn, identifier)
+        for message, (round, turn) in asked:
+            if identifiers is None or message.metadata.message_id in identifiers:
+                tracker.expect(round, turn, message.metadata.message_id)
             else:
-                request.turn.end("lost", "Flower could not send the message, which may be too large.")
-        _write((request.round, request.turn) for request in requests)
+                turn.end("lost", "Flower could not send the message, which may be too large.")
+        _write(requests)
+    return requests
 
 
 def arrived(replies: list[Any]) -> list[Round]:
@@ -90,13 +80,13 @@ def arrived(replies: list[Any]) -> list[Round]:
 
 def gave_up(requests: list[Request], timeout: float | None) -> list[Round]:
     """Mark the clients that had not answered by the timeout as late, and return the rounds of all the requests."""
-    tracker, rounds = integration.validator.tracker, {request.round.serial: request.round for request in requests}
+    tracker, rounds = integration.validator.tracker, {round.serial: round for round, _ in requests}
     setting = f"the timeout of {'Strategy.start' if integration.loops['start'] else 'send_and_receive'}"
     if timeout is not None:
         with tracker.lock:
             for round in rounds.values():
                 round.limit, round.setting = timeout, setting
-            late = [(request.round, request.turn) for request in requests if request.turn.status == "waiting"]
+            late = [(round, turn) for round, turn in requests if turn.status == "waiting"]
             for _, turn in late:
                 tracker.pending.pop(turn.message or "", None)
                 turn.end("late")
@@ -104,7 +94,7 @@ def gave_up(requests: list[Request], timeout: float | None) -> list[Round]:
     return list(rounds.values())
 
 
-def ask_proxy(client: Any, timeout: float | None) -> tuple[Round, Turn] | None:
+def ask_proxy(client: Any, timeout: float | None) -> Request | None:
     """Begin the turn of a client that is reached without a Grid, if a round is open."""
     tracker = integration.validator.tracker
     with tracker.lock:
@@ -134,7 +124,7 @@ def end_proxy_call(round: Round, turn: Turn, answer: Any) -> None:
         tracker.write(round, [turn])
 
 
-def _write(changes: Iterable[tuple[Round, Turn]]) -> list[Round]:
+def _write(changes: list[Request]) -> list[Round]:
     rounds: dict[int, tuple[Round, list[Turn]]] = {}
     for round, turn in changes:
         rounds.setdefault(round.serial, (round, []))[1].append(turn)
@@ -156,7 +146,7 @@ def review(rounds: list[Round], replies: list[Any], *, mark: bool) -> list[Any] 
             continue
         messages = {turn.message for turn in round.turns.values()}
         own = [reply for reply in replies if reply.metadata.reply_to_message_id in messages]
-        updates = [update for _, update in records.paired(own) if update is not None]
+        updates = records.Replies(own, names={}).updates
         validator.receive(state := AggregationState(round, updates))
         kept = {update.node for update in state.updates}
         dropped |= {round.turns[update.node].message for update in updates if update.node not in kept}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
@@ -21,6 +22,12 @@ def intercept(owner: object, name: str, hook: Function) -> None:
         return wrapper
 
     patch(owner, name, wrap)
+
+
+def intercept_in(home: str, path: str, hook: Function) -> None:
+    """Hook a function of a module as soon as that is imported. `path` may have dots, as in "Server.fit"."""
+    *owners, name = path.split(".")
+    when_imported(home, lambda module: intercept(functools.reduce(getattr, owners, module), name, hook))
 
 
 def intercept_app(name: str, homes: Iterable[str], hook: Function) -> None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from types import ModuleType
 from typing import Any
 
 from firstfault._integrations.flower import compat, integration
-from firstfault._integrations.flower.hooks import intercept, intercept_app, intercept_subclasses
+from firstfault._integrations.flower.hooks import intercept_app, intercept_in, intercept_subclasses
 from firstfault._runtime import process
 from firstfault._runtime.patch import Function, when_imported
 from firstfault._runtime.session import Stop
@@ -26,12 +25,8 @@ def install() -> None:
     # A Grid of the user's passes its messages on to one of Flower's.
     hooks: dict[str, Function] = {"push_messages": _push, "pull_messages": _pull, "send_and_receive": _send_and_receive}
     when_imported("flwr.serverapp", lambda module: intercept_subclasses(module.Grid, hooks, "flwr."))
-    when_imported(compat.OLDER_SERVER, _hook_older_server)
-
-
-def _hook_older_server(module: ModuleType) -> None:
-    intercept(module, "fit_client", _call_proxy)
-    intercept(module, "evaluate_client", _call_proxy)
+    intercept_in(compat.OLDER_SERVER, "fit_client", _call_proxy)
+    intercept_in(compat.OLDER_SERVER, "evaluate_client", _call_proxy)
 
 
 def _serve(original: Function, app: Any, grid: Any, context: Any) -> Any:
@@ -66,8 +61,8 @@ def _push(original: Function, grid: Any, messages: Iterable[Any]) -> Any:
     identifiers = original(grid, messages)
     if asked:
         short = isinstance(identifiers, list) and sum(map(bool, identifiers)) < len(messages)
-        integration.check(exchanges.sent, asked, identifiers if short else None)
-        getattr(integration.local, "awaited", []).extend(asked)
+        requests = integration.check(exchanges.sent, asked, identifiers if short else None)
+        getattr(integration.local, "awaited", []).extend(requests or ())
     return identifiers
 
 

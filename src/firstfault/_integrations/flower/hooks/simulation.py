@@ -6,13 +6,12 @@ import os
 import re
 import sys
 import time
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from firstfault._base import PACKAGE_FOLDER
 from firstfault._integrations.flower import compat, integration
-from firstfault._integrations.flower.hooks import intercept
-from firstfault._runtime.patch import Function, when_imported
+from firstfault._integrations.flower.hooks import intercept_in
+from firstfault._runtime.patch import Function
 
 if TYPE_CHECKING:
     from firstfault._store.rounds import Round, Turn
@@ -20,13 +19,9 @@ if TYPE_CHECKING:
 
 def install() -> None:
     """Hook the simulation engine and its Ray backend."""
-    when_imported(compat.SIMULATION, lambda module: intercept(module, "_register_nodes", _register_nodes))
-    when_imported(compat.RAY_BACKEND, _hook_backend)
-
-
-def _hook_backend(module: ModuleType) -> None:
-    intercept(module.RayBackend, "process_message", _process)
-    intercept(module.ray, "init", _start_ray)
+    intercept_in(compat.SIMULATION, "_register_nodes", _register_nodes)
+    intercept_in(compat.RAY_BACKEND, "RayBackend.process_message", _process)
+    intercept_in(compat.RAY_BACKEND, "ray.init", _start_ray)
 
 
 def _register_nodes(original: Function, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from firstfault._integrations.flower import compat, integration
-from firstfault._integrations.flower.hooks import intercept, intercept_subclasses
+from firstfault._integrations.flower.hooks import intercept_in, intercept_subclasses
 from firstfault._runtime.patch import Function, when_imported
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def install() -> None:
     }
     for package in ("flwr.serverapp.strategy", "flwr.server.strategy"):
         when_imported(package, lambda module: intercept_subclasses(module.Strategy, hooks))
-    when_imported(compat.OLDER_SERVER, lambda module: intercept(module.Server, "fit", partial(_train, "fit")))
+    intercept_in(compat.OLDER_SERVER, "Server.fit", partial(_train, "fit"))
 
 
 def _subject(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[int, Any, str | None] | None:
@@ -113,7 +113,7 @@ def _aggregate(original: Function, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
     except Exception as error:
         if outer is None:
-            integration.check(aggregation.explain_error, error)
+            integration.check(aggregation.validator.explain_error, aggregation.state, error)
         raise
     finally:
         integration.local.aggregation = outer
