@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -41,26 +42,22 @@ def scan(array: Any, *, threads: int = 0) -> Stats:
 
 def _scan_ndarray(array: Any, threads: int) -> Stats:
     if array.dtype.kind == "c":
-        parts = array[..., None].view(array.real.dtype)
-        return _scan_ndarray(parts, threads)
+        return _scan_ndarray(array[..., None].view(array.real.dtype), threads)
     try:
         return _native.scan(array, threads)
     except TypeError:
-        # Strings would convert, and a record of one field would too.
+        # Strings would convert, and a structured array of one field would too.
         if array.dtype.kind not in "biufV" or array.dtype.names is not None:
             raise
-    stats = Stats()
-    for chunk in _chunks(array):
-        values = chunk.astype("float64").reshape(-1) if chunk.itemsize <= 8 else _clamped_to_float64(chunk)
-        stats = stats.merged(_native.scan(values))
-    return stats
+    return functools.reduce(Stats.merged, (_native.scan(_as_float64(chunk)) for chunk in _chunks(array)), Stats())
 
 
-def _clamped_to_float64(chunk: Any) -> Any:
-    """Convert long doubles so that no finite one becomes an Inf."""
-    numpy = sys.modules["numpy"]
-    clamped = chunk.clip(-sys.float_info.max, sys.float_info.max)
-    return numpy.where(numpy.isinf(chunk), chunk, clamped).astype("float64").reshape(-1)
+def _as_float64(chunk: Any) -> Any:
+    """Convert values to a row of float64, so that no finite long double becomes an Inf."""
+    if chunk.itemsize > 8:
+        numpy = sys.modules["numpy"]
+        chunk = numpy.where(numpy.isinf(chunk), chunk, chunk.clip(-sys.float_info.max, sys.float_info.max))
+    return chunk.astype("float64").reshape(-1)
 
 
 def _scan_tensor(torch: Any, tensor: Any, threads: int) -> Stats:
@@ -81,10 +78,7 @@ def _scan_tensor(torch: Any, tensor: Any, threads: int) -> Stats:
             return _scan_copies(torch, tensor, threads)
         with measure.unobserved():
             return measure.scan(tensor.resolve_neg())
-    stats = Stats()
-    for part in parts:
-        stats = stats.merged(scan(part, threads=threads))
-    return stats
+    return functools.reduce(Stats.merged, (scan(part, threads=threads) for part in parts), Stats())
 
 
 def _scan_copies(torch: Any, tensor: Any, threads: int) -> Stats:
@@ -95,11 +89,8 @@ def _scan_copies(torch: Any, tensor: Any, threads: int) -> Stats:
         raise TypeError("it has no memory")
     readable = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
     dtype = tensor.dtype if tensor.dtype in readable else torch.float64
-    stats = Stats()
-    for chunk in _chunks(tensor):
-        copy = torch.empty(chunk.shape, dtype=dtype, device="cpu").copy_(chunk)
-        stats = stats.merged(_native.scan(copy.view(-1), threads))
-    return stats
+    copies = (torch.empty(chunk.shape, dtype=dtype, device="cpu").copy_(chunk) for chunk in _chunks(tensor))
+    return functools.reduce(Stats.merged, (_native.scan(copy.view(-1), threads) for copy in copies), Stats())
 
 
 def _scan_sparse(tensor: Any, threads: int) -> Stats:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from firstfault import _native
 from firstfault._native import Magnitude
 
@@ -67,8 +69,6 @@ def clip_norm_(
     `arrays` is one array, a mapping of names to arrays or an iterable of arrays, in which None is passed over. The
     rest is as for `clip_grad_norm_`, and `threads` as for `scan`.
     """
-    import numpy as np
-
     max_norm, p = _checked_settings(max_norm, norm_type)
     if threads < 0:
         raise ValueError(f"threads must be 0 or more, not {threads}")
@@ -128,8 +128,6 @@ def _require_finite(noun: str, arrays: list[_Labelled], norms: list[Magnitude]) 
 
 
 def _require_clippable(label: object, array: Any) -> None:
-    import numpy as np
-
     if not isinstance(array, np.ndarray):
         raise TypeError(f"array {label!r} is a {type(array).__name__}, and only NumPy arrays can be clipped in place")
     known = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64", "complex128")
@@ -145,8 +143,6 @@ def _real_view(array: Any) -> Any:
 
 def _sizes(array: Any, p: float) -> tuple[Any, int]:
     """Return real values whose p-norm, times 2 to the power of the second result, is that of the array."""
-    import numpy as np
-
     if array.dtype.kind != "c" or p == 2:
         return _real_view(array), 0
     stats = _native.scan(_real_view(array))

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from firstfault import _native
 from firstfault._native import Magnitude, is_viewable
+from firstfault._numeric.device import measure
 
-# The types whose squares cannot leave the range of float64.
-_NARROW = (torch.float32, torch.float16, torch.bfloat16)
-# Over any norm of those types, this gives a factor that is the product of two normal float32 numbers.
+# Over any norm of the narrow types, this gives a factor that is the product of two normal float32 numbers.
 _LEAST_QUEUED_LIMIT = 2.0**-64
 
 
@@ -55,7 +54,7 @@ def can_queue(grads: list[Tensor], max_norm: float, p: float) -> bool:
             (not grad.is_cpu or _native.device_path_forced())
             and type(grad) is Tensor
             and grad.layout == torch.strided
-            and grad.dtype in _NARROW
+            and grad.dtype in measure.NARROW
             and _widest(grad.device) == torch.float64
             for grad in grads
         )
@@ -64,8 +63,6 @@ def can_queue(grads: list[Tensor], max_norm: float, p: float) -> bool:
 
 def queue_clip(grads: list[Tensor], max_norm: float, p: float, foreach: bool | None) -> Tensor:
     """Clip on the devices. The norm is returned in float64, as only a wait would tell if less can hold it."""
-    from firstfault._numeric.device import measure
-
     if p == 2 and foreach is not False:
         parts = [measure.norms(grads)]
     else:
@@ -184,7 +181,7 @@ def _wide_norms(tensors: list[Tensor], p: float, foreach: bool | None) -> Tensor
 def _start_norms(tensors: list[Tensor], p: float, foreach: bool | None) -> Tensor:
     """Return a row for each of some tensors of one type: its norm, or what `_finish_norm` needs to find that."""
     wide = _widest(tensors[0].device)
-    if p in (1, 2) and wide == torch.float64 and tensors[0].dtype in _NARROW:
+    if p in (1, 2) and wide == torch.float64 and tensors[0].dtype in measure.NARROW:
         return _whole(_wide_norms(tensors, p, foreach))[:, None]
     # Gathered, as a rank may have an empty shard, and a maximum across ranks may drop a NaN.
     return torch.stack([part for tensor in tensors for part in _powers(_whole(tensor).to(wide).abs(), p)]).view(-1, 3)

@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy
+
 from firstfault import _native
 
 Shape = tuple[int, ...]
@@ -63,8 +65,6 @@ def _read_tensor(torch: Any, tensor: Any) -> tuple[Any, Shape, str]:
 def _read_array(leaf: Any) -> tuple[Any, Shape, str]:
     if not hasattr(leaf, "__array__") and not isinstance(leaf, int | float | complex):
         raise UnreadableError(f"is of type {type(leaf).__name__}, not an array")
-    import numpy
-
     array = numpy.asarray(leaf)
     name, shape = _type_name(array.dtype), array.shape
     if not array.dtype.isnative:
@@ -98,11 +98,8 @@ class Mould:
         if torch is not None and isinstance(leaf, torch.Tensor):
             return cls("torch", leaf.dtype, tuple(leaf.shape), *engine, leaf.device)
         if jax is not None and isinstance(leaf, jax.Array):
-            return cls(
-                "jax", leaf.dtype, leaf.shape, *engine, leaf.sharding if getattr(leaf, "committed", False) else None
-            )
-        import numpy
-
+            sharding = leaf.sharding if getattr(leaf, "committed", False) else None
+            return cls("jax", leaf.dtype, leaf.shape, *engine, sharding)
         plain = numpy.asarray(leaf)
         if isinstance(leaf, numpy.generic):
             return cls("scalar", plain.dtype, (), *engine)
@@ -112,20 +109,14 @@ class Mould:
         """Return a row-major array for the engine to write."""
         if self.family == "torch":
             return sys.modules["torch"].empty(self.engine_shape, dtype=self.engine_dtype, device="cpu")
-        return sys.modules["numpy"].empty(self.engine_shape, self.engine_dtype)
-
-    def copy(self, array: Any) -> Any:
-        """Return such an array, filled from one of any framework."""
-        filled = self.empty()
-        _native.copy_array(array, filled)
-        return filled
+        return numpy.empty(self.engine_shape, self.engine_dtype)
 
     def zeros(self, count: int) -> Any:
         """Return float64 zeros, in the framework that can store them beside this array."""
         if self.family == "torch":
             torch = sys.modules["torch"]
             return torch.zeros(count, dtype=torch.float64, device="cpu")
-        return sys.modules["numpy"].zeros(count)
+        return numpy.zeros(count)
 
     def cast(self, array: Any) -> Any:
         """Convert an array from `empty` to the framework, type and shape of the leaf."""

@@ -46,20 +46,15 @@ def _from_model(model: Any) -> list[tuple[str, TensorRole]]:
     return [(name, role(name, is_learned)) for name, is_learned in entries]
 
 
-def is_model(value: object) -> bool:
-    """Return whether the value is a PyTorch module or a Keras model."""
-    return trees.is_module(value) or trees.is_keras_model(value)
-
-
 class Roles:
     """Holds what the caller said about the tensors: by `roles`, and by passing a model as `like`."""
 
     def __init__(self, roles: Any, like: Any, deltas: bool = False) -> None:
         self.deltas = deltas  # the change of a variance may be negative
         self._by_name: dict[str, TensorRole] = {}
-        self._listed: list[tuple[str | None, TensorRole]] = list(_from_model(like)) if is_model(like) else []
+        self._listed: list[tuple[str | None, TensorRole]] = [*_from_model(like)] if trees.is_model(like) else []
         self._required = False
-        if is_model(roles):
+        if trees.is_model(roles):
             self._listed, self._required = list(_from_model(roles)), True
         elif isinstance(roles, Mapping):
             for name, word in roles.items():

@@ -43,7 +43,7 @@ def aggregate(
     """
     recipe = Recipe(method, trim, malicious, select, threads)
     known = Roles(roles, like, deltas)
-    outcome, template, arrays = Round(updates, weights, _model(like, known), known, recipe.threads).combine(recipe)
+    outcome, template, arrays = Round(updates, weights, _model(like, known), known, recipe).combine()
     outcome.result = template.fill(arrays)
     return outcome
 
@@ -58,10 +58,9 @@ def find_outliers(
     threads: int | None = None,
 ) -> dict[int, str]:
     """Return the `outliers` that `aggregate` would give: the valid updates that are far from their peers."""
-    recipe = Recipe("mean", None, None, None, threads)
-    known = Roles(roles, like, deltas)
-    round_ = Round(updates, weights, _model(like, known), known, recipe.threads)
-    return round_.outliers(round_.run(recipe, [])) if round_.orders else {}
+    recipe, known = Recipe("mean", None, None, None, threads), Roles(roles, like, deltas)
+    round = Round(updates, weights, _model(like, known), known, recipe)
+    return round.run([])[1] if round.orders else {}
 
 
 def inspect_update(
@@ -113,11 +112,8 @@ class Recipe:
         methods = AggregationMethod.__members__
         if not isinstance(method, str) or method not in methods:
             raise ValueError(f"method must be one of {', '.join(methods)}, not {method!r}")
-        for option, value, owner in (
-            ("trim", trim, "trimmed_mean"),
-            ("malicious", malicious, "krum"),
-            ("select", select, "krum"),
-        ):
+        options = ("trim", trim, "trimmed_mean"), ("malicious", malicious, "krum"), ("select", select, "krum")
+        for option, value, owner in options:
             if value is not None and method != owner:
                 raise ValueError(f"{option} is an option of the method {owner!r}, not of {method!r}")
         trim = 0.2 if trim is None else float(trim)
@@ -139,12 +135,12 @@ def _as_list(values: Any, argument: str) -> list[Any]:
 class Round:
     """Sorts out the updates that do not have the right structure, and gives the others to the engine."""
 
-    def __init__(self, updates: Any, weights: Any, model: Reference | None, roles: Roles, threads: int) -> None:
+    def __init__(self, updates: Any, weights: Any, model: Reference | None, roles: Roles, recipe: Recipe) -> None:
         updates = _as_list(updates, "updates")
         weights = [1] * len(updates) if weights is None else _as_list(weights, "weights")
         if len(weights) != len(updates):
             raise ValueError(f"there are {len(updates)} updates but {len(weights)} weights")
-        self.count = len(updates)
+        self.count, self.recipe = len(updates), recipe
         self.rejected: dict[int, Reason] = {}
         self.notes: list[str] = []
         self.flats: dict[int, Flat] = {}
@@ -160,7 +156,7 @@ class Round:
                 self.flats[position], self.weights[position] = flat, number
         if not self.flats:
             return
-        self.reference = model or Reference(self._commonest(roles, threads), roles, is_model=False)
+        self.reference = model or Reference(self._commonest(roles, recipe.threads), roles, is_model=False)
         for position, flat in self.flats.items():
             order = self.reference.align(flat)
             if isinstance(order, Reason):
@@ -190,39 +186,33 @@ class Round:
             )
         return self.flats[winner]
 
-    def run(self, recipe: Recipe, results: list[Any]) -> _native.AggregationOutcome:
-        """Have the engine aggregate into `results`, and take in the updates that it rejects."""
+    def run(self, results: list[Any]) -> tuple[_native.AggregationOutcome, dict[int, str]]:
+        """Have the engine aggregate into `results`, take in what it rejects, and return its outcome and outliers."""
         arrays = [[self.flats[at].arrays[key] for key in order] for at, order in self.orders.items()]
         weights = [self.weights[at] for at in self.orders]
-        found = _native.aggregate(self.reference.schema, arrays, weights, recipe.options, results)
+        found = _native.aggregate(self.reference.schema, arrays, weights, self.recipe.options, results)
         positions = list(self.orders)
         self.rejected.update({positions[bad.update]: self.reference.reason(bad.problem) for bad in found.rejected})
-        return found
+        return found, {positions[outlier.update]: outlier.text for outlier in found.outliers}
 
-    def outliers(self, found: _native.AggregationOutcome) -> dict[int, str]:
-        """Return the engine's outliers by their position among all the updates."""
-        positions = list(self.orders)
-        return {positions[outlier.update]: outlier.text for outlier in found.outliers}
-
-    def combine(self, recipe: Recipe) -> tuple[Outcome, Template, list[Any]]:
+    def combine(self) -> tuple[Outcome, Template, list[Any]]:
         """Aggregate, and return an outcome with no result yet, and the template and the arrays to make it from."""
         if not self.orders:
             raise nothing_to_aggregate(self.count, self.rejected)
-        positions = list(self.orders)
-        template = self._template(positions[0])
+        positions, recipe = list(self.orders), self.recipe
+        template = Template(self.flats[positions[0]], self.orders[positions[0]])
         arrays = template.empty()
-        found = self.run(recipe, arrays)
+        found, outliers = self.run(arrays)
         if not found.used:
             raise nothing_to_aggregate(self.count, self.rejected)
         if found.invalid is not None:
             raise invalid_result(self.reference.reason(found.invalid), self.rejected)
         valid = [position for position in positions if position not in self.rejected]
         if valid[0] != positions[0]:
-            hoped, template = template, self._template(valid[0])
+            hoped, template = template, Template(self.flats[valid[0]], self.orders[valid[0]])
             if template.moulds != hoped.moulds:
                 arrays = template.copies(arrays)
-        outcome = Outcome(None, dict(sorted(self.rejected.items())), self.outliers(found))
-        outcome.notes = self.notes + self.reference.notes()
+        outcome = Outcome(None, dict(sorted(self.rejected.items())), outliers, self.notes + self.reference.notes())
         if recipe.is_krum:
             outcome.selected = [positions[row] for row in found.used]
             if recipe.malicious and len(valid) < 2 * recipe.malicious + 3:
@@ -231,6 +221,3 @@ class Round:
                     f"and had {len(valid)}."
                 )
         return outcome, template, arrays
-
-    def _template(self, position: int) -> Template:
-        return Template(self.flats[position], self.orders[position])

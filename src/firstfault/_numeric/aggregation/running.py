@@ -51,7 +51,6 @@ class RunningMean:
         self._count = 0
         self._rejected: dict[int, Reason] = {}
         self._groups: list[_Group] = []
-        self._has_model = like is not None
         if like is not None:
             self._groups.append(_Group(Reference(read_model(like, "like"), self._roles, is_model=True), self._threads))
 
@@ -105,7 +104,7 @@ class RunningMean:
             order = group.reference.align(flat)
             if not isinstance(order, Reason):
                 return group.add(position, flat, order, weight)
-        if self._has_model or len(self._groups) == _MAX_GROUPS:
+        if len(self._groups) == _MAX_GROUPS or any(group.reference.is_model for group in self._groups):
             mismatch = self._leader().reference.align(flat)
             assert isinstance(mismatch, Reason)
             return mismatch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from firstfault._numeric.aggregation.roles import Roles
 from firstfault._numeric.aggregation.round import Recipe, Round
 from firstfault._numeric.aggregation.trees import Flat, Template
 
+Betas = tuple[float, float]
 _STATE_FORMAT = 1
 
 
@@ -35,7 +37,7 @@ class ServerOptimizer:
     """
 
     def __init__(
-        self, kind: _native.ServerOptimizer, model: Any, roles: Any, lr: float, betas: tuple[float, float], tau: float
+        self, kind: _native.ServerOptimizer, model: Any, roles: Any, lr: float, betas: Betas, tau: float
     ) -> None:
         self.lr = _positive(lr, "lr")
         self.rounds = 0  # the steps that succeeded
@@ -86,7 +88,7 @@ class ServerOptimizer:
         rate = _positive(self.lr, "lr")
         settings = _native.ServerSettings(self._kind, rate, *self._betas, self._tau, self.rounds + 1, recipe.threads)
         reference = self._reference
-        outcome, template, arrays = Round(updates, weights, reference, self._roles, recipe.threads).combine(recipe)
+        outcome, template, arrays = Round(updates, weights, reference, self._roles, recipe).combine()
         problem, spared = _native.server_step(reference.schema, settings, arrays, self._state)
         if problem is not None:
             raise invalid_result(reference.reason(problem), outcome.rejected)
@@ -99,10 +101,7 @@ class ServerOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the model and the moments, in plain containers and arrays, without the settings."""
-        moments = {}
-        for key, mould, state in zip(self._reference.keys, self._template.moulds, self._state, strict=True):
-            moments[key] = mould.zeros(len(state))
-            _native.copy_array(state, moments[key])
+        moments = dict(zip(self._reference.keys, copy.deepcopy(self._state), strict=True))
         header = {"format": _STATE_FORMAT, "optimizer": self._kind.name, "rounds": self.rounds}
         return {**header, "model": self.model, "moments": moments}
 
@@ -146,13 +145,7 @@ class FedAdam(ServerOptimizer):
     """Applies Adam on the server, with Flower's defaults and bias correction."""
 
     def __init__(
-        self,
-        model: Any,
-        lr: float = 0.1,
-        betas: tuple[float, float] = (0.9, 0.99),
-        tau: float = 1e-3,
-        *,
-        roles: Any = None,
+        self, model: Any, lr: float = 0.1, betas: Betas = (0.9, 0.99), tau: float = 1e-3, *, roles: Any = None
     ) -> None:
         super().__init__(_native.ServerOptimizer.adam, model, roles, lr, betas, tau)
 
@@ -161,13 +154,7 @@ class FedYogi(ServerOptimizer):
     """Applies Yogi on the server, with Flower's defaults."""
 
     def __init__(
-        self,
-        model: Any,
-        lr: float = 0.01,
-        betas: tuple[float, float] = (0.9, 0.99),
-        tau: float = 1e-3,
-        *,
-        roles: Any = None,
+        self, model: Any, lr: float = 0.01, betas: Betas = (0.9, 0.99), tau: float = 1e-3, *, roles: Any = None
     ) -> None:
         super().__init__(_native.ServerOptimizer.yogi, model, roles, lr, betas, tau)
 

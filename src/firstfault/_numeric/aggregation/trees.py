@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from firstfault import _native
 from firstfault._numeric.aggregation import leaves as _leaves
 from firstfault._numeric.aggregation.outcome import Reason
 
@@ -20,19 +21,10 @@ def is_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
-def is_keras_model(value: object) -> bool:
-    """Return whether the value is a Keras model or layer."""
+def is_model(value: object) -> bool:
+    """Return whether the value is a PyTorch module, or a Keras model or layer."""
     layers = getattr(sys.modules.get("keras"), "layers", None)  # any folder named keras can be imported
-    return isinstance(value, getattr(layers, "Layer", ()))
-
-
-def tree_of(model: Any) -> Any:
-    """Return a model's tensors, or any other value as it is."""
-    if is_module(model):
-        return model.state_dict()
-    if is_keras_model(model):
-        return model.get_weights()
-    return model
+    return is_module(value) or isinstance(value, getattr(layers, "Layer", ()))
 
 
 def _children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -95,7 +87,7 @@ class Flat:
 
 def flatten(update: Any) -> Flat | Reason:
     """Return the update's arrays by name, or why they cannot be read."""
-    tree = tree_of(update)
+    tree = update.state_dict() if is_module(update) else update.get_weights() if is_model(update) else update
     try:
         leaves = named_leaves(tree)
     except RecursionError:
@@ -130,7 +122,10 @@ class Template:
 
     def copies(self, arrays: list[Any]) -> list[Any]:
         """Return such arrays, filled from these."""
-        return [mould.copy(array) for mould, array in zip(self.moulds, arrays, strict=True)]
+        filled = self.empty()
+        for source, target in zip(arrays, filled, strict=True):
+            _native.copy_array(source, target)
+        return filled
 
     def fill(self, arrays: list[Any]) -> Any:
         """Return the result, which takes over the arrays that `empty` or `copies` gave."""

@@ -32,7 +32,7 @@ def upload(numbers: list[int], device: torch.device) -> Tensor:
 
 
 class Reading:
-    """Named rows of float64 values, on their way to the host."""
+    """Carries named rows of float64 values to the host."""
 
     def __init__(self, **rows: Tensor | None) -> None:
         given = {name: row for name, row in rows.items() if row is not None}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import math
 import os
@@ -76,10 +77,7 @@ def scan(tensor: Tensor) -> Stats:
     low, high, norm = torch.stack([*ends, *torch._foreach_norm([tensor], 2, dtype=torch.float64)]).tolist()
     if math.isfinite(norm) and (tensor.dtype in NARROW or norm > 1e-100):
         return Stats(tensor.numel(), min=low, max=high, norm=norm)
-    stats = Stats()
-    for chunk in tensor.reshape(-1).split(_CHUNK):
-        stats = stats.merged(_scan_with_care(chunk))
-    return stats
+    return functools.reduce(Stats.merged, map(_scan_with_care, tensor.reshape(-1).split(_CHUNK)), Stats())
 
 
 def copies(tensors: Sequence[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
