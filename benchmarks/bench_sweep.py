@@ -1,4 +1,4 @@
-"""A healthy sweep against a DataLoader with the same workers, from the first fork to the last record."""
+"""A healthy sweep against a DataLoader with the same workers, from the first fork to the last sample."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import zlib
 
 import numpy as np
 import torch
-from firstfault._tools.sweep.workers import processors
 from timing import Targets, alternate
 from torch.utils.data import DataLoader, Dataset
 
@@ -19,7 +18,7 @@ BATCH = 64
 
 
 class Rows(Dataset):
-    """Rows of a table in memory: all that is measured is the cost of each record."""
+    """Rows of a table in memory: all that is measured is the cost of each sample."""
 
     def __init__(self) -> None:
         self.table = torch.randn(1000, 32)
@@ -58,14 +57,14 @@ def sweep(kind: type[Dataset], workers: int) -> None:
 
 
 def main() -> None:
-    workers = min(processors(), 8)
+    workers = min(len(os.sched_getaffinity(0)), 8)
     print(f"sweep, with {workers} workers")
     targets = Targets()
     for kind in (Rows, Images):
         sides = {"loader": lambda kind=kind: load(kind, workers), "sweep": lambda kind=kind: sweep(kind, workers)}
         times = alternate(sides, rounds=5)
         rates = [f"{len(kind()) / times.median(side):,.0f}" for side in ("sweep", "loader")]
-        targets.show(f"{kind.__name__}: records a second, sweep and DataLoader", " and ".join(rates))
+        targets.show(f"{kind.__name__}: samples a second, sweep and DataLoader", " and ".join(rates))
         targets.at_least(f"{kind.__name__}: throughput against a DataLoader's", times.ratio("loader", "sweep"), 0.9)
     targets.finish()
 

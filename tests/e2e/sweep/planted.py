@@ -1,4 +1,4 @@
-"""100,000 records, of which 50 are bad in four ways."""
+"""100,000 samples, of which 50 are bad in four ways."""
 
 import ctypes
 import os
@@ -32,7 +32,7 @@ class Readings:
         if kind == "hang":
             time.sleep(1000)
         if kind == "raise":
-            raise ValueError(f"record {index} has a negative length")
+            raise ValueError(f"sample {index} has a negative length")
         if kind == "nonfinite":
             values[3] = np.nan if index % 2 else np.inf
         if index >= _PAUSE_AT:

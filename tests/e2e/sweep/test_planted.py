@@ -26,7 +26,7 @@ def assert_exactly_planted(result):
         found.setdefault(cause["kind"], []).extend(
             sample["record"] for sample in cause["records"] if sample["left_out"]
         )
-    assert {kind: sorted(records) for kind, records in found.items()} == PLANTED
+    assert {kind: sorted(samples) for kind, samples in found.items()} == PLANTED
     assert sum(map(len, PLANTED.values())) == 50
     assert output["checked"] == output["records"] == 100_000
     return output["causes"]
@@ -46,19 +46,18 @@ def test_in_one_go_grouped_by_cause(tmp_path):
     def at(fragment):
         return f"at {SOURCE}:{line_of(SOURCE, fragment)}"
 
-    assert {cause["cause"] for cause in causes} == {
+    # On a busy machine, a healthy sample may time out once.
+    samples = {one["record"]: cause | one for cause in causes for one in cause["records"] if one["left_out"]}
+    assert {sample["cause"] for sample in samples.values()} == {
         f"SIGSEGV {at('os.abort')}",
         f"SIGABRT {at('os.abort')}",
         f"no answer in 1 s {at('sleep(1000)')}",
         f"ValueError {at('raise ValueError')}",
-        "NaN in record['values']",
-        "Inf in record['values']",
+        "NaN in sample['values']",
+        "Inf in sample['values']",
     }
-    records = {sample["record"]: sample for cause in causes for sample in cause["records"]}
-    assert {(sample["frequency"], sample["tries"]) for sample in records.values() if sample["left_out"]} == {
-        ("always", 2)
-    }
-    assert records[PLANTED["raise"][0]]["detail"] == f"record {PLANTED['raise'][0]} has a negative length"
+    assert {(sample["frequency"], sample["tries"]) for sample in samples.values()} == {("always", 2)}
+    assert samples[PLANTED["raise"][0]]["detail"] == f"sample {PLANTED['raise'][0]} has a negative length"
     assert [path.name for path in tmp_path.iterdir()] == ["quarantine.txt"]
 
 

@@ -1,3 +1,5 @@
+"""What `firstfault sweep` finds, and how it takes bad input and interrupts."""
+
 import fcntl
 import json
 import os
@@ -94,7 +96,7 @@ def test_retries_tell_always_from_sometimes_and_keep_a_sample_that_failed_once(t
     assert (found[60]["cause"], found[70]["detail"]) == ("the process exited with status 0", "gave up")
 
 
-def test_values_are_found_in_every_kind_of_record(tmp_path):
+def test_values_are_found_in_every_kind_of_sample(tmp_path):
     source = """
         import collections, dataclasses, types
         import numpy as np, pandas as pd, torch
@@ -122,18 +124,18 @@ def test_values_are_found_in_every_kind_of_record(tmp_path):
     """
     causes = {index: sample["cause"] for index, sample in sweep(source, "--retries", "0", cwd=tmp_path).items()}
     assert causes == {
-        2: "NaN in record[1]",
-        3: "Inf in record['mask']",
-        4: "NaN in record.right[...]",
-        5: "Inf in record.speed",
-        6: "NaN in record.graph",
-        7: "NaN in record['age']",
-        8: "NaN in record['x']",
-        9: "NaN in record['scores'][...]",
+        2: "NaN in sample[1]",
+        3: "Inf in sample['mask']",
+        4: "NaN in sample.right[...]",
+        5: "Inf in sample.speed",
+        6: "NaN in sample.graph",
+        7: "NaN in sample['age']",
+        8: "NaN in sample['x']",
+        9: "NaN in sample['scores'][...]",
     }
 
 
-def test_a_record_of_the_users_own_class_is_searched_but_not_what_it_shares_with_the_dataset(tmp_path):
+def test_a_sample_of_the_users_own_class_is_searched_but_not_what_it_shares_with_the_dataset(tmp_path):
     source = """
         import numpy as np
         class Box:
@@ -152,7 +154,7 @@ def test_a_record_of_the_users_own_class_is_searched_but_not_what_it_shares_with
                 return {"sample": Sample(self, index)}
     """
     causes = {index: sample["cause"] for index, sample in sweep(source, "--retries", "0", cwd=tmp_path).items()}
-    assert causes == {1: "NaN in record['sample'].row", 3: "Inf in record['sample'].box.size"}
+    assert causes == {1: "NaN in sample['sample'].row", 3: "Inf in sample['sample'].box.size"}
 
 
 def test_check_adds_a_rule_and_allow_removes_one(tmp_path):
@@ -169,7 +171,7 @@ def test_check_adds_a_rule_and_allow_removes_one(tmp_path):
         1: ("check", "it returned False"),
         2: ("check", "it is empty"),
         3: ("check", "unlucky"),
-        5: ("nonfinite", "record is NaN"),
+        5: ("nonfinite", "sample is NaN"),
     }
 
 

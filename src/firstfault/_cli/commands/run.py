@@ -81,9 +81,9 @@ def run(arguments: argparse.Namespace) -> int:
     if chosen.trap and (sys.platform, os.uname().machine) != ("linux", "x86_64"):
         raise UsageError("--trap works only on x86-64 Linux")
     if chosen.quarantine:
-        from firstfault._diagnosis.quarantine import applied
+        from firstfault._diagnosis.quarantine import applied, listing
 
-        lists = applied.read_lists(chosen.quarantine)
+        lists = [listing.read_whole(name) for name in chosen.quarantine]
     if arguments.tensorboard is not None:
         from firstfault._report.formats import _tensorboard
 

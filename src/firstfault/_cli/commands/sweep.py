@@ -51,7 +51,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     """Sweep the dataset or merge the shards, print the results, and return the exit status."""
     from firstfault._tools.sweep import job, render
-    from firstfault._tools.sweep.local import Local, Sweeper
+    from firstfault._tools.sweep.cluster import Cluster
+    from firstfault._tools.sweep.local import Local
     from firstfault._tools.sweep.request import Request
 
     if bool(arguments.merge) == bool(arguments.target):
@@ -72,18 +73,11 @@ def run(arguments: Namespace) -> int:
             limit = parse_size(arguments.memory_limit)
             request = Request(arguments.target, _files(arguments), memory_limit=limit, **chosen)
             stack.enter_context(_stdout_to_stderr())
-            sweeper: Sweeper
-            if arguments.ray:
-                from firstfault._tools.sweep.cluster import Cluster
-
-                sweeper = stack.enter_context(contextlib.closing(Cluster(request, arguments.ray)))
-            else:
-                sweeper = Local(request)
+            cluster = arguments.ray and stack.enter_context(contextlib.closing(Cluster(request, arguments.ray)))
+            sweeper = cluster or Local(request)
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's warning: save, and stop
             shard = arguments.shard or (0, 1)
-            listing = job.sweep(
-                sweeper, request, output, shard, restart=arguments.restart, keep_going=arguments.keep_going
-            )
+            listing = job.sweep(sweeper, request, output, shard, arguments.restart, arguments.keep_going)
     write_stdout((render.as_json if arguments.format == "json" else render.as_text)(listing, path))
     return FAULT_STATUS if any(entry.kind != "manual" for entry in listing.entries.values()) else 0
 
@@ -100,8 +94,7 @@ def _files(arguments: Namespace) -> list[str] | None:
         paths += found
     if not paths:
         raise UsageError(f"{arguments.files_from} lists no files")
-    here = os.getcwd()
-    distinct = {os.path.normpath(os.path.join(here, path)): path for path in paths}
+    distinct = {os.path.abspath(path): path for path in paths}
     return [distinct[whole] for whole in sorted(distinct)]
 
 

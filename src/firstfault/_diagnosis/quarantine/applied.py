@@ -15,11 +15,6 @@ def copy_in(folder: str, position: int) -> str:
     return os.path.join(folder, f"quarantine-{position + 1}.txt")
 
 
-def read_lists(names: list[str]) -> list[listing.Listing]:
-    """Read the lists, each of which must cover its whole dataset."""
-    return [listing.read_whole(name) for name in names]
-
-
 def keep_copies(lists: list[listing.Listing], folder: str) -> None:
     """Write the copies, so that every process sees the same list whatever becomes of the file."""
     for position, listed in enumerate(lists):

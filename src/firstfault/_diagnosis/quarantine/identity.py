@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import json
 import math
@@ -33,19 +32,19 @@ class Identity:
     """Describes a dataset well enough to recognise it."""
 
     name: str
-    records: int
+    length: int
     probes: dict[int, Digest] = field(default_factory=dict)
     folder: str = ""  # of a list of files, which has a checksum of its `names` instead of probes
     names: str = ""
 
     def __str__(self) -> str:
         if self.name == FILES:
-            return f"{self.records:,} files in {self.folder}"
-        return f"{self.name} with {self.records:,} samples"
+            return f"{self.length:,} files in {self.folder}"
+        return f"{self.name} with {self.length:,} samples"
 
     def difference(self, other: Identity, ignored: Collection[object] = ()) -> str | None:
         """Return why the other is not this dataset, or None if it may be."""
-        if (self.name, self.records, self.names) != (other.name, other.records, other.names):
+        if (self.name, self.length, self.names) != (other.name, other.length, other.names):
             return f"it was made for {self}, and this is {other}" + (", under other names" * (str(self) == str(other)))
         for index, ours, theirs in self.comparable(other, ignored):
             if not _agree(ours, theirs):
@@ -80,16 +79,10 @@ def identify(dataset: Any, timeout: float, ignored: Collection[object] = ()) -> 
 
 def identify_files(paths: list[str]) -> tuple[Identity, list[str]]:
     """Return the identity of a list of files, and their names inside the folder that holds them all."""
-    whole = whole_paths(paths)
+    whole = list(map(os.path.abspath, paths))
     folder = os.path.commonpath({os.path.dirname(path) for path in whole})
     names = [path[len(folder) :].lstrip(os.sep) for path in whole]
     return Identity(FILES, len(names), folder=folder, names=_checksum(sorted(names))), names
-
-
-def whole_paths(paths: list[str]) -> list[str]:
-    """Return the paths as absolute, normal ones."""
-    here = os.getcwd()
-    return [os.path.normpath(os.path.join(here, path)) for path in paths]
 
 
 class _Probing(Task):
@@ -129,15 +122,10 @@ def _summary(leaf: Any) -> str:
     else:
         return ""
     if items and isinstance(items[0], float):
-        total = sum(abs(item) * _weight(at, item < 0) for at, item in enumerate(items) if math.isfinite(item))
-        return f"{total:.8g}"
+        sizes = (abs(x) * (1 + (x < 0) + at * 0.6180339887 % 1) for at, x in enumerate(items) if math.isfinite(x))
+        return f"{sum(sizes):.8g}"
     # A path may have another root on another machine.
     return "x" + _checksum([item.rpartition(os.sep)[2] if isinstance(item, str) else item for item in items])
-
-
-@functools.cache
-def _weight(position: int, negative: bool) -> float:
-    return 1 + negative + position * 0.6180339887 % 1
 
 
 def _checksum(value: object) -> str:

@@ -50,7 +50,7 @@ class Listing:
     @property
     def unchecked(self) -> Ranges:
         """Return the samples that the file does not cover."""
-        return ranges.without([(0, self.identity.records)], self.checked)
+        return ranges.without([(0, self.identity.length)], self.checked)
 
     @property
     def left_out(self) -> set[Key]:
@@ -83,7 +83,7 @@ def write(path: str, listing: Listing) -> None:
 def _lines(listing: Listing) -> Iterator[str]:
     identity = listing.identity
     yield from (f"{_TITLE} {VERSION}", *_ADVICE.splitlines(), "")
-    yield from (f"dataset: {identity.name}", f"records: {identity.records}", f"rules: {listing.rules}")
+    yield from (f"dataset: {identity.name}", f"records: {identity.length}", f"rules: {listing.rules}")
     if listing.unchecked:
         yield f"checked: {ranges.spell(listing.checked)}"
     if identity.name == FILES:
@@ -130,7 +130,7 @@ def read_whole(path: str | os.PathLike[str]) -> Listing:
     """Read a file that must cover its whole dataset."""
     if (listing := read(path)).unchecked:
         raise UsageError(
-            f"{path} covers only {ranges.size(listing.checked):,} of {listing.identity.records:,} samples; "
+            f"{path} covers only {ranges.size(listing.checked):,} of {listing.identity.length:,} samples; "
             "finish the sweep, or join its shards with `firstfault sweep --merge`"
         )
     return listing
@@ -200,7 +200,7 @@ class _Reader:
             keys.append(name)
         else:
             numbers, _, note = text.partition("#")
-            listed = _ranges(numbers, listing.identity.records)
+            listed = _ranges(numbers, listing.identity.length)
             if ranges.size(listed) > _LONGEST_RANGE:
                 raise ValueError(f"one line may list {_LONGEST_RANGE:,} samples at most")
             keys.extend(index for begin, end in listed for index in range(begin, end))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from firstfault._base.terminal import say
-from firstfault._diagnosis.quarantine.identity import FILES, Identity, identify, identify_files, whole_paths
+from firstfault._diagnosis.quarantine.identity import FILES, Identity, identify, identify_files
 from firstfault._diagnosis.quarantine.listing import Listing
 
 _PROBE_SECONDS = 60.0
@@ -48,16 +48,11 @@ def _of_files(listing: Listing, dataset: Any, count: int) -> set[int]:
             if not os.path.join(found.folder, "").startswith(home):
                 other = f"these are {found}"
                 continue
-            names = [path.removeprefix(home) for path in whole_paths(paths)]
-        known = set(names)
-        keys = {_known(str(key), home, known) for key in listing.left_out}
+            names = [os.path.abspath(path).removeprefix(home) for path in paths]
+        known = set(names)  # a person may have written any other as a relative or an absolute path
+        keys = {key if key in known else os.path.abspath(str(key)).removeprefix(home) for key in listing.left_out}
         return {index for index, name in enumerate(names) if name in keys}
     raise Mismatch(f"it was made for {wanted}, and {other}")
-
-
-def _known(key: str, home: str, names: set[str]) -> str:
-    """Return the key as a name inside the folder. A person may have written a relative or an absolute path."""
-    return key if key in names else os.path.abspath(key).removeprefix(home)
 
 
 def _lists_of_paths(dataset: Any, count: int) -> Iterator[list[str]]:

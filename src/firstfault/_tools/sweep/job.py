@@ -17,7 +17,8 @@ from firstfault._diagnosis.quarantine import ranges
 from firstfault._diagnosis.quarantine.identity import identify_files
 from firstfault._diagnosis.quarantine.listing import Listing
 from firstfault._diagnosis.quarantine.ranges import Ranges
-from firstfault._tools.sweep.local import Sweeper
+from firstfault._tools.sweep.cluster import Cluster
+from firstfault._tools.sweep.local import Local
 from firstfault._tools.sweep.request import Request
 
 SECONDS_BETWEEN_SAVES = 1.0
@@ -64,9 +65,8 @@ class Output:
         """Replace the file, keep the old one beside it, and carry over what a person added for this dataset."""
         if earlier := self.earlier():
             if not earlier.identity.difference(listing.identity, earlier.entries):
-                for key, entry in earlier.entries.items():
-                    if entry.kind == "manual" and key not in listing.left_out:
-                        listing.entries[key] = entry
+                kept = earlier.entries.keys() - listing.left_out
+                listing.entries |= {key: entry for key in kept if (entry := earlier.entries[key]).kind == "manual"}
             try:
                 with open(self.path, "rb") as old, open(f"{self.path}.old", "wb") as copy:
                     copy.write(old.read())
@@ -78,10 +78,10 @@ class Output:
 
 
 def sweep(
-    sweeper: Sweeper, request: Request, output: Output, shard: tuple[int, int], *, restart: bool, keep_going: bool
+    sweeper: Local | Cluster, request: Request, output: Output, shard: tuple[int, int], restart: bool, keep_going: bool
 ) -> Listing:
     """Sweep one shard, from where an earlier try stopped, and publish the list."""
-    count = sweeper.identity.records
+    count = sweeper.identity.length
     wanted = ranges.union([(count * shard[0] // shard[1], count * (shard[0] + 1) // shard[1])])
     listing = Listing(sweeper.identity, request.rules)
     if os.path.exists(output.partial) and not restart:

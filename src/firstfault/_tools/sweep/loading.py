@@ -130,7 +130,7 @@ def _failure(kind: str, message: Message, detail: str) -> bytes:
 def _not_finite(path: str, stats: _native.Stats) -> bytes:
     name, count = ("NaN", stats.nan) if stats.nan else ("Inf", stats.inf)
     field = re.sub(r"(?<=.)\[\d+\]|\[\d{2,}\]", "[...]", path)  # positions in a long list are one cause
-    detail = f"record{path} is {name}" if stats.count == 1 else f"{count:,} of {stats.count:,} values are {name}"
+    detail = f"sample{path} is {name}" if stats.count == 1 else f"{count:,} of {stats.count:,} values are {name}"
     return _failure("nonfinite", Message("sweep.not_finite", value=name, field=field), detail)
 
 

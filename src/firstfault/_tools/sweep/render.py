@@ -29,10 +29,8 @@ def as_text(listing: Listing, path: str) -> str:
     whole = listing.identity.folder or listing.identity.name
     lines.append(f"Swept {counted(ranges.size(listing.checked), noun)} of {whole}: {failed or 'none'} failed.")
     if doubted := len(listing.entries) - len(listing.left_out):
-        lines.append(
-            f"{doubted:,} of them passed every retry alone, and will not be left out: "
-            f"look for the cause in the code, not in the {noun}."
-        )
+        advice = f"look for the cause in the code, not in the {noun}"
+        lines.append(f"{doubted:,} of them passed every retry alone, and will not be left out: {advice}.")
     if listing.unchecked:
         lines.append(f"Wrote the shard {path}. Join the shards with: firstfault sweep --merge FILE...")
     elif listing.left_out:
@@ -47,7 +45,7 @@ def as_json(listing: Listing, path: str) -> str:
         for (kind, cause), keys in listing.groups().items()
     ]
     identity = listing.identity
-    about = {"dataset": identity.name, "folder": identity.folder or None, "records": identity.records}
+    about = {"dataset": identity.name, "folder": identity.folder or None, "records": identity.length}
     result = {"schema": SCHEMA, **about, "checked": ranges.size(listing.checked), "quarantine": path, "causes": causes}
     return json.dumps(result, indent=2) + "\n"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import importlib.util
 import os
@@ -66,7 +65,7 @@ def build_dataset(request: Request) -> Any:
             f"{request.target} gives a {type(dataset).__name__}, whose samples cannot be loaded by number; "
             "name a dataset with __len__ and __getitem__, or a function that loads one file, with --files"
         )
-    if not _users_code(f"cannot take the length of {request.target}", lambda: len(dataset)):
+    if not _users_code(f"cannot take the length of {request.target}", len, dataset):
         raise UsageError(f"{request.target} has no samples")
     return dataset
 
@@ -89,8 +88,7 @@ def _resolve(name: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     sys.argv = [home]  # a script may parse its arguments as it is imported
-    importer = functools.partial(_import_file, os.path.abspath(home)) if is_file else None
-    found = _users_code(f"cannot import {home}", importer or functools.partial(importlib.import_module, home))
+    found = _users_code(f"cannot import {home}", _import_file if is_file else importlib.import_module, home)
     for part in attribute.split("."):
         if not hasattr(found, part):
             raise UsageError(f"{home} has no {attribute}")
@@ -98,8 +96,8 @@ def _resolve(name: str) -> Any:
     return found
 
 
-def _import_file(path: str) -> ModuleType:
-    name = os.path.splitext(os.path.basename(path))[0]
+def _import_file(given: str) -> ModuleType:
+    path, name = os.path.abspath(given), os.path.splitext(os.path.basename(given))[0]
     while name in sys.modules:
         if getattr(sys.modules[name], "__file__", None) == path:
             return sys.modules[name]
@@ -113,9 +111,9 @@ def _import_file(path: str) -> ModuleType:
     return module
 
 
-def _users_code(failure: str, action: Callable[[], Any]) -> Any:
+def _users_code(failure: str, action: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return action()
+        return action(*arguments)
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if source.is_users(frame.filename)]
         where = f" (at {short_path(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
