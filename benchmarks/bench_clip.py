@@ -18,7 +18,7 @@ def resnet50_shapes() -> list[tuple[int, ...]]:
         for _ in range(blocks):
             convolutions += [(width, inputs, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]
             inputs = 4 * width
-    return [each for shape in convolutions for each in (shape, shape[:1], shape[:1])] + [(1000, 2048), (1000,)]
+    return [form for shape in convolutions for form in (shape, shape[:1], shape[:1])] + [(1000, 2048), (1000,)]
 
 
 def measure(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, *, clips: bool, calls: int = 1) -> Times:

@@ -27,7 +27,7 @@ def train(message: Message, context: Context) -> Message:
     model = task.Net()
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     data = task.partition(number, context.node_config["num-partitions"])
-    if trouble == "bad-record":
+    if trouble == "bad-sample":
         data.tensors[0][7, 20] = -1  # how this site marks a dead pixel
     if trouble in ("all-slow", "some-slow"):
         time.sleep(2 * config["timeout"])

@@ -27,7 +27,7 @@ def everything() -> tuple[Tensor, Tensor]:
 
 
 def partition(number: int, count: int) -> TensorDataset:
-    return TensorDataset(*(each[HELD_OUT + number :: count].clone() for each in everything()))
+    return TensorDataset(*(tensor[HELD_OUT + number :: count].clone() for tensor in everything()))
 
 
 def train(model: Net, data: TensorDataset, seed: int) -> None:
@@ -42,5 +42,5 @@ def train(model: Net, data: TensorDataset, seed: int) -> None:
 
 @torch.no_grad()
 def accuracy(model: Net) -> float:
-    pixels, labels = (each[:HELD_OUT] for each in everything())
+    pixels, labels = (tensor[:HELD_OUT] for tensor in everything())
     return (model.eval()(pixels).argmax(dim=1) == labels).float().mean().item()

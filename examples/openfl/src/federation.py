@@ -49,7 +49,7 @@ class Regression(TaskRunner):
             weight, bias = weight - 0.02 * errors @ features / len(errors), bias - 0.02 * errors.mean()
 
         trained = {"steps": np.array([float(STEPS)]), "weight": weight, "bias": bias}
-        sent = {TensorKey(name, col_name, round_num, False, ("trained",)): each for name, each in trained.items()}
+        sent = {TensorKey(name, col_name, round_num, False, ("trained",)): array for name, array in trained.items()}
         sent[TensorKey("loss", col_name, round_num, True, ("metric",))] = np.array(np.mean(errors**2))
         return sent, {}
 

@@ -16,14 +16,14 @@ from firstfault._runtime import process
 def recorded(tmp_path, command):
     numbers = itertools.count()
 
-    def record(program, *arguments, shared=False):
+    def watch(program, *arguments, shared=False):
         torch.manual_seed(0)
         with firstfault.watch(out=(out := tmp_path / f"run-{next(numbers)}")):
             program(*arguments)
         assert not shared or command("share", out)[0] == 0
         return out / "share.json" if shared else out
 
-    return record
+    return watch
 
 
 def train(columns=30, finding_at=None):
@@ -37,14 +37,14 @@ def train(columns=30, finding_at=None):
 
 def serve(*columns):
     """Leave the ledger of a round, and of each client's visit."""
-    register = RoundTracker(process.current(), "flwr")
-    round = register.open(1, "train")
+    tracker = RoundTracker(process.current(), "flwr")
+    round = tracker.open(1, "train")
     for client, count in enumerate(columns):
-        register.ask(round, str(client), f"message-{client}").end("answered")
-        register.note({"type": "visit", "node": str(client), "client": str(client), "message": f"message-{client}"})
-        register.note({"type": "farewell", "inputs": [f"float32 [?, {count}]"]})
-    register.write(round, round.turns.values())
-    register.finish()
+        tracker.ask(round, str(client), f"message-{client}").end("answered")
+        tracker.note("visit", node=str(client), client=str(client), message=f"message-{client}")
+        tracker.note("farewell", inputs=[f"float32 [?, {count}]"])
+    tracker.write(round, round.turns.values())
+    tracker.finish()
     train()
 
 
@@ -71,7 +71,7 @@ def test_a_shared_report_says_only_that_the_client_differs(recorded, compared):
 def test_findings(recorded, compared, shared):
     healthy, early, again, late = (recorded(train, 30, at, shared=shared) for at in (None, 3, 3, 7))
     found = compared(healthy, early)["differences"]
-    assert [each["topic"] for each in found if each["matters"]] == ["outcome", "findings"]
+    assert [one["topic"] for one in found if one["matters"]] == ["outcome", "findings"]
     assert found[0]["summary"] == "A is healthy; B is suspect, with FF0107"
     assert compared(early, again)["same"]
     moved = compared(early, late)["differences"][0]["summary"]

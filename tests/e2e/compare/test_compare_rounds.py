@@ -1,4 +1,4 @@
-"""Federations, as the product's own register records them."""
+"""Federations, as the product's own tracker logs them."""
 
 import itertools
 
@@ -17,34 +17,34 @@ def federation(tmp_path, monkeypatch, command):
     """Each round is a list of clients' seconds, or statuses. Every call is another owner, with other node ids."""
     numbers = itertools.count(1)
 
-    def record(*rounds, limit=3600, norms=None, shared=True):
+    def watch(*rounds, limit=3600, norms=None, shared=True):
         out = tmp_path / f"run-{(number := next(numbers))}"
         monkeypatch.setenv("XDG_STATE_HOME", str(out) + "-state")
         with firstfault.watch(out=out, on_fault="warn"):
-            register = RoundTracker(session := process.current(), "flwr")
+            tracker = RoundTracker(session := process.current(), "flwr")
             for position, clients in enumerate(rounds, 1):
-                round = register.open(position, "train")
+                round = tracker.open(position, "train")
                 round.limit, round.setting, round.outcome = limit, SETTING, "aggregated"
                 round.result = norms and {"norm": norms[position - 1]}
                 for client, fate in enumerate(clients):
-                    turn = register.ask(round, f"{number}00{client}")
+                    turn = tracker.ask(round, f"{number}00{client}")
                     turn.status, turn.seconds = (fate, limit) if isinstance(fate, str) else ("answered", fate)
                     turn.ran = turn.seconds
-                register.write(round, round.turns.values())
+                tracker.write(round, round.turns.values())
                 if absent := round.having("late", "died"):
                     session.fault(causes.absent(round, absent))
-                register.finish()
+                tracker.finish()
         if shared:
             assert command("share", out)[0] == 0
         return out / "share.json" if shared else out
 
-    return record
+    return watch
 
 
 @pytest.fixture
 def differences(compared):
     """All but the one time that is really measured here, and so depends on the machine."""
-    return lambda a, b: [each for each in compared(a, b)["differences"] if "the whole run" not in each["summary"]]
+    return lambda a, b: [found for found in compared(a, b)["differences"] if "the whole run" not in found["summary"]]
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -78,7 +78,7 @@ def test_a_much_slower_round_matters(federation, differences):
     assert (found["matters"], found["summary"]) == (True, "a usual round takes 40 s in A and 2,000 s in B")
 
 
-def test_full_runs_part_at_a_round_and_not_at_rounding(federation, differences):
-    a, b = (federation([1], [1], [1], norms=each, shared=False) for each in ([5, 6, 7], [5.000001, 6.5, 9]))
+def test_full_runs_first_differ_at_a_round_and_not_at_rounding(federation, differences):
+    a, b = (federation([1], [1], [1], norms=norms, shared=False) for norms in ([5, 6, 7], [5.000001, 6.5, 9]))
     (found,) = differences(a, b)
     assert (found["topic"], found["round"], found["a"], found["b"]) == ("numbers", 2, 6, 6.5)

@@ -37,13 +37,13 @@ def program(*, width=8, rows=64, epochs=3, at_step=None, start=None, dtype=torch
 def recorded(tmp_path):
     numbers = itertools.count()
 
-    def record(run=program, **changes):
+    def watch(run=program, **changes):
         seed()
         with contextlib.suppress(firstfault.Fault), firstfault.watch(out=(out := tmp_path / f"run-{next(numbers)}")):
             run(**changes)
         return out
 
-    return record
+    return watch
 
 
 def lead(comparison):
@@ -52,7 +52,7 @@ def lead(comparison):
 
 
 def topics(comparison):
-    return [each["topic"] for each in comparison["differences"] if each["matters"] and each["topic"] != "timings"]
+    return [found["topic"] for found in comparison["differences"] if found["matters"] and found["topic"] != "timings"]
 
 
 def test_the_same_run_twice(recorded, compared, command):
@@ -189,9 +189,9 @@ def test_bad_input_gets_one_line(recorded, command, tmp_path, name, content, wor
     assert (status, output, errors.count("\n")) == (2, "", 1) and words in errors
 
 
-def test_a_record_that_is_cut_short_gets_one_line(recorded, command):
+def test_an_event_log_that_is_cut_short_gets_one_line(recorded, command):
     a, b = recorded(), recorded()
-    (record,) = b.glob("*/*.ffrec")
-    record.write_bytes(record.read_bytes()[:600_000])
+    (log,) = b.glob("*/*.ffrec")
+    log.write_bytes(log.read_bytes()[:600_000])
     status, output, errors = command("compare", a, b)
-    assert (status, output, errors.count("\n")) == (2, "", 1) and record.name in errors
+    assert (status, output, errors.count("\n")) == (2, "", 1) and log.name in errors

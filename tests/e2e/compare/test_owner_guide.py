@@ -15,10 +15,10 @@ APP = Path(__file__).with_name("clinic")
 GUIDE = ROOT / "docs/data-owner.md"
 
 
-def computer(folder, records):
+def computer(folder, samples):
     """A copy of the app, and a way to type a line there. Each has a home of its own, and so its own pseudonyms."""
     shutil.copytree(APP, folder / "app")
-    np.save(folder / "table.npy", np.random.default_rng(0).random((records, 5), np.float32))
+    np.save(folder / "table.npy", np.random.default_rng(0).random((samples, 5), np.float32))
     env = {"CLINIC_TABLE": str(folder / "table.npy"), "XDG_STATE_HOME": str(folder / "state")}
     return folder / "app", lambda line: isolated(*shlex.split(line), cwd=folder / "app", env=env)
 

@@ -40,7 +40,7 @@ home.mkdir(exist_ok=True)
 (home / "config.toml").write_text(
     '[superlink]\ndefault = "own"\n[superlink.own]\naddress = "127.0.0.1:9091"\ninsecure = true\n'
 )
-subprocess.run(["flwr", "run", ".", "--stream", "--run-config", "trouble='bad-record'"], check=True)
+subprocess.run(["flwr", "run", ".", "--stream", "--run-config", "trouble='bad-sample'"], check=True)
 for process in (*sites, server):
     process.terminate()
 for process in (*sites, server):

@@ -7,7 +7,7 @@ from support import line_of, read_report
 
 
 def test_the_command_waits_for_the_run_and_names_one_fault_with_its_line(tmp_path):
-    settings = ["--run-config", "trouble='bad-record' clients=3", "--federation-config", "num-supernodes=3"]
+    settings = ["--run-config", "trouble='bad-sample' clients=3", "--federation-config", "num-supernodes=3"]
     result = watched("--", "flwr", "run", ".", *settings, cwd=copy_example(tmp_path))
     fault = result.fault
     assert (result.status, fault["code"], fault["op"], fault["sample"]) == (3, "FF0103", "sqrt", 7)

@@ -43,6 +43,10 @@ def serve(grid, nodes, tmp_path, monkeypatch, capsys):
         block = firstfault.watch(out=tmp_path / "out")
         with contextlib.suppress(firstfault.Fault), block:
             server_app.serve(grid, DEFAULTS | {"clients": clients, **settings})
+        # A late client keeps its worker, which the next test needs.
+        turns = [turn for round in training(block.report) for turn in round["clients"]]
+        for message in (turn["message"] for turn in turns if turn["status"] == "late"):
+            support.wait_until(lambda message=message: grid.pull_messages([message]))
         accuracy = re.search(r"final accuracy (.*)", capsys.readouterr().out)
         return SimpleNamespace(
             report=block.report, fault=block.report["fault"], accuracy=accuracy and float(accuracy[1])
@@ -74,7 +78,12 @@ def test_one_of_48_clients_sends_nan(serve, tmp_path):
     assert "rejected: 17" in text
 
 
-def test_with_the_guard_a_nan_client_or_momentum_costs_under_a_point(grid, serve, capsys):
+def test_with_the_guard_a_nan_client_or_momentum_costs_under_a_point(grid, nodes, serve, capsys, monkeypatch):
+    def in_order(messages, timeout):  # else the order of the replies would move the accuracy
+        replies = type(grid).send_and_receive(grid, messages, timeout=timeout)
+        return sorted(replies, key=lambda reply: nodes.index(reply.metadata.src_node_id))
+
+    monkeypatch.setattr(grid, "send_and_receive", in_order)
     server_app.serve(grid, DEFAULTS | {"clients": 48})
     clean = float(capsys.readouterr().out.split()[-1])
 

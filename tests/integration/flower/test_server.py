@@ -91,7 +91,7 @@ def test_healthy_runs_go_to_their_end(run, server, warnings):
 
 
 @pytest.mark.parametrize("server", [fedavg, start_older, by_hand])
-def test_each_round_is_recorded(run, server):
+def test_each_round_is_in_the_report(run, server):
     first, second = training(run(server).report)[:2]
     assert (first["round"], second["round"], first["asked"], first["answered"]) == (1, 2, 5, 5)
     assert (first["outcome"], first["result"]["count"], first["result"]["nan"]) == ("aggregated", 77, 0)

@@ -23,8 +23,8 @@ def test_a_federation_survives_a_nan_client_and_names_it(tmp_path):
     assert [fault[name] for name in ("code", "round", "client", "tensor")] == ["FF1101", 1, "south", "weight"]
     assert not result.report["stopped"]
     rounds = result.report["federation"]["rounds"]
-    assert [(each["round"], each["answered"], each["outcome"]) for each in rounds] == [
+    assert [(entry["round"], entry["answered"], entry["outcome"]) for entry in rounds] == [
         (round, 4, "aggregated") for round in range(3)
     ]
-    left_out = [[turn["client"] for turn in each["clients"] if turn["status"] == "rejected"] for each in rounds]
+    left_out = [[turn["client"] for turn in entry["clients"] if turn["status"] == "rejected"] for entry in rounds]
     assert left_out == [[], ["south"], []]

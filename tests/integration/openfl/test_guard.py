@@ -127,7 +127,7 @@ def test_a_watched_federation_is_healthy_until_it_is_not_and_goes_on():
         federation.round(update([1, 1]), update([np.inf, 3]))
         federation.round(update([np.nan, 1]), update([np.inf, 3]))
     assert [block.report["fault"][name] for name in ("kind", "round", "client")] == ["inf", 1, "b"]
-    assert [each["outcome"] for each in block.report["federation"]["rounds"]] == ["aggregated", "nothing"]
+    assert [round["outcome"] for round in block.report["federation"]["rounds"]] == ["aggregated", "nothing"]
     assert [warning["code"] for warning in block.report["warnings"]] == ["FF1101", "FF1101", "FF1105"]
 
     with firstfault.watch(out="ignoring", ignore=["FF1101"]) as block:
@@ -138,8 +138,8 @@ def test_a_watched_federation_is_healthy_until_it_is_not_and_goes_on():
 def test_metrics_pass_through():
     federation = Federation("ab")
     federation.round(update([np.nan, 1], loss=1.0), update([1, 1], loss=3.0))
-    totals = [each for each in federation.server.metric_queue.queue if each["metric_origin"] == "aggregator"]
-    assert [(each["metric_name"], each["metric_value"]) for each in totals] == [("loss", 2.0)]
+    totals = [metric for metric in federation.server.metric_queue.queue if metric["metric_origin"] == "aggregator"]
+    assert [(metric["metric_name"], metric["metric_value"]) for metric in totals] == [("loss", 2.0)]
     locals_ = [LocalTensor("a", np.array(np.inf), 0.5), LocalTensor("b", np.array(1.0), 0.5)]
     assert GuardedAggregation("median")(locals_, None, "loss", 0, ("metric",)) == np.inf
 
