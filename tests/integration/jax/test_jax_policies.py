@@ -184,7 +184,8 @@ def test_running_variance(start, poison, code, step):
     ("dtype", "sizes"), [("float32", [0, 1e-30, 0.1, 3, 1e19, 3e38]), ("bfloat16", [3, 3e38]), ("float16", [3, 6e4])]
 )
 def test_safe_clip(dtype, sizes):
-    clip = jax.jit(lambda grads: clip_by_global_norm(1.0).update(grads, ())[0])
+    usual = {"xla_cpu_use_fusion_emitters": True}  # its rounding matters here, so it is compiled as a user's is
+    clip = jax.jit(lambda grads: clip_by_global_norm(1.0).update(grads, ())[0], compiler_options=usual)
     for size in sizes:
         grads = [jnp.asarray(np.float32([1, -0.5, 0.25]) * size, dtype), jnp.asarray(np.float32([size]), dtype)]
         exact = np.concatenate([np.asarray(grad, np.float64) for grad in grads])
