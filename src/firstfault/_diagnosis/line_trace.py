@@ -45,6 +45,8 @@ _STORED = Origin([])  # of a value that was bad before any line of the program h
 
 @dataclass
 class _Activation:
+    """Holds what one running call of the program's has done on its latest line."""
+
     line: int = 0
     complaint: str = ""
     returned: Origin | None = None  # of a bad value that a call on this line returned

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 
 class _ThreadState(threading.local):
-    training: Training | None = None  # the watched call of `fit` or `train_on_batch` that this thread is in
+    """Holds the watched call of `fit` or `train_on_batch` that this thread is in."""
+
+    training: Training | None = None
 
 
 class KerasIntegration(Integration):

@@ -44,6 +44,8 @@ _SAVERS = {"numpy": ("save", "savez", "savez_compressed", "savetxt"), "pickle": 
 
 
 class _ThreadState(threading.local):
+    """Holds this thread's follower, while it has one."""
+
     follower: Follower | None = None
 
 
