@@ -211,6 +211,7 @@ class ThreadChecker:
                         part.finish()
             finally:
                 self.leave_device()
+                self.gradients.forget()  # its plans would keep the model until the next garbage collection
                 if self._inspection is not None:
                     self._inspection.close()
 
