@@ -50,6 +50,8 @@ def replayed_gradients(checker: ThreadChecker, parameters: list[Tensor]) -> list
     found: list[Tensor | None] = []
 
     class Keeping(Replay):
+        """Keeps the gradients that the replay ends with."""
+
         def _look(self, last: list[Tensor]) -> None:
             found.extend(parameter.grad for parameter in parameters)
 
