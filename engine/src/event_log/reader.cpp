@@ -26,7 +26,7 @@ class Reader {
     struct stat status{};
     if (file_.get() < 0 || fstat(file_.get(), &status) != 0) unreadable();
     if (!S_ISREG(status.st_mode) || value<decltype(Header::magic)>(0) != event_log::kMagic) {
-      throw EventLogError(Damage::kNotAnEventLog, "it is not a firstfault record");
+      throw EventLogError(Damage::kNotAnEventLog, "it is not a firstfault event log");
     }
     header_ = value<Header>(0);
     if (header_.version != event_log::kVersion) {

@@ -58,7 +58,7 @@ def test_the_sample_run_reads_as_it_always_has(cwd, sample):
     ("pattern", "harm", "words"),
     [
         ("*.ffrec", lambda data: data[:9000], "cut short"),
-        ("*.ffrec", lambda data: b"something else entirely", "not a firstfault record"),
+        ("*.ffrec", lambda data: b"something else entirely", "not a firstfault event log"),
         ("*.ffrec", lambda data: data.replace(b"softmax", b"softmin"), "fails its checksum"),
         ("*.ffrec", lambda data: data[:8] + b"\x09" + data[9:], "format version 9"),
         ("run.json", lambda data: data[:20], "damaged"),
