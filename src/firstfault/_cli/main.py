@@ -39,10 +39,12 @@ class Parser(argparse.ArgumentParser):
         super().__init__(formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80), **options)
 
     def format_help(self) -> str:
+        """Return the help at the terminal's width, followed by the examples."""
         self.formatter_class = argparse.HelpFormatter
         return f"{super().format_help()}\n{self._examples}"
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        """Flush the output, and exit."""
         write_stdout("")  # left to Python's last flush, a reader that has gone would cause a complaint
         super().exit(status, message)
 

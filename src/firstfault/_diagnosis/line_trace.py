@@ -18,7 +18,7 @@ from firstfault._numeric.arrays import scan
 
 _MOST_LINES = 100_000
 _MOST_ITEMS = 64
-_NUMPY_NAMES = {"divide": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "power": "pow"}
+SPELLINGS = {"divide": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "power": "pow"}
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Origin:
 def op_named(complaint: str) -> str:
     """Return our name for the operation that ends a warning of NumPy's, such as div for divide."""
     name = complaint.rpartition(" ")[2]
-    return _NUMPY_NAMES.get(name, name)
+    return SPELLINGS.get(name, name)
 
 
 _STORED = Origin([])  # of a value that was bad before any line of the program had it

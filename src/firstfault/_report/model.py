@@ -106,6 +106,8 @@ class WarningEntry(Located):
 
 
 class _WrittenNames(TypedDict, total=False):
+    """Holds the field that a fault may lack."""
+
     written_names: list[str]
 
 
@@ -215,6 +217,8 @@ class Run(TypedDict):
 
 
 class _Private(TypedDict, total=False):
+    """Holds the field that only a private run's report has."""
+
     private: bool
 
 
@@ -271,6 +275,8 @@ class Statistics(TypedDict, total=False):
 
 
 class _TurnDetails(TypedDict, total=False):
+    """Holds the fields that a client's turn may lack."""
+
     message: str | None
     seconds: Seconds
     ran: Seconds

@@ -33,6 +33,8 @@ _ENDINGS = re.compile(r"_(g|v|u|orig|mask|reverse)$")  # that PyTorch adds to a 
 
 
 class _Vocabulary(NamedTuple):
+    """Holds the words that are written in the source."""
+
     program: set[str]
     libraries: set[str]
     classes: set[str]  # in lower case, as Keras names a layer after its class

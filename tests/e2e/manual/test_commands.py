@@ -73,7 +73,6 @@ def project(tmp_path_factory):
     return folder
 
 
-@pytest.mark.xdist_group("manual")
 @pytest.mark.parametrize(("page", "lines"), to_run().items(), ids=list(to_run()))
 def test_commands_do_their_job(project, tmp_path, page, lines):
     shutil.copytree(project, tmp_path, symlinks=True, dirs_exist_ok=True)

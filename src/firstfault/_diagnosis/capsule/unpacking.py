@@ -69,12 +69,14 @@ class PrunedDict(dict[Any, Any]):
         return iter(self._whole(super().keys(), _called_by_user()))  # type: ignore[no-any-return]
 
     def keys(self) -> Any:
+        """Return the keys, which counts as reading the whole dictionary."""
         return self._whole(super().keys(), _called_by_user())
 
     def values(self) -> Any:
         return self._whole(super().values(), _called_by_user())
 
     def items(self) -> Any:
+        """Return the items, which counts as reading the whole dictionary."""
         return self._whole(super().items(), _called_by_user())
 
     def _whole(self, view: Any, refused: bool) -> Any:

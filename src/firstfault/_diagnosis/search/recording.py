@@ -16,7 +16,6 @@ from firstfault._native import Graph, Source, Stats
 Key = object  # names an origin in the same way in every replay: a `Site`, or the key of an `Input`
 Rounds = tuple[int, ...]  # the round of each loop around an operation
 # What the rules and the report call the functions that NumPy's interface spells in another way.
-SPELLINGS = {"true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub", "power": "pow"}
 FINITE = 0.5  # replaces a bad value, as it lies inside the domain of nearly every operation
 
 

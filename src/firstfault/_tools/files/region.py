@@ -56,6 +56,7 @@ class Region(io.RawIOBase):
         return os.pread(self._descriptor, min(size, self.size), self._start)
 
     def readinto(self, buffer: Any) -> int:
+        """Read from the current position, and return the count of bytes."""
         view = memoryview(buffer).cast("B")[: max(self.size - self._position, 0)]
         if view:
             self.fill(view, self._position)
@@ -68,6 +69,7 @@ class Region(io.RawIOBase):
         return super().read(left if size is None or size < 0 else min(size, left)) or b""
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Move the position, and return it."""
         position = offset + (0, self._position, self.size)[whence]
         if position < 0:
             raise OSError("seek before the start of the file")
@@ -75,9 +77,11 @@ class Region(io.RawIOBase):
         return position
 
     def readable(self) -> bool:
+        """Return True."""
         return True
 
     def seekable(self) -> bool:
+        """Return True."""
         return True
 
 

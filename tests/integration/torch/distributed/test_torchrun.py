@@ -43,7 +43,7 @@ def test_a_nan_is_reported_once(tmp_path):
     [
         ("kill", [], "FF0902", None),
         ("segfault", [], "FF0901", "string_at"),
-        ("stuck", ["--hang-after", "6"], "FF0904", "time.sleep"),
+        ("stuck", ["--hang-after", "10"], "FF0904", "time.sleep"),
         ("late", [], "FF0904", "time.sleep"),
         ("leave", [], "FF0907", "backward"),
     ],

@@ -27,6 +27,8 @@ def open_capsule(folder: Path, manifest: store.Manifest, stored: Any = objects) 
     stored.configure(manifest)
 
     class JaxReplayer(Replayer):
+        """Replays a stored JAX step."""
+
         title, unpacker, decode = "JAX", stored.Unpacker, _Step
 
         def _notes(self) -> list[str]:

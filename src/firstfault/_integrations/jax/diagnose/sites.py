@@ -12,7 +12,8 @@ from typing import Any
 
 from firstfault._base import source
 from firstfault._base.source import Place
-from firstfault._diagnosis.search.recording import SPELLINGS, Site
+from firstfault._diagnosis.line_trace import SPELLINGS
+from firstfault._diagnosis.search.recording import Site
 from firstfault._integrations.jax.flow import differentiation
 
 Frames = tuple[tuple[CodeType, int], ...]  # outermost first

@@ -12,7 +12,8 @@ import tensorflow as tf
 from firstfault._base import source
 from firstfault._base.findings import Frame
 from firstfault._base.source import Place
-from firstfault._diagnosis.search.recording import SPELLINGS, Site
+from firstfault._diagnosis.line_trace import SPELLINGS
+from firstfault._diagnosis.search.recording import Site
 from firstfault._integrations.tensorflow import functions, kernels, tensors
 from firstfault._integrations.tensorflow.compat import ops
 from firstfault._integrations.tensorflow.tape import Entry, Tape

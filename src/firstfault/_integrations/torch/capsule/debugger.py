@@ -32,6 +32,8 @@ def at_operation(investigation: Investigation, finding: Finding) -> None:
         values["backward_operands"] = _values_of(explainer.op).get("operands", {})
 
     class Stopping(GuardedRecorder):
+        """Records a replay, and stops at the origin."""
+
         def _begin(self, kernel: str) -> Op:
             self.current = super()._begin(kernel)
             return self.current
@@ -51,6 +53,8 @@ def at_first_bad_value(action: Callable[[], object], finding: Finding) -> None:
     """Run an update, and stop at its first kernel that makes a bad value from finite ones."""
 
     class Stopping(compat.TorchDispatchMode):
+        """Stops at the first kernel that makes a bad value."""
+
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             bound = kernel_of(func).bind(args, kwargs or {})
             given = {name: value.clone() if hasattr(value, "clone") else value for name, value in bound.items()}
