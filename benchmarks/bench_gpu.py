@@ -94,7 +94,7 @@ def ask(server: subprocess.Popen[str], name: str) -> float:
     return float(server.stdout.readline() or sys.exit(f"{name} failed"))
 
 
-def time_steps(judge: Callable[[str, float, float], None], targets: Targets) -> None:
+def time_steps(check: Callable[[str, float, float], None], targets: Targets) -> None:
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.ExitStack() as stack:
             servers = {}
@@ -106,7 +106,7 @@ def time_steps(judge: Callable[[str, float, float], None], targets: Targets) -> 
                 sides = {side: partial(ask, server, name) for side, server in servers.items()}
                 times = alternate_measured(sides, rounds=ROUNDS)
                 targets.show(f"{name}, unwatched", f"{times.median('unwatched') * 1000:.1f} ms")
-                judge(f"{name}, watched", times.ratio("watched", "unwatched"), 1.02)
+                check(f"{name}, watched", times.ratio("watched", "unwatched"), 1.02)
         report = json.loads(Path(folder, "report.json").read_text())
     coverage = report["coverage"]
     expected = ("healthy", [], len(WORKLOADS) * (ROUNDS + 1) * STEPS)
@@ -114,7 +114,7 @@ def time_steps(judge: Callable[[str, float, float], None], targets: Targets) -> 
         sys.exit(f"the watched side was not healthy and watched throughout: {report}")
 
 
-def time_scans(judge: Callable[[str, float, float], None], targets: Targets) -> None:
+def time_scans(check: Callable[[str, float, float], None], targets: Targets) -> None:
     import firstfault
 
     for dtype in (torch.float32, torch.bfloat16):
@@ -122,7 +122,7 @@ def time_scans(judge: Callable[[str, float, float], None], targets: Targets) -> 
         sides = {"scan": partial(firstfault.scan, values), "sum": lambda values=values: values.sum().item()}
         times = alternate(sides, rounds=ROUNDS, calls=STEPS)
         targets.show(f"sum, {dtype}", f"{SCANNED_BYTES / times.median('sum') / 1e9:,.0f} GB/s")
-        judge(f"scan against sum, {dtype}", times.ratio("sum", "scan"), 0.85)
+        check(f"scan against sum, {dtype}", times.ratio("sum", "scan"), 0.85)
 
 
 def main() -> None:

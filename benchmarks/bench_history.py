@@ -1,4 +1,4 @@
-"""What the divergence history adds to a step, called from Python as an adapter calls it."""
+"""What the divergence history adds to a step, called from Python as an integration calls it."""
 
 import random
 import time

@@ -20,7 +20,7 @@ TARGET_MS = 150
 COMMANDS = {"python": [sys.executable], "firstfault": [sys.executable, "-m", "firstfault", "run"]}
 
 # Importing PyTorch takes seconds and varies by more than the target, so the program times that part, and it is left
-# out. The adapter is loaded after the last line of torch/__init__.py, so its cost stays in.
+# out. The integration loads after the last line of torch/__init__.py, so its cost stays in.
 TORCH_PROGRAM = """
 import sys, time
 from importlib.machinery import SourceFileLoader

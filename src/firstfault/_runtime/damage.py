@@ -40,7 +40,7 @@ class Damage:
     finding: Finding
     place: Place  # where it was being trained
     signs: Signs
-    model: Any = None  # what its adapter knows it by
+    model: Any = None  # what its integration knows it by
     is_repaired: Callable[[], bool] = bool
     gave_up: bool = False
     is_carried: bool = False  # it has outlasted the trial that made it
