@@ -8,14 +8,14 @@ CXX_FILES = $(shell find engine bindings examples -name '*.cpp' -o -name '*.h')
 # Each has an environment of its own, because their pins conflict. OpenFL stops at Python 3.12.
 FRAMEWORKS = nvflare $(shell $(PYTHON) -c 'import sys; print("openfl" * (sys.version_info < (3, 13)))')
 # A suite is one pytest process, so that its tests share its imports. The longest go first.
-SUITES = suite-torch suite-e2e $(addprefix suite-keras-on-,tensorflow jax torch) suite-unit $(FRAMEWORKS:%=suite-%) \
-	$(addprefix suite-,$(filter-out torch keras nvflare openfl,$(notdir $(wildcard tests/integration/*))))
+SUITES = suite-torch suite-e2e suite-flower $(addprefix suite-keras-on-,tensorflow jax torch) suite-unit \
+	$(FRAMEWORKS:%=suite-%) $(addprefix suite-,$(filter-out torch flower keras nvflare openfl,$(notdir $(wildcard tests/integration/*))))
 SIDE_BY_SIDE = OMP_NUM_THREADS=1 $(MAKE) --no-print-directory -j $(JOBS) --keep-going --output-sync=target
 PYTEST = $(BIN)/python -m pytest -q
 OFFLINE = $(BIN)/python tests/helpers/offline.py
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo install quick test test-engine test-neon test-python sanitize fuzz lint tidy format bench gpu clean
+.PHONY: demo install quick test test-setup test-engine test-neon test-python sanitize fuzz lint tidy format bench gpu clean
 .PHONY: engine fuzz-engine fuzz-python dist test-dist test-versions
 
 demo: install
@@ -48,10 +48,14 @@ install:
 	install build/python/_extension.pyi build/python/_extension.*.so src/firstfault/_native
 	$(BIN)/python -m compileall -q src
 
-test: install
+test: test-setup
 	$(SIDE_BY_SIDE) $(SUITES) test-engine test-neon
 
-test-python: install
+# Beforehand, because make would start a suite that has to wait for something after all the others.
+test-setup: install
+	$(SIDE_BY_SIDE) build/triton/.ready $(FRAMEWORKS:%=build/frameworks/%/.ready)
+
+test-python: test-setup
 	$(SIDE_BY_SIDE) $(SUITES)
 
 quick: install

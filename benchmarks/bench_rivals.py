@@ -66,7 +66,7 @@ def with_detect_anomaly(train: Callable[..., object]) -> None:
         try:
             train()
         except RuntimeError:
-            lines = re.findall(r'train\.py", line (\d+)', "".join(str(each.message) for each in heard[:1]))
+            lines = re.findall(r'train\.py", line (\d+)', "".join(str(w.message) for w in heard[:1]))
             raise Alarm(int(lines[-1]) if lines else None) from None
 
 
@@ -78,7 +78,7 @@ def with_sherlorch(train: Callable[..., object]) -> None:
         with sherlorch.trace(capture_stack=True) as tracker:
             (value := loss()).backward()
         if tracker.has_issue(value):
-            places = [each.location or "" for each in tracker.diagnose(value).culprits]
+            places = [culprit.location or "" for culprit in tracker.diagnose(value).culprits]
             raise Alarm(int(found[1]) if places and (found := re.search(r"train\.py:(\d+)", places[0])) else None)
 
     train(traced)

@@ -85,7 +85,7 @@ def watched_epoch(workers: int) -> float:
 
 
 def checked_mean(clients: int, outlier: float = 1) -> float:
-    updates = [[each] for each in np.random.default_rng(0).random((clients, 100_000), np.float32)]
+    updates = [[row] for row in np.random.default_rng(0).random((clients, 100_000), np.float32)]
     updates[0][0] *= outlier
     start = time.thread_time()
     firstfault.aggregate(updates, threads=1)

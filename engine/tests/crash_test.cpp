@@ -31,7 +31,7 @@ volatile int zero = 0;
 [[gnu::noinline, gnu::no_sanitize_undefined]] void divide() { zero = 7 / zero; }
 [[gnu::noinline]] void follow_null() { reinterpret_cast<volatile int*>(zero)[2] = 1; }
 [[gnu::noinline]] void trap() { __builtin_trap(); }
-[[gnu::noinline]] void stop_again() { assert(zero > 0); }
+[[gnu::noinline]] void fail_assertion() { assert(zero > 0); }
 [[gnu::noinline]] void throw_up() { throw std::out_of_range("no such bone"); }
 
 [[gnu::noinline]] void call_null() {
@@ -124,7 +124,7 @@ TEST(each_crash_has_its_reason_and_its_function) {
 #endif
   expect(victims::follow_null, SIGSEGV, "use of a null pointer (address 0x8)", "follow_null");
   expect(victims::call_null, SIGSEGV, "a call through a bad function pointer", "call_null");
-  expect(victims::insist, SIGABRT, "Assertion `zero > 0' failed", "insist");
+  expect(victims::fail_assertion, SIGABRT, "Assertion `zero > 0' failed", "fail_assertion");
 #ifndef UNDER_TSAN  // which has a stack and an `abort` of its own
   expect(victims::recurse, SIGSEGV, "stack overflow", "recurse");
   expect(victims::throw_up, SIGABRT, "nothing caught the C++ exception std::out_of_range: no such bone", "throw_up");
@@ -232,8 +232,8 @@ TEST(a_copy_aside_is_no_child_and_holds_no_pipe) {
 }
 
 TEST(addresses_of_this_process_are_named) {
-  const std::array addresses{reinterpret_cast<std::uintptr_t>(&victims::insist), std::uintptr_t{16}};
+  const std::array addresses{reinterpret_cast<std::uintptr_t>(&victims::fail_assertion), std::uintptr_t{16}};
   const std::vector<NativeFrame> stack = symbolize(locate(addresses));
-  CHECK_EQ(stack.front().function, "victims::stop_again()");
+  CHECK_EQ(stack.front().function, "victims::fail_assertion()");
   CHECK_EQ(stack.back().function, "");
 }
