@@ -51,3 +51,9 @@ def _small_heap():
 def forgiving(monkeypatch):
     """Catch firstfault's own failures as a user's run does. Other tests have them raised."""
     monkeypatch.delenv("FIRSTFAULT_DEBUG")
+
+
+@pytest.fixture(autouse=True)
+def _no_notes(monkeypatch):
+    """Keep what one test gives `firstfault.note` from the next."""
+    monkeypatch.setattr("firstfault._base.notes.current", {})
