@@ -94,7 +94,8 @@ def build_parser(argv: list[str]) -> Parser:
 def main(argv: list[str] | None = None) -> int:
     """Run a command, and return the exit status."""
     argv = sys.argv[1:] if argv is None else argv
-    vars(argparse)["_"] = str  # its search for translations, which Python does not ship, would slow every start
+    # Its search for translations, which Python does not ship, would slow every start.
+    vars(argparse)["_"] = lambda text: text
     try:
         arguments, unknown = build_parser(argv).parse_known_args(argv)
         if unknown:

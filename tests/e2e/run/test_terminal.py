@@ -32,6 +32,7 @@ def on_a_terminal(*arguments, cwd, env, streams=("stdout", "stderr")):
 @pytest.mark.parametrize("command", [None, *COMMANDS])
 def test_help_ends_with_examples_that_fit_a_terminal(tmp_path, command):
     result = firstfault(*[command] * bool(command), "--help", cwd=tmp_path, env=SCREEN)
+    assert "  None" not in result.stdout
     assert (result.status, result.stderr) == (0, "")
     assert "\x1b" not in result.stdout
     examples = result.stdout.partition("\n\nexamples:\n")[2].splitlines()
