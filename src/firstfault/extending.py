@@ -3,6 +3,7 @@
 from firstfault._base.findings import Finding, Frame
 from firstfault._base.source import Place
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
+from firstfault._numeric.arrays import scan
 from firstfault._runtime.guard import guard
 from firstfault._runtime.integration import Integration
 from firstfault._runtime.patch import patch
@@ -19,4 +20,5 @@ __all__ = [
     "Session",
     "guard",
     "patch",
+    "scan",
 ]

@@ -36,7 +36,7 @@ def train(tiny, out, *gradients, **options):
 
 
 def break_the_check(monkeypatch):
-    monkeypatch.setattr(firstfault, "scan", lambda weights: {}["secret value"])
+    monkeypatch.setattr(sys.modules["firstfault._integrations.tiny"], "scan", lambda weights: {}["secret value"])
 
 
 def test_the_example_counts_steps_and_finds_a_fault(tiny, tmp_path):
@@ -89,7 +89,7 @@ def test_our_failure_spares_the_program_and_leaves_its_traceback(tiny, tmp_path,
     assert report["verdict"] == "unwatched"
     assert report["coverage"]["unwatched"] == ["tiny (firstfault failed: KeyError: 'secret value')"]
     (log,) = tmp_path.glob("attempt-1/internal-errors-*.log")
-    assert log.read_text().count("Traceback") == 1 and ", in check" in log.read_text()
+    assert log.read_text().count("Traceback") == 1 and ", in _check" in log.read_text()
 
 
 def test_a_private_run_keeps_no_traceback(tiny, tmp_path, monkeypatch, forgiving):
