@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 import pytest
-from support import execute, line_of, plain, run, script
+from support import execute, firstfault, line_of, plain, run, script
 
 pytestmark = pytest.mark.usefixtures("survivors")
 
@@ -142,3 +142,12 @@ def test_the_snapshot_cannot_be_noticed(tmp_path):
     watched = run(source, cwd=tmp_path).stdout
     assert watched == plain(source, cwd=tmp_path).stdout
     assert watched.endswith("no child\n")
+
+
+def test_replay_says_that_a_crash_has_no_capsule(tmp_path):
+    assert run("import ctypes\nctypes.string_at(0)", cwd=tmp_path).fault["kind"] == "crash"
+    result = firstfault("replay", "out", cwd=tmp_path)
+    assert (result.status, result.stderr) == (
+        2,
+        "firstfault: error: out has no capsule: none is saved for a crash or a hang\n",
+    )

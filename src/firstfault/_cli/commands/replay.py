@@ -88,7 +88,9 @@ def _capsule_in(path: str) -> Path:
         return first if (first := store.folder_for(attempt, fault["pid"] or 0)) in saved else saved[0]
     if unsaved := [warning["message"] for warning in loaded["warnings"] if warning["code"] == "FF0003"]:
         raise UsageError(f"{path} has no capsule. The run warned: {' '.join(unsaved)}")
-    if loaded["coverage"]["frameworks"] == ["tensorflow"]:
+    if fault["kind"] in ("crash", "hang"):
+        reason = "none is saved for a crash or a hang"
+    elif loaded["coverage"]["frameworks"] == ["tensorflow"]:
         reason = "none is saved for a loop in TensorFlow, except Keras 3's `fit` and `train_on_batch`"
     elif fault["confidence"] == "reproduced" or fault["phase"] == "clip":
         reason = "none was saved, as happens with --capsule-limit 0, --inspect and a repaired clip"
