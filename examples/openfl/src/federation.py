@@ -1,5 +1,6 @@
 """Four sites fit a line to their sensors' readings. In round 1 a sensor of `south` is stuck, and its update is NaN."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ class Regression(TaskRunner):
         return self.inputs
 
     def train(self, col_name: str, round_num: int, input_tensor_dict: Tensors) -> tuple[Tensors, Tensors]:
-        print(f"{col_name} starts round {round_num} from", {n: t.tolist() for n, t in input_tensor_dict.items()})
+        model = {name: tensor.tolist() for name, tensor in input_tensor_dict.items()}
+        sys.stdout.write(f"{col_name} starts round {round_num} from {model}\n")  # one write, as the sites share stdout
         weight, bias = input_tensor_dict["weight"], input_tensor_dict["bias"]
         features, targets = self.data_loader.fresh(stuck=(col_name, round_num) == ("south", 1))
         for _ in range(STEPS):

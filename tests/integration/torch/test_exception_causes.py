@@ -138,7 +138,7 @@ def test_the_sample_is_found_after_the_exception_has_freed_the_loader(kind, name
     def program():
         model, loader = Net(), DataLoader(kind(table(r19=-1.0)), 8) if named else None
         for x, _ in loader or DataLoader(kind(table(r19=-1.0)), 8):
-            torch.distributions.Normal(model(x), 1.0)
+            torch.distributions.Normal(model(x), 1.0, validate_args=True)  # compiling turns the default off
 
     check(fault_of(program), op="log", sample=19)
 

@@ -353,7 +353,7 @@ def test_an_exception_that_the_damage_causes_is_its_fault():
             optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
             for x, y in data:
                 step(model, optimizer, x, y)
-                torch.distributions.Normal(model.head.bias, 1.0)
+                torch.distributions.Normal(model.head.bias, 1.0, validate_args=True)  # compiling turns it off
 
     fault = report_of(program)["fault"]
     check(fault, op="log", step=10)
