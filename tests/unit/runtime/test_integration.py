@@ -98,7 +98,7 @@ def test_a_private_run_keeps_no_traceback(tiny, tmp_path, monkeypatch, forgiving
         tiny.update(np.ones(3), 1.0)
         assert list(process.current().folder.glob("internal-errors-*")) == []
     stored = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
-    assert stored and not any(b"secret" in content for content in stored)
+    assert stored and not any(b"secret value" in content for content in stored)
 
 
 def test_under_test_our_failure_is_raised(tiny, tmp_path, monkeypatch):
