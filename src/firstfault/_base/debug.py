@@ -1,4 +1,4 @@
-"""Implements the debug switch, `FIRSTFAULT_DEBUG`.
+"""Implements the debug switch, `FIRSTFAULT_DEBUG`, and keeps the tracebacks of our own failures.
 
 With any value but 0, firstfault prints what it hooks and each exception that it catches. With `raise`, it prints
 nothing, and its own failures are raised into the program. The tests run that way.
@@ -6,11 +6,13 @@ nothing, and its own failures are raised into the program. The tests run that wa
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from firstfault._base.terminal import say, write_stderr
 
 VARIABLE = "FIRSTFAULT_DEBUG"
+_MOST_TRACEBACK_BYTES = 1 << 18
 
 
 def raises() -> bool:
@@ -25,6 +27,16 @@ def log(message: str, error: BaseException | None = None) -> None:
 
         say(f"debug[{os.getpid()}]: {message}")
         write_stderr("" if error is None else "".join(traceback.format_exception(error)))
+
+
+def keep_traceback(attempt: str | os.PathLike[str], error: BaseException) -> None:
+    """Append the error's traceback to this process's file in the attempt's folder."""
+    import traceback
+
+    path = os.path.join(attempt, f"internal-errors-{os.getpid()}.log")
+    with contextlib.suppress(OSError), open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+        if file.tell() < _MOST_TRACEBACK_BYTES:
+            traceback.print_exception(error, file=file)
 
 
 class tolerate:

@@ -199,11 +199,7 @@ class Launcher:
         say(message, safe=safe)
         debug.log("failed in the launcher", error)
         if is_ours and not self._settings.private:
-            import traceback
-
-            path = os.path.join(self._attempt.folder, f"internal-errors-{os.getpid()}.log")
-            with contextlib.suppress(OSError), open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
-                traceback.print_exception(error, file=file)
+            debug.keep_traceback(self._attempt.folder, error)
         if is_ours and debug.raises():
             raise error
 

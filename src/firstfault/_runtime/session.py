@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from firstfault import _native
 from firstfault._base.catalogue import Message
-from firstfault._base.debug import tolerate
+from firstfault._base.debug import keep_traceback, tolerate
 from firstfault._base.errors import FAULT_STATUS, UsageError, own_failure
 from firstfault._base.findings import Finding, Frame
 from firstfault._base.ignore import matching_rule
@@ -39,7 +37,6 @@ if TYPE_CHECKING:
 _MOST_ENTRIES = 50  # of each sort: warnings, unwatched things, accepted faults
 SKIP_BYTES = 8 * 1024
 MOST_FINDINGS = 8  # of each sort: damage, and the rest. They share the skips' section of the event log
-_MOST_TRACEBACK_BYTES = 1 << 18
 _DAMAGE = "what became of a damaged model"
 
 
@@ -251,10 +248,7 @@ class Session:
         A private run keeps no traceback, as an exception's message can hold values.
         """
         if not self.private:
-            path = self.folder / f"internal-errors-{os.getpid()}.log"
-            with contextlib.suppress(OSError), open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
-                if file.tell() < _MOST_TRACEBACK_BYTES:
-                    traceback.print_exception(error, file=file)
+            keep_traceback(self.folder, error)
         if what is not None:
             self.unwatched(own_failure(what, error), "own-failure", framework=framework, blind=blind)
 
