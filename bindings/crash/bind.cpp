@@ -2,6 +2,9 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <unistd.h>
+
+#include <utility>
 
 #include "crash/python_stack.h"
 #include "firstfault/copies.h"
@@ -47,8 +50,8 @@ nb::list native_stack(const Evidence& evidence) {
 // The hooks that the program has for before a fork are left out. It would notice them here, and in the copy they could
 // wait for ever for a thread that is not there. All else that PyOS_BeforeFork does is to take the import lock.
 // `isolate` runs in the copy before its hooks for after a fork, and what it returns lives until they have run.
-template <class Isolate>
-pid_t copy_interpreter(pid_t (*copy)(), Isolate isolate) {
+template <class Copy, class Isolate>
+pid_t copy_interpreter(Copy copy, Isolate isolate) {
   const nb::module_ imports = nb::module_::import_("_imp");
   imports.attr("acquire_lock")();
   const pid_t pid = copy();
@@ -61,9 +64,27 @@ pid_t copy_interpreter(pid_t (*copy)(), Isolate isolate) {
   return pid;
 }
 
+template <class Copy>
+pid_t copy_interpreter_aside(Copy copy) {
+  return copy_interpreter(copy, [] { return isolation::NothingNew(); });
+}
+
+PyObject* requested_work = nullptr;
+
+// If another thread had the interpreter's lock, this waits for the alarm: that thread's objects may be half changed.
+void call_requested_work() {
+  if (Py_IsInitialized() == 0) return;
+  const unsigned seconds_to_settle = alarm(1);
+  PyGILState_Ensure();
+  alarm(seconds_to_settle);
+  PyErr_Clear();
+  PyObject_CallNoArgs(requested_work);
+}
+
 void bind_crash_log(nb::module_& module) {
   nb::class_<InFlight>(module, "InFlight")
       .def_ro("index", &InFlight::index)
+      .def_ro("thread", &InFlight::thread)
       .def_prop_ro("name", [](const InFlight& self) { return decoded(self.name); }, nb::sig("def name(self) -> str"));
   nb::class_<Evidence>(module, "Evidence")
       .def_ro("signal", &Evidence::signal)
@@ -97,6 +118,7 @@ void bind_crash_log(nb::module_& module) {
       .def("in_flight", &CrashLog::in_flight, "thread"_a = 0)
       .def("crash", &CrashLog::crash)
       .def("release", &CrashLog::release)
+      .def("request_copy", &CrashLog::request_copy)
       .def("sample",
            [](CrashLog& self, int milliseconds) { return self.sample(std::chrono::milliseconds(milliseconds)); });
 }
@@ -124,7 +146,15 @@ void bind_crash(nb::module_& module) {
   module.def("trace_opens", [](int log, const nb::bytes& original, const nb::bytes& substitute) {
     return crash::trace_opens(log, text_of(original), text_of(substitute));
   });
-  module.def("copy_aside", [] { return copy_interpreter(crash::copy_aside, [] { return isolation::NothingNew(); }); });
+  module.def("copy_aside", [](std::size_t most_bytes) {
+    return copy_interpreter_aside([&] { return crash::copy_aside(most_bytes); });
+  });
+  // The work must begin with `adopt_copy`, which does for the interpreter what `copy_aside` does.
+  module.def("copy_on_request", [](nb::callable work) {
+    Py_XDECREF(std::exchange(requested_work, work.release().ptr()));
+    crash::copy_on_request(call_requested_work);
+  });
+  module.def("adopt_copy", [] { return copy_interpreter_aside([] { return 0; }); });
   module.def("copy_as_child", [](const nb::bytes& scratch, const nb::bytes& writable) {
     bool redirected = false;
     const pid_t pid = copy_interpreter(crash::copy_as_child, [&] {

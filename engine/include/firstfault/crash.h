@@ -113,6 +113,9 @@ class CrashLog {
   // unharmed.
   std::optional<Evidence> sample(std::chrono::milliseconds limit);
 
+  // Asks a thread, running or held at its crash, for the copy that `copy_on_request` has prepared. It does not wait.
+  void request_copy(pid_t thread);
+
  private:
   Layout* layout_;
 };

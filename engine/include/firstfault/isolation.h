@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 #include <sys/types.h>
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -16,8 +17,9 @@ namespace firstfault::isolation {
 // not allocate, so it works after a bare clone.
 void detach_descriptors(int keep = -1) noexcept;
 
-// Makes each writable shared mapping of a forked child private.
-void detach_memory();
+// Makes each writable shared mapping of a forked child private. Returns false, and stops half way, if that would copy
+// more than `most_bytes`.
+bool detach_memory(std::size_t most_bytes = SIZE_MAX);
 
 // Forks a child that has detached both, has a process group of its own, and dies with the calling thread.
 pid_t fork_detached(int keep);

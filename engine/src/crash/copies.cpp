@@ -4,8 +4,10 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
+#include <ucontext.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 
 #include "crash/layout.h"
@@ -15,6 +17,11 @@ namespace firstfault::crash {
 namespace {
 
 constexpr unsigned kSecondsToSettle = 20;
+constexpr std::size_t kStackBytes = std::size_t{8} << 20U;
+constexpr std::size_t kGuardBytes = std::size_t{1} << 20U;
+
+void (*requested_work)() = nullptr;
+std::atomic<pid_t> copied_process;  // a process id, so that the child of a fork is not copied
 
 pid_t bare_clone(long exit_signal) { return static_cast<pid_t>(syscall(SYS_clone, exit_signal, 0L, 0L, 0L, 0L)); }
 
@@ -26,9 +33,52 @@ pid_t bare_fork() {
 #endif
 }
 
+// A signal handler's stack is small, and the thread's own may have overflowed.
+void call_on_new_stack([[maybe_unused]] void (*work)()) {
+#if defined(__GLIBC__)
+  void* stack = mmap(nullptr, kGuardBytes + kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  ucontext_t caller{};
+  ucontext_t callee{};
+  if (stack == MAP_FAILED || mprotect(stack, kGuardBytes, PROT_NONE) != 0 || getcontext(&callee) != 0) return;
+  callee.uc_stack = {stack, 0, kGuardBytes + kStackBytes};
+  callee.uc_link = &caller;
+  makecontext(&callee, work, 0);
+  swapcontext(&caller, &callee);
+#endif
+}
+
+void copy_and_work() {
+  if (copied_process != getpid() || copy_aside() != 0) return;
+  call_on_new_stack(requested_work);
+  _exit(0);
+}
+
+// Notices exit() in the middle of a sample. A handler for atexit() would come too late: by then, the static objects of
+// functions that were first called after it was registered are destroyed.
+struct ExitWatch {
+  ExitWatch() = default;
+  ExitWatch(const ExitWatch&) = delete;
+  ExitWatch& operator=(const ExitWatch&) = delete;
+  ~ExitWatch() {
+    const Layout* crash_log = own_log();
+    const auto is_own = [thread = own_thread()](const Slot& slot) { return slot.thread == thread; };
+    if (crash_log != nullptr && std::ranges::any_of(crash_log->slots, is_own)) copy_and_work();
+  }
+};
+
 }  // namespace
 
-pid_t copy_aside() {
+void copy_on_request(void (*work)()) {
+  thread_local const ExitWatch watch;
+  requested_work = work;
+  copied_process = getpid();
+}
+
+void copy_if_requested(Layout& crash_log) noexcept {
+  if (pid_t thread = own_thread(); crash_log.thread_to_copy.compare_exchange_strong(thread, 0)) copy_and_work();
+}
+
+pid_t copy_aside(std::size_t most_bytes) {
   void* shared = mmap(nullptr, sizeof(pid_t), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (shared == MAP_FAILED) return -1;
   volatile pid_t& result = *static_cast<pid_t*>(shared);
@@ -52,7 +102,7 @@ pid_t copy_aside() {
     sigdelset(&all, SIGALRM);
     pthread_sigmask(SIG_SETMASK, &all, nullptr);
     alarm(kSecondsToSettle);
-    isolation::detach_memory();
+    if (!isolation::detach_memory(most_bytes)) _exit(0);
     return 0;
   }
   if (between > 0) waitpid(between, nullptr, __WCLONE);

@@ -104,7 +104,10 @@ void on_sample(int /*signal*/, siginfo_t* info, void* raw_context) {
   auto& context = *static_cast<ucontext_t*>(raw_context);
   // The kernel also sends this when only the thread that forked us ends.
   if (info->si_code == SI_USER && fatal_parent != 0 && getppid() != fatal_parent) raise(SIGKILL);
-  if (Layout* crash_log = own_log()) capture(crash_log->sample, *info, context);
+  if (Layout* crash_log = own_log()) {
+    capture(crash_log->sample, *info, context);
+    copy_if_requested(*crash_log);
+  }
   if (info->si_code == SI_QUEUE) restart_system_call(context, info->si_value.sival_int);
   errno = error;
 }

@@ -58,16 +58,19 @@ struct Layout {
   std::uint64_t magic;
   pid_t pid;
   std::atomic<std::uint8_t> released;
+  std::atomic<pid_t> thread_to_copy;
   std::atomic<std::uint64_t> progress;
   std::array<Slot, kSlots> slots;
   std::array<Note, kNotes> notes;
   Capture crash, sample;
 };
 
-// Return this process's log and thread, and wait for the monitor. These are safe in a signal handler.
+// Return this process's log and thread, wait for the monitor, and make the copy that it asks of this thread. These are
+// safe in a signal handler.
 Layout* own_log() noexcept;
 pid_t own_thread() noexcept;
-void wait_for_release(const Layout& crash_log) noexcept;
+void wait_for_release(Layout& crash_log) noexcept;
+void copy_if_requested(Layout& crash_log) noexcept;
 
 void ensure_signal_stack() noexcept;
 // Drops the parent's log in a child that was made without fork(), which would have done this.

@@ -57,6 +57,17 @@ int blocking_system_call(const std::string& task) {
   return std::ifstream(task + "/syscall") >> number ? number : -1;
 }
 
+bool interrupt(pid_t process, pid_t thread) {
+  const std::string task = "/proc/" + std::to_string(process) + "/task/" + std::to_string(thread);
+  if (!handles_sample_signal(task)) return false;
+  siginfo_t info{};
+  info.si_signo = sample_signal();
+  info.si_code = SI_QUEUE;
+  info.si_pid = getpid();
+  info.si_value.sival_int = blocking_system_call(task);
+  return syscall(SYS_rt_tgsigqueueinfo, process, thread, info.si_signo, &info) == 0;
+}
+
 }  // namespace
 
 CrashLog::CrashLog(const std::string& path) {
@@ -116,22 +127,19 @@ void CrashLog::release() { layout_->released = 1; }
 
 std::optional<Evidence> CrashLog::sample(std::chrono::milliseconds limit) {
   const std::optional<InFlight> sample = in_flight();
-  const pid_t thread = sample ? sample->thread : pid();
-  const std::string task = "/proc/" + std::to_string(pid()) + "/task/" + std::to_string(thread);
-  if (!handles_sample_signal(task)) return std::nullopt;
   const std::uint32_t before = layout_->sample.finished;
-  siginfo_t info{};
-  info.si_signo = sample_signal();
-  info.si_code = SI_QUEUE;
-  info.si_pid = getpid();
-  info.si_value.sival_int = blocking_system_call(task);
-  if (syscall(SYS_rt_tgsigqueueinfo, pid(), thread, info.si_signo, &info) != 0) return std::nullopt;
+  if (!interrupt(pid(), sample ? sample->thread : pid())) return std::nullopt;
   const auto deadline = std::chrono::steady_clock::now() + limit;
   while (layout_->sample.finished == before) {
     if (std::chrono::steady_clock::now() > deadline) return std::nullopt;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   return evidence_of(layout_->sample);
+}
+
+void CrashLog::request_copy(pid_t thread) {
+  layout_->thread_to_copy = thread;
+  if (!is_held() || layout_->crash.thread != thread) interrupt(pid(), thread);
 }
 
 std::string describe(const CrashLog& crash_log) {

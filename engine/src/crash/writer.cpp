@@ -37,9 +37,10 @@ void forget_log() noexcept {
   scope_thread = 0;
 }
 
-void wait_for_release(const Layout& crash_log) noexcept {
+void wait_for_release(Layout& crash_log) noexcept {
   for (int waited = 0; current_monitor != 0 && waited < kLongestHoldMs; waited += kPollMs) {
     if (crash_log.released != 0 || kill(current_monitor, 0) != 0 || access(current_path.data(), F_OK) != 0) return;
+    copy_if_requested(crash_log);
     poll(nullptr, 0, kPollMs);
   }
 }

@@ -62,10 +62,9 @@ bool map_privately(const Shared& shared, const Path& path) {
 }
 
 // It reads through /proc, where a page past the end of a file is an error and not a SIGBUS.
-bool replace_by_copy(const Shared& shared, std::size_t& budget) {
+bool replace_by_copy(const Shared& shared) {
   const Descriptor memory(open("/proc/self/mem", O_RDONLY | O_CLOEXEC));
-  if (shared.size > budget || memory.get() < 0) return false;
-  budget -= shared.size;
+  if (memory.get() < 0) return false;
   void* copy = mmap(nullptr, shared.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   return copy != MAP_FAILED && pread(memory.get(), copy, shared.size, reinterpret_cast<off_t>(shared.start)) > 0 &&
          mremap(copy, shared.size, shared.size, MREMAP_MAYMOVE | MREMAP_FIXED, shared.start) != MAP_FAILED;
@@ -86,7 +85,7 @@ void detach_descriptors(int keep) noexcept {
   });
 }
 
-void detach_memory() {
+bool detach_memory(std::size_t most_bytes) {
   std::vector<Shared> mappings;
   crash::for_each_mapping([&](const crash::Mapping& mapping) {
     if (!mapping.is_shared || !mapping.is_writable) return;
@@ -101,12 +100,15 @@ void detach_memory() {
     }
   });
   std::ranges::sort(mappings, {}, &Shared::size);
-  std::size_t budget = kMostCopiedBytes;
+  std::size_t copied = 0;
   for (const Shared& shared : mappings) {
     const auto held = open_files.find({shared.inode, shared.path});
     if (map_privately(shared, held == open_files.end() ? Path(shared.path) : link_to(held->second))) continue;
-    if (is_gpu(Path(shared.path)) || !replace_by_copy(shared, budget)) mprotect(shared.start, shared.size, PROT_READ);
+    const bool is_copied = !is_gpu(Path(shared.path)) && copied + shared.size <= kMostCopiedBytes;
+    if (is_copied && (copied += shared.size) > most_bytes) return false;
+    if (!is_copied || !replace_by_copy(shared)) mprotect(shared.start, shared.size, PROT_READ);
   }
+  return true;
 }
 
 NothingNew::NothingNew() {

@@ -82,6 +82,12 @@ def unshared_bytes() -> int:
     return 1024 * (_number_after(_read("/proc/self/smaps_rollup"), "Private_Dirty:") or 0)
 
 
+def memory_usage(pid: int) -> tuple[int, int] | None:
+    """Return the bytes of all the pages that a process has faulted in, and its resident bytes. None once it dies."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return (int(fields[7]) * _PAGE, int(fields[21]) * _PAGE) if fields and int(fields[21]) else None
+
+
 def volunteer_for_oom() -> None:
     """Ask the kernel to kill this process, and not the program, if memory runs out."""
     try:

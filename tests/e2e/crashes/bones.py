@@ -1,5 +1,6 @@
 """Trains on files that native code reads. Its argument is JSON: `bad` maps samples to the letters in their files."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -9,12 +10,32 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 OPTIONS = json.loads(sys.argv[1])
 COUNT = 24
+PID = os.getpid()
+BALLAST = bytearray(b"x") * (64 << 20 if "rewrite_at" in OPTIONS else 0)
+
+
+def copies():
+    """Returns the living processes of firstfault's that work in this folder."""
+    found = []
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/comm") as name:
+            if name.read() == "firstfault\n" and os.readlink(f"/proc/{pid}/cwd") == os.getcwd():
+                found += [pid] * (int(pid) != os.getppid())
+    return found
+
+
+def outgrow_the_copy():
+    """Writes to more pages than a copy of this process may hold, and waits until that has left."""
+    BALLAST[::4096] = b"y" * (len(BALLAST) // 4096)
+    while copies():
+        time.sleep(0.01)
 
 
 class Bones(Dataset):
@@ -25,7 +46,10 @@ class Bones(Dataset):
         return COUNT
 
     def __getitem__(self, index):
-        reader = ctypes.CDLL(f"{self.folder}/libreader.so")
+        if index == OPTIONS.get("rewrite_at") and os.getpid() == PID:
+            outgrow_the_copy()
+        time.sleep(OPTIONS.get("pause", 0))
+        reader = (ctypes.PyDLL if OPTIONS.get("keeps_gil") else ctypes.CDLL)(f"{self.folder}/libreader.so")
         size = reader.read_bone(f"{self.folder}/{index:02}.bone".encode(), OPTIONS.get("fatal_call", 0))
         return torch.tensor([size / 100]), index
 

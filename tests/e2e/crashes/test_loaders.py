@@ -77,6 +77,49 @@ def test_sigkill(train, workers):
     assert workers or result.fault["memory"]["history"][-1]["bytes"] > 50e6
 
 
+LATE = "tested in a copy of the process that was made at the"
+
+
+@pytest.mark.parametrize(
+    ("letter", "code", "options"),
+    [
+        ("s", "FF0901", {}),
+        ("a", "FF0901", {"keeps_gil": True}),
+        ("r", "FF0901", {"dataset": "shelves"}),
+        ("x", "FF0903", {}),
+        ("h", "FF0904", {}),
+    ],
+)
+def test_a_process_that_outgrew_its_copy_is_copied_at_the_fault(train, letter, code, options):
+    hang = ["--hang-after", "3"] if letter == "h" else []
+    result = train(*hang, bad={"13": letter}, rewrite_at=13, **options)
+    assert (result.status, result.fault["code"], result.fault["confidence"]) == (3, code, "reproduced")
+    assert blamed(result.fault)[:2] == (13, "13.bone")
+    assert LATE in result.stderr
+
+
+def test_a_late_copy_tests_a_stream(train):
+    result = train(bad={"10": "s"}, rewrite_at=10, dataset="dig")
+    assert blamed(result.fault) == (None, "10.bone", CALL) and LATE in result.stderr
+
+
+def test_a_late_copy_clears_a_sample_that_was_only_being_read(train):
+    fault = train(fatal_call=14, rewrite_at=13).fault
+    assert (fault["sample"], fault["in_flight"]["sample"], fault["sample_cleared"]) == (None, 13, True)
+
+
+@pytest.mark.parametrize(("bad", "why"), [({"12": "d", "1": "i"}, "did not load"), ({"13": "f"}, "memory allocator")])
+def test_a_late_copy_that_may_be_damaged_blames_no_sample(train, bad, why):
+    fault = train(bad=bad, rewrite_at=13).fault
+    assert (fault["sample"], fault["sample_cleared"], fault["in_flight"]["dataset"]) == (None, None, "Bones")
+    assert why in fault["sample_test"]
+
+
+def test_a_copy_that_left_is_made_again_and_serves_after_sigkill(train):
+    result = train(bad={"21": "k"}, rewrite_at=2, pause=0.02)
+    assert blamed(result.fault) == (21, "21.bone", CALL) and LATE not in result.stderr
+
+
 def test_a_stream_is_tested_by_its_file(train):
     fault = train(bad={"10": "x"}, dataset="dig", loader={"num_workers": 1}).fault
     assert (fault["code"], fault["in_flight"]["position"]) == ("FF0903", 2)

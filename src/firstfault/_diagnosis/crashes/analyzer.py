@@ -17,6 +17,7 @@ from firstfault._native import Evidence
 PICK_UP_SECONDS = 15.0  # a parent looks for messages whenever it has waited 5 s for a batch
 START_SECONDS = 5.0
 ANSWER_SECONDS = 400.0
+_REQUEST_SECONDS = 1.0  # a late copy fails if another thread was running Python, so it is asked for again
 
 
 class CrashAnalyzer:
@@ -51,17 +52,19 @@ class CrashAnalyzer:
             "files": [path for path in linux.files_being_read(process.pid) if path not in inherited],
             "mapped_file": evidence.mapped_file if evidence and evidence.signal == signal.SIGBUS else None,
             "lines": not incident.stacks.frames,
+            "heap_damaged": evidence is not None and incident.stacks.in_allocator,
         }
         if process.is_worker:
             incident.answer = self._ask(process, incident.question, process.about["parent"])
         elif sample:
             incident.answer = {
                 "context": process.read(crash_log.CONTEXT),
-                **self._ask(process, incident.question, process.pid),
+                **self._ask(process, incident.question, process.pid, sample.thread),
             }
         return incident
 
-    def _ask(self, process: Process, question: dict[str, Any], owner: int) -> dict[str, Any]:
+    def _ask(self, process: Process, question: dict[str, Any], owner: int, thread: int = 0) -> dict[str, Any]:
+        """Return the answer of a copy of `owner`. If it has none that takes the question, `thread` is to make one."""
         folder, pid = self._folder, process.pid
         if not ipc.post(folder, "question", pid, question):
             return {"failure": "the run's folder could not be written"}
@@ -70,7 +73,7 @@ class CrashAnalyzer:
                 os.kill(owner, signal.SIGCHLD)  # it is about to get one anyway, and its handler looks for messages
         role = "tester" if process.is_worker else "snapshot"
         was_alive = process.is_alive()
-        start = hopeful = time.monotonic()
+        start = hopeful = request_at = time.monotonic()
         while (answer := ipc.take(folder, "answer", pid)) is None:
             now = time.monotonic()
             everyone = processes.open_all(folder, processes.listing(folder))
@@ -83,6 +86,10 @@ class CrashAnalyzer:
                     may_come = linux.vitals(owner) is not None and process.is_alive() == was_alive
                 else:  # a copy that was made a moment ago may have no crash log yet
                     may_come = now - start < START_SECONDS
+                    if now >= request_at and process.is_alive():
+                        request_at = now + _REQUEST_SECONDS
+                        if now - start > _REQUEST_SECONDS or not any(copy.is_alive() for copy in copies):
+                            process.log.request_copy(thread)
                 if not may_come or now - start > PICK_UP_SECONDS:
                     ipc.take(folder, "question", pid)
                     return {"failure": "no process that holds the dataset was ready"}

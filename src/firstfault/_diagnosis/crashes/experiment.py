@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import pickle
 from array import array
@@ -19,6 +20,8 @@ TIME_LIMIT = 30.0
 LEAST_HANG_SECONDS = 3.0
 HANG_FACTOR = 50
 _NO_SWAP = ("", "")
+_UNFIT = "no earlier copy of the process was left, and a copy made afterwards did not load samples as usual"
+Load = Callable[[Trial], object]
 
 
 class Subject(Protocol):
@@ -52,24 +55,33 @@ def _at(position: int) -> Iterator[None]:
 
 
 class Experiment:
-    """Runs the trials. The question says how the process ended and what it was loading, and `answer` grows."""
+    """Runs the trials. The question says how the process ended and what it was loading, and `answer` grows.
+
+    A `late` copy was made in the middle of the sample, and has whatever an earlier sample damaged or this one left half
+    done. Its results count only if every control loads, and every try either loads or fails as the process did.
+    """
 
     def __init__(self, subject: Subject, question: dict[str, Any], answer: dict[str, Any]) -> None:
         self._subject, self._question, self._answer = subject, question, answer
         self._ending: str = question["ending"]
         self._limit = min(TIME_LIMIT, question["hang_after"]) if self._ending == HUNG else TIME_LIMIT
-        inherited = linux.files_being_read(os.getpid())
+        self._is_late: bool = answer.get("late", False)
+        inherited = [] if self._is_late else linux.files_being_read(os.getpid())
         self._open = [path for path in data_files(question["files"]) if path not in inherited]
 
     def run(self) -> None:
         """Test the stream, or the samples that were being loaded, and fill in the answer."""
         self._answer["dataset"] = self._subject.name
-        if self._subject.is_stream:
+        if self._is_late and self._question["heap_damaged"]:
+            self._answer["failure"] = (
+                "the crash was in the memory allocator, and no earlier copy of the process was left"
+            )
+        elif self._subject.is_stream:
             self._test_stream(self._question["index"] + 1)
         else:
             self._test_samples(*self._suspects())
 
-    def _start(self, load: Callable[[Trial], object], attempt: int = 0, **options: Any) -> Trial:
+    def _start(self, load: Load, attempt: int = 0, **options: Any) -> Trial:
         question = self._question
         prepare = functools.partial(self._subject.prepare, question["worker"], question["seed"], attempt)
         return Trial(prepare, load, **options)
@@ -84,7 +96,18 @@ class Experiment:
         if self._ending == HUNG:
             self._limit = min(self._question["hang_after"], max(LEAST_HANG_SECONDS, HANG_FACTOR * control.seconds))
 
-    def _conclude(self, failures: list[Trial], controlled: bool) -> bool:
+    def _control(self, others: list[Any], loading: Callable[[Any], Load]) -> tuple[Any, Trial | None]:
+        """Return another sample that loads, with its trial."""
+        controls = ((other, self._start(loading(other)).wait(self._limit)) for other in others)
+        if not self._is_late:
+            return next((pair for pair in controls if pair[1].ending == LOADED), (None, None))
+        loaded = list(itertools.takewhile(lambda pair: pair[1].ending == LOADED, controls))
+        return loaded[0] if loaded and len(loaded) == len(others) else (None, None)
+
+    def _conclude(self, tries: list[Trial], failures: list[Trial], controlled: bool) -> bool:
+        if self._is_late and not (controlled and all(trial.ending in (LOADED, self._ending) for trial in tries)):
+            self._answer["failure"] = _UNFIT
+            return False
         blamed = len(failures) >= NEEDED and controlled
         self._answer.update(tries=TRIES, failures=len(failures), controlled=controlled, blamed=blamed)
         self._answer.update(limit=self._limit, out_of_memory=any(trial.out_of_memory for trial in failures))
@@ -126,10 +149,12 @@ class Experiment:
             key = suspects[position]
         answer["sample"] = _shown(subject.underlying(key))
         others = [*subject.others(key), *(suspect for suspect in suspects if suspect is not key)][:TRIES]
-        controls = ((other, self._start(loading(other)).wait(self._limit)) for other in others)
-        good, control = next((pair for pair in controls if pair[1].ending == LOADED), (None, None))
+        good, control = self._control(others, loading)
         if control:
             self._set_hang_limit(control)
+        elif self._is_late:
+            answer["failure"] = _UNFIT
+            return
         starts: list[Callable[[], Trial]] = [
             functools.partial(self._start, loading(key), attempt, lines=self._question["lines"])
             for attempt in range(TRIES)
@@ -137,7 +162,7 @@ class Experiment:
         *tries, traced = self._run_all([*starts, lambda: self._start(loading(key), swap=_NO_SWAP)])
         shared = self._start(loading(good), swap=_NO_SWAP).wait(self._limit).files() if control else []
         self._name_file(traced.files(), shared)
-        if self._conclude([trial for trial in tries if trial.ending == self._ending], control is not None):
+        if self._conclude(tries, [trial for trial in tries if trial.ending == self._ending], control is not None):
             answer["key"] = pickle.dumps(key).hex()
 
     def _name_file(self, opened: list[str], shared: list[str]) -> None:
@@ -189,7 +214,7 @@ class Experiment:
             self._set_hang_limit(control)
         tries = self._run_all([lambda: first_as(suspect)] * TRIES)
         self._conclude(
-            [trial for trial in tries if trial.ending == self._ending and alike(trial) == [first]], controlled
+            tries, [trial for trial in tries if trial.ending == self._ending and alike(trial) == [first]], controlled
         )
 
 

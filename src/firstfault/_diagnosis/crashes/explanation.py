@@ -142,6 +142,8 @@ def _describe_sample(finding: Finding, incident: Incident) -> None:
         alone = "read first, that file" if is_stream else "loaded alone, it"
         tally = f"{answer['failures']} of {answer['tries']} times"
         finding.sample_test = f"{what}; {alone} {failed} {tally}, and another loads"
+        if answer.get("late"):
+            finding.notes.append(f"the sample was tested in a copy of the process that was made at the {event}")
         if len(answer.get("files", ())) > 1:
             finding.notes.append(f"the sample opens {', '.join(answer['files'])}")
     else:

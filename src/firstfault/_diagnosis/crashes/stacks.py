@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 from firstfault import _native
@@ -10,6 +11,7 @@ from firstfault._base import source
 from firstfault._base.findings import Frame, Phase
 
 _FIELDS = 5
+_ALLOCATOR = re.compile(r"(.*_)?(malloc|calloc|realloc|c?free|memalign)(_.*)?|_Py(Object|Mem)_\w*(alloc|Free)")
 # The innermost of these that is on the stack says what the framework was doing.
 _PHASES: dict[str, Phase] = {
     "/torch/utils/data/": "input",
@@ -43,6 +45,12 @@ class Stacks:
     def in_interpreter(self) -> bool:
         """Return whether the thread is in Python itself, and not in an extension or a library."""
         return self.own is None or _is_interpreter(self.own)
+
+    @property
+    def in_allocator(self) -> bool:
+        """Return whether the thread is inside the C runtime's or Python's allocator."""
+        inner = (frame for frame in self.native if frame["runtime"] or _is_interpreter(frame))
+        return any(_ALLOCATOR.fullmatch(frame["function"] or "") for frame in inner)
 
     @property
     def phase(self) -> Phase | None:

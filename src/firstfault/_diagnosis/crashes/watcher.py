@@ -114,14 +114,16 @@ class Watcher:
                 os.unlink(process.path)
 
     def _end_spare_snapshots(self) -> None:
-        """Keep only the newest snapshot of each process that lives, or that died while loading a sample."""
+        """Keep only the newest early and late snapshot of each process that lives, or died while loading a sample."""
         needed = {process.pid for process in self.living}
         needed |= {process.pid for process in self.dead if not process.settled and process.log.in_flight()}
         snapshots = [process for process in self.living if process.about.get("role") == "snapshot"]
+        kept = set()
         for snapshot in sorted(snapshots, key=lambda process: (process.about["started"], process.pid), reverse=True):
-            if snapshot.about["parent"] not in needed:
+            kind = snapshot.about["parent"], "late" in snapshot.about
+            if snapshot.about["parent"] not in needed or kind in kept:
                 snapshot.kill()
-            needed.discard(snapshot.about["parent"])
+            kept.add(kind)
 
     def _time_progress(self) -> None:
         programs = [process for process in self.living if not process.is_ours]

@@ -58,6 +58,9 @@ class _FetchHooks:
             if (now := time.monotonic()) >= state.context_due:
                 state.context_due = now + state.context_interval
                 self._note_context()
+            if now >= self._snapshot.due and not state.is_stream and not crash_log.copying:
+                with debug.tolerate():
+                    self._snapshot.renew()
             number = next(state.batches)
             scope = _native.SampleTracker(number if state.is_stream else keys)
             try:
@@ -80,10 +83,11 @@ class _FetchHooks:
                 return
             name = self._loaders.setdefault(loader, f"{_kind(loader.dataset)} {next(self._numbers)}")
             iterator._dataset_fetcher._firstfault = Watch(iterator._dataset_fetcher, name, trains=True)
-            self._snapshot.refresh(name, lambda: {key: LoaderSpec.of_loader(it) for it, key in self._loaders.items()})
+            self._snapshot.refresh(name)
 
     def _reset(self) -> None:
-        self._snapshot, self._noted_place = ForkedSnapshot(), object()
+        self._snapshot = ForkedSnapshot(lambda: {name: LoaderSpec.of_loader(it) for it, name in self._loaders.items()})
+        self._noted_place = object()
 
     def _note_context(self) -> None:
         frames = _native.Stack.capture(source.loop_variables).frames()
