@@ -157,11 +157,11 @@ format: $(VENV)/.ready
 	ruff format --quiet .
 	clang-format -i $(CXX_FILES)
 
-build/rivals/.ready: benchmarks/requirements-rivals.txt | $(VENV)/.ready
+build/rivals/.ready build/libraries/.ready: build/%/.ready: benchmarks/requirements-%.txt | $(VENV)/.ready
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) -r $<
 	touch $@
 
-bench: install build/rivals/.ready
+bench: install build/rivals/.ready build/libraries/.ready
 	status=0; for benchmark in benchmarks/bench_*.py; do $(BIN)/python $$benchmark || status=1; done; exit $$status
 
 # In the caller's own environment, as that is the one whose PyTorch was built for the GPU.

@@ -18,7 +18,7 @@ from serving import STEADY_HEAP, served
 from timing import Targets, Times, alternate_measured
 
 # For each model: the steps in one turn, the rounds, and the target.
-PLANS = {"MLP": (20, 30, 1.05), "LeNet": (2, 24, 1.01), "transformer": (1, 6, 1.01)}
+PLANS = {"MLP": (20, 30, 1.04), "LeNet": (2, 24, 1.01), "transformer": (1, 6, 1.01)}
 SIDES = ("unwatched", "watched", "unwatched again")
 STARTS = 6
 

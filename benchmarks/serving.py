@@ -17,20 +17,26 @@ POLICIES = {"watched": "stop", "watched under skip": "skip"}
 
 
 @contextlib.contextmanager
-def served(script: str, sides: Sequence[str], env: Mapping[str, str]) -> Iterator[dict[str, subprocess.Popen[str]]]:
-    """Runs `script serve` for each side. Exits afterwards unless the watched ones were watched throughout."""
+def served(
+    script: str,
+    sides: Sequence[str],
+    env: Mapping[str, str],
+    arguments: Sequence[str] = ("serve",),
+    verdict: str = "healthy",
+) -> Iterator[dict[str, subprocess.Popen[str]]]:
+    """Runs the script for each side. Exits afterwards unless the watched ones were watched throughout."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         servers = {}
         for side in sides:
             policy = POLICIES.get(side)
             run = ["-m", "firstfault", "run", "--on-fault", policy, "--out", f"{folder}/{policy}"] if policy else []
-            command = [sys.executable, *run, script, "serve"]
+            command = [sys.executable, *run, script, *arguments]
             servers[side] = stack.enter_context(subprocess.Popen(command, text=True, env=env, **pipes))
         yield servers
         for server in servers.values():
             server.communicate()
         for policy in filter(None, map(POLICIES.get, sides)):
             report = json.loads(Path(folder, policy, "report.json").read_text())
-            if report["verdict"] != "healthy" or report["coverage"]["unwatched"]:
+            if report["verdict"] != verdict or report["coverage"]["unwatched"]:
                 sys.exit(f"a watched side was not watched throughout: {report['verdict']}, {report['coverage']}")
