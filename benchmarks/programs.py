@@ -47,7 +47,7 @@ def measure(program: Path, size: int, seconds: float) -> Times:
             return sum(iteration_seconds(server, count) for server in servers.values())
 
         count, pair = 1, both(1)  # with the imports and any compilation
-        for _ in range(2):
+        for _ in range(4):  # a second call may compile again
             pair = both(count)
             count = math.ceil(2 * TURN_SECONDS / pair)
         rounds = max(FEWEST_ROUNDS, round(seconds / (count * pair)))
