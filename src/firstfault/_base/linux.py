@@ -135,6 +135,12 @@ def shared_memory() -> list[range]:
     return [range(*(int(end, 16) for end in row[0].split("-"))) for row in rows if row[1][1::2] == "ws"]
 
 
+def mapped_files() -> list[range]:
+    """Return the addresses at which a file is mapped privately: its pages take no memory until they are read."""
+    rows = [line.split() for line in _read("/proc/self/maps").splitlines()]
+    return [range(*(int(end, 16) for end in row[0].split("-"))) for row in rows if row[1][3] == "p" and row[4] != "0"]
+
+
 def devices_in_memory() -> set[str]:
     """Return the devices of the file systems that no disk holds, as MAJOR:MINOR."""
     mounts = _read("/proc/self/mountinfo").split("\n")

@@ -180,7 +180,8 @@ def _still_saved(events: Events) -> list[dict[str, Any]]:
     """Return the latest `saved` event of each path, unless the process has deleted that file since."""
     changes = sorted([*events.get("saved", []), *events.get("unsaved", [])], key=lambda event: event["time"])
     latest = {(event["part"], event["path"]): event for event in changes}
-    return [event for event in latest.values() if event["type"] == "saved"]
+    saved = [event for event in latest.values() if event["type"] == "saved"]
+    return sorted(saved, key=lambda event: event["kind"] != "capsule")
 
 
 def _facts(parts: Sequence[Part], events: Events, main: int) -> Facts:

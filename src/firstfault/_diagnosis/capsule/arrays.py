@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import safe_open
-from safetensors.numpy import save_file
 
-PORTABLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+from firstfault._diagnosis.capsule.blocks import DTYPES, Block, write_blocks
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
@@ -34,14 +33,20 @@ class Layout:
 
     def write(self, path: Path, names: Mapping[int, str]) -> list[dict[str, Any]]:
         """Write the file, and return how to make each array from it. `names` are by position."""
-        stored: dict[str, np.ndarray] = {}
+        stored: dict[str, Block] = {}
         views = []
         for number, array in enumerate(self._dense):
-            values, name = np.asarray(array, order="C"), block_name(number, names, stored)
-            stored[name] = values if values.dtype.name in PORTABLE else values.reshape(-1).view(np.uint8)
-            views.append({"block": name, "dtype": values.dtype.name, "shape": list(values.shape)})
-        save_file(stored, str(path))
+            dtype, name = array.dtype.name, block_name(number, names, stored)
+            is_portable = dtype in DTYPES and dtype != "bfloat16"  # which NumPy's reader does not know
+            pieces = _bytes(array)
+            stored[name] = Block(dtype, array.shape, pieces) if is_portable else Block("uint8", [array.nbytes], pieces)
+            views.append({"block": name, "dtype": dtype, "shape": list(array.shape)})
+        write_blocks(path, stored)
         return views
+
+
+def _bytes(array: Any) -> Iterator[np.ndarray]:
+    yield np.asarray(array, order="C").reshape(-1).view(np.uint8)
 
 
 class Arrays:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from firstfault._base import isolation
 from firstfault._base.catalogue import Message
 from firstfault._diagnosis.capsule import store
 from firstfault._runtime.session import Session
+from firstfault._store.runs import PRIVATE
 
 HOLDS_DATA = "# The capsule holds data: the batch, the weights, your source and the values that the step read."
 Work = Callable[[], Iterator[str]]  # yields why there is no capsule, or "" if there is one
@@ -21,9 +23,15 @@ class Refused(Exception):
 
 
 def keep(
-    session: Session, write: Callable[[Path], None], isolate: Callable[[Work], isolation.Outcome[str]] | None = None
+    session: Session,
+    write: Callable[[Path], None],
+    isolate: Callable[[Work], isolation.Outcome[str]] | None = None,
+    weights: Path | None = None,
 ) -> None:
-    """Have `write` make the capsule's folder, or warn. If it runs the program's code, `isolate` must run it."""
+    """Have `write` fill the capsule's folder, or warn. If it runs the program's code, `isolate` must run it.
+
+    The folder starts with a link to `weights`, which isolated code could not make. `write` removes it if it is unused.
+    """
     if not session.capsule_limit or (folder := store.folder_for(session.folder, os.getpid())).exists():
         return
     draft = folder.with_suffix(".part")
@@ -36,6 +44,10 @@ def keep(
             yield str(refusal)
 
     try:
+        draft.mkdir(PRIVATE)
+        if weights is not None:
+            with contextlib.suppress(OSError):  # a file system may have no links
+                os.link(weights, draft / store.WEIGHTS)
         with isolation.may_write(draft):
             outcome = isolate(work) if isolate else isolation.Outcome(next(work()))
         if outcome.result != "":

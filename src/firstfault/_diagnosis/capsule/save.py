@@ -15,7 +15,6 @@ from firstfault._diagnosis.capsule.collector import Collector
 from firstfault._diagnosis.capsule.keep import Refused
 from firstfault._runtime import integration
 from firstfault._runtime.session import Session
-from firstfault._store.runs import PRIVATE
 from firstfault._store.serialize import serialize
 
 
@@ -37,7 +36,7 @@ def added_objects(framework: str) -> Any:
 def write(
     folder: Path, limit: int, manifest: store.Manifest, step: Any, collector: Collector, name_of: Callable[[Any], Any]
 ) -> None:
-    """Pack the step and all that it needs into a new folder. `name_of` gives an array's name, or None."""
+    """Pack the step and all that it needs into the folder. `name_of` gives an array's name, or None."""
     packer = collector.packer
     main = packer.pack(step)
     collector.collect()
@@ -52,7 +51,6 @@ def write(
         for entry, original in zip(packer.shared, packer.originals, strict=True)
         if entry.keys() & {"part", "parts"} and (name := name_of(original))
     }
-    folder.mkdir(PRIVATE)
     (folder / store.OBJECTS).write_bytes(pickled)
     store.write_manifest(
         folder, {**manifest, "program": program, "tensors": layout.write(folder / store.TENSORS, names)}

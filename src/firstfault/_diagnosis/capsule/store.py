@@ -12,6 +12,7 @@ from firstfault._base.errors import UsageError
 
 FORMAT = 1
 MANIFEST, TENSORS, OBJECTS = "capsule.json", "tensors.safetensors", "objects.pickle"
+WEIGHTS = "weights.pt"  # only if some tensors are in the last good weights: a hard link to that file
 Manifest = dict[str, Any]
 
 
@@ -22,7 +23,7 @@ def folder_for(attempt: str | Path, pid: int) -> Path:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write the manifest, with the checksums of the other files and its own."""
-    files = {name: _checksum(folder / name) for name in (TENSORS, OBJECTS)}
+    files = {name: _checksum(folder / name) for name in (TENSORS, OBJECTS, WEIGHTS) if (folder / name).exists()}
     whole = {"format": FORMAT, "version": VERSION, **manifest, "files": files}
     (folder / MANIFEST).write_text(json.dumps({**whole, "crc32": _own_checksum(whole)}, indent=1))
 
@@ -38,7 +39,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise UsageError(f"{path} has format {manifest['format']}, and this firstfault reads {FORMAT}: upgrade it")
         if manifest.pop("crc32") != _own_checksum(manifest):
             raise ValueError
-        for name in (TENSORS, OBJECTS):
+        for name in (TENSORS, OBJECTS, *{WEIGHTS}.intersection(manifest["files"])):
             if _checksum(path := folder / name) != manifest["files"][name]:
                 raise ValueError
         faults = manifest["fault"], manifest["expected"]

@@ -57,6 +57,7 @@ class Incident:
     before_stop: Callable[[], None] | None = None
     save_capsule: Callable[[], None] | None = None
     save_weights: Callable[[], None] | None = None
+    weights_first: bool = False  # the capsule can then link to their file
     saving: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
@@ -98,13 +99,11 @@ class FaultHandler:
         elif incident.undo is not None:
             incident.undo()
         with pause_hang_timer(), incident.saving():
-            if not session.has_fault:
-                self._save_capsule(incident)
             if not (skips or goes_on):
-                if incident.before_stop is not None:
-                    incident.before_stop()
-                self._save_weights(incident)
+                self._save(incident, capsule=not session.has_fault, before_weights=incident.before_stop)
                 self._wait_for_writers(fatal=incident.fatal)
+            elif not session.has_fault:
+                self._save_capsule(incident)
         if skips:
             session.skipped(finding)
             return Action.SKIP
@@ -260,8 +259,7 @@ class FaultHandler:
         with pause_hang_timer(), incident.saving():
             earlier = self.session.damage.of_round(place)  # of a round of clients, the first counts
             if not any(damage.is_trial or damage.finding.kind == "divergence" for damage in earlier):
-                self._save_capsule(incident)
-                self._save_weights(incident)
+                self._save(incident)
         self.session.finding(finding, f"The program {signs.reason}, so the run goes on.", is_damage=True)
         if self._diagnosing_since is not None:
             self._spent += time.monotonic() - self._diagnosing_since
@@ -279,6 +277,15 @@ class FaultHandler:
         if self._on_fault is not None:
             self._on_fault(finding)
         self.session.fault(finding, fatal=fatal, ending=has_ended)
+
+    def _save(self, incident: Incident, capsule: bool = True, before_weights: Callable[[], None] | None = None) -> None:
+        if capsule and not incident.weights_first:
+            self._save_capsule(incident)
+        if before_weights is not None:
+            before_weights()
+        self._save_weights(incident)
+        if capsule and incident.weights_first:
+            self._save_capsule(incident)
 
     def _save_capsule(self, incident: Incident) -> None:
         ending.discard_capsule(self.session)

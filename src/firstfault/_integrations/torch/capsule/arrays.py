@@ -1,26 +1,36 @@
-"""Stores dense tensors in a safetensors file. Those that overlap share a block, and a view brings only its own part."""
+"""Stores dense tensors in a safetensors file. Those that overlap share a block, and a view brings only its own part.
+
+Large weights that the file of the last good weights has already are not written again: the capsule links to that file.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from firstfault._diagnosis.capsule.arrays import PORTABLE, block_name
+from firstfault._base import debug
+from firstfault._diagnosis.capsule import store
+from firstfault._diagnosis.capsule.arrays import block_name
+from firstfault._diagnosis.capsule.blocks import DTYPES, Block, write_blocks
 from firstfault._integrations.torch import tensors
 
-_PORTABLE = (*PORTABLE, "bfloat16")
+if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.checkpoint import LastGood
+
 _WIDEST = 16  # bytes in a value
+_PIECE_BYTES = 4 << 20
+# A link brings the whole file to wherever the capsule is copied. It must save this much, and this share of the file.
+_LEAST_LINKED_BYTES, _LEAST_LINKED_SHARE = 4 << 20, 0.2
 
 
 @dataclass
-class _Block:
+class _Range:
     """A range of one storage, and the tensors that lie in it."""
 
     start: int  # in bytes of the storage
@@ -31,9 +41,9 @@ class _Block:
 class Layout:
     """Writes tensors to a file. Its `size` is known before any value is copied."""
 
-    def __init__(self, dense: Sequence[Tensor]) -> None:
-        self._dense = dense
-        self._blocks: list[_Block] = []
+    def __init__(self, dense: Sequence[Tensor], last_good: LastGood | None = None) -> None:
+        self._dense, self._last_good = dense, last_good
+        self._blocks: list[_Range] = []
         self._alone: list[int] = []
         storages: dict[int, list[int]] = {}
         for number, tensor in enumerate(dense):
@@ -50,49 +60,66 @@ class Layout:
 
     def write(self, path: Path, names: Mapping[int, str]) -> list[dict[str, Any]]:
         """Write the file, and return how to make each tensor from it. `names` are by position."""
-        stored: dict[str, Tensor] = {}
-        views: dict[int, dict[str, Any]] = {}
+        stored: dict[str, Block] = {}
+        views = self._linked(path.with_name(store.WEIGHTS))
 
-        def add(number: int, values: Tensor) -> str:
-            stored[name := block_name(number, names, stored)] = values
+        def add(number: int, block: Block) -> str:
+            stored[name := block_name(number, names, stored)] = block
             return name
 
-        for number in self._alone:
+        for number in (number for number in self._alone if number not in views):
             tensor = self._dense[number]
-            values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-            portable = tensors.dtype_name(tensor) in _PORTABLE
-            name = add(number, values if portable else _bytes_of(values))
-            views[number] = _view(name, tensor, values.stride(), 0)
-        for block in self._blocks:
-            number, first = next(iter(block.members.items()))
-            has_one_dtype = len({member.dtype for member in block.members.values()}) == 1
-            start = block.start if has_one_dtype else block.start - block.start % _WIDEST
-            values = _bytes_of(first)[start : block.end].to("cpu", copy=True)
-            typed = has_one_dtype and tensors.dtype_name(first) in _PORTABLE
-            name = add(number, values.view(first.dtype) if typed else values)
-            for number, view in block.members.items():
+            dtype, pieces = tensors.dtype_name(tensor), _values(tensor)
+            block = Block(dtype, tensor.shape, pieces) if dtype in DTYPES else Block("uint8", [tensor.nbytes], pieces)
+            views[number] = _view(add(number, block), tensor, torch.empty(tensor.shape, device="meta").stride(), 0)
+        for part in (part for part in self._blocks if views.keys().isdisjoint(part.members)):
+            number, first = next(iter(part.members.items()))
+            has_one_dtype = len({member.dtype for member in part.members.values()}) == 1
+            start = part.start if has_one_dtype else part.start - part.start % _WIDEST
+            dtype = tensors.dtype_name(first) if has_one_dtype and tensors.dtype_name(first) in DTYPES else "uint8"
+            name = add(number, Block(dtype, [(part.end - start) // DTYPES[dtype][1]], _pieces(first, start, part.end)))
+            for number, view in part.members.items():
                 views[number] = _view(name, view, view.stride(), (_span(view)[0] - start) // view.element_size())
-        save_file(stored, str(path))
+        write_blocks(path, stored)
         return [views[number] for number in range(len(views))]
+
+    def _linked(self, link: Path) -> dict[int, dict[str, Any]]:
+        """Return the views of the tensors that are in the last good weights, or remove the link if it does not pay."""
+        if self._last_good is None or not link.exists():
+            return {}
+        views, size = {}, 0
+        for number, tensor in enumerate(self._dense):
+            if tensor.numel() and (key := self._last_good.key_of(tensor)):
+                views[number] = _view(list(key), tensor, tensor.stride(), int(tensor.storage_offset()))
+                size += tensor.nbytes
+        if size >= max(_LEAST_LINKED_BYTES, _LEAST_LINKED_SHARE * link.stat().st_size):
+            with debug.tolerate():  # an optimizer's state may hold the program's own classes
+                _load(link)
+                return views
+        link.unlink()
+        return {}
 
 
 class Arrays:
-    """Reads the file that a `Layout` wrote."""
+    """Reads the files that a `Layout` wrote."""
 
     def __init__(self, path: Path, views: list[dict[str, Any]]) -> None:
         self._file: Any = safe_open(str(path), "pt")
         self._views = views
         self._blocks: dict[str, Tensor] = {}
+        is_linked = any(isinstance(view["block"], list) for view in views)
+        self._last_good = _load(path.with_name(store.WEIGHTS)) if is_linked else {}
 
     def get(self, number: int) -> Tensor:
         """Return the tensor at this position. It shares memory with those that it overlapped."""
         view = self._views[number]
-        device = available(view["device"])
-        if view["block"] not in self._blocks:
-            self._blocks[view["block"]] = self._file.get_tensor(view["block"]).to(device, copy=True)
-        storage = self._blocks[view["block"]].untyped_storage()
+        device, name = available(view["device"]), view["block"]
+        if (key := str(name)) not in self._blocks:
+            is_own = isinstance(name, str)
+            block = self._file.get_tensor(name) if is_own else _bytes_of(self._last_good[name[0]][name[1]])
+            self._blocks[key] = block.to(device, copy=True)
         tensor = torch.empty(0, dtype=getattr(torch, view["dtype"]), device=device)
-        return tensor.set_(storage, view["offset"], view["shape"], view["strides"])
+        return tensor.set_(self._blocks[key].untyped_storage(), view["offset"], view["shape"], view["strides"])
 
 
 def available(name: str) -> torch.device:
@@ -106,12 +133,12 @@ def available(name: str) -> torch.device:
     return device if (device.index or 0) < backend.device_count() else torch.device(device.type, 0)
 
 
-def _overlapping(members: dict[int, Tensor]) -> list[_Block]:
-    blocks: list[_Block] = []
+def _overlapping(members: dict[int, Tensor]) -> list[_Range]:
+    blocks: list[_Range] = []
     for number in sorted(members, key=lambda number: _span(members[number])):
         start, end = _span(members[number])
         if not blocks or start >= blocks[-1].end:
-            blocks.append(_Block(start, end))
+            blocks.append(_Range(start, end))
         blocks[-1].end = max(blocks[-1].end, end)
         blocks[-1].members[number] = members[number]
     return blocks
@@ -127,7 +154,24 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _view(block: str, tensor: Tensor, strides: Sequence[int], offset: int) -> dict[str, Any]:
+def _values(tensor: Tensor) -> Iterator[Any]:
+    if tensor.numel():
+        tensor = tensor.contiguous()
+        yield from _pieces(tensor, *_span(tensor))
+
+
+def _pieces(tensor: Tensor, start: int, end: int) -> Iterator[Any]:
+    """Yield a range of a tensor's storage. It is copied, as a storage that NumPy has seen can never be resized."""
+    piece = torch.empty(min(end - start, _PIECE_BYTES), dtype=torch.uint8, device="cpu")
+    for part in _bytes_of(tensor)[start:end].split(_PIECE_BYTES):
+        yield piece[: len(part)].copy_(part).numpy()
+
+
+def _load(last_good: Path) -> Any:
+    return torch.load(str(last_good), "cpu", weights_only=True, mmap=True)
+
+
+def _view(block: str | list[str], tensor: Tensor, strides: Sequence[int], offset: int) -> dict[str, Any]:
     return {
         "block": block,
         "dtype": tensors.dtype_name(tensor),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 import os
@@ -27,15 +28,17 @@ from firstfault._integrations.torch.names import Names
 from firstfault._runtime.session import Session
 
 if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.checkpoint import LastGood
     from firstfault._integrations.torch.checks.diagnoser import Diagnosis
 
 
-def write(folder: Path, session: Session, diagnosis: Diagnosis, diverged: bool) -> None:
+def write(folder: Path, session: Session, diagnosis: Diagnosis, diverged: bool, last_good: LastGood) -> None:
     """Write the capsule, or raise Refused. This runs the program's code."""
     names, library = Names(), set[types.CodeType]()
     step, expected, ran = _failing_step(diagnosis, names, library)
     members, gradients, earlier = step.contents()
     packer = (save.added_objects("torch") or objects).Packer(earlier, gradients)
+    packer.layout = functools.partial(packer.layout, last_good=last_good)
     collector = _Collector(packer, session.started, ran, library)
     found = [(part, names.module(part) or "" if isinstance(part, Module) else names.tensor(part)) for part in members]
     main = {"scene": step.encode(collector.selection), "names": [pair for pair in found if pair[1] is not None]}

@@ -20,26 +20,46 @@ if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.diagnoser import Diagnoser
 
 FORMAT = 1
+FROZEN = "left out"  # no variable has this name
 
 
-def save_last_good(diagnoser: Diagnoser) -> None:
-    """Save a checkpoint in the run folder, with the lines that load it."""
+class LastGood:
+    """Saves the last good weights of one fault, and tells its capsule which tensors that file has."""
 
-    def write(path: Path, shown: str) -> list[str]:
-        if not (checkpoint := _Checkpoint(diagnoser)).lines:
+    def __init__(self, diagnoser: Diagnoser) -> None:
+        self.path: Path | None = None
+        self._diagnoser = diagnoser
+        self._saved: dict[int, tuple[tuple[str, str], Tensor]] = {}  # by address, which the tensor keeps from reuse
+
+    def save(self) -> None:
+        """Save a checkpoint in the run folder, with the lines that load it."""
+        last_good.save(self._diagnoser.session, ".pt", self._write)
+
+    def key_of(self, tensor: Tensor) -> tuple[str, str] | None:
+        """Return the model and the entry in the file whose storage this tensor lies in."""
+        return saved[0] if (saved := self._saved.get(tensors.address(tensor))) else None
+
+    def _write(self, path: Path, shown: str) -> list[str]:
+        if not (checkpoint := _Checkpoint(self._diagnoser)).lines:
             return []
+        path.unlink(missing_ok=True)  # an earlier capsule may link to it
         torch.save(checkpoint.contents, path)
+        entries = [((name, key), it) for name in checkpoint.models for key, it in checkpoint.contents[name].items()]
+        # A model's extra state may be anything, and a capsule must not take along what its step does not read.
+        if all(type(value) is Tensor for _, value in entries):
+            dense = (entry for entry in entries if entry[1].layout == torch.strided)
+            self.path, self._saved = path, {tensors.address(value): (key, value) for key, value in dense}
         return [f"saved = torch.load({shown!r})", *checkpoint.lines]
-
-    last_good.save(diagnoser.session, ".pt", write)
 
 
 class _Checkpoint:
-    """Collects the state of all that has been trained, without its damaged parts."""
+    """Collects the state of all that has been trained, without its damaged parts and its frozen weights."""
 
     def __init__(self, diagnoser: Diagnoser) -> None:
         self.contents: dict[str, Any] = {"format": FORMAT}
         self.lines: list[str] = []
+        self.models: list[str] = []
+        self._frozen = diagnoser.frozen
         self._earlier = {tensors.address(now): then for checks in diagnoser.buffers for now, then in checks.earlier()}
         progresses = [progress for progress in (*diagnoser.optimizers.values(), diagnoser.by_hand) if progress.steps]
         trained = {id(p): p for progress in progresses for p in progress.parameters() if p is not None}
@@ -58,6 +78,10 @@ class _Checkpoint:
 
     def _add_model(self, model: torch.nn.Module) -> None:
         state, left_out = model.state_dict(), []
+        unchanged = {_place(weight) for weight in model.parameters() if self._frozen.has(weight)}
+        frozen = [key for key, value in state.items() if unchanged and _place(value) in unchanged]
+        for key in frozen:
+            del state[key]
         for key, value in list(state.items()):
             if isinstance(value, Tensor):
                 earlier = self._earlier.get(tensors.address(value))
@@ -66,8 +90,13 @@ class _Checkpoint:
                     left_out.append(key)
                     del state[key]
         name = self._add(model, "model", state)
-        ending = f", strict=False)  # without the damaged {', '.join(left_out[:3])}" if left_out else ")"
-        self.lines.append(f"{name}.load_state_dict(saved[{name!r}]{ending}{', ...' if left_out[3:] else ''}")
+        self.models.append(name)
+        without = [f"the damaged {', '.join(left_out[:3])}{', ...' if left_out[3:] else ''}"] if left_out else []
+        if frozen:
+            self.contents.setdefault(FROZEN, {})[name] = frozen
+            without.append("the frozen weights: make or load those as the program does")
+        ending = f", strict=False)  # without {', and '.join(without)}" if without else ")"
+        self.lines.append(f"{name}.load_state_dict(saved[{name!r}]{ending}")
 
     def _add_optimizer(self, optimizer: Optimizer) -> None:
         state = optimizer.state_dict()
@@ -82,6 +111,13 @@ class _Checkpoint:
             name += "_"
         self.contents[name] = state
         return name
+
+
+def _place(value: object) -> object:
+    """Return what a weight has in common with its entry in a state dictionary."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
+        return None
+    return tensors.address(value), value.storage_offset(), value.shape
 
 
 def _variable_for(value: object) -> str | None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import functools
 import shlex
 import threading
 import weakref
@@ -31,6 +30,7 @@ from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.search import run_context
 from firstfault._integrations.torch import compat
 from firstfault._integrations.torch.checks.aggregations import AggregationChecks
+from firstfault._integrations.torch.checks.frozen import FrozenWeights
 from firstfault._integrations.torch.checks.progress import Models, OptimizerProgress, Optimizers
 from firstfault._integrations.torch.diagnose.plan import Plan
 from firstfault._runtime.damage import FINITE_DAMAGE
@@ -94,6 +94,7 @@ class Diagnoser:
         self.aggregations = AggregationChecks(self)
         self.recent = collections.deque[OptimizerProgress](maxlen=4)  # also of optimizers that are gone
         self.models = Models()
+        self.frozen = FrozenWeights()
         self.buffers: weakref.WeakSet[BufferChecks] = weakref.WeakSet()
         self.checkers: weakref.WeakSet[ThreadChecker] = weakref.WeakSet()
         self.behind: set[DeviceChecks] = set()  # those with deferred checks, which must outlast their threads
@@ -245,16 +246,18 @@ class Diagnoser:
 
     def _add_savers(self, incident: Incident, diagnosis: Diagnosis) -> None:
         from firstfault._diagnosis.capsule.keep import keep
-        from firstfault._integrations.torch.checks.checkpoint import save_last_good
+        from firstfault._integrations.torch.checks.checkpoint import LastGood
+
+        last_good = LastGood(self)
 
         def write(folder: Path, diverged: bool = incident.finding.kind == "divergence") -> None:
             from firstfault._integrations.torch.capsule import save
 
-            save.write(folder, self.session, diagnosis, diverged)
+            save.write(folder, self.session, diagnosis, diverged, last_good)
 
         if diagnosis.plan is not None or diagnosis.update is not None:
-            incident.save_capsule = functools.partial(keep, self.session, write, self.isolated)
-        incident.save_weights = functools.partial(save_last_good, self)
+            incident.save_capsule = lambda: keep(self.session, write, self.isolated, last_good.path)
+        incident.save_weights, incident.weights_first = last_good.save, True
 
     def _describe_model(self, incident: Incident, parameters: list[Tensor] | None) -> list[OptimizerProgress]:
         """Fill in which model is at stake, and return the progress of its optimizers."""

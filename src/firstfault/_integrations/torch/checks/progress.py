@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from firstfault import _native
+from firstfault._base import debug
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.policy.handler import FaultHandler
@@ -53,6 +54,8 @@ class OptimizerProgress:
         with compat.DisableTorchFunction():
             names = names_within(diagnoser.models.values(), parameters)
             diagnoser.session.metadata.attach(self.history, names, parameters)
+            with debug.tolerate():  # without the checksums, frozen weights are saved like any others
+                diagnoser.frozen.note(diagnoser.models.values())
         diagnoser.loop_contexts.add(diagnoser.context.steps)
 
     def release(self) -> None:
