@@ -25,7 +25,7 @@ inline std::optional<ArrayView> view_on_host(PyObject* tensor) {
 // Returns whether this is a torch.Tensor of any kind. Never imports PyTorch.
 bool is_tensor(PyObject* object);
 
-// Makes `view_tensor` work as it does with a PyTorch that has no DLPack exchange API, or stops that. For tests.
+// Makes `view_tensor` work as it does with a PyTorch whose layout is not known, or stops that. For tests.
 void force_tensor_fallback(bool forced);
 
 // Holds a view of any host array, with whatever must stay alive for it to be read.

@@ -20,14 +20,6 @@ struct Tensor {
   std::uint64_t byte_offset;
 };
 
-// Mirrors the table of functions through which a framework describes its tensors.
-struct ExchangeApi {
-  std::uint32_t major, minor;
-  const void* older_api;
-  const void* unused_functions[3];
-  int (*describe)(void* object, Tensor* tensor);  // sets a Python error unless it returns 0
-};
-
 constexpr std::int32_t kHost = 1;
 
 constexpr int type_key(int code, int bits) { return code * 256 + bits; }

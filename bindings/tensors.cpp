@@ -8,98 +8,18 @@
 #include <string_view>
 
 #include "arrays.h"
-#include "dlpack.h"
+#include "tensor_layout.h"
 
 namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace firstfault::python {
 namespace {
-
-// Runs a Python `with` block.
-class Entered {
- public:
-  explicit Entered(nb::object manager) : manager_(std::move(manager)) { manager_.attr("__enter__")(); }
-  Entered(const Entered&) = delete;
-  Entered& operator=(const Entered&) = delete;
-  ~Entered() {
-    PyObject* result = PyObject_CallMethod(manager_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None);
-    if (result == nullptr) PyErr_Clear();
-    Py_XDECREF(result);
-  }
-
- private:
-  nb::object manager_;
-};
-
-std::uint64_t word_at(std::uintptr_t base, std::size_t offset) {
-  std::uint64_t word = 0;
-  std::memcpy(&word, reinterpret_cast<const void*>(base + offset), sizeof word);
-  return word;
-}
-
-// Reads two fields of a tensor in place. DLPack describes a negated view, a tensor of implicit zeros and one whose
-// storage was freed as if they were ordinary, and asking a tensor about these goes through __torch_function__. Its
-// dispatch keys and storage offset tell them all apart, so those two fields are read in place. Where they lie is found
-// by looking at tensors with known values.
-struct Shortcut {
-  const dlpack::ExchangeApi* api;
-  std::size_t impl_at;  // in the Python object; the next two are in the TensorImpl that it points to
-  std::size_t keys_at;
-  std::size_t storage_offset_at;
-  std::uint64_t ordinary_keys;
-  std::uint64_t host_keys;  // those of them that a tensor elsewhere lacks
-};
-
-struct Known {
-  std::uintptr_t base;
-  std::uint64_t value;
-};
-
-std::optional<std::size_t> find_field(Known first, Known second, std::size_t limit) {
-  for (std::size_t offset = 0; offset + sizeof(std::uint64_t) <= limit; offset += sizeof(std::uint64_t)) {
-    if (word_at(first.base, offset) == first.value && word_at(second.base, offset) == second.value) return offset;
-  }
-  return std::nullopt;
-}
-
-std::optional<Shortcut> find_shortcut(nb::handle torch) try {
-  constexpr std::size_t kImplBytes = 192;
-  const nb::object capsule = torch.attr("Tensor").attr("__dlpack_c_exchange_api__");
-  const auto* api = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  if (api == nullptr) throw nb::python_error();
-  if (api->major != 1 || api->describe == nullptr) return std::nullopt;
-
-  // The first tensor may arrive under any of the program's modes, which must neither see nor alter these two.
-  const nb::object core = torch.attr("_C");
-  const Entered no_functions(core.attr("DisableTorchFunction")());
-  const Entered no_inference(core.attr("_InferenceMode")(false));
-  const Entered no_dispatch(core.attr("_DisableTorchDispatch")());
-  const Entered no_transforms(core.attr("_DisableFuncTorch")());
-  const nb::object plain = torch.attr("empty")(64, "device"_a = "cpu").attr("narrow")(0, 37, 5);
-  const nb::object negated = plain.attr("narrow")(0, 2, 3).attr("_neg_view")();
-
-  const auto address = [](nb::handle tensor) { return reinterpret_cast<std::uintptr_t>(tensor.ptr()); };
-  const auto impl = [](nb::handle tensor) { return nb::cast<std::uintptr_t>(tensor.attr("_cdata")); };
-  const auto keys = [&](nb::handle tensor) {
-    return nb::cast<std::uint64_t>(core.attr("_dispatch_keys")(tensor).attr("raw_repr")());
-  };
-  const auto impl_at = find_field({address(plain), impl(plain)}, {address(negated), impl(negated)},
-                                  nb::cast<std::size_t>(core.attr("TensorBase").attr("__basicsize__")));
-  const auto keys_at = find_field({impl(plain), keys(plain)}, {impl(negated), keys(negated)}, kImplBytes);
-  const auto storage_offset_at = find_field({impl(plain), 37}, {impl(negated), 39}, kImplBytes);
-  if (!impl_at || !keys_at || !storage_offset_at || keys(plain) == keys(negated)) return std::nullopt;
-  const nb::object elsewhere = torch.attr("empty")(1, "device"_a = "meta");
-  return Shortcut{api, *impl_at, *keys_at, *storage_offset_at, keys(plain), keys(plain) & ~keys(elsewhere)};
-} catch (const std::exception&) {
-  return std::nullopt;
-}
 
 // Never released, as tensors may be viewed until the interpreter is gone.
 struct Torch {
   PyTypeObject* tensor;
   nb::object lazy, strided, plain_dispatch, disable_functions;
-  std::optional<Shortcut> shortcut;
+  std::optional<TensorLayout> layout;
 };
 
 const Torch* loaded_torch = nullptr;
@@ -115,7 +35,7 @@ const Torch* load_torch() try {
                            module.attr("strided"),
                            tensor.attr("__torch_dispatch__"),
                            module.attr("_C").attr("DisableTorchFunction"),
-                           find_shortcut(module)};
+                           TensorLayout::find(module)};
   return loaded_torch;
 } catch (const std::exception&) {
   return nullptr;  // PyTorch is still being imported.
@@ -154,23 +74,12 @@ bool fill_from_attributes(const Torch& torch, nb::handle tensor, ArrayView& view
 }
 
 bool fill(const Torch& torch, PyObject* tensor, ArrayView& view) {
-  if (!torch.shortcut || fallback_forced) return fill_from_attributes(torch, tensor, view);
-  const Shortcut& shortcut = *torch.shortcut;
-  const std::uintptr_t impl = word_at(reinterpret_cast<std::uintptr_t>(tensor), shortcut.impl_at);
+  if (!torch.layout || fallback_forced) return fill_from_attributes(torch, tensor, view);
+  const TensorLayout& layout = *torch.layout;
+  const std::uintptr_t impl = layout.impl(tensor);
   if (impl == 0) return false;
-  if (const std::uint64_t keys = word_at(impl, shortcut.keys_at); (keys & ~shortcut.ordinary_keys) != 0)
-    return (keys & shortcut.host_keys) != 0 && fill_from_attributes(torch, tensor, view);
-  dlpack::Tensor described;
-  if (shortcut.api->describe(tensor, &described) != 0) {
-    PyErr_Clear();
-    return false;
-  }
-  // Types of under 8 bits are described as the bytes that hold them.
-  if (described.type_bits == 8 && described.type_code <= 1) return fill_from_attributes(torch, tensor, view);
-  if (!dlpack::fill(described, view)) return false;
-  const std::uint64_t offset = word_at(impl, shortcut.storage_offset_at) * (described.type_bits / 8);
-  if (view.data != nullptr && reinterpret_cast<std::uintptr_t>(view.data) != offset) return true;
-  return view.count() == 0 && !is_lazy(torch, tensor);
+  if (!layout.is_ordinary(impl)) return layout.is_on_host(impl) && fill_from_attributes(torch, tensor, view);
+  return layout.describe(impl, view) && (layout.count(impl) > 0 || !is_lazy(torch, tensor));
 }
 
 bool is_switched_on(const char* name) noexcept {
@@ -181,6 +90,11 @@ bool is_switched_on(const char* name) noexcept {
 }  // namespace
 
 bool device_path_forced = is_switched_on("FIRSTFAULT_DEVICE_PATH");
+
+const TensorLayout* tensor_layout() {
+  const Torch* torch = loaded_torch != nullptr ? loaded_torch : load_torch();
+  return torch != nullptr && torch->layout ? &*torch->layout : nullptr;
+}
 
 bool is_tensor(PyObject* object) {
   const Torch* torch = loaded_torch != nullptr ? loaded_torch : load_torch();

@@ -1,17 +1,10 @@
 #include "crash/python_stack.h"
 
-#include <Python.h>
-#include <frameobject.h>
-
-#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030C0000
-#define Py_BUILD_CORE
-#include <internal/pycore_frame.h>
-#undef Py_BUILD_CORE
-#endif
-
 #include <array>
 #include <charconv>
 #include <cstdint>
+
+#include "frames.h"
 
 namespace firstfault::python {
 namespace {
@@ -67,46 +60,12 @@ class Writer {
   std::size_t used_ = 0, whole_ = 0;
 };
 
-#if PY_VERSION_HEX >= 0x030C0000
-
-// How a frame begins in these versions, whose own header is not for C++.
-struct FrameStart {
-  std::uintptr_t code;  // from 3.14 on, with flags in its lowest bits
-  FrameStart* previous;
-};
-
 void walk(PyThreadState* thread, Writer& writer) {
-#if PY_VERSION_HEX >= 0x030D0000
-  auto* frame = reinterpret_cast<FrameStart*>(thread->current_frame);
-#else
-  auto* frame = reinterpret_cast<FrameStart*>(thread->cframe->current_frame);
-#endif
-  for (; frame != nullptr; frame = frame->previous) {
-    auto* code = reinterpret_cast<PyCodeObject*>(frame->code & ~std::uintptr_t{3});
-    if (code == nullptr || !PyCode_Check(code)) continue;
-    if (PyUnicode_CompareWithASCIIString(code->co_filename, "<shim>") == 0) continue;
-    const int offset = PyUnstable_InterpreterFrame_GetLasti(reinterpret_cast<_PyInterpreterFrame*>(frame));
-    if (!writer.frame(code, offset)) return;
+  for (RunningFrame frame = RunningFrame::of(thread); frame; frame = frame.caller()) {
+    PyCodeObject* code = frame.code();
+    if (code != nullptr && !RunningFrame::is_added(code) && !writer.frame(code, frame.offset())) return;
   }
 }
-
-#elif PY_VERSION_HEX >= 0x030B0000
-
-void walk(PyThreadState* thread, Writer& writer) {
-  for (_PyInterpreterFrame* frame = thread->cframe->current_frame; frame != nullptr; frame = frame->previous) {
-    if (!writer.frame(frame->f_code, _PyInterpreterFrame_LASTI(frame) * 2)) return;
-  }
-}
-
-#else
-
-void walk(PyThreadState* thread, Writer& writer) {
-  for (PyFrameObject* frame = thread->frame; frame != nullptr; frame = frame->f_back) {
-    if (!writer.frame(frame->f_code, frame->f_lasti * 2)) return;
-  }
-}
-
-#endif
 
 }  // namespace
 

@@ -7,9 +7,11 @@
 
 #include <algorithm>
 
+#include "tape/copies.h"
 #include "tape/gates.h"
 #include "tape/structure.h"
 #include "tape/tape.h"
+#include "tape/thunks.h"
 
 using namespace nanobind::literals;
 
@@ -47,7 +49,8 @@ void bind_entries(nb::module_& module) {
       .value("MULTIPLIES", kMultiplies)
       .value("DIVIDES", kDivides)
       .value("INVERTS", kInverts)
-      .value("RAISES", kRaises);
+      .value("RAISES", kRaises)
+      .value("WRITES_PART", kWritesPart);
   nb::class_<Stack>(module, "Stack")
       .def_static("capture", &Stack::capture,
                   nb::sig("def capture(loop_variables: Callable[[CodeType, int], list[tuple[str, int]]], /) -> Stack"))
@@ -66,7 +69,8 @@ void bind_entries(nb::module_& module) {
                    })
       .def_prop_ro("from_model",
                    [](const Argument& argument) { return (argument.lineage & (kFromModel | kFromGradient)) != 0; })
-      .def_prop_ro("before", [](const Argument& argument) { return or_none(argument.before); })
+      .def_prop_ro("before", [](const Argument& argument) { return argument.before.is_valid() ? tensor_from(argument.before) : nb::none(); })
+      .def_prop_ro("is_copied", [](const Argument& argument) { return argument.before.is_valid(); })
       .def_prop_ro("batch", [](const Argument& argument) { return or_none(argument.batch); });
   nb::class_<Entry>(module, "Entry")
       .def_ro("id", &Entry::id)
@@ -89,10 +93,15 @@ void bind_entries(nb::module_& module) {
       .def_prop_ro("from_gradient", [](const Entry& entry) { return (entry.lineage & kFromGradient) != 0; })
       .def_prop_ro("stalled", [](const Entry& entry) { return (entry.lineage & kStalled) != 0; })
       .def_prop_ro("callable", [](const Entry& entry) { return strong(entry.callable, entry.weak); })
-      .def_prop_ro("args", [](const Entry& entry) { return or_none(entry.args); })
-      .def_prop_ro("kwargs", [](const Entry& entry) { return or_none(entry.kwargs); })
+      .def_prop_ro("args", [](const Entry& entry) { return entry.frozen.rebuild(Tape::context()->placeholders).first; })
+      .def_prop_ro("kwargs", [](const Entry& entry) { return entry.frozen.rebuild(Tape::context()->placeholders).second; })
       .def_prop_ro(
-          "rng", [](const Entry& entry) { return or_none(entry.rng); },
+          "rng",
+          [](const Entry& entry) -> nb::object {
+            if (!entry.rng) return nb::none();
+            const std::string regions = entry.rng->regions();
+            return nb::make_tuple(entry.rng->generator_states(), nb::bytes(regions.data(), regions.size()));
+          },
           nb::sig("def rng(self) -> tuple[list[Any], bytes] | None"))
       .def_prop_ro(
           "autocast", [](const Entry& entry) { return or_none(entry.autocast); },
@@ -122,7 +131,6 @@ void bind_context(nb::module_& module) {
       .def_rw("optimizer_stepped", &Context::optimizer_stepped)
       .def_rw("has_backward", &Context::has_backward)
       .def_rw("generators", &Context::generators)
-      .def_rw("generator_region", &Context::generator_region)
       .def_rw("regions", &Context::regions)
       .def("watch_signs", [](Context& context) { context.origins.negatives_matter = true; })
       .def(
@@ -133,6 +141,7 @@ void bind_context(nb::module_& module) {
           "origin_of_negative",
           [](const Context& context, nb::handle tensor) { return or_none(context.origins.of_negative(tensor.ptr())); },
           nb::sig("def origin_of_negative(self, tensor: object, /) -> tuple[Entry, None] | None"))
+      .def("pass_on_origin", [](Context& context, nb::handle from, nb::handle to) { context.origins.pass_on(from.ptr(), to.ptr()); })
       .def("forget_origins",
            [](Context& context) {
              context.origins.clear();
@@ -187,7 +196,7 @@ void bind_tape(nb::module_& module) {
           "notes", [](const TapeSnapshot& snapshot) { return or_none(snapshot.notes); },
           nb::sig("def notes(self) -> Any"));
   nb::class_<Tape>(module, "Tape")
-      .def(nb::init<Context&, nb::object>(), "context"_a, "mode"_a)
+      .def(nb::init<Context&>(), "context"_a)
       .def_prop_rw(
           "hooks", [](const Tape& tape) { return or_none(tape.hooks); },
           [](Tape& tape, nb::object hooks) { tape.hooks = std::move(hooks); })
@@ -217,7 +226,7 @@ void bind_tape(nb::module_& module) {
       .def("step", &Tape::step, nb::sig("def step(self, run: object, args: tuple, kwargs: dict, /) -> Any"))
       .def("remember_step", [](Tape& tape, StepHistory& history, const std::vector<double>& norms,
                                nb::handle groups) { return tape.remember_step(history, norms, groups); })
-      .def("moment", &Tape::snapshot)
+      .def("snapshot", &Tape::snapshot)
       .def("exchange", &Tape::exchange)
       .def("observe", &Tape::observe, "loss"_a.none(), "input_scale"_a.none())
       .def("take_back_step", &Tape::take_back_step)
@@ -235,13 +244,13 @@ void bind_tape(nb::module_& module) {
       .def(
           "live_outputs", [](Tape& tape, EntryId id) { return tape.entries().live_outputs(id); },
           nb::sig("def live_outputs(self, entry: int, /) -> list[tuple[int, Any]]"))
-      .def("clear", [](Tape& tape) { tape.entries().clear(); })
+      .def("clear", &Tape::clear)
       .def(
           "call_as",
           [](Tape& tape, Kind kind, nb::handle run, nb::handle subject, const nb::tuple& args, const nb::dict& kwargs,
              bool holds_borrowed) {
             return checked(
-                tape.call({kind, run.ptr(), subject.ptr(), args.ptr(), kwargs.ptr(), {}, nullptr, holds_borrowed}));
+                tape.call({.kind = kind, .subject = subject.ptr(), .holds_borrowed = holds_borrowed}, run.ptr(), args.ptr(), kwargs.ptr()));
           },
           nb::sig("def call_as(self, kind: Kind, run: object, subject: object, args: tuple, kwargs: dict, "
                   "holds_borrowed: bool, /) -> Any"))
@@ -251,13 +260,13 @@ void bind_tape(nb::module_& module) {
           "call_compiled",
           [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs, const nb::list& models) {
             return checked(tape.call(
-                {Kind::compound, function.ptr(), function.ptr(), args.ptr(), kwargs.ptr(), {}, models.ptr()}));
+                {.kind = Kind::compound, .subject = function.ptr(), .models = models.ptr()}, function.ptr(), args.ptr(), kwargs.ptr()));
           },
           nb::sig("def call_compiled(self, function: object, args: tuple, kwargs: dict, models: list, /) -> Any"))
       .def(
           "call",
           [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
-            return checked(tape.call({Kind::compound, function.ptr(), function.ptr(), args.ptr(), kwargs.ptr()}));
+            return checked(tape.call({Kind::compound, function.ptr()}, function.ptr(), args.ptr(), kwargs.ptr()));
           },
           nb::sig("def call(self, function: object, args: tuple, kwargs: dict, /) -> Any"));
   module.def("outermost_tape", &Tape::outermost, nb::rv_policy::reference,
@@ -268,10 +277,7 @@ void bind_tape(nb::module_& module) {
   module.def("note_differentiation", &Tape::note_differentiation);
   module.def("make_gate", &make_gate, "kind"_a, "original"_a.none(),
              nb::sig("def make_gate(kind: Kind, original: object) -> Any"));
-  module.def("make_function_dispatcher", &make_function_dispatcher,
-             nb::sig("def make_function_dispatcher(original: object, /) -> Callable[..., Any]"));
-  module.def("make_function_handler", &make_function_handler,
-             nb::sig("def make_function_handler() -> Callable[..., Any]"));
+  bind_thunks(module);
 }
 
 }  // namespace firstfault::python

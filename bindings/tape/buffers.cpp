@@ -4,23 +4,11 @@
 
 #include "arrays.h"
 #include "firstfault/scan.h"
+#include "tape/values.h"
 
 using namespace nanobind::literals;
 
 namespace firstfault::python {
-namespace {
-
-bool is_contiguous(const ArrayView& view) {
-  auto stride = static_cast<std::int64_t>(info(view.dtype).size);
-  for (int axis = view.rank - 1; axis >= 0; --axis) {
-    if (view.shape[axis] != 1 && view.strides[axis] != stride) return false;
-    stride *= view.shape[axis];
-  }
-  return true;
-}
-
-}  // namespace
-
 void Buffers::add(nb::handle module, nb::object key, bool is_variance) {
   Slot& slot = slots_.emplace_back();
   slot.module = checked(PyWeakref_NewRef(module.ptr(), nullptr));

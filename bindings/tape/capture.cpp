@@ -9,172 +9,157 @@ namespace {
 
 constexpr std::int64_t kEntryBytes = 2000;
 constexpr std::int64_t kTensorBytes = 400;
-constexpr std::int64_t kRandomStateBytes = 5500;
+constexpr std::int64_t kOutputBytes = 120;
 constexpr std::size_t kMostArguments = 4096;
 constexpr std::size_t kMostNeighbours = 8;
 constexpr int kEndless = 1 << 30;
 constexpr std::uint8_t kInherited = kFromBatch | kFromModel | kFromGradient | kStalled;
+constexpr unsigned kMayMakeLeaf = kMarks | kWrites | kDifferentiates | kGetsGradient;
 constexpr std::uint8_t kShared = kIsParameter | kIsGradient;
-
-PyObject* keyword(PyObject* kwargs, PyObject* name) {
-  PyObject* value = kwargs == nullptr || PyDict_GET_SIZE(kwargs) == 0 ? nullptr : PyDict_GetItem(kwargs, name);
-  return value == Py_None ? nullptr : value;
-}
-
-struct Keywords {
-  PyObject* out = PyUnicode_InternFromString("out");
-  PyObject* inplace = PyUnicode_InternFromString("inplace");
-  PyObject* generator = PyUnicode_InternFromString("generator");
-};
-
-const Keywords& keywords() {
-  static const Keywords names;
-  return names;
-}
-
-// Returns the tensors that a function changes in place.
-std::vector<nb::object> targets_of(const Torch& torch, const Invocation& call, unsigned traits,
-                                   const std::vector<nb::object>& inputs) {
-  std::vector<nb::object> targets;
-  if (PyObject* out = keyword(call.kwargs, keywords().out)) {
-    collect_tensors(torch, out, targets);
-  } else if ((traits & (kWrites | kMarks)) != 0 || keyword(call.kwargs, keywords().inplace) == Py_True) {
-    if (PyTuple_GET_SIZE(call.args) > 0) collect_tensors(torch, PyTuple_GET_ITEM(call.args, 0), targets);
-    if (targets.empty() && !inputs.empty()) targets.push_back(inputs.front());
-  }
-  return targets;
-}
 
 }  // namespace
 
 void Tape::capture(const Invocation& call, Pending& pending) {
   const Torch& torch = context_.torch;
   const bool function = call.kind == Kind::function;
-  const unsigned traits = function ? context_.traits_of(call.subject, call.args) : 0;
+  const unsigned traits = call.traits;
   if ((traits & kHooks) != 0) return note_hook(call);
-  // The tensors inside torch.func's transforms mean nothing once the transform has returned.
-  if ((traits & kIgnored) != 0 || reads_finite_number(call, traits) || torch.transforming()) return;
+  if ((traits & kIgnored) != 0 || reads_finite_number(call)) return;
+  const Condition& condition = conditions_.now();
+  if (condition.is_traced) return;
   if (call.kind == Kind::module || (traits & (kBackward | kDifferentiates)) != 0) finish_manual_update();
-  if (entries_.over_budget()) entries_.relieve(context_.steps);
+  if (entries_.over_budget()) entries_.trim(context_.steps);
 
-  auto entry = std::make_shared<Entry>();
-  pending.entry = entry;
-  entry->kind = (traits & kBackward) != 0 ? Kind::backward : call.kind;
-  entry->traits = traits;
-  entry->grad_enabled = torch.grad_enabled();
-  entry->bytes = kEntryBytes;
+  pending.entry = entries_.make();
+  Entry& entry = *pending.entry;
+  entry.kind = (traits & kBackward) != 0 ? Kind::backward : call.kind;
+  entry.traits = traits;
+  pending.has_keywords = call.kwargs != nullptr;
+  entry.grad_enabled = torch.grad_enabled();
+  entry.bytes = kEntryBytes;
+  if (entry.kind != Kind::backward) entry.autocast = condition.autocast;
   // The program must be able to free a model by deleting it. A loss made on the spot has no other owner.
-  entry->weak = call.kind == Kind::module && !torch.is_light(call.subject);
-  entry->callable = entry->weak ? checked(PyWeakref_NewRef(call.subject, nullptr)) : nb::borrow(call.subject);
-  if (call.kind == Kind::module) entry->training = torch.training(call.subject);
-  if (entry->weak) entry->lineage = kFromModel;
+  entry.weak = call.kind == Kind::module && !torch.is_light(call.subject);
+  entry.callable = entry.weak ? checked(PyWeakref_NewRef(call.subject, nullptr)) : nb::borrow(call.subject);
+  if (call.kind == Kind::module) entry.training = torch.training(call.subject);
+  if (entry.weak) entry.lineage = kFromModel;
 
-  Frozen frozen;
-  const auto freeze_arguments = [&] {
-    entry->args = freeze(torch, call.args, context_.placeholders, frozen);
-    if (call.kwargs != nullptr) entry->kwargs = freeze(torch, call.kwargs, context_.placeholders, frozen);
-  };
-  freeze_arguments();
+  Extracted extracted{pending.inputs};
+  entry.frozen.freeze(torch, call, extracted);
   // A function that is given no tensor, such as torch.tensor(array), keeps no arguments and needs no copies.
-  if (frozen.has_arrays && (!function || !frozen.holes.empty() || !frozen.enclosed.empty())) {
-    frozen = {};
-    frozen.copies_arrays = true;
-    freeze_arguments();
-    entry->bytes += frozen.copied_bytes;
-    pending.held += frozen.uncopied_bytes;
+  if (extracted.has_arrays && (!function || !pending.inputs.empty() || !extracted.enclosed.empty())) {
+    entry.frozen.clear();
+    pending.inputs.clear();
+    extracted.enclosed.clear();
+    extracted.copies_arrays = true;
+    entry.frozen.freeze(torch, call, extracted);
+    entry.bytes += extracted.copied_bytes;
+    pending.held += extracted.uncopied_bytes;
   }
-  entry->holds_borrowed = call.holds_borrowed || frozen.uncopied_bytes > 0;
-  entry->holes = frozen.holes.size();
-  pending.inputs = std::move(frozen.holes);
-  pending.inputs.insert(pending.inputs.end(), frozen.enclosed.begin(), frozen.enclosed.end());
-  const auto is_subclass = [&](const nb::object& tensor) { return torch.is_subclass(tensor.ptr()); };
-  pending.observable = call.other_modes ? *call.other_modes : torch.modes() > 0;
-  const Torch::Unobserved unobserved(torch, pending.observable || std::ranges::any_of(pending.inputs, is_subclass));
-  entry->arguments.reserve(pending.inputs.size());
+  entry.holds_borrowed = call.holds_borrowed || extracted.uncopied_bytes > 0;
+  entry.holes = pending.inputs.size();
+  for (nb::object& tensor : extracted.enclosed) pending.inputs.push_back(std::move(tensor));
+  entry.arguments.reserve(pending.inputs.size());
   for (std::size_t i = 0; i < pending.inputs.size(); ++i) {
-    entry->arguments.push_back(describe(pending.inputs[i].ptr(), i >= entry->holes, pending));
-    entry->lineage |= entry->arguments.back().lineage & kInherited;
+    Argument& argument = entry.arguments.emplace_back();
+    describe(pending.inputs[i].ptr(), argument, i >= entry.holes, pending);
+    entry.lineage |= argument.lineage & kInherited;
   }
 
-  if (function && entry->kind != Kind::backward) {
-    const std::vector<nb::object> targets = targets_of(torch, call, traits, pending.inputs);
-    for (std::size_t i = 0, next = 0; i < pending.inputs.size() && next < targets.size(); ++i) {
-      entry->arguments[i].written = pending.inputs[i].is(targets[next]);
-      if (entry->arguments[i].written) ++next;
-    }
-    if (!targets.empty() && (traits & kMarks) == 0) entry->traits |= kWrites;
+  if (entry.kind == Kind::function) {
+    static PyObject* const generator = PyUnicode_InternFromString("generator");
+    if ((traits & (kWrites | kMarks)) != 0 || call.kwargs != nullptr) mark_written(call, pending);
     // These cannot be run again with the same result, or need not be: their outputs are simply held.
-    entry->constant = pending.inputs.empty() || pending.inputs.size() > kMostArguments ||
-                      keyword(call.kwargs, keywords().generator) != nullptr;
-    if ((traits & kExposes) != 0 && !entry->constant) {
+    entry.constant = pending.inputs.empty() || pending.inputs.size() > kMostArguments || call.keyword(generator) != nullptr;
+    if ((traits & kExposes) != 0 && !entry.constant) {
       // A kernel is about to fill this memory where no replay can follow, so its readers hold the values.
       const Slot* slot = entries_.slot(pending.inputs.front().ptr());
       const Entry* maker = slot == nullptr ? nullptr : entries_.find(slot->producer);
-      entry->constant = maker != nullptr && (maker->traits & (kAllocates | kExposes)) != 0;
+      entry.constant = maker != nullptr && (maker->traits & (kAllocates | kExposes)) != 0;
     }
   }
-  if (!function || (traits & kRandom) != 0) {
-    entry->rng = context_.random_state();
-    entry->bytes += kRandomStateBytes;
-  }
-  if (entry->kind != Kind::backward && torch.autocast_enabled())
-    entry->autocast = context_.integration.attr("autocast_state")();
+  if (!function || ((traits & kRandom) != 0 && !entry.constant)) context_.keep_random_state(entry);
 }
 
-Argument Tape::describe(PyObject* tensor, bool enclosed, Pending& pending) {
+// Marks the arguments that a function changes in place.
+void Tape::mark_written(const Invocation& call, Pending& pending) {
+  static PyObject* const out = PyUnicode_InternFromString("out");
+  Entry& entry = *pending.entry;
+  PyObject* written = call.keyword(out);
+  if (pending.inputs.empty() || (written == nullptr && (entry.traits & (kWrites | kMarks)) == 0)) return;
+  if ((entry.traits & kMarks) == 0) entry.traits |= kWrites;
+  if (written == nullptr) written = call.size() > 0 ? call[0] : pending.inputs.front().ptr();
+  std::vector<nb::object>& targets = pending.outputs;  // which are not needed yet
+  collect_tensors(context_.torch, written, targets);
+  for (std::size_t i = 0, next = 0; i < pending.inputs.size() && next < targets.size(); ++i) {
+    // In `torch.add(x, y, out=x)`, the second x is the one that is written to.
+    const bool is_operand = targets.size() == 1 && call.keyword(out) != nullptr &&
+                            std::ranges::any_of(std::span(pending.inputs).subspan(i + 1),
+                                                [&](const nb::object& later) { return later.is(targets[0]); });
+    entry.arguments[i].written = !is_operand && pending.inputs[i].is(targets[next]);
+    if (entry.arguments[i].written) ++next;
+  }
+  targets.clear();
+}
+
+void Tape::describe(PyObject* tensor, Argument& argument, bool enclosed, Pending& pending) {
   const Torch& torch = context_.torch;
   Entry& entry = *pending.entry;
-  Argument argument;
   argument.needs_grad = torch.requires_grad(tensor);
-  argument.version = torch.version(tensor, entry.grad_enabled);
+  argument.version = torch.version(tensor);
 
-  bool hold = true;
   const Slot* slot = entries_.slot(tensor);
   const Entry* producer = slot == nullptr ? nullptr : entries_.find(slot->producer);
-  if (producer != nullptr) {
-    argument.lineage = slot->lineage;
-    entry.batch_number = std::max(entry.batch_number, producer->batch_number);
-    const bool awaits_backward = argument.needs_grad && !producer->consumed;
-    const bool same_step = producer->step == context_.steps;
-    bool reproducible = same_step || awaits_backward || (slot->lineage & (kFromModel | kFromGradient)) == 0;
-    if (slot->version != argument.version) {
-      argument.after = entries_.last_write(torch.storage(tensor));
-      const Entry* write = entries_.find(argument.after);
-      if (write == nullptr || write->id < producer->id ||
-          (write->generation != entries_.generation() && !entries_.is_near_batch(*write, context_.steps))) {
-        argument.after = -1;
-        reproducible = false;
-      } else {
-        entry.depth = std::max(entry.depth, std::min(write->depth, kEndless) + 1);
-      }
-    }
-    if (reproducible) {
-      argument.producer = producer->id;
-      argument.output = slot->output;
-      entry.depth = std::max(entry.depth, std::min(producer->depth, kEndless) + 1);
-      const bool kept = producer->generation == entries_.generation() || (same_step && awaits_backward);
-      hold = enclosed || producer->constant || !kept;
-    }
-  } else if (torch.is_parameter(tensor) || (argument.needs_grad && torch.is_leaf(tensor))) {
-    argument.lineage = kFromModel | kIsParameter;
-  } else if (argument.needs_grad) {
-    argument.lineage = kFromModel;
-    argument.foreign = true;
-  }
   if (producer == nullptr) {
+    if (torch.is_parameter(tensor) || (argument.needs_grad && torch.is_leaf(tensor))) {
+      argument.lineage = kFromModel | kIsParameter;
+    } else if (argument.needs_grad) {
+      argument.lineage = kFromModel;
+      argument.foreign = true;
+    }
     argument.batch = context_.batches.get(tensor);
     if (argument.batch.is_valid()) {
       argument.lineage |= kFromBatch;
       entry.batch_number = context_.batch_count;
     }
+    return hold(tensor, argument, pending);
   }
-  if (!hold) return argument;
 
+  argument.lineage = slot->lineage;
+  entry.batch_number = std::max(entry.batch_number, producer->batch_number);
+  pending.reads_rewritten = pending.reads_rewritten || (producer->constant && (producer->traits & kWritesPart) != 0);
+  const bool awaits_backward = argument.needs_grad && !producer->consumed;
+  const bool same_step = producer->step == context_.steps;
+  bool reproducible = same_step || awaits_backward || (slot->lineage & (kFromModel | kFromGradient)) == 0;
+  if (slot->version != argument.version) {
+    argument.after = entries_.last_write(torch.storage(tensor));
+    const Entry* write = entries_.find(argument.after);
+    if (write == nullptr || write->id < producer->id ||
+        (write->generation != entries_.generation() && !entries_.is_near_batch(*write, context_.steps))) {
+      argument.after = -1;
+      reproducible = false;
+    } else {
+      entry.depth = std::max(entry.depth, std::min(write->depth, kEndless) + 1);
+    }
+  }
+  if (!reproducible) return hold(tensor, argument, pending);
+  argument.producer = producer->id;
+  argument.output = slot->output;
+  entry.depth = std::max(entry.depth, std::min(producer->depth, kEndless) + 1);
+  const bool kept = producer->generation == entries_.generation() || (same_step && awaits_backward);
+  if (enclosed || producer->constant || !kept) hold(tensor, argument, pending);
+}
+
+// Keeps the value of an argument that a replay cannot compute again.
+void Tape::hold(PyObject* tensor, Argument& argument, Pending& pending) {
+  const Torch& torch = context_.torch;
+  Entry& entry = *pending.entry;
   argument.weak = torch.is_parameter(tensor);
   if (argument.weak) {
     argument.value = checked(PyWeakref_NewRef(tensor, nullptr));
   } else if (argument.needs_grad && !entry.grad_enabled && (argument.lineage & kIsParameter) != 0 &&
              torch.is_view(tensor)) {
+    const Torch::Unobserved unobserved(torch);
     argument.value = nb::handle(tensor).attr("detach")();  // a part of a parameter, which is not trained by itself
     argument.needs_grad = false;
   } else if (!torch.borrows_memory(tensor) || (argument.needs_grad && !torch.is_leaf(tensor))) {
@@ -182,15 +167,11 @@ Argument Tape::describe(PyObject* tensor, bool enclosed, Pending& pending) {
   } else if (torch.bytes(tensor) == 0) {
     argument.value = with_own_memory(nb::borrow(tensor));
   } else {
+    const Torch::Unobserved unobserved(torch);
     argument.borrowed = entries_.borrow(tensor);
     argument.value = nb::none();
   }
-  if ((argument.lineage & kIsParameter) == 0) {
-    const std::int64_t bytes = torch.bytes(tensor) + kTensorBytes;
-    entry.bytes += bytes;
-    if ((argument.lineage & kFromBatch) == 0) pending.held += bytes;
-  }
-  return argument;
+  if ((argument.lineage & (kIsParameter | kFromBatch)) == 0) pending.held += torch.bytes(tensor) + kTensorBytes;
 }
 
 void Tape::commit(Pending& pending) {
@@ -200,7 +181,17 @@ void Tape::commit(Pending& pending) {
     entry.make_constant();
     entry.bytes = kEntryBytes;
   }
-  if (std::ranges::any_of(entry.arguments, &Argument::foreign)) {
+  bool has_foreign = false;
+  for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
+    const Argument& argument = entry.arguments[i];
+    PyObject* tensor = pending.inputs[i].ptr();
+    has_foreign = has_foreign || argument.foreign;
+    if (!argument.value.is_valid() || (argument.lineage & kIsParameter) != 0) continue;
+    const int copies = (entries_.is_newly_held(tensor) ? 1 : 0) + (argument.before.is_valid() ? 1 : 0);
+    entry.bytes += copies * (context_.torch.bytes(tensor) + kTensorBytes);
+  }
+  entry.bytes += static_cast<std::int64_t>(pending.outputs.size()) * kOutputBytes;
+  if (has_foreign) {
     const auto& all = entries_.all();
     for (auto other = all.rbegin(); other != all.rend() && entry.neighbours.size() < kMostNeighbours; ++other) {
       if ((*other)->step != context_.steps || (*other)->kind == Kind::backward) break;
@@ -213,7 +204,8 @@ void Tape::commit(Pending& pending) {
   entry.step = context_.steps + (after_update ? 1 : 0);
   unreleased_bytes_ += entry.bytes;
   entry.notes = context_.notes();
-  entry.stack = Stack::capture(context_.loop_variables);
+  entry.stack.clear();
+  entry.stack.fill(context_.loop_variables);
   entries_.add(pending.entry);
 }
 
@@ -231,12 +223,8 @@ void Tape::assign_outputs(Pending& pending, PyObject* result) {
   }
   if (pending.outputs.empty() && entry.kind == Kind::function && !entry.pinned) return;
 
-  const auto is_subclass = [&](const nb::object& tensor) { return torch.is_subclass(tensor.ptr()); };
-  const Torch::Unobserved unobserved(torch, pending.observable || std::ranges::any_of(pending.outputs, is_subclass));
-  std::vector<bool> needs_grad;
-  needs_grad.reserve(pending.outputs.size());
-  for (const nb::object& output : pending.outputs) needs_grad.push_back(torch.requires_grad(output.ptr()));
-  const bool differentiable = std::ranges::count(needs_grad, true) > 0;
+  const auto needs_grad = [&](const nb::object& output) { return torch.requires_grad(output.ptr()); };
+  const bool differentiable = std::ranges::any_of(pending.outputs, needs_grad);
   // A function may reach the model by itself, as one that is given to `vmap` does.
   if (entry.kind == Kind::compound && (differentiable || (entry.traits & kDifferentiates) != 0)) {
     entry.lineage |= kFromModel;
@@ -254,30 +242,40 @@ void Tape::assign_outputs(Pending& pending, PyObject* result) {
       entry.lineage &= ~(kFromGradient | kStalled);
     }
   }
-  // Holding a whole dataset for the sake of one slice would keep it alive after the program has let it go.
-  if (entry.kind == Kind::function && !differentiable && pending.held > Entries::kBudget) entry.constant = true;
   const bool writes = (entry.traits & kWrites) != 0;
+  if (entry.kind == Kind::function && !differentiable) {
+    // Holding a whole dataset for the sake of one slice would keep it alive after the program has let it go.
+    if (pending.held > Entries::kBudget) entry.constant = true;
+    // Rows that are copied out of a table are held as they are now, as the table will not stay so.
+    const bool copies = (entry.traits & (kAliases | kMoves)) != 0 && (entry.traits & (kMultiplies | kDivides)) == 0;
+    if (pending.reads_rewritten && copies && !writes && returned == 1 &&
+        torch.storage(pending.outputs.front().ptr()) != torch.storage(pending.inputs.front().ptr())) {
+      entry.constant = true;
+    }
+  }
+  // What a function computes from a tensor that needs a gradient has a history, and PyTorch need not be asked.
+  const bool extends_graph = entry.kind == Kind::function && entry.grad_enabled && (entry.traits & kMayMakeLeaf) == 0 &&
+                             std::ranges::any_of(entry.arguments, &Argument::needs_grad) && !pending.has_keywords;
   commit(pending);
 
   for (std::size_t i = 0; i < pending.outputs.size(); ++i) {
-    PyObject* output = pending.outputs[i].ptr();
-    const auto is_output = [&](const nb::object& input) { return input.is(output); };
-    if (writes && i >= returned) entries_.note_write(torch.storage(output), entry.id);
-    if (torch.is_parameter(output)) continue;
-    if (needs_grad[i] && (entry.lineage & kFromBatch) == 0 && torch.is_leaf(output)) {
-      entries_.unassign(output);
-      continue;
-    }
+    const nb::object& output = pending.outputs[i];
+    if (writes && i >= returned) entries_.note_write(torch.storage(output.ptr()), entry.id);
+    if (torch.is_parameter(output.ptr())) continue;
     // `x.to(device)` and `x.float()` often give back x itself.
     const bool passed_through = i < returned && entry.kind == Kind::function && pending.inputs.size() <= 2 &&
-                                std::ranges::any_of(pending.inputs, is_output);
+                                std::ranges::any_of(pending.inputs, [&](const nb::object& input) { return input.is(output); });
     if (passed_through) continue;
-    entries_.assign(output, {.tensor = {},
-                             .producer = entry.id,
-                             .output = static_cast<int>(i),
-                             .version = torch.version(output, entry.grad_enabled),
-                             .lineage = static_cast<std::uint8_t>(entry.lineage | shared),
-                             .needs_grad = needs_grad[i]});
+    const bool has_gradient = differentiable && needs_grad(output);
+    if (has_gradient && !extends_graph && (entry.lineage & kFromBatch) == 0 && torch.is_leaf(output.ptr())) {
+      entries_.unassign(output.ptr());
+      continue;
+    }
+    entries_.assign(output.ptr(), {.producer = entry.id,
+                                   .version = torch.version(output.ptr()),
+                                   .output = static_cast<int>(i),
+                                   .lineage = static_cast<std::uint8_t>(entry.lineage | shared),
+                                   .needs_grad = has_gradient});
   }
 }
 

@@ -15,12 +15,8 @@ namespace {
 
 constexpr int kMostBackwardPasses = 32;
 constexpr std::int64_t kMostMeasured = 1 << 18;
-
-nb::list as_list(const std::vector<nb::object>& objects) {
-  nb::list list;
-  for (const nb::object& object : objects) list.append(object);
-  return list;
-}
+// Copying so much takes about a hundredth of the time of the smallest such call.
+constexpr std::int64_t kCopyBytesPerFunction = 128, kCopyBytesPerOtherCall = 2048;
 
 Buffers& buffers_of(nb::handle watcher) { return nb::cast<Buffers&>(nb::handle(PyTuple_GET_ITEM(watcher.ptr(), 0))); }
 
@@ -32,7 +28,7 @@ bool Tape::any_bad(const std::vector<nb::object>& tensors, bool allow_negative_i
     const std::optional<ArrayView> view = view_on_host(tensor.ptr());
     if (!view) {
       elsewhere.push_back(tensor);
-    } else if (is_float(view->dtype) && std::isnan(norm_of(*view))) {
+    } else if (!is_finite(*view)) {
       const Stats stats = scan(*view);
       if (!allow_negative_infinity || stats.nan > 0 || stats.inf > stats.negative_inf) return true;
     }
@@ -40,9 +36,9 @@ bool Tape::any_bad(const std::vector<nb::object>& tensors, bool allow_negative_i
   return !elsewhere.empty() && hooks.attr("any_bad")(as_list(elsewhere), allow_negative_infinity).is(Py_True);
 }
 
-bool Tape::reads_finite_number(const Invocation& call, unsigned traits) const {
-  if ((traits & kReadsOut) == 0 || following || behind || PyTuple_GET_SIZE(call.args) == 0) return false;
-  const std::optional<ArrayView> view = view_on_host(PyTuple_GET_ITEM(call.args, 0));
+bool Tape::reads_finite_number(const Invocation& call) const {
+  if ((call.traits & kReadsOut) == 0 || following || behind || call.size() == 0) return false;
+  const std::optional<ArrayView> view = view_on_host(call[0]);
   return view && (!is_float(view->dtype) || (view->count() == 1 && std::isfinite(view->at(0))));
 }
 
@@ -53,6 +49,7 @@ void Tape::check_before(const Invocation& call, Pending& pending) {
   if (entry.kind == Kind::function && backward_passes_ > 0 && (entry.lineage & kFromGradient) != 0) {
     before_gradient_arithmetic(call, pending);
   }
+  copy_allowance_ += entry.kind == Kind::function ? kCopyBytesPerFunction : kCopyBytesPerOtherCall;
   if ((entry.traits & (kWrites | kMarks)) != 0) before_write(pending);
 }
 
@@ -60,7 +57,7 @@ void Tape::check_before(const Invocation& call, Pending& pending) {
 nb::object Tape::keep_buffers(PyObject* module, bool training) {
   nb::object watcher = watchers_.get(module);
   if (!watcher.is_valid()) {
-    watcher = hooks.attr("meet")(nb::handle(module));
+    watcher = hooks.attr("first_call")(nb::handle(module));
     watchers_.set(module, watcher);
   }
   if (training && !watcher.is_none()) {
@@ -113,80 +110,11 @@ void Tape::before_backward(Pending& pending) {
   commit(pending);
 }
 
-void Tape::before_write(Pending& pending) {
-  Entry& entry = *pending.entry;
-  const bool marks = (entry.traits & kMarks) != 0;
-  std::vector<nb::object> operands;
-  bool parameter = false;
-  bool declared = false;
-  for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
-    Argument& argument = entry.arguments[i];
-    if (!argument.written) {
-      operands.push_back(pending.inputs[i]);
-    } else if ((entry.traits & kSetsGradient) != 0 || (argument.lineage & kIsGradient) != 0) {
-      if ((entry.traits & kZeroes) != 0 || ((entry.traits & kSetsGradient) != 0 && entry.arguments.size() == 1)) {
-        gradients_zeroed();
-      } else if (backward_passes_ > 0 && !marks && !manual_update_) {
-        gradients_written = entry.pinned = true;
-      }
-    } else if (marks) {
-      // `w = (w - lr * gradient).requires_grad_()` makes a new parameter in place of writing to the old one.
-      parameter = (argument.lineage & kFromGradient) != 0 && !argument.needs_grad;
-      operands.push_back(pending.inputs[i]);
-    } else if ((argument.lineage & kIsParameter) != 0) {
-      parameter = true;
-      declared = declared || !argument.value.is_valid() || argument.weak;
-    } else if (argument.value.is_valid() && !entry.constant) {
-      argument.before = hooks.attr("copy")(pending.inputs[i]);
-      entry.constant = argument.before.is_none();
-    }
-  }
-  if (!parameter) return;
-  if (backward_passes_ == 0 && (marks || !context_.has_backward)) {
-    pending.entry.reset();  // initialisation
-    return;
-  }
-
-  pending.updates_parameter = true;
-  commit(pending);
-  // Between steps it is a constraint or a moving average. Operands that are parameters themselves have been checked.
-  const bool in_step = backward_passes_ > 0;
-  if (!in_step && is_elsewhere(pending.inputs.front())) {
-    pending.put_off = hooks.attr("puts_off_write")(pending.entry, as_list(pending.inputs)).is(Py_True);
-    if (pending.put_off) return;
-  }
-  const auto is_fresh = [](const Argument& argument) {
-    return argument.producer >= 0 && (argument.lineage & kIsParameter) == 0;
-  };
-  if (in_step ? alert || stalled || any_bad(operands, false)
-              : std::ranges::any_of(entry.arguments, is_fresh) && any_bad(operands, false)) {
-    hooks.attr("before_update")(pending.entry, as_list(pending.inputs));
-  }
-  if (!in_step) return;
-  if (!manual_update_) manual_update_counts_ = false;
-  manual_update_ = true;
-  // Beside an optimizer, such a write is more likely an attack on the input, or a weight decay.
-  if (manual_update_counts_ || context_.optimizer_stepped || (!declared && context_.has_optimizer)) return;
-  manual_update_counts_ = true;
-  hooks.attr("updating_by_hand")();
-}
-
 void Tape::check_after(const Invocation& call, Pending& pending, PyObject* result) {
   Entry& entry = *pending.entry;
   if (entry.kind == Kind::backward) return after_backward(pending);
   if ((entry.traits & kExposes) != 0) return after_exposure(pending);
-  if (pending.updates_parameter) {
-    std::vector<nb::object> targets;
-    for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
-      if (entry.arguments[i].written) targets.push_back(pending.inputs[i]);
-    }
-    if ((entry.traits & kMarks) != 0) {
-      entries_.unassign(targets.front().ptr());
-    } else if (!pending.put_off && any_bad(targets, false)) {
-      hooks.attr("after_bad_update")(pending.entry, as_list(pending.inputs));
-    }
-    return;
-  }
+  if (pending.updates_parameter) return after_update(pending);
 
   assign_outputs(pending, result);
   if (call.kind == Kind::function) note_origins(pending, result);
@@ -234,6 +162,7 @@ void Tape::note_origins(const Pending& pending, PyObject* result) {
   if ((entry.lineage & (kFromBatch | kFromModel)) == kFromBatch) return;
   if (backward_passes_ > 0 && (entry.lineage & kFromGradient) != 0) return;
   if (entry.grad_enabled && std::ranges::any_of(entry.arguments, &Argument::needs_grad)) return;
+  if (pending.writes_few_finite && !context_.origins.of_bad(pending.inputs.front().ptr()).is_valid()) return;
   context_.origins.note(entry, pending.inputs, pending.outputs);
 }
 
@@ -270,7 +199,7 @@ void Tape::after_exposure(Pending& pending) {
   if (known == nullptr) return;
   Slot slot = *known;
   slot.producer = pending.entry->id;
-  entries_.assign(tensor, std::move(slot));
+  entries_.assign(tensor, slot);
 }
 
 }  // namespace firstfault::python

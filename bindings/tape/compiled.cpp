@@ -11,7 +11,7 @@
 namespace firstfault::python {
 
 Tape* Tape::in_compiled_call() {
-  Tape* tape = of_this_thread();
+  Tape* tape = thread_tape_;
   return tape != nullptr && tape->context_.enabled && tape->compiled_ != nullptr && tape->depth_ == 1 ? tape : nullptr;
 }
 
@@ -37,7 +37,7 @@ nb::object Tape::backward_inside(nb::handle run, nb::handle function, const nb::
     part.entry->stack = whole->entry->stack;
     for (const nb::object& watcher : part.watchers) check_buffers(watcher, part);
   });
-  PyObject* result = go_on ? call({Kind::function, run.ptr(), function.ptr(), args.ptr(), kwargs.ptr()}) : nullptr;
+  PyObject* result = go_on ? call({Kind::function, function.ptr()}, run.ptr(), args.ptr(), kwargs.ptr()) : nullptr;
   compiled_ = whole;
   return checked(result);
 }

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -39,6 +38,7 @@ enum Trait : std::uint32_t {
   kDivides = 1 << 18,     // by an argument after the first
   kInverts = 1 << 19,     // it divides by its first argument
   kRaises = 1 << 20,      // its first argument to a power
+  kWritesPart = 1 << 21,  // of its first argument, at some indices
 };
 
 // Refers to a parameter with a gradient hook, which may be a clip.
@@ -49,24 +49,21 @@ struct HookedParameter {
 
 // Holds the settings, the counters and the caches of the tapes.
 struct Context {
-  using Region = std::pair<std::uintptr_t, std::size_t>;
-
   explicit Context(nb::handle integration_object);
 
-  [[nodiscard]] unsigned traits_of(PyObject* function, PyObject* args);
-  // Returns (states of `generators`, bytes of `regions`). Python's and NumPy's own getters would take 14 and 70
-  // microseconds.
-  [[nodiscard]] nb::object random_state();
-  [[nodiscard]] nb::object notes() const { return nb::getattr(notes_module_, current_); }
+  // Returns the traits of a function that has no thunk to carry them.
+  [[nodiscard]] unsigned traits_of(PyObject* function);
+  // Copies the generators' state into an entry.
+  void keep_random_state(Entry& entry);
+  [[nodiscard]] nb::object notes() const { return nb::borrow(PyDict_GetItem(notes_globals_.ptr(), current_.ptr())); }
   void count_call();
   void count_step();
 
   const Torch& torch = Torch::shared();
   nb::object integration, loop_variables, fault_type;
   Placeholders placeholders;
-  nb::list generators;
-  std::vector<Region> regions;
-  Region generator_region{};  // of the first generator, if known: while it is unchanged, so is its state
+  std::vector<Region> regions;  // of the generators that can be copied as memory
+  nb::list generators;          // the others
   WeakMap batches;            // tensor -> (Batch, position)
   WeakMap histories;          // optimizer -> StepHistory
   Origins origins;
@@ -87,10 +84,9 @@ struct Context {
  private:
   void open_event_log();
 
-  std::unordered_map<std::uintptr_t, std::pair<nb::object, unsigned>> traits_;
-  nb::object notes_module_, last_state_;
-  std::string last_host_, last_generator_;
-  nb::object current_ = intern("current"), self_ = intern("__self__"), get_state_ = intern("get_state");
+  std::unordered_map<PyObject*, std::pair<nb::object, unsigned>> traits_;
+  RandomState::Shared random_state_;
+  nb::object notes_globals_, current_ = intern("current");
 };
 
 }  // namespace firstfault::python

@@ -14,14 +14,39 @@ constexpr std::int64_t kStepsAwaitingBackward = 8;
 constexpr std::size_t kRecent = 32;
 // A chain that is longer is a loop over rows or batches, which would make the tape grow without limit.
 constexpr int kDeepestFromBatch = 256;
+constexpr std::size_t kMostRecycledArguments = 8;
 
 }  // namespace
 
 void Entry::make_constant() {
   constant = true;
-  arguments.clear();
   holes = 0;
-  args = kwargs = rng = nb::object();
+  arguments.clear();
+  frozen.clear();
+  rng.reset();
+}
+
+void Entry::reset() {
+  make_constant();
+  stack.clear();
+  neighbours.clear();
+  callable.reset();
+  autocast.reset();
+  notes.reset();
+  static_cast<EntryFacts&>(*this) = {};
+}
+
+std::shared_ptr<Entry> Entries::make() {
+  if (spare_.empty()) return std::make_shared<Entry>();
+  std::shared_ptr<Entry> entry = std::move(spare_.back());
+  spare_.pop_back();
+  return entry;
+}
+
+void Entries::recycle(std::shared_ptr<Entry> entry) {
+  if (entry.use_count() != 1 || entry->arguments.capacity() > kMostRecycledArguments) return;
+  entry->reset();
+  if (spare_.size() < kIndexed) spare_.push_back(std::move(entry));
 }
 
 void Entries::add(const std::shared_ptr<Entry>& entry) {
@@ -29,23 +54,19 @@ void Entries::add(const std::shared_ptr<Entry>& entry) {
   entry->generation = generation_;
   bytes_ += entry->bytes;
   batch_number_ = std::max(batch_number_, entry->batch_number);
+  latest_[entry->id % kIndexed] = entry.get();
   entries_.push_back(entry);
 }
 
-Entry* Entries::find(EntryId id) const {
-  if (id < 0) return nullptr;
-  const auto at = std::ranges::lower_bound(entries_, id, {}, [](const auto& entry) { return entry->id; });
-  return at != entries_.end() && (*at)->id == id ? at->get() : nullptr;
-}
-
-const Slot* Entries::slot(PyObject* tensor) const {
-  const auto at = slots_.find(tensor);
-  return at != slots_.end() && referent(at->second.tensor).is(tensor) ? &at->second : nullptr;
-}
-
-void Entries::assign(PyObject* tensor, Slot slot) {
-  slot.tensor = checked(PyWeakref_NewRef(tensor, nullptr));
-  slots_[tensor] = std::move(slot);
+Entry* Entries::search(EntryId id) const {
+  // Ids go up by at least one, which bounds the position from both ends. With no gaps, that finds it at once.
+  if (entries_.empty() || id < entries_.front()->id || id > entries_.back()->id) return nullptr;
+  const auto count = static_cast<EntryId>(entries_.size());
+  const auto first = entries_.begin() + std::max<EntryId>(0, count - 1 - (entries_.back()->id - id));
+  if ((*first)->id == id) return first->get();
+  const auto last = entries_.begin() + std::min(count, id - entries_.front()->id + 1);
+  const auto at = std::ranges::lower_bound(first, last, id, {}, [](const auto& entry) { return entry->id; });
+  return at != last && (*at)->id == id ? at->get() : nullptr;
 }
 
 EntryId Entries::last_write(std::int64_t storage) const {
@@ -61,12 +82,12 @@ std::shared_ptr<BorrowedTensor> Entries::borrow(PyObject* tensor) {
   return known;
 }
 
-std::vector<std::pair<int, nb::object>> Entries::live_outputs(EntryId id) const {
+std::vector<std::pair<int, nb::object>> Entries::live_outputs(EntryId id) {
   std::vector<std::pair<int, nb::object>> outputs;
-  for (const auto& [address, slot] : slots_) {
-    if (slot.producer != id) continue;
-    if (nb::object tensor = referent(slot.tensor); !tensor.is_none()) outputs.emplace_back(slot.output, tensor);
-  }
+  slots_.filter([&](PyObject* tensor, const Slot& slot) {
+    if (slot.producer == id) outputs.emplace_back(slot.output, nb::borrow(tensor));
+    return true;
+  });
   return outputs;
 }
 
@@ -76,7 +97,7 @@ bool Entries::is_near_batch(const Entry& entry, std::int64_t step) const {
          step - entry.step <= kGenerationsKept;
 }
 
-void Entries::relieve(std::int64_t step) {
+void Entries::trim(std::int64_t step) {
   sweep(generation_, step, true);
   ++generation_;
   limit_ = bytes_ + std::max(kBudget, bytes_ / 2);
@@ -95,20 +116,23 @@ void Entries::updated(std::int64_t step) {
 }
 
 void Entries::consume(EntryId root) {
-  std::vector<EntryId> waiting{root};
-  while (!waiting.empty()) {
-    Entry* entry = find(waiting.back());
-    waiting.pop_back();
+  for (waiting_.assign(1, root); !waiting_.empty();) {
+    Entry* entry = find(waiting_.back());
+    waiting_.pop_back();
     if (entry == nullptr || entry->consumed) continue;
     entry->consumed = true;
     for (const Argument& argument : entry->arguments) {
-      if (argument.needs_grad) waiting.push_back(argument.producer);
+      if (argument.needs_grad) waiting_.push_back(argument.producer);
     }
   }
 }
 
+// Freeing a tensor can run the program's code, or let another thread run. So entries are released only once the tape is
+// in order again.
 void Entries::clear() {
-  entries_.clear();
+  const auto forgotten = std::exchange(entries_, {});
+  std::ranges::fill(latest_, nullptr);
+  held_ = {};
   slots_.clear();
   writes_.clear();
   borrowed_.clear();
@@ -116,8 +140,7 @@ void Entries::clear() {
   limit_ = kBudget;
 }
 
-void Entries::sweep(std::int64_t oldest, std::int64_t step, bool only_reachable) {
-  std::erase_if(slots_, [](const auto& item) { return referent(item.second.tensor).is_none(); });
+void Entries::mark_needed(std::int64_t oldest, std::int64_t step, bool only_reachable) {
   std::unordered_set<PyObject*> batch_tensors;
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     Entry& entry = *entries_[i];
@@ -128,37 +151,51 @@ void Entries::sweep(std::int64_t oldest, std::int64_t step, bool only_reachable)
       if (argument.batch.is_valid() && batch_tensors.insert(argument.batch.ptr()).second) entry.marked = true;
     }
   }
-  const auto mark = [&](EntryId id, bool however_old) {
-    Entry* entry = find(id);
-    if (entry != nullptr && (however_old || entry->generation >= oldest || is_near_batch(*entry, step)))
+  const auto mark = [&](Entry* entry, bool however_old) {
+    if (entry != nullptr && (however_old || entry->generation >= oldest || is_near_batch(*entry, step))) {
       entry->marked = true;
+    }
   };
-  for (const auto& [tensor, slot] : slots_) {
-    const Entry* entry = find(slot.producer);
-    if (entry == nullptr) continue;
-    mark(entry->id, slot.needs_grad && !entry->consumed && step - entry->step < kStepsAwaitingBackward);
-  }
-  for (const auto& [storage, id] : writes_) mark(id, false);
+  const auto awaits_backward = [&](const Entry* entry) {
+    return entry != nullptr && !entry->consumed && step - entry->step < kStepsAwaitingBackward;
+  };
+  slots_.filter([&](PyObject* /*tensor*/, const Slot& slot) {
+    Entry* producer = find(slot.producer);
+    mark(producer, slot.needs_grad && awaits_backward(producer));
+    return producer != nullptr;
+  });
+  for (const auto& [storage, id] : writes_) mark(find(id), false);
 
   // A call comes after those that it reads, so one pass from the end marks every ancestor.
   for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
     if (!(*entry)->marked) continue;
     for (const Argument& argument : (*entry)->arguments) {
-      const Entry* producer = find(argument.producer);
-      const bool awaits_backward = producer != nullptr && argument.needs_grad && !producer->consumed &&
-                                   step - producer->step < kStepsAwaitingBackward;
-      mark(argument.producer, !argument.value.is_valid() || awaits_backward);
-      mark(argument.after, true);
+      Entry* producer = find(argument.producer);
+      mark(producer, !argument.value.is_valid() || (argument.needs_grad && awaits_backward(producer)));
+      mark(find(argument.after), true);
     }
-    for (const EntryId neighbour : (*entry)->neighbours) mark(neighbour, false);
+    for (const EntryId neighbour : (*entry)->neighbours) mark(find(neighbour), false);
   }
+}
 
-  std::erase_if(entries_, [](const auto& entry) { return !entry->marked; });
-  std::erase_if(slots_, [&](const auto& item) { return find(item.second.producer) == nullptr; });
-  std::erase_if(writes_, [&](const auto& item) { return find(item.second) == nullptr; });
-  std::erase_if(borrowed_, [](const auto& item) { return item.second.expired(); });
+void Entries::sweep(std::int64_t oldest, std::int64_t step, bool only_reachable) {
+  mark_needed(oldest, step, only_reachable);
+  std::vector<std::shared_ptr<Entry>> forgotten;
+  forgotten.reserve(entries_.size());
   bytes_ = 0;
-  for (const auto& entry : entries_) bytes_ += entry->bytes;
+  std::erase_if(entries_, [&](std::shared_ptr<Entry>& entry) {
+    if (entry->marked) {
+      bytes_ += entry->bytes;
+      return false;
+    }
+    if (Entry*& indexed = latest_[entry->id % kIndexed]; indexed == entry.get()) indexed = nullptr;
+    forgotten.push_back(std::move(entry));
+    return true;
+  });
+  held_ = {};
+  std::erase_if(writes_, [&](const auto& item) { return find(item.second) == nullptr; });
+  for (std::shared_ptr<Entry>& entry : forgotten) recycle(std::move(entry));
+  std::erase_if(borrowed_, [](const auto& item) { return item.second.expired(); });
 }
 
 }  // namespace firstfault::python

@@ -1,6 +1,7 @@
 // Stores recent calls and which live tensor came from which, and decides when each is forgotten.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <unordered_map>
@@ -8,14 +9,14 @@
 #include <vector>
 
 #include "tape/borrowed.h"
+#include "tape/invocation.h"
+#include "tape/random_state.h"
+#include "tape/slots.h"
 #include "tape/stack.h"
+#include "tape/structure.h"
 #include "tape/torch_api.h"
 
 namespace firstfault::python {
-
-using EntryId = std::int64_t;
-
-enum class Kind : std::uint8_t { function, module, compound, backward };
 
 // Says what a value descends from. Outputs inherit these from arguments.
 enum Lineage : std::uint8_t {
@@ -30,13 +31,13 @@ enum Lineage : std::uint8_t {
 // Says where one tensor argument of a call came from.
 struct Argument {
   EntryId producer = -1;
-  int output = 0;
   EntryId after = -1;  // a write, through another view, that must be replayed first
   nb::object value;    // held only if the producer cannot be relied on; a weak reference for a parameter
   std::shared_ptr<BorrowedTensor> borrowed;  // in place of the value, which is then None
-  nb::object before;                         // a copy from before this call wrote to it
+  nb::object before;                         // a copy from before this call wrote to it: see copies.h
   nb::object batch;                          // (Batch, position), for a tensor that a DataLoader gave
   std::int64_t version = -1;
+  int output = 0;
   std::uint8_t lineage = 0;
   bool weak = false;
   bool needs_grad = false;
@@ -44,25 +45,19 @@ struct Argument {
   bool foreign = false;  // it has a history that the tape did not see, such as a loss that a module stored on itself
 };
 
-// Holds enough of one call to run it again.
-struct Entry {
+// Holds the numbers and flags of an entry.
+struct EntryFacts {
   EntryId id = -1;
-  Kind kind = Kind::function;
-  unsigned traits = 0;
-  nb::object callable;  // a weak reference if `weak`
-  nb::object args, kwargs;
-  std::vector<Argument> arguments;  // the holes of `args` and `kwargs` in order, then the enclosed tensors
-  std::vector<EntryId> neighbours;  // module calls that may have made a foreign argument
-  std::size_t holes = 0;
-  int until_backward = 0;  // if not 0, the call ends at this backward pass of its own, and its result is the loss
-  nb::object rng, autocast, notes;
-  Stack stack;
   std::int64_t step = 0;
   std::int64_t generation = 0;
   std::int64_t batch_number = -1;  // of the latest batch that it descends from
-  int depth = 1;                   // the length of the longest chain of calls that ends here
   std::int64_t bytes = 0;
   std::uintptr_t error = 0;  // the address of the exception that it raised
+  std::uint32_t holes = 0;
+  unsigned traits = 0;
+  int until_backward = 0;  // if not 0, the call ends at this backward pass of its own, and its result is the loss
+  int depth = 1;           // the length of the longest chain of calls that ends here
+  Kind kind = Kind::function;
   std::uint8_t lineage = 0;
   bool weak = false;
   bool grad_enabled = false;
@@ -73,18 +68,21 @@ struct Entry {
   bool cleared = false;         // a backward pass, after which gradients were zeroed
   bool holds_borrowed = false;  // in a closure, or in an array too large to copy: it lasts until the update
   bool marked = false;
-
-  void make_constant();
 };
 
-// Links a live tensor to the call that made it.
-struct Slot {
-  nb::object tensor;  // a weak reference: the address alone may have been reused
-  EntryId producer = -1;
-  int output = 0;
-  std::int64_t version = -1;
-  std::uint8_t lineage = 0;
-  bool needs_grad = false;
+// Holds enough of one call to run it again.
+struct Entry : EntryFacts {
+  nb::object callable;              // a weak reference if `weak`
+  std::vector<Argument> arguments;  // the holes of `frozen` in order, then the enclosed tensors
+  FrozenArguments frozen;
+  Stack stack;
+  nb::object autocast, notes;
+  RandomState::Shared rng;
+  std::vector<EntryId> neighbours;  // module calls that may have made a foreign argument
+
+  void make_constant();
+  // Empties it for another call, and keeps its vectors' memory.
+  void reset();
 };
 
 // Stores the entries of one tape, within a budget of memory.
@@ -93,20 +91,29 @@ class Entries {
   // Tensors that only the tape keeps alive may come to about this much before older calls are forgotten.
   static constexpr std::int64_t kBudget = 8 << 20;
 
+  // Returns an empty entry, which is one that was forgotten if there is any.
+  [[nodiscard]] std::shared_ptr<Entry> make();
+  // Takes back an entry that the tape does not list, to use it again unless something else refers to it.
+  void recycle(std::shared_ptr<Entry> entry);
   void add(const std::shared_ptr<Entry>& entry);
-  [[nodiscard]] Entry* find(EntryId id) const;
+  [[nodiscard]] Entry* find(EntryId id) const {
+    if (id < 0) return nullptr;
+    return id + kIndexed >= next_id_ && !exchanged_ ? latest_[id % kIndexed] : search(id);
+  }
   [[nodiscard]] const std::vector<std::shared_ptr<Entry>>& all() const { return entries_; }
 
-  [[nodiscard]] const Slot* slot(PyObject* tensor) const;
-  void assign(PyObject* tensor, Slot slot);
+  [[nodiscard]] const Slot* slot(PyObject* tensor) const { return slots_.find(tensor); }
+  void assign(PyObject* tensor, const Slot& slot) { slots_.assign(tensor, slot); }
   void unassign(PyObject* tensor) { slots_.erase(tensor); }
+  // Returns whether no call of this generation is known to hold the tensor, whose memory then counts.
+  bool is_newly_held(PyObject* tensor) { return std::exchange(held_at(tensor), tensor) != tensor; }
   void note_write(std::int64_t storage, EntryId entry) { writes_[storage] = entry; }
   [[nodiscard]] EntryId last_write(std::int64_t storage) const;
 
   // Returns one object for each tensor, so that a replay knows two uses of it to be the same.
   [[nodiscard]] std::shared_ptr<BorrowedTensor> borrow(PyObject* tensor);
   // Returns the outputs of a call that are still alive, by their position.
-  [[nodiscard]] std::vector<std::pair<int, nb::object>> live_outputs(EntryId id) const;
+  [[nodiscard]] std::vector<std::pair<int, nb::object>> live_outputs(EntryId id);
   // Returns whether a call is a short way from the latest batch. Such calls are kept however many others follow, as the
   // search for the sample needs them.
   [[nodiscard]] bool is_near_batch(const Entry& entry, std::int64_t step) const;
@@ -114,17 +121,30 @@ class Entries {
   // A call holds the values that it takes from an earlier generation, so no chain of calls grows for ever.
   [[nodiscard]] std::int64_t generation() const { return generation_; }
   [[nodiscard]] bool over_budget() const { return bytes_ > limit_; }
-  void relieve(std::int64_t step);
+  // Forgets the calls that no live tensor descends from, and begins a generation.
+  void trim(std::int64_t step);
   void updated(std::int64_t step);
   void consume(EntryId root);
   void clear();
-  void exchange(std::vector<std::shared_ptr<Entry>>& others) { entries_.swap(others); }
+  void exchange(std::vector<std::shared_ptr<Entry>>& others) {
+    entries_.swap(others);
+    exchanged_ = !exchanged_;
+  }
 
  private:
+  static constexpr EntryId kIndexed = 1 << 13;
+
+  PyObject*& held_at(PyObject* tensor) { return held_[reinterpret_cast<std::uintptr_t>(tensor) % held_.size()]; }
+  [[nodiscard]] Entry* search(EntryId id) const;
+  void mark_needed(std::int64_t oldest, std::int64_t step, bool only_reachable);
   void sweep(std::int64_t oldest, std::int64_t step, bool only_reachable);
 
-  std::vector<std::shared_ptr<Entry>> entries_;
-  std::unordered_map<PyObject*, Slot> slots_;
+  std::vector<std::shared_ptr<Entry>> entries_, spare_;
+  std::vector<Entry*> latest_ = std::vector<Entry*>(kIndexed);  // by id; null where it has been forgotten
+  bool exchanged_ = false;
+  Slots slots_;
+  std::array<PyObject*, 127> held_{};
+  std::vector<EntryId> waiting_;
   std::unordered_map<std::int64_t, EntryId> writes_;
   std::unordered_map<PyObject*, std::weak_ptr<BorrowedTensor>> borrowed_;
   EntryId next_id_ = 0;

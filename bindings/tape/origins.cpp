@@ -8,6 +8,8 @@
 #include "arrays.h"
 #include "firstfault/scan.h"
 #include "tape/context.h"
+#include "tape/copies.h"
+#include "tape/values.h"
 
 namespace firstfault::python {
 namespace {
@@ -25,24 +27,10 @@ nb::object storage_of(PyObject* tensor) {
   return checked(PyObject_CallMethodNoArgs(tensor, untyped_storage));
 }
 
-bool holds_bad(const nb::object& tensor) {
-  const std::optional<ArrayView> view = view_on_host(tensor.ptr());
-  return view && is_float(view->dtype) && scan(*view).bad();
-}
-
-bool is_infinite_number(nb::handle value) {
-  return PyFloat_Check(value.ptr()) && std::isinf(PyFloat_AS_DOUBLE(value.ptr()));
-}
-
 // An infinity that was written, or handed in, may well be a mask.
 bool was_given_infinity(const Entry& entry, const std::vector<nb::object>& inputs) {
   if (entry.constant) return true;
-  for (const nb::handle value : entry.args) {
-    if (is_infinite_number(value)) return true;
-  }
-  for (const auto [name, value] : entry.kwargs.is_valid() ? nb::borrow<nb::dict>(entry.kwargs) : nb::dict()) {
-    if (is_infinite_number(value)) return true;
-  }
+  if (entry.frozen.any_float([](double value) { return std::isinf(value); })) return true;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!entry.arguments[i].written && holds_bad(inputs[i])) return true;
   }
@@ -89,18 +77,21 @@ nb::object Origins::inherited(const std::vector<nb::object>& inputs) const {
 void Origins::note(const Entry& entry, const std::vector<nb::object>& inputs, const std::vector<nb::object>& outputs) {
   const bool aliases = (entry.traits & kAliases) != 0;
   if ((aliases && empty()) || outputs.size() > kMostOutputs) return;
-  nb::object origin = inherited(inputs);
+  nb::object origin = bad_.empty() ? nb::object() : inherited(inputs);
   if (aliases && !origin.is_valid() && (inputs.empty() || !of_negative(inputs.front().ptr()).is_valid())) return;
   const bool writes = (entry.traits & kWrites) != 0;
   for (const nb::object& output : outputs) {
+    if (writes && &output != &outputs.back() && output.is(outputs.back())) continue;  // returned, and listed as written
     std::optional<ArrayView> view = view_on_host(output.ptr());
     if (!view || !is_float(view->dtype)) continue;
     if (!writes && !inputs.empty() && inputs.front().is(output)) continue;
     const std::int64_t count = view->count();
-    if (count > kMostScanned && !origin.is_valid()) {
+    if (count > kMostScanned && !origin.is_valid() && (entry.traits & kWritesPart) == 0) {
       view->shape[0] = std::max<std::int64_t>(1, view->shape[0] * kMostScanned / count);
       if (view->count() > 16 * kMostScanned) continue;
     }
+    const bool needs_stats = (negatives_matter && view->rank == 1) || (writes && !bad_.empty());
+    if (!needs_stats && is_finite(*view)) continue;
     const Stats stats = scan(*view);
     if (!stats.bad()) {
       if (negatives_matter && view->rank == 1 && stats.min < 0) note_negative(entry, inputs, output.ptr());
@@ -137,7 +128,7 @@ nb::object Origins::new_origin(const Entry& entry, const std::vector<nb::object>
   for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
     const Argument& argument = entry.arguments[i];
     if (argument.needs_grad && (argument.lineage & kIsParameter) == 0) return origin;  // it would hold a whole graph
-    const nb::object& operand = argument.written ? argument.before : inputs[i];
+    const nb::object operand = !argument.written ? inputs[i] : argument.before.is_valid() ? tensor_from(argument.before) : nb::object();
     operands.append(operand.is_valid() ? operand : nb::none());
     bytes += operand.is_valid() ? torch.bytes(operand.ptr()) : 0;
   }

@@ -16,7 +16,7 @@ bool has_zero_factor(const Invocation& call, unsigned traits) {
   const auto is_zero = [](PyObject* value) {
     return value != nullptr && PyFloat_Check(value) && PyFloat_AS_DOUBLE(value) == 0;
   };
-  for (const nb::handle value : nb::handle(call.args)) {
+  for (const nb::handle value : call.args) {
     if ((traits & kMultiplies) != 0 && is_zero(value.ptr())) return true;
     if ((traits & kDivides) != 0 && PyFloat_Check(value.ptr()) && std::isinf(PyFloat_AS_DOUBLE(value.ptr()))) {
       return true;
@@ -27,8 +27,8 @@ bool has_zero_factor(const Invocation& call, unsigned traits) {
 
 bool divides_by(const Invocation& call, unsigned traits, std::size_t position) {
   if (position > 0) return (traits & kDivides) != 0;
-  if ((traits & kRaises) == 0 || PyTuple_GET_SIZE(call.args) < 2) return (traits & kInverts) != 0;
-  PyObject* power = PyTuple_GET_ITEM(call.args, 1);
+  if ((traits & kRaises) == 0 || call.size() < 2) return (traits & kInverts) != 0;
+  PyObject* power = call[1];
   return (PyFloat_Check(power) || PyLong_Check(power)) && nb::cast<double>(nb::handle(power)) < 0;
 }
 
@@ -43,7 +43,7 @@ void Tape::before_gradient_arithmetic(const Invocation& call, Pending& pending) 
     const bool computed = (entry.arguments[i].lineage & (kFromGradient | kIsGradient | kIsParameter)) == kFromGradient;
     if (!computed || !divides_by(call, entry.traits, i)) continue;
     const std::optional<ArrayView> view = view_on_host(pending.inputs[i].ptr());
-    if (!view || !is_float(view->dtype) || !std::isnan(norm_of(*view)) || scan(*view).nan > 0) continue;
+    if (!view || is_finite(*view) || scan(*view).nan > 0) continue;
     stalls = true;
     hooks.attr("by_hand").attr("state").attr("infinite_divisor")(pending.entry, i);
   }
@@ -54,6 +54,7 @@ void Tape::before_gradient_arithmetic(const Invocation& call, Pending& pending) 
 
 void Tape::after_gradient_arithmetic(Pending& pending) {
   if (overflowed_ || backward_passes_ == 0 || pending.outputs.size() != 1) return;
+  if (context_.torch.count(pending.outputs.front().ptr()) != 1) return;
   const std::optional<double> number = number_in(pending.outputs.front().ptr());
   if (!number && is_elsewhere(pending.outputs.front())) {
     hooks.attr("number_elsewhere")(pending.entry, pending.outputs.front());
@@ -64,10 +65,8 @@ void Tape::after_gradient_arithmetic(Pending& pending) {
 }
 
 void Tape::note_hook(const Invocation& call) {
-  if (PyTuple_GET_SIZE(call.args) == 0) return;
-  PyObject* tensor = PyTuple_GET_ITEM(call.args, 0);
-  const Torch::Unobserved unobserved(context_.torch);
-  if (!context_.torch.is_tensor(tensor) || !context_.torch.is_leaf(tensor)) return;
+  PyObject* tensor = call[0];
+  if (!context_.torch.is_leaf(tensor)) return;
   nb::object reference = checked(PyWeakref_NewRef(tensor, nullptr));
   const auto is_same = [&](const HookedParameter& known) { return known.parameter.is(reference); };
   if (std::ranges::none_of(context_.hooked, is_same)) context_.hooked.push_back({std::move(reference)});

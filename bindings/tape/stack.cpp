@@ -1,47 +1,45 @@
 #include "tape/stack.h"
 
-#include <frameobject.h>
-
-#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030C0000
-// Python 3.11's only public way to a local fills f_locals, which would keep all the frame's tensors alive.
-#define Py_BUILD_CORE
-#include <internal/pycore_frame.h>
-#undef Py_BUILD_CORE
-#endif
-
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <deque>
+#include <map>
 #include <string_view>
-#include <unordered_map>
 #include <utility>
 
+#include "frames.h"
 #include "tape/torch_api.h"
 
 namespace firstfault::python {
 
+// Describes one instruction of one function.
 struct Site {
   nb::object running;  // keeps the address of the frame's own code from being reused
-  nb::object code;
-  int offset = 0;
+  nb::object code;     // null for a frame that the interpreter has added
   std::vector<std::pair<nb::object, int>> variables;
+};
+
+// Describes a whole stack by its innermost frame. Equal stacks share one, so a capture stores one pointer.
+struct CallPath {
+  const CallPath* caller;
+  PyCodeObject* code;
+  int offset;
+  int depth;                  // how many frames are outside this one
+  const CallPath* last_loop;  // the innermost frame that has loop variables, which may be this one
+  const Site* site;
 };
 
 namespace {
 
-constexpr std::size_t kMostSites = 1 << 16;
-constexpr std::size_t kDeepest = 96;
+constexpr std::size_t kMostPaths = 1 << 16;
+constexpr int kDeepest = 96;
 constexpr Py_ssize_t kLongestText = 64;
 
-using Place = std::pair<PyObject*, int>;
-
-struct PlaceHash {
-  std::size_t operator()(const Place& place) const {
-    return (reinterpret_cast<std::uintptr_t>(place.first) >> 4) * 31 + static_cast<std::size_t>(place.second);
-  }
-};
-
 bool is_plain(PyObject* value) {
-  if (PyLong_Check(value) || PyFloat_Check(value)) return true;
+  if (PyLong_Check(value) || PyFloat_CheckExact(value)) return true;
   if (PyUnicode_Check(value)) return PyUnicode_GET_LENGTH(value) <= kLongestText;
+  if (Py_TYPE(value)->tp_name[0] != 'n') return false;
   const std::string_view type = Py_TYPE(value)->tp_name;
   return type.starts_with("numpy.int") || type.starts_with("numpy.uint") || type.starts_with("numpy.float");
 }
@@ -59,19 +57,76 @@ nb::object hashable(const nb::object& code) {
   return code.attr("replace")(nb::arg("co_consts") = nb::tuple(constants));
 }
 
-const Site* site_of(PyFrameObject* frame, nb::handle loop_variables) {
-  // Never freed: stacks point into it, and it must not drop references after the interpreter has gone.
-  static auto& sites = *new std::unordered_map<Place, Site, PlaceHash>;
-  const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-  const Place place{code.ptr(), offset_of(frame)};
-  if (const auto known = sites.find(place); known != sites.end()) return &known->second;
-  if (sites.size() >= kMostSites) return nullptr;
-  Site site{.running = code, .code = hashable(code), .offset = place.second, .variables = {}};
-  for (const nb::handle item : loop_variables(site.code, place.second)) {
-    site.variables.emplace_back(nb::object(item[0]), nb::cast<int>(item[1]));
+// Owns the paths. Recursion and generated code make new ones without end, so a full table gives way to an empty one,
+// and lasts as long as some stack refers to it.
+class CallPaths {
+ public:
+  [[nodiscard]] bool is_full() const { return paths_.size() >= kMostPaths; }
+
+  const CallPath* extend(const CallPath* caller, PyCodeObject* code, int offset, nb::handle loop_variables) {
+    const int depth = caller == nullptr ? 0 : caller->depth + 1;
+    const CallPath*& latest = latest_[depth];
+    if (!matches(latest, caller, code, offset)) latest = bucket(caller, code, offset);
+    if (latest != nullptr) return latest;
+    const Site& site = site_at(code, offset, loop_variables);
+    CallPath& path = paths_.emplace_back(caller, code, offset, depth, nullptr, &site);
+    path.last_loop = !site.variables.empty() ? &path : caller != nullptr ? caller->last_loop : nullptr;
+    if (2 * paths_.size() > buckets_.size()) {
+      buckets_.assign(2 * buckets_.size(), nullptr);
+      for (const CallPath& known : paths_) bucket(known.caller, known.code, known.offset) = &known;
+    }
+    return bucket(caller, code, offset) = &path;
   }
-  return &sites.emplace(place, std::move(site)).first->second;
+
+ private:
+  static bool matches(const CallPath* path, const CallPath* caller, PyCodeObject* code, int offset) {
+    return path != nullptr && path->offset == offset && path->code == code && path->caller == caller;
+  }
+
+  const CallPath*& bucket(const CallPath* caller, PyCodeObject* code, int offset) {
+    const std::uint64_t key =
+        reinterpret_cast<std::uintptr_t>(caller) * 31 + reinterpret_cast<std::uintptr_t>(code) * 8191 + offset;
+    for (std::size_t at = key * 0x9E3779B97F4A7C15U >> 32;; ++at) {
+      const CallPath*& found = buckets_[at & (buckets_.size() - 1)];
+      if (found == nullptr || matches(found, caller, code, offset)) return found;
+    }
+  }
+
+  // This runs Python, and so lets other threads add paths.
+  const Site& site_at(PyCodeObject* code, int offset, nb::handle loop_variables) {
+    if (const auto known = sites_.find({code, offset}); known != sites_.end()) return known->second;
+    Site site;
+    site.running = nb::borrow(reinterpret_cast<PyObject*>(code));
+    if (!RunningFrame::is_added(code)) {
+      site.code = hashable(site.running);
+      for (const nb::handle item : loop_variables(site.code, offset)) {
+        site.variables.emplace_back(nb::object(item[0]), nb::cast<int>(item[1]));
+      }
+    }
+    return sites_.try_emplace({code, offset}, std::move(site)).first->second;
+  }
+
+  std::array<const CallPath*, kDeepest> latest_{};  // by depth: the outer frames seldom change from call to call
+  std::vector<const CallPath*> buckets_ = std::vector<const CallPath*>(256);
+  std::deque<CallPath> paths_;
+  std::map<std::pair<PyCodeObject*, int>, Site> sites_;
+};
+
+// Returns the table that takes new paths, and sets `owner` to an object that keeps it alive.
+CallPaths& current_paths(nb::object& owner) {
+  static CallPaths* paths = nullptr;
+  static PyObject* capsule = nullptr;  // the last one is never released, as it must outlive the interpreter
+  nb::object full;
+  if (paths == nullptr || paths->is_full()) {
+    full = nb::steal(capsule);
+    paths = new CallPaths;
+    capsule = nb::capsule(paths, [](void* table) noexcept { delete static_cast<CallPaths*>(table); }).release().ptr();
+  }
+  owner = nb::borrow(capsule);
+  return *paths;
 }
+
+const CallPath* outer_loop(const CallPath* loop) { return loop->caller == nullptr ? nullptr : loop->caller->last_loop; }
 
 }  // namespace
 
@@ -104,32 +159,46 @@ nb::object variable(PyFrameObject* frame, nb::handle name, int index) {
 
 Stack Stack::capture(nb::handle loop_variables) {
   Stack stack;
-  stack.sites_.reserve(8);
-  nb::object current = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (current.is_valid() && stack.sites_.size() < kDeepest) {
-    auto* frame = reinterpret_cast<PyFrameObject*>(current.ptr());
-    if (const Site* site = site_of(frame, loop_variables)) {
-      stack.sites_.push_back(site);
-      for (const auto& [name, index] : site->variables) {
-        nb::object value = variable(frame, name, index);
-        stack.values_.push_back(value.is_valid() && is_plain(value.ptr()) ? std::move(value) : nb::object());
-      }
-    }
-    current = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
-  }
+  stack.fill(loop_variables);
   return stack;
+}
+
+void Stack::fill(nb::handle loop_variables) {
+  std::array<RunningFrame, kDeepest> frames;  // innermost first
+  int count = 0;
+  for (RunningFrame frame = RunningFrame::of(PyThreadState_Get()); frame && count < kDeepest; frame = frame.caller()) {
+    if (frame.code() != nullptr) frames[count++] = frame;
+  }
+  CallPaths& paths = current_paths(owner_);
+  const CallPath* path = nullptr;
+  for (int i = count - 1; i >= 0; --i) path = paths.extend(path, frames[i].code(), frames[i].offset(), loop_variables);
+  for (const CallPath* loop = path == nullptr ? nullptr : path->last_loop; loop != nullptr; loop = outer_loop(loop)) {
+    const RunningFrame frame = frames[count - 1 - loop->depth];
+    for (const auto& [name, index] : loop->site->variables) {
+      PyObject* value = index < 0 ? PyDict_GetItem(frame.globals(), name.ptr()) : frame.local(index);
+      values_.push_back(nb::borrow(value != nullptr && is_plain(value) ? value : nullptr));
+    }
+  }
+  path_ = path;
+}
+
+void Stack::clear() {
+  path_ = nullptr;
+  owner_.reset();
+  values_.clear();
 }
 
 nb::list Stack::frames() const {
   nb::list frames;
   auto value = values_.begin();
-  for (const Site* site : sites_) {
+  for (const CallPath* path = path_; path != nullptr; path = path->caller) {
+    if (!path->site->code.is_valid()) continue;
     const nb::dict variables;
-    for (const auto& [name, index] : site->variables) {
+    for (const auto& [name, index] : path->site->variables) {
       if (value->is_valid()) variables[name] = *value;
       ++value;
     }
-    frames.append(nb::make_tuple(site->code, site->offset, variables));
+    frames.append(nb::make_tuple(path->site->code, path->offset, variables));
   }
   return frames;
 }

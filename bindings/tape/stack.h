@@ -1,4 +1,4 @@
-// Captures where the program is, and the variables of the loops that it is in, at the cost of a few pointer copies.
+// Captures where the program is, and the variables of the loops that it is in, for a few nanoseconds a frame.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -7,7 +7,7 @@
 
 namespace firstfault::python {
 
-struct Site;
+struct CallPath;
 
 int offset_of(PyFrameObject* frame);
 // Returns a frame's variable, or null if it is not bound. `index` is its place among the locals, or -1 for a global.
@@ -19,13 +19,17 @@ class Stack {
   // Captures the caller's stack. `loop_variables(code, offset)` lists (name, index among the frame's locals or -1 for a
   // global). It is asked once for each place.
   static Stack capture(nanobind::handle loop_variables);
+  // Does the same for a stack that is empty, and reuses its memory.
+  void fill(nanobind::handle loop_variables);
+  void clear();
 
   // Returns (code, offset, {loop variable: value}) for each frame, innermost first.
   [[nodiscard]] nanobind::list frames() const;
 
  private:
-  std::vector<const Site*> sites_;
-  std::vector<nanobind::object> values_;  // one for each variable of each site; null where it is not a plain value
+  const CallPath* path_ = nullptr;
+  nanobind::object owner_;                // of the path
+  std::vector<nanobind::object> values_;  // one for each variable along the path; null where it is not a plain value
 };
 
 }  // namespace firstfault::python

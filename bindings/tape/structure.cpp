@@ -14,7 +14,8 @@ constexpr Py_ssize_t kLongList = 64;
 constexpr std::int64_t kLargestCopy = 8 << 20;
 
 bool is_atom(PyObject* object) {
-  return object == Py_None || PyLong_Check(object) || PyFloat_Check(object) || PyUnicode_Check(object);
+  return object == Py_None || PyLong_Check(object) || PySlice_Check(object) || PyUnicode_Check(object) ||
+         PyFloat_Check(object);
 }
 
 bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
@@ -124,69 +125,75 @@ class Collector {
   int objects_left_ = kMostObjects;
 };
 
-class Freezer {
+}  // namespace
+
+class FrozenArguments::Freezer {
  public:
-  Freezer(const Torch& torch, const Placeholders& placeholders, Frozen& frozen)
-      : torch_(torch), placeholders_(placeholders), frozen_(frozen) {}
+  Freezer(const Torch& torch, std::vector<Item>& items, Extracted& extracted)
+      : torch_(torch), items_(items), extracted_(extracted) {}
 
   // `inside` an object that was taken apart, tensors count as enclosed.
-  nb::object freeze(PyObject* object, int depth, bool inside) {
-    if (torch_.is_tensor(object)) {
-      (inside ? frozen_.enclosed : frozen_.holes).push_back(nb::borrow(object));
-      return inside ? placeholders_.enclosed(frozen_.enclosed.size() - 1) : placeholders_.hole;
+  void add(PyObject* object, int depth, bool inside) {
+    if (!torch_.is_tensor(object)) return add_other(object, depth, inside);
+    mark(inside ? Tag::enclosed : Tag::hole, extracted_.enclosed.size());
+    (inside ? extracted_.enclosed : extracted_.holes).push_back(nb::borrow(object));
+  }
+
+  // Copying an array lets other threads run, so a container may change while it is read.
+  void add_values(PyObject* dictionary, int depth, bool inside) {
+    const std::size_t header = mark(Tag::dict);
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(dictionary, &at, &key, &value) != 0; ++items_[header].size) {
+      keep(nb::borrow(key));
+      add(nb::borrow(value).ptr(), depth + 1, inside);
     }
-    if (is_atom(object) || depth >= kDeepest) return nb::borrow(object);
+  }
+
+  std::size_t mark(Tag tag, std::size_t size = 0) {
+    items_.emplace_back(nb::object(), tag, static_cast<std::uint32_t>(size));
+    return items_.size() - 1;
+  }
+
+ private:
+  void keep(nb::object object) { items_.emplace_back(std::move(object), Tag::object, 0); }
+
+  void add_other(PyObject* object, int depth, bool inside) {
+    if (is_atom(object) || depth >= kDeepest) return keep(nb::borrow(object));
     if (PyTuple_CheckExact(object) || PyList_CheckExact(object)) {
-      return is_plain_data(object) ? nb::borrow(object) : freeze_items(object, depth, inside);
+      return is_plain_data(object) ? keep(nb::borrow(object)) : add_items(object, depth, inside);
     }
-    if (PyDict_CheckExact(object)) return freeze_values(object, depth, inside);
-    if (is_array(object)) return freeze_array(object);
+    if (PyDict_CheckExact(object)) return add_values(object, depth, inside);
+    if (is_array(object)) return keep(array_to_keep(object));
     std::vector<nb::object> tensors;
     Collector collector(torch_, tensors);
     collector.visit(object, 0);
     if (collector.found_borrowed_memory()) {
       if (PyObject* base = plain_base_of(object)) return take_apart(object, base, depth);
     }
-    frozen_.enclosed.insert(frozen_.enclosed.end(), tensors.begin(), tensors.end());
-    return nb::borrow(object);
+    extracted_.enclosed.insert(extracted_.enclosed.end(), tensors.begin(), tensors.end());
+    keep(nb::borrow(object));
   }
 
- private:
-  nb::object freeze_items(PyObject* sequence, int depth, bool inside) {
-    const bool is_list = PyList_Check(sequence);
-    const nb::object items = is_list ? checked(PyList_AsTuple(sequence)) : nb::borrow(sequence);
-    const Py_ssize_t size = PyTuple_GET_SIZE(items.ptr());
-    nb::object copy = checked(is_list ? PyList_New(size) : PyTuple_New(size));
-    for (Py_ssize_t i = 0; i < size; ++i) {
-      nb::object item = freeze(PyTuple_GET_ITEM(items.ptr(), i), depth + 1, inside);
-      PySequence_Fast_ITEMS(copy.ptr())[i] = item.release().ptr();
+  void add_items(PyObject* sequence, int depth, bool inside) {
+    const std::size_t header = mark(PyList_Check(sequence) ? Tag::list : Tag::tuple);
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); ++i, ++items_[header].size) {
+      add(nb::borrow(PySequence_Fast_GET_ITEM(sequence, i)).ptr(), depth + 1, inside);
     }
-    return copy;
-  }
-
-  nb::object freeze_values(PyObject* dictionary, int depth, bool inside) {
-    nb::object copy = checked(PyDict_Copy(dictionary));
-    PyObject* key = nullptr;
-    PyObject* value = nullptr;
-    for (Py_ssize_t position = 0; PyDict_Next(copy.ptr(), &position, &key, &value) != 0;) {
-      const nb::object item = freeze(value, depth + 1, inside);
-      if (item.ptr() != value && PyDict_SetItem(copy.ptr(), key, item.ptr()) != 0) throw nb::python_error();
-    }
-    return copy;
   }
 
   // Even a weak reference to an array keeps it from being resized.
-  nb::object freeze_array(PyObject* object) {
+  nb::object array_to_keep(PyObject* object) {
     nb::object array = nb::borrow(object);
-    frozen_.has_arrays = true;
-    if (!frozen_.copies_arrays) return array;
+    extracted_.has_arrays = true;
+    if (!extracted_.copies_arrays) return array;
     try {
       const auto bytes = nb::cast<std::int64_t>(array.attr("nbytes"));
-      if (frozen_.copied_bytes + bytes > kLargestCopy) {
-        frozen_.uncopied_bytes += bytes;
+      if (extracted_.copied_bytes + bytes > kLargestCopy) {
+        extracted_.uncopied_bytes += bytes;
         return array;
       }
-      frozen_.copied_bytes += bytes;
+      extracted_.copied_bytes += bytes;
       if (!PyMemoryView_Check(object)) return array.attr("copy")("K");
       const nb::object copy = checked(PyMemoryView_FromObject(checked(PyByteArray_FromObject(object)).ptr()));
       return copy.attr("cast")(array.attr("format"), array.attr("shape"));
@@ -196,28 +203,30 @@ class Freezer {
     }
   }
 
-  nb::object take_apart(PyObject* object, PyObject* base, int depth) {
-    nb::object items = nb::none();
+  void take_apart(PyObject* object, PyObject* base, int depth) {
+    mark(Tag::parts);
+    keep(nb::borrow(nb::handle(object).type()));
+    keep(nb::borrow(base));
     if (is_sequence(object)) {
-      items = freeze_items(object, depth, true);
+      add_items(object, depth, true);
     } else if (PyDict_Check(object)) {
       const nb::dict plain;
       for (const nb::handle pair : nb::handle(base).attr("items")(nb::handle(object))) plain[pair[0]] = pair[1];
-      items = freeze_values(plain.ptr(), depth, true);
+      add_values(plain.ptr(), depth, true);
+    } else {
+      keep(nb::none());
     }
     const nb::object own = attributes_of(torch_, object);
-    const nb::object attributes = own.is_valid() ? freeze_values(own.ptr(), depth, true) : nb::dict();
-    return placeholders_.parts(nb::handle(object).type(), nb::handle(base), items, attributes);
+    add_values((own.is_valid() ? own : nb::dict()).ptr(), depth, true);
   }
 
   const Torch& torch_;
-  const Placeholders& placeholders_;
-  Frozen& frozen_;
+  std::vector<Item>& items_;
+  Extracted& extracted_;
 };
 
-}  // namespace
-
 void collect_tensors(const Torch& torch, PyObject* object, std::vector<nb::object>& found) {
+  if (torch.is_plain(object)) return found.push_back(nb::borrow(object));
   Collector(torch, found).visit(object, 0);
 }
 
@@ -228,8 +237,34 @@ bool holds_borrowed_memory(const Torch& torch, PyObject* object) {
   return collector.found_borrowed_memory();
 }
 
-nb::object freeze(const Torch& torch, PyObject* object, const Placeholders& placeholders, Frozen& frozen) {
-  return Freezer(torch, placeholders, frozen).freeze(object, 0, false);
+void FrozenArguments::freeze(const Torch& torch, const Invocation& call, Extracted& extracted) {
+  Freezer freezer(torch, items_, extracted);
+  freezer.mark(Tag::tuple, call.size());
+  if (call.self != nullptr) freezer.add(call.self, 1, false);
+  for (PyObject* argument : call.args) freezer.add(argument, 1, false);
+  if (call.kwargs != nullptr) freezer.add_values(call.kwargs, 0, false);
+}
+
+std::pair<nb::object, nb::object> FrozenArguments::rebuild(const Placeholders& placeholders) const {
+  const Item* next = items_.data();
+  const auto take = [&] { return next == items_.data() + items_.size() ? nb::none() : rebuild(next, placeholders); };
+  return {take(), take()};
+}
+
+nb::object FrozenArguments::rebuild(const Item*& next, const Placeholders& placeholders) {
+  const Item& item = *next++;
+  if (item.tag == Tag::object) return item.object;
+  if (item.tag == Tag::hole) return placeholders.hole;
+  if (item.tag == Tag::enclosed) return placeholders.enclosed(item.size);
+  const std::uint32_t count = item.tag == Tag::parts ? 4 : item.tag == Tag::dict ? 2 * item.size : item.size;
+  nb::list contents;
+  for (std::uint32_t i = 0; i < count; ++i) contents.append(rebuild(next, placeholders));
+  if (item.tag == Tag::list) return contents;
+  if (item.tag == Tag::tuple) return nb::tuple(contents);
+  if (item.tag == Tag::parts) return placeholders.parts(*contents);
+  nb::dict values;
+  for (std::uint32_t i = 0; i < count; i += 2) values[nb::object(contents[i])] = nb::object(contents[i + 1]);
+  return values;
 }
 
 }  // namespace firstfault::python

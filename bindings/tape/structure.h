@@ -1,9 +1,12 @@
 // Finds the tensors in a call's arguments and results.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
+#include "tape/invocation.h"
 #include "tape/torch_api.h"
 
 namespace firstfault::python {
@@ -19,18 +22,48 @@ struct Placeholders {
   nb::object hole, parts, enclosed;
 };
 
-// Collects what `freeze` took out of a call.
-struct Frozen {
-  std::vector<nb::object> holes;     // the tensors that were taken out, in order
-  std::vector<nb::object> enclosed;  // the tensors inside other objects
-  bool copies_arrays = false;        // set by the caller
-  bool has_arrays = false;           // NumPy arrays or memoryviews were met
+// Collects what freezing took out of a call.
+struct Extracted {
+  std::vector<nb::object>& holes;      // the tensors that were taken out, in order
+  std::vector<nb::object> enclosed{};  // the tensors inside other objects
+  bool copies_arrays = false;          // set by the caller
+  bool has_arrays = false;             // NumPy arrays or memoryviews were met
   std::int64_t copied_bytes = 0;
   std::int64_t uncopied_bytes = 0;  // in arrays that are too large to copy
 };
 
-// Makes a copy of nested tuples, lists and dictionaries with a hole in place of each tensor, so that it keeps none
-// alive. Any other object is kept as it is, unless it holds borrowed memory: then it is taken apart.
-nb::object freeze(const Torch& torch, PyObject* object, const Placeholders& placeholders, Frozen& frozen);
+// Holds a call's arguments with a hole in place of each tensor, so that it keeps none alive. Tuples, lists and
+// dictionaries are flattened: Python objects for them would cost more than the call, and set off the garbage collector.
+// Any other object is kept as it is, unless it holds borrowed memory: then it is taken apart.
+class FrozenArguments {
+ public:
+  void freeze(const Torch& torch, const Invocation& call, Extracted& extracted);
+  void clear() { items_.clear(); }
+
+  // Returns (args, kwargs or None), or (None, None) if it is empty.
+  [[nodiscard]] std::pair<nb::object, nb::object> rebuild(const Placeholders& placeholders) const;
+  // Returns whether any of the floats among the arguments passes the test.
+  template <class Test>
+  [[nodiscard]] bool any_float(const Test& test) const {
+    return std::ranges::any_of(items_, [&](const Item& item) {
+      return item.object.is_valid() && PyFloat_Check(item.object.ptr()) && test(PyFloat_AS_DOUBLE(item.object.ptr()));
+    });
+  }
+
+ private:
+  // A container is followed by its contents. `parts` is followed by the four fields of a `Parts`.
+  enum class Tag : std::uint8_t { object, hole, enclosed, tuple, list, dict, parts };
+
+  struct Item {
+    nb::object object;
+    Tag tag;
+    std::uint32_t size;  // of a container, or the position of an enclosed tensor
+  };
+
+  class Freezer;
+  static nb::object rebuild(const Item*& next, const Placeholders& placeholders);
+
+  std::vector<Item> items_;
+};
 
 }  // namespace firstfault::python

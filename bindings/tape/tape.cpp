@@ -9,9 +9,6 @@ namespace {
 
 Context* shared_context = nullptr;
 
-// The reference is given up by `close`, and never by a destructor that would run without the GIL.
-thread_local PyObject* thread_tape_object = nullptr;
-thread_local Tape* thread_tape = nullptr;
 thread_local bool attaching = false;
 
 }  // namespace
@@ -21,137 +18,114 @@ void Tape::set_context(Context* context) { shared_context = context; }
 Context* Tape::context() { return shared_context; }
 
 Tape* Tape::outermost() {
-  if (shared_context == nullptr || !shared_context->enabled) return nullptr;
-  if (thread_tape == nullptr && !attaching) {
+  if (thread_tape_ == nullptr && shared_context != nullptr && shared_context->enabled && !attaching) {
     attaching = true;
     PyObject* made = PyObject_CallMethod(shared_context->integration.ptr(), "attach_thread", nullptr);
     attaching = false;
     if (made != nullptr && nb::isinstance<Tape>(made)) {
-      thread_tape_object = made;
-      thread_tape = nb::inst_ptr<Tape>(made);
+      thread_tape_ = nb::inst_ptr<Tape>(made);
+      thread_tape_->object_ = made;
     } else {
       PyErr_Clear();
       Py_XDECREF(made);
     }
   }
-  return thread_tape != nullptr && thread_tape->depth_ == 0 ? thread_tape : nullptr;
+  return attached();
 }
 
-Tape* Tape::of_this_thread() { return thread_tape; }
-
 Tape* Tape::surface() {
-  if (thread_tape == nullptr || !thread_tape->in_module_ || thread_tape->depth_ != 1) return nullptr;
-  thread_tape->in_module_ = false;
-  thread_tape->resume();
-  return outermost();
+  if (thread_tape_ == nullptr || !thread_tape_->in_module_ || thread_tape_->depth_ != 1) return nullptr;
+  thread_tape_->in_module_ = false;
+  thread_tape_->resume();
+  return attached();
 }
 
 void Tape::note_differentiation() {
-  if (thread_tape != nullptr) thread_tape->differentiated_ = true;
+  if (thread_tape_ != nullptr) thread_tape_->differentiated_ = true;
 }
 
-void Tape::pause() {
-  if (depth_++ > 0 || !mode_on_) return;
-  mode_position_ = context_.torch.remove_mode(mode_);
-  mode_on_ = !mode_position_;
-}
-
-void Tape::resume() {
-  if (--depth_ > 0 || mode_on_ || !context_.enabled || !mode_position_ || !hooks.is_valid()) return;
-  context_.torch.insert_mode(mode_, *mode_position_);
-  mode_on_ = true;
+void Tape::clear() {
+  pause();
+  entries_.clear();
+  manual_progress_.reset();
+  resume();
 }
 
 void Tape::close() {
-  ++depth_;
-  entries_.clear();
+  clear();
+  pause();
   watchers_.clear();
-  hooks = nb::object();
-  --depth_;
-  if (thread_tape != this) return;
-  if (mode_on_) mode_on_ = !context_.torch.remove_mode(mode_);
-  thread_tape = nullptr;
-  Py_CLEAR(thread_tape_object);
+  hooks.reset();
+  resume();
+  if (thread_tape_ != this) return;
+  thread_tape_ = nullptr;
+  Py_CLEAR(object_);
 }
 
 void Tape::turn_off(nb::handle error) {
   context_.enabled = false;
-  PyObject* result = PyObject_CallMethod(context_.integration.ptr(), "broke", "O", error.ptr());
+  PyObject* result = PyObject_CallMethod(context_.integration.ptr(), "report_failure", "O", error.ptr());
   if (result == nullptr) PyErr_Clear();
   Py_XDECREF(result);
 }
 
-PyObject* Tape::call(const Invocation& call) {
-  const nb::object keep_alive = nb::borrow(thread_tape_object);
-  // PyTorch itself takes the mode off while the mode handles a function.
-  const bool in_mode = call.kind == Kind::function;
-  Pending pending;
-  bool ready = false;
-  bool go_on = safely([&] {
-    if (in_mode) {
-      ++depth_;
-    } else {
-      pause();
-    }
+PyObject* Tape::call(Invocation call, PyObject* run, PyObject* args, PyObject* kwargs) {
+  call.args = items_of(args);
+  call.kwargs = kwargs;
+  if (call.kind == Kind::function && !safely([&] { call.traits = context_.traits_of(call.subject); })) return nullptr;
+  return this->call(call, [&] { return PyObject_Call(run, args, kwargs); });
+}
+
+bool Tape::begin(const Invocation& call, Pending& pending) {
+  pending.tape = nb::borrow(object_);
+  pause();
+  pending.may_run = safely([&] {
     capture(call, pending);
     if (pending.entry) check_before(call, pending);
     if (pending.entry && call.models != nullptr) begin_compiled(call, pending);
-    ready = pending.entry != nullptr;
+    pending.is_ready = pending.entry != nullptr;
   });
-
-  const bool module = call.kind == Kind::module;
-  in_module_ = module;
+  in_module_ = call.kind == Kind::module;
   differentiated_ = false;
-  const std::int64_t epoch = context_.epoch;
-  if (ready && call.models != nullptr) compiled_ = &pending;
-  nb::object result = nb::steal(go_on ? PyObject_Call(call.run, call.args, call.kwargs) : nullptr);
+  pending.epoch = context_.epoch;
+  if (pending.is_ready && call.models != nullptr) compiled_ = &pending;
+  return pending.may_run;
+}
+
+PyObject* Tape::end(const Invocation& call, Pending& pending, PyObject* result) {
   // A function that has updated the weights cannot give the same result again.
-  if (std::exchange(compiled_, nullptr) != nullptr && epoch != context_.epoch) pending.entry->constant = true;
-  if (ready && differentiated_ && call.kind == Kind::compound && call.models == nullptr) {
+  if (std::exchange(compiled_, nullptr) != nullptr && pending.epoch != context_.epoch) pending.entry->constant = true;
+  if (pending.is_ready && differentiated_ && call.kind == Kind::compound && call.models == nullptr) {
     pending.entry->traits |= kDifferentiates;
   }
-  if (module && !std::exchange(in_module_, false)) return result.release().ptr();  // it surfaced
-  if (ready && result.is_valid() && context_.enabled) {
-    go_on = safely([&] { check_after(call, pending, result.ptr()); });
-    if (!go_on) result.reset();
-  } else if (in_mode && result.is_valid() && !context_.origins.empty() && PyTuple_GET_SIZE(call.args) == 2 &&
-             PyDict_Check(PyTuple_GET_ITEM(call.args, 1))) {  // __deepcopy__, with its memo
-    go_on = safely([&] { context_.origins.pass_on(PyTuple_GET_ITEM(call.args, 0), result.ptr()); });
-    if (!go_on) result.reset();
+  if (call.kind == Kind::module && !std::exchange(in_module_, false)) return result;  // it surfaced
+  if (pending.is_ready && result != nullptr && result != Py_NotImplemented && context_.enabled &&
+      !safely([&] { check_after(call, pending, result); })) {
+    pending.may_run = false;
+    Py_CLEAR(result);
+  }
+  if (result != nullptr) {
+    release(pending);
+    return result;
   }
 
-  std::optional<nb::python_error> error;
-  if (!result.is_valid()) error.emplace();
-  if (error && go_on && ready) {
+  std::optional<nb::python_error> error(std::in_place);
+  if (pending.may_run && pending.is_ready) {
     pending.entry->error = reinterpret_cast<std::uintptr_t>(error->value().ptr());
     if (!safely([&] { commit(pending); })) error.emplace();
   }
-  pending = {};
-  if (in_mode) {
-    --depth_;
-  } else if (!safely([&] { resume(); })) {
-    error.emplace();
-  }
-  if (!error) return result.release().ptr();
+  release(pending);
   error->restore();
   return nullptr;
 }
 
-std::optional<nb::object> Tape::call_from_python(PyObject* function, PyObject* args, PyObject* kwargs) {
-  const Torch& torch = context_.torch;
-  const long modes = torch.modes();
-  if (modes == 0) return std::nullopt;
-  const nb::object top = torch.pop_mode();
-  if (!top.is(mode_)) {
-    torch.push_mode(top);
-    return std::nullopt;
-  }
-  nb::object result = nb::steal(call({Kind::function, function, function, args, kwargs, modes > 1}));
-  std::optional<nb::python_error> error;
-  if (!result.is_valid()) error.emplace();
-  torch.push_mode(top);
-  if (error) throw std::move(*error);
-  return result;
+void Tape::release(Pending& pending) {
+  pending.inputs.clear();
+  pending.outputs.clear();
+  spare_inputs_ = std::move(pending.inputs);
+  spare_outputs_ = std::move(pending.outputs);
+  if (pending.entry && pending.entry->id < 0) entries_.recycle(std::move(pending.entry));
+  resume();
 }
 
 void Tape::updated(bool counts) {
@@ -161,7 +135,9 @@ void Tape::updated(bool counts) {
   unclipped_norms.clear();
   ++context_.epoch;
   manual_update_ = input_measured_ = gradients_written = overflowed_ = stalled = false;
+  pause();  // the tensors that it frees may have finalizers
   entries_.updated(context_.steps);
+  resume();
 }
 
 void Tape::finish_manual_update() {

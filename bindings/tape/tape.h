@@ -10,40 +10,50 @@
 
 #include "history.h"
 #include "tape/buffers.h"
+#include "tape/conditions.h"
 #include "tape/context.h"
 #include "tape/entries.h"
 #include "tape/snapshot.h"
 
 namespace firstfault::python {
 
-// Describes one call that the tape is to run.
-struct Invocation {
-  Kind kind;
-  PyObject* run;      // what to call
-  PyObject* subject;  // what to remember: the module, the function or the autograd class
-  PyObject* args;
-  PyObject* kwargs;                   // may be null
-  std::optional<bool> other_modes{};  // whether the program has function modes of its own, if the caller knows
-  PyObject* models = nullptr;         // for a compiled function, a list of the modules that it is known to use
-  bool holds_borrowed = false;        // the subject keeps borrowed memory alive
-};
-
 // Runs, remembers and checks the outermost calls of one thread.
 class Tape {
  public:
-  Tape(Context& context, nb::object mode) : context_(context), mode_(std::move(mode)) {}
+  // Makes the tape of the calling thread.
+  explicit Tape(Context& context)
+      : context_(context), conditions_(context.torch, context.integration.attr("conditions")) {}
 
   // Returns the calling thread's tape, made on first use. Null inside a taped call, and wherever taping is off.
   static Tape* outermost();
+  // Does the same, but makes no tape.
+  static Tape* attached() {
+    Tape* tape = thread_tape_;
+    return tape != nullptr && tape->depth_ == 0 && tape->context_.enabled ? tape : nullptr;
+  }
+  // Does the same for a call of a function. A function mode of the program's goes first, and calls the function again.
+  static Tape* for_function() {
+    Tape* tape = attached();
+    return tape == nullptr || tape->context_.torch.is_unobserved() || tape->context_.torch.has_function_mode() ? nullptr : tape;
+  }
   static void set_context(Context* context);
   static Context* context();
 
-  // Runs and tapes a call. Returns a new reference, or null with the Python error set. Our own failures never stop it.
-  PyObject* call(const Invocation& call);
+  // Tapes a call, which `run()` makes. Both return a new reference, or null with the Python error set. Our own failures
+  // never stop the call.
+  template <class Run>
+  PyObject* call(const Invocation& call, const Run& run) {
+    Pending pending(*this);
+    return end(call, pending, begin(call, pending) ? run() : nullptr);
+  }
+  // Does the same for a Python callable. It fills in the invocation's arguments.
+  PyObject* call(Invocation call, PyObject* run, PyObject* args, PyObject* kwargs);
 
-  // Turn taping and the function mode off, and on again: for modules, optimizers and loaders.
-  void pause();
-  void resume();
+  // Turn taping off, and on again: for modules, optimizers and loaders.
+  void pause() { ++depth_; }
+  void resume() { --depth_; }
+  // Forgets every call.
+  void clear();
   void close();
   // Gives up the entry of the module that is running, and tapes the calls that it makes from here on: a module that
   // trains inside its own `forward` is a program. Returns null if the calling thread is not directly inside a module's
@@ -57,9 +67,6 @@ class Tape {
 
   // Notes that the thread's outermost call has computed gradients with torch.func, and may return them.
   static void note_differentiation();
-
-  // Does the work of torch.overrides.handle_torch_function if the tape's mode is on top, and otherwise returns nothing.
-  std::optional<nb::object> call_from_python(PyObject* function, PyObject* args, PyObject* kwargs);
 
   // An optimizer's state can overflow slowly, as a sum, so every so many steps are left to the hooks.
   static constexpr std::int64_t kStatePeriod = 256;
@@ -100,39 +107,52 @@ class Tape {
   std::vector<double> unclipped_norms;
 
  private:
+  // Holds a call from its beginning to its end. It borrows the tape's vectors, to save their allocation.
   struct Pending {
+    explicit Pending(Tape& tape) : inputs(std::move(tape.spare_inputs_)), outputs(std::move(tape.spare_outputs_)) {}
+
     std::shared_ptr<Entry> entry;
     std::vector<nb::object> inputs;
     std::vector<nb::object> outputs;
-    nb::object watcher;      // (Buffers, what the hooks know them by), or None
-    bool observable = true;  // by the program's own modes or tensor subclasses
+    nb::object tape;     // keeps it alive, should the call end the session
+    nb::object watcher;  // (Buffers, what the hooks know them by), or None
     std::int64_t held = 0;
-    bool updates_parameter = false;
+    std::int64_t epoch = 0;            // the context's, when the call began
     std::vector<nb::object> watchers;  // of a compiled function's models
     int backward_passes = 0;           // that it has made
-    bool put_off = false;              // the check of what it writes
+    bool may_run = false;              // the checks before it have not stopped the program
+    bool is_ready = false;             // and they have not failed
+    bool has_keywords = false;
+    bool writes_few_finite = false;  // it puts a few finite values into a large tensor
+    bool updates_parameter = false;
+    bool put_off = false;          // the check of what it writes
+    bool reads_rewritten = false;  // it is given a tensor that is written to in parts, of which no copies are kept
   };
+
+  bool begin(const Invocation& call, Pending& pending);
+  PyObject* end(const Invocation& call, Pending& pending, PyObject* result);
+  void release(Pending& pending);
 
   template <class Body>
   bool safely(Body body);
   void turn_off(nb::handle error);
 
-  static Tape* of_this_thread();
   void begin_compiled(const Invocation& call, Pending& pending);
 
   // capture.cpp
   void capture(const Invocation& call, Pending& pending);
-  Argument describe(PyObject* tensor, bool enclosed, Pending& pending);
+  void mark_written(const Invocation& call, Pending& pending);
+  void describe(PyObject* tensor, Argument& argument, bool enclosed, Pending& pending);
+  void hold(PyObject* tensor, Argument& argument, Pending& pending);
   void commit(Pending& pending);
   void assign_outputs(Pending& pending, PyObject* result);
 
   std::optional<std::vector<nb::object>> begin_ordinary_step(PyObject* optimizer);
 
   // checks.cpp
-  [[nodiscard]] bool reads_finite_number(const Invocation& call, unsigned traits) const;
+  [[nodiscard]] bool reads_finite_number(const Invocation& call) const;
   void check_before(const Invocation& call, Pending& pending);
   void check_after(const Invocation& call, Pending& pending, PyObject* result);
-  void before_write(Pending& pending);
   void before_backward(Pending& pending);
   void before_module(const Invocation& call, Pending& pending);
   nb::object keep_buffers(PyObject* module, bool training);
@@ -143,22 +163,38 @@ class Tape {
   void note_origins(const Pending& pending, PyObject* result);
   bool any_bad(const std::vector<nb::object>& tensors, bool allow_negative_infinity);
 
+  // writes.cpp
+  void before_write(Pending& pending);
+  void keep_overwritten(Pending& pending, std::size_t position);
+  [[nodiscard]] bool is_worth_copying(const Pending& pending, PyObject* target);
+  void before_update(Pending& pending, bool declared);
+  void after_update(Pending& pending);
+  void begin_manual_update(bool replaces);
+  bool begin_ordinary_manual_update(bool replaces);
+  [[nodiscard]] std::vector<nb::object> gradients_of_leaves(std::size_t count) const;
+
   // overflows.cpp
   void before_gradient_arithmetic(const Invocation& call, Pending& pending);
   void after_gradient_arithmetic(Pending& pending);
   void note_hook(const Invocation& call);
   void check_hooked_gradients();
 
+  // The reference is given up by `close`, and never by a destructor that would run without the GIL.
+  static inline thread_local constinit Tape* thread_tape_ = nullptr;
+  PyObject* object_ = nullptr;
+
   Context& context_;
-  nb::object mode_;
+  Conditions conditions_;
+  std::vector<nb::object> spare_inputs_, spare_outputs_;
   Entries entries_;
   WeakMap watchers_;  // module -> what checks its buffers, or None
   int depth_ = 0;
   Pending* compiled_ = nullptr;           // the outermost call, if it is a compiled function's
-  std::optional<int> mode_position_ = 0;  // where the mode goes back into the stack; nothing if it was not there
-  bool mode_on_ = false;
   int backward_passes_ = 0;            // since the last update
   std::int64_t unreleased_bytes_ = 0;  // what the calls behind those passes may be holding
+  std::int64_t copy_allowance_ = 2 * Entries::kBudget;  // the bytes of large tensors that may be copied for the sake of small writes
+  nb::object manual_progress_;         // what the hooks know of the updates by hand, while those are ordinary
+  std::int64_t replacements_ = 0;      // such updates in a row that have made new parameters
   bool manual_update_ = false;
   bool manual_update_counts_ = false;
   double loss_ = Observation::kUnknown;

@@ -1,10 +1,12 @@
-// Calls PyTorch through its Python objects, so that nothing links against libtorch.
+// Asks PyTorch about tensors and about the calling thread, without linking against libtorch.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
+#include <array>
 #include <cstdint>
-#include <optional>
+
+#include "tensor_layout.h"
 
 namespace firstfault::python {
 
@@ -18,81 +20,96 @@ inline nb::object checked(PyObject* result) {
 
 inline nb::object intern(const char* text) { return checked(PyUnicode_InternFromString(text)); }
 
+// Returns a borrowed reference to what a weak reference refers to, or null once that is gone.
+inline PyObject* peek(nb::handle weak) {
+  PyObject* object = reinterpret_cast<PyWeakReference*>(weak.ptr())->wr_object;
+  return object != Py_None && Py_REFCNT(object) > 0 ? object : nullptr;
+}
+
 // Returns the referent, or None once it is gone.
-inline nb::object referent(nb::handle weak) { return checked(PyObject_CallNoArgs(weak.ptr())); }
+inline nb::object referent(nb::handle weak) { return nb::borrow(peek(weak) == nullptr ? Py_None : peek(weak)); }
 
 // Holds the PyTorch functions and attribute names that the tape uses.
 class Torch {
  public:
-  // Never destroyed, as it must outlive the interpreter. PyTorch must have been imported.
+  // Never destroyed, as it must outlive the interpreter. Throws if PyTorch's tensors or symbols are not as expected.
   static const Torch& shared();
 
   [[nodiscard]] bool is_tensor(PyObject* object) const { return is_a(object, tensor_type_); }
-  [[nodiscard]] bool is_parameter(PyObject* object) const { return is_a(object, parameter_type_); }
+  [[nodiscard]] bool is_plain(PyObject* object) const { return nb::handle(object).type().is(tensor_type_); }
+  [[nodiscard]] bool is_parameter(PyObject* object) const { return !is_plain(object) && is_a(object, parameter_type_); }
   [[nodiscard]] bool is_module(PyObject* object) const { return is_a(object, module_type_); }
-  [[nodiscard]] bool is_subclass(PyObject* tensor) const {
-    const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
-    return type != tensor_type_.ptr() && type != parameter_type_.ptr();
-  }
   [[nodiscard]] bool is_light(PyObject* module) const;  // it has no parameters and no children
 
-  [[nodiscard]] bool grad_enabled() const { return ask(grad_enabled_); }
-  [[nodiscard]] bool autocast_enabled() const { return ask(autocast_enabled_); }
-  [[nodiscard]] bool transforming() const { return ask(transforming_); }
+  [[nodiscard]] bool grad_enabled() const { return grad_enabled_(); }
+  // Returns whether a function mode of the program's will handle the next call, or all overrides are turned off.
+  [[nodiscard]] bool has_function_mode() const { return function_mode_enabled_(); }
+  [[nodiscard]] bool is_unobserved() const { return overrides_() == kAllOverridesOff; }
+  [[nodiscard]] bool has_dispatch_mode() const { return dispatch_modes_() > 0; }
+  [[nodiscard]] std::int8_t autocast_type(std::int8_t device) const { return autocast_type_(device); }
+  // Returns where the calling thread keeps the dispatch keys that it has turned on and off.
+  [[nodiscard]] const std::array<std::uint64_t, 2>* thread_keys() const;
   [[nodiscard]] unsigned threads() const { return nb::cast<unsigned>(threads_()); }
-  [[nodiscard]] long modes() const { return PyLong_AsLong(checked(PyObject_CallNoArgs(mode_count_.ptr())).ptr()); }
 
-  [[nodiscard]] bool requires_grad(PyObject* tensor) const { return get(tensor, requires_grad_).is(Py_True); }
+  [[nodiscard]] bool requires_grad(PyObject* tensor) const { return requires_grad_(layout_.impl(tensor)); }
   [[nodiscard]] bool is_leaf(PyObject* tensor) const;
-  [[nodiscard]] bool is_view(PyObject* tensor) const { return !get(tensor, base_).is_none(); }
+  [[nodiscard]] bool is_view(PyObject* tensor) const;
   [[nodiscard]] bool training(PyObject* module) const;
   [[nodiscard]] nb::object grad(PyObject* tensor) const { return get(tensor, grad_); }
-  [[nodiscard]] std::int64_t version(PyObject* tensor, bool trains = false) const;  // -1 where PyTorch keeps none
-  [[nodiscard]] std::int64_t bytes(PyObject* tensor) const;
-  [[nodiscard]] std::int64_t storage(PyObject* tensor) const;  // 0 where there is none
+  // Returns -1 where PyTorch keeps no version.
+  [[nodiscard]] std::int64_t version(PyObject* tensor) const { return layout_.version(layout_.impl(tensor)); }
+  [[nodiscard]] std::int64_t count(PyObject* tensor) const { return layout_.count(layout_.impl(tensor)); }
+  [[nodiscard]] std::int64_t bytes(PyObject* tensor) const {
+    constexpr std::int64_t kSparseGuess = 1 << 20;
+    return storage(tensor) == 0 ? kSparseGuess : count(tensor) * layout_.item_size(layout_.impl(tensor));
+  }
+  // Returns 0 where there is no storage.
+  [[nodiscard]] std::int64_t storage(PyObject* tensor) const {
+    return static_cast<std::int64_t>(layout_.storage(layout_.impl(tensor)));
+  }
   // Returns whether the memory belongs to something else, as after from_numpy, frombuffer or from_dlpack.
-  [[nodiscard]] bool borrows_memory(PyObject* tensor) const;
+  [[nodiscard]] bool borrows_memory(PyObject* tensor) const { return layout_.borrows_memory(layout_.impl(tensor)); }
 
-  // Takes `mode` off this thread's stack of function modes, wherever it is, and gives its position.
-  [[nodiscard]] std::optional<int> remove_mode(nb::handle mode) const;
-  void insert_mode(nb::handle mode, int position) const;
-  [[nodiscard]] nb::object pop_mode() const { return checked(PyObject_CallNoArgs(pop_mode_.ptr())); }
-  void push_mode(nb::handle mode) const { checked(PyObject_CallOneArg(push_mode_.ptr(), mode.ptr())); }
-
-  // Hides our calls from the program's own modes and tensor subclasses, while it lives.
+  // Hides our calls from the tape, and from the program's own modes and tensor subclasses, while it lives.
   class Unobserved {
    public:
-    explicit Unobserved(const Torch& torch, bool needed = true);
-    ~Unobserved();
+    explicit Unobserved(const Torch& torch) : torch_(torch), before_(torch.overrides_()) {
+      torch.set_overrides_(kAllOverridesOff);
+    }
+    ~Unobserved() { torch_.set_overrides_(before_); }
     Unobserved(const Unobserved&) = delete;
     Unobserved& operator=(const Unobserved&) = delete;
 
    private:
     const Torch& torch_;
-    nb::object guard_;
+    int before_;
   };
 
  private:
-  explicit Torch(nb::handle torch);
+  static constexpr int kAllOverridesOff = 2;  // at::impl::ALL_DISABLED
 
-  void find_borrowing_deleter(nb::handle torch);
+  Torch(nb::handle torch, const TensorLayout& layout);
+
+  void find_symbols(nb::handle core);
 
   static bool is_a(PyObject* object, nb::handle type) {
     return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
   }
-  static bool ask(nb::handle function) { return checked(PyObject_CallNoArgs(function.ptr())).is(Py_True); }
   static nb::object get(PyObject* object, nb::handle name) { return checked(PyObject_GetAttr(object, name.ptr())); }
 
+  TensorLayout layout_;
   nb::object tensor_type_, parameter_type_, module_type_;
-  nb::object grad_enabled_, autocast_enabled_, transforming_, threads_, is_inference_, storage_address_;
-  nb::object mode_count_, pop_mode_, push_mode_, disable_overrides_;
-  nb::object requires_grad_ = intern("requires_grad"), is_leaf_ = intern("is_leaf"), grad_ = intern("grad");
-  nb::object version_ = intern("_version"), nbytes_ = intern("nbytes"), training_ = intern("training");
+  bool (*grad_enabled_)() = nullptr;
+  bool (*function_mode_enabled_)() = nullptr;
+  int (*overrides_)() = nullptr;
+  void (*set_overrides_)(int) = nullptr;
+  bool (*requires_grad_)(std::uintptr_t) = nullptr;
+  std::int64_t (*dispatch_modes_)() = nullptr;
+  std::int8_t (*autocast_type_)(std::int8_t) = nullptr;
+  void* library_ = nullptr;
+  nb::object threads_;
+  nb::object is_leaf_ = intern("is_leaf"), grad_ = intern("grad"), training_ = intern("training");
   nb::object base_ = intern("_base"), parameters_ = intern("_parameters"), modules_ = intern("_modules");
-  nb::object enter_ = intern("__enter__"), exit_ = intern("__exit__");
-  std::size_t deleter_at_ = 0;  // in a StorageImpl; 0 if it was not found
-  std::uintptr_t borrowing_deleter_ = 0;
-  bool default_device_sinks_ = false;  // its mode insists on the bottom of the stack, as it does after PyTorch 2.4
 };
 
 }  // namespace firstfault::python

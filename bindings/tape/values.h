@@ -1,7 +1,12 @@
 // Reads a tensor's values for the tape's checks.
 #pragma once
 
+#include <bit>
+#include <cmath>
+#include <cstdint>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "arrays.h"
 #include "firstfault/scan.h"
@@ -13,6 +18,45 @@ inline double norm_of(const ArrayView& view) {
   double norm = 0;
   checked_norms({&view, 1}, {&norm, 1});
   return norm;
+}
+
+inline bool is_contiguous(const ArrayView& view) {
+  auto stride = static_cast<std::int64_t>(info(view.dtype).size);
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    if (view.shape[axis] != 1 && view.strides[axis] != stride) return false;
+    stride *= view.shape[axis];
+  }
+  return true;
+}
+
+// Returns whether no value is NaN or infinite. For a few values, setting up the engine's scan costs more than the scan.
+inline bool is_finite(const ArrayView& view) {
+  constexpr std::int64_t kFew = 256;
+  constexpr std::uint32_t kExponent = 0x7F800000;
+  if (!is_float(view.dtype)) return true;
+  std::int64_t count = 1;
+  bool is_dense = view.dtype == DType::float32;
+  for (int axis = view.rank - 1; axis >= 0; count *= view.shape[axis--]) {
+    is_dense = is_dense && (view.shape[axis] == 1 || view.strides[axis] == count * std::int64_t{sizeof(float)});
+  }
+  if (!is_dense || count > kFew) return count == 1 ? std::isfinite(view.at(0)) : !std::isnan(norm_of(view));
+  std::uint32_t bad = 0;
+  for (const float value : std::span(static_cast<const float*>(view.data), count)) {
+    bad |= (std::bit_cast<std::uint32_t>(value) & kExponent) == kExponent ? 1 : 0;
+  }
+  return bad == 0;
+}
+
+// Returns whether a tensor in host memory has a value that is not finite.
+inline bool holds_bad(const nanobind::object& tensor) {
+  const std::optional<ArrayView> view = view_on_host(tensor.ptr());
+  return view && !is_finite(*view);
+}
+
+inline nanobind::list as_list(const std::vector<nanobind::object>& objects) {
+  nanobind::list list;
+  for (const nanobind::object& object : objects) list.append(object);
+  return list;
 }
 
 // Returns the value of a host tensor that holds one float.

@@ -16,7 +16,7 @@ class WeakMap {
   // Returns the key's value, or null.
   [[nodiscard]] nb::object get(PyObject* key) const {
     const auto at = items_.find(key);
-    return at != items_.end() && referent(at->second.first).is(key) ? at->second.second : nb::object();
+    return at != items_.end() && peek(at->second.first) == key ? at->second.second : nb::object();
   }
 
   void set(PyObject* key, nb::object value) {
@@ -25,7 +25,7 @@ class WeakMap {
     if (items_.size() < purge_at_) return;
     std::vector<Item> dead;
     for (auto at = items_.begin(); at != items_.end();) {
-      if (referent(at->second.first).is_none()) {
+      if (peek(at->second.first) == nullptr) {
         dead.push_back(std::move(at->second));
         at = items_.erase(at);
       } else {

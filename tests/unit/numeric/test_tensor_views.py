@@ -1,4 +1,4 @@
-"""Which tensors the engine may read in place, by the fast way and by the one for older PyTorch."""
+"""Which tensors the engine may read in place, by the fast way and by the one for a PyTorch whose layout is unknown."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ from firstfault import _native
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@pytest.fixture(autouse=True, params=[False, True], ids=["exchange_api", "fallback"])
+@pytest.fixture(autouse=True, params=[False, True], ids=["in_place", "fallback"])
 def way(request):
     _native.force_tensor_fallback(request.param)
     yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,8 +20,10 @@ _torch: Any = torch  # its type stubs leave out most of these
 
 DisableTorchFunction = torch._C.DisableTorchFunction
 DisableTorchDispatch = torch._C._DisableTorchDispatch
+EngineBase = _torch._C._ImperativeEngine
 FunctionBase = torch._C._FunctionBase
 OpOverload, OpOverloadPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+TensorBase = torch._C.TensorBase
 current_autograd_node = torch._C._current_autograd_node
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
 disable_current_modes = _python_dispatch._disable_current_modes
@@ -32,8 +35,27 @@ next_sequence_number = _torch.autograd._get_sequence_nr
 preserve_version_counter = _torch.autograd._unsafe_preserve_version_counter
 remove_worker_pids = torch._C._remove_worker_pids
 storage_address = _torch._C._storage_address
-tensor_module = torch._tensor
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+variable_functions = _torch._C._VariableFunctions
+
+
+def function_modules() -> list[ModuleType]:
+    """Return the native modules behind `torch.nn.functional`, `torch.linalg` and their like."""
+    names = ("_nn", "_linalg", "_special", "_fft", "_sparse", "_nested")
+    return [getattr(torch._C, name) for name in names if hasattr(torch._C, name)]
+
+
+def callable_classes() -> list[type]:
+    """Return the classes of operators and of TorchScript's functions, which the newest PyTorch lacks."""
+    scripted = [getattr(torch._C, name) for name in ("ScriptFunction", "ScriptMethod") if hasattr(torch._C, name)]
+    return [OpOverload, OpOverloadPacket, *scripted]
+
+
+def is_tracing() -> bool:
+    """Return whether this thread is inside a transform or a tracer, whose tensors mean nothing outside it."""
+    core, keys = _torch._C, _torch._C._TorchDispatchModeKey
+    in_transform = core._are_functorch_transforms_active() or core._dispatch_tls_is_dispatch_key_included("VmapMode")
+    return bool(in_transform or any(map(core._get_dispatch_mode, (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))))
 
 
 def is_in_backward() -> bool:

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import struct
 import threading
-import types
 import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from firstfault import _native
 from firstfault._base import isolation, notes, source
 from firstfault._base.errors import Fault
-from firstfault._diagnosis.randomness import HostGenerators
 from firstfault._integrations.torch import compat, distributed, traits
 from firstfault._integrations.torch.checks import exceptions
 from firstfault._integrations.torch.checks.checker import ThreadChecker
 from firstfault._integrations.torch.checks.diagnoser import Diagnoser
 from firstfault._integrations.torch.diagnose.plan import Hole
+from firstfault._integrations.torch.generators import Generators
 from firstfault._runtime import integration
 from firstfault._runtime.guard import guard
 
@@ -30,14 +26,6 @@ if TYPE_CHECKING:
 
 _HIDDEN_STEPS = "optimizer steps inside a backward pass or a compiled function"
 _AUTOCAST_DEVICES = [device for device in ("cpu", "cuda", "mps", "xpu") if torch.amp.is_autocast_available(device)]
-
-
-class TapeMode(TorchFunctionMode):
-    """Sends each PyTorch function that a thread calls to its tape."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.__torch_function__ = types.MethodType(_native.make_function_handler(), self)  # type: ignore[method-assign]
 
 
 class _Attachment:
@@ -78,15 +66,14 @@ class TapeManager:
     traits_of = staticmethod(traits.traits_of)
 
     def __init__(self, session: Session) -> None:
-        self.generators = HostGenerators()
+        self.generators = Generators()
         self.context = _native.TapeContext(self)
-        self.context.generators = [torch.default_generator]
+        self.context.generators = self.generators.others
         self.context.regions = self.generators.regions
-        self.context.generator_region = _region_of_default_generator()
         self.context.install()
         self.diagnoser = Diagnoser(session, self.context)
         self.guard = _TapeGuard(self)
-        self.broke = self.guard.fail  # for failures in the native tape
+        self.report_failure = self.guard.fail  # for failures in the native tape
         # For each DataLoader iterator, by task: the indices that it has asked for and not yet handed out.
         self.pending_indices: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
         self._local = threading.local()
@@ -169,10 +156,9 @@ class TapeManager:
 
     def attach_thread(self) -> _native.Tape | None:
         """Make this thread's tape, unless the thread is autograd's or a diagnosis's."""
-        # Autograd's own threads inherit the modes of whichever thread they are working for.
         if isolation.is_diagnosing() or compat.is_in_backward():
             return None
-        tape = _native.Tape(self.context, TapeMode())
+        tape = _native.Tape(self.context)
         tape.pause()
         tape.hooks = checker = ThreadChecker(self, tape)
         self._checkers.add(checker)
@@ -180,7 +166,7 @@ class TapeManager:
         tape.resume()
         return tape
 
-    def open_record(self) -> _native.EventLogWriter | None:
+    def open_event_log(self) -> _native.EventLogWriter | None:
         """Return the event log in which the tapes count steps and calls."""
         return self.diagnoser.session.record("torch")
 
@@ -188,13 +174,12 @@ class TapeManager:
         """Add the random generators that have come into being since the last look."""
         if self.generators.refresh():
             self.context.regions = self.generators.regions
-        if len(self.context.generators) == 1 and torch.cuda.is_initialized():
-            self.context.generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
 
     @staticmethod
-    def autocast_state() -> dict[str, Any]:
-        """Return the autocast type of each kind of device that has autocast on."""
-        return {kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)}
+    def conditions() -> tuple[bool, dict[str, Any] | None]:
+        """Return whether this thread's calls are being traced, and the type of each kind of device under autocast."""
+        types = {kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)}
+        return compat.is_tracing(), types or None
 
     def _begin_run(self, session: Session) -> None:
         context, self.diagnoser = self.context, Diagnoser(session, self.context)
@@ -211,13 +196,3 @@ class TapeManager:
             self.context.enabled = False
         elif self.context.enabled:
             self._begin_run(self.diagnoser.session)
-
-
-def _region_of_default_generator() -> tuple[int, int]:
-    """Return the address and size of its Mersenne Twister, with its position and cached samples, or zeros."""
-    seed, words, before, after = 0x5EED1234, 624 * 4, 24, 28
-    probe = torch.Generator().manual_seed(seed)
-    start = struct.pack("=II", seed, (1812433253 * (seed ^ (seed >> 30)) + 1) % 2**32)
-    offset = ctypes.string_at(probe._cdata, 256).find(start)  # type: ignore[attr-defined]
-    address = torch.default_generator._cdata + offset - before  # type: ignore[attr-defined]
-    return (address, before + words + after) if offset >= before else (0, 0)

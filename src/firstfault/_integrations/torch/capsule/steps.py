@@ -41,7 +41,7 @@ from firstfault._native import Trait
 # These names are part of the format: a field that is renamed in the code keeps its old name here. One that an
 # older capsule lacks keeps its default.
 _CALL = """id kind target step traits args kwargs holes neighbours torch_rng grad_enabled training from_model
-    from_gradient updates until_backward"""
+    from_gradient updates until_backward part_of"""
 _INPUT = "value producer output needs_grad written foreign original maker computed"
 _BATCH = Batch(lambda: None, None, default_collate, True)
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")

@@ -6,7 +6,6 @@ import dataclasses
 
 from torch import Tensor
 
-from firstfault._integrations.torch import traits
 from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan
 from firstfault._integrations.torch.diagnose.replay import Replay
 from firstfault._native import Kind
@@ -22,7 +21,7 @@ def trimmed(plan: Plan) -> Plan | None:
         from_model = call.from_model or call.from_gradient or any(e.needs_grad or e.batch for e in call.inputs)
         if call.kind == Kind.function.name and not from_model and all(producer in prepared for producer in producers):
             prepared[call.id] = set(producers).union(*(prepared[producer] for producer in producers))
-    cuts = {call.id for call in plan.calls if call.id in prepared and traits.op_name(call.target) in _SELECTS}
+    cuts = {call.id for call in plan.calls if call.id in prepared and call.op in _SELECTS}
     if not cuts:
         return None
     replay = _Cutting(plan, cuts)

@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from firstfault._integrations.torch.tapes import TapeManager
 
 Result = TypeVar("Result")
-_LARGEST_COPY = 8 << 20
 
 
 class ThreadChecker:
@@ -169,7 +168,7 @@ class ThreadChecker:
         """Follow a call that may use outputs whose check was deferred."""
         self.device.hold(entry, inputs, outputs)
 
-    def meet(self, module: torch.nn.Module) -> tuple[_native.Buffers, BufferChecks] | None:
+    def first_call(self, module: torch.nn.Module) -> tuple[_native.Buffers, BufferChecks] | None:
         """Register a model at its first call, and return what watches its buffers, if it has any."""
         self.tapes.find_generators()
         self.diagnoser.models[id(module)] = module
@@ -180,13 +179,6 @@ class ThreadChecker:
             return None
         self.diagnoser.buffers.add(buffer_checks)
         return buffer_checks.buffers, buffer_checks
-
-    @staticmethod
-    def copy(tensor: Tensor) -> Tensor | None:
-        """Return a copy of a tensor that is about to be overwritten, if it is small and dense."""
-        with compat.DisableTorchFunction():
-            plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-            return tensor.detach().clone() if plain and tensor.nbytes <= _LARGEST_COPY else None
 
     def bad_value_leaves(self, tensor: Tensor, value: object) -> None:
         """Follow a bad value into Python or NumPy, from where it may come back in an average or an update."""

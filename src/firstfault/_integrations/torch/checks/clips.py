@@ -97,7 +97,7 @@ class ClipChecks:
         for owners, gradients in (accumulated, self._returned_gradients()):
             norms = tensors.survey(gradients).norms
             if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(number) / 2:
-                op, resets = traits.op_name(entry.callable), self._tape.resets
+                op, resets = traits.op_of(entry), self._tape.resets
                 self._overflow = _Overflow(owners, norms, tensors.dtype_name(number), op, place_of(entry), resets)
                 self._in_step = (self._checker.context.epoch, self._overflow)
                 self._tape.alert = True
@@ -151,7 +151,7 @@ class ClipChecks:
         largest = parameters[norms.index(max(norms))].real
         if math.isfinite(sum(norms)) and math.hypot(*norms) > _root_of_largest(largest):
             # A clip inside a compiled graph is known only by the step after it.
-            op = traits.op_name(writes[0].callable) if writes else "step"
+            op = traits.op_of(writes[0]) if writes else "step"
             dtype, place = tensors.dtype_name(largest), place_of(writes[0]) if writes else Place.here()
             self._overflow = _Overflow(parameters, norms, dtype, op, place, self._tape.resets)
             self._tape.alert = True

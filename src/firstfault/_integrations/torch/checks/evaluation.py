@@ -56,7 +56,7 @@ class EvaluationChecks:
         tainted = [tensor for tensor in inputs if id(tensor) in self._tainted]
         if not tainted or self._output is None:
             return
-        name = "" if entry.kind is Kind.module else traits.op_name(entry.callable)
+        name = "" if entry.kind is Kind.module else traits.op_of(entry)
         if entry.traits & Trait.INSPECTS or (name in ("eq", "ne") and len(inputs) == 2 and inputs[0] is inputs[1]):
             if tainted[0].numel() == 1:
                 self._check_giving_up(self._output, entry)

@@ -17,6 +17,7 @@ from firstfault._integrations.torch import tensors, traits
 from firstfault._integrations.torch.checks import assigned, damage, follow_up
 from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.checks.gradients import parameters_on
+from firstfault._integrations.torch.checks.progress import OptimizerProgress
 from firstfault._integrations.torch.diagnose.plan import Input, Plan, Sign, place_of
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind, Trait
@@ -41,8 +42,8 @@ class HandwrittenUpdates:
         self._harmless: set[tuple[object, int]] = set()  # lines whose infinities are deliberate
         self.state = HandwrittenState(checker)
 
-    def updating(self) -> None:
-        """Count a step and add it to the history, before its first write."""
+    def updating(self) -> OptimizerProgress | None:
+        """Add a step to the history, before its first write. The tape adds ordinary steps to the result by itself."""
         checker, progress = self._checker, self._diagnoser.by_hand
         if self._diagnoser.handler.is_following:
             follow_up.before_update(self._diagnoser, checker.parameters_of_step(), None)
@@ -58,8 +59,13 @@ class HandwrittenUpdates:
                 parameters = progress.parameters()
             survey = tensors.survey([None if p is None else p.grad for p in parameters])
             if self._tape.remember_step(progress.history, survey.norms, ()):
-                progress.warn(self._diagnoser.handler)
+                self.warn()
         checker.updated(checker.context.steps + 1)
+        return None if self._diagnoser.is_quiet else progress
+
+    def warn(self) -> None:
+        """Report that the updates by hand are diverging."""
+        self._diagnoser.by_hand.warn(self._diagnoser.handler)
 
     def writing(self, check: Callable[[Entry, list[Tensor]], None], entry: Entry, inputs: list[Tensor]) -> None:
         """Make a check of a write to a parameter. With no gradient behind it, that is a copy and no step."""
@@ -85,7 +91,7 @@ class HandwrittenUpdates:
         diagnosis: Diagnosis | None = None
         bad = [stats for stats in map(tensors.stats_if_bad, operands or inputs) if stats is not None]
         # An infinite bound or divisor leaves a finite result, and that is checked after the write.
-        if bad and (any(stats.nan for stats in bad) or not traits.op_name(entry.callable).startswith(_TAME)):
+        if bad and (any(stats.nan for stats in bad) or not traits.op_of(entry).startswith(_TAME)):
             anomaly = checker.gradients.anomaly(parameters_on(self._tape))
             diagnosis = diagnoser.diagnose(anomaly) if anomaly else None
             if diagnosis is None or not diagnosis.explained:
@@ -139,7 +145,7 @@ class HandwrittenUpdates:
     def _is_unfilled(self, values: list[Tensor]) -> bool:
         """Tell whether some are bad, and all of those only because `torch.empty` has left them so."""
         origins = [self._checker.context.origin_of_bad(value) for value in values if tensors.any_bad([value])]
-        return bool(origins) and all(origin and "empty" in traits.op_name(origin[0].callable) for origin in origins)
+        return bool(origins) and all(origin and "empty" in traits.op_of(origin[0]) for origin in origins)
 
     def _diagnose(
         self, entry: Entry, inputs: list[Tensor], symptoms: list[Tensor], plans: list[Plan]
@@ -170,7 +176,7 @@ def _target_and_operands(write: Entry, inputs: list[Tensor]) -> tuple[Tensor, li
 
 def _stores_finite_values(write: Entry, target: Tensor, operands: list[Tensor]) -> bool:
     """Tell whether a write cannot have made a bad value, as when it fills one part of a new parameter."""
-    if traits.op_name(write.callable) not in _STORES.split() or write.constant:
+    if traits.op_of(write) not in _STORES.split() or write.constant:
         return False
     others = [*(write.args or ()), *(write.kwargs or {}).values()]
     numbers = [torch.tensor(value, dtype=torch.float64) for value in others if isinstance(value, float)]
@@ -180,7 +186,7 @@ def _stores_finite_values(write: Entry, target: Tensor, operands: list[Tensor]) 
 
 def _as_before(entry: Entry, target: Tensor) -> Tensor:
     """Return a stand-in for what a write has overwritten. A division leaves NaN only where it found 0."""
-    divides = traits.op_name(entry.callable) == "div"
+    divides = traits.op_of(entry) == "div"
     return target.detach().nan_to_num(0.0, 0.5, 0.5) if divides else tensors.sanitized(target)
 
 
@@ -218,7 +224,7 @@ class HandwrittenState:
         if is_known or self._checker.diagnoser.is_quiet:
             return
         calls, carries_state = self._calls_behind(division.arguments[position].producer)
-        if any(traits.op_name(entry.callable) in _SELECTS for entry in calls):
+        if any(traits.op_of(entry) in _SELECTS for entry in calls):
             self._accepted.add(line)
             return
         for entry in calls if carries_state else ():
@@ -242,7 +248,7 @@ class HandwrittenState:
         names, place = Names(), place_of(overflow.entry)
         explanation = _native.explain_frozen(names.parameter(target), "state", largest, overflow.dtype)
         finding = finding_of(explanation, "silent", "observed", place, phase="optimizer", step=write.step)
-        finding.op, finding.tensor = traits.op_name(overflow.entry.callable), names.tensor(target)
+        finding.op, finding.tensor = traits.op_of(overflow.entry), names.tensor(target)
         finding.label = f"in this state, {tensors.label(overflow.stats)}"
         return Diagnosis(finding)
 

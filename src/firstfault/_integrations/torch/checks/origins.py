@@ -58,7 +58,7 @@ def refine(diagnoser: Diagnoser, diagnosis: Diagnosis) -> Diagnosis:
 def first_made(diagnoser: Diagnoser, values: list[Tensor]) -> tuple[Tensor, _Origin] | None:
     """Return the one of these tensors that went bad first, with the call that made it so."""
     known = [(value, diagnoser.context.origin_of_bad(value)) for value in values if _native.bad_values_in(value)]
-    found = [(value, origin) for value, origin in known if origin and "empty" not in traits.op_name(origin[0].callable)]
+    found = [(value, origin) for value, origin in known if origin and "empty" not in traits.op_of(origin[0])]
     return min(found, key=lambda pair: (pair[1][0].constant, pair[1][0].id), default=None)
 
 
@@ -101,7 +101,7 @@ def _of_negative(diagnoser: Diagnoser, seen: Finding, stored: list[Tensor]) -> D
     origins = [diagnoser.context.origin_of_negative(tensor) for tensor in variances if tensors.stats_of(tensor).min < 0]
     if (entry := next((origin[0] for origin in origins if origin), None)) is not None:
         place = place_of(entry)
-        finding = dataclasses.replace(seen, op=traits.op_name(entry.callable), step=entry.step)
+        finding = dataclasses.replace(seen, op=traits.op_of(entry), step=entry.step)
     elif len(stored) == 1 and "numpy" in sys.modules:
         from firstfault._diagnosis.handwritten.writers import writer_of
 
@@ -143,7 +143,7 @@ def _of_data(diagnoser: Diagnoser, diagnosis: Diagnosis) -> Diagnosis | None:
 
 def _diagnose(diagnoser: Diagnoser, result: Tensor, origin: _Origin) -> Diagnosis:
     entry, operands = origin
-    op, stats = traits.op_name(entry.callable), tensors.stats_of(result)
+    op, stats = traits.op_of(entry), tensors.stats_of(result)
     given = [value for value in operands or () if value is not None]
     bad = [position for position, value in enumerate(given) if tensors.any_bad([value])]
     numbers = [arg for arg in (*(entry.args or ()), *(entry.kwargs or {}).values()) if isinstance(arg, int | float)]

@@ -36,7 +36,7 @@ class OptimizerProgress:
         self.built_at: _native.Stack | None = None  # where the optimizer was made
         self.training: int | None = None  # its number in the session's `DamageLog`
         self.would_stop: bool | None = None  # whether damage is sure to end the run, once that has been asked
-        self._parameters: list[weakref.ref[Tensor]] = []
+        self.references: list[weakref.ref[Tensor]] = []  # to the parameters; the tape reads them by name
 
     @property
     def built_place(self) -> Place | None:
@@ -45,11 +45,11 @@ class OptimizerProgress:
 
     def restart(self) -> None:
         """Forget the steps so far, which led to damage: a later fault is not their doing."""
-        self.history, self.training, self._parameters = _native.History(), None, []
+        self.history, self.training, self.references = _native.History(), None, []
 
     def follow(self, parameters: list[Tensor], diagnoser: Diagnoser) -> None:
         """Take these as the parameters and this as the place of the update, and keep the history in the event log."""
-        self._parameters = [weakref.ref(parameter) for parameter in parameters]
+        self.references = [weakref.ref(parameter) for parameter in parameters]
         self.place = Place(Place.here().stack)
         with compat.DisableTorchFunction():
             names = names_within(diagnoser.models.values(), parameters)
@@ -60,15 +60,15 @@ class OptimizerProgress:
 
     def release(self) -> None:
         """Drop the references to the parameters."""
-        self._parameters = []
+        self.references = []
 
     def parameters(self) -> list[Tensor | None]:
         """Return the parameters, with None for each that has been freed."""
-        return [reference() for reference in self._parameters]
+        return [reference() for reference in self.references]
 
     def follows(self, count: int) -> bool:
         """Return whether it has this many parameters."""
-        return count == len(self._parameters)
+        return count == len(self.references)
 
     @property
     def steps(self) -> int:

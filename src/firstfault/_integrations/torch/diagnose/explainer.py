@@ -14,7 +14,7 @@ from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding, Phase, kind_of
 from firstfault._base.source import Place
 from firstfault._diagnosis.search.explaining import finding_of, masked_at, note_inner_frame, set_path
-from firstfault._integrations.torch import tensors, traits
+from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose.plan import Call
 from firstfault._integrations.torch.diagnose.precision import blame_installation
 from firstfault._integrations.torch.diagnose.recorder import BadInput, Op, Recorder
@@ -105,7 +105,7 @@ class TraceExplainer:
         explanation = tensors.already_bad(value, bad_input.source.name, name, **{**evidence, "phase": phase})
         place = maker.place if maker else self.place(reader)
         finding = finding_of(explanation, kind_of(self._value.stats), "reproduced", place, phase=phase, tensor=name)
-        finding.op = traits.op_name(maker.target) if maker and maker.kind == Kind.function.name else None
+        finding.op = maker.op if maker and maker.kind == Kind.function.name else None
         finding.module = self._names.module(reader.module) if phase != "input" else None
         finding.operands = [tensors.describe(name or "value", value)]
         if (stats := tensors.stats_if_bad(value)) is not None:

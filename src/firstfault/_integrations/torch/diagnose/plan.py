@@ -13,11 +13,12 @@ from torch.nn import Module
 
 from firstfault import _native
 from firstfault._base.source import Place
-from firstfault._diagnosis.randomness import HostGenerators, HostState
+from firstfault._diagnosis.randomness import HostState
 from firstfault._integrations.torch import tensors, traits
 from firstfault._integrations.torch.compiler import models_of
 from firstfault._integrations.torch.diagnose.placeholders import Hole as Hole
 from firstfault._integrations.torch.diagnose.placeholders import assembled, filled
+from firstfault._integrations.torch.generators import Generators
 from firstfault._native import Argument, Entry, Trait
 
 if TYPE_CHECKING:
@@ -78,6 +79,12 @@ class Call:
     from_gradient: bool = False
     updates: bool = False  # it writes to a parameter
     until_backward: int = 0  # a compiled function is run as far as this backward pass of its own
+    part_of: str = ""  # the function that the program called, if that is written in Python and this is one of its calls
+
+    @property
+    def op(self) -> str:
+        """The name of a function's operation in a report."""
+        return self.part_of or traits.op_name(self.target)
 
     @property
     def is_loss(self) -> bool:
@@ -134,17 +141,18 @@ def place_of(entry: Entry) -> Place:
 class Planner:
     """Makes plans from the tape as it is now."""
 
-    def __init__(self, tape: _native.Tape, generators: HostGenerators, later: Iterable[Entry] = ()) -> None:
+    def __init__(self, tape: _native.Tape, generators: Generators, later: Iterable[Entry] = ()) -> None:
         """Read the tape. `later` calls, which it does not have, may have overwritten its calls' inputs."""
         self._entries = {entry.id: entry for entry in tape.entries()}
         self._generators = generators
         self._seen: dict[int, Tensor] = {}  # kept, so that their ids stay theirs
         self._copies: dict[int, Tensor] = {}
-        self._before: dict[tuple[int, int], Tensor] = {}
+        self._writes: dict[tuple[int, int], Argument] = {}  # by the tensor and the version that they have a copy of
+        self._overwritten: dict[tuple[int, int], Tensor] = {}
         for entry in reversed([*self._entries.values(), *later]):
             for argument in entry.arguments:
-                if argument.before is not None:
-                    self._before[id(self._value_of(argument, copied=False)), argument.version] = argument.before
+                if argument.is_copied:
+                    self._writes[id(self._value_of(argument, copied=False)), argument.version] = argument
 
     def plan(self, roots: Iterable[Entry], sign: Sign) -> Plan | None:
         """Return the plan that leads to these calls, or None if the tape no longer has all that they need."""
@@ -181,11 +189,13 @@ class Planner:
         if _can_run(self._entries.get(argument.producer)):
             given.producer, given.output = argument.producer, argument.output
             return given
-        given.value = self._before.get((id(self._value_of(argument, copied=False)), argument.version))
-        given.value = self._value_of(argument) if given.value is None else given.value
+        key = id(self._value_of(argument, copied=False)), argument.version
+        if key in self._writes and key not in self._overwritten:
+            self._overwritten[key] = self._writes[key].before
+        given.value = self._overwritten[key] if key in self._writes else self._value_of(argument)
         maker = self._entries.get(argument.producer)
         given.maker = -1 if maker is None else maker.id
-        is_unfilled = maker is not None and traits.op_name(maker.callable).startswith("empty")
+        is_unfilled = maker is not None and traits.op_of(maker).startswith("empty")
         given.computed = argument.from_model or is_unfilled
         given.batch = argument.batch or (None if given.computed or given.needs_grad else self._batch_like(given.value))
         return given
@@ -224,8 +234,8 @@ class Planner:
         for name in ("traits", "args", "kwargs", "holes", "neighbours", "grad_enabled", "training", "from_gradient"):
             setattr(call, name, getattr(entry, name))
         call.autocast, call.until_backward = entry.autocast or {}, entry.until_backward
-        if entry.rng is not None:
-            call.torch_rng, call.host_rng = entry.rng[0], self._generators.decode(entry.rng[1])
+        if (rng := entry.rng) is not None:
+            call.torch_rng, call.host_rng = self._generators.decode(*rng)
         return call
 
 
@@ -253,7 +263,9 @@ def _pointer_call(entry: Entry, written: Input) -> Call:
 
 
 def _bare_call(entry: Entry) -> Call:
-    return Call(entry.id, entry.kind.name, entry.callable, entry.step, place_of(entry), from_model=entry.from_model)
+    call = Call(entry.id, entry.kind.name, entry.callable, entry.step, place_of(entry), from_model=entry.from_model)
+    call.part_of = traits.enclosing_op(entry)
+    return call
 
 
 def _can_run(entry: Entry | None) -> bool:

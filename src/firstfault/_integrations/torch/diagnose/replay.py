@@ -50,13 +50,15 @@ class Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.results: list[weakref.ref[Tensor]] = []
+        self.part_of = ""  # as in the `Call` that is running
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         differentiates = getattr(func, "__name__", "") in ("backward", "grad")
-        self._recorder.function = "" if differentiates or hasattr(func, "_schema") else traits.op_name(func)
+        own = "" if differentiates or hasattr(func, "_schema") else traits.op_name(func)
+        self._recorder.function = self.part_of or own
         try:
-            if self._recorder.function in EXPOSING and args and isinstance(args[0], Tensor):
+            if own in EXPOSING and args and isinstance(args[0], Tensor):
                 self._recorder.expose(args[0])
             result = func(*args, **(kwargs or {}))
         finally:
@@ -168,6 +170,7 @@ class Replay:
         elif call.traits & Trait.MARKS and written[0].is_leaf:
             self.sandbox.callback(written[0].requires_grad_, written[0].requires_grad)
         target, result = call.target if self.compiled and compiler.is_compiled(call.target) else _unwrapped(call), None
+        self._functions.part_of = call.part_of
         naming = self._functions if self._naming else contextlib.nullcontext()
         with self._conditions(call), self._without_updates(call) as losses, naming, self.inspection:
             result = invoke(target, args, kwargs)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def install(tapes: TapeManager) -> None:
-    """Patch the compiler and the exporters, which would trace the tape's function mode if they met it."""
+    """Patch the compiler and the exporters, whose own calls of the program's code are no training."""
     replace(torch, "compile", functools.partial(_compiling, tapes))
     replace(torch, "save load", untaped())
     replace(torch.fx.Tracer, "trace", untaped())

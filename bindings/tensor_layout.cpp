@@ -1,0 +1,190 @@
+#include "tensor_layout.h"
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace firstfault::python {
+namespace {
+
+constexpr std::size_t kWord = sizeof(std::uintptr_t);
+constexpr std::size_t kImplBytes = 192, kStorageBytes = 64, kCounterBytes = 24;
+// Up to this rank, the sizes and then the strides follow the rank itself. Beyond it, a pointer to them does.
+constexpr std::size_t kInlineRank = 5;
+
+struct ElementType {
+  std::optional<DType> dtype;
+  std::int64_t size = 1;
+};
+
+// By c10::ScalarType, whose numbers are part of PyTorch's file formats and so never change.
+constexpr auto kElementTypes = [] {
+  std::array<ElementType, 32> types{};
+  types[0] = {DType::uint8, 1};
+  types[1] = {DType::int8, 1};
+  types[2] = {DType::int16, 2};
+  types[3] = {DType::int32, 4};
+  types[4] = {DType::int64, 8};
+  types[5] = {DType::float16, 2};
+  types[6] = {DType::float32, 4};
+  types[7] = {DType::float64, 8};
+  types[8].size = 4;  // the three complex types
+  types[9].size = 8;
+  types[10].size = 16;
+  types[11] = {DType::boolean, 1};
+  types[15] = {DType::bfloat16, 2};
+  types[23] = {DType::float8_e5m2, 1};
+  types[24] = {DType::float8_e4m3fn, 1};
+  return types;
+}();
+
+const ElementType& element_type(std::uint16_t number) {
+  return kElementTypes[std::min<std::size_t>(number, kElementTypes.size() - 1)];
+}
+
+void expect(bool holds) {
+  if (!holds) throw std::runtime_error("unknown layout");
+}
+
+template <class Matches>
+std::size_t first_offset(std::size_t limit, const Matches& matches, std::size_t step = kWord) {
+  std::size_t offset = 0;
+  while (offset + step <= limit && !matches(offset)) offset += step;
+  expect(offset + step <= limit);
+  return offset;
+}
+
+struct Known {
+  std::uintptr_t object;
+  std::uint64_t value;
+};
+
+std::size_t offset_of(Known first, Known second, std::size_t limit) {
+  return first_offset(limit, [&](std::size_t offset) {
+    return field_at(first.object, offset) == first.value && field_at(second.object, offset) == second.value;
+  });
+}
+
+std::uintptr_t impl_of(nb::handle tensor) { return nb::cast<std::uintptr_t>(tensor.attr("_cdata")); }
+
+nb::object empty(nb::handle torch, int count, const char* dtype = "float32", const char* device = "cpu") {
+  return torch.attr("empty")(count, "dtype"_a = torch.attr(dtype), "device"_a = device);
+}
+
+}  // namespace
+
+std::optional<TensorLayout> TensorLayout::find(nb::handle torch) try {
+  // The first tensor may arrive under any of the program's modes, which must neither see nor alter the samples.
+  const nb::object core = torch.attr("_C");
+  const Entered no_functions(core.attr("DisableTorchFunction")());
+  const Entered no_inference(core.attr("_InferenceMode")(false));
+  const Entered no_dispatch(core.attr("_DisableTorchDispatch")());
+  const Entered no_transforms(core.attr("_DisableFuncTorch")());
+  TensorLayout layout;
+  layout.find_geometry(torch);
+  layout.find_version(torch);
+  layout.find_memory(torch);
+
+  const nb::object deep = empty(torch, 128, "bfloat16").attr("view")(2, 2, 2, 2, 2, 4).attr("narrow")(5, 1, 3);
+  ArrayView view;
+  expect(layout.describe(impl_of(deep), view) && view.dtype == DType::bfloat16 && view.rank == 6);
+  expect(view.shape[5] == 3 && view.strides[0] == 128);
+  expect(reinterpret_cast<std::uintptr_t>(view.data) == nb::cast<std::uintptr_t>(deep.attr("data_ptr")()));
+  return layout;
+} catch (const std::exception&) {
+  return std::nullopt;
+}
+
+void TensorLayout::find_geometry(nb::handle torch) {
+  const nb::object core = torch.attr("_C");
+  const nb::object plain = empty(torch, 256).attr("as_strided")(nb::make_tuple(3, 5), nb::make_tuple(41, 7), 37);
+  const nb::object negated = empty(torch, 256, "int64")
+                                 .attr("as_strided")(nb::make_tuple(2, 4, 6), nb::make_tuple(100, 13, 2), 39)
+                                 .attr("_neg_view")();
+  const std::uintptr_t first = impl_of(plain), second = impl_of(negated);
+  const auto address = [](nb::handle tensor) { return reinterpret_cast<std::uintptr_t>(tensor.ptr()); };
+  const auto keys_of = [&](nb::handle tensor) {
+    return nb::cast<std::uint64_t>(core.attr("_dispatch_keys")(tensor).attr("raw_repr")());
+  };
+  const auto storage_of = [&](nb::handle tensor) {
+    return nb::cast<std::uintptr_t>(core.attr("_storage_address")(tensor));
+  };
+  impl_ = offset_of({address(plain), first}, {address(negated), second},
+                    nb::cast<std::size_t>(core.attr("TensorBase").attr("__basicsize__")));
+  keys_ = offset_of({first, keys_of(plain)}, {second, keys_of(negated)}, kImplBytes);
+  storage_ = offset_of({first, storage_of(plain)}, {second, storage_of(negated)}, kImplBytes);
+  rank_ = offset_of({first, 2}, {second, 3}, kImplBytes);
+  offset_ = offset_of({first, 37}, {second, 39}, kImplBytes);
+  count_ = offset_of({first, 15}, {second, 48}, kImplBytes);
+  type_ = count_ + kWord;
+  expect(field_at(first, rank_ + kWord) == 3 && field_at(first, rank_ + (1 + kInlineRank) * kWord) == 41);
+  expect(element_type(type(first)).dtype == DType::float32 && element_type(type(second)).dtype == DType::int64);
+  ordinary_keys_ = keys_of(plain);
+  host_keys_ = ordinary_keys_ & ~keys_of(empty(torch, 1, "float32", "meta"));
+  expect(!is_ordinary(second));
+}
+
+// The counter is the one thing that a tensor shares with its `detach()` and not with its `data`.
+void TensorLayout::find_version(nb::handle torch) {
+  const nb::object tensor = empty(torch, 1), detached = tensor.attr("detach")(), data = tensor.attr("data");
+  const std::uintptr_t own = impl_of(tensor), sharing = impl_of(detached), other = impl_of(data);
+  counter_ = first_offset(rank_, [&](std::size_t offset) {
+    const std::uintptr_t word = field_at(own, offset);
+    return offset > storage_ && word != 0 && word == field_at(sharing, offset) && word != field_at(other, offset);
+  });
+  constexpr std::uint32_t kWrites = 7;
+  const nb::object increment = torch.attr("autograd").attr("graph").attr("increment_version");
+  for (std::uint32_t i = 0; i < kWrites; ++i) increment(tensor);
+  const auto holds_version = [&](std::size_t offset) {
+    return field_at<std::uint32_t>(field_at(own, counter_), offset) == kWrites;
+  };
+  version_ = first_offset(kCounterBytes, holds_version, sizeof kWrites);
+  expect(version(other) == nb::cast<std::int64_t>(data.attr("_version")));
+}
+
+// Every storage that borrows its memory has the same deleter, and no public attribute tells: pinned, loaded and shared
+// storages are not resizable either.
+void TensorLayout::find_memory(nb::handle torch) {
+  const auto borrowing = [&](std::size_t bytes) {
+    return torch.attr("frombuffer")(nb::bytearray("abcde", bytes), "dtype"_a = torch.attr("uint8"));
+  };
+  const std::array<nb::object, 3> tensors{borrowing(3), borrowing(5), empty(torch, 1)};
+  const std::uintptr_t first = storage(impl_of(tensors[0])), second = storage(impl_of(tensors[1]));
+  const std::uintptr_t owner = storage(impl_of(tensors[2]));
+  const auto data_of = [](nb::handle tensor) { return nb::cast<std::uintptr_t>(tensor.attr("data_ptr")()); };
+  data_ = offset_of({first, data_of(tensors[0])}, {second, data_of(tensors[1])}, kStorageBytes);
+  capacity_ = offset_of({first, 3}, {second, 5}, kStorageBytes);
+  deleter_ = first_offset(kStorageBytes, [&](std::size_t offset) {
+    const std::uintptr_t word = field_at(first, offset);
+    return offset > data_ && word == field_at(second, offset) && word != field_at(owner, offset);
+  });
+  borrowing_deleter_ = deleter(first);
+}
+
+std::int64_t TensorLayout::item_size(std::uintptr_t impl) const { return element_type(type(impl)).size; }
+
+bool TensorLayout::describe(std::uintptr_t impl, ArrayView& view) const {
+  const auto& [dtype, size] = element_type(type(impl));
+  const std::size_t rank = field_at(impl, rank_);
+  const std::uintptr_t memory = storage(impl);
+  if (!dtype || rank > ArrayView::kMaxRank || memory == 0) return false;
+  const std::uintptr_t sizes = rank <= kInlineRank ? impl + rank_ + kWord : field_at(impl, rank_ + kWord);
+  const std::uintptr_t strides = sizes + std::max(rank, kInlineRank) * kWord;
+  const std::int64_t start = field_at<std::int64_t>(impl, offset_) * size;
+  std::int64_t end = start + size;
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    view.shape[axis] = field_at<std::int64_t>(sizes, axis * kWord);
+    view.strides[axis] = field_at<std::int64_t>(strides, axis * kWord) * size;
+    end += (view.shape[axis] - 1) * view.strides[axis];
+  }
+  const std::uintptr_t data = field_at(memory, data_);
+  view.data = reinterpret_cast<const void*>(data + start);
+  view.dtype = *dtype;
+  view.rank = static_cast<int>(rank);
+  return count(impl) == 0 || (data != 0 && end <= field_at<std::int64_t>(memory, capacity_));
+}
+
+}  // namespace firstfault::python
