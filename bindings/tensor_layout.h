@@ -60,10 +60,11 @@ class TensorLayout {
   void find_version(nanobind::handle torch);
   void find_memory(nanobind::handle torch);
 
-  std::size_t impl_ = 0;                                                                        // in the Python object
-  std::size_t keys_ = 0, storage_ = 0, counter_ = 0, rank_ = 0, offset_ = 0, count_ = 0, type_ = 0;  // in the TensorImpl
-  std::size_t version_ = 0;                                                                     // in the version counter
-  std::size_t data_ = 0, deleter_ = 0, capacity_ = 0;                                           // in the StorageImpl
+  std::size_t impl_ = 0;  // in the Python object
+  std::size_t keys_ = 0, storage_ = 0, counter_ = 0, rank_ = 0, offset_ = 0, count_ = 0,
+              type_ = 0;                               // in the TensorImpl
+  std::size_t version_ = 0;                            // in the version counter
+  std::size_t data_ = 0, deleter_ = 0, capacity_ = 0;  // in the StorageImpl
   std::uint64_t ordinary_keys_ = 0, host_keys_ = 0;
   std::uintptr_t borrowing_deleter_ = 0;
 };

@@ -69,7 +69,10 @@ void bind_entries(nb::module_& module) {
                    })
       .def_prop_ro("from_model",
                    [](const Argument& argument) { return (argument.lineage & (kFromModel | kFromGradient)) != 0; })
-      .def_prop_ro("before", [](const Argument& argument) { return argument.before.is_valid() ? tensor_from(argument.before) : nb::none(); })
+      .def_prop_ro("before",
+                   [](const Argument& argument) {
+                     return argument.before.is_valid() ? tensor_from(argument.before) : nb::none();
+                   })
       .def_prop_ro("is_copied", [](const Argument& argument) { return argument.before.is_valid(); })
       .def_prop_ro("batch", [](const Argument& argument) { return or_none(argument.batch); });
   nb::class_<Entry>(module, "Entry")
@@ -94,7 +97,8 @@ void bind_entries(nb::module_& module) {
       .def_prop_ro("stalled", [](const Entry& entry) { return (entry.lineage & kStalled) != 0; })
       .def_prop_ro("callable", [](const Entry& entry) { return strong(entry.callable, entry.weak); })
       .def_prop_ro("args", [](const Entry& entry) { return entry.frozen.rebuild(Tape::context()->placeholders).first; })
-      .def_prop_ro("kwargs", [](const Entry& entry) { return entry.frozen.rebuild(Tape::context()->placeholders).second; })
+      .def_prop_ro("kwargs",
+                   [](const Entry& entry) { return entry.frozen.rebuild(Tape::context()->placeholders).second; })
       .def_prop_ro(
           "rng",
           [](const Entry& entry) -> nb::object {
@@ -141,7 +145,8 @@ void bind_context(nb::module_& module) {
           "origin_of_negative",
           [](const Context& context, nb::handle tensor) { return or_none(context.origins.of_negative(tensor.ptr())); },
           nb::sig("def origin_of_negative(self, tensor: object, /) -> tuple[Entry, None] | None"))
-      .def("pass_on_origin", [](Context& context, nb::handle from, nb::handle to) { context.origins.pass_on(from.ptr(), to.ptr()); })
+      .def("pass_on_origin",
+           [](Context& context, nb::handle from, nb::handle to) { context.origins.pass_on(from.ptr(), to.ptr()); })
       .def("forget_origins",
            [](Context& context) {
              context.origins.clear();
@@ -249,8 +254,8 @@ void bind_tape(nb::module_& module) {
           "call_as",
           [](Tape& tape, Kind kind, nb::handle run, nb::handle subject, const nb::tuple& args, const nb::dict& kwargs,
              bool holds_borrowed) {
-            return checked(
-                tape.call({.kind = kind, .subject = subject.ptr(), .holds_borrowed = holds_borrowed}, run.ptr(), args.ptr(), kwargs.ptr()));
+            return checked(tape.call({.kind = kind, .subject = subject.ptr(), .holds_borrowed = holds_borrowed},
+                                     run.ptr(), args.ptr(), kwargs.ptr()));
           },
           nb::sig("def call_as(self, kind: Kind, run: object, subject: object, args: tuple, kwargs: dict, "
                   "holds_borrowed: bool, /) -> Any"))
@@ -259,8 +264,8 @@ void bind_tape(nb::module_& module) {
       .def(
           "call_compiled",
           [](Tape& tape, nb::handle function, const nb::tuple& args, const nb::dict& kwargs, const nb::list& models) {
-            return checked(tape.call(
-                {.kind = Kind::compound, .subject = function.ptr(), .models = models.ptr()}, function.ptr(), args.ptr(), kwargs.ptr()));
+            return checked(tape.call({.kind = Kind::compound, .subject = function.ptr(), .models = models.ptr()},
+                                     function.ptr(), args.ptr(), kwargs.ptr()));
           },
           nb::sig("def call_compiled(self, function: object, args: tuple, kwargs: dict, models: list, /) -> Any"))
       .def(

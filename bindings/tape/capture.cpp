@@ -57,6 +57,7 @@ void Tape::capture(const Invocation& call, Pending& pending) {
     pending.held += extracted.uncopied_bytes;
   }
   entry.holds_borrowed = call.holds_borrowed || extracted.uncopied_bytes > 0;
+  entry.holds_objects = extracted.has_objects || !call.is_builtin;
   entry.holes = pending.inputs.size();
   for (nb::object& tensor : extracted.enclosed) pending.inputs.push_back(std::move(tensor));
   entry.arguments.reserve(pending.inputs.size());
@@ -70,7 +71,8 @@ void Tape::capture(const Invocation& call, Pending& pending) {
     static PyObject* const generator = PyUnicode_InternFromString("generator");
     if ((traits & (kWrites | kMarks)) != 0 || call.kwargs != nullptr) mark_written(call, pending);
     // These cannot be run again with the same result, or need not be: their outputs are simply held.
-    entry.constant = pending.inputs.empty() || pending.inputs.size() > kMostArguments || call.keyword(generator) != nullptr;
+    entry.constant =
+        pending.inputs.empty() || pending.inputs.size() > kMostArguments || call.keyword(generator) != nullptr;
     if ((traits & kExposes) != 0 && !entry.constant) {
       // A kernel is about to fill this memory where no replay can follow, so its readers hold the values.
       const Slot* slot = entries_.slot(pending.inputs.front().ptr());
@@ -126,6 +128,7 @@ void Tape::describe(PyObject* tensor, Argument& argument, bool enclosed, Pending
   }
 
   argument.lineage = slot->lineage;
+  entry.oldest_read = std::min(entry.oldest_read, producer->generation);
   entry.batch_number = std::max(entry.batch_number, producer->batch_number);
   pending.reads_rewritten = pending.reads_rewritten || (producer->constant && (producer->traits & kWritesPart) != 0);
   const bool awaits_backward = argument.needs_grad && !producer->consumed;
@@ -155,6 +158,7 @@ void Tape::hold(PyObject* tensor, Argument& argument, Pending& pending) {
   const Torch& torch = context_.torch;
   Entry& entry = *pending.entry;
   argument.weak = torch.is_parameter(tensor);
+  entry.holds_objects = entry.holds_objects || !argument.weak;
   if (argument.weak) {
     argument.value = checked(PyWeakref_NewRef(tensor, nullptr));
   } else if (argument.needs_grad && !entry.grad_enabled && (argument.lineage & kIsParameter) != 0 &&
@@ -196,6 +200,7 @@ void Tape::commit(Pending& pending) {
     for (auto other = all.rbegin(); other != all.rend() && entry.neighbours.size() < kMostNeighbours; ++other) {
       if ((*other)->step != context_.steps || (*other)->kind == Kind::backward) break;
       if ((*other)->kind == Kind::module && (*other)->grad_enabled) entry.neighbours.push_back((*other)->id);
+      entry.oldest_read = std::min(entry.oldest_read, (*other)->generation);
     }
   }
   // A hand-written update has no end of its own, but work on fresh data belongs to the next step.
@@ -263,8 +268,9 @@ void Tape::assign_outputs(Pending& pending, PyObject* result) {
     if (writes && i >= returned) entries_.note_write(torch.storage(output.ptr()), entry.id);
     if (torch.is_parameter(output.ptr())) continue;
     // `x.to(device)` and `x.float()` often give back x itself.
-    const bool passed_through = i < returned && entry.kind == Kind::function && pending.inputs.size() <= 2 &&
-                                std::ranges::any_of(pending.inputs, [&](const nb::object& input) { return input.is(output); });
+    const bool passed_through =
+        i < returned && entry.kind == Kind::function && pending.inputs.size() <= 2 &&
+        std::ranges::any_of(pending.inputs, [&](const nb::object& input) { return input.is(output); });
     if (passed_through) continue;
     const bool has_gradient = differentiable && needs_grad(output);
     if (has_gradient && !extends_graph && (entry.lineage & kFromBatch) == 0 && torch.is_leaf(output.ptr())) {

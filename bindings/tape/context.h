@@ -64,8 +64,8 @@ struct Context {
   Placeholders placeholders;
   std::vector<Region> regions;  // of the generators that can be copied as memory
   nb::list generators;          // the others
-  WeakMap batches;            // tensor -> (Batch, position)
-  WeakMap histories;          // optimizer -> StepHistory
+  WeakMap batches;              // tensor -> (Batch, position)
+  WeakMap histories;            // optimizer -> StepHistory
   Origins origins;
   std::vector<HookedParameter> hooked;
   std::int64_t batch_count = 0;

@@ -15,6 +15,28 @@ constexpr std::size_t kRecent = 32;
 // A chain that is longer is a loop over rows or batches, which would make the tape grow without limit.
 constexpr int kDeepestFromBatch = 256;
 constexpr std::size_t kMostRecycledArguments = 8;
+constexpr std::size_t kMostSpare = 1 << 13;
+constexpr std::size_t kCacheLine = 64, kAhead = 12;
+
+bool is_spare(const std::shared_ptr<Entry>& entry) {
+  return !entry->holds_objects && entry->arguments.capacity() <= kMostRecycledArguments && entry.use_count() == 1;
+}
+
+// A tape of thousands of calls does not fit into the processor's cache, and waiting for an entry takes longer than all
+// the work on it. An entry is fetched some turns before its vectors, whose addresses are in it.
+void prefetch(const void* memory, std::size_t bytes) {
+  for (std::size_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(static_cast<const char*>(memory) + at, 1);
+}
+
+void prefetch_entry(const std::shared_ptr<Entry>& entry) {
+  prefetch(reinterpret_cast<const char*>(entry.get()) - sizeof(void*), sizeof(Entry) + kCacheLine);  // with its counts
+}
+
+void prefetch_vectors(const Entry& entry) {
+  prefetch(entry.arguments.data(), 3 * kCacheLine);
+  prefetch(entry.frozen.memory(), 2 * kCacheLine);
+  prefetch(entry.stack.memory(), 1);
+}
 
 }  // namespace
 
@@ -40,13 +62,17 @@ std::shared_ptr<Entry> Entries::make() {
   if (spare_.empty()) return std::make_shared<Entry>();
   std::shared_ptr<Entry> entry = std::move(spare_.back());
   spare_.pop_back();
+  if (spare_.size() > 2) {
+    prefetch_entry(spare_[spare_.size() - 2]);
+    prefetch_vectors(*spare_.back());
+  }
+  entry->reset();
   return entry;
 }
 
 void Entries::recycle(std::shared_ptr<Entry> entry) {
-  if (entry.use_count() != 1 || entry->arguments.capacity() > kMostRecycledArguments) return;
-  entry->reset();
-  if (spare_.size() < kIndexed) spare_.push_back(std::move(entry));
+  if (entry.use_count() == 1 && entry->holds_objects) entry->reset();
+  if (is_spare(entry) && spare_.size() < kMostSpare) spare_.push_back(std::move(entry));
 }
 
 void Entries::add(const std::shared_ptr<Entry>& entry) {
@@ -54,17 +80,18 @@ void Entries::add(const std::shared_ptr<Entry>& entry) {
   entry->generation = generation_;
   bytes_ += entry->bytes;
   batch_number_ = std::max(batch_number_, entry->batch_number);
+  has_borrowed_ = has_borrowed_ || entry->holds_borrowed;
   latest_[entry->id % kIndexed] = entry.get();
   entries_.push_back(entry);
 }
 
-Entry* Entries::search(EntryId id) const {
+Entry* Entries::search(EntryId id, std::size_t end) const {
+  const auto entries = std::span(entries_).first(end);
+  if (entries.empty() || id < entries.front()->id || id > entries.back()->id) return nullptr;
   // Ids go up by at least one, which bounds the position from both ends. With no gaps, that finds it at once.
-  if (entries_.empty() || id < entries_.front()->id || id > entries_.back()->id) return nullptr;
-  const auto count = static_cast<EntryId>(entries_.size());
-  const auto first = entries_.begin() + std::max<EntryId>(0, count - 1 - (entries_.back()->id - id));
+  const auto first = entries.end() - std::min<EntryId>(std::ssize(entries), entries.back()->id - id + 1);
   if ((*first)->id == id) return first->get();
-  const auto last = entries_.begin() + std::min(count, id - entries_.front()->id + 1);
+  const auto last = entries.begin() + std::min<EntryId>(std::ssize(entries), id - entries.front()->id + 1);
   const auto at = std::ranges::lower_bound(first, last, id, {}, [](const auto& entry) { return entry->id; });
   return at != last && (*at)->id == id ? at->get() : nullptr;
 }
@@ -98,20 +125,21 @@ bool Entries::is_near_batch(const Entry& entry, std::int64_t step) const {
 }
 
 void Entries::trim(std::int64_t step) {
-  sweep(generation_, step, true);
+  sweep(generation_, step, false);
   ++generation_;
   limit_ = bytes_ + std::max(kBudget, bytes_ / 2);
 }
 
 void Entries::updated(std::int64_t step) {
   ++generation_;
-  for (const auto& entry : entries_) {
-    entry->pinned = false;
-    if (!entry->holds_borrowed) continue;
-    entry->make_constant();
-    if (entry->kind == Kind::compound) entry->callable = nb::none();
+  if (std::exchange(has_borrowed_, false)) {
+    for (const auto& entry : std::vector(entries_)) {
+      if (!entry->holds_borrowed) continue;
+      entry->make_constant();
+      if (entry->kind == Kind::compound) entry->callable = nb::none();
+    }
   }
-  sweep(generation_ - kGenerationsKept, step, false);
+  sweep(generation_ - kGenerationsKept, step, true);
   limit_ = kBudget;
 }
 
@@ -130,7 +158,7 @@ void Entries::consume(EntryId root) {
 // Freeing a tensor can run the program's code, or let another thread run. So entries are released only once the tape is
 // in order again.
 void Entries::clear() {
-  const auto forgotten = std::exchange(entries_, {});
+  const auto forgotten = std::exchange(entries_, {}), spare = std::exchange(spare_, {});
   std::ranges::fill(latest_, nullptr);
   held_ = {};
   slots_.clear();
@@ -140,17 +168,18 @@ void Entries::clear() {
   limit_ = kBudget;
 }
 
-void Entries::mark_needed(std::int64_t oldest, std::int64_t step, bool only_reachable) {
+// The batch itself stays, so that its bad rows can be recognised at the end of a chain that is too long to keep.
+void Entries::mark_latest_batch(std::int64_t step) {
   std::unordered_set<PyObject*> batch_tensors;
-  for (std::size_t i = 0; i < entries_.size(); ++i) {
-    Entry& entry = *entries_[i];
-    entry.marked = entry.pinned || (entry.generation >= oldest && (!only_reachable || i + kRecent >= entries_.size()));
-    if (!only_reachable || !is_near_batch(entry, step)) continue;
-    // The batch itself stays, so that its bad rows can be recognised at the end of a chain that is too long to keep.
-    for (const Argument& argument : entry.arguments) {
-      if (argument.batch.is_valid() && batch_tensors.insert(argument.batch.ptr()).second) entry.marked = true;
+  for (const auto& entry : entries_) {
+    if (!is_near_batch(*entry, step)) continue;
+    for (const Argument& argument : entry->arguments) {
+      if (argument.batch.is_valid() && batch_tensors.insert(argument.batch.ptr()).second) entry->marked = true;
     }
   }
+}
+
+void Entries::sweep(std::int64_t oldest, std::int64_t step, bool after_update) {
   const auto mark = [&](Entry* entry, bool however_old) {
     if (entry != nullptr && (however_old || entry->generation >= oldest || is_near_batch(*entry, step))) {
       entry->marked = true;
@@ -159,6 +188,7 @@ void Entries::mark_needed(std::int64_t oldest, std::int64_t step, bool only_reac
   const auto awaits_backward = [&](const Entry* entry) {
     return entry != nullptr && !entry->consumed && step - entry->step < kStepsAwaitingBackward;
   };
+  if (!after_update && batch_number_ > 0) mark_latest_batch(step);
   slots_.filter([&](PyObject* /*tensor*/, const Slot& slot) {
     Entry* producer = find(slot.producer);
     mark(producer, slot.needs_grad && awaits_backward(producer));
@@ -167,34 +197,32 @@ void Entries::mark_needed(std::int64_t oldest, std::int64_t step, bool only_reac
   for (const auto& [storage, id] : writes_) mark(find(id), false);
 
   // A call comes after those that it reads, so one pass from the end marks every ancestor.
-  for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
-    if (!(*entry)->marked) continue;
-    for (const Argument& argument : (*entry)->arguments) {
-      Entry* producer = find(argument.producer);
-      mark(producer, !argument.value.is_valid() || (argument.needs_grad && awaits_backward(producer)));
-      mark(find(argument.after), true);
-    }
-    for (const EntryId neighbour : (*entry)->neighbours) mark(find(neighbour), false);
-  }
-}
-
-void Entries::sweep(std::int64_t oldest, std::int64_t step, bool only_reachable) {
-  mark_needed(oldest, step, only_reachable);
-  std::vector<std::shared_ptr<Entry>> forgotten;
-  forgotten.reserve(entries_.size());
+  std::vector<std::shared_ptr<Entry>> holding;
   bytes_ = 0;
-  std::erase_if(entries_, [&](std::shared_ptr<Entry>& entry) {
-    if (entry->marked) {
-      bytes_ += entry->bytes;
-      return false;
+  for (std::size_t i = entries_.size(); i-- > 0;) {
+    if (i >= kAhead) prefetch(entries_[i - kAhead].get(), sizeof(EntryFacts) + kCacheLine);
+    if (i >= kAhead && !after_update) prefetch(entries_[i - kAhead / 2]->arguments.data(), 2 * kCacheLine);
+    Entry& entry = *entries_[i];
+    entry.pinned = entry.pinned && !after_update;
+    const bool is_recent = entry.generation >= oldest && (after_update || i + kRecent >= entries_.size());
+    if (!std::exchange(entry.marked, false) && !entry.pinned && !is_recent) {
+      if (Entry*& indexed = latest_[entry.id % kIndexed]; indexed == &entry) indexed = nullptr;
+      (is_spare(entries_[i]) && spare_.size() < kMostSpare ? spare_ : holding).push_back(std::move(entries_[i]));
+      continue;
     }
-    if (Entry*& indexed = latest_[entry->id % kIndexed]; indexed == entry.get()) indexed = nullptr;
-    forgotten.push_back(std::move(entry));
-    return true;
-  });
+    bytes_ += entry.bytes;
+    if (after_update && entry.oldest_read >= oldest) continue;
+    for (const Argument& argument : entry.arguments) {
+      Entry* producer = find_before(argument.producer, i);
+      mark(producer, !argument.value.is_valid() || (argument.needs_grad && awaits_backward(producer)));
+      mark(find_before(argument.after, i), true);
+    }
+    for (const EntryId neighbour : entry.neighbours) mark(find_before(neighbour, i), false);
+  }
+  std::erase(entries_, nullptr);
   held_ = {};
   std::erase_if(writes_, [&](const auto& item) { return find(item.second) == nullptr; });
-  for (std::shared_ptr<Entry>& entry : forgotten) recycle(std::move(entry));
+  for (std::shared_ptr<Entry>& entry : holding) recycle(std::move(entry));
   std::erase_if(borrowed_, [](const auto& item) { return item.second.expired(); });
 }
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <unordered_map>
 #include <utility>
@@ -50,7 +51,8 @@ struct EntryFacts {
   EntryId id = -1;
   std::int64_t step = 0;
   std::int64_t generation = 0;
-  std::int64_t batch_number = -1;  // of the latest batch that it descends from
+  std::int64_t oldest_read = std::numeric_limits<std::int64_t>::max();  // the generation, of the calls that it reads
+  std::int64_t batch_number = -1;                                       // of the latest batch that it descends from
   std::int64_t bytes = 0;
   std::uintptr_t error = 0;  // the address of the exception that it raised
   std::uint32_t holes = 0;
@@ -67,7 +69,8 @@ struct EntryFacts {
   bool pinned = false;          // kept until the update, although no tensor refers to it
   bool cleared = false;         // a backward pass, after which gradients were zeroed
   bool holds_borrowed = false;  // in a closure, or in an array too large to copy: it lasts until the update
-  bool marked = false;
+  bool holds_objects = false;   // other than numbers, text and weak references
+  bool marked = false;          // during a sweep
 };
 
 // Holds enough of one call to run it again.
@@ -93,13 +96,11 @@ class Entries {
 
   // Returns an empty entry, which is one that was forgotten if there is any.
   [[nodiscard]] std::shared_ptr<Entry> make();
-  // Takes back an entry that the tape does not list, to use it again unless something else refers to it.
+  // Takes back an entry that the tape does not list, to use it again unless something else refers to it. One that holds
+  // nothing of the program's is emptied only then, when it has to be brought into the cache anyway.
   void recycle(std::shared_ptr<Entry> entry);
   void add(const std::shared_ptr<Entry>& entry);
-  [[nodiscard]] Entry* find(EntryId id) const {
-    if (id < 0) return nullptr;
-    return id + kIndexed >= next_id_ && !exchanged_ ? latest_[id % kIndexed] : search(id);
-  }
+  [[nodiscard]] Entry* find(EntryId id) const { return find_before(id, entries_.size()); }
   [[nodiscard]] const std::vector<std::shared_ptr<Entry>>& all() const { return entries_; }
 
   [[nodiscard]] const Slot* slot(PyObject* tensor) const { return slots_.find(tensor); }
@@ -135,13 +136,21 @@ class Entries {
   static constexpr EntryId kIndexed = 1 << 13;
 
   PyObject*& held_at(PyObject* tensor) { return held_[reinterpret_cast<std::uintptr_t>(tensor) % held_.size()]; }
-  [[nodiscard]] Entry* search(EntryId id) const;
-  void mark_needed(std::int64_t oldest, std::int64_t step, bool only_reachable);
-  void sweep(std::int64_t oldest, std::int64_t step, bool only_reachable);
+  // Finds an entry that lies before this position, if anywhere.
+  [[nodiscard]] Entry* find_before(EntryId id, std::size_t end) const {
+    if (id < 0) return nullptr;
+    return id + kIndexed >= next_id_ && !exchanged_ ? latest_[static_cast<std::size_t>(id) % kIndexed]
+                                                    : search(id, end);
+  }
+  [[nodiscard]] Entry* search(EntryId id, std::size_t end) const;
+  void mark_latest_batch(std::int64_t step);
+  // Forgets the calls that nothing needs. After an update, all those from the generation `oldest` on are kept.
+  void sweep(std::int64_t oldest, std::int64_t step, bool after_update);
 
   std::vector<std::shared_ptr<Entry>> entries_, spare_;
   std::vector<Entry*> latest_ = std::vector<Entry*>(kIndexed);  // by id; null where it has been forgotten
   bool exchanged_ = false;
+  bool has_borrowed_ = false;  // some entry holds borrowed memory
   Slots slots_;
   std::array<PyObject*, 127> held_{};
   std::vector<EntryId> waiting_;

@@ -1,4 +1,5 @@
-// Makes the descriptors through which calls of PyTorch's Python classes reach the tape. They add no frame to a traceback.
+// Makes the descriptors through which calls of PyTorch's Python classes reach the tape. They add no frame to a
+// traceback.
 #pragma once
 
 #include <nanobind/nanobind.h>

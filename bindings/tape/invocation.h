@@ -20,6 +20,7 @@ struct Invocation {
   std::span<PyObject* const> args{};  // the other positional ones
   PyObject* kwargs = nullptr;
   PyObject* models = nullptr;   // for a compiled function, a list of the modules that it is known to use
+  bool is_builtin = true;       // the subject is one of PyTorch's own functions, which live for ever
   bool holds_borrowed = false;  // the subject keeps borrowed memory alive
 
   // Count and return the positional arguments, with `self`.

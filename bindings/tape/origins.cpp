@@ -128,7 +128,9 @@ nb::object Origins::new_origin(const Entry& entry, const std::vector<nb::object>
   for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
     const Argument& argument = entry.arguments[i];
     if (argument.needs_grad && (argument.lineage & kIsParameter) == 0) return origin;  // it would hold a whole graph
-    const nb::object operand = !argument.written ? inputs[i] : argument.before.is_valid() ? tensor_from(argument.before) : nb::object();
+    const nb::object operand = !argument.written            ? inputs[i]
+                               : argument.before.is_valid() ? tensor_from(argument.before)
+                                                            : nb::object();
     operands.append(operand.is_valid() ? operand : nb::none());
     bytes += operand.is_valid() ? torch.bytes(operand.ptr()) : 0;
   }

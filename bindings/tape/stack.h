@@ -22,6 +22,7 @@ class Stack {
   // Does the same for a stack that is empty, and reuses its memory.
   void fill(nanobind::handle loop_variables);
   void clear();
+  [[nodiscard]] const void* memory() const { return values_.data(); }
 
   // Returns (code, offset, {loop variable: value}) for each frame, innermost first.
   [[nodiscard]] nanobind::list frames() const;

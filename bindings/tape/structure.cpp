@@ -159,11 +159,12 @@ class FrozenArguments::Freezer {
   void keep(nb::object object) { items_.emplace_back(std::move(object), Tag::object, 0); }
 
   void add_other(PyObject* object, int depth, bool inside) {
-    if (is_atom(object) || depth >= kDeepest) return keep(nb::borrow(object));
-    if (PyTuple_CheckExact(object) || PyList_CheckExact(object)) {
-      return is_plain_data(object) ? keep(nb::borrow(object)) : add_items(object, depth, inside);
-    }
-    if (PyDict_CheckExact(object)) return add_values(object, depth, inside);
+    if (is_atom(object)) return keep(nb::borrow(object));
+    const bool is_exact_sequence = PyTuple_CheckExact(object) || PyList_CheckExact(object);
+    if (is_exact_sequence && depth < kDeepest && !is_plain_data(object)) return add_items(object, depth, inside);
+    if (PyDict_CheckExact(object) && depth < kDeepest) return add_values(object, depth, inside);
+    extracted_.has_objects = true;
+    if (is_exact_sequence || depth >= kDeepest) return keep(nb::borrow(object));
     if (is_array(object)) return keep(array_to_keep(object));
     std::vector<nb::object> tensors;
     Collector collector(torch_, tensors);

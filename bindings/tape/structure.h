@@ -27,6 +27,7 @@ struct Extracted {
   std::vector<nb::object>& holes;      // the tensors that were taken out, in order
   std::vector<nb::object> enclosed{};  // the tensors inside other objects
   bool copies_arrays = false;          // set by the caller
+  bool has_objects = false;            // something other than a number, text or a slice was kept
   bool has_arrays = false;             // NumPy arrays or memoryviews were met
   std::int64_t copied_bytes = 0;
   std::int64_t uncopied_bytes = 0;  // in arrays that are too large to copy
@@ -39,6 +40,7 @@ class FrozenArguments {
  public:
   void freeze(const Torch& torch, const Invocation& call, Extracted& extracted);
   void clear() { items_.clear(); }
+  [[nodiscard]] const void* memory() const { return items_.data(); }
 
   // Returns (args, kwargs or None), or (None, None) if it is empty.
   [[nodiscard]] std::pair<nb::object, nb::object> rebuild(const Placeholders& placeholders) const;

@@ -72,6 +72,7 @@ void Tape::turn_off(nb::handle error) {
 PyObject* Tape::call(Invocation call, PyObject* run, PyObject* args, PyObject* kwargs) {
   call.args = items_of(args);
   call.kwargs = kwargs;
+  call.is_builtin = false;
   if (call.kind == Kind::function && !safely([&] { call.traits = context_.traits_of(call.subject); })) return nullptr;
   return this->call(call, [&] { return PyObject_Call(run, args, kwargs); });
 }

@@ -34,7 +34,8 @@ class Tape {
   // Does the same for a call of a function. A function mode of the program's goes first, and calls the function again.
   static Tape* for_function() {
     Tape* tape = attached();
-    return tape == nullptr || tape->context_.torch.is_unobserved() || tape->context_.torch.has_function_mode() ? nullptr : tape;
+    return tape == nullptr || tape->context_.torch.is_unobserved() || tape->context_.torch.has_function_mode() ? nullptr
+                                                                                                               : tape;
   }
   static void set_context(Context* context);
   static Context* context();
@@ -189,12 +190,13 @@ class Tape {
   Entries entries_;
   WeakMap watchers_;  // module -> what checks its buffers, or None
   int depth_ = 0;
-  Pending* compiled_ = nullptr;           // the outermost call, if it is a compiled function's
+  Pending* compiled_ = nullptr;        // the outermost call, if it is a compiled function's
   int backward_passes_ = 0;            // since the last update
   std::int64_t unreleased_bytes_ = 0;  // what the calls behind those passes may be holding
-  std::int64_t copy_allowance_ = 2 * Entries::kBudget;  // the bytes of large tensors that may be copied for the sake of small writes
-  nb::object manual_progress_;         // what the hooks know of the updates by hand, while those are ordinary
-  std::int64_t replacements_ = 0;      // such updates in a row that have made new parameters
+  std::int64_t copy_allowance_ =
+      2 * Entries::kBudget;        // the bytes of large tensors that may be copied for the sake of small writes
+  nb::object manual_progress_;     // what the hooks know of the updates by hand, while those are ordinary
+  std::int64_t replacements_ = 0;  // such updates in a row that have made new parameters
   bool manual_update_ = false;
   bool manual_update_counts_ = false;
   double loss_ = Observation::kUnknown;

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <deque>
-#include <unordered_set>
 #include <utility>
 
 #include "tape/tape.h"
@@ -28,7 +27,8 @@ template <class Run>
 PyObject* intercept(const Subject& subject, PyObject* self, std::span<PyObject* const> args, PyObject* kwargs,
                     const Run& run) {
   Tape* tape = Tape::for_function();
-  return tape == nullptr ? run() : tape->call({Kind::function, subject.function, subject.traits, self, args, kwargs}, run);
+  return tape == nullptr ? run()
+                         : tape->call({Kind::function, subject.function, subject.traits, self, args, kwargs}, run);
 }
 
 // Runs a call whose C function returns a status.
@@ -52,71 +52,111 @@ bool is_writable(void* field) {
   return writable;
 }
 
-// Functions and methods. Python passes a C function nothing that says which one it is, so each has a thunk of its own.
-
-constexpr std::size_t kMostFunctions = 3072;
 constexpr int kConventions = METH_VARARGS | METH_KEYWORDS | METH_NOARGS | METH_O | METH_FASTCALL | METH_METHOD;
+constexpr int kWithKeywords = METH_VARARGS | METH_KEYWORDS;
 
+// A method table stores functions of every convention under one type.
+template <class To, class From>
+To convert(From function) {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
+}
+
+// Holds a function's row of its method table, as it was.
 struct Function {
-  PyCFunction original;
+  PyMethodDef original;
   Subject subject;
-  int convention;
-  bool is_method;
+
+  [[nodiscard]] int convention() const { return original.ml_flags & kConventions; }
+  PyObject* operator()(PyObject* self, PyObject* args, PyObject* kwargs) const {
+    if (convention() != kWithKeywords) return original.ml_meth(self, args);
+    return convert<PyCFunctionWithKeywords>(original.ml_meth)(self, args, kwargs);
+  }
 };
 
-std::array<Function, kMostFunctions> functions;
+// Free functions, such as `torch.add`. Python hashes one by the pointer in its row, so changing that would lose it in
+// every dictionary that has it, Dynamo's too. The object's `vectorcall` is set instead, which Python tries first.
 
-[[gnu::noinline]] PyObject* call_function(PyObject* self, PyObject* given, PyObject* kwargs, const Function& function) {
-  const auto args = function.convention == METH_O ? std::span<PyObject* const>(&given, 1) : items_of(given);
-  return intercept(function.subject, function.is_method ? self : nullptr, args, kwargs, [&] {
-    if ((function.convention & METH_KEYWORDS) == 0) return function.original(self, given);
-    return reinterpret_cast<PyCFunctionWithKeywords>(reinterpret_cast<void (*)()>(function.original))(self, given, kwargs);
-  });
+PyObject* call_function(PyObject* callable, PyObject* const* given, std::size_t flags, PyObject* names) {
+  const auto& function = *reinterpret_cast<const Function*>(reinterpret_cast<PyCFunctionObject*>(callable)->m_ml);
+  const std::span<PyObject* const> positional(given, PyVectorcall_NARGS(flags));
+  const nb::object args = nb::steal(PyTuple_New(std::ssize(positional)));
+  if (!args.is_valid()) return nullptr;
+  for (Py_ssize_t i = 0; PyObject* value : positional) PyTuple_SET_ITEM(args.ptr(), i++, Py_NewRef(value));
+  nb::object kwargs;
+  if (names != nullptr && PyTuple_GET_SIZE(names) > 0) {
+    kwargs = nb::steal(PyDict_New());
+    for (PyObject* const* value = given + positional.size(); PyObject* name : items_of(names)) {
+      if (!kwargs.is_valid() || PyDict_SetItem(kwargs.ptr(), name, *value++) != 0) return nullptr;
+    }
+    if (function.convention() != kWithKeywords) return PyCFunction_Type.tp_call(callable, args.ptr(), kwargs.ptr());
+  }
+  return intercept(function.subject, nullptr, positional, kwargs.ptr(),
+                   [&] { return function(PyCFunction_GET_SELF(callable), args.ptr(), kwargs.ptr()); });
+}
+
+bool hook_function(nb::handle function, unsigned traits) {
+  static auto& functions = *new std::deque<Function>;
+  if (!PyCFunction_CheckExact(function.ptr())) return false;
+  auto* object = reinterpret_cast<PyCFunctionObject*>(function.ptr());
+  if ((object->m_ml->ml_flags & METH_VARARGS) == 0 || object->vectorcall != nullptr) {
+    return object->vectorcall == call_function;
+  }
+  object->m_ml = &functions.emplace_back(*object->m_ml, subject_of(function, traits)).original;
+  object->vectorcall = call_function;
+  return true;
+}
+
+// Methods. Python makes a new object whenever one is bound, so the pointer in the table itself is swapped. It tells a C
+// function nothing about which method is meant, so each has a thunk of its own.
+
+constexpr std::size_t kKeywordMethods = 896, kOtherMethods = 384;
+std::array<Function, kKeywordMethods + kOtherMethods> methods;
+
+[[gnu::noinline]] PyObject* call_method(PyObject* self, PyObject* given, PyObject* kwargs, const Function& method) {
+  const auto args = method.convention() == METH_O ? std::span<PyObject* const>(&given, 1) : items_of(given);
+  return intercept(method.subject, self, args, kwargs, [&] { return method(self, given, kwargs); });
 }
 
 template <std::size_t Index>
 PyObject* with_keywords(PyObject* self, PyObject* args, PyObject* kwargs) {
-  return call_function(self, args, kwargs, functions[Index]);
+  return call_method(self, args, kwargs, methods[Index]);
 }
 
 template <std::size_t Index>
 PyObject* without_keywords(PyObject* self, PyObject* args) {
-  return call_function(self, args, nullptr, functions[Index]);
+  return call_method(self, args, nullptr, methods[kKeywordMethods + Index]);
 }
 
-// Nearly all take keywords, and get the first thunks. The others get the last ones.
-constexpr std::size_t kWithoutKeywords = 512, kWithKeywords = kMostFunctions - kWithoutKeywords;
 constexpr auto kKeywordThunks = []<std::size_t... Index>(std::index_sequence<Index...>) {
-  return std::array<PyCFunctionWithKeywords, kWithKeywords>{with_keywords<Index>...};
-}(std::make_index_sequence<kWithKeywords>());
-constexpr auto kPlainThunks = []<std::size_t... Index>(std::index_sequence<Index...>) {
-  return std::array<PyCFunction, kWithoutKeywords>{without_keywords<kWithKeywords + Index>...};
-}(std::make_index_sequence<kWithoutKeywords>());
+  return std::array<PyCFunctionWithKeywords, kKeywordMethods>{with_keywords<Index>...};
+}(std::make_index_sequence<kKeywordMethods>());
+constexpr auto kOtherThunks = []<std::size_t... Index>(std::index_sequence<Index...>) {
+  return std::array<PyCFunction, kOtherMethods>{without_keywords<Index>...};
+}(std::make_index_sequence<kOtherMethods>());
 
-PyMethodDef* definition_of(PyObject* function) {
-  if (PyCFunction_Check(function)) return reinterpret_cast<PyCFunctionObject*>(function)->m_ml;
-  return Py_IS_TYPE(function, &PyMethodDescr_Type) ? reinterpret_cast<PyMethodDescrObject*>(function)->d_method : nullptr;
+// Returns a method's row of its table, or null unless that can be changed.
+PyMethodDef* row_of(nb::handle method) {
+  if (!Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type)) return nullptr;
+  PyMethodDef* row = reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method;
+  return is_writable(static_cast<void*>(&row->ml_meth)) ? row : nullptr;
 }
 
-bool hook_function(nb::handle function, unsigned traits) {
-  static std::unordered_set<const PyMethodDef*> hooked;
-  static std::size_t keyword_count = 0, plain_count = 0;
-  PyMethodDef* definition = definition_of(function.ptr());
-  if (hooked.contains(definition)) return true;
-  if (definition == nullptr || !is_writable(static_cast<void*>(&definition->ml_meth))) return false;
-  const int convention = definition->ml_flags & kConventions;
-  const Function known{definition->ml_meth, subject_of(function, traits), convention, !PyCFunction_Check(function.ptr())};
-  if (convention == (METH_VARARGS | METH_KEYWORDS) && keyword_count < kWithKeywords) {
-    functions[keyword_count] = known;
-    definition->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kKeywordThunks[keyword_count++]));
-  } else if ((convention == METH_VARARGS || convention == METH_NOARGS || convention == METH_O) &&
-             plain_count < kWithoutKeywords) {
-    functions[kWithKeywords + plain_count] = known;
-    definition->ml_meth = kPlainThunks[plain_count++];
-  } else {
+bool hook_method(nb::handle method, unsigned traits) {
+  static std::size_t keyword_count = 0, other_count = 0;
+  PyMethodDef* row = row_of(method);
+  if (row == nullptr) return false;
+  const int convention = row->ml_flags & kConventions;
+  if (convention == kWithKeywords && keyword_count < kKeywordMethods) {
+    methods[keyword_count] = {*row, subject_of(method, traits)};
+    row->ml_meth = convert<PyCFunction>(kKeywordThunks[keyword_count++]);
+    return true;
+  }
+  if ((convention != METH_VARARGS && convention != METH_NOARGS && convention != METH_O) ||
+      other_count == kOtherMethods) {
     return false;
   }
-  hooked.insert(definition);
+  methods[kKeywordMethods + other_count] = {*row, subject_of(method, traits)};
+  row->ml_meth = kOtherThunks[other_count++];
   return true;
 }
 
@@ -144,7 +184,8 @@ bool hook_attribute(nb::handle descriptor, unsigned getter_traits, unsigned sett
   static auto& attributes = *new std::deque<Attribute>;
   if (!Py_IS_TYPE(descriptor.ptr(), &PyGetSetDescr_Type)) return false;
   PyGetSetDef* definition = reinterpret_cast<PyGetSetDescrObject*>(descriptor.ptr())->d_getset;
-  if (definition->get == nullptr || !is_writable(definition) || !is_writable(static_cast<void*>(&definition->closure))) {
+  if (definition->get == nullptr || !is_writable(definition) ||
+      !is_writable(static_cast<void*>(&definition->closure))) {
     return false;
   }
   Attribute& attribute = attributes.emplace_back(*definition);
@@ -184,17 +225,18 @@ void hook_indexing_of(nb::handle type) {
 
 bool hook_indexing(nb::type_object base, unsigned getter_traits, unsigned setter_traits) {
   PyMappingMethods* slots = reinterpret_cast<PyTypeObject*>(base.ptr())->tp_as_mapping;
-  const std::array<nb::object, 3> methods{base.attr("__getitem__"), base.attr("__setitem__"), base.attr("__delitem__")};
+  const std::array<nb::object, 3> wrappers{base.attr("__getitem__"), base.attr("__setitem__"),
+                                           base.attr("__delitem__")};
   const auto is_wrapper = [](const nb::object& method) { return Py_IS_TYPE(method.ptr(), &PyWrapperDescr_Type); };
-  if (slots == nullptr || indexing.get != nullptr || !std::ranges::all_of(methods, is_wrapper) ||
+  if (slots == nullptr || indexing.get != nullptr || !std::ranges::all_of(wrappers, is_wrapper) ||
       !is_writable(static_cast<void*>(&slots->mp_subscript))) {
     return false;
   }
-  indexing = {slots->mp_subscript, slots->mp_ass_subscript, subject_of(methods[0], getter_traits),
-              subject_of(methods[1], setter_traits)};
-  for (const nb::object& method : methods) {
+  indexing = {slots->mp_subscript, slots->mp_ass_subscript, subject_of(wrappers[0], getter_traits),
+              subject_of(wrappers[1], setter_traits)};
+  for (const nb::object& method : wrappers) {
     reinterpret_cast<PyWrapperDescrObject*>(method.ptr())->d_wrapped =
-        method.is(methods[0]) ? reinterpret_cast<void*>(get_item) : reinterpret_cast<void*>(set_item);
+        method.is(wrappers[0]) ? reinterpret_cast<void*>(get_item) : reinterpret_cast<void*>(set_item);
   }
   hook_indexing_of(base);
   return true;
@@ -216,9 +258,9 @@ PyObject* run_backward(PyObject* self, PyObject* args, PyObject* kwargs) {
   if (tape == nullptr || given.size() < kCount || kwargs == nullptr) return run();
   const bool accumulates = PyDict_GetItem(kwargs, accumulate_grad) == Py_True;
   const Subject& subject = accumulates ? engine.backward : engine.grad;
-  const nb::object options =
-      nb::steal(Py_BuildValue("{sOsO}", "create_graph", given[kCreateGraph], accumulates ? "inputs" : "allow_unused",
-                              accumulates ? (PyObject_Length(given[kInputs]) > 0 ? given[kInputs] : Py_None) : Py_True));
+  const nb::object options = nb::steal(
+      Py_BuildValue("{sOsO}", "create_graph", given[kCreateGraph], accumulates ? "inputs" : "allow_unused",
+                    accumulates ? (PyObject_Length(given[kInputs]) > 0 ? given[kInputs] : Py_None) : Py_True));
   if (!options.is_valid()) return nullptr;
   const std::array<PyObject*, 2> others{accumulates ? given[kGradients] : given[kInputs], given[kGradients]};
   const auto positional = std::span(others).first(accumulates ? 1 : 2);
@@ -226,14 +268,11 @@ PyObject* run_backward(PyObject* self, PyObject* args, PyObject* kwargs) {
 }
 
 bool hook_engine(nb::handle method, nb::handle backward, nb::handle grad) {
-  PyMethodDef* definition = definition_of(method.ptr());
-  if (definition == nullptr || (definition->ml_flags & kConventions) != (METH_VARARGS | METH_KEYWORDS) ||
-      engine.original != nullptr || !is_writable(static_cast<void*>(&definition->ml_meth))) {
-    return false;
-  }
-  engine = {reinterpret_cast<PyCFunctionWithKeywords>(reinterpret_cast<void (*)()>(definition->ml_meth)),
-            subject_of(backward, kBackward), subject_of(grad, kDifferentiates)};
-  definition->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run_backward));
+  PyMethodDef* row = row_of(method);
+  if (row == nullptr || (row->ml_flags & kConventions) != kWithKeywords || engine.original != nullptr) return false;
+  engine = {convert<PyCFunctionWithKeywords>(row->ml_meth), subject_of(backward, kBackward),
+            subject_of(grad, kDifferentiates)};
+  row->ml_meth = convert<PyCFunction>(run_backward);
   return true;
 }
 
@@ -241,6 +280,7 @@ bool hook_engine(nb::handle method, nb::handle backward, nb::handle grad) {
 
 void bind_thunks(nb::module_& module) {
   module.def("hook_function", &hook_function, "function"_a, "traits"_a);
+  module.def("hook_method", &hook_method, "method"_a, "traits"_a);
   module.def("hook_attribute", &hook_attribute, "descriptor"_a.none(), "getter_traits"_a, "setter_traits"_a);
   module.def("hook_indexing", &hook_indexing, "base"_a, "getter_traits"_a, "setter_traits"_a);
   module.def("hook_engine", &hook_engine, "method"_a.none(), "backward"_a, "grad"_a);

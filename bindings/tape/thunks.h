@@ -1,5 +1,6 @@
-// Sends PyTorch's C functions to the tape, by swapping their pointers in its method tables for thunks. Every function
-// object keeps its identity, so compilers, tracers and pickles see no change, and PyTorch keeps its fast paths.
+// Sends PyTorch's C functions to the tape, by swapping the pointers through which Python calls them for thunks. Every
+// function object keeps its identity and its hash, so compilers, tracers and pickles see no change, and PyTorch keeps
+// its fast paths.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -1,4 +1,5 @@
-// Handles calls that change a tensor in place. A write to a parameter is an update by hand, and is checked as a step is.
+// Handles calls that change a tensor in place. A write to a parameter is an update by hand, and is checked as a step
+// is.
 #include <nanobind/stl/shared_ptr.h>
 
 #include <algorithm>
@@ -29,7 +30,8 @@ bool cannot_overflow(const Entry& entry, const std::vector<nb::object>& operands
   });
 }
 
-bool writes_few_finite(const Torch& torch, const Entry& entry, PyObject* target, const std::vector<nb::object>& operands) {
+bool writes_few_finite(const Torch& torch, const Entry& entry, PyObject* target,
+                       const std::vector<nb::object>& operands) {
   std::int64_t given = 0;
   for (const nb::object& operand : operands) given += torch.count(operand.ptr());
   if (torch.count(target) <= std::max(kFewValues, kTimesAsMany * given)) return false;

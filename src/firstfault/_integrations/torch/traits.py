@@ -11,9 +11,9 @@ from firstfault._native import Entry, Kind, Trait
 
 _IGNORED = """
     size dim ndimension numel nelement stride storage_offset element_size untyped_storage get_device retain_grad
-    record_stream result_type _parse_to from_numpy frombuffer embedding_renorm_ _fix_weakref _use_count
+    record_stream result_type _parse_to from_numpy frombuffer embedding_renorm_ _fix_weakref _use_count _is_view
 """
-_IGNORED_PREFIXES = ("is_", "_is_", "has_", "_has_", "sym_", "_functionalize_", "_record_function")
+_IGNORED_PREFIXES = ("is_", "has_", "_has_", "sym_", "_functionalize_", "_record_function")
 _ALIASES = """
     detach view view_as reshape reshape_as flatten unflatten squeeze unsqueeze t transpose permute narrow select
     expand expand_as diagonal unbind split chunk split_with_sizes ravel as_subclass __getitem__ real imag

@@ -41,7 +41,8 @@ def _hook_tables() -> Iterator[str]:
     ignored, seen = int(Trait.IGNORED), set()
     for name, function in _functions():
         seen.add(name)
-        if not (bits := traits.of_name(name)) & ignored and not _native.hook_function(function, bits):
+        hook = _native.hook_method if type(function) is types.MethodDescriptorType else _native.hook_function
+        if not (bits := traits.of_name(name)) & ignored and not hook(function, bits):
             yield name
     yield from (name for name in _EXPECTED if name not in seen)
     members = vars(compat.TensorBase)
