@@ -127,13 +127,15 @@ void TensorLayout::find_geometry(nb::handle torch) {
   expect(!is_ordinary(second));
 }
 
-// The counter is the one thing that a tensor shares with its `detach()` and not with its `data`.
+// The counter is the one thing that a new tensor has and an inference tensor lacks.
 void TensorLayout::find_version(nb::handle torch) {
-  const nb::object tensor = empty(torch, 1), detached = tensor.attr("detach")(), data = tensor.attr("data");
-  const std::uintptr_t own = impl_of(tensor), sharing = impl_of(detached), other = impl_of(data);
+  const nb::object tensor = empty(torch, 1), fresh = empty(torch, 1), inferred = [&] {
+    const Entered inference(torch.attr("_C").attr("_InferenceMode")(true));
+    return empty(torch, 1);
+  }();
+  const std::uintptr_t own = impl_of(tensor), other = impl_of(inferred);
   counter_ = first_offset(rank_, [&](std::size_t offset) {
-    const std::uintptr_t word = field_at(own, offset);
-    return offset > storage_ && word != 0 && word == field_at(sharing, offset) && word != field_at(other, offset);
+    return offset > storage_ && field_at(own, offset) != 0 && field_at(other, offset) == 0;
   });
   constexpr std::uint32_t kWrites = 7;
   const nb::object increment = torch.attr("autograd").attr("graph").attr("increment_version");
@@ -142,7 +144,7 @@ void TensorLayout::find_version(nb::handle torch) {
     return field_at<std::uint32_t>(field_at(own, counter_), offset) == kWrites;
   };
   version_ = first_offset(kCounterBytes, holds_version, sizeof kWrites);
-  expect(version(other) == nb::cast<std::int64_t>(data.attr("_version")));
+  expect(version(impl_of(fresh)) == 0);
 }
 
 // Every storage that borrows its memory has the same deleter, and no public attribute tells: pinned, loaded and shared

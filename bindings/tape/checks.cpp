@@ -108,6 +108,10 @@ void Tape::before_backward(Pending& pending) {
   overflowed_ = stalled = false;
   pending.entry->pinned = true;
   commit(pending);
+  if (uncleared_.size() % kMostBackwardPasses == 0) {
+    std::erase_if(uncleared_, [&](EntryId id) { return entries_.find(id) == nullptr; });
+  }
+  uncleared_.push_back(pending.entry->id);
 }
 
 void Tape::check_after(const Invocation& call, Pending& pending, PyObject* result) {
@@ -167,7 +171,7 @@ void Tape::note_origins(const Pending& pending, PyObject* result) {
 }
 
 void Tape::after_backward(Pending& pending) {
-  entries_.consume(pending.entry->id);
+  entries_.consume(*pending.entry);
   if (!context_.hooked.empty()) check_hooked_gradients();
   if (pending.inputs.empty()) return;
   const nb::object& root = pending.inputs.front();

@@ -143,16 +143,27 @@ void Entries::updated(std::int64_t step) {
   limit_ = kBudget;
 }
 
-void Entries::consume(EntryId root) {
-  for (waiting_.assign(1, root); !waiting_.empty();) {
-    Entry* entry = find(waiting_.back());
-    waiting_.pop_back();
-    if (entry == nullptr || entry->consumed) continue;
-    entry->consumed = true;
-    for (const Argument& argument : entry->arguments) {
-      if (argument.needs_grad) waiting_.push_back(argument.producer);
+// It walks the tape backwards, and not the graph, so that entries can be fetched ahead.
+void Entries::consume(Entry& root) {
+  root.marked = true;
+  for (std::size_t i = entries_.size(), waiting = 1; waiting > 0 && i-- > 0;) {
+    prefetch_before(i, true);
+    Entry& entry = *entries_[i];
+    if (!std::exchange(entry.marked, false)) continue;
+    --waiting;
+    entry.consumed = true;
+    for (const Argument& argument : entry.arguments) {
+      Entry* producer = argument.needs_grad ? find(argument.producer) : nullptr;
+      if (producer != nullptr && !producer->consumed && !std::exchange(producer->marked, true)) ++waiting;
     }
   }
+  root.marked = false;
+}
+
+void Entries::prefetch_before(std::size_t position, bool arguments) const {
+  if (position < kAhead) return;
+  prefetch(entries_[position - kAhead].get(), sizeof(EntryFacts) + kCacheLine);
+  if (arguments) prefetch(entries_[position - kAhead / 2]->arguments.data(), 2 * kCacheLine);
 }
 
 // Freeing a tensor can run the program's code, or let another thread run. So entries are released only once the tape is
@@ -200,8 +211,7 @@ void Entries::sweep(std::int64_t oldest, std::int64_t step, bool after_update) {
   std::vector<std::shared_ptr<Entry>> holding;
   bytes_ = 0;
   for (std::size_t i = entries_.size(); i-- > 0;) {
-    if (i >= kAhead) prefetch(entries_[i - kAhead].get(), sizeof(EntryFacts) + kCacheLine);
-    if (i >= kAhead && !after_update) prefetch(entries_[i - kAhead / 2]->arguments.data(), 2 * kCacheLine);
+    prefetch_before(i, !after_update);
     Entry& entry = *entries_[i];
     entry.pinned = entry.pinned && !after_update;
     const bool is_recent = entry.generation >= oldest && (after_update || i + kRecent >= entries_.size());

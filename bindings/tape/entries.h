@@ -70,7 +70,7 @@ struct EntryFacts {
   bool cleared = false;         // a backward pass, after which gradients were zeroed
   bool holds_borrowed = false;  // in a closure, or in an array too large to copy: it lasts until the update
   bool holds_objects = false;   // other than numbers, text and weak references
-  bool marked = false;          // during a sweep
+  bool marked = false;          // during a pass over the tape
 };
 
 // Holds enough of one call to run it again.
@@ -125,7 +125,8 @@ class Entries {
   // Forgets the calls that no live tensor descends from, and begins a generation.
   void trim(std::int64_t step);
   void updated(std::int64_t step);
-  void consume(EntryId root);
+  // Notes that a backward pass has been through the calls behind it.
+  void consume(Entry& root);
   void clear();
   void exchange(std::vector<std::shared_ptr<Entry>>& others) {
     entries_.swap(others);
@@ -143,6 +144,7 @@ class Entries {
                                                     : search(id, end);
   }
   [[nodiscard]] Entry* search(EntryId id, std::size_t end) const;
+  void prefetch_before(std::size_t position, bool arguments) const;
   void mark_latest_batch(std::int64_t step);
   // Forgets the calls that nothing needs. After an update, all those from the generation `oldest` on are kept.
   void sweep(std::int64_t oldest, std::int64_t step, bool after_update);
@@ -153,7 +155,6 @@ class Entries {
   bool has_borrowed_ = false;  // some entry holds borrowed memory
   Slots slots_;
   std::array<PyObject*, 127> held_{};
-  std::vector<EntryId> waiting_;
   std::unordered_map<std::int64_t, EntryId> writes_;
   std::unordered_map<PyObject*, std::weak_ptr<BorrowedTensor>> borrowed_;
   EntryId next_id_ = 0;

@@ -147,10 +147,10 @@ void Tape::finish_manual_update() {
 
 void Tape::gradients_zeroed() {
   ++resets;
-  const auto& all = entries_.all();
-  for (auto entry = all.rbegin(); entry != all.rend() && !(*entry)->cleared; ++entry) {
-    if ((*entry)->kind == Kind::backward) (*entry)->cleared = true;
+  for (const EntryId id : uncleared_) {
+    if (Entry* pass = entries_.find(id)) pass->cleared = true;
   }
+  uncleared_.clear();
 }
 
 void Tape::release_backward_passes() {

@@ -194,9 +194,10 @@ class Tape {
   int backward_passes_ = 0;            // since the last update
   std::int64_t unreleased_bytes_ = 0;  // what the calls behind those passes may be holding
   std::int64_t copy_allowance_ =
-      2 * Entries::kBudget;        // the bytes of large tensors that may be copied for the sake of small writes
-  nb::object manual_progress_;     // what the hooks know of the updates by hand, while those are ordinary
-  std::int64_t replacements_ = 0;  // such updates in a row that have made new parameters
+      2 * Entries::kBudget;         // the bytes of large tensors that may be copied for the sake of small writes
+  nb::object manual_progress_;      // what the hooks know of the updates by hand, while those are ordinary
+  std::int64_t replacements_ = 0;   // such updates in a row that have made new parameters
+  std::vector<EntryId> uncleared_;  // the backward passes since gradients were last zeroed
   bool manual_update_ = false;
   bool manual_update_counts_ = false;
   double loss_ = Observation::kUnknown;
