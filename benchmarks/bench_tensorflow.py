@@ -1,83 +1,70 @@
-"""A watched step of LeNet-5 in TensorFlow against an unwatched one, on one processor.
+"""A watched step in TensorFlow against an unwatched one: traced, in `fit` of tf_keras, and eager.
 
-Each side is a process of its own, so the unwatched one has never loaded firstfault. The figure is processor time, of
-all threads together.
+keras_workloads.py has the models and the method. Words on the command line select cases.
 """
 
 from __future__ import annotations
 
-import os
-import subprocess
 import sys
-import time
-from collections.abc import Callable
-from functools import partial
+from typing import Any
 
-from serving import STEADY_HEAP, served
-from timing import Targets, alternate_measured
+import keras_workloads
+from keras_workloads import BATCHES, Loop
+from timing import Targets
 
-BATCH, STEPS, ROUNDS, TARGET = 64, 10, 15, 1.03
-SIDES = ("unwatched", "watched", "unwatched again")
+CASES = {f"{model} {way}": 1.03 for way in ("tf.function", "tf_keras") for model in BATCHES}
+CASES |= {"LeNet eager": 1.05, "small eager": 1.20, "table eager": 1.20, "recurrence eager": 1.20}
+# The steps in one turn. A call of `fit` has a cost of its own, which would hide ours if it had few steps.
+STEPS = {"tf.function": {"LeNet": 2, "small": 50, "table": 50}, "tf_keras": {"LeNet": 8, "small": 200, "table": 200}}
+STEPS["eager"] = {"LeNet": 2, "small": 5, "table": 5}
 
 
-def make_loops() -> dict[str, Callable[[], object]]:
+def recurrence() -> Loop:
+    """Return a step of about 400 tiny operations, with no library between them and the program."""
+    import tensorflow as tf
+
+    weights, inputs = [tf.Variable(tf.eye(8) / 2), tf.Variable(tf.zeros([8]))], tf.unstack(tf.ones([32, 4, 8]))
+
+    def step() -> None:
+        with tf.GradientTape() as tape:
+            state = tf.zeros([4, 8])
+            for given in inputs:
+                state = tf.tanh(state @ weights[0] + given * 0.1 + weights[1])
+            loss = tf.reduce_mean(tf.square(state - 0.5))
+        for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+            weight.assign_sub(0.01 * gradient)
+
+    return lambda: [step() for _ in range(5)], 5
+
+
+def make_loop(name: str, way: str) -> Loop:
+    if name == "recurrence":
+        return recurrence()
     import tensorflow as tf
     import tf_keras
-    from tf_keras import layers
 
-    convolutions = [layers.Conv2D(6, 5, padding="same", activation="tanh"), layers.AveragePooling2D(2)]
-    convolutions += [layers.Conv2D(16, 5, activation="tanh"), layers.AveragePooling2D(2), layers.Flatten()]
-    head = [layers.Dense(120, "tanh"), layers.Dense(84, "tanh"), layers.Dense(10, "softmax")]
-    model = tf_keras.Sequential([tf_keras.Input((28, 28, 1)), *convolutions, *head])
-    model.compile("adam", "sparse_categorical_crossentropy")
-    batch = (tf.random.uniform((BATCH, 28, 28, 1)), tf.random.uniform([BATCH], 0, 10, tf.int32))
-    dataset = tf.data.Dataset.from_tensors(batch).repeat(STEPS)
+    model, steps = keras_workloads.make_model(tf_keras, name), STEPS[way][name]
+    dataset = tf.data.Dataset.from_tensor_slices(keras_workloads.make_data(name, steps)).batch(BATCHES[name]).cache()
+    batches = list(dataset)
+    if way == "tf_keras":
+        return lambda: model.fit(dataset, verbose=0), steps
 
-    def step(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    def step(inputs: Any, labels: Any) -> Any:
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(tf_keras.losses.sparse_categorical_crossentropy(labels, model(images)))
-        model.optimizer.minimize(loss, model.trainable_variables, tape)
+            loss = tf.reduce_mean(tf_keras.losses.sparse_categorical_crossentropy(labels, model(inputs)))
+        model.optimizer.minimize(loss, model.trainable_variables, tape=tape)
         return loss
 
-    traced = tf.function(step)
-    return {
-        "tf.function": lambda: [traced(*batch) for _ in range(STEPS)],
-        "tf_keras": lambda: model.fit(dataset, verbose=0),
-        "eager": lambda: [step(*batch) for _ in range(STEPS)],
-    }
-
-
-def serve() -> None:
-    """Answer each line of stdin with the time of a step."""
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    loops = make_loops()
-    for name in map(str.strip, sys.stdin):
-        start = time.process_time()
-        loops[name]()
-        print((time.process_time() - start) / STEPS, flush=True)
-
-
-def ask(server: subprocess.Popen[str], name: str) -> float:
-    print(name, file=server.stdin, flush=True)
-    return float(server.stdout.readline())
+    run = tf.function(step) if way == "tf.function" else step
+    return lambda: [run(*batch) for batch in batches], steps
 
 
 def main() -> None:
-    print(f"TensorFlow LeNet-5, batches of {BATCH}")
-    targets, environment = Targets(), os.environ | STEADY_HEAP | {"CUDA_VISIBLE_DEVICES": ""}
-    with served(__file__, SIDES, environment) as servers:
-        for name in ("tf.function", "tf_keras", "eager"):
-            sides = {side: partial(ask, servers[side], name) for side in SIDES}
-            times = alternate_measured(sides, rounds=5 if name == "eager" else ROUNDS)
-            targets.show(f"{name}, unwatched", f"{times.median('unwatched') * 1000:.1f} ms")
-            if name == "eager":
-                targets.show(f"{name}, watched", f"{times.ratio('watched', 'unwatched'):.3f}x")
-            else:
-                targets.at_most(f"{name}, watched", times.ratio("watched", "unwatched"), TARGET)
-            targets.show(f"{name}, unwatched again (the noise)", f"{times.ratio('unwatched again', 'unwatched'):.3f}x")
+    given, targets = keras_workloads.options("LeNet, small, table, recurrence; tf.function, tf_keras, eager"), Targets()
+    print("TensorFlow step")
+    keras_workloads.compare(__file__, CASES, given, targets)
     targets.finish()
 
 
 if __name__ == "__main__":
-    serve() if sys.argv[1:] == ["serve"] else main()
+    keras_workloads.serve(make_loop) if sys.argv[1:] == ["serve"] else main()

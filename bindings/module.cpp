@@ -25,6 +25,7 @@ void bind_numpy_warnings(nanobind::module_& module);
 void bind_reachable_values(nanobind::module_& module);
 void bind_find_instances(nanobind::module_& module);
 void bind_isolation(nanobind::module_& module);
+void bind_tensorflow(nanobind::module_& module);
 
 }  // namespace firstfault::python
 
@@ -56,4 +57,5 @@ NB_MODULE(_extension, module) {
   bind_reachable_values(module);
   bind_find_instances(module);
   bind_isolation(module);
+  bind_tensorflow(module);
 }

@@ -210,11 +210,9 @@ def test_an_ignored_fault_is_not_called_healthy_in_silence():
 
 
 @pytest.mark.parametrize("values", [[1.0, -2.0], [1.0, np.nan], [np.inf, 0.0], [3e30, 1.0]])
-def test_the_summary_on_an_accelerator_agrees_with_the_scan(values, monkeypatch):
+def test_the_summary_on_an_accelerator_agrees_with_the_scan(values):
     tensor = tf.constant(values)
-    (expected,) = tensors.stats_of_all([tensor])
-    monkeypatch.setattr(tensors, "is_on_host", lambda _: False)
-    (found,) = tensors.stats_of_all([tensor])
+    expected, (found,) = tensors.stats_of(tensor), tensors.stats_on_device([tensor])
     assert (found.nan, found.inf, found.min, found.max) == (expected.nan, expected.inf, expected.min, expected.max)
     assert found.norm == pytest.approx(expected.norm)
 
@@ -231,7 +229,7 @@ def test_an_exception_in_any_check_changes_nothing(mode):
             step(*batch)
         return bits(params)
 
-    survives_our_failures(program, "wrapper guarded _on_op call push_tape gradients _handle", at_least=30)
+    survives_our_failures(program, "wrapper call push_tape gradients", at_least=30)
 
 
 def test_memory_that_a_tensor_borrows_can_be_closed():

@@ -22,6 +22,11 @@ def borrows(array: object) -> bool:
     return id(array) in _borrowers
 
 
+def any_borrows() -> bool:
+    """Return whether any array that was noted is alive."""
+    return bool(_borrowers)
+
+
 def noting(make: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a function whose result always borrows its memory, such as `from_dlpack`."""
 

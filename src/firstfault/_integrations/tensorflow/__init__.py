@@ -17,7 +17,6 @@ class TensorFlowIntegration(TracedIntegration):
 
     minimum_version, tested_version = "2.16", "2.22"
     watcher: Watcher | None
-    touches = 0  # calls of functions and requests for a handle: while this stands still, no variable is written
 
     def install(self, session: Session) -> None:
         from firstfault._integrations.tensorflow import hooks

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,26 +56,3 @@ def any_invalid(values: Iterable[tuple[Variable, Any]]) -> bool:
         for variable, value in values
         if variable.is_float and (variable.is_parameter or variable.squares or variable.is_statistic)
     )
-
-
-def standing_still(tape: Tape) -> set[Variable]:
-    """Return the variables that moved just as they would for gradients of 0: they were only scaled."""
-    written = [var for var in tape.after if var in tape.before and (var.is_parameter or var.shape.rank)]
-    return {var for var in written if _is_multiple(tensors.stats_of(tape.before[var]), tape.after[var])}
-
-
-def changed_nothing(tape: Tape) -> bool:
-    """Return whether a step with a guard in it has left the weights as they were."""
-    if not any(function.is_guarded for function in tape.functions):
-        return False
-    pairs = ((tape.before.get(variable), stats) for variable, stats in tape.after.items() if variable.is_parameter)
-    return all(old is not None and tensors.stats_of(old).norm == new.norm for old, new in pairs)
-
-
-def _is_multiple(old: Stats, new: Stats) -> bool:
-    if old.norm == new.norm or old.norm == 0 or old.count == 1:
-        return old.norm == new.norm
-    factor = new.norm / old.norm
-    # Early on, a healthy step changes a large tensor by little more than rounding, so this has to be tight.
-    extremes = ((old.min, new.min), (old.max, new.max))
-    return factor < 1 and all(math.isclose(factor * was, now, rel_tol=3e-7) for was, now in extremes)

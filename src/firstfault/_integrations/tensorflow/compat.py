@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 # mypy: implicit-reexport
-from tensorflow.python import pywrap_tfe
+from tensorflow.python import _pywrap_tfe, pywrap_tfe
 from tensorflow.python.autograph.impl.api import autograph_artifact
 from tensorflow.python.data.ops import dataset_autograph
 from tensorflow.python.eager import context, execute, imperative_grad, record
@@ -11,6 +11,7 @@ from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, o
 from tensorflow.python.ops import gen_data_flow_ops, gen_dataset_ops, resource_variable_ops
 from tensorflow.python.util import traceback_utils
 
+LIBRARY = _pywrap_tfe.__file__  # it depends on those that have the C API
 no_tape_is_open = pywrap_tfe.TFE_Py_TapeSetIsEmpty
 
 

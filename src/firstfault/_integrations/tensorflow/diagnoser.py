@@ -6,9 +6,8 @@ The code for the diagnosis is imported at the first fault, so that a healthy run
 from __future__ import annotations
 
 import functools
-import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,10 +19,9 @@ from firstfault._diagnosis.policy.nan_tests import file_tests_for_nan
 from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.symptom import Symptom, is_scale_hopeless, most_urgent
 from firstfault._integrations.tensorflow import checks, tensors, variables
-from firstfault._integrations.tensorflow.functions import State
-from firstfault._integrations.tensorflow.tape import Loss, Tape
+from firstfault._integrations.tensorflow.tape import Tape
 from firstfault._integrations.tensorflow.variables import Variable
-from firstfault._native import Stats
+from firstfault._native import History, Stats
 from firstfault._runtime.damage import FINITE_DAMAGE
 from firstfault._runtime.session import Session
 
@@ -57,58 +55,35 @@ class DamagedModel:
 
 
 class Diagnoser:
-    """Keeps each model's history, and reports the symptoms of each step as its variables are written."""
+    """Keeps each model's history, and reports the symptoms that the native watcher finds in a step's writes."""
 
     def __init__(self, session: Session) -> None:
         self.session, self.handler, self.steps = session, FaultHandler(session), 0
         self._harmless = 0  # bad losses that harmed nothing
         self._state_replays = 0  # the steps that spoiled a variable of no known part
-        self._progress: weakref.WeakKeyDictionary[Variable, TapeProgress] = weakref.WeakKeyDictionary()
+        self.progress: dict[int, TapeProgress] = {}  # by the key of each model's first variable
         self._earlier: tuple[Tape, Symptom] | None = None  # the last step that spoiled a variable of no known part
         self._skipped: tuple[Tape, int, float] | None = None  # the last step, while a loss scaler has skipped them all
         self._raised: tuple[Tape, int] | None = None  # a call that failed, and the id of its exception
 
-    def written(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
-        """Check variables that an operation or a function has just written. `found` describes the floats."""
-        if tape.dropped_at is not None:
-            self._keep_dropping(tape, written, found)
-            return
-        tape.written.update(written)
-        tape.after.update(found)
-        is_update = any(variable in tape.sources for variable in found)
-        if is_update:
-            if not tape.has_update and self.handler.is_following:
-                self._follow_up(tape)
-            tape.has_update, tape.quiet_since = True, (len(tape.entries), tape.held)
-        if self.handler.is_quiet:
-            return
-        for variable, stats in found.items():
-            if stats.bad or (variable.squares and stats.min < 0):  # tested in line, as every variable comes this way
-                tape.suspects += filter(None, [checks.symptom_in(tape, variable, stats)])
-        if is_update:
-            self._settle(tape)
-        elif len(found) == 1 and next(iter(found)).is_loss_scale and not tape.has_update:
-            self._count_wasted(tape, True, next(iter(found.values())).max)
+    def suspect(self, tape: Tape, unusual: dict[Variable, Stats]) -> None:
+        """Check variables that have just been given unusual values. Their symptoms wait for `settle`."""
+        if not self.handler.is_quiet:
+            tape.suspects += filter(None, (checks.symptom_in(tape, *written) for written in unusual.items()))
 
-    def close(self, tape: Tape, state: State | None) -> None:
-        """Count a finished step, and add its losses to the history. It has a `state` if it was one call."""
-        if not tape.has_update or tape.dropped_at is not None:
-            return
-        is_wasted = checks.changed_nothing(tape)
-        self.steps += (updates := tape.updates if tape.counts else int(not is_wasted))
-        if (log := self.session.record("tensorflow")) is not None:
-            log.steps += updates
-        if self.handler.is_quiet or self.session.stopped:
-            return
-        scale = None if state is None or state.loss_scale is None else tape.after.get(state.loss_scale)
-        self._count_wasted(tape, is_wasted, None if scale is None else scale.max)
-        if state is None and any(variable.is_loss_scale for variable in tape.before):
-            return
-        rate = math.nan if state is None or state.rate is None else tensors.number_in(tape.before[state.rate])
-        losses = [loss for loss in tape.losses if not loss.is_bad] or [Loss(None, math.nan, False, list(tape.sources))]
-        for loss in {loss.sources[0]: loss for loss in losses}.values():
-            if found := self._recorded(tape, loss.sources).add_loss(tape.number, loss.value, rate):
-                self.handler.note(run_context.blow_up(found, tape.place))
+    def begin_training(self, tape: Tape, sources: list[Variable]) -> TapeProgress:
+        """Add a new model to the session's metadata, and return its progress."""
+        progress = self._progress_of(sources[0])
+        progress.training = self.session.damage.begin_training()
+        self.session.metadata.attach(progress.history, [weight.name.replace("/", ".") for weight in sources], sources)
+        given = [tensor for tensor in tape.outside.values() if tensor.shape.rank and tensors.is_numeric(tensor)]
+        self.session.metadata.inputs(given[:1] if tape.length > 1 else given)
+        return progress
+
+    def warn_of_divergence(self, tape: Tape, history: History) -> None:
+        """Report the blow-up that this step's loss has revealed."""
+        if found := history.diverged([]):
+            self.handler.note(run_context.blow_up(found, tape.place))
 
     def is_refused(self, layer: Any, values: Sequence[Any]) -> bool:
         """Check the values that tf_keras's `set_weights` is given. Return whether the call is to be left out."""
@@ -135,7 +110,7 @@ class Diagnoser:
         """Look for a bad value behind an exception that nothing caught."""
         in_function = self._raised is not None and self._raised[1] == id(error)
         tape = self._raised[0] if self._raised and in_function else tape_in_use
-        if tape is None or not tape.entries or self.handler.is_quiet:
+        if tape is None or not tape.length or self.handler.is_quiet:
             return
         from firstfault._integrations.tensorflow.diagnose.exceptions import explain
 
@@ -160,7 +135,7 @@ class Diagnoser:
 
         if (finding := failed_check(tape)) is not None:
             self.session.record("tensorflow")
-            trainings = [self._progress[known].training for known in tape.before if known in self._progress]
+            trainings = [progress.training for progress in self._progresses(tape.before).values()]
             self.handler.gave_up(Incident(finding, place=place, trainings=trainings))
 
     def finish(self) -> None:
@@ -177,7 +152,7 @@ class Diagnoser:
         else:
             self.handle(Incident(finding, ending=True, final=True))
 
-    def _follow_up(self, tape: Tape) -> None:
+    def follow_up(self, tape: Tape) -> None:
         """Tell the handler whether the model was sound before this update. It may stop the run."""
         damages = self.handler.damages(DamagedModel)
         known = next((damage for damage in damages if not damage.model.variables.isdisjoint(tape.sources)), None)
@@ -187,8 +162,10 @@ class Diagnoser:
             steps, known.model.step = max(tape.number - known.model.step, 1), tape.number
         self.handler.follow_up(known, is_sound, steps)
 
-    def _settle(self, tape: Tape) -> None:
+    def settle(self, tape: Tape) -> None:
         """Report the most urgent symptom so far, now that a parameter has been written."""
+        if self.handler.is_quiet:
+            return
         suspects, tape.suspects = tape.suspects, []
         if any(loss.is_bad for loss in tape.losses) and self._went_on_with_bad_loss(tape):
             if self.handler.is_lenient and all(suspect.role == "other" for suspect in suspects):
@@ -205,7 +182,7 @@ class Diagnoser:
             if (frozen := self._freezing(tape, suspects)) is not None:
                 self._report(tape, frozen)
                 return
-        if tape.overflowed or (any(function.has_norm for function in tape.functions) and self._fell_still(tape)):
+        if tape.overflowed or (tape.has_norm and self._fell_still(tape)):
             self._examine_clip(tape)
 
     def _freezing(self, tape: Tape, suspects: list[Symptom]) -> Symptom | None:
@@ -217,23 +194,22 @@ class Diagnoser:
         return next(filter(None, (as_optimizer_state(tape, suspect) for suspect in tested)), None)
 
     def _went_on_with_bad_loss(self, tape: Tape) -> bool:
-        is_scaled = any(variable.is_loss_scale for variable in tape.before)
-        if is_scaled or checks.changed_nothing(tape) or file_tests_for_nan(tape.entries[-1].stack.frames()):
+        if tape.has_loss_scale or tape.changed_nothing() or file_tests_for_nan(tape.last.stack.frames()):
             return False
         return any(loss.is_bad and not tape.written.isdisjoint(loss.sources) for loss in tape.losses)
 
     def _fell_still(self, tape: Tape) -> bool:
         """Return whether more gradients now seem to be 0. Only a replay tells an overflow from a dead unit."""
-        progress = self._progress_of(next(iter(tape.sources)))
+        progress = self._progress_of(tape.sources[0])
         if tape.number < progress.next_replay:
             return False
-        was_still, progress.still = progress.still, {variable.key for variable in checks.standing_still(tape)}
+        was_still, progress.still = progress.still, set(tape.standing_still())
         return not progress.still <= was_still
 
     def _examine_clip(self, tape: Tape) -> None:
         from firstfault._integrations.tensorflow.diagnose.investigation import overflowing_clip
 
-        progress, tape.overflowed = self._progress_of(next(iter(tape.sources))), False
+        progress, tape.overflowed = self._progress_of(tape.sources[0]), False
         if tape.number < progress.next_replay:
             return
         if (finding := overflowing_clip(tape)) is not None and self._apply_policy(tape, finding) is not Action.IGNORE:
@@ -249,14 +225,14 @@ class Diagnoser:
         self._harmless += 1
         if self._harmless <= _MOST_HARMLESS:
             self.handle(Incident(self._with_history(tape, investigate(tape, checks.BAD_LOSS)), harmless=True))
-        tape.losses.clear()
+        tape.clear_losses()
 
     def _report(self, tape: Tape, symptom: Symptom) -> None:
         finding = self.handler.repeated(tape.place) or self._diagnose(tape, symptom)
         droppable = finding.phase != "state" and not symptom.inherited
         action = self._apply_policy(tape, finding, droppable=droppable, copied=symptom.inherited)
         if action is Action.IGNORE and symptom.role == "loss":
-            tape.losses.clear()
+            tape.clear_losses()
         elif action is Action.IGNORE:
             self.handler.lose_track("tensorflow", tape.number)
 
@@ -277,8 +253,8 @@ class Diagnoser:
             if self.session.policy == "skip" and tape.updates > 1:
                 finding.notes.append(f"all {tape.updates} updates of the call were dropped")
 
-        droppable = droppable and tape.written <= tape.before.keys()
-        progresses = {source: self._progress[source] for source in tape.sources if source in self._progress}
+        droppable = droppable and all(map(tape.has_kept, tape.written))
+        progresses = self._progresses(tape.sources)
         model = DamagedModel(set(tape.sources), tape.number, needs_load=finding.code in FINITE_DAMAGE)
         incident = Incident(finding, droppable=droppable, copied=copied, place=tape.place, model=model)
         incident.is_repaired, incident.undo = model.is_repaired, undo if droppable else None
@@ -287,23 +263,24 @@ class Diagnoser:
         good = [(old.name, tape.before[old]) for old in tape.before if old.is_parameter or old.is_statistic]
         incident.save_weights = functools.partial(save_arrays, self.session, good) if droppable else None
         action = self.handle(incident)
-        for variable in progresses if self.session.damage.is_muted else ():
-            del self._progress[variable]  # a later fault is not the doing of the steps so far
+        for key in progresses if self.session.damage.is_muted else ():
+            del self.progress[key]  # a later fault is not the doing of the steps so far
         return action
 
-    def _keep_dropping(self, tape: Tape, written: Sequence[Variable], found: dict[Variable, Stats]) -> None:
+    def keep_dropping(self, tape: Tape, written: dict[Variable, Stats | None]) -> None:
         """Undo the writes that an eager optimizer goes on to make after its step has been dropped."""
-        is_part = any(variable.is_parameter or stats.bad for variable, stats in found.items())
+        is_part = any(variable.is_parameter or stats.bad for variable, stats in written.items() if stats is not None)
         if is_part or _users_line(tape) == tape.dropped_at:
             _restore(tape, written)
-            tape.written.update(written)
-            tape.quiet_since = (len(tape.entries), tape.held)
+            for variable in written:
+                tape.note_written(variable)
+            tape.note_progress()
 
-    def _count_wasted(self, tape: Tape, is_wasted: bool, scale: float | None) -> None:
+    def count_wasted(self, tape: Tape, is_wasted: bool, scale: float | None) -> None:
         """Count the steps in a row that changed no weight, and report if there are many. A few are healthy."""
-        if not tape.sources:
+        if not tape.sources or self.handler.is_quiet:
             return
-        progress = self._progress_of(next(iter(tape.sources)))
+        progress = self._progress_of(tape.sources[0])
         progress.wasted = progress.wasted + 1 if is_wasted else 0
         self._skipped = (tape, progress.wasted, scale) if is_wasted and scale is not None and not self.steps else None
         if self._skipped is not None:
@@ -322,30 +299,24 @@ class Diagnoser:
             self._apply_policy(tape, finding, droppable=False)
 
     def _progress_of(self, first: Variable) -> TapeProgress:
-        return self._progress.get(first) or self._progress.setdefault(first, TapeProgress())
+        if first.key not in self.progress:
+            self.progress[first.key] = TapeProgress()
+            weakref.finalize(first, self.progress.pop, first.key, None).atexit = False
+        return self.progress[first.key]
 
-    def _recorded(self, tape: Tape, sources: list[Variable]) -> TapeProgress:
-        """Return a model's progress, after adding the model to the session's metadata if it is new."""
-        progress = self._progress_of(sources[0])
-        if progress.training is None:
-            progress.training = self.session.damage.begin_training()
-            names = [weight.name.replace("/", ".") for weight in sources]
-            self.session.metadata.attach(progress.history, names, sources)
-            given = [tensor for tensor in tape.outside.values() if tensor.shape.rank and tensors.is_numeric(tensor)]
-            self.session.metadata.inputs(given[:1] if len(tape.entries) > 1 else given)
-        return progress
+    def _progresses(self, among: Iterable[Variable]) -> dict[int, TapeProgress]:
+        return {variable.key: self.progress[variable.key] for variable in among if variable.key in self.progress}
 
     def _with_history(self, tape: Tape, fault: Finding) -> Finding:
-        histories = [self._progress[source].history for source in tape.sources if source in self._progress]
+        histories = [progress.history for progress in self._progresses(tape.sources).values()]
         return run_context.with_divergence(fault, histories, tape.place)
 
 
-def _restore(tape: Tape, written: Any) -> None:
-    for variable in written:
-        if variable in tape.before and (handle := variable.handle()) is not None:
-            tensors.assign(handle, tape.before[variable])
+def _restore(tape: Tape, written: Iterable[Variable]) -> None:
+    for variable in filter(tape.has_kept, written):
+        variable.assign(tape.before[variable])
 
 
 def _users_line(tape: Tape) -> object:
-    frames = tape.entries[-1].stack.frames()
+    frames = tape.last.stack.frames()
     return next(((code, offset) for code, offset, _ in frames if source.is_users(code.co_filename)), ())

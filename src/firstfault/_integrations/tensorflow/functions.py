@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,18 +11,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from firstfault import _native
 from firstfault._base.linux import available_bytes
-from firstfault._integrations.tensorflow import taps, tensors, variables
+from firstfault._integrations.tensorflow import rows, taps, tensors, variables
 from firstfault._integrations.tensorflow.compat import auto_control_deps_utils
+from firstfault._integrations.tensorflow.graphs import CALLS, bodies_of
 from firstfault._integrations.tensorflow.variables import Variable
 
-CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-BODIES = {
-    **dict.fromkeys((*CALLS, "ReduceDataset", "ScanDataset"), ("f",)),
-    **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
-    **dict.fromkeys(("Case", "StatelessCase"), ("branches",)),
-    **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
-}
 _SMALL, _MARGIN = 64 << 20, 3
 _TESTS = frozenset({"IsFinite", "IsNan", "IsInf"})
 
@@ -58,19 +55,6 @@ def sources_in(handles: Sequence[Any]) -> list[Variable]:
     return list(filter(None, found))
 
 
-def bodies_of(op: Any) -> list[Any]:
-    """Return the graphs that an operation calls."""
-    named = [op.get_attr(name) for name in BODIES.get(op.type, ())]
-    names = [part.name for attr in named for part in (attr if isinstance(attr, list) else [attr])]
-    return [_function_named(op.graph, name).graph for name in names]
-
-
-def _function_named(graph: Any, name: str) -> Any:
-    while (found := graph._get_function(name)) is None:
-        graph = graph.outer_graph
-    return found
-
-
 def is_backward(name: str) -> bool:
     """Return whether an operation of this name is part of a backward pass."""
     return "gradient_tape/" in name or name.startswith("gradients/") or "/gradients/" in name
@@ -90,7 +74,9 @@ class Function:
         self.loss = next((at for at, output in enumerate(graph.outputs[:count]) if _is_loss(output)), None)
         self.resources = [at for at, tensor in enumerate(graph.inputs) if tensor.dtype == tf.resource]
         self._read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph))
-        self._state: State | None = None
+        self._graph = weakref.ref(graph)
+        self._row_sources: dict[int, list[rows.Source] | None] = {}
+        self.state: _native.TfState | None = None  # for the variables of the last call
 
     def _survey(self, graph: Any) -> None:
         for variable in getattr(graph, "variables", ()):
@@ -109,58 +95,45 @@ class Function:
             for body in bodies_of(op):
                 self._survey(body)
 
-    def state(self, args: Sequence[Any]) -> State:
-        """Return the variables among these arguments, which are usually those of the last call."""
-        keys = [args[at]._id for at in self.resources]
-        if self._state is None or self._state.keys != keys:
-            self._state = State(self, keys, self._read_only)
-        return self._state
-
-
-class State:
-    """Sorts the variables among one call's arguments by their roles."""
-
-    def __init__(self, function: Function, keys: list[int], read_only: set[int]) -> None:
-        self.keys = keys
-        found = {at: variables.known.get(key) for at, key in zip(function.resources, keys, strict=True)}
+    def bind(self, args: Sequence[Any]) -> _native.TfState:
+        """Sort the variables among these arguments by their roles, for this call and those like it."""
+        found = {at: variables.known.get(args[at]._id) for at in self.resources}
         given = {at: var for at, var in found.items() if var is not None}
-        written = {at: var for at, var in given.items() if at not in read_only}
-        for var in given.values() if function.is_vague else ():
+        written = {at: var for at, var in given.items() if at not in self._read_only}
+        for var in given.values() if self.is_vague else ():
             var.is_parameter |= var.looks_trained
-        self.sources = list(dict.fromkeys(function.sources)) or [var for var in given.values() if var.is_parameter]
-        size = sum((var.shape.num_elements() or 0) * var.dtype.size for var in written.values() if var.is_float)
+        size = sum(var.size for var in written.values() if var.is_float)
         is_roomy = size < _SMALL or _MARGIN * size <= available_bytes()
-        self.is_whole, self.latest, self.touches = is_roomy, dict[Variable, Any](), -1  # as the last call left them
-        self.kept = Group({at: var for at, var in given.items() if is_roomy or not var.shape.rank})
-        self.written = list(written.values())
-        self.floats = [var for var in self.written if var.is_float]
-        self.counters = [var for var in self.written if var.is_counter]
-        self.checked = Group({at: var for at, var in written.items() if var.is_float or var.is_counter})
-        self.rate = next((var for var in given.values() if var.name.endswith("learning_rate")), None)
-        self.loss_scale = next((var for var in given.values() if var.is_loss_scale), None)
+        once = collections.Counter(given.values())
+        by_rows = {at: self._rows_of(at, var) for at, var in written.items() if is_roomy and once[var] == 1}
+        tables = {written[at]: sources for at, sources in by_rows.items() if sources is not None}
+        unknown = [args[at] for at in found if at not in given and at not in self._read_only]
         # Keras returns only the mean loss of the epoch so far.
-        prefix = "" if function.name == "train_function" else "loss/"
-        parts = [[var for var in self.written if var.name == prefix + name][:1] for name in ("total", "count")]
-        self.tracker = (parts[0][0], parts[1][0]) if all(parts) else None
+        prefix = "" if self.name == "train_function" else "loss/"
+        self.state = _native.TfState(
+            resources=[(at, args[at]._id) for at in self.resources],
+            kept=[var for var in once if is_roomy or var.is_scalar],
+            written=list(dict.fromkeys([*tables, *written.values()])),
+            sources=list(dict.fromkeys(self.sources)) or [var for var in once if var.is_parameter],
+            tables=len(tables),
+            rows=functools.partial(rows.indices_of, list(tables.values())),
+            rate=next((var for var in once if var.name.endswith("learning_rate") and var.is_scalar), None),
+            loss_scale=next((var for var in once if var.is_loss_scale), None),
+            total=next((var for var in written.values() if var.name == prefix + "total"), None),
+            count=next((var for var in written.values() if var.name == prefix + "count"), None),
+            loss=self.loss,
+            trains=self.trains,
+            has_norm=self.has_norm,
+            is_guarded=self.is_guarded,
+            is_roomy=is_roomy,
+            has_alias=any(handle.is_packed or handle._handle_data is not None for handle in unknown),
+        )
+        return self.state
 
-
-class Group:
-    """Holds variables that are read together, with one operation for each device."""
-
-    def __init__(self, by_position: dict[int, Variable]) -> None:
-        self._parts = []
-        self.members: list[Variable] = []
-        for device in dict.fromkeys(var.device for var in by_position.values()):
-            part = {at: var for at, var in by_position.items() if var.device == device}
-            self._parts.append((list(part), [var.enum for var in part.values()]))
-            self.members += part.values()
-
-    def values(self, args: Sequence[Any]) -> dict[Variable, Any]:
-        """Read the variables through the handles among these arguments."""
-        values = []
-        for positions, dtypes in self._parts:
-            values += tensors.read([args[at] for at in positions], dtypes)
-        return dict(zip(self.members, values, strict=True))
+    def _rows_of(self, position: int, variable: Variable) -> list[rows.Source] | None:
+        if position not in self._row_sources and variable.table_shape and (graph := self._graph()) is not None:
+            self._row_sources[position] = rows.sources_of(graph.inputs[position], variable.size)
+        return self._row_sources.get(position) if variable.table_shape else None
 
 
 def _is_counted(tensor: Any) -> bool:

@@ -5,6 +5,7 @@ Without a watcher the hooks do nothing, except to empty the taps of functions th
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import weakref
@@ -14,9 +15,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from firstfault import _native
 from firstfault._base import debug
 from firstfault._diagnosis.search import borrowed
-from firstfault._integrations.tensorflow import compat, functions, integration, taps, variables
+from firstfault._integrations.tensorflow import compat, functions, integration, taps, tensors
 from firstfault._integrations.tensorflow.compat import context
 from firstfault._integrations.tensorflow.functions import Function
 from firstfault._runtime.patch import patch, when_imported
@@ -28,6 +30,7 @@ _functions: weakref.WeakKeyDictionary[Any, Function] = weakref.WeakKeyDictionary
 
 def install() -> None:
     """Add the hooks, which stay for the life of the process."""
+    _native.load_tensorflow(compat.LIBRARY, context, tensors)
     patch(compat.atomic_function.AtomicFunction, "call_flat", _calling)
     patch(tf.GradientTape, "_push_tape", _opening)
     patch(compat.imperative_grad, "imperative_grad", _differentiating)
@@ -35,8 +38,9 @@ def install() -> None:
     patch(compat.gen_dataset_ops, "iterator_get_next", _tapping)
     patch(compat.gen_dataset_ops, "iterator_get_next_as_optional", _tapping)
     patch(compat.dataset_autograph, "_general_purpose_scan", _looping)
-    patch(tf.experimental.dlpack, "from_dlpack", borrowed.noting)
-    patch(compat.resource_variable_ops.BaseResourceVariable, "handle", lambda _: property(_handle))
+    patch(tf.experimental.dlpack, "from_dlpack", _borrowing)
+    handle = property(functools.partial(_native.handle_of_tf_variable, integration))
+    patch(compat.resource_variable_ops.BaseResourceVariable, "handle", lambda _: handle)
     compat.hide_frames(os.path.dirname(__file__) + os.sep)
     when_imported("tf_keras.src.engine.base_layer", _hook_tf_keras)
 
@@ -57,23 +61,20 @@ def _calling(call_flat: Wrapped) -> Wrapped:
         if not context.executing_eagerly():
             return call_flat(atomic, *args)
         try:
-            if current is None or (function := function or current.guarded(_survey, atomic)) is None:
+            if current is None:
                 return call_flat(atomic, *args)
-            if (begun := current.guarded(current.before_call, function, args)) is None:
+            function = function or current.guarded(_survey, atomic)
+            if (begun := current.before_call(function, args)) is None:
                 return call_flat(atomic, *args)
-            current.thread.busy = True
             try:
-                outputs = call_flat(atomic, *args)
-            except Exception as error:
-                current.thread.busy = False
-                current.guarded(current.failed_call, begun[0], function, atomic.graph, args, error)
+                with begun:
+                    outputs = call_flat(atomic, *args)
+            except BaseException as error:
+                current.failed_call(begun, atomic.graph, args, error)
                 raise
-            finally:
-                current.thread.busy = False
-            current.guarded(current.after_call, *begun, function, atomic.graph, args, outputs or ())
+            current.after_call(begun, atomic.graph, args, outputs)
             return outputs
         finally:
-            integration.touches += 1
             for tap in function.taps if function else ():
                 tap.clear()
 
@@ -82,8 +83,8 @@ def _calling(call_flat: Wrapped) -> Wrapped:
 
 def _opening(push: Wrapped) -> Wrapped:
     def push_tape(tape: Any) -> Any:
-        if (watcher := integration.watcher) is not None and context.executing_eagerly():
-            watcher.guarded(watcher.begin)
+        if (watcher := integration.watcher) is not None:
+            watcher.on_gradient_tape()
         return push(tape)
 
     return push_tape
@@ -93,7 +94,7 @@ def _differentiating(differentiate: Wrapped) -> Wrapped:
     def gradients(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
         watcher, is_eager = integration.watcher, context.executing_eagerly()
         if watcher is not None and is_eager:
-            watcher.guarded(watcher.before_gradient, target, sources)
+            watcher.before_gradient(target, sources)
         elif watcher is not None:
             with debug.tolerate():  # the function is then taken for one that was traced earlier
                 functions.mark(tf.compat.v1.get_default_graph(), target, sources)
@@ -149,14 +150,12 @@ def _setting(set_weights: Wrapped) -> Wrapped:
     return checked
 
 
-def _handle(variable: Any) -> Any:
-    """Return the variable's handle, and keep its present value. Every write to a variable asks for the handle first."""
-    integration.touches += 1
-    if (watcher := integration.watcher) is not None:
-        try:
-            found, tape = variables.notice(variable), watcher.thread.tape
-            if found is not None and tape is not None and found not in tape.before and context.executing_eagerly():
-                watcher.touched(tape, found)
-        except Exception as error:  # it is still being made, or has no value yet. Each operation comes this way
-            debug.log("could not read a variable", error)
-    return variable._handle
+def _borrowing(from_dlpack: Wrapped) -> Wrapped:
+    noting = borrowed.noting(from_dlpack)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (watcher := integration.watcher) is not None:
+            watcher.expect_borrowed()
+        return noting(*args, **kwargs)
+
+    return wrapper

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from firstfault import _native
-from firstfault._base import notes, source
 from firstfault._base.source import Place
-from firstfault._diagnosis.search import borrowed
-from firstfault._diagnosis.search.symptom import Symptom
-from firstfault._integrations.tensorflow import tensors
-from firstfault._integrations.tensorflow.functions import Function
 from firstfault._integrations.tensorflow.taps import Tap
 from firstfault._integrations.tensorflow.variables import Variable
 
@@ -25,17 +20,7 @@ class Entry(NamedTuple):
     attrs: Any
     outputs: list[int]
     stack: _native.Stack
-    scope: str = ""
-
-
-@dataclass
-class Loss:
-    """Describes a tensor that a gradient was taken of, and the variables that it was taken for."""
-
-    tensor: int | None
-    value: float  # NaN if it is bad, or not one number
-    is_bad: bool
-    sources: list[Variable]
+    scope: str
 
 
 class Refusal(NamedTuple):
@@ -47,49 +32,66 @@ class Refusal(NamedTuple):
     position: int  # the number of entries before it
 
 
-class Tape:
-    """Lists the entries of one step. It holds no tensor that one of them made."""
+class _Before(Mapping[Variable, Any]):
+    """Maps variables to their values before a step. A table's is put together only when it is asked for."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number  # of the updates before it
-        self.entries: list[Entry] = []
-        self.made: set[int] = set()
-        self.outside: dict[int, Any] = {}
-        self.held = 0  # the values in those
-        self.before: dict[Variable, Any] = {}
-        self.after: dict[Variable, _native.Stats] = {}  # of the floats that were written
-        self.written: set[Variable] = set()
-        self.batches: dict[Tap, list[list[Any]]] = {}
-        self.sources: dict[Variable, None] = {}  # in the order in which their gradients were asked for
-        self.losses: list[Loss] = []
-        self.functions: list[Function] = []
-        self.counts: dict[Variable, float] = {}
-        self.updates = 0  # as the optimizers count them
-        self.has_update = False
-        self.quiet_since = (0, 0)  # the number of entries, and of held values, when a parameter was last written
-        self.suspects: list[Symptom] = []  # symptoms that wait for the next write to a parameter
-        self.overflowed = False  # a norm has come out infinite since a backward pass
-        self.dropped_at: object = None  # under skip, the user's line whose writes are being undone
-        self.refusal: Refusal | None = None
-        self.notes = notes.current
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
 
-    def add(self, kind: Any, inputs: Sequence[Any], attrs: Any, outputs: Sequence[Any], scope: str = "") -> Entry:
-        """Append an entry, and keep those of its inputs that no entry made."""
-        made, outside, given = self.made, self.outside, [tensor._id for tensor in inputs]
-        for key, tensor in zip(given, inputs, strict=True):
-            if key not in made and key not in outside:
-                outside[key] = tensors.tensor_of(tensor.numpy()) if borrowed.borrows(tensor) else tensor
-                self.held += tensor._num_elements()
-        results = [tensor._id for tensor in outputs]
-        made.update(results)
-        entry = Entry(kind, given, attrs, results, _native.Stack.capture(source.loop_variables), scope)
-        self.entries.append(entry)
-        return entry
+    def __getitem__(self, variable: Variable) -> Any:
+        return self._tape.value_before(variable)
+
+    def __contains__(self, variable: object) -> bool:
+        return isinstance(variable, Variable) and self._tape.has_kept(variable)
+
+    def __iter__(self) -> Iterator[Variable]:
+        return iter(self._tape.list_kept())
+
+    def __len__(self) -> int:
+        return len(self._tape.list_kept())
+
+
+class Tape(_native.TfTape):
+    """Lists the entries of one step. The native watcher fills it, and these views are made only for a diagnosis."""
+
+    refusal: Refusal | None = None
+
+    @functools.cached_property
+    def batches(self) -> dict[Tap, list[list[Any]]]:
+        """Return the batches that `fetch_batches` has kept."""
+        return {}
+
+    @property
+    def entries(self) -> list[Entry]:
+        """Return the entries so far."""
+        entries: list[Entry] = vars(self).setdefault("_entries", [])
+        entries.extend(Entry(*self.entry_at(position)) for position in range(len(entries), self.length))
+        return entries
+
+    @property
+    def last(self) -> Entry:
+        """Return the last entry."""
+        return Entry(*self.entry_at(self.length - 1))
+
+    @property
+    def outside(self) -> dict[int, Any]:
+        """Return, by id, the tensors that entries were given and that no entry made."""
+        return dict(self.list_outside())
+
+    @property
+    def before(self) -> Mapping[Variable, Any]:
+        """Return the variables' values from before the step."""
+        return _Before(self)
+
+    @property
+    def written(self) -> set[Variable]:
+        """Return the variables that the step has written."""
+        return set(self.list_written())
 
     @property
     def place(self) -> Place:
         """Return where the program made the last entry."""
-        return self.place_of(self.entries[-1])
+        return self.place_of(self.last)
 
     def place_of(self, entry: Entry) -> Place:
         """Return where the program made this entry."""
@@ -97,5 +99,5 @@ class Tape:
 
     def fetch_batches(self) -> None:
         """Keep the batches that the last call took from iterators, before its taps are cleared."""
-        for tap in self.functions[-1].taps if self.functions else ():
+        for tap in self.function.taps if self.function is not None else ():
             self.batches[tap] = self.batches.get(tap) or tap.batches()

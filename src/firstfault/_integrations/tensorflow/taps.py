@@ -28,6 +28,7 @@ class Tap:
 
     name: str
     dtypes: tuple[int, ...]
+    room: int  # for so many batches
 
     def clear(self) -> None:
         """Empty the store."""
@@ -63,13 +64,13 @@ def _attach(name: str, outputs: list[Any], forms: Iterable[tuple[Any, Any]]) -> 
         (dtype.size or 8) * math.prod(length or _USUAL_LENGTH for length in (shape if shape.rank else ()))
         for dtype, shape in forms
     )
-    tap = Tap(f"firstfault_{next(_numbers)}", tuple(output.dtype.as_datatype_enum for output in outputs))
+    room = min(_MOST_BATCHES, _MOST_BYTES // max(size, 1) + 1)
+    tap = Tap(f"firstfault_{next(_numbers)}", tuple(output.dtype.as_datatype_enum for output in outputs), room)
     store = {"dtypes": [output.dtype for output in outputs], "shared_name": tap.name}
     apart = op.graph.colocate_with(None, ignore_existing=True)
     with apart, tf.name_scope("firstfault"), tf.device("CPU:0"), tf.control_dependencies([op]):
         # The store leaves a key as it is once it has a value, so this bounds it.
-        last = min(_MOST_BATCHES, _MOST_BYTES // max(size, 1) + 1) - 1
-        key = tf.cast(tf.minimum(gen_data_flow_ops.map_size(**store), last), tf.int64)
+        key = tf.cast(tf.minimum(gen_data_flow_ops.map_size(**store), room - 1), tf.int64)
         gen_data_flow_ops.map_stage(key, list(range(len(outputs))), outputs, **store)
     _taps.setdefault(op.graph, {})[name] = tap
 

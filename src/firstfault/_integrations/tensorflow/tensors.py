@@ -70,12 +70,8 @@ def stats_of(tensor: Any) -> Stats:
         return scan(on_host(tensor), threads=1)
 
 
-def stats_of_all(floats: Sequence[Any]) -> list[Stats]:
-    """Scan float tensors. Their values leave an accelerator only if they are not finite."""
-    if not floats or is_on_host(floats[0].device):
-        return list(map(_native.scan, floats))
-    if any(tensor.device != floats[0].device for tensor in floats):
-        return list(map(stats_of, floats))
+def stats_on_device(floats: Sequence[Any]) -> list[Stats]:
+    """Scan the float tensors of one accelerator. Their values leave it only if they are not finite."""
     summaries = on_host(_summarizer()(list(floats))).tolist()
     return [
         Stats(tensor._num_elements(), min=least, max=most, norm=norm) if math.isfinite(norm) else stats_of(tensor)
@@ -94,7 +90,7 @@ def _summarizer() -> Any:
 
 
 def read(handles: Sequence[Any], dtypes: Sequence[int]) -> list[Any]:
-    """Read one device's variables. Nothing is copied until one is written, and then the value read stays intact."""
+    """Read one device's variables."""
     return run("_ReadVariablesOp", handles, ("N", len(handles), "dtypes", dtypes), len(handles)) if handles else []
 
 

@@ -52,8 +52,7 @@ def _add_to(tape: Tape, refusal: Refusal) -> None:
         return refusal.function(**tf.nest.pack_sequence_as(refusal.arguments, arguments))
 
     graph = tf.function(call, autograph=False).get_concrete_function(*operands).graph
-    entry = tape.add(graph, [*operands, *graph.external_captures], None, [])
-    tape.entries[-1] = entry._replace(stack=refusal.stack)
+    tape.add_call(graph, (*operands, *graph.external_captures), refusal.stack)
 
 
 def _test_behind(tape: Tape, error: BaseException) -> list[int]:

@@ -32,13 +32,13 @@ class _Keeper(Diagnoser):
         self.has_failed_call = False
         self._thread = threading.current_thread()
 
-    def close(self, tape: Tape, *_: Any, **__: Any) -> None:
+    def keep(self, tape: Tape) -> None:
         if threading.current_thread() is self._thread and tape not in self.tapes:
             self.tapes.append(tape)
 
     def raised(self, tape: Tape, error: Exception) -> None:
         self.has_failed_call = True
-        self.close(tape)
+        self.keep(tape)
 
 
 def explain_step(
@@ -72,8 +72,8 @@ def explain_step(
 def _investigation(tape: Tape, symptom: Symptom) -> TapeInvestigation:
     variable = None if symptom.variable is None else variables.notice(symptom.variable._value)
     own = Symptom(symptom.name, "loss" if variable is None else symptom.role, symptom.stats, variable)
-    if variable in tape.after and symptom.role == "parameter":
-        own = checks.symptom_in(tape, variable, tape.after[variable]) or own
+    if variable is not None and symptom.role == "parameter" and (stats := tape.stats_after(variable)) is not None:
+        own = checks.symptom_in(tape, variable, stats) or own
     picks = [picker(tape, own)]
     if symptom.invalid is None:  # a bad loss is a fault even where the gradients are repaired
         picks.append(picker(tape, checks.BAD_LOSS))
@@ -92,6 +92,7 @@ def _taped(step: Callable[[], object], *, may_raise: bool) -> _Keeper | None:
         return None
     integration.watcher = taper = Watcher(usual.session)
     taper.diagnoser = keeper = _Keeper(usual.session)
+    taper.on_close = keeper.keep
     try:
         step()
     except Exception as error:

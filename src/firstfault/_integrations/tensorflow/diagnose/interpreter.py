@@ -13,11 +13,11 @@ import tensorflow as tf
 
 from firstfault._base import isolation
 from firstfault._diagnosis.search.recording import CannotReplay, Cell, Key, Rounds
-from firstfault._integrations.tensorflow import functions, taps, tensors, variables
+from firstfault._integrations.tensorflow import functions, graphs, taps, tensors, variables
 from firstfault._integrations.tensorflow.compat import context
 from firstfault._integrations.tensorflow.diagnose.recorder import TapeRecorder
 from firstfault._integrations.tensorflow.diagnose.sites import TapeSite
-from firstfault._integrations.tensorflow.kernels import Effect, effect_of
+from firstfault._integrations.tensorflow.kernels import READING, WRITING, Effect, effect_of
 from firstfault._integrations.tensorflow.tape import Tape
 from firstfault._integrations.tensorflow.variables import Variable
 from firstfault._native import Source
@@ -74,17 +74,18 @@ class Interpreter:
         self._state: dict[Variable, Cell] = {}
         self._taken: collections.Counter[object] = collections.Counter()
         self._constants: dict[TapeSite, Cell] = {}
+        self._parameters = [(known, self._tape.before[known]) for known in self._tape.before if known.is_parameter]
 
     def run(self, ends_in_error: Callable[[int, list[Cell]], bool] | None = None) -> None:
         """Run the tape. Given an entry's position and results, `ends_in_error` says if the program raises there."""
         tape, cells = self._tape, dict[int, Cell]()
-        uses = collections.Counter(key for entry in tape.entries for key in entry.inputs)
+        uses, outside = collections.Counter(key for entry in tape.entries for key in entry.inputs), tape.outside
         losses = {loss.tensor for loss in tape.losses}
         for position, entry in enumerate(tape.entries):
             site = self._shared.sites.get(position) or self._shared.sites.setdefault(position, TapeSite(tape, entry))
             for key in entry.inputs:
                 if key not in cells:
-                    cells[key] = self._outsider(key, tape.outside[key], site)
+                    cells[key] = self._outsider(key, outside[key], site)
             inputs = [cells[key] for key in entry.inputs]
             results = self._graph(entry.kind, inputs, site, ()) if site.kind == "Call" else self._op(site, inputs, ())
             if ends_in_error is not None and ends_in_error(position, results):
@@ -117,8 +118,8 @@ class Interpreter:
         return self._recorder.arrive(key, given, source, site)
 
     def _variable_holding(self, tensor: Any) -> Variable | None:
-        for variable, value in self._tape.before.items():
-            is_alike = variable.is_parameter and value.dtype == tensor.dtype and value.shape == tensor.shape
+        for variable, value in self._parameters:
+            is_alike = value.dtype == tensor.dtype and value.shape == tensor.shape
             if is_alike and np.shares_memory(tensors.on_host(value), tensors.on_host(tensor)):
                 return variable
         return None
@@ -148,7 +149,7 @@ class Interpreter:
         if kind == "Const":
             return [self._constants.get(site) or self._constants.setdefault(site, self._constant(site))]
         self._recorder.check_time()
-        if kind in functions.BODIES:
+        if kind in graphs.BODIES:
             return self._nested(site, inputs, rounds)
         if kind in _CHECKS:
             self._on_write(None, inputs[0])
@@ -160,8 +161,8 @@ class Interpreter:
         if kind == "OptionalGetValue" and inputs[0].inside is not None:
             return self._contents(site, inputs[0])
         effect = effect_of(kind)
-        if effect is Effect.READS or effect is Effect.WRITES:
-            return self._on_variables(site, inputs, rounds, writes=effect is Effect.WRITES)
+        if effect in READING or effect in WRITING:
+            return self._on_variables(site, inputs, rounds, writes=effect in WRITING)
         if (lost := next((cell for cell in inputs if cell.array is None), None)) is not None:
             return [lost] * site.count
         given = [cell.array for cell in inputs]
@@ -199,8 +200,8 @@ class Interpreter:
         return self._shared.draws[key]
 
     def _nested(self, site: TapeSite, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
-        bodies = functions.bodies_of(site.op)
-        if site.kind in functions.CALLS:
+        bodies = graphs.bodies_of(site.op)
+        if site.kind in graphs.CALLS:
             return self._graph(bodies[0], inputs, site, rounds)
         if site.kind.endswith("Dataset"):
             self._over_dataset(site, bodies[0], inputs[1:], rounds)

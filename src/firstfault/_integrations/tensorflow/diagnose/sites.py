@@ -14,7 +14,7 @@ from firstfault._base.findings import Frame
 from firstfault._base.source import Place
 from firstfault._diagnosis.line_trace import SPELLINGS
 from firstfault._diagnosis.search.recording import Site
-from firstfault._integrations.tensorflow import functions, kernels, tensors
+from firstfault._integrations.tensorflow import functions, kernels
 from firstfault._integrations.tensorflow.compat import ops
 from firstfault._integrations.tensorflow.tape import Entry, Tape
 
@@ -71,20 +71,18 @@ class TapeSite(Site):
     def settings(self) -> dict[str, Any]:
         """Return the operation's attributes by name."""
         if self.op is not None:
-            return {attr.name: _plain(self.op.get_attr(attr.name)) for attr in kernels.definition_of(self.kind).attr}
+            return kernels.settings_of(self.op)
         attrs = self.entry.attrs or ()
         return {name: value for name, value in zip(attrs[::2], attrs[1::2], strict=True) if value is not None}
 
     @functools.cached_property
     def constant(self) -> Any:
         """Return the tensor of a `Const` operation."""
-        proto = tensors.tensor_of(self.op.get_attr("value").SerializeToString())
-        return tensors.run("ParseTensor", [proto], ("out_type", self.op.get_attr("dtype").as_datatype_enum))[0]
+        return kernels.constant_of(self.op)
 
     def run(self, inputs: list[Any], **changes: Any) -> list[Any]:
         """Run the operation's kernel on these tensors, with changes to its attributes."""
-        attrs = tuple(part for setting in (self.settings | changes).items() for part in setting)
-        return tensors.run(self.kind, inputs, attrs, self.count)
+        return kernels.run(self.kind, inputs, self.settings | changes, self.count)
 
     @functools.cached_property
     def frames(self) -> list[Frame]:
@@ -171,14 +169,6 @@ def _kernel_of(kind: str) -> str:
 def _spelled(name: str) -> str:
     name = re.sub(r"_v\d$", "", name)
     return _SPELLINGS.get(name, name)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, tf.DType):
-        return value.as_datatype_enum
-    return tf.TensorShape(value) if type(value).__name__ == "TensorShapeProto" else value
 
 
 @functools.cache
