@@ -1,6 +1,7 @@
 // Binds the isolation of a replay, and the hook that checks each of its lines.
 #include "firstfault/isolation.h"
 
+#include <malloc.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
@@ -17,6 +18,8 @@ namespace {
 
 using isolation::WriteGuard;
 
+[[maybe_unused]] constexpr int kLeastMappedBytes = 1 << 20;
+
 std::vector<std::string> texts_of(const std::vector<nb::bytes>& paths) {
   std::vector<std::string> texts(paths.size());
   std::ranges::transform(paths, texts.begin(), text_of);
@@ -26,12 +29,19 @@ std::vector<std::string> texts_of(const std::vector<nb::bytes>& paths) {
 // Does as os.fork(), but isolates the child before the program's own fork hooks run in it. It gives the process id, and
 // in the child also whether the kernel redirects its writes.
 std::pair<pid_t, bool> fork_isolated(int keep, const nb::bytes& scratch, const std::vector<nb::bytes>& writable) {
+#if defined(__GLIBC__)
+  malloc_trim(0);  // the child would copy each free page that it used, beside the original
+#endif
   PyOS_BeforeFork();
   const pid_t child = isolation::fork_detached(keep);
   if (child != 0) {
     PyOS_AfterFork_Parent();
     return {child, false};
   }
+#if defined(__GLIBC__)
+  // In the heap, small blocks soon cut a freed tensor's room too short for the next, and each replay would add its own.
+  mallopt(M_MMAP_THRESHOLD, kLeastMappedBytes);
+#endif
   const bool redirected = isolation::redirect_writes(text_of(scratch), texts_of(writable));
   PyOS_AfterFork_Child();
   return {0, redirected};

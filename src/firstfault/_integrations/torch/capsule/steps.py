@@ -32,7 +32,7 @@ from firstfault._integrations.torch.capsule import debugger
 from firstfault._integrations.torch.capsule.arrays import available
 from firstfault._integrations.torch.diagnose.investigation import Investigation, NotReproduced
 from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan, Sign
-from firstfault._integrations.torch.diagnose.replay import GradientReplay
+from firstfault._integrations.torch.diagnose.replay import measure_gradients
 from firstfault._integrations.torch.diagnose.update import group_of, rerun_update
 from firstfault._integrations.torch.hooks.loaders import Batch
 from firstfault._integrations.torch.names import Names, unwrap
@@ -148,7 +148,6 @@ class Clip(Step):
         super().__init__(plan, "gradient")
         self.norm = math.nan
         self.place, self._op, self._step = place, op, step
-        self._gradients: dict[str, Tensor] = {}
 
     def encode(self, selection: Selection) -> dict[str, Any]:
         return {**super().encode(selection), "place": encode_place(self.place), "op": self._op, "step": self._step}
@@ -157,27 +156,32 @@ class Clip(Step):
         return [*super().places(), self.place]
 
     def run(self) -> Outcome:
-        replay = GradientReplay(self.plan, places=False)
-        if (result := replay.run()).error is not None or result.present or replay.gradients is None:
+        result, measured = measure_gradients(self.plan, _norms)
+        if result.error is not None or result.present or measured is None:
             return super().run()
-        found = [(leaf, grad) for leaf in replay.sandbox.leaves if (grad := replay.gradients.get(id(leaf))) is not None]
-        pairs = [(leaf, values) for leaf, grad in found if (values := tensors.values_of(grad)) is not None]
-        names, gradients = [self.names.parameter(leaf) for leaf, _ in pairs], [values for _, values in pairs]
-        self._gradients, norms = dict(zip(names, gradients, strict=True)), tensors.norms_of(gradients)
-        self.norm = math.hypot(*norms)
-        if not gradients or torch.stack([grad.norm().cpu() for grad in gradients]).norm().isfinite():
+        found = [(leaf, *norms) for leaf, norms in measured if norms is not None]
+        self.norm = math.hypot(*(norm for _, norm, _ in found))
+        if not found or torch.stack([rounded for _, _, rounded in found]).norm().isfinite():
             return Outcome()
-        largest, values = pairs[norms.index(max(norms))]
-        named = list(zip(names, norms, strict=True))
-        explanation = _native.explain_clip(self.norm, tensors.dtype_name(values), named, True)
+        largest, _, rounded = max(found, key=lambda entry: entry[1])
+        named = [(self.names.parameter(leaf), norm) for leaf, norm, _ in found]
+        explanation = _native.explain_clip(self.norm, tensors.dtype_name(rounded), named, True)
         facts = {"phase": "clip", "op": self._op, "step": self._step, "tensor": self.names.tensor(largest)}
         return Outcome(finding_of(explanation, "silent", "reproduced", self.place, **facts))
 
     def debug(self, finding: Finding) -> None:
         if finding.phase == "clip":
-            debugger.interact(finding, {"operands": self._gradients})
+            measured = measure_gradients(self.plan, tensors.values_of)[1] or []
+            gradients = {self.names.parameter(leaf): values for leaf, values in measured if values is not None}
+            debugger.interact(finding, {"operands": gradients})
         else:
             super().debug(finding)
+
+
+def _norms(gradient: Tensor) -> tuple[float, Tensor] | None:
+    """Return a gradient's true norm, and its norm as a clip computes it."""
+    values = tensors.values_of(gradient)
+    return None if values is None else (tensors.norms_of([values])[0], values.norm().cpu())
 
 
 class Update(StoredStep):

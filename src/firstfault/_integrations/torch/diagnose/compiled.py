@@ -24,6 +24,7 @@ class _Uninspected(Replay):
     def __init__(self, plan: Plan, *, compiled: bool) -> None:
         super().__init__(plan, naming=False, places=False)
         self.compiled, self.inspection = compiled, contextlib.nullcontext()
+        self.drops_gradients = False
         self.first_bad: tuple[Call, Tensor] | None = None
         self.symptom: Tensor | None = None
 

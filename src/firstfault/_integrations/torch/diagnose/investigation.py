@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.search.explaining import benign
 from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.diagnose import raising, samples
+from firstfault._integrations.torch.diagnose import frugal, raising, samples
 from firstfault._integrations.torch.diagnose.compiled import only_when_compiled
 from firstfault._integrations.torch.diagnose.explainer import TraceExplainer
 from firstfault._integrations.torch.diagnose.labels import as_missing_labels
@@ -26,6 +27,7 @@ from firstfault._native import Kind, Source, Trait
 
 _MOST_CACHED = 4
 _SECONDS_TO_ISOLATE = 60
+_LEAST_HALVED_BYTES = 64 << 20  # that a replay allocates
 _UNRELATED = "the exception does not depend on the bad value"
 
 
@@ -82,6 +84,7 @@ class Investigation:
         self.benign: list[Key] = []
         self.naming = True
         self._calls = {call.id: call for call in plan.calls}
+        self._graph = not frugal.needs_no_graph(plan)
         self._began = time.monotonic()
         self._message = ""  # what tells the exception that is being explained from any other
 
@@ -134,8 +137,22 @@ class Investigation:
         if bad_input is None or bad_input.source is Source.batch:
             for fuller in samples.with_sample(finding, self.plan, self._faulty, given.batch if given else None):
                 yield (finding := fuller)
-        if bad_input is None and (note := note_on_float64(self.plan, self.benign, self.naming)):
-            yield with_note(finding, note)
+        if bad_input is None and not self.plan.writes_through_pointers:  # such a kernel would misread float64
+            options = {"sanitized": self.benign, "naming": self.naming, "graph": self._graph}
+            if note := note_on_float64(self.plan, substitutes=self._part_of_batch(), **options):
+                yield with_note(finding, note)
+
+    def _part_of_batch(self) -> dict[int, Tensor]:
+        """Return half of a large batch that still gives the fault, as float64 doubles its activations."""
+        held = [given.value for given in self.plan.held() if given.batch and given.value is not None]
+        if not self._graph or self.result.recorder.allocated < _LEAST_HALVED_BYTES or not held:
+            return {}
+        sizes = {tensor.shape[:1] if tensor.layout == torch.strided and not tensor.is_nested else () for tensor in held}
+        count = min(sizes)[0] if len(sizes) == 1 and min(sizes) else 0
+        for rows in (slice(count // 2), slice(count // 2, None)) if count > 1 else ():
+            if self._gives_same_fault(half := {id(tensor): tensor.detach()[rows] for tensor in held}):
+                return half
+        return {}
 
     def _without_cached(self, first: Result) -> tuple[Result, list[Key]]:
         """Replay without the bad values that a module has cached from the real step."""
@@ -150,6 +167,9 @@ class Investigation:
 
     def _faulty(self, substitutes: Mapping[int, Tensor]) -> bool | None:
         samples.check_time(self._began)
+        return self._gives_same_fault(substitutes)
+
+    def _gives_same_fault(self, substitutes: Mapping[int, Tensor]) -> bool | None:
         result = self._replay(sanitized=self.benign, substitutes=substitutes, places=False)
         if not result.present:
             return None if result.error else False
@@ -163,7 +183,10 @@ class Investigation:
 
     def _replay(self, **options: Any) -> Result:
         kind = raising.RaisingReplay if self.plan.error else Replay
-        result = kind(self.plan, naming=self.naming, **options).run()
+        result = kind(self.plan, naming=self.naming, graph=self._graph, **options).run()
+        if result.error is not None and not self._graph:  # a module may differentiate inside its forward pass
+            self._graph = True
+            return self._replay(**options)
         if self._message and result.message != self._message:
             result.present, result.trace = False, None
         return result

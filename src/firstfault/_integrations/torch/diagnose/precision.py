@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from firstfault._base import isolation
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.second_opinion import Suspect, about_range, reconsider
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.compat import tree_leaves, tree_map
+from firstfault._integrations.torch.diagnose import frugal
 from firstfault._integrations.torch.diagnose.kernels import Kernel
 from firstfault._integrations.torch.diagnose.plan import Input, Plan
-from firstfault._integrations.torch.diagnose.recorder import Key, Op, Operands
+from firstfault._integrations.torch.diagnose.recorder import Op, Operands
 from firstfault._integrations.torch.diagnose.replay import Replay
 from firstfault._integrations.torch.diagnose.sandbox import GuardedRecorder
+from firstfault._integrations.torch.diagnose.widened import Widened, with_narrow_values
 from firstfault._native import Stats
 
+_LOOKUPS = ("embedding", "index_select")
 
-def note_on_float64(plan: Plan, sanitized: Collection[Key], naming: bool) -> str | None:
+
+def note_on_float64(plan: Plan, **options: Any) -> str | None:
     """Return a note on whether the fault remains in float64, or None if the step cannot run that way."""
-    if plan.writes_through_pointers:  # such a kernel would misread float64
-        return None
     plan = replace(plan, calls=[replace(call, autocast={}) for call in plan.calls])
-    result = _WideReplay(plan, sanitized=sanitized, naming=naming, places=False, recorder=_WideRecorder).run()
+    replay = _WideReplay(plan, places=False, recorder=_WideRecorder, **options)
+    replay.copies_late = isolation.forked.is_child  # native code that misuses such a weight must not crash the program
+    if (result := replay.run()).error is not None and replay.has_late_copies:
+        result = _WideReplay(plan, places=False, recorder=_WideRecorder, **options).run()
     return None if result.error is not None else about_range(result.present)
 
 
@@ -40,9 +45,14 @@ def _cast(item: Any, dtype: torch.dtype) -> Any:
 class _WideRecorder(GuardedRecorder):
     """Runs every kernel in float64."""
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return with_narrow_values(functools.partial(super().__torch_dispatch__, func, types), func, args, kwargs or {})
+
     def run_kernel(self, func: Any, kernel: Kernel, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
         if func.is_view:
             return super().run_kernel(func, kernel, args, kwargs, targets)
+        if kernel.name in _LOOKUPS and not targets:  # it reads a few rows of what may be a huge table
+            return _cast(super().run_kernel(func, kernel, args, kwargs, targets), torch.float64)
         if kernel.draws:  # float64 would draw other numbers from the same seed
             narrow = functools.partial(_cast, dtype=torch.float32)
             drawn = func(*map(narrow, args), **tree_map(narrow, kwargs))
@@ -58,7 +68,9 @@ class _WideRecorder(GuardedRecorder):
 
 
 class _WideReplay(Replay):
-    """A replay with float64 copies of the weights and inputs."""
+    """A replay with float64 copies of the weights and inputs. With `copies_late`, each kernel makes its own."""
+
+    copies_late = has_late_copies = False
 
     def prepare(self) -> None:
         super().prepare()
@@ -76,11 +88,17 @@ class _WideReplay(Replay):
 
     def _widen(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._wide:
-            wide = _cast(tensor.detach().clone(), torch.float64).requires_grad_(tensor.requires_grad)
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            self._wide[id(tensor)] = torch.nn.Parameter(wide, tensor.requires_grad) if is_parameter else wide
-            self._wide[id(self._wide[id(tensor)])] = self._wide[id(tensor)]
+            self._wide[id(tensor)] = wide = self._copy(tensor)
+            self._wide[id(wide)] = wide
         return self._wide[id(tensor)]
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if self.copies_late and is_parameter and frugal.is_large(tensor) and not tensors.any_bad([tensor]):
+            self.has_late_copies = True
+            return Widened.of_parameter(tensor)
+        wide = _cast(tensor.detach().clone(), torch.float64).requires_grad_(tensor.requires_grad)
+        return torch.nn.Parameter(wide, tensor.requires_grad) if is_parameter else wide
 
 
 def blame_installation(finding: Finding, op: Op) -> Finding | None:

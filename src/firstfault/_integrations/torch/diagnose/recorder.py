@@ -95,6 +95,7 @@ class Recorder(compat.TorchDispatchMode):
         # For memory that is given as such a kernel left it: tells, from whether its inputs are bad, if it would be.
         self.stays_bad: dict[int, Callable[[bool], bool]] = {}
         self.call = -1
+        self.allocated = 0  # bytes, of all the results of forward kernels
         self.function = ""  # the PyTorch function that the program called
         self.classify: Callable[[Tensor], Source] = lambda tensor: Source.tensor
         self.sanitized, self._kept, self._places = sanitized, kept, places
@@ -278,6 +279,8 @@ class Recorder(compat.TorchDispatchMode):
         if op.key in self.sanitized:
             for output in outputs:
                 self.sanitize(output)
+        if not (op.backward or kernel.moves or targets):
+            self.allocated += sum(output.numel() * output.element_size() for output in outputs)
         found = [tensors.stats_if_bad(output) for output in outputs]
         # `ones * -inf` makes a mask; a learnt value times an infinity is a weight that has gone wrong.
         scales = kernel.name in ("mul", "div") and any(tensor.requires_grad for tensor in _flattened(bound.values()))

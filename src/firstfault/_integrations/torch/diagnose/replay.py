@@ -6,9 +6,9 @@ import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from firstfault import _native
 from firstfault._integrations.torch import compiler, tensors, traits
+from firstfault._integrations.torch.diagnose import frugal
 from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan, Sign
 from firstfault._integrations.torch.diagnose.pointers import EXPOSING
 from firstfault._integrations.torch.diagnose.recorder import Key, Recorder
@@ -23,6 +24,7 @@ from firstfault._integrations.torch.diagnose.sandbox import Collective, GuardedR
 from firstfault._integrations.torch.names import unwrap
 from firstfault._native import Kind, Source, Trait
 
+Measure = TypeVar("Measure")
 _OPERATIONS_BEFORE_AN_EXCEPTION = 24
 
 
@@ -68,7 +70,10 @@ class Functions(TorchFunctionMode):
 
 
 class Replay:
-    """One run of a plan. `substitutes` replace held tensors, by id. Without `naming`, PyTorch takes its fast paths."""
+    """One run of a plan. `substitutes` replace held tensors, by id. Without `naming`, PyTorch takes its fast paths.
+
+    Without `graph` it keeps no activations, and its result's `error` is set if the step turns out to need them.
+    """
 
     compiled = False
 
@@ -81,6 +86,7 @@ class Replay:
         substitutes: Mapping[int, Tensor] | None = None,
         naming: bool = True,
         places: bool = True,
+        graph: bool = True,
         recorder: type[GuardedRecorder] = GuardedRecorder,
     ) -> None:
         self.plan = plan
@@ -98,6 +104,9 @@ class Replay:
         self._modules = plan.modules()
         self._buffers: set[int] = set()
         self._homes: dict[int, tuple[torch.nn.Module, str]] = {}  # of buffers, which a module may replace
+        self._activations = None if graph else frugal.DroppedActivations()
+        self.drops_gradients = frugal.only_accumulates(plan)
+        self._dropped: list[tuple[Tensor, int]] = []  # each leaf whose gradient was bad, with that value
 
     def run(self) -> Result:
         """Run the calls in a sandbox, and look for the symptom."""
@@ -110,9 +119,14 @@ class Replay:
             sandbox.keep_modules(self._modules)
             self.prepare()
             try:
-                self._look(self._run_calls())
+                with self._activations or contextlib.nullcontext():
+                    last = self._run_calls()
+                self._look(last)
             except Exception as error:
                 self._raised(error)
+        self._outputs, self._copies, self._substitutes = {}, {}, {}  # the result keeps this object alive
+        if self._activations is not None and self._activations.were_needed:
+            self._result.error = RuntimeError("the step needs its activations")
         self.plan.writes_through_pointers |= any(op.pointer_kernel is not None for op in self.recorder.ops)
         return self._result
 
@@ -163,6 +177,8 @@ class Replay:
             # Reentrant checkpointing hides its parameters from the graph until the backward pass is under way.
             for leaf in (*_leaves(inputs), *self.parameters()):
                 self.sandbox.set_gradient_aside(leaf, clear=True)
+            if self.drops_gradients:
+                frugal.drop_gradients(self.sandbox, self.sandbox.leaves, self._read_gradient)
         elif call.traits & Trait.SETS_GRADIENT:
             self.sandbox.set_gradient_aside(written.pop(), clear=False)
         elif written and traits.property_of(call.target) == "data":
@@ -175,6 +191,10 @@ class Replay:
         with self._conditions(call), self._without_updates(call) as losses, naming, self.inspection:
             result = invoke(target, args, kwargs)
         return [*_native.tensors_in(losses or result), *written]
+
+    def _read_gradient(self, leaf: Tensor, gradient: Tensor) -> None:
+        if (value := self.recorder.value_of(gradient)) is not None:
+            self._dropped.append((leaf, value))
 
     def _without_updates(self, call: Call) -> contextlib.AbstractContextManager[Any]:
         if not call.until_backward and (call.kind == Kind.module.name or not compiler.is_compiled(call.target)):
@@ -248,6 +268,11 @@ class Replay:
             shown: list[Any] = [home[0]._buffers[home[1]] if home else held for home, held in pairs] or last
             shown = [candidate.grad for candidate in candidates] if sign is Sign.GRADIENT else shown
             values = [None if tensor is None else self.recorder.value_of(tensor) for tensor in shown]
+            if sign is Sign.GRADIENT:
+                found = [*zip(candidates, values, strict=True), *self._dropped]
+                order = {id(candidate): position for position, candidate in enumerate(candidates)}
+                found = sorted((pair for pair in found if id(pair[0]) in order), key=lambda pair: order[id(pair[0])])
+                candidates, values = [leaf for leaf, _ in found], [value for _, value in found]
             graph = self.recorder.graph
             self._result.present = any(value is not None and not graph.value(value).mask for value in values)
             if (position := self._trace(values)) is not None and sign in (Sign.GRADIENT, Sign.BUFFER):
@@ -274,22 +299,49 @@ class Replay:
         return position
 
 
-class GradientReplay(Replay):
-    """A replay that keeps the gradients of the plan's parameters, by their ids, before the sandbox drops them."""
+class _GradientReplay(Replay):
+    """A replay that measures the gradients of the plan's parameters before they are dropped."""
 
-    gradients: dict[int, Tensor | None] | None = None  # if the step did not get to its end
+    def __init__(self, plan: Plan, measure: Callable[[Tensor], Any], **options: Any) -> None:
+        super().__init__(plan, places=False, **options)
+        self.measures: list[tuple[Tensor, Any]] = []
+        self.is_finished = False
+        self._measure = measure
+
+    def _read_gradient(self, leaf: Tensor, gradient: Tensor) -> None:
+        super()._read_gradient(leaf, gradient)
+        self.measures.append((leaf, self._measure(gradient)))
 
     def _look(self, last: list[Tensor]) -> None:
-        self.gradients = {id(parameter): parameter.grad for parameter in self.plan.parameters}
+        wanted = {id(parameter): parameter for parameter in self.plan.parameters}
+        self.measures += [(leaf, self._measure(leaf.grad)) for leaf in wanted.values() if leaf.grad is not None]
+        order = {id(leaf): position for position, leaf in enumerate(self.sandbox.leaves)}
+        kept = (pair for pair in self.measures if id(pair[0]) in wanted)
+        self.measures, self.is_finished = sorted(kept, key=lambda pair: order.get(id(pair[0]), -1)), True
         super()._look(last)
+
+
+def measure_gradients(
+    plan: Plan, measure: Callable[[Tensor], Measure], **options: Any
+) -> tuple[Result, list[tuple[Tensor, Measure]] | None]:
+    """Replay the plan, and return each of its parameters with the measure of its gradient, or None if it raises."""
+    replay = _GradientReplay(plan, measure, **options)
+    replay.drops_gradients &= sum(bool(call.traits & Trait.BACKWARD) for call in plan.calls) == 1
+    result = replay.run()
+    # Reentrant checkpointing may store a gradient in parts, and only their sum can be measured.
+    if len({id(leaf) for leaf, _ in replay.measures}) < len(replay.measures):
+        replay = _GradientReplay(plan, measure, **options)
+        replay.drops_gradients = False
+        result = replay.run()
+    return result, replay.measures if replay.is_finished else None
 
 
 def gradient_norms(plan: Plan, substitutes: Mapping[int, Tensor] | None = None) -> Iterator[list[float]]:
     """Replay the plan, and yield the norms of its suspects' gradients unless it raises."""
-    replay = GradientReplay(plan, substitutes=substitutes, naming=False, places=False)
-    replay.run()
-    if replay.gradients is not None:
-        yield tensors.survey(replay.gradients[id(suspect)] for suspect in plan.suspects).norms
+    _, found = measure_gradients(plan, lambda it: tensors.survey([it]).norms[0], substitutes=substitutes, naming=False)
+    if found is not None:
+        norms = {id(parameter): norm for parameter, norm in found}
+        yield [norms.get(id(suspect), 0.0) for suspect in plan.suspects]
 
 
 @contextlib.contextmanager
