@@ -12,6 +12,8 @@ constexpr double kInfinity = __builtin_inf();
 
 template <class F>
 constexpr bool kIsDouble = F::kSize == sizeof(double);
+template <class F>
+constexpr bool kIsFloat8 = F::kSize == 1;
 
 // Tracks the least and greatest of finite values, by comparing them.
 template <class F>
@@ -82,8 +84,12 @@ RunStats measure_hopefully(const std::byte* data, std::size_t count) {
       data, count / (4 * F::kLanes),
       [&](const std::byte* block) FIRSTFAULT_INLINE_LAMBDA {
         Reals values[4];
-        read_two<F>(block, values[0], values[1]);
-        read_two<F>(block + 2 * F::kStep, values[2], values[3]);
+        if constexpr (kIsFloat8<F>) {
+          Float8Sizes<F>::read(block, values);
+        } else {
+          read_two<F>(block, values[0], values[1]);
+          read_two<F>(block + 2 * F::kStep, values[2], values[3]);
+        }
         range.add(block, values);
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) sums[i] += values[i] * values[i];
@@ -95,6 +101,11 @@ RunStats measure_hopefully(const std::byte* data, std::size_t count) {
   RunStats stats{};
   range.finish(stats);
   stats.squares = sum_of<double>(total);
+  if constexpr (kIsFloat8<F>) {
+    // The bits of a NaN or an Inf lie beyond those of every number, so one would be an end of the range.
+    constexpr double kScale = Float8Sizes<F>::kScale;
+    stats.squares = __builtin_isfinite(stats.max - stats.min) != 0 ? stats.squares / (kScale * kScale) : kInfinity;
+  }
   return stats;
 }
 
@@ -198,6 +209,13 @@ double rough_squares(const std::byte* data, std::size_t count) {
                                   ((sums[4] + sums[5]) + (sums[6] + sums[7])) + rest);
 }
 
+// Only the range shows whether float8 values that were read the fast way are finite.
+template <class F>
+double float8_squares(const std::byte* data, std::size_t count) {
+  const std::size_t tail = count % (4 * F::kLanes), whole = count - tail;
+  return (whole > 0 ? measure_hopefully<F>(data, whole).squares : 0) + rough_squares<F>(data + whole, tail);
+}
+
 template <class F>
 std::size_t find_bad(const std::byte* data, std::size_t count) {
   std::size_t index = 0;
@@ -207,7 +225,7 @@ std::size_t find_bad(const std::byte* data, std::size_t count) {
 
 template <class F>
 struct Kernel {
-  static constexpr ScanKernel kEntry{measure<F>, rough_squares<F>, find_bad<F>};
+  static constexpr ScanKernel kEntry{measure<F>, kIsFloat8<F> ? float8_squares<F> : rough_squares<F>, find_bad<F>};
 };
 
 }  // namespace

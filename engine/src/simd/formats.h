@@ -109,6 +109,51 @@ FIRSTFAULT_INLINE void read_two(const std::byte* data, typename F::Reals& first,
   }
 }
 
+// Reads a whole vector of float8 values, in no particular order and with any sign, as four of floats, which are the
+// values times `kScale`. A NaN or an Inf may come out finite. This takes a third of the work of `F::read`.
+template <class F>
+struct Float8Sizes {
+#if defined(FIRSTFAULT_AVX512) || defined(FIRSTFAULT_AVX2) || defined(FIRSTFAULT_NEON)
+  // With its fraction in the place of a float16's, a float8 is one, even if it is subnormal.
+  static constexpr double kScale = 1.0 / (1U << (Float16::kBias - F::kBias));
+
+  FIRSTFAULT_INLINE static void read(const std::byte* data, Floats (&sizes)[4]) {
+    constexpr unsigned kUp = F::kShift - Float16::kShift;
+    constexpr std::uint16_t kMask = 0x7fU << kUp;
+    const auto pairs = load<Vector<std::uint16_t>>(data);
+    convert(kUp == 8 ? pairs << kUp : (pairs << kUp) & kMask, sizes[0], sizes[1]);
+    convert((pairs >> (8 - kUp)) & kMask, sizes[2], sizes[3]);
+  }
+
+  // Does as `Float16::read`, for values that are in a register.
+  FIRSTFAULT_INLINE static void convert(Vector<std::uint16_t> bits, Floats& first, Floats& second) {
+#if defined(FIRSTFAULT_AVX512)
+    first = _mm512_cvtph_ps(__m256i(_mm512_castps512_ps256(__m512(bits))));
+    second = _mm512_cvtph_ps(__m256i(_mm512_extractf32x8_ps(__m512(bits), 1)));
+#elif defined(FIRSTFAULT_AVX2)
+    first = _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(bits)));
+    second = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(bits), 1));
+#else
+    first = vcvt_f32_f16(vget_low_f16(float16x8_t(bits)));
+    second = vcvt_high_f32_f16(float16x8_t(bits));
+#endif
+  }
+#else
+  static constexpr double kScale = 2U << F::kBias;
+
+  FIRSTFAULT_INLINE static void read(const std::byte* data, Floats (&sizes)[4]) {
+    const auto words = load<Words>(data);
+#pragma GCC unroll 4
+    for (unsigned i = 0; i < 4; ++i) {
+      const Words moved = 8 * i < F::kShift ? words << (F::kShift - 8 * i) : words >> (8 * i - F::kShift);
+      // A subnormal value with the fraction f comes out as 2 + 2f, and should be 4f, which is less only for those.
+      const auto normal = bits_as<Floats>((moved & (0x7fU << F::kShift)) | bits_as<std::uint32_t>(2.0F));
+      sizes[i] = lesser(normal + normal - 4, normal);
+    }
+  }
+#endif
+};
+
 // Calls `body` with every value, a vector at a time. Lanes past the end hold `filler`.
 template <class F, class Body>
 FIRSTFAULT_INLINE void for_each_vector(const std::byte* data, std::size_t count, typename F::Real filler, Body body) {
