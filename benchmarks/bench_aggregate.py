@@ -80,6 +80,22 @@ def compare_methods(targets: Targets, updates: list[Update], weights: list[int])
         compare(targets, method, partial(firstfault.aggregate, updates, weights, method, **options), theirs)
 
 
+def compare_with_a_read(targets: Targets, updates: list[Update], weights: list[int]) -> None:
+    """On one thread. A read is the faster of NumPy's search for the greatest value and firstfault's own scan."""
+    arrays = [array for update in updates for array in update.values()]
+    words = [array.reshape(-1).view("uint32") for array in arrays]
+    reads = {
+        "max": lambda: [array.max() for array in words],
+        "scan": lambda: [firstfault.scan(array, threads=1) for array in arrays if array.size > 4096],
+    }
+    times = alternate(
+        reads | {"mean": lambda: firstfault.aggregate(updates, weights, threads=1)}, clock=time.thread_time
+    )
+    read = min(reads, key=times.median)
+    targets.show(f"one read of the updates ({read})", f"{times.median(read) * 1e3:.0f} ms")
+    targets.at_most(f"mean ({times.median('mean') * 1e3:.0f} ms), against one read", times.ratio("mean", read), 1.5)
+
+
 def show_message_api(targets: Targets, updates: list[Update], weights: list[int]) -> None:
     """Flower's newer strategies have a mean and a Krum of their own, whose times include decoding the arrays."""
     from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
@@ -145,6 +161,7 @@ def main() -> None:
     processors = len(os.sched_getaffinity(0))
     print(f"aggregate, {CLIENTS} updates of {size / 4e6:.1f}M values, {processors} processors, {_native.active_isa()}")
     targets = Targets()
+    compare_with_a_read(targets, updates, weights)
     compare_methods(targets, updates, weights)
     show_message_api(targets, updates, weights)
     show_other_rounds(targets, updates, weights)

@@ -104,6 +104,19 @@ TEST(every_value_of_the_small_types_alone_among_zeros) {
   }
 }
 
+TEST(every_float8_in_every_place_of_a_word_among_others) {
+  for (const DType dtype : {DType::float8_e4m3fn, DType::float8_e5m2}) {
+    for (std::uint64_t bits = 0; bits < 256; ++bits) {
+      for (std::int64_t place = 0; place < 4; ++place) {
+        Buffer buffer(dtype, 640);
+        for (std::int64_t at = 0; at < 640; ++at) buffer.set_bits(at, at % 3 == 0 ? 0x81 : 0x02);
+        buffer.set_bits(static_cast<std::int64_t>(bits % 160) * 4 + place, bits);
+        check_against_reference(buffer.view());
+      }
+    }
+  }
+}
+
 TEST(runs_of_very_different_sizes) {
   auto random = seeded(2);
   for (const DType dtype : kFloatTypes) {

@@ -101,7 +101,7 @@ FIRSTFAULT_INLINE void add_rows(const std::byte* const* data, const std::byte* p
   };
   for (std::size_t line = 0; line < count * F::kSize; line += kCacheLine) {
 #pragma GCC unroll 8
-    for (std::size_t i = 0; i < size; ++i) prefetch(rows[i], line + 4 * kCacheLine);
+    for (std::size_t i = 0; i < size; ++i) prefetch(rows[i], line + 16 * kCacheLine);
 #pragma GCC unroll 2
     for (std::size_t offset = 0; offset < kCacheLine; offset += F::kStep) add_vector(line + offset);
   }

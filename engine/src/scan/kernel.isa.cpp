@@ -77,10 +77,12 @@ RunStats measure_hopefully(const std::byte* data, std::size_t count) {
   using Reals = typename F::Reals;
   // So few terms go into a float before it moves to a double that the norm is good to about one float's rounding.
   constexpr std::size_t kBatch = 8;
+  // A run of float8 is too few bytes for four streams to get up to speed.
+  constexpr bool kInOrder = kIsFloat8<F>;
   std::conditional_t<(F::kSize < 4), BitRange<F>, ComparedRange<F>> range;
   Doubles total{};
   Reals sums[4]{};
-  for_each_block<4 * F::kStep, kBatch>(
+  for_each_block<4 * F::kStep, kBatch, kInOrder>(
       data, count / (4 * F::kLanes),
       [&](const std::byte* block) FIRSTFAULT_INLINE_LAMBDA {
         Reals values[4];

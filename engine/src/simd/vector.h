@@ -163,27 +163,28 @@ class Tail {
 };
 
 // Asks for memory that a loop over `bytes` at a time will reach soon. The processor's own prefetch stops at each page.
-template <std::size_t bytes>
+template <std::size_t bytes, std::size_t distance = 512>
 FIRSTFAULT_INLINE void prefetch_ahead(const std::byte* data) {
-  constexpr std::size_t kDistance = 512, kCacheLine = 64;
+  constexpr std::size_t kCacheLine = 64;
 #pragma GCC unroll 4
   for (std::size_t offset = 0; offset < bytes; offset += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(data) + kDistance + offset));
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(data) + distance + offset));
   }
 }
 
-// Calls `body` with each of some adjacent blocks, out of order, and `flush` after at most `batch` of them and at the
-// end. One thread gets a third more from memory by reading four distant places in turn than by reading one.
-template <std::size_t bytes, std::size_t batch, class Byte, class Body, class Flush>
+// Calls `body` with each of some adjacent blocks, and `flush` after at most `batch` of them and at the end. One thread
+// gets a third more from memory by reading four distant places in turn than by reading one, unless the four are short.
+template <std::size_t bytes, std::size_t batch, bool in_order = false, class Byte, class Body, class Flush>
 FIRSTFAULT_INLINE void for_each_block(Byte* data, std::size_t blocks, Body body, Flush flush) {
-  constexpr std::size_t kStreams = 4;
+  constexpr std::size_t kStreams = 4, kDistance = in_order ? 4096 : 512;
   const std::size_t apart = blocks / kStreams * bytes;
   for (std::size_t offset = 0; offset < apart;) {
     for (const std::size_t end = lesser(offset + batch / kStreams * bytes, apart); offset < end; offset += bytes) {
 #pragma GCC unroll 4
       for (std::size_t stream = 0; stream < kStreams; ++stream) {
-        prefetch_ahead<bytes>(data + stream * apart + offset);
-        body(data + stream * apart + offset);
+        Byte* block = in_order ? data + kStreams * offset + stream * bytes : data + stream * apart + offset;
+        if (!in_order || stream * bytes % 64 == 0) prefetch_ahead<bytes, kDistance>(block);
+        body(block);
       }
     }
     flush();
