@@ -64,6 +64,15 @@ def needs_no_graph(plan: Plan) -> bool:
     )
 
 
+def halves_of_batch(plan: Plan) -> list[dict[int, Tensor]]:
+    """Return the substitutes that leave each half of the batch, or none if its tensors have no length in common."""
+    held = [given.value for given in plan.held() if given.batch and given.value is not None]
+    sizes = {tensor.shape[:1] if tensor.layout == torch.strided and not tensor.is_nested else () for tensor in held}
+    middle = min(sizes)[0] // 2 if len(sizes) == 1 and min(sizes) else 0
+    halves = (slice(middle), slice(middle, None)) if middle else ()
+    return [{id(tensor): tensor.detach()[rows] for tensor in held} for rows in halves]
+
+
 class DroppedActivations(torch.autograd.graph.saved_tensors_hooks):
     """Saves nothing for a backward pass. If one comes after all, it fails, and `were_needed` is set."""
 

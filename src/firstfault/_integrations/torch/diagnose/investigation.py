@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.search.explaining import benign
+from firstfault._diagnosis.second_opinion import about_range
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose import frugal, raising, samples
 from firstfault._integrations.torch.diagnose.compiled import only_when_compiled
 from firstfault._integrations.torch.diagnose.explainer import TraceExplainer
 from firstfault._integrations.torch.diagnose.labels import as_missing_labels
 from firstfault._integrations.torch.diagnose.plan import Plan, Sign
-from firstfault._integrations.torch.diagnose.precision import note_on_float64
+from firstfault._integrations.torch.diagnose.precision import remains_in_float64
 from firstfault._integrations.torch.diagnose.recorder import Key
 from firstfault._integrations.torch.diagnose.refetch import with_note
 from firstfault._integrations.torch.diagnose.replay import Replay, Result
@@ -137,22 +137,24 @@ class Investigation:
         if bad_input is None or bad_input.source is Source.batch:
             for fuller in samples.with_sample(finding, self.plan, self._faulty, given.batch if given else None):
                 yield (finding := fuller)
-        if bad_input is None and not self.plan.writes_through_pointers:  # such a kernel would misread float64
-            options = {"sanitized": self.benign, "naming": self.naming, "graph": self._graph}
-            if note := note_on_float64(self.plan, substitutes=self._part_of_batch(), **options):
-                yield with_note(finding, note)
+        # A kernel that writes through a pointer would misread float64.
+        if bad_input is None and not self.plan.writes_through_pointers and (remains := self._in_float64()) is not None:
+            yield with_note(finding, about_range(remains))
 
-    def _part_of_batch(self) -> dict[int, Tensor]:
-        """Return half of a large batch that still gives the fault, as float64 doubles its activations."""
-        held = [given.value for given in self.plan.held() if given.batch and given.value is not None]
-        if not self._graph or self.result.recorder.allocated < _LEAST_HALVED_BYTES or not held:
-            return {}
-        sizes = {tensor.shape[:1] if tensor.layout == torch.strided and not tensor.is_nested else () for tensor in held}
-        count = min(sizes)[0] if len(sizes) == 1 and min(sizes) else 0
-        for rows in (slice(count // 2), slice(count // 2, None)) if count > 1 else ():
-            if self._gives_same_fault(half := {id(tensor): tensor.detach()[rows] for tensor in held}):
-                return half
-        return {}
+    def _in_float64(self) -> bool | None:
+        """Return whether the fault remains in float64. That doubles the activations, so a large batch goes by halves.
+
+        The whole batch is run after all if no half gives the fault, or if one fails in some other way.
+        """
+        options = {"sanitized": self.benign, "naming": self.naming, "graph": self._graph}
+        is_large = self._graph and self.result.recorder.allocated >= _LEAST_HALVED_BYTES
+        outcomes: list[bool | None] = []
+        for half in frugal.halves_of_batch(self.plan) if is_large else ():
+            if (is_faulty := self._gives_same_fault(half)) is not False:
+                outcomes.append(is_faulty and remains_in_float64(self.plan, substitutes=half, **options))
+                if outcomes[-1]:
+                    return True
+        return False if outcomes and None not in outcomes else remains_in_float64(self.plan, **options)
 
     def _without_cached(self, first: Result) -> tuple[Result, list[Key]]:
         """Replay without the bad values that a module has cached from the real step."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from firstfault._base import isolation
 from firstfault._base.findings import Finding
-from firstfault._diagnosis.second_opinion import Suspect, about_range, reconsider
+from firstfault._diagnosis.second_opinion import Suspect, reconsider
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.compat import tree_leaves, tree_map
 from firstfault._integrations.torch.diagnose import frugal
@@ -26,14 +26,14 @@ from firstfault._native import Stats
 _LOOKUPS = ("embedding", "index_select")
 
 
-def note_on_float64(plan: Plan, **options: Any) -> str | None:
-    """Return a note on whether the fault remains in float64, or None if the step cannot run that way."""
+def remains_in_float64(plan: Plan, **options: Any) -> bool | None:
+    """Return whether the fault remains in float64, or None if the step cannot run that way."""
     plan = replace(plan, calls=[replace(call, autocast={}) for call in plan.calls])
     replay = _WideReplay(plan, places=False, recorder=_WideRecorder, **options)
     replay.copies_late = isolation.forked.is_child  # native code that misuses such a weight must not crash the program
     if (result := replay.run()).error is not None and replay.has_late_copies:
         result = _WideReplay(plan, places=False, recorder=_WideRecorder, **options).run()
-    return None if result.error is not None else about_range(result.present)
+    return None if result.error is not None else result.present
 
 
 def _cast(item: Any, dtype: torch.dtype) -> Any:
