@@ -67,8 +67,8 @@ def needs_no_graph(plan: Plan) -> bool:
 def halves_of_batch(plan: Plan) -> list[dict[int, Tensor]]:
     """Return the substitutes that leave each half of the batch, or none if its tensors have no length in common."""
     held = [given.value for given in plan.held() if given.batch and given.value is not None]
-    sizes = {tensor.shape[:1] if tensor.layout == torch.strided and not tensor.is_nested else () for tensor in held}
-    middle = min(sizes)[0] // 2 if len(sizes) == 1 and min(sizes) else 0
+    lengths = {len(t) if t.layout == torch.strided and not t.is_nested and t.dim() else 0 for t in held}
+    middle = lengths.pop() // 2 if len(lengths) == 1 else 0
     halves = (slice(middle), slice(middle, None)) if middle else ()
     return [{id(tensor): tensor.detach()[rows] for tensor in held} for rows in halves]
 
