@@ -26,6 +26,7 @@ void bind_reachable_values(nanobind::module_& module);
 void bind_find_instances(nanobind::module_& module);
 void bind_isolation(nanobind::module_& module);
 void bind_tensorflow(nanobind::module_& module);
+void bind_jax(nanobind::module_& module);
 
 }  // namespace firstfault::python
 
@@ -58,4 +59,5 @@ NB_MODULE(_extension, module) {
   bind_find_instances(module);
   bind_isolation(module);
   bind_tensorflow(module);
+  bind_jax(module);
 }

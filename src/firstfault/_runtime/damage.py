@@ -90,9 +90,12 @@ class DamageLog:
         """Return whether this thread last trained a damaged model."""
         return bool(self.muted) and threading.get_ident() in self.muted
 
-    def begin_training(self) -> int:
-        """Return a number for a training that begins with a new model, or with weights that were just loaded."""
-        self._sound[serial := next(self._serials)] = Stack.capture(loop_variables)
+    def begin_training(self, stack: Stack | None = None) -> int:
+        """Return a number for a training that begins with a new model, or with weights that were just loaded.
+
+        `stack` is where it began, if not here.
+        """
+        self._sound[serial := next(self._serials)] = stack or Stack.capture(loop_variables)
         self._sound.pop(serial - _MOST_TRAININGS, None)
         return serial
 

@@ -15,7 +15,6 @@ from firstfault._base import linux
 from firstfault._native import Stats
 from firstfault._numeric.arrays import scan
 
-_LARGEST_HOST_COPY = 16 << 20
 _MARGIN = 4
 
 
@@ -59,25 +58,6 @@ def any_bad(values: Sequence[Any]) -> bool:
     if all(map(is_on_host, values)):
         return any(stats_of(value).bad for value in values)
     return not all(on_host(extremes([value]))[0, 0] for value in values)
-
-
-def unchanging(value: Any) -> Any:
-    """Copy a NumPy array, which the program may refill, resize or close before its step is checked."""
-    is_fixed = not value.flags.writeable and value.base is None
-    return value if is_fixed or value.nbytes > _LARGEST_HOST_COPY else np.array(value)
-
-
-def with_own_memory(value: Any) -> Any:
-    """Copy a JAX array that borrows its memory. The copy is NumPy's, so nothing is compiled for it."""
-    is_copied = not value.is_deleted() and is_on_host(value) and value.nbytes <= _LARGEST_HOST_COPY
-    return np.array(on_host(value)) if is_copied else value
-
-
-def shares_memory(array: Any, source: Any) -> bool:
-    """Tell whether `jax.device_put` has made this array without copying its source, as it may on the CPU."""
-    if not isinstance(source, np.ndarray) or isinstance(array, jax.core.Tracer) or not is_on_host(array):
-        return False
-    return bool(array.unsafe_buffer_pointer() == source.ctypes.data)
 
 
 def has_room_for(arrays: Sequence[Any]) -> bool:

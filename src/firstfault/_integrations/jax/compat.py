@@ -1,8 +1,8 @@
 """Holds every import of JAX's private modules."""
 
-from jax._src import api, config, core, lib, pjit, source_info_util, stages, traceback_util
+from jax._src import api, array, config, core, lib, pjit, source_info_util, stages, traceback_util
 
-__all__ = ["api", "config", "core", "hide_frames", "lib", "pjit", "stages"]
+__all__ = ["api", "array", "config", "core", "hide_frames", "lib", "pjit", "stages"]
 
 
 def hide_frames(file: str) -> None:

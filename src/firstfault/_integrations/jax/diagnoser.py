@@ -34,6 +34,7 @@ class JaxProgress(run_context.Progress):
     """Adds what decides when a jitted step is replayed."""
 
     replays: ClipReplays = field(default_factory=ClipReplays)
+    is_still: bool = False  # some of its state did not move in the latest step
     has_warned: bool = False  # that all of its steps are wasted
 
 
@@ -56,12 +57,21 @@ class Diagnoser:
         if loss is not None and not loss.bad and (found := self._progress_of(call).add_loss(call.number, loss.max)):
             self.handler.note(run_context.blow_up(found, call.place))
 
+    def blow_up(self, call: Call) -> None:
+        """Warn that the run is blowing up, as this step's loss has revealed."""
+        if found := self._progress_of(call).history.diverged([]):
+            self.handler.note(run_context.blow_up(found, call.place))
+
+    def leave_to_native(self, call: Call) -> None:
+        """Have the next calls of an ordinary step checked in C++, unless some of its weights are not moving."""
+        if not (progress := self._progress_of(call)).wasted and not progress.is_still:
+            call.step.leave_to_native(progress.history)
+
     def count_wasted(self, call: Call, symptom: Symptom | None) -> None:
         """Count the steps in a row that gave no usable weights, and warn if there are many. A few are healthy."""
-        if (progress := self._progress_of(call)).has_warned:
-            return
+        progress = self._progress_of(call)
         progress.wasted = progress.wasted + 1 if symptom is not None or checks.changed_nothing(call) else 0
-        if progress.wasted < _ENDLESS:
+        if progress.wasted < _ENDLESS or progress.has_warned:
             return
         from firstfault._integrations.jax.diagnose.investigation import dropped_gradient
 
@@ -75,8 +85,9 @@ class Diagnoser:
         """Replay a step whose gradients seem to be 0 to see if a clip overflowed. Return whether to drop it."""
         if not call.step.clipped_state:
             return False
-        replays = self._progress_of(call).replays
-        if not replays.is_due(checks.standing_still(call), call.number):
+        progress, still = self._progress_of(call), checks.standing_still(call)
+        progress.is_still, replays = bool(still), progress.replays
+        if not replays.is_due(still, call.number):
             return False
         from firstfault._integrations.jax.diagnose.investigation import overflowing_clip
 
@@ -134,6 +145,7 @@ class Diagnoser:
         action = self.handler.handle(incident)
         if self.session.damage.is_muted:
             self._progress.pop(call.step, None)  # a later fault is not the doing of the steps so far
+            call.step.alert()
         return action
 
     def _progress_of(self, call: Call) -> JaxProgress:

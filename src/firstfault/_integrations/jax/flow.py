@@ -51,6 +51,23 @@ def opened(jaxpr: Any) -> Any:
     return jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr
 
 
+def inner_jaxpr(equation: Any) -> Any:
+    """Return the jaxpr that this equation calls on its operands, if there is one."""
+    inner = opened(equation.params.get("jaxpr", equation.params.get("call_jaxpr")))
+    fits = isinstance(inner, core.Jaxpr) and len(inner.invars) == len(equation.invars)
+    return inner if fits and len(inner.outvars) == len(equation.outvars) else None
+
+
+def is_pure(jaxpr: Any) -> bool:
+    """Return whether running it again would have no effect, and call no code of the program's."""
+    return not jaxpr.effects and all(
+        "callback" not in equation.primitive.name
+        and equation.primitive.name != "ffi_call"
+        and all(map(is_pure, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
 class Flows:
     """Holds each result's `Flow`. The arguments `gradients` come from another function, and are for `weights`."""
 
@@ -113,9 +130,7 @@ class Flows:
         if name == "cond":
             branches = [self._through(opened(branch), inputs[1:]) for branch in params["branches"]]
             return [functools.reduce(Flow.__or__, flows) for flows in zip(*branches, strict=True)]
-        inner = opened(params.get("jaxpr", params.get("call_jaxpr")))
-        fits = isinstance(inner, core.Jaxpr) and len(inner.invars) == len(inputs)
-        return self._through(inner, inputs) if fits and len(inner.outvars) == len(equation.outvars) else None
+        return None if (inner := inner_jaxpr(equation)) is None else self._through(inner, inputs)
 
     def _loop(self, body: Any, inputs: list[Flow], first: int, count: int) -> list[Flow]:
         inputs = list(inputs)

@@ -13,16 +13,19 @@ from typing import Any
 import jax
 import jax.dlpack
 
+from firstfault import _native
 from firstfault._base import debug, source
-from firstfault._diagnosis.search import borrowed
-from firstfault._integrations.jax import arrays, compat, integration, unseen
+from firstfault._integrations.jax import compat, integration, unseen
 from firstfault._integrations.jax.jitted import Jitted
-from firstfault._runtime.patch import Function, Undo, patch
+from firstfault._runtime.guard import guard
+from firstfault._runtime.patch import Function, Undo, patch, when_imported
 
 compat.hide_frames(__file__)
 
 _OWN = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _ON_THE_WAY = ("jit", "pjit", "<lambda>", "reraise_with_filtered_traceback")
+
+_guard = guard("a jitted function", blind=True, framework="jax")
 
 
 def install() -> None:
@@ -36,17 +39,17 @@ def watch_jit() -> Iterator[Undo]:
     """Have `jax.jit` return watched functions, and wrap those that the program has already. Yield how to undo it."""
     yield patch(compat.pjit, "make_jit", _watching)
     yield patch(jax, "device_put", _noting_borrowers)
-    yield patch(jax.dlpack, "from_dlpack", borrowed.noting)
+    yield patch(jax.dlpack, "from_dlpack", _noting_borrower)
     for namespace, name, function in list(_made_earlier()):
         namespace[name] = watched = Jitted(function)
         yield functools.partial(_unwrap, namespace, name, watched)
 
 
+@functools.cache
 def watch_saves() -> None:
-    """Have the pending step checked before any save. The audit hook has a cost, so this waits for the first step."""
-    _watch_files()
-    if hasattr(orbax := sys.modules.get("orbax.checkpoint"), "AsyncCheckpointer"):
-        _watch_orbax(orbax)
+    """Have the pending steps checked before any save. The audit hook has a cost, so this waits for the first step."""
+    _native.check_jax_before_saves()
+    when_imported("orbax.checkpoint", _watch_orbax)
 
 
 def _unwrap(namespace: dict[str, Any], name: str, watched: Jitted) -> None:
@@ -64,7 +67,7 @@ def _watching(make_jit: Function) -> Function:
             if frame.f_code.co_name not in _ON_THE_WAY:
                 return function
             frame = frame.f_back
-        return Jitted(function)
+        return _guard.call(Jitted, function) or function
 
     return make_watched
 
@@ -73,12 +76,18 @@ def _noting_borrowers(device_put: Function) -> Function:
     def put(x: Any, *args: Any, **kwargs: Any) -> Any:
         result = device_put(x, *args, **kwargs)
         with debug.tolerate():  # not every kind of array gives its address
-            for array, given in zip(jax.tree.leaves(result), jax.tree.leaves(x), strict=True):
-                if arrays.shares_memory(array, given):
-                    borrowed.note(array)
+            _native.note_jax_borrowers(result, x)
         return result
 
     return put
+
+
+def _noting_borrower(from_dlpack: Function) -> Function:
+    def borrow(*args: Any, **kwargs: Any) -> Any:
+        _native.note_jax_borrower(array := from_dlpack(*args, **kwargs))
+        return array
+
+    return borrow
 
 
 def _made_earlier() -> Iterator[tuple[dict[str, Any], str, Any]]:
@@ -96,7 +105,6 @@ def _made_earlier() -> Iterator[tuple[dict[str, Any], str, Any]]:
                 yield home, name, value
 
 
-@functools.cache
 def _watch_orbax(orbax: Any) -> None:
     """Patch Orbax's `save`, which opens its files on other threads."""
 
@@ -110,15 +118,3 @@ def _watch_orbax(orbax: Any) -> None:
 
     patch(orbax.Checkpointer, "save", checking)
     patch(orbax.AsyncCheckpointer, "save", checking)
-
-
-@functools.cache
-def _watch_files() -> None:
-    """Audit files that are opened for writing, and new folders. The event comes before an older file is emptied."""
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        writes = arguments[2] & (os.O_WRONLY | os.O_RDWR) if event == "open" else event == "os.mkdir"
-        if writes and integration.watcher is not None and "__pycache__" not in str(arguments[0]):
-            integration.watcher.before_save()
-
-    sys.addaudithook(audit)

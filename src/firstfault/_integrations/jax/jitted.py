@@ -4,33 +4,23 @@ from __future__ import annotations
 
 import operator
 import types
-from typing import TYPE_CHECKING, Any
+import weakref
+from typing import Any
 
-from firstfault._integrations.jax import compat, integration
-from firstfault._integrations.jax.compat import config, core
-
-if TYPE_CHECKING:
-    from firstfault._integrations.jax.steps import Step
+from firstfault import _native
+from firstfault._integrations.jax import compat
 
 compat.hide_frames(__file__)
 
+_forms: weakref.WeakKeyDictionary[Any, dict[object, _native.JitForms]] = weakref.WeakKeyDictionary()
 
-class Jitted:
-    """Acts as JAX's own jitted function, and passes its calls through the watcher."""
 
-    __slots__ = ("__dict__", "__weakref__", "_firstfault_function", "_firstfault_steps")
+class Jitted(_native.JitProxy):
+    """Acts as JAX's own jitted function. Its base passes each call through the watcher."""
 
     def __init__(self, function: Any) -> None:
-        self._firstfault_function = function
-        self._firstfault_steps: dict[object, Step | None] = {}
+        super().__init__(function, _forms_of(function))
         self.__dict__ = function.__dict__
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function, current = self._firstfault_function, integration.watcher
-        if current is None or not core.trace_state_clean() or config.disable_jit.value:
-            return function(*args, **kwargs)
-        begun = current.before(function, self._firstfault_steps, args, kwargs)
-        return current.after(begun, function(*args, **kwargs))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -58,5 +48,16 @@ class Jitted:
 
     def clear_cache(self) -> None:
         """Forget the function's steps along with JAX's compiled code."""
-        self._firstfault_steps.clear()
+        self._firstfault_forms.clear()
         self._firstfault_function.clear_cache()
+
+
+def _forms_of(function: Any) -> _native.JitForms:
+    """Return what is known of a function's calls. One that is jitted anew for each call is not learnt anew."""
+    info = function._jit_info
+    try:
+        known = _forms.setdefault(function._fun, {})
+    except TypeError:  # it has no hash, or no weak references
+        known = {}
+    key = info.static_argnums, info.static_argnames, info.donate_argnums, info.donate_argnames
+    return known.get(key) or known.setdefault(key, _native.JitForms(info))

@@ -12,23 +12,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from firstfault import _native
 from firstfault._diagnosis.search.symptom import holds_squares
 from firstfault._integrations.jax import integration
 from firstfault._integrations.jax.arrays import is_float
 from firstfault._integrations.jax.compat import core
-from firstfault._integrations.jax.flow import Flows, Mark
+from firstfault._integrations.jax.flow import Flows, Mark, is_pure
 from firstfault._integrations.jax.nnx import Graphs
+from firstfault._integrations.jax.spread import Spread
 
 Path = tuple[str, ...]
 Handed = tuple[Sequence[int], Sequence[int]]  # the arguments that are another function's gradients, and their weights
 _STATISTIC = re.compile(r"batch_stats|\W(running_|moving_)?(mean|var|variance)(\.value)?$")
+_MOST_PROBES = 4
 
 _steps: weakref.WeakKeyDictionary[Any, Step] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Checked:
-    """Describes a result that is read after every call."""
+    """Describes a result that is checked."""
 
     result: int
     argument: int  # what it replaces, or is the gradient of
@@ -44,14 +47,22 @@ def step_of(traced: Any) -> Step:
     return step
 
 
-class Step:
+def alert_all() -> None:
+    """Have the next call of every step checked in Python, as their histories are an earlier session's."""
+    for step in list(_steps.values()):
+        step.alert()
+
+
+class Step(_native.JitStep):
     """Describes one jaxpr: the names of its arguments, and which results are weights, state and the loss."""
 
     def __init__(self, traced: Any) -> None:
+        super().__init__()
         jaxpr = traced.jaxpr.jaxpr
         self.jaxpr = weakref.ref(traced.jaxpr)
         self.flows = Flows(jaxpr)
         self.results = traced.out_tree
+        self.has_backward, self.result_count = self.flows.has_backward, self.results.num_leaves
         self.avals = [var.aval for var in jaxpr.invars]
         given = _paths(traced.in_tree)
         names = list(jaxpr.debug_info.arg_names or ())
@@ -66,13 +77,10 @@ class Step:
         self.carried: dict[int, int] = {}  # for each result that is state, the argument that it replaces
         self.gradients: dict[int, int] = {}
         self.checked: list[Checked] = []
-        self.updates = False  # as opposed to only returning gradients
-        self.loss: int | None = None
         self.clipped_state: list[Checked] = []  # the state that the clipped gradients reach first
         self.guarded_weights: list[Checked] = []  # the smallest first
         self.fed_back: set[int] = set()  # results that the program has been seen to pass to the next call
         self.handed: Handed = ((), ())
-        self.is_applied = False  # its gradients have been seen to go into an update
         self._lock = threading.Lock()
         self._unsorted = (given, [var.aval for var in jaxpr.outvars]) if self.is_plain else None
 
@@ -86,15 +94,37 @@ class Step:
                 self._pair(unsorted[0], _paths(self.results), unsorted[1])
                 self._choose(unsorted[1])
 
+    def plan_checks(self) -> None:
+        """Decide which results are read after every call, and which only after the last of several."""
+        jaxpr = self.jaxpr().jaxpr
+        spread, lasting, transient = Spread(jaxpr), list[Checked](), list[Checked]()
+        for state in sorted(self.checked, key=lambda state: state.role != "parameter"):
+            if not state.squares and any(spread.shows_in(state.result, other.result) for other in lasting):
+                continue
+            # A negative variance may heal, while a negative second moment goes into the weights as NaN.
+            may_heal = not self.updates or (state.squares and state.role != "optimizer")
+            (transient if may_heal or not spread.lasts(state.argument, state.result) else lasting).append(state)
+        replaced_by = {argument: result for result, argument in self.carried.items()}
+        self.is_repeatable = is_pure(jaxpr)
+        self.watch(
+            _slots([state for state in self.checked if state.role != "statistic"]),
+            _slots([state for state in self.checked if state.role == "gradient"]),
+            _slots(lasting),
+            _slots(transient),
+            [replaced_by.get(at) for at in range(len(self.avals))],
+        )
+
+    def leave_to_native(self, history: _native.History) -> None:
+        """Have the next calls checked in C++, for as long as they are ordinary."""
+        clipped = self.clipped_state
+        if not self.clips_per_tensor:
+            clipped = [state for state in clipped if math.prod(self.avals[state.argument].shape) > 1][:_MOST_PROBES]
+        self.calm_down(history, _slots(clipped or self.clipped_state), _slots(self.guarded_weights[:_MOST_PROBES]))
+
     @property
     def weights(self) -> list[Checked]:
         """Return the results that are new weights, or gradients of weights."""
         return [state for state in self.checked if state.role in ("parameter", "gradient")]
-
-    @functools.cached_property
-    def clips_per_tensor(self) -> bool:
-        """Return whether it takes a norm for each weight, so that one gradient alone can be wiped."""
-        return self.flows.norms >= len(self.weights) > 1
 
     @property
     def droppable(self) -> bool:
@@ -169,6 +199,8 @@ class Step:
             ]
         losses = (at for at, flow in enumerate(flows) if flow.marks & Mark.LOSS and is_float(avals[at].dtype))
         self.loss = next((at for at in losses if at not in self.carried), None)
+        # With a norm for each weight, one gradient alone can be wiped.
+        self.clips_per_tensor = self.flows.norms >= len(self.weights) > 1
         held = sum(1 << state.argument for state in self.checked)
         by_size = sorted(self.checked, key=lambda state: math.prod(avals[state.result].shape))
         self.guarded_weights = [state for state in by_size if state.role == "parameter" and self.flows.guarded]
@@ -192,6 +224,10 @@ class Step:
                     self.gradients[total.result] = weight
                     del self.carried[total.result]
                 return
+
+
+def _slots(states: Sequence[Checked]) -> list[tuple[int, int, bool]]:
+    return [(state.result, state.argument, state.squares) for state in states]
 
 
 def state_name(name: str, role: str) -> str:

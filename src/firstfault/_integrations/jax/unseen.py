@@ -6,18 +6,16 @@ The hooks on compiled code run only when JAX compiles it or first calls it.
 from __future__ import annotations
 
 import functools
-import sys
-import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from firstfault import _native
 from firstfault._base import isolation
 from firstfault._integrations.jax import arrays, compat, integration
 from firstfault._integrations.jax.flow import Flows, Mark
-from firstfault._integrations.jax.jitted import Jitted
 from firstfault._runtime.guard import guard
 from firstfault._runtime.patch import Function, patch
 
@@ -66,18 +64,13 @@ def _is_programs() -> bool:
     return integration.watcher is not None and not integration.watcher.is_busy and not isolation.is_diagnosing()
 
 
-def _is_in_watched_call() -> bool:
-    frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_code is Jitted.__call__.__code__ and "begun" in frame.f_locals for frame, _ in frames)
-
-
 def _report(what: str, reason: str = "other") -> None:
     if integration.watcher is not None:
         integration.watcher.session.unwatched(what, reason, blind=True)
 
 
 def _called(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    if _is_programs() and not _is_in_watched_call() and _updates_weights(kwargs["jaxpr"].jaxpr):
+    if not _native.note_jit_miss() and _is_programs() and _updates_weights(kwargs["jaxpr"].jaxpr):
         _report(_OUTSIDE, "pmap")
 
 

@@ -1,26 +1,26 @@
-"""Follows the calls of jitted functions. Each step is checked once the next has been dispatched."""
+"""Decides on the steps that are not ordinary. `bindings/jax/` follows every call, and clears the others."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-from firstfault._base.errors import Fault
+from firstfault import _native
 from firstfault._diagnosis.policy import giving_up, nan_tests
 from firstfault._diagnosis.search.symptom import Symptom
-from firstfault._integrations.jax import arrays, checks, hooks
+from firstfault._integrations.jax import arrays, checks, hooks, window
 from firstfault._integrations.jax.calls import Call, is_shared
-from firstfault._integrations.jax.compat import core
+from firstfault._integrations.jax.compat import config, core
 from firstfault._integrations.jax.diagnoser import DamagedRun, Diagnoser
 from firstfault._integrations.jax.flow import Mark
-from firstfault._integrations.jax.steps import Step
+from firstfault._integrations.jax.steps import Step, alert_all, step_of
 from firstfault._runtime.damage import FINITE_DAMAGE
 from firstfault._runtime.guard import guard
 from firstfault._runtime.session import Session
@@ -30,131 +30,147 @@ _LONGEST_DOUBT = 200
 _MAKES_WEIGHTS = "a jitted function that makes and trains weights, and gave NaN or Inf"
 
 
-@dataclass
-class Begun:
-    """Holds what `Watcher.before` passes to `Watcher.after`."""
-
-    steps: dict[object, Step | None]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    call: Call | None = None
-    thread: ThreadState | None = None
-    follows_gradients: bool = False
-    failure: Exception | None = None
-
-
-@dataclass
-class ThreadState:
-    """Holds one thread's training."""
+class ThreadState(_native.JitQueue):
+    """Holds one thread's training. Its base is the queue of the calls that Python has not been given."""
 
     pending: Call | None = None  # its results have not been read
-    last: Call | None = None  # the latest step, if that returned only gradients
     previous: Call | None = None  # under skip, the latest step
     suspect: tuple[Call, Symptom] | None = None  # a bad result that the program has not been seen to use
     stale: int = 0  # the healthy steps since then
-    busy: bool = False
-    training: int | None = None  # as in Call
-    newest: Callable[[], Any] | None = None  # a weak reference to one of the weights that the latest update made
 
 
-class Watcher:
+class Watcher(_native.JitWatcher):
     """Checks each thread's steps, and decides whether the program has gone on with a bad result."""
 
+    threads: dict[int, ThreadState]
+
     def __init__(self, session: Session) -> None:
-        self.session, self.diagnoser, self.steps = session, Diagnoser(session), 0
+        self.session, self.diagnoser = session, Diagnoser(session)
         self.handler = self.diagnoser.handler
-        self._logged = 0  # the steps that are in the event log
+        super().__init__(session, self.handler)
         self._has_discarded = False  # the program has gone on without a bad result
-        self._threads: dict[int, ThreadState] = {}
         self._roomy: weakref.WeakKeyDictionary[Step, bool] = weakref.WeakKeyDictionary()
-        self._off = self._has_updated = False
-        self._guard = guard(
+        self.guard = guard(
             lambda: f"jax after step {self.steps}", disable=self._disable, blind=True, framework="jax", session=session
         )
+        alert_all()
 
     @property
     def is_busy(self) -> bool:
-        """Return whether this thread is in a check, or is watched by another integration."""
-        return (thread := self._threads.get(threading.get_ident())) is not None and thread.busy
+        """Return whether this thread is in a watched call or a check, or is watched by another integration."""
+        return (thread := self.threads.get(threading.get_ident())) is not None and thread.is_busy
 
-    def before(
-        self, function: Any, steps: dict[object, Step | None], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Begun:
-        """Note the arguments of a call that is about to be made, and copy those that it donates."""
-        begun = Begun(steps, args, kwargs)
-        if self.session.stopped:
-            self.session.stop_again()
-        thread = self._threads.get(threading.get_ident())
-        if self._off or self.session.stopped or (thread is not None and thread.busy):
-            return begun
-        try:
-            call = Call(function, args, kwargs)
-            begun.follows_gradients = bool(thread and thread.last and all(thread.last.handed_to(call)))
-            is_new, step = call.form not in steps, steps.get(call.form)
-            matters = is_new or (step is not None and (step.flows.has_backward or begun.follows_gradients))
-            if call.donated and not self.handler.disabled:
-                self._before_donation(call, step, matters, thread)
-            if matters:
-                begun.call, begun.thread = call, self._thread()
-            elif thread is not None and thread.pending is not None and thread.pending.is_ready():
-                with self._working(thread):  # training may be over, and the program may need the memory
-                    self._settle(thread)
-        except Fault:
-            raise
-        except Exception as failure:  # most likely the arguments are wrong, and JAX is about to say so
-            begun.failure = failure
-        return begun
+    # C++ calls the next methods, inside the guard.
 
-    def after(self, begun: Begun, result: Any) -> Any:
-        """Check the step before this one. Return the call's result, with the old state if the step is dropped."""
-        if begun.failure is not None:
-            self._guard.fail(begun.failure)
-        if (call := begun.call) is None or begun.thread is None:
-            return result
-        with self._working(begun.thread) as thread:
-            known = call.form in begun.steps
-            step = begun.steps[call.form] if known else call.learn(begun.steps, begun.args, begun.kwargs)
-            if step is None or not (step.flows.has_backward or begun.follows_gradients):
-                return result
-            results, structure = jax.tree_util.tree_flatten(result)
-            if len(results) != step.results.num_leaves or step.jaxpr() is None:
-                step = call.learn(begun.steps, begun.args, begun.kwargs)
-            if step is not None and begun.follows_gradients and thread.last is not None:
-                step.sort(thread.last.handed_to(call))
-                thread.last.step.is_applied |= bool(step.checked)
-            if step is None or not self._can_watch(step, results):
-                begun.steps[call.form] = None
-            elif self._follow(thread, call, step, results):
-                for position, argument in step.carried.items():
-                    results[position] = call.arguments[argument]
-                return jax.tree_util.tree_unflatten(structure, results)
-        return result
+    def learn(
+        self,
+        step: Step | None,
+        record: _native.JitCall,
+        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+        results: list[Any],
+        gradients: _native.JitCall | None,
+    ) -> Step | None:
+        """Return the step of a call that has been made, ready to be watched if it trains.
+
+        `step` is what it was for an earlier call, and `gradients` the call whose gradients this one was given.
+        """
+        if step is None or step.result_count != len(results) or step.jaxpr() is None:
+            try:
+                with config.no_tracing(True):  # its jaxpr is in JAX's cache, so the function is not run again
+                    step = step_of(record.function.trace(*arguments[0], **arguments[1]))
+            except RuntimeError:
+                return None
+        if gradients is not None:
+            step.sort(Call(gradients).handed_to(Call(record)))
+        if (step.has_backward or gradients is not None) and self._can_watch(step, results) and not step.is_watched:
+            step.plan_checks()
+            hooks.watch_saves()
+        return step
+
+    def own_thread(self, record: _native.JitCall | None = None) -> ThreadState:
+        """Return this thread's state. `record` is the call that it is making, if any."""
+        if (thread := self.threads.get(ident := threading.get_ident())) is not None:
+            return thread
+        # A new thread takes over from the one whose weights it trains, or from one that has ended: threads that come
+        # and go must not each leave a model behind.
+        given, living = () if record is None else record.given, sys._current_frames().keys()
+        others = list(self.threads.items())
+        earlier = [key for key, other in others if other.newest and id(other.newest()) in given and not other.is_busy]
+        earlier += [key for key, _ in others if key not in living]
+        thread = self.threads[ident] = self.threads.pop(earlier[0], ThreadState()) if earlier else ThreadState()
+        for other in list(self.threads.values()):
+            other.is_shared = len(self.threads) > 1
+        return thread
+
+    def before_donation(self, thread: ThreadState, record: _native.JitCall, step: Step | None, matters: bool) -> None:
+        """Copy or check the arguments that the call will destroy, which may be the last step's results."""
+        self._catch_up(thread)
+        call = Call(record)
+        copies = call.copy_donated() if matters and self._has_room(call, step) else {}
+        record.is_whole = bool(copies)
+        if (pending := thread.pending) is None:
+            return
+        if copies:
+            pending.substitute(copies)
+        elif not {call.given[at] for at in call.donated}.isdisjoint([*pending.made, *pending.given]):
+            self._settle(thread, call if matters else None)
+        self._hand_back(thread, keeps_pending=True)
+
+    def after_step(self, thread: ThreadState) -> bool:
+        """Check the calls before the newest, which has just been made. Return whether it is to be dropped."""
+        # A step that donates cannot be run again without those before it.
+        if thread.length > 1 and not thread.calls[-1].donated:
+            self.clear(thread, thread.length - 1, thread.copies)
+        is_dropped = self._follow_queue(thread)
+        self._hand_back(thread)
+        return is_dropped
+
+    def undone(self, record: _native.JitCall, structure: Any) -> Any:
+        """Return the result of a dropped step, with the state that it was given in place of the new."""
+        results = list(record.results)
+        for position, argument in record.step.carried.items():
+            results[position] = record.arguments[argument]
+        return jax.tree_util.tree_unflatten(structure, results)
+
+    def between_steps(self, thread: ThreadState) -> None:
+        """Check the last step if that needs no wait: training may be over, and the program may need the memory."""
+        self._catch_up(thread)
+        if thread.pending is not None and thread.pending.is_ready():
+            self._settle(thread)
+        self._hand_back(thread, keeps_pending=True)
+
+    def blow_up(self, record: _native.JitCall) -> None:
+        """Warn that the run is blowing up, as this call's loss has revealed."""
+        self.diagnoser.blow_up(Call(record))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Leave this thread's steps to another integration for the length of a block."""
         self.before_save()
-        thread = self._thread()
-        was_busy, thread.busy = thread.busy, True
+        thread = self.own_thread()
+        was_busy, thread.is_busy = thread.is_busy, True
         try:
             yield
         finally:
-            thread.busy = was_busy
+            thread.is_busy = was_busy
 
     def add_steps(self, updates: int) -> None:
         """Advance the step number by updates that another integration has logged."""
         self.steps += updates
-        self._logged += updates
+        self.logged += updates
 
     def before_save(self) -> None:
-        """Check the pending step, as the program is about to write a file that may be a checkpoint."""
-        thread = self._threads.get(threading.get_ident())
-        if thread is None or thread.pending is None or thread.busy or not core.trace_state_clean():
+        """Check the pending steps, as the program is about to write a file that may be a checkpoint."""
+        thread = self.threads.get(threading.get_ident())
+        if thread is None or not (thread.pending or thread.length) or thread.is_busy or not core.trace_state_clean():
             return
         with self._working(thread):
+            self._catch_up(thread)
+            if thread.pending is None:
+                return
             self._settle(thread)
             call = None if thread.suspect is None or thread.stale else thread.suspect[0]
-            if call is not None and self._trains(call) and not call.left_state_alive() and not _tests_for_nan(call):
+            if call is not None and self._trains(call) and not _tests_for_nan(call) and not call.left_state_alive():
                 self._report(thread)
 
     def examine(self, error: BaseException) -> None:
@@ -163,13 +179,14 @@ class Watcher:
 
     def finish(self, *, fatal: bool = False) -> None:
         """Check the pending steps, and decide on each bad result that the program was not seen to use."""
-        for thread in list(self._threads.values()):
+        for thread in list(self.threads.values()):
             with self._working(thread):
+                self._catch_up(thread, fatal=fatal, ending=True)
                 self._settle(thread, fatal=fatal, ending=True)
                 if thread.suspect is None:
                     continue
                 call, symptom = thread.suspect
-                discarded = call.left_state_alive() and (self._has_discarded or _tests_for_nan(call))
+                discarded = (self._has_discarded or _tests_for_nan(call)) and call.left_state_alive()
                 is_kept = not thread.stale or (is_shared(call.results, symptom.variable) and not _tests_for_nan(call))
                 if (fatal and not thread.stale) or (is_kept and not discarded and self._trains(call)):
                     self._report(thread, fatal=fatal, ending=True)
@@ -177,45 +194,55 @@ class Watcher:
                     self.diagnoser.gave_up(call, symptom)
                 elif not _tests_for_nan(call):
                     self.diagnoser.report_harmless(call, symptom)
-        self._threads.clear()
+        self.threads.clear()
 
     def _trains(self, call: Call) -> bool:
         """Return False for a gradient that nothing applies while other steps train, as in a saliency map."""
-        return call.step.updates or call.step.is_applied or not self._has_updated
-
-    def _thread(self) -> ThreadState:
-        if (thread := self._threads.get(ident := threading.get_ident())) is None:
-            # Threads that come and go must not each leave a model behind, so a new one takes over.
-            gone = self._threads.keys() - sys._current_frames().keys()
-            thread = self._threads[ident] = self._threads.pop(gone.pop(), ThreadState()) if gone else ThreadState()
-        return thread
+        return call.step.updates or call.step.is_applied or not self.has_updated
 
     @contextlib.contextmanager
     def _working(self, thread: ThreadState) -> Iterator[ThreadState]:
-        thread.busy = True
+        thread.is_busy = True
         try:
-            with self._guard:
+            with self.guard:
                 yield thread
+                self._hand_back(thread, keeps_pending=True)
         finally:
-            thread.busy = False
+            thread.is_busy = False
 
     def _disable(self) -> None:
-        self._off = True
-        self._threads.clear()
+        self.is_off = True
+        self.threads.clear()
 
-    def _before_donation(self, call: Call, step: Step | None, matters: bool, thread: ThreadState | None) -> None:
-        """Copy or check the arguments that the call will destroy, which may be the last step's results."""
-        copies = call.copy_donated() if matters and self._has_room(call, step) else {}
-        call.is_whole = bool(copies)
-        if thread is None or (pending := thread.pending) is None:
+    def _catch_up(self, thread: ThreadState, **how: bool) -> None:
+        """Empty the queue. If any of its calls is not ordinary, the newest is left pending."""
+        if thread.length and not self.clear(thread, thread.length, thread.copies):
+            self._follow_queue(thread, **how)
+
+    def _follow_queue(self, thread: ThreadState, **how: bool) -> bool:
+        """Take the queue's calls through the checks in turn. Return whether the newest is to be dropped."""
+        is_dropped = thread.is_calm = False
+        for call in window.take_calls(thread, functools.partial(self.clear, thread)):
+            is_dropped = self._follow(thread, call, how)
+            if self.handler.disabled:
+                break
+        return is_dropped
+
+    def _hand_back(self, thread: ThreadState, *, keeps_pending: bool = False) -> None:
+        """Leave the next steps to C++, with the pending one, unless something is in doubt."""
+        pending, suspect = thread.pending, None if thread.suspect is None else thread.suspect[0]
+        thread.is_calm = (suspect is None or thread.stale > _LONGEST_DOUBT) and (
+            pending is None or (pending.step.is_calm and pending.extremes is None and not keeps_pending)
+        )
+        if not thread.is_calm:
             return
-        if copies:
-            call.given += map(id, copies.values())
-            pending.results = [copies.get(id(leaf), leaf) for leaf in pending.results]
-            pending.arguments = [copies.get(id(leaf), leaf) for leaf in pending.arguments]
-        elif not {call.given[at] for at in call.donated}.isdisjoint(map(id, pending.results)):
-            with self._working(thread):
-                self._settle(thread, call if matters else None)
+        damaged = [id(damage.model.newest()) for damage in self.handler.damages(DamagedRun) if damage.model.newest]
+        if suspect is not None:
+            damaged += [*suspect.made, *(suspect.given[weight.argument] for weight in suspect.step.weights)]
+        thread.set_suspects(damaged)
+        if pending is not None:
+            thread.pending, pending.record.is_new = None, False
+            thread.push(pending.record)
 
     def _has_room(self, call: Call, step: Step | None) -> bool:
         if step is None:
@@ -241,19 +268,17 @@ class Watcher:
             return False
         return True
 
-    def _follow(self, thread: ThreadState, call: Call, step: Step, results: list[Any]) -> bool:
+    def _follow(self, thread: ThreadState, call: Call, how: dict[str, bool]) -> bool:
         """Make this call the pending one, and check the one before. Return whether it is to be dropped."""
-        call.step, call.results = step, results
-        self._count(thread, call)
+        step = call.step
         self._follow_up(thread, call)
         if self.handler.is_quiet:
             return False
-        call.keep(step, results)
-        hooks.watch_saves()
-        self._settle(thread, call)
+        call.begin_check()
+        self._settle(thread, call, **how)
         if self.handler.is_quiet:
             for damage in self.handler.damages(DamagedRun)[:1]:
-                damage.model.newest = thread.newest
+                damage.model.newest = call.record.newest
             return False
         thread.pending = call
         if self.session.policy == "skip":
@@ -268,40 +293,22 @@ class Watcher:
 
     def _follow_up(self, thread: ThreadState, call: Call) -> None:
         """Note whether this call trains new weights, and tell the handler what becomes of damaged ones."""
-        step, handler, log = call.step, self.handler, self.session.damage
-        is_new = step.updates and thread.newest is not None and id(thread.newest()) not in call.given
-        if step.updates:
-            thread.newest = weakref.ref(call.results[step.checked[0].result])
+        handler, log, is_new = self.handler, self.session.damage, call.record.is_new
         if handler.is_following:
             damages = handler.damages(DamagedRun)
             fed = next((run for run in damages if run.model.newest and id(run.model.newest()) in call.given), None)
             known = fed or (next(iter(damages), None) if log.is_muted else None)
             if known is not None and ((fed and known.finding.code in FINITE_DAMAGE) or not checks.was_sound(call)):
-                known.model.newest = thread.newest
+                known.model.newest = call.record.newest
                 handler.damaged_step(known, carried=is_new and fed is None)
             else:
                 if log.is_muted:
                     is_new, thread.pending, thread.suspect = True, None, None
                 handler.sound_step()
+                thread.known_damage = log.open
         if (is_new or thread.training is None) and not log.is_muted:
-            thread.training = log.begin_training()
+            thread.training = log.begin_training(call.record.stack)
         call.training = thread.training
-
-    def _count(self, thread: ThreadState, call: Call) -> None:
-        """Number the call, and log its step. Gradients alone count once the weights are seen to have changed."""
-        last, step = thread.last, call.step
-        thread.last = None if step.updates else call
-        self._has_updated |= step.updates
-        call.number = self.steps if step.flows.has_backward else max(self.steps - 1, 0)
-        is_repeat = last is not None and last.step is step and _same_weights(last, call)
-        if step.flows.has_backward and last is not None and is_repeat:
-            call.number = last.number  # gradients that are accumulated make one update
-        elif step.flows.has_backward:
-            self.steps += 1
-        has_trained = step.updates or (last is not None and not is_repeat)
-        if has_trained and self.steps > self._logged and (log := self.session.record("jax")) is not None:
-            log.steps += self.steps - self._logged
-            self._logged = self.steps
 
     def _settle(self, thread: ThreadState, following: Call | None = None, **how: bool) -> bool:
         """Check the pending results. Return whether their step is to be dropped."""
@@ -314,12 +321,13 @@ class Watcher:
         if following is not None and thread.suspect is not None and thread.suspect[0].step.updates:
             suspect = thread.suspect[0]
             if not suspect.feeds(following).isdisjoint(state.result for state in suspect.step.checked):
-                self._report(thread)
+                self._report(thread, **how)
         return False
 
     def _check(self, thread: ThreadState, call: Call, how: dict[str, bool]) -> bool:
         loss = checks.loss_of(call)
         symptom = checks.symptom_of(call, loss)
+        call.step.alert()
         if symptom is not None and symptom.harmless and self.handler.is_lenient:
             self.diagnoser.report_harmless(call, symptom)
             symptom = None
@@ -327,10 +335,13 @@ class Watcher:
         if symptom is None:
             self._after_healthy(thread, call)
             self.diagnoser.add_loss(call, loss)
-            return self.diagnoser.examine_clip(call, **how)
+            is_dropped = self.diagnoser.examine_clip(call, **how)
+            if self.session.policy != "skip" and call.extremes is None and self._has_room(call, call.step):
+                self.diagnoser.leave_to_native(call)
+            return is_dropped
         if thread.suspect is not None and ((is_fed := thread.suspect[0].feeds(call)) or symptom.inherited):
             return self._report(thread, inferred=bool(thread.stale and not is_fed), **how)
-        if thread.suspect is None or thread.stale or not _same_weights(thread.suspect[0], call):
+        if thread.suspect is None or thread.stale or not thread.suspect[0].shares_weights_with(call):
             thread.suspect, thread.stale = (call, symptom), 0
         return bool(how.get("droppable")) and self._report(thread, **how)
 
@@ -338,10 +349,10 @@ class Watcher:
         if thread.suspect is None:
             return
         suspect = thread.suspect[0]
-        if not (suspect.step.updates or call.step.updates or any(call.step.handed)) and _same_weights(suspect, call):
+        if not (suspect.step.updates or call.step.updates or any(call.step.handed)) and suspect.shares_weights_with(call):
             return
         thread.stale += 1
-        self._has_discarded |= _same_weights(suspect, call)
+        self._has_discarded |= suspect.shares_weights_with(call)
         is_repaired = not suspect.step.updates and (call.step.updates or any(call.step.handed)) and suspect.feeds(call)
         if is_repaired or (thread.stale == _LONGEST_DOUBT and _tests_for_nan(suspect)):
             thread.suspect = None
@@ -352,11 +363,5 @@ class Watcher:
         return self.diagnoser.report(call, symptom, **how)
 
 
-def _same_weights(one: Call, other: Call) -> bool:
-    """Return whether two calls were given the same weights. NumPy's never count, as they change in place."""
-    given, weights = set(other.given), [state.argument for state in one.step.checked if state.role != "statistic"]
-    return all(one.given[at] in given and isinstance(one.arguments[at], jax.Array) for at in weights)
-
-
 def _tests_for_nan(call: Call) -> bool:
-    return nan_tests.tests_for_nan(call.stack.frames())
+    return nan_tests.tests_for_nan(call.frames)

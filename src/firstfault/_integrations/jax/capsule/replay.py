@@ -71,7 +71,7 @@ class _Step(StoredStep):
     def _call(self) -> Call:
         function = jax.jit(self._function, **self._data["options"])
         args, kwargs = self._arguments()
-        call, traced = Call(function, args, kwargs), function.trace(*args, **kwargs)
+        call, traced = Call.of(function, args, kwargs), function.trace(*args, **kwargs)
         sys.setprofile(None)  # the user's code has run, and noting calls would only slow the rest
         call.step, call.jaxpr = step_of(traced), traced.jaxpr
         call.place, call.number = self.place, self._data["step"]

@@ -148,7 +148,7 @@ def explain_step(
 ) -> Finding:
     """Diagnose a step for Keras. `function` returns the bad value; `names` and `roles` describe `state`'s leaves."""
     jitted, arguments = jax.jit(function), (state, jax.device_put(batch))
-    call, traced = Call(jitted, arguments, {}), jitted.trace(*arguments)
+    call, traced = Call.of(jitted, arguments, {}), jitted.trace(*arguments)
     call.step, call.jaxpr, call.place = (step := Step(traced)), traced.jaxpr, place
     step.names = [*names, *[""] * (len(step.names) - len(names))]
     step.carried = {at: at for at in range(len(names))}
