@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/string.h>
 
+#include <algorithm>
 #include <string>
 
 namespace firstfault::python::jax {
@@ -25,7 +26,6 @@ Jax::Jax() {
   const auto module = [](const char* name) { return nb::module_::import_(name); };
   const nb::object compat = module("firstfault._integrations.jax.compat");
   const nb::object arrays = module("firstfault._integrations.jax.arrays");
-  const nb::object core = compat.attr("core");
   integration = module("firstfault._integrations.jax").attr("integration");
   notes = module("firstfault._base.notes");
   loop_variables = module("firstfault._base.source").attr("loop_variables");
@@ -36,16 +36,14 @@ Jax::Jax() {
   array_type_ = compat.attr("array").attr("ArrayImpl");
   any_array_type_ = module("jax").attr("Array");
   flatten_ = module("jax.tree_util").attr("default_registry").attr("flatten");
-  trace_ = core.attr("trace_state_strong_ref");
-  eval_trace_ = core.attr("eval_trace");
-  axes_ = core.attr("axis_env_state");
-  top_axes_ = core.attr("top_axis_env");
-  disable_jit_ = compat.attr("config").attr("disable_jit");
+  if (!nb::hasattr(array_type_, sharding_)) sharding_ = intern("sharding");
+  runs_compiled_ = compat.attr("runs_compiled");
+  for (const nb::handle pair : compat.attr("usual_settings")()) usual_settings_.emplace_back(pair[0], pair[1]);
 }
 
 bool Jax::runs_compiled() const {
-  return attribute(trace_, value_).is(eval_trace_) && attribute(axes_, value_).is(top_axes_) &&
-         !is_true(attribute(disable_jit_, value_));
+  const auto holds = [&](const auto& usual) { return attribute(usual.first, value_).is(usual.second); };
+  return (!usual_settings_.empty() && std::ranges::all_of(usual_settings_, holds)) || is_true(runs_compiled_());
 }
 
 std::pair<nb::object, nb::object> Jax::flatten(nb::handle tree) const {

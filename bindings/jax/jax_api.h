@@ -63,8 +63,8 @@ class Jax {
   Jax();
   const Element& element_of(nb::object numpy_type);
 
-  nb::object array_type_, any_array_type_, numpy_type_, flatten_, is_on_host_;
-  nb::object trace_, eval_trace_, axes_, top_axes_, disable_jit_;
+  nb::object array_type_, any_array_type_, numpy_type_, flatten_, is_on_host_, runs_compiled_;
+  std::vector<std::pair<nb::object, nb::object>> usual_settings_;
   std::vector<Element> elements_;
   std::unordered_map<PyObject*, std::pair<nb::object, bool>> shardings_;  // and whether each is on the host
 
