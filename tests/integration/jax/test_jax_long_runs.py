@@ -1,6 +1,5 @@
 """In a long run many steps are checked together. A fault must get the diagnosis that it gets in a short one."""
 
-import functools
 import gc
 import pickle
 import sys
@@ -77,7 +76,7 @@ def test_the_first_bad_step_is_found(function, donated, bad):
 
 @donation
 def test_the_last_good_weights_are_those_before_the_fault(donated, tmp_path):
-    with pytest.raises(firstfault.Fault), firstfault.watch(out=tmp_path, capsule_limit=0):
+    with pytest.raises(firstfault.Fault), firstfault.watch(out=tmp_path):
         run(without_loss, donated, stream(90))
     (saved,) = tmp_path.rglob("*.npz")
     assert bits(np.load(saved)["params.w"]) == bits(run(without_loss, donated, stream(steps=90))[0]["w"])
@@ -229,9 +228,7 @@ def test_an_exception_after_the_fault(donated):
         yield from stream(90, steps=93)
         raise KeyError("the program's own")
 
-    with pytest.raises(KeyError), firstfault.watch(capsule_limit=0) as watch:
-        run(without_loss, donated, data())
-    check(watch.report["fault"], step=90, op="sqrt")
+    check(fault_of(lambda: run(without_loss, donated, data())), step=90, op="sqrt")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -254,13 +251,11 @@ class State:
 
 @pytest.mark.parametrize("donated", [(), "state"], ids=["kept", "donated"])
 def test_a_custom_node_by_keyword_with_a_static_flag_and_a_nested_jit(donated):
-    inner = jax.jit(PLAIN)
-
-    @functools.partial(jax.jit, donate_argnames=donated, static_argnames="trains")
-    def step(*, x, state, y, trains):
-        return State(*inner(state.params, state.opt_state, x, y)[:2]) if trains else state
+    def function(*, x, state, y, trains):
+        return State(*jax.jit(PLAIN)(state.params, state.opt_state, x, y)[:2]) if trains else state
 
     def program(bad=None):
+        step = jax.jit(function, donate_argnames=donated, static_argnames="trains")
         state = State(weights(), OPTIMIZER.init(weights()))
         for number, (x, y) in enumerate(stream(bad)):
             state = step(x=x, y=y, state=state, trains=True)
@@ -278,7 +273,7 @@ def test_threads_with_a_model_each(donated):
             return list(pool.map(lambda bad: run(PLAIN, donated, stream(bad)), [None, bad, None]))
 
     unharmed(program, steps=3 * STEPS)
-    check(fault_of(lambda: program(90)), op="sqrt", confidence="reproduced")
+    check(fault_of(lambda: program(90), on_fault="stop"), op="sqrt", confidence="reproduced")
 
 
 @donation

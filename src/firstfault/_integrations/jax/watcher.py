@@ -349,7 +349,9 @@ class Watcher(_native.JitWatcher):
         if thread.suspect is None:
             return
         suspect = thread.suspect[0]
-        if not (suspect.step.updates or call.step.updates or any(call.step.handed)) and suspect.shares_weights_with(call):
+        if not (suspect.step.updates or call.step.updates or any(call.step.handed)) and suspect.shares_weights_with(
+            call
+        ):
             return
         thread.stale += 1
         self._has_discarded |= suspect.shares_weights_with(call)
