@@ -7,7 +7,6 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import firstfault
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,8 @@ import pytest
 import support
 from jaxing import batches, bits, make_step, squared_error, unharmed, weights
 from verdicts import check, fault_of, outcome, table
+
+import firstfault
 
 STEPS = 120
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.001))
