@@ -97,7 +97,10 @@ PyType_Slot slot(int number, Function* function) {
 template <class Owner, class Bound>
 void def_object(Bound& bound, const char* name, nb::object Owner::* member) {
   bound.def_prop_rw(
-      name, [member](const Owner& self) { return (self.*member).is_valid() ? self.*member : nb::none(); },
+      name,
+      [member](const Owner& self) {
+        return nb::borrow<nb::any>((self.*member).is_valid() ? (self.*member).ptr() : Py_None);
+      },
       [member](Owner& self, nb::handle value) { self.*member = nb::borrow(value); },
       nb::for_setter(nb::arg("value").none()));
 }

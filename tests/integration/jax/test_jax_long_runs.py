@@ -35,8 +35,8 @@ def stream(bad=None, value=0.0, steps=STEPS):
         yield poisoned if number == bad else sound[number % len(sound)]
 
 
-def run(function, donated, data, after=lambda params: None, optimizer=OPTIMIZER):
-    step, params = jax.jit(function, donate_argnums=donated), weights()
+def run(function, donated, data, after=lambda params: None, optimizer=OPTIMIZER, **more_weights):
+    step, params = jax.jit(function, donate_argnums=donated), weights() | more_weights
     opt_state = optimizer.init(params)
     for x, y in data:
         params, opt_state, _ = step(params, opt_state, x, y)
@@ -49,8 +49,13 @@ def test_a_healthy_run_is_unchanged(donated):
     unharmed(lambda: run(PLAIN, donated, stream()), steps=STEPS)
 
 
+def with_a_scalar(params, x, y):
+    return squared_error()(params, x, y) + (params["scale"] - 1) ** 2
+
+
 @donation
-def test_an_ordinary_step_runs_no_python_of_ours(donated):
+@pytest.mark.parametrize("scalar", [False, True], ids=["a clip", "adam on a scalar"])
+def test_an_ordinary_step_runs_no_python_of_ours(donated, scalar):
     package, calls = str(Path(firstfault.__file__).parent), []
 
     def profile(frame, event, _):
@@ -63,7 +68,9 @@ def test_an_ordinary_step_runs_no_python_of_ours(donated):
         yield from stream()
         sys.setprofile(None)
 
-    outcome(lambda: run(PLAIN, donated, data()))
+    adam = optax.adam(0.001)
+    function, optimizer = (make_step(with_a_scalar, adam), adam) if scalar else (PLAIN, OPTIMIZER)
+    outcome(lambda: run(function, donated, data(), optimizer=optimizer, **{"scale": jnp.float32(0)} if scalar else {}))
     assert calls == []
 
 

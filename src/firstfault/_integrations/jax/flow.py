@@ -23,6 +23,7 @@ class Mark(enum.IntFlag):
     GRADIENT = 2
     NORM = 4  # it depends on the root of one number that was made from gradients
     LOSS = 8
+    SUMMED = 16  # it depends on a sum over a gradient
 
 
 class Flow(NamedTuple):
@@ -110,7 +111,11 @@ class Flows:
         if (results := self._nested(equation, inputs)) is not None:
             return results
         marks = merged.marks & ~Mark.LOSS.value | loss
-        if name in ("sqrt", "rsqrt") and marks & Mark.GRADIENT and math.prod(equation.outvars[0].aval.shape) == 1:
+        if name in ("reduce_sum", "dot_general") and marks & Mark.GRADIENT:
+            marks |= Mark.SUMMED
+        # Adam also takes the root of one number for a weight that is one number, but of one that it has carried over.
+        may_be_norm = marks & Mark.GRADIENT and (marks & Mark.SUMMED or not merged.direct)
+        if name in ("sqrt", "rsqrt") and may_be_norm and math.prod(equation.outvars[0].aval.shape) == 1:
             marks |= Mark.NORM
             self.norms += 1
         tests_nan = name == "is_finite" or (name == "ne" and equation.invars[0] is equation.invars[1])
