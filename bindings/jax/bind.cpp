@@ -101,7 +101,7 @@ void def_object(Bound& bound, const char* name, nb::object Owner::* member) {
       [member](const Owner& self) {
         return nb::borrow<nb::any>((self.*member).is_valid() ? (self.*member).ptr() : Py_None);
       },
-      [member](Owner& self, nb::handle value) { self.*member = nb::borrow(value); },
+      [member](Owner& self, nb::any value) { self.*member = std::move(value); },
       nb::for_setter(nb::arg("value").none()));
 }
 
