@@ -42,7 +42,7 @@ class ThreadState(_native.JitQueue):
 class Watcher(_native.JitWatcher):
     """Checks each thread's steps, and decides whether the program has gone on with a bad result."""
 
-    threads: dict[int, ThreadState]
+    threads: dict[int, ThreadState]  # type: ignore[override]
 
     def __init__(self, session: Session) -> None:
         self.session, self.diagnoser = session, Diagnoser(session)
