@@ -36,8 +36,8 @@ struct RowKernel {
   // Returns whether all that it wrote is finite.
   bool (*narrow)(const double* values, std::size_t count, std::byte* row);
   // The shares are positive, and add up to `total`, which is below 1. Adds to `ring` the rough gap between each row
-  // and the one before it, which for the first is the last.
-  void (*mean)(Rows rows, const double* shares, double total, double* values, double* ring);
+  // and the one before it, which for the first is the last. `result`, which may be null, is fetched into the cache.
+  void (*mean)(Rows rows, const double* shares, double total, double* values, double* ring, const std::byte* result);
   // `room` has kGrain doubles for each row.
   void (*middle)(Rows rows, const Network& network, std::byte* room, double* values);
   void (*rough_gaps)(const std::byte* row, Rows others, double* gaps);

@@ -74,7 +74,7 @@ bool narrow(const double* values, std::size_t count, std::byte* row) {
 
 template <class F, std::size_t size>
 FIRSTFAULT_INLINE void add_rows(const std::byte* const* data, const std::byte* previous, const double* shares,
-                                std::size_t count, double* sums, double* ring) {
+                                std::size_t count, double* sums, double* ring, const std::byte* result) {
   using Reals = typename F::Reals;
   const std::byte* rows[size];
   Doubles share[size];
@@ -102,6 +102,7 @@ FIRSTFAULT_INLINE void add_rows(const std::byte* const* data, const std::byte* p
   for (std::size_t line = 0; line < count * F::kSize; line += kCacheLine) {
 #pragma GCC unroll 8
     for (std::size_t i = 0; i < size; ++i) prefetch(rows[i], line + 16 * kCacheLine);
+    if (result != nullptr) prefetch(result, line);
 #pragma GCC unroll 2
     for (std::size_t offset = 0; offset < kCacheLine; offset += F::kStep) add_vector(line + offset);
   }
@@ -110,15 +111,21 @@ FIRSTFAULT_INLINE void add_rows(const std::byte* const* data, const std::byte* p
 }
 
 template <class F>
-void mean(Rows rows, const double* shares, double total, double* values, double* ring) {
+void mean(Rows rows, const double* shares, double total, double* values, double* ring, const std::byte* result) {
 #pragma GCC unroll 4
   for (std::size_t at = 0; at < rows.count; at += kDoubles) put(values + at, -Doubles{});
   const auto before = [&](std::size_t i) { return rows.data[(i == 0 ? rows.size : i) - 1]; };
   // Memory gives most to eight rows at once. More would push each other out of the first-level cache.
   std::size_t i = 0;
-  for (; i + 8 <= rows.size; i += 8) add_rows<F, 8>(rows.data + i, before(i), shares + i, rows.count, values, ring + i);
-  for (; i + 3 <= rows.size; i += 3) add_rows<F, 3>(rows.data + i, before(i), shares + i, rows.count, values, ring + i);
-  for (; i < rows.size; ++i) add_rows<F, 1>(rows.data + i, before(i), shares + i, rows.count, values, ring + i);
+  const auto add_by = [&]<std::size_t size>(std::integral_constant<std::size_t, size>) FIRSTFAULT_INLINE_LAMBDA {
+    for (; i + size <= rows.size; i += size) {
+      add_rows<F, size>(rows.data + i, before(i), shares + i, rows.count, values, ring + i,
+                        i + size == rows.size ? result : nullptr);
+    }
+  };
+  add_by(std::integral_constant<std::size_t, 8>{});
+  add_by(std::integral_constant<std::size_t, 3>{});
+  add_by(std::integral_constant<std::size_t, 1>{});
   const double reciprocal = 1 / total;
 #pragma GCC unroll 4
   for (std::size_t at = 0; at < rows.count; at += kDoubles) {

@@ -76,7 +76,7 @@ void measure_ring(const Block& block, double* ring) {
   }
 }
 
-void Rule::apply(const Block& block, double* ring) const {
+void Rule::apply(const Block& block, double* ring, const std::byte* result) const {
   Scratch& scratch = block.scratch;
   const bool fused = cut_ == 0 && members_.size() == block.rows.size;
   if (ring != nullptr && !fused) measure_ring(block, ring);
@@ -90,7 +90,7 @@ void Rule::apply(const Block& block, double* ring) const {
   for (const std::size_t row : members_) scratch.rows.push_back(block.rows.data[row]);
   scratch.gaps.resize(members_.size());
   block.kernel().mean({scratch.rows.data(), members_.size(), block.rows.count}, shares_.data(), total_,
-                      scratch.values.data(), ring != nullptr && fused ? ring : scratch.gaps.data());
+                      scratch.values.data(), ring != nullptr && fused ? ring : scratch.gaps.data(), result);
 }
 
 bool Rule::write(const Block& block, const ArrayView& result, double* ring) const {
@@ -98,7 +98,7 @@ bool Rule::write(const Block& block, const ArrayView& result, double* ring) cons
     write_integers(block, block.place(result));
     return true;
   }
-  apply(block, ring);
+  apply(block, ring, block.place(result));
   return block.narrow(block.scratch.values, block.place(result));
 }
 

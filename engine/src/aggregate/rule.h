@@ -18,7 +18,7 @@ class Rule {
   static Rule median(std::size_t rows) { return trimmed(rows, (rows - 1) / 2); }
 
   // Leaves a block of floats' result in `scratch.values`, and adds its rough gaps to `ring` if there is one.
-  void apply(const Block& block, double* ring = nullptr) const;
+  void apply(const Block& block, double* ring = nullptr, const std::byte* result = nullptr) const;
   // Writes the result of a block of any type, and returns whether it is finite.
   bool write(const Block& block, const ArrayView& result, double* ring = nullptr) const;
 

@@ -17,6 +17,7 @@ _FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8
 _NATIVE = frozenset((*_FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool"))
 # Types that the engine lacks, with one that holds their values. A complex number is two, and uint64 is moved down.
 _STAND_INS = {"uint16": "int32", "uint32": "int64", "uint64": "int64", "complex64": "float32", "complex128": "float64"}
+_NUMPY_NAMES = {numpy.dtype(name): name for name in _NATIVE if name in numpy.sctypeDict}
 _TOP_BIT = -(1 << 63)
 _MAX_RANK = 16
 
@@ -34,6 +35,16 @@ def read(leaf: Any) -> tuple[Any, Shape, str]:
         return _read_array(leaf)
     except (RuntimeError, TypeError, ValueError) as error:
         raise UnreadableError(f"cannot be read ({error})") from error
+
+
+def forms_if_plain(leaves: dict[str, Any]) -> dict[str, tuple[Shape, str]] | None:
+    """Return the shapes and types if every leaf is a NumPy array that `read` would leave as it is."""
+    forms = {
+        name: (leaf.shape, dtype)
+        for name, leaf in leaves.items()
+        if type(leaf) is numpy.ndarray and (dtype := _NUMPY_NAMES.get(leaf.dtype)) and leaf.ndim <= _MAX_RANK
+    }
+    return forms if len(forms) == len(leaves) else None
 
 
 @functools.lru_cache(maxsize=64)

@@ -88,6 +88,10 @@ class Flat:
 def flatten(update: Any) -> Flat | Reason:
     """Return the update's arrays by name, or why they cannot be read."""
     tree = update.state_dict() if is_module(update) else update.get_weights() if is_model(update) else update
+    if type(tree) in (dict, OrderedDict, list):
+        named = {f"{key}": leaf for key, leaf in _children(tree) or ()}
+        if len(named) == len(tree) and (plain := _leaves.forms_if_plain(named)):
+            return Flat(tree, named, plain)
     try:
         leaves = named_leaves(tree)
     except RecursionError:
