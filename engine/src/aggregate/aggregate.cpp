@@ -96,6 +96,8 @@ class Round {
   void write(const Table& table, Write write_block) {
     std::vector<char> odd(table.pieces().size());
     table.sweep([&](const Block& block) {
+      const Table::Piece& piece = table.pieces()[block.piece];
+      if (block.begin == piece.begin) map_pages(results_[block.tensor], piece);
       if (!write_block(block, results_[block.tensor])) odd[block.piece] = 1;
     });
     not_finite_.assign(tensors_.size(), false);

@@ -1,5 +1,8 @@
 #include "aggregate/table.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <exception>
@@ -153,6 +156,19 @@ void Table::sweep_group(std::size_t group, const Visit& visit, const Filter& wan
       visit({group, index, piece.tensor, dtype, begin, count, {rows.data(), rows_, padded}, *scratch});
     }
   }
+}
+
+void map_pages([[maybe_unused]] const ArrayView& result, [[maybe_unused]] const Table::Piece& piece) {
+#ifdef MADV_POPULATE_WRITE
+  constexpr std::size_t kLeastPages = 8;
+  const auto page = static_cast<std::size_t>(getpagesize());
+  const std::size_t size = info(result.dtype).size;
+  void* first = writable(result) + piece.begin * size;
+  std::size_t bytes = (piece.end - piece.begin) * size;
+  // If this fails, as before Linux 5.14, the writes fault as usual.
+  if (std::align(page, kLeastPages * page, first, bytes) != nullptr)
+    madvise(first, bytes - bytes % page, MADV_POPULATE_WRITE);
+#endif
 }
 
 bool is_row_major(const ArrayView& array) {

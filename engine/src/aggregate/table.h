@@ -83,6 +83,9 @@ class Table {
 // Returns the double-precision loops of the active instruction set.
 const WideKernel& wide();
 
+// Has the system map the pages of one piece of a new result in one call, which costs less than a fault for each.
+void map_pages(const ArrayView& result, const Table::Piece& piece);
+
 bool is_row_major(const ArrayView& array);
 // Check shapes and types, and throw std::invalid_argument.
 void require_alike(const ArrayView& a, const ArrayView& b);
