@@ -210,3 +210,12 @@ def test_an_outcome_can_be_pickled():
 def test_misuse_gets_a_clear_error(options, error, message):
     with pytest.raises(error, match=message):
         firstfault.aggregate(**{"updates": [{"w": np.ones(1)}] * 2, **options})
+
+
+def test_a_flat_mapping_of_numpy_arrays_gets_every_check_that_a_nested_one_does():
+    ones = np.ones(2, "float32")
+    updates = [{1: ones}, {1: ones, "1": ones}, {}, {1: ones.astype("U3")}, {1: (3 * ones).astype(">f4")}]
+    outcome = firstfault.aggregate(updates)
+    assert outcome.result[1].tolist() == [2, 2] and list(outcome.rejected) == [1, 2, 3]
+    assert "two of its tensors are named 1" in outcome.rejected[1]
+    assert firstfault.aggregate([[np.ones((1,) * 17)]] * 2).result[0].ndim == 17
