@@ -57,6 +57,20 @@ nb::object hashable(const nb::object& code) {
   return code.attr("replace")(nb::arg("co_consts") = nb::tuple(constants));
 }
 
+// Hides Python of ours from debuggers and profilers while it lives, so that stepping through a line stays in the program.
+class Untraced {
+ public:
+#if PY_VERSION_HEX >= 0x030B0000
+  Untraced() { PyThreadState_EnterTracing(PyThreadState_Get()); }
+  ~Untraced() { PyThreadState_LeaveTracing(PyThreadState_Get()); }
+#else
+  Untraced() { ++PyThreadState_Get()->tracing; }
+  ~Untraced() { --PyThreadState_Get()->tracing; }
+#endif
+  Untraced(const Untraced&) = delete;
+  Untraced& operator=(const Untraced&) = delete;
+};
+
 // Owns the paths. Recursion and generated code make new ones without end, so a full table gives way to an empty one,
 // and lasts as long as some stack refers to it.
 class CallPaths {
@@ -98,6 +112,7 @@ class CallPaths {
     Site site;
     site.running = nb::borrow(reinterpret_cast<PyObject*>(code));
     if (!RunningFrame::is_added(code)) {
+      const Untraced untraced;
       site.code = hashable(site.running);
       for (const nb::handle item : loop_variables(site.code, offset)) {
         site.variables.emplace_back(nb::object(item[0]), nb::cast<int>(item[1]));

@@ -96,6 +96,12 @@ def frame_at(code: CodeType, offset: int) -> Frame:
     return Frame(code.co_name, code.co_filename, line or code.co_firstlineno, column, end_column)
 
 
+def _passes_call_on(code: CodeType, offset: int) -> bool:
+    """Return whether the frame is an override of PyTorch's functions that is making the call it was given."""
+    is_override = code.co_name in ("__torch_function__", "__torch_dispatch__")
+    return is_override and dis.opname[code.co_code[offset]] == "CALL_FUNCTION_EX"
+
+
 def loop_variables(code: CodeType, offset: int) -> list[tuple[str, int]]:
     """Return the targets of the user's `for` loops around this instruction, with their indices as locals."""
     if not is_users(code.co_filename):
@@ -162,7 +168,7 @@ class Place:
         """Build a place from captured frames, and from the values that the program has noted."""
         place = cls()
         for code, offset, variables in reversed(list(frames)):
-            if not is_hidden(code.co_filename):
+            if not is_hidden(code.co_filename) and not _passes_call_on(code, offset):
                 place.stack.insert(0, frame_at(code, offset))
                 place.context.update(_numbers(variables))
         place.context.update(noted or {})

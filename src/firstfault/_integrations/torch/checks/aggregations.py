@@ -55,7 +55,7 @@ class AggregationChecks:
 
 def _read(parameters: Iterable[Tensor | None]) -> tuple[int, Weights] | None:
     """Return the number of trained values and their `Weights`, unless some are sharded or of a special type."""
-    with compat.DisableTorchFunction():
+    with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
         trained = [parameter for parameter in parameters if parameter is not None and parameter.requires_grad]
         if not trained or not all(map(_is_plain, trained)):
             return None
