@@ -20,6 +20,7 @@ void bind_state(nanobind::module_& module);
 void bind_graph(nanobind::module_& module);
 void bind_tape(nanobind::module_& module);
 void bind_survey(nanobind::module_& module);
+void bind_steps(nanobind::module_& module);
 void bind_buffers(nanobind::module_& module);
 void bind_numpy_warnings(nanobind::module_& module);
 void bind_reachable_values(nanobind::module_& module);
@@ -51,8 +52,9 @@ NB_MODULE(_extension, module) {
   bind_aggregate(module);
   bind_state(module);
   bind_graph(module);
-  bind_tape(module);
   bind_survey(module);
+  bind_tape(module);
+  bind_steps(module);
   bind_buffers(module);
   bind_numpy_warnings(module);
   bind_reachable_values(module);

@@ -34,10 +34,11 @@ class TensorLayout {
   [[nodiscard]] std::uintptr_t storage(std::uintptr_t impl) const { return field_at(impl, storage_); }
   [[nodiscard]] std::int64_t count(std::uintptr_t impl) const { return field_at<std::int64_t>(impl, count_); }
   [[nodiscard]] std::int64_t item_size(std::uintptr_t impl) const;
+  // Returns the address of the version counter, which a tensor shares with its views.
+  [[nodiscard]] std::uintptr_t counter(std::uintptr_t impl) const { return field_at(impl, counter_); }
   // Returns -1 for an inference tensor, which has no version.
   [[nodiscard]] std::int64_t version(std::uintptr_t impl) const {
-    const std::uintptr_t counter = field_at(impl, counter_);
-    return counter == 0 ? -1 : std::int64_t{field_at<std::uint32_t>(counter, version_)};
+    return counter(impl) == 0 ? -1 : std::int64_t{field_at<std::uint32_t>(counter(impl), version_)};
   }
   // Returns the function that frees a storage's memory.
   [[nodiscard]] std::uintptr_t deleter(std::uintptr_t storage) const { return field_at(storage, deleter_); }

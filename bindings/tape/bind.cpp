@@ -10,6 +10,7 @@
 #include "tape/copies.h"
 #include "tape/gates.h"
 #include "tape/structure.h"
+#include "tape/survey.h"
 #include "tape/tape.h"
 #include "tape/thunks.h"
 
@@ -49,6 +50,10 @@ void bind_entries(nb::module_& module) {
       .value("MULTIPLIES", kMultiplies)
       .value("DIVIDES", kDivides)
       .value("INVERTS", kInverts)
+      .value("WRITES_AT_SUBSCRIPT", kWritesAtSubscript)
+      .value("WRITES_ALONG_AXIS", kWritesAlongAxis)
+      .value("WRITES_AT_POSITIONS", kWritesAtPositions)
+      .value("ADDS", kAdds)
       .value("RAISES", kRaises)
       .value("WRITES_PART", kWritesPart);
   nb::class_<Stack>(module, "Stack")
@@ -127,8 +132,9 @@ void bind_context(nb::module_& module) {
       .def_rw("calm", &Context::calm)
       .def_rw("epoch", &Context::epoch)
       .def("follow",
-           [](Context& context, nb::handle optimizer, nb::pointer_and_handle<StepHistory> history) {
-             context.histories.set(optimizer.ptr(), nb::borrow(history.h));
+           [](Context& context, nb::handle optimizer, nb::pointer_and_handle<StepHistory> history,
+              nb::pointer_and_handle<WeightNorms> weights) {
+             context.histories.set(optimizer.ptr(), nb::make_tuple(history.h, weights.h));
            })
       .def_rw("steps", &Context::steps)
       .def_rw("has_optimizer", &Context::has_optimizer)
@@ -219,7 +225,6 @@ void bind_tape(nb::module_& module) {
       .def_rw("scaled", &Tape::scaled)
       .def_rw("fused_scaling", &Tape::fused_scaling)
       .def_rw("unclipped_norms", &Tape::unclipped_norms)
-      .def_ro_static("STATE_PERIOD", &Tape::kStatePeriod)
       .def("pause", &Tape::pause)
       .def("resume", &Tape::resume)
       // `with tape.paused:` calls `pause` and `resume` around a block.
@@ -229,6 +234,8 @@ void bind_tape(nb::module_& module) {
       .def("__exit__", [](Tape& tape, const nb::args&) { tape.resume(); })
       .def("close", &Tape::close)
       .def("step", &Tape::step, nb::sig("def step(self, run: object, args: tuple, kwargs: dict, /) -> Any"))
+      .def("clip", &Tape::clip,
+           nb::sig("def clip(self, run: object, parameters: list, args: tuple, kwargs: dict, /) -> Any"))
       .def("remember_step", [](Tape& tape, StepHistory& history, const std::vector<double>& norms,
                                nb::handle groups) { return tape.remember_step(history, norms, groups); })
       .def("snapshot", &Tape::snapshot)

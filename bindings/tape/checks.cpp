@@ -9,6 +9,7 @@
 #include "firstfault/scan.h"
 #include "tape/tape.h"
 #include "tape/values.h"
+#include "tape/written.h"
 
 namespace firstfault::python {
 namespace {
@@ -25,7 +26,8 @@ Buffers& buffers_of(nb::handle watcher) { return nb::cast<Buffers&>(nb::handle(P
 bool Tape::any_bad(const std::vector<nb::object>& tensors, bool allow_negative_infinity) {
   std::vector<nb::object> elsewhere;
   for (const nb::object& tensor : tensors) {
-    const std::optional<ArrayView> view = view_on_host(tensor.ptr());
+    std::optional<ArrayView> view = view_on_host(tensor.ptr());
+    if (!view) view = view_sparse_values(tensor.ptr());
     if (!view) {
       elsewhere.push_back(tensor);
     } else if (!is_finite(*view)) {
@@ -50,7 +52,7 @@ void Tape::check_before(const Invocation& call, Pending& pending) {
     before_gradient_arithmetic(call, pending);
   }
   copy_allowance_ += entry.kind == Kind::function ? kCopyBytesPerFunction : kCopyBytesPerOtherCall;
-  if ((entry.traits & (kWrites | kMarks)) != 0) before_write(pending);
+  if ((entry.traits & (kWrites | kMarks)) != 0) before_write(call, pending);
 }
 
 // Gives what watches the module's buffers, or None.
@@ -70,7 +72,7 @@ nb::object Tape::keep_buffers(PyObject* module, bool training) {
 }
 
 void Tape::check_buffers(nb::handle watcher, const Pending& pending) {
-  const std::vector<std::size_t> doubtful = buffers_of(watcher).check();
+  const std::vector<std::size_t> doubtful = buffers_of(watcher).check(pending.outputs);
   if (!doubtful.empty()) watcher[1].attr("check")(doubtful, pending.entry, as_list(pending.outputs));
 }
 
@@ -118,7 +120,7 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
   Entry& entry = *pending.entry;
   if (entry.kind == Kind::backward) return after_backward(pending);
   if ((entry.traits & kExposes) != 0) return after_exposure(pending);
-  if (pending.updates_parameter) return after_update(pending);
+  if (pending.updates_parameter) return after_update(call, pending);
 
   assign_outputs(pending, result);
   if (call.kind == Kind::function) note_origins(pending, result);
@@ -166,7 +168,10 @@ void Tape::note_origins(const Pending& pending, PyObject* result) {
   if ((entry.lineage & (kFromBatch | kFromModel)) == kFromBatch) return;
   if (backward_passes_ > 0 && (entry.lineage & kFromGradient) != 0) return;
   if (entry.grad_enabled && std::ranges::any_of(entry.arguments, &Argument::needs_grad)) return;
-  if (pending.writes_few_finite && !context_.origins.of_bad(pending.inputs.front().ptr()).is_valid()) return;
+  if (pending.writes_few_finite) {  // which can only have removed the last bad value
+    PyObject* target = pending.inputs.front().ptr();
+    if (!context_.origins.of_bad(target).is_valid() || context_.origins.is_still_bad(target)) return;
+  }
   context_.origins.note(entry, pending.inputs, pending.outputs);
 }
 

@@ -39,6 +39,11 @@ enum Trait : std::uint32_t {
   kInverts = 1 << 19,     // it divides by its first argument
   kRaises = 1 << 20,      // its first argument to a power
   kWritesPart = 1 << 21,  // of its first argument, at some indices
+  // These say which part of its first argument an in-place call writes.
+  kWritesAtSubscript = 1 << 27,
+  kWritesAlongAxis = 1 << 28,    // at the indices after the axis
+  kWritesAtPositions = 1 << 29,  // in row-major order
+  kAdds = 1 << 30,               // a sparse operand changes only its own elements
 };
 
 // Refers to a parameter with a gradient hook, which may be a clip.
@@ -65,7 +70,7 @@ struct Context {
   std::vector<Region> regions;  // of the generators that can be copied as memory
   nb::list generators;          // the others
   WeakMap batches;              // tensor -> (Batch, position)
-  WeakMap histories;            // optimizer -> StepHistory
+  WeakMap histories;            // optimizer -> (StepHistory, WeightNorms)
   Origins origins;
   std::vector<HookedParameter> hooked;
   std::int64_t batch_count = 0;

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "arrays.h"
+#include "firstfault/partial_scan.h"
 #include "firstfault/scan.h"
 #include "tape/context.h"
 #include "tape/copies.h"
@@ -21,10 +22,11 @@ constexpr std::size_t kMostOutputs = 1024;
 
 // Returns the tensor's storage, or null if its values are not in the host's memory.
 nb::object storage_of(PyObject* tensor) {
-  static PyObject* const untyped_storage = PyUnicode_InternFromString("untyped_storage");
-  if (!view_on_host(tensor)) return {};
-  const Torch::Unobserved unobserved(Torch::shared());
-  return checked(PyObject_CallMethodNoArgs(tensor, untyped_storage));
+  return view_on_host(tensor) ? Torch::shared().storage_object(tensor) : nb::object();
+}
+
+bool fills_storage(const ArrayView& view, const nb::object& storage) {
+  return nb::cast<std::size_t>(storage.attr("nbytes")()) == view.count() * info(view.dtype).size;
 }
 
 // An infinity that was written, or handed in, may well be a mask.
@@ -63,11 +65,32 @@ nb::object Origins::find(const WeakMap& facts, PyObject* tensor) {
   return storage.is_valid() ? facts.get(storage.ptr()) : nb::object();
 }
 
-nb::object Origins::inherited(const std::vector<nb::object>& inputs) const {
+bool Origins::is_placeholder(PyObject* tensor) const {
+  const nb::object origin = of_bad(tensor);
+  return origin.is_valid() && precedence(origin).first;
+}
+
+bool Origins::is_still_bad(PyObject* tensor) {
+  constexpr std::int64_t kFew = 1024;
+  const std::optional<ArrayView> view = view_on_host(tensor);
+  if (!view || !is_float(view->dtype)) return false;
+  if (view->count() <= kFew || memory_of(*view).empty()) return !is_finite(*view);
+  const nb::object storage = storage_of(tensor);
+  const nb::object last = last_seen_.get(storage.ptr());
+  const std::optional<std::int64_t> found = find_bad_block(*view, last.is_valid() ? nb::cast<std::int64_t>(last) : 0);
+  if (found) {
+    last_seen_.set(storage.ptr(), nb::int_(*found));
+  } else if (fills_storage(*view, storage)) {
+    bad_.erase(storage.ptr());
+  }
+  return found.has_value();
+}
+
+nb::object Origins::inherited(const std::vector<nb::object>& inputs) {
   nb::object first;
   for (const nb::object& input : inputs) {
     nb::object origin = of_bad(input.ptr());
-    if (origin.is_valid() && (!first.is_valid() || precedence(origin) < precedence(first)) && holds_bad(input)) {
+    if (origin.is_valid() && (!first.is_valid() || precedence(origin) < precedence(first)) && is_still_bad(input.ptr())) {
       first = std::move(origin);
     }
   }
@@ -98,8 +121,7 @@ void Origins::note(const Entry& entry, const std::vector<nb::object>& inputs, co
       // What the program has repaired must not be blamed for what goes wrong there later.
       if (writes && stats.count == count && of_bad(output.ptr()).is_valid()) {
         const nb::object storage = storage_of(output.ptr());
-        const auto bytes = count * static_cast<std::int64_t>(info(view->dtype).size);
-        if (nb::cast<std::int64_t>(storage.attr("nbytes")()) == bytes) bad_.erase(storage.ptr());
+        if (fills_storage(*view, storage)) bad_.erase(storage.ptr());
       }
       continue;
     }
@@ -161,6 +183,7 @@ void Origins::clear() {
   const auto dropped = std::exchange(holding_, {});
   held_ = 0;
   bad_.clear();
+  last_seen_.clear();
   negative_.clear();
 }
 

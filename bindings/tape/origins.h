@@ -23,6 +23,10 @@ class Origins {
   // Return [the entry without its arguments, its tensors or None], or null if no origin is known.
   [[nodiscard]] nb::object of_bad(PyObject* tensor) const { return find(bad_, tensor); }
   [[nodiscard]] nb::object of_negative(PyObject* tensor) const { return find(negative_, tensor); }
+  // Returns whether the tensor's bad values were there from the start, as those of `torch.empty` are.
+  [[nodiscard]] bool is_placeholder(PyObject* tensor) const;
+  // Returns whether a tensor that has an origin still holds a bad value. It looks first where it last saw one.
+  bool is_still_bad(PyObject* tensor);
   [[nodiscard]] bool empty() const { return bad_.empty() && negative_.empty(); }
   void clear();
 
@@ -30,11 +34,12 @@ class Origins {
 
  private:
   static nb::object find(const WeakMap& facts, PyObject* tensor);
-  [[nodiscard]] nb::object inherited(const std::vector<nb::object>& inputs) const;
+  nb::object inherited(const std::vector<nb::object>& inputs);
   void note_negative(const Entry& entry, const std::vector<nb::object>& inputs, PyObject* output);
   nb::object new_origin(const Entry& entry, const std::vector<nb::object>& inputs);
 
   WeakMap bad_, negative_;
+  WeakMap last_seen_;  // storage -> a block that held a bad value
   std::deque<std::pair<nb::object, std::int64_t>> holding_;  // origins that still have their tensors, and the bytes
   std::int64_t held_ = 0;
 };

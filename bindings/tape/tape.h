@@ -69,10 +69,10 @@ class Tape {
   // Notes that the thread's outermost call has computed gradients with torch.func, and may return them.
   static void note_differentiation();
 
-  // An optimizer's state can overflow slowly, as a sum, so every so many steps are left to the hooks.
-  static constexpr std::int64_t kStatePeriod = 256;
   // Runs and checks an optimizer's step. `args` begins with the optimizer.
   nb::object step(nb::handle run, const nb::tuple& args, const nb::dict& kwargs);
+  // Runs and checks PyTorch's `clip_grad_norm_`, while the tape is paused. `args` are those after the parameters.
+  nb::object clip(nb::handle run, const nb::list& parameters, const nb::tuple& args, const nb::dict& kwargs);
   // Adds the step to the history, and returns whether the run is blowing up.
   bool remember_step(StepHistory& history, std::span<const double> norms, nb::handle groups);
   // Ends a step: the weights have been updated, or the step was dropped.
@@ -148,7 +148,7 @@ class Tape {
   void commit(Pending& pending);
   void assign_outputs(Pending& pending, PyObject* result);
 
-  std::optional<std::vector<nb::object>> begin_ordinary_step(PyObject* optimizer);
+  friend class Step;  // steps.cpp
 
   // checks.cpp
   [[nodiscard]] bool reads_finite_number(const Invocation& call) const;
@@ -165,11 +165,11 @@ class Tape {
   bool any_bad(const std::vector<nb::object>& tensors, bool allow_negative_infinity);
 
   // writes.cpp
-  void before_write(Pending& pending);
+  void before_write(const Invocation& call, Pending& pending);
   void keep_overwritten(Pending& pending, std::size_t position);
   [[nodiscard]] bool is_worth_copying(const Pending& pending, PyObject* target);
   void before_update(Pending& pending, bool declared);
-  void after_update(Pending& pending);
+  void after_update(const Invocation& call, Pending& pending);
   void begin_manual_update(bool replaces);
   bool begin_ordinary_manual_update(bool replaces);
   [[nodiscard]] std::vector<nb::object> gradients_of_leaves(std::size_t count) const;

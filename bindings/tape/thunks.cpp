@@ -5,9 +5,11 @@
 
 #include <array>
 #include <deque>
+#include <optional>
 #include <utility>
 
 #include "tape/tape.h"
+#include "tape/tracked.h"
 
 using namespace nanobind::literals;
 
@@ -26,9 +28,13 @@ Subject subject_of(nb::handle function, unsigned traits) { return {Py_NewRef(fun
 template <class Run>
 PyObject* intercept(const Subject& subject, PyObject* self, std::span<PyObject* const> args, PyObject* kwargs,
                     const Run& run) {
+  const Invocation call{Kind::function, subject.function, subject.traits, self, args, kwargs};
+  std::optional<TrackedWrite> write;
+  if (TrackedWrite::is_possible(call)) [[unlikely]] write.emplace(call);
   Tape* tape = Tape::for_function();
-  return tape == nullptr ? run()
-                         : tape->call({Kind::function, subject.function, subject.traits, self, args, kwargs}, run);
+  PyObject* result = tape == nullptr ? run() : tape->call(call, run);
+  if (write && result != nullptr) write->note();
+  return result;
 }
 
 // Runs a call whose C function returns a status.

@@ -83,6 +83,12 @@ bool Torch::is_view(PyObject* tensor) const {
   return !get(tensor, base_).is_none();
 }
 
+nb::object Torch::storage_object(PyObject* tensor) const {
+  static PyObject* const untyped_storage = PyUnicode_InternFromString("untyped_storage");
+  const Unobserved unobserved(*this);
+  return checked(PyObject_CallMethodNoArgs(tensor, untyped_storage));
+}
+
 bool Torch::training(PyObject* module) const { return nb::getattr(module, training_, nb::none()).is(Py_True); }
 
 }  // namespace firstfault::python

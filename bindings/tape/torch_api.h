@@ -58,6 +58,7 @@ class Torch {
   [[nodiscard]] nb::object grad(PyObject* tensor) const { return get(tensor, grad_); }
   // Returns -1 where PyTorch keeps no version.
   [[nodiscard]] std::int64_t version(PyObject* tensor) const { return layout_.version(layout_.impl(tensor)); }
+  [[nodiscard]] std::uintptr_t counter(PyObject* tensor) const { return layout_.counter(layout_.impl(tensor)); }
   [[nodiscard]] std::int64_t count(PyObject* tensor) const { return layout_.count(layout_.impl(tensor)); }
   [[nodiscard]] std::int64_t bytes(PyObject* tensor) const {
     constexpr std::int64_t kSparseGuess = 1 << 20;
@@ -67,6 +68,8 @@ class Torch {
   [[nodiscard]] std::int64_t storage(PyObject* tensor) const {
     return static_cast<std::int64_t>(layout_.storage(layout_.impl(tensor)));
   }
+  // Returns the storage's Python object, which lives as long as the memory does.
+  [[nodiscard]] nb::object storage_object(PyObject* tensor) const;
   // Returns whether the memory belongs to something else, as after from_numpy, frombuffer or from_dlpack.
   [[nodiscard]] bool borrows_memory(PyObject* tensor) const { return layout_.borrows_memory(layout_.impl(tensor)); }
 

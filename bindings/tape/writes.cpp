@@ -10,6 +10,7 @@
 #include "tape/survey.h"
 #include "tape/tape.h"
 #include "tape/values.h"
+#include "tape/written.h"
 
 namespace firstfault::python {
 namespace {
@@ -19,9 +20,22 @@ constexpr std::int64_t kFewValues = 1024, kTimesAsMany = 16;
 // The hooks see the first few updates that make new parameters, and then one in so many.
 constexpr std::int64_t kFirstReplacements = 4, kReplacementPeriod = 1024;
 
-// Returns whether a call's floats are finite, and too small for a sum with any finite value of the type to overflow.
-bool cannot_overflow(const Entry& entry, const std::vector<nb::object>& operands, DType type) {
-  const double limit = type == DType::float32 || type == DType::float64 || type == DType::bfloat16 ? 1e15 : 2;
+// Returns whether a write replaces the values at its indices, and does not combine them with its own.
+bool only_stores(const Invocation& call) {
+  static PyObject* const accumulate = PyUnicode_InternFromString("accumulate");
+  static PyObject* const reduce = PyUnicode_InternFromString("reduce");
+  return (call.traits & kMoves) != 0 && call.keyword(accumulate) != Py_True && call.keyword(reduce) == nullptr &&
+         call[call.size() - 1] != Py_True;
+}
+
+// Returns the size below which a value can be written, or added to any finite value of the type, with no overflow.
+double safe_limit(const Invocation& call, DType type) {
+  constexpr double kWide = 1e15;
+  return info(type).max > kWide ? kWide : only_stores(call) ? info(type).max : 2;
+}
+
+// Returns whether a call's floats are finite, and below the limit.
+bool is_within(double limit, const Entry& entry, const std::vector<nb::object>& operands) {
   if (entry.frozen.any_float([&](double value) { return !(std::abs(value) < limit); })) return false;
   return std::ranges::all_of(operands, [&](const nb::object& operand) {
     const std::optional<ArrayView> view = view_on_host(operand.ptr());
@@ -30,18 +44,18 @@ bool cannot_overflow(const Entry& entry, const std::vector<nb::object>& operands
   });
 }
 
-bool writes_few_finite(const Torch& torch, const Entry& entry, PyObject* target,
+bool writes_few_finite(const Torch& torch, const Invocation& call, const Entry& entry, PyObject* target,
                        const std::vector<nb::object>& operands) {
   std::int64_t given = 0;
   for (const nb::object& operand : operands) given += torch.count(operand.ptr());
   if (torch.count(target) <= std::max(kFewValues, kTimesAsMany * given)) return false;
   const std::optional<ArrayView> view = view_on_host(target);
-  return view && (!is_float(view->dtype) || cannot_overflow(entry, operands, view->dtype));
+  return view && (!is_float(view->dtype) || is_within(safe_limit(call, view->dtype), entry, operands));
 }
 
 }  // namespace
 
-void Tape::before_write(Pending& pending) {
+void Tape::before_write(const Invocation& call, Pending& pending) {
   Entry& entry = *pending.entry;
   const bool marks = (entry.traits & kMarks) != 0;
   std::vector<nb::object>& operands = pending.outputs;  // which are not needed yet
@@ -49,7 +63,7 @@ void Tape::before_write(Pending& pending) {
     if (marks || !entry.arguments[i].written) operands.push_back(pending.inputs[i]);
   }
   pending.writes_few_finite = (entry.traits & kWritesPart) != 0 && !pending.inputs.empty() &&
-                              writes_few_finite(context_.torch, entry, pending.inputs.front().ptr(), operands);
+                              writes_few_finite(context_.torch, call, entry, pending.inputs.front().ptr(), operands);
 
   bool parameter = false;
   bool declared = false;
@@ -86,7 +100,7 @@ void Tape::keep_overwritten(Pending& pending, std::size_t position) {
 // A small write to a table is not worth a copy of the table, unless the copy is rare or the write may be replayed.
 bool Tape::is_worth_copying(const Pending& pending, PyObject* target) {
   if (!pending.writes_few_finite || std::ranges::any_of(pending.entry->arguments, &Argument::needs_grad)) return true;
-  if (context_.origins.of_bad(target).is_valid()) return true;
+  if (context_.origins.of_bad(target).is_valid() && !context_.origins.is_placeholder(target)) return true;
   copy_allowance_ = std::min(copy_allowance_, 2 * Entries::kBudget);
   const std::int64_t bytes = context_.torch.bytes(target);
   if (bytes > copy_allowance_) return false;
@@ -126,15 +140,17 @@ void Tape::before_update(Pending& pending, bool declared) {
   begin_manual_update(marks);
 }
 
-void Tape::after_update(Pending& pending) {
+void Tape::after_update(const Invocation& call, Pending& pending) {
   const Entry& entry = *pending.entry;
   std::vector<nb::object>& targets = pending.outputs;
   for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
     if (entry.arguments[i].written) targets.push_back(pending.inputs[i]);
   }
-  if ((entry.traits & kMarks) != 0) {
-    entries_.unassign(targets.front().ptr());
-  } else if (!pending.put_off && !pending.writes_few_finite && any_bad(targets, false)) {
+  if ((entry.traits & kMarks) != 0) return entries_.unassign(targets.front().ptr());
+  if (pending.put_off) return;
+  const bool may_be_part = targets.size() == 1 && context_.torch.count(targets.front().ptr()) > kFewValues;
+  const std::optional<ArrayView> view = may_be_part ? view_on_host(targets.front().ptr()) : std::nullopt;
+  if (view && is_float(view->dtype) ? is_bad(written_part(call, *view)) : any_bad(targets, false)) {
     hooks.attr("after_bad_update")(pending.entry, as_list(pending.inputs));
   }
 }

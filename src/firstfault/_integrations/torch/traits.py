@@ -31,6 +31,7 @@ _IN_PLACE = """
 _MOVES = """
     clone copy_ to type type_as float double half bfloat16 cpu contiguous cat concat as_tensor tensor __setitem__
     mul mul_ __mul__ __rmul__ __imul__ div div_ __truediv__ __itruediv__ __idiv__ index_select gather take
+    index_put_ index_copy_ index_fill_ put_ scatter_
 """
 _ALLOCATES = """
     empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones full
@@ -59,6 +60,10 @@ _BY_NAME = {
     Trait.DIVIDES: _DIVIDES,
     Trait.INVERTS: "reciprocal reciprocal_ rsqrt rsqrt_",
     Trait.RAISES: "pow pow_",
+    Trait.WRITES_AT_SUBSCRIPT: "__setitem__ index_put_ _index_put_impl_ embedding_renorm_",
+    Trait.WRITES_ALONG_AXIS: "index_add_ index_copy_ index_fill_ index_reduce_ scatter_ scatter_add_ scatter_reduce_",
+    Trait.WRITES_AT_POSITIONS: "put_",
+    Trait.ADDS: "add_ sub_ subtract_ __iadd__ __isub__",
 }
 _OF_NAME: dict[str, int] = {}
 for _trait, _names in _BY_NAME.items():

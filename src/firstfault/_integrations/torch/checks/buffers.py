@@ -13,12 +13,14 @@ from torch import Tensor
 
 from firstfault import _native
 from firstfault._base.catalogue import Message
+from firstfault._base.findings import Finding
+from firstfault._base.source import Place
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import compat, tensors
 from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.diagnose.plan import Sign, place_of
 from firstfault._integrations.torch.names import Names
-from firstfault._native import Entry, Stats
+from firstfault._native import Entry, Stats, Worst
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
@@ -28,12 +30,23 @@ if TYPE_CHECKING:
 class Slot:
     """What is known of one buffer."""
 
+    position: int
     name: str
     before: str  # what it held when it was last seen valid: "unknown", "finite" or "infinite"
     is_variance: bool
     is_accepted: bool  # what is wrong with it has been reported, or is as the program made it
     began_as_nan: bool  # which stands for "not set yet"
     stamp: tuple[int, int] | None = None  # of a large buffer on a device, when it was last read
+
+    @property
+    def tolerated(self) -> Worst:
+        """Return the worst value that the buffer may hold with nothing to report."""
+        if self.is_accepted or self.is_variance:
+            return Worst.nan if self.is_accepted else Worst.finite
+        if self.before == "infinite":
+            return Worst.inf
+        is_mask = _native.check_state(self.name, Stats(count=2, inf=1, negative_inf=1), "finite") is None
+        return Worst.negative_inf if is_mask else Worst.finite
 
 
 class BufferChecks:
@@ -119,6 +132,17 @@ class BufferChecks:
                     slot.before, slot.is_accepted = "finite", False
                 else:
                     self._report(slot, buffer, stats, entry, outputs)
+                self.buffers.tolerate(slot.position, slot.tolerated)
+
+    def finish(self, checker: ThreadChecker) -> None:
+        """Read what is left of the buffers that are read a part at a time, if they are this thread's."""
+        for position in self.buffers.check_rest() if checker is self._checker() else ():
+            slot, buffer = self._slots[position], self.buffers.get(position)
+            explanation = _native.check_state(slot.name, tensors.stats_of(buffer), slot.before)
+            if explanation is not None and not slot.is_accepted and not checker.diagnoser.is_quiet:
+                calls = [entry for entry in checker.tape.entries() if entry.callable is self._model()]
+                seen = _seen(buffer, slot.name, explanation, place_of(calls[-1]) if calls else Place(), None)
+                checker.diagnoser.handle(Diagnosis(seen, stored=[buffer]), ending=True)
 
     def _add(self, module: torch.nn.Module, key: str, name: str) -> None:
         is_variance = _native.check_state(name, Stats(count=1, min=-1.0, max=-1.0)) is not None
@@ -129,7 +153,10 @@ class BufferChecks:
             stats = tensors.stats_of(module._buffers[key])
         before = "unknown" if not stats.count else "infinite" if stats.inf and not is_variance else "finite"
         is_placeholder = stats.nan == stats.count > 0 and not is_variance
-        self._slots.append(Slot(name, before, is_variance, is_accepted=is_placeholder, began_as_nan=is_placeholder))
+        slot = Slot(
+            len(self._slots), name, before, is_variance, is_accepted=is_placeholder, began_as_nan=is_placeholder
+        )
+        self._slots.append(slot)
 
     def _report(self, slot: Slot, buffer: Tensor, stats: Stats, entry: Entry, outputs: list[Tensor]) -> None:
         checker = self._checker()
@@ -140,13 +167,15 @@ class BufferChecks:
         copy = next((then for now, then in self.earlier() if now is buffer), None)
         was_valid = copy is not None and _native.check_state(slot.name, tensors.stats_of(copy), slot.before) is None
         session, peers = checker.session, checker.diagnoser.peers
+        is_late = not was_valid and self.buffers.is_late(slot.position)
         parameters = None if (model := self._model()) is None else list[Tensor](model.parameters())
 
         def diagnose() -> Diagnosis | None:
-            diagnosis = _diagnose(checker, buffer, slot.name, explanation, entry, outputs, was_valid)
+            diagnosis = _diagnose(checker, buffer, slot.name, explanation, entry, outputs, was_valid, is_late)
             slot.before = "infinite" if diagnosis is None else slot.before
             is_skipped = diagnosis and session.policy == "skip" and not session.rule_for(diagnosis.finding)
             slot.is_accepted = diagnosis is not None and not is_skipped
+            self.buffers.tolerate(slot.position, slot.tolerated)
             return diagnosis
 
         # The other ranks cannot be asked before the update.
@@ -176,6 +205,16 @@ def _is_due(slot: Slot, buffer: Tensor) -> bool:
     return before != slot.stamp
 
 
+def _seen(buffer: Tensor, name: str, explanation: Message, place: Place, step: int | None) -> Finding:
+    """Return the finding of an invalid buffer. `step` is the one that wrote the value, if that is known."""
+    name = Names().tensor(buffer) or name
+    seen = finding_of(explanation, "silent", "observed", place, phase="state", step=step)
+    seen.tensor, seen.operands = name, [tensors.describe(name, buffer)]
+    if step is None:
+        seen.notes.append("compiled or native code writes to it, so it is read in parts, and the value may be older")
+    return seen
+
+
 def _diagnose(
     checker: ThreadChecker,
     buffer: Tensor,
@@ -184,13 +223,13 @@ def _diagnose(
     entry: Entry,
     outputs: list[Tensor],
     was_valid: bool,
+    is_late: bool,
 ) -> Diagnosis | None:
-    name = Names().tensor(buffer) or name
     stats = tensors.stats_of(buffer)
     writers = [call for call in checker.tape.entries() if any(a.written and a.value is buffer for a in call.arguments)]
     culprit = entry if was_valid or not writers else writers[-1]
-    seen = finding_of(explanation, "silent", "observed", place_of(culprit), phase="state", step=culprit.step)
-    seen.tensor, seen.operands = name, [tensors.describe(name, buffer)]
+    seen = _seen(buffer, name, explanation, place_of(culprit), None if is_late else culprit.step)
+    name = seen.tensor or name
     if not stats.bad:
         return Diagnosis(seen, stored=[buffer])
     plans = checker.plans(Sign.BUFFER if culprit is entry else Sign.OUTPUT, [culprit], suspects=[buffer])

@@ -66,7 +66,6 @@ class ThreadChecker:
         self.bad_output = self._flushed(self.evaluation.bad_output)
         self.bad_reading = self._flushed(self.evaluation.bad_reading)
         self.follow, self.updating_by_hand = self.evaluation.follow, self.by_hand.updating
-        self.step, self.after_step, self.blowing_up = self.steps.step, self.steps.after, self.steps.blowing_up
         self._inspection: Inspection | None = None
         self._device: DeviceChecks | None = None
         self.later_entries: list[Entry] = []  # while a check that is read late has put the tape back

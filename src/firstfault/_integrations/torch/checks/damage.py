@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -35,9 +37,11 @@ def stop_after_ignored(checker: ThreadChecker) -> bool:
     return checker.diagnoser.has_ignored
 
 
-def _newly_bad(optimizer: Optimizer, progress: OptimizerProgress) -> Iterator[tuple[Tensor, _native.Stats]]:
-    for parameter in parameters_of(optimizer):
-        if parameter.grad is None or (stats := tensors.stats_if_bad(parameter)) is None:
+def _newly_bad(
+    optimizer: Optimizer, progress: OptimizerProgress, norms: Sequence[float] = ()
+) -> Iterator[tuple[Tensor, _native.Stats]]:
+    for parameter, norm in zip(parameters_of(optimizer), norms or itertools.repeat(math.nan), strict=False):
+        if not math.isnan(norm) or parameter.grad is None or (stats := tensors.stats_if_bad(parameter)) is None:
             continue
         known = progress.known_bad.get(id(parameter), _native.Stats())
         if stats.nan > known.nan or stats.inf > known.inf:
@@ -60,10 +64,17 @@ def at_trial_point(checker: ThreadChecker, optimizer: Optimizer, anomaly: Anomal
 
 
 def in_weights(
-    checker: ThreadChecker, optimizer: Optimizer, progress: OptimizerProgress, trial: Diagnosis | None
+    checker: ThreadChecker,
+    optimizer: Optimizer,
+    progress: OptimizerProgress,
+    trial: Diagnosis | None,
+    norms: Sequence[float] = (),
 ) -> Diagnosis | None:
-    """Diagnose the first weight that a step has made bad. `trial` is a diagnosis made before the step, if any."""
-    for parameter, stats in _newly_bad(optimizer, progress):
+    """Diagnose the first weight that a step has made bad.
+
+    `trial` is a diagnosis made before the step, if any. Weights whose `norms` are known to be finite are not read.
+    """
+    for parameter, stats in _newly_bad(optimizer, progress, norms):
         if trial is not None:
             return trial
         if tensors.any_bad([parameter.grad]) and stop_after_ignored(checker):

@@ -29,6 +29,7 @@ class OptimizerProgress:
 
     def __init__(self) -> None:
         self.history = _native.History()
+        self.weight_norms = _native.WeightNorms()
         self.place = Place()  # of the update
         self.known_bad: dict[int, _native.Stats] = {}  # parameters that were not finite before the optimizer had them
         self.needs_waiting = False  # its steps cannot be checked late

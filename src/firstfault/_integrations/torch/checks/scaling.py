@@ -43,7 +43,7 @@ class ScalerChecks:
 
     def __init__(self, checker: ThreadChecker) -> None:
         self._checker, self._diagnoser = checker, checker.diagnoser
-        self._streaks: dict[int, _Streak] = {}  # by optimizer
+        self.streaks: dict[int, _Streak] = {}  # by optimizer
         self._ended: list[_Streak] = []  # at most one, as each keeps its model alive
 
     def stepped(self, scaler: Any, optimizer: Optimizer, reached: bool) -> None:
@@ -51,7 +51,7 @@ class ScalerChecks:
         checker, diagnoser = self._checker, self._diagnoser
         # An optimizer that only wraps another may take its step where the tape does not see it.
         if reached or not any(scaler._found_inf_per_device(optimizer).values()):
-            self._streaks.pop(id(optimizer), None)
+            self.streaks.pop(id(optimizer), None)
             return
         if checker.session.stopped:
             checker.session.stop_again()
@@ -65,7 +65,7 @@ class ScalerChecks:
     def finish(self) -> None:
         """Report the streaks that the run ends in."""
         diagnoser = self._diagnoser
-        for streak in [*self._ended, *self._streaks.values()]:
+        for streak in [*self._ended, *self.streaks.values()]:
             if streak.last is None or diagnoser.is_quiet:
                 continue
             diagnosis = self._diagnose(streak)
@@ -79,8 +79,8 @@ class ScalerChecks:
     def skipped(self, scale: float, optimizer: Optimizer, scale_tensor: Tensor | None = None) -> None:
         """Count a skipped step, and report a streak that no scale will end."""
         checker, diagnoser = self._checker, self._diagnoser
-        if (streak := self._streaks.get(id(optimizer))) is None:
-            streak = self._streaks[id(optimizer)] = _Streak()
+        if (streak := self.streaks.get(id(optimizer))) is None:
+            streak = self.streaks[id(optimizer)] = _Streak()
             streak.owner = weakref.ref(optimizer, functools.partial(self._freed, id(optimizer)))
         streak.count, streak.scale, streak.scale_tensor = streak.count + 1, scale, scale_tensor
         streak.is_whole_run = (progress := diagnoser.optimizers.get(optimizer)) is None or not progress.steps
@@ -92,11 +92,11 @@ class ScalerChecks:
             anomaly = checker.gradients.anomaly(parameters_of(optimizer))
             streak.first, streak.last = streak.first or anomaly, anomaly if is_suspect else None
         if streak.last and (streak.count >= _ENDLESS or (streak.count >= _MANY and streak.scale <= _TINY_SCALE)):
-            del self._streaks[id(optimizer)]
+            del self.streaks[id(optimizer)]
             diagnoser.handle(_endless(streak, self._diagnose(streak)))
 
     def _freed(self, key: int, _: object) -> None:
-        if (streak := self._streaks.pop(key, None)) is not None and streak.last is not None:
+        if (streak := self.streaks.pop(key, None)) is not None and streak.last is not None:
             self._ended = [streak]
 
     def _diagnose(self, streak: _Streak) -> Diagnosis:

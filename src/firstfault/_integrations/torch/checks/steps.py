@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -26,10 +25,6 @@ if TYPE_CHECKING:
     from firstfault._integrations.torch.distributed.peers import Peers
 
 
-class _Dropped(BaseException):
-    """Leaves an optimizer's step from inside its closure, with the loss."""
-
-
 def _guards_itself(optimizer: Optimizer) -> bool:
     """Return whether its own `step` looks for NaN. Only its weights can then tell whether it let one through."""
     code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
@@ -38,7 +33,7 @@ def _guards_itself(optimizer: Optimizer) -> bool:
 
 
 class StepChecks:
-    """Checks the steps of one thread's optimizers."""
+    """Checks the steps of one thread's optimizers. The tape runs each step, and calls these methods by name."""
 
     def __init__(self, checker: ThreadChecker) -> None:
         self._checker, self._tape, self._diagnoser = checker, checker.tape, checker.diagnoser
@@ -48,42 +43,22 @@ class StepChecks:
         self._late: UpdateCheck | None = None  # the check of the step under way, if it is to be read late
         self.optimizer: Optimizer | None = None  # the one whose step is being checked
 
-    def step(self, step: Callable[..., Any], given: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run an optimizer's step between its checks, or leave it out if it is to be dropped."""
-        checker, optimizer, args = self._checker, given[0], given[1:]
-        if checker.session.stopped:
-            checker.session.stop_again()
-        closure = kwargs.get("closure", args[0] if args else None)
-        if callable(closure) and "closure" in kwargs:
-            kwargs = {**kwargs, "closure": self._watched(closure, optimizer)}
-        elif callable(closure):
-            args = (self._watched(closure, optimizer), *args[1:])
-        elif checker.guarded(self._defers, optimizer):
-            pass
-        elif (found_inf := getattr(optimizer, "found_inf", None)) is not None and found_inf:
-            return step(optimizer, *args, **kwargs)  # a fused optimizer, told by its GradScaler to do nothing
-        elif checker.guarded(self._before, optimizer):
-            return None
-        try:
-            result = step(optimizer, *args, **kwargs)
-        except _Dropped as dropped:
-            return dropped.args[0]
-        finally:
-            if (late := self._late) is not None:
-                self._late = None
-                late.remove_gate()
-        if late is None:
-            checker.guarded(self.after, optimizer)
-        else:
-            checker.guarded(self._after_late, late)
-        return result
+    def stop_again(self) -> None:
+        """Refuse a step of a run that has been stopped."""
+        if self._checker.session.stopped:
+            self._checker.session.stop_again()
+
+    def remove_gate(self) -> None:
+        """Take the gate of a check that is read late off the optimizer, whose step has returned or raised."""
+        if self._late is not None:
+            self._late.remove_gate()
 
     def check_in_backward(self, optimizer: Optimizer) -> None:
         """Report a bad gradient before a step in a backward hook uses it. Gradients on a device are not read."""
         checker, diagnoser = self._checker, self._diagnoser
         if diagnoser.is_quiet or not compat.is_in_backward():
             return
-        if not math.isnan(_native.survey_groups(optimizer.param_groups, True).largest):
+        if not math.isnan(_native.survey_gradients(optimizer.param_groups).largest):
             return
         parameters = parameters_on(self._tape)
         # Once a weight is bad, this only repeats what was reported then.
@@ -95,7 +70,9 @@ class StepChecks:
         diagnoser.handle(diagnosis, parameters=parameters)
 
     def finish(self) -> None:
-        """Report deferred faults, and optimizer state that has overflowed since it was last read."""
+        """Report deferred faults, and optimizer state and buffers that have turned bad since they were last read."""
+        for buffer_checks in list(self._diagnoser.buffers):
+            buffer_checks.finish(self._checker)
         if (peers := self._diagnoser.peers) is not None and (deferred := peers.take_deferred()):
             self._diagnoser.handle(deferred, ending=True)
         for optimizer, progress in list(self._diagnoser.optimizers.items()):
@@ -122,29 +99,9 @@ class StepChecks:
         self._tape.updated(counts)
         checker.updated(checker.context.steps)
 
-    def _watched(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
-        checker, evaluations, last_loss = self._checker, 0, None
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            nonlocal evaluations, last_loss
-            evaluations += 1
-            if evaluations > 1:
-                self._tape.release_backward_passes()
-            self._tape.resume()
-            try:
-                loss = closure(*args, **kwargs)
-            finally:
-                self._tape.pause()
-            if evaluations > 1:
-                checker.guarded(self._check_trial, optimizer, last_loss)
-            elif not checker.guarded(self._defers, optimizer) and checker.guarded(self._before, optimizer):
-                raise _Dropped(loss)
-            last_loss = loss.detach() if isinstance(loss, Tensor) else loss
-            return loss
-
-        return watched
-
-    def _defers(self, optimizer: Optimizer) -> bool:
+    def defers(self, optimizer: Optimizer) -> bool:
+        """Begin a check that is read late if the step is on a device, and return whether one was begun."""
+        self._late = None
         first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
         if first is None or not tensors.runs_behind(first):
             self._checker.catch_up()
@@ -152,11 +109,7 @@ class StepChecks:
         self._late = self._checker.device.begin_update(optimizer)
         return self._late is not None
 
-    def _after_late(self, update: UpdateCheck) -> None:
-        self._checker.device.end_update(update)
-        self.close(counts=True)
-
-    def _check_trial(self, optimizer: Optimizer, last_loss: object) -> None:
+    def check_trial(self, optimizer: Optimizer, last_loss: object) -> None:
         """Diagnose a line search's bad point now. It may step back, but the weights will be gone by then."""
         if (progress := self._diagnoser.optimizers.get(optimizer)) is not None:
             progress.needs_waiting = True
@@ -164,7 +117,7 @@ class StepChecks:
         if is_first and (anomaly := self._checker.gradients.anomaly(parameters_of(optimizer))):
             self._trial = damage.at_trial_point(self._checker, optimizer, anomaly, last_loss)
 
-    def _before(self, optimizer: Optimizer) -> bool:
+    def before(self, optimizer: Optimizer) -> bool:
         """Check the gradients that a step is about to use, and return whether it is to be dropped."""
         diagnoser, self._trial = self._diagnoser, None
         with assigned(self, "optimizer", optimizer):
@@ -174,7 +127,7 @@ class StepChecks:
                 if diagnoser.peers is not None:
                     diagnoser.peers.close()
                 return False
-            survey = tensors.completed(_native.survey_groups(optimizer.param_groups, True))
+            survey = tensors.completed(_native.survey_gradients(optimizer.param_groups))
             progress = diagnoser.optimizers.get(optimizer)
             if progress is None or not progress.follows(len(survey.norms)):
                 progress = self._register(optimizer)
@@ -204,7 +157,7 @@ class StepChecks:
         progress.known_bad = {id(p): stats for p in parameters if (stats := tensors.stats_if_bad(p))}
         progress.needs_waiting = _guards_itself(optimizer) or any(stats.nan for stats in progress.known_bad.values())
         self._checker.context.has_optimizer = True
-        self._checker.context.follow(optimizer, progress.history)
+        self._checker.context.follow(optimizer, progress.history, progress.weight_norms)
         return progress
 
     def _is_dropped(self, optimizer: Optimizer, finite: bool) -> bool:
@@ -243,15 +196,20 @@ class StepChecks:
     def after(self, optimizer: Optimizer) -> None:
         """Check the weights and the state that a step has left, and end it."""
         checker, diagnoser = self._checker, self._diagnoser
+        if (late := self._late) is not None:
+            self._late = None
+            checker.device.end_update(late)
+            return self.close(counts=True)
         diagnosis = None
         if not diagnoser.is_quiet and (progress := diagnoser.optimizers.get(optimizer)) is not None and progress.steps:
-            survey = tensors.completed(_native.survey_groups(optimizer.param_groups, False))
+            survey = tensors.completed(progress.weight_norms.measure(optimizer.param_groups))
             progress.history.weigh(survey.norms)
             if math.isnan(survey.largest):
-                diagnosis = damage.in_weights(checker, optimizer, progress, self._trial)
+                diagnosis = damage.in_weights(checker, optimizer, progress, self._trial, survey.norms)
             if diagnosis is None and self._near_overflow:
                 diagnosis = checker.clips.inside_optimizer(parameters_of(optimizer), self._norms)
-            if diagnosis is None and (self._near_overflow or progress.steps % _native.Tape.STATE_PERIOD == 1):
+            if diagnosis is None and (self._near_overflow or progress.weight_norms.is_state_due(progress.steps)):
+                progress.weight_norms.state_checked()
                 diagnosis = damage.in_state(checker, optimizer, checker.context.steps if self._near_overflow else None)
         try:
             if diagnosis is not None:

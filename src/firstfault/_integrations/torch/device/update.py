@@ -74,7 +74,7 @@ class UpdateCheck(DeferredCheck):
         """Measure what the step has left, and send all the values to the host."""
         rows = self._rows | {"weights": measure.norms(self.weights)}
         rows["gate"] = measure.numbers([] if self.gate is None else [self.gate])
-        is_due = self._progress.steps % _native.Tape.STATE_PERIOD == 0
+        is_due = self._progress.steps % _native.WeightNorms.STATE_PERIOD == 0
         if is_due and measure.are_measurable(state := self._state()):
             rows["state"] = measure.norms(state)
         # Only an optimizer from elsewhere may have a clip of its own.

@@ -38,11 +38,12 @@ def install(session: Session) -> None:
 
 def _hook_tables() -> Iterator[str]:
     """Hook all that the tape needs, and yield the name of whatever cannot be hooked."""
-    ignored, seen = int(Trait.IGNORED), set()
+    ignored, tracked, seen = int(Trait.IGNORED), int(Trait.WRITES_AT_SUBSCRIPT), set()
     for name, function in _functions():
         seen.add(name)
         hook = _native.hook_method if type(function) is types.MethodDescriptorType else _native.hook_function
-        if not (bits := traits.of_name(name)) & ignored and not hook(function, bits):
+        is_needed = not (bits := traits.of_name(name)) & ignored or bits & tracked
+        if is_needed and not hook(function, bits):
             yield name
     yield from (name for name in _EXPECTED if name not in seen)
     members = vars(compat.TensorBase)

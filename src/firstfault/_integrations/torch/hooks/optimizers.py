@@ -118,8 +118,9 @@ def _scaled_step(step: Function) -> Function:
             result = step(self, optimizer, *args, **kwargs)
         finally:
             tape.fused_scaling = False
-        with tape.paused:
-            checker.guarded(checker.scaling.stepped, self, optimizer, checker.context.epoch != epoch)
+        if not (reached := checker.context.epoch != epoch) or checker.scaling.streaks:
+            with tape.paused:
+                checker.guarded(checker.scaling.stepped, self, optimizer, reached)
         return result
 
     return wrapper
@@ -133,6 +134,6 @@ def _clipping(clip: Function) -> Function:
             listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             if not listed:  # PyTorch warns of an exhausted generator
                 return clip(parameters if isinstance(parameters, types.GeneratorType) else listed, *args, **kwargs)
-            return tape.hooks.clips.clip(clip, listed, args, kwargs)
+            return tape.clip(clip, listed, args, kwargs)
 
     return wrapper
