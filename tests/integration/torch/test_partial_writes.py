@@ -121,7 +121,7 @@ def test_the_rest_of_a_buffer_is_not_read(write):
 
 @every_write
 def test_a_skipped_step_is_taken_out_of_a_buffer(write):
-    model, report = outcome(lambda: train(Bank(write, BAD_STEP)), policy="skip", capsule_limit=0)
+    model, report = outcome(lambda: train(Bank(write, BAD_STEP)), on_fault="skip", capsule_limit=0)
     wanted = torch.zeros(ROWS, WIDTH)
     for step in set(range(STEPS)) - {BAD_STEP}:
         write(wanted, rows_of(step), values_of(step, None))
