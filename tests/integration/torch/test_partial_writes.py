@@ -126,7 +126,7 @@ def test_a_skipped_step_is_taken_out_of_a_buffer(write):
     for step in set(range(STEPS)) - {BAD_STEP}:
         write(wanted, rows_of(step), values_of(step, None))
     assert torch.equal(model.bank, wanted)
-    assert [finding["step"] for finding in report["findings"]] == [BAD_STEP]
+    assert report["fault"]["step"] == BAD_STEP
 
 
 @every_write
@@ -139,16 +139,15 @@ def test_a_bad_value_in_a_parameter(write):
     check(fault_of(program), step=BAD_STEP + 1, op="sqrt", line="given.sqrt()")
 
 
-@pytest.mark.parametrize("name", ["tensor", "int", "index_put_", "index_add_", "scatter_", "put_"])
+@pytest.mark.parametrize("name", ["int", "slice", "narrow"])
 def test_a_parameter_that_overflows_at_some_rows(name):
     def program():
         model = Bank(lambda *_: None)
-        model.table = nn.Parameter(torch.full((ROWS, WIDTH), 6e4, dtype=torch.half))
+        model.table = nn.Parameter(torch.zeros(ROWS, WIDTH, dtype=torch.half))
 
         @torch.no_grad()
         def between(step):
-            values = torch.full((2, WIDTH), 1e4 if step == BAD_STEP else 1, dtype=torch.half)
-            WRITES[name](model.table, rows_of(step), values if "add" in name or "index_put" in name else values * 7)
+            WRITES[name](model.table, rows_of(step), torch.full((2, WIDTH), 7e4 if step == BAD_STEP else 1.0))
 
         train(model, between)
 

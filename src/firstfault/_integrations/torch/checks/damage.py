@@ -94,11 +94,12 @@ def _explain_update(
     name = names.parameter(parameter)
     finding = checker.diagnoser.isolated(lambda: rerun_update(optimizer, parameter, name, names)).result
     update = None if finding is None else (optimizer, parameter, place)
+    evidence = evidence_of(optimizer, parameter, name)
+    has_bad_rate = not math.isfinite(evidence["settings"].get("lr", 0))
     if finding is not None:
         place = Place(finding.stack).inside(place)
         finding = dataclasses.replace(finding, location=place.location, stack=place.stack, context=place.context)
-    elif stats.nan or stats.inf == stats.count or stats.negative_inf < stats.inf:
-        evidence = evidence_of(optimizer, parameter, name)
+    elif stats.nan or stats.inf == stats.count or stats.negative_inf < stats.inf or has_bad_rate:
         explanation = tensors.already_bad(parameter, "parameter", evidence.pop("tensor"), **evidence)
         finding = finding_of(explanation, kind_of(stats), "observed", place, phase="optimizer")
     else:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from firstfault import _native
@@ -103,6 +104,8 @@ class Replay:
         self._outputs: dict[int, list[Tensor]] = {}
         self._modules = plan.modules()
         self._buffers: set[int] = set()
+        buffers = (buffer for root in self._modules for buffer in root.buffers())
+        self._has_inference_buffers = any(not is_lazy(buffer) and buffer.is_inference() for buffer in buffers)
         self._homes: dict[int, tuple[torch.nn.Module, str]] = {}  # of buffers, which a module may replace
         self._activations = None if graph else frugal.DroppedActivations()
         self.drops_gradients = frugal.only_accumulates(plan)
@@ -213,6 +216,8 @@ class Replay:
         if call.host_rng is not None:
             call.host_rng.restore()
         with contextlib.ExitStack() as conditions:
+            if self._has_inference_buffers and not call.grad_enabled:  # which can be written in no other mode
+                conditions.enter_context(torch.inference_mode())
             conditions.enter_context(torch.set_grad_enabled(call.grad_enabled))
             for device, dtype in call.autocast.items():
                 conditions.enter_context(torch.autocast(device, dtype, cache_enabled=False))

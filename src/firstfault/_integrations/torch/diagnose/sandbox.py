@@ -66,7 +66,7 @@ class Sandbox(contextlib.ExitStack):
             if (watching := guard.current()) is not None and tensor.is_cpu:
                 watching.check_address(key[1])
             self._saved.add(key)
-            self.callback(_tolerantly, tensor.data.copy_, tensor.detach().clone())
+            self.callback(_tolerantly, _put_back, tensor.data, tensor.detach().clone())
 
     def set_gradient_aside(self, leaf: Tensor, *, clear: bool) -> None:
         """Save a leaf's gradient, and with `clear` remove it."""
@@ -120,6 +120,11 @@ def uncompiled() -> Iterator[None]:
     compiles = hasattr(torch.compiler, "set_stance") and "_dynamo" in vars(torch)
     with torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext():
         yield
+
+
+def _put_back(tensor: Tensor, values: Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.copy_(values)
 
 
 def _refill(container: Any, contents: Any) -> None:
