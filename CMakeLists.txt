@@ -15,9 +15,9 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
 # NOMINSIZE: the tape's per-call path lives here, and nanobind would otherwise compile it for size.
-nanobind_add_module(_extension NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+nanobind_add_module(_extension NOMINSIZE LTO NB_SUPPRESS_WARNINGS ${binding_sources})
 target_compile_features(_extension PRIVATE cxx_std_20)
-target_compile_options(_extension PRIVATE -Wall -Wextra)
+target_compile_options(_extension PRIVATE -Wall -Wextra -fno-plt)
 target_include_directories(_extension PRIVATE bindings)
 target_link_libraries(_extension PRIVATE firstfault::engine)
 install(TARGETS _extension LIBRARY DESTINATION firstfault/_native)

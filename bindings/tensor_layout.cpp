@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <span>
 #include <stdexcept>
 
 namespace nb = nanobind;
@@ -167,6 +169,32 @@ void TensorLayout::find_memory(nb::handle torch) {
 }
 
 std::int64_t TensorLayout::item_size(std::uintptr_t impl) const { return element_type(type(impl)).size; }
+
+bool TensorLayout::is_plainly_below(std::uintptr_t impl, float limit) const {
+  constexpr std::int64_t kFew = 256;
+  const std::optional<DType> dtype = element_type(type(impl)).dtype;
+  const std::size_t rank = field_at(impl, rank_);
+  const std::uintptr_t memory = storage(impl);
+  if (!is_ordinary(impl) || !dtype || rank > kInlineRank || memory == 0) return false;
+  if (*dtype != DType::float32 || count(impl) > kFew) return !is_float(*dtype);
+  std::int64_t length = 1;
+  for (std::size_t axis = rank; axis > 0; --axis) {
+    const auto size = field_at<std::int64_t>(impl, rank_ + axis * kWord);
+    if (size != 1 && field_at<std::int64_t>(impl, rank_ + (axis + kInlineRank) * kWord) != length) return false;
+    length *= size;
+  }
+  const auto* data = field_at<const float*>(memory, data_);
+  const auto start = field_at<std::int64_t>(impl, offset_);
+  if (data == nullptr || (start + length) * std::int64_t{sizeof(float)} > field_at<std::int64_t>(memory, capacity_)) {
+    return false;
+  }
+  // As integers, which neither raise a floating-point flag nor keep the loop from being vectorised.
+  const auto magnitude = [](float value) { return std::bit_cast<std::int32_t>(value) & INT32_MAX; };
+  if (length == 1) return magnitude(data[start]) < magnitude(limit);
+  int beyond = 0;
+  for (const float value : std::span(data + start, length)) beyond |= magnitude(value) >= magnitude(limit) ? 1 : 0;
+  return beyond == 0;
+}
 
 bool TensorLayout::describe(std::uintptr_t impl, ArrayView& view) const {
   const auto& [dtype, size] = element_type(type(impl));

@@ -51,6 +51,9 @@ class TensorLayout {
   [[nodiscard]] bool is_on_host(std::uintptr_t impl) const { return (keys(impl) & host_keys_) != 0; }
   // Describes an ordinary tensor. Returns false if the engine lacks its type, or its memory has been freed.
   bool describe(std::uintptr_t impl, ArrayView& view) const;
+  // Returns true if an ordinary tensor holds no floats, or a few float32 values in a row that are all smaller than
+  // `limit`. False tells nothing. For a small result, this costs a fifth of describing it.
+  [[nodiscard]] bool is_plainly_below(std::uintptr_t impl, float limit) const;
 
  private:
   TensorLayout() = default;

@@ -102,8 +102,8 @@ bool is_tensor(PyObject* object) {
 }
 
 std::optional<ArrayView> view_tensor(PyObject* tensor) {
-  std::optional<ArrayView> view;
-  if (is_tensor(tensor) && !fill(*loaded_torch, tensor, view.emplace())) view.reset();
+  std::optional<ArrayView> view(std::in_place);
+  if (!is_tensor(tensor) || !fill(*loaded_torch, tensor, *view)) view.reset();
   return view;
 }
 

@@ -36,7 +36,6 @@ void Tape::capture(const Invocation& call, Pending& pending) {
   entry.traits = traits;
   pending.has_keywords = call.kwargs != nullptr;
   entry.grad_enabled = torch.grad_enabled();
-  entry.bytes = kEntryBytes;
   if (entry.kind != Kind::backward) entry.autocast = condition.autocast;
   // The program must be able to free a model by deleting it. A loss made on the spot has no other owner.
   entry.weak = call.kind == Kind::module && !torch.is_light(call.subject);
@@ -183,7 +182,7 @@ void Tape::commit(Pending& pending) {
   if (entry.id >= 0) return;
   if (entry.constant) {
     entry.make_constant();
-    entry.bytes = kEntryBytes;
+    entry.bytes = 0;
   }
   bool has_foreign = false;
   for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
@@ -207,7 +206,7 @@ void Tape::commit(Pending& pending) {
   const bool after_update =
       manual_update_ && manual_update_counts_ && (entry.lineage & (kFromModel | kFromGradient)) == 0;
   entry.step = context_.steps + (after_update ? 1 : 0);
-  unreleased_bytes_ += entry.bytes;
+  unreleased_bytes_ += entry.bytes + kEntryBytes;
   entry.notes = context_.notes();
   entry.stack.clear();
   entry.stack.fill(context_.loop_variables);

@@ -26,6 +26,7 @@ Buffers& buffers_of(nb::handle watcher) { return nb::cast<Buffers&>(nb::handle(P
 bool Tape::any_bad(const std::vector<nb::object>& tensors, bool allow_negative_infinity) {
   std::vector<nb::object> elsewhere;
   for (const nb::object& tensor : tensors) {
+    if (context_.torch.is_plainly_below(tensor.ptr())) continue;
     std::optional<ArrayView> view = view_on_host(tensor.ptr());
     if (!view) view = view_sparse_values(tensor.ptr());
     if (!view) {
@@ -40,6 +41,8 @@ bool Tape::any_bad(const std::vector<nb::object>& tensors, bool allow_negative_i
 
 bool Tape::reads_finite_number(const Invocation& call) const {
   if ((call.traits & kReadsOut) == 0 || following || behind || call.size() == 0) return false;
+  const Torch& torch = context_.torch;
+  if (torch.is_plain(call[0]) && torch.count(call[0]) == 1 && torch.is_plainly_below(call[0])) return true;
   const std::optional<ArrayView> view = view_on_host(call[0]);
   return view && (!is_float(view->dtype) || (view->count() == 1 && std::isfinite(view->at(0))));
 }
@@ -154,6 +157,8 @@ void Tape::check_after(const Invocation& call, Pending& pending, PyObject* resul
     hooks.attr("bad_output")(pending.entry, as_list(pending.inputs), as_list(pending.outputs));
   } else if (pending.held > Entries::kBudget) {
     entry.make_constant();
+  } else if (call.kind == Kind::module) {
+    entries_.settle();
   }
 }
 
@@ -170,9 +175,9 @@ void Tape::note_origins(const Pending& pending, PyObject* result) {
   if (entry.grad_enabled && std::ranges::any_of(entry.arguments, &Argument::needs_grad)) return;
   if (pending.writes_few_finite) {  // which can only have removed the last bad value
     PyObject* target = pending.inputs.front().ptr();
-    if (!context_.origins.of_bad(target).is_valid() || context_.origins.is_still_bad(target)) return;
+    if (!context_.origins.of_bad(target).is_valid() || context_.origins.is_still_bad(target)) return entries_.settle();
   }
-  context_.origins.note(entry, pending.inputs, pending.outputs);
+  if (context_.origins.note(entry, pending.inputs, pending.outputs)) entries_.settle();
 }
 
 void Tape::after_backward(Pending& pending) {

@@ -25,10 +25,10 @@ class Conditions {
   Conditions(const Torch& torch, nb::object ask) : torch_(torch), keys_(torch.thread_keys()), ask_(std::move(ask)) {}
 
   const Condition& now() {
-    if (*keys_ == Keys{}) return plain_;
+    if (((*keys_)[0] | (*keys_)[1]) == 0) return plain_;
     if (torch_.has_dispatch_mode()) return under_mode_ = ask();  // all modes share one key
     const auto is_present = [&](const Known& known) {
-      return known.keys == *keys_ && (!known.condition.autocast.is_valid() || known.types == autocast_types());
+      return known.keys[0] == (*keys_)[0] && known.keys[1] == (*keys_)[1] && (!known.condition.autocast.is_valid() || known.types == autocast_types());
     };
     if (const auto at = std::ranges::find_if(known_, is_present); at != known_.end()) return at->condition;
     if (known_.size() == kMostKnown) known_.clear();

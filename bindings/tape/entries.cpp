@@ -15,7 +15,8 @@ constexpr std::size_t kRecent = 32;
 // A chain that is longer is a loop over rows or batches, which would make the tape grow without limit.
 constexpr int kDeepestFromBatch = 256;
 constexpr std::size_t kMostRecycledArguments = 8;
-constexpr std::size_t kMostSpare = 1 << 13;
+// A tape with more calls than this crowds the program's own data out of the processor's cache.
+constexpr EntryId kLong = 256;
 constexpr std::size_t kCacheLine = 64, kAhead = 12;
 
 bool is_spare(const std::shared_ptr<Entry>& entry) {
@@ -55,11 +56,12 @@ void Entry::reset() {
   callable.reset();
   autocast.reset();
   notes.reset();
-  static_cast<EntryFacts&>(*this) = {};
+  static constexpr EntryFacts kBlank;  // a temporary would be built in pieces and read back whole, which stalls
+  static_cast<EntryFacts&>(*this) = kBlank;
 }
 
 std::shared_ptr<Entry> Entries::make() {
-  if (spare_.empty()) return std::make_shared<Entry>();
+  if (spare_.empty()) return make_pooled<Entry>();
   std::shared_ptr<Entry> entry = std::move(spare_.back());
   spare_.pop_back();
   if (spare_.size() > 2) {
@@ -72,7 +74,7 @@ std::shared_ptr<Entry> Entries::make() {
 
 void Entries::recycle(std::shared_ptr<Entry> entry) {
   if (entry.use_count() == 1 && entry->holds_objects) entry->reset();
-  if (is_spare(entry) && spare_.size() < kMostSpare) spare_.push_back(std::move(entry));
+  if (is_spare(entry)) spare_.push_back(std::move(entry));
 }
 
 void Entries::add(const std::shared_ptr<Entry>& entry) {
@@ -124,14 +126,25 @@ bool Entries::is_near_batch(const Entry& entry, std::int64_t step) const {
          step - entry.step <= kGenerationsKept;
 }
 
-void Entries::trim(std::int64_t step) {
-  sweep(generation_, step, false);
+void Entries::begin_generation() {
   ++generation_;
-  limit_ = bytes_ + std::max(kBudget, bytes_ / 2);
+  generation_start_ = next_id_;
+  settled_ = 0;
 }
 
-void Entries::updated(std::int64_t step) {
-  ++generation_;
+void Entries::trim(std::int64_t step) {
+  const bool was_settled = is_settled();
+  sweep(generation_, step, std::nullopt);
+  // Each sweep passes over the calls that last, so the more there are of those, the rarer it is.
+  const auto lasting = std::ranges::lower_bound(entries_, generation_start_, {}, &Entry::id) - entries_.begin();
+  begin_generation();
+  limit_ = bytes_ + std::max(kBudget, bytes_ / 2);
+  most_calls_ = std::max(kUsualCalls, 2 * lasting);
+  most_settled_ = was_settled ? std::max(kLong, 2 * lasting) : most_calls_;
+}
+
+void Entries::updated(std::int64_t step, bool had_backward) {
+  begin_generation();
   if (std::exchange(has_borrowed_, false)) {
     for (const auto& entry : std::vector(entries_)) {
       if (!entry->holds_borrowed) continue;
@@ -139,8 +152,10 @@ void Entries::updated(std::int64_t step) {
       if (entry->kind == Kind::compound) entry->callable = nb::none();
     }
   }
-  sweep(generation_ - kGenerationsKept, step, true);
+  const std::int64_t oldest = generation_ - kGenerationsKept;
+  sweep(oldest, step, had_backward && std::ssize(entries_) > kLong ? generation_ - 1 : oldest);
   limit_ = kBudget;
+  most_calls_ = most_settled_ = kUsualCalls;
 }
 
 // It walks the tape backwards, and not the graph, so that entries can be fetched ahead.
@@ -177,6 +192,7 @@ void Entries::clear() {
   borrowed_.clear();
   bytes_ = 0;
   limit_ = kBudget;
+  most_calls_ = most_settled_ = kUsualCalls;
 }
 
 // The batch itself stays, so that its bad rows can be recognised at the end of a chain that is too long to keep.
@@ -190,7 +206,8 @@ void Entries::mark_latest_batch(std::int64_t step) {
   }
 }
 
-void Entries::sweep(std::int64_t oldest, std::int64_t step, bool after_update) {
+void Entries::sweep(std::int64_t oldest, std::int64_t step, std::optional<std::int64_t> whole) {
+  const bool after_update = whole.has_value();
   const auto mark = [&](Entry* entry, bool however_old) {
     if (entry != nullptr && (however_old || entry->generation >= oldest || is_near_batch(*entry, step))) {
       entry->marked = true;
@@ -214,14 +231,14 @@ void Entries::sweep(std::int64_t oldest, std::int64_t step, bool after_update) {
     prefetch_before(i, !after_update);
     Entry& entry = *entries_[i];
     entry.pinned = entry.pinned && !after_update;
-    const bool is_recent = entry.generation >= oldest && (after_update || i + kRecent >= entries_.size());
+    const bool is_recent = whole ? entry.generation >= *whole : entry.generation >= oldest && i + kRecent >= entries_.size();
     if (!std::exchange(entry.marked, false) && !entry.pinned && !is_recent) {
       if (Entry*& indexed = latest_[entry.id % kIndexed]; indexed == &entry) indexed = nullptr;
-      (is_spare(entries_[i]) && spare_.size() < kMostSpare ? spare_ : holding).push_back(std::move(entries_[i]));
+      (is_spare(entries_[i]) ? spare_ : holding).push_back(std::move(entries_[i]));
       continue;
     }
     bytes_ += entry.bytes;
-    if (after_update && entry.oldest_read >= oldest) continue;
+    if (whole && entry.oldest_read >= *whole) continue;
     for (const Argument& argument : entry.arguments) {
       Entry* producer = find_before(argument.producer, i);
       mark(producer, !argument.value.is_valid() || (argument.needs_grad && awaits_backward(producer)));

@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
+#include "pool.h"
 #include "tape/borrowed.h"
 #include "tape/invocation.h"
 #include "tape/random_state.h"
@@ -76,12 +78,12 @@ struct EntryFacts {
 // Holds enough of one call to run it again.
 struct Entry : EntryFacts {
   nb::object callable;              // a weak reference if `weak`
-  std::vector<Argument> arguments;  // the holes of `frozen` in order, then the enclosed tensors
+  PooledVector<Argument> arguments;  // the holes of `frozen` in order, then the enclosed tensors
   FrozenArguments frozen;
   Stack stack;
   nb::object autocast, notes;
   RandomState::Shared rng;
-  std::vector<EntryId> neighbours;  // module calls that may have made a foreign argument
+  PooledVector<EntryId> neighbours;  // module calls that may have made a foreign argument
 
   void make_constant();
   // Empties it for another call, and keeps its vectors' memory.
@@ -121,10 +123,16 @@ class Entries {
 
   // A call holds the values that it takes from an earlier generation, so no chain of calls grows for ever.
   [[nodiscard]] std::int64_t generation() const { return generation_; }
-  [[nodiscard]] bool over_budget() const { return bytes_ > limit_; }
+  [[nodiscard]] bool over_budget() const {
+    return bytes_ > limit_ || next_id_ - generation_start_ > (is_settled() ? most_settled_ : most_calls_);
+  }
+  // Notes that the latest call's results have been checked, so that no replay will have to go through it. A generation
+  // of such calls alone is short, and stays in the processor's cache.
+  void settle() { ++settled_; }
   // Forgets the calls that no live tensor descends from, and begins a generation.
   void trim(std::int64_t step);
-  void updated(std::int64_t step);
+  // `had_backward` says that the update's gradients come from the calls since the one before it.
+  void updated(std::int64_t step, bool had_backward);
   // Notes that a backward pass has been through the calls behind it.
   void consume(Entry& root);
   void clear();
@@ -135,6 +143,7 @@ class Entries {
 
  private:
   static constexpr EntryId kIndexed = 1 << 13;
+  static constexpr EntryId kUsualCalls = 4096;
 
   PyObject*& held_at(PyObject* tensor) { return held_[reinterpret_cast<std::uintptr_t>(tensor) % held_.size()]; }
   // Finds an entry that lies before this position, if anywhere.
@@ -145,9 +154,12 @@ class Entries {
   }
   [[nodiscard]] Entry* search(EntryId id, std::size_t end) const;
   void prefetch_before(std::size_t position, bool arguments) const;
+  [[nodiscard]] bool is_settled() const { return settled_ >= next_id_ - generation_start_; }
+  void begin_generation();
   void mark_latest_batch(std::int64_t step);
-  // Forgets the calls that nothing needs. After an update, all those from the generation `oldest` on are kept.
-  void sweep(std::int64_t oldest, std::int64_t step, bool after_update);
+  // Forgets the calls that nothing needs. Live tensors keep theirs from the generation `oldest` on. After an update, all
+  // calls from the generation `whole` on are kept.
+  void sweep(std::int64_t oldest, std::int64_t step, std::optional<std::int64_t> whole);
 
   std::vector<std::shared_ptr<Entry>> entries_, spare_;
   std::vector<Entry*> latest_ = std::vector<Entry*>(kIndexed);  // by id; null where it has been forgotten
@@ -155,13 +167,16 @@ class Entries {
   bool has_borrowed_ = false;  // some entry holds borrowed memory
   Slots slots_;
   std::array<PyObject*, 127> held_{};
-  std::unordered_map<std::int64_t, EntryId> writes_;
+  std::pmr::unordered_map<std::int64_t, EntryId> writes_{&pool()};
   std::unordered_map<PyObject*, std::weak_ptr<BorrowedTensor>> borrowed_;
   EntryId next_id_ = 0;
   std::int64_t batch_number_ = 0;
   std::int64_t generation_ = 0;
   std::int64_t bytes_ = 0;
   std::int64_t limit_ = kBudget;
+  EntryId most_calls_ = kUsualCalls, most_settled_ = kUsualCalls;  // in this generation
+  EntryId generation_start_ = 0;
+  EntryId settled_ = 0;  // of this generation's calls
 };
 
 }  // namespace firstfault::python

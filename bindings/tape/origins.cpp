@@ -97,15 +97,19 @@ nb::object Origins::inherited(const std::vector<nb::object>& inputs) {
   return first;
 }
 
-void Origins::note(const Entry& entry, const std::vector<nb::object>& inputs, const std::vector<nb::object>& outputs) {
+bool Origins::note(const Entry& entry, const std::vector<nb::object>& inputs, const std::vector<nb::object>& outputs) {
   const bool aliases = (entry.traits & kAliases) != 0;
-  if ((aliases && empty()) || outputs.size() > kMostOutputs) return;
+  if ((aliases && empty()) || outputs.size() > kMostOutputs) return aliases;
   nb::object origin = bad_.empty() ? nb::object() : inherited(inputs);
-  if (aliases && !origin.is_valid() && (inputs.empty() || !of_negative(inputs.front().ptr()).is_valid())) return;
+  if (aliases && !origin.is_valid() && (inputs.empty() || !of_negative(inputs.front().ptr()).is_valid())) return true;
+  const Torch& torch = Torch::shared();
+  bool is_all_finite = true;
   const bool writes = (entry.traits & kWrites) != 0;
   for (const nb::object& output : outputs) {
     if (writes && &output != &outputs.back() && output.is(outputs.back())) continue;  // returned, and listed as written
+    if (!negatives_matter && (!writes || bad_.empty()) && torch.is_plainly_below(output.ptr())) continue;
     std::optional<ArrayView> view = view_on_host(output.ptr());
+    is_all_finite = is_all_finite && view && view->count() <= kMostScanned;
     if (!view || !is_float(view->dtype)) continue;
     if (!writes && !inputs.empty() && inputs.front().is(output)) continue;
     const std::int64_t count = view->count();
@@ -125,10 +129,12 @@ void Origins::note(const Entry& entry, const std::vector<nb::object>& inputs, co
       }
       continue;
     }
+    is_all_finite = false;
     if (!origin.is_valid() && (aliases || (stats.nan == 0 && was_given_infinity(entry, inputs)))) continue;
     if (!origin.is_valid()) origin = new_origin(entry, inputs);
     bad_.set(storage_of(output.ptr()).ptr(), origin);
   }
+  return is_all_finite;
 }
 
 // A difference may be negative with good reason, so only a copy or a multiple inherits its sign.

@@ -16,7 +16,8 @@ namespace firstfault::python {
 class Origins {
  public:
   // Notes the outputs of a function's call. `inputs` are the tensors of the entry's arguments.
-  void note(const Entry& entry, const std::vector<nb::object>& inputs, const std::vector<nb::object>& outputs);
+  // Returns whether they are known to hold no new bad value.
+  bool note(const Entry& entry, const std::vector<nb::object>& inputs, const std::vector<nb::object>& outputs);
   // Passes the origin on after a call that is not taped, and that gave a tensor for a tensor, as `deepcopy` does.
   void pass_on(PyObject* from, PyObject* to);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 namespace firstfault::python {
 namespace {
@@ -14,7 +15,7 @@ const char* memory(std::uintptr_t address) { return reinterpret_cast<const char*
 
 // Calls `visit(address, size, position among all the regions' bytes)` for both ends of each region.
 template <class Visit>
-void for_each_end(const std::vector<Region>& regions, const Visit& visit) {
+void for_each_end(std::span<const Region> regions, const Visit& visit) {
   std::size_t start = 0;
   for (const auto& [address, size] : regions) {
     visit(address, std::min(size, kEnd), start);
@@ -23,7 +24,7 @@ void for_each_end(const std::vector<Region>& regions, const Visit& visit) {
   }
 }
 
-bool has_same_ends(const std::vector<Region>& regions, const std::string& ends) {
+bool has_same_ends(const std::vector<Region>& regions, const PooledBytes& ends) {
   const char* next = ends.data();
   bool same = true;
   for_each_end(regions, [&](std::uintptr_t address, std::size_t size, std::size_t /*position*/) {
@@ -32,7 +33,7 @@ bool has_same_ends(const std::vector<Region>& regions, const std::string& ends) 
   return same;
 }
 
-bool has_same_words(const std::vector<Region>& regions, const std::string& bytes) {
+bool has_same_words(const std::vector<Region>& regions, const PooledBytes& bytes) {
   std::size_t start = 0;
   for (const auto& [address, size] : regions) {
     const std::size_t middle = size / 2;
@@ -48,14 +49,15 @@ bool has_same_words(const std::vector<Region>& regions, const std::string& bytes
 
 RandomState::Shared RandomState::take(const std::vector<Region>& regions, const nb::list& generators,
                                       const Shared& last) {
-  const bool same_regions = last && last->words_->regions == regions;
+  const bool same_regions = last && std::ranges::equal(last->words_->regions, regions);
   if (same_regions && generators.empty() && has_same_ends(regions, last->ends_)) return last;
 
-  auto state = std::make_shared<RandomState>();
+  auto state = make_pooled<RandomState>();
   if (same_regions && has_same_words(regions, last->words_->bytes)) {
     state->words_ = last->words_;
   } else {
-    auto words = std::make_shared<Words>(regions);
+    auto words = make_pooled<Words>();
+    words->regions.assign(regions.begin(), regions.end());
     for (const auto& [address, size] : regions) state->new_bytes_ += static_cast<std::int64_t>(size);
     words->bytes.reserve(state->new_bytes_);
     for (const auto& [address, size] : regions) words->bytes.append(memory(address), size);
@@ -80,7 +82,7 @@ RandomState::Shared RandomState::take(const std::vector<Region>& regions, const 
 }
 
 std::string RandomState::regions() const {
-  std::string bytes = words_->bytes;
+  std::string bytes(words_->bytes);
   const char* next = ends_.data();
   for_each_end(words_->regions, [&](std::uintptr_t /*address*/, std::size_t size, std::size_t position) {
     std::memcpy(&bytes[position], std::exchange(next, next + size), size);

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "pool.h"
 #include "tape/torch_api.h"
 
 namespace firstfault::python {
@@ -32,12 +33,12 @@ class RandomState {
 
  private:
   struct Words {
-    std::vector<Region> regions;
-    std::string bytes;
+    PooledVector<Region> regions;
+    PooledBytes bytes;
   };
 
   std::shared_ptr<const Words> words_;
-  std::string ends_;
+  PooledBytes ends_;
   nb::object states_;
   std::int64_t new_bytes_ = 0;
 };

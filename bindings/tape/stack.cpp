@@ -5,19 +5,48 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <ranges>
+#include <span>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "frames.h"
 #include "tape/torch_api.h"
 
 namespace firstfault::python {
 
+// Names the target of a loop.
+struct Variable {
+  mutable nb::object name;          // for a global, the very object that is its key
+  int index;                        // among the locals, or -1 for a global
+  mutable Py_ssize_t position = 0;  // where a global was last found in its dictionary
+
+  [[nodiscard]] PyObject* in(const RunningFrame& frame) const {
+    if (index >= 0) return frame.local(index);
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    if (Py_ssize_t next = position; PyDict_Next(frame.globals(), &next, &key, &value) != 0 && key == name.ptr()) {
+      return value;
+    }
+    value = PyDict_GetItem(frame.globals(), name.ptr());
+    position = 0;
+    for (Py_ssize_t next = 0; value != nullptr && PyDict_Next(frame.globals(), &next, &key, nullptr) != 0;) {
+      if (PyUnicode_CheckExact(key) && PyUnicode_Compare(key, name.ptr()) == 0) {
+        name = nb::borrow(key);
+        break;
+      }
+      position = next;
+    }
+    return value;
+  }
+};
+
 // Describes one instruction of one function.
 struct Site {
   nb::object running;  // keeps the address of the frame's own code from being reused
   nb::object code;     // null for a frame that the interpreter has added
-  std::vector<std::pair<nb::object, int>> variables;
+  std::vector<Variable> variables;
 };
 
 // Describes a whole stack by its innermost frame. Equal stacks share one, so a capture stores one pointer.
@@ -77,11 +106,31 @@ class CallPaths {
  public:
   [[nodiscard]] bool is_full() const { return paths_.size() >= kMostPaths; }
 
+  // Returns the path of these frames, which are innermost first.
+  const CallPath* find(std::span<const RunningFrame> frames, nb::handle loop_variables) {
+    const CallPath* path = nullptr;
+    for (Latest* latest = latest_.data(); const RunningFrame& frame : std::views::reverse(frames)) {
+      PyCodeObject* code = frame.code();
+      const int offset = frame.offset();
+      if (latest->offset != offset || latest->code != code || latest->caller != path) {
+        *latest = {path, code, offset, extend(path, code, offset, loop_variables)};
+      }
+      path = latest++->path;
+    }
+    return path;
+  }
+
+ private:
+  struct Latest {
+    const CallPath* caller;
+    PyCodeObject* code;
+    int offset;
+    const CallPath* path;
+  };
+
   const CallPath* extend(const CallPath* caller, PyCodeObject* code, int offset, nb::handle loop_variables) {
+    if (const CallPath* known = bucket(caller, code, offset)) [[likely]] return known;
     const int depth = caller == nullptr ? 0 : caller->depth + 1;
-    const CallPath*& latest = latest_[depth];
-    if (!matches(latest, caller, code, offset)) latest = bucket(caller, code, offset);
-    if (latest != nullptr) return latest;
     const Site& site = site_at(code, offset, loop_variables);
     CallPath& path = paths_.emplace_back(caller, code, offset, depth, nullptr, &site);
     path.last_loop = !site.variables.empty() ? &path : caller != nullptr ? caller->last_loop : nullptr;
@@ -92,7 +141,6 @@ class CallPaths {
     return bucket(caller, code, offset) = &path;
   }
 
- private:
   static bool matches(const CallPath* path, const CallPath* caller, PyCodeObject* code, int offset) {
     return path != nullptr && path->offset == offset && path->code == code && path->caller == caller;
   }
@@ -107,7 +155,7 @@ class CallPaths {
   }
 
   // This runs Python, and so lets other threads add paths.
-  const Site& site_at(PyCodeObject* code, int offset, nb::handle loop_variables) {
+  [[gnu::cold]] const Site& site_at(PyCodeObject* code, int offset, nb::handle loop_variables) {
     if (const auto known = sites_.find({code, offset}); known != sites_.end()) return known->second;
     Site site;
     site.running = nb::borrow(reinterpret_cast<PyObject*>(code));
@@ -121,7 +169,7 @@ class CallPaths {
     return sites_.try_emplace({code, offset}, std::move(site)).first->second;
   }
 
-  std::array<const CallPath*, kDeepest> latest_{};  // by depth: the outer frames seldom change from call to call
+  std::array<Latest, kDeepest> latest_{};  // by depth: the outer frames seldom change from call to call
   std::vector<const CallPath*> buckets_ = std::vector<const CallPath*>(256);
   std::deque<CallPath> paths_;
   std::map<std::pair<PyCodeObject*, int>, Site> sites_;
@@ -184,13 +232,11 @@ void Stack::fill(nb::handle loop_variables) {
   for (RunningFrame frame = RunningFrame::of(PyThreadState_Get()); frame && count < kDeepest; frame = frame.caller()) {
     if (frame.code() != nullptr) frames[count++] = frame;
   }
-  CallPaths& paths = current_paths(owner_);
-  const CallPath* path = nullptr;
-  for (int i = count - 1; i >= 0; --i) path = paths.extend(path, frames[i].code(), frames[i].offset(), loop_variables);
+  const CallPath* path = current_paths(owner_).find(std::span(frames).first(count), loop_variables);
   for (const CallPath* loop = path == nullptr ? nullptr : path->last_loop; loop != nullptr; loop = outer_loop(loop)) {
     const RunningFrame frame = frames[count - 1 - loop->depth];
-    for (const auto& [name, index] : loop->site->variables) {
-      PyObject* value = index < 0 ? PyDict_GetItem(frame.globals(), name.ptr()) : frame.local(index);
+    for (const Variable& target : loop->site->variables) {
+      PyObject* value = target.in(frame);
       values_.push_back(nb::borrow(value != nullptr && is_plain(value) ? value : nullptr));
     }
   }
@@ -209,8 +255,8 @@ nb::list Stack::frames() const {
   for (const CallPath* path = path_; path != nullptr; path = path->caller) {
     if (!path->site->code.is_valid()) continue;
     const nb::dict variables;
-    for (const auto& [name, index] : path->site->variables) {
-      if (value->is_valid()) variables[name] = *value;
+    for (const Variable& target : path->site->variables) {
+      if (value->is_valid()) variables[target.name] = *value;
       ++value;
     }
     frames.append(nb::make_tuple(path->site->code, path->offset, variables));

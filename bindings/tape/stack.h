@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include <vector>
+#include "pool.h"
 
 namespace firstfault::python {
 
@@ -30,7 +30,7 @@ class Stack {
  private:
   const CallPath* path_ = nullptr;
   nanobind::object owner_;                // of the path
-  std::vector<nanobind::object> values_;  // one for each variable along the path; null where it is not a plain value
+  PooledVector<nanobind::object> values_;  // one for each variable along the path; null where it is not a plain value
 };
 
 }  // namespace firstfault::python

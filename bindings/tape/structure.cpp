@@ -13,9 +13,14 @@ constexpr int kMostObjects = 256;
 constexpr Py_ssize_t kLongList = 64;
 constexpr std::int64_t kLargestCopy = 8 << 20;
 
-bool is_atom(PyObject* object) {
+// It leaves out the subclasses of float, which only a walk through the type's bases would find.
+bool is_plain_atom(PyObject* object) {
   return object == Py_None || PyLong_Check(object) || PySlice_Check(object) || PyUnicode_Check(object) ||
-         PyFloat_Check(object);
+         PyFloat_CheckExact(object);
+}
+
+bool is_atom(PyObject* object) {
+  return is_plain_atom(object) || PyFloat_Check(object);
 }
 
 bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
@@ -129,12 +134,13 @@ class Collector {
 
 class FrozenArguments::Freezer {
  public:
-  Freezer(const Torch& torch, std::vector<Item>& items, Extracted& extracted)
+  Freezer(const Torch& torch, PooledVector<Item>& items, Extracted& extracted)
       : torch_(torch), items_(items), extracted_(extracted) {}
 
   // `inside` an object that was taken apart, tensors count as enclosed.
   void add(PyObject* object, int depth, bool inside) {
-    if (!torch_.is_tensor(object)) return add_other(object, depth, inside);
+    if (is_plain_atom(object)) return keep(nb::borrow(object));
+    if (PyTuple_Check(object) || !torch_.is_tensor(object)) return add_other(object, depth, inside);
     mark(inside ? Tag::enclosed : Tag::hole, extracted_.enclosed.size());
     (inside ? extracted_.enclosed : extracted_.holes).push_back(nb::borrow(object));
   }
@@ -159,10 +165,10 @@ class FrozenArguments::Freezer {
   void keep(nb::object object) { items_.emplace_back(std::move(object), Tag::object, 0); }
 
   void add_other(PyObject* object, int depth, bool inside) {
-    if (is_atom(object)) return keep(nb::borrow(object));
     const bool is_exact_sequence = PyTuple_CheckExact(object) || PyList_CheckExact(object);
     if (is_exact_sequence && depth < kDeepest && !is_plain_data(object)) return add_items(object, depth, inside);
     if (PyDict_CheckExact(object) && depth < kDeepest) return add_values(object, depth, inside);
+    if (is_atom(object)) return keep(nb::borrow(object));
     extracted_.has_objects = true;
     if (is_exact_sequence || depth >= kDeepest) return keep(nb::borrow(object));
     if (is_array(object)) return keep(array_to_keep(object));
@@ -222,12 +228,13 @@ class FrozenArguments::Freezer {
   }
 
   const Torch& torch_;
-  std::vector<Item>& items_;
+  PooledVector<Item>& items_;
   Extracted& extracted_;
 };
 
 void collect_tensors(const Torch& torch, PyObject* object, std::vector<nb::object>& found) {
   if (torch.is_plain(object)) return found.push_back(nb::borrow(object));
+  if (is_plain_atom(object)) return;
   Collector(torch, found).visit(object, 0);
 }
 
@@ -239,6 +246,8 @@ bool holds_borrowed_memory(const Torch& torch, PyObject* object) {
 }
 
 void FrozenArguments::freeze(const Torch& torch, const Invocation& call, Extracted& extracted) {
+  constexpr std::size_t kUsual = 4;
+  items_.reserve(kUsual);
   Freezer freezer(torch, items_, extracted);
   freezer.mark(Tag::tuple, call.size());
   if (call.self != nullptr) freezer.add(call.self, 1, false);

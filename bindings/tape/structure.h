@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "pool.h"
 #include "tape/invocation.h"
 #include "tape/torch_api.h"
 
@@ -65,7 +66,7 @@ class FrozenArguments {
   class Freezer;
   static nb::object rebuild(const Item*& next, const Placeholders& placeholders);
 
-  std::vector<Item> items_;
+  PooledVector<Item> items_;
 };
 
 }  // namespace firstfault::python

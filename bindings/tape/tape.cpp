@@ -121,23 +121,23 @@ PyObject* Tape::end(const Invocation& call, Pending& pending, PyObject* result) 
 }
 
 void Tape::release(Pending& pending) {
-  pending.inputs.clear();
-  pending.outputs.clear();
-  spare_inputs_ = std::move(pending.inputs);
-  spare_outputs_ = std::move(pending.outputs);
+  spare_inputs_.swap(pending.inputs);
+  spare_outputs_.swap(pending.outputs);
+  spare_inputs_.clear();
+  spare_outputs_.clear();
   if (pending.entry && pending.entry->id < 0) entries_.recycle(std::move(pending.entry));
   resume();
 }
 
 void Tape::updated(bool counts) {
   if (counts) context_.count_step();
-  backward_passes_ = 0;
+  const bool had_backward = std::exchange(backward_passes_, 0) > 0;
   unreleased_bytes_ = 0;
   unclipped_norms.clear();
   ++context_.epoch;
   manual_update_ = input_measured_ = gradients_written = overflowed_ = stalled = false;
   pause();  // the tensors that it frees may have finalizers
-  entries_.updated(context_.steps);
+  entries_.updated(context_.steps, had_backward);
   resume();
 }
 

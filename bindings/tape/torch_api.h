@@ -5,7 +5,9 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 
+#include "arrays.h"
 #include "tensor_layout.h"
 
 namespace firstfault::python {
@@ -72,6 +74,11 @@ class Torch {
   [[nodiscard]] nb::object storage_object(PyObject* tensor) const;
   // Returns whether the memory belongs to something else, as after from_numpy, frombuffer or from_dlpack.
   [[nodiscard]] bool borrows_memory(PyObject* tensor) const { return layout_.borrows_memory(layout_.impl(tensor)); }
+
+  // Returns true if a glance shows a tensor's values to be in host memory and below the limit. False tells nothing.
+  [[nodiscard]] bool is_plainly_below(PyObject* tensor, float limit = std::numeric_limits<float>::infinity()) const {
+    return !device_path_forced && layout_.is_plainly_below(layout_.impl(tensor), limit);
+  }
 
   // Hides our calls from the tape, and from the program's own modes and tensor subclasses, while it lives.
   class Unobserved {

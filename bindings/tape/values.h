@@ -1,7 +1,6 @@
 // Reads a tensor's values for the tape's checks.
 #pragma once
 
-#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <optional>
@@ -29,22 +28,10 @@ inline bool is_contiguous(const ArrayView& view) {
   return true;
 }
 
-// Returns whether no value is NaN or infinite. For a few values, setting up the engine's scan costs more than the scan.
+// Returns whether no value is NaN or infinite.
 inline bool is_finite(const ArrayView& view) {
-  constexpr std::int64_t kFew = 256;
-  constexpr std::uint32_t kExponent = 0x7F800000;
   if (!is_float(view.dtype)) return true;
-  std::int64_t count = 1;
-  bool is_dense = view.dtype == DType::float32;
-  for (int axis = view.rank - 1; axis >= 0; count *= view.shape[axis--]) {
-    is_dense = is_dense && (view.shape[axis] == 1 || view.strides[axis] == count * std::int64_t{sizeof(float)});
-  }
-  if (!is_dense || count > kFew) return count == 1 ? std::isfinite(view.at(0)) : !std::isnan(norm_of(view));
-  std::uint32_t bad = 0;
-  for (const float value : std::span(static_cast<const float*>(view.data), count)) {
-    bad |= (std::bit_cast<std::uint32_t>(value) & kExponent) == kExponent ? 1 : 0;
-  }
-  return bad == 0;
+  return view.count() == 1 ? std::isfinite(view.at(0)) : !std::isnan(norm_of(view));
 }
 
 // Returns whether a tensor in host memory has a value that is not finite.

@@ -38,6 +38,7 @@ double safe_limit(const Invocation& call, DType type) {
 bool is_within(double limit, const Entry& entry, const std::vector<nb::object>& operands) {
   if (entry.frozen.any_float([&](double value) { return !(std::abs(value) < limit); })) return false;
   return std::ranges::all_of(operands, [&](const nb::object& operand) {
+    if (Torch::shared().is_plainly_below(operand.ptr(), static_cast<float>(limit))) return true;
     const std::optional<ArrayView> view = view_on_host(operand.ptr());
     if (!view || !is_float(view->dtype)) return view.has_value();
     return (view->count() == 1 ? std::abs(view->at(0)) : norm_of(*view)) < limit;
