@@ -13,7 +13,7 @@ namespace firstfault::python {
 namespace {
 
 constexpr std::size_t kWord = sizeof(std::uintptr_t);
-constexpr std::size_t kImplBytes = 192, kStorageBytes = 64, kCounterBytes = 24;
+constexpr std::size_t kImplBytes = 192, kSparseImplBytes = 240, kStorageBytes = 64, kCounterBytes = 24;
 // Up to this rank, the sizes and then the strides follow the rank itself. Beyond it, a pointer to them does.
 constexpr std::size_t kInlineRank = 5;
 
@@ -89,6 +89,7 @@ std::optional<TensorLayout> TensorLayout::find(nb::handle torch) try {
   layout.find_geometry(torch);
   layout.find_version(torch);
   layout.find_memory(torch);
+  layout.find_sparse(torch);
 
   const nb::object deep = empty(torch, 128, "bfloat16").attr("view")(2, 2, 2, 2, 2, 4).attr("narrow")(5, 1, 3);
   ArrayView view;
@@ -166,6 +167,28 @@ void TensorLayout::find_memory(nb::handle torch) {
     return offset > data_ && word == field_at(second, offset) && word != field_at(owner, offset);
   });
   borrowing_deleter_ = deleter(first);
+}
+
+// The indices and the values follow the numbers of sparse and of dense axes. If they are not found, sparse tensors are
+// read through Python.
+void TensorLayout::find_sparse(nb::handle torch) try {
+  const nb::object sparse = empty(torch, 1).attr("view")(1, 1, 1, 1, 1).attr("to_sparse")(3);
+  const std::uintptr_t own = impl_of(sparse);
+  const auto holds_ranks = [&](std::size_t offset) {
+    return offset > type_ && field_at(own, offset) == 3 && field_at(own, offset + kWord) == 2;
+  };
+  members_ = first_offset(kSparseImplBytes, holds_ranks) + 2 * kWord;
+  sparse_keys_ = keys(own);
+  expect(storage(sparse_member(own, Member::indices)) == storage(impl_of(sparse.attr("_indices")())));
+  expect(storage(sparse_member(own, Member::values)) == storage(impl_of(sparse.attr("_values")())));
+} catch (const std::exception&) {
+  sparse_keys_ = 0;
+}
+
+std::uintptr_t TensorLayout::sparse_member(std::uintptr_t impl, Member member) const {
+  const std::uint64_t telling = sparse_keys_ & ~ordinary_keys_;
+  const bool is_sparse = (keys(impl) & ~sparse_keys_) == 0 && (keys(impl) & telling) == telling && is_on_host(impl);
+  return is_sparse ? field_at(impl, members_ + static_cast<std::size_t>(member) * kWord) : 0;
 }
 
 std::int64_t TensorLayout::item_size(std::uintptr_t impl) const { return element_type(type(impl)).size; }

@@ -51,6 +51,9 @@ class TensorLayout {
   [[nodiscard]] bool is_on_host(std::uintptr_t impl) const { return (keys(impl) & host_keys_) != 0; }
   // Describes an ordinary tensor. Returns false if the engine lacks its type, or its memory has been freed.
   bool describe(std::uintptr_t impl, ArrayView& view) const;
+  // Returns the `impl` of a sparse COO tensor's indices or values, if it is in host memory. Otherwise it returns 0.
+  enum class Member : std::uint8_t { indices, values };
+  [[nodiscard]] std::uintptr_t sparse_member(std::uintptr_t impl, Member member) const;
   // Returns true if an ordinary tensor holds no floats, or a few float32 values in a row that are all smaller than
   // `limit`. False tells nothing. For a small result, this costs a fifth of describing it.
   [[nodiscard]] bool is_plainly_below(std::uintptr_t impl, float limit) const;
@@ -63,13 +66,15 @@ class TensorLayout {
   void find_geometry(nanobind::handle torch);
   void find_version(nanobind::handle torch);
   void find_memory(nanobind::handle torch);
+  void find_sparse(nanobind::handle torch);
 
   std::size_t impl_ = 0;  // in the Python object
   std::size_t keys_ = 0, storage_ = 0, counter_ = 0, rank_ = 0, offset_ = 0, count_ = 0,
               type_ = 0;                               // in the TensorImpl
   std::size_t version_ = 0;                            // in the version counter
   std::size_t data_ = 0, deleter_ = 0, capacity_ = 0;  // in the StorageImpl
-  std::uint64_t ordinary_keys_ = 0, host_keys_ = 0;
+  std::size_t members_ = 0;  // in the SparseTensorImpl
+  std::uint64_t ordinary_keys_ = 0, host_keys_ = 0, sparse_keys_ = 0;
   std::uintptr_t borrowing_deleter_ = 0;
 };
 

@@ -155,24 +155,28 @@ void Entries::updated(std::int64_t step, bool had_backward) {
   const std::int64_t oldest = generation_ - kGenerationsKept;
   sweep(oldest, step, had_backward && std::ssize(entries_) > kLong ? generation_ - 1 : oldest);
   limit_ = kBudget;
-  most_calls_ = most_settled_ = kUsualCalls;
+  // A step that is like the last keeps most of its calls to the end, and PyTorch's graph of them is larger than ours.
+  most_calls_ = most_settled_ = std::max(kUsualCalls, 4 * std::exchange(consumed_, 0));
 }
 
 // It walks the tape backwards, and not the graph, so that entries can be fetched ahead.
 void Entries::consume(Entry& root) {
   root.marked = true;
+  EntryId consumed = 0;
   for (std::size_t i = entries_.size(), waiting = 1; waiting > 0 && i-- > 0;) {
     prefetch_before(i, true);
     Entry& entry = *entries_[i];
     if (!std::exchange(entry.marked, false)) continue;
     --waiting;
     entry.consumed = true;
+    ++consumed;
     for (const Argument& argument : entry.arguments) {
       Entry* producer = argument.needs_grad ? find(argument.producer) : nullptr;
       if (producer != nullptr && !producer->consumed && !std::exchange(producer->marked, true)) ++waiting;
     }
   }
   root.marked = false;
+  consumed_ = std::max(consumed_, consumed);
 }
 
 void Entries::prefetch_before(std::size_t position, bool arguments) const {

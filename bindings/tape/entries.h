@@ -175,6 +175,7 @@ class Entries {
   std::int64_t bytes_ = 0;
   std::int64_t limit_ = kBudget;
   EntryId most_calls_ = kUsualCalls, most_settled_ = kUsualCalls;  // in this generation
+  EntryId consumed_ = 0;  // by the longest backward pass since the last update
   EntryId generation_start_ = 0;
   EntryId settled_ = 0;  // of this generation's calls
 };

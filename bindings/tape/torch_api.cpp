@@ -89,6 +89,14 @@ nb::object Torch::storage_object(PyObject* tensor) const {
   return checked(PyObject_CallMethodNoArgs(tensor, untyped_storage));
 }
 
+std::optional<ArrayView> Torch::view_sparse(PyObject* object, TensorLayout::Member member) const {
+  const std::uintptr_t impl = device_path_forced || !is_tensor(object) ? 0 : layout_.sparse_member(layout_.impl(object), member);
+  if (impl == 0 || !layout_.is_ordinary(impl)) return std::nullopt;
+  std::optional<ArrayView> view(std::in_place);
+  if (!layout_.describe(impl, *view)) view.reset();
+  return view;
+}
+
 bool Torch::training(PyObject* module) const { return nb::getattr(module, training_, nb::none()).is(Py_True); }
 
 }  // namespace firstfault::python

@@ -75,6 +75,8 @@ class Torch {
   // Returns whether the memory belongs to something else, as after from_numpy, frombuffer or from_dlpack.
   [[nodiscard]] bool borrows_memory(PyObject* tensor) const { return layout_.borrows_memory(layout_.impl(tensor)); }
 
+  // Views the indices or the values of a sparse COO tensor in host memory. Any other object gives nothing.
+  [[nodiscard]] std::optional<ArrayView> view_sparse(PyObject* object, TensorLayout::Member member) const;
   // Returns true if a glance shows a tensor's values to be in host memory and below the limit. False tells nothing.
   [[nodiscard]] bool is_plainly_below(PyObject* tensor, float limit = std::numeric_limits<float>::infinity()) const {
     return !device_path_forced && layout_.is_plainly_below(layout_.impl(tensor), limit);

@@ -95,14 +95,15 @@ class Selection {
   bool take(int axis, const ArrayView& positions) {
     if (positions.count() > most_offsets()) return false;
     Index index{Sizes(positions.shape.begin(), positions.shape.begin() + positions.rank), {}};
-    index.offsets.reserve(positions.count());
-    const std::int64_t length = target_.shape[axis];
+    index.offsets.resize(positions.count());
+    std::int64_t* next = index.offsets.data();
+    const bool is_read = for_each_integer(positions, [&next](std::int64_t position) { *next++ = position; });
+    const std::int64_t length = target_.shape[axis], stride = target_.strides[axis];
     bool inside = true;
-    const bool is_read = for_each_integer(positions, [&](std::int64_t position) {
-      position += position < 0 ? length : 0;
-      inside = inside && position >= 0 && position < length;
-      index.offsets.push_back(inside ? position * target_.strides[axis] : 0);
-    });
+    for (std::int64_t& offset : index.offsets) {
+      inside = inside && offset >= -length && offset < length;
+      offset = inside ? (offset < 0 ? offset + length : offset) * stride : 0;
+    }
     view_.shape[axis] = 1;
     return is_read && inside && combine(std::move(index));
   }
@@ -265,18 +266,6 @@ Part part_at_positions(const ArrayView& target, PyObject* given) {
   return selection.take(0, *index) ? std::move(selection).part() : Part{target};
 }
 
-// Views what a method of a sparse COO tensor returns, which is memory that the tensor holds.
-std::optional<ArrayView> view_member(PyObject* tensor, PyObject* method) {
-  static PyObject* const is_sparse = PyUnicode_InternFromString("is_sparse");
-  const Torch& torch = Torch::shared();
-  if (device_path_forced || !torch.is_tensor(tensor) || torch.storage(tensor) != 0) return std::nullopt;
-  const Torch::Unobserved unobserved(torch);
-  if (!checked(PyObject_GetAttr(tensor, is_sparse)).is(Py_True)) return std::nullopt;
-  const nb::object member = nb::steal(PyObject_CallMethodNoArgs(tensor, method));
-  if (!member.is_valid()) PyErr_Clear();
-  return member.is_valid() ? view_tensor(member.ptr()) : std::nullopt;
-}
-
 }  // namespace
 
 Part written_part(const Invocation& call, const ArrayView& target) {
@@ -300,8 +289,7 @@ Part written_part(const Invocation& call, const ArrayView& target) {
 }
 
 Part part_under(const ArrayView& target, PyObject* sparse) {
-  static PyObject* const method = PyUnicode_InternFromString("_indices");
-  const std::optional<ArrayView> rows = view_member(sparse, method);
+  const std::optional<ArrayView> rows = Torch::shared().view_sparse(sparse, TensorLayout::Member::indices);
   if (!rows || rows->rank != 2 || rows->shape[0] > target.rank) return {target};
   Selection selection(target);
   for (int axis = 0; axis < rows->shape[0]; ++axis) {
@@ -314,8 +302,7 @@ Part part_under(const ArrayView& target, PyObject* sparse) {
 }
 
 std::optional<ArrayView> view_sparse_values(PyObject* tensor) {
-  static PyObject* const method = PyUnicode_InternFromString("_values");
-  return view_member(tensor, method);
+  return Torch::shared().view_sparse(tensor, TensorLayout::Member::values);
 }
 
 }  // namespace firstfault::python

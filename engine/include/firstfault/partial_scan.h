@@ -81,7 +81,8 @@ class BlockNorms {
 
  private:
   void read_blocks(const WrittenBlocks& written, std::span<const WrittenBlocks::Range> ranges);
-  void tally(float squares, int sign);
+  // Counts a block that has no sum, and returns what the block adds to the total.
+  double tally(float squares, int sign);
 
   ArrayView whole_;
   // For each block: the sum of its squares, or its worst value if one is bad, or -1 if the sum is too large.

@@ -132,6 +132,22 @@ void WrittenBlocks::add(const Part& part) {
     add(Range{start / kBytes, (start + runs.bytes() + kBytes - 1) / kBytes});
     return !all_;
   };
+  // Rows of a table, which are many and seldom adjacent.
+  if (const auto rows = std::ssize(part.offsets); runs.is_one() && rows > 1) {
+    const std::size_t first = ranges_.size();
+    ranges_.resize(first + rows);
+    const std::int64_t blocks = size(), origin = base + runs.start(), bytes = runs.bytes();
+    std::int64_t listed = listed_;
+    for (Range* range = &ranges_[first]; const std::int64_t offset : part.offsets) {
+      const std::int64_t begin = std::clamp<std::int64_t>((origin + offset) / kBytes, 0, blocks);
+      const std::int64_t end = std::clamp((origin + offset + bytes + kBytes - 1) / kBytes, begin, blocks);
+      *range++ = {begin, end};
+      listed += end - begin;
+    }
+    listed_ = listed + rows / 16;  // so that rows outside the memory cannot make the list grow for ever
+    if (2 * listed_ > blocks) add_all();
+    return;
+  }
   for (const std::int64_t offset : part.offsets) {
     if (!runs.each(base + offset, add_run)) return;
   }
@@ -208,29 +224,32 @@ void BlockNorms::read_blocks(const WrittenBlocks& written, std::span<const Writt
   const ScanKernel& kernel = kernel_for(whole_.dtype);
   const int shift = std::countr_zero(info(whole_.dtype).size);
   // The values have just been written, but their sums are scattered and long out of the cache.
-  for (const WrittenBlocks::Range& range : ranges) __builtin_prefetch(&squares_[range.begin]);
+  for (const WrittenBlocks::Range& range : ranges) __builtin_prefetch(squares_.data() + range.begin);
+  const std::span<const std::byte> memory = written.memory();
+  double added = 0, removed = 0;
   for (const WrittenBlocks::Range& range : ranges) {
     for (std::int64_t block = range.begin; block < range.end; ++block) {
-      const std::span<const std::byte> values = written.memory({block, block + 1});
-      const float squares = squares_of(kernel, values.data(), values.size() >> shift);
-      tally(std::exchange(squares_[block], squares), -1);
-      tally(squares, 1);
-      peak_ = std::max(peak_, total_);
-      read_ += std::ssize(values) >> shift;
+      const std::int64_t start = block * WrittenBlocks::kBytes;
+      const std::int64_t count = std::min(WrittenBlocks::kBytes, std::ssize(memory) - start) >> shift;
+      const float now = squares_of(kernel, memory.data() + start, count);
+      const float before = std::exchange(squares_[block], now);
+      added += tally(now, 1);
+      removed += tally(before, -1);
+      read_ += count;
     }
   }
+  peak_ = std::max(peak_, total_ + added);
+  total_ += added - removed;
 }
 
-void BlockNorms::tally(float squares, int sign) {
-  if (is_sum(squares)) [[likely]] {
-    total_ += sign * static_cast<double>(squares);
-    return;
-  }
+double BlockNorms::tally(float squares, int sign) {
+  if (is_sum(squares)) [[likely]] return squares;
   const Worst kind = std::isnan(squares)     ? Worst::nan
                      : squares == kInfinity  ? Worst::inf
                      : squares == -kInfinity ? Worst::negative_inf
                                              : Worst::finite;
   blocks_[static_cast<int>(kind)] += sign;
+  return 0;
 }
 
 }  // namespace firstfault
