@@ -30,7 +30,9 @@ struct Pooled {
   Value* allocate(std::size_t count) {
     return static_cast<Value*>(pool().allocate(count * sizeof(Value), alignof(Value)));
   }
-  void deallocate(Value* values, std::size_t count) { pool().deallocate(values, count * sizeof(Value), alignof(Value)); }
+  void deallocate(Value* values, std::size_t count) {
+    pool().deallocate(values, count * sizeof(Value), alignof(Value));
+  }
   bool operator==(const Pooled&) const = default;
 };
 

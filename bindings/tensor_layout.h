@@ -73,7 +73,7 @@ class TensorLayout {
               type_ = 0;                               // in the TensorImpl
   std::size_t version_ = 0;                            // in the version counter
   std::size_t data_ = 0, deleter_ = 0, capacity_ = 0;  // in the StorageImpl
-  std::size_t members_ = 0;  // in the SparseTensorImpl
+  std::size_t members_ = 0;                            // in the SparseTensorImpl
   std::uint64_t ordinary_keys_ = 0, host_keys_ = 0, sparse_keys_ = 0;
   std::uintptr_t borrowing_deleter_ = 0;
 };

@@ -28,7 +28,8 @@ class Conditions {
     if (((*keys_)[0] | (*keys_)[1]) == 0) return plain_;
     if (torch_.has_dispatch_mode()) return under_mode_ = ask();  // all modes share one key
     const auto is_present = [&](const Known& known) {
-      return known.keys[0] == (*keys_)[0] && known.keys[1] == (*keys_)[1] && (!known.condition.autocast.is_valid() || known.types == autocast_types());
+      return known.keys[0] == (*keys_)[0] && known.keys[1] == (*keys_)[1] &&
+             (!known.condition.autocast.is_valid() || known.types == autocast_types());
     };
     if (const auto at = std::ranges::find_if(known_, is_present); at != known_.end()) return at->condition;
     if (known_.size() == kMostKnown) known_.clear();

@@ -235,7 +235,8 @@ void Entries::sweep(std::int64_t oldest, std::int64_t step, std::optional<std::i
     prefetch_before(i, !after_update);
     Entry& entry = *entries_[i];
     entry.pinned = entry.pinned && !after_update;
-    const bool is_recent = whole ? entry.generation >= *whole : entry.generation >= oldest && i + kRecent >= entries_.size();
+    const bool is_recent =
+        whole ? entry.generation >= *whole : entry.generation >= oldest && i + kRecent >= entries_.size();
     if (!std::exchange(entry.marked, false) && !entry.pinned && !is_recent) {
       if (Entry*& indexed = latest_[entry.id % kIndexed]; indexed == &entry) indexed = nullptr;
       (is_spare(entries_[i]) ? spare_ : holding).push_back(std::move(entries_[i]));

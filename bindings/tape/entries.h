@@ -77,7 +77,7 @@ struct EntryFacts {
 
 // Holds enough of one call to run it again.
 struct Entry : EntryFacts {
-  nb::object callable;              // a weak reference if `weak`
+  nb::object callable;               // a weak reference if `weak`
   PooledVector<Argument> arguments;  // the holes of `frozen` in order, then the enclosed tensors
   FrozenArguments frozen;
   Stack stack;
@@ -157,8 +157,8 @@ class Entries {
   [[nodiscard]] bool is_settled() const { return settled_ >= next_id_ - generation_start_; }
   void begin_generation();
   void mark_latest_batch(std::int64_t step);
-  // Forgets the calls that nothing needs. Live tensors keep theirs from the generation `oldest` on. After an update, all
-  // calls from the generation `whole` on are kept.
+  // Forgets the calls that nothing needs. Live tensors keep theirs from the generation `oldest` on. After an update,
+  // all calls from the generation `whole` on are kept.
   void sweep(std::int64_t oldest, std::int64_t step, std::optional<std::int64_t> whole);
 
   std::vector<std::shared_ptr<Entry>> entries_, spare_;
@@ -175,7 +175,7 @@ class Entries {
   std::int64_t bytes_ = 0;
   std::int64_t limit_ = kBudget;
   EntryId most_calls_ = kUsualCalls, most_settled_ = kUsualCalls;  // in this generation
-  EntryId consumed_ = 0;  // by the longest backward pass since the last update
+  EntryId consumed_ = 0;                                           // by the longest backward pass since the last update
   EntryId generation_start_ = 0;
   EntryId settled_ = 0;  // of this generation's calls
 };

@@ -90,7 +90,8 @@ nb::object Origins::inherited(const std::vector<nb::object>& inputs) {
   nb::object first;
   for (const nb::object& input : inputs) {
     nb::object origin = of_bad(input.ptr());
-    if (origin.is_valid() && (!first.is_valid() || precedence(origin) < precedence(first)) && is_still_bad(input.ptr())) {
+    if (origin.is_valid() && (!first.is_valid() || precedence(origin) < precedence(first)) &&
+        is_still_bad(input.ptr())) {
       first = std::move(origin);
     }
   }

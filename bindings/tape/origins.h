@@ -40,7 +40,7 @@ class Origins {
   nb::object new_origin(const Entry& entry, const std::vector<nb::object>& inputs);
 
   WeakMap bad_, negative_;
-  WeakMap last_seen_;  // storage -> a block that held a bad value
+  WeakMap last_seen_;                                        // storage -> a block that held a bad value
   std::deque<std::pair<nb::object, std::int64_t>> holding_;  // origins that still have their tensors, and the bytes
   std::int64_t held_ = 0;
 };

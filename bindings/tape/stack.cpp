@@ -86,7 +86,8 @@ nb::object hashable(const nb::object& code) {
   return code.attr("replace")(nb::arg("co_consts") = nb::tuple(constants));
 }
 
-// Hides Python of ours from debuggers and profilers while it lives, so that stepping through a line stays in the program.
+// Hides Python of ours from debuggers and profilers while it lives, so that stepping through a line stays in the
+// program.
 class Untraced {
  public:
 #if PY_VERSION_HEX >= 0x030B0000
@@ -129,7 +130,8 @@ class CallPaths {
   };
 
   const CallPath* extend(const CallPath* caller, PyCodeObject* code, int offset, nb::handle loop_variables) {
-    if (const CallPath* known = bucket(caller, code, offset)) [[likely]] return known;
+    if (const CallPath* known = bucket(caller, code, offset)) [[likely]]
+      return known;
     const int depth = caller == nullptr ? 0 : caller->depth + 1;
     const Site& site = site_at(code, offset, loop_variables);
     CallPath& path = paths_.emplace_back(caller, code, offset, depth, nullptr, &site);

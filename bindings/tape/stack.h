@@ -29,7 +29,7 @@ class Stack {
 
  private:
   const CallPath* path_ = nullptr;
-  nanobind::object owner_;                // of the path
+  nanobind::object owner_;                 // of the path
   PooledVector<nanobind::object> values_;  // one for each variable along the path; null where it is not a plain value
 };
 

@@ -19,9 +19,7 @@ bool is_plain_atom(PyObject* object) {
          PyFloat_CheckExact(object);
 }
 
-bool is_atom(PyObject* object) {
-  return is_plain_atom(object) || PyFloat_Check(object);
-}
+bool is_atom(PyObject* object) { return is_plain_atom(object) || PyFloat_Check(object); }
 
 bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
 

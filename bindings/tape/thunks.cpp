@@ -30,7 +30,8 @@ PyObject* intercept(const Subject& subject, PyObject* self, std::span<PyObject* 
                     const Run& run) {
   const Invocation call{Kind::function, subject.function, subject.traits, self, args, kwargs};
   std::optional<TrackedWrite> write;
-  if (TrackedWrite::is_possible(call)) [[unlikely]] write.emplace(call);
+  if (TrackedWrite::is_possible(call)) [[unlikely]]
+    write.emplace(call);
   Tape* tape = Tape::for_function();
   PyObject* result = tape == nullptr ? run() : tape->call(call, run);
   if (write && result != nullptr) write->note();

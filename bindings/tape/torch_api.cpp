@@ -90,7 +90,8 @@ nb::object Torch::storage_object(PyObject* tensor) const {
 }
 
 std::optional<ArrayView> Torch::view_sparse(PyObject* object, TensorLayout::Member member) const {
-  const std::uintptr_t impl = device_path_forced || !is_tensor(object) ? 0 : layout_.sparse_member(layout_.impl(object), member);
+  const std::uintptr_t impl =
+      device_path_forced || !is_tensor(object) ? 0 : layout_.sparse_member(layout_.impl(object), member);
   if (impl == 0 || !layout_.is_ordinary(impl)) return std::nullopt;
   std::optional<ArrayView> view(std::in_place);
   if (!layout_.describe(impl, *view)) view.reset();

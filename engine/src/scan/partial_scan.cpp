@@ -243,7 +243,8 @@ void BlockNorms::read_blocks(const WrittenBlocks& written, std::span<const Writt
 }
 
 double BlockNorms::tally(float squares, int sign) {
-  if (is_sum(squares)) [[likely]] return squares;
+  if (is_sum(squares)) [[likely]]
+    return squares;
   const Worst kind = std::isnan(squares)     ? Worst::nan
                      : squares == kInfinity  ? Worst::inf
                      : squares == -kInfinity ? Worst::negative_inf

@@ -57,3 +57,43 @@ def test_the_tape_stays_bounded():
         return len(_native.outermost_tape().entries())
 
     assert outcome(program)[0] < 9_000
+
+
+def test_a_loop_of_checked_calls_keeps_a_short_tape():
+    def program():
+        total = torch.zeros(3)
+        for _ in range(CALLS):
+            total = total + 1
+        return len(_native.outermost_tape().entries())
+
+    assert outcome(program)[0] < 1_000
+
+
+@pytest.mark.parametrize("later", [0, 100, 300, 1_000])
+def test_a_bad_value_in_such_a_loop_keeps_its_origin(later):
+    def program():
+        model, x = Net(), torch.ones(2, 4)
+        for turn in range(CALLS + later + 1):
+            x = (x - 3).sqrt() if turn == CALLS else x * 1
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        model(x).sum().backward()
+        optimizer.step()
+
+    check(stop_of(program), op="sqrt", line=".sqrt()")
+
+
+def test_a_long_step_is_still_replayed_for_its_second_optimizer():
+    def program():
+        weights = [torch.nn.Parameter(torch.ones(2)) for _ in range(2)]
+        optimizers = [torch.optim.SGD([weight], lr=0.0) for weight in weights]
+        for step in range(4):
+            total = weights[0] + (weights[1] - (step == 3) * 1.0).sqrt()
+            for _ in range(600):
+                total = total * 1
+            total.sum().backward()
+            del total
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    check(stop_of(program), op="sqrt", phase="backward")
