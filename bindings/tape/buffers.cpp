@@ -37,10 +37,9 @@ class Buffers::Allowance {
       : since_(since), total_blocks_(total_blocks), outputs_(outputs) {}
 
   std::int64_t blocks_of(std::int64_t size) {
-    constexpr std::int64_t kFewest = 256;
     asked_blocks += size;
     if (!share_) share_ = share();
-    return std::max(kFewest, static_cast<std::int64_t>(std::ceil(*share_ * static_cast<double>(size))));
+    return static_cast<std::int64_t>(std::ceil(*share_ * static_cast<double>(size)));
   }
 
   std::int64_t asked_blocks = 0;
@@ -48,12 +47,14 @@ class Buffers::Allowance {
  private:
   [[nodiscard]] double share() const {
     constexpr double kBlocksEachSecond = 1e6;  // reading them takes about 2% of that second
+    constexpr double kFewestBlocks = 2048;
     const auto is_bad = [](const nb::object& output) {
       const std::optional<ArrayView> view = view_on_host(output.ptr());
       return view && is_float(view->dtype) && worst_in(*view) > Worst::negative_inf;
     };
     if (!since_) return 1;
-    const double share = (thread_seconds() - *since_) * kBlocksEachSecond / static_cast<double>(total_blocks_);
+    const double blocks = std::max(kFewestBlocks, (thread_seconds() - *since_) * kBlocksEachSecond);
+    const double share = blocks / static_cast<double>(total_blocks_);
     return share >= 1 || std::ranges::any_of(outputs_, is_bad) ? 1 : share;
   }
 

@@ -180,6 +180,18 @@ def test_a_write_that_only_the_version_shows(write):
     check(fault_of(lambda: train(Bank(write, BAD_STEP))), tensor="bank")
 
 
+def test_such_a_write_to_a_huge_buffer_is_found_before_it_is_saved():
+    saved = []
+
+    def program():
+        model = Bank(lambda table, rows, values: torch.ops.aten.index_copy_(table, 0, rows - 1, values), STEPS - 1)
+        model.bank = torch.zeros(100 * ROWS, WIDTH)
+        saved.append(train(model).state_dict())
+
+    check(fault_of(program), tensor="bank")
+    assert saved == []
+
+
 def test_a_buffer_that_is_replaced_twice_in_a_call():
     def program():
         def write(table, rows, values):

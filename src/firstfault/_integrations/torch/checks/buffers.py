@@ -134,7 +134,7 @@ class BufferChecks:
                     self._report(slot, buffer, stats, entry, outputs)
                 self.buffers.tolerate(slot.position, slot.tolerated)
 
-    def finish(self, checker: ThreadChecker) -> None:
+    def check_rest(self, checker: ThreadChecker, *, ending: bool) -> None:
         """Read what is left of the buffers that are read a part at a time, if they are this thread's."""
         for position in self.buffers.check_rest() if checker is self._checker() else ():
             slot, buffer = self._slots[position], self.buffers.get(position)
@@ -142,7 +142,7 @@ class BufferChecks:
             if explanation is not None and not slot.is_accepted and not checker.diagnoser.is_quiet:
                 calls = [entry for entry in checker.tape.entries() if entry.callable is self._model()]
                 seen = _seen(buffer, slot.name, explanation, place_of(calls[-1]) if calls else Place(), None)
-                checker.diagnoser.handle(Diagnosis(seen, stored=[buffer]), ending=True)
+                checker.diagnoser.handle(Diagnosis(seen, stored=[buffer]), ending=ending)
 
     def _add(self, module: torch.nn.Module, key: str, name: str) -> None:
         is_variance = _native.check_state(name, Stats(count=1, min=-1.0, max=-1.0)) is not None

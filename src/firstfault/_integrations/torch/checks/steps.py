@@ -72,7 +72,7 @@ class StepChecks:
     def finish(self) -> None:
         """Report deferred faults, and optimizer state and buffers that have turned bad since they were last read."""
         for buffer_checks in list(self._diagnoser.buffers):
-            buffer_checks.finish(self._checker)
+            buffer_checks.check_rest(self._checker, ending=True)
         if (peers := self._diagnoser.peers) is not None and (deferred := peers.take_deferred()):
             self._diagnoser.handle(deferred, ending=True)
         for optimizer, progress in list(self._diagnoser.optimizers.items()):

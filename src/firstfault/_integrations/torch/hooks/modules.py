@@ -17,6 +17,7 @@ from firstfault._native import Kind
 from firstfault._runtime.patch import Function, patch
 
 if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
     from firstfault._integrations.torch.tapes import TapeManager
 
 
@@ -30,7 +31,8 @@ def install(tapes: TapeManager) -> None:
     owner = function if vars(function)["apply"] is apply else torch.autograd.function._SingleLevelFunction
     patch(owner, "apply", lambda _: _native.make_gate(Kind.compound, apply))
     replace(torch.nn.utils.stateless, "_functional_call", taped_whole)
-    replace(Module, "state_dict _apply", untaped())
+    replace(Module, "_apply", untaped())
+    replace(Module, "state_dict", untaped(_check_rest_of_buffers))
     replace(Module, "zero_grad", untaped(lambda checker, model: checker.gradients.zeroed(model.parameters)))
     replace(Module, "load_state_dict", _loading)
     replace(torch.utils, "swap_tensors", untaped())
@@ -47,6 +49,11 @@ def install_flushes(tapes: TapeManager) -> None:
     replace(torch, "save", flushing)
     replace(torch.utils, "swap_tensors", flushing)
     replace(torch.cuda, "empty_cache", flushing)  # a check holds its model, which the program may just have deleted
+
+
+def _check_rest_of_buffers(checker: ThreadChecker, _: Module) -> None:
+    for buffer_checks in list(checker.diagnoser.buffers):
+        buffer_checks.check_rest(checker, ending=False)
 
 
 def _flush(*args: Any, **kwargs: Any) -> None:
