@@ -73,6 +73,7 @@ class PrunedDict(dict[Any, Any]):
         return self._whole(super().keys(), _called_by_user())
 
     def values(self) -> Any:
+        """Return the values, which counts as reading the whole dictionary."""
         return self._whole(super().values(), _called_by_user())
 
     def items(self) -> Any:

@@ -100,6 +100,7 @@ class Models(weakref.WeakValueDictionary[int, Module]):
     """Holds the modules that have been called, by id. One thread can walk it while another adds to it."""
 
     def values(self) -> Iterator[Module]:  # type: ignore[override]
+        """Return the modules that are still alive."""
         return iter([model for reference in self.valuerefs() if (model := reference()) is not None])
 
 
@@ -110,4 +111,5 @@ class Optimizers(weakref.WeakKeyDictionary[Optimizer, OptimizerProgress]):
         return iter([optimizer for reference in self.keyrefs() if (optimizer := reference()) is not None])
 
     def values(self) -> Iterator[OptimizerProgress]:  # type: ignore[override]
+        """Return the progress of the optimizers that are still alive."""
         return iter([progress for optimizer in self if (progress := self.get(optimizer)) is not None])
