@@ -28,6 +28,7 @@ void bind_find_instances(nanobind::module_& module);
 void bind_isolation(nanobind::module_& module);
 void bind_tensorflow(nanobind::module_& module);
 void bind_jax(nanobind::module_& module);
+void bind_keras(nanobind::module_& module);
 
 }  // namespace firstfault::python
 
@@ -62,4 +63,5 @@ NB_MODULE(_extension, module) {
   bind_isolation(module);
   bind_tensorflow(module);
   bind_jax(module);
+  bind_keras(module);
 }

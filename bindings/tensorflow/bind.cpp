@@ -36,7 +36,10 @@ nb::list used_if(const Tape& tape, Test test) {
 
 void bind_variable(nb::module_& module) {
   nb::class_<Value>(module, "TfValue", "A variable's value at one time.")
-      .def("tensor", &Value::to_python, nb::sig("def tensor(self) -> Any"));
+      .def("tensor", &Value::to_python, nb::sig("def tensor(self) -> Any"))
+      .def(
+          "is_unchanged", [](const Value& self, const Variable& table) { return self.is_unchanged(table.copy.get()); },
+          "Return whether a table has had this value ever since, or None if its rows cannot tell.");
   nb::class_<Variable>(module, "TfVariable")
       .def(nb::init<>())
       .def_rw("key", &Variable::key)
@@ -50,6 +53,7 @@ void bind_variable(nb::module_& module) {
       .def_rw("is_loss_scale", &Variable::is_loss_scale)
       .def_rw("squares", &Variable::squares)
       .def_rw("is_parameter", &Variable::is_parameter)
+      .def_prop_ro("is_followed", [](const Variable& self) { return self.copy != nullptr; })
       .def("forget", &Variable::forget, "Drop what is known of its values, as it is written unseen.")
       .def(
           "keep_table",
@@ -218,6 +222,7 @@ void bind_watcher(nb::module_& module) {
 void bind_tensorflow(nanobind::module_& module) {
   using namespace tensorflow;
   module.def("load_tensorflow", load_api, "library"_a, "context"_a, "tensors"_a);
+  module.def("has_tensorflow_api", has_api, "Return whether tensors are read through TensorFlow's C API.");
   module.def(
       "handle_of_tf_variable",
       [](nb::handle integration, nb::handle variable) {

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <stdexcept>
@@ -15,12 +16,11 @@
 namespace firstfault::python::tensorflow {
 namespace {
 
-constexpr int kInt64 = 9, kResource = 20;  // of TensorFlow's DataType
+constexpr int kFloat32 = 1, kInt64 = 9, kResource = 20;  // of TensorFlow's DataType
 
 // Every pointer of TensorFlow's is opaque here.
 struct Api {
   void* library;
-  nb::object context, tensors;
 
   template <class Function>
   Function* find(const char* name) const {
@@ -30,8 +30,7 @@ struct Api {
   }
 
 #define FIRSTFAULT_FIND(member, name, ...) std::add_pointer_t<__VA_ARGS__> member = find<__VA_ARGS__>(name)
-  // These four join the C API to Python. They are declared in tensorflow/python/eager, and have C++ linkage.
-  FIRSTFAULT_FIND(is_eager_tensor, "_Z22EagerTensor_CheckExactPK7_object", bool(PyObject*));
+  // These three join the C API to Python. They are declared in tensorflow/python/eager, and have C++ linkage.
   FIRSTFAULT_FIND(id, "_Z16PyEagerTensor_IDPK7_object", std::int64_t(PyObject*));
   FIRSTFAULT_FIND(handle, "_Z18EagerTensor_HandlePK7_object", void*(PyObject*));
   FIRSTFAULT_FIND(wrap, "_Z21EagerTensorFromHandleP16TFE_TensorHandleb", PyObject*(void*, bool));
@@ -68,7 +67,14 @@ struct Api {
 #undef FIRSTFAULT_FIND
 };
 
-const Api* api = nullptr;  // never released, as tensors may be dropped until the interpreter is gone
+struct Modules {
+  nb::object context, tensors, tensor_type;
+};
+
+// These two are never released, as tensors may be dropped until the interpreter is gone.
+const Api* api = nullptr;
+const Modules* modules = nullptr;
+enum class Access : std::uint8_t { python, untested, direct } access = Access::python;
 
 using Owned = std::unique_ptr<void, void (*)(void*)>;
 
@@ -85,8 +91,8 @@ class Status {
 };
 
 nb::object python_context() {
-  nb::object context = FIRSTFAULT_ATTR(api->context, "_context");
-  return context.is_none() ? api->context.attr("context")() : context;
+  nb::object context = FIRSTFAULT_ATTR(modules->context, "_context");
+  return context.is_none() ? modules->context.attr("context")() : context;
 }
 
 void* native_context() {
@@ -124,11 +130,10 @@ class Operation {
     status_.check();
   }
 
-  void run(std::span<void*> results, bool on_host) {
+  void run(std::span<void*> results) {
     int count = static_cast<int>(results.size());
     {
-      std::optional<nb::gil_scoped_release> released;
-      if (!on_host) released.emplace();
+      const nb::gil_scoped_release released;  // TensorFlow's threads may all be waiting for it, in a `py_function`
       api->execute(get(), results.data(), &count, status_.get());
     }
     status_.check();
@@ -148,7 +153,7 @@ void* handle_of(nb::handle tensor) {
 
 std::optional<DType> engine_dtype(int dtype) {
   switch (dtype) {
-    case 1: return DType::float32;
+    case kFloat32: return DType::float32;
     case 2: return DType::float64;
     case 3: return DType::int32;
     case 4: return DType::uint8;
@@ -162,24 +167,76 @@ std::optional<DType> engine_dtype(int dtype) {
   }
 }
 
+void find_api(const char* library) {
+  const Api found{dlopen(library, RTLD_LAZY | RTLD_NOLOAD)};
+  if (api == nullptr) api = new Api(found);
+}
+
+// Throws unless the C API finds in a tensor what Python put there, and gives it back.
+void test_api() {
+  const std::vector<float> values{2, 3, 5};
+  const nb::object tensor = modules->tensor_type(nb::cast(values), modules->tensors.attr("HOST"), kFloat32);
+  const auto require = [](bool holds) {
+    if (!holds) throw std::runtime_error("TensorFlow's C API and its Python disagree about a tensor");
+  };
+  require(api->id(tensor.ptr()) == nb::cast<std::int64_t>(tensor.attr("_id")));
+  const Status status;
+  void* handle = api->handle(tensor.ptr());
+  require(handle != nullptr && api->dtype(handle) == kFloat32 && api->count(handle, status.get()) == 3);
+  wait_for_results(native_context());
+  const void* data = api->data(handle, status.get());
+  require(status.is_ok() && data != nullptr &&
+          std::equal(values.begin(), values.end(), static_cast<const float*>(data)));
+  const nb::object wrapped = nb::steal(api->wrap(api->share_handle(handle, status.get()), false));
+  if (!wrapped.is_valid()) throw nb::python_error();
+  require(is_tensor(wrapped));
+}
+
+template <class Attempt>
+bool succeeds(Attempt attempt) {
+  try {
+    attempt();
+    return true;
+  } catch (const std::exception& error) {
+    modules->tensors.attr("note_slow_path")(error.what());
+    return false;
+  }
+}
+
 }  // namespace
 
 void load_api(const char* library, nb::object context, nb::object tensors) {
-  if (api != nullptr) return;
-  api = new Api{dlopen(library, RTLD_LAZY | RTLD_NOLOAD), std::move(context), std::move(tensors)};
+  nb::object tensor_type = tensors.attr("ops").attr("EagerTensor");
+  if (modules == nullptr) modules = new Modules{std::move(context), std::move(tensors), std::move(tensor_type)};
+  access = succeeds([&] { find_api(library); }) ? Access::untested : Access::python;
+}
+
+bool has_api() {
+  if (access == Access::untested) [[unlikely]] {
+    access = Access::python;  // for the other threads, meanwhile
+    if (succeeds(test_api)) access = Access::direct;
+  }
+  return access == Access::direct;
 }
 
 nb::object thread_context() { return FIRSTFAULT_ATTR(python_context(), "_thread_local_data"); }
 bool is_eager() { return FIRSTFAULT_ATTR(thread_context(), "is_eager").is(Py_True); }
 
-bool is_tensor(nb::handle object) { return api->is_eager_tensor(object.ptr()); }
-bool is_resource(nb::handle tensor) { return is_tensor(tensor) && api->dtype(api->handle(tensor.ptr())) == kResource; }
+bool is_tensor(nb::handle object) { return object.type().is(modules->tensor_type); }
+
+bool is_resource(nb::handle tensor) {
+  if (!is_tensor(tensor)) return false;
+  return (has_api() ? api->dtype(api->handle(tensor.ptr())) : nb::cast<int>(tensor.attr("_datatype_enum")())) ==
+         kResource;
+}
 
 std::int64_t id_of(nb::handle tensor) {
-  return is_tensor(tensor) ? api->id(tensor.ptr()) : nb::cast<std::int64_t>(tensor.attr("_id"));
+  return is_tensor(tensor) && has_api() ? api->id(tensor.ptr()) : nb::cast<std::int64_t>(tensor.attr("_id"));
 }
 
 std::int64_t count_of(nb::handle tensor) {
+  if (!is_tensor(tensor)) return 0;
+  if (!has_api()) return nb::cast<std::int64_t>(tensor.attr("_num_elements")());
   const Status status;
   const std::int64_t count = api->count(handle_of(tensor), status.get());
   return status.is_ok() ? count : 0;
@@ -188,6 +245,7 @@ std::int64_t count_of(nb::handle tensor) {
 void Tensor::Release::operator()(void* handle) const { api->delete_handle(handle); }
 
 Tensor Tensor::of(nb::handle tensor) {
+  if (!has_api()) return Tensor(nb::borrow(tensor));
   const Status status;
   Tensor shared(api->share_handle(handle_of(tensor), status.get()));
   status.check();
@@ -206,7 +264,16 @@ Tensor Tensor::copy_of(int dtype, std::span<const std::int64_t> shape, std::span
   return made;
 }
 
-std::vector<Tensor> Tensor::read(std::span<const nb::object> handles, std::span<const int> dtypes, bool on_host) {
+std::vector<Tensor> Tensor::read(std::span<const nb::object> handles, std::span<const int> dtypes) {
+  std::vector<Tensor> values;
+  values.reserve(handles.size());
+  if (!has_api()) {
+    const std::vector given(handles.begin(), handles.end());
+    for (const nb::handle value : modules->tensors.attr("read")(given, std::vector(dtypes.begin(), dtypes.end()))) {
+      values.push_back(Tensor(nb::borrow(value)));
+    }
+    return values;
+  }
   std::vector<void*> inputs, results(handles.size());
   inputs.reserve(handles.size());
   for (const nb::object& handle : handles) inputs.push_back(handle_of(handle));
@@ -218,9 +285,7 @@ std::vector<Tensor> Tensor::read(std::span<const nb::object> handles, std::span<
     op.add(inputs);
     api->set_types(op.get(), "dtypes", dtypes.data(), static_cast<int>(dtypes.size()));
   }
-  op.run(results, on_host);
-  std::vector<Tensor> values;
-  values.reserve(results.size());
+  op.run(results);
   for (void* result : results) values.push_back(Tensor(result));
   return values;
 }
@@ -232,11 +297,12 @@ Tensor Tensor::gather(nb::handle handle, int dtype, std::span<const std::int64_t
   op.add(indices.handle_.get());
   api->set_type(op.get(), "dtype", dtype);
   void* result = nullptr;
-  op.run({&result, 1}, true);
+  op.run({&result, 1});
   return Tensor(result);
 }
 
 nb::object Tensor::to_python() const {
+  if (python_.is_valid()) return python_;
   const Status status;
   void* shared = api->share_handle(handle_.get(), status.get());
   status.check();
@@ -246,6 +312,7 @@ nb::object Tensor::to_python() const {
 }
 
 std::optional<ArrayView> Tensor::view() const {
+  if (handle_ == nullptr) return std::nullopt;
   const auto dtype = engine_dtype(api->dtype(handle_.get()));
   if (!dtype) return std::nullopt;
   const Status status;
@@ -260,12 +327,12 @@ std::optional<ArrayView> Tensor::view() const {
 
 Stats Tensor::stats() const {
   if (const auto values = view()) return stats_of(*values);
-  return nb::cast<Stats>(api->tensors.attr("stats_of")(to_python()));
+  return nb::cast<Stats>(modules->tensors.attr("stats_of")(to_python()));
 }
 
 double Tensor::number() const {
   if (const auto values = view(); values && values->count() == 1) return values->at(0);
-  return nb::cast<double>(api->tensors.attr("number_in")(to_python()));
+  return nb::cast<double>(modules->tensors.attr("number_in")(to_python()));
 }
 
 Stats stats_of(const ArrayView& view) {
@@ -277,7 +344,7 @@ Stats stats_of(const ArrayView& view) {
 std::vector<Stats> stats_on_device(std::span<const Tensor> tensors) {
   nb::list given;
   for (const Tensor& tensor : tensors) given.append(tensor.to_python());
-  return nb::cast<std::vector<Stats>>(api->tensors.attr("stats_on_device")(given));
+  return nb::cast<std::vector<Stats>>(modules->tensors.attr("stats_on_device")(given));
 }
 
 }  // namespace firstfault::python::tensorflow

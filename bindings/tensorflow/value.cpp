@@ -1,5 +1,6 @@
 #include "tensorflow/value.h"
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 #include <utility>
@@ -37,6 +38,15 @@ nb::object Value::to_python() {
   return python_;
 }
 
+std::optional<bool> Value::is_unchanged(const TableCopy* table) const {
+  if (table == nullptr || table_.get() != table) return std::nullopt;
+  const std::size_t size = table->row_bytes_;
+  for (std::size_t at = 0; at < old_rows_.size(); ++at) {
+    if (std::memcmp(&table->values_[old_rows_[at] * size], &old_values_[at * size], size) != 0) return false;
+  }
+  return true;
+}
+
 TableCopy::TableCopy(const ArrayView& values, int dtype, std::vector<std::int64_t> shape)
     : dtype_(dtype),
       shape_(std::move(shape)),
@@ -53,8 +63,14 @@ std::shared_ptr<Value> TableCopy::keep() {
 Stats TableCopy::write(std::span<const std::int64_t> rows, const ArrayView& values) {
   const std::span<const std::byte> given = bytes_of(values);
   if (given.size() != rows.size() * row_bytes_) throw std::runtime_error("a table has changed its shape");
+  ++writes_;
   replaced_.resize(given.size());
+  constexpr std::size_t kAhead = 8, kLine = 64, kMostFetched = 4 * kLine;
   for (std::size_t at = 0; at < rows.size(); ++at) {
+    for (std::size_t byte = 0; at + kAhead < rows.size() && byte < std::min(row_bytes_ + kLine - 1, kMostFetched);
+         byte += kLine) {
+      __builtin_prefetch(&values_[rows[at + kAhead] * row_bytes_ + std::min(byte, row_bytes_ - 1)], 1);
+    }
     std::memcpy(&replaced_[at * row_bytes_], &values_[rows[at] * row_bytes_], row_bytes_);
   }
   for (const std::weak_ptr<Value>& kept : kept_) {

@@ -23,6 +23,8 @@ class Value {
   const Tensor& tensor();
   const Stats& stats();
   nb::object to_python();
+  // Returns whether a table has had this value ever since, or nothing if its rows cannot tell.
+  [[nodiscard]] std::optional<bool> is_unchanged(const TableCopy* table) const;
 
  private:
   friend TableCopy;
@@ -45,6 +47,7 @@ class TableCopy : public std::enable_shared_from_this<TableCopy> {
   std::shared_ptr<Value> keep();
   // Writes rows, which may repeat. Returns the statistics of the values that they replace.
   Stats write(std::span<const std::int64_t> rows, const ArrayView& values);
+  [[nodiscard]] std::uint64_t writes() const { return writes_; }
 
  private:
   friend Value;
@@ -53,6 +56,7 @@ class TableCopy : public std::enable_shared_from_this<TableCopy> {
   std::vector<std::int64_t> shape_;
   std::vector<std::byte> values_;
   std::size_t row_bytes_;
+  std::uint64_t writes_ = 0;
   std::vector<std::weak_ptr<Value>> kept_;
   std::vector<std::byte> replaced_;  // by the last write; a member, so that its memory is reused
 };

@@ -34,7 +34,7 @@ std::vector<std::shared_ptr<Value>> read(std::span<Variable* const> variables, b
       dtypes.push_back(variables[at]->dtype);
     }
     if (handles.empty()) continue;
-    std::vector<Tensor> tensors = Tensor::read(handles, dtypes, device == 0), floats;
+    std::vector<Tensor> tensors = Tensor::read(handles, dtypes), floats;
     std::vector<std::size_t> float_positions;
     for (std::size_t at = 0; at < tensors.size(); ++at) {
       if (scans && device != 0 && variables[positions[at]]->is_float) {
@@ -57,9 +57,14 @@ std::vector<std::shared_ptr<Value>> read(std::span<Variable* const> variables, b
 bool measure_rows(Write& write, const Rows& rows) {
   const Variable& variable = *write.variable.get();
   const std::shared_ptr<TableCopy> copy = variable.copy;
-  const Tensor gathered = Tensor::gather(variable.handle(), variable.dtype, rows);
+  Tensor gathered;
+  std::uint64_t writes = 0;
+  do {  // another thread may bring the copy newer rows meanwhile
+    writes = copy->writes();
+    gathered = Tensor::gather(variable.handle(), variable.dtype, rows);
+  } while (writes != copy->writes());
   const auto values = gathered.view();
-  if (!values) return false;
+  if (!values || variable.copy != copy) return false;
   const Stats stats = is_float(values->dtype) ? scan(*values) : Stats{};  // with the GIL, so that no thread overtakes
   if (variable.is_unusual(stats)) return false;
   write.replaced = copy->write(rows, *values);
@@ -129,7 +134,9 @@ void measure(std::span<Write> writes, Reading reading) {
   variables.reserve(writes.size());
   for (Write& write : writes) {
     Variable& variable = *write.variable.get();
-    variable.latest.reset();
+    const bool is_last = variable.version == write.version;
+    variable.begin_write();  // what another thread is reading now may be from before this write
+    if (is_last) write.version = variable.version;
     variable.row_writes = write.rows ? variable.row_writes + 1 : 0;
     if (variable.copy && write.rows && measure_rows(write, *write.rows)) continue;
     variable.copy.reset();

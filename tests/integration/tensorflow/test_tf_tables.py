@@ -8,6 +8,7 @@ import tf_keras
 from tf_programs import MODES, bits, eager_and_traced, in_every_mode, unharmed
 from verdicts import check, fault_of, outcome
 
+from firstfault._integrations.keras.backends.tensorflow import TensorflowBackend
 from firstfault._integrations.tensorflow import variables
 
 ROWS, STEPS, BAD = 1 << 16, 12, 9
@@ -187,3 +188,25 @@ def test_fit_follows_its_table_and_leaves_the_last_good_one(library, per_call):
     fit(plain, BAD + 1)
     assert followed == [True]
     assert bits(watched.get_weights()) == bits(plain.get_weights())
+
+
+@pytest.mark.parametrize("clipnorm", [None, 1.0])
+def test_fit_of_keras_does_not_read_a_table_that_is_followed(clipnorm, monkeypatch):
+    ids, x = (part.reshape(-1, 1) for part in data())
+    model = keras.Sequential(
+        [keras.Input((1,), dtype="int32"), keras.layers.Embedding(ROWS, 8), keras.layers.Flatten()]
+    )
+    model.compile(keras.optimizers.SGD(clipnorm=clipnorm), "mse")
+    value, shapes = TensorflowBackend.value, set()
+
+    def noting(backend, variable):
+        shapes.add(variable.shape)
+        return value(backend, variable)
+
+    def program():
+        model.fit(ids, x, batch_size=8, verbose=0)
+        monkeypatch.setattr(TensorflowBackend, "value", noting)
+        model.fit(ids, x, batch_size=8, epochs=2, verbose=0)
+
+    assert outcome(program)[1]["coverage"]["steps"] == 3 * STEPS
+    assert shapes == {()}

@@ -12,7 +12,7 @@ from firstfault._integrations.keras.backends.base import Backend, Logs, Snapshot
 from firstfault._integrations.keras.checks import state
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class StepCall:
     """Holds one call of the compiled step, which on JAX may have several batches."""
 

@@ -11,11 +11,17 @@ import numpy as np
 import tensorflow as tf
 
 from firstfault import _native
+from firstfault._base import debug
 from firstfault._integrations.tensorflow.compat import context, execute, ops, pywrap_tfe
 from firstfault._native import Stats
 from firstfault._numeric.arrays import scan
 
 HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
+
+
+def note_slow_path(reason: str) -> None:
+    """Log why the native watcher has to read tensors through this module."""
+    debug.log(f"TensorFlow's tensors are read through Python: {reason}")
 
 
 def run(kind: str, inputs: Sequence[Any], attrs: tuple[Any, ...] | None = None, count: int = 1) -> list[Any]:

@@ -31,7 +31,8 @@ class Watcher(_native.TfWatcher):
         super().__init__(variables.known, Tape, kernels.classify, no_tape_is_open, source.loop_variables, notes, Fault)
         self.session, self.diagnoser = session, Diagnoser(session)
         self._callback = self.on_operation  # TensorFlow finds it again by its identity
-        self._threads: weakref.WeakSet[_native.TfThread] = weakref.WeakSet()
+        self._open: dict[weakref.ref[_native.TfThread], Tape] = {}
+        self._left: list[Tape] = []  # open when their threads ended
         self._guard = guard(
             lambda: f"tensorflow after step {self.diagnoser.steps}",
             disable=self._disable,
@@ -57,6 +58,8 @@ class Watcher(_native.TfWatcher):
         """List plain tensors as unwatched if their gradient is bad. A sound one may be for saliency."""
         if any(tensor.dtype == tf.resource for tensor in sources) or self.thread.is_paused or not no_tape_is_open():
             return
+        if (tape := self.thread.tape) is not None and tape.sources and not tape.has_update:
+            return  # it is part of a backward pass for variables, as under `recompute_grad`
         if any(tensors.stats_of(gradient).bad for gradient in gradients if tensors.is_tensor(gradient)):
             self.session.unwatched("tensors that are not variables, whose gradient is not finite", blind=True)
 
@@ -95,7 +98,8 @@ class Watcher(_native.TfWatcher):
 
     def finish(self) -> None:
         """Close every thread's tape, and watch no more."""
-        for tape in [thread.tape for thread in self._threads if thread.tape is not None]:
+        threads = filter(None, (thread() for thread in list(self._open)))
+        for tape in [*self._left, *(thread.tape for thread in threads if thread.tape is not None)]:
             self.guarded(self.close, tape)
             if not tape.has_update and tape.length:
                 self.guarded(self.diagnoser.abandoned, tape)
@@ -107,19 +111,32 @@ class Watcher(_native.TfWatcher):
         self.release(thread)
         return thread
 
+    def _leave(self, thread: weakref.ref[_native.TfThread]) -> None:
+        if (tape := self._open.pop(thread, None)) is not None and tape.has_update:
+            self._left.append(tape)
+
     def _disable(self) -> None:
         self.is_off = True
+        self._open.clear()
+        self._left.clear()
         self.forget_all()
         self.release(self.thread)
 
     # The native watcher calls the rest.
 
     def _listen(self, thread: _native.TfThread) -> None:
-        self._threads.add(thread)
+        self._open[weakref.ref(thread, self._leave)] = thread.tape
         op_callbacks.add_op_callback(self._callback)
+        while self._left:
+            self.close(self._left.pop())
 
     def _stop_listening(self) -> None:
-        if self._callback in context.context().op_callbacks:
+        self._open.pop(weakref.ref(self.thread), None)
+        if self._callback not in context.context().op_callbacks:
+            return
+        if self._open:
+            context.context().remove_op_callback(self._callback)
+        else:  # this one also stops every thread's callbacks for operations that miss the fast path
             op_callbacks.remove_op_callback(self._callback)
 
     def _log_unreadable(self, error: Exception) -> None:

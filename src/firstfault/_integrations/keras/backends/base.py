@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 import numpy as np
@@ -25,15 +25,27 @@ Take = Callable[[Any], Logs]
 Listener = Callable[[list[Any]], None]
 
 
+class KeptTable(NamedTuple):
+    """Stands for the values that a table had, which the backend keeps as the rows that were overwritten since."""
+
+    values: Callable[[], np.ndarray]
+    is_unchanged: Callable[[], bool | None]  # None if only the whole table can tell
+
+
 class Values(dict[int, np.ndarray]):
-    """Maps a variable's id to its values. One that was made later gets its first values when they are asked for."""
+    """Maps a variable's id to its values. Those of a table, or of one made later, are made when they are asked for."""
 
     def __init__(self, values: dict[int, np.ndarray]) -> None:
         super().__init__(values)
         self.makers: dict[int, Callable[[], Any]] = {}
+        self.tables: dict[int, KeptTable] = {}
 
     def __missing__(self, key: int) -> np.ndarray:
-        return self.setdefault(key, np.array(self.makers[key]()))
+        return self.setdefault(key, self.tables[key].values() if key in self.tables else np.array(self.makers[key]()))
+
+    def has(self, key: int) -> bool:
+        """Return whether this variable has values, though they may not have been made yet."""
+        return key in self or key in self.makers or key in self.tables
 
 
 @dataclass
@@ -162,9 +174,22 @@ class Backend(abc.ABC):
     def set_generators(self, state: Any) -> None:  # noqa: B027
         """Put back what `generators` returned."""
 
+    def is_followed(self, variable: Any) -> bool:
+        """Return whether this is a table whose rows are checked as they are written, and are all valid."""
+        return False
+
+    def keep_table(self, variable: Any) -> KeptTable | None:
+        """Keep the present values of a table that `is_followed`, with no copy."""
+        return None
+
     def snapshot(self) -> Snapshot:
         """Copy all that a step may change."""
-        values = Values({id(variable): np.array(self.read(variable)) for variable in self.variables.all})
+        values = Values({})
+        for variable in self.variables.all:
+            if (table := self.keep_table(variable)) is not None:
+                values.tables[id(variable)] = table
+            else:
+                values[id(variable)] = np.array(self.read(variable))
         return Snapshot(values, HostState.now() if self.runs_python else None, self.generators())
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -183,7 +208,7 @@ class Backend(abc.ABC):
 
         makers |= {id(variable): functools.partial(first, variable, make) for variable, make in made if callable(make)}
         for variable in self.variables.all:
-            if id(variable) not in start.values and id(variable) not in makers:
+            if not start.values.has(id(variable)):
                 start.values[id(variable)] = np.array(self.read(variable))
 
     def read_from_model(self) -> None:  # noqa: B027

@@ -16,8 +16,8 @@ from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.search.recording import CannotReplay
 from firstfault._diagnosis.search.symptom import Symptom
-from firstfault._integrations.keras.backends.base import Backend, Logs, Take
-from firstfault._integrations.tensorflow import integration, tensors
+from firstfault._integrations.keras.backends.base import Backend, KeptTable, Logs, Take
+from firstfault._integrations.tensorflow import integration, tensors, variables
 from firstfault._runtime import process
 
 _OUTWARD = ("PyFunc", "EagerPyFunc", "Print", "Write")  # how the names of such operations begin
@@ -64,6 +64,14 @@ class TensorflowBackend(Backend):
     def value(self, variable: Any) -> Any:
         held = variable._value
         return tensors.run("ReadVariableOp", [held._handle], ("dtype", held._dtype.as_datatype_enum))[0]
+
+    def is_followed(self, variable: Any) -> bool:
+        return (known := variables.known.get(variable._value._handle._id)) is not None and known.is_followed
+
+    def keep_table(self, variable: Any) -> KeptTable | None:
+        if (known := variables.known.get(variable._value._handle._id)) is None or (kept := known.keep_table()) is None:
+            return None
+        return KeptTable(lambda: tensors.on_host(kept.tensor()), functools.partial(kept.is_unchanged, known))
 
     def on_host(self, value: Any) -> Any:
         return tensors.on_host(value) if tensors.is_tensor(value) else np.asarray(value)

@@ -45,7 +45,10 @@ def examine(backend: Backend, window: StepWindow, progress: ModelProgress, step:
     if not any(map(_has_clipnorm, backend.variables.optimizers)) and not _may_clip_by_hand(backend):
         return None
     still, observed = _standing_still(backend, window), observe(backend, window.start, window.calls)
-    is_huge = (abs(seen.loss) > _HUGE_LOSS or seen.scale > _HUGE_INPUT for seen in observed)
+    is_huge = (
+        abs(loss) > _HUGE_LOSS or scale > _HUGE_INPUT
+        for loss, scale in zip(observed.losses, observed.scales, strict=True)
+    )
     huge = list(itertools.compress(window.calls, is_huge))[:_MOST_SUSPECTS]
     if not progress.clip_replays.is_due(still | ({"huge"} if huge else set()), step):
         return None
@@ -102,15 +105,23 @@ def _standing_still(backend: Backend, window: StepWindow) -> set[object]:
             continue
         weights, found = getattr(optimizer, "_trainable_variables", ()), set()
         for weight, slot in zip(weights, backend.variables.first_slots(optimizer), strict=True):
-            old = start.values[id(slot)] if id(slot) in start.values or id(slot) in start.values.makers else None
-            new, decays = backend.read(slot), slot is not weight or optimizer.weight_decay
-            if old is not None and is_idle(old, new, steps) and (decays or np.array_equal(old, new)):
+            if _is_idle(backend, start, slot, steps, decays=slot is not weight or bool(optimizer.weight_decay)):
                 found.add(weight.path)
         # One dead layer is too little reason to run the program's own Python a second time in this process.
         is_free = not backend.runs_python or not backend.has_own_code() or backend.can_fork() if found else True
         is_whole = all(weight.path in found or math.prod(weight.shape) == 1 for weight in weights)
         still |= found if is_free or is_whole else set()
     return still
+
+
+def _is_idle(backend: Backend, start: Snapshot, slot: Any, steps: int, *, decays: bool) -> bool:
+    table = None if decays else start.values.tables.get(id(slot))
+    if table is not None and (is_unchanged := table.is_unchanged()) is not None:
+        return is_unchanged
+    if not start.values.has(id(slot)):
+        return False
+    old, new = start.values[id(slot)], backend.read(slot)
+    return is_idle(old, new, steps) and (decays or np.array_equal(old, new))
 
 
 def _first_overflow(backend: Backend, window: StepWindow, suspects: list[StepCall]) -> BadStep | None:

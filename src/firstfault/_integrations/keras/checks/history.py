@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
+from firstfault import _native
 from firstfault._diagnosis.handwritten.trainings import LocalTraining
 from firstfault._diagnosis.search.zero_gradients import ClipReplays
 from firstfault._integrations.keras.backends.base import Backend, Snapshot
@@ -16,15 +19,16 @@ from firstfault._native import Divergence, History
 from firstfault._numeric.arrays import scan
 
 _MOST_MEASURED = 4096
+_UNKNOWN = np.array(math.nan)
 
 
-class Observation(NamedTuple):
-    """Describes one call: its loss, and the typical size and the shape of its first input."""
+class Observations(NamedTuple):
+    """Describes some calls, with an item for each: its loss, and the typical size and the shape of its first input."""
 
-    batches: int
-    loss: float
-    scale: float
-    shape: tuple[int, ...] | None
+    batches: list[int]
+    losses: list[float]
+    scales: list[float]
+    shapes: list[tuple[int, ...]]
 
 
 class ModelProgress:
@@ -64,33 +68,43 @@ class ModelProgress:
         # A schedule's rate stays unknown: it is the program's code, and is not run for our sake.
         variable = getattr(next(iter(backend.variables.optimizers), None), "_learning_rate", None)
         rate = float(start.values[id(variable)]) if id(variable) in start.values else math.nan
-        observations, done, found = observe(backend, start, calls), 0, None
-        batches = sum(seen.batches for seen in observations)
-        for seen in observations:
-            step, done = first + done * updates // batches, done + seen.batches
-            if step <= self._last or not math.isfinite(seen.loss):
+        observed, done, found = observe(backend, start, calls), 0, None
+        batches, histories = sum(observed.batches), [self.history] if self._is_repeat else self.histories
+        for count, loss, scale, shape in zip(*observed, strict=True):
+            step, done = first + done * updates // batches, done + count
+            if step <= self._last or not math.isfinite(loss):
                 continue
             self._last = step
-            for history in [self.history] if self._is_repeat else self.histories:
-                if history.add(step, seen.loss, rate, seen.scale, seen.shape, b""):
+            for history in histories:
+                if history.add(step, loss, rate, scale, shape, b""):
                     found = history.diverged([]) or found
         self._is_fresh = False
         return found
 
 
-def observe(backend: Backend, start: Snapshot, calls: list[StepCall]) -> list[Observation]:
+def observe(backend: Backend, start: Snapshot, calls: list[StepCall]) -> Observations:
     """Describe each of the calls that followed `start`."""
-    counts = [backend.count(call.given) for call in calls]
-    inputs = [_input_of(backend, call.given) for call in calls]
-    rows = [count * (shape[0] if shape else 1) for count, (_, shape) in zip(counts, inputs, strict=True)]
-    losses = _losses(backend, start, calls, rows)
-    return [Observation(count, loss, *seen) for count, loss, seen in zip(counts, losses, inputs, strict=True)]
+    counts, inputs = [1] * len(calls), [_first_input(call.given) for call in calls]
+    describe = functools.partial(_scale_and_shape, backend)
+    if inputs and inputs[0] is not None and backend.free_view(inputs[0]) is not None:
+        described = _native.scales_and_shapes(inputs, _MOST_MEASURED, describe)
+    else:
+        described = list(map(describe, inputs))
+    shapes = [shape for _, shape in described]
+    if backend.model.steps_per_execution > 1:
+        counts = [backend.count(call.given) for call in calls]
+        shapes = [shape[backend.is_stacked(call.given) :] for call, shape in zip(calls, shapes, strict=True)]
+    rows = [count * shape[0] if shape else count for count, shape in zip(counts, shapes, strict=True)]
+    return Observations(counts, _losses(backend, start, calls, rows), [scale for scale, _ in described], shapes)
 
 
 def _losses(backend: Backend, start: Snapshot, calls: list[StepCall], rows: list[int]) -> list[float]:
     """Recover each call's own loss from the running means in the logs."""
-    name = next(iter(state.losses_in(calls[0].logs)), "") if calls else ""
-    means = [backend.number(call.logs[name]) if name and name in call.logs else math.nan for call in calls]
+    if not calls or not (name := next(iter(state.losses_in(calls[0].logs)), "")):
+        return [math.nan] * len(calls)
+    logged = [call.logs.get(name, _UNKNOWN) for call in calls]
+    is_in_place = backend.free_view(logged[0]) is not None
+    means = _native.numbers_in(logged, backend.number) if is_in_place else list(map(backend.number, logged))
     if (tracker := backend.variables.tracker(name)) is None:
         return means
     total, count = float(start.values[id(tracker.total)]), float(start.values[id(tracker.count)])
@@ -104,12 +118,17 @@ def _losses(backend: Backend, start: Snapshot, calls: list[StepCall], rows: list
     return losses
 
 
-def _input_of(backend: Backend, given: Any) -> tuple[float, tuple[int, ...] | None]:
-    """Return the size of a typical value of the first input, and its shape."""
-    first = next((leaf for leaf in keras.tree.flatten(given) if leaf is not None), None)
+def _first_input(given: Any) -> Any:
+    if type(given) is tuple and given and hasattr(given[0], "shape"):
+        return given[0]
+    return next((leaf for leaf in keras.tree.flatten(given) if leaf is not None), None)
+
+
+def _scale_and_shape(backend: Backend, first: Any) -> tuple[float, tuple[int, ...]]:
+    """Return the size of a typical value of an input, and its shape."""
     values = None if first is None else backend.free_view(first)
-    shape = tuple(size or 0 for size in getattr(first, "shape", ()))[1 if backend.is_stacked(given) else 0 :]
+    shape = tuple(size or 0 for size in getattr(first, "shape", ()))
     if values is None or values.dtype.kind != "f" or not values.size:
-        return math.nan, shape or None
+        return math.nan, shape
     values = values.ravel()[:_MOST_MEASURED]
-    return scan(values, threads=1).norm / math.sqrt(values.size), shape or None
+    return scan(values, threads=1).norm / math.sqrt(values.size), shape

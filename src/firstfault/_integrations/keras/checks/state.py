@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -35,7 +36,7 @@ def bad_loss(backend: Backend, before: Snapshot, logs: Logs) -> Symptom | None:
 def symptom_of(backend: Backend, before: Snapshot, logs: Logs) -> Symptom | None:
     """Return the most urgent thing that has gone wrong with the variables or the loss since `before`."""
     variables, loss, found = backend.variables, bad_loss(backend, before, logs), []
-    for variable in variables.checked:
+    for variable in itertools.filterfalse(backend.is_followed, variables.checked):
         stats = scan(backend.read(variable), threads=1)
         if is_unusual(stats, is_squares(variable.path)):
             was = scan(before.values[id(variable)], threads=1)

@@ -87,7 +87,11 @@ class Interpreter:
                 if key not in cells:
                     cells[key] = self._outsider(key, outside[key], site)
             inputs = [cells[key] for key in entry.inputs]
-            results = self._graph(entry.kind, inputs, site, ()) if site.kind == "Call" else self._op(site, inputs, ())
+            if site.kind == "Call":
+                made = [at for at, key in enumerate(entry.inputs) if key not in outside]
+                results = self._graph(entry.kind, inputs, site, (), made)
+            else:
+                results = self._op(site, inputs, ())
             if ends_in_error is not None and ends_in_error(position, results):
                 raise AssertionError("the program's own test fails")
             for key, cell in zip(entry.outputs, results, strict=False):
@@ -124,10 +128,16 @@ class Interpreter:
                 return variable
         return None
 
-    def _graph(self, graph: Any, given: Sequence[Cell], site: TapeSite, rounds: Rounds) -> list[Cell]:
+    def _graph(
+        self, graph: Any, given: Sequence[Cell], site: TapeSite, rounds: Rounds, made: Sequence[int] = ()
+    ) -> list[Cell]:
+        """Run a graph. `made` are the positions of the inputs that the step itself has made."""
         plan = self._shared.plans.get(graph) or self._shared.plans.setdefault(graph, Plan(graph))
         cells, uses, missing = dict(zip(plan.inputs, given, strict=False)), plan.uses.copy(), Cell(None)
+        captured = {plan.inputs[at] for at in made if at < len(plan.inputs)}
         for op, inputs, outputs in plan.steps:
+            if not captured.isdisjoint(outputs):  # a small tensor is captured as a `Const`, which hides its origin
+                continue
             results = self._op(site.inner(op), [cells.get(name, missing) for name in inputs], rounds)
             for name, cell in zip(outputs, results, strict=False):
                 if name in plan.losses:
