@@ -12,6 +12,7 @@ import jax
 from firstfault import _native
 from firstfault._base.source import Place
 from firstfault._integrations.jax import arrays
+from firstfault._integrations.jax.compat import core
 from firstfault._integrations.jax.steps import Handed, Step
 
 
@@ -96,9 +97,9 @@ class Call:
         return is_alive()
 
     def traced(self) -> Any:
-        """Return the jaxpr for the shapes of this call."""
-        shapes = [getattr(leaf, "shape", ()) for leaf in self.arguments]
-        if self.jaxpr is not None and shapes == [aval.shape for aval in self.step.avals]:
+        """Return the jaxpr for the shapes and types of this call."""
+        given = [(aval.shape, aval.dtype) for aval in map(core.shaped_abstractify, self.arguments)]
+        if self.jaxpr is not None and given == [(aval.shape, aval.dtype) for aval in self.step.avals]:
             return self.jaxpr
         args, kwargs = self.assembled(self.structure, self.arguments, self.static)
         return self.function.trace(*args, **kwargs).jaxpr
