@@ -15,6 +15,8 @@ constexpr std::size_t kMostQueuedBytes = std::size_t{4} << 20U;
 // A larger step is checked before the next one is made, so that three copies of its state are never alive at once.
 constexpr std::size_t kMostOverlappedBytes = std::size_t{8} << 20U;
 constexpr std::size_t kRecent = 8;
+// Steps that come faster than this share one scan of their state, even if each is ready in time.
+constexpr auto kScanInterval = 2ms;
 
 // A window lasts so many times as long as its copy and its scan are likely to take.
 constexpr int kCostRatio = 64;
@@ -102,7 +104,10 @@ bool Queue::advance() {
   std::size_t count = must_wait ? length - 1 : read_;
   while (count + 1 < size() && checker.is_ready(*CallPointer(calls_[count]))) ++count;
   if (size() != length) return true;
-  if (!is_window_) return clear(count, copies);
+  if (!is_window_ && (must_wait || length > kMostBehind || most_behind() < kMostBehind || Clock::now() >= next_scan_)) {
+    if (count > 0) next_scan_ = Clock::now() + kScanInterval;
+    return clear(count, copies);
+  }
   // From the newest, so that there is one wait.
   for (std::size_t at = count; at-- > read_;) {
     const CallPointer call = calls_[at];

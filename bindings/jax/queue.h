@@ -70,7 +70,7 @@ class Queue {
   bool is_window_ = false;
   std::vector<nb::object> copied_;  // lists of the originals, so that their identities stay theirs
   std::size_t copied_bytes_ = 0;
-  Clock::time_point window_end_;
+  Clock::time_point window_end_, next_scan_;
   bool program_deletes_ = false;          // it deletes arguments itself, which a diagnosis would need
   std::unordered_set<PyObject*> arrays_;  // of the first `indexed_` calls
   std::size_t indexed_ = 0;

@@ -22,7 +22,9 @@ def without_loss(params, opt_state, x, y):
     return PLAIN(params, opt_state, x, y)[:2]
 
 
-def check_both(donated, feed=lambda number, x, y: (x, y), around=lambda number: contextlib.nullcontext(), start=weights):
+def check_both(
+    donated, feed=lambda number, x, y: (x, y), around=lambda number: contextlib.nullcontext(), start=weights
+):
     """Checks that a healthy run is unchanged, and that a bad batch is blamed in full."""
 
     def program(bad=None):
@@ -76,7 +78,8 @@ def test_a_guard_against_transfers_and_tracing(donated):
     check_both(donated, lambda number, x, y: (jnp.array(x), jnp.array(y)), strict)
 
 
-def test_weights_in_bfloat16(donated):
+def test_weights_in_float32_and_then_in_bfloat16(donated):
+    check_both(donated)
     check_both(donated, start=lambda: jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), weights()))
 
 
