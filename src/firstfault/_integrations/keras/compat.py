@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from keras.src.backend.common import in_stateless_scope
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.variables import Variable
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.ops.node import Node

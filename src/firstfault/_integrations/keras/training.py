@@ -127,7 +127,8 @@ class Training:
             loading.before_steps(self.diagnoser, self.backend, start)
         if progress.training is None and not handler.is_quiet:
             progress.training = self.session.damage.begin_training()
-        self._window = StepWindow(start, began + min(2 * _COST_RATIO * progress.cost, _MOST_SECONDS))
+        cost = progress.cost + (progress.cost if progress.check_cost == math.inf else progress.check_cost)
+        self._window = StepWindow(start, began + min(_COST_RATIO * cost, _MOST_SECONDS))
         self._longest = 1
         if self.data is not None and (handler.is_quiet or not self._needs_check_per_step()):
             room = max(_MOST_BYTES, sum(array.nbytes for array in start.values.values()))
@@ -145,7 +146,7 @@ class Training:
         if window is None or not window.calls:
             return None
         backend, diagnoser, logs = self.backend, self.diagnoser, window.calls[-1].logs
-        symptom = bad = None
+        symptom, bad, began = None, None, time.perf_counter()
         if not diagnoser.handler.is_quiet:
             symptom = state.symptom_of_error(failure) if failure else state.symptom_of(backend, window.start, logs)
             if symptom is None or (symptom.harmless and diagnoser.handler.is_lenient):
@@ -153,6 +154,7 @@ class Training:
         if symptom is None:
             diagnoser.count(self, window.start, None, window.calls)
             self._good_logs = logs
+            self.progress.check_cost = min(self.progress.check_cost, time.perf_counter() - began)
             return None
         if (later := diagnoser.handle(self, window, symptom, bad)) is None:
             return None

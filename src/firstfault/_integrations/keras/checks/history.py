@@ -35,7 +35,7 @@ class ModelProgress:
     """Holds what is known of one model's training, across calls of `fit`."""
 
     def __init__(self) -> None:
-        self.cost = math.inf  # of a snapshot, in seconds
+        self.cost = self.check_cost = math.inf  # of a snapshot and of a window's check, in seconds
         self.wasted = 0  # steps in a row that changed no weight
         self.probes = 0  # diagnoses that may have shown nothing
         self.last_checked = 0  # the steps between the last two checks
