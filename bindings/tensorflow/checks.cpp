@@ -82,7 +82,7 @@ void Watcher::check(nb::handle taped, std::span<const Write> writes) {
   if (std::ranges::any_of(writes, is_unusual))
     diagnoser().attr("suspect")(taped, stats_by_variable(writes, is_unusual));
   if (is_update) {
-    const bool is_odd = tape.suspects.size() > 0 || tape.overflowed || tape.has_bad_loss();
+    const bool is_odd = !tape.suspects.empty() || tape.overflowed || tape.has_bad_loss();
     if (is_odd || (tape.has_norm && has_stillness_changed(tape))) diagnoser().attr("settle")(taped);
   } else if (floats == 1 && scale && !tape.has_update) {
     diagnoser().attr("count_wasted")(taped, true, *scale);

@@ -150,7 +150,8 @@ void measure(std::span<Write> writes, Reading reading) {
   for (std::size_t at = 0; at < whole.size(); ++at) {
     Write& write = *whole[at];
     Variable& variable = *variables[at];
-    if ((write.value = std::move(values[at])) == nullptr) continue;
+    write.value = std::move(values[at]);
+    if (write.value == nullptr) continue;
     if (variable.is_float) write.stats = write.value->stats();
     if (variable.version != write.version) continue;
     if (is_copy_due(variable) && !(write.stats && variable.is_unusual(*write.stats)))
