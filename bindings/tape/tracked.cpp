@@ -36,7 +36,7 @@ TrackedTensor::Change TrackedTensor::follow(PyObject* tensor, const ArrayView& v
   if (!storage_.is_valid() || peek(storage_) == nullptr || torch.counter(tensor) != counter_ || view.data != data_ ||
       memory.size() != written.memory().size()) {
     storage_ = checked(PyWeakref_NewRef(torch.storage_object(tensor).ptr(), nullptr));
-    written = WrittenBlocks(memory);
+    written = WrittenBlocks(view);
     change = Change::replaced;
   }
   counter_ = torch.counter(tensor);

@@ -14,7 +14,7 @@ namespace {
 
 constexpr float kInf = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-constexpr std::int64_t kRows = 1000, kColumns = 100, kBlock = WrittenBlocks::kBytes / sizeof(float);
+constexpr std::int64_t kRows = 1000, kColumns = 100, kBlock = WrittenBlocks::kUsualBytes / sizeof(float);
 
 // Holds a matrix of ones whose rows straddle blocks, and whose last block is short.
 struct Table {
@@ -57,6 +57,27 @@ TEST(a_part_is_bad_only_for_its_own_values) {
   CHECK(is_bad({table.column(3, 8)}));
   CHECK(!is_bad({table.column(3, 7)}));
   CHECK(!is_bad({table.column(4, kRows)}));
+}
+
+TEST(blocks_that_fit_the_rows_read_no_neighbours) {
+  for (const std::int64_t columns : {32, 48, 100, 128, 300, 768}) {
+    std::vector<float> values(kRows * columns, 1);
+    const auto view = ArrayView::contiguous(values.data(), DType::float32, std::array{kRows, columns});
+    WrittenBlocks written(view);
+    BlockNorms norms;
+    const auto write = [&](float value) {
+      values[8 * columns - 1] = value;
+      written.add({ArrayView::flat(values.data(), DType::float32, columns), {view.strides[0], 7 * view.strides[0]}});
+      norms.update(written, DType::float32);
+    };
+    write(2);
+    write(3);
+    write(1000);
+    CHECK_EQ(norms.read(), 2 * columns);
+    CHECK(std::abs(norms.norm() / scan(view).norm - 1) < 1e-5);
+    write(kNan);
+    CHECK(norms.worst() == Worst::nan);
+  }
 }
 
 TEST(only_an_array_without_gaps_has_memory) {

@@ -36,18 +36,21 @@ std::optional<std::int64_t> find_bad_block(const ArrayView& array, std::int64_t 
 // Lists the blocks of some memory that have been written. At first that is all of them.
 class WrittenBlocks {
  public:
-  static constexpr std::int64_t kBytes = 256;
+  static constexpr std::int64_t kUsualBytes = 256;
   struct Range {
     std::int64_t begin, end;
   };
 
   WrittenBlocks() = default;
   explicit WrittenBlocks(std::span<const std::byte> memory) : memory_(memory) {}
+  // Fits the blocks to the array's rows where it can, so that no row's neighbours have to be read with it.
+  explicit WrittenBlocks(const ArrayView& array);
 
   [[nodiscard]] std::span<const std::byte> memory() const { return memory_; }
   // Returns the memory of a range of blocks. The last block may be short.
   [[nodiscard]] std::span<const std::byte> memory(Range range) const;
-  [[nodiscard]] std::int64_t size() const { return (std::ssize(memory_) + kBytes - 1) / kBytes; }
+  [[nodiscard]] std::int64_t size() const { return (std::ssize(memory_) + bytes_ - 1) / bytes_; }
+  [[nodiscard]] std::int64_t block_bytes() const { return bytes_; }
   [[nodiscard]] bool all() const { return all_; }
   [[nodiscard]] bool none() const { return !all_ && ranges_.empty(); }
   // Returns the ranges, which may overlap. There are none if `all`.
@@ -61,13 +64,14 @@ class WrittenBlocks {
 
  private:
   std::span<const std::byte> memory_;
+  std::int64_t bytes_ = kUsualBytes;
   std::vector<Range> ranges_;
   std::int64_t listed_ = 0;
   bool all_ = true;
 };
 
-// Keeps the norm of a float array, and the worst of its values, from one number for each block. Those numbers take a
-// 64th of the array's size, and are not made until a part of the array is written.
+// Keeps the norm of a float array, and the worst of its values, from one number for each block. Those numbers take at
+// most a 32nd of the array's size, and are not made until a part of the array is written.
 class BlockNorms {
  public:
   // Reads the written blocks, and clears their list. It must be the same list each time. `threads` is as for `scan`.

@@ -119,17 +119,28 @@ std::optional<std::int64_t> find_bad_block(const ArrayView& array, std::int64_t 
   return std::nullopt;
 }
 
+WrittenBlocks::WrittenBlocks(const ArrayView& array) : memory_(memory_of(array)) {
+  constexpr std::int64_t kLeast = kUsualBytes / 2, kMost = 2 * kUsualBytes;
+  const auto item = static_cast<std::int64_t>(info(array.dtype).size);
+  if (memory_.empty() || array.rank < 2 || array.strides[array.rank - 1] != item) return;
+  const std::int64_t row = array.shape[array.rank - 1] * item;
+  if (row < kLeast) bytes_ = (kLeast + row - 1) / row * row;
+  for (std::int64_t bytes = kLeast; bytes <= std::min(row, kMost); bytes += item) {
+    if (row % bytes == 0) bytes_ = bytes;
+  }
+}
+
 std::span<const std::byte> WrittenBlocks::memory(Range range) const {
-  const std::int64_t begin = range.begin * kBytes;
-  return memory_.subspan(begin, std::min<std::int64_t>(range.end * kBytes, std::ssize(memory_)) - begin);
+  const std::int64_t begin = range.begin * bytes_;
+  return memory_.subspan(begin, std::min<std::int64_t>(range.end * bytes_, std::ssize(memory_)) - begin);
 }
 
 void WrittenBlocks::add(const Part& part) {
   if (all_ || part.view.count() == 0) return;
-  const Runs runs(part.view, kBytes / 2);
+  const Runs runs(part.view, bytes_ / 2);
   const auto base = reinterpret_cast<std::intptr_t>(part.view.data) - reinterpret_cast<std::intptr_t>(memory_.data());
   const auto add_run = [&](std::int64_t start) {
-    add(Range{start / kBytes, (start + runs.bytes() + kBytes - 1) / kBytes});
+    add(Range{start / bytes_, (start + runs.bytes() + bytes_ - 1) / bytes_});
     return !all_;
   };
   // Rows of a table, which are many and seldom adjacent.
@@ -139,8 +150,8 @@ void WrittenBlocks::add(const Part& part) {
     const std::int64_t blocks = size(), origin = base + runs.start(), bytes = runs.bytes();
     std::int64_t listed = listed_;
     for (Range* range = &ranges_[first]; const std::int64_t offset : part.offsets) {
-      const std::int64_t begin = std::clamp<std::int64_t>((origin + offset) / kBytes, 0, blocks);
-      const std::int64_t end = std::clamp((origin + offset + bytes + kBytes - 1) / kBytes, begin, blocks);
+      const std::int64_t begin = std::clamp<std::int64_t>((origin + offset) / bytes_, 0, blocks);
+      const std::int64_t end = std::clamp((origin + offset + bytes + bytes_ - 1) / bytes_, begin, blocks);
       *range++ = {begin, end};
       listed += end - begin;
     }
@@ -223,14 +234,15 @@ double BlockNorms::norm() const {
 void BlockNorms::read_blocks(const WrittenBlocks& written, std::span<const WrittenBlocks::Range> ranges) {
   const ScanKernel& kernel = kernel_for(whole_.dtype);
   const int shift = std::countr_zero(info(whole_.dtype).size);
+  const std::span<const std::byte> memory = written.memory();
+  const std::int64_t block_bytes = written.block_bytes();
   // The values have just been written, but their sums are scattered and long out of the cache.
   for (const WrittenBlocks::Range& range : ranges) __builtin_prefetch(squares_.data() + range.begin);
-  const std::span<const std::byte> memory = written.memory();
   double added = 0, removed = 0;
   for (const WrittenBlocks::Range& range : ranges) {
     for (std::int64_t block = range.begin; block < range.end; ++block) {
-      const std::int64_t start = block * WrittenBlocks::kBytes;
-      const std::int64_t count = std::min(WrittenBlocks::kBytes, std::ssize(memory) - start) >> shift;
+      const std::int64_t start = block * block_bytes;
+      const std::int64_t count = std::min(block_bytes, std::ssize(memory) - start) >> shift;
       const float now = squares_of(kernel, memory.data() + start, count);
       const float before = std::exchange(squares_[block], now);
       added += tally(now, 1);

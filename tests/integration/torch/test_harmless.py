@@ -283,4 +283,4 @@ def test_a_failure_of_ours_turns_watching_off_and_the_program_goes_on(forgiving,
     assert identical(watched, train(Net(), batches()))
     assert "ZeroDivisionError" in watch.report["coverage"]["unwatched"][0]
     (log,) = tmp_path.glob("*/internal-errors-*.log")
-    assert "in _before" in log.read_text()
+    assert "in before" in log.read_text()
