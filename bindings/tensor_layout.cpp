@@ -109,15 +109,11 @@ void TensorLayout::find_geometry(nb::handle torch) {
                                  .attr("_neg_view")();
   const std::uintptr_t first = impl_of(plain), second = impl_of(negated);
   const auto address = [](nb::handle tensor) { return reinterpret_cast<std::uintptr_t>(tensor.ptr()); };
-  const auto keys_of = [&](nb::handle tensor) {
-    return nb::cast<std::uint64_t>(core.attr("_dispatch_keys")(tensor).attr("raw_repr")());
-  };
   const auto storage_of = [&](nb::handle tensor) {
     return nb::cast<std::uintptr_t>(core.attr("_storage_address")(tensor));
   };
   impl_ = offset_of({address(plain), first}, {address(negated), second},
                     nb::cast<std::size_t>(core.attr("TensorBase").attr("__basicsize__")));
-  keys_ = offset_of({first, keys_of(plain)}, {second, keys_of(negated)}, kImplBytes);
   storage_ = offset_of({first, storage_of(plain)}, {second, storage_of(negated)}, kImplBytes);
   rank_ = offset_of({first, 2}, {second, 3}, kImplBytes);
   offset_ = offset_of({first, 37}, {second, 39}, kImplBytes);
@@ -125,9 +121,13 @@ void TensorLayout::find_geometry(nb::handle torch) {
   type_ = count_ + kWord;
   expect(field_at(first, rank_ + kWord) == 3 && field_at(first, rank_ + (1 + kInlineRank) * kWord) == 41);
   expect(element_type(type(first)).dtype == DType::float32 && element_type(type(second)).dtype == DType::int64);
-  ordinary_keys_ = keys_of(plain);
-  host_keys_ = ordinary_keys_ & ~keys_of(empty(torch, 1, "float32", "meta"));
-  expect(!is_ordinary(second));
+  // The dispatch keys come last, and being negated is one of them.
+  keys_ = first_offset(kImplBytes, [&](std::size_t offset) {
+    return offset > type_ && std::has_single_bit(field_at(first, offset) ^ field_at(second, offset));
+  });
+  ordinary_keys_ = keys(first);
+  host_keys_ = ordinary_keys_ & ~keys(impl_of(empty(torch, 1, "float32", "meta")));
+  expect(!is_ordinary(second) && std::has_single_bit(host_keys_));
 }
 
 // The counter is the one thing that a new tensor has and an inference tensor lacks.
