@@ -160,7 +160,7 @@ def finding_of(inflating: Sequence[RoundNorms]) -> Finding:
 
 def any_larger(result: Weights, arrays: Iterable[Any]) -> bool:
     """Tell whether one of the arrays is a larger version of a result, as when a client scales up what it sends."""
-    for array in (array for array in arrays if tuple(getattr(array, "shape", ())) == result.shape):
+    for array in (array for array in arrays if getattr(array, "shape", None) == result.shape):
         with contextlib.suppress(RuntimeError, TypeError, ValueError):  # it has no values to read
             other = Weights.of(math.nan, array.detach() if hasattr(array, "detach") else array)
             if other.sample_norm > LEAST_GAIN * result.sample_norm and other.cosine(result) > 0.9:
