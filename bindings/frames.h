@@ -27,8 +27,10 @@ class RunningFrame {
   [[nodiscard]] RunningFrame caller() const;
   // Returns null for some of the frames that the interpreter adds for itself. `is_added` knows the others.
   [[nodiscard]] PyCodeObject* code() const;
+  // From 3.13 on, the one around a constructor has its code in read-only memory, where even reading `co_code` crashes.
   [[nodiscard]] static bool is_added(PyCodeObject* code) {
-    return PyUnicode_CompareWithASCIIString(code->co_filename, "<shim>") == 0;
+    return PyUnicode_CompareWithASCIIString(code->co_filename, "<shim>") == 0 ||
+           PyUnicode_CompareWithASCIIString(code->co_filename, "__init__") == 0;
   }
   // Returns the offset of the instruction that is running, in bytes.
   [[nodiscard]] int offset() const;

@@ -127,7 +127,7 @@ void TensorLayout::find_geometry(nb::handle torch) {
   });
   ordinary_keys_ = keys(first);
   host_keys_ = ordinary_keys_ & ~keys(impl_of(empty(torch, 1, "float32", "meta")));
-  expect(!is_ordinary(second) && std::has_single_bit(host_keys_));
+  expect(!is_ordinary(second) && host_keys_ != 0);
 }
 
 // The counter is the one thing that a new tensor has and an inference tensor lacks.

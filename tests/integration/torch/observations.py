@@ -289,8 +289,17 @@ def graphs_of_dynamo():
 
 
 @observation
+def constructors_that_python_has_specialised():
+    class Halved:
+        def __init__(self, values):
+            self.values = values / 2
+
+    return [Halved(torch.full((1,), count)).values.item() for count in range(100)]
+
+
+@observation
 def torchscript():
-    if not hasattr(torch._C, "ScriptFunction"):
+    if not hasattr(torch.jit, "script"):
         return "this PyTorch has no TorchScript"
     x = torch.randn(3, 3)
     scripted, traced = torch.jit.script(arithmetic), torch.jit.trace(arithmetic, x)
