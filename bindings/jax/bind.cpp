@@ -167,6 +167,8 @@ void bind_call(nb::module_& module) {
       .def_prop_ro("made", [](const Call& self) { return as_ids(self.made); })
       .def_prop_ro("stack", [](const Call& self) { return self.stack; })
       .def_ro("number", &Call::number)
+      .def_prop_ro("dropped_before", [](const Call& self) { return self.few_dropped().value_or(0); })
+      .def("note_update", &Call::note_update)
       .def_rw("is_new", &Call::is_new)
       .def_rw("is_whole", &Call::is_whole)
       .def("shares_weights_with", &Call::shares_weights_with, "later"_a);

@@ -1,6 +1,7 @@
 // Describes a jitted function that trains, and keeps one call of it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -48,10 +49,16 @@ struct Step {
   std::vector<std::optional<std::size_t>> replaced_by;  // for each argument, the result that takes its place
   nb::object history;
 
+  std::int64_t calls = 0;
+  std::int64_t last_update = 0;  // the ordinal of the latest call that is known not to have dropped its update
+
   nb::object newest;                 // a weak reference to the first result of its latest call
   std::vector<PyObject*> constants;  // the identities of that call's arguments
   std::vector<HostCopy> host_copies;
 };
+
+// A sampler rejects so many proposals in a row in the ordinary way.
+inline constexpr std::int64_t kFewDropped = 32;
 
 // Holds a few values of an array, from which most steps show that they have changed it.
 struct Sample {
@@ -70,6 +77,14 @@ struct Call {
   void set_results(nb::object leaves);
   // Lets go of the weights that nothing else refers to. The call has been checked, and is kept only for its identities.
   void release_unused_weights();
+
+  // Notes that no guard has dropped this call's update.
+  void note_update() const { step->last_update = std::max(step->last_update, ordinal); }
+  // Returns how many calls right before this one have dropped their updates, or nothing if they are not few.
+  [[nodiscard]] std::optional<std::int64_t> few_dropped() const {
+    const std::int64_t count = std::max<std::int64_t>(ordinal - step->last_update - 1, 0);
+    return count <= kFewDropped ? std::optional(count) : std::nullopt;
+  }
 
   [[nodiscard]] bool has_lost_arguments() const;
   [[nodiscard]] bool takes(PyObject* array) const;
@@ -91,10 +106,11 @@ struct Call {
   Step* step = nullptr;
   nb::object jaxpr, notes;
   Stack stack;
-  std::int64_t number = 0;  // of the updates before it
-  nb::object newest;        // a weak reference to one of the weights that the latest update made
-  bool is_new = false;      // it trains other weights than the thread's latest update made
-  bool is_whole = true;     // no argument was lost to donation
+  std::int64_t ordinal = 0;  // among the calls of its step, from 1
+  std::int64_t number = 0;   // of the updates before it
+  nb::object newest;         // a weak reference to one of the weights that the latest update made
+  bool is_new = false;       // it trains other weights than the thread's latest update made
+  bool is_whole = true;      // no argument was lost to donation
   bool is_repeatable = false;
 
   // The queue's.

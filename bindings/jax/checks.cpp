@@ -119,7 +119,9 @@ bool Checker::has_moved(const Call& call) const {
   for (std::size_t at = 0; at < step.guarded.size() && !has_updated; ++at) {
     has_updated = differs(step.guarded[at], step.clipped.size() + at, false);
   }
-  return has_gradients && has_updated;
+  if (has_updated) call.note_update();
+  // Python is given the last of the few, and counts on from there.
+  return has_gradients && (has_updated || call.few_dropped().value_or(kFewDropped) < kFewDropped);
 }
 
 bool Checker::read(Call& call) const {

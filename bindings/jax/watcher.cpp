@@ -258,6 +258,7 @@ void Watcher::count(Queue& queue, const CallPointer& call) {
   const CallPointer last = std::exchange(queue.last, step.updates ? nullptr : call);
   const bool is_repeat = last && last->step == &step && last->shares_weights_with(*call);
   has_updated |= step.updates;
+  call->ordinal = ++step.calls;
   if (!step.has_backward) {
     call->number = std::max<std::int64_t>(steps - 1, 0);
   } else {

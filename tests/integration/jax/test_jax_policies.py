@@ -88,6 +88,15 @@ def test_a_guard_that_drops_every_step():
     assert (report["fault"], warning["code"], warning["step"]) == (None, "FF0301", 49)
 
 
+@pytest.mark.parametrize(("dropped", "warned_at"), [(1, []), (40, []), (49, []), (50, [149]), (90, [149])])
+def test_a_guard_that_begins_to_drop_steps_later(dropped, warned_at):
+    x, y = (part[:8] for part in table())
+    spoiled = table(r0=0.0)[0][:8]
+    data = np.concatenate([x] * 100 + [spoiled] * dropped + [x] * 20), np.tile(y, 120 + dropped)
+    _, report = outcome(lambda: train(squared_error(jnp.sqrt), data, optax.apply_if_finite(optax.sgd(0.01), 1000)))
+    assert [warning["step"] for warning in report["warnings"]] == warned_at
+
+
 def test_ignored_fault():
     _, report = outcome(lambda: train(squared_error(jnp.sqrt), table(r27=0.0)), ignore="FF0301")
     assert (report["fault"], report["ignored"]["count"]) == (None, 1)

@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 
-from firstfault._diagnosis.federation.growth import RoundNorms, Weights, inflating_rounds, is_noise, warning_about
+from firstfault._diagnosis.federation.growth import (
+    RoundNorms,
+    Weights,
+    any_larger,
+    inflating_rounds,
+    is_noise,
+    warning_about,
+)
 
 
 def history(start, *rounds, cosine=1.0):
@@ -80,3 +87,9 @@ def test_a_long_step_along_the_clients_changes_is_not_noise():
     updates = [Weights.of(8, before + change / 100) for change in changes]
     for step in (50 * sum(changes), 50 * changes[0], 50 * np.sign(sum(changes))):
         assert not is_noise(Weights.of(8, before), Weights.of(400, before + step), updates)
+
+
+def test_a_number_is_no_version_of_a_scalar_weight():
+    scalar = Weights.of(2.0, np.array(2.0))
+    assert not any_larger(scalar, [50.0, np.array(2.0)])
+    assert any_larger(scalar, [50.0, np.array(50.0)])

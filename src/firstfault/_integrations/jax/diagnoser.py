@@ -70,7 +70,11 @@ class Diagnoser:
     def count_wasted(self, call: Call, symptom: Symptom | None) -> None:
         """Count the steps in a row that gave no usable weights, and warn if there are many. A few are healthy."""
         progress = self._progress_of(call)
-        progress.wasted = progress.wasted + 1 if symptom is not None or checks.changed_nothing(call) else 0
+        if symptom is None and not checks.changed_nothing(call):
+            progress.wasted = 0
+            call.record.note_update()
+        else:
+            progress.wasted = 1 + (progress.wasted or call.record.dropped_before)
         if progress.wasted < _ENDLESS or progress.has_warned:
             return
         from firstfault._integrations.jax.diagnose.investigation import dropped_gradient

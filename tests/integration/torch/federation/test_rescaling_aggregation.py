@@ -4,9 +4,8 @@ import runpy
 import textwrap
 
 import pytest
-import torch
 from support import line_of, script
-from watched import fault_of, outcome, unharmed
+from watched import fault_of, outcome
 
 import firstfault
 
@@ -164,16 +163,3 @@ def test_a_program_that_tests_its_loss_and_starts_again_goes_on(tmp_path):
     source = federation(server, rounds=9).replace("for rnd", "first = copy.deepcopy(shared.state_dict())\nfor rnd")
     report = outcome(program(source, tmp_path), capsule_limit=0)[1]
     assert (report["verdict"], report["findings"][0]["code"]) == ("suspect", "FF1111")
-
-
-def test_scalars_with_an_optimizer_each_are_no_federation():
-    def program():
-        scalars = [torch.tensor(start, requires_grad=True) for start in (0.1, 0.1, 5.0, 5.0, 90.0)]
-        rates = [0.01] * len(scalars)
-        for scalar, rate in zip(scalars, rates, strict=True):
-            optimizer = torch.optim.SGD([scalar], lr=rate)
-            scalar.square().backward()
-            optimizer.step()
-        return scalars
-
-    unharmed(program, steps=5)
