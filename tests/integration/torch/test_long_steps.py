@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 
 import pytest
 import torch
@@ -97,3 +98,23 @@ def test_a_long_step_is_still_replayed_for_its_second_optimizer():
                 optimizer.zero_grad()
 
     check(stop_of(program), op="sqrt", phase="backward")
+
+
+def test_a_graph_that_is_too_deep_for_a_threads_stack_is_replayed():
+    def program():
+        weight = torch.nn.Parameter(torch.eye(8))
+        optimizer = torch.optim.SGD([weight], lr=0.05)
+        state = torch.ones(8)
+        penalty = (state @ weight * 0).sum().sqrt()
+        for _ in range(400):
+            state = torch.tanh(state @ weight + 0.1)
+        (penalty + state.sum()).backward()
+        optimizer.step()
+
+    usual = threading.stack_size(256 << 10)  # the usual 8 MB take a graph 32 times as deep
+    try:
+        fault = stop_of(program)
+    finally:
+        left = threading.stack_size(usual)
+    check(fault, code="FF0301", op="sqrt")
+    assert left == 256 << 10

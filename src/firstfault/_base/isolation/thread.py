@@ -14,6 +14,8 @@ Tell = Callable[[str, object], None]  # sets a field of the outcome
 
 OUT_OF_TIME = "it ran out of time"
 _UNWIND_SECONDS = 20.0
+# PyTorch frees a graph by recursion once Python has seen its nodes.
+_STACK_BYTES = 512 << 20
 
 
 class _OutOfTime(BaseException):
@@ -30,6 +32,17 @@ class DiagnosisThread(threading.Thread):
     def __init__(self, body: Callable[[], None]) -> None:
         super().__init__(target=body, name="firstfault", daemon=True)
         self.errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # for the waiting thread
+
+    def start(self) -> None:
+        """Start with a large stack, or with the usual one if there is no room for that."""
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            return super().start()
+        except RuntimeError:
+            pass
+        finally:
+            threading.stack_size(usual)
+        return super().start()
 
 
 def is_diagnosing() -> bool:
