@@ -93,3 +93,19 @@ def test_a_where_in_the_optimizer_hides_nothing():
         return state
 
     check(fault_of(program), code="FF0102", step=3)
+
+
+@pytest.mark.parametrize("donated", [(), (0,)])
+def test_a_table_that_is_updated_by_the_gradients_of_its_rows_is_a_weight(donated):
+    def program(bad_step=None):
+        def step(embeddings, ids, scale):
+            loss, grads = jax.value_and_grad(lambda rows: jnp.sqrt((rows**2).sum() * scale))(embeddings[ids])
+            return embeddings.at[ids].add(-0.1 * grads), loss
+
+        step, embeddings = jax.jit(step, donate_argnums=donated), jnp.ones((200, 4))
+        for number in range(40):
+            embeddings, _ = step(embeddings, jnp.arange(4) + 4 * number, float(number != bad_step))
+        return embeddings
+
+    check(fault_of(lambda: program(30)), code="FF0301", op="sqrt", step=30)
+    unharmed(program, steps=40)

@@ -13,6 +13,8 @@ from firstfault._integrations.jax.compat import core
 
 _UNCHANGED = {"convert_element_type", "copy", "sharding_constraint", "reshard", "device_put", "stop_gradient"}
 _SUMS = {"add", "sub", "neg", "reduce_sum", "reshape", "squeeze", *_UNCHANGED}
+# A table is a weight if its rows are differentiated, and it outlasts a sparse update.
+_KEEP_FIRST = {"sub", "gather", "scatter-add", "scatter-sub"}
 _COMPARISONS = {"lt", "le", "gt", "ge"}
 
 
@@ -122,7 +124,7 @@ class Flows:
         if (tests_nan and marks & Mark.FORWARD) or (name in _COMPARISONS and merged.marks & Mark.LOSS):
             self.guarded = True
         kept = merged.kept if name in _UNCHANGED or name in ("add", "select_n") else 0
-        kept = inputs[0].kept if name == "sub" else kept
+        kept = inputs[0].kept if name in _KEEP_FIRST else kept
         return [Flow(merged.reached, merged.direct, kept, marks)] * len(equation.outvars)
 
     def _nested(self, equation: Any, inputs: list[Flow]) -> list[Flow] | None:
