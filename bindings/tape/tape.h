@@ -22,7 +22,15 @@ class Tape {
  public:
   // Makes the tape of the calling thread.
   explicit Tape(Context& context)
-      : context_(context), conditions_(context.torch, context.integration.attr("conditions")) {}
+      : context_(context), conditions_(context.torch, context.integration.attr("conditions")) {
+    ++listening_;
+  }
+  ~Tape() { listening_ -= depth_ == 0 ? 1 : 0; }
+  Tape(const Tape&) = delete;
+  Tape& operator=(const Tape&) = delete;
+
+  // Returns false if every thread's tape is inside a call. It costs less than finding this thread's.
+  static bool is_any_listening() { return listening_ > 0; }
 
   // Returns the calling thread's tape, made on first use. Null inside a taped call, and wherever taping is off.
   static Tape* outermost();
@@ -51,8 +59,8 @@ class Tape {
   PyObject* call(Invocation call, PyObject* run, PyObject* args, PyObject* kwargs);
 
   // Turn taping off, and on again: for modules, optimizers and loaders.
-  void pause() { ++depth_; }
-  void resume() { --depth_; }
+  void pause() { listening_ -= depth_++ == 0 ? 1 : 0; }
+  void resume() { listening_ += --depth_ == 0 ? 1 : 0; }
   // Forgets every call.
   void clear();
   void close();
@@ -182,6 +190,7 @@ class Tape {
 
   // The reference is given up by `close`, and never by a destructor that would run without the GIL.
   static inline thread_local constinit Tape* thread_tape_ = nullptr;
+  static inline constinit int listening_ = 0;
   PyObject* object_ = nullptr;
 
   Context& context_;

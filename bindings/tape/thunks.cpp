@@ -5,7 +5,6 @@
 
 #include <array>
 #include <deque>
-#include <optional>
 #include <utility>
 
 #include "tape/tape.h"
@@ -24,18 +23,36 @@ struct Subject {
 
 Subject subject_of(nb::handle function, unsigned traits) { return {Py_NewRef(function.ptr()), traits}; }
 
-// Every hooked call passes through here, on any thread and at any depth.
-template <class Run>
-PyObject* intercept(const Subject& subject, PyObject* self, std::span<PyObject* const> args, PyObject* kwargs,
-                    const Run& run) {
-  const Invocation call{Kind::function, subject.function, subject.traits, self, args, kwargs};
-  std::optional<TrackedWrite> write;
-  if (TrackedWrite::is_possible(call)) [[unlikely]]
-    write.emplace(call);
+// Refers to the rest of a call, so that all thunks share one copy of the code around it.
+class Continuation {
+ public:
+  template <class Run>
+  explicit Continuation(const Run& run)
+      : run_(&run), call_([](const void* own) -> PyObject* { return (*static_cast<const Run*>(own))(); }) {}
+  PyObject* operator()() const { return call_(run_); }
+
+ private:
+  const void* run_;
+  PyObject* (*call_)(const void*);
+};
+
+[[gnu::noinline]] PyObject* observe(const Invocation& call, Continuation run) {
   Tape* tape = Tape::for_function();
+  if (!TrackedWrite::is_possible(call.traits, call.kwargs)) [[likely]] {
+    return tape == nullptr ? run() : tape->call(call, run);
+  }
+  TrackedWrite write(call);
   PyObject* result = tape == nullptr ? run() : tape->call(call, run);
-  if (write && result != nullptr) write->note();
+  if (result != nullptr) write.note();
   return result;
+}
+
+// Every hooked call passes through here, on any thread and at any depth. Most are inside a module or an optimizer.
+template <class Run>
+[[gnu::always_inline]] inline PyObject* intercept(const Subject& subject, PyObject* self,
+                                                  std::span<PyObject* const> args, PyObject* kwargs, const Run& run) {
+  if (!Tape::is_any_listening() && !TrackedWrite::is_possible(subject.traits, kwargs)) return run();
+  return observe({Kind::function, subject.function, subject.traits, self, args, kwargs}, Continuation(run));
 }
 
 // Runs a call whose C function returns a status.

@@ -48,7 +48,7 @@ TrackedTensor::Change TrackedTensor::follow(PyObject* tensor, const ArrayView& v
 TrackedWrite::TrackedWrite(const Invocation& call) noexcept : call_(call) {
   static PyObject* const out = PyUnicode_InternFromString("out");
   PyObject* given = call.keyword(out);
-  if (given == nullptr && writes_first(call) && call.size() > 0) given = call[0];
+  if (given == nullptr && writes_first(call.traits) && call.size() > 0) given = call[0];
   if (given == nullptr) return;
   std::span<PyObject*> tensors(&given, 1);
   if (PyList_Check(given) || PyTuple_Check(given)) {

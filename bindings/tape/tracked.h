@@ -50,8 +50,8 @@ class TrackedTensor {
 // their versions.
 class TrackedWrite {
  public:
-  static bool is_possible(const Invocation& call) {
-    return !TrackedTensor::all.empty() && (writes_first(call) || call.kwargs != nullptr);
+  static bool is_possible(unsigned traits, PyObject* kwargs) {
+    return (writes_first(traits) || kwargs != nullptr) && !TrackedTensor::all.empty();
   }
 
   // Comes before the call.
@@ -65,8 +65,8 @@ class TrackedWrite {
     std::int64_t version;
   };
 
-  static bool writes_first(const Invocation& call) {
-    return (call.traits & (kWrites | kWritesAtSubscript)) != 0 && (call.traits & kSetsGradient) == 0;
+  static bool writes_first(unsigned traits) {
+    return (traits & (kWrites | kWritesAtSubscript)) != 0 && (traits & kSetsGradient) == 0;
   }
 
   const Invocation& call_;

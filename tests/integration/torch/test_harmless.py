@@ -249,7 +249,7 @@ def test_what_is_kept_does_not_grow_with_steps(work):
 
     def peaks(model, optimizer, state):
         calls = 0
-        for step in range(600):
+        for step in range(1200):
             work(model, optimizer, state)
             calls = max(calls, len(_native.outermost_tape().entries())) if step % 20 == 0 else calls
         return calls
@@ -271,7 +271,7 @@ def test_what_is_kept_does_not_grow_with_steps(work):
     (calls, objects), _ = outcome(program)
     assert calls[2] <= 1.2 * max(calls[:2]) + 10
     # Half of what one object left behind by each step would come to. A leak would show in both stretches.
-    assert min(objects[1] - objects[0], objects[2] - objects[1]) < 300
+    assert min(objects[1] - objects[0], objects[2] - objects[1]) < 600
 
 
 def test_a_failure_of_ours_turns_watching_off_and_the_program_goes_on(forgiving, monkeypatch, tmp_path):
