@@ -42,6 +42,11 @@ class TensorLayout {
   }
   // Returns the function that frees a storage's memory.
   [[nodiscard]] std::uintptr_t deleter(std::uintptr_t storage) const { return field_at(storage, deleter_); }
+  // Return the address of a storage's c10::DataPtr, and the size of its memory.
+  [[nodiscard]] std::uintptr_t data_pointer(std::uintptr_t storage) const { return storage + data_; }
+  [[nodiscard]] std::int64_t capacity(std::uintptr_t storage) const {
+    return field_at<std::int64_t>(storage, capacity_);
+  }
   [[nodiscard]] bool borrows_memory(std::uintptr_t impl) const {
     return storage(impl) != 0 && deleter(storage(impl)) == borrowing_deleter_;
   }

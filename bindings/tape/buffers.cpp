@@ -143,7 +143,10 @@ std::vector<std::size_t> Buffers::check(std::span<const nb::object> outputs) {
   return doubtful;
 }
 
-std::vector<std::size_t> Buffers::check_rest() {
+std::vector<std::size_t> Buffers::check_rest(bool whole) {
+  for (const Slot& slot : slots_) {
+    if (whole && slot.large) slot.large->owed_blocks = slot.large->tracked.written.size();
+  }
   Allowance everything(std::nullopt, 0, {});
   return check(everything, true);
 }
@@ -156,7 +159,8 @@ std::vector<std::size_t> Buffers::check(Allowance& allowance, bool only_owed) {
     const nb::object buffer = get(i);
     if (buffer.is_none()) continue;
     const std::optional<ArrayView> view = view_on_host(buffer.ptr());
-    if (view ? is_float(view->dtype) && is_doubtful(slot, buffer, *view, allowance) : !only_owed) doubtful.push_back(i);
+    if (view ? is_float(view->dtype) && is_doubtful(slot, buffer, *view, allowance) : !only_owed)
+      doubtful.push_back(i);
   }
   return doubtful;
 }

@@ -29,8 +29,9 @@ class Buffers {
   // Returns the positions of the buffers that may be invalid, or that the engine cannot read. `outputs` are those of
   // the model's call.
   std::vector<std::size_t> check(std::span<const nb::object> outputs);
-  // Does the same for what is left to read of the buffers that are read a part at a time.
-  std::vector<std::size_t> check_rest();
+  // Does the same for what is left to read of the buffers that are read a part at a time, or for the `whole` of
+  // them.
+  std::vector<std::size_t> check_rest(bool whole);
   // Says what a buffer may hold without being doubted, once Python has examined it.
   void tolerate(std::size_t position, Worst worst);
   // Returns whether what was last found in a buffer may have been written before the latest call.

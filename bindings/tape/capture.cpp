@@ -10,6 +10,7 @@ namespace {
 constexpr std::int64_t kEntryBytes = 2000;
 constexpr std::int64_t kTensorBytes = 400;
 constexpr std::int64_t kOutputBytes = 120;
+constexpr std::int64_t kFewBytesBehind = 8 << 10;
 constexpr std::size_t kMostArguments = 4096;
 constexpr std::size_t kMostNeighbours = 8;
 constexpr int kEndless = 1 << 30;
@@ -64,6 +65,11 @@ void Tape::capture(const Invocation& call, Pending& pending) {
     Argument& argument = entry.arguments.emplace_back();
     describe(pending.inputs[i].ptr(), argument, i >= entry.holes, pending);
     entry.lineage |= argument.lineage & kInherited;
+  }
+
+  if (entry.bytes_behind > kFewBytesBehind && entry.grad_enabled && (traits & kWrites) == 0 &&
+      (!function || std::ranges::any_of(entry.arguments, &Argument::needs_grad))) {
+    hold_small_results(pending);
   }
 
   if (entry.kind == Kind::function) {
@@ -149,7 +155,24 @@ void Tape::describe(PyObject* tensor, Argument& argument, bool enclosed, Pending
   argument.output = slot->output;
   entry.depth = std::max(entry.depth, std::min(producer->depth, kEndless) + 1);
   const bool kept = producer->generation == entries_.generation() || (same_step && awaits_backward);
-  if (enclosed || producer->constant || !kept) hold(tensor, argument, pending);
+  if (enclosed || producer->constant || !kept) return hold(tensor, argument, pending);
+  if (!argument.needs_grad)
+    entry.bytes_behind = std::min(entry.bytes_behind + producer->bytes_behind, Entries::kBudget);
+}
+
+// A call lasts as long as its result awaits a backward pass. It must not keep a large frame for the sake of a few
+// features that were computed from it, so it holds those.
+void Tape::hold_small_results(Pending& pending) {
+  Entry& entry = *pending.entry;
+  entry.bytes_behind = 0;
+  for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
+    Argument& argument = entry.arguments[i];
+    const Entry* producer =
+        argument.needs_grad || argument.value.is_valid() ? nullptr : entries_.find(argument.producer);
+    if (producer == nullptr || (producer->traits & kAliases) != 0) continue;
+    PyObject* tensor = pending.inputs[i].ptr();
+    if (producer->bytes_behind > kFewBytesBehind + 4 * context_.torch.bytes(tensor)) hold(tensor, argument, pending);
+  }
 }
 
 // Keeps the value of an argument that a replay cannot compute again.
@@ -182,7 +205,7 @@ void Tape::commit(Pending& pending) {
   if (entry.id >= 0) return;
   if (entry.constant) {
     entry.make_constant();
-    entry.bytes = 0;
+    entry.bytes = entry.bytes_behind = 0;
   }
   bool has_foreign = false;
   for (std::size_t i = 0; i < entry.arguments.size(); ++i) {
@@ -193,6 +216,7 @@ void Tape::commit(Pending& pending) {
     const int copies = (entries_.is_newly_held(tensor) ? 1 : 0) + (argument.before.is_valid() ? 1 : 0);
     entry.bytes += copies * (context_.torch.bytes(tensor) + kTensorBytes);
   }
+  entry.bytes_behind += entry.bytes;
   entry.bytes += static_cast<std::int64_t>(pending.outputs.size()) * kOutputBytes;
   if (has_foreign) {
     const auto& all = entries_.all();

@@ -56,7 +56,8 @@ struct EntryFacts {
   std::int64_t oldest_read = std::numeric_limits<std::int64_t>::max();  // the generation, of the calls that it reads
   std::int64_t batch_number = -1;                                       // of the latest batch that it descends from
   std::int64_t bytes = 0;
-  std::uintptr_t error = 0;  // the address of the exception that it raised
+  std::int64_t bytes_behind = 0;  // with those of the calls that it cannot do without, and that need no gradient
+  std::uintptr_t error = 0;       // the address of the exception that it raised
   std::uint32_t holes = 0;
   unsigned traits = 0;
   int until_backward = 0;  // if not 0, the call ends at this backward pass of its own, and its result is the loss

@@ -153,6 +153,7 @@ class Tape {
   void mark_written(const Invocation& call, Pending& pending);
   void describe(PyObject* tensor, Argument& argument, bool enclosed, Pending& pending);
   void hold(PyObject* tensor, Argument& argument, Pending& pending);
+  void hold_small_results(Pending& pending);
   void commit(Pending& pending);
   void assign_outputs(Pending& pending, PyObject* result);
 

@@ -51,6 +51,7 @@ void Torch::find_symbols(nb::handle core) {
   find(requires_grad_, "_ZNK3c1010TensorImpl13requires_gradEv");
   find(dispatch_modes_, "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv");
   find(autocast_type_, "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE");
+  find(mapping_, "_ZN2at12MapAllocator11fromDataPtrERKN3c107DataPtrE");
   symbol(library_, kThreadKeys);
   const Entered no_functions(core.attr("DisableTorchFunction")());
   if (!is_unobserved()) throw std::runtime_error("this PyTorch turns its overrides off in an unexpected way");

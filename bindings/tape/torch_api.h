@@ -72,8 +72,14 @@ class Torch {
   }
   // Returns the storage's Python object, which lives as long as the memory does.
   [[nodiscard]] nb::object storage_object(PyObject* tensor) const;
-  // Returns whether the memory belongs to something else, as after from_numpy, frombuffer or from_dlpack.
-  [[nodiscard]] bool borrows_memory(PyObject* tensor) const { return layout_.borrows_memory(layout_.impl(tensor)); }
+  // Returns whether the memory belongs to something else, as after from_numpy, frombuffer or from_dlpack. So does a
+  // small batch from a worker, which keeps a file open: the tape's budget of bytes would not limit the number of those.
+  [[nodiscard]] bool borrows_memory(PyObject* tensor) const {
+    constexpr std::int64_t kSmallMapping = 256 << 10;
+    const std::uintptr_t impl = layout_.impl(tensor), memory = layout_.storage(impl);
+    if (layout_.borrows_memory(impl)) return true;
+    return memory != 0 && layout_.capacity(memory) < kSmallMapping && mapping_(layout_.data_pointer(memory)) != nullptr;
+  }
 
   // Views the indices or the values of a sparse COO tensor in host memory. Any other object gives nothing.
   [[nodiscard]] std::optional<ArrayView> view_sparse(PyObject* object, TensorLayout::Member member) const;
@@ -118,6 +124,7 @@ class Torch {
   bool (*requires_grad_)(std::uintptr_t) = nullptr;
   std::int64_t (*dispatch_modes_)() = nullptr;
   std::int8_t (*autocast_type_)(std::int8_t) = nullptr;
+  void* (*mapping_)(std::uintptr_t) = nullptr;
   void* library_ = nullptr;
   nb::object threads_;
   nb::object is_leaf_ = intern("is_leaf"), grad_ = intern("grad"), training_ = intern("training");

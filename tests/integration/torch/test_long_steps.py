@@ -2,6 +2,8 @@
 
 import functools
 import math
+import os
+import weakref
 import threading
 
 import pytest
@@ -118,3 +120,31 @@ def test_a_graph_that_is_too_deep_for_a_threads_stack_is_replayed():
         left = threading.stack_size(usual)
     check(fault, code="FF0301", op="sqrt")
     assert left == 256 << 10
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_the_batches_of_a_worker_keep_no_files_open(needs_grad):
+    def program():
+        model, kept, counts = Net(), [], []
+        for x, _ in DataLoader(table(600), 2, num_workers=1):
+            with torch.set_grad_enabled(needs_grad):
+                kept.append(model(x + 1))
+            counts.append(len(os.listdir("/proc/self/fd")))
+        return max(counts) - counts[0]
+
+    assert outcome(program)[0] < 20
+
+
+def test_a_rollout_keeps_its_features_and_not_its_frames():
+    def program():
+        model, kept, frames = Net(), [], []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for move in range(300):
+            frame = torch.full((1 << 16, 4), 2.0 * (move != 7))
+            frames.append(weakref.ref(frame))
+            kept.append(model(frame.mean(0)))
+        assert sum(frame() is not None for frame in frames) < 30
+        torch.stack(kept).sum().backward()
+        optimizer.step()
+
+    check(stop_of(program), op="log", context={"move": 7})

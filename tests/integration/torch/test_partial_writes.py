@@ -99,7 +99,7 @@ def train(model, between=lambda step: None):
 
 def hide_nan(table):
     """Write where no call and no version shows it, so that only a read of the whole table finds it."""
-    np.from_dlpack(table.detach())[ROWS - 1, 0] = math.nan
+    table.detach().numpy()[ROWS - 1, 0] = math.nan
 
 
 @every_write
@@ -190,6 +190,18 @@ def test_such_a_write_to_a_huge_buffer_is_found_before_it_is_saved():
 
     check(fault_of(program), tensor="bank")
     assert saved == []
+
+
+@pytest.mark.parametrize("spoil", [hide_nan, lambda table: table[5].fill_(math.nan)])
+def test_a_buffer_that_is_spoiled_after_the_last_call(spoil):
+    kept = []
+
+    def program():
+        kept.append(train(Bank(WRITES["tensor"])))
+        spoil(kept[0].bank)
+
+    check(fault := fault_of(program), code="FF0603", tensor="bank", step=None)
+    assert (fault["location"] is None) == (spoil is hide_nan)
 
 
 def test_a_buffer_that_is_replaced_twice_in_a_call():

@@ -136,12 +136,13 @@ class BufferChecks:
 
     def check_rest(self, checker: ThreadChecker, *, ending: bool) -> None:
         """Read what is left of the buffers that are read a part at a time, if they are this thread's."""
-        for position in self.buffers.check_rest() if checker is self._checker() else ():
+        for position in self.buffers.check_rest(ending) if checker is self._checker() else ():
             slot, buffer = self._slots[position], self.buffers.get(position)
-            explanation = _native.check_state(slot.name, tensors.stats_of(buffer), slot.before)
-            if explanation is not None and not slot.is_accepted and not checker.diagnoser.is_quiet:
-                calls = [entry for entry in checker.tape.entries() if entry.callable is self._model()]
-                seen = _seen(buffer, slot.name, explanation, place_of(calls[-1]) if calls else Place(), None)
+            explanation = _native.check_state(slot.name, stats := tensors.stats_of(buffer), slot.before)
+            is_accepted = slot.is_accepted or (not stats.nan and _is_written_as_mask(stats))
+            if explanation is not None and not is_accepted and not checker.diagnoser.is_quiet:
+                origin = checker.context.origin_of_bad(buffer)
+                seen = _seen(buffer, slot.name, explanation, place_of(origin[0]) if origin else Place(), None)
                 checker.diagnoser.handle(Diagnosis(seen, stored=[buffer]), ending=ending)
 
     def _add(self, module: torch.nn.Module, key: str, name: str) -> None:
@@ -211,7 +212,7 @@ def _seen(buffer: Tensor, name: str, explanation: Message, place: Place, step: i
     seen = finding_of(explanation, "silent", "observed", place, phase="state", step=step)
     seen.tensor, seen.operands = name, [tensors.describe(name, buffer)]
     if step is None:
-        seen.notes.append("compiled or native code writes to it, so it is read in parts, and the value may be older")
+        seen.notes.append("the step is not known, as the value was written by native code or outside a model call")
     return seen
 
 
