@@ -159,8 +159,7 @@ std::vector<std::size_t> Buffers::check(Allowance& allowance, bool only_owed) {
     const nb::object buffer = get(i);
     if (buffer.is_none()) continue;
     const std::optional<ArrayView> view = view_on_host(buffer.ptr());
-    if (view ? is_float(view->dtype) && is_doubtful(slot, buffer, *view, allowance) : !only_owed)
-      doubtful.push_back(i);
+    if (view ? is_float(view->dtype) && is_doubtful(slot, buffer, *view, allowance) : !only_owed) doubtful.push_back(i);
   }
   return doubtful;
 }

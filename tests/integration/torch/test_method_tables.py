@@ -18,6 +18,7 @@ from firstfault._integrations.torch.checks.handwritten import HandwrittenUpdates
 OBSERVATIONS = Path(__file__).with_name("observations.py")
 NAMES = [node.name for node in ast.parse(OBSERVATIONS.read_text()).body if getattr(node, "decorator_list", None)]
 HERE = Path(__file__)
+NO_SUBCLASS_REPLAY = "PyTorch 2.4 refuses `as_subclass` under a dispatch mode"
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,7 @@ def on_another_thread(data):
         inside(FunctionMode),
         inside(DispatchMode),
         inside(lambda: torch.device("cpu")),
-        with_a_subclass,
+        pytest.param(with_a_subclass, marks=pytest.mark.skipif(torch.__version__ < "2.5", reason=NO_SUBCLASS_REPLAY)),
         on_another_thread,
     ],
     ids=["function mode", "dispatch mode", "default device", "subclass", "thread"],
