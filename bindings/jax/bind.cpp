@@ -68,20 +68,25 @@ int clear_forms(PyObject* self) {
   return 0;
 }
 
+// Appending leaves what the file holds. Text counts like any other file, as weights may be saved as JSON or CSV.
+bool may_overwrite(nb::handle open_flags) {
+  long flags = 0;
+  if (!nb::try_cast(open_flags, flags) || (flags & (O_WRONLY | O_RDWR)) == 0) return false;
+  return (flags & O_APPEND) == 0 || (flags & O_TRUNC) != 0;
+}
+
 // Python calls this for every audited event, such as each `id(x)`. The event comes before an older file is emptied.
 int audit(const char* event, PyObject* arguments, void* /*unused*/) try {
   if (event[0] != 'o') return 0;
   const bool opens = std::strcmp(event, "open") == 0 && PyTuple_GET_SIZE(arguments) > 2;
   if (!opens && std::strcmp(event, "os.mkdir") != 0) return 0;
-  long flags = 0;
-  if (opens && !(nb::try_cast(nb::handle(PyTuple_GET_ITEM(arguments, 2)), flags) && (flags & (O_WRONLY | O_RDWR)) != 0))
-    return 0;
+  if (opens && !may_overwrite(PyTuple_GET_ITEM(arguments, 2))) return 0;
   if (!nb::is_alive() || PyInterpreterState_Get() != PyInterpreterState_Main()) return 0;
   const nb::object watcher = current_watcher();
-  if (watcher.is_none() || !nb::inst_ptr<Watcher>(watcher)->has_unchecked_steps()) return 0;
-  const bool is_bytecode =
-      utf8(nb::str(nb::handle(PyTuple_GET_ITEM(arguments, 0)))).find("__pycache__") != std::string::npos;
-  if (!is_bytecode) watcher.attr("before_save")();
+  if (watcher.is_none() || !nb::inst_ptr<Watcher>(watcher)->is_check_due()) return 0;
+  const std::string path(utf8(nb::str(nb::handle(PyTuple_GET_ITEM(arguments, 0)))));
+  const bool is_log = opens && path.ends_with(".log");
+  if (!is_log && path.find("__pycache__") == std::string::npos) watcher.attr("before_save")();
   return 0;
 } catch (nb::python_error& error) {
   error.restore();
@@ -192,6 +197,7 @@ void bind_queue(nb::module_& module) {
       .def("push", &Queue::push, "call"_a)
       .def("reset", &Queue::reset)
       .def_rw("is_busy", &Queue::is_busy)
+      .def_rw("is_lent", &Queue::is_lent)
       .def_rw("is_calm", &Queue::is_calm)
       .def_rw("is_shared", &Queue::is_shared)
       .def_rw("training", &Queue::training)
@@ -243,6 +249,10 @@ void bind_jax(nb::module_& module) {
       .def_rw("logged", &Watcher::logged)
       .def_ro("has_updated", &Watcher::has_updated)
       .def_rw("is_off", &Watcher::is_off)
+      .def_prop_rw(
+          "is_borrowing", [](const Watcher&) { return Watcher::is_borrowing(); },
+          [](Watcher&, bool value) { Watcher::set_borrowing(value); },
+          "Whether this thread is checking the steps of another.")
       .def(
           "clear",
           [](nb::pointer_and_handle<Watcher> self, Queue& queue, std::size_t count, const nb::dict& substitutes) {

@@ -48,6 +48,7 @@ class Queue {
 
   // The watcher's.
   bool is_busy = false;                    // it is in a check, or another integration watches the thread
+  bool is_lent = false;                    // another thread is checking it, or will once it is not busy
   bool is_calm = false;                    // Python holds no step of this thread, and no recent suspect
   CallPointer last;                        // the latest step, if that returned only gradients
   nb::object newest;                       // as in `Call`

@@ -26,6 +26,7 @@ const Names& names() {
 struct Dispatch {
   int depth = 0;  // of watched calls
   std::uint64_t misses = 0;
+  bool is_borrowing = false;
 };
 
 thread_local Dispatch dispatch;
@@ -46,6 +47,12 @@ void attempt(std::optional<nb::python_error>& failure, Work work) {
 bool stops_the_run(const nb::python_error& error) {
   return !error.matches(PyExc_Exception) || error.matches(PyExc_SystemExit) ||
          error.matches(nb::module_::import_("firstfault._base.errors").attr("Fault"));
+}
+
+// Returns once no other thread is checking this queue. A thread that is busy goes on, as the other is waiting for it.
+void wait_for_return(nb::handle thread) {
+  const Queue* queue = nb::inst_ptr<Queue>(thread);
+  while (queue->is_lent && !queue->is_busy) thread.attr("wait_for_return")();
 }
 
 nb::object weak_reference(PyObject* array) { return checked(PyWeakref_NewRef(array, nullptr)); }
@@ -86,12 +93,17 @@ bool Watcher::note_miss() {
   return dispatch.depth > 0;
 }
 
+bool Watcher::is_borrowing() { return dispatch.is_borrowing; }
+
+void Watcher::set_borrowing(bool value) { dispatch.is_borrowing = value; }
+
 bool Watcher::Visit::matters() const {
   const Step* step = form->known_step();
   return !form->step.is_valid() || (step != nullptr && !form->is_refused && (step->has_backward || follows_gradients));
 }
 
 void Watcher::Visit::enter(nb::object state) {
+  wait_for_return(state);
   thread = std::move(state);
   queue = nb::inst_ptr<Queue>(thread);
   queue->is_busy = true;
@@ -105,17 +117,25 @@ nb::object Watcher::this_thread() const {
   return nb::borrow(PyDict_GetItem(threads.ptr(), checked(PyLong_FromUnsignedLong(PyThread_get_thread_ident())).ptr()));
 }
 
-bool Watcher::has_unchecked_steps() const {
-  const nb::object thread = this_thread();
-  const Queue* queue = thread.is_valid() ? nb::inst_ptr<Queue>(thread) : nullptr;
-  return queue != nullptr && !queue->is_busy && (!queue->is_empty() || !queue->is_calm);
+bool Watcher::is_check_due() const {
+  const nb::object own = this_thread();
+  if (is_borrowing() || (own.is_valid() && nb::inst_ptr<Queue>(own)->is_busy)) return false;
+  for (const auto [ident, thread] : nb::borrow<nb::dict>(threads)) {
+    const Queue* queue = nb::inst_ptr<Queue>(thread);
+    if (!queue->is_empty() || !queue->is_calm || queue->is_busy || queue->is_lent) return true;
+  }
+  return false;
 }
 
 PyObject* Watcher::call(nb::handle self, nb::handle function, Forms& forms, PyObject* args, PyObject* kwargs) {
-  if (!Jax::shared().runs_compiled()) return PyObject_Call(function.ptr(), args, kwargs);
+  if (!Jax::shared().runs_compiled() || is_borrowing()) return PyObject_Call(function.ptr(), args, kwargs);
+  nb::object thread = this_thread();
+  if (thread.is_valid() && nb::inst_ptr<Queue>(thread)->is_lent) {
+    wait_for_return(thread);
+    thread = this_thread();
+  }
   const bool has_stopped = is_true(attribute(session_, names().stopped));
   if (has_stopped) session_.attr("stop_again")();
-  nb::object thread = this_thread();
   const bool is_passed = is_off || has_stopped || (thread.is_valid() && nb::inst_ptr<Queue>(thread)->is_busy);
   Visit visit{self, function, args, kwargs, forms, {}, nullptr, {}, {}};
   if (!is_passed && thread.is_valid()) visit.enter(std::move(thread));

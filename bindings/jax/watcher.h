@@ -16,8 +16,12 @@ class Watcher {
   PyObject* call(nb::handle self, nb::handle function, Forms& forms, PyObject* args, PyObject* kwargs);
   // Clears the oldest calls of a thread's queue, as `Queue::clear` does, and adds them to their histories.
   bool clear(nb::handle self, Queue& queue, std::size_t count, nb::handle substitutes);
-  // Returns whether this thread has steps that have not been checked.
-  [[nodiscard]] bool has_unchecked_steps() const;
+  // Returns whether a file that this thread opens is the program's, and some thread may have unchecked steps.
+  [[nodiscard]] bool is_check_due() const;
+
+  // Say whether this thread is checking the steps of another. Its own calls are then not watched.
+  static bool is_borrowing();
+  static void set_borrowing(bool value);
 
   // Notes that JAX has found no compiled code for a call. Returns whether that is a watched one.
   static bool note_miss();

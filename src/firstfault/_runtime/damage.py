@@ -6,6 +6,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,9 @@ LONG_STEPS, LONG_SECONDS, SHORT_SECONDS, MANY_ROUNDS = 1000, 3600.0, 30.0, 10
 FINITE_DAMAGE = ("FF0601", "FF0605")  # no value shows it, so only a load or a new model undoes it
 _STEPS_BETWEEN_LOOKS = 100
 _MOST_KEPT, _MOST_TRAININGS = 256, 4096
+
+# The identifier of the thread whose steps are being checked, if that is not the present one.
+training_thread: ContextVar[int | None] = ContextVar("training_thread", default=None)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import os
 import sys
 import traceback
@@ -13,7 +14,7 @@ from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten.syntax import Script, inside, name_of
 from firstfault._diagnosis.policy import nan_tests
 from firstfault._diagnosis.policy.program import Located, Program, Site, imported_name, loops_of, sites_of
-from firstfault._runtime.damage import Signs
+from firstfault._runtime.damage import Signs, training_thread
 
 # Parts of the paths of libraries that expect some of the trainings that they start to diverge.
 _SEARCHES = (
@@ -70,9 +71,17 @@ def is_under_search(place: Place) -> bool:
 
 def _runs_inside(libraries: tuple[str, ...], place: Place) -> bool:
     # A place has no frames of the standard library.
-    live = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    files = {*live, *(frame.file for frame in place.stack)}
+    files = {*_live_files(), *(frame.file for frame in place.stack)}
     return any(f"/{part}" in file for file in files if not source.is_users(file) for part in libraries)
+
+
+def _live_files() -> Iterable[str]:
+    """Return the files on the stack of the thread that trains."""
+    if (ident := training_thread.get()) is None:
+        return (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    top = sys._current_frames().get(ident)
+    files = (frame.f_code.co_filename for frame, _ in (traceback.walk_stack(top) if top else ()))
+    return itertools.dropwhile(lambda file: not source.is_users(file), files)  # it may be waiting for a pool
 
 
 def _is_guarded(place: Place, ahead: list[Located]) -> bool:

@@ -13,30 +13,22 @@ from typing import Any
 import jax
 
 from firstfault import _native
+from firstfault._base import isolation
 from firstfault._diagnosis.policy import giving_up, nan_tests
-from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.jax import arrays, checks, hooks, window
 from firstfault._integrations.jax.calls import Call, is_shared
 from firstfault._integrations.jax.compat import config, core
 from firstfault._integrations.jax.diagnoser import DamagedRun, Diagnoser
 from firstfault._integrations.jax.flow import Mark
 from firstfault._integrations.jax.steps import Step, alert_all, step_of
-from firstfault._runtime.damage import FINITE_DAMAGE
+from firstfault._integrations.jax.threads import ThreadState, may_wait_for_others
+from firstfault._runtime.damage import FINITE_DAMAGE, training_thread
 from firstfault._runtime.guard import guard
 from firstfault._runtime.session import Session
 
 # For so many steps a result that the program seems to have discarded may still turn up, as in a federation's average.
 _LONGEST_DOUBT = 200
 _MAKES_WEIGHTS = "a jitted function that makes and trains weights, and gave NaN or Inf"
-
-
-class ThreadState(_native.JitQueue):
-    """Holds one thread's training. Its base is the queue of the calls that Python has not been given."""
-
-    pending: Call | None = None  # its results have not been read
-    previous: Call | None = None  # under skip, the latest step
-    suspect: tuple[Call, Symptom] | None = None  # a bad result that the program has not been seen to use
-    stale: int = 0  # the healthy steps since then
 
 
 class Watcher(_native.JitWatcher):
@@ -58,7 +50,8 @@ class Watcher(_native.JitWatcher):
     @property
     def is_busy(self) -> bool:
         """Return whether this thread is in a watched call or a check, or is watched by another integration."""
-        return (thread := self.threads.get(threading.get_ident())) is not None and thread.is_busy
+        thread = self.threads.get(threading.get_ident())
+        return self.is_borrowing or (thread is not None and thread.is_busy)
 
     # C++ calls the next methods, inside the guard.
 
@@ -146,13 +139,14 @@ class Watcher(_native.JitWatcher):
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Leave this thread's steps to another integration for the length of a block."""
-        self.before_save()
+        self._check_own_steps()
         thread = self.own_thread()
-        was_busy, thread.is_busy = thread.is_busy, True
+        with thread.lock:
+            before, thread.is_busy, thread.is_paused = (thread.is_busy, thread.is_paused), True, True
         try:
             yield
         finally:
-            thread.is_busy = was_busy
+            thread.is_busy, thread.is_paused = before
 
     def add_steps(self, updates: int) -> None:
         """Advance the step number by updates that another integration has logged."""
@@ -160,18 +154,21 @@ class Watcher(_native.JitWatcher):
         self.logged += updates
 
     def before_save(self) -> None:
-        """Check the pending steps, as the program is about to write a file that may be a checkpoint."""
-        thread = self.threads.get(threading.get_ident())
-        if thread is None or not (thread.pending or thread.length) or thread.is_busy or not core.trace_state_clean():
+        """Check every thread's pending steps, as the program is about to write a file that may be a checkpoint."""
+        if self.is_busy or not core.trace_state_clean():
             return
-        with self._working(thread):
-            self._catch_up(thread)
-            if thread.pending is None:
-                return
-            self._settle(thread)
-            call = None if thread.suspect is None or thread.stale else thread.suspect[0]
-            if call is not None and self._trains(call) and not _tests_for_nan(call) and not call.left_state_alive():
-                self._report(thread)
+        self._check_own_steps()
+        others = [(ident, thread) for ident, thread in self.threads.copy().items() if ident != threading.get_ident()]
+        if not others or self.session.stopped or isolation.is_diagnosing() or not may_wait_for_others():
+            return
+        for ident, thread in others:
+            with self.guard, thread.borrowed() as is_still:
+                if self.session.stopped:  # by the check that this thread has waited for
+                    self.session.stop_again()
+                if is_still and not thread.is_checked:
+                    with self._acting_for(ident):
+                        self._check_for_save(thread)
+                        self._hand_back(thread, keeps_pending=True)
 
     def examine(self, error: BaseException) -> None:
         """Check the pending steps, as an exception is ending the program."""
@@ -196,19 +193,56 @@ class Watcher(_native.JitWatcher):
                     self.diagnoser.report_harmless(call, symptom)
         self.threads.clear()
 
+    def _check_own_steps(self) -> None:
+        thread = self.threads.get(threading.get_ident())
+        if thread is None or thread.is_busy or not core.trace_state_clean():
+            return
+        if thread.is_lent or not thread.is_checked:
+            was_stopped = self.session.stopped
+            with self._working(thread):
+                if self.session.stopped and not was_stopped:  # by the thread that had borrowed it
+                    self.session.stop_again()
+                self._check_for_save(thread)
+
+    def _check_for_save(self, thread: ThreadState) -> None:
+        self._catch_up(thread)
+        self._settle(thread)
+        call = None if thread.suspect is None or thread.stale else thread.suspect[0]
+        if call is not None and self._trains(call) and not _tests_for_nan(call) and not call.left_state_alive():
+            self._report(thread)
+
+    @contextlib.contextmanager
+    def _acting_for(self, ident: int) -> Iterator[None]:
+        """Check the steps of another thread. Muting goes by identifier, so the two change places for as long."""
+        muted, pair = self.session.damage.muted, {ident, threading.get_ident()}
+
+        def swap() -> None:
+            if len(pair & muted) == 1:
+                muted.symmetric_difference_update(pair)
+
+        swap()
+        self.is_borrowing, token = True, training_thread.set(ident)
+        try:
+            yield
+        finally:
+            self.is_borrowing = False
+            training_thread.reset(token)
+            swap()
+
     def _trains(self, call: Call) -> bool:
         """Return False for a gradient that nothing applies while other steps train, as in a saliency map."""
         return call.step.updates or call.step.is_applied or not self.has_updated
 
     @contextlib.contextmanager
     def _working(self, thread: ThreadState) -> Iterator[ThreadState]:
-        thread.is_busy = True
-        try:
-            with self.guard:
-                yield thread
-                self._hand_back(thread, keeps_pending=True)
-        finally:
-            thread.is_busy = False
+        with thread.lock:
+            thread.is_busy = True
+            try:
+                with self.guard:
+                    yield thread
+                    self._hand_back(thread, keeps_pending=True)
+            finally:
+                thread.is_busy = False
 
     def _disable(self) -> None:
         self.is_off = True
@@ -222,10 +256,11 @@ class Watcher(_native.JitWatcher):
     def _follow_queue(self, thread: ThreadState, **how: bool) -> bool:
         """Take the queue's calls through the checks in turn. Return whether the newest is to be dropped."""
         is_dropped = thread.is_calm = False
-        for call in window.take_calls(thread, functools.partial(self.clear, thread)):
-            is_dropped = self._follow(thread, call, how)
-            if self.handler.disabled:
-                break
+        with thread.diagnosing() if thread.copies else contextlib.nullcontext():  # a window is run again
+            for call in window.take_calls(thread, functools.partial(self.clear, thread)):
+                is_dropped = self._follow(thread, call, how)
+                if self.handler.disabled:
+                    break
         return is_dropped
 
     def _hand_back(self, thread: ThreadState, *, keeps_pending: bool = False) -> None:
@@ -362,7 +397,8 @@ class Watcher(_native.JitWatcher):
     def _report(self, thread: ThreadState, **how: bool) -> bool:
         assert thread.suspect is not None
         (call, symptom), thread.suspect = thread.suspect, None
-        return self.diagnoser.report(call, symptom, **how)
+        with thread.diagnosing():
+            return self.diagnoser.report(call, symptom, **how)
 
 
 def _tests_for_nan(call: Call) -> bool:
