@@ -3,8 +3,8 @@
 import functools
 import math
 import os
-import weakref
 import threading
+import weakref
 
 import pytest
 import torch
