@@ -191,8 +191,9 @@ def test_the_copy_of_a_strided_tensor_has_its_values(cut):
 
 
 def test_only_borrowed_memory_is_copied():
-    shared = torch.ones(3).share_memory_()
+    shared, small = torch.ones(1 << 16).share_memory_(), torch.ones(3).share_memory_()
     exported = torch.ones(3)
     exported.numpy()
     assert all(_native.with_own_memory(tensor) is tensor for tensor in (shared, exported, nn.Parameter(torch.ones(1))))
     assert _native.with_own_memory(torch.from_numpy(ROWS)).data_ptr() != ROWS.ctypes.data
+    assert not _native.with_own_memory(small).is_shared()
