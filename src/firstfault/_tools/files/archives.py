@@ -8,10 +8,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from firstfault._tools.files.job import Job
 from firstfault._tools.files.region import Region
 from firstfault._tools.files.results import Unreadable
 
 LOCAL_HEADER = struct.Struct("<4s22xHH")
+END_RECORD_BYTES = 22
 BLOCK_BYTES = 1 << 19
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
 BAD_CHECKSUM = "damaged: its bytes do not match their checksum"
@@ -27,7 +29,14 @@ class Archive:
         except (*DAMAGE, OSError) as error:
             raise Unreadable("truncated or damaged: the zip directory that should end the file is not there") from error
         self.names = [name for name in self._zip.namelist() if not name.endswith("/")]
+        self.start = min((info.header_offset for info in self._zip.infolist()), default=0)
         self._verified: set[str] = set()
+
+    @property
+    def ends_the_file(self) -> bool:
+        """Return whether no other bytes follow the archive. `zipfile` passes over up to 64 KiB of them."""
+        end = self._file.part(max(self._file.size - END_RECORD_BYTES - len(self._zip.comment), 0))
+        return end.head(4) == b"PK\x05\x06"
 
     def _info(self, name: str) -> zipfile.ZipInfo:
         try:
@@ -70,6 +79,23 @@ class Archive:
                 raise Unreadable(BAD_CHECKSUM)
             self._verified.add(info.filename)
         return member
+
+
+def each_in(job: Job) -> Iterator[tuple[Job, Archive]]:
+    """Yield every archive of a file, with the job for it: saving again to an open file adds one after the other."""
+    found = [Archive(job.file)]
+    if not found[0].ends_the_file:
+        job.error("not checked: more bytes follow its zip archive")
+    while (size := found[-1].start) > 0:
+        try:
+            found.append(Archive(job.file.part(0, size)))
+        except Unreadable:
+            job.error(f"not checked: {size:,} bytes before its zip archive are truncated or of another format")
+            break
+        if not found[-1].ends_the_file:
+            job.error("not checked: other bytes lie between its zip archives")
+    for number, archive in enumerate(reversed(found), 1):
+        yield job.inside(f"(save {number})", job.file) if len(found) > 1 else job, archive
 
 
 def _checksum(member: Region) -> int:

@@ -1,7 +1,9 @@
 """Chooses the reader for a file. Its first bytes outrank its name."""
 
+import codecs
 import importlib
 import os
+import re
 from collections.abc import Callable
 
 from firstfault._tools.files.job import Job
@@ -17,6 +19,8 @@ def _text(*suffixes: str) -> tuple[str, ...]:
 FORMATS = {
     "safetensors": ("safetensors.check", (".safetensors",)),
     "pytorch": ("pytorch.check", (".pt", ".pth", ".ckpt", ".bin", ".pt.tar", ".pth.tar")),
+    "distcp": ("distributed.check", (".distcp",)),
+    "pickle": ("pytorch.check_pickle", (".pkl", ".pickle")),
     "npy": ("npy.check", (".npy",)),
     "npz": ("npy.check_npz", (".npz",)),
     "hdf5": ("hdf5.check", (".h5", ".hdf5", ".hdf")),
@@ -28,13 +32,20 @@ FORMATS = {
     "json": ("json.check", _text(".json")),
     "jsonl": ("json.check", _text(".jsonl", ".ndjson")),
 }
-OF_TENSORS = ("safetensors", "pytorch", "npy", "npz", "hdf5", "keras")  # these can be checkpoints
+OF_TENSORS = ("safetensors", "pytorch", "distcp", "pickle", "npy", "npz", "hdf5", "keras")  # these can be checkpoints
 TORCH_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+METADATA = re.compile(r"(__\d+)?\.metadata")  # of a distributed checkpoint
+START_BYTES = 1024
+_PICKLE = re.compile(rb"\x80[\x04\x05]\x95.{4}\0{4}|\x80[\x02\x03]([}\]]q\0|\(?c[\w.]+\n)", re.DOTALL)
+_CONTROL = re.compile(rb"[\0-\x07\x0e-\x1a\x1c-\x1f]")
+_FLOATS_AS_TEXT = re.compile(rb"(?i)(#.*\n)*(\s*[-+]?(\d+\.\d+(e[-+]\d+)?|nan|inf)[\s,;]){8}")
 
 
 def named(path: str) -> str | None:
     """Return the format that a file's name suggests."""
     name = os.path.basename(path).lower()
+    if METADATA.fullmatch(name):
+        return "distcp"
     return next((key for key, (_, suffixes) in FORMATS.items() if name.endswith(suffixes)), None)
 
 
@@ -56,19 +67,28 @@ def by_content(start: bytes) -> str | None:
             return "pytorch"
         if member.endswith(b".npy"):
             return "npz"
-    return None
+    return "pickle" if _PICKLE.match(start) else None
+
+
+def is_prose(start: bytes) -> bool:
+    """Return whether a file that starts with these bytes is text, other than rows of floats."""
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return False
+    return not _CONTROL.search(start) and not _FLOATS_AS_TEXT.match(start)
 
 
 def identify(path: str, file: Region) -> str:
     """Return a file's format, or raise `Unreadable` with what the file is instead."""
-    start = file.head(1024)
+    start = file.head(START_BYTES)
     if not start:
         raise Unreadable("it is empty")
     if start.startswith(b"version https://git-lfs"):
         raise Unreadable("it is a Git LFS pointer, not the file itself: run `git lfs pull`")
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise Unreadable("it is a web page, as a failed download leaves")
-    name = by_content(start) or named(path)
+    name = "distcp" if named(path) == "distcp" else by_content(start) or named(path)
     if name is None:
         raise Unreadable("neither its name nor its first bytes are those of a format that scan reads")
     if name != "hdf5" and len(start) >= 16 and not any(start):  # HDF5 may reserve its first bytes

@@ -4,7 +4,8 @@ import importlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 from firstfault import _native
@@ -14,6 +15,8 @@ from firstfault._tools.files.results import FileResult, Problem, Unreadable
 
 MAX_PROBLEMS = 1000
 MAX_MESSAGES = 20
+MAX_NESTING = 8
+UNNAMED = "(tensor)"
 
 # For each tensor, by name and shape: "finite" or "infinite", when it was last valid.
 History = dict[tuple[str, tuple[int, ...]], str]
@@ -26,6 +29,14 @@ class Measured:
     stats: _native.Stats
     first_bad: list[int] | None
 
+    def joined(self, earlier: "Measured | None", start: Sequence[int]) -> "Measured":
+        """Add this piece of a tensor, whose first element is at `start`, to the pieces measured before it."""
+        own = self.first_bad and [a + b for a, b in zip_longest(start, self.first_bad, fillvalue=0)]
+        if earlier is None:
+            return Measured(self.stats, own)
+        places = [place for place in (earlier.first_bad, own) if place is not None]
+        return Measured(earlier.stats.merged(self.stats), min(places, default=None))
+
 
 @dataclass
 class Job:
@@ -35,6 +46,17 @@ class Job:
     file: Region
     history: History = field(default_factory=dict)
     delimiter: str | None = None
+    within: tuple[str, ...] = ()  # the names of the parts that lead to `file`, if it lies inside another file
+
+    def inside(self, name: str, file: Region) -> "Job":
+        """Return the job for a file that is stored in this one under `name`. It reports to the same result."""
+        if len(self.within) == MAX_NESTING:
+            raise Unreadable(f"not checked: files are nested more than {MAX_NESTING} deep, which is the limit")
+        return replace(self, file=file, within=(*self.within, name))
+
+    def full_name(self, name: str) -> str:
+        """Return a tensor's name, after those of the parts that it lies in."""
+        return ".".join(filter(None, (*self.within, name))) or UNNAMED
 
     def report(self, message: Message, count: int | None, **place: Any) -> None:
         """Add an invalid tensor or column."""
@@ -56,15 +78,15 @@ class Job:
         try:
             yield
         except Unreadable as error:
-            self.error(f"{name}: {error}")
+            self.error(f"{self.full_name(name)}: {error}")
 
-    def count_tensor(self) -> None:
-        """Count one tensor of the file."""
-        self.result.tensors = (self.result.tensors or 0) + 1
+    def count_tensor(self, count: int = 1) -> None:
+        """Count a tensor of the file. A count of 0 only says that the format holds tensors."""
+        self.result.tensors = (self.result.tensors or 0) + count
 
     def check_tensor(self, name: str, shape: Sequence[int], measured: Measured) -> None:
         """Report a tensor if its statistics are invalid for its name and its history."""
-        name = name.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
+        name = self.full_name(name).encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
         stats, key = measured.stats, (name, tuple(shape))
         self.result.values += stats.count
         message = _native.check_state(name, stats, self.history.get(key, "unknown"))

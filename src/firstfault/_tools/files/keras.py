@@ -1,6 +1,6 @@
 """Checks a .keras archive, without Keras: a description in JSON, and weights in HDF5 or .npz."""
 
-from firstfault._tools.files import hdf5, npy
+from firstfault._tools.files import archives, embedded, hdf5, npy
 from firstfault._tools.files.archives import Archive
 from firstfault._tools.files.job import Job, parsed_json
 from firstfault._tools.files.results import Unreadable
@@ -10,16 +10,21 @@ MAX_CONFIG_BYTES = 100_000_000
 
 def check(job: Job) -> None:
     """Check the archive's weights, naming the optimizer's variables from its description."""
-    archive = Archive(job.file)
+    for inner, archive in archives.each_in(job):
+        _check_archive(inner, archive)
+
+
+def _check_archive(job: Job, archive: Archive) -> None:
     optimizer = None
     with job.part("config.json"):
         optimizer = _optimizer(archive)
-    if "model.weights.npz" in archive.names:
-        with archive.region("model.weights.npz") as weights:
+    name = "model.weights.npz" if "model.weights.npz" in archive.names else "model.weights.h5"
+    with archive.region(name) as weights:
+        if name.endswith(".npz"):
             npy.check_members(job, Archive(weights))
-    else:
-        with archive.region("model.weights.h5") as weights:
+        else:
             hdf5.check_region(job, weights, optimizer)
+    embedded.check_members(job, archive, [other for other in archive.names if other not in (name, "config.json")])
 
 
 def _optimizer(archive: Archive) -> object:

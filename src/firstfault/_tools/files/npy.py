@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from firstfault._tools.files import arrays, objects, pickles, stored
+from firstfault._tools.files import archives, arrays, embedded, pickles, pytorch, stored
 from firstfault._tools.files.archives import Archive
 from firstfault._tools.files.job import Job, require
 from firstfault._tools.files.results import Unreadable
@@ -20,31 +20,33 @@ MAX_RECORD_BYTES = 1 << 26
 
 def check(job: Job) -> None:
     """Check every array of the file: calling `np.save` again on an open file adds one."""
-    name, stream = os.path.splitext(os.path.basename(job.result.path))[0], io.BufferedReader(job.file)
+    name = "" if job.within else os.path.splitext(os.path.basename(job.result.path))[0]
+    stream = io.BufferedReader(job.file)
     _check_array(job, name, stream)
     for number in itertools.count(2):
         if not (rest := stream.peek(1)):
             return
         if not MAGIC.startswith(rest[: len(MAGIC)]):
-            raise Unreadable(f"not checked: the bytes that follow {name} are no array")
+            raise Unreadable(f"not checked: the bytes that follow {job.full_name(name)} are no array")
         _check_array(job, f"{name} (array {number})", stream)
 
 
 def check_npz(job: Job) -> None:
     """Check every array of an .npz file."""
-    check_members(job, Archive(job.file))
+    for inner, archive in archives.each_in(job):
+        check_members(inner, archive)
 
 
 def check_members(job: Job, archive: Archive) -> None:
-    """Check every .npy member of an archive."""
-    job.result.tensors = 0
+    """Check every member of an archive of arrays."""
+    job.count_tensor(0)
     for member in archive.names:
-        name = member.removesuffix(".npy")
-        if name != member:
-            with job.part(name), archive.stream(member) as stream:
+        if member.endswith(".npy"):
+            with job.part(name := member.removesuffix(".npy")), archive.stream(member) as stream:
                 _check_array(job, name, stream)
                 if stream.read(1):
                     raise Unreadable("not checked: more bytes follow it")
+    embedded.check_members(job, archive, [member for member in archive.names if not member.endswith(".npy")])
 
 
 def _read_header(stream: io.BufferedIOBase) -> tuple[Any, tuple[int, ...], bool]:
@@ -77,12 +79,12 @@ def _read_header(stream: io.BufferedIOBase) -> tuple[Any, tuple[int, ...], bool]
 def _check_array(job: Job, name: str, stream: io.BufferedIOBase) -> None:
     dtype, shape, fortran = _read_header(stream)
     if dtype.hasobject:
-        objects.check_arrays(job, pickles.parse(stream), name)
+        pytorch.check_objects(job, pickles.parse(stream), name)
         return
     if dtype.itemsize > MAX_RECORD_BYTES:
         raise Unreadable(f"one element has {dtype.itemsize:,} bytes, and the limit is {MAX_RECORD_BYTES:,}")
     if dtype.kind == "V" and not dtype.names:
-        raise Unreadable("not checked: it holds raw bytes, which is how NumPy saves bfloat16 and float8")
+        raise Unreadable(arrays.RAW_BYTES)
     blocks = _blocks(stream, dtype, math.prod(shape))
     arrays.check_blocks(job, name, shape, dtype, blocks, flat_order="F" if fortran else "C")
 

@@ -1,49 +1,62 @@
-"""Finds and names the tensors and NumPy arrays in a parsed pickle, inside whatever classes hold them."""
+"""Finds and names whatever holds numbers in a parsed pickle, inside any classes."""
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from firstfault._tools.files import arrays, stored
-from firstfault._tools.files.job import Job, require
-from firstfault._tools.files.pickles import PERSISTENT, Global, Node
+from firstfault._tools.files.job import Job
+from firstfault._tools.files.pickles import CALL, PERSISTENT, Global, Node
 from firstfault._tools.files.results import Unreadable
 
 MAX_DEPTH = 200
 MAX_KEY = 300
+LONGEST_DIGEST = 64  # bytes up to this length are hashes, dates and identifiers
 TENSOR_MAKERS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
-ARRAY_MAKERS = {
-    f"numpy.{core}.{maker}"
-    for core in ("core", "_core")
-    for maker in ("multiarray._reconstruct", "numeric._frombuffer")
-}
+INLINE_STORAGE = "torch.storage._load_from_bytes"
+META_TENSOR = "torch._utils._rebuild_meta_tensor_no_storage"
+# The makers of the nodes that `find` adds, each with its arguments.
+ARRAY = "(array)"  # type, bytes, shape, order, and the order of the axes or None. Its state is a masked array's mask
+FLOATS = "(floats)"  # shape, and Python objects of which some are floats
+BYTES = "(bytes)"  # the bytes
+_LEAVES = {*TENSOR_MAKERS, INLINE_STORAGE, META_TENSOR, PERSISTENT, ARRAY, FLOATS}
+_WRAPPERS = ("torch._utils._rebuild_parameter", "jax._src.array._reconstruct_array")
+_MACHINE_FLOATS = {14: "<f4", 15: ">f4", 16: "<f8", 17: ">f8"}  # the `array` module's codes
 # Leaving these out gives a pickled module's tensors the names that its state_dict() would.
 UNNAMED_KEYS = ("_modules", "_parameters", "_buffers")
 
 
 def find(job: Job, root: Any, root_name: str = "") -> list[tuple[str, Node]]:
-    """Return the tensors, storages and arrays in the file's order, each with the shortest name that leads to it."""
+    """Return the tensors, arrays and raw bytes in the file's order, each with the shortest name that leads to it.
+
+    A Python float is a value only inside an array of objects. Elsewhere it is a setting or a logged metric.
+    """
     found = []
     seen: dict[int, object] = {}
-    queue = deque([(root_name, root, 0)])
+    queue = deque([(root_name, root, 0, 0, False)])
     while queue:
-        name, value, depth = queue.popleft()
+        name, value, depth, position, in_array = queue.popleft()
+        if isinstance(value, float):
+            if in_array:
+                found.append((name, Node(FLOATS, position, ((), [value]))))
+            elif math.isnan(value):
+                job.note(f"{job.full_name(name)} is NaN; it is a plain number, such as a logged metric, not a tensor")
+            continue
         if id(value) in seen:
             continue
         seen[id(value)] = value
         if depth > MAX_DEPTH:
             raise Unreadable(f"its objects are nested more than {MAX_DEPTH} deep, which is the limit")
-        if isinstance(value, Node):
-            value = _unwrapped(value)
-            if _holds_numbers(value):
-                found.append((name or "(tensor)", value))
-                continue
-        for key, child in _children(value):
-            if isinstance(child, Node | tuple):
-                queue.append((_joined(name, key), child, depth + 1))
-            elif isinstance(child, float) and math.isnan(child):
-                job.note(f"{_joined(name, key)} is NaN; it is a plain number, such as a logged metric, not a tensor")
+        if isinstance(value, bytes | bytearray) and len(value) > LONGEST_DIGEST:
+            found.append((name, Node(BYTES, position, (bytes(value),))))
+        if not isinstance(value, Node | tuple):
+            continue
+        node = _simplified(value, position, in_array)
+        if node.maker in _LEAVES:
+            found.append((name, node))
+        for key, child in _children(node):
+            if isinstance(child, Node | tuple | float | bytes | bytearray):
+                queue.append((_joined(name, key), child, depth + 1, node.position, in_array or node.maker == FLOATS))
     return sorted(found, key=lambda item: item[1].position)
 
 
@@ -51,87 +64,58 @@ def _joined(name: str, key: str) -> str:
     return f"{name}.{key}" if name and key else name or key
 
 
-def _unwrapped(node: Node) -> Node:
-    """Return the plain tensor inside a subclass of Tensor, which is pickled as a call that makes it."""
-    match node.arguments:
-        case (Global(maker), _, tuple(arguments), state) if node.maker.startswith("torch._tensor._rebuild_from_type"):
-            return Node(maker, node.position, arguments, state)
-    return node
-
-
-def _holds_numbers(node: Node) -> bool:
-    if node.maker in ARRAY_MAKERS:
-        return _object_items(node) is None
-    return node.maker in TENSOR_MAKERS or node.maker in (PERSISTENT, "torch.storage._load_from_bytes")
-
-
-def _object_items(node: Node) -> list[Any] | None:
-    match node.state:
-        case (_, _, _, _, Node(maker="", items=items)) if node.maker in ARRAY_MAKERS:
-            return items
-    return None
-
-
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
+def _simplified(value: Node | tuple[Any, ...], position: int, in_array: bool) -> Node:
+    """Return one form for each kind of value that the libraries pickle in several ways."""
     if isinstance(value, tuple):
-        yield from _numbered(value)
-    if not isinstance(value, Node):
-        return
-    if (items := _object_items(value)) is not None:
-        yield from [("", items[0])] if value.state[1] == () and items else _numbered(items)
-        return
-    wrapper = value.maker.startswith("torch._utils._rebuild_parameter") or len(value.arguments) == 1
-    yield from [("", argument) for argument in value.arguments] if wrapper else _numbered(value.arguments)
-    yield from _numbered(value.items)
-    for position, (key, child) in enumerate(value.pairs):
+        match value:  # the state of an array, whichever class or library holds it
+            case (int(), tuple(shape), Node("numpy.dtype"), bool(), Node(maker="", items=items), *rest):
+                return Node(FLOATS, position, (shape, items), items=rest)
+            case (int(), tuple(shape), Node("numpy.dtype") as dtype, bool(fortran), data, *rest):
+                mask = rest.pop(0) if len(rest) == 2 and isinstance(rest[0], bytes) else None
+                return Node(ARRAY, position, (dtype, data, shape, "F" if fortran else "C", None), mask, rest)
+        value = Node("", position, items=list(value))
+    position, maker = value.position, value.maker.replace("numpy._core.", "numpy.core.")
+    match maker, value.arguments:
+        case _, (Global(inner), _, tuple(arguments), state) if maker.startswith("torch._tensor._rebuild_from_type"):
+            return Node(inner, position, arguments, state)
+        case "numpy.core.numeric._frombuffer", (data, dtype, shape, order, *axes):
+            return Node(ARRAY, position, (dtype, data, shape, order, next(iter(axes), None)))
+        case "numpy.core.multiarray.scalar", (dtype, bytes(data) | str(data)):
+            return Node(ARRAY, position, (dtype, data, (), "C", None))
+        case "array._array_reconstructor", (_, _, int(code), bytes(data)):
+            spelled = _MACHINE_FLOATS.get(code, "|u1")
+            return Node(ARRAY, position, (spelled, data, (len(data) // int(spelled[2]),), "C", None))
+        case "array.array", ("f" | "d", Node(items=items)):
+            return Node(FLOATS, position, ((len(items),), items))
+        case "", _ if in_array and any(isinstance(item, float) for item in value.items):
+            return Node(FLOATS, position, ((len(value.items),), value.items))
+    return value
+
+
+def _children(node: Node) -> Iterator[tuple[str, Any]]:
+    if node.maker == FLOATS:
+        shape, items = node.arguments
+        yield from (("" if shape == () else key, item) for key, item in _numbered(items) if type(item) is not float)
+    elif node.maker not in _LEAVES and not _is_code(node):
+        wrapper = node.maker.startswith(_WRAPPERS) or len(node.arguments) == 1
+        yield from [("", argument) for argument in node.arguments] if wrapper else _numbered(node.arguments)
+    yield from _numbered(node.items)
+    for position, (key, child) in enumerate(node.pairs):
         plain = isinstance(key, str) or (isinstance(key, int) and key.bit_length() < 64)
         yield "" if key in UNNAMED_KEYS else str(key if plain else position)[:MAX_KEY], child
-    yield "", value.state
+        if isinstance(key, Node | tuple):  # an optimizer keeps its state under the parameters themselves
+            yield f"{position} (key)", key
+    if node.maker != ARRAY:
+        yield "", node.state
 
 
-def _numbered(items: Any) -> Iterator[tuple[str, Any]]:
+def _is_code(node: Node) -> bool:
+    """Return whether this is a function's bytecode, as cloudpickle or dill stores it."""
+    match node.maker, node.arguments:
+        case maker, (Node(arguments=("CodeType",)), *_):
+            return maker == CALL
+    return node.maker == "dill._dill._create_code"
+
+
+def _numbered(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     return ((str(position), item) for position, item in enumerate(items))
-
-
-def check_arrays(job: Job, root: Any, name: str) -> None:
-    """Check every NumPy array in a parsed pickle."""
-    job.result.tensors = job.result.tensors or 0
-    for path, node in find(job, root, name):
-        with job.part(path):
-            check_array(job, path, node)
-
-
-def check_array(job: Job, name: str, node: Node) -> None:
-    """Check one pickled NumPy array."""
-    match node.state, node.arguments:
-        case (_, shape, Node() as dtype, fortran, data), _ if node.maker in ARRAY_MAKERS:
-            order = "F" if fortran else "C"
-        case _, (data, Node() as dtype, shape, str(order), *_) if node.maker in ARRAY_MAKERS:
-            pass
-        case _:
-            raise Unreadable("not checked: it is a tensor that was pickled without torch.save")
-    match dtype.arguments, dtype.state:
-        case (str(code), *_), (_, str(byte_order), *_) if stored.is_sizes(shape):
-            pass
-        case _:
-            raise Unreadable("damaged: it has no valid type and shape")
-    if code.startswith("V"):
-        raise Unreadable("not checked: it is a pickled array of records")
-    if not code.startswith(("f", "c")):
-        job.count_tensor()
-        return
-    numpy = require("numpy")
-    try:
-        values = numpy.frombuffer(_bytes_of(data), byte_order + code)
-    except (ValueError, TypeError) as error:
-        raise Unreadable(f"damaged: {error}") from error
-    if values.size != math.prod(shape):
-        raise Unreadable(f"damaged: it holds {values.size:,} of its {math.prod(shape):,} values")
-    arrays.check_blocks(job, name, shape, values.dtype, [([0], values)], flat_order=order)
-
-
-def _bytes_of(data: Any) -> Any:
-    """Return an array's bytes. Protocol 2, which PyTorch uses, spells them as Latin-1 text."""
-    if isinstance(data, Node):
-        data = data.arguments[0] if data.arguments else b""
-    return data.encode("latin-1") if isinstance(data, str) else data

@@ -6,6 +6,7 @@ from typing import Any
 from firstfault._base.catalogue import Message
 from firstfault._tools.files.columns import MISSING, NON_FINITE, Tally
 from firstfault._tools.files.job import Job, require
+from firstfault._tools.files.region import Region
 from firstfault._tools.files.results import Unreadable
 
 MAGIC = b"PAR1"
@@ -28,6 +29,10 @@ def check(job: Job) -> None:
     except (arrow.ArrowException, OSError) as error:
         raise Unreadable(f"damaged: {error}") from error
     job.result.rows = file.metadata.num_rows
+    if _follows_another_file(job.file, file.metadata, job.file.size - 8 - size):
+        raise Unreadable("damaged: it is several Parquet files, joined end to end")
+    for field in filter(lambda field: _has_bytes(field.type), file.schema_arrow):
+        job.note(f"column {field.name!r} holds raw bytes, which were not read")
     batch_rows = _batch_rows(file.metadata)
     for field in {field.name: field for field in file.schema_arrow if _has_numbers(field.type)}.values():
         found: dict[tuple[str, str], Tally] = {}
@@ -39,6 +44,23 @@ def check(job: Job) -> None:
             title = f"column {name!r}"
             message = Message(key, column=title, count=bad.count, first=bad.text, place=f"in row {bad.row}")
             job.report(message, bad.count, column=name, row=bad.row)
+
+
+def _follows_another_file(file: Region, metadata: Any, footer: int) -> bool:
+    """Return whether a file ends between the values and the footer, which would then describe the wrong bytes."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = (group.column(number) for group in groups for number in range(group.num_columns))
+    ends = ((chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size for chunk in chunks)
+    starts = range(max(max(ends, default=0) - len(MAGIC), 0), footer, BATCH_VALUES)
+    return any(2 * MAGIC in file.part(start).head(min(BATCH_VALUES + 7, footer - start)) for start in starts)
+
+
+def _has_bytes(kind: Any) -> bool:
+    types = require("pyarrow").types
+    kind = getattr(kind, "storage_type", kind)
+    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
+        return True
+    return any(_has_bytes(kind.field(child).type) for child in range(kind.num_fields))
 
 
 def _batch_rows(metadata: Any) -> dict[str, int]:

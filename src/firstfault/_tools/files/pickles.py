@@ -12,6 +12,7 @@ MAX_OPERATIONS = 5_000_000
 
 CONSTANTS: dict[str, object] = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 PERSISTENT = "(persistent)"
+CALL = "(call)"  # of something that the pickle has made itself, which is the first argument
 
 
 @dataclass(frozen=True)
@@ -136,22 +137,35 @@ class _Machine:
                 items = self._marked()
                 return Node("", position, pairs=list(zip(items[::2], items[1::2], strict=True)))
             case "GLOBAL":
-                return Global(argument.replace(" ", "."))
+                return _global(argument.replace(" ", "."))
             case "STACK_GLOBAL":
-                return Global(".".join(self._last(2)))
+                return _global(".".join(self._last(2)))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                maker, arguments, *_ = self._last(3 if name == "NEWOBJ_EX" else 2)
-                return _call(maker, arguments, position)
+                maker, arguments, *keywords = self._last(3 if name == "NEWOBJ_EX" else 2)
+                return _call(maker, (*arguments, *keywords) if keywords else arguments, position)
             case "INST":
                 return _call(Global(argument.replace(" ", ".")), tuple(self._marked()), position)
             case "OBJ":
                 maker, *arguments = self._marked()
                 return _call(maker, tuple(arguments), position)
-            case "BINPERSID":
-                return Node(PERSISTENT, position, (self.stack.pop(),))
+            case "BINPERSID" | "PERSID":
+                return Node(PERSISTENT, position, (argument or self.stack.pop(),))
         return CONSTANTS.get(name, argument)
 
 
-def _call(maker: Any, arguments: Any, position: int) -> Node:
-    name = maker.name if isinstance(maker, Global) else ""
-    return Node(name, position, arguments if isinstance(arguments, tuple) else (arguments,))
+def _global(name: str) -> Global:
+    if name == "joblib.numpy_pickle.NumpyArrayWrapper":  # its bytes follow in the middle of the opcodes
+        raise Unreadable("not checked: joblib wrote it, and scan does not read joblib's arrays")
+    return Global(name)
+
+
+def _call(maker: Any, arguments: Any, position: int) -> Any:
+    arguments = arguments if isinstance(arguments, tuple) else (arguments,)
+    match maker, arguments:
+        case Global("_codecs.encode"), (str(text), "latin1"):  # how protocol 2, which PyTorch uses, spells bytes
+            return text.encode("latin-1")
+        case Global("builtins.bytearray" | "__builtin__.bytearray" | "__builtin__.bytes"), () | (bytes(),):
+            return b"".join(arguments)
+        case Global(name), _:
+            return Node(name, position, arguments)
+    return Node(CALL, position, (maker, *arguments))

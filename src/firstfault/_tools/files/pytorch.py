@@ -1,15 +1,16 @@
-"""Checks what torch.save writes, as a zip or as before PyTorch 1.6, and TorchScript archives. It needs no PyTorch."""
+"""Checks what torch.save writes, as a zip or as before PyTorch 1.6, TorchScript and plain pickles, without PyTorch."""
 
 import io
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from firstfault._tools.files import objects, pickles, stored
+from firstfault._tools.files import archives, embedded, objects, pickled_arrays, pickles, stored
 from firstfault._tools.files.archives import Archive
 from firstfault._tools.files.formats import TORCH_LEGACY_MAGIC
-from firstfault._tools.files.job import Job
+from firstfault._tools.files.job import Job, Measured
 from firstfault._tools.files.pickles import PERSISTENT, Global, Node
 from firstfault._tools.files.region import Region
 from firstfault._tools.files.results import Unreadable
@@ -22,7 +23,9 @@ FLOAT_STORAGES = {
     "ComplexDouble": "complex128",
     "ComplexFloat": "complex64",
 }
-OTHER_STORAGE_SIZES = {"Long": 8, "Int": 4, "QInt32": 4, "Short": 2}
+OTHER_STORAGE_SIZES = {"Long": 8, "Int": 4, "QInt32": 4, "Short": 2} | dict.fromkeys(
+    ("Byte", "Char", "Bool", "Untyped", "QInt8", "QUInt8", "QUInt4x2", "QUInt2x4"), 1
+)
 ALWAYS_FINITE = ("int", "uint", "bool", "bits", "qint", "quint", "float4")
 
 OpenStorage = Callable[[str], AbstractContextManager[Region]]
@@ -40,36 +43,83 @@ class Storage:
 
 def check(job: Job) -> None:
     """Check every tensor of a checkpoint."""
-    job.result.tensors = 0
+    job.count_tensor(0)
     if TORCH_LEGACY_MAGIC in job.file.head(32):
         _check_legacy(job)
     elif job.file.head(2) == b"PK":
-        _check_zip(job)
+        for inner, archive in archives.each_in(job):
+            _check_zip(inner, archive)
     elif job.file.head(1) == b"\x80":
-        raise Unreadable("it is a plain pickle or is cut short, not a whole checkpoint from torch.save")
+        check_pickle(job)
     else:
         raise Unreadable("truncated, damaged or of another format: it does not start as a PyTorch checkpoint does")
 
 
-def _check_zip(job: Job) -> None:
-    archive = Archive(job.file)
+def check_pickle(job: Job) -> None:
+    """Check every tensor and array of a plain pickle: calling `pickle.dump` again on an open file adds an object."""
+    stream = io.BufferedReader(job.file)
+    for number in itertools.count(1):
+        check_objects(job, pickles.parse(stream), f"(object {number})" if number > 1 else "")
+        if not stream.peek(1):
+            return
+
+
+def check_objects(job: Job, root: Any, name: str) -> None:
+    """Check a parsed pickle that holds all of its values itself."""
+    job.count_tensor(0)
+    _check_found(job, objects.find(job, root, name), _no_storage, big_endian=False)
+
+
+def measure_only_tensor(job: Job, file: Region) -> tuple[list[int], Measured | None]:
+    """Return the shape and the statistics of what `torch.save(tensor)` wrote. Integers have no statistics."""
+    archive = Archive(file)
+    folder, big_endian = _folder_of(archive)
+    match _find_in(job, archive, f"{folder}data.pkl", ""):
+        case [(_, node)] if storage := _storage_of(node):
+            with archive.region(f"{folder}data/{storage.key}") as data:
+                return _measure(node, storage, data, big_endian)
+    raise Unreadable("not checked: it is not one plain tensor")
+
+
+def _no_storage(key: str) -> AbstractContextManager[Region]:
+    raise Unreadable("not checked: its values are not in this file")
+
+
+def _folder_of(archive: Archive) -> tuple[str, bool]:
+    """Return the folder in the archive that holds the checkpoint, and whether its values are big-endian."""
     main = min((name for name in archive.names if name.endswith("/data.pkl")), key=len, default=None)
     if main is None:
         raise Unreadable("it is a zip archive, but not a PyTorch checkpoint: it has no data.pkl")
     folder = main.removesuffix("data.pkl")
-    big_endian = False
-    if folder + "byteorder" in archive.names:
-        with archive.region(folder + "byteorder") as member:
-            big_endian = member.head(3) == b"big"
+    if folder + "byteorder" not in archive.names:
+        return folder, False
+    with archive.region(folder + "byteorder") as member:
+        return folder, member.head(3) == b"big"
 
-    def check_pickle(stem: str, root_name: str) -> None:
-        with archive.region(f"{folder}{stem}.pkl") as member:
-            found = objects.find(job, pickles.parse(io.BufferedReader(member)), root_name)
-        _check_tensors(job, found, lambda key: archive.region(f"{folder}{stem}/{key}"), big_endian)
 
-    check_pickle("data", "")
-    if folder + "constants.pkl" in archive.names:
-        check_pickle("constants", "constants")
+def _find_in(job: Job, archive: Archive, member: str, root_name: str) -> list[tuple[str, Node]]:
+    with archive.region(member) as data:
+        root = pickles.parse(stream := io.BufferedReader(data))
+        if stream.peek(1):
+            job.error(f"not checked: more bytes follow the pickle in {member}")
+    return objects.find(job, root, root_name)
+
+
+def _check_zip(job: Job, archive: Archive) -> None:
+    folder, big_endian = _folder_of(archive)
+    unread = {name: None for name in archive.names if not name.startswith(f"{folder}code/")}
+
+    def check_member(stem: str) -> None:
+        del unread[f"{folder}{stem}.pkl"]
+        found = _find_in(job, archive, f"{folder}{stem}.pkl", "" if stem == "data" else stem)
+        for storage in filter(None, (_storage_of(node) for _, node in found)):
+            unread.pop(f"{folder}{stem}/{storage.key}", None)
+        _check_found(job, found, lambda key: archive.region(f"{folder}{stem}/{key}"), big_endian)
+
+    for stem in ("data", "constants", "traced_inputs"):
+        if f"{folder}{stem}.pkl" in unread:
+            check_member(stem)
+    embedded.check_members(job, archive, unread)
 
 
 def _check_legacy(job: Job) -> None:
@@ -88,11 +138,13 @@ def _check_legacy(job: Job) -> None:
         offset += 8 + size
     if offset > job.file.size:
         job.error(f"truncated: it has {job.file.size:,} bytes of the {offset:,} that it should have")
+    if offset < job.file.size and not job.result.errors:
+        job.error(f"not checked: {job.file.size - offset:,} more bytes follow the checkpoint")
     whole = {key for key, (start, size) in places.items() if start + size <= job.file.size}
     if not job.result.errors and len(whole) < len(storages):
         job.error("damaged: its list of storages is not complete")
     kept = [(name, node) for name, node in found if not (storage := _storage_of(node)) or storage.key in whole]
-    _check_tensors(job, kept, lambda key: nullcontext(job.file.part(*places[key])), big_endian=False)
+    _check_found(job, kept, lambda key: nullcontext(job.file.part(*places[key])), big_endian=False)
 
 
 def _storage_of(node: Node) -> Storage | None:
@@ -103,23 +155,54 @@ def _storage_of(node: Node) -> Storage | None:
                 kind = name.rpartition(".")[2].removesuffix("Storage")
                 if dtype := FLOAT_STORAGES.get(kind):
                     return Storage(key, dtype, count, stored.item_size(dtype))
-                return Storage(key, "int", count, OTHER_STORAGE_SIZES.get(kind, 1))
+                dtype = "int" if kind in OTHER_STORAGE_SIZES else name
+                return Storage(key, dtype, count, OTHER_STORAGE_SIZES.get(kind, 1))
     return None
 
 
-def _check_tensors(job: Job, found: list[tuple[str, Node]], open_storage: OpenStorage, big_endian: bool) -> None:
+def _inline_storage(node: Node) -> tuple[Storage, Region] | None:
+    """Return the storage of a tensor that was pickled without torch.save: it is a checkpoint in the old format."""
+    match node.arguments[0] if node.maker in objects.TENSOR_MAKERS and node.arguments else node:
+        case Node(objects.INLINE_STORAGE, arguments=(bytes(data),)):
+            stream = io.BytesIO(data)
+            _magic, _version, _system, root, _keys = (pickles.parse(stream) for _ in range(5))
+            if isinstance(root, Node) and (storage := _storage_of(root)):
+                return storage, Region.of(data).part(stream.tell() + 8)
+    return None
+
+
+def _check_found(job: Job, found: list[tuple[str, Node]], open_storage: OpenStorage, big_endian: bool) -> None:
     for name, node in found:
         with job.part(name):
             if storage := _storage_of(node):
-                _check_tensor(job, name, node, storage, open_storage, big_endian)
-            elif node.maker in objects.TENSOR_MAKERS:
-                raise Unreadable("damaged: it has no storage")
-            elif node.maker != PERSISTENT:
-                objects.check_array(job, name, node)
+                with open_storage(storage.key) as data:
+                    _check_tensor(job, name, *_measure(node, storage, data, big_endian))
+            elif inline := _inline_storage(node):
+                _check_tensor(job, name, *_measure(node, *inline, big_endian=False))
+            else:
+                _check_other(job, name, node)
+
+
+def _check_other(job: Job, name: str, node: Node) -> None:
+    match node:
+        case Node(objects.ARRAY):
+            pickled_arrays.check_array(job, name, node)
+        case Node(objects.FLOATS):
+            pickled_arrays.check_floats(job, name, node)
+        case Node(objects.BYTES, arguments=(data,)):
+            embedded.check(job, name, Region.of(data))
+        case Node(objects.META_TENSOR):
+            raise Unreadable("it has no values: it was saved from the meta device")
+        case Node(pickles.PERSISTENT, arguments=(("module", *_),)):
+            pass  # the old format keeps the source of a module's class
+        case Node(pickles.PERSISTENT):
+            raise Unreadable("not checked: its values are not in this file")
+        case _:
+            raise Unreadable("damaged: it has no storage")
 
 
 def _layout(node: Node, storage: Storage) -> tuple[str, int, Any, Any]:
-    if node.maker == PERSISTENT:
+    if node.maker not in objects.TENSOR_MAKERS:
         return storage.dtype, 0, [storage.count], [1]
     dtype = storage.dtype
     match node.arguments:
@@ -132,13 +215,18 @@ def _layout(node: Node, storage: Storage) -> tuple[str, int, Any, Any]:
     raise Unreadable("damaged: it has no valid shape and strides")
 
 
-def _check_tensor(job: Job, name: str, node: Node, storage: Storage, open_it: OpenStorage, big_endian: bool) -> None:
+def _measure(node: Node, storage: Storage, data: Region, big_endian: bool) -> tuple[list[int], Measured | None]:
     dtype, offset, shape, strides = _layout(node, storage)
-    with open_it(storage.key) as data:
-        data.expect(storage.count * storage.item_size)
-        if stored.can_be_bad(dtype):
-            view = data.part(min(offset * stored.item_size(dtype), data.size))
-            job.check_tensor(name, shape, stored.measure(view, dtype, shape, strides, big_endian=big_endian))
-        elif not dtype.startswith(ALWAYS_FINITE):
-            raise Unreadable(f"not checked, as its type {dtype} is unknown")
+    data.expect(storage.count * storage.item_size)
+    if stored.can_be_bad(dtype):
+        view = data.part(min(offset * stored.item_size(dtype), data.size))
+        return list(shape), stored.measure(view, dtype, shape, strides, big_endian=big_endian)
+    if not dtype.startswith(ALWAYS_FINITE):
+        raise Unreadable(f"not checked, as its type {dtype} is unknown")
+    return list(shape), None
+
+
+def _check_tensor(job: Job, name: str, shape: list[int], measured: Measured | None) -> None:
+    if measured:
+        job.check_tensor(name, shape, measured)
     job.count_tensor()

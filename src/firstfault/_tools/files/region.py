@@ -17,24 +17,29 @@ OnRead = Callable[[int], object]  # given the count of bytes
 
 
 class Region(io.RawIOBase):
-    """Presents a range of a file as a raw stream, and calls `on_read` with the size of each read."""
+    """Presents a range of a file or of bytes as a raw stream, and calls `on_read` with the size of each read."""
 
-    def __init__(self, descriptor: int, start: int, size: int, on_read: OnRead) -> None:
-        self._descriptor = descriptor
+    def __init__(self, source: int | bytes, start: int, size: int, on_read: OnRead) -> None:
+        self._source = source
         self._start = start
         self._position = 0
         self.on_read = on_read
         self.size = size
 
+    @classmethod
+    def of(cls, data: bytes) -> "Region":
+        """Return a region over bytes that are already in memory."""
+        return cls(data, 0, len(data), lambda count: None)
+
     def part(self, start: int, size: int | None = None) -> "Region":
         """Return a range inside this one, which runs to the end if no size is given."""
         size = max(self.size - start, 0) if size is None else size
         self.expect(start + size)
-        return Region(self._descriptor, self._start + start, size, self.on_read)
+        return Region(self._source, self._start + start, size, self.on_read)
 
     def observed(self, on_read: OnRead) -> "Region":
         """Return the same bytes, with another function to call at each read."""
-        return Region(self._descriptor, self._start, self.size, on_read)
+        return Region(self._source, self._start, self.size, on_read)
 
     def expect(self, size: int) -> None:
         """Raise `Unreadable` if the range is shorter than this."""
@@ -44,8 +49,11 @@ class Region(io.RawIOBase):
     def fill(self, buffer: memoryview, offset: int) -> None:
         """Fill a buffer from an offset. The position does not move, so threads may call it at once."""
         self.expect(offset + len(buffer))
+        if not isinstance(self._source, int):
+            buffer[:] = memoryview(self._source)[self._start + offset :][: len(buffer)]
+            return
         while buffer:
-            count = os.preadv(self._descriptor, [buffer], self._start + offset)
+            count = os.preadv(self._source, [buffer], self._start + offset)
             if count == 0:
                 raise Unreadable("it became shorter while it was being read")
             self.on_read(count)
@@ -53,7 +61,9 @@ class Region(io.RawIOBase):
 
     def head(self, size: int) -> bytes:
         """Return the first bytes, without moving the position."""
-        return os.pread(self._descriptor, min(size, self.size), self._start)
+        if not isinstance(self._source, int):
+            return self._source[self._start : self._start + min(size, self.size)]
+        return os.pread(self._source, min(size, self.size), self._start)
 
     def readinto(self, buffer: Any) -> int:
         """Read from the current position, and return the count of bytes."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from firstfault._tools.files import stored
-from firstfault._tools.files.job import Job, parsed_json
+from firstfault._tools.files.job import Job, Measured, parsed_json
 from firstfault._tools.files.region import Region
 from firstfault._tools.files.results import Unreadable
 
@@ -65,7 +65,7 @@ def _entry(name: str, fields: object, base: int) -> Entry:
 def check(job: Job) -> None:
     """Check every tensor, and that the tensors fill the file exactly."""
     entries = read_header(job.file)
-    job.result.tensors = 0
+    job.count_tensor(0)
     end = 8 + int.from_bytes(job.file.head(8), "little")
     for entry in entries:
         if entry.end > job.file.size:
@@ -79,12 +79,16 @@ def check(job: Job) -> None:
             job.error(f"damaged: {entry.start - end:,} bytes before {entry.name} belong to no tensor")
         end = entry.end
         with job.part(entry.name):
-            _check_tensor(job, entry)
+            measured = measure(job.file, entry)
+            job.count_tensor()
+            if measured:
+                job.check_tensor(entry.name, entry.shape, measured)
     if end < job.file.size:
         job.error(f"damaged: {job.file.size - end:,} bytes follow its last tensor")
 
 
-def _check_tensor(job: Job, entry: Entry) -> None:
+def measure(file: Region, entry: Entry) -> Measured | None:
+    """Return a tensor's statistics, or None if its type is always finite."""
     dtype = FLOATS.get(entry.dtype)
     bits = 8 * stored.item_size(dtype) if dtype else BITS_OF_ALWAYS_FINITE.get(entry.dtype)
     if bits is None:
@@ -92,6 +96,4 @@ def _check_tensor(job: Job, entry: Entry) -> None:
     size = entry.end - entry.start
     if math.prod(entry.shape) * bits != 8 * size:
         raise Unreadable(f"damaged: {size:,} bytes cannot hold {entry.dtype} of shape {entry.shape}")
-    job.count_tensor()
-    if dtype:
-        job.check_tensor(entry.name, entry.shape, stored.measure(job.file.part(entry.start, size), dtype, entry.shape))
+    return stored.measure(file.part(entry.start, size), dtype, entry.shape) if dtype else None

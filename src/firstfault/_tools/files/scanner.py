@@ -9,10 +9,12 @@ from typing import Any
 
 from firstfault._base.progress import progress_bar
 from firstfault._base.terminal import printable
-from firstfault._tools.files import formats, series, shards, walk
+from firstfault._tools.files import distributed, formats, series, shards, walk
 from firstfault._tools.files.job import History, Job
 from firstfault._tools.files.region import OnRead, opened
 from firstfault._tools.files.results import FileResult, describe
+
+UNKNOWN = "not checked: it is part of a checkpoint, and in no format that scan reads"
 
 
 @dataclass
@@ -33,8 +35,12 @@ def scan_paths(
 ) -> Scan:
     """Check the files under these paths, and call `on_file` with each result as soon as it is known."""
     listing = walk.list_files(paths)
-    found = series.as_given(listing.targets) if as_series else series.find(listing.targets)
-    scan = Scan([], found, listing.skipped)
+    group = series.as_given if as_series else series.find
+    found = group(listing.targets)
+    if unread := series.in_checkpoints(listing.unknown, found):
+        listing.targets += [walk.Target(target.path, target.origin, UNKNOWN) for target in unread]
+        found = group(listing.targets)
+    scan = Scan([], found, listing.skipped - len(unread))
     in_series = {target.path for run in found for checkpoint in run.checkpoints for target in checkpoint.targets}
 
     def check(target: walk.Target, history: History) -> FileResult:
@@ -72,7 +78,8 @@ def _shown(bar: Any, path: str) -> Iterator[OnRead]:
 
 def _size(path: str) -> int:
     try:
-        return os.path.getsize(path)
+        is_metadata = formats.METADATA.fullmatch(os.path.basename(path))
+        return sum(map(os.path.getsize, distributed.shard_paths(os.path.dirname(path)) if is_metadata else [path]))
     except OSError:
         return 0
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from firstfault._tools.files import formats
 from firstfault._tools.files.results import FileResult, Status
@@ -13,6 +14,7 @@ NUMBER = re.compile(r"([a-z]*)([_=.-]?)(?<![0-9])([0-9]+(?:\.[0-9]+(?:e-?[0-9]+)
 STEP_WORDS = ("step", "steps", "iter", "iteration", "update", "updates")
 TIME_WORDS = (*STEP_WORDS, "epoch", "ep", "round", "checkpoint", "ckpt", "chkpt", "snapshot")
 MODEL_WORDS = ("model", "weights", "net", "state", "e")
+CHECKPOINT_FOLDER = re.compile("checkpoint|ckpt", re.IGNORECASE)
 # These number things that exist side by side.
 PEER_WORDS = re.compile(
     "(client|site|node|worker|rank|shard|part|chunk|of|fold|split|seed|run|trial|version|exp|layer|block|expert|batch"
@@ -92,7 +94,9 @@ def _read_name(name: str) -> _Reading | None:
 def _candidates(path: str) -> list[tuple[str, _Reading]]:
     """Return the file and the folders around it that have a numbered name, the likeliest checkpoint first."""
     found = []
-    least = {"npy": 2, "npz": 1, "hdf5": 1}.get(formats.named(path) or "", 0)  # these hold data just as often
+    kind = formats.named(path) or ""
+    least = {"npy": 2, "npz": 1, "hdf5": 1, "pickle": 1, "": 1}.get(kind, 0)  # these hold data just as often
+    path = os.path.dirname(path) if kind == "distcp" else path  # these are numbered by rank
     while name := os.path.basename(path):
         if (reading := _read_name(name)) and reading.certainty >= least:
             found.append((path, reading))
@@ -102,7 +106,7 @@ def _candidates(path: str) -> list[tuple[str, _Reading]]:
 
 def find(targets: list[Target]) -> list[Series]:
     """Group files into series by the numbers in their names, or in their folders' names."""
-    tensor_files = [target.path for target in targets if formats.named(target.path) in formats.OF_TENSORS]
+    tensor_files = [target.path for target in targets if formats.named(target.path) in (*formats.OF_TENSORS, None)]
     options = [_candidates(os.path.normpath(path)) for path in tensor_files]
     peers = defaultdict(set)
     for path, reading in (option for choices in options for option in choices):
@@ -124,6 +128,19 @@ def find(targets: list[Target]) -> list[Series]:
             path = folder
     ordered = (sorted((c for c in group.values() if c.targets), key=lambda c: c.order) for group in groups.values())
     return [Series(checkpoints) for checkpoints in ordered if len(checkpoints) > 1]
+
+
+def in_checkpoints(targets: list[Target], found: list[Series]) -> list[Target]:
+    """Return the files that lie in a checkpoint of these series, or directly in a folder that is named like one."""
+    checkpoints = {checkpoint.path for run in found for checkpoint in run.checkpoints}
+
+    def is_inside(path: str) -> bool:
+        name = os.path.basename(os.path.dirname(os.path.abspath(path)))
+        if CHECKPOINT_FOLDER.search(name) or ((reading := _read_name(name)) and reading.certainty == 2):
+            return True
+        return any(str(folder) in checkpoints for folder in PurePath(path).parents)
+
+    return [target for target in targets if is_inside(os.path.normpath(target.path))]
 
 
 def as_given(targets: list[Target]) -> list[Series]:
