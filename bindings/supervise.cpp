@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "os.h"
 
@@ -40,6 +42,8 @@ void bind_supervise(nb::module_& module) {
            })
       .def("signal_all", &Supervisor::signal_all)
       .def("bytes_written", &Supervisor::bytes_written);
+  module.def("proc_folder", &proc_folder, nb::arg("pid"), nb::arg("thread") = 0);
+  module.def("descendants", &descendants);
   module.def("die_by", &die_by, nb::sig("def die_by(signal: int, /) -> NoReturn"));
 }
 

@@ -42,6 +42,13 @@ class Supervisor {
   std::unique_ptr<State> state_;
 };
 
+// Returns the folder in /proc of a process, or of one of its threads, which may not exist. The ids are those of our
+// PID namespace, while /proc may belong to an outer one, where the same ids are other processes'.
+std::string proc_folder(pid_t pid, pid_t thread = 0);
+
+// Returns the ids of a process's children, their children, and so on.
+std::vector<pid_t> descendants(pid_t pid);
+
 // Ends this process by a signal, as the program ended, but without a core dump of its own.
 [[noreturn]] void die_by(int signal);
 

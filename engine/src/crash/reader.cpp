@@ -14,6 +14,7 @@
 #include "crash/layout.h"
 #include "crash/reason.h"
 #include "descriptor.h"
+#include "firstfault/supervise.h"
 
 namespace firstfault::crash {
 namespace {
@@ -58,7 +59,7 @@ int blocking_system_call(const std::string& task) {
 }
 
 bool interrupt(pid_t process, pid_t thread) {
-  const std::string task = "/proc/" + std::to_string(process) + "/task/" + std::to_string(thread);
+  const std::string task = proc_folder(process, thread);
   if (!handles_sample_signal(task)) return false;
   siginfo_t info{};
   info.si_signo = sample_signal();

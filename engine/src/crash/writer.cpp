@@ -13,6 +13,7 @@
 
 #include "crash/layout.h"
 #include "descriptor.h"
+#include "supervise/processes.h"
 
 namespace firstfault::crash {
 namespace {
@@ -38,10 +39,11 @@ void forget_log() noexcept {
 }
 
 void wait_for_release(Layout& crash_log) noexcept {
+  const Descriptor monitor = supervise::open_process(current_monitor);  // `kill` finds one that is dead, until reaped
   for (int waited = 0; current_monitor != 0 && waited < kLongestHoldMs; waited += kPollMs) {
     if (crash_log.released != 0 || kill(current_monitor, 0) != 0 || access(current_path.data(), F_OK) != 0) return;
     copy_if_requested(crash_log);
-    poll(nullptr, 0, kPollMs);
+    if (pollfd ended{monitor.get(), POLLIN, 0}; poll(&ended, 1, kPollMs) > 0) return;
   }
 }
 

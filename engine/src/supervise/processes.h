@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "descriptor.h"
+
 namespace firstfault::supervise {
 
 // Identifies a process.
@@ -17,7 +19,10 @@ struct Process {
 };
 
 // Returns those of `known` that are still there, `root` unless it is 0, and all their descendants.
-std::vector<Process> family(pid_t root, const std::vector<Process>& known = {});
+std::vector<Process> family(pid_t root, std::vector<Process> known = {});
+
+// Returns a descriptor that becomes readable when the process ends. It is safe in a signal handler.
+Descriptor open_process(pid_t pid) noexcept;
 
 // Returns how many bytes a process has written.
 std::uint64_t bytes_written(pid_t pid);

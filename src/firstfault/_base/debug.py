@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 
+from firstfault._base import namespaces
 from firstfault._base.terminal import say, write_stderr
 
 VARIABLE = "FIRSTFAULT_DEBUG"
@@ -33,7 +34,7 @@ def keep_traceback(attempt: str | os.PathLike[str], error: BaseException) -> Non
     """Append the error's traceback to this process's file in the attempt's folder."""
     import traceback
 
-    path = os.path.join(attempt, f"internal-errors-{os.getpid()}.log")
+    path = os.path.join(attempt, f"internal-errors-{namespaces.own_tag()}.log")
     with contextlib.suppress(OSError), open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
         if file.tell() < _MOST_TRACEBACK_BYTES:
             traceback.print_exception(error, file=file)

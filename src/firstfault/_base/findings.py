@@ -58,6 +58,8 @@ class Finding:
     path: list[str] = field(default_factory=list)  # from the origin to the symptom
     notes: list[str] = field(default_factory=list)
     pid: int | None = None  # only if it is not the process that reports
+    host: str | None = None  # with `namespace`, only if that process is not in the launcher's PID namespace
+    namespace: str | None = None
     worker: dict[str, int] | None = None  # id, seed
     in_flight: dict[str, Any] | None = None  # dataset, sample, data_file, batch, position
     memory: dict[str, Any] | None = None  # history, limit, oom_kills

@@ -46,7 +46,7 @@ def _attach(framework: str) -> None:
 
 
 def _note_unwatched(what: str) -> None:
-    name = "unwatched-" + str(os.getpid()) + ".txt"
+    name = "unwatched-" + str(os.getpid()) + "-" + os.urandom(4).hex() + ".txt"
     try:
         with open(os.path.join(_environment["FIRSTFAULT_RUN"], name), "ab") as file:
             file.write(what.encode("utf-8", "replace") + b"\n")

@@ -9,7 +9,7 @@ import signal
 import time
 
 from firstfault import _native
-from firstfault._base import PACKAGE_FOLDER, VERSION, debug
+from firstfault._base import PACKAGE_FOLDER, VERSION, debug, namespaces
 from firstfault._base.errors import FAULT_STATUS, USAGE_STATUS, UsageError, own_failure
 from firstfault._base.terminal import say, stderr_colour, write_stderr
 from firstfault._diagnosis.crashes.monitor import CrashMonitor
@@ -67,7 +67,7 @@ class Launcher:
             status = self._follow(program)
         except Exception as error:  # if the launcher were to end, so would the program
             status = self._only_wait(program, error)
-        self._monitor.close()
+        self._monitor.close(has_ended=True)
         self._attempt.finish({"status": status} if status >= 0 else {"signal": _signal_name(-status)})
         try:
             final, damage = self._publish()
@@ -96,7 +96,7 @@ class Launcher:
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join([PACKAGE_FOLDER + "_boot", *others]),
-            "FIRSTFAULT_LAUNCHER": self._monitor.identity,
+            namespaces.LAUNCHER: self._monitor.identity,
             "FIRSTFAULT_RUN": self._attempt.folder,
             "FIRSTFAULT_SETTINGS": self._settings.encode(),
             "FIRSTFAULT_STARTED": str(time.time()),
@@ -112,14 +112,16 @@ class Launcher:
             raise UsageError(f"cannot run {argv[0]}: {error.strerror}") from None
 
     def _follow(self, program: _native.Supervisor) -> int:
-        known, published = 0, time.monotonic()
+        known, published, known_damage = 0, time.monotonic(), list[str]()
         while (status := program.wait(POLL_MS)) is None:
             self._monitor.poll(program)
-            news = event_log.fault_news(self._attempt.folder)
+            news = event_log.fault_news(event_log.paths(self._attempt.folder))
             if news == known and time.monotonic() - published < self._attempt.refresh_seconds:
                 continue
             known, published = news, time.monotonic()
-            current, _ = self._publish()
+            current, damage = self._publish()
+            if damage != known_damage:  # look again: an event from another host may not have arrived whole yet
+                known, known_damage = -1, damage
             if current["fault"] and self._notifier:
                 self._notifier.send()
             if current["stopped"]:
@@ -155,9 +157,9 @@ class Launcher:
 
     def _wait_while_saving(self, program: _native.Supervisor) -> int | None:
         give_up = time.monotonic() + LONGEST_SAVE_SECONDS
-        written = program.bytes_written()
+        written = program.bytes_written() + self._monitor.bytes_written()
         while (status := program.wait(round(self._grace * 1000))) is None:
-            before, written = written, program.bytes_written()
+            before, written = written, program.bytes_written() + self._monitor.bytes_written()
             if written - before < SAVING_BYTES or time.monotonic() > give_up:
                 break
         return status

@@ -9,6 +9,7 @@ from typing import Any
 from firstfault._base.catalogue import Message
 from firstfault._base.errors import UsageError
 from firstfault._report import checking
+from firstfault._store.event_log import namespace_of
 from firstfault._store.rounds import TURN_FIELDS, may_follow_from_growth
 
 Event = dict[str, Any]
@@ -28,7 +29,8 @@ class Federation:
         self._inflated: list[Event] = []  # the rounds after which the aggregation had made the model too large
         for part, path in ((part, path) for part, own in enumerate(paths) for path in own):
             try:
-                self._read(part, *checking.read_ledger(path))
+                pid, events = checking.read_ledger(path)
+                self._read(part, {"pid": pid, "namespace": namespace_of(path)}, events)
             except UsageError as error:
                 damage.append(str(error))
         self._rounds.sort(key=lambda round: round["time"])
@@ -47,7 +49,7 @@ class Federation:
         for round in self._rounds:
             _mark_odd_inputs(list(round["turns"].values()))
 
-    def _read(self, part: int, pid: int | None, events: list[Event]) -> None:
+    def _read(self, part: int, process: Event, events: list[Event]) -> None:
         rounds: dict[int, Event] = {}
         states: list[str] = []
         visit: Event = {}
@@ -61,9 +63,9 @@ class Federation:
             elif sort == "server":
                 states = [*states[: None if event["state"] == "running" else -1], event["state"]]
             elif sort == "inflated":
-                self._inflated.append({"round": event["round"], "fault": {**event["origin"], "pid": pid}, "part": part})
+                self._inflated.append({"round": event["round"], "fault": event["origin"] | process, "part": part})
             elif sort == "visit":
-                self._visits.append(visit := {**event, "part": part, "pid": pid, "ended": math.inf})
+                self._visits.append(visit := {**event, "part": part, **process, "ended": math.inf})
             elif sort == "farewell" and visit:
                 visit |= {**event, "time": visit["time"], "ended": event["time"]}
         self._rounds += rounds.values()
@@ -145,7 +147,8 @@ class Federation:
         fault = event["fault"]
         nearby = (visit for visit in self._visits if visit["part"] == event["part"])
         during = [visit for visit in nearby if visit["time"] <= event["time"] <= visit["ended"]]
-        own = [visit for visit in during if visit["pid"] in (fault["pid"], event["writer"])]
+        processes = (fault["pid"], fault.get("namespace")), (event["writer"], event["namespace"])
+        own = [visit for visit in during if (visit["pid"], visit["namespace"]) in processes]
         return own[-1] if own else during[0] if fault.get("worker") and len(during) == 1 else None
 
     @staticmethod
@@ -211,23 +214,24 @@ def _seen_from_server(fault: Event) -> list[str]:
 def _enrich(view: Event, visit: Event) -> None:
     """Add to the server's fault what the ledger of a client that had no fault of its own says."""
     fault, origin = view["fault"], visit.get("origin")
+    process = {"pid": visit["pid"], "namespace": visit["namespace"], "host": origin and origin.get("host")}
     if origin and fault["code"] == "FF1101" and visit.get("sent"):
         kept = {name: fault[name] for name in ("round", "client", "node")}
         is_known = visit.get("diagnosed") or origin["phase"] in ("clip", "aggregate")  # its few lines tell no other
         phase = origin["phase"] if is_known else None
         kept |= {"stack": _within_client(origin["stack"]), "phase": phase}
-        view["fault"] = {**origin, **kept, "pid": visit["pid"], "notes": origin["notes"] + _seen_from_server(fault)}
+        view["fault"] = {**origin, **kept, **process, "notes": origin["notes"] + _seen_from_server(fault)}
         view["part"] = visit["part"]
     elif origin and fault["code"] == "FF1107" and visit.get("raised"):
         fault |= {name: origin[name] for name in ("location", "stack", "source")}
         message = Message("federation.raised_inside", client=fault["client"], error=visit["raised"])
-        fault |= {"cause": message.cause, "pid": visit["pid"], "context": {}}
+        fault |= {"cause": message.cause, **process, "context": {}}
         fault["exception_type"] = origin.get("exception_type") or fault.get("exception_type")
         view["part"] = visit["part"]
     elif fault["code"] == "FF1106" and visit.get("seconds") is not None:
         _add_notes(fault, f"by the client's own log, its work took {visit['seconds']:.1f} s in all")
     elif fault["code"] == "FF1108" and visit["ended"] == math.inf:
-        fault["pid"] = visit["pid"]
+        fault |= process
         _add_notes(fault, f"process {visit['pid']} began this client's work, and never finished it")
 
 

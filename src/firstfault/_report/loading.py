@@ -5,7 +5,7 @@ import os
 from firstfault._base.errors import UsageError
 from firstfault._report import checking, migration, model, report
 from firstfault._report.share import explaining, store
-from firstfault._store import event_log, runs
+from firstfault._store import attempts, event_log, runs
 
 
 def load(folder: str) -> model.Report:
@@ -20,7 +20,7 @@ def salvage(*folders: str) -> tuple[model.Report, list[str]]:
     """Return one report of all the files that can be read in these folders, and an error for each other file."""
     parts, damage = [], list[str]()
     for attempt in {os.path.realpath(found): found for found in map(runs.find_attempt, folders)}.values():
-        alive = runs.has_owner(attempt)  # first, or a run that ends just now would seem killed
+        alive = attempts.is_going(attempt)  # first, or a run that ends just now would seem killed
         checking.check(info := runs.read_info(attempt), model.RunInfo, os.path.join(attempt, "run.json"))
         if info["exit"] is None and not alive:
             info["exit"] = {"killed": True}

@@ -128,6 +128,8 @@ class FaultEntry(Located, _WrittenNames):
     sample: Int | None
     data_file: str | None
     pid: Int | None
+    host: str | None
+    namespace: str | None
     rank: Int | None
     ranks: list[Int] | None
     round: Int | None
@@ -202,7 +204,20 @@ class Coverage(TypedDict):
     unwatched: list[str]
 
 
-class Run(TypedDict):
+class KilledMemory(Memory):
+    """Traces the memory of a run that was killed whole, and says what that shows."""
+
+    out_of_memory: Literal["likely", "possible", "unlikely"]
+    summary: str
+
+
+class _Killed(TypedDict, total=False):
+    """Holds the field that only a killed run has."""
+
+    memory: KilledMemory
+
+
+class Run(_Killed):
     """Says how the program was started on one host, and how it ended."""
 
     state: str
@@ -268,6 +283,24 @@ class RunInfo(TypedDict, total=False):
     counts: dict[Literal["steps", "model_calls", "ignored"], Int]
 
 
+class MemorySample(TypedDict):
+    """Holds one line of a memory history."""
+
+    time: Annotated[float, Meta(ge=0, le=1e12)]
+    used: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    limit: Annotated[int, Meta(ge=1, le=2**63 - 1)]
+    is_group: bool
+    oom_kills: Int | None
+    processes: list[tuple[Int, Int, Int]]
+
+
+class MemoryHeader(TypedDict):
+    """Holds the first line of a memory history."""
+
+    format: Literal[1]
+    host: str
+
+
 class Statistics(TypedDict, total=False):
     """Summarizes a client's update, or a round's result."""
 
@@ -306,6 +339,7 @@ LOG_EVENTS: dict[str, dict[str, Any]] = {
     "unwatched": {"what": str, "reason": _TEXT, "framework": _TEXT},
     "saved": {"kind": str, "path": str, "lines": list[str]},
     "unsaved": {"path": str},
+    "process": {"host": str, "namespace": _TEXT},
     "framework": {"name": str},
     "overflow": {"sort": str},
     "loaded": {"versions": dict[str, str], "code": dict[str, str]},

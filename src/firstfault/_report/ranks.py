@@ -32,10 +32,11 @@ def _once(events: list[Event]) -> list[Event]:
     written: dict[object, int] = {}
     for event in events:
         fault = event["fault"]
-        same = (fault["code"], fault["step"], fault["pid"], event.get("outcome") in ("stopped", "raised"))
-        own = (same, event["part"], event["writer"])
+        process = fault["pid"], fault.get("namespace")
+        same = (fault["code"], fault["step"], process, event.get("outcome") in ("stopped", "raised"))
+        own = (same, _writer(event))
         written[own] = written.get(own, 0) + 1  # a skipped step does not count, so the next may have its number
-        if (key := (same, written[own])) not in kept or event["writer"] == fault["pid"]:
+        if (key := (same, written[own])) not in kept or _writer(event)[1:] == process:
             kept[key] = event
     return list(kept.values())
 
@@ -65,22 +66,29 @@ def _explain_endings(events: dict[str, list[Event]], states: Sequence[str]) -> N
         return None
     else:
         # torchrun ends the other ranks once one has failed.
-        ended = {(left["part"], left["pid"]) for left in events.get("rank_exit", []) if left["status"] == _TERMINATED}
-        absent = [rank for rank in absent if (joined[rank]["part"], joined[rank]["writer"]) not in ended] or absent
+        exits = events.get("rank_exit", [])
+        ended = {(left["part"], left["pid"], left["namespace"]) for left in exits if left["status"] == _TERMINATED}
+        absent = [rank for rank in absent if _writer(joined[rank]) not in ended] or absent
         facts = {"ranks": _named(absent), "count": len(absent), "timed_out": waiter["timed_out"]}
         message = Message("report.ranks_absent", waiting=waiting, **facts)
     blamed = finished or absent * (len(absent) == 1)
     fault = {**waiter["fault"], "cause": message.cause, "fix": message.fix, "ranks": blamed[:100]}
     fault["rank"] = blamed[0] if blamed else None
     fault["kind"] = "hang" if finished or waiter["timed_out"] else "crash"
-    fault["pid"] = joined[blamed[0]]["writer"] if blamed else None
+    _, fault["pid"], fault["namespace"] = _writer(joined[blamed[0]]) if blamed else (None, None, None)
+    hosts = {event["namespace"]: event["host"] for event in events.get("process", [])}
+    fault["host"] = fault["namespace"] and hosts.get(fault["namespace"])
     events["fault"] = [{**waiter, "type": "fault", "outcome": "raised", "fault": fault}]
     return None
 
 
 def _is_of(end: Event, joined: Event | None) -> bool:
     """Return whether this ending is of the process that last joined as that rank, and not of one before a restart."""
-    return joined is not None and (end["part"], end["writer"]) == (joined["part"], joined["writer"])
+    return joined is not None and _writer(end) == _writer(joined)
+
+
+def _writer(event: Event) -> tuple[int, int, str | None]:
+    return event["part"], event["writer"], event["namespace"]
 
 
 def _warn(events: dict[str, list[Event]], end: Event, message: Message) -> None:

@@ -46,6 +46,11 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
 
         federation = Federation(ledgers, damage)
         federation.join(events)
+    for position, host in enumerate(hosts):
+        if host["state"] == "killed":
+            from firstfault._report import kills
+
+            kills.explain(position, parts[position], host, events, damage)
     if "rank" in events:
         from firstfault._report import ranks
 
@@ -93,7 +98,7 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
         "run": run,
         "hosts": hosts if len(hosts) > 1 else [],
         "facts": _facts(parts, events, main),
-        "history": history.charts(logs, first and first["pid"], damage),
+        "history": history.charts(logs, first and (first["pid"], first.get("namespace")), damage),
     }
 
 
@@ -117,9 +122,9 @@ def with_short_paths(entry: Any, directory: str) -> Any:
 
 
 def _events_by_type(parts: Sequence[Part]) -> Events:
-    """Return the events, oldest first, each with the position of its `part` and the `writer`'s process id."""
+    """Return the events, oldest first, each with the position of its `part` and the `writer`'s pid and `namespace`."""
     everything = [
-        {**event, "part": position, "writer": log.pid}
+        {**event, "part": position, "writer": log.pid, "namespace": log.namespace}
         for position, part in enumerate(parts)
         for log in part.logs
         for event in log.events
@@ -134,15 +139,20 @@ def _events_by_type(parts: Sequence[Part]) -> Events:
 
 def _add_unsound_endings(events: Events, logs: Sequence[event_log.Log]) -> None:
     """Add a fault for each process that ended with no sound model, unless another process had one at the time."""
-    ends = {event["writer"]: event["time"] for event in events.get("end", [])}
+
+    def writer(event: dict[str, Any]) -> tuple[int, str | None]:
+        return event["writer"], event["namespace"]
+
+    ends = {writer(event): event["time"] for event in events.get("end", [])}
+    steps = {(log.pid, log.namespace): log.steps for log in logs}
     # A process that gave up through `os._exit` had no chance to say how it ended.
-    vanished = {log.pid: log.steps for log in logs if log.pid not in ends}
+    vanished = {process: count for process, count in steps.items() if process not in ends}
     left = [event for event in events.get("finding", []) if event["fault"]["ended_by_program"]]
-    left = [{**event, "since": event["time"]} for event in left if vanished.get(event["writer"]) == event["steps"]]
+    left = [{**event, "since": event["time"]} for event in left if vanished.get(writer(event)) == event["steps"]]
     unsound = [*events.get("unsound", []), *left]
-    others = {log.pid for log in logs if log.steps} - {event["writer"] for event in unsound}
+    others = {process for process in steps if steps[process]} - set(map(writer, unsound))
     for event in unsound:
-        if not any(ends.get(pid, event["since"]) >= event["since"] for pid in others):
+        if not any(ends.get(process, event["since"]) >= event["since"] for process in others):
             events.setdefault("fault", []).append({**event, "type": "fault", "outcome": "stopped"})
 
 

@@ -141,6 +141,10 @@ class Session:
             self.stopped = True
             self._raise()
 
+    def adopt_fault(self, fault: Mapping[str, Any]) -> None:
+        """Record a fatal fault that another process has serialized."""
+        self._write_fault(fault, "raised" if self.policy == "warn" else "stopped")
+
     def finding(self, finding: Finding, why: str = "", *, is_damage: bool = False) -> None:
         """Record what is wrong but stops nothing, and print it: whole if it is damage, and otherwise in one line."""
         sample = f"Sample {finding.sample_test}." if finding.sample_test else ""

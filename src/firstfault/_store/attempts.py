@@ -13,7 +13,7 @@ import time
 from firstfault._base import VERSION
 from firstfault._base.errors import NoRoom, UsageError
 from firstfault._base.terminal import say
-from firstfault._store import gitignore, runs
+from firstfault._store import gitignore, memory_history, runs
 from firstfault._store.runs import write_atomically
 
 TYPE_CHECKING = False
@@ -128,6 +128,15 @@ class Attempt:
             self._complained = True
             return False
         return True
+
+
+def is_going(attempt: str) -> bool:
+    """Return whether the attempt's owner lives, or a process on another machine may still be writing to it."""
+    if runs.has_owner(attempt):
+        return True
+    with contextlib.suppress(UsageError):
+        return runs.read_info(attempt)["exit"] is None and memory_history.is_going_elsewhere(attempt)
+    return False
 
 
 def _hold_lock(attempt: str) -> int:

@@ -23,8 +23,8 @@ NO_EVENT_LOG = "a process that could not write its event log"
 class Log:
     """Holds what one process logged. Each event is a mapping with a `type` and a `time`."""
 
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
+    def __init__(self, pid: int, namespace: str | None = None) -> None:
+        self.pid, self.namespace = pid, namespace
         self.steps = self.calls = self.ignored = 0
         self.path: str | None = None
         self.step_seconds = 0.0
@@ -37,6 +37,16 @@ def paths(attempt: str) -> list[str]:
     return _files(attempt, "process-", SUFFIX)
 
 
+def paths_in(attempt: str, namespace: str | None) -> list[str]:
+    """Return the paths of the event logs that the processes of one namespace wrote."""
+    return [path for path in paths(attempt) if namespace_of(path) == namespace]
+
+
+def namespace_of(path: str) -> str | None:
+    """Return the namespace of the process that wrote an event log, or None for the launcher's."""
+    return "-".join(os.path.basename(path).split("-")[2:-1]) or None
+
+
 def ledgers(attempt: str) -> list[str]:
     """Return the paths of an attempt's federation ledgers."""
     return _files(attempt, "federation-", ".jsonl")
@@ -46,7 +56,7 @@ def load(path: str) -> Log:
     """Read one event log, or raise UsageError."""
     try:
         contents = _native.read_event_log(os.fsencode(path))
-        log = Log(contents.pid)
+        log = Log(contents.pid, namespace_of(path))
         log.events = [{**json.loads(payload), "time": time} for _, time, payload in contents.events]
     except _native.EventLogError as error:
         raise UsageError(f"cannot read the event log {path}: {error}") from None
@@ -72,10 +82,10 @@ def load_all(attempt: str, check: Callable[[Log], None] | None = None) -> tuple[
     return logs, damage
 
 
-def fault_news(attempt: str) -> int:
-    """Return a number that changes whenever some process logs a fault, a finding or a skip."""
+def fault_news(logs: list[str]) -> int:
+    """Return a number that changes whenever one of these event logs gets a fault, a finding or a skip."""
     total = 0
-    for path in paths(attempt):
+    for path in logs:
         with contextlib.suppress(_native.EventLogError):
             total += sum(_native.section_bytes(os.fsencode(path), part) for part in (LogSection.FAULT, LogSection.SKIP))
     return total

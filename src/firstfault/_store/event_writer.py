@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from firstfault import _native
-from firstfault._base import unwatched
+from firstfault._base import linux, namespaces, unwatched
 from firstfault._base.terminal import say
 from firstfault._native import LogSection
 from firstfault._store import event_log, runs
@@ -23,11 +23,11 @@ class EventWriter:
         self._folder = folder
         self._skip_bytes = skip_bytes
         self._with_history = with_history
-        self._path = os.path.join(folder, f"process-{os.getpid()}-{os.urandom(4).hex()}{event_log.SUFFIX}")
+        self._path = os.path.join(folder, f"process-{namespaces.own_tag()}-{os.urandom(4).hex()}{event_log.SUFFIX}")
         self._lock = threading.RLock()
         self._writer: _native.EventLogWriter | None = None
         self._failed = False
-        self.log = event_log.Log(os.getpid())
+        self.log = event_log.Log(os.getpid(), namespaces.current())
 
     def open(self) -> _native.EventLogWriter | None:
         """Return the native writer, which has the counters, or None if the file cannot be made."""
@@ -69,3 +69,6 @@ class EventWriter:
             self._failed = True
             say(f"cannot write an event log in {self._folder}: {error.strerror}. A fault will only be printed")
             unwatched.note(self._folder, f"{event_log.NO_EVENT_LOG} ({error.strerror})", "no-event-log")
+            return
+        where = {"host": namespaces.host(), "pid_namespace": linux.pid_namespace(), "namespace": self.log.namespace}
+        self.write(LogSection.FACT, {"type": "process", **where})

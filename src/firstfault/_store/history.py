@@ -24,7 +24,7 @@ class StoredSeries:
     """Locates one series in an event log."""
 
     def __init__(self, log: Log, event: dict[str, Any]) -> None:
-        self.pid, self.path = log.pid, log.path or ""
+        self.pid, self.namespace, self.path = log.pid, log.namespace, log.path or ""
         self.slot: int = event["slot"]
         self.rank: int | None = event["rank"]
         self.layers: list[str] = event["layers"]
@@ -52,10 +52,10 @@ def layers_of(names: Sequence[str], most: int) -> tuple[list[str], list[int]]:
     return _grouped(list(positions), group), [positions[layer] // group for layer in own]
 
 
-def charts(logs: Sequence[Log], faulty: int | None, damage: list[str]) -> list[dict[str, Any]]:
+def charts(logs: Sequence[Log], faulty: tuple[int, str | None] | None, damage: list[str]) -> list[dict[str, Any]]:
     """Return the report's `history`, which begins with the process that has the fault."""
     entries = []
-    for series in sorted(stored(logs), key=lambda series: series.pid != faulty)[:MOST_CHARTS]:
+    for series in sorted(stored(logs), key=lambda series: (series.pid, series.namespace) != faulty)[:MOST_CHARTS]:
         group = _group(len(series.layers), LAYERS)
         try:
             steps, columns = series.read().chart(POINTS, group)
@@ -67,7 +67,8 @@ def charts(logs: Sequence[Log], faulty: int | None, damage: list[str]) -> list[d
             layers = zip(_grouped(series.layers, group), norms, strict=False)
             known = {name: values for name, values in layers if values.count(None) < len(values)}
             curves = {"loss": loss, "learning_rate": rate, "gradient_norm": gradient, "layers": known}
-            entries.append({"pid": series.pid, "rank": series.rank, "steps": steps, **curves})
+            process = {"pid": series.pid} | ({"namespace": series.namespace} if series.namespace else {})
+            entries.append({**process, "rank": series.rank, "steps": steps, **curves})
     return entries
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 from typing import Any
 
+from firstfault._base import namespaces
 from firstfault._base.errors import UsageError
 from firstfault._store import runs
 from firstfault._store.serialize import plain
@@ -20,7 +21,7 @@ class Ledger:
     """Appends each event as one line in one write, so a death leaves at most a last line that is not whole."""
 
     def __init__(self, folder: os.PathLike[str] | str) -> None:
-        self._path = os.path.join(folder, f"{PREFIX}{os.getpid()}-{os.urandom(4).hex()}{SUFFIX}")
+        self._path = os.path.join(folder, f"{PREFIX}{namespaces.own_tag()}-{os.urandom(4).hex()}{SUFFIX}")
         self._lock = threading.Lock()
         self._bytes = 0
 

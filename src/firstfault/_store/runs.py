@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import fcntl
 import json
@@ -112,7 +111,7 @@ def read_stored(path: str, most_bytes: int) -> bytes:
 
 def write_atomically(path: str, text: str) -> None:
     """Replace a file, so that a reader sees either the old text or all of the new."""
-    draft = f"{path}.{os.getpid()}-{_thread.get_ident()}.part"
+    draft = f"{path}.{os.urandom(6).hex()}.part"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
             file.write(text)

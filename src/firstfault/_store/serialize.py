@@ -8,7 +8,7 @@ import math
 import os
 from typing import Any
 
-from firstfault._base import ipython, notes
+from firstfault._base import ipython, namespaces, notes
 from firstfault._base.findings import Finding, Frame
 from firstfault._store import runs
 
@@ -20,6 +20,8 @@ _LIMITS = ((4000, 100), (1000, 40), (200, 10), (40, 3))
 def serialize(finding: Finding, started: float, most_bytes: int = MOST_BYTES) -> dict[str, Any]:
     """Return a finding as an event log stores it, with its source lines, cut until it fits in `most_bytes`."""
     fields = {field.name: getattr(finding, field.name) for field in dataclasses.fields(finding)}
+    if finding.pid is None:
+        fields |= {"host": namespaces.own_host(), "namespace": namespaces.current()}
     fields["location"] = place(finding.location)
     stack = itertools.takewhile(lambda frame: not ipython.is_shells(frame.file), finding.stack)
     fields["stack"] = [place(frame) for frame in stack]

@@ -11,7 +11,7 @@ import time
 
 from firstfault._base.errors import UsageError
 from firstfault._base.terminal import counted, printable, write_stdout
-from firstfault._store import cleaning, runs
+from firstfault._store import attempts, cleaning, runs
 
 _DAY = 86_400
 
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--older-than and --keep must be 0 or more")
     found = cleaning.find(arguments.folder)
     before = time.time() - arguments.older_than * _DAY
-    old = [usage for usage in found[arguments.keep :] if usage.changed <= before and not runs.has_owner(usage.path)]
+    old = [usage for usage in found[arguments.keep :] if usage.changed <= before and not attempts.is_going(usage.path)]
     for attempt in reversed(old):
         if not arguments.dry_run:
             cleaning.delete(attempt.path)

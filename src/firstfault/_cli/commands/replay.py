@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from firstfault._base import namespaces
 from firstfault._base.errors import UsageError
 from firstfault._base.import_hook import FRAMEWORKS
 from firstfault._base.terminal import printable, stderr_colour, write_stderr
@@ -85,7 +86,8 @@ def _capsule_in(path: str) -> Path:
     attempt = runs.find_attempt(path)
     saved = [Path(attempt, os.path.basename(file["path"])) for file in loaded["saved"] if file["kind"] == "capsule"]
     if saved:
-        return first if (first := store.folder_for(attempt, fault["pid"] or 0)) in saved else saved[0]
+        first = store.folder_for(attempt, namespaces.tag_of(fault["pid"] or 0, fault["namespace"]))
+        return first if first in saved else saved[0]
     if unsaved := [warning["message"] for warning in loaded["warnings"] if warning["code"] == "FF0003"]:
         raise UsageError(f"{path} has no capsule. The run warned: {' '.join(unsaved)}")
     if fault["kind"] in ("crash", "hang"):

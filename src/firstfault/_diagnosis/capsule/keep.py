@@ -32,7 +32,7 @@ def keep(
 
     The folder starts with a link to `weights`, which isolated code could not make. `write` removes it if it is unused.
     """
-    if not session.capsule_limit or (folder := store.folder_for(session.folder, os.getpid())).exists():
+    if not session.capsule_limit or (folder := store.folder_for(session.folder)).exists():
         return
     draft = folder.with_suffix(".part")
 

@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from firstfault._base import VERSION
+from firstfault._base import VERSION, namespaces
 from firstfault._base.errors import UsageError
 
 FORMAT = 1
@@ -16,9 +16,9 @@ WEIGHTS = "weights.pt"  # only if some tensors are in the last good weights: a h
 Manifest = dict[str, Any]
 
 
-def folder_for(attempt: str | Path, pid: int) -> Path:
-    """Return the folder of a process's capsule."""
-    return Path(attempt, f"capsule-{pid}")
+def folder_for(attempt: str | Path, process: str | None = None) -> Path:
+    """Return the folder of the capsule of the process with this tag, by default our own."""
+    return Path(attempt, f"capsule-{process or namespaces.own_tag()}")
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from firstfault._base import crash_log, linux
 from firstfault._diagnosis.crashes import ipc, processes
 from firstfault._diagnosis.crashes.explanation import Incident
-from firstfault._diagnosis.crashes.processes import Process
+from firstfault._diagnosis.crashes.processes import DeadElsewhere, Process
 from firstfault._diagnosis.crashes.stacks import Stacks
 from firstfault._native import Evidence
 
@@ -39,7 +39,9 @@ class CrashAnalyzer:
         sample = process.log.in_flight(evidence.thread if evidence else 0)
         if sample is None and (evidence is None or evidence.thread != process.pid):
             sample = process.log.in_flight()  # a thread that the loading code started
-        inherited = linux.files_being_read(process.about["parent"]) if process.is_worker else []
+        is_here = not isinstance(process, DeadElsewhere)
+        inherited = linux.files_being_read(process.about["parent"]) if is_here and process.is_worker else []
+        files = linux.files_being_read(process.pid) if process.is_alive() else []
         incident.question = {
             "ending": ending,
             "hang_after": self._hang_after,
@@ -49,12 +51,15 @@ class CrashAnalyzer:
             "batch": process.log.note(crash_log.BATCH).hex(),
             "worker": process.about.get("id"),
             "seed": process.about.get("seed"),
-            "files": [path for path in linux.files_being_read(process.pid) if path not in inherited],
+            "files": [path for path in files if path not in inherited],
             "mapped_file": evidence.mapped_file if evidence and evidence.signal == signal.SIGBUS else None,
             "lines": not incident.stacks.frames,
             "heap_damaged": evidence is not None and incident.stacks.in_allocator,
         }
-        if process.is_worker:
+        if not is_here:
+            failure = "its job step or container ended with it"
+            incident.answer = {"context": process.read(crash_log.CONTEXT), "failure": failure}
+        elif process.is_worker:
             incident.answer = self._ask(process, incident.question, process.about["parent"])
         elif sample:
             incident.answer = {

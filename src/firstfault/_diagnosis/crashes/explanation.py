@@ -1,18 +1,15 @@
 """Turns the evidence about a dead or hung process into a finding."""
 
 import os
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from firstfault._base import linux
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Confidence, Finding
 from firstfault._diagnosis.crashes.processes import Process
 from firstfault._diagnosis.crashes.stacks import Stacks
 from firstfault._diagnosis.crashes.trials import HUNG, data_files
-
-_HISTORY_SECONDS = (600, 60, 10, 1, 0)
+from firstfault._report import kills
 
 
 @dataclass
@@ -26,6 +23,8 @@ class Incident:
     stacks: Stacks = field(default_factory=Stacks)
     question: dict[str, Any] = field(default_factory=dict)
     answer: dict[str, Any] = field(default_factory=dict)
+    history: kills.History | None = None  # of the memory of its namespace, up to a SIGKILL
+    oom_kills: int | None = None  # in this run, if they were counted after the death
 
     @property
     def in_flight(self) -> bool:
@@ -40,16 +39,15 @@ class Incident:
 
 def name_of(process: Process) -> str:
     """Name a process for a message, by its role and its id."""
+    pid = f"pid {process.pid}" + (f" on {host}" if (host := process.about.get("host")) else "")
     if process.is_worker:
-        return f"DataLoader worker {process.about['id']} (pid {process.pid})"
+        return f"DataLoader worker {process.about['id']} ({pid})"
     if "world" in process.about:
-        return f"rank {process.about['rank']} (pid {process.pid})"
-    return f"the {'main ' if process.about.get('parent') == os.getpid() else ''}process (pid {process.pid})"
+        return f"rank {process.about['rank']} ({pid})"
+    return f"the {'main ' if process.is_program else ''}process ({pid})"
 
 
-def finding_of(
-    incident: Incident, step: int | None, oom_kills_before: int | None, hang: Message | None = None
-) -> Finding:
+def finding_of(incident: Incident, step: int | None, hang: Message | None = None) -> Finding:
     """Describe a process's death, or the hang that the message `hang` tells of."""
     process, answer, stacks = incident.process, incident.answer, incident.stacks
     if not stacks.frames and "lines" in answer:
@@ -58,7 +56,7 @@ def finding_of(
     finding = Finding(
         "", "hang" if hang else "crash", "", "", confidence, step, crash_reason=incident.reason_code or None
     )
-    finding.pid = process.pid
+    finding.pid, finding.host, finding.namespace = process.pid, process.about.get("host"), process.namespace
     finding.rank = int(rank) if (rank := process.about.get("rank") or "").isdecimal() else None
     finding.phase = "input" if incident.in_flight or process.is_worker else stacks.phase
     finding.location, finding.stack = stacks.place.location, stacks.place.stack
@@ -73,7 +71,7 @@ def finding_of(
             finding.notes.append(_missing_symbols(own))
     if incident.in_flight:
         _describe_sample(finding, incident)
-    message = hang or _death(finding, incident, oom_kills_before)
+    message = hang or _death(finding, incident)
     return finding.reword(message.with_parameters(advice=_advice(finding, incident, message)))
 
 
@@ -87,28 +85,17 @@ def _missing_symbols(frame: dict[str, Any]) -> str:
     )
 
 
-def _death(finding: Finding, incident: Incident, oom_kills_before: int | None) -> Message:
+def _death(finding: Finding, incident: Incident) -> Message:
     facts = {"who": name_of(incident.process), "ending": incident.ending}
     if incident.reason:
         return Message("crashes.crashed", reason=incident.reason, **facts)
     if incident.ending != "SIGKILL":
         return Message("crashes.ended", by_signal=bool(finding.signal), **facts)
-    finding.memory = _memory(incident.process, oom_kills_before)
-    kills = finding.memory["oom_kills"]
-    return Message("crashes.killed", kills=kills or None, counted=kills is not None, **facts)
-
-
-def _memory(process: Process, oom_kills_before: int | None) -> dict[str, Any]:
-    end = process.memory[-1][0] if process.memory else time.monotonic()
-    chosen = process.memory[:1]
-    for age in _HISTORY_SECONDS:
-        chosen += [sample for sample in process.memory if end - sample[0] >= age][-1:]
-    kills = linux.oom_kills()
-    return {
-        "history": [{"seconds_before": round(end - at, 1), "bytes": size} for at, size in sorted(set(chosen))],
-        "limit": linux.memory_limit(),
-        "oom_kills": None if kills is None or oom_kills_before is None else kills - oom_kills_before,
-    }
+    history, count = incident.history, incident.oom_kills
+    limit = history.samples[-1]["limit"] if history and history.samples[-1]["is_group"] else None
+    finding.memory = {"history": kills.excerpt(incident.process.memory), "limit": limit, "oom_kills": count}
+    evidence = history.assess()[1] if history else None
+    return Message("crashes.killed", kills=count or None, counted=count is not None, evidence=evidence, **facts)
 
 
 def _describe_sample(finding: Finding, incident: Incident) -> None:

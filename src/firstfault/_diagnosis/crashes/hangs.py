@@ -1,5 +1,7 @@
 """Finds where every process is when nothing moves, and which one the others wait for."""
 
+import time
+from collections.abc import Sequence
 from typing import Any
 
 from firstfault._base import linux
@@ -8,6 +10,11 @@ from firstfault._diagnosis.crashes.processes import Process
 from firstfault._diagnosis.crashes.stacks import Stacks
 from firstfault._native import Evidence
 from firstfault._report.formats._crashes import native_frame
+from firstfault._store.serialize import place
+
+# What a survey says of one process, as JSON: its `entry` for the report, whether it `is_rank`, is `loading` or `waits`,
+# its `namespace`, `location` and `step`, and an `order` in which the likeliest to hold up the others comes first.
+Standing = dict[str, Any]
 
 _SAMPLES = 32
 _SAMPLE_MS = 1000
@@ -32,59 +39,82 @@ def sample(process: Process, times: int = 1) -> Stacks:
     samples: list[Evidence] = []
     while len(samples) < times and (evidence := process.log.sample(_SAMPLE_MS)):
         samples.append(evidence)
-        if not linux.is_running(evidence.thread):
+        if not linux.is_running(process.pid, evidence.thread):
             break
     return Stacks.of(min(samples, key=lambda evidence: evidence.depth, default=None))
 
 
 class Survey:
-    """Samples the stacks of every process, and picks the `blocker` that the others wait for."""
+    """Samples the stacks of every process here, and picks the one that the others wait for, here or `elsewhere`."""
 
-    def __init__(self, processes: list[Process], *, goes_on: bool) -> None:
+    def __init__(self, steps: dict[Process, int | None], *, goes_on: bool) -> None:
         """Take only one sample of each if the program `goes_on`, so as to interrupt it as little as possible."""
-        self.stacks = {process: sample(process, 1 if goes_on else _SAMPLES) for process in processes}
-        parents = {process.about.get("parent") for process in processes if not process.is_worker}
+        self.stacks = {process: sample(process, 1 if goes_on else _SAMPLES) for process in steps}
+        parents = {process.about.get("parent") for process in steps if not process.is_worker}
+        self.here = {process: self._standing(process, steps[process], process.pid in parents) for process in steps}
+        self.elsewhere: Sequence[Standing] = ()
 
-        def likeliest_first(process: Process) -> tuple[object, ...]:
-            loading = process.log.in_flight() is not None
-            waits = not loading and self._waits(process)
-            return not loading, waits, waits and process.is_worker, process.pid in parents, process.turn, process.moved
+    @property
+    def standings(self) -> list[Standing]:
+        """Return every process's standing, with the blocker's first."""
+        everyone = sorted([*self.here.values(), *self.elsewhere], key=lambda standing: standing["order"])
+        return everyone[:1] + sorted(everyone[1:], key=lambda other: (other["namespace"] or "", other["entry"]["pid"]))
 
-        self.blocker = min(processes, key=likeliest_first)
+    @property
+    def blocker(self) -> Process | None:
+        """Return the process that the others wait for, or None if it is in another namespace."""
+        first = self.standings[:1]
+        return next((process for process, standing in self.here.items() if standing is first[0]), None)
 
     @property
     def is_deadlock(self) -> bool:
         """Return whether even the blocker is only waiting for another process."""
-        return self.blocker.log.in_flight() is None and self._waits(self.blocker)
+        return bool(self.standings[0]["waits"])
+
+    def summary(self) -> str:
+        """Say in one clause which process is stuck, and where."""
+        blocker, *others = everyone = self.standings
+        who, where = blocker["entry"]["name"], blocker["entry"]["location"]
+        at = f" at {where}" if where else ""
+        if blocker["waits"]:
+            places = {other["entry"]["location"]: other["entry"]["name"] for other in everyone if other["is_rank"]}
+            ranks = [f"{name} at {place}" if place else name for place, name in places.items()][:_MOST_PLACES]
+            return f"every process is waiting, {', '.join(ranks) or who + at}"
+        text = f"{who} is {'still loading' if blocker['loading'] else 'stuck'}{at}"
+        return text + (", and the others wait for it" if others and all(other["waits"] for other in others) else "")
+
+    def entries(self) -> list[dict[str, Any]]:
+        """Return the report's `processes`, with the blocker first."""
+        return [standing["entry"] for standing in self.standings]
 
     def _waits(self, process: Process) -> bool:
         stacks = self.stacks[process]
         in_collective = any("c10d::" in (frame["function"] or "") for frame in stacks.native)
         return in_collective or stacks.waits_in(*_WAITING)
 
-    def summary(self) -> str:
-        """Say in one clause which process is stuck, and where."""
-        blocker = self.blocker
-        who, where = name_of(blocker), str(self.stacks[blocker].place)
-        at = f" at {where}" if where else ""
-        if blocker.log.in_flight():
-            text = f"{who} is still loading{at}"
-        elif self._waits(blocker):
-            places = {str(stacks.place): process for process, stacks in self.stacks.items() if "world" in process.about}
-            ranks = [f"{name_of(process)} at {place}" for place, process in places.items()][:_MOST_PLACES]
-            return f"every process is waiting, {', '.join(ranks) or who + at}"
-        else:
-            text = f"{who} is stuck{at}"
-        others = len(self.stacks) - 1
-        waiting = others and all(self._waits(process) for process in self.stacks if process is not blocker)
-        return text + (", and the others wait for it" if waiting else "")
-
-    def entries(self) -> list[dict[str, Any]]:
-        """Return the report's `processes`, with the blocker first."""
-        return [
-            self._entry(process)
-            for process in sorted(self.stacks, key=lambda process: (process is not self.blocker, process.pid))
+    def _standing(self, process: Process, step: int | None, is_parent: bool) -> Standing:
+        loading, is_rank = process.log.in_flight() is not None, "world" in process.about
+        waits = not loading and self._waits(process)
+        moved = time.time() - (time.monotonic() - process.moved)
+        order = [
+            not loading,
+            waits,
+            waits and process.is_worker,
+            is_parent,
+            waits and not is_rank,
+            *process.turn,
+            moved,
         ]
+        return {
+            "entry": self._entry(process),
+            "is_rank": is_rank,
+            "loading": loading,
+            "waits": waits,
+            "namespace": process.namespace,
+            "location": place(self.stacks[process].place.location),
+            "step": step,
+            "order": [*order, process.namespace or ""],
+        }
 
     def _entry(self, process: Process) -> dict[str, Any]:
         stacks = self.stacks[process]

@@ -2,6 +2,7 @@
 
 The launcher asks a `question`, and a copy of the process that holds the dataset gives the `answer`. The parent of a
 dead worker tells of its `death`, and waits for the `decision`, as does a rank that is `stranded` in a collective.
+A remote monitor gives a `reply` to each of the launcher's `request`s, and leaves it each `crash` that is not decided.
 """
 
 from __future__ import annotations

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_SAMPLES = 64
+DEAD_SUFFIX = ".dead"  # of a crash log that a remote monitor has left for the launcher
 
 
 class Process:
@@ -45,10 +46,21 @@ class Process:
         """Return `role` (process, worker, snapshot or tester), `parent`, `started`, `rank`, and a worker's `id` and
         `seed`.
 
+        A process that is not in the launcher's namespace has its `host` and `namespace`.
         In a federation, a service `idles`, and a client is `serving` while it handles a message.
         """
         self._about = self.read(crash_log.ABOUT) or self._about
         return self._about
+
+    @property
+    def namespace(self) -> str | None:
+        """Return the id of the process's namespace, or None for the launcher's."""
+        return self.about.get("namespace")
+
+    @property
+    def is_program(self) -> bool:
+        """Return whether this is the process that the launcher started."""
+        return self.namespace is None and self.about.get("parent") == os.getpid()
 
     @property
     def is_worker(self) -> bool:
@@ -92,6 +104,20 @@ class Process:
         if self.is_alive():
             with contextlib.suppress(OSError):
                 os.kill(self.pid, signal.SIGKILL)
+
+
+class DeadElsewhere(Process):
+    """Reads what a process of another namespace left. Its pid means nothing here, and its file is never mapped."""
+
+    def __init__(self, path: str) -> None:
+        with open(path, "rb") as original, open(os.memfd_create("crash-log"), "wb") as copy:
+            copy.write(original.read())
+            copy.flush()
+            super().__init__(f"/dev/fd/{copy.fileno()}")
+        self.path = path
+
+    def is_alive(self) -> bool:
+        return False
 
 
 def listing(folder: str) -> list[str]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from firstfault._base import namespaces
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding, Frame
 from firstfault._base.source import Place, is_users
@@ -53,7 +54,7 @@ class BadEnvValue:
             return
         log = session.record("torch") if "torch" in session.frameworks else None
         self.model_calls = 0 if log is None else log.calls
-        with open(session.folder / f"environments-{self.pid}.jsonl", "a", encoding="utf-8") as file:
+        with open(session.folder / f"environments-{namespaces.own_tag()}.jsonl", "a", encoding="utf-8") as file:
             file.write(json.dumps({"format": FORMAT, **dataclasses.asdict(self), "features": 0}) + "\n")
 
     def describe(self) -> Message:
@@ -66,7 +67,7 @@ class BadEnvValue:
 def stored_in(folder: Path) -> list[BadEnvValue]:
     """Return the bad values that all processes have stored, oldest first."""
     found = []
-    for path in folder.glob("environments-*.jsonl"):
+    for path in namespaces.own_files(folder.glob("environments-*.jsonl")):
         for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
             with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # it is still being written
                 fields = json.loads(line)

@@ -66,5 +66,5 @@ def discard_capsule(session: Session) -> None:
     if session.damage.saved_for is not None:
         from firstfault._diagnosis.capsule import store
 
-        shutil.rmtree(folder := store.folder_for(session.folder, os.getpid()), ignore_errors=True)
+        shutil.rmtree(folder := store.folder_for(session.folder), ignore_errors=True)
         session.fact({"type": "unsaved", "path": os.path.abspath(folder)})

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from firstfault._base import namespaces
 from firstfault._base.catalogue import Message
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def save(session: Session, suffix: str, write: Callable[[Path, str], list[str]])
     `write` gets the path, and the same as the user should type it. It returns the lines of Python that load the
     file, or none if there was nothing to save.
     """
-    path = session.folder / f"last-good-{os.getpid()}{suffix}"
+    path = session.folder / f"last-good-{namespaces.own_tag()}{suffix}"
     try:
         lines = write(path, str(path).removeprefix(os.path.join(os.getcwd(), "")))
     except Exception as error:

@@ -56,16 +56,16 @@ class View:
 def views(report: Report) -> tuple[list[View], int]:
     """Return the views, those of the process with the fault first, and the number of optimizers that are left out."""
     entries = [entry for entry in report["history"] if entry["steps"]]
-    pids = [entry["pid"] for entry in entries]
-    pid = report["fault"] and report["fault"]["pid"]
+    pids = [(entry["pid"], entry.get("namespace")) for entry in entries]
+    pid = (fault["pid"], fault.get("namespace")) if (fault := report["fault"]) and fault["pid"] else None
     if len(set(pids)) == 1 and report["fault"] and report["fault"]["kind"] in ("crash", "hang"):
         pid = pids[0]  # a loader's worker counts the steps of the process that it feeds
     shown = []
     for position in sorted(range(len(entries)), key=lambda index: pids[index] != pid)[:_MOST_OPTIMIZERS]:
         entry = entries[position]
         names = [f"process {entry['pid']}" if entry["rank"] is None else f"rank {entry['rank']}"] * (len(set(pids)) > 1)
-        names += [f"optimizer {pids[: position + 1].count(entry['pid'])}"] * (pids.count(entry["pid"]) > 1)
-        marks = _marks(report, entry) if entry["pid"] == pid or (len(set(pids)) == 1 and pid is None) else []
+        names += [f"optimizer {pids[: position + 1].count(pids[position])}"] * (pids.count(pids[position]) > 1)
+        marks = _marks(report, entry) if pids[position] == pid or (len(set(pids)) == 1 and pid is None) else []
         shown += _views_of(entry, names, marks)
     return shown, max(len(entries) - _MOST_OPTIMIZERS, 0)
 

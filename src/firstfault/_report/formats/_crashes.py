@@ -26,8 +26,8 @@ def details(fault: FaultEntry) -> list[tuple[str, str]]:
     if worker := fault["worker"]:
         lines.append(("worker", f"{worker['id']}, with seed {worker['seed']}"))
     if memory := fault["memory"]:
-        history = [f"{_size(use['bytes'])} ({_age(use['seconds_before'])})" for use in memory["history"]]
-        limit = f"; the limit is {_size(memory['limit'])}" if memory["limit"] else ""
+        history = [f"{size(use['bytes'])} ({_age(use['seconds_before'])})" for use in memory["history"]]
+        limit = f"; the limit is {size(memory['limit'])}" if memory["limit"] else ""
         lines.append(("memory", (" -> ".join(history) or "not seen") + limit))
     others = fault["processes"][1 : _MOST_PROCESSES + 1]
     return lines + _labelled("others", [_heading(process) for process in others])
@@ -93,5 +93,6 @@ def _age(seconds: float) -> str:
     return f"{seconds:g} s before" if seconds else "last seen"
 
 
-def _size(count: float) -> str:
+def size(count: float) -> str:
+    """Format a count of bytes."""
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

@@ -66,6 +66,8 @@ def story(report: Report) -> Story:
     events = [] if verdict == "unwatched" else [_sentence(wording.watched(report, "firstfault watched "))]
     if run["state"] == "failed":
         events.insert(0, _sentence(wording.ending(run)))
+    if memory := run.get("memory"):
+        events.append(memory["summary"])
     if report["coverage"]["unwatched"]:
         events.append("Some of the program was not watched, and is listed below.")
     if accepted := report["ignored"]["count"]:

@@ -172,8 +172,8 @@ def headline(fault: FaultEntry) -> str:
 
 
 def context(fault: FaultEntry) -> str:
-    """Format the rank, round, client and loop variables of a fault."""
-    identity = {"rank": fault["rank"], "round": fault["round"], "client": fault["client"]}
+    """Format the host, rank, round, client and loop variables of a fault."""
+    identity = {"host": fault.get("host"), "rank": fault["rank"], "round": fault["round"], "client": fault["client"]}
     known = {name: value for name, value in identity.items() if value is not None}
     return ", ".join(f"{name}={value}" for name, value in {**known, **fault["context"]}.items())
 
@@ -296,4 +296,5 @@ def summary(report: Report) -> str:
         parts.append(f"{counted(report['ignored']['count'], 'fault')} ignored")
     if report["coverage"]["unwatched"]:
         parts.append(f"not watched: {', '.join(report['coverage']['unwatched'])}")
-    return "; ".join(parts)
+    memory = report["run"].get("memory")
+    return "; ".join(parts) + (f". {memory['summary'].removesuffix('.')}" if memory else "")

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from firstfault import _native
-from firstfault._base import crash_log, linux
+from firstfault._base import crash_log, linux, namespaces
 from firstfault._integrations.flower import compat, integration
 from firstfault._integrations.flower.hooks import intercept
 from firstfault._runtime.patch import Function, when_imported
@@ -71,7 +71,7 @@ def _prepare(arguments: dict[str, Any]) -> bool:
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         ports = [str(probe.getsockname()[1]) for probe in (first, second)]
     os.environ.update(zip(compat.PORT_VARIABLES, ports, strict=True))
-    folder = session.folder / f"superlink-{os.getpid()}"
+    folder = session.folder / f"superlink-{namespaces.own_tag()}"
     folder.mkdir(0o700, parents=True, exist_ok=True)
     compat.redirect_local_superlink(ports, folder, _STARTING_SECONDS)
     os.environ[_OWNED] = "1"

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from firstfault._base import isolation
+from firstfault._base import isolation, namespaces
 from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.findings import Finding, Frame
 from firstfault._integrations.torch.distributed.channel import poll, post, read_posts, store
@@ -56,7 +56,9 @@ class FindingExchange:
     def agree(self, occasion: str, finding: Finding, *, explained: bool, size: int, waits: bool) -> Consensus:
         """Post this rank's finding, wait for `size` ranks in all if `waits`, and return the best."""
         key, quality = f"{self._prefix}/{occasion}", _quality_of(finding, explained)
-        finding = dataclasses.replace(finding, pid=os.getpid())
+        finding = dataclasses.replace(
+            finding, pid=os.getpid(), host=namespaces.own_host(), namespace=namespaces.current()
+        )
         where = finding.location and [os.path.basename(finding.location.file), finding.location.line]
         own = [quality, finding.step or 0, _PHASES.index(finding.phase), self._rank, [finding.code, where]]
         try:

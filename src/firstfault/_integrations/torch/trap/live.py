@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from firstfault import _native
-from firstfault._base import isolation
+from firstfault._base import isolation, namespaces
 from firstfault._integrations.torch import compat
 from firstfault._store import event_log
 
@@ -66,7 +66,7 @@ def install(session: Session) -> None:
 def first_nans(folder: Path) -> list[FirstNaN]:
     """Return those of every process, oldest first."""
     found = []
-    for path in folder.glob("traps-*.jsonl"):
+    for path in namespaces.own_files(folder.glob("traps-*.jsonl")):
         with contextlib.suppress(OSError, ValueError, TypeError):
             for line in path.read_text().splitlines():
                 found.append(FirstNaN(**json.loads(line)))
@@ -84,9 +84,10 @@ def _keep(folder: Path, number: int, frame: FrameType) -> None:
         return
     parent = multiprocessing.parent_process()
     family = (os.getpid(), parent.pid if parent else None)
-    step = max((log.steps for log in event_log.load_all(str(folder))[0] if log.pid in family), default=0)
+    logs = [log for log in event_log.load_all(str(folder))[0] if log.namespace == namespaces.current()]
+    step = max((log.steps for log in logs if log.pid in family), default=0)
     first = FirstNaN(os.getpid(), time.time(), step, *site(number), _indices(frame))
-    with contextlib.suppress(OSError), open(folder / f"traps-{os.getpid()}.jsonl", "a") as file:
+    with contextlib.suppress(OSError), open(folder / f"traps-{namespaces.own_tag()}.jsonl", "a") as file:
         file.write(json.dumps(vars(first)) + "\n")
 
 
