@@ -131,7 +131,7 @@ class CrashPolicy:
         return True
 
     def skip_or_stop(self, incident: Incident, finding: Finding) -> None:
-        """Drop a worker's blamed sample if the policy allows, or else record the fault. Then tell the worker's parent."""
+        """Drop a worker's blamed sample if the policy allows, or else record the fault. Then tell its parent."""
         session, process = self.session, incident.process
         key = incident.answer.get("key")
         if session.may_skip and process.is_worker and key:
