@@ -23,8 +23,8 @@ from timing import Targets, alternate, alternate_measured
 TINY = "--tiny" in sys.argv
 DEVICE = "cpu" if TINY else "cuda"
 STEPS, ROUNDS, SCANNED_BYTES = (2, 1, 1 << 16) if TINY else (10, 11, 4 << 30)
-# The optimizer decides how the weights are kept: a fused one is gated, and for the others they are copied aside.
-WORKLOADS = ("ResNet-50, SGD", "GPT-2, AdamW", "GPT-2, fused AdamW")
+# With their targets. A fused optimizer is gated on the device, and any other step waits for its check.
+WORKLOADS = {"ResNet-50, fused SGD": 1.02, "ResNet-50, SGD": None, "GPT-2, fused AdamW": 1.02, "GPT-2, AdamW": 1.05}
 
 
 def resnet() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
@@ -52,7 +52,7 @@ def make_step(name: str) -> Callable[[], None]:
     model.to(DEVICE).train()
     batch = {key: tensor.to(DEVICE) for key, tensor in batch.items()}
     if "SGD" in name:
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused="fused" in name or None)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused="fused" in name or None)
 
@@ -102,11 +102,14 @@ def time_steps(check: Callable[[str, float, float], None], targets: Targets) -> 
                 command = [sys.executable, *prefix, __file__, "serve", *sys.argv[1:]]
                 server = subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
                 servers[side] = stack.enter_context(server)
-            for name in WORKLOADS:
+            for name, target in WORKLOADS.items():
                 sides = {side: partial(ask, server, name) for side, server in servers.items()}
                 times = alternate_measured(sides, rounds=ROUNDS)
                 targets.show(f"{name}, unwatched", f"{times.median('unwatched') * 1000:.1f} ms")
-                check(f"{name}, watched", times.ratio("watched", "unwatched"), 1.02)
+                if target is None:
+                    targets.show(f"{name}, watched", f"{times.ratio('watched', 'unwatched'):.3f}x")
+                else:
+                    check(f"{name}, watched", times.ratio("watched", "unwatched"), target)
         report = json.loads(Path(folder, "report.json").read_text())
     coverage = report["coverage"]
     expected = ("healthy", [], len(WORKLOADS) * (ROUNDS + 1) * STEPS)

@@ -1,6 +1,6 @@
-"""Runs the tests that need CUDA, and then the GPU benchmark, in an environment that has PyTorch and transformers.
+"""Runs the tests that need CUDA, with real training, and then the GPU benchmark.
 
-That environment is left as it is: firstfault and pytest are installed into build/gpu, unless it has both.
+The environment must have PyTorch and transformers. It is left as it is: firstfault and pytest are installed into build/gpu, unless it has both.
 """
 
 from __future__ import annotations
@@ -34,7 +34,8 @@ def main() -> None:
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", PACKAGES, ROOT, "pytest"]
         if not options.no_install and subprocess.call(install):
             sys.exit("firstfault could not be installed")
-    tests = ["-m", "pytest", "-q", "tests/integration/torch/device", "-k", "forced" if options.tiny else "cuda"]
+    selected = ["-k", "forced" if options.tiny else "cuda", "--durations=5"]
+    tests = ["-m", "pytest", "-q", "tests/integration/torch/device", "tests/integration/torch/distributed", *selected]
     benchmark = ["benchmarks/bench_gpu.py", *["--tiny"] * options.tiny]
     statuses = [subprocess.call([sys.executable, *args], cwd=ROOT, env=environment) for args in (tests, benchmark)]
     sys.exit(1 if any(statuses) else 0)

@@ -153,6 +153,7 @@ void bind_context(nb::module_& module) {
           nb::sig("def origin_of_negative(self, tensor: object, /) -> tuple[Entry, None] | None"))
       .def("pass_on_origin",
            [](Context& context, nb::handle from, nb::handle to) { context.origins.pass_on(from.ptr(), to.ptr()); })
+      .def("held_by_origins", [](const Context& context) { return context.origins.held(); })
       .def("forget_origins",
            [](Context& context) {
              context.origins.clear();

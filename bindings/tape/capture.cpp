@@ -26,6 +26,8 @@ void Tape::capture(const Invocation& call, Pending& pending) {
   const unsigned traits = call.traits;
   if ((traits & kHooks) != 0) return note_hook(call);
   if ((traits & kIgnored) != 0 || reads_finite_number(call)) return;
+  // The call of the `DataParallel` is on its own thread's tape, and its replicas last for one forward pass.
+  if (call.kind == Kind::module && torch.is_replica(call.subject)) return;
   const Condition& condition = conditions_.now();
   if (condition.is_traced) return;
   if (call.kind == Kind::module || (traits & (kBackward | kDifferentiates)) != 0) finish_manual_update();

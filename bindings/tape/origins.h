@@ -29,6 +29,12 @@ class Origins {
   // Returns whether a tensor that has an origin still holds a bad value. It looks first where it last saw one.
   bool is_still_bad(PyObject* tensor);
   [[nodiscard]] bool empty() const { return bad_.empty() && negative_.empty(); }
+  // Returns the origins that still have their tensors.
+  [[nodiscard]] nb::list held() const {
+    nb::list origins;
+    for (const auto& [origin, bytes] : holding_) origins.append(origin);
+    return origins;
+  }
   void clear();
 
   bool negatives_matter = false;  // some model has a running variance

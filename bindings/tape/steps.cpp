@@ -118,8 +118,7 @@ nb::object Step::paused(Body body) {
 
 nb::object Step::run(nb::handle step, nb::handle args, nb::handle kwargs) {
   if (!passes_before() && !ask("defers")) {
-    // A fused optimizer may have been told by its GradScaler to do nothing.
-    if (nb::cast<bool>(nb::bool_(found_inf()))) return checked(PyObject_Call(step.ptr(), args.ptr(), kwargs.ptr()));
+    if (ask("is_turned_off")) return checked(PyObject_Call(step.ptr(), args.ptr(), kwargs.ptr()));
     if (ask("before")) return nb::none();
   }
   return finish(step, args, kwargs);

@@ -126,7 +126,6 @@ void bind_survey(nb::module_& module) {
       .def_rw("near_overflow", &Survey::near_overflow);
   nb::class_<WeightNorms>(module, "WeightNorms")
       .def(nb::init<>())
-      .def_ro_static("STATE_PERIOD", &WeightNorms::kStatePeriod)
       .def(
           "measure",
           [](WeightNorms& self, nb::handle groups) {

@@ -69,6 +69,12 @@ bool Torch::is_light(PyObject* module) const {
   return empty(modules_) && empty(parameters_);
 }
 
+bool Torch::is_replica(PyObject* module) const {
+  static PyObject* const name = PyUnicode_InternFromString("_is_replica");
+  // A module's own `__getattr__` would be slow to say that it has no such attribute.
+  return PyDict_GetItem(checked(PyObject_GenericGetDict(module, nullptr)).ptr(), name) == Py_True;
+}
+
 bool Torch::is_leaf(PyObject* tensor) const {
   const Unobserved unobserved(*this);
   const nb::object answer = nb::steal(PyObject_GetAttr(tensor, is_leaf_.ptr()));

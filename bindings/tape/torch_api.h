@@ -41,6 +41,7 @@ class Torch {
   [[nodiscard]] bool is_plain(PyObject* object) const { return nb::handle(object).type().is(tensor_type_); }
   [[nodiscard]] bool is_parameter(PyObject* object) const { return !is_plain(object) && is_a(object, parameter_type_); }
   [[nodiscard]] bool is_module(PyObject* object) const { return is_a(object, module_type_); }
+  [[nodiscard]] bool is_replica(PyObject* module) const;
   [[nodiscard]] bool is_light(PyObject* module) const;  // it has no parameters and no children
 
   [[nodiscard]] bool grad_enabled() const { return grad_enabled_(); }

@@ -21,7 +21,15 @@ class TorchIntegration(Integration):
     def install(self, session: Session) -> None:
         from firstfault._integrations.torch import distributed
         from firstfault._integrations.torch.capsule import constructors
-        from firstfault._integrations.torch.hooks import compiled, functions, loaders, modules, optimizers, transforms
+        from firstfault._integrations.torch.hooks import (
+            compiled,
+            functions,
+            graphs,
+            loaders,
+            modules,
+            optimizers,
+            transforms,
+        )
         from firstfault._integrations.torch.tapes import TapeManager
 
         self.tapes = TapeManager(session)
@@ -32,7 +40,7 @@ class TorchIntegration(Integration):
             workers.WorkerMonitor().install(restarts=session.policy == "skip")
         transforms.install()
         functions.install(session)
-        for hooks in (modules, optimizers, loaders, compiled, constructors, distributed):
+        for hooks in (modules, optimizers, loaders, compiled, graphs, constructors, distributed):
             hooks.install(self.tapes)
         modules.install_flushes(self.tapes)  # last, so that they run before the wrappers that pause the tape
         if session.quarantine:

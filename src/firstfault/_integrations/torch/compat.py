@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from types import ModuleType
 from typing import Any
 
@@ -28,6 +29,7 @@ current_autograd_node = torch._C._current_autograd_node
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
 disable_current_modes = _python_dispatch._disable_current_modes
 eval_frame = _torch._C._dynamo.eval_frame
+flatten_dense_tensors = _torch._C._nn.flatten_dense_tensors
 foreach_norm = torch._foreach_norm
 functorch_apis, functorch_transforms = apis, eager_transforms
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
@@ -67,3 +69,10 @@ def survives_fork() -> bool:
     """Return whether a forked child can run a step. It would lack a device's context, and autograd's device threads."""
     has_context = torch.cuda.is_initialized() or torch.xpu.is_initialized()
     return not has_context and not any(name.startswith("pt_autograd") for name in linux.thread_names())
+
+
+def forward_without_graph(module: torch.nn.Module) -> Any:
+    """Return the `forward` that `torch.cuda.make_graphed_callables` has replaced on this module, if it has."""
+    forward = vars(module).get("forward")
+    is_graphed = inspect.isfunction(forward) and forward.__module__ == "torch.cuda.graphs"
+    return inspect.getclosurevars(forward).nonlocals.get("orig_fwd") if is_graphed else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 import weakref
@@ -52,8 +53,10 @@ class _TapeGuard(guard):
 
         if (tape := self._tapes.own_tape) is None or not failures.is_kernel_failure(error):
             return super().fail(error)
-        self._tapes.disable()
-        failures.report(tape.hooks, error)  # the program's next call to the device will raise it too
+        try:
+            failures.report(tape.hooks, error)  # the program's next call to the device will raise it too
+        finally:
+            self._tapes.disable()
 
 
 class TapeManager:
@@ -78,8 +81,8 @@ class TapeManager:
         self.pending_indices: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
         self._local = threading.local()
         self._checkers: weakref.WeakSet[ThreadChecker] = weakref.WeakSet()
-        self._inherited: list[object] = []
-        os.register_at_fork(after_in_child=self._after_fork)
+        self._held_over_fork: dict[int, list[object]] = {}  # by the thread that forks
+        os.register_at_fork(before=self._before_fork, after_in_parent=self._forked, after_in_child=self._after_fork)
 
     @property
     def own_tape(self) -> _native.Tape | None:
@@ -132,7 +135,9 @@ class TapeManager:
     def nested_step(self, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Report an optimizer's step where the tape is paused as unwatched, unless it is inside another's."""
         tape = self.own_tape
-        if self.context.enabled and not (tape.stepping if tape else isolation.is_diagnosing()):
+        if tape is not None and optimizer is not None and tape.hooks.captured is not None:
+            tape.hooks.captured.append(weakref.ref(optimizer))
+        elif self.context.enabled and not (tape.stepping if tape else isolation.is_diagnosing()):
             self.diagnoser.session.unwatched(_HIDDEN_STEPS)
             if tape and optimizer is not None:
                 tape.hooks.guarded(tape.hooks.steps.check_in_backward, optimizer)
@@ -190,8 +195,18 @@ class TapeManager:
         for checker in self._checkers:
             checker.reset()
 
+    def _before_fork(self) -> None:
+        """Hold all that the tapes hold, for good in the child: to free pinned memory, it would have to call CUDA."""
+        held: list[object] = [self.diagnoser, self.context.held_by_origins(), *self.diagnoser.behind]
+        held += [(dict(vars(checker)), checker.tape.entries()) for checker in list(self.diagnoser.checkers)]
+        self._held_over_fork[threading.get_ident()] = held
+
+    def _forked(self) -> None:
+        self._held_over_fork.pop(threading.get_ident(), None)
+
     def _after_fork(self) -> None:
-        self._inherited += self.diagnoser.behind  # to free pinned memory or an event, a child would have to call CUDA
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._held_over_fork))  # not even the interpreter's exit frees it
+        self._held_over_fork = {}
         if isolation.is_forking():
             self.context.enabled = False
         elif self.context.enabled:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,9 @@ from firstfault._base.findings import operand_of
 from firstfault._integrations.torch import compat
 from firstfault._native import Stats
 from firstfault._numeric.arrays import scan
+from firstfault._numeric.device import cuda, measure
+
+_LEAST_ROOT = 15.0  # no square of a smaller number overflows, in any type
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
@@ -25,7 +28,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
         return None
     if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    if compat.is_functorch_wrapped(tensor):
+    if compat.is_functorch_wrapped(tensor) or (runs_behind(tensor) and cuda.is_capturing()):
         return None
     tensor = tensor.detach()
     if tensor.is_nested:
@@ -77,23 +80,33 @@ def norms_of(tensors: Sequence[Tensor]) -> list[float]:
 
 
 def _device_norms(device: torch.device, tensors: list[Tensor]) -> list[float]:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return [0.0] * len(tensors)
     wide = torch.float32 if device.type == "mps" else torch.float64
     tensors = [tensor.float() if tensor.element_size() == 1 else tensor for tensor in tensors]
     return torch.stack(compat.foreach_norm(tensors, 2, dtype=wide)).tolist()
 
 
-def completed(survey: _native.Survey) -> _native.Survey:
-    """Fill in the tensors that the engine could not read."""
+def measurable(numbered: Iterable[tuple[int, Tensor]]) -> dict[int, Tensor]:
+    """Return the values of those tensors whose norms can be measured without waiting, under the same numbers."""
+    found = dict(numbered)
+    if measure.are_measurable([*found.values()]):
+        return found
+    plain = ((at, values_of(tensor)) for at, tensor in found.items())
+    return {at: values for at, values in plain if values is not None and measure.are_measurable([values])}
+
+
+def completed(survey: _native.Survey, measured: Mapping[int, float] | None = None) -> _native.Survey:
+    """Fill in the tensors that the engine could not read. Those with a finite norm in `measured` are not read again."""
     if not (elsewhere := survey.elsewhere):
         return survey
-    norms = survey.norms
-    for (position, tensor), norm in zip(elsewhere, norms_of([tensor for _, tensor in elsewhere]), strict=True):
+    norms, known = survey.norms, {at: norm for at, norm in (measured or {}).items() if math.isfinite(norm)}
+    unknown = {at: tensor for at, tensor in elsewhere if at not in known}
+    known.update(zip(unknown, norms_of([*unknown.values()]), strict=True))
+    for position, tensor in elsewhere:
+        norm = known[position]
         norms[position] = norm
         if math.isnan(norm) or norm > survey.largest:
             survey.largest = norm
-        if norm > 0 and norm * norm > torch.finfo(tensor.dtype).max:
+        if norm > _LEAST_ROOT and norm * norm > torch.finfo(tensor.dtype).max:
             survey.near_overflow = True
     survey.norms = norms
     return survey

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 import itertools
-import os
 
 import torch
 from torch import Tensor
 
 Values = collections.defaultdict[str, list[float]]
+
+_NOT_ARRIVED = -1.7e308  # no norm is negative, and no loss or extreme is exactly this
 
 
 def is_capturing() -> bool:
@@ -17,12 +18,9 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def spare_bytes(device: torch.device) -> int:
-    """Return the memory that would still be free at the program's highest use so far."""
-    if device.type != "cuda":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    free, _ = torch.cuda.mem_get_info(device)
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
+def record_event(device: torch.device) -> torch.cuda.Event | None:
+    """Return an event that the device reaches once it has done all that has been queued."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
 
 def upload(numbers: list[int], device: torch.device) -> Tensor:
@@ -31,22 +29,60 @@ def upload(numbers: list[int], device: torch.device) -> Tensor:
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
 
 
+class Download:
+    """Copies a tensor to pinned memory on the host, without waiting for it."""
+
+    def __init__(self, tensor: Tensor, fill: float | None = None) -> None:
+        self.host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+        if fill is not None:
+            self.host.fill_(fill)
+        self.host.copy_(tensor, non_blocking=True)
+        self._arrival = record_event(tensor.device)
+
+    @property
+    def has_arrived(self) -> bool:
+        """Return whether the copy is known to be complete."""
+        return self._arrival is not None and self._arrival.query()
+
+    def wait(self) -> Tensor:
+        """Return the copy, waiting only for the work that was queued before it."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+            self._arrival = None
+        return self.host
+
+
 class Reading:
-    """Carries named rows of float64 values to the host."""
+    """Carries named rows of float64 values to the host. A row that was not given is read as empty."""
 
     def __init__(self, **rows: Tensor | None) -> None:
         given = {name: row for name, row in rows.items() if row is not None}
-        device = next(iter(given.values())).device
-        joined = torch.cat([row.to(device) for row in given.values()])
         self._lengths = {name: len(row) for name, row in given.items()}
-        self._host = torch.empty(len(joined), dtype=joined.dtype, device="cpu", pin_memory=joined.is_cuda)
-        self._host.copy_(joined, non_blocking=True)
-        self._arrival = torch.cuda.current_stream(device).record_event() if joined.is_cuda else None
+        self._download: Download | None = None
+        self._values = None if given else Values(list)
+        if parts := list(given.values()):
+            joined = torch.cat([row.to(parts[0].device) for row in parts]) if parts[1:] else parts[0]
+            self._download = Download(joined, _NOT_ARRIVED)
+
+    @property
+    def has_arrived(self) -> bool:
+        """Return whether `wait` would return at once."""
+        return self._download is None or self._download.has_arrived
 
     def wait(self) -> Values:
-        """Return the rows, waiting only for the work that was queued before them. A row that was not given is empty."""
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        values = iter(self._host.tolist())
-        rows = {name: list(itertools.islice(values, length)) for name, length in self._lengths.items()}
-        return collections.defaultdict(list, rows)
+        """Return the rows, waiting only for the work that was queued before them."""
+        if self._download is not None:
+            self._values, self._download = self._rows(self._download.wait().tolist()), None
+        assert self._values is not None
+        return self._values
+
+    def peek(self) -> Values | None:
+        """Return the rows if they have arrived. It does not call CUDA, so it works after a kernel has failed."""
+        if self._download is None:
+            return self._values
+        numbers = self._download.host.tolist()
+        return None if _NOT_ARRIVED in numbers else self._rows(numbers)
+
+    def _rows(self, numbers: list[float]) -> Values:
+        rest = iter(numbers)
+        return Values(list, {name: list(itertools.islice(rest, length)) for name, length in self._lengths.items()})

@@ -38,6 +38,8 @@ def scan(tensors: list[Tensor]) -> Tensor | None:
 
 def _is_dense(tensor: Tensor) -> bool:
     """Return whether a tensor is contiguous in some order of its dimensions, as with channels last."""
+    if tensor.is_contiguous(memory_format=torch.channels_last):
+        return True
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 

@@ -1,4 +1,4 @@
-"""Computes the norms, statistics and copies of tensors on the device that holds them."""
+"""Computes the norms and statistics of tensors on the device that holds them."""
 
 from __future__ import annotations
 
@@ -80,12 +80,9 @@ def scan(tensor: Tensor) -> Stats:
     return functools.reduce(Stats.merged, map(_scan_with_care, tensor.reshape(-1).split(_CHUNK)), Stats())
 
 
-def copies(tensors: Sequence[Tensor], into: list[Tensor] | None = None) -> list[Tensor]:
-    """Copy the tensors, with one kernel for each device and type."""
-    into = into or [torch.empty_like(tensor) for tensor in tensors]
-    for group in alike(tensors):
-        torch._foreach_copy_([into[at] for at in group], [tensors[at] for at in group])
-    return into
+def extremes(tensor: Tensor) -> Tensor:
+    """Return the least and the greatest value of a tensor that has some. Both are NaN if it holds a NaN."""
+    return torch.stack(torch.aminmax(tensor))
 
 
 def alike(tensors: Sequence[Tensor]) -> list[list[int]]:

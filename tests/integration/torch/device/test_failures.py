@@ -1,5 +1,6 @@
 """Errors of the device itself. On the CPU they are raised by hand, with PyTorch's own types and words."""
 
+import math
 import subprocess
 import sys
 from unittest import mock
@@ -8,9 +9,10 @@ import pytest
 import torch
 from support import read_report, script
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset
 from verdicts import check
-from watched import Net, outcome, report_of, table, train
+from watched import Net, batches, outcome, report_of, table, train
 
 from firstfault._numeric.device import cuda
 
@@ -59,7 +61,7 @@ def test_an_assert_that_reaches_our_own_wait_first_is_still_the_programs(switch,
     def data():
         for step, batch in enumerate(loader()):
             if step == 3:
-                monkeypatch.setattr(cuda.Reading, "wait", fail)
+                monkeypatch.setattr(cuda.Download, "wait", fail)
             yield batch if step < 4 else fail()
 
     check(report_of(lambda: train(Net(), data()))["fault"], code="FF0912", step=3, line="optimizer.step()")
@@ -80,6 +82,58 @@ def test_an_earlier_nan_comes_before_the_error(switch):
     error = torch.OutOfMemoryError("CUDA out of memory.")
     report = report_of(lambda: train(Net(Failing(error)), DataLoader(table(r10=-1.0), 4)))
     check(report["fault"], op="log", step=2, sample=10)
+
+
+def bce(probabilities, monkeypatch):
+    """On CUDA its test of the range is a device-side assert, after which nothing can be asked of the device."""
+    try:
+        return F.binary_cross_entropy(probabilities, torch.ones_like(probabilities))
+    except RuntimeError:
+        for name in ("Download.wait", "Download.has_arrived", "record_event"):
+            monkeypatch.setattr(f"{cuda.__name__}.{name}", mock.Mock(side_effect=AcceleratorError(ASSERT)))
+        raise AcceleratorError(ASSERT) from None
+
+
+def classify(monkeypatch, *, fused=None, singular=-1, infinite_rate=-1, data=None):
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    for step, (x, _) in enumerate(data or batches()):
+        loss = bce(model(x).sigmoid(), monkeypatch) + (model.head.weight * (step != singular)).square().sum().sqrt()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.param_groups[0]["lr"] = math.inf if step == infinite_rate else 0.001
+        optimizer.step()
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_nan_gradient_never_reaches_the_weights_and_so_fails_no_assert(switch, fused, monkeypatch):
+    fault = report_of(lambda: classify(monkeypatch, fused=fused, singular=3))["fault"]
+    check(fault, op="sqrt", phase="backward", step=3, weights_intact=True)
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_weights_that_fail_an_assert_are_reported_from_what_had_reached_the_host(switch, fused, monkeypatch):
+    fault = report_of(lambda: classify(monkeypatch, fused=fused, infinite_rate=3))["fault"]
+    check(fault, code="FF0002", step=3, phase="optimizer", line="optimizer.step()", tensor="body.0.weight")
+    assert "device-side assert" in fault["cause"]
+    assert ("labels" in fault["fix"], fault["weights_intact"]) == (False, False)
+
+
+def test_an_assert_in_a_call_that_refuses_nan_is_not_put_down_to_the_labels_first(switch, monkeypatch):
+    fault = report_of(lambda: classify(monkeypatch, data=batches(r27=-1.0)))["fault"]
+    check(fault, code="FF0912", step=3)
+    assert fault["fix"].startswith("The step calls binary_cross_entropy, which fails in this way on NaN")
+
+
+def test_an_assert_after_a_nan_output_names_that_output(switch, monkeypatch):
+    def program():
+        model = Net()
+        with torch.no_grad():
+            for x, _ in batches(r27=-1.0):
+                bce(model(x).sigmoid(), monkeypatch)
+
+    fault = report_of(program)["fault"]
+    assert (fault["code"], "held NaN just before" in fault["fix"], "labels" in fault["fix"]) == ("FF0912", True, False)
 
 
 REAL = """

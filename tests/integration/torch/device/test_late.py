@@ -13,7 +13,6 @@ from verdicts import check
 from watched import Net, batches, fault_of, identical, outcome, report_of, seed, table
 
 import firstfault
-from firstfault._numeric.device import cuda
 
 
 class Run:
@@ -39,21 +38,37 @@ def checkpoint_of(report):
     return torch.load(path)
 
 
-@pytest.mark.parametrize("kept", ["gate", "copies", "weights only", "nothing"])
-def test_stop_leaves_and_saves_the_last_good_weights(device, kept, tmp_path, monkeypatch):
-    run, good = Run(device, kept == "gate"), Run(device, kept == "gate").train(DataLoader(table(24), 8))
-    if kept != "copies":
-        size = sum(p.nbytes for p in run.model.parameters())
-        monkeypatch.setattr(cuda, "spare_bytes", lambda device: 4 * size if kept == "weights only" else 0)
+@pytest.fixture(params=[True, False], ids=["gated", "awaited"])
+def fused(request):
+    return request.param
+
+
+def test_stop_leaves_and_saves_the_last_good_weights(device, fused, tmp_path):
+    run, good = Run(device, fused), Run(device, fused).train(DataLoader(table(24), 8))
     report = report_of(lambda: run.train(DataLoader(table(r27=-1.0), 8)), out=tmp_path)
     check(report["fault"], op="log", step=3, sample=27, context={"batch": 3}, weights_intact=True)
-    assert run.finished == (3 if kept == "nothing" else 4)
-    assert identical(list(run.model.parameters()), list(good.model.parameters()))
+    assert run.finished == (4 if fused else 3)
+    assert identical(run.model, good.model)
     assert not hasattr(run.optimizer, "found_inf")
     saved = checkpoint_of(report)
     assert identical(list(saved["model"].values()), good.model)
-    expected = {} if kept == "weights only" else good.optimizer.state_dict()["state"]
-    torch.testing.assert_close(saved["optimizer"]["state"], expected, rtol=0, atol=0)
+    torch.testing.assert_close(saved["optimizer"]["state"], good.optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+def test_a_clip_that_overflows_closes_the_gate(device):
+    model = nn.Linear(4, 4).to(device)
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=True), []
+
+    def program():
+        for step, (x, _) in enumerate(batches()):
+            before.append(copy.deepcopy(model.weight.detach()))
+            optimizer.zero_grad()
+            (model(x.to(device)).sum() * (1e20 if step == 3 else 1)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+    check(fault_of(program), phase="clip", step=3, weights_intact=True)
+    assert identical([model.weight], [before[3]])
 
 
 @pytest.mark.parametrize("options", [{"on_fault": "warn"}, {"ignore": "FF0102"}], ids=["warn", "ignore"])
@@ -66,9 +81,9 @@ def test_a_run_that_goes_on_is_never_gated_or_put_back(device, options, tmp_path
     assert identical(run.model, Run(device, fused=True).train(batches(r27=-1.0)).model)
 
 
-def test_skip_ends_as_a_run_that_never_had_the_bad_batch(device):
+def test_skip_ends_as_a_run_that_never_had_the_bad_batch(device, fused):
     def program(data):
-        run = Run(device, fused=True)
+        run = Run(device, fused)
         run.model.body[2].p = 0.0
         return run.train(data).model
 
@@ -87,7 +102,7 @@ SAVES = {
 
 @pytest.mark.parametrize("how", SAVES)
 def test_a_check_is_settled_before_state_is_saved(device, how, tmp_path):
-    run = Run(device)
+    run = Run(device, fused=True)
     fault = fault_of(lambda: run.train(batches(r27=-1.0), lambda: SAVES[how](run, tmp_path / str(run.finished))))
     check(fault, op="log", step=3)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2", "3"]
@@ -96,7 +111,7 @@ def test_a_check_is_settled_before_state_is_saved(device, how, tmp_path):
 @pytest.mark.parametrize("ending", ["end", "exception", "thread"])
 def test_the_last_step_is_checked(device, ending):
     def program():
-        run, data = Run(device), DataLoader(table(r63=-1.0), 8)
+        run, data = Run(device, fused=True), DataLoader(table(r63=-1.0), 8)
         if ending == "thread":
             (thread := threading.Thread(target=run.train, args=(data,))).start()
             return thread.join()
@@ -107,11 +122,11 @@ def test_the_last_step_is_checked(device, ending):
     check(fault_of(program), op="log", step=7, sample=63, weights_intact=True)
 
 
-def test_a_moving_average_that_took_the_nan_is_not_blamed(device):
+def test_a_moving_average_of_the_weights_is_not_blamed(device, fused):
     def program():
         model = Net().to(device)
         teacher = nn.Linear(8, 1).to(device).requires_grad_(False)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, fused=fused or None)
         for x, y in batches(r43=-1.0):
             with torch.no_grad():
                 target = teacher(y.to(device).expand(-1, 8))
@@ -129,14 +144,14 @@ def test_an_input_that_the_next_batch_overwrites_is_replayed_as_it_was(device):
         for x, y in batches(r27=-1.0):
             yield inputs.copy_(x), y
 
-    check(fault_of(lambda: Run(device).train(reused())), op="log", step=3, confidence="reproduced")
+    check(fault_of(lambda: Run(device, fused=True).train(reused())), op="log", step=3, confidence="reproduced")
 
 
 def test_what_a_replay_cannot_bring_back_is_told_without_made_up_counts(device):
     calls = iter(range(1000))
 
     def program():
-        run = Run(device)
+        run = Run(device, fused=True)
         run.model.head.weight.register_hook(lambda gradient: gradient * (math.nan if next(calls) == 4 else 1))
         run.train(batches())
 
@@ -144,17 +159,43 @@ def test_what_a_replay_cannot_bring_back_is_told_without_made_up_counts(device):
     check(fault, code="FF0002", step=4, cause="1 of 6 gradients are not finite.", line=".backward()")
 
 
-def test_a_weight_that_its_optimizer_damaged_is_put_back(device):
-    run, before = Run(device), []
+def test_a_weight_that_its_optimizer_damaged_is_dated_to_that_step(device, fused):
+    run = Run(device, fused)
 
     def spoil():
-        if run.finished == 4:
-            before.append(copy.deepcopy(list(run.model.parameters())))
-            run.optimizer.param_groups[0]["lr"] = math.inf
+        run.optimizer.param_groups[0]["lr"] = math.inf if run.finished == 4 else 0.01
 
     fault = fault_of(lambda: run.train(batches(), spoil))
     check(fault, code="FF0402", step=4, phase="optimizer", line="optimizer.step()", context={"batch": 4})
-    assert identical(list(run.model.parameters()), before[0])
+    assert fault["weights_intact"] is False
+
+
+class Signed(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= 0.01 * parameter.grad / parameter.grad.abs()
+
+
+@pytest.mark.parametrize("reads_loss", [False, True])
+def test_an_update_is_run_again_when_its_gradients_are_gone(device, reads_loss):
+    def program():
+        model = nn.Linear(4, 1).to(device)
+        optimizer = Signed(model.parameters())
+        for step, (x, y) in enumerate(batches()):
+            optimizer.zero_grad()
+            loss = F.mse_loss(model((x * torch.tensor([step != 4, 1, 1, 1])).to(device)), y.to(device))
+            loss.backward()
+            optimizer.step()
+            if reads_loss:
+                loss.item()
+
+    fault = fault_of(program)
+    check(fault, op="div", step=4, phase="optimizer", tensor="weight", line="parameter.grad.abs()")
+    assert fault["confidence"] == ("reproduced" if reads_loss else "inferred")
 
 
 def test_a_step_that_a_scaler_skipped_on_the_device_is_not_counted(device):

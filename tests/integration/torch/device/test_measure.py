@@ -54,4 +54,4 @@ def test_the_kernel_without_a_gpu(how, tmp_path):
 def test_the_benchmark_runs(tmp_path):
     result = execute([sys.executable, ROOT / "benchmarks" / "bench_gpu.py", "--tiny"], cwd=tmp_path, timeout=900)
     assert result.status == 0, result.stderr
-    assert (result.stdout.count(", watched"), result.stdout.count("scan against sum")) == (3, 2)
+    assert (result.stdout.count(", watched"), result.stdout.count("scan against sum")) == (4, 2)

@@ -17,10 +17,12 @@ from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import compat, tensors
+from firstfault._integrations.torch.checks.buffer_copies import BufferCopies
 from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.diagnose.plan import Sign, place_of
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Stats, Worst
+from firstfault._numeric.device import cuda, measure
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
@@ -57,8 +59,8 @@ class BufferChecks:
         self._copies_all = checker.session.policy == "skip"
         self.buffers = _native.Buffers(self._copies_all)
         self._slots: list[Slot] = []
-        self._copies: dict[int, Tensor] = {}  # those that the engine could not make
-        self.past: dict[int, Tensor] | None = None  # those of an earlier step, while its check is read late
+        self._copies = BufferCopies({})  # those that the engine could not make
+        self.past: BufferCopies | None = None  # those of an earlier step, while its check is read late
         self._context = checker.context
         for prefix, module in model.named_modules():
             for key in module._buffers if isinstance(module._buffers, dict) else ():
@@ -67,17 +69,12 @@ class BufferChecks:
 
     def keep(self, positions: list[int]) -> None:
         """Copy these buffers before a step."""
-        from firstfault._numeric.device import measure
-
-        self._copies = {}
         with measure.unobserved():
             found = {at: buffer for at in positions if type(buffer := self.buffers.get(at)) is Tensor}
             found = {at: old for at, old in found.items() if not old.is_meta and (self._copies_all or _is_small(old))}
-            buffers = list(found.values())
-            copies = measure.copies(buffers) if measure.are_on_device(buffers) else [old.clone() for old in buffers]
-        self._copies = dict(zip(found, copies, strict=True))
+            self._copies = BufferCopies({} if cuda.is_capturing() else found)
 
-    def kept(self) -> dict[int, Tensor] | None:
+    def kept(self) -> BufferCopies | None:
         """Return the copies, if they are of this step."""
         return self._copies if self.buffers.kept_in == self._context.epoch else None
 
@@ -85,8 +82,9 @@ class BufferChecks:
         """Return each buffer with what it held before this step."""
         pairs = []
         copies = self.kept() if self.past is None else self.past
+        values = {} if copies is None else copies.values()
         for position in () if copies is None else range(len(self._slots)):
-            now, then = self.buffers.get(position), (copies or {}).get(position)
+            now, then = self.buffers.get(position), values.get(position)
             if now is not None and (copy := self.buffers.copy(position)) and len(copy) == now.nbytes:
                 then = torch.frombuffer(copy, dtype=now.dtype).view(now.shape)
             if now is not None and then is not None and now.shape == then.shape:
@@ -104,7 +102,7 @@ class BufferChecks:
 
     def check(self, positions: list[int], entry: Entry, outputs: list[Tensor]) -> None:
         """Check these buffers after a call of the model, now or once their device has caught up."""
-        if (checker := self._checker()) is None or checker.diagnoser.is_quiet:
+        if (checker := self._checker()) is None or checker.diagnoser.is_quiet or cuda.is_capturing():
             return
         with compat.DisableTorchFunction():
             doubtful = [(self._slots[position], self.buffers.get(position)) for position in positions]

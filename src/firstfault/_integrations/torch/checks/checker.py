@@ -6,14 +6,17 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault._base.errors import Fault
+from firstfault._base.findings import Finding
 from firstfault._integrations.torch import compat, tensors
 from firstfault._integrations.torch.checks import follow_up
 from firstfault._integrations.torch.checks.buffers import BufferChecks
@@ -44,6 +47,7 @@ class ThreadChecker:
         self.tapes, self.tape, self.context, self.guard = tapes, tape, tapes.context, tapes.guard
         self.thread = threading.current_thread()
         self.copied_to: list[Tensor] | None = None  # the parameters that a load or an average is being written to
+        self.captured: list[weakref.ref[Optimizer]] | None = None  # those that step in the graph being captured
         self.reset()
 
     def reset(self) -> None:
@@ -91,13 +95,18 @@ class ThreadChecker:
 
     def leave_device(self) -> None:
         """Drop the deferred checks, and free their memory on the device."""
-        self.diagnoser.behind.discard(self._device)
+        if self._device is not None:
+            self.diagnoser.behind.pop(self._device, None)
         self._device, self.tape.behind, self.tape.holding = None, False, False
 
     def catch_up(self) -> None:
         """Read what the device has measured, before an update that is checked at once."""
         if self._device is not None:
             self._device.catch_up()
+
+    def seen_before_failure(self) -> tuple[Finding | None, Entry | None]:
+        """Return the damage, and the call with a NaN output, that were measured before a kernel failed."""
+        return (None, None) if self._device is None else self._device.seen_before_failure()
 
     def guarded(self, check: Callable[..., Result], *arguments: Any) -> Result | None:
         """Call a check from a Python wrapper inside the guard, unless watching is off. The tape guards its own."""

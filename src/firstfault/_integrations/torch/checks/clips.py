@@ -58,12 +58,25 @@ class ClipChecks:
         self, clip: Callable[..., Tensor], parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor:
         """Run PyTorch's `clip_grad_norm_` and check it. Under skip, use the safe clip if it would overflow."""
-        if self._checker.guarded(tensors.runs_behind, parameters[0]):
-            late = self._checker.device.clip(parameters, lambda: clip(parameters, *args, **kwargs))
-            if late is not None:
-                return late
-        gradients, peers = (parameter.grad for parameter in parameters), self._diagnoser.peers
-        survey = None if self._diagnoser.is_quiet else self._checker.guarded(tensors.survey, gradients)
+        if not self._checker.guarded(tensors.runs_behind, parameters[0]):
+            return self._clip_now(clip, parameters, args, kwargs, lambda: tensors.survey(p.grad for p in parameters))
+        device = self._checker.device
+        if (total := device.clip(parameters, lambda: clip(parameters, *args, **kwargs))) is None:
+            total = self._clip_now(clip, parameters, args, kwargs, lambda: device.await_clip(parameters))
+            self._checker.guarded(device.clipped, parameters)
+        return total
+
+    def _clip_now(
+        self,
+        clip: Callable[..., Tensor],
+        parameters: list[Tensor],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        measure: Callable[[], _native.Survey],
+    ) -> Tensor:
+        peers = self._diagnoser.peers
+        survey = None if self._diagnoser.is_quiet else self._checker.guarded(measure)
+        survey = None if self._diagnoser.is_quiet else survey  # a deferred check may have failed meanwhile
         is_sharded = survey is not None and peers is not None and self._checker.guarded(peers.shares, parameters)
         if peers is not None and is_sharded and not self._checker.guarded(peers.complete, parameters, survey):
             survey = None
@@ -84,7 +97,7 @@ class ClipChecks:
         if is_sharded:  # the total is not known until it is asked of every rank
             self._checker.guarded(self._suspect, parameters, survey, None)
         # On a device, reading the total would mean waiting again: do so only if it can have overflowed.
-        elif _native.is_on_host(total) or survey.largest * len(parameters) > 256:
+        elif _native.is_on_host(total) or _may_overflow(parameters, survey, args, kwargs):
             self._checker.guarded(self._suspect, parameters, survey, total)
         return total
 
@@ -204,9 +217,9 @@ class ClipChecks:
     def _is_repaired(
         self, parameters: list[Tensor], survey: _native.Survey, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
-        order = float(kwargs.get("norm_type", args[1] if len(args) > 1 else 2))
-        if survey.largest == 0 or (order == 2 and survey.largest * len(parameters) < 256):
+        if not _may_overflow(parameters, survey, args, kwargs):
             return False
+        order = _order_of(args, kwargs)
         if (peers := self._diagnoser.peers) is not None and peers.shares(parameters):
             overflows = order == 2 and survey.near_overflow
         else:
@@ -258,6 +271,23 @@ def _place_of_hook(parameter: Tensor, backward: Place) -> Place:
     codes = [getattr(getattr(hook, "func", hook), "__code__", None) for hook in hooks]
     own = [code for code in codes if code is not None and source.is_users(code.co_filename)]
     return Place.of([(own[0], 0, {})]).inside(backward) if own else backward
+
+
+def _order_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
+    return float(kwargs.get("norm_type", args[1] if len(args) > 1 else 2))
+
+
+def _may_overflow(
+    parameters: list[Tensor], survey: _native.Survey, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> bool:
+    """Tell from the gradients' L2 norms whether the norm that a clip is asked for can overflow."""
+    order, total = _order_of(args, kwargs), math.hypot(*survey.norms)
+    if order == math.inf or total == 0:
+        return False
+    largest = min(torch.finfo(dtype).max for dtype in {p.dtype for p in parameters if p.grad is not None})
+    # A norm of order below 2 exceeds the L2 norm, by a factor that depends on the number of values.
+    bound = total * sum(p.numel() for p in parameters) ** 0.5 if order < 2 else total
+    return order < 1 or bound > largest ** (1 / order) / 2
 
 
 def _root_of_largest(number: Tensor) -> float:

@@ -97,8 +97,8 @@ class Diagnoser:
         self.frozen = FrozenWeights()
         self.buffers: weakref.WeakSet[BufferChecks] = weakref.WeakSet()
         self.checkers: weakref.WeakSet[ThreadChecker] = weakref.WeakSet()
-        self.behind: set[DeviceChecks] = set()  # those with deferred checks, which must outlast their threads
-        self.weights_moved = False  # since the check that is being read late, and no copy was kept
+        self.behind: dict[DeviceChecks, bool] = {}  # those with deferred checks, which must outlast their threads
+        self.weights_moved = False  # since the check that is being read late
         self._warned_at: set[object] = set()
 
     @property
@@ -108,8 +108,15 @@ class Diagnoser:
 
     def flush(self) -> None:
         """Make the deferred checks of this thread, and of those that have ended."""
+        self.flush_ended()
         for device in list(self.behind):
-            if device.thread is threading.current_thread() or not device.thread.is_alive():
+            if device.thread is threading.current_thread():
+                device.flush()
+
+    def flush_ended(self) -> None:
+        """Make the deferred checks of the threads that have ended, and so let go of their models."""
+        for device in list(self.behind):
+            if not device.thread.is_alive() and self.behind.pop(device, False):  # only one thread gets it
                 device.flush()
 
     def was_placeholder(self, buffer: Tensor) -> bool:

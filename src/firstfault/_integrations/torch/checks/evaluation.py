@@ -38,13 +38,15 @@ class EvaluationChecks:
         self.reading: Anomaly | None = None  # a bad training loss that the program has looked at, since the last update
         self.suspicious = False
 
-    def bad_output(self, entry: Entry, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """Begin to follow a call's bad outputs."""
+    def bad_output(self, entry: Entry, inputs: list[Tensor], outputs: list[Tensor], *, whole: bool = True) -> None:
+        """Begin to follow a call's bad outputs. Unless they are `whole`, they hold only the extreme values."""
         bad = [output for output in outputs if tensors.any_bad([output], entry.kind is Kind.module)]
         if self._diagnoser.is_quiet or all(id(output) in self._tainted for output in bad):
             return
         if self._output is None or self._handled:
             self._output, self._handled = self._anomaly(entry, bad[0], Sign.OUTPUT, "output"), False
+            if not whole:
+                self._output.seen.reword(self._output.seen.message.with_parameters(label=None))
             self._of_model = entry.kind is Kind.module and any(True for _ in entry.callable.parameters())
             self._had_bad_input = tensors.any_bad(inputs)
             self._tainted.clear()
@@ -70,6 +72,11 @@ class EvaluationChecks:
             carriers = [output for output in outputs if hides_nan or tensors.any_bad([output])]
             self._tainted.update({id(tensor): tensor for tensor in carriers})
             self._handled = self._handled or (bool(outputs) and not carriers)
+
+    def pass_on(self, summary: Tensor, tensor: Tensor) -> None:
+        """Follow a tensor from here on, if the summary that stood for it is being followed."""
+        if id(summary) in self._tainted:
+            self._tainted[id(tensor)] = tensor
 
     def bad_reading(self, entry: Entry, tensor: Tensor) -> None:
         """Check a bad loss or metric that the program reads or tests."""

@@ -91,16 +91,20 @@ class GradientChecks:
             return
         if root.numel() == 1 and _native.is_on_host(root):
             self._check_loss(entry, root, self._tape.resets)
-        elif root.numel() == 1:
-            self.unread.append((entry, root.detach(), self._tape.resets))
-            if self._tape.skipping or not (self._checker.context.has_optimizer and tensors.runs_behind(root)):
+        elif root.numel() == 1 and (values := tensors.values_of(root)) is not None:
+            self.unread.append((entry, values.sum(), self._tape.resets))  # a copy: a CUDA graph reuses its outputs
+            if not (self._checker.context.has_optimizer and tensors.runs_behind(root)):
                 self._tape.alert = True
-        if self.dropped_calls:
-            calls = [call.id for plan in self._checker.plans(Sign.INPUT, [entry]) for call in plan.calls]
-            if not self.dropped_calls.isdisjoint(calls):
-                self._tape.alert = self.dropping = True
+        self.drop_if_reported([entry])
         if self._tape.skipping and not self._checker.context.has_optimizer:
             self._checker.by_hand.drop_if_bad()
+
+    def drop_if_reported(self, passes: list[Entry]) -> None:
+        """Drop the step if these backward passes go through a call that has been reported."""
+        if self.dropped_calls:
+            calls = [call.id for plan in self._checker.plans(Sign.INPUT, passes) for call in plan.calls]
+            if not self.dropped_calls.isdisjoint(calls):
+                self._tape.alert = self.dropping = True
 
     def zeroed(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
         """Note zeroed gradients. That does not discard a loss that another model's are about to use."""

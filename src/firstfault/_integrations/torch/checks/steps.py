@@ -21,7 +21,8 @@ from firstfault._integrations.torch.diagnose.plan import Sign
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
-    from firstfault._integrations.torch.device.update import UpdateCheck
+    from firstfault._integrations.torch.device.awaited import AwaitedGradients
+    from firstfault._integrations.torch.device.gate import GatedStep
     from firstfault._integrations.torch.distributed.peers import Peers
 
 
@@ -40,7 +41,8 @@ class StepChecks:
         self._near_overflow = False
         self._norms: list[float] = []
         self._trial: Diagnosis | None = None
-        self._late: UpdateCheck | None = None  # the check of the step under way, if it is to be read late
+        self._gated: GatedStep | None = None  # the check of the step under way, if it is to be read late
+        self._awaited: AwaitedGradients | None = None  # what the step under way has waited for, on a device
         self.optimizer: Optimizer | None = None  # the one whose step is being checked
 
     def stop_again(self) -> None:
@@ -50,8 +52,8 @@ class StepChecks:
 
     def remove_gate(self) -> None:
         """Take the gate of a check that is read late off the optimizer, whose step has returned or raised."""
-        if self._late is not None:
-            self._late.remove_gate()
+        if self._gated is not None:
+            self._gated.remove_gate()
 
     def check_in_backward(self, optimizer: Optimizer) -> None:
         """Report a bad gradient before a step in a backward hook uses it. Gradients on a device are not read."""
@@ -100,14 +102,20 @@ class StepChecks:
         checker.updated(checker.context.steps)
 
     def defers(self, optimizer: Optimizer) -> bool:
-        """Begin a check that is read late if the step is on a device, and return whether one was begun."""
-        self._late = None
+        """Gate a step on a device and return True, or else wait for its gradients."""
+        self._gated = self._awaited = None
         first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
         if first is None or not tensors.runs_behind(first):
             self._checker.catch_up()
             return False
-        self._late = self._checker.device.begin_update(optimizer)
-        return self._late is not None
+        self._gated = self._checker.device.gate(optimizer)
+        if self._gated is None:
+            self._awaited = self._checker.device.await_gradients(optimizer, self._dropped_with(optimizer))
+        return self._gated is not None
+
+    def is_turned_off(self, optimizer: Optimizer) -> bool:
+        """Return whether a GradScaler has told this fused optimizer to do nothing."""
+        return bool(getattr(optimizer, "found_inf", False)) if self._awaited is None else self._awaited.found_inf
 
     def check_trial(self, optimizer: Optimizer, last_loss: object) -> None:
         """Diagnose a line search's bad point now. It may step back, but the weights will be gone by then."""
@@ -127,7 +135,8 @@ class StepChecks:
                 if diagnoser.peers is not None:
                     diagnoser.peers.close()
                 return False
-            survey = tensors.completed(_native.survey_gradients(optimizer.param_groups))
+            awaited = self._awaited
+            survey = awaited.survey if awaited else tensors.completed(_native.survey_gradients(optimizer.param_groups))
             progress = diagnoser.optimizers.get(optimizer)
             if progress is None or not progress.follows(len(survey.norms)):
                 progress = self._register(optimizer)
@@ -160,12 +169,15 @@ class StepChecks:
         self._checker.context.follow(optimizer, progress.history, progress.weight_norms)
         return progress
 
+    def _dropped_with(self, optimizer: Optimizer) -> list[Optimizer]:
+        """Return the other optimizers under skip, as a step is dropped whole whichever has the bad gradients."""
+        return [other for other in self._diagnoser.optimizers if other is not optimizer] if self._tape.skipping else []
+
     def _is_dropped(self, optimizer: Optimizer, finite: bool) -> bool:
-        checker, diagnoser = self._checker, self._diagnoser
-        # A step is dropped whole: also by an optimizer that comes before the one whose gradients are bad.
-        others = [other for other in diagnoser.optimizers if other is not optimizer] if self._tape.skipping else []
+        checker, diagnoser, others = self._checker, self._diagnoser, self._dropped_with(optimizer)
         peers = diagnoser.peers if diagnoser.peers and diagnoser.peers.votes_on(parameters_of(optimizer)) else None
-        quiet = finite and not others and not self._tape.alert
+        are_others_finite = not others or (self._awaited is not None and self._awaited.are_others_finite)
+        quiet = finite and are_others_finite and not self._tape.alert
         if quiet and not peers:
             return False
         parameters = [parameter for owner in (optimizer, *others) for parameter in parameters_of(owner)]
@@ -196,21 +208,12 @@ class StepChecks:
     def after(self, optimizer: Optimizer) -> None:
         """Check the weights and the state that a step has left, and end it."""
         checker, diagnoser = self._checker, self._diagnoser
-        if (late := self._late) is not None:
-            self._late = None
-            checker.device.end_update(late)
-            return self.close(counts=True)
-        diagnosis = None
+        gated, awaited, self._gated, self._awaited, diagnosis = self._gated, self._awaited, None, None, None
         if not diagnoser.is_quiet and (progress := diagnoser.optimizers.get(optimizer)) is not None and progress.steps:
-            survey = tensors.completed(progress.weight_norms.measure(optimizer.param_groups))
-            progress.history.weigh(survey.norms)
-            if math.isnan(survey.largest):
-                diagnosis = damage.in_weights(checker, optimizer, progress, self._trial, survey.norms)
-            if diagnosis is None and self._near_overflow:
-                diagnosis = checker.clips.inside_optimizer(parameters_of(optimizer), self._norms)
-            if diagnosis is None and (self._near_overflow or progress.weight_norms.is_state_due(progress.steps)):
-                progress.weight_norms.state_checked()
-                diagnosis = damage.in_state(checker, optimizer, checker.context.steps if self._near_overflow else None)
+            survey = progress.weight_norms.measure(optimizer.param_groups)
+            is_ordinary = awaited is not None and not self._near_overflow and self._trial is None
+            if not ((gated or is_ordinary) and checker.device.defers_weights(optimizer, survey, gated or self._norms)):
+                diagnosis = self._damage(optimizer, progress, tensors.completed(survey))
         try:
             if diagnosis is not None:
                 with assigned(self, "optimizer", optimizer):
@@ -218,3 +221,15 @@ class StepChecks:
         finally:
             self._near_overflow, self._trial = False, None
             self.close(counts=True)
+
+    def _damage(self, optimizer: Optimizer, progress: OptimizerProgress, weights: _native.Survey) -> Diagnosis | None:
+        checker, diagnosis = self._checker, None
+        progress.history.weigh(weights.norms)
+        if math.isnan(weights.largest):
+            diagnosis = damage.in_weights(checker, optimizer, progress, self._trial, weights.norms)
+        if diagnosis is None and self._near_overflow:
+            diagnosis = checker.clips.inside_optimizer(parameters_of(optimizer), self._norms)
+        if diagnosis is None and (self._near_overflow or progress.weight_norms.is_state_due(progress.steps)):
+            progress.weight_norms.state_checked()
+            diagnosis = damage.in_state(checker, optimizer, checker.context.steps if self._near_overflow else None)
+        return diagnosis

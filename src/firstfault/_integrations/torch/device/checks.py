@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from firstfault._base.catalogue import Message
+from firstfault._base.findings import Finding
+from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.device import stand_ins
 from firstfault._integrations.torch.device.backlog import DeferredCheck
-from firstfault._integrations.torch.diagnose.plan import Sign
+from firstfault._integrations.torch.diagnose.plan import Sign, place_of
+from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry
 from firstfault._numeric.device import measure
 from firstfault._numeric.device.cuda import Reading, Values
@@ -38,7 +42,12 @@ class ClipCheck(_OfGradients):
 
     def end(self, total: Tensor) -> None:
         """Send the norms to the host, with the total that the clip returned."""
-        self.reading = Reading(gradients=self._measured, total=measure.numbers([total]))
+        self.resets, self._total = self.checker.tape.resets, total.double().reshape(1).clone()
+        self.reading = Reading(gradients=self._measured, total=self._total)
+
+    def has_overflowed(self) -> Tensor:
+        """Return, on the device, whether the total is infinite although every gradient is finite."""
+        return self._total[0].add(self._measured.sum().mul(0)).eq(math.inf)
 
     def accept(self, values: Values) -> bool:
         if not math.isfinite(sum(values["gradients"])):
@@ -118,8 +127,15 @@ class BufferCheck(DeferredCheck):
 
     def examine(self, values: Values) -> None:
         # Only whether the call's outputs were finite matters.
-        outputs = [torch.tensor(math.nan if self._had_bad_output() else 0.0, device="cpu")]
+        outputs = [stand_ins.number(math.nan if self._had_bad_output() else 0.0)]
         self._buffer_checks.examine(self._buffer_checks.now(self._slots), self._entry, outputs)
+
+    def seen(self, values: Values) -> Finding | None:
+        for slot, norm in zip(self._slots, values["norms"], strict=True):
+            if math.isnan(norm) and not slot.is_accepted:
+                message = Message("torch.bad_buffer", name=slot.name)
+                return self.observed(message, True, phase="state", tensor=slot.name)
+        return None
 
     def _had_bad_output(self) -> bool:
         from firstfault._integrations.torch.diagnose.replay import Replay
@@ -141,6 +157,14 @@ class WriteCheck(DeferredCheck):
 
     def accept(self, values: Values) -> bool:
         return math.isfinite(sum(values["norms"]))
+
+    def seen(self, values: Values) -> Finding | None:
+        written = ((entry, target) for entry, targets in self._writes for target in targets)
+        for (entry, target), norm in zip(written, values["norms"], strict=True):
+            if math.isnan(norm):
+                message = Message("torch.bad_weights", name=Names().parameter(target), is_nan=True)
+                return finding_of(message, "nan", "observed", place_of(entry), phase="optimizer", step=entry.step)
+        return None
 
     def examine(self, values: Values) -> None:
         for entry, targets in self._writes:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose.plan import Sign
@@ -28,6 +29,25 @@ def gradients_of(parameters: list[Tensor]) -> tuple[list[Tensor], list[int]]:
 def spread(values: list[float], positions: list[int], count: int) -> list[float | None]:
     """Return a list of `count` norms with these values at these positions, and None elsewhere."""
     return list(map(dict(zip(positions, values, strict=True)).get, range(count)))
+
+
+def as_surveyed(norms: Norms) -> list[float]:
+    """Return norms as the engine gives them: NaN for a tensor that is not finite, and 0 for none."""
+    return [math.nan if norm == math.inf else norm or 0.0 for norm in norms]
+
+
+def number(value: float) -> Tensor:
+    """Return a tensor on the host in place of a loss or an output that has been read."""
+    return torch.tensor(value, dtype=torch.float64, device="cpu")
+
+
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Copy an optimizer's groups, which a scheduler is about to change, if need be in place."""
+    groups = [dict(group) for group in optimizer.param_groups]
+    for group in groups:
+        if isinstance(group.get("lr"), Tensor):
+            group["lr"] = group["lr"].clone()
+    return groups
 
 
 @contextlib.contextmanager
@@ -64,4 +84,6 @@ def _with_norm(parameter: Tensor, norm: float, direction: Tensor | None) -> Tens
     if direction is not None and (own := tensors.norms_of([direction])[0]) > 0:
         return direction if math.isclose(own, norm, rel_tol=1e-6) else direction * (norm / own)
     value = torch.tensor(norm / math.sqrt(max(parameter.numel(), 1)), dtype=torch.float64, device=parameter.device)
+    if type(parameter) not in (Tensor, torch.nn.Parameter):  # a sharded parameter takes only a gradient of its kind
+        return torch.full_like(parameter, float(value))
     return value.to(getattr(parameter, "grad_dtype", None) or parameter.dtype).expand(parameter.shape)

@@ -5,23 +5,25 @@ from __future__ import annotations
 import math
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from firstfault import _native
+from firstfault._base.findings import Finding
 from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.checks import damage
-from firstfault._integrations.torch.checks.gradients import parameters_on
-from firstfault._integrations.torch.device import backup, checks, stand_ins
+from firstfault._integrations.torch.checks.gradients import parameters_of, parameters_on
+from firstfault._integrations.torch.device import checks, stand_ins
+from firstfault._integrations.torch.device.awaited import AwaitedGradients, ClippedGradients
 from firstfault._integrations.torch.device.backlog import Backlog, DeferredCheck
+from firstfault._integrations.torch.device.gate import GatedStep, has_gate
 from firstfault._integrations.torch.device.outputs import Outputs
-from firstfault._integrations.torch.device.update import UpdateCheck
+from firstfault._integrations.torch.device.weights import GraphCheck, WeightsCheck
 from firstfault._native import Entry, Trait
 from firstfault._numeric.device import cuda, measure
+from firstfault._numeric.device.cuda import Reading, Values
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.buffers import BufferChecks, Slot
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 
 _MOST_MEASURED = 1 << 18
 _MOST_DEFERRED = 8192
-_UPDATES_A_WRITE_RECURS_IN = 8
+_REPLAYS_IN_A_CHECK = 16  # a program that uses a graph has no time to spare for launches
 
 
 class DeviceChecks:
@@ -38,15 +40,12 @@ class DeviceChecks:
     def __init__(self, checker: ThreadChecker) -> None:
         self._checker, self._tape, self._diagnoser = checker, checker.tape, checker.diagnoser
         self.thread = threading.current_thread()
-        session = checker.session
-        # A step cannot be dropped once the next has been computed from it.
-        is_asked = os.environ.get("FIRSTFAULT_DEVICE_WAIT") == "1"
-        self._always_waits = is_asked or session.policy == "skip" or session.inspect_step is not None
+        self._always_waits = os.environ.get("FIRSTFAULT_DEVICE_WAIT") == "1" or checker.session.inspect_step is not None
         self._backlog, self._outputs = Backlog(checker), Outputs(checker)
-        self._backups: weakref.WeakKeyDictionary[Optimizer, backup.WeightBackup] = weakref.WeakKeyDictionary()
         self._arithmetic: checks.ArithmeticCheck | None = None
         self._writes: dict[int, tuple[Entry, list[Tensor]]] = {}  # the last to each place
-        self._written: dict[int, tuple[int, Tensor]] = {}  # lately, each with the step
+        self._replayed: dict[Optimizer, int] = {}  # each with the first step that no check covers yet
+        self._clipped: ClippedGradients | None = None
         self._inspected: tuple[Entry, Tensor] | None = None
         self._input_scale: Tensor | None = None
 
@@ -57,51 +56,104 @@ class DeviceChecks:
         with measure.unobserved():
             self._send()
             self._tape.behind = False
-            self._diagnoser.behind.discard(self)
+            self._diagnoser.behind.pop(self, None)
             self._backlog.read_all()
             inspected, self._inspected = self._inspected, None
             if self._diagnoser.is_quiet:
-                self._backups.clear()
-                self._written.clear()
                 return self._outputs.forget()
             self._outputs.read()
             if inspected is not None and tensors.any_bad([inspected[1]]):
                 self._checker.evaluation.bad_reading(*inspected)
 
-    def catch_up(self) -> None:
-        """Flush, and read the loss and the input's scale, before an update that is checked at once."""
-        self.flush()
+    def catch_up(self, **rows: Tensor | None) -> Values:
+        """Wait once, before an update that is checked at once: for these rows, the losses and the deferred checks."""
+        gradients = self._checker.gradients
         if self._diagnoser.is_quiet or cuda.is_capturing():
-            return
+            self.flush()
+            return Values(list)
         with measure.unobserved():
-            unread, scale = self._checker.gradients.unread, self._input_scale
-            self._tape.observe(float(unread[-1][1].real) if unread else None, None if scale is None else float(scale))
-            self._checker.gradients.bad_loss()
+            self._send()
+            unread, scale, self._input_scale = gradients.take_unread(), self._input_scale, None
+            reading = Reading(losses=measure.numbers([loss for _, loss, _ in unread]), scale=scale, **rows)
+            self._backlog.read_arrived()  # while the device is still busy
+            values = reading.wait()
+            self.flush()
+            self._tape.observe(next(reversed(values["losses"]), None), next(iter(values["scale"]), None))
+            for (entry, _, resets), loss in zip(unread, values["losses"], strict=True):
+                if not math.isfinite(loss) and not self._diagnoser.is_quiet:
+                    gradients.unread.append((entry, stand_ins.number(loss), resets))
+            gradients.bad_loss()
+            if gradients.dropped_calls:
+                gradients.drop_if_reported(gradients.passes())
+        return values
 
-    def begin_update(self, optimizer: Optimizer) -> UpdateCheck | None:
-        """Begin the deferred check of a step. Return None if it must be checked at once."""
+    def seen_before_failure(self) -> tuple[Finding | None, Entry | None]:
+        """Return the damage, and the call with a NaN output, that reached the host before a kernel failed."""
+        return self._backlog.first_seen(), self._outputs.first_with_nan()
+
+    def gate(self, optimizer: Optimizer) -> GatedStep | None:
+        """Begin the deferred check of a step, and return it. Return None if the step must wait for its check."""
+        self._outputs.forget()
         if cuda.is_capturing():
             self._checker.session.unwatched("the steps that a CUDA graph replays")
-        self._outputs.forget()
+        if not has_gate(optimizer) or not self._may_gate(optimizer):
+            return None
         with measure.unobserved():
-            if self._may_defer():
-                self._backlog.read(id(optimizer))
-                self._send()
-            update = self._prepare(optimizer) if self._may_defer() else None
-        if update is None:
-            self.catch_up()
-        return update
+            self._backlog.read((WeightsCheck, id(optimizer)))
+            self._send()
+            if not self._may_defer():
+                return None
+            step = GatedStep(self._checker, optimizer)
+            step.begin(self._input_scale, [] if step.is_scaled else self._alarms())
+            self._add(step)
+        step.set_gate()
+        return step
 
-    def end_update(self, update: UpdateCheck) -> None:
-        """Queue the check of a step that has been taken."""
+    def await_gradients(self, optimizer: Optimizer, others: list[Optimizer]) -> AwaitedGradients:
+        """Wait for the norms of a step's gradients, and of those of the `others`, unless its clip has just done so."""
+        survey, parameters = _native.survey_gradients(optimizer.param_groups), parameters_of(optimizer)
+        rest = _native.survey_tensors(parameter.grad for other in others for parameter in parameters_of(other))
+        clipped, self._clipped, found_inf = self._clipped, None, getattr(optimizer, "found_inf", None)
         with measure.unobserved():
-            update.end()
-            self._add(update)
+            known = {} if clipped is None or self._tape.gradients_written else clipped.norms_of(parameters)
+            own = tensors.measurable(pair for pair in survey.elsewhere if pair[0] not in known)
+            foreign = tensors.measurable(rest.elsewhere)
+            gate = measure.numbers([found_inf]) if isinstance(found_inf, Tensor) else None
+            values = self.catch_up(own=self._norms(own), foreign=self._norms(foreign), gate=gate)
+            survey = tensors.completed(survey, known | dict(zip(own, values["own"], strict=False)))
+            rest = tensors.completed(rest, dict(zip(foreign, values["foreign"], strict=False)))
+        return AwaitedGradients(survey, not math.isnan(rest.largest), any(values["gate"]))
+
+    def defers_weights(self, optimizer: Optimizer, survey: _native.Survey, before: GatedStep | list[float]) -> bool:
+        """Defer the check of what a step has left if possible, and return whether it was."""
+        progress = self._diagnoser.optimizers[optimizer]
+        # Most faults of an optimizer's own show in its first step.
+        is_known = progress.steps > 1 and not progress.needs_waiting and not math.isnan(survey.largest)
+        if not isinstance(before, GatedStep) and not (is_known and self._may_defer()):
+            return False
+        with measure.unobserved():
+            if not (weights := tensors.measurable(elsewhere := survey.elsewhere)) or len(weights) < len(elsewhere):
+                return False
+            check = WeightsCheck(self._checker, optimizer, before)
+            check.send(weights, survey.norms)
+            return self._add(check)
+
+    def replayed(self, optimizer: Optimizer) -> None:
+        """Note a step that a CUDA graph has replayed, and check the weights after every few."""
+        if self._diagnoser.is_quiet:
+            return
+        first = self._replayed.setdefault(optimizer, self._checker.context.steps - 1)
+        self._mark_deferred()
+        if self._always_waits:
+            self.flush()
+        elif self._checker.context.steps - first >= _REPLAYS_IN_A_CHECK:
+            with measure.unobserved():
+                self._send()
 
     def updated(self) -> None:
         """Drop what an update has made stale."""
         self._backlog.eager_updates = max(self._backlog.eager_updates - 1, 0)
-        self._inspected = self._input_scale = None
+        self._inspected = self._input_scale = self._clipped = None
         self._outputs.forget()
 
     def clip(self, parameters: list[Tensor], clip: Callable[[], Tensor]) -> Tensor | None:
@@ -117,6 +169,22 @@ class DeviceChecks:
         self._checker.guarded(self._end_clip, check, total)
         return total
 
+    def await_clip(self, parameters: list[Tensor]) -> _native.Survey:
+        """Wait for the norms of the gradients that are about to be clipped."""
+        self._outputs.forget()
+        survey = _native.survey_tensors(parameter.grad for parameter in parameters)
+        with measure.unobserved():
+            own = tensors.measurable(survey.elsewhere)
+            survey = tensors.completed(survey, dict(zip(own, self.catch_up(own=self._norms(own))["own"], strict=False)))
+        self._clipped = ClippedGradients(parameters, survey)
+        return survey
+
+    def clipped(self, parameters: list[Tensor]) -> None:
+        """Note that the clip which was waited for has returned."""
+        if self._clipped is not None:
+            with measure.unobserved():
+                self._clipped.clipped(parameters)
+
     def defers_accumulation(self, parameters: list[Tensor]) -> bool:
         """Defer the check of accumulated gradients if possible, and return whether it was."""
         with measure.unobserved():
@@ -130,22 +198,30 @@ class DeviceChecks:
             return self._add(checks.BufferCheck(self._checker, watch, due, entry))
 
     def puts_off_output(self, entry: Entry, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
-        """Hold a model's outputs unread if possible, and return whether they need no check now."""
+        """Defer the check of a model's outputs if possible, and return whether they need no check now."""
         if cuda.is_capturing() or self._diagnoser.is_quiet:
             return True
         floats = [output for output in outputs if output.is_floating_point() or output.is_complex()]
-        if self._tape.following or not measure.are_measurable(floats):
+        if self._always_waits or self._tape.following or not measure.are_measurable(floats):
             return False
-        self._outputs.add(entry, inputs, outputs)
-        self._mark_deferred()
-        if self._outputs.is_full:
-            self.flush()
+        with measure.unobserved():
+            self._outputs.add(entry, inputs, outputs)
+            self._mark_deferred()
+            if not self._outputs.are_older_ones_finite():
+                self.flush()
         return True
 
     def hold(self, entry: Entry, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """Follow a call that may use held outputs, and flush if the program reads its result."""
-        if self._outputs.follow(entry, inputs, outputs) and (entry.traits & Trait.READS_OUT or self._outputs.is_full):
-            self.flush()
+        """Follow a call that may use unread outputs, and flush if the program reads its result."""
+        with measure.unobserved():
+            if cuda.is_capturing() or not self._outputs.uses_one(inputs, outputs):
+                return
+            if not entry.traits & Trait.READS_OUT:
+                self._outputs.follow(entry, inputs, outputs)
+                return None if self._outputs.are_older_ones_finite() else self.flush()
+        self.flush()
+        if self._tape.following:
+            self._checker.evaluation.follow(entry, inputs, outputs)
 
     def puts_off_write(self, entry: Entry, inputs: list[Tensor]) -> bool:
         """Defer the check of a write to parameters if possible, and return whether it was."""
@@ -153,22 +229,17 @@ class DeviceChecks:
         if not self._may_defer() or not measure.are_measurable(targets) or len(self._writes) > _MOST_DEFERRED:
             self.flush()
             return False
-        # A model that averages the weights takes their NaN, and a replay may call that model.
-        last = self._last_update()
-        if last is not None and last.kept and not last.addresses.issuperset(map(tensors.address, targets)):
-            self.flush()
-        self._written.update({target.data_ptr(): (self._checker.context.steps, target) for target in targets})
         self._writes[targets[0].data_ptr()] = (entry, targets)
         return self._mark_deferred()
 
     def read_elsewhere(self, entry: Entry, tensor: Tensor) -> float | None:
         """Flush if the program waits for this value, which then costs next to nothing, and return it."""
-        is_number = tensor.numel() == 1 and measure.are_measurable([tensor])
+        is_number = tensor.numel() == 1 and measure.are_measurable([tensor]) and not cuda.is_capturing()
         if entry.traits & Trait.READS_OUT:
             self.flush()
             return float(tensor.detach()) if is_number else None
         if is_number:
-            self._inspected = (entry, tensor.detach())
+            self._inspected = (entry, tensor.detach().clone())
             self._mark_deferred()
         return None
 
@@ -197,65 +268,61 @@ class DeviceChecks:
                 self._input_scale = measure.norms([tensor]) / math.sqrt(tensor.numel())
 
     def _may_defer(self) -> bool:
-        is_calm = self._checker.context.calm and not self._tape.alert and not self._backlog.eager_updates
-        waits = self._always_waits or self._diagnoser.is_quiet or not is_calm
-        # A rank that read a check early would wait for the others, while they waited for it in the next collective.
-        return not waits and self._diagnoser.peers is None and not cuda.is_capturing()
+        is_calm = self._checker.context.calm or self._tape.skipping
+        waits = self._always_waits or self._diagnoser.is_quiet or self._tape.alert or self._backlog.eager_updates
+        return is_calm and not waits and not cuda.is_capturing()
+
+    def _may_gate(self, optimizer: Optimizer) -> bool:
+        # A step cannot be dropped once the next has been computed from it. A rank that read its check early would wait
+        # for the others, while they waited for it in the next collective.
+        if not self._may_defer() or self._tape.skipping or self._diagnoser.peers is not None:
+            return False
+        progress, parameters = self._diagnoser.optimizers.get(optimizer), parameters_of(optimizer)
+        if progress is None or not progress.steps or progress.needs_waiting or not progress.follows(len(parameters)):
+            return False
+        gradients = stand_ins.gradients_of(parameters)[0]
+        # The norm of finite float64 values can overflow, and the gate must not close on those.
+        if not measure.are_measurable(gradients) or any(gradient.dtype not in measure.NARROW for gradient in gradients):
+            return False
+        if hasattr(optimizer, "found_inf"):
+            return self._tape.fused_scaling
+        # A step that is compiled would be compiled again for the gate.
+        is_plain = not self._checker.session.settings.ignore and not self._diagnoser.has_compiled
+        return is_plain and self._diagnoser.would_stop(progress)
+
+    def _alarms(self) -> list[Tensor]:
+        """Return what must close a gate besides its own gradients: the last gate, and an overflow of a clip since."""
+        alarms: list[Tensor] = []
+        for check in self._backlog.checks:
+            if isinstance(check, GatedStep):
+                alarms = [] if check.is_scaled else [check.gate]
+            elif isinstance(check, checks.ClipCheck) and check.resets == self._tape.resets:
+                alarms.append(check.has_overflowed())
+        return alarms
+
+    def _norms(self, numbered: dict[int, Tensor]) -> Tensor | None:
+        is_wanted = numbered and not self._diagnoser.is_quiet and not cuda.is_capturing()
+        return measure.norms([*numbered.values()]) if is_wanted else None
 
     def _can_measure(self, parameters: list[Tensor]) -> bool:
         return self._may_defer() and measure.are_measurable(stand_ins.gradients_of(parameters)[0])
 
-    def _prepare(self, optimizer: Optimizer) -> UpdateCheck | None:
-        progress = self._diagnoser.optimizers.get(optimizer)
-        if progress is None or not progress.steps or progress.needs_waiting:
-            return None
-        update = UpdateCheck(self._checker, optimizer)
-        if not progress.follows(len(update.parameters)) or not measure.are_measurable(update.gradients):
-            return None
-        # A step that is compiled would be compiled again for the gate.
-        may_gate = not self._checker.session.settings.ignore and not self._diagnoser.has_compiled
-        gated = may_gate and backup.can_be_gated(optimizer) and self._diagnoser.would_stop(progress)
-        if not gated and not (update.is_scaled and hasattr(optimizer, "found_inf")):
-            if (kept := self._back_up(update)) is None:
-                return None
-            update.kept = kept
-        update.begin(self._input_scale)
-        if gated:
-            last = self._last_update()
-            update.set_gate(None if last is None or last.is_scaled else last.gate)
-        return update
-
-    def _back_up(self, update: UpdateCheck) -> list[tuple[Tensor, Tensor]] | None:
-        needed = [p for p in update.parameters if p.requires_grad or p.grad is not None]
-        if self._written:
-            since, own = self._checker.context.steps - _UPDATES_A_WRITE_RECURS_IN, set(map(tensors.address, needed))
-            self._written = {key: pair for key, pair in self._written.items() if pair[0] >= since}
-            needed += [tensor for _, tensor in self._written.values() if tensors.address(tensor) not in own]
-        if not measure.are_on_device(needed):
-            return None
-        # The state is only for the last good weights.
-        state = damage.state_of(update.optimizer) if self._checker.session.policy != "warn" else ()
-        wanted = [value for _, _, value in state if type(value) is Tensor and value.layout is torch.strided]
-        return self._backups.setdefault(update.optimizer, backup.WeightBackup()).keep(needed, wanted)
-
     def _begin_clip(self, parameters: list[Tensor]) -> checks.ClipCheck | None:
-        with measure.unobserved():
-            if self._can_measure(parameters):
-                return checks.ClipCheck(self._checker, parameters)
-        self.flush()
-        return None
+        with measure.unobserved():  # under skip, a clip that would overflow is replaced
+            is_deferred = not self._tape.skipping and self._can_measure(parameters)
+            return checks.ClipCheck(self._checker, parameters) if is_deferred else None
 
     def _end_clip(self, check: checks.ClipCheck, total: Tensor) -> None:
         with measure.unobserved():
             check.end(total)
             self._add(check)
 
-    def _last_update(self) -> UpdateCheck | None:
-        return next((check for check in reversed(self._backlog.checks) if isinstance(check, UpdateCheck)), None)
-
     def _send(self) -> None:
         """Turn what has been gathered call by call into checks."""
-        writes, arithmetic, self._writes, self._arithmetic = self._writes, self._arithmetic, {}, None
+        writes, arithmetic, replayed = self._writes, self._arithmetic, self._replayed
+        self._writes, self._arithmetic, self._replayed = {}, None, {}
+        for optimizer, first_step in replayed.items():
+            self._add(GraphCheck(self._checker, parameters_of(optimizer), first_step))
         if writes:
             self._add(checks.WriteCheck(self._checker, list(writes.values())))
         if arithmetic is not None:
@@ -268,6 +335,7 @@ class DeviceChecks:
         return True
 
     def _mark_deferred(self) -> bool:
-        self._tape.behind = True
-        self._diagnoser.behind.add(self)
+        if not self._tape.behind:
+            self._diagnoser.flush_ended()  # a program may start a thread for each step
+            self._tape.behind = self._diagnoser.behind[self] = True
         return True

@@ -11,9 +11,9 @@ from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.randomness import HostState
 from firstfault._diagnosis.search.symptom import Symptom
+from firstfault._integrations.torch import generators
 from firstfault._integrations.torch.diagnose.investigation import Investigation, NotReproduced
 from firstfault._integrations.torch.diagnose.plan import Call, Hole, Input, Plan, Sign
-from firstfault._integrations.torch.diagnose.sandbox import generators
 from firstfault._native import Kind
 
 
@@ -30,7 +30,7 @@ def explain_step(
     inputs = [Input(tensor, batch=(unknown, at)) for at, tensor in enumerate(batch)]
     call = Call(0, Kind.compound.name, function, 0, place, args=(Hole,) * len(batch), inputs=inputs, holes=len(batch))
     call.grad_enabled, call.host_rng = True, HostState.now()
-    call.torch_rng = [generator.get_state() for generator in generators()]
+    call.torch_rng = generators.default_states()
     plan = Plan([call], Sign.OUTPUT, parameters=state, error=symptom.error)
     if symptom.role == "error":
         plan.sign = Sign.EXCEPTION

@@ -16,12 +16,12 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from firstfault import _native
-from firstfault._integrations.torch import compiler, tensors, traits
+from firstfault._integrations.torch import compiler, generators, tensors, traits
 from firstfault._integrations.torch.diagnose import frugal
 from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan, Sign
 from firstfault._integrations.torch.diagnose.pointers import EXPOSING
 from firstfault._integrations.torch.diagnose.recorder import Key, Recorder
-from firstfault._integrations.torch.diagnose.sandbox import Collective, GuardedRecorder, Sandbox, generators, uncompiled
+from firstfault._integrations.torch.diagnose.sandbox import Collective, GuardedRecorder, Sandbox, uncompiled
 from firstfault._integrations.torch.names import unwrap
 from firstfault._native import Kind, Source, Trait
 
@@ -210,9 +210,7 @@ class Replay:
     def _conditions(self, call: Call) -> Iterator[None]:
         if call.kind == Kind.module.name and call.target.training != call.training:
             call.target.train(call.training)
-        for generator, state in zip(generators(), call.torch_rng, strict=False):
-            if state is not None:
-                generator.set_state(state)
+        generators.load_states(call.torch_rng)
         if call.host_rng is not None:
             call.host_rng.restore()
         with contextlib.ExitStack() as conditions:

@@ -12,15 +12,9 @@ from torch import Tensor
 from firstfault._base import debug
 from firstfault._base.isolation import guard
 from firstfault._diagnosis.randomness import HostState
-from firstfault._integrations.torch import compat, tensors
+from firstfault._integrations.torch import compat, generators, tensors
 from firstfault._integrations.torch.diagnose.kernels import Kernel
 from firstfault._integrations.torch.diagnose.recorder import Recorder
-
-
-def generators() -> list[torch.Generator]:
-    """Return PyTorch's default generators, in the order in which the tape keeps their states."""
-    devices = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
-    return [torch.default_generator, *devices]
 
 
 class Sandbox(contextlib.ExitStack):
@@ -39,13 +33,14 @@ class Sandbox(contextlib.ExitStack):
     def keep_random_state(self) -> None:
         """Save the states of Python's, NumPy's and PyTorch's generators."""
         self.callback(HostState.now().restore)
-        for generator in generators():
-            self.callback(generator.set_state, generator.get_state())
+        self.enter_context(generators.restored())
 
     def keep_modules(self, roots: Iterable[torch.nn.Module]) -> None:
         """Save the attributes of these modules and their parts, and their tensors' version counters."""
         for module in {id(part): part for root in roots for part in root.modules()}.values():
             self._keep_attributes(vars(module))
+            if (forward := compat.forward_without_graph(module)) is not None:  # a graph hides its operations
+                vars(module)["forward"] = forward
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 if not torch.nn.parameter.is_lazy(tensor) and not tensor.is_inference():
                     # A graph that the program has yet to differentiate checks this counter.

@@ -48,7 +48,9 @@ def install_flushes(tapes: TapeManager) -> None:
     replace(torch.optim.Optimizer, "state_dict load_state_dict", flushing)
     replace(torch, "save", flushing)
     replace(torch.utils, "swap_tensors", flushing)
-    replace(torch.cuda, "empty_cache", flushing)  # a check holds its model, which the program may just have deleted
+    # A check holds its model, which the program may just have deleted to make room for another.
+    replace(torch.cuda, "empty_cache", flushing)
+    replace(Module, "register_parameter", flushing)
 
 
 def _check_rest_of_buffers(checker: ThreadChecker, _: Module) -> None:
