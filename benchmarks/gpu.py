@@ -1,6 +1,7 @@
 """Runs the tests that need CUDA, with real training, and then the GPU benchmark.
 
-The environment must have PyTorch and transformers. It is left as it is: firstfault and pytest are installed into build/gpu, unless it has both.
+The environment must have PyTorch and transformers. It is left as it is:
+firstfault and pytest are installed into build/gpu, unless it has both.
 """
 
 from __future__ import annotations

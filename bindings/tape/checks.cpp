@@ -194,9 +194,9 @@ void Tape::after_reading(Pending& pending, PyObject* result) {
   if ((pending.entry->lineage & kFromModel) == 0 || pending.inputs.empty()) return;
   std::optional<double> number =
       PyFloat_Check(result) ? PyFloat_AS_DOUBLE(result) : number_in(pending.inputs.front().ptr());
-  if (!PyFloat_Check(result) && (behind || (!number && is_elsewhere(pending.inputs.front())))) {
+  if (behind || (!number && is_elsewhere(pending.inputs.front()))) {
     commit(pending);
-    const nb::object found = hooks.attr("read_elsewhere")(pending.entry, pending.inputs.front());
+    const nb::object found = hooks.attr("read_elsewhere")(pending.entry, pending.inputs.front(), number.has_value());
     if (!found.is_none()) number = nb::cast<double>(found);
   }
   const bool only_evaluates = !context_.has_backward && !context_.has_optimizer;

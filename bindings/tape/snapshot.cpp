@@ -9,6 +9,7 @@ namespace firstfault::python {
 TapeSnapshot Tape::snapshot() const {
   TapeSnapshot now{.entries = entries_.all(),
                    .marks = {},
+                   .models = {},
                    .stack = Stack::capture(context_.loop_variables),
                    .notes = context_.notes(),
                    .steps = context_.steps,
@@ -18,7 +19,11 @@ TapeSnapshot Tape::snapshot() const {
                    .input_scale = input_scale_,
                    .input_shape = input_shape_};
   now.marks.reserve(now.entries.size());
-  for (const auto& entry : now.entries) now.marks.push_back({entry, entry->pinned, entry->cleared});
+  for (const auto& entry : now.entries) {
+    now.marks.push_back({entry, entry->pinned, entry->cleared});
+    if (entry->weak && entry->callable.is_valid() && entry->step + 1 >= now.steps)
+      now.models.push_back(referent(entry->callable));
+  }
   return now;
 }
 

@@ -20,6 +20,7 @@ struct TapeSnapshot {
 
   std::vector<std::shared_ptr<Entry>> entries;
   std::vector<Marks> marks;
+  std::vector<nb::object> models;  // of this step and the last, which the program may delete before the check is read
   Stack stack;
   nb::object notes;
   std::int64_t steps = 0;

@@ -35,7 +35,7 @@ def on_reads(monkeypatch, callback):
 
 
 class Waits:
-    """Lists by step the waits of firstfault's, on the slowest device there can be: it works only while the host waits."""
+    """Lists firstfault's waits by step, on the slowest device there can be: one that works only while it is awaited."""
 
     def __init__(self, monkeypatch):
         self.step, self.all, self.own = None, {}, {}  # `own` has the waits for work of the same step
@@ -124,6 +124,7 @@ def simulate_graphs(monkeypatch):
     for name in ("Stream", "stream", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda.graphs, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
     monkeypatch.setattr(torch.cuda.graph, "default_capture_stream", object())
     monkeypatch.setattr(cuda, "is_capturing", lambda: bool(capturing))

@@ -80,7 +80,8 @@ def test_a_program_that_recovers_from_running_out_of_memory_is_healthy(switch):
 
 def test_an_earlier_nan_comes_before_the_error(switch):
     error = torch.OutOfMemoryError("CUDA out of memory.")
-    report = report_of(lambda: train(Net(Failing(error)), DataLoader(table(r10=-1.0), 4)))
+    optimizer = torch.optim.SGD((model := Net(Failing(error))).parameters(), fused=True)
+    report = report_of(lambda: train(model, DataLoader(table(r10=-1.0), 4), optimizer))
     check(report["fault"], op="log", step=2, sample=10)
 
 

@@ -52,7 +52,7 @@ def test_a_whole_step_in_a_graph_is_unharmed(device, reads, policy):
 
 def test_nan_weights_after_replays_stop_the_run(device, reads):
     with pytest.raises(firstfault.Fault) as caught:
-        whole_outcome(lambda: whole_step(device, batches(1, r20=-1.0)))
+        whole_outcome(lambda: whole_step(device, batches(2, r40=-1.0)))
     fault = caught.value.report["fault"]
     check(fault, code="FF0002", tensor="body.0.weight", step=None, line="graph.replay()", weights_intact=False)
     assert "steps 18 to 33" in fault["cause"]

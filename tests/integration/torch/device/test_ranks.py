@@ -50,7 +50,7 @@ CASES = [f"{wrap}-{policy}" for wrap in ("ddp", "fsdp") for policy in ("auto", "
 def ranks(tmp_path_factory):
     folder, names = tmp_path_factory.mktemp("ranks"), [f"{case}-{it}" for case in CASES for it in ("healthy", "faulty")]
     env = {"FIRSTFAULT_DEVICE_PATH": "1", "PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
-    result = execute([sys.executable, script(PROGRAM, folder), *names], cwd=folder, env=env, timeout=600)
+    result = execute([sys.executable, script(PROGRAM, folder), *names], cwd=folder, env=env, timeout=240)
     assert result.status == 0, result.stderr
     return [json.loads((folder / f"seen-{rank}.json").read_text()) for rank in (0, 1)]
 

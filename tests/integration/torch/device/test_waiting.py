@@ -26,8 +26,11 @@ def program(device, style, waits=None):
     model = Net(*(nn.BatchNorm1d(8) for _ in range(5))).to(device)
     teacher = copy.deepcopy(model).requires_grad_(False).eval()
     fused = {"fused": True} if "fused" in style else {}
-    parts = [model.body, model.head] if "two optimizers" in style else [model]
-    optimizers = [torch.optim.AdamW(part.parameters(), **fused) for part in parts]
+    if "two optimizers" in style:
+        first, second = model.body.parameters(), model.head.parameters()
+        optimizers = [torch.optim.AdamW(first, **fused), torch.optim.AdamW(second, **fused)]
+    else:
+        optimizers = [torch.optim.AdamW(model.parameters(), **fused)]
     scaler = torch.amp.GradScaler(device, init_scale=4.0, enabled="scaler" in style)
     data = [(x.to(device), y.to(device)) for x, y in batches()]
 

@@ -169,8 +169,8 @@ class BufferChecks:
         is_late = not was_valid and self.buffers.is_late(slot.position)
         parameters = None if (model := self._model()) is None else list[Tensor](model.parameters())
 
-        def diagnose() -> Diagnosis | None:
-            diagnosis = _diagnose(checker, buffer, slot.name, explanation, entry, outputs, was_valid, is_late)
+        def diagnose(known: Diagnosis | None = None) -> Diagnosis | None:
+            diagnosis = known or _diagnose(checker, buffer, slot.name, explanation, entry, outputs, was_valid, is_late)
             slot.before = "infinite" if diagnosis is None else slot.before
             is_skipped = diagnosis and session.policy == "skip" and not session.rule_for(diagnosis.finding)
             slot.is_accepted = diagnosis is not None and not is_skipped

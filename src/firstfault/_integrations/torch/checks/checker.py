@@ -160,9 +160,10 @@ class ThreadChecker:
         if tensors.runs_behind(number):
             self.device.number_elsewhere(entry, number)
 
-    def read_elsewhere(self, entry: Entry, tensor: Tensor) -> float | None:
+    def read_elsewhere(self, entry: Entry, tensor: Tensor, is_known: bool) -> float | None:
         """Return the number that the program reads from a device, after the deferred checks."""
-        return self.device.read_elsewhere(entry, tensor) if self.tape.behind or tensors.runs_behind(tensor) else None
+        is_due = self.tape.behind or tensors.runs_behind(tensor)
+        return self.device.read_elsewhere(entry, tensor, is_known) if is_due else None
 
     def puts_off_write(self, entry: Entry, inputs: list[Tensor]) -> bool:
         """Defer the check of a write to a parameter if possible, and return whether it was."""

@@ -33,8 +33,8 @@ class DeferredCheck(abc.ABC):
     def __init__(self, checker: ThreadChecker, key: object) -> None:
         self.checker, self.key, self.step = checker, key, checker.context.steps
         self.moment = checker.tape.snapshot()
-        # The tape refers to these weakly, and a function that trains may return before its last check is read.
-        self._needed = [*checker.diagnoser.models.values(), *checker.tapes.datasets_in_use()]
+        # The tape refers to them weakly, and a function that trains may return before its last check is read.
+        self._datasets = checker.tapes.datasets_in_use()
         self.buffers = {checks: copies for checks in checker.diagnoser.buffers if (copies := checks.kept()) is not None}
 
     @property

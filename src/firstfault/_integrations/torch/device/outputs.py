@@ -37,7 +37,7 @@ class _Output:
     is_whole: bool  # the summaries of its outputs are copies
     reading: Reading
     moment: TapeSnapshot
-    needed: list[object]  # the module and the datasets, which the tape holds weakly
+    datasets: list[object]  # the tape holds them weakly
     uses: list[_Call] = field(default_factory=list)
     held_bytes: int = 0
 
@@ -66,10 +66,8 @@ class Outputs:
         reading = Reading(extremes=torch.cat([pair.to(extremes[0].device) for pair in extremes]) if extremes else None)
         given = [_summary(tensor) if (known := self._known(tensor)) is None else known for tensor in inputs]
         is_whole = all(output.numel() <= _FEW_VALUES for output in outputs)
-        needed = [entry.callable, *self._checker.tapes.datasets_in_use()]
-        self._unread.append(
-            _Output((entry, given, summaries), is_whole, reading, self._checker.tape.snapshot(), needed)
-        )
+        moment, datasets = self._checker.tape.snapshot(), self._checker.tapes.datasets_in_use()
+        self._unread.append(_Output((entry, given, summaries), is_whole, reading, moment, datasets))
         self._checker.tape.holding = True
 
     def uses_one(self, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
@@ -95,7 +93,7 @@ class Outputs:
         *older, latest = self._unread
         if latest.held_bytes > _MOST_BYTES or len(latest.uses) > _MOST_CALLS:
             return self._drop_finite(but=0)
-        same = [at for at, output in enumerate(older) if output.needed[0] is latest.needed[0]]
+        same = [at for at, output in enumerate(older) if output.call[0].callable is latest.call[0].callable]
         return self._drop_finite(but=min(_MOST_UNREAD, len(older) - same[-1] if same else _MOST_UNREAD))
 
     def read(self) -> None:

@@ -46,7 +46,7 @@ class DeviceChecks:
         self._writes: dict[int, tuple[Entry, list[Tensor]]] = {}  # the last to each place
         self._replayed: dict[Optimizer, int] = {}  # each with the first step that no check covers yet
         self._clipped: ClippedGradients | None = None
-        self._inspected: tuple[Entry, Tensor] | None = None
+        self._inspected: tuple[Entry, Reading] | None = None
         self._input_scale: Tensor | None = None
 
     def flush(self) -> None:
@@ -62,8 +62,8 @@ class DeviceChecks:
             if self._diagnoser.is_quiet:
                 return self._outputs.forget()
             self._outputs.read()
-            if inspected is not None and tensors.any_bad([inspected[1]]):
-                self._checker.evaluation.bad_reading(*inspected)
+            if inspected is not None and not math.isfinite(number := inspected[1].wait()["number"][0]):
+                self._checker.evaluation.bad_reading(inspected[0], stand_ins.number(number))
 
     def catch_up(self, **rows: Tensor | None) -> Values:
         """Wait once, before an update that is checked at once: for these rows, the losses and the deferred checks."""
@@ -232,14 +232,15 @@ class DeviceChecks:
         self._writes[targets[0].data_ptr()] = (entry, targets)
         return self._mark_deferred()
 
-    def read_elsewhere(self, entry: Entry, tensor: Tensor) -> float | None:
-        """Flush if the program waits for this value, which then costs next to nothing, and return it."""
+    def read_elsewhere(self, entry: Entry, tensor: Tensor, is_known: bool) -> float | None:
+        """Flush if the program waits for this value, which then costs next to nothing. Return it unless `is_known`."""
         is_number = tensor.numel() == 1 and measure.are_measurable([tensor]) and not cuda.is_capturing()
         if entry.traits & Trait.READS_OUT:
             self.flush()
-            return float(tensor.detach()) if is_number else None
+            return float(tensor.detach()) if is_number and not is_known else None
         if is_number:
-            self._inspected = (entry, tensor.detach().clone())
+            with measure.unobserved():
+                self._inspected = (entry, Reading(number=measure.numbers([tensor])))
             self._mark_deferred()
         return None
 

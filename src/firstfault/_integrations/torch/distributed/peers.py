@@ -41,7 +41,7 @@ class Peers:
         self.rank, self.size = rank, size
         self.exchange = FindingExchange(prefix, rank, size)
         self.ending: str | None = None  # how this rank has left
-        self.deferred: list[Callable[[], Diagnosis | None]] = []  # diagnoses that wait for the next update
+        self.deferred: list[Callable[[Diagnosis | None], Diagnosis | None]] = []  # they wait for the next update
         self._diagnoser, self._prefix = diagnoser, prefix
         self._channels: dict[tuple[int, ...], StoreChannel] = {}
         self._channel: StoreChannel | None = None  # the last that voted
@@ -96,9 +96,11 @@ class Peers:
             return self._diagnoser.handle(diagnosis, droppable=values is not None)
 
     def take_deferred(self) -> Diagnosis | None:
-        """Make the diagnoses that have waited for this update, and return the first."""
-        deferred, self.deferred = self.deferred, []
-        return next(filter(None, [diagnose() for diagnose in deferred]), None)
+        """Return the first diagnosis of those that have waited for this update. The later ones are only told of it."""
+        deferred, self.deferred, first = self.deferred, [], None
+        for diagnose in deferred:
+            first = diagnose(first)
+        return first
 
     def busy(self) -> contextlib.AbstractContextManager[None]:
         """Return a context that makes the other ranks wait for this one's diagnosis."""
