@@ -74,5 +74,6 @@ def survives_fork() -> bool:
 def forward_without_graph(module: torch.nn.Module) -> Any:
     """Return the `forward` that `torch.cuda.make_graphed_callables` has replaced on this module, if it has."""
     forward = vars(module).get("forward")
-    is_graphed = inspect.isfunction(forward) and forward.__module__ == "torch.cuda.graphs"
-    return inspect.getclosurevars(forward).nonlocals.get("orig_fwd") if is_graphed else None
+    if not inspect.isfunction(forward) or forward.__module__ != "torch.cuda.graphs":
+        return None
+    return inspect.getclosurevars(forward).nonlocals.get("orig_fwd")

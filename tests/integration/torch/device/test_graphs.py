@@ -5,8 +5,8 @@ import torch
 from integration.torch.device.simulated import simulate_graphs
 from torch import nn
 from torch.nn import functional as F
-from verdicts import check, whole_outcome
-from watched import Net, batches, fault_of, identical, outcome, seed
+from verdicts import check, outcome
+from watched import Net, batches, fault_of, identical, seed
 
 import firstfault
 
@@ -44,6 +44,7 @@ def whole_step(device, data, warm_up=2):
 def test_a_whole_step_in_a_graph_is_unharmed(device, reads, policy):
     seed()
     plain = whole_step(device, batches(2))
+    seed()
     model, report = outcome(lambda: whole_step(device, batches(2)), on_fault=policy)
     assert (reads, report["verdict"], report["coverage"]["steps"]) == ([], "healthy", 34)
     assert ["CUDA graph" in what for what in report["coverage"]["unwatched"]] == [True]
@@ -52,7 +53,7 @@ def test_a_whole_step_in_a_graph_is_unharmed(device, reads, policy):
 
 def test_nan_weights_after_replays_stop_the_run(device, reads):
     with pytest.raises(firstfault.Fault) as caught:
-        whole_outcome(lambda: whole_step(device, batches(2, r40=-1.0)))
+        outcome(lambda: whole_step(device, batches(2, r40=-1.0)))
     fault = caught.value.report["fault"]
     check(fault, code="FF0002", tensor="body.0.weight", step=None, line="graph.replay()", weights_intact=False)
     assert "steps 18 to 33" in fault["cause"]
@@ -85,6 +86,7 @@ def graphed(device, data):
 def test_a_graphed_module_is_unharmed(device, reads):
     seed()
     plain = graphed(device, batches())
+    seed()
     model, report = outcome(lambda: graphed(device, batches()))
     assert (reads, report["verdict"], report["coverage"]["steps"]) == ([], "healthy", 8)
     assert identical(model, plain)

@@ -8,8 +8,8 @@ from integration.torch.device.simulated import simulate_graphs
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import GPT2Config, GPT2LMHeadModel, ResNetConfig, ResNetForImageClassification
-from verdicts import check
-from watched import identical, outcome, seed
+from verdicts import check, outcome
+from watched import identical, seed
 
 import firstfault
 
@@ -95,6 +95,7 @@ def style(request, device, monkeypatch):
 
 @pytest.mark.parametrize("build", [resnet, gpt2])
 def test_a_healthy_run_is_unharmed(device, style, build):
+    seed()
     model, report = outcome(lambda: train(build, device, style))
     assert (report["verdict"], report["coverage"]["steps"]) == ("healthy", STEPS), report
     assert len(report["coverage"]["unwatched"]) == (style == "graph")
@@ -106,7 +107,7 @@ def test_a_healthy_run_is_unharmed(device, style, build):
         torch.testing.assert_close([*model.parameters()], [*plain.parameters()], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize(("build", "expected"), [(resnet, {"code": "FF0502"}), (gpt2, {"op": "div"})])
+@pytest.mark.parametrize(("build", "expected"), [(resnet, {"code": "FF0501"}), (gpt2, {"op": "div"})])
 def test_a_planted_fault_is_named(device, style, build, expected):
     seed()
     with tempfile.TemporaryDirectory() as folder:

@@ -60,7 +60,7 @@ class DeferredCheck(abc.ABC):
 
     def observed(self, message: Message, has_nan: bool, **fields: Any) -> Finding:
         """Return a finding of this check's step and place, with no origin."""
-        return finding_of(message, "nan" if has_nan else "inf", "observed", self.place, **{"step": self.step, **fields})
+        return finding_of(message, "nan" if has_nan else "inf", "observed", self.place, step=self.step, **fields)
 
 
 class Backlog:

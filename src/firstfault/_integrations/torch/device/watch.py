@@ -19,8 +19,9 @@ from firstfault._integrations.torch.device import checks, stand_ins
 from firstfault._integrations.torch.device.awaited import AwaitedGradients, ClippedGradients
 from firstfault._integrations.torch.device.backlog import Backlog, DeferredCheck
 from firstfault._integrations.torch.device.gate import GatedStep, has_gate
+from firstfault._integrations.torch.device.graphs import ReplayedSteps
 from firstfault._integrations.torch.device.outputs import Outputs
-from firstfault._integrations.torch.device.weights import GraphCheck, WeightsCheck
+from firstfault._integrations.torch.device.weights import WeightsCheck
 from firstfault._native import Entry, Trait
 from firstfault._numeric.device import cuda, measure
 from firstfault._numeric.device.cuda import Reading, Values
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 _MOST_MEASURED = 1 << 18
 _MOST_DEFERRED = 8192
-_REPLAYS_IN_A_CHECK = 16  # a program that uses a graph has no time to spare for launches
 
 
 class DeviceChecks:
@@ -44,7 +44,7 @@ class DeviceChecks:
         self._backlog, self._outputs = Backlog(checker), Outputs(checker)
         self._arithmetic: checks.ArithmeticCheck | None = None
         self._writes: dict[int, tuple[Entry, list[Tensor]]] = {}  # the last to each place
-        self._replayed: dict[Optimizer, int] = {}  # each with the first step that no check covers yet
+        self._replayed = ReplayedSteps(checker)
         self._clipped: ClippedGradients | None = None
         self._inspected: tuple[Entry, Reading] | None = None
         self._input_scale: Tensor | None = None
@@ -142,13 +142,12 @@ class DeviceChecks:
         """Note a step that a CUDA graph has replayed, and check the weights after every few."""
         if self._diagnoser.is_quiet:
             return
-        first = self._replayed.setdefault(optimizer, self._checker.context.steps - 1)
         self._mark_deferred()
+        with measure.unobserved():
+            if self._replayed.add(optimizer):
+                self._send()
         if self._always_waits:
             self.flush()
-        elif self._checker.context.steps - first >= _REPLAYS_IN_A_CHECK:
-            with measure.unobserved():
-                self._send()
 
     def updated(self) -> None:
         """Drop what an update has made stale."""
@@ -320,10 +319,9 @@ class DeviceChecks:
 
     def _send(self) -> None:
         """Turn what has been gathered call by call into checks."""
-        writes, arithmetic, replayed = self._writes, self._arithmetic, self._replayed
-        self._writes, self._arithmetic, self._replayed = {}, None, {}
-        for optimizer, first_step in replayed.items():
-            self._add(GraphCheck(self._checker, parameters_of(optimizer), first_step))
+        writes, arithmetic, self._writes, self._arithmetic = self._writes, self._arithmetic, {}, None
+        for check in self._replayed.take_checks():
+            self._add(check)
         if writes:
             self._add(checks.WriteCheck(self._checker, list(writes.values())))
         if arithmetic is not None:

@@ -1,8 +1,7 @@
-"""Defines the deferred checks of the weights and the optimizer state that a step has left."""
+"""Defines the deferred check of the weights and the optimizer state that a step has left."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import TYPE_CHECKING
 
@@ -66,7 +65,9 @@ class WeightsCheck(DeferredCheck):
     def seen(self, values: Values) -> Finding | None:
         if not (damaged := self._damaged(values)):
             return None
-        return _left_bad(self, "torch.bad_weights", self._parameters[min(damaged)], damaged[min(damaged)])
+        names, weight, is_nan = Names(), self._parameters[min(damaged)], math.isnan(damaged[min(damaged)])
+        message = Message("torch.bad_weights", name=names.parameter(weight), is_nan=is_nan)
+        return self.observed(message, is_nan, phase="optimizer", tensor=names.tensor(weight))
 
     @property
     def _is_near_overflow(self) -> bool:
@@ -111,39 +112,3 @@ class WeightsCheck(DeferredCheck):
         known = stand_ins.replayed_gradients(self.checker, self._parameters)
         with stand_ins.gradients_like(self._parameters, self._gradient_norms, known):
             return damage.in_state(self.checker, self._optimizer, self.step)
-
-
-class GraphCheck(DeferredCheck):
-    """Checks the weights after steps that a CUDA graph has replayed, of which nothing else can be seen."""
-
-    def __init__(self, checker: ThreadChecker, parameters: list[Tensor], first_step: int) -> None:
-        super().__init__(checker, (GraphCheck, id(parameters[0])))
-        self._parameters, self._first_step = parameters, first_step
-        weights = tensors.measurable(enumerate(parameters))
-        self._positions, self.reading = list(weights), Reading(weights=measure.norms([*weights.values()]))
-
-    def follows_update(self) -> bool:
-        return True
-
-    def accept(self, values: Values) -> bool:
-        return not math.isnan(sum(values["weights"]))  # an infinity may be meant, and otherwise soon gives NaN
-
-    def examine(self, values: Values) -> None:
-        if (finding := self.seen(values)) is not None:
-            diagnosis = Diagnosis(finding, explained=False)
-            self.checker.diagnoser.handle(diagnosis, intact=False, parameters=self._parameters)
-
-    def seen(self, values: Values) -> Finding | None:
-        for position, norm in zip(self._positions, values["weights"], strict=True):
-            if math.isnan(norm):
-                first, last = self._first_step, self.step - 1
-                steps = {"first": first, "last": last, "several": first < last}
-                finding = _left_bad(self, "torch.bad_graph", self._parameters[position], norm, **steps)
-                return dataclasses.replace(finding, step=first if first == last else None, phase=None)
-        return None
-
-
-def _left_bad(check: DeferredCheck, key: str, weight: Tensor, norm: float, **facts: int) -> Finding:
-    names = Names()
-    message = Message(key, name=names.parameter(weight), is_nan=math.isnan(norm), **facts)
-    return check.observed(message, math.isnan(norm), phase="optimizer", tensor=names.tensor(weight))
