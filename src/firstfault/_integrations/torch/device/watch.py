@@ -225,7 +225,9 @@ class DeviceChecks:
     def puts_off_write(self, entry: Entry, inputs: list[Tensor]) -> bool:
         """Defer the check of a write to parameters if possible, and return whether it was."""
         targets = [tensor for argument, tensor in zip(entry.arguments, inputs, strict=True) if argument.written]
-        if not self._may_defer() or not measure.are_measurable(targets) or len(self._writes) > _MOST_DEFERRED:
+        # While the program has a damaged model, a write may be what carries the damage into another.
+        is_safe = self._may_defer() and not self._checker.session.damage.open
+        if not is_safe or not measure.are_measurable(targets) or len(self._writes) > _MOST_DEFERRED:
             self.flush()
             return False
         self._writes[targets[0].data_ptr()] = (entry, targets)
