@@ -4,9 +4,11 @@ As a program, it runs the one that is named under libFuzzer: parsers.py NAME COR
 """
 
 import json
+import pickle
 import sys
 import tempfile
 import types
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -42,6 +44,21 @@ def _safetensors(path):
 def _index(path):
     _safetensors(path.with_name("part.safetensors"))
     path.write_text(json.dumps({"weight_map": dict.fromkeys(("w", "steps"), "part.safetensors")}))
+
+
+def _objects(path):
+    records = np.zeros(2, [("id", "i2"), ("position", "f4", 2)])
+    values = [np.float32(1), np.ma.array(VALUES), records, np.array([0.5, "a"], object), pickle.dumps(VALUES)]
+    path.write_bytes(pickle.dumps(values))
+
+
+def _distributed(path):
+    import torch
+    import torch.distributed.checkpoint
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that there is only one process
+        torch.distributed.checkpoint.save({"w": torch.tensor(VALUES), "step": 1}, checkpoint_id=path.parent)
 
 
 def _scans(path):
@@ -82,6 +99,8 @@ PARSERS = {
     "index": Parser("x.safetensors.index.json", _index, _scans),
     "pytorch": Parser("x.pt", _checkpoint(), _scans),
     "pickle": Parser("x.pt", _checkpoint(_use_new_zipfile_serialization=False), _scans),
+    "objects": Parser("x.pkl", _objects, _scans),
+    "distributed": Parser(".metadata", _distributed, _scans),
     "npy": Parser("x.npy", lambda path: np.save(path, VALUES), _scans),
     "npz": Parser("x.npz", lambda path: np.savez(path, w=VALUES), _scans),
     "csv": Parser("x.csv", lambda path: path.write_text('Title\n\na,b\n1,"[2, nan]"\n"x\ny",\nTotal,3\n'), _scans),

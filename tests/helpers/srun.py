@@ -3,7 +3,8 @@
     srun.py --daemon                 serves the working folder
     srun.py HOST,HOST COMMAND...     runs one task on each host
 
-A host has a name and a PID namespace of its own, except `here`. Whatever a task leaves behind dies with it.
+A host has a name and a PID namespace of its own, except `here`. Whatever a task leaves behind dies with it. With
+SLURM_KILL_BAD_EXIT set, so do the other tasks if it fails.
 """
 
 import contextlib
@@ -37,7 +38,8 @@ def run_step(caller):
         tasks.append(subprocess.Popen([*step, *command], start_new_session=True, **options))
     os.close(stdout), os.close(stderr)
     while any(task.poll() is None for task in tasks) and not select.select([caller], [], [], 0.02)[0]:
-        pass
+        if "SLURM_KILL_BAD_EXIT" in environment and any(task.poll() for task in tasks):
+            break
     for task in tasks:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(task.pid, signal.SIGKILL)

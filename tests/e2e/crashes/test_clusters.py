@@ -11,6 +11,7 @@ from paths import HELPERS
 from srun import apart
 from support import FIRSTFAULT, execute, firstfault, line_of, script, started, wait_until
 
+from firstfault._diagnosis.crashes import remote
 from firstfault._store import event_log
 
 pytestmark = pytest.mark.usefixtures("survivors")
@@ -194,6 +195,59 @@ def test_the_crash_of_a_child_is_the_fault_only_if_the_program_fails(launch, sta
 @pytest.mark.parametrize("ending", ["sys.exit(1)", "os._exit(1)", "os.kill(os.getpid(), 15)"])
 def test_a_plain_failure_is_no_crash(launch, ending):
     assert launch(srun("node1"), program(f"time.sleep(1); {ending}")).report["verdict"] == "error"
+
+
+@pytest.mark.parametrize("hosts", ["node1,node2", "here,here"])
+def test_tasks_that_are_killed_because_one_has_failed_are_not_blamed(launch, hosts):
+    source = program("time.sleep(600 if task else 3); raise KeyError")
+    report = launch(["env", "SLURM_KILL_BAD_EXIT=1", *srun(hosts)], source).report
+    assert (report["run"]["status"], report["verdict"]) == (137, "error")
+
+
+def test_a_kill_soon_after_an_earlier_step_has_ended(launch):
+    way = ["sh", "-c", '"$@" first; "$@"; exit $?', "sh", *srun("node1")]
+    assert launch(way, program("sys.argv[1:] or os.kill(os.getpid(), 9)")).fault["code"] == "FF0902"
+
+
+def test_a_crash_whose_monitor_was_killed(launch):
+    source = program("""
+        from firstfault._base import crash_log
+        os.kill(int(open(f"{crash_log.folder}/monitor").read().split()[0]), 9)
+        ctypes.string_at(8)
+    """)
+    fault = launch(WAYS["first process"], source).fault
+    assert (fault["signal"], fault["location"]["line"]) == ("SIGSEGV", line_of(source, "string_at"))
+    assert (fault["step"], fault["native_stack"]) == (7, [])
+
+
+def test_a_child_that_is_forked_into_a_namespace(launch):
+    source = program("""
+        assert ctypes.CDLL(None).unshare(0x20000000) == 0  # CLONE_NEWPID
+        os.fork() or ctypes.string_at(8)
+        sys.exit(os.wait()[1] != 0)
+    """)
+    fault = launch([*apart()[:-3], "--"], source).fault
+    assert (fault["signal"], fault["pid"], fault["location"]["line"]) == ("SIGSEGV", 1, line_of(source, "string_at"))
+
+
+def test_a_stall_on_another_host_warns(launch, tmp_path):
+    source = program("time.sleep(5)")
+    impatient = "from firstfault._diagnosis.crashes import stalls; stalls.LEAST_WARNING_SECONDS = 2"
+    command = [*srun("node1"), sys.executable, script(source, tmp_path)]
+    launcher = [sys.executable, "-c", f"{impatient}; import firstfault.__main__", "run", "--out", "out", "--"]
+    (warning,) = execute([*launcher, *command], cwd=tmp_path).report["warnings"]
+    assert (warning["code"], warning["step"], warning["location"]["line"]) == ("FF0905", 7, line_of(source, "sleep"))
+
+
+def test_a_monitor_that_has_gone_silent_holds_up_nothing(tmp_path, monkeypatch):
+    (tmp_path / "live-a-b").mkdir()
+    (tmp_path / "monitor-a-b.json").write_text('{"paused": true, "programs": 1, "beat": 1}')
+    monitors = remote.RemoteMonitors(str(tmp_path))
+    monitors.update()
+    assert monitors.total("paused") == monitors.total("programs") == 1
+    monkeypatch.setattr(remote, "SILENT_SECONDS", 0)
+    monitors.update()
+    assert monitors.total("paused") == monitors.total("programs") == 0
 
 
 @pytest.mark.parametrize("way", ["outer /proc", "another host"])

@@ -65,8 +65,9 @@ def test_a_kill_with_flat_memory_is_not_called_out_of_memory(tmp_path, room_left
         assert words in firstfault("report", "out", "--format", form, cwd=tmp_path).stdout
 
 
-def test_a_container_that_is_killed_under_a_launcher_that_lives(tmp_path):
-    command = [*CONTAINER, sys.executable, script(PROGRAM, tmp_path), -1]
+@pytest.mark.parametrize("status", ["$?", "1"])
+def test_a_container_that_is_killed_under_a_launcher_that_lives(tmp_path, status):
+    command = ["sh", "-c", f'"$@"; exit {status}', "sh", *CONTAINER, sys.executable, script(PROGRAM, tmp_path), -1]
     result = firstfault("run", "--out", "out", "--", *command, cwd=tmp_path)
     assert (result.status, result.fault["code"], result.fault["memory"]["limit"]) == (3, "FF0902", 300 << 20)
     assert "probably ran out" in result.stderr

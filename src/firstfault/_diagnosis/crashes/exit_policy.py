@@ -12,6 +12,7 @@ from firstfault._base.child_process import ending_of
 from firstfault._base.findings import Frame
 from firstfault._diagnosis.crashes import ipc, processes
 from firstfault._diagnosis.crashes.policy import RECENT_SECONDS, CrashPolicy, has_left
+from firstfault._diagnosis.crashes.stacks import Stacks
 from firstfault._store import event_log
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from firstfault._diagnosis.crashes.watcher import Watcher
 
 _KILLED_IN_A_SHELL = 128 + signal.SIGKILL
+_SCHEDULER_SECONDS = 60  # Slurm waits half of this between SIGTERM and SIGKILL
 
 
 class ExitPolicy:
@@ -39,10 +41,11 @@ class ExitPolicy:
         if self._takes_remote_crash(status, elsewhere) or (status > 0 and self._blames_a_rank(elsewhere)):
             return
         killed = status in (-signal.SIGKILL, _KILLED_IN_A_SHELL)
-        for process in reversed(self._watcher.dead if killed or status > 0 else ()):
-            if not _is_unexplained(process):
-                continue
-            certain = process.is_program if status < 0 else killed and self._policy.step_of(process) is not None
+        is_cause = killed and not self._has_another_ended()
+        dead = list(filter(_is_unexplained, self._watcher.dead if killed or status > 0 else ()))
+        for process in reversed(dead):
+            trains = self._policy.step_of(process) is not None
+            certain = process.is_program if status < 0 else is_cause and trains
             if certain or process.log.in_flight():
                 ending = ending_of(status) if process.is_program and status > 0 else "SIGKILL"
                 incident = self._policy.analyzer.examine(process, ending, None)
@@ -50,7 +53,17 @@ class ExitPolicy:
                     self._policy.session.fault(self._policy.finding(incident), fatal=True)
                     return
         if (killed or status > 0) and not self._policy.has_fault():
-            self._blame_remote_kill(elsewhere, is_certain=killed)
+            others = [process for process in dead if not process.is_program]
+            self._blame_kill([*others, *filter(_is_unexplained, elsewhere)], is_certain=is_cause)
+
+    def _has_another_ended(self) -> bool:
+        """Return whether a process has just ended by itself, after which a scheduler may have killed the others."""
+        logs = [log for log in event_log.load_all(self._watcher.attempt)[0] if log.events and (log.steps or log.calls)]
+        ends = {log: event["time"] for log in logs for event in log.events if event["type"] == "end"}
+        others_began = min((event["time"] for log in logs if log not in ends for event in log.events), default=0)
+        since = max(others_began, time.time_ns() - _SCHEDULER_SECONDS * 10**9)
+        stranded = {log for log in logs for event in log.events if event.get("how") == "stranded"}
+        return any(end > since for log, end in ends.items() if log not in stranded)
 
     def _explains(self, status: int, steps: int, seconds_ago: float) -> bool:
         """Return whether the program failed right after a helper's crash, which came after so many steps."""
@@ -72,23 +85,27 @@ class ExitPolicy:
                 return True
             inner, location = Message.verbatim(fault["code"], fault["cause"], fault["fix"]), fault["location"]
             self._policy.warn_of_survived(inner, fault["native_function"], location and Frame(**location))
+        for process in filter(_is_unexplained, elsewhere if status else ()):
+            evidence = process.log.crash()
+            if evidence and process.log.held and not self._policy.has_fault():  # its monitor died first
+                stacks = Stacks(evidence.python_stack)  # our files at its libraries' paths may be other ones
+                incident = self._policy.analyzer.examine(process, ending_of(-evidence.signal), evidence, stacks)
+                self._policy.session.fault(self._policy.finding(incident), fatal=True)
+                return True
         return False
 
-    def _blame_remote_kill(self, elsewhere: list[Process], *, is_certain: bool) -> None:
-        """Report a process that vanished in another namespace, if the status says SIGKILL or its memory ran out."""
+    def _blame_kill(self, dead: list[Process], *, is_certain: bool) -> None:
+        """Report a process that vanished in its work, if the status says SIGKILL or if its memory probably ran out."""
         candidates = []
-        for process in filter(_is_unexplained, elsewhere):
+        for process in dead:
             logs = [log for log in self._policy.logs(process.namespace) if log.pid == process.pid]
             has_ended = any(event["type"] == "end" for log in logs for event in log.events)
-            if (
-                process.log.crash()
-                or has_ended
-                or not (process.log.in_flight() or self._policy.step_of(process) is not None)
-            ):
+            works = process.log.in_flight() or self._policy.step_of(process) is not None
+            if has_ended or process.log.crash() or not works:
                 continue
             history = self._policy.history_of(process)
             likelihood = history.assess()[0] if history else "unlikely"
-            if is_certain or likelihood == "likely":
+            if (is_certain and process.namespace) or likelihood == "likely":
                 died_first = process.path.endswith(processes.DEAD_SUFFIX)
                 size = process.memory[-1][1] if process.memory else 0
                 candidates.append(((likelihood == "likely", died_first, size), process))

@@ -21,12 +21,16 @@ if TYPE_CHECKING:
     from firstfault._diagnosis.crashes.ipc import Message
 
 STATUS_BYTES = 256
+SILENT_SECONDS = 60.0  # a monitor whose status is this old has died
 PICK_UP_SECONDS = 5.0
 REPLY_SECONDS = 450.0  # the reply may follow a test of a sample
 
 
 def status_path(attempt: str, namespace: str) -> str:
-    """Return the file in which a monitor gives its `progress`, `work`, `programs`, `paused`, `idles` and `written`."""
+    """Return the file in which a monitor gives its `progress`, `work`, `programs`, `paused`, `idles` and `written`.
+
+    Its `beat` changes every few seconds.
+    """
     return os.path.join(attempt, f"monitor-{namespace}.json")
 
 
@@ -43,6 +47,7 @@ class RemoteMonitors:
         self._attempt = attempt
         self.statuses: dict[str, dict[str, Any]] = {}
         self._requests = 0
+        self._beats: dict[str, tuple[int, float]] = {}  # each monitor's latest, and when we first saw it
 
     def update(self) -> None:
         """Read each monitor's status. One that is being written keeps its last."""
@@ -53,9 +58,15 @@ class RemoteMonitors:
                 with open(status_path(self._attempt, namespace), "rb") as file:
                     status.update(json.loads(file.read(STATUS_BYTES)))
             except FileNotFoundError:
-                status.update(programs=0, paused=False, idles=False)
+                is_gone = True
             except (OSError, ValueError):
                 continue
+            else:
+                if namespace not in self._beats or self._beats[namespace][0] != status["beat"]:
+                    self._beats[namespace] = status["beat"], time.monotonic()
+                is_gone = time.monotonic() - self._beats[namespace][1] > SILENT_SECONDS
+            if is_gone:
+                status.update(programs=0, paused=False, idles=False)
 
     def total(self, name: str) -> int:
         """Return the sum of a number or a flag over all the statuses."""
@@ -78,11 +89,13 @@ class RemoteMonitors:
         replies, start, has_ended = {}, time.monotonic(), False
         while waiting and not has_ended and (waited := time.monotonic() - start) < REPLY_SECONDS:
             has_ended = pause()
+            self.update()
             for namespace in list(waiting):
+                is_there = self.statuses[namespace].get("programs")
                 names = processes.listing(folder := self.folder(namespace))
                 if number in ipc.subjects(names, "reply"):
                     replies[namespace] = ipc.take(folder, "reply", number) or {}
-                elif names and (waited < PICK_UP_SECONDS or ipc.take(folder, "request", number) is None):
+                elif is_there and (waited < PICK_UP_SECONDS or ipc.take(folder, "request", number) is None):
                     continue
                 waiting.remove(namespace)
         return replies
@@ -93,8 +106,7 @@ class RemoteMonitors:
         for folder in map(self.folder, self.statuses):
             for name in processes.listing(folder):
                 if name.endswith((crash_log.SUFFIX, processes.DEAD_SUFFIX)):
-                    with contextlib.suppress(OSError):
-                        found.append(processes.DeadElsewhere(os.path.join(folder, name)))
+                    found += _read_dead(os.path.join(folder, name))
         return found
 
     def clear(self) -> None:
@@ -106,3 +118,11 @@ class RemoteMonitors:
                 os.unlink(status_path(self._attempt, namespace))
             if namespaces.is_on_this_host(namespace):
                 shutil.rmtree(self.folder(namespace), ignore_errors=True)
+
+
+def _read_dead(path: str) -> list[processes.Process]:
+    """Read a crash log, which a monitor that still lives may just have renamed."""
+    for candidate in (path, path.removesuffix(crash_log.SUFFIX) + processes.DEAD_SUFFIX):
+        with contextlib.suppress(OSError):
+            return [processes.DeadElsewhere(candidate)]
+    return []

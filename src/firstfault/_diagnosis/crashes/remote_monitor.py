@@ -24,18 +24,25 @@ from firstfault._store.memory_history import MemoryRecorder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from firstfault._diagnosis.crashes.policy import CrashPolicy
     from firstfault._diagnosis.crashes.processes import Process
 
 POLL_MS = 200
 IDLE_SECONDS = 3.0  # it outlives its last process by this long, as a script may be about to start the next
 STATUS_SECONDS = 1.0
+BEAT_SECONDS = 5
 
 
 class _NoProgram:
     """Stands for the supervisor, which only the launcher has. That ends the program when it reads of a fault."""
 
+    def __init__(self, publish: Callable[[], None]) -> None:
+        self._publish = publish
+
     def wait(self, milliseconds: int, /) -> None:
+        self._publish()
         time.sleep(milliseconds / 1000)
 
     def signal_all(self, number: int, /) -> None:
@@ -46,7 +53,7 @@ class RemoteWatcher(Watcher):
     """Watches the processes of its namespace, and tells the launcher of their progress."""
 
     def __init__(self, attempt: str, settings: Settings) -> None:
-        super().__init__(attempt, settings, _NoProgram(), MemoryRecorder(attempt))
+        super().__init__(attempt, settings, _NoProgram(self._publish), MemoryRecorder(attempt))
         self._status_path = remote.status_path(attempt, namespaces.own_id())
         self._status: dict[str, int] = {}
         self._status_due = 0.0
@@ -123,7 +130,7 @@ class RemoteWatcher(Watcher):
 
     def _publish(self, **changes: int) -> None:
         """Overwrite the status in place, and close it, which is when NFS passes it on."""
-        if self._status != (status := self._status | changes):
+        if self._status != (status := self._status | changes | {"beat": int(time.monotonic() / BEAT_SECONDS)}):
             self._status = status
             with contextlib.suppress(OSError), open(self._status_path, "r+") as file:
                 file.write(json.dumps(status).ljust(remote.STATUS_BYTES))

@@ -27,6 +27,7 @@ OTHER_STORAGE_SIZES = {"Long": 8, "Int": 4, "QInt32": 4, "Short": 2} | dict.from
     ("Byte", "Char", "Bool", "Untyped", "QInt8", "QUInt8", "QUInt4x2", "QUInt2x4"), 1
 )
 ALWAYS_FINITE = ("int", "uint", "bool", "bits", "qint", "quint", "float4")
+NO_VALUES = ("code/", "bytecode.pkl", "traced_inputs")  # members of TorchScript. It keeps only the inputs' shapes
 
 OpenStorage = Callable[[str], AbstractContextManager[Region]]
 
@@ -107,7 +108,7 @@ def _find_in(job: Job, archive: Archive, member: str, root_name: str) -> list[tu
 
 def _check_zip(job: Job, archive: Archive) -> None:
     folder, big_endian = _folder_of(archive)
-    unread = {name: None for name in archive.names if not name.startswith(f"{folder}code/")}
+    unread = {name: None for name in archive.names if not name.removeprefix(folder).startswith(NO_VALUES)}
 
     def check_member(stem: str) -> None:
         del unread[f"{folder}{stem}.pkl"]
@@ -116,7 +117,7 @@ def _check_zip(job: Job, archive: Archive) -> None:
             unread.pop(f"{folder}{stem}/{storage.key}", None)
         _check_found(job, found, lambda key: archive.region(f"{folder}{stem}/{key}"), big_endian)
 
-    for stem in ("data", "constants", "traced_inputs"):
+    for stem in ("data", "constants"):
         if f"{folder}{stem}.pkl" in unread:
             check_member(stem)
     embedded.check_members(job, archive, unread)

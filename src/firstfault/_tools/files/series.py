@@ -106,7 +106,10 @@ def _candidates(path: str) -> list[tuple[str, _Reading]]:
 
 def find(targets: list[Target]) -> list[Series]:
     """Group files into series by the numbers in their names, or in their folders' names."""
-    tensor_files = [target.path for target in targets if formats.named(target.path) in (*formats.OF_TENSORS, None)]
+    kinds = {target.path: formats.named(target.path) or target.error for target in targets}
+    tensor_files = [
+        path for path, kind in kinds.items() if kind in (*formats.OF_TENSORS, None)
+    ]  # None: known by content
     options = [_candidates(os.path.normpath(path)) for path in tensor_files]
     peers = defaultdict(set)
     for path, reading in (option for choices in options for option in choices):

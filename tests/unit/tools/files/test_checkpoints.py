@@ -127,7 +127,10 @@ def test_whole_modules_have_the_names_of_their_state(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.jit.script(model).save(tmp_path / "script.pt")
-    assert bad_tensors(tmp_path / "script.pt") == expected
+        torch.jit.script(model)._save_for_lite_interpreter(str(tmp_path / "lite.pt"))
+        torch.jit.trace(model.eval(), torch.ones(2, 4), check_trace=False).save(tmp_path / "traced.pt")
+    for name in ("script.pt", "lite.pt", "traced.pt"):
+        assert bad_tensors(tmp_path / name) == expected
 
 
 class Tagged(torch.Tensor):

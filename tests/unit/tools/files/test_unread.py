@@ -294,6 +294,13 @@ def test_a_checkpoint_with_weights_in_any_other_file_is_not_the_last_good_one(tm
     assert [file["path"] for file in result["files"] if file["status"] != "ok"] == [str(newest / name)]
 
 
+def test_unknown_files_with_numbers_are_no_series_of_their_own(tmp_path):
+    newest = two_checkpoints(tmp_path, "{}")
+    for name in ("model_0.weights", "model_1.weights"):
+        (newest / name).write_bytes(bytes(9))
+    assert [series["last_good"] for series in scan(tmp_path)["series"]] == [str(tmp_path / "1")]
+
+
 def test_an_unknown_file_in_a_lone_checkpoint(tmp_path):
     (two_checkpoints(tmp_path) / "model.weights").write_bytes(bytes(9))
     result = scan(tmp_path / "checkpoint-2")
