@@ -36,8 +36,9 @@ def test_a_forked_worker_frees_no_batch_of_its_parents(switch, last, tmp_path):
 
     def moved(data):
         for x, y in data:
-            weakref.finalize(x, freed).atexit = False
-            yield x.double(), y.double()
+            pinned = torch.tensor(x.tolist())  # as a pinned batch does, it has memory of its own
+            weakref.finalize(pinned, freed).atexit = False
+            yield pinned.double(), y.double()
 
     def program():
         model, loader = Net().double(), DataLoader(table(16), 8, num_workers=1, multiprocessing_context="fork")
