@@ -5,6 +5,7 @@ The order of every sum is fixed, so the same values always give the same result.
 
 import functools
 import itertools
+import math
 
 import torch
 import triton
@@ -21,14 +22,14 @@ _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 
 def scan(tensors: list[Tensor]) -> Tensor | None:
     """Return a row of `COLUMNS` for each tensor of one type and device, or None if one has gaps in memory."""
-    if not all(tensor.is_contiguous() or _is_dense(tensor) for tensor in tensors):
+    if not all(map(_is_dense, itertools.filterfalse(Tensor.is_contiguous, tensors))):
         return None
-    device, addresses = tensors[0].device, tuple(tensor.data_ptr() for tensor in tensors)
+    device, addresses = tensors[0].device, tuple(map(Tensor.data_ptr, tensors))
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
-    sizes, firsts, owners = _layout(tuple(tensor.numel() for tensor in tensors), device, stream)
+    sizes, firsts, owners = _layout(tuple(map(Tensor.numel, tensors)), device, stream)
     parts = torch.empty((len(owners), COLUMNS), dtype=torch.float64, device=device)
     rows = torch.empty((len(tensors), COLUMNS), dtype=torch.float64, device=device)
-    aligned = not any(address % 16 for address in addresses)
+    aligned = math.gcd(*addresses) % 16 == 0
     with torch.cuda.device(device if device.type == "cuda" else -1):
         table, dtype = _table(addresses, device, stream), _TYPES[tensors[0].dtype]
         scan_chunks[len(parts),](table, sizes, firsts, owners, parts, dtype, aligned, BLOCK, CHUNK, num_warps=8)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import math
+import operator
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,19 +28,24 @@ _kernel: Any = None  # the module, or False once it is known not to work here
 
 def are_on_device(tensors: Sequence[Tensor]) -> bool:
     """Return whether all are ordinary dense tensors, on a device whose work the host runs ahead of."""
-    forced = _native.device_path_forced()
-    return all(
-        type(tensor) in (Tensor, Parameter)
-        and (tensor.is_cuda or (forced and _native.is_viewable(tensor)))
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        for tensor in tensors
+    # A model has hundreds of tensors, so no Python code runs for each.
+    if not {Tensor, Parameter}.issuperset(map(type, tensors)):
+        return False
+    if _native.device_path_forced() and all(map(_native.is_viewable, tensors)):
+        return True
+    return {(True, torch.strided, False)}.issuperset(
+        map(operator.attrgetter("is_cuda", "layout", "is_nested"), tensors)
     )
 
 
 def are_measurable(tensors: Sequence[Tensor]) -> bool:
     """Return whether there are tensors, and all are real floats on such a device."""
-    return bool(tensors) and are_on_device(tensors) and all(tensor.dtype in FLOATS for tensor in tensors)
+    return bool(tensors) and are_on_device(tensors) and dtypes_of(tensors).issubset(FLOATS)
+
+
+def dtypes_of(tensors: Sequence[Tensor]) -> set[torch.dtype]:
+    """Return the types that these tensors have."""
+    return set(map(operator.attrgetter("dtype"), tensors))
 
 
 @contextlib.contextmanager
@@ -51,10 +57,9 @@ def unobserved() -> Iterator[None]:
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Return each L2 norm in float64, without waiting: NaN if the tensor holds a NaN, else Inf if it holds an Inf."""
-    groups = alike(tensors)
+    if len(groups := alike(tensors)) == 1:
+        return _norms_of_alike(list(tensors))
     rows = [_norms_of_alike([tensors[at] for at in group]) for group in groups]
-    if len(rows) == 1:
-        return rows[0]
     device, order = tensors[0].device, [at for group in groups for at in group]
     places = cuda.upload(sorted(range(len(order)), key=order.__getitem__), device)
     return torch.cat([row.to(device) for row in rows]).index_select(0, places)
@@ -87,10 +92,8 @@ def extremes(tensor: Tensor) -> Tensor:
 
 def alike(tensors: Sequence[Tensor]) -> list[list[int]]:
     """Group the positions by device and type, as only then is a `_foreach` operation one kernel."""
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for position, tensor in enumerate(tensors):
-        groups.setdefault((tensor.device, tensor.dtype), []).append(position)
-    return list(groups.values())
+    groups = torch._C._group_tensors_by_device_and_dtype([list(tensors)], True) if tensors else {}
+    return sorted(positions for _, positions in groups.values())
 
 
 def _norms_of_alike(tensors: list[Tensor]) -> Tensor:

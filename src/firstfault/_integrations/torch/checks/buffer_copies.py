@@ -9,16 +9,18 @@ from firstfault import _native
 from firstfault._integrations.torch import compat
 from firstfault._numeric.device import cuda, measure
 
-_MOST_JOINED = 64  # so the device needs at most 8 MB, and that only until the copy has been queued
+_SMALL = _native.Buffers.SMALL
+_MOST_JOINED = 128  # so the device needs at most 16 MB, and that only until the copy has been queued
 
 
 class BufferCopies:
-    """Holds the values that some buffers had when it was made."""
+    """Holds the values that the small buffers had when it was made, and with `large` those of the others."""
 
-    def __init__(self, buffers: dict[int, Tensor]) -> None:
-        small = {at: buffer for at, buffer in buffers.items() if buffer.numel() <= _native.Buffers.SMALL}
+    def __init__(self, buffers: dict[int, Tensor], large: bool) -> None:
+        small = {at: buffer for at, buffer in buffers.items() if buffer.numel() <= _SMALL}
         positions, sent = (list(small), list(small.values())) if measure.are_on_device([*small.values()]) else ([], [])
-        self._clones = {at: buffer.clone() for at, buffer in buffers.items() if not positions or at not in small}
+        rest = (buffers if large else small).keys() - positions
+        self._clones = {at: buffers[at].clone() for at in rest if not buffers[at].is_meta}
         self._downloads: list[tuple[cuda.Download, torch.device, dict[int, torch.Size]]] = []
         for alike in measure.alike(sent):
             for start in range(0, len(alike), _MOST_JOINED):

@@ -27,6 +27,8 @@ from firstfault._numeric.device import cuda, measure
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
 
+_SMALL = _native.Buffers.SMALL
+
 
 @dataclass
 class Slot:
@@ -59,7 +61,7 @@ class BufferChecks:
         self._copies_all = checker.session.policy == "skip"
         self.buffers = _native.Buffers(self._copies_all)
         self._slots: list[Slot] = []
-        self._copies = BufferCopies({})  # those that the engine could not make
+        self._copies = BufferCopies({}, False)  # those that the engine could not make
         self.past: BufferCopies | None = None  # those of an earlier step, while its check is read late
         self._context = checker.context
         for prefix, module in model.named_modules():
@@ -71,8 +73,7 @@ class BufferChecks:
         """Copy these buffers before a step."""
         with measure.unobserved():
             found = {at: buffer for at in positions if type(buffer := self.buffers.get(at)) is Tensor}
-            found = {at: old for at, old in found.items() if not old.is_meta and (self._copies_all or _is_small(old))}
-            self._copies = BufferCopies({} if cuda.is_capturing() else found)
+            self._copies = BufferCopies({} if cuda.is_capturing() else found, self._copies_all)
 
     def kept(self) -> BufferCopies | None:
         """Return the copies, if they are of this step."""
@@ -191,14 +192,11 @@ class BufferChecks:
             slot.is_accepted = True
 
 
-def _is_small(buffer: Tensor) -> bool:
-    return buffer.numel() <= _native.Buffers.SMALL
-
-
 def _is_due(slot: Slot, buffer: Tensor) -> bool:
-    if torch.nn.parameter.is_lazy(buffer) or not (buffer.is_floating_point() or buffer.is_complex()):
+    is_lazy = type(buffer) is not Tensor and torch.nn.parameter.is_lazy(buffer)
+    if is_lazy or not (buffer.is_floating_point() or buffer.is_complex()):
         return False
-    if _is_small(buffer) or _native.is_on_host(buffer):
+    if buffer.numel() <= _SMALL or _native.is_on_host(buffer):
         return True
     before, slot.stamp = slot.stamp, (id(buffer), -1 if buffer.is_inference() else buffer._version)
     return before != slot.stamp

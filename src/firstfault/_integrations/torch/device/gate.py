@@ -45,7 +45,7 @@ class GatedStep(DeferredCheck):
     def begin(self, input_scale: Tensor | None, alarms: list[Tensor]) -> None:
         """Send the norms to the host, and compute the gate, which also closes if one of the `alarms` is true."""
         gradients, self._positions = stand_ins.gradients_of(self.parameters)
-        self._safe_norm = min(math.sqrt(torch.finfo(dtype).max) for dtype in {grad.dtype for grad in gradients})
+        self._safe_norm = min(math.sqrt(torch.finfo(dtype).max) for dtype in measure.dtypes_of(gradients))
         unread, norms = self.checker.gradients.take_unread(), measure.norms(gradients)
         self._losses = [(entry, resets) for entry, _, resets in unread]
         self.gate: Tensor = vars(self.optimizer)["found_inf"] if self.is_scaled else _gate(norms, alarms)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -284,7 +285,7 @@ class DeviceChecks:
             return False
         gradients = stand_ins.gradients_of(parameters)[0]
         # The norm of finite float64 values can overflow, and the gate must not close on those.
-        if not measure.are_measurable(gradients) or any(gradient.dtype not in measure.NARROW for gradient in gradients):
+        if not measure.are_measurable(gradients) or torch.float64 in measure.dtypes_of(gradients):
             return False
         if hasattr(optimizer, "found_inf"):
             return self._tape.fused_scaling
