@@ -8,6 +8,8 @@ import transformers
 from torch import nn
 from watched import unharmed
 
+from firstfault import _native
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 SMALL = {
@@ -45,6 +47,14 @@ OPTIMIZERS = [
 ]
 
 
+@pytest.fixture(params=["host", "device"], autouse=True)
+def path(request):
+    before = _native.device_path_forced()
+    _native.force_device_path(request.param == "device")
+    yield
+    _native.force_device_path(before)
+
+
 def small(name):
     usual = transformers.AutoConfig.for_model(name)
     stored = vars(usual)
@@ -54,7 +64,7 @@ def small(name):
 
 
 def trained(parameters, loss, turn):
-    """Two steps of one of the optimizers. Muon takes only matrices, and LBFGS needs the closure."""
+    """Three steps of one of the optimizers. Muon takes only matrices, and LBFGS needs the closure."""
     kind, parameters = OPTIMIZERS[turn % len(OPTIMIZERS)], list(parameters)
     optimizer = kind([weight for weight in parameters if weight.dim() == 2 or kind.__name__ != "Muon"], lr=1e-3)
 
@@ -63,7 +73,7 @@ def trained(parameters, loss, turn):
         (value := loss()).backward()
         return value
 
-    for _ in range(2):
+    for _ in range(3):
         if kind is torch.optim.LBFGS:
             optimizer.param_groups[0].update(max_iter=2)
             optimizer.step(closure)
@@ -88,7 +98,7 @@ def test_an_architecture_of_transformers(task, name):
             batch = {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)}
         return trained(model.parameters(), lambda: model(**batch).loss, CASES.index((task, name)))
 
-    unharmed(program, steps=2)
+    unharmed(program, steps=3)
 
 
 def rand(*shape):
@@ -175,4 +185,4 @@ def test_a_layer_of_torch_nn(name):
         loss()  # a lazy layer makes its weights
         return [*trained([gain, *layer.parameters()], loss, LAYERS.index(name)), *layer.buffers()]
 
-    unharmed(program, steps=2)
+    unharmed(program, steps=3)

@@ -19,6 +19,7 @@ from firstfault._integrations.keras.backends import torch_loops
 from firstfault._integrations.keras.backends.base import Backend, Listener, Logs, Take
 from firstfault._integrations.keras.checks.state import losses_in
 from firstfault._integrations.keras.variables import has_own_step
+from firstfault._integrations.torch import generators
 from firstfault._integrations.torch.compat import survives_fork
 
 
@@ -79,12 +80,10 @@ class TorchBackend(Backend):
         return self.on_host(value) if _native.is_viewable(value) else value if type(value) is np.ndarray else None
 
     def generators(self) -> Any:
-        return torch.get_rng_state(), torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        return generators.default_states()
 
     def set_generators(self, state: Any) -> None:
-        torch.set_rng_state(state[0])
-        if state[1] is not None:
-            torch.cuda.set_rng_state(state[1])
+        generators.load_states(state)
 
     def explain(self, batch: Any, symptom: Symptom, place: Place) -> Iterator[Finding]:
         from firstfault._integrations.torch.diagnose.foreign import explain_step
