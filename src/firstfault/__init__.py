@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from firstfault._base.errors import Fault as Fault
     from firstfault._base.notes import note as note
     from firstfault._diagnosis.quarantine.wrapper import quarantined as quarantined
+    from firstfault._integrations.torch.distributed.loading import load_shards as load_shards
     from firstfault._native import Stats as Stats
     from firstfault._numeric.arrays import scan as scan
     from firstfault._numeric.clip import clip_grad_norm_ as clip_grad_norm_
@@ -20,6 +21,7 @@ _HOMES = {
     "Fault": "firstfault._base.errors",
     "Stats": "firstfault._native",
     "aggregate": "firstfault.aggregation",
+    "load_shards": "firstfault._integrations.torch.distributed.loading",
     "load_shared": "firstfault._report.share.store",
     "note": "firstfault._base.notes",
     "clip_grad_norm_": "firstfault._numeric.clip",

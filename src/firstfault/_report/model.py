@@ -325,10 +325,38 @@ class TurnEntry(_TurnDetails):
     status: Status
 
 
+class LoaderProgress(TypedDict):
+    """Counts the batches that a rank has taken in one loop over a DataLoader."""
+
+    key: Int
+    passes: Int
+    batches: Int
+    ran_out: bool
+    is_inside: bool
+
+
+class GroupProgress(TypedDict):
+    """Gives the numbers and names of a rank's latest collectives in one process group."""
+
+    name: str
+    last: Int
+    unfinished: Int | None
+    recent: list[tuple[Int, str]]
+
+
+class Collectives(TypedDict):
+    """Summarizes a rank's flight recorder."""
+
+    groups: dict[str, GroupProgress]
+    unfinished: bool
+
+
 # The fields of each type of event. One that is absent counts as null.
 _LOCATED = Located.__annotations__
 _OUTCOME = Literal["stopped", "raised", "warned", "skipped"]
 _TEXT = str | None
+_RANK: dict[str, Any] = {"rank": Int, "how": str, "timed_out": bool | None}
+_RANK |= {"loaders": list[LoaderProgress] | None, "collectives": Collectives | None}
 LOG_EVENTS: dict[str, dict[str, Any]] = {
     "fault": {"fault": FaultEntry, "outcome": _OUTCOME},
     "finding": {"fault": FaultEntry, "is_damage": bool, "steps": Int | None},
@@ -348,7 +376,8 @@ LOG_EVENTS: dict[str, dict[str, Any]] = {
     "dataset": {"dataset": Dataset},
     "series": {"slot": Literal[0, 1, 2, 3], "layers": list[str], "rank": Int | None},
     "rank": {"rank": Int, "world": Annotated[int, Meta(ge=1, le=10**6)]},
-    "rank_end": {"rank": Int, "how": str, "steps": Int, "fault": FaultEntry | None, "timed_out": bool | None},
+    "rank_end": {**_RANK, "steps": Int, "fault": FaultEntry | None},
+    "rank_state": {**_RANK, "pid": Int, "work": Int, "fault": FaultEntry},
     "rank_exit": {"pid": Int, "status": Int | None},
 }
 LEDGER_EVENTS: dict[str, dict[str, Any]] = {

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     Events = dict[str, list[dict[str, Any]]]
 
 _NOT_ABOUT_TRAINING = ("FF0003", "FF0905")  # warnings that something was not saved, and of a stall
-_WITH_A_FAULT = ("fault", "finding", "skip", "unsound", "rank_end")
+_WITH_A_FAULT = ("fault", "finding", "skip", "unsound", "rank_end", "rank_state")
 _SECTIONS = ("faults", "facts", "warnings", "skips")
 _MOST_MODELS = 4
 _MOST_DATASETS = 32
@@ -54,7 +54,8 @@ def assemble(parts: Sequence[Part], damage: list[str]) -> Report:
     if "rank" in events:
         from firstfault._report import ranks
 
-        ranks.join(events, [host["state"] for host in hosts])
+        work = {(at, it.pid, it.namespace): it.steps + it.calls for at, part in enumerate(parts) for it in part.logs}
+        ranks.join(events, [host["state"] for host in hosts], work)
     _shorten_paths(events, parts)
 
     main = federation.server if federation else 0

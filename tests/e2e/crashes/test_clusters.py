@@ -157,6 +157,14 @@ def test_a_collective_that_times_out_names_the_rank_on_the_other_host(launch):
     assert fault["location"]["line"] == line_of(source, "sleep")
 
 
+def test_a_rank_that_is_aborted_as_it_waits_for_the_other_host_is_not_blamed(launch):
+    watchdog = "(rank, step) == (0, 3) and __import__('threading').Timer(2, os.abort).start()"
+    source = RANKS.replace("TIMEOUT", "600").replace("MISHAP", f"{watchdog}; time.sleep(600 * is_mine)")
+    fault = launch(srun("node1,node2"), source, "--grace", "1").fault
+    assert (fault["code"], fault["rank"], fault["host"]) == ("FF0904", 1, "node2")
+    assert fault["cause"].startswith("Rank 0 was aborted while it waited")
+
+
 def test_ranks_with_one_pid_give_one_fault(launch):
     source = RANKS.replace("TIMEOUT", "60").replace("MISHAP", "").replace(".log()", ".sqrt()")
     result = launch(srun("node1,node2"), source, "--on-fault", "skip")

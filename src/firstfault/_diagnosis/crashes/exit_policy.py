@@ -13,6 +13,7 @@ from firstfault._base.findings import Frame
 from firstfault._diagnosis.crashes import ipc, processes
 from firstfault._diagnosis.crashes.policy import RECENT_SECONDS, CrashPolicy, has_left
 from firstfault._diagnosis.crashes.stacks import Stacks
+from firstfault._report.collectives import STRANDED
 from firstfault._store import event_log
 
 if TYPE_CHECKING:
@@ -128,6 +129,7 @@ class ExitPolicy:
             return False
         statuses = {(event["pid"], where): event["status"] for where, event in events if event["type"] == "rank_exit"}
         left = {(log.pid, log.namespace) for log in logs if has_left(log)}
+        left |= {(it["pid"], where) for where, it in events if (it["type"], it.get("how")) == ("rank_state", STRANDED)}
         for process in (*self._watcher.dead, *elsewhere):
             status = statuses.get(key := (process.pid, process.namespace), -signal.SIGTERM)
             if "world" in process.about and status != -signal.SIGTERM and key not in left and not process.settled:

@@ -1,7 +1,8 @@
 """Finds where every process is when nothing moves, and which one the others wait for."""
 
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from firstfault._base import linux
@@ -14,6 +15,7 @@ from firstfault._store.serialize import place
 
 # What a survey says of one process, as JSON: its `entry` for the report, whether it `is_rank`, is `loading` or `waits`,
 # its `namespace`, `location` and `step`, and an `order` in which the likeliest to hold up the others comes first.
+# `RankStates` adds a rank's `state`, and to it and its workers `of_rank`.
 Standing = dict[str, Any]
 
 _SAMPLES = 32
@@ -32,6 +34,20 @@ _WAITING = (
     "/torch/distributed/distributed_c10d.py",
     "/torch/distributed/elastic/agent/server/api.py",
 )
+# A device's driver, and the queue on which a backward pass waits for autograd's thread for that device.
+_DEVICE_LIBRARY = re.compile(r"/lib(cuda|cudart|nccl|rccl|amdhip64)[-.][^/]*$")
+_DEVICE_FUNCTION = re.compile(r"(cuda|hip)\w*Synchronize|torch::autograd::ReadyQueue::pop")
+
+
+def is_in_collective(stacks: Stacks) -> bool:
+    """Return whether a thread is in the native code of torch.distributed."""
+    return any("c10d::" in (frame["function"] or "") for frame in stacks.native)
+
+
+def waits_for_device(stacks: Stacks) -> bool:
+    """Return whether a thread waits for a GPU, which is how a rank waits for NCCL."""
+    frames = ((frame["module"] or "", frame["function"] or "") for frame in stacks.native)
+    return any(_DEVICE_LIBRARY.search(module) or _DEVICE_FUNCTION.match(function) for module, function in frames)
 
 
 def sample(process: Process, times: int = 1) -> Stacks:
@@ -53,11 +69,12 @@ class Survey:
         parents = {process.about.get("parent") for process in steps if not process.is_worker}
         self.here = {process: self._standing(process, steps[process], process.pid in parents) for process in steps}
         self.elsewhere: Sequence[Standing] = ()
+        self.is_chosen: Callable[[Standing], bool] = bool  # the blocker is one of these, if there are any
 
     @property
     def standings(self) -> list[Standing]:
         """Return every process's standing, with the blocker's first."""
-        everyone = sorted([*self.here.values(), *self.elsewhere], key=lambda standing: standing["order"])
+        everyone = sorted([*self.here.values(), *self.elsewhere], key=lambda it: (not self.is_chosen(it), it["order"]))
         return everyone[:1] + sorted(everyone[1:], key=lambda other: (other["namespace"] or "", other["entry"]["pid"]))
 
     @property
@@ -89,7 +106,7 @@ class Survey:
 
     def _waits(self, process: Process) -> bool:
         stacks = self.stacks[process]
-        in_collective = any("c10d::" in (frame["function"] or "") for frame in stacks.native)
+        in_collective = is_in_collective(stacks) or ("world" in process.about and waits_for_device(stacks))
         return in_collective or stacks.waits_in(*_WAITING)
 
     def _standing(self, process: Process, step: int | None, is_parent: bool) -> Standing:

@@ -3,6 +3,7 @@
 The launcher asks a `question`, and a copy of the process that holds the dataset gives the `answer`. The parent of a
 dead worker tells of its `death`, and waits for the `decision`, as does a rank that is `stranded` in a collective.
 A remote monitor gives a `reply` to each of the launcher's `request`s, and leaves it each `crash` that is not decided.
+A rank that the launcher wakes answers with its `progress`.
 """
 
 from __future__ import annotations
@@ -55,6 +56,24 @@ def take(folder: str, sort: str, pid: int, wanted: Callable[[Message], bool] = l
             return message
     except (OSError, ValueError):
         return None
+
+
+def open_wake_up(folder: str, pid: int) -> int | None:
+    """Return a pipe that gives a byte at each `wake` of this process, or None if the folder cannot hold one."""
+    try:
+        os.mkfifo(path := os.path.join(folder, f"wake-{pid}"), 0o600)
+        return os.open(path, os.O_RDWR)
+    except OSError:
+        return None
+
+
+def wake(folder: str, pid: int) -> bool:
+    """Wake the thread that reads a process's pipe, and return whether there is one."""
+    try:
+        with open(os.open(os.path.join(folder, f"wake-{pid}"), os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
+            return bool(pipe.write(b"1"))
+    except OSError:
+        return False
 
 
 def subjects(names: list[str], sort: str) -> list[int]:

@@ -17,6 +17,7 @@ from firstfault._base.findings import Finding, Frame
 from firstfault._diagnosis.crashes import hangs, ipc
 from firstfault._diagnosis.crashes.analyzer import CrashAnalyzer
 from firstfault._diagnosis.crashes.explanation import Incident, finding_of, name_of
+from firstfault._diagnosis.crashes.ranks import RankStates
 from firstfault._report import kills
 from firstfault._runtime.session import Session
 from firstfault._store import event_log
@@ -50,6 +51,7 @@ class CrashPolicy:
         self.session = Session(watcher.attempt, watcher.settings, _start_of(watcher.attempt))
         self.analyzer = CrashAnalyzer(watcher.folder, self.pause, watcher.settings.hang_after)
         self.helper_crashes: list[HelperCrash] = []
+        self.ranks = RankStates(watcher, self)
         self._has_signalled = False
 
     def crashed(self, process: Process) -> None:
@@ -58,6 +60,8 @@ class CrashPolicy:
         assert evidence is not None
         if self._was_replaced(process):
             process.log.release()
+            return
+        if self.ranks.takes_crash(process, evidence):
             return
         incident = self.analyzer.examine(process, ending_of(-evidence.signal), evidence)
         finding = self.finding(incident)

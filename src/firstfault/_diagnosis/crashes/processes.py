@@ -32,6 +32,7 @@ class Process:
         self.memory: list[tuple[float, int]] = []  # resident bytes, ever more thinly into the past
         self.peak = 0
         self.settled = False  # whether its end has been dealt with
+        self.awaits_decision = False  # an aborted rank is held until the launcher has surveyed the others
         self._about: dict[str, Any] = {}
 
     def read(self, note: int) -> dict[str, Any]:

@@ -82,7 +82,8 @@ class Watcher:
         self._update(names)
         self.record_memory()
         crashed = [process for process in (*self.living, *self.dead) if process.log.held and not process.is_ours]
-        if crashed:
+        decided = ipc.subjects(names, ipc.DECISION)
+        if crashed := [process for process in crashed if not process.awaits_decision or process.pid in decided]:
             self.policy.crashed(self._first(crashed))
             return
         for pid in ipc.subjects(names, "death"):

@@ -77,3 +77,32 @@ def forward_without_graph(module: torch.nn.Module) -> Any:
     if not inspect.isfunction(forward) or forward.__module__ != "torch.cuda.graphs":
         return None
     return inspect.getclosurevars(forward).nonlocals.get("orig_fwd")
+
+
+def move_inputs(values: Any, device: torch.device) -> Any:
+    """Move the tensors in a structure to a device, with the function that DDP and FSDP use."""
+    from torch.distributed.utils import _recursive_to
+
+    return _recursive_to(values, device, False)[0]
+
+
+def cast_inputs(dtype: torch.dtype | None, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Cast the floating-point tensors among a call's arguments, with the function that DDP and FSDP1 use."""
+    from torch.distributed.utils import _cast_forward_inputs
+
+    (both,), _ = _cast_forward_inputs(dtype, (args, kwargs))  # a keyword of the call's may be named `dtype`
+    return both[0], both[1]
+
+
+def shard_offsets(tensor: Any) -> tuple[int, ...]:
+    """Return where this rank's shard begins in each dimension of a DTensor."""
+    from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dtensor
+
+    return tuple(_create_chunk_from_dtensor(tensor).offsets)
+
+
+def flight_recorder_dumps() -> list[bytes]:
+    """Return the pickles of this process's flight recorders, without stacks. NCCL has its own, and gloo the other."""
+    c10d = _torch._C._distributed_c10d
+    names = ("_dump_nccl_trace", "_dump_fr_trace")
+    return [getattr(c10d, name)(includeStackTraces=False) for name in names if hasattr(c10d, name)]

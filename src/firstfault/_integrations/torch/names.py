@@ -12,18 +12,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from firstfault._integrations.torch import tensors
+from firstfault._integrations.torch.wrappers import plain_name, unwrap
 from firstfault._native import find_instances
-
-
-def unwrap(module: Module) -> Module:
-    """Return the module inside any wrappers for parallelism or compilation."""
-    while True:
-        if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-            module = module.module
-        elif "_orig_mod" in vars(module).get("_modules", ()):
-            module = module.get_submodule("_orig_mod")
-        else:
-            return module
 
 
 def names_within(models: Iterable[Module], parameters: list[Tensor]) -> list[str]:
@@ -31,7 +21,7 @@ def names_within(models: Iterable[Module], parameters: list[Tensor]) -> list[str
     wanted, owned = set(map(id, parameters)), []
     members = [(model, [*model.named_parameters()]) for model in map(unwrap, models) if _is_built(model)]
     for model, named in sorted(members, key=lambda member: -len(member[1])):
-        if own := {id(p): name.replace("_orig_mod.", "") for name, p in named if id(p) in wanted}:
+        if own := {id(p): plain_name(name) for name, p in named if id(p) in wanted}:
             owned.append((type(model).__name__, own))
             wanted -= own.keys()
     kinds, names = [kind for kind, _ in owned], dict[int, str]()
@@ -62,7 +52,7 @@ class Names:
                 names.setdefault(id(value), name)  # a later name for it is a loop variable
         for model in reversed(self.models):
             for name, member in (*model.named_modules(), *model.named_parameters(), *model.named_buffers()):
-                names[id(member)] = name = name.replace("_orig_mod.", "").removesuffix("._orig_mod")
+                names[id(member)] = name = plain_name(name)
                 if isinstance(member, Tensor) and not torch.nn.parameter.is_lazy(member):
                     names[tensors.address(member)] = name
         return names | _keras_paths(self.models)
@@ -73,7 +63,12 @@ class Names:
 
     def tensor(self, tensor: Tensor) -> str | None:
         """Return the name of a parameter or a buffer, or of the one that a tensor shares its memory with."""
-        return self._names.get(id(tensor)) or self._names.get(tensors.address(tensor))
+        name = self._names.get(id(tensor)) or self._names.get(tensors.address(tensor))
+        if name is not None and hasattr(tensor, "_fqns"):  # FSDP1 has joined several of the program's parameters
+            from firstfault._integrations.torch.distributed.flat import worst_member
+
+            return plain_name(name.removesuffix("_flat_param") + (worst_member(tensor) or "_flat_param"))
+        return name
 
     def parameter(self, tensor: Tensor) -> str:
         """Return a parameter's name, or else a description of it."""

@@ -99,6 +99,7 @@ class TapeManager:
 
     def examine(self, error: BaseException) -> None:
         """Look for a fault behind an exception that nothing caught."""
+        distributed.leave_if_stranded(self, error)
         if (tape := _native.outermost_tape()) is not None:
             with tape.paused:
                 exceptions.examine(tape.hooks, error)

@@ -1,4 +1,4 @@
-"""Two ranks under DDP, under FSDP2, and with an all-reduce of their own."""
+"""Two ranks under DDP, FSDP2, FSDP1 with flat and with original parameters, and with an all-reduce of their own."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 import support
 
 PROGRAM = Path(__file__).with_name("two_ranks.py")
-WRAPS = ("ddp", "fsdp")
+WRAPS = ("ddp", "fsdp", "flat", "orig")
 ORIGINS = {
     "forward": ("forward", "log", ".log()\n"),
     "backward": ("backward", "sqrt", "other = "),
@@ -99,10 +99,11 @@ def test_both_ranks_stop_and_name_the_one_where_it_originated(seen, wrap, name):
     assert (fault["sample"], fault["context"]["step"], fault["confidence"]) == (27, 3, "reproduced")
     assert fault["module"] == (None if name == "input" else "0")
     assert not any("weights" in rank for rank in ranks)
-    assert [len(rank["report"]["saved"]) > 0 for rank in ranks] == [False, True]
+    assert [len(rank["report"]["saved"]) for rank in ranks] == [wrap != "ddp", 2]
+    assert name != "backward" or fault["path"][-1] == "the gradient of 0.scale"
 
 
-@pytest.mark.parametrize("case", ["ddp-norm", "fsdp-norm", "bfloat16", "none", "gather"])
+@pytest.mark.parametrize("case", [*(f"{wrap}-norm" for wrap in WRAPS), "bfloat16", "none", "gather"])
 def test_buffers_casts_and_the_programs_own_collectives_do_not_hide_the_origin(seen, case):
     check_origin(seen[case], "forward")
 
@@ -135,14 +136,21 @@ def test_a_rule_accepts_a_fault_on_every_rank(seen, wrap):
 
 
 def test_a_clip_that_overflows_blames_no_rank_and_gives_the_norm_of_all_shards(seen):
-    faults = [agreed(seen[f"{wrap}-huge"]) for wrap in WRAPS]
+    faults = [agreed(seen[f"{wrap}-huge"]) for wrap in ("ddp", "fsdp")]
     assert [(fault["phase"], fault["step"], fault["rank"], fault["ranks"]) for fault in faults] == [
         ("clip", 3, None, [0, 1])
     ] * 2
     assert faults[0]["label"] == faults[1]["label"]
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", ["flat", "orig"])
+def test_an_overflow_in_the_clip_of_fsdp1_names_a_real_parameter(seen, wrap):
+    fault = agreed(seen[f"{wrap}-huge"])
+    assert (fault["code"], fault["step"]) == ("FF0601", 3)
+    assert fault["tensor"] in ("0.scale", "1.weight", "1.bias", "3.weight", "3.bias")
+
+
+@pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
 def test_skip_repairs_that_clip_with_the_safe_one(seen, wrap):
     repaired, safe = seen[f"{wrap}-huge-skip"], seen[f"{wrap}-huge-safe"]
     assert [rank["report"]["verdict"] for rank in (*repaired, *safe)] == ["fault", "fault", "healthy", "healthy"]

@@ -11,7 +11,8 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -42,6 +43,9 @@ def training(wrap, fault=None, norm=False, clip=None, without=None, gather=False
         policy = MixedPrecisionPolicy(torch.bfloat16 if bfloat16 else None)
         for part in (model[0], model[1], model):
             fully_shard(part, mp_policy=policy)
+    elif wrap in ("flat", "orig"):
+        options = {"device_id": torch.device("cpu"), "auto_wrap_policy": ModuleWrapPolicy([Gate])}
+        model = FullyShardedDataParallel(model, use_orig_params=wrap == "orig", **options)
     elif wrap == "ddp":
         model = DistributedDataParallel(model)
     optimizer = None if by_hand else torch.optim.Adam(model.parameters(), lr=0.01)
@@ -60,7 +64,9 @@ def training(wrap, fault=None, norm=False, clip=None, without=None, gather=False
         (loss * (1e24 if fault == "huge" and step == 3 else 1)).backward()
         for parameter in model.parameters() if wrap == "none" else ():
             dist.all_reduce(parameter.grad)
-        if clip:
+        if clip and wrap in ("flat", "orig"):
+            model.clip_grad_norm_(0.1)
+        elif clip:
             (firstfault if clip == "safe" else nn.utils).clip_grad_norm_(model.parameters(), 0.1)
         if not by_hand:
             optimizer.step()

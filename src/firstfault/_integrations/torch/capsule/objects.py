@@ -23,9 +23,10 @@ from firstfault._integrations.torch import compat, traits
 from firstfault._integrations.torch.capsule.arrays import Arrays, Layout, available
 from firstfault._integrations.torch.diagnose.plan import Hole
 from firstfault._integrations.torch.distributed.shards import cast_floats
-from firstfault._integrations.torch.names import unwrap
+from firstfault._integrations.torch.wrappers import Conversion, Converted, conversion_of, move_tensors, unwrap
 
 _NEVER_STORED = (Dataset, DataLoader, Sampler, dataloader._BaseDataLoaderIter, Optimizer)
+_REFUSES_PICKLING = ("accelerate.utils.operations", "ConvertOutputsToFp32")  # it is around `forward`
 _NAMESPACES = ("torch:", "torch:Tensor", "torch.nn.functional:", "torch:linalg", "torch:special", "torch:fft")
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -47,7 +48,11 @@ class Packer(packing.Packer):
         if issubclass(kind, Tensor):
             return self._share(value, self._tensor) if _is_ordinary(value) else None
         if issubclass(kind, Module):
+            if any(conversion := conversion_of(value)):
+                return ("wrapper", unwrap(value), *conversion)
             return self._share(unwrap(value), self._module)
+        if (kind.__module__, kind.__name__) == _REFUSES_PICKLING:
+            return self._share(value, self._object)
         if value is Hole:
             return ("hole",)
         if kind is torch.device:
@@ -67,6 +72,8 @@ class Packer(packing.Packer):
             return ("name", "torch", f"Tensor.{attribute}.{value.__name__}")
         if value is cast_floats:
             return ("cast",)
+        if value is move_tensors:
+            return ("move",)
         match found := super()._callable(value):
             case ("plain", wrapped):  # Dynamo's own wrapper cannot be pickled, and a replay runs uncompiled
                 return ("plain", getattr(wrapped, "_torchdynamo_orig_callable", wrapped))
@@ -133,6 +140,10 @@ class Unpacker(unpacking.Unpacker):
                 return Hole
             case ("cast",) | ("name", "firstfault.adapters.torch.distributed.shards", "_cast"):  # as first released
                 return cast_floats
+            case ("move",):
+                return move_tensors
+            case ("wrapper", module, *conversion):
+                return Converted(module, Conversion(*conversion))
             case ("device", name):
                 return available(name)
             case ("weak", target):

@@ -16,6 +16,7 @@ from firstfault._diagnosis.capsule.literals import MARK
 from firstfault._diagnosis.capsule.program import Program
 from firstfault._diagnosis.capsule.replayer import Rebuilder
 from firstfault._diagnosis.capsule.unpacking import Absent
+from firstfault._integrations.torch.wrappers import unwrap
 
 _MISSING = object()
 _DEEPEST = 6
@@ -110,8 +111,9 @@ class Rebuild(Rebuilder):
                     self.untrained.append(type(part).__name__)
                 continue
             before, merged[name] = left.pop(old), trained._modules.get(old)
-            if part is not None and before is not None and _kind(merged[name]) == _kind(part):
-                self._merge(merged[name], before, part)
+            now = None if merged[name] is None else unwrap(merged[name])
+            if now is not None and part is not None and before is not None and _kind(now) == _kind(part):
+                self._merge(now, before, part)
         self._differences += len(left)
         self.lost += [type(gone).__name__ for gone in left.values() if gained and gone and [*gone.parameters()]]
         later = {name: part for name, part in trained._modules.items() if name not in base._modules}

@@ -35,7 +35,8 @@ from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan, Sign
 from firstfault._integrations.torch.diagnose.replay import measure_gradients
 from firstfault._integrations.torch.diagnose.update import group_of, rerun_update
 from firstfault._integrations.torch.hooks.loaders import Batch
-from firstfault._integrations.torch.names import Names, unwrap
+from firstfault._integrations.torch.names import Names
+from firstfault._integrations.torch.wrappers import plain_name, unwrap
 from firstfault._native import Trait
 
 # These names are part of the format: a field that is renamed in the code keeps its old name here. One that an
@@ -62,7 +63,7 @@ class StoredNames(Names):
             parts = [(prefix, member)]
             if isinstance(member, Module):
                 parts = [*member.named_modules(prefix=prefix), *member.named_parameters(prefix)]
-                parts += member.named_buffers(prefix)
+                parts = [(plain_name(name), part) for name, part in (*parts, *member.named_buffers(prefix))]
                 names |= {id(part): name for name, part in parts}
             for name, part in parts:
                 if isinstance(part, Tensor) and not torch.nn.parameter.is_lazy(part):

@@ -14,6 +14,7 @@ from firstfault._base import source
 from firstfault._diagnosis.policy import last_good
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.names import Names
+from firstfault._integrations.torch.wrappers import is_shard
 from firstfault._native import check_state, tensors_in
 
 if TYPE_CHECKING:
@@ -65,15 +66,16 @@ class _Checkpoint:
         trained = {id(p): p for progress in progresses for p in progress.parameters() if p is not None}
         for model in Names().models:
             own = set(map(id, model.parameters()))
-            if not own.isdisjoint(trained) and not _is_sharded(model):
+            if not own.isdisjoint(trained) and not is_sharded(model):
                 self._add_model(model)
-                trained = {key: tensor for key, tensor in trained.items() if key not in own}
+            trained = {key: tensor for key, tensor in trained.items() if key not in own}
         for tensor in trained.values():
-            if type(tensor) in (Tensor, torch.nn.Parameter) and not tensors.any_bad([tensor]):
+            if type(tensor) in (Tensor, torch.nn.Parameter) and not is_shard(tensor) and not tensors.any_bad([tensor]):
                 name = self._add(tensor, "parameter", tensor.detach())
                 self.lines.append(f"{name}.data.copy_(saved[{name!r}])")
         for optimizer in list(diagnoser.optimizers) if self.lines else ():
-            if not hasattr(optimizer, "stands_in"):  # for one of Keras's
+            has_shards = any(is_shard(p) for group in optimizer.param_groups for p in group["params"])
+            if not has_shards and not hasattr(optimizer, "stands_in"):  # for one of Keras's
                 self._add_optimizer(optimizer)
 
     def _add_model(self, model: torch.nn.Module) -> None:
@@ -106,7 +108,7 @@ class _Checkpoint:
         self.lines.append(f"{name}.load_state_dict(saved[{name!r}])")
 
     def _add(self, owner: object, default: str, state: Any) -> str:
-        name = _variable_for(owner) or default
+        name = variable_for(owner) or default
         while name in self.contents:
             name += "_"
         self.contents[name] = state
@@ -120,7 +122,7 @@ def _place(value: object) -> object:
     return tensors.address(value), value.storage_offset(), value.shape
 
 
-def _variable_for(value: object) -> str | None:
+def variable_for(value: object) -> str | None:
     """Return the outermost of the program's names for a value."""
     frames = reversed(list(source.users_frames(sys._getframe())))
     scopes = [vars(sys.modules["__main__"]), *(frame.f_locals for frame in frames)]
@@ -128,6 +130,7 @@ def _variable_for(value: object) -> str | None:
     return next(names, None)
 
 
-def _is_sharded(model: torch.nn.Module) -> bool:
-    """Return whether the model is under FSDP. Its state can then be gathered only if every rank asks at once."""
-    return any("fsdp" in base.__module__ for module in model.modules() for base in type(module).__mro__)
+def is_sharded(model: torch.nn.Module) -> bool:
+    """Return whether other ranks may hold parts of the model. Each then saves its own, in `distributed/saving.py`."""
+    is_fsdp = any("fsdp" in base.__module__ for module in model.modules() for base in type(module).__mro__)
+    return is_fsdp or any(map(is_shard, model.parameters()))

@@ -207,7 +207,7 @@ class Diagnoser:
         if is_own:
             self._add_savers(incident, diagnosis)
         if self.peers is not None and not is_minor:
-            incident.saving = self.peers.saving
+            self.peers.add_savers(incident)
         progresses = self._describe_model(incident, parameters) if self.handler.is_lenient else []
         action = self.handler.handle(incident)
         self.has_ignored |= action is Action.IGNORE
@@ -230,6 +230,7 @@ class Diagnoser:
         session, log = self.session, self.session.damage
         is_waiting = log.muted or any(damage.gave_up for damage in log.open[-1:])
         is_plain = session.policy != "skip" and session.inspect_step is None
+        is_plain = is_plain and not (self.peers and self.peers.has_flat_parameters)
         self.context.calm = is_plain and not self.handler.disabled and not is_waiting
 
     def would_stop(self, progress: OptimizerProgress) -> bool:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from firstfault import _native
 from firstfault._diagnosis.policy.nan_tests import tests_for_nan
-from firstfault._integrations.torch import compat, tensors
+from firstfault._integrations.torch import compat, distributed, tensors
 from firstfault._integrations.torch.checks import assigned, damage, follow_up
 from firstfault._integrations.torch.checks.clips import without_hooks
 from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
@@ -163,6 +163,7 @@ class StepChecks:
         self._diagnoser.recent.append(progress)
         progress.follow(parameters, self._diagnoser)
         self._diagnoser.aggregations.started(progress)
+        distributed.met(self._diagnoser, parameters)
         progress.known_bad = {id(p): stats for p in parameters if (stats := tensors.stats_if_bad(p))}
         progress.needs_waiting = _guards_itself(optimizer) or any(stats.nan for stats in progress.known_bad.values())
         self._checker.context.has_optimizer = True

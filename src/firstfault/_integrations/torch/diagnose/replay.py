@@ -16,13 +16,12 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from firstfault import _native
-from firstfault._integrations.torch import compiler, generators, tensors, traits
+from firstfault._integrations.torch import compiler, generators, tensors, traits, wrappers
 from firstfault._integrations.torch.diagnose import frugal
 from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan, Sign
 from firstfault._integrations.torch.diagnose.pointers import EXPOSING
 from firstfault._integrations.torch.diagnose.recorder import Key, Recorder
 from firstfault._integrations.torch.diagnose.sandbox import Collective, GuardedRecorder, Sandbox, uncompiled
-from firstfault._integrations.torch.names import unwrap
 from firstfault._native import Kind, Source, Trait
 
 Measure = TypeVar("Measure")
@@ -158,6 +157,8 @@ class Replay:
         return [*(weight for module in self._modules for weight in module.parameters()), *self.plan.parameters]
 
     def _run_calls(self) -> list[Tensor]:
+        if wrappers.needs_gathering(self._modules):
+            raise Collective("the other ranks hold parts of the model")
         for call in self.plan.calls:
             self.recorder.call = call.id
             inputs = [self._resolve(given) for given in call.inputs]
@@ -371,7 +372,7 @@ def _stays_bad(filled: Input, inputs_are_bad: bool) -> bool:
 
 def _unwrapped(call: Call) -> Any:
     if call.kind == Kind.module.name:
-        return unwrap(call.target)
+        return wrappers.unwrapped_call(call.target, call.place.stack)
     is_function_class = isinstance(call.target, type) and issubclass(call.target, torch.autograd.Function)
     return call.target.apply if is_function_class else getattr(call.target, "_torchdynamo_orig_callable", call.target)
 

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from firstfault._integrations.torch.hooks.wrapping import around, replace
+from firstfault._integrations.torch.wrappers import is_flat
 from firstfault._runtime.guard import guard
 
 if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.diagnoser import Diagnoser
     from firstfault._integrations.torch.tapes import TapeManager
 
 _LAUNCHERS = ("torch.distributed.elastic", "torch.multiprocessing")
@@ -31,6 +33,26 @@ def join(tapes: TapeManager) -> None:
             from firstfault._integrations.torch.distributed.peers import Peers
 
             tapes.diagnoser.peers = Peers.of_world(tapes.diagnoser)
+
+
+def met(diagnoser: Diagnoser, parameters: list[torch.Tensor]) -> None:
+    """Note an optimizer's parameters. FSDP1's are diagnosed as shards, even if there is only one rank."""
+    if any(map(is_flat, parameters)) and torch.distributed.is_initialized():
+        from firstfault._integrations.torch.distributed.peers import Peers
+
+        if diagnoser.peers is None and torch.distributed.get_world_size() == 1:
+            diagnoser.peers = Peers(diagnoser, 0, 1)
+        if diagnoser.peers is not None:
+            diagnoser.peers.follow_flat(parameters)
+
+
+def leave_if_stranded(tapes: TapeManager, error: BaseException) -> None:
+    """Note at once that a collective has failed. The others' fail with it, and the first to end has all killed."""
+    if tapes.diagnoser.peers is not None:
+        from firstfault._integrations.torch.distributed import exits
+
+        if exits.how_it_ends(error) == "stranded":
+            leave(tapes, error)
 
 
 def examine(tapes: TapeManager, error: BaseException) -> None:

@@ -47,7 +47,7 @@ class StoreChannel:
 
     def __init__(self, prefix: str, size: int, patience: float) -> None:
         self.size, self.is_open = size, True
-        self._prefix, self._patience = prefix, patience
+        self._prefix, self.patience = prefix, patience
         self._number = 0
 
     def vote(self, value: object = None) -> list[Any] | None:
@@ -80,7 +80,7 @@ class StoreChannel:
                 shared.delete_key(self._key(name, back=1))
         else:
             for waited in poll(self.size):
-                change = ("", _ABANDONED) if waited > self._patience else (_OPEN, _OPEN)
+                change = ("", _ABANDONED) if waited > self.patience else (_OPEN, _OPEN)
                 if (outcome := shared.compare_set(result, *change).decode()) != _OPEN:
                     break
         return None if outcome == _ABANDONED else read_posts(self._key("values")) if int(outcome) else []

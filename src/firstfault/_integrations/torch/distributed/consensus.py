@@ -70,7 +70,8 @@ class FindingExchange:
                 finding = finding if best == own else _decoded(store().get(f"{key}/{best[3]}"))
         except RuntimeError:  # the store has gone with its host
             claims, best = [own], own
-        _name_ranks(finding, best, claims, self._size)
+        if self._size > 1:
+            _name_ranks(finding, best, claims, self._size)
         return Consensus(finding, best == own, len(claims) >= size, key, len(claims))
 
     def wait_for_all(self, consensus: Consensus) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from firstfault._base import crash_log
+from firstfault._base import crash_log, debug
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.crashes import ipc
@@ -39,7 +39,7 @@ def examine_launcher(session: Session, error: Any) -> None:
 def leave(diagnoser: Diagnoser, peers: Peers, error: BaseException | None) -> None:
     """Log how this rank ends, when it gives up its process group and when it exits."""
     session = diagnoser.session
-    how = "stopped" if session.stopped else _how(error)
+    how = "stopped" if session.stopped else how_it_ends(error)
     if peers.ending not in (None, "finished") or peers.ending == how:
         return
     if how == "stranded" and peers.ending is None and (stop := peers.exchange.stop()) is not None:
@@ -49,18 +49,23 @@ def leave(diagnoser: Diagnoser, peers: Peers, error: BaseException | None) -> No
         peers.close()
     peers.ending = how
     event: dict[str, Any] = {"type": "rank_end", "rank": peers.rank, "how": how, "steps": diagnoser.context.steps}
+    if how == "finished":
+        event |= peers.progress.describe(None)
     if error is not None and how in ("raised", "stranded"):
         place = Place.of_traceback(error.__traceback__)
         seen = Finding("FF0907", "hang", "", "", "observed", diagnoser.context.steps)
         seen.location, seen.stack, seen.context = place.location, place.stack, place.context
         event |= {"exception": type(error).__name__, "timed_out": bool(_TIMED_OUT.search(str(error)))}
         event["fault"] = serialize(seen, session.started, 8192)
+        with debug.tolerate():  # the device may have failed
+            event |= peers.progress.describe(place) if how == "stranded" else {}
     session.fact(event)
-    if how == "stranded" and event["timed_out"] and crash_log.is_attended():
+    if how == "stranded" and crash_log.is_attended():
         _report_stranded()
 
 
-def _how(error: BaseException | None) -> str:
+def how_it_ends(error: BaseException | None) -> str:
+    """Return "finished", "raised", or "stranded" if a collective failed because another rank did not take part."""
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "finished"
     text = str(error)

@@ -19,13 +19,17 @@ from torch import Tensor
 
 from firstfault import _native
 from firstfault._base import crash_log
+from firstfault._diagnosis.crashes import flight_recorder
 from firstfault._integrations.torch.checks import assigned
-from firstfault._integrations.torch.distributed import shards
+from firstfault._integrations.torch.distributed import flat, shards
 from firstfault._integrations.torch.distributed.channel import StoreChannel, store
 from firstfault._integrations.torch.distributed.consensus import Consensus, FindingExchange
+from firstfault._integrations.torch.distributed.progress import RankProgress
+from firstfault._integrations.torch.wrappers import is_flat, is_shard
 
 if TYPE_CHECKING:
     from firstfault._base.findings import Finding
+    from firstfault._diagnosis.policy.handler import Incident
     from firstfault._integrations.torch.checks.checker import ThreadChecker
     from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnoser, Diagnosis
     from firstfault._integrations.torch.diagnose.plan import Plan
@@ -37,16 +41,25 @@ _LOST = "the agreement of the ranks, since one did not come to an update: no ste
 class Peers:
     """Votes and exchanges findings with the other ranks of the default process group."""
 
-    def __init__(self, diagnoser: Diagnoser, rank: int, size: int, prefix: str) -> None:
+    def __init__(self, diagnoser: Diagnoser, rank: int, size: int) -> None:
+        # A store outlives a restart of the ranks, and their earlier votes with it.
+        prefix = f"firstfault/{store().add(f'firstfault/lives/{rank}', 1)}"
         self.rank, self.size = rank, size
         self.exchange = FindingExchange(prefix, rank, size)
+        self.progress = RankProgress(diagnoser.models)
         self.ending: str | None = None  # how this rank has left
         self.deferred: list[Callable[[Diagnosis | None], Diagnosis | None]] = []  # they wait for the next update
         self._diagnoser, self._prefix = diagnoser, prefix
         self._channels: dict[tuple[int, ...], StoreChannel] = {}
         self._channel: StoreChannel | None = None  # the last that voted
         self._consensus: Consensus | None = None
-        self._whole: dict[int, Tensor] = {}
+        self._whole: shards.WholeModels | None = None
+        self._flat_ranks: dict[int, tuple[int, ...]] = {}  # by the id of the first of an optimizer's flat parameters
+
+    @property
+    def has_flat_parameters(self) -> bool:
+        """Return whether FSDP1 is in use. The tape would pass the steps of its plain tensors with no vote."""
+        return bool(self._flat_ranks)
 
     @classmethod
     def of_world(cls, diagnoser: Diagnoser) -> Peers | None:
@@ -54,18 +67,26 @@ class Peers:
         rank, size = dist.get_rank(), dist.get_world_size()
         if size < 2 or dist.get_backend() == "fake":
             return None
+        dumps = flight_recorder.file_prefixes(os.environ)
+        diagnoser.session.fact({"type": "rank", "rank": rank, "world": size, "dumps": dumps})
+        peers = cls(diagnoser, rank, size)
         if crash_log.folder:
             crash_log.introduce(rank=str(rank), world=size)
-        diagnoser.session.fact({"type": "rank", "rank": rank, "world": size})
-        # A store outlives a restart of the ranks, and their earlier votes with it.
-        return cls(diagnoser, rank, size, f"firstfault/{store().add(f'firstfault/lives/{rank}', 1)}")
+            peers.progress.answer_launcher()
+        return peers
 
     def votes_on(self, parameters: Iterable[Tensor]) -> bool:
         """Return whether the ranks vote before each update of these parameters."""
-        return (self.ending is None and self._diagnoser.session.policy == "skip") or self.shares(parameters)
+        return self.ending is None and (self._diagnoser.session.policy == "skip" or any(map(is_shard, parameters)))
+
+    def follow_flat(self, parameters: list[Tensor]) -> None:
+        """Have the ranks vote before each update of these parameters, some of which FSDP1 manages."""
+        first = next(filter(is_flat, parameters))
+        self._flat_ranks[id(first)] = flat.ranks_with(first)
+        self._diagnoser.reset_calm()
 
     def shares(self, parameters: Iterable[Tensor]) -> bool:
-        """Return whether these parameters are sharded over the ranks."""
+        """Return whether these are DTensors, whose norms and clips span the ranks."""
         return self.ending is None and shards.mesh_of(parameters) is not None
 
     def _vote(self, parameters: list[Tensor], value: object = None) -> list[object] | None:
@@ -73,7 +94,7 @@ class Peers:
         members = self._members(parameters)
         if (channel := self._channels.get(members)) is None:
             prefix = f"{self._prefix}/{zlib.crc32(repr(members).encode())}"
-            channel = self._channels[members] = StoreChannel(prefix, len(members), float(os.environ.get(_PATIENCE, 60)))
+            channel = self._channels[members] = StoreChannel(prefix, len(members), _patience())
         self._channel = channel
         if (values := channel.vote(value)) is None:
             self._diagnoser.session.unwatched(_LOST)
@@ -106,8 +127,24 @@ class Peers:
         """Return a context that makes the other ranks wait for this one's diagnosis."""
         return self.exchange.busy() if self.ending is None else contextlib.nullcontext()
 
+    def add_savers(self, incident: Incident) -> None:
+        """Have every rank save its shards with the last good weights, and wait for the others."""
+        save_unsharded = incident.save_weights
+
+        def save_weights() -> None:
+            from firstfault._integrations.torch.distributed.saving import save_shards
+
+            agreed = self._consensus if self._consensus and self._consensus.present == self.size else None
+            channel = StoreChannel(f"{agreed.key}/save", self.size, _patience()) if agreed else None
+            with contextlib.nullcontext() if self._whole is None else self._whole.suspended():
+                save_shards(self._diagnoser, self.rank, channel)
+                if save_unsharded is not None:
+                    save_unsharded()
+
+        incident.saving, incident.save_weights, incident.weights_first = self._saving, save_weights, True
+
     @contextlib.contextmanager
-    def saving(self) -> Iterator[None]:
+    def _saving(self) -> Iterator[None]:
         """Wait after the block until all ranks have saved, as the first to end has the others killed."""
         yield
         if self._consensus is not None:
@@ -137,20 +174,26 @@ class Peers:
     @contextlib.contextmanager
     def _unsharded(self, parameters: list[Tensor]) -> Iterator[None]:
         """Make a sharded model an ordinary one for a while, if every rank has room for it. All must enter."""
-        models = [model for model in self._diagnoser.models.values() if shards.mesh_of(model.parameters()) is not None]
-        offer = [shards.sizes(models), shards.has_room(models, self.size)] if models else None
-        offers = self._vote(parameters, offer) if self.shares(parameters) else None
-        agreed = offer and offer[1] and self._channel and offers == [offer] * self._channel.size
-        with shards.gathered(models if agreed else []) as whole, assigned(self, "_whole", whole):
+        with contextlib.ExitStack() as entered:
+            if self.ending is None and any(map(is_shard, parameters)):
+                members = set(self._members(parameters))
+                whole = shards.WholeModels(list(self._diagnoser.models.values()), members)
+                offer = [zlib.crc32(repr(whole.sizes()).encode()), whole.can_gather(self.size)]
+                if self._vote(parameters, offer) == [offer] * len(members) and offer[1]:
+                    entered.enter_context(whole.gathered())
+                    entered.enter_context(assigned(self, "_whole", whole))
             yield
 
     def adapt(self, plan: Plan) -> None:
         """Make a plan refer to whole parameters, while there are such."""
-        if self._whole:
-            plan.suspects = [p for p in plan.suspects if id(p) not in self._whole]
-            plan.parameters = [self._whole.get(id(p), p) for p in plan.parameters]
+        if self._whole is not None:
+            replaced = self._whole.replaced
+            plan.suspects = [p for p in plan.suspects if id(p) not in replaced]
+            plan.parameters = [whole for p in plan.parameters for whole in replaced.get(id(p), [p])]
             for held in plan.held():
-                held.value = self._whole.get(id(held.value), held.value)
+                # What the program computes from one of FSDP1's shards, it computes from this rank's part alone.
+                if id(held.value) in replaced and held.value is not None and not is_flat(held.value):
+                    (held.value,) = replaced[id(held.value)]
 
     def complete(self, parameters: list[Tensor], survey: _native.Survey) -> bool:
         """Turn the survey of this rank's shards into that of the whole gradients, if their norm may overflow.
@@ -173,7 +216,13 @@ class Peers:
     def _members(self, parameters: list[Tensor]) -> tuple[int, ...]:
         if (mesh := shards.mesh_of(parameters)) is not None:
             return shards.ranks_in(mesh)
+        if ranks := self._flat_ranks.get(id(next(filter(is_flat, parameters), None))):
+            return ranks
         for model in self._diagnoser.models.values():
             if isinstance(model, torch.nn.parallel.DistributedDataParallel):
                 return tuple(dist.get_process_group_ranks(model.process_group))
         return tuple(range(self.size))
+
+
+def _patience() -> float:
+    return float(os.environ.get(_PATIENCE, 60))

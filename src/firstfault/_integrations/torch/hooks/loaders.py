@@ -133,7 +133,12 @@ def _tagging(tapes: TapeManager, next_batch: Function) -> Function:
             return data
         tape.finish_manual_update()  # so that a crash in the dataset finds the step counted
         with tape.paused:
-            data = next_batch(self)
+            try:
+                data = next_batch(self)
+            except StopIteration:
+                if (peers := tapes.diagnoser.peers) is not None:
+                    tape.hooks.guarded(peers.progress.ran_out, self)
+                raise
             tape.hooks.guarded(_tag, tapes, self, data)
             return data
 
@@ -156,3 +161,5 @@ def _tag(tapes: TapeManager, iterator: Any, data: Any) -> None:
             tapes.diagnoser.session.metadata.dataset(type(iterator._dataset).__name__, len(iterator._dataset))
     batch = Batch(source.dataset, index, iterator._collate_fn, iterator._auto_collation, source.loader)
     tapes.context.tag_batch(data, batch)
+    if (peers := tapes.diagnoser.peers) is not None:
+        peers.progress.took_batch(iterator)
