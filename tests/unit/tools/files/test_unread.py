@@ -16,6 +16,7 @@ import pandas as pd
 import pytest
 import torch
 from scanning import bad_cells, bad_tensors, damage, scan, scan_file
+from support import plain
 
 from firstfault._tools.files import text
 
@@ -161,12 +162,6 @@ def with_attribute(value):
     return tensor
 
 
-def in_jax(values):
-    import jax.numpy
-
-    return jax.numpy.array(values)
-
-
 PICKLED = {
     "scalar": (np.float32, "w", None),
     "complex scalar": (np.complex128, "w", None),
@@ -176,7 +171,6 @@ PICKLED = {
     "masked": (lambda bad: np.ma.array([nan, 1, bad], mask=[1, 0, 0]), "w", [2]),
     "transposed": (lambda bad: np.array([[[0, 0, bad], [0, 0, 0]]] * 2).transpose(1, 2, 0), "w", [0, 2, 0]),
     "array module": (lambda bad: array.array("f", [1, bad]), "w", [1]),
-    "jax": (lambda bad: in_jax([1, bad]), "w", [1]),
     "key": (lambda bad: {torch.tensor([bad]): 1}, "w.0 (key)", [0]),
     "attribute": (lambda bad: with_attribute(torch.tensor([bad])), "w.scale", [0]),
     "saved in bytes": (lambda bad: as_bytes(torch.save, {"amax": torch.tensor([bad])}), "w.amax", [0]),
@@ -190,12 +184,19 @@ SAVERS = {
 
 
 @pytest.mark.parametrize("name", SAVERS)
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind == "jax")) for kind in PICKLED])
+@pytest.mark.parametrize("kind", PICKLED)
 def test_numbers_in_pickled_objects(tmp_path, name, kind):
     make, tensor, index = PICKLED[kind]
     for value, expected in ((1.0, {}), (nan, {tensor: index})):
         (tmp_path / name).write_bytes(as_bytes(SAVERS[name], {"w": make(value)}))
         assert bad_tensors(tmp_path / name) == expected
+
+
+@pytest.mark.slow
+def test_a_pickled_jax_array(tmp_path):
+    source = "import pickle, jax.numpy as jnp; pickle.dump({'w': jnp.array([1, jnp.nan])}, open('x.pkl', 'wb'))"
+    assert plain(source, cwd=tmp_path).status == 0
+    assert bad_tensors(tmp_path / "x.pkl") == {"w": [1]}
 
 
 class Booster:
