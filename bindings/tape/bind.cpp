@@ -38,6 +38,7 @@ void bind_entries(nb::module_& module) {
       .value("READS_OUT", kReadsOut)
       .value("INSPECTS", kInspects)
       .value("LOSS", kLoss)
+      .value("REFUSES_NAN", kRefusesNan)
       .value("BACKWARD", kBackward)
       .value("DIFFERENTIATES", kDifferentiates)
       .value("GETS_GRADIENT", kGetsGradient)

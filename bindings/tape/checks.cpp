@@ -54,8 +54,18 @@ void Tape::check_before(const Invocation& call, Pending& pending) {
   if (entry.kind == Kind::function && backward_passes_ > 0 && (entry.lineage & kFromGradient) != 0) {
     before_gradient_arithmetic(call, pending);
   }
+  if ((entry.kind == Kind::module && !entry.weak) || (entry.traits & kRefusesNan) != 0) before_assert(call, pending);
   copy_allowance_ += entry.kind == Kind::function ? kCopyBytesPerFunction : kCopyBytesPerOtherCall;
   if ((entry.traits & (kWrites | kMarks)) != 0) before_write(call, pending);
+}
+
+// A module without weights, such as a loss, has the traits of its class.
+void Tape::before_assert(const Invocation& call, Pending& pending) {
+  if (pending.inputs.empty() || !is_elsewhere(pending.inputs.front())) return;
+  if (call.kind == Kind::module && (context_.traits_of(nb::handle(call.subject).type().ptr()) & kRefusesNan) == 0)
+    return;
+  commit(pending);
+  hooks.attr("before_assert")(pending.entry, pending.inputs.front());
 }
 
 // Gives what watches the module's buffers, or None.

@@ -39,6 +39,7 @@ enum Trait : std::uint32_t {
   kInverts = 1 << 19,     // it divides by its first argument
   kRaises = 1 << 20,      // its first argument to a power
   kWritesPart = 1 << 21,  // of its first argument, at some indices
+  kRefusesNan = 1 << 22,  // on a GPU, NaN in its first argument fails a device-side assert
   // These say which part of its first argument an in-place call writes.
   kWritesAtSubscript = 1 << 27,
   kWritesAlongAxis = 1 << 28,    // at the indices after the axis

@@ -163,6 +163,7 @@ class Tape {
   [[nodiscard]] bool reads_finite_number(const Invocation& call) const;
   void check_before(const Invocation& call, Pending& pending);
   void check_after(const Invocation& call, Pending& pending, PyObject* result);
+  void before_assert(const Invocation& call, Pending& pending);
   void before_backward(Pending& pending);
   void before_module(const Invocation& call, Pending& pending);
   nb::object keep_buffers(PyObject* module, bool training);

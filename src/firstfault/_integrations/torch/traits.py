@@ -53,6 +53,7 @@ _BY_NAME = {
     Trait.READS_OUT: "item tolist numpy __float__ __int__ __bool__ __index__ __repr__",
     Trait.INSPECTS: "isnan isinf isfinite isneginf isposinf nan_to_num nan_to_num_ nanmean nansum nanmedian",
     Trait.LOSS: "binary_cross_entropy binary_cross_entropy_with_logits kl_div nll_loss_nd",
+    Trait.REFUSES_NAN: "binary_cross_entropy BCELoss multinomial bernoulli poisson",
     Trait.BACKWARD: "backward",
     Trait.ALLOCATES: _ALLOCATES,
     Trait.EXPOSES: "data_ptr",

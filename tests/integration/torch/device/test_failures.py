@@ -85,23 +85,23 @@ def test_an_earlier_nan_comes_before_the_error(switch):
     check(report["fault"], op="log", step=2, sample=10)
 
 
-def bce(probabilities, monkeypatch):
+def bce(probabilities, monkeypatch, loss=F.binary_cross_entropy):
     """On CUDA its test of the range is a device-side assert, after which nothing can be asked of the device."""
     try:
-        return F.binary_cross_entropy(probabilities, torch.ones_like(probabilities))
+        return loss(probabilities, torch.ones_like(probabilities))
     except RuntimeError:
         for name in ("Download.wait", "Download.has_arrived", "record_event"):
             monkeypatch.setattr(f"{cuda.__name__}.{name}", mock.Mock(side_effect=AcceleratorError(ASSERT)))
         raise AcceleratorError(ASSERT) from None
 
 
-def classify(monkeypatch, *, fused=None, singular=-1, infinite_rate=-1, data=None):
+def classify(monkeypatch, *, fused=None, singular=-1, infinite_rate=-1, data=None, loss=F.binary_cross_entropy):
     model = Net()
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
     for step, (x, _) in enumerate(data or batches()):
-        loss = bce(model(x).sigmoid(), monkeypatch) + (model.head.weight * (step != singular)).square().sum().sqrt()
+        penalty = (model.head.weight * (step != singular)).square().sum().sqrt()
         optimizer.zero_grad()
-        loss.backward()
+        (bce(model(x).sigmoid(), monkeypatch, loss) + penalty).backward()
         optimizer.param_groups[0]["lr"] = math.inf if step == infinite_rate else 0.001
         optimizer.step()
 
@@ -120,18 +120,31 @@ def test_weights_that_fail_an_assert_are_reported_from_what_had_reached_the_host
     assert ("labels" in fault["fix"], fault["weights_intact"]) == (False, False)
 
 
-def test_an_assert_in_a_call_that_refuses_nan_is_not_put_down_to_the_labels_first(switch, monkeypatch):
-    fault = report_of(lambda: classify(monkeypatch, data=batches(r27=-1.0)))["fault"]
-    check(fault, code="FF0912", step=3)
-    assert fault["fix"].startswith("The step calls binary_cross_entropy, which fails in this way on NaN")
+@pytest.mark.parametrize("loss", [F.binary_cross_entropy, nn.BCELoss()], ids=["binary_cross_entropy", "BCELoss"])
+def test_a_nan_that_fails_an_assert_in_its_own_step_is_reported(switch, loss, monkeypatch, request):
+    fault = report_of(lambda: classify(monkeypatch, data=batches(r27=-1.0), loss=loss))["fault"]
+    check(fault, code="FF0002", kind="nan", step=3, line="loss(probabilities")
+    assert fault["cause"].startswith(f"{request.node.callspec.id} was given NaN")
+    assert "FIRSTFAULT_DEVICE_WAIT=1" in fault["fix"]
+
+
+def test_the_advice_for_such_a_nan_gives_its_origin(switch, monkeypatch):
+    monkeypatch.setenv("FIRSTFAULT_DEVICE_WAIT", "1")
+    fault = report_of(lambda: classify(monkeypatch, data=DataLoader(table(r27=-1.0), 8)))["fault"]
+    check(fault, op="log", step=3, sample=27)
+    assert "device-side assert" in fault["notes"][0]
 
 
 def test_an_assert_after_a_nan_output_names_that_output(switch, monkeypatch):
+    class Scoring(nn.Module):
+        def forward(self, logits):
+            return bce(logits.sigmoid(), monkeypatch)
+
     def program():
-        model = Net()
+        model, score = Net(), Scoring()
         with torch.no_grad():
             for x, _ in batches(r27=-1.0):
-                bce(model(x).sigmoid(), monkeypatch)
+                score(model(x))
 
     fault = report_of(program)["fault"]
     assert (fault["code"], "held NaN just before" in fault["fix"], "labels" in fault["fix"]) == ("FF0912", True, False)
@@ -164,3 +177,26 @@ def test_a_real_failure_on_cuda(what, code, tmp_path):
     assert subprocess.call(command, cwd=tmp_path) == 3
     fault = read_report(tmp_path / "out")["fault"]
     assert (fault["code"], fault["step"] in (5, 6), fault["in_flight"]["batch"]) == (code, True, [20, 21, 22, 23])
+
+
+REAL_NAN = """
+    import torch
+    x = 1 + torch.rand(64, 4)
+    x[21] = -1
+    model = torch.nn.Linear(4, 1).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for batch in torch.utils.data.DataLoader(x, 4):
+        optimizer.zero_grad()
+        probabilities = model(batch.cuda().log()).sigmoid()
+        torch.nn.functional.binary_cross_entropy(probabilities, torch.ones_like(probabilities)).backward()
+        optimizer.step()
+"""
+
+
+@needs_cuda
+@pytest.mark.parametrize(("waits", "op"), [("0", None), ("1", "log")])
+def test_a_real_assert_on_nan_on_cuda(waits, op, tmp_path, monkeypatch):
+    monkeypatch.setenv("FIRSTFAULT_DEVICE_WAIT", waits)
+    command = [sys.executable, "-m", "firstfault", "run", "--out", "out", script(REAL_NAN, tmp_path)]
+    assert subprocess.call(command, cwd=tmp_path) == 3
+    check(read_report(tmp_path / "out")["fault"], kind="nan", step=5, op=op)

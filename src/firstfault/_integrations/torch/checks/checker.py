@@ -155,6 +155,11 @@ class ThreadChecker:
             self.device.measure_input(tensor)
             return list(tensor.shape)
 
+    def before_assert(self, entry: Entry, values: Tensor) -> None:
+        """Measure the input of a call that would fail a device-side assert on NaN."""
+        if tensors.runs_behind(values):
+            self.device.before_assert(entry, values)
+
     def number_elsewhere(self, entry: Entry, number: Tensor) -> None:
         """Defer the check of a number that was computed from gradients."""
         if tensors.runs_behind(number):

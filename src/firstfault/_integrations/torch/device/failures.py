@@ -16,7 +16,7 @@ from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding, Phase
 from firstfault._base.source import Place
 from firstfault._diagnosis.search.explaining import finding_of
-from firstfault._integrations.torch import compat, traits
+from firstfault._integrations.torch import compat
 from firstfault._integrations.torch.diagnose.plan import place_of
 from firstfault._integrations.torch.loader_spec import through_subsets
 from firstfault._integrations.torch.names import Names
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 _KERNEL_FAILED = re.compile(r"(CUDA|HIP)\b.*(device-side assert|illegal memory access|misaligned address)")
 _OUT_OF_MEMORY = re.compile(r"(CUDA|HIP) (error: )?out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED")
-_ASSERT_ON_NAN = ("binary_cross_entropy", "BCELoss", "multinomial", "bernoulli", "poisson")
 _MOST_SHOWN = 16
 
 
@@ -55,8 +54,11 @@ def report(checker: ThreadChecker, error: BaseException) -> None:
     first_line = str(error).strip().partition("\n")[0][:400].rstrip(".")
     damage, bad_call = checker.seen_before_failure() if is_kernel_failure(error) else (None, None)
     if damage is not None and not checker.session.ignores(damage):
-        damage.weights_intact = False
-        finding = damage.reword(Message("torch.before_kernel_failed", seen=damage.message, error=first_line))
+        finding, damage.weights_intact = damage, False
+        if damage.confidence == "observed" and not damage.fix:
+            finding.reword(Message("torch.before_kernel_failed", seen=damage.message, error=first_line))
+        else:
+            finding.notes.insert(0, f"it made a kernel fail: {first_line}")
     else:
         finding = _in_flight(checker, error, first_line, bad_call)
     if not checker.session.ignores(finding):
@@ -74,7 +76,7 @@ def _in_flight(checker: ThreadChecker, error: BaseException, first_line: str, ba
     key = "torch.out_of_memory" if is_out_of_memory(error) else "torch.kernel_failed"
     bad_output = bad_call and place_of(bad_call).location
     nan_at = bad_output and f"{os.path.basename(bad_output.file)}:{bad_output.line}"
-    message = Message(key, error=first_line, is_exact=is_exact, nan_at=nan_at, asserter=_asserter(entries))
+    message = Message(key, error=first_line, is_exact=is_exact, nan_at=nan_at)
     finding = finding_of(message, "crash", "observed" if is_exact else "inferred", place)
     finding.step, finding.label = checker.context.steps, "the error was raised here"
     finding.phase, module = _activity(error, failed)
@@ -84,15 +86,6 @@ def _in_flight(checker: ThreadChecker, error: BaseException, first_line: str, ba
         finding.notes.append(f"the module in flight was a {type(module).__name__}")
     _add_samples(finding, entries, is_exact)
     return finding
-
-
-def _asserter(entries: list[Entry]) -> str | None:
-    """Return the name of the last call on the tape that fails a device-side assert when it is given NaN."""
-    for entry in reversed(entries):
-        name = type(entry.callable).__name__ if entry.kind is Kind.module else traits.op_of(entry)
-        if name in _ASSERT_ON_NAN:
-            return name
-    return None
 
 
 def _says(error: BaseException, pattern: re.Pattern[str]) -> bool:

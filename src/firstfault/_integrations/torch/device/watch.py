@@ -17,6 +17,7 @@ from firstfault._base.findings import Finding
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.checks.gradients import parameters_of, parameters_on
 from firstfault._integrations.torch.device import checks, stand_ins
+from firstfault._integrations.torch.device.asserts import AssertedInputs
 from firstfault._integrations.torch.device.awaited import AwaitedGradients, ClippedGradients
 from firstfault._integrations.torch.device.backlog import Backlog, DeferredCheck
 from firstfault._integrations.torch.device.gate import GatedStep, has_gate
@@ -43,6 +44,7 @@ class DeviceChecks:
         self.thread = threading.current_thread()
         self._always_waits = os.environ.get("FIRSTFAULT_DEVICE_WAIT") == "1" or checker.session.inspect_step is not None
         self._backlog, self._outputs = Backlog(checker), Outputs(checker)
+        self._asserted = AssertedInputs(checker)
         self._arithmetic: checks.ArithmeticCheck | None = None
         self._writes: dict[int, tuple[Entry, list[Tensor]]] = {}  # the last to each place
         self._replayed = ReplayedSteps(checker)
@@ -90,7 +92,7 @@ class DeviceChecks:
 
     def seen_before_failure(self) -> tuple[Finding | None, Entry | None]:
         """Return the damage, and the call with a NaN output, that reached the host before a kernel failed."""
-        return self._backlog.first_seen(), self._outputs.first_with_nan()
+        return self._backlog.first_seen() or self._asserted.first_nan(), self._outputs.first_with_nan()
 
     def gate(self, optimizer: Optimizer) -> GatedStep | None:
         """Begin the deferred check of a step, and return it. Return None if the step must wait for its check."""
@@ -260,6 +262,13 @@ class DeviceChecks:
         if len(self._arithmetic.numbers) < _MOST_DEFERRED:
             self._arithmetic.numbers.append((entry, number.detach()))
         self._mark_deferred()
+
+    def before_assert(self, entry: Entry, values: Tensor) -> None:
+        """Measure the input of a call that would fail a device-side assert on NaN."""
+        with measure.unobserved():
+            is_due = measure.are_measurable([values]) and values.numel() and not self._diagnoser.is_quiet
+            if is_due and not cuda.is_capturing():
+                self._asserted.add(entry, values.detach(), waits=self._always_waits)
 
     def measure_input(self, tensor: Tensor) -> None:
         """Measure the root mean square of an input, or of the first rows of a large one."""
