@@ -132,14 +132,10 @@ dist: build/release/.ready
 test-dist: dist $(VENV)/.ready
 	$(PYTEST) tests/e2e/release/check_*.py
 
-# Pairs of Python and PyTorch: the oldest and the newest that docs/install.md names.
-VERSIONS ?= 3.10-2.4.0 3.15-2.16.0
-# Those that depend on the interpreter's frames and bytecode, or on PyTorch's insides.
-VERSION_TESTS ?= -n $(JOBS) tests/integration/torch/test_*.py tests/integration/torch/libraries/test_compile.py \
-	--ignore-glob '*distilgpt2*' tests/integration/torch/capsule/test_replay.py tests/integration/torch/federation \
-	tests/integration/numpy tests/e2e/crashes tests/e2e/run tests/unit/base
-test-versions: engine
-	status=0; for pair in $(VERSIONS); do tests/e2e/release/versions.sh $$pair $(VERSION_TESTS) || status=1; done; exit $$status
+# The environments in docs/install.md. Choose some with VERSIONS="3.12-newest 3.10-2.4.0".
+VERSIONS ?= $(basename $(notdir $(wildcard tests/e2e/release/versions/*.txt)))
+test-versions: install
+	status=0; for name in $(VERSIONS); do tests/e2e/release/versions.sh $$name $(VERSION_TESTS) || status=1; done; exit $$status
 
 lint: install
 	ruff check .

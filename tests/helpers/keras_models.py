@@ -4,9 +4,11 @@ import functools
 
 import keras
 import verdicts
+from installed import is_before
 from keras import layers, ops
 
 BACKEND = keras.backend.backend()
+IS_OLDER_ON_TORCH = BACKEND == "torch" and is_before("keras", 3, 16)
 
 
 def bits(model):
@@ -24,6 +26,8 @@ def table(**poison):
 
 
 def network(*first, optimizer=None, loss="mse", **options):
+    if IS_OLDER_ON_TORCH:  # which takes only one step in a call
+        options.pop("steps_per_execution", None)
     keras.utils.set_random_seed(0)
     parts = [part if isinstance(part, keras.Layer) else part() for part in first]
     model = keras.Sequential([keras.Input((4,)), *parts, layers.Dense(1, name="head")], name="net")

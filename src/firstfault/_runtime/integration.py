@@ -27,6 +27,7 @@ class Integration:
     tested_version = "0"  # the newest that the tests have run with
     session: Session | None = None  # from just before `install` or `start` until just after `stop`
     is_installed = False
+    is_half_installed = False  # `install` failed, so it is never started
 
     def __init__(self) -> None:
         _loaded.append(self)

@@ -71,17 +71,23 @@ class IntegrationRegistry:
 
     def _start(self, framework: str) -> None:
         session, version = self._session, getattr(sys.modules.get(framework.partition(".")[0]), "__version__", "")
-        with self._guard(framework, framework):
+        what = framework
+        with guard(lambda: what, framework=framework, session=session):
             package = importlib.import_module(f"firstfault._integrations.{FRAMEWORKS[framework][0]}")
             integration: Integration = package.integration
             debug.log(f"watching {framework} {version}, tested up to {integration.tested_version}")
-            if [] < _numbers(version) < _numbers(integration.minimum_version):
+            if [] < _numbers(version, integration.minimum_version) < _numbers(integration.minimum_version):
                 what = f"{framework} {version} (firstfault needs {integration.minimum_version} or later)"
                 return session.unwatched(what, "old-version", framework=framework)
+            is_newer = _numbers(version, integration.tested_version) > _numbers(integration.tested_version)
+            what = f"{framework} {version}, which is newer than any that was tested" if is_newer else framework
             integration.session = session
             if not integration.is_installed:
-                integration.is_installed = True
+                integration.is_installed = integration.is_half_installed = True
                 integration.install(session)
+                integration.is_half_installed = False
+            elif integration.is_half_installed:
+                raise RuntimeError("its hooks could not be installed earlier in this process")
             integration.start(session)
             self._running[framework] = integration
 
@@ -89,6 +95,6 @@ class IntegrationRegistry:
         return guard(what, framework=framework, session=self._session)
 
 
-def _numbers(version: object) -> list[int]:
-    """Return the major and minor numbers of a version, so that a pre-release counts as its release."""
-    return [int(number) for number in re.findall(r"\d+", str(version))[:2]]
+def _numbers(version: object, like: str = "0.0.0") -> list[int]:
+    """Return as many of a version's numbers as `like` has, so that a pre-release counts as its release."""
+    return [int(number) for number in re.findall(r"\d+", str(version))[: like.count(".") + 1]]

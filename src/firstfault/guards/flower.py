@@ -127,7 +127,8 @@ class _Guard:
         valid = [update for update in updates if update.reason is None]
         if all(update.weight == 0 for update in valid):
             valid = []
-        result = original(strategy, number, list(map(self._in_order, read.keeping(valid))), *args[1:], **kwargs)
+        with compat.accepting_scalars():
+            result = original(strategy, number, list(map(self._in_order, read.keeping(valid))), *args[1:], **kwargs)
         if not result[0]:
             if self._asked:
                 log_warning(_log, catalogue.Message("guards.nothing_aggregated", round=number))

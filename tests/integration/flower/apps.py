@@ -1,5 +1,6 @@
 """A small ClientApp, and servers for it. What each client is to do wrong travels in the messages' config."""
 
+import contextlib
 import pickle
 import time
 
@@ -12,7 +13,9 @@ from flwr.server import ServerConfig
 from flwr.server import strategy as older
 from flwr.server.compat import start_grid
 from flwr.serverapp import strategy as newer
+from installed import is_before
 
+from firstfault._integrations.flower import compat
 from firstfault.guards.flower import guard, guard_mod
 
 CLIENTS = 5
@@ -222,8 +225,15 @@ def personal(grid):
     return {name: array.numpy().tolist() for name, array in next(iter(strategy.models.values())).items()}
 
 
-def fedavg(grid, trouble="", cls=newer.FedAvg, wrap=lambda strategy: strategy, options=None, **how):
-    return start(grid, wrap(cls(**sampling(), **(options or {}))), trouble, **how)
+def fedavg(grid, trouble="", cls=newer.FedAvg, wrap=None, options=None, **how):
+    strategy = cls(**sampling(), **(options or {}))
+    with contextlib.nullcontext() if wrap else working_batch_norm():
+        return start(grid, wrap(strategy) if wrap else strategy, trouble, **how)
+
+
+def working_batch_norm():
+    """Before 1.28, most of Flower's own strategies raise at BatchNorm's counter unless they are guarded."""
+    return compat.accepting_scalars() if is_before("flwr", 1, 28) else contextlib.nullcontext()
 
 
 def private(strategy):

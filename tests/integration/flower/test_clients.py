@@ -52,7 +52,7 @@ if way == "app":
     backend = {"init_args": {"address": address} if address else {"num_cpus": 2}}
     try:
         flwr.simulation.run_simulation(server, flwr.client.ClientApp(client_fn), clients, backend_config=backend)
-    except ValueError:
+    except (ValueError, RuntimeError):  # an older Flower raises one of its own
         pass
 else:
     flwr.simulation.start_simulation(

@@ -3,12 +3,24 @@
 import re
 
 from federating import EXAMPLE, copy_example, isolated, training, watched
+from installed import is_before
 from support import line_of, read_report
+
+THREE_NODES = """
+[tool.flwr.federations]
+default = "here"
+here.options.num-supernodes = 3
+"""
 
 
 def test_the_command_waits_for_the_run_and_names_one_fault_with_its_line(tmp_path):
-    settings = ["--run-config", "trouble='bad-sample' clients=3", "--federation-config", "num-supernodes=3"]
-    result = watched("--", "flwr", "run", ".", *settings, cwd=copy_example(tmp_path))
+    settings = ["--run-config", "trouble='bad-sample' clients=3"]
+    project = copy_example(tmp_path) / "pyproject.toml"
+    if is_before("flwr", 1, 28):
+        project.write_text(project.read_text() + THREE_NODES)
+    else:
+        settings += ["--federation-config", "num-supernodes=3"]
+    result = watched("--", "flwr", "run", ".", *settings, cwd=tmp_path)
     fault = result.fault
     assert (result.status, fault["code"], fault["op"], fault["sample"]) == (3, "FF0103", "sqrt", 7)
     assert (fault["round"], fault["client"], fault["location"]["file"]) == (2, "1", "digits/task.py")

@@ -9,6 +9,7 @@ import pytest
 import support
 import tomllib
 from federating import EXAMPLE, statuses, training
+from integration.flower.apps import working_batch_norm
 
 import firstfault
 
@@ -56,7 +57,8 @@ def serve(grid, nodes, tmp_path, monkeypatch, capsys):
 
 
 def test_stock_fedavgm_makes_a_variance_negative(serve):
-    result = serve(4, trouble="momentum")
+    with working_batch_norm():
+        result = serve(4, trouble="momentum")
     fault, rounds = result.fault, training(result.report)
     assert (result.accuracy, fault["code"], fault["kind"], fault["phase"]) == (None, "FF1104", "silent", "aggregate")
     assert (fault["tensor"], fault["client"], fault["round"]) == ("norm.running_var", None, len(rounds))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from federating import nan_positions, statuses, training
-from flwr.app import Message, RecordDict
+from flwr.app import Array, Message, RecordDict
 from flwr.server import strategy as older
 from flwr.serverapp import strategy as newer
 from integration.flower import apps
@@ -186,7 +186,8 @@ def test_a_sum_is_blamed_and_not_the_client_that_overflows(run):
 
 def test_an_exception_in_any_check_changes_nothing(grid, partitions):
     def program():  # the order of the replies moves the last bits
-        return [np.round(values, 4).tolist() for values in fedavg(grid, rounds=1).values()]
+        final = apps.start(grid, newer.FedAvg(**apps.sampling()), rounds=1)
+        return [np.round(values, 4).tolist() for values in final.values()]
 
     survives_our_failures(program, CONDUITS, at_least=20)
 
@@ -256,6 +257,14 @@ def test_the_guard_keeps_server_momentum_off_statistics(run, server, warnings, m
     np.testing.assert_allclose(result.final["bn.running_var"], 1 / 25, rtol=1e-5)
     if moved is not None:
         np.testing.assert_allclose([*moved_by(result), *result.final["bn.bias"]], moved, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["FedAvgM", "FedYogi", "FedAdagrad", "FedMedian", "FedTrimmedAvg"])
+def test_a_guarded_strategy_takes_batch_norms_counter(run, name):
+    initialize, options = Array.__init__, MOMENTUM["options"] if name == "FedAvgM" else {}
+    result = run(fedavg, cls=getattr(newer, name), options=options, wrap=guard, rounds=1)
+    assert (result.error, repr(result.final["bn.num_batches_tracked"])) == (None, "118")
+    assert Array.__init__ is initialize
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -2,4 +2,7 @@
 
 import os
 
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+from installed import is_before
+
+if is_before("jax", 0, 11):  # later ones do not have it
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")

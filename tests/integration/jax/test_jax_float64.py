@@ -1,5 +1,7 @@
 """What float64 says of a whole step, and of one kernel."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -23,7 +25,7 @@ def test_a_broken_kernel_is_blamed_on_the_installation(monkeypatch):
         sound = jnp.sinh(x) / jnp.cosh(x)
         return sound.at[0, 0].set(np.nan) if x.dtype == np.float32 else sound
 
-    rule = mlir.LoweringRuleEntry(mlir.lower_fun(broken, multiple_results=False), True)
+    rule = dataclasses.replace(mlir._lowerings[lax.tanh_p], rule=mlir.lower_fun(broken, multiple_results=False))
     monkeypatch.setitem(mlir._lowerings, lax.tanh_p, rule)
     # JAX keeps what it compiles, so this is a shape that no other test has.
     fault = fault_of(lambda: train(squared_error(lambda x: jnp.tanh(jnp.tile(x, 13))), table()))

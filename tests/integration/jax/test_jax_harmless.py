@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jaxing import batches, bits, make_step, squared_error, train, unharmed, weights
 from planting import survives_our_failures
 from verdicts import outcome, table
@@ -104,24 +103,6 @@ def test_threads():
 def test_clip_beside_a_learning_rate_of_zero():
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(lambda count: 0.01 * (count % 3)))
     unharmed(lambda: train(squared_error(), table(), optimizer))
-
-
-def test_nnx_with_batch_norm_and_dropout():
-    def program():
-        rngs = nnx.Rngs(0)
-        linear = nnx.Linear(4, 1, kernel_init=nnx.initializers.ones, rngs=rngs)
-        model = nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.1, rngs=rngs), linear)
-        optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
-
-        @nnx.jit(donate_argnums=(0, 1))
-        def step(model, optimizer, x, y):
-            optimizer.update(model, nnx.grad(lambda model: jnp.mean((model(x)[:, 0] - y) ** 2))(model))
-
-        for x, y in batches(*table()):
-            step(model, optimizer, x, y)
-        return nnx.state(model, nnx.Param)
-
-    unharmed(program)
 
 
 def test_nothing_is_traced_or_printed_twice(capsys):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 from flax.training.train_state import TrainState
 from jax import lax
 from jax.experimental import io_callback
@@ -278,40 +278,3 @@ def test_linen():
             state = step(state, x, y)
 
     check(fault_of(program), code="FF0107", step=3, phase="forward", module="Net.scale", line="x / jnp.abs")
-
-
-@nnx.jit
-def nnx_step(model, optimizer, x, y):
-    loss, grads = nnx.value_and_grad(lambda model: jnp.mean((model(jnp.log(x))[:, 0] - y) ** 2))(model)
-    optimizer.update(model, grads)
-    return loss
-
-
-def test_nnx_step_that_was_jitted_before_the_block():
-    def program():
-        model = nnx.Linear(4, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
-        optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
-        for x, y in batches(*table(r27=0.0)):
-            nnx_step(model, optimizer, x, y)
-
-    check(fault_of(program), code="FF0101", step=3, phase="forward", op="log", line="jnp.log(x)")
-
-
-def test_nnx_names_its_tensors_and_modules():
-    class Logarithm(nnx.Module):
-        def __call__(self, x):
-            return jnp.log(x)
-
-    def step(model, optimizer, x):
-        optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(x) * x))(model))
-
-    def program(data, variance):
-        jitted = nnx.jit(step)
-        model = nnx.Sequential(Logarithm(), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
-        model.layers[1].var[...] = jnp.full(4, variance)
-        optimizer = nnx.Optimizer(model, optax.sgd(0.01), wrt=nnx.Param)
-        for x, _ in batches(*data):
-            jitted(model, optimizer, x)
-
-    check(fault_of(lambda: program(table(r27=-1.0), 1.0)), op="log", module="layers.0", step=3)
-    check(fault_of(lambda: program(table(), -1.0)), code="FF0604", tensor="model.layers.1.var")

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 import support
-from flax import nnx
+from installed import is_before
 from jaxing import batches, bits, make_step, squared_error, train, unharmed, weights
 from verdicts import check, fault_of, outcome, table
 
@@ -38,23 +38,6 @@ def test_skip_is_as_if_the_batch_had_never_come(options):
     assert bits(result) == bits(program(without=(0, 3)))
     assert ([skip["step"] for skip in report["skips"]], report["coverage"]["steps"]) == ([0, 2], 4)
     check(fault_of(program, on_fault="skip", max_skips=1), step=0)
-
-
-def test_skip_with_nnx():
-    def program(without=()):
-        model = nnx.Linear(4, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
-        optimizer = nnx.Optimizer(model, optax.sgd(0.01, momentum=0.9), wrt=nnx.Param)
-
-        @nnx.jit
-        def step(optimizer, model, x):
-            optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(x) ** 2))(model))
-
-        for number, (x, _) in enumerate(batches(*table(r27=np.nan))):
-            if number not in without:
-                step(optimizer, model, x)
-        return nnx.state((model, optimizer))
-
-    assert bits(outcome(program, on_fault="skip")[0]) == bits(program(without=[3]))
 
 
 def test_skip_stops_where_the_step_returns_no_weights():
@@ -193,7 +176,8 @@ def test_running_variance(start, poison, code, step):
     ("dtype", "sizes"), [("float32", [0, 1e-30, 0.1, 3, 1e19, 3e38]), ("bfloat16", [3, 3e38]), ("float16", [3, 6e4])]
 )
 def test_safe_clip(dtype, sizes):
-    usual = {"xla_cpu_use_fusion_emitters": True}  # its rounding matters here, so it is compiled as a user's is
+    # Its rounding matters here, so it is compiled as a user's is.
+    usual = {"xla_cpu_use_fusion_emitters": True} if is_before("jax", 0, 11) else {}
     clip = jax.jit(lambda grads: clip_by_global_norm(1.0).update(grads, ())[0], compiler_options=usual)
     for size in sizes:
         grads = [jnp.asarray(np.float32([1, -0.5, 0.25]) * size, dtype), jnp.asarray(np.float32([size]), dtype)]

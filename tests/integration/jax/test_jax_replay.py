@@ -19,6 +19,7 @@ def _compile_once(tmp_path_factory):
         for name, value in settings.items():
             patch.setenv(name.upper(), str(value))
             jax.config.update(name, value)
+        patch.setenv("TF_CPP_MIN_LOG_LEVEL", "3")  # the XLA of JAX 0.8 logs an error for each kernel that it loads
         reset_cache()
         yield
     for name, value in before.items():

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from keras_models import BACKEND, Log, Root, fitted, network, outcome, table
+from keras_models import BACKEND, IS_OLDER_ON_TORCH, Log, Root, fitted, network, outcome, table
 from verdicts import check, fault_of
 
 NEGATIVE_LOG = {"kind": "nan", "phase": "forward", "op": "log", "module": "net/scaled", "line": "ops.log("}
@@ -181,7 +181,11 @@ def test_frozen_second_moment():
 
 def test_statistics_that_overflow():
     fault = fault_of(lambda: fitted(network(lambda: layers.BatchNormalization(name="norm")), table(r29=1e25)))
-    check(fault, code="FF0603", kind="silent", op="moments", tensor="net/norm/moving_variance", step=3, sample=29)
+    check(fault, op="moments", step=3, sample=29)
+    if IS_OLDER_ON_TORCH:  # its variance is a difference of squares, so the loss is NaN too
+        check(fault, code="FF0204", kind="inf")
+    else:
+        check(fault, code="FF0603", kind="silent", tensor="net/norm/moving_variance")
 
 
 def test_epsilon_of_zero():

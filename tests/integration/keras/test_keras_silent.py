@@ -57,7 +57,7 @@ class ClipsByHand(keras.Sequential):
             (loss := mean_error(ops.convert_to_tensor(y), self(x))).backward()
             gradients = [weight.value.grad for weight in self.trainable_weights]
         self.optimizer.apply(clip(gradients), self.trainable_weights)
-        return {"loss": loss}
+        return {"loss": ops.stop_gradient(loss)}
 
 
 def by_hand(*first):

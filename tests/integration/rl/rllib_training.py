@@ -19,7 +19,7 @@ class Walk(gymnasium.Env):
         self.flaw, self.count = config["flaw"], 0
 
     def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
+        super().reset(seed=None if self.count else 0)  # an older RLlib gives no seed
         return np.ones(3, np.float32), {}
 
     def step(self, action):
@@ -49,10 +49,16 @@ def train(flaw, *, learner=Planted, learners=0, runners=0):
     """Each of the two iterations takes 32 steps of the environment, and one of the optimizer."""
     config = PPOConfig().environment(Walk, env_config={"flaw": flaw}).debugging(seed=0, log_sys_usage=False)
     config.env_runners(num_env_runners=runners, num_cpus_per_env_runner=0)
-    config.learners(num_learners=learners, num_cpus_per_learner=0, learner_class=learner)
-    config.training(train_batch_size_per_learner=32, minibatch_size=None, num_epochs=1, grad_clip=1.0)
-    config.rl_module(model_config={"fcnet_hiddens": [8]})
-    algorithm = config.build_algo()
+    config.learners(num_learners=learners, num_cpus_per_learner=0)
+    config.training(train_batch_size_per_learner=32, grad_clip=1.0)
+    if hasattr(config, "build_algo"):
+        config.learners(learner_class=learner).training(minibatch_size=None, num_epochs=1)
+        algorithm = config.rl_module(model_config={"fcnet_hiddens": [8]}).build_algo()
+    else:  # as Ray 2.31 spells it
+        config.api_stack(enable_rl_module_and_learner=True, enable_env_runner_and_connector_v2=True)
+        config.training(learner_class=learner, sgd_minibatch_size=32, num_sgd_iter=1)
+        config.learners(num_cpus_per_learner=1)
+        algorithm = config.rl_module(model_config_dict={"fcnet_hiddens": [8]}).build()
     for iteration in range(2):  # noqa: B007
         results = algorithm.train()
     weights = algorithm.learner_group.get_weights()["default_policy"]

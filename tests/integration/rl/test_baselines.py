@@ -71,7 +71,11 @@ def learn(name="PPO", flaw=None, *, wrap=lambda vector: vector, wire=None, fork=
     makers = [Drift, lambda: Drift(flaw, wire), Drift]
     vector = vec_env.SubprocVecEnv(makers, "fork") if fork else vec_env.DummyVecEnv(makers)
     options = {"n_steps": 16, "batch_size": 48, "n_epochs": 1}
-    options = options if name == "PPO" else {"learning_starts": 60, "batch_size": 64, "buffer_size": 300}
+    options = (
+        options
+        if name == "PPO"
+        else {"learning_starts": 60, "batch_size": 64, "buffer_size": 300, "train_freq": 1, "gradient_steps": 1}
+    )
     try:
         model = getattr(stable_baselines3, name)(
             "MlpPolicy", wrap(vector), policy_kwargs={"net_arch": [8], **policy}, seed=0, **options

@@ -54,6 +54,7 @@ def test_a_fault_is_named(faults, flaw, expected):
     check(fault, step=1, weights_intact=True, **expected)
     environment = {"env": 0, "env_step": 45} if expected["phase"] == "input" else {}
     assert fault["context"] == {"flaw": flaw, "iteration": 1, **environment}
+    assert not environment or "step 5 of its episode" in fault["cause"]
 
 
 def test_a_bad_step_can_be_skipped(program):

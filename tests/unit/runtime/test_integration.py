@@ -64,6 +64,14 @@ def test_a_renamed_hook_is_reported(tiny, tmp_path, forgiving):
     ]
 
 
+def test_a_failure_to_install_is_listed_in_every_block(tiny, tmp_path, monkeypatch, forgiving):
+    tiny.__version__ = "1.6.0"
+    monkeypatch.delattr(sys.modules["firstfault._integrations.tiny"], "patch")
+    for _ in range(2):
+        (gap,) = train(tiny, tmp_path, 1.0)["coverage"]["unwatched"]
+        assert gap.startswith("tiny 1.6.0, which is newer than any that was tested (firstfault failed: ")
+
+
 def test_under_test_a_renamed_hook_raises_unless_it_is_optional(tiny):
     with pytest.raises(AttributeError, match=r"tiny\.step"):
         patch(tiny, "step", bool)

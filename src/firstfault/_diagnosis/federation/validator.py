@@ -176,7 +176,7 @@ class RoundValidator:
         else:
             self._warn_of_survived(state)
 
-    def explain_error(self, state: AggregationState, error: Exception) -> None:
+    def explain_error(self, state: AggregationState, error: BaseException) -> None:
         """Report the updates, if any, that made the aggregation raise."""
         state.round.outcome = "nothing"
         self.tracker.write(state.round)

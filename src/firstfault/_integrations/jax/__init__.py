@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class JaxIntegration(TracedIntegration):
     """Watches the calls of jitted functions."""
 
-    minimum_version, tested_version = "0.10", "0.10"
+    minimum_version, tested_version = "0.8.2", "0.12"
     watcher: Watcher | None
 
     def __init__(self) -> None:
@@ -31,9 +31,10 @@ class JaxIntegration(TracedIntegration):
         hooks.install()
 
     def start(self, session: Session) -> None:
-        from firstfault._integrations.jax import hooks
+        from firstfault._integrations.jax import compat, hooks
         from firstfault._integrations.jax.watcher import Watcher
 
+        compat.require_internals()
         self._undo += hooks.watch_jit()
         self.watcher = Watcher(session)
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from firstfault._base import source
-from firstfault._integrations.jax.compat import core
+from firstfault._integrations.jax.compat import core, opened, scan_counts
 
 _UNCHANGED = {"convert_element_type", "copy", "sharding_constraint", "reshard", "device_put", "stop_gradient"}
 _SUMS = {"add", "sub", "neg", "reduce_sum", "reshape", "squeeze", *_UNCHANGED}
@@ -47,11 +47,6 @@ def differentiation(equation: Any) -> tuple[bool, bool]:
         if type(part).__name__ == "Transform":
             inside, backward = inside or part.name in ("jvp", "transpose"), backward or part.name == "transpose"
     return inside, backward
-
-
-def opened(jaxpr: Any) -> Any:
-    """Return a jaxpr without its constants."""
-    return jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr
 
 
 def inner_jaxpr(equation: Any) -> Any:
@@ -130,7 +125,7 @@ class Flows:
     def _nested(self, equation: Any, inputs: list[Flow]) -> list[Flow] | None:
         name, params = equation.primitive.name, equation.params
         if name == "scan":
-            return self._loop(params["jaxpr"], inputs, params["num_consts"], params["num_carry"])
+            return self._loop(params["jaxpr"], inputs, *scan_counts(params))
         if name == "while":
             given = inputs[params["cond_nconsts"] :]
             return self._loop(params["body_jaxpr"], given, params["body_nconsts"], len(equation.outvars))

@@ -39,6 +39,7 @@ def watch_jit() -> Iterator[Undo]:
     """Have `jax.jit` return watched functions, and wrap those that the program has already. Yield how to undo it."""
     yield patch(compat.pjit, "make_jit", _watching)
     yield patch(jax, "device_put", _noting_borrowers)
+    yield patch(compat.api, "device_put", _noting_borrowers)  # by which `jnp.asarray` may share NumPy's memory
     yield patch(jax.dlpack, "from_dlpack", _noting_borrower)
     for namespace, name, function in list(_made_earlier()):
         namespace[name] = watched = Jitted(function)

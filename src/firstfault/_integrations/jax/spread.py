@@ -7,8 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from firstfault._integrations.jax.compat import core
-from firstfault._integrations.jax.flow import inner_jaxpr, opened
+from firstfault._integrations.jax.compat import PLAIN_CALLS, core, opened, scan_counts
+from firstfault._integrations.jax.flow import inner_jaxpr
 
 _FROM_ANY = {"add", "add_any", "sub", "mul"}
 _FROM_FIRST = {"div", "neg", "abs", "sqrt", "square", "copy", "sharding_constraint", "scatter-add", "scatter-sub"}
@@ -62,10 +62,10 @@ class Spread:
             branches = [self._through(opened(branch), inputs[1:]) for branch in params["branches"]]
             return [functools.reduce(operator.and_, sources) for sources in zip(*branches, strict=True)]
         if name == "scan":
-            first, count = params["num_consts"], params["num_carry"]
+            first, count = scan_counts(params)
             carry = inputs[first : first + count]
             given = [0] * first + carry + [0] * (len(inputs) - first - count)
             kept = map(operator.and_, carry, self._through(opened(params["jaxpr"]), given))
             return [*kept, *[0] * (len(equation.outvars) - count)]
-        inner = inner_jaxpr(equation) if name in ("jit", "closed_call") else None
+        inner = inner_jaxpr(equation) if name in PLAIN_CALLS else None
         return None if inner is None else self._through(inner, inputs)

@@ -16,7 +16,7 @@ from firstfault import _native
 from firstfault._diagnosis.search.symptom import holds_squares
 from firstfault._integrations.jax import integration
 from firstfault._integrations.jax.arrays import is_float
-from firstfault._integrations.jax.compat import core
+from firstfault._integrations.jax.compat import core, opened
 from firstfault._integrations.jax.flow import Flows, Mark, is_pure
 from firstfault._integrations.jax.nnx import Graphs
 from firstfault._integrations.jax.spread import Spread
@@ -58,7 +58,7 @@ class Step(_native.JitStep):
 
     def __init__(self, traced: Any) -> None:
         super().__init__()
-        jaxpr = traced.jaxpr.jaxpr
+        jaxpr = opened(traced.jaxpr)
         self.jaxpr = weakref.ref(traced.jaxpr)
         self.flows = Flows(jaxpr)
         self.results = traced.out_tree
@@ -90,13 +90,13 @@ class Step(_native.JitStep):
             if (unsorted := self._unsorted) is not None:
                 self._unsorted = None
                 if not self.flows.has_backward and (jaxpr := self.jaxpr()) is not None:
-                    self.handed, self.flows = handed, Flows(jaxpr.jaxpr, *handed)
+                    self.handed, self.flows = handed, Flows(opened(jaxpr), *handed)
                 self._pair(unsorted[0], _paths(self.results), unsorted[1])
                 self._choose(unsorted[1])
 
     def plan_checks(self) -> None:
         """Decide which results are read after every call, and which only after the last of several."""
-        jaxpr = self.jaxpr().jaxpr
+        jaxpr = opened(self.jaxpr())
         spread, lasting, transient = Spread(jaxpr), list[Checked](), list[Checked]()
         for state in sorted(self.checked, key=lambda state: state.role != "parameter"):
             if not state.squares and any(spread.shows_in(state.result, other.result) for other in lasting):

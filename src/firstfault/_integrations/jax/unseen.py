@@ -70,12 +70,12 @@ def _report(what: str, reason: str = "other") -> None:
 
 
 def _called(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    if not _native.note_jit_miss() and _is_programs() and _updates_weights(kwargs["jaxpr"].jaxpr):
+    if not _native.note_jit_miss() and _is_programs() and _updates_weights(compat.opened(kwargs["jaxpr"])):
         _report(_OUTSIDE, "pmap")
 
 
 def _lowered(lowered: Any, args: Any, kwargs: Any) -> None:
-    if _is_programs() and _updates_weights(args[0].jaxpr.jaxpr):
+    if _is_programs() and _updates_weights(compat.opened(args[0].jaxpr)):
         _training.add(lowered._lowering)
 
 

@@ -16,7 +16,8 @@ from keras.src.utils import tracking
 __all__ = ["BaseOptimizer", "KerasSaveable", "Node", "Variable", "in_stateless_scope"]
 __all__ += ["legacy_h5_format", "saving_api", "saving_lib", "tracking"]
 
-PartialBatchList: Any = getattr(data_adapter_utils, "PartialBatchList", ())  # the batches of one call on JAX, if any
+# From 3.16, JAX's trainer takes the batches of one call as one item: stacked, or at an epoch's end in this list.
+PartialBatchList: Any = getattr(data_adapter_utils, "PartialBatchList", None)
 OPS_FILES = re.compile(r"src/(ops/(?!operation|function)|activations/|backend/\w+/(?!trainer|layer|optimizer|rnn))")
 OPTIMIZER_FILES = re.compile(r"src/(optimizers/|backend/\w+/optimizer)")
 HELPER_FUNCTIONS = re.compile(r"[_<]|\w*(wrapper|wrapped)|call$|convert_to_tensor$")  # in `OPS_FILES`

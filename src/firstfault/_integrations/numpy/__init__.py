@@ -25,7 +25,7 @@ FOR_EVER = 1e6  # seconds for which a line's warnings are ignored
 class NumpyIntegration(Integration):
     """Listens for NumPy's warnings, and makes a `WarningMonitor` at the first from the program's own code."""
 
-    minimum_version, tested_version = "1.24", "2.4"
+    minimum_version, tested_version = "1.24", "2.6"
     join_run: Callable[[], object] | None = None
     _monitor: WarningMonitor | None = None
     _is_running = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -10,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from firstfault._base.catalogue import Message
 from firstfault._diagnosis.environments.integration import EnvIntegration
+from firstfault._integrations.rl import compat
 from firstfault._integrations.torch import tensors
-from firstfault._native import outermost_tape
+from firstfault._native import Tape, outermost_tape
 from firstfault._runtime import process
 from firstfault._runtime.patch import Function, patch
 
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 class RLlibIntegration(EnvIntegration):
     """Patches RLlib's runners and learners, and Gymnasium's vectors."""
 
-    minimum_version, tested_version = "2.10", "2.55"
+    minimum_version, tested_version = "2.31", "2.61"
 
     def install(self, session: Session) -> None:
         from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
@@ -39,7 +41,8 @@ class RLlibIntegration(EnvIntegration):
         patch(SingleAgentEnvRunner, "sample", _examined)
         patch(MultiAgentEnvRunner, "sample", _examined)
         patch(TorchLearner, "apply_gradients", _checked)
-        patch(Learner, "update", _examined)  # Ray can pickle an actor's method only if it is where its name says
+        for name in compat.update_methods(Learner):
+            patch(Learner, name, _examined)  # Ray can pickle an actor's method only if it is where its name says
 
     def trace_back(self, finding: Finding) -> Finding:
         if finding.code != "FF0601" or not any(f"{os.sep}rllib{os.sep}" in frame.file for frame in finding.stack[:1]):
@@ -83,20 +86,35 @@ def _after(vector: Any, result: Any, resets: bool) -> None:
         monitor.trace(bad)
         bad.store(integration.session)
     for index in () if resets else (result[2] | result[3]).nonzero()[0].tolist():
-        monitor.ended(index, later="SAME" not in str(getattr(vector, "autoreset_mode", "")))
+        monitor.ended(index, later=compat.resets_in_next_step(vector))
 
 
 def _checked(apply: Function) -> Function:
     """Wrap `apply_gradients`, which turns NaN into 0 and an infinity into 3.4e38 before the optimizer sees them."""
 
     def wrapper(self: Any, gradients_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if (tape := outermost_tape()) is not None and getattr(self, "_grad_scalers", None) is None:
-            with tape.paused:
-                if tape.hooks.guarded(_is_dropped, tape.hooks, self, gradients_dict):
-                    return None
-        return apply(self, gradients_dict, *args, **kwargs)
+        with contextlib.ExitStack() as undo:
+            if (tape := outermost_tape()) is not None and getattr(self, "_grad_scalers", None) is None:
+                with tape.paused:
+                    if tape.hooks.guarded(_is_dropped, tape.hooks, self, gradients_dict):
+                        return None
+                    tape.hooks.guarded(_hide_zeroing, tape, apply, self, undo)
+            return apply(self, gradients_dict, *args, **kwargs)
 
     return wrapper
+
+
+def _hide_zeroing(tape: Tape, apply: Function, learner: Any, undo: contextlib.ExitStack) -> None:
+    """Keep PyTorch's checks from taking a `zero_grad` just before the update for a step that has been discarded."""
+
+    def zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        with tape.paused:
+            type(optimizer).zero_grad(optimizer, *args, **kwargs)
+
+    for optimizer in compat.optimizers_that_are_zeroed(apply, learner):
+        if "zero_grad" not in vars(optimizer):
+            optimizer.zero_grad = functools.partial(zero_grad, optimizer)
+            undo.callback(delattr, optimizer, "zero_grad")
 
 
 def _is_dropped(checker: ThreadChecker, learner: Any, gradients: dict[Any, Any]) -> bool:

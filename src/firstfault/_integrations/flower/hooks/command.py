@@ -70,7 +70,6 @@ def _prepare(arguments: dict[str, Any]) -> bool:
     compat.keep_simulation_settings(connection)
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         ports = [str(probe.getsockname()[1]) for probe in (first, second)]
-    os.environ.update(zip(compat.PORT_VARIABLES, ports, strict=True))
     folder = session.folder / f"superlink-{namespaces.own_tag()}"
     folder.mkdir(0o700, parents=True, exist_ok=True)
     compat.redirect_local_superlink(ports, folder, _STARTING_SECONDS)

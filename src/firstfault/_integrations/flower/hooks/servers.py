@@ -39,9 +39,10 @@ def _serve(original: Function, app: Any, grid: Any, context: Any) -> Any:
     except SystemExit as leaving:
         integration.check(_mark, "failed" if leaving.code else "finished")
         raise
-    except Exception as error:
-        process.examine(error)
-        integration.check(_mark, "failed")
+    except BaseException as error:
+        if compat.is_error(error):
+            process.examine(error)
+            integration.check(_mark, "failed")
         raise
     finally:
         integration.check(lambda: integration.validator.reset())

@@ -111,8 +111,8 @@ def _aggregate(original: Function, *args: Any, **kwargs: Any) -> Any:
     integration.local.aggregation = aggregation
     try:
         result = original(*args, **kwargs)
-    except Exception as error:
-        if outer is None:
+    except BaseException as error:
+        if outer is None and compat.is_error(error):
             integration.check(aggregation.validator.explain_error, aggregation.state, error)
         raise
     finally:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from firstfault._diagnosis.capsule import closures
-from firstfault._integrations.jax import arrays
+from firstfault._integrations.jax import arrays, compat
 from firstfault._integrations.jax.jitted import Jitted
 
 # Those that change what a step computes.
@@ -47,8 +47,10 @@ class Packer(closures.Packer):
 
     def reference(self, value: Any) -> tuple[Any, ...] | None:
         """Prune also an NNX module's plain attributes, which its tree's structure holds as (name, `Static`)."""
-        if type(value) is tuple and len(value) == 2 and self.selection and _is_nnx_static(static := value[1]):
+        if type(value) is tuple and len(value) == 2 and self.selection and _is_nnx(static := value[1], "Static"):
             return ("static", value[0], type(static), self.selection.attribute(value[0], static.value))
+        if _is_nnx(value, "GraphDef") and (fields := compat.joined_nnx_graph(value)):
+            return ("graph", type(value), fields)
         return super().reference(value)
 
     def _reference(self, value: Any, kind: type) -> tuple[Any, ...] | None:
@@ -75,8 +77,8 @@ class Packer(closures.Packer):
         }
 
 
-def _is_nnx_static(value: Any) -> bool:
-    return type(value).__name__ == "Static" and type(value).__module__.startswith("flax.nnx")
+def _is_nnx(value: Any, name: str) -> bool:
+    return type(value).__name__ == name and type(value).__module__.startswith("flax.nnx")
 
 
 class Unpacker(closures.Unpacker):
@@ -88,6 +90,8 @@ class Unpacker(closures.Unpacker):
                 return jax.jit(function, **options)
             case ("static", name, kind, value):
                 return name, kind(value)
+            case ("graph", kind, fields):
+                return kind(**fields)
             case ("device", number):
                 return (jax.devices() if number < jax.device_count() else jax.devices("cpu"))[number]
         return super()._resolve(reference)

@@ -19,7 +19,7 @@ from firstfault._diagnosis.capsule.selection import Selection
 from firstfault._diagnosis.capsule.stored_step import encode_place
 from firstfault._integrations.jax.calls import Call
 from firstfault._integrations.jax.capsule import objects
-from firstfault._integrations.jax.compat import core
+from firstfault._integrations.jax.compat import core, opened
 from firstfault._runtime.session import Session
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
@@ -27,7 +27,7 @@ _JAX = os.path.dirname(jax.__file__) + os.sep
 
 def write(folder: Path, session: Session, call: Call, finding: Finding, diverged: bool) -> None:
     """Write the capsule, or raise Refused."""
-    traced = set(_traced_code(call.traced().jaxpr))
+    traced = set(_traced_code(opened(call.traced())))
     ran = with_globals(code for code in traced if source.is_users(code.co_filename))
     stored = save.added_objects("jax") or objects
     manifest = save.manifest_for("jax", session, finding, finding, diverged) | stored.facts()

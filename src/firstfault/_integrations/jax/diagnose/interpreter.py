@@ -13,13 +13,11 @@ import numpy as np
 from firstfault._base import isolation
 from firstfault._diagnosis.search.recording import CannotReplay, Cell, Input, Rounds
 from firstfault._integrations.jax import arrays
-from firstfault._integrations.jax.compat import core
+from firstfault._integrations.jax.compat import CALLS, bind, core, opened, scan_counts
 from firstfault._integrations.jax.diagnose.recorder import JAX, JaxRecorder
 from firstfault._integrations.jax.diagnose.sites import JaxSite
-from firstfault._integrations.jax.flow import opened
 from firstfault._native import Source
 
-_CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
 # Later rounds of a loop run compiled, and are taken apart only if they give a bad value.
 _ROUNDS_TAKEN_APART = 8
 _EXACT = ("bitcast_convert_type", "nextafter")  # they read or make the bits of a float, as a random draw does
@@ -46,20 +44,20 @@ class Interpreter:
         def read(atoms: Any) -> list[Cell]:
             return [_literal(atom) if isinstance(atom, core.Literal) else cells[atom] for atom in atoms]
 
-        last_used = core.last_used(jaxpr)
-        for equation in jaxpr.eqns:
+        for equation, finished in zip(jaxpr.eqns, _last_uses(jaxpr), strict=True):
             recorder.check_time()
             results = self._equation(site.inner(equation), read(equation.invars), rounds)
             for variable, cell in zip(equation.outvars, results, strict=True):
                 cells[variable] = cell
                 if variable in self._losses:
                     recorder.notice_loss(cell)
-            core.clean_up_dead_vars(equation, cells, last_used)
+            for variable in finished:
+                del cells[variable]
         return read(jaxpr.outvars)
 
     def _equation(self, site: JaxSite, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
         equation, params = site.equation, site.equation.params
-        if site.kind in _CALLS:
+        if site.kind in CALLS:
             outer, self._recorder.enclosing = self._recorder.enclosing, inputs
             results = self.run(params.get("jaxpr", params.get("call_jaxpr")), inputs, site, rounds)
             self._recorder.enclosing = outer
@@ -79,7 +77,7 @@ class Interpreter:
 
         def apply(*operands: Any) -> Any:
             with equation.ctx.manager:
-                return in_float64(equation, operands) if self._wide else _bind(equation, operands, params)
+                return in_float64(equation, operands) if self._wide else bind(equation.primitive, operands, params)
 
         if site.kind == "pure_callback":  # nothing checks that it is pure
             try:
@@ -93,7 +91,7 @@ class Interpreter:
 
     def _scan(self, site: JaxSite, inputs: list[Cell], rounds: Rounds) -> list[Cell]:
         params, recorder = site.equation.params, self._recorder
-        first, count = params["num_consts"], params["num_carry"]
+        first, count = scan_counts(params)
         fixed, carry, scanned = inputs[:first], inputs[first : first + count], inputs[first + count :]
         tables = [(xs, xs.array if arrays.is_opaque(xs.array.dtype) else np.asarray(xs.array)) for xs in scanned]
         order = range(params["length"])[:: -1 if params["reverse"] else 1]
@@ -150,6 +148,15 @@ class _Loop:
         self.calls_out = bool(body.effects) or _has_callback(opened(body))
 
 
+def _last_uses(jaxpr: Any) -> list[set[Any]]:
+    """Return for each equation the variables that nothing reads after it, so that their arrays can be freed."""
+    needed, finished = {atom for atom in jaxpr.outvars if isinstance(atom, core.Var)}, list[set[Any]]()
+    for equation in reversed(jaxpr.eqns):
+        finished.append({atom for atom in equation.invars if isinstance(atom, core.Var)} - needed)
+        needed |= finished[-1]
+    return finished[::-1]
+
+
 def _has_callback(jaxpr: Any) -> bool:
     inner = core.subjaxprs(jaxpr)
     return any(equation.primitive.name == "pure_callback" for equation in jaxpr.eqns) or any(map(_has_callback, inner))
@@ -177,20 +184,15 @@ def float64_on_cpu() -> Iterator[None]:
         yield
 
 
-def _bind(equation: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-    made = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(params))
-    return list(made) if equation.primitive.multiple_results else [made]
-
-
 def in_float64(equation: Any, operands: Sequence[Any]) -> list[Any]:
     """Run an equation inside `float64_on_cpu`. Raises OverflowError if it needs a type that is too narrow."""
     if equation.primitive.name in _EXACT or next(core.jaxprs_in_params(equation.params), None) is not None:
         narrow = [_cast(array, atom.aval.dtype) for array, atom in zip(operands, equation.invars, strict=True)]
         if any(JAX.stats_of(new).bad > JAX.stats_of(old).bad for new, old in zip(narrow, operands, strict=True)):
             raise OverflowError
-        return [_cast(array, np.float64) for array in _bind(equation, narrow, equation.params)]
+        return [_cast(array, np.float64) for array in bind(equation.primitive, narrow, equation.params)]
     params = {name: np.dtype(np.float64) if _is_real_type(value) else value for name, value in equation.params.items()}
-    return _bind(equation, [_cast(array, np.float64) for array in operands], params)
+    return bind(equation.primitive, [_cast(array, np.float64) for array in operands], params)
 
 
 def _is_real_type(value: Any) -> bool:

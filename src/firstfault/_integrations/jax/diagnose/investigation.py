@@ -20,6 +20,7 @@ from firstfault._diagnosis.search.recording import CannotReplay, Cell, Input, Ke
 from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.jax import arrays
 from firstfault._integrations.jax.calls import Call
+from firstfault._integrations.jax.compat import opened
 from firstfault._integrations.jax.diagnose.interpreter import Interpreter, float64_on_cpu
 from firstfault._integrations.jax.diagnose.origin import JaxOrigin
 from firstfault._integrations.jax.diagnose.recorder import JaxRecorder
@@ -68,7 +69,7 @@ class JaxInvestigation(Investigation):
 
     @functools.cached_property
     def _losses(self) -> set[Any]:
-        return Flows(self._jaxpr.jaxpr).losses if self.loss_too else set()
+        return Flows(opened(self._jaxpr)).losses if self.loss_too else set()
 
     @functools.cached_property
     def _inputs(self) -> list[Input]:

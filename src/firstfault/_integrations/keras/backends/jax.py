@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,6 +34,7 @@ class JaxBackend(Backend):
         super().__init__(model, function)
         self.runs_python |= not model.jit_compile
         self.state: Any = ()
+        self._takes_several = model.steps_per_execution > 1 and PartialBatchList is not None  # batches, as one item
         self._is_on_cpu = jax.default_backend() == "cpu"  # where no guard forbids a transfer to the host
         moments = model.optimizer.variables if model.optimizer else []
         self._parts = [model.trainable_variables, model.non_trainable_variables, moments, model.metrics_variables]
@@ -57,11 +59,13 @@ class JaxBackend(Backend):
     @staticmethod
     def supports(model: Any) -> bool:
         is_nnx = getattr(keras.config, "is_nnx_enabled", bool)()
-        return Backend.supports(model) and not is_nnx and (model.steps_per_execution == 1 or bool(PartialBatchList))
+        return Backend.supports(model) and not is_nnx
 
     def train(self, take: Take, *args: Any) -> Any:
         self.state, iterator = args
         logs = take(next(iterator))
+        for batch in () if self._takes_several else itertools.islice(iterator, self.model.steps_per_execution - 1):
+            logs = take(batch)
         return logs, self.state
 
     def execute(self, given: Any) -> Logs:
@@ -69,7 +73,7 @@ class JaxBackend(Backend):
         return logs
 
     def split(self, given: Any) -> list[Any]:
-        if self.model.steps_per_execution == 1:
+        if not self._takes_several:
             return [given]
         if isinstance(given, PartialBatchList):
             return list(given)
@@ -77,15 +81,15 @@ class JaxBackend(Backend):
         return [jax.tree.unflatten(structure, parts) for parts in zip(*map(arrays.on_host, leaves), strict=True)]
 
     def count(self, given: Any) -> int:
-        if self.model.steps_per_execution == 1:
+        if not self._takes_several:
             return 1
         return len(given if isinstance(given, PartialBatchList) else jax.tree.leaves(given)[0])
 
     def is_stacked(self, given: Any) -> bool:
-        return self.model.steps_per_execution > 1 and not isinstance(given, PartialBatchList)
+        return self._takes_several and not isinstance(given, PartialBatchList)
 
     def join(self, batch: Any) -> Any:
-        return batch if self.model.steps_per_execution == 1 else PartialBatchList([batch])
+        return PartialBatchList([batch]) if self._takes_several else batch
 
     def step(self, batch: Any) -> Logs:
         return self.execute(self.join(jax.device_put(batch)))

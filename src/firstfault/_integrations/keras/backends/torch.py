@@ -93,13 +93,18 @@ class TorchBackend(Backend):
             data = [next(tensors) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
             logs = self.model.train_step(keras.tree.pack_sequence_as(batch, data))
             # What spoils the loss often spoils its own derivative afresh, and the earliest origin counts.
-            losses = [logs[name] for name in losses_in(logs) if symptom.invalid is None]
+            losses = [self._loss_tensor(name, logs[name]) for name in losses_in(logs) if symptom.invalid is None]
             return losses if symptom.variable is None else [*losses, symptom.variable.value]
 
         leaves = keras.tree.flatten(_as_tensors(batch))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         state = [variable.value for variable in self.variables.all]
         yield from explain_step(step, tensors, state, symptom, place, self.keep_evidence)
+
+    def _loss_tensor(self, name: str, logged: Any) -> Any:
+        """Return the tensor behind an entry of the logs. Before Keras 3.14 a step logs plain numbers."""
+        tracker = None if isinstance(logged, torch.Tensor) else self.variables.tracker(name)
+        return logged if tracker is None else tracker.result()
 
 
 def _as_tensors(batch: Any) -> Any:
