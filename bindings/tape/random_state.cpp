@@ -75,7 +75,7 @@ RandomState::Shared RandomState::take(const std::vector<Region>& regions, const 
     // A CUDA generator refuses while a graph is being captured.
     const nb::object own = nb::steal(PyObject_CallMethodNoArgs(generator.ptr(), get_state));
     if (!own.is_valid()) PyErr_Clear();
-    if (own.is_valid()) state->new_bytes_ += Torch::shared().bytes(own.ptr());
+    if (own.is_valid() && !own.is_none()) state->new_bytes_ += Torch::shared().bytes(own.ptr());
     PyList_Append(state->states_.ptr(), own.is_valid() ? own.ptr() : Py_None);
   }
   return state;

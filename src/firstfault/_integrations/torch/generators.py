@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from firstfault._diagnosis.randomness import HostGenerators, HostState, Region
+from firstfault._numeric.device import cuda
 
 # A CPU generator has its seed and its position, the words of a Mersenne Twister, and its cached normal samples.
 _BEFORE_WORDS, _WORDS, _AFTER_WORDS = 20, 624 * 4, 28
 _SIZE = _BEFORE_WORDS + _WORDS + _AFTER_WORDS
-_SEED_BYTES = 8  # a GPU's state is its seed and then its position
 
 
 class Generators:
@@ -24,7 +24,7 @@ class Generators:
     def __init__(self) -> None:
         self._host = HostGenerators()
         self._offset = _offset_of_state()
-        self.others: list[torch.Generator] = [] if self._offset else [torch.default_generator]
+        self.others: list[torch.Generator | _OfDevice] = [] if self._offset else [torch.default_generator]
         self._has_cuda = False
 
     @property
@@ -35,9 +35,9 @@ class Generators:
 
     def refresh(self) -> bool:
         """Add the generators that have come into being since the last look. Return whether `regions` changed."""
-        if not self._has_cuda and (on_devices := _on_devices()):
+        if not self._has_cuda and (count := cuda.device_count()):
             self._has_cuda = True
-            self.others += on_devices
+            self.others += map(_OfDevice, range(count))
         return self._host.refresh()
 
     def decode(self, others: list[Tensor | None], regions: bytes) -> tuple[list[Tensor | None], HostState]:
@@ -47,22 +47,38 @@ class Generators:
         return [_state_from(regions[:_SIZE], self._offset), *others], self._host.decode(regions[_SIZE:])
 
 
+class _OfDevice:
+    """Stands for one GPU's default generator."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def get_state(self) -> Tensor | None:
+        """Return its state, or None if the program has not used this GPU."""
+        if not cuda.is_in_use(self._index):
+            return None
+        with cuda.generator_of(self._index) as generator:
+            return generator.get_state()
+
+
 def default_states() -> list[Tensor | None]:
     """Return the states of PyTorch's default generators: the CPU's, and then each GPU's."""
-    return [generator.get_state() for generator in (torch.default_generator, *_on_devices())]
+    return [
+        torch.default_generator.get_state(),
+        *(_OfDevice(index).get_state() for index in range(cuda.device_count())),
+    ]
 
 
 def load_states(states: Sequence[Tensor | None]) -> None:
     """Set the default generators to such states. The first GPU stands in for one that this machine lacks."""
-    generators = _on_devices()
     if states and states[0] is not None:
         torch.default_generator.set_state(states[0])
-    for index, state in enumerate(states[1:] if generators else ()):
-        if state is not None and (index < len(generators) or state[_SEED_BYTES:].any()):  # if it has been drawn from
-            generator = generators[index if index < len(generators) else 0]
-            # `set_state` would also make cuDNN seed its RNN dropout again, and so change the program's later steps.
-            (own := generator.clone_state()).set_state(state)
-            generator.graphsafe_set_state(own)
+    for index, state in enumerate(states[1:] if (count := cuda.device_count()) else ()):
+        if state is not None:
+            with cuda.generator_of(index if index < count else 0) as generator:
+                # Its `set_state` would make cuDNN seed its RNN dropout again, and so change the program's later steps.
+                (own := generator.clone_state()).set_state(state)
+                generator.graphsafe_set_state(own)
 
 
 @contextlib.contextmanager
@@ -70,14 +86,11 @@ def restored() -> Iterator[None]:
     """Give the default generators back their present states when the block ends."""
     with contextlib.ExitStack() as undo:
         undo.callback(torch.default_generator.set_state, torch.default_generator.get_state())
-        for generator in _on_devices():  # a captured CUDA graph refers to the very object that holds the state
-            undo.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
-            generator.graphsafe_set_state(generator.clone_state())
+        for index in filter(cuda.is_in_use, range(cuda.device_count())):
+            with cuda.generator_of(index) as generator:  # a CUDA graph refers to the very object that holds the state
+                undo.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+                generator.graphsafe_set_state(generator.clone_state())
         yield
-
-
-def _on_devices() -> Sequence[torch.Generator]:
-    return torch.cuda.default_generators if torch.cuda.is_initialized() else ()
 
 
 def _address(generator: torch.Generator) -> int:

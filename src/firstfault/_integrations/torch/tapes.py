@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import threading
 import weakref
@@ -19,6 +18,7 @@ from firstfault._integrations.torch.checks.checker import ThreadChecker
 from firstfault._integrations.torch.checks.diagnoser import Diagnoser
 from firstfault._integrations.torch.diagnose.plan import Hole
 from firstfault._integrations.torch.generators import Generators
+from firstfault._numeric.device import cuda
 from firstfault._runtime import integration
 from firstfault._runtime.guard import guard
 
@@ -196,17 +196,20 @@ class TapeManager:
         for checker in self._checkers:
             checker.reset()
 
+    def all_held(self) -> list[object]:
+        """Return all that the tapes and their checks hold, which may be a batch in pinned memory."""
+        diagnoser = self.diagnoser
+        held = [diagnoser, self.context.held_by_origins(), *diagnoser.behind, *diagnoser.buffers]
+        return held + [(dict(vars(checker)), checker.tape.entries()) for checker in list(diagnoser.checkers)]
+
     def _before_fork(self) -> None:
-        """Hold all that the tapes hold, for good in the child: to free pinned memory, it would have to call CUDA."""
-        held: list[object] = [self.diagnoser, self.context.held_by_origins(), *self.diagnoser.behind]
-        held += [(dict(vars(checker)), checker.tape.entries()) for checker in list(self.diagnoser.checkers)]
-        self._held_over_fork[threading.get_ident()] = held
+        self._held_over_fork[threading.get_ident()] = self.all_held()  # a child drops other threads' tapes at once
 
     def _forked(self) -> None:
         self._held_over_fork.pop(threading.get_ident(), None)
 
     def _after_fork(self) -> None:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._held_over_fork))  # not even the interpreter's exit frees it
+        cuda.keep_for_ever(self._held_over_fork)
         self._held_over_fork = {}
         if isolation.is_forking():
             self.context.enabled = False

@@ -37,7 +37,14 @@ def values_of(tensor: Tensor) -> Tensor | None:
         tensor = tensor.to_dense()
     elif tensor.layout != torch.strided:
         tensor = tensor._values() if tensor.is_sparse else tensor.values()
+    elif not has_memory(tensor):
+        return None
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Return whether a dense tensor's storage has not been resized to nothing."""
+    return tensor.untyped_storage().nbytes() > 0 or not tensor.numel()
 
 
 def runs_behind(tensor: Tensor) -> bool:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import ctypes
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 Values = collections.defaultdict[str, list[float]]
 
+_LEAST_BLOCK = 512
 _NOT_ARRIVED = -1.7e308  # no norm is negative, and no loss or extreme is exactly this
 
 
@@ -29,15 +33,65 @@ def upload(numbers: list[int], device: torch.device) -> Tensor:
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
 
 
+def device_count() -> int:
+    """Count the GPUs, or return 0 if the program has not started CUDA."""
+    return len(torch.cuda.default_generators) if torch.cuda.is_initialized() else 0
+
+
+def is_in_use(index: int) -> bool:
+    """Return whether this process has a context on a GPU. A call on any other would make one, and take its memory."""
+    return torch._C._cuda_hasPrimaryContext(index)
+
+
+@contextlib.contextmanager
+def generator_of(index: int) -> Iterator[torch.Generator]:
+    """Give a GPU's default generator, with that GPU as the current one: the generator's methods call it."""
+    with torch.cuda.device(index):
+        yield torch.cuda.default_generators[index]
+
+
+def keep_for_ever(held: object) -> None:
+    """Keep an object from being freed, even as Python exits.
+
+    To free pinned memory records a CUDA event. In a forked child, or after a kernel has failed, that aborts.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
+
+
+# The blocks that no download is using, by size and whether they are pinned, each with the event of its last copy.
+_idle = collections.defaultdict[tuple[int, bool], collections.deque[tuple[Tensor, torch.cuda.Event | None]]](
+    collections.deque
+)
+
+
+def _block(size: int, is_pinned: bool) -> Tensor:
+    """Return host memory of this size that no copy is writing to. It is used again and again, and never freed."""
+    with contextlib.suppress(IndexError):
+        block, event = _idle[size, is_pinned].popleft()
+        if event is None or event.query():
+            return block
+        _idle[size, is_pinned].append((block, event))
+    with torch.inference_mode(False):
+        keep_for_ever(block := torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned))
+    return block
+
+
 class Download:
-    """Copies a tensor to pinned memory on the host, without waiting for it."""
+    """Copies a tensor to pinned memory on the host, without waiting for it. The copy lasts as long as this object."""
 
     def __init__(self, tensor: Tensor, fill: float | None = None) -> None:
-        self.host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+        size = 1 << max(tensor.nbytes - 1, _LEAST_BLOCK - 1).bit_length()
+        self._arrival: torch.cuda.Event | None = None
+        self._block, self._idle = _block(size, tensor.is_cuda), _idle[size, tensor.is_cuda]
+        self.host = self._block[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         if fill is not None:
             self.host.fill_(fill)
         self.host.copy_(tensor, non_blocking=True)
         self._arrival = record_event(tensor.device)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_idle"):
+            self._idle.append((self._block, self._arrival))
 
     @property
     def has_arrived(self) -> bool:
@@ -72,7 +126,8 @@ class Reading:
     def wait(self) -> Values:
         """Return the rows, waiting only for the work that was queued before them."""
         if self._download is not None:
-            self._values, self._download = self._rows(self._download.wait().tolist()), None
+            self._values = self._rows(self._download.wait().tolist())
+            self._download = None
         assert self._values is not None
         return self._values
 

@@ -1,8 +1,10 @@
 """Errors of the device itself. On the CPU they are raised by hand, with PyTorch's own types and words."""
 
+import gc
 import math
 import subprocess
 import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -83,6 +85,20 @@ def test_an_earlier_nan_comes_before_the_error(switch):
     optimizer = torch.optim.SGD((model := Net(Failing(error))).parameters(), fused=True)
     report = report_of(lambda: train(model, DataLoader(table(r10=-1.0), 4), optimizer))
     check(report["fault"], op="log", step=2, sample=10)
+
+
+def test_no_batch_is_freed_once_the_device_has_failed(switch):
+    """To free a pinned one would abort the process."""
+    given = []
+
+    def data():
+        for x, y in batches():
+            given.append(weakref.ref(x := torch.tensor(x.tolist())))
+            yield x, y
+
+    report_of(lambda: train(Net(Failing(AcceleratorError(ASSERT))), data()))
+    gc.collect()
+    assert given[2]() is not None
 
 
 def bce(probabilities, monkeypatch, loss=F.binary_cross_entropy):

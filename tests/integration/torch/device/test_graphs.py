@@ -72,6 +72,29 @@ def test_a_model_whose_first_call_is_captured_is_unharmed(device, reads):
     assert (outcome(program)[0], reads) == (True, [])
 
 
+def test_no_autograd_node_of_an_earlier_step_lasts_into_a_capture(device, reads):
+    """It would bring the stream on which it was made."""
+
+    def node_of(weight):
+        with torch._C.DisableTorchFunction():
+            return weight.view_as(weight).grad_fn.next_functions[0][0]
+
+    def program():
+        model = Net().to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for x, y in batches():
+            loss = F.mse_loss(model(x.to(device)), y.to(device))
+            node_of(model.head.weight).metadata["is old"] = True
+            loss.backward()
+            optimizer.step()
+            loss.item()
+        del loss
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            return dict(node_of(model.head.weight).metadata)
+
+    assert outcome(program)[0] == {}
+
+
 def graphed(device, data):
     model = Net().to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)

@@ -13,6 +13,7 @@ from verdicts import check
 from watched import Net, batches, fault_of, identical, outcome, report_of, seed, table
 
 import firstfault
+from firstfault._numeric.device import measure
 
 
 class Run:
@@ -212,3 +213,72 @@ def test_a_step_that_a_scaler_skipped_on_the_device_is_not_counted(device):
     optimizer, report = outcome(program)
     assert (report["verdict"], report["coverage"]["steps"]) == ("healthy", 7)
     assert {int(state["step"]) for state in optimizer.state.values()} == {7}
+
+
+@pytest.mark.parametrize("order", [("div_", "mul_"), ("mul_", "div_")])
+def test_of_two_writes_to_a_weight_the_one_that_spoils_it_is_named(device, order):
+    run = Run(device)
+
+    @torch.no_grad()
+    def constrain():
+        for name in order:
+            getattr(run.model.head.weight, name)(0.0 if (name, run.finished) == ("div_", 4) else 1.0)
+
+    check(fault_of(lambda: run.train(batches(), constrain)), op="div", tensor="head.weight")
+
+
+def test_a_weight_whose_memory_is_freed_after_a_write_is_not_read(device, monkeypatch):
+    """FSDP does so with the parameters that it gathers."""
+    run, norms = Run(device), measure.norms
+
+    def with_memory(tensors):
+        assert all(tensor.untyped_storage().nbytes() for tensor in tensors)
+        return norms(tensors)
+
+    @torch.no_grad()
+    def constrain():
+        gathered = nn.Parameter(torch.ones(8, device=device))
+        gathered.clamp_(-1, 1).untyped_storage().resize_(0)
+
+    monkeypatch.setattr(measure, "norms", with_memory)
+    assert outcome(lambda: run.train(batches(), constrain))[1]["verdict"] == "healthy"
+
+
+def test_a_step_is_replayed_although_its_network_has_been_frozen_since(device):
+    def program():
+        model = Net().to(device)
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        for step, (x, y) in enumerate(batches()[:4]):
+            model.requires_grad_().zero_grad()
+            penalty = (model.head.weight * (step != 3)).square().sum().sqrt()
+            (F.mse_loss(model(x.to(device)), y.to(device)) + penalty).backward()
+            optimizer.step()
+            model.requires_grad_(False)
+
+    check(fault_of(program), op="sqrt", phase="backward", step=3)
+
+
+def test_skip_drops_a_step_whose_clip_makes_nan(device):
+    def program():
+        model = Net().to(device)
+        optimizer = torch.optim.Adam(model.parameters())
+        for step, (x, y) in enumerate(batches()):
+            optimizer.zero_grad()
+            F.mse_loss(model(x.to(device)), y.to(device)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), math.nan if step == 3 else 1.0)
+            optimizer.step()
+
+    assert [skip["step"] for skip in outcome(program, on_fault="skip")[1]["skips"]] == [3]
+
+
+def test_a_diagnosis_leaves_the_attributes_of_parameters_alone(device):
+    """Opacus counts the forward passes there."""
+
+    def program():
+        run = Run(device)
+        weight, run.model.head.weight.passes = run.model.head.weight, 0
+        run.model.register_forward_pre_hook(lambda *_: setattr(weight, "passes", weight.passes + 1))
+        run.train(batches(r27=-1.0))
+        return weight.passes
+
+    assert outcome(program, on_fault="warn")[0] == 8

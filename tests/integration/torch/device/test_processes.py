@@ -1,5 +1,7 @@
 """What threads, forks and several GPUs ask of the checks on a device."""
 
+import collections
+import contextlib
 import gc
 import os
 import threading
@@ -14,8 +16,8 @@ from torch.utils.data import DataLoader
 from verdicts import check
 from watched import Net, batches, fault_of, finding_of, outcome, table, train
 
-from firstfault._integrations.torch import generators
 from firstfault._integrations.torch import integration as torch_integration
+from firstfault._numeric.device import cuda
 
 
 def in_thread(function, *args):
@@ -56,6 +58,23 @@ def test_a_forked_worker_frees_no_batch_of_its_parents(switch, last, tmp_path):
 
     assert outcome(program)[1]["verdict"] == "healthy"
     assert not (tmp_path / "freed").exists()
+
+
+def test_our_own_pinned_memory_is_used_again_and_never_freed(switch, monkeypatch):
+    """Neither a forked child nor a process whose device has failed could free it."""
+    blocks, start = [], cuda.Download.__init__
+
+    def noted(download, *args):
+        start(download, *args)
+        blocks.append((download.host.data_ptr(), weakref.ref(download.host.untyped_storage())))
+
+    monkeypatch.setattr(cuda.Download, "__init__", noted)
+    monkeypatch.setattr(cuda, "_idle", collections.defaultdict(collections.deque))
+    outcome(lambda: train(Net(nn.BatchNorm1d(8)), batches(), epochs=5))
+    monkeypatch.undo()
+    gc.collect()
+    assert all(storage() is not None for _, storage in blocks)
+    assert len({address for address, _ in blocks}) < 12 < 100 < len(blocks)
 
 
 def replica_of(module):
@@ -125,14 +144,17 @@ def test_data_parallel_on_cuda():
 
 @pytest.fixture
 def gpus(switch, monkeypatch):
-    """The generators of two GPUs."""
+    """The generators of two GPUs. The program has not used a third, which must not be asked for anything."""
     made = [Generator(), Generator()]
     outcome(lambda: None)
-    tapes = torch_integration.tapes
-    monkeypatch.setattr(generators, "_on_devices", lambda: made)
+    known = torch_integration.tapes.generators
+    before = list(known.others)
+    monkeypatch.setattr(cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(cuda, "is_in_use", lambda index: index < 2)
+    monkeypatch.setattr(cuda, "generator_of", lambda index: contextlib.nullcontext(made[index]))
+    monkeypatch.setattr(known, "_has_cuda", False)
     yield made
-    tapes.generators.others[:] = [generator for generator in tapes.generators.others if generator not in made]
-    tapes.generators._has_cuda = False
+    known.others[:] = before
 
 
 class Drawing(nn.Module):

@@ -176,7 +176,7 @@ def test_the_bytes_that_watching_allocates_do_not_grow_with_the_model(device, fu
     assert large - small <= (20_000 if device == "cuda" else 0)  # the kernel has 64 bytes for each 32,768 values
 
 
-def test_the_copies_of_buffers_are_kept_on_the_host(monkeypatch):
+def test_the_copies_of_buffers_are_kept_on_the_host_on_cuda():
     if not torch.cuda.is_available():
         pytest.skip("needs CUDA")
 

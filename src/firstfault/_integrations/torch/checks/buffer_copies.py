@@ -34,6 +34,6 @@ class BufferCopies:
         found = dict(self._clones)
         with measure.unobserved():
             for download, device, shapes in self._downloads:
-                parts = download.wait().to(device).split([shape.numel() for shape in shapes.values()])
+                parts = download.wait().to(device, copy=True).split([shape.numel() for shape in shapes.values()])
                 found |= {at: part.view(shape) for (at, shape), part in zip(shapes.items(), parts, strict=True)}
         return found

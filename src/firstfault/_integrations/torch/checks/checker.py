@@ -125,6 +125,12 @@ class ThreadChecker:
             return self.diagnoser.isolated(functools.partial(gradient_norms, plan)).result
         return None
 
+    def shows_symptom(self, plan: Plan) -> bool:
+        """Return whether a replay of the plan ends in its bad value."""
+        from firstfault._integrations.torch.diagnose.replay import Replay
+
+        return bool(self.diagnoser.isolated(lambda: iter([Replay(plan, places=False).run().present])).result)
+
     def updated(self, next_step: int) -> None:
         """Drop what an update has made stale, and begin or end `--inspect`."""
         if self.evaluation.suspicious:

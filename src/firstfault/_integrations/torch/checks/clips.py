@@ -63,7 +63,9 @@ class ClipChecks:
         device = self._checker.device
         if (total := device.clip(parameters, lambda: clip(parameters, *args, **kwargs))) is None:
             total = self._clip_now(clip, parameters, args, kwargs, lambda: device.await_clip(parameters))
-            self._checker.guarded(device.clipped, parameters)
+            limit = args[0] if args else kwargs.get("max_norm")
+            if isinstance(limit, int | float) and limit >= 0:  # any other may have made the gradients NaN, or larger
+                self._checker.guarded(device.clipped, parameters)
         return total
 
     def _clip_now(

@@ -33,6 +33,7 @@ from firstfault._integrations.torch.checks.aggregations import AggregationChecks
 from firstfault._integrations.torch.checks.frozen import FrozenWeights
 from firstfault._integrations.torch.checks.progress import Models, OptimizerProgress, Optimizers
 from firstfault._integrations.torch.diagnose.plan import Plan
+from firstfault._numeric.device import cuda
 from firstfault._runtime.damage import FINITE_DAMAGE
 from firstfault._runtime.guard import guard
 
@@ -168,7 +169,7 @@ class Diagnoser:
         """Run a replay where it cannot change the program: in a forked child if possible, or else on a thread."""
         with contextlib.nullcontext() if self.peers is None else self.peers.busy():
             if torch.cuda.is_initialized():
-                return isolation.run(_on_device(work, torch.cuda.current_device()), fork=False)
+                return isolation.run(_on_devices(work), fork=False)
             return isolation.run(work, fork=compat.survives_fork() and not _native.device_path_forced())
 
     def handle(
@@ -198,7 +199,7 @@ class Diagnoser:
                 from firstfault._integrations.torch.trap.blame import refine
 
                 finding = refine(self, finding, diagnosis.plan)
-            intact = intact and not self.weights_moved
+            intact = intact and (diagnosis.harmless or not self.weights_moved)
             finding.weights_intact = intact and finding.kind != "divergence" and finding.phase != "state"
         if self.peers is not None and not is_minor:
             consensus = self.peers.agree(finding, explained=diagnosis.explained)
@@ -332,12 +333,16 @@ class Diagnoser:
         return first
 
 
-def _on_device(work: Callable[[], Iterator[Result]], device: int) -> Callable[[], Iterator[Result]]:
-    torch.cuda.synchronize(device)
+def _on_devices(work: Callable[[], Iterator[Result]]) -> Callable[[], Iterator[Result]]:
+    """Make work for another thread begin and end with idle GPUs, and run on the program's."""
+    used, current = list(filter(cuda.is_in_use, range(cuda.device_count()))), torch.cuda.current_device()
+    for device in used:
+        torch.cuda.synchronize(device)
 
     def there() -> Iterator[Result]:
-        with torch.cuda.device(device):
+        with torch.cuda.device(current if current in used else next(iter(used), -1)):
             yield from work()
-            torch.cuda.synchronize(device)
+            for device in used:
+                torch.cuda.synchronize(device)
 
     return there

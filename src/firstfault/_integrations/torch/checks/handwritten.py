@@ -122,14 +122,20 @@ class HandwrittenUpdates:
             return  # the bad values were there before, and are a fault only if the model uses them
         if damage.stop_after_ignored(self._checker):
             return
+        targets = [tensor for argument, tensor in zip(entry.arguments, inputs, strict=True) if argument.written]
+        if (diagnosis := self._diagnose(entry, inputs, targets, self._plans_of_write(entry, inputs))) is not None:
+            self._diagnoser.handle(diagnosis, intact=False)
+
+    def spoils(self, entry: Entry, inputs: list[Tensor]) -> bool:
+        """Return whether a write leaves a bad value when it is run again on finite weights."""
+        return any(map(self._checker.shows_symptom, self._plans_of_write(entry, inputs)))
+
+    def _plans_of_write(self, entry: Entry, inputs: list[Tensor]) -> list[Plan]:
         plans = self._checker.plans(Sign.OUTPUT, [entry])
-        targets = []
         for position, (argument, tensor) in enumerate(zip(entry.arguments, inputs, strict=True)):
-            targets += [tensor] if argument.written else []
             for plan in plans if argument.written else ():
                 plan.calls[-1].inputs[position] = Input(_as_before(entry, tensor), written=True)
-        if (diagnosis := self._diagnose(entry, inputs, targets, plans)) is not None:
-            self._diagnoser.handle(diagnosis, intact=False)
+        return plans
 
     def drop_if_bad(self) -> None:
         """Zero the gradients of a bad step under skip, as the program's own update cannot be left out."""

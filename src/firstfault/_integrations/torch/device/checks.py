@@ -138,13 +138,10 @@ class BufferCheck(DeferredCheck):
         return None
 
     def _had_bad_output(self) -> bool:
-        from firstfault._integrations.torch.diagnose.replay import Replay
-
         if not (plans := self.checker.plans(Sign.OUTPUT, [self._entry])):
             return False
         plans[0].earlier = self._buffer_checks.earlier()
-        outcome = self.checker.diagnoser.isolated(lambda: iter([Replay(plans[0], places=False).run().present]))
-        return bool(outcome.result)
+        return self.checker.shows_symptom(plans[0])
 
 
 class WriteCheck(DeferredCheck):
@@ -152,24 +149,38 @@ class WriteCheck(DeferredCheck):
 
     def __init__(self, checker: ThreadChecker, writes: list[tuple[Entry, list[Tensor]]]) -> None:
         super().__init__(checker, WriteCheck)
-        self._writes = writes
-        self.reading = Reading(norms=measure.norms([target for _, targets in writes for target in targets]))
+        # FSDP frees the memory of a parameter that it has gathered.
+        self._writes = [(entry, targets) for entry, targets in writes if all(map(tensors.has_memory, targets))]
+        places = {_place_in_memory(target): target for _, targets in self._writes for target in targets}
+        self._places, self.reading = list(places), Reading(norms=measure.norms([*places.values()]) if places else None)
 
     def accept(self, values: Values) -> bool:
         return math.isfinite(sum(values["norms"]))
 
     def seen(self, values: Values) -> Finding | None:
-        written = ((entry, target) for entry, targets in self._writes for target in targets)
-        for (entry, target), norm in zip(written, values["norms"], strict=True):
-            if math.isnan(norm):
-                message = Message("torch.bad_weights", name=Names().parameter(target), is_nan=True)
+        for place, norm in zip(self._places, values["norms"], strict=True):
+            for entry, targets in self._writes_to(place)[-1:] if math.isnan(norm) else ():
+                message = Message("torch.bad_weights", name=Names().parameter(targets[0]), is_nan=True)
                 return finding_of(message, "nan", "observed", place_of(entry), phase="optimizer", step=entry.step)
         return None
 
     def examine(self, values: Values) -> None:
-        for entry, targets in self._writes:
-            if tensors.any_bad(targets):
-                # Its operands are gone, and the tape has what a replay needs of them.
-                written = iter(targets)
-                inputs = [next(written) if argument.written else targets[0] for argument in entry.arguments]
-                self.checker.by_hand.after_bad_write(entry, inputs)
+        by_hand = self.checker.by_hand
+        for place, norm in zip(self._places, values["norms"], strict=True):
+            writes = [] if math.isfinite(norm) else self._writes_to(place)
+            if writes and tensors.any_bad(writes[0][1]):
+                *earlier, last = [(entry, _as_inputs(entry, targets)) for entry, targets in writes]
+                by_hand.after_bad_write(*next((write for write in earlier if by_hand.spoils(*write)), last))
+
+    def _writes_to(self, place: tuple[int, int]) -> list[tuple[Entry, list[Tensor]]]:
+        return [(entry, targets) for entry, targets in self._writes if place in map(_place_in_memory, targets)]
+
+
+def _place_in_memory(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.numel()
+
+
+def _as_inputs(write: Entry, targets: list[Tensor]) -> list[Tensor]:
+    """Return a tensor for each argument of a write. Its operands are gone, and the tape has what a replay needs."""
+    written = iter(targets)
+    return [next(written) if argument.written else targets[0] for argument in write.arguments]

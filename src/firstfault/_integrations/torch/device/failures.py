@@ -21,6 +21,7 @@ from firstfault._integrations.torch.diagnose.plan import place_of
 from firstfault._integrations.torch.loader_spec import through_subsets
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind
+from firstfault._numeric.device import cuda
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
@@ -51,6 +52,8 @@ def among(chain: list[BaseException]) -> BaseException | None:
 def report(checker: ThreadChecker, error: BaseException) -> None:
     """Report a device's error as a fault, without touching any tensor."""
     checker.diagnoser.handler.disabled = True
+    if is_kernel_failure(error):
+        cuda.keep_for_ever(checker.tapes.all_held())
     first_line = str(error).strip().partition("\n")[0][:400].rstrip(".")
     damage, bad_call = checker.seen_before_failure() if is_kernel_failure(error) else (None, None)
     if damage is not None and not checker.session.ignores(damage):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -95,7 +97,7 @@ class GatedStep(DeferredCheck):
         checker, optimizer = self.checker, self.optimizer
         try:
             with assigned(optimizer, "param_groups", self.groups), assigned(checker.steps, "optimizer", optimizer):
-                with stand_ins.gradients_like(self.parameters, self.norms):
+                with self._unfrozen(), stand_ins.gradients_like(self.parameters, self.norms):
                     self._examine(values)
                 if not checker.diagnoser.is_quiet and self.was_made:
                     self._remember(values)
@@ -109,6 +111,15 @@ class GatedStep(DeferredCheck):
             return None
         message = Message("torch.bad_gradients", bad=len(bad), total=len(self.parameters), name=None, label=None)
         return self.observed(message, any(map(math.isnan, bad)), phase="backward")
+
+    @contextlib.contextmanager
+    def _unfrozen(self) -> Iterator[None]:
+        """Let the parameters that had gradients have them again. A GAN freezes each network in turn."""
+        with contextlib.ExitStack() as undo:
+            for parameter in (self.parameters[at] for at in self._positions):
+                undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_()
+            yield
 
     def _remember(self, values: Values) -> None:
         tape = self.checker.tape

@@ -46,7 +46,7 @@ class DeviceChecks:
         self._backlog, self._outputs = Backlog(checker), Outputs(checker)
         self._asserted = AssertedInputs(checker)
         self._arithmetic: checks.ArithmeticCheck | None = None
-        self._writes: dict[int, tuple[Entry, list[Tensor]]] = {}  # the last to each place
+        self._writes: list[tuple[Entry, list[Tensor]]] = []
         self._replayed = ReplayedSteps(checker)
         self._clipped: ClippedGradients | None = None
         self._inspected: tuple[Entry, Reading] | None = None
@@ -233,7 +233,7 @@ class DeviceChecks:
         if not is_safe or not measure.are_measurable(targets) or len(self._writes) > _MOST_DEFERRED:
             self.flush()
             return False
-        self._writes[targets[0].data_ptr()] = (entry, targets)
+        self._writes.append((entry, targets))
         return self._mark_deferred()
 
     def read_elsewhere(self, entry: Entry, tensor: Tensor, is_known: bool) -> float | None:
@@ -331,11 +331,11 @@ class DeviceChecks:
 
     def _send(self) -> None:
         """Turn what has been gathered call by call into checks."""
-        writes, arithmetic, self._writes, self._arithmetic = self._writes, self._arithmetic, {}, None
+        writes, arithmetic, self._writes, self._arithmetic = self._writes, self._arithmetic, [], None
         for check in self._replayed.take_checks():
             self._add(check)
         if writes:
-            self._add(checks.WriteCheck(self._checker, list(writes.values())))
+            self._add(checks.WriteCheck(self._checker, writes))
         if arithmetic is not None:
             arithmetic.end()
             self._add(arithmetic)

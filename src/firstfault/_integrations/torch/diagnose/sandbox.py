@@ -42,6 +42,7 @@ class Sandbox(contextlib.ExitStack):
             if (forward := compat.forward_without_graph(module)) is not None:  # a graph hides its operations
                 vars(module)["forward"] = forward
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                self._keep_attributes(vars(tensor))  # Opacus keeps its per-sample gradients there
                 if not torch.nn.parameter.is_lazy(tensor) and not tensor.is_inference():
                     # A graph that the program has yet to differentiate checks this counter.
                     self.enter_context(compat.preserve_version_counter(tensor))

@@ -33,7 +33,7 @@ def _beginning(tapes: TapeManager, begin: Function) -> Function:
     def wrapper(self: object, *args: Any, **kwargs: Any) -> Any:
         if (tape := outermost_tape()) is not None:
             with tape.paused:
-                tape.hooks.guarded(tape.hooks.diagnoser.flush)
+                tape.hooks.guarded(_let_go, tape.hooks)
         result = begin(self, *args, **kwargs)
         if (tape := tapes.own_tape) is not None and tape.hooks.captured is None:
             tape.hooks.captured = _optimizers[self] = []
@@ -41,6 +41,16 @@ def _beginning(tapes: TapeManager, begin: Function) -> Function:
         return result
 
     return wrapper
+
+
+def _let_go(checker: ThreadChecker) -> None:
+    """Make the deferred checks, and empty the tape.
+
+    A loss on it keeps its parameters' autograd nodes alive, and they would bring their own stream into the capture.
+    """
+    checker.diagnoser.flush()
+    checker.leave_device()
+    checker.tape.clear()
 
 
 def _ending(tapes: TapeManager, end: Function) -> Function:
