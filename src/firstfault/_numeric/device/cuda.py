@@ -40,7 +40,7 @@ def device_count() -> int:
 
 def is_in_use(index: int) -> bool:
     """Return whether this process has a context on a GPU. A call on any other would make one, and take its memory."""
-    return torch._C._cuda_hasPrimaryContext(index)
+    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
