@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ROOT / "build" / "gpu"
+TESTS = ("tests/integration/torch/device", "tests/integration/torch/distributed/test_wrapped_inputs.py")
 
 
 def main() -> None:
@@ -36,7 +37,7 @@ def main() -> None:
         if not options.no_install and subprocess.call(install):
             sys.exit("firstfault could not be installed")
     selected = ["-k", "forced" if options.tiny else "cuda", "--durations=5"]
-    tests = ["-m", "pytest", "-q", "tests/integration/torch/device", "tests/integration/torch/distributed", *selected]
+    tests = ["-m", "pytest", "-q", *TESTS, *selected]
     benchmark = ["benchmarks/bench_gpu.py", *["--tiny"] * options.tiny]
     statuses = [subprocess.call([sys.executable, *args], cwd=ROOT, env=environment) for args in (tests, benchmark)]
     sys.exit(1 if any(statuses) else 0)

@@ -94,5 +94,5 @@ def test_inputs_are_moved_in_the_replay_and_in_the_capsule(tmp_path, wrapper):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("wrapper", ["ddp", "dp", "fsdp1"])
-def test_a_batch_on_the_cpu_for_a_model_on_a_gpu(tmp_path, wrapper):
+def test_a_batch_on_the_cpu_for_a_model_on_cuda(tmp_path, wrapper):
     assert diagnosed_and_replayed(ON_CUDA, wrapper, tmp_path)["sample"] == 27
