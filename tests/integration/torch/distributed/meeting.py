@@ -40,6 +40,8 @@ def misbehave(trouble, rank, group, other):
         dump(rank)
     if trouble in ("stuck", "dump"):
         time.sleep(600)  # stuck
+    elif trouble == "loader":
+        next(iter(DataLoader([600], num_workers=1, collate_fn=lambda batch: time.sleep(*batch))))  # in a worker
     elif trouble == "slow":
         time.sleep(3)
     elif trouble == "abort":

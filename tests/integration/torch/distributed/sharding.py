@@ -91,6 +91,8 @@ def train(model, optimizer, steps, fault=None):
             optimizer.zero_grad()
             outputs = model(inputs).float()
             outputs.square().mean().backward()
+            if (fault, step) == ("rate", STEP):
+                optimizer.param_groups[0]["lr"] = torch.inf
             optimizer.step()
 
 
@@ -100,11 +102,12 @@ def whole(model):
     return {key: value.float().tolist() for key, value in state.items()}
 
 
-def run(name, rank, world, fault="log", full_disk=None, into=(), **options):
+def run(name, rank, world, fault="log", full_disk=None, has_room=True, into=(), **options):
     def connect(stage):
         dist.init_process_group("gloo", f"file://{os.path.abspath(name)}.{stage}", rank=rank, world_size=world)
 
     connect("train")
+    os.environ["LOCAL_WORLD_SIZE"] = str(world if has_room else 10**12)  # the ranks that share this host's memory
     model, optimizer = build(seed=0, **options)
     train(model, optimizer, range(STEP))
     seen = {"true": whole(model)}

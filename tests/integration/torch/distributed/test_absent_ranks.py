@@ -64,6 +64,11 @@ def test_a_rank_that_waits_for_its_device_is_not_taken_for_stuck(run, recorder):
     assert blame(result.fault) == ("FF0904", 2, [2], STUCK), result.stderr
 
 
+def test_a_rank_that_waits_for_its_worker_is_absent_too(run):
+    fault = run(troubles={0: "timeout", 1: "loader"}).fault
+    assert (*blame(fault), fault["phase"]) == ("FF0904", 1, [1], support.line_of(PROGRAM, "# in a worker"), "input")
+
+
 def test_only_the_recorder_tells_a_hung_kernel_from_a_wait_for_a_collective(run):
     assert blame(run(troubles={0: "timeout", 1: "kernel"}).fault) == ("FF0904", 1, [1], ON_DEVICE)
 

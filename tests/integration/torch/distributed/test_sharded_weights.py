@@ -22,12 +22,14 @@ CASES = {
         "channels-last": {"kind": "flat", "channels_last": True},
         "zero-2": {"kind": "orig", "strategy": "SHARD_GRAD_OP"},
         "no-shard": {"kind": "orig", "strategy": "NO_SHARD"},
+        "no-room": {"kind": "flat", "has_room": False},
+        "damaged": {"kind": "flat", "fault": "rate"},
         "full-disk": {"kind": "orig", "full_disk": 1},
     },
     4: {"hybrid": {"kind": "flat", "strategy": "HYBRID_SHARD"}, "hsdp": {"kind": "hsdp"}, "2d": {"kind": "2d"}},
 }
 WORLDS = {name: world for world, cases in CASES.items() for name in cases}
-SAVED = [name for name in WORLDS if name != "full-disk"]
+SAVED = [name for name in WORLDS if name not in ("full-disk", "damaged")]
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +61,7 @@ def folders_of(folder, name):
     return sorted(folder.glob(f"{name}-[0-9]/attempt-*/last-good-*"))
 
 
-@pytest.mark.parametrize("name", [name for name in SAVED if name != "2d"])
+@pytest.mark.parametrize("name", [name for name in SAVED if name not in ("2d", "no-room")])
 def test_the_operation_its_line_and_the_sample_are_named(seen, name):
     world = WORLDS[name]
     for report in (rank["report"] for rank in seen(name)):
@@ -109,6 +111,19 @@ def test_nothing_is_offered_if_one_rank_cannot_save(seen, folder):
     assert [path for part in folders_of(folder, "full-disk") for path in part.iterdir() if path.is_file()] == []
 
 
+def test_weights_that_an_update_has_damaged_are_named_and_not_offered(seen):
+    for rank in seen("damaged"):
+        report = rank["report"]
+        assert (report["fault"]["phase"], report["fault"]["tensor"] in rank["true"]) == ("optimizer", True)
+        assert "checkpoint" not in [entry["kind"] for entry in report["saved"]]
+        assert any("is already damaged" in warning["message"] for warning in report["warnings"])
+
+
+def test_with_no_room_to_gather_the_model_the_rank_is_still_named(seen):
+    for fault in (rank["report"]["fault"] for rank in seen("no-room")):
+        assert (fault["op"], fault["rank"], fault["step"]) == (None, 1, 3)
+
+
 def test_files_or_models_that_do_not_fit_are_refused_before_anything_is_loaded(seen, folder, tmp_path):
     seen("flat")
     (first, second), other = folders_of(folder, "flat"), folders_of(folder, "orig")[1]
@@ -137,3 +152,39 @@ def test_the_capsule_is_replayed_in_one_process(seen, folder, name):
     seen(name[:-2])
     result = support.firstfault("replay", name, cwd=folder)
     assert (result.status, "log made NaN" in result.stdout + result.stderr) == (3, True), result.stderr
+
+
+EVALUATION = """
+import os, sys, torch, torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x.log())
+
+def main(rank, world):
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=world)
+    options = {"device_id": torch.device("cpu"), "mixed_precision": MixedPrecision(torch.bfloat16)}
+    model = FullyShardedDataParallel(Model(4, 4), **options)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(4):
+        optimizer.zero_grad()
+        model(torch.full((2, 4), 2.0)).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            print(model(torch.full((2, 4), -1.0 if (step, rank) == (2, world - 1) else 2.0)).sum().item())
+
+torch.multiprocessing.start_processes(main, (world := int(sys.argv[1]),), world, start_method="fork")
+"""
+
+
+def test_a_rank_that_meets_a_fault_alone_offers_no_weights(tmp_path):
+    result = support.run(EVALUATION, "--on-fault", "stop", cwd=tmp_path, args=["2"], env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert (result.status, result.fault["rank"], result.report["saved"]) == (3, 1, []), result.stderr
+    assert "not all came to save theirs" in result.stderr
+
+
+def test_a_single_rank_needs_no_other_outside_a_step_either(tmp_path):
+    result = support.run(EVALUATION, "--on-fault", "stop", cwd=tmp_path, args=["1"], env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert (result.status, result.fault["op"]) == (3, "log"), result.stderr
+    assert [entry["kind"] for entry in result.report["saved"]] == ["checkpoint"]

@@ -25,6 +25,7 @@ from firstfault._integrations.torch.capsule.constructors import Construction, co
 from firstfault._integrations.torch.capsule.steps import Clip, Step, TorchStep, Update
 from firstfault._integrations.torch.capsule.trim import trimmed
 from firstfault._integrations.torch.names import Names
+from firstfault._integrations.torch.wrappers import needs_gathering
 from firstfault._runtime.session import Session
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ def _steps(diagnosis: Diagnosis) -> Iterator[TorchStep]:
         optimizer, parameter, place = diagnosis.update
         yield Update(optimizer, parameter, place, seen.step)
     elif diagnosis.plan is not None:
+        if needs_gathering(diagnosis.plan.modules()):
+            raise Refused("FSDP1's parameters can be stored only at an update")
         for plan in filter(None, (trimmed(diagnosis.plan), diagnosis.plan)):
             if diagnosis.norm is None:
                 yield Step(plan, seen.path[-1] if seen.path else "result")

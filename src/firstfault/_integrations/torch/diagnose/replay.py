@@ -118,6 +118,10 @@ class Replay:
             sandbox.enter_context(contextlib.nullcontext() if self.compiled else uncompiled())
             sandbox.enter_context(torch.autograd.set_multithreading_enabled(False))
             sandbox.keep_random_state()
+            if wrappers.needs_gathering(self._modules):
+                from firstfault._integrations.torch.distributed import flat
+
+                sandbox.enter_context(flat.taken_off_if_whole(self._modules))
             sandbox.keep_modules(self._modules)
             self.prepare()
             try:

@@ -69,7 +69,7 @@ def members_of(flat: Any) -> list[Member]:
         position += length
     members = []
     for index, (name, shape, local) in enumerate(zip(flat._fqns, flat._shapes, flat._shard_param_infos, strict=True)):
-        is_strided = hasattr(flat, "_strides") and not flat._contiguities[index]  # new in PyTorch 2.5
+        is_strided = hasattr(flat, "_strides") and not flat._contiguities[index]  # older versions have no strides
         strides = flat._strides[index] if is_strided else [math.prod(shape[at + 1 :]) for at in range(len(shape))]
         first, count = local.offset_in_shard or 0, local.numel_in_shard or 0
         start, cut = local.intra_param_start_idx or 0, slice(first, first + count)
@@ -178,6 +178,15 @@ def taken_off(wrappers: list[Any], parameters: Mapping[Any, list[Parameter]]) ->
                 own.pop(name, None)
                 own["_parameters"][name] = parameter
         yield
+
+
+def taken_off_if_whole(models: list[Module]) -> contextlib.AbstractContextManager[None]:
+    """Take FSDP1 off these models if this rank holds all their parameters, as it does when it is the only one."""
+    wrappers = wrappers_of(models)
+    owners = with_parameters(wrappers)
+    if any(owner._handle.uses_sharded_strategy or not is_supported(owner) for owner in owners):
+        return contextlib.nullcontext()
+    return taken_off(wrappers, {owner: gather(owner) for owner in owners})
 
 
 def _restore(attributes: dict[str, Any], earlier: dict[str, Any]) -> None:

@@ -39,7 +39,7 @@ _MOST_NAMED = 3
 class _NotSaved(Exception):
     """Raised on every rank when the files would not hold the whole model."""
 
-    def __init__(self, key: str, **parameters: Any) -> None:
+    def __init__(self, key: str, /, **parameters: Any) -> None:
         super().__init__(Message(f"ranks.{key}", **parameters).cause)
 
 
@@ -177,6 +177,8 @@ class _RankCheckpoint:
                 entries[key] = {"values": value}
         for key, entry in list(entries.items()):
             if isinstance(entry["values"], Tensor) and check_state(key, tensors.stats_of(entry["values"])) is not None:
+                if key in layout.shards or isinstance(layout.others[key], torch.nn.Parameter):
+                    raise _NotSaved("shards_damaged", name=key)
                 self.contents["damaged"].append((name, key))
                 del entries[key]
         return entries
