@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from timing import Targets, alternate, alternate_measured
+from timing import Targets, Times, alternate, alternate_measured
 
 TINY = "--tiny" in sys.argv
 DEVICE = "cpu" if TINY else "cuda"
@@ -73,14 +73,10 @@ def wait() -> None:
         torch.cuda.synchronize()
 
 
-def serve() -> None:
-    """Answer each line of stdin, which names a workload, with the time of its step."""
-    name, step = None, None
-    for line in sys.stdin:
-        if line.strip() != name:
-            name, step = line.strip(), None
-            torch.cuda.empty_cache()
-            step = make_step(name)
+def serve(name: str) -> None:
+    """Answer each line of stdin with the time of a step. An optimizer that was built in a loop would not be gated."""
+    step = make_step(name)
+    for _ in sys.stdin:
         wait()
         start = time.perf_counter()
         for _ in range(STEPS):
@@ -89,32 +85,25 @@ def serve() -> None:
         print((time.perf_counter() - start) / STEPS, flush=True)
 
 
-def ask(server: subprocess.Popen[str], name: str) -> float:
-    print(name, file=server.stdin, flush=True)
-    return float(server.stdout.readline() or sys.exit(f"{name} failed"))
+def ask(server: subprocess.Popen[str]) -> float:
+    print(file=server.stdin, flush=True)
+    return float(server.stdout.readline() or sys.exit(f"{server.args} failed"))
 
 
-def time_steps(check: Callable[[str, float, float], None], targets: Targets) -> None:
+def time_steps(name: str) -> Times:
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.ExitStack() as stack:
-            servers = {}
+            sides = {}
             for side, prefix in (("unwatched", []), ("watched", ["-m", "firstfault", "run", "--out", folder])):
-                command = [sys.executable, *prefix, __file__, "serve", *sys.argv[1:]]
+                command = [sys.executable, *prefix, __file__, "serve", name, *sys.argv[1:]]
                 server = subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-                servers[side] = stack.enter_context(server)
-            for name, target in WORKLOADS.items():
-                sides = {side: partial(ask, server, name) for side, server in servers.items()}
-                times = alternate_measured(sides, rounds=ROUNDS)
-                targets.show(f"{name}, unwatched", f"{times.median('unwatched') * 1000:.1f} ms")
-                if target is None:
-                    targets.show(f"{name}, watched", f"{times.ratio('watched', 'unwatched'):.3f}x")
-                else:
-                    check(f"{name}, watched", times.ratio("watched", "unwatched"), target)
+                sides[side] = partial(ask, stack.enter_context(server))
+            times = alternate_measured(sides, rounds=ROUNDS)
         report = json.loads(Path(folder, "report.json").read_text())
     coverage = report["coverage"]
-    expected = ("healthy", [], len(WORKLOADS) * (ROUNDS + 1) * STEPS)
-    if (report["verdict"], coverage["unwatched"], coverage["steps"]) != expected:
+    if (report["verdict"], coverage["unwatched"], coverage["steps"]) != ("healthy", [], (ROUNDS + 1) * STEPS):
         sys.exit(f"the watched side was not healthy and watched throughout: {report}")
+    return times
 
 
 def time_scans(check: Callable[[str, float, float], None], targets: Targets) -> None:
@@ -137,13 +126,17 @@ def main() -> None:
     print(f"GPU: {'none, this is a rehearsal' if TINY else torch.cuda.get_device_name()}; PyTorch {torch.__version__}")
     targets = Targets()
 
-    def rehearse(label: str, value: float, target: float) -> None:
+    def only_show(label: str, value: float, target: float) -> None:
         targets.show(label, f"{value:.3f}x")
 
-    time_steps(rehearse if TINY else targets.at_most, targets)
-    time_scans(rehearse if TINY else targets.at_least, targets)
+    for name, target in WORKLOADS.items():
+        times = time_steps(name)
+        targets.show(f"{name}, unwatched", f"{times.median('unwatched') * 1000:.1f} ms")
+        judge = only_show if TINY or target is None else targets.at_most
+        judge(f"{name}, watched", times.ratio("watched", "unwatched"), target or 0)
+    time_scans(only_show if TINY else targets.at_least, targets)
     targets.finish()
 
 
 if __name__ == "__main__":
-    serve() if "serve" in sys.argv else main()
+    serve(sys.argv[2]) if "serve" in sys.argv else main()
