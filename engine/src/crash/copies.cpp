@@ -1,5 +1,6 @@
 #include "firstfault/copies.h"
 
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -8,7 +9,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
+#include <utility>
 
 #include "crash/layout.h"
 #include "firstfault/isolation.h"
@@ -23,6 +26,8 @@ constexpr std::size_t kGuardBytes = std::size_t{1} << 20U;
 void (*requested_work)() = nullptr;
 std::atomic<pid_t> copied_process;  // a process id, so that the child of a fork is not copied
 
+std::array<std::atomic<pid_t>, 32> hidden_children;
+
 pid_t bare_clone(long exit_signal) { return static_cast<pid_t>(syscall(SYS_clone, exit_signal, 0L, 0L, 0L, 0L)); }
 
 pid_t bare_fork() {
@@ -31,6 +36,21 @@ pid_t bare_fork() {
 #else
   return bare_clone(SIGCHLD);
 #endif
+}
+
+// Returns whether an orphan would become this process's child, for which its wait() would then wait.
+bool adopts_orphans() {
+  int is_subreaper = 0;
+  return getpid() == 1 || (prctl(PR_GET_CHILD_SUBREAPER, &is_subreaper) == 0 && is_subreaper != 0);
+}
+
+// Notes a child that wait() does not see, and reaps the earlier ones that have ended.
+void keep_hidden(pid_t child) {
+  for (std::atomic<pid_t>& slot : hidden_children) {
+    if (const pid_t earlier = slot; earlier == 0 || waitpid(earlier, nullptr, WNOHANG | __WCLONE) != 0) {
+      slot = std::exchange(child, 0);
+    }
+  }
 }
 
 // A signal handler's stack is small, and the thread's own may have overflowed.
@@ -87,16 +107,18 @@ pid_t copy_aside(std::size_t most_bytes) {
   sigset_t old;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &old);
-  // A child with no exit signal is also hidden from wait().
+  // A child with no exit signal is also hidden from wait(). An orphan is not, so an adopter's copy is that child.
+  const bool is_direct = adopts_orphans();
   const pid_t between = bare_clone(0);
   if (between == 0) {
     forget_log();
     isolation::detach_descriptors();
-    const pid_t copy = bare_fork();
+    const pid_t copy = is_direct ? 0 : bare_fork();
     if (copy != 0) {
       result = copy;
       _exit(0);
     }
+    if (is_direct) result = getpid();
     prctl(PR_SET_NAME, "firstfault");
     std::signal(SIGALRM, SIG_DFL);
     sigdelset(&all, SIGALRM);
@@ -105,7 +127,12 @@ pid_t copy_aside(std::size_t most_bytes) {
     if (!isolation::detach_memory(most_bytes)) _exit(0);
     return 0;
   }
-  if (between > 0) waitpid(between, nullptr, __WCLONE);
+  if (between > 0 && is_direct) {
+    while (result < 0 && waitpid(between, nullptr, WNOHANG | __WCLONE) == 0) poll(nullptr, 0, 1);
+    keep_hidden(between);
+  } else if (between > 0) {
+    waitpid(between, nullptr, __WCLONE);
+  }
   pthread_sigmask(SIG_SETMASK, &old, nullptr);
   const pid_t copy = result;
   munmap(shared, sizeof(pid_t));

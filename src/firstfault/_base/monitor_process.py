@@ -7,6 +7,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -56,14 +57,18 @@ def _start(attempt: str, environment: dict[str, str]) -> int:
         return -1
     command = [sys.executable, "-c", _CODE, os.path.dirname(os.path.dirname(PACKAGE_FOLDER)), attempt]
     variables = {**os.environ, **environment, "FIRSTFAULT_DISABLE": "1"}
-    crash_log.copying = True
+    program, crash_log.copying = os.getpid(), True
     if (pid := _native.copy_aside(sys.maxsize)) == 0:
         try:
             os.setsid()
             os.closerange(3, os.sysconf("SC_OPEN_MAX"))
             for stream in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-            os.execve(sys.executable, command, variables)
+            if os.getppid() == program:  # it adopts orphans, and its wait() would see a child that has called exec()
+                signal.alarm(0)
+                os.waitpid(os.posix_spawn(sys.executable, command, variables), 0)
+            else:
+                os.execve(sys.executable, command, variables)
         finally:
             os._exit(1)
     crash_log.copying = False

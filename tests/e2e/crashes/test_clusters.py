@@ -258,12 +258,12 @@ def test_a_monitor_that_has_gone_silent_holds_up_nothing(tmp_path, monkeypatch):
     assert monitors.total("paused") == monitors.total("programs") == 0
 
 
-@pytest.mark.parametrize("way", ["outer /proc", "another host"])
+@pytest.mark.parametrize("way", ["first process", "outer /proc", "another host"])
 def test_a_healthy_program_notices_nothing(launch, tmp_path, way):
     source = "import signal; signal.signal(signal.SIGCHLD, lambda *_: print('SIGCHLD'))\n" + program("""
         time.sleep(1)
         try:
-            os.wait()
+            os.waitpid(-1, os.WNOHANG)
         except ChildProcessError:
             print("no child")
     """)
@@ -271,6 +271,25 @@ def test_a_healthy_program_notices_nothing(launch, tmp_path, way):
     assert (result.status, result.stdout, result.report["verdict"]) == (0, "no child\n", "healthy")
     # The monitor died with its namespace. The launcher clears up after it only where that cannot harm.
     assert len(list(tmp_path.glob("out/*/live*/*.box"))) == (way == "another host")
+
+
+@pytest.mark.parametrize("way", [WAYS["first process"], []], ids=["first process", "subreaper"])
+def test_a_program_that_adopts_orphans_finds_no_copy_among_its_children(launch, way):
+    source = program("""
+        from firstfault import _native
+        from firstfault._base import linux
+        linux.adopt_orphans() if os.getpid() > 1 else None
+        for _ in range(50):
+            if _native.copy_aside(sys.maxsize) == 0:
+                os._exit(0)
+            time.sleep(0.02)
+        print(len(linux.descendants(os.getpid())) < 10)
+        try:
+            os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            print("no child")
+    """)
+    assert launch(way, source).stdout == "True\nno child\n"
 
 
 def test_the_launcher_maps_no_file_of_another_host(launch, tmp_path):
