@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 Likelihood = Literal["unlikely", "possible", "likely"]
 RANKING: tuple[Likelihood, ...] = ("unlikely", "possible", "likely")
 FULL, HIGH, HALF = 0.95, 0.85, 0.5  # shares of the limit
-LEAST_RISE = 0.005  # of the limit, in the last tenth of the run
+LEAST_RISE = 0.05  # of the limit over a whole run, at the pace of both its last tenth and its last hundredth
+LEAST_RISE_SECONDS = 3.0  # memory that has been flat for less than this may only have paused
 UNSEEN_SECONDS = 0.5  # about how long a run may outlive its last sample, while its memory moves
 RECENT_SECONDS = 10.0
 UNCOUNTED_SECONDS = 3.0  # a kill shows in the first sample after it
@@ -53,21 +54,26 @@ class History:
 
     def assess(self) -> tuple[Likelihood, Message]:
         """Return how likely it is that memory ran out as the history stops, and the evidence in a sentence."""
-        first, last = self.samples[0], self.samples[-1]
+        last = self.samples[-1]
         used, limit = last["used"], last["limit"]
         facts = {"used": size(used), "limit": size(limit), "percent": 100 * used // limit, "group": last["is_group"]}
         if kills := self.recent_kills:
             return "likely", Message("crashes.memory_counted", kills=kills, **facts)
         before = self.samples[-2:][0]
         speed = (used - before["used"]) / max(last["time"] - before["time"], 0.1)
-        lately = last["time"] - (last["time"] - first["time"]) / 10
-        earlier = max((sample["used"] for sample in self.samples if sample["time"] < lately), default=used)
-        has_filled = used >= FULL * limit and used - earlier >= LEAST_RISE * limit
+        has_filled = used >= FULL * limit and all(self._rise(part) >= LEAST_RISE * part * limit for part in (0.1, 0.01))
         if has_filled or (HALF * limit <= used < limit <= used + speed * UNSEEN_SECONDS):
             return "likely", Message("crashes.memory_rising", **facts)
         if used >= HIGH * limit:
             return "possible", Message("crashes.memory_high", **facts)
         return "unlikely", Message("crashes.memory_low", **facts)
+
+    def _rise(self, part: float) -> int:
+        """Return by how much the peak of this last part of the run exceeds all that came before."""
+        end = self.samples[-1]["time"]
+        since = end - max((end - self.samples[0]["time"]) * part, LEAST_RISE_SECONDS)
+        earlier = [sample["used"] for sample in self.samples if sample["time"] < since] or [self.samples[0]["used"]]
+        return int(max(sample["used"] for sample in self.samples) - max(earlier))
 
     def traced(self) -> dict[str, Any]:
         """Return the `memory` of a fault, for all that the limit applies to."""

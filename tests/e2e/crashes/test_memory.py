@@ -105,9 +105,10 @@ def rewrite(path, shares, kills=(), tail="", **header):
         ([0.1] * 99 + [0.4], [], "", "unlikely"),
         ([0.5 + at / 2000 for at in range(980)], [], "", "likely"),
         ([0.5, 0.99] * 50 + [0.99], [], "", "possible"),
+        ([0.9] * 950 + [0.96] * 50, [], "", "possible"),
         ([0.5, 0.99], [], '{"ended": true}\n', None),
     ],
-    ids=["counted", "counted long ago", "sudden", "far from the limit", "slow leak", "as high as ever", "closed"],
+    ids=["counted", "counted long ago", "sudden", "far off", "slow leak", "as high as ever", "flat again", "closed"],
 )
 def test_the_conclusion_follows_the_evidence(killed, tmp_path, shares, kills, tail, likelihood):
     rewrite(killed, shares, kills, tail)
