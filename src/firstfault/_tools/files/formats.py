@@ -36,6 +36,7 @@ OF_TENSORS = ("safetensors", "pytorch", "distcp", "pickle", "npy", "npz", "hdf5"
 TORCH_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 METADATA = re.compile(r"(__\d+)?\.metadata")  # of a distributed checkpoint
 START_BYTES = 1024
+_LEAST_ASCII, _SHORTEST_TEXT = 0.85, 32
 _PICKLE = re.compile(rb"\x80[\x04\x05]\x95.{4}\0{4}|\x80[\x02\x03]([}\]]q\0|\(?c[\w.]+\n)", re.DOTALL)
 _CONTROL = re.compile(rb"[\0-\x07\x0e-\x1a\x1c-\x1f]")
 _FLOATS_AS_TEXT = re.compile(rb"(?i)(#.*\n)*(\s*[-+]?(\d+\.\d+(e[-+]\d+)?|nan|inf)[\s,;]){8}")
@@ -74,8 +75,11 @@ def is_prose(start: bytes) -> bool:
     """Return whether a file that starts with these bytes is text, other than rows of floats."""
     try:
         codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return False
+    except UnicodeDecodeError:  # any bytes decode in these, so most of the text must be ASCII
+        is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = start.decode("utf-16" if is_wide else "latin-1", "replace")
+        if len(start := text.encode("ascii", "ignore")) < _LEAST_ASCII * max(len(text), _SHORTEST_TEXT):
+            return False
     return not _CONTROL.search(start) and not _FLOATS_AS_TEXT.match(start)
 
 

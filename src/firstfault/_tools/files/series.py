@@ -14,6 +14,7 @@ NUMBER = re.compile(r"([a-z]*)([_=.-]?)(?<![0-9])([0-9]+(?:\.[0-9]+(?:e-?[0-9]+)
 STEP_WORDS = ("step", "steps", "iter", "iteration", "update", "updates")
 TIME_WORDS = (*STEP_WORDS, "epoch", "ep", "round", "checkpoint", "ckpt", "chkpt", "snapshot")
 MODEL_WORDS = ("model", "weights", "net", "state", "e")
+KERAS_SHARD = re.compile(r"_[0-9]{5}\.weights\.h5$")
 CHECKPOINT_FOLDER = re.compile("checkpoint|ckpt", re.IGNORECASE)
 # These number things that exist side by side.
 PEER_WORDS = re.compile(
@@ -91,6 +92,12 @@ def _read_name(name: str) -> _Reading | None:
     return _Reading(pattern, (*steps, *(number for _, number in numbers)), certainty)
 
 
+def _saved_as(path: str) -> str:
+    """Return the index of a shard of Keras weights, whose own number is no step. Any other path is only tidied."""
+    index = KERAS_SHARD.sub(".weights.json", path)
+    return os.path.normpath(index if os.path.exists(index) else path)
+
+
 def _candidates(path: str) -> list[tuple[str, _Reading]]:
     """Return the file and the folders around it that have a numbered name, the likeliest checkpoint first."""
     found = []
@@ -110,7 +117,7 @@ def find(targets: list[Target]) -> list[Series]:
     tensor_files = [
         path for path, kind in kinds.items() if kind in (*formats.OF_TENSORS, None)
     ]  # None: known by content
-    options = [_candidates(os.path.normpath(path)) for path in tensor_files]
+    options = [_candidates(_saved_as(path)) for path in tensor_files]
     peers = defaultdict(set)
     for path, reading in (option for choices in options for option in choices):
         peers[os.path.dirname(path), reading.pattern].add(path)
@@ -122,7 +129,7 @@ def find(targets: list[Target]) -> list[Series]:
                 break
 
     for target in targets:
-        path = os.path.normpath(target.path)
+        path = _saved_as(target.path)
         while name := os.path.basename(path):
             folder = os.path.dirname(path)
             if (named := _read_name(name)) and (group := groups.get((folder, named.pattern))):

@@ -19,6 +19,7 @@ from scanning import bad_cells, bad_tensors, damage, scan, scan_file
 from support import plain
 
 from firstfault._tools.files import text
+from firstfault._tools.files.scanner import scan_paths
 
 LISTS = {
     "list": list,
@@ -312,3 +313,26 @@ def test_a_damaged_shard_that_only_its_index_names(tmp_path):
     (tmp_path / "part.bin").write_bytes(bytes(100))
     (tmp_path / "model.bin.index.json").write_text('{"weight_map": {"w": "part.bin"}}')
     assert [file["status"] for file in scan(tmp_path)["files"]] == ["ok", "unreadable"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_notes_in_another_encoding_do_not_spoil_a_checkpoint(tmp_path, encoding):
+    for step in (1, 2):
+        (folder := tmp_path / f"step-{step}").mkdir()
+        np.save(folder / "weights.npy", np.ones(3))
+        (folder / "notes.txt").write_text("Entraîné à 20 °C, with the larger batch\n", encoding)
+    assert scan_paths([str(tmp_path)]).series[0].last_good == str(folder)
+    np.float32([1.1, nan] * 9).tofile(folder / "notes.txt")
+    assert scan_paths([str(tmp_path)]).series[0].first_bad == str(folder)
+
+
+def test_the_shards_of_keras_weights_are_one_checkpoint(tmp_path):
+    def save(epoch, values):
+        (tmp_path / f"epoch-{epoch}.weights.json").write_text('{"weight_map": {}}')
+        for shard, value in enumerate(values):
+            with h5py.File(tmp_path / f"epoch-{epoch}_{shard:05}.weights.h5", "w") as file:
+                file[f"layers/dense_{shard}/vars/0"] = [value]
+        return [(run.last_good, run.first_bad) for run in scan_paths([str(tmp_path)]).series]
+
+    assert save(1, [1.0, 1.0]) == []
+    assert save(2, [nan, 1.0]) == [tuple(str(tmp_path / f"epoch-{epoch}.weights.json") for epoch in (1, 2))]
