@@ -292,12 +292,13 @@ def test_a_program_that_adopts_orphans_finds_no_copy_among_its_children(launch, 
     assert launch(way, source).stdout == "True\nno child\n"
 
 
-def test_the_launcher_maps_no_file_of_another_host(launch, tmp_path):
+def test_the_launcher_maps_no_file_of_another_host(launch, tmp_path, survivors):
     command = [*srun("node1"), sys.executable, script(program("time.sleep(600)"), tmp_path)]
     with started([*FIRSTFAULT, "run", "--out", "out", "--", *command], cwd=tmp_path) as launcher:
         (history,) = wait_until(lambda: list(tmp_path.glob("out/*/memory-*.jsonl")))
         wait_until(lambda: history.read_text().count("\n") > 2)
         assert str(tmp_path) not in Path(f"/proc/{launcher.pid}/maps").read_text()
+    wait_until(lambda: len(survivors()) == 1)  # only the daemon ends the task, so it must not be killed first
 
 
 def test_a_crash_after_the_monitor_has_left(launch):
