@@ -37,7 +37,7 @@ def test_a_version_that_is_too_old_is_left_alone(monkeypatch):
     assert report["coverage"]["unwatched"] == ["jax 0.8.1 (firstfault needs 0.8.2 or later)"]
 
 
-@pytest.mark.parametrize("moved", ["jax.tree_util.default_registry", "jax._src.array.ArrayImpl"])
+@pytest.mark.parametrize("moved", ["jax.tree_util.default_registry", "jax._src.core.trace_state_clean"])
 def test_a_version_that_lacks_what_the_native_path_reads_is_left_alone(tmp_path, moved):
     source = f"""
         import firstfault, jax, numpy as np
