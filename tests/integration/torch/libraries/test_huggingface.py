@@ -69,14 +69,15 @@ def with_lora(model):
     return get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, target_modules=["c_attn"], fan_in_fan_out=True))
 
 
-def trainer_for(model, data, kind=None, evaluation=None, **options):
+def trainer_for(model, data, kind=None, evaluation=None, shuffle=False, **options):
     """Two samples make a batch and two batches a step, in order: sample 9 is in the first batch of step 2."""
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
     settings |= {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True, "logging_steps": 2}
-    settings |= {"train_sampling_strategy": "sequential", "remove_unused_columns": False, **options}
-    return (kind or Trainer)(
-        model, TrainingArguments("trained", **settings), train_dataset=data, eval_dataset=evaluation
-    )
+    arguments = TrainingArguments("trained", **settings | {"remove_unused_columns": False, **options})
+    trainer = (kind or Trainer)(model, arguments, train_dataset=data, eval_dataset=evaluation)
+    if not shuffle:  # transformers 4 has no option for it
+        trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(data)
+    return trainer
 
 
 def fit(model, data, **options):
@@ -124,7 +125,7 @@ def test_distilgpt2_with_lora_and_bfloat16_has_its_fault_named():
 @pytest.mark.parametrize(
     "options",
     [
-        {"bf16": True, "gradient_checkpointing": True, "train_sampling_strategy": "random"},
+        {"bf16": True, "gradient_checkpointing": True, "shuffle": True},
         {"evaluation": Texts(4), "eval_strategy": "steps", "save_strategy": "steps", "save_steps": 2},
     ],
 )
