@@ -70,7 +70,7 @@ def explain(states: Mapping[int, State], world: int) -> Explanation | None:
         return uneven
     for how in (BUSY, SILENT):
         if absent := {rank for rank, state in states.items() if state["how"] == how} - waiting:
-            return _absent(states, absent, waiting, None, uneven)
+            return _among_themselves(states, absent, waiting) or _absent(states, absent, waiting, None, uneven)
     return uneven or _unfinished(states, groups, world)
 
 
@@ -120,6 +120,15 @@ def _absent(
     message = Message("ranks.absent", is_sure=is_sure, waiting=named(waiting), collective=collective, **facts)
     notes = [str(uneven.message.parameters["batches"])] if uneven and not absent.isdisjoint(uneven.ranks) else []
     return Explanation(message, ranks, min(waiting), is_absent=True, is_sure=is_sure, notes=notes)
+
+
+def _among_themselves(states: Mapping[int, State], absent: set[int], waiting: set[int]) -> Explanation | None:
+    """Blame nobody if every rank that waits has a process group in which all wait: the others may be in none."""
+    if not all(any(waiting.issuperset(ranks) for ranks in states[rank].get("subgroups") or ()) for rank in waiting):
+        return None
+    message = Message("ranks.among_themselves", waiting=named(waiting), ranks=named(absent))
+    notes = [f"rank {rank} was at {where}" for rank in sorted(absent)[:_MOST_CALLS] if (where := _where(states[rank]))]
+    return Explanation(message, [], min(waiting), notes=notes)
 
 
 def _where(state: State) -> str | None:

@@ -71,6 +71,8 @@ def _begin(out: str | None, command: list[str], settings: Settings) -> LiveAttem
 
 
 def _check(log: event_log.Log) -> None:
+    import copy
+
     from firstfault._report import checking
 
-    checking.check_log(log)
+    checking.check_log(copy.deepcopy(log))  # it fills in missing fields, which a user's run would still lack

@@ -357,6 +357,7 @@ _OUTCOME = Literal["stopped", "raised", "warned", "skipped"]
 _TEXT = str | None
 _RANK: dict[str, Any] = {"rank": Int, "how": str, "timed_out": bool | None}
 _RANK |= {"loaders": list[LoaderProgress] | None, "collectives": Collectives | None}
+_RANK |= {"subgroups": list[list[Int]] | None}
 LOG_EVENTS: dict[str, dict[str, Any]] = {
     "fault": {"fault": FaultEntry, "outcome": _OUTCOME},
     "finding": {"fault": FaultEntry, "is_damage": bool, "steps": Int | None},

@@ -60,7 +60,7 @@ def _last_states(
     seen = [state for state in seen if work.get(_writer(state)) == state["work"]]
     # A rank that is interrupted after the others' timeout may look as if it had finished.
     ends = events.get("rank_end", [])
-    timeout = min((end["time"] for end in (*seen, *ends) if end["timed_out"]), default=math.inf)
+    timeout = min((end["time"] for end in (*seen, *ends) if end.get("timed_out")), default=math.inf)
     ends = [end for end in ends if end["how"] != "finished" or end["time"] < timeout]
     return {end["rank"]: end for end in (*seen, *ends) if _is_of(end, joined.get(end["rank"]))}
 

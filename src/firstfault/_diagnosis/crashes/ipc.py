@@ -58,20 +58,32 @@ def take(folder: str, sort: str, pid: int, wanted: Callable[[Message], bool] = l
         return None
 
 
+def _wake_up_address(folder: str, pid: int) -> str:
+    """Return a socket's name that is in no file system. A special file would break a program that copies its folder."""
+    status = os.stat(folder)
+    return f"\0firstfault-{status.st_dev}-{status.st_ino}-{pid}"
+
+
 def open_wake_up(folder: str, pid: int) -> int | None:
-    """Return a pipe that gives a byte at each `wake` of this process, or None if the folder cannot hold one."""
+    """Return a descriptor that gives a byte at each `wake` of this process, or None if there can be none."""
+    import socket
+
     try:
-        os.mkfifo(path := os.path.join(folder, f"wake-{pid}"), 0o600)
-        return os.open(path, os.O_RDWR)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as receiver:
+            receiver.setblocking(True)  # whatever default timeout the program has set
+            receiver.bind(_wake_up_address(folder, pid))
+            return receiver.detach()
     except OSError:
         return None
 
 
 def wake(folder: str, pid: int) -> bool:
-    """Wake the thread that reads a process's pipe, and return whether there is one."""
+    """Wake the thread that reads a process's descriptor, and return whether there is one."""
+    import socket
+
     try:
-        with open(os.open(os.path.join(folder, f"wake-{pid}"), os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
-            return bool(pipe.write(b"1"))
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            return bool(sender.sendto(b"1", socket.MSG_DONTWAIT, _wake_up_address(folder, pid)))
     except OSError:
         return False
 

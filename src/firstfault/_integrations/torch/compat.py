@@ -101,6 +101,13 @@ def shard_offsets(tensor: Any) -> tuple[int, ...]:
     return tuple(_create_chunk_from_dtensor(tensor).offsets)
 
 
+def subgroups() -> list[list[int]]:
+    """Return the ranks of each process group that this rank is in, except those that have every rank."""
+    groups = {tuple(ranks) for ranks in list(_torch.distributed.distributed_c10d._world.pg_group_ranks.values())}
+    world = max(map(len, groups), default=0)
+    return sorted(list(ranks) for ranks in groups if 1 < len(ranks) < world)
+
+
 def flight_recorder_dumps() -> list[bytes]:
     """Return the pickles of this process's flight recorders, without stacks. NCCL has its own, and gloo the other."""
     c10d = _torch._C._distributed_c10d

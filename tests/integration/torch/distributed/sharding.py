@@ -9,6 +9,7 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -49,9 +50,11 @@ class Net(nn.Module):
         return self.conv(hidden[:, :, None, None]).mean((1, 2, 3))
 
 
-def build(kind, seed, strategy="FULL_SHARD", bfloat16=False, channels_last=False, checkpointing=False, **_):
+def build(kind, seed, strategy="FULL_SHARD", bfloat16=False, channels_last=False, checkpointing=False, norm=False, **_):
     torch.manual_seed(seed)
     model = Net().to(memory_format=torch.channels_last) if channels_last else Net()
+    if norm:
+        model.blocks.append(nn.BatchNorm1d(5))
     dtype, world = torch.bfloat16 if bfloat16 else None, dist.get_world_size()
     if kind in ("flat", "orig"):
         mesh = init_device_mesh("cpu", (2, world // 2)) if strategy == "HYBRID_SHARD" else None
@@ -71,7 +74,8 @@ def build(kind, seed, strategy="FULL_SHARD", bfloat16=False, channels_last=False
             fully_shard(part, mesh=mesh["a"] if kind == "2d" else mesh, mp_policy=MixedPrecisionPolicy(dtype))
     if checkpointing:
         apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, Block))
-    return model, torch.optim.Adam(model.parameters(), lr=0.01 * (seed + 1), foreach=False)
+    group = {"params": model.parameters(), "schedule": Path("cosine.yaml")}  # a setting that is not plain data
+    return model, torch.optim.Adam([group], lr=np.float64(0.01 * (seed + 1)), foreach=False)
 
 
 def train(model, optimizer, steps, fault=None):

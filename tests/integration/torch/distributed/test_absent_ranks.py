@@ -195,3 +195,38 @@ def test_a_dump_runs_no_code_and_may_be_damaged(tmp_path):
     for data in (pickle.dumps({"entries": [entry(1)], "x": Call()}), sound[:-9], pickle.dumps([1]), b""):
         assert flight_recorder.summarize([data], 1) is None
     assert not (tmp_path / "made").exists()
+
+
+BYSTANDER = """
+    import datetime, os, shutil, socket, sys, time, torch, torch.distributed as dist
+
+    def train(rank):
+        dist.init_process_group("gloo", f"file://{os.path.abspath('store')}", rank=rank, world_size=3)
+        pair = dist.new_group([0, 1], timeout=datetime.timedelta(seconds=60))
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        model(torch.ones(2)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        if sys.argv[1] == "copy":
+            return shutil.copytree(sys.argv[2], f"../copy-{rank}") if rank == 0 else None
+        if rank == 2:
+            time.sleep(600)  # it evaluates, and nobody waits for it
+        dist.recv(torch.ones(1), 1 - rank, group=pair)
+
+    import torch._dynamo
+    socket.setdefaulttimeout(0.01)
+    torch.multiprocessing.start_processes(train, nprocs=3, start_method="fork")
+"""
+
+
+def test_a_rank_outside_a_group_that_waits_for_itself_is_not_blamed(environment, tmp_path):
+    fault = support.run(BYSTANDER, "--hang-after", "6", cwd=tmp_path, args=["wait"], env=environment).fault
+    assert (fault["rank"], fault["ranks"]) == (None, [])
+    assert "ranks 0, 1 waited, either for each other" in fault["cause"].lower()
+
+
+@pytest.mark.parametrize("options", [[], ["--private"]])
+def test_a_healthy_run_may_copy_its_folder_and_gets_its_report(environment, tmp_path, options):
+    (work := tmp_path / "work").mkdir()
+    env = environment | {"FIRSTFAULT_DEBUG": ""}  # as a user runs it
+    result = support.run(BYSTANDER, *options, cwd=work, args=["copy", "."], env=env)
+    assert (result.status, "healthy" in result.stderr, "failed" in result.stderr) == (0, True, False), result.stderr

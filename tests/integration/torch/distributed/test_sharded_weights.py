@@ -21,6 +21,7 @@ CASES = {
         **{f"{kind}-bfloat16": {"kind": kind, "bfloat16": True, "checkpointing": True} for kind in OTHERS},
         "channels-last": {"kind": "flat", "channels_last": True},
         "zero-2": {"kind": "orig", "strategy": "SHARD_GRAD_OP"},
+        "zero-2-norm": {"kind": "orig", "strategy": "SHARD_GRAD_OP", "norm": True},
         "no-shard": {"kind": "orig", "strategy": "NO_SHARD"},
         "no-room": {"kind": "flat", "has_room": False},
         "damaged": {"kind": "flat", "fault": "rate"},
@@ -29,7 +30,7 @@ CASES = {
     4: {"hybrid": {"kind": "flat", "strategy": "HYBRID_SHARD"}, "hsdp": {"kind": "hsdp"}, "2d": {"kind": "2d"}},
 }
 WORLDS = {name: world for world, cases in CASES.items() for name in cases}
-SAVED = [name for name in WORLDS if name not in ("full-disk", "damaged")]
+SAVED = [name for name in WORLDS if name not in ("full-disk", "damaged", "zero-2-norm")]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,7 @@ def folders_of(folder, name):
     return sorted(folder.glob(f"{name}-[0-9]/attempt-*/last-good-*"))
 
 
-@pytest.mark.parametrize("name", [name for name in SAVED if name not in ("2d", "no-room")])
+@pytest.mark.parametrize("name", [name for name in [*SAVED, "zero-2-norm"] if name not in ("2d", "no-room")])
 def test_the_operation_its_line_and_the_sample_are_named(seen, name):
     world = WORLDS[name]
     for report in (rank["report"] for rank in seen(name)):

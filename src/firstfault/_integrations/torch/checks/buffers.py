@@ -179,7 +179,7 @@ class BufferChecks:
             return diagnosis
 
         # The other ranks cannot be asked before the update.
-        if peers is not None and was_valid and entry.grad_enabled and peers.votes_on(entry.callable.parameters()):
+        if peers is not None and was_valid and entry.grad_enabled and peers.votes_after(entry.callable):
             slot.is_accepted = True
             peers.deferred.append(diagnose)
         elif (diagnosis := diagnose()) is None:

@@ -126,7 +126,7 @@ def _load_optimizer(optimizer: Optimizer, layouts: dict[str, Layout], saved: lis
             state[number] = {field: _state_value(parameter, parts, field, by_key) for field, by_key in found.items()}
     numbers = iter(range(sum(len(group["params"]) for group in optimizer.param_groups)))
     pairs = zip(saved[0]["param_groups"], optimizer.param_groups, strict=True)
-    groups = [{**settings, "params": [next(numbers) for _ in group["params"]]} for settings, group in pairs]
+    groups = [{**group, **settings, "params": [next(numbers) for _ in group["params"]]} for settings, group in pairs]
     optimizer.load_state_dict({"state": state, "param_groups": groups})
 
 

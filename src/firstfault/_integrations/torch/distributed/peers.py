@@ -79,6 +79,10 @@ class Peers:
         """Return whether the ranks vote before each update of these parameters."""
         return self.ending is None and (self._diagnoser.session.policy == "skip" or any(map(is_shard, parameters)))
 
+    def votes_after(self, model: torch.nn.Module) -> bool:
+        """Return whether they vote before this model's update. FSDP1 may keep it unsharded until the backward pass."""
+        return self.votes_on(model.parameters()) or (self.ending is None and self.has_flat_parameters)
+
     def follow_flat(self, parameters: list[Tensor]) -> None:
         """Have the ranks vote before each update of these parameters, some of which FSDP1 manages."""
         first = next(filter(is_flat, parameters))

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.progress import Models
 
 _MOST_LOADERS = 8
+_MOST_SUBGROUPS, _MOST_MEMBERS = 8, 64
 _FRAMES_IN_A_KEY = 4
 _answering: tuple[int, weakref.ref[RankProgress]] | None = None  # the process that has the thread, and its progress
 
@@ -66,11 +67,17 @@ class RankProgress:
         """Return the fields of a `rank_state` event for a rank that is at this place, or has finished."""
         loops = sorted(self._loops.items(), key=lambda pair: pair[1] is self._latest)
         joins = any(getattr(vars(model).get("_join_config"), "enable", False) for model in self._models.values())
-        described = {"loaders": [{"key": key, **_describe(loop, place)} for key, loop in loops], "joins": joins}
+        described: dict[str, Any] = {
+            "loaders": [{"key": key, **_describe(loop, place)} for key, loop in loops],
+            "joins": joins,
+        }
         if place is None:
             return described
         from firstfault._diagnosis.crashes import flight_recorder
 
+        described["subgroups"] = [ranks for ranks in compat.subgroups() if len(ranks) <= _MOST_MEMBERS][
+            :_MOST_SUBGROUPS
+        ]
         return described | {"collectives": flight_recorder.summarize(compat.flight_recorder_dumps(), self._joined)}
 
     def answer_launcher(self) -> None:

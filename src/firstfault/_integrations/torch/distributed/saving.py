@@ -10,9 +10,11 @@ import math
 import os
 import time
 import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 _SLOWEST_DISK = 10  # how many times as long as its own write a rank waits for the others'
 _MOST_NAMED = 3
+_OPAQUE = object()  # stands for a value that is not saved
 
 
 class _NotSaved(Exception):
@@ -173,6 +176,9 @@ class _RankCheckpoint:
             if isinstance(value, Tensor):
                 earlier = self._earlier.get(tensors.address(value))
                 value = (earlier if earlier is not None and earlier.shape == value.shape else value).detach()
+            elif (value := _plain(value)) is _OPAQUE:
+                self.contents["damaged"].append((name, key))
+                continue
             if self._rank == 0 or not is_frozen:  # the rest may differ between ranks, as BatchNorm's statistics do
                 entries[key] = {"values": value}
         for key, entry in list(entries.items()):
@@ -184,13 +190,35 @@ class _RankCheckpoint:
         return entries
 
     def _optimizer(self, optimizer: Optimizer) -> dict[str, Any]:
-        groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+        groups = [_plain_items({**group, "params": _OPAQUE}) for group in optimizer.param_groups]
         state: dict[str, dict[str, Any]] = {}
         for parameter, parts in parameters_in(optimizer, self._layouts):
             for key, part in parts.items():
                 own = optimizer.state.get(parameter, {}) if _is_written(part) else {}
                 state[key] = {field: _state_entry(parameter, part, field, value) for field, value in own.items()}
         return {"param_groups": groups, "state": state}
+
+
+def _plain(value: Any) -> Any:
+    """Return a value that `torch.load` accepts with `weights_only`, or `_OPAQUE`. One other would spoil the file."""
+    if value is None or type(value) in (bool, int, float, str, bytes, Tensor, torch.dtype):
+        return value
+    if isinstance(value, np.generic):
+        return _plain(value.item())
+    if isinstance(value, Mapping):
+        items = _plain_items(value)
+        return items if len(items) == len(value) else _OPAQUE
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        parts = [_plain(part) for part in value]
+        return (
+            _OPAQUE if any(part is _OPAQUE for part in parts) else tuple(parts) if isinstance(value, tuple) else parts
+        )
+    return _OPAQUE
+
+
+def _plain_items(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    items = ((key, _plain(value)) for key, value in mapping.items() if type(key) in (str, int))
+    return {key: value for key, value in items if value is not _OPAQUE}
 
 
 def _is_written(part: Part) -> bool:
@@ -200,7 +228,7 @@ def _is_written(part: Part) -> bool:
 def _state_entry(parameter: Tensor, part: Part, field: str, value: Any) -> dict[str, Any] | None:
     """Return the entry for one value of an optimizer's state, or None if it is damaged or cannot be placed."""
     if not isinstance(value, Tensor):
-        return {"values": value}
+        return None if (value := _plain(value)) is _OPAQUE else {"values": value}
     if not is_shard(parameter) or field == "step" or value.ndim == 0 < parameter.ndim:
         entry = {"values": local(value)}
     elif value.shape == parameter.shape and part.of_state(value).shape == part.values.shape:
