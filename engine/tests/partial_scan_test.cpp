@@ -139,7 +139,7 @@ TEST(the_norm_survives_large_values) {
 
 TEST(random_strided_writes_agree_with_a_whole_scan) {
   Table table;
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   const auto below = [&](std::int64_t end) { return static_cast<std::int64_t>(random() % end); };
   for (int round = 0; round < 500; ++round) {
     const std::int64_t count = 1 + below(40);

@@ -105,7 +105,8 @@ bool detach_memory(std::size_t most_bytes) {
     const auto held = open_files.find({shared.inode, shared.path});
     if (map_privately(shared, held == open_files.end() ? Path(shared.path) : link_to(held->second))) continue;
     const bool is_copied = !is_gpu(Path(shared.path)) && copied + shared.size <= kMostCopiedBytes;
-    if (is_copied && (copied += shared.size) > most_bytes) return false;
+    copied += is_copied ? shared.size : 0;
+    if (copied > most_bytes) return false;
     if (!is_copied || !replace_by_copy(shared)) mprotect(shared.start, shared.size, PROT_READ);
   }
   return true;
