@@ -203,4 +203,4 @@ def test_an_exception_in_any_check_changes_nothing():
             params, state, loss = jitted(params, state, x, y)
         return bits(params), float(loss)
 
-    survives_our_failures(program, "make_watched __init__ __call__ before after _working", at_least=30)
+    survives_our_failures(program, "make_watched put __init__ __call__ before after _working", at_least=30)
