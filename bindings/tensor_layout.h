@@ -17,7 +17,7 @@ namespace firstfault::python {
 template <class Field = std::uintptr_t>
 Field field_at(std::uintptr_t object, std::size_t offset) {
   Field field{};
-  std::memcpy(&field, reinterpret_cast<const void*>(object + offset), sizeof field);
+  std::memcpy(static_cast<void*>(&field), reinterpret_cast<const void*>(object + offset), sizeof field);
   return field;
 }
 

@@ -224,7 +224,7 @@ nb::object Step::finish(nb::handle step, nb::handle args, nb::handle kwargs) {
 }
 
 nb::object Tape::step(nb::handle run, const nb::tuple& args, const nb::dict& kwargs) {
-  PyObject* closure = kwargs.size() == 0 ? nullptr : PyDict_GetItemString(kwargs.ptr(), "closure");
+  PyObject* closure = kwargs.empty() ? nullptr : PyDict_GetItemString(kwargs.ptr(), "closure");
   if (closure == nullptr && args.size() > 1) closure = PyTuple_GET_ITEM(args.ptr(), 1);
   Step own(*this, PyTuple_GET_ITEM(args.ptr(), 0));
   if (closure == nullptr || PyCallable_Check(closure) == 0)

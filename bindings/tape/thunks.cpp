@@ -247,7 +247,7 @@ void hook_indexing_of(nb::handle type) {
   for (const nb::handle subclass : subclasses) hook_indexing_of(subclass);
 }
 
-bool hook_indexing(nb::type_object base, unsigned getter_traits, unsigned setter_traits) {
+bool hook_indexing(const nb::type_object& base, unsigned getter_traits, unsigned setter_traits) {
   PyMappingMethods* slots = reinterpret_cast<PyTypeObject*>(base.ptr())->tp_as_mapping;
   const std::array<nb::object, 3> wrappers{base.attr("__getitem__"), base.attr("__setitem__"),
                                            base.attr("__delitem__")};

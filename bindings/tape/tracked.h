@@ -38,6 +38,7 @@ class TrackedTensor {
   friend class TrackedWrite;
 
   // Never destroyed, as its members may be freed while the process exits.
+  // NOLINTNEXTLINE(bugprone-throwing-static-initialization): a few bytes, as the module is loaded
   static inline std::vector<TrackedTensor*>& all = *new std::vector<TrackedTensor*>;
 
   nb::object storage_;  // a weak reference, as a new tensor may well be given the addresses of a freed one

@@ -65,7 +65,8 @@ std::optional<std::int64_t> integer_in(PyObject* object) {
   }
   std::optional<ArrayView> view = view_tensor(object);
   std::optional<Borrowed> scalar;
-  if (!view && PyObject_CheckBuffer(object) != 0 && (scalar = try_borrow(object))) view = scalar->view;
+  if (!view && PyObject_CheckBuffer(object) != 0) scalar = try_borrow(object);
+  if (scalar) view = scalar->view;
   if (view && view->count() == 1 && !is_mask(*view)) for_each_integer(*view, [&](std::int64_t own) { value = own; });
   return value;
 }
@@ -148,7 +149,8 @@ class Selection {
     for (std::size_t axis = 0; axis < rank; ++axis) {
       if (own.shape[axis] == 1) both.shape[axis] = other.shape[axis];
       if (other.shape[axis] != 1 && other.shape[axis] != both.shape[axis]) return false;
-      if ((count *= both.shape[axis]) > most_offsets()) return false;
+      count *= both.shape[axis];
+      if (count > most_offsets()) return false;
     }
     both.offsets.resize(count);
     for (const Index* index : {&own, &other}) {
