@@ -19,8 +19,8 @@ import firstfault._cli.commands
 from firstfault._cli import main
 
 SYMPTOMS = ["docs/loss-is-nan.md", "docs/dataloader-worker-killed.md", "docs/federated-model-is-empty.md"]
-# These take minutes or start servers, and tests/doctor, distributed, flower, compare and sweep run them.
-ONLY_PARSED = re.compile(r"firstfault doctor|torchrun|flwr|flower-|simulate\.py|--ray")
+# These take minutes or start servers, and tests/doctor, distributed, crashes, flower, compare and sweep run them.
+ONLY_PARSED = re.compile(r"firstfault doctor|torchrun|srun|flwr|flower-|simulate\.py|--ray")
 
 
 def typed_on(page):

@@ -104,7 +104,7 @@ def test_a_keras_layers_name(tmp_path):
 
 def files_beside_the_report(run_folder):
     files = {path.name for path in (run_folder / "attempt-1").iterdir() if path.suffix != ".ffrec"}
-    return files - {".gitignore", "lock", "run.json", "report.json", "report.html"}
+    return files - {".gitignore", "lock", "memory.jsonl", "run.json", "report.json", "report.html"}
 
 
 @pytest.mark.parametrize("policy", ["auto", "stop", "skip", "warn"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -76,7 +76,9 @@ def forward_without_graph(module: torch.nn.Module) -> Any:
     forward = vars(module).get("forward")
     if not inspect.isfunction(forward) or forward.__module__ != "torch.cuda.graphs":
         return None
-    return inspect.getclosurevars(forward).nonlocals.get("orig_fwd")
+    known = inspect.getclosurevars(forward).nonlocals
+    original: Any = known.get("orig_fwd", known.get("orig_call"))  # newer versions keep a method without its module
+    return MethodType(original, module) if known.get("orig_bound_to_func") else original
 
 
 def move_inputs(values: Any, device: torch.device) -> Any:

@@ -8,9 +8,12 @@ from types import SimpleNamespace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from verdicts import outcome
 
 import firstfault
 from firstfault import _native
+from firstfault._integrations.torch import integration
+from firstfault._integrations.torch.hooks import graphs
 from firstfault._numeric.device import cuda
 
 OURS = os.path.dirname(firstfault.__file__)
@@ -97,30 +100,31 @@ class _Capture(TorchDispatchMode):
 
 
 def simulate_graphs(monkeypatch):
-    """Put a graph of CPU operations under `torch.cuda.CUDAGraph`. Returns what firstfault has read during captures."""
-    base, capturing, reads = torch.cuda.CUDAGraph.__mro__[1], [], []
+    """Make `torch.cuda.CUDAGraph` a graph of CPU operations. Returns what firstfault has read during captures."""
+    capturing, reads = [], []
 
-    def capture_begin(graph, *_, **__):
-        graph.capture = _Capture().__enter__()
-        capturing.append(graph)
+    class Graph:
+        def capture_begin(self, *_, **__):
+            self.capture = _Capture().__enter__()
+            capturing.append(self)
 
-    def capture_end(graph):
-        capturing.pop().capture.__exit__(None, None, None)
-        with torch._C.DisableTorchFunction():
-            for storage, values in graph.capture.before.values():
-                storage.copy_(values)
+        def capture_end(self):
+            capturing.pop().capture.__exit__(None, None, None)
+            with torch._C.DisableTorchFunction():
+                for storage, values in self.capture.before.values():
+                    storage.copy_(values)
 
-    def replay(graph):
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
-            for func, args, kwargs, result in graph.capture.operations:
-                for static, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
-                    if isinstance(static, torch.Tensor) and static.data_ptr() != new.data_ptr():
-                        static.data.copy_(new)
+        def replay(self):
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
+                for func, args, kwargs, result in self.capture.operations:
+                    for static, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+                        if isinstance(static, torch.Tensor) and static.data_ptr() != new.data_ptr():
+                            static.data.copy_(new)
 
-    methods = {"capture_begin": capture_begin, "capture_end": capture_end, "replay": replay}
-    methods |= {"__new__": lambda kind, *_, **__: object.__new__(kind), "__init__": lambda *_, **__: None}
-    for name, method in methods.items():
-        monkeypatch.setattr(base, name, method, raising=False)
+    outcome(lambda: None)  # which hooks PyTorch's own class, as the stand-in is hooked below
+    assert hasattr(torch.cuda.CUDAGraph.capture_begin, "__wrapped__")
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    graphs.install(integration.tapes)
     for name in ("Stream", "stream", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda.graphs, "graph_pool_handle", lambda: None)

@@ -26,6 +26,8 @@ def install(tapes: TapeManager) -> None:
     """Patch the class through which `torch.cuda.graph`, `make_graphed_callables` and the compiler all capture."""
     replace(torch.cuda.CUDAGraph, "capture_begin", functools.partial(_beginning, tapes))
     replace(torch.cuda.CUDAGraph, "capture_end", functools.partial(_ending, tapes))
+    # Newer versions call only this part of `capture_end` after an error.
+    replace(torch.cuda.CUDAGraph, "capture_end_pre", functools.partial(_ending, tapes), optional=True)
     replace(torch.cuda.CUDAGraph, "replay", _replaying)
 
 
