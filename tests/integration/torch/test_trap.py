@@ -64,7 +64,8 @@ PROGRAM = """
     torch.manual_seed(0)
     model = Model(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    for step, x in enumerate(torch.utils.data.DataLoader(Signals(), batch_size=4, num_workers=2)):
+    loader = torch.utils.data.DataLoader(Signals(), 4, num_workers=2, multiprocessing_context="fork")
+    for step, x in enumerate(loader):
         shift = features(-1 if (case, step) == ("loop", 3) else 1)
         loss = model(x + torch.from_numpy(shift), -1 if (case, step) == ("model", 3) else 1).square().mean()
         optimizer.zero_grad()
