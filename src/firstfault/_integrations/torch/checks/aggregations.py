@@ -31,14 +31,16 @@ class AggregationChecks:
     def started(self, progress: OptimizerProgress) -> None:
         """Log the weights before an optimizer's first step."""
         if (read := _read(progress.parameters())) is not None:
-            self.log.started(*read, self._diagnoser.context.steps, progress.history)
+            with compat.DisableTorchDispatch():  # the log may sample the tensors that these were made from
+                self.log.started(*read, self._diagnoser.context.steps, progress.history)
 
     def loaded(self, model: Module) -> None:
         """Log the weights after `load_state_dict`. An optimizer that has trained this model may go on to train it."""
         if (progress := self._progress_of([model])) is not None:
             self.started(progress)
         elif self.log.has_clients and (read := _read(model.parameters())) is not None:
-            self.log.loaded(*read, self._diagnoser.context.steps)
+            with compat.DisableTorchDispatch():
+                self.log.loaded(*read, self._diagnoser.context.steps)
 
     def blame(self, fault: Finding, plan: Plan | None) -> Finding:
         """Return the aggregation's fault in place of one that it caused, or else the same fault."""
