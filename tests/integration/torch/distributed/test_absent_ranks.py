@@ -137,7 +137,7 @@ def on_two_hosts(environment, tmp_path):
             support.execute(command(0), cwd=tmp_path, env=environment)
             if not options:
                 second.terminate()
-            second.communicate(timeout=60)
+            second.wait(timeout=60)  # its rank may outlive it, where SIGINT is ignored
         merged = support.firstfault("report", "host0", "host1", "--format", "json", cwd=tmp_path)
         return support.read_report(tmp_path / "host0"), json.loads(merged.stdout)
 
