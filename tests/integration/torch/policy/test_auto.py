@@ -14,21 +14,13 @@ from verdicts import check
 from watched import Net, batches, identical, seed, train
 
 import firstfault
-from firstfault import _native
 from firstfault._runtime import damage
 
 BAD = {"r21": -1.0}
 # Writing a capsule takes most of a test's time, so only those that look at what was saved have one.
 outcome, report_of = (functools.partial(run, capsule_limit=0) for run in (watched.outcome, watched.report_of))
 SAVING = {"capsule_limit": "2GB"}
-
-
-@pytest.fixture(params=["host", "device"], autouse=True)
-def path(request):
-    before = _native.device_path_forced()
-    _native.force_device_path(request.param == "device")
-    yield
-    _native.force_device_path(before)
+pytestmark = pytest.mark.usefixtures("either_path")
 
 
 def goes_on(program, codes, **options):

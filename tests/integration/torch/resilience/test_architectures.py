@@ -8,9 +8,7 @@ import transformers
 from torch import nn
 from watched import unharmed
 
-from firstfault import _native
-
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("either_path")]
 
 SMALL = {
     **dict.fromkeys(["hidden_size", "d_model", "n_embd", "embedding_size", "dim", "emb_dim", "pooler_hidden_size"], 16),
@@ -45,14 +43,6 @@ OPTIMIZERS = [
     for kind in vars(torch.optim).values()
     if isinstance(kind, type) and kind not in (torch.optim.Optimizer, torch.optim.SparseAdam)
 ]
-
-
-@pytest.fixture(params=["host", "device"], autouse=True)
-def path(request):
-    before = _native.device_path_forced()
-    _native.force_device_path(request.param == "device")
-    yield
-    _native.force_device_path(before)
 
 
 def small(name):

@@ -11,8 +11,6 @@ from pathlib import Path
 import pytest
 from watched import Net, batches, outcome, report_of, seed, train
 
-from firstfault import _native
-
 
 @dataclass
 class Effect:
@@ -148,14 +146,6 @@ def effects_of(script, folder):
         os.chdir(folder)
         final = runpy.run_path(str(script))["final"]
         return final, {str(path): path.read_bytes() for path in Path().rglob("*") if path.is_file()}
-
-
-@pytest.fixture(params=["fork", "device"])
-def either_path(request):
-    before = _native.device_path_forced()
-    _native.force_device_path(request.param == "device")
-    yield
-    _native.force_device_path(before)
 
 
 @pytest.mark.usefixtures("either_path")
