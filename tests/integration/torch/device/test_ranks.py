@@ -1,6 +1,7 @@
 """Two real ranks on the device path: how often a step waits, and what a fault gets."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -49,7 +50,8 @@ CASES = [f"{wrap}-{policy}" for wrap in ("ddp", "fsdp") for policy in ("auto", "
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder, names = tmp_path_factory.mktemp("ranks"), [f"{case}-{it}" for case in CASES for it in ("healthy", "faulty")]
-    env = {"FIRSTFAULT_DEVICE_PATH": "1", "PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    paths = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "tests" / "helpers")])
+    env = {"FIRSTFAULT_DEVICE_PATH": "1", "PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
     result = execute([sys.executable, script(PROGRAM, folder), *names], cwd=folder, env=env, timeout=240)
     assert result.status == 0, result.stderr
     return [json.loads((folder / f"seen-{rank}.json").read_text()) for rank in (0, 1)]
