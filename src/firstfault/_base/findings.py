@@ -7,7 +7,7 @@ from typing import Any, Literal
 from firstfault._base.catalogue import Message
 from firstfault._native import Stats
 
-Kind = Literal["nan", "inf", "divergence", "silent", "crash", "hang", "dropped"]
+Kind = Literal["nan", "inf", "divergence", "silent", "crash", "hang", "dropped", "exception"]
 Phase = Literal["input", "forward", "backward", "clip", "optimizer", "aggregate", "state"]
 Confidence = Literal["reproduced", "observed", "inferred"]
 Context = dict[str, int | float | str | bool]
