@@ -1,5 +1,6 @@
 """Defines the finding that an integration hands to the session. Its fields keep their names in report.json."""
 
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
@@ -22,6 +23,34 @@ class Frame:
     line: int
     column: int | None = None
     end_column: int | None = None
+
+
+@dataclass(frozen=True)
+class BadValue:
+    """Says what to mark in the blamed sample, besides NaN and Inf."""
+
+    problem: Literal["range", "length", "shape", "type", "missing"]
+    field: str | None = None  # as in "['label']", "[1]" or ".mask", and "" for all of it. None: find it by its values
+    noun: str = "value"  # for "range": "label", "token id" or "target"
+    low: float | None = None  # with `high`, the valid range, both included. For "length", `high` is the longest allowed
+    high: float | None = None
+    values: tuple[float, ...] = ()  # those that the operation refused. For "length", the length that it got
+    allowed: tuple[float, ...] = ()  # valid although outside the range, as an `ignore_index` is
+    expected: str | None = None  # for "shape" and "type", what the other samples have: "[3, 32, 32]" or "int"
+
+
+@dataclass
+class Blamed:
+    """Holds the samples that a finding blames, and a copy of the first. `_diagnosis/samples` makes it."""
+
+    source: str  # the name of the dataset, stream, array or table
+    keys: list[Any]  # the indices or positions
+    origin: Literal["dataset", "stream", "rows"]
+    worker: int | None = None
+    identity: str | None = None  # the first sample's id in the user's own table
+    dataset_id: int | None = None  # the `id` of the dataset, which a forked child shares with its parent
+    content: list[Any] | None = None  # the first sample's fields, or None if it cannot be loaded
+    is_kept: bool = False  # its files have been written
 
 
 @dataclass
@@ -66,6 +95,12 @@ class Finding:
     processes: list[dict[str, Any]] = field(default_factory=list)  # in a hang, where each one stands
     weights_intact: bool | None = None  # whether the fault was caught before it changed the weights
     ended_by_program: bool = False  # by its own exception or exit, so no policy can get past it
+    sample_file: str | None = None  # what `firstfault show` prints, as a path inside the attempt's folder
+    commands: list[dict[str, str]] = field(default_factory=list)  # title, command: what the user can run next
+
+    # The user's data, which `stored_fields` leaves out so that it never enters an event log or a report.
+    blamed: Blamed | None = field(default=None, repr=False, compare=False)
+    bad_values: list[BadValue] = field(default_factory=list, repr=False)
 
     # What a shared report may say of the cause, as data.
     crash_reason: str | None = None  # the engine's code, such as "null-pointer"
@@ -96,6 +131,17 @@ class Finding:
         """Replace the code, cause and fix in place, and return this finding."""
         self.code, self.cause, self.fix, vars(self)["_message"] = message.code, message.cause, message.fix, message
         return self
+
+
+def stored_fields() -> list[dataclasses.Field[Any]]:
+    """Return the fields of `Finding` that a report has."""
+    return [entry for entry in dataclasses.fields(Finding) if entry.name not in ("blamed", "bad_values")]
+
+
+def as_dict(finding: Finding) -> dict[str, Any]:
+    """Return a copy of the stored fields, with each frame as a dictionary."""
+    whole = dataclasses.asdict(dataclasses.replace(finding, blamed=None))
+    return {entry.name: whole[entry.name] for entry in stored_fields()}
 
 
 def label(stats: Stats) -> str:

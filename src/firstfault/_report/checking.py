@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from firstfault._base.errors import UsageError
-from firstfault._base.findings import Finding
+from firstfault._base.findings import stored_fields
 from firstfault._report import model
 from firstfault._store import event_log, ledger
 
@@ -42,7 +42,7 @@ def read_ledger(path: str) -> tuple[int | None, list[dict[str, Any]]]:
 def add_defaults(fault: dict[str, Any]) -> None:
     """Give the fields that a stored fault lacks the defaults of `Finding`."""
     fault.setdefault("source")
-    for field in dataclasses.fields(Finding):
+    for field in stored_fields():
         if field.default_factory is not dataclasses.MISSING:
             fault.setdefault(field.name, field.default_factory())
         elif field.default is not dataclasses.MISSING:

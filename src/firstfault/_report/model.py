@@ -91,6 +91,13 @@ class ProcessEntry(TypedDict):
     native_stack: list[str]
 
 
+class Command(TypedDict):
+    """Suggests a command to run after a fault."""
+
+    title: str
+    command: str
+
+
 class Located(TypedDict):
     """Holds what faults, findings, warnings and ignored faults have in common."""
 
@@ -149,6 +156,8 @@ class FaultEntry(Located, _WrittenNames):
     processes: list[ProcessEntry]
     weights_intact: bool | None
     ended_by_program: bool
+    sample_file: str | None
+    commands: list[Command]
     crash_reason: str | None
     hang_limit: Seconds
     exception_type: str | None

@@ -1,6 +1,5 @@
 """Turns a finding into plain data of bounded size, complete enough to be shown on another machine."""
 
-import dataclasses
 import itertools
 import json
 import linecache
@@ -9,7 +8,7 @@ import os
 from typing import Any
 
 from firstfault._base import ipython, namespaces, notes
-from firstfault._base.findings import Finding, Frame
+from firstfault._base.findings import Finding, Frame, stored_fields
 from firstfault._store import runs
 
 MOST_BYTES = 80 * 1024  # an event log holds three faults of this size
@@ -19,7 +18,7 @@ _LIMITS = ((4000, 100), (1000, 40), (200, 10), (40, 3))
 
 def serialize(finding: Finding, started: float, most_bytes: int = MOST_BYTES) -> dict[str, Any]:
     """Return a finding as an event log stores it, with its source lines, cut until it fits in `most_bytes`."""
-    fields = {field.name: getattr(finding, field.name) for field in dataclasses.fields(finding)}
+    fields = {field.name: getattr(finding, field.name) for field in stored_fields()}
     if finding.pid is None:
         fields |= {"host": namespaces.own_host(), "namespace": namespaces.current()}
     fields["location"] = place(finding.location)

@@ -1,6 +1,5 @@
 """Stored files are checked against the model once, and our own bugs are never blamed on them."""
 
-import dataclasses
 import json
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import msgspec
 import pytest
 from stored_runs import write_log
 
-from firstfault._base.findings import Finding
+from firstfault._base.findings import stored_fields
 from firstfault._cli import main
 from firstfault._report import federation, formats, loading, model
 from firstfault._report.compare import render
@@ -18,7 +17,7 @@ from firstfault._store import event_log
 
 
 def test_a_fault_has_every_field_of_a_finding():
-    fields = {field.name for field in dataclasses.fields(Finding)}
+    fields = {field.name for field in stored_fields()}
     assert set(model.FaultEntry.__annotations__) == fields | {"source", "written_names"}
 
 

@@ -91,6 +91,7 @@ class FaultHandler:
         session, finding = self.session, incident.finding
         if session.ignores(finding):
             return Action.IGNORE
+        self.keep_sample(finding)
         if self.is_lenient and not (incident.fatal or incident.final) and self._lets_go_on(incident):
             return Action.GO_ON
         skips, goes_on = session.may_skip and incident.droppable, session.policy == "warn"
@@ -118,7 +119,15 @@ class FaultHandler:
         if session.fails_on(finding):
             self.handle(Incident(finding, final=True))
         else:
+            self.keep_sample(finding)
             session.finding(finding, why)
+
+    def keep_sample(self, finding: Finding) -> None:
+        """Write the files of the sample that the finding blames, if it blames one."""
+        if finding.blamed is not None:
+            from firstfault._diagnosis.samples.keeping import keep
+
+            keep(self.session, finding)
 
     def would_stop(self, place: Place, built_at: Place | None = None, *, sweeps: bool = False) -> bool:
         """Return whether a step that damages the model that is trained here is sure to end the run."""

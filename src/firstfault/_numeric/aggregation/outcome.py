@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from firstfault._base.catalogue import Message
 from firstfault._base.errors import REPORT_SCHEMA, Fault
-from firstfault._base.findings import Finding, Kind
+from firstfault._base.findings import Finding, Kind, as_dict
 
 _CODES = {
     **dict.fromkeys(("nan", "inf", "state"), "FF1101"),
@@ -96,6 +96,6 @@ def invalid_result(reason: Reason, rejected: Mapping[int, Reason]) -> Fault:
 def fault(message: Message, kind: Kind, rejected: Mapping[int, Reason], tensor: str | None = None) -> Fault:
     """Return the exception for a fault of aggregation, with a report in the form of report.json."""
     finding = Finding.of(message, kind, "observed", phase="aggregate", tensor=tensor)
-    report = {"schema": REPORT_SCHEMA, "verdict": "fault", "fault": asdict(finding)}
+    report = {"schema": REPORT_SCHEMA, "verdict": "fault", "fault": as_dict(finding)}
     text = f"fault[{finding.code}]: {finding.cause} {finding.fix}".rstrip()
     return Fault(text, {**report, "rejected": dict(sorted(rejected.items()))})

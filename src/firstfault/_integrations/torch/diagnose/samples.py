@@ -21,6 +21,7 @@ from firstfault import _native
 from firstfault._base import debug, isolation
 from firstfault._base.findings import Finding
 from firstfault._base.opened_files import files_opened_by
+from firstfault._diagnosis.samples import attach
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose import reloading
 from firstfault._integrations.torch.diagnose.plan import Plan
@@ -182,7 +183,7 @@ class SampleSearch:
 
 
 def _with_blamed_samples(finding: Finding, batch: Batch, blamed: list[Any]) -> Finding:
-    def in_child() -> tuple[Any, str | None, str]:
+    def in_child() -> tuple[Finding, str]:
         with reloading.seeding(batch):
             found = [_underlying(batch.dataset(), index) for index in blamed]
             dataset, index = found[0]
@@ -190,13 +191,20 @@ def _with_blamed_samples(finding: Finding, batch: Batch, blamed: list[Any]) -> F
                 listed = f"{', '.join(repr(key) for _, key in found)} of {type(dataset).__name__}"
             else:
                 listed = ", ".join(f"{key!r} of {type(owner).__name__}" for owner, key in found)
-            return index if isinstance(index, int) else None, _file_of(dataset, index), listed
+            sample = None
+            with debug.tolerate():
+                sample = batch.dataset()[blamed[0]]
+            number, file = index if isinstance(index, int) else None, _file_of(dataset, index)
+            keys = [key for owner, key in found if owner is dataset]
+            named = dataclasses.replace(finding, sample=number, data_file=file)
+            source = type(dataset).__name__
+            return attach(named, sample, source=source, keys=keys, origin="dataset", dataset=dataset), listed
 
-    sample, file, listed = isolation.in_child(in_child)
+    named, listed = isolation.in_child(in_child)
     them = "it" if len(blamed) == 1 else "them"
     is_alone = len(batch.indices()) == 1
     test = "the step is finite when it is replaced" if is_alone else f"the same batch without {them} is healthy"
-    return dataclasses.replace(finding, sample=sample, data_file=file, sample_test=f"{listed}; {test}")
+    return dataclasses.replace(named, sample_test=f"{listed}; {test}")
 
 
 def _underlying(dataset: Any, index: Any) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from firstfault._base import isolation, namespaces
 from firstfault._base.crash_log import pause_hang_timer
-from firstfault._base.findings import Finding, Frame
+from firstfault._base.findings import Finding, Frame, as_dict
 from firstfault._integrations.torch.distributed.channel import poll, post, read_posts, store
 
 _SECONDS_WITH_ORIGIN, _SECONDS_WITHOUT = 3.0, 60.0
@@ -128,7 +128,7 @@ def _name_ranks(finding: Finding, best: list[Any], claims: list[Any], size: int)
 
 
 def _encoded(finding: Finding) -> str:
-    return json.dumps(dataclasses.asdict(finding), default=str)
+    return json.dumps(as_dict(finding), default=str)
 
 
 def _decoded(text: bytes) -> Finding:

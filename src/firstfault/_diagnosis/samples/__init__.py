@@ -1,0 +1,46 @@
+"""Copies the sample that a finding blames, and stores it for `firstfault show`."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from firstfault._base.debug import tolerate
+from firstfault._base.findings import Blamed, Finding
+
+
+def attach(
+    finding: Finding,
+    sample: object,
+    *,
+    source: str,
+    keys: Iterable[Any],
+    origin: Literal["dataset", "stream", "rows"],
+    dataset: object = None,
+    worker: int | None = None,
+    identity: object = None,
+) -> Finding:
+    """Return a copy of the finding with `blamed` set. It can be pickled, so this may run in an isolated child.
+
+    `sample` is the first blamed sample as the program's data holds it, or None if it cannot be loaded. `source` names
+    its container, `keys` has the index or position of every blamed sample, and `identity` is the first one's id in the
+    user's own table.
+    """
+    from firstfault._diagnosis.samples.copying import copy_fields
+
+    blamed = Blamed(source, [_plain_key(key) for key in keys], origin, worker)
+    blamed.dataset_id = None if dataset is None else id(dataset)
+    with tolerate():  # the sample's own code may run
+        blamed.identity = None if identity is None else str(identity)
+        blamed.content = None if sample is None else copy_fields(sample, dataset)
+    return dataclasses.replace(finding, blamed=blamed)
+
+
+def _plain_key(key: Any) -> int | str:
+    if isinstance(key, str):
+        return str(key)
+    with tolerate():
+        return operator.index(key)
+    return repr(key)
