@@ -141,9 +141,10 @@ class Replayer:
     def _unedited(self) -> Answer:
         outcome = self._run_now()
         if outcome.finding is None:
-            reason = (
-                "its values were finite" if outcome.error is None else f"it raised {self._error_text(outcome.error)}"
+            passed = (
+                "it raised nothing" if self._manifest["expected"]["kind"] == "exception" else "its values were finite"
             )
+            reason = passed if outcome.error is None else f"it raised {self._error_text(outcome.error)}"
             return Answer(UNDECIDED_STATUS, f"Not reproduced, although the code is as it was: {reason}.")
         if not self._is_same(outcome.finding):
             return Answer(FAULT_STATUS, "A different fault appears, although the code is as it was.", self._described())

@@ -14,6 +14,7 @@ from firstfault._base import source
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.capsule import debugger
 from firstfault._integrations.torch import compat, tensors
+from firstfault._integrations.torch.diagnose.failing import Failure
 from firstfault._integrations.torch.diagnose.investigation import Investigation
 from firstfault._integrations.torch.diagnose.kernels import Kernel, kernel_of
 from firstfault._integrations.torch.diagnose.recorder import Op
@@ -47,6 +48,13 @@ def at_operation(investigation: Investigation, finding: Finding) -> None:
     with contextlib.suppress(debugger.Stopped):
         Replay(investigation.plan, sanitized=investigation.benign, naming=investigation.naming, recorder=Stopping).run()
         interact(finding, values)  # no kernel reads it
+
+
+def at_failure(failure: Failure, finding: Finding) -> None:
+    """Stop in the user's frames of an exception, which have ended but keep their variables."""
+    frames = [frame for frame in reversed(failure.frames) if source.is_users(frame.f_code.co_filename)]
+    scopes = [debugger.Scope(source.frame_at(at.f_code, at.f_lasti), at.f_globals, dict(at.f_locals)) for at in frames]
+    debugger.interact(finding, {"operands": failure.operands} if failure.operands else {}, scopes=scopes)
 
 
 def at_first_bad_value(action: Callable[[], object], finding: Finding) -> None:

@@ -22,7 +22,7 @@ from firstfault._diagnosis.capsule.definitions import calls_of, has_unpacking
 from firstfault._diagnosis.capsule.keep import Refused
 from firstfault._integrations.torch.capsule import objects
 from firstfault._integrations.torch.capsule.constructors import Construction, construction_of
-from firstfault._integrations.torch.capsule.steps import Clip, Step, TorchStep, Update
+from firstfault._integrations.torch.capsule.steps import Clip, Raising, Step, TorchStep, Update
 from firstfault._integrations.torch.capsule.trim import trimmed
 from firstfault._integrations.torch.names import Names
 from firstfault._integrations.torch.wrappers import needs_gathering
@@ -68,7 +68,9 @@ def _steps(diagnosis: Diagnosis) -> Iterator[TorchStep]:
         if needs_gathering(diagnosis.plan.modules()):
             raise Refused("FSDP1's parameters can be stored only at an update")
         for plan in filter(None, (trimmed(diagnosis.plan), diagnosis.plan)):
-            if diagnosis.norm is None:
+            if seen.kind == "exception":
+                yield Raising(plan, "output")
+            elif diagnosis.norm is None:
                 yield Step(plan, seen.path[-1] if seen.path else "result")
             else:
                 yield Clip(plan, Place(seen.stack, seen.context), seen.op, seen.step)

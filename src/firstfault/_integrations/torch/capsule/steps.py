@@ -30,6 +30,7 @@ from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.capsule import debugger
 from firstfault._integrations.torch.capsule.arrays import available
+from firstfault._integrations.torch.diagnose.batch_errors import BatchError
 from firstfault._integrations.torch.diagnose.investigation import Investigation, NotReproduced
 from firstfault._integrations.torch.diagnose.plan import Call, Input, Plan, Sign
 from firstfault._integrations.torch.diagnose.replay import measure_gradients
@@ -140,6 +141,26 @@ class Step(StoredStep):
         debugger.at_operation(self._investigation, finding)
 
 
+class Raising(Step):
+    """The calls that lead to an exception which the batch causes."""
+
+    sort = "exception"
+
+    def run(self) -> Outcome:
+        self._experiments = BatchError(self.plan, self.names)
+        if self._experiments.reproduce():
+            return Outcome(self._experiments.finding()[0])
+        if (failure := self._experiments.other) is not None:
+            return Outcome(error=failure.error)
+        return super().run() if self._further else Outcome()
+
+    def debug(self, finding: Finding) -> None:
+        if finding.kind == "exception":
+            debugger.at_failure(self._experiments.failure, finding)
+        else:
+            super().debug(finding)
+
+
 class Clip(Step):
     """A step whose gradient norm overflows. The clip overwrote the gradients, so a run computes them, and `norm`."""
 
@@ -244,7 +265,7 @@ def decode(sort: str, data: dict[str, Any]) -> TorchStep:
     plan = Plan(calls, Sign(data["sign"]), by_id, data["suspects"], data["parameters"], data["error"])
     if sort == Clip.sort:
         return Clip(plan, decode_place(data["place"]), data["op"], data["step"])
-    return Step(plan, data["ending"])
+    return (Raising if sort == Raising.sort else Step)(plan, data["ending"])
 
 
 def _encode_call(call: Call, selection: Selection) -> dict[str, Any]:

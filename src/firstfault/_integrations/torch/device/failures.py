@@ -15,13 +15,17 @@ from firstfault._base import debug
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding, Phase
 from firstfault._base.source import Place
+from firstfault._diagnosis.samples.keeping import keep
 from firstfault._diagnosis.search.explaining import finding_of
 from firstfault._integrations.torch import compat
+from firstfault._integrations.torch.device import on_cpu
+from firstfault._integrations.torch.diagnose.failing import running_module
 from firstfault._integrations.torch.diagnose.plan import place_of
 from firstfault._integrations.torch.loader_spec import through_subsets
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind
 from firstfault._numeric.device import cuda
+from firstfault._runtime.guard import guard
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
@@ -62,6 +66,11 @@ def report(checker: ThreadChecker, error: BaseException) -> None:
             finding.reword(Message("torch.before_kernel_failed", seen=damage.message, error=first_line))
         else:
             finding.notes.insert(0, f"it made a kernel fail: {first_line}")
+    elif is_kernel_failure(error) and (refused := guard().call(on_cpu.diagnose, checker)) is not None:
+        finding = refused
+        finding.notes.insert(0, f"it was found by running the batch on the CPU, after this error: {first_line}")
+        finding.ended_by_program = True
+        keep(checker.session, finding)
     else:
         finding = _in_flight(checker, error, first_line, bad_call)
     if not checker.session.ignores(finding):
@@ -99,8 +108,7 @@ def _activity(error: BaseException, failed: Entry | None) -> tuple[Phase | None,
     """Return what the program was doing, and the innermost module that it was in."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     owners = [frame.f_locals.get("self") for frame in frames]
-    calls = (owner for owner, frame in zip(owners, frames, strict=True) if frame.f_code.co_name == "_call_impl")
-    module = next((owner for owner in reversed(list(calls)) if issubclass(type(owner), Module)), None)
+    module = running_module(frames)
     if failed is not None and failed.kind is Kind.backward:
         return "backward", module
     if module is not None or (failed is not None and failed.from_model):

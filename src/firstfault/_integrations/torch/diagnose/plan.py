@@ -141,8 +141,14 @@ def place_of(entry: Entry) -> Place:
 class Planner:
     """Makes plans from the tape as it is now."""
 
-    def __init__(self, tape: _native.Tape, generators: Generators, later: Iterable[Entry] = ()) -> None:
-        """Read the tape. `later` calls, which it does not have, may have overwritten its calls' inputs."""
+    def __init__(
+        self, tape: _native.Tape, generators: Generators, later: Iterable[Entry] = (), *, is_readable: bool = True
+    ) -> None:
+        """Read the tape. `later` calls, which it does not have, may have overwritten its calls' inputs.
+
+        Without `is_readable`, as after a device has failed, no tensor's values are looked at.
+        """
+        self._is_readable = is_readable
         self._entries = {entry.id: entry for entry in tape.entries()}
         self._generators = generators
         self._seen: dict[int, Tensor] = {}  # kept, so that their ids stay theirs
@@ -213,7 +219,9 @@ class Planner:
 
     def _batch_like(self, value: Tensor | None) -> tuple[Batch, int] | None:
         """Find the batch tensor with the same bad rows, for a value whose way from the batch the tape has dropped."""
-        if value is None or not self._batch_tensors or not (rows := tensors.bad_rows(value)) or all(rows):
+        if value is None or not self._is_readable or not self._batch_tensors:
+            return None
+        if not (rows := tensors.bad_rows(value)) or all(rows):
             return None
         return next((tag for tag, tensor in self._batch_tensors if tensors.bad_rows(tensor) == rows), None)
 

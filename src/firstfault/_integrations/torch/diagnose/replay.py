@@ -53,6 +53,7 @@ class Functions(TorchFunctionMode):
         super().__init__()
         self.results: list[weakref.ref[Tensor]] = []
         self.part_of = ""  # as in the `Call` that is running
+        self.failed: tuple[Exception, str, Any, Any] | None = None  # the last error, with its function and arguments
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -63,6 +64,9 @@ class Functions(TorchFunctionMode):
             if own in EXPOSING and args and isinstance(args[0], Tensor):
                 self._recorder.expose(args[0])
             result = func(*args, **(kwargs or {}))
+        except Exception as error:
+            self.failed = error, self._recorder.function, args, kwargs or {}
+            raise
         finally:
             self._recorder.function = ""
         self.results += map(weakref.ref, _native.tensors_in(result))

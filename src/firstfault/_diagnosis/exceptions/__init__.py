@@ -1,0 +1,1 @@
+"""Explains exceptions that depend on the batch, for every framework."""

@@ -1,0 +1,113 @@
+"""Reports an uncaught exception in a model, a loss or the loop's own code, if the batch causes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import traceback
+from collections.abc import Iterator
+from types import FrameType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+from firstfault._base import debug, source
+from firstfault._base.findings import Finding
+from firstfault._base.source import Place
+from firstfault._diagnosis.exceptions.statement import statement_at
+from firstfault._integrations.torch.checks.diagnoser import Diagnosis
+from firstfault._integrations.torch.diagnose.batch_errors import BatchError
+from firstfault._integrations.torch.diagnose.plan import Call, Plan, Sign
+from firstfault._integrations.torch.names import Names
+from firstfault._native import Entry, Kind, tensors_in
+
+if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
+
+_NO_DATA = (Module, Optimizer, DataLoader, Dataset, type, ModuleType, FunctionType)
+_MOST_TENSORS = 64
+
+
+def diagnose(checker: ThreadChecker, error: BaseException) -> Diagnosis | None:
+    """Return the diagnosis of an exception, if training has begun and other data would not raise it."""
+    context, name = checker.context, type(error).__name__
+    if not isinstance(error, Exception) or not (context.has_optimizer or context.has_backward):
+        return None
+    entries = checker.tape.entries()
+    if failed := [entry for entry in entries if _raised(entry, error)]:
+        plans = checker.plans(Sign.EXCEPTION, failed[-1:], error=name)
+    else:
+        plans = [] if isinstance(error, OSError) else _plans_of_statement(checker, error, entries)
+    if not plans:
+        return None
+    plan, peers = plans[0], checker.diagnoser.peers
+    if peers is not None:
+        peers.adapt(plan)
+    sizes = [form["shape"][0] for form in checker.session.metadata.latest_inputs or () if form["shape"]]
+
+    def work() -> Iterator[Finding]:
+        if (experiments := BatchError(plan, Names())).reproduce():
+            yield from experiments.findings(sizes)
+
+    if (finding := checker.diagnoser.isolated(work).result) is None:
+        return None
+    finding.exception_type, finding.step = name, context.steps
+    return Diagnosis(finding, plan, refined=True)
+
+
+def _raised(entry: Entry, error: Exception) -> bool:
+    """Return whether the error came out of this call. An earlier one that was caught may have had the same id."""
+    if entry.error != id(error):
+        return False
+    passed = {(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)}
+    return any((code, source.frame_at(code, at).line) in passed for code, at, _ in entry.stack.frames()[:1])
+
+
+def _plans_of_statement(checker: ThreadChecker, error: Exception, entries: list[Entry]) -> list[Plan]:
+    """Plan the calls that made the tensors which the failing line of Python reads, and then that line."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not source.is_users(frame.f_code.co_filename) or not any(map(_has_data, list(frame.f_locals.values()))):
+            continue
+        passes = _lines_in(frame, [entry for entry in entries if entry.kind is Kind.backward])
+        models = _lines_in(frame, [entry for entry in entries if entry.kind is Kind.module])
+        with debug.tolerate():  # the file has changed since it was loaded
+            if line not in passes and (statement := statement_at(frame, line, _has_data, passes | models)):
+                place = Place.of_traceback(error.__traceback__)
+                outside = itertools.dropwhile(lambda at, code=frame.f_code: at.function != code.co_name, place.stack)  # type: ignore[misc]
+                call = Call(-1, Kind.compound.name, statement.function, checker.context.steps, place)
+                call.place, call.args = Place(list(outside)[1:], place.context), tuple(statement.arguments.values())
+                return _ending_in(checker, call, type(error).__name__)
+        break
+    return []
+
+
+def _ending_in(checker: ThreadChecker, call: Call, error: str) -> list[Plan]:
+    """Return the plan that ends in this call. The tape says where each tensor is from when it sees a call on it."""
+    given = {id(tensor): tensor for value in call.args if _has_data(value) for tensor in tensors_in(value)}
+    checker.tape.resume()
+    try:
+        for tensor in given.values():
+            tensor.view(tensor.shape)
+    finally:
+        checker.tape.pause()
+    views = checker.tape.entries()[-len(given) :]
+    call.id, call.from_model = views[-1].id + 1, any(view.from_model for view in views)
+    call.grad_enabled = any(tensor.requires_grad for tensor in given.values())
+    plans = checker.plans(Sign.EXCEPTION, views, error=error)
+    for plan in plans:
+        sources = [plan.calls.pop().inputs[0] for _ in views][::-1]
+        call.inputs = [dataclasses.replace(it, original=key) for it, key in zip(sources, given, strict=True)]
+        plan.calls.append(call)
+    return plans
+
+
+def _has_data(value: Any) -> bool:
+    return not issubclass(type(value), _NO_DATA) and 0 < len(tensors_in(value)) <= _MOST_TENSORS
+
+
+def _lines_in(frame: FrameType, entries: list[Entry]) -> set[int]:
+    """Return the lines of the frame's code from which these calls were made."""
+    places = {(code, at) for entry in entries for code, at, _ in entry.stack.frames() if code is frame.f_code}
+    return {source.frame_at(code, at).line for code, at in places}

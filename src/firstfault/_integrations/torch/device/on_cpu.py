@@ -1,0 +1,118 @@
+"""Runs the latest forward passes again on the CPU after a device-side assert, to find the operation and the sample.
+
+Nothing on the device can be read any more. The tape still has each batch as it was before it was moved there, and
+zeros stand in for the weights. So only a value that an operation refuses whatever the weights are is reported.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from firstfault._base import isolation, linux
+from firstfault._base.findings import Finding
+from firstfault._integrations.torch.diagnose.batch_errors import BatchError
+from firstfault._integrations.torch.diagnose.failing import FailingReplay
+from firstfault._integrations.torch.diagnose.plan import Plan, Planner, Sign
+from firstfault._integrations.torch.names import Names
+from firstfault._native import Kind, Trait
+
+if TYPE_CHECKING:
+    from firstfault._integrations.torch.checks.checker import ThreadChecker
+
+_DEVICE = re.compile(r"(cuda|meta)(:\d+)?")
+_STEPS = 2  # the device's error reaches the host in the same step or the next
+
+
+def diagnose(checker: ThreadChecker) -> Finding | None:
+    """Return the finding for the first call of the latest steps that the CPU refuses, if there is one."""
+    planner = Planner(checker.tape, checker.tapes.generators, is_readable=False)
+    forward = [
+        entry
+        for entry in checker.tape.entries()
+        if entry.step > checker.context.steps - _STEPS and entry.kind is not Kind.backward
+        if not (entry.from_gradient or entry.traits & Trait.READS_OUT) and planner.plan([entry], Sign.EXCEPTION)
+    ]
+    if (plan := planner.plan(forward, Sign.EXCEPTION)) is None:
+        return None
+    return isolation.run(lambda: _findings(plan), fork=False).result
+
+
+def _findings(plan: Plan) -> Iterator[Finding]:
+    names = Names()
+    names.module(next(iter(plan.modules()), None))  # while the modules have their own tensors
+    with _on_cpu(plan) as fits, _ToCpu():
+        if not fits or (failure := FailingReplay(plan).failure()) is None:
+            return
+        plan.calls, plan.error = _leading_to(plan, failure.call.id), type(failure.error).__name__
+        if (experiments := BatchError(plan, names)).reproduce() and experiments.finding()[1] is not None:
+            yield from experiments.findings([])
+
+
+def _leading_to(plan: Plan, last: int) -> list[Any]:
+    """Return the calls of that call's step up to it, and the earlier ones that they read from."""
+    calls = [call for call in plan.calls if call.id <= last]
+    needed = {call.id for call in calls if call.step == calls[-1].step}
+    for call in reversed(calls):
+        needed.update(given.producer for given in call.inputs if call.id in needed)
+    return [call for call in calls if call.id in needed]
+
+
+@contextlib.contextmanager
+def _on_cpu(plan: Plan) -> Iterator[bool]:
+    """Put stand-ins in place of the plan's tensors on a device for a while, and tell whether there is room for them."""
+    modules: list[Module] = [part for root in plan.modules() for part in root.modules()]
+    homes = [home for module in modules for home in (vars(module), module._parameters, module._buffers)]
+    found = [(home, key, value) for home in homes for key, value in home.items() if _is_elsewhere(value)]
+    held = [given for given in plan.held() if _is_elsewhere(given.value)]
+    originals = {id(value): value for value in (*(it[2] for it in found), *(it.value for it in held))}
+    if 2 * sum(value.nbytes for value in originals.values() if value is not None) > linux.available_bytes():
+        yield False
+        return
+    stand_ins = {key: _stand_in(value) for key, value in originals.items()}
+    for given in held:
+        given.value, given.batch, given.computed = stand_ins[id(given.value)], None, True
+    for at, call in enumerate(plan.calls):
+        plan.calls[at] = dataclasses.replace(call, torch_rng=call.torch_rng[:1], autocast={}, grad_enabled=False)
+    try:
+        for home, key, value in found:
+            home[key] = stand_ins[id(value)]
+        yield True
+    finally:
+        for home, key, value in found:
+            home[key] = value
+
+
+def _is_elsewhere(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu
+
+
+def _stand_in(tensor: Any) -> Tensor:
+    zeros = torch.zeros(tensor.shape, dtype=tensor.dtype)
+    return Parameter(zeros, requires_grad=False) if isinstance(tensor, Parameter) else zeros
+
+
+class _ToCpu(TorchFunctionMode):
+    """Makes every call that names a device use the CPU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.cuda, Tensor.pin_memory):
+            return args[0]
+        if func is Tensor.to:  # a number is the index of a GPU
+            args = tuple("cpu" if at == 1 and type(given) is int else given for at, given in enumerate(args))
+        args, kwargs = tree_map(_cpu_for, (args, kwargs or {}))
+        return func(*args, **(kwargs | {"device": "cpu"} if kwargs.get("device") is not None else kwargs))
+
+
+def _cpu_for(value: object) -> object:
+    is_device = isinstance(value, torch.device) or (isinstance(value, str) and _DEVICE.fullmatch(value))
+    return "cpu" if is_device else value
