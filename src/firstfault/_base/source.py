@@ -25,6 +25,7 @@ StackFrame = tuple[CodeType, int, dict[str, object]]  # code, offset, loop varia
 _FRAMEWORKS = ("firstfault", *(package for _, packages in FRAMEWORKS.values() for package in packages))
 _GENERATED = ("<frozen", "<__array_function__")  # the second is in NumPy before 1.25
 _GLOBAL = -1
+_OUTER = "outer."
 
 
 @functools.cache
@@ -170,7 +171,7 @@ class Place:
         for code, offset, variables in reversed(list(frames)):
             if not is_hidden(code.co_filename) and not _passes_call_on(code, offset):
                 place.stack.insert(0, frame_at(code, offset))
-                place.context.update(_numbers(variables))
+                place.context = nested(place.context, _numbers(variables))
         place.context.update(noted or {})
         return place
 
@@ -206,11 +207,28 @@ class Place:
 
     def inside(self, outer: Place) -> Place:
         """Return this place as if it had been called from `outer`."""
-        return Place([*self.stack, *outer.stack], {**outer.context, **self.context})
+        return Place([*self.stack, *outer.stack], nested(outer.context, self.context))
 
     def __str__(self) -> str:
         here = self.location
         return f"{os.path.basename(ipython.name_of(here.file))}:{here.line}" if here else ""
+
+
+def nested(outer: Context, inner: Context) -> Context:
+    """Join the loop variables of a caller and of what it calls. If both have an `i`, the caller's becomes `outer.i`."""
+    counts = depths(inner)
+    return {_OUTER * counts.get(key.replace(_OUTER, ""), 0) + key: value for key, value in outer.items()} | inner
+
+
+def levels(context: Context) -> dict[tuple[str, int], str]:
+    """Return each key of a context by its variable's name and the number of callers that have that name too."""
+    counts = depths(context)
+    return {(name := key.replace(_OUTER, ""), counts[name] - 1 - key.count(_OUTER)): key for key in context}
+
+
+def depths(context: Context) -> dict[str, int]:
+    """Return for each name how many functions had a loop variable of that name."""
+    return {key.replace(_OUTER, ""): key.count(_OUTER) + 1 for key in sorted(context, key=len)}
 
 
 def _numbers(variables: Mapping[str, object]) -> Context:

@@ -28,4 +28,6 @@ class LoopContextLog:
         contexts = [(at, Place.of(stack.frames(), noted).context) for at, stack, noted in self._marks]
         before = next((context for at, context in reversed(contexts) if at <= step), {})
         after = next((context for at, context in contexts if at > step), now)
-        return dict(itertools.takewhile(lambda item: item in after.items(), before.items()))
+        later, keys = {level: after[key] for level, key in source.levels(after).items()}, source.levels(now)
+        same = itertools.takewhile(lambda item: later.get(item[0]) == before[item[1]], source.levels(before).items())
+        return {keys.get(level, key): before[key] for level, key in same}

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from firstfault._base import notes, source
 from firstfault._base.findings import Context, Finding, Frame, Phase
-from firstfault._diagnosis.handwritten import shapes, syntax
+from firstfault._diagnosis.handwritten import indexed_clients, shapes, syntax
+from firstfault._diagnosis.handwritten.loop_values import Link, LoopValues
+from firstfault._diagnosis.handwritten.shapes import CLIENTS, MANY_CLIENTS
 from firstfault._diagnosis.handwritten.syntax import Function, Loop, Script
 
 _AGGREGATES = re.compile(r"aggregat\w*|agg|averag\w*|avg|fed(avg\w*|adam|yogi|adagrad|opt|nova)|merge|combine|server")
-_CLIENTS = {"client", "cid", "site", "silo", "party", "participant", "hospital", "collaborator"}
-_MANY_CLIENTS = {"clients", "sites", "silos", "parties", "participants", "hospitals", "collaborators"}
 _FILLERS = {"id", "idx", "index", "i", "num", "no", "number", "name", "n", "current", "cur"}
 _KINDS_OF_ROUND = {"fl", "fed", "comm", "communication", "server", "global", "total", "max"}
 _SHARES = {"weights", "weight", "mix", "share", "shares", "sim", "sims", "similarity", "trust", "score", "scores"}
@@ -42,9 +42,6 @@ class Position:
     client: str | None = None
 
 
-_Link = tuple[Script, ast.AST]
-
-
 def position_of(stack: list[Frame], context: Context) -> Position:
     """Return the part, the round and the client of the line with this stack and these loop variables."""
     chain = _chain(stack)
@@ -54,15 +51,20 @@ def position_of(stack: list[Frame], context: Context) -> Position:
         return Position()
     part = _part(chain[start + 1 :], in_round=start >= 0)
     position = Position(Part.SERVER if part is Part.SETUP and _makes_shares(chain[-1][1]) else part)
-    clients = {str(value) for name, value in context.items() if _is_named(name, _CLIENTS)}
+    clients = {str(value) for name, value in context.items() if _is_named(name, CLIENTS)}
+    values = LoopValues(chain, context)
     for _, node in chain:
         if isinstance(node, ast.For):
-            value = _counter(node, context, shapes.ROUNDS, shapes.ROUNDS)
+            value = _counter(node, values, shapes.ROUNDS, shapes.ROUNDS)
             # As in `for client in range(start, start + PER_ROUND)`, which counts no rounds.
-            is_round = type(value) is int and not _is_named(syntax.name_of(node.target), _CLIENTS)
+            is_round = type(value) is int and not _is_named(syntax.name_of(node.target), CLIENTS)
             position.round = value if is_round and isinstance(value, int) else position.round
-            if (value := _counter(node, context, _CLIENTS, _MANY_CLIENTS)) is not None:
+            value = _counter(node, values, CLIENTS, MANY_CLIENTS)
+            is_named = any(_is_named(syntax.name_of(target), CLIENTS) for target in syntax.targets_of(node))
+            if value is not None and (is_named or not indexed_clients.is_position(node)):
                 clients.add(str(value))
+    if not clients and (index := indexed_clients.index_of_client(chain, start, values)) is not None:
+        clients.add(str(index))
     position.client = clients.pop() if len(clients) == 1 else None  # a loop over pairs of clients names neither
     return position
 
@@ -135,7 +137,7 @@ def _last_write_for_clients(script: Script, loop: Loop) -> ast.stmt | None:
     return writes[-1] if writes else None
 
 
-def _is_in_training(chain: list[_Link]) -> bool:
+def _is_in_training(chain: list[Link]) -> bool:
     """Tell whether the innermost loop around a line is one over a training's steps."""
     script, loop = next((link for link in reversed(chain) if isinstance(link[1], Loop)), (None, None))
     if script is None or not isinstance(loop, Loop):
@@ -143,7 +145,7 @@ def _is_in_training(chain: list[_Link]) -> bool:
     return shapes.trains(script, loop) and not any(shapes.runs_training(script, inner) for inner in loop.body)
 
 
-def _phase_of_update(chain: list[_Link]) -> Phase:
+def _phase_of_update(chain: list[Link]) -> Phase:
     """Arithmetic on an update is a clip if it, or a line that it reads from, measures or bounds that update."""
     if not chain:
         return "aggregate"
@@ -159,9 +161,9 @@ def _makes_shares(statement: ast.AST) -> bool:
     return any(not _SHARES.isdisjoint(syntax.words(syntax.name_of(target))) for target in syntax.targets_of(statement))
 
 
-def _chain(stack: list[Frame]) -> list[_Link]:
+def _chain(stack: list[Frame]) -> list[Link]:
     """Return the functions and statements around a place, through all the user's frames, outermost first."""
-    chain: list[_Link] = []
+    chain: list[Link] = []
     for frame in reversed(stack):
         script = syntax.script_of(frame.file) if source.is_users(frame.file) else None
         statement = script and script.statement_at(frame.line)
@@ -170,7 +172,7 @@ def _chain(stack: list[Frame]) -> list[_Link]:
     return chain
 
 
-def _part(chain: list[_Link], *, in_round: bool) -> Part:
+def _part(chain: list[Link], *, in_round: bool) -> Part:
     """Return whose line it is. The first statement of a block that trains several clients is theirs."""
     for at, (script, node) in enumerate(chain):
         block = script.block_of(node) if isinstance(node, ast.stmt) and not isinstance(node, Function) else []
@@ -186,7 +188,7 @@ def _part(chain: list[_Link], *, in_round: bool) -> Part:
     return Part.SERVER
 
 
-def _accumulates(chain: list[_Link]) -> bool:
+def _accumulates(chain: list[Link]) -> bool:
     """Return whether a line inside the loop over clients weighs an update, or adds it to the others."""
     end = next((at for at, (_, node) in enumerate(chain) if isinstance(node, Function)), len(chain))
     (script, statement), loop = chain[end - 1], chain[0][1]
@@ -214,7 +216,7 @@ def _is_bound_afresh(script: Script, node: ast.AST) -> bool:
     return not isinstance(parent, ast.AugAssign)
 
 
-def _is_aggregator(link: _Link) -> bool:
+def _is_aggregator(link: Link) -> bool:
     script, node = link
     if not isinstance(node, Function):
         return False
@@ -227,7 +229,7 @@ def _is_named(name: str, wanted: set[str]) -> bool:
     return len(rest) == 1 and rest <= wanted
 
 
-def _counter(loop: ast.For, context: Context, one: set[str], many: set[str]) -> object:
+def _counter(loop: ast.For, values: LoopValues, one: set[str], many: set[str]) -> object:
     """Return the value of `rnd` in `for rnd in ...`, or of `t` in `for t in range(ROUNDS)`."""
     names = [target.id for target in syntax.targets_of(loop) if isinstance(target, ast.Name)]
     named = [name for name in names if _is_named(name, one)]
@@ -235,4 +237,4 @@ def _counter(loop: ast.For, context: Context, one: set[str], many: set[str]) -> 
         counted = isinstance(loop.iter, ast.Call) and syntax.name_of(loop.iter) == "range"
         limits = [node for node in ast.walk(loop.iter) if isinstance(node, ast.Name | ast.Attribute)]
         named = names if counted and any(_is_named(syntax.name_of(limit), many) for limit in limits) else []
-    return next((context[name] for name in named if name in context), None)
+    return next((value for name in named if (value := values.get(loop, name)) is not None), None)

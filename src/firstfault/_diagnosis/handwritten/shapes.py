@@ -14,6 +14,8 @@ from firstfault._diagnosis.handwritten import syntax
 from firstfault._diagnosis.handwritten.syntax import Comprehension, Function, Loop, Script
 
 ROUNDS = {"round", "rounds", "rnd", "rnds"}
+CLIENTS = {"client", "cid", "site", "silo", "party", "participant", "hospital", "collaborator"}
+MANY_CLIENTS = {"clients", "sites", "silos", "parties", "participants", "hospitals", "collaborators"}
 _FEDERATED = re.compile(r"federat\w*|fed(avg\w*|prox|sgd|adam|yogi|adagrad|opt|nova|dyn|bn)|clients|cohorts?")
 _ROLES = {"client", "cid", "site", "silo", "party", "participant", "aggregate", "server"}
 _REPEATS = {"seed", "seeds", "trial", "trials", "run", "runs", "config", "configs", "method", "methods", "strategies"}
@@ -64,6 +66,12 @@ def is_round_loop(script: Script, node: ast.AST) -> bool:
 def counts_rounds(node: ast.AST) -> bool:
     """Return whether a node is a loop whose header speaks of rounds."""
     return isinstance(node, Loop) and not ROUNDS.isdisjoint(_header_words(node))
+
+
+def counts_steps(loop: ast.AST) -> bool:
+    """Return whether a loop's header speaks of epochs, batches or steps."""
+    header = syntax.header_of(loop) if isinstance(loop, ast.stmt) else [loop]
+    return any(not _STEPS.isdisjoint(syntax.words_in(part)) for part in header)
 
 
 def gathers(script: Script, node: ast.AST) -> bool:
@@ -137,7 +145,7 @@ def _is_whole_training(script: Script, node: ast.AST) -> bool:
 
 
 def _is_plain_loop(node: ast.AST) -> bool:
-    return isinstance(node, Loop) and _STEPS.isdisjoint(_header_words(node))
+    return isinstance(node, Loop) and not counts_steps(node)
 
 
 def _is_map(node: ast.AST) -> bool:
