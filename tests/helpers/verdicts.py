@@ -24,12 +24,23 @@ def whole_outcome(program, **options):
 
 def fault_of(program, **options):
     """The fault that must stop the run. Nothing could read its capsule, which takes most of the time to write."""
+    return stopped_report(program, **{"capsule_limit": 0} | options)["fault"]
+
+
+def stopped_report(program, out=None, **options):
+    """The report of a run that ends in a `Fault`, or in an exception of its own that is reported as one."""
     try:
-        _, report = outcome(program, **{"capsule_limit": 0} | options)
+        with tempfile.TemporaryDirectory() as scratch, (watch := firstfault.watch(out=out or scratch, **options)):
+            program()
     except firstfault.Fault as fault:
-        assert fault.report["coverage"]["unwatched"] == [], fault.report["coverage"]
-        return fault.report["fault"]
-    raise AssertionError(f"nothing stopped the run: {report}")
+        report = fault.report
+    except Exception:
+        if ((report := watch.report)["fault"] or {}).get("kind") != "exception":
+            raise
+    else:
+        raise AssertionError(f"nothing stopped the run: {watch.report}")
+    assert report["coverage"]["unwatched"] == [], report["coverage"]
+    return report
 
 
 def findings_of(bits, program):

@@ -1,17 +1,13 @@
 """Runs a training function under `firstfault.watch`, in the tests' own process: importing PyTorch takes seconds."""
 
 import random
-import tempfile
 
 import numpy as np
-import pytest
 import torch
 import torch._dynamo  # the first optimizer would import it, after the heap has been frozen
 from torch import nn
 from torch.utils.data import TensorDataset
-from verdicts import whole_outcome
-
-import firstfault
+from verdicts import stopped_report, whole_outcome
 
 
 def seed():
@@ -29,14 +25,7 @@ def outcome(program, **options):
 def report_of(program, out=None, **options):
     """The report of a run that a fault must stop."""
     seed()
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        pytest.raises(firstfault.Fault) as caught,
-        firstfault.watch(out=out or scratch, **options),
-    ):
-        program()
-    assert caught.value.report["coverage"]["unwatched"] == []
-    return caught.value.report
+    return stopped_report(program, out, **options)
 
 
 def fault_of(program, **options):

@@ -11,7 +11,7 @@ import itertools
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, TracebackType
 
@@ -61,6 +61,24 @@ def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
         if is_users(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
+
+
+_earlier: contextvars.ContextVar[Sequence[FrameType]] = contextvars.ContextVar("earlier", default=())
+
+
+@contextlib.contextmanager
+def as_called_from(frames: Iterable[FrameType]) -> Iterator[None]:
+    """Add these frames, innermost first, to `program_frames`: those that an exception has left, or another thread's."""
+    token = _earlier.set([frame for frame in frames if is_users(frame.f_code.co_filename)])
+    try:
+        yield
+    finally:
+        _earlier.reset(token)
+
+
+def program_frames() -> list[FrameType]:
+    """Return the frames of the user's code in which to look for its variables, innermost first."""
+    return list(dict.fromkeys([*_earlier.get(), *users_frames(sys._getframe())]))
 
 
 def _is_installed(file: str) -> bool:

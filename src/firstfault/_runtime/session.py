@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from firstfault import _native
+from firstfault._base import source
 from firstfault._base.catalogue import Message
 from firstfault._base.debug import keep_traceback, tolerate
 from firstfault._base.errors import FAULT_STATUS, UsageError, own_failure
@@ -282,7 +283,10 @@ class Session:
 
     def examine(self, error: BaseException) -> None:
         """Look for a fault behind an exception that nothing caught."""
-        self.integrations.examine(error)
+        import traceback
+
+        with source.as_called_from(reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])):
+            self.integrations.examine(error)
         if self.damage.open and not self.has_fault:
             guard(_DAMAGE, session=self).call(self.damage.on_exception, error)
 

@@ -116,7 +116,9 @@ class Watch:
             process.leave(session, self.report)
         if self.report is None or not self._is_worth_telling():
             return
-        if not self.report["stopped"] or session.policy == "warn":
+        fault = self.report["fault"]
+        is_programs = fault and fault["kind"] == "exception" and not session.stopped  # it may catch that outside
+        if not self.report["stopped"] or session.policy == "warn" or is_programs:
             session.show(self.report)
             write_stderr(text.closing(self.report, stderr_colour()), safe=True)
         elif isinstance(error, Fault) and session.stopped:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from firstfault._base import source
 from firstfault._base.isolation.output import silenced
 
 Result = TypeVar("Result")
@@ -73,8 +74,9 @@ def run_on_thread(work: Callable[[], Iterator[Result]], tell: Tell, time_limit: 
 
     def body() -> None:
         try:
-            for result in work():
-                tell("result", result)
+            with source.as_called_from(frames):
+                for result in work():
+                    tell("result", result)
             tell("failure", None)
         except _OutOfTime:
             tell("failure", OUT_OF_TIME)
@@ -85,7 +87,7 @@ def run_on_thread(work: Callable[[], Iterator[Result]], tell: Tell, time_limit: 
         finally:
             thread.errands.put(None)
 
-    thread = DiagnosisThread(body)
+    frames, thread = source.program_frames(), DiagnosisThread(body)
     with silenced(is_diagnosing):
         try:
             thread.start()

@@ -137,7 +137,7 @@ def matches(whole: Any, sample: np.ndarray) -> list[int]:
 
 def program_spaces() -> list[Mapping[str, Any]]:
     """Return the namespaces of the program's frames, innermost first, and then that of its main module."""
-    spaces = [space for frame in source.users_frames(sys._getframe()) for space in (frame.f_locals, frame.f_globals)]
+    spaces = [space for frame in source.program_frames() for space in (frame.f_locals, frame.f_globals)]
     return [*spaces, getattr(sys.modules.get("__main__"), "__dict__", {})]
 
 

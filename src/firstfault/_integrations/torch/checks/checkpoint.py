@@ -124,7 +124,7 @@ def _place(value: object) -> object:
 
 def variable_for(value: object) -> str | None:
     """Return the outermost of the program's names for a value."""
-    frames = reversed(list(source.users_frames(sys._getframe())))
+    frames = reversed(source.program_frames())
     scopes = [vars(sys.modules["__main__"]), *(frame.f_locals for frame in frames)]
     names = (name for scope in scopes for name, held in list(scope.items()) if held is value and name != "self")
     return next(names, None)

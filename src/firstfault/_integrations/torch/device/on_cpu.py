@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,20 +15,18 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
 from firstfault._base import isolation, linux
 from firstfault._base.findings import Finding
 from firstfault._integrations.torch.diagnose.batch_errors import BatchError
 from firstfault._integrations.torch.diagnose.failing import FailingReplay
-from firstfault._integrations.torch.diagnose.plan import Plan, Planner, Sign
+from firstfault._integrations.torch.diagnose.plan import Call, Plan, Planner, Sign
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Kind, Trait
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
 
-_DEVICE = re.compile(r"(cuda|meta)(:\d+)?")
 _STEPS = 2  # the device's error reaches the host in the same step or the next
 
 
@@ -58,7 +55,7 @@ def _findings(plan: Plan) -> Iterator[Finding]:
             yield from experiments.findings([])
 
 
-def _leading_to(plan: Plan, last: int) -> list[Any]:
+def _leading_to(plan: Plan, last: int) -> list[Call]:
     """Return the calls of that call's step up to it, and the earlier ones that they read from."""
     calls = [call for call in plan.calls if call.id <= last]
     needed = {call.id for call in calls if call.step == calls[-1].step}
@@ -71,6 +68,7 @@ def _leading_to(plan: Plan, last: int) -> list[Any]:
 def _on_cpu(plan: Plan) -> Iterator[bool]:
     """Put stand-ins in place of the plan's tensors on a device for a while, and tell whether there is room for them."""
     modules: list[Module] = [part for root in plan.modules() for part in root.modules()]
+    homes: list[dict[str, Any]]
     homes = [home for module in modules for home in (vars(module), module._parameters, module._buffers)]
     found = [(home, key, value) for home in homes for key, value in home.items() if _is_elsewhere(value)]
     held = [given for given in plan.held() if _is_elsewhere(given.value)]
@@ -107,12 +105,11 @@ class _ToCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.cuda, Tensor.pin_memory):
             return args[0]
-        if func is Tensor.to:  # a number is the index of a GPU
-            args = tuple("cpu" if at == 1 and type(given) is int else given for at, given in enumerate(args))
-        args, kwargs = tree_map(_cpu_for, (args, kwargs or {}))
-        return func(*args, **(kwargs | {"device": "cpu"} if kwargs.get("device") is not None else kwargs))
+        # In `to`, a number is the index of a GPU.
+        args = [_cpu_for(given, is_device=func is Tensor.to and at == 1) for at, given in enumerate(args)]
+        kwargs = {name: _cpu_for(given, is_device=name == "device") for name, given in (kwargs or {}).items()}
+        return func(*args, **kwargs)
 
 
-def _cpu_for(value: object) -> object:
-    is_device = isinstance(value, torch.device) or (isinstance(value, str) and _DEVICE.fullmatch(value))
-    return "cpu" if is_device else value
+def _cpu_for(value: object, *, is_device: bool) -> object:
+    return "cpu" if isinstance(value, torch.device) or (is_device and isinstance(value, str | int)) else value

@@ -107,9 +107,12 @@ class BatchError:
             is_outside = ((values < (bad.low or 0)) | (values > (bad.high or 0))) & ~_among(values, bad.allowed)
             return is_outside.to(tensor.device) & bool(_among(values, bad.values).any())
 
-        if self._fails(lambda tensor: tensor.masked_fill(refused(tensor), 0)) is not False:
+        # A constant of the program's, such as the number of a column, has no row for each sample.
+        size = max(1, len(self._data[0])) if self._data else 1
+        tables = [tensor for tensor in self._data if tensor.numel() and not len(tensor) % size]
+        if not tables or self._fails(lambda tensor: tensor.masked_fill(refused(tensor), 0)) is not False:
             return 0
-        return max((int(refused(it).reshape(len(it), -1).any(1).sum()) for it in self._data if it.numel()), default=0)
+        return max(int(refused(table).reshape(size, -1).any(1).sum()) for table in tables)
 
     def _fails_with(self, substitutes: Mapping[int, Tensor]) -> bool | None:
         samples.check_time(self._began)
