@@ -50,6 +50,7 @@ class Blamed:
     identity: str | None = None  # the first sample's id in the user's own table
     dataset_id: int | None = None  # the `id` of the dataset, which a forked child shares with its parent
     content: list[Any] | None = None  # the first sample's fields, or None if it cannot be loaded
+    row: list[Any] = field(default_factory=list)  # the fields of what the dataset looks up to make that sample
     is_kept: bool = False  # its files have been written
 
 
@@ -95,6 +96,7 @@ class Finding:
     processes: list[dict[str, Any]] = field(default_factory=list)  # in a hang, where each one stands
     weights_intact: bool | None = None  # whether the fault was caught before it changed the weights
     ended_by_program: bool = False  # by its own exception or exit, so no policy can get past it
+    sample_count: int | None = None  # how many samples are blamed, of which `sample` is the first
     sample_file: str | None = None  # what `firstfault show` prints, as a path inside the attempt's folder
     commands: list[dict[str, str]] = field(default_factory=list)  # title, command: what the user can run next
 
@@ -105,7 +107,7 @@ class Finding:
     # What a shared report may say of the cause, as data.
     crash_reason: str | None = None  # the engine's code, such as "null-pointer"
     hang_limit: float | None = None  # the seconds of --hang-after
-    exception_type: str | None = None  # the name of the class that a client raised
+    exception_type: str | None = None  # the name of the class that the program or a client raised
     sample_cleared: bool | None = None  # whether a test showed that the sample in flight is not the cause
 
     # Not a field, so that nothing stores its parameters by accident. `dataclasses.replace` still copies it.

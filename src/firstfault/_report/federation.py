@@ -99,6 +99,7 @@ class Federation:
         for event in (*events.get("fault", ()), *events.get("skip", ())):
             if visit := self._visit_during(event):
                 self._attribute(event, visit)
+        self._join_exceptions(events)
         faults = events.get("fault", [])
         for view in [event for event in faults if "visit" not in event and event["fault"].get("node")]:
             if inside := next((event for event in faults if _is_behind(event, view)), None):
@@ -107,7 +108,7 @@ class Federation:
                 _add_notes(inside["fault"], *(view["fault"]["notes"] if stopped else _seen_from_server(view["fault"])))
                 inside["outcome"] = max(inside["outcome"], view["outcome"], key=_ENDINGS.index)
                 faults.remove(view)
-            elif visit := self._visit_behind(view["fault"]):
+            elif view["fault"]["kind"] != "exception" and (visit := self._visit_behind(view["fault"])):
                 _enrich(view, visit)
         for event in faults:
             self._blame_aggregation(event)
@@ -117,6 +118,22 @@ class Federation:
             faults.sort(key=lambda event: math.inf if event["fault"]["round"] is None else event["fault"]["round"])
         if not self._rounds:
             events.setdefault("warning", []).extend(self._warnings_of_clients())
+
+    def _join_exceptions(self, events: dict[str, list[Event]]) -> None:
+        """Put a client's diagnosis of its exception in place of the server's word that the client failed."""
+        for event in events.get("finding", ()):
+            if event["fault"]["kind"] == "exception" and (visit := self._visit_during(event)):
+                self._attribute(event, visit)
+                if not self._rounds and visit.get("stage") == "train":  # no server's ledger tells what came of it
+                    events.setdefault("fault", []).append({**event, "type": "fault", "outcome": "raised"})
+        for view in (*events.get("fault", ()), *events.get("skip", ())):
+            fault = view["fault"]
+            visit = self._visit_behind(fault) if fault["code"] == "FF1107" else None
+            if visit and (origin := visit.get("origin")) and origin["kind"] == "exception":
+                process = {"pid": visit["pid"], "namespace": visit["namespace"], "client": fault["client"]}
+                view["fault"], view["part"] = {**origin, **process}, visit["part"]
+                self._attribute({"fault": view["fault"]}, visit)
+                _add_notes(view["fault"], *fault["notes"])
 
     def _turns_of(self, fault: Event) -> list[tuple[Event, Event]]:
         """Return the turns that the fault's client had in the training of its round, each with that round."""
@@ -159,7 +176,7 @@ class Federation:
         fault["stack"] = _within_client(fault["stack"])
         if fault["step"] and visit.get("steps"):
             _add_notes(fault, f"of this client's work in the round, it is step {fault['step'] - visit['steps']}")
-        if visit.get("received") and fault["kind"] not in ("crash", "hang"):
+        if visit.get("received") and fault["kind"] not in ("crash", "hang", "exception"):
             fault["client"] = fault["node"] = None
             fault["context"] = {name: value for name, value in fault["context"].items() if name != "client"}
             _add_notes(fault, f"the model that client {visit['client']} was sent was already bad: {visit['received']}")

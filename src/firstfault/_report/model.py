@@ -156,12 +156,87 @@ class FaultEntry(Located, _WrittenNames):
     processes: list[ProcessEntry]
     weights_intact: bool | None
     ended_by_program: bool
+    sample_count: Int | None
     sample_file: str | None
     commands: list[Command]
     crash_reason: str | None
     hang_limit: Seconds
     exception_type: str | None
     sample_cleared: bool | None
+
+
+class SampleLine(TypedDict):
+    """Holds neighbouring values of an array, as text."""
+
+    at: list[Int]
+    values: list[str]
+    bad: list[Int]
+    after_gap: bool
+
+
+class SampleImage(TypedDict):
+    """Holds the picture of an array."""
+
+    png: Annotated[str, Meta(pattern=r"^[A-Za-z0-9+/=]*\Z")]
+    layout: str
+    black: str
+    white: str
+    is_marked: bool
+
+
+class DecodedPart(TypedDict):
+    """Holds the text of a run of tokens, some ids that are out of range, or the mark of an omission."""
+
+    sort: Literal["text", "bad", "gap"]
+    text: str
+
+
+class Decoded(TypedDict):
+    """Holds a sequence of token ids as one tokenizer reads it."""
+
+    tokenizer: str
+    parts: list[DecodedPart]
+
+
+class SampleField(TypedDict):
+    """Describes one field of a sample."""
+
+    path: str
+    type: str
+    dtype: str | None
+    shape: list[Int] | None
+    summary: str | None
+    lines: list[SampleLine]
+    text: list[str]
+    decoded: list[Decoded]
+    image: SampleImage | None
+    problems: list[str]
+
+
+class SampleFile(TypedDict):
+    """Describes the file from which a sample is loaded."""
+
+    path: str
+    size: Int | None
+    error: str | None
+    is_text: bool
+    start: list[str]
+
+
+class Sample(TypedDict):
+    """Holds a stored sample."""
+
+    format: int
+    source: str
+    keys: list[str]
+    origin: Literal["dataset", "stream", "rows"]
+    worker: Int | None
+    identity: str | None
+    is_loaded: bool
+    fields: list[SampleField]
+    row: list[SampleField]
+    left_out: Int
+    file: SampleFile | None
 
 
 class Form(TypedDict):

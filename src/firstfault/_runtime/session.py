@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -48,6 +49,17 @@ class Stop(SystemExit):
         super().__init__(code)
 
 
+class CaughtError:
+    """Receives the diagnosis of an exception that a federation's client raised, and its framework will catch.
+
+    What becomes of the run is for the server's policy to say, as with any client that fails.
+    """
+
+    def __init__(self, is_training: bool) -> None:
+        self.is_training = is_training
+        self.finding: Finding | None = None
+
+
 class Session:
     """Writes one process's faults, findings and warnings to its event log, and stops the program when it must."""
 
@@ -82,6 +94,7 @@ class Session:
         self._frameworks: set[str] = set()
         self._outcomes: set[str] = set()
         self._told_to_stop: set[threading.Thread] = set()
+        self.caught_errors: dict[int, CaughtError] = {}  # by thread, while `examine` has one
 
     def after_fork(self) -> None:
         """Start afresh in a forked child, with an event log of its own."""
@@ -270,6 +283,11 @@ class Session:
         if coverage["frameworks"] and (log := self._events.open()):
             log.steps += coverage["steps"]
             log.calls += coverage["model_calls"]
+        for fault in (inner["fault"], *inner.get("findings", ())):
+            if fault and (name := fault.get("sample_file")):
+                from firstfault._store import samples
+
+                samples.copy(name, os.path.join(inner["run"]["directory"], inner["run"]["folder"]), str(self.folder))
         if inner["fault"]:
             self._write_fault(inner["fault"], "raised" if inner["stopped"] else "warned")
         for found in inner.get("findings", ()):
@@ -289,6 +307,15 @@ class Session:
             self.integrations.examine(error)
         if self.damage.open and not self.has_fault:
             guard(_DAMAGE, session=self).call(self.damage.on_exception, error)
+
+    @contextlib.contextmanager
+    def catching(self, caught: CaughtError) -> Iterator[None]:
+        """Have an exception that `examine` diagnoses in this block put into `caught`, and not made a fault."""
+        self.caught_errors[threading.get_ident()] = caught
+        try:
+            yield
+        finally:
+            self.caught_errors.pop(threading.get_ident(), None)
 
     def stop_watching(self) -> None:
         """Make the last checks, as the program or the block has ended."""

@@ -25,7 +25,8 @@ def serialize(finding: Finding, started: float, most_bytes: int = MOST_BYTES) ->
     stack = itertools.takewhile(lambda frame: not ipython.is_shells(frame.file), finding.stack)
     fields["stack"] = [place(frame) for frame in stack]
     fields["source"] = _source(finding.location)
-    if names := [name for name in (finding.module, finding.tensor, *finding.path) if name]:
+    raised = finding.exception_type if finding.kind == "exception" else None
+    if names := [name for name in (finding.module, finding.tensor, raised, *finding.path) if name]:
         from firstfault._store import source_names
 
         fields["written_names"] = source_names.written_parts(names, (frame.file for frame in finding.stack))

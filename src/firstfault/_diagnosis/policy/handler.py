@@ -18,7 +18,7 @@ from firstfault._diagnosis.policy import ending
 from firstfault._runtime.damage import Damage, Signs
 
 if TYPE_CHECKING:
-    from firstfault._runtime.session import Session
+    from firstfault._runtime.session import CaughtError, Session
 
 # These say only that a stored value was already bad.
 _ALREADY_BAD = ("FF0502", "FF0503", "FF0504", "FF0603", "FF0604")
@@ -92,6 +92,10 @@ class FaultHandler:
         if session.ignores(finding):
             return Action.IGNORE
         self.keep_sample(finding)
+        caught = session.caught_errors.get(threading.get_ident())
+        if caught is not None and finding.kind == "exception" and incident.fatal:
+            self._leave_to_server(incident, caught)
+            return Action.GO_ON
         if self.is_lenient and not (incident.fatal or incident.final) and self._lets_go_on(incident):
             return Action.GO_ON
         skips, goes_on = session.may_skip and incident.droppable, session.policy == "warn"
@@ -122,12 +126,13 @@ class FaultHandler:
             self.keep_sample(finding)
             session.finding(finding, why)
 
-    def keep_sample(self, finding: Finding) -> None:
+    def keep_sample(self, finding: Finding, *, is_final: bool = False) -> None:
         """Write the files of the sample that the finding blames, if it blames one."""
         if finding.blamed is not None:
             from firstfault._diagnosis.samples.keeping import keep
 
-            keep(self.session, finding)
+            with pause_hang_timer():
+                keep(self.session, finding, is_final=is_final)
 
     def would_stop(self, place: Place, built_at: Place | None = None, *, sweeps: bool = False) -> bool:
         """Return whether a step that damages the model that is trained here is sure to end the run."""
@@ -217,6 +222,15 @@ class FaultHandler:
             self._stop_at_damage(damage, f"the damaged weights then reached another model{where}")
         return True
 
+    def _leave_to_server(self, incident: Incident, caught: CaughtError) -> None:
+        """Record a client's exception as a finding. The report makes it the fault if the server misses that client."""
+        session, earlier = self.session, self.session.damage.saved_for
+        caught.finding, incident.finding.ended_by_program = incident.finding, True
+        if caught.is_training and (earlier is None or earlier.kind != "exception"):
+            with pause_hang_timer(), incident.saving():
+                self._save(incident)
+        session.finding(incident.finding, "A client answers the server with this error.")
+
     def _lets_go_on(self, incident: Incident) -> bool:
         from firstfault._diagnosis.policy.program import share_a_loop
         from firstfault._diagnosis.policy.signs import signs_at
@@ -283,6 +297,7 @@ class FaultHandler:
     def _fault(self, finding: Finding, *, fatal: bool = False, has_ended: bool = False) -> None:
         self.disabled = True
         finding.ended_by_program |= fatal
+        self.keep_sample(finding, is_final=True)
         if self._on_fault is not None:
             self._on_fault(finding)
         self.session.fault(finding, fatal=fatal, ending=has_ended)

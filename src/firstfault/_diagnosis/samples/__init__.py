@@ -28,14 +28,21 @@ def attach(
     its container, `keys` has the index or position of every blamed sample, and `identity` is the first one's id in the
     user's own table.
     """
+    from firstfault._diagnosis.samples import tables
     from firstfault._diagnosis.samples.copying import copy_fields
 
+    keys = list(keys)
     blamed = Blamed(source, [_plain_key(key) for key in keys], origin, worker)
     blamed.dataset_id = None if dataset is None else id(dataset)
     with tolerate():  # the sample's own code may run
         blamed.identity = None if identity is None else str(identity)
         blamed.content = None if sample is None else copy_fields(sample, dataset)
-    return dataclasses.replace(finding, blamed=blamed)
+        rows, own_id = tables.rows_of(dataset, keys[0]) if origin == "dataset" and keys else ({}, None)
+        blamed.identity = blamed.identity or own_id or tables.identity_in(sample)
+        for name, row in rows.items():
+            if sample is None or tables.adds_to(row, sample):
+                blamed.row += copy_fields(row, dataset, name)
+    return dataclasses.replace(finding, blamed=blamed, sample_count=len(keys) or None)
 
 
 def _plain_key(key: Any) -> int | str:

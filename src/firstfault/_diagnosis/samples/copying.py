@@ -24,6 +24,7 @@ MOST_FIELDS = 2000
 _MOST_BYTES = 64 << 20  # of all arrays together. One that does not fit keeps only its shape and type
 _LONGEST_TEXT = 1 << 20
 _DEEPEST = 12
+_MOST_WORDS = 8  # a longer list of strings is one field
 
 
 @dataclass
@@ -39,11 +40,11 @@ class Field:
     is_image: bool = False  # known from its type. An array may turn out to be one by its shape
 
 
-def copy_fields(sample: object, dataset: object = None) -> list[Field]:
-    """Return the fields of a sample in order. What it shares with its dataset is left out."""
+def copy_fields(sample: object, dataset: object = None, name: str = "") -> list[Field]:
+    """Return a sample's fields, with paths that begin with `name`. What it shares with its dataset is left out."""
     shared = {id(dataset), *(id(part) for part in getattr(dataset, "__dict__", {}).values() if _is_object(part))}
     fields, room = [], _MOST_BYTES
-    for path, leaf in itertools.islice(_leaves(sample, "", (), shared - {id(None)}), MOST_FIELDS):
+    for path, leaf in itertools.islice(_leaves(sample, name, (), shared - {id(None)}), MOST_FIELDS):
         fields.append(field := Field(path, type(leaf).__name__))
         with tolerate():  # a tensor may have no memory, and an image may be damaged
             _fill(field, leaf, room)
@@ -73,6 +74,8 @@ def _parts(value: Any, shared: Collection[int]) -> Iterable[tuple[str, Any]]:
         return ((f".{name}", getattr(value, name)) for name in value._fields)
     if isinstance(value, np.ndarray | np.void) and value.dtype.names:
         return ((f"[{name!r}]", value[name]) for name in value.dtype.names)
+    if isinstance(value, list) and len(value) > _MOST_WORDS and all(type(item) is str for item in value):
+        return ()
     if isinstance(value, np.ndarray) and value.dtype.kind in "OSU" and value.ndim:
         return ((f"[{position}]", part) for position, part in enumerate(value))
     if isinstance(value, tuple) or (isinstance(value, list | deque) and not _holds_numbers(value)):
@@ -115,7 +118,7 @@ def _fill(field: Field, leaf: Any, room: int) -> None:
             field.value = np.array(leaf if is_direct else leaf.convert("RGB"))
     elif not (_is_numeric(leaf) and _fill_array(field, leaf, room)):
         shortener = reprlib.Repr()
-        shortener.maxother = shortener.maxlong = 200
+        shortener.maxother = shortener.maxlong = shortener.maxlist = 200
         field.value, field.is_repr, field.shape = shortener.repr(leaf), True, None
 
 

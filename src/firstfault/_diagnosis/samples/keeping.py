@@ -4,14 +4,36 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from firstfault._base.findings import Finding
+from firstfault._base.findings import Blamed, Finding
+from firstfault._runtime.guard import guard
+from firstfault._store import samples
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
 
 
-def keep(session: Session, finding: Finding) -> None:
-    """Write the sample's files once, and note them in the finding. Call it before the finding is recorded."""
+_MOST_FILES = 32  # of one process, as a run may skip thousands of samples
+
+
+def keep(session: Session, finding: Finding, *, is_final: bool = False) -> None:
+    """Write the sample's files once, and note them in the finding. Call it before the finding is recorded.
+
+    The sample of a fault that ends the run, which `is_final` says, is stored however many others have been.
+    """
+    if finding.blamed is not None and finding.sample_file is None and not session.private:
+        with guard(session=session):
+            if is_final or samples.count_own(str(session.folder)) < _MOST_FILES:
+                _store(session, finding, finding.blamed)
     if finding.blamed is None or finding.blamed.is_kept:
         return
     finding.blamed.is_kept = True
+
+
+def _store(session: Session, finding: Finding, blamed: Blamed) -> None:
+    from firstfault._diagnosis.samples.describing import describe
+
+    described = describe(blamed, finding.bad_values, finding.data_file)
+    try:
+        finding.sample_file = samples.write(str(session.folder), described)
+    except OSError as error:
+        finding.notes = list(dict.fromkeys([*finding.notes, f"the sample could not be stored: {error.strerror}"]))

@@ -20,6 +20,7 @@ def page(template: str, styles: tuple[str, ...] = (), /, **values: Any) -> str:
     """Render a template that extends `layout.html`, with `page.css` and these further stylesheets.
 
     The page's policy allows that one stylesheet and nothing else: no script, no request, and no `style` attribute.
+    A report that shows a sample may also have images that are embedded in it.
     """
     style = "".join((_TEMPLATES / name).read_text(encoding="ascii") for name in ("page.css", *styles))
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()

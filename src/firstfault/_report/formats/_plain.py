@@ -47,6 +47,11 @@ _KINDS = {
         "Check that the disks and servers that it reads from respond. If they do, ask the program's author to look at "
         "the place named below.",
     ),
+    "exception": Plain(
+        "One sample of the data stopped the program",
+        "The program met a sample that it could not process, and ended with an error. Other samples pass.",
+        "Repair or remove that sample, or ask the program's author to make the program accept it.",
+    ),
     "dropped": Plain(
         "A participant's work never arrived",
         "Several participants train the model together, and the server went on without the work of at least one.",
@@ -158,6 +163,20 @@ _CODES: dict[str, Plain | str] = {
         f"Do not use this model. {_TO_AUTHOR}",
     ),
     "FF12": _INSTALLATION,
+    "FF1302": "One sample of the data could not be loaded",
+    "FF1303": "One sample of the data does not have the form of the others",
+    "FF1304": Plain(
+        "A batch of an unusual size stopped the program",
+        "The program works on a batch of samples at a time, and cannot process one of this size. Usually it is the "
+        "last batch, which holds what is left over. The samples themselves are sound.",
+        f"{_TO_AUTHOR} {_AGAIN}",
+    ),
+    "FF1305": Plain(
+        "One batch of the data stopped the program",
+        "The program could not process one batch of samples, and ended with an error. Other batches pass, and no "
+        "single sample was shown to be the cause.",
+        f"{_TO_AUTHOR} {_AGAIN}",
+    ),
 }
 
 # For a run with no fault. None is the verdict of one that is still going.

@@ -101,6 +101,9 @@ def _sample(fault: FaultEntry) -> str:
     if fault["sample"] is None:
         return f"A test showed that the file {fault['data_file']} sets it off."
     file = f", from the file {fault['data_file']}" if fault["data_file"] else ""
+    if (count := fault.get("sample_count") or 1) > 1:
+        first = f"The first is number {fault['sample']}, counting from 0{file}."
+        return f"A test showed that {counted(count, 'sample')} of the data set it off. {first}"
     return f"A test showed that one sample of the data sets it off: number {fault['sample']}, counting from 0{file}."
 
 
@@ -113,12 +116,14 @@ def _outcome(report: Report, fault: FaultEntry) -> str:
         so_far = {"running": "is still going", "succeeded": "went on to its end"}.get(run["state"], "did not finish")
         return _sentence(f"{left_out}the run {so_far}")
     saved = any(entry["kind"] == "checkpoint" for entry in report["saved"])
-    ended = "The run was stopped before the model was damaged" if final["weights_intact"] else "That ended the run"
+    was_stopped = final["weights_intact"] and final["kind"] != "exception"
+    ended = "The run was stopped before the model was damaged" if was_stopped else "That ended the run"
     return ended + (", and the last good model was saved." if saved else ".")
 
 
 def _actions(report: Report, fault: FaultEntry) -> list[str]:
-    blamed = wording.blames_sample(fault) and fault["kind"] not in ("crash", "hang") and fault["code"] != "FF0501"
+    is_told = fault["kind"] in ("crash", "hang", "exception") or fault["code"] == "FF0501"
+    blamed = wording.blames_sample(fault) and not is_told
     went_on = report["run"]["policy"] == "warn" or (report["run"]["policy"] == "auto" and not fault["weights_intact"])
     harmed = went_on and fault["kind"] in ("nan", "inf")
     return [

@@ -30,6 +30,9 @@ _ROUNDS = {
     "FF1109": "training ended with no trained model",
     "FF1111": "the aggregation began to rescale the model",
 }
+# For an exception, by its code: what raised it if no operation is known, and what the experiments blame.
+_RAISERS = {"FF1302": "the dataset", "FF1303": "collation"}
+_BLAMED = {"FF1304": "the batch's size", "FF1305": "its batch"}
 _PHASES = {
     "input": "the input",
     "forward": "the forward pass",
@@ -88,6 +91,12 @@ def how_to_go_on(report: Report, fault: FaultEntry) -> str:
         if blames_sample(fault):
             return "To go on, `firstfault sweep` lists the bad samples, for --quarantine."
         return "To go on, apply the fix above."
+    if fault["kind"] == "exception":
+        if fault["code"] in _RAISERS and run["policy"] != "skip" and "keras" not in report["coverage"]["frameworks"]:
+            return f"To go on without such samples, use {option('on-fault', 'skip')}."
+        if fault["code"] in _RAISERS and report["skips"]:
+            return f"To go on, {'max_skips' if is_block else '--max-skips'} allows more skips."
+        return "To go on, apply the fix above."
     if fault["ended_by_program"]:
         return "The program ended by itself at this value. To go on, apply the fix above."
     ways = [f"{option('on-fault', 'warn')} only reports it", f"{option('ignore', fault['code'])} accepts this fault"]
@@ -141,6 +150,36 @@ def replay(report: Report) -> str | None:
     return f"firstfault replay {folder(report['hosts'][capsule['host']] if 'host' in capsule else report['run'])}"
 
 
+def with_samples(report: Report) -> list[tuple[str, FaultEntry]]:
+    """Return the entries that have a stored sample, each with its sort. The fault that ended the run comes first."""
+    entries = [("fault", fault) for fault in (report["stopped_by"], report["fault"]) if fault]
+    entries += [("skip", skip) for skip in report["skips"]] + [("finding", entry) for entry in report["findings"]]
+    distinct: dict[str | None, tuple[str, FaultEntry]] = {}
+    for sort, fault in entries:
+        distinct.setdefault(fault.get("sample_file"), (sort, fault))
+    return [entry for name, entry in distinct.items() if name]
+
+
+def next_commands(report: Report, default_folder: bool = False) -> list[tuple[str, str]]:
+    """Return the titled commands that show a blamed sample, train past it and find others like it.
+
+    `default_folder` says that a command which is given no folder reads this run.
+    """
+    commands = []
+    if with_samples(report):
+        folders = [] if default_folder else list(map(folder, report["hosts"] or [report["run"]]))
+        commands.append(("See it", " ".join(["firstfault show", *folders])))
+    faults = (fault for fault in (report["stopped_by"], report["fault"], *report["findings"]) if fault)
+    suggested = next(filter(None, (fault.get("commands") for fault in faults)), [])
+    return commands + [(entry["title"], entry["command"]) for entry in suggested]
+
+
+def aligned(commands: list[tuple[str, str]]) -> list[str]:
+    """Return titled commands as lines in two columns."""
+    width = max((len(title) for title, _ in commands), default=0) + 4
+    return [f"{title + ':':{width}}{command}" for title, command in commands]
+
+
 def command(run: Run) -> str:
     """Return the program's command line, quoted for a shell."""
     import shlex
@@ -154,6 +193,8 @@ def headline(fault: FaultEntry) -> str:
     if fault["code"] in _ROUNDS and not op:
         text = _ROUNDS[fault["code"]].format(client=f"client {fault['client']}" if fault["client"] else "a client")
         return text + ("" if fault["round"] is None else f" in round {fault['round']}")
+    if fault["kind"] == "exception":
+        return _exception_headline(fault)
     if value and op:
         text = f"the gradient of {op} became {value}" if phase == "backward" else f"{op} made {value}"
     elif value:
@@ -163,12 +204,20 @@ def headline(fault: FaultEntry) -> str:
     else:
         text = _EVENTS.get(fault["kind"], fault["kind"]) + (f" with {fault['signal']}" if fault["signal"] else "")
     if fault["step"] is not None:
-        text += f" at step {fault['step']}"
+        text += f" at step {fault['step']:,}"
     module, tensor = fault["module"], fault["tensor"]
     subject = (module or tensor) if phase in ("forward", "backward") else (tensor or module)
     if where := " of ".join(filter(None, (_PHASES.get(phase or ""), subject))):
         text += f", in {where}"
     return text
+
+
+def _exception_headline(fault: FaultEntry) -> str:
+    raiser = fault["op"] or _RAISERS.get(fault["code"]) or fault["module"] or "the program"
+    when = "" if fault["step"] is None else f" at step {fault['step']:,}"
+    count = fault.get("sample_count") or 1
+    blamed = _BLAMED.get(fault["code"], "one sample" if count == 1 else counted(count, "sample"))
+    return f"{raiser} raised {fault['exception_type'] or 'an exception'}{when}, because of {blamed}"
 
 
 def context(fault: FaultEntry) -> str:
@@ -184,7 +233,8 @@ def details(fault: FaultEntry) -> list[tuple[str, str]]:
 
     sample = fault["sample_test"] or ("" if fault["sample"] is None else str(fault["sample"]))
     if fault["data_file"] and fault["data_file"] not in sample:
-        sample = f"{sample} ({fault['data_file']})" if sample else fault["data_file"]
+        name, semicolon, test = sample.partition("; ")
+        sample = f"{name} ({fault['data_file']}){semicolon}{test}" if sample else fault["data_file"]
     places = [place(frame) for frame in fault["stack"]]
     here = place(fault["location"]) if fault["location"] else None
     callers = places[places.index(here) + 1 :] if here and here in places else []
@@ -193,6 +243,7 @@ def details(fault: FaultEntry) -> list[tuple[str, str]]:
         ("cause", cause),
         *(("", line.expandtabs(4)) for line in more),
         ("tensor", "" if (fault["tensor"] or "") in headline(fault) else fault["tensor"]),
+        ("module", fault["module"] if fault["kind"] == "exception" and fault["op"] else ""),
         ("sample", sample),
         ("path", " -> ".join(fault["path"])),
         ("from", " <- ".join(callers[:_MOST_CALLERS])),
@@ -241,15 +292,20 @@ def facts(report: Report) -> list[tuple[str, str]]:
 def skips(report: Report) -> str:
     """Say how many steps, samples or faults were skipped, and where."""
     steps = [str(skip["step"]) for skip in report["skips"] if skip["step"] is not None]
-    if all(skip["code"] in _ROUNDS for skip in report["skips"]):
+    if all(skip["code"] in _ROUNDS or _is_failed_client(skip) for skip in report["skips"]):
         numbers = list(dict.fromkeys(str(skip["round"]) for skip in report["skips"]))
         listed = ", ".join(numbers[:_MOST_STEPS]) + (", ..." if len(numbers) > _MOST_STEPS else "")
         return f"skipped {counted(len(report['skips']), 'fault')} (in round{'s' * (len(numbers) > 1)} {listed})"
     total = len(report["skips"]) + report["dropped"]["skips"]
     listed = ", ".join(steps[:_MOST_STEPS]) + (", ..." if total > _MOST_STEPS else "")
-    dead = [skip["kind"] in ("crash", "hang") for skip in report["skips"]]
+    dead = [skip["kind"] in ("crash", "hang") or skip["code"] in _RAISERS for skip in report["skips"]]
     noun = "bad step" if not any(dead) else "bad sample" if all(dead) else "fault"
     return f"skipped {counted(total, noun)}" + (f" (at {listed})" if steps else "")
+
+
+def _is_failed_client(skip: FaultEntry) -> bool:
+    """Return whether a server went on without a client, whose exception has been diagnosed."""
+    return skip["kind"] == "exception" and skip["ended_by_program"] and skip["node"] is not None
 
 
 def ending(run: Run) -> str:

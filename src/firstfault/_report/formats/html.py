@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup, escape
 
-from firstfault._report.formats import _axes, _charts, _crashes, _grid, _heat, _page, _story, _wording
+from firstfault._report import samples
+from firstfault._report.formats import _axes, _charts, _crashes, _grid, _heat, _page, _sample, _story, _wording
 
 if TYPE_CHECKING:
     from firstfault._report.model import Report
 
+_MOST_SAMPLES = 4
+
 
 def render(report: Report, colour: bool = False) -> str:
     """Return the page."""
-    return _page.page("report.html", ("report.css",), **_values(report))
+    stored = samples.load_first(report, _MOST_SAMPLES)
+    return _page.page("report.html", ("report.css",), samples=stored, sample_wording=_sample, **_values(report))
 
 
 def card(report: Report) -> str:

@@ -36,6 +36,7 @@ def render(report: Report, colour: bool = False) -> str:
         parts += _section("The fault that ended the run", text.diagnostic(report["stopped_by"]).splitlines())
     findings = "".join(text.diagnostic(entry, sort="finding") for entry in report["findings"])
     parts += _section("Findings", findings.splitlines())
+    parts += _section("Next steps", wording.aligned(wording.next_commands(report)))
     parts += _section("Rounds", _federation.table(report["federation"]))
     parts += _section("Warnings", [text.warning(entry).rstrip() for entry in wording.other_warnings(report)])
     facts = [

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
+
 from firstfault._base.terminal import printable
 from firstfault._report.formats import _wording as wording
+from firstfault._store.runs import LATEST_RUN
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from firstfault._report.model import FaultEntry, FrameEntry, Report, WarningEntry
 
-_RED, _YELLOW, _BLUE, _BOLD = "1;31", "1;33", "1;34", "1"
+RED, YELLOW, BLUE, BOLD = "1;31", "1;33", "1;34", "1"
 _MOST_LISTED = 5
 
 
@@ -30,33 +33,33 @@ def warning(entry: WarningEntry, colour: bool = False) -> str:
     where += [] if entry["step"] is None else [f"step {entry['step']}"]
     message = entry["message"] + (f" ({', '.join(where)})" if where else "")
     title = printable(f"warning[{entry['code']}]")
-    return f"{_paint(title, _YELLOW, colour)}: {printable(message)}\n"
+    return f"{paint(title, YELLOW, colour)}: {printable(message)}\n"
 
 
 def diagnostic(fault: FaultEntry, colour: bool = False, sort: str = "fault") -> str:
     """Return the marked source and the details. `sort` is "fault" or "finding"."""
-    tone = _RED if sort == "fault" else _YELLOW
+    tone = RED if sort == "fault" else YELLOW
     location, source = fault["location"], fault["source"]
     margin = " " * max(2, len(str(location["line"])) if location else 0)
-    bar = _paint(f"{margin} |", _BLUE, colour)
+    bar = paint(f"{margin} |", BLUE, colour)
     title = printable(f"{sort}[{fault['code']}]")
-    lines = [_paint(title, tone, colour) + _paint(f": {printable(wording.headline(fault))}", _BOLD, colour)]
+    lines = [paint(title, tone, colour) + paint(f": {printable(wording.headline(fault))}", BOLD, colour)]
     context = wording.context(fault)
     if where := "  ".join(filter(None, (wording.place(location) if location else "", context and f"({context})"))):
-        lines.append(f"{margin}{_paint('-->', _BLUE, colour)} {printable(where)}")
+        lines.append(f"{margin}{paint('-->', BLUE, colour)} {printable(where)}")
     details = wording.details(fault)
     if source and location:
         lines.append(bar)
         for number, line in enumerate(source["lines"], source["first_line"]):
-            lines.append(f"{_paint(f'{number:>{len(margin)}} |', _BLUE, colour)} {_shown(line)}")
+            lines.append(f"{paint(f'{number:>{len(margin)}} |', BLUE, colour)} {_shown(line)}")
         start, width = _span(source["lines"][-1], location)
         mark = f"{'^' * width} {printable(fault['label'] or '')}".rstrip()
-        lines += [f"{bar} {' ' * start}{_paint(mark, tone, colour)}", bar]
+        lines += [f"{bar} {' ' * start}{paint(mark, tone, colour)}", bar]
     elif fault["label"]:
         details.insert(0, ("seen", fault["label"]))
     for label, text in details:
-        heading = _paint((f"{label}:" if label else "").ljust(7), _BOLD, colour)
-        lines.append(f"{margin} {_paint('=' if label else ' ', _BLUE, colour)} {heading} {printable(text)}")
+        heading = paint((f"{label}:" if label else "").ljust(7), BOLD, colour)
+        lines.append(f"{margin} {paint('=' if label else ' ', BLUE, colour)} {heading} {printable(text)}")
     return "\n".join(lines) + "\n\n"
 
 
@@ -67,9 +70,8 @@ def closing(report: Report, colour: bool = False, *, with_findings: bool = True)
         if report["stopped_by"]:
             reason = f"{wording.skips(report).capitalize()}. Then" if report["skips"] else "Later,"
             opening = f"{reason} this fault ended the run:\n\n{diagnostic(final, colour)}"
-        lines.append(
-            "Stopped before the weights changed." if final["weights_intact"] else "The run ended at this fault."
-        )
+        was_stopped = final["weights_intact"] and final["kind"] != "exception"
+        lines.append("Stopped before the weights changed." if was_stopped else "The run ended at this fault.")
     else:
         lines.append(f"firstfault: {wording.summary(report)}")
     if report["fault"]:
@@ -87,10 +89,18 @@ def closing(report: Report, colour: bool = False, *, with_findings: bool = True)
         if saved["lines"] and saved["kind"] == "checkpoint":
             lines.append("To load the last good weights:")
         lines += [f"    {line}" for line in saved["lines"]]
+    if commands := wording.next_commands(report, _is_latest(report)):
+        lines += ["", *wording.aligned(commands)]
     return opening + "".join(f"{printable(line)}\n" for line in lines)
 
 
-def _paint(text: str, style: str, colour: bool) -> str:
+def _is_latest(report: Report) -> bool:
+    """Return whether this is the run that a command reads here if it is given no folder."""
+    return not report["hosts"] and os.path.realpath(report["run"]["folder"]) == os.path.realpath(LATEST_RUN)
+
+
+def paint(text: str, style: str, colour: bool) -> str:
+    """Return the text in this style, if `colour`."""
     return f"\x1b[{style}m{text}\x1b[0m" if colour else text
 
 

@@ -63,7 +63,7 @@ class Draft:
     def _fault(self, fault: FaultEntry) -> Entry:
         client, project = fault["client"], self._project
         self._clients |= {client} - {None}
-        is_data = fault["phase"] == "input" or fault["code"] in _OF_DATA
+        is_data = fault["phase"] == "input" or fault["code"] in _OF_DATA or fault["kind"] == "exception"
         column = fault["tensor"] if is_data else None  # the parts of a batch are named after columns
         name = functools.partial(self._name, written=_written_in(fault))
         kills = fault["memory"]["oom_kills"] if fault["memory"] else None
@@ -86,6 +86,7 @@ class Draft:
             "native_stack": [project.native_frame(frame) for frame in fault["native_stack"]],
             "waiting": [project.frame(_place(process["location"])) for process in fault["processes"][1:]],
             "exception": fault["exception_type"],
+            "own_exception": _own_exception(fault),
             **self._timing(fault),
         }
 
@@ -160,6 +161,13 @@ def _written_in(fault: FaultEntry) -> set[str]:
     lines = fault["source"]["lines"] if fault["source"] else ()
     quoted = {word for word in words_of("\n".join(lines)) if not word.isdecimal()}
     return {*fault.get("written_names", quoted), *parts_of(fault["op"] or "")}
+
+
+def _own_exception(fault: FaultEntry) -> str | None:
+    """Return the class of an exception that is not well known, if it is written in the source and so is not data."""
+    name = fault["exception_type"]
+    is_own = fault["kind"] == "exception" and name not in vocabulary.EXCEPTIONS
+    return name if is_own and name in fault.get("written_names", ()) else None
 
 
 def _has_trouble(round: Entry) -> bool:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from typing import TYPE_CHECKING, Any, cast
 
 from firstfault._base import catalogue
 from firstfault._base.catalogue import Message
-from firstfault._base.findings import Finding
+from firstfault._base.findings import Finding, as_dict
 from firstfault._report import report
 from firstfault._report.formats import _wording as wording
 
@@ -21,13 +20,19 @@ Entry = dict[str, Any]
 def explanation(fault: Entry) -> dict[str, str]:
     """Return the headline, cause and fix of a shared fault."""
     title, meaning, fix = _summary(fault["code"])
-    meaning = "" if fault["crash"] or fault["exception"] else meaning  # it would only list what might have happened
-    seen = Message("report.seen", hung=fault["code"] == "FF0904" and bool(fault["limit"]), **fault)
+    by_client = bool(fault["exception"]) and fault["kind"] != "exception"
+    meaning = "" if fault["crash"] or by_client else meaning  # it would only list what might have happened
+    seen = Message("report.seen", hung=fault["code"] == "FF0904" and bool(fault["limit"]), by_client=by_client, **fault)
     cause = f"{title[0].upper()}{title[1:]}.{seen} {meaning}".strip()
     if fault["code"] == "FF1106" and fault["limit"] is not None:
         timeout = Message("report.shared_timeout", **fault)
         cause, fix = timeout.cause, timeout.fix
-    return {"headline": wording.headline(cast("FaultEntry", fault)), "cause": cause, "fix": fix}
+    headline = wording.headline(cast("FaultEntry", {**fault, "exception_type": _type_raised(fault)}))
+    return {"headline": headline, "cause": cause, "fix": fix}
+
+
+def _type_raised(fault: Entry) -> str | None:
+    return cast("str | None", fault["exception"] or fault["own_exception"])
 
 
 def _summary(code: str) -> tuple[str, str, str]:
@@ -59,13 +64,14 @@ def as_report(shared: Entry, info: Entry, folder: str) -> Report:
 
 def _as_fault(fault: Entry) -> Any:
     words = explanation(fault)
-    blank = dataclasses.asdict(Finding(fault["code"], fault["kind"], words["cause"], words["fix"], "observed"))
+    blank = as_dict(Finding(fault["code"], fault["kind"], words["cause"], words["fix"], "observed"))
     return {
         **blank,
         **{name: value for name, value in fault.items() if name in blank},
         "location": _as_frame(fault["location"]),
         "stack": [_as_frame(frame) for frame in fault["stack"]],
         "native_stack": [frame | {"offset": frame["offset"] or 0, "inlined": False} for frame in fault["native_stack"]],
+        "exception_type": _type_raised(fault),
         "operands": [],
         "source": None,
     }

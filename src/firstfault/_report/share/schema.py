@@ -72,6 +72,7 @@ _FAULT: dict[str, Field] = {
     "native_stack": Many("Native calls, innermost first", Group("Call", _NATIVE_FRAME), 40),
     "waiting": Many("Where the other processes stood", Group("Place", FRAME), 8),
     "exception": _EXCEPTION,
+    "own_exception": Token("Type of exception, as the program's source names it", r"[A-Za-z_]\w{0,99}"),
     "seconds": _ASKED,
     "ran": _RAN,
     "limit": _LIMIT,

@@ -9,6 +9,10 @@ FRAMEWORKS = (*import_hook.FRAMEWORKS, "tf_keras", "nvflare", "openfl")  # no im
 EXCEPTIONS = frozenset(
     [name for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, BaseException)]
 ) | {"JSONDecodeError", "LinAlgError", "OutOfMemoryError", "ParserError", "ResourceExhaustedError", "UnpicklingError"}
+# Those with which common libraries refuse a sample.
+EXCEPTIONS |= {"AcceleratorError", "ArrowInvalid", "ArrowTypeError", "AxisError", "BadGzipFile", "BadZipFile"}
+EXCEPTIONS |= {"DataLossError", "DecompressionBombError", "EmptyDataError", "InvalidArgumentError", "JaxRuntimeError"}
+EXCEPTIONS |= {"LibsndfileError", "NotFoundError", "SafetensorError", "UnidentifiedImageError", "UnknownError"}
 HANG_AFTER = "--hang-after"
 SETTINGS = (
     "the timeout of Strategy.start",

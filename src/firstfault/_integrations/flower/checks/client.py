@@ -20,6 +20,7 @@ class MessageLog:
     def __init__(self, message: Any, node: str, client: str) -> None:
         self._session, self._tracker = integration.validator.session, integration.validator.tracker
         self._stage, self._model = records.stage_of(message), records.of_message(message)
+        self.is_training = self._stage == "train"
         self._client, self._began = client, time.monotonic()
         number = records.round_of(message)
         notes.note(round=number, client=client)
@@ -50,10 +51,12 @@ class MessageLog:
         own = origin and origin.context.get("client") == notes.current.get("client")  # a process serves many
         self.ended(sent=reason, origin=origin if own else None)
 
-    def raised(self, error: Exception) -> None:
-        """Log an exception, with the user's lines that led to it."""
+    def raised(self, error: Exception, diagnosis: Finding | None) -> None:
+        """Log an exception, with its diagnosis if the batch causes it, or else the user's lines that led to it."""
         stack = [frame for frame in source.Place.of_traceback(error.__traceback__).stack if source.is_users(frame.file)]
         text = errors.shortened("".join(traceback.format_exception_only(error)).strip())
+        if diagnosis is not None:
+            return self.ended(raised=text, origin=diagnosis)
         message = Message("federation.raised_inside", client=self._client, error=text)
         origin = Finding.of(message, "dropped", "observed", stack=stack)
         origin.location, origin.exception_type = next(iter(stack), None), type(error).__name__

@@ -9,7 +9,7 @@ from firstfault._integrations.flower import compat, errors, integration
 from firstfault._integrations.flower.hooks import intercept_app
 from firstfault._runtime import process
 from firstfault._runtime.patch import Function
-from firstfault._runtime.session import Stop
+from firstfault._runtime.session import CaughtError, Stop
 
 
 def install() -> None:
@@ -33,9 +33,10 @@ def _handle(original: Function, app: Any, message: Any, context: Any) -> Any:
         if log:
             integration.check(log.ended)
     except Exception as error:
-        process.examine(error)
+        with session.catching(caught := CaughtError(is_training=bool(log and log.is_training))):
+            process.examine(error)
         if log:
-            integration.check(log.raised, error)
+            integration.check(log.raised, error, caught.finding)
         raise
     finally:
         notes.note(round=before.get("round"), client=before.get("client"))
