@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _SIDE = 256
 _LEAST_SIDE = 5  # more than the most channels, so that the layout is never in doubt
 _CHANNELS = (1, 3, 4)
-_MARK = (255, 0, 255)
+_MARK, _WHITE = (255, 0, 255), (255, 255, 255)
 _MARGIN = 4
 
 
@@ -33,8 +33,9 @@ def image_of(array: Any, mask: Any, is_image: bool) -> SampleImage | None:
     colours[bad] = _MARK
     zoom = _SIDE // max(bad.shape)
     colours, bad = (part.repeat(zoom, 0).repeat(zoom, 1) for part in (colours, bad))
-    if bad.any():
-        _frame(colours, bad)
+    if bad.any():  # a single pixel is hard to see, and one colour may be the image's own
+        _frame(colours, bad, _MARGIN + 1, _WHITE)
+        _frame(colours, bad, _MARGIN, _MARK)
     png = base64.b64encode(_png(colours)).decode()
     return {"png": png, "layout": layout, "black": f"{low:.4g}", "white": f"{high:.4g}", "is_marked": bool(bad.any())}
 
@@ -67,13 +68,13 @@ def _as_bytes(pixels: Any, bad: Any) -> tuple[Any, float, float]:
         return (np.nan_to_num((values - low) / (high - low)).clip(0, 1) * 255).round().astype(np.uint8), low, high
 
 
-def _frame(colours: Any, bad: Any) -> None:
-    """Draw a box around the bad pixels, as a single one is hard to see."""
+def _frame(colours: Any, bad: Any, margin: int, colour: tuple[int, int, int]) -> None:
+    """Draw a box around the bad pixels."""
     spans = [np.flatnonzero(bad.any(axis=1 - axis)) for axis in (0, 1)]
-    top, left = (max(span[0] - _MARGIN, 0) for span in spans)
-    bottom, right = (min(span[-1] + _MARGIN, size - 1) for span, size in zip(spans, bad.shape, strict=True))
-    colours[[top, bottom], left : right + 1] = _MARK
-    colours[top : bottom + 1, [left, right]] = _MARK
+    top, left = (max(span[0] - margin, 0) for span in spans)
+    bottom, right = (min(span[-1] + margin, size - 1) for span, size in zip(spans, bad.shape, strict=True))
+    colours[[top, bottom], left : right + 1] = colour
+    colours[top : bottom + 1, [left, right]] = colour
 
 
 def _png(colours: Any) -> bytes:

@@ -96,7 +96,10 @@ def closing(report: Report, colour: bool = False, *, with_findings: bool = True)
 
 def _is_latest(report: Report) -> bool:
     """Return whether this is the run that a command reads here if it is given no folder."""
-    return not report["hosts"] and os.path.realpath(report["run"]["folder"]) == os.path.realpath(LATEST_RUN)
+    try:
+        return not report["hosts"] and os.path.samefile(report["run"]["folder"], LATEST_RUN)
+    except (OSError, ValueError):
+        return False
 
 
 def paint(text: str, style: str, colour: bool) -> str:
