@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -43,8 +44,17 @@ def out_of_range(
     if not bad:
         return None
     needed = bad[-1] + 1 if bad[0] >= size and bad[-1] < size + max(size, _NEARBY) else None
-    facts = {"size": size, "lowest": lowest, "highest": size - 1, "ignored": ignored, "table": table, "needed": needed}
-    facts |= {"is_one_past": bad == [size] and not (given == 0).any(), "is_added": bool(needed)}
+    table = None if table is None or table.isdigit() else table  # a position in a Sequential
+    facts: dict[str, Any] = {
+        "size": size,
+        "lowest": lowest,
+        "highest": size - 1,
+        "ignored": ignored,
+        "table": table,
+        "needed": needed,
+    }
+    facts["is_one_past"] = bad == [size] and not (given == 0).any()
+    facts["has_tokenizer"] = bool(needed) and "transformers" in sys.modules
     allowed = () if ignored is None else (ignored,)
     return Reason(
         Message(f"exceptions.{noun}", **facts, **_held(noun, bad)),

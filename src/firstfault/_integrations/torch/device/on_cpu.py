@@ -1,7 +1,7 @@
 """Runs the latest forward passes again on the CPU after a device-side assert, to find the operation and the sample.
 
 Nothing on the device can be read any more. The tape still has each batch as it was before it was moved there, and
-zeros stand in for the weights. So only a value that an operation refuses whatever the weights are is reported.
+constants stand in for the weights. A refused value is reported only if it is the same with two different constants.
 """
 
 from __future__ import annotations
@@ -47,11 +47,17 @@ def diagnose(checker: ThreadChecker) -> Finding | None:
 def _findings(plan: Plan) -> Iterator[Finding]:
     names = Names()
     names.module(next(iter(plan.modules()), None))  # while the modules have their own tensors
-    with _on_cpu(plan) as fits, _ToCpu():
-        if not fits or (failure := FailingReplay(plan).failure()) is None:
+    with _on_cpu(plan) as stand_ins, _ToCpu():
+        if stand_ins is None or (failure := FailingReplay(plan).failure()) is None:
             return
         plan.calls, plan.error = _leading_to(plan, failure.call.id), type(failure.error).__name__
-        if (experiments := BatchError(plan, names)).reproduce() and experiments.finding()[1] is not None:
+        refused = []
+        for value in (1, 0):
+            for tensor in stand_ins:
+                tensor.data.fill_(value)
+            experiments = BatchError(plan, names)
+            refused.append(experiments.reproduce() and (reason := experiments.finding()[1]) and reason.bad)
+        if refused[0] and refused[0] == refused[1]:
             yield from experiments.findings([])
 
 
@@ -65,8 +71,8 @@ def _leading_to(plan: Plan, last: int) -> list[Call]:
 
 
 @contextlib.contextmanager
-def _on_cpu(plan: Plan) -> Iterator[bool]:
-    """Put stand-ins in place of the plan's tensors on a device for a while, and tell whether there is room for them."""
+def _on_cpu(plan: Plan) -> Iterator[list[Tensor] | None]:
+    """Put stand-ins in place of the plan's tensors on a device for a while, and give them if there is room."""
     modules: list[Module] = [part for root in plan.modules() for part in root.modules()]
     homes: list[dict[str, Any]]
     homes = [home for module in modules for home in (vars(module), module._parameters, module._buffers)]
@@ -74,7 +80,7 @@ def _on_cpu(plan: Plan) -> Iterator[bool]:
     held = [given for given in plan.held() if _is_elsewhere(given.value)]
     originals = {id(value): value for value in (*(it[2] for it in found), *(it.value for it in held))}
     if 2 * sum(value.nbytes for value in originals.values() if value is not None) > linux.available_bytes():
-        yield False
+        yield None
         return
     stand_ins = {key: _stand_in(value) for key, value in originals.items()}
     for given in held:
@@ -84,7 +90,7 @@ def _on_cpu(plan: Plan) -> Iterator[bool]:
     try:
         for home, key, value in found:
             home[key] = stand_ins[id(value)]
-        yield True
+        yield list(stand_ins.values())
     finally:
         for home, key, value in found:
             home[key] = value
