@@ -19,6 +19,10 @@ OPTIONS = json.loads(sys.argv[1])
 COUNT = 24
 PID = os.getpid()
 BALLAST = bytearray(b"x") * (64 << 20 if "rewrite_at" in OPTIONS else 0)
+if OPTIONS.get("time_to_copy"):  # so that the speed of the machine does not decide whether a copy is made
+    from firstfault._diagnosis.crashes import snapshot
+
+    snapshot.FREE_SECONDS = snapshot._FREE_WEIGHING_SECONDS = 60
 
 
 def copies():

@@ -116,7 +116,7 @@ def test_a_late_copy_that_may_be_damaged_blames_no_sample(train, bad, why):
 
 
 def test_a_copy_that_left_is_made_again_and_serves_after_sigkill(train):
-    result = train(bad={"21": "k"}, rewrite_at=2, pause=0.02)
+    result = train(bad={"21": "k"}, rewrite_at=2, pause=0.02, time_to_copy=True)
     assert blamed(result.fault) == (21, "21.bone", CALL) and LATE not in result.stderr
 
 

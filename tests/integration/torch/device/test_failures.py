@@ -187,12 +187,15 @@ REAL = """
 
 
 @needs_cuda
-@pytest.mark.parametrize(("what", "code"), [("assert", "FF0912"), ("memory", "FF0911")])
-def test_a_real_failure_on_cuda(what, code, tmp_path):
+@pytest.mark.parametrize("what", ["assert", "memory"])
+def test_a_real_failure_on_cuda(what, tmp_path):
     command = [sys.executable, "-m", "firstfault", "run", "--out", "out", script(REAL, tmp_path), what]
     assert subprocess.call(command, cwd=tmp_path) == 3
     fault = read_report(tmp_path / "out")["fault"]
-    assert (fault["code"], fault["step"] in (5, 6), fault["in_flight"]["batch"]) == (code, True, [20, 21, 22, 23])
+    if what == "assert":
+        check(fault, code="FF1301", step=5, sample=21, op="embedding")
+    else:
+        assert (fault["code"], fault["step"], fault["in_flight"]["batch"]) == ("FF0911", 5, [20, 21, 22, 23])
 
 
 REAL_NAN = """
