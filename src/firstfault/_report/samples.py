@@ -24,10 +24,11 @@ def load(report: model.Report, fault: model.FaultEntry) -> model.Sample:
     raise UsageError(f"the sample's file, {name}, is no longer in {report['run']['folder']}")
 
 
-def load_first(report: model.Report, most: int) -> dict[str, model.Sample]:
-    """Return the first samples that can be loaded, by the names of their files."""
+def load_some(report: model.Report, room: int) -> dict[str, model.Sample]:
+    """Return the samples of the faults and findings, by their files' names, as far as `room` characters hold them."""
     loaded = {}
-    for _, fault in with_samples(report)[:most]:
+    for fault in (fault for sort, fault in with_samples(report) if sort != "skip"):
         with contextlib.suppress(UsageError):
-            loaded[fault["sample_file"] or ""] = load(report, fault)
+            if (size := len(repr(sample := load(report, fault)))) <= room:
+                loaded[fault["sample_file"] or ""], room = sample, room - size
     return loaded

@@ -2,7 +2,9 @@
 
 import pytest
 from federating import nearby, statuses, training, watched
-from support import line_of, script
+from support import FIRSTFAULT, line_of, script
+
+from firstfault._report import loading
 
 APP = """
 import ctypes, os, signal, sys
@@ -153,3 +155,56 @@ def test_a_client_that_goes_on_and_sends_its_damaged_model_still_gives_the_line(
     assert (result.status, fault["code"], fault["round"], fault["client"]) == (3, "FF0103", 1, "1"), result.stderr
     assert (fault["phase"], fault["location"]["line"]) == ("forward", line_of(GOES_ON, ".sqrt()"))
     assert any("on the server" in note for note in fault["notes"])
+
+
+BAD_LABEL = """
+import sys
+import torch
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+from flwr.serverapp.strategy import FedAvg
+from flwr.simulation import run_simulation
+
+client, server = ClientApp(), ServerApp()
+
+@client.train()
+def train(message, context):
+    model = torch.nn.Linear(3, 4)
+    model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    labels = torch.arange(24) % 4
+    if context.node_config["partition-id"] == 1 and message.content["config"]["server-round"] >= 2:
+        labels[13] = 57
+    for x, y in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.rand(24, 3), labels), 4):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    content = {"arrays": ArrayRecord(model.state_dict()), "metrics": MetricRecord({"num-examples": 24})}
+    return Message(RecordDict(content), reply_to=message)
+
+@server.main()
+def main(grid, context):
+    FedAvg(fraction_evaluate=0.0).start(grid, ArrayRecord(torch.nn.Linear(3, 4).state_dict()), 3)
+
+run_simulation(server, client, 2, backend_config={"init_args": {"address": sys.argv[1]}})
+"""
+
+
+@pytest.mark.parametrize(("policy", "status", "skips"), [("auto", 3, []), ("skip", 0, [2, 3])])
+def test_a_clients_exception_gets_its_sample_and_the_server_decides(tmp_path, ray_address, policy, status, skips):
+    result = watched("--on-fault", policy, script(BAD_LABEL, tmp_path), ray_address, cwd=tmp_path, launch=nearby)
+    fault, report = result.fault, result.report
+    assert (result.status, fault["code"], fault["round"], fault["client"]) == (status, "FF1301", 2, "1"), result.stderr
+    assert (fault["sample"], fault["location"]["line"]) == (13, line_of(BAD_LABEL, "cross_entropy"))
+    assert (report["stopped_by"], report["findings"], result.stderr.count("fault[FF")) == (None, [], 1)
+    assert [(skip["round"], skip["sample"]) for skip in report["skips"]] == [(round, 13) for round in skips]
+    shown = nearby(*FIRSTFAULT, "show", "out", cwd=tmp_path).stdout
+    assert "round=2, client=1" in shown and "label 57 is outside the valid range, 0 to 3" in shown
+
+    for ledger in tmp_path.glob("out/*/federation-*.jsonl"):  # leave what a client's own host would have
+        if '"visit"' not in ledger.read_text():
+            ledger.unlink()
+            next(ledger.parent.glob(f"process-{ledger.name.split('-')[1]}-*")).unlink()
+    alone = loading.load(str(tmp_path / "out"))
+    assert (alone["federation"]["rounds"], alone["fault"]["sample"], alone["fault"]["client"]) == ([], 13, "1")

@@ -17,16 +17,16 @@ from firstfault._store import samples
 if TYPE_CHECKING:
     from firstfault._report.model import Sample, SampleField
 
-_MOST_FIELDS, _MOST_IMAGES, _MOST_DECODED, _MOST_KEYS = 60, 4, 4, 100
+_MOST_FIELDS, _MOST_IMAGES, _MOST_DECODED, _MOST_KEYS = 60, 3, 4, 100
 _LONGEST_NAME = 300
 
 
 def describe(blamed: Blamed, bad_values: Sequence[BadValue], data_file: str | None) -> Sample:
     """Return the sample with its bad values marked, and its large fields abridged."""
-    fields, left_out = _fields(blamed.content or [], bad_values if blamed.content else ())
+    fields, left_out = _fields(blamed.content or [], bad_values if blamed.content else (), _MOST_IMAGES)
     # A field's path in the sample says nothing of the row, so there only values can be looked for.
     by_value = [bad for bad in bad_values if bad.field is None and not blamed.content]
-    row, row_left_out = _fields(blamed.row, by_value)
+    row, row_left_out = _fields(blamed.row, by_value, 0 if blamed.content else _MOST_IMAGES)
     return {
         "format": samples.FORMAT,
         "source": _name(blamed.source),
@@ -42,12 +42,11 @@ def describe(blamed: Blamed, bad_values: Sequence[BadValue], data_file: str | No
     }
 
 
-def _fields(fields: list[Field], bad_values: Sequence[BadValue]) -> tuple[list[SampleField], int]:
-    """Return the entries of the first fields and of the bad ones, and how many are left out."""
+def _fields(fields: list[Field], bad_values: Sequence[BadValue], room: int) -> tuple[list[SampleField], int]:
+    """Return the entries of the first fields and of the bad ones, and how many are left out. `room` is for images."""
     found, others = marks.mark(fields, bad_values)
     bad_first = sorted(range(len(fields)), key=lambda at: not found[at].problems)[:_MOST_FIELDS]
     entries = {at: _entry(fields[at], found[at]) for at in sorted(bad_first)}
-    room = _MOST_IMAGES
     for at in bad_first:
         if room and isinstance(array := fields[at].value, np.ndarray):
             entries[at]["image"] = images.image_of(array, found[at].mask, fields[at].is_image)

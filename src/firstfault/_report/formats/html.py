@@ -12,12 +12,12 @@ from firstfault._report.formats import _axes, _charts, _crashes, _grid, _heat, _
 if TYPE_CHECKING:
     from firstfault._report.model import Report
 
-_MOST_SAMPLES = 4
+_ROOM_FOR_SAMPLES = 1_200_000  # characters: the largest images that one sample can have, and its text
 
 
 def render(report: Report, colour: bool = False) -> str:
     """Return the page."""
-    stored = samples.load_first(report, _MOST_SAMPLES)
+    stored = samples.load_some(report, _ROOM_FOR_SAMPLES)
     return _page.page("report.html", ("report.css",), samples=stored, sample_wording=_sample, **_values(report))
 
 
