@@ -92,6 +92,9 @@ def _capsule_in(path: str) -> Path:
         raise UsageError(f"{path} has no capsule. The run warned: {' '.join(unsaved)}")
     if fault["kind"] in ("crash", "hang"):
         reason = "none is saved for a crash or a hang"
+    elif fault["kind"] == "exception" and fault["phase"] == "input":
+        reason = "the exception came while the batch was loaded, so there is no step to run again. "
+        reason += "`firstfault show` prints the sample" if fault["sample_file"] else "`firstfault report` has its cause"
     elif loaded["coverage"]["frameworks"] == ["tensorflow"]:
         reason = "none is saved for a loop in TensorFlow, except Keras 3's `fit` and `train_on_batch`"
     elif fault["confidence"] == "reproduced" or fault["phase"] == "clip":

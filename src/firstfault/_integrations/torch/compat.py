@@ -35,6 +35,7 @@ functorch_apis, functorch_transforms = apis, eager_transforms
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 next_sequence_number = _torch.autograd._get_sequence_nr
 preserve_version_counter = _torch.autograd._unsafe_preserve_version_counter
+pin_memory = _torch.utils.data._utils.pin_memory.pin_memory
 remove_worker_pids = torch._C._remove_worker_pids
 storage_address = _torch._C._storage_address
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only

@@ -26,7 +26,7 @@ _MOST_READS = 3
 
 def examine(checker: ThreadChecker, error: BaseException) -> None:
     """Report the failure of a device, the bad value or the batch behind an exception or one of its causes."""
-    from firstfault._integrations.torch.checks import batch_errors
+    from firstfault._integrations.torch.checks import batch_errors, loader_errors
     from firstfault._integrations.torch.device import failures
 
     checker.gradients.was_cut_short, chain = True, [error]
@@ -40,14 +40,17 @@ def examine(checker: ThreadChecker, error: BaseException) -> None:
     if (failure := failures.among(chain)) is not None:
         failures.report(checker, failure)
         return
+    # An error that a handler ran into by accident is not the one that it was handling.
+    passed_on = 1 + sum(1 for _ in itertools.takewhile(conditions.is_deliberate, chain[:-1]))
+    if (diagnosis := loader_errors.diagnose(chain[:passed_on], error)) is not None:
+        checker.diagnoser.handle(diagnosis, fatal=True)
+        return
     for raised in chain:
         if (diagnosis := _behind(checker, raised)) is not None:
             first_line = str(raised).strip().partition("\n")[0]
             diagnosis.finding.notes.insert(0, f"it made the program raise {type(raised).__name__}: {first_line[:200]}")
             checker.diagnoser.handle(diagnosis, fatal=True)
             return
-    # An error that a handler ran into by accident is not the one that it was handling.
-    passed_on = 1 + sum(1 for _ in itertools.takewhile(conditions.is_deliberate, chain[:-1]))
     for raised in reversed(chain[:passed_on]):
         if (diagnosis := batch_errors.diagnose(checker, raised)) is not None:
             checker.diagnoser.handle(diagnosis, fatal=True)

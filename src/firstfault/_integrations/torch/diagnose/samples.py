@@ -185,7 +185,7 @@ class SampleSearch:
 def _with_blamed_samples(finding: Finding, batch: Batch, blamed: list[Any]) -> Finding:
     def in_child() -> tuple[Finding, str]:
         with reloading.seeding(batch):
-            found = [_underlying(batch.dataset(), index) for index in blamed]
+            found = [underlying(batch.dataset(), index) for index in blamed]
             dataset, index = found[0]
             if all(owner is dataset for owner, _ in found):
                 listed = f"{', '.join(repr(key) for _, key in found)} of {type(dataset).__name__}"
@@ -207,7 +207,8 @@ def _with_blamed_samples(finding: Finding, batch: Batch, blamed: list[Any]) -> F
     return dataclasses.replace(named, sample_test=f"{listed}; {test}")
 
 
-def _underlying(dataset: Any, index: Any) -> tuple[Any, Any]:
+def underlying(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """Return the dataset beneath any subsets, also those that a wrapper holds, and the sample's index there."""
     dataset, index = through_subsets(dataset, index)
     inner = _subset_behind(dataset, index)
     again = inner and _subset_behind(dataset, index)  # a wrapper may draw its sample at random
@@ -231,12 +232,13 @@ def _subset_behind(dataset: Any, index: Any) -> tuple[Any, int] | None:
                 asked[frame] = []
 
     found, previous = None, sys.gettrace()
-    with debug.tolerate():  # the dataset's own code, or a key that is no single index
+    with debug.tolerate():  # the sample may be one that raises
         sys.settrace(note)
         try:
             dataset[index]
         finally:
             sys.settrace(previous)
+    with debug.tolerate():  # a key may be no single index
         calls = asked[None]
         while len(calls) == 1:
             frame, owner, key = calls[0]

@@ -48,6 +48,7 @@ class Peers:
         self.exchange = FindingExchange(prefix, rank, size)
         self.progress = RankProgress(diagnoser.models)
         self.ending: str | None = None  # how this rank has left
+        self.own_skips = 0  # samples that its loaders have dropped, of which the other ranks know nothing
         self.deferred: list[Callable[[Diagnosis | None], Diagnosis | None]] = []  # they wait for the next update
         self._diagnoser, self._prefix = diagnoser, prefix
         self._channels: dict[tuple[int, ...], StoreChannel] = {}
@@ -171,7 +172,7 @@ class Peers:
             return Consensus(finding, is_own=True, unanimous=False)
         size = self.size if self._channel is None else self._channel.size
         waits = not explained or session.rule_for(finding) is None
-        occasion = f"{self._diagnoser.context.steps}-{session.skips}"
+        occasion = f"{self._diagnoser.context.steps}-{session.skips - self.own_skips}"
         self._consensus = self.exchange.agree(occasion, finding, explained=explained, size=size, waits=waits)
         return self._consensus
 

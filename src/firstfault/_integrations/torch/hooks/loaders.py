@@ -133,16 +133,34 @@ def _tagging(tapes: TapeManager, next_batch: Function) -> Function:
             return data
         tape.finish_manual_update()  # so that a crash in the dataset finds the step counted
         with tape.paused:
-            try:
-                data = next_batch(self)
-            except StopIteration:
-                if (peers := tapes.diagnoser.peers) is not None:
-                    tape.hooks.guarded(peers.progress.ran_out, self)
-                raise
-            tape.hooks.guarded(_tag, tapes, self, data)
-            return data
+            while True:
+                try:
+                    data = next_batch(self)
+                except StopIteration:
+                    if (peers := tapes.diagnoser.peers) is not None:
+                        tape.hooks.guarded(peers.progress.ran_out, self)
+                    raise
+                except Exception as error:
+                    failure = tape.hooks.guarded(_failed, tapes, self, error)  # looked for in the traceback, by name
+                    if failure is None or not failure.is_dropped:
+                        raise
+                    if failure.remaining:
+                        return failure.remaining[0]
+                else:
+                    tape.hooks.guarded(_tag, tapes, self, data)
+                    return data
 
     return wrapper
+
+
+def _failed(tapes: TapeManager, iterator: Any, error: Exception) -> Any:
+    from firstfault._integrations.torch.checks import loader_errors
+
+    index = _handed_out(tapes, iterator)
+    source = getattr(iterator, "_firstfault_source", None) or _Source(iterator._dataset)
+    index = index if iterator._dataset_kind == dataloader._DatasetKind.Map else None
+    batch = Batch(source.dataset, index, iterator._collate_fn, iterator._auto_collation, source.loader)
+    return loader_errors.noticed(tapes, iterator, batch, error)
 
 
 def _handed_out(tapes: TapeManager, iterator: Any) -> Any:
