@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import inspect
+import itertools
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -73,7 +75,14 @@ class LineTracer:
         self._owners, self._pick = owners, pick
         self._held = {name: (value, _STORED) for name, value in self._bad_attributes().items()}
         self._active: list[_Activation] = []
+        self._generators: dict[FrameType, _Activation] = {}  # which go on where they left off
+        self._seen: dict[int, tuple[object, Origin]] = {}  # by id: a value may wait in a buffer, out of sight
         self._lines_left = _MOST_LINES
+
+    @property
+    def is_complete(self) -> bool:
+        """Return whether every line was traced. If not, `origin` may be of an earlier value."""
+        return self._lines_left > 0
 
     def run(self, action: Callable[[], object]) -> object:
         """Call the action under the trace, and return its result."""
@@ -93,7 +102,8 @@ class LineTracer:
     def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
         if not source.is_users(frame.f_code.co_filename):
             return None
-        self._active.append(_Activation())
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR and self.is_complete
+        self._active.append(self._generators.setdefault(frame, _Activation()) if is_generator else _Activation())
         return self._step
 
     def _step(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -106,7 +116,9 @@ class LineTracer:
             held = self._bad_attributes()
             stored = [name for name, value in held.items() if self._held.get(name, (None,))[0] is not value]
             if fresh or stored or result_is_bad:
-                origin = self._origin(frame, now)
+                values = [*(bad[name] for name in fresh), *[argument][:result_is_bad]]
+                origin = self._origin(frame, now, values)
+                self._seen.update({id(value): (value, origin) for value in values if _is_own(value)})
                 if result_is_bad and self._pick is not None and len(self._active) == 1:
                     origin = self._origin_of(self._pick(argument), now) or origin
                 self._held.update({name: (held[name], origin) for name in stored})
@@ -128,7 +140,7 @@ class LineTracer:
     def _origin_of(self, value: object, now: _Activation) -> Origin | None:
         return next((origin for held, origin in (*now.bad.values(), *self._held.values()) if held is value), None)
 
-    def _origin(self, frame: FrameType, now: _Activation) -> Origin:
+    def _origin(self, frame: FrameType, now: _Activation, values: Sequence[object] = ()) -> Origin:
         """Return the origin of the last line's bad result: that of a bad value which it read, or the line."""
         caller = next(source.users_frames(frame.f_back), None) if len(self._active) > 1 else None
         if not now.line:  # an argument
@@ -143,6 +155,7 @@ class LineTracer:
         inherited += [self._held[name][1] for name in _names_read(frame, now.line) if name in self._held]
         if caller is not None and ".0" in frame.f_code.co_varnames:  # a comprehension, whose iterator hides its items
             inherited += _origins_read(caller, self._active[-2])
+        inherited += [self._seen[id(part)][1] for part in _parts(values) if id(part) in self._seen and self._generators]
         if now.returned or (inherited and not now.complaint):
             return now.returned or inherited[0]
         stack = [Frame(frame.f_code.co_name, frame.f_code.co_filename, now.line or frame.f_lineno)]
@@ -150,6 +163,19 @@ class LineTracer:
             if source.is_users(frame.f_code.co_filename):
                 stack.append(source.frame_at(frame.f_code, frame.f_lasti))
         return Origin(stack, now.complaint)
+
+
+def _is_own(value: object) -> bool:
+    """Return whether a value is an object of its own, and not a constant that every use of NaN or Inf may share."""
+    numpy = sys.modules.get("numpy")
+    return not any(value is shared for shared in (math.nan, math.inf, *((numpy.nan, numpy.inf) if numpy else ())))
+
+
+def _parts(values: Iterable[object], depth: int = 3) -> Iterator[object]:
+    for value in itertools.islice(values, _MOST_ITEMS):
+        yield value
+        if depth and isinstance(value, dict | list | tuple):
+            yield from _parts(value.values() if isinstance(value, dict) else value, depth - 1)
 
 
 def _origins_read(frame: FrameType, now: _Activation) -> list[Origin]:

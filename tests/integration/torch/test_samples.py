@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
 from verdicts import check
 from watched import Net, fault_of, finding_of, table, train, unharmed
 
@@ -104,14 +104,6 @@ def test_no_sample_is_blamed_for_what_the_whole_batch_lacks():
 def test_no_sample_is_blamed_for_a_fault_of_the_weights():
     fault = finding_of(lambda: train(Net(), DataLoader(table(), 1), loss=lambda out, y: (out - 50).log().sum()))
     check(fault, op="log", sample=None)
-
-
-def test_an_iterable_dataset_gets_its_fault_and_no_sample():
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return iter(table(r12=math.nan))
-
-    check(fault_of(lambda: train(Net(), DataLoader(Stream(), 8))), code="FF0501", step=1, phase="input", sample=None)
 
 
 class Rows(Dataset):

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from firstfault import _native
-from firstfault._base import isolation, source
+from firstfault._base import debug, isolation, source
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding
-from firstfault._diagnosis.line_trace import LineTracer
+from firstfault._diagnosis.line_trace import LineTracer, Origin
+from firstfault._diagnosis.quarantine.values import first_bad
+from firstfault._diagnosis.streams import reading, records
+from firstfault._diagnosis.streams.tracking import Narrowing, Stream
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose.explainer import explainer_of
 from firstfault._integrations.torch.diagnose.reloading import seeding
@@ -53,6 +59,61 @@ def trace_sample(finding: Finding, batch: Batch, indices: list[Any], position: i
     return isolation.in_child(in_child)
 
 
+def trace_record(finding: Finding, stream: Stream, record: Any, position: int, narrowing: Narrowing | None) -> Finding:
+    """Read a stream again under inspection, as far as a record with a bad value. Only for an isolated child.
+
+    Inspection is slow, and the value may have been made long before it was yielded. Under `narrowing` the record
+    comes at once. Without one, only its own turn is inspected at first, and the whole pass if that shows no arithmetic.
+    """
+
+    def trace(skipped: int) -> Traced:
+        with next_record(skipped) as read, recorded(read) as (recorder, found):
+            bad = [tensor for tensor in _native.tensors_in(found) if tensors.any_bad([tensor])]
+            if (explainer := explainer_of(recorder, bad, Names())) is not None and explainer.bad_input is None:
+                return Traced(_moved_to_kernel(finding, explainer.finding("batch", phase="input")))
+        with next_record(skipped) as read:
+            (tracer := LineTracer()).run(read)
+        if not tracer.is_complete:
+            return Traced(finding, is_stored=True)
+        path, stats = first_bad(record, (), ()) or ("", None)
+        label = f"{path} is not finite" if stats is None else tensors.label(stats)
+        return Traced(_moved_to_line(finding, tracer.origin, label), not (tracer.origin and tracer.origin.complaint))
+
+    @contextlib.contextmanager
+    def next_record(skipped: int) -> Iterator[Callable[[], object]]:
+        with stream.opened(narrowing, alone=narrowing is not None) as found:
+            collections.deque(itertools.islice(found, skipped), 0)
+            yield lambda: next(other for other in found if records.same(record, other))
+
+    if not records.bad_fields(record):  # collation made it
+        return finding
+    if narrowing is None and position:
+        with debug.tolerate():  # the record is not at that position again
+            if not (traced := reading.within(reading.SECONDS_TO_READ, lambda: trace(position))).is_stored:
+                return traced.finding
+    return reading.within(2 * _MOST_SECONDS, lambda: trace(0)).finding
+
+
+def _moved_to_kernel(finding: Finding, inner: Finding) -> Finding:
+    kept = {
+        name: getattr(finding, name) for name in ("step", "sample", "sample_test", "data_file", "context", "blamed")
+    }
+    path, stack = [*inner.path, *finding.path[1:]], [*inner.stack, *finding.stack]
+    notes = list(dict.fromkeys([*finding.notes, *inner.notes]))
+    return dataclasses.replace(inner, **kept, path=path, stack=stack, notes=notes)
+
+
+def _moved_to_line(finding: Finding, origin: Origin | None, label: str) -> Finding:
+    if origin is None:
+        return with_note(finding, OriginGuess(_STORED))
+    place = source.Place(origin.stack)
+    traced = dataclasses.replace(finding, location=place.location, stack=origin.stack + finding.stack, op=origin.op)
+    traced.label = f"in the sample, {label}"
+    if origin.complaint:
+        return traced.reword(Message("torch_origins.numpy_in_dataset", seen=finding.message, warning=origin.complaint))
+    return with_note(traced, "this line is the first to hold the value while the sample is loaded")
+
+
 @dataclass
 class _Tracer:
     """Loads a batch under the recorder, and under a line tracer if no PyTorch kernel made the bad value."""
@@ -72,9 +133,7 @@ class _Tracer:
                 if explainer.bad_input is not None:
                     return self._trace_lines(first or 0)
                 inner = explainer.finding("batch", phase="input")
-            kept = {name: getattr(finding, name) for name in ("step", "sample", "sample_test", "data_file", "context")}
-            path, stack = [*inner.path, *finding.path[1:]], [*inner.stack, *finding.stack]
-            return Traced(dataclasses.replace(inner, **kept, path=path, stack=stack))
+            return Traced(_moved_to_kernel(finding, inner))
         return Traced(with_note(finding, OriginGuess(_UNREPEATABLE)))
 
     def _trace_lines(self, first: int) -> Traced:
@@ -84,16 +143,8 @@ class _Tracer:
                 break
         else:
             return Traced(self.finding)
-        if (origin := tracer.origin) is None:
-            return Traced(with_note(self.finding, OriginGuess(_STORED)), is_stored=True)
-        finding, place = self.finding, source.Place(origin.stack)
-        traced = dataclasses.replace(finding, location=place.location, stack=origin.stack + finding.stack, op=origin.op)
-        traced.label = f"in the sample, {tensors.label(tensors.stats_of(bad[0]))}"
-        if origin.complaint:
-            traced.reword(Message("torch_origins.numpy_in_dataset", seen=finding.message, warning=origin.complaint))
-        else:
-            traced.notes = [*finding.notes, "this line is the first to hold the value while the sample is loaded"]
-        return Traced(traced, is_stored=not origin.complaint)
+        is_stored = tracer.origin is None or not tracer.origin.complaint
+        return Traced(_moved_to_line(self.finding, tracer.origin, tensors.label(tensors.stats_of(bad[0]))), is_stored)
 
     def _loads(self, first: int) -> Iterator[int]:
         """Seed the generators for one load after another, as a random transform gives the bad value only at times."""

@@ -19,7 +19,7 @@ from firstfault import _native
 from firstfault._base import isolation
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.compat import worker
-from firstfault._integrations.torch.hooks.loaders import Batch
+from firstfault._integrations.torch.hooks.loaders import Batch, StreamBatch
 from firstfault._integrations.torch.loader_spec import LoaderSpec
 
 # Replays with these tensors in place of those with the given ids. True if the fault comes, None if something else does.
@@ -37,6 +37,7 @@ def seeding(batch: Batch) -> Iterator[Callable[[int], None]]:
     """Prepare a child process to load as the batch's loader does, and give a function that seeds its generators."""
     loader, threads, info = batch.loader(), torch.get_num_threads(), worker._worker_info
     workers, start = (0, None) if loader is None else (loader.num_workers, loader.worker_init_fn)
+    start = None if isinstance(batch, StreamBatch) else start  # it runs when the stream is read again
     loading = LoaderSpec(batch.dataset(), batch.collate, batch.batched, None, workers, start)
     try:
         loading.prepare(0 if workers else None, 0, 0)

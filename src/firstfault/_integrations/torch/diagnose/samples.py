@@ -28,7 +28,7 @@ from firstfault._integrations.torch.diagnose.plan import Plan
 from firstfault._integrations.torch.diagnose.refetch import OriginGuess, trace_sample, with_note
 from firstfault._integrations.torch.diagnose.reloading import Reloader, Trial
 from firstfault._integrations.torch.diagnose.replay import gradient_norms
-from firstfault._integrations.torch.hooks.loaders import Batch
+from firstfault._integrations.torch.hooks.loaders import Batch, StreamBatch
 from firstfault._integrations.torch.loader_spec import through_subsets
 from firstfault._integrations.torch.names import Names
 
@@ -52,6 +52,14 @@ def with_sample(
     position = None if bad_input is None else bad_input[1]
     for batch in plan.batches[-_MOST_BATCHES:] if bad_input is None else bad_input[:1]:
         if not batch.indices() or batch.dataset() is None:
+            continue
+        if isinstance(batch, StreamBatch):
+            from firstfault._integrations.torch.diagnose.streams import with_record
+
+            for finding in with_record(finding, plan, batch, trial, position):  # noqa: B020
+                yield finding
+            if finding.blamed is not None:
+                return
             continue
 
         def is_stored(index: Any, batch: Batch = batch, seen: Finding = finding) -> bool:
@@ -161,6 +169,8 @@ class SampleSearch:
         return [row for row in range(len(self._indices)) if tensors.any_bad(t[row] for t in self._held.values())]
 
     def _choose_spares(self) -> list[int]:
+        if isinstance(self._batch, StreamBatch):
+            return sorted(set(self._batch.records).difference(self._indices))
         dataset = self._batch.dataset()
         if not hasattr(dataset, "__len__") or not all(type(i) is int for i in self._indices):
             return []

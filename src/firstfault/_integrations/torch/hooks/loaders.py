@@ -7,8 +7,8 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import dataloader
@@ -20,6 +20,7 @@ from firstfault._native import OnUnwind, outermost_tape
 from firstfault._runtime.patch import Function
 
 if TYPE_CHECKING:
+    from firstfault._integrations.torch.hooks.passes import Pass
     from firstfault._integrations.torch.tapes import TapeManager
 
 
@@ -28,13 +29,13 @@ class Batch:
     """The origin of one batch, from which its samples can be loaded again."""
 
     dataset: Callable[[], Any]  # a weak reference: a batch that the program keeps must not keep its dataset
-    index: Any  # what the sampler gave; None for an iterable dataset
+    index: Any  # what the sampler gave; None if that is not known
     collate: Function
     batched: bool
     loader: Callable[[], Any] = lambda: None  # a weak reference to the DataLoader, or to its `_LoaderRemains`
 
     def indices(self) -> list[Any]:
-        """Return the indices of its samples, or none for an iterable dataset."""
+        """Return the indices of its samples, or none if they are not known."""
         if self.index is None:
             return []
         single = not self.batched and not isinstance(self.index, list)
@@ -45,6 +46,38 @@ class Batch:
         """Load and collate these samples as the loader would."""
         index = indices if self.batched or isinstance(self.index, list) else indices[0]
         return fetch._MapDatasetFetcher(self.dataset(), self.batched, self.collate, False).fetch(index)
+
+
+@dataclass(eq=False, kw_only=True)
+class StreamBatch(Batch):
+    """The origin of a batch from an IterableDataset. Its indices are positions in one pass of one worker.
+
+    Until the stream is read again, the last batch of a pass is taken to be as long as the others.
+    """
+
+    began: Pass
+    worker: int | None
+    records: dict[int, Any] = field(default_factory=dict)  # by position, while a diagnosis holds them
+
+    def indices(self) -> list[Any]:
+        return list(self.index)
+
+    def fetch(self, indices: list[Any]) -> Any:
+        """Collate the records at these positions. Unless they are held, a child reads the pass from its start."""
+        from firstfault._diagnosis.streams.records import copied
+        from firstfault._integrations.torch.diagnose.rereading import records_at
+
+        records = self.records or records_at(self, indices)
+        if not (found := [copied(records[position]) for position in indices if position in records]):
+            raise IndexError(f"the stream has no record at position {indices[0]}")
+        return self.collate(found if self.batched else found[0])
+
+
+class _Task(NamedTuple):
+    """The records of a stream that one batch is to hold."""
+
+    worker: int | None
+    positions: range
 
 
 class _LoaderRemains:
@@ -93,6 +126,7 @@ def install(tapes: TapeManager) -> None:
     replace(dataloader.DataLoader, "__iter__", untaped())
     replace(iterator, "__init__", around(tapes.guard, after=functools.partial(_follow, tapes)))
     replace(iterator, "_next_index", functools.partial(_noting, tapes))
+    replace(dataloader._MultiProcessingDataLoaderIter, "_try_put_index", functools.partial(_assigning, tapes))
     replace(iterator, "__next__", functools.partial(_tagging, tapes))
     replace(worker, "_worker_loop", around(tapes.guard, lambda *_, **__: tapes.detach()))
 
@@ -107,6 +141,10 @@ def _follow(tapes: TapeManager, iterator: Any, loader: Any, *args: Any, **kwargs
         remains = _LoaderRemains(loader)
         iterator._firstfault_source = _Source(loader.dataset, loader, remains)
         iterator._firstfault_unwind = OnUnwind(remains.keep)
+        if iterator._dataset_kind == dataloader._DatasetKind.Iterable:
+            from firstfault._integrations.torch.hooks.passes import Pass
+
+            iterator._firstfault_pass = Pass(iterator)
 
 
 def _noting(tapes: TapeManager, next_index: Function) -> Function:
@@ -117,9 +155,33 @@ def _noting(tapes: TapeManager, next_index: Function) -> Function:
             if (task := getattr(self, "_send_idx", 0)) == 0:
                 sent.clear()
             sent[task] = index
+            if not self._num_workers and (began := self.__dict__.get("_firstfault_pass")) is not None:
+                sent[task] = _Task(None, began.next_positions(None, len(index) if self._auto_collation else 1))
         return index
 
     return wrapper
+
+
+def _assigning(tapes: TapeManager, put_index: Function) -> Function:
+    def wrapper(self: Any) -> None:
+        task = self._send_idx
+        put_index(self)
+        if "_firstfault_pass" in self.__dict__ and tapes.context.enabled:
+            tapes.guard.call(_note_worker, tapes, self, task)
+
+    return wrapper
+
+
+def _note_worker(tapes: TapeManager, iterator: Any, task: int) -> None:
+    """Note the worker that a stream's task has gone to, and the positions of the records that it will read."""
+    sent, began = tapes.pending_indices.get(iterator, {}), iterator._firstfault_pass
+    index = sent.pop(task, None)
+    if task not in iterator._task_info:  # every worker has ended, or is busy
+        return
+    if task == 0 and began.asked:
+        iterator._firstfault_pass = began = type(began)(iterator, began)
+    number = iterator._task_info[task][0]
+    sent[task] = _Task(number, began.next_positions(number, len(index or ()) if iterator._auto_collation else 1))
 
 
 def _tagging(tapes: TapeManager, next_batch: Function) -> Function:
@@ -167,17 +229,29 @@ def _handed_out(tapes: TapeManager, iterator: Any) -> Any:
     """Return the index of the batch that was just returned: the one task that the iterator no longer waits for."""
     sent = tapes.pending_indices.get(iterator, {})
     done = [sent.pop(task) for task in list(sent) if task not in getattr(iterator, "_task_info", ())]
+    if len(done) > 1 and all(type(task) is _Task for task in done):  # the others went to workers whose shards had ended
+        return next((task for task in reversed(done) if iterator._workers_status[task.worker]), done[-1])
     return done[0] if len(done) == 1 else None
 
 
-def _tag(tapes: TapeManager, iterator: Any, data: Any) -> None:
+def last_batch(tapes: TapeManager, iterator: Any) -> Batch:
+    """Return the origin of the batch that the iterator has just returned, or failed to load. Ask only once for each."""
     index = _handed_out(tapes, iterator)
     source = getattr(iterator, "_firstfault_source", None) or _Source(iterator._dataset)
-    index = index if iterator._dataset_kind == dataloader._DatasetKind.Map else None
-    if index is not None and iterator._num_yielded == 1:
+    collation = iterator._collate_fn, iterator._auto_collation
+    if iterator._dataset_kind == dataloader._DatasetKind.Map:
+        return Batch(source.dataset, index, *collation, source.loader)
+    if type(index) is not _Task:
+        return Batch(source.dataset, None, *collation, source.loader)
+    began = iterator._firstfault_pass
+    return StreamBatch(source.dataset, index.positions, *collation, source.loader, began=began, worker=index.worker)
+
+
+def _tag(tapes: TapeManager, iterator: Any, data: Any) -> None:
+    batch = last_batch(tapes, iterator)
+    if iterator._num_yielded == 1 and type(batch) is Batch and batch.index is not None:
         with debug.tolerate():  # a dataset need not know its length
             tapes.diagnoser.session.metadata.dataset(type(iterator._dataset).__name__, len(iterator._dataset))
-    batch = Batch(source.dataset, index, iterator._collate_fn, iterator._auto_collation, source.loader)
     tapes.context.tag_batch(data, batch)
     if (peers := tapes.diagnoser.peers) is not None:
         peers.progress.took_batch(iterator)

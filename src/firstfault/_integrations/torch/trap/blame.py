@@ -14,6 +14,7 @@ from firstfault._integrations.torch.diagnose.plan import Plan
 from firstfault._integrations.torch.diagnose.refetch import OriginGuess
 from firstfault._integrations.torch.diagnose.replay import Replay
 from firstfault._integrations.torch.diagnose.sandbox import Sandbox
+from firstfault._integrations.torch.hooks.loaders import Batch, StreamBatch
 from firstfault._integrations.torch.trap import live
 from firstfault._numeric.arrays import scan
 
@@ -59,7 +60,7 @@ def _coincides(first: live.FirstNaN, finding: Finding) -> bool:
 def _experiment(finding: Finding, plan: Plan) -> Iterator[list[Site]]:
     """Yield the site to blame, or an empty list if native code is cleared. Yield nothing if it cannot tell."""
     _native.trap_this_thread()
-    reloads = finding.phase == "input" and any(batch.indices() for batch in plan.batches)
+    reloads = finding.phase == "input" and any(map(_is_indexed, plan.batches))
 
     def faulty(sanitized: list[int]) -> bool:
         _native.begin_trap_experiment(sanitized)
@@ -95,10 +96,14 @@ def _needed(fired: list[int], faulty: Callable[[list[int]], bool]) -> list[int]:
     return []
 
 
+def _is_indexed(batch: Batch) -> bool:
+    return bool(batch.indices()) and not isinstance(batch, StreamBatch)
+
+
 def _reloaded_holds_nan(plan: Plan) -> bool:
     with Sandbox() as sandbox:
         sandbox.keep_random_state()
-        fetched = [batch.fetch(batch.indices()) for batch in plan.batches if batch.indices()]
+        fetched = [batch.fetch(batch.indices()) for batch in plan.batches if _is_indexed(batch)]
     return any(scan(tensor).nan for tensor in _native.tensors_in(fetched))
 
 
