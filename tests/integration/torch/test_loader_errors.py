@@ -6,6 +6,7 @@ import json
 import os
 import random
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -190,6 +191,15 @@ def test_samples_that_nothing_pads_get_no_blame():
     assert "shape of sample[0], and nothing pads it: sample[0] is [3], then [10]" in fault["cause"]
 
 
+def test_of_the_fields_that_vary_the_one_that_is_not_padded_is_named():
+    def padding_one(samples):
+        ids = nn.utils.rnn.pad_sequence([sample["ids"] for sample in samples], True)
+        return ids, torch.stack([sample["labels"] for sample in samples])
+
+    rows = [dict.fromkeys(("ids", "labels"), torch.ones(3 + index % 7)) for index in range(64)]
+    assert "shape of sample['labels'], and nothing" in fault_of(training(rows, collate_fn=padding_one))["cause"]
+
+
 def test_a_sample_in_the_wrong_bucket_is_named_although_other_buckets_differ():
     lengths = [4 + index // 8 for index in range(64)]
     lengths[3] = 9
@@ -269,6 +279,17 @@ def test_an_exception_that_the_program_passes_on_is_a_fault_and_another_in_its_h
 
     check(fault_of(lambda: program(passing_on)), sample=29, exception_type="OSError")
     error_of(lambda: program(lambda: {}["log"]), KeyError)
+
+
+def test_an_exception_from_a_prefetching_thread_has_the_step_at_which_it_ends_the_run():
+    def program():
+        batches = iter(DataLoader(Rows([29], unreadable), 8))
+        optimizer = torch.optim.SGD((model := Net()).parameters())
+        with ThreadPoolExecutor(1) as pool:
+            ahead = [pool.submit(next, batches) for _ in range(8)]
+        train(model, (future.result() for future in ahead), optimizer)
+
+    check(fault_of(program), step=3, sample=29, context={"epoch": 0})
 
 
 def test_a_validation_loader_gets_its_sample_and_the_weights_are_saved(tmp_path):

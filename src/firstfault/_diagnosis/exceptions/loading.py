@@ -24,6 +24,7 @@ _DRAWS, _DRAWS_TO_CONFIRM = 24, 64  # loads with other seeds, as a random transf
 _IN_A_ROW, _FEWEST_FAILURES = 3, 6
 _SECONDS_FOR_MORE = 2.0  # for draws and samples beyond those that every answer needs
 _ANCHORS, _MOST_ANCHORS_TRIED, _MOST_BLAMED = 3, 12, 64
+_MOST_FIELDS = 64
 _WIDESPREAD, _RARE = 1 / 4, 1 / 8
 
 
@@ -140,7 +141,8 @@ class Search:
             is_special = outside and self._collate(_cycled(outside, self._size)) is None
             return Cause("collation", "batch", error) if is_special else None
         alike = Usual(structures[row] for row in (anchor, *rows[:_OUTSIDE], *outside) if row not in unlike)
-        return Cause("collation", "batch", error, differences={-1: alike.differences(structures[min(unlike)])})
+        differences = self._that_matter(alike.differences(structures[min(unlike)]), min(unlike), anchor)
+        return Cause("collation", "batch", error, differences={-1: differences})
 
     def _blame(
         self, error: Exception, bad: list[int], anchor: int, structures: dict[int, Structure], unlike: list[int]
@@ -159,8 +161,27 @@ class Search:
         if len(blamed := self._confirmed(errors, controls, test)) < len(bad):
             return None
         usual = Usual(structures[row] for row in good)
-        differences = {row: usual.differences(structures[row]) for row in bad}
+        differences = {row: self._that_matter(usual.differences(structures[row]), row, anchor) for row in bad}
         return Cause("collation", "samples", error, blamed, controls, lambda key: test(key, bad[0]), differences)
+
+    def _that_matter(self, differences: list[Difference], row: int, anchor: int) -> list[Difference]:
+        """Return the differences in those fields of a sample that make the anchor fail when it is given them."""
+        own, usual = self.samples[row], self.samples[anchor]
+        if isinstance(own, MutableMapping) and isinstance(usual, MutableMapping) and own.keys() == usual.keys():
+            names = list(own)
+        elif type(own) is type(usual) is tuple and len(own) == len(usual):
+            names = list(range(len(own)))
+        else:
+            return differences
+
+        def collate_with(name: Any) -> None:
+            keys, samples = self._copies([anchor] * self._size)
+            changed = list(samples[-1]) if type(own) is tuple else samples[-1]
+            changed[name] = _copied(own[name])
+            self._subject.collate(keys, [*samples[:-1], tuple(changed) if type(own) is tuple else changed])
+
+        paths = tuple(f"[{name!r}]" for name in names[:_MOST_FIELDS] if self._attempt(collate_with, name))
+        return [difference for difference in differences if difference.path.startswith(paths or "")]
 
     def _anchors(self, structures: dict[int, Structure]) -> Iterator[int]:
         """Yield samples of different structure that can fill a batch alone, those of the most common first."""

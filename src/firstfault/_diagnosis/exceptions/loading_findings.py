@@ -100,11 +100,9 @@ class Describer:
     def _of_odd_sample(self, row: int, error: Exception) -> Finding:
         differences = self._cause.differences[row]
         reason = differences[0].message() if differences else None
-        # A collate function's own complaint says more than a difference that it may well accept.
-        if not self._private and (not differences or differences[0].aspect in ("dtype", "extra")):
-            with tolerate():
-                own = unloadable.reason_for(error, None, self._samples[row])
-                reason = reason if differences and isinstance(error, KeyError) else own or reason
+        if reason is None and not self._private:
+            with tolerate():  # it reads the program's variables
+                reason = unloadable.reason_for(error, None, self._samples[row])
         finding = self._finding(Message("loading.uncollatable", reason=reason or self._other(error)), error)
         if differences:
             finding.label, finding.bad_values = differences[0].label(), [differences[0].bad_value()]

@@ -87,15 +87,18 @@ class Failure:
         if not self.is_dropped:
             self._history.seconds += time.monotonic() - began
 
-    def diagnosis(self, error: BaseException) -> Diagnosis | None:
-        """Return the fault, now that this exception is known to end the program."""
-        if not self._has_begun or self._tapes.context.steps != self._failed.step:  # else it has trained on since
+    def diagnosis(self, error: BaseException, *, is_chained: bool) -> Diagnosis | None:
+        """Return the fault, now that `error` ends the program. It is the loader's exception, or is chained to that."""
+        is_prefetched, steps = threading.get_ident() != self._thread, self._tapes.context.steps
+        has_trained_on = is_chained and not is_prefetched and steps != self._failed.step
+        if has_trained_on or not self._has_begun:
             return None
         if self._answer is None or self._answer.ran_out_of_time:
             self._answer = investigate(self._failed, _SECONDS_AT_END)
         if (finding := self._answer.finding) is None:
             return None
-        if threading.get_ident() != self._thread:  # that one prefetches, and knows nothing of the training loop
+        finding.step = steps
+        if is_prefetched:  # by a thread that knows nothing of the training loop
             finding.context = Place.of_traceback(error.__traceback__).context | finding.context
         return Diagnosis(finding, refined=True)
 
@@ -176,5 +179,5 @@ def diagnose(chain: Iterable[BaseException], error: BaseException) -> Diagnosis 
     for raised in chain:
         for frame, _ in traceback.walk_tb(raised.__traceback__):
             if "failure" in frame.f_code.co_varnames and type(failure := frame.f_locals.get("failure")) is Failure:
-                return failure.diagnosis(error)
+                return failure.diagnosis(error, is_chained=raised is not error)
     return None
