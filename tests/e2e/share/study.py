@@ -172,6 +172,25 @@ def torch_failure():
     fit(lambda row: int(TEXTS["message"]))
 
 
+class PatientError(ValueError):
+    pass
+
+
+def torch_exception():
+    def refuse(x):
+        if x.min() < 0:
+            raise PatientError(TEXTS["message"], x.min().item())
+        return x
+
+    fit(lambda row: row.fill(VALUE), refuse)
+
+
+def torch_index():
+    import torch
+
+    fit(lambda row: row.fill(NUMBERS["examples"]), lambda x: torch.nn.Embedding(3, 4)(x.long()))
+
+
 def failure():
     print(TEXTS["output"])
     assert np.ones(4).sum() < VALUE, TEXTS["message"]
@@ -182,8 +201,10 @@ def blocks(cases):
         for private in (False, True):
             watch = firstfault.watch("stop", f"{'private' if private else 'ordinary'}/{case}", private=private)
             try:
-                with contextlib.suppress(ValueError), watch:
+                with contextlib.suppress(ValueError, IndexError), watch:
                     globals()[case]()
+                if private and watch.report["fault"]:
+                    print(watch.report, file=sys.stderr)
             except firstfault.Fault as fault:
                 if private:  # a notebook would store these
                     print(fault, fault.report, watch.report, file=sys.stderr)

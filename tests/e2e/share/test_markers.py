@@ -30,6 +30,8 @@ BLOCKS = {
     "torch_silent": ("silent", "clip_grad_norm_", {"value", "patient"}),
     "torch_federation": ("nan", ".log()", {"value", "client"}),
     "torch_failure": (None, None, {"folder"}),
+    "torch_exception": ("exception", "raise PatientError", {"message", "value", "index", "column", "label", "file"}),
+    "torch_index": ("exception", "Embedding(3, 4)", {"examples", "index", "column", "label", "file"}),
     "jax_nan": ("nan", "value_and_grad", {"patient"}),
     "jax_input": ("nan", None, {"value", "patient", "column"}),
 }
@@ -42,6 +44,7 @@ RUNS = {
     "numpy": (["study_numpy.py"], "nan", {"value", "client", "column", "argument", "argued"}),
     "crash": (["study.py", "torch_crash"], "crash", {"assertion", "file", "index", "patient", "argument"}),
     "hang": (["--hang-after", "4", "study.py", "torch_hang"], "hang", {"file", "index", "argument"}),
+    "exception": (["study.py", "torch_exception"], "exception", {"message", "value", "column", "label", "argument"}),
     "failure": (["study.py", "failure"], None, {"argument", "folder"}),
 }
 
@@ -99,6 +102,7 @@ def blocks(make_site):
 def test_a_block(blocks, case, tmp_path):
     kind, line, control = BLOCKS[case]
     fault = check(blocks[0], case, kind, control, tmp_path)
+    assert case != "torch_index" or fault["exception"] == "IndexError"
     assert kind is None or fault["location"]["file"] == "study.py"
     assert line is None or fault["location"]["line"] == line_of(STUDY, line)
 
@@ -142,6 +146,10 @@ def test_a_run(make_site, case, tmp_path):
         assert (fault["op"], fault["round"], fault["tensor"]) == ("sqrt", 2, "weights")
     elif case == "crash":
         assert (fault["crash"], fault["record_blamed"], fault["in_worker"]) == ("a native assertion failed", True, True)
+    elif case == "exception":
+        assert (result.status, fault["own_exception"], fault["record_blamed"]) == (3, "PatientError", True)
+        assert "raised PatientError at step 2, because of one sample" in result.stderr
+        assert markers.in_bytes(result.stdout) == set() and "firstfault show" not in result.stderr.rpartition("\n\n")[2]
     elif case == "hang":
         assert (fault["limit"], fault["setting"]) == (4, "--hang-after")
     else:
