@@ -29,7 +29,7 @@ BLOCKS = {
     "torch_divergence": ("divergence", None, {"patient"}),
     "torch_silent": ("silent", "clip_grad_norm_", {"value", "patient"}),
     "torch_federation": ("nan", ".log()", {"value", "client"}),
-    "torch_failure": (None, None, {"folder"}),
+    "torch_failure": ("exception", "int(TEXTS", {"message", "index", "file", "label"}),
     "torch_exception": ("exception", "raise PatientError", {"message", "value", "index", "column", "label", "file"}),
     "torch_index": ("exception", "Embedding(3, 4)", {"examples", "index", "column", "label", "file"}),
     "jax_nan": ("nan", "value_and_grad", {"patient"}),
@@ -142,6 +142,9 @@ def test_a_run(make_site, case, tmp_path):
     result = both_ways(site, case, *command, *ARGUMENTS)
     fault = check(site, case, kind, control, tmp_path)
     assert f"Send private/{case}/share.html and private/{case}/share.json, and nothing else" in result.stderr
+    shown = firstfault("show", f"ordinary/{case}", cwd=site.project)
+    if case in ("crash", "hang", "exception"):  # the first two can show only the sample's file
+        assert {"index", "file", "label"} <= markers.in_bytes(shown.stdout), shown.stderr
     if case == "numpy":
         assert (fault["op"], fault["round"], fault["tensor"]) == ("sqrt", 2, "weights")
     elif case == "crash":

@@ -13,7 +13,7 @@ from firstfault._base import crash_log, linux
 from firstfault._base.catalogue import Message
 from firstfault._base.child_process import ending_of
 from firstfault._base.errors import UsageError
-from firstfault._base.findings import Finding, Frame
+from firstfault._base.findings import Blamed, Finding, Frame
 from firstfault._diagnosis.crashes import hangs, ipc
 from firstfault._diagnosis.crashes.analyzer import CrashAnalyzer
 from firstfault._diagnosis.crashes.explanation import Incident, finding_of, name_of
@@ -166,7 +166,14 @@ class CrashPolicy:
             elif history:  # a count of 0 shows nothing, as its monitor may have died before it could count this kill
                 incident.oom_kills = history.recent_kills or None
         step = self.step_of(process)
-        return finding_of(incident, 0 if step is None and incident.in_flight else step, hang)
+        finding = finding_of(incident, 0 if step is None and incident.in_flight else step, hang)
+        if incident.blamed:
+            from firstfault._diagnosis.samples.keeping import store
+
+            keys = [] if (key := incident.answer.get("sample")) is None else [key]
+            blamed = Blamed(incident.answer["dataset"], keys, "dataset" if keys else "stream")
+            store(self.session, finding, blamed, is_final=not self.session.may_skip)
+        return finding
 
     def history_of(self, process: Process) -> kills.History | None:
         """Return the memory history up to a process's death. One from another namespace gets its own sizes from it."""

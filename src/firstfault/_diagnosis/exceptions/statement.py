@@ -52,9 +52,8 @@ def statement_at(
             plain = {name for name in _read_first(body) if not is_array(name)}
             if isinstance(earlier, ast.Assign | ast.AnnAssign) and plain & _names(earlier, ast.Store):
                 body[:0] = [earlier] if may_run(earlier) else []
-        decides = (
-            isinstance(outer, ast.If) and isinstance(failed, ast.Raise) and not any(map(is_array, _read_first(body)))
-        )
+        is_undecided = body[-1] is failed or not any(map(is_array, _read_first(body)))  # a message may quote an array
+        decides = isinstance(outer, ast.If) and isinstance(failed, ast.Raise) and is_undecided
         counts = isinstance(outer, ast.For) and _names(outer.target, ast.Store) & _read_first(body)
         if (decides or counts) and isinstance(outer, ast.stmt) and may_run(outer):
             body = [outer]

@@ -20,16 +20,22 @@ def keep(session: Session, finding: Finding, *, is_final: bool = False) -> None:
 
     The sample of a fault that ends the run, which `is_final` says, is stored however many others have been.
     """
-    if finding.blamed is not None and finding.sample_file is None and not session.private:
-        with guard(session=session):
-            if is_final or samples.count_own(str(session.folder)) < _MOST_FILES:
-                _store(session, finding, finding.blamed)
+    if finding.blamed is not None:
+        store(session, finding, finding.blamed, is_final=is_final)
     if finding.blamed is None or finding.blamed.is_kept:
         return
     finding.blamed.is_kept = True
 
 
-def _store(session: Session, finding: Finding, blamed: Blamed) -> None:
+def store(session: Session, finding: Finding, blamed: Blamed, *, is_final: bool) -> None:
+    """Write only the file that `firstfault show` prints, unless the finding has one or the run is private."""
+    if finding.sample_file is None and not session.private:
+        with guard(session=session):
+            if is_final or samples.count_own(str(session.folder)) < _MOST_FILES:
+                _write(session, finding, blamed)
+
+
+def _write(session: Session, finding: Finding, blamed: Blamed) -> None:
     from firstfault._diagnosis.samples.describing import describe
 
     described = describe(blamed, finding.bad_values, finding.data_file)

@@ -20,10 +20,12 @@ _INDENT = "    "
 
 def title(sample: Sample) -> str:
     """Name the sample and its source."""
+    if not sample["keys"]:  # a crash in a stream blames a whole file
+        return f"sample of {sample['source']}"
     noun = "row" if sample["origin"] == "rows" else "sample"
     where = ", counting from 0 in this pass of the stream" if sample["origin"] == "stream" else ""
     where += "" if sample["worker"] is None or sample["origin"] != "stream" else f" in worker {sample['worker']}"
-    return " ".join([noun, *sample["keys"][:1], "of", sample["source"]]) + where
+    return f"{noun} {sample['keys'][0]} of {sample['source']}{where}"
 
 
 def facts(sample: Sample, fault: FaultEntry) -> list[tuple[str, str]]:
