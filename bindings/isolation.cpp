@@ -107,6 +107,10 @@ class LineHook {
 
 void bind_isolation(nb::module_& module) {
   module.def("fork_isolated", fork_isolated);
+  // For a whole program that this thread is about to start, which may have to download its data.
+  module.def("redirect_writes", [](const nb::bytes& scratch, const std::vector<nb::bytes>& writable) {
+    return isolation::redirect_writes(text_of(scratch), texts_of(writable), true);
+  });
   module.def(
       "trace_lines",
       [](nb::object guard, nb::object checker_for) {

@@ -1,7 +1,8 @@
-// Checks whether anything in a sample of a sweep is not finite.
+// Checks whether anything in a sample of a sweep is not finite, and sums up its shapes and types.
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -13,6 +14,11 @@ using namespace nb::literals;
 
 namespace firstfault::python {
 namespace {
+
+// Not a subclass, such as a masked array, which may hide some of its values.
+bool is_numpy(PyObject* object) {
+  return std::string_view(Py_TYPE(object)->tp_name).starts_with("numpy.") && PyObject_CheckBuffer(object) != 0;
+}
 
 // Knows the types that most samples are made of, and asks `other` about the rest.
 struct Search {
@@ -52,11 +58,48 @@ struct Search {
     }
     if (PyTuple_Check(object) || PyList_Check(object) || PyDict_Check(object)) return in_container(value);
     if (const auto view = view_tensor(object)) return in_array(*view);
-    // Not a subclass, such as a masked array, which may hide some of its values.
-    if (std::string_view(Py_TYPE(object)->tp_name).starts_with("numpy.") && PyObject_CheckBuffer(object) != 0) {
+    if (is_numpy(object)) {
       if (const auto borrowed = try_borrow(value)) return in_array(borrowed->view);
     }
     return nb::cast<bool>(other(value));
+  }
+};
+
+// Hashes the keys, lengths, shapes and types in a sample, and none of its values. It asks `other` about unknown types.
+struct LayoutHash {
+  static constexpr int kDeepest = 8;
+
+  nb::handle other;
+  std::uint64_t hash = 0;
+
+  void mix(std::uint64_t word) { hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15U; }
+
+  void add_array(const ArrayView& view) {
+    mix(static_cast<std::uint64_t>(view.dtype));
+    for (int axis = 0; axis < view.rank; ++axis) mix(view.shape[axis]);
+  }
+
+  void add(nb::handle value, int depth) {
+    PyObject* object = value.ptr();
+    // By name, as a class that is first imported in a worker has another address in the next.
+    mix(std::hash<std::string_view>{}(Py_TYPE(object)->tp_name));
+    if (PyLong_Check(object) || PyFloat_Check(object) || PyUnicode_Check(object) || PyBytes_Check(object)) return;
+    if (value.is_none() || depth == kDeepest) return;
+    if (PyDict_Check(object)) {
+      for (const auto [key, item] : nb::borrow<nb::dict>(value)) {
+        mix(nb::hash(key));
+        add(item, depth + 1);
+      }
+    } else if (PyTuple_Check(object) || PyList_Check(object)) {
+      mix(nb::len(value));
+      for (const nb::handle item : value) add(item, depth + 1);
+    } else if (const auto view = view_tensor(object)) {
+      add_array(*view);
+    } else if (const auto borrowed = is_numpy(object) ? try_borrow(value) : std::nullopt) {
+      add_array(borrowed->view);
+    } else {
+      mix(nb::cast<std::int64_t>(other(value)));
+    }
   }
 };
 
@@ -68,6 +111,14 @@ void bind_values(nb::module_& module) {
       [](nb::handle sample, bool nan, bool inf, nb::handle other) { return Search{nan, inf, other, {}}.in(sample); },
       "sample"_a.none(), "nan"_a, "inf"_a, "other"_a,
       nb::sig("def holds_bad_value(sample: object, nan: bool, inf: bool, other: Callable[[object], bool]) -> bool"));
+  module.def(
+      "layout_hash",
+      [](nb::handle sample, nb::handle other) {
+        LayoutHash layout{other};
+        layout.add(sample, 0);
+        return layout.hash;
+      },
+      "sample"_a.none(), "other"_a, nb::sig("def layout_hash(sample: object, other: Callable[[object], int]) -> int"));
 }
 
 }  // namespace firstfault::python

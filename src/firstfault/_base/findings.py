@@ -51,6 +51,7 @@ class Blamed:
     dataset_id: int | None = None  # the `id` of the dataset, which a forked child shares with its parent
     content: list[Any] | None = None  # the first sample's fields, or None if it cannot be loaded
     row: list[Any] = field(default_factory=list)  # the fields of what the dataset looks up to make that sample
+    description: Any = None  # by which a later run knows the sample: see `quarantine.blamed`
     is_kept: bool = False  # its files have been written
 
 

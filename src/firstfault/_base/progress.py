@@ -11,7 +11,7 @@ from firstfault._base.terminal import is_screen
 
 
 @contextmanager
-def progress_bar(total: int, **options: Any) -> Iterator[Any]:
+def progress_bar(total: int | None, **options: Any) -> Iterator[Any]:
     """Yield a tqdm bar with these options, and erase it at the end. Yield None if stderr is not a terminal."""
     if not is_screen(sys.stderr) or os.environ.get("TERM") == "dumb":
         yield None

@@ -36,6 +36,8 @@ class Settings:
         private: bool = False,
         strict: bool = False,
         fail_on: Iterable[str] = (),
+        options: Iterable[str] = (),
+        run_folder: str = "",
     ) -> None:
         if policy not in POLICIES:
             raise UsageError(f"on_fault must be auto, stop, warn or skip, not {policy!r}")
@@ -46,6 +48,8 @@ class Settings:
         self.capsule_limit = parse_size(str(capsule_limit))
         self.inspect_step = None if inspect_step is None else _count(inspect_step, "the step to inspect")
         self.quarantine = list(quarantine)
+        self.options = list(options)  # those given to `run`, other than --quarantine
+        self.run_folder = run_folder  # the one that the user is told of
         self.trap = trap
         if hang_after is not None and not 0 < hang_after < float("inf"):
             raise UsageError(f"--hang-after must be a number of seconds above 0, not {hang_after:g}")

@@ -54,6 +54,14 @@ def _note_unwatched(what: str) -> None:
         pass
 
 
+def _intercept() -> None:
+    try:
+        from firstfault._tools.sweep.interception import Interceptor
+    except ImportError:  # a helper's Python
+        return
+    Interceptor(_environment["FIRSTFAULT_SWEEP"]).install()
+
+
 def _hide_this_folder() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     sys.path_importer_cache.pop(_HERE, None)
@@ -63,6 +71,8 @@ def _hide_this_folder() -> None:
 _hide_this_folder()
 if "FIRSTFAULT_RUN" in _environment and _environment.get("FIRSTFAULT_DISABLE", "") in ("", "0"):
     FrameworkImports(_imported, (*FRAMEWORKS, *_NATIVE)).install()
+elif "FIRSTFAULT_SWEEP" in _environment:
+    _intercept()
 
 # The one that this file hides. If there is none, `site` expects the ImportError and ignores it.
 __import__("sitecustomize")

@@ -72,9 +72,9 @@ class Launcher:
         try:
             final, damage = self._publish()
             if self._settings.quarantine and status == 0:
-                from firstfault._diagnosis.quarantine.applied import warn_of_unused
+                from firstfault._diagnosis.quarantine.applied import tell_of_use
 
-                warn_of_unused(self._settings.quarantine, self._attempt.folder)
+                tell_of_use(self._settings.quarantine, self._attempt.folder)
             status = FAULT_STATUS if final["stopped"] else status
             del program  # gives our signals back, so that a slow notify command can be interrupted
             if final["fault"] and self._notifier:

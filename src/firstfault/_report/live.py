@@ -63,11 +63,12 @@ def begin(out: str | None, command: list[str], settings: Settings) -> LiveAttemp
 
 
 def _begin(out: str | None, command: list[str], settings: Settings) -> LiveAttempt:
-    if not settings.private:
-        return LiveAttempt(out, command, settings.policy)
-    from firstfault._report.share.private import PrivateAttempt
+    if settings.private:
+        from firstfault._report.share.private import PrivateAttempt
 
-    return PrivateAttempt(out, command, settings)
+    attempt = PrivateAttempt(out, command, settings) if settings.private else LiveAttempt(out, command, settings.policy)
+    settings.run_folder = attempt.public_folder
+    return attempt
 
 
 def _check(log: event_log.Log) -> None:

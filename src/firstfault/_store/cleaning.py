@@ -1,6 +1,8 @@
 """Finds and deletes attempts. `--out` may name a folder that holds the user's files too, so nothing else is touched."""
 
 import contextlib
+import filecmp
+import glob
 import os
 import shutil
 from typing import NamedTuple
@@ -34,6 +36,9 @@ def delete(attempt: str) -> None:
     run = os.path.dirname(attempt)
     was_newest = runs.newest(run) == attempt
     try:
+        for kept in glob.glob(os.path.join(glob.escape(attempt), runs.BLAMED, "quarantine*.txt")):
+            if os.path.isfile(path := os.path.join(run, os.path.basename(kept))) and filecmp.cmp(kept, path, False):
+                os.unlink(path)  # one that has been edited is the user's
         # These go last, so that what an interruption leaves is still known as an attempt, and stays out of git.
         for entry in sorted(os.scandir(attempt), key=lambda e: (e.name == "run.json", e.name == gitignore.NAME)):
             (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)

@@ -23,6 +23,7 @@ LATEST_RUN = os.path.join(DEFAULT_PARENT, LATEST)
 PRIVATE = 0o700
 IN_MEMORY = "firstfault-private-"  # how the name of a private run's folder in memory begins
 PREFIX = "attempt-"
+BLAMED = "blamed"  # the folder of an attempt's own copy of the quarantine files that its faults wrote
 ENDING_BYTES = 1024  # claimed in the lock at the start, so that a run can say how it ended on a disk that is full
 MOST_INFO_BYTES = 16 << 20
 _INFO_FIELDS = ("command", "directory", "policy", "started", "exit")

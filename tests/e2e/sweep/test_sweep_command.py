@@ -229,7 +229,7 @@ def test_progress_and_an_interrupt_that_leaves_nothing_running(tmp_path):
 BAD_INPUT = """
     dataset = [1.0]
     empty = []
-    stream = iter([1])
+    number = 1
     def broken():
         raise KeyError("root")
     class Hopeless(list):
@@ -248,7 +248,7 @@ BAD_INPUT = """
         (["gone:dataset"], "cannot import gone: ModuleNotFoundError"),
         (["data:other"], "data has no other"),
         (["data:empty"], "has no samples"),
-        (["data:stream"], "cannot be loaded by number"),
+        (["data:number"], "has no samples to load"),
         (["data:broken"], "KeyError: 'root' (at data.py:5)"),
         (["data:hopeless", "--retries", "0"], "not mounted; if the samples are to blame, add --keep-going"),
         (["data:dataset", "--check", "data:empty"], "not a function"),

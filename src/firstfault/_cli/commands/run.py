@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "the largest capsule to save; 0 saves no capsule and no weights (default: %(default)s)"
     add("--capsule-limit", metavar="SIZE", default=settings.CAPSULE_LIMIT, help=about)
     add("--inspect", metavar="STEP", type=int, help="inspect every operation of this step as it runs")
-    add("--quarantine", metavar="FILE", action="append", default=[], help="leave out the samples that sweep listed")
+    add("--quarantine", metavar="FILE", action="append", default=[], help="leave out the samples that it lists")
     add("--trap", action="store_true", help="find the line of a C or C++ extension that makes a NaN (x86-64 Linux)")
     add("--tensorboard", metavar="DIR", help="at the end, write the history and the fault there for TensorBoard")
     add("--private", action="store_true", help="keep nothing of the data on disk, only the report of `share`")
@@ -51,12 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--grace", metavar="SECONDS", type=within(float, 0, 1e6), default=10.0, help=about)
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(default_of=parser.get_default)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Start the program under a launcher, or replace this process with it if it cannot be watched."""
     command = arguments.program if arguments.module is None else ["-m", *arguments.module, *arguments.program]
-    argv = _argv(command)
+    argv = argv_of(command)
     if settings.disabled():
         if arguments.quarantine:
             say("warning: FIRSTFAULT_DISABLE is set, so --quarantine leaves nothing out")
@@ -75,6 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
         private=arguments.private,
         strict=arguments.strict,
         fail_on=arguments.fail_on,
+        options=_options(arguments),
     )
     chosen.inherit()
     chosen.quarantine, chosen.trap = arguments.quarantine, arguments.trap
@@ -104,7 +106,19 @@ def run(arguments: argparse.Namespace) -> int:
     return Launcher(attempt, chosen, arguments.notify, arguments.grace, arguments.tensorboard).run(argv)
 
 
-def _argv(command: list[str]) -> list[str]:
+def _options(arguments: argparse.Namespace) -> list[str]:
+    """Return the options that were given, other than --quarantine, for the commands that a report prints."""
+    words = []
+    for name, given in vars(arguments).items():
+        if name not in ("module", "program", "quarantine") and given != arguments.default_of(name):
+            option = f"--{name.replace('_', '-')}"
+            values = given if isinstance(given, list) else [given]
+            words += [option if value is True else f"{option}={value}" for value in values]
+    return words
+
+
+def argv_of(command: list[str]) -> list[str]:
+    """Return the arguments that start a script, `-m` and a module, or `--` and a command."""
     if command in ([], ["--"], ["-m"]):
         raise UsageError("nothing to run: give a script, -m and a module, or -- and a command")
     first = command[0]

@@ -1,5 +1,7 @@
 """Tests whether the sample that was being loaded is to blame: it must fail when loaded alone, while another loads."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import itertools
@@ -7,11 +9,14 @@ import os
 import pickle
 from array import array
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from firstfault import _native
 from firstfault._base import crash_log, linux
 from firstfault._diagnosis.crashes.trials import HUNG, LOADED, Trial, data_files
+
+if TYPE_CHECKING:
+    from firstfault._diagnosis.quarantine.identity import Identity
 
 TRIES = 3
 NEEDED = 2  # a random transform may spare a bad sample once
@@ -19,6 +24,7 @@ TIME_LIMIT = 30.0
 # A sample hangs if it takes this long, and this many times as long as another.
 LEAST_HANG_SECONDS = 3.0
 HANG_FACTOR = 50
+_IDENTIFY_SECONDS = 5.0
 _NO_SWAP = ("", "")
 _UNFIT = "no earlier copy of the process was left, and a copy made afterwards did not load samples as usual"
 Load = Callable[[Trial], object]
@@ -41,6 +47,9 @@ class Subject(Protocol):
 
     def others(self, key: Any) -> list[Any]:
         """Return the keys of some other samples, to serve as controls."""
+
+    def identity(self, key: Any, probed: bool) -> Identity:
+        """Describe the innermost dataset, with digests of other samples than this one if it is to be `probed`."""
 
     def underlying(self, key: Any) -> Any:
         """Return the key in the innermost dataset, which holds the sample."""
@@ -164,6 +173,16 @@ class Experiment:
         self._name_file(traced.files(), shared)
         if self._conclude(tries, [trial for trial in tries if trial.ending == self._ending], control is not None):
             answer["key"] = pickle.dumps(key).hex()
+            self._identify(key)
+
+    def _identify(self, key: Any) -> None:
+        """Describe the dataset for the quarantine file."""
+
+        def describe(_: Trial) -> None:
+            for probed in (False, True):  # the first is left if the second takes too long
+                _native.write_note(crash_log.BATCH, pickle.dumps(self._subject.identity(key, probed)))
+
+        self._answer["identity"] = self._start(describe).wait(_IDENTIFY_SECONDS).note(crash_log.BATCH).hex()
 
     def _name_file(self, opened: list[str], shared: list[str]) -> None:
         """Choose, of the files that only this sample opens, one that was still open, or else the last."""

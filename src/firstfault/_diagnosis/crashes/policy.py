@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import signal
 import time
 from dataclasses import dataclass
@@ -173,6 +174,10 @@ class CrashPolicy:
             keys = [] if (key := incident.answer.get("sample")) is None else [key]
             blamed = Blamed(incident.answer["dataset"], keys, "dataset" if keys else "stream")
             store(self.session, finding, blamed, is_final=not self.session.may_skip)
+        if finding.sample is not None and (identity := incident.answer.get("identity")):
+            from firstfault._diagnosis.quarantine import recording
+
+            recording.record_unloadable(self.session, finding, pickle.loads(bytes.fromhex(identity)))
         return finding
 
     def history_of(self, process: Process) -> kills.History | None:

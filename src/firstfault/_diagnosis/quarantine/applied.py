@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
 
-from firstfault._base.terminal import say
+from firstfault._base.terminal import counted, say
 from firstfault._diagnosis.quarantine import listing
+from firstfault._diagnosis.quarantine.identity import STREAM
 
 
 def copy_in(folder: str, position: int) -> str:
@@ -21,16 +21,30 @@ def keep_copies(lists: list[listing.Listing], folder: str) -> None:
         listing.write(copy_in(folder, position), listed)
 
 
-def mark(copy: str, first: Callable[[], None]) -> None:
-    """Note that a list has been used, and call `first` in the one process that is first to do so."""
+def announce(copy: str, name: str, count: int) -> None:
+    """Note that a list has been used, and say so in the one process that is first to use it."""
     with contextlib.suppress(OSError), open(f"{copy}.applied", "x"):
-        first()
+        say(f"leaving out {counted(count, 'sample')} that {name} lists")
 
 
-def warn_of_unused(names: list[str], folder: str) -> None:
-    """Print a warning for each list that no process used."""
+def count_record(copy: str, name: str) -> None:
+    """Note that a stream's record was left out."""
+    with contextlib.suppress(OSError), open(f"{copy}.applied", "ab", buffering=0) as tally:
+        tally.write(b".")
+        if tally.tell() == 1:
+            say(f"leaving out the records that {name} lists")
+
+
+def tell_of_use(names: list[str], folder: str) -> None:
+    """Print how many records each list took out of a stream, and a warning for each list that no process used."""
     for position, name in enumerate(names):
-        if not os.path.exists(f"{copy_in(folder, position)}.applied"):
+        if os.path.exists(tally := f"{(copy := copy_in(folder, position))}.applied"):
+            if count := os.path.getsize(tally):
+                say(f"{name} left a record out of a stream {counted(count, 'time')}", safe=True)
+        elif os.path.exists(copy) and (source := listing.read(copy).identity.source):
+            why = "no DataLoader met its records" if source == STREAM else "Keras's fit was not given its rows"
+            say(f"warning: nothing in {name} was left out, because {why}", safe=True)
+        else:
             say(
                 f"warning: nothing in {name} was left out, because no DataLoader read its dataset directly or through "
                 "Subset or ConcatDataset; wrap the dataset in firstfault.quarantined",

@@ -18,6 +18,7 @@ from firstfault._diagnosis.quarantine.workers import Task, seed_generators, supe
 from firstfault._native import SweepEnding
 
 FILES = "list of files"
+STREAM, ROWS = "stream", "rows"
 _PROBES = 6
 _LOADS = 3
 _FIELDS = 6
@@ -36,15 +37,23 @@ class Identity:
     probes: dict[int, Digest] = field(default_factory=dict)
     folder: str = ""  # of a list of files, which has a checksum of its `names` instead of probes
     names: str = ""
+    source: str = ""  # STREAM, which has no length, or ROWS of arrays. Empty for a dataset with numbered samples
+
+    @classmethod
+    def of_stream(cls, name: str) -> Identity:
+        """Return the identity of a stream."""
+        return cls(name, 0, source=STREAM)
 
     def __str__(self) -> str:
+        if self.source:
+            return f"the stream {self.name}" if self.source == STREAM else f"{self.length:,} rows of {self.name}"
         if self.name == FILES:
             return f"{self.length:,} files in {self.folder}"
         return f"{self.name} with {self.length:,} samples"
 
     def difference(self, other: Identity, ignored: Collection[object] = ()) -> str | None:
         """Return why the other is not this dataset, or None if it may be."""
-        if (self.name, self.length, self.names) != (other.name, other.length, other.names):
+        if any(getattr(self, name) != getattr(other, name) for name in ("name", "length", "names", "source")):
             return f"it was made for {self}, and this is {other}" + (", under other names" * (str(self) == str(other)))
         for index, ours, theirs in self.comparable(other, ignored):
             if not _agree(ours, theirs):

@@ -6,18 +6,20 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from firstfault._base import encoding
 from firstfault._base.errors import UsageError
 from firstfault._base.terminal import printable
-from firstfault._diagnosis.quarantine import ranges
-from firstfault._diagnosis.quarantine.identity import FILES, Identity
+from firstfault._diagnosis.quarantine import limits, ranges
+from firstfault._diagnosis.quarantine.identity import FILES, ROWS, STREAM, Identity
+from firstfault._diagnosis.quarantine.limits import Limit
 from firstfault._diagnosis.quarantine.ranges import Ranges
 
 VERSION = 1
-KINDS = ("crash", "hang", "raise", "nonfinite", "check", "manual")
+KINDS = ("crash", "hang", "raise", "nonfinite", "collate", "check", "manual")
 _TITLE = "firstfault quarantine"
 _ADVICE = """\
 # Training leaves out the samples below. Delete a line to let its sample back in, or add one under [manual].
@@ -25,7 +27,21 @@ _ADVICE = """\
 _LONGEST_RANGE = 10_000_000
 _PLAIN_NAME = re.compile(r'[^\s#?"\[][^#]*(?<!\s)')
 
-Key = int | str  # a sample's index, or a file's name
+_RECORD = re.compile(r"([0-9]{1,18})(?:\s+worker\s*=\s*([0-9]{1,9}))?(?:\s+digest\s*=\s*([xo][0-9a-f]{16}))?", re.I)
+
+
+class Record(NamedTuple):
+    """Locates a record of a stream. With a digest, it is known by that and not by its position."""
+
+    worker: int
+    position: int
+    digest: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.position} worker={self.worker}" if self.worker else str(self.position)
+
+
+Key = int | str | Record  # a sample's index, a file's name, or a stream's record
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,7 @@ class Entry:
     cause: str = ""
     note: str = ""
     left_out: bool = True
+    digest: str = ""  # finds the sample again if the order has changed
 
 
 @dataclass
@@ -46,6 +63,21 @@ class Listing:
     rules: str
     checked: Ranges = field(default_factory=list)
     entries: dict[Key, Entry] = field(default_factory=dict)
+    is_strict: bool = True  # a run refuses it unless the program holds its very dataset from the start
+    limits: list[Limit] = field(default_factory=list)  # those that a fault has shown, for `sweep --like`
+    guesses: list[Limit] = field(default_factory=list)  # if it has shown none: those that its sample breaks
+    arrays: list[str] = field(default_factory=list)  # with `lines`, the variables in which that finds rows
+    lines: list[str] = field(default_factory=list)
+    read: int = 0  # of a stream that was swept, the number of records
+    unread: list[str] = field(default_factory=list)  # and what was not read
+
+    def add(self, other: Listing) -> None:
+        """Take in the samples and the limits of another list for the same dataset."""
+        left_out = self.left_out
+        self.entries |= {key: entry for key, entry in other.entries.items() if key not in left_out}
+        self.limits = list(dict.fromkeys(self.limits + other.limits))
+        self.guesses = other.guesses or self.guesses
+        self.arrays, self.lines = other.arrays or self.arrays, other.lines or self.lines
 
     @property
     def unchecked(self) -> Ranges:
@@ -83,7 +115,22 @@ def write(path: str, listing: Listing) -> None:
 def _lines(listing: Listing) -> Iterator[str]:
     identity = listing.identity
     yield from (f"{_TITLE} {VERSION}", *_ADVICE.splitlines(), "")
-    yield from (f"dataset: {identity.name}", f"records: {identity.length}", f"rules: {listing.rules}")
+    settings = {
+        "dataset": identity.name,
+        "source": identity.source,
+        "records": "" if identity.source == STREAM else str(identity.length),
+        "rules": listing.rules,
+        "strict": "" if listing.is_strict else "no",
+    }
+    yield from (f"{name}: {value}" for name, value in settings.items() if value)
+    repeated: dict[str, Sequence[object]] = {
+        "valid": listing.limits,
+        "guess": listing.guesses,
+        "variable": listing.arrays,
+        "line": listing.lines,
+    }
+    yield from (f"# Not read: {part}" for part in listing.unread)
+    yield from (f"{name}: {value}" for name, listed in repeated.items() for value in listed)
     if listing.unchecked:
         yield f"checked: {ranges.spell(listing.checked)}"
     if identity.name == FILES:
@@ -96,11 +143,13 @@ def _lines(listing: Listing) -> Iterator[str]:
         yield from ("", f"[{kind}] {cause}")
         for key in keys:
             entry = listing.entries[key]
-            yield f"{'' if entry.left_out else '? '}{_spell(key)}" + (f"  # {entry.note}" if entry.note else "")
+            rest = f" digest={entry.digest}" * bool(entry.digest) + f"  # {entry.note}" * bool(entry.note)
+            yield f"{'' if entry.left_out else '? '}{_spell(key)}{rest}"
 
 
 def _spell(key: Key) -> str:
-    return str(key) if isinstance(key, int) or (key.isprintable() and _PLAIN_NAME.fullmatch(key)) else json.dumps(key)
+    is_plain = not isinstance(key, str) or (key.isprintable() and _PLAIN_NAME.fullmatch(key))
+    return str(key) if is_plain else json.dumps(key)
 
 
 def read(path: str | os.PathLike[str]) -> Listing:
@@ -143,6 +192,8 @@ class _Reader:
         self._titled = False
         self._header: dict[str, str] = {}
         self._probes: dict[int, dict[str, str]] = {}
+        self._limits: dict[str, list[Limit]] = {"valid": [], "guess": []}
+        self._repeated: dict[str, list[str]] = {"variable": [], "line": []}
         self._listing: Listing | None = None  # once the header has ended
         self._group = ("manual", "")
 
@@ -174,14 +225,19 @@ class _Reader:
         if self._listing is None:
             header = self._header
             of_files = header.get("dataset") == FILES
-            for name in ("dataset", "records", *("folder", "names") * of_files):
+            if (source := header.get("source", "").lower()) not in ("", STREAM, ROWS):
+                raise ValueError(f"`source:` is {STREAM} or {ROWS}")
+            for name in ("dataset", *("records",) * (source != STREAM), *("folder", "names") * of_files):
                 if not header.get(name):
                     raise ValueError(f"the line `{name}:` is missing from the top")
-            count = _number(header["records"])
+            count = 0 if source == STREAM else _number(header["records"])
             folder = _name(header["folder"])[0] if of_files else ""
-            identity = Identity(header["dataset"], count, self._probes, folder, header.get("names", ""))
+            identity = Identity(header["dataset"], count, self._probes, folder, header.get("names", ""), source)
             checked = _ranges(header["checked"], count) if "checked" in header else [(0, count)]
             self._listing = Listing(identity, header.get("rules", ""), checked)
+            self._listing.limits, self._listing.guesses = self._limits.values()
+            self._listing.is_strict = header.get("strict", "").lower() != "no"
+            self._listing.arrays, self._listing.lines = self._repeated.values()
         return self._listing
 
     def _set(self, name: str, value: str) -> None:
@@ -189,22 +245,32 @@ class _Reader:
         if name == "probe":
             index, *fields = value.split() or [""]
             self._probes[_number(index)] = {key: digest for key, _, digest in (pair.partition("=") for pair in fields)}
+        elif name in self._limits:
+            self._limits[name].append(limits.parse(value))
+        elif name in self._repeated:
+            self._repeated[name].append(value)
         elif self._header.setdefault(name, value) != value:
             raise ValueError(f"`{name}:` is given twice")
 
     def _add(self, line: str, listing: Listing) -> None:
         text = line.removeprefix("?").lstrip()
         keys: list[Key] = []
+        numbers, _, note = text.partition("#")
+        record = _RECORD.fullmatch(numbers.strip())
+        digest = ((record and record[3]) or "").lower()
         if listing.identity.name == FILES:
             name, note = _name(text)
             keys.append(name)
+        elif listing.identity.source == STREAM:
+            if not record:
+                raise ValueError(f"{numbers[:40]!r} is not a record such as `812` or `812 worker=1`")
+            keys.append(Record(int(record[2] or 0), int(record[1]), digest))
         else:
-            numbers, _, note = text.partition("#")
-            listed = _ranges(numbers, listing.identity.length)
+            listed = _ranges(record[1] if record and not record[2] else numbers, listing.identity.length)
             if ranges.size(listed) > _LONGEST_RANGE:
                 raise ValueError(f"one line may list {_LONGEST_RANGE:,} samples at most")
             keys.extend(index for begin, end in listed for index in range(begin, end))
-        entry = Entry(*self._group, note.strip(), left_out=not line.startswith("?"))
+        entry = Entry(*self._group, note.strip(), left_out=not line.startswith("?"), digest=digest)
         for key in keys:
             if key not in listing.entries or (entry.left_out and not listing.entries[key].left_out):
                 listing.entries[key] = entry

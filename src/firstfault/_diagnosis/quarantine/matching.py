@@ -6,9 +6,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from firstfault._base import debug
 from firstfault._base.terminal import say
-from firstfault._diagnosis.quarantine.identity import FILES, Identity, identify, identify_files
+from firstfault._diagnosis.quarantine import digests, values
+from firstfault._diagnosis.quarantine.identity import FILES, ROWS, Identity, identify, identify_files
 from firstfault._diagnosis.quarantine.listing import Listing
+from firstfault._diagnosis.quarantine.workers import Task, supervise
 
 _PROBE_SECONDS = 60.0
 
@@ -29,13 +32,65 @@ def indices(listing: Listing, dataset: Any) -> set[int]:
     if wanted.name == FILES:
         return _of_files(listing, dataset, count)
     found = Identity(type(dataset).__name__, count)
+    if wanted.source == ROWS and wanted.length == count:  # any of the arrays that go together
+        return _numbers(listing)
     if wanted.probes and not wanted.difference(found):
         found = identify(dataset, _PROBE_SECONDS, listing.entries)
     if difference := wanted.difference(found, listing.entries):
+        if not listing.is_strict and found.probes and (moved := _look_for(listing, dataset)):
+            return moved
         raise Mismatch(difference + (". If you know better, delete its probe lines" if found.probes else ""))
     if wanted.probes and not wanted.comparable(found, listing.entries):
         say(f"no sample of {found} could be compared with the sweep's, so only its class and length were checked")
-    return {int(key) for key in listing.left_out}
+    return _numbers(listing)
+
+
+def rows(listing: Listing, arrays: Any) -> set[int]:
+    """Return the rows to leave out of `Rows` that may or may not be the list's."""
+    if len(arrays) != listing.identity.length:
+        return set()
+    search, listed = _Search(listing, arrays), _numbers(listing)
+    if all(search.load(index) for index in listed if listing.entries[index].digest):
+        return listed
+    return {index for index in range(len(arrays)) if search.load(index)}
+
+
+def _numbers(listing: Listing) -> set[int]:
+    return {key for key in listing.left_out if isinstance(key, int)}
+
+
+def _look_for(listing: Listing, dataset: Any) -> set[int]:
+    """Find the listed samples in a dataset that has changed, as one does that is shuffled or split without a seed."""
+    say(f"this {listing.identity} differs from the list's, so the listed samples are being looked for in it")
+    workers = len(os.sched_getaffinity(0))
+    steps = supervise(_Search(listing, dataset), [(0, len(dataset))], workers, retries=0, timeout=_PROBE_SECONDS)
+    expects_failures = any(not listing.entries[key].digest for key in listing.left_out)
+    failed = [(index, tries[0][2]) for _, news in steps for index, _, tries in news]
+    return {index for index, text in failed if text == _Search.FOUND or expects_failures}
+
+
+class _Search(Task):
+    """Picks out the samples that have a listed digest, and those at a listed index that are still plainly bad."""
+
+    FOUND = b"found"
+
+    def __init__(self, listing: Listing, dataset: Any) -> None:
+        self._dataset, self._listed, self._limits = dataset, listing.left_out, listing.limits
+        self._wanted = digests.Wanted([listing.entries[key].digest for key in self._listed], dataset)
+
+    def load(self, index: int) -> bytes | None:
+        try:
+            sample = self._dataset[index]
+        except Exception:
+            return b""
+        is_found = sample in self._wanted or (index in self._listed and self._is_bad(sample))
+        return self.FOUND if is_found else None
+
+    def _is_bad(self, sample: object) -> bool:
+        with debug.tolerate():  # it may lack the field
+            if any(limit.broken_by(values.getter(limit.field)(sample)) for limit in self._limits):
+                return True
+        return values.first_bad(sample, (), values.shared_by(self._dataset)) is not None
 
 
 def _of_files(listing: Listing, dataset: Any, count: int) -> set[int]:

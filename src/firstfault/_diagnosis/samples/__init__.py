@@ -28,6 +28,7 @@ def attach(
     its container, `keys` has the index or position of every blamed sample, and `identity` is the first one's id in the
     user's own table.
     """
+    from firstfault._diagnosis.quarantine.blamed import describe
     from firstfault._diagnosis.samples import tables
     from firstfault._diagnosis.samples.copying import copy_fields
 
@@ -42,6 +43,8 @@ def attach(
         for name, row in rows.items():
             if sample is None or tables.adds_to(row, sample):
                 blamed.row += copy_fields(row, dataset, name)
+    with tolerate():
+        blamed.description = describe(blamed, sample, dataset)
     return dataclasses.replace(finding, blamed=blamed, sample_count=len(keys) or None)
 
 

@@ -25,6 +25,10 @@ def keep(session: Session, finding: Finding, *, is_final: bool = False) -> None:
     if finding.blamed is None or finding.blamed.is_kept:
         return
     finding.blamed.is_kept = True
+    with guard(session=session):
+        from firstfault._diagnosis.quarantine.recording import record
+
+        record(session, finding, finding.blamed)
 
 
 def store(session: Session, finding: Finding, blamed: Blamed, *, is_final: bool) -> None:

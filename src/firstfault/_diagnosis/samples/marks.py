@@ -39,11 +39,11 @@ def mark(fields: Sequence[Field], bad_values: Sequence[BadValue]) -> tuple[list[
     for bad in bad_values:
         inside = [entry for entry in fields if bad.field is None or _is_inside(entry.path, bad.field)]
         if bad.problem == "range":
-            for entry in _out_of_range(inside, bad):
+            for entry in out_of_range(inside, bad):
                 facts = {"noun": bad.noun, "low": _number(bad.low), "high": _number(bad.high)}
                 marks[id(entry)].add(_outside(entry.value, bad), entry.value, "outside", **facts)
         elif bad.problem == "length" and bad.high is not None:
-            for entry, axis in _too_long(inside, bad, int(bad.high)):
+            for entry, axis in too_long(inside, bad, int(bad.high)):
                 length = entry.value.shape[axis]
                 marks[id(entry)].problems.append(str(Message("samples.too_long", length=length, most=int(bad.high))))
         elif bad.field is not None and bad.problem != "length":
@@ -72,7 +72,7 @@ def _outside(array: Any, bad: BadValue) -> Any:
     return ((array < low) | (array > high)) & ~np.isin(array, bad.allowed)
 
 
-def _out_of_range(fields: Sequence[Field], bad: BadValue) -> list[Field]:
+def out_of_range(fields: Sequence[Field], bad: BadValue) -> list[Field]:
     """Return the fields that hold the refused values. If that cannot be told from a chance match, return none."""
     fields = [entry for entry in fields if isinstance(entry.value, np.ndarray) and entry.value.dtype.kind in "iuf"]
     if bad.field is not None:
@@ -102,7 +102,7 @@ def _is_copy(one: Any, other: Any) -> bool:
     return any(np.array_equal(*pair) for pair in ((one, other), (one[1:], other[:-1]), (one[:-1], other[1:])))
 
 
-def _too_long(fields: Sequence[Field], bad: BadValue, most: int) -> list[tuple[Field, int]]:
+def too_long(fields: Sequence[Field], bad: BadValue, most: int) -> list[tuple[Field, int]]:
     """Return the fields with an axis of the refused length, each with that axis."""
     found = []
     for entry in fields:

@@ -38,6 +38,10 @@ class KerasIntegration(Integration):
         from firstfault._integrations.keras import hooks
 
         hooks.install()
+        if session.quarantine:
+            from firstfault._integrations.keras import quarantine
+
+            quarantine.install(session.quarantine, str(session.folder))
 
     def start(self, session: Session) -> None:
         from firstfault._integrations.keras.diagnoser import Diagnoser

@@ -8,12 +8,17 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from firstfault._integrations.torch.compat import fetch, worker
+
+if TYPE_CHECKING:
+    from firstfault._diagnosis.quarantine.identity import Identity
+
+_PROBE_SECONDS = 2.0
 
 
 @dataclass
@@ -73,6 +78,13 @@ class LoaderSpec:
         count = len(self.dataset) if hasattr(self.dataset, "__len__") else key + 1
         spread = dict.fromkeys((key + offset) % count for offset in (count // 2, -1, count // 3, 1))
         return [other for other in spread if other != key]
+
+    def identity(self, key: Any, probed: bool) -> Identity:
+        """Describe the dataset beneath any subsets, with digests of some other samples if it is to be `probed`."""
+        from firstfault._diagnosis.quarantine.identity import Identity, identify
+
+        dataset, index = through_subsets(self.dataset, key)
+        return identify(dataset, _PROBE_SECONDS, [index]) if probed else Identity(self.name, len(dataset))
 
     def underlying(self, key: Any) -> Any:
         """Return a key's index in the dataset beneath any subsets."""

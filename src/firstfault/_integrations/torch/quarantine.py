@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import itertools
 import operator
 import os
 import weakref
@@ -14,18 +15,25 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from firstfault._base import debug, isolation
 from firstfault._base.errors import USAGE_STATUS
 from firstfault._base.terminal import say
 from firstfault._diagnosis.quarantine import applied, listing, matching
-from firstfault._diagnosis.quarantine.identity import FILES
+from firstfault._diagnosis.quarantine.identity import FILES, STREAM
+from firstfault._diagnosis.quarantine.streams import Filtered
 from firstfault._diagnosis.quarantine.wrapper import Subset
+from firstfault._integrations.torch.compat import fetch
+from firstfault._integrations.torch.loader_spec import innermost, through_subsets
 from firstfault._native import find_instances
-from firstfault._runtime.patch import patch
+from firstfault._runtime.patch import Function, patch
 
 
 def install(names: list[str], folder: str) -> None:
     """Patch DataLoader's sampler. `folder` is the attempt's, where the launcher has put a copy of each file."""
     quarantines = [_Quarantine(name, applied.copy_in(folder, position)) for position, name in enumerate(names)]
+    if streams := [file for file in quarantines if file.listing.identity.source == STREAM]:
+        patch(fetch._IterableDatasetFetcher, "__init__", functools.partial(_filtering, streams))
+    quarantines = [file for file in quarantines if not file.listing.identity.source]
     known: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
     def index_sampler(original: Any, loader: Any) -> Any:
@@ -36,12 +44,22 @@ def install(names: list[str], folder: str) -> None:
     patch(data.DataLoader, "_index_sampler", lambda original: property(functools.partial(index_sampler, original)))
 
 
+def _filtering(files: list[_Quarantine], create: Function) -> Function:
+    def wrapper(fetcher: Any, *args: Any, **kwargs: Any) -> None:
+        create(fetcher, *args, **kwargs)
+        for file in files:
+            count = functools.partial(applied.count_record, file.path, file.name)
+            fetcher.dataset_iter = Filtered(fetcher.dataset_iter, fetcher.dataset, file.listing, _has_peers(), count)
+
+    return wrapper
+
+
 class _Quarantine:
     """Matches one quarantine file against the program's datasets."""
 
     def __init__(self, name: str, path: str) -> None:
-        self._name, self._path = name, path
-        self._listing = listing.read_whole(path)
+        self.name, self.path = name, path
+        self.listing = listing.read_whole(path)
         self._answers: dict[int, tuple[weakref.ref[Any], set[int] | str]] = {}
         self._exists = False
 
@@ -49,14 +67,15 @@ class _Quarantine:
         """Return the indices to leave out. Exit if none of the program's datasets is the one that was swept."""
         reasons: list[str] = []
         found = self._through(dataset, reasons)
-        if not self._exists and not any(isinstance(self._match(other), set) for other in self._candidates()):
-            say(f"error: {self._name} is for a different dataset: {reasons[-1]}")
+        is_missing = self.listing.is_strict and not self._exists
+        if is_missing and not any(isinstance(self._match(other), set) for other in self._candidates()):
+            say(f"error: {self.name} is for a different dataset: {reasons[-1]}")
             raise SystemExit(USAGE_STATUS)
         return found
 
     def _through(self, dataset: Any, reasons: list[str]) -> set[int]:
         if isinstance(answer := self._match(dataset), set):
-            applied.mark(self._path, lambda: say(f"leaving out {len(answer):,} samples that {self._name} lists"))
+            applied.announce(self.path, self.name, len(answer))
             return answer
         reasons.append(answer)
         if isinstance(dataset, data.Subset | Subset):
@@ -65,7 +84,13 @@ class _Quarantine:
         if isinstance(dataset, data.ConcatDataset):
             parts = zip([0, *dataset.cumulative_sizes], dataset.datasets, strict=False)
             return {start + index for start, part in parts for index in self._through(part, reasons)}
+        for part in list(getattr(dataset, "__dict__", {}).values()):  # a wrapper that adds a transform to a split
+            if isinstance(part, data.Subset) and self._is_beneath(part) and _passes_on(dataset, part, self.listing):
+                return self._through(part, reasons)
         return set()
+
+    def _is_beneath(self, subset: Any) -> bool:
+        return isinstance(self._match(innermost(subset)), set)
 
     def _match(self, dataset: Any) -> set[int] | str:
         """Return the indices, or why the list is not for this dataset."""
@@ -76,7 +101,7 @@ class _Quarantine:
             answer = "an IterableDataset has no indices; pass its paths through firstfault.quarantined instead"
         else:
             try:
-                answer, self._exists = matching.indices(self._listing, dataset), True
+                answer, self._exists = matching.indices(self.listing, dataset), True
             except matching.Mismatch as error:
                 answer = str(error)
         with contextlib.suppress(TypeError):  # a list
@@ -85,9 +110,44 @@ class _Quarantine:
 
     def _candidates(self) -> list[Any]:
         """List the objects that may be that dataset. A generator would keep any tuple being built from growing."""
-        if (name := self._listing.identity.name) == FILES:
+        if (name := self.listing.identity.name) == FILES:
             return find_instances(data.Dataset)
         return [item for item in gc.get_objects() if type(item).__name__ == name]
+
+
+def _passes_on(wrapper: Any, subset: Any, listed: listing.Listing) -> bool:
+    """Return whether a dataset answers each index by loading the same index of a Subset that it holds."""
+
+    def asks_the_same() -> bool:
+        asked: list[Any] = []
+        indices = subset.indices
+        usable = (at for at in reversed(range(len(subset))) if through_subsets(subset, at)[1] not in listed.entries)
+        tried = list(itertools.islice(usable, 3))
+        subset.indices = _Noting(indices, asked)
+        try:
+            for at in tried:
+                wrapper[at]
+        finally:
+            subset.indices = indices
+        return len(wrapper) == len(subset) and asked == tried
+
+    with debug.tolerate():
+        return isolation.in_child(asks_the_same)
+    return False
+
+
+class _Noting:
+    """Stands in for a Subset's indices, and notes which are asked for."""
+
+    def __init__(self, indices: Any, asked: list[Any]) -> None:
+        self._indices, self._asked = indices, asked
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, at: Any) -> Any:
+        self._asked.append(at)
+        return self._indices[at]
 
 
 def _without(left_out: set[int], loader: Any) -> Any:
@@ -97,8 +157,21 @@ def _without(left_out: set[int], loader: Any) -> Any:
         return _Sampler(loader.sampler, left_out, len(loader.dataset), in_step)
     if type(batches) is data.BatchSampler:
         kept = _Sampler(batches.sampler, left_out, len(loader.dataset), in_step)
-        return data.BatchSampler(kept, batches.batch_size, batches.drop_last)
+        return (data.BatchSampler if in_step else _Batches)(kept, batches.batch_size, batches.drop_last)
     return _Sampler(batches, left_out, len(loader.dataset), in_step)
+
+
+class _Batches(data.BatchSampler):
+    """Moves a sample into a last batch of one, which leaving samples out may have made and BatchNorm refuses."""
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batches = super().__iter__()
+        sampler: Any = self.sampler
+        if self.batch_size > 2 and not self.drop_last and sampler.leaves_one_over(self.batch_size):
+            yield from itertools.islice(batches, len(self) - 2)
+            if last := [index for batch in batches for index in batch]:
+                yield from filter(None, (last[:-2], last[-2:]))
+        yield from batches
 
 
 def _has_peers() -> bool:
@@ -128,8 +201,14 @@ class _Sampler:
             return length
         if type(sampler) is data.SubsetRandomSampler:
             return length - sum(_number(index) in self._left_out for index in sampler.indices)
-        once = type(sampler) in (data.SequentialSampler, data.RandomSampler) and length == self._count
+        once = isinstance(sampler, data.SequentialSampler | data.RandomSampler) and length == self._count
         return length - len(self._left_out) if once and not getattr(sampler, "replacement", False) else length
+
+    def leaves_one_over(self, size: int) -> bool:
+        """Return whether the last of several batches has one sample only because others are left out."""
+        with contextlib.suppress(TypeError):  # a sampler need not have a length
+            return len(self) > size and len(self) % size == 1 != len(self._sampler) % size
+        return False
 
     def _dropping(self, items: Iterator[Any]) -> Iterator[Any]:
         for item in items:

@@ -83,20 +83,22 @@ def how_to_go_on(report: Report, fault: FaultEntry) -> str:
     def option(name: str, value: str) -> str:
         return f'watch({name.replace("-", "_")}="{value}")' if is_block else f"--{name} {value}"
 
+    has_command = any(entry["title"] == "Train past it" for entry in fault.get("commands", ()))
+    otherwise = f"To go on, apply the fix above{', or leave the sample out as below' * has_command}."
     if fault["kind"] in ("crash", "hang"):
         if blames_sample(fault) and fault["worker"] and run["policy"] != "skip":
             return f"To go on without that sample, use {option('on-fault', 'skip')}."
         if fault["code"] == "FF0904":
             return f"To go on through a stall, raise --hang-after or use {option('on-fault', 'warn')}."
-        if blames_sample(fault):
+        if blames_sample(fault) and not has_command:
             return "To go on, `firstfault sweep` lists the bad samples, for --quarantine."
-        return "To go on, apply the fix above."
+        return otherwise
     if fault["kind"] == "exception":
         if fault["code"] in _RAISERS and run["policy"] != "skip" and "keras" not in report["coverage"]["frameworks"]:
             return f"To go on without such samples, use {option('on-fault', 'skip')}."
         if fault["code"] in _RAISERS and report["skips"]:
             return f"To go on, {'max_skips' if is_block else '--max-skips'} allows more skips."
-        return "To go on, apply the fix above."
+        return otherwise
     if fault["ended_by_program"]:
         return "The program ended by itself at this value. To go on, apply the fix above."
     ways = [f"{option('on-fault', 'warn')} only reports it", f"{option('ignore', fault['code'])} accepts this fault"]

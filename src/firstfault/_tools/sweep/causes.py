@@ -14,6 +14,7 @@ from firstfault._native import SweepEnding
 
 # An entry's note, as the quarantine file stores it. It is all that a resumed or merged sweep knows of the tries.
 NOTE = re.compile(r"(always|sometimes|once) \((\d{1,9}) of (\d{1,9})\)(?:: (.*))?")
+EARLIER = "listed before, and passed these checks"
 
 
 def entry(tries: int, failed: list[FailedTry], timeout: float) -> Entry:
@@ -23,7 +24,18 @@ def entry(tries: int, failed: list[FailedTry], timeout: float) -> Entry:
     kind, cause, detail = next(one for one in described if one[:2] == commonest)
     frequency = "once" if len(failed) == 1 else "always" if len(failed) == tries else "sometimes"
     note = f"{frequency} ({len(failed)} of {tries})" + (f": {detail}" if detail else "")
-    return Entry(kind, cause, note, left_out=not len(failed) == 1 < tries)
+    return Entry(kind, cause, note, left_out=not len(failed) == 1 < tries, digest=_digest(failed[0]))
+
+
+def single(failed: FailedTry, timeout: float) -> Entry:
+    """Return the entry for a stream's record, which cannot be tried again."""
+    kind, cause, detail = _describe(*failed, timeout)
+    return Entry(kind, str(cause), detail, digest=_digest(failed))
+
+
+def _digest(failed: FailedTry) -> str:
+    ending, _, text = failed
+    return str(json.loads(text)[3]) if ending is SweepEnding.complained and text.startswith(b'["') else ""
 
 
 def _describe(ending: SweepEnding, code: int, text: bytes, timeout: float) -> tuple[str, Message | str, str]:

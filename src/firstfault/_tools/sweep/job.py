@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import fcntl
 import os
@@ -14,11 +15,13 @@ from firstfault._base.progress import progress_bar
 from firstfault._base.terminal import say
 from firstfault._diagnosis.quarantine import listing as listings
 from firstfault._diagnosis.quarantine import ranges
-from firstfault._diagnosis.quarantine.identity import identify_files
+from firstfault._diagnosis.quarantine.identity import STREAM, identify_files
 from firstfault._diagnosis.quarantine.listing import Listing
 from firstfault._diagnosis.quarantine.ranges import Ranges
+from firstfault._tools.sweep.causes import EARLIER
 from firstfault._tools.sweep.cluster import Cluster
 from firstfault._tools.sweep.local import Local
+from firstfault._tools.sweep.program import Program
 from firstfault._tools.sweep.request import Request
 
 SECONDS_BETWEEN_SAVES = 1.0
@@ -78,9 +81,18 @@ class Output:
 
 
 def sweep(
-    sweeper: Local | Cluster, request: Request, output: Output, shard: tuple[int, int], restart: bool, keep_going: bool
+    sweeper: Local | Program | Cluster,
+    request: Request,
+    output: Output,
+    shard: tuple[int, int],
+    restart: bool,
+    keep_going: bool,
 ) -> Listing:
     """Sweep one shard, from where an earlier try stopped, and publish the list."""
+    if sweeper.identity.source == STREAM:
+        if shard != (0, 1) or isinstance(sweeper, Cluster):
+            raise UsageError("a stream cannot be shared among machines; sweep its files, with --files")
+        return _publish(_read(sweeper, request), request, output)
     count = sweeper.identity.length
     wanted = ranges.union([(count * shard[0] // shard[1], count * (shard[0] + 1) // shard[1])])
     listing = Listing(sweeper.identity, request.rules)
@@ -92,7 +104,10 @@ def sweep(
     try:
         with _progress(ranges.size(wanted), ranges.size(listing.checked)) as show, contextlib.closing(news):
             for settled, failed in news:
-                listing.entries.update({names[index] if names else index: entry for index, entry in failed.items()})
+                for index, entry in failed.items():  # a file is known by its name alone
+                    listing.entries[names[index] if names else index] = (
+                        dataclasses.replace(entry, digest="") if names else entry
+                    )
                 listing.checked = ranges.union(listing.checked, settled)
                 done = ranges.size(listing.checked)
                 show(done, len(listing.entries))
@@ -114,12 +129,45 @@ def sweep(
             with contextlib.suppress(OSError):
                 os.unlink(output.partial)
         raise
+    return _publish(listing, request, output)
+
+
+def _read(sweeper: Local | Program, request: Request) -> Listing:
+    """Sweep a stream. It cannot be resumed, so after an interrupt the list has what was found until then."""
+    listing = Listing(sweeper.identity, request.rules)
+    try:
+        with _progress(None, 0) as show, contextlib.closing(sweeper.read()) as news:
+            for progress in news:
+                listing.read = progress.read
+                listing.entries |= progress.entries
+                listing.unread += filter(None, [progress.unread])
+                show(listing.read, len(listing.entries))
+    except KeyboardInterrupt:
+        listing.unread.append("the rest of the stream, as the sweep was interrupted")
+    if not (listing.read or listing.unread):
+        raise UsageError(f"{listing.identity} has no records")
+    return listing
+
+
+def _publish(listing: Listing, request: Request, output: Output) -> Listing:
+    """Publish the list, with the samples of the fault's list that this sweep has not found by itself."""
+    listing.is_strict = not request.program
+    if (like := request.like) is not None:
+        found = {entry.digest for entry in listing.entries.values() if entry.left_out and entry.digest}
+        is_same = not like.identity.difference(listing.identity, like.entries)
+        missed = {
+            key: like.entries[key] for key in like.left_out - listing.left_out if like.entries[key].digest not in found
+        }
+        kept = {
+            key: dataclasses.replace(entry, kind="manual", cause=EARLIER) for key, entry in missed.items() if is_same
+        }
+        listing.add(dataclasses.replace(like, entries=kept))
     output.publish(listing)
     return listing
 
 
 @contextlib.contextmanager
-def _progress(total: int, initial: int) -> Iterator[Callable[[int, int], None]]:
+def _progress(total: int | None, initial: int) -> Iterator[Callable[[int, int], None]]:
     """Yield a function that shows the samples done and failed: as a bar on a terminal, or an occasional line."""
     started, due = time.monotonic(), FIRST_LINE_SECONDS
 

@@ -7,13 +7,17 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
 from firstfault._base import source
 from firstfault._base.errors import UsageError
+from firstfault._diagnosis.quarantine import values
+from firstfault._diagnosis.quarantine.identity import identify_files
+from firstfault._diagnosis.quarantine.listing import Listing
+from firstfault._tools.sweep.target import Target
 
 
 @dataclass
@@ -23,17 +27,23 @@ class Request:
     target: str  # the dataset or, with `files`, their loader
     files: list[str] | None = None
     check: str | None = None
-    allow: list[str] = field(default_factory=list)  # "nan", "inf"
+    allow: list[str] = field(default_factory=list)  # "nan", "inf", "shape", "writes"
     workers: int | None = None
     retries: int = 3
     timeout: float = 60.0
     memory_limit: int = 0
+    collate: str | None = None
+    limit: int = 1_000_000  # of a stream's records
+    like: Listing | None = None  # a fault's list
+    program: list[str] = field(default_factory=list)  # the command that builds the data, in place of a target
 
     @property
     def rules(self) -> str:
         """Return what counts as a bad sample. Results are combined only if they agree on it."""
         rules = [f"no {name}" for name in ("nan", "inf") if name not in self.allow]
-        return ", ".join(["loads", *rules, *filter(None, [self.check])])
+        limits = map(str, self.like.limits if self.like else ())
+        others = ["any shape" * ("shape" in self.allow), self.collate, self.check]
+        return ", ".join(["loads", *rules, *limits, *filter(None, others)])
 
 
 class Files:
@@ -49,25 +59,26 @@ class Files:
         return self._loader(self.paths[index])
 
 
-def build_dataset(request: Request) -> Any:
-    """Import the target and return its dataset, or raise UsageError."""
+def build_target(request: Request) -> Target:
+    """Import the target and return its dataset or stream, or raise UsageError."""
     if request.files is not None:
-        return Files(request.files, function(request.target))
+        files = Files(request.files, function(request.target))
+        return Target(files, identify_files(request.files)[0], is_collated=False)
     dataset = _resolve(request.target)
     if isinstance(dataset, type) or (callable(dataset) and not hasattr(dataset, "__getitem__")):
         dataset = _users_code(f"cannot build the dataset with {request.target}()", dataset)
-    data = sys.modules.get("torch.utils.data")
-    if data is not None and isinstance(dataset, data.DataLoader):
-        dataset = dataset.dataset
-    streams = data is not None and isinstance(dataset, data.IterableDataset)
-    if streams or isinstance(dataset, str | dict) or not all(hasattr(dataset, n) for n in ("__len__", "__getitem__")):
+    is_loader = values.is_a(dataset, "torch.utils.data", "DataLoader")
+    target = Target.of_loader(dataset, dataset.dataset) if is_loader else Target(dataset)
+    if request.collate:
+        target.collate = function(request.collate)
+    if isinstance(target.dataset, str | dict) or (target.is_stream and not isinstance(target.dataset, Iterable)):
         raise UsageError(
-            f"{request.target} gives a {type(dataset).__name__}, whose samples cannot be loaded by number; "
-            "name a dataset with __len__ and __getitem__, or a function that loads one file, with --files"
+            f"{request.target} gives a {type(target.dataset).__name__}, which has no samples to load; "
+            "name a dataset, a stream, or a function that loads one file, with --files"
         )
-    if not _users_code(f"cannot take the length of {request.target}", len, dataset):
+    if not target.is_stream and not _users_code(f"cannot take the length of {request.target}", len, target.dataset):
         raise UsageError(f"{request.target} has no samples")
-    return dataset
+    return target
 
 
 def function(name: str) -> Callable[[Any], object]:

@@ -1,0 +1,155 @@
+"""Writes a fault's samples into the run's quarantine file, and words the commands that use it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fcntl
+import itertools
+import os
+import shlex
+import shutil
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from firstfault._base import source
+from firstfault._base.errors import UsageError
+from firstfault._base.findings import Blamed, Finding
+from firstfault._diagnosis.quarantine import applied, limits, listing
+from firstfault._diagnosis.quarantine.blamed import Description
+from firstfault._diagnosis.quarantine.identity import ROWS, STREAM, Identity
+from firstfault._diagnosis.quarantine.listing import Entry, Key, Listing, Record
+from firstfault._report.report import shorten
+from firstfault._store import runs
+
+if TYPE_CHECKING:
+    from firstfault._runtime.session import Session
+
+_SKIPPABLE = ("input", "forward", "backward", "clip")
+_SKIPS = 1000  # the row comes again in every epoch
+_MOST_LINES = 4
+
+
+def record(session: Session, finding: Finding, blamed: Blamed) -> None:
+    """Add the blamed samples to the lists that the run began with, write them all, and set `finding.commands`."""
+    if (found := blamed.description) is None or not session.settings.run_folder:
+        return
+    try:
+        info = runs.read_info(str(session.folder))
+        paths, own = _store(session, _listing(finding, blamed, found, session.private))
+    except (OSError, UsageError) as error:
+        finding.notes = [*finding.notes, f"no quarantine file was written: {getattr(error, 'strerror', error)}"]
+        return
+    paths = [shorten(path, info["directory"]) for path in paths]
+    program = info["command"] if info["command"] != ["-"] else []
+    ways = {"Train past it": _past(session, finding, blamed, paths, own, program)}
+    is_rows, is_loaded = found.identity.source == ROWS, blamed.content is not None
+    if program and (_places(finding) if is_rows else found.is_filtered or is_loaded):
+        ways["Find others"] = shlex.join(["firstfault", "sweep", "--like", paths[own], *program])
+    finding.commands = [{"title": title, "command": command} for title, command in ways.items() if command]
+
+
+def record_unloadable(session: Session, finding: Finding, identity: Identity) -> None:
+    """Do the same for the sample of a crash or a hang, of which there is no copy."""
+    record(session, finding, Blamed(identity.name, [finding.sample], "dataset", description=Description(identity)))
+
+
+def _past(session: Session, finding: Finding, blamed: Blamed, paths: list[str], own: int, program: list[str]) -> str:
+    """Return the command that trains without the sample, or else a line of Python, or else nothing."""
+    found, options = blamed.description, list(session.settings.options)
+    if program and found.is_filtered:
+        return shlex.join(["firstfault", "run", *options, *_each("--quarantine", paths), *program])
+    can_skip = finding.kind in ("nan", "inf", "silent") and finding.phase in _SKIPPABLE and not finding.ended_by_program
+    if program and can_skip and not found.is_filtered:
+        options = [option for option in options if not option.startswith(("--on-fault=", "--max-skips="))]
+        options += ["--on-fault=skip", f"--max-skips={max(_SKIPS, 2 * session.max_skips)}"]
+        return shlex.join(["firstfault", "run", *options, *_each("--quarantine", session.quarantine), *program])
+    if found.identity.source == ROWS and (names := _arrays(blamed)):
+        listed = ", ".join(names)
+        if len(names) == 1:
+            return f"{listed} = firstfault.quarantined({listed}, {paths[own]!r})  # and each array that goes with it"
+        return f"{listed} = (firstfault.quarantined(rows, {paths[own]!r}) for rows in ({listed}))  # once they are made"
+    if not program and not found.identity.source:
+        return f"dataset = firstfault.quarantined(dataset, {paths[own]!r})  # for the {found.identity}"
+    return ""
+
+
+def _each(option: str, paths: list[str]) -> list[str]:
+    return [word for path in paths for word in (option, path)]
+
+
+def _arrays(blamed: Blamed) -> list[str]:
+    """Return the variables that hold a blamed row: the keys of its sample, or else its source."""
+    keys = dict.fromkeys(field.path.partition("]")[0].strip("['") for field in blamed.content or ())
+    names = list(keys) if blamed.source in keys else [blamed.source]
+    return names if all(name.isidentifier() for name in names) else []
+
+
+def _places(finding: Finding) -> list[str]:
+    """Return the user's lines in the fault's stack, outermost first."""
+    frames = [frame for frame in reversed(finding.stack) if source.is_users(frame.file)]
+    return [f"{os.path.basename(frame.file)}:{frame.line}" for frame in frames[:_MOST_LINES]]
+
+
+def _listing(finding: Finding, blamed: Blamed, found: Description, is_private: bool) -> Listing:
+    """Return the list of this one fault. That of a private run has nothing that was computed from the data."""
+    identity = dataclasses.replace(found.identity, probes={}) if is_private else found.identity
+    listed = Listing(identity, "", [(0, identity.length)], is_strict=False)
+    fields = blamed.content or []
+    listed.limits = limits.shown_by(finding.bad_values, fields)
+    if found.is_finite and not listed.limits and not is_private and finding.code != "FF1303":
+        listed.guesses = limits.guessed_from(fields)
+    if identity.source:
+        listed.arrays, listed.lines = _arrays(blamed) or [blamed.source], _places(finding)
+    kind = {"exception": "raise" if finding.code != "FF1303" else "collate"}.get(finding.kind, finding.kind)
+    where = f" at {os.path.basename(finding.location.file)}:{finding.location.line}" if finding.location else ""
+    cause = f"{finding.exception_type or finding.signal or finding.code}{where}"
+    note = finding.code + ("" if finding.step is None or is_private else f" at step {finding.step}")
+    # Only a sample that is bad in itself is known by its outline: many a good one has the outline of any other.
+    held = {field.path: field.value for field in fields}
+    is_plainly_bad = not found.is_finite and finding.phase == "input" and finding.kind != "exception"
+    is_plainly_bad |= any(limits.shows_in_outline(limit, held[limit.field]) for limit in listed.limits)
+    digest = "" if is_private else found.outline if is_plainly_bad and not found.is_steady else found.exact
+    entry = Entry(kind if kind in listing.KINDS else "nonfinite", cause, note)
+    for index in blamed.keys:
+        its_digest = digest if index == blamed.keys[0] else ""
+        key: Key = Record(blamed.worker or 0, index, its_digest) if identity.source == STREAM else index
+        listed.entries[key] = dataclasses.replace(entry, digest=its_digest)
+    return listed
+
+
+def _store(session: Session, new: Listing) -> tuple[list[str], int]:
+    """Write one file for each dataset into the run folder. Return their paths, and the position of this list's."""
+    folder, run_folder = str(session.folder), session.settings.run_folder
+
+    def kept(position: int) -> str:
+        return os.path.join(folder, runs.BLAMED, _name(position))
+
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(os.path.join(folder, runs.BLAMED), runs.PRIVATE)
+    with open(os.path.join(folder, runs.BLAMED, "lock"), "a") as lock:
+        with contextlib.suppress(OSError):  # some file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        written = list(_read_all(kept))
+        lists = written or list(_read_all(lambda position: applied.copy_in(folder, position)))
+        alike = [old for old in lists if not old.identity.difference(new.identity, {*old.entries, *new.entries})]
+        own = alike[0] if alike else new
+        for other in [*alike[1:], new] if alike else ():
+            own.add(other)
+        others = [old for old in lists if not any(old is one for one in alike)]
+        lists = [own, *others] if not written else written if alike else [*written, own]
+        paths = [os.path.join(run_folder, _name(position)) for position in range(len(lists))]
+        for position, (listed, path) in enumerate(zip(lists, paths, strict=True)):
+            if position >= len(written) and os.path.isfile(path):  # an earlier attempt's, or the user's
+                shutil.copyfile(path, f"{path}.old")
+            listing.write(kept(position), listed)
+            listing.write(path, listed)
+    return paths, next(position for position, listed in enumerate(lists) if listed is own)
+
+
+def _name(position: int) -> str:
+    return f"quarantine-{position + 1}.txt" if position else "quarantine.txt"
+
+
+def _read_all(path_of: Callable[[int], str]) -> Iterator[Listing]:
+    return map(listing.read, itertools.takewhile(os.path.exists, map(path_of, itertools.count())))

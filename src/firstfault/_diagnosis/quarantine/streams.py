@@ -1,0 +1,86 @@
+"""Leaves the listed records out of a stream."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from firstfault._base import debug, isolation
+from firstfault._diagnosis.quarantine import digests, values
+from firstfault._diagnosis.quarantine.listing import Listing, Record
+from firstfault._diagnosis.quarantine.workers import Task, seed_generators, supervise
+
+_FIRST_RECORDS = 2
+_START_SECONDS = 15.0
+
+
+class Filtered:
+    """Wraps a stream's iterator. When ranks are to stay `in_step`, a neighbour takes the place of a listed record."""
+
+    def __init__(
+        self, records: Iterator[Any], stream: Any, listing: Listing, in_step: bool, on_drop: Callable[[], object] = bool
+    ) -> None:
+        self._records, self._in_step, self._on_drop = records, in_step, on_drop
+        listed = [key for key in listing.left_out if isinstance(key, Record)]
+        self._wanted = digests.Wanted([record.digest for record in listed], stream)
+        data = sys.modules.get("torch.utils.data")
+        worker = getattr(data and data.get_worker_info(), "id", 0)
+        is_its_own = name_of(stream) == listing.identity.name
+        self._positions = {at for owner, at, digest in listed if owner == worker and not digest and is_its_own}
+        self._position = itertools.count()
+        self._last: list[Any] = []
+        self._owed = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_records"), name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        while not (self._owed and self._last):
+            position, record = next(self._position), next(self._records)
+            if position not in self._positions and record not in self._wanted:
+                self._last = [record] * self._in_step
+                return record
+            self._owed += self._in_step
+            self._on_drop()
+        self._owed -= 1
+        return self._last[0]
+
+
+def name_of(stream: object) -> str:
+    """Return the name of a stream's class, or of a generator's function."""
+    return str(getattr(stream, "__name__", type(stream).__name__))
+
+
+def is_steady(stream: Any) -> bool:
+    """Return whether a stream begins with the same records under two seeds, so that it adds no noise to them."""
+
+    def in_child() -> bool:
+        steps = supervise(_Starting(stream), [(0, 1)], workers=1, retries=0, timeout=_START_SECONDS)
+        return not [failure for _, failed in steps for failure in failed]
+
+    with debug.tolerate():
+        return isolation.in_child(in_child)
+    return False
+
+
+class _Starting(Task):
+    """Complains unless a stream starts in the same way twice."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def load(self, index: int) -> bytes | None:
+        with debug.tolerate():
+            if self._first(seed=1) == self._first(seed=2):
+                return None
+        return b""
+
+    def _first(self, seed: int) -> list[str]:
+        seed_generators(seed)
+        shared = values.shared_by(self._stream)
+        return [digests.of(record, shared) for record in itertools.islice(self._stream, _FIRST_RECORDS)]
