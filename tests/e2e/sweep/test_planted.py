@@ -101,8 +101,10 @@ CLUSTER = """
 
     cluster = Cluster()
     small = {"num_cpus": 1, "object_store_memory": 80_000_000}
-    cluster.add_node(include_dashboard=False, **small)
-    doomed = cluster.add_node(**small)
+    cluster.add_node(include_dashboard=False, **small | {"num_cpus": 0})
+    # The sweep itself connects to any node that has the address of the last one.
+    doomed = cluster.add_node(node_ip_address="127.0.0.2", **small)
+    cluster.add_node(node_ip_address="127.0.0.1", **small)
     sweep = subprocess.Popen([*sys.argv[1:], "--ray", cluster.address])
     while not os.path.exists("quarantine.txt.partial") and sweep.poll() is None:
         time.sleep(0.02)
