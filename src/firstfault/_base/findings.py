@@ -52,6 +52,7 @@ class Blamed:
     content: list[Any] | None = None  # the first sample's fields, or None if it cannot be loaded
     row: list[Any] = field(default_factory=list)  # the fields of what the dataset looks up to make that sample
     description: Any = None  # by which a later run knows the sample: see `quarantine.blamed`
+    file: Any = None  # the size and some lines of its file
     is_kept: bool = False  # its files have been written
 
 
@@ -97,6 +98,7 @@ class Finding:
     processes: list[dict[str, Any]] = field(default_factory=list)  # in a hang, where each one stands
     weights_intact: bool | None = None  # whether the fault was caught before it changed the weights
     ended_by_program: bool = False  # by its own exception or exit, so no policy can get past it
+    can_skip_sample: bool | None = None  # for an exception, whether the policy `skip` would drop its sample
     sample_count: int | None = None  # how many samples are blamed, of which `sample` is the first
     sample_file: str | None = None  # what `firstfault show` prints, as a path inside the attempt's folder
     commands: list[dict[str, str]] = field(default_factory=list)  # title, command: what the user can run next

@@ -156,6 +156,7 @@ class FaultEntry(Located, _WrittenNames):
     processes: list[ProcessEntry]
     weights_intact: bool | None
     ended_by_program: bool
+    can_skip_sample: bool | None
     sample_count: Int | None
     sample_file: str | None
     commands: list[Command]
@@ -221,6 +222,7 @@ class SampleFile(TypedDict):
     error: str | None
     is_text: bool
     start: list[str]
+    line: Int | None
 
 
 class Sample(TypedDict):

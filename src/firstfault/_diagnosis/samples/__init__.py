@@ -21,20 +21,23 @@ def attach(
     dataset: object = None,
     worker: int | None = None,
     identity: object = None,
+    line: int | None = None,
 ) -> Finding:
     """Return a copy of the finding with `blamed` set. It can be pickled, so this may run in an isolated child.
 
     `sample` is the first blamed sample as the program's data holds it, or None if it cannot be loaded. `source` names
     its container, `keys` has the index or position of every blamed sample, and `identity` is the first one's id in the
-    user's own table.
+    user's own table. `line` is its line in the finding's `data_file`, from 1.
     """
     from firstfault._diagnosis.quarantine.blamed import describe
-    from firstfault._diagnosis.samples import tables
+    from firstfault._diagnosis.samples import excerpts, tables
     from firstfault._diagnosis.samples.copying import copy_fields
 
     keys = list(keys)
     blamed = Blamed(source, [_plain_key(key) for key in keys], origin, worker)
     blamed.dataset_id = None if dataset is None else id(dataset)
+    if finding.data_file:  # read now, as the program may delete it on its way out
+        blamed.file = excerpts.file_of(finding.data_file, with_start=sample is None, line=line)
     with tolerate():  # the sample's own code may run
         blamed.identity = None if identity is None else str(identity)
         blamed.content = None if sample is None else copy_fields(sample, dataset)

@@ -38,7 +38,7 @@ def describe(blamed: Blamed, bad_values: Sequence[BadValue], data_file: str | No
         "fields": fields,
         "row": row,
         "left_out": left_out + row_left_out,
-        "file": excerpts.file_of(data_file, with_start=blamed.content is None) if data_file else None,
+        "file": blamed.file or (excerpts.file_of(data_file, with_start=blamed.content is None) if data_file else None),
     }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import os
 import stat
 from typing import TYPE_CHECKING, Any
@@ -71,26 +72,38 @@ def text_of(value: str | bytes, length: int) -> list[str]:
     return [repr(value[:head]), left_out, *([repr(value[-tail:])] if tail else [])]
 
 
-def file_of(path: str, with_start: bool) -> SampleFile:
-    """Describe a file, and quote its first lines or bytes if `with_start`."""
-    described: SampleFile = {"path": printable(path), "size": None, "error": None, "is_text": False, "start": []}
+def file_of(path: str, with_start: bool, line: int | None = None) -> SampleFile:
+    """Describe a file. Quote this `line` of it if it is text, or else its first lines or bytes if `with_start`."""
+    described: SampleFile = {
+        "path": printable(path),
+        "size": None,
+        "error": None,
+        "is_text": False,
+        "start": [],
+        "line": None,
+    }
     try:
         if not stat.S_ISREG((status := os.stat(path)).st_mode):  # opening a pipe would disturb its writer
             return {**described, "error": "it is not a regular file"}
         described["size"] = status.st_size
-        if with_start:
+        if with_start or line:
             with open(path, "rb") as file:
-                described["is_text"], described["start"] = _start_of(file.read(_FILE_BYTES))
+                is_text, start = _start_of(file.read(_FILE_BYTES), _LONGEST_LINE)
+                file.seek(0)
+                if line and is_text and (own := next(itertools.islice(file, line - 1, None), None)):
+                    described["line"], (is_text, start) = line, _start_of(own[:_FILE_BYTES], _HEAD)
+            if with_start or described["line"]:
+                described["is_text"], described["start"] = is_text, start
     except OSError as error:
         described["error"] = error.strerror
     return described
 
 
-def _start_of(data: bytes) -> tuple[bool, list[str]]:
+def _start_of(data: bytes, longest: int) -> tuple[bool, list[str]]:
     text = codecs.getincrementaldecoder("utf-8")("backslashreplace").decode(data)
     if b"\0" not in data and len(text) <= 1.05 * len(data):  # a byte that is not UTF-8 becomes four characters
         lines = [printable(line.removesuffix("\r")) for line in text.removesuffix("\n").split("\n")[:_FILE_LINES]]
-        return True, [line[:_LONGEST_LINE] + "..." * (len(line) > _LONGEST_LINE) for line in lines if data]
+        return True, [line[:longest] + "..." * (len(line) > longest) for line in lines if data]
     rows = ((at, data[at : at + 16]) for at in range(0, min(len(data), _BYTES), 16))
     return False, [f"{at:04x}  {row.hex(' '):47}  {_as_ascii(row)}" for at, row in rows]
 

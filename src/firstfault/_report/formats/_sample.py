@@ -44,7 +44,9 @@ def _state_of(file: SampleFile) -> str:
 
 
 def file_heading(file: SampleFile) -> str:
-    """Introduce the start of a file."""
+    """Introduce the quoted part of a file."""
+    if file["line"]:
+        return f"Line {file['line']:,} of the file:"
     return f"The file's first {'lines' if file['is_text'] else 'bytes'}:"
 
 
@@ -81,6 +83,7 @@ def render(sample: Sample, fault: FaultEntry, sort: str, colour: bool = False) -
     where = [wording.place(fault["location"]) if fault["location"] else "", wording.context(fault)]
     labelled = [
         (sort, f"{fault['code']}: {wording.headline(fault)}"),
+        ("cause", fault["cause"]),
         ("at", "  ".join(filter(None, where))),
         *facts(sample, fault),
     ]

@@ -94,9 +94,9 @@ def how_to_go_on(report: Report, fault: FaultEntry) -> str:
             return "To go on, `firstfault sweep` lists the bad samples, for --quarantine."
         return otherwise
     if fault["kind"] == "exception":
-        if fault["code"] in _RAISERS and run["policy"] != "skip" and "keras" not in report["coverage"]["frameworks"]:
+        if fault.get("can_skip_sample") and run["policy"] != "skip":
             return f"To go on without such samples, use {option('on-fault', 'skip')}."
-        if fault["code"] in _RAISERS and report["skips"]:
+        if fault.get("can_skip_sample") and report["skips"]:
             return f"To go on, {'max_skips' if is_block else '--max-skips'} allows more skips."
         return otherwise
     if fault["ended_by_program"]:

@@ -24,6 +24,8 @@ def explanation(fault: Entry) -> dict[str, str]:
     meaning = "" if fault["crash"] or by_client else meaning  # it would only list what might have happened
     seen = Message("report.seen", hung=fault["code"] == "FF0904" and bool(fault["limit"]), by_client=by_client, **fault)
     cause = f"{title[0].upper()}{title[1:]}.{seen} {meaning}".strip()
+    if fault["kind"] == "exception":  # its page already says what the tests showed
+        cause = meaning
     if fault["code"] == "FF1106" and fault["limit"] is not None:
         timeout = Message("report.shared_timeout", **fault)
         cause, fix = timeout.cause, timeout.fix

@@ -239,6 +239,23 @@ def test_a_sample_that_cannot_be_loaded_shows_the_start_of_its_file(show, tmp_pa
     assert show(None, data_file=str(tmp_path / "7.dat")).endswith(expected)
 
 
+def test_a_file_is_read_before_the_program_can_delete_it(show, tmp_path):
+    (file := tmp_path / "7.csv").write_text("a,b\n" + "1,2\n" * 5000 + "3,oops\n4,5\n")
+    found = stored_runs.finding("FF0501", data_file=str(file))
+    found = attach(found, [3.0, math.nan], source="Rows", keys=[5000], origin="stream", worker=1, line=5002)
+    file.unlink()
+    output = show(record(tmp_path / "out", found))
+    assert output.startswith("sample 5000 of Rows, counting from 0 in this pass of the stream in worker 1\n")
+    assert "(20,015 bytes)" in output and output.endswith("Line 5,002 of the file:\n    3,oops\n")
+
+
+@pytest.mark.parametrize(("can_skip", "advice"), [(True, "use --on-fault skip"), (None, "apply the fix above")])
+def test_skipping_is_advised_only_where_it_works(tmp_path, can_skip, advice):
+    found = dataclasses.replace(blaming(None, can_skip_sample=can_skip), code="FF1302", op=None)
+    rendered = text.render(loading.load(str(record(tmp_path / "out", found))))
+    assert "the dataset raised IndexError at step 2, because of one sample" in rendered and advice in rendered
+
+
 def picture(tmp_path, sample):
     (file,) = record(tmp_path / "out", blaming(sample)).glob("*/sample-*.json")
     image = json.loads(file.read_text())["fields"][0]["image"]

@@ -188,7 +188,9 @@ def _answers(failed: FailedBatch, seconds: float, most_dropped: int) -> Iterator
     def answer(opened: sample_files.Opened) -> Answer:
         droppable = [(subject.keys[row], describer.finding([row], opened)) for row in rows if may_drop]
         is_same = len(droppable) == 1
-        return Answer(droppable[0][1] if is_same else describer.finding(rows, opened), droppable, cause.controls)
+        finding = droppable[0][1] if is_same else describer.finding(rows, opened)
+        finding.can_skip_sample = cause.scope == "samples" and not any(subject.is_past_end(cause, row) for row in rows)
+        return Answer(finding, droppable, cause.controls)
 
     yield (first := answer(files_opened_by))
     if rows and first.finding and not first.finding.data_file and (opened := sample_files.trace_native_opens()):

@@ -94,7 +94,9 @@ class Culprit:
         if source.line is not None:
             finding = with_note(finding, f"the record is line {source.line} of its file")
         where: dict[str, Any] = {"dataset": self.dataset, "worker": self.worker, "identity": source.identity}
-        return attach(finding, self.record, source=self.stream.name, keys=keys, origin="stream", **where)
+        return attach(
+            finding, self.record, source=self.stream.name, keys=keys, origin="stream", line=source.line, **where
+        )
 
     def explained(self, finding: Finding, *, came_bad: bool, is_confirmed: bool = True) -> Iterator[Finding]:
         """Yield the finding with the record's source, and with the line that made its bad value if it `came_bad`."""
