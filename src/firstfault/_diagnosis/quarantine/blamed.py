@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ class Description:
     is_finite: bool = True
     is_steady: bool = True  # loading it again gives the very same values
     is_filtered: bool = True  # `run --quarantine` can leave it out
+    is_array: bool = False  # it is a row of an array, a table or a list
 
 
 def describe(blamed: Blamed, sample: object, dataset: Any) -> Description | None:
@@ -31,10 +33,13 @@ def describe(blamed: Blamed, sample: object, dataset: Any) -> Description | None
     if not blamed.keys or not all(type(key) is int and key >= 0 for key in blamed.keys):
         return None
     if blamed.origin == "rows":
-        is_fit = isinstance(dataset, tuple) and (rows := Rows.of(dataset)) is not None
-        identity = Identity(blamed.source, len(rows if is_fit and rows else dataset), source=ROWS)
-        sample, dataset = rows[blamed.keys[0]] if is_fit and rows else sample, None
-        found = Description(identity, is_filtered=is_fit)
+        is_pair = type(dataset) is tuple and len(dataset) == 2 and "keras" in sys.modules
+        given = Rows.of_fit(*dataset) if is_pair else None
+        is_array = isinstance(dataset, list) or bool(getattr(dataset, "shape", ()))
+        length = len(given or dataset) if given or is_array else max(blamed.keys) + 1  # else it is not known
+        found = Description(Identity(blamed.source, length, source=ROWS), is_filtered=given is not None)
+        found.is_array = is_array
+        sample, dataset = given[blamed.keys[0]] if given else sample, None
     elif blamed.origin == "stream":
         is_loaders = values.is_a(dataset, "torch.utils.data", "IterableDataset")
         found = Description(Identity.of_stream(streams.name_of(dataset) if is_loaders else blamed.source))

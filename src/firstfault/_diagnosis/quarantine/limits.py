@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from firstfault._base import debug
+from firstfault._base import debug, findings
 from firstfault._base.findings import BadValue
 from firstfault._diagnosis.quarantine import values
 
@@ -78,12 +78,27 @@ class Varied:
         return "it is empty" if not array.size else f"all are {array.max()}" if array.min() == array.max() else ""
 
 
-Limit = Range | Length | Varied
+@dataclass(frozen=True)
+class Finite:
+    """Says that a field holds no NaN or Inf, for a table whose other columns may."""
+
+    field: str
+
+    def __str__(self) -> str:
+        return f"sample{self.field} finite"
+
+    def broken_by(self, value: Any) -> str:
+        """Return what is wrong with this value of the field, or "" if nothing is."""
+        found = values.first_bad(value, (), ())
+        return findings.label(found[1]) if found else ""
+
+
+Limit = Range | Length | Varied | Finite
 
 
 def shows_in_outline(limit: Limit, value: Any) -> bool:
     """Return whether every sample with the same outline breaks the limit too. An outline leaves out the floats."""
-    return isinstance(limit, Length) or values.as_numpy(value).dtype.kind in "biu"
+    return isinstance(limit, Length | Finite) or values.as_numpy(value).dtype.kind in "biu"
 
 
 def parse(text: str) -> Limit:
@@ -93,8 +108,8 @@ def parse(text: str) -> Limit:
         limit = Range(found[1], float(found[2]), float(found[3]), tuple(map(float, found[4].split(" or ")[1:])))
     elif found := _LENGTH.fullmatch(text):
         limit = Length(found[1], int(found[2]), int(found[3] or 0))
-    elif found := re.fullmatch("sample(.*) not constant", text):
-        limit = Varied(found[1])
+    elif found := re.fullmatch("sample(.*) (not constant|finite)", text):
+        limit = Finite(found[1]) if found[2] == "finite" else Varied(found[1])
     else:
         raise ValueError(f"{text[:80]!r} is not like `sample[1] from 0 to 9` or `sample['ids'] at most 512 long`")
     values.getter(limit.field)
@@ -105,6 +120,11 @@ def shown_by(bad_values: Iterable[BadValue], fields: list[Any]) -> list[Limit]:
     """Return the limits that the blamed sample itself breaks. `fields` are those of `Blamed.content`."""
     arrays = [field for field in fields if hasattr(field.value, "dtype")]
     return _writable(limit for bad in bad_values for limit in _candidates(bad, arrays))
+
+
+def not_finite(fields: list[Any]) -> list[Limit]:
+    """Return a limit for each field that holds a NaN or an Inf."""
+    return _writable(limit for field in fields if (limit := Finite(field.path)).broken_by(field.value))
 
 
 def guessed_from(fields: list[Any]) -> list[Limit]:

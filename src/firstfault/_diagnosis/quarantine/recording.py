@@ -7,6 +7,7 @@ import dataclasses
 import fcntl
 import itertools
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from firstfault._base.errors import UsageError
 from firstfault._base.findings import Blamed, Finding
 from firstfault._diagnosis.quarantine import applied, limits, listing
 from firstfault._diagnosis.quarantine.blamed import Description
-from firstfault._diagnosis.quarantine.identity import ROWS, STREAM, Identity
+from firstfault._diagnosis.quarantine.identity import STREAM, Identity
 from firstfault._diagnosis.quarantine.listing import Entry, Key, Listing, Record
 from firstfault._report.report import shorten
 from firstfault._store import runs
@@ -27,24 +28,27 @@ if TYPE_CHECKING:
 
 _SKIPPABLE = ("input", "forward", "backward", "clip")
 _SKIPS = 1000  # the row comes again in every epoch
-_MOST_LINES = 4
+_MOST_LINES = 2
+_KEY = re.compile(r"""\[(['"])(.*?)\1\]""")
+_VARIABLE = re.compile(r"[^\W\d]\w*(\[('\w+'|\d+)\])?")
 
 
 def record(session: Session, finding: Finding, blamed: Blamed) -> None:
     """Add the blamed samples to the lists that the run began with, write them all, and set `finding.commands`."""
     if (found := blamed.description) is None or not session.settings.run_folder:
         return
+    new = _listing(finding, blamed, found, session.private)
     try:
         info = runs.read_info(str(session.folder))
-        paths, own = _store(session, _listing(finding, blamed, found, session.private))
+        paths, own = _store(session, new)
     except (OSError, UsageError) as error:
         finding.notes = [*finding.notes, f"no quarantine file was written: {getattr(error, 'strerror', error)}"]
         return
     paths = [shorten(path, info["directory"]) for path in paths]
     program = info["command"] if info["command"] != ["-"] else []
     ways = {"Train past it": _past(session, finding, blamed, paths, own, program)}
-    is_rows, is_loaded = found.identity.source == ROWS, blamed.content is not None
-    if program and (_places(finding) if is_rows else found.is_filtered or is_loaded):
+    is_generator = found.identity.source == STREAM and found.exact and found.identity.name.isidentifier()
+    if program and (found.is_filtered or is_generator or (_arrays(blamed) and new.lines)):
         ways["Find others"] = shlex.join(["firstfault", "sweep", "--like", paths[own], *program])
     finding.commands = [{"title": title, "command": command} for title, command in ways.items() if command]
 
@@ -64,7 +68,7 @@ def _past(session: Session, finding: Finding, blamed: Blamed, paths: list[str], 
         options = [option for option in options if not option.startswith(("--on-fault=", "--max-skips="))]
         options += ["--on-fault=skip", f"--max-skips={max(_SKIPS, 2 * session.max_skips)}"]
         return shlex.join(["firstfault", "run", *options, *_each("--quarantine", session.quarantine), *program])
-    if found.identity.source == ROWS and (names := _arrays(blamed)):
+    if names := _arrays(blamed):
         listed = ", ".join(names)
         if len(names) == 1:
             return f"{listed} = firstfault.quarantined({listed}, {paths[own]!r})  # and each array that goes with it"
@@ -79,15 +83,23 @@ def _each(option: str, paths: list[str]) -> list[str]:
 
 
 def _arrays(blamed: Blamed) -> list[str]:
-    """Return the variables that hold a blamed row: the keys of its sample, or else its source."""
-    keys = dict.fromkeys(field.path.partition("]")[0].strip("['") for field in blamed.content or ())
-    names = list(keys) if blamed.source in keys else [blamed.source]
-    return names if all(name.isidentifier() for name in names) else []
+    """Return the variables that hold a blamed row: the keys of its sample, or else its source.
+
+    An attribute will not do, as it may be a replay buffer, which is filled in training.
+    """
+    keys = dict.fromkeys(key[2] for field in blamed.content or () if (key := _KEY.match(field.path)))
+    names = list(keys) if blamed.source in keys and len(keys) > 1 else [blamed.source]
+    return names if blamed.description.is_array and all(map(_VARIABLE.fullmatch, names)) else []
 
 
-def _places(finding: Finding) -> list[str]:
-    """Return the user's lines in the fault's stack, outermost first."""
-    frames = [frame for frame in reversed(finding.stack) if source.is_users(frame.file)]
+def _lines(finding: Finding) -> list[str]:
+    """Return the user's lines at which the data is ready. A finding's own may be the earlier one that made a NaN."""
+    stack = (
+        finding.stack
+        if finding.kind == "exception"
+        else [*filter(None, [source.Place.here().location])] or finding.stack
+    )
+    frames = [frame for frame in stack if source.is_users(frame.file)]
     return [f"{os.path.basename(frame.file)}:{frame.line}" for frame in frames[:_MOST_LINES]]
 
 
@@ -95,12 +107,16 @@ def _listing(finding: Finding, blamed: Blamed, found: Description, is_private: b
     """Return the list of this one fault. That of a private run has nothing that was computed from the data."""
     identity = dataclasses.replace(found.identity, probes={}) if is_private else found.identity
     listed = Listing(identity, "", [(0, identity.length)], is_strict=False)
-    fields = blamed.content or []
-    listed.limits = limits.shown_by(finding.bad_values, fields)
+    fields = (blamed.content or []) if found.exact else []
+    if arrays := _arrays(blamed):
+        listed.arrays = arrays
+        if arrays == [blamed.source]:  # a sweep gives the rows by their arrays' names, even if there is one
+            fields = [dataclasses.replace(field, path=f"[{blamed.source!r}]{field.path}") for field in fields]
+    if arrays or (identity.source == STREAM and not found.is_filtered):
+        listed.lines = _lines(finding)
+    listed.limits = limits.shown_by(finding.bad_values, fields) + (limits.not_finite(fields) if arrays else [])
     if found.is_finite and not listed.limits and not is_private and finding.code != "FF1303":
         listed.guesses = limits.guessed_from(fields)
-    if identity.source:
-        listed.arrays, listed.lines = _arrays(blamed) or [blamed.source], _places(finding)
     kind = {"exception": "raise" if finding.code != "FF1303" else "collate"}.get(finding.kind, finding.kind)
     where = f" at {os.path.basename(finding.location.file)}:{finding.location.line}" if finding.location else ""
     cause = f"{finding.exception_type or finding.signal or finding.code}{where}"

@@ -3,39 +3,56 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from firstfault._diagnosis.quarantine import values
 
+_MOST_INPUTS = 16
+
 
 class Rows:
-    """Gives row `index` of each array, by the array's name."""
+    """Gives row `index` of each array, in the same nesting as the arrays."""
 
-    def __init__(self, arrays: dict[Any, Any]) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: dict[str, Any], length: int) -> None:
+        self._arrays, self._length = arrays, length
 
     @classmethod
-    def of(cls, nested: Any) -> Rows | None:
-        """Return the rows of arrays in any nesting, or None if it holds anything else or their lengths differ."""
-        arrays = [part for part in _flat(nested) if part is not None]
-        is_even = all(getattr(part, "shape", ())[:1] for part in arrays) and len(set(map(len, arrays))) == 1
-        return cls(dict(enumerate(arrays))) if is_even else None
+    def of_fit(cls, x: Any, y: Any) -> Rows | None:
+        """Return the rows of what Keras's `fit` is given, or None unless that is arrays of one length."""
+        lengths: set[int | None] = set()
+        given = {"x": x} if y is None else {"x": x, "y": y}
+        mapped(lambda part: lengths.add(next(iter(getattr(part, "shape", ())), None)), given)
+        return cls(given, length) if len(lengths) == 1 and (length := lengths.pop()) else None
 
     def in_numpy(self) -> Rows:
         """Return the same rows in a form that a forked process can read, which no framework's own arrays are."""
-        held = {name: values.as_numpy(it) if _is_frameworks(it) else it for name, it in self._arrays.items()}
-        return Rows(held)
+        kinds = ("torch", "Tensor"), ("jax", "Array"), ("tensorflow", "Tensor")
+
+        def convert(array: Any) -> Any:
+            return values.as_numpy(array) if any(values.is_a(array, *kind) for kind in kinds) else array
+
+        return Rows(mapped(convert, self._arrays), self._length)
 
     def __len__(self) -> int:
-        return len(next(iter(self._arrays.values())))
+        return self._length
 
-    def __getitem__(self, index: int) -> dict[Any, Any]:
-        return {name: getattr(array, "iloc", array)[index] for name, array in self._arrays.items()}
+    def __getitem__(self, index: int) -> Any:
+        return mapped(lambda array: _row(array, index), self._arrays)
 
 
-def _is_frameworks(array: Any) -> bool:
-    return any(values.is_a(array, *kind) for kind in (("torch", "Tensor"), ("jax", "Array"), ("tensorflow", "Tensor")))
+def mapped(function: Callable[[Any], Any], nested: Any) -> Any:
+    """Apply a function to each array in dictionaries, tuples and short lists of arrays. A long list is one of rows."""
+    if isinstance(nested, dict):
+        return {key: mapped(function, part) for key, part in nested.items()}
+    if type(nested) in (list, tuple) and len(nested) <= _MOST_INPUTS and all(hasattr(it, "shape") for it in nested):
+        return type(nested)(map(function, nested))
+    return function(nested)
+
+
+def _row(array: Any, index: int) -> Any:
+    row = getattr(array, "iloc", array)[index]
+    return row.to_dict() if values.is_a(array, "pandas", "DataFrame") else row
 
 
 def without(array: Any, left_out: Collection[int]) -> Any:
@@ -47,10 +64,3 @@ def without(array: Any, left_out: Collection[int]) -> Any:
     if values.is_a(array, "tensorflow", "Tensor"):
         return sys.modules["tensorflow"].gather(array, kept)
     return getattr(array, "iloc", array)[kept]
-
-
-def _flat(nested: Any) -> list[Any]:
-    if not isinstance(nested, dict | list | tuple):
-        return [nested]
-    parts = [nested[key] for key in sorted(nested, key=str)] if isinstance(nested, dict) else nested
-    return [leaf for part in parts for leaf in _flat(part)]

@@ -10,6 +10,8 @@ from typing import Any, Literal
 from firstfault._base.debug import tolerate
 from firstfault._base.findings import Blamed, Finding
 
+_UNLOADABLE = "FF1302"  # its `sample` is only what the dataset was making it from
+
 
 def attach(
     finding: Finding,
@@ -47,7 +49,7 @@ def attach(
             if sample is None or tables.adds_to(row, sample):
                 blamed.row += copy_fields(row, dataset, name)
     with tolerate():
-        blamed.description = describe(blamed, sample, dataset)
+        blamed.description = describe(blamed, None if finding.code == _UNLOADABLE else sample, dataset)
     return dataclasses.replace(finding, blamed=blamed, sample_count=len(keys) or None)
 
 

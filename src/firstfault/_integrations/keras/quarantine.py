@@ -26,11 +26,10 @@ def install(names: list[str], folder: str) -> None:
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             call = signature.bind(*args, **kwargs)
-            x, y, weights = map(call.arguments.get, _ARRAYS)
             left_out: set[int] = set()
-            if rows.Rows.of((x, y, weights)) is not None:
+            if (given := rows.Rows.of_fit(call.arguments.get("x"), call.arguments.get("y"))) is not None:
                 for name, copy, listed in lists:
-                    if found := matching.rows(listed, rows.Rows.of((x, y))):
+                    if found := matching.rows(listed, given):
                         applied.announce(copy, name, len(found))
                         left_out |= found
             for name in _ARRAYS if left_out else ():

@@ -43,7 +43,7 @@ class Checks:
 
     def __init__(self, target: Target, request: Request) -> None:
         self._check = function(request.check) if request.check else None
-        self._allow, self._nan, self._inf = request.allow, "nan" not in request.allow, "inf" not in request.allow
+        self._allow, self._nan, self._inf = request.allowed, "nan" not in request.allowed, "inf" not in request.allowed
         self._shared = values.shared_by(target.dataset)
         self._is_like = request.like is not None
         self._guesses = request.like.guesses if request.like else []

@@ -52,7 +52,7 @@ class Interceptor:
         is_rows = self._like is not None and self._like.identity.source == ROWS
         if framework == "torch" and not is_rows:
             patch(sys.modules["torch.utils.data"].DataLoader, "__iter__", self._iterating)
-        elif framework == "keras" and (is_rows or self._like is None):
+        elif framework == "keras" and (self._like is None or (is_rows and not self._like.arrays)):
             patch(sys.modules["keras"].Model, "fit", self._fitting)
 
     def _iterating(self, iterate: Function) -> Function:
@@ -72,7 +72,7 @@ class Interceptor:
     def _fitting(self, fit: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(fit).bind(*args, **kwargs).arguments
-            if (rows := Rows.of((given.get("x"), given.get("y")))) is not None:
+            if (rows := Rows.of_fit(given.get("x"), given.get("y"))) is not None:
                 identity = (
                     self._like.identity if self._like else Identity("the data given to fit", len(rows), source=ROWS)
                 )
@@ -101,7 +101,7 @@ class Interceptor:
         if like and event == "line" and f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" in like.lines:
             arrays = {name: _variable(frame, name, like.identity.length) for name in like.arrays}
             if all(array is not None for array in arrays.values()):
-                rows = Rows(arrays).in_numpy()
+                rows = Rows(arrays, like.identity.length).in_numpy()
                 self._serve(Target(rows, like.identity, is_collated=False, is_filtered=False))
         return self._stepped
 

@@ -22,7 +22,7 @@ from firstfault._tools.sweep.loading import Loading
 from firstfault._tools.sweep.request import Request
 from firstfault._tools.sweep.target import Target
 
-_ENDED, _BROKEN = b"ended", b"broken"
+_ENDED = b"ended"  # else a worker's last word is the position of the error that ended it, or nothing at the limit
 _MOST_ERRORS = 100  # in a row
 
 
@@ -67,7 +67,8 @@ def _read_part(target: Target, checks: Checks, request: Request, worker: int, li
                     progress.entries[Record(worker, progress.read)] = entry
                     progress.unread = f"a {entry.kind} ended the stream"
                     progress.read *= progress.read >= SURVEYED or not checks.needs_survey  # those were still held
-                elif last[2] == _BROKEN:
+                elif last[2].isdigit():
+                    progress.read = int(last[2])
                     progress.unread = "an exception ended the stream"
                 elif last[2] != _ENDED:
                     progress.unread = f"the stream is longer than --limit {request.limit}"
@@ -94,12 +95,12 @@ class _Reading(Loading):
             self._records = iter(self._dataset) if self._records is None else self._records
             record = next(self._records)
         except StopIteration:
-            return self._end(_BROKEN if self._errors else _ENDED)
+            return self._end(b"%d" % (index - self._errors) if self._errors else _ENDED)
         except BaseException as error:
             self._note(index, encode("raise", *raised(error)))
             self._errors += 1
             goes_on = self._records is not None and self._errors < _MOST_ERRORS and index < self._limit
-            return None if goes_on else self._end(_BROKEN)
+            return None if goes_on else self._end(b"%d" % (index + 1 - self._errors))
         self._errors = 0
         if index == self._limit:
             return self._end(b"")

@@ -38,9 +38,14 @@ class Request:
     program: list[str] = field(default_factory=list)  # the command that builds the data, in place of a target
 
     @property
+    def allowed(self) -> list[str]:
+        """Return what is accepted. A program's own table may have NaN in columns that it does not train on."""
+        return [*self.allow, "nan", "inf"] if self.like and self.like.arrays else self.allow
+
+    @property
     def rules(self) -> str:
         """Return what counts as a bad sample. Results are combined only if they agree on it."""
-        rules = [f"no {name}" for name in ("nan", "inf") if name not in self.allow]
+        rules = [f"no {name}" for name in ("nan", "inf") if name not in self.allowed]
         limits = map(str, self.like.limits if self.like else ())
         others = ["any shape" * ("shape" in self.allow), self.collate, self.check]
         return ", ".join(["loads", *rules, *limits, *filter(None, others)])
