@@ -11,18 +11,22 @@ from typing import Any
 
 from firstfault._base.debug import tolerate
 
-_listening = threading.local()
+_listening: dict[int | None, list[str]] = {}  # by thread, or under None for all
 
 
-def files_opened_by(action: Callable[[], object]) -> list[str]:
-    """Run the action, and return the data files that it opened, even if it then failed."""
+def files_opened_by(action: Callable[[], object], *, every_thread: bool = False) -> list[str]:
+    """Run the action, and return the data files that it opened, even if it then failed.
+
+    `every_thread` is for an isolated child, in which any other thread is one that the action has started.
+    """
     _install()
-    _listening.paths = paths = list[str]()
+    thread = None if every_thread else threading.get_ident()
+    _listening[thread] = paths = list[str]()
     try:
         with tolerate():
             action()
     finally:
-        del _listening.paths
+        _listening.pop(thread, None)
     return [path for path in dict.fromkeys(paths) if os.path.isfile(path) and not path.endswith((".py", ".pyc"))]
 
 
@@ -33,5 +37,5 @@ def _install() -> None:
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and hasattr(_listening, "paths") and not isinstance(arguments[0], int):
-        _listening.paths.append(os.fsdecode(arguments[0]))
+    if event == "open" and _listening and not isinstance(arguments[0], int):
+        _listening.get(threading.get_ident(), _listening.get(None, [])).append(os.fsdecode(arguments[0]))

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from firstfault._base.debug import tolerate
-from firstfault._diagnosis.streams.identity import id_column, id_in
+from firstfault._diagnosis.streams import lineage
+from firstfault._diagnosis.streams.identity import id_in
 from firstfault._diagnosis.streams.tracking import Narrowing, Source, Tracker, records_for
 
 _MOST_ROWS = 200_000
@@ -27,16 +28,17 @@ def is_dataset(value: object, name: str = "Dataset") -> bool:
 
 
 def identity_of(dataset: Any, index: Any) -> str | None:
-    """Return the id of a Dataset's sample, and its row in the table before `filter`, `shuffle` and `select`."""
+    """Return the id of a Dataset's sample, and its row in the table before `filter`, `shuffle`, `select` and `map`."""
     with tolerate():  # another version, or a key that is no index
         if is_dataset(dataset):
             index, table = operator.index(index) % len(dataset), dataset.data.table
             row = index if dataset._indices is None else dataset._indices.column(0)[index].as_py()
-            column = id_column(table.column_names)
-            own = None if column is None else id_in({column: table.column(column)[row].as_py()})
-            return (
-                ", ".join(filter(None, (own, None if dataset._indices is None else f"row {row} of its table"))) or None
-            )
+            first, named = lineage.of(table).trace(row)
+            own = lineage.Lineage.of_new(table).trace(row)[1]
+            if own is not None and named is not None and own != named and own[0] == named[0]:
+                return id_in(dict([own]))  # a batched map has moved the rows
+            named = named or own
+            return ", ".join(filter(None, (named and id_in(dict([named])), f"row {first} of the original table")))
     return None
 
 

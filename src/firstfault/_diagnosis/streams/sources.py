@@ -21,7 +21,7 @@ def source_of(stream: Stream, record: Any, position: int) -> Source:
         with stream.opened() as found:
             collections.deque(itertools.islice(found, position + 1), 0)
 
-    source = source_in_files(tracker, tracker.run(lambda: files_opened_by(read)) or [])
+    source = source_in_files(tracker, tracker.run(lambda: files_opened_by(read, every_thread=True)) or [])
     if source.line is None and (row := source_in_tables(tracker, position)).narrowing is not None:
         source = Source(source.file, None, row.identity, row.narrowing)
     source.identity = source.identity or id_in(record)

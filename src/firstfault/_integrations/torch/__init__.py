@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING
 
 from firstfault._base import crash_log
 from firstfault._runtime.integration import Integration
+from firstfault._runtime.patch import when_imported
 
 if TYPE_CHECKING:
+    from types import ModuleType
+
     from firstfault._integrations.torch.tapes import TapeManager
     from firstfault._runtime.session import Session
 
@@ -43,6 +46,7 @@ class TorchIntegration(Integration):
         for hooks in (modules, optimizers, loaders, compiled, graphs, constructors, distributed):
             hooks.install(self.tapes)
         modules.install_flushes(self.tapes)  # last, so that they run before the wrappers that pause the tape
+        when_imported("datasets", _follow_tables)
         if session.quarantine:
             from firstfault._integrations.torch import quarantine
 
@@ -66,6 +70,13 @@ class TorchIntegration(Integration):
 
 
 integration = TorchIntegration()
+
+
+def _follow_tables(datasets: ModuleType) -> None:
+    if hasattr(getattr(datasets, "Dataset", None), "with_format"):  # many programs have a datasets.py of their own
+        from firstfault._diagnosis.streams import lineage
+
+        lineage.install(datasets)
 
 
 def credit(updates: int) -> None:

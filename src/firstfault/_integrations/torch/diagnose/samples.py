@@ -22,6 +22,7 @@ from firstfault._base import debug, isolation
 from firstfault._base.findings import Finding
 from firstfault._base.opened_files import files_opened_by
 from firstfault._diagnosis.samples import attach
+from firstfault._diagnosis.streams.huggingface import identity_of
 from firstfault._integrations.torch import tensors
 from firstfault._integrations.torch.diagnose import reloading
 from firstfault._integrations.torch.diagnose.plan import Plan
@@ -208,7 +209,8 @@ def _with_blamed_samples(finding: Finding, batch: Batch, blamed: list[Any]) -> F
             keys = [key for owner, key in found if owner is dataset]
             named = dataclasses.replace(finding, sample=number, data_file=file)
             source = type(dataset).__name__
-            return attach(named, sample, source=source, keys=keys, origin="dataset", dataset=dataset), listed
+            where = {"dataset": dataset, "identity": identity_of(dataset, index)}
+            return attach(named, sample, source=source, keys=keys, origin="dataset", **where), listed
 
     named, listed = isolation.in_child(in_child)
     them = "it" if len(blamed) == 1 else "them"

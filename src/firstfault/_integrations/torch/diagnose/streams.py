@@ -33,7 +33,7 @@ from firstfault._native import Kind
 _SPARES = 4
 _OTHER_SEEDS = (1, 2)
 _SECONDS_TO_LOOK = 10.0
-_DIFFERS = "it gives other records there, as after a shuffle without a seed or when it can be read only once"
+DIFFERS = "it gives other records there, as after a shuffle without a seed or when it can be read only once"
 _RANDOM = "it passes with other random numbers, so a random transform is likely"
 
 
@@ -48,6 +48,16 @@ def with_record(
         yield from _RecordSearch(plan, batch, trial, position).findings(finding)
     finally:
         batch.records = {}
+
+
+def unconfirmed(finding: Finding, rows: list[int], stream: str, why: str) -> Finding:
+    """Return the finding with the rows of the batch that cause the fault, and with why their position is not given."""
+    listed = f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows or [0]))} of the batch"
+    note = f"the fault is in {listed}, but reading {stream} again does not confirm it: {why}"
+    test = f"{listed}; the same batch without {'them' if rows[1:] else 'it'} is healthy"
+    return with_note(
+        dataclasses.replace(finding, sample_test=test if rows and why != _RANDOM else None), OriginGuess(note)
+    )
 
 
 def rows_to_blame(held: list[Tensor], trial: Trial) -> list[int]:
@@ -152,7 +162,7 @@ class _RecordSearch:
         if self._batch.began.number and not window.failure and not self._is_as_held():
             self._stream.is_exact = True
             window = self._read()
-        culprit, reason = None, window.failure or _DIFFERS
+        culprit, reason = None, window.failure or DIFFERS
         if not window.failure:
             culprit = self._in_item(rows) if self._holds_rows else self._in_records()
         if culprit is not None and window.is_random and self._needs_its_draw(window):
@@ -299,11 +309,7 @@ class _RecordSearch:
 
     def _unconfirmed(self, finding: Finding, rows: list[int], why: str, found: Culprit | None) -> Iterator[Finding]:
         """Yield the finding with the row that the step was given, and no sample."""
-        listed = f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows or [0]))}"
-        note = (
-            f"the fault is in {listed} of the batch, but reading {self._stream.name} again does not confirm it: {why}"
-        )
-        finding = with_note(finding, OriginGuess(note))
+        finding = unconfirmed(finding, rows, self._stream.name, why)
         held = [tensor[rows[0]] if rows else tensor for _, tensor in sorted(self._held.items())]
         yield self._culprit(self._stream, tuple(held), []).shown(finding, [], Source())
         if found is not None:
