@@ -140,12 +140,12 @@ def test_whole_batch_is_to_blame():
     check(fault, step=2, sample=None, sample_test=None)
 
 
-def test_shuffled_copy_gives_no_index():
+def test_shuffled_copy_gives_the_index_in_the_original():
     original = table(r27=0.0)
     shuffled = tuple(column[::-1].copy() for column in original)
     fault = fault_of(lambda: train(squared_error(logarithm), shuffled))
-    check(fault, step=2, sample=None)
-    assert fault["sample_test"].startswith("row 4 of the batch")
+    check(fault, step=2, sample=27)
+    assert fault["sample_test"].startswith("27 of original[0], which is row 4 of the batch")
 
 
 def test_divergence():

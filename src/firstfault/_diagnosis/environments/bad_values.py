@@ -17,7 +17,7 @@ from firstfault._base import namespaces
 from firstfault._base.catalogue import Message
 from firstfault._base.findings import Finding, Frame
 from firstfault._base.source import Place, is_users
-from firstfault._diagnosis.search.explaining import ArrivalNote
+from firstfault._diagnosis.search.explaining import ArrivalNote, is_from_dataset
 
 if TYPE_CHECKING:
     from firstfault._runtime.session import Session
@@ -79,7 +79,7 @@ def stored_in(folder: Path) -> list[BadEnvValue]:
 def explain(finding: Finding, folder: Path, library: str) -> Finding:
     """Return the finding traced to an environment, or unchanged unless it is a bad input from this library."""
     ours = any(f"{os.sep}{library}{os.sep}" in frame.file for frame in finding.stack)
-    if finding.phase != "input" or finding.sample is not None or not ours:
+    if finding.phase != "input" or is_from_dataset(finding) or not ours:
         return finding
     known_values = [bad for bad in stored_in(folder) if bad.index is not None]
     fitting = [bad for bad in known_values if _fits(bad, finding)]

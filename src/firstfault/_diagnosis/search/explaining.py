@@ -59,6 +59,11 @@ def set_path(finding: Finding, steps: list[str], ending: str) -> None:
     finding.path = [*steps, ending]
 
 
+def is_from_dataset(finding: Finding) -> bool:
+    """Return whether the finding's sample is a dataset's or a stream's, and not a row that the program cut itself."""
+    return finding.sample is not None and (finding.blamed is None or finding.blamed.origin != "rows")
+
+
 class ArrivalNote(str):
     """Says where a bad value arrived. It is dropped once the value is traced back to an environment."""
 

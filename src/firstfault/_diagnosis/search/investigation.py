@@ -105,7 +105,7 @@ class Investigation:
         self.allow(_SECONDS_TO_EXPERIMENT)
         try:
             if bad := rows.bad_rows(batch := rows.batch_in(self._batch()), faulty):
-                rows.name_samples(finding, batch, bad, self.recorder_type.framework.is_array, faulty)
+                rows.name_samples(finding, batch, bad, faulty)
         except Exception as failure:  # as in `explain`
             finding.notes.append(f"the experiments did not finish: {failure}")
         return finding

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import collections
 import itertools
-import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,17 @@ import numpy as np
 from firstfault import _native
 from firstfault._base import source
 from firstfault._base.findings import Finding
+from firstfault._diagnosis.handwritten.syntax import words
+from firstfault._diagnosis.samples import attach
+from firstfault._diagnosis.tables.choosing import RowTest, best
+from firstfault._diagnosis.tables.choosing import Trial as Trial
+from firstfault._diagnosis.tables.locating import Batch as Batch
+from firstfault._diagnosis.tables.locating import Locator, Match
+from firstfault._diagnosis.tables.readers import is_pandas
 
-_LARGEST_DATASET = 1 << 30  # bytes
 _FEWEST_INTEGERS = 4  # fewer, as in a label, identify no sample
 _MOST_REBUILDS = 4
 _CHUNK = 1 << 22  # values compared at once
-Batch = dict[Any, np.ndarray]
-# Replays the step with these arrays as its batch. True if the fault comes, None if something else does.
-Trial = Callable[[Batch], bool | None]
 
 
 def batch_in(arguments: Mapping[Any, Any]) -> Batch:
@@ -37,28 +39,100 @@ def _has_rows(array: Any) -> bool:
 
 
 def bad_rows(batch: Batch, faulty: Trial) -> list[int]:
-    """Return the rows without which the batch is healthy. Those that hold NaN or Inf are tried first."""
+    """Return the rows without which the batch is healthy. Those that hold NaN or Inf are tried first.
+
+    A sample that was drawn twice counts as one in the search, and both of its rows are returned.
+    """
     if not batch:
         return []
-    count = len(next(iter(batch.values())))
+    count, numbers = len(next(iter(batch.values()))), dict[tuple[bytes, ...], int]()
+    contents = (tuple(np.asarray(table[row]).tobytes() for table in batch.values()) for row in range(count))
+    kinds = [numbers.setdefault(content, len(numbers)) for content in contents]
+    firsts = [kinds.index(kind) for kind in range(len(numbers))]
     floats = [table.reshape(count, -1) for table in batch.values() if _is_float(table.dtype)]
-    hints = sorted({int(row) for table in floats for row in np.flatnonzero(~np.isfinite(table).all(axis=1))})
-    return _native.find_bad_samples(count, 0, hints, lambda rows: faulty({at: batch[at][rows] for at in batch}))
+    hints = sorted({kinds[row] for table in floats for row in np.flatnonzero(~np.isfinite(table).all(axis=1))})
+
+    def trial(taken: list[int]) -> bool | None:
+        order = [firsts[taken[kind]] for kind in kinds]
+        return faulty({at: table[order] for at, table in batch.items()})
+
+    found = _native.find_bad_samples(len(firsts), 0, hints, trial)
+    return [row for row in range(count) if kinds[row] in found]
 
 
 def name_samples(
-    finding: Finding, batch: Batch, rows: list[int], is_array: Callable[[Any], bool], faulty: Trial
+    finding: Finding, batch: Batch, rows: list[int], faulty: Trial, hints: Iterable[np.ndarray] = ()
 ) -> None:
-    """Look for the bad rows in the program's own arrays. `is_array` knows the framework's that NumPy can read."""
-    arrays = dict(_program_arrays(is_array))
-    homes = [homes_of(batch, row, arrays) for row in rows]
+    """Look for the bad rows in the program's own data, and name the samples that bring the fault back.
 
-    def is_confirmed(row: int, home: dict[str, int]) -> bool:
-        name, index = next(iter(home.items()))
-        stored = [array for array in arrays.values() if len(array) == len(arrays[name])]
-        return brings_back(batch, rows, row, index, stored, faulty)
+    `hints` may be the indices with which the batch was cut. For a batch of one, other rows of the data are tried.
+    """
+    locator = Locator(batch, rows, hints)
+    found = locator.search()
+    with np.errstate(all="ignore"):
+        tests = {row: RowTest(batch, rows, row, locator, faulty) for row in rows}
+        causes = {row: best(tests[row].causes(found[row])) for row in rows}
+    many, is_alone = len(rows) > 1, len(rows) == len(next(iter(batch.values())))
+    where = f"row{'s' * many} {', '.join(map(str, rows))} of the batch"
+    if is_alone and not causes[rows[0]]:
+        return
+    if any(found[row] and not causes[row] for row in rows):
+        why = "a random transform, or a sample that was mixed in, is likely"
+        finding.notes.append(f"the fault is in {where}, but the stored sample does not bring it back: {why}")
+        return
+    places = [(match.binding.name, match.index) for match in causes[rows[0]]]
+    if all(len({match.index for match in causes[row]}) == 1 for row in rows):
+        where = _name(finding, {row: causes[row] for row in rows}, locator, is_alone)
+    elif len({index for _, index in places}) > 1 and not many:
+        where += f" ({', '.join(f'{index} of {name}' for name, index in places[:4])})"
+    test = "the step is healthy with other rows in its place" if is_alone else None
+    finding.sample_test = f"{where}; {test or f'the same batch without {_it(many)} is healthy'}"
 
-    describe_rows(finding, rows, homes, not _are_unique(homes) or all(map(is_confirmed, rows, homes)))
+
+def _it(many: bool) -> str:
+    return "them" if many else "it"
+
+
+def _name(finding: Finding, causes: dict[int, list[Match]], locator: Locator, is_alone: bool) -> str:
+    """Set the finding's sample, and keep a copy of it. Return the words that say which it is."""
+    chosen = {row: max(matches, key=_prominence) for row, matches in causes.items()}
+    keys = {row: match.binding.first_index(match.index) for row, match in chosen.items()}
+    rows = sorted(chosen, key=lambda row: keys[row] or 0)
+    first, where = chosen[rows[0]], f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))} of the batch"
+    name, numbers = first.binding.name, [key for row in rows if (key := keys[row]) is not None]
+    is_lost = len(numbers) < len(rows) or any(match.data.length != first.data.length for match in chosen.values())
+    held = dict.fromkeys([first.data, *first.holders.values(), *(match.data for match in causes[rows[0]])])
+    parts = {locator.binding_of(data).name: data.readers[0].sample(first.index) for data in held}
+    identity = next(filter(None, (identity_of(data.value, first.index) for data in held)), None)
+    numbers = [] if is_lost else list(dict.fromkeys(numbers))
+    sample = parts if len(parts) > 1 else parts[name]
+    options = {"source": name, "keys": numbers, "dataset": first.data.value, "identity": identity}
+    finding.blamed = attach(finding, sample, origin="rows", **options).blamed
+    if is_lost:
+        return (
+            f"{where} (now {first.index} of {name}, which the program has shuffled)"
+            if first.binding.shuffles
+            else where
+        )
+    finding.sample = numbers[0]
+    named = f"{', '.join(map(str, numbers))} of {name}{' before it was shuffled' * bool(first.binding.shuffles)}"
+    return named if is_alone else f"{named}, which is {where}"
+
+
+def _prominence(match: Match) -> tuple[bool, int]:
+    """Rank the data that has a sample at the same index: what the loop reads, and then the widest."""
+    return match.binding.is_in_use, sum(reader.width for reader in match.data.readers)
+
+
+def identity_of(table: Any, index: int) -> str | None:
+    """Return what a pandas table calls a row: the value in its column of ids, and its label."""
+    if not is_pandas(table):
+        return None
+    columns = table.items() if table.ndim == 2 else ()
+    ids = [(name, column) for name, column in columns if {"id", "uid", "uuid"} & set(words(str(name)))]
+    named = [f"{name}={column.iloc[[index]].tolist()[0]!r}" for name, column in ids if column.is_unique][:1]
+    label = table.index[[index]].tolist()[0]
+    return ", ".join([*named, f"{table.index.name or 'index'} {label!r}"])
 
 
 def describe_rows(finding: Finding, rows: list[int], homes: list[dict[str, int]], is_confirmed: bool = True) -> None:
@@ -147,19 +221,6 @@ def named_values(space: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         yield name, value
         parts = value.items() if type(value) is dict else enumerate(value) if type(value) is tuple else ()
         yield from ((f"{name}[{key!r}]", part) for key, part in parts)
-
-
-def _program_arrays(is_array: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
-    seen = set()
-    for name, array in itertools.chain.from_iterable(map(named_values, program_spaces())):
-        if not (type(array) is np.ndarray or is_array(array)) or id(array) in seen or not array.ndim:
-            continue
-        seen.add(id(array))
-        dtype = getattr(array.dtype, "as_numpy_dtype", array.dtype)
-        dtype = np.dtype(dtype) if isinstance(dtype, type) else dtype
-        is_plain = getattr(dtype, "kind", "") in ("f", "i", "u")
-        if is_plain and math.prod(array.shape) * dtype.itemsize <= _LARGEST_DATASET:
-            yield name, np.asarray(array)
 
 
 def _equal(one: Any, other: Any) -> Any:

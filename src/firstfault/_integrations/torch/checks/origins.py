@@ -13,7 +13,7 @@ from firstfault import _native
 from firstfault._base.findings import Finding, kind_of
 from firstfault._base.source import Place
 from firstfault._diagnosis.handwritten import rounds
-from firstfault._diagnosis.search.explaining import ArrivalNote, finding_of
+from firstfault._diagnosis.search.explaining import ArrivalNote, finding_of, is_from_dataset
 from firstfault._integrations.torch import compat, tensors, traits
 from firstfault._integrations.torch.checks.diagnoser import Anomaly, Diagnosis
 from firstfault._integrations.torch.diagnose.plan import Plan, Sign, place_of, plan_alone
@@ -38,7 +38,7 @@ def refine(diagnoser: Diagnoser, diagnosis: Diagnosis) -> Diagnosis:
     finding, plan = diagnosis.finding, diagnosis.plan
     stored = diagnosis.stored
     # An operation that has been named beside a symptom's code was found inside the step, or in loading the sample.
-    is_named = finding.op is not None and (finding.code == "FF0603" or finding.sample is not None)
+    is_named = finding.op is not None and (finding.code == "FF0603" or is_from_dataset(finding))
     is_symptom = finding.code in _SYMPTOMS and not is_named
     if not stored and plan is not None and (is_symptom or finding.code == "FF0001"):
         state = [tensor for module in plan.modules() for tensor in (*module.parameters(), *module.buffers())]
@@ -132,7 +132,7 @@ def _of_data(diagnoser: Diagnoser, diagnosis: Diagnosis) -> Diagnosis | None:
         origin = integration.origin_of_given(sources, stack, all_of_them=bool(plan.datasets))
     if origin is None:
         return None
-    own = {name: getattr(seen, name) for name in ("step", "phase", "sample", "sample_test", "data_file")}
+    own = {name: getattr(seen, name) for name in ("step", "phase", "sample", "sample_test", "data_file", "blamed")}
     finding = dataclasses.replace(origin, **own, context=origin.context | seen.context)
     finding.path = [*origin.path, *seen.path]
     finding.notes = [*origin.notes, ArrivalNote(f"the training meets it at {_line(seen)}")]

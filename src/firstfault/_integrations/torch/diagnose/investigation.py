@@ -134,7 +134,8 @@ class Investigation:
         """Yield the finding with its sample, and then with the outcome of a replay in float64."""
         bad_input = self.explainer.bad_input
         given = bad_input and self.result.inputs.get(tensors.address(bad_input.tensor))
-        if bad_input is None or bad_input.source is Source.batch:
+        is_cut_by_hand = finding.phase == "input" and not self.plan.batches
+        if bad_input is None or bad_input.source is Source.batch or is_cut_by_hand:
             for fuller in samples.with_sample(finding, self.plan, self._faulty, given.batch if given else None):
                 yield (finding := fuller)
         # A kernel that writes through a pointer would misread float64.

@@ -24,7 +24,7 @@ from firstfault._base.opened_files import files_opened_by
 from firstfault._diagnosis.samples import attach
 from firstfault._diagnosis.streams.huggingface import identity_of
 from firstfault._integrations.torch import tensors
-from firstfault._integrations.torch.diagnose import reloading
+from firstfault._integrations.torch.diagnose import arrays, reloading
 from firstfault._integrations.torch.diagnose.plan import Plan
 from firstfault._integrations.torch.diagnose.refetch import OriginGuess, trace_sample, with_note
 from firstfault._integrations.torch.diagnose.reloading import Reloader, Trial
@@ -50,6 +50,8 @@ def with_sample(
 
     `bad_input` is the batch that came with the bad value, and the position of that tensor, if one did.
     """
+    if not plan.batches and (named := arrays.with_row(finding, plan, trial)) is not None:
+        yield named
     position = None if bad_input is None else bad_input[1]
     for batch in plan.batches[-_MOST_BATCHES:] if bad_input is None else bad_input[:1]:
         if not batch.indices() or batch.dataset() is None:
