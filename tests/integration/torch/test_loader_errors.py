@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import random
+import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import support
 import torch
 import verdicts
 import watched
@@ -22,8 +24,10 @@ from torch.utils.data import (
     ConcatDataset,
     DataLoader,
     Dataset,
+    IterableDataset,
     Subset,
     default_collate,
+    get_worker_info,
 )
 from verdicts import check, fault_of
 from watched import Net, table, train
@@ -251,6 +255,20 @@ def test_an_error_that_no_sample_causes_is_no_fault(make, options, policy):
     error_of(training(make(), **options), OSError, on_fault=policy)
 
 
+def test_a_sample_that_has_to_be_downloaded_is_not_blamed_for_failing_in_isolation():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address, has_failed = server.getsockname(), []
+
+        def downloading(x, y):
+            with contextlib.suppress(OSError), socket.create_connection(address):
+                if has_failed:
+                    return x, y
+            has_failed.append(True)
+            return unreadable(x, y)
+
+        error_of(training(Rows([29], downloading)), OSError)
+
+
 def test_an_error_before_any_training_is_no_fault():
     error_of(lambda: list(DataLoader(Rows([29], unreadable), 8)), OSError)
 
@@ -405,7 +423,7 @@ def test_a_none_is_named_by_its_field():
 def test_an_index_past_the_end_of_the_data_is_explained_and_never_dropped():
     report = verdicts.stopped_report(training(Listings(records(), 66)), on_fault="skip", capsule_limit=0)
     check(report["fault"], sample=64, cause="The index 64 is past the end of the dataset's data.")
-    assert report["skips"] == []
+    assert (report["skips"], report["fault"]["can_skip_sample"]) == ([], False)
 
 
 def test_a_private_run_has_nothing_of_the_message(tmp_path, monkeypatch):
@@ -479,3 +497,95 @@ def test_skip_lets_an_interrupt_through():
         firstfault.watch(out=out, on_fault="skip"),
     ):
         training(Rows([9], interrupt))()
+
+
+class Lines(IterableDataset):
+    """Reads four files of 16 lines, in each of which is a row's number. Line 6 of the third is `bad`."""
+
+    def __init__(self, folder, bad="37", shuffled=False, after=lambda: None):
+        self.paths, self.shuffled, self.after = [folder / f"part-{part}.txt" for part in range(4)], shuffled, after
+        for part, path in enumerate(self.paths):
+            path.write_text("".join(f"{bad if row == 37 else row}\n" for row in range(16 * part, 16 * part + 16)))
+
+    def __iter__(self):
+        info = get_worker_info()
+        for path in self.paths if info is None else self.paths[info.id :: info.num_workers]:
+            lines = path.read_text().split()
+            for line in random.sample(lines, len(lines)) if self.shuffled else lines:
+                row = int(line)
+                yield (X[row], Y[row]) if row >= 0 else short(X[0], Y[0])
+        self.after()
+
+
+@pytest.mark.parametrize(("bad", "code"), [("x37", "FF1302"), ("-1", "FF1303")])
+@pytest.mark.parametrize(("options", "position"), [({}, 37), (FORK, 21)])
+def test_a_record_of_a_stream_is_named_with_its_file_and_line(tmp_path, bad, code, options, position):
+    fault = fault_of(training(Lines(tmp_path, bad), **options))
+    check(
+        fault,
+        code=code,
+        step=4,
+        sample=position,
+        data_file=str(tmp_path / "part-2.txt"),
+        can_skip_sample=code == "FF1303",
+    )
+    assert "the record is line 6 of its file" in fault["notes"]
+
+
+def test_a_shuffled_stream_that_raises_gets_its_file(tmp_path):
+    fault = fault_of(training(Lines(tmp_path, "x37", shuffled=True)))
+    check(
+        fault, data_file=str(tmp_path / "part-2.txt"), cause="The text 'x37' is not a whole number.", line="int(line)"
+    )
+
+
+def test_a_stream_that_raises_after_its_last_record_or_by_chance_has_no_fault(tmp_path):
+    class Flaky(IterableDataset):
+        def __iter__(self):
+            for pair in zip(X, Y, strict=True):
+                yield unreadable(*pair) if random.random() < 0.05 else pair
+
+    error_of(training(Lines(tmp_path, after=lambda: unreadable(0, 0))), OSError)
+    watched.seed()
+    error_of(training(Flaky()), OSError)
+
+
+@pytest.mark.parametrize("options", [{}, FORK])
+def test_skip_drops_a_record_of_a_stream_that_breaks_collation(tmp_path, options):
+    batches, report = seen_under_skip(lambda: DataLoader(Lines(tmp_path, "-1"), 8, **options))
+    assert (sorted(row for batch in batches for row in batch), len(report["skips"])) == (
+        [*range(37), *range(38, 64)],
+        1,
+    )
+
+
+PROGRAM = """
+    import torch
+    from torch.utils.data import DataLoader, Dataset
+
+    class Prices(Dataset):
+        def __len__(self):
+            return 32
+
+        def __getitem__(self, index):
+            return torch.tensor([float("n/a" if index == 13 else index)])
+
+    if __name__ == "__main__":
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+        for batch in DataLoader(Prices(), 4, num_workers=1, multiprocessing_context="spawn"):
+            model(batch).sum().backward()
+            optimizer.step()
+"""
+
+
+def test_a_run_with_a_spawned_worker_prints_its_traceback_and_says_why_it_has_no_capsule(tmp_path):
+    result = support.run(PROGRAM, cwd=tmp_path)
+    assert (result.status, result.fault["sample"], result.fault["step"]) == (3, 13, 3), result.stderr
+    assert result.fault["location"]["line"] == support.line_of(PROGRAM, "n/a")
+    traceback, _, diagnostic = result.stderr.partition("fault[FF1302]")
+    assert "Caught ValueError in DataLoader worker process 0" in traceback
+    assert os.path.dirname(firstfault.__file__) not in traceback
+    assert "--on-fault skip" in diagnostic
+    replayed = support.firstfault("replay", "out", cwd=tmp_path)
+    assert (replayed.status, "came while the batch was loaded" in replayed.stderr) == (2, True), replayed.stderr

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import collections
 import copy
+import errno
 import functools
 import itertools
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, MutableMapping
@@ -17,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from firstfault._base import source
+from firstfault._diagnosis.exceptions.sample_files import causes_of
 from firstfault._diagnosis.exceptions.structure import Difference, Structure, Usual, structure_of
 
 _CONTROLS, _OUTSIDE = 5, 24
@@ -25,7 +28,18 @@ _IN_A_ROW, _FEWEST_FAILURES = 3, 6
 _SECONDS_FOR_MORE = 2.0  # for draws and samples beyond those that every answer needs
 _ANCHORS, _MOST_ANCHORS_TRIED, _MOST_BLAMED = 3, 12, 64
 _MOST_FIELDS = 64
+_CONNECTING = ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname")
+_OF_A_SOCKET = (errno.ENOTSOCK, errno.ENOTCONN, errno.EBADF)  # one that was open has been taken from the child
 _WIDESPREAD, _RARE = 1 / 4, 1 / 8
+_connections: list[str] = []
+
+
+class Untestable(Exception):
+    """Says that the samples cannot be loaded in a child as they are in the program."""
+
+
+class OutOfTime(Untestable):
+    """Says that loading the samples again takes too long."""
 
 
 class Subject(Protocol):
@@ -83,7 +97,7 @@ class Search:
     """Runs the experiments on one batch. Rows past its end stand for the samples from outside it."""
 
     def __init__(self, subject: Subject, signature: Signature, seconds: float) -> None:
-        """Make a search, which raises TimeoutError after these seconds."""
+        """Make a search, which raises OutOfTime after these seconds."""
         self._subject, self._signature, self._deadline = subject, signature, time.monotonic() + seconds
         self._size = len(subject.keys)
         self._keys = list(subject.keys)
@@ -254,12 +268,26 @@ class Search:
 
     def _attempt(self, function: Callable[..., object], *arguments: Any) -> Exception | None:
         if time.monotonic() > self._deadline:
-            raise TimeoutError("loading the samples again takes too long")
+            raise OutOfTime
+        _connections.clear()
         try:
             function(*arguments)
         except Exception as error:
+            if needs_server(error):
+                raise Untestable("the dataset connects to a server") from error
             return error
         return None
+
+
+def note_connections() -> None:
+    """Begin to note this process's attempts to reach a server. Only for an isolated child, in which they all fail."""
+    sys.addaudithook(lambda event, _: _connections.append(event) if event in _CONNECTING else None)
+
+
+def needs_server(error: Exception) -> bool:
+    """Return whether the exception may be due to the isolation, as for a sample that is not in a download cache yet."""
+    errors = [raised for raised in causes_of(error) if isinstance(raised, OSError)]
+    return bool(_connections) or any(isinstance(it, ConnectionError) or it.errno in _OF_A_SOCKET for it in errors)
 
 
 def _for_a_while(most: int, *, least: int) -> Iterator[int]:

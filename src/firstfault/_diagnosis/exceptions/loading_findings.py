@@ -13,8 +13,9 @@ from firstfault._diagnosis.exceptions.explaining import text_of
 from firstfault._diagnosis.exceptions.loading import Cause
 from firstfault._diagnosis.exceptions.sample_files import Opened, SampleFile
 from firstfault._diagnosis.exceptions.structure import Usual, name_of, structure_of
-from firstfault._diagnosis.samples import attach
+from firstfault._diagnosis.samples import attach, tables
 from firstfault._diagnosis.search.explaining import finding_of
+from firstfault._diagnosis.streams import huggingface
 
 _MOST_LISTED, _MOST_FIELDS = 8, 4
 
@@ -24,6 +25,7 @@ class Named(NamedTuple):
 
     dataset: Any
     key: Any
+    source: str  # the dataset's name
 
 
 class Naming(Protocol):
@@ -62,21 +64,24 @@ class Describer:
         if cause.stage == "collation":
             finding = self._of_odd_sample(row, error)
         else:
-            with tolerate():  # it reads the program's source
-                sample = unloadable.stored_record(error)
-            finding = self._of_unloadable(row, error, file, sample)
+            finding = self._of_unloadable(row, error, file)
         if cause.scope == "batch":
             reason = finding.message.parameters["reason"]
             return finding.reword(Message("loading.most_fail", reason=reason, count=len(rows)))
         named = [self._naming.name(self._naming.keys[row]) for row in rows]
-        dataset, index = named[0]
+        dataset, index, source = named[0]
         finding.sample, finding.data_file = index if type(index) is int else None, file.path if file else None
         finding.sample_test = f"{_listed(named)}; {self.test_of(len(rows))}"
-        # `show` prints the start of the file of a sample that has no fields.
-        shown = None if cause.stage == "loading" and file is not None and file.is_own else sample
-        keys, worker = [key for owner, key in named if owner is dataset], (finding.worker or {}).get("id")
-        source = type(dataset).__name__
-        return attach(finding, shown, source=source, keys=keys, origin=self.origin, dataset=dataset, worker=worker)
+        finding.can_skip_sample = not any(self._naming.is_past_end(cause, row) for row in rows)
+        keys, worker = [it.key for it in named if it.dataset is dataset], (finding.worker or {}).get("id")
+        if line := file.line if file else None:
+            finding.notes.append(f"the record is line {line} of its file")
+        where = {"dataset": dataset, "worker": worker, "identity": self.identity_of(named[0]), "line": line}
+        return attach(finding, sample, source=source, keys=keys, origin=self.origin, **where)
+
+    def identity_of(self, named: Named) -> str | None:
+        """Return the sample's id in the user's table, where `attach` cannot find it."""
+        return huggingface.identity_of(named.dataset, named.key)
 
     def file_of(self, error: Exception, key: Any, opened: Opened) -> SampleFile | None:
         """Return the file that this sample comes from."""
@@ -88,13 +93,13 @@ class Describer:
             return f"{'it' if count == 1 else 'each'} raises when it is loaded again, and other samples load"
         return f"the batch can be collated without {'it' if count == 1 else 'them'}"
 
-    def _of_unloadable(self, row: int, error: Exception, file: SampleFile | None, record: object) -> Finding:
-        reason = None
+    def _of_unloadable(self, row: int, error: Exception, file: SampleFile | None) -> Finding:
+        reason, named = None, self._naming.name(self._naming.keys[row])
         if self._naming.is_past_end(self._cause, row):
-            reason = Message("loading.past_end", index=self._naming.name(self._naming.keys[row]).key)
+            reason = Message("loading.past_end", index=named.key)
         elif not self._private:
             with tolerate():  # it reads the program's files and variables
-                reason = unloadable.reason_for(error, file, record)
+                reason = unloadable.reason_for(error, file, tables.rows_of(named.dataset, named.key)[0].values())
         return self._finding(Message("loading.unloadable", reason=reason or self._other(error)), error)
 
     def _of_odd_sample(self, row: int, error: Exception) -> Finding:
@@ -102,7 +107,7 @@ class Describer:
         reason = differences[0].message() if differences else None
         if reason is None and not self._private:
             with tolerate():  # it reads the program's variables
-                reason = unloadable.reason_for(error, None, self._samples[row])
+                reason = unloadable.reason_for(error, None, [self._samples[row]])
         finding = self._finding(Message("loading.uncollatable", reason=reason or self._other(error)), error)
         if differences:
             finding.label, finding.bad_values = differences[0].label(), [differences[0].bad_value()]
@@ -138,6 +143,6 @@ class Describer:
 
 def _listed(named: list[Named]) -> str:
     shown, more = named[:_MOST_LISTED], f" and {len(named) - _MOST_LISTED:,} more" * (len(named) > _MOST_LISTED)
-    if all(dataset is named[0].dataset for dataset, _ in named):
-        return f"{', '.join(repr(key) for _, key in shown)}{more} of {type(named[0].dataset).__name__}"
-    return ", ".join(f"{key!r} of {type(dataset).__name__}" for dataset, key in shown) + more
+    if all(it.dataset is named[0].dataset for it in named):
+        return f"{', '.join(repr(it.key) for it in shown)}{more} of {named[0].source}"
+    return ", ".join(f"{it.key!r} of {it.source}" for it in shown) + more

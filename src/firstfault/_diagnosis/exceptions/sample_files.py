@@ -29,6 +29,7 @@ class SampleFile:
     path: str
     is_own: bool = True  # the samples that load do not open it
     usual_size: int | None = None  # of the same file of one of those
+    line: int | None = None  # of a stream's record, from 1
 
 
 def causes_of(error: BaseException | None) -> Iterator[BaseException]:

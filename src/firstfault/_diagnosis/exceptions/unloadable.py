@@ -1,19 +1,17 @@
-"""Says from the exception, the file and the record why a sample could not be loaded."""
+"""Says from the exception, the file and the stored records why a sample could not be loaded."""
 
 from __future__ import annotations
 
-import ast
 import linecache
 import os
 import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
 from firstfault._base import source
 from firstfault._base.catalogue import Message
-from firstfault._base.debug import tolerate
 from firstfault._diagnosis.exceptions.sample_files import SampleFile, causes_of, unopened_file
 
 _NOT_A_NUMBER = re.compile(
@@ -33,23 +31,13 @@ _WRONG_FORMAT = re.compile(
 _LONGEST_VALUE, _FIRST_BYTES = 60, 16
 
 
-def reason_for(error: Exception, file: SampleFile | None, record: object) -> Message | None:
+def reason_for(error: Exception, file: SampleFile | None, records: Iterable[object]) -> Message | None:
     """Return the cause and the fix, if the exception or one that it was raised from is of a usual sort."""
     for raised in causes_of(error):
-        if found := _of_text(raised) or _of_file(raised, file) or _of_field(raised, record):
+        if found := _of_text(raised) or _of_file(raised, file) or _of_field(raised, records):
             return found
         if raised.__cause__ is None and not _is_raise_statement(raised):
             break  # a fallback has failed, and not what it stood in for
-    return None
-
-
-def stored_record(error: Exception) -> object:
-    """Return what the user's innermost `__getitem__` takes by its index, as in `self.rows[index]`, or None."""
-    for frame in reversed(_users_frames(error)):
-        if frame.f_code.co_name == "__getitem__" and frame.f_code.co_argcount == 2:
-            found = dict(_indexed(frame))
-            if found:
-                return next(iter(found.values())) if len(found) == 1 else found
     return None
 
 
@@ -99,7 +87,7 @@ def _of_file(error: BaseException, file: SampleFile | None) -> Message | None:
     return None
 
 
-def _of_field(error: BaseException, record: object) -> Message | None:
+def _of_field(error: BaseException, records: Iterable[object]) -> Message | None:
     frames = _users_frames(error)
     if not frames:
         return None
@@ -110,7 +98,7 @@ def _of_field(error: BaseException, record: object) -> Message | None:
         return Message("loading.missing_field" if is_field else "loading.unknown_key", key=repr(key)[:_LONGEST_VALUE])
     if isinstance(error, TypeError | AttributeError) and "NoneType" in str(error):
         line = linecache.getline(frames[-1].f_code.co_filename, frames[-1].f_lineno)
-        holders = [value for value in (record, *frames[-1].f_locals.values()) if isinstance(value, Mapping)]
+        holders = [value for value in (*records, *frames[-1].f_locals.values()) if isinstance(value, Mapping)]
         empty = {key for holder in holders for key in named if key in holder and holder[key] is None}
         empty = {key for key in empty if key in line} or empty
         return Message("loading.none_value", key=repr(empty.pop()) if len(empty) == 1 else None)
@@ -129,19 +117,3 @@ def _is_raise_statement(error: BaseException) -> bool:
 def _constants(code: CodeType) -> set[str]:
     flat = [item for constant in code.co_consts for item in (constant if type(constant) is tuple else [constant])]
     return {constant for constant in flat if isinstance(constant, str)}
-
-
-def _indexed(frame: FrameType) -> Iterator[tuple[str, Any]]:
-    """Yield the name and the value of each container's entry that the function takes by its second parameter."""
-    code, lines = frame.f_code, linecache.getlines(frame.f_code.co_filename)
-    last = max(line or 0 for _, _, line in code.co_lines())
-    for node in ast.walk(ast.parse("".join(lines))):
-        if not isinstance(node, ast.Subscript) or not code.co_firstlineno <= node.lineno <= last:
-            continue
-        name = ast.unparse(node.value)
-        if ast.unparse(node.slice) == code.co_varnames[1] and re.fullmatch(r"[\w.]+", name):
-            value = None
-            with tolerate():  # it may be what raised
-                value = eval(ast.unparse(node), frame.f_globals, frame.f_locals)
-            if value is not None:
-                yield name.removeprefix("self.").removesuffix(".iloc"), value

@@ -41,6 +41,7 @@ CASES |= {
     "gather": {"wrap": "ddp", "fault": "forward", "gather": True, "policy": "stop"},
     "by-hand": {"wrap": "ddp", "fault": "backward", "by_hand": True, "policy": "stop"},
     "by-hand-skip": {"wrap": "ddp", "fault": "backward", "by_hand": True, "policy": "skip"},
+    "unloadable-skip": {"wrap": "ddp", "loads": False, "fault": "loss", "gather": True, "policy": "skip"},
     "by-hand-without": {"wrap": "ddp", "by_hand": True, "without": 3},
 }
 
@@ -169,3 +170,10 @@ def test_a_rank_that_is_not_watched_hangs_nobody(tmp_path):
     assert weights(seen["half"]) == weights(seen["plain"])
     (unwatched,) = seen["half"][0]["report"]["coverage"]["unwatched"]
     assert "agreement of the ranks" in unwatched
+
+
+def test_a_rank_that_drops_a_sample_keeps_its_batch_size_and_still_agrees_with_the_other(seen):
+    ranks = seen["unloadable-skip"]
+    skips = [[(skip["code"], skip["step"], skip["ranks"]) for skip in rank["report"]["skips"]] for rank in ranks]
+    assert skips == [[("FF1302", 1, None), ("FF0101", 3, [1])], [("FF0101", 3, [1])]]
+    assert ranks[0]["weights"] == ranks[1]["weights"]

@@ -32,12 +32,21 @@ class Gate(nn.Module):
         return x * (size + other)[:, None] + x[:, 1:2].log()
 
 
-def training(wrap, fault=None, norm=False, clip=None, without=None, gather=False, by_hand=False, bfloat16=False):
+class Unloadable(TensorDataset):
+    def __getitem__(self, index):
+        if index == 10:  # in rank 0's second batch
+            raise OSError("unreadable")
+        return super().__getitem__(index)
+
+
+def training(
+    wrap, fault=None, loads=True, norm=False, clip=None, without=None, gather=False, by_hand=False, bfloat16=False
+):
     torch.manual_seed(0)
     x, y = torch.rand(48, 4) + 0.5, torch.rand(48, 1)
     column, value = {"forward": (1, -1.0), "backward": (0, 0.0), "input": (2, torch.nan)}.get(fault, (2, 1.0))
     x[SAMPLE, column] = value
-    data = TensorDataset(x, y)
+    data = (TensorDataset if loads else Unloadable)(x, y)
     model = nn.Sequential(Gate(), nn.Linear(4, 6), nn.BatchNorm1d(6) if norm else nn.Tanh(), nn.Linear(6, 1))
     if wrap == "fsdp":
         policy = MixedPrecisionPolicy(torch.bfloat16 if bfloat16 else None)

@@ -159,7 +159,8 @@ class Failure:
         if self._iterator._pin_memory:
             data = compat.pin_memory(data)
         self._iterator._num_yielded += 1
-        self._tapes.context.tag_batch(data, batch)
+        if not self._failed.is_stream:  # whose batches are known by a range of positions
+            self._tapes.context.tag_batch(data, batch)
         if (peers := self._diagnoser.peers) is not None:
             peers.progress.took_batch(self._iterator)
         self.is_dropped, self.remaining = True, [data]

@@ -5,23 +5,24 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-
-from torch.utils.data import Subset
 
 from firstfault._base import debug, isolation
 from firstfault._base.findings import Finding
 from firstfault._base.isolation import forked
 from firstfault._base.opened_files import files_opened_by
 from firstfault._base.source import Place
-from firstfault._diagnosis.exceptions import sample_files
+from firstfault._diagnosis.exceptions import loading, sample_files
 from firstfault._diagnosis.exceptions.loading import Cause, Search, Signature
 from firstfault._diagnosis.exceptions.loading_findings import Describer, Named
 from firstfault._diagnosis.exceptions.unloadable import same_place
+from firstfault._diagnosis.streams.reading import Unreadable
 from firstfault._integrations.torch.diagnose.samples import underlying
-from firstfault._integrations.torch.hooks.loaders import Batch
+from firstfault._integrations.torch.diagnose.stream_errors import StreamDescriber, StreamSubject
+from firstfault._integrations.torch.hooks.loaders import Batch, StreamBatch
 from firstfault._integrations.torch.loader_spec import LoaderSpec
 
 _FROM_WORKER = re.compile(r"Caught (\w+) in DataLoader worker process (\d+)\.")
@@ -75,10 +76,13 @@ def investigate(failed: FailedBatch, seconds: float, most_dropped: int = 0) -> A
     def work() -> Iterator[Answer]:
         if not forked.is_child:  # a dataset's reads cannot be undone on a thread
             return
+        began = time.monotonic()
         try:
             yield from _answers(failed, seconds, most_dropped)
-        except TimeoutError:
+        except loading.OutOfTime:
             yield Answer(ran_out_of_time=True)
+        except Unreadable:
+            yield Answer(ran_out_of_time=time.monotonic() - began > seconds)
 
     outcome = isolation.run(work, fork=True)
     if outcome.failure:
@@ -148,14 +152,14 @@ class _MapSubject:
         dataset, index = self._dataset, key
         with debug.tolerate():  # the index may be past the end of a Subset
             dataset, index = underlying(dataset, key)
-        return Named(dataset, index)
+        return Named(dataset, index, type(dataset).__name__)
 
     def is_past_end(self, cause: Cause, row: int) -> bool:
         """Return whether the sample raises the IndexError that an index far past the end of the data does."""
-        error, (dataset, index) = cause.blamed[row], self.name(self.keys[row])
-        if cause.stage != "loading" or not isinstance(error, IndexError) or type(index) is not int:
+        if cause.stage != "loading" or not isinstance(error := cause.blamed[row], IndexError):
             return False
-        if dataset is not self._dataset and not isinstance(self._dataset, Subset):
+        dataset, index, _ = self.name(self.keys[row])
+        if type(index) is not int:
             return False
         ends = [index + 1, 2 * index + (1 << 20)]
         with contextlib.suppress(TypeError):
@@ -173,27 +177,27 @@ class _MapSubject:
 def _answers(failed: FailedBatch, seconds: float, most_dropped: int) -> Iterator[Answer]:
     """Yield the answer, and then a better one if only the tracing of native code finds the sample's file."""
     _become_worker(failed)
-    if failed.is_stream:
-        return
-    subject = _MapSubject(failed)
-    search = Search(subject, failed.signature, seconds)
-    if (cause := search.run()) is None:
+    loading.note_connections()
+    batch, signature = failed.batch, failed.signature
+    subject = StreamSubject(batch, signature, seconds) if isinstance(batch, StreamBatch) else _MapSubject(failed)
+    search = Search(subject, signature, seconds)
+    cause = subject.raising_record() if isinstance(subject, StreamSubject) and subject.has_raised else search.run()
+    if cause is None:
         return
     worker = None if failed.worker is None else {"id": failed.worker, "seed": failed.base_seed + failed.worker}
-    describer = Describer(subject, cause, search.samples, failed.place, failed.private, step=failed.step, worker=worker)
+    kind = StreamDescriber if failed.is_stream else Describer
+    describer = kind(subject, cause, search.samples, failed.place, failed.private, step=failed.step, worker=worker)
     rows = list(cause.blamed)
-    may_drop = cause.scope == "samples" and len(rows) <= most_dropped
-    may_drop = may_drop and not any(subject.is_past_end(cause, row) for row in rows)
 
     def answer(opened: sample_files.Opened) -> Answer:
-        droppable = [(subject.keys[row], describer.finding([row], opened)) for row in rows if may_drop]
-        is_same = len(droppable) == 1
-        finding = droppable[0][1] if is_same else describer.finding(rows, opened)
-        finding.can_skip_sample = cause.scope == "samples" and not any(subject.is_past_end(cause, row) for row in rows)
-        return Answer(finding, droppable, cause.controls)
+        whole = describer.finding(rows, opened)
+        dropped = rows if whole.can_skip_sample and len(rows) <= most_dropped else []
+        each = [describer.finding([row], opened) for row in dropped] if dropped[1:] else [whole]
+        return Answer(whole, [(subject.keys[row], it) for row, it in zip(dropped, each, strict=False)], cause.controls)
 
     yield (first := answer(files_opened_by))
-    if rows and first.finding and not first.finding.data_file and (opened := sample_files.trace_native_opens()):
-        with contextlib.suppress(TimeoutError):
+    lacks_file = rows and not failed.is_stream and first.finding and not first.finding.data_file
+    if lacks_file and (opened := sample_files.trace_native_opens()):
+        with contextlib.suppress(loading.Untestable):
             if (second := answer(opened)).finding and second.finding.data_file:
                 yield second

@@ -218,11 +218,7 @@ def _tagging(tapes: TapeManager, next_batch: Function) -> Function:
 def _failed(tapes: TapeManager, iterator: Any, error: Exception) -> Any:
     from firstfault._integrations.torch.checks import loader_errors
 
-    index = _handed_out(tapes, iterator)
-    source = getattr(iterator, "_firstfault_source", None) or _Source(iterator._dataset)
-    index = index if iterator._dataset_kind == dataloader._DatasetKind.Map else None
-    batch = Batch(source.dataset, index, iterator._collate_fn, iterator._auto_collation, source.loader)
-    return loader_errors.noticed(tapes, iterator, batch, error)
+    return loader_errors.noticed(tapes, iterator, last_batch(tapes, iterator), error)
 
 
 def _handed_out(tapes: TapeManager, iterator: Any) -> Any:
