@@ -55,16 +55,17 @@ void bind_graph(nb::module_& module) {
   module.def(
       "find_bad_samples",
       [](int count, int spare, const std::vector<int>& hints,
-         const std::function<std::optional<bool>(const std::vector<int>&)>& faulty) {
-        return find_bad_samples({.count = count, .spare = spare, .hints = hints}, [&](const std::vector<int>& rows) {
+         const std::function<std::optional<bool>(const std::vector<int>&)>& faulty, bool fails_alone) {
+        const BatchSearch search{.count = count, .spare = spare, .hints = hints, .fails_alone = fails_alone};
+        return find_bad_samples(search, [&](const std::vector<int>& rows) {
           const std::optional<bool> answer = faulty(rows);
           if (!answer) return Outcome::unknown;
           return *answer ? Outcome::faulty : Outcome::healthy;
         });
       },
-      "count"_a, "spare"_a, "hints"_a, "faulty"_a,
+      "count"_a, "spare"_a, "hints"_a, "faulty"_a, "fails_alone"_a = false,
       nb::sig("def find_bad_samples(count: int, spare: int, hints: list[int], faulty: Callable[[list[int]], bool | "
-              "None]) -> list[int]"));
+              "None], fails_alone: bool = False) -> list[int]"));
 }
 
 }  // namespace firstfault::python

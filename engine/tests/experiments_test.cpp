@@ -67,6 +67,12 @@ TEST(nobody_is_blamed_for_a_fault_of_the_whole_batch) {
   CHECK(find_bad_samples(batch_of(16), poisoned({0, 1, 2, 3, 4, 5})).empty());
 }
 
+TEST(samples_that_fail_alone_may_be_up_to_half_of_the_batch) {
+  CHECK(find_bad_samples(batch_of(8), poisoned({1, 6})).empty());
+  CHECK_EQ(find_bad_samples({.count = 8, .hints = {}, .fails_alone = true}, poisoned({1, 6})), (Rows{1, 6}));
+  CHECK(find_bad_samples({.count = 8, .hints = {}, .fails_alone = true}, poisoned({0, 1, 2, 3, 4})).empty());
+}
+
 TEST(nobody_is_blamed_when_any_change_cures) {
   const auto only_unchanged = [](const Rows& rows) {
     return std::set<int>(rows.begin(), rows.end()).size() == rows.size() ? Outcome::faulty : Outcome::healthy;

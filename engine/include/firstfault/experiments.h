@@ -36,6 +36,7 @@ struct BatchSearch {
   int spare = 0;           // samples from outside it that may stand in
   std::vector<int> hints;  // rows to try first
   int max_trials = 120;
+  bool fails_alone = false;  // one bad sample is enough, as for an exception, so more of the batch may be blamed
 };
 
 // Finds the few samples without which the batch is healthy, while the same change to other samples does not help. It is

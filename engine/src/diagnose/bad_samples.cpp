@@ -37,8 +37,8 @@ class Searcher {
   Rows run() {
     if (!find_cure()) return {};
     Rows bad = shrink(cure_, {});
-    const auto most = static_cast<std::size_t>(std::clamp(search_.count / 8, 1, 4));
-    if (bad.size() > most || !controls_stay_faulty(bad) || gave_up_) return {};
+    const int most = search_.fails_alone ? std::clamp(search_.count / 2, 1, 8) : std::clamp(search_.count / 8, 1, 4);
+    if (std::ssize(bad) > most || !controls_stay_faulty(bad) || gave_up_) return {};
     std::ranges::sort(bad);
     return bad;
   }
