@@ -1,13 +1,17 @@
 """Runs a training function under `firstfault.watch`, in the tests' own process: importing PyTorch takes seconds."""
 
 import random
+import tempfile
 
 import numpy as np
+import pytest
 import torch
 import torch._dynamo  # the first optimizer would import it, after the heap has been frozen
 from torch import nn
 from torch.utils.data import TensorDataset
 from verdicts import stopped_report, whole_outcome
+
+import firstfault
 
 
 def seed():
@@ -31,6 +35,14 @@ def report_of(program, out=None, **options):
 def fault_of(program, **options):
     """The fault that must stop the run. Nothing could read its capsule, which takes most of the time to write."""
     return report_of(program, **({} if "out" in options else {"capsule_limit": 0}) | options)["fault"]
+
+
+def stays_an_error(program, kind):
+    """The program raises an exception of this kind, which is no fault."""
+    seed()
+    with tempfile.TemporaryDirectory() as out, pytest.raises(kind), firstfault.watch(out=out) as watch:
+        program()
+    assert (watch.report["verdict"], watch.report["fault"]) == ("error", None)
 
 
 def finding_of(program, **options):

@@ -1,7 +1,5 @@
 """Uncaught exceptions in a model, a loss or the loop's own code: which depend on the batch, and on which sample."""
 
-import tempfile
-
 import pytest
 import torch
 from torch import nn
@@ -9,7 +7,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 from verdicts import check
-from watched import fault_of, outcome, seed
+from watched import fault_of, outcome, stays_an_error
 
 import firstfault
 
@@ -32,13 +30,6 @@ def train(loader, loss=F.cross_entropy, model=None):
         optimizer.zero_grad()
         loss(model(x), y).backward()
         optimizer.step()
-
-
-def stays_an_error(program, kind):
-    seed()
-    with tempfile.TemporaryDirectory() as out, pytest.raises(kind), firstfault.watch(out=out) as watch:
-        program()
-    assert (watch.report["verdict"], watch.report["fault"]) == ("error", None)
 
 
 def by_gather(logits, y):
@@ -95,6 +86,21 @@ def test_an_ignored_label_is_not_out_of_range():
 
 def test_a_batch_of_one_sample():
     check(fault_of(lambda: train(DataLoader(labelled(r5=7), 1))), code="FF1301", step=5, sample=5)
+
+
+def test_two_bad_samples_in_a_small_batch():
+    fault = fault_of(lambda: train(DataLoader(labelled(r25=7, r30=9), 8)))
+    check(fault, code="FF1301", sample=25)
+    assert fault["sample_test"].startswith("25, 30 of TensorDataset")
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.clone, torch.Tensor.numpy])
+def test_labels_in_batches_that_are_cut_by_hand(kind):
+    def program():
+        x, y = map(kind, labelled(r25=7, r30=9).tensors)
+        train((torch.as_tensor(x[at : at + 8]), torch.as_tensor(y[at : at + 8])) for at in range(0, 64, 8))
+
+    check(fault_of(program), code="FF1301", sample=25, step=3)
 
 
 def test_labels_that_are_all_out_of_range_blame_no_sample():
@@ -322,11 +328,13 @@ def test_an_error_that_the_program_catches_is_not_reported():
     assert outcome(lambda: train(DataLoader(labelled(r27=7), 8), forgiving))[1]["verdict"] == "healthy"
 
 
-def test_a_mistake_in_the_handler_is_not_the_batchs():
+def test_a_mistake_in_a_handler_is_reported_as_itself():
     def clumsy(logits, y):
         try:
             return F.cross_entropy(logits, y)
         except IndexError:
             return None + 1
 
-    stays_an_error(lambda: train(DataLoader(labelled(r27=7), 8), clumsy), TypeError)
+    fault = fault_of(lambda: train(DataLoader(labelled(r27=7), 8), clumsy))
+    check(fault, sample=27, exception_type="TypeError", line="None + 1")
+    assert fault["cause"].startswith("The error was: unsupported operand")

@@ -7,13 +7,13 @@ is run again with other samples.
 from __future__ import annotations
 
 import ast
-import linecache
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from types import FrameType, FunctionType
 from typing import Any
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Module)
+from firstfault._diagnosis.exceptions.syntax import Syntax, lines_of, names_in
+
 _NOT_ALONE = (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal)
 
 
@@ -32,34 +32,32 @@ def statement_at(
 
     No other statement is included that is on one of the `training` lines. Return None if it reads no array.
     """
-    tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    around = [node for node in parents if isinstance(node, ast.stmt) and line in _lines_of(node)]
-    if not around:
+    syntax, known = Syntax(frame), {**frame.f_globals, **frame.f_locals}
+    failed = syntax.statement_on(line)
+    if hasattr(failed, "body") and any(number in training for number in lines_of(failed)):
         return None
-    known, failed = {**frame.f_globals, **frame.f_locals}, around[-1]
 
     def is_array(name: str) -> bool:
         return name in known and has_arrays(known[name])
 
     def may_run(node: ast.stmt) -> bool:
-        return all(number not in training or number in _lines_of(failed) for number in _lines_of(node))
+        return all(number not in training or number in lines_of(failed) for number in lines_of(node))
 
     body: list[ast.stmt] = [failed]
-    for inner, outer in _enclosing(failed, parents):
+    for inner, outer in syntax.enclosing(failed):
         block = next((part for _, part in ast.iter_fields(outer) if isinstance(part, list) and inner in part), [])
         for earlier in reversed(block[: block.index(inner)]) if isinstance(inner, ast.stmt) else ():
             plain = {name for name in _read_first(body) if not is_array(name)}
-            if isinstance(earlier, ast.Assign | ast.AnnAssign) and plain & _names(earlier, ast.Store):
+            if isinstance(earlier, ast.Assign | ast.AnnAssign) and plain & names_in(earlier, ast.Store):
                 body[:0] = [earlier] if may_run(earlier) else []
         is_undecided = body[-1] is failed or not any(map(is_array, _read_first(body)))  # a message may quote an array
         decides = isinstance(outer, ast.If) and isinstance(failed, ast.Raise) and is_undecided
-        counts = isinstance(outer, ast.For) and _names(outer.target, ast.Store) & _read_first(body)
+        counts = isinstance(outer, ast.For) and names_in(outer.target, ast.Store) & _read_first(body)
         if (decides or counts) and isinstance(outer, ast.stmt) and may_run(outer):
             body = [outer]
     arguments = {name: known[name] for name in sorted(_read_first(body)) if name in frame.f_locals or is_array(name)}
     if frame.f_locals is frame.f_globals:
-        assigned = set().union(*(_names(node, ast.Store) for node in body))
+        assigned = set().union(*(names_in(node, ast.Store) for node in body))
         arguments = {name: value for name, value in arguments.items() if is_array(name) or name in assigned}
     if not any(map(is_array, arguments)) or any(isinstance(it, _NOT_ALONE) for node in body for it in ast.walk(node)):
         return None
@@ -75,11 +73,6 @@ def _function_of(body: list[ast.stmt], parameters: list[str], frame: FrameType) 
     return FunctionType(made["statement"].__code__.replace(co_name=frame.f_code.co_name), frame.f_globals, "<lambda>")
 
 
-def _enclosing(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> Iterator[tuple[ast.AST, ast.AST]]:
-    while not isinstance(node, _SCOPES):
-        yield node, (node := parents[node])
-
-
 def _read_first(body: list[ast.stmt]) -> set[str]:
     """Return the names that these statements read before they have assigned them."""
     read, assigned = set[str](), set[str]()
@@ -88,14 +81,6 @@ def _read_first(body: list[ast.stmt]) -> set[str]:
             it.target.id for it in ast.walk(node) if isinstance(it, ast.AugAssign) and isinstance(it.target, ast.Name)
         }
         loops = (it.target for it in ast.walk(node) if isinstance(it, ast.For | ast.comprehension))
-        read |= (_names(node, ast.Load) | own).difference(assigned, *(_names(it, ast.Store) for it in loops))
-        assigned |= _names(node, ast.Store)
+        read |= (names_in(node, ast.Load) | own).difference(assigned, *(names_in(it, ast.Store) for it in loops))
+        assigned |= names_in(node, ast.Store)
     return read
-
-
-def _lines_of(node: ast.stmt) -> range:
-    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
-
-
-def _names(node: ast.AST, use: type[ast.expr_context]) -> set[str]:
-    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, use)}

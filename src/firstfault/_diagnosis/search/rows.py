@@ -38,10 +38,11 @@ def _has_rows(array: Any) -> bool:
     return bool(array.ndim) and len(array) > 1 and not is_random_key
 
 
-def bad_rows(batch: Batch, faulty: Trial) -> list[int]:
+def bad_rows(batch: Batch, faulty: Trial, *, fails_alone: bool = False) -> list[int]:
     """Return the rows without which the batch is healthy. Those that hold NaN or Inf are tried first.
 
-    A sample that was drawn twice counts as one in the search, and both of its rows are returned.
+    A sample that was drawn twice counts as one in the search, and both of its rows are returned. More of them may be
+    blamed if each `fails_alone`, as for an exception.
     """
     if not batch:
         return []
@@ -56,7 +57,7 @@ def bad_rows(batch: Batch, faulty: Trial) -> list[int]:
         order = [firsts[taken[kind]] for kind in kinds]
         return faulty({at: table[order] for at, table in batch.items()})
 
-    found = _native.find_bad_samples(len(firsts), 0, hints, trial)
+    found = _native.find_bad_samples(len(firsts), 0, hints, trial, fails_alone)
     return [row for row in range(count) if kinds[row] in found]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import threading
 import weakref
@@ -78,6 +79,7 @@ class TapeManager:
         self.guard = _TapeGuard(self)
         self.report_failure = self.guard.fail  # for failures in the native tape
         # For each DataLoader iterator, by task: the indices that it has asked for and not yet handed out.
+        self.latest_batches = collections.deque[Any](maxlen=2)  # a wrapper of a loader may read one ahead
         self.pending_indices: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
         self._local = threading.local()
         self._checkers: weakref.WeakSet[ThreadChecker] = weakref.WeakSet()
@@ -118,6 +120,7 @@ class TapeManager:
             distributed.leave(self)
             self._local.__dict__.clear()
             self.context.forget_origins()
+            self.latest_batches.clear()
             for checker in self._checkers:
                 checker.tape.clear()
 

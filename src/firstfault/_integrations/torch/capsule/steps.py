@@ -149,7 +149,7 @@ class Raising(Step):
     def run(self) -> Outcome:
         self._experiments = BatchError(self.plan, self.names)
         if self._experiments.reproduce():
-            return Outcome(self._experiments.finding()[0])
+            return Outcome(self._experiments.finding[0])
         if (failure := self._experiments.other) is not None:
             return Outcome(error=failure.error)
         return super().run() if self._further else Outcome()

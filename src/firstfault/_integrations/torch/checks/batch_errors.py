@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import traceback
 from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from firstfault._base import debug, source
+from firstfault._base import debug, isolation, source
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
+from firstfault._diagnosis.exceptions import explaining
+from firstfault._diagnosis.exceptions.loop_body import Body, bodies_around
 from firstfault._diagnosis.exceptions.statement import statement_at
+from firstfault._diagnosis.streams import reading
 from firstfault._integrations.torch.checks.diagnoser import Diagnosis
 from firstfault._integrations.torch.diagnose.batch_errors import BatchError
+from firstfault._integrations.torch.diagnose.loop_errors import LoopError
 from firstfault._integrations.torch.diagnose.plan import Call, Plan, Sign
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind, tensors_in
@@ -28,6 +33,7 @@ if TYPE_CHECKING:
 
 _NO_DATA = (Module, Optimizer, DataLoader, Dataset, type, ModuleType, FunctionType)
 _MOST_TENSORS = 64
+_SECONDS_IN_LOOP = 60.0
 
 
 def diagnose(checker: ThreadChecker, error: BaseException) -> Diagnosis | None:
@@ -40,21 +46,63 @@ def diagnose(checker: ThreadChecker, error: BaseException) -> Diagnosis | None:
         plans = checker.plans(Sign.EXCEPTION, failed[-1:], error=name)
     else:
         plans = [] if isinstance(error, OSError) else _plans_of_statement(checker, error, entries)
-    if not plans:
-        return None
-    plan, peers = plans[0], checker.diagnoser.peers
-    if peers is not None:
-        peers.adapt(plan)
-    sizes = [form["shape"][0] for form in checker.session.metadata.latest_inputs or () if form["shape"]]
-
-    def work() -> Iterator[Finding]:
-        if (experiments := BatchError(plan, Names())).reproduce():
-            yield from experiments.findings(sizes)
-
-    if (finding := checker.diagnoser.isolated(work).result) is None:
+    replayed = _replayed(checker, plans[0]) if plans else None
+    finding = replayed and replayed.established
+    if finding is None or finding.code == "FF1305":
+        finding = _from_loop(checker, error, entries, replayed) or finding
+    if finding is None:
         return None
     finding.exception_type, finding.step = name, context.steps
-    return Diagnosis(finding, plan, refined=True)
+    return Diagnosis(finding, plans[0] if replayed else None, refined=True)
+
+
+class _Replayed(NamedTuple):
+    """What has been learnt from replays that raise the exception again."""
+
+    seen: Finding
+    has_reason: bool
+    established: Finding | None = None  # once it is known to depend on the batch
+
+
+def _replayed(checker: ThreadChecker, plan: Plan) -> _Replayed | None:
+    if checker.diagnoser.peers is not None:
+        checker.diagnoser.peers.adapt(plan)
+    sizes = [form["shape"][0] for form in checker.session.metadata.latest_inputs or () if form["shape"]]
+
+    def work() -> Iterator[_Replayed]:
+        if (experiments := BatchError(plan, Names())).reproduce():
+            seen, reason = experiments.finding
+            yield (first := _Replayed(seen, reason is not None))
+            yield from (first._replace(established=finding) for finding in experiments.findings(sizes))
+
+    return checker.diagnoser.isolated(work).result
+
+
+def _from_loop(
+    checker: ThreadChecker, error: Exception, entries: list[Entry], replayed: _Replayed | None
+) -> Finding | None:
+    """Run the loop's statements again with other samples. Their collectives would wait for the other ranks."""
+    frames = [pair for pair in traceback.walk_tb(error.__traceback__) if source.is_users(pair[0].f_code.co_filename)]
+    if not frames or checker.diagnoser.peers is not None:
+        return None
+    place = Place.of_traceback(error.__traceback__)
+    seen = replayed.seen if replayed else explaining.raised(error, place, None, phase="input")
+    steps = [entry for entry in entries if entry.kind in (Kind.module, Kind.backward)]
+
+    def bodies() -> Iterator[Body]:
+        for frame, line in reversed(frames):
+            for body in bodies_around(frame, line, _lines_in(frame, steps)):
+                yield body
+                if body.trains:
+                    return
+
+    def search() -> Finding | None:
+        experiments = LoopError(error, seen, bool(replayed and replayed.has_reason))
+        return experiments.finding(bodies(), list(reversed(checker.tapes.latest_batches)))
+
+    with contextlib.suppress(isolation.ChildFailed):
+        return isolation.in_child(lambda: reading.within(_SECONDS_IN_LOOP, search))
+    return None
 
 
 def _raised(entry: Entry, error: Exception) -> bool:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import ast
 import contextlib
 import dis
-import linecache
 import traceback
-from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+from firstfault._diagnosis.exceptions.syntax import Syntax, lines_of, names_in
+
 _CONVERSIONS = (ValueError, ArithmeticError)  # what int() and the like raise for a NaN or an infinity
 
 
@@ -29,8 +28,7 @@ def deciding_lines(error: BaseException) -> dict[CodeType, set[int]]:
     lines: dict[CodeType, set[int]] = {}
     with contextlib.suppress(SyntaxError, ValueError):  # the file has changed since it was loaded
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-            if (scope := _Scope.around(frame, line)) is None:
-                break
+            scope = _Scope(Syntax(frame), line)
             statement = scope.statement
             if lines:
                 scope.follow(statement)
@@ -50,27 +48,20 @@ def deciding_lines(error: BaseException) -> dict[CodeType, set[int]]:
 class _Scope:
     """One function, or a module's own statements."""
 
-    def __init__(self, parents: dict[ast.AST, ast.AST], statement: ast.stmt) -> None:
-        self._parents, self.statement = parents, statement
-        self._root = self._scope_of(statement)
+    def __init__(self, syntax: Syntax, line: int) -> None:
+        self._enclosing, self.statement = syntax.enclosing, syntax.statement_on(line)
+        self._root = self._scope_of(self.statement)
         self.lines: set[int] = set()
         self.names: set[str] = set()
 
-    @classmethod
-    def around(cls, frame: FrameType, line: int) -> _Scope | None:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-        parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-        around = [node for node in parents if isinstance(node, ast.stmt) and line in _lines_of(node)]
-        return cls(parents, around[-1]) if around else None
-
     def follow(self, node: ast.expr | ast.stmt) -> None:
         """Add this code, and the assignments to the variables that it reads."""
-        self.lines.update(_lines_of(node))
-        fresh = _names(node, ast.Load) - self.names
+        self.lines.update(lines_of(node))
+        fresh = names_in(node, ast.Load) - self.names
         self.names |= fresh
         for other in ast.walk(self._root) if fresh else ():
             assigns = isinstance(other, ast.Assign | ast.AugAssign | ast.AnnAssign)
-            if assigns and fresh & _names(other, ast.Store) and self._scope_of(other) is self._root:
+            if assigns and fresh & names_in(other, ast.Store) and self._scope_of(other) is self._root:
                 self.follow(other)  # type: ignore[arg-type]
                 self.follow_tests(other)
 
@@ -85,19 +76,5 @@ class _Scope:
             if leaves and isinstance(before, ast.If) and isinstance(statement, ast.Raise):
                 self.follow(before.test)
 
-    def _enclosing(self, node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
-        while True:
-            yield node, (node := self._parents[node])
-            if isinstance(node, _SCOPES):
-                return
-
     def _scope_of(self, node: ast.AST) -> ast.AST:
         return list(self._enclosing(node))[-1][1]
-
-
-def _lines_of(node: ast.expr | ast.stmt) -> range:
-    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
-
-
-def _names(node: ast.AST, use: type[ast.expr_context]) -> set[str]:
-    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, use)}

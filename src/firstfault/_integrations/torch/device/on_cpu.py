@@ -56,7 +56,7 @@ def _findings(plan: Plan) -> Iterator[Finding]:
             for tensor in stand_ins:
                 tensor.data.fill_(value)
             experiments = BatchError(plan, names)
-            refused.append(experiments.reproduce() and (reason := experiments.finding()[1]) and reason.bad)
+            refused.append(experiments.reproduce() and (reason := experiments.finding[1]) and reason.bad)
         if refused[0] and refused[0] == refused[1]:
             yield from experiments.findings([])
 

@@ -39,7 +39,9 @@ def with_row(finding: Finding, plan: Plan, trial: Trial) -> Finding | None:
     flow, answer = DataFlow(plan), None
     for size in flow.sizes():
         cut = Cut(plan, trial, flow.batch_of(size), size)
-        if not cut.batch or not (bad := [0] if size < 2 else rows.bad_rows(cut.batch, cut.fails)):
+        if not cut.batch or not (
+            bad := [0] if size < 2 else rows.bad_rows(cut.batch, cut.fails, fails_alone=bool(plan.error))
+        ):
             continue
         named = dataclasses.replace(finding, notes=[*finding.notes])
         rows.name_samples(named, cut.batch, bad, cut.fails, flow.indices_of(size))

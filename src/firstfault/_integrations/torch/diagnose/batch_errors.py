@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -45,8 +46,9 @@ class BatchError:
         self.other = None if is_same and failure.call is self.plan.calls[-1] else failure
         return self.other is None
 
+    @functools.cached_property
     def finding(self) -> tuple[Finding, Reason | None]:
-        """Return the finding without a sample, and what was wrong with the values."""
+        """The finding without a sample, and what was wrong with the values."""
         reason = self._too_long() or self.failure.reason(self._names)
         return self.failure.finding(self._names, reason), reason
 
@@ -55,7 +57,7 @@ class BatchError:
         if (of_size := self._of_size(usual_sizes)) is not None:
             yield of_size
             return
-        finding, reason = self.finding()
+        finding, reason = self.finding
         with contextlib.suppress(TimeoutError):
             for finding in samples.with_sample(finding, self.plan, self._fails_with):  # noqa: B020
                 if finding.sample_test:

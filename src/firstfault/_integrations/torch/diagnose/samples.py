@@ -76,7 +76,7 @@ def with_sample(
             yield with_note(finding, f"no sample is blamed, as the samples could not be loaded again: {failure}")
             return
         if blamed:
-            yield (finding := _with_blamed_samples(finding, batch, blamed))
+            yield (finding := with_blamed_samples(finding, batch, blamed))
         elif rows:
             listed = f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}"
             why = "a random transform, a sample that was mixed in, or a file that has changed is likely"
@@ -115,9 +115,9 @@ class SampleSearch:
 
     def __init__(self, plan: Plan, batch: Batch, trial: Trial, position: int | None) -> None:
         self._batch, self._trial, self._position = batch, trial, position
-        self._indices = batch.indices()
+        self._indices, self._fails_alone = batch.indices(), bool(plan.error)
         self._held: dict[int, Any] = {i.batch[1]: i.value for i in plan.held() if i.batch and i.batch[0] is batch}
-        self._spares = self._choose_spares()
+        self._spares = spares_for(batch)
         count = len(self._indices)
         self._has_rows = all(t.layout == torch.strided and t.shape[:1] == (count,) for t in self._held.values())
         # Any other collate function may sort the samples, mix them, or lay them along another axis.
@@ -166,22 +166,10 @@ class SampleSearch:
         if self._faulty(list(range(count))) is not True:
             return []
         hints = self._bad_rows() if self._by_rows else []
-        return _native.find_bad_samples(count, len(self._spares), hints, self._faulty)
+        return _native.find_bad_samples(count, len(self._spares), hints, self._faulty, self._fails_alone)
 
     def _bad_rows(self) -> list[int]:
         return [row for row in range(len(self._indices)) if tensors.any_bad(t[row] for t in self._held.values())]
-
-    def _choose_spares(self) -> list[int]:
-        if isinstance(self._batch, StreamBatch):
-            return sorted(set(self._batch.records).difference(self._indices))
-        dataset = self._batch.dataset()
-        if not hasattr(dataset, "__len__") or not all(type(i) is int for i in self._indices):
-            return []
-        try:
-            length = isolation.in_child(lambda: len(dataset))
-        except isolation.ChildFailed:
-            return []
-        return sorted({(2 * part + 1) * length // (2 * _SPARES) for part in range(_SPARES)}.difference(self._indices))
 
     def _faulty(self, rows: list[int]) -> bool | None:
         if self._by_rows and max(rows) < len(self._indices):
@@ -195,7 +183,23 @@ class SampleSearch:
         return self._trial(given)
 
 
-def _with_blamed_samples(finding: Finding, batch: Batch, blamed: list[Any]) -> Finding:
+def spares_for(batch: Batch) -> list[int]:
+    """Return the indices of a few samples from outside the batch."""
+    if isinstance(batch, StreamBatch):
+        return sorted(set(batch.records).difference(batch.indices()))
+    dataset = batch.dataset()
+    if not hasattr(dataset, "__len__") or not all(type(i) is int for i in batch.indices()):
+        return []
+    try:
+        length = isolation.in_child(lambda: len(dataset))
+    except isolation.ChildFailed:
+        return []
+    return sorted({(2 * part + 1) * length // (2 * _SPARES) for part in range(_SPARES)}.difference(batch.indices()))
+
+
+def with_blamed_samples(finding: Finding, batch: Batch, blamed: list[Any]) -> Finding:
+    """Return the finding with the samples that have these indices in the batch's loader."""
+
     def in_child() -> tuple[Finding, str]:
         with reloading.seeding(batch):
             found = [underlying(batch.dataset(), index) for index in blamed]
@@ -217,7 +221,7 @@ def _with_blamed_samples(finding: Finding, batch: Batch, blamed: list[Any]) -> F
     named, listed = isolation.in_child(in_child)
     them = "it" if len(blamed) == 1 else "them"
     is_alone = len(batch.indices()) == 1
-    test = "the step is finite when it is replaced" if is_alone else f"the same batch without {them} is healthy"
+    test = "the step is healthy when it is replaced" if is_alone else f"the same batch without {them} is healthy"
     return dataclasses.replace(named, sample_test=f"{listed}; {test}")
 
 

@@ -249,5 +249,6 @@ def _tag(tapes: TapeManager, iterator: Any, data: Any) -> None:
         with debug.tolerate():  # a dataset need not know its length
             tapes.diagnoser.session.metadata.dataset(type(iterator._dataset).__name__, len(iterator._dataset))
     tapes.context.tag_batch(data, batch)
+    tapes.latest_batches.append(batch)
     if (peers := tapes.diagnoser.peers) is not None:
         peers.progress.took_batch(iterator)
