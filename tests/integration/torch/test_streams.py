@@ -8,13 +8,14 @@ import json
 import math
 import queue
 import random
+import tarfile
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
-from verdicts import check
+from verdicts import check, stopped_report
 from watched import Net, fault_of, table, train, unharmed
 
 from firstfault._diagnosis.streams import reading
@@ -116,8 +117,7 @@ def test_positions_count_in_the_pass_of_one_worker_when_another_has_ended(tmp_pa
 
     fault = fault_in(Stream(own_shard), num_workers=2, **options)
     check(fault, sample=53, data_file=str(paths[2]))
-    assert fault["sample_test"].startswith("53 of Stream in worker 1; ")
-    assert "line 4 of its file" in notes(fault)
+    assert fault["sample_test"].startswith("53 of Stream in worker 1, at line 4; ")
 
 
 def test_a_shard_that_worker_init_fn_cuts_out_is_cut_only_once(tmp_path):
@@ -146,7 +146,7 @@ def test_the_file_is_the_records_own_and_not_the_one_being_read_into_a_shuffle_b
     assert position_of_bad(records()) + 30 >= 75  # the last file is open by then
     fault = fault_in(Stream(records))
     check(fault, sample=position_of_bad(records()), data_file=str(paths[2]))
-    assert "line 4 of its file" in notes(fault)
+    assert ", at line 4; " in fault["sample_test"]
 
 
 class Reshuffled(IterableDataset):
@@ -191,7 +191,7 @@ def test_a_dataset_that_batches_itself_has_its_rows_counted(tmp_path):
 
     fault = fault_of(program)
     check(fault, sample=53, step=6, data_file=str(paths[2]))
-    assert "line 4 of its file" in notes(fault)
+    assert ", at line 4; " in fault["sample_test"]
 
 
 @pytest.mark.parametrize("as_batch", [lambda x: x[None], lambda x: x.unsqueeze(0)])
@@ -307,7 +307,7 @@ def test_a_table_with_a_header_and_a_file_of_settings(tmp_path):
 
     fault = fault_in(Stream(records))
     check(fault, sample=53, data_file=str(tmp_path / "all.csv"))
-    assert "line 55 of its file" in notes(fault)
+    assert ", at line 55; " in fault["sample_test"]
 
 
 def test_of_two_files_for_a_record_the_one_with_the_bad_value_is_named(tmp_path):
@@ -321,6 +321,19 @@ def test_of_two_files_for_a_record_the_one_with_the_bad_value_is_named(tmp_path)
             yield from zip(*(np.load(tmp_path / f"{name}-{number}.npy") for name in "xy"), strict=True)
 
     check(fault_in(Stream(records)), sample=53, data_file=str(tmp_path / "x-2.npy"))
+
+
+def test_the_archive_of_a_record_is_named(tmp_path):
+    for number, shard in enumerate(shards(tmp_path)):
+        with tarfile.open(tmp_path / f"shard-{number}.tar", "w") as archive:
+            archive.add(shard, "events")
+
+    def records():
+        for path in sorted(tmp_path.glob("*.tar")):
+            with tarfile.open(path) as archive:
+                yield from map(as_tensors, map(json.loads, archive.extractfile("events")))
+
+    check(fault_in(Stream(records)), sample=53, data_file=str(tmp_path / "shard-2.tar"))
 
 
 def test_a_file_that_native_code_opens_is_found_in_the_datasets_list(tmp_path):
@@ -347,3 +360,200 @@ def test_a_healthy_stream_is_unharmed(options):
         return train(Net(), DataLoader(Stream(lambda: shuffled(rows(1.0), random)), 8, **options), epochs=2)
 
     unharmed(program)
+
+
+def in_arrays(paths, size=8):
+    for batch in in_batches(map(as_tensors, events_in(paths)), size):
+        yield tuple(part.numpy().astype(float) for part in batch)
+
+
+def stacked(records, size=8):
+    batch = []
+    for record in records:
+        batch.append(record)
+        if len(batch) == size:
+            yield torch.stack([x for x, _ in batch]) * 2, torch.stack([y for _, y in batch])
+            batch = []
+
+
+def parsed(paths):
+    for event in events_in(paths):
+        yield as_tensors(event)
+
+
+class Reader:
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __iter__(self):
+        yield from in_batches(parsed(self.paths))
+
+
+def stepper(loss=torch.nn.functional.mse_loss):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        loss(model(x), y).backward()
+        optimizer.step()
+
+    return step
+
+
+def in_the_for_statement(paths, step):
+    for _, (x, y) in enumerate(in_arrays(paths)):
+        step(torch.tensor(x, dtype=torch.float32), torch.from_numpy(y).float())
+
+
+def as_an_argument(paths, step):
+    train(Net(), stacked(parsed(paths)))
+
+
+def by_next(paths, step):
+    batches = iter(Reader(paths))
+    while True:
+        step(*next(batches))
+
+
+def from_an_object(paths, step):
+    reader = Reader(paths)
+    for x, y in reader:
+        step(x, y)
+
+
+def batched_by_the_loop(paths, step):
+    events = events_in(paths)
+    while batch := list(itertools.islice(events, 8)):
+        step(torch.tensor([event["x"] for event in batch]), torch.tensor([[event["y"]] for event in batch]))
+
+
+def one_at_a_time(paths, step):
+    for x, y in parsed(paths):
+        step(x, y)
+
+
+def one_sequence_at_a_time(paths, step):
+    for x, y in ((torch.stack([y.expand(4), x, y.expand(4) + 1]), y[0]) for x, y in parsed(paths)):
+        step(x, y.expand(3, 1))
+
+
+def in_parts(paths, step):
+    for batch in Reader(paths):
+        for x, y in (pair for pair in [batch]):
+            step(x, y)
+
+
+def from_an_expression(paths, step):
+    for x, y in (batch for batch in in_batches(parsed(paths))):
+        step(x, y)
+
+
+@pytest.mark.parametrize("value", [0.0, math.nan])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        in_the_for_statement,
+        as_an_argument,
+        by_next,
+        from_an_object,
+        batched_by_the_loop,
+        one_at_a_time,
+        one_sequence_at_a_time,
+        in_parts,
+        from_an_expression,
+    ],
+)
+def test_a_generator_is_run_again_for_its_record(tmp_path, loop, value):
+    paths = shards(tmp_path, value)
+    fault = fault_of(lambda: loop(paths, stepper()))
+    check(fault, sample=53, data_file=str(paths[2]))
+    assert ", at line 4; " in fault["sample_test"]
+
+
+def test_a_generator_that_an_exception_has_closed_is_made_again(tmp_path):
+    paths = shards(tmp_path, 1.0)
+
+    def labelled():
+        for event in events_in(paths):
+            yield torch.tensor(event["x"]), torch.tensor(7 * (event["id"] == "ticket-53"))
+
+    def program():
+        step = stepper(torch.nn.functional.cross_entropy)
+        for x, y in in_batches(labelled()):
+            step(x, y)
+
+    check(stopped_report(program, capsule_limit=0)["fault"], code="FF1301", sample=53, data_file=str(paths[2]))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_value_that_a_generator_makes_gets_its_line_and_its_record(tmp_path):
+    paths = shards(tmp_path)
+
+    def batches():
+        for x, y in in_arrays(paths):
+            scaled = x / x.min(1, keepdims=True)
+            yield torch.tensor(scaled).float(), torch.tensor(y).float()
+
+    check(fault_of(lambda: train(Net(), batches())), sample=53, op="div", line="x / x.min(")
+
+
+def test_a_chunk_that_a_generator_has_loaded_is_not_taken_for_the_whole_table(tmp_path):
+    x, y = table(96, r53=0.0).tensors
+    for number in range(3):
+        np.savez(tmp_path / f"{number}.npz", x=x[32 * number : 32 * number + 32], y=y[32 * number : 32 * number + 32])
+
+    def batches():
+        for number in range(3):
+            with np.load(tmp_path / f"{number}.npz") as chunk:
+                features, targets = torch.from_numpy(chunk["x"]), torch.from_numpy(chunk["y"])
+            for start in range(0, 32, 8):
+                yield features[start : start + 8], targets[start : start + 8]
+
+    check(fault_of(lambda: train(Net(), batches())), sample=53, data_file=str(tmp_path / "1.npz"))
+
+
+def test_a_generator_that_cuts_an_array_leaves_the_sample_as_its_row():
+    x, y = table(r53=0.0).tensors
+
+    def batches():
+        for taken in torch.randperm(64, generator=torch.Generator().manual_seed(2)).split(8):
+            yield x[taken], y[taken]
+
+    check(fault_of(lambda: train(Net(), batches())), sample=53)
+
+
+def from_an_argument(paths, start):
+    while True:
+        yield default_collate(list(itertools.islice(parsed(paths), start, start + 8)))
+        start += 8
+
+
+class Cursor:
+    def __init__(self, paths):
+        self.paths, self.start = paths, 0
+
+    def __iter__(self):
+        while self.start < 96:
+            yield default_collate(list(itertools.islice(parsed(self.paths), self.start, self.start + 8)))
+            self.start += 8
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        lambda paths: from_an_argument(paths, 0),
+        Cursor,
+        lambda paths: in_batches(shuffled(parsed(paths), random)),
+        lambda paths: in_batches(shuffled_files(paths)),
+    ],
+)
+def test_a_generator_that_does_not_start_as_it_did_gives_no_position(tmp_path, batches):
+    paths = shards(tmp_path)
+    fault = fault_of(lambda: train(Net(), batches(paths)))
+    check(fault, sample=None)
+    assert fault["sample_test"].startswith("row ")
+
+
+def shuffled_files(paths):
+    yield from parsed(random.sample(paths, len(paths)))

@@ -7,11 +7,11 @@ import contextlib
 import csv
 import functools
 import gzip
-import io
 import itertools
 import json
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -106,13 +106,15 @@ class _Files:
         def redirecting(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
             return original(target(file) if "r" in mode and "+" not in mode else file, mode, *args, **kwargs)
 
-        builtins.open = io.open = redirecting
+        for names, name in _names_of_open():
+            names[name] = redirecting
         for paths in lists:
             paths[:] = [type(path)(target(path)) for path in paths]
         try:
             yield
         finally:
-            builtins.open = io.open = original
+            for names, name in _names_of_open():
+                names[name] = original
             for paths, before in zip(lists, saved, strict=True):
                 paths[:] = before
 
@@ -168,6 +170,13 @@ class _Lines:
                 stream.write(b"".join(self._lines[number] + b"\n" for number in chosen))
             with only_files([path])():
                 yield
+
+
+@functools.cache
+def _names_of_open() -> list[tuple[dict[str, Any], str]]:
+    """Return each global name of Python's `open`. Modules such as tarfile and bz2 have their own."""
+    spaces = [vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)]
+    return [(names, name) for names in spaces for name, value in list(names.items()) if value is builtins.open]
 
 
 def _opener(path: str) -> Any:

@@ -63,6 +63,13 @@ class Batches:
     def __bool__(self) -> bool:
         return bool(self._paths)
 
+    def is_whole(self, item: Any) -> bool:
+        """Return whether every array of an item has rows. Beside one that has none, they may be steps or features."""
+        row, own = (dict(leaves(it, shared=())) for it in (self.row(item, 0), item))
+        return not any(
+            hasattr(leaf, "shape") and row.get(path) is leaf for path, leaf in own.items() if len(self._paths) < 2
+        )
+
     def count(self, item: Any) -> int:
         """Return the number of rows of an item."""
         for step in self._paths[0]:

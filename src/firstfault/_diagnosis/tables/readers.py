@@ -18,6 +18,7 @@ Path = tuple[Any, ...]
 
 _ARRAY_TYPES = (("numpy", "ndarray"), ("torch", "Tensor"), ("jax", "Array"), ("tensorflow", "Tensor"))
 _CHUNK = 1 << 22  # values read at once
+_ARROW_ROWS = 4096  # read at once, as each becomes Python objects
 _MOST_FIELDS, _DEEPEST_FIELD = 16, 3
 
 
@@ -34,6 +35,11 @@ def is_array(value: object) -> bool:
 def is_pandas(value: object) -> bool:
     """Return whether this is a DataFrame or a Series."""
     return is_a(value, "pandas", "DataFrame", "Series")
+
+
+def is_arrow(value: object) -> bool:
+    """Return whether this is a map-style dataset of Hugging Face's."""
+    return is_a(value, "datasets", "Dataset")
 
 
 def is_list(value: object) -> bool:
@@ -129,8 +135,31 @@ class ListReader(Reader):
         return _joined([_field(item, self._path) for item in self.items[start:stop]])
 
 
+class ArrowReader(Reader):
+    """Reads one field of a Hugging Face Dataset, in the format and through the transform that it has."""
+
+    def __init__(self, value: Any, path: Path, width: int) -> None:
+        super().__init__(value, width)
+        self._path = path
+
+    def rows(self, indices: np.ndarray) -> Rows:
+        return self._fields(indices.tolist())
+
+    def between(self, start: int, stop: int) -> Rows:
+        return self._fields(slice(start, stop))
+
+    def chunks(self) -> Iterator[tuple[int, Rows]]:
+        length = min(_ARROW_ROWS, max(1, _CHUNK // max(self.width, 1)))
+        return ((start, self.between(start, start + length)) for start in range(0, self.length, length))
+
+    def _fields(self, key: list[int] | slice) -> Rows:
+        return _joined([_field(cell, self._path[1:]) for cell in self.value[key][self._path[0]]])
+
+
 def readers_of(value: Any) -> list[Reader]:
     """Return a reader for each field of a value that has rows of numbers."""
+    if is_arrow(value):
+        return [ArrowReader(value, path, size) for path, size in [*_paths(dict(value[0]), ())][:_MOST_FIELDS]]
     if is_pandas(value):
         columns = [value] if value.ndim == 1 else [column for _, column in value.items()]
         cells = [column for column in columns if column.dtype == object and not isinstance(column.iloc[0], str)]

@@ -81,7 +81,7 @@ class Variables:
         return cls(list(found.values()), list(dict.fromkeys(integers)))
 
 
-def _stacks() -> list[list[FrameType]]:
+def stacks() -> list[list[FrameType]]:
     """Return the stack of each thread, and of each exception that is being handled, outermost frame first."""
     stacks = [[frame for frame, _ in traceback.walk_stack(top)][::-1] for top in sys._current_frames().values()]
     handled: Any = sys._current_exceptions().values()  # exceptions from Python 3.12 on, and tuples before
@@ -96,7 +96,7 @@ def _stacks() -> list[list[FrameType]]:
 
 def _roots() -> list[tuple[Variable, Any]]:
     frames: dict[FrameType, tuple[FrameType, ...] | None] = {}
-    for stack in _stacks():
+    for stack in stacks():
         callers: tuple[FrameType, ...] = ()
         for frame in stack:
             # A library that the program has called may hold the data, as a trainer holds its replay buffer.
@@ -131,7 +131,7 @@ def _is_opaque(value: object) -> bool:
 def _length_of(value: Any) -> int:
     if readers.is_array(value):
         return 0 if getattr(value, "grad_fn", None) is not None or not len(value.shape) else int(value.shape[0])
-    return len(value) if readers.is_list(value) or readers.is_pandas(value) else 0
+    return len(value) if readers.is_list(value) or readers.is_pandas(value) or readers.is_arrow(value) else 0
 
 
 def _parts_of(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -156,7 +156,7 @@ def _parts_of(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     elif type(value) is FunctionType:
         cells = value.__closure__ if source.is_users(value.__code__.co_filename) else None
         yield from zip(value.__code__.co_freevars, (cell.cell_contents for cell in cells or ()), strict=False)
-    elif not readers.is_pandas(value):
+    elif not readers.is_pandas(value) and not readers.is_arrow(value):
         yield from ((f"{path}.{name}", part) for name, part in list(attributes_of(value).items()))
 
 

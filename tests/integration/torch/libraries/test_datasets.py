@@ -78,11 +78,29 @@ def test_a_sample_has_its_id_after_map_has_dropped_it(tmp_path, change):
     assert IDENTITY in shown
 
 
+@pytest.mark.parametrize("formatted", [lambda ds: ds, lambda ds: ds.with_format("torch")])
+@pytest.mark.parametrize(
+    "batches",
+    [lambda ds: (ds[at : at + 8] for at in range(0, len(ds), 8)), lambda ds: ds.iter(8)],
+    ids=["slices", "iter"],
+)
+def test_batches_that_are_cut_from_a_dataset_by_hand(tmp_path, batches, formatted):
+    def program():
+        dataset = formatted(encoded(kept(tickets())))
+        train(Net(), pairs(batches(dataset)))
+
+    fault, shown = blamed(program, tmp_path)
+    check(fault, sample=position_in(kept(tickets())))
+    assert IDENTITY in shown
+
+
 def streamed(rows):
     return kept(rows).to_iterable_dataset(num_shards=4).shuffle(seed=2, buffer_size=10)
 
 
-@pytest.mark.parametrize("batches", [lambda ds: DataLoader(ds.with_format("torch"), 8)])
+@pytest.mark.parametrize(
+    "batches", [lambda ds: DataLoader(ds.with_format("torch"), 8), lambda ds: ds.iter(8)], ids=["loader", "iter"]
+)
 def test_a_shuffled_stream_gives_the_row_of_its_table(tmp_path, batches):
     def program():
         dataset = encoded(streamed(tickets()))

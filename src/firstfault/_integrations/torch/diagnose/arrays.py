@@ -113,6 +113,10 @@ class DataFlow:
         vectors = [tensor for tensor in given if tensor is not None and tensor.shape[:1] == (size,) and tensor.numel()]
         return [on_host(tensor).reshape(size, -1)[:, 0].astype(np.int64) for tensor in vectors]
 
+    def read_with(self, size: int) -> list[Tensor]:
+        """Return the tensors with this many rows that a model or a loss reads."""
+        return [self._values[node] for node in self._read if self._values[node].shape[:1] == (size,)]
+
     def has_other_axis_of(self, size: int) -> bool:
         """Return whether a tensor that the model reads has this size in a dimension other than its first."""
         return any(size in self._values[node].shape[1:] for node in self._read)

@@ -50,8 +50,12 @@ def with_sample(
 
     `bad_input` is the batch that came with the bad value, and the position of that tensor, if one did.
     """
-    if not plan.batches and (named := arrays.with_row(finding, plan, trial)) is not None:
-        yield named
+    if not plan.batches:
+        from firstfault._integrations.torch.diagnose.generators import with_generators_record
+
+        if (named := arrays.with_row(finding, plan, trial)) is not None:
+            yield named
+        yield from with_generators_record(finding, plan, trial, named)
     position = None if bad_input is None else bad_input[1]
     for batch in plan.batches[-_MOST_BATCHES:] if bad_input is None else bad_input[:1]:
         if not batch.indices() or batch.dataset() is None:

@@ -94,14 +94,19 @@ class Culprit:
         worker = "" if self.worker is None else f" in worker {self.worker}"
         test = f"the same batch without {'them' if self.positions[1:] else 'it'} is healthy"
         test = "the step is healthy when it is replaced" if self.is_alone else test
-        listed = f"{', '.join(map(str, self.positions))} of {self.stream.name}{worker}; {test}"
+        line = (
+            ""
+            if source is None or source.line is None
+            else f", {'the first ' * (len(self.positions) > 1)}at line {source.line}"
+        )
+        listed = f"{', '.join(map(str, self.positions))} of {self.stream.name}{worker}{line}; {test}"
         finding = dataclasses.replace(finding, sample=self.positions[0], sample_test=listed)
         return self.shown(finding, self.positions, source or Source())
 
     def shown(self, finding: Finding, keys: list[int], source: Source) -> Finding:
         """Return the finding with a copy of the record, and with its source."""
         finding = dataclasses.replace(finding, data_file=source.file)
-        if source.line is not None:
+        if source.line is not None and not keys:
             finding = with_note(finding, f"the record is line {source.line} of its file")
         where: dict[str, Any] = {"dataset": self.dataset, "worker": self.worker, "identity": source.identity}
         return attach(
