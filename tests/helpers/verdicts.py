@@ -80,3 +80,16 @@ def table(**poison):
     for row, value in poison.items():
         x[int(row[1:])] = value
     return x, y
+
+
+def report_after(program, out=None, **options):
+    """The report of a program that ends in an exception, which must leave the block as it is."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            with firstfault.watch(out=out or scratch, **({} if out else {"capsule_limit": 0}) | options) as watch:
+                program()
+        except Exception as error:
+            if isinstance(error, firstfault.Fault) or watch.report["coverage"]["unwatched"]:
+                raise
+            return watch.report
+    raise AssertionError(f"it raised nothing: {watch.report}")

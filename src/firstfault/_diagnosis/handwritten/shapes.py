@@ -22,6 +22,7 @@ _REPEATS = {"seed", "seeds", "trial", "trials", "run", "runs", "config", "config
 _STEPS = {"epoch", "epochs", "batch", "batches", "step", "steps", "loader"}
 _RATES = {"lr", "eta", "grad", "grads", "gradient", "learning"}
 _TRAINERS = {"train", "fit", "sgd", "backward", "step", "solve", "lstsq"}
+_UPDATES = ("GradientTape", "apply_gradients", "apply_updates", "value_and_grad", "stateless_apply")
 _MODELS = """w weight weights theta param params parameters model net network coef coefs coefficients beta b bias biases
     intercept layers centroids centers centres prototypes embeddings global shared consensus"""
 _QUALIFIERS = "server central final current cur state vector vec flat hat g fed avg my the out hidden"
@@ -171,8 +172,8 @@ def _is_training(script: Script, node: ast.AST) -> bool:
     if isinstance(node, ast.Call) and (name := syntax.name_of(node)) not in script.functions:
         parts = set(syntax.words(name))
         sets_mode = name == "train" and len(node.args) < 2 and isinstance(node.func, ast.Attribute)
-        is_local = "update" in parts and bool(parts & {"local", "client"})
-        return (is_local or bool(parts & _TRAINERS)) and not parts & {"split", "transform", "load"} and not sets_mode
+        is_update = name in _UPDATES or ("update" in parts and bool(parts & {"local", "client"}))
+        return (is_update or bool(parts & _TRAINERS)) and not parts & {"split", "transform", "load"} and not sets_mode
     if isinstance(node, ast.AugAssign):
         return syntax.subtracts_product(node)
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub) and isinstance(step := node.right, ast.BinOp):

@@ -106,8 +106,13 @@ class Investigation:
         try:
             if bad := rows.bad_rows(batch := rows.batch_in(self._batch()), faulty):
                 rows.name_samples(finding, batch, bad, faulty)
+                finding = self._name_elsewhere(finding, batch, bad, faulty)
         except Exception as failure:  # as in `explain`
             finding.notes.append(f"the experiments did not finish: {failure}")
+        return finding
+
+    def _name_elsewhere(self, finding: Finding, batch: rows.Batch, bad: list[int], faulty: rows.Trial) -> Finding:
+        """Look for the bad rows in the framework's own datasets."""
         return finding
 
     def as_clip(self, divisor: Cell, weights: Sequence[tuple[str, tuple[int, ...]]], op: str, kind: str) -> Finding:

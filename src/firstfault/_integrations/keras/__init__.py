@@ -48,6 +48,12 @@ class KerasIntegration(Integration):
 
         self.diagnoser = Diagnoser(session)
 
+    def examine(self, error: BaseException) -> None:
+        from firstfault._integrations.keras import hooks
+
+        if self.diagnoser is not None and (training := hooks.training_behind(error)) is not None:
+            self.diagnoser.explain_exception(training, error)
+
     def stop(self) -> None:
         self.diagnoser = None
 

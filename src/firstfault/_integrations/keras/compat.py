@@ -1,5 +1,6 @@
 """Holds what the integration needs of Keras's private modules, and of the layout of its source."""
 
+import random
 import re
 from typing import Any
 
@@ -21,3 +22,11 @@ PartialBatchList: Any = getattr(data_adapter_utils, "PartialBatchList", None)
 OPS_FILES = re.compile(r"src/(ops/(?!operation|function)|activations/|backend/\w+/(?!trainer|layer|optimizer|rnn))")
 OPTIMIZER_FILES = re.compile(r"src/(optimizers/|backend/\w+/optimizer)")
 HELPER_FUNCTIONS = re.compile(r"[_<]|\w*(wrapper|wrapped)|call$|convert_to_tensor$")  # in `OPS_FILES`
+
+
+def batch_orders(count: int, epoch: int) -> list[list[int]]:
+    """Return the orders that `fit` may have shuffled a PyDataset's batches into. Older versions cannot be foretold."""
+    orders = {seed: list(range(count)) for seed in (epoch + 1, epoch, epoch + 2)}
+    for seed, order in orders.items():
+        random.Random(seed).shuffle(order)
+    return list(orders.values())

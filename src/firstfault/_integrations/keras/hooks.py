@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,6 +52,12 @@ def install() -> None:
     kind.install()
 
 
+def training_behind(error: BaseException) -> Training | None:
+    """Return the innermost call of `fit` or `train_on_batch` that this exception has ended. Its traceback keeps it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == __file__]
+    return next(filter(None, (frame.f_locals.get("training") for frame in reversed(frames))), None)
+
+
 def _check_pending() -> None:
     if (training := _thread.training) is not None:
         training.check_pending()
@@ -94,7 +101,11 @@ def _inferring(original: Function) -> Function:
 
 def _evaluating(evaluate: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (training := _thread.training) is not None:
+            training.is_validating = True
         result = _inferring(evaluate)(*args, **kwargs)
+        if training is not None:
+            training.is_validating = False
         if (diagnoser := integration.diagnoser) is not None and not diagnoser.handler.is_quiet:
             with diagnoser.guard:
                 loss = result.get("loss") if isinstance(result, dict) else next(iter(keras.tree.flatten(result)), None)
@@ -120,6 +131,7 @@ def _training(original: Function, *, has_data: bool) -> Function:
                 data = None if given is None else (given.get("x"), given.get("y"), given.get("sample_weight"))
                 if kind.supports(self) and diagnoser.has_room(self):
                     training = Training(diagnoser, kind, self, data)
+                    training.validation_data = given and given.get("validation_data")
         outer, _thread.training = _thread.training, training
         try:
             if training is None:
@@ -177,7 +189,7 @@ def _beginning_epoch(begin: Function) -> Function:
     def wrapper(self: Any, epoch: int, *args: Any, **kwargs: Any) -> Any:
         if (training := _thread.training) is not None:
             training.check_pending()
-            training.epoch, training.batches = epoch, 0
+            training.epoch, training.batches, training.is_validating = epoch, 0, False
         return begin(self, epoch, *args, **kwargs)
 
     return wrapper

@@ -31,6 +31,7 @@ class BadStep:
     earlier: list[StepCall] = field(default_factory=list)  # the healthy steps before it, one by one
     later: list[Any] = field(default_factory=list)  # the batches after it
     finding: Finding | None = None  # as this step alone gives it
+    cause: Any = None  # for an exception, what in the batch makes the step raise
 
 
 @dataclass

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -15,7 +17,7 @@ from firstfault import _native
 from firstfault._base import debug, notes, source
 from firstfault._base.source import Place
 from firstfault._diagnosis.policy.nan_tests import tests_for_nan
-from firstfault._integrations.keras.backends.base import Backend, Logs
+from firstfault._integrations.keras.backends.base import Backend, Logs, Snapshot
 from firstfault._integrations.keras.checks import loading, state
 from firstfault._integrations.keras.diagnoser import Diagnoser
 from firstfault._integrations.keras.step_window import StepCall, StepWindow
@@ -23,6 +25,15 @@ from firstfault._integrations.keras.variables import has_own_step
 
 _COST_RATIO = 500  # a window lasts this many times as long as its copy and its check
 _MOST_CALLS, _MOST_SECONDS, _MOST_BYTES = 256, 30.0, 64 << 20
+
+
+@dataclass
+class Raised:
+    """Holds what it takes to run a call that has raised again, in case nothing catches its exception."""
+
+    error: int  # its id
+    calls: list[Any]  # what was given to that call, last, and to those that `before` comes before
+    before: Snapshot | None = None  # None for the present state
 
 
 class Training:
@@ -37,6 +48,14 @@ class Training:
         self.is_in_step = self._is_checking = False
         self.new_variables: list[tuple[Any, Any]] = []  # that this step has made, with their initializers
         self.last_skipped: StepCall | None = None  # while the loss scaler has let no step through
+        self.raised: Raised | None = None
+        self.validation_data: Any = None
+        self.is_validating = False  # or an exception has ended the validation
+        self.last_given: Any = None  # to the last call that raised nothing
+        self.generator: tuple[dict[str, Any], dict[str, Any]] | None = None  # its arguments, and its globals
+        if data and inspect.isgenerator(data[0]) and inspect.getgeneratorstate(data[0]) == inspect.GEN_CREATED:
+            frame: Any = data[0].gi_frame
+            self.generator = (dict(frame.f_locals), frame.f_globals)
         self._kind: type[Backend] | None = kind  # until the first step
         self._stack, self._notes = _native.Stack.capture(source.loop_variables), notes.current
         self._window: StepWindow | None = None
@@ -47,6 +66,12 @@ class Training:
     def place(self) -> Place:
         """Return where the program made this call."""
         return Place.of(self._stack.frames(), self._notes)
+
+    def make_backend(self) -> None:
+        """Make the backend of a call that has ended before its first step."""
+        if self._kind is not None:
+            self.backend, self._kind = self._kind(self.model, self.model.train_function), None
+            self.backend.read_from_model()
 
     def train(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Make one call of the model's `train_function`."""
@@ -86,11 +111,14 @@ class Training:
         try:
             call.logs = backend.execute(given)
         except Exception as error:
+            self.raised = Raised(id(error), [given])
             if not backend.may_come_from_nan(error):
                 self._window = None
                 with debug.tolerate():  # the steps before it may be the reason, if their state can still be read
                     backend.read(backend.variables.all[0])
                     self._window = window
+                if self._window is None:
+                    self.raised = Raised(id(error), [*(earlier.given for earlier in window.calls), given], window.start)
                 raise
             failure = error
         except BaseException:
@@ -99,6 +127,8 @@ class Training:
         finally:
             self.is_in_step = False
         window.calls.append(call)
+        if failure is None:
+            self.last_given = given
         if self.new_variables or failure or len(window.calls) >= self._longest or time.perf_counter() > window.deadline:
             with self._checking():
                 if self.new_variables:

@@ -38,6 +38,7 @@ class TapeProgress(run_context.Progress):
     still: set[int] = field(default_factory=set)  # the variables that the last step moved as gradients of 0 would
     idle_replays: int = 0
     next_replay: int = 0
+    keys: list[int] = field(default_factory=list)  # of the model's variables
 
 
 @dataclass(eq=False)
@@ -74,7 +75,7 @@ class Diagnoser:
     def begin_training(self, tape: Tape, sources: list[Variable]) -> TapeProgress:
         """Add a new model to the session's metadata, and return its progress."""
         progress = self._progress_of(sources[0])
-        progress.training = self.session.damage.begin_training()
+        progress.training, progress.keys = self.session.damage.begin_training(), [weight.key for weight in sources]
         self.session.metadata.attach(progress.history, [weight.name.replace("/", ".") for weight in sources], sources)
         given = [tensor for tensor in tape.outside.values() if tensor.shape.rank and tensors.is_numeric(tensor)]
         self.session.metadata.inputs(given[:1] if tape.length > 1 else given)
@@ -106,16 +107,49 @@ class Diagnoser:
         tape.fetch_batches()
         self._raised = (tape, id(error))
 
-    def examine(self, tape_in_use: Tape | None, error: BaseException) -> None:
-        """Look for a bad value behind an exception that nothing caught."""
+    def examine(self, tape_in_use: Tape | None, error: BaseException, steps: int) -> None:
+        """Look for a bad value or a sample behind an exception that nothing caught, after so many steps."""
         in_function = self._raised is not None and self._raised[1] == id(error)
         tape = self._raised[0] if self._raised and in_function else tape_in_use
-        if tape is None or not tape.length or self.handler.is_quiet:
+        if self.handler.is_quiet or self.session.has_fault:
+            return
+        if self.progress and "IteratorGetNext" in str(error):
+            self._examine_loading(tape, error, steps)
+        if tape is None or not tape.length or self.session.has_fault:
             return
         from firstfault._integrations.tensorflow.diagnose.exceptions import explain
 
-        if (finding := explain(tape, error, in_function=in_function)) is not None:
-            self.handle(Incident(self._with_history(tape, finding), fatal=True))
+        if (finding := explain(tape, error, in_function=in_function)) is None:
+            return
+        if finding.kind != "exception":
+            finding = self._with_history(tape, finding)
+        incident = Incident(finding, fatal=True)
+        if finding.phase != "state":
+            incident.save_weights = functools.partial(self._save_at_error, tape, in_function=in_function)
+        self.handle(incident)
+
+    def _examine_loading(self, tape: Tape | None, error: BaseException, steps: int) -> None:
+        from firstfault._diagnosis.exceptions.scanning import Setting
+        from firstfault._integrations.tensorflow.diagnose import load_errors, pipelines
+
+        setting = Setting(source.Place.of_traceback(error.__traceback__), self.session.private, steps)
+        if (finding := load_errors.explain(pipelines.of_program(may_draw=True), error, setting)) is not None:
+            self.handle(Incident(finding, fatal=True, save_weights=functools.partial(self._save_at_error, tape)))
+
+    def _save_at_error(self, tape: Tape | None, *, in_function: bool = False) -> None:
+        """Save the model that this tape was training. A traced call may have written some of it before it raised."""
+        used = {variable.key for variable in tape.before} if tape else set()
+        used |= {tensor._id for tensor in tape.outside.values() if tensor.dtype.name == "resource"} if tape else set()
+        models = [progress.keys for progress in self.progress.values() if not used.isdisjoint(progress.keys)]
+        models = models or [progress.keys for progress in self.progress.values()]
+        keys = dict.fromkeys([*(key for model in models for key in model), *sorted(used)])
+        known = (variable for key in keys if (variable := variables.known.get(key)) is not None)
+        good = [
+            (one.name, tape.before[one] if tape and in_function and one in tape.before else one.read())
+            for one in known
+            if one.is_parameter or one.is_statistic or one.looks_trained
+        ]
+        save_arrays(self.session, [(name, value) for name, value in good if value is not None])
 
     def handle(self, incident: Incident) -> Action:
         """Hand a fault to the handler. Raises if the run is to stop."""

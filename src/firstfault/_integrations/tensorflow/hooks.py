@@ -6,8 +6,10 @@ Without a watcher the hooks do nothing, except to empty the taps of functions th
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from types import ModuleType
@@ -25,6 +27,7 @@ from firstfault._runtime.patch import patch, when_imported
 
 Wrapped = Callable[..., Any]
 
+_DEEPEST_REFUSAL = 5  # frames between an operation's function and the constructor of its error
 _functions: weakref.WeakKeyDictionary[Any, Function] = weakref.WeakKeyDictionary()
 
 
@@ -35,6 +38,7 @@ def install() -> None:
     patch(tf.GradientTape, "_push_tape", _opening)
     patch(compat.imperative_grad, "imperative_grad", _differentiating)
     patch(compat.ops, "raise_from_not_ok_status", _refusing)
+    patch(tf.errors.OpError, "__init__", _refusing_slowly)
     patch(compat.gen_dataset_ops, "iterator_get_next", _tapping)
     patch(compat.gen_dataset_ops, "iterator_get_next_as_optional", _tapping)
     patch(compat.dataset_autograph, "_general_purpose_scan", _looping)
@@ -115,6 +119,19 @@ def _refusing(raise_error: Wrapped) -> Wrapped:
         if (watcher := integration.watcher) is not None:
             watcher.guarded(watcher.refused, sys._getframe(1))
         return raise_error(*args, **kwargs)
+
+    return refuse
+
+
+def _refusing_slowly(make_error: Wrapped) -> Wrapped:
+    """Do the same for an operation whose operands had to be converted first. Its error is made by native code."""
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), _DEEPEST_REFUSAL)
+        frame = next((frame for frame, _ in callers if frame.f_code.co_name.endswith(compat.FALLBACK)), None)
+        if frame is not None and (watcher := integration.watcher) is not None:
+            watcher.guarded(watcher.refused, frame)
+        return make_error(*args, **kwargs)
 
     return refuse
 

@@ -15,7 +15,7 @@ from firstfault._base import debug, notes, source
 from firstfault._base.errors import Fault
 from firstfault._diagnosis.search import borrowed
 from firstfault._integrations.tensorflow import kernels, tensors, variables
-from firstfault._integrations.tensorflow.compat import context, no_tape_is_open, op_callbacks
+from firstfault._integrations.tensorflow.compat import FALLBACK, context, no_tape_is_open, op_callbacks
 from firstfault._integrations.tensorflow.diagnoser import Diagnoser
 from firstfault._integrations.tensorflow.tape import Refusal, Tape
 from firstfault._runtime.guard import guard
@@ -65,8 +65,9 @@ class Watcher(_native.TfWatcher):
 
     def refused(self, frame: FrameType) -> None:
         """Keep the operands of the eager operation that is raising in this frame."""
-        code, function = frame.f_code, frame.f_globals.get(frame.f_code.co_name)
+        code, function = frame.f_code, frame.f_globals.get(frame.f_code.co_name.removesuffix(FALLBACK))
         arguments: dict[str, Any] = {name: frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]}
+        arguments.pop("ctx", None)
         if any(tensors.is_tensor(given) and given.dtype == tf.resource for given in arguments.values()):
             self.forget_all()  # it may have written some rows first
         if (tape := self.thread.tape) is not None and function is not None:
@@ -93,8 +94,8 @@ class Watcher(_native.TfWatcher):
         return bool(self.guarded(self.diagnoser.is_refused, layer, values))
 
     def examine(self, error: BaseException) -> None:
-        """Look for a bad value behind an exception that nothing caught."""
-        self.guarded(self.diagnoser.examine, self.thread.tape, error)
+        """Look for a bad value or a sample behind an exception that nothing caught."""
+        self.guarded(self.diagnoser.examine, self.thread.tape, error, self.steps)
 
     def finish(self) -> None:
         """Close every thread's tape, and watch no more."""

@@ -18,12 +18,13 @@ from firstfault._diagnosis.capsule import debugger, store
 from firstfault._diagnosis.capsule.replayer import Answer, Replayer
 from firstfault._diagnosis.capsule.stored_step import Outcome, StoredStep, decode_place
 from firstfault._diagnosis.randomness import HostState
+from firstfault._diagnosis.search.raising import Cause, is_alike
 from firstfault._diagnosis.search.symptom import Symptom
 from firstfault._integrations.keras import backends
 from firstfault._integrations.keras.capsule import objects
 from firstfault._integrations.keras.capsule.rebuild import Rebuild
 from firstfault._integrations.keras.checks import clips
-from firstfault._integrations.keras.diagnose import investigation
+from firstfault._integrations.keras.diagnose import exceptions, investigation
 from firstfault._integrations.keras.step_window import BadStep, take_checked_step
 from firstfault._runtime.session import Session
 
@@ -58,6 +59,8 @@ class _Step(StoredStep):
         with debug.tolerate():  # only to see which functions run, which AutoGraph's copies would hide
             self._plain_step()
         sys.setprofile(None)
+        if "exception" in self._data:
+            return self._run_to_exception()
         try:
             with backend.unwatched():
                 symptom = self._symptom()
@@ -76,6 +79,21 @@ class _Step(StoredStep):
             objects.backend.debug(self._plain_step, self._evidence[-1], finding)
         else:
             debugger.interact(finding, {})
+
+    def _run_to_exception(self) -> Outcome:
+        """Run a step that had raised because of its batch."""
+        backend, cause = self._backend, Cause(**self._data["cause"])
+        backend.restore(self._before)
+        try:
+            with backend.unwatched():
+                backend.try_step(self._batch)
+        except Exception as error:
+            if not is_alike(self._data["exception"], error):
+                return Outcome(error=error)
+            finding = exceptions.explain_alone(backend, self._before, self._batch, error, cause, self.place)
+            finding.step = self._data["step"]
+            return Outcome(finding)
+        return Outcome()
 
     def _plain_step(self) -> None:
         self._backend.restore(self._before)

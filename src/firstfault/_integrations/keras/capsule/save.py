@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import types
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ def write(folder: Path, training: Training, bad_step: BadStep, reported: Finding
     packer = objects.Packer(ran, [(held, before.values[id(held)]) for held in backend.variables.all])
     main: dict[str, Any] = {"place": encode_place(training.place), "step": own.step, "role": bad_step.symptom.role}
     main |= {"model": backend.model, "batch": bad_step.batch, "generators": before.generators}
+    if bad_step.cause is not None:
+        main |= {"exception": own.exception_type, "cause": dataclasses.asdict(bad_step.cause)}
     main |= {"host": before.host and (before.host.python, before.host.numpy)}
     collector = Collector(packer, session.started, ran, library)
     save.write(folder, session.capsule_limit, manifest, main, collector, lambda array: packer.names.get(id(array)))

@@ -40,8 +40,8 @@ def explain(training: Training, bad: BadStep, step: int) -> Finding:
     bad.finding = dataclasses.replace(finding)
     with debug.tolerate():  # the program's own datasets are read here
         if rows:
-            trial = functools.partial(_fails_in_isolation, backend, bad)
-            samples.name_samples(finding, _arrays_of(backend, bad.batch), rows, training.data, trial)
+            trial = samples.isolated(backend, functools.partial(_fails, backend, bad))
+            finding = samples.name_samples(finding, samples.arrays_of(backend, bad.batch), rows, training, trial)
         if finding.code == "FF0501":
             finding.label = "the batch holds values that are not finite"
             finding = _with_origin(finding, training, bad)
@@ -123,12 +123,8 @@ def _investigate(backend: Backend, bad: BadStep, place: Place, thorough: bool) -
         yield finding, _bad_rows(backend, bad)
 
 
-def _arrays_of(backend: Backend, batch: Any) -> list[np.ndarray]:
-    return [np.array(backend.on_host(leaf)) for leaf in keras.tree.flatten(batch) if leaf is not None]
-
-
 def _bad_rows(backend: Backend, bad: BadStep) -> list[int]:
-    deadline, arrays = time.monotonic() + _SECONDS_TO_EXPERIMENT, dict(enumerate(_arrays_of(backend, bad.batch)))
+    deadline, arrays = time.monotonic() + _SECONDS_TO_EXPERIMENT, dict(enumerate(samples.arrays_of(backend, bad.batch)))
 
     def trial(changed: dict[int, Any]) -> bool:
         if time.monotonic() > deadline:
@@ -141,18 +137,12 @@ def _bad_rows(backend: Backend, bad: BadStep) -> list[int]:
 
 def _fails(backend: Backend, bad: BadStep, arrays: dict[int, Any]) -> bool:
     """Return whether the step has a fault with these arrays as its batch."""
-    given = iter(arrays.values())
-    leaves = [leaf if leaf is None else next(given) for leaf in keras.tree.flatten(bad.batch)]
-    batch = keras.tree.pack_sequence_as(bad.batch, leaves)
+    batch = samples.with_arrays(bad.batch, arrays)
     if bad.symptom.role == "clip":
         return clips.symptom_of(backend, bad.before, batch) is not None
     backend.restore(bad.before)
     logs, found = take_checked_step(backend, bad.before, batch, trying=True)
     return found is not None or (bad.symptom.role == "loss" and state.bad_loss(backend, bad.before, logs) is not None)
-
-
-def _fails_in_isolation(backend: Backend, bad: BadStep, arrays: dict[int, Any]) -> bool | None:
-    return isolation.run(lambda: iter([_fails(backend, bad, arrays)]), fork=backend.can_fork()).result
 
 
 def _add_settings(finding: Finding, backend: Backend, bad: BadStep) -> None:
@@ -180,7 +170,8 @@ def _with_origin(seen: Finding, training: Training, bad: BadStep) -> Finding:
     if (origin := integration.origin_of_given(keras.tree.flatten(given), [], all_of_them=True)) is None:
         return seen
     rounds.identify(seen)
-    own = {name: getattr(seen, name) for name in ("step", "phase", "sample", "sample_test", "round", "client")}
+    kept = ("step", "phase", "sample", "sample_test", "data_file", "blamed", "round", "client")
+    own = {name: getattr(seen, name) for name in kept}
     finding = dataclasses.replace(origin, **own, context=origin.context | seen.context)
     finding.path = [*origin.path, *seen.path]
     finding.notes = [*origin.notes, f"the training meets it at {training.place}"]

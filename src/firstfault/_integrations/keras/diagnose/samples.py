@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,27 +13,85 @@ import numpy as np
 from firstfault._base import debug, isolation
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.search import rows
-from firstfault._diagnosis.search.rows import Trial, matches
+from firstfault._diagnosis.search.records import Located
+from firstfault._diagnosis.search.rows import Batch, Trial, matches
+from firstfault._integrations.keras.backends.base import Backend
+from firstfault._integrations.keras.diagnose import sources
+from firstfault._integrations.keras.training import Training
 
 _LOADS, _SECONDS_TO_FIND = 12, 30
+_GIVEN = "the data given to fit"
 
 
-def name_samples(finding: Finding, tables: list[np.ndarray], bad: list[int], data: Any, trial: Trial) -> None:
-    """Name the samples in a batch's bad rows. `data` is the (x, y, sample_weight) that `fit` was given."""
+def arrays_of(backend: Backend, batch: Any) -> list[np.ndarray]:
+    """Return copies of a batch's tensors."""
+    return [np.array(backend.on_host(leaf)) for leaf in keras.tree.flatten(batch) if leaf is not None]
+
+
+def with_arrays(batch: Any, arrays: Batch) -> Any:
+    """Return a batch of the same structure with these arrays in it."""
+    given = iter(arrays.values())
+    return keras.tree.pack_sequence_as(
+        batch, [leaf if leaf is None else next(given) for leaf in keras.tree.flatten(batch)]
+    )
+
+
+def isolated(backend: Backend, trial: Trial) -> Trial:
+    """Return a trial that runs in isolation, unless its caller already does."""
+
+    def run(arrays: Batch) -> bool | None:
+        if isolation.is_diagnosing():
+            return trial(arrays)
+        return isolation.run(lambda: iter([trial(arrays)]), fork=backend.can_fork()).result
+
+    return run
+
+
+def name_samples(
+    finding: Finding, tables: list[np.ndarray], bad: list[int], training: Training, trial: Trial
+) -> Finding:
+    """Return the finding with the samples in a batch's bad rows."""
+    data = training.data
     homes = {row: _in_given(tables, row, data) or _elsewhere(tables, bad, row, data, trial) for row in bad}
     if all(homes.values()):  # so that `sample` is the same however a backend has shuffled the batch
         bad = sorted(bad, key=lambda row: min(homes[row].values()))
     rows.describe_rows(finding, bad, [homes[row] for row in bad])
+    with debug.tolerate():  # the program's own code loads them
+        if finding.sample is not None:
+            keys = [next(iter(homes[row].values())) for row in bad]
+            return _stored(next(iter(homes[bad[0]])), keys, data, tables, bad[0]).blame_rows(finding, bad)
+        if data is not None:
+            return sources.name_rows(finding, training, dict(enumerate(tables)), bad, trial)
+    return finding
+
+
+def _stored(name: str, keys: list[int], data: Any, tables: list[np.ndarray], row: int) -> Located:
+    """Describe samples that are held in arrays. Those of a dataset are shown as they came in the batch."""
+    dataset, key = data[0] if data else None, keys[0]
+    if name == _GIVEN:
+        given = {part: held for part, held in zip(("x", "y", "sample_weight"), data, strict=True) if held is not None}
+        sample = keras.tree.map_structure(functools.partial(_row_of, key), given)
+        identity = next(filter(None, (rows.identity_of(held, key) for held in keras.tree.flatten(given))), None)
+        return Located(keys, name, "rows", data[:2], sample, identity=identity)
+    if hasattr(dataset, "dataset") and name == type(inner := _innermost(dataset)).__name__:
+        return Located(keys, name, "dataset", inner, tuple(table[row] for table in tables))
+    return Located(keys, name, "rows", dataset, tuple(table[row] for table in tables))
+
+
+def _row_of(key: int, held: Any) -> Any:
+    return held.iloc[key] if hasattr(held, "iloc") else held[key]
 
 
 def _in_given(tables: list[np.ndarray], row: int, data: Any) -> dict[str, int]:
     """Find a row in the arrays given to `fit`. Of samples that are the same in every array, the first is named."""
     x, y = (data or (None, None))[:2]
     given = [_as_array(leaf) for leaf in keras.tree.flatten((x, y)) if leaf is not None]
-    if not given or len(given) > len(tables) or any(whole is None for whole in given):
+    pairs = [(whole, table) for whole, table in zip(given, tables, strict=False) if whole is not None]
+    if not pairs or len(given) > len(tables):
         return {}
-    found = set.intersection(*(set(matches(whole, table[row])) for whole, table in zip(given, tables, strict=False)))
-    return {"the data given to fit": min(found)} if found else {}
+    found = set.intersection(*(set(matches(whole, table[row])) for whole, table in pairs))
+    found = found if len(pairs) == len(given) or len(found) == 1 else set()  # text is not compared
+    return {_GIVEN: min(found)} if found else {}
 
 
 def _elsewhere(tables: list[np.ndarray], bad: list[int], row: int, data: Any, trial: Trial) -> dict[str, int]:
@@ -85,7 +144,7 @@ def _as_array(value: Any) -> Any:
     if keras.ops.is_tensor(value) and not isinstance(value, keras.Variable):
         with debug.tolerate():  # it may have been donated, or stand for a value in a graph
             value = keras.ops.convert_to_numpy(value)
-    elif type(value).__module__.startswith("pandas.") and hasattr(value, "to_numpy"):
+    elif type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "to_numpy"):
         value = value.to_numpy()
     return value if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biufV" else None
 

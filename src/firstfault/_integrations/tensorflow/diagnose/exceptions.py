@@ -12,6 +12,7 @@ from firstfault._base.findings import Finding
 from firstfault._diagnosis.search.origin import Origin
 from firstfault._diagnosis.search.recording import CannotReplay, Cell
 from firstfault._integrations.tensorflow import tensors
+from firstfault._integrations.tensorflow.diagnose import batch_errors
 from firstfault._integrations.tensorflow.diagnose.investigation import TapeInvestigation, pick_check
 from firstfault._integrations.tensorflow.tape import Refusal, Tape
 
@@ -20,25 +21,32 @@ _LINES_OF_A_TEST = 3
 
 
 def explain(tape: Tape, error: BaseException, *, in_function: bool) -> Finding | None:
-    """Return the origin of the bad value without which the step would not have raised, if there is one."""
+    """Return the origin of the bad value without which the step would not have raised, or else the batch's part."""
     search = TapeInvestigation(tape, pick_check, may_call_python=True)
     with search.undisturbed(), debug.tolerate():
-        return search.experiment(isolate(search, error, in_function=in_function).finding())
+        expect(search, error, in_function=in_function)
+        with debug.tolerate():
+            return search.experiment(isolate(search).finding())
+        return batch_errors.explain(tape, error, search.ends_in_error, in_function=in_function)
     return None
 
 
-def isolate(search: TapeInvestigation, error: BaseException, *, in_function: bool) -> Origin:
+def isolate(search: TapeInvestigation) -> Origin:
     """Replay the step up to its exception. Raises `CannotReplay` if no bad value is the cause."""
+    origin = search.isolate()
+    if search.replay([*search.benign, origin.key]) is not None:
+        raise CannotReplay("it raises without the bad value too")
+    return origin
+
+
+def expect(search: TapeInvestigation, error: BaseException, *, in_function: bool) -> None:
+    """Have the search's replays end in this exception. Raises `CannotReplay` if the tape does not lead to it."""
     tape, search.expects_error = search.taped, True
     refusal, tape.refusal = tape.refusal, None
     if not in_function and refusal and refusal.position == len(tape.entries) and isinstance(error, tf.errors.OpError):
         _add_to(tape, refusal)
     elif not in_function:
         search.ends_in_error = _SameAnswer(_test_behind(tape, error))
-    origin = search.isolate()
-    if search.replay([*search.benign, origin.key]) is not None:
-        raise CannotReplay("it raises without the bad value too")
-    return origin
 
 
 def _add_to(tape: Tape, refusal: Refusal) -> None:

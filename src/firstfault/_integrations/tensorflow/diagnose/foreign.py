@@ -55,7 +55,8 @@ def explain_step(
                     origin = _investigation(tape, symptom).isolate()
                 else:
                     search = TapeInvestigation(tape, pick_check, may_call_python=True)
-                    origin = exceptions.isolate(search, keeper.error, in_function=keeper.has_failed_call)
+                    exceptions.expect(search, keeper.error, in_function=keeper.has_failed_call)
+                    origin = exceptions.isolate(search)
                 on_origin(origin)
                 finding = origin.finding()
         except Exception as failure:  # an eager step with two optimizers has two tapes

@@ -159,6 +159,7 @@ class Interpreter:
         if kind == "Const":
             return [self._constants.get(site) or self._constants.setdefault(site, self._constant(site))]
         self._recorder.check_time()
+        self._recorder.running = (site, inputs)
         if kind in graphs.BODIES:
             return self._nested(site, inputs, rounds)
         if kind in _CHECKS:

@@ -14,8 +14,10 @@ from firstfault._base.findings import Finding
 from firstfault._diagnosis.search.investigation import Investigation
 from firstfault._diagnosis.search.origin import Origin
 from firstfault._diagnosis.search.recording import CannotReplay, Cell, Key
+from firstfault._diagnosis.search.rows import Batch, Trial
 from firstfault._diagnosis.search.symptom import Symptom, is_worse
 from firstfault._integrations.tensorflow import compat, tensors
+from firstfault._integrations.tensorflow.diagnose import pipelines
 from firstfault._integrations.tensorflow.diagnose.interpreter import Found, Interpreter, Shared
 from firstfault._integrations.tensorflow.diagnose.origin import TapeOrigin
 from firstfault._integrations.tensorflow.diagnose.recorder import TapeRecorder
@@ -51,6 +53,9 @@ class TapeInvestigation(Investigation):
         if self._shared.draws:
             finding.notes.append("the replay drew other random numbers than the step had, and gave the same symptom")
         return super().experiment(finding)
+
+    def _name_elsewhere(self, finding: Finding, batch: Batch, bad: list[int], faulty: Trial) -> Finding:
+        return pipelines.name_rows(finding, batch, bad, faulty)
 
     def clip_behind(self, divisor: Cell | None, kind: str) -> Finding | None:
         """Return the finding for a clip, if the origin is the overflow of a norm that gradients were divided by."""

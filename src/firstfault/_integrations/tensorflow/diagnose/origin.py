@@ -46,7 +46,7 @@ class TapeOrigin(Origin):
 
     @functools.cached_property
     def _layers(self) -> set[str]:
-        return {str(getattr(layer, "name", "")) for layer in find_instances(tf.Module, *_loaded(_LAYERS))} - {""}
+        return layer_names()
 
     def _of_operation(self, op: Op) -> Finding:
         finding = super()._of_operation(op)
@@ -73,9 +73,7 @@ class TapeOrigin(Origin):
         return phase, source, self.taped.place_of(given.site.entry), f"in {what},"
 
     def _module(self, site: Any) -> str | None:
-        """Join the scopes that Keras has named after layers. TensorFlow numbers the second use of a name."""
-        names = (scope if scope in self._layers else re.sub(r"_\d+$", "", scope) for scope in site.scopes)
-        return "/".join(dict.fromkeys(name for name in names if name in self._layers)) or None
+        return module_of(site, self._layers)
 
     def _rounds(self, op: Op) -> Sequence[int]:
         return () if op.site.mentions("multi_step_on", "train_function") else op.rounds  # Keras's loop over steps
@@ -110,6 +108,17 @@ class TapeOrigin(Origin):
         facts = {"kernel": op.site.kernel, "device": op.outputs[0].array.device.rpartition("device:")[2]}
         numbers = [value for value in op.site.settings.values() if isinstance(value, float)]
         return self._reconsider(finding, op, functools.partial(_in_float64, op.site), numbers=numbers, **facts)
+
+
+def layer_names() -> set[str]:
+    """Return the names of the program's layers and modules."""
+    return {str(getattr(layer, "name", "")) for layer in find_instances(tf.Module, *_loaded(_LAYERS))} - {""}
+
+
+def module_of(site: TapeSite, layers: set[str]) -> str | None:
+    """Join the scopes that Keras has named after these layers. TensorFlow numbers the second use of a name."""
+    names = (scope if scope in layers else re.sub(r"_\d+$", "", scope) for scope in site.scopes)
+    return "/".join(dict.fromkeys(name for name in names if name in layers)) or None
 
 
 def _loaded(classes: Sequence[tuple[str, str]]) -> list[type]:

@@ -48,6 +48,7 @@ class TapeRecorder(Recorder):
         self.in_model = self.has_backward = False  # since the last update
         self.lost_gradient: Cell | None = None  # the first bad one that no operation took
         self.latest: Cell | None = None  # the last bad value
+        self.running: tuple[TapeSite, list[Cell]] | None = None  # the last operation that began, and its operands
         self._users: dict[int, list[Op]] = {}  # by serial, the operations that made or read a value
 
     def arrive(self, key: Key, tensor: Any, source: Source, site: TapeSite, name: str = "") -> Cell:

@@ -1,0 +1,317 @@
+"""Uncaught exceptions that end `fit`: which depend on the batch, and on which sample."""
+
+import os
+
+import keras
+import numpy as np
+import pytest
+import replaying
+import support
+from keras import layers, ops
+from keras_models import BACKEND, Log, bits, fitted, network, outcome, table
+from verdicts import check, fault_of, report_after
+
+from firstfault._cli.main import main
+
+refusing = pytest.mark.backend("tensorflow", "torch")  # JAX takes any label and any index
+
+
+def fault_after(program, **options):
+    return report_after(program, **options)["fault"]
+
+
+def classifier(*first, width=4, dtype=None):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((width,), dtype=dtype), *first, layers.Dense(3, "softmax")], name="net")
+    model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy")
+    return model
+
+
+def labelled(**labels):
+    y = np.arange(48) % 3
+    for row, label in labels.items():
+        y[int(row[1:])] = label
+    return table()[0], y
+
+
+@refusing
+def test_a_label_out_of_range_with_the_last_good_weights_and_show(tmp_path, capsys):
+    x, y = labelled(r29=3)
+    report = report_after(lambda: fitted(classifier(layers.BatchNormalization()), (x, y)), tmp_path)
+    expected = {"code": "FF1301", "kind": "exception", "step": 3, "sample": 29, "line": "model.fit("}
+    check(report["fault"], **expected, op="sparse_categorical_crossentropy", label="label 3 is not in 0 to 2")
+    restored, good = (fitted(classifier(layers.BatchNormalization()), (x[:end], y[:end])) for end in (8, 24))
+    restored.load_weights(next(tmp_path.rglob("last-good-*")))
+    assert bits(restored) == bits(good)
+    capsys.readouterr()
+    assert main(["show", str(tmp_path)]) == 0, capsys.readouterr().err
+    assert "29 of the data given to fit" in capsys.readouterr().out
+
+
+@pytest.mark.any_backend
+def test_a_row_of_a_table_in_pandas():
+    import pandas as pd
+
+    x, y = labelled(r29=3)
+    table = pd.DataFrame(x, index=[f"row-{number}" for number in range(48)])
+    check(fault_after(lambda: fitted(classifier(), (table, pd.Series(y)), shuffle=True)), code="FF1301", sample=29)
+
+
+@refusing
+def test_several_ids_out_of_range_in_a_shuffled_epoch():
+    ids = np.random.default_rng(0).integers(0, 20, (48, 6))
+    ids[[17, 30], 2] = 20
+    model = classifier(layers.Embedding(20, 2, name="words"), layers.Flatten(), width=6, dtype="int32")
+    fault = fault_after(lambda: fitted(model, (ids, labelled()[1]), shuffle=True, batch_size=48))
+    check(fault, code="FF1301", step=0, sample=17, module="net/words", label="id 20 is not in 0 to 19")
+    assert fault["sample_test"].startswith("17, 30 of")
+
+
+@pytest.mark.any_backend
+def test_a_target_that_is_no_probability():
+    x, y = labelled(r11=5)
+    model = network(optimizer="sgd", loss=lambda y, p: keras.losses.binary_crossentropy(y, ops.sigmoid(p)))
+    fault = fault_after(lambda: fitted(model, (x, (y / 2)[:, None])))
+    check(fault, code="FF1301", sample=11, label="target 2.5 is not in [0, 1]", exception_type="RuntimeError")
+
+
+class Pairs(layers.Layer):
+    def call(self, x):
+        return ops.reshape(ops.reshape(x, (4, 2, 4)), (-1, 4))
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_the_size_of_the_last_batch(steps):
+    x, y = table()
+    fault = fault_after(lambda: fitted(network(Pairs, steps_per_execution=steps), (x[:45], y[:45])))
+    check(fault, code="FF1304", step=5, sample=None, line="(4, 2, 4)", label="the batch has 5 samples")
+
+
+REPLAYED = """
+    import contextlib
+
+    import firstfault
+    import keras
+    import numpy as np
+
+
+    class Pairs(keras.layers.Layer):
+        def call(self, x):
+            return keras.ops.reshape(keras.ops.reshape(x, (4, 2, 4)), (-1, 4))
+
+        def compute_output_shape(self, shape):
+            return shape
+
+
+    model = keras.Sequential([keras.Input((4,)), Pairs(), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with contextlib.suppress(Exception), firstfault.watch(out="out"):
+        model.fit(np.ones((14, 4), "float32"), np.ones((14, 1)), batch_size=8, verbose=0)
+"""
+
+
+def test_a_replay_raises_again_and_tries_an_edit(tmp_path):
+    replaying.run_here(REPLAYED, tmp_path)
+    faulted = replaying.Faulted(REPLAYED, tmp_path, None)
+    faulted.edit(("(4, 2, 4)", "(-1, 2, 4)"))
+    result = support.firstfault("replay", "out", cwd=tmp_path)  # which runs the old code too
+    assert result.status == 0 and "The fault is gone" in result.stderr, result.stderr
+
+
+class Checked(layers.Layer):
+    def __init__(self, fails):
+        super().__init__()
+        self.fails = fails
+
+    def call(self, x):
+        if self.fails(x):
+            raise ValueError("refused")
+        return x
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def checked(fails):
+    model = network(Checked(fails), run_eagerly=True)
+    model.build((None, 4))
+    return model
+
+
+@refusing
+def test_the_programs_own_check():
+    fault = fault_after(lambda: fitted(checked(lambda x: ops.max(x) > 5), table(r19=9.0)))
+    check(fault, code="FF1301", step=2, sample=19, line='"refused"', exception_type="ValueError", op="Checked")
+
+
+@pytest.mark.any_backend
+def test_errors_that_do_not_depend_on_the_batch():
+    calls = []
+
+    def later(_):
+        calls.append(None)
+        return len(calls) > 4
+
+    ending = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, _: 1 / (3 - batch))
+    for program in (lambda: fitted(checked(later), table()), lambda: fitted(network(), table(), callbacks=[ending])):
+        report = report_after(program)
+        assert (report["verdict"], report["fault"]) == ("error", None)
+
+
+@refusing
+def test_an_exception_that_the_program_catches():
+    def program():
+        model = classifier()
+        try:
+            fitted(model, labelled(r29=3))
+        except Exception:
+            fitted(model, labelled())
+        return model
+
+    model, report = outcome(program)
+    assert (report["verdict"], bits(model)) == ("healthy", bits(program()))
+
+
+def saved(folder, **changes):
+    """48 files of one sample each. `r13=array` saves that instead, and `r13=b""` those bytes."""
+    paths = [str(folder / f"{number}.npy") for number in range(48)]
+    for number, (path, row) in enumerate(zip(paths, table()[0], strict=True)):
+        content = changes.get(f"r{number}", row)
+        (folder / path).write_bytes(content) if isinstance(content, bytes) else np.save(path, content)
+    return paths
+
+
+class Files(keras.utils.PyDataset):
+    def __init__(self, paths, y, **options):
+        super().__init__(**options)
+        self.paths, self.y, self.order = paths, list(y), np.random.default_rng(1).permutation(len(paths))
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        chosen = self.order[8 * index : 8 * index + 8]
+        rows = [np.load(self.paths[at]) for at in chosen]
+        return np.stack(rows), np.array([self.y[at] for at in chosen])
+
+
+def generated(paths, y):
+    while True:
+        for start in range(0, 48, 8):
+            rows = [np.load(path) for path in paths[start : start + 8]]
+            yield np.stack(rows), y[start : start + 8]
+
+
+def loader(paths, y, **options):
+    import torch
+
+    class Files(torch.utils.data.Dataset):
+        def __len__(self):
+            return 48
+
+        def __getitem__(self, index):
+            return np.load(paths[index]), y[index]
+
+    return torch.utils.data.DataLoader(Files(), 8, **options)
+
+
+def pipeline(paths, y):
+    import tensorflow as tf
+
+    def load(path, label):
+        return tf.io.decode_raw(tf.io.read_file(path), tf.float32)[32:], label
+
+    return tf.data.Dataset.from_tensor_slices((paths, y)).shuffle(8, seed=0).map(load).batch(8).prefetch(1)
+
+
+SOURCES = {"PyDataset": Files, "generator": generated}
+SOURCES |= {"tf.data": pipeline} if BACKEND == "tensorflow" else {"DataLoader": loader}
+every_source = pytest.mark.parametrize("source", SOURCES)
+
+
+def fit_on(data, model=None):
+    """An earlier call has begun the training, as the bad sample may be in the first batch."""
+    model = model or classifier()
+    return lambda: fitted(model, labelled()).fit(data, steps_per_epoch=6, verbose=0)
+
+
+@every_source
+def test_a_file_that_is_missing(tmp_path, source):
+    os.remove((paths := saved(tmp_path))[35])
+    fault = fault_after(fit_on(SOURCES[source](paths, labelled()[1])))
+    check(fault, code="FF1302", sample=35, data_file=paths[35], line="read_file" if source == "tf.data" else "np.load")
+    assert "does not exist" in fault["cause"]
+
+
+@every_source
+def test_a_sample_of_another_shape(tmp_path, source):
+    paths = saved(tmp_path, r35=np.ones(3, np.float32))
+    fault = fault_after(fit_on(SOURCES[source](paths, labelled()[1])))
+    check(fault, code="FF1303", sample=35, data_file=paths[35], label="sample[0] is [3], and the others are [4]")
+
+
+@refusing
+@every_source
+def test_a_bad_label_gets_its_file(tmp_path, source):
+    fault = fault_after(fit_on(SOURCES[source](paths := saved(tmp_path), labelled(r35=7)[1])))
+    check(fault, code="FF1301", sample=35, data_file=paths[35])
+
+
+@every_source
+def test_a_nan_gets_its_file(tmp_path, source):
+    paths = saved(tmp_path, r35=-np.ones(4, np.float32))
+    check(fault_of(fit_on(SOURCES[source](paths, labelled()[1]), classifier(Log()))), sample=35, data_file=paths[35])
+
+
+@pytest.mark.backend("jax", "torch")
+@pytest.mark.parametrize("make", [lambda *data: Files(*data, workers=2), lambda *data: loader(*data, num_workers=1)])
+def test_an_empty_file_in_a_worker(tmp_path, make):
+    paths = saved(tmp_path, r35=b"")
+    fault = fault_after(fit_on(make(paths, labelled()[1])))
+    check(fault, code="FF1302", sample=35, data_file=paths[35], exception_type="EOFError")
+
+
+@pytest.mark.any_backend
+def test_a_file_of_the_validation_data(tmp_path):
+    paths = saved(tmp_path, r35=b"")
+    fault = fault_after(lambda: fitted(classifier(), labelled(), validation_data=Files(paths, labelled()[1])))
+    check(fault, code="FF1302", step=6, sample=35, notes=["it is in the validation data"])
+
+
+@pytest.mark.any_backend
+def test_a_dataset_that_can_no_longer_load_anything_is_an_error(tmp_path):
+    paths = saved(tmp_path)
+    wipe = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: list(map(os.remove, paths)))
+    report = report_after(lambda: classifier().fit(Files(paths, labelled()[1]), epochs=2, callbacks=[wipe], verbose=0))
+    assert (report["verdict"], report["fault"]) == ("error", None)
+
+
+@pytest.mark.any_backend
+def test_a_sequence_past_the_position_table():
+    class Texts(keras.utils.PyDataset):
+        def __init__(self):
+            super().__init__()
+            self.texts = [[1 + number] * (9 if number == 35 else 2 + number % 5) for number in range(48)]
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return keras.utils.pad_sequences(self.texts[8 * index : 8 * index + 8], padding="post"), np.zeros(8)
+
+    class Positions(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.words, self.positions = layers.Embedding(50, 2), layers.Embedding(6, 2)
+
+        def call(self, ids):
+            return ops.mean(self.words(ids) + self.positions(ops.arange(ops.shape(ids)[1])), 1)
+
+        def compute_output_shape(self, shape):
+            return (shape[0], 2)
+
+    fault = fault_after(lambda: classifier(Positions(), width=None, dtype="int32").fit(Texts(), shuffle=False))
+    check(fault, code="FF1301", sample=35, line="self.positions(", label="9 positions, and 6 fit")
