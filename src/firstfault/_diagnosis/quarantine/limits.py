@@ -96,6 +96,14 @@ class Finite:
 Limit = Range | Length | Varied | Finite
 
 
+def is_bad(sample: object, limits: Iterable[Limit], dataset: object) -> bool:
+    """Return whether a sample breaks one of the limits, or holds a NaN or an Inf."""
+    with debug.tolerate():  # it may lack the field
+        if any(limit.broken_by(values.getter(limit.field)(sample)) for limit in limits):
+            return True
+    return values.first_bad(sample, (), values.shared_by(dataset)) is not None
+
+
 def shows_in_outline(limit: Limit, value: Any) -> bool:
     """Return whether every sample with the same outline breaks the limit too. An outline leaves out the floats."""
     return isinstance(limit, Length | Finite) or values.as_numpy(value).dtype.kind in "biu"

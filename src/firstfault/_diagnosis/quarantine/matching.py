@@ -6,9 +6,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from firstfault._base import debug
 from firstfault._base.terminal import say
-from firstfault._diagnosis.quarantine import digests, values
+from firstfault._diagnosis.quarantine import digests, limits
 from firstfault._diagnosis.quarantine.identity import FILES, ROWS, Identity, identify, identify_files
 from firstfault._diagnosis.quarantine.listing import Listing
 from firstfault._diagnosis.quarantine.workers import Task, supervise
@@ -83,14 +82,10 @@ class _Search(Task):
             sample = self._dataset[index]
         except Exception:
             return b""
-        is_found = sample in self._wanted or (index in self._listed and self._is_bad(sample))
+        is_found = sample in self._wanted or (
+            index in self._listed and limits.is_bad(sample, self._limits, self._dataset)
+        )
         return self.FOUND if is_found else None
-
-    def _is_bad(self, sample: object) -> bool:
-        with debug.tolerate():  # it may lack the field
-            if any(limit.broken_by(values.getter(limit.field)(sample)) for limit in self._limits):
-                return True
-        return values.first_bad(sample, (), values.shared_by(self._dataset)) is not None
 
 
 def _of_files(listing: Listing, dataset: Any, count: int) -> set[int]:

@@ -49,7 +49,12 @@ def record(session: Session, finding: Finding, blamed: Blamed) -> None:
     ways = {"Train past it": _past(session, finding, blamed, paths, own, program)}
     is_generator = found.identity.source == STREAM and found.exact and found.identity.name.isidentifier()
     if program and (found.is_filtered or is_generator or (_arrays(blamed) and new.lines)):
-        ways["Find others"] = shlex.join(["firstfault", "sweep", "--like", paths[own], *program])
+        timeout = (
+            [f"--timeout={session.settings.hang_after:g}"]
+            if finding.kind == "hang" and session.settings.hang_after
+            else []
+        )
+        ways["Find others"] = shlex.join(["firstfault", "sweep", *timeout, "--like", paths[own], *program])
     finding.commands = [{"title": title, "command": command} for title, command in ways.items() if command]
 
 

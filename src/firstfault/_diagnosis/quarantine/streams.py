@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from firstfault._base import debug, isolation
-from firstfault._diagnosis.quarantine import digests, values
+from firstfault._diagnosis.quarantine import digests, limits, values
 from firstfault._diagnosis.quarantine.listing import Listing, Record
 from firstfault._diagnosis.quarantine.workers import Task, seed_generators, supervise
 
@@ -28,7 +28,8 @@ class Filtered:
         data = sys.modules.get("torch.utils.data")
         worker = getattr(data and data.get_worker_info(), "id", 0)
         is_its_own = name_of(stream) == listing.identity.name
-        self._positions = {at for owner, at, digest in listed if owner == worker and not digest and is_its_own}
+        self._digest_at = {at: digest for owner, at, digest in listed if owner == worker and is_its_own}
+        self._is_bad = lambda record: limits.is_bad(record, listing.limits, stream)
         self._position = itertools.count()
         self._last: list[Any] = []
         self._owed = 0
@@ -42,7 +43,7 @@ class Filtered:
     def __next__(self) -> Any:
         while not (self._owed and self._last):
             position, record = next(self._position), next(self._records)
-            if position not in self._positions and record not in self._wanted:
+            if not self._is_at_listed_place(position, record) and record not in self._wanted:
                 self._last = [record] * self._in_step
                 return record
             self._owed += self._in_step
@@ -50,16 +51,22 @@ class Filtered:
         self._owed -= 1
         return self._last[0]
 
+    def _is_at_listed_place(self, position: int, record: object) -> bool:
+        """Go by the position if there is no digest, or if a random record there is plainly bad again."""
+        digest = self._digest_at.get(position)
+        return digest is not None and (not digest or (digest[0] == digests.OUTLINE and self._is_bad(record)))
+
 
 def name_of(stream: object) -> str:
     """Return the name of a stream's class, or of a generator's function."""
     return str(getattr(stream, "__name__", type(stream).__name__))
 
 
-def is_steady(stream: Any) -> bool:
+def is_steady(stream: Any, prepare: Callable[[], object] = bool) -> bool:
     """Return whether a stream begins with the same records under two seeds, so that it adds no noise to them."""
 
     def in_child() -> bool:
+        prepare()
         steps = supervise(_Starting(stream), [(0, 1)], workers=1, retries=0, timeout=_START_SECONDS)
         return not [failure for _, failed in steps for failure in failed]
 

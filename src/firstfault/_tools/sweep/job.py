@@ -16,7 +16,7 @@ from firstfault._base.terminal import say
 from firstfault._diagnosis.quarantine import listing as listings
 from firstfault._diagnosis.quarantine import ranges
 from firstfault._diagnosis.quarantine.identity import STREAM, identify_files
-from firstfault._diagnosis.quarantine.listing import Listing
+from firstfault._diagnosis.quarantine.listing import Entry, Key, Listing, Record
 from firstfault._diagnosis.quarantine.ranges import Ranges
 from firstfault._tools.sweep.causes import EARLIER
 from firstfault._tools.sweep.cluster import Cluster
@@ -153,17 +153,18 @@ def _publish(listing: Listing, request: Request, output: Output) -> Listing:
     """Publish the list, with the samples of the fault's list that this sweep has not found by itself."""
     listing.is_strict = not request.program
     if (like := request.like) is not None:
-        found = {entry.digest for entry in listing.entries.values() if entry.left_out and entry.digest}
         is_same = not like.identity.difference(listing.identity, like.entries)
-        missed = {
-            key: like.entries[key] for key in like.left_out - listing.left_out if like.entries[key].digest not in found
-        }
-        kept = {
-            key: dataclasses.replace(entry, kind="manual", cause=EARLIER) for key, entry in missed.items() if is_same
-        }
+        found = {mark for key in listing.left_out for mark in _marks(key, listing.entries[key])}
+        missed = [key for key in like.left_out if is_same and not found & _marks(key, like.entries[key])]
+        kept = {key: dataclasses.replace(like.entries[key], kind="manual", cause=EARLIER) for key in missed}
         listing.add(dataclasses.replace(like, entries=kept))
     output.publish(listing)
     return listing
+
+
+def _marks(key: Key, entry: Entry) -> set[object]:
+    """Return what shows that two entries are for one sample: its place, and its digest."""
+    return {key[:2] if isinstance(key, Record) else key, *filter(None, [entry.digest])}
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ class Local:
         if target.is_stream:
             self.is_filtered = values.is_a(target.dataset, "torch.utils.data", "IterableDataset")
             self.identity = Identity.of_stream(streams.name_of(target.dataset))
-            self._checks.has_noise = not streams.is_steady(target.dataset)
+            self._checks.has_noise = not streams.is_steady(target.dataset, lambda: target.become_worker(0))
             return
         self.identity = target.identity or identify(target.dataset, request.timeout)
         if self._checks.needs_survey:
