@@ -33,6 +33,7 @@ from verdicts import check, fault_of
 from watched import Net, table, train
 
 import firstfault
+from firstfault._integrations.torch.checks import loader_errors
 
 X, Y = table().tensors
 FORK = {"num_workers": 2, "multiprocessing_context": "fork"}
@@ -283,6 +284,20 @@ def test_a_program_that_catches_the_exception_is_not_changed():
         return model
 
     watched.unharmed(program, steps=7)
+
+
+def test_once_caught_exceptions_have_used_up_their_time_the_experiments_wait_for_an_uncaught_one(monkeypatch):
+    monkeypatch.setattr(loader_errors, "_FREE_SECONDS", -1000)
+    investigated, investigate = [], loader_errors.investigate
+    monkeypatch.setattr(loader_errors, "investigate", lambda *given: investigated.append(1) or investigate(*given))
+
+    def program():
+        with contextlib.suppress(OSError):
+            training(Rows([5], unreadable))()
+        training([*table(), None])()
+
+    check(fault_of(program), code="FF1303", sample=64)
+    assert investigated == [1]
 
 
 def test_an_exception_that_the_program_passes_on_is_a_fault_and_another_in_its_handler_is_not():

@@ -69,3 +69,17 @@ def test_the_wording_has_the_field_and_both_shapes():
     (found,) = Usual([structure_of(record())]).differences(structure_of(record(ids=[1])))
     assert found.message().cause == "sample['ids'] has the shape [1], and in the other samples it has [3]."
     assert (found.bad_value().problem, found.bad_value().expected) == ("shape", "[3]")
+
+
+@pytest.mark.parametrize(
+    ("own", "usual", "is_image"),
+    [
+        ((1, 8, 8), (3, 8, 8), True),
+        ((8, 8), (8, 8, 3), True),
+        ((8, 8, 4), (8, 8, 3), True),
+        ((3, 8, 7), (3, 8, 8), False),
+    ],
+)
+def test_an_image_with_other_channels_is_to_be_converted(own, usual, is_image):
+    (found,) = Usual([structure_of(np.zeros(usual))]).differences(structure_of(np.zeros(own)))
+    assert ('convert("RGB")' in found.message().fix) == is_image

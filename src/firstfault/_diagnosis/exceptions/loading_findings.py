@@ -123,7 +123,9 @@ class Describer:
             varying = Usual(map(structure_of, self._samples.values())).varying()
             paths = [difference.path for difference in differences if difference.aspect == "shape"][:_MOST_FIELDS]
             fields = {"fields": list(map(name_of, paths)), "count": len(paths), "first": name_of(paths[0])}
-            message = Message("loading.unpadded", shapes=varying[paths[0]], **fields)
+            message = Message(
+                "loading.unpadded", shapes=varying[paths[0]], in_channels=differences[0].in_channels, **fields
+            )
         elif differences:
             message = Message("loading.mixed", reason=differences[0].message())
         else:

@@ -19,6 +19,7 @@ Aspect = Literal["missing", "none", "type", "shape", "extra", "dtype"]
 _ORDER: tuple[Aspect, ...] = ("missing", "none", "type", "shape", "extra", "dtype")  # the likeliest cause first
 _DEEPEST, _MOST_MEMBERS = 6, 256
 _MOST_SHAPES = 4
+_OTHER_CHANNELS = ((), (1,), (2,), (4,))
 
 
 class Layout(NamedTuple):
@@ -40,10 +41,14 @@ class Difference:
     path: str
     own: str = ""  # the shape or the type, as it is printed
     usual: str = ""  # the others'. A * stands for a length that varies among them
+    in_channels: bool = False  # the shapes are those of one image in colour and in grey, or with transparency
 
     def message(self) -> Message:
         """Return the cause and the fix, without a code."""
-        return Message(f"loading.differs_{self.aspect}", field=name_of(self.path), own=self.own, usual=self.usual)
+        facts = {"own": self.own, "usual": self.usual, "in_channels": self.in_channels}
+        return Message(
+            f"loading.differs_{self.aspect}", field=name_of(self.path) if self.path else "The sample", **facts
+        )
 
     def label(self) -> str:
         """Return a few words for `Finding.label`."""
@@ -98,7 +103,7 @@ class Usual:
         if shape is not None and own.shape is not None:
             pairs = zip(own.shape, shape, strict=False)
             if len(own.shape) != len(shape) or any(usual not in (None, length) for length, usual in pairs):
-                return Difference("shape", path, _shown(own.shape), _shown(shape))
+                return Difference("shape", path, _shown(own.shape), _shown(shape), _in_channels(own.shape, shape))
         if dtype is not None and own.dtype is not None and own.dtype != dtype:
             return Difference("dtype", path, own.dtype, dtype)
         return None
@@ -183,6 +188,15 @@ def _layout_of_list(items: list[Any]) -> Layout:
         level = list(itertools.chain.from_iterable(level))
     kinds = sorted("None" if kind is type(None) else kind.__name__ for kind in set(map(type, level)))
     return Layout("list", tuple(shape), f"a list of {' and '.join(kinds)}" if kinds else None)
+
+
+def _in_channels(own: tuple[int | None, ...], usual: tuple[int | None, ...]) -> bool:
+    for colour, other in ((own, usual), (usual, own)):
+        if len(colour) == 3 and colour[0] == 3 and other in [(*count, *colour[1:]) for count in _OTHER_CHANNELS]:
+            return True
+        if len(colour) == 3 and colour[2] == 3 and other in [(*colour[:2], *count) for count in _OTHER_CHANNELS]:
+            return True
+    return False
 
 
 def _type_name(layout: Layout) -> str:
