@@ -174,6 +174,6 @@ def test_a_rank_that_is_not_watched_hangs_nobody(tmp_path):
 
 def test_a_rank_that_drops_a_sample_keeps_its_batch_size_and_still_agrees_with_the_other(seen):
     ranks = seen["unloadable-skip"]
-    skips = [[(skip["code"], skip["step"], skip["ranks"]) for skip in rank["report"]["skips"]] for rank in ranks]
-    assert skips == [[("FF1302", 1, None), ("FF0101", 3, [1])], [("FF0101", 3, [1])]]
+    skips = [[(skip["code"], skip["step"], skip["rank"]) for skip in rank["report"]["skips"]] for rank in ranks]
+    assert skips == [[("FF1302", 1, 0), ("FF0101", 3, 1)], [("FF0101", 3, 1)]]
     assert ranks[0]["weights"] == ranks[1]["weights"]

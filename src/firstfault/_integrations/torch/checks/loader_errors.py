@@ -127,9 +127,10 @@ class Failure:
             self._answer, self._failed = None, dataclasses.replace(self._failed, batch=rest, signature=loaded)
 
     def _record_skip(self, finding: Finding) -> None:
-        self._diagnoser.handler.handle(Incident(finding, droppable=True))
         if (peers := self._diagnoser.peers) is not None:
+            finding.rank = peers.rank
             peers.own_skips += 1
+        self._diagnoser.handler.handle(Incident(finding, droppable=True))
 
     def _without(self, keys: list[Any], dropped: set[str]) -> Batch | None:
         """Return the batch without these samples. Others are repeated if it must keep its size, or ranks their pace."""
