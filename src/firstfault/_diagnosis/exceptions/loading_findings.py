@@ -44,7 +44,7 @@ class Naming(Protocol):
 class Describer:
     """Makes findings of a cause. A private run's have nothing of the exception's message."""
 
-    origin: Literal["dataset", "stream"] = "dataset"
+    origin: Literal["dataset", "stream", "rows"] = "dataset"
 
     def __init__(
         self, naming: Naming, cause: Cause, samples: dict[int, Any], loop: Place, private: bool, **fields: Any

@@ -69,12 +69,14 @@ class Naming:
     """Names samples by their keys in one dataset."""
 
     dataset: object
+    source: str
+    origin: Literal["dataset", "stream", "rows"]
     keys: list[Any]
     usual_size: int | None = None
 
     def name(self, key: Any) -> Named:
         """Return the dataset and the key."""
-        return Named(self.dataset, key)
+        return Named(self.dataset, key, self.source)
 
     def is_past_end(self, cause: Cause, row: int) -> bool:
         """Return False, as the keys are those of stored samples."""
@@ -85,7 +87,7 @@ class _Chunk(Naming):
     """Loads a few neighbouring samples as if they were a batch."""
 
     def __init__(self, records: Records, keys: list[int]) -> None:
-        super().__init__(records.dataset, keys)
+        super().__init__(records.dataset, records.name, records.origin, keys)
         self._records = records
 
     def seed(self, number: int) -> None:
@@ -112,37 +114,30 @@ def explain(records: Records, uncaught: Uncaught, setting: Setting, likely: Iter
         if (cause := search.run()) is None:
             return None
         file = records.file_of(chunk.keys[next(iter(cause.blamed))]) if cause.blamed else None
-        return describe(chunk, cause, search.samples, setting, records.name, records.origin, file)
+        return describe(chunk, cause, search.samples, setting, file)
     finally:
         host.restore()
 
 
-def describe(
-    naming: Naming,
-    cause: Cause,
-    samples: dict[int, Any],
-    setting: Setting,
-    name: str,
-    origin: Literal["dataset", "stream", "rows"],
-    file: str | None,
-) -> Finding:
-    """Return the finding for a dataset of this name. `file` is the sample's, for where the experiments show none."""
+class _Describer(Describer):
+    """Knows the sample's file beforehand, as native code may have opened it."""
 
-    class WithFile(Describer):
-        """Knows the file that native code has opened."""
+    file: str | None = None
 
-        def file_of(self, error: Exception, key: Any, opened: Opened) -> SampleFile | None:
-            shown = sample_files.unopened_file(error) or file
-            return SampleFile(shown, origin != "stream") if shown else super().file_of(error, key, opened)
+    def file_of(self, error: Exception, key: Any, opened: Opened) -> SampleFile | None:
+        path = sample_files.unopened_file(error) or self.file
+        return SampleFile(path, self.origin != "stream") if path else super().file_of(error, key, opened)
 
-    describer = WithFile(naming, cause, samples, setting.place, setting.private, step=setting.step)
+
+def describe(naming: Naming, cause: Cause, samples: dict[int, Any], setting: Setting, file: str | None) -> Finding:
+    """Return the finding. `file` is the first blamed sample's, if that is known."""
+    describer = _Describer(naming, cause, samples, setting.place, setting.private, step=setting.step)
+    describer.file, describer.origin = file, naming.origin
     finding = describer.finding(list(cause.blamed), files_opened_by)
+    finding.can_skip_sample = False
     if finding.code == "FF1302" and finding.data_file and not os.path.exists(finding.data_file) and not setting.private:
         reason = Message("loading.missing_file", name=finding.data_file, is_link=os.path.islink(finding.data_file))
         finding.reword(Message("loading.unloadable", reason=reason))
-    if finding.blamed is not None and finding.sample_test is not None:
-        finding.sample_test = finding.sample_test.replace(f" of {finding.blamed.source};", f" of {name};", 1)
-        finding.blamed = dataclasses.replace(finding.blamed, source=name, origin=origin)
     return finding
 
 

@@ -13,7 +13,7 @@ from firstfault._base import debug, isolation
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
 from firstfault._diagnosis.exceptions import explaining, scanning
-from firstfault._diagnosis.exceptions.loading import Cause
+from firstfault._diagnosis.exceptions.loading import Cause, needs_server
 from firstfault._diagnosis.exceptions.scanning import Setting, Uncaught
 from firstfault._diagnosis.exceptions.structure import Usual, structure_of
 from firstfault._diagnosis.search import raising
@@ -24,7 +24,11 @@ from firstfault._integrations.keras.training import Training
 
 def explain(training: Training, error: BaseException) -> Finding | None:
     """Return the finding, if the exception comes from the data and only some of the data raises it."""
-    if training.data is None or raising.is_out_of_memory(error):
+    if (
+        training.data is None
+        or raising.is_out_of_memory(error)
+        or (isinstance(error, Exception) and needs_server(error))
+    ):
         return None
     uncaught, fork = Uncaught.of(error), training.backend.can_fork()
     setting = Setting(training.place, training.session.private, training.diagnoser.steps)
@@ -113,7 +117,7 @@ def _of_samples(
             {0: Usual([structure_of(usual)]).differences(structure_of(samples[0]))},
         )
     finding = scanning.describe(
-        scanning.Naming(maker.dataset, keys), cause, samples, setting, maker.name, "rows", found.file
+        scanning.Naming(maker.dataset, maker.name, "rows", keys), cause, samples, setting, found.file
     )
     if errors[0] is not None and found.file is None and finding.sample_test is not None:
         finding.blamed = found.blame(finding, "").blamed  # with the entries that it is made from
