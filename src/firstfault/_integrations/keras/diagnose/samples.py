@@ -73,7 +73,9 @@ def _stored(name: str, keys: list[int], data: Any, tables: list[np.ndarray], row
         sample = keras.tree.map_structure(functools.partial(_row_of, key), given)
         identity = next(filter(None, (rows.identity_of(held, key) for held in keras.tree.flatten(given))), None)
         return Located(keys, name, "rows", data[:2], sample, identity=identity)
-    if hasattr(dataset, "dataset") and name == type(inner := _innermost(dataset)).__name__:
+    inner = _innermost(dataset)
+    lengths = {len(whole) for _, value in _held_by(dataset) if (whole := _as_array(value)) is not None}
+    if inner is not dataset and name == type(inner).__name__ and lengths == {len(inner)}:  # a row is a sample of it
         return Located(keys, name, "dataset", inner, tuple(table[row] for table in tables))
     return Located(keys, name, "rows", dataset, tuple(table[row] for table in tables))
 
