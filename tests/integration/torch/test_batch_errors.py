@@ -249,14 +249,16 @@ def test_an_error_that_is_passed_on_as_another():
     check(fault_of(lambda: train(DataLoader(labelled(r27=7), 8), wrapping)), sample=27, exception_type="IndexError")
 
 
-def test_a_bad_label_in_validation():
+def test_a_bad_label_in_validation_saves_the_model_whose_optimizer_is_gone(tmp_path):
     def program():
         train(DataLoader(labelled(), 8), model=(model := nn.Linear(4, CLASSES)))
         with torch.no_grad():
             for x, y in DataLoader(labelled(r41=7), 16):
                 F.cross_entropy(model(x), y)
 
-    check(fault_of(program), sample=41, step=8)
+    check(fault_of(program, out=tmp_path), sample=41, step=8)
+    (saved,) = tmp_path.glob("attempt-1/last-good-*.pt")
+    assert torch.load(saved)["model"]["weight"].shape == (CLASSES, 4)
 
 
 def test_an_error_in_the_backward_pass():

@@ -62,7 +62,8 @@ class _Checkpoint:
         self.models: list[str] = []
         self._frozen = diagnoser.frozen
         self._earlier = {tensors.address(now): then for checks in diagnoser.buffers for now, then in checks.earlier()}
-        progresses = [progress for progress in (*diagnoser.optimizers.values(), diagnoser.by_hand) if progress.steps]
+        known = (*diagnoser.optimizers.values(), *diagnoser.recent, diagnoser.by_hand)  # an optimizer may be gone
+        progresses = [progress for progress in known if progress.steps]
         trained = {id(p): p for progress in progresses for p in progress.parameters() if p is not None}
         for model in Names().models:
             own = set(map(id, model.parameters()))
