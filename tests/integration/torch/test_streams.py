@@ -9,6 +9,8 @@ import math
 import queue
 import random
 import tarfile
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 from verdicts import check, stopped_report
-from watched import Net, fault_of, table, train, unharmed
+from watched import Net, fault_of, outcome, table, train, unharmed
 
 from firstfault._diagnosis.streams import reading
 
@@ -557,3 +559,28 @@ def test_a_generator_that_does_not_start_as_it_did_gives_no_position(tmp_path, b
 
 def shuffled_files(paths):
     yield from parsed(random.sample(paths, len(paths)))
+
+
+def in_a_temporary_folder(batches):
+    def labelled(paths):
+        return ((torch.tensor(event["x"]), 7 * (event["id"] == "ticket-53")) for event in events_in(paths))
+
+    with tempfile.TemporaryDirectory() as folder:
+        paths, step = shards(Path(folder), 1.0), stepper(torch.nn.functional.cross_entropy)
+        for x, y in batches(Stream(lambda: labelled(paths))):
+            step(x, y)
+
+
+@pytest.mark.parametrize("batches", [lambda stream: DataLoader(stream, 8), in_batches])
+def test_the_record_is_found_before_an_exception_deletes_its_folder(batches):
+    fault = fault_of(lambda: in_a_temporary_folder(batches))
+    check(fault, code="FF1301", sample=53)
+    assert Path(fault["data_file"]).name == "part-2.jsonl"
+
+
+def test_such_an_exception_is_no_fault_if_the_program_catches_it():
+    def program():
+        with pytest.raises(IndexError):
+            in_a_temporary_folder(in_batches)
+
+    assert outcome(program)[1]["verdict"] == "healthy"

@@ -26,6 +26,7 @@ class TorchIntegration(Integration):
         from firstfault._integrations.torch.capsule import constructors
         from firstfault._integrations.torch.hooks import (
             compiled,
+            deletions,
             functions,
             graphs,
             loaders,
@@ -43,7 +44,7 @@ class TorchIntegration(Integration):
             workers.WorkerMonitor().install(restarts=session.policy == "skip")
         transforms.install()
         functions.install(session)
-        for hooks in (modules, optimizers, loaders, compiled, graphs, constructors, distributed):
+        for hooks in (modules, optimizers, loaders, compiled, graphs, constructors, distributed, deletions):
             hooks.install(self.tapes)
         modules.install_flushes(self.tapes)  # last, so that they run before the wrappers that pause the tape
         when_imported("datasets", _follow_tables)

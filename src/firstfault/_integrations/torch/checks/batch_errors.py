@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import traceback
+import weakref
 from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 _NO_DATA = (Module, Optimizer, DataLoader, Dataset, type, ModuleType, FunctionType)
 _MOST_TENSORS = 64
 _SECONDS_IN_LOOP = 60.0
+_MOST_EARLY = 2
+_early: weakref.WeakKeyDictionary[ThreadChecker, dict[tuple[int, ...], Finding | None]] = weakref.WeakKeyDictionary()
 
 
 def diagnose(checker: ThreadChecker, error: BaseException) -> Diagnosis | None:
@@ -46,6 +49,8 @@ def diagnose(checker: ThreadChecker, error: BaseException) -> Diagnosis | None:
         plans = checker.plans(Sign.EXCEPTION, failed[-1:], error=name)
     else:
         plans = [] if isinstance(error, OSError) else _plans_of_statement(checker, error, entries)
+    if plans and (early := _early.get(checker, {}).get(_key_of(checker, error))) is not None:
+        return Diagnosis(early, plans[0], refined=True)
     replayed = _replayed(checker, plans[0]) if plans else None
     finding = replayed and replayed.established
     if finding is None or finding.code == "FF1305":
@@ -54,6 +59,27 @@ def diagnose(checker: ThreadChecker, error: BaseException) -> Diagnosis | None:
         return None
     finding.exception_type, finding.step = name, context.steps
     return Diagnosis(finding, plans[0] if replayed else None, refined=True)
+
+
+def diagnose_early(checker: ThreadChecker, error: Exception) -> None:
+    """Find the sample while its files exist, and keep it in case nothing catches the exception.
+
+    A program that does catch such exceptions is made to wait for only a few of them.
+    """
+    from firstfault._integrations.torch.device import failures
+
+    known, key = _early.setdefault(checker, {}), _key_of(checker, error)
+    is_of_device = failures.is_kernel_failure(error) or "memory" in f"{type(error).__name__} {error.args}".lower()
+    if key in known or len(known) >= _MOST_EARLY or is_of_device or checker.diagnoser.is_quiet:
+        return
+    with source.as_called_from(frame for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__)))):
+        diagnosis = diagnose(checker, error)
+    known[key] = diagnosis.finding if diagnosis is not None and diagnosis.finding.blamed is not None else None
+
+
+def _key_of(checker: ThreadChecker, error: BaseException) -> tuple[int, ...]:
+    """Identify an exception without keeping it, and its frames, alive. A later one may get the same id."""
+    return id(error), *(entry.id for entry in checker.tape.entries() if entry.error == id(error))
 
 
 class _Replayed(NamedTuple):
