@@ -1,6 +1,7 @@
 """Uncaught exceptions that end `fit`: which depend on the batch, and on which sample."""
 
 import os
+import runpy
 
 import keras
 import numpy as np
@@ -161,6 +162,14 @@ def test_errors_that_do_not_depend_on_the_batch():
         assert (report["verdict"], report["fault"]) == ("error", None)
 
 
+def test_a_later_fit_that_never_takes_a_step_is_an_error():
+    x, y = table()
+    unbuilt = keras.Sequential([layers.Dense(1)])
+    for second in (lambda: fitted(network(), (x[:, :3], y)), lambda: fitted(unbuilt, (x, y))):
+        report = report_after(lambda: (fitted(network(), (x, y)), second()))  # noqa: B023
+        assert (report["verdict"], report["fault"]) == ("error", None)
+
+
 @refusing
 def test_an_exception_that_the_program_catches():
     def program():
@@ -274,11 +283,48 @@ def test_an_empty_file_in_a_worker(tmp_path, make):
     check(fault, code="FF1302", sample=35, data_file=paths[35], exception_type="EOFError")
 
 
-@pytest.mark.any_backend
 def test_a_file_of_the_validation_data(tmp_path):
-    paths = saved(tmp_path, r35=b"")
-    fault = fault_after(lambda: fitted(classifier(), labelled(), validation_data=Files(paths, labelled()[1])))
+    data = Files(saved(tmp_path, r35=b""), labelled()[1])
+    fault = report_after(lambda: fitted(classifier(), labelled(), validation_data=data), tmp_path / "out")["fault"]
     check(fault, code="FF1302", step=6, sample=35, notes=["it is in the validation data"])
+    assert list(tmp_path.rglob("last-good-*"))
+
+
+@refusing
+def test_a_label_of_the_validation_data():
+    fault = fault_after(lambda: fitted(classifier(), labelled(), validation_data=labelled(r29=3)))
+    check(fault, code="FF1301", step=6, sample=29, label="label 3 is not in 0 to 2")
+    assert fault["sample_test"].startswith("29 of the validation data")
+    fault = fault_after(lambda: fitted(classifier(), labelled(r45=3), validation_split=0.5))
+    check(fault, code="FF1301", step=3, sample=45)
+
+
+@pytest.mark.any_backend
+def test_a_generator_is_blamed_only_for_an_error_of_its_data():
+    def batches(ending):
+        yield from [labelled()] * 4
+        ending()
+
+    assert fault_after(lambda: classifier().fit(batches(lambda: float("n/a"))))["code"] == "FF1305"
+    assert report_after(lambda: classifier().fit(batches(lambda: 1 / 0)))["verdict"] == "error"
+
+
+@pytest.mark.any_backend
+def test_a_quarantine_does_not_renumber_the_rows(tmp_path):
+    source = """
+        import keras, numpy as np
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        x, y = np.random.default_rng(0).random((48, 4)), np.zeros(48)
+        y[[9, 30]] = 3
+        model.fit(x, y, batch_size=8, shuffle=False)
+    """
+    script = tmp_path / support.script(source, tmp_path)
+    assert report_after(lambda: runpy.run_path(str(script)), tmp_path / "first")["fault"]["sample"] == 9
+    listed = str(next(tmp_path.rglob("quarantine.txt")))
+    options = ("--out", "second", "--capsule-limit", "0", "--quarantine", listed)
+    support.firstfault("run", *options, script.name, cwd=tmp_path, env={"KERAS_BACKEND": BACKEND})
+    assert support.read_report(tmp_path / "second")["fault"]["sample"] == 30
 
 
 @pytest.mark.any_backend

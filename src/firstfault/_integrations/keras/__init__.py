@@ -37,11 +37,11 @@ class KerasIntegration(Integration):
     def install(self, session: Session) -> None:
         from firstfault._integrations.keras import hooks
 
-        hooks.install()
-        if session.quarantine:
+        if session.quarantine:  # first, so that the hooks see the arrays whole, and number their rows as the user does
             from firstfault._integrations.keras import quarantine
 
             quarantine.install(session.quarantine, str(session.folder))
+        hooks.install()
 
     def start(self, session: Session) -> None:
         from firstfault._integrations.keras.diagnoser import Diagnoser

@@ -11,11 +11,12 @@ from keras.src.ops.node import Node
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import saving_api, saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.trainers.data_adapters import data_adapter_utils
+from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
+from keras.src.trainers.data_adapters.array_slicing import train_validation_split
 from keras.src.utils import tracking
 
 __all__ = ["BaseOptimizer", "KerasSaveable", "Node", "Variable", "in_stateless_scope"]
-__all__ += ["legacy_h5_format", "saving_api", "saving_lib", "tracking"]
+__all__ += ["get_data_adapter", "legacy_h5_format", "saving_api", "saving_lib", "tracking", "train_validation_split"]
 
 # From 3.16, JAX's trainer takes the batches of one call as one item: stacked, or at an epoch's end in this list.
 PartialBatchList: Any = getattr(data_adapter_utils, "PartialBatchList", None)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from firstfault._base import debug, linux
+from firstfault._base import linux
 from firstfault._base.crash_log import pause_hang_timer
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.handwritten.trainings import TrainingLog
@@ -163,40 +163,15 @@ class Diagnoser:
 
     def explain_exception(self, training: Training, error: BaseException) -> None:
         """Report the uncaught exception that has ended this call, if the batch causes it."""
-        if self.handler.is_quiet or self.session.has_fault or not self.has_trained:
+        if self.handler.is_quiet or self.session.has_fault or not (self.has_trained and training.model.compiled):
             return
-        from firstfault._integrations.keras.capsule.keep import keep_capsule
-        from firstfault._integrations.keras.diagnose import exceptions, load_errors
-        from firstfault._integrations.keras.diagnose.checkpoint import save_last_good
+        from firstfault._integrations.keras.diagnose import uncaught
 
         training.make_backend()
-        backend, raised, bad = training.backend, training.raised, None
-        with backend.unwatched(), np.errstate(all="ignore"), pause_hang_timer():
-            if raised is None or raised.error != id(error):
-                finding, good = load_errors.explain(training, error), None
-            else:
-                now = raised.before
-                with debug.tolerate():  # JAX may have donated it
-                    now = backend.snapshot()
-                good = raised.before = raised.before or backend.snapshot()
-                try:
-                    finding, bad = exceptions.explain(training, raised, error) or (None, None)
-                finally:
-                    backend.restore(now or good)
-                good = bad.before if bad else good
-            if finding is None:
-                return
-            if training.is_validating:
-                finding.notes.append("it is in the validation data")
-            elif training.epoch is not None:
-                finding.notes.append(
-                    f"it is in batch {training.batches} of fit's epoch {training.epoch}, counting from 0"
-                )
-            run_context.find_round_and_client(finding)
-            incident = Incident(finding, fatal=True, place=training.place)
-            incident.save_weights = lambda: save_last_good(self.session, backend, good or backend.snapshot())
-            incident.save_capsule = None if bad is None else functools.partial(keep_capsule, training, bad, finding)
-            self.handler.handle(incident)
+        with training.backend.unwatched(), np.errstate(all="ignore"), pause_hang_timer():
+            if (incident := uncaught.incident_of(training, error)) is not None:
+                run_context.find_round_and_client(incident.finding)
+                self.handler.handle(incident)
 
     def end_fit(self, training: Training) -> None:
         """Report a `fit` in which the loss scaler has skipped every step."""

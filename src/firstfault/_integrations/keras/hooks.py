@@ -131,7 +131,7 @@ def _training(original: Function, *, has_data: bool) -> Function:
                 data = None if given is None else (given.get("x"), given.get("y"), given.get("sample_weight"))
                 if kind.supports(self) and diagnoser.has_room(self):
                     training = Training(diagnoser, kind, self, data)
-                    training.validation_data = given and given.get("validation_data")
+                    training.arguments = given or {}
         outer, _thread.training = _thread.training, training
         try:
             if training is None:

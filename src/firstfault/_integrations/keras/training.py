@@ -49,7 +49,8 @@ class Training:
         self.new_variables: list[tuple[Any, Any]] = []  # that this step has made, with their initializers
         self.last_skipped: StepCall | None = None  # while the loss scaler has let no step through
         self.raised: Raised | None = None
-        self.validation_data: Any = None
+        self.arguments: dict[str, Any] = {}  # of `fit`
+        self.is_data_for_training = True
         self.is_validating = False  # or an exception has ended the validation
         self.last_given: Any = None  # to the last call that raised nothing
         self.generator: tuple[dict[str, Any], dict[str, Any]] | None = None  # its arguments, and its globals

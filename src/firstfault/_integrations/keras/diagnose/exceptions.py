@@ -83,10 +83,9 @@ def _investigate(training: Training, bad: BadStep, usual: Any, error: BaseExcept
 
     arrays = dict(enumerate(samples.arrays_of(backend, bad.batch)))
     others = None if usual is None else dict(enumerate(samples.arrays_of(backend, usual)))
+    others = others if others and len(others) == len(arrays) else None
     with backend.unwatched(), np.errstate(all="ignore"):
-        if (
-            cause := raising.find_cause(arrays, others if others and len(others) == len(arrays) else None, trial)
-        ) is None:
+        if (cause := raising.find_cause(arrays, others, trial)) is None:
             return
     backend.restore(bad.before)
     finding, plain = refusals.explain(backend, bad.batch, error, training.place)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -12,13 +13,13 @@ import numpy as np
 from firstfault._base import debug, isolation
 from firstfault._base.findings import Finding
 from firstfault._base.source import Place
-from firstfault._diagnosis.exceptions import explaining, scanning
+from firstfault._diagnosis.exceptions import explaining, scanning, unloadable
 from firstfault._diagnosis.exceptions.loading import Cause, needs_server
 from firstfault._diagnosis.exceptions.scanning import Setting, Uncaught
 from firstfault._diagnosis.exceptions.structure import Usual, structure_of
 from firstfault._diagnosis.search import raising
 from firstfault._integrations.keras.diagnose import sources
-from firstfault._integrations.keras.diagnose.makers import BatchMaker
+from firstfault._integrations.keras.diagnose.makers import BatchMaker, GeneratorMaker
 from firstfault._integrations.keras.training import Training
 
 
@@ -26,14 +27,15 @@ def explain(training: Training, error: BaseException) -> Finding | None:
     """Return the finding, if the exception comes from the data and only some of the data raises it."""
     if (
         training.data is None
+        or not isinstance(error, Exception)
         or raising.is_out_of_memory(error)
-        or (isinstance(error, Exception) and needs_server(error))
+        or needs_server(error)
     ):
         return None
     uncaught, fork = Uncaught.of(error), training.backend.can_fork()
     setting = Setting(training.place, training.session.private, training.diagnoser.steps)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    data = training.validation_data if training.is_validating else training.data[0]
+    data = training.arguments.get("validation_data") if training.is_validating else training.data[0]
     if not _passes_through(uncaught.traceback, data):
         return None
     with debug.tolerate():  # the program's own data is read here
@@ -70,7 +72,7 @@ def _indices(frames: list[Any], dataset: Any) -> list[int]:
 def _in_batches(maker: BatchMaker, uncaught: Uncaught, setting: Setting, likely: list[int]) -> Finding | None:
     passed = []
 
-    def failures() -> Any:
+    def failures() -> Iterator[tuple[int, Exception]]:
         for number, made in maker.scan(likely):
             if isinstance(made, Exception):
                 yield number, made
@@ -87,12 +89,21 @@ def _in_batches(maker: BatchMaker, uncaught: Uncaught, setting: Setting, likely:
     with debug.tolerate():  # it may run out of time
         culprits = maker.culprits(number, raises)
     if culprits is not None:
-        return _of_samples(maker, number, error, *culprits, setting)
-    others = (maker.make(other) for other in (number - 1, number + 1, 0) if other >= 0)
-    if not raises(maker.make(number)) or not (passed or any(not isinstance(made, Exception) for made in others)):
+        alone = maker.only(culprits[0][0])
+        is_by_chance = raises(maker.make(number, alone)) and not all(map(raises, maker.redrawn(number, alone)))
+        return None if is_by_chance else _of_samples(maker, number, error, *culprits, setting)
+    reason = None if setting.private else unloadable.reason_for(error, None, [])
+    if isinstance(maker, GeneratorMaker):  # what it raises at a certain batch need have nothing to do with the data
+        is_of_batch = bool(passed) and unloadable.reason_for(error, None, []) is not None
+    else:
+        others = (maker.make(other) for other in (number - 1, number + 1, 0) if other >= 0)
+        is_of_batch = all(map(raises, maker.redrawn(number))) and any(not isinstance(it, Exception) for it in others)
+    if not is_of_batch:
         return None
     place = Place(Place.of_traceback(error.__traceback__).stack).inside(setting.place)
     finding = explaining.raised(error, place, None, step=setting.step, phase="input")
+    if reason is not None:
+        finding.reword(finding.message.with_parameters(reason=reason))
     finding.notes.append(f"batch {number} of {maker.name} raises it again, and others can be made")
     return explaining.of_whole_batch(finding, are_many=False)
 
@@ -112,13 +123,12 @@ def _of_samples(
     if errors[0] is None:
         made = (sources.arrays_in(maker.make(number, maker.only(key))) for key in (keys[0], donor))
         samples[0], usual = (tuple(part[0] for part in parts) for parts in made)
-        cause.stage, cause.differences = (
+        cause.stage, cause.differences[0] = (
             "collation",
-            {0: Usual([structure_of(usual)]).differences(structure_of(samples[0]))},
+            Usual([structure_of(usual)]).differences(structure_of(samples[0])),
         )
-    finding = scanning.describe(
-        scanning.Naming(maker.dataset, maker.name, "rows", keys), cause, samples, setting, found.file
-    )
+    naming = scanning.Naming(maker.dataset, maker.name, "rows", keys)
+    finding = scanning.describe(naming, cause, samples, setting, found.file)
     if errors[0] is not None and found.file is None and finding.sample_test is not None:
         finding.blamed = found.blame(finding, "").blamed  # with the entries that it is made from
     return finding

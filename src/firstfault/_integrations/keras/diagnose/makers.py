@@ -24,6 +24,7 @@ from firstfault._diagnosis.randomness import HostState
 from firstfault._diagnosis.search import records
 
 _MOST_BLAMED, _MOST_DONORS, _LARGEST_COPY = 4, 5, 256 << 20
+_DRAWS = 4
 _RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
 Order = np.ndarray | None  # for each sample, the one that stands in its place
 Shows = Callable[[Any], bool]  # is given a batch, or the exception that making it raised
@@ -57,6 +58,18 @@ class BatchMaker(abc.ABC):
             return self._make(space, number)
         except Exception as error:
             return error
+
+    def redrawn(self, number: int, order: Order = None) -> list[Any]:
+        """Make this batch a few times, with other global random numbers each time."""
+        usual, made = self._host, []
+        try:
+            for seed in range(_DRAWS):
+                self._host = HostState(random.Random(seed).getstate(), np.random.RandomState(seed).get_state())
+                made.append(self.make(number, order))
+        finally:
+            self._host = usual
+            usual.restore()
+        return made
 
     def only(self, key: int) -> np.ndarray:
         """Return the order in which this sample stands in for all."""

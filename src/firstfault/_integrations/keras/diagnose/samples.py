@@ -59,7 +59,10 @@ def name_samples(
     with debug.tolerate():  # the program's own code loads them
         if finding.sample is not None:
             keys = [next(iter(homes[row].values())) for row in bad]
-            return _stored(next(iter(homes[bad[0]])), keys, data, tables, bad[0]).blame_rows(finding, bad)
+            found = _stored(next(iter(homes[bad[0]])), keys, data, tables, bad[0])
+            if found.source == _GIVEN and not training.is_data_for_training:  # which `--quarantine` does not filter
+                found.source, found.dataset = "the validation data", None
+            return found.blame_rows(finding, bad)
         if data is not None:
             return sources.name_rows(finding, training, dict(enumerate(tables)), bad, trial)
     return finding
