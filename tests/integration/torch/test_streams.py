@@ -262,6 +262,13 @@ def test_a_stored_value_is_blamed_under_a_random_transform():
     check(fault_in(Stream(lambda: ((x * (1 + torch.rand(4)), y) for x, y in rows()))), sample=53)
 
 
+def test_the_file_is_named_under_a_random_transform(tmp_path):
+    paths = shards(tmp_path)
+    paths[0].write_text("".join(paths[0].read_text().splitlines(keepends=True)[10:]))
+    fault = fault_in(Stream(lambda: ((x * (1 + random.random()), y) for x, y in parsed(paths))))
+    check(fault, sample=43, data_file=str(paths[2]))
+
+
 def in_numpy(event):
     x = np.float32(event["x"])
     x = x / x.min()  # makes it

@@ -65,11 +65,21 @@ class _Files:
 
         file = tracker.needed(members, only, lambda _: tracker.reach, alone=False) if members[1:] else members[0]
         if file is None:
-            return None
+            return Source(members[-1]) if self._needs_latest(members) else None
         if (source := tracker.run(lambda: _Lines.read(file))) and (found := source.find(tracker, only)):
             return found
         is_shown = len(members) > 1 or (len(self._files) == 1 and not source) or self._differs(file, is_member)
         return Source(file) if is_shown else None
+
+    def _needs_latest(self, members: list[str]) -> bool:
+        """Return whether the record changes with the file that was being read, while the earlier ones stay as they are.
+
+        That is for a record that also depends on what came before it, through a random transform or packing.
+        """
+        tracker = self._tracker
+        replaced = functools.partial(self._redirected, members[-1].__eq__, members[-2:-1])
+        is_repeatable = tracker.position(contextlib.nullcontext, tracker.at + 1, alone=False) == tracker.at
+        return is_repeatable and tracker.position(replaced, tracker.at + 1, alone=False) == -1
 
     def _differs(self, file: str, is_member: Callable[[str], bool]) -> bool:
         """Return whether the record goes away when a file next to it is read in place of this one."""

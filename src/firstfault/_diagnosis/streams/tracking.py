@@ -51,7 +51,7 @@ class Tracker:
     """Tests whether a stream still yields one record when it is given only a part of its input."""
 
     def __init__(self, stream: Stream, record: Any, position: int) -> None:
-        self.stream, self.record = stream, record
+        self.stream, self.record, self.at = stream, record, position
         self.reach = 2 * position + 16 * _MARGIN  # the records within which it comes if its input keeps its place
         self.matches: Callable[[Any], bool] = functools.partial(records.same, record)
         self._deadline = time.monotonic() + _SECONDS_TO_TRACK

@@ -161,18 +161,22 @@ def fit(rows, size, kind=Trainer, **options):
     sizes = {"vocab_size": 50, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 1}
     seed()
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
-    options |= {
-        "per_device_train_batch_size": size,
-        "gradient_accumulation_steps": 2,
-        "max_steps": 52 // (2 * size) + 1,
-    }
+    options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 2, **options}
+    options |= {"max_steps": 52 // (options["gradient_accumulation_steps"] * size) + 1}
     options |= {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
     kind(model, TrainingArguments("trained", **options), train_dataset=dataset, data_collator=padded).train()
     return model
 
 
 @pytest.mark.parametrize(
-    ("size", "options"), [(1, {}), (4, {}), (4, {"accelerator_config": {"dispatch_batches": False}})], ids=str
+    ("size", "options"),
+    [
+        (1, {}),
+        (4, {}),
+        (2, {"gradient_accumulation_steps": 16}),
+        (4, {"accelerator_config": {"dispatch_batches": False}}),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize(
     ("planted", "kind", "expected"),
