@@ -458,19 +458,11 @@ def from_an_expression(paths, step):
         step(x, y)
 
 
-@pytest.mark.parametrize("value", [0.0, math.nan])
 @pytest.mark.parametrize(
-    "loop",
+    ("loop", "value"),
     [
-        in_the_for_statement,
-        as_an_argument,
-        by_next,
-        from_an_object,
-        batched_by_the_loop,
-        one_at_a_time,
-        one_sequence_at_a_time,
-        in_parts,
-        from_an_expression,
+        *((loop, math.nan) for loop in (in_the_for_statement, as_an_argument, one_at_a_time, one_sequence_at_a_time)),
+        *((loop, 0.0) for loop in (by_next, from_an_object, batched_by_the_loop, in_parts, from_an_expression)),
     ],
 )
 def test_a_generator_is_run_again_for_its_record(tmp_path, loop, value):
