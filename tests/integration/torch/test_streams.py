@@ -6,6 +6,7 @@ import inspect
 import itertools
 import json
 import math
+import os
 import queue
 import random
 import tarfile
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 from verdicts import check, stopped_report
 from watched import Net, fault_of, outcome, table, train, unharmed
 
+from firstfault._base import isolation
 from firstfault._diagnosis.streams import reading
 
 
@@ -522,6 +524,22 @@ def test_a_generator_that_cuts_an_array_leaves_the_sample_as_its_row():
             yield x[taken], y[taken]
 
     check(fault_of(lambda: train(Net(), batches())), sample=53)
+
+
+def test_a_generator_that_trains_is_not_run_again(tmp_path):
+    paths, step = shards(tmp_path), stepper()
+
+    def steps():
+        if isolation.is_diagnosing():
+            os._exit(1)  # the diagnosis would end here, with no sample
+        for x, y in Reader(paths):
+            yield step(x, y)
+
+    def program():
+        for _ in steps():
+            pass
+
+    check(fault_of(program), sample=53)
 
 
 def from_an_argument(paths, start):

@@ -14,7 +14,7 @@ import inspect
 import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import CellType, FrameType, FunctionType, GeneratorType
+from types import CellType, CodeType, FrameType, FunctionType, GeneratorType
 from typing import Any
 
 from firstfault._base import source
@@ -25,6 +25,7 @@ from firstfault._diagnosis.streams import reading
 from firstfault._diagnosis.streams.huggingface import is_dataset
 from firstfault._diagnosis.streams.tracking import Narrowing
 from firstfault._diagnosis.tables.bindings import binds
+from firstfault._diagnosis.tables.readers import is_a
 from firstfault._diagnosis.tables.variables import stacks
 
 _MOST_STREAMS = 4
@@ -38,6 +39,8 @@ class GeneratorStream:
     start: Callable[[], Iterable[Any]]
     parts: list[Any] = field(default_factory=list)
     begins_at_start: bool = True  # as far as can be told: none of the values that it is made from has been reassigned
+    code: CodeType | None = None
+    has_model: bool = False  # it is given a model or an optimizer, which running it might change
 
     @contextlib.contextmanager
     def opened(self, narrowing: Narrowing | None = None, *, alone: bool = False) -> Iterator[Iterator[Any]]:
@@ -64,7 +67,8 @@ def streams_around(stack: list[Frame]) -> list[GeneratorStream]:
         for call in (node for loop in loops[:1] for node in ast.walk(loop) if isinstance(node, ast.Call)):
             if syntax.name_of(call.func) in ("next", "islice") and call.args:
                 streams += _in_expression(call.args[0], None, names)
-    return streams[:_MOST_STREAMS]
+    running = {frame.f_code for found in stacks() for frame in found}  # a generator that trains is no source of data
+    return [stream for stream in streams if stream.code not in running and not stream.has_model][:_MOST_STREAMS]
 
 
 def _in_expression(node: ast.expr, loop: ast.For | None, names: dict[str, Any]) -> Iterator[GeneratorStream]:
@@ -73,19 +77,23 @@ def _in_expression(node: ast.expr, loop: ast.For | None, names: dict[str, Any]) 
     if isinstance(made_by, GeneratorType) and made_by.gi_frame is not None:
         parts = _parts_among(made_by.gi_frame.f_locals.values())
         name = _name_of(made_by.gi_frame.f_locals.get("self"), made_by.__name__)
-        yield GeneratorStream(name, lambda: _restarted(made_by), parts, _keeps_arguments(made_by))
+        given = [made_by.gi_frame.f_locals.get(argument) for argument in _arguments_of(made_by.gi_frame)]
+        start = functools.partial(_restarted, made_by)
+        yield GeneratorStream(name, start, parts, _keeps_arguments(made_by), made_by.gi_code, _has_model(given))
     elif isinstance(node, ast.GeneratorExp) or (_makes_stream if isinstance(node, ast.Call) else _is_stream)(made_by):
         read = syntax.names_read(node) & names.keys()
         code = compile(ast.Expression(node), "<loop>", "eval")
         is_constant = loop is None or not any(binds(statement, name) for statement in loop.body for name in read)
         is_constant = is_constant and all(_keeps_arguments(names[name]) for name in read)
 
-        def start() -> Any:
+        def evaluate() -> Any:
             return eval(code, names | {name: _restarted(names[name]) for name in read})
 
         name = _name_of(getattr(made_by, "__self__", made_by), getattr(made_by, "__name__", "a generator"))
         parts = _parts_among([getattr(made_by, "__self__", made_by), *(names[name] for name in read)])
-        yield GeneratorStream(name, start, parts, is_constant)
+        function = made_by if inspect.isroutine(made_by) else getattr(made_by, "__iter__", None)
+        own, has_model = getattr(function, "__code__", None), _has_model(names[name] for name in read)
+        yield GeneratorStream(name, evaluate, parts, is_constant, own, has_model)
     elif isinstance(node, ast.Call):
         for argument in node.args:
             yield from _in_expression(argument, loop, names)
@@ -116,6 +124,10 @@ def _is_users(function: Any) -> bool:
 
 def _name_of(owner: Any, otherwise: str) -> str:
     return type(owner).__name__ if _is_stream(owner) else otherwise if otherwise.isidentifier() else "a generator"
+
+
+def _has_model(values: Iterable[Any]) -> bool:
+    return any(is_a(value, "torch.nn", "Module") or is_a(value, "torch.optim", "Optimizer") for value in values)
 
 
 def _parts_among(values: Iterable[Any]) -> list[Any]:

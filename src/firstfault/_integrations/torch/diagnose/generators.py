@@ -50,9 +50,10 @@ def with_generators_record(finding: Finding, plan: Plan, trial: Trial, cut_from:
     with contextlib.suppress(isolation.ChildFailed):
         if cut_from is not None and cut_from.sample is not None:
             streams = [stream for stream in streams if _is_read_in_parts(stream, cut_from)]
+        deadline = time.monotonic() + reading.SECONDS_TO_READ
         for search in _searches(plan, trial) if streams else ():
             for stream in streams:
-                found = isolation.in_child(functools.partial(search.find, stream))
+                found = isolation.in_child(functools.partial(search.find, stream, deadline))
                 if found is not None and (not search.is_alone or search.passes_with(found)):
                     if found.is_repeatable or cut_from is None or cut_from.blamed is None:
                         yield from _findings(finding, search, stream, found)
@@ -124,9 +125,10 @@ class _Search:
         self._views = [self._causes(), *([] if self.is_alone else [list(map(on_host, flow.read_with(self._size)))])]
         self._most = _MOST_BATCHES_A_STEP * (plan.calls[-1].step + 2) * self._size
 
-    def find(self, stream: GeneratorStream) -> _Found | None:
+    def find(self, stream: GeneratorStream, deadline: float) -> _Found | None:
         """Return the record, if the stream has it. Only for an isolated child."""
-        deadline = time.monotonic() + reading.SECONDS_TO_READ
+        if time.monotonic() > deadline:
+            return None
 
         def first_item() -> Any:
             with stream.opened() as items:
