@@ -29,7 +29,7 @@ BLOCKS = {
     "torch_divergence": ("divergence", None, {"patient"}),
     "torch_silent": ("silent", "clip_grad_norm_", {"value", "patient"}),
     "torch_federation": ("nan", ".log()", {"value", "client"}),
-    "torch_failure": ("exception", "int(TEXTS", {"message", "index", "file", "label"}),
+    "torch_failure": ("exception", "row: int(TEXTS", {"message", "index", "file", "label"}),
     "torch_exception": ("exception", "raise PatientError", {"message", "value", "index", "column", "label", "file"}),
     "torch_index": ("exception", "Embedding(3, 4)", {"examples", "index", "column", "label", "file"}),
     "jax_nan": ("nan", "value_and_grad", {"patient"}),

@@ -1,6 +1,5 @@
 """The commands that a fault prints, pasted into a shell."""
 
-import os
 import re
 import shlex
 
@@ -142,13 +141,7 @@ def test_a_finite_sample_is_found_again_by_what_sets_it_apart(tmp_path):
     assert sorted(re.findall(r"all are (\d+)", swept.stdout)) == ["1007", "1030"]
 
 
-def test_a_private_run_lists_only_the_index(tmp_path):
+def test_a_private_run_writes_no_list(tmp_path):
     result = run(UNSEEDED, "--private", cwd=tmp_path, args=["blank"])
-    assert "run it again with --quarantine out/quarantine.txt" in result.stderr
-    lines = (tmp_path / "out/quarantine.txt").read_text().splitlines()[4:]
-    assert re.fullmatch(
-        r"dataset: Scenes records: 40 strict: no \[nonfinite\] FF0107 at train.py:\d+ \d\d?(  # FF0107)"
-        r"( \d\d?\1)? \[manual\]",
-        " ".join(filter(None, lines)),
-    )
-    assert not [name for _, _, names in os.walk(tmp_path / "out/attempt-1") for name in names if "quarantine" in name]
+    assert (result.status, result.fault["code"]) == (3, "FF0107") and "--quarantine" not in result.stderr
+    assert list(tmp_path.rglob("*quarantine*")) == []

@@ -37,7 +37,9 @@ def record(session: Session, finding: Finding, blamed: Blamed) -> None:
     """Add the blamed samples to the lists that the run began with, write them all, and set `finding.commands`."""
     if (found := blamed.description) is None or not session.settings.run_folder:
         return
-    new = _listing(finding, blamed, found, session.private)
+    if session.private:  # only its shared report may reach the disk, and the list has indices and the names of fields
+        return
+    new = _listing(finding, blamed, found)
     try:
         info = runs.read_info(str(session.folder))
         paths, own = _store(session, new)
@@ -108,9 +110,9 @@ def _lines(finding: Finding) -> list[str]:
     return [f"{os.path.basename(frame.file)}:{frame.line}" for frame in frames[:_MOST_LINES]]
 
 
-def _listing(finding: Finding, blamed: Blamed, found: Description, is_private: bool) -> Listing:
-    """Return the list of this one fault. That of a private run has nothing that was computed from the data."""
-    identity = dataclasses.replace(found.identity, probes={}) if is_private else found.identity
+def _listing(finding: Finding, blamed: Blamed, found: Description) -> Listing:
+    """Return the list of this one fault."""
+    identity = found.identity
     listed = Listing(identity, "", [(0, identity.length)], is_strict=False)
     fields = (blamed.content or []) if found.exact else []
     if arrays := _arrays(blamed):
@@ -120,17 +122,17 @@ def _listing(finding: Finding, blamed: Blamed, found: Description, is_private: b
     if arrays or (identity.source == STREAM and not found.is_filtered):
         listed.lines = _lines(finding)
     listed.limits = limits.shown_by(finding.bad_values, fields) + (limits.not_finite(fields) if arrays else [])
-    if found.is_finite and not listed.limits and not is_private and finding.code != "FF1303":
+    if found.is_finite and not listed.limits and finding.code != "FF1303":
         listed.guesses = limits.guessed_from(fields)
     kind = {"exception": "raise" if finding.code != "FF1303" else "collate"}.get(finding.kind, finding.kind)
     where = f" at {os.path.basename(finding.location.file)}:{finding.location.line}" if finding.location else ""
     cause = f"{finding.exception_type or finding.signal or finding.code}{where}"
-    note = finding.code + ("" if finding.step is None or is_private else f" at step {finding.step}")
+    note = finding.code + ("" if finding.step is None else f" at step {finding.step}")
     # Only a sample that is bad in itself is known by its outline: many a good one has the outline of any other.
     held = {field.path: field.value for field in fields}
     is_plainly_bad = not found.is_finite and finding.phase == "input" and finding.kind != "exception"
     is_plainly_bad |= any(limits.shows_in_outline(limit, held[limit.field]) for limit in listed.limits)
-    digest = "" if is_private else found.outline if is_plainly_bad and not found.is_steady else found.exact
+    digest = found.outline if is_plainly_bad and not found.is_steady else found.exact
     entry = Entry(kind if kind in listing.KINDS else "nonfinite", cause, note)
     for index in blamed.keys:
         its_digest = digest if index == blamed.keys[0] else ""

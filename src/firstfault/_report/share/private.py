@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import resource
-import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -91,22 +90,18 @@ class PrivateAttempt(LiveAttempt):
 
     def close(self) -> None:
         self._closed = True
-        listed = sorted(name for name in runs.names_in(os.path.join(self.folder, runs.BLAMED)) if name.endswith(".txt"))
         self._memory.remove()
         os.close(self._lock)
         if self._disk.info["exit"] is not None:
             self._disk.finish(self._disk.info["exit"])
-            self._print_advice(listed)
+            self._print_advice()
         terminal.discreet = self._was_discreet
         resource.setrlimit(resource.RLIMIT_CORE, self._core)
 
-    def _print_advice(self, listed: list[str]) -> None:
+    def _print_advice(self) -> None:
         unshown = [] if terminal.is_screen(sys.stderr) else self._warnings
         folder = self._shown_folder()
         lines = ["", "firstfault kept nothing of the data.", *store.advice(folder, [folder], private=True)]
-        if listed and self.info["command"] and not terminal.is_screen(sys.stderr):  # a screen has had the whole command
-            options = (f"--quarantine {shlex.quote(os.path.join(folder, name))}" for name in listed)
-            lines.insert(0, f"To train past the sample, run it again with {' '.join(options)}")
         advice = "".join(f"{terminal.printable(line)}\n" for line in lines)
         terminal.write_stderr("".join(map(text.warning, unshown)) + advice, safe=True)
 
