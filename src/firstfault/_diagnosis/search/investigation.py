@@ -20,6 +20,7 @@ from firstfault._diagnosis.search.explaining import benign, finding_of, make_sil
 from firstfault._diagnosis.search.origin import Origin
 from firstfault._diagnosis.search.recording import CannotReplay, Cell, Key, Recorder
 from firstfault._diagnosis.search.symptom import Symptom
+from firstfault._diagnosis.tables import columns
 
 _SECONDS_TO_EXPLAIN, _SECONDS_TO_EXPERIMENT = 180, 60
 
@@ -107,6 +108,7 @@ class Investigation:
             if bad := rows.bad_rows(batch := rows.batch_in(self._batch()), faulty):
                 rows.name_samples(finding, batch, bad, faulty)
                 finding = self._name_elsewhere(finding, batch, bad, faulty)
+            finding = columns.explain(finding, batch.values())
         except Exception as failure:  # as in `explain`
             finding.notes.append(f"the experiments did not finish: {failure}")
         return finding

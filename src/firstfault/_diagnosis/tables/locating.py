@@ -55,7 +55,7 @@ class Locator:
         self._compared = [*rows, *[row for row in range(self._count) if row not in rows][:_COMPARED]]
         self._matches: dict[int, dict[tuple[int, int], Match]] = {row: {} for row in rows}
         self._bindings = {data: Binding(data) for data in self.variables.data}
-        self._deadline = time.monotonic() + _SECONDS
+        self.deadline = time.monotonic() + _SECONDS
         self.sources: list[tuple[Binding, Reader]] = []  # all that hold the rows, even if at too many indices to tell
 
     def search(self) -> dict[int, list[Match]]:
@@ -87,7 +87,7 @@ class Locator:
         return self._bindings[data]
 
     def _in_time(self, candidates: Iterable[Data]) -> Iterator[Data]:
-        return (data for data in candidates if time.monotonic() < self._deadline and data.readers)
+        return (data for data in candidates if time.monotonic() < self.deadline and data.readers)
 
     def _unsettled(self, candidates: Iterable[Data]) -> Iterator[Data]:
         """Yield the data that may still give a better answer: none does if a lasting array has all of the sample."""
@@ -174,7 +174,7 @@ class Locator:
                         self._note(data, reader, row, index, at, False)
                 # The indices of all the rows show which other arrays the rest of the batch was computed from.
                 if len(self.parts) > 1 and all(len(indices) == 1 for indices in found):
-                    rest = [matching.find(reader, part[row], self._deadline) for row in self._compared[len(found) :]]
+                    rest = [matching.find(reader, part[row], self.deadline) for row in self._compared[len(found) :]]
                     if all(len(indices) == 1 for indices in rest):
                         self._try_beside(data, np.array([*found, *rest])[:, 0], longer)
 
@@ -183,7 +183,7 @@ class Locator:
         found, searched = list[list[int]](), part[self._compared[: len(self._rows) + _WITNESSES]]
         for row in searched:
             is_step = reader.width < row.size and len(found) >= len(self._rows) and reader.width == 1
-            if not (indices := matching.find(reader, row[-1:] if is_step else row, self._deadline)):
+            if not (indices := matching.find(reader, row[-1:] if is_step else row, self.deadline)):
                 return None
             found.append(indices)
         if _differ(searched) and len({indices[0] for indices in found}) == 1:  # an item of it is a whole batch

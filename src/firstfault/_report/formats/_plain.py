@@ -103,6 +103,11 @@ _CODES: dict[str, Plain | str] = {
     "FF04": "Applying a correction damaged the model",
     "FF0402": "The size of the training steps is invalid",
     "FF0501": _BAD_DATA,
+    "FF0506": Plain(
+        "A column of the data is missing or infinite in every row",
+        f"No single sample is the cause. Often a column that never varies was divided by its spread. {_SPREADS}",
+        "Repair that column or leave it out, and then run again.",
+    ),
     "FF0503": _BAD_MODEL,
     "FF0601": "The safeguard against large corrections failed",
     "FF0602": "Part of the model stopped learning",

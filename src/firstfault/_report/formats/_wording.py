@@ -99,6 +99,8 @@ def how_to_go_on(report: Report, fault: FaultEntry) -> str:
         if fault.get("can_skip_sample") and report["skips"]:
             return f"To go on, {'max_skips' if is_block else '--max-skips'} allows more skips."
         return otherwise
+    if fault["code"] == "FF0506":  # every step is bad
+        return otherwise
     if fault["ended_by_program"]:
         return "The program ended by itself at this value. To go on, apply the fix above."
     ways = [f"{option('on-fault', 'warn')} only reports it", f"{option('ignore', fault['code'])} accepts this fault"]

@@ -20,6 +20,7 @@ from firstfault._diagnosis.handwritten import rounds
 from firstfault._diagnosis.search.explaining import finding_of, make_silent
 from firstfault._diagnosis.search.rows import bad_rows
 from firstfault._diagnosis.search.symptom import TINY_SCALE, Symptom
+from firstfault._diagnosis.tables import columns
 from firstfault._integrations.keras.backends.base import Backend
 from firstfault._integrations.keras.checks import clips, state
 from firstfault._integrations.keras.diagnose import samples
@@ -44,7 +45,7 @@ def explain(training: Training, bad: BadStep, step: int) -> Finding:
             finding = samples.name_samples(finding, samples.arrays_of(backend, bad.batch), rows, training, trial)
         if finding.code == "FF0501":
             finding.label = "the batch holds values that are not finite"
-            finding = _with_origin(finding, training, bad)
+            finding = columns.explain(_with_origin(finding, training, bad), samples.arrays_of(backend, bad.batch))
     if training.epoch is not None:
         finding.notes.append(f"it is in batch {training.batches} of fit's epoch {training.epoch}, counting from 0")
     return finding

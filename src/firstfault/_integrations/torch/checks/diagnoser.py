@@ -251,6 +251,7 @@ class Diagnoser:
         with guard():  # what is known so far must be reported in any case
             diagnosis = origins.refine(self, diagnosis)
             diagnosis.finding = self.session.integrations.trace_back(diagnosis.finding)
+            diagnosis.finding = origins.with_column(diagnosis)
         return diagnosis
 
     def _add_savers(self, incident: Incident, diagnosis: Diagnosis) -> None:

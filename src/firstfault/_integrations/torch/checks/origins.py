@@ -55,6 +55,18 @@ def refine(diagnoser: Diagnoser, diagnosis: Diagnosis) -> Diagnosis:
     return diagnosis
 
 
+def with_column(diagnosis: Diagnosis) -> Finding:
+    """Return the finding of a bad input with its column, and with the line of pandas that made it."""
+    if diagnosis.finding.phase != "input" or diagnosis.plan is None or "numpy" not in sys.modules:
+        return diagnosis.finding
+    from firstfault._diagnosis.tables import columns
+
+    with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
+        held = (value for value in _held(diagnosis.plan) if not isinstance(value, Parameter))
+        values = (tensors.values_of(value) for value in held if tensors.any_bad([value]))
+        return columns.explain(diagnosis.finding, [value for value in values if value is not None])
+
+
 def first_made(diagnoser: Diagnoser, values: list[Tensor]) -> tuple[Tensor, _Origin] | None:
     """Return the one of these tensors that went bad first, with the call that made it so."""
     known = [(value, diagnoser.context.origin_of_bad(value)) for value in values if _native.bad_values_in(value)]
