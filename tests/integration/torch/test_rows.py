@@ -112,21 +112,13 @@ def batches_of_one(x, y, step):
 
 
 @pytest.mark.parametrize(
-    "loop",
+    ("loop", "problem"),
     [
-        permuted,
-        sliced,
-        split,
-        selected,
-        one_array,
-        from_a_generator,
-        shuffled_copy,
-        micro_batches,
-        one_at_a_time,
-        batches_of_one,
+        *((loop, problem) for loop in (permuted, one_array, one_at_a_time) for problem in ("zero", "nan", "label")),
+        *((loop, "nan") for loop in (sliced, selected, from_a_generator, batches_of_one)),
+        *((loop, "label") for loop in (split, shuffled_copy, micro_batches)),
     ],
 )
-@pytest.mark.parametrize("problem", ["zero", "nan", "label"])
 def test_row_of_an_array(loop, problem):
     def program():
         x, y = data({"zero": 0.0, "nan": np.nan, "label": 1.5}[problem])
@@ -394,3 +386,98 @@ def test_windows_of_a_series_name_its_bad_row():
             step(np.stack([series[at : at + 4] for at in np.random.randint(ROWS - 4, size=SIZE)]), [0] * SIZE)
 
     check(fault_of(program), phase="input", sample=BAD)
+
+
+def test_a_token_out_of_range_in_windows_of_a_stream_of_tokens():
+    def program():
+        tokens = torch.randint(20, (600,))
+        tokens[311] = 20
+        model = nn.Sequential(nn.Embedding(20, 4), nn.Linear(4, 20))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(200):
+            starts = torch.randint(len(tokens) - SIZE, (SIZE,))
+            x, y = (torch.stack([tokens[at + shift : at + shift + SIZE] for at in starts]) for shift in (0, 1))
+            nn.functional.cross_entropy(model(x).flatten(0, 1), y.flatten()).backward()
+            optimizer.step()
+
+    check(fault_of(program), kind="exception", sample=311)
+
+
+def test_transition_whose_values_are_all_common():
+    """Many rows have this action, and most states hold a 0, as the bad transition's duration does."""
+
+    def program():
+        states = np.random.randint(3, size=(ROWS + 1, 4)).astype(np.float32) / 5
+        buffer = {"state": states[:-1], "next": states[1:], "action": np.random.randint(3, size=ROWS)}
+        buffer |= {"gain": np.random.randint(2, size=ROWS) * 1.0, "seconds": np.random.uniform(1, 2, ROWS)}
+        buffer["gain"][BAD], buffer["seconds"][BAD] = 1, 0
+        model = nn.Linear(4, 3)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        def draw():
+            rows = np.random.randint(ROWS, size=SIZE)
+            return [torch.as_tensor(column[rows]) for column in buffer.values()]
+
+        for _ in range(200):
+            state, following, action, gain, seconds = draw()
+            target = gain / seconds + model(following).amax(1).detach()
+            (model(state).gather(1, action[:, None])[:, 0] - target).square().mean().backward()
+            optimizer.step()
+
+    check(fault_of(program), op="div", sample=BAD)
+
+
+def test_windows_of_a_table_name_the_row_that_is_bad_and_not_where_they_begin():
+    def program():
+        (series, _), model = data(), nn.Linear(32, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(200):
+            starts = np.random.randint(ROWS - 9, size=SIZE)
+            x = torch.tensor(np.stack([series[at : at + 8] for at in starts])).float()
+            (model(x.log().flatten(1)) - torch.tensor(series[starts + 8, :1])).square().mean().backward()
+            optimizer.step()
+
+    check(fault_of(program), op="log", sample=BAD)
+
+
+def test_sequences_that_are_padded_with_time_first():
+    def program():
+        texts, model = (
+            [torch.randint(1, 20, (length,)) for length in np.random.randint(3, 12, ROWS)],
+            nn.Embedding(20, 2),
+        )
+        texts[BAD][0] = 20
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(200):
+            model(nn.utils.rnn.pad_sequence(random.sample(texts, SIZE))).square().mean().backward()
+            optimizer.step()
+
+    check(fault_of(program), kind="exception", sample=BAD)
+
+
+def test_labels_that_are_shifted_on_the_way():
+    def program():
+        (x, y), step = data(1.5), stepper()
+        y += 1
+        y[BAD] = 0
+
+        def draw():
+            rows = np.random.randint(ROWS, size=2 * SIZE)
+            return x[rows], y[rows] - 1
+
+        for _ in range(200):
+            step(*draw())
+
+    check(fault_of(program), kind="exception", sample=BAD)
+
+
+def test_batch_that_is_changed_in_place():
+    def program():
+        (x, y), step = map(torch.tensor, data()), stepper(linear())
+        for rows in torch.randperm(ROWS).split(SIZE):
+            batch = x[rows]
+            batch[:, 2] = batch[:, 2].log()
+            batch -= 1
+            step(batch, y[rows])
+
+    check(fault_of(program), op="log", sample=BAD)

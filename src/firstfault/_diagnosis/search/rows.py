@@ -21,6 +21,7 @@ from firstfault._diagnosis.tables.choosing import Trial as Trial
 from firstfault._diagnosis.tables.locating import Batch as Batch
 from firstfault._diagnosis.tables.locating import Locator, Match
 from firstfault._diagnosis.tables.readers import is_pandas
+from firstfault._diagnosis.tables.windows import rows_in_series
 
 _FEWEST_INTEGERS = 4  # fewer, as in a label, identify no sample
 _MOST_REBUILDS = 4
@@ -74,6 +75,11 @@ def name_samples(
     with np.errstate(all="ignore"):
         tests = {row: RowTest(batch, rows, row, locator, faulty) for row in rows}
         causes = {row: best(tests[row].causes(found[row])) for row in rows}
+        if not all(_agree(matches) and _are_whole(matches, locator) for matches in causes.values()):
+            series, blamed = rows_in_series(batch, rows, locator, faulty)
+            causes = {row: [match for match in causes[row] if match.data not in series] for row in rows}
+            if blamed and not all(map(_agree, causes.values())):
+                causes = dict.fromkeys(rows, best(blamed))
     many, is_alone = len(rows) > 1, len(rows) == len(next(iter(batch.values())))
     where = f"row{'s' * many} {', '.join(map(str, rows))} of the batch"
     if is_alone and not causes[rows[0]]:
@@ -83,12 +89,22 @@ def name_samples(
         finding.notes.append(f"the fault is in {where}, but the stored sample does not bring it back: {why}")
         return
     places = [(match.binding.name, match.index) for match in causes[rows[0]]]
-    if all(len({match.index for match in causes[row]}) == 1 for row in rows):
-        where = _name(finding, {row: causes[row] for row in rows}, locator, is_alone)
+    if all(map(_agree, causes.values())):
+        where = _name(finding, causes, locator, is_alone)
     elif len({index for _, index in places}) > 1 and not many:
         where += f" ({', '.join(f'{index} of {name}' for name, index in places[:4])})"
     test = "the step is healthy with other rows in its place" if is_alone else None
     finding.sample_test = f"{where}; {test or f'the same batch without {_it(many)} is healthy'}"
+
+
+def _agree(matches: list[Match]) -> bool:
+    return len({match.index for match in matches}) == 1
+
+
+def _are_whole(matches: list[Match], locator: Locator) -> bool:
+    """Return whether the stored rows are as wide as the batch's. A narrower one may be one step of a window."""
+    held = ((locator.parts[at], data) for match in matches for at, data in match.holders.items())
+    return all(max(reader.width for reader in data.readers) >= part.shape[1] for part, data in held)
 
 
 def _it(many: bool) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -20,9 +21,10 @@ from firstfault._diagnosis.tables.variables import Data, Variables
 Batch = dict[Any, np.ndarray]
 
 _SECONDS = 30
-_LARGEST_SEARCHED = 1 << 28  # values; larger data is read only at indices that are at hand
+LARGEST_SEARCHED = 1 << 28  # values; larger data is read only at indices that are at hand
 _LARGEST_SEARCHED_FIRST = 1 << 22
 _COMPARED, _WITNESSES = 24, 3  # other rows of the batch that are compared at known indices, and that are searched for
+_COMPARED_BESIDE = 8
 _MOST_MATCHES, _MOST_INTEGERS, _MOST_INDEX_VECTORS = 64, 32, 400
 _LEAST_EVIDENCE = 16  # bits
 
@@ -55,6 +57,7 @@ class Locator:
         self._compared = [*rows, *[row for row in range(self._count) if row not in rows][:_COMPARED]]
         self._matches: dict[int, dict[tuple[int, int], Match]] = {row: {} for row in rows}
         self._bindings = {data: Binding(data) for data in self.variables.data}
+        self._holding: dict[tuple[Reader, Any], bool] = {}  # whether a reader has a part of the batch
         self.deadline = time.monotonic() + _SECONDS
         self.sources: list[tuple[Binding, Reader]] = []  # all that hold the rows, even if at too many indices to tell
 
@@ -162,7 +165,7 @@ class Locator:
         return is_found
 
     def _search_values(self, data: Data, longer: list[Data]) -> None:
-        if _size(data) > _LARGEST_SEARCHED:
+        if _size(data) > LARGEST_SEARCHED:
             return
         for reader, (at, part) in itertools.product(data.readers, self.parts.items()):
             with debug.tolerate():  # as above
@@ -182,8 +185,7 @@ class Locator:
         """Return the indices of the rows and of a few others, unless one is missing or they may match by chance."""
         found, searched = list[list[int]](), part[self._compared[: len(self._rows) + _WITNESSES]]
         for row in searched:
-            is_step = reader.width < row.size and len(found) >= len(self._rows) and reader.width == 1
-            if not (indices := matching.find(reader, row[-1:] if is_step else row, self.deadline)):
+            if not (indices := matching.find(reader, row, self.deadline)):
                 return None
             found.append(indices)
         if _differ(searched) and len({indices[0] for indices in found}) == 1:  # an item of it is a whole batch
@@ -219,7 +221,7 @@ class Locator:
     def _note(self, data: Data, reader: Reader, row: int, index: int, at: Any, is_indexed: bool) -> None:
         match = self._matches[row].setdefault((id(data), index), Match(self._bindings[data], index, is_indexed))
         match.holders[at], match.is_indexed = data, match.is_indexed or is_indexed
-        match.is_complete = False
+        match.is_complete, self._holding[reader, at] = False, True
         self._note_source(data, reader)
 
     def _note_source(self, data: Data, reader: Reader) -> None:
@@ -236,8 +238,19 @@ class Locator:
             for reader in data.readers:
                 with debug.tolerate():  # as above
                     stored, has_names = reader.rows(np.array([match.index]))[0], reader.columns is not None
-                    held = [at for at in missing if matching.holds(stored, self.parts[at][row], has_names)]
-                    match.holders = dict.fromkeys(held, data) | match.holders
+                    held = (at for at in missing if matching.holds(stored, self.parts[at][row], has_names))
+                    match.holders = {at: data for at in held if self._has_others(reader, at)} | match.holders
+
+    def _has_others(self, reader: Reader, at: Any) -> bool:
+        """Return whether the data also has other rows of this part. Any array may have a 0 at some index."""
+        if (reader, at) not in self._holding:
+            part = self.parts[at][self._compared[: len(self._rows) + _COMPARED_BESIDE]]
+            is_large = reader.length * reader.width > _LARGEST_SEARCHED_FIRST
+            is_alike = reader.width == part.shape[1] or reader.columns is not None
+            self._holding[reader, at] = (is_alike or any(map(matching.is_distinctive, part))) and (
+                is_large or all(matching.find(reader, row, math.inf) for row in part)
+            )
+        return self._holding[reader, at]
 
 
 def _size(data: Data) -> int:

@@ -14,7 +14,7 @@ from firstfault._diagnosis.tables.readers import Reader, Rows
 
 FEWEST_VALUES = 4  # fewer integers, as in a label, identify no sample
 _MOST_PROBES, _MOST_COLUMNS = 12, 128
-_FEWEST_ORDERED = 10  # values whose order must agree, which chance gives about once in a million
+_LEAST_ORDER = 26  # bits by which the order of values must agree
 _MOST_ALIGNED, _REFITS = 1 << 23, 4  # values; rounds
 
 
@@ -40,24 +40,29 @@ def _bytes(row: np.ndarray) -> bytes:
     return (np.where(row != row, np.nan, row).astype(row.dtype) if row.dtype.kind == "f" else row).tobytes()
 
 
-def _has_run(longer: np.ndarray, shorter: np.ndarray) -> bool:
+def runs(longer: np.ndarray, shorter: np.ndarray, stride: int = 1) -> Iterator[int]:
+    """Yield each multiple of `stride` at which one vector has all of another."""
+    longer, shorter = _cast(longer, shorter)
     text, wanted, start = _bytes(longer), _bytes(shorter), -1
     while (start := text.find(wanted, start + 1)) >= 0:
-        if start % longer.itemsize == 0:
-            return True
-    return False
+        if start % (longer.itemsize * stride) == 0:
+            yield start // longer.itemsize
+
+
+def _has_run(longer: np.ndarray, shorter: np.ndarray) -> bool:
+    return next(runs(longer, shorter), None) is not None
 
 
 def holds(stored: np.ndarray, row: np.ndarray, has_names: bool) -> bool:
     """Return whether a row of the batch is a stored row, some of its columns, or all of it and more."""
     stored, row = _cast(stored, row)
-    if stored.size < row.size:  # it was padded, or is one step of a window
-        is_bad = not np.isfinite(row).all()
-        return (not np.isfinite(stored).all() if is_bad else stored.size > 1) and _has_run(row, stored)
+    if stored.size < row.size:  # it was padded, or joined with another
+        return stored.size > 1 and np.isfinite(stored).all() == np.isfinite(row).all() and _has_run(row, stored)
     if _has_run(stored, row):
         return True
-    may_be_reordered = has_names or (row.dtype.kind == "f" and is_distinctive(row[row % 1 != 0][:1]))
-    return may_be_reordered and bool((np.isin(row, stored) | ((row != row) & np.isnan(stored).any())).all())
+    # Other columns, or the same in another order. Without names, only values that are all different show that.
+    is_varied = row.dtype.kind == "f" and len(np.unique(row[row % 1 != 0])) >= min(row.size, 2 * FEWEST_VALUES)
+    return (has_names or is_varied) and bool((np.isin(row, stored) | ((row != row) & np.isnan(stored).any())).all())
 
 
 def find(reader: Reader, row: np.ndarray, deadline: float) -> list[int]:
@@ -80,12 +85,10 @@ def _candidates(chunk: Rows, row: np.ndarray) -> Any:
         filled = (at for at, stored in enumerate(chunk) if stored.size)
         return [at for at in filled if not ends.isdisjoint(_cast(chunk[at][[0, -1]], row)[0].tolist())]
     chunk, row = _cast(chunk, row)
-    if not chunk.size:
+    if not chunk.size or 1 == chunk.shape[1] < row.size:
         return []
     if chunk.shape[1] < row.size:
-        if not np.isfinite(row).all():
-            return np.flatnonzero(~np.isfinite(chunk).all(axis=1))
-        return np.flatnonzero(np.isin(chunk, row).all(axis=1)) if chunk.shape[1] > 1 else []
+        return np.flatnonzero((np.isin(chunk, row) | (chunk != chunk)).all(axis=1))
     values, counts = np.unique(row, return_counts=True)
     kept = np.arange(len(chunk))
     for value in values[np.argsort(counts, kind="stable")][:_MOST_PROBES]:
@@ -112,7 +115,7 @@ def is_scaled(stored: Rows, part: np.ndarray) -> bool:
     stored, part = stored.astype(np.float64), part.astype(np.float64)
     bad = np.flatnonzero(~np.isfinite(part).all(axis=0))[:_MOST_COLUMNS]
     columns = np.union1d(bad, np.arange(0, part.shape[1], math.ceil(part.shape[1] / _MOST_COLUMNS)))
-    is_same_width, total = stored.shape[1] == part.shape[1], 0
+    is_same_width, total = stored.shape[1] == part.shape[1], 0.0
     for column in columns:
         others = range(stored.shape[1] if stored.shape[1] <= _MOST_COLUMNS else 0)
         tried = (_ordered(stored[:, at], part[:, column]) for at in (*[column] * is_same_width, *others))
@@ -120,18 +123,18 @@ def is_scaled(stored: Rows, part: np.ndarray) -> bool:
             total = 0
             break
         total += count
-    if total < _FEWEST_ORDERED and is_same_width and part.shape[1] > 2:
+    if total < _LEAST_ORDER and is_same_width and part.shape[1] > 2:
         counts = list(itertools.takewhile(lambda count: count is not None, map(_ordered, stored, part)))
         if len(counts) < len(part):
             return False
         # Rows that all rise and fall alike, as columns in different units do, say nothing.
         differ = len({tuple(np.argsort(row)[:_MOST_COLUMNS]) for row in part}) > len(part) / 2
-        return differ and sum(filter(None, counts)) >= 2 * _FEWEST_ORDERED
-    return total >= _FEWEST_ORDERED
+        return differ and sum(filter(None, counts)) >= _LEAST_ORDER
+    return total >= _LEAST_ORDER
 
 
-def _ordered(stored: np.ndarray, values: np.ndarray) -> int | None:
-    """Count the values that agree in order with the stored ones. Return None if they are no function of them."""
+def _ordered(stored: np.ndarray, values: np.ndarray) -> float | None:
+    """Return the bits by which values agree in order with the stored ones, or None if they are no function of them."""
     is_finite = np.isfinite(values) & np.isfinite(stored)
     lost, kept = stored[~np.isfinite(values) & np.isfinite(stored)], stored[is_finite]
     if not kept.size:
@@ -143,7 +146,8 @@ def _ordered(stored: np.ndarray, values: np.ndarray) -> int | None:
     if steps[moves == 0].any() or ((steps > 0).any() and (steps < 0).any()):
         return None
     is_sorted = (np.diff(kept) >= 0).all() or (np.diff(kept) <= 0).all()  # any run of a clock agrees with any other
-    return 0 if is_sorted else int(np.count_nonzero(steps))
+    ties = np.unique(values[is_finite], return_counts=True)[1].tolist()
+    return 0 if is_sorted else (math.lgamma(kept.size + 1) - sum(math.lgamma(tie + 1) for tie in ties)) / math.log(2)
 
 
 def nearest(reader: Reader, part: np.ndarray) -> Iterator[np.ndarray]:

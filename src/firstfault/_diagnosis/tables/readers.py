@@ -84,10 +84,11 @@ class Reader:
         """Return a run of rows, flattened."""
         return flat(on_host(self.value[start:stop]))
 
-    def chunks(self) -> Iterator[tuple[int, Rows]]:
+    def chunks(self, overlap: int = 0) -> Iterator[tuple[int, Rows]]:
         """Yield all the rows in runs, each with the index of its first."""
         length = max(1, _CHUNK // max(self.width, 1))
-        return ((start, self.between(start, start + length)) for start in range(0, self.length, length))
+        starts = range(0, self.length, length)
+        return ((start, self.between(start, start + length + overlap)) for start in starts)
 
     def sample(self, index: int) -> Any:
         """Return a row as the program holds it."""

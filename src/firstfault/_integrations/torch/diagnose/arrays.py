@@ -36,12 +36,14 @@ _UNBATCHED = 0  # the size of a batch that is one sample with no dimension for r
 
 def with_row(finding: Finding, plan: Plan, trial: Trial) -> Finding | None:
     """Return the finding with the row of the program's data that causes the fault, or None if no row does."""
+    if finding.phase in ("state", "aggregate", "optimizer") or not (plan.error or any(map(_runs_model, plan.calls))):
+        return None  # the rows would be weights, or clients' updates
     flow, answer = DataFlow(plan), None
     for size in flow.sizes():
-        cut = Cut(plan, trial, flow.batch_of(size), size)
-        if not cut.batch or not (
-            bad := [0] if size < 2 else rows.bad_rows(cut.batch, cut.fails, fails_alone=bool(plan.error))
-        ):
+        cut = Cut(plan, trial, flow, size)
+        if not cut.batch:
+            continue
+        if not (bad := [0] if size < 2 else rows.bad_rows(cut.batch, cut.fails, fails_alone=bool(plan.error))):
             continue
         named = dataclasses.replace(finding, notes=[*finding.notes])
         rows.name_samples(named, cut.batch, bad, cut.fails, flow.indices_of(size))
@@ -79,7 +81,7 @@ class DataFlow:
     def sizes(self) -> list[int]:
         """Return the sizes that the batch may have, likeliest first."""
         read = sorted((self._values[node] for node in self._read), key=lambda tensor: -tensor.numel())
-        cut = [self._values[node] for node in self._behind(self._read, lambda _: False) if self._is_cut(node)]
+        cut = [self._rows_first(node) for node in self._behind(self._read, lambda _: False) if self._is_cut(node)]
         sizes = [len(tensor) for tensor in (*read[:1], *cut, *read) if tensor.dim() and len(tensor)]
         may_be_alone = any(tensor.dim() < 2 or len(tensor) == 1 for tensor in read[:1])
         return [*list(dict.fromkeys(sizes))[:_MOST_SIZES], *[_UNBATCHED] * may_be_alone]
@@ -95,7 +97,7 @@ class DataFlow:
             return not is_taken(node) and any(has_rows(given) or follows(given) for given in self._inputs(node))
 
         def has_rows(node: Node) -> bool:
-            return self._values[node].shape[:1] == (size,)
+            return self._rows_first(node).shape[:1] == (size,)
 
         def is_taken(node: Node) -> bool:
             return has_rows(node) and self._is_cut(node)
@@ -121,18 +123,27 @@ class DataFlow:
         """Return whether a tensor that the model reads has this size in a dimension other than its first."""
         return any(size in self._values[node].shape[1:] for node in self._read)
 
+    def axis_of(self, node: Node) -> int:
+        """Return the dimension of a tensor's rows. It is 1 where sequences were joined with time first."""
+        if isinstance(node, int) or (call := self._calls[node[0]]).op not in ("pad_sequence", "stack"):
+            return 0
+        shape, count = self._values[node].shape, len(call.inputs)
+        return int(shape[:1] != (count,) and shape[1:2] == (count,) and (call.op != "stack" or len(shape) > 2))
+
+    def _rows_first(self, node: Node) -> Tensor:
+        return self._values[node].transpose(0, 1) if self.axis_of(node) else self._values[node]
+
     def _is_data(self, given: Input) -> bool:
         if given.value is None:
             return given.producer in self._calls
         return not given.computed and not given.foreign and not isinstance(given.value, torch.nn.Parameter)
 
-    def _keep(self, call: Call, result: Any) -> Any:
+    def _keep(self, call: Call, result: Any, arguments: Any) -> Any:
         with compat.DisableTorchFunction(), compat.DisableTorchDispatch():
-            written = [] if isinstance(result, Tensor) or result is not None else call.inputs[:1]
-            for position, output in enumerate(_native.tensors_in(result)):
+            given = zip(call.inputs, _native.tensors_in(arguments), strict=False)
+            written = [tensor for its_input, tensor in given if its_input.written]
+            for position, output in enumerate((*_native.tensors_in(result), *written)):
                 self._values[call.id, position] = output.detach().clone()
-            if written and _node_of(written[0]) in self._values:  # as by `x[mask] = 0`, which returns nothing
-                self._values[call.id, 0] = self._values[_node_of(written[0])]
         return result
 
     def _inputs(self, node: Node) -> list[Node]:
@@ -143,7 +154,7 @@ class DataFlow:
         """Return whether this is some rows of a longer tensor, or rows that were joined."""
         if isinstance(node, int) or not (inputs := [self._values[given] for given in self._inputs(node)]):
             return False
-        op, value = self._calls[node[0]].op, self._values[node]
+        op, value = self._calls[node[0]].op, self._rows_first(node)
         if op in _JOINS.split():
             return len(inputs) > 1 and value.shape[:1] == (len(inputs),)
         whole = inputs[0]
@@ -164,18 +175,22 @@ class DataFlow:
 class Cut:
     """Replays a plan with other rows in the tensors of its batch."""
 
-    def __init__(self, plan: Plan, trial: Trial, tensors: Mapping[Node, Tensor], size: int) -> None:
-        self._trial, self._tensors = trial, tensors
+    def __init__(self, plan: Plan, trial: Trial, flow: DataFlow, size: int) -> None:
+        tensors, axis_of = flow.batch_of(size), flow.axis_of
+        self._trial, self._tensors, self._axis_of = trial, tensors, axis_of
         self._calls = [
             call for call in plan.calls if any(not isinstance(at, int) and at[0] == call.id for at in tensors)
         ]
-        self.batch = {node: on_host(tensor if size else tensor[None]) for node, tensor in tensors.items()}
+        self.batch = {
+            node: on_host(tensor.movedim(axis_of(node), 0) if size else tensor[None])
+            for node, tensor in tensors.items()
+        }
 
     def fails(self, changed: rows.Batch) -> bool | None:
         """Return whether the fault comes with these arrays as the batch."""
         edits = {node: self._edit(node, array) for node, array in changed.items()}
 
-        def edited(call: Call, result: Any) -> Any:
+        def edited(call: Call, result: Any, _: Any) -> Any:
             own = {id(output): edits.get((call.id, at)) for at, output in enumerate(_native.tensors_in(result))}
             if not isinstance(result, Tensor | tuple):
                 return result
@@ -187,23 +202,23 @@ class Cut:
 
     def _edit(self, node: Node, array: np.ndarray) -> Edit:
         """Take rows from the tensor itself where possible, so that a bad value keeps its origin."""
-        tensor, own = self._tensors[node], self.batch[node]
+        tensor, own, axis = self._tensors[node], self.batch[node], self._axis_of(node)
         first = {row.tobytes(): at for at, row in enumerate(own)}
         order = [first.get(row.tobytes(), -1) for row in array]
         if min(order) < 0:
-            other = torch.tensor(array).reshape(tensor.shape).to(tensor)
+            other = torch.tensor(array).movedim(0, axis).reshape(tensor.shape).to(tensor)
             return lambda _: other
         taken = torch.tensor(order, device=tensor.device)
-        return (lambda given: given) if len(own) == 1 else (lambda given: given.index_select(0, taken))
+        return (lambda given: given) if len(own) == 1 else (lambda given: given.index_select(axis, taken))
 
 
 @contextlib.contextmanager
-def _observing(calls: list[Call], observe: Callable[[Call, Any], Any]) -> Iterator[None]:
-    """Within the block, pass the result of each of these calls through `observe` when it is replayed."""
+def _observing(calls: list[Call], observe: Callable[[Call, Any, Any], Any]) -> Iterator[None]:
+    """Within the block, pass the result and the arguments of each of these calls through `observe` in a replay."""
 
     def observed(call: Call, target: Any) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
-            return observe(call, target(*args, **kwargs))
+            return observe(call, target(*args, **kwargs), (args, kwargs))
 
         run.__name__ = getattr(target, "__name__", "")
         return run
@@ -216,6 +231,10 @@ def _observing(calls: list[Call], observe: Callable[[Call, Any], Any]) -> Iterat
     finally:
         for call, target in zip(calls, targets, strict=True):
             call.target = target
+
+
+def _runs_model(call: Call) -> bool:
+    return call.kind != Kind.function.name or (call.from_model and call.grad_enabled and not call.updates)
 
 
 def _node_of(given: Input) -> Node:

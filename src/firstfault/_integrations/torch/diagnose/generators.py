@@ -73,7 +73,7 @@ def _searches(plan: Plan, trial: Trial) -> Iterator[_Search]:
     """Yield a search for each size that the batch may have. The last takes it for one record, as of a sequence."""
     flow, has_rows = DataFlow(plan), False
     for size in dict.fromkeys([*flow.sizes(), 0]):
-        cut = Cut(plan, trial, flow.batch_of(size), size)
+        cut = Cut(plan, trial, flow, size)
         if not cut.batch or (size == 0 and not has_rows and 0 not in flow.sizes()):
             continue
         if suspects := [0] if size < 2 else rows.bad_rows(cut.batch, cut.fails):
