@@ -24,3 +24,20 @@ def test_a_sample_is_blamed_only_if_its_stored_values_bring_the_fault_back(chang
             params, state, _ = step(params, state, change(x)[rows], (y[8:] if sample else y)[rows])
 
     check(fault_of(program), op="log", step=2, sample=sample)
+
+
+def test_a_value_that_pandas_made_gets_its_row_its_column_and_its_line():
+    pd = pytest.importorskip("pandas")
+
+    def program():
+        frame = pd.DataFrame(table()[0], columns=list("abcd")).assign(count=np.arange(48) != 28)
+        frame["c"] = frame["c"] / frame["count"]
+        x = jnp.asarray(frame[list("abcd")].to_numpy())
+        optimizer, params = optax.sgd(0.01), weights()
+        step, state = jax.jit(make_step(squared_error(), optimizer)), optimizer.init(params)
+        for rows in np.random.default_rng(0).permutation(48).reshape(6, 8):
+            params, state, _ = step(params, state, x[rows], jnp.ones(8))
+
+    fault = fault_of(program)
+    check(fault, op="div", line='/ frame["count"]', sample=28)
+    assert fault["cause"].startswith("Column 'c' of frame is Inf in 1 of 48 rows.")

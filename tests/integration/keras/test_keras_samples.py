@@ -100,3 +100,17 @@ def test_short_fit_that_ends_while_the_loss_scale_is_being_found():
     model, report = outcome(program)
     assert (report["fault"], [warning["code"] for warning in report["warnings"]]) == (None, ["FF0605"]), report
     assert bits(model) == bits(program())
+
+
+@pytest.mark.any_backend
+def test_a_constant_column_that_pandas_standardises():
+    pd = pytest.importorskip("pandas")
+
+    def program():
+        frame = pd.DataFrame(table()[0], columns=list("abcd")).assign(c=2.0)
+        frame = (frame - frame.mean()) / frame.std()
+        network().fit(frame, table()[1], batch_size=8, verbose=0)
+
+    fault = fault_of(program)
+    check(fault, code="FF0506", line="/ frame.std()", sample=None)
+    assert fault["cause"].startswith("Column 'c' of frame is NaN in every row")

@@ -106,6 +106,10 @@ def test_a_bad_value_is_traced_to_its_environment(name, flaw, part, line):
     assert f"in its {part} at its step 25, which is step 5 of its episode" in fault["cause"]
 
 
+def test_the_sample_is_the_position_in_the_replay_buffer():
+    check(fault_of(lambda: learn("SAC", "reward")), code="FF0505", sample=24)
+
+
 def test_an_infinite_reward_is_traced_through_the_advantages():
     check(fault_of(lambda: learn(flaw="infinity")), code="FF0505", kind="inf", op="log", line="np.log", step=1)
 

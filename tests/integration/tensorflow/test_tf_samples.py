@@ -180,3 +180,16 @@ def test_a_federation_of_client_objects(tmp_path):
     fault = fault_of(lambda: runpy.run_path(str(path)))
     check(fault, op="div", round=0, client="2", sample=13)
     assert fault["sample_test"].startswith("13 of self.dataset")
+
+
+def test_a_value_that_pandas_made_gets_its_row_its_column_and_its_line():
+    pd = pytest.importorskip("pandas")
+
+    def program():
+        frame = pd.DataFrame(table()[0], columns=list("abcd"))
+        frame["d"] = frame["a"].diff(-1)
+        train(sliced(frame.to_numpy(), labels()))
+
+    fault = fault_of(program)
+    check(fault, op="diff", line="diff(-1)", sample=47)
+    assert fault["cause"].startswith("Column 'd' of frame is NaN in 1 of 48 rows.")

@@ -43,6 +43,7 @@ class ColumnOrigin:
     column: Any  # its name there, if it has one
     op: str | None
     kind: str  # a key of `_MAKERS`, "other", or "given" if the statement only reads or writes such a value
+    is_only: bool = True  # no other statement made a bad value in the column
 
 
 @dataclass
@@ -113,8 +114,10 @@ class ColumnTracer:
         if found is None:
             return None
         is_known = row is not None and row < len(found.is_bad) and found.is_bad[row]
-        numbers = np.unique(found.origins[[row] if is_known else found.is_bad])
-        return self._origins[numbers[0]] if len(numbers) == 1 else None
+        numbers = np.unique(found.origins[row or 0] if is_known else found.origins[found.is_bad])
+        if (origin := self._origins[numbers[0]] if len(numbers) == 1 else None) is not None:
+            origin.is_only = len(np.unique(found.origins[found.is_bad])) == 1
+        return origin
 
     def _on_event(self, script: syntax.Script, frame: FrameType, event: str, argument: Any) -> None:
         running, statement = self._running.get(frame), script.statement_at(frame.f_lineno)

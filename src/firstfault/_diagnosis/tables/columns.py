@@ -46,7 +46,7 @@ class _Source:
         """Return the statement that made the first of the columns bad."""
         root, name = self.binding.root, self.names[0]
         key = root.frame.f_code, self.binding.name, id(self.reader.value), name, self.counts[0]
-        if key not in _origins or (self.row is not None and _origins[key] is not None):
+        if key not in _origins or ((known := _origins[key]) is not None and not known.is_only):
             _origins[key] = preparation.origin_of(self.binding, name, self.row)
         return _origins[key]
 

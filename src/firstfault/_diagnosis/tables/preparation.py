@@ -60,10 +60,11 @@ def statements_behind(frame: FrameType, needed: set[str]) -> list[ast.stmt]:
     earlier = [statement for block, node in blocks for statement in block[: block.index(node)]]
     kept: list[ast.stmt] = []
     for statement in reversed(earlier):
-        if isinstance(statement, ast.stmt) and not isinstance(statement, _DEFINITIONS):
-            if any(_changes(node, needed, script) for node in (statement, *syntax.inside(statement))):
-                kept.insert(0, statement)
-                needed |= set(_names_behind(statement, script, set()))
+        if not isinstance(statement, ast.stmt) or isinstance(statement, _DEFINITIONS):
+            continue
+        if any(_changes(node, needed, script) for node in (statement, *syntax.inside(statement))):
+            kept.insert(0, statement)
+            needed |= set(_names_behind(statement, script, set()))
     return kept
 
 

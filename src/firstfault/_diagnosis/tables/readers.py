@@ -72,6 +72,7 @@ class Reader:
     """Reads an array or a tensor."""
 
     columns: list[Any] | None = None  # their names, if they have any
+    most_rows = _CHUNK  # that are read at once
 
     def __init__(self, value: Any, width: int) -> None:
         self.value, self.length, self.width = value, len(value), width
@@ -86,7 +87,7 @@ class Reader:
 
     def chunks(self, overlap: int = 0) -> Iterator[tuple[int, Rows]]:
         """Yield all the rows in runs, each with the index of its first."""
-        length = max(1, _CHUNK // max(self.width, 1))
+        length = min(self.most_rows, max(1, _CHUNK // max(self.width, 1)))
         starts = range(0, self.length, length)
         return ((start, self.between(start, start + length + overlap)) for start in starts)
 
@@ -139,6 +140,8 @@ class ListReader(Reader):
 class ArrowReader(Reader):
     """Reads one field of a Hugging Face Dataset, in the format and through the transform that it has."""
 
+    most_rows = _ARROW_ROWS
+
     def __init__(self, value: Any, path: Path, width: int) -> None:
         super().__init__(value, width)
         self._path = path
@@ -148,10 +151,6 @@ class ArrowReader(Reader):
 
     def between(self, start: int, stop: int) -> Rows:
         return self._fields(slice(start, stop))
-
-    def chunks(self) -> Iterator[tuple[int, Rows]]:
-        length = min(_ARROW_ROWS, max(1, _CHUNK // max(self.width, 1)))
-        return ((start, self.between(start, start + length)) for start in range(0, self.length, length))
 
     def _fields(self, key: list[int] | slice) -> Rows:
         return _joined([_field(cell, self._path[1:]) for cell in self.value[key][self._path[0]]])

@@ -25,7 +25,7 @@ def rows_in_series(batch: Batch, bad: list[int], locator: Locator, faulty: Trial
     if donor is None:
         return [], []
     found = []
-    for data, reader in ((data, reader) for data in locator.variables.data for reader in data.readers[:1]):
+    for data, reader in ((held, held.readers[0]) for held in locator.variables.data if held.readers):
         spans = dict(_spans(reader, locator, [*bad, donor])) if reader.length * reader.width <= LARGEST_SEARCHED else {}
         if {row for (_, row), span in spans.items() if len(span) > 1} == {*bad, donor}:
             found.append((data, {key: span for key, span in spans.items() if key[1] != donor}))

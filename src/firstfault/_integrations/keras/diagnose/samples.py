@@ -51,7 +51,9 @@ def name_samples(
     finding: Finding, tables: list[np.ndarray], bad: list[int], training: Training, trial: Trial
 ) -> Finding:
     """Return the finding with the samples in a batch's bad rows."""
-    data = training.data
+    if (data := training.data) is None:  # the program cuts its own batches
+        rows.name_samples(finding, dict(enumerate(tables)), bad, trial)
+        return finding
     homes = {row: _in_given(tables, row, data) or _elsewhere(tables, bad, row, data, trial) for row in bad}
     if all(homes.values()):  # so that `sample` is the same however a backend has shuffled the batch
         bad = sorted(bad, key=lambda row: min(homes[row].values()))
@@ -63,8 +65,7 @@ def name_samples(
             if found.source == _GIVEN and not training.is_data_for_training:  # which `--quarantine` does not filter
                 found.source, found.dataset = "the validation data", None
             return found.blame_rows(finding, bad)
-        if data is not None:
-            return sources.name_rows(finding, training, dict(enumerate(tables)), bad, trial)
+        return sources.name_rows(finding, training, dict(enumerate(tables)), bad, trial)
     return finding
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -43,10 +43,15 @@ def with_row(finding: Finding, plan: Plan, trial: Trial) -> Finding | None:
         cut = Cut(plan, trial, flow, size)
         if not cut.batch:
             continue
-        if not (bad := [0] if size < 2 else rows.bad_rows(cut.batch, cut.fails, fails_alone=bool(plan.error))):
+        bad = [0] if size < 2 else rows.bad_rows(cut.batch, cut.fails, fails_alone=bool(plan.error))
+        # More rows than may share the blame can still be one sample, as windows that overlap are.
+        many = [] if bad or plan.error else rows.bad_rows(cut.batch, cut.fails, fails_alone=True)
+        if not (bad or many):
             continue
         named = dataclasses.replace(finding, notes=[*finding.notes])
-        rows.name_samples(named, cut.batch, bad, cut.fails, flow.indices_of(size))
+        rows.name_samples(named, cut.batch, bad or many, cut.fails, flow.indices_of(size))
+        if many and (named.blamed is None or len(named.blamed.keys) != 1):
+            continue
         if named.blamed is not None:
             return named
         # With no data to show that these are samples, they may be time steps or features.
