@@ -26,7 +26,7 @@ def test_a_sample_is_blamed_only_if_its_stored_values_bring_the_fault_back(chang
     check(fault_of(program), op="log", step=2, sample=sample)
 
 
-def test_a_value_that_pandas_made_gets_its_row_its_column_and_its_line():
+def test_a_value_that_pandas_made_gets_its_row_its_column_and_its_line(recwarn):
     pd = pytest.importorskip("pandas")
 
     def program():
@@ -41,3 +41,4 @@ def test_a_value_that_pandas_made_gets_its_row_its_column_and_its_line():
     fault = fault_of(program)
     check(fault, op="div", line='/ frame["count"]', sample=28)
     assert fault["cause"].startswith("Column 'c' of frame is Inf in 1 of 48 rows.")
+    assert not [warning for warning in recwarn if "fork" in str(warning.message)]

@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -481,3 +483,17 @@ def test_batch_that_is_changed_in_place():
             step(batch, y[rows])
 
     check(fault_of(program), op="log", sample=BAD)
+
+
+def test_show_prints_the_row_of_each_array_and_its_id_in_the_table(tmp_path):
+    def program():
+        (features, labels), step = data(np.nan), stepper()
+        frame = pd.DataFrame(features, [f"r{row}" for row in range(ROWS)]).assign(trip_id=np.arange(ROWS) + 7000)
+        for rows in np.random.permutation(ROWS).reshape(-1, SIZE):
+            step(features[rows], labels[rows])
+        return frame
+
+    fault_of(program, out=tmp_path, capsule_limit=0)
+    shown = subprocess.check_output([sys.executable, "-m", "firstfault", "show", tmp_path], text=True)
+    for wanted in (f"row {BAD} of features", f"trip_id={7000 + BAD}, index 'r{BAD}'", "['features']", "['labels']"):
+        assert wanted in shown

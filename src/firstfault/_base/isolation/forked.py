@@ -4,10 +4,13 @@ import contextlib
 import gc
 import os
 import queue
+import re
 import shutil
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from firstfault import _native
 from firstfault._base import debug, linux
@@ -74,7 +77,7 @@ def _fork_and_listen(work: Work, tell: Tell, writable: list[str], time_limit: fl
     except OSError:
         raise NoChild from None
     gc.collect(1)  # else the child would finalise the program's garbage, which may wait for a thread
-    with forking():
+    with forking(), _without_fork_warning():
         pid, redirected = _native.fork_isolated(writer, os.fsencode(scratch), list(map(os.fsencode, writable)))
     if pid == 0:
         try:
@@ -92,6 +95,18 @@ def _fork_and_listen(work: Work, tell: Tell, writable: list[str], time_limit: fl
         if pid > 0:
             child.end()
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _without_fork_warning() -> Iterator[None]:
+    """Hide JAX's warning about a fork that the program did not make. `catch_warnings` would make others repeat."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignored := ("ignore", re.compile(r"os\.fork\(\) was called"), RuntimeWarning, None, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # another thread has reset the filters
+            filters.remove(ignored)
 
 
 def _be_child(work: Work, writer: int, redirected: bool, writable: list[str], time_limit: float) -> None:

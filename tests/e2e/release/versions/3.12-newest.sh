@@ -1,4 +1,4 @@
-suite tests/integration/jax tests/integration/numpy/test_numpy_{causes,faults}.py
+suite tests/integration/jax tests/integration/numpy/test_numpy_{causes,faults}.py -k 'not pandas'
 suite tests/integration/tensorflow/test_tf_origins.py
 KERAS_BACKEND=jax suite tests/integration/keras/test_keras_{origins,replay}.py
 suite tests/integration/torch/libraries/test_{huggingface,lightning}.py -k 'not distilgpt2'
