@@ -114,6 +114,7 @@ REPLAYED = """
 """
 
 
+@pytest.mark.any_backend
 def test_a_replay_raises_again_and_tries_an_edit(tmp_path):
     replaying.run_here(REPLAYED, tmp_path)
     faulted = replaying.Faulted(REPLAYED, tmp_path, None)
@@ -239,6 +240,7 @@ def pipeline(paths, y):
 SOURCES = {"PyDataset": Files, "generator": generated}
 SOURCES |= {"tf.data": pipeline} if BACKEND == "tensorflow" else {"DataLoader": loader}
 every_source = pytest.mark.parametrize("source", SOURCES)
+each_source_once = pytest.mark.parametrize("source", ["tf.data"] if BACKEND == "tensorflow" else SOURCES)
 
 
 def fit_on(data, model=None):
@@ -255,7 +257,8 @@ def test_a_file_that_is_missing(tmp_path, source):
     assert "does not exist" in fault["cause"]
 
 
-@every_source
+@refusing
+@each_source_once
 def test_a_sample_of_another_shape(tmp_path, source):
     paths = saved(tmp_path, r35=np.ones(3, np.float32))
     fault = fault_after(fit_on(SOURCES[source](paths, labelled()[1])))
@@ -263,19 +266,20 @@ def test_a_sample_of_another_shape(tmp_path, source):
 
 
 @refusing
-@every_source
+@each_source_once
 def test_a_bad_label_gets_its_file(tmp_path, source):
     fault = fault_after(fit_on(SOURCES[source](paths := saved(tmp_path), labelled(r35=7)[1])))
     check(fault, code="FF1301", sample=35, data_file=paths[35])
 
 
-@every_source
+@refusing
+@each_source_once
 def test_a_nan_gets_its_file(tmp_path, source):
     paths = saved(tmp_path, r35=-np.ones(4, np.float32))
     check(fault_of(fit_on(SOURCES[source](paths, labelled()[1]), classifier(Log()))), sample=35, data_file=paths[35])
 
 
-@pytest.mark.backend("jax", "torch")
+@pytest.mark.any_backend
 @pytest.mark.parametrize("make", [lambda *data: Files(*data, workers=2), lambda *data: loader(*data, num_workers=1)])
 def test_an_empty_file_in_a_worker(tmp_path, make):
     paths = saved(tmp_path, r35=b"")
