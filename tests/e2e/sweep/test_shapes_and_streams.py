@@ -9,6 +9,7 @@ import pytest
 from support import firstfault, script
 
 from firstfault import quarantined
+from firstfault._diagnosis.quarantine import listing
 
 DATA = """
     import itertools, os
@@ -132,3 +133,13 @@ def test_a_program_that_never_reads_data_is_an_error(tmp_path):
     result = firstfault("sweep", script("raise SystemExit(5)", tmp_path), "--epochs", "3", cwd=tmp_path)
     assert (result.status, result.stdout, os.listdir(tmp_path)) == (2, "", ["train.py"])
     assert "train.py --epochs 3 ended with status 5 before it iterated a DataLoader" in result.stderr
+
+
+@pytest.mark.parametrize(("every", "left_out"), [(500, [0, 500]), (50, [500])])
+def test_samples_that_only_resemble_a_faults_are_left_out_if_they_are_few(tmp_path, every, left_out):
+    script(f"rows = [[0.0, float(index % {every})] for index in range(1000)]", tmp_path, "data.py")
+    header = "firstfault quarantine 1\ndataset: list\nrecords: 1000\n"
+    (tmp_path / "fault.txt").write_text(f"{header}guess: sample[0] from 1 to 2\nguess: sample not constant\n500")
+    result = firstfault("sweep", "--like", "fault.txt", "data:rows", "--retries", "0", cwd=tmp_path)
+    assert f"alike: breaks `sample not constant`  ({1000 // every} samples)" in result.stdout, result.stderr
+    assert sorted(listing.read(tmp_path / "quarantine.txt").left_out) == left_out

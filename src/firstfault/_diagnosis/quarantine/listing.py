@@ -19,7 +19,7 @@ from firstfault._diagnosis.quarantine.limits import Limit
 from firstfault._diagnosis.quarantine.ranges import Ranges
 
 VERSION = 1
-KINDS = ("crash", "hang", "raise", "nonfinite", "collate", "check", "manual")
+KINDS = ("crash", "hang", "raise", "nonfinite", "collate", "check", "alike", "manual")
 _TITLE = "firstfault quarantine"
 _ADVICE = """\
 # Training leaves out the samples below. Delete a line to let its sample back in, or add one under [manual].

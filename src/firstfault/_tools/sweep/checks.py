@@ -16,7 +16,7 @@ from firstfault._base.catalogue import Message
 from firstfault._base.terminal import say
 from firstfault._diagnosis.exceptions.structure import Structure, name_of, structure_of
 from firstfault._diagnosis.quarantine import digests, values
-from firstfault._diagnosis.quarantine.limits import Limit, shows_in_outline
+from firstfault._diagnosis.quarantine.limits import Finite, Limit, shows_in_outline
 from firstfault._tools.sweep.collation import Collation, layout_hash
 from firstfault._tools.sweep.request import Request, function, short_path
 from firstfault._tools.sweep.target import Target
@@ -83,8 +83,9 @@ class Checks:
                     return self._failed(sample, "nonfinite", *_not_finite(path, stats), is_plain=True)
         for limit, get in self._limits:
             if detail := _broken(limit, get, sample):
+                kind = "alike" if limit in self._guesses else "nonfinite" if isinstance(limit, Finite) else "check"
                 is_plain = shows_in_outline(limit, get(sample))
-                return self._failed(sample, "check", Message("sweep.broke", rule=str(limit)), detail, is_plain)
+                return self._failed(sample, kind, Message("sweep.broke", rule=str(limit)), detail, is_plain)
         if self._check is not None:
             try:
                 if answer := _objection(self._check(sample)):

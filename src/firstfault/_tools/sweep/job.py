@@ -27,6 +27,7 @@ from firstfault._tools.sweep.request import Request
 SECONDS_BETWEEN_SAVES = 1.0
 SAVING_SHARE = 0.02  # of the time, however long the list
 HOPELESS = 100  # failures before the first healthy sample
+FEW_ALIKE, SHARE_ALIKE = 5, 0.005  # what more samples share with a fault's is too common to leave out on a guess
 FIRST_LINE_SECONDS, LONGEST_SILENCE_SECONDS = 10.0, 300.0
 
 
@@ -153,6 +154,10 @@ def _publish(listing: Listing, request: Request, output: Output) -> Listing:
     """Publish the list, with the samples of the fault's list that this sweep has not found by itself."""
     listing.is_strict = not request.program
     if (like := request.like) is not None:
+        alike = {key: entry for key, entry in listing.entries.items() if entry.kind == "alike"}
+        if len(alike) > max(FEW_ALIKE, SHARE_ALIKE * (listing.read or listing.identity.length)):
+            unlisted = alike.keys() - like.left_out
+            listing.entries |= {key: dataclasses.replace(alike[key], left_out=False) for key in unlisted}
         is_same = not like.identity.difference(listing.identity, like.entries)
         found = {mark for key in listing.left_out for mark in _marks(key, listing.entries[key])}
         missed = [key for key in like.left_out if is_same and not found & _marks(key, like.entries[key])]

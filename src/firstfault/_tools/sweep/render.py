@@ -32,7 +32,10 @@ def as_text(listing: Listing, path: str, program: list[str], is_filtered: bool) 
     lines += [f"Not read, and so not checked: {part}." for part in listing.unread]
     if any(entry.cause == EARLIER for entry in listing.entries.values()):
         lines.append(f"Others like a listed {noun} that passed these checks would pass too. Add a rule with --check.")
-    doubted = len(listing.entries) - len(listing.left_out)
+    kept = [entry for entry in listing.entries.values() if not entry.left_out]
+    if alike := sum(entry.kind == "alike" for entry in kept):
+        lines.append(f"{alike:,} of them only resemble the listed {noun}, and so many will not be left out on a guess.")
+    doubted = len(kept) - alike
     if doubted and source == STREAM:
         lines.append(f"{doubted:,} of them cannot be left out: the stream fails before it gives the record.")
     elif doubted:
