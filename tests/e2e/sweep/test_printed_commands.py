@@ -137,7 +137,7 @@ def test_a_crash_is_left_out_although_the_next_run_has_another_order(tmp_path):
 
 def test_a_finite_sample_is_found_again_by_what_sets_it_apart(tmp_path):
     swept = paste(run(UNSEEDED, cwd=tmp_path, args=["blank"]), "Find others", tmp_path)
-    assert "breaks `sample[0] not constant`  (2 samples)" in swept.stdout, swept.stderr
+    assert "alike: breaks `sample[0] not constant`  (2 samples)" in swept.stdout, swept.stderr
     assert sorted(re.findall(r"all are (\d+)", swept.stdout)) == ["1007", "1030"]
 
 
@@ -145,3 +145,63 @@ def test_a_private_run_writes_no_list(tmp_path):
     result = run(UNSEEDED, "--private", cwd=tmp_path, args=["blank"])
     assert (result.status, result.fault["code"]) == (3, "FF0107") and "--quarantine" not in result.stderr
     assert list(tmp_path.rglob("*quarantine*")) == []
+
+
+BATCHES = """
+    import torch
+    import numpy as np
+    from torch.utils.data import DataLoader, IterableDataset
+
+    def batches(size, *, count):
+        for start in range(0, count, size):
+            numbers = np.arange(start, min(start + size, count))
+            yield {"x": np.float32(np.outer(numbers, [1, 2]) / 99), "label": np.where(np.isin(numbers, (6, 21)), 3, 0)}
+
+    class Batches(IterableDataset):
+        def __iter__(self):
+            return batches(4, count=24)
+
+    model = torch.nn.Linear(2, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for batch in SOURCE:
+        x, labels = torch.as_tensor(batch["x"]), torch.as_tensor(batch["label"])
+        torch.nn.functional.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+        print(*(x[:, 0] * 99).round().long().tolist())
+"""
+
+
+def test_rows_are_taken_out_of_a_stream_of_whole_batches_one_fault_after_another(tmp_path):
+    first = run(BATCHES.replace("SOURCE", "DataLoader(Batches(), batch_size=None)"), cwd=tmp_path)
+    last = paste(paste(first, "Train past it", tmp_path), "Train past it", tmp_path)
+    assert (last.status, list(map(int, last.stdout.split()))) == (0, sorted(set(range(24)) - {6, 21})), last.stderr
+    assert [record.position for record in left_out(tmp_path / "out/quarantine.txt")] == [6, 21]
+
+
+def test_a_bare_generator_is_swept_and_gets_no_command_that_could_not_work(tmp_path):
+    first = run(BATCHES.replace("SOURCE", "batches(4, count=24)"), cwd=tmp_path)
+    assert "Train past it" not in first.stderr
+    swept = paste(first, "Find others", tmp_path)
+    assert "Swept 24 records of batches: 2 failed." in swept.stdout, swept.stderr
+    assert [record.position for record in left_out(tmp_path / "quarantine.txt")] == [6, 21]
+
+
+FIT = """
+    import os
+    os.environ["KERAS_BACKEND"] = "torch"
+    import keras
+    import numpy as np
+
+    x, y = np.random.default_rng(0).random((40, 2), "f4"), np.zeros(40, "f4")
+    x[[5, 18]], x[30, 0] = np.nan, np.inf
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.fit(x, y, sample_weight=np.ones(40), batch_size=4, shuffle=False, verbose=0)
+"""
+
+
+def test_keras_fits_without_the_rows_and_their_copies_and_a_later_row_keeps_its_number(tmp_path):
+    second = paste(run(FIT, cwd=tmp_path), "Train past it", tmp_path)
+    assert (second.fault["sample"], left_out(tmp_path / "out/quarantine.txt")) == (30, [5, 30])
+    last = paste(second, "Train past it", tmp_path)
+    assert (last.status, "leaving out 3 samples" in last.stderr) == (0, True), last.stderr

@@ -135,7 +135,7 @@ def test_a_program_that_never_reads_data_is_an_error(tmp_path):
     assert "train.py --epochs 3 ended with status 5 before it iterated a DataLoader" in result.stderr
 
 
-@pytest.mark.parametrize(("every", "left_out"), [(500, [0, 500]), (50, [500])])
+@pytest.mark.parametrize(("every", "left_out"), [(500, [0, 500]), (125, [500])])
 def test_samples_that_only_resemble_a_faults_are_left_out_if_they_are_few(tmp_path, every, left_out):
     script(f"rows = [[0.0, float(index % {every})] for index in range(1000)]", tmp_path, "data.py")
     header = "firstfault quarantine 1\ndataset: list\nrecords: 1000\n"

@@ -1,10 +1,11 @@
+import dataclasses
 import re
 
 import pytest
 from paths import STORED
 
 from firstfault._base.errors import UsageError
-from firstfault._diagnosis.quarantine import listing
+from firstfault._diagnosis.quarantine import limits, listing
 from firstfault._diagnosis.quarantine.identity import FILES, Identity
 from firstfault._diagnosis.quarantine.listing import Entry, Listing
 
@@ -89,3 +90,22 @@ def test_samples_are_added_by_hand(line, added, tmp_path):
 def test_what_is_unclear_is_refused(content, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         read(content, tmp_path)
+
+
+def test_a_streams_list_keeps_its_records_and_limits(tmp_path):
+    listed = listing.Listing(Identity.of_stream("Readings"), "", is_strict=False, column="['x']")
+    listed.limits = [limits.Range("['a # b']", 0, 9, (-100,)), limits.Length("[0]", 512, 1), limits.Finite(".y")]
+    listed.guesses = [limits.Varied(""), limits.Range("[1]", 1e-30, float("inf"))]
+    listed.entries = {
+        listing.Record(1, 33, "o" + "7" * 16): listing.Entry("nonfinite", "NaN", "a note", digest="o" + "7" * 16),
+        listing.Record(0, 77): listing.Entry(),
+    }
+    listing.write(path := str(tmp_path / "quarantine.txt"), listed)
+    read = listing.read_whole(path)
+    assert dataclasses.replace(read, checked=[]) == listed
+
+
+@pytest.mark.parametrize("field", ["[__import__('os')]", "()", " + 1", "[0"])
+def test_a_limit_cannot_hold_code(field):
+    with pytest.raises(ValueError, match="is not a field"):
+        limits.parse(f"sample{field} from 0 to 1")

@@ -26,11 +26,14 @@ class Description:
     is_steady: bool = True  # loading it again gives the very same values
     is_filtered: bool = True  # `run --quarantine` can leave it out
     is_array: bool = False  # it is a row of an array, a table or a list
+    is_generator: bool = False  # it comes from a stream that the program's own loop reads
+    column: str | None = None  # if it is a row of a stream's item: the path of an array that has the rows
 
 
 def describe(blamed: Blamed, sample: object, dataset: Any) -> Description | None:
     """Return the description, or None if the samples have no numbers. The dataset's code runs in an isolated child."""
-    if not blamed.keys or not all(type(key) is int and key >= 0 for key in blamed.keys):
+    is_unplaced = blamed.origin == "stream" and sample is not None  # its digest finds it, wherever it comes
+    if not (blamed.keys or is_unplaced) or not all(type(key) is int and key >= 0 for key in blamed.keys):
         return None
     if blamed.origin == "rows":
         is_pair = type(dataset) is tuple and len(dataset) == 2 and "keras" in sys.modules
@@ -44,6 +47,7 @@ def describe(blamed: Blamed, sample: object, dataset: Any) -> Description | None
         is_loaders = values.is_a(dataset, "torch.utils.data", "IterableDataset")
         found = Description(Identity.of_stream(streams.name_of(dataset) if is_loaders else blamed.source))
         found.is_filtered = is_loaders and sample is not None
+        found.is_generator = dataset is None and sample is not None and blamed.source.isidentifier()
     else:
         found = Description(Identity(type(dataset).__name__, -1))
     shared = values.shared_by(dataset)

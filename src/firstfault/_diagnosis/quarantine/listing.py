@@ -13,7 +13,7 @@ from typing import NamedTuple
 from firstfault._base import encoding
 from firstfault._base.errors import UsageError
 from firstfault._base.terminal import printable
-from firstfault._diagnosis.quarantine import limits, ranges
+from firstfault._diagnosis.quarantine import limits, ranges, values
 from firstfault._diagnosis.quarantine.identity import FILES, ROWS, STREAM, Identity
 from firstfault._diagnosis.quarantine.limits import Limit
 from firstfault._diagnosis.quarantine.ranges import Ranges
@@ -27,6 +27,7 @@ _ADVICE = """\
 _LONGEST_RANGE = 10_000_000
 _PLAIN_NAME = re.compile(r'[^\s#?"\[][^#]*(?<!\s)')
 
+_COMMENT = re.compile(r"""(\['[^']*'\])|\s+#.*""")  # or a key in quotes, which may hold a #
 _RECORD = re.compile(r"([0-9]{1,18})(?:\s+worker\s*=\s*([0-9]{1,9}))?(?:\s+digest\s*=\s*([xo][0-9a-f]{16}))?", re.I)
 
 
@@ -68,6 +69,7 @@ class Listing:
     guesses: list[Limit] = field(default_factory=list)  # if it has shown none: those that its sample breaks
     arrays: list[str] = field(default_factory=list)  # with `lines`, the variables in which that finds rows
     lines: list[str] = field(default_factory=list)
+    column: str | None = None  # if a stream's items are whole batches, the path of an array that has their rows
     read: int = 0  # of a stream that was swept, the number of records
     unread: list[str] = field(default_factory=list)  # and what was not read
 
@@ -76,6 +78,7 @@ class Listing:
         left_out = self.left_out
         self.entries |= {key: entry for key, entry in other.entries.items() if key not in left_out}
         self.limits = list(dict.fromkeys(self.limits + other.limits))
+        self.column = self.column if other.column is None else other.column
         self.guesses = other.guesses or self.guesses
         self.arrays, self.lines = other.arrays or self.arrays, other.lines or self.lines
 
@@ -119,6 +122,7 @@ def _lines(listing: Listing) -> Iterator[str]:
         "dataset": identity.name,
         "source": identity.source,
         "records": "" if identity.source == STREAM else str(identity.length),
+        "rows": "" if listing.column is None else f"sample{listing.column}",
         "rules": listing.rules,
         "strict": "" if listing.is_strict else "no",
     }
@@ -236,12 +240,15 @@ class _Reader:
             checked = _ranges(header["checked"], count) if "checked" in header else [(0, count)]
             self._listing = Listing(identity, header.get("rules", ""), checked)
             self._listing.limits, self._listing.guesses = self._limits.values()
+            if "rows" in header:
+                self._listing.column = header["rows"].removeprefix("sample")
+                values.getter(self._listing.column)
             self._listing.is_strict = header.get("strict", "").lower() != "no"
             self._listing.arrays, self._listing.lines = self._repeated.values()
         return self._listing
 
     def _set(self, name: str, value: str) -> None:
-        value = value if name == "folder" else re.sub(r"\s+#.*", "", value)
+        value = value if name == "folder" else re.sub(_COMMENT, r"\1", value)
         if name == "probe":
             index, *fields = value.split() or [""]
             self._probes[_number(index)] = {key: digest for key, _, digest in (pair.partition("=") for pair in fields)}

@@ -13,6 +13,7 @@ from firstfault._diagnosis.quarantine.listing import Listing
 from firstfault._diagnosis.quarantine.workers import Task, supervise
 
 _PROBE_SECONDS = 60.0
+_MOST_COMPARED = 64  # a longer list is a sweep's, which has every copy already
 
 
 class Mismatch(Exception):
@@ -50,7 +51,7 @@ def rows(listing: Listing, arrays: Any) -> set[int]:
         return set()
     search, listed = _Search(listing, arrays), _numbers(listing)
     if all(search.load(index) for index in listed if listing.entries[index].digest):
-        return listed
+        return listed.union(*map(arrays.copies_of, listed if len(listed) <= _MOST_COMPARED else ()))
     return {index for index in range(len(arrays)) if search.load(index)}
 
 

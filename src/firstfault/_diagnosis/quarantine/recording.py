@@ -42,15 +42,14 @@ def record(session: Session, finding: Finding, blamed: Blamed) -> None:
     new = _listing(finding, blamed, found)
     try:
         info = runs.read_info(str(session.folder))
-        paths, own = _store(session, new)
+        paths, own = _store(session, new, counts_dropped=finding.rank is not None)
     except (OSError, UsageError) as error:
         finding.notes = [*finding.notes, f"no quarantine file was written: {getattr(error, 'strerror', error)}"]
         return
     paths = [shorten(path, info["directory"]) for path in paths]
     program = info["command"] if info["command"] != ["-"] else []
     ways = {"Train past it": _past(session, finding, blamed, paths, own, program)}
-    is_generator = found.identity.source == STREAM and found.exact and found.identity.name.isidentifier()
-    if program and (found.is_filtered or is_generator or (_arrays(blamed) and new.lines)):
+    if program and (found.is_filtered or found.is_generator or (_arrays(blamed) and new.lines)):
         timeout = (
             [f"--timeout={session.settings.hang_after:g}"]
             if finding.kind == "hang" and session.settings.hang_after
@@ -76,10 +75,10 @@ def _past(session: Session, finding: Finding, blamed: Blamed, paths: list[str], 
         options += ["--on-fault=skip", f"--max-skips={max(_SKIPS, 2 * session.max_skips)}"]
         return shlex.join(["firstfault", "run", *options, *_each("--quarantine", session.quarantine), *program])
     if names := _arrays(blamed):
-        listed = ", ".join(names)
+        listed, start = ", ".join(names), f"import firstfault; {', '.join(names)} = "
         if len(names) == 1:
-            return f"{listed} = firstfault.quarantined({listed}, {paths[own]!r})  # and each array that goes with it"
-        return f"{listed} = (firstfault.quarantined(rows, {paths[own]!r}) for rows in ({listed}))  # once they are made"
+            return f"{start}firstfault.quarantined({listed}, {paths[own]!r})  # and each array that goes with it"
+        return f"{start}(firstfault.quarantined(rows, {paths[own]!r}) for rows in ({listed}))  # once they are made"
     if not program and not found.identity.source:
         return f"dataset = firstfault.quarantined(dataset, {paths[own]!r})  # for the {found.identity}"
     return ""
@@ -113,13 +112,13 @@ def _lines(finding: Finding) -> list[str]:
 def _listing(finding: Finding, blamed: Blamed, found: Description) -> Listing:
     """Return the list of this one fault."""
     identity = found.identity
-    listed = Listing(identity, "", [(0, identity.length)], is_strict=False)
+    listed = Listing(identity, "", [(0, identity.length)], is_strict=False, column=found.column)
     fields = (blamed.content or []) if found.exact else []
     if arrays := _arrays(blamed):
         listed.arrays = arrays
         if arrays == [blamed.source]:  # a sweep gives the rows by their arrays' names, even if there is one
             fields = [dataclasses.replace(field, path=f"[{blamed.source!r}]{field.path}") for field in fields]
-    if arrays or (identity.source == STREAM and not found.is_filtered):
+    if arrays or found.is_generator:
         listed.lines = _lines(finding)
     listed.limits = limits.shown_by(finding.bad_values, fields) + (limits.not_finite(fields) if arrays else [])
     if found.is_finite and not listed.limits and finding.code != "FF1303":
@@ -134,14 +133,19 @@ def _listing(finding: Finding, blamed: Blamed, found: Description) -> Listing:
     is_plainly_bad |= any(limits.shows_in_outline(limit, held[limit.field]) for limit in listed.limits)
     digest = found.outline if is_plainly_bad and not found.is_steady else found.exact
     entry = Entry(kind if kind in listing.KINDS else "nonfinite", cause, note)
-    for index in blamed.keys:
-        its_digest = digest if index == blamed.keys[0] else ""
+    keys = blamed.keys or [0]
+    for index in keys:
+        its_digest = digest if index == keys[0] else ""
+        if identity.source == STREAM and index != keys[0]:
+            if not is_plainly_bad:  # its position alone may be a good record's in the next pass
+                continue
+            its_digest = found.outline
         key: Key = Record(blamed.worker or 0, index, its_digest) if identity.source == STREAM else index
         listed.entries[key] = dataclasses.replace(entry, digest=its_digest)
     return listed
 
 
-def _store(session: Session, new: Listing) -> tuple[list[str], int]:
+def _store(session: Session, new: Listing, counts_dropped: bool) -> tuple[list[str], int]:
     """Write one file for each dataset into the run folder. Return their paths, and the position of this list's."""
     folder, run_folder = str(session.folder), session.settings.run_folder
 
@@ -154,9 +158,12 @@ def _store(session: Session, new: Listing) -> tuple[list[str], int]:
         with contextlib.suppress(OSError):  # some file systems have no locks
             fcntl.flock(lock, fcntl.LOCK_EX)
         written = list(_read_all(kept))
-        lists = written or list(_read_all(lambda position: applied.copy_in(folder, position)))
+        started = list(_read_all(lambda position: applied.copy_in(folder, position)))
+        lists = written or started
         alike = [old for old in lists if not old.identity.difference(new.identity, {*old.entries, *new.entries})]
         own = alike[0] if alike else new
+        if new.identity.source == STREAM and not counts_dropped:  # among ranks, a neighbour takes a record's place
+            new.entries = {_in_whole_stream(key, started): entry for key, entry in new.entries.items()}
         for other in [*alike[1:], new] if alike else ():
             own.add(other)
         others = [old for old in lists if not any(old is one for one in alike)]
@@ -168,6 +175,16 @@ def _store(session: Session, new: Listing) -> tuple[list[str], int]:
             listing.write(kept(position), listed)
             listing.write(path, listed)
     return paths, next(position for position, listed in enumerate(lists) if listed is own)
+
+
+def _in_whole_stream(key: Key, started: list[Listing]) -> Key:
+    """Return a record's position with those counted that the run left out."""
+    if not isinstance(key, Record):
+        return key
+    position = key.position
+    for dropped in sorted({old for listed in started for old in listed.left_out if isinstance(old, Record)}):
+        position += dropped.worker == key.worker and dropped.position <= position
+    return key._replace(position=position)
 
 
 def _name(position: int) -> str:

@@ -34,6 +34,16 @@ class Rows:
 
         return Rows(mapped(convert, self._arrays), self._length)
 
+    def copies_of(self, index: int) -> set[int]:
+        """Return the rows that equal this one in every array. A fault names only the first of them."""
+        from firstfault._diagnosis.search.rows import matches
+
+        arrays: list[Any] = []
+        mapped(lambda array: arrays.append(values.as_numpy(array)), self._arrays)
+        if any(array is None or array.dtype.kind not in "biuf" for array in arrays):
+            return {index}
+        return set.intersection(*(set(matches(array, array[index])) for array in arrays))
+
     def __len__(self) -> int:
         return self._length
 

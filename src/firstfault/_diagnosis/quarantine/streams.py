@@ -5,12 +5,15 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from firstfault._base import debug, isolation
 from firstfault._diagnosis.quarantine import digests, limits, values
 from firstfault._diagnosis.quarantine.listing import Listing, Record
 from firstfault._diagnosis.quarantine.workers import Task, seed_generators, supervise
+
+if TYPE_CHECKING:
+    from firstfault._diagnosis.streams.records import Batches
 
 _FIRST_RECORDS = 2
 _START_SECONDS = 15.0
@@ -30,7 +33,7 @@ class Filtered:
         is_its_own = name_of(stream) == listing.identity.name
         self._digest_at = {at: digest for owner, at, digest in listed if owner == worker and is_its_own}
         self._is_bad = lambda record: limits.is_bad(record, listing.limits, stream)
-        self._position = itertools.count()
+        self._position, self._column = itertools.count(), listing.column
         self._last: list[Any] = []
         self._owed = 0
 
@@ -42,19 +45,50 @@ class Filtered:
 
     def __next__(self) -> Any:
         while not (self._owed and self._last):
-            position, record = next(self._position), next(self._records)
-            if not self._is_at_listed_place(position, record) and record not in self._wanted:
-                self._last = [record] * self._in_step
-                return record
+            item = next(self._records)
+            batches, count = (None, 1) if self._column is None else batches_in(item, self._column)
+            records = [batches.row(item, row) for row in range(count)] if batches else [item]
+            kept = [row for row, record in enumerate(records) if self._keeps(record)]
+            if kept or not records:
+                if batches and len(kept) < len(records):
+                    item = batches.take(item, kept + kept[:1] * (len(records) - len(kept)) * self._in_step)
+                self._last = [item] * self._in_step
+                return item
             self._owed += self._in_step
-            self._on_drop()
         self._owed -= 1
         return self._last[0]
+
+    def _keeps(self, record: object) -> bool:
+        if is_listed := self._is_at_listed_place(next(self._position), record) or record in self._wanted:
+            self._on_drop()
+        return not is_listed
 
     def _is_at_listed_place(self, position: int, record: object) -> bool:
         """Go by the position if there is no digest, or if a random record there is plainly bad again."""
         digest = self._digest_at.get(position)
         return digest is not None and (not digest or (digest[0] == digests.OUTLINE and self._is_bad(record)))
+
+
+def batches_in(item: Any, column: str) -> tuple[Batches | None, int]:
+    """Return where the rows are in an item that is a whole batch, and their number. `column` is `Listing.column`."""
+    from firstfault._diagnosis.streams.records import Batches
+
+    with debug.tolerate():  # it may be another stream's
+        count = len(values.getter(column)(item))
+        return Batches(item, count), count
+    return None, 1
+
+
+class RowsOf:
+    """Gives each row of a stream whose items are whole batches."""
+
+    def __init__(self, stream: Any, column: str) -> None:
+        self._stream, self._column = stream, column
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self._stream:
+            batches, count = batches_in(item, self._column)
+            yield from (batches.row(item, row) for row in range(count)) if batches else [item]
 
 
 def name_of(stream: object) -> str:

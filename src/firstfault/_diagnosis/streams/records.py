@@ -86,6 +86,23 @@ class Batches:
             return tuple(self.row(part, row, (*path, at)) for at, part in enumerate(item))
         return item
 
+    def column(self) -> str:
+        """Return the path of one array that has the rows, as `leaves` writes it."""
+        return "".join(f"[{step!r}]" for step in self._paths[0])
+
+    def take(self, item: Any, rows: list[int], path: tuple[Any, ...] = ()) -> Any:
+        """Return a copy of an item with only these rows."""
+        if path in self._paths:
+            is_sequence = isinstance(item, tuple | list)
+            return type(item)(item[row] for row in rows) if is_sequence else getattr(item, "iloc", item)[rows]
+        if isinstance(item, Mapping):
+            taken: Any = copy.copy(item)
+            taken.update({key: self.take(part, rows, (*path, key)) for key, part in item.items()})
+            return taken
+        if isinstance(item, tuple | list):
+            return getattr(item, "_make", type(item))(self.take(it, rows, (*path, at)) for at, it in enumerate(item))
+        return item
+
     def rows(self, items: Iterable[Any]) -> Iterator[Any]:
         """Yield each row of each item."""
         return (self.row(item, row) for item in items for row in range(self.count(item)))

@@ -10,7 +10,7 @@ import pickle
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 from types import CellType, FrameType, FunctionType
 from typing import Any, NoReturn
@@ -28,6 +28,7 @@ from firstfault._tools.sweep.request import Request
 from firstfault._tools.sweep.target import Target
 
 FOLDER, REQUEST, SOCKET = "FIRSTFAULT_SWEEP", "request", "socket"
+_ITERATES = ("__iter__", "iter")
 _OTHER_BATCHES = 2  # of each loader before the one that is sought
 
 
@@ -78,8 +79,10 @@ class Interceptor:
                 )
                 if len(rows) == identity.length:
                     self._serve(Target(rows.in_numpy(), identity, is_collated=False))
-            elif self._like is None and (loader := given.get("x")) is not None and not hasattr(loader, "dataset"):
-                self._serve(Target(loader, is_collated=False, is_filtered=False))  # its samples are whole batches
+            elif self._like is None and hasattr(given.get("x"), "element_spec"):
+                self._serve(UsageError("a tf.data pipeline cannot be read in a forked worker; sweep its files"))
+            elif self._like is None and not values.is_a(given.get("x"), "torch.utils.data", "DataLoader"):
+                self._serve(Target(given.get("x"), is_collated=False, is_filtered=False))  # of whole batches
             return fit(*args, **kwargs)
 
         return wrapper
@@ -87,14 +90,21 @@ class Interceptor:
     def _called(self, frame: FrameType, event: str, argument: object) -> Any:
         """Follow the functions that hold one of the fault's lines, and catch the start of the fault's generator."""
         like, code = self._like, frame.f_code
-        if like is None or self._is_sweeping or not source.is_users(code.co_filename):
+        if like is None or self._is_sweeping or not (code.co_name in _ITERATES or source.is_users(code.co_filename)):
             return None
-        if like.identity.source == STREAM:
-            if code.co_flags & inspect.CO_GENERATOR and like.identity.name in (code.co_name, f"{code.co_name}()"):
-                self._serve(Target(_started_again(frame), is_collated=False))
-            return None
-        file = os.path.basename(code.co_filename)
-        return self._stepped if any(f"{file}:{line}" in like.lines for _, _, line in code.co_lines()) else None
+        if like.identity.source != STREAM:
+            file = os.path.basename(code.co_filename)
+            return self._stepped if any(f"{file}:{line}" in like.lines for _, _, line in code.co_lines()) else None
+        owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+        if code.co_flags & inspect.CO_GENERATOR and like.identity.name in (code.co_name, type(owner).__name__):
+            self._serve(Target(_started_again(frame), like.identity, is_collated=False))
+        is_maker = like.identity.name == (type(owner).__name__ if code.co_name in _ITERATES else code.co_name)
+        return self._returned if is_maker else None
+
+    def _returned(self, frame: FrameType, event: str, result: object) -> Any:
+        if self._like and event == "return" and isinstance(result, Iterable):
+            self._serve(Target(result, self._like.identity, is_collated=False))
+        return self._returned
 
     def _stepped(self, frame: FrameType, event: str, argument: object) -> Any:
         like = self._like
@@ -105,7 +115,7 @@ class Interceptor:
                 self._serve(Target(rows, like.identity, is_collated=False, is_filtered=False))
         return self._stepped
 
-    def _serve(self, target: Target) -> NoReturn:
+    def _serve(self, target: Target | UsageError) -> NoReturn:
         """Carry out the orders of the sweep's own process. If another of the program's came first, there are none."""
         self._is_sweeping = True
         sys.settrace(None)
@@ -125,9 +135,11 @@ class Interceptor:
         finally:
             os._exit(0)
 
-    def _obey(self, connection: Connection, target: Target) -> NoReturn:
+    def _obey(self, connection: Connection, target: Target | UsageError) -> NoReturn:
         from firstfault._tools.sweep.local import Local
 
+        if isinstance(target, UsageError):
+            raise target
         if not target.is_stream and not len(target.dataset):
             raise UsageError("the program's dataset has no samples")
         local = Local(self._request, target)

@@ -35,8 +35,10 @@ class Local:
         self.is_filtered = target.is_filtered
         if target.is_stream:
             self.is_filtered = values.is_a(target.dataset, "torch.utils.data", "IterableDataset")
-            self.identity = Identity.of_stream(streams.name_of(target.dataset))
+            self.identity = target.identity or Identity.of_stream(streams.name_of(target.dataset))
             self._checks.has_noise = not streams.is_steady(target.dataset, lambda: target.become_worker(0))
+            if request.like and request.like.column is not None:
+                target.dataset = streams.RowsOf(target.dataset, request.like.column)
             return
         self.identity = target.identity or identify(target.dataset, request.timeout)
         if self._checks.needs_survey:

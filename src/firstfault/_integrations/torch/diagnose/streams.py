@@ -109,9 +109,12 @@ class Culprit:
         if source.line is not None and not keys:
             finding = with_note(finding, f"the record is line {source.line} of its file")
         where: dict[str, Any] = {"dataset": self.dataset, "worker": self.worker, "identity": source.identity}
-        return attach(
+        finding = attach(
             finding, self.record, source=self.stream.name, keys=keys, origin="stream", line=source.line, **where
         )
+        if isinstance(self.stream, RowStream) and finding.blamed and finding.blamed.description:
+            finding.blamed.description.column = self.stream.column
+        return finding
 
     def explained(self, finding: Finding, *, came_bad: bool, is_confirmed: bool = True) -> Iterator[Finding]:
         """Yield the finding with the record's source, and with the line that made its bad value if it `came_bad`."""
@@ -133,6 +136,7 @@ class RowStream:
 
     def __init__(self, stream: Stream, batches: records.Batches) -> None:
         self.name, self.parts, self._stream, self._batches = stream.name, stream.parts, stream, batches
+        self.column = batches.column()
 
     @contextlib.contextmanager
     def opened(self, narrowing: Narrowing | None = None, *, alone: bool = False) -> Iterator[Iterator[Any]]:
