@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -32,7 +33,7 @@ class Filtered:
         worker = getattr(data and data.get_worker_info(), "id", 0)
         is_its_own = name_of(stream) == listing.identity.name
         self._digest_at = {at: digest for owner, at, digest in listed if owner == worker and is_its_own}
-        self._is_bad = lambda record: limits.is_bad(record, listing.limits, stream)
+        self._is_bad = functools.partial(limits.is_bad, limits=listing.limits, dataset=stream)
         self._position, self._column = itertools.count(), listing.column
         self._last: list[Any] = []
         self._owed = 0

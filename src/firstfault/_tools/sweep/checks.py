@@ -23,6 +23,7 @@ from firstfault._tools.sweep.target import Target
 
 SURVEYED = 32
 LONGEST_TEXT = 300
+_RARE = 0.125  # of the surveyed samples. What more of them have does not set one apart
 _COMMON = 0.25  # of the surveyed samples. A field in which so many hold NaN uses it to mean "missing"
 
 
@@ -68,8 +69,8 @@ class Checks:
         for path in sorted(self._exempt):
             say(f"NaN and Inf are accepted in {name_of(path)}, as many samples have them there")
         broken = collections.Counter(guess for summary in summaries for guess in summary.broken)
-        # One of the surveyed may be a bad one.
-        for guess in [guess for guess in self._guesses if broken[guess] <= 1 < len(summaries) // 4][:1]:
+        rare = [guess for guess in self._guesses if broken[guess] <= _RARE * len(summaries)]
+        for guess in sorted(rare, key=lambda guess: broken[guess] > 1)[:1]:  # one may be the listed sample itself
             say(f"the listed sample stands out by breaking `{guess}`, so others that do are listed too")
             self._limits.append((guess, values.getter(guess.field)))
         if self._collation is not None and not self._collation.calibrate(summaries, load):

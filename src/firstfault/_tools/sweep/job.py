@@ -158,9 +158,10 @@ def _publish(listing: Listing, request: Request, output: Output) -> Listing:
         if len(alike) > max(FEW_ALIKE, SHARE_ALIKE * (listing.read or listing.identity.length)):
             unlisted = alike.keys() - like.left_out
             listing.entries |= {key: dataclasses.replace(alike[key], left_out=False) for key in unlisted}
-        is_same = not like.identity.difference(listing.identity, like.entries)
+        if difference := like.identity.difference(listing.identity, like.entries):
+            say(f"warning: the samples of --like are listed again only if they failed a check, because {difference}")
         found = {mark for key in listing.left_out for mark in _marks(key, listing.entries[key])}
-        missed = [key for key in like.left_out if is_same and not found & _marks(key, like.entries[key])]
+        missed = [key for key in like.left_out if not difference and not found & _marks(key, like.entries[key])]
         kept = {key: dataclasses.replace(like.entries[key], kind="manual", cause=EARLIER) for key in missed}
         listing.add(dataclasses.replace(like, entries=kept))
     output.publish(listing)
