@@ -26,9 +26,9 @@ pid_t fork_detached(int keep);
 
 // Sends what this thread and its descendants write to copies in the folder `scratch`, where only they see it. It is for
 // a forked child that has detached both. Writes under the `writable` folders go through. They cannot connect sockets,
-// unless they `may_connect`, hold file locks, or signal a process that they did not start. Returns false if the kernel
-// cannot do this.
-bool redirect_writes(const std::string& scratch, const std::vector<std::string>& writable, bool may_connect = false);
+// hold file locks, or signal a process that they did not start. With `is_program`, for a whole program that is about to
+// start, sockets and signals are left alone. Returns false if the kernel cannot do this.
+bool redirect_writes(const std::string& scratch, const std::vector<std::string>& writable, bool is_program = false);
 
 // Keeps the process from opening a file or socket and, unless it is root, from starting a thread or process. It is for
 // a child that cannot use `redirect_writes` because its own children will: that cannot be nested.

@@ -70,8 +70,8 @@ bool is_descendant(pid_t process) {
 
 class Redirection : public Policy {
  public:
-  Redirection(const std::string& scratch, std::vector<std::string> writable, bool may_connect)
-      : overlay_(scratch), writable_(std::move(writable)), may_connect_(may_connect) {}
+  Redirection(const std::string& scratch, std::vector<std::string> writable)
+      : overlay_(scratch), writable_(std::move(writable)) {}
 
   Answer answer(const Call& call) override {
     switch (call.action) {
@@ -92,7 +92,7 @@ class Redirection : public Policy {
       case Action::write_vectors:
       case Action::resize: return write_file(call);
       case Action::send:
-      case Action::send_message: return may_connect_ ? kProceed : send(call);
+      case Action::send_message: return send(call);
       case Action::map: return map_file(call);
       case Action::lock:
       case Action::control: return call.takes_lock() ? Answer(0) : kProceed;
@@ -101,7 +101,7 @@ class Redirection : public Policy {
         return target_of(call.descriptor_link()).is_under_any(writable_) ? kProceed : Answer(0);
       case Action::signal:
       case Action::signal_thread: return may_signal(call) ? kProceed : Answer(0);
-      case Action::connect: return may_connect_ ? kProceed : Answer(-ENETUNREACH);
+      case Action::connect: return -ENETUNREACH;
       case Action::unsupported: return -ENOSYS;
       default: return -EPERM;
     }
@@ -227,14 +227,16 @@ class Redirection : public Policy {
 
   Overlay overlay_;
   std::vector<std::string> writable_;
-  bool may_connect_;
 };
 
 }  // namespace
 
-bool redirect_writes(const std::string& scratch, const std::vector<std::string>& writable, bool may_connect) {
-  return listen(std::make_shared<Redirection>(scratch, writable, may_connect),
-                {Action::read, Action::transfer, Action::start_process});
+bool redirect_writes(const std::string& scratch, const std::vector<std::string>& writable, bool is_program) {
+  const auto policy = std::make_shared<Redirection>(scratch, writable);
+  if (!is_program) return listen(policy, {Action::read, Action::transfer, Action::start_process});
+  // A call that needs an answer fails once this process has gone, and the program must still be able to end its own.
+  return listen(policy, {Action::read, Action::transfer, Action::start_process, Action::connect, Action::send,
+                         Action::send_message, Action::signal, Action::signal_thread});
 }
 
 }  // namespace firstfault::isolation

@@ -133,6 +133,8 @@ def test_a_crash_is_left_out_although_the_next_run_has_another_order(tmp_path):
     assert left_out(tmp_path / "out/quarantine.txt") == [first.fault["sample"]]
     last = paste(first, "Train past it", tmp_path)
     assert (last.status, sorted(map(int, last.stdout.split()))) == (0, sorted(set(range(1000, 1040)) - {1007}))
+    assert firstfault("clean", "out", "--keep", "0", "--older-than", "0", cwd=tmp_path).status == 0
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_finite_sample_is_found_again_by_what_sets_it_apart(tmp_path):

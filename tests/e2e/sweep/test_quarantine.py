@@ -115,6 +115,15 @@ LOADERS = """
     assert labels(Subset(Subset(scenes, range(5, 12)), torch.tensor([4, 3, 1]))) == [9, 6]
     assert labels(ConcatDataset([other, scenes, Scenes()])) == [*range(40), *GOOD, *GOOD]
     assert labels(quarantined(scenes, "quarantine.txt"), batch_size=7) == GOOD
+    class Wrapper(Dataset):
+        def __init__(self, part, step):
+            self.part, self.step = part, step
+        def __len__(self):
+            return len(self.part)
+        def __getitem__(self, index):
+            return self.part[index * self.step]
+    assert labels(Wrapper(Subset(scenes, [5, 7, 9, 10]), 1)) == [5, 9, 10]
+    assert labels(Wrapper(Subset(scenes, [5, 7, 9, 10]), 0)) == [5] * 4
     ranks = [labels(scenes, batch_size=4, sampler=DistributedSampler(scenes, 4, rank, False)) for rank in range(4)]
     assert [len(seen) for seen in ranks] == [10] * 4
     assert sorted({label for seen in ranks for label in seen}) == GOOD

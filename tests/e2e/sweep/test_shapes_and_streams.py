@@ -3,10 +3,11 @@
 import json
 import os
 import runpy
+import signal
 import sys
 
 import pytest
-from support import firstfault, script
+from support import FIRSTFAULT, firstfault, script, started, wait_until
 
 from firstfault import quarantined
 from firstfault._diagnosis.quarantine import listing
@@ -143,3 +144,25 @@ def test_samples_that_only_resemble_a_faults_are_left_out_if_they_are_few(tmp_pa
     result = firstfault("sweep", "--like", "fault.txt", "data:rows", "--retries", "0", cwd=tmp_path)
     assert f"alike: breaks `sample not constant`  ({1000 // every} samples)" in result.stdout, result.stderr
     assert sorted(listing.read(tmp_path / "quarantine.txt").left_out) == left_out
+
+
+STUCK = """
+    import os, sys, time
+
+    def records():
+        print(os.getpid(), file=sys.stderr, flush=True)
+        time.sleep(600)
+        yield 1
+
+    for record in records():
+        pass
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_no_worker_of_a_program_outlives_its_sweep(tmp_path, ending):
+    (tmp_path / "fault.txt").write_text("firstfault quarantine 1\ndataset: records\nsource: stream\nline: train.py:8")
+    with started([*FIRSTFAULT, "sweep", "--like", "fault.txt", script(STUCK, tmp_path)], cwd=tmp_path) as process:
+        worker = int(process.stderr.readline())
+        process.send_signal(ending)
+        wait_until(lambda: not os.path.exists(f"/proc/{worker}/cwd"), timeout=20)

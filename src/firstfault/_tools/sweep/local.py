@@ -36,7 +36,8 @@ class Local:
         if target.is_stream:
             self.is_filtered = values.is_a(target.dataset, "torch.utils.data", "IterableDataset")
             self.identity = target.identity or Identity.of_stream(streams.name_of(target.dataset))
-            self._checks.has_noise = not streams.is_steady(target.dataset, lambda: target.become_worker(0))
+            is_steady = self.is_filtered and streams.is_steady(target.dataset, lambda: target.become_worker(0))
+            self._checks.has_noise = not is_steady
             if request.like and request.like.column is not None:
                 target.dataset = streams.RowsOf(target.dataset, request.like.column)
             return
