@@ -10,7 +10,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 import support
@@ -357,6 +356,8 @@ def write_array(path):
 
 
 def write_table(path):
+    import h5py  # not every Python has a build of it
+
     with h5py.File(path, "w") as file:
         file["x"] = np.ones(100)
 

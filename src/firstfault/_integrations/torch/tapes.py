@@ -133,6 +133,7 @@ class TapeManager:
         for damage in self.diagnoser.session.damage.past:
             getattr(damage.model, "release", bool)()  # another framework's model holds no tensor of PyTorch's
         self.context.forget_origins()
+        self.latest_batches.clear()
         for other in integration.loaded():
             other.release()
 

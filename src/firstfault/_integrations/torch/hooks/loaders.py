@@ -199,6 +199,7 @@ def _tagging(tapes: TapeManager, next_batch: Function) -> Function:
                 try:
                     data = next_batch(self)
                 except StopIteration:
+                    tapes.latest_batches.clear()  # a collate function may be a method of its dataset
                     if (peers := tapes.diagnoser.peers) is not None:
                         tape.hooks.guarded(peers.progress.ran_out, self)
                     raise
