@@ -363,6 +363,8 @@ def write_table(path):
 
 
 def read_table(path):
+    import h5py
+
     with h5py.File(path) as file:
         return file["x"][0]
 
