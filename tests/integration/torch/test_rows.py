@@ -485,6 +485,17 @@ def test_batch_that_is_changed_in_place():
     check(fault_of(program), op="log", sample=BAD)
 
 
+def test_a_model_that_is_a_bare_tensor():
+    def program():
+        x, weight = torch.tensor(data()[0]), torch.ones(4, dtype=torch.float64, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.01)
+        for rows in torch.randperm(ROWS).split(SIZE):
+            (x[rows].log() @ weight).square().mean().backward()
+            optimizer.step()
+
+    check(fault_of(program), op="log", sample=BAD)
+
+
 def test_show_prints_the_row_of_each_array_and_its_id_in_the_table(tmp_path):
     def program():
         (features, labels), step = data(np.nan), stepper()

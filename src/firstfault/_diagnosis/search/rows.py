@@ -51,7 +51,7 @@ def bad_rows(batch: Batch, faulty: Trial, *, fails_alone: bool = False) -> list[
     count, numbers = len(next(iter(batch.values()))), dict[tuple[bytes, ...], int]()
     contents = (tuple(np.asarray(table[row]).tobytes() for table in batch.values()) for row in range(count))
     kinds = [numbers.setdefault(content, len(numbers)) for content in contents]
-    firsts = [kinds.index(kind) for kind in range(len(numbers))]
+    firsts = np.unique(kinds, return_index=True)[1].tolist()
     floats = [table.reshape(count, -1) for table in batch.values() if _is_float(table.dtype)]
     hints = sorted({kinds[row] for table in floats for row in np.flatnonzero(~np.isfinite(table).all(axis=1))})
 

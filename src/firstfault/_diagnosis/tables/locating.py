@@ -24,7 +24,7 @@ _SECONDS = 30
 LARGEST_SEARCHED = 1 << 28  # values; larger data is read only at indices that are at hand
 _LARGEST_SEARCHED_FIRST = 1 << 22
 _COMPARED, _WITNESSES = 24, 3  # other rows of the batch that are compared at known indices, and that are searched for
-_COMPARED_BESIDE = 8
+_COMPARED_BESIDE, _MOST_SCALED = 8, 4
 _MOST_MATCHES, _MOST_INTEGERS, _MOST_INDEX_VECTORS = 64, 32, 400
 _LEAST_EVIDENCE = 16  # bits
 
@@ -201,7 +201,8 @@ class Locator:
 
     def _search_scaled(self, data: Data, longer: list[Data]) -> None:
         held = {at for matches in self._matches.values() for match in matches.values() for at in match.holders}
-        for reader, at in itertools.product(data.readers, self.parts.keys() - held):
+        missing = sorted((at for at in self.parts if at not in held), key=lambda at: -self.parts[at].size)
+        for reader, at in itertools.product(data.readers, missing[: _MOST_SCALED * (self._count > _WITNESSES)]):
             with debug.tolerate():  # as above
                 tried = set()
                 for indices in matching.nearest(reader, self.parts[at][self._compared]):

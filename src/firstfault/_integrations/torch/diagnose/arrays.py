@@ -30,7 +30,7 @@ _SELECTS = (
     "index index_select gather take take_along_dim select narrow split split_with_sizes tensor_split chunk unbind"
 )
 _JOINS = "stack vstack row_stack cat concat concatenate pad_sequence"
-_MOST_SIZES = 3
+_MOST_SIZES, _MOST_TENSORS, _MOST_ROWS = 3, 256, 1 << 14
 _UNBATCHED = 0  # the size of a batch that is one sample with no dimension for rows
 
 
@@ -41,7 +41,7 @@ def with_row(finding: Finding, plan: Plan, trial: Trial) -> Finding | None:
     flow, answer = DataFlow(plan), None
     for size in flow.sizes():
         cut = Cut(plan, trial, flow, size)
-        if not cut.batch:
+        if not 0 < len(cut.batch) <= _MOST_TENSORS:
             continue
         bad = [0] if size < 2 else rows.bad_rows(cut.batch, cut.fails, fails_alone=bool(plan.error))
         # More rows than may share the blame can still be one sample, as windows that overlap are.
@@ -87,7 +87,7 @@ class DataFlow:
         """Return the sizes that the batch may have, likeliest first."""
         read = sorted((self._values[node] for node in self._read), key=lambda tensor: -tensor.numel())
         cut = [self._rows_first(node) for node in self._behind(self._read, lambda _: False) if self._is_cut(node)]
-        sizes = [len(tensor) for tensor in (*read[:1], *cut, *read) if tensor.dim() and len(tensor)]
+        sizes = [len(tensor) for tensor in (*read[:1], *cut, *read) if tensor.dim() and 0 < len(tensor) <= _MOST_ROWS]
         may_be_alone = any(tensor.dim() < 2 or len(tensor) == 1 for tensor in read[:1])
         return [*list(dict.fromkeys(sizes))[:_MOST_SIZES], *[_UNBATCHED] * may_be_alone]
 
@@ -239,7 +239,7 @@ def _observing(calls: list[Call], observe: Callable[[Call, Any, Any], Any]) -> I
 
 
 def _runs_model(call: Call) -> bool:
-    return call.kind != Kind.function.name or (call.from_model and call.grad_enabled and not call.updates)
+    return call.kind != Kind.function.name or (not call.updates and any(it.needs_grad for it in call.inputs))
 
 
 def _node_of(given: Input) -> Node:
