@@ -1,15 +1,23 @@
 """Uncaught exceptions in a model, a loss or the loop's own code: which depend on the batch, and on which sample."""
 
+import sys
+import tempfile
+import weakref
+from types import ModuleType, SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from tqdm import tqdm
 from verdicts import check
 from watched import fault_of, outcome, stays_an_error
 
 import firstfault
+from firstfault._diagnosis.exceptions.explaining import out_of_range
+from firstfault._diagnosis.samples.tables import rows_of
 
 CLASSES, WORDS, POSITIONS = 3, 20, 8
 
@@ -340,3 +348,129 @@ def test_a_mistake_in_a_handler_is_reported_as_itself():
     fault = fault_of(lambda: train(DataLoader(labelled(r27=7), 8), clumsy))
     check(fault, sample=27, exception_type="TypeError", line="None + 1")
     assert fault["cause"].startswith("The error was: unsupported operand")
+
+
+def two_groups(**flipped):
+    """A model that has learnt the sign of the first feature, and data in which these rows have the other label."""
+    x = torch.randn(64, 4, generator=torch.Generator().manual_seed(1))
+    x[:, 0] += x[:, 0].sign()
+    y = (x[:, 0] > 0).long()
+    y[[int(row[1:]) for row in flipped]] ^= 1
+    model = nn.Linear(4, 2, bias=False)
+    model.weight.data = torch.tensor([[-2.0, 0, 0, 0], [2.0, 0, 0, 0]])
+    return model, DataLoader(TensorDataset(x, y), 8)
+
+
+def test_an_assertion_that_one_wrong_prediction_fails_stays_an_error():
+    def demanding(logits, y):
+        assert (logits.argmax(1) == y).float().mean() > 0.99
+        return F.cross_entropy(logits, y)
+
+    model, loader = two_groups(r27=True)
+    stays_an_error(lambda: train(loader, demanding, model), AssertionError)
+
+
+def test_a_mistake_in_code_that_logs_wrong_predictions_stays_an_error():
+    def program():
+        model, loader = two_groups(r27=True)
+        optimizer, settings = torch.optim.SGD(model.parameters(), lr=0.01), {}
+        for x, y in loader:
+            loss = F.cross_entropy(logits := model(x), y)
+            if (logits.argmax(1) != y).any():
+                print(settings["folder"])
+            loss.backward()
+            optimizer.step()
+
+    stays_an_error(program, KeyError)
+
+
+def test_an_outlier_that_fails_an_assertion_whatever_the_weights_is_named():
+    def bounded(logits, y):
+        assert logits.abs().max() < 100
+        return F.cross_entropy(logits, y)
+
+    data = labelled()
+    data.tensors[0][27] = 1e4
+    check(fault_of(lambda: train(DataLoader(data, 8), bounded)), code="FF1301", sample=27)
+
+
+def test_a_batch_with_only_one_class_blames_no_sample():
+    def ranked(logits, y):
+        assert len(set(y.tolist())) > 1
+        return F.cross_entropy(logits, y)
+
+    data = TensorDataset(torch.randn(64, 4), torch.arange(64) // 3 % CLASSES)
+    data.tensors[1][:8] = 0
+    check(fault_of(lambda: train(DataLoader(data, 8), ranked)), code="FF1305", sample=None, step=0)
+
+
+def passed_on(batches):
+    for batch in batches:  # noqa: UP028
+        yield batch
+
+
+@pytest.mark.parametrize("wrap", [tqdm, lambda loader: enumerate(tqdm(passed_on(loader)))], ids=["tqdm", "nested"])
+def test_a_loader_that_only_a_progress_bar_holds(wrap):
+    def program():
+        optimizer = torch.optim.SGD((model := nn.Linear(4, CLASSES)).parameters())
+        for item in wrap(DataLoader(labelled(r27=7), 8)):
+            x, y = item[1] if type(item) is tuple else item
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+    check(fault_of(program), code="FF1301", sample=27)
+
+
+def test_a_break_out_of_a_progress_bar_frees_the_dataset():
+    def program():
+        for _ in tqdm(DataLoader(data := labelled(), 8)):
+            alive = weakref.ref(data)
+            del data
+            break
+        return alive() is None
+
+    assert outcome(program)[0]
+
+
+class Files(Dataset):
+    def __init__(self, folder):
+        self.paths = [f"{folder}/{row}.pt" for row in range(32)]
+        for row, path in enumerate(self.paths):
+            torch.save((torch.ones(4), 7 if row == 27 else row % CLASSES), path)
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, row):
+        return torch.load(self.paths[row])
+
+
+def test_plain_python_that_raises_inside_a_temporary_folder():
+    def program():
+        with tempfile.TemporaryDirectory() as folder:
+            train(DataLoader(Files(folder), 8), raising)
+
+    fault = fault_of(program)
+    assert (fault["sample"], fault["data_file"].endswith("/27.pt")) == (27, True)
+
+
+def test_no_advice_on_tokens_where_there_is_no_tokenizer(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", sys.modules.get("transformers", ModuleType("transformers")))
+    module = SimpleNamespace(PreTrainedTokenizerBase=type("PreTrainedTokenizerBase", (), {}))
+    monkeypatch.setitem(sys.modules, "transformers.tokenization_utils_base", module)
+    assert not out_of_range("id", [20], 20).message.parameters["has_tokenizer"]
+    module.tokenizer = type("BertTokenizer", (module.PreTrainedTokenizerBase,), {})()
+    assert out_of_range("id", [20], 20).message.parameters["has_tokenizer"]
+
+
+def test_an_error_whose_cause_was_never_raised_stays_an_error():
+    def refusing(logits, y):
+        raise RuntimeError("refused") from ValueError()
+
+    stays_an_error(lambda: train(DataLoader(labelled(), 8), refusing), RuntimeError)
+
+
+def test_the_row_behind_a_sample_of_joined_datasets_is_found(tmp_path):
+    files = Files(tmp_path)
+    joined = labelled(10) + Subset(files, range(20, 30))
+    assert rows_of(joined, 17)[0] == {"paths[27]": files.paths[27]}

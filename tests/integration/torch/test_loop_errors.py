@@ -1,7 +1,10 @@
 """Exceptions that depend on a batch which is not only tensors: texts, lengths, or records that the loop collates."""
 
+import heapq
+import itertools
 import json
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +16,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, Subset
 from verdicts import check
 from watched import fault_of, stays_an_error
+
+from firstfault._base import isolation
+from firstfault._diagnosis.exceptions.loop_body import Rerun
+from firstfault._integrations.torch.checks import batch_errors
 
 CLASSES = {"cat": 0, "dog": 1}
 
@@ -170,3 +177,75 @@ def test_running_the_loop_again_has_no_effect(tmp_path):
     check(fault_of(program), sample=27)
     logged = log.read_text().split()
     assert (len(logged), float(logged[-1])) == (4, learner.model.bias[0].item())
+
+
+@pytest.mark.parametrize("each", [False, True], ids=["the model in its header", "the model in its body"])
+def test_a_loop_over_the_samples_of_a_validation_batch(each):
+    rows = [(torch.ones(2), 5 if at == 27 else at % 2) for at in range(64)]
+
+    def by_batch(model, confusion):
+        for x, y in DataLoader(rows, 8):
+            for label, guess in zip(y.tolist(), model(x).argmax(1).tolist(), strict=True):
+                confusion[label, guess] += 1
+
+    def by_sample(model, confusion):
+        for x, y in DataLoader(rows, 8):
+            for features, label in zip(x, y.tolist(), strict=True):
+                confusion[label, int(model(features).argmax())] += 1
+
+    fault = fault_of(lambda: (by_sample if each else by_batch)(Learner().model, np.zeros((2, 2))))
+    check(fault, code="FF1301", sample=27, line="confusion[label")
+
+
+def test_a_step_that_a_library_calls_with_the_batch():
+    def program():
+        learner = Learner()
+
+        def training_step(batch):
+            y = torch.tensor([CLASSES[kind] for kind in batch["kind"]])
+            learner.step(torch.stack(batch["size"], 1).float(), y)
+            return 0
+
+        heapq.nlargest(2, iter(DataLoader(records(kind="Dog"), 8)), key=training_step)
+
+    check(fault_of(program), code="FF1301", sample=27, step=3, line="CLASSES[kind]")
+
+
+@pytest.fixture
+def reruns(monkeypatch):
+    """Counts each rerun of the program's statements. The search runs in this process, where it can be seen."""
+    counted, run = [], Rerun.run
+    monkeypatch.setattr(Rerun, "run", lambda *args: (counted.append(1), run(*args)))
+    monkeypatch.setattr(
+        batch_errors, "isolation", SimpleNamespace(in_child=lambda work: work(), ChildFailed=isolation.ChildFailed)
+    )
+    monkeypatch.setattr(batch_errors, "reading", SimpleNamespace(within=lambda _, work: work()))
+    return counted
+
+
+def test_a_typo_in_a_step_costs_only_a_few_more_steps(reruns):
+    def program():
+        learner = Learner()
+        for number, chunk in enumerate(DataLoader(records() * 2, 32, collate_fn=list)):
+            learner.step_on(chunk)
+            if number == 2:
+                learner.mispelt()
+
+    stays_an_error(program, AttributeError)
+    assert 0 < len(reruns) <= 10
+
+
+@pytest.mark.parametrize("epochs", [itertools.count, lambda: [0.5]], ids=["numbered", "a sweep"])
+def test_an_error_after_an_epoch_does_not_run_the_epoch_again(reruns, epochs, tmp_path):
+    steps = []
+
+    def program():
+        learner, loader = Learner(), DataLoader(records(), 2, collate_fn=list)
+        for _epoch in epochs():
+            for chunk in loader:
+                learner.step_on(chunk)
+                steps.append(1)
+            (tmp_path / "missing" / "weights").touch()
+
+    stays_an_error(program, FileNotFoundError)
+    assert len(steps) <= 32 + (0 if epochs is itertools.count else 8)

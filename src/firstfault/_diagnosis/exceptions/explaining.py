@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from firstfault import _native
 from firstfault._base.catalogue import Message
 from firstfault._base.catalogue.message import number
 from firstfault._base.findings import BadValue, Finding
@@ -54,7 +55,7 @@ def out_of_range(
         "needed": needed,
     }
     facts["is_one_past"] = bad == [size] and not (given == 0).any()
-    facts["has_tokenizer"] = bool(needed) and "transformers" in sys.modules
+    facts["has_tokenizer"] = bool(needed) and _has_tokenizer()
     allowed = () if ignored is None else (ignored,)
     return Reason(
         Message(f"exceptions.{noun}", **facts, **_held(noun, bad)),
@@ -109,6 +110,11 @@ def text_of(error: BaseException) -> str:
     """Return the first line of an exception's message as a sentence, or its type if it has none."""
     line = str(error).strip().partition("\n")[0][:_LONGEST_TEXT] or type(error).__name__
     return line if line.endswith((".", "!", "?")) else f"{line}."
+
+
+def _has_tokenizer() -> bool:
+    kind = getattr(sys.modules.get("transformers.tokenization_utils_base"), "PreTrainedTokenizerBase", None)
+    return kind is not None and bool(_native.find_instances(kind))
 
 
 def _held(noun: str, bad: list[Any]) -> dict[str, Any]:

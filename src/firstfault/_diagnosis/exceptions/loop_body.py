@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from firstfault._base import source
 from firstfault._diagnosis.exceptions.syntax import Syntax, lines_of, names_in
 
 _GIVEN = "_firstfault_batch"
@@ -71,8 +72,15 @@ class Body:
         for at, statement in reversed(list(enumerate(self.statements[:-1]))):
             if isinstance(statement, ast.Assign) and _called(statement.value) == "next":
                 yield Rerun(self.frame, self.statements[at + 1 :], statement.targets[0])
-        if isinstance(self.owner, ast.For):
-            yield from (Rerun(self.frame, self.statements, it) for it in _targets(self.owner.target, self.owner.iter))
+        for target in _targets(self.owner.target, self.owner.iter) if isinstance(self.owner, ast.For) else ():
+            is_counter = isinstance(target, ast.Name) and type(self.frame.f_locals.get(target.id)) is int
+            if not is_counter:
+                yield Rerun(self.frame, self.statements, target)
+        # A trainer calls such a function, as Lightning does `training_step`, from a loop that is not the program's.
+        if isinstance(self.owner, ast.FunctionDef) and (caller := self.frame.f_back) is not None:
+            names = [] if source.is_users(caller.f_code.co_filename) else [it.arg for it in self.owner.args.args]
+            given = [name for name in names if isinstance(self.frame.f_locals.get(name), Mapping | list | tuple)]
+            yield from (Rerun(self.frame, self.statements, ast.Name(name, ast.Store())) for name in given)
 
     def from_sequences(self) -> Iterator[Rerun]:
         """Yield a rerun for each slice and each variable that the statements read, which may be a batch."""
@@ -97,8 +105,16 @@ def bodies_around(frame: FrameType, line: int, training: Collection[int]) -> Ite
     for inner, outer in syntax.enclosing(syntax.statement_on(line)):
         if isinstance(outer, ast.For | ast.While | ast.FunctionDef) and inner in outer.body:
             statements = outer.body[: outer.body.index(inner) + 1]
-            trains = not isinstance(outer, ast.FunctionDef) and any(number in training for number in lines_of(outer))
-            yield Body(frame, outer, statements, trains)
+            calls_model = any(number in training for statement in outer.body for number in lines_of(statement))
+            is_step = not isinstance(outer, ast.FunctionDef) and calls_model and not _is_within_batch(outer, syntax)
+            yield Body(frame, outer, statements, is_step)
+
+
+def _is_within_batch(loop: ast.stmt, syntax: Syntax) -> bool:
+    """Return whether a loop goes over what a loop around it was given, such as the samples of a batch."""
+    around = [outer for _, outer in syntax.enclosing(loop) if isinstance(outer, ast.For)]
+    given = [names_in(target, ast.Store) for outer in around for target in _targets(outer.target, outer.iter)]
+    return isinstance(loop, ast.For) and any(names & names_in(loop.iter, ast.Load) for names in given)
 
 
 class _Rewriter(ast.NodeTransformer):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import inspect
 import numbers
 import re
@@ -23,6 +24,9 @@ _SAME_INDEX = ("{0} = {0}.tolist()", "{0} = {0}.item()", "{0} = int({0})")
 
 def rows_of(dataset: object, key: Any) -> tuple[dict[str, Any], str | None]:
     """Return what the dataset's `__getitem__` looks up by its index, by expression, and the id that such a row has."""
+    with tolerate():  # a ConcatDataset, and a Subset within it
+        if type(dataset).__module__ == "torch.utils.data.dataset" and (inner := _beneath(dataset, key)) is not None:
+            return rows_of(*inner)
     rows, identity = {}, None
     for name, accessor in _lookups(type(dataset)):
         with tolerate():
@@ -51,6 +55,14 @@ def identity_in(row: object) -> str | None:
     fields = row.items() if isinstance(row, Mapping) else ()
     ids = ((name, value) for name, value in fields if str(name).lower() in _PLAIN_IDS)
     return next((f"{name}={value!r}" for name, value in ids if isinstance(value, str | int)), None)
+
+
+def _beneath(dataset: Any, key: int) -> tuple[object, Any] | None:
+    """Return the dataset to which one of PyTorch's wrappers passes an index on, and the index there."""
+    if hasattr(dataset, "cumulative_sizes"):
+        part = bisect.bisect(dataset.cumulative_sizes, key)
+        return dataset.datasets[part], key - [0, *dataset.cumulative_sizes][part]
+    return (dataset.dataset, int(dataset.indices[key])) if hasattr(dataset, "indices") else None
 
 
 def _identity_in_frame(table: Any, position: int, key: Any) -> str | None:

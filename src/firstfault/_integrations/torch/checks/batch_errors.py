@@ -49,8 +49,8 @@ def diagnose(checker: ThreadChecker, error: BaseException) -> Diagnosis | None:
         plans = checker.plans(Sign.EXCEPTION, failed[-1:], error=name)
     else:
         plans = [] if isinstance(error, OSError) else _plans_of_statement(checker, error, entries)
-    if plans and (early := _early.get(checker, {}).get(_key_of(checker, error))) is not None:
-        return Diagnosis(early, plans[0], refined=True)
+    if (early := _early.get(checker, {}).get(_key_of(checker, error))) is not None:
+        return Diagnosis(early, plans[0] if plans else None, refined=True)
     replayed = _replayed(checker, plans[0]) if plans else None
     finding = replayed and replayed.established
     if finding is None or finding.code == "FF1305":
@@ -79,7 +79,10 @@ def diagnose_early(checker: ThreadChecker, error: Exception) -> None:
 
 def _key_of(checker: ThreadChecker, error: BaseException) -> tuple[int, ...]:
     """Identify an exception without keeping it, and its frames, alive. A later one may get the same id."""
-    return id(error), *(entry.id for entry in checker.tape.entries() if entry.error == id(error))
+    innermost = [(id(frame.f_code), line) for frame, line in traceback.walk_tb(error.__traceback__)][-1:]
+    batches = [id(batch) for batch in checker.tapes.latest_batches]
+    calls = [entry.id for entry in checker.tape.entries() if entry.error == id(error)]
+    return id(error), *itertools.chain(*innermost), checker.context.steps, *batches, *calls
 
 
 class _Replayed(NamedTuple):

@@ -17,9 +17,9 @@ from firstfault._diagnosis.exceptions.explaining import Reason
 from firstfault._integrations.torch.compiler import is_compiled
 from firstfault._integrations.torch.diagnose import samples
 from firstfault._integrations.torch.diagnose.failing import FailingReplay, Failure
+from firstfault._integrations.torch.diagnose.other_weights import depends_on_weights
 from firstfault._integrations.torch.diagnose.plan import Plan
 from firstfault._integrations.torch.names import Names
-from firstfault._native import Kind
 
 Alter = Callable[[Tensor], Tensor]
 
@@ -33,7 +33,7 @@ class BatchError:
         self.other: Failure | None = None  # what came in place of the plan's exception
         self._data: list[Tensor] = []
         self._began = time.monotonic()
-        self._has_passed = False  # with other samples
+        self._passing: Mapping[int, Tensor] | None = None  # other samples with which the step has passed
 
     def reproduce(self) -> bool:
         """Return whether the plan's last call raises the plan's exception again."""
@@ -60,15 +60,22 @@ class BatchError:
         finding, reason = self.finding
         with contextlib.suppress(TimeoutError):
             for finding in samples.with_sample(finding, self.plan, self._fails_with):  # noqa: B020
-                if finding.sample_test:
+                if finding.sample_test and self._is_of_data:
                     yield finding
+            if self._passing is None and reason is None and self.plan.batches:
+                samples.try_other_samples(self.plan, self._fails_with)
         if finding.sample_test:
             return
-        # A test of the program's own, as of an accuracy, may pass with other samples and yet not be about them.
-        is_operation = self.failure.call.kind != Kind.compound.name or bool(self.failure.function)
         rows = self._rows_that_hold(reason)
-        if (self._has_passed and is_operation) or (reason and (rows or reason.bad.problem == "length")):
+        if (self._passing is not None and self._is_of_data) or (reason and (rows or reason.bad.problem == "length")):
             yield explaining.of_whole_batch(finding, are_many=rows > 1)
+
+    @functools.cached_property
+    def _is_of_data(self) -> bool:
+        """Whether the data decides. A test of the program's own, as of an accuracy, may be about the model instead."""
+        if self.failure.function or self._passing is None:
+            return True
+        return not depends_on_weights(self._fails, lambda: self._fails(substitutes=self._passing))
 
     def _of_size(self, usual_sizes: Sequence[int | None]) -> Finding | None:
         """Repeat the samples until they fill a batch of the usual size."""
@@ -119,7 +126,7 @@ class BatchError:
     def _fails_with(self, substitutes: Mapping[int, Tensor]) -> bool | None:
         samples.check_time(self._began)
         fails = self._fails(substitutes=substitutes)
-        self._has_passed |= fails is False
+        self._passing = substitutes if fails is False else self._passing
         return fails
 
     def _fails(self, alter: Alter | None = None, substitutes: Mapping[int, Tensor] | None = None) -> bool | None:

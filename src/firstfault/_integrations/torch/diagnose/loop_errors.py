@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
+import itertools
 import operator
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from firstfault import _native
 from firstfault._base import debug
@@ -24,12 +26,18 @@ from firstfault._diagnosis.search.rows import identity_of
 from firstfault._diagnosis.tables import readers
 from firstfault._diagnosis.tables.variables import Variables
 from firstfault._integrations.torch.diagnose import reloading, samples
+from firstfault._integrations.torch.diagnose.other_weights import depends_on_weights
 from firstfault._integrations.torch.diagnose.rereading import WorkerStream, records_at
 from firstfault._integrations.torch.diagnose.streams import Culprit
 from firstfault._integrations.torch.hooks.loaders import Batch, StreamBatch
 
 _LARGEST_BATCH = 4096
 _OTHER_SEEDS = (1, 2, 3)
+_MOST_UPDATES = 8  # from one batch, as of a GAN's critic
+
+
+class _GiveUp(BaseException):
+    """Ends the search for a batch. The program's own `except Exception` must not catch it."""
 
 
 class LoopError:
@@ -45,9 +53,12 @@ class LoopError:
                 functools.partial(self._in_loader, it, batch) for it in body.from_iterator() for batch in batches
             ]
             for search in (*searches, *(functools.partial(self._in_sequence, it) for it in body.from_sequences())):
-                with debug.tolerate():  # the program's own code
-                    if (found := search()) is not None:
-                        return found
+                try:
+                    with debug.tolerate():  # the program's own code
+                        if (found := search()) is not None:
+                            return found
+                except _GiveUp:
+                    break
         return None
 
     def _in_loader(self, rerun: Rerun, batch: Batch) -> Finding | None:
@@ -92,14 +103,20 @@ class LoopError:
         def fails(rows: list[int], number: int = 0) -> bool | None:
             seed(number)
             try:
-                rerun.run(make(rows))
+                with register_optimizer_step_pre_hook(functools.partial(_count_update, itertools.count())):
+                    rerun.run(make(rows))
             except Exception as error:
                 return _origin_of(error) == self._origin or None
+            passing[:] = rows
             return False
 
-        rows = list(range(count))
-        bad = _native.find_bad_samples(count, known - count, [], fails, fails_alone=True) if fails(rows) else []
-        return bad if bad and all(fails(rows, number) for number in _OTHER_SEEDS) else []
+        rows, passing = list(range(count)), list[int]()
+        if not fails(rows) or samples.fails_with_any(count, known - count, fails):
+            return []
+        bad = _native.find_bad_samples(count, known - count, [], fails, fails_alone=True)
+        if not bad or not all(fails(rows, number) for number in _OTHER_SEEDS):
+            return []
+        return [] if depends_on_weights(lambda: fails(rows), functools.partial(fails, passing[:])) else bad
 
     def _explained(self, rows: list[int], sample_in: Callable[[int], Any], count: int) -> Finding:
         """Return the finding with what sets the first bad sample apart, if nothing better is known."""
@@ -112,9 +129,15 @@ class LoopError:
             if count > 2 * len(rows) and (odd := usual.differences(structure_of(sample))):
                 finding.label, finding.bad_values = odd[0].label(), [odd[0].bad_value()]
                 return finding.reword(Message("exceptions.sample", reason=odd[0].message()))
-            if (reason := unloadable.reason_for(self._error, None, sample)) is not None:
+            if (reason := unloadable.reason_for(self._error, None, [sample])) is not None:
                 return finding.reword(Message("exceptions.sample", reason=reason))
         return finding
+
+
+def _count_update(updates: Iterator[int], *_: object) -> None:
+    """Give up on statements that train on more than one batch, such as an epoch's."""
+    if next(updates) >= _MOST_UPDATES:
+        raise _GiveUp
 
 
 def _home_of(rerun: Rerun, batch: Any) -> tuple[str, Any, list[int]] | None:

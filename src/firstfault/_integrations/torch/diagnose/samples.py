@@ -114,6 +114,12 @@ def with_overflowing_sample(finding: Finding, plan: Plan, parameters: list[Tenso
     yield from with_sample(finding, plan, overflows)
 
 
+def try_other_samples(plan: Plan, trial: Trial) -> None:
+    """Run the trial on a mix of samples from outside the batch, which may lack something, such as a second class."""
+    if (batch := plan.batches[-1]).indices() and batch.dataset() is not None:
+        SampleSearch(plan, batch, trial, None).try_spares()
+
+
 class SampleSearch:
     """Searches one batch for the samples that cause the fault."""
 
@@ -139,6 +145,12 @@ class SampleSearch:
         # A random transform may have hidden the bad value from the search. Loading these again will tell.
         bad = [] if self._position is None else self._bad_rows()
         return bad if len(bad) == 1 < len(self._indices) else []
+
+    def try_spares(self) -> None:
+        """Run the trial on a batch of the same size that holds only samples from outside this one."""
+        if self._spares:
+            count = len(self._indices)
+            self._faulty([count + row % len(self._spares) for row in range(count)])
 
     def confirmed(self, rows: list[int], is_stored: Callable[[Any], bool]) -> list[Any]:
         """Return the loader's indices of those samples in these rows that bring the fault back when loaded again."""
@@ -169,6 +181,8 @@ class SampleSearch:
         count = len(self._indices)
         if self._faulty(list(range(count))) is not True:
             return []
+        if self._fails_alone and fails_with_any(count, len(self._spares), self._faulty):
+            return []
         hints = self._bad_rows() if self._by_rows else []
         return _native.find_bad_samples(count, len(self._spares), hints, self._faulty, self._fails_alone)
 
@@ -185,6 +199,12 @@ class SampleSearch:
         except (isolation.ChildFailed, IndexError):
             return None
         return self._trial(given)
+
+
+def fails_with_any(count: int, spares: int, fails: Callable[[list[int]], bool | None]) -> bool:
+    """Return whether the exception comes whichever of a few samples fills the batch. This saves a whole search."""
+    rows = dict.fromkeys([*range(count, count + spares), 0, count - 1, count // 2, count // 4])
+    return len(rows) >= _SPARES and all(fails([row] * count) for row in list(rows)[:_SPARES])
 
 
 def spares_for(batch: Batch) -> list[int]:

@@ -28,7 +28,11 @@ def install(tapes: TapeManager) -> None:
 
 
 def _examine(error: Exception) -> None:
-    if (tape := outermost_tape()) is not None and any(entry.error == id(error) for entry in tape.entries()):
+    if (tape := outermost_tape()) is None:
+        return
+    # Plain Python between PyTorch's calls leaves nothing on the tape. Its sample needs files only in a DataLoader.
+    may_be_plain = bool(tape.hooks.tapes.latest_batches) and not isinstance(error, OSError | StopIteration)
+    if may_be_plain or any(entry.error == id(error) for entry in tape.entries()):
         from firstfault._integrations.torch.checks import batch_errors
 
         with tape.paused:

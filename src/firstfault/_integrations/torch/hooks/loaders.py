@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import opcode
 import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torch.compiler import is_dynamo_compiling
@@ -22,6 +24,9 @@ from firstfault._runtime.patch import Function
 if TYPE_CHECKING:
     from firstfault._integrations.torch.hooks.passes import Pass
     from firstfault._integrations.torch.tapes import TapeManager
+
+# The instructions with which a program lets go of an iterator on purpose, as `break` does.
+_NEVER_RAISE = ("POP_TOP", "POP_ITER", "STORE_", "DELETE_", "RETURN_")
 
 
 @dataclass(eq=False)
@@ -94,14 +99,32 @@ class _LoaderRemains:
         self.loader = weakref.ref(loader)
 
     def keep(self) -> None:
+        if self.loader() is None:
+            self._keep_in(sys._getframe(1))
+
+    def __del__(self) -> None:
+        """Stay if the iterator was inside generators, such as tqdm's, that an exception in their loop is closing."""
+        try:
+            frame = innermost = sys._getframe(1)
+            while _instruction(frame).startswith(("YIELD", "RESUME")) and frame.f_back is not None:
+                frame = frame.f_back
+            if frame is not innermost and not _instruction(frame).startswith(_NEVER_RAISE):
+                self._keep_in(frame)
+        except (ValueError, AttributeError, TypeError):  # no Python code is running, or the interpreter is ending
+            pass
+
+    def _keep_in(self, frame: FrameType) -> None:
         # A frame has no other attribute that can be set. This one is used only while a debugger traces it.
-        frame = sys._getframe(1)
-        if self.loader() is None and (frame.f_trace is None or isinstance(frame.f_trace, _LoaderRemains)):
+        if frame.f_trace is None or isinstance(frame.f_trace, _LoaderRemains):
             frame.f_trace = self
             self.kept.add(self)
 
     def __call__(self, *event: object) -> None:
         """Trace nothing."""
+
+
+def _instruction(frame: FrameType) -> str:
+    return opcode.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 class _Source:
