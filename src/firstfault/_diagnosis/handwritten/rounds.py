@@ -55,7 +55,8 @@ def position_of(stack: list[Frame], context: Context) -> Position:
     values = LoopValues(chain, context)
     for _, node in chain:
         if isinstance(node, ast.For):
-            value = _counter(node, values, shapes.ROUNDS, shapes.ROUNDS)
+            # Inside a round, `for i in range(2 * rnd, 2 * rnd + 2)` counts something else.
+            value = _counter(node, values, shapes.ROUNDS, shapes.ROUNDS if position.round is None else set())
             # As in `for client in range(start, start + PER_ROUND)`, which counts no rounds.
             is_round = type(value) is int and not _is_named(syntax.name_of(node.target), CLIENTS)
             position.round = value if is_round and isinstance(value, int) else position.round

@@ -44,6 +44,7 @@ NAMED = {
     "index": ("for i in range(N):\n    clients[i].train(round)", "", "3"),
     "counted": ("for i in range(NUM_CLIENTS):\n    clients[i].train(round)", "", "3"),
     "subset": ("chosen = [4, 3, 1]\nfor i in chosen:\n    clients[i].train(round)", "", "3"),
+    "range of the round": ("for i in range(2 * round, 2 * round + 2):\n    clients[i].train(round)", "", "3"),
     "alias": ("for i in (1, 3):\n    one = clients[i]\n    one.train(round)", "", "3"),
     "one line": ("for i in range(N): clients[i].train(round)", "", "3"),
     "comprehension": ("updates = [clients[i].train(round) for i in (4, 3)]", "", "3"),
