@@ -116,6 +116,11 @@ class Session:
         """Return whether this process has recorded a fault."""
         return bool(self._outcomes)
 
+    @property
+    def has_fatal_fault(self) -> bool:
+        """Return whether it has recorded one that ends the run, and not only one that was skipped or warned of."""
+        return not self._outcomes.isdisjoint(("stopped", "raised"))
+
     def record(self, framework: str) -> _native.EventLogWriter | None:
         """Note that the framework is in use. Return the event log, which counts steps, or None if there is none."""
         if framework not in self._frameworks:

@@ -1,7 +1,10 @@
 """Uncaught exceptions that end `fit`: which depend on the batch, and on which sample."""
 
+import contextlib
 import os
+import pathlib
 import runpy
+import tempfile
 
 import keras
 import numpy as np
@@ -365,3 +368,125 @@ def test_a_sequence_past_the_position_table():
 
     fault = fault_after(lambda: classifier(Positions(), width=None, dtype="int32").fit(Texts(), shuffle=False))
     check(fault, code="FF1301", sample=35, line="self.positions(", label="9 positions, and 6 fit")
+
+
+@every_source
+def test_files_that_a_with_block_is_about_to_delete(tmp_path, source):
+    def program():
+        with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
+            paths = saved(pathlib.Path(folder))
+            os.remove(paths[35])
+            fit_on(SOURCES[source](paths, labelled()[1]))()
+
+    fault = fault_after(program)
+    check(fault, code="FF1302", sample=35)
+    assert fault["can_skip_sample"] == (source in ("PyDataset", "DataLoader"))
+
+
+@pytest.mark.any_backend
+def test_an_early_search_does_not_change_a_program_that_catches_the_exception(tmp_path):
+    class Noisy(Files):
+        def __getitem__(self, index):
+            return np.random.rand() and super().__getitem__(index)
+
+    def program():
+        model = classifier()
+        with contextlib.suppress(EOFError), tempfile.TemporaryDirectory(dir=tmp_path) as folder:
+            model.fit(Noisy(saved(pathlib.Path(folder), r35=b""), labelled()[1]), shuffle=False, verbose=0)
+        return bits(fitted(model, labelled())), np.random.rand()
+
+    result, report = outcome(program)
+    assert (report["verdict"], result) == ("healthy", program())
+
+
+def test_a_file_of_the_very_first_batch(tmp_path):
+    data = Files(saved(tmp_path), labelled()[1])
+    os.remove(data.paths[first := data.order[0]])
+    check(fault_after(lambda: classifier().fit(data, shuffle=False)), code="FF1302", step=0, sample=first)
+
+
+@pytest.mark.backend("jax", "torch")  # TensorFlow merges the two reshapes there
+def test_the_size_of_the_last_batch_of_the_validation(tmp_path):
+    x, y = table()
+    report = report_after(lambda: fitted(network(Pairs), (x, y), validation_data=(x[:21], y[:21])), tmp_path)
+    check(report["fault"], code="FF1304", step=6, sample=None, line="(4, 2, 4)", label="the batch has 5 samples")
+    restored, good = (fitted(network(Pairs), (x[:end], y[:end])) for end in (8, 48))
+    restored.load_weights(next(tmp_path.rglob("last-good-*")))
+    assert all(map(np.array_equal, restored.get_weights(), good.get_weights()))
+
+
+def skipping(data, model=None, **options):
+    model = model or classifier()
+    _, report = outcome(lambda: model.fit(data, epochs=2, verbose=0, **options), on_fault="skip")
+    return int(model.optimizer.iterations), report
+
+
+SKIPPED = {
+    "PyDataset": Files,
+    "threads": lambda *data: Files(*data, workers=2),
+    "processes": lambda *data: Files(*data, workers=1, use_multiprocessing=True),
+    "DataLoader": lambda *data: loader(*data, shuffle=True),
+    "workers": lambda *data: loader(*data, num_workers=1),
+}
+
+
+@pytest.mark.parametrize("source", SKIPPED if BACKEND == "torch" else ["PyDataset", "DataLoader"])
+def test_skip_drops_each_sample_once(tmp_path, source):
+    paths = saved(tmp_path, r9=np.ones(3, np.float32), r35=b"")
+    steps, report = skipping(SKIPPED[source](paths, labelled()[1]))
+    assert (steps, sorted(skip["sample"] for skip in report["skips"])) == (12, [9, 35])
+
+
+@pytest.mark.any_backend
+def test_skip_keeps_the_other_rows_with_their_own_labels(tmp_path):
+    paths, seen = saved(tmp_path, r35=b""), set()
+
+    class Numbered(Files):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0], self.order[8 * index : 8 * index + 8]
+
+    class Spy(keras.Sequential):
+        def train_step(self, data):
+            seen.update((bytes(np.asarray(x)), int(y)) for x, y in zip(*data, strict=True))
+            return super().train_step(data)
+
+    model = Spy([keras.Input((4,)), layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(1e-4), "mse")
+    skipping(Numbered(paths, labelled()[1]), model)
+    assert seen == {(bytes(row), number) for number, row in enumerate(table()[0]) if number != 35}
+
+
+@pytest.mark.any_backend
+def test_skip_replaces_a_batch_in_which_no_sample_is_found(tmp_path):
+    class Shards(keras.utils.PyDataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return np.load(tmp_path / f"{index}.npy")[None], np.zeros(1)
+
+    saved(tmp_path, r4=b"")
+    steps, report = skipping(Shards())
+    assert (steps, [skip["code"] for skip in report["skips"]]) == (12, ["FF1305"])
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize("source", ["PyDataset", "DataLoader"])
+def test_skip_ends_at_its_limit(tmp_path, source):
+    data = SKIPPED[source](saved(tmp_path, r9=b"", r35=b""), labelled()[1])
+    report = report_after(lambda: classifier().fit(data, verbose=0), on_fault="skip", max_skips=1)
+    assert {report["stopped_by"]["sample"], *(skip["sample"] for skip in report["skips"])} == {9, 35}
+
+
+@pytest.mark.any_backend
+def test_skip_drops_from_the_validation_and_not_from_a_prediction(tmp_path):
+    data, model, refused = Files(saved(tmp_path, r35=b""), labelled()[1]), classifier(), []
+
+    def predict(*_):
+        with pytest.raises(EOFError):
+            model.predict(data, verbose=0)
+        refused.append(True)
+
+    options = {"validation_data": data, "callbacks": [keras.callbacks.LambdaCallback(on_epoch_end=predict)]}
+    steps, report = skipping(data, model, **options)
+    assert (steps, len(report["skips"]), refused) == (12, 1, [True, True])

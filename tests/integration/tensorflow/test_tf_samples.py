@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import tempfile
 
 import keras
 import numpy as np
@@ -193,3 +194,45 @@ def test_a_value_that_pandas_made_gets_its_row_its_column_and_its_line():
     fault = fault_of(program)
     check(fault, op="diff", line="diff(-1)", sample=47)
     assert fault["cause"].startswith("Column 'd' of frame is NaN in 1 of 48 rows.")
+
+
+@eager_and_traced
+@pytest.mark.parametrize("size", [1, 5])
+def test_the_size_of_the_last_batch(mode, size, tmp_path):
+    def features(x):
+        return tf.reshape(x, [8, 4])
+
+    x, y = table()[0][: 40 + size], labels()[: 40 + size]
+    fault = report_after(lambda: train(sliced(x, y), mode, features=features), tmp_path)["fault"]
+    check(fault, code="FF1304", step=5, sample=None, line="[8, 4]")
+    assert "fills a batch of 8" in fault["cause"] and "in user code" not in fault["cause"]
+    assert (np.load(next(tmp_path.rglob("last-good-*")))["w"] == train(sliced(x[:40], y[:40]))).all()
+
+
+@eager_and_traced
+def test_a_small_batch_is_not_blamed_for_another_error(mode):
+    def batches():
+        yield from sliced(x[:40], y[:40])
+        widths.append(5)
+        yield x[40:45], y[40:45]
+
+    x, y, widths = table()[0], labels(r42=3), [4]
+    check(report_after(lambda: train(sliced(x[:45], y[:45]), mode))["fault"], code="FF1301", sample=42)
+    report = report_after(lambda: train(batches(), mode, features=lambda x: tf.reshape(x, [-1, widths[-1]])))
+    assert (report["verdict"], report["fault"]) == ("error", None)
+
+
+def test_a_file_that_a_with_block_is_about_to_delete(tmp_path):
+    def load(path, label):
+        return tf.io.decode_raw(tf.io.read_file(path), tf.float32), label
+
+    def program():
+        with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
+            paths = [f"{folder}/{number}" for number in range(48)]
+            for path, row in zip(paths, table()[0], strict=True):
+                row.tofile(path)
+            os.remove(paths[29])
+            dataset = tf.data.Dataset.from_tensor_slices((paths, labels())).map(load).batch(8)
+            train(dataset)
+
+    check(report_after(program)["fault"], code="FF1302", step=3, sample=29)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +12,6 @@ from firstfault._base.findings import Finding
 from firstfault._diagnosis.exceptions import explaining
 from firstfault._diagnosis.search.rows import Batch, Trial
 
-_MOST_BLAMED = 8
 _IN_GRAPH = "Graph execution error"
 _NOISE = re.compile(r"\{\{[^}]*\}\} *| *\[Op:\w+\]( name:.*)?|\x1b\[\d+m")
 
@@ -99,29 +96,13 @@ def _bad_rows(batch: Batch, usual: Batch | None, raises: Trial) -> list[int]:
         def cut(rows: list[int]) -> bool | None:
             return raises(without_padding(_taken(batch, rows)))
 
-        if rows := _native.find_bad_samples(count, 0, [], cut):
+        if rows := _native.find_bad_samples(count, 0, [], cut, fails_alone=True):
             return rows
 
     def with_rows(rows: list[int]) -> bool | None:
         return raises(_taken(pool, rows))
 
-    return _native.find_bad_samples(count, _rows_in(pool) - count, [], with_rows) or _failing_alone(count, with_rows)
-
-
-def _failing_alone(count: int, raises: Callable[[list[int]], bool | None]) -> list[int]:
-    """Return the rows that each raise among copies of a good one, if they are few and the batch passes without them."""
-    donor = next((row for row in range(min(count, _MOST_BLAMED + 1)) if raises([row] * count) is False), None)
-    if donor is None:
-        return []
-
-    def search(rows: range) -> Iterator[int]:
-        if raises([row if row in rows else donor for row in range(count)]):
-            half = len(rows) // 2
-            yield from itertools.chain(search(rows[:half]), search(rows[half:])) if half else rows
-
-    bad = list(itertools.islice(search(range(count)), _MOST_BLAMED + 1))
-    is_few = 0 < len(bad) <= min(_MOST_BLAMED, count // 2)
-    return bad if is_few and raises([donor if row in bad else row for row in range(count)]) is False else []
+    return _native.find_bad_samples(count, _rows_in(pool) - count, [], with_rows, fails_alone=True)
 
 
 def _rows_in(batch: Batch) -> int:

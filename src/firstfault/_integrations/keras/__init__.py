@@ -47,6 +47,10 @@ class KerasIntegration(Integration):
         from firstfault._integrations.keras.diagnoser import Diagnoser
 
         self.diagnoser = Diagnoser(session)
+        if session.policy == "skip":
+            from firstfault._integrations.keras import skipping
+
+            skipping.install()
 
     def examine(self, error: BaseException) -> None:
         from firstfault._integrations.keras import hooks

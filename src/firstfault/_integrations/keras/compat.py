@@ -13,9 +13,12 @@ from keras.src.saving import saving_api, saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+from keras.src.trainers.data_adapters.torch_data_loader_adapter import TorchDataLoaderAdapter
 from keras.src.utils import tracking
 
 __all__ = ["BaseOptimizer", "KerasSaveable", "Node", "Variable", "in_stateless_scope"]
+__all__ += ["PyDatasetAdapter", "TorchDataLoaderAdapter"]
 __all__ += ["get_data_adapter", "legacy_h5_format", "saving_api", "saving_lib", "tracking", "train_validation_split"]
 
 # From 3.16, JAX's trainer takes the batches of one call as one item: stacked, or at an epoch's end in this list.

@@ -17,6 +17,7 @@ from firstfault._base.findings import Finding
 from firstfault._diagnosis.handwritten.trainings import TrainingLog
 from firstfault._diagnosis.loop_context import LoopContextLog
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
+from firstfault._diagnosis.randomness import HostState
 from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.symptom import Symptom, is_scale_hopeless
 from firstfault._integrations.keras.backends.base import Snapshot
@@ -25,6 +26,7 @@ from firstfault._integrations.keras.checks.history import ModelProgress
 from firstfault._integrations.keras.checks.loading import DamagedModel
 from firstfault._integrations.keras.step_window import BadStep, StepCall, StepWindow
 from firstfault._runtime.damage import FINITE_DAMAGE
+from firstfault._runtime.deletions import MOST_EXAMINED
 from firstfault._runtime.guard import guard
 
 if TYPE_CHECKING:
@@ -59,7 +61,9 @@ class Diagnoser:
         )
         self.loop_contexts, self.trainings, self.batch_norms = LoopContextLog(), TrainingLog(session), _BatchNorms()
         self._progress: weakref.WeakKeyDictionary[Any, ModelProgress] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
+        self._lock, self.dropping = threading.Lock(), threading.Lock()
+        self.dropped: set[bytes] = set()  # the samples of PyDatasets, so that each counts once however often it comes
+        self._early = 0  # exceptions that were examined before a deletion
 
     def progress_of(self, model: Any) -> ModelProgress:
         """Return the model's progress, which lasts from one call of `fit` to the next."""
@@ -163,15 +167,33 @@ class Diagnoser:
 
     def explain_exception(self, training: Training, error: BaseException) -> None:
         """Report the uncaught exception that has ended this call, if the batch causes it."""
-        if self.handler.is_quiet or self.session.has_fault or not (self.has_trained and training.model.compiled):
-            return
+        incident = training.early.pop() if training.early else self._incident_of(training, error)
+        if incident is not None and not (self.handler.is_quiet or self.session.has_fatal_fault):
+            self.session.record("keras")
+            run_context.find_round_and_client(incident.finding)
+            with training.backend.unwatched(), np.errstate(all="ignore"):
+                self.handler.handle(incident)
+
+    def examine_early(self, training: Training, error: Exception) -> None:
+        """Find the sample while its files exist, and keep the answer in case nothing catches the exception."""
+        given = [training.data[0], training.arguments.get("validation_data")] if training.data else []
+        is_in_memory = all(leaf is None or hasattr(leaf, "shape") for leaf in keras.tree.flatten(given))
+        if not (is_in_memory or training.early) and self._early < MOST_EXAMINED:
+            self._early, host = self._early + 1, HostState.now()
+            training.early.append(None)  # first, as the experiments delete folders too
+            try:
+                training.early[0] = self._incident_of(training, error)
+            finally:
+                host.restore()
+
+    def _incident_of(self, training: Training, error: BaseException) -> Incident | None:
+        if self.handler.is_quiet or self.session.has_fatal_fault or not training.model.compiled:
+            return None
         from firstfault._integrations.keras.diagnose import uncaught
 
         training.make_backend()
         with training.backend.unwatched(), np.errstate(all="ignore"), pause_hang_timer():
-            if (incident := uncaught.incident_of(training, error)) is not None:
-                run_context.find_round_and_client(incident.finding)
-                self.handler.handle(incident)
+            return uncaught.incident_of(training, error)
 
     def end_fit(self, training: Training) -> None:
         """Report a `fit` in which the loss scaler has skipped every step."""

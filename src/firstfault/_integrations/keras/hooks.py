@@ -18,6 +18,7 @@ from firstfault._base.source import Place
 from firstfault._integrations.keras import backends, compat, integration
 from firstfault._integrations.keras.checks import loading
 from firstfault._integrations.keras.training import Training
+from firstfault._runtime.deletions import before_deleting
 from firstfault._runtime.patch import Function, patch
 
 _thread = integration.thread
@@ -49,6 +50,7 @@ def install() -> None:
     patch(compat.saving_api, "save_weights", _after_pending_checks)
     patch(model, "export", _after_pending_checks)
     patch(keras.callbacks.Callback, "model", lambda original: property(_after_pending_checks(original.fget)))
+    before_deleting(_examine_early)
     kind.install()
 
 
@@ -56,6 +58,11 @@ def training_behind(error: BaseException) -> Training | None:
     """Return the innermost call of `fit` or `train_on_batch` that this exception has ended. Its traceback keeps it."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == __file__]
     return next(filter(None, (frame.f_locals.get("training") for frame in reversed(frames))), None)
+
+
+def _examine_early(error: Exception) -> None:
+    if (diagnoser := integration.diagnoser) is not None and (training := training_behind(error)) is not None:
+        diagnoser.examine_early(training, error)
 
 
 def _check_pending() -> None:
@@ -93,8 +100,14 @@ def _after_pending_checks(original: Function) -> Function:
 def _inferring(original: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         _check_pending()
-        with _backend_unwatched():
-            return original(*args, **kwargs)
+        if (training := _thread.training) is not None:
+            training.inferences += 1
+        try:
+            with _backend_unwatched():
+                return original(*args, **kwargs)
+        finally:
+            if training is not None:
+                training.inferences -= 1
 
     return wrapper
 

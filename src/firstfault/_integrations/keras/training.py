@@ -16,6 +16,7 @@ import numpy as np
 from firstfault import _native
 from firstfault._base import debug, notes, source
 from firstfault._base.source import Place
+from firstfault._diagnosis.policy.handler import Incident
 from firstfault._diagnosis.policy.nan_tests import tests_for_nan
 from firstfault._integrations.keras.backends.base import Backend, Logs, Snapshot
 from firstfault._integrations.keras.checks import loading, state
@@ -52,6 +53,8 @@ class Training:
         self.arguments: dict[str, Any] = {}  # of `fit`
         self.is_data_for_training = True
         self.is_validating = False  # or an exception has ended the validation
+        self.inferences = 0  # the calls of `predict` and `evaluate` that it is in
+        self.early: list[Incident | None] = []  # what its exception came to, if that was examined before a deletion
         self.last_given: Any = None  # to the last call that raised nothing
         self.generator: tuple[dict[str, Any], dict[str, Any]] | None = None  # its arguments, and its globals
         if data and inspect.isgenerator(data[0]) and inspect.getgeneratorstate(data[0]) == inspect.GEN_CREATED:

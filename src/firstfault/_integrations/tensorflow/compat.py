@@ -3,8 +3,10 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 import contextlib
+import re
 import threading
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from tensorflow.python import _pywrap_tfe, pywrap_tfe
@@ -12,7 +14,7 @@ from tensorflow.python.autograph.impl.api import autograph_artifact
 from tensorflow.python.data.ops import dataset_autograph, structured_function
 from tensorflow.python.data.util import nest, structure
 from tensorflow.python.eager import context, execute, imperative_grad, record
-from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.eager.polymorphic_function import atomic_function, polymorphic_function
 from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, op_def_registry, ops
 from tensorflow.python.ops import gen_data_flow_ops, gen_dataset_ops, resource_variable_ops, script_ops
 from tensorflow.python.util import traceback_utils
@@ -27,6 +29,20 @@ def hide_frames(folder: str) -> None:
     """Keep this folder out of TensorFlow's filtered tracebacks, and out of the stacks that its errors quote."""
     traceback_utils._EXCLUDED_PATHS += (folder,)
     atomic_function.InterpolateRuntimeError.DENY_LIST_PHRASES.append(folder)
+
+
+def call_of_function(frame: FrameType) -> tuple[Any, tuple[Any, Any]] | None:
+    """Return the `tf.function` that this frame of a traceback was calling, with its arguments and its keywords."""
+    args = frame.f_locals.get("args") if frame.f_code.co_filename == traceback_utils.__file__ else None
+    is_call = args and isinstance(args[0], polymorphic_function.Function)
+    return (args[0], (args[1:], frame.f_locals["kwargs"])) if args and is_call else None
+
+
+def quoted_by_autograph(error: BaseException) -> tuple[list[tuple[str, int, str]], str]:
+    """Return the file, the line and the function of each frame that an error of tracing quotes, and its own text."""
+    places = re.findall(r'File "(.+)", line (\d+), in (\w+)', text := str(error))
+    own = re.search(r"^    [\w.]+: (.*)", text, re.MULTILINE) if text.startswith("in user code") else None
+    return [(file, int(line), name) for file, line, name in places], own[1] if own else text
 
 
 # What each of tf.data's private classes does. "same" passes on some of the elements as they are, in some order.

@@ -11,11 +11,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import tensorflow as tf
+
 from firstfault._base import source
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.policy.handler import Action, FaultHandler, Incident
 from firstfault._diagnosis.policy.last_good import save_arrays
 from firstfault._diagnosis.policy.nan_tests import file_tests_for_nan
+from firstfault._diagnosis.randomness import HostState
 from firstfault._diagnosis.search import run_context
 from firstfault._diagnosis.search.symptom import Symptom, is_scale_hopeless, most_urgent
 from firstfault._integrations.tensorflow import checks, tensors, variables
@@ -23,6 +26,7 @@ from firstfault._integrations.tensorflow.tape import Tape
 from firstfault._integrations.tensorflow.variables import Variable
 from firstfault._native import History, Stats
 from firstfault._runtime.damage import FINITE_DAMAGE
+from firstfault._runtime.deletions import MOST_EXAMINED
 from firstfault._runtime.session import Session
 
 _MOST_HARMLESS, _MOST_SEARCHED = 4, 5000
@@ -39,6 +43,7 @@ class TapeProgress(run_context.Progress):
     idle_replays: int = 0
     next_replay: int = 0
     keys: list[int] = field(default_factory=list)  # of the model's variables
+    inputs: list[tuple[tuple[int, ...], Any]] = field(default_factory=list)  # the first step's shapes and types
 
 
 @dataclass(eq=False)
@@ -66,6 +71,7 @@ class Diagnoser:
         self._earlier: tuple[Tape, Symptom] | None = None  # the last step that spoiled a variable of no known part
         self._skipped: tuple[Tape, int, float] | None = None  # the last step, while a loss scaler has skipped them all
         self._raised: tuple[Tape, int] | None = None  # a call that failed, and the id of its exception
+        self._early: dict[tuple[int, str], Finding | None] = {}  # by an exception's id and text
 
     def suspect(self, tape: Tape, unusual: dict[Variable, Stats]) -> None:
         """Check variables that have just been given unusual values. Their symptoms wait for `settle`."""
@@ -78,6 +84,7 @@ class Diagnoser:
         progress.training, progress.keys = self.session.damage.begin_training(), [weight.key for weight in sources]
         self.session.metadata.attach(progress.history, [weight.name.replace("/", ".") for weight in sources], sources)
         given = [tensor for tensor in tape.outside.values() if tensor.shape.rank and tensors.is_numeric(tensor)]
+        progress.inputs = [(tuple(tensor.shape), tensor.dtype.as_numpy_dtype) for tensor in given]
         self.session.metadata.inputs(given[:1] if tape.length > 1 else given)
         return progress
 
@@ -111,15 +118,19 @@ class Diagnoser:
         """Look for a bad value or a sample behind an exception that nothing caught, after so many steps."""
         in_function = self._raised is not None and self._raised[1] == id(error)
         tape = self._raised[0] if self._raised and in_function else tape_in_use
-        if self.handler.is_quiet or self.session.has_fault:
+        if self.handler.is_quiet or self.session.has_fatal_fault:
             return
-        if self.progress and "IteratorGetNext" in str(error):
-            self._examine_loading(tape, error, steps)
-        if tape is None or not tape.length or self.session.has_fault:
-            return
-        from firstfault._integrations.tensorflow.diagnose.exceptions import explain
+        from firstfault._integrations.tensorflow.diagnose import batch_size, exceptions
 
-        if (finding := explain(tape, error, in_function=in_function)) is None:
+        usual = [layout for progress in self.progress.values() for layout in progress.inputs]
+        finding = self._early.get((id(error), str(error))) or self._explain_loading(error, steps)
+        if finding is None and usual and not in_function:
+            finding = batch_size.explain_tracing(error, usual, steps)
+        if finding is not None:
+            self.handle(Incident(finding, fatal=True, save_weights=functools.partial(self._save_at_error, tape)))
+        if tape is None or not (tape.length or tape.refusal) or self.session.has_fatal_fault:
+            return
+        if (finding := exceptions.explain(tape, error, usual, in_function=in_function)) is None:
             return
         if finding.kind != "exception":
             finding = self._with_history(tape, finding)
@@ -128,13 +139,24 @@ class Diagnoser:
             incident.save_weights = functools.partial(self._save_at_error, tape, in_function=in_function)
         self.handle(incident)
 
-    def _examine_loading(self, tape: Tape | None, error: BaseException, steps: int) -> None:
+    def examine_early(self, error: Exception, steps: int) -> None:
+        """Find a pipeline's sample while its files exist, and keep it in case nothing catches the exception."""
+        key = (id(error), str(error)) if isinstance(error, tf.errors.OpError) else None
+        if key and key not in self._early and len(self._early) < MOST_EXAMINED and not self.handler.is_quiet:
+            self._early[key], host = None, HostState.now()  # first, as the experiments delete folders too
+            try:
+                self._early[key] = self._explain_loading(error, steps)
+            finally:
+                host.restore()
+
+    def _explain_loading(self, error: BaseException, steps: int) -> Finding | None:
+        if not self.progress or "IteratorGetNext" not in str(error):
+            return None
         from firstfault._diagnosis.exceptions.scanning import Setting
         from firstfault._integrations.tensorflow.diagnose import load_errors, pipelines
 
         setting = Setting(source.Place.of_traceback(error.__traceback__), self.session.private, steps)
-        if (finding := load_errors.explain(pipelines.of_program(may_draw=True), error, setting)) is not None:
-            self.handle(Incident(finding, fatal=True, save_weights=functools.partial(self._save_at_error, tape)))
+        return load_errors.explain(pipelines.of_program(may_draw=True), error, setting)
 
     def _save_at_error(self, tape: Tape | None, *, in_function: bool = False) -> None:
         """Save the model that this tape was training. A traced call may have written some of it before it raised."""

@@ -23,6 +23,7 @@ from firstfault._diagnosis.search import borrowed
 from firstfault._integrations.tensorflow import compat, functions, integration, taps, tensors
 from firstfault._integrations.tensorflow.compat import context
 from firstfault._integrations.tensorflow.functions import Function
+from firstfault._runtime.deletions import before_deleting
 from firstfault._runtime.patch import patch, when_imported
 
 Wrapped = Callable[..., Any]
@@ -46,7 +47,13 @@ def install() -> None:
     handle = property(functools.partial(_native.handle_of_tf_variable, integration))
     patch(compat.resource_variable_ops.BaseResourceVariable, "handle", lambda _: handle)
     compat.hide_frames(os.path.dirname(__file__) + os.sep)
+    before_deleting(_examine_early)
     when_imported("tf_keras.src.engine.base_layer", _hook_tf_keras)
+
+
+def _examine_early(error: Exception) -> None:
+    if (watcher := integration.watcher) is not None:
+        watcher.guarded(watcher.diagnoser.examine_early, error, watcher.steps)
 
 
 def _hook_tf_keras(module: ModuleType) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from firstfault._base import crash_log
 from firstfault._runtime.integration import Integration
 from firstfault._runtime.patch import when_imported
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from types import ModuleType
 
     from firstfault._integrations.torch.tapes import TapeManager
@@ -84,6 +85,13 @@ def credit(updates: int) -> None:
     """Add updates that Keras has counted to PyTorch's count of steps."""
     if hasattr(integration, "tapes"):
         integration.tapes.context.steps += updates
+
+
+def dropping_bad_samples(iterator: Any) -> Iterator[Any]:
+    """Return the batches of a DataLoader's iterator under `skip`, for Keras's `fit`, during which no tape is on."""
+    from firstfault._integrations.torch.hooks import loaders
+
+    return loaders.dropping(integration.tapes, iterator) if hasattr(integration, "tapes") else iterator
 
 
 def has_optimizers() -> bool:

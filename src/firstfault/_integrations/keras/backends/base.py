@@ -114,6 +114,11 @@ class Backend(abc.ABC):
         """Take one step as an experiment, uncompiled, so that the program's functions are given real values."""
         self.model.train_step(batch)
 
+    def test_step(self, batch: Any, *, compiled: bool = False) -> None:
+        """Take one step of the validation as an experiment."""
+        tensors = keras.tree.map_structure(lambda it: it if it is None else keras.ops.convert_to_tensor(it), batch)
+        self.model.test_function([tensors]) if compiled else self.model.test_step(tensors)
+
     def can_fork(self) -> bool:
         """Return whether a diagnosis may run in a forked child."""
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -102,6 +103,14 @@ class JaxBackend(Backend):
         with jax.disable_jit(), jax.debug_nans(False), jax.debug_infs(False):
             self.model.train_step(self.state, jax.device_put(batch))
 
+    def test_step(self, batch: Any, *, compiled: bool = False) -> None:
+        state, batch = (self.state[0], self.state[1], self.state[3]), jax.device_put(batch)
+        with jax.debug_nans(False), jax.debug_infs(False):
+            if self.model.run_eagerly or not self.model.jit_compile:
+                self.model.test_step(state, batch)
+            else:  # a compiled step can fail only while it is traced
+                jax.eval_shape(functools.partial(self.model.test_step, state), batch)
+
     def value(self, variable: Any) -> Any:
         home = self._homes.get(id(variable))
         return variable.value if home is None else self.state[home[0]][home[1]]
@@ -116,7 +125,12 @@ class JaxBackend(Backend):
         self.state = tuple([jax.numpy.array(values[id(variable)]) for variable in part] for part in self._parts)
 
     def read_from_model(self) -> None:
-        self.state = tuple([variable.value for variable in part] for part in self._parts)
+        # A validation that has not ended has taken the values out of the variables.
+        outside = getattr(self.model, "_jax_state", None) or {}
+        self.state = tuple(
+            list(outside[name]) if name in outside and part and part[0]._value is None else [it.value for it in part]
+            for name, part in zip(_PARTS, self._parts, strict=True)
+        )
 
     def write_to_model(self) -> None:
         self.model._jax_state, self.model._jax_state_synced = dict(zip(_PARTS, self.state, strict=True)), False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -23,14 +23,23 @@ from firstfault._integrations.keras.diagnose.makers import BatchMaker, Generator
 from firstfault._integrations.keras.training import Training
 
 
+class BadBatch(NamedTuple):
+    """Describes a batch that raises each time that it is made."""
+
+    number: int
+    error: Exception
+    keys: list[int]  # the samples without which it can be made, if they were found
+    donor: int = 0  # one that can take their place
+
+
+def may_be_of_data(error: BaseException) -> bool:
+    """Return whether loading the data again can tell anything about this exception."""
+    return isinstance(error, Exception) and not (raising.is_out_of_memory(error) or needs_server(error))
+
+
 def explain(training: Training, error: BaseException) -> Finding | None:
     """Return the finding, if the exception comes from the data and only some of the data raises it."""
-    if (
-        training.data is None
-        or not isinstance(error, Exception)
-        or raising.is_out_of_memory(error)
-        or needs_server(error)
-    ):
+    if training.data is None or not may_be_of_data(error):
         return None
     uncaught, fork = Uncaught.of(error), training.backend.can_fork()
     setting = Setting(training.place, training.session.private, training.diagnoser.steps)
@@ -49,7 +58,9 @@ def explain(training: Training, error: BaseException) -> Finding | None:
 
             return load_errors.explain([records], error, setting)
         search = functools.partial(scanning.explain, records, uncaught, setting, _indices(frames, records.dataset))
-        return isolation.run(lambda: iter([search()]), fork=fork).result
+        if (finding := isolation.run(lambda: iter([search()]), fork=fork).result) is not None:
+            finding.can_skip_sample = finding.sample is not None and "IndexError" not in uncaught.traceback
+        return finding
     return None
 
 
@@ -70,6 +81,11 @@ def _indices(frames: list[Any], dataset: Any) -> list[int]:
 
 
 def _in_batches(maker: BatchMaker, uncaught: Uncaught, setting: Setting, likely: list[int]) -> Finding | None:
+    return None if (bad := bad_batch(maker, uncaught, likely)) is None else finding_for(maker, bad, setting)
+
+
+def bad_batch(maker: BatchMaker, uncaught: Uncaught, likely: list[int]) -> BadBatch | None:
+    """Return the batch that raises this exception again, if others do not. The `likely` ones are tried first."""
     passed = []
 
     def failures() -> Iterator[tuple[int, Exception]]:
@@ -91,15 +107,24 @@ def _in_batches(maker: BatchMaker, uncaught: Uncaught, setting: Setting, likely:
     if culprits is not None:
         alone = maker.only(culprits[0][0])
         is_by_chance = raises(maker.make(number, alone)) and not all(map(raises, maker.redrawn(number, alone)))
-        return None if is_by_chance else _of_samples(maker, number, error, *culprits, setting)
-    reason = None if setting.private else unloadable.reason_for(error, None, [])
+        return None if is_by_chance else BadBatch(number, error, *culprits)
     if isinstance(maker, GeneratorMaker):  # what it raises at a certain batch need have nothing to do with the data
         is_of_batch = bool(passed) and unloadable.reason_for(error, None, []) is not None
     else:
         others = (maker.make(other) for other in (number - 1, number + 1, 0) if other >= 0)
         is_of_batch = all(map(raises, maker.redrawn(number))) and any(not isinstance(it, Exception) for it in others)
-    if not is_of_batch:
-        return None
+    return BadBatch(number, error, []) if is_of_batch else None
+
+
+def finding_for(maker: BatchMaker, bad: BadBatch, setting: Setting) -> Finding:
+    """Return the finding that blames the batch's samples, or else the batch."""
+    finding = _of_samples(maker, *bad, setting) if bad.keys else _of_batch(maker, bad.number, bad.error, setting)
+    finding.can_skip_sample = not isinstance(maker, GeneratorMaker)  # which cannot go on after an exception
+    return finding
+
+
+def _of_batch(maker: BatchMaker, number: int, error: Exception, setting: Setting) -> Finding:
+    reason = None if setting.private else unloadable.reason_for(error, None, [])
     place = Place(Place.of_traceback(error.__traceback__).stack).inside(setting.place)
     finding = explaining.raised(error, place, None, step=setting.step, phase="input")
     if reason is not None:

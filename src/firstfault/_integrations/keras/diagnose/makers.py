@@ -136,11 +136,11 @@ class DatasetMaker(BatchMaker):
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset, type(dataset).__name__, {"self": dataset})
-        self._count: int | None = dataset.num_batches
+        self.count: int | None = dataset.num_batches
 
     def scan(self, likely: Iterable[int]) -> Iterator[tuple[int, Any]]:
-        first = [number for number in dict.fromkeys(likely) if self._count is None or 0 <= number < self._count]
-        every = itertools.count() if self._count is None else range(self._count)
+        first = [number for number in dict.fromkeys(likely) if self.count is None or 0 <= number < self.count]
+        every = itertools.count() if self.count is None else range(self.count)
         for number in itertools.chain(first, (number for number in every if number not in first)):
             yield number, self.make(number)
 

@@ -39,6 +39,6 @@ def incident_of(training: Training, error: BaseException) -> Incident | None:
     incident = Incident(finding, fatal=True, place=training.place)
     if bad is not None:
         good, incident.save_capsule = bad.before, functools.partial(keep_capsule, training, bad, finding)
-    if good is not None:
+    if good is not None and training.model.built:
         incident.save_weights = functools.partial(save_last_good, training.session, backend, good)
     return incident

@@ -21,8 +21,7 @@ from firstfault._integrations.keras.training import Raised, Training
 
 def explain(training: Training, error: BaseException) -> Finding | None:
     """Return the finding, if the batch is the cause. This may leave the backend in any state."""
-    is_once = inspect.isgenerator(training.arguments.get("validation_data"))
-    if is_once or keras.backend.backend() == "jax":  # which refuses no value
+    if inspect.isgenerator(training.arguments.get("validation_data")):  # it cannot be read again
         return None
     evaluating = _evaluating(training)
     with debug.tolerate():  # the program's own data is read here
@@ -36,23 +35,13 @@ def explain(training: Training, error: BaseException) -> Finding | None:
 
 def _evaluating(training: Training) -> Training:
     """Return a stand-in whose steps are those of the validation, and whose data is the validation's."""
-    other, backend, model = copy.copy(training), copy.copy(training.backend), training.model
-
-    def plain_step(batch: Any) -> None:
-        model.test_step(_as_tensors(batch))
-
-    def try_step(batch: Any) -> None:
-        model.test_function([_as_tensors(batch)])
-
-    vars(backend).update(plain_step=plain_step, try_step=plain_step if backend.has_own_code() else try_step)
+    other, backend = copy.copy(training), copy.copy(training.backend)
+    try_step = functools.partial(backend.test_step, compiled=not backend.has_own_code())
+    vars(backend).update(plain_step=backend.test_step, try_step=try_step, _takes_several=False)
     other.backend, other.batches = backend, 0
     if (given := training.arguments.get("validation_data")) is not None:
         other.data, other.is_data_for_training = keras.utils.unpack_x_y_sample_weight(given), False
     return other
-
-
-def _as_tensors(batch: Any) -> Any:
-    return keras.tree.map_structure(lambda leaf: leaf if leaf is None else keras.ops.convert_to_tensor(leaf), batch)
 
 
 def _batches(training: Training) -> Any:

@@ -14,10 +14,11 @@ from firstfault._base.source import Place
 from firstfault._diagnosis.exceptions import explaining
 from firstfault._diagnosis.exceptions.explaining import Reason
 from firstfault._diagnosis.search import raising, rows
-from firstfault._diagnosis.search.recording import CannotReplay, Cell
+from firstfault._diagnosis.search.recording import CannotReplay, Cell, Input
 from firstfault._diagnosis.search.rows import Batch
 from firstfault._integrations.tensorflow import tensors
 from firstfault._integrations.tensorflow.diagnose import pipelines
+from firstfault._integrations.tensorflow.diagnose.batch_size import Usual, sizes_behind
 from firstfault._integrations.tensorflow.diagnose.interpreter import Interpreter, Shared
 from firstfault._integrations.tensorflow.diagnose.origin import layer_names, module_of
 from firstfault._integrations.tensorflow.diagnose.recorder import TapeRecorder
@@ -28,7 +29,9 @@ _SECONDS_TO_EXPERIMENT = 180
 EndsInError = Callable[[int, list[Cell]], bool] | None
 
 
-def explain(tape: Tape, error: BaseException, ends_in_error: EndsInError, *, in_function: bool) -> Finding | None:
+def explain(
+    tape: Tape, error: BaseException, ends_in_error: EndsInError, usual: Usual, *, in_function: bool
+) -> Finding | None:
     """Return the finding if the exception depends on the batch. `ends_in_error` is as for `Interpreter.run`."""
     shared, deadline = Shared(tape, may_call_python=True), time.monotonic() + _SECONDS_TO_EXPERIMENT
 
@@ -55,7 +58,10 @@ def explain(tape: Tape, error: BaseException, ends_in_error: EndsInError, *, in_
         return True if recorder.running is not None and recorder.running[0] is site else None
 
     batch = _batch_of(first, operands)
-    if raising.is_out_of_memory(error) or not batch or (cause := raising.find_cause(batch, None, raises)) is None:
+    if raising.is_out_of_memory(error) or not batch:
+        return None
+    sizes = sizes_behind({one.key: tensors.on_host(one.array) for one in _given(first).values()}, usual, raises)
+    if (cause := raising.Cause(sizes=sizes) if sizes else raising.find_cause(batch, None, raises)) is None:
         return None
     plain, reason = raising.plain_error(error, error if is_assertion else again), None
     with debug.tolerate():
@@ -72,9 +78,14 @@ def explain(tape: Tape, error: BaseException, ends_in_error: EndsInError, *, in_
     return pipelines.name_rows(finding, batch, cause.rows, raises) if cause.rows else finding
 
 
+def _given(recorder: TapeRecorder) -> dict[int, Input]:
+    """Return the tensors that came from outside since the last update, by their numbers."""
+    return {at: one for at, one in enumerate(recorder.batches) if one.updates == recorder.updates}
+
+
 def _batch_of(recorder: TapeRecorder, operands: list[Cell]) -> Batch:
     """Return the tensors from outside that have as many rows as the largest that the failing operation depends on."""
-    given = {at: one for at, one in enumerate(recorder.batches) if one.updates == recorder.updates}
+    given = _given(recorder)
     arrays = {at: tensors.on_host(one.array) for at, one in given.items()}
     used = [array for at, array in arrays.items() if any(cell.batches >> at & 1 for cell in operands)]
     count = len(max(used or arrays.values(), key=lambda array: (array.size, len(array)), default=()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from firstfault._base import debug, source
@@ -13,6 +14,7 @@ from firstfault._diagnosis.search.origin import Origin
 from firstfault._diagnosis.search.recording import CannotReplay, Cell
 from firstfault._integrations.tensorflow import tensors
 from firstfault._integrations.tensorflow.diagnose import batch_errors
+from firstfault._integrations.tensorflow.diagnose.batch_size import Usual
 from firstfault._integrations.tensorflow.diagnose.investigation import TapeInvestigation, pick_check
 from firstfault._integrations.tensorflow.tape import Refusal, Tape
 
@@ -20,14 +22,14 @@ _MOST_SEARCHED = 200  # an assertion runs more operations, to word its message
 _LINES_OF_A_TEST = 3
 
 
-def explain(tape: Tape, error: BaseException, *, in_function: bool) -> Finding | None:
+def explain(tape: Tape, error: BaseException, usual: Usual, *, in_function: bool) -> Finding | None:
     """Return the origin of the bad value without which the step would not have raised, or else the batch's part."""
     search = TapeInvestigation(tape, pick_check, may_call_python=True)
     with search.undisturbed(), debug.tolerate():
         expect(search, error, in_function=in_function)
         with debug.tolerate():
             return search.experiment(isolate(search).finding())
-        return batch_errors.explain(tape, error, search.ends_in_error, in_function=in_function)
+        return batch_errors.explain(tape, error, search.ends_in_error, usual, in_function=in_function)
     return None
 
 
@@ -52,6 +54,14 @@ def expect(search: TapeInvestigation, error: BaseException, *, in_function: bool
 def _add_to(tape: Tape, refusal: Refusal) -> None:
     """Tape an operation that raised, which no callback sees, as a traced function of its operands."""
     leaves = tf.nest.flatten(refusal.arguments)
+    kinds = {leaf.dtype for leaf in leaves if tensors.is_tensor(leaf) and leaf.dtype.is_floating}
+    # An array may be the batch. The operation has converted it to the type of its other operands.
+    leaves = [
+        tf.constant(leaf, next(iter(kinds), None) if leaf.dtype.kind == "f" else None)
+        if type(leaf) is np.ndarray
+        else leaf
+        for leaf in leaves
+    ]
     operands = [leaf for leaf in leaves if tensors.is_tensor(leaf)]
 
     def call(*given: Any) -> Any:
@@ -59,7 +69,11 @@ def _add_to(tape: Tape, refusal: Refusal) -> None:
         arguments = [next(rest) if tensors.is_tensor(leaf) else leaf for leaf in leaves]
         return refusal.function(**tf.nest.pack_sequence_as(refusal.arguments, arguments))
 
-    graph = tf.function(call, autograph=False).get_concrete_function(*operands).graph
+    trace = tf.function(call, autograph=False).get_concrete_function
+    try:
+        graph = trace(*operands).graph
+    except ValueError:  # it is their shapes that it refuses
+        graph = trace(*(tf.TensorSpec(None, operand.dtype) for operand in operands)).graph
     tape.add_call(graph, (*operands, *graph.external_captures), refusal.stack)
 
 

@@ -7,7 +7,7 @@ import functools
 import opcode
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -237,6 +237,20 @@ def _tagging(tapes: TapeManager, next_batch: Function) -> Function:
                     return data
 
     return wrapper
+
+
+def dropping(tapes: TapeManager, iterator: Any) -> Iterator[Any]:
+    """Yield an iterator's batches without the samples that the policy drops, on a thread whose tape is off."""
+    while True:
+        try:
+            batches = [next(iterator)]
+        except StopIteration:
+            return
+        except Exception as error:
+            if (outcome := tapes.guard.call(_failed, tapes, iterator, error)) is None or not outcome.is_dropped:
+                raise
+            batches = outcome.remaining
+        yield from batches
 
 
 def _failed(tapes: TapeManager, iterator: Any, error: Exception) -> Any:
