@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import builtins
 import errno
 import functools
-import io
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -13,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from firstfault import _native
-from firstfault._base.opened_files import files_opened_by
+from firstfault._base.opened_files import files_opened_by, redirected
 from firstfault._diagnosis.crashes.trials import data_files
 
 Opened = Callable[[Callable[[], object]], list[str]]  # returns the files that an action opens
@@ -85,14 +83,5 @@ def trace_native_opens() -> Opened | None:
 
 
 def _passes_with(path: str, substitute: str, test: Callable[[Any], Exception | None], key: Any) -> bool:
-    real_open = io.open
-
-    def swapped(file: Any, *arguments: Any, **options: Any) -> Any:
-        is_it = isinstance(file, str | os.PathLike) and os.path.abspath(file) == path
-        return real_open(substitute if is_it else file, *arguments, **options)
-
-    vars(builtins)["open"] = vars(io)["open"] = swapped
-    try:
+    with redirected(lambda file: substitute if os.path.abspath(file) == path else file):
         return test(key) is None
-    finally:
-        vars(builtins)["open"] = vars(io)["open"] = real_open

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import csv
 import functools
@@ -11,12 +10,12 @@ import itertools
 import json
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from firstfault._base.debug import tolerate
+from firstfault._base.opened_files import redirected
 from firstfault._diagnosis.streams.identity import id_in
 from firstfault._diagnosis.streams.records import bad_fields
 from firstfault._diagnosis.streams.tracking import Narrowing, Source, Tracker, records_for
@@ -105,7 +104,7 @@ class _Files:
     def _redirected(self, is_member: Callable[[str], bool], files: Sequence[str]) -> Iterator[None]:
         """Make the stream read the last of these files in place of each other member of the family."""
         lists = _lists_of_files(self._holders)
-        kept, original, saved = set(files), builtins.open, [list(paths) for paths in lists]
+        kept, saved = set(files), [list(paths) for paths in lists]
 
         def target(path: Any) -> Any:
             if not isinstance(path, str | os.PathLike):
@@ -113,18 +112,12 @@ class _Files:
             whole = os.path.abspath(path)
             return files[-1] if isinstance(whole, str) and whole not in kept and is_member(whole) else path
 
-        def redirecting(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-            return original(target(file) if "r" in mode and "+" not in mode else file, mode, *args, **kwargs)
-
-        for names, name in _names_of_open():
-            names[name] = redirecting
         for paths in lists:
             paths[:] = [type(path)(target(path)) for path in paths]
         try:
-            yield
+            with redirected(target):
+                yield
         finally:
-            for names, name in _names_of_open():
-                names[name] = original
             for paths, before in zip(lists, saved, strict=True):
                 paths[:] = before
 
@@ -183,12 +176,6 @@ class _Lines:
 
 
 @functools.cache
-def _names_of_open() -> list[tuple[dict[str, Any], str]]:
-    """Return each global name of Python's `open`. Modules such as tarfile and bz2 have their own."""
-    spaces = [vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)]
-    return [(names, name) for names in spaces for name, value in list(names.items()) if value is builtins.open]
-
-
 def _opener(path: str) -> Any:
     return functools.partial(gzip.open, compresslevel=1) if path.endswith(".gz") else open
 
