@@ -1,5 +1,6 @@
 """Uncaught exceptions in a model, a loss or the loop's own code: which depend on the batch, and on which sample."""
 
+import contextlib
 import sys
 import tempfile
 import weakref
@@ -13,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from tqdm import tqdm
 from verdicts import check
-from watched import fault_of, outcome, stays_an_error
+from watched import fault_of, outcome, stays_an_error, unharmed
 
 import firstfault
 from firstfault._diagnosis.exceptions.explaining import out_of_range
@@ -474,3 +475,20 @@ def test_the_row_behind_a_sample_of_joined_datasets_is_found(tmp_path):
     files = Files(tmp_path)
     joined = labelled(10) + Subset(files, range(20, 30))
     assert rows_of(joined, 17)[0] == {"paths[27]": files.paths[27]}
+
+
+def test_plain_python_that_raises_in_a_temporary_folder_and_is_caught_changes_nothing(tmp_path):
+    def logged(logits, y):
+        with (tmp_path / "log").open("a") as log:
+            log.write("x")
+        return raising(logits + torch.rand(1), y)
+
+    def program():
+        model = nn.Linear(4, CLASSES)
+        for _ in range(3):
+            with contextlib.suppress(ValueError), tempfile.TemporaryDirectory() as folder:
+                train(DataLoader(Files(folder), 8), logged, model)
+        return model
+
+    unharmed(program)
+    assert (tmp_path / "log").read_text() == "x" * 2 * 3 * 4

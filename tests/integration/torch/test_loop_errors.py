@@ -242,10 +242,10 @@ def test_an_error_after_an_epoch_does_not_run_the_epoch_again(reruns, epochs, tm
     def program():
         learner, loader = Learner(), DataLoader(records(), 2, collate_fn=list)
         for _epoch in epochs():
-            for chunk in loader:
+            for chunk in itertools.islice(loader, 30):
                 learner.step_on(chunk)
                 steps.append(1)
             (tmp_path / "missing" / "weights").touch()
 
     stays_an_error(program, FileNotFoundError)
-    assert len(steps) <= 32 + (0 if epochs is itertools.count else 8)
+    assert len(steps) <= 30 + (0 if epochs is itertools.count else 8)
