@@ -38,7 +38,8 @@ def identity_of(dataset: Any, index: Any) -> str | None:
             if own is not None and named is not None and own != named and own[0] == named[0]:
                 return id_in(dict([own]))  # a batched map has moved the rows
             named = named or own
-            return ", ".join(filter(None, (named and id_in(dict([named])), f"row {first} of the original table")))
+            place = None if first is None else f"row {first} of the original table"
+            return ", ".join(filter(None, (named and id_in(dict([named])), place))) or None
     return None
 
 

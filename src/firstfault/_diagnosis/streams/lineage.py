@@ -1,12 +1,13 @@
 """Notes which rows each table of Hugging Face's `datasets` was made from.
 
-`map` writes a new table, often without the column of ids, and the old one is freed. So its ids and its order are kept
-as the new one is made. Nothing is copied, and nothing runs when a sample is read.
+`map` writes a new table, often without the column of ids, and the old one is freed. So its ids and its order are copied
+as the new one is made: a column may hold on to the whole table, or to its file. Nothing runs when a sample is read.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from firstfault._diagnosis.streams.identity import id_column
 from firstfault._runtime.patch import Function, patch
 
 _KEEP_ROWS = "map remove_columns select_columns rename_column rename_columns add_column cast_column flatten"
+_MOST_BYTES = 32 << 20  # of ids, and of an order
 _known: dict[int, Lineage] = {}  # by the id of an Arrow table, for as long as that lives
 
 
@@ -24,19 +26,39 @@ class Lineage(NamedTuple):
 
     column: str | None  # the name of that table's ids
     ids: Any
-    steps: tuple[Any, ...] = ()  # latest first: a column of the earlier table's rows, or the row at which a slice began
+    rows: Any = 0  # an array of the original rows, or the row at which a slice began, or None if they are too many
 
     @classmethod
     def of_new(cls, table: Any) -> Lineage:
-        """Return the lineage of a table that was made from no other."""
-        column = id_column(table.column_names)
+        """Return the lineage of a table that was made from no other. It refers to that table's memory."""
+        column = id_column(field.name for field in table.schema if not field.type.num_fields)
         return cls(column, column and table.column(column))
 
-    def trace(self, row: int) -> tuple[int, tuple[str, Any] | None]:
+    def trace(self, row: int) -> tuple[int | None, tuple[str, Any] | None]:
         """Return the original row, with the name and the value of its id."""
-        for step in self.steps:
-            row = row + step if isinstance(step, int) else step[row].as_py()
+        if self.rows is None:
+            return None, None
+        row = row + self.rows if isinstance(self.rows, int) else int(self.rows[row])
         return row, None if self.column is None else (self.column, self.ids[row].as_py())
+
+    def copied(self) -> Lineage:
+        """Return it with a copy of the ids, or without them if they are too large."""
+        if self.column is None or self.ids.nbytes > _MOST_BYTES:
+            return Lineage(None, None)
+        return self._replace(ids=self.ids.take(sys.modules["numpy"].arange(len(self.ids))))
+
+    def sliced(self, start: int) -> Lineage:
+        """Return the lineage of this table's rows from `start` on."""
+        if self.rows is None:
+            return self
+        return self._replace(rows=self.rows + start if isinstance(self.rows, int) else self.rows[start:])
+
+    def taken(self, indices: Any) -> Lineage:
+        """Return the lineage of those rows of this table that an Arrow column lists."""
+        if self.rows is None or indices.nbytes > _MOST_BYTES:
+            return Lineage(None, None, None)
+        order = indices.to_numpy().astype(int)
+        return self._replace(rows=order + self.rows if isinstance(self.rows, int) else self.rows[order])
 
 
 def of(table: Any) -> Lineage:
@@ -71,11 +93,14 @@ def _note(dataset: Any, made: Any, start: int | None) -> None:
     old, new = dataset.data.table, made.data.table
     if new is old or (start is None and len(made) != len(dataset)):
         return
-    step = start if start is not None and made._indices is None else 0
-    if start is None and made._indices is None and dataset._indices is not None:
-        step = dataset._indices.column(0)
-    earlier = of(old)
-    _keep(new, earlier._replace(steps=(step, *earlier.steps)))
+    if id(old) not in _known:
+        _keep(old, Lineage.of_new(old).copied())
+    lineage = of(old)
+    if made._indices is None and start is not None:
+        lineage = lineage.sliced(start)
+    elif made._indices is None and dataset._indices is not None:
+        lineage = lineage.taken(dataset._indices.column(0))
+    _keep(new, lineage)
 
 
 def _keep(table: Any, lineage: Lineage) -> None:

@@ -1,10 +1,14 @@
 """Hugging Face's `datasets`, map-style and streaming, by hand and under the Trainer."""
 
 import contextlib
+import gc
 import io
 import json
+import tracemalloc
+from pathlib import Path
 
 import datasets
+import pyarrow
 import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
@@ -14,6 +18,8 @@ from verdicts import check, stopped_report
 from watched import Net, identical, outcome, seed, table, train
 
 from firstfault._cli import main
+from firstfault._diagnosis.streams import lineage
+from firstfault._diagnosis.streams.huggingface import identity_of
 
 IDENTITY = "ticket_id='T-23', row 23 of the original table"
 
@@ -193,3 +199,55 @@ def test_the_trainer_on_a_healthy_stream_is_unharmed():
     model, report = outcome(lambda: fit(texts({}), 4))
     assert report["verdict"] == "healthy"
     assert identical(model, fit(texts({}), 4))
+
+
+def arrow_bytes():
+    gc.collect()
+    return pyarrow.total_allocated_bytes()
+
+
+def test_a_table_that_map_has_replaced_is_freed(tmp_path):
+    """The columns of a table that was read from a file are parts of one buffer."""
+    datasets.Dataset.from_dict({"id": range(1000), "text": ["x" * 4000] * 1000}).save_to_disk(tmp_path / "saved")
+
+    def program():
+        before = arrow_bytes()
+        options = {"batched": True, "remove_columns": ["id", "text"], "keep_in_memory": True}
+        small = [
+            datasets.load_from_disk(tmp_path / "saved", keep_in_memory=in_memory).map(
+                lambda rows: {"n": rows["id"]}, **options
+            )
+            for in_memory in (True, False)
+        ]
+        return len(small), arrow_bytes() - before, str(tmp_path / "saved") in Path("/proc/self/maps").read_text()
+
+    (_, held, is_mapped), _ = outcome(program)
+    assert held < 100_000
+    assert not is_mapped
+
+
+def test_a_table_that_is_made_anew_in_each_epoch_holds_no_more_memory_and_keeps_its_ids():
+    def program():
+        dataset, held = datasets.Dataset.from_dict({"id": range(5000), "copy": range(5000)}), []
+        dataset = dataset.remove_columns("id")
+        tracemalloc.start()
+        for epoch in range(12):
+            dataset = dataset.shuffle(epoch).flatten_indices().select(range(1, len(dataset)))
+            held.append(arrow_bytes() + sum(trace.size for trace in tracemalloc.take_snapshot().traces if trace.domain))
+        tracemalloc.stop()
+        return held, dataset[7]["copy"], identity_of(dataset, 7)
+
+    (held, row, identity), _ = outcome(program)
+    assert held[-1] <= held[1]
+    assert identity == f"id={row}, row {row} of the original table"
+
+
+def test_too_many_rows_to_keep_give_no_original_row(monkeypatch):
+    monkeypatch.setattr(lineage, "_MOST_BYTES", 100)
+
+    def program():
+        dataset = kept(tickets()).flatten_indices().select(range(1, 40))
+        return dataset[7]["ticket_id"], identity_of(dataset, 7), identity_of(encoded(dataset), 7)
+
+    (own, *identities), _ = outcome(program)
+    assert identities == [f"ticket_id={own!r}", None]
