@@ -501,6 +501,60 @@ def test_a_value_that_a_generator_makes_gets_its_line_and_its_record(tmp_path):
     check(fault_of(lambda: train(Net(), batches())), sample=53, op="div", line="x / x.min(")
 
 
+def normalised(paths):
+    for x, y in in_batches(parsed(paths)):
+        yield x / x.min(1, keepdim=True).values, y
+
+
+def in_the_loop(batches):
+    step = stepper()
+    for x, y in batches():
+        step(x, y)
+
+
+def through_next(batches):
+    step, found = stepper(), batches()
+    while True:
+        step(*next(found))
+
+
+@pytest.mark.parametrize("loop", [in_the_loop, through_next, lambda batches: train(Net(), batches())])
+@pytest.mark.parametrize("made_in", ["batch", "record", "only record"])
+def test_a_value_that_a_generator_makes_in_pytorch_gets_its_record(tmp_path, made_in, loop):
+    paths = shards(tmp_path)
+
+    def records():
+        for event in events_in(paths):
+            yield in_torch(event)
+
+    batches = {"batch": lambda: normalised(paths), "record": lambda: stacked(records()), "only record": records}
+    check(fault_of(lambda: loop(batches[made_in])), sample=53, op="div", data_file=str(paths[2]))
+
+
+def test_many_rows_of_a_whole_batch_are_blamed_if_each_raises():
+    labels = torch.zeros(100, dtype=torch.long).index_fill(0, torch.arange(41, 60, 3), 7)
+    dataset = Stream(lambda: zip(table(100).tensors[0].split(20), labels.split(20), strict=True))
+
+    def program():
+        step = stepper(torch.nn.functional.cross_entropy)
+        for x, y in DataLoader(dataset, None):
+            step(x, y)
+
+    check(stopped_report(program, capsule_limit=0)["fault"], code="FF1301", sample=41)
+
+
+def test_a_record_may_have_another_dtype_than_its_neighbours():
+    def records():
+        return ((torch.tensor([1, 2, 3 + at, 0.0 if at == 53 else 4]), torch.ones(1)) for at in range(100))
+
+    def program():
+        step = stepper()
+        for x, y in DataLoader(Stream(records), 8):
+            step(x.float(), y)
+
+    check(fault_of(program), sample=53)
+
+
 def test_a_chunk_that_a_generator_has_loaded_is_not_taken_for_the_whole_table(tmp_path):
     x, y = table(96, r53=0.0).tensors
     for number in range(3):

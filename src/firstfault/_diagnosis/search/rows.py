@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,15 @@ def bad_rows(batch: Batch, faulty: Trial, *, fails_alone: bool = False) -> list[
     A sample that was drawn twice counts as one in the search, and both of its rows are returned. More of them may be
     blamed if each `fails_alone`, as for an exception.
     """
+
+    def in_order(order: list[int]) -> bool | None:
+        return faulty({at: table[order] for at, table in batch.items()})
+
+    return bad_rows_by_order(batch, in_order, fails_alone=fails_alone)
+
+
+def bad_rows_by_order(batch: Batch, faulty: Callable[[list[int]], bool | None], *, fails_alone: bool) -> list[int]:
+    """Do as `bad_rows` does, with a trial that is told which row of the batch to put in each place."""
     if not batch:
         return []
     count, numbers = len(next(iter(batch.values()))), dict[tuple[bytes, ...], int]()
@@ -56,8 +65,7 @@ def bad_rows(batch: Batch, faulty: Trial, *, fails_alone: bool = False) -> list[
     hints = sorted({kinds[row] for table in floats for row in np.flatnonzero(~np.isfinite(table).all(axis=1))})
 
     def trial(taken: list[int]) -> bool | None:
-        order = [firsts[taken[kind]] for kind in kinds]
-        return faulty({at: table[order] for at, table in batch.items()})
+        return faulty([firsts[taken[kind]] for kind in kinds])
 
     found = _native.find_bad_samples(len(firsts), 0, hints, trial, fails_alone)
     return [row for row in range(count) if kinds[row] in found]

@@ -156,7 +156,8 @@ class Reloader:
         if not self.by_rows or not self._healthy_rows:
             return loaded
         whole = held.detach()[[self._healthy_rows[-1] if at in self.blamed else at for at in range(len(held))]]
-        whole[rows] = loaded
+        whole = whole.to(torch.promote_types(whole.dtype, loaded.dtype))  # as collating them would
+        whole[rows] = loaded.to(whole.dtype)
         return whole
 
 

@@ -17,10 +17,12 @@ from firstfault._base import debug, isolation
 from firstfault._base.findings import Finding
 from firstfault._diagnosis.quarantine.values import leaves
 from firstfault._diagnosis.samples import attach
+from firstfault._diagnosis.search.rows import bad_rows_by_order
 from firstfault._diagnosis.streams import reading, records
 from firstfault._diagnosis.streams.sources import source_of
 from firstfault._diagnosis.streams.tracking import Narrowing, Source, Stream
-from firstfault._integrations.torch import tensors, traits
+from firstfault._diagnosis.tables.readers import on_host
+from firstfault._integrations.torch import traits
 from firstfault._integrations.torch.diagnose import reloading
 from firstfault._integrations.torch.diagnose.plan import Plan
 from firstfault._integrations.torch.diagnose.refetch import OriginGuess, trace_record, with_note
@@ -60,7 +62,7 @@ def unconfirmed(finding: Finding, rows: list[int], stream: str, why: str) -> Fin
     )
 
 
-def rows_to_blame(held: list[Tensor], trial: Trial) -> list[int]:
+def rows_to_blame(held: list[Tensor], trial: Trial, *, fails_alone: bool) -> list[int]:
     """Return the rows of these tensors without which the step is healthy, if they all have the same number of rows."""
     if (count := row_count(held)) < 2:
         return []
@@ -68,8 +70,8 @@ def rows_to_blame(held: list[Tensor], trial: Trial) -> list[int]:
     def faulty(rows: list[int]) -> bool | None:
         return trial({id(tensor): tensor.detach()[rows] for tensor in held})
 
-    hints = [row for row in range(count) if tensors.any_bad(tensor[row] for tensor in held)]
-    return _native.find_bad_samples(count, 0, hints, faulty) if faulty(list(range(count))) else []
+    batch = {id(tensor): on_host(tensor) for tensor in held}
+    return bad_rows_by_order(batch, faulty, fails_alone=fails_alone) if faulty(list(range(count))) else []
 
 
 def row_count(held: list[Tensor]) -> int:
@@ -164,7 +166,8 @@ class _RecordSearch:
         self._holds_rows = not batch.batched and row_count([*self._held.values()]) > 1 and not self._gets_batch_axis()
 
     def findings(self, finding: Finding) -> Iterator[Finding]:
-        rows = rows_to_blame([*self._held.values()], self._trial) if self._batch.batched or self._holds_rows else []
+        held = [*self._held.values()] if self._batch.batched or self._holds_rows else []
+        rows = rows_to_blame(held, self._trial, fails_alone=bool(self._plan.error))
         if self._holds_rows and not rows:
             return
         window = self._read()
