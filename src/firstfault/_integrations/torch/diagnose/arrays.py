@@ -120,9 +120,10 @@ class DataFlow:
         vectors = [tensor for tensor in given if tensor is not None and tensor.shape[:1] == (size,) and tensor.numel()]
         return [on_host(tensor).reshape(size, -1)[:, 0].astype(np.int64) for tensor in vectors]
 
-    def read_with(self, size: int) -> list[Tensor]:
+    def as_read(self, size: int) -> dict[Node, Tensor]:
         """Return the tensors with this many rows that a model or a loss reads."""
-        return [self._values[node] for node in self._read if self._values[node].shape[:1] == (size,)]
+        read = {node: self._values[node] for node in self._read}
+        return {node: tensor for node, tensor in read.items() if size == _UNBATCHED or tensor.shape[:1] == (size,)}
 
     def has_other_axis_of(self, size: int) -> bool:
         """Return whether a tensor that the model reads has this size in a dimension other than its first."""
@@ -180,8 +181,9 @@ class DataFlow:
 class Cut:
     """Replays a plan with other rows in the tensors of its batch."""
 
-    def __init__(self, plan: Plan, trial: Trial, flow: DataFlow, size: int) -> None:
-        tensors, axis_of = flow.batch_of(size), flow.axis_of
+    def __init__(self, plan: Plan, trial: Trial, flow: DataFlow, size: int, *, as_read: bool = False) -> None:
+        """Take the tensors as they were cut, or else `as_read` by the model and the loss."""
+        tensors, axis_of = flow.as_read(size) if as_read else flow.batch_of(size), flow.axis_of
         self._trial, self._tensors, self._axis_of = trial, tensors, axis_of
         self._calls = [
             call for call in plan.calls if any(not isinstance(at, int) and at[0] == call.id for at in tensors)

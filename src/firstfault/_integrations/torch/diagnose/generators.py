@@ -79,6 +79,9 @@ def _searches(plan: Plan, trial: Trial) -> Iterator[_Search]:
         if suspects := [0] if size < 2 else rows.bad_rows(cut.batch, cut.fails):
             has_rows = True
             yield _Search(plan, flow, cut, suspects)
+        # The generator's own operations are on the tape too, so its record may be what they made.
+        if size < 2 and (made := Cut(plan, trial, flow, size, as_read=True)).batch.keys() - cut.batch.keys():
+            yield _Search(plan, flow, made, [0])
 
 
 def _is_read_in_parts(stream: GeneratorStream, cut_from: Finding) -> bool:
@@ -122,7 +125,10 @@ class _Search:
         self.is_alone = self._size == 1
         # A record is the suspect if it has the values that cause the fault, or all those that the model is given.
         self._whole = list(cut.batch.values())
-        self._views = [self._causes(), *([] if self.is_alone else [list(map(on_host, flow.read_with(self._size)))])]
+        self._views = [
+            self._causes(),
+            *([] if self.is_alone else [list(map(on_host, flow.as_read(self._size).values()))]),
+        ]
         self._most = _MOST_BATCHES_A_STEP * (plan.calls[-1].step + 2) * self._size
 
     def find(self, stream: GeneratorStream, deadline: float) -> _Found | None:
