@@ -499,12 +499,13 @@ def test_a_model_that_is_a_bare_tensor():
 def test_show_prints_the_row_of_each_array_and_its_id_in_the_table(tmp_path):
     def program():
         (features, labels), step = data(np.nan), stepper()
-        frame = pd.DataFrame(features, [f"r{row}" for row in range(ROWS)]).assign(trip_id=np.arange(ROWS) + 7000)
+        frame = pd.DataFrame(features, [f"r{row}" for row in range(ROWS)])
+        frame = frame.assign(stop_id=list(np.zeros((ROWS, 2))), city_id=3, tripId=np.arange(ROWS) + 7000)
         for rows in np.random.permutation(ROWS).reshape(-1, SIZE):
             step(features[rows], labels[rows])
         return frame
 
     fault_of(program, out=tmp_path, capsule_limit=0)
     shown = subprocess.check_output([sys.executable, "-m", "firstfault", "show", tmp_path], text=True)
-    for wanted in (f"row {BAD} of features", f"trip_id={7000 + BAD}, index 'r{BAD}'", "['features']", "['labels']"):
+    for wanted in (f"row {BAD} of features", f"tripId={7000 + BAD}, index 'r{BAD}'", "['features']", "['labels']"):
         assert wanted in shown

@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from firstfault._base.debug import tolerate
+from firstfault._diagnosis.streams.identity import id_in_frame
 
-_ID = re.compile(r"(?i:(.*[_ -])?(id|uid|uuid|guid|key))|.*[a-z]I[dD]")
 _PLAIN_IDS = ("id", "uid", "uuid", "guid", "__key__")
 # Indexing these runs none of the program's code, which has just failed.
 _TABLES = (("builtins", "list"), ("builtins", "tuple"), ("builtins", "dict"), ("numpy", "ndarray"), ("torch", "Tensor"))
@@ -67,11 +67,8 @@ def _beneath(dataset: Any, key: int) -> tuple[object, Any] | None:
 
 def _identity_in_frame(table: Any, position: int, key: Any) -> str | None:
     """Return a column that is named like an id and has no value twice, or else the index if it is not the position."""
-    for name in getattr(table, "columns", ()):
-        if _ID.fullmatch(str(name)) and table[name].is_unique:
-            return f"{name}={table[name].iloc[[position]].tolist()[0]!r}"
     label = table.index[[position]].tolist()[0]
-    return None if label == key else f"{table.index.name or 'index'}={label!r}"
+    return id_in_frame(table, position) or (None if label == key else f"{table.index.name or 'index'}={label!r}")
 
 
 def _lookups(kind: Any) -> list[tuple[str, str | None]]:

@@ -13,9 +13,9 @@ import numpy as np
 from firstfault import _native
 from firstfault._base import source
 from firstfault._base.findings import Finding
-from firstfault._diagnosis.handwritten.syntax import words
 from firstfault._diagnosis.samples import attach
 from firstfault._diagnosis.streams import huggingface
+from firstfault._diagnosis.streams.identity import id_in_frame
 from firstfault._diagnosis.tables.choosing import RowTest, best
 from firstfault._diagnosis.tables.choosing import Trial as Trial
 from firstfault._diagnosis.tables.locating import Batch as Batch
@@ -154,11 +154,8 @@ def identity_of(table: Any, index: int) -> str | None:
     """Return what a pandas table calls a row: the value in its column of ids, and its label."""
     if not is_pandas(table):
         return huggingface.identity_of(table, index)
-    columns = table.items() if table.ndim == 2 else ()
-    ids = [(name, column) for name, column in columns if {"id", "uid", "uuid"} & set(words(str(name)))]
-    named = [f"{name}={column.iloc[[index]].tolist()[0]!r}" for name, column in ids if column.is_unique][:1]
     label = table.index[[index]].tolist()[0]
-    return ", ".join([*named, f"{table.index.name or 'index'} {label!r}"])
+    return ", ".join(filter(None, (id_in_frame(table, index), f"{table.index.name or 'index'} {label!r}")))
 
 
 def describe_rows(finding: Finding, rows: list[int], homes: list[dict[str, int]], is_confirmed: bool = True) -> None:
