@@ -92,6 +92,7 @@ def test_the_size_of_the_last_batch(steps):
     x, y = table()
     fault = fault_after(lambda: fitted(network(Pairs, steps_per_execution=steps), (x[:45], y[:45])))
     check(fault, code="FF1304", step=5, sample=None, line="(4, 2, 4)", label="the batch has 5 samples")
+    assert "DataLoader" not in fault["fix"]
 
 
 REPLAYED = """

@@ -206,6 +206,7 @@ def test_the_size_of_the_last_batch(mode, size, tmp_path):
     fault = report_after(lambda: train(sliced(x, y), mode, features=features), tmp_path)["fault"]
     check(fault, code="FF1304", step=5, sample=None, line="[8, 4]")
     assert "fills a batch of 8" in fault["cause"] and "in user code" not in fault["cause"]
+    assert "drop_remainder" in fault["fix"]
     assert (np.load(next(tmp_path.rglob("last-good-*")))["w"] == train(sliced(x[:40], y[:40]))).all()
 
 

@@ -13,7 +13,7 @@ from firstfault._diagnosis.exceptions import explaining
 from firstfault._diagnosis.search.rows import Batch, Trial
 
 _IN_GRAPH = "Graph execution error"
-_NOISE = re.compile(r"\{\{[^}]*\}\} *| *\[Op:\w+\]( name:.*)?|\x1b\[\d+m")
+_NOISE = re.compile(r"\{\{[^}]*\}\} *(= )?| *\[Op:\w+\]( name:.*)?|\x1b\[\d+m")
 
 
 @dataclass
@@ -46,10 +46,11 @@ def find_cause(batch: Batch, usual: Batch | None, raises: Trial) -> Cause | None
     return Cause(rows, are_many=has_good_rows and not rows)
 
 
-def worded(finding: Finding, cause: Cause, error: BaseException, *, is_norm: bool = False) -> Finding:
+def worded(finding: Finding, cause: Cause, error: BaseException, framework: str) -> Finding:
     """Reword what `explaining.raised` returned, if the cause is no sample."""
     if cause.sizes is not None:
-        return explaining.of_batch_size(finding, error, *cause.sizes, is_norm=is_norm)
+        finding = explaining.of_batch_size(finding, error, *cause.sizes, is_norm=False)
+        return finding.reword(finding.message.worded_for(framework))
     return finding if cause.rows else explaining.of_whole_batch(finding, are_many=cause.are_many)
 
 

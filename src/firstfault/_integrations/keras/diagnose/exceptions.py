@@ -55,7 +55,7 @@ def explain_alone(
     """Return the finding for a replay, whose step has raised the recorded type of exception."""
     backend.restore(before)
     finding, plain = refusals.explain(backend, batch, error, place)
-    return raising.worded(finding, cause, plain)
+    return raising.worded(finding, cause, plain, "keras")
 
 
 def _first_to_raise(backend: Backend, start: Snapshot, batches: list[Any], error: BaseException) -> BadStep | None:
@@ -92,7 +92,7 @@ def _investigate(training: Training, bad: BadStep, usual: Any, error: BaseExcept
     if not finding.bad_values and others and not cause.sizes and all(table.ndim for table in arrays.values()):
         own, normal = (structure_of(tuple(table[0] for table in batch.values())) for batch in (arrays, others))
         finding.notes += [f"in this batch, {found.label()}" for found in Usual([normal]).differences(own)[:1]]
-    finding = raising.worded(finding, cause, plain)
+    finding = raising.worded(finding, cause, plain, "keras")
     yield finding, dataclasses.replace(finding, notes=list(finding.notes)), cause
 
 

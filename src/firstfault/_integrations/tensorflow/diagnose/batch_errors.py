@@ -72,7 +72,7 @@ def explain(
         fields |= {"op": site.name, "module": module_of(site, layer_names())}
     place = site.place() if in_function else Place(Place.of_traceback(error.__traceback__).stack, site.place().context)
     finding = explaining.raised(plain, place if ends_in_error else site.place(), reason, **fields)
-    finding = raising.worded(finding, cause, plain)
+    finding = raising.worded(finding, cause, plain, "tensorflow")
     if cause.rows:
         rows.name_samples(finding, batch, cause.rows, raises)
     return pipelines.name_rows(finding, batch, cause.rows, raises) if cause.rows else finding

@@ -65,4 +65,4 @@ def explain_tracing(error: BaseException, usual: Usual, step: int) -> Finding | 
         [*inner, *(frame for frame in outer.stack if "__autograph_generated" not in frame.file)], outer.context
     )
     finding = explaining.raised(plain, place, None, step=step, phase="forward")
-    return explaining.of_batch_size(finding, plain, *sizes, is_norm=False)
+    return raising.worded(finding, raising.Cause(sizes=sizes), plain, "tensorflow")
