@@ -119,7 +119,7 @@ class Session:
     @property
     def has_fatal_fault(self) -> bool:
         """Return whether it has recorded one that ends the run, and not only one that was skipped or warned of."""
-        return not self._outcomes.isdisjoint(("stopped", "raised"))
+        return not self._outcomes.isdisjoint(("stopped", "raised", "unsound"))
 
     def record(self, framework: str) -> _native.EventLogWriter | None:
         """Note that the framework is in use. Return the event log, which counts steps, or None if there is none."""
