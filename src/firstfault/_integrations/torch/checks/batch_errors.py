@@ -28,6 +28,7 @@ from firstfault._integrations.torch.diagnose.loop_errors import LoopError
 from firstfault._integrations.torch.diagnose.plan import Call, Plan, Sign
 from firstfault._integrations.torch.names import Names
 from firstfault._native import Entry, Kind, tensors_in
+from firstfault._runtime.deletions import MOST_EXAMINED
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.checks.checker import ThreadChecker
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 _NO_DATA = (Module, Optimizer, DataLoader, Dataset, type, ModuleType, FunctionType)
 _MOST_TENSORS = 64
 _SECONDS_IN_LOOP = 60.0
-_MOST_EARLY = 2
 _early: weakref.WeakKeyDictionary[ThreadChecker, dict[tuple[int, ...], Finding | None]] = weakref.WeakKeyDictionary()
 
 
@@ -70,10 +70,9 @@ def diagnose_early(checker: ThreadChecker, error: Exception) -> None:
 
     known, key = _early.setdefault(checker, {}), _key_of(checker, error)
     is_of_device = failures.is_kernel_failure(error) or "memory" in f"{type(error).__name__} {error.args}".lower()
-    if key in known or len(known) >= _MOST_EARLY or is_of_device or checker.diagnoser.is_quiet:
+    if key in known or len(known) >= MOST_EXAMINED or is_of_device or checker.diagnoser.is_quiet:
         return
-    with source.as_called_from(frame for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__)))):
-        diagnosis = diagnose(checker, error)
+    diagnosis = diagnose(checker, error)
     known[key] = diagnosis.finding if diagnosis is not None and diagnosis.finding.blamed is not None else None
 
 

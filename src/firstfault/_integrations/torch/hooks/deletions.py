@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import shutil
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from firstfault._native import outermost_tape
-from firstfault._runtime.patch import Function, patch
+from firstfault._runtime.deletions import before_deleting
 
 if TYPE_CHECKING:
     from firstfault._integrations.torch.tapes import TapeManager
@@ -16,15 +14,7 @@ if TYPE_CHECKING:
 def install(tapes: TapeManager) -> None:
     """Patch `shutil.rmtree`, which a TemporaryDirectory also calls."""
 
-    def wrap(remove: Function) -> Function:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if isinstance(error := sys.exc_info()[1], Exception) and tapes.own_tape is not None:
-                tapes.guard.call(_examine, error)
-            return remove(*args, **kwargs)
-
-        return wrapper
-
-    patch(shutil, "rmtree", wrap)
+    before_deleting(lambda error: tapes.own_tape is not None and tapes.guard.call(_examine, error))
 
 
 def _examine(error: Exception) -> None:
