@@ -199,6 +199,8 @@ class _Search:
                     continue
                 if not self.is_alone and all(_has_row(record, self._whole, at) for at in range(self._size)):
                     return None  # the rows are parts of one record
+                if not self.is_alone and any(_has_whole(record, view) for view in views):
+                    return None  # it is a batch of columns, of which the loop makes the rows
                 record, after = records.copied(record), list[tuple[int, Any]]()
                 with debug.tolerate():  # a later record may raise. Going on also moves a cursor that is kept elsewhere
                     after.extend(itertools.islice(found, self._size + _NEIGHBOURS))
@@ -232,6 +234,11 @@ def _repeats(look: Callable[[], _Found | None], found: _Found) -> bool:
 def _has_row(record: Any, parts: list[np.ndarray], row: int) -> bool:
     arrays = _arrays_in(record)
     return all(any(_holds(array, part[row]) for array in arrays) for part in parts)
+
+
+def _has_whole(record: Any, parts: list[np.ndarray]) -> bool:
+    arrays = _arrays_in(record)
+    return all(any(array.size == part.size and _holds(array, part) for array in arrays) for part in parts)
 
 
 def _holds(stored: np.ndarray, row: np.ndarray) -> bool:
