@@ -188,6 +188,24 @@ def test_a_bare_generator_is_swept_and_gets_no_command_that_could_not_work(tmp_p
     assert [record.position for record in left_out(tmp_path / "quarantine.txt")] == [6, 21]
 
 
+def test_a_table_that_pandas_reads_in_chunks_is_swept(tmp_path):
+    (tmp_path / "table.csv").write_text(
+        "a,b\n" + "".join(f"{at},{'' if at in (6, 21) else at / 7}\n" for at in range(24))
+    )
+    program = """
+        import pandas as pd, torch
+
+        model = torch.nn.Linear(len(pd.read_csv("table.csv", nrows=1).columns), 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for chunk in pd.read_csv("table.csv", chunksize=4):
+            model(torch.tensor(chunk.values).float()).mean().backward()
+            optimizer.step()
+    """
+    swept = paste(run(program, cwd=tmp_path), "Find others", tmp_path)
+    assert "Swept 24 records of read_csv: 2 failed." in swept.stdout, swept.stderr
+    assert [record.position for record in left_out(tmp_path / "quarantine.txt")] == [6, 21]
+
+
 FIT = """
     import os
     os.environ["KERAS_BACKEND"] = "torch"

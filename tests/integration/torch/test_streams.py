@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -553,6 +554,40 @@ def test_a_record_may_have_another_dtype_than_its_neighbours():
             step(x.float(), y)
 
     check(fault_of(program), sample=53)
+
+
+@pytest.mark.parametrize("value", [0.0, math.nan])
+def test_a_table_that_pandas_reads_in_chunks(tmp_path, value):
+    x, y = table(100, r53=value).tensors
+    columns, path = list("abcd"), tmp_path / "table.csv"
+    pd.DataFrame(x.numpy(), columns=columns).assign(id=[f"t{at}" for at in range(100)], y=y.numpy()).to_csv(
+        path, index=False
+    )
+
+    def program():
+        step = stepper()
+        for chunk in pd.read_csv(path, chunksize=8):
+            step(torch.tensor(chunk[columns].values).float(), torch.tensor(chunk[["y"]].values).float())
+
+    del x, y
+    fault = fault_of(program)
+    check(fault, sample=53, data_file=str(path))
+    assert ", at line 55; " in fault["sample_test"]
+
+
+def test_a_batch_of_columns_is_not_taken_for_the_record_with_its_label():
+    def batches():
+        generator = np.random.default_rng(0)
+        for start in range(0, 400, 8):
+            labels = np.where(np.arange(start, start + 8) == 203, 7, 0)
+            yield {"a": generator.random(8) + 1, "b": generator.random(8) + 1, "label": labels}
+
+    def program():
+        step = stepper(torch.nn.functional.cross_entropy)
+        for batch in batches():
+            step(torch.tensor(np.stack([batch[name] for name in "abab"], 1)).float(), torch.tensor(batch["label"]))
+
+    check(stopped_report(program, capsule_limit=0)["fault"], code="FF1301", sample=203)
 
 
 def test_a_chunk_that_a_generator_has_loaded_is_not_taken_for_the_whole_table(tmp_path):

@@ -29,6 +29,7 @@ from firstfault._diagnosis.tables.readers import is_a
 from firstfault._diagnosis.tables.variables import stacks
 
 _MOST_STREAMS = 4
+_READERS = ("read_csv", "read_table", "read_fwf", "read_json")
 
 
 @dataclass
@@ -80,7 +81,7 @@ def _in_expression(node: ast.expr, loop: ast.For | None, names: dict[str, Any]) 
         given = [made_by.gi_frame.f_locals.get(argument) for argument in _arguments_of(made_by.gi_frame)]
         start = functools.partial(_restarted, made_by)
         yield GeneratorStream(name, start, parts, _keeps_arguments(made_by), made_by.gi_code, _has_model(given))
-    elif isinstance(node, ast.GeneratorExp) or (_makes_stream if isinstance(node, ast.Call) else _is_stream)(made_by):
+    elif _is_repeatable(node, made_by):
         read = syntax.names_read(node) & names.keys()
         code = compile(ast.Expression(node), "<loop>", "eval")
         is_constant = loop is None or not any(binds(statement, name) for statement in loop.body for name in read)
@@ -105,6 +106,16 @@ def _value_of(node: ast.expr, names: dict[str, Any]) -> Any:
         if isinstance(node, ast.Attribute):
             return getattr(_value_of(node.value, names), node.attr, None)
     return names.get(node.id) if isinstance(node, ast.Name) else None
+
+
+def _is_repeatable(node: ast.expr, made_by: Any) -> bool:
+    """Return whether this expression gives a stream when it is evaluated again, as `read_csv` does in chunks."""
+    if not isinstance(node, ast.Call):
+        return isinstance(node, ast.GeneratorExp) or _is_stream(made_by)
+    reads_file = (
+        inspect.isfunction(made_by) and str(made_by.__module__).startswith("pandas") and made_by.__name__ in _READERS
+    )
+    return any(given.arg == "chunksize" for given in node.keywords) if reads_file else _makes_stream(made_by)
 
 
 def _makes_stream(function: Any) -> bool:

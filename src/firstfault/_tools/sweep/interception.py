@@ -90,7 +90,11 @@ class Interceptor:
     def _called(self, frame: FrameType, event: str, argument: object) -> Any:
         """Follow the functions that hold one of the fault's lines, and catch the start of the fault's generator."""
         like, code = self._like, frame.f_code
-        if like is None or self._is_sweeping or not (code.co_name in _ITERATES or source.is_users(code.co_filename)):
+        if like is None or self._is_sweeping:
+            return None
+        if code.co_name == like.identity.name and like.identity.source == STREAM and _reads_in_chunks(frame):
+            return self._returned
+        if not (code.co_name in _ITERATES or source.is_users(code.co_filename)):
             return None
         if like.identity.source != STREAM:
             file = os.path.basename(code.co_filename)
@@ -193,6 +197,10 @@ def _variable(frame: FrameType, name: str, length: int) -> Any:
                 if len(value := values.getter(name[len(root) :])(space[root])) == length:
                     return value
     return None
+
+
+def _reads_in_chunks(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("pandas.") and bool(frame.f_locals.get("chunksize"))
 
 
 def _started_again(frame: FrameType) -> Iterator[Any]:
