@@ -82,9 +82,17 @@ def examine(error: BaseException | None) -> None:
     if error is None or not _sessions:
         return
     if isinstance(error, Exception) and not isinstance(error, Fault) and not _sessions[-1].stopped:
+        _restore_main_file()
         _sessions[-1].examine(error)
     with guard():  # then it keeps our frames
         tracebacks.clean(error)
+
+
+def _restore_main_file() -> None:
+    """Give the script its `__file__` again. Python deletes it before atexit, and from 3.15 on before the excepthook."""
+    names = getattr(sys.modules.get("__main__"), "__dict__", {})
+    if path := getattr(names.get("__loader__"), "path", None):
+        names.setdefault("__file__", path)
 
 
 def _install_hooks() -> None:

@@ -76,3 +76,9 @@ def test_a_line_of_plain_python_has_a_capsule_too(tmp_path):
     checking = TRAIN.replace("descent.zero_grad()", "assert x.max() < len(tagger.words.weight)")
     status, said = replay(replaying.run(checking, tmp_path))
     assert (status, "\nReproduced.\n" in said) == (3, True), said
+
+
+def test_an_edit_is_tried_when_the_program_has_an_excepthook_of_its_own(tmp_path):
+    hooked = TRAIN.replace("    main()", "    import sys\n    sys.excepthook = lambda *error: None\n    main()")
+    status, said = replay(replaying.run(hooked, tmp_path), ("known = ids", "known = ids.clamp_max(19)"))
+    assert (status, "The fault is gone" in said) == (0, True), said
