@@ -78,8 +78,8 @@ class TapeManager:
         self.diagnoser = Diagnoser(session, self.context)
         self.guard = _TapeGuard(self)
         self.report_failure = self.guard.fail  # for failures in the native tape
-        # For each DataLoader iterator, by task: the indices that it has asked for and not yet handed out.
         self.latest_batches = collections.deque[Any](maxlen=2)  # a wrapper of a loader may read one ahead
+        # For each DataLoader iterator, by task: the indices that it has asked for and not yet handed out.
         self.pending_indices: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
         self._local = threading.local()
         self._checkers: weakref.WeakSet[ThreadChecker] = weakref.WeakSet()
