@@ -505,7 +505,7 @@ def test_show_prints_the_row_of_each_array_and_its_id_in_the_table(tmp_path):
             step(features[rows], labels[rows])
         return frame
 
-    fault_of(program, out=tmp_path, capsule_limit=0)
+    fault_of(program, out=tmp_path, capsule_limit=1)
     shown = subprocess.check_output([sys.executable, "-m", "firstfault", "show", tmp_path], text=True)
     for wanted in (f"row {BAD} of features", f"tripId={7000 + BAD}, index 'r{BAD}'", "['features']", "['labels']"):
         assert wanted in shown

@@ -35,14 +35,14 @@ def classify(bad_label=57):
 
 def test_a_nan_gives_the_sample_of_the_underlying_dataset(command, tmp_path):
     loader = DataLoader(Subset(table(r13=float("nan")), range(63, -1, -1)), 8)
-    stopped_report(lambda: train(Net(), loader), tmp_path, capsule_limit=0)
+    stopped_report(lambda: train(Net(), loader), tmp_path)
     output = command("show", tmp_path)
     assert output.startswith("sample 13 of TensorDataset\n  fault:   FF0501")
     assert "bad: 1 of 4 values is NaN, at [0]" in output
 
 
 def test_each_skipped_step_gives_its_own(command, tmp_path):
-    with firstfault.watch("skip", tmp_path, capsule_limit=0):
+    with firstfault.watch("skip", tmp_path):
         train(Net(), DataLoader(table(r13=-3.5, r40=-7.25), 8))
     first, second = command("show", tmp_path, "--all").split("sample 40 of TensorDataset\n  skip:")
     assert "    -3.5 " in first and "    -7.25 " in second
@@ -50,7 +50,7 @@ def test_each_skipped_step_gives_its_own(command, tmp_path):
 
 def test_a_finding_gives_its_sample(command, tmp_path):
     model = Net()
-    with firstfault.watch(out=tmp_path, capsule_limit=0) as watch:
+    with firstfault.watch(out=tmp_path) as watch:
         train(model, DataLoader(table(), 8))
         with torch.no_grad():
             losses = [nn.functional.mse_loss(model(x), y).item() for x, y in DataLoader(table(r21=-2.0), 8)]
@@ -61,12 +61,12 @@ def test_a_finding_gives_its_sample(command, tmp_path):
 
 def test_the_run_around_a_block_has_its_sample_too(command, tmp_path):
     with firstfault.watch("warn", tmp_path):
-        outcome(lambda: train(Net(), DataLoader(table(r13=-3.5), 8)), on_fault="warn", capsule_limit=0)
+        outcome(lambda: train(Net(), DataLoader(table(r13=-3.5), 8)), on_fault="warn")
     assert "    -3.5 " in command("show", tmp_path)
 
 
 def test_an_exception_notifies_and_is_worded_in_a_comparison(command, tmp_path):
-    stopped_report(classify, tmp_path / "bad", capsule_limit=0, notify=f"echo > {tmp_path / 'told'}")
+    stopped_report(classify, tmp_path / "bad", notify=f"echo > {tmp_path / 'told'}")
     assert (tmp_path / "told").read_text().strip() == str(tmp_path / "bad")
     assert "    57\n    ^^\n    bad: label 57 is outside the valid range, 0 to 3" in command("show", tmp_path / "bad")
     with firstfault.watch(out=tmp_path / "good"):

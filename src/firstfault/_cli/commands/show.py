@@ -55,5 +55,5 @@ def _why_none(report: Report) -> str:
     elsewhere = f"If rank {fault['rank']} ran on another host, give that host's folder too. " * bool(fault["ranks"])
     return (
         f"{fault['code']} blames {named}, but no copy of it was stored here. {elsewhere}"
-        "A run that an earlier firstfault recorded has none: run the program again"
+        "A run with --capsule-limit 0 has none, nor has one that an earlier firstfault recorded: run the program again"
     )

@@ -37,7 +37,7 @@ def record(session: Session, finding: Finding, blamed: Blamed) -> None:
     """Add the blamed samples to the lists that the run began with, write them all, and set `finding.commands`."""
     if (found := blamed.description) is None or not session.settings.run_folder:
         return
-    if session.private:  # only its shared report may reach the disk, and the list has indices and the names of fields
+    if not session.capsule_limit:  # as in a private run: the list has indices and the names of fields
         return
     new = _listing(finding, blamed, found)
     try:

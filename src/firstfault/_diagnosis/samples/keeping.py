@@ -32,8 +32,8 @@ def keep(session: Session, finding: Finding, *, is_final: bool = False) -> None:
 
 
 def store(session: Session, finding: Finding, blamed: Blamed, *, is_final: bool) -> None:
-    """Write only the file that `firstfault show` prints, unless the finding has one or the run is private."""
-    if finding.sample_file is None and not session.private:
+    """Write only the file that `firstfault show` prints, unless the finding has one or the run saves no data."""
+    if finding.sample_file is None and session.capsule_limit:  # which is 0 in a private run too
         with guard(session=session):
             if is_final or samples.count_own(str(session.folder)) < _MOST_FILES:
                 _write(session, finding, blamed)

@@ -12,7 +12,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import tensorflow as tf
@@ -133,14 +133,18 @@ def _refusing(raise_error: Wrapped) -> Wrapped:
 def _refusing_slowly(make_error: Wrapped) -> Wrapped:
     """Do the same for an operation whose operands had to be converted first. Its error is made by native code."""
 
-    def refuse(*args: Any, **kwargs: Any) -> Any:
-        callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), _DEEPEST_REFUSAL)
-        frame = next((frame for frame, _ in callers if frame.f_code.co_name.endswith(compat.FALLBACK)), None)
-        if frame is not None and (watcher := integration.watcher) is not None:
-            watcher.guarded(watcher.refused, frame)
+    def find_operation(watcher: Any, caller: FrameType) -> None:
+        for frame, _ in itertools.islice(traceback.walk_stack(caller), _DEEPEST_REFUSAL):
+            if frame.f_code.co_name.endswith(compat.FALLBACK):
+                watcher.refused(frame)
+                return
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (watcher := integration.watcher) is not None:
+            watcher.guarded(find_operation, watcher, sys._getframe(1))
         return make_error(*args, **kwargs)
 
-    return refuse
+    return wrapper
 
 
 def _tapping(get_next: Wrapped) -> Wrapped:

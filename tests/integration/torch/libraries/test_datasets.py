@@ -59,7 +59,7 @@ def pairs(batches):
 
 def blamed(program, tmp_path):
     """The fault, and what `show` prints."""
-    fault = stopped_report(program, out=tmp_path / "runs", capsule_limit=0, on_fault="stop")["fault"]
+    fault = stopped_report(program, out=tmp_path / "runs", capsule_limit=1, on_fault="stop")["fault"]
     with contextlib.redirect_stdout(io.TextIOWrapper(shown := io.BytesIO(), "utf-8", write_through=True)):
         main.main(["show", str(tmp_path / "runs")])
         return fault, shown.getvalue().decode()

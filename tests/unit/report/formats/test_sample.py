@@ -338,7 +338,7 @@ def test_a_run_with_no_sample_says_why(show, tmp_path):
     with tarfile.open(STORED / "run/run.tar.gz") as archive:
         archive.extractall(tmp_path / "old", filter="data")
     (old,) = (tmp_path / "old").rglob("run.json")
-    assert "A run that an earlier firstfault recorded has none" in show(old.parent, status=2)
+    assert "nor has one that an earlier firstfault recorded" in show(old.parent, status=2)
 
 
 @pytest.mark.parametrize(
