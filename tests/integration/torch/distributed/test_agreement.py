@@ -71,7 +71,8 @@ def weights(ranks):
 def agreed(ranks):
     first, second = (rank["report"] for rank in ranks)
     assert first["coverage"]["unwatched"] == second["coverage"]["unwatched"] == []
-    assert {**first["fault"], "notes": 0} == {**second["fault"], "notes": 0}
+    own = dict.fromkeys(("notes", "sample_file", "commands"))  # the rank that has the sample writes its files
+    assert first["fault"] | own == second["fault"] | own
     assert first["stopped"] == second["stopped"]
     return first["fault"]
 
