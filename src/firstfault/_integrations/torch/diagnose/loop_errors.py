@@ -169,7 +169,8 @@ def _positions(batch: Any, whole: Any) -> list[int] | None:
         return None
     wanted = set(map(id, batch))
     held = [(id(item), at) for at, item in enumerate(whole) if id(item) in wanted]
-    return [dict(held)[id(item)] for item in batch] if len(held) == len(dict(held)) == len(wanted) else None
+    positions = dict(held)
+    return [positions[id(item)] for item in batch] if len(held) == len(positions) == len(wanted) else None
 
 
 def _is_sequence(value: object) -> bool:
